@@ -1,0 +1,37 @@
+"""An on-disk, persistent experience store for reinforcement learning."""
+
+from diskreplay.errors import (
+    CapacityError,
+    CapacityWarning,
+    CorruptionError,
+    DiskReplayError,
+    EmptyError,
+    SchemaError,
+    StoreNotFoundError,
+)
+from diskreplay.sampling.sampler import Sampler
+from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
+from diskreplay.sampling.transitions import Transitions
+from diskreplay.sampling.windows import Windows
+from diskreplay.store.opening import open
+from diskreplay.store.store import Store
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "CapacityError",
+    "CapacityWarning",
+    "CorruptionError",
+    "DiskReplayError",
+    "EmptyError",
+    "Prioritized",
+    "Sampler",
+    "SchemaError",
+    "Shuffled",
+    "Store",
+    "StoreNotFoundError",
+    "Transitions",
+    "Uniform",
+    "Windows",
+    "open",
+]

@@ -1,0 +1,57 @@
+"""Small array tools that every layer uses."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+NO_INDEXES: Array = np.zeros(0, np.int64)
+
+
+def spread(starts: Array, counts: Array, step: int = 1) -> Array:
+    """Join the ranges `start, start + step, ...` of `count` numbers each."""
+    if len(starts) == 1:
+        start = int(starts[0])
+        return np.arange(start, start + int(counts[0]) * step, step)
+    ends = counts.cumsum()
+    total = int(ends[-1]) if len(ends) else 0
+    joined: Array = (starts - (ends - counts) * step).repeat(counts)
+    joined += np.arange(0, total * step, step)
+    return joined
+
+
+def grown(array: Array, size: int, fill: int = 0) -> Array:
+    """`array` if it has `size` rows, or a copy with room to spare whose new rows hold `fill`."""
+    if size <= len(array):
+        return array
+    # Zeroed pages take no memory until they are written.
+    larger = np.zeros((max(size, len(array) * 3 // 2), *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    if fill:
+        larger[len(array) :] = fill
+    return larger
+
+
+def distinct(numbers: Array) -> Array:
+    """The sorted distinct values; quicker than `np.unique` on the sizes of a batch."""
+    ordered = np.sort(numbers, axis=None)
+    first = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
+    return ordered[first]
+
+
+def objects(items: Iterable[object], count: int) -> Array:
+    """A flat object array, even where the items are lists."""
+    return np.fromiter(items, object, count)
+
+
+def from_tensor(value: Any) -> Any:
+    """A torch tensor as an array; anything else as it is."""
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    # NumPy has no bfloat16, and float32 holds each of its values exactly.
+    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()

@@ -1,0 +1,136 @@
+"""What happens to open handles at a fork and at exit, and the thread that works for them."""
+
+import logging
+import multiprocessing.util
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+log = logging.getLogger("diskreplay")
+
+
+class Forkable(Protocol):
+    """Something that must know of a fork."""
+
+    def before_fork(self) -> None: ...
+
+    def after_fork(self, in_child: bool) -> None: ...
+
+
+class Flushable(Protocol):
+    """Something that holds data which is not on disk yet."""
+
+    def flush(self) -> None: ...
+
+
+_lock = threading.RLock()
+_forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
+_flushables: weakref.WeakSet[Flushable] = weakref.WeakSet()
+_forking = threading.local()
+_exit_hook: multiprocessing.util.Finalize[None] | None = None
+
+
+def watch_forks(watcher: Forkable) -> None:
+    """Call `watcher` around every fork, for as long as it exists."""
+    with _lock:
+        _forkables.add(watcher)
+
+
+def flush_at_exit(holder: Flushable) -> None:
+    """Flush `holder` when this process, and no child of it, ends normally."""
+    global _exit_hook
+    with _lock:
+        _flushables.add(holder)
+        if _exit_hook is None or not _exit_hook.still_active():
+            # Unlike atexit, this also runs at the end of a multiprocessing.Process.
+            _exit_hook = multiprocessing.util.Finalize(None, _flush_all, exitpriority=100)
+
+
+def _flush_all() -> None:
+    with _lock:
+        holders = list(_flushables)
+    for holder in holders:
+        try:
+            holder.flush()
+        except Exception:  # The other handles must still get their turn.
+            log.exception("diskreplay could not flush at exit; what was not flushed is lost")
+
+
+def _before_fork() -> None:
+    with _lock:
+        _forking.watchers = list(_forkables)
+    # One order for all threads, because watchers take locks.
+    _forking.watchers.sort(key=id)
+    for watcher in _forking.watchers:
+        watcher.before_fork()
+
+
+def _after_fork(in_child: bool) -> None:
+    global _lock, _exit_hook
+    if in_child:
+        _lock, _exit_hook = threading.RLock(), None
+        _flushables.clear()
+    watchers, _forking.watchers = _forking.watchers, []
+    for watcher in watchers:
+        watcher.after_fork(in_child)
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(in_child=False),
+    after_in_child=lambda: _after_fork(in_child=True),
+)
+
+
+class Background:
+    """Runs a scheduled action in a thread that exists only while something is scheduled.
+
+    The thread keeps the action's owner alive, so a handle that is dropped without `close` still
+    gets its work done, and can be collected afterwards.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._wake = threading.Condition()
+        self._action: Callable[[], None] | None = None
+        self._due = 0.0
+        self._thread: threading.Thread | None = None
+
+    def schedule(self, action: Callable[[], None], delay: float) -> None:
+        """Run `action` once, within `delay` seconds. It must handle its own errors."""
+        due = time.monotonic() + delay
+        with self._wake:
+            if self._action is None or due < self._due:
+                self._action, self._due = action, due
+                self._wake.notify()
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def stop(self) -> None:
+        """Drop what is scheduled, and wait for what is running."""
+        while True:
+            with self._wake:
+                self._action, thread = None, self._thread
+                self._wake.notify()
+            if thread is None or not thread.is_alive():
+                return
+            # A running action may schedule itself again.
+            thread.join(0.05)
+
+    def _run(self) -> None:
+        while (action := self._next()) is not None:
+            action()
+
+    def _next(self) -> Callable[[], None] | None:
+        with self._wake:
+            while self._action is not None and (wait := self._due - time.monotonic()) > 0:
+                self._wake.wait(min(wait, 3600))
+            action, self._action = self._action, None
+            if action is None:
+                self._thread = None
+            return action

@@ -1,0 +1,116 @@
+"""Checks of the arguments that users pass, with one wording for what is wrong."""
+
+import math
+import numbers
+import re
+from collections.abc import Sequence, Set
+from typing import TypeVar
+
+import numpy as np
+
+from diskreplay._arrays import NO_INDEXES, Array, from_tensor
+from diskreplay.errors import UsageError, WrongTypeError
+
+T = TypeVar("T")
+
+LARGEST_COUNT = 2**60
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def whole(name: str, value: object, least: int = 0) -> int:
+    """A whole number of at least `least`. A float such as 1e6 counts as one."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise WrongTypeError(f"{name} must be a whole number, got {value!r}.")
+    if not least <= value <= LARGEST_COUNT:
+        bound = f"at least {least}" if value < least else "at most 2**60"
+        raise UsageError(f"{name} must be {bound}, got {value}.")
+    return int(value)
+
+
+def real(name: str, value: object, most: float = math.inf) -> float:
+    """A finite number from 0 to `most`."""
+    if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
+        raise WrongTypeError(f"{name} must be a number, got {value!r}.")
+    number = float(value)
+    if not (math.isfinite(number) and 0 <= number <= most):
+        bound = "finite and 0 or more" if math.isinf(most) else f"from 0 to {most:g}"
+        raise UsageError(f"{name} must be {bound}, got {value}.")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    """True or False, and nothing that merely converts to one."""
+    if not isinstance(value, bool | np.bool_):
+        raise WrongTypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def choice(name: str, value: T, allowed: Sequence[T]) -> T:
+    """One of `allowed`."""
+    if not isinstance(value, str | None) or value not in allowed:
+        raise UsageError(f"{name} must be one of {listed(allowed)}, got {value!r}.")
+    return value
+
+
+def label(name: str, value: object) -> str:
+    """The name of a table, a tag or a run: any text that is not empty."""
+    if not isinstance(value, str):
+        raise WrongTypeError(f"{name} must be text, got {value!r}.")
+    if not 0 < len(value) <= 1000:
+        raise UsageError(f"{name} must have 1 to 1,000 characters, got {len(value):,}.")
+    return value
+
+
+def byte_count(name: str, value: object) -> int:
+    """A number of bytes, or text such as "2GB" or "512MiB"."""
+    if not isinstance(value, str):
+        return whole(name, value)
+    match = _SIZE.fullmatch(value)
+    if match is None:
+        raise UsageError(f'{name} must be bytes, or a size such as "2GB", got {value!r}.')
+    base = 1024 if match[3] else 1000
+    return int(float(match[1]) * base ** _UNITS[(match[2] or "").lower()])
+
+
+def vector(name: str, value: object) -> Array:
+    """A flat array from an array, list or tensor of shape `(n,)` or `(n, 1)`."""
+    if type(value) is np.ndarray and value.ndim == 1:
+        return value
+    try:
+        array = np.asarray(sorted(value) if isinstance(value, Set) else from_tensor(value))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise WrongTypeError(f"{name} must be a flat list or array of numbers: {error}") from error
+    if array.ndim > 1 and array.shape[1:] != (1,):
+        raise UsageError(f"{name} must have shape (n,) or (n, 1), got {array.shape}.")
+    return array.reshape(-1)
+
+
+def id_array(name: str, value: object) -> Array:
+    """Ids as flat int64. A boolean mask would silently mean ids 0 and 1, so it is refused."""
+    array = vector(name, value)
+    if array.dtype.kind in "iu":
+        return array.astype(np.int64, copy=False)
+    if not len(array) and array.dtype != bool:
+        return NO_INDEXES
+    if array.dtype == bool:
+        raise WrongTypeError(f"{name} must be ids, got a boolean mask. Pass ids[mask] instead.")
+    raise WrongTypeError(f"{name} must be whole numbers, got {array.dtype}.")
+
+
+def listed(names: Sequence[object], most: int = 20) -> str:
+    """Names for a message, quoted so that control characters stay visible."""
+    shown = ", ".join(map(repr, names[:most])) or "none"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def size_text(count: float) -> str:
+    """Bytes for a message, in powers of 1000."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} PB"

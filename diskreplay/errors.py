@@ -1,0 +1,88 @@
+"""Every error derives from `DiskReplayError`, and from the built-in type a caller would expect."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+
+class DiskReplayError(Exception):
+    """Base of every error that diskreplay raises."""
+
+
+class SchemaError(DiskReplayError, ValueError):
+    """Columns whose names, shapes, dtypes or lengths do not fit the table."""
+
+
+class CapacityError(DiskReplayError, ValueError):
+    """Data that cannot fit the capacity, or a capacity that cannot fit the machine."""
+
+
+class EmptyError(DiskReplayError, ValueError):
+    """There is nothing that the sampler can draw."""
+
+
+class StoreNotFoundError(DiskReplayError, FileNotFoundError):
+    """The path holds no store."""
+
+
+class StorageError(DiskReplayError, OSError):
+    """The storage failed, or cannot do what a store needs."""
+
+
+class CorruptionError(DiskReplayError, OSError):
+    """A file of the store is missing or damaged. `file` is its name within the store."""
+
+    def __init__(self, message: str, file: str = "") -> None:
+        super().__init__(message)
+        self.file = file
+
+
+class UsageError(DiskReplayError, ValueError):
+    """An argument or a call that makes no sense here."""
+
+
+class WrongTypeError(UsageError, TypeError):
+    """An argument of the wrong type."""
+
+
+class UnknownError(UsageError, KeyError):
+    """An id, table, tag or version that the store does not hold."""
+
+    # KeyError would put the message in quotes.
+    __str__ = Exception.__str__
+
+
+class ReadOnlyError(DiskReplayError, PermissionError, io.UnsupportedOperation):
+    """A change through a handle that only reads."""
+
+
+class CapacityWarning(UserWarning):
+    """The store will take a large share of the disk or of the memory."""
+
+
+def corruption(location: str, file: str, problem: str) -> CorruptionError:
+    """The error for a damaged file, worded the same everywhere."""
+    return CorruptionError(
+        f"{location}/{file} is damaged: {problem}. Restore it from a copy.", file
+    )
+
+
+def storage_error(cause: Exception, what: str, remedy: str) -> StorageError:
+    """Our error for a failure of the storage, with its errno."""
+    reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else cause
+    message = f"{what}: {str(reason).rstrip('.')}. {remedy}"
+    number = getattr(cause, "errno", None)
+    error = StorageError(message) if number is None else StorageError(number, message)
+    error.__cause__ = cause
+    return error
+
+
+@contextlib.contextmanager
+def reporting(what: str, remedy: str) -> Iterator[None]:
+    """Turn the storage's own errors into a `StorageError`."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, DiskReplayError):
+            raise
+        raise storage_error(error, what, remedy) from error

@@ -1,0 +1,1 @@
+"""Files and bytes: backends, segments, the index and its commits. Knows nothing of RL."""

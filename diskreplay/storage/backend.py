@@ -1,0 +1,62 @@
+"""The one interface through which a store touches its files."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+Bytes = bytes | memoryview
+
+
+class RangeReader(Protocol):
+    """Reads many small ranges of immutable files in one call. For one thread at a time."""
+
+    def read(
+        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
+    ) -> list[bytes]:
+        """The bytes of each range, which come back short where the file is.
+
+        Raises FileNotFoundError, with the name as its `filename`, for a file that is gone.
+        """
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Release what is held for files that will not be read again."""
+
+    def close(self) -> None:
+        """Release everything. Reading again is allowed."""
+
+
+class Backend(Protocol):
+    """A place that holds files. Names are relative and use "/"; files never change.
+
+    Failures are `OSError`s, and a change that failed may still have happened.
+    """
+
+    @property
+    def location(self) -> str:
+        """The path or URL, for messages and for opening the same place again."""
+
+    def list(self, folder: str) -> list[str]:
+        """The names directly in `folder`, as of now; none if it does not exist."""
+
+    def read(self, name: str) -> bytes:
+        """A whole file. Raises FileNotFoundError."""
+
+    def range_reader(self) -> RangeReader:
+        """A new reader of ranges, which the caller closes."""
+
+    def write(self, name: str, data: Bytes) -> None:
+        """Durably write a file whose name nobody else uses, and nothing refers to yet."""
+
+    def create(self, name: str, pieces: Iterable[Bytes]) -> bool:
+        """Durably make the file appear whole, unless the name is taken. Says whether it did."""
+
+    def create_folder(self, folder: str, marker: str) -> None:
+        """Make `folder` appear with one empty file in it, unless it holds something already."""
+
+    def sync(self, folder: str) -> None:
+        """Make the names now in `folder` durable, whoever made them."""
+
+    def delete(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+    def free_bytes(self) -> int | None:
+        """An upper bound on what can still be written, or None where there is no limit."""

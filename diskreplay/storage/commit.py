@@ -1,0 +1,109 @@
+"""Commits that land exactly once, whatever fails on the way and whoever else is writing."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from diskreplay._options import listed
+from diskreplay.errors import StorageError
+from diskreplay.storage import names
+from diskreplay.storage.index import Index, LastCommit
+from diskreplay.storage.log import Log
+
+# Given the newest index, returns the changed one, or the same object if there is nothing to do.
+# It is called again at every attempt, so what it checks holds for the version that it becomes.
+Change = Callable[[Index], Index]
+
+REMEMBERED_WRITERS = 256
+_LONGEST_PAUSE = 0.25
+# Not the global generator, whose stream belongs to the user.
+_jitter = random.SystemRandom()
+
+
+@dataclass
+class Commit:
+    """One commit's identity, which stays the same over all its attempts."""
+
+    writer: str
+    number: int
+    first_version: int | None = None
+
+    def is_in(self, index: Index) -> bool:
+        """Whether `index` is known to contain this commit."""
+        last = index.writers.get(self.writer)
+        return last is not None and last.number >= self.number
+
+
+class Committer:
+    """One writer's sequence of commits. A commit that is passed over is never tried again."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._id = names.unique()
+        self._count = 0
+        self._lock = threading.RLock()
+
+    def begin(self) -> Commit:
+        """The identity of the next commit."""
+        self._count += 1
+        return Commit(self._id, self._count)
+
+    def commit(self, change: Change) -> Index:
+        """Commit `change`. After an `OSError` it may or may not have landed."""
+        with self._lock:
+            return self.finish(self.begin(), change)
+
+    def finish(self, commit: Commit, change: Change) -> Index:
+        """Land `commit`, unless it has landed. After an error, calling again is safe."""
+        pause = 0.0
+        while True:
+            started = time.monotonic()
+            base = self._log.refresh()
+            if self._has_landed(commit, base):
+                # The attempt that made it may have failed before its sync.
+                self._log.backend.sync(names.INDEX)
+                return base
+            refuse_unknown_features(self._log.backend.location, base)
+            changed = change(base)
+            if changed is base:
+                return base
+            draft = _next_version(changed, commit)
+            if commit.first_version is None:
+                commit.first_version = draft.version
+            if self._log.publish(draft):
+                return draft
+            pause = min(max(2 * pause, time.monotonic() - started), _LONGEST_PAUSE)
+            time.sleep(_jitter.uniform(0, pause))
+
+    def _has_landed(self, commit: Commit, index: Index) -> bool:
+        if commit.first_version is None:
+            return False
+        if commit.writer not in index.writers and index.pruned >= commit.first_version:
+            raise StorageError(
+                f"The outcome of a commit to {self._log.backend.location} is unknown: so many "
+                "other writers have committed since its first attempt that the index no longer "
+                "tells. It is not repeated, because that could store it twice. Open the store "
+                "again, and check for its episodes."
+            )
+        return commit.is_in(index)
+
+
+def refuse_unknown_features(location: str, index: Index) -> None:
+    """Raise if changing this store needs something that this diskreplay does not know."""
+    if index.write_features:
+        raise StorageError(
+            f"Writing to {location} needs features that this diskreplay lacks: "
+            f'{listed(index.write_features)}. Upgrade diskreplay, or open it with mode "r".'
+        )
+
+
+def _next_version(index: Index, commit: Commit) -> Index:
+    version = index.version + 1
+    writers = {**index.writers, commit.writer: LastCommit(commit.number, version)}
+    pruned = index.pruned
+    while len(writers) > REMEMBERED_WRITERS:
+        oldest = min(writers, key=lambda writer: writers[writer].version)
+        pruned = max(pruned, writers.pop(oldest).version)
+    return replace(index, id=names.unique(), version=version, writers=writers, pruned=pruned)

@@ -1,0 +1,20 @@
+"""Checks of the values in a store's JSON, which is not trusted."""
+
+from diskreplay._options import LARGEST_COUNT
+
+# What reading JSON of the wrong form can raise.
+MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
+
+
+def count(value: object, most: int = LARGEST_COUNT) -> int:
+    """A whole number from 0 to `most`."""
+    if type(value) is not int or not 0 <= value <= most:
+        raise ValueError(f"expected a count of at most {most}, got {value!r:.40}")
+    return value
+
+
+def text(value: object) -> str:
+    """A string."""
+    if not isinstance(value, str):
+        raise TypeError(f"expected text, got {value!r:.40}")
+    return value

@@ -1,0 +1,71 @@
+"""The name of every file in a store."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterable
+
+INDEX = "index"
+FLOOR = "floor"
+SEGMENTS = "segments"
+PRIORITIES = "priorities"
+FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES)
+
+TEMPORARY = ".tmp-"
+
+_SEGMENT = re.compile(r"segments/[0-9]{12}-[0-9a-f]{16}\.zarr\.zip")
+_PLAIN = re.compile(r"[A-Za-z0-9_-]")
+
+
+def unique() -> str:
+    """A random name that no seed and no fork can repeat."""
+    return secrets.token_hex(8)
+
+
+def numbered(folder: str, number: int, suffix: str = "") -> str:
+    """A name that sorts by its number."""
+    return f"{folder}/{number:012d}{suffix}"
+
+
+def numbers_in(listing: Iterable[str], suffix: str = "") -> list[int]:
+    """The numbers of the numbered files in a folder's listing, in rising order."""
+    pattern = re.compile(r"[0-9]{12}" + re.escape(suffix))
+    return sorted(int(name[:12]) for name in filter(pattern.fullmatch, listing))
+
+
+def index_file(version: int) -> str:
+    """The index of one version."""
+    return numbered(INDEX, version, ".json")
+
+
+def new_segment(version_seen: int) -> str:
+    """A fresh segment name that tells how old a version its writer had seen."""
+    return numbered(SEGMENTS, version_seen, f"-{unique()}.zarr.zip")
+
+
+def is_segment(name: object) -> bool:
+    """Whether `name` has the form of a segment's, and so stays inside the store."""
+    return isinstance(name, str) and _SEGMENT.fullmatch(name) is not None
+
+
+def escaped(text: str) -> str:
+    """Any text as one path part that Zarr accepts. Different texts give different parts."""
+    parts = [
+        letter if _PLAIN.match(letter) else _percent(letter.encode("utf-8", "surrogatepass"))
+        for letter in text
+    ]
+    if text.startswith("__"):  # Zarr reserves this prefix.
+        parts[0] = _percent(b"_")
+    return "".join(parts) or "%"
+
+
+def folder_for(text: str) -> str:
+    """Like `escaped`, but also short enough for a disk, and safe on one that ignores case."""
+    part = escaped(text)
+    if len(part) <= 100 and text == text.lower():
+        return part
+    return f"{part[:100]}.{hashlib.sha256(part.encode()).hexdigest()[:16]}"
+
+
+def _percent(data: bytes) -> str:
+    return "".join(f"%{byte:02X}" for byte in data)

@@ -1,0 +1,177 @@
+"""A segment file: a Zarr v3 group in one uncompressed ZIP.
+
+Its *header* is one range of the file: the small arrays that are read on opening, then the root
+`zarr.json`, which says where every shard lies. So a reader never parses the ZIP's directory.
+"""
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay.errors import corruption, storage_error
+from diskreplay.storage import fields, shard
+from diskreplay.storage.backend import RangeReader
+from diskreplay.storage.shard import Layout
+
+_GROUP = {"zarr_format": 3, "node_type": "group"}
+_GROUP_JSON = json.dumps(_GROUP)
+
+
+class Source(NamedTuple):
+    """An array to write, as blocks of whole chunks (the last may be short)."""
+
+    layout: Layout
+    rows: int
+    blocks: Iterable[Array]
+
+
+class SegmentFile(NamedTuple):
+    """What the index knows of a file: enough to read and check its header in one request."""
+
+    name: str
+    size: int
+    header_start: int
+    root_start: int
+    header_end: int
+    header_crc: int
+
+
+class Shard(NamedTuple):
+    """Where an array's shard lies in the file, and the array's size before compression."""
+
+    offset: int
+    size: int
+    raw_size: int
+
+
+@dataclass(frozen=True)
+class Header:
+    """A segment's header, checked."""
+
+    file: SegmentFile
+    attributes: Mapping[str, Any]
+    shards: Mapping[str, Shard]
+
+
+def encode(
+    name: str,
+    arrays: Mapping[str, Source],
+    header_arrays: Mapping[str, Array],
+    attributes: Mapping[str, object],
+) -> tuple[memoryview, Header]:
+    """The bytes of a segment, and its header. `header_arrays` are flat and not empty."""
+    buffer = io.BytesIO()
+    shards: dict[str, Shard] = {}
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for group in _groups([*arrays, *header_arrays]):
+            archive.writestr(_entry(f"{group}/zarr.json"), _GROUP_JSON)
+        for path, source in arrays.items():
+            shards[path] = _write_array(archive, buffer, path, source)
+        header_start = buffer.tell()
+        for path, array in header_arrays.items():
+            source = Source(Layout(array.dtype, (), len(array)), len(array), [array])
+            shards[path] = _write_array(archive, buffer, path, source)
+        described = {**attributes, "name": name, "shards": shards}
+        root = json.dumps({**_GROUP, "attributes": {"diskreplay": described}}).encode()
+        archive.writestr(_entry("zarr.json"), root)
+        header_end = buffer.tell()
+    data = buffer.getbuffer()
+    crc = zlib.crc32(data[header_start:header_end])
+    file = SegmentFile(name, len(data), header_start, header_end - len(root), header_end, crc)
+    return data, Header(file, described, shards)
+
+
+def read_ranges(
+    reader: RangeReader,
+    location: str,
+    names: Sequence[str],
+    offsets: Sequence[int],
+    sizes: Sequence[int],
+) -> list[bytes]:
+    """Ranges of segments, each at its full length: zstd would accept a short one silently."""
+    try:
+        pieces = reader.read(names, offsets, sizes)
+    except FileNotFoundError as error:
+        raise corruption(location, error.filename, "the file is missing") from error
+    except OSError as error:
+        raise storage_error(error, f"Reading from {location} failed", "Try again.") from error
+    if sum(map(len, pieces)) != sum(sizes):
+        short = next(n for n, p, size in zip(names, pieces, sizes, strict=True) if len(p) != size)
+        raise corruption(location, short, "the file is cut short")
+    return pieces
+
+
+def read_headers(
+    reader: RangeReader, location: str, files: Sequence[SegmentFile]
+) -> list[tuple[Header, bytes]]:
+    """Each file's header, with its bytes for `header_array`."""
+    pieces = read_ranges(
+        reader,
+        location,
+        [file.name for file in files],
+        [file.header_start for file in files],
+        [file.header_end - file.header_start for file in files],
+    )
+    return [
+        (_parse_header(location, file, data), data)
+        for file, data in zip(files, pieces, strict=True)
+    ]
+
+
+def header_array(header: Header, data: bytes, path: str, dtype: np.dtype[Any], rows: int) -> Array:
+    """One of the arrays in the header. Raises ValueError if it is not as described."""
+    place = header.shards.get(path)
+    if place is None or place.raw_size != rows * dtype.itemsize:
+        raise ValueError(f"{path} is missing or does not have {rows} rows")
+    start = place.offset - header.file.header_start
+    array = np.zeros(rows, dtype)
+    frame = data[start : start + place.size - shard.table_size(1)]
+    shard.decode_chunks(Layout(dtype, (), rows), [frame], array)
+    return array
+
+
+def _parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
+    if zlib.crc32(data) != file.header_crc:
+        raise corruption(location, file.name, "its header fails the checksum in the index")
+    try:
+        root = json.loads(data[file.root_start - file.header_start :])
+        attributes = root["attributes"]["diskreplay"]
+        shards = {
+            path: Shard(*map(fields.count, place)) for path, place in attributes["shards"].items()
+        }
+    except fields.MALFORMED as error:
+        raise corruption(location, file.name, f"its header is malformed ({error!r})") from error
+    if any(place.offset + place.size > file.size for place in shards.values()):
+        raise corruption(location, file.name, "a shard lies outside the file")
+    return Header(file, attributes, shards)
+
+
+def _write_array(archive: zipfile.ZipFile, buffer: io.BytesIO, path: str, source: Source) -> Shard:
+    place, level = Shard(0, 0, 0), 0
+    if source.rows:
+        key = "/".join([path, "c", *"0" * (1 + len(source.layout.shape))])
+        with archive.open(_entry(key), "w", force_zip64=True) as entry:
+            start = buffer.tell()
+            level, raw_size = shard.write_shard(source.layout, source.blocks, entry.write)
+            place = Shard(start, buffer.tell() - start, raw_size)
+    metadata = shard.array_metadata(source.layout, source.rows, level)
+    archive.writestr(_entry(f"{path}/zarr.json"), json.dumps(metadata, separators=(",", ":")))
+    return place
+
+
+def _entry(name: str) -> zipfile.ZipInfo:
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = 0o644 << 16
+    return entry
+
+
+def _groups(paths: Iterable[str]) -> list[str]:
+    parts = [path.split("/") for path in paths]
+    return sorted({"/".join(path[:depth]) for path in parts for depth in range(1, len(path))})

@@ -1,0 +1,1 @@
+"""Tables of episodes: their schema, the catalog, the writer, the reader and the cache."""

@@ -1,0 +1,314 @@
+"""Cuts the rows that a handle adds to one table into episodes and timeslices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay._arrays import Array, spread
+from diskreplay.storage.log import Log
+from diskreplay.storage.ranges import IdRanges
+from diskreplay.storage.shard import Layout, raw_size
+from diskreplay.store import slices
+from diskreplay.store.buffer import Buffer, Rows
+from diskreplay.store.ids import Ids
+from diskreplay.store.pending import Pending
+from diskreplay.store.schema import Schema, Steps
+from diskreplay.store.values import rows_differ
+
+_STREAM = Layout(np.dtype(np.int64), (), 1)
+_ENDED = Layout(np.dtype(bool), (), 1)
+_NO_META = "{}"
+
+
+class _Tail(NamedTuple):
+    """Where a stream's open episode stands."""
+
+    episode_id: int
+    length: int
+    reward_sum: float
+    next_obs: list[object] | None
+
+
+class _Runs(NamedTuple):
+    """Input rows cut into timeslices. `rows` lists them all in stored order; None is as given."""
+
+    rows: Array | None
+    firsts: Array
+    lasts: Array
+    lengths: Array
+
+
+class Appender:
+    """Single steps wait on a *stage*, so that streams that take turns still get long timeslices.
+
+    Every method changes all that it should, or nothing. The caller holds the session's lock.
+    """
+
+    def __init__(self, table: str, schema: Schema, log: Log, ids: Ids, pending: Pending) -> None:
+        self.schema = schema
+        self._table = table
+        self._log = log
+        self._ids = ids
+        self._pending = pending
+        pending.open[table] = Buffer(schema)
+        staged = [column.layout for column in (*schema.columns, *schema.next_columns)]
+        self._stage = Rows([*staged, _STREAM, _ENDED])
+        self._stage_row_bytes = sum(layout.row_bytes for layout in staged) + 9
+        self._stage_has_next_obs = False
+        self._stage_may_lag = False
+        self._vector_steps = 0
+        self._tails: dict[int, _Tail | None] = {}
+        self._deleted = IdRanges()
+        self._text = [n for n, column in enumerate(schema.columns) if column.layout.is_text]
+
+    @property
+    def staged(self) -> int:
+        """How many steps wait on the stage."""
+        return self._stage.count
+
+    def add_episode(self, steps: Steps, meta: str, *, may_jump: bool) -> int:
+        """Add a finished episode, and return its id."""
+        self.publish()
+        count = len(steps.columns[0])
+        cuts = np.zeros(count, bool)
+        if may_jump:
+            cuts[:-1] = self._jumps(steps, slice(0, count - 1), slice(1, count))
+        runs = _runs(cuts, None)
+        self._ids.reserve(count, 1)
+        records = np.zeros(len(runs.lengths), slices.RECORD)
+        records["episode_id"] = episode_id = self._ids.episodes.take(1)
+        records["first_step"], records["length"] = runs.firsts, runs.lengths
+        records["reward_sum"] = self._reward_sums(steps, runs).cumsum()
+        records["jumps"][1:] = True
+        records["end"][-1] = max(self.ends(steps)[-1], slices.FINISHED)
+        self._store(steps, runs, records, meta, {})
+        return episode_id
+
+    def add_rows(self, steps: Steps, stream: int) -> None:
+        """Add consecutive rows of one stream."""
+        self.publish()
+        self._store_streams(steps, stream, self.ends(steps))
+
+    def add_step(self, step: Steps, stream: int) -> None:
+        """Stage one step."""
+        self._prepare_stage(1, step, may_lag=False)
+        stage = self._stage
+        row = stage.count
+        for array, value in zip(stage.arrays, step.columns + (step.next_obs or []), strict=False):
+            array[row] = value
+        stage.arrays[-2][row], stage.arrays[-1][row] = stream, False
+        text_bytes = sum(len(step.columns[number]) for number in self._text) if self._text else 0
+        self._pending.size += self._stage_row_bytes + text_bytes
+        stage.count += 1
+
+    def add_vector_step(self, steps: Steps, streams: Array) -> None:
+        """Stage one step of each of `streams`."""
+        count = len(streams)
+        self._prepare_stage(count, steps, may_lag=True)
+        stage = self._stage
+        rows = slice(stage.count, stage.count + count)
+        for array, value in zip(stage.arrays, steps.columns + (steps.next_obs or []), strict=False):
+            array[rows] = value
+        stage.arrays[-2][rows], stage.arrays[-1][rows] = streams, False
+        self._pending.size += count * self._stage_row_bytes + self._text_bytes(steps)
+        self._vector_steps += count
+        stage.count += count
+
+    def end_episode(self, stream: int) -> None:
+        """Finish the stream's open episode, if it has one."""
+        stage = self._stage
+        own_rows = np.flatnonzero(stage.arrays[-2][: stage.count] == stream)
+        if len(own_rows):
+            stage.arrays[-1][own_rows[-1]] = True
+            return
+        self._drop_deleted_tails()
+        if (tail := self._tails.get(stream)) is None:
+            return
+        record = np.zeros(1, slices.RECORD)
+        record["episode_id"], record["first_step"] = tail.episode_id, tail.length
+        record["reward_sum"], record["end"] = tail.reward_sum, slices.FINISHED
+        nothing = Steps([column.layout.empty(0) for column in self.schema.columns], None)
+        lengths = record["length"]
+        self._store(nothing, _Runs(None, lengths, lengths, lengths), record, _NO_META, {stream: None})
+
+    def show_to_samplers(self, live: int) -> None:
+        """Publish the stage, unless it is within the tenth of vector steps that may come late."""
+        if not self._stage_may_lag or 10 * self._stage.count > min(self._vector_steps, live):
+            self.publish()
+
+    def publish(self) -> None:
+        """Move the staged steps into the buffer, where they get their ids and can be read."""
+        count = self._stage.count
+        if not count:
+            return
+        *arrays, streams, ended = (array[:count] for array in self._stage.arrays)
+        width = len(self.schema.columns)
+        steps = Steps(arrays[:width], arrays[width:] if self._stage_has_next_obs else None)
+        ends = np.maximum(self.ends(steps), ended)
+        one_stream = count == 1 or bool((streams == streams[0]).all())
+        self._store_streams(steps, streams.item(0) if one_stream else streams, ends, staged=True)
+
+    def ends(self, steps: Steps) -> Array:
+        """For each row, how its flags end the episode."""
+        ends = np.zeros(len(steps.columns[0]), np.uint8)
+        for number, end in (
+            (self.schema.truncateds, slices.FINISHED),
+            (self.schema.terminateds, slices.TERMINATED),
+        ):
+            if number is not None:
+                ends[steps.columns[number].reshape(-1).nonzero()] = end
+        return ends
+
+    def _prepare_stage(self, count: int, steps: Steps, *, may_lag: bool) -> None:
+        has_next_obs = steps.next_obs is not None
+        capacity = self._log.index.table(self._table).capacity
+        if (
+            has_next_obs != self._stage_has_next_obs
+            or may_lag != self._stage_may_lag
+            # Steps are evicted in stored order, which must stay close to the order of adding.
+            or (capacity is not None and 10 * self._stage.count >= capacity)
+        ):
+            self.publish()
+            self._stage_has_next_obs, self._stage_may_lag = has_next_obs, may_lag
+        self._stage.make_room(count)
+
+    def _store_streams(
+        self, steps: Steps, streams: int | Array, ends: Array, *, staged: bool = False
+    ) -> None:
+        count = len(ends)
+        if isinstance(streams, int):
+            cuts = ends > 0
+            if count > 1:
+                cuts[:-1] |= self._jumps(steps, slice(0, count - 1), slice(1, count))
+            runs = _runs(cuts, None)
+            run_streams = [streams] * len(runs.lengths)
+        else:
+            order = streams.argsort(kind="stable")
+            before, after = order[:-1], order[1:]
+            cuts = ends[order] > 0
+            cuts[:-1] |= (streams[before] != streams[after]) | self._jumps(steps, before, after)
+            runs = _runs(cuts, order)
+            run_streams = streams[runs.firsts].tolist()
+        self._ids.reserve(count, len(run_streams))
+        self._drop_deleted_tails()
+        tails: dict[int, _Tail | None] = {}
+        records = []
+        for stream, first, last, length, rewards, end in zip(
+            run_streams,
+            runs.firsts.tolist(),
+            runs.lasts.tolist(),
+            runs.lengths.tolist(),
+            self._reward_sums(steps, runs).tolist(),
+            ends[runs.lasts].tolist(),
+            strict=True,
+        ):
+            tail = tails[stream] if stream in tails else self._tails.get(stream)
+            if tail is None or not self._goes_on(tail, steps, first):
+                tail = _Tail(self._ids.episodes.take(1), 0, 0.0, None)
+            reward_sum = tail.reward_sum + rewards
+            records.append((0, tail.episode_id, tail.length, length, reward_sum, end, 0, 0, 0, 0))
+            next_obs = None if end or steps.next_obs is None else _row_of(steps.next_obs, last)
+            tails[stream] = (
+                None if end else _Tail(tail.episode_id, tail.length + length, reward_sum, next_obs)
+            )
+        self._store(steps, runs, np.array(records, slices.RECORD), _NO_META, tails, staged=staged)
+
+    def _store(
+        self,
+        steps: Steps,
+        runs: _Runs,
+        records: Array,
+        meta: str,
+        tails: dict[int, _Tail | None],
+        *,
+        staged: bool = False,
+    ) -> None:
+        """Give the records their ids and addresses, and put them and the rows into the buffer."""
+        buffer = self._pending.open[self._table]
+        count, run_count = len(steps.columns[0]), len(records)
+        starts = runs.lengths.cumsum() - runs.lengths
+        records["first_id"] = starts + self._ids.steps.take(count)
+        records["address"] = starts + (buffer.first_address + buffer.steps.count)
+        first_slot = buffer.first_slot + buffer.slots.count
+        records["slot"] = np.arange(first_slot, first_slot + run_count)
+        records["has_next_obs"] = steps.next_obs is not None
+
+        buffer.steps.make_room(count)
+        rows = slice(buffer.steps.count, buffer.steps.count + count)
+        for array, values in zip(buffer.steps.arrays, steps.columns, strict=True):
+            if runs.rows is None:
+                array[rows] = values
+            else:
+                values.take(runs.rows, axis=0, out=array[rows], mode="clip")
+        buffer.slots.make_room(run_count)
+        slots = slice(buffer.slots.count, buffer.slots.count + run_count)
+        *next_arrays, metas, stored_records = buffer.slots.arrays
+        for array, values in zip(next_arrays, steps.next_obs or (), strict=False):
+            array[slots] = values[runs.lasts]
+        metas[slots], stored_records[slots] = meta, records
+
+        size = run_count * (buffer.slot_bytes + len(meta))
+        if not staged:
+            size += count * self.schema.step_bytes + self._text_bytes(steps)
+        # Python delivers no Ctrl-C between these statements, so no step is lost or stored twice.
+        buffer.steps.count += count
+        buffer.slots.count += run_count
+        self._stage.count -= count if staged else 0
+        self._pending.size += size
+        self._tails |= tails
+
+    def _jumps(self, steps: Steps, before: slice | Array, after: slice | Array) -> Array | bool:
+        """Whether the observation of each row `after` is not the one that row `before` led to."""
+        jumps: Array | bool = False
+        for number, next_obs in zip(self.schema.obs, steps.next_obs or (), strict=False):
+            jumps = jumps | rows_differ(next_obs[before], steps.columns[number][after])
+        return jumps
+
+    def _goes_on(self, tail: _Tail, steps: Steps, row: int) -> bool:
+        if tail.next_obs is None:
+            return True
+        return tail.next_obs == _row_of([steps.columns[n] for n in self.schema.obs], row)
+
+    def _reward_sums(self, steps: Steps, runs: _Runs) -> Array:
+        if self.schema.rewards is None:
+            return np.zeros(len(runs.lengths))
+        rewards = steps.columns[self.schema.rewards]
+        rewards = (rewards if runs.rows is None else rewards[runs.rows]).reshape(len(rewards), -1)
+        with np.errstate(all="ignore"):
+            starts = runs.lengths.cumsum() - runs.lengths
+            sums: Array = np.add.reduceat(rewards, starts, dtype=np.float64).sum(axis=1)
+        return sums
+
+    def _text_bytes(self, steps: Steps) -> int:
+        return sum(raw_size(steps.columns[number]) for number in self._text)
+
+    def _drop_deleted_tails(self) -> None:
+        """Let a stream whose episode was deleted begin another, so that its rows are kept."""
+        deleted = self._log.index.table(self._table).deleted
+        if deleted is self._deleted:
+            return
+        if deleted != self._deleted:
+            tails = {stream: tail for stream, tail in self._tails.items() if tail is not None}
+            gone = deleted.contains(np.array([tail.episode_id for tail in tails.values()]))
+            self._tails = {s: tails[s] for s, is_gone in zip(tails, gone, strict=True) if not is_gone}
+        self._deleted = deleted
+
+
+def _runs(cuts: Array, order: Array | None) -> _Runs:
+    """Runs that end at `cuts`, over the rows in `order`, sorted by when each began."""
+    cuts[-1] = True
+    (lasts,) = cuts.nonzero()
+    firsts = np.zeros_like(lasts)
+    firsts[1:] = lasts[:-1] + 1
+    lengths = lasts - firsts + 1
+    if order is None:
+        return _Runs(None, firsts, lasts, lengths)
+    by_age = order[firsts].argsort()
+    firsts, lasts, lengths = firsts[by_age], lasts[by_age], lengths[by_age]
+    return _Runs(order[spread(firsts, lengths)], order[firsts], order[lasts], lengths)
+
+
+def _row_of(leaves: Sequence[Any], row: int) -> list[object]:
+    """One row of an observation, as values that are equal only if every bit is."""
+    return [leaf[row] if leaf.dtype.kind == "O" else leaf[row].tobytes() for leaf in leaves]

@@ -1,0 +1,123 @@
+"""Decoded chunks, in one slab a column, within one budget."""
+
+import weakref
+
+import numpy as np
+
+from diskreplay._arrays import NO_INDEXES, Array, grown
+from diskreplay.store.values import Column
+
+# So far past any slab's end that `take` refuses the row.
+ABSENT = 1 << 61
+
+
+class Slab:
+    """The cached chunks of one column. Slot 0 holds blanks, and is chunk 0 for good.
+
+    Row `address` is at `rows[address + offsets[address >> shift]]`. What is cached stays until its
+    segment goes: under uniform draws that hits as often as LRU, and costs no bookkeeping.
+    """
+
+    def __init__(self, column: Column) -> None:
+        self.layout = column.layout
+        self.shift = column.layout.chunk_rows.bit_length() - 1
+        self.rows = column.layout.empty(column.layout.chunk_rows)
+        self.rows[:] = column.blank
+        self.offsets: Array = np.zeros(1, np.int64)
+        # What the table's segments would take in all; the reader keeps both up to date.
+        self.chunks_needed = 0
+        self.chunk_bytes = column.layout.row_bytes * column.layout.chunk_rows
+        self._chunk_in_slot: Array = np.zeros(1, np.int64)
+        self._free = NO_INDEXES
+
+    @property
+    def slots(self) -> int:
+        """How many chunks fit."""
+        return len(self._chunk_in_slot) - 1
+
+    @property
+    def used_bytes(self) -> int:
+        """The size of the chunks that are cached."""
+        return (self.slots - len(self._free)) * self.chunk_bytes
+
+    def cover(self, addresses: int) -> None:
+        """Make room to look up every address below `addresses`."""
+        self.offsets = grown(self.offsets, (addresses >> self.shift) + 1, ABSENT)
+
+    def admit(self, chunks: Array, decoded: Array) -> None:
+        """Keep as many of `chunks`, whose rows are `decoded`, as there are free slots."""
+        count = min(len(chunks), len(self._free))
+        if not count:
+            return
+        slots, self._free = self._free[:count], self._free[count:]
+        chunks = chunks[:count]
+        by_chunk = (-1, self.layout.chunk_rows, *self.layout.shape)
+        self.rows.reshape(by_chunk)[slots] = decoded.reshape(by_chunk)[:count]
+        self._chunk_in_slot[slots] = chunks
+        self.offsets[chunks] = (slots - chunks) << self.shift
+
+    def forget(self, start: int, stop: int) -> None:
+        """Free the chunks of the addresses from `start` to `stop`."""
+        offsets = self.offsets[start >> self.shift : stop >> self.shift]
+        cached = np.flatnonzero(offsets != ABSENT)
+        slots = (offsets[cached] >> self.shift) + cached + (start >> self.shift)
+        offsets[:] = ABSENT
+        self._chunk_in_slot[slots] = 0
+        self._free = np.concatenate([slots, self._free])
+
+    def resize(self, slots: int) -> None:
+        """Hold `slots` chunks from now on, never with two copies of the slab in memory."""
+        old = self.slots
+        dropped = self._chunk_in_slot[slots + 1 :]
+        self.offsets[dropped[dropped > 0]] = ABSENT
+        free = np.concatenate([self._free[self._free <= slots], np.arange(old + 1, slots + 1)])
+        self._free = NO_INDEXES
+        kept = self._chunk_in_slot[: slots + 1]
+        chunk_in_slot = np.concatenate([kept, np.zeros(slots + 1 - len(kept), np.int64)])
+        rows = (slots + 1) << self.shift
+        if old == 0:
+            # A fresh array takes memory only as it fills, and gets huge pages.
+            blanks, self.rows = self.rows[: 1 << self.shift], self.layout.empty(rows)
+            self.rows[: 1 << self.shift] = blanks
+        else:
+            if self.layout.is_text:
+                self.rows[rows:] = None
+            self.rows.resize((rows, *self.layout.shape), refcheck=False)
+        self._chunk_in_slot, self._free = chunk_in_slot, free
+
+
+class Cache:
+    """Divides the budget among the slabs that are read, narrow columns first.
+
+    A chunk of a narrow column serves more steps for each byte that it takes.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.decoded_chunks = 0
+        self.bytes_read = 0
+        self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
+
+    @property
+    def used_bytes(self) -> int:
+        """The size of all cached chunks."""
+        return sum(slab.used_bytes for slab in self._slabs)
+
+    def provide_for(self, slab: Slab) -> None:
+        """Give `slab` its share, if it is new or its table has changed."""
+        if self._slabs.get(slab) == slab.chunks_needed * slab.chunk_bytes:
+            return
+        self._slabs[slab] = slab.chunks_needed * slab.chunk_bytes
+        slabs = sorted(self._slabs, key=lambda each: each.chunk_bytes / each.layout.chunk_rows)
+        left, shares = self.budget, {}
+        for each in slabs:
+            shares[each] = min(each.chunks_needed, left // each.chunk_bytes)
+            left -= shares[each] * each.chunk_bytes
+        # Shrinking drops chunks that may be in use, so spare slots stay while the budget allows.
+        for each in slabs:
+            spare = min(max(each.slots - shares[each], 0), left // each.chunk_bytes)
+            shares[each] += spare
+            left -= spare * each.chunk_bytes
+        for each in sorted(slabs, key=lambda each: shares[each] > each.slots):
+            if shares[each] != each.slots:
+                each.resize(shares[each])

@@ -1,0 +1,151 @@
+"""Estimates of a full table, against the disk and the memory that there is."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from diskreplay._arrays import Array
+from diskreplay._lifecycle import log
+from diskreplay._options import size_text
+from diskreplay.errors import CapacityError, CapacityWarning
+from diskreplay.storage import shard
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.index import TableState
+from diskreplay.store import limits
+from diskreplay.store.schema import Schema
+from diskreplay.store.writer import MOST_BUFFERED_BYTES
+
+CapacityCheck = Literal["raise", "warn", "off"]
+
+_WARNING_SHARE = 0.2
+_ROUGH_ESTIMATE_MARGIN = 10
+_SAMPLE_BYTES = 4 << 20
+# Measured on the arrays of the catalog, a sampler's intervals and the segment tree.
+_BYTES_PER_SLICE = 200
+_BYTES_PER_CHUNK = 24
+_BYTES_PER_PRIORITY = 24
+_LOW_DISK_BYTES = 256 << 20
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(frozen=True)
+class StepSize:
+    """What a step takes on average. `rough` means that it was measured on less than a chunk."""
+
+    disk: float
+    raw: float
+    slices: float
+    rough: bool
+
+    @classmethod
+    def of_rows(cls, schema: Schema, columns: Sequence[Array], slices: float) -> "StepSize":
+        """Measured by compressing some rows."""
+        count = min(len(columns[0]), max(_SAMPLE_BYTES // schema.step_bytes, _chunk_rows(schema)))
+        disk = raw = 0
+        for column, rows in zip(schema.columns, columns, strict=True):
+            pieces: list[bytes] = []
+            _, raw_size = shard.write_shard(column.layout, [rows[:count]], pieces.append)
+            # On a few rows, the overhead of a chunk would outweigh the data.
+            disk += min(sum(map(len, pieces)), int(1.02 * raw_size))
+            raw += raw_size
+        return cls(disk / count, raw / count, slices, rough=count < _chunk_rows(schema))
+
+    @classmethod
+    def of_table(cls, schema: Schema, state: TableState) -> "StepSize | None":
+        """Measured on what is stored, if anything is."""
+        large = [entry for entry in state.segments if entry.steps >= _chunk_rows(schema)]
+        entries = large or state.segments
+        steps = sum(entry.steps for entry in entries)
+        if not steps:
+            return None
+        raw = sum(entry.raw_bytes for entry in entries) / steps
+        disk = sum(entry.data_bytes for entry in entries) / steps
+        slices = sum(entry.slices for entry in entries) / steps
+        return cls(disk if large else min(disk, raw), raw, slices, rough=not large)
+
+
+class Guard:
+    """Checks one handle's table. Each kind of warning comes once."""
+
+    def __init__(self, backend: Backend, table: str, mode: CapacityCheck, cache: int) -> None:
+        self.mode = mode
+        self._backend = backend
+        self._name = f"table {table!r} of {backend.location}"
+        self._cache = cache
+        self._warned: set[object] = set()
+
+    def check(
+        self,
+        schema: Schema,
+        state: TableState,
+        capacity: int,
+        size: StepSize,
+        *,
+        writes: bool,
+        prioritized: bool = False,
+    ) -> None:
+        """Raise, warn or log, by how much of the disk or the memory the full table will take."""
+        if self.mode == "off":
+            return
+        chunks = sum(1 / column.layout.chunk_rows for column in schema.columns)
+        bookkeeping = size.slices * _BYTES_PER_SLICE + chunks * _BYTES_PER_CHUNK
+        bookkeeping += _BYTES_PER_PRIORITY if prioritized else 0
+        buffers = self._cache + (MOST_BUFFERED_BYTES if writes else 0)
+
+        def ram_for(steps: int) -> float:
+            return steps * bookkeeping + min(buffers, 2 * steps * size.raw)
+
+        free, ram_limit = self._backend.free_bytes(), limits.memory_limit()
+        disk, ram = capacity * size.disk, ram_for(capacity)
+        to_write = max(disk - state.disk_bytes, 0) if writes and free is not None else 0
+        share = max(to_write / max(free or 0, 1), ram / ram_limit)
+        free_text = "no limit" if free is None else f"{size_text(free)} free"
+        message = (
+            f"At its capacity of {capacity:,} steps, {self._name} will take about "
+            f"{size_text(disk)} of disk ({free_text}) and {size_text(ram)} of RAM "
+            f"({size_text(ram_limit)} may be used)."
+        )
+        if share <= _WARNING_SHARE:
+            log.info("%s", message)
+            return
+        if share > 1:
+            fits = capacity
+            while fits > 1 and (
+                ram_for(fits) > 0.9 * ram_limit
+                or (to_write and fits * size.disk > 0.9 * (free or 0) + state.disk_bytes)
+            ):
+                fits = int(float(f"{fits * 0.9:.1e}")) if fits > 100 else fits - 1
+            message += f" A capacity of {fits:,} would fit."
+            if self.mode == "raise" and share > (_ROUGH_ESTIMATE_MARGIN if size.rough else 1):
+                raise CapacityError(
+                    f"{message} Lower the capacity or the cache, or open the store with "
+                    'capacity_check="warn".'
+                )
+        self._warn_once(capacity, message)
+
+    def check_free_space(self, state: TableState) -> None:
+        """Warn if a table that grows without limit is about to fill the disk."""
+        free = None if self.mode == "off" else self._backend.free_bytes()
+        if free is not None and free < max(_LOW_DISK_BYTES, state.disk_bytes // 20):
+            self._warn_once(
+                "low disk",
+                f"Only {size_text(free)} of disk is free, and {self._name} has no capacity "
+                f"(it takes {size_text(state.disk_bytes)}). Free some space, or call resize().",
+            )
+
+    def _warn_once(self, key: object, message: str) -> None:
+        if key in self._warned:
+            return
+        self._warned.add(key)
+        level, frame = 1, sys._getframe()
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(message, CapacityWarning, stacklevel=level)
+
+
+def _chunk_rows(schema: Schema) -> int:
+    """The rows in a chunk of the widest column, which decides the size."""
+    return max(schema.columns, key=lambda column: column.layout.row_bytes).layout.chunk_rows

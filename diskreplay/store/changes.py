@@ -1,0 +1,87 @@
+"""The commits that add no steps: deleting, resizing and tagging. Each is all or nothing."""
+
+import collections
+from dataclasses import replace
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay._options import listed
+from diskreplay.errors import UnknownError, UsageError
+from diskreplay.storage.index import Index, Tag
+from diskreplay.store.catalog import Catalog
+from diskreplay.store.session import Session
+from diskreplay.store.table import Table
+
+
+def find_episodes(table: Table, catalog: Catalog, ids: Array) -> Array:
+    """The catalog's rows for these episode ids. Raises unless all are live."""
+    rows = catalog.find_episodes(ids)
+    if (rows < 0).any():
+        raise UnknownError(
+            f"Table {table.name!r} has no live episode with id {listed(ids[rows < 0].tolist(), 5)}"
+            ": it was evicted, deleted or never added. episodes()['id'] has the live ones."
+        )
+    return rows
+
+
+def delete_episodes(table: Table, ids: Array) -> None:
+    """Delete live episodes."""
+    writer = table.session.require_writer()
+    ids = np.unique(ids)
+
+    def change(index: Index) -> Index:
+        # If this is past `index`, then the attempt will lose anyway.
+        catalog = table.sync()
+        which = catalog.live_slices_of(find_episodes(table, catalog, ids))
+        first, counts = catalog.live_steps(which)
+        lost: collections.Counter[str] = collections.Counter()
+        files = table.reader.files_at(catalog.slices.address0[which] + first)
+        for file, count in zip(files, counts.tolist(), strict=True):
+            lost[file] += count
+        state = index.table(table.name)
+        return index.with_table(table.name, state.with_deletion(state.deleted.with_ids(ids), lost))
+
+    if len(ids):
+        with writer.drained():
+            writer.commit(change)
+
+
+def resize(table: Table, capacity: int | None) -> None:
+    """Store another capacity, and evict what no longer fits."""
+    writer = table.session.require_writer()
+
+    def change(index: Index) -> Index:
+        return index.with_table(table.name, index.table(table.name).with_capacity(capacity))
+
+    with writer.drained():
+        table.check_capacity(capacity)
+        writer.commit(change)
+        table.asked_capacity = None
+
+
+def tag(session: Session, name: str) -> int:
+    """Name the newest version, and return its number."""
+    writer = session.require_writer()
+
+    def change(index: Index) -> Index:
+        if name in index.tags:
+            raise UsageError(
+                f"The tag {name!r} already names version {index.tags[name].version}. Choose "
+                "another name, or untag() it first."
+            )
+        return replace(index, tags={**index.tags, name: Tag(index.version, index.id)})
+
+    with writer.drained():
+        return writer.commit(change).tags[name].version
+
+
+def untag(session: Session, name: str) -> None:
+    """Remove a tag."""
+
+    def change(index: Index) -> Index:
+        if name not in index.tags:
+            raise UnknownError(f"There is no tag {name!r}. The tags are: {listed(list(index.tags))}.")
+        return replace(index, tags={other: t for other, t in index.tags.items() if other != name})
+
+    session.require_writer().commit(change)

@@ -1,0 +1,82 @@
+"""`diskreplay.open`."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from diskreplay import _options
+from diskreplay.errors import UsageError, reporting
+from diskreplay.storage import commit, log
+from diskreplay.storage.locations import backend_for
+from diskreplay.store import limits
+from diskreplay.store.capacity import CapacityCheck
+from diskreplay.store.session import Session, Settings
+from diskreplay.store.store import DEFAULT_TABLE, Store
+from diskreplay.store.writer import Writer
+
+_LARGEST_DEFAULT_CACHE = 4 << 30
+
+
+def open(
+    path: str | os.PathLike[str],
+    mode: Literal["r", "a"] = "r",
+    *,
+    table: str = DEFAULT_TABLE,
+    capacity: int | None = None,
+    capacity_check: CapacityCheck = "raise",
+    version: int | str | None = None,
+    follow: float | None = None,
+    cache: int | str | None = None,
+    flush_every: float | None = 5.0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Open one table of the store at `path`.
+
+    Args:
+        path: A folder. One with other things in it is not made a store.
+        mode: "r" never changes data. "a" creates or appends. No mode destroys data.
+        table: The table's name.
+        capacity: The newest this many steps are kept. It is stored with the table: None means
+            what is stored, and another value is refused (use `Store.resize`).
+        capacity_check: What an estimate above the disk or the RAM does.
+        version: A number or a tag: the store as it was then. Mode "r" only.
+        follow: Seconds between looks for other writers' commits. Without it, a reader sees one
+            version until `Store.refresh`.
+        cache: Bytes, or "2GB", for decoded chunks; 0 is none. The default is a tenth of the
+            memory that this process may use, at most 4 GiB.
+        flush_every: Seconds between background commits. With None, they come only when the
+            buffer is full.
+        storage_options: Settings of the storage behind a URL.
+    """
+    _options.choice("mode", mode, ("r", "a"))
+    _options.label("table", table)
+    if capacity is not None:
+        capacity = _options.whole("capacity", capacity, 1)
+    if version is not None:
+        if mode != "r" or follow is not None:
+            raise UsageError(
+                'version opens the store as it was, so it needs mode "r" and no follow.'
+            )
+        version = version if isinstance(version, str) else _options.whole("version", version)
+    never = flush_every is None or flush_every == math.inf
+    seconds = None if never else _options.real("flush_every", flush_every)
+    default_cache = min(limits.memory_limit() // 10, _LARGEST_DEFAULT_CACHE)
+    settings = Settings(
+        cache=default_cache if cache is None else _options.byte_count("cache", cache),
+        capacity_check=_options.choice("capacity_check", capacity_check, ("raise", "warn", "off")),
+        follow=None if follow is None else _options.real("follow", follow),
+        pinned=version is not None,
+    )
+    backend = backend_for(path, storage_options)
+    with reporting(f"Opening {backend.location} failed", "Check the path and its permissions."):
+        if mode == "a":
+            log.create_if_absent(backend)
+        index = log.load_newest(backend) if version is None else log.load_version(backend, version)
+    session = Session(backend, index, settings)
+    if mode == "a":
+        commit.refuse_unknown_features(backend.location, index)
+        session.writer = Writer(session.log, session.lock, seconds)
+    store = Store(session, table)
+    store._start(capacity)
+    return store

@@ -1,0 +1,121 @@
+"""What users read from a table without a sampler: episodes and statistics."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from diskreplay._arrays import Array, objects
+from diskreplay._options import listed
+from diskreplay.errors import SchemaError, WrongTypeError
+from diskreplay.store import segments, slices
+from diskreplay.store.changes import find_episodes
+from diskreplay.store.schema import NEXT_OBS, OBS, Schema, nest
+from diskreplay.store.table import Table
+from diskreplay.store.writer import WriterStats
+
+
+def column_names(columns: object) -> list[str] | None:
+    """The `columns` argument as a list, or None for all."""
+    if columns is None:
+        return None
+    names = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise WrongTypeError(f"columns must be a list of names, got {columns!r:.80}.")
+    return list(dict.fromkeys(names))
+
+
+def refuse_unknown_columns(names: Iterable[str], schema: Schema, extra: Sequence[str] = ()) -> None:
+    """Raise unless each name is a column, or one of `extra`."""
+    known = [*schema.tree, *([NEXT_OBS] if schema.obs else []), *extra]
+    if unknown := [name for name in names if name not in known]:
+        raise SchemaError(f"There is no column {listed(unknown)}. Choose from {listed(known)}.")
+
+
+def read_nested(table: Table, schema: Schema, name: str, addresses: Array) -> Any:
+    """The column or the nested columns called `name`, at `addresses`."""
+    leaves = schema.leaves(name)
+    arrays = dict(zip(leaves, table.reader.read(leaves, addresses), strict=True))
+    return nest(schema.tree[name], arrays.__getitem__)
+
+
+def episodes(table: Table) -> dict[str, Array]:
+    """See `Store.episodes`."""
+    catalog = table.sync()
+    rows, all_episodes = catalog.live_episodes(), catalog.episodes
+    meta = objects([], 0)
+    if len(rows):
+        slots = catalog.slices.slot[all_episodes.last_slice[rows]]
+        (meta,) = table.reader.read([table.reader.meta], slots)
+    return {
+        "id": all_episodes.id[rows],
+        "length": all_episodes.stop[rows] - all_episodes.first[rows],
+        "return": all_episodes.reward_sum[rows],
+        "finished": all_episodes.end[rows] != slices.OPEN,
+        "meta": meta,
+    }
+
+
+def episode(table: Table, episode_id: int, names: list[str] | None) -> dict[str, Any]:
+    """See `Store.episode`."""
+    catalog = table.sync()
+    which = catalog.live_slices_of(find_episodes(table, catalog, np.array([episode_id])))
+    schema = table.reader.schema
+    if names is None:
+        names = [*schema.tree, *([NEXT_OBS] if schema.obs else [])]
+    refuse_unknown_columns(names, schema)
+    addresses = catalog.live_addresses(which)
+    found = {name: read_nested(table, schema, name, addresses) for name in names if name != NEXT_OBS}
+    if NEXT_OBS in names and catalog.slices.after[which[-1]]:
+        following = addresses + 1
+        following[catalog.live_steps(which)[1].cumsum() - 1] = catalog.slices.after[which]
+        found[NEXT_OBS] = read_nested(table, schema, OBS, following)
+    return found
+
+
+def stats(table: Table) -> dict[str, Any]:
+    """See `Store.stats`."""
+    catalog, session, state = table.sync(), table.session, table.state
+    writer = session.writer
+    buffers = writer.pending.buffers(table.name, session.log.index) if writer else []
+    return {
+        "version": session.log.index.version,
+        "steps": catalog.live,
+        "episodes": len(catalog.live_episodes()),
+        "capacity": table.capacity,
+        "buffered_steps": sum(buffer.steps.count for buffer in buffers),
+        "segments": len(state.segments),
+        "timeslices": sum(entry.slices for entry in state.segments),
+        "raw_bytes": sum(entry.raw_bytes for entry in state.segments),
+        "disk_bytes": state.disk_bytes,
+        "columns": _column_stats(table),
+        "cache_bytes": session.cache.used_bytes,
+        "cache_budget": session.cache.budget,
+        "chunks_decoded": session.cache.decoded_chunks,
+        "bytes_read": session.cache.bytes_read,
+        **asdict(writer.stats if writer else WriterStats()),
+    }
+
+
+def _column_stats(table: Table) -> dict[str, dict[str, Any]]:
+    if (schema := table.schema) is None:
+        return {}
+    headers = [placed.header for placed in table.reader.segments.values()]
+    slot_columns = segments.slot_columns(schema)
+    found: dict[str, dict[str, Any]] = {}
+    for number, column in enumerate(schema.columns):
+        shards = [header.shards[segments.steps_path(column)] for header in headers]
+        raw_bytes = sum(place.raw_size for place in shards)
+        if number in slot_columns:
+            shards += [h.shards[segments.slots_path(slot_columns[number])] for h in headers]
+        name = "/".join(map(str, column.keys))
+        # A key with a slash in it could look like nested columns; the escaped path cannot.
+        is_plain = not any("/" in str(key) or "%" in str(key) for key in column.keys)
+        found[name if is_plain else column.path] = {
+            "dtype": column.layout.dtype.name if column.encoding == "raw" else column.encoding,
+            "shape": list(column.layout.shape),
+            "raw_bytes": raw_bytes,
+            "disk_bytes": sum(place.size for place in shards),
+        }
+    return found

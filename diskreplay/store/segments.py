@@ -1,0 +1,170 @@
+"""How a table's steps and timeslices are laid out in a segment."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay.errors import corruption
+from diskreplay.storage import segment, shard
+from diskreplay.storage.backend import RangeReader
+from diskreplay.storage.index import Segment
+from diskreplay.storage.index_file import FORMAT
+from diskreplay.storage.segment import Header, Source
+from diskreplay.store import slices
+from diskreplay.store.buffer import Buffer
+from diskreplay.store.schema import Schema
+from diskreplay.store.values import TEXT_LAYOUT, Column
+
+META = Column(("meta",), TEXT_LAYOUT, "json")
+
+_BLOCK_BYTES = 4 << 20
+_FIELDS = slices.STORED.names or ()
+
+# Gives rows `start` to `stop` of the column with that number; the meta follows the last column.
+RowSource = Callable[[int, int, int], Array]
+
+
+def steps_path(column: Column) -> str:
+    """The array with a column's row for each step."""
+    return f"steps/{column.path}"
+
+
+def slots_path(column: Column) -> str:
+    """The array with a row for each timeslice: for its meta, or a leaf of its next observation."""
+    return f"slices/{column.path}"
+
+
+def slot_columns(schema: Schema) -> dict[int, Column]:
+    """The columns with a row a timeslice, by the number under which they are read."""
+    return {**dict(zip(schema.obs, schema.next_columns, strict=True)), len(schema.columns): META}
+
+
+def encode(
+    name: str,
+    owner: tuple[str, str],
+    schema: Schema,
+    records: Array,
+    step_rows: RowSource,
+    slot_rows: RowSource,
+) -> tuple[memoryview, Segment]:
+    """The bytes and the index entry of a segment. `owner` is the store's id and the table."""
+    steps = int(records["length"].sum())
+    needs_next_obs = records["has_next_obs"] & ~_is_continued(records)
+
+    def known_slot_rows(number: int, start: int, stop: int) -> Array:
+        rows = slot_rows(number, start, stop)
+        if number < len(schema.columns):
+            rows[~needs_next_obs[start:stop]] = schema.columns[number].blank
+        return rows
+
+    arrays = {
+        steps_path(column): _source(column, number, steps, step_rows)
+        for number, column in enumerate(schema.columns)
+    }
+    for number, column in slot_columns(schema).items():
+        arrays[slots_path(column)] = _source(column, number, len(records), known_slot_rows)
+    header_arrays = {f"slices/{field}": records[field] for field in _FIELDS}
+    header_arrays["slices/has_next_obs"] = needs_next_obs
+    attributes = {
+        "format": FORMAT,
+        "store_id": owner[0],
+        "table": owner[1],
+        "schema": schema.to_json(),
+        "steps": steps,
+        "slices": len(records),
+    }
+    data, header = segment.encode(name, arrays, header_arrays, attributes)
+    raw_bytes = sum(header.shards[steps_path(column)].raw_size for column in schema.columns)
+    data_bytes = sum(place.size for place in header.shards.values())
+    return data, Segment(header.file, steps, len(records), raw_bytes, data_bytes)
+
+
+def encode_buffer(name: str, owner: tuple[str, str], buffer: Buffer) -> tuple[memoryview, Segment]:
+    """The segment for all that is in `buffer`."""
+    records = slices.merged(buffer.records)
+    slots = records["slot"] - buffer.first_slot
+    return encode(
+        name,
+        owner,
+        buffer.schema,
+        records,
+        lambda number, start, stop: buffer.parts(number)[0][1][start:stop],
+        lambda number, start, stop: buffer.parts(number)[-1][1][slots[start:stop]],
+    )
+
+
+def read_catalogs(
+    reader: RangeReader, location: str, segments: Sequence[Segment]
+) -> list[tuple[Header, Array]]:
+    """Each segment's header and records, whose addresses count from 0. Reads no step data."""
+    headers = segment.read_headers(reader, location, [entry.file for entry in segments])
+    catalogs = []
+    for entry, (header, data) in zip(segments, headers, strict=True):
+        try:
+            catalogs.append((header, _records(entry, header, data)))
+        except ValueError as error:
+            raise corruption(location, entry.file.name, str(error)) from error
+    return catalogs
+
+
+def check_shards(location: str, entry: Segment, header: Header, schema: Schema) -> None:
+    """Raise unless the segment has a shard of a fitting size for each array of `schema`."""
+    arrays = [(steps_path(column), column, entry.steps) for column in schema.columns]
+    arrays += [(slots_path(column), column, entry.slices) for column in slot_columns(schema).values()]
+    for path, column, rows in arrays:
+        place, layout = header.shards.get(path), column.layout
+        if (
+            place is None
+            or (rows and place.size <= shard.table_size(layout.chunks_for(rows)))
+            or (not layout.is_text and place.raw_size != rows * layout.row_bytes)
+        ):
+            raise corruption(location, entry.file.name, f"{path} does not hold {rows} rows")
+
+
+def _records(entry: Segment, header: Header, data: bytes) -> Array:
+    columns = {
+        field: segment.header_array(
+            header, data, f"slices/{field}", slices.STORED[field], entry.slices
+        )
+        for field in _FIELDS
+    }
+    counts = [columns[field] for field in ("first_id", "episode_id", "first_step", "length")]
+    lengths = columns["length"]
+    if (
+        np.bitwise_or.reduce(np.concatenate(counts)).view(np.uint64) >= 1 << 56
+        or lengths.sum(dtype=np.float64) != entry.steps
+        or columns["end"].max() > slices.TERMINATED
+    ):
+        raise ValueError(f"its timeslices do not describe its {entry.steps} steps")
+    records = np.zeros(entry.slices, slices.RECORD)
+    for field, column in columns.items():
+        records[field] = column
+    records["address"] = lengths.cumsum() - lengths
+    records["slot"] = np.arange(entry.slices)
+    return records
+
+
+def _source(column: Column, number: int, rows: int, read: RowSource) -> Source:
+    layout = column.layout
+    chunk_bytes = layout.chunk_rows * (256 if layout.is_text else layout.row_bytes)
+    size = max(_BLOCK_BYTES // chunk_bytes, 1) * layout.chunk_rows
+
+    def blocks() -> Iterator[Array]:
+        for start in range(0, rows, size):
+            yield read(number, start, min(start + size, rows))
+
+    return Source(layout, rows, blocks())
+
+
+def _is_continued(records: Array) -> Array:
+    """Whether a later one of `records` begins with the observation that this one led to."""
+    order = np.argsort(records["episode_id"], kind="stable")
+    before, after = order[:-1], order[1:]
+    continued = np.zeros(len(records), bool)
+    continued[before] = (
+        (records["episode_id"][before] == records["episode_id"][after])
+        & (records["length"][after] > 0)
+        & ~records["jumps"][after]
+    )
+    return continued

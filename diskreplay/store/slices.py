@@ -1,0 +1,85 @@
+"""The record that describes a timeslice, and operations on arrays of such records."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay.storage.ranges import IdRanges
+
+OPEN, FINISHED, TERMINATED = 0, 1, 2
+
+# What a segment stores, one array a field. A record of length 0 only finishes its episode.
+STORED = np.dtype(
+    [
+        ("first_id", "<i8"),
+        ("episode_id", "<i8"),
+        ("first_step", "<i8"),
+        ("length", "<i8"),
+        ("reward_sum", "<f8"),  # Of the episode, up to the end of this timeslice.
+        ("end", "u1"),
+        ("has_next_obs", "?"),
+        ("jumps", "?"),  # Its first observation is not the one that the step before led to.
+    ]
+)
+# In memory, a record also has the reader's addresses of its first step and of its own row.
+RECORD = np.dtype([*STORED.descr, ("address", "<i8"), ("slot", "<i8")], align=True)
+
+
+def joined(parts: Sequence[Array]) -> Array:
+    """One array of all records in `parts`."""
+    if len(parts) == 1:
+        return parts[0]
+    # As plain bytes, because NumPy compares the fields of every part otherwise.
+    return np.frombuffer(bytearray().join(part.tobytes() for part in parts), RECORD)
+
+
+def merged(records: Array) -> Array:
+    """The same steps, with neighbours joined where one simply goes on from the other."""
+    if len(records) < 2:
+        return records
+    before, after = records[:-1], records[1:]
+    goes_on = (
+        (after["episode_id"] == before["episode_id"])
+        & (after["first_id"] == before["first_id"] + before["length"])
+        & (after["address"] == before["address"] + before["length"])
+        & (after["length"] > 0)
+        & (before["length"] > 0)
+        & ~after["jumps"]
+    )
+    if not goes_on.any():
+        return records
+    firsts = np.flatnonzero(np.append(True, ~goes_on))
+    result: Array = records[np.flatnonzero(np.append(~goes_on, True))]
+    for name in ("first_id", "first_step", "jumps", "address"):
+        result[name] = records[name][firsts]
+    result["length"] = np.add.reduceat(records["length"], firsts)
+    return result
+
+
+def without_first(records: Array, counts: Array) -> Array:
+    """The records less their first `counts` steps. One that loses all its steps is dropped."""
+    kept = (counts < records["length"]) | (counts == 0)
+    rest: Array = records[kept]
+    counts = counts[kept]
+    for name in ("first_id", "first_step", "address"):
+        rest[name] += counts
+    rest["length"] -= counts
+    rest["jumps"] &= counts == 0
+    return rest
+
+
+def live_part(records: Array, deleted: IdRanges, most_steps: int) -> Array:
+    """The newest `most_steps` steps of `records` that are not in deleted episodes."""
+    if deleted:
+        records = records[~deleted.contains(records["episode_id"])]
+    lengths = records["length"]
+    excess = int(lengths.sum()) - most_steps
+    if excess <= 0:
+        return records
+    return without_first(records, np.clip(excess - (lengths.cumsum() - lengths), 0, lengths))
+
+
+def dead_steps(records: Array, deleted: IdRanges) -> int:
+    """How many of the steps are in deleted episodes."""
+    return int(records["length"][deleted.contains(records["episode_id"])].sum()) if deleted else 0

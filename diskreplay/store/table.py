@@ -1,0 +1,220 @@
+"""One table as a handle sees it: a catalog and a reader that follow the index and the buffers.
+
+They catch up when they are used, so a handle that only writes never reads a segment.
+"""
+
+from collections.abc import Sequence
+
+from diskreplay._arrays import Array
+from diskreplay.errors import corruption
+from diskreplay.storage import fields, names
+from diskreplay.storage.index import Index, TableState
+from diskreplay.store import slices
+from diskreplay.store.buffer import Buffer
+from diskreplay.store.capacity import Guard, StepSize
+from diskreplay.store.catalog import Catalog, Mismatch
+from diskreplay.store.reader import Reader
+from diskreplay.store.schema import Schema
+from diskreplay.store.session import Session
+from diskreplay.store.writer import with_capacity
+
+# A catalog is made anew when it holds more dead steps than this, and than a quarter of the live.
+DEAD_STEPS_KEPT = 16_384
+
+_NOTHING_IN_MEMORY = 1 << 62
+
+
+class Table:
+    """The caller holds the session's lock."""
+
+    def __init__(self, session: Session, name: str) -> None:
+        self.session = session
+        self.name = name
+        settings = session.settings
+        self.guard = Guard(session.backend, name, settings.capacity_check, settings.cache)
+        self.step_id_limit = 0
+        # What a new table was opened with, until the index holds it.
+        self.asked_capacity: int | None = None
+        self._reader: Reader | None = None
+        self._schema: Schema | None = None
+        self._catalog: Catalog | None = None
+        self._index: Index | None = None
+        self._buffers: Sequence[Buffer] = ()
+        self._next_slot = 0
+
+    @property
+    def state(self) -> TableState:
+        """What the index says of the table."""
+        return self.session.log.index.table(self.name)
+
+    @property
+    def capacity(self) -> int | None:
+        """The most steps that may be live."""
+        stored = self.session.log.index.tables.get(self.name)
+        return self.asked_capacity if stored is None else stored.capacity
+
+    def ask_capacity(self, capacity: int) -> None:
+        """Have this capacity, if the table is new. Raises if it has another."""
+        with_capacity(self.session.log.index, self.name, capacity)
+        if self.name not in self.session.log.index.tables and self.session.writer is not None:
+            self.asked_capacity = self.session.writer.new_capacities[self.name] = capacity
+
+    def settle_capacity(self) -> None:
+        """Once the table is stored, raise if another writer made it with another capacity."""
+        if (writer := self.session.writer) and (asked := writer.new_capacities.pop(self.name, 0)):
+            with_capacity(self.session.log.index, self.name, asked)
+
+    @property
+    def schema(self) -> Schema | None:
+        """The columns, once a first add has fixed them."""
+        if self._schema is None:
+            index = self.session.log.index
+            if (stored := index.table(self.name).schema) is None:
+                return None
+            try:
+                self._schema = Schema.from_json(stored)
+            except fields.MALFORMED as error:
+                problem = f"the schema of table {self.name!r} is malformed ({error})"
+                raise self._damaged(index, problem) from error
+        return self._schema
+
+    @property
+    def reader(self) -> Reader:
+        """The reader for the catalog that `sync` returned. The table must have a schema."""
+        if self._reader is None:
+            session, schema = self.session, self.schema
+            if schema is None:
+                raise LookupError("a table without a schema has nothing to read")
+            self._reader = Reader(session.backend.location, schema, session.files, session.cache)
+        return self._reader
+
+    def live_steps(self, index: Index) -> int:
+        """How many steps are live, with those not yet committed. Reads nothing."""
+        state, writer = index.table(self.name), self.session.writer
+        if writer is None or self.name not in writer.appenders:
+            return state.live
+        buffers = writer.pending.buffers(self.name, index)
+        kept = sum(buffer.kept_steps(state.deleted) for buffer in buffers)
+        return state.live_after(kept + writer.appenders[self.name].staged)
+
+    def sync(self, *, for_sampling: bool = False) -> Catalog:
+        """The catalog, up to date. When it is another object than before, all its rows are new."""
+        session = self.session
+        index, writer = session.current_index(), session.writer
+        buffers: Sequence[Buffer] = ()
+        if writer is not None and (appender := writer.appenders.get(self.name)) is not None:
+            if appender.staged:
+                with writer.reporting("The steps are still buffered."):
+                    if for_sampling:
+                        appender.show_to_samplers(self.live_steps(index))
+                    else:
+                        appender.publish()
+                index = session.log.index
+            buffers = writer.pending.buffers(self.name, index)
+        if writer is None and self._buffers:
+            self._catalog = None  # A forked child has to forget what its parent had buffered.
+        next_slot = buffers[-1].first_slot + buffers[-1].slots.count if buffers else self._next_slot
+        catalog = self._catalog
+        if catalog is not None and index is self._index and next_slot == self._next_slot:
+            return catalog
+        # Until this is through, there is no catalog that a failure could leave half changed.
+        self._catalog = None
+        catalog = self._caught_up(catalog, index, buffers)
+        self.step_id_limit = max(self.step_id_limit, catalog.step_ids.id_limit)
+        self._index, self._buffers, self._next_slot = index, buffers, next_slot
+        self._catalog = catalog
+        return catalog
+
+    def check_capacity(self, capacity: int | None, *, prioritized: bool = False) -> None:
+        """Estimate the table at `capacity`, by what is stored or buffered."""
+        schema, state, writer = self.schema, self.state, self.session.writer
+        if schema is None or capacity is None:
+            return
+        size = StepSize.of_table(schema, state)
+        if size is None and writer is not None and self.name in writer.appenders:
+            self.sync()
+            if self._buffers and (buffer := self._buffers[0]).steps.count:
+                rows = [array[: buffer.steps.count] for array in buffer.steps.arrays]
+                per_step = len(slices.merged(buffer.records)) / buffer.steps.count
+                size = StepSize.of_rows(schema, rows, per_step)
+        if size is not None:
+            writes = writer is not None
+            self.guard.check(schema, state, capacity, size, writes=writes, prioritized=prioritized)
+
+    def release(self) -> None:
+        """Free the memory."""
+        self._reader = self._catalog = self._index = None
+        self._buffers = ()
+
+    def _caught_up(self, catalog: Catalog | None, index: Index, buffers: Sequence[Buffer]) -> Catalog:
+        state = index.table(self.name)
+        if self.schema is None or state.schema is None:
+            return catalog or Catalog()
+        self.reader.buffers = buffers
+        buffered = sum(buffer.kept_steps(state.deleted) for buffer in buffers)
+        live = state.live_after(buffered)
+        if catalog is not None and not self._updated(catalog, index, buffers, live, buffered):
+            catalog = None
+        if catalog is None:
+            catalog = Catalog()
+            try:
+                catalog.append(self._stored_records(state, live - buffered, only_new=False))
+                catalog.settle_all()
+                catalog.append(_buffered_records(buffers, 0, state, live))
+            except Mismatch as error:
+                raise self._damaged(index, f"in table {self.name!r}, {error}") from error
+            if catalog.live != live:
+                problem = f"table {self.name!r} has {catalog.live} live steps, not {live}"
+                raise self._damaged(index, problem)
+        if index is not self._index:
+            listed = {entry.file.name for entry in state.segments}
+            self.reader.detach(self.reader.segments.keys() - listed)
+        return catalog
+
+    def _updated(
+        self, catalog: Catalog, index: Index, buffers: Sequence[Buffer], live: int, buffered: int
+    ) -> bool:
+        """Apply what is new to `catalog`. False means that it has to be made anew."""
+        state = index.table(self.name)
+        try:
+            if self._index is not None and index is not self._index:
+                before = self._index.table(self.name)
+                rules_changed = (before.capacity, before.deleted) != (state.capacity, state.deleted)
+                if rules_changed and self._buffers and before.capacity is not None:
+                    return False  # Steps that made way for buffered ones may be live again.
+                catalog.take_up(
+                    self._stored_records(state, live - buffered, only_new=True),
+                    buffers[0].first_address if buffers else _NOTHING_IN_MEMORY,
+                )
+                if before.deleted != state.deleted:
+                    catalog.delete(state.deleted)
+            catalog.append(_buffered_records(buffers, self._next_slot, state, live))
+        except Mismatch:  # As when all that was known is evicted, and more besides.
+            return False
+        catalog.evict_to(live)
+        dead = catalog.positions - live
+        return catalog.live == live and dead <= max(live // 4, DEAD_STEPS_KEPT)
+
+    def _stored_records(self, state: TableState, live: int, *, only_new: bool) -> Array:
+        """The records of the newest `live` committed steps."""
+        entries, budgets = [], []
+        for entry in reversed(state.segments):
+            if not (only_new and entry.file.name in self.reader.segments):
+                entries.append(entry)
+                budgets.append(max(live, 0))
+            live -= entry.kept
+        parts = [
+            slices.live_part(records, state.deleted, budget)
+            for records, budget in zip(self.reader.attach(entries[::-1]), budgets[::-1], strict=True)
+        ]
+        return slices.joined(parts)
+
+    def _damaged(self, index: Index, problem: str) -> Exception:
+        return corruption(self.session.backend.location, names.index_file(index.version), problem)
+
+
+def _buffered_records(
+    buffers: Sequence[Buffer], first_slot: int, state: TableState, live: int
+) -> Array:
+    parts = [buffer.records[max(first_slot - buffer.first_slot, 0) :] for buffer in buffers]
+    return slices.live_part(slices.merged(slices.joined(parts)), state.deleted, live)

@@ -1,0 +1,250 @@
+"""One column's values: from what users pass to what is stored, and back."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from diskreplay._arrays import Array, from_tensor, objects
+from diskreplay.errors import SchemaError
+from diskreplay.storage import names
+from diskreplay.storage.shard import Layout
+
+# "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
+Encoding = Literal["raw", "text", "json"]
+Keys = tuple[str | int, ...]
+
+NUMERIC_DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+MOST_CHUNK_ROWS = 1024
+LARGEST_ROW = 2**30
+
+_VECTOR_CHUNK_BYTES = 3072
+_IMAGE_CHUNK_BYTES = 65536
+_SMALLEST_IMAGE = 1024
+TEXT_LAYOUT = Layout(np.dtype(object), (), 32)
+
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass(frozen=True)
+class Column:
+    """One leaf of a schema, which `keys` lead to."""
+
+    keys: Keys
+    layout: Layout
+    encoding: Encoding = "raw"
+
+    @cached_property
+    def label(self) -> str:
+        """Its name in messages."""
+        return label_of(self.keys)
+
+    @cached_property
+    def path(self) -> str:
+        """Its name in segments."""
+        return "/".join(names.escaped(str(key)) for key in self.keys)
+
+    @property
+    def blank(self) -> str | int:
+        """What a padded row holds."""
+        return {"text": '""', "json": "{}"}.get(self.encoding, 0)
+
+    def rows(self, value: object) -> Array:
+        """`value`, which has a leading axis, in the stored form. May share its memory."""
+        if self.encoding != "raw":
+            items = _items(self.label, value)
+            return objects(map(self.row, items), len(items))
+        array = numeric(self.label, value)
+        if array.ndim == 0:
+            raise SchemaError(_no_time_axis(self.label))
+        if array.shape[1:] != self.layout.shape and len(array):
+            raise self._wrong_shape(array.shape[1:])
+        return self._cast(array)
+
+    def row(self, value: object) -> object:
+        """One step's `value` in the stored form. May share its memory."""
+        if self.encoding == "json":
+            return to_json(self.label, value)
+        if self.encoding == "text":
+            if isinstance(value, np.ndarray) and value.ndim == 0:
+                value = value.item()
+            if not isinstance(value, str):
+                raise SchemaError(f"{self.label} holds text, got {value!r:.60}. Pass a str.")
+            return _dumps(value)
+        array = value if type(value) is np.ndarray else numeric(self.label, value)
+        if array.shape != self.layout.shape:
+            raise self._wrong_shape(array.shape)
+        return array if array.dtype == self.layout.dtype else self._cast(numeric(self.label, array))
+
+    def _wrong_shape(self, shape: tuple[int, ...]) -> SchemaError:
+        return SchemaError(
+            f"{self.label} has shape {self.layout.shape} a step in this table, got {shape}. "
+            "Reshape it, or use another table."
+        )
+
+    def _cast(self, array: Array) -> Array:
+        dtype = self.layout.dtype
+        if array.dtype == dtype or not array.size:
+            return array.astype(dtype, copy=False)
+        cast = _cast_keeping_meaning(array, dtype)
+        if cast is None:
+            raise SchemaError(
+                f"{self.label} has dtype {dtype} in this table, and these {array.dtype} values "
+                f"would not keep their meaning in it. Convert them to {dtype} yourself, or use "
+                "another table."
+            )
+        return cast
+
+
+def label_of(keys: Keys) -> str:
+    """The name of a nested column as Python would index it, with control characters escaped."""
+    return repr(keys[0]) + "".join(f"[{key!r}]" for key in keys[1:])
+
+
+def describe(label: str, value: object, *, one_step: bool, rewards: bool) -> tuple[Layout, Encoding]:
+    """How a column whose first values are `value` will be stored."""
+    innermost = value
+    while isinstance(innermost, list) and innermost:
+        innermost = innermost[0]
+    if isinstance(innermost, np.ndarray) and innermost.dtype.kind in "UTO" and innermost.size:
+        innermost = innermost.flat[0]
+    if isinstance(innermost, str) and not rewards:
+        return TEXT_LAYOUT, "text"
+    array = numeric(label, value)
+    if array.ndim == 0 and not one_step:
+        raise SchemaError(_no_time_axis(label))
+    dtype = array.dtype.newbyteorder("=")
+    python_floats = dtype.kind == "f" and type(innermost) in (float, int, bool)
+    if python_floats or (rewards and dtype.kind in "biu"):
+        dtype = np.dtype(np.float32)
+    shape = array.shape if one_step else array.shape[1:]
+    row_bytes = Layout(dtype, shape, 1).row_bytes
+    if not 0 < row_bytes <= LARGEST_ROW:
+        raise SchemaError(
+            f"{label} has shape {shape} a step, which is {row_bytes:,} bytes; a column takes 1 "
+            "byte to 1 GiB a step. Leave it out, or split it."
+        )
+    # Neighbouring frames are alike, so images gain from large chunks. Vectors only read slower.
+    is_image = row_bytes >= _SMALLEST_IMAGE and (len(shape) > 1 or dtype.itemsize == 1)
+    fitting = (_IMAGE_CHUNK_BYTES if is_image else _VECTOR_CHUNK_BYTES) // row_bytes
+    chunk_rows = min(1 << max(fitting.bit_length() - 1, 0), MOST_CHUNK_ROWS)
+    return Layout(np.dtype(dtype.name), shape, chunk_rows), "raw"
+
+
+def numeric(label: str, value: object) -> Array:
+    """`value` as an array of numbers."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise SchemaError(f"{label} is a masked array, whose mask would be lost. Pass .filled().")
+    if isinstance(value, list) and value and hasattr(value[0], "detach"):
+        value = list(map(from_tensor, value))
+    try:
+        array = np.asarray(from_tensor(value))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SchemaError(
+            f"{label} is ragged, or not an array ({error}). Every step needs the same shape."
+        ) from error
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+        first = array.flat[0] if array.size else None
+        remedy = (
+            "Pass a dict of arrays, not a list of dicts; only 'infos' takes those."
+            if isinstance(first, Mapping)
+            else "A column holds numbers of up to 64 bits, booleans, or one str a step."
+        )
+        raise SchemaError(f"{label} should hold numbers, got {first!r:.60} ({array.dtype}). {remedy}")
+    return array
+
+
+def to_json(label: str, value: object) -> str:
+    """JSON for a value made of dicts, lists, text and numbers. Arrays become lists."""
+    if type(value) is dict and not value:
+        return "{}"
+    try:
+        return _dumps(_plain(label, value))
+    except RecursionError:
+        raise SchemaError(f"{label} contains itself, or is nested too deeply.") from None
+
+
+def from_json(documents: Array) -> Array:
+    """Fresh Python values for an array of JSON documents. Raises ValueError on damage."""
+    try:
+        parsed = json.loads(f"[{','.join(documents.flat)}]")
+    except RecursionError as error:
+        raise ValueError("a JSON value is nested too deeply") from error
+    if len(parsed) != documents.size:
+        raise ValueError("a row holds more than one JSON value")
+    return objects(parsed, len(parsed)).reshape(documents.shape)
+
+
+def rows_differ(left: Array, right: Array) -> Array:
+    """For each pair of rows, whether any bit differs. So NaN equals itself."""
+    if left.dtype.kind == "O" or not len(left):
+        return np.asarray(left != right, bool).reshape(len(left))
+    row_bytes = left[0].nbytes
+    word = np.dtype(f"u{min(row_bytes & -row_bytes, 8)}")
+    left, right = (
+        np.ascontiguousarray(rows).reshape(len(rows), -1).view(word) for rows in (left, right)
+    )
+    differ: Array = (left != right).any(axis=1)
+    return differ
+
+
+def _plain(label: str, value: Any) -> object:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str):
+                raise SchemaError(
+                    f"{label} has the key {key!r:.40}, which would come back as text: JSON has no "
+                    "other keys. Convert it with str()."
+                )
+        return {key: _plain(label, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(label, item) for item in value]
+    value = from_tensor(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gGMm":
+        return _plain(label, value.tolist())
+    raise SchemaError(
+        f"{label} holds a {type(value).__name__}, which JSON cannot. Use dicts, lists, text, "
+        "numbers, booleans and None."
+    )
+
+
+def _items(label: str, value: object) -> list[Any]:
+    if isinstance(value, np.ndarray) and value.ndim:
+        return list(value)
+    if not isinstance(value, list | tuple):
+        raise SchemaError(
+            f"{label} needs a list with one entry a step, got a {type(value).__name__}."
+        )
+    return list(value)
+
+
+def _no_time_axis(label: str) -> str:
+    return (
+        f"{label} is a single value, but needs one row a step. Use add_step for one step; and "
+        "pass steps as a list or an array, because a tuple means nested columns."
+    )
+
+
+def _cast_keeping_meaning(array: Array, dtype: np.dtype[Any]) -> Array | None:
+    source, target = array.dtype.kind, dtype.kind
+    if (source == "c" and target != "c") or (source == "f" and target in "iu"):
+        return None
+    if source in "iu" and target in "iu":
+        limits = np.iinfo(dtype)
+        fits = limits.min <= int(array.min()) and int(array.max()) <= limits.max
+        return array.astype(dtype) if fits else None
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if source in "fc" and target in "fc":  # Rounding is fine; overflow is not.
+            kept = np.isinf(cast) == np.isinf(array)
+        else:
+            kept = (cast.real.astype(array.dtype) == array) & np.isfinite(cast)
+    return cast if kept.all() else None
