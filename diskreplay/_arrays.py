@@ -1,6 +1,6 @@
 """Small array tools that every layer uses."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,20 @@ def spread(starts: Array, counts: Array, step: int = 1) -> Array:
     joined: Array = (starts - (ends - counts) * step).repeat(counts)
     joined += np.arange(0, total * step, step)
     return joined
+
+
+def spread_in_blocks(starts: Array, counts: Array, step: int, size: int) -> Iterator[Array]:
+    """What `spread` gives, at most `size` numbers at a time."""
+    total = int(counts.sum())
+    if 0 < total <= size:
+        yield spread(starts, counts, step)
+    elif total:
+        ends = counts.cumsum()
+        for done in range(0, total, size):
+            ranges = slice(ends.searchsorted(done), ends.searchsorted(done + size) + 1)
+            before = done - (ends[ranges] - counts[ranges])
+            first, stop = (np.clip(edge, 0, counts[ranges]) for edge in (before, before + size))
+            yield spread(starts[ranges] + first * step, stop - first, step)
 
 
 def grown(array: Array, size: int, fill: int = 0) -> Array:

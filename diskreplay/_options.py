@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Sequence, Set
+from types import UnionType
 from typing import TypeVar
 
 import numpy as np
@@ -56,6 +57,19 @@ def choice(name: str, value: T, allowed: Sequence[T]) -> T:
     return value
 
 
+def instance(name: str, value: object, kind: type | UnionType, expected: str) -> None:
+    """Raise unless `value` is of that kind."""
+    if not isinstance(value, kind):
+        raise WrongTypeError(f"{name} must be {expected}, got {value!r:.80}.")
+
+
+def seed(value: object) -> int:
+    """A seed, which may be of any size."""
+    if isinstance(value, int | np.integer) and value > LARGEST_COUNT:
+        return int(value)
+    return whole("seed", value)
+
+
 def label(name: str, value: object) -> str:
     """The name of a table, a tag or a run: any text that is not empty."""
     if not isinstance(value, str):
@@ -99,6 +113,14 @@ def id_array(name: str, value: object) -> Array:
     if array.dtype == bool:
         raise WrongTypeError(f"{name} must be ids, got a boolean mask. Pass ids[mask] instead.")
     raise WrongTypeError(f"{name} must be whole numbers, got {array.dtype}.")
+
+
+def real_array(name: str, value: object) -> Array:
+    """Real numbers as flat float64."""
+    array = vector(name, value)
+    if array.dtype.kind not in "biuf":
+        raise WrongTypeError(f"{name} must be real numbers, got {array.dtype}.")
+    return array.astype(np.float64, copy=False)
 
 
 def listed(names: Sequence[object], most: int = 20) -> str:

@@ -130,7 +130,9 @@ class Appender:
         record["reward_sum"], record["end"] = tail.reward_sum, slices.FINISHED
         nothing = Steps([column.layout.empty(0) for column in self.schema.columns], None)
         lengths = record["length"]
-        self._store(nothing, _Runs(None, lengths, lengths, lengths), record, _NO_META, {stream: None})
+        self._store(
+            nothing, _Runs(None, lengths, lengths, lengths), record, _NO_META, {stream: None}
+        )
 
     def show_to_samplers(self, live: int) -> None:
         """Publish the stage, unless it is within the tenth of vector steps that may come late."""
@@ -291,7 +293,9 @@ class Appender:
         if deleted != self._deleted:
             tails = {stream: tail for stream, tail in self._tails.items() if tail is not None}
             gone = deleted.contains(np.array([tail.episode_id for tail in tails.values()]))
-            self._tails = {s: tails[s] for s, is_gone in zip(tails, gone, strict=True) if not is_gone}
+            self._tails = {
+                s: tails[s] for s, is_gone in zip(tails, gone, strict=True) if not is_gone
+            }
         self._deleted = deleted
 
 

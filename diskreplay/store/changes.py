@@ -81,7 +81,9 @@ def untag(session: Session, name: str) -> None:
 
     def change(index: Index) -> Index:
         if name not in index.tags:
-            raise UnknownError(f"There is no tag {name!r}. The tags are: {listed(list(index.tags))}.")
+            raise UnknownError(
+                f"There is no tag {name!r}. The tags are: {listed(list(index.tags))}."
+            )
         return replace(index, tags={other: t for other, t in index.tags.items() if other != name})
 
     session.require_writer().commit(change)

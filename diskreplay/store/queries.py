@@ -1,43 +1,17 @@
 """What users read from a table without a sampler: episodes and statistics."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from diskreplay._arrays import Array, objects
-from diskreplay._options import listed
-from diskreplay.errors import SchemaError, WrongTypeError
 from diskreplay.store import segments, slices
 from diskreplay.store.changes import find_episodes
-from diskreplay.store.schema import NEXT_OBS, OBS, Schema, nest
+from diskreplay.store.schema import NEXT_OBS, OBS
+from diskreplay.store.selection import Selection, refuse_unknown_columns
 from diskreplay.store.table import Table
 from diskreplay.store.writer import WriterStats
-
-
-def column_names(columns: object) -> list[str] | None:
-    """The `columns` argument as a list, or None for all."""
-    if columns is None:
-        return None
-    names = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else None
-    if names is None or not all(isinstance(name, str) for name in names):
-        raise WrongTypeError(f"columns must be a list of names, got {columns!r:.80}.")
-    return list(dict.fromkeys(names))
-
-
-def refuse_unknown_columns(names: Iterable[str], schema: Schema, extra: Sequence[str] = ()) -> None:
-    """Raise unless each name is a column, or one of `extra`."""
-    known = [*schema.tree, *([NEXT_OBS] if schema.obs else []), *extra]
-    if unknown := [name for name in names if name not in known]:
-        raise SchemaError(f"There is no column {listed(unknown)}. Choose from {listed(known)}.")
-
-
-def read_nested(table: Table, schema: Schema, name: str, addresses: Array) -> Any:
-    """The column or the nested columns called `name`, at `addresses`."""
-    leaves = schema.leaves(name)
-    arrays = dict(zip(leaves, table.reader.read(leaves, addresses), strict=True))
-    return nest(schema.tree[name], arrays.__getitem__)
 
 
 def episodes(table: Table) -> dict[str, Array]:
@@ -66,11 +40,11 @@ def episode(table: Table, episode_id: int, names: list[str] | None) -> dict[str,
         names = [*schema.tree, *([NEXT_OBS] if schema.obs else [])]
     refuse_unknown_columns(names, schema)
     addresses = catalog.live_addresses(which)
-    found = {name: read_nested(table, schema, name, addresses) for name in names if name != NEXT_OBS}
+    found = Selection(schema, [n for n in names if n != NEXT_OBS]).read(table.reader, addresses)
     if NEXT_OBS in names and catalog.slices.after[which[-1]]:
         following = addresses + 1
         following[catalog.live_steps(which)[1].cumsum() - 1] = catalog.slices.after[which]
-        found[NEXT_OBS] = read_nested(table, schema, OBS, following)
+        found[NEXT_OBS] = Selection(schema, [OBS]).read(table.reader, following)[OBS]
     return found
 
 

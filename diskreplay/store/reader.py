@@ -256,7 +256,9 @@ class _ColumnReader:
             mean = self._raw_size // max(slab.chunks_needed, 1)
             slab.chunk_bytes = mean + _STR_OVERHEAD * layout.chunk_rows
 
-    def _find_damage(self, chunks: Array, frames: list[bytes], error: ValueError) -> CorruptionError:
+    def _find_damage(
+        self, chunks: Array, frames: list[bytes], error: ValueError
+    ) -> CorruptionError:
         layout = self._column.layout
         for chunk, frame in zip(chunks, frames, strict=True):
             try:

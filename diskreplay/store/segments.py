@@ -111,7 +111,9 @@ def read_catalogs(
 def check_shards(location: str, entry: Segment, header: Header, schema: Schema) -> None:
     """Raise unless the segment has a shard of a fitting size for each array of `schema`."""
     arrays = [(steps_path(column), column, entry.steps) for column in schema.columns]
-    arrays += [(slots_path(column), column, entry.slices) for column in slot_columns(schema).values()]
+    arrays += [
+        (slots_path(column), column, entry.slices) for column in slot_columns(schema).values()
+    ]
     for path, column, rows in arrays:
         place, layout = header.shards.get(path), column.layout
         if (

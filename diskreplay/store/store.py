@@ -11,6 +11,7 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
 from diskreplay.store import changes, queries
 from diskreplay.store.intake import Intake
+from diskreplay.store.selection import column_names
 from diskreplay.store.session import Session, Settings
 from diskreplay.store.table import Table
 
@@ -136,7 +137,7 @@ class Store:
 
     def episode(self, id: int, columns: Iterable[str] | None = None) -> dict[str, Any]:
         """An episode's live steps as they were given, with `next_obs` if all of it is known."""
-        episode_id, names = _options.whole("id", id, -(2**60)), queries.column_names(columns)
+        episode_id, names = _options.whole("id", id, -(2**60)), column_names(columns)
         with self._session.lock:
             self._require_open()
             return queries.episode(self._table, episode_id, names)
@@ -217,7 +218,9 @@ class Store:
         self.close()
 
     def __repr__(self) -> str:
-        mode = "closed" if self._closed else "reading" if self._session.writer is None else "writing"
+        mode = (
+            "closed" if self._closed else "reading" if self._session.writer is None else "writing"
+        )
         return f"<diskreplay.Store {self.path!r}, table {self._table.name!r}, {mode}>"
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from diskreplay.store import slices
 from diskreplay.store.buffer import Buffer
 from diskreplay.store.capacity import Guard, StepSize
 from diskreplay.store.catalog import Catalog, Mismatch
+from diskreplay.store.idmap import IdMap
 from diskreplay.store.reader import Reader
 from diskreplay.store.schema import Schema
 from diskreplay.store.session import Session
@@ -32,7 +33,6 @@ class Table:
         self.name = name
         settings = session.settings
         self.guard = Guard(session.backend, name, settings.capacity_check, settings.cache)
-        self.step_id_limit = 0
         # What a new table was opened with, until the index holds it.
         self.asked_capacity: int | None = None
         self._reader: Reader | None = None
@@ -120,10 +120,17 @@ class Table:
         # Until this is through, there is no catalog that a failure could leave half changed.
         self._catalog = None
         catalog = self._caught_up(catalog, index, buffers)
-        self.step_id_limit = max(self.step_id_limit, catalog.step_ids.id_limit)
         self._index, self._buffers, self._next_slot = index, buffers, next_slot
         self._catalog = catalog
         return catalog
+
+    def never_given(self, ids: Array, seen: IdMap, reserved: int) -> Array:
+        """Those of `ids` that cannot be evicted or deleted ones either."""
+        may_have_lost_newest = self.state.deleted or self.state.capacity is not None
+        found: Array = ids[
+            (ids < 0) | (ids >= (reserved if may_have_lost_newest else seen.id_limit))
+        ]
+        return found
 
     def check_capacity(self, capacity: int | None, *, prioritized: bool = False) -> None:
         """Estimate the table at `capacity`, by what is stored or buffered."""
@@ -146,7 +153,9 @@ class Table:
         self._reader = self._catalog = self._index = None
         self._buffers = ()
 
-    def _caught_up(self, catalog: Catalog | None, index: Index, buffers: Sequence[Buffer]) -> Catalog:
+    def _caught_up(
+        self, catalog: Catalog | None, index: Index, buffers: Sequence[Buffer]
+    ) -> Catalog:
         state = index.table(self.name)
         if self.schema is None or state.schema is None:
             return catalog or Catalog()
@@ -205,7 +214,9 @@ class Table:
             live -= entry.kept
         parts = [
             slices.live_part(records, state.deleted, budget)
-            for records, budget in zip(self.reader.attach(entries[::-1]), budgets[::-1], strict=True)
+            for records, budget in zip(
+                self.reader.attach(entries[::-1]), budgets[::-1], strict=True
+            )
         ]
         return slices.joined(parts)
 

@@ -107,7 +107,9 @@ def label_of(keys: Keys) -> str:
     return repr(keys[0]) + "".join(f"[{key!r}]" for key in keys[1:])
 
 
-def describe(label: str, value: object, *, one_step: bool, rewards: bool) -> tuple[Layout, Encoding]:
+def describe(
+    label: str, value: object, *, one_step: bool, rewards: bool
+) -> tuple[Layout, Encoding]:
     """How a column whose first values are `value` will be stored."""
     innermost = value
     while isinstance(innermost, list) and innermost:
@@ -156,7 +158,9 @@ def numeric(label: str, value: object) -> Array:
             if isinstance(first, Mapping)
             else "A column holds numbers of up to 64 bits, booleans, or one str a step."
         )
-        raise SchemaError(f"{label} should hold numbers, got {first!r:.60} ({array.dtype}). {remedy}")
+        raise SchemaError(
+            f"{label} should hold numbers, got {first!r:.60} ({array.dtype}). {remedy}"
+        )
     return array
 
 

@@ -82,7 +82,9 @@ class Writer:
                 self._background.schedule(self._commit_in_background, 0)
                 self._sealed_or_failed.wait()
                 if self._stopped:
-                    raise UsageError("The store was closed while this add waited. Nothing was added.")
+                    raise UsageError(
+                        "The store was closed while this add waited. Nothing was added."
+                    )
             self.stats.wait_seconds += time.perf_counter() - started
         if self._failure is not None:
             failure, self._failure = self._failure, None

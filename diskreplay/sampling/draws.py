@@ -1,0 +1,86 @@
+"""A sampler's state for drawing uniformly, and for drawing shuffled."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay.sampling.drawable import Change, Drawable
+from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.randomness import SHUFFLED, Randomness
+from diskreplay.sampling.selectors import Shuffled
+from diskreplay.storage import fields
+
+
+class Draws:
+    """Draws uniformly, which needs no state. The other selectors build on it."""
+
+    def follow(self, drawable: Drawable, change: Change) -> None:
+        """Take up a change of the drawable steps. With another `drawable`, all of them are new."""
+
+    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
+        """The timeslices and timesteps of `count` steps. There is at least one to draw from."""
+        shares = randomness.generator.random(count)  # A third of the time of `integers`.
+        shares *= drawable.total
+        return drawable.at_ranks(shares.astype(np.int64))
+
+    def state(self, randomness: Randomness) -> Any:
+        """What `restore` needs, as JSON; None if it does not depend on the store."""
+        return None
+
+    def restore(self, state: Any, randomness: Randomness) -> None:
+        """Change all, or raise one of `fields.MALFORMED` and change nothing."""
+
+
+class ShuffledDraws(Draws):
+    """The epochs form one endless order, of which a rank takes every `world_size`-th place."""
+
+    def __init__(self, selector: Shuffled, stride: int) -> None:
+        self._selector = selector
+        self._stride = stride
+        self._epoch: Epoch | None = None
+        self._number = 0
+        self._lineage: tuple[int, ...] = ()
+
+    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
+        epoch, found = self._own_epoch(randomness), []
+        while count:
+            if epoch is None or not epoch.left:
+                self._number = 0 if epoch is None else self._number + 1
+                cursor = self._selector.rank if epoch is None else epoch.cursor - epoch.size
+                epoch = self._begin(drawable.id_runs(), self._number, cursor, randomness)
+            found.append(epoch.take_drawable(drawable, count))
+            count -= len(found[-1][0])
+        which, t = map(np.concatenate, zip(*found, strict=True))
+        return which, t
+
+    def state(self, randomness: Randomness) -> Any:
+        if (epoch := self._own_epoch(randomness)) is None:
+            return None
+        runs = base64.b64encode(np.array(epoch.runs, "<i8").tobytes()).decode()
+        return {"number": self._number, "cursor": epoch.cursor, "runs": runs}
+
+    def restore(self, state: Mapping[str, Any] | None, randomness: Randomness) -> None:
+        if state is None:
+            self._epoch = None
+            return
+        first_ids, counts = np.frombuffer(base64.b64decode(state["runs"]), "<i8").reshape(2, -1)
+        if (counts <= 0).any():
+            raise ValueError("its epoch has an empty run of steps")
+        number = fields.count(state["number"])
+        self._begin((first_ids, counts), number, fields.count(state["cursor"]), randomness)
+        self._number = number
+
+    def _own_epoch(self, randomness: Randomness) -> Epoch | None:
+        """A forked child does not go on with its parent's epoch."""
+        return self._epoch if self._lineage == randomness.lineage else None
+
+    def _begin(
+        self, runs: tuple[Array, Array], number: int, cursor: int, randomness: Randomness
+    ) -> Epoch:
+        generator, step = randomness.generator_for(SHUFFLED, number), self._selector.world_size
+        self._epoch = Epoch(runs, self._stride, generator, cursor=cursor, step=step)
+        self._lineage = randomness.lineage
+        return self._epoch

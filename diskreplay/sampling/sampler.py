@@ -1,0 +1,369 @@
+"""The sampler that users hold."""
+
+import dataclasses
+import json
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay._arrays import NO_INDEXES, Array, spread
+from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
+from diskreplay.sampling.batches import WEIGHTS, BatchReader
+from diskreplay.sampling.drawable import Drawable
+from diskreplay.sampling.draws import Draws, ShuffledDraws
+from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.priorities import PrioritizedDraws
+from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
+from diskreplay.sampling.saver import Saver
+from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform
+from diskreplay.sampling.snapshot import Snapshot
+from diskreplay.sampling.transitions import Transitions
+from diskreplay.sampling.view import View
+from diskreplay.sampling.windows import Windows
+from diskreplay.storage import fields, names
+from diskreplay.storage.locations import backend_for
+from diskreplay.store.selection import column_names
+from diskreplay.store.store import Store
+
+_STATE_FORMAT = 1
+
+
+class Sampler:
+    """Draws batches from one table, and follows what its handle adds, evicts and takes up.
+
+    It is safe to share between threads. A copy, made by a fork or by pickle, draws its own
+    reproducible stream; a copy of a prioritized sampler would miss updates, and raises.
+
+    Args:
+        store: The table to draw from.
+        view: What is read around a drawn step: `Transitions` or `Windows`.
+        selector: Which steps are drawn: `Uniform`, `Prioritized` or `Shuffled`.
+        columns: Read only these. `next_obs` goes with `obs` in transitions, and `episode_ids`
+            comes when it is named.
+        episodes: Draw only from the episodes with these ids.
+        seed: At one version of the store, the same arguments and seed give the same batches.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        view: Transitions | Windows = Transitions(),
+        selector: Uniform | Prioritized | Shuffled = Uniform(),
+        *,
+        columns: Iterable[str] | None = None,
+        episodes: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        _options.instance("store", store, Store, "what diskreplay.open returns")
+        _options.instance("view", view, View, "Transitions(...) or Windows(...)")
+        _options.instance("selector", selector, Selector, "Uniform(), Prioritized() or Shuffled()")
+        if seed is None and isinstance(selector, Shuffled) and selector.world_size > 1:
+            raise UsageError("Ranks are disjoint only with a common seed. Pass seed= to each.")
+        randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
+        allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
+        self.__setstate__((store, view, selector, column_names(columns), allowed, randomness))
+        with store._session.lock:
+            store._require_open()
+            self._refuse_unknown_episodes()
+            self._bind()
+            if isinstance(selector, Prioritized):
+                self._table.check_capacity(self._table.capacity, prioritized=True)
+        if isinstance(selector, Prioritized) and selector.name is not None:
+            self._start_saving(selector.name, selector.path)
+        with store._session.lock:
+            self._sync()
+
+    def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
+        """Draw `n` steps: a dict of fresh arrays, with the steps' `ids`.
+
+        `beta` overrides that of a `Prioritized` selector.
+        """
+        if type(n) is not int or n < 1:
+            n = _options.whole("n", n, 1)
+        if beta is not None:
+            self._require_priorities("beta")
+            beta = _options.real("beta", beta)
+        with self._session.lock:
+            drawable = self._sync()
+            if drawable is None or not drawable.total:
+                raise self._empty()
+            return self._read(drawable, *self._draws.draw(drawable, n, self._randomness), beta)
+
+    def get(self, ids: Any) -> dict[str, Any]:
+        """The batch for the given drawable steps."""
+        ids = _options.id_array("ids", ids)
+        with self._session.lock:
+            if (drawable := self._sync()) is None:
+                raise self._empty()
+            which, t, is_drawable = drawable.find(ids)
+            if not is_drawable.all():
+                raise UnknownError(
+                    f"This sampler cannot draw step {_options.listed(ids[~is_drawable].tolist(), 5)}"
+                    ": it was evicted, deleted or never added, or the view or `episodes` leaves it "
+                    "out. ids() has the drawable steps."
+                )
+            return self._read(drawable, which, t)
+
+    def ids(self) -> Array:
+        """The ids of all drawable steps, oldest first."""
+        with self._session.lock:
+            drawable = self._sync()
+            if drawable is None or not drawable.total:
+                return NO_INDEXES.copy()
+            return spread(*drawable.id_runs(), drawable.stride)
+
+    def epoch(self, batch_size: int) -> Iterator[dict[str, Any]]:
+        """Every step that is drawable now, once, in a new random order at each call.
+
+        The last batch may be short. A step that is evicted before its turn is skipped. With
+        `Shuffled`, a rank gets only its share; with `Prioritized`, all `weights` are 1.
+        """
+        batch_size = _options.whole("batch_size", batch_size, 1)
+        share = self._selector if isinstance(self._selector, Shuffled) else Shuffled()
+        with self._session.lock:
+            drawable, randomness = self._sync(), self._randomness
+            if drawable is None or not drawable.total:
+                raise self._empty()
+            generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
+            randomness.epoch_calls += 1
+            runs, stride = drawable.id_runs(), drawable.stride
+            epoch = Epoch(runs, stride, generator, cursor=share.rank, step=share.world_size)
+        return iter(lambda: self._next_of(epoch, batch_size), None)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set the priorities of steps: arrays, lists or tensors of shape `(n,)` or `(n, 1)`.
+
+        The last of a repeated id wins. An evicted or deleted id is skipped, and counted in
+        `stats()`. A NaN, infinite or negative value refuses the whole call.
+        """
+        draws = self._require_priorities("update_priorities")
+        ids, values = _options.id_array("ids", ids), _options.real_array("priorities", priorities)
+        if len(ids) != len(values):
+            raise UsageError(
+                f"Got {len(ids)} ids, but {len(values)} priorities. Pass one for each."
+            )
+        with self._session.lock:
+            self._sync()
+            if self._saver is not None:
+                self._saver.raise_failure()
+            catalog = self._drawable.catalog if self._drawable else self._table.sync()
+            skipped = draws.update(catalog, ids, values)
+            self._counts["updated_priorities"] += len(ids) - skipped
+            self._counts["skipped_updates"] += skipped
+            if self._saver is not None:
+                self._saver.changed()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What resumes this stream of batches, priorities included, as a JSON dict."""
+        with self._session.lock:
+            self._sync()
+            return {
+                "format": _STATE_FORMAT,
+                "options": self._options_of_stream(),
+                "table": [self._session.log.index.store_id, self._table.name],
+                "random": self._randomness.state(),
+                "selector": self._draws.state(self._randomness),
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()` of a sampler with the same view and kind of selector."""
+        with self._session.lock:
+            self._sync()
+            try:
+                self._refuse_foreign(state)
+                randomness = Randomness.from_state(state["random"])
+                self._draws.restore(state["selector"], randomness)
+            except UsageError:
+                raise
+            except fields.MALFORMED as error:
+                raise UsageError(
+                    f"This is not what Sampler.state_dict() returned ({error!r}). Nothing was changed."
+                ) from error
+            randomness.is_copy = self._randomness.is_copy
+            self._randomness, self._drawable = randomness, None
+            self._sync()
+            if self._saver is not None:
+                self._saver.changed()
+
+    def stats(self) -> dict[str, int]:
+        """The `drawable` steps, and counts of what this sampler has done.
+
+        `skipped_updates` counts the priorities that came for steps which were no longer live.
+        """
+        return {"drawable": len(self), **self._counts}
+
+    def flush(self) -> None:
+        """Save named priorities. On return they survive a power loss."""
+        self._require_open()
+        if self._saver is not None:
+            self._saver.flush()
+
+    def close(self) -> None:
+        """Save named priorities, and end this sampler. The store stays open."""
+        if self._saver is not None:
+            self._saver.close()
+        self._closed, self._drawable = True, None
+
+    def __len__(self) -> int:
+        with self._session.lock:
+            drawable = self._sync()
+            return 0 if drawable is None else drawable.total
+
+    def __enter__(self) -> Self:
+        self._require_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<diskreplay.Sampler of {self._store.path!r}, {self._view}, {self._selector}>"
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        self._require_open()
+        options = self._view, self._selector, self._columns, self._episode_ids
+        return self._store, *options, self._randomness
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._store: Store = state[0]
+        self._view: Transitions | Windows = state[1]
+        self._selector: Selector = state[2]
+        self._columns: list[str] | None = state[3]
+        self._episode_ids: Array | None = state[4]
+        self._randomness: Randomness = state[5]
+        self._session, self._table = self._store._session, self._store._table
+        self._draws = Draws()
+        self._priorities: PrioritizedDraws | None = None
+        if isinstance(self._selector, Prioritized):
+            self._draws = self._priorities = PrioritizedDraws(self._selector, self._table)
+        elif isinstance(self._selector, Shuffled):
+            self._draws = ShuffledDraws(self._selector, getattr(self._view, "stride", 1))
+        self._batches: BatchReader | None = None
+        self._drawable: Drawable | None = None
+        self._saver: Saver | None = None
+        self._counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
+        self._closed = False
+
+    def _sync(self) -> Drawable | None:
+        """The drawable steps, up to date; None while the table has no schema."""
+        self._require_open()
+        if self._priorities is not None and self._randomness.is_copy:
+            raise UsageError(
+                "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
+                "updates. Sample in the process that updates priorities (num_workers=0)."
+            )
+        catalog, drawable = self._table.sync(for_sampling=True), self._drawable
+        if drawable is None or drawable.catalog is not catalog:
+            if (batches := self._bind()) is None:
+                return None
+            drawable = Drawable(catalog, batches.plan, self._episode_ids)
+        if drawable.revision != catalog.revision:
+            self._drawable = None  # After a failure halfway, the next call begins anew.
+            self._draws.follow(drawable, drawable.update())
+            self._drawable = drawable
+        return drawable
+
+    def _bind(self) -> BatchReader | None:
+        if self._batches is None and (schema := self._table.schema) is not None:
+            weighted = self._priorities is not None
+            self._batches = BatchReader(schema, self._view, self._columns, weighted=weighted)
+        return self._batches
+
+    def _read(
+        self, drawable: Drawable, which: Array, t: Array, beta: float | None = None
+    ) -> dict[str, Any]:
+        batches: Any = self._batches
+        batch: dict[str, Any] = batches.read(drawable.catalog, self._table.reader, which, t)
+        if self._priorities is not None:
+            batch[WEIGHTS] = self._priorities.weights(drawable.catalog, which, t, beta)
+        self._counts["batches"] += 1
+        return batch
+
+    def _next_of(self, epoch: Epoch, count: int) -> dict[str, Any] | None:
+        with self._session.lock:
+            if (drawable := self._sync()) is None:
+                return None
+            which, t = epoch.take_drawable(drawable, count)
+            return self._read(drawable, which, t, beta=0) if len(t) else None
+
+    def _start_saving(self, name: str, path: Any) -> None:
+        session, draws = self._session, self._require_priorities("name")
+        folder = f"{names.folder_for(name)}/{names.folder_for(self._table.name)}"
+
+        def take() -> Snapshot:
+            with session.lock:
+                return draws.snapshot()
+
+        if path is None:
+            saver = Saver(session.backend, f"{names.PRIORITIES}/{folder}", take)
+        else:
+            saver = Saver(backend_for(path), folder, take)
+        if (saved := saver.start(session.log.index.store_id)) is not None:
+            draws.load(saved)
+        self._saver = saver
+        self._store._dependents.add(saver)
+
+    def _refuse_unknown_episodes(self) -> None:
+        if self._episode_ids is None:
+            return
+        table = self._table
+        seen = table.sync().episode_ids
+        if len(unknown := table.never_given(self._episode_ids, seen, table.state.next_episode_id)):
+            raise UnknownError(
+                f"Table {table.name!r} has no episode with id "
+                f"{_options.listed(unknown.tolist(), 5)}. episodes()['id'] has the live ones."
+            )
+
+    def _options_of_stream(self) -> dict[str, Any]:
+        share = dataclasses.asdict(self._selector) if isinstance(self._selector, Shuffled) else {}
+        options = {"view": type(self._view).__name__, **dataclasses.asdict(self._view)}
+        options |= {"selector": type(self._selector).__name__, **share}
+        as_json: dict[str, Any] = json.loads(json.dumps(options))
+        return as_json
+
+    def _refuse_foreign(self, state: Mapping[str, Any]) -> None:
+        if state["format"] != _STATE_FORMAT:
+            raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
+        for name, own in self._options_of_stream().items():
+            if (saved := state["options"][name]) != own:
+                raise UsageError(
+                    f"This state is of a sampler with {name}={saved!r}, and this one has {own!r}. "
+                    "Make the sampler with the same options."
+                )
+        own_table = [self._session.log.index.store_id, self._table.name]
+        if state["selector"] is not None and list(state["table"]) != own_table:
+            raise UsageError(
+                "This state is of another store or table, where its step ids mean other steps. "
+                "Open the store that it was taken from, or a copy of that."
+            )
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError("This sampler is closed. Make a new one.")
+        self._store._require_open()
+
+    def _require_priorities(self, what: str) -> PrioritizedDraws:
+        if self._priorities is None:
+            raise WrongTypeError(
+                f"{what} needs a Prioritized selector, and this sampler has {self._selector}."
+            )
+        return self._priorities
+
+    def _empty(self) -> EmptyError:
+        table, index = self._table, self._session.log.index
+        where = f"Table {table.name!r} of {self._store.path}"
+        if live := table.live_steps(index):
+            among = "" if self._episode_ids is None else " in the given episodes"
+            return EmptyError(
+                f"{where} has {live:,} steps, but none{among} that {self._view} can draw. A "
+                "transition needs its next observation, an unpadded window its full length, and "
+                "returns-to-go a finished episode."
+            )
+        others = [name for name, state in index.tables.items() if state.live]
+        hint = f" These tables have steps: {_options.listed(others)}." if others else ""
+        return EmptyError(
+            f"{where} is empty. Add steps, or refresh() to see those of others.{hint}"
+        )

@@ -1,0 +1,162 @@
+"""Keeps one run's priorities on disk, as numbered files of which the newest counts."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from diskreplay import _lifecycle
+from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting, storage_error
+from diskreplay.sampling import snapshot
+from diskreplay.sampling.snapshot import Snapshot
+from diskreplay.storage import fields, names
+from diskreplay.storage.backend import Backend
+
+_SUFFIX = ".bin"
+_SHORTEST_PAUSE = 1.0
+# Saving takes at most a twentieth of the time.
+_PAUSE_PER_SAVING_SECOND = 20
+_LOOKS = 50
+
+_savers: weakref.WeakSet["Saver"] = weakref.WeakSet()
+
+
+class Saver:
+    """Saves in the background after a change, on `flush`, and at exit. Inert in a forked child."""
+
+    def __init__(self, backend: Backend, folder: str, take: Callable[[], Snapshot]) -> None:
+        self._backend = backend
+        self._folder = folder
+        self._where = f"{backend.location}/{folder}"
+        self._take = take
+        self._number = 0
+        self._changed = self._scheduled = self._closed = False
+        self._pause = _SHORTEST_PAUSE
+        self._failure: Exception | None = None
+        self._has_rival = self._knows_of_rival = False
+        self._lock = threading.Lock()
+        self._background = _lifecycle.Background("diskreplay-priorities")
+        _lifecycle.flush_at_exit(self)
+        _lifecycle.watch_forks(self)
+
+    def start(self, store_id: str) -> Snapshot | None:
+        """Check that saving will work, and return what was saved before."""
+        # A sampler that was dropped without `close` may still owe its last save.
+        for earlier in list(_savers):
+            if earlier._where == self._where and not earlier._has_rival:
+                earlier.flush()
+        _savers.add(self)
+        remedy = "Pass Prioritized(path=...) with a folder that you can write to."
+        with reporting(f"Priorities cannot be saved in {self._where}", remedy):
+            probe = f"{self._folder}/{names.TEMPORARY}{names.unique()}"
+            self._backend.create(probe, [])
+            self._backend.delete(probe)
+            saved = self._load()
+        if saved is not None and saved.store_id != store_id:
+            raise UsageError(
+                f"{self._where} holds the priorities of another store. Choose another name or path."
+            )
+        return saved
+
+    def raise_failure(self) -> None:
+        """Before a change: report a background save that failed."""
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            self._knows_of_rival = self._has_rival
+            raise storage_error(failure, "A background save failed", "This call changed nothing.")
+
+    def changed(self) -> None:
+        """After a change: see to it that a save will follow."""
+        self._changed = True
+        if not self._scheduled and not self._has_rival:
+            self._scheduled = True
+            self._background.schedule(self._save_in_background, self._pause)
+
+    def flush(self) -> None:
+        """On return, every change so far survives a power loss."""
+        try:
+            self._save()
+        finally:
+            self._failure, self._knows_of_rival = None, self._has_rival
+
+    def close(self) -> None:
+        """Flush and stop. After a failure it stays open, for another try."""
+        if self._closed:
+            return
+        if not self._knows_of_rival:
+            self.flush()
+        self._closed = True
+        self._background.stop()
+
+    def before_fork(self) -> None:
+        """Nothing: the child never saves."""
+
+    def after_fork(self, in_child: bool) -> None:
+        """Leave the saving to the parent."""
+        self._closed |= in_child
+
+    def _save_in_background(self) -> None:
+        self._scheduled = False
+        try:
+            self._save()
+        except Exception as error:  # The next update raises it.
+            _lifecycle.log.warning("%s", error)
+            self._failure = error
+            self.changed()
+
+    def _save(self) -> None:
+        if self._closed:
+            return
+        remedy = "They are still in memory: mend the cause, then call flush()."
+        with self._lock, reporting(f"Saving priorities in {self._where} failed", remedy):
+            if not self._changed:
+                return
+            started, self._changed = time.monotonic(), False
+            try:
+                self._write()
+            except BaseException:
+                self._changed = True
+                raise
+            self._pause = max(
+                _SHORTEST_PAUSE, _PAUSE_PER_SAVING_SECOND * (time.monotonic() - started)
+            )
+
+    def _write(self) -> None:
+        older = self._numbers()
+        if not self._has_rival and max(older, default=0) <= self._number:
+            # After an error the file may be there, and must not look like another run's.
+            self._number += 1
+            if self._backend.create(self._name(self._number), snapshot.encode(self._take())):
+                for number in older:
+                    self._backend.delete(self._name(number))
+                return
+        self._has_rival = True
+        raise StorageError(
+            f"Another run is saving priorities in {self._where}, so those of this sampler are no "
+            "longer saved. Give each run its own name; state_dict() carries priorities over."
+        )
+
+    def _load(self) -> Snapshot | None:
+        for _ in range(_LOOKS):
+            if not (numbers := self._numbers()):
+                return None
+            name = self._name(numbers[-1])
+            try:
+                saved = snapshot.decode(self._backend.read(name))
+            except FileNotFoundError:  # A newer one has just replaced it.
+                continue
+            except fields.MALFORMED as error:
+                raise CorruptionError(
+                    f"{self._backend.location}/{name} is damaged: {error}. Restore it from a copy, "
+                    "or delete it to begin with default priorities.",
+                    name,
+                ) from error
+            self._number = numbers[-1]
+            return saved
+        raise StorageError(f"The newest file in {self._where} keeps disappearing. Try again.")
+
+    def _numbers(self) -> list[int]:
+        return names.numbers_in(self._backend.list(self._folder), _SUFFIX)
+
+    def _name(self, number: int) -> str:
+        return names.numbered(self._folder, number, _SUFFIX)

@@ -1,0 +1,77 @@
+"""Which steps a sampler draws. These are only the options; each sampler keeps its own state."""
+
+import os
+from dataclasses import dataclass
+
+from diskreplay import _options
+from diskreplay.errors import UsageError
+from diskreplay.storage.locations import backend_for
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Every drawable step is equally likely, with replacement."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prioritized:
+    """A step's chance is in proportion to `(priority + eps) ** alpha`.
+
+    Batches get float32 `weights`, scaled so that the least likely step that can be drawn has 1.
+    A new step gets its `priorities` column if it has one, else the highest priority so far (at
+    first 1).
+
+    Args:
+        alpha: How much priorities count; 0 is uniform.
+        beta: How much of the bias `weights` correct. `sample(n, beta=...)` overrides it.
+        eps: Added to each priority. With 0, a step of priority 0 is never drawn.
+        name: Save the priorities under this name, in the background, and begin with those that
+            were saved.
+        path: The folder for saved priorities. By default they go under the store, even in
+            mode "r".
+    """
+
+    alpha: float = 0.6
+    beta: float = 0.4
+    eps: float = 1e-6
+    name: str | None = None
+    path: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.path is not None and self.name is None:
+            raise UsageError("path is where named priorities are saved. Pass a name too.")
+        vars(self).update(
+            alpha=_options.real("alpha", self.alpha),
+            beta=_options.real("beta", self.beta),
+            eps=_options.real("eps", self.eps),
+            name=None if self.name is None else _options.label("name", self.name),
+            path=None if self.path is None else backend_for(self.path).location,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shuffled:
+    """Without replacement, running on into the next epoch.
+
+    An epoch's steps are fixed when it begins; one that is evicted before its turn is skipped.
+
+    Args:
+        rank: Which of the `world_size` disjoint shares of each epoch to draw.
+        world_size: The number of samplers, which need a common seed and version of the store.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            rank=_options.whole("rank", self.rank),
+            world_size=_options.whole("world_size", self.world_size, 1),
+        )
+        if self.rank >= self.world_size:
+            raise UsageError(
+                f"rank must be below world_size, got rank {self.rank} of {self.world_size}."
+            )
+
+
+Selector = Uniform | Prioritized | Shuffled

@@ -1,0 +1,67 @@
+"""Priorities by step id, and their form in a file or a sampler's state."""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay.storage import fields, index_file
+from diskreplay.store.idmap import IdMap
+
+_VALUES_AT_ONCE = 1 << 17
+
+
+class Snapshot(NamedTuple):
+    """`values` belong, in order, to the runs of `lengths` consecutive ids from `first_ids`."""
+
+    store_id: str
+    first_ids: Array
+    lengths: Array
+    values: Array
+    highest: float
+
+
+def encode(snapshot: Snapshot) -> Iterator[bytes]:
+    """The pieces of the file. `values` may change meanwhile: each is saved as it is when reached."""
+    header = {
+        "format": index_file.FORMAT,
+        "store_id": snapshot.store_id,
+        "runs": len(snapshot.lengths),
+        "highest": snapshot.highest,
+    }
+    yield index_file.seal(header)
+    runs = np.array([snapshot.first_ids, snapshot.lengths], "<i8").tobytes()
+    crc = zlib.crc32(runs)
+    yield runs
+    for start in range(0, len(snapshot.values), _VALUES_AT_ONCE):
+        piece = snapshot.values[start : start + _VALUES_AT_ONCE].astype("<f8").tobytes()
+        crc = zlib.crc32(piece, crc)
+        yield piece
+    yield crc.to_bytes(4, "little")
+
+
+def decode(data: bytes) -> Snapshot:
+    """Raises one of `fields.MALFORMED` on damage."""
+    header_size = data.find(b"\n") + 1
+    header = index_file.unseal(data[:header_size])
+    if header["format"] != index_file.FORMAT:
+        raise ValueError(f"it has format {header['format']!r:.20}, which needs a newer diskreplay")
+    body = memoryview(data)[header_size:-4]
+    if zlib.crc32(body).to_bytes(4, "little") != data[-4:]:
+        raise ValueError("it fails its checksum")
+    runs_size = 16 * fields.count(header["runs"], len(body) // 16)
+    first_ids, lengths = np.frombuffer(body[:runs_size], "<i8").reshape(2, -1)
+    values = np.frombuffer(body[runs_size:], "<f8")
+    if (
+        (lengths <= 0).any()
+        or lengths.sum(dtype=np.float64) != len(values)
+        or (first_ids.view("<u8") >= 1 << 56).any()
+        or (len(lengths) and not IdMap().add(first_ids, lengths, 0))
+    ):
+        raise ValueError("its ids do not match its priorities")
+    highest = float(np.max([header["highest"], values.max(initial=0)]))
+    if not (values.min(initial=0) >= 0 and 0 <= highest < np.inf):
+        raise ValueError("it holds a priority that is negative or not finite")
+    return Snapshot(fields.text(header["store_id"]), first_ids, lengths, values, highest)

@@ -1,0 +1,51 @@
+"""What a sampler needs of a view."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from diskreplay._arrays import Array
+from diskreplay.store import slices
+from diskreplay.store.catalog import Catalog
+from diskreplay.store.reader import Reader
+from diskreplay.store.schema import Schema
+
+
+class Plan(Protocol):
+    """A view, bound to a table's schema and to the columns that are wanted."""
+
+    stride: int
+
+    def bounds(self, catalog: Catalog, episodes: Array) -> tuple[Array, Array]:
+        """For each episode, the timesteps from and up to which steps can be drawn.
+
+        Neither bound may ever fall, and the lower one is never below the first live step.
+        """
+
+    def read(self, catalog: Catalog, reader: Reader, which: Array, t: Array) -> dict[str, Any]:
+        """The batch for drawable steps, given by their timeslices and timesteps."""
+
+
+class View(ABC):
+    """What is read around a drawn step."""
+
+    @property
+    @abstractmethod
+    def _keys(self) -> tuple[str, ...]:
+        """The keys that this view adds to the stored columns, apart from `next_obs`."""
+
+    @abstractmethod
+    def _plan(self, schema: Schema, names: Sequence[str]) -> Plan:
+        """Bind the view. `names` are stored columns, and perhaps `next_obs`."""
+
+
+def stop_of_known_steps(catalog: Catalog, episodes: Array) -> Array:
+    """Where each episode stops, without a last step that led to an unknown observation.
+
+    A terminal step stays, because nothing is learned from what follows it.
+    """
+    rows = catalog.episodes
+    unknown = catalog.slices.after.take(rows.last_slice.take(episodes)) == 0
+    unknown &= rows.end.take(episodes) != slices.TERMINATED
+    stop: Array = rows.stop.take(episodes) - unknown
+    return stop

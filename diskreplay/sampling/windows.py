@@ -1,0 +1,184 @@
+"""The view for sequence models: consecutive steps of one episode, padded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay._arrays import Array
+from diskreplay.errors import SchemaError, UsageError, WrongTypeError
+from diskreplay.sampling.returns import ReturnsToGo
+from diskreplay.sampling.view import Plan, View, stop_of_known_steps
+from diskreplay.store import slices
+from diskreplay.store.catalog import Catalog
+from diskreplay.store.reader import Reader
+from diskreplay.store.schema import NEXT_OBS, OBS, Schema
+from diskreplay.store.selection import Selection, refuse_unknown_columns
+
+
+@dataclass(frozen=True)
+class Windows(View):
+    """Columns of shape `(n, burn_in + length, ...)`, with `mask` and `timesteps`.
+
+    `mask` is true on live steps. `next_obs` comes when the sampler's `columns` names it; a last
+    step whose next observation is unknown then counts as padding, unless it is terminal.
+
+    Args:
+        length: The steps in a window.
+        pad: "left": the window ends at the drawn step. "right": it starts there. None: it starts
+            there, and only whole windows are drawn (burn-in and offsets may still be padded).
+        fill: What padding holds, in `timesteps` too: "zero", or the nearest live step ("edge").
+        burn_in: More steps before the window.
+        stride: Only timesteps that are multiples of this are drawn.
+        offsets: `{"obs": [-1, 0]}` reads a column at just those steps around the drawn one.
+        returns_to_go: Add each step's return, its own reward included, and draw only from
+            finished episodes.
+        gamma: The discount of `returns_to_go`.
+    """
+
+    length: int
+    _: KW_ONLY
+    pad: Literal["left", "right"] | None = "left"
+    fill: Literal["zero", "edge"] = "zero"
+    burn_in: int = 0
+    stride: int = 1
+    offsets: Mapping[str, Sequence[int]] | None = field(default=None, hash=False)
+    returns_to_go: bool = False
+    gamma: float = 1.0
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            length=_options.whole("length", self.length, 1),
+            pad=_options.choice("pad", self.pad, ("left", "right", None)),
+            fill=_options.choice("fill", self.fill, ("zero", "edge")),
+            burn_in=_options.whole("burn_in", self.burn_in),
+            stride=_options.whole("stride", self.stride, 1),
+            offsets=_checked_offsets(self.offsets),
+            returns_to_go=_options.flag("returns_to_go", self.returns_to_go),
+            gamma=_options.real("gamma", self.gamma, 1),
+        )
+
+    @property
+    def _keys(self) -> tuple[str, ...]:
+        return ("mask", "timesteps", *(["returns_to_go"] if self.returns_to_go else []))
+
+    def _plan(self, schema: Schema, names: Sequence[str]) -> Plan:
+        refuse_unknown_columns(self.offsets or (), schema)
+        if NEXT_OBS in (self.offsets or ()) and NEXT_OBS not in names:
+            raise UsageError("offsets names 'next_obs', which comes only if columns names it too.")
+        if self.returns_to_go and schema.rewards is None:
+            raise SchemaError(
+                f"returns_to_go needs the column 'rewards', but the table has only "
+                f"{_options.listed(list(schema.tree))}."
+            )
+        return _WindowPlan(self, schema, names)
+
+
+class _Group(NamedTuple):
+    """Columns that are read at the same steps."""
+
+    rising: Array
+    # Where each of the steps, in the order asked for, is in `rising`; None if they rise as asked.
+    order: Array | None
+    columns: Selection
+    has_next_obs: bool
+
+
+class _WindowPlan:
+    def __init__(self, view: Windows, schema: Schema, names: Sequence[str]) -> None:
+        self.stride = view.stride
+        self._view = view
+        self._needs_next_obs = NEXT_OBS in names
+        self._obs = Selection(schema, [OBS] if self._needs_next_obs else [])
+        self._returns = ReturnsToGo(schema, view.gamma) if view.returns_to_go else None
+        start = (1 - view.length if view.pad == "left" else 0) - view.burn_in
+        window = tuple(range(start, start + view.burn_in + view.length))
+        by_steps: dict[tuple[int, ...], list[str]] = {window: []}
+        for name in names:
+            by_steps.setdefault(tuple((view.offsets or {}).get(name, window)), []).append(name)
+        self._window, *self._others = (
+            _group(schema, np.array(steps), members) for steps, members in by_steps.items()
+        )
+
+    def bounds(self, catalog: Catalog, episodes: Array) -> tuple[Array, Array]:
+        first, stop = self._live(catalog, episodes)
+        if self._view.pad is None:
+            stop -= self._view.length - 1
+        if self._returns is not None:
+            stop *= catalog.episodes.end.take(episodes) != slices.OPEN
+        return first, stop
+
+    def read(self, catalog: Catalog, reader: Reader, which: Array, t: Array) -> dict[str, Any]:
+        episodes = catalog.slices.episode.take(which)
+        first, stop = self._live(catalog, episodes)
+        lowest, highest, drawn = first[:, None], stop[:, None] - 1, t[:, None]
+        batch: dict[str, Any] = {}
+        for group in (*self._others, self._window):
+            wanted = drawn + group.rising
+            timesteps = np.minimum(np.maximum(wanted, lowest), highest)
+            mask = timesteps == wanted
+            padding = ~mask if self._view.fill == "zero" and not mask.all() else None
+            batch |= self._read_group(catalog, reader, group, which, timesteps, padding)
+        if self._returns is not None:
+            returns = self._returns.at(catalog, reader, episodes, timesteps)
+            if padding is not None:
+                returns[padding] = 0
+            batch["returns_to_go"] = returns
+        if padding is not None:
+            timesteps[padding] = 0
+        batch["mask"], batch["timesteps"] = mask, timesteps
+        return batch
+
+    def _read_group(
+        self,
+        catalog: Catalog,
+        reader: Reader,
+        group: _Group,
+        which: Array,
+        timesteps: Array,
+        padding: Array | None,
+    ) -> dict[str, Any]:
+        def arranged(addresses: Array) -> Array:
+            if padding is not None:
+                addresses[padding] = 0
+            return addresses if group.order is None else addresses.take(group.order, axis=1)
+
+        holders = catalog.holders(which, timesteps)
+        addresses = catalog.slices.address0.take(holders) + timesteps
+        found = {}
+        if group.has_next_obs:
+            following = catalog.next_addresses(holders, timesteps, addresses)
+            found[NEXT_OBS] = self._obs.read(reader, arranged(following))[OBS]
+        return group.columns.read(reader, arranged(addresses)) | found
+
+    def _live(self, catalog: Catalog, episodes: Array) -> tuple[Array, Array]:
+        first = catalog.episodes.first.take(episodes)
+        if self._needs_next_obs:
+            return first, stop_of_known_steps(catalog, episodes)
+        return first, catalog.episodes.stop.take(episodes)
+
+
+def _group(schema: Schema, steps: Array, names: Sequence[str]) -> _Group:
+    rising, order = np.unique(steps, return_inverse=True)
+    stored = Selection(schema, [name for name in names if name != NEXT_OBS])
+    return _Group(
+        rising, None if np.array_equal(rising, steps) else order, stored, NEXT_OBS in names
+    )
+
+
+def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:
+    if offsets is None:
+        return None
+    if not isinstance(offsets, Mapping) or not all(isinstance(name, str) for name in offsets):
+        raise WrongTypeError(
+            f'offsets must be a dict such as {{"obs": [-1, 0]}}, got {offsets!r:.80}.'
+        )
+    checked = {}
+    for name in sorted(offsets):
+        label, steps = f"offsets[{name!r}]", offsets[name]
+        if np.ndim(steps) != 1 or not len(steps):
+            raise UsageError(f"{label} must be a list of at least one step, got {steps!r:.80}.")
+        checked[name] = tuple(_options.whole(label, step, -(2**60)) for step in steps)
+    return checked
