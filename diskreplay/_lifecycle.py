@@ -30,7 +30,7 @@ _lock = threading.RLock()
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
 _flushables: weakref.WeakSet[Flushable] = weakref.WeakSet()
 _forking = threading.local()
-_exit_hook: multiprocessing.util.Finalize[None] | None = None
+_exit_hook: "multiprocessing.util.Finalize[None] | None" = None
 
 
 def watch_forks(watcher: Forkable) -> None:

@@ -20,6 +20,7 @@ from diskreplay.store.idmap import IdMap
 from diskreplay.store.table import Table
 
 _BLOCK = 1 << 17
+_UNCHANGED = "No priority was changed."
 # So that no sum of masses overflows.
 _LARGEST_MASS = 1e280
 
@@ -85,7 +86,7 @@ class PrioritizedDraws(Draws):
         """Set float64 priorities, all or none. Returns how many ids are no longer live."""
         if not len(ids):
             return 0
-        highest = self._checked_highest(priorities, "priorities", "No priority was changed.")
+        highest = self._checked_highest(priorities, "priorities")
         positions = catalog.step_ids.find(ids)
         all_drawable = positions.min() >= 0 and self._is_drawable.take(positions).all()
         if not all_drawable:
@@ -109,7 +110,7 @@ class PrioritizedDraws(Draws):
 
     def load(self, saved: Snapshot) -> None:
         """Replace all priorities. The next `follow` must bring a new `drawable`."""
-        self._checked_highest(np.array([saved.highest]), "Saved priorities", "")
+        self._checked_highest(np.array([saved.highest]), "Saved priorities")
         ids = IdMap()
         if len(saved.lengths):
             ids.add(saved.first_ids, saved.lengths, 0)
@@ -146,27 +147,25 @@ class PrioritizedDraws(Draws):
                 new = ~is_known & (t >= catalog.live_steps(which)[0])
                 addresses = catalog.slices.address0[which[new]] + t[new]
                 block[new] = self._table.reader.read([column], addresses)[0].reshape(-1)
-                self._checked_highest(block, "The 'priorities' column", "")
+                self._checked_highest(block, "The 'priorities' column")
 
     def _are_live(self, catalog: Catalog, ids: Array, positions: Array) -> Array:
         unknown = self._table.never_given(ids, catalog.step_ids, self._table.state.next_step_id)
         if len(unknown):
             raise UnknownError(
                 f"No step of table {self._table.name!r} has id {listed(unknown.tolist(), 5)}. Pass "
-                "a batch's 'ids'. No priority was changed."
+                f"a batch's 'ids'. {_UNCHANGED}"
             )
         live: Array = positions >= 0
         which, t = catalog.at_positions(positions[live])
         live[live.copy()] = t >= catalog.live_steps(which)[0]
         return live
 
-    def _checked_highest(self, priorities: Array, label: str, outcome: str) -> float:
+    def _checked_highest(self, priorities: Array, label: str) -> float:
         highest = float(priorities.max())
         if priorities.min() >= 0 and highest <= self._largest:
             return highest
         place = int(np.argmin((priorities >= 0) & (priorities <= self._largest)))
         bad = priorities[place]
         expected = f"at most {self._largest:.3g}" if 0 < bad < np.inf else "finite and 0 or more"
-        raise UsageError(
-            f"{label} must be {expected}, got {bad} at index {place}. {outcome}".strip()
-        )
+        raise UsageError(f"{label} must be {expected}, got {bad} at index {place}. {_UNCHANGED}")

@@ -76,6 +76,31 @@ class Sampler:
         with store._session.lock:
             self._sync()
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        self._require_open()
+        options = self._view, self._selector, self._columns, self._episode_ids
+        return self._store, *options, self._randomness
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._store: Store = state[0]
+        self._view: Transitions | Windows = state[1]
+        self._selector: Selector = state[2]
+        self._columns: list[str] | None = state[3]
+        self._episode_ids: Array | None = state[4]
+        self._randomness: Randomness = state[5]
+        self._session, self._table = self._store._session, self._store._table
+        self._draws = Draws()
+        self._priorities: PrioritizedDraws | None = None
+        if isinstance(self._selector, Prioritized):
+            self._draws = self._priorities = PrioritizedDraws(self._selector, self._table)
+        elif isinstance(self._selector, Shuffled):
+            self._draws = ShuffledDraws(self._selector, getattr(self._view, "stride", 1))
+        self._batches: BatchReader | None = None
+        self._drawable: Drawable | None = None
+        self._saver: Saver | None = None
+        self._counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
+        self._closed = False
+
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps: a dict of fresh arrays, with the steps' `ids`.
 
@@ -100,10 +125,10 @@ class Sampler:
                 raise self._empty()
             which, t, is_drawable = drawable.find(ids)
             if not is_drawable.all():
+                steps = _options.listed(ids[~is_drawable].tolist(), 5)
                 raise UnknownError(
-                    f"This sampler cannot draw step {_options.listed(ids[~is_drawable].tolist(), 5)}"
-                    ": it was evicted, deleted or never added, or the view or `episodes` leaves it "
-                    "out. ids() has the drawable steps."
+                    f"This sampler cannot draw step {steps}: it was evicted, deleted or never "
+                    "added, or the view or `episodes` leaves it out. ids() has the drawable steps."
                 )
             return self._read(drawable, which, t)
 
@@ -142,9 +167,7 @@ class Sampler:
         draws = self._require_priorities("update_priorities")
         ids, values = _options.id_array("ids", ids), _options.real_array("priorities", priorities)
         if len(ids) != len(values):
-            raise UsageError(
-                f"Got {len(ids)} ids, but {len(values)} priorities. Pass one for each."
-            )
+            raise UsageError(f"Got {len(ids)} ids, but {len(values)} priorities. Pass one an id.")
         with self._session.lock:
             self._sync()
             if self._saver is not None:
@@ -180,7 +203,7 @@ class Sampler:
                 raise
             except fields.MALFORMED as error:
                 raise UsageError(
-                    f"This is not what Sampler.state_dict() returned ({error!r}). Nothing was changed."
+                    f"This is not what state_dict() returned ({error!r}). Nothing was changed."
                 ) from error
             randomness.is_copy = self._randomness.is_copy
             self._randomness, self._drawable = randomness, None
@@ -221,31 +244,6 @@ class Sampler:
 
     def __repr__(self) -> str:
         return f"<diskreplay.Sampler of {self._store.path!r}, {self._view}, {self._selector}>"
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        self._require_open()
-        options = self._view, self._selector, self._columns, self._episode_ids
-        return self._store, *options, self._randomness
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._store: Store = state[0]
-        self._view: Transitions | Windows = state[1]
-        self._selector: Selector = state[2]
-        self._columns: list[str] | None = state[3]
-        self._episode_ids: Array | None = state[4]
-        self._randomness: Randomness = state[5]
-        self._session, self._table = self._store._session, self._store._table
-        self._draws = Draws()
-        self._priorities: PrioritizedDraws | None = None
-        if isinstance(self._selector, Prioritized):
-            self._draws = self._priorities = PrioritizedDraws(self._selector, self._table)
-        elif isinstance(self._selector, Shuffled):
-            self._draws = ShuffledDraws(self._selector, getattr(self._view, "stride", 1))
-        self._batches: BatchReader | None = None
-        self._drawable: Drawable | None = None
-        self._saver: Saver | None = None
-        self._counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
-        self._closed = False
 
     def _sync(self) -> Drawable | None:
         """The drawable steps, up to date; None while the table has no schema."""
@@ -364,6 +362,4 @@ class Sampler:
             )
         others = [name for name, state in index.tables.items() if state.live]
         hint = f" These tables have steps: {_options.listed(others)}." if others else ""
-        return EmptyError(
-            f"{where} is empty. Add steps, or refresh() to see those of others.{hint}"
-        )
+        return EmptyError(f"{where} is empty. Add steps, or refresh() to see new ones.{hint}")

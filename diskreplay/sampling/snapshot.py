@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
 
 
 def encode(snapshot: Snapshot) -> Iterator[bytes]:
-    """The pieces of the file. `values` may change meanwhile: each is saved as it is when reached."""
+    """The pieces of the file. `values` may change meanwhile: each is saved as it is found."""
     header = {
         "format": index_file.FORMAT,
         "store_id": snapshot.store_id,

@@ -94,7 +94,7 @@ class SumTree:
     def _descend(self, shares: Array) -> Array:
         running = self._running_sums()
         rest = shares * running[-1]
-        nodes = running[1:-1].searchsorted(rest, "right")
+        nodes: Array = running[1:-1].searchsorted(rest, "right")
         rest -= running.take(nodes)
         rows = np.arange(0, len(rest) * (_FAN_OUT + 1), _FAN_OUT + 1)
         for level in self._levels[-2::-1]:

@@ -49,11 +49,11 @@ class Buffer:
     def __init__(self, schema: Schema, previous: "Buffer | None" = None) -> None:
         self.schema = schema
         slot_layouts = [column.layout for column in schema.next_columns]
-        self.steps = Rows(
+        self.steps: Rows = Rows(
             [column.layout for column in schema.columns],
             min(previous.steps.count, (64 << 20) // schema.step_bytes) if previous else 0,
         )
-        self.slots = Rows([*slot_layouts, TEXT_LAYOUT, Layout(slices.RECORD, (), 1)])
+        self.slots: Rows = Rows([*slot_layouts, TEXT_LAYOUT, Layout(slices.RECORD, (), 1)])
         self.slot_bytes = sum(layout.row_bytes for layout in slot_layouts) + slices.RECORD.itemsize
         # The gap keeps timeslices of two buffers from looking like neighbours.
         self.first_address: int = (

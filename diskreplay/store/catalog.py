@@ -329,7 +329,8 @@ class Catalog:
         by_id = records[first_ids.argsort()]
         home = by_id[np.maximum(by_id["first_id"].searchsorted(last_ids, "right") - 1, 0)]
         inside = (home["first_id"] <= last_ids) & (last_ids < home["first_id"] + home["length"])
-        moved, home = candidates[inside], home[inside]
+        moved: Array = candidates[inside]
+        home = home[inside]
         slices.address0[moved] = home["address"] - home["first_step"]
         slices.slot[moved], slices.has_next_obs[moved] = home["slot"], home["has_next_obs"]
         return moved

@@ -29,12 +29,12 @@ _DEEPEST = 32
 _LONGEST_PATH = 4096
 _MOST_COLUMNS = 10_000
 _LIKE_TERMINATEDS = frozenset(
-    ["done", "dones", "is_done", "terminal", "terminals", "is_terminal", "terminated"]
-    + ["is_terminated", "termination", "terminations", "terminateds", "episode_terminals"]
+    {"done", "dones", "is_done", "terminal", "terminals", "is_terminal", "terminated"}
+    | {"is_terminated", "termination", "terminations", "terminateds", "episode_terminals"}
 )
 _LIKE_TRUNCATEDS = frozenset(
-    ["truncated", "is_truncated", "truncation", "truncations", "truncateds"]
-    + ["timeout", "timeouts", "time_out", "time_outs"]
+    {"truncated", "is_truncated", "truncation", "truncations", "truncateds"}
+    | {"timeout", "timeouts", "time_out", "time_outs"}
 )
 
 

@@ -83,7 +83,7 @@ class Writer:
                 self._sealed_or_failed.wait()
                 if self._stopped:
                     raise UsageError(
-                        "The store was closed while this add waited. Nothing was added."
+                        "The store was closed while this add waited. It added nothing."
                     )
             self.stats.wait_seconds += time.perf_counter() - started
         if self._failure is not None:

@@ -1,0 +1,187 @@
+"""The slow, obvious twin of a table and its views: lists of steps, and loops over them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import diskreplay as dr
+
+# Wide enough for chunks of four rows, so that every read crosses chunks.
+WIDTH = 150
+
+
+def frame(value):
+    return np.full(WIDTH, value, np.float32)
+
+
+@dataclass(eq=False)
+class Episode:
+    steps: list = field(default_factory=list)
+    finished: bool = False
+    deleted: bool = False
+    meta: dict = field(default_factory=dict)
+    id: int | None = None
+
+
+@dataclass(eq=False)
+class Step:
+    tag: int
+    obs: float
+    given_next_obs: float | None
+    reward: float
+    terminated: bool = False
+    truncated: bool = False
+    episode: Episode | None = None
+    t: int = 0
+    id: int | None = None
+
+    def join(self, episode):
+        self.episode, self.t = episode, len(episode.steps)
+        episode.steps.append(self)
+        episode.finished = self.terminated or self.truncated
+
+    @property
+    def next_obs(self):
+        later = self.episode.steps[self.t + 1 :]
+        return later[0].obs if self.given_next_obs is None and later else self.given_next_obs
+
+    def row(self):
+        row = {
+            "obs": frame(self.obs),
+            "tag": self.tag,
+            "text": f"step {self.tag}",
+            "rewards": np.float32(self.reward),
+            "terminateds": self.terminated,
+            "truncateds": self.truncated,
+        }
+        if self.given_next_obs is not None:
+            row["next_obs"] = frame(self.given_next_obs)
+        return row
+
+
+BLANK = Step(0, 0.0, 0.0, 0.0).row() | {"text": ""}
+
+
+def columns(steps):
+    rows = [step.row() for step in steps]
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def is_known(step):
+    return step.next_obs is not None or step.terminated
+
+
+def expected(view, step, live, *, with_next_obs):
+    """What `view` gives for `step`, or None if it cannot be drawn. `live` is a set of steps."""
+    if isinstance(view, dr.Transitions):
+        return transition(view, step, live)
+    return window(view, step, live, with_next_obs)
+
+
+def transition(view, step, live):
+    steps = step.episode.steps
+
+    def stack(last, count):
+        return [steps[max(t, 0)] for t in range(last - count + 1, last + 1)]
+
+    history = stack(step.t, view.frame_stack)
+    if not is_known(step) or not live.issuperset(history):
+        return None
+    span = [each for each in steps[step.t : step.t + view.n_step] if is_known(each)]
+    last = span[-1]
+    obs = [frame(each.obs) for each in history]
+    next_obs = [frame(each.obs) for each in stack(last.t, view.frame_stack - 1)]
+    next_obs.append(frame(last.next_obs or 0))
+    return step.row() | {
+        "obs": obs if view.frame_stack > 1 else obs[0],
+        "next_obs": next_obs if view.frame_stack > 1 else next_obs[0],
+        "rewards": sum(each.reward * view.gamma**k for k, each in enumerate(span)),
+        "terminateds": last.terminated,
+        "truncateds": last.truncated,
+        "discounts": 0 if last.terminated else view.gamma ** len(span),
+    }
+
+
+def window(view, step, live, with_next_obs):
+    steps = step.episode.steps
+    usable = [each.t for each in steps if each in live and (is_known(each) or not with_next_obs)]
+    if (
+        step.t not in usable
+        or step.t % view.stride
+        or (view.pad is None and step.t + view.length - 1 not in usable)
+        or (view.returns_to_go and not step.episode.finished)
+    ):
+        return None
+
+    def row_at(t):
+        if t not in usable and view.fill == "zero":
+            return BLANK | {"timesteps": 0, "returns_to_go": 0}
+        source = steps[min(usable, key=lambda other: abs(other - t))]
+        return source.row() | {
+            "next_obs": frame(source.next_obs or 0),
+            "timesteps": source.t,
+            "returns_to_go": sum(s.reward * view.gamma**k for k, s in enumerate(steps[source.t :])),
+        }
+
+    start = step.t - view.length + 1 if view.pad == "left" else step.t
+    times = range(start - view.burn_in, start + view.length)
+    names = [name for name in BLANK if with_next_obs or name != "next_obs"]
+    names += ["timesteps", "returns_to_go"] if view.returns_to_go else ["timesteps"]
+    rows = [row_at(t) for t in times]
+    found = {name: [row[name] for row in rows] for name in names}
+    for name, offsets in (view.offsets or {}).items():
+        found[name] = [row_at(step.t + offset)[name] for offset in offsets]
+    return found | {"mask": [t in usable for t in times]}
+
+
+class Table:
+    """What one writing handle sees: the committed steps, then its own buffered ones."""
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.committed = []
+        self.buffered = []
+        self.tails = {}
+
+    @property
+    def live(self):
+        return self._newest(self.committed + self.buffered)
+
+    def add_step(self, step, stream):
+        tail = self.tails.get(stream)
+        goes_on = tail and not (tail.finished or tail.deleted)
+        if not goes_on or tail.steps[-1].given_next_obs not in (None, step.obs):
+            tail = self.tails[stream] = Episode()
+        step.join(tail)
+        self.buffered.append(step)
+
+    def end_episode(self, stream):
+        if stream in self.tails:
+            self.tails.pop(stream).finished = True
+
+    def commit(self, steps):
+        self.committed = self._newest(self.committed + steps)
+
+    def flush(self):
+        self.commit(self.buffered)
+        self.buffered = []
+
+    def delete(self, episode):
+        episode.deleted = True
+        self.commit([])
+
+    def resize(self, capacity):
+        self.capacity = capacity
+        self.commit([])
+
+    def _newest(self, steps):
+        kept = [step for step in steps if not step.episode.deleted]
+        return kept if self.capacity is None else kept[-self.capacity :]
+
+
+def episodes_of(steps):
+    """Each episode's steps among `steps`, in the order of their oldest."""
+    found = {}
+    for step in steps:
+        found.setdefault(step.episode, []).append(step)
+    return found

@@ -1,0 +1,346 @@
+"""A store, a rival writer and long-lived samplers, against plain lists of steps."""
+
+import itertools
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import diskreplay as dr
+from tests import model
+
+small = st.integers(1, 4)
+streams = st.integers(0, 2)
+capacities = st.sampled_from([None, 6, 11, 25])
+gammas = st.sampled_from([0.0, 0.5, 1.0])
+offsets = st.dictionaries(
+    st.sampled_from(["obs", "tag"]), st.lists(st.integers(-3, 3), min_size=1, max_size=3)
+)
+views = st.builds(dr.Transitions, n_step=small, gamma=gammas, frame_stack=small) | st.builds(
+    dr.Windows,
+    small,
+    pad=st.sampled_from(["left", "right", None]),
+    fill=st.sampled_from(["zero", "edge"]),
+    burn_in=st.integers(0, 2),
+    stride=st.integers(1, 3),
+    offsets=offsets,
+    returns_to_go=st.booleans(),
+    gamma=gammas,
+)
+# How a step ends: it goes on, a flag is set, or the next observation will not be the promised one.
+endings = st.sampled_from(["on"] * 6 + ["terminated", "truncated", "jump"])
+picks = st.integers(0, 1000)
+
+
+@dataclass
+class Watched:
+    view: object
+    selector: object
+    with_next_obs: bool
+    sampler: object = None
+    priorities: dict = field(default_factory=dict)
+    highest: float = 1.0
+
+    def start(self, store):
+        names = [*model.BLANK, "episode_ids"]
+        if not self.with_next_obs:
+            names.remove("next_obs")
+        self.sampler = dr.Sampler(store, self.view, self.selector, columns=names, seed=0)
+
+
+class StoreMachine(RuleBasedStateMachine):
+    @initialize(
+        capacity=capacities,
+        cache=st.sampled_from([0, 12_000, None]),
+        dead_steps=st.sampled_from([0, 1000]),
+        chosen=st.lists(st.tuples(views, st.booleans()), min_size=4, max_size=4),
+    )
+    def begin(self, capacity, cache, dead_steps, chosen):
+        self.patch = mock.patch("diskreplay.store.table.DEAD_STEPS_KEPT", dead_steps)
+        self.patch.start()
+        self.folder, self.cache = tempfile.mkdtemp(), cache
+        self.model = model.Table(capacity)
+        self.tags = itertools.count(1)
+        self.upcoming = {}
+        self.id_owners = {}
+        selectors = [dr.Uniform(), dr.Shuffled()]
+        selectors += [dr.Prioritized(alpha=1, beta=1, eps=0, name=name) for name in "ab"]
+        self.watched = [Watched(v, s, n) for (v, n), s in zip(chosen, selectors, strict=True)]
+        self.open(capacity)
+        self.store.flush()
+        self.rival = dr.open(self.folder, "a", flush_every=None)
+        self.reader = dr.open(self.folder, cache=cache)
+
+    def open(self, capacity=None):
+        self.store = dr.open(
+            self.folder, "a", capacity=capacity, cache=self.cache, flush_every=None
+        )
+        for watched in self.watched:
+            watched.start(self.store)
+
+    def teardown(self):
+        if hasattr(self, "folder"):
+            self.patch.stop()
+            for handle in (self.store, self.rival, self.reader):
+                handle.close()
+            shutil.rmtree(self.folder)
+
+    def step(self, stream, ending, with_next_obs):
+        tag = next(self.tags)
+        obs = self.upcoming.pop(stream, float(tag))
+        if ending == "on":
+            self.upcoming[stream] = tag + 0.5
+        next_obs = tag + 0.5 if with_next_obs else None
+        flags = ending == "terminated", ending == "truncated"
+        step = model.Step(tag, obs, next_obs, tag % 7 - 2, *flags)
+        for watched in self.watched:
+            watched.priorities[step] = watched.highest
+        return step
+
+    def whole_episode(self, handle, length, form, ending):
+        inner = "jump" if form == "jumping" else "on"
+        steps = [self.step("whole", inner, form != "plain") for _ in range(length - 1)]
+        steps.append(self.step("whole", ending, form != "plain"))
+        episode = model.Episode(meta={"first": steps[0].tag})
+        for step in steps:
+            step.join(episode)
+        episode.finished = True
+        columns = model.columns(steps)
+        if form == "longer obs":
+            columns["obs"] = np.concatenate([columns["obs"], columns.pop("next_obs")[-1:]])
+        episode.id = handle.add_episode(columns, episode.meta)
+        return steps
+
+    episode_arguments = dict(  # noqa: C408, RUF012
+        length=st.integers(1, 6),
+        form=st.sampled_from(["plain", "next_obs", "longer obs", "jumping"]),
+        ending=st.sampled_from(["terminated", "truncated", "jump"]),
+    )
+
+    @rule(**episode_arguments)
+    def add_episode(self, **arguments):
+        self.model.buffered += self.whole_episode(self.store, **arguments)
+
+    @rule(**episode_arguments)
+    def rival_commits(self, **arguments):
+        steps = self.whole_episode(self.rival, **arguments)
+        self.rival.flush()
+        self.model.commit(steps)
+        self.store.refresh()
+
+    @rule(stream=streams, ends=st.lists(endings, min_size=1, max_size=8), known=st.booleans())
+    def add(self, stream, ends, known):
+        steps = [self.step(stream, ending, known) for ending in ends]
+        self.store.add(model.columns(steps), stream)
+        for step in steps:
+            self.model.add_step(step, stream)
+
+    @rule(stream=streams, ends=st.lists(endings, min_size=1, max_size=4), known=st.booleans())
+    def add_steps(self, stream, ends, known):
+        if self.model.buffered and self.last_staged_stream != stream:
+            self.store.episodes()  # Streams that take turns are stored in an order of their own.
+        self.last_staged_stream = stream
+        for ending in ends:
+            step = self.step(stream, ending, known)
+            self.store.add_step(step.row(), stream)
+            self.model.add_step(step, stream)
+
+    last_staged_stream = None
+
+    @precondition(lambda self: len(self.model.live) + 9 <= (self.model.capacity or 1000))
+    @rule(
+        turns=st.lists(st.lists(st.none() | endings, min_size=3, max_size=3), max_size=3),
+        known=st.booleans(),
+        as_vector=st.booleans(),
+    )
+    def streams_take_turns(self, turns, known, as_vector):
+        self.store.episodes()
+        before = len(self.model.buffered)
+        for turn in turns:
+            steps = [self.step(i if end else "skip", end, known) for i, end in enumerate(turn)]
+            if as_vector:
+                self.store.add_vector_step(model.columns(steps), [end is None for end in turn])
+            for stream in (i for i, end in enumerate(turn) if end):
+                self.model.add_step(steps[stream], stream)
+                if not as_vector:
+                    self.store.add_step(steps[stream].row(), stream)
+        self.check_store()
+        self.model.buffered[before:] = sorted(self.model.buffered[before:], key=lambda s: s.id)
+
+    @rule(stream=streams)
+    def end_episode(self, stream):
+        self.store.end_episode(stream)
+        self.model.end_episode(stream)
+
+    @rule()
+    def flush(self):
+        self.store.flush()
+        self.model.flush()
+        self.reader.refresh()
+        self.check_handle(self.reader)
+        self.check_order(self.reader)
+
+    @rule()
+    def reopen(self):
+        self.store.close()
+        self.model.flush()
+        self.model.tails.clear()
+        self.open()
+
+    @precondition(lambda self: self.model.live)
+    @rule(pick=picks)
+    def delete(self, pick):
+        self.check_store()
+        episode = self.model.live[pick % len(self.model.live)].episode
+        self.store.delete_episodes([episode.id])
+        self.model.flush()
+        self.model.delete(episode)
+
+    @precondition(lambda self: self.model.committed)
+    @rule(pick=picks)
+    def rival_deletes(self, pick):
+        self.check_store()
+        episode = self.model.committed[pick % len(self.model.committed)].episode
+        if episode.id is not None:
+            self.rival.delete_episodes([episode.id])
+            self.changed_by_rival(lambda: self.model.delete(episode))
+
+    @rule(capacity=capacities)
+    def resize(self, capacity):
+        self.store.resize(capacity)
+        self.model.flush()
+        self.model.resize(capacity)
+
+    @rule(capacity=capacities)
+    def rival_resizes(self, capacity):
+        self.rival.resize(capacity)
+        self.changed_by_rival(lambda: self.model.resize(capacity))
+
+    def changed_by_rival(self, change):
+        before = set(self.model.live)
+        change()
+        self.store.refresh()
+        # A step that had only made way for buffered ones is back, with either priority.
+        if back := [step for step in self.model.live if step not in before]:
+            self.check_store()
+            for watched in self.watched[2:]:
+                watched.sampler.update_priorities([step.id for step in back], [1] * len(back))
+                watched.priorities |= dict.fromkeys(back, 1)
+
+    @precondition(lambda self: self.id_owners)
+    @rule(which=st.sampled_from([2, 3]), changes=st.lists(st.tuples(picks, st.integers(0, 9))))
+    def update_priorities(self, which, changes):
+        watched, known = self.watched[which], list(self.id_owners.values())
+        steps = [known[-1 - pick % len(known)] for pick, _ in changes]
+        live = set(self.model.live)
+        steps = [step for step in steps if step in live or self.model.capacity]
+        values = [value for _, value in changes][: len(steps)]
+        skipped = watched.sampler.stats()["skipped_updates"]
+        watched.sampler.update_priorities([step.id for step in steps], values)
+        for step, value in zip(steps, values, strict=True):
+            if step in live:
+                watched.priorities[step], watched.highest = value, max(watched.highest, value)
+        skipped += sum(step not in live for step in steps)
+        assert watched.sampler.stats()["skipped_updates"] == skipped
+
+    @invariant()
+    def has_the_right_length(self):
+        assert len(self.store) == len(self.model.live)
+
+    @rule()
+    def check_everything(self):
+        self.check_store()
+        self.check_order(self.store)
+        for watched in self.watched:
+            self.check_sampler(watched)
+
+    @rule(which=st.integers(0, 3))
+    def check_one_sampler(self, which):
+        self.check_store()
+        self.check_sampler(self.watched[which])
+
+    def check_store(self):
+        self.check_handle(self.store)
+
+    def check_handle(self, handle):
+        """Compare the episodes, and learn the ids, which must then never change."""
+        listed = handle.episodes()
+        by_tag = {step.tag: step for step in self.model.live}
+        assert listed["length"].sum() == len(by_tag)
+        if not by_tag:
+            return
+        sampler = dr.Sampler(handle, dr.Windows(1), columns=["tag", "episode_ids"])
+        batch = sampler.get(sampler.ids())
+        assert sorted(batch["tag"][:, 0]) == sorted(by_tag)
+        for tag, step_id, episode_id in zip(
+            batch["tag"][:, 0], batch["ids"], batch["episode_ids"], strict=True
+        ):
+            step = by_tag[tag]
+            assert step.id in (None, step_id)
+            assert step.episode.id in (None, episode_id)
+            assert self.id_owners.setdefault(step_id, step) is step
+            step.id, step.episode.id = step_id, episode_id
+        episodes = model.episodes_of(self.model.live)
+        assert sorted(listed["id"]) == sorted(episode.id for episode in episodes)
+        for episode, steps in episodes.items():
+            row = list(listed["id"]).index(episode.id)
+            assert listed["length"][row] == len(steps)
+            assert listed["return"][row] == sum(step.reward for step in episode.steps)
+            assert listed["finished"][row] == episode.finished
+            assert listed["meta"][row] == episode.meta
+            rows = [step.row() | {"next_obs": model.frame(step.next_obs or 0)} for step in steps]
+            found = handle.episode(episode.id)
+            assert ("next_obs" in found) == (steps[-1].next_obs is not None)
+            assert found.keys() | {"next_obs"} == rows[0].keys()
+            assert_rows(found, rows)
+
+    def check_order(self, handle):
+        expected = [episode.id for episode in model.episodes_of(self.model.live)]
+        assert list(handle.episodes()["id"]) == expected
+
+    def check_sampler(self, watched):
+        live, sampler = set(self.model.live), watched.sampler
+        rows, masses = {}, {}
+        for step in live:
+            row = model.expected(watched.view, step, live, with_next_obs=watched.with_next_obs)
+            if row is not None:
+                rows[step.id] = row | {"ids": step.id, "episode_ids": step.episode.id}
+                masses[step.id] = watched.priorities[step]
+        assert sorted(sampler.ids()) == sorted(rows)
+        assert len(sampler) == len(rows)
+        if not rows:
+            return
+        likely = set(rows)
+        if isinstance(watched.selector, dr.Prioritized):
+            likely = {step_id for step_id, mass in masses.items() if mass}
+            least = min((masses[step_id] for step_id in likely), default=1)
+            for step_id, row in rows.items():
+                row["weights"] = least / (masses[step_id] or least)
+        batches = [sampler.get(list(rows))]
+        if likely:
+            batches.append(sampler.sample(8))
+            assert likely.issuperset(batches[-1]["ids"])
+        for batch in batches:
+            assert batch.keys() == next(iter(rows.values())).keys()
+            assert_rows(batch, [rows[step_id] for step_id in batch["ids"]])
+
+
+def assert_rows(batch, rows):
+    for name, found in batch.items():
+        expected = np.array([row[name] for row in rows], found.dtype)
+        assert found.flags.c_contiguous
+        assert found.flags.writeable
+        assert found.shape == expected.shape, name
+        if name in ("weights", "returns_to_go"):
+            assert np.allclose(found, expected, rtol=1e-6, atol=1e-9), name
+        else:
+            assert np.array_equal(found, expected), name
+
+
+TestStoreAgreesWithLists = StoreMachine.TestCase
+TestStoreAgreesWithLists.settings = settings(stateful_step_count=40)
