@@ -28,7 +28,7 @@ class Flushable(Protocol):
 
 _lock = threading.RLock()
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
-_flushables: weakref.WeakSet[Flushable] = weakref.WeakSet()
+_flushables: set[Flushable] = set()
 _forking = threading.local()
 _exit_hook: "multiprocessing.util.Finalize[None] | None" = None
 
@@ -40,13 +40,19 @@ def watch_forks(watcher: Forkable) -> None:
 
 
 def flush_at_exit(holder: Flushable) -> None:
-    """Flush `holder` when this process, and no child of it, ends normally."""
+    """Keep `holder` alive, and flush it when this process, and no child of it, ends normally."""
     global _exit_hook
     with _lock:
         _flushables.add(holder)
         if _exit_hook is None or not _exit_hook.still_active():
             # Unlike atexit, this also runs at the end of a multiprocessing.Process.
             _exit_hook = multiprocessing.util.Finalize(None, _flush_all, exitpriority=100)
+
+
+def nothing_to_flush(holder: Flushable) -> None:
+    """Undo `flush_at_exit`."""
+    with _lock:
+        _flushables.discard(holder)
 
 
 def _flush_all() -> None:

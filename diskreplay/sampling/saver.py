@@ -36,7 +36,6 @@ class Saver:
         self._has_rival = self._knows_of_rival = False
         self._lock = threading.Lock()
         self._background = _lifecycle.Background("diskreplay-priorities")
-        _lifecycle.flush_at_exit(self)
         _lifecycle.watch_forks(self)
 
     def start(self, store_id: str) -> Snapshot | None:
@@ -70,6 +69,7 @@ class Saver:
         self._changed = True
         if not self._scheduled and not self._has_rival:
             self._scheduled = True
+            _lifecycle.flush_at_exit(self)
             self._background.schedule(self._save_in_background, self._pause)
 
     def flush(self) -> None:
@@ -87,6 +87,7 @@ class Saver:
             self.flush()
         self._closed = True
         self._background.stop()
+        _lifecycle.nothing_to_flush(self)
 
     def before_fork(self) -> None:
         """Nothing: the child never saves."""
@@ -96,12 +97,14 @@ class Saver:
         self._closed |= in_child
 
     def _save_in_background(self) -> None:
-        self._scheduled = False
         try:
             self._save()
         except Exception as error:  # The next update raises it.
             _lifecycle.log.warning("%s", error)
             self._failure = error
+        _lifecycle.nothing_to_flush(self)
+        self._scheduled = False
+        if self._changed:
             self.changed()
 
     def _save(self) -> None:

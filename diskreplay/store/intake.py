@@ -155,7 +155,8 @@ class Intake:
             raise
 
         def change(index: Index) -> Index:
-            if table.asked_capacity is not None:
+            is_unsettled = name not in index.tables or name in writer.new_capacities
+            if table.asked_capacity is not None and is_unsettled:
                 index = with_capacity(index, name, table.asked_capacity)
             if index.table(name).schema is not None:
                 return index

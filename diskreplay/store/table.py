@@ -58,6 +58,7 @@ class Table:
         with_capacity(self.session.log.index, self.name, capacity)
         if self.name not in self.session.log.index.tables and self.session.writer is not None:
             self.asked_capacity = self.session.writer.new_capacities[self.name] = capacity
+            self.session.writer.added()
 
     def settle_capacity(self) -> None:
         """Once the table is stored, raise if another writer made it with another capacity."""

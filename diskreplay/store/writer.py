@@ -65,7 +65,6 @@ class Writer:
         self._last_commit_seconds = 0.0
         self._failure: Exception | None = None
         self._stopped = False
-        _lifecycle.flush_at_exit(self)
 
     def appender(self, table: str, schema: Schema) -> Appender:
         """The table's appender."""
@@ -99,9 +98,11 @@ class Writer:
         """After an add, with the session's lock: see to it that a commit will follow."""
         if self.pending.size >= BATCH_BYTES:
             self._background.schedule(self._commit_in_background, 0)
-        elif not self._scheduled and self._flush_every is not None:
-            pause = _PAUSE_PER_COMMIT_SECOND * self._last_commit_seconds
-            self._background.schedule(self._commit_in_background, max(self._flush_every, pause))
+        if not self._scheduled:
+            _lifecycle.flush_at_exit(self)
+            if self._flush_every is not None:
+                pause = max(self._flush_every, _PAUSE_PER_COMMIT_SECOND * self._last_commit_seconds)
+                self._background.schedule(self._commit_in_background, pause)
             self._scheduled = True
 
     def flush(self) -> None:
@@ -157,6 +158,8 @@ class Writer:
                 while self.new_capacities:
                     table, capacity = self.new_capacities.popitem()
                     self._committer.commit(partial(with_capacity, table=table, capacity=capacity))
+                if not self._scheduled:
+                    _lifecycle.nothing_to_flush(self)
 
     def _seal(self) -> Batch | None:
         pending = self.pending

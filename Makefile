@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-all lint bench
+
+demo: $(VENV)/.has-package
+	$(BIN)/diskreplay demo
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q -n 2 -m "not heavy"
+
+test-all: test test-heavy
+
+.PHONY: test-heavy
+test-heavy: $(VENV)/.has-test-all
+	$(BIN)/pytest -q -n 2 -m heavy
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-test-all
+	$(BIN)/python -m bench
+
+$(VENV)/.has-package: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "diskreplay needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --editable ".[gymnasium]"
+	touch $@
+
+# One of the dependency groups in pyproject.toml.
+$(VENV)/.has-%: $(VENV)/.has-package
+	$(INSTALL) --group $*
+	touch $@

@@ -1,0 +1,244 @@
+import json
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests.helpers import episode, everything, rows
+
+SELECTORS = [dr.Uniform(), dr.Prioritized(), dr.Shuffled()]
+
+
+@pytest.fixture
+def filled(store):
+    for first in range(0, 100, 10):
+        store.add_episode(episode(range(first, first + 8), actions=np.arange(7)))
+    return store
+
+
+def ids_of(batches):
+    return [batch["ids"].tolist() for batch in batches]
+
+
+def test_a_batch_has_the_documented_keys_and_dtypes(filled):
+    batch = dr.Sampler(filled, selector=dr.Prioritized()).sample(5)
+    assert {name: column.dtype.name for name, column in batch.items()} == {
+        **dict.fromkeys(["obs", "next_obs", "rewards", "discounts", "weights"], "float32"),
+        **dict.fromkeys(["terminateds", "truncateds"], "bool"),
+        **dict.fromkeys(["actions", "ids"], "int64"),
+    }
+    assert {column.shape for column in batch.values()} == {(5,)}
+
+
+@pytest.mark.parametrize(
+    ("view", "columns", "keys"),
+    [
+        (dr.Transitions(), ["obs"], "obs next_obs discounts ids"),
+        (dr.Transitions(), ["next_obs"], "next_obs discounts ids"),
+        (dr.Transitions(n_step=2), ["actions", "episode_ids"], "actions discounts ids episode_ids"),
+        (dr.Windows(3), ["obs"], "obs mask timesteps ids"),
+        (dr.Windows(3), ["next_obs"], "next_obs mask timesteps ids"),
+        (dr.Windows(3, returns_to_go=True), [], "mask timesteps returns_to_go ids"),
+    ],
+)
+def test_columns_choose_the_keys_and_not_the_values(filled, view, columns, keys):
+    batch = everything(dr.Sampler(filled, view, columns=columns))
+    assert batch.keys() == set(keys.split())
+    full = everything(dr.Sampler(filled, view, columns=[*filled.schema, "next_obs", "episode_ids"]))
+    for name, column in batch.items():
+        assert np.array_equal(column, full[name])
+
+
+@pytest.mark.parametrize("view", [dr.Transitions(), dr.Windows(3, returns_to_go=True)])
+def test_writing_into_a_batch_changes_no_other(filled, view):
+    filled.flush()
+    sampler = dr.Sampler(filled, view)
+    before = pickle.dumps(everything(sampler))
+    for column in everything(sampler).values():
+        column[...] = 0
+    assert pickle.dumps(everything(sampler)) == before
+
+
+@pytest.mark.parametrize("view", [dr.Transitions(n_step=2, frame_stack=2), dr.Windows(3)])
+def test_no_ids_give_a_batch_of_no_rows(filled, view):
+    sampler = dr.Sampler(filled, view, dr.Prioritized())
+    shapes = {name: (0, *column.shape[1:]) for name, column in sampler.sample(1).items()}
+    assert {name: column.shape for name, column in sampler.get([]).items()} == shapes
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_a_seed_gives_the_same_batches_whatever_the_cache_and_the_segments(tmp_path, selector):
+    found = []
+    for piece, cache in [(200, None), (7, 0), (31, 4000)]:
+        with dr.open(tmp_path / str(piece), "a") as store:
+            for start in range(0, 200, piece):
+                obs = np.arange(start, min(start + piece, 200))
+                store.add({"obs": obs, "terminateds": obs % 23 == 22})
+                store.flush()
+        with dr.open(tmp_path / str(piece), cache=cache) as store:
+            sampler = dr.Sampler(store, dr.Windows(5, stride=2), selector, seed=3)
+            found.append([sampler.sample(64)["obs"].tolist() for _ in range(4)])
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_a_state_from_any_point_resumes_the_stream(filled, path, selector):
+    def step(sampler):
+        batch = sampler.sample(16)
+        if isinstance(selector, dr.Prioritized):
+            sampler.update_priorities(batch["ids"], batch["obs"])
+        return batch["ids"].tolist(), ids_of(sampler.epoch(70))
+
+    sampler, states, stream = dr.Sampler(filled, selector=selector), [], []
+    for _ in range(12):
+        states.append(json.dumps(sampler.state_dict()))
+        stream.append(step(sampler))
+    filled.flush()
+    with dr.open(path) as store:
+        for point, state in enumerate(states):
+            resumed = dr.Sampler(store, selector=selector, seed=99)
+            resumed.sample(3)
+            resumed.load_state_dict(json.loads(state))
+            assert [step(resumed) for _ in stream[point:]] == stream[point:]
+
+
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(filled, tmp_path):
+    sampler = dr.Sampler(filled, selector=dr.Prioritized(), seed=0)
+    own = sampler.state_dict()
+    with dr.open(tmp_path / "other", "a") as other:
+        foreign = dr.Sampler(other, selector=dr.Prioritized()).state_dict()
+    for state, message in [
+        (dr.Sampler(filled).state_dict(), "selector='Uniform'"),
+        (dr.Sampler(filled, dr.Transitions(n_step=2), dr.Prioritized()).state_dict(), "n_step=2"),
+        (foreign, "another store"),
+        (own | {"selector": own["selector"][:-20]}, "not what state_dict"),
+        ({}, "not what state_dict"),
+        (None, "not what state_dict"),
+    ]:
+        with pytest.raises(dr.DiskReplayError, match=message):
+            sampler.load_state_dict(state)
+        assert sampler.state_dict() == own
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_an_epoch_has_every_step_once_in_a_new_order(filled, selector):
+    sampler = dr.Sampler(filled, selector=selector, seed=0)
+    first, second = ids_of(sampler.epoch(32)), ids_of(sampler.epoch(32))
+    assert list(map(len, first)) == [32, 32, 6]
+    assert sorted(np.concatenate(first)) == sampler.ids().tolist()
+    assert first != second
+
+
+def test_an_epoch_skips_what_is_deleted_and_leaves_out_what_is_new(filled):
+    sampler = dr.Sampler(filled, selector=dr.Shuffled(), seed=0)
+    epoch = sampler.epoch(1000)
+    early = sampler.sample(10)["obs"]
+    filled.delete_episodes(filled.episodes()["id"][:5])
+    left = set(everything(sampler)["obs"])
+    filled.add_episode(episode([500, 501], actions=[0]))
+    assert set(next(epoch)["obs"]) == left
+    assert set(sampler.sample(len(left - set(early)))["obs"]) == left - set(early)
+    assert set(sampler.sample(36)["obs"]) == left | {500}
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 100])
+def test_ranks_share_each_epoch(filled, world_size):
+    whole = dr.Sampler(filled, selector=dr.Shuffled(), seed=4)
+    order = whole.sample(70 * world_size)["ids"]
+    shares = []
+    for rank in range(world_size):
+        sampler = dr.Sampler(filled, selector=dr.Shuffled(rank=rank, world_size=world_size), seed=4)
+        assert sampler.sample(70)["ids"].tolist() == order[rank::world_size].tolist()
+        shares += ids_of(sampler.epoch(8))
+    assert sorted(np.concatenate(shares)) == whole.ids().tolist()
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_episodes_limit_the_draws(filled, selector):
+    chosen = filled.episodes()["id"][[7, 2]]
+    sampler = dr.Sampler(filled, selector=selector, episodes=chosen, seed=0)
+    filled.add_episode(episode([500, 501], actions=[0]))
+    assert set(sampler.sample(500)["obs"]) == {*range(20, 27), *range(70, 77)}
+    filled.delete_episodes(chosen[:1])
+    assert set(sampler.sample(500)["obs"]) == set(range(20, 27))
+    with pytest.raises(dr.EmptyError, match="in the given episodes"):
+        dr.Sampler(filled, selector=selector, episodes=[]).sample(1)
+
+
+def test_a_sampler_that_was_idle_through_many_changes_catches_up(path):
+    with dr.open(path, "a", capacity=150) as store:
+        store.add(rows([0, 1]))
+        idle, busy = dr.Sampler(store, selector=dr.Prioritized()), dr.Sampler(store)
+        for t in range(1, 200):
+            store.add(rows([t, t + 1]))
+            busy.sample(1)
+        assert set(idle.sample(10_000)["obs"]) == set(range(50, 200))
+
+
+def test_one_nan_or_huge_reward_stays_in_its_own_episode(store):
+    for rewards in ([1, 2], [np.nan, 1], [1e30, np.inf], [3, 4]):
+        store.add_episode({"rewards": np.float32(rewards)})
+    batch = everything(dr.Sampler(store, dr.Windows(1, returns_to_go=True)))
+    expected = [3, 2, np.nan, 1, np.inf, np.inf, 7, 4]
+    np.testing.assert_array_equal(batch["returns_to_go"][:, 0], expected)
+
+
+def test_returns_of_long_episodes_agree_with_a_loop(store):
+    rewards = np.random.default_rng(0).normal(size=(3, 150_000))
+    expected = np.zeros_like(rewards)
+    for t in reversed(range(rewards.shape[1])):
+        expected[:, t] = rewards[:, t] + 0.999 * expected[:, (t + 1) % rewards.shape[1]]
+    for each in rewards:
+        store.add_episode({"rewards": each})
+    batch = everything(dr.Sampler(store, dr.Windows(1, returns_to_go=True, gamma=0.999)))
+    assert np.allclose(batch["returns_to_go"].reshape(3, -1), expected, rtol=1e-9, atol=1e-9)
+
+
+def test_vector_rewards_are_summed_along_time_only(store):
+    store.add_episode({"rewards": np.float32([[1, 10], [2, 20], [4, 40]])})
+    batch = everything(dr.Sampler(store, dr.Transitions(n_step=2, gamma=0.5)))
+    assert batch["rewards"].tolist() == [[2, 20], [4, 40], [4, 40]]
+    batch = everything(dr.Sampler(store, dr.Windows(2, returns_to_go=True)))
+    assert batch["returns_to_go"][0].tolist() == [[0, 0], [7, 70]]
+
+
+def test_a_pickled_copy_draws_its_own_stream_and_a_prioritized_one_raises(filled):
+    filled.flush()
+
+    def streams():
+        sampler = dr.Sampler(filled, seed=1)
+        copies = [pickle.loads(pickle.dumps(sampler)) for _ in range(2)]
+        return [tuple(each.sample(20)["ids"]) for each in (sampler, *copies)]
+
+    assert len(set(streams())) == 3
+    assert streams() == streams()
+    copy = pickle.loads(pickle.dumps(dr.Sampler(filled, selector=dr.Prioritized())))
+    with pytest.raises(dr.DiskReplayError, match="would miss updates"):
+        copy.sample(1)
+
+
+def test_threads_add_sample_and_update_at_once(path):
+    failures = []
+
+    def work(number, store, sampler):
+        try:
+            for t in range(number * 1000, number * 1000 + 400):
+                step = {"obs": t, "next_obs": t + 1, "terminateds": t % 17 == 0}
+                store.add_step(step, stream=number)
+                batch = sampler.sample(16)
+                assert (batch["next_obs"] == batch["obs"] + 1).all()
+                sampler.update_priorities(batch["ids"], batch["obs"])
+        except Exception as error:
+            failures.append(error)
+
+    with dr.open(path, "a", capacity=500, flush_every=0.005) as store:
+        sampler = dr.Sampler(store, selector=dr.Prioritized(name="shared"))
+        threads = [threading.Thread(target=work, args=(n, store, sampler)) for n in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert failures == []
+        assert len(sampler) == 500

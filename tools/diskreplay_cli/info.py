@@ -1,0 +1,44 @@
+"""`diskreplay info`."""
+
+import diskreplay as dr
+from diskreplay_cli.output import Facts, say, size, table
+
+_TABLE_FACTS = ("steps", "episodes", "capacity", "segments", "raw_bytes", "disk_bytes", "columns")
+
+
+def facts(path: str) -> Facts:
+    """What the store holds, at one version. Reads no step data."""
+    with dr.open(path, cache=0) as store:
+        stats = {name: store.table(name).stats() for name in store.tables}
+        return {
+            "path": store.path,
+            "version": store.version,
+            "tables": {name: {key: stats[name][key] for key in _TABLE_FACTS} for name in stats},
+            "tags": store.tags,
+        }
+
+
+def show(store: Facts) -> None:
+    """Print `facts` for people."""
+    say(f"{store['path']}, version {store['version']}", "bold")
+    if not store["tables"]:
+        say("The store is empty.")
+    for name, each in store["tables"].items():
+        steps, capacity = each["steps"], each["capacity"]
+        use = f", {steps / capacity:.0%} of its capacity of {capacity:,}" if capacity else ""
+        say()
+        say(f"Table {name!r}: {steps:,} steps in {each['episodes']:,} episodes{use}", "bold")
+        rows = [
+            (label, column["dtype"], str(tuple(column["shape"])), *_sizes(column))
+            for label, column in each["columns"].items()
+        ]
+        rows.append(("(all)", "", "", *_sizes(each)))
+        table(["column", "dtype", "shape", "raw", "on disk", "ratio"], rows, left=3)
+    if store["tags"]:
+        say()
+        table(["tag", "version"], store["tags"].items())
+
+
+def _sizes(part: Facts) -> tuple[str, str, str]:
+    raw, disk = part["raw_bytes"], part["disk_bytes"]
+    return size(raw), size(disk), f"{raw / disk:.1f}x" if disk else ""
