@@ -56,6 +56,10 @@ class ReadOnlyError(DiskReplayError, PermissionError, io.UnsupportedOperation):
     """A change through a handle that only reads."""
 
 
+class MissingExtraError(DiskReplayError, ImportError):
+    """An optional package is not installed."""
+
+
 class CapacityWarning(UserWarning):
     """The store will take a large share of the disk or of the memory."""
 

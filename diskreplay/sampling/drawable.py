@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
-from diskreplay.sampling.view import Plan
+from diskreplay.sampling.view import Bounds
 from diskreplay.store.catalog import Catalog
 
 
@@ -23,12 +23,12 @@ class Drawable:
     Intervals count in strides: unit u is timestep `u * stride`. Both their ends only ever rise.
     """
 
-    def __init__(self, catalog: Catalog, plan: Plan, episode_ids: Array | None) -> None:
+    def __init__(self, catalog: Catalog, rule: Bounds, episode_ids: Array | None) -> None:
         self.catalog = catalog
-        self.stride = plan.stride
+        self.stride = rule.stride
         self.total = 0
         self.revision = -1
-        self._plan = plan
+        self._rule = rule
         self._episode_ids = episode_ids
         self._count = 0
         self._first = self._stop = self._episode_stop = NO_INDEXES
@@ -47,11 +47,11 @@ class Drawable:
 
         which = np.arange(slices.count) if changed is None else changed
         episodes = slices.episode.take(which)
-        low, high = self._plan.bounds(catalog, episodes)
+        low, high = self._rule.bounds(catalog, episodes)
         if changed is not None and (others := self._neighbours(which, episodes, low, high)):
             which = distinct(np.concatenate([which, *others]))
             episodes = slices.episode.take(which)
-            low, high = self._plan.bounds(catalog, episodes)
+            low, high = self._rule.bounds(catalog, episodes)
         self._episode_stop[episodes] = high
         if self._episode_ids is not None:
             ids, allowed = catalog.episodes.id.take(episodes), self._episode_ids

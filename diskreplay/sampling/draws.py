@@ -37,12 +37,15 @@ class Draws:
 class ShuffledDraws(Draws):
     """The epochs form one endless order, of which a rank takes every `world_size`-th place."""
 
-    def __init__(self, selector: Shuffled, stride: int) -> None:
+    def __init__(self, selector: Shuffled) -> None:
         self._selector = selector
-        self._stride = stride
+        self._stride = 1
         self._epoch: Epoch | None = None
         self._number = 0
         self._lineage: tuple[int, ...] = ()
+
+    def follow(self, drawable: Drawable, change: Change) -> None:
+        self._stride = drawable.stride
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
         epoch, found = self._own_epoch(randomness), []

@@ -37,7 +37,7 @@ class PrioritizedDraws(Draws):
         self._ids = IdMap()
         self._values: Array = np.zeros(0)
         self._count = 0
-        self._highest = 1.0
+        self.highest = 1.0
         self._drawable: Drawable | None = None
         self._is_drawable: Array = np.zeros(0, bool)
         self._tree = SumTree()
@@ -54,7 +54,7 @@ class PrioritizedDraws(Draws):
         if catalog.positions > self._count:
             self._values = grown(self._values, catalog.positions)
             if self._table.reader.schema.priorities is None:
-                self._values[self._count : catalog.positions] = self._highest
+                self._values[self._count : catalog.positions] = self.highest
             else:
                 self._fill(catalog, self._values, self._count, IdMap())
             self._count = catalog.positions
@@ -78,26 +78,34 @@ class PrioritizedDraws(Draws):
         """The importance weights of these steps. A step that has no chance gets 1."""
         positions = catalog.slices.position.take(which) + t - catalog.slices.first.take(which)
         least = min(self._tree.least, _LARGEST_MASS)
-        ratios = least / np.maximum(self._tree.masses(positions), least)
+        ratios: Array = least / np.maximum(self._tree.masses(positions), least)
         ratios **= self._selector.beta if beta is None else beta
-        return ratios.astype(np.float32)
+        return ratios
 
     def update(self, catalog: Catalog, ids: Array, priorities: Array) -> int:
         """Set float64 priorities, all or none. Returns how many ids are no longer live."""
         if not len(ids):
             return 0
-        highest = self._checked_highest(priorities, "priorities")
+        highest = self.checked_highest(priorities, "priorities")
         positions = catalog.step_ids.find(ids)
         all_drawable = positions.min() >= 0 and self._is_drawable.take(positions).all()
         if not all_drawable:
             live = self._are_live(catalog, ids, positions)
             positions, priorities = positions[live], priorities[live]
             highest = priorities.max(initial=0)
-        self._highest = max(self._highest, float(highest))
+        self.highest = max(self.highest, float(highest))
         self._values[positions] = priorities
         drawable = positions if all_drawable else positions[self._is_drawable[positions]]
         self._tree.set(drawable, self._masses(drawable))
         return len(ids) - len(positions)
+
+    def masses_at(self, positions: Array) -> Array:
+        """What these steps weigh in the tree."""
+        return self._tree.masses(positions)
+
+    def values_at(self, positions: Array) -> Array:
+        """The priorities of these steps."""
+        return self._values.take(positions)
 
     def snapshot(self) -> Snapshot:
         """All priorities. Its values are not a copy."""
@@ -106,16 +114,16 @@ class PrioritizedDraws(Draws):
         order = order[numbers[order].argsort()]
         lengths = np.minimum(lengths, self._count - numbers)
         store_id, values = self._table.session.log.index.store_id, self._values[: self._count]
-        return Snapshot(store_id, first_ids[order], lengths[order], values, self._highest)
+        return Snapshot(store_id, first_ids[order], lengths[order], values, self.highest)
 
     def load(self, saved: Snapshot) -> None:
         """Replace all priorities. The next `follow` must bring a new `drawable`."""
-        self._checked_highest(np.array([saved.highest]), "Saved priorities")
+        self.checked_highest(np.array([saved.highest]), "Saved priorities")
         ids = IdMap()
         if len(saved.lengths):
             ids.add(saved.first_ids, saved.lengths, 0)
         self._ids, self._values, self._count = ids, saved.values, len(saved.values)
-        self._highest = saved.highest
+        self.highest = saved.highest
 
     def state(self, randomness: Randomness) -> Any:
         return base64.b64encode(b"".join(snapshot.encode(self.snapshot()))).decode()
@@ -141,13 +149,14 @@ class PrioritizedDraws(Draws):
             which, t = catalog.at_positions(np.arange(first, first + len(block)))
             before = known.find(catalog.slices.id0.take(which) + t)
             is_known = (before >= 0) & (before < self._count)
-            block[:] = self._highest
+            block[:] = self.highest
             block[is_known] = self._values[before[is_known]]
             if (column := self._table.reader.schema.priorities) is not None:
                 new = ~is_known & (t >= catalog.live_steps(which)[0])
                 addresses = catalog.slices.address0[which[new]] + t[new]
                 block[new] = self._table.reader.read([column], addresses)[0].reshape(-1)
-                self._checked_highest(block, "The 'priorities' column")
+                given = self.checked_highest(block, "The 'priorities' column")
+                self.highest = max(self.highest, given)
 
     def _are_live(self, catalog: Catalog, ids: Array, positions: Array) -> Array:
         unknown = self._table.never_given(ids, catalog.step_ids, self._table.state.next_step_id)
@@ -161,7 +170,8 @@ class PrioritizedDraws(Draws):
         live[live.copy()] = t >= catalog.live_steps(which)[0]
         return live
 
-    def _checked_highest(self, priorities: Array, label: str) -> float:
+    def checked_highest(self, priorities: Array, label: str) -> float:
+        """The highest of `priorities`. Raises unless the tree can hold them all."""
         highest = float(priorities.max())
         if priorities.min() >= 0 and highest <= self._largest:
             return highest

@@ -13,18 +13,16 @@ from diskreplay._arrays import NO_INDEXES, Array, spread
 from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
 from diskreplay.sampling.batches import WEIGHTS, BatchReader
 from diskreplay.sampling.drawable import Drawable
-from diskreplay.sampling.draws import Draws, ShuffledDraws
+from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
-from diskreplay.sampling.saver import Saver
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform
-from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.view import View
 from diskreplay.sampling.windows import Windows
-from diskreplay.storage import fields, names
-from diskreplay.storage.locations import backend_for
+from diskreplay.storage import fields
+from diskreplay.store.catalog import Catalog
 from diskreplay.store.selection import column_names
 from diskreplay.store.store import Store
 
@@ -68,18 +66,19 @@ class Sampler:
         with store._session.lock:
             store._require_open()
             self._refuse_unknown_episodes()
-            self._bind()
+            self._batches.bind()
             if isinstance(selector, Prioritized):
                 self._table.check_capacity(self._table.capacity, prioritized=True)
-        if isinstance(selector, Prioritized) and selector.name is not None:
-            self._start_saving(selector.name, selector.path)
+        self._engine.start_saving()
+        if self._engine.saver is not None:
+            store._dependents.add(self._engine.saver)
         with store._session.lock:
             self._sync()
 
     def __getstate__(self) -> tuple[Any, ...]:
         self._require_open()
         options = self._view, self._selector, self._columns, self._episode_ids
-        return self._store, *options, self._randomness
+        return self._store, *options, self._engine.randomness
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._store: Store = state[0]
@@ -87,17 +86,13 @@ class Sampler:
         self._selector: Selector = state[2]
         self._columns: list[str] | None = state[3]
         self._episode_ids: Array | None = state[4]
-        self._randomness: Randomness = state[5]
         self._session, self._table = self._store._session, self._store._table
-        self._draws = Draws()
-        self._priorities: PrioritizedDraws | None = None
-        if isinstance(self._selector, Prioritized):
-            self._draws = self._priorities = PrioritizedDraws(self._selector, self._table)
-        elif isinstance(self._selector, Shuffled):
-            self._draws = ShuffledDraws(self._selector, getattr(self._view, "stride", 1))
-        self._batches: BatchReader | None = None
-        self._drawable: Drawable | None = None
-        self._saver: Saver | None = None
+        self._batches = BatchReader(
+            self._table, self._view, self._columns, weighted=isinstance(self._selector, Prioritized)
+        )
+        self._engine = Engine(
+            self._table, self._selector, self._batches.bind, state[5], self._episode_ids
+        )
         self._counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self._closed = False
 
@@ -115,7 +110,8 @@ class Sampler:
             drawable = self._sync()
             if drawable is None or not drawable.total:
                 raise self._empty()
-            return self._read(drawable, *self._draws.draw(drawable, n, self._randomness), beta)
+            which, t = self._engine.draws.draw(drawable, n, self._engine.randomness)
+            return self._read(drawable, which, t, beta)
 
     def get(self, ids: Any) -> dict[str, Any]:
         """The batch for the given drawable steps."""
@@ -149,7 +145,7 @@ class Sampler:
         batch_size = _options.whole("batch_size", batch_size, 1)
         share = self._selector if isinstance(self._selector, Shuffled) else Shuffled()
         with self._session.lock:
-            drawable, randomness = self._sync(), self._randomness
+            drawable, randomness = self._sync(), self._engine.randomness
             if drawable is None or not drawable.total:
                 raise self._empty()
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
@@ -169,15 +165,14 @@ class Sampler:
         if len(ids) != len(values):
             raise UsageError(f"Got {len(ids)} ids, but {len(values)} priorities. Pass one an id.")
         with self._session.lock:
-            self._sync()
-            if self._saver is not None:
-                self._saver.raise_failure()
-            catalog = self._drawable.catalog if self._drawable else self._table.sync()
-            skipped = draws.update(catalog, ids, values)
+            drawable, saver = self._sync(), self._engine.saver
+            if saver is not None:
+                saver.raise_failure()
+            skipped = draws.update(drawable.catalog if drawable else Catalog(), ids, values)
             self._counts["updated_priorities"] += len(ids) - skipped
             self._counts["skipped_updates"] += skipped
-            if self._saver is not None:
-                self._saver.changed()
+            if saver is not None:
+                saver.changed()
 
     def state_dict(self) -> dict[str, Any]:
         """What resumes this stream of batches, priorities included, as a JSON dict."""
@@ -187,8 +182,8 @@ class Sampler:
                 "format": _STATE_FORMAT,
                 "options": self._options_of_stream(),
                 "table": [self._session.log.index.store_id, self._table.name],
-                "random": self._randomness.state(),
-                "selector": self._draws.state(self._randomness),
+                "random": self._engine.randomness.state(),
+                "selector": self._engine.draws.state(self._engine.randomness),
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -198,18 +193,16 @@ class Sampler:
             try:
                 self._refuse_foreign(state)
                 randomness = Randomness.from_state(state["random"])
-                self._draws.restore(state["selector"], randomness)
+                self._engine.draws.restore(state["selector"], randomness)
             except UsageError:
                 raise
             except fields.MALFORMED as error:
                 raise UsageError(
                     f"This is not what state_dict() returned ({error!r}). Nothing was changed."
                 ) from error
-            randomness.is_copy = self._randomness.is_copy
-            self._randomness, self._drawable = randomness, None
-            self._sync()
-            if self._saver is not None:
-                self._saver.changed()
+            randomness.is_copy = self._engine.randomness.is_copy
+            self._engine.randomness = randomness
+            self._engine.restart()
 
     def stats(self) -> dict[str, int]:
         """The `drawable` steps, and counts of what this sampler has done.
@@ -221,14 +214,14 @@ class Sampler:
     def flush(self) -> None:
         """Save named priorities. On return they survive a power loss."""
         self._require_open()
-        if self._saver is not None:
-            self._saver.flush()
+        if self._engine.saver is not None:
+            self._engine.saver.flush()
 
     def close(self) -> None:
         """Save named priorities, and end this sampler. The store stays open."""
-        if self._saver is not None:
-            self._saver.close()
-        self._closed, self._drawable = True, None
+        if self._engine.saver is not None:
+            self._engine.saver.close()
+        self._closed = True
 
     def __len__(self) -> int:
         with self._session.lock:
@@ -246,37 +239,16 @@ class Sampler:
         return f"<diskreplay.Sampler of {self._store.path!r}, {self._view}, {self._selector}>"
 
     def _sync(self) -> Drawable | None:
-        """The drawable steps, up to date; None while the table has no schema."""
         self._require_open()
-        if self._priorities is not None and self._randomness.is_copy:
-            raise UsageError(
-                "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
-                "updates. Sample in the process that updates priorities (num_workers=0)."
-            )
-        catalog, drawable = self._table.sync(for_sampling=True), self._drawable
-        if drawable is None or drawable.catalog is not catalog:
-            if (batches := self._bind()) is None:
-                return None
-            drawable = Drawable(catalog, batches.plan, self._episode_ids)
-        if drawable.revision != catalog.revision:
-            self._drawable = None  # After a failure halfway, the next call begins anew.
-            self._draws.follow(drawable, drawable.update())
-            self._drawable = drawable
-        return drawable
-
-    def _bind(self) -> BatchReader | None:
-        if self._batches is None and (schema := self._table.schema) is not None:
-            weighted = self._priorities is not None
-            self._batches = BatchReader(schema, self._view, self._columns, weighted=weighted)
-        return self._batches
+        return self._engine.sync()
 
     def _read(
         self, drawable: Drawable, which: Array, t: Array, beta: float | None = None
     ) -> dict[str, Any]:
-        batches: Any = self._batches
-        batch: dict[str, Any] = batches.read(drawable.catalog, self._table.reader, which, t)
-        if self._priorities is not None:
-            batch[WEIGHTS] = self._priorities.weights(drawable.catalog, which, t, beta)
+        batch = self._batches.read(drawable.catalog, which, t)
+        if (priorities := self._engine.priorities) is not None:
+            weights = priorities.weights(drawable.catalog, which, t, beta)
+            batch[WEIGHTS] = weights.astype(np.float32)
         self._counts["batches"] += 1
         return batch
 
@@ -286,23 +258,6 @@ class Sampler:
                 return None
             which, t = epoch.take_drawable(drawable, count)
             return self._read(drawable, which, t, beta=0) if len(t) else None
-
-    def _start_saving(self, name: str, path: Any) -> None:
-        session, draws = self._session, self._require_priorities("name")
-        folder = f"{names.folder_for(name)}/{names.folder_for(self._table.name)}"
-
-        def take() -> Snapshot:
-            with session.lock:
-                return draws.snapshot()
-
-        if path is None:
-            saver = Saver(session.backend, f"{names.PRIORITIES}/{folder}", take)
-        else:
-            saver = Saver(backend_for(path), folder, take)
-        if (saved := saver.start(session.log.index.store_id)) is not None:
-            draws.load(saved)
-        self._saver = saver
-        self._store._dependents.add(saver)
 
     def _refuse_unknown_episodes(self) -> None:
         if self._episode_ids is None:
@@ -344,11 +299,11 @@ class Sampler:
         self._store._require_open()
 
     def _require_priorities(self, what: str) -> PrioritizedDraws:
-        if self._priorities is None:
+        if self._engine.priorities is None:
             raise WrongTypeError(
                 f"{what} needs a Prioritized selector, and this sampler has {self._selector}."
             )
-        return self._priorities
+        return self._engine.priorities
 
     def _empty(self) -> EmptyError:
         table, index = self._table, self._session.log.index

@@ -5,7 +5,10 @@ import time
 import weakref
 from collections.abc import Callable
 
+import numpy as np
+
 from diskreplay import _lifecycle
+from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting, storage_error
 from diskreplay.sampling import snapshot
 from diskreplay.sampling.snapshot import Snapshot
@@ -24,16 +27,20 @@ _savers: weakref.WeakSet["Saver"] = weakref.WeakSet()
 class Saver:
     """Saves in the background after a change, on `flush`, and at exit. Inert in a forked child."""
 
-    def __init__(self, backend: Backend, folder: str, take: Callable[[], Snapshot]) -> None:
+    def __init__(
+        self, backend: Backend, folder: str, take: Callable[[], Snapshot], *, shared: bool
+    ) -> None:
         self._backend = backend
         self._folder = folder
         self._where = f"{backend.location}/{folder}"
         self._take = take
         self._number = 0
+        # If runs may share the name: the ids that were updated since the last save.
+        self._updates: list[Array] | None = [] if shared else None
         self._changed = self._scheduled = self._closed = False
         self._pause = _SHORTEST_PAUSE
         self._failure: Exception | None = None
-        self._has_rival = self._knows_of_rival = False
+        self._has_rival = self._has_lost = self._knows_of_loss = False
         self._lock = threading.Lock()
         self._background = _lifecycle.Background("diskreplay-priorities")
         _lifecycle.watch_forks(self)
@@ -42,7 +49,7 @@ class Saver:
         """Check that saving will work, and return what was saved before."""
         # A sampler that was dropped without `close` may still owe its last save.
         for earlier in list(_savers):
-            if earlier._where == self._where and not earlier._has_rival:
+            if earlier._where == self._where and not earlier._has_lost:
                 earlier.flush()
         _savers.add(self)
         remedy = "Pass Prioritized(path=...) with a folder that you can write to."
@@ -61,13 +68,15 @@ class Saver:
         """Before a change: report a background save that failed."""
         if self._failure is not None:
             failure, self._failure = self._failure, None
-            self._knows_of_rival = self._has_rival
+            self._knows_of_loss = self._has_lost
             raise storage_error(failure, "A background save failed", "This call changed nothing.")
 
-    def changed(self) -> None:
-        """After a change: see to it that a save will follow."""
+    def changed(self, ids: Array = NO_INDEXES) -> None:
+        """After a change, to the priorities of `ids`: see to it that a save will follow."""
+        if self._updates is not None:
+            self._updates.append(ids)
         self._changed = True
-        if not self._scheduled and not self._has_rival:
+        if not self._scheduled and not self._has_lost:
             self._scheduled = True
             _lifecycle.flush_at_exit(self)
             self._background.schedule(self._save_in_background, self._pause)
@@ -77,13 +86,13 @@ class Saver:
         try:
             self._save()
         finally:
-            self._failure, self._knows_of_rival = None, self._has_rival
+            self._failure, self._knows_of_loss = None, self._has_lost
 
     def close(self) -> None:
         """Flush and stop. After a failure it stays open, for another try."""
         if self._closed:
             return
-        if not self._knows_of_rival:
+        if not self._knows_of_loss:
             self.flush()
         self._closed = True
         self._background.stop()
@@ -125,19 +134,31 @@ class Saver:
             )
 
     def _write(self) -> None:
-        older = self._numbers()
-        if not self._has_rival and max(older, default=0) <= self._number:
+        while True:
+            older = self._numbers()
+            self._has_rival |= max(older, default=0) > self._number
+            if self._has_rival and self._updates is None:
+                self._has_lost = True
+                raise StorageError(
+                    f"Another run is saving priorities in {self._where}, so those of this sampler "
+                    "are no longer saved. Give each run its own name; state_dict() carries "
+                    "priorities over."
+                )
+            updates = [*(self._updates or ())]
+            priorities = self._take()
+            if self._has_rival and (theirs := self._load()) is not None:
+                priorities = snapshot.merged(
+                    theirs, priorities, np.concatenate([NO_INDEXES, *updates])
+                )
             # After an error the file may be there, and must not look like another run's.
             self._number += 1
-            if self._backend.create(self._name(self._number), snapshot.encode(self._take())):
-                for number in older:
-                    self._backend.delete(self._name(number))
-                return
-        self._has_rival = True
-        raise StorageError(
-            f"Another run is saving priorities in {self._where}, so those of this sampler are no "
-            "longer saved. Give each run its own name; state_dict() carries priorities over."
-        )
+            if self._backend.create(self._name(self._number), snapshot.encode(priorities)):
+                break
+            self._has_rival = True
+        if self._updates is not None:
+            del self._updates[: len(updates)]
+        for number in older:
+            self._backend.delete(self._name(number))
 
     def _load(self) -> Snapshot | None:
         for _ in range(_LOOKS):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._arrays import Array, spread
 from diskreplay.storage import fields, index_file
 from diskreplay.store.idmap import IdMap
 
@@ -21,6 +21,22 @@ class Snapshot(NamedTuple):
     lengths: Array
     values: Array
     highest: float
+
+
+def merged(theirs: Snapshot, ours: Snapshot, our_updates: Array) -> Snapshot:
+    """Their priorities, except for the ids that we updated or that they lack.
+
+    Ids below all of ours are evicted, and are left out.
+    """
+    their_ids, our_ids = (spread(each.first_ids, each.lengths) for each in (theirs, ours))
+    is_ours = np.isin(our_ids, our_updates)
+    is_kept = their_ids >= (our_ids.min() if len(our_ids) else 0)
+    candidates = [our_ids[is_ours], their_ids[is_kept], our_ids]
+    ids, firsts = np.unique(np.concatenate(candidates), return_index=True)
+    values = np.concatenate([ours.values[is_ours], theirs.values[is_kept], ours.values])[firsts]
+    starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
+    lengths = np.diff(starts, append=len(ids))
+    return Snapshot(ours.store_id, ids[starts], lengths, values, max(ours.highest, theirs.highest))
 
 
 def encode(snapshot: Snapshot) -> Iterator[bytes]:

@@ -11,8 +11,8 @@ from diskreplay.store.reader import Reader
 from diskreplay.store.schema import Schema
 
 
-class Plan(Protocol):
-    """A view, bound to a table's schema and to the columns that are wanted."""
+class Bounds(Protocol):
+    """Which steps can be drawn: those within the bounds whose timesteps `stride` divides."""
 
     stride: int
 
@@ -21,6 +21,10 @@ class Plan(Protocol):
 
         Neither bound may ever fall, and the lower one is never below the first live step.
         """
+
+
+class Plan(Bounds, Protocol):
+    """A view, bound to a table's schema and to the columns that are wanted."""
 
     def read(self, catalog: Catalog, reader: Reader, which: Array, t: Array) -> dict[str, Any]:
         """The batch for drawable steps, given by their timeslices and timesteps."""

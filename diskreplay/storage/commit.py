@@ -106,4 +106,6 @@ def _next_version(index: Index, commit: Commit) -> Index:
     while len(writers) > REMEMBERED_WRITERS:
         oldest = min(writers, key=lambda writer: writers[writer].version)
         pruned = max(pruned, writers.pop(oldest).version)
-    return replace(index, id=names.unique(), version=version, writers=writers, pruned=pruned)
+    return replace(
+        index, id=names.unique(), parent=index.id, version=version, writers=writers, pruned=pruned
+    )

@@ -13,6 +13,13 @@ def count(value: object, most: int = LARGEST_COUNT) -> int:
     return value
 
 
+def signed(value: object) -> int:
+    """A whole number of either sign."""
+    if type(value) is not int or abs(value) > LARGEST_COUNT:
+        raise ValueError(f"expected a whole number, got {value!r:.40}")
+    return value
+
+
 def text(value: object) -> str:
     """A string."""
     if not isinstance(value, str):

@@ -10,7 +10,7 @@ from typing import Any
 from diskreplay._options import listed
 from diskreplay.errors import StorageError, corruption
 from diskreplay.storage import names
-from diskreplay.storage.fields import MALFORMED, count, text
+from diskreplay.storage.fields import MALFORMED, count, signed, text
 from diskreplay.storage.index import Index, LastCommit, Segment, TableState, Tag
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
@@ -48,6 +48,8 @@ def encode(index: Index) -> bytes:
             "tags": {name: tag._asdict() for name, tag in index.tags.items()},
             "writers": index.writers,
             "pruned": index.pruned,
+            "attributes": index.attributes,
+            "counters": index.counters,
         }
     )
 
@@ -73,6 +75,8 @@ def decode(location: str, version: int, data: bytes) -> Index:
             },
             pruned=count(content["pruned"]),
             write_features=tuple(map(text, content["write_features"])),
+            attributes={**content["attributes"]},
+            counters={name: signed(value) for name, value in content["counters"].items()},
         )
     except MALFORMED as error:
         problem = str(error) if type(error) is ValueError else f"it is malformed ({error!r})"
@@ -96,6 +100,7 @@ def _table_json(table: TableState) -> dict[str, object]:
     bounds = table.deleted.bounds
     return {
         "schema": table.schema,
+        "items": table.holds_items,
         "capacity": table.capacity,
         "live": table.live,
         "next_step_id": table.next_step_id,
@@ -113,6 +118,7 @@ def _segment_json(segment: Segment) -> dict[str, object]:
         "slices": segment.slices,
         "raw_bytes": segment.raw_bytes,
         "data_bytes": segment.data_bytes,
+        "cost": segment.cost,
         "dead": segment.dead,
     }
 
@@ -121,6 +127,7 @@ def _table(content: Mapping[str, Any]) -> TableState:
     bounds = tuple(count(bound) for start, stop in content["deleted"] for bound in (start, stop))
     table = TableState(
         schema=content["schema"],
+        holds_items=content["items"] is True,
         capacity=None if content["capacity"] is None else count(content["capacity"]),
         live=count(content["live"]),
         next_step_id=count(content["next_step_id"]),
@@ -153,5 +160,6 @@ def _segment(content: Mapping[str, Any]) -> Segment:
         count(content["slices"]),
         count(content["raw_bytes"]),
         count(content["data_bytes"]),
-        count(content["dead"], steps),
+        count(content["cost"]),
+        count(content["dead"], min(steps, content["cost"])),
     )

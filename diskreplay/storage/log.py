@@ -6,6 +6,7 @@ if the floor, listed *after* the file was read or made, is below it.
 
 import os
 import threading
+from dataclasses import replace
 
 from diskreplay._options import listed
 from diskreplay.errors import StorageError, StoreNotFoundError, UnknownError, corruption
@@ -52,6 +53,26 @@ class Log:
             if index.version > self.index.version:
                 self.index = index
             return self.index
+
+
+class DraftLog(Log):
+    """Versions that only this process sees, for changes that will be committed as one."""
+
+    def __init__(self, real: Log, index: Index) -> None:
+        super().__init__(real.backend, index)
+        self.real = real
+
+    def refresh(self) -> Index:
+        """Nobody else adds versions."""
+        return self.index
+
+    def publish(self, draft: Index) -> bool:
+        """Keep `draft` in memory, under the real version, which new segments are named by."""
+        with self._lock:
+            if draft.parent != self.index.id:
+                return False
+            self.index = replace(draft, version=self.real.index.version)
+        return True
 
 
 def create_if_absent(backend: Backend) -> None:

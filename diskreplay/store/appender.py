@@ -49,7 +49,7 @@ class Appender:
         self.schema = schema
         self._table = table
         self._log = log
-        self._ids = ids
+        self.ids = ids
         self._pending = pending
         pending.open[table] = Buffer(schema)
         staged = [column.layout for column in (*schema.columns, *schema.next_columns)]
@@ -75,15 +75,24 @@ class Appender:
         if may_jump:
             cuts[:-1] = self._jumps(steps, slice(0, count - 1), slice(1, count))
         runs = _runs(cuts, None)
-        self._ids.reserve(count, 1)
+        self.ids.reserve(count, 1)
         records = np.zeros(len(runs.lengths), slices.RECORD)
-        records["episode_id"] = episode_id = self._ids.episodes.take(1)
+        records["episode_id"] = episode_id = self.ids.episodes.take(1)
         records["first_step"], records["length"] = runs.firsts, runs.lengths
         records["reward_sum"] = self._reward_sums(steps, runs).cumsum()
         records["jumps"][1:] = True
         records["end"][-1] = max(self.ends(steps)[-1], slices.FINISHED)
         self._store(steps, runs, records, meta, {})
         return episode_id
+
+    def add_items(self, steps: Steps, lengths: Array, costs: Array, ids: Array) -> None:
+        """Add timeslices that are never cut. Their steps' ids must have been reserved."""
+        stops = lengths.cumsum()
+        runs = _Runs(None, stops - lengths, stops - 1, lengths)
+        records = np.zeros(len(lengths), slices.RECORD)
+        records["episode_id"], records["length"], records["cost"] = ids, lengths, costs
+        records["reward_sum"], records["end"] = self._reward_sums(steps, runs), slices.FINISHED
+        self._store(steps, runs, records, _NO_META, {})
 
     def add_rows(self, steps: Steps, stream: int) -> None:
         """Add consecutive rows of one stream."""
@@ -192,7 +201,7 @@ class Appender:
             cuts[:-1] |= (streams[before] != streams[after]) | self._jumps(steps, before, after)
             runs = _runs(cuts, order)
             run_streams = streams[runs.firsts].tolist()
-        self._ids.reserve(count, len(run_streams))
+        self.ids.reserve(count, len(run_streams))
         self._drop_deleted_tails()
         tails: dict[int, _Tail | None] = {}
         records = []
@@ -207,9 +216,9 @@ class Appender:
         ):
             tail = tails[stream] if stream in tails else self._tails.get(stream)
             if tail is None or not self._goes_on(tail, steps, first):
-                tail = _Tail(self._ids.episodes.take(1), 0, 0.0, None)
+                tail = _Tail(self.ids.episodes.take(1), 0, 0.0, None)
             reward_sum = tail.reward_sum + rewards
-            records.append((0, tail.episode_id, tail.length, length, reward_sum, end, 0, 0, 0, 0))
+            records.append((0, tail.episode_id, tail.length, length, reward_sum, end, *[0] * 5))
             next_obs = None if end or steps.next_obs is None else _row_of(steps.next_obs, last)
             tails[stream] = (
                 None if end else _Tail(tail.episode_id, tail.length + length, reward_sum, next_obs)
@@ -230,7 +239,7 @@ class Appender:
         buffer = self._pending.open[self._table]
         count, run_count = len(steps.columns[0]), len(records)
         starts = runs.lengths.cumsum() - runs.lengths
-        records["first_id"] = starts + self._ids.steps.take(count)
+        records["first_id"] = starts + self.ids.steps.take(count)
         records["address"] = starts + (buffer.first_address + buffer.steps.count)
         first_slot = buffer.first_slot + buffer.slots.count
         records["slot"] = np.arange(first_slot, first_slot + run_count)
@@ -253,9 +262,11 @@ class Appender:
         size = run_count * (buffer.slot_bytes + len(meta))
         if not staged:
             size += count * self.schema.step_bytes + self._text_bytes(steps)
+        surplus = int(records["cost"].sum()) - count if self.schema.holds_items else 0
         # Python delivers no Ctrl-C between these statements, so no step is lost or stored twice.
         buffer.steps.count += count
         buffer.slots.count += run_count
+        buffer.surplus_cost += surplus
         self._stage.count -= count if staged else 0
         self._pending.size += size
         self._tails |= tails

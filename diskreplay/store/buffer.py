@@ -60,6 +60,8 @@ class Buffer:
             previous.first_address + previous.steps.count + 1 if previous else IN_MEMORY
         )
         self.first_slot: int = previous.first_slot + previous.slots.count if previous else _SLOTS
+        # How much more than its steps its items cost.
+        self.surplus_cost = 0
         self._dead = (IdRanges(), 0)
 
     @property
@@ -68,11 +70,11 @@ class Buffer:
         return self.slots.arrays[-1][: self.slots.count]
 
     def kept_steps(self, deleted: IdRanges) -> int:
-        """How many steps are not in deleted episodes."""
+        """How many steps are not in deleted episodes; for items, their costs."""
         # Rows are never added to an episode that is known to be deleted, so the count holds.
         if deleted is not self._dead[0]:
             self._dead = (deleted, slices.dead_steps(self.records, deleted))
-        return self.steps.count - self._dead[1]
+        return self.steps.count + self.surplus_cost - self._dead[1]
 
     def parts(self, number: int) -> list[tuple[int, Array]]:
         """The first address and the rows of each array that holds column `number`.

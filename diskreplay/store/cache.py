@@ -10,6 +10,13 @@ from diskreplay.store.values import Column
 # So far past any slab's end that `take` refuses the row.
 ABSENT = 1 << 61
 
+_caches: weakref.WeakSet["Cache"] = weakref.WeakSet()
+
+
+def cached_bytes() -> int:
+    """The size of the decoded chunks in all caches of this process."""
+    return sum(cache.used_bytes for cache in list(_caches))
+
 
 class Slab:
     """The cached chunks of one column. Slot 0 holds blanks, and is chunk 0 for good.
@@ -97,6 +104,7 @@ class Cache:
         self.decoded_chunks = 0
         self.bytes_read = 0
         self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
+        _caches.add(self)
 
     @property
     def used_bytes(self) -> int:

@@ -53,12 +53,16 @@ class StepSize:
             raw += raw_size
         return cls(disk / count, raw / count, slices, rough=count < _chunk_rows(schema))
 
+    def scaled(self, factor: float) -> "StepSize":
+        """The size of `factor` steps."""
+        return StepSize(self.disk * factor, self.raw * factor, self.slices * factor, self.rough)
+
     @classmethod
     def of_table(cls, schema: Schema, state: TableState) -> "StepSize | None":
         """Measured on what is stored, if anything is."""
         large = [entry for entry in state.segments if entry.steps >= _chunk_rows(schema)]
         entries = large or state.segments
-        steps = sum(entry.steps for entry in entries)
+        steps = sum(entry.cost for entry in entries)
         if not steps:
             return None
         raw = sum(entry.raw_bytes for entry in entries) / steps
@@ -70,10 +74,10 @@ class StepSize:
 class Guard:
     """Checks one handle's table. Each kind of warning comes once."""
 
-    def __init__(self, backend: Backend, table: str, mode: CapacityCheck, cache: int) -> None:
+    def __init__(self, backend: Backend, name: str, mode: CapacityCheck, cache: int) -> None:
         self.mode = mode
         self._backend = backend
-        self._name = f"table {table!r} of {backend.location}"
+        self._name = name
         self._cache = cache
         self._warned: set[object] = set()
 

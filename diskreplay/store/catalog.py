@@ -48,7 +48,7 @@ class Slices(_Arrays):
         self.address0 = self.id0 = NO_INDEXES
         # The address of the observation that the last step led to; 0 if it is not known.
         self.after = NO_INDEXES
-        self.slot = NO_INDEXES
+        self.slot = self.cost = NO_INDEXES
         # The episode's neighbouring timeslices; -1 if there is none.
         self.previous = self.next = NO_INDEXES
         self.has_next_obs = self.jumps = np.zeros(0, bool)
@@ -76,6 +76,8 @@ class Catalog:
         self.episode_ids = IdMap()
         self.positions = 0
         self.live = 0
+        # The costs of the live items; 0 in a table of ordinary episodes.
+        self.cost = 0
         self.revision = 0
         self._changes: collections.deque[Array] = collections.deque(maxlen=_CHANGES_KEPT)
         # Places in `slices.order`: all before the first are dead, all before the second committed.
@@ -138,18 +140,23 @@ class Catalog:
             self._changed(np.flatnonzero(doomed[self.slices.episode[: self.slices.count]]))
 
     def evict_to(self, live: int) -> None:
-        """Evict the oldest steps until `live` are left."""
+        """Evict the oldest steps until `live` are left, or whole items until they cost no more."""
         slices, episodes = self.slices, self.episodes
-        while (excess := self.live - live) > 0:
+        while (excess := (self.cost or self.live) - live) > 0:
             oldest = slices.order[self._front : min(self._front + excess + 16, slices.count)]
             first, counts = self.live_steps(oldest)
-            totals = counts.cumsum()
+            costs = slices.cost[oldest] * (counts > 0) if self.cost else counts
+            totals = costs.cumsum()
             reached = int(totals.searchsorted(excess))
-            lost = np.minimum(counts, excess - (totals - counts))
+            if self.cost:
+                lost = counts[: reached + 1]
+                self.cost -= int(totals[len(lost) - 1])
+            else:
+                lost = np.clip(excess - (totals - counts), 0, counts)
             hit = np.flatnonzero(lost > 0)
             # Where an episode is hit twice, the later assignment is the higher one, and it wins.
             episodes.first[slices.episode[oldest[hit]]] = first[hit] + lost[hit]
-            self.live -= min(excess, int(totals[-1]))
+            self.live -= int(lost.sum())
             self._front += reached
             self._changed(oldest[hit])
 
@@ -233,7 +240,7 @@ class Catalog:
         """Take the first record as more of the newest timeslice, if that is what it is."""
         slices, episodes = self.slices, self.episodes
         first_id, episode_id, t, length, reward_sum, end, has_next_obs, jumps, address, slot = (
-            records.item(0)
+            records.item(0)[:-1]
         )
         last = slices.count - 1
         if last < 0 or jumps or not length or slices.address0.item(last) != address - t:
@@ -271,6 +278,9 @@ class Catalog:
         slices.id0[rows] = records["first_id"] - first
         slices.slot[rows], slices.jumps[rows] = records["slot"], records["jumps"]
         slices.has_next_obs[rows] = records["has_next_obs"]
+        if records["cost"][0]:
+            slices.cost[rows] = records["cost"]
+            self.cost += int(records["cost"].sum())
 
         order = episode.argsort(kind="stable")
         grouped, members = episode[order], new[order]

@@ -1,6 +1,7 @@
 """The commits that add no steps: deleting, resizing and tagging. Each is all or nothing."""
 
 import collections
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -25,14 +26,16 @@ def find_episodes(table: Table, catalog: Catalog, ids: Array) -> Array:
     return rows
 
 
-def delete_episodes(table: Table, ids: Array) -> None:
-    """Delete live episodes."""
+def delete_episodes(table: Table, choose: Callable[[Catalog], Array]) -> None:
+    """Delete live episodes, whose ids `choose` gives for the version that is about to change."""
     writer = table.session.require_writer()
-    ids = np.unique(ids)
+    table.refuse_items()
 
     def change(index: Index) -> Index:
         # If this is past `index`, then the attempt will lose anyway.
         catalog = table.sync()
+        if not len(ids := np.unique(choose(catalog))):
+            return index
         which = catalog.live_slices_of(find_episodes(table, catalog, ids))
         first, counts = catalog.live_steps(which)
         lost: collections.Counter[str] = collections.Counter()
@@ -42,14 +45,14 @@ def delete_episodes(table: Table, ids: Array) -> None:
         state = index.table(table.name)
         return index.with_table(table.name, state.with_deletion(state.deleted.with_ids(ids), lost))
 
-    if len(ids):
-        with writer.drained():
-            writer.commit(change)
+    with writer.drained():
+        writer.commit(change)
 
 
 def resize(table: Table, capacity: int | None) -> None:
     """Store another capacity, and evict what no longer fits."""
     writer = table.session.require_writer()
+    table.refuse_items()
 
     def change(index: Index) -> Index:
         return index.with_table(table.name, index.table(table.name).with_capacity(capacity))
@@ -57,7 +60,7 @@ def resize(table: Table, capacity: int | None) -> None:
     with writer.drained():
         table.check_capacity(capacity)
         writer.commit(change)
-        table.asked_capacity = None
+        writer.new_capacities.pop(table.name, None)
 
 
 def tag(session: Session, name: str) -> int:

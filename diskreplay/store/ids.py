@@ -36,6 +36,21 @@ class Ids:
         self._committer = committer
         self._table = table
 
+    def give_back_episodes(self) -> None:
+        """Let the next writer go on from this one's last episode id, unless another is past it."""
+        block = self.episodes
+        first, stop = block.next, block.stop
+        block.stop = first
+
+        def change(index: Index) -> Index:
+            table = index.table(self._table)
+            if table.next_episode_id != stop:
+                return index
+            return index.with_table(self._table, replace(table, next_episode_id=first))
+
+        if first < stop:
+            self._committer.commit(change)
+
     def reserve(self, steps: int, episodes: int) -> None:
         """Make sure that this many consecutive ids of each kind can be taken."""
         steps, episodes = self.steps.wanted(steps), self.episodes.wanted(episodes)

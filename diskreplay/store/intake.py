@@ -109,6 +109,8 @@ class Intake:
         writer = table.session.require_writer()
         writer.wait_for_room()
         schema = table.schema or self._declare(writer, given, form)
+        if schema.holds_items:
+            table.refuse_items()
         steps = self._checked(schema, given, form)
         if table.session.log.index is not self._checked_at:
             table.settle_capacity()
@@ -151,13 +153,12 @@ class Intake:
                 self._check_room(schema, _measure(schema, steps, form))
         except CapacityError:
             # Stored, it would make the next `open` refuse the capacity that the error suggests.
-            writer.new_capacities.pop(name, None)
+            writer.refused_capacities.add(name)
             raise
 
         def change(index: Index) -> Index:
-            is_unsettled = name not in index.tables or name in writer.new_capacities
-            if table.asked_capacity is not None and is_unsettled:
-                index = with_capacity(index, name, table.asked_capacity)
+            if name in writer.new_capacities:
+                index = with_capacity(index, name, writer.new_capacities[name])
             if index.table(name).schema is not None:
                 return index
             return index.with_table(name, replace(index.table(name), schema=schema.to_json()))

@@ -18,6 +18,11 @@ def memory_limit() -> int:
     return min(psutil.virtual_memory().total, *_cgroup_limits(), *_slurm_limits(), 2**62)
 
 
+def default_cache() -> int:
+    """A tenth of the memory, at most 4 GiB."""
+    return min(memory_limit() // 10, 4 << 30)
+
+
 def _cgroup_limits() -> Iterator[int]:
     for line in _text(_CGROUPS).splitlines():
         _, controllers, group = line.split(":", 2)

@@ -15,8 +15,6 @@ from diskreplay.store.session import Session, Settings
 from diskreplay.store.store import DEFAULT_TABLE, Store
 from diskreplay.store.writer import Writer
 
-_LARGEST_DEFAULT_CACHE = 4 << 30
-
 
 def open(
     path: str | os.PathLike[str],
@@ -61,9 +59,8 @@ def open(
         version = version if isinstance(version, str) else _options.whole("version", version)
     never = flush_every is None or flush_every == math.inf
     seconds = None if never else _options.real("flush_every", flush_every)
-    default_cache = min(limits.memory_limit() // 10, _LARGEST_DEFAULT_CACHE)
     settings = Settings(
-        cache=default_cache if cache is None else _options.byte_count("cache", cache),
+        cache=limits.default_cache() if cache is None else _options.byte_count("cache", cache),
         capacity_check=_options.choice("capacity_check", capacity_check, ("raise", "warn", "off")),
         follow=None if follow is None else _options.real("follow", follow),
         pinned=version is not None,

@@ -13,6 +13,7 @@ class Batch:
 
     commit: Commit
     buffers: dict[str, Buffer]
+    counts: dict[str, int]
     written: dict[str, Segment] = field(default_factory=dict)
 
 
@@ -23,6 +24,19 @@ class Pending:
     sealed: Batch | None = None
     open: dict[str, Buffer] = field(default_factory=dict)
     size: int = 0
+    # To be added to the index's counters, in the commit of the open buffers.
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def count(self, name: str, more: int) -> None:
+        """Add to a counter."""
+        self.counts[name] = self.counts.get(name, 0) + more
+
+    def counter(self, name: str, index: Index) -> int:
+        """A counter's value, with what `index` does not have yet."""
+        value = index.counters.get(name, 0) + self.counts.get(name, 0)
+        if self.sealed is not None and not self.sealed.commit.is_in(index):
+            value += self.sealed.counts.get(name, 0)
+        return value
 
     def buffers(self, table: str, index: Index) -> list[Buffer]:
         """The table's buffers whose rows `index` does not have, oldest first."""

@@ -21,6 +21,7 @@ TERMINATEDS = "terminateds"
 TRUNCATEDS = "truncateds"
 PRIORITIES = "priorities"
 INFOS = "infos"
+ITEM_PRIORITY = "item_priority"
 
 # A leaf is the number of a column.
 Tree = int | dict[str, "Tree"] | tuple["Tree", ...]
@@ -53,16 +54,20 @@ class Steps(NamedTuple):
 
 
 class Schema:
-    """The columns of a table, numbered in the order of a walk through their nesting."""
+    """The columns of a table, numbered in the order of a walk through their nesting.
 
-    def __init__(self, tree: dict[str, Tree], columns: Sequence[Column]) -> None:
+    Items may be padded or span episodes, so their observations and flags mean nothing to the store.
+    """
+
+    def __init__(self, tree: dict[str, Tree], columns: Sequence[Column], *, items: bool) -> None:
         self.tree = tree
         self.columns = list(columns)
-        self.obs = self.leaves(OBS) if OBS in tree else []
+        self.holds_items = items
+        self.obs = self.leaves(OBS) if OBS in tree and not items else []
         self.rewards = self._one_column(REWARDS, scalar=False)
-        self.terminateds = self._one_column(TERMINATEDS, scalar=True)
-        self.truncateds = self._one_column(TRUNCATEDS, scalar=True)
-        self.priorities = self._one_column(PRIORITIES, scalar=True)
+        self.terminateds = None if items else self._one_column(TERMINATEDS, scalar=True)
+        self.truncateds = None if items else self._one_column(TRUNCATEDS, scalar=True)
+        self.priorities = self._one_column(ITEM_PRIORITY if items else PRIORITIES, scalar=True)
         self.step_bytes = sum(column.layout.row_bytes for column in columns)
         self.next_columns = [
             replace(column, keys=(NEXT_OBS, *column.keys[1:]))
@@ -71,12 +76,12 @@ class Schema:
         self._names_with_next_obs = tree.keys() | ({NEXT_OBS} if self.obs else set())
 
     @classmethod
-    def infer(cls, given: object, *, one_step: bool) -> "Schema":
+    def infer(cls, given: object, *, one_step: bool = False, items: bool = False) -> "Schema":
         """The schema that a table's first input fixes."""
         given = _as_mapping(given)
-        if TERMINATEDS not in given:
+        if TERMINATEDS not in given and not items:
             _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
-        if NEXT_OBS in given and OBS not in given:
+        if NEXT_OBS in given and OBS not in given and not items:
             raise SchemaError("Got 'next_obs' without 'obs'. Pass both, or call it 'obs'.")
         described: list[tuple[Layout, values.Encoding]] = []
 
@@ -86,7 +91,7 @@ class Schema:
             )
             if len(keys) > _DEEPEST:
                 raise SchemaError(f"{label_of(keys[:1])} is nested more than {_DEEPEST} deep.")
-            if is_infos:
+            if is_infos or (items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
                 described.append((values.TEXT_LAYOUT, "json"))
             elif isinstance(value, Mapping):
                 return {key: walk((*keys, key), value[key]) for key in _text_keys(keys, value)}
@@ -99,11 +104,11 @@ class Schema:
                 )
             return len(described) - 1
 
-        tree = {key: walk((key,), given[key]) for key in _text_keys((), given) if key != NEXT_OBS}
-        return cls._named(tree, described)
+        stored = [key for key in _text_keys((), given) if items or key != NEXT_OBS]
+        return cls._named({key: walk((key,), given[key]) for key in stored}, described, items)
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> "Schema":
+    def from_json(cls, content: Mapping[str, Any], *, items: bool) -> "Schema":
         """The schema in an index. Raises one of `fields.MALFORMED` if it is not sound."""
         described: list[tuple[Layout, values.Encoding]] = []
 
@@ -116,7 +121,7 @@ class Schema:
             described.append(_column_from_json(node))
             return len(described) - 1
 
-        return cls._named({key: walk(node, 1) for key, node in content.items()}, described)
+        return cls._named({key: walk(node, 1) for key, node in content.items()}, described, items)
 
     def to_json(self) -> dict[str, Any]:
         """The schema as the index and the segments hold it."""
@@ -169,7 +174,7 @@ class Schema:
 
     def _check(self, given: object, convert: Callable[[Column, object], Any]) -> Steps:
         given = _as_mapping(given)
-        has_next_obs = NEXT_OBS in given
+        has_next_obs = NEXT_OBS in given and not self.holds_items
         if given.keys() != (self._names_with_next_obs if has_next_obs else self.tree.keys()):
             raise self._wrong_names(given)
         flat: list[object] = []
@@ -188,7 +193,7 @@ class Schema:
         return Steps(columns, list(map(convert, self.next_columns, flat)))
 
     def _wrong_names(self, given: Mapping[Any, object]) -> SchemaError:
-        if TERMINATEDS not in given:
+        if TERMINATEDS not in given and not self.holds_items:
             _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
         names_given = [name for name in given if not (name == NEXT_OBS and self.obs)]
         return _wrong_keys("This table", list(self.tree), names_given)
@@ -207,7 +212,7 @@ class Schema:
 
     @classmethod
     def _named(
-        cls, tree: dict[str, Tree], described: Sequence[tuple[Layout, values.Encoding]]
+        cls, tree: dict[str, Tree], described: Sequence[tuple[Layout, values.Encoding]], items: bool
     ) -> "Schema":
         if not 0 < len(described) <= _MOST_COLUMNS:
             raise SchemaError(f"A table has 1 to {_MOST_COLUMNS:,} columns, got {len(described)}.")
@@ -216,7 +221,7 @@ class Schema:
             columns.append(Column(keys, layout, encoding))
             if len(columns[-1].path) > _LONGEST_PATH:
                 raise SchemaError(f"The name {label_of(keys):.60}... is too long. Shorten it.")
-        return cls(tree, columns)
+        return cls(tree, columns, items=items)
 
 
 def nest(node: Tree, leaf: Callable[[int], Any]) -> Any:

@@ -66,18 +66,22 @@ def encode(
         arrays[slots_path(column)] = _source(column, number, len(records), known_slot_rows)
     header_arrays = {f"slices/{field}": records[field] for field in _FIELDS}
     header_arrays["slices/has_next_obs"] = needs_next_obs
+    if schema.holds_items:
+        header_arrays["slices/cost"] = records["cost"]
     attributes = {
         "format": FORMAT,
         "store_id": owner[0],
         "table": owner[1],
         "schema": schema.to_json(),
+        "items": schema.holds_items,
         "steps": steps,
         "slices": len(records),
     }
     data, header = segment.encode(name, arrays, header_arrays, attributes)
     raw_bytes = sum(header.shards[steps_path(column)].raw_size for column in schema.columns)
     data_bytes = sum(place.size for place in header.shards.values())
-    return data, Segment(header.file, steps, len(records), raw_bytes, data_bytes)
+    cost = int(records["cost"].sum()) or steps
+    return data, Segment(header.file, steps, len(records), raw_bytes, data_bytes, cost)
 
 
 def encode_buffer(name: str, owner: tuple[str, str], buffer: Buffer) -> tuple[memoryview, Segment]:
@@ -110,6 +114,8 @@ def read_catalogs(
 
 def check_shards(location: str, entry: Segment, header: Header, schema: Schema) -> None:
     """Raise unless the segment has a shard of a fitting size for each array of `schema`."""
+    if ("slices/cost" in header.shards) != schema.holds_items:
+        raise corruption(location, entry.file.name, "it belongs to another kind of table")
     arrays = [(steps_path(column), column, entry.steps) for column in schema.columns]
     arrays += [
         (slots_path(column), column, entry.slices) for column in slot_columns(schema).values()
@@ -127,15 +133,17 @@ def check_shards(location: str, entry: Segment, header: Header, schema: Schema) 
 def _records(entry: Segment, header: Header, data: bytes) -> Array:
     columns = {
         field: segment.header_array(
-            header, data, f"slices/{field}", slices.STORED[field], entry.slices
+            header, data, f"slices/{field}", slices.RECORD[field], entry.slices
         )
-        for field in _FIELDS
+        for field in (*_FIELDS, *(["cost"] if "slices/cost" in header.shards else []))
     }
     counts = [columns[field] for field in ("first_id", "episode_id", "first_step", "length")]
     lengths = columns["length"]
     if (
         np.bitwise_or.reduce(np.concatenate(counts)).view(np.uint64) >= 1 << 56
         or lengths.sum(dtype=np.float64) != entry.steps
+        or columns.get("cost", lengths).sum(dtype=np.float64) != entry.cost
+        or ("cost" in columns and min(columns["cost"].min(), lengths.min()) < 1)
         or columns["end"].max() > slices.TERMINATED
     ):
         raise ValueError(f"its timeslices do not describe its {entry.steps} steps")

@@ -23,7 +23,8 @@ STORED = np.dtype(
     ]
 )
 # In memory, a record also has the reader's addresses of its first step and of its own row.
-RECORD = np.dtype([*STORED.descr, ("address", "<i8"), ("slot", "<i8")], align=True)
+# An item's record has a `cost`, which is 0 in all others.
+RECORD = np.dtype([*STORED.descr, ("address", "<i8"), ("slot", "<i8"), ("cost", "<i8")], align=True)
 
 
 def joined(parts: Sequence[Array]) -> Array:
@@ -70,7 +71,14 @@ def without_first(records: Array, counts: Array) -> Array:
 
 
 def live_part(records: Array, deleted: IdRanges, most_steps: int) -> Array:
-    """The newest `most_steps` steps of `records` that are not in deleted episodes."""
+    """The newest `most_steps` steps of `records` that are not in deleted episodes.
+
+    Items count by their costs. One that is only partly within the limit is kept, so that evicting
+    it takes all older ones along.
+    """
+    if len(records) and records["cost"][0]:
+        costs: Array = records["cost"]
+        return records[int(costs.cumsum().searchsorted(costs.sum() - most_steps, "right")) :]
     if deleted:
         records = records[~deleted.contains(records["episode_id"])]
     lengths = records["length"]

@@ -33,10 +33,7 @@ class Store:
         self._session = session
         self._parent = parent
         self._opened: dict[str, tuple[Table, Intake]] = parent._opened if parent else {}
-        if name not in self._opened:
-            table = Table(session, name)
-            self._opened[name] = table, Intake(table)
-        self._table, self._intake = self._opened[name]
+        self._table, self._intake = self._parts(name)
         # Closed with this handle: its other tables, and its samplers' saved priorities.
         self._dependents: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._closed = False
@@ -145,7 +142,8 @@ class Store:
     def delete_episodes(self, ids: Any) -> None:
         """Flush, and delete these live episodes in one commit: all of them, or none."""
         self._require_open()
-        changes.delete_episodes(self._table, _options.id_array("ids", ids))
+        chosen = _options.id_array("ids", ids)
+        changes.delete_episodes(self._table, lambda _: chosen)
 
     def resize(self, capacity: int | None) -> None:
         """Flush, and change the capacity in one commit. None removes the limit."""
@@ -194,7 +192,7 @@ class Store:
     @property
     def tables(self) -> list[str]:
         """The names of the store's tables."""
-        return sorted(self._index().tables)
+        return sorted(name for name, state in self._index().tables.items() if state.exists)
 
     @property
     def tags(self) -> dict[str, int]:
@@ -228,17 +226,23 @@ class Store:
         session = self._session
         return _copy, (session.backend, session.log.index, session.settings, self._table.name)
 
+    def _parts(self, name: str) -> tuple[Table, Intake]:
+        """A table and its way in, of which all handles of a session share one."""
+        if name not in self._opened:
+            table = Table(self._session, name)
+            self._opened[name] = table, Intake(table)
+        return self._opened[name]
+
     def _start(self, capacity: int | None) -> None:
         """Check what the table was opened with, and load a reader's catalog."""
         session, name = self._session, self._table.name
         if capacity is not None:
             self._table.ask_capacity(capacity)
         if session.writer is None:
-            tables = session.log.index.tables
+            tables = self.tables
             if name not in tables and name != DEFAULT_TABLE and session.settings.follow is None:
                 raise UnknownError(
-                    f"{self.path} has no table {name!r}. Its tables are: "
-                    f"{_options.listed(sorted(tables))}."
+                    f"{self.path} has no table {name!r}. Its tables are: {_options.listed(tables)}."
                 )
             self._table.sync()
 

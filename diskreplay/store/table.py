@@ -6,7 +6,7 @@ They catch up when they are used, so a handle that only writes never reads a seg
 from collections.abc import Sequence
 
 from diskreplay._arrays import Array
-from diskreplay.errors import corruption
+from diskreplay.errors import UsageError, corruption
 from diskreplay.storage import fields, names
 from diskreplay.storage.index import Index, TableState
 from diskreplay.store import slices
@@ -32,9 +32,8 @@ class Table:
         self.session = session
         self.name = name
         settings = session.settings
-        self.guard = Guard(session.backend, name, settings.capacity_check, settings.cache)
-        # What a new table was opened with, until the index holds it.
-        self.asked_capacity: int | None = None
+        label = f"table {name!r} of {session.backend.location}"
+        self.guard = Guard(session.backend, label, settings.capacity_check, settings.cache)
         self._reader: Reader | None = None
         self._schema: Schema | None = None
         self._catalog: Catalog | None = None
@@ -50,14 +49,21 @@ class Table:
     @property
     def capacity(self) -> int | None:
         """The most steps that may be live."""
-        stored = self.session.log.index.tables.get(self.name)
-        return self.asked_capacity if stored is None else stored.capacity
+        state, writer = self.state, self.session.writer
+        return (
+            state.capacity if state.exists or not writer else writer.new_capacities.get(self.name)
+        )
+
+    @property
+    def version(self) -> int:
+        """The version that the catalog was last brought up to."""
+        return 0 if self._index is None else self._index.version
 
     def ask_capacity(self, capacity: int) -> None:
         """Have this capacity, if the table is new. Raises if it has another."""
         with_capacity(self.session.log.index, self.name, capacity)
-        if self.name not in self.session.log.index.tables and self.session.writer is not None:
-            self.asked_capacity = self.session.writer.new_capacities[self.name] = capacity
+        if not self.state.exists and self.session.writer is not None:
+            self.session.writer.new_capacities[self.name] = capacity
             self.session.writer.added()
 
     def settle_capacity(self) -> None:
@@ -70,10 +76,10 @@ class Table:
         """The columns, once a first add has fixed them."""
         if self._schema is None:
             index = self.session.log.index
-            if (stored := index.table(self.name).schema) is None:
+            if (state := index.table(self.name)).schema is None:
                 return None
             try:
-                self._schema = Schema.from_json(stored)
+                self._schema = Schema.from_json(state.schema, items=state.holds_items)
             except fields.MALFORMED as error:
                 problem = f"the schema of table {self.name!r} is malformed ({error})"
                 raise self._damaged(index, problem) from error
@@ -90,8 +96,10 @@ class Table:
         return self._reader
 
     def live_steps(self, index: Index) -> int:
-        """How many steps are live, with those not yet committed. Reads nothing."""
+        """How many steps are live, with those not yet committed. Only for items does it read."""
         state, writer = index.table(self.name), self.session.writer
+        if state.holds_items:
+            return self.sync().live
         if writer is None or self.name not in writer.appenders:
             return state.live
         buffers = writer.pending.buffers(self.name, index)
@@ -124,6 +132,14 @@ class Table:
         self._index, self._buffers, self._next_slot = index, buffers, next_slot
         self._catalog = catalog
         return catalog
+
+    def refuse_items(self) -> None:
+        """Raise if this is a table of items, which only their own buffer understands."""
+        if self.state.holds_items:
+            raise UsageError(
+                f"Table {self.name!r} of {self.session.backend.location} holds the items of an "
+                "RLlib buffer. To sample or change it, open it with diskreplay.rllib."
+            )
 
     def never_given(self, ids: Array, seen: IdMap, reserved: int) -> Array:
         """Those of `ids` that cannot be evicted or deleted ones either."""
@@ -173,7 +189,8 @@ class Table:
                 catalog.append(_buffered_records(buffers, 0, state, live))
             except Mismatch as error:
                 raise self._damaged(index, f"in table {self.name!r}, {error}") from error
-            if catalog.live != live:
+            catalog.evict_to(live)
+            if catalog.live != live and not state.holds_items:
                 problem = f"table {self.name!r} has {catalog.live} live steps, not {live}"
                 raise self._damaged(index, problem)
         if index is not self._index:
@@ -202,8 +219,8 @@ class Table:
         except Mismatch:  # As when all that was known is evicted, and more besides.
             return False
         catalog.evict_to(live)
-        dead = catalog.positions - live
-        return catalog.live == live and dead <= max(live // 4, DEAD_STEPS_KEPT)
+        is_tidy = catalog.positions - catalog.live <= max(catalog.live // 4, DEAD_STEPS_KEPT)
+        return is_tidy and (catalog.live == live or state.holds_items)
 
     def _stored_records(self, state: TableState, live: int, *, only_new: bool) -> Array:
         """The records of the newest `live` committed steps."""

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from diskreplay import _lifecycle
@@ -16,7 +16,7 @@ from diskreplay.errors import CapacityError, UsageError, reporting, storage_erro
 from diskreplay.storage import names
 from diskreplay.storage.commit import Change, Committer
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import Log
+from diskreplay.storage.log import DraftLog, Log
 from diskreplay.store import segments, slices
 from diskreplay.store.appender import Appender
 from diskreplay.store.buffer import Buffer
@@ -51,6 +51,7 @@ class Writer:
         self.appenders: dict[str, Appender] = {}
         # Capacities that were asked for on opening, and that the index does not hold yet.
         self.new_capacities: dict[str, int] = {}
+        self.refused_capacities: set[str] = set()
         self.stats = WriterStats()
         self._log = log
         self._lock = lock
@@ -58,6 +59,7 @@ class Writer:
         self._sealed_or_failed = threading.Condition(lock)
         self._commit_lock = threading.RLock()
         self._committer = Committer(log)
+        self._id_committer = Committer(log.real) if isinstance(log, DraftLog) else self._committer
         # Batches have a writer id of their own, so no other commit can pass over a failed one.
         self._batch_committer = Committer(log)
         self._background = _lifecycle.Background("diskreplay-commit")
@@ -69,7 +71,7 @@ class Writer:
     def appender(self, table: str, schema: Schema) -> Appender:
         """The table's appender."""
         if table not in self.appenders:
-            ids = Ids(self._committer, table)
+            ids = Ids(self._id_committer, table)
             self.appenders[table] = Appender(table, schema, self._log, ids, self.pending)
         return self.appenders[table]
 
@@ -133,6 +135,12 @@ class Writer:
             self._sealed_or_failed.notify_all()
         self._background.stop()
 
+    def abandon(self) -> None:
+        """Commit nothing more, because the store is about to be removed."""
+        with self._commit_lock:
+            self._stopped = True
+        _lifecycle.nothing_to_flush(self)
+
     def _commit_in_background(self) -> None:
         try:
             self._commit_all()
@@ -147,6 +155,8 @@ class Writer:
 
     def _commit_all(self) -> None:
         with self._commit_lock:
+            if self._stopped:
+                return
             if self.pending.sealed is not None:
                 self._commit(self.pending.sealed)
             with self._lock:
@@ -155,8 +165,8 @@ class Writer:
                 self._commit(batch)
             with self._lock:
                 self._failure = None
-                while self.new_capacities:
-                    table, capacity = self.new_capacities.popitem()
+                for table in self.new_capacities.keys() - self.refused_capacities:
+                    capacity = self.new_capacities.pop(table)
                     self._committer.commit(partial(with_capacity, table=table, capacity=capacity))
                 if not self._scheduled:
                     _lifecycle.nothing_to_flush(self)
@@ -167,8 +177,13 @@ class Writer:
             appender.publish()
         full = {table: buffer for table, buffer in pending.open.items() if buffer.slots.count}
         fresh = {table: Buffer(buffer.schema, buffer) for table, buffer in full.items()}
-        batch = Batch(self._batch_committer.begin(), full) if full else None
-        pending.sealed, pending.open, pending.size = batch, pending.open | fresh, 0
+        batch = (
+            Batch(self._batch_committer.begin(), full, pending.counts)
+            if full or pending.counts
+            else None
+        )
+        pending.sealed, pending.open = batch, pending.open | fresh
+        pending.size, pending.counts = 0, {}
         self._scheduled = False
         self._sealed_or_failed.notify_all()
         return batch
@@ -198,12 +213,13 @@ def _with_batch(index: Index, batch: Batch) -> Index:
         state = index.table(table)
         dead = slices.dead_steps(batch.buffers[table].records, state.deleted)
         index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
-    return index
+    counted = {name: index.counters.get(name, 0) + more for name, more in batch.counts.items()}
+    return replace(index, counters={**index.counters, **counted})
 
 
 def with_capacity(index: Index, table: str, capacity: int) -> Index:
     """`index` with a new table of this capacity. A table that is there must have it already."""
-    if table not in index.tables:
+    if not index.table(table).exists:
         return index.with_table(table, index.table(table).with_capacity(capacity))
     stored = index.table(table).capacity
     if stored != capacity:

@@ -1,0 +1,121 @@
+"""The columns of a batch: their conversion to arrays, and which of them have a row for what."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested, _options, _packed
+from diskreplay._arrays import Array, from_tensor, objects
+from diskreplay.errors import SchemaError
+
+SEQ_LENS = "seq_lens"
+RETURNS_TO_GO = "returns_to_go"
+FLAGS = ("terminateds", "truncateds", "dones")
+
+_STATE_IN = re.compile(r"state_in_[0-9]+")
+
+
+def as_column(name: str, value: Any) -> Any:
+    """An array, or arrays nested in dicts and tuples. May share memory with `value`."""
+    if name == SEQ_LENS:
+        return _options.id_array(SEQ_LENS, value).astype(np.int32)
+    if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biufc":
+        return value
+    if name == "infos" and isinstance(value, tuple):
+        value = list(value)
+    return _nested.mapped(lambda leaf: _as_array(name, leaf), value)
+
+
+def is_per_sequence(name: str, columns: Mapping[str, Any]) -> bool:
+    """Whether the column has a row for each sequence, rather than for each step."""
+    return SEQ_LENS in columns and (name == SEQ_LENS or _STATE_IN.fullmatch(name) is not None)
+
+
+def step_names(columns: Mapping[str, Any]) -> list[str]:
+    """The columns that must have a row for each step."""
+    return [n for n in columns if n != RETURNS_TO_GO and not is_per_sequence(n, columns)]
+
+
+def length(column: Any) -> int:
+    """The rows of a column that may be nested."""
+    return len(next(_nested.leaves(column), ()))
+
+
+def row_count(columns: Mapping[str, Any]) -> int:
+    """The rows of the per-step columns, padding included."""
+    for name in (*step_names(columns), RETURNS_TO_GO):
+        for leaf in _nested.leaves(columns.get(name, ())):
+            return len(leaf)
+    return int(np.sum(columns.get(SEQ_LENS, 0)))
+
+
+def padded_length(columns: Mapping[str, Any]) -> int:
+    """The rows of each sequence if there is padding, else 0."""
+    lengths, rows = columns.get(SEQ_LENS), row_count(columns)
+    return 0 if lengths is None or lengths.sum() == rows else rows // len(lengths)
+
+
+def check_lengths(columns: Mapping[str, Any]) -> None:
+    """Raise unless each column has the rows that it should."""
+    rows, lengths = row_count(columns), columns.get(SEQ_LENS)
+    for name, column in columns.items():
+        per_sequence = is_per_sequence(name, columns)
+        expected = len(columns[SEQ_LENS]) if per_sequence else rows
+        for leaf in _nested.leaves(column):
+            if len(leaf) < expected or (len(leaf) > expected and name != RETURNS_TO_GO):
+                raise SchemaError(
+                    f"{name!r} has {len(leaf)} rows, but needs one for each of the {expected} "
+                    f"{'sequences in seq_lens' if per_sequence else 'steps of the other columns'}."
+                )
+    if lengths is None:
+        return
+    is_padded = len(lengths) and rows % len(lengths) == 0 and lengths.max() <= rows // len(lengths)
+    if lengths.min(initial=1) < 1 or not (lengths.sum() == rows or is_padded):
+        raise SchemaError(
+            f"seq_lens ({_options.listed(lengths.tolist(), 8)}) must be above 0, and either add up "
+            f"to the {rows} rows or fit into equal shares of them."
+        )
+
+
+def episode_ends(columns: Mapping[str, Any]) -> Array | None:
+    """For each row, whether a flag ends an episode there; None if there are no flags."""
+    flags = [columns[name].reshape(-1) != 0 for name in FLAGS if name in columns]
+    return np.logical_or.reduce(flags) if flags else None
+
+
+def id_changes(ids: Array) -> Array:
+    """For each row, whether the next one has another id."""
+    changes = np.zeros(len(ids), bool)
+    changes[:-1] = (ids[1:] != ids[:-1]).reshape(-1)
+    return changes
+
+
+def _as_array(name: str, value: Any) -> Any:
+    if name in ("obs", "new_obs"):
+        value = _unpacked(name, value)
+        if isinstance(value, Mapping | tuple):
+            return as_column(name, value)
+    if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        return objects(value, len(value))
+    try:
+        array = np.asarray(
+            list(map(from_tensor, value)) if isinstance(value, list) else from_tensor(value)
+        )
+    except ValueError as error:
+        raise SchemaError(f"{name!r} is ragged ({error}). Every step needs one shape.") from error
+    if not array.ndim:
+        raise SchemaError(f"{name!r} is the single value {value!r:.40}, but needs a row a step.")
+    return array
+
+
+def _unpacked(name: str, value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU" and value.ndim < 2:
+        return _unpacked(name, value.tolist()) if any(map(_packed.is_packed, value.flat)) else value
+    if _packed.is_packed(value):
+        return _packed.unpack(repr(name), value)
+    if isinstance(value, list) and value and _packed.is_packed(value[0]):
+        rows = [_packed.unpack(repr(name), row) for row in value]
+        return _nested.mapped(lambda *leaves: np.array(leaves), *rows)
+    return value

@@ -1,0 +1,169 @@
+"""The store behind a buffer: its folder, the arguments that it was made with, and its counters."""
+
+import multiprocessing.util
+import os
+import secrets
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from diskreplay import _lifecycle, _options
+from diskreplay.errors import UsageError, WrongTypeError
+from diskreplay.sampling.randomness import Randomness
+from diskreplay.storage.index import Index
+from diskreplay.store.opening import open as open_store
+
+Path = str | os.PathLike[str] | None
+
+_ATTRIBUTE = "rllib"
+_FOLLOW_SECONDS = 1.0
+_homes: weakref.WeakSet["Home"] = weakref.WeakSet()
+_defaults: list[object] = []
+
+
+def default(value: Any) -> Any:
+    """A default argument that gives way to what a store was made with."""
+    kind = int if isinstance(value, int) else type(value)
+    _defaults.append(type("Default", (kind,), {"__repr__": lambda _: repr(value)})(value))
+    return _defaults[-1]
+
+
+class TemporaryFolder:
+    """Removed when nothing refers to it any more, or at exit, but never by a forked child."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="diskreplay-")
+        multiprocessing.util.Finalize(self, shutil.rmtree, (self.path, True), exitpriority=50)
+
+
+class Home:
+    """An open store, which all the policies of a buffer share.
+
+    `arguments` has, for each name, what was passed and its checked value.
+    """
+
+    def __init__(
+        self, path: Path, seed: int | None, kind: str, arguments: Mapping[str, tuple[object, Any]]
+    ) -> None:
+        self.randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
+        self.folder = TemporaryFolder() if path is None else None
+        self.before_flush: dict[str, Callable[[], None]] = {}
+        self.after_flush: list[Callable[[], None]] = []
+        if self.folder is None:
+            self.store = open_store(path or "", "a", follow=_FOLLOW_SECONDS)
+            # A buffer that was dropped without `close` may still hold steps.
+            for earlier in list(_homes):
+                if earlier.store.path == self.store.path and earlier._is_writing():
+                    earlier.flush()
+            _homes.add(self)
+        else:
+            self.store = open_store(self.folder.path, "a", flush_every=None)
+        self.session = self.store._session
+        self._writer = self.session.require_writer()
+        if self.folder is not None:
+            multiprocessing.util.Finalize(self, self._writer.abandon, exitpriority=200)
+        try:
+            index = self._writer.commit(lambda index: self._settled(index, kind, arguments))
+        except BaseException:
+            self.store.close()
+            raise
+        self.options: Mapping[str, Any] = index.attributes[_ATTRIBUTE]
+
+    def counter(self, name: str) -> int:
+        """A counter over all handles and runs. The caller holds the session's lock."""
+        return self._writer.pending.counter(name, self.session.log.index)
+
+    def count(self, name: str, more: int) -> None:
+        """Add to a counter, in the commit of the steps so far. The caller holds the lock."""
+        if (writer := self.session.writer) is not None:
+            writer.pending.count(name, more)
+            writer.added()
+
+    def flush_at_exit(self) -> None:
+        """After an add: a store that outlives the process needs more than its writer's flush."""
+        if self.folder is None:
+            _lifecycle.flush_at_exit(self)
+
+    def flush(self) -> None:
+        """Commit, save, and take up what other handles have committed."""
+        self.store.refresh()
+        if self.session.writer is None:
+            return
+        for action in list(self.before_flush.values()):
+            action()
+        with self._writer.drained(), self._writer.reporting("All steps are stored."):
+            for appender in self._writer.appenders.values():
+                appender.ids.give_back_episodes()
+            _lifecycle.nothing_to_flush(self)
+        for action in self.after_flush:
+            action()
+
+    def close(self) -> None:
+        """Flush and close; or give up a temporary store."""
+        if self._is_writing():
+            if self.folder is None:
+                self.flush()
+            else:
+                self._writer.abandon()
+        self.store.close()
+        self.folder = None
+
+    def _is_writing(self) -> bool:
+        return self.store._session.writer is not None
+
+    def _settled(
+        self, index: Index, kind: str, arguments: Mapping[str, tuple[object, Any]]
+    ) -> Index:
+        stored = index.attributes.get(_ATTRIBUTE)
+        if stored is None and not any(table.exists for table in index.tables.values()):
+            values = {name: value for name, (_, value) in arguments.items()}
+            return index.with_attribute(_ATTRIBUTE, {"class": kind, **values})
+        holds = stored.get("class") if isinstance(stored, dict) else None
+        if stored is None or holds != kind:
+            what = f"a {holds!s:.40}" if holds else "episodes for diskreplay.open"
+            raise UsageError(f"{self.store.path} holds {what}, not a {kind}. Use another path.")
+        for name, (given, value) in arguments.items():
+            is_default = any(given is each for each in _defaults)
+            if type(stored.get(name)) is not type(value) or not (
+                is_default or stored[name] == value
+            ):
+                raise UsageError(
+                    f"The {kind} at {self.store.path} has {name}={stored.get(name)!r:.40}, got "
+                    f"{value!r}. Pass what is stored, or use another path."
+                )
+        return index
+
+
+class OnDisk:
+    """What every buffer has because it lives in a store."""
+
+    _home: Home
+    # The buffer of one policy leaves the store to the buffer of all.
+    _owns_home = True
+
+    @property
+    def path(self) -> str:
+        """The store's folder."""
+        return self._home.store.path
+
+    def flush(self) -> None:
+        """On return, all that was added survives a power loss, and other handles can see it."""
+        self._home.flush()
+
+    def close(self) -> None:
+        """Flush and close. A temporary folder is removed."""
+        if self._owns_home:
+            self._home.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise WrongTypeError(
+            f"A {type(self).__name__} cannot be pickled. Pickle its get_state(), or open its path."
+        )

@@ -1,0 +1,29 @@
+"""The base of read-only sequences whose entries are on disk."""
+
+import operator
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from diskreplay.errors import DiskReplayError
+
+T = TypeVar("T")
+
+
+class OutOfRangeError(DiskReplayError, IndexError):
+    """A place past the end."""
+
+
+class Indexed(Sequence[T]):
+    """Indexes like a list."""
+
+    def __getitem__(self, key: Any) -> Any:
+        count = len(self)
+        if isinstance(key, slice):
+            return [self._entry(place) for place in range(count)[key]]
+        if not -count <= operator.index(key) < count:
+            raise OutOfRangeError(f"There are {count:,} entries, so there is none at {key}.")
+        return self._entry(operator.index(key) % count)
+
+    @abstractmethod
+    def _entry(self, place: int) -> T: ...

@@ -1,0 +1,202 @@
+"""`get_state` and `set_state` for buffers of items."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay.errors import UsageError
+from diskreplay.rllib import packing
+from diskreplay.rllib.frozen import Frozen, entry, refuse_other_capacity, replacing, whole_entry
+from diskreplay.rllib.hits import Hits
+from diskreplay.rllib.home import Home
+from diskreplay.rllib.indexing import Indexed
+from diskreplay.rllib.item_reader import ItemReader
+from diskreplay.rllib.item_table import (
+    ADDED,
+    BASE,
+    ITEMS,
+    SAMPLED,
+    WRAPPED,
+    WRAPPED_ITEMS,
+    ItemTable,
+)
+from diskreplay.rllib.multi_agent import Batch, as_batch
+from diskreplay.sampling.snapshot import Snapshot
+from diskreplay.store.items import ItemIntake, Items
+from diskreplay.store.store import Store
+
+_BLOCK_BYTES = 8 << 20
+_COUNTS = ("_next_idx", "added_count", "added_count_wrapped", "sampled_count")
+EMPTY = {"_storage": (), "priorities": (), "max_priority": 1.0, **dict.fromkeys(_COUNTS, 0)}
+
+
+class SavedItems(Indexed[Batch]):
+    """The items of a state, read from disk on demand, in the order of RLlib's slots."""
+
+    def __init__(self, frozen: Frozen, name: str) -> None:
+        self._frozen = frozen
+        self.reader = ItemReader(frozen.store, name)
+        self.catalog = self.reader.table.sync()
+        self.reader.sync_parts()
+        oldest_first = self.reader.live_rows(self.catalog)
+        self.cursor = min(max(frozen.counter(f"{name}/{WRAPPED_ITEMS}"), 0), len(oldest_first))
+        self.rows = np.roll(oldest_first, self.cursor)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SavedItems, (self._frozen, self.reader.table.name)
+
+    def blocks(self, places: Array) -> Iterator[Items]:
+        """The items at these places, a few megabytes at a time."""
+        rows = self.rows[places]
+        costs = self.catalog.slices.cost[rows]
+        sizes = costs.cumsum() * (self.reader.size_bytes(self.catalog) / max(costs.sum(), 1))
+        for block in np.split(rows, np.flatnonzero(np.diff(sizes // _BLOCK_BYTES)) + 1):
+            if len(block):
+                yield self._read(block)
+
+    def _entry(self, place: int) -> Batch:
+        return packing.as_one_batch(self._read(self.rows[place : place + 1]))
+
+    def _read(self, rows: Array) -> Items:
+        with self.reader.table.session.lock:
+            return self.reader.read(self.catalog, rows)
+
+
+def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:
+    """See `ReplayBuffer.get_state`. The caller holds the session's lock."""
+    items = SavedItems(frozen, table.name)
+    added, wrapped, sampled, count = (
+        frozen.counter(f"{table.name}/{name}") for name in (ADDED, WRAPPED, SAMPLED, ITEMS)
+    )
+    state = {
+        "_storage": items,
+        "_next_idx": items.cursor,
+        "added_count": added,
+        "added_count_wrapped": wrapped % table.capacity,
+        "eviction_started": added >= table.capacity,
+        "sampled_count": sampled,
+        "est_size_bytes": items.reader.size_bytes(items.catalog),
+        "num_entries": len(items),
+        "added_items": count,
+        "capacity": table.capacity,
+    }
+    if (draws := table.engine.priorities) is None:
+        return state
+    positions = table.sync().catalog.step_ids.find(items.catalog.slices.id0[items.rows])
+    priorities = np.full(len(positions), draws.highest)
+    priorities[positions >= 0] = draws.values_at(positions[positions >= 0])
+    masses = priorities**table.alpha
+    return state | {
+        "priorities": priorities,
+        "sum_segment_tree": _tree(masses, np.add, 0),
+        "min_segment_tree": _tree(masses, np.minimum, np.inf),
+        "max_priority": draws.highest,
+    }
+
+
+def restore(
+    home: Home, states: Sequence[tuple[ItemTable, Any]], counters: Mapping[str, int] | None = None
+) -> None:
+    """Replace all that these tables hold, and set `counters`, in one commit."""
+    loads = [_Load(table, state) for table, state in states]
+    home.flush()
+    new_counters = dict(counters or {})
+    names = [table.name for table, _ in states]
+
+    with replacing(home, names, new_counters) as draft, draft._session.lock:
+        for load in loads:
+            new_counters |= load.add_to(draft)
+    with home.session.lock:
+        for load in loads:
+            load.finish()
+    home.flush()
+
+
+class _Load:
+    """One table's state, checked as far as it can be without reading its items."""
+
+    def __init__(self, table: ItemTable, state: Any) -> None:
+        self._table, self._state = table, state
+        self._items = entry(state, "_storage")
+        _options.instance("state['_storage']", self._items, Sequence, "a list of batches")
+        count = len(self._items)
+        cursor = min(whole_entry(state, "_next_idx"), count)
+        self._places = np.roll(np.arange(count), -cursor)
+        self._counters = {
+            ADDED: whole_entry(state, "added_count"),
+            WRAPPED: whole_entry(state, "added_count_wrapped"),
+            SAMPLED: whole_entry(state, "sampled_count"),
+            ITEMS: max(whole_entry(state, "added_items") if "added_items" in state else 0, count),
+            WRAPPED_ITEMS: cursor,
+        }
+        refuse_other_capacity(state, table.capacity, 0)
+        self._priorities, self._highest = None, 1.0
+        if table.alpha is not None:
+            self._priorities = _priorities(state, count, table.alpha)[self._places]
+            self._highest = _options.real("state['max_priority']", entry(state, "max_priority"))
+            table.check_priorities(np.append(self._priorities, self._highest))
+
+    def add_to(self, draft: Store) -> dict[str, int]:
+        """Add the items, and return the table's counters."""
+        table, writer = self._table, draft._session.require_writer()
+        intake, done, cost = ItemIntake(draft, table.capacity), 0, 0
+        first_id = table.reader.table.state.next_episode_id
+        for items in self._blocks():
+            count, cost = len(items.costs), cost + int(items.costs.sum())
+            refuse_other_capacity(self._state, table.capacity, cost)
+            priorities = None if self._priorities is None else self._priorities[done : done + count]
+            with table.home.session.lock:
+                stored = table.stored_form(items, priorities)
+            ItemReader(draft, table.name).refuse_other_kinds(items)
+            writer.wait_for_room()
+            intake.add([stored])
+            if not done:
+                first_id = writer.appenders[table.name].ids.episodes.next - count
+            done += count
+        if done:
+            writer.appenders[table.name].ids.give_back_episodes()
+        counters = {**self._counters, BASE: first_id + done - self._counters[ITEMS]}
+        return {f"{table.name}/{name}": value for name, value in counters.items()}
+
+    def finish(self) -> None:
+        """After the commit: forget the priorities and the draws of the old items."""
+        table = self._table
+        if table.engine.priorities is not None:
+            table.engine.priorities.load(
+                Snapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), self._highest)
+            )
+        table.engine.restart()
+        table.hits = Hits()
+        table.sync()
+
+    def _blocks(self) -> Iterator[Items]:
+        if isinstance(self._items, SavedItems):
+            return self._items.blocks(self._places)
+        return (packing.one_item(as_batch(self._items[place])) for place in self._places)
+
+
+def _priorities(state: Mapping[str, Any], count: int, alpha: float) -> Array:
+    """The priorities as they were given; in a state of RLlib's own, only the tree has them."""
+    if "priorities" in state:
+        priorities = _options.real_array("state['priorities']", state["priorities"])
+    else:
+        tree = _options.real_array("state['sum_segment_tree']", entry(state, "sum_segment_tree"))
+        priorities = tree[len(tree) // 2 :][:count] ** (1 / alpha if alpha else 0)
+    if len(priorities) != count:
+        raise UsageError(f"This state has {count:,} items, but {len(priorities):,} priorities.")
+    return priorities
+
+
+def _tree(masses: Array, combine: np.ufunc, empty: float) -> Array:
+    """A binary tree in RLlib's layout: the root at 1, and the leaves in the second half."""
+    levels = [np.full(1 << max(len(masses) - 1, 0).bit_length(), empty, np.float64)]
+    levels[0][: len(masses)] = masses
+    while len(levels[-1]) > 1:
+        levels.append(combine(levels[-1][::2], levels[-1][1::2]))
+    return np.concatenate([[empty], *reversed(levels)])

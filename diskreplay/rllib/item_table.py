@@ -1,0 +1,188 @@
+"""The items of one buffer, or of one policy: adding, drawing and counting them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay._arrays import Array
+from diskreplay.errors import EmptyError, UnknownError, UsageError
+from diskreplay.rllib import packing
+from diskreplay.rllib.hits import Hits
+from diskreplay.rllib.home import Home
+from diskreplay.rllib.item_reader import ItemReader
+from diskreplay.rllib.multi_agent import Batch
+from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.rllib.summary import Summary
+from diskreplay.sampling.drawable import Drawable
+from diskreplay.sampling.engine import Engine
+from diskreplay.sampling.selectors import Prioritized, Uniform
+from diskreplay.store.items import ItemIntake, Items
+
+# Counters. An item's index is its episode id less the base, which only `set_state` moves.
+ADDED, ITEMS, WRAPPED, WRAPPED_ITEMS, SAMPLED, BASE = (
+    "added", "items", "wrapped", "wrapped_items", "sampled", "base",
+)  # fmt: skip
+
+
+class ItemTable:
+    """Items under one table's name. The caller holds the session's lock."""
+
+    def __init__(self, home: Home, name: str, alpha: float | None) -> None:
+        self.home = home
+        self.name = name
+        self.capacity: int = home.options["capacity"]
+        self.alpha = alpha
+        self.reader = ItemReader(home.store, name)
+        self.intake = ItemIntake(home.store, self.capacity)
+        self.hits = Hits()
+        self.reprioritized = Summary("reprio")
+        self.stale_updates = 0
+        saved_as = "rllib" if home.folder is None else None
+        selector = Uniform() if alpha is None else Prioritized(alpha=alpha, eps=0, name=saved_as)
+        reader = self.reader
+        self.engine = Engine(reader.table, selector, lambda: reader, home.randomness)
+        self.engine.start_saving(shared=True)
+        if (saver := self.engine.saver) is not None:
+            home.after_flush.append(saver.flush)
+            home.store._dependents.add(saver)
+        self.sync()
+
+    def counter(self, name: str) -> int:
+        """One of this table's counters."""
+        return self.home.counter(f"{self.name}/{name}")
+
+    def sync(self) -> Drawable:
+        """The live items, with all their parts at one version."""
+        self.home.store._require_open()
+        while True:
+            drawable: Any = self.engine.sync()
+            if self.reader.sync_parts():
+                self.hits.follow(drawable.catalog, self.counter(ITEMS) - drawable.total)
+                return drawable  # type: ignore[no-any-return]
+
+    def stored_form(self, items: Items, priorities: Array | None) -> Items:
+        """The items under this table's names, with checked priorities or the highest so far."""
+        self.reader.refuse_other_kinds(items)
+        if (draws := self.engine.priorities) is not None:
+            if priorities is None:
+                priorities = np.full(len(items.costs), draws.highest)
+            self.check_priorities(priorities)
+            items = packing.with_priorities(items, priorities)
+        return Items(items.costs, {self.name + kind: part for kind, part in items.parts.items()})
+
+    def check_priorities(self, priorities: Array) -> None:
+        """Raise unless all are finite and above 0."""
+        if len(priorities) and (draws := self.engine.priorities) is not None:
+            if not priorities.min() > 0:
+                bad = priorities[~(priorities > 0)][0]
+                raise UsageError(f"Priorities must be finite and above 0, got {bad}.")
+            draws.checked_highest(priorities, "Priorities")
+
+    def added(self, costs: Array, priorities: Array | None) -> None:
+        """Count items that were just added."""
+        steps, items = self.counter(WRAPPED), self.counter(WRAPPED_ITEMS)
+        totals, wrap, first = steps % self.capacity + costs.cumsum(), 0, -items
+        while totals[-1] - wrap >= self.capacity:
+            first = int(totals.searchsorted(wrap + self.capacity)) + 1
+            wrap = int(totals[first - 1])
+        self._count(ADDED, int(costs.sum()))
+        self._count(ITEMS, len(costs))
+        self._count(WRAPPED, int(totals[-1]) - wrap - steps)
+        self._count(WRAPPED_ITEMS, len(costs) - first - items)
+        draws, saver = self.engine.priorities, self.engine.saver
+        if priorities is not None and draws is not None and priorities.max() > draws.highest:
+            draws.highest = float(priorities.max())
+            if saver is not None:
+                saver.changed()
+
+    def sample(self, count: int, beta: float) -> Batch:
+        """Draw items, and join them."""
+        drawable = self.sync()
+        if not drawable.total:
+            if not count:
+                return SampleBatch()
+            raise EmptyError(f"The buffer at {self.home.store.path} is empty. Add items first.")
+        catalog = drawable.catalog
+        which, t = self.engine.draws.draw(drawable, count, self.home.randomness)
+        items = self.reader.read(catalog, which)
+        batch = packing.as_one_batch(items)
+        if (draws := self.engine.priorities) is not None and isinstance(batch, SampleBatch):
+            rows = items.parts[packing.OWN].lengths
+            indexes = catalog.episodes.id.take(which) - self.counter(BASE)
+            batch["weights"] = draws.weights(catalog, which, t, beta).repeat(rows)
+            batch["batch_indexes"] = indexes.repeat(rows)
+        self.hits.drawn(which)
+        self._count(SAMPLED, int(items.costs.sum()))
+        return batch
+
+    def check_update(self, indexes: Array, priorities: Array) -> None:
+        """Raise unless `update` can take these."""
+        if len(indexes) != len(priorities):
+            raise UsageError(f"Got {len(indexes)} indexes, but {len(priorities)} priorities.")
+        self.check_priorities(priorities)
+        if self.engine.saver is not None:
+            self.engine.saver.raise_failure()
+        ids = indexes + self.counter(BASE)
+        never = (indexes < 0) | (ids >= self.reader.table.state.next_episode_id)
+        if (appender := self.home.session.require_writer().appenders.get(self.name)) is not None:
+            never |= (ids >= appender.ids.episodes.next) & (ids < appender.ids.episodes.stop)
+        if never.any():
+            raise UnknownError(
+                f"No item has had the index {_options.listed(indexes[never].tolist(), 5)}. Pass a "
+                "batch's 'batch_indexes'. No priority was changed."
+            )
+
+    def update(self, indexes: Array, priorities: Array) -> None:
+        """Set checked priorities, skipping evicted items."""
+        catalog, draws = self.sync().catalog, self.engine.priorities
+        rows = catalog.find_episodes(indexes + self.counter(BASE))
+        if draws is None or not len(rows):
+            return
+        if rows.min() < 0:
+            self.stale_updates += int((rows < 0).sum())
+            rows, priorities = rows[rows >= 0], priorities[rows >= 0]
+        before, after = draws.masses_at(catalog.slices.position.take(rows)), priorities**self.alpha
+        order = rows.argsort(kind="stable")
+        (repeats,) = (np.diff(rows.take(order)) == 0).nonzero()
+        before[order[repeats + 1]] = after[order[repeats]]
+        self.reprioritized.push(after - before)
+        step_ids = catalog.slices.id0.take(rows)
+        draws.update(catalog, step_ids, priorities)
+        if self.engine.saver is not None:
+            self.engine.saver.changed(step_ids)
+
+    def stats(self, debug: bool) -> dict[str, Any]:
+        """See `ReplayBuffer.stats`."""
+        drawable = self.sync()
+        found = {
+            "added_count": self.counter(ADDED),
+            "added_count_wrapped": self.counter(WRAPPED) % self.capacity,
+            "eviction_started": self.counter(ADDED) >= self.capacity,
+            "sampled_count": self.counter(SAMPLED),
+            "est_size_bytes": self.reader.size_bytes(drawable.catalog),
+            "num_entries": drawable.total,
+        }
+        if debug:
+            found |= self.hits.evicted.stats()
+        if debug and self.alpha is not None:
+            found |= self.reprioritized.stats() | {"stale_updates": self.stale_updates}
+        return found
+
+    def _count(self, name: str, more: int) -> None:
+        self.home.count(f"{self.name}/{name}", more)
+
+
+def add_items(home: Home, additions: Sequence[tuple[ItemTable, Items, Array | None]]) -> None:
+    """Add items with their priorities to several tables: all, in one commit, or none.
+
+    The caller holds the session's lock.
+    """
+    home.session.require_writer().wait_for_room()
+    additions[0][0].intake.add(
+        [table.stored_form(items, first) for table, items, first in additions]
+    )
+    for table, items, priorities in additions:
+        table.added(items.costs, priorities)
+    home.flush_at_exit()

@@ -1,0 +1,69 @@
+"""Cutting the batches of several policies at the same environment steps."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from diskreplay import _nested, _options
+from diskreplay._arrays import Array
+from diskreplay.errors import SchemaError
+from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+
+_KEYS = ("eps_id", "t", "agent_index")
+_unroll_ids = itertools.count()
+
+
+def next_unroll_id() -> int:
+    """A number that no other call in this process returns."""
+    return next(_unroll_ids)
+
+
+def cut(
+    policy_batches: Mapping[str, SampleBatch], k: int
+) -> tuple[Array, dict[str, tuple[SampleBatch, Array]]]:
+    """The environment steps of each slice; and each policy's sorted rows, and its rows a slice."""
+    batches = {policy: batch for policy, batch in policy_batches.items() if batch.count}
+    if not batches:
+        raise SchemaError("Lockstep slicing needs at least one row, got an empty batch.")
+    for policy, batch in batches.items():
+        _check(policy, batch)
+    episodes, t, agents = (
+        np.concatenate([batch[key].reshape(batch.count) for batch in batches.values()])
+        for key in _KEYS
+    )
+    sizes = [batch.count for batch in batches.values()]
+    owners = np.arange(len(sizes)).repeat(sizes)
+    order = np.lexsort((owners, agents, t, episodes))
+    episodes, t, agents, owners = episodes[order], t[order], agents[order], owners[order]
+    same_step = (episodes[1:] == episodes[:-1]) & (t[1:] == t[:-1])
+    twins = np.flatnonzero(same_step & (agents[1:] == agents[:-1]) & (owners[1:] == owners[:-1]))
+    if len(twins):
+        row = twins[0]
+        raise SchemaError(
+            f"Policy {list(batches)[owners[row]]!r} has duplicate rows for eps_id {episodes[row]}, "
+            f"t {t[row]} and agent_index {agents[row]}. Give each agent its own agent_index."
+        )
+    steps = np.append(0, (~same_step).cumsum())
+    env_steps = np.bincount(np.arange(steps[-1] + 1) // k)
+    cuts = {}
+    for owner, (policy, batch) in enumerate(batches.items()):
+        own = owners == owner
+        rows = checked_batch(_nested.rows_of(batch, order[own] - sum(sizes[:owner])))
+        if "unroll_id" not in rows:
+            rows["unroll_id"] = np.full(batch.count, next_unroll_id())
+        cuts[policy] = rows, np.bincount(steps[own] // k, minlength=len(env_steps))
+    return env_steps, cuts
+
+
+def _check(policy: str, batch: SampleBatch) -> None:
+    if missing := [key for key in _KEYS if key not in batch]:
+        raise SchemaError(
+            f"Lockstep slicing needs the columns {_options.listed(_KEYS)}, but policy {policy!r} "
+            f"lacks {_options.listed(missing)}."
+        )
+    if "seq_lens" in batch:
+        raise SchemaError(
+            f"Lockstep slicing reorders rows, which would garble the sequences of policy "
+            f"{policy!r}. Leave out seq_lens and its states, or replay independently."
+        )

@@ -1,0 +1,72 @@
+"""`PrioritizedReplayBuffer`."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay.errors import UsageError
+from diskreplay.rllib.home import Home, Path, default
+from diskreplay.rllib.item_table import ItemTable
+from diskreplay.rllib.multi_agent import Batch
+from diskreplay.rllib.replay import CAPACITY, ReplayBuffer, renamed
+from diskreplay.store.store import DEFAULT_TABLE
+
+_ALPHA = default(1.0)
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """A `ReplayBuffer` that draws each item in proportion to `priority ** alpha`."""
+
+    def __init__(
+        self,
+        capacity: int = CAPACITY,
+        alpha: float = _ALPHA,
+        size: int | None = None,
+        *,
+        path: Path = None,
+        seed: int | None = None,
+    ) -> None:
+        capacity = renamed("size", size, capacity)
+        arguments = {
+            "capacity": (capacity, _options.whole("capacity", capacity, 1)),
+            "alpha": (alpha, _options.real("alpha", alpha)),
+        }
+        self._home = Home(path, seed, "PrioritizedReplayBuffer", arguments)
+        self._table = ItemTable(self._home, DEFAULT_TABLE, self._home.options["alpha"])
+
+    def add(self, item: Any, weight: float | None = None) -> None:
+        """Add a copy of a batch as one item, with priority `weight`, or else the highest so far."""
+        priorities = None if weight is None else _options.real_array("weight", weight)
+        if priorities is not None and len(priorities) != 1:
+            raise UsageError(f"weight is one number for the whole item, got {len(priorities)}.")
+        self._add(item, priorities)
+
+    def sample(self, num_items: int, beta: float) -> Batch:  # type: ignore[override]
+        """Draw items by priority, and join them.
+
+        Plain batches get, in each row, their item's importance weight as `weights` and its serial
+        number as `batch_indexes`.
+        """
+        count, beta = _options.whole("num_items", num_items), _options.real("beta", beta)
+        with self._home.session.lock:
+            return self._table.sample(count, beta)
+
+    def update_priorities(self, idxes: Any, priorities: Any) -> None:
+        """Set the priorities of items by their `batch_indexes`: all, or none.
+
+        The last of a repeated index wins. An evicted item is skipped, and counted in
+        `stats(debug=True)["stale_updates"]`.
+        """
+        _options.instance("idxes", idxes, list | np.ndarray, "a list or an array")
+        update = _options.id_array("idxes", idxes), _options.real_array("priorities", priorities)
+        with self._home.session.lock:
+            self._table.check_update(*update)
+            self._table.update(*update)
+
+    @classmethod
+    def _of_policy(cls, home: Home, table: str) -> Self:
+        buffer = cls.__new__(cls)
+        buffer._home, buffer._owns_home = home, False
+        buffer._table = ItemTable(home, table, home.options["alpha"])
+        return buffer

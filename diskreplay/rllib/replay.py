@@ -1,0 +1,98 @@
+"""`ReplayBuffer`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay._arrays import Array
+from diskreplay.rllib import item_state, packing
+from diskreplay.rllib.frozen import Frozen
+from diskreplay.rllib.home import Home, OnDisk, Path, default
+from diskreplay.rllib.indexing import Indexed
+from diskreplay.rllib.item_table import ItemTable, add_items
+from diskreplay.rllib.multi_agent import Batch, as_batch
+from diskreplay.store.store import DEFAULT_TABLE
+
+CAPACITY = default(10_000)
+
+
+class ReplayBuffer(OnDisk, Indexed[Batch]):
+    """Batches, kept and drawn whole as *items*. `buffer[i]` is the i-th oldest.
+
+    Args:
+        capacity: The most timesteps. The oldest items make way until a new one fits.
+        size: A deprecated name for `capacity`.
+        path: The store's folder. With None it is a temporary one, removed on `close`.
+        seed: Makes the draws repeatable.
+    """
+
+    _table: ItemTable
+
+    def __init__(
+        self,
+        capacity: int = CAPACITY,
+        size: int | None = None,
+        *,
+        path: Path = None,
+        seed: int | None = None,
+    ) -> None:
+        capacity = renamed("size", size, capacity)
+        arguments = {"capacity": (capacity, _options.whole("capacity", capacity, 1))}
+        self._home = Home(path, seed, "ReplayBuffer", arguments)
+        self._table = ItemTable(self._home, DEFAULT_TABLE, None)
+
+    @property
+    def capacity(self) -> int:
+        """The most timesteps."""
+        return self._table.capacity
+
+    def add(self, item: Any, weight: float | None = None) -> None:
+        """Add a copy of a batch or a dict as one item. `weight` plays no part here."""
+        self._add(item, None)
+
+    def sample(self, num_items: int) -> Batch:
+        """Draw items uniformly, with replacement, and join them."""
+        with self._home.session.lock:
+            return self._table.sample(_options.whole("num_items", num_items), 0)
+
+    def stats(self, debug: bool = False) -> dict[str, Any]:
+        """Counts of steps, items and bytes. `debug` adds summaries of this handle's history."""
+        with self._home.session.lock:
+            return self._table.stats(debug)
+
+    def get_state(self) -> dict[str, Any]:
+        """Flush, and take an unchanging snapshot, whose items stay on disk."""
+        frozen = Frozen(self._home)
+        with self._home.session.lock:
+            return item_state.state_of(self._table, frozen)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replace everything with a state, in one commit."""
+        item_state.restore(self._home, [(self._table, state)])
+
+    def __len__(self) -> int:
+        with self._home.session.lock:
+            return self._table.sync().total
+
+    def _entry(self, place: int) -> Batch:
+        with self._home.session.lock:
+            drawable = self._table.sync()
+            # Another thread may have evicted items since the place was checked.
+            which, _ = drawable.at_ranks(np.array([min(place, drawable.total - 1)]))
+            return packing.as_one_batch(self._table.reader.read(drawable.catalog, which))
+
+    def _add(self, item: Any, priorities: Array | None) -> None:
+        items = packing.one_item(as_batch(item))
+        with self._home.session.lock:
+            add_items(self._home, [(self._table, items, priorities)])
+
+
+def renamed(old_name: str, old: int | None, capacity: int) -> int:
+    """The capacity, for which a deprecated argument wins. RLlib passes -1 for none."""
+    if old is None or old == -1:
+        return capacity
+    warnings.warn(f"{old_name} is deprecated: use capacity.", DeprecationWarning, stacklevel=3)
+    return old

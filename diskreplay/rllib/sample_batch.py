@@ -1,0 +1,226 @@
+"""`SampleBatch`."""
+
+import builtins
+import copy
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from diskreplay import _nested, _options
+from diskreplay._arrays import Array, spread
+from diskreplay.errors import SchemaError, UnknownError, UsageError
+from diskreplay.rllib import columns
+
+if TYPE_CHECKING:
+    from diskreplay.rllib.multi_agent import MultiAgentBatch
+
+# Arguments of RLlib's constructor that are not columns. Padding is told from the lengths here.
+_NOT_COLUMNS = ("_time_major", "_max_seq_len", "_zero_padded", "_is_training", "is_training")
+
+
+class SampleBatch(dict[str, Any]):
+    """Columns whose first axis is time: arrays, or dicts and tuples of arrays.
+
+    `seq_lens` cuts the rows into sequences, which may be padded on the right to one length. With
+    it, `state_in_<i>` has a row for each sequence. `len()` is the number of steps.
+    """
+
+    OBS = CUR_OBS = "obs"
+    NEXT_OBS = "new_obs"
+    ACTIONS = "actions"
+    REWARDS = "rewards"
+    PREV_ACTIONS = "prev_actions"
+    PREV_REWARDS = "prev_rewards"
+    DONES = "dones"
+    TERMINATEDS = "terminateds"
+    TRUNCATEDS = "truncateds"
+    INFOS = "infos"
+    T = "t"
+    EPS_ID = "eps_id"
+    ENV_ID = "env_id"
+    AGENT_INDEX = "agent_index"
+    UNROLL_ID = "unroll_id"
+    SEQ_LENS = "seq_lens"
+    RETURNS_TO_GO = "returns_to_go"
+    ATTENTION_MASKS = "attention_masks"
+    WEIGHTS = "weights"
+    BATCH_INDEXES = "batch_indexes"
+    ACTION_DIST_INPUTS = "action_dist_inputs"
+    ACTION_PROB = "action_prob"
+    ACTION_LOGP = "action_logp"
+    VF_PREDS = "vf_preds"
+
+    # For a batch from a `Trajectory`: what came before its first row, by its unroll id.
+    _initial_inputs: Mapping[int, Mapping[str, Any]] = {}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = dict(*(arg.items() if hasattr(arg, "items") else arg for arg in args), **kwargs)
+        for name, value in given.items():
+            if not isinstance(name, str):
+                raise SchemaError(f"Column names must be text, got {name!r:.40}. Use str().")
+            if name not in _NOT_COLUMNS:
+                self[name] = value
+        columns.check_lengths(self)
+
+    @property
+    def count(self) -> int:
+        """The number of steps, without right padding."""
+        return int(np.sum(self["seq_lens"])) if "seq_lens" in self else columns.row_count(self)
+
+    def env_steps(self) -> int:
+        """The same as `count`."""
+        return self.count
+
+    def agent_steps(self) -> int:
+        """The same as `count`."""
+        return self.count
+
+    def size_bytes(self) -> int:
+        """The size of all arrays."""
+        sizes = (getattr(leaf, "nbytes", None) or 0 for leaf in _nested.leaves(self))
+        others = (leaf for leaf in _nested.leaves(self) if not hasattr(leaf, "nbytes"))
+        return sum(sizes) + sum(map(sys.getsizeof, others))
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """A dict for each step. Columns with a row a sequence are left out."""
+        steps = self._without_padding()
+        per_step = {n: c for n, c in steps.items() if not columns.is_per_sequence(n, steps)}
+        return (_nested.rows_of(per_step, row) for row in range(steps.count))
+
+    def copy(self, shallow: bool = False) -> "SampleBatch":
+        """A batch with copies of the arrays, or with `shallow` the same arrays."""
+        return checked_batch(self if shallow else _nested.mapped(copy.deepcopy, self))
+
+    def slice(self, start: int, end: int) -> "SampleBatch":
+        """The steps from `start` up to `end`, without padding.
+
+        A sequence that is cut gets the `state_out` of the step before as its `state_in`.
+        """
+        steps = self._without_padding()
+        start, end, _ = builtins.slice(start, end).indices(steps.count)
+        rows = builtins.slice(start, max(start, end))
+        if "seq_lens" not in steps:
+            return checked_batch(_nested.rows_of(steps, rows))
+        stops = steps["seq_lens"].cumsum()
+        starts = stops - steps["seq_lens"]
+        lengths = np.minimum(stops, end) - np.maximum(starts, start)
+        (sequences,) = (lengths > 0).nonzero()
+        piece = steps._select(rows, sequences)
+        piece["seq_lens"] = lengths[sequences]
+        if len(sequences) and starts[sequences[0]] < start:
+            for name in piece:
+                if name != "seq_lens" and columns.is_per_sequence(name, piece):
+                    _nested.mapped(_set_first, piece[name], steps._state_before(name, start))
+        return piece
+
+    def timeslices(self, k: int) -> list["SampleBatch"]:
+        """Consecutive pieces of `k` steps, whatever the episodes. The last may be short."""
+        k, steps = _options.whole("k", k, 1), self._without_padding()
+        return [steps.slice(start, start + k) for start in range(0, steps.count, k)]
+
+    def split_by_episode(self, key: str | None = None) -> list["SampleBatch"]:
+        """Pieces in the order of the rows, cut where "eps_id" changes, or after "dones".
+
+        "dones" means any end flag. By default it is "eps_id" if there is one, else the flags.
+        """
+        if key not in (None, "eps_id", "dones"):
+            raise UnknownError(f'key must be None, "eps_id" or "dones", got {key!r}.')
+        steps = self._without_padding()
+        stops = np.flatnonzero(steps._episode_ends(key)[:-1]) + 1
+        bounds = [0, *stops.tolist(), steps.count] if steps.count else []
+        return [steps.slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+    def concat(self, other: Any) -> "SampleBatch | MultiAgentBatch":
+        """This batch, followed by `other`."""
+        return self.concat_samples([self, other])
+
+    @staticmethod
+    def concat_samples(samples: Any) -> "SampleBatch | MultiAgentBatch":
+        """See `diskreplay.rllib.concat_samples`."""
+        from diskreplay.rllib.multi_agent import concat_samples
+
+        return concat_samples(samples)
+
+    def as_multi_agent(self) -> "MultiAgentBatch":
+        """This batch as that of the default policy."""
+        from diskreplay.rllib.multi_agent import as_multi_agent
+
+        return as_multi_agent(self)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, key: str | builtins.slice) -> Any:
+        """A column; or steps, whose bounds move down to the starts of their sequences."""
+        if not isinstance(key, builtins.slice):
+            return super().__getitem__(key)
+        start, stop, step = key.indices(self.count)
+        if step != 1:
+            raise UsageError(f"A batch is sliced in steps of 1, got {step}.")
+        if "seq_lens" not in self:
+            return self.slice(start, stop)
+        starts = np.append(0, self["seq_lens"].cumsum())
+        first, last = starts.searchsorted([start, max(start, stop)], "right") - 1
+        if padded := columns.padded_length(self):
+            starts = np.arange(len(starts)) * padded
+        return self._select(builtins.slice(starts[first], starts[last]), np.arange(first, last))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name == "seq_lens" and (value is None or (isinstance(value, list) and not value)):
+            self.pop(name, None)
+        else:
+            super().__setitem__(name, columns.as_column(name, value))
+
+    def __repr__(self) -> str:
+        return f"SampleBatch({self.count}: {list(self.keys())})"
+
+    def _select(self, rows: Any, sequences: Array) -> "SampleBatch":
+        return checked_batch(
+            {
+                name: _nested.rows_of(
+                    column, sequences if columns.is_per_sequence(name, self) else rows
+                )
+                for name, column in self.items()
+            }
+        )
+
+    def _without_padding(self) -> "SampleBatch":
+        if not (padded := columns.padded_length(self)):
+            return self
+        sequences = np.arange(len(self["seq_lens"]))
+        return self._select(spread(sequences * padded, self["seq_lens"]), sequences)
+
+    def _episode_ends(self, key: str | None = None) -> Array:
+        if key != "dones" and "eps_id" in self:
+            return columns.id_changes(self["eps_id"])
+        if key == "eps_id" or (ends := columns.episode_ends(self)) is None:
+            wanted = {"eps_id": ["eps_id"], "dones": columns.FLAGS}.get(key or "")
+            raise UnknownError(
+                f"Telling episodes apart needs one of the columns "
+                f"{_options.listed(wanted or ['eps_id', *columns.FLAGS])}, and this batch has "
+                f"{_options.listed(list(self.keys()))}."
+            )
+        return ends
+
+    def _state_before(self, state_in: str, rows: Any) -> Any:
+        state_out = state_in.replace("_in_", "_out_")
+        if state_out not in self:
+            raise SchemaError(
+                f"Beginning a sequence at another step needs {state_out!r}, for the {state_in!r} "
+                "there. Add that column."
+            )
+        return _nested.rows_of(self[state_out], rows - 1)
+
+
+def checked_batch(arrays: Mapping[str, Any]) -> SampleBatch:
+    """A batch of columns that are known to be sound."""
+    batch = SampleBatch.__new__(SampleBatch)
+    dict.update(batch, arrays)
+    return batch
+
+
+def _set_first(array: Array, value: Any) -> None:
+    array[0] = value

@@ -1,0 +1,255 @@
+"""`SegmentationBuffer` and `MultiAgentSegmentationBuffer`, for Decision Transformers."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+from diskreplay import _options
+from diskreplay.errors import WrongTypeError
+from diskreplay.rllib import packing
+from diskreplay.rllib.episode_table import EpisodeTable, read_episode
+from diskreplay.rllib.fragments import UNFINISHED
+from diskreplay.rllib.frozen import Frozen, entry, refuse_other_capacity, replacing, whole_entry
+from diskreplay.rllib.home import Home, OnDisk, Path, default
+from diskreplay.rllib.indexing import Indexed
+from diskreplay.rllib.multi_agent import MultiAgentBatch, as_batch, as_multi_agent
+from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.store.store import DEFAULT_TABLE
+
+Weighting = Literal["length", "uniform"]
+
+_CAPACITY, _LONGEST = default(20), default(1000)
+_COUNTERS = ("added_count", "sampled_count")
+_EMPTY = {"_storage": (), "_unfinished": (), **dict.fromkeys(_COUNTERS, 0)}
+
+
+class _Segmentation(OnDisk):
+    _kind: str
+
+    def __init__(
+        self,
+        capacity: int = _CAPACITY,
+        max_seq_len: int = 20,
+        max_ep_len: int = _LONGEST,
+        *,
+        episode_weighting: Weighting = "length",
+        path: Path = None,
+        seed: int | None = None,
+    ) -> None:
+        self.max_seq_len = _options.whole("max_seq_len", max_seq_len, 1)
+        self._weighting = _options.choice(
+            "episode_weighting", episode_weighting, ("length", "uniform")
+        )
+        arguments = {
+            "capacity": (capacity, _options.whole("capacity", capacity, 1)),
+            "max_ep_len": (max_ep_len, _options.whole("max_ep_len", max_ep_len, 1)),
+        }
+        self._home = Home(path, seed, self._kind, arguments)
+        self.capacity: int = self._home.options["capacity"]
+        self.max_ep_len: int = self._home.options["max_ep_len"]
+        self._start()
+
+    def _start(self) -> None:
+        raise NotImplementedError
+
+
+class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
+    """Whole episodes, drawn as left-padded windows. `buffer[i]` is the i-th oldest episode.
+
+    Args:
+        capacity: The most episodes. When it is full, each newcomer replaces a random one.
+        max_seq_len: The steps in a window.
+        max_ep_len: Longer episodes are refused.
+        episode_weighting: "length" makes all windows equally likely. "uniform" makes all episodes
+            equally likely, as RLlib does.
+        path: The store's folder. With None it is a temporary one, removed on `close`.
+        seed: Makes the draws repeatable.
+    """
+
+    _kind = "SegmentationBuffer"
+    _name = DEFAULT_TABLE
+
+    def add(self, batch: Any) -> None:
+        """Add a copy of rows with `obs`, `actions`, `rewards`, and `terminateds` or `dones`.
+
+        Fragments are joined by `eps_id`, and an episode is drawn only once it has ended.
+        """
+        _add([(self, _plain(batch))])
+
+    def sample(self, batch_size: int) -> SampleBatch:
+        """Draw windows of `obs`, `actions`, `t`, `attention_masks` and `returns_to_go`.
+
+        `returns_to_go` has one more entry: the return after the window's last step.
+        """
+        count = _options.whole("batch_size", batch_size)
+        with self._table.lock, self._home.session.lock:
+            batch = self._table.sample(
+                count, self.max_seq_len, by_length=self._weighting == "length"
+            )
+            self._home.count(f"{self._name}/sampled_count", count)
+        return batch
+
+    def stats(self) -> dict[str, Any]:
+        """Counts of the steps ever added, the windows ever drawn, and what is stored."""
+        with self._table.lock, self._home.session.lock:
+            _, ids, lengths = self._table.live()
+            return {
+                **{name: self._home.counter(f"{self._name}/{name}") for name in _COUNTERS},
+                "num_entries": len(ids),
+                "num_steps": int(lengths.sum()),
+                "num_unfinished": len(self._table.fragments),
+            }
+
+    def get_state(self) -> dict[str, Any]:
+        """Flush, and take an unchanging snapshot, whose episodes stay on disk."""
+        with self._table.lock:
+            return self._state(Frozen(self._home))
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replace everything with a state, in one commit."""
+        _restore(self._home, [(self, state)])
+
+    def close(self) -> None:
+        """Flush and close. An unfinished episode is kept only if it has an `eps_id`."""
+        self._table.fragments.release(None)
+        super().close()
+
+    def __len__(self) -> int:
+        with self._table.lock:
+            return len(self._table.live()[1])
+
+    def _entry(self, place: int) -> SampleBatch:
+        with self._table.lock:
+            return read_episode(self._table.store, int(self._table.live()[1][place]))
+
+    def _start(self) -> None:
+        home = self._home
+        self._table = EpisodeTable(home.store, self._name, self.capacity, home.randomness)
+        home.before_flush[self._name] = self._table.delete_replaced
+
+    def _state(self, frozen: Frozen) -> dict[str, Any]:
+        return {
+            "_storage": _SavedEpisodes(frozen, self._name, None),
+            "_unfinished": _SavedEpisodes(
+                frozen, self._name + UNFINISHED, self._table.fragments.ids()
+            ),
+            "capacity": self.capacity,
+            **{name: frozen.counter(f"{self._name}/{name}") for name in _COUNTERS},
+        }
+
+    @classmethod
+    def _of_policy(cls, parent: "MultiAgentSegmentationBuffer", table: str) -> Self:
+        buffer = cls.__new__(cls)
+        for name in ("_home", "_weighting", "capacity", "max_seq_len", "max_ep_len"):
+            setattr(buffer, name, getattr(parent, name))
+        buffer._name, buffer._owns_home = table, False
+        buffer._start()
+        return buffer
+
+
+class MultiAgentSegmentationBuffer(_Segmentation):
+    """A `SegmentationBuffer` for each policy, with the same arguments, in one store."""
+
+    _kind = "MultiAgentSegmentationBuffer"
+
+    @property
+    def buffers(self) -> dict[str, SegmentationBuffer]:
+        """The buffer of each policy that has had steps."""
+        with self._home.session.lock:
+            tables = dict.fromkeys(n.partition("/")[0] for n in self._home.store.tables)
+            used = [name for name in tables if self._home.counter(f"{name}/added_count")]
+            return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
+
+    def add(self, batch: Any) -> None:
+        """Add a copy of each policy's rows, after checking those of all."""
+        batches = as_multi_agent(batch).policy_batches
+        _add([(self._buffer(policy), rows) for policy, rows in batches.items()])
+
+    def sample(self, batch_size: int) -> MultiAgentBatch:
+        """Draw `batch_size` windows for each policy that has a finished episode."""
+        drawn = {policy: each.sample(batch_size) for policy, each in self.buffers.items() if each}
+        return MultiAgentBatch(drawn, batch_size)
+
+    def stats(self) -> dict[str, Any]:
+        """Each buffer's stats, under `policy_<id>`."""
+        return {f"policy_{policy}": each.stats() for policy, each in self.buffers.items()}
+
+    def get_state(self) -> dict[str, Any]:
+        """Flush, and take an unchanging snapshot of all policies, whose episodes stay on disk."""
+        buffers, frozen = self.buffers, Frozen(self._home)
+        return {"buffers": {policy: each._state(frozen) for policy, each in buffers.items()}}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replace everything with a state, in one commit. Policies that it lacks are dropped."""
+        _options.instance("state['buffers']", entry(state, "buffers"), Mapping, "a dict of states")
+        states = dict.fromkeys(self.buffers, _EMPTY) | dict(state["buffers"])
+        _restore(self._home, [(self._buffer(policy), states[policy]) for policy in states])
+
+    def close(self) -> None:
+        """Flush and close. An unfinished episode is kept only if it has an `eps_id`."""
+        for buffer in self._buffers.values():
+            buffer.close()
+        super().close()
+
+    def _start(self) -> None:
+        self._buffers: dict[str, SegmentationBuffer] = {}
+
+    def _buffer(self, policy: str) -> SegmentationBuffer:
+        with self._home.session.lock:
+            if policy not in self._buffers:
+                table = packing.table_for(policy)
+                self._buffers[policy] = SegmentationBuffer._of_policy(self, table)
+            return self._buffers[policy]
+
+
+class _SavedEpisodes(Indexed[SampleBatch]):
+    """The episodes of a state, read from disk on demand."""
+
+    def __init__(self, frozen: Frozen, table: str, ids: list[int] | None) -> None:
+        self._frozen, self._table = frozen, table
+        if ids is None:
+            exists = table in frozen.store.tables
+            ids = frozen.store.table(table).episodes()["id"].tolist() if exists else []
+        self._ids: list[int] = ids or []
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def _entry(self, place: int) -> SampleBatch:
+        return read_episode(self._frozen.store.table(self._table), self._ids[place])
+
+
+def _plain(given: Any) -> SampleBatch:
+    if not isinstance(batch := as_batch(given), SampleBatch):
+        raise WrongTypeError("A multi-agent batch needs a MultiAgentSegmentationBuffer.")
+    return batch
+
+
+def _add(batches: Sequence[tuple[SegmentationBuffer, SampleBatch]]) -> None:
+    batches = sorted((each for each in batches if each[1].count), key=lambda each: each[0]._name)
+    with contextlib.ExitStack() as locks:
+        pieces = []
+        for buffer, batch in batches:
+            locks.enter_context(buffer._table.lock)
+            pieces.append(buffer._table.cut(batch, buffer.max_ep_len))
+        for (buffer, batch), own in zip(batches, pieces, strict=True):
+            with buffer._home.session.lock:
+                buffer._home.count(f"{buffer._name}/added_count", batch.count)
+            buffer._table.add(own)
+            buffer._home.flush_at_exit()
+
+
+def _restore(home: Home, states: Sequence[tuple[SegmentationBuffer, Any]]) -> None:
+    counters: dict[str, int] = {}
+    for buffer, state in states:
+        refuse_other_capacity(state, buffer.capacity, len(entry(state, "_storage")))
+        counters |= {f"{buffer._name}/{name}": whole_entry(state, name) for name in _COUNTERS}
+    home.flush()
+    with replacing(home, [buffer._name for buffer, _ in states], counters) as draft:
+        for buffer, state in states:
+            table = EpisodeTable(draft, buffer._name, buffer.capacity, home.randomness)
+            for key in ("_storage", "_unfinished"):
+                for episode in entry(state, key):
+                    table.add(table.cut(_plain(episode), buffer.max_ep_len))
+    for buffer, _ in states:
+        buffer._start()

@@ -1,0 +1,93 @@
+"""What every kind of sampler shares: the drawable steps, a selector's state, saved priorities."""
+
+from collections.abc import Callable
+
+from diskreplay._arrays import Array
+from diskreplay.errors import UsageError
+from diskreplay.sampling.drawable import Drawable
+from diskreplay.sampling.draws import Draws, ShuffledDraws
+from diskreplay.sampling.priorities import PrioritizedDraws
+from diskreplay.sampling.randomness import Randomness
+from diskreplay.sampling.saver import Saver
+from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled
+from diskreplay.sampling.snapshot import Snapshot
+from diskreplay.sampling.view import Bounds
+from diskreplay.storage import names
+from diskreplay.storage.locations import backend_for
+from diskreplay.store.table import Table
+
+
+class Engine:
+    """Draws steps of one table. Except for saving, the caller holds the session's lock.
+
+    `rule` gives the bounds of the drawable steps, or None while the table has no schema.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        selector: Selector,
+        rule: Callable[[], Bounds | None],
+        randomness: Randomness,
+        episode_ids: Array | None = None,
+    ) -> None:
+        self.randomness = randomness
+        self.draws = Draws()
+        self.priorities: PrioritizedDraws | None = None
+        if isinstance(selector, Prioritized):
+            self.draws = self.priorities = PrioritizedDraws(selector, table)
+        elif isinstance(selector, Shuffled):
+            self.draws = ShuffledDraws(selector)
+        self.saver: Saver | None = None
+        self._table = table
+        self._selector = selector
+        self._rule = rule
+        self._episode_ids = episode_ids
+        self._drawable: Drawable | None = None
+
+    def sync(self) -> Drawable | None:
+        """The drawable steps, up to date; None while the table has no schema."""
+        if self.priorities is not None and self.randomness.is_copy:
+            raise UsageError(
+                "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
+                "updates. Sample in the process that updates priorities (num_workers=0)."
+            )
+        catalog, drawable = self._table.sync(for_sampling=True), self._drawable
+        if drawable is None or drawable.catalog is not catalog:
+            if (bounds := self._rule()) is None:
+                return None
+            drawable = Drawable(catalog, bounds, self._episode_ids)
+        if drawable.revision != catalog.revision:
+            self._drawable = None  # After a failure halfway, the next call begins anew.
+            self.draws.follow(drawable, drawable.update())
+            self._drawable = drawable
+        return drawable
+
+    def restart(self) -> None:
+        """Take up a state that `draws` was given."""
+        self._drawable = None
+        self.sync()
+        if self.saver is not None:
+            self.saver.changed()
+
+    def start_saving(self, *, shared: bool = False) -> None:
+        """Load the selector's saved priorities, if it has a name, and save them from now on.
+
+        With `shared`, runs that save under one name merge their updates.
+        """
+        selector, priorities, session = self._selector, self.priorities, self._table.session
+        if not isinstance(selector, Prioritized) or priorities is None or selector.name is None:
+            return
+        folder = f"{names.folder_for(selector.name)}/{names.folder_for(self._table.name)}"
+
+        def take() -> Snapshot:
+            with session.lock:
+                return priorities.snapshot()
+
+        if selector.path is None:
+            saver = Saver(session.backend, f"{names.PRIORITIES}/{folder}", take, shared=shared)
+        else:
+            saver = Saver(backend_for(selector.path), folder, take, shared=shared)
+        if (saved := saver.start(session.log.index.store_id)) is not None:
+            priorities.load(saved)
+        self.saver = saver

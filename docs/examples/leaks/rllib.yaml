@@ -1,0 +1,4 @@
+rllib-loop:
+  run: rllib
+  config:
+    capacity: 5000

@@ -1,0 +1,4 @@
+store-loop:
+  run: store
+  config:
+    capacity: 5000
