@@ -111,8 +111,8 @@ class ItemTable:
         if (draws := self.engine.priorities) is not None and isinstance(batch, SampleBatch):
             rows = items.parts[packing.OWN].lengths
             indexes = catalog.episodes.id.take(which) - self.counter(BASE)
-            batch["weights"] = draws.weights(catalog, which, t, beta).repeat(rows)
-            batch["batch_indexes"] = indexes.repeat(rows)
+            weights = draws.weights(catalog, which, t, beta)
+            batch.update(weights=weights.repeat(rows), batch_indexes=indexes.repeat(rows))
         self.hits.drawn(which)
         self._count(SAMPLED, int(items.costs.sum()))
         return batch

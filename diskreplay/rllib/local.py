@@ -13,7 +13,7 @@ from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns, item_state, lockstep, packing, sequences
 from diskreplay.rllib.frozen import Frozen, entry, whole_entry
 from diskreplay.rllib.home import Home, OnDisk, Path, default
-from diskreplay.rllib.item_table import ItemTable, add_items
+from diskreplay.rllib.item_table import ITEMS, ItemTable, add_items
 from diskreplay.rllib.multi_agent import MultiAgentBatch, as_multi_agent
 from diskreplay.rllib.packing import Cut
 from diskreplay.rllib.prioritized import PrioritizedReplayBuffer
@@ -126,11 +126,8 @@ class LocalReplayBuffer(OnDisk):
         """The buffer of each policy that has items; in lockstep mode, one under "__all__"."""
         with self._home.session.lock:
             tables = self._home.session.current_index().tables
-            return {
-                policy: self._buffer(policy)
-                for policy in (packing.policy_of(name) for name in tables if "/" not in name)
-                if self._home.counter(f"{packing.table_for(policy)}/items")
-            }
+            used = [n for n in tables if "/" not in n and self._home.counter(f"{n}/{ITEMS}")]
+            return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
 
     def add_batch(self, batch: Any) -> None:
         """Cut a copy of a batch into items, and add those of all policies in one commit."""

@@ -15,6 +15,7 @@ from diskreplay.storage.ranges import IdRanges
 from diskreplay.store import slices as records_of
 from diskreplay.store.buffer import IN_MEMORY
 from diskreplay.store.idmap import IdMap
+from diskreplay.store.marks import Marks
 
 _CHANGES_KEPT = 64
 
@@ -83,6 +84,7 @@ class Catalog:
         # Places in `slices.order`: all before the first are dead, all before the second committed.
         self._front = 0
         self._settled = 0
+        self._marks = Marks()
 
     def changed_since(self, revision: int) -> Array | None:
         """The timeslices that gained, lost or finished something; None if that is forgotten."""
@@ -184,7 +186,8 @@ class Catalog:
     def at_positions(self, positions: Array) -> tuple[Array, Array]:
         """The timeslice and the timestep of each position."""
         slices = self.slices
-        which = slices.position[1 : slices.count].searchsorted(positions, "right")
+        self._marks.follow(slices.position, slices.count, self.positions)
+        which = self._marks.find(positions)
         return which, positions - slices.position.take(which) + slices.first.take(which)
 
     def addresses(self, which: Array, timesteps: Array) -> Array:
