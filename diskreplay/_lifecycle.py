@@ -20,15 +20,10 @@ class Forkable(Protocol):
     def after_fork(self, in_child: bool) -> None: ...
 
 
-class Flushable(Protocol):
-    """Something that holds data which is not on disk yet."""
-
-    def flush(self) -> None: ...
-
-
 _lock = threading.RLock()
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
-_flushables: set[Flushable] = set()
+_at_exit: dict[Callable[[], None], None] = {}
+_is_exiting = False
 _forking = threading.local()
 _exit_hook: "multiprocessing.util.Finalize[None] | None" = None
 
@@ -39,28 +34,29 @@ def watch_forks(watcher: Forkable) -> None:
         _forkables.add(watcher)
 
 
-def flush_at_exit(holder: Flushable) -> None:
-    """Keep `holder` alive, and flush it when this process, and no child of it, ends normally."""
+def call_at_exit(action: Callable[[], None]) -> None:
+    """Call `action` when this process, and no child of it, ends normally. Keeps its owner alive."""
     global _exit_hook
     with _lock:
-        _flushables.add(holder)
-        if _exit_hook is None or not _exit_hook.still_active():
+        _at_exit[action] = None
+        if not _is_exiting and (_exit_hook is None or not _exit_hook.still_active()):
             # Unlike atexit, this also runs at the end of a multiprocessing.Process.
-            _exit_hook = multiprocessing.util.Finalize(None, _flush_all, exitpriority=100)
+            _exit_hook = multiprocessing.util.Finalize(None, _call_all, exitpriority=100)
 
 
-def nothing_to_flush(holder: Flushable) -> None:
-    """Undo `flush_at_exit`."""
+def cancel_at_exit(action: Callable[[], None]) -> None:
+    """Undo `call_at_exit`."""
     with _lock:
-        _flushables.discard(holder)
+        _at_exit.pop(action, None)
 
 
-def _flush_all() -> None:
-    with _lock:
-        holders = list(_flushables)
-    for holder in holders:
+def _call_all() -> None:
+    global _is_exiting
+    _is_exiting, called = True, set()
+    while waiting := [action for action in list(_at_exit) if action not in called]:
+        called.add(waiting[0])
         try:
-            holder.flush()
+            waiting[0]()
         except Exception:  # The other handles must still get their turn.
             log.exception("diskreplay could not flush at exit; what was not flushed is lost")
 
@@ -78,7 +74,7 @@ def _after_fork(in_child: bool) -> None:
     global _lock, _exit_hook
     if in_child:
         _lock, _exit_hook = threading.RLock(), None
-        _flushables.clear()
+        _at_exit.clear()
     watchers, _forking.watchers = _forking.watchers, []
     for watcher in watchers:
         watcher.after_fork(in_child)
@@ -112,7 +108,7 @@ class Background:
             if self._action is None or due < self._due:
                 self._action, self._due = action, due
                 self._wake.notify()
-            if self._thread is None:
+            if self._thread is None and not _is_exiting:
                 thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                 thread.start()
                 self._thread = thread
@@ -123,7 +119,7 @@ class Background:
             with self._wake:
                 self._action, thread = None, self._thread
                 self._wake.notify()
-            if thread is None or not thread.is_alive():
+            if thread is None or thread is threading.current_thread() or not thread.is_alive():
                 return
             # A running action may schedule itself again.
             thread.join(0.05)

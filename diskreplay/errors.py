@@ -29,6 +29,14 @@ class StorageError(DiskReplayError, OSError):
     """The storage failed, or cannot do what a store needs."""
 
 
+class NewerFormatError(StorageError):
+    """A store that only a later diskreplay understands."""
+
+
+class GoneError(StorageError):
+    """Steps of the version being read that were dropped since, and whose files were collected."""
+
+
 class CorruptionError(DiskReplayError, OSError):
     """A file of the store is missing or damaged. `file` is its name within the store."""
 
@@ -67,7 +75,9 @@ class CapacityWarning(UserWarning):
 def corruption(location: str, file: str, problem: str) -> CorruptionError:
     """The error for a damaged file, worded the same everywhere."""
     return CorruptionError(
-        f"{location}/{file} is damaged: {problem}. Restore it from a copy.", file
+        f"{location}/{file} is damaged: {problem}. Restore it from a copy, or run `diskreplay "
+        "repair`.",
+        file,
     )
 
 

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import gc
 import os
 import tracemalloc
@@ -95,6 +96,7 @@ def _tracing() -> Iterator[bool]:
     finally:
         if not was_tracing:
             tracemalloc.stop()
+        _is_of_interest.cache_clear()
         if may_freeze:
             gc.unfreeze()
 
@@ -135,7 +137,9 @@ def _record(
     sizes[_DESCRIPTORS] = process.num_fds()
     if watched is None or watched - sizes.keys():
         groups = tracemalloc.take_snapshot().statistics("traceback")
-        sizes |= {group.traceback: group.size for group in groups if _is_of_interest(group)}
+        sizes |= {
+            group.traceback: group.size for group in groups if _is_of_interest(group.traceback)
+        }
     for traceback, size in sizes.items():
         if watched is None or traceback in watched:
             if traceback not in histories:
@@ -143,12 +147,13 @@ def _record(
             histories[traceback][run] = size
 
 
-def _is_of_interest(group: tracemalloc.Statistic) -> bool:
-    file = group.traceback[-1].filename
+@functools.cache
+def _is_of_interest(traceback: tracemalloc.Traceback) -> bool:
+    file = traceback[-1].filename
     if file == __file__ or any(part in file for part in _IGNORED):
         return False
     # What a measurement allocates through other modules is told by this module's last frame.
-    own_lines = [frame.lineno for frame in group.traceback if frame.filename == __file__]
+    own_lines = [frame.lineno for frame in traceback if frame.filename == __file__]
     return not own_lines or own_lines[-1] < _record.__code__.co_firstlineno
 
 

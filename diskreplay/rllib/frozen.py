@@ -13,7 +13,7 @@ from diskreplay.rllib.home import Home, TemporaryFolder
 from diskreplay.storage import index_file, names, segment
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
-from diskreplay.storage.index import Index
+from diskreplay.storage.index import Index, Page
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import Store
@@ -52,7 +52,11 @@ class Frozen:
         A pickler keeps every bytes object that it has written alive, but no number.
         """
         session = self.store._session
-        index = replace(session.log.index, tags={})
+        tables = {
+            name: state.with_pages([Page(state.segments)], state.live)
+            for name, state in session.log.index.tables.items()
+        }
+        index = replace(session.log.index, tables=tables, tags={})
         yield names.numbered(names.FLOOR, 0)
         yield names.index_file(index.version)
         yield _as_number(index_file.encode(index))

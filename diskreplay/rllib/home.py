@@ -64,6 +64,8 @@ class Home:
         self._writer = self.session.require_writer()
         if self.folder is not None:
             multiprocessing.util.Finalize(self, self._writer.abandon, exitpriority=200)
+            if self._writer.upkeep is not None:
+                self._writer.upkeep.grace = 0  # Nobody else reads this store.
         try:
             index = self._writer.commit(lambda index: self._settled(index, kind, arguments))
         except BaseException:
@@ -84,7 +86,7 @@ class Home:
     def flush_at_exit(self) -> None:
         """After an add: a store that outlives the process needs more than its writer's flush."""
         if self.folder is None:
-            _lifecycle.flush_at_exit(self)
+            _lifecycle.call_at_exit(self.flush)
 
     def flush(self) -> None:
         """Commit, save, and take up what other handles have committed."""
@@ -96,7 +98,7 @@ class Home:
         with self._writer.drained(), self._writer.reporting("All steps are stored."):
             for appender in self._writer.appenders.values():
                 appender.ids.give_back_episodes()
-            _lifecycle.nothing_to_flush(self)
+            _lifecycle.cancel_at_exit(self.flush)
         for action in self.after_flush:
             action()
 

@@ -99,6 +99,9 @@ class ItemTable:
 
     def sample(self, count: int, beta: float) -> Batch:
         """Draw items, and join them."""
+        return self.home.session.patiently(lambda: self._sample(count, beta))
+
+    def _sample(self, count: int, beta: float) -> Batch:
         drawable = self.sync()
         if not drawable.total:
             if not count:

@@ -126,7 +126,11 @@ class LocalReplayBuffer(OnDisk):
         """The buffer of each policy that has items; in lockstep mode, one under "__all__"."""
         with self._home.session.lock:
             tables = self._home.session.current_index().tables
-            used = [n for n in tables if "/" not in n and self._home.counter(f"{n}/{ITEMS}")]
+            used = [
+                n
+                for n in tables
+                if "/" not in n and (tables[n].live or self._home.counter(f"{n}/{ITEMS}"))
+            ]
             return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
 
     def add_batch(self, batch: Any) -> None:

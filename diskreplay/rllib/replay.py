@@ -78,11 +78,14 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
             return self._table.sync().total
 
     def _entry(self, place: int) -> Batch:
-        with self._home.session.lock:
+        def read() -> Batch:
             drawable = self._table.sync()
             # Another thread may have evicted items since the place was checked.
             which, _ = drawable.at_ranks(np.array([min(place, drawable.total - 1)]))
             return packing.as_one_batch(self._table.reader.read(drawable.catalog, which))
+
+        with self._home.session.lock:
+            return self._home.session.patiently(read)
 
     def _add(self, item: Any, priorities: Array | None) -> None:
         items = packing.one_item(as_batch(item))

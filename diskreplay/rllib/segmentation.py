@@ -83,8 +83,9 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
         """
         count = _options.whole("batch_size", batch_size)
         with self._table.lock, self._home.session.lock:
-            batch = self._table.sample(
-                count, self.max_seq_len, by_length=self._weighting == "length"
+            by_length = self._weighting == "length"
+            batch = self._home.session.patiently(
+                lambda: self._table.sample(count, self.max_seq_len, by_length=by_length)
             )
             self._home.count(f"{self._name}/sampled_count", count)
         return batch
@@ -156,8 +157,11 @@ class MultiAgentSegmentationBuffer(_Segmentation):
     def buffers(self) -> dict[str, SegmentationBuffer]:
         """The buffer of each policy that has had steps."""
         with self._home.session.lock:
-            tables = dict.fromkeys(n.partition("/")[0] for n in self._home.store.tables)
-            used = [name for name in tables if self._home.counter(f"{name}/added_count")]
+            index = self._home.session.current_index()
+            tables = dict.fromkeys(name.partition("/")[0] for name in index.tables)
+            used = [
+                n for n in tables if index.table(n).live or self._home.counter(f"{n}/added_count")
+            ]
             return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
 
     def add(self, batch: Any) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from diskreplay._arrays import Array
-from diskreplay.errors import UsageError
+from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.sampling.drawable import Drawable
 from diskreplay.sampling.draws import Draws, ShuffledDraws
 from diskreplay.sampling.priorities import PrioritizedDraws
@@ -59,7 +59,11 @@ class Engine:
             drawable = Drawable(catalog, bounds, self._episode_ids)
         if drawable.revision != catalog.revision:
             self._drawable = None  # After a failure halfway, the next call begins anew.
-            self.draws.follow(drawable, drawable.update())
+            try:
+                self.draws.follow(drawable, drawable.update())
+            except CorruptionError as error:
+                self._table.session.recover(error)
+                return self.sync()
             self._drawable = drawable
         return drawable
 

@@ -52,6 +52,10 @@ class Epoch:
         which, t = map(np.concatenate, zip(*found, strict=True))
         return which, t
 
+    def go_back_to(self, cursor: int) -> None:
+        """Take the places from there on again."""
+        self.cursor, self._ahead = cursor, NO_INDEXES
+
     def _take(self, most: int) -> Array:
         count = min(most, self.left)
         if len(self._ahead) < count:

@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import NO_INDEXES, Array, spread
-from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
+from diskreplay.errors import CorruptionError, EmptyError, UnknownError, UsageError, WrongTypeError
 from diskreplay.sampling.batches import WEIGHTS, BatchReader
 from diskreplay.sampling.drawable import Drawable
 from diskreplay.sampling.engine import Engine
@@ -107,11 +107,11 @@ class Sampler:
             self._require_priorities("beta")
             beta = _options.real("beta", beta)
         with self._session.lock:
-            drawable = self._sync()
-            if drawable is None or not drawable.total:
-                raise self._empty()
-            which, t = self._engine.draws.draw(drawable, n, self._engine.randomness)
-            return self._read(drawable, which, t, beta)
+            while (drawable := self._sync()) is not None and drawable.total:
+                which, t = self._engine.draws.draw(drawable, n, self._engine.randomness)
+                if (batch := self._read(drawable, which, t, beta)) is not None:
+                    return batch
+            raise self._empty()
 
     def get(self, ids: Any) -> dict[str, Any]:
         """The batch for the given drawable steps."""
@@ -126,7 +126,7 @@ class Sampler:
                     f"This sampler cannot draw step {steps}: it was evicted, deleted or never "
                     "added, or the view or `episodes` leaves it out. ids() has the drawable steps."
                 )
-            return self._read(drawable, which, t)
+            return self._read(drawable, which, t) or self.get(ids)
 
     def ids(self) -> Array:
         """The ids of all drawable steps, oldest first."""
@@ -244,8 +244,14 @@ class Sampler:
 
     def _read(
         self, drawable: Drawable, which: Array, t: Array, beta: float | None = None
-    ) -> dict[str, Any]:
-        batch = self._batches.read(drawable.catalog, which, t)
+    ) -> dict[str, Any] | None:
+        """None if files were collected, and the handle has moved to a newer version."""
+        try:
+            batch = self._batches.read(drawable.catalog, which, t)
+        except CorruptionError as error:
+            self._session.recover(error)
+            has_stayed = self._table.version == self._session.log.index.version
+            return self._read(drawable, which, t, beta) if has_stayed else None
         if (priorities := self._engine.priorities) is not None:
             weights = priorities.weights(drawable.catalog, which, t, beta)
             batch[WEIGHTS] = weights.astype(np.float32)
@@ -254,10 +260,15 @@ class Sampler:
 
     def _next_of(self, epoch: Epoch, count: int) -> dict[str, Any] | None:
         with self._session.lock:
-            if (drawable := self._sync()) is None:
-                return None
-            which, t = epoch.take_drawable(drawable, count)
-            return self._read(drawable, which, t, beta=0) if len(t) else None
+            while (drawable := self._sync()) is not None:
+                cursor = epoch.cursor
+                which, t = epoch.take_drawable(drawable, count)
+                if not len(t):
+                    break
+                if (batch := self._read(drawable, which, t, beta=0)) is not None:
+                    return batch
+                epoch.go_back_to(cursor)
+            return None
 
     def _refuse_unknown_episodes(self) -> None:
         if self._episode_ids is None:

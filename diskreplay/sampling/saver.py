@@ -1,5 +1,6 @@
 """Keeps one run's priorities on disk, as numbered files of which the newest counts."""
 
+import contextlib
 import threading
 import time
 import weakref
@@ -14,6 +15,7 @@ from diskreplay.sampling import snapshot
 from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.storage import fields, names
 from diskreplay.storage.backend import Backend
+from diskreplay.store import limits
 
 _SUFFIX = ".bin"
 _SHORTEST_PAUSE = 1.0
@@ -55,7 +57,8 @@ class Saver:
         remedy = "Pass Prioritized(path=...) with a folder that you can write to."
         with reporting(f"Priorities cannot be saved in {self._where}", remedy):
             probe = f"{self._folder}/{names.TEMPORARY}{names.unique()}"
-            self._backend.create(probe, [])
+            with contextlib.suppress(FileNotFoundError):  # A collection took the temporary file.
+                self._backend.create(probe, [])
             self._backend.delete(probe)
             saved = self._load()
         if saved is not None and saved.store_id != store_id:
@@ -78,7 +81,7 @@ class Saver:
         self._changed = True
         if not self._scheduled and not self._has_lost:
             self._scheduled = True
-            _lifecycle.flush_at_exit(self)
+            _lifecycle.call_at_exit(self.flush)
             self._background.schedule(self._save_in_background, self._pause)
 
     def flush(self) -> None:
@@ -96,7 +99,7 @@ class Saver:
             self.flush()
         self._closed = True
         self._background.stop()
-        _lifecycle.nothing_to_flush(self)
+        _lifecycle.cancel_at_exit(self.flush)
 
     def before_fork(self) -> None:
         """Nothing: the child never saves."""
@@ -111,7 +114,7 @@ class Saver:
         except Exception as error:  # The next update raises it.
             _lifecycle.log.warning("%s", error)
             self._failure = error
-        _lifecycle.nothing_to_flush(self)
+        _lifecycle.cancel_at_exit(self.flush)
         self._scheduled = False
         if self._changed:
             self.changed()
@@ -152,9 +155,10 @@ class Saver:
                 )
             # After an error the file may be there, and must not look like another run's.
             self._number += 1
-            if self._backend.create(self._name(self._number), snapshot.encode(priorities)):
-                break
-            self._has_rival = True
+            with contextlib.suppress(FileNotFoundError):  # A collection took the temporary file.
+                if self._backend.create(self._name(self._number), snapshot.encode(priorities)):
+                    break
+                self._has_rival = True
         if self._updates is not None:
             del self._updates[: len(updates)]
         for number in older:
@@ -166,7 +170,7 @@ class Saver:
                 return None
             name = self._name(numbers[-1])
             try:
-                saved = snapshot.decode(self._backend.read(name))
+                saved = snapshot.decode(self._backend.read(name, limits.memory_limit()))
             except FileNotFoundError:  # A newer one has just replaced it.
                 continue
             except fields.MALFORMED as error:

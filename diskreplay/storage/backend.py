@@ -1,9 +1,16 @@
 """The one interface through which a store touches its files."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 Bytes = bytes | memoryview
+
+
+class Found(NamedTuple):
+    """A file's size, and the seconds since it was written, by the storage's own clock."""
+
+    size: int
+    age: float
 
 
 class RangeReader(Protocol):
@@ -37,8 +44,17 @@ class Backend(Protocol):
     def list(self, folder: str) -> list[str]:
         """The names directly in `folder`, as of now; none if it does not exist."""
 
-    def read(self, name: str) -> bytes:
-        """A whole file. Raises FileNotFoundError."""
+    def find(self, folder: str) -> dict[str, Found]:
+        """Every file at any depth under `folder`, by its full name."""
+
+    def read(self, name: str, most: int) -> bytes:
+        """A whole file, or its first `most` bytes. Raises FileNotFoundError."""
+
+    def under(self, folder: str) -> "Backend":
+        """The backend for a folder within this one."""
+
+    def check_writable(self) -> None:
+        """Raise unless `create` can keep its promise here. Leaves nothing behind."""
 
     def range_reader(self) -> RangeReader:
         """A new reader of ranges, which the caller closes."""
@@ -51,6 +67,12 @@ class Backend(Protocol):
 
     def create_folder(self, folder: str, marker: str) -> None:
         """Make `folder` appear with one empty file in it, unless it holds something already."""
+
+    def touch(self, name: str) -> None:
+        """Make an empty file, which need not survive a power loss."""
+
+    def move(self, old: str, new: str) -> None:
+        """Durably rename a file, which has at least one name throughout. Raises if it is absent."""
 
     def sync(self, folder: str) -> None:
         """Make the names now in `folder` durable, whoever made them."""

@@ -3,13 +3,13 @@
 import random
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 from diskreplay._options import listed
-from diskreplay.errors import StorageError
+from diskreplay.errors import NewerFormatError, StorageError
 from diskreplay.storage import names
-from diskreplay.storage.index import Index, LastCommit
+from diskreplay.storage.index import Index, LastCommit, Segment
 from diskreplay.storage.log import Log
 
 # Given the newest index, returns the changed one, or the same object if there is nothing to do.
@@ -22,13 +22,24 @@ _LONGEST_PAUSE = 0.25
 _jitter = random.SystemRandom()
 
 
+class BelowHorizon(Exception):  # noqa: N818
+    """Raised by a change whose new files may have been collected, and need new names."""
+
+
+def refuse_below_horizon(index: Index, segments: Iterable[Segment]) -> None:
+    """For a change that adds `segments`."""
+    if any(names.version_seen(segment.file.name) < index.horizon for segment in segments):
+        raise BelowHorizon
+
+
 @dataclass
 class Commit:
     """One commit's identity, which stays the same over all its attempts."""
 
     writer: str
     number: int
-    first_version: int | None = None
+    # The version and the id of each index that it has tried to publish.
+    attempts: list[tuple[int, str]] = field(default_factory=list)
 
     def is_in(self, index: Index) -> bool:
         """Whether `index` is known to contain this commit."""
@@ -70,30 +81,33 @@ class Committer:
             if changed is base:
                 return base
             draft = _next_version(changed, commit)
-            if commit.first_version is None:
-                commit.first_version = draft.version
+            commit.attempts.append((draft.version, draft.id))
             if self._log.publish(draft):
                 return draft
             pause = min(max(2 * pause, time.monotonic() - started), _LONGEST_PAUSE)
             time.sleep(_jitter.uniform(0, pause))
 
     def _has_landed(self, commit: Commit, index: Index) -> bool:
-        if commit.first_version is None:
+        if not commit.attempts:
             return False
-        if commit.writer not in index.writers and index.pruned >= commit.first_version:
+        if commit.writer in index.writers or index.pruned < commit.attempts[0][0]:
+            return commit.is_in(index)
+        outcomes = {self._log.holds(*attempt) for attempt in commit.attempts}
+        if outcomes != {False}:
             raise StorageError(
                 f"The outcome of a commit to {self._log.backend.location} is unknown: so many "
                 "other writers have committed since its first attempt that the index no longer "
                 "tells. It is not repeated, because that could store it twice. Open the store "
                 "again, and check for its episodes."
             )
-        return commit.is_in(index)
+        commit.attempts.clear()  # Each is known to have lost.
+        return False
 
 
 def refuse_unknown_features(location: str, index: Index) -> None:
     """Raise if changing this store needs something that this diskreplay does not know."""
     if index.write_features:
-        raise StorageError(
+        raise NewerFormatError(
             f"Writing to {location} needs features that this diskreplay lacks: "
             f'{listed(index.write_features)}. Upgrade diskreplay, or open it with mode "r".'
         )

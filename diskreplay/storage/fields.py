@@ -2,8 +2,24 @@
 
 from diskreplay._options import LARGEST_COUNT
 
+# Limits that keep a hostile store from taking all memory. Real ones are far below them.
+LARGEST_JSON = 32 << 20
+LARGEST_HEADER = 256 << 20
+LARGEST_TEXT = 4 << 20
+LARGEST_STEP = 256 << 20
+MOST_STEPS = 1 << 31
+LARGEST_ID = 1 << 56
+
 # What reading JSON of the wrong form can raise.
-MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
+MALFORMED = (
+    ValueError,
+    TypeError,
+    KeyError,
+    IndexError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
 
 
 def count(value: object, most: int = LARGEST_COUNT) -> int:

@@ -1,6 +1,7 @@
 """The state of a store at one version, as immutable values, and the changes that commits make."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ class Segment(NamedTuple):
     """A segment as the index lists it.
 
     `cost` is what it counts against the capacity: its steps, unless they are items with costs of
-    their own. `dead` counts the steps that were deleted while live.
+    their own. `dead` counts the steps that were deleted while live. `episodes` are the bounds of
+    ranges that cover its episode ids, which tell what is lost if the file is.
     """
 
     file: SegmentFile
@@ -22,12 +24,40 @@ class Segment(NamedTuple):
     raw_bytes: int
     data_bytes: int
     cost: int
+    episodes: tuple[int, ...]
     dead: int = 0
 
     @property
     def kept(self) -> int:
         """The cost of what was not deleted."""
         return self.cost - self.dead
+
+    def renamed(self, name: str) -> "Segment":
+        """The same segment in another file."""
+        return self._replace(file=self.file._replace(name=name))
+
+
+@dataclass(frozen=True)
+class Page:
+    """Consecutive segments. With a `name`, that file lists them, and the index only names it."""
+
+    segments: tuple[Segment, ...]
+    name: str = ""
+
+    @cached_property
+    def kept(self) -> int:
+        """The sum over its segments."""
+        return sum(segment.kept for segment in self.segments)
+
+    @cached_property
+    def disk_bytes(self) -> int:
+        """The size of its segments."""
+        return sum(segment.file.size for segment in self.segments)
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        """The names of its segments."""
+        return frozenset(segment.file.name for segment in self.segments)
 
 
 @dataclass(frozen=True)
@@ -45,7 +75,7 @@ class TableState:
     next_step_id: int = 0
     next_episode_id: int = 0
     deleted: IdRanges = field(default_factory=IdRanges)
-    segments: tuple[Segment, ...] = ()
+    pages: tuple[Page, ...] = ()
 
     @property
     def exists(self) -> bool:
@@ -53,9 +83,21 @@ class TableState:
         return self.schema is not None or self.capacity is not None
 
     @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        """All its segments, oldest first."""
+        return tuple(itertools.chain.from_iterable(page.segments for page in self.pages))
+
+    @cached_property
     def disk_bytes(self) -> int:
         """The size of the listed segments."""
-        return sum(segment.file.size for segment in self.segments)
+        return sum(page.disk_bytes for page in self.pages)
+
+    def budgets(self) -> dict[str, int]:
+        """For each segment, how many steps would be live from its end backwards."""
+        found, live = {}, self.live
+        for segment in reversed(self.segments):
+            found[segment.file.name], live = max(live, 0), live - segment.kept
+        return found
 
     def live_after(self, added: int) -> int:
         """How many steps are live once `added` more have come."""
@@ -64,29 +106,55 @@ class TableState:
 
     def with_segment(self, segment: Segment) -> "TableState":
         """The table with one more segment at its end."""
-        return self._with((*self.segments, segment), self.live_after(segment.kept))
+        return self.with_pages([*self.pages, Page((segment,))], self.live_after(segment.kept))
 
     def with_capacity(self, capacity: int | None) -> "TableState":
         """The table under another capacity. What was evicted stays evicted."""
         resized = replace(self, capacity=capacity)
-        return resized._with(self.segments, resized.live_after(0))
+        return resized.with_pages(self.pages, resized.live_after(0))
 
     def emptied(self) -> "TableState":
         """The table with all its steps evicted."""
-        return self._with((), 0)
+        return self.with_pages((), 0)
 
     def with_deletion(self, deleted: IdRanges, lost: Mapping[str, int]) -> "TableState":
         """The table with more deleted episodes, which had `lost` live steps in these segments."""
-        segments = [s._replace(dead=s.dead + lost.get(s.file.name, 0)) for s in self.segments]
-        return replace(self, deleted=deleted)._with(segments, self.live - sum(lost.values()))
+        hit = (segment for segment in self.segments if segment.file.name in lost)
+        new = {
+            each.file.name: [each._replace(dead=each.dead + lost[each.file.name])] for each in hit
+        }
+        return replace(self, deleted=deleted, live=self.live - sum(lost.values())).with_replaced(
+            new
+        )
 
-    def _with(self, segments: Sequence[Segment], live: int) -> "TableState":
-        evicted = sum(segment.kept for segment in segments) - live
-        first = 0
-        while first < len(segments) and segments[first].kept <= evicted:
-            evicted -= segments[first].kept
-            first += 1
-        return replace(self, segments=tuple(segments[first:]), live=live)
+    def with_replaced(self, new: Mapping[str, Sequence[Segment]]) -> "TableState":
+        """The table with other segments, or none, in place of the named ones."""
+        pages = (
+            page
+            if page.files.isdisjoint(new)
+            else Page(
+                tuple(each for old in page.segments for each in new.get(old.file.name, [old]))
+            )
+            for page in self.pages
+        )
+        return self.with_pages(pages, self.live)
+
+    def with_pages(self, pages: Iterable[Page], live: int) -> "TableState":
+        """The table with these pages, less the segments that are wholly evicted."""
+        pages = list(pages)
+        evicted, kept = sum(page.kept for page in pages) - live, list[Page]()
+        for page in pages:
+            if not kept:
+                first = 0
+                while first < len(page.segments) and page.segments[first].kept <= evicted:
+                    evicted -= page.segments[first].kept
+                    first += 1
+                page = Page(page.segments[first:]) if first else page
+            if kept and not kept[-1].name and not page.name:
+                kept[-1] = Page(kept[-1].segments + page.segments)
+            elif page.segments:
+                kept.append(page)
+        return replace(self, pages=tuple(kept), live=live)
 
 
 _NO_TABLE = TableState()
@@ -110,8 +178,9 @@ class LastCommit(NamedTuple):
 class Index:
     """A whole store.
 
-    `writers` and `pruned` let a writer find out whether its commit landed. `attributes` and
-    `counters` belong to the layers above.
+    `writers` and `pruned` let a writer find out whether its commit landed. `sweep` is the version
+    that the last collection went by, and no new file may be named below `horizon`. `batches` counts
+    the commits of writers' buffers. `attributes` and `counters` belong to the layers above.
     """
 
     store_id: str
@@ -121,6 +190,9 @@ class Index:
     tags: Mapping[str, Tag] = field(default_factory=dict)
     writers: Mapping[str, LastCommit] = field(default_factory=dict)
     pruned: int = 0
+    sweep: int = 0
+    horizon: int = 0
+    batches: int = 0
     write_features: tuple[str, ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
     counters: Mapping[str, int] = field(default_factory=dict)
@@ -130,6 +202,15 @@ class Index:
     def table(self, name: str) -> TableState:
         """The table called `name`, which is empty if nothing made it yet."""
         return self.tables.get(name, _NO_TABLE)
+
+    def pages(self) -> list[Page]:
+        """The pages of all tables."""
+        return [page for table in self.tables.values() for page in table.pages]
+
+    def files(self) -> set[str]:
+        """All segments and pages that this version needs."""
+        pages = self.pages()
+        return {page.name for page in pages if page.name}.union(*(page.files for page in pages))
 
     def with_attribute(self, name: str, value: object) -> "Index":
         """The store with one JSON attribute replaced or added."""

@@ -1,23 +1,24 @@
-"""The index as JSON with a checksum."""
+"""The index and its pages, as JSON with a checksum."""
 
-import itertools
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from diskreplay._options import listed
-from diskreplay.errors import StorageError, corruption
-from diskreplay.storage import names
+from diskreplay.errors import NewerFormatError, StorageError, corruption
+from diskreplay.storage import fields, names
+from diskreplay.storage.backend import Backend
 from diskreplay.storage.fields import MALFORMED, count, signed, text
-from diskreplay.storage.index import Index, LastCommit, Segment, TableState, Tag
+from diskreplay.storage.index import Index, LastCommit, Page, Segment, TableState, Tag
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
 
 FORMAT = 1
 
 _ENVELOPE = re.compile(rb'\{"crc32":"([0-9a-f]{8})","content":(.*)\}\n', re.DOTALL)
+_COUNTS = ("pruned", "sweep", "horizon", "batches")
 
 
 def seal(content: object) -> bytes:
@@ -28,6 +29,8 @@ def seal(content: object) -> bytes:
 
 def unseal(data: bytes) -> Any:
     """The content of sealed JSON. Raises ValueError on damage."""
+    if len(data) > fields.LARGEST_JSON:
+        raise ValueError(f"it is larger than {fields.LARGEST_JSON:,} bytes")
     match = _ENVELOPE.fullmatch(data)
     if match is None or zlib.crc32(match[2]) != int(match[1], 16):
         raise ValueError("it fails its checksum")
@@ -36,7 +39,7 @@ def unseal(data: bytes) -> Any:
 
 def encode(index: Index) -> bytes:
     """The file for `index`."""
-    return seal(
+    data = seal(
         {
             "format": FORMAT,
             "read_features": [],
@@ -47,57 +50,97 @@ def encode(index: Index) -> bytes:
             "tables": {name: _table_json(table) for name, table in index.tables.items()},
             "tags": {name: tag._asdict() for name, tag in index.tags.items()},
             "writers": index.writers,
-            "pruned": index.pruned,
+            **{name: getattr(index, name) for name in _COUNTS},
             "attributes": index.attributes,
             "counters": index.counters,
         }
     )
+    if len(data) > fields.LARGEST_JSON or index.version > names.LARGEST_NUMBER:
+        raise StorageError(
+            f"Version {index.version:,} of the index would have {len(data):,} bytes, which is past "
+            "the limits of the format. Nothing was committed. Go on in another store."
+        )
+    return data
 
 
-def decode(location: str, version: int, data: bytes) -> Index:
-    """The index in the file for `version`."""
+def encode_page(segments: Sequence[Segment]) -> bytes:
+    """The file for a page."""
+    return seal(list(map(_segment_json, segments)))
+
+
+def read(backend: Backend, name: str) -> bytes:
+    """An index or a page; of one that is too large, only enough to tell. Raises if it is absent."""
+    return backend.read(name, fields.LARGEST_JSON + 1)
+
+
+def decode(backend: Backend, version: int, data: bytes, known: Index | None = None) -> Index:
+    """The index in the file for `version`. Reads the pages that `known` lacks."""
+    pages = {page.name: page for page in known.pages()} if known else {}
+    named: set[str] = set()
+
+    def page_at(name: object) -> Page:
+        if not isinstance(name, str) or not names.is_page(name) or name in named:
+            raise ValueError(f"{name!r:.80} is not the name of another page")
+        named.add(name)
+        return pages.get(name) or _read_page(backend, name)
+
     try:
         content = unseal(data)
-        _refuse_unknown_format(location, content)
+        _refuse_unknown_format(backend.location, content)
         if content["version"] != version:
             raise ValueError(f"it says that it is version {content['version']!r:.40}")
+        pruned, sweep, horizon, batches = (count(content[name], version) for name in _COUNTS)
         return Index(
             store_id=text(content["store_id"]),
             id=text(content["id"]),
             version=version,
-            tables={name: _table(table) for name, table in content["tables"].items()},
+            tables={name: _table(table, page_at) for name, table in content["tables"].items()},
             tags={
-                name: Tag(count(tag["version"]), text(tag["index_id"]))
+                name: Tag(count(tag["version"], version), text(tag["index_id"]))
                 for name, tag in content["tags"].items()
             },
             writers={
                 writer: LastCommit(*map(count, last)) for writer, last in content["writers"].items()
             },
-            pruned=count(content["pruned"]),
+            pruned=pruned,
+            sweep=sweep,
+            horizon=horizon,
+            batches=batches,
             write_features=tuple(map(text, content["write_features"])),
             attributes={**content["attributes"]},
             counters={name: signed(value) for name, value in content["counters"].items()},
         )
     except MALFORMED as error:
-        problem = str(error) if type(error) is ValueError else f"it is malformed ({error!r})"
-        raise corruption(location, names.index_file(version), problem) from error
+        raise corruption(backend.location, names.index_file(version), _told(error)) from error
+
+
+def _read_page(backend: Backend, name: str) -> Page:
+    try:
+        return Page(tuple(map(_segment, unseal(read(backend, name)))), name)
+    except FileNotFoundError as error:
+        raise corruption(backend.location, name, "the file is missing") from error
+    except MALFORMED as error:
+        raise corruption(backend.location, name, _told(error)) from error
+
+
+def _told(error: Exception) -> str:
+    return str(error) if type(error) is ValueError else f"it is malformed ({error!r:.200})"
 
 
 def _refuse_unknown_format(location: str, content: Mapping[str, Any]) -> None:
     if count(content["format"]) != FORMAT:
-        raise StorageError(
+        raise NewerFormatError(
             f"{location} has format {content['format']}, and this diskreplay reads format "
             f"{FORMAT}. Upgrade diskreplay."
         )
     if features := list(map(text, content["read_features"])):
-        raise StorageError(
+        raise NewerFormatError(
             f"Reading {location} needs features that this diskreplay lacks: {listed(features)}. "
             "Upgrade diskreplay."
         )
 
 
 def _table_json(table: TableState) -> dict[str, object]:
-    bounds = table.deleted.bounds
     return {
         "schema": table.schema,
         "items": table.holds_items,
@@ -105,43 +148,53 @@ def _table_json(table: TableState) -> dict[str, object]:
         "live": table.live,
         "next_step_id": table.next_step_id,
         "next_episode_id": table.next_episode_id,
-        "deleted": list(zip(bounds[::2], bounds[1::2], strict=True)),
-        "segments": list(map(_segment_json, table.segments)),
+        "deleted": table.deleted.pairs(),
+        "segments": [
+            entry
+            for page in table.pages
+            for entry in ([{"page": page.name}] if page.name else map(_segment_json, page.segments))
+        ],
     }
 
 
 def _segment_json(segment: Segment) -> dict[str, object]:
-    name, size, *header = segment.file
+    name, size, crc, *header = segment.file
     return {
-        "files": [{"name": name, "size": size, "header": header}],
+        "files": [{"name": name, "size": size, "crc32": crc, "header": header}],
         "steps": segment.steps,
         "slices": segment.slices,
         "raw_bytes": segment.raw_bytes,
         "data_bytes": segment.data_bytes,
         "cost": segment.cost,
+        "episodes": IdRanges(segment.episodes).pairs(),
         "dead": segment.dead,
     }
 
 
-def _table(content: Mapping[str, Any]) -> TableState:
-    bounds = tuple(count(bound) for start, stop in content["deleted"] for bound in (start, stop))
+def _table(content: Mapping[str, Any], page_at: Callable[[object], Page]) -> TableState:
+    pages, inline = [], list[Segment]()
+    for entry in content["segments"]:
+        if "page" in entry:
+            pages += [Page(tuple(inline)), page_at(entry["page"])]
+            inline.clear()
+        else:
+            inline.append(_segment(entry))
+    pages = [page for page in (*pages, Page(tuple(inline))) if page.segments]
     table = TableState(
         schema=content["schema"],
         holds_items=content["items"] is True,
         capacity=None if content["capacity"] is None else count(content["capacity"]),
         live=count(content["live"]),
-        next_step_id=count(content["next_step_id"]),
-        next_episode_id=count(content["next_episode_id"]),
-        deleted=IdRanges(bounds),
-        segments=tuple(map(_segment, content["segments"])),
+        next_step_id=count(content["next_step_id"], fields.LARGEST_ID),
+        next_episode_id=count(content["next_episode_id"], fields.LARGEST_ID),
+        deleted=IdRanges.from_pairs(content["deleted"]),
+        pages=tuple(pages),
     )
-    if any(low >= high for low, high in itertools.pairwise(bounds)):
-        raise ValueError("its deleted episodes are out of order")
-    if table.live > sum(s.kept for s in table.segments) or table.live != table.live_after(0):
+    if table.live > sum(page.kept for page in pages) or table.live != table.live_after(0):
         raise ValueError("it counts more live steps than there can be")
-    if len({segment.file.name for segment in table.segments}) < len(table.segments):
+    if any(len(page.files) < len(page.segments) for page in pages):
         raise ValueError("it lists a segment twice")
-    if table.segments and table.schema is None:
+    if pages and table.schema is None:
         raise ValueError("it lists segments for a table without a schema")
     return table
 
@@ -150,16 +203,19 @@ def _segment(content: Mapping[str, Any]) -> Segment:
     (entry,) = content["files"]
     if not names.is_segment(entry["name"]):
         raise ValueError(f"{entry['name']!r:.80} is not the name of a segment")
-    file = SegmentFile(entry["name"], count(entry["size"]), *map(count, entry["header"]))
+    file = SegmentFile(
+        entry["name"], *map(count, (entry["size"], entry["crc32"], *entry["header"]))
+    )
     if not file.header_start <= file.root_start < file.header_end <= file.size:
         raise ValueError(f"the header of {file.name} lies outside it")
-    steps = count(content["steps"])
+    steps, cost = count(content["steps"], fields.MOST_STEPS), count(content["cost"])
     return Segment(
         file,
         steps,
         count(content["slices"]),
         count(content["raw_bytes"]),
         count(content["data_bytes"]),
-        count(content["cost"]),
-        count(content["dead"], min(steps, content["cost"])),
+        cost,
+        IdRanges.from_pairs(content["episodes"]).bounds,
+        count(content["dead"], min(steps, cost)),
     )

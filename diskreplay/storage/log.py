@@ -4,15 +4,22 @@ A writer that stalled can make a file whose number was collected long ago. So an
 if the floor, listed *after* the file was read or made, is below it.
 """
 
+import contextlib
 import os
 import threading
 from dataclasses import replace
 
 from diskreplay._options import listed
-from diskreplay.errors import StorageError, StoreNotFoundError, UnknownError, corruption
+from diskreplay.errors import (
+    CorruptionError,
+    StorageError,
+    StoreNotFoundError,
+    UnknownError,
+    corruption,
+)
 from diskreplay.storage import index_file, names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.index import Index
+from diskreplay.storage.index import Index, Tag
 
 # A listing can miss a name that is being renamed, or show one that is being deleted.
 _LOOKS = 50
@@ -41,12 +48,27 @@ class Log:
     def publish(self, draft: Index) -> bool:
         """Try to make `draft` the next version. False means "look again", not "it failed"."""
         name = names.index_file(draft.version)
-        if not self.backend.create(name, [index_file.encode(draft)]):
+        try:
+            if not self.backend.create(name, [index_file.encode(draft)]):
+                return False
+        except FileNotFoundError:  # A collection took the temporary file for a dead writer's.
             return False
         if read_floor(self.backend) >= draft.version:
             return False
         self._take_up(draft)
+        # Without this mark, a store whose newest index is lost would pass for an older one.
+        with contextlib.suppress(OSError):  # The commit has landed, and the next one marks again.
+            self.backend.touch(names.numbered(names.HEAD, draft.version))
+            self.backend.delete(names.numbered(names.HEAD, draft.version - 1))
         return True
+
+    def holds(self, version: int, index_id: str) -> bool | None:
+        """Whether that version is the index with this id; None if it no longer tells."""
+        try:
+            data = index_file.read(self.backend, names.index_file(version))
+        except FileNotFoundError:
+            data = b""
+        return None if read_floor(self.backend) >= version else _has_id(data, index_id)
 
     def _take_up(self, index: Index) -> Index:
         with self._lock:
@@ -58,8 +80,8 @@ class Log:
 class DraftLog(Log):
     """Versions that only this process sees, for changes that will be committed as one."""
 
-    def __init__(self, real: Log, index: Index) -> None:
-        super().__init__(real.backend, index)
+    def __init__(self, real: Log, backend: Backend, index: Index) -> None:
+        super().__init__(backend, index)
         self.real = real
 
     def refresh(self) -> Index:
@@ -67,7 +89,7 @@ class DraftLog(Log):
         return self.index
 
     def publish(self, draft: Index) -> bool:
-        """Keep `draft` in memory, under the real version, which new segments are named by."""
+        """Keep `draft` in memory, under the real version."""
         with self._lock:
             if draft.parent != self.index.id:
                 return False
@@ -77,7 +99,8 @@ class DraftLog(Log):
 
 def create_if_absent(backend: Backend) -> None:
     """Make an empty store, unless there is one. Several processes may do so at once."""
-    if _versions(backend):
+    if versions(backend):
+        backend.check_writable()
         return
     present = backend.list("")
     strangers = sorted(
@@ -95,8 +118,9 @@ def create_if_absent(backend: Backend) -> None:
         raise StoreNotFoundError(
             f"{backend.location} is not a store, and it {holds}. Choose a new or empty folder."
         )
-    if backend.list(names.SEGMENTS):
+    if backend.list(names.SEGMENTS) or backend.list(names.HEAD):
         return  # Another process was quicker, or the index is lost; loading tells which.
+    backend.check_writable()
     backend.create_folder(names.FLOOR, names.numbered("", 0)[1:])
     if read_floor(backend) == 0:
         first = Index(store_id=names.unique(), id=names.unique(), version=1)
@@ -105,11 +129,15 @@ def create_if_absent(backend: Backend) -> None:
 
 def load_newest(backend: Backend, known: Index | None = None) -> Index:
     """The newest index. `known` is returned if it still is."""
+    # Listed first: the index that a mark speaks of was there before it.
+    least = 0 if known else max(names.numbers_in(backend.list(names.HEAD)), default=0)
     for _ in range(_LOOKS):
-        versions = _versions(backend)
-        if not versions:
-            if backend.list(names.SEGMENTS) and backend.list(names.FLOOR):
-                if _versions(backend):
+        numbers = versions(backend)
+        if not numbers:
+            if least or any(
+                names.is_segment(f"{names.SEGMENTS}/{n}") for n in backend.list(names.SEGMENTS)
+            ):
+                if versions(backend):
                     continue
                 raise corruption(backend.location, names.INDEX, "it holds no index file")
             raise StoreNotFoundError(
@@ -117,15 +145,20 @@ def load_newest(backend: Backend, known: Index | None = None) -> Index:
                 'diskreplay.open(path, "a").'
             )
         try:
-            data = backend.read(names.index_file(versions[-1]))
+            data = index_file.read(backend, names.index_file(numbers[-1]))
         except FileNotFoundError:
             continue
-        if read_floor(backend) >= versions[-1]:
+        if read_floor(backend) >= numbers[-1] or numbers[-1] < least:
             continue
         # The id is in every file, so this skips parsing without trusting the number alone.
-        if known and known.version == versions[-1] and f'"id":"{known.id}"'.encode() in data[:400]:
+        if known and known.version == numbers[-1] and _has_id(data, known.id):
             return known
-        index = index_file.decode(backend.location, versions[-1], data)
+        try:
+            index = index_file.decode(backend, numbers[-1], data, known)
+        except CorruptionError as error:
+            if names.is_page(error.file) and versions(backend)[-1:] != numbers[-1:]:
+                continue  # A later version has dropped the page.
+            raise
         if known and index.store_id == known.store_id and index.version < known.version:
             continue
         return index
@@ -142,20 +175,34 @@ def load_version(backend: Backend, version: int | str) -> Index:
                 f"{backend.location} has no tag {version!r}. Its tags are: {listed(list(tags))}."
             )
         version = tags[version].version
-    tagged_ids = {tag.index_id for tag in tags.values() if tag.version == version}
-    name = names.index_file(version)
+    for tag in tags.values():
+        if tag.version == version:
+            return load_tagged(backend, tag, newest)
     try:
-        index = index_file.decode(backend.location, version, backend.read(name))
+        data = index_file.read(backend, names.index_file(version))
+        if read_floor(backend) < version:
+            return index_file.decode(backend, version, data, newest)
     except FileNotFoundError:
-        index = None
-    if index and (index.id in tagged_ids if tagged_ids else read_floor(backend) < version):
-        return index
-    if tagged_ids:
-        raise corruption(backend.location, name, "it is tagged, but missing or replaced")
+        pass
+    except CorruptionError as error:
+        if not names.is_page(error.file):
+            raise
     raise UnknownError(
         f"{backend.location} has no version {version}; the newest is {newest.version}. "
         "Old versions are kept only if they are tagged."
     )
+
+
+def load_tagged(backend: Backend, tag: Tag, known: Index) -> Index:
+    """The version that a tag names."""
+    name = names.index_file(tag.version)
+    try:
+        index = index_file.decode(backend, tag.version, index_file.read(backend, name), known)
+    except FileNotFoundError as error:
+        raise corruption(backend.location, name, "it is tagged, but missing") from error
+    if index.id != tag.index_id:
+        raise corruption(backend.location, name, "it is not the index that was tagged")
+    return index
 
 
 def read_floor(backend: Backend) -> int:
@@ -166,5 +213,18 @@ def read_floor(backend: Backend) -> int:
     raise corruption(backend.location, names.FLOOR, "it holds no marker")
 
 
-def _versions(backend: Backend) -> list[int]:
+def raise_floor(backend: Backend, floor: int) -> None:
+    """On return, the floor is durably at least this."""
+    while (old := read_floor(backend)) < floor:
+        with contextlib.suppress(FileNotFoundError):  # Another collector has moved it.
+            backend.move(names.numbered(names.FLOOR, old), names.numbered(names.FLOOR, floor))
+    backend.sync(names.FLOOR)
+
+
+def versions(backend: Backend) -> list[int]:
+    """The numbers of the index files, rising."""
     return names.numbers_in(backend.list(names.INDEX), ".json")
+
+
+def _has_id(data: bytes, index_id: str) -> bool:
+    return f'"id":"{index_id}"'.encode() in data[:400]

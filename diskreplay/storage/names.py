@@ -9,11 +9,17 @@ INDEX = "index"
 FLOOR = "floor"
 SEGMENTS = "segments"
 PRIORITIES = "priorities"
-FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES)
+PAGES = "pages"
+HEAD = "head"
+STAGING = "staging"
+DAMAGED = "damaged"
+FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES, PAGES, HEAD, STAGING, DAMAGED)
 
 TEMPORARY = ".tmp-"
+LARGEST_NUMBER = 10**12 - 1
 
 _SEGMENT = re.compile(r"segments/[0-9]{12}-[0-9a-f]{16}\.zarr\.zip")
+_PAGE = re.compile(r"pages/[0-9]{12}-[0-9a-f]{16}\.json")
 _PLAIN = re.compile(r"[A-Za-z0-9_-]")
 
 
@@ -46,6 +52,26 @@ def new_segment(version_seen: int) -> str:
 def is_segment(name: object) -> bool:
     """Whether `name` has the form of a segment's, and so stays inside the store."""
     return isinstance(name, str) and _SEGMENT.fullmatch(name) is not None
+
+
+def new_page(version_seen: int) -> str:
+    """Like `new_segment`, for a page of the index."""
+    return numbered(PAGES, version_seen, f"-{unique()}.json")
+
+
+def is_page(name: str) -> bool:
+    """Like `is_segment`, for a page of the index."""
+    return _PAGE.fullmatch(name) is not None
+
+
+def version_seen(name: str) -> int:
+    """The version in the name of a segment or a page."""
+    return int(name.partition("/")[2][:12])
+
+
+def is_temporary(name: str) -> bool:
+    """Whether this is a file that is still being written, or was when its writer died."""
+    return name.rpartition("/")[2].startswith(TEMPORARY)
 
 
 def escaped(text: str) -> str:

@@ -6,12 +6,18 @@ import fcntl
 import os
 import resource
 import shutil
+import stat
 import sys
+import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
+from diskreplay.errors import CorruptionError, StorageError, corruption
 from diskreplay.storage import names
-from diskreplay.storage.backend import Bytes
+from diskreplay.storage.backend import Bytes, Found
+
+T = TypeVar("T")
 
 # Linux returns at most this much from one read.
 _LARGEST_READ = 0x7FFFF000
@@ -26,13 +32,49 @@ class PosixBackend:
 
     def list(self, folder: str) -> list[str]:
         try:
-            return os.listdir(self._path(folder))
+            return _looking_twice(os.listdir, self._path(folder))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def read(self, name: str) -> bytes:
-        with open(self._path(name), "rb") as file:
-            return file.read()
+    def find(self, folder: str) -> dict[str, Found]:
+        stats = {}
+        for parent, _, files in os.walk(self._path(folder)) if self.list(folder) else ():
+            prefix = os.path.relpath(parent, self.location)
+            for file in files:
+                with contextlib.suppress(FileNotFoundError):
+                    stats[f"{prefix}/{file}"] = os.lstat(os.path.join(parent, file))
+        now = self._now() if stats else 0
+        return {name: Found(s.st_size, max(now - s.st_mtime, 0)) for name, s in stats.items()}
+
+    def read(self, name: str, most: int) -> bytes:
+        descriptor = _open_to_read(self.location, name)
+        try:
+            return _pread_long(descriptor, min(os.fstat(descriptor).st_size, most), 0)
+        except OSError as error:
+            raise _as_missing_if_gone(error, self.location, name) from error
+        finally:
+            _close(descriptor)
+
+    def under(self, folder: str) -> "PosixBackend":
+        return PosixBackend(self._path(folder))
+
+    def check_writable(self) -> None:
+        folder = self._path(names.INDEX) if self.list(names.INDEX) else self.location
+        first, second = (os.path.join(folder, names.TEMPORARY + names.unique()) for _ in range(2))
+        os.close(_open_new(first))
+        try:
+            os.link(first, second)
+        except OSError as error:
+            if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
+                raise StorageError(
+                    f"The file system of {self.location} has no hard links, which commits need. "
+                    'Open the store with mode "r", or write to another file system or to S3.'
+                ) from error
+            if not isinstance(error, FileNotFoundError):  # A collection removed it.
+                raise
+        finally:
+            _unlink(first)
+            _unlink(second)
 
     def range_reader(self) -> "PosixRangeReader":
         return PosixRangeReader(self.location)
@@ -69,14 +111,42 @@ class PosixBackend:
                 raise
         _sync_folder(self.location)
 
+    def touch(self, name: str) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.close(_open_new(self._path(name)))
+
+    def move(self, old: str, new: str) -> None:
+        folder = os.path.dirname(self._path(new))
+        if not os.path.isdir(folder):
+            _make_folder(folder)
+        os.rename(self._path(old), self._path(new))
+        _sync_folder(folder)
+
     def sync(self, folder: str) -> None:
         _sync_folder(self._path(folder))
 
     def delete(self, name: str) -> None:
         _unlink(self._path(name))
+        if name.startswith(names.STAGING):
+            with contextlib.suppress(OSError):  # It is not empty yet.
+                while (name := os.path.dirname(name)) != names.STAGING:
+                    os.rmdir(self._path(name))
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.location).free
+
+    def _now(self) -> float:
+        """The time by the clock that stamps the files, which may be a server's."""
+        probe = self._path(f"{names.INDEX}/{names.TEMPORARY}{names.unique()}")
+        try:
+            descriptor = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except OSError:  # Whoever cannot write deletes nothing either.
+            return time.time()
+        try:
+            return os.fstat(descriptor).st_mtime
+        finally:
+            _close(descriptor)
+            _unlink(probe)
 
     def _path(self, name: str) -> str:
         return os.path.join(self.location, name)
@@ -107,7 +177,11 @@ class PosixRangeReader:
             descriptors = list(map(self._descriptors.__getitem__, names))
         _announce_if_cold(descriptors, offsets, sizes)
         read = _pread_long if max(sizes, default=0) > _LARGEST_READ else os.pread
-        return list(map(read, descriptors, sizes, offsets))
+        try:
+            return list(map(read, descriptors, sizes, offsets))
+        except OSError:  # On a network file system, descriptors go stale.
+            self.forget(names)
+        return list(map(self._read_one, names, offsets, sizes))
 
     def forget(self, names: Iterable[str]) -> None:
         for name in names:
@@ -123,10 +197,51 @@ class PosixRangeReader:
         if excess > 0:
             self.forget([name for name in self._descriptors if name not in wanted][:excess])
         for name in absent:
-            try:
-                self._descriptors[name] = os.open(os.path.join(self._root, name), os.O_RDONLY)
-            except FileNotFoundError as error:
-                raise FileNotFoundError(error.errno, error.strerror, name) from None
+            self._descriptors[name] = _open_to_read(self._root, name)
+
+    def _read_one(self, name: str, offset: int, size: int) -> bytes:
+        self._open({name})
+        try:
+            return _pread_long(self._descriptors[name], size, offset)
+        except OSError as error:
+            raise _as_missing_if_gone(error, self._root, name) from error
+
+
+def _open_to_read(root: str, name: str) -> int:
+    try:
+        # Without O_NONBLOCK, a pipe in place of the file would hang the open.
+        flags = os.O_RDONLY | os.O_NONBLOCK
+        descriptor = _looking_twice(lambda path: os.open(path, flags), os.path.join(root, name))
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise corruption(root, name, "it is not a regular file")
+        except OSError:
+            _close(descriptor)
+            raise
+    except OSError as error:
+        raise _as_missing_if_gone(error, root, name) from error
+    return descriptor
+
+
+def _as_missing_if_gone(error: OSError, root: str, name: str) -> OSError:
+    """A file that another host has deleted fails in many ways. Only a listing tells for sure."""
+    folder, file = os.path.split(name)
+    if isinstance(error, FileNotFoundError) or file not in PosixBackend(root).list(folder):
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+    if isinstance(error, CorruptionError):
+        return corruption(root, name, "it is not a regular file")
+    return OSError(error.errno, error.strerror, name)
+
+
+def _looking_twice(use: Callable[[str], T], path: str) -> T:
+    """A network file system remembers that a name was missing, until its folder is listed."""
+    try:
+        return use(path)
+    except FileNotFoundError:
+        parent, name = os.path.split(path)
+        if name and name not in _looking_twice(os.listdir, parent):
+            raise
+    return use(path)
 
 
 def _announce_if_cold(
@@ -150,13 +265,17 @@ def _pread_long(descriptor: int, size: int, offset: int) -> bytes:
     )
 
 
-def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
+def _open_new(path: str) -> int:
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
-        descriptor = os.open(path, flags, 0o666)
+        return os.open(path, flags, 0o666)
     except FileNotFoundError:
         _make_folder(os.path.dirname(path))
-        descriptor = os.open(path, flags, 0o666)
+        return os.open(path, flags, 0o666)
+
+
+def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
+    descriptor = _open_new(path)
     try:
         try:
             for piece in pieces:
@@ -177,8 +296,10 @@ def _make_folder(path: str) -> None:
     parent = os.path.dirname(path)
     if not os.path.isdir(parent):
         _make_folder(parent)
-    with contextlib.suppress(FileExistsError):
+    try:
         os.mkdir(path)
+    except FileExistsError:
+        os.listdir(parent)  # Another host made it, and this one may remember it as missing.
     _sync_folder(parent)
 
 

@@ -1,11 +1,14 @@
 """A set of ids, kept as ranges."""
 
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay.storage import fields
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,28 @@ class IdRanges:
     """Rising bounds `start, stop, start, stop, ...`; a range holds its start but not its stop."""
 
     bounds: tuple[int, ...] = ()
+
+    @classmethod
+    def from_pairs(cls, pairs: Iterable[Sequence[object]]) -> "IdRanges":
+        """From a store's JSON. Raises one of `fields.MALFORMED` if it is not sound."""
+        bounds = tuple(fields.count(bound) for start, stop in pairs for bound in (start, stop))
+        if any(low >= high for low, high in itertools.pairwise(bounds)):
+            raise ValueError("its ranges of ids are out of order")
+        return cls(bounds)
+
+    @classmethod
+    def covering(cls, ids: Array, most_ranges: int) -> "IdRanges":
+        """A set with all of `ids`, and with the smallest gaps between them if it must."""
+        ids = np.unique(ids)
+        gaps = np.diff(ids)
+        (cuts,) = (gaps > 1).nonzero()
+        cuts = np.sort(cuts[np.argsort(-gaps[cuts])[: most_ranges - 1]])
+        starts, stops = ids[np.append(0, cuts + 1)], ids[np.append(cuts, -1)] + 1
+        return cls(tuple(np.stack([starts, stops], axis=1).ravel().tolist()))
+
+    def pairs(self) -> list[tuple[int, int]]:
+        """Each range's start and stop."""
+        return list(zip(self.bounds[::2], self.bounds[1::2], strict=True))
 
     def __bool__(self) -> bool:
         return bool(self.bounds)

@@ -8,18 +8,22 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay._arrays import Array
-from diskreplay.errors import corruption, storage_error
+from diskreplay.errors import CorruptionError, corruption, storage_error
 from diskreplay.storage import fields, shard
 from diskreplay.storage.backend import RangeReader
 from diskreplay.storage.shard import Layout
 
+_ZIP_ENTRY_HEADER = 30
+_HEADERS_AT_ONCE = 128
+# Distinct ids cannot compress below this, so more rows than that are made up.
+_MOST_ROWS_A_BYTE = 16
 _GROUP = {"zarr_format": 3, "node_type": "group"}
 _GROUP_JSON = json.dumps(_GROUP)
 
@@ -37,6 +41,7 @@ class SegmentFile(NamedTuple):
 
     name: str
     size: int
+    crc: int
     header_start: int
     root_start: int
     header_end: int
@@ -61,12 +66,11 @@ class Header:
 
 
 def encode(
-    name: str,
     arrays: Mapping[str, Source],
     header_arrays: Mapping[str, Array],
     attributes: Mapping[str, object],
 ) -> tuple[memoryview, Header]:
-    """The bytes of a segment, and its header. `header_arrays` are flat and not empty."""
+    """The bytes of a segment, and its header, with no name yet. `header_arrays` are flat and not empty."""
     buffer = io.BytesIO()
     shards: dict[str, Shard] = {}
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -78,14 +82,34 @@ def encode(
         for path, array in header_arrays.items():
             source = Source(Layout(array.dtype, (), len(array)), len(array), [array])
             shards[path] = _write_array(archive, buffer, path, source)
-        described = {**attributes, "name": name, "shards": shards}
+        described = {**attributes, "header_start": header_start, "shards": shards}
         root = json.dumps({**_GROUP, "attributes": {"diskreplay": described}}).encode()
         archive.writestr(_entry("zarr.json"), root)
         header_end = buffer.tell()
     data = buffer.getbuffer()
-    crc = zlib.crc32(data[header_start:header_end])
-    file = SegmentFile(name, len(data), header_start, header_end - len(root), header_end, crc)
+    file = _described("", data, header_start, header_end - len(root), header_end)
     return data, Header(file, described, shards)
+
+
+def describe(name: str, data: bytes) -> SegmentFile:
+    """What the index would say of a file. Raises one of `fields.MALFORMED` if it is no segment."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            entry = archive.getinfo("zarr.json")
+    except (zipfile.BadZipFile, NotImplementedError) as error:
+        raise ValueError(f"it is no sound ZIP file ({error})") from error
+    start = entry.header_offset + _ZIP_ENTRY_HEADER + len(entry.filename)
+    root = data[start : start + fields.count(entry.compress_size, fields.LARGEST_JSON)]
+    if zlib.crc32(root) != entry.CRC:
+        raise ValueError("its zarr.json fails its checksum")
+    header_start = fields.count(json.loads(root)["attributes"]["diskreplay"]["header_start"], start)
+    return _described(name, memoryview(data), header_start, start, start + len(root))
+
+
+def _described(name: str, data: memoryview, start: int, root_start: int, end: int) -> SegmentFile:
+    return SegmentFile(
+        name, len(data), zlib.crc32(data), start, root_start, end, zlib.crc32(data[start:end])
+    )
 
 
 def read_ranges(
@@ -100,6 +124,8 @@ def read_ranges(
         pieces = reader.read(names, offsets, sizes)
     except FileNotFoundError as error:
         raise corruption(location, error.filename, "the file is missing") from error
+    except CorruptionError:
+        raise
     except OSError as error:
         raise storage_error(error, f"Reading from {location} failed", "Try again.") from error
     if sum(map(len, pieces)) != sum(sizes):
@@ -110,25 +136,38 @@ def read_ranges(
 
 def read_headers(
     reader: RangeReader, location: str, files: Sequence[SegmentFile]
-) -> list[tuple[Header, bytes]]:
+) -> Iterator[tuple[Header, bytes]]:
     """Each file's header, with its bytes for `header_array`."""
-    pieces = read_ranges(
-        reader,
-        location,
-        [file.name for file in files],
-        [file.header_start for file in files],
-        [file.header_end - file.header_start for file in files],
-    )
-    return [
-        (_parse_header(location, file, data), data)
-        for file, data in zip(files, pieces, strict=True)
-    ]
+    group: list[SegmentFile] = []
+    sizes: list[int] = []
+    for place, file in enumerate(files, 1):
+        group.append(file)
+        sizes.append(file.header_end - file.header_start)
+        if (
+            sizes[-1] > fields.LARGEST_HEADER
+            or file.header_end - file.root_start > fields.LARGEST_JSON
+        ):
+            raise corruption(location, file.name, f"its header claims {sizes[-1]:,} bytes")
+        if (
+            place == len(files)
+            or len(group) == _HEADERS_AT_ONCE
+            or sum(sizes) > fields.LARGEST_JSON
+        ):
+            starts = [each.header_start for each in group]
+            pieces = read_ranges(reader, location, [each.name for each in group], starts, sizes)
+            for each, data in zip(group, pieces, strict=True):
+                yield _parse_header(location, each, data), data
+            group, sizes = [], []
 
 
 def header_array(header: Header, data: bytes, path: str, dtype: np.dtype[Any], rows: int) -> Array:
     """One of the arrays in the header. Raises ValueError if it is not as described."""
     place = header.shards.get(path)
-    if place is None or place.raw_size != rows * dtype.itemsize:
+    if (
+        place is None
+        or place.raw_size != rows * dtype.itemsize
+        or not 0 < rows <= _MOST_ROWS_A_BYTE * len(data)
+    ):
         raise ValueError(f"{path} is missing or does not have {rows} rows")
     start = place.offset - header.file.header_start
     array = np.zeros(rows, dtype)
@@ -148,7 +187,7 @@ def _parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
         }
     except fields.MALFORMED as error:
         raise corruption(location, file.name, f"its header is malformed ({error!r})") from error
-    if any(place.offset + place.size > file.size for place in shards.values()):
+    if any(place.offset + place.size > file.root_start for place in shards.values()):
         raise corruption(location, file.name, "a shard lies outside the file")
     return Header(file, attributes, shards)
 

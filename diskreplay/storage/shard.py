@@ -1,6 +1,7 @@
 """One Zarr shard: small zstd chunks, cut along the first axis, and the table that locates them."""
 
 import math
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from numcodecs import VLenUTF8, Zstd
 
 from diskreplay._arrays import Array
+from diskreplay.storage import fields
 
 _LEVEL = 1
 # A chunk at a negative level decodes several times faster, so a small saving is not worth having.
@@ -18,6 +20,7 @@ _LEVEL_WHERE_LITTLE_IS_SAVED = -100
 _WORTHWHILE_SAVING = 0.15
 _TRIAL_CHUNKS = 4
 
+_CANARY = secrets.token_bytes(8)
 _DECODER = Zstd()
 _TEXT = VLenUTF8()
 _BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -90,7 +93,12 @@ def parse_table(data: bytes, shard_size: int) -> tuple[Array, Array]:
         raise ValueError("a shard's table of chunks fails its checksum")
     offsets, sizes = np.frombuffer(data[:-4], "<i8").reshape(-1, 2).T
     room = shard_size - len(data)
-    if (offsets < 0).any() or (sizes <= 0).any() or (sizes > room - offsets).any():
+    if (
+        (offsets < 0).any()
+        or (sizes <= 0).any()
+        or (sizes > room - offsets).any()
+        or sizes.sum() > room
+    ):
         raise ValueError("a chunk lies outside its shard")
     return offsets, sizes
 
@@ -100,11 +108,39 @@ def decode_chunks(layout: Layout, frames: Sequence[bytes], out: Array) -> None:
     try:
         if layout.is_text:
             for chunk, frame in zip(out.reshape(len(frames), -1), frames, strict=True):
-                chunk[:] = _TEXT.decode(_DECODER.decode(frame))
+                chunk[:] = _decode_text(frame, layout.chunk_rows)
         else:
-            _DECODER.decode(b"".join(frames), out)
+            _decode_whole(b"".join(frames), out.reshape(-1).view(np.uint8))
     except RuntimeError as error:
         raise ValueError(f"a chunk does not decode ({error})") from error
+
+
+def _decode_whole(frames: bytes, out: Array) -> None:
+    """zstd refuses content that is too long for `out`, but not content that is too short."""
+    end = out[-len(_CANARY) :].data
+    end[:] = _CANARY[: len(end)]
+    _DECODER.decode(frames, out)
+    if end == _CANARY:
+        raise ValueError("a chunk holds fewer rows than it should")
+
+
+def _decode_text(frame: bytes, rows: int) -> Array:
+    out = np.empty(
+        fields.count(_content_size(frame), (rows + 1) * (fields.LARGEST_TEXT + 4)), np.uint8
+    )
+    _decode_whole(frame, out)
+    if int.from_bytes(out[:4].tobytes(), "little") != rows:
+        raise ValueError(f"a chunk does not hold {rows} texts")
+    texts: Array = _TEXT.decode(out)
+    return texts
+
+
+def _content_size(frame: bytes) -> int:
+    """The size that a zstd frame's header declares (RFC 8878, section 3.1.1.1)."""
+    flags = int.from_bytes(frame[4:5], "little")
+    is_single = flags >> 5 & 1
+    start, width = 6 - is_single + (0, 1, 2, 4)[flags & 3], (is_single, 2, 4, 8)[flags >> 6]
+    return int.from_bytes(frame[start : start + width], "little") + 256 * (width == 2)
 
 
 def array_metadata(layout: Layout, rows: int, level: int) -> dict[str, object]:

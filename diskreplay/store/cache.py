@@ -28,8 +28,9 @@ class Slab:
     def __init__(self, column: Column) -> None:
         self.layout = column.layout
         self.shift = column.layout.chunk_rows.bit_length() - 1
-        self.rows = column.layout.empty(column.layout.chunk_rows)
-        self.rows[:] = column.blank
+        self.rows: Array = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
+        if self.layout.is_text:
+            self.rows[:] = column.blank
         self.offsets: Array = np.zeros(1, np.int64)
         # What the table's segments would take in all; the reader keeps both up to date.
         self.chunks_needed = 0

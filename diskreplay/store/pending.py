@@ -14,6 +14,7 @@ class Batch:
     commit: Commit
     buffers: dict[str, Buffer]
     counts: dict[str, int]
+    is_full: bool
     written: dict[str, Segment] = field(default_factory=dict)
 
 

@@ -31,45 +31,50 @@ class Placement:
         self.segments: dict[str, Placed] = {}
         self.end = alignment
         self._alignment = alignment
-        self._in_order: list[Placed] = []
         self._starts = NO_INDEXES
         self._names = objects([], 0)
+        # The start and the stop of each free range below `end`.
+        self._gaps: list[tuple[int, int]] = []
 
     def add(self, entries: Sequence[Segment], headers: Sequence[Header]) -> list[Placed]:
         """Place segments, at addresses that rise in the order given."""
         sizes = [(self._aligned(entry.steps), self._aligned(entry.slices)) for entry in entries]
-        start = self._gap(sum(map(sum, sizes)))
-        placed = []
+        start = self._take(sum(map(sum, sizes)))
+        place, placed = int(self._starts.searchsorted(start)), {}
         for entry, header, (steps, slots) in zip(entries, headers, sizes, strict=True):
-            placed.append(Placed(entry, header, start, start + steps, start + steps + slots))
-            start = placed[-1].stop
-        self.end = max(self.end, start)
-        self._keep([*self._in_order, *placed])
-        return placed
+            placed[entry.file.name] = Placed(
+                entry, header, start, start + steps, start + steps + slots
+            )
+            start += steps + slots
+        self.segments |= placed
+        self._starts = np.insert(self._starts, place, [each.start for each in placed.values()])
+        self._names = np.insert(self._names, place, objects(placed, len(placed)))
+        return list(placed.values())
 
     def remove(self, names: Iterable[str]) -> None:
         """Free the addresses of these segments."""
-        gone = set(names)
-        self._keep([each for each in self._in_order if each.entry.file.name not in gone])
+        freed = [(each.start, each.stop) for each in map(self.segments.pop, names)]
+        places = self._starts.searchsorted([start for start, _ in freed])
+        self._starts, self._names = np.delete(self._starts, places), np.delete(self._names, places)
+        gaps: list[tuple[int, int]] = []
+        for start, stop in sorted(self._gaps + freed):
+            gaps.append((gaps.pop()[0] if gaps and gaps[-1][1] == start else start, stop))
+        if gaps and gaps[-1][1] == self.end:
+            self.end = gaps.pop()[0]
+        self._gaps = gaps
 
     def names_at(self, addresses: Array) -> list[str]:
         """The file that holds each address."""
         found: list[str] = self._names[self._starts.searchsorted(addresses, "right") - 1].tolist()
         return found
 
-    def _keep(self, placed: list[Placed]) -> None:
-        self._in_order = sorted(placed, key=lambda each: each.start)
-        self.segments = {each.entry.file.name: each for each in self._in_order}
-        self._starts = np.array([each.start for each in self._in_order], np.int64)
-        self._names = objects(self.segments, len(self.segments))
-
-    def _gap(self, size: int) -> int:
-        start = self._alignment
-        for each in self._in_order:
-            if each.start - start >= size:
-                break
-            start = each.stop
-        return start
+    def _take(self, size: int) -> int:
+        for place, (start, stop) in enumerate(self._gaps):
+            if stop - start >= size:
+                self._gaps[place : place + 1] = [(start + size, stop)] * (stop - start > size)
+                return start
+        self.end += size
+        return self.end - size
 
     def _aligned(self, rows: int) -> int:
         return -(-rows // self._alignment) * self._alignment

@@ -8,8 +8,9 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay._options import listed
-from diskreplay.errors import SchemaError
-from diskreplay.storage import fields
+from diskreplay.errors import SchemaError, corruption
+from diskreplay.storage import fields, names
+from diskreplay.storage.index import Index
 from diskreplay.storage.shard import Layout
 from diskreplay.store import values
 from diskreplay.store.values import Column, Keys, label_of
@@ -73,6 +74,9 @@ class Schema:
             replace(column, keys=(NEXT_OBS, *column.keys[1:]))
             for column in map(self.columns.__getitem__, self.obs)
         ]
+        self._json = _as_json(tree, self.columns)
+        if self.step_bytes > fields.LARGEST_STEP:
+            raise SchemaError(f"A step can have at most 256 MiB, got {self.step_bytes:,} bytes.")
         self._names_with_next_obs = tree.keys() | ({NEXT_OBS} if self.obs else set())
 
     @classmethod
@@ -125,22 +129,7 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """The schema as the index and the segments hold it."""
-
-        def walk(node: Tree) -> dict[str, object]:
-            if isinstance(node, dict):
-                return {"dict": {key: walk(child) for key, child in node.items()}}
-            if isinstance(node, tuple):
-                return {"tuple": list(map(walk, node))}
-            column = self.columns[node]
-            return {
-                "path": column.path,
-                "dtype": "string" if column.layout.is_text else column.layout.dtype.name,
-                "shape": list(column.layout.shape),
-                "chunk_rows": column.layout.chunk_rows,
-                "encoding": column.encoding,
-            }
-
-        return {key: walk(node) for key, node in self.tree.items()}
+        return self._json
 
     def specs(self) -> dict[str, Any]:
         """A `ColumnSpec` for each column, nested as the columns are."""
@@ -222,6 +211,16 @@ class Schema:
             if len(columns[-1].path) > _LONGEST_PATH:
                 raise SchemaError(f"The name {label_of(keys):.60}... is too long. Shorten it.")
         return cls(tree, columns, items=items)
+
+
+def stored_schema(location: str, index: Index, table: str) -> Schema:
+    """The schema of a table that has one."""
+    state = index.table(table)
+    try:
+        return Schema.from_json(state.schema or {}, items=state.holds_items)
+    except fields.MALFORMED as error:
+        problem = f"the schema of table {table!r} is malformed ({error!s:.200})"
+        raise corruption(location, names.index_file(index.version), problem) from error
 
 
 def nest(node: Tree, leaf: Callable[[int], Any]) -> Any:
@@ -311,6 +310,24 @@ def _wrong_keys(owner: str, expected: list[str], got: list[Any]) -> SchemaError:
     )
 
 
+def _as_json(tree: Mapping[str, Tree], columns: Sequence[Column]) -> dict[str, Any]:
+    def walk(node: Tree) -> dict[str, object]:
+        if isinstance(node, dict):
+            return {"dict": {key: walk(child) for key, child in node.items()}}
+        if isinstance(node, tuple):
+            return {"tuple": list(map(walk, node))}
+        column = columns[node]
+        return {
+            "path": column.path,
+            "dtype": "string" if column.layout.is_text else column.layout.dtype.name,
+            "shape": list(column.layout.shape),
+            "chunk_rows": column.layout.chunk_rows,
+            "encoding": column.encoding,
+        }
+
+    return {key: walk(node) for key, node in tree.items()}
+
+
 def _column_from_json(node: Mapping[str, Any]) -> tuple[Layout, values.Encoding]:
     encoding, dtype = node["encoding"], node["dtype"]
     chunk_rows = fields.count(node["chunk_rows"], values.MOST_CHUNK_ROWS)
@@ -321,6 +338,8 @@ def _column_from_json(node: Mapping[str, Any]) -> tuple[Layout, values.Encoding]
         layout = Layout(np.dtype(dtype), shape, chunk_rows)
     else:
         raise ValueError(f"unknown encoding {encoding!r:.40} of dtype {dtype!r:.40}")
-    if chunk_rows.bit_count() != 1 or not 0 < layout.row_bytes * chunk_rows <= values.LARGEST_ROW:
+    if chunk_rows.bit_count() != 1 or not 0 < layout.row_bytes * chunk_rows <= max(
+        layout.row_bytes, values.LARGEST_CHUNK
+    ):
         raise ValueError(f"impossible chunks of {chunk_rows} rows of shape {shape!r:.60}")
     return layout, encoding

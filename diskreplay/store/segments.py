@@ -1,15 +1,18 @@
 """How a table's steps and timeslices are laid out in a segment."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import corruption
-from diskreplay.storage import segment, shard
+from diskreplay.storage import fields, segment, shard
 from diskreplay.storage.backend import RangeReader
-from diskreplay.storage.index import Segment
+from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.index_file import FORMAT
+from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import Header, Source
 from diskreplay.store import slices
 from diskreplay.store.buffer import Buffer
@@ -19,6 +22,12 @@ from diskreplay.store.values import TEXT_LAYOUT, Column
 META = Column(("meta",), TEXT_LAYOUT, "json")
 
 _BLOCK_BYTES = 4 << 20
+_MOST_EPISODE_RANGES = 8
+# Of what the index held, a segment repeats only this much for `repair`.
+_MOST_DELETED_RANGES = 256
+_LARGEST_ATTRIBUTE = 4096
+# zstd cannot do better than about 32,768 to 1.
+_BEST_RATIO = 1 << 16
 _FIELDS = slices.STORED.names or ()
 
 # Gives rows `start` to `stop` of the column with that number; the meta follows the last column.
@@ -40,15 +49,18 @@ def slot_columns(schema: Schema) -> dict[int, Column]:
     return {**dict(zip(schema.obs, schema.next_columns, strict=True)), len(schema.columns): META}
 
 
+class About(NamedTuple):
+    """Whose segment it is. `order` sorts it among the others, should the index be lost."""
+
+    index: Index
+    table: str
+    order: Sequence[int]
+
+
 def encode(
-    name: str,
-    owner: tuple[str, str],
-    schema: Schema,
-    records: Array,
-    step_rows: RowSource,
-    slot_rows: RowSource,
+    about: About, schema: Schema, records: Array, step_rows: RowSource, slot_rows: RowSource
 ) -> tuple[memoryview, Segment]:
-    """The bytes and the index entry of a segment. `owner` is the store's id and the table."""
+    """The bytes of a segment, and its entry for the index, which has no name yet."""
     steps = int(records["length"].sum())
     needs_next_obs = records["has_next_obs"] & ~_is_continued(records)
 
@@ -68,29 +80,51 @@ def encode(
     header_arrays["slices/has_next_obs"] = needs_next_obs
     if schema.holds_items:
         header_arrays["slices/cost"] = records["cost"]
+    state = about.index.table(about.table)
     attributes = {
         "format": FORMAT,
-        "store_id": owner[0],
-        "table": owner[1],
+        "store_id": about.index.store_id,
+        "table": about.table,
         "schema": schema.to_json(),
         "items": schema.holds_items,
         "steps": steps,
         "slices": len(records),
+        "order": about.order,
+        "seen": {
+            "version": about.index.version,
+            "capacity": state.capacity,
+            "deleted": state.deleted.pairs()[-_MOST_DELETED_RANGES:],
+            "attributes": {
+                name: value
+                for name, value in about.index.attributes.items()
+                if len(json.dumps(value)) <= _LARGEST_ATTRIBUTE
+            },
+        },
     }
-    data, header = segment.encode(name, arrays, header_arrays, attributes)
-    raw_bytes = sum(header.shards[steps_path(column)].raw_size for column in schema.columns)
-    data_bytes = sum(place.size for place in header.shards.values())
-    cost = int(records["cost"].sum()) or steps
-    return data, Segment(header.file, steps, len(records), raw_bytes, data_bytes, cost)
+    data, header = segment.encode(arrays, header_arrays, attributes)
+    return data, entry_for(header, records)
 
 
-def encode_buffer(name: str, owner: tuple[str, str], buffer: Buffer) -> tuple[memoryview, Segment]:
+def entry_for(header: Header, records: Array) -> Segment:
+    """What the index says of a segment."""
+    steps = int(records["length"].sum())
+    return Segment(
+        header.file,
+        steps,
+        len(records),
+        sum(place.raw_size for path, place in header.shards.items() if path.startswith("steps/")),
+        sum(place.size for place in header.shards.values()),
+        int(records["cost"].sum()) or steps,
+        IdRanges.covering(records["episode_id"], _MOST_EPISODE_RANGES).bounds,
+    )
+
+
+def encode_buffer(about: About, buffer: Buffer) -> tuple[memoryview, Segment]:
     """The segment for all that is in `buffer`."""
     records = slices.merged(buffer.records)
     slots = records["slot"] - buffer.first_slot
     return encode(
-        name,
-        owner,
+        about,
         buffer.schema,
         records,
         lambda number, start, stop: buffer.parts(number)[0][1][start:stop],
@@ -106,7 +140,13 @@ def read_catalogs(
     catalogs = []
     for entry, (header, data) in zip(segments, headers, strict=True):
         try:
-            catalogs.append((header, _records(entry, header, data)))
+            records = records_in(header, data, entry.slices)
+            if (records["length"].sum(), records["cost"].sum() or entry.steps) != (
+                entry.steps,
+                entry.cost,
+            ):
+                raise ValueError(f"its timeslices do not describe its {entry.steps} steps")
+            catalogs.append((header, records))
         except ValueError as error:
             raise corruption(location, entry.file.name, str(error)) from error
     return catalogs
@@ -114,8 +154,9 @@ def read_catalogs(
 
 def check_shards(location: str, entry: Segment, header: Header, schema: Schema) -> None:
     """Raise unless the segment has a shard of a fitting size for each array of `schema`."""
-    if ("slices/cost" in header.shards) != schema.holds_items:
-        raise corruption(location, entry.file.name, "it belongs to another kind of table")
+    has_costs = "slices/cost" in header.shards
+    if header.attributes.get("schema") != schema.to_json() or has_costs != schema.holds_items:
+        raise corruption(location, entry.file.name, "its columns are not those in the index")
     arrays = [(steps_path(column), column, entry.steps) for column in schema.columns]
     arrays += [
         (slots_path(column), column, entry.slices) for column in slot_columns(schema).values()
@@ -125,33 +166,33 @@ def check_shards(location: str, entry: Segment, header: Header, schema: Schema) 
         if (
             place is None
             or (rows and place.size <= shard.table_size(layout.chunks_for(rows)))
+            or place.raw_size > place.size * _BEST_RATIO
             or (not layout.is_text and place.raw_size != rows * layout.row_bytes)
         ):
             raise corruption(location, entry.file.name, f"{path} does not hold {rows} rows")
 
 
-def _records(entry: Segment, header: Header, data: bytes) -> Array:
+def records_in(header: Header, data: bytes, count: int) -> Array:
+    """The records in a header. Raises ValueError if they are not sound."""
     columns = {
-        field: segment.header_array(
-            header, data, f"slices/{field}", slices.RECORD[field], entry.slices
-        )
+        field: segment.header_array(header, data, f"slices/{field}", slices.RECORD[field], count)
         for field in (*_FIELDS, *(["cost"] if "slices/cost" in header.shards else []))
     }
-    counts = [columns[field] for field in ("first_id", "episode_id", "first_step", "length")]
+    counts = [column for column in columns.values() if column.dtype == np.int64]
     lengths = columns["length"]
     if (
-        np.bitwise_or.reduce(np.concatenate(counts)).view(np.uint64) >= 1 << 56
-        or lengths.sum(dtype=np.float64) != entry.steps
-        or columns.get("cost", lengths).sum(dtype=np.float64) != entry.cost
+        np.bitwise_or.reduce(np.concatenate(counts)).view(np.uint64) >= fields.LARGEST_ID
+        or lengths.sum(dtype=np.float64) > fields.MOST_STEPS
+        or columns.get("cost", lengths).sum(dtype=np.float64) >= fields.LARGEST_ID
         or ("cost" in columns and min(columns["cost"].min(), lengths.min()) < 1)
         or columns["end"].max() > slices.TERMINATED
     ):
-        raise ValueError(f"its timeslices do not describe its {entry.steps} steps")
-    records = np.zeros(entry.slices, slices.RECORD)
+        raise ValueError("its timeslices have impossible counts")
+    records = np.zeros(count, slices.RECORD)
     for field, column in columns.items():
         records[field] = column
     records["address"] = lengths.cumsum() - lengths
-    records["slot"] = np.arange(entry.slices)
+    records["slot"] = np.arange(count)
     return records
 
 

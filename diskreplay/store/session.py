@@ -2,16 +2,22 @@
 
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from diskreplay import _lifecycle
-from diskreplay.errors import ReadOnlyError, UsageError, reporting
+from diskreplay.errors import CorruptionError, GoneError, ReadOnlyError, UsageError, reporting
+from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import Log
+from diskreplay.storage.log import Log, load_newest
 from diskreplay.store.cache import Cache
 from diskreplay.store.capacity import CapacityCheck
 from diskreplay.store.writer import Writer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,13 @@ class Settings:
     capacity_check: CapacityCheck
     follow: float | None
     pinned: bool
+
+
+class _Relocatable(Protocol):
+    @property
+    def has_catalog(self) -> bool: ...
+
+    def relocate(self, file: str, newest: Index) -> bool: ...
 
 
 class Session:
@@ -36,6 +49,9 @@ class Session:
         self.files = backend.range_reader()
         self.writer: Writer | None = None
         self.closed = False
+        self.tables: weakref.WeakSet[_Relocatable] = weakref.WeakSet()
+        # Collected files whose rows have been looked for in newer ones.
+        self._searched: set[str] = set()
         self._last_look = time.monotonic()
         self._read_only_reason = 'was opened with mode "r". Open it with mode "a" to change it'
         _lifecycle.watch_forks(self)
@@ -66,6 +82,47 @@ class Session:
             with reporting(f"Reading the index of {self.backend.location} failed", "Try again."):
                 self.log.refresh()
             self._last_look = time.monotonic()
+
+    def recover(self, error: CorruptionError) -> None:
+        """After a failed read: if the file was only collected, make another try possible.
+
+        A handle that follows or writes moves to the newest version, as does one that has read
+        nothing yet. Any other stays, and follows the rows that compaction moved.
+        """
+        if not names.is_segment(error.file):
+            raise error
+        with reporting(f"Reading the index of {self.backend.location} failed", "Try again."):
+            newest = load_newest(self.backend, self.log.index)
+        is_tagged = self.log.index.id in {tag.index_id for tag in newest.tags.values()}
+        if error.file in newest.files() or (is_tagged and error.file in self.log.index.files()):
+            raise error
+        moves = self.settings.follow is not None or self.writer is not None
+        if not self.settings.pinned and (moves or not any(t.has_catalog for t in self.tables)):
+            self.refresh()
+            return
+        try:
+            if error.file not in self._searched and any(
+                table.relocate(error.file, newest) for table in self.tables
+            ):
+                self._searched.add(error.file)
+                return
+        except CorruptionError as again:
+            if again.file in load_newest(self.backend, newest).files():
+                raise
+            return
+        raise GoneError(
+            f"Steps of version {self.log.index.version} of {self.backend.location} are gone: they "
+            "were evicted or deleted since, or their files were merged, and collected. Call "
+            "refresh(), open the store with follow=, or tag the version that you need."
+        ) from error
+
+    def patiently(self, read: Callable[[], T]) -> T:
+        """Call `read` again for as long as it fails only because files were collected."""
+        while True:
+            try:
+                return read()
+            except CorruptionError as error:
+                self.recover(error)
 
     def become_copy(self) -> None:
         """Give up writing: the buffer belongs to the handle that this one is a copy of."""

@@ -130,14 +130,14 @@ class Store:
         """
         with self._session.lock:
             self._require_open()
-            return queries.episodes(self._table)
+            return self._session.patiently(lambda: queries.episodes(self._table))
 
     def episode(self, id: int, columns: Iterable[str] | None = None) -> dict[str, Any]:
         """An episode's live steps as they were given, with `next_obs` if all of it is known."""
         episode_id, names = _options.whole("id", id, -(2**60)), column_names(columns)
         with self._session.lock:
             self._require_open()
-            return queries.episode(self._table, episode_id, names)
+            return self._session.patiently(lambda: queries.episode(self._table, episode_id, names))
 
     def delete_episodes(self, ids: Any) -> None:
         """Flush, and delete these live episodes in one commit: all of them, or none."""

@@ -6,16 +6,16 @@ They catch up when they are used, so a handle that only writes never reads a seg
 from collections.abc import Sequence
 
 from diskreplay._arrays import Array
-from diskreplay.errors import UsageError, corruption
-from diskreplay.storage import fields, names
+from diskreplay.errors import CorruptionError, UsageError, corruption
+from diskreplay.storage import names
 from diskreplay.storage.index import Index, TableState
-from diskreplay.store import slices
+from diskreplay.store import relocation, slices
 from diskreplay.store.buffer import Buffer
 from diskreplay.store.capacity import Guard, StepSize
 from diskreplay.store.catalog import Catalog, Mismatch
 from diskreplay.store.idmap import IdMap
 from diskreplay.store.reader import Reader
-from diskreplay.store.schema import Schema
+from diskreplay.store.schema import Schema, stored_schema
 from diskreplay.store.session import Session
 from diskreplay.store.writer import with_capacity
 
@@ -40,6 +40,8 @@ class Table:
         self._index: Index | None = None
         self._buffers: Sequence[Buffer] = ()
         self._next_slot = 0
+        self._is_relocated = False
+        session.tables.add(self)
 
     @property
     def state(self) -> TableState:
@@ -74,15 +76,11 @@ class Table:
     @property
     def schema(self) -> Schema | None:
         """The columns, once a first add has fixed them."""
-        if self._schema is None:
-            index = self.session.log.index
-            if (state := index.table(self.name)).schema is None:
-                return None
-            try:
-                self._schema = Schema.from_json(state.schema, items=state.holds_items)
-            except fields.MALFORMED as error:
-                problem = f"the schema of table {self.name!r} is malformed ({error})"
-                raise self._damaged(index, problem) from error
+        if (
+            self._schema is None
+            and (index := self.session.log.index).table(self.name).schema is not None
+        ):
+            self._schema = stored_schema(self.session.backend.location, index, self.name)
         return self._schema
 
     @property
@@ -108,6 +106,26 @@ class Table:
 
     def sync(self, *, for_sampling: bool = False) -> Catalog:
         """The catalog, up to date. When it is another object than before, all its rows are new."""
+        while True:
+            try:
+                return self._sync(for_sampling)
+            except CorruptionError as error:
+                self.session.recover(error)
+
+    @property
+    def has_catalog(self) -> bool:
+        """Whether it has been read at the handle's version."""
+        return self._catalog is not None
+
+    def relocate(self, file: str, newest: Index) -> bool:
+        """If it reads `file`, follow the rows that have moved. False if it does not."""
+        if self._catalog is None or self._reader is None or file not in self._reader.segments:
+            return False
+        self._is_relocated = True
+        relocation.relocate(self._catalog, self._reader, newest.table(self.name))
+        return True
+
+    def _sync(self, for_sampling: bool) -> Catalog:
         session = self.session
         index, writer = session.current_index(), session.writer
         buffers: Sequence[Buffer] = ()
@@ -128,7 +146,8 @@ class Table:
             return catalog
         # Until this is through, there is no catalog that a failure could leave half changed.
         self._catalog = None
-        catalog = self._caught_up(catalog, index, buffers)
+        catalog = self._caught_up(None if self._is_relocated else catalog, index, buffers)
+        self._is_relocated = False
         self._index, self._buffers, self._next_slot = index, buffers, next_slot
         self._catalog = catalog
         return catalog
@@ -181,6 +200,7 @@ class Table:
         live = state.live_after(buffered)
         if catalog is not None and not self._updated(catalog, index, buffers, live, buffered):
             catalog = None
+        unlisted = self._files_not_in(self._index, index)
         if catalog is None:
             catalog = Catalog()
             try:
@@ -193,10 +213,17 @@ class Table:
             if catalog.live != live and not state.holds_items:
                 problem = f"table {self.name!r} has {catalog.live} live steps, not {live}"
                 raise self._damaged(index, problem)
-        if index is not self._index:
-            listed = {entry.file.name for entry in state.segments}
-            self.reader.detach(self.reader.segments.keys() - listed)
+            unlisted = self.reader.segments.keys() - {entry.file.name for entry in state.segments}
+        self.reader.detach([name for name in unlisted if name in self.reader.segments])
         return catalog
+
+    def _files_not_in(self, old: Index | None, new: Index) -> set[str]:
+        """The segments that `new` has dropped. Pages that both have are not looked into."""
+        if old is None or old is new:
+            return set()
+        before, after = ({p.name or id(p): p for p in i.table(self.name).pages} for i in (old, new))
+        dropped = {file for key in before.keys() - after.keys() for file in before[key].files}
+        return dropped.difference(*(after[key].files for key in after.keys() - before.keys()))
 
     def _updated(
         self, catalog: Catalog, index: Index, buffers: Sequence[Buffer], live: int, buffered: int
@@ -225,11 +252,17 @@ class Table:
     def _stored_records(self, state: TableState, live: int, *, only_new: bool) -> Array:
         """The records of the newest `live` committed steps."""
         entries, budgets = [], []
-        for entry in reversed(state.segments):
-            if not (only_new and entry.file.name in self.reader.segments):
-                entries.append(entry)
-                budgets.append(max(live, 0))
-            live -= entry.kept
+        seen = self._index.table(self.name).pages if only_new and self._index else ()
+        seen_pages = {page.name for page in seen if page.name}
+        for page in reversed(state.pages):
+            if page.name in seen_pages:
+                live -= page.kept
+                continue
+            for entry in reversed(page.segments):
+                if not (only_new and entry.file.name in self.reader.segments):
+                    entries.append(entry)
+                    budgets.append(max(live, 0))
+                live -= entry.kept
         parts = [
             slices.live_part(records, state.deleted, budget)
             for records, budget in zip(

@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay._arrays import Array, from_tensor, objects
 from diskreplay.errors import SchemaError
-from diskreplay.storage import names
+from diskreplay.storage import fields, names
 from diskreplay.storage.shard import Layout
 
 # "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
@@ -22,7 +22,8 @@ NUMERIC_DTYPES = frozenset(
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
 MOST_CHUNK_ROWS = 1024
-LARGEST_ROW = 2**30
+# Unless it is a single row.
+LARGEST_CHUNK = 1 << 20
 
 _VECTOR_CHUNK_BYTES = 3072
 _IMAGE_CHUNK_BYTES = 65536
@@ -76,7 +77,7 @@ class Column:
                 value = value.item()
             if not isinstance(value, str):
                 raise SchemaError(f"{self.label} holds text, got {value!r:.60}. Pass a str.")
-            return _dumps(value)
+            return _within_limit(self.label, _dumps(value))
         array = value if type(value) is np.ndarray else numeric(self.label, value)
         if array.shape != self.layout.shape:
             raise self._wrong_shape(array.shape)
@@ -127,10 +128,10 @@ def describe(
         dtype = np.dtype(np.float32)
     shape = array.shape if one_step else array.shape[1:]
     row_bytes = Layout(dtype, shape, 1).row_bytes
-    if not 0 < row_bytes <= LARGEST_ROW:
+    if not 0 < row_bytes <= fields.LARGEST_STEP:
         raise SchemaError(
             f"{label} has shape {shape} a step, which is {row_bytes:,} bytes; a column takes 1 "
-            "byte to 1 GiB a step. Leave it out, or split it."
+            "byte to 256 MiB a step. Leave it out, or split it."
         )
     # Neighbouring frames are alike, so images gain from large chunks. Vectors only read slower.
     is_image = row_bytes >= _SMALLEST_IMAGE and (len(shape) > 1 or dtype.itemsize == 1)
@@ -169,7 +170,7 @@ def to_json(label: str, value: object) -> str:
     if type(value) is dict and not value:
         return "{}"
     try:
-        return _dumps(_plain(label, value))
+        return _within_limit(label, _dumps(_plain(label, value)))
     except RecursionError:
         raise SchemaError(f"{label} contains itself, or is nested too deeply.") from None
 
@@ -196,6 +197,15 @@ def rows_differ(left: Array, right: Array) -> Array:
     )
     differ: Array = (left != right).any(axis=1)
     return differ
+
+
+def _within_limit(label: str, document: str) -> str:
+    if len(document) > fields.LARGEST_TEXT:
+        raise SchemaError(
+            f"{label} has a value of {len(document):,} characters as JSON, and the most is 4 MiB. "
+            "Store large arrays as columns of their own."
+        )
+    return document
 
 
 def _plain(label: str, value: Any) -> object:

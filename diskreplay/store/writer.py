@@ -14,7 +14,7 @@ from functools import partial
 from diskreplay import _lifecycle
 from diskreplay.errors import CapacityError, UsageError, reporting, storage_error
 from diskreplay.storage import names
-from diskreplay.storage.commit import Change, Committer
+from diskreplay.storage.commit import BelowHorizon, Change, Committer, refuse_below_horizon
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import DraftLog, Log
 from diskreplay.store import segments, slices
@@ -23,6 +23,7 @@ from diskreplay.store.buffer import Buffer
 from diskreplay.store.ids import Ids
 from diskreplay.store.pending import Batch, Pending
 from diskreplay.store.schema import Schema
+from diskreplay.store.upkeep import Upkeep
 
 # One batch of this size is being committed while the next one fills.
 BATCH_BYTES = 32 << 20
@@ -63,6 +64,7 @@ class Writer:
         # Batches have a writer id of their own, so no other commit can pass over a failed one.
         self._batch_committer = Committer(log)
         self._background = _lifecycle.Background("diskreplay-commit")
+        self.upkeep = None if isinstance(log, DraftLog) else Upkeep(log, self._committer)
         self._scheduled = False
         self._last_commit_seconds = 0.0
         self._failure: Exception | None = None
@@ -101,7 +103,7 @@ class Writer:
         if self.pending.size >= BATCH_BYTES:
             self._background.schedule(self._commit_in_background, 0)
         if not self._scheduled:
-            _lifecycle.flush_at_exit(self)
+            _lifecycle.call_at_exit(self.flush)
             if self._flush_every is not None:
                 pause = max(self._flush_every, _PAUSE_PER_COMMIT_SECOND * self._last_commit_seconds)
                 self._background.schedule(self._commit_in_background, pause)
@@ -134,12 +136,16 @@ class Writer:
             self._stopped = True
             self._sealed_or_failed.notify_all()
         self._background.stop()
+        if self.upkeep is not None:
+            self.upkeep.finish()
 
     def abandon(self) -> None:
         """Commit nothing more, because the store is about to be removed."""
         with self._commit_lock:
             self._stopped = True
-        _lifecycle.nothing_to_flush(self)
+        if self.upkeep is not None:
+            self.upkeep.cancel()
+        _lifecycle.cancel_at_exit(self.flush)
 
     def _commit_in_background(self) -> None:
         try:
@@ -169,7 +175,7 @@ class Writer:
                     capacity = self.new_capacities.pop(table)
                     self._committer.commit(partial(with_capacity, table=table, capacity=capacity))
                 if not self._scheduled:
-                    _lifecycle.nothing_to_flush(self)
+                    _lifecycle.cancel_at_exit(self.flush)
 
     def _seal(self) -> Batch | None:
         pending = self.pending
@@ -178,7 +184,7 @@ class Writer:
         full = {table: buffer for table, buffer in pending.open.items() if buffer.slots.count}
         fresh = {table: Buffer(buffer.schema, buffer) for table, buffer in full.items()}
         batch = (
-            Batch(self._batch_committer.begin(), full, pending.counts)
+            Batch(self._batch_committer.begin(), full, pending.counts, pending.size >= BATCH_BYTES)
             if full or pending.counts
             else None
         )
@@ -190,31 +196,42 @@ class Writer:
 
     def _commit(self, batch: Batch) -> None:
         started = time.perf_counter()
-        for table in batch.buffers.keys() - batch.written.keys():
-            self._write(batch, table)
-        written = time.perf_counter()
-        self._batch_committer.finish(batch.commit, lambda index: _with_batch(index, batch))
+        while True:
+            for table in batch.buffers.keys() - batch.written.keys():
+                self._write(batch, table)
+            written = time.perf_counter()
+            try:
+                index = self._batch_committer.finish(
+                    batch.commit, partial(_with_batch, batch=batch)
+                )
+                break
+            except BelowHorizon:
+                batch.written.clear()
         with self._lock:
             self.pending.sealed = None
             self._last_commit_seconds = time.perf_counter() - written
             self.stats.commits += 1
             self.stats.commit_seconds += time.perf_counter() - started
+        if self.upkeep is not None:
+            self.upkeep.committed(index, busy=batch.is_full)
 
     def _write(self, batch: Batch, table: str) -> None:
         index = self._log.index
-        name = names.new_segment(index.version)
-        data, entry = segments.encode_buffer(name, (index.store_id, table), batch.buffers[table])
-        self._log.backend.write(name, data)
+        about = segments.About(index, table, (index.version, batch.commit.number))
+        data, entry = segments.encode_buffer(about, batch.buffers[table])
+        entry = entry.renamed(names.new_segment(self._log.index.version))
+        self._log.backend.write(entry.file.name, data)
         batch.written[table] = entry
 
 
 def _with_batch(index: Index, batch: Batch) -> Index:
+    refuse_below_horizon(index, batch.written.values())
     for table, entry in batch.written.items():
         state = index.table(table)
         dead = slices.dead_steps(batch.buffers[table].records, state.deleted)
         index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
     counted = {name: index.counters.get(name, 0) + more for name, more in batch.counts.items()}
-    return replace(index, counters={**index.counters, **counted})
+    return replace(index, counters={**index.counters, **counted}, batches=index.batches + 1)
 
 
 def with_capacity(index: Index, table: str, capacity: int) -> Index:

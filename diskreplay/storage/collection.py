@@ -1,0 +1,126 @@
+"""Removes the files that no version needs any more, with no lock and no trusted clock.
+
+Safety rests on version numbers alone. Ages, which the storage tells, only set the grace period.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from diskreplay._lifecycle import log as logger
+from diskreplay.errors import CorruptionError
+from diskreplay.storage import index_file, log, names
+from diskreplay.storage.backend import Backend, Found
+from diskreplay.storage.commit import Committer
+from diskreplay.storage.index import Index
+from diskreplay.storage.log import Log
+
+GRACE_SECONDS = 300.0
+INDEXES_KEPT = 100
+# An import may read for a long time between two segments.
+_STAGING_GRACE_FACTOR = 288
+
+
+class _Past(NamedTuple):
+    """What old index files tell about the grace period."""
+
+    # The newest version that is older than the grace period; 0 if there is none.
+    old_version: int
+    # A few versions from then on, which are kept to tell the same later, and what they list.
+    witnesses: set[int]
+    files: set[str]
+
+
+def collect(
+    store_log: Log, committer: Committer, grace: float, *, dry_run: bool = False
+) -> list[str]:
+    """Commit a sweep, and delete what it leaves behind. Returns the names."""
+    backend = store_log.backend
+    past = _past(backend, store_log.refresh(), grace)
+
+    def change(index: Index) -> Index:
+        is_idle = grace == 0 or past.old_version == index.version
+        horizon = index.version + 1 if is_idle else past.old_version
+        return replace(index, sweep=index.version + 1, horizon=max(horizon, index.horizon))
+
+    if dry_run:
+        swept = replace(change(store_log.index), version=store_log.index.version + 1)
+    else:
+        swept = committer.commit(change)
+    if swept.sweep != swept.version:
+        return []  # Its reply was lost, and others have committed since.
+    floor = swept.sweep - INDEXES_KEPT
+    if not dry_run:
+        log.raise_floor(backend, floor)
+    garbage = [
+        *_old_indexes(backend, swept, floor, past),
+        *_unlisted(backend, swept, past, grace),
+        *_litter(backend, swept, grace),
+    ]
+    for name in () if dry_run else garbage:
+        backend.delete(name)
+    return garbage
+
+
+def _past(backend: Backend, newest: Index, grace: float) -> _Past:
+    found = backend.find(names.INDEX) if grace else {}
+    ages = {
+        version: found[names.index_file(version)].age
+        for version in names.numbers_in((name.rpartition("/")[2] for name in found), ".json")
+        if version <= newest.version and names.index_file(version) in found
+    }
+    old_version = max((version for version, age in ages.items() if age >= grace), default=0)
+    witnesses, files, last_age = set(), set(), float("inf")
+    for version, age in ages.items():
+        if version >= old_version and age <= last_age - grace / 4:
+            witnesses.add(version)
+            last_age = age
+            try:
+                data = index_file.read(backend, names.index_file(version))
+                files |= index_file.decode(backend, version, data, newest).files()
+            except (FileNotFoundError, CorruptionError):
+                continue  # Another collector was quicker. Only some grace is lost.
+    return _Past(old_version, witnesses, files)
+
+
+def _old_indexes(backend: Backend, swept: Index, floor: int, past: _Past) -> Iterator[str]:
+    kept = past.witnesses | {tag.version for tag in swept.tags.values()}
+    for version in log.versions(backend):
+        if version <= floor and version not in kept:
+            yield names.index_file(version)
+
+
+def _unlisted(backend: Backend, swept: Index, past: _Past, grace: float) -> Iterator[str]:
+    needed = swept.files() | past.files
+    for name, tag in swept.tags.items():
+        try:
+            needed |= log.load_tagged(backend, tag, swept).files()
+        except CorruptionError as error:
+            logger.warning("No segment is collected while tag %r cannot be read: %s", name, error)
+            return
+    # A collection with a shorter grace may have raised the horizon further.
+    is_idle = not grace or past.old_version == swept.version - 1
+    limit = swept.horizon if is_idle else min(swept.horizon, past.old_version)
+    for folder in (names.SEGMENTS, names.PAGES):
+        for name in (f"{folder}/{each}" for each in backend.list(folder)):
+            is_ours = names.is_segment(name) or names.is_page(name)
+            if is_ours and name not in needed and names.version_seen(name) < limit:
+                yield name
+
+
+def _litter(backend: Backend, swept: Index, grace: float) -> Iterator[str]:
+    """What writers that died have left."""
+    for version in names.numbers_in(backend.list(names.HEAD)):
+        if version < swept.version - 1:
+            yield names.numbered(names.HEAD, version)
+    for folder in (names.INDEX, names.PRIORITIES):
+        if folder == names.PRIORITIES or any(map(names.is_temporary, backend.list(folder))):
+            for name, found in backend.find(folder).items():
+                if names.is_temporary(name) and found.age >= grace:
+                    yield name
+    staged: Mapping[str, Found] = backend.find(names.STAGING)
+    for _, group in itertools.groupby(sorted(staged), lambda name: name.split("/")[1]):
+        files = list(group)
+        if min(staged[name].age for name in files) >= grace * _STAGING_GRACE_FACTOR:
+            yield from files

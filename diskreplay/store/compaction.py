@@ -1,0 +1,152 @@
+"""Merges neighbouring segments, and drops their dead steps. The order of steps stays."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from diskreplay._arrays import Array, spread
+from diskreplay.storage import names
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.commit import Committer
+from diskreplay.storage.index import Index, Segment, TableState
+from diskreplay.storage.log import Log
+from diskreplay.store import segments, slices
+from diskreplay.store.cache import Cache
+from diskreplay.store.reader import Reader
+from diskreplay.store.schema import Schema, stored_schema
+
+# A merged segment is built in memory, so it grows only to about this weight.
+FULL_WEIGHT = 32 << 20
+_FEWEST_MERGED = 8
+_MOST_MERGED = 512
+# With this much growth at each merge, a byte is written only a few times in all.
+_LEAST_GROWTH = 4
+_RAW_BYTES_A_WEIGHT = 16
+
+Run = Sequence[Segment]
+
+
+class Cancelled(Exception):  # noqa: N818
+    """Raised by a merge's `pause` to end it."""
+
+
+def due_run(state: TableState, most_raw_bytes: float) -> Run:
+    """Neighbours that are worth merging now, if there are any."""
+    all_segments = state.segments
+    for stop in range(len(all_segments), 0, -1):
+        best, total, largest, raw = stop, 0, 0, 0
+        for start in range(stop - 1, max(stop - _MOST_MERGED, 0) - 1, -1):
+            weight, raw = _weight(all_segments[start]), raw + all_segments[start].raw_bytes
+            if 2 * weight >= FULL_WEIGHT or total >= FULL_WEIGHT or raw > most_raw_bytes:
+                break
+            total, largest = total + weight, max(largest, weight)
+            grows = stop - start >= _FEWEST_MERGED and total >= _LEAST_GROWTH * largest
+            best = start if grows or total >= FULL_WEIGHT else best
+        if best < stop:
+            return all_segments[best:stop]
+    mostly_dead = (
+        s for s in all_segments if 2 * s.dead > s.steps and s.raw_bytes <= most_raw_bytes
+    )
+    return next(([segment] for segment in mostly_dead), ())
+
+
+def all_runs(state: TableState) -> list[Run]:
+    """The runs whose merging leaves the fewest files, and no dead step."""
+    runs, total = list[list[Segment]](), FULL_WEIGHT
+    for segment in state.segments:
+        total += _weight(segment)
+        if total > FULL_WEIGHT or len(runs[-1]) >= _MOST_MERGED:
+            runs.append([])
+            total = _weight(segment)
+        runs[-1].append(segment)
+    budgets = state.budgets()
+    return [
+        run
+        for run in runs
+        if len(run) > 1
+        or run[0].dead
+        or (budgets[run[0].file.name] < run[0].cost and not state.holds_items)
+    ]
+
+
+def merge(
+    log: Log, committer: Committer, index: Index, table: str, run: Run, pause: Callable[[], None]
+) -> bool:
+    """Replace `run` by one segment. False if the table changed so that it could not be.
+
+    `pause` is called between blocks of rows.
+    """
+    state, backend = index.table(table), log.backend
+    budgets = state.budgets()
+    with reading(backend, stored_schema(backend.location, index, table)) as reader:
+        parts = [
+            slices.live_part(records, state.deleted, budgets[entry.file.name])
+            for entry, records in zip(run, reader.attach(run), strict=True)
+        ]
+        merged = rewrite(reader, log, index, table, slices.joined(parts), pause)
+    replaced = {entry.file.name: () for entry in run} | {run[0].file.name: merged}
+    landed = []
+
+    def change(newest: Index) -> Index:
+        now = newest.table(table)
+        first = now.segments.index(run[0]) if run[0] in now.segments else len(now.segments)
+        landed.append(
+            now.segments[first : first + len(run)] == tuple(run)
+            and now.deleted == state.deleted
+            and all(names.version_seen(entry.file.name) >= newest.horizon for entry in merged)
+        )
+        return newest.with_table(table, now.with_replaced(replaced)) if landed[-1] else newest
+
+    committer.commit(change)
+    for entry in () if landed[-1] else merged:
+        backend.delete(entry.file.name)
+    return landed[-1]
+
+
+@contextlib.contextmanager
+def reading(backend: Backend, schema: Schema) -> Iterator[Reader]:
+    """A reader that shares nothing with a handle's, and caches nothing."""
+    with contextlib.closing(backend.range_reader()) as files:
+        yield Reader(backend.location, schema, files, Cache(0))
+
+
+def rewrite(
+    reader: Reader,
+    log: Log,
+    index: Index,
+    table: str,
+    records: Array,
+    pause: Callable[[], None] = lambda: None,
+) -> tuple[Segment, ...]:
+    """Write the segment for records at `reader`'s addresses; none if there are no records."""
+    if not len(records):
+        return ()
+    (first_file,) = reader.files_at(records["slot"][:1])
+    order = reader.segments[first_file].header.attributes["order"]
+    stops = records["length"].cumsum()
+    starts, sources = stops - records["length"], records["address"]
+    packed = records.copy()
+    packed["address"] = starts
+    packed = slices.merged(packed)
+
+    def step_rows(number: int, start: int, stop: int) -> Array:
+        pause()
+        part = slice(stops.searchsorted(start, "right"), starts.searchsorted(stop))
+        first, last = np.maximum(starts[part], start), np.minimum(stops[part], stop)
+        addresses = spread(sources[part] + first - starts[part], last - first)
+        return reader.read_stored([number], addresses)[0]
+
+    def slot_rows(number: int, start: int, stop: int) -> Array:
+        return reader.read_stored([number], packed["slot"][start:stop])[0]
+
+    about = segments.About(index, table, order)
+    data, entry = segments.encode(about, reader.schema, packed, step_rows, slot_rows)
+    entry = entry.renamed(names.new_segment(max(log.index.version, index.version)))
+    log.backend.write(entry.file.name, data)
+    return (entry,)
+
+
+def _weight(segment: Segment) -> int:
+    """Its size on disk, or more if it is so compressible that rewriting it would take long."""
+    return max(segment.file.size, segment.raw_bytes // _RAW_BYTES_A_WEIGHT)
