@@ -9,6 +9,9 @@ from diskreplay.errors import (
     SchemaError,
     StoreNotFoundError,
 )
+from diskreplay.maintenance.repairing import repair
+from diskreplay.maintenance.tidying import compact, gc
+from diskreplay.maintenance.verification import verify
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
 from diskreplay.sampling.transitions import Transitions
@@ -33,5 +36,9 @@ __all__ = [
     "Transitions",
     "Uniform",
     "Windows",
+    "compact",
+    "gc",
     "open",
+    "repair",
+    "verify",
 ]

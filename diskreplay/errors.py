@@ -40,9 +40,10 @@ class GoneError(StorageError):
 class CorruptionError(DiskReplayError, OSError):
     """A file of the store is missing or damaged. `file` is its name within the store."""
 
-    def __init__(self, message: str, file: str = "") -> None:
+    def __init__(self, message: str, file: str = "", problem: str = "") -> None:
         super().__init__(message)
         self.file = file
+        self.problem = problem
 
 
 class UsageError(DiskReplayError, ValueError):
@@ -78,6 +79,7 @@ def corruption(location: str, file: str, problem: str) -> CorruptionError:
         f"{location}/{file} is damaged: {problem}. Restore it from a copy, or run `diskreplay "
         "repair`.",
         file,
+        problem,
     )
 
 

@@ -1,6 +1,7 @@
 """A store, a rival writer and long-lived samplers, against plain lists of steps."""
 
 import itertools
+import pickle
 import shutil
 import tempfile
 from dataclasses import dataclass, field
@@ -61,8 +62,15 @@ class StoreMachine(RuleBasedStateMachine):
         chosen=st.lists(st.tuples(views, st.booleans()), min_size=4, max_size=4),
     )
     def begin(self, capacity, cache, dead_steps, chosen):
-        self.patch = mock.patch("diskreplay.store.table.DEAD_STEPS_KEPT", dead_steps)
-        self.patch.start()
+        self.patches = [
+            mock.patch("diskreplay.store.table.DEAD_STEPS_KEPT", dead_steps),
+            mock.patch("diskreplay.store.compaction._MOST_MERGED", 3),
+            mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
+            # Few descriptors, so that collected files are soon out of reach.
+            mock.patch("resource.getrlimit", return_value=(1, 1)),
+        ]
+        for patch in self.patches:
+            patch.start()
         self.folder, self.cache = tempfile.mkdtemp(), cache
         self.model = model.Table(capacity)
         self.tags = itertools.count(1)
@@ -85,9 +93,10 @@ class StoreMachine(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "folder"):
-            self.patch.stop()
             for handle in (self.store, self.rival, self.reader):
                 handle.close()
+            for patch in self.patches:
+                patch.stop()
             shutil.rmtree(self.folder)
 
     def step(self, stream, ending, with_next_obs):
@@ -184,6 +193,48 @@ class StoreMachine(RuleBasedStateMachine):
         self.reader.refresh()
         self.check_handle(self.reader)
         self.check_order(self.reader)
+
+    @rule(compact=st.booleans(), collect=st.booleans())
+    def tidy(self, compact, collect):
+        if compact:
+            dr.compact(self.folder)
+        if collect:
+            dr.gc(self.folder, grace=0)
+
+    @rule(view=views, compact_first=st.booleans())
+    def a_reader_stays_while_its_rows_move(self, view, compact_first):
+        self.flush()
+        if not self.model.live:
+            return
+        with dr.open(self.folder, cache=0) as reader:
+            sampler = dr.Sampler(reader, view, columns=list(model.BLANK))
+            before = pickle.dumps((sampler.get(sampler.ids()), reader.episodes()))
+            for stream in range(
+                3 if len(self.model.live) + 3 <= (self.model.capacity or 999) else 0
+            ):
+                self.add(stream, ["on"], known=True)
+                self.flush()
+                self.tidy(compact=compact_first, collect=False)
+            self.tidy(compact=True, collect=True)
+            reader._session.files.close()
+            assert pickle.dumps((sampler.get(sampler.ids()), reader.episodes())) == before
+
+    @rule(lose_index=st.booleans())
+    def verify(self, lose_index):
+        self.reopen()
+        assert dr.verify(self.folder)["ok"]
+        if lose_index:
+            copy = shutil.copytree(
+                self.folder, f"{self.folder}/.tmp-copy", ignore=shutil.ignore_patterns("index")
+            )
+            dr.repair(copy, apply=True)
+            with dr.open(copy) as rebuilt:
+                sampler = dr.Sampler(rebuilt, dr.Windows(1))
+                tags = sampler.get(sampler.ids())["tag"].ravel() if len(rebuilt) else []
+                assert len(set(tags)) == len(tags)
+                if rebuilt.capacity is None:
+                    assert set(tags) >= {step.tag for step in self.model.live}
+            shutil.rmtree(copy)
 
     @rule()
     def reopen(self):

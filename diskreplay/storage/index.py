@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
 
+# The attribute that tells handles to read everything anew: the version that was last repaired.
+REPAIRED = "repaired"
+
 
 class Segment(NamedTuple):
     """A segment as the index lists it.

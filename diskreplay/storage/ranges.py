@@ -51,6 +51,16 @@ class IdRanges:
         inside: Array = self._array.searchsorted(ids, "right") % 2 == 1
         return inside
 
+    def with_ranges(self, other: "IdRanges") -> "IdRanges":
+        """The union of two sets."""
+        bounds: list[int] = []
+        for start, stop in sorted(self.pairs() + other.pairs()):
+            if bounds and start <= bounds[-1]:
+                bounds[-1] = max(bounds[-1], stop)
+            else:
+                bounds += start, stop
+        return IdRanges(tuple(bounds))
+
     def with_ids(self, ids: Array) -> "IdRanges":
         """The set with `ids` added."""
         new = np.unique(ids[~self.contains(ids)])

@@ -70,7 +70,7 @@ def encode(
     header_arrays: Mapping[str, Array],
     attributes: Mapping[str, object],
 ) -> tuple[memoryview, Header]:
-    """The bytes of a segment, and its header, with no name yet. `header_arrays` are flat and not empty."""
+    """A segment's bytes and header, with no name yet. `header_arrays` are flat and not empty."""
     buffer = io.BytesIO()
     shards: dict[str, Shard] = {}
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -156,7 +156,7 @@ def read_headers(
             starts = [each.header_start for each in group]
             pieces = read_ranges(reader, location, [each.name for each in group], starts, sizes)
             for each, data in zip(group, pieces, strict=True):
-                yield _parse_header(location, each, data), data
+                yield parse_header(location, each, data), data
             group, sizes = [], []
 
 
@@ -176,7 +176,8 @@ def header_array(header: Header, data: bytes, path: str, dtype: np.dtype[Any], r
     return array
 
 
-def _parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
+def parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
+    """The header that these bytes are."""
     if zlib.crc32(data) != file.header_crc:
         raise corruption(location, file.name, "its header fails the checksum in the index")
     try:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,7 +49,8 @@ def slot_columns(schema: Schema) -> dict[int, Column]:
     return {**dict(zip(schema.obs, schema.next_columns, strict=True)), len(schema.columns): META}
 
 
-class About(NamedTuple):
+@dataclass(frozen=True)
+class About:
     """Whose segment it is. `order` sorts it among the others, should the index be lost."""
 
     index: Index

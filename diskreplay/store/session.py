@@ -99,6 +99,8 @@ class Session:
         moves = self.settings.follow is not None or self.writer is not None
         if not self.settings.pinned and (moves or not any(t.has_catalog for t in self.tables)):
             self.refresh()
+            if error.file in self.log.index.files():
+                raise error
             return
         try:
             if error.file not in self._searched and any(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, UsageError, corruption
 from diskreplay.storage import names
-from diskreplay.storage.index import Index, TableState
+from diskreplay.storage.index import REPAIRED, Index, TableState
 from diskreplay.store import relocation, slices
 from diskreplay.store.buffer import Buffer
 from diskreplay.store.capacity import Guard, StepSize
@@ -232,6 +232,8 @@ class Table:
         state = index.table(self.name)
         try:
             if self._index is not None and index is not self._index:
+                if index.attributes.get(REPAIRED) != self._index.attributes.get(REPAIRED):
+                    return False
                 before = self._index.table(self.name)
                 rules_changed = (before.capacity, before.deleted) != (state.capacity, state.deleted)
                 if rules_changed and self._buffers and before.capacity is not None:

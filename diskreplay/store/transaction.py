@@ -43,6 +43,7 @@ def transaction(store: Store, first: Change) -> Iterator[Store]:
         draft_writer.abandon()
         draft.close()
         with contextlib.suppress(OSError):  # Collection removes what is left.
+            # The last name is no file: deleting it removes the folders that are left empty.
             for name in (*real.backend.find(folder), f"{folder}/{names.SEGMENTS}/none"):
                 real.backend.delete(name)
 

@@ -45,6 +45,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: in
     (console if console.is_terminal else Console(width=10_000)).print(grid)
 
 
+def counted(count: int, noun: str) -> str:
+    """A number of things."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def size(count: float) -> str:
     """Bytes, in powers of 1000."""
     power = min(int(math.log10(max(count, 1))) // 3, 5)

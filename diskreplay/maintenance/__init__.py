@@ -1,0 +1,1 @@
+"""Checking, repairing and tidying a whole store, by its path."""

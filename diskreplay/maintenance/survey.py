@@ -1,0 +1,81 @@
+"""Looks at everything that a version needs, for `verify` and `repair`."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from diskreplay.errors import CorruptionError
+from diskreplay.maintenance import checks
+from diskreplay.maintenance.checks import Checked
+from diskreplay.maintenance.losses import Holding
+from diskreplay.sampling import snapshot
+from diskreplay.storage import fields, log, names
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.index import Index, Segment, TableState
+from diskreplay.store import compaction, limits, slices
+from diskreplay.store.reader import Reader
+from diskreplay.store.schema import stored_schema
+
+Check = Callable[[Reader, Segment], Checked]
+
+
+class Damage(NamedTuple):
+    """A damaged file. `tags` are those that need it."""
+
+    file: str
+    problem: str
+    table: str | None = None
+    episodes: list[int] = []  # noqa: RUF012
+    tags: list[str] = []  # noqa: RUF012
+
+
+def holdings_of(reader: Reader, state: TableState, check: Check) -> list[Holding]:
+    """Each of a table's segments, checked."""
+    found, budgets = [], state.budgets()
+    for entry in state.segments:
+        checked, budget = check(reader, entry), budgets[entry.file.name]
+        records = slices.joined([]) if checked.records is None else checked.records
+        live = slices.live_part(records, state.deleted, budget)
+        if state.holds_items and live["cost"].sum() > budget:
+            live = live[1:]
+        found.append(Holding(checked, live, min(budget, entry.kept)))
+    return found
+
+
+def damage_to_tags(
+    backend: Backend, newest: Index, problems: dict[str, str], check: Check
+) -> list[Damage]:
+    """The damaged files that tags need. Those of `newest` are in `problems`, and not read again."""
+    problems = dict.fromkeys(newest.files(), "") | problems
+    tags: dict[str, list[str]] = {}
+    for name, tag in newest.tags.items():
+        try:
+            index = log.load_tagged(backend, tag, newest)
+            for table, state in index.tables.items():
+                if new := [each for each in state.segments if each.file.name not in problems]:
+                    with compaction.reading(
+                        backend, stored_schema(backend.location, index, table)
+                    ) as reader:
+                        problems |= {each.file.name: check(reader, each).problem for each in new}
+            damaged = [file for file in index.files() if problems.get(file)]
+        except CorruptionError as error:
+            problems[error.file], damaged = error.problem, [error.file]
+        for file in damaged:
+            tags.setdefault(file, []).append(name)
+    return [Damage(file, problems[file], tags=tags[file]) for file in sorted(tags)]
+
+
+def damage_to_priorities(backend: Backend) -> Iterator[Damage]:
+    """The saved priorities that cannot be loaded."""
+    for name in sorted(backend.find(names.PRIORITIES)):
+        if name.endswith(".bin"):
+            try:
+                snapshot.decode(backend.read(name, limits.memory_limit()))
+            except FileNotFoundError:  # A newer one has just replaced it.
+                continue
+            except (*fields.MALFORMED, CorruptionError) as error:
+                yield Damage(name, str(error))
+
+
+def full_check(backend: Backend, *, deep: bool = False) -> Check:
+    """The check of every chunk."""
+    return lambda reader, entry: checks.check_fully(backend, reader, entry, deep=deep)

@@ -1,0 +1,112 @@
+"""`diskreplay.verify`."""
+
+from typing import Any
+
+from diskreplay.errors import CorruptionError, UsageError, reporting
+from diskreplay.maintenance import checks, survey
+from diskreplay.maintenance.checks import Checked
+from diskreplay.maintenance.losses import lost_episodes
+from diskreplay.maintenance.survey import Check, Damage
+from diskreplay.maintenance.tidying import Path, StorageOptions
+from diskreplay.storage import names
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.index import Index, Segment
+from diskreplay.storage.locations import backend_for
+from diskreplay.storage.log import load_newest
+from diskreplay.store import compaction, slices
+from diskreplay.store.catalog import Catalog, Mismatch
+from diskreplay.store.reader import Reader
+from diskreplay.store.schema import stored_schema
+
+
+def verify(
+    path: Path, *, quick: bool = False, deep: bool = False, storage_options: StorageOptions = None
+) -> dict[str, Any]:
+    """Check every chunk of the newest version and of the tags. Safe while writers run.
+
+    With `quick`, check only that the files are there, at their sizes. With `deep`, also compare
+    with what stock zarr reads.
+
+    Returns `ok`, `version`, the number of `files`, and `damage`: for each damaged `file`, its
+    `problem`, its `table`, the ids of the `episodes` that it costs, and the `tags` that need it.
+    """
+    if quick and deep:
+        raise UsageError("A check is either quick or deep. Leave one out.")
+    backend = backend_for(path, storage_options)
+    with reporting(f"Verifying {backend.location} failed", "Try again."):
+        try:
+            index = load_newest(backend)
+        except CorruptionError as error:
+            return _report(None, [Damage(error.file, error.problem)])
+        check = _size_check(backend) if quick else survey.full_check(backend, deep=deep)
+        found = {
+            each.file: each
+            for table, state in index.tables.items()
+            if state.schema is not None
+            for each in _damage_to_table(backend, index, table, check, quick=quick)
+        }
+        problems = {file: each.problem for file, each in found.items()}
+        tagged = survey.damage_to_tags(backend, index, problems, check)
+        # What was collected meanwhile is no damage.
+        newest = load_newest(backend, index)
+        gone = index.files() - newest.files()
+        found = {file: each for file, each in found.items() if file not in gone}
+        for each in tagged:
+            if tags := [tag for tag in each.tags if tag in newest.tags]:
+                found[each.file] = found.get(each.file, each)._replace(tags=tags)
+        return _report(
+            index, [*found.values(), *([] if quick else survey.damage_to_priorities(backend))]
+        )
+
+
+def _report(index: Index | None, damage: list[Damage]) -> dict[str, Any]:
+    return {
+        "ok": not damage,
+        "version": index.version if index else None,
+        "files": len(index.files()) + 1 if index else 0,
+        "damage": [each._asdict() for each in damage],
+    }
+
+
+def _size_check(backend: Backend) -> Check:
+    found = backend.find(names.SEGMENTS)
+
+    def check(reader: Reader, entry: Segment) -> Checked:
+        name, size = entry.file.name, entry.file.size
+        if name not in found:
+            return Checked(entry, None, "the file is missing")
+        if found[name].size != size:
+            return Checked(entry, None, f"it has {found[name].size:,} bytes instead of {size:,}")
+        return Checked(entry, slices.joined([]))
+
+    return check
+
+
+def _damage_to_table(
+    backend: Backend, index: Index, table: str, check: Check, *, quick: bool
+) -> list[Damage]:
+    state = index.table(table)
+    try:
+        schema = stored_schema(backend.location, index, table)
+    except CorruptionError as error:
+        return [Damage(error.file, error.problem, table)]
+    with compaction.reading(backend, schema) as reader:
+        holdings = survey.holdings_of(reader, state, check)
+        problems = {each.checked.entry.file.name: each.checked.problem for each in holdings}
+        if quick and any(problems.values()):
+            holdings = survey.holdings_of(reader, state, checks.check_header)
+    if any(problems.values()):
+        lost = lost_episodes(holdings, state.deleted)
+        return [
+            Damage(file, problem, table, lost[file].tolist() if file in lost else [])
+            for file, problem in problems.items()
+            if problem
+        ]
+    try:
+        catalog = Catalog()
+        catalog.append(slices.joined([each.records for each in holdings]))
+        if not (quick or state.holds_items or catalog.live == state.live):
+            raise Mismatch(f"{catalog.live} steps are live, not {state.live}")
+    except Mismatch as error:
+        return [Damage(names.index_file(index.version), f"in table {table!r}, {error}", table)]
+    return []
