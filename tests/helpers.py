@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import zarr
 
 ROOT = Path(__file__).parents[1]
@@ -84,3 +85,8 @@ def wait_until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+
+
+def unavailable(reason):
+    """A missing server or extra skips a test, except in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

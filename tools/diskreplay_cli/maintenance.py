@@ -28,13 +28,9 @@ def show_repaired(plan: Facts) -> None:
     _show_damage(plan["damage"])
     say("Done:" if plan["applied"] else "The plan, which --apply carries out:", "bold")
     if plan["rebuilds_index"]:
-        say(
-            "- Rebuild the index from the segments. Steps that were deleted or evicted last, or"
-        )
+        say("- Rebuild the index from the segments. Steps that were deleted or evicted last, or")
         say("  whose commit had not landed, may come back.")
-    say(
-        "- Copy out the whole episodes, and move the damaged files to damaged/ in the store."
-    )
+    say("- Copy out the whole episodes, and move the damaged files to damaged/ in the store.")
     for tag in sorted({tag for each in plan["damage"] for tag in each["tags"]}):
         say(f"- Remove the tag {tag!r}.")
     for name, steps in plan["steps"].items():
@@ -107,8 +103,6 @@ def _show_damage(damage: list[Facts]) -> None:
                 f"{run[0]}-{run[-1]}" if len(run) > 8 else ", ".join(map(str, run)) for run in runs
             )
             cost = counted(len(ids), "episode") + (told and f": {told}")
-            say(
-                f"  It costs table {each['table']!r} {cost}."
-            )
+            say(f"  It costs table {each['table']!r} {cost}.")
         if each["tags"]:
             say(f"  These tags need it: {', '.join(map(repr, each['tags']))}.")

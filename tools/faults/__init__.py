@@ -1,0 +1,1 @@
+"""Long runs that try to make a store lose, repeat or garble a step. Not shipped."""

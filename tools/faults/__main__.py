@@ -1,0 +1,53 @@
+"""`python -m faults`: each run raises if it finds a fault, and otherwise prints its counts."""
+
+import tempfile
+from pathlib import Path
+
+import click
+
+from faults import damage, injection, kills, rules
+
+folder_option = click.option(
+    "--folder",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default=tempfile.gettempdir(),
+    help="On the file system to test.",
+)
+
+
+@click.group()
+def main() -> None:
+    """Try to make a store lose, repeat or garble a step."""
+
+
+@main.command("inject")
+@folder_option
+def inject_command(folder: Path) -> None:
+    """A crash, a power loss and errors at every system call."""
+    click.echo(injection.run(folder))
+
+
+@main.command("kill")
+@click.argument("paths", nargs=-1)
+@click.option("--count", default=1000, show_default=True)
+def kill_command(paths: tuple[str, ...], count: int) -> None:
+    """SIGKILLs of 8 writers. PATHS are one new store, through each mount."""
+    with tempfile.TemporaryDirectory() as folder:
+        click.echo(kills.run(paths or [folder], count))
+
+
+@main.command("damage")
+@folder_option
+@click.option("--count", default=10_000, show_default=True)
+def damage_command(folder: Path, count: int) -> None:
+    """Random flips, truncations and removals."""
+    click.echo(damage.run(folder, count))
+
+
+@main.command("rules")
+def rules_command() -> None:
+    """Remove each guard of the protocol, and see its test fail."""
+    click.echo(rules.run())
+
+
+main()

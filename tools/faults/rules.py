@@ -1,0 +1,96 @@
+"""Takes each guard of the commit protocol out of a copy of the source, and sees its test fail."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from faults.episodes import WrongDataError
+
+_ROOT = Path(__file__).parents[2]
+_LOG, _COMMIT, _COLLECTION = (f"storage/{name}.py" for name in ("log", "commit", "collection"))
+
+# The start of a test's name, a file, the guard in it, and what is left without the guard.
+_GUARDS = [
+    ("the_floor_only_rises", _LOG, "read_floor(backend)) < floor", "read_floor(backend)) != floor"),
+    (
+        "a_listing_without",
+        _LOG,
+        "    for _ in range(_LOOKS):\n        if markers",
+        "    for _ in [0]:\n        if markers",
+    ),
+    ("a_reader_trusts", _LOG, "read_floor(backend) >= numbers[-1] or ", ""),
+    ("an_old_version", _LOG, "if read_floor(backend) < version:", "if True:"),
+    ("a_link_below", _LOG, "if read_floor(self.backend) >= draft.version:", "if False:"),
+    ("a_commit_that_landed", _COMMIT, "if self._has_landed(commit, base):", "if False:"),
+    ("a_commit_that_landed", _COMMIT, "self._log.backend.sync(names.INDEX)", "pass"),
+    ("a_forgotten_commit", _COMMIT, "if outcomes != {False}:", "if False:"),
+    (
+        "a_forgotten_commit",
+        _COMMIT,
+        "pruned = max(pruned, writers.pop(oldest).version)",
+        "writers.pop(oldest)",
+    ),
+    ("the_horizon_never", _COLLECTION, "max(horizon, index.horizon)", "horizon"),
+    ("files_stay", _COLLECTION, "needed = swept.files() | past.files", "needed = swept.files()"),
+    (
+        "a_segment_below",
+        "store/writer.py",
+        "refuse_below_horizon(index, batch.written.values())",
+        "pass",
+    ),
+    ("a_merge_below", "store/compaction.py", ">= newest.horizon", ">= 0"),
+    ("a_page_below", "storage/paging.py", "if newest.horizon > index.version:", "if False:"),
+    ("a_transaction_below", "store/transaction.py", "refuse_below_horizon(index, entries)", "pass"),
+    ("a_stalled_collector", _COLLECTION, " and names.version_seen(name) < limit", ""),
+    ("only_the_sweep", _COLLECTION, "if swept.sweep != swept.version:", "if False:"),
+    ("the_floor_rises_before", _COLLECTION, "log.raise_floor(backend, floor)", "pass"),
+    ("a_tag_keeps", _COLLECTION, " | {tag.version for tag in swept.tags.values()}", ""),
+    ("a_tag_keeps", _COLLECTION, "needed |= log.load_tagged", "log.load_tagged"),
+    ("an_unreadable_tag", _COLLECTION, "name, error)\n            return", "name, error)"),
+    (
+        "a_tag_that_loses",
+        "store/changes.py",
+        "Tag(index.version, index.id)",
+        "session.__dict__.setdefault('first', Tag(index.version, index.id))",
+    ),
+    ("a_tag_checks", _LOG, "if index.id != tag.index_id:", "if False:"),
+    (
+        "a_merge_checks_that",
+        "store/compaction.py",
+        "now.segments[first : first + len(run)] == tuple(run)",
+        "True",
+    ),
+    ("a_lost_newest", _LOG, " or numbers[-1] < least", ""),
+]
+
+
+def run() -> dict[str, int]:
+    """Raises if a test passes without its guard."""
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("diskreplay", "tests", "tools"):
+            shutil.copytree(
+                _ROOT / part, Path(folder) / part, ignore=shutil.ignore_patterns("__pycache__")
+            )
+        shutil.copy(_ROOT / "pyproject.toml", folder)
+        for test, file, guard, rest in _GUARDS:
+            source = (path := Path(folder) / "diskreplay" / file).read_text()
+            if source.count(guard) != 1:
+                raise WrongDataError(f"{file} does not have this once: {guard}")
+            path.write_text(source.replace(guard, rest))
+            command = [
+                sys.executable,
+                "-B",
+                "-m",
+                "pytest",
+                "tests/test_protocol.py",
+                "-xq",
+                "-k",
+                test,
+            ]
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            if result.returncode != 1:
+                raise WrongDataError(f"{test} does not fail without {guard!r}:\n{result.stdout}")
+            path.write_text(source)
+    return {"guards": len(_GUARDS)}
