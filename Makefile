@@ -23,8 +23,9 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-test-all
-	$(BIN)/python -m bench
+bench:
+	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
+	.venv-bench/bin/python -m bench $(BENCH)
 
 $(VENV)/.has-package: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "diskreplay needs Python 3.11 or later: make PYTHON=python3.11 ...")'

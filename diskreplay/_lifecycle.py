@@ -23,7 +23,7 @@ class Forkable(Protocol):
 _lock = threading.RLock()
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
 _at_exit: dict[Callable[[], None], None] = {}
-_is_exiting = False
+_is_exiting = _has_exited = False
 _forking = threading.local()
 _exit_hook: "multiprocessing.util.Finalize[None] | None" = None
 
@@ -51,7 +51,7 @@ def cancel_at_exit(action: Callable[[], None]) -> None:
 
 
 def _call_all() -> None:
-    global _is_exiting
+    global _is_exiting, _has_exited
     _is_exiting, called = True, set()
     while waiting := [action for action in list(_at_exit) if action not in called]:
         called.add(waiting[0])
@@ -59,6 +59,12 @@ def _call_all() -> None:
             waiting[0]()
         except Exception:  # The other handles must still get their turn.
             log.exception("diskreplay could not flush at exit; what was not flushed is lost")
+    _has_exited = True
+
+
+def has_exited() -> bool:
+    """Whether it is too late for `call_at_exit`, as in an exit handler that runs after ours."""
+    return _has_exited
 
 
 def _before_fork() -> None:

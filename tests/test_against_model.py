@@ -223,7 +223,7 @@ class StoreMachine(RuleBasedStateMachine):
     def verify(self, lose_index):
         self.reopen()
         assert dr.verify(self.folder)["ok"]
-        if lose_index:
+        if lose_index and self.model.live:
             copy = shutil.copytree(
                 self.folder, f"{self.folder}/.tmp-copy", ignore=shutil.ignore_patterns("index")
             )

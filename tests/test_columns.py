@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from numcodecs import Zstd
 
 import diskreplay as dr
+from diskreplay.storage import plain_frames
 from tests.helpers import everything, stock_zarr_arrays
 
 dtypes = st.sampled_from(
@@ -155,3 +157,23 @@ def test_a_next_observation_that_differs_in_one_bit_comes_back(store):
     store.add(columns | {"terminateds": [False] * 3})
     assert store.episodes()["length"].tolist() == [2, 1]
     assert everything(dr.Sampler(store))["next_obs"].tobytes() == columns["next_obs"].tobytes()
+
+
+@given(st.integers(8, 256), st.integers(1, 5), st.integers(0, 99))
+def test_plain_frames_are_what_zstd_itself_makes_of_noise(stripes, count, seed):
+    chunks = np.random.default_rng(seed).integers(256, size=(count, 32 * stripes), dtype=np.uint8)
+    expected = [Zstd(-100, checksum=True).encode(chunk) for chunk in chunks]
+    assert list(map(bytes, plain_frames.encode(chunks))) == expected
+
+
+@pytest.mark.parametrize("cache", [0, "3MB", None])
+def test_large_reads_that_are_decoded_in_threads(path, cache):
+    frames = np.random.default_rng(0).integers(4, size=(1500, 64, 64), dtype=np.uint8)
+    with dr.open(path, "a", cache=cache) as store:
+        sampler = dr.Sampler(store, seed=0)
+        for part in np.array_split(np.arange(1500), [10, 100, 700]):
+            store.add_episode({"frames": frames[part], "place": part})
+            store.flush()
+            for count in (20, 500, 3000):
+                batch = sampler.sample(count)
+                assert np.array_equal(batch["frames"], frames[batch["place"]])

@@ -178,6 +178,20 @@ def test_a_segment_below_the_horizon_is_written_again(store, path):
     assert numbers(path) == [1]
 
 
+def test_a_segment_below_the_horizon_may_go_while_it_is_written(store, path):
+    real, calls = os.rename, []
+
+    def rename(old, new):
+        if old.endswith(".part") and not calls:
+            calls.append(dr.gc(path, grace=0))
+        real(old, new)
+
+    store.add_episode({"obs": [1]})
+    with mock.patch("os.rename", rename):
+        store.flush()
+    assert (numbers(path), len(segment_files(path))) == ([1], 1)
+
+
 def test_a_merge_below_the_horizon_is_given_up(path):
     add(path, 1, 2)
     with once("write", "segments", after=lambda: dr.gc(path, grace=0)):
@@ -291,6 +305,23 @@ def test_a_merge_gives_way_to_a_deletion(store, path):
     ):
         dr.compact(path)
     assert numbers(path) == [1, 3]
+
+
+def test_saved_priorities_under_a_number_that_was_passed_do_not_count(store, path):
+    def rival():
+        with mock.patch("diskreplay.sampling.saver._savers", set()), dr.open(path) as other:
+            theirs = dr.Sampler(other, selector=selector)
+            for priority in (2, 3):
+                theirs.update_priorities([0], [priority])
+                theirs.flush()
+
+    add(path, 1)
+    store.refresh()
+    selector = dr.Prioritized(name="run")
+    sampler = dr.Sampler(store, selector=selector)
+    sampler.update_priorities([0], [9])
+    with once("create", "priorities", before=rival), pytest.raises(OSError, match="Another run"):
+        sampler.flush()
 
 
 def test_a_lost_newest_index_is_not_taken_for_an_older_store(path):

@@ -26,9 +26,10 @@ def noise(path):
 
 
 def bytes_read(work):
-    with mock.patch("os.pread", wraps=os.pread) as pread:
+    real, pieces = os.pread, []
+    with mock.patch("os.pread", lambda *place: pieces.append(real(*place)) or pieces[-1]):
         work()
-    return sum(call.args[1] for call in pread.call_args_list)
+    return sum(map(len, pieces))
 
 
 def test_opening_reads_no_step_data(noise):

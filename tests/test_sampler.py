@@ -1,12 +1,14 @@
+import itertools
 import json
 import pickle
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import episode, everything, rows
+from tests.helpers import episode, everything, rows, wait_until
 
 SELECTORS = [dr.Uniform(), dr.Prioritized(), dr.Shuffled()]
 
@@ -242,3 +244,58 @@ def test_threads_add_sample_and_update_at_once(path):
             thread.join()
         assert failures == []
         assert len(sampler) == 500
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 3])
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_reading_ahead_skips_no_batch(filled, selector, prefetch):
+    plain, ahead = (dr.Sampler(filled, selector=selector, seed=2) for _ in range(2))
+    expected = ids_of(plain.sample(16) for _ in range(14))
+    batches = ahead.batches(16, prefetch=prefetch)
+    found = [*itertools.islice(batches, 5), ahead.sample(16), next(batches)]
+    plain.load_state_dict(ahead.state_dict())
+    found += [next(batches), *itertools.islice(ahead.batches(16), 3), next(batches)]
+    batches.close()
+    found += [ahead.sample(16), ahead.sample(16)]
+    assert ids_of(found) == expected
+    assert ids_of([plain.sample(16)]) == expected[7:8]
+    wait_until(lambda: not any("prefetch" in thread.name for thread in threading.enumerate()))
+
+
+def test_timing_changes_no_batch_that_is_read_ahead(tmp_path):
+    def run(name, pause):
+        with dr.open(tmp_path / name, "a", capacity=40, flush_every=None) as store:
+            store.add(rows(range(30)))
+            sampler, found = dr.Sampler(store, selector=dr.Prioritized(), seed=0), []
+            for t, batch in zip(range(29, 80), sampler.batches(8), strict=False):
+                time.sleep(pause * (t % 3))
+                store.add(rows([t, t + 1]))
+                sampler.update_priorities(batch["ids"], batch["obs"] % 5)
+                found.append(batch)
+            return ids_of(found)
+
+    assert run("quick", 0) == run("slow", 0.002)
+
+
+def test_an_error_while_reading_ahead_reaches_the_caller(store):
+    with pytest.raises(dr.EmptyError):
+        next(dr.Sampler(store).batches(1))
+    store.add_episode(episode([1, 2]))
+    batches = dr.Sampler(store).batches(1)
+    next(batches)
+    store.close()
+    with pytest.raises(ValueError, match="closed"):
+        next(batches)
+
+
+def test_many_draws_at_one_version_agree_with_the_first_ones(store):
+    store.add({"obs": np.arange(3000), "terminateds": np.arange(3000) % 37 % 5 == 0})
+    used, view = (
+        dr.Sampler(store, dr.Windows(3, pad=None, stride=2)),
+        dr.Windows(3, pad=None, stride=2),
+    )
+    used.sample(10_000)
+    for seed in range(5):
+        fresh = dr.Sampler(store, view, seed=seed)
+        used.load_state_dict(fresh.state_dict())
+        assert used.sample(10_000)["ids"][:200].tolist() == fresh.sample(200)["ids"].tolist()

@@ -94,7 +94,7 @@ def test_with_pages_a_commit_stays_small_and_a_refresh_reads_only_what_is_new(
         with mock.patch("os.pread", wraps=os.pread) as pread:
             reader.refresh()
             assert len(dr.Sampler(reader)) == len(store)
-        assert pread.call_count == 2
+        assert pread.call_count == 3  # The index, its end, and one header.
         store.resize(200)
         store.delete_episodes(store.episodes()["id"][20:21])
         tidy(path)

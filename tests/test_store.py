@@ -4,13 +4,15 @@ import errno
 import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import episode, everything, files, rows, run_python, stored, wait_until
+from tests.helpers import ROOT, episode, everything, files, rows, run_python, stored, wait_until
 
 
 def committed(path):
@@ -89,6 +91,18 @@ def test_a_dropped_handle_without_background_commits_still_flushes_at_exit(path)
     """
     run_python(code, path)
     assert committed(path) == [[1]]
+
+
+def test_an_exit_handler_that_runs_after_ours_can_still_add(path):
+    code = """if True:
+        import atexit, sys
+        atexit.register(lambda: store.add_episode({"obs": [2]}))
+        import diskreplay as dr
+        store = dr.open(sys.argv[1], "a")
+        store.add_episode({"obs": [1]})
+    """
+    subprocess.run([sys.executable, "-c", code, path], check=True, cwd=ROOT)
+    assert committed(path) == [[1], [2]]
 
 
 def test_a_failed_commit_is_raised_and_its_steps_stay_for_a_retry(path):

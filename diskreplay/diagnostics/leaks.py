@@ -14,6 +14,7 @@ import psutil
 from scipy.stats import linregress
 
 from diskreplay import _options
+from diskreplay.errors import WrongTypeError
 from diskreplay.store.cache import cached_bytes
 
 _FRAMES = 20
@@ -60,6 +61,8 @@ def find_leaks(
     Trial j, from 1, calls `init`, runs `code` `warmup` times, and then `repeats * j` times while
     it measures. What stops growing before the last third of a trial is a cache, not a leak.
     """
+    if not callable(code):
+        raise WrongTypeError(f"code must be a function, got {code!r:.60}.")
     repeats = _options.whole("repeats", repeats, 2)
     trials, warmup = (
         _options.whole("max_num_trials", max_num_trials, 1),

@@ -106,6 +106,8 @@ class _Target:
 
 
 def _env_checks(target: _Target) -> list[_Check]:
+    if not hasattr(target.env, "action_space"):
+        raise UsageError("Checking 'env' needs an action_space on it.")
     env, action = target.env, target.env.action_space.sample()
 
     def play() -> None:

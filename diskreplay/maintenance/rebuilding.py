@@ -138,7 +138,10 @@ def _with_facts(index: Index, found: Described) -> Index:
     )
     if fields.count(seen["version"]) > index.version:
         state = replace(state, capacity=seen["capacity"] and fields.count(seen["capacity"]))
-        index = replace(index, attributes={**index.attributes, **seen["attributes"]})
+        counters = {name: fields.signed(value) for name, value in seen["counters"].items()}
+        index = replace(
+            index, attributes={**index.attributes, **seen["attributes"]}, counters=counters
+        )
     return index.with_table(about["table"], state)
 
 

@@ -29,8 +29,9 @@ def repair(
 ) -> dict[str, Any]:
     """Plan, and with `apply` make, the changes after which the store is sound. Stop writers first.
 
-    A lost index is rebuilt from the segments. Damaged files are moved to `damaged/` in the store,
-    after the episodes in them that are whole have been copied out.
+    A lost index is rebuilt from the segments; steps that were dropped, but not yet collected, may
+    then come back. Damaged files are moved to `damaged/` in the store, after the episodes in them
+    that are whole have been copied out.
 
     Returns `needed`, `applied`, `rebuilds_index`, the `steps` that each table has afterwards, and
     `damage` as in `verify`. The tags in it are removed.
@@ -112,7 +113,7 @@ class _Plan:
         store_log = Log(backend, index)
         if not names.numbers_in(backend.list(names.FLOOR)):
             # Any floor from the lost one up to the newest version is safe.
-            backend.write(names.numbered(names.FLOOR, index.version - 1), b"")
+            backend.write(names.numbered(names.FLOOR, index.version - 1), [])
         tables = {table: self._repaired(store_log, table) for table in self.holdings}
         broken = {tag for each in self.damage.values() for tag in each.tags}
 

@@ -30,7 +30,12 @@ def as_column(name: str, value: Any) -> Any:
 
 def is_per_sequence(name: str, columns: Mapping[str, Any]) -> bool:
     """Whether the column has a row for each sequence, rather than for each step."""
-    return SEQ_LENS in columns and (name == SEQ_LENS or _STATE_IN.fullmatch(name) is not None)
+    return SEQ_LENS in columns and (name == SEQ_LENS or is_state_in(name))
+
+
+def is_state_in(name: str) -> bool:
+    """Whether the column is a recurrent state that enters a sequence."""
+    return _STATE_IN.fullmatch(name) is not None
 
 
 def step_names(columns: Mapping[str, Any]) -> list[str]:
@@ -79,16 +84,25 @@ def check_lengths(columns: Mapping[str, Any]) -> None:
         )
 
 
+def one_a_step(name: str, column: Any) -> Array:
+    """The column as a flat array. Raises if it has more than a value a step."""
+    if not isinstance(column, np.ndarray) or column.size != len(column):
+        shape = column.shape[1:] if isinstance(column, np.ndarray) else "nested columns"
+        raise SchemaError(f"{name!r} must have one value a step, got {shape}.")
+    return column.reshape(-1)
+
+
 def episode_ends(columns: Mapping[str, Any]) -> Array | None:
     """For each row, whether a flag ends an episode there; None if there are no flags."""
-    flags = [columns[name].reshape(-1) != 0 for name in FLAGS if name in columns]
+    flags = [one_a_step(name, columns[name]) != 0 for name in FLAGS if name in columns]
     return np.logical_or.reduce(flags) if flags else None
 
 
 def id_changes(ids: Array) -> Array:
     """For each row, whether the next one has another id."""
     changes = np.zeros(len(ids), bool)
-    changes[:-1] = (ids[1:] != ids[:-1]).reshape(-1)
+    ids = one_a_step("eps_id", ids)
+    changes[:-1] = ids[1:] != ids[:-1]
     return changes
 
 

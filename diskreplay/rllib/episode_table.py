@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import _lifecycle
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import EmptyError
 from diskreplay.rllib.fragments import UNFINISHED, Fragments, Piece
@@ -38,6 +39,15 @@ class EpisodeTable:
         metas = self.store.episodes()["meta"]
         joined = (fragment for meta in metas for fragment in meta.get("joins", ()))
         self.fragments = Fragments(root.table(name + UNFINISHED), joined)
+        _lifecycle.watch_forks(self)
+
+    def before_fork(self) -> None:
+        """Nothing: the child finds its episodes anew."""
+
+    def after_fork(self, in_child: bool) -> None:
+        """The thread that held the lock does not exist in the child."""
+        if in_child:
+            self.lock, self._version = threading.RLock(), -1
 
     def live(self) -> tuple[Catalog, Array, Array]:
         """The catalog, and the ids and the lengths of the episodes, oldest first."""
@@ -60,6 +70,7 @@ class EpisodeTable:
     def add(self, pieces: Sequence[Piece]) -> None:
         """Add checked pieces."""
         for piece in pieces:
+            self.fragments.begin(piece)
             if not piece.ends:
                 self.fragments.hold(piece)
                 continue

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay import _nested, _options
+from diskreplay._lifecycle import log
 from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns
 from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.storage.index import Index
 from diskreplay.store import changes
 from diskreplay.store.schema import Schema
 from diskreplay.store.store import Store
@@ -19,77 +21,125 @@ _COMPUTED = ("t", "attention_masks", "returns_to_go")
 
 
 class Piece(NamedTuple):
-    """Consecutive rows of one episode. Without an `eps_id` column, `key` is None."""
+    """Consecutive rows of one episode. `key` is its `eps_id`, and `t` that of its first row."""
 
     key: Hashable
+    t: int | None
     rows: dict[str, Any]
     length: int
     ends: bool
 
 
+class _Fragment(NamedTuple):
+    id: int
+    length: int
+    next_t: int | None
+
+
 class Fragments:
-    """The unfinished episodes of one policy. Only those with an `eps_id` outlive the handle."""
+    """The unfinished episodes of one policy.
+
+    Ids are often used again after a restart. So what another handle began is continued only if `t`
+    goes on from it; or, without `t`, if that handle was closed.
+    """
 
     def __init__(self, store: Store, joined: Iterable[int]) -> None:
         self.store = store
-        # Fragments that are part of a finished episode, and only wait to be deleted.
-        self.spent = set(joined)
-        self._waiting: dict[Hashable, list[tuple[int, int]]] = {}
+        self.waiting: dict[Hashable, list[_Fragment]] = {}
+        self._inherited: dict[Hashable, list[_Fragment]] = {}
+        self._attribute = f"released/{store._table.name}"
+        self._released = set(store._session.log.index.attributes.get(self._attribute, ()))
         stored = store.episodes()
-        self.spent &= set(stored["id"].tolist())
+        # Fragments that are part of a finished episode, and only wait to be deleted.
+        self.spent = set(joined) & set(stored["id"].tolist())
         for fragment, length, meta in zip(
             stored["id"].tolist(), stored["length"].tolist(), stored["meta"], strict=True
         ):
-            if fragment not in self.spent and isinstance(
-                key := meta.get("eps_id"), int | float | str
-            ):
-                self._waiting.setdefault(key, []).append((fragment, length))
+            key = meta.get("eps_id")
+            if fragment not in self.spent and isinstance(key, int | float | str):
+                self._inherited.setdefault(key, []).append(
+                    _Fragment(fragment, length, meta.get("next_t"))
+                )
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self.waiting.keys() | self._inherited.keys())
 
     def ids(self) -> list[int]:
-        """The fragments that wait."""
-        return [fragment for each in self._waiting.values() for fragment, _ in each]
+        """The fragments that this handle could continue."""
+        left = [
+            each
+            for key, each in self._inherited.items()
+            if key not in self.waiting and each[-1].id in self._released
+        ]
+        return [fragment.id for each in (*left, *self.waiting.values()) for fragment in each]
 
     def cut(self, batch: SampleBatch, longest: int, finished: Schema | None) -> list[Piece]:
         """The pieces of a batch, checked whole against both tables and the longest episode."""
-        steps = _stored_columns(batch._without_padding())
+        batch = batch._without_padding()
+        steps = _stored_columns(batch)
         (self.store._table.schema or Schema.infer(steps)).check_rows(steps)
         if finished is not None:
             finished.check_rows(steps | {"returns_to_go": np.zeros((0, 1))})
-        ends: Any = columns.episode_ends(steps)
-        keys = steps["eps_id"].reshape(batch.count) if "eps_id" in steps else None
+        ends, keys, times = steps["dones"], steps.get("eps_id"), batch.get("t")
+        has_times = isinstance(times, np.ndarray) and times.ndim == 1 and times.dtype.kind in "iu"
         cuts = ends if keys is None else ends | columns.id_changes(keys)
         bounds = [0, *(np.flatnonzero(cuts[:-1]) + 1).tolist(), batch.count]
         pieces, lengths = [], dict[Hashable, int]()
         for start, stop in itertools.pairwise(bounds):
-            key = None if keys is None else keys[start : start + 1].tolist()[0]
-            before = lengths.get(key, sum(length for _, length in self._waiting.get(key, ())))
+            key = None if keys is None else keys.item(start)
+            t = batch["t"].item(start) if has_times else None
+            before = lengths.get(key, sum(each.length for each in self._before(key, t)))
             if before + stop - start > longest:
+                self.release(key)  # It can never be stored, and would hold up the next episode.
                 raise SchemaError(
                     f"The episode at row {start} has {before + stop - start:,} steps, more than "
-                    f"max_ep_len ({longest:,}). Nothing was added."
+                    f"max_ep_len ({longest:,}). It is dropped, and nothing of this call was added."
                 )
             lengths[key] = 0 if ends[stop - 1] else before + stop - start
             rows = _nested.rows_of(steps, slice(start, stop))
-            pieces.append(Piece(key, rows, stop - start, bool(ends[stop - 1])))
+            pieces.append(Piece(key, t, rows, stop - start, bool(ends[stop - 1])))
         return pieces
+
+    def begin(self, piece: Piece) -> None:
+        """Settle which stored fragments come before `piece`."""
+        before, inherited = self._before(piece.key, piece.t), self._inherited.pop(piece.key, [])
+        self.spent.update(
+            each.id for each in inherited if each.id in self._released and each not in before
+        )
+        if before and piece.key not in self.waiting and piece.t is None:
+            log.warning("eps_id %r continues an episode of an earlier run.", piece.key)
+        self.waiting[piece.key] = before
 
     def hold(self, piece: Piece) -> None:
         """Keep a piece that does not end its episode."""
-        fragment = self.store.add_episode(piece.rows, {"eps_id": piece.key})
-        self._waiting.setdefault(piece.key, []).append((fragment, piece.length))
+        next_t = None if piece.t is None else piece.t + piece.length
+        fragment = self.store.add_episode(piece.rows, {"eps_id": piece.key, "next_t": next_t})
+        self.waiting[piece.key].append(_Fragment(fragment, piece.length, next_t))
 
     def completed_by(self, piece: Piece) -> tuple[dict[str, Any], list[int]]:
         """The whole episode that `piece` ends, and the fragments that went into it."""
-        ids = [fragment for fragment, _ in self._waiting.get(piece.key, ())]
+        ids = [fragment.id for fragment in self.waiting[piece.key]]
         parts = [*map(self.store.episode, ids), piece.rows]
         return _nested.mapped(lambda *leaves: np.concatenate(leaves), *parts), ids
 
     def release(self, key: Hashable) -> None:
         """Stop waiting for the end of an episode."""
-        self.spent.update(fragment for fragment, _ in self._waiting.pop(key, ()))
+        self.spent.update(fragment.id for fragment in self.waiting.pop(key, ()))
+
+    def hand_over(self) -> None:
+        """On closing: let a later handle continue the episodes that have an id."""
+        self.release(None)
+        writer = self.store._session.writer
+        if writer is not None and (
+            own := {each.id for all_of in self.waiting.values() for each in all_of}
+        ):
+            live = set(self.store.episodes()["id"].tolist())
+
+            def change(index: Index) -> Index:
+                released = own | (live & set(index.attributes.get(self._attribute, ())))
+                return index.with_attribute(self._attribute, sorted(released))
+
+            writer.commit(change)
 
     def delete_spent(self) -> None:
         """Commit the deletion of what no longer waits."""
@@ -97,6 +147,21 @@ class Fragments:
             table = self.store._table
             changes.delete_episodes(table, lambda catalog: ids[catalog.find_episodes(ids) >= 0])
             self.spent.clear()
+
+    def _before(self, key: Hashable, t: int | None) -> list[_Fragment]:
+        found = self.waiting.get(key)
+        if found is None and (found := self._inherited.get(key)) is not None:
+            by_time = t is not None and found[-1].next_t is not None
+            found = (
+                found
+                if (t == found[-1].next_t if by_time else found[-1].id in self._released)
+                else None
+            )
+        if not found:
+            return []
+        with self.store._session.lock:  # Another handle may have finished or replaced them.
+            rows = self.store._table.sync().find_episodes(np.array([each.id for each in found]))
+        return found if rows.min() >= 0 else []
 
 
 def _stored_columns(batch: SampleBatch) -> dict[str, Any]:
@@ -110,4 +175,8 @@ def _stored_columns(batch: SampleBatch) -> dict[str, Any]:
         )
     if np.shape(steps["rewards"])[1:] not in ((), (1,)):
         raise SchemaError(f"'rewards' must be one number a step, got {steps['rewards'].shape[1:]}.")
-    return steps
+    # All three flags, so that batches with either form can follow each other.
+    ends: Any = columns.episode_ends(steps)
+    terminal = columns.one_a_step("terminateds", steps["terminateds"]) != 0
+    timed_out = steps["truncateds"].reshape(-1) != 0 if "truncateds" in steps else ends & ~terminal
+    return steps | {"terminateds": terminal, "truncateds": timed_out, "dones": ends}

@@ -9,7 +9,7 @@ from typing import Any
 
 from diskreplay import _lifecycle, _options
 from diskreplay.errors import UsageError
-from diskreplay.rllib.home import Home, TemporaryFolder
+from diskreplay.rllib.home import STATE_TAG, Home, TemporaryFolder
 from diskreplay.storage import index_file, names, segment
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
@@ -30,7 +30,7 @@ class Frozen:
 
     def __init__(self, home: Home) -> None:
         home.flush()
-        tag = f"state-{names.unique()}"
+        tag = f"{STATE_TAG}{os.getpid()}-{names.unique()}"
         home.store.tag(tag)
         self._folder = home.folder
         multiprocessing.util.Finalize(self, _untag, (home.session.backend, tag), exitpriority=150)
@@ -43,7 +43,9 @@ class Frozen:
     def __deepcopy__(self, memo: object) -> "Frozen":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if protocol < 2:
+            raise UsageError(f"A state needs pickle protocol 2 or later, got {protocol}.")
         return _arriving, (), True, self._pieces()
 
     def _pieces(self) -> Iterator[str | int]:

@@ -2,12 +2,16 @@
 
 import multiprocessing.util
 import os
+import platform
 import secrets
 import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Self
+
+import psutil
 
 from diskreplay import _lifecycle, _options
 from diskreplay.errors import UsageError, WrongTypeError
@@ -16,6 +20,9 @@ from diskreplay.storage.index import Index
 from diskreplay.store.opening import open as open_store
 
 Path = str | os.PathLike[str] | None
+
+# The tags that keep the files of states. The id of the process follows.
+STATE_TAG = f"state-{platform.node()}-"
 
 _ATTRIBUTE = "rllib"
 _FOLLOW_SECONDS = 1.0
@@ -67,7 +74,9 @@ class Home:
             if self._writer.upkeep is not None:
                 self._writer.upkeep.grace = 0  # Nobody else reads this store.
         try:
-            index = self._writer.commit(lambda index: self._settled(index, kind, arguments))
+            index = self._writer.commit(
+                lambda index: _without_dead_tags(self._settled(index, kind, arguments))
+            )
         except BaseException:
             self.store.close()
             raise
@@ -136,6 +145,22 @@ class Home:
                     f"{value!r}. Pass what is stored, or use another path."
                 )
         return index
+
+
+def _without_dead_tags(index: Index) -> Index:
+    """A process that was killed while it held a state has left its tag."""
+    owners = {
+        name: name.removeprefix(STATE_TAG).partition("-")[0]
+        for name in index.tags
+        if name.startswith(STATE_TAG)
+    }
+    dead = {
+        name
+        for name, pid in owners.items()
+        if pid.isdecimal() and len(pid) < 9 and not psutil.pid_exists(int(pid))
+    }
+    tags = {name: tag for name, tag in index.tags.items() if name not in dead}
+    return replace(index, tags=tags) if dead else index
 
 
 class OnDisk:

@@ -109,7 +109,7 @@ def restore(
     new_counters = dict(counters or {})
     names = [table.name for table, _ in states]
 
-    with replacing(home, names, new_counters) as draft, draft._session.lock:
+    with replacing(home, names, new_counters) as draft:
         for load in loads:
             new_counters |= load.add_to(draft)
     with home.session.lock:
@@ -153,9 +153,10 @@ class _Load:
             priorities = None if self._priorities is None else self._priorities[done : done + count]
             with table.home.session.lock:
                 stored = table.stored_form(items, priorities)
-            ItemReader(draft, table.name).refuse_other_kinds(items)
-            writer.wait_for_room()
-            intake.add([stored])
+            with draft._session.lock:
+                ItemReader(draft, table.name).refuse_other_kinds(items)
+                writer.wait_for_room()
+                intake.add([stored])
             if not done:
                 first_id = writer.appenders[table.name].ids.episodes.next - count
             done += count

@@ -25,6 +25,8 @@ ADDED, ITEMS, WRAPPED, WRAPPED_ITEMS, SAMPLED, BASE = (
     "added", "items", "wrapped", "wrapped_items", "sampled", "base",
 )  # fmt: skip
 
+_LEAST_MASS = 1e-300
+
 
 class ItemTable:
     """Items under one table's name. The caller holds the session's lock."""
@@ -39,6 +41,7 @@ class ItemTable:
         self.hits = Hits()
         self.reprioritized = Summary("reprio")
         self.stale_updates = 0
+        self._base = self.counter(BASE)
         saved_as = "rllib" if home.folder is None else None
         selector = Uniform() if alpha is None else Prioritized(alpha=alpha, eps=0, name=saved_as)
         reader = self.reader
@@ -65,6 +68,11 @@ class ItemTable:
     def stored_form(self, items: Items, priorities: Array | None) -> Items:
         """The items under this table's names, with checked priorities or the highest so far."""
         self.reader.refuse_other_kinds(items)
+        base, writer = self.counter(BASE), self.home.session.require_writer()
+        if base != self._base and self.name in writer.appenders:
+            # Another handle has loaded a state, and indexes go on from that.
+            writer.appenders[self.name].ids.give_back_episodes()
+        self._base = base
         if (draws := self.engine.priorities) is not None:
             if priorities is None:
                 priorities = np.full(len(items.costs), draws.highest)
@@ -75,9 +83,10 @@ class ItemTable:
     def check_priorities(self, priorities: Array) -> None:
         """Raise unless all are finite and above 0."""
         if len(priorities) and (draws := self.engine.priorities) is not None:
-            if not priorities.min() > 0:
-                bad = priorities[~(priorities > 0)][0]
-                raise UsageError(f"Priorities must be finite and above 0, got {bad}.")
+            least = _LEAST_MASS ** (1 / max(self.alpha or 0, 1))
+            if not priorities.min() >= least:
+                bad = priorities[~(priorities >= least)][0]
+                raise UsageError(f"Priorities must be finite and above 0 ({least:.0e}), got {bad}.")
             draws.checked_highest(priorities, "Priorities")
 
     def added(self, costs: Array, priorities: Array | None) -> None:
@@ -131,7 +140,7 @@ class ItemTable:
         never = (indexes < 0) | (ids >= self.reader.table.state.next_episode_id)
         if (appender := self.home.session.require_writer().appenders.get(self.name)) is not None:
             never |= (ids >= appender.ids.episodes.next) & (ids < appender.ids.episodes.stop)
-        if never.any():
+        if never.any() and (never := never & (self.sync().catalog.find_episodes(ids) < 0)).any():
             raise UnknownError(
                 f"No item has had the index {_options.listed(indexes[never].tolist(), 5)}. Pass a "
                 "batch's 'batch_indexes'. No priority was changed."

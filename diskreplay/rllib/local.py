@@ -24,6 +24,7 @@ from diskreplay.store.items import Items
 
 _ALL_POLICIES = "__all__"
 _NUM_ADDED = "num_added"
+_ITEM_LAYOUT = ("replay_mode", "replay_sequence_length", "replay_burn_in")
 _ALPHA, _MODE, _LENGTH, _BURN_IN, _ZERO_STATES = map(default, (0.6, "independent", 1, 0, True))
 
 
@@ -121,6 +122,11 @@ class LocalReplayBuffer(OnDisk):
             self._home.session.current_index()
             return self._home.counter(_NUM_ADDED)
 
+    @num_added.setter
+    def num_added(self, steps: int) -> None:
+        with self._home.session.lock:
+            self._home.count(_NUM_ADDED, _options.whole("num_added", steps) - self.num_added)
+
     @property
     def replay_buffers(self) -> dict[str, PrioritizedReplayBuffer]:
         """The buffer of each policy that has items; in lockstep mode, one under "__all__"."""
@@ -168,7 +174,11 @@ class LocalReplayBuffer(OnDisk):
         with self._timers["update_priorities"].running(), self._home.session.lock:
             buffers = self.replay_buffers
             updates: list[tuple[ItemTable, Array, Array]] = []
-            for policy, (indexes, errors) in prio_dict.items():
+            _options.instance("prio_dict", prio_dict, Mapping, "a dict with an entry a policy")
+            for policy, pair in prio_dict.items():
+                if not isinstance(pair, tuple | list) or len(pair) != 2:
+                    raise UsageError(f"Expected (batch_indexes, td_errors), got {pair!r:.60}.")
+                indexes, errors = pair
                 if policy not in buffers:
                     known = _options.listed(list(buffers))
                     raise UnknownError(f"There is no policy {policy!r}. The policies are: {known}.")
@@ -191,12 +201,16 @@ class LocalReplayBuffer(OnDisk):
         with self._home.session.lock:
             buffers = self.replay_buffers
             states = {p: item_state.state_of(each._table, frozen) for p, each in buffers.items()}
-        return {"num_added": frozen.counter(_NUM_ADDED), "replay_buffers": states}
+        layout = {name: self._home.options[name] for name in _ITEM_LAYOUT}
+        return {"num_added": frozen.counter(_NUM_ADDED), "replay_buffers": states, **layout}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit. Policies that it lacks are dropped."""
         num_added, states = whole_entry(state, "num_added"), entry(state, "replay_buffers")
         _options.instance("state['replay_buffers']", states, Mapping, "a dict of states")
+        for name in _ITEM_LAYOUT:
+            if state.get(name, own := self._home.options[name]) != own:
+                raise UsageError(f"This state has {name}={state[name]!r}, and this buffer {own!r}.")
         if states and (list(states) == [_ALL_POLICIES]) != (self.replay_mode == "lockstep"):
             raise UsageError(f"This state is not of replay_mode {self.replay_mode!r}.")
         with self._home.session.lock:

@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay import _nested, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError
+from diskreplay.rllib import columns
 from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
 
 _KEYS = ("eps_id", "t", "agent_index")
@@ -29,7 +30,7 @@ def cut(
     for policy, batch in batches.items():
         _check(policy, batch)
     episodes, t, agents = (
-        np.concatenate([batch[key].reshape(batch.count) for batch in batches.values()])
+        np.concatenate([columns.one_a_step(key, batch[key]) for batch in batches.values()])
         for key in _KEYS
     )
     sizes = [batch.count for batch in batches.values()]

@@ -95,6 +95,7 @@ Batch = SampleBatch | MultiAgentBatch
 
 def concat_samples(samples: Iterable[Any]) -> Batch:
     """Join batches into a new one, skipping empty ones. All need the same columns."""
+    _options.instance("samples", samples, Iterable, "a list of batches")
     batches = list(map(as_batch, samples))
     plain = [batch for batch in batches if isinstance(batch, SampleBatch)]
     return _joined(plain) if len(plain) == len(batches) else MultiAgentBatch.concat_samples(batches)
@@ -116,12 +117,16 @@ def as_multi_agent(given: Any) -> MultiAgentBatch:
     return MultiAgentBatch({DEFAULT_POLICY_ID: batch}, batch.count)
 
 
-def refuse_mixed_padding(rows: Array, sequences: Array, steps: int) -> None:
+def refuse_mixed_padding(rows: Array, sequences: Array, seq_lens: Array) -> None:
     """Raise unless batches with these numbers of rows and sequences can be joined."""
-    if rows.sum() != steps and (rows != sequences * (rows[0] // sequences[0])).any():
+    if rows.sum() == seq_lens.sum():
+        return
+    padded = rows[0] // sequences[0]
+    if (rows != sequences * padded).any() or seq_lens.max() > padded:
         lengths = _options.listed(np.unique(rows / sequences).tolist(), 5)
         raise SchemaError(
-            f"Padded batches must agree on the padded length, but have {lengths} rows a sequence."
+            f"Padded batches must agree on the padded length, but have {lengths} rows a sequence, "
+            f"and up to {seq_lens.max()} steps."
         )
 
 
@@ -138,7 +143,9 @@ def _joined(batches: Sequence[SampleBatch]) -> SampleBatch:
     joined = checked_batch(_nested.mapped(_concatenated, *batches, label="The batches' columns"))
     if "seq_lens" in joined:
         rows = np.array(list(map(columns.row_count, batches)))
-        refuse_mixed_padding(rows, np.array([len(b["seq_lens"]) for b in batches]), joined.count)
+        refuse_mixed_padding(
+            rows, np.array([len(b["seq_lens"]) for b in batches]), joined["seq_lens"]
+        )
     return joined
 
 

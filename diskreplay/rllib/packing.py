@@ -111,5 +111,5 @@ def _plain_batch(parts: Mapping[str, Part], name: str) -> SampleBatch:
             arrays |= parts[name + kind].columns
     if name + SEQUENCES in parts:
         rows, sequences = parts[name].lengths, parts[name + SEQUENCES].lengths
-        refuse_mixed_padding(rows[rows > 0], sequences[rows > 0], int(arrays["seq_lens"].sum()))
+        refuse_mixed_padding(rows[rows > 0], sequences[rows > 0], arrays["seq_lens"])
     return checked_batch(arrays)

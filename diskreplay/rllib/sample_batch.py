@@ -4,7 +4,7 @@ import builtins
 import copy
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,6 +57,8 @@ class SampleBatch(dict[str, Any]):
     _initial_inputs: Mapping[int, Mapping[str, Any]] = {}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for arg in args:
+            _options.instance("A batch", arg, Iterable, "a dict of columns")
         given = dict(*(arg.items() if hasattr(arg, "items") else arg for arg in args), **kwargs)
         for name, value in given.items():
             if not isinstance(name, str):

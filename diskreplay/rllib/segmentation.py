@@ -112,7 +112,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
 
     def close(self) -> None:
         """Flush and close. An unfinished episode is kept only if it has an `eps_id`."""
-        self._table.fragments.release(None)
+        self._table.fragments.hand_over()
         super().close()
 
     def __len__(self) -> int:
@@ -237,9 +237,9 @@ def _add(batches: Sequence[tuple[SegmentationBuffer, SampleBatch]]) -> None:
             locks.enter_context(buffer._table.lock)
             pieces.append(buffer._table.cut(batch, buffer.max_ep_len))
         for (buffer, batch), own in zip(batches, pieces, strict=True):
+            buffer._table.add(own)
             with buffer._home.session.lock:
                 buffer._home.count(f"{buffer._name}/added_count", batch.count)
-            buffer._table.add(own)
             buffer._home.flush_at_exit()
 
 
@@ -249,11 +249,14 @@ def _restore(home: Home, states: Sequence[tuple[SegmentationBuffer, Any]]) -> No
         refuse_other_capacity(state, buffer.capacity, len(entry(state, "_storage")))
         counters |= {f"{buffer._name}/{name}": whole_entry(state, name) for name in _COUNTERS}
     home.flush()
+    waiting = []
     with replacing(home, [buffer._name for buffer, _ in states], counters) as draft:
         for buffer, state in states:
             table = EpisodeTable(draft, buffer._name, buffer.capacity, home.randomness)
             for key in ("_storage", "_unfinished"):
                 for episode in entry(state, key):
                     table.add(table.cut(_plain(episode), buffer.max_ep_len))
-    for buffer, _ in states:
+            waiting.append(table.fragments.waiting)
+    for (buffer, _), own in zip(states, waiting, strict=True):
         buffer._start()
+        buffer._table.fragments.waiting = own

@@ -80,7 +80,7 @@ def cut(
             found[is_after] = None
         return found
 
-    numbers = list(itertools.takewhile(lambda i: f"state_in_{i}" in batch, itertools.count()))
+    numbers = [name.rpartition("_")[2] for name in batch if columns.is_state_in(name)]
     # The state is zero behind filler, and where an episode begins inside the batch.
     is_stored = (firsts > episode_starts[episode[starts]]) & (not zero_states)
     is_given = (firsts == 0) & (episode[starts] == 0) & (not zero_states)
@@ -89,13 +89,13 @@ def cut(
     steps = {
         name: _nested.mapped(laid_out, column)
         for name, column in batch.items()
-        if name not in dropped and not columns.is_per_sequence(name, {"seq_lens": None})
+        if name not in dropped and name != "seq_lens"
     }
     found["seq_lens"] = (lengths + burn_in).astype(np.int32)
     return checked_batch(steps | found), rows, is_real
 
 
-def _states(batch: SampleBatch, number: int, firsts: Array, stored: Array, given: Array) -> Any:
+def _states(batch: SampleBatch, number: str, firsts: Array, stored: Array, given: Array) -> Any:
     name = f"state_in_{number}"
 
     def initial(leaf: Array) -> Array:

@@ -70,7 +70,7 @@ class Trajectory:
             )
         row = self._checked(values)
         self._close_episode()
-        if self.timestep:
+        if self.timestep and not self._has_fresh_initial_obs:
             self._rows.append(_Row(row, self._rows[-1].values, True))
         else:
             self._rows.append(_Row(row, {"new_obs": self.initial_obs}, self._has_fresh_initial_obs))

@@ -7,6 +7,9 @@ import numpy as np
 from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
 from diskreplay.sampling.view import Bounds
 from diskreplay.store.catalog import Catalog
+from diskreplay.store.marks import Marks
+
+_DIRECTORY_COST = 1024
 
 
 class Change(NamedTuple):
@@ -35,6 +38,8 @@ class Drawable:
         # From `_front` on, each timeslice's first rank, plus a constant. No earlier one has any.
         self._starts: Array = np.zeros(1, np.int64)
         self._front = 0
+        self._directory: tuple[Marks, Array, Array] | None = None
+        self._searched = 0
 
     def update(self) -> Change:
         """Follow the catalog. The cost is that of what changed at its two ends."""
@@ -65,19 +70,29 @@ class Drawable:
         change = Change(which, self._first.take(which), self._stop.take(which))
         self._first[which], self._stop[which] = first, stop
         self._count, self.revision = slices.count, catalog.revision
+        self._directory, self._searched = None, 0
         if len(which):
             self._rank(which)
         return change
 
     def at_ranks(self, ranks: Array) -> tuple[Array, Array]:
         """The timeslice and the timestep of each rank."""
-        starts, front = self._starts, self._front
-        t = ranks + starts[front]
-        which = starts[front + 1 : self._count].searchsorted(t, "right")
-        if front:
-            which += front
-        t -= starts.take(which)
-        t += self._first.take(which)
+        self._searched += len(ranks)
+        # A directory costs a pass over the timeslices, which earlier searches must have earned.
+        if (
+            self._directory is None
+            and self._searched > self._count + (self.total >> 8) + _DIRECTORY_COST
+        ):
+            self._directory = self._make_directory()
+        if self._directory is not None:
+            marks, holders, shifts = self._directory
+            places = marks.find(ranks)
+            which, t = holders.take(places), shifts.take(places) + ranks
+        else:
+            starts, front = self._starts, self._front
+            t = ranks + starts[front]
+            which = starts[front + 1 : self._count].searchsorted(t, "right") + front
+            t += self._first.take(which) - starts.take(which)
         return which, t if self.stride == 1 else t * self.stride
 
     def find(self, ids: Array) -> tuple[Array, Array, Array]:
@@ -107,6 +122,12 @@ class Drawable:
             (position0 + change.first * self.stride, np.minimum(first, change.stop) - change.first),
             (position0 + gained_from * self.stride, stop - gained_from),
         )
+
+    def _make_directory(self) -> tuple[Marks, Array, Array]:
+        (holders,) = (self._stop[: self._count] > self._first[: self._count]).nonzero()
+        starts, marks = self._starts[holders] - self._starts[self._front], Marks()
+        marks.follow(starts, len(starts), self.total)
+        return marks, holders, self._first[holders] - starts
 
     def _neighbours(self, which: Array, episodes: Array, low: Array, high: Array) -> list[Array]:
         """Other timeslices of these episodes that a moved bound reaches into."""

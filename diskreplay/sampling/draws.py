@@ -26,6 +26,12 @@ class Draws:
         shares *= drawable.total
         return drawable.at_ranks(shares.astype(np.int64))
 
+    def place(self) -> Any:
+        """Where the draws stand, apart from the generator."""
+
+    def go_back_to(self, place: Any) -> None:
+        """Draw again from an earlier `place`."""
+
     def state(self, randomness: Randomness) -> Any:
         """What `restore` needs, as JSON; None if it does not depend on the store."""
         return None
@@ -58,6 +64,14 @@ class ShuffledDraws(Draws):
             count -= len(found[-1][0])
         which, t = map(np.concatenate, zip(*found, strict=True))
         return which, t
+
+    def place(self) -> Any:
+        return self._epoch, self._number, self._lineage, self._epoch and self._epoch.cursor
+
+    def go_back_to(self, place: Any) -> None:
+        self._epoch, self._number, self._lineage, cursor = place
+        if self._epoch is not None:
+            self._epoch.go_back_to(cursor)
 
     def state(self, randomness: Randomness) -> Any:
         if (epoch := self._own_epoch(randomness)) is None:

@@ -67,6 +67,18 @@ class Engine:
             self._drawable = drawable
         return drawable
 
+    def checkpoint(self) -> Callable[[], None]:
+        """A way to undo the draws that follow. In a forked child it does nothing."""
+        generator, draws = self.randomness.generator, self.draws
+        bits, place = generator.bit_generator.state, draws.place()
+
+        def undo() -> None:
+            if generator is self.randomness.generator:
+                generator.bit_generator.state = bits
+                draws.go_back_to(place)
+
+        return undo
+
     def restart(self) -> None:
         """Take up a state that `draws` was given."""
         self._drawable = None
@@ -84,8 +96,11 @@ class Engine:
             return
         folder = f"{names.folder_for(selector.name)}/{names.folder_for(self._table.name)}"
 
-        def take() -> Snapshot:
+        def take(refreshed: bool) -> Snapshot:
             with session.lock:
+                if refreshed:
+                    session.refresh()
+                    self.sync()
                 return priorities.snapshot()
 
         if selector.path is None:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
+from diskreplay.sampling.read_ahead import ReadAhead
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.view import View
@@ -94,6 +95,7 @@ class Sampler:
             self._table, self._selector, self._batches.bind, state[5], self._episode_ids
         )
         self._counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
+        self._ahead: ReadAhead | None = None
         self._closed = False
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
@@ -107,11 +109,19 @@ class Sampler:
             self._require_priorities("beta")
             beta = _options.real("beta", beta)
         with self._session.lock:
-            while (drawable := self._sync()) is not None and drawable.total:
-                which, t = self._engine.draws.draw(drawable, n, self._engine.randomness)
-                if (batch := self._read(drawable, which, t, beta)) is not None:
-                    return batch
-            raise self._empty()
+            if self._ahead is not None:
+                self._recall()
+            return self._sample(n, beta)
+
+    def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
+        """Endless batches of `n` steps, of which a thread reads `prefetch` ahead.
+
+        A batch does not reflect the adds and updates of the `prefetch` rounds before it, but timing
+        never changes it. Batches that were read and not taken are put back when the iterator is
+        closed, and before `sample` or `state_dict`, so none is skipped.
+        """
+        self._require_open()
+        return self._batches_of(_options.whole("n", n, 1), _options.whole("prefetch", prefetch))
 
     def get(self, ids: Any) -> dict[str, Any]:
         """The batch for the given drawable steps."""
@@ -178,6 +188,7 @@ class Sampler:
         """What resumes this stream of batches, priorities included, as a JSON dict."""
         with self._session.lock:
             self._sync()
+            self._recall()
             return {
                 "format": _STATE_FORMAT,
                 "options": self._options_of_stream(),
@@ -190,6 +201,7 @@ class Sampler:
         """Go on from a `state_dict()` of a sampler with the same view and kind of selector."""
         with self._session.lock:
             self._sync()
+            self._recall()
             try:
                 self._refuse_foreign(state)
                 randomness = Randomness.from_state(state["random"])
@@ -241,6 +253,35 @@ class Sampler:
     def _sync(self) -> Drawable | None:
         self._require_open()
         return self._engine.sync()
+
+    def _sample(self, n: int, beta: float | None = None) -> dict[str, Any]:
+        while (drawable := self._sync()) is not None and drawable.total:
+            which, t = self._engine.draws.draw(drawable, n, self._engine.randomness)
+            if (batch := self._read(drawable, which, t, beta)) is not None:
+                return batch
+        raise self._empty()
+
+    def _batches_of(self, n: int, prefetch: int) -> Generator[dict[str, Any], None, None]:
+        while not prefetch:
+            yield self.sample(n)
+        ahead = ReadAhead(self._session, self._engine, lambda: self._sample(n))
+        try:
+            while True:
+                self._require_open()
+                if self._ahead is not ahead:
+                    with self._session.lock:
+                        self._recall()
+                        self._ahead = ahead
+                yield ahead.take(prefetch)
+        finally:
+            with self._session.lock:
+                if self._ahead is ahead:
+                    self._recall()
+
+    def _recall(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            ahead.recall()
 
     def _read(
         self, drawable: Drawable, which: Array, t: Array, beta: float | None = None

@@ -30,7 +30,7 @@ class Saver:
     """Saves in the background after a change, on `flush`, and at exit. Inert in a forked child."""
 
     def __init__(
-        self, backend: Backend, folder: str, take: Callable[[], Snapshot], *, shared: bool
+        self, backend: Backend, folder: str, take: Callable[[bool], Snapshot], *, shared: bool
     ) -> None:
         self._backend = backend
         self._folder = folder
@@ -50,7 +50,7 @@ class Saver:
     def start(self, store_id: str) -> Snapshot | None:
         """Check that saving will work, and return what was saved before."""
         # A sampler that was dropped without `close` may still owe its last save.
-        for earlier in list(_savers):
+        for earlier in list(_savers) if self._updates is None else ():
             if earlier._where == self._where and not earlier._has_lost:
                 earlier.flush()
         _savers.add(self)
@@ -79,7 +79,9 @@ class Saver:
         if self._updates is not None:
             self._updates.append(ids)
         self._changed = True
-        if not self._scheduled and not self._has_lost:
+        if _lifecycle.has_exited():
+            self.flush()
+        elif not self._scheduled and not self._has_lost:
             self._scheduled = True
             _lifecycle.call_at_exit(self.flush)
             self._background.schedule(self._save_in_background, self._pause)
@@ -148,15 +150,19 @@ class Saver:
                     "priorities over."
                 )
             updates = [*(self._updates or ())]
-            priorities = self._take()
-            if self._has_rival and (theirs := self._load()) is not None:
+            theirs = self._load() if self._has_rival else None
+            # After theirs, so that every step which they have flushed is known here.
+            priorities = self._take(self._has_rival)
+            if theirs is not None:
                 priorities = snapshot.merged(
                     theirs, priorities, np.concatenate([NO_INDEXES, *updates])
                 )
             # After an error the file may be there, and must not look like another run's.
             self._number += 1
             with contextlib.suppress(FileNotFoundError):  # A collection took the temporary file.
-                if self._backend.create(self._name(self._number), snapshot.encode(priorities)):
+                is_new = self._backend.create(self._name(self._number), snapshot.encode(priorities))
+                # A number that others have passed and deleted can be made again.
+                if is_new and max(self._numbers(), default=0) <= self._number:
                     break
                 self._has_rival = True
         if self._updates is not None:

@@ -26,7 +26,7 @@ class Snapshot(NamedTuple):
 def merged(theirs: Snapshot, ours: Snapshot, our_updates: Array) -> Snapshot:
     """Their priorities, except for the ids that we updated or that they lack.
 
-    Ids below all of ours are evicted, and are left out.
+    Ids below all of ours are evicted or not yet flushed, and are left out.
     """
     their_ids, our_ids = (spread(each.first_ids, each.lengths) for each in (theirs, ours))
     is_ours = np.isin(our_ids, our_updates)

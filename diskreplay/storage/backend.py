@@ -59,8 +59,11 @@ class Backend(Protocol):
     def range_reader(self) -> RangeReader:
         """A new reader of ranges, which the caller closes."""
 
-    def write(self, name: str, data: Bytes) -> None:
-        """Durably write a file whose name nobody else uses, and nothing refers to yet."""
+    def write(self, name: str, pieces: Iterable[Bytes]) -> None:
+        """Durably write a file whose name nobody else uses, and nothing refers to yet.
+
+        Raises FileNotFoundError if a collection takes it meanwhile.
+        """
 
     def create(self, name: str, pieces: Iterable[Bytes]) -> bool:
         """Durably make the file appear whole, unless the name is taken. Says whether it did."""

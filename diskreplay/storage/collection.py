@@ -104,7 +104,8 @@ def _unlisted(backend: Backend, swept: Index, past: _Past, grace: float) -> Iter
     limit = swept.horizon if is_idle else min(swept.horizon, past.old_version)
     for folder in (names.SEGMENTS, names.PAGES):
         for name in (f"{folder}/{each}" for each in backend.list(folder)):
-            is_ours = names.is_segment(name) or names.is_page(name)
+            whole = name.removesuffix(names.PARTIAL)
+            is_ours = names.is_segment(whole) or names.is_page(whole)
             if is_ours and name not in needed and names.version_seen(name) < limit:
                 yield name
 

@@ -16,6 +16,7 @@ DAMAGED = "damaged"
 FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES, PAGES, HEAD, STAGING, DAMAGED)
 
 TEMPORARY = ".tmp-"
+PARTIAL = ".part"
 LARGEST_NUMBER = 10**12 - 1
 
 _SEGMENT = re.compile(r"segments/[0-9]{12}-[0-9a-f]{16}\.zarr\.zip")

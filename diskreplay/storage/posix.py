@@ -3,25 +3,18 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
-import resource
 import shutil
-import stat
-import sys
 import time
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
-from diskreplay.errors import CorruptionError, StorageError, corruption
-from diskreplay.storage import names
+from diskreplay.errors import StorageError
+from diskreplay.storage import names, posix_reading
 from diskreplay.storage.backend import Bytes, Found
+from diskreplay.storage.posix_reading import PosixRangeReader
 
-T = TypeVar("T")
-
-# Linux returns at most this much from one read.
-_LARGEST_READ = 0x7FFFF000
-_COLD_PROBES = 3
+_SMALL_PIECE = 1 << 16
 
 
 class PosixBackend:
@@ -32,7 +25,7 @@ class PosixBackend:
 
     def list(self, folder: str) -> list[str]:
         try:
-            return _looking_twice(os.listdir, self._path(folder))
+            return posix_reading.looking_twice(os.listdir, self._path(folder))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -42,18 +35,12 @@ class PosixBackend:
             prefix = os.path.relpath(parent, self.location)
             for file in files:
                 with contextlib.suppress(FileNotFoundError):
-                    stats[f"{prefix}/{file}"] = os.lstat(os.path.join(parent, file))
+                    stats[f"{prefix}/{file}"] = posix_reading.status(os.path.join(parent, file))
         now = self._now() if stats else 0
         return {name: Found(s.st_size, max(now - s.st_mtime, 0)) for name, s in stats.items()}
 
     def read(self, name: str, most: int) -> bytes:
-        descriptor = _open_to_read(self.location, name)
-        try:
-            return _pread_long(descriptor, min(os.fstat(descriptor).st_size, most), 0)
-        except OSError as error:
-            raise _as_missing_if_gone(error, self.location, name) from error
-        finally:
-            _close(descriptor)
+        return posix_reading.read_whole(self.location, name, most)
 
     def under(self, folder: str) -> "PosixBackend":
         return PosixBackend(self._path(folder))
@@ -76,12 +63,14 @@ class PosixBackend:
             _unlink(first)
             _unlink(second)
 
-    def range_reader(self) -> "PosixRangeReader":
+    def range_reader(self) -> PosixRangeReader:
         return PosixRangeReader(self.location)
 
-    def write(self, name: str, data: Bytes) -> None:
+    def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         path = self._path(name)
-        _write_synced(path, [data])
+        # A host that lists the folder meanwhile would remember a partial size under the name.
+        _write_synced(path + names.PARTIAL, pieces)
+        os.rename(path + names.PARTIAL, path)
         _sync_folder(os.path.dirname(path))
 
     def create(self, name: str, pieces: Iterable[Bytes]) -> bool:
@@ -145,124 +134,11 @@ class PosixBackend:
         try:
             return os.fstat(descriptor).st_mtime
         finally:
-            _close(descriptor)
+            os.close(descriptor)
             _unlink(probe)
 
     def _path(self, name: str) -> str:
         return os.path.join(self.location, name)
-
-
-class PosixRangeReader:
-    """Reads with `pread`, never `mmap`: a mapped file that another host deletes is a SIGBUS."""
-
-    def __init__(self, root: str) -> None:
-        self._root = root
-        self._descriptors: dict[str, int] = {}
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = 256 if allowed < 0 else max(4, min(allowed // 8, 1024))
-        weakref.finalize(self, _close_all, self._descriptors).atexit = False
-
-    def read(
-        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
-        try:
-            descriptors = list(map(self._descriptors.__getitem__, names))
-        except KeyError:
-            wanted = set(names)
-            if len(wanted) > self._most_open:
-                half = len(names) // 2
-                first = self.read(names[:half], offsets[:half], sizes[:half])
-                return first + self.read(names[half:], offsets[half:], sizes[half:])
-            self._open(wanted)
-            descriptors = list(map(self._descriptors.__getitem__, names))
-        _announce_if_cold(descriptors, offsets, sizes)
-        read = _pread_long if max(sizes, default=0) > _LARGEST_READ else os.pread
-        try:
-            return list(map(read, descriptors, sizes, offsets))
-        except OSError:  # On a network file system, descriptors go stale.
-            self.forget(names)
-        return list(map(self._read_one, names, offsets, sizes))
-
-    def forget(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name in self._descriptors:
-                _close(self._descriptors.pop(name))
-
-    def close(self) -> None:
-        _close_all(self._descriptors)
-
-    def _open(self, wanted: set[str]) -> None:
-        absent = wanted - self._descriptors.keys()
-        excess = len(self._descriptors) + len(absent) - self._most_open
-        if excess > 0:
-            self.forget([name for name in self._descriptors if name not in wanted][:excess])
-        for name in absent:
-            self._descriptors[name] = _open_to_read(self._root, name)
-
-    def _read_one(self, name: str, offset: int, size: int) -> bytes:
-        self._open({name})
-        try:
-            return _pread_long(self._descriptors[name], size, offset)
-        except OSError as error:
-            raise _as_missing_if_gone(error, self._root, name) from error
-
-
-def _open_to_read(root: str, name: str) -> int:
-    try:
-        # Without O_NONBLOCK, a pipe in place of the file would hang the open.
-        flags = os.O_RDONLY | os.O_NONBLOCK
-        descriptor = _looking_twice(lambda path: os.open(path, flags), os.path.join(root, name))
-        try:
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise corruption(root, name, "it is not a regular file")
-        except OSError:
-            _close(descriptor)
-            raise
-    except OSError as error:
-        raise _as_missing_if_gone(error, root, name) from error
-    return descriptor
-
-
-def _as_missing_if_gone(error: OSError, root: str, name: str) -> OSError:
-    """A file that another host has deleted fails in many ways. Only a listing tells for sure."""
-    folder, file = os.path.split(name)
-    if isinstance(error, FileNotFoundError) or file not in PosixBackend(root).list(folder):
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
-    if isinstance(error, CorruptionError):
-        return corruption(root, name, "it is not a regular file")
-    return OSError(error.errno, error.strerror, name)
-
-
-def _looking_twice(use: Callable[[str], T], path: str) -> T:
-    """A network file system remembers that a name was missing, until its folder is listed."""
-    try:
-        return use(path)
-    except FileNotFoundError:
-        parent, name = os.path.split(path)
-        if name and name not in _looking_twice(os.listdir, parent):
-            raise
-    return use(path)
-
-
-def _announce_if_cold(
-    descriptors: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
-) -> None:
-    """Give the disk all ranges as one queue, unless a few probes find them in memory."""
-    if sys.platform != "linux" or len(descriptors) <= _COLD_PROBES:
-        return
-    try:
-        for probe in range(0, len(descriptors), len(descriptors) // _COLD_PROBES + 1):
-            os.preadv(descriptors[probe], [bytearray(1)], offsets[probe], os.RWF_NOWAIT)
-    except OSError:  # Not in memory, or the file system cannot tell. The read reports real faults.
-        advice = [os.POSIX_FADV_WILLNEED] * len(descriptors)
-        list(map(os.posix_fadvise, descriptors, offsets, sizes, advice))
-
-
-def _pread_long(descriptor: int, size: int, offset: int) -> bytes:
-    starts = range(0, size, _LARGEST_READ)
-    return b"".join(
-        os.pread(descriptor, min(_LARGEST_READ, size - start), offset + start) for start in starts
-    )
 
 
 def _open_new(path: str) -> int:
@@ -278,7 +154,7 @@ def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
     descriptor = _open_new(path)
     try:
         try:
-            for piece in pieces:
+            for piece in _gathered(pieces):
                 rest = memoryview(piece)
                 while rest:
                     rest = rest[os.write(descriptor, rest) :]
@@ -290,6 +166,12 @@ def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
         with contextlib.suppress(OSError):
             os.unlink(path)
         raise
+
+
+def _gathered(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
+    """Small pieces joined, because each write may be a round trip to a server."""
+    for is_small, group in itertools.groupby(pieces, lambda piece: len(piece) < _SMALL_PIECE):
+        yield from (b"".join(group),) if is_small else group  # noqa: B031
 
 
 def _make_folder(path: str) -> None:
@@ -326,14 +208,3 @@ def _sync_folder(path: str) -> None:
 def _unlink(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
-
-
-def _close(descriptor: int) -> None:
-    # Nothing was written, and closing a file that another host deleted can fail.
-    with contextlib.suppress(OSError):
-        os.close(descriptor)
-
-
-def _close_all(descriptors: dict[str, int]) -> None:
-    while descriptors:
-        _close(descriptors.popitem()[1])

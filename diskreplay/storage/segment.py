@@ -17,7 +17,7 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, corruption, storage_error
 from diskreplay.storage import fields, shard
-from diskreplay.storage.backend import RangeReader
+from diskreplay.storage.backend import Bytes, RangeReader
 from diskreplay.storage.shard import Layout
 
 _ZIP_ENTRY_HEADER = 30
@@ -65,13 +65,39 @@ class Header:
     shards: Mapping[str, Shard]
 
 
+class _Pieces:
+    """A file for `zipfile` that keeps what it is given, because copying it costs page faults."""
+
+    def __init__(self) -> None:
+        self.by_start: dict[int, Bytes] = {}
+        self._place = 0
+
+    def write(self, piece: Bytes) -> int:
+        # `zipfile` goes back only to replace an entry's header with another of the same size.
+        if len(self.by_start.get(self._place, piece)) != len(piece):
+            raise NotImplementedError("only whole pieces can be replaced")
+        if len(piece):
+            self.by_start[self._place] = piece
+        self._place += len(piece)
+        return len(piece)
+
+    def seek(self, place: int) -> None:
+        self._place = place
+
+    def tell(self) -> int:
+        return self._place
+
+    def flush(self) -> None:
+        pass
+
+
 def encode(
     arrays: Mapping[str, Source],
     header_arrays: Mapping[str, Array],
     attributes: Mapping[str, object],
-) -> tuple[memoryview, Header]:
+) -> tuple[list[Bytes], Header]:
     """A segment's bytes and header, with no name yet. `header_arrays` are flat and not empty."""
-    buffer = io.BytesIO()
+    buffer: Any = _Pieces()
     shards: dict[str, Shard] = {}
     with zipfile.ZipFile(buffer, "w") as archive:
         for group in _groups([*arrays, *header_arrays]):
@@ -86,9 +112,15 @@ def encode(
         root = json.dumps({**_GROUP, "attributes": {"diskreplay": described}}).encode()
         archive.writestr(_entry("zarr.json"), root)
         header_end = buffer.tell()
-    data = buffer.getbuffer()
-    file = _described("", data, header_start, header_end - len(root), header_end)
-    return data, Header(file, described, shards)
+    crc = header_crc = 0
+    for start, piece in buffer.by_start.items():
+        crc = zlib.crc32(piece, crc)
+        if header_start <= start < header_end:
+            header_crc = zlib.crc32(piece, header_crc)
+    file = SegmentFile(
+        "", buffer.tell(), crc, header_start, header_end - len(root), header_end, header_crc
+    )
+    return list(buffer.by_start.values()), Header(file, described, shards)
 
 
 def describe(name: str, data: bytes) -> SegmentFile:
@@ -103,13 +135,9 @@ def describe(name: str, data: bytes) -> SegmentFile:
     if zlib.crc32(root) != entry.CRC:
         raise ValueError("its zarr.json fails its checksum")
     header_start = fields.count(json.loads(root)["attributes"]["diskreplay"]["header_start"], start)
-    return _described(name, memoryview(data), header_start, start, start + len(root))
-
-
-def _described(name: str, data: memoryview, start: int, root_start: int, end: int) -> SegmentFile:
-    return SegmentFile(
-        name, len(data), zlib.crc32(data), start, root_start, end, zlib.crc32(data[start:end])
-    )
+    end = start + len(root)
+    header_crc = zlib.crc32(data[header_start:end])
+    return SegmentFile(name, len(data), zlib.crc32(data), header_start, start, end, header_crc)
 
 
 def read_ranges(
@@ -193,7 +221,7 @@ def parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
     return Header(file, attributes, shards)
 
 
-def _write_array(archive: zipfile.ZipFile, buffer: io.BytesIO, path: str, source: Source) -> Shard:
+def _write_array(archive: zipfile.ZipFile, buffer: _Pieces, path: str, source: Source) -> Shard:
     place, level = Shard(0, 0, 0), 0
     if source.rows:
         key = "/".join([path, "c", *"0" * (1 + len(source.layout.shape))])

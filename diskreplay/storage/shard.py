@@ -11,14 +11,18 @@ import google_crc32c
 import numpy as np
 from numcodecs import VLenUTF8, Zstd
 
+from diskreplay import _parallel
 from diskreplay._arrays import Array
-from diskreplay.storage import fields
+from diskreplay.storage import fields, plain_frames
+from diskreplay.storage.backend import Bytes
 
 _LEVEL = 1
 # A chunk at a negative level decodes several times faster, so a small saving is not worth having.
 _LEVEL_WHERE_LITTLE_IS_SAVED = -100
 _WORTHWHILE_SAVING = 0.15
 _TRIAL_CHUNKS = 4
+_LARGE_CHUNK = 16 << 10
+_TASK_BYTES = 512 << 10
 
 _CANARY = secrets.token_bytes(8)
 _DECODER = Zstd()
@@ -59,27 +63,35 @@ def raw_size(rows: Array) -> int:
 
 
 def write_shard(
-    layout: Layout, blocks: Iterable[Array], write: Callable[[bytes], object]
+    layout: Layout, blocks: Iterable[Array], write: Callable[[Bytes], object]
 ) -> tuple[int, int]:
     """Write the shard for `blocks`, all but the last of which are whole chunks.
 
-    Returns the zstd level that was used, and the raw size of the rows.
+    Returns the highest zstd level that was used, and the raw size of the rows.
     """
     sizes: list[int] = []
-    level, raw = None, 0
+    levels, raw = [], 0
     for block in blocks:
         raw += raw_size(block)
-        chunks = _cut(layout, block)
-        if level is None:
-            level = _choose_level(chunks)
-        frames = list(map(Zstd(level, checksum=True).encode, chunks))
-        sizes.extend(map(len, frames))
-        write(b"".join(frames))
+        for chunks in _cut(layout, block):
+            levels.append(_choose_level(chunks))
+            if (
+                levels[-1] < 0
+                and isinstance(chunks, np.ndarray)
+                and plain_frames.are_quicker(chunks)
+            ):
+                plain = plain_frames.encode(chunks)
+                sizes += [plain.shape[1]] * len(plain)
+                write(plain.reshape(-1).data)
+            else:
+                frames = _compressed(chunks, levels[-1])
+                sizes += map(len, frames)
+                write(b"".join(frames))
     table = np.empty((len(sizes), 2), "<u8")
     table[:, 1] = sizes
     table[:, 0] = table[:, 1].cumsum() - table[:, 1]
     write(table.tobytes() + _checksum(table.tobytes()))
-    return level or _LEVEL, raw
+    return max(levels, default=_LEVEL), raw
 
 
 def table_size(chunks: int) -> int:
@@ -169,8 +181,18 @@ def array_metadata(layout: Layout, rows: int, level: int) -> dict[str, object]:
     }
 
 
+def _compressed(chunks: Any, level: int) -> list[bytes]:
+    encode = Zstd(level, checksum=True).encode
+    # With small chunks, most of the time goes where the GIL is held.
+    size = len(chunks) if len(chunks[0]) < _LARGE_CHUNK else max(_TASK_BYTES // len(chunks[0]), 1)
+    parts = [chunks[start : start + size] for start in range(0, len(chunks), size)]
+    return [
+        f for part in _parallel.mapped(lambda part: list(map(encode, part)), parts) for f in part
+    ]
+
+
 def _cut(layout: Layout, block: Array) -> list[Any]:
-    """The bytes of each chunk. Zarr stores the last one at full size, so it is padded."""
+    """The bytes of the whole chunks, and of the last, which Zarr stores padded to full size."""
     whole_rows = len(block) // layout.chunk_rows * layout.chunk_rows
     parts = [np.ascontiguousarray(block[:whole_rows])] if whole_rows else []
     if whole_rows < len(block):
@@ -179,12 +201,12 @@ def _cut(layout: Layout, block: Array) -> list[Any]:
         last[len(block) - whole_rows :] = "" if layout.is_text else 0
         parts.append(last)
     if layout.is_text:
-        return [_TEXT.encode(row) for part in parts for row in part.reshape(-1, layout.chunk_rows)]
+        return [list(map(_TEXT.encode, part.reshape(-1, layout.chunk_rows))) for part in parts]
     size = layout.chunk_rows * layout.row_bytes
-    return [row for part in parts for row in part.reshape(-1).view(np.uint8).reshape(-1, size)]
+    return [part.reshape(-1).view(np.uint8).reshape(-1, size) for part in parts]
 
 
-def _choose_level(chunks: Sequence[Any]) -> int:
+def _choose_level(chunks: Any) -> int:
     if len(chunks) == 1:
         return _LEVEL
     trial = chunks[:: len(chunks) // _TRIAL_CHUNKS + 1]

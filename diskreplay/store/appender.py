@@ -195,10 +195,11 @@ class Appender:
             runs = _runs(cuts, None)
             run_streams = [streams] * len(runs.lengths)
         else:
-            order = streams.argsort(kind="stable")
-            before, after = order[:-1], order[1:]
-            cuts = ends[order] > 0
-            cuts[:-1] |= (streams[before] != streams[after]) | self._jumps(steps, before, after)
+            # Keys of 16 bits are sorted in linear time.
+            is_small = streams.min() >= 0 and streams.max() < 1 << 16
+            order = (streams.astype(np.uint16) if is_small else streams).argsort(kind="stable")
+            cuts = ends.take(order) > 0
+            cuts[:-1] |= self._breaks(steps, streams, order)
             runs = _runs(cuts, order)
             run_streams = streams[runs.firsts].tolist()
         self.ids.reserve(count, len(run_streams))
@@ -270,6 +271,21 @@ class Appender:
         self._stage.count -= count if staged else 0
         self._pending.size += size
         self._tails |= tails
+
+    def _breaks(self, steps: Steps, streams: Array, order: Array) -> Array:
+        """For the rows in `order`, whether the next is of another stream or does not follow."""
+        before, after = order[:-1], order[1:]
+        breaks: Array = np.diff(streams.take(order)) != 0
+        if steps.next_obs is None or breaks.all():
+            return breaks
+        # Streams mostly take turns at one distance, and those rows are compared where they lie.
+        distances = after - before
+        usual = int(distances[breaks.argmin()])
+        jumps = np.zeros(len(order), bool)
+        jumps[:-usual] = self._jumps(steps, slice(0, -usual), slice(usual, None))
+        (odd,) = (~breaks & (distances != usual)).nonzero()
+        jumps[before[odd]] = self._jumps(steps, before[odd], after[odd])
+        return breaks | jumps.take(before)
 
     def _jumps(self, steps: Steps, before: slice | Array, after: slice | Array) -> Array | bool:
         """Whether the observation of each row `after` is not the one that row `before` led to."""

@@ -1,10 +1,12 @@
 """Decoded chunks, in one slab a column, within one budget."""
 
+import threading
 import weakref
 
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, grown
+from diskreplay.store.arena import Arena
 from diskreplay.store.values import Column
 
 # So far past any slab's end that `take` refuses the row.
@@ -37,6 +39,8 @@ class Slab:
         self.chunk_bytes = column.layout.row_bytes * column.layout.chunk_rows
         self._chunk_in_slot: Array = np.zeros(1, np.int64)
         self._free = NO_INDEXES
+        self._arena = Arena(self.layout)
+        self._lock = threading.Lock()
 
     @property
     def slots(self) -> int:
@@ -54,10 +58,10 @@ class Slab:
 
     def admit(self, chunks: Array, decoded: Array) -> None:
         """Keep as many of `chunks`, whose rows are `decoded`, as there are free slots."""
-        count = min(len(chunks), len(self._free))
-        if not count:
+        with self._lock:  # Several threads decode at once.
+            slots, self._free = self._free[: len(chunks)], self._free[len(chunks) :]
+        if not (count := len(slots)):
             return
-        slots, self._free = self._free[:count], self._free[count:]
         chunks = chunks[:count]
         by_chunk = (-1, self.layout.chunk_rows, *self.layout.shape)
         self.rows.reshape(by_chunk)[slots] = decoded.reshape(by_chunk)[:count]
@@ -73,7 +77,7 @@ class Slab:
         self._chunk_in_slot[slots] = 0
         self._free = np.concatenate([slots, self._free])
 
-    def resize(self, slots: int) -> None:
+    def resize(self, slots: int, budget: int) -> None:
         """Hold `slots` chunks from now on, never with two copies of the slab in memory."""
         old = self.slots
         dropped = self._chunk_in_slot[slots + 1 :]
@@ -83,14 +87,12 @@ class Slab:
         kept = self._chunk_in_slot[: slots + 1]
         chunk_in_slot = np.concatenate([kept, np.zeros(slots + 1 - len(kept), np.int64)])
         rows = (slots + 1) << self.shift
-        if old == 0:
-            # A fresh array takes memory only as it fills, and gets huge pages.
-            blanks, self.rows = self.rows[: 1 << self.shift], self.layout.empty(rows)
-            self.rows[: 1 << self.shift] = blanks
+        if self.layout.is_text:
+            self.rows = np.concatenate(
+                [self.rows[:rows], self.layout.empty(max(rows - len(self.rows), 0))]
+            )
         else:
-            if self.layout.is_text:
-                self.rows[rows:] = None
-            self.rows.resize((rows, *self.layout.shape), refcheck=False)
+            self.rows = self._arena.resized(rows, budget)
         self._chunk_in_slot, self._free = chunk_in_slot, free
 
 
@@ -129,4 +131,4 @@ class Cache:
             left -= spare * each.chunk_bytes
         for each in sorted(slabs, key=lambda each: shares[each] > each.slots):
             if shares[each] != each.slots:
-                each.resize(shares[each])
+                each.resize(shares[each], self.budget)

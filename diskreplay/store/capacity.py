@@ -12,7 +12,7 @@ from diskreplay._lifecycle import log
 from diskreplay._options import size_text
 from diskreplay.errors import CapacityError, CapacityWarning
 from diskreplay.storage import shard
-from diskreplay.storage.backend import Backend
+from diskreplay.storage.backend import Backend, Bytes
 from diskreplay.storage.index import TableState
 from diskreplay.store import limits
 from diskreplay.store.schema import Schema
@@ -46,7 +46,7 @@ class StepSize:
         count = min(len(columns[0]), max(_SAMPLE_BYTES // schema.step_bytes, _chunk_rows(schema)))
         disk = raw = 0
         for column, rows in zip(schema.columns, columns, strict=True):
-            pieces: list[bytes] = []
+            pieces: list[Bytes] = []
             _, raw_size = shard.write_shard(column.layout, [rows[:count]], pieces.append)
             # On a few rows, the overhead of a chunk would outweigh the data.
             disk += min(sum(map(len, pieces)), int(1.02 * raw_size))

@@ -35,6 +35,7 @@ class Marks:
     def find(self, numbers: Array) -> Array:
         """The place in `starts` of the range that holds each number."""
         words = numbers >> 6
-        found = self._before.take(words)
-        found += np.bitwise_count(self._bits.take(words) & _UP_TO.take(numbers & 63))
+        bits = self._bits.take(words)
+        bits &= _UP_TO.take(numbers & 63)
+        found: Array = self._before.take(words) + np.bitwise_count(bits)
         return found

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from diskreplay import _parallel
 from diskreplay._arrays import Array, distinct, grown
 from diskreplay.errors import CorruptionError, corruption
 from diskreplay.storage import segment, shard
@@ -17,8 +18,9 @@ from diskreplay.store.placement import Placed, Placement
 from diskreplay.store.schema import Schema
 from diskreplay.store.values import Column
 
-# Chunks that are not cached are decoded this much at a time, however large the read.
-_DECODE_BYTES = 16 << 20
+# A group of this size is still in the processor's cache when its rows are picked out.
+_DECODE_BYTES = 1 << 20
+_GROUPS_A_FETCH = 32
 _STR_OVERHEAD = 60
 
 
@@ -186,30 +188,52 @@ class _ColumnReader:
         ranks = needed.searchsorted(chunks)
         decoded_rows = (ranks << slab.shift) + (addresses & (layout.chunk_rows - 1))
         if len(needed) <= at_once and missing.all():
-            return self._load(needed).take(decoded_rows, axis=0)
-        found = slab.rows.take(np.where(missing, 0, offsets + addresses), axis=0)
-        for first in range(0, len(needed), at_once):
-            where = np.flatnonzero(missing & (ranks >= first) & (ranks < first + at_once))
-            decoded = self._load(needed[first : first + at_once])
+            return self._decode(needed, self._frames(needed)).take(decoded_rows, axis=0)
+        found = layout.empty(len(addresses))
+        (cached,) = (~missing).nonzero()
+        if len(cached) * 2 > len(addresses):
+            slab.rows.take(
+                np.where(missing, 0, offsets + addresses), axis=0, out=found, mode="clip"
+            )
+        else:
+            found[cached] = slab.rows.take((offsets + addresses).take(cached), axis=0)
+        (wanted,) = missing.nonzero()
+        wanted = wanted[ranks[wanted].argsort()]
+        bounds = ranks[wanted].searchsorted(np.arange(0, len(needed) + at_once, at_once)).tolist()
+
+        def fill(group: tuple[int, list[bytes]]) -> None:
+            first, frames = group
+            decoded = self._decode(needed[first : first + at_once], frames)
+            where = wanted[bounds[first // at_once] : bounds[first // at_once + 1]]
             found[where] = decoded.take(decoded_rows[where] - (first << slab.shift), axis=0)
+
+        for start in range(0, len(needed), at_once * _GROUPS_A_FETCH):
+            frames = self._frames(needed[start : start + at_once * _GROUPS_A_FETCH])
+            firsts = range(0, len(frames), at_once)
+            _parallel.mapped(
+                fill, [(start + first, frames[first : first + at_once]) for first in firsts]
+            )
         return found
 
-    def _load(self, chunks: Array) -> Array:
-        """Fetch and decode rising `chunks`, and offer them to the cache."""
-        layout = self._column.layout
+    def _frames(self, chunks: Array) -> list[bytes]:
+        """Fetch rising `chunks`."""
         names = self._placement.names_at(chunks << self._slab.shift)
         self._extents = grown(self._extents, len(self._slab.offsets))
         extents = self._extents.take(chunks, axis=0)
         if not extents[:, 1].all():
             self._load_tables({names[place] for place in np.flatnonzero(extents[:, 1] == 0)})
             extents = self._extents.take(chunks, axis=0)
-        frames = self._fetch(names, *extents.T.tolist())
+        self._cache.decoded_chunks += len(chunks)
+        return self._fetch(names, *extents.T.tolist())
+
+    def _decode(self, chunks: Array, frames: list[bytes]) -> Array:
+        """The rows of `chunks`, which are offered to the cache."""
+        layout = self._column.layout
         decoded = layout.empty(len(chunks) * layout.chunk_rows)
         try:
             shard.decode_chunks(layout, frames, decoded)
         except ValueError as error:
             raise self._find_damage(chunks, frames, error) from error
-        self._cache.decoded_chunks += len(chunks)
         self._slab.admit(chunks, decoded)
         return decoded
 

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.errors import corruption
 from diskreplay.storage import fields, segment, shard
-from diskreplay.storage.backend import RangeReader
+from diskreplay.storage.backend import Bytes, RangeReader
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.index_file import FORMAT
 from diskreplay.storage.ranges import IdRanges
@@ -60,7 +60,7 @@ class About:
 
 def encode(
     about: About, schema: Schema, records: Array, step_rows: RowSource, slot_rows: RowSource
-) -> tuple[memoryview, Segment]:
+) -> tuple[list[Bytes], Segment]:
     """The bytes of a segment, and its entry for the index, which has no name yet."""
     steps = int(records["length"].sum())
     needs_next_obs = records["has_next_obs"] & ~_is_continued(records)
@@ -95,6 +95,7 @@ def encode(
             "version": about.index.version,
             "capacity": state.capacity,
             "deleted": state.deleted.pairs()[-_MOST_DELETED_RANGES:],
+            "counters": about.index.counters,
             "attributes": {
                 name: value
                 for name, value in about.index.attributes.items()
@@ -120,7 +121,7 @@ def entry_for(header: Header, records: Array) -> Segment:
     )
 
 
-def encode_buffer(about: About, buffer: Buffer) -> tuple[memoryview, Segment]:
+def encode_buffer(about: About, buffer: Buffer) -> tuple[list[Bytes], Segment]:
     """The segment for all that is in `buffer`."""
     records = slices.merged(buffer.records)
     slots = records["slot"] - buffer.first_slot

@@ -51,6 +51,23 @@ class Column:
         """Its name in segments."""
         return "/".join(names.escaped(str(key)) for key in self.keys)
 
+    @cached_property
+    def _raw_shape(self) -> tuple[int, ...] | None:
+        return self.layout.shape if self.encoding == "raw" else None
+
+    @cached_property
+    def _plain_scalars(self) -> dict[type, float]:
+        """The types that need no conversion: True, or the size below which they fit."""
+        dtype = self.layout.dtype
+        if self._raw_shape != ():
+            return {}
+        found: dict[type, float] = {dtype.type: True, bool: True}
+        if dtype.kind == "f":
+            found[float] = found[np.float64] = float(np.finfo(dtype).max)
+        elif dtype.kind == "i":
+            found[int] = np.iinfo(dtype).max
+        return found | {dtype.type: True}
+
     @property
     def blank(self) -> str | int:
         """What a padded row holds."""
@@ -70,6 +87,14 @@ class Column:
 
     def row(self, value: object) -> object:
         """One step's `value` in the stored form. May share its memory."""
+        given: Any = value
+        if type(value) is np.ndarray:
+            if given.dtype is self.layout.dtype and given.shape == self._raw_shape:
+                return value
+        elif (bound := self._plain_scalars.get(type(value))) and (
+            bound is True or -bound < given < bound
+        ):
+            return value
         if self.encoding == "json":
             return to_json(self.label, value)
         if self.encoding == "text":
@@ -192,10 +217,10 @@ def rows_differ(left: Array, right: Array) -> Array:
         return np.asarray(left != right, bool).reshape(len(left))
     row_bytes = left[0].nbytes
     word = np.dtype(f"u{min(row_bytes & -row_bytes, 8)}")
-    left, right = (
-        np.ascontiguousarray(rows).reshape(len(rows), -1).view(word) for rows in (left, right)
-    )
-    differ: Array = (left != right).any(axis=1)
+    differ = np.zeros(len(left), bool)
+    left, right = (np.ascontiguousarray(rows).reshape(-1).view(word) for rows in (left, right))
+    # Few words differ, and reducing short rows one by one is slow.
+    differ[np.flatnonzero(left != right) // (row_bytes // word.itemsize)] = True
     return differ
 
 

@@ -100,6 +100,9 @@ class Writer:
 
     def added(self) -> None:
         """After an add, with the session's lock: see to it that a commit will follow."""
+        if not self._scheduled and _lifecycle.has_exited():
+            self.flush()
+            return
         if self.pending.size >= BATCH_BYTES:
             self._background.schedule(self._commit_in_background, 0)
         if not self._scheduled:
@@ -217,10 +220,16 @@ class Writer:
 
     def _write(self, batch: Batch, table: str) -> None:
         index = self._log.index
-        about = segments.About(index, table, (index.version, batch.commit.number))
+        about = segments.About(
+            _with_counts(index, batch), table, (index.version, batch.commit.number)
+        )
         data, entry = segments.encode_buffer(about, batch.buffers[table])
         entry = entry.renamed(names.new_segment(self._log.index.version))
-        self._log.backend.write(entry.file.name, data)
+        try:
+            self._log.backend.write(entry.file.name, data)
+        except FileNotFoundError:  # Below the horizon it may be collected, and is written again.
+            if names.version_seen(entry.file.name) >= self._log.refresh().horizon:
+                raise
         batch.written[table] = entry
 
 
@@ -230,8 +239,12 @@ def _with_batch(index: Index, batch: Batch) -> Index:
         state = index.table(table)
         dead = slices.dead_steps(batch.buffers[table].records, state.deleted)
         index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
+    return replace(_with_counts(index, batch), batches=index.batches + 1)
+
+
+def _with_counts(index: Index, batch: Batch) -> Index:
     counted = {name: index.counters.get(name, 0) + more for name, more in batch.counts.items()}
-    return replace(index, counters={**index.counters, **counted}, batches=index.batches + 1)
+    return replace(index, counters={**index.counters, **counted})
 
 
 def with_capacity(index: Index, table: str, capacity: int) -> Index:

@@ -69,8 +69,9 @@ def test_padded_batches_join_only_at_one_length():
     joined = concat_samples([short, full])
     assert (joined.count, joined[1:4]["obs"].tolist()) == (4, [1, 2, 3])
     assert joined.slice(0, 2)["obs"].tolist() == [1, 1]
-    with pytest.raises(ValueError, match="padded length"):
-        concat_samples([short, {"obs": [1, 2], "seq_lens": [2]}])
+    for other in ({"obs": [1, 2], "seq_lens": [2]}, {"obs": range(6), "seq_lens": [1, 5]}):
+        with pytest.raises(ValueError, match="padded length"):
+            concat_samples([short, other])
 
 
 def test_the_last_timeslice_is_short_and_an_empty_slice_is_empty():

@@ -100,6 +100,11 @@ def test_loading_a_state_drops_the_policies_that_it_lacks(path):
     with LocalReplayBuffer() as source, LocalReplayBuffer(path=path) as target:
         source.add_batch(MultiAgentBatch({"a": rows(2, 7)}, 2))
         target.add_batch(pair(5))
+        with (
+            LocalReplayBuffer(replay_sequence_length=2) as other,
+            pytest.raises(ValueError, match="length=2"),
+        ):
+            target.set_state(other.get_state())
         target.set_state(source.get_state())
     with LocalReplayBuffer(learning_starts=0, path=path) as target:
         assert (list(target.replay_buffers), target.num_added) == (["a"], 2)

@@ -369,3 +369,44 @@ def test_the_deprecated_capacity_names_warn_and_win():
     ):
         with pytest.deprecated_call(), make() as buffer:
             assert buffer.capacity == 3
+
+
+def test_a_merge_keeps_the_priority_of_an_item_that_this_handle_had_not_seen(path):
+    early, late = PrioritizedReplayBuffer(1000, path=path), PrioritizedReplayBuffer(path=path)
+    early.add(item(0), 1)
+    late.add(item(1), 1)
+    own = late.sample(1, 1)["batch_indexes"]
+    early.update_priorities([0], [4])
+    late.update_priorities(own, [2])
+    early.close()
+    late._table.engine.saver.flush()  # As a background save would, before it has refreshed.
+    late.close()
+    with PrioritizedReplayBuffer(path=path) as buffer:
+        assert weights(buffer) == {0: 0.5, own[0]: 1}
+
+
+def test_indexes_go_on_from_a_state_that_another_handle_loaded(path):
+    with (
+        filled(PrioritizedReplayBuffer(path=path), [1]) as one,
+        PrioritizedReplayBuffer(path=path) as two,
+    ):
+        state = one.get_state()
+        two.add(item(5), 1)
+        one.set_state(state)
+        two.flush()
+        indexes = list(weights(two))
+        two.update_priorities(indexes, [2] * len(indexes))
+        two.add(item(6), 2)
+        assert (set(weights(two).values()), max(weights(two))) == ({1}, 1)
+
+
+def test_the_tag_of_a_killed_process_goes_at_the_next_open(path):
+    code = """
+        from diskreplay.rllib import ReplayBuffer
+        state = ReplayBuffer(path=sys.argv[1]).get_state()
+        os._exit(0)
+    """
+    run_python(code, path)
+    assert len(cli.facts("info", path)["tags"]) == 1
+    ReplayBuffer(path=path).close()
+    assert cli.facts("info", path)["tags"] == {}

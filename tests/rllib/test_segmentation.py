@@ -133,3 +133,31 @@ def test_two_handles_leave_the_buffer_full(path, capacity):
             two.add(rows([number + 10]))
     with SegmentationBuffer(path=path) as buffer:
         assert len({obs for (obs,) in stored(buffer)}) == min(capacity, 10)
+
+
+@pytest.mark.parametrize(("t", "expected"), [([0, 1], [[8, 9]]), ([2, 3], [[1, 2, 8, 9]])])
+def test_after_a_restart_an_id_continues_its_episode_only_if_t_does(path, t, expected):
+    with SegmentationBuffer(path=path) as buffer:
+        buffer.add(rows([1, 2], False, eps_id=[0, 0], t=[0, 1]))
+    with SegmentationBuffer(path=path) as buffer:
+        buffer.add(rows([8, 9], flag="dones", eps_id=[0, 0], t=t))
+        assert stored(buffer) == expected
+    assert cli.facts("info", path)["tables"]["default/unfinished"]["steps"] == 0
+
+
+def test_a_handle_leaves_the_fragments_of_a_live_one_alone(path):
+    with SegmentationBuffer(path=path) as one:
+        one.add(rows([1], False, eps_id=[0]))
+        with SegmentationBuffer(path=path) as two:
+            two.add(rows([9], eps_id=[0]))
+        one.add(rows([2], eps_id=[0]))
+        one.flush()
+        assert stored(one) == [[9], [1, 2]]
+
+
+def test_a_state_keeps_a_tail_without_an_id():
+    with SegmentationBuffer() as buffer:
+        buffer.add(rows([1], False))
+        buffer.set_state(buffer.get_state())
+        buffer.add(rows([2]))
+        assert stored(buffer) == [[1, 2]]

@@ -1,51 +1,42 @@
-"""`make bench`: cached batches of 256 cheetah transitions, beside cpprb in RAM."""
+"""`python -m bench [NAME...]` prints a Markdown row for each result."""
 
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import cpprb
-import numpy as np
+import click
 
-import diskreplay as dr
-from bench import workloads
-from bench.timing import race
+from bench import atari, chart, cheetah, scale, sharing, workloads
+from bench.timing import Result
+
+_USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
+    *(cheetah.transitions, cheetah.windows, cheetah.adding, atari.sampling, atari.writing),
+    *(
+        cheetah.rllib,
+        atari.reading_ahead,
+        scale.large_cheetah,
+        scale.large_atari,
+        scale.slowest_batches,
+    ),
+]
+_BY_NAME = {each.__name__: each for each in (*_USUAL, sharing.crowd, sharing.tiny_flushes)}
 
 
-def main() -> None:
-    """Print our time over cpprb's."""
-    data = workloads.load("cheetah", workloads.FULL_SIZE["cheetah"])
-    columns = {name: data[name] for name in workloads.STEP_COLUMNS}
-    columns["next_obs"] = workloads.next_obs(data)
-    spec = {name: {"shape": c.shape[1:] or 1, "dtype": c.dtype} for name, c in columns.items()}
-    plain = cpprb.ReplayBuffer(len(data["obs"]), spec)
-    ranked = cpprb.PrioritizedReplayBuffer(len(data["obs"]), spec)
-    plain.add(**columns)
-    ranked.add(**columns)
-    errors = np.random.default_rng(0).random(256)
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(_BY_NAME)))
+@click.option("--chart", "chart_file", type=click.Path(path_type=Path), help="Draw it here.")
+def main(names: tuple[str, ...], chart_file: Path | None) -> None:
+    """Run these benchmarks; by default all but the last two, which take long."""
+    workloads.CACHE.mkdir(exist_ok=True)
+    results = []
+    click.echo("| Work | Ours | Beside | Theirs | Ratio | Bar |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=workloads.CACHE) as folder:
-        workloads.write(data, Path(folder))
-        with dr.open(folder) as store:
-            uniform, prioritized = dr.Sampler(store), dr.Sampler(store, selector=dr.Prioritized())
-            ours, theirs = uniform.get(uniform.ids()), plain.get_all_transitions()
-            for name in columns:
-                np.testing.assert_array_equal(ours[name].ravel(), theirs[name].ravel())
-            races = {
-                "uniform": {
-                    "ours": lambda: uniform.sample(256),
-                    "cpprb": lambda: plain.sample(256),
-                },
-                "prioritized, with update": {
-                    "ours": lambda: prioritized.update_priorities(
-                        prioritized.sample(256)["ids"], errors
-                    ),
-                    "cpprb": lambda: ranked.update_priorities(
-                        ranked.sample(256)["indexes"], errors
-                    ),
-                },
-            }
-            for work, contenders in races.items():
-                mine, peer = race(contenders).values()
-                print(f"{work}: {mine * 1e6:.0f} us, {mine / peer:.2f} of cpprb's time")
+        for benchmark in map(_BY_NAME.__getitem__, names) if names else _USUAL:
+            for result in benchmark(Path(folder)):
+                click.echo(str(result))
+                results.append(result)
+    if chart_file is not None:
+        chart.draw([each for each in results if isinstance(each, Result)], chart_file)
 
 
 main()

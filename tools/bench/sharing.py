@@ -3,6 +3,7 @@
 import multiprocessing
 import random
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,9 +14,11 @@ import diskreplay as dr
 from faults.episodes import check_store, episode
 
 
-def crowd(path: Path, writers: int = 100, segments: int = 4000, seconds: int = 60) -> str:
+def crowd(
+    folder: Path, writers: int = 100, segments: int = 4000, seconds: int = 60
+) -> Iterator[str]:
     """Writers flush every 5 s. Segments count as full, so that there stay as many as in 128 GB."""
-    context = multiprocessing.get_context("fork")
+    path, context = folder / "crowd", multiprocessing.get_context("fork")
     waits = context.SimpleQueue()
     with mock.patch("diskreplay.store.compaction.FULL_WEIGHT", 1):
         with dr.open(path, "a") as store:
@@ -34,16 +37,16 @@ def crowd(path: Path, writers: int = 100, segments: int = 4000, seconds: int = 6
             process.join()
     with dr.open(path) as store:
         stored = len(check_store(store, range(segments)))
-    return (
+    yield (
         f"{len(found):,} flushes of {writers} writers to {segments:,} segments "
         f"({stored - segments:,} stored): median {np.median(found) * 1e3:.0f} ms, "
         f"longest {found.max() * 1e3:.0f} ms"
     )
 
 
-def tiny_flushes(path: Path, count: int = 100_000) -> str:
+def tiny_flushes(folder: Path, count: int = 100_000) -> Iterator[str]:
     """One step a flush. Then the grace period passes, and the writer flushes once more."""
-    with dr.open(path, "a") as store:
+    with dr.open(path := folder / "tiny", "a") as store:
         started = time.perf_counter()
         for t in range(count):
             store.add_step({"obs": t, "next_obs": t + 1, "terminateds": t % 1000 == 999})
@@ -54,7 +57,7 @@ def tiny_flushes(path: Path, count: int = 100_000) -> str:
     with dr.open(path) as store:
         sampler = dr.Sampler(store)
         np.testing.assert_array_equal(sampler.get(sampler.ids())["obs"][:-1], np.arange(count))
-    return (
+    yield (
         f"{count:,} flushes at {seconds / count * 1e3:.1f} ms each: {during:,} files at the end, "
         f"{_files(path):,} after the grace period"
     )

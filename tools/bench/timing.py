@@ -3,23 +3,66 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-_ROUNDS = 9
-_ROUND_SECONDS = 0.2
+_ROUNDS = 7
+_ROUND_SECONDS = 0.15
+
+Work = Callable[[], object]
 
 
-def race(contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+class Result(NamedTuple):
+    """Our time beside a peer's, in seconds, and the most that their ratio should be."""
+
+    work: str
+    peer: str
+    ours: float
+    theirs: float
+    bar: float | None = None
+
+    def __str__(self) -> str:
+        ratio = self.ours / self.theirs
+        verdict = "" if self.bar is None else f"{self.bar:g}" + " (missed)" * (ratio > self.bar)
+        cells = self.work, told(self.ours), self.peer, told(self.theirs), f"{ratio:.2g}", verdict
+        return f"| {' | '.join(cells)} |"
+
+
+def race(contenders: Mapping[str, Work]) -> dict[str, float]:
     """Each contender's median seconds a call, after a round to warm up."""
-    rounds = [
-        {name: _seconds_a_call(work) for name, work in contenders.items()}
-        for _ in range(_ROUNDS + 1)
-    ]
-    return {name: statistics.median(each[name] for each in rounds[1:]) for name in contenders}
+    timers = {name: lambda work=work: _seconds_a_call(work) for name, work in contenders.items()}
+    return medians(timers, _ROUNDS + 1, skipped=1)
 
 
-def _seconds_a_call(work: Callable[[], object]) -> float:
+def medians(
+    timers: Mapping[str, Callable[..., float]], rounds: int, skipped: int = 0
+) -> dict[str, float]:
+    """The median of what each timer returns, over interleaved rounds."""
+    found = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)][skipped:]
+    return {name: statistics.median(each[name] for each in found) for name in timers}
+
+
+def seconds(work: Work) -> float:
+    """The time of one call."""
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def against(work: str, times: Mapping[str, float], bars: Mapping[str, float]) -> list[Result]:
+    """A result for each contender but "ours"."""
+    peers = [peer for peer in times if peer != "ours"]
+    return [Result(work, peer, times["ours"], times[peer], bars.get(peer)) for peer in peers]
+
+
+def told(time_taken: float) -> str:
+    """Seconds, in a fitting unit."""
+    scale, unit = (1e6, "µs") if time_taken < 1e-3 else (1e3, "ms") if time_taken < 1 else (1, "s")
+    return f"{time_taken * scale:.3g} {unit}"
+
+
+def _seconds_a_call(work: Work) -> float:
     started, calls = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - started) < _ROUND_SECONDS:
+    while (passed := time.perf_counter() - started) < _ROUND_SECONDS:
         work()
         calls += 1
-    return seconds / calls
+    return passed / calls

@@ -60,6 +60,34 @@ def write(data: Columns, path: Path) -> None:
             store.add_episode(episode)
 
 
+def stored(name: str, folder: Path) -> Columns:
+    """The full workload, with a store of it under its name in `folder`."""
+    data = load(name, FULL_SIZE[name])
+    if not (folder / name).exists():
+        write(data, folder / name)
+    return data
+
+
+def vector_steps(columns: Columns, environments: int) -> list[Columns]:
+    """The rows as steps of so many environments, each of which plays one stretch of them."""
+    length = len(columns["obs"]) // environments
+    return [
+        {
+            name: column[t : length * environments : length].copy()
+            for name, column in columns.items()
+        }
+        for t in range(length)
+    ]
+
+
+def warmed(sampler: dr.Sampler) -> dr.Sampler:
+    """The sampler, after a pass that fills the cache."""
+    ids = sampler.ids()
+    for start in range(0, len(ids), 2048):
+        sampler.get(ids[start : start + 2048])
+    return sampler
+
+
 def _environments(name: str) -> list[Any]:
     import gymnasium
 

@@ -101,7 +101,7 @@ def _check(file: Path, factory: str, config: dict[str, Any], options: Options) -
     except dr.DiskReplayError as error:
         click.echo(f"Error: {printable(error)}", err=True)
         return BAD_INPUT
-    except Exception:  # The experiment's own code can raise anything, and that is no leak.
+    except (Exception, SystemExit):  # The experiment's code can do either, and that is no leak.
         traceback.print_exc()
         return BAD_INPUT
     return _LEAKED if found else 0

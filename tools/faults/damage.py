@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import diskreplay as dr
+from diskreplay.storage.locations import backend_for
 from faults.episodes import WrongDataError, episode
 
 _SELECTOR = dr.Prioritized(name="run")
@@ -20,8 +21,10 @@ def run(folder: Path, cases: int, seed: int = 0) -> dict[str, int]:
         path = Path(root)
         _make(path)
         expected, files = _read(path), sorted(f for f in path.rglob("*") if f.is_file())
+        backend = backend_for(path)
+        contents = {file: backend.read(str(file.relative_to(path)), 1 << 30) for file in files}
         for _ in range(cases):
-            sound = (file := chance.choice(files)).read_bytes()
+            sound = contents[file := chance.choice(files)]
             harm = chance.choice(["flip", "flip", "truncate", "remove"]) if sound else "remove"
             place = chance.randrange(len(sound) or 1)
             file.unlink()

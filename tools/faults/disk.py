@@ -41,7 +41,10 @@ class Disk:
     def installed(self) -> Iterator[None]:
         """Route the backend's calls through this object."""
         try:
-            with mock.patch("diskreplay.storage.posix.os", self):
+            with (
+                mock.patch("diskreplay.storage.posix.os", self),
+                mock.patch("diskreplay.storage.posix_reading.os", self),
+            ):
                 yield
         finally:
             for descriptor in self._held:

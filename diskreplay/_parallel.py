@@ -1,0 +1,52 @@
+"""Spreads work that releases the GIL over a few short-lived threads."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 4
+
+
+def mapped(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`function` of each item, each of which should take a good part of a millisecond.
+
+    No thread outlives the call, so there is nothing to shut down, or to repair after a fork.
+    """
+    if len(items) < 2:
+        return list(map(function, items))
+    results: list[Any] = [None] * len(items)
+    errors: list[BaseException] = []
+    places, lock = iter(range(len(items))), threading.Lock()
+
+    def work() -> None:
+        try:
+            while not errors:
+                with lock:
+                    place = next(places, None)
+                if place is None:
+                    return
+                results[place] = function(items[place])
+        except BaseException as error:  # The caller raises it, once all threads have stopped.
+            errors.append(error)
+
+    helpers = []
+    for _ in range(min(_cores(), _MOST_THREADS, len(items)) - 1):
+        try:
+            (thread := threading.Thread(target=work, name="diskreplay-helper", daemon=True)).start()
+        except RuntimeError:  # At exit, or at a limit on threads, the caller does it all.
+            break
+        helpers.append(thread)
+    work()
+    for thread in helpers:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return results
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
