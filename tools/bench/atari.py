@@ -95,6 +95,10 @@ def writing(folder: Path) -> Iterator[Result]:
             for episode in episodes:
                 store.add_episode(episode)
 
+    def torchrl() -> None:
+        peers.torchrl_storage(columns, target)
+        peers.sync(target)
+
     def timed(work: Any) -> float:
         taken = seconds(work)
         shutil.rmtree(target)
@@ -102,9 +106,7 @@ def writing(folder: Path) -> Iterator[Result]:
 
     timers = {
         "ours": lambda: timed(ours),
-        "TorchRL": lambda: timed(
-            lambda: (peers.torchrl_storage(columns, target), peers.sync(target))
-        ),
+        "TorchRL": lambda: timed(torchrl),
     }
     yield from against("writing atari, synced", medians(timers, 3), {"TorchRL": 0.33})
 

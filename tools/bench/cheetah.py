@@ -22,7 +22,7 @@ def transitions(folder: Path) -> Iterator[Result]:
     import torch
 
     data, columns = _loaded(folder)
-    count, errors = len(data["obs"]), torch.from_numpy(_ERRORS)
+    count, errors = len(data["obs"]), torch.from_numpy(_ERRORS).float()
     storage = peers.torchrl_storage(columns, folder / "torchrl")
     with dr.open(folder / "cheetah") as store, dr.open(folder / "cheetah", cache=0) as uncached:
         ours, cpprb = workloads.warmed(dr.Sampler(store)), peers.cpprb_buffer(columns)
@@ -168,10 +168,8 @@ def adding(folder: Path) -> Iterator[Result]:
     def own_run() -> float:
         shutil.rmtree(folder / "vector", ignore_errors=True)
         with dr.open(folder / "vector", "a", capacity=count) as store:
-            taken = seconds(
-                lambda: (list(map(store.add_vector_step, 2 * vector_steps)), store.flush())
-            )
-        return taken / (2 * len(vector_steps))
+            taken = seconds(lambda: list(map(store.add_vector_step, 2 * vector_steps)))
+            return (taken + seconds(store.flush)) / (2 * len(vector_steps))
 
     def their_run() -> float:
         return seconds(lambda: [cpprb.add(**step) for step in 2 * vector_steps]) / (

@@ -66,7 +66,8 @@ def large_cheetah(folder: Path) -> Iterator[Result | str]:
     yield from against("opening 10M steps", medians(timers, 3), {"`np.load`": 0.1})
     command = [sys.executable, "-c", _MEMORY, str(folder / "cheetah-10")]
     peak, allowed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    yield f"Peak memory, 10M prioritized steps, 256 MB cache: {peak / 1e6:.0f} MB of {allowed / 1e6:.0f} MB allowed"
+    label = "Peak memory, 10M prioritized steps, 256 MB cache"
+    yield f"{label}: {peak / 1e6:.0f} MB of {allowed / 1e6:.0f} MB allowed"
 
 
 def large_atari(folder: Path) -> Iterator[Result]:
