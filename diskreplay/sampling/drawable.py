@@ -112,16 +112,15 @@ class Drawable:
         first_ids = self.catalog.slices.id0[rows] + self._first[rows] * self.stride
         return first_ids[counts > 0], counts[counts > 0]
 
-    def moved(self, change: Change) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        """The steps that `change` took, and those that it gave: first positions, and counts."""
+    def moved(self, change: Change) -> tuple[Array, Array]:
+        """The steps that `change` took or gave: first positions, and counts of strides."""
         slices, which = self.catalog.slices, change.which
         first, stop = self._first.take(which), self._stop.take(which)
         position0 = slices.position.take(which) - slices.first.take(which)
         gained_from = np.maximum(change.stop, first)
-        return (
-            (position0 + change.first * self.stride, np.minimum(first, change.stop) - change.first),
-            (position0 + gained_from * self.stride, stop - gained_from),
-        )
+        starts = np.array([change.first, gained_from])
+        counts = np.array([np.minimum(first, change.stop), stop]) - starts
+        return (starts * self.stride + position0).ravel(), counts.ravel()
 
     def _make_directory(self) -> tuple[Marks, Array, Array]:
         (holders,) = (self._stop[: self._count] > self._first[: self._count]).nonzero()
@@ -134,14 +133,14 @@ class Drawable:
         slices, found = self.catalog.slices, []
         high_before = self._episode_stop.take(episodes)
         current, going = which, high != high_before
-        while (going := going & (slices.first.take(current) > high_before)).any():
+        while np.count_nonzero(going := going & (slices.first.take(current) > high_before)):
             current, high_before = slices.previous.take(current[going]), high_before[going]
             # New timeslices are all in `which` already.
             going = (current >= 0) & (current < self._count)
             found.append(current[going])
         live_from = self.catalog.episodes.first.take(episodes)
         current, going = which, slices.stop.take(which) >= live_from
-        while (going := going & (slices.stop.take(current) < low)).any():
+        while np.count_nonzero(going := going & (slices.stop.take(current) < low)):
             current, low = slices.next.take(current[going]), low[going]
             going = current >= 0
             found.append(current[going])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array, grown, spread_in_blocks
+from diskreplay._arrays import Array, grown, least, spread_in_blocks
 from diskreplay._options import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError
 from diskreplay.sampling import snapshot
@@ -60,11 +60,9 @@ class PrioritizedDraws(Draws):
             self._count = catalog.positions
         self._is_drawable = grown(self._is_drawable, self._count)
         self._tree.make_room(self._count)
-        for is_drawable, (starts, counts) in enumerate(drawable.moved(change)):
-            for positions in spread_in_blocks(starts, counts, drawable.stride, _BLOCK):
-                self._is_drawable[positions] = is_drawable
-                masses = self._masses(positions) if is_drawable else np.zeros(len(positions))
-                self._tree.set(positions, masses)
+        for positions in spread_in_blocks(*drawable.moved(change), drawable.stride, _BLOCK):
+            self._is_drawable[positions] = is_drawable = ~self._is_drawable.take(positions)
+            self._tree.set(positions, self._masses(positions) * is_drawable)
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
         if not self._tree.total:
@@ -77,8 +75,8 @@ class PrioritizedDraws(Draws):
     def weights(self, catalog: Catalog, which: Array, t: Array, beta: float | None) -> Array:
         """The importance weights of these steps. A step that has no chance gets 1."""
         positions = catalog.slices.position.take(which) + t - catalog.slices.first.take(which)
-        least = min(self._tree.least, _LARGEST_MASS)
-        ratios: Array = least / np.maximum(self._tree.masses(positions), least)
+        lowest = min(self._tree.least, _LARGEST_MASS)
+        ratios: Array = lowest / np.maximum(self._tree.masses(positions), lowest)
         ratios **= self._selector.beta if beta is None else beta
         return ratios
 
@@ -88,7 +86,7 @@ class PrioritizedDraws(Draws):
             return 0
         highest = self.checked_highest(priorities, "priorities")
         positions = catalog.step_ids.find(ids)
-        all_drawable = positions.min() >= 0 and self._is_drawable.take(positions).all()
+        all_drawable = least(positions) >= 0 and least(self._is_drawable.take(positions))
         if not all_drawable:
             live = self._are_live(catalog, ids, positions)
             positions, priorities = positions[live], priorities[live]
@@ -172,8 +170,8 @@ class PrioritizedDraws(Draws):
 
     def checked_highest(self, priorities: Array, label: str) -> float:
         """The highest of `priorities`. Raises unless the tree can hold them all."""
-        highest = float(priorities.max())
-        if priorities.min() >= 0 and highest <= self._largest:
+        highest = float(priorities[priorities.argmax()])
+        if least(priorities) >= 0 and highest <= self._largest:
             return highest
         place = int(np.argmin((priorities >= 0) & (priorities <= self._largest)))
         bad = priorities[place]

@@ -30,7 +30,7 @@ class ReturnsToGo:
             self._places, self._count, self._catalog = NO_INDEXES, 0, catalog
         self._places = grown(self._places, catalog.episodes.count, _NOT_COMPUTED)
         places = self._places.take(episodes)
-        if places.max(initial=0) == _NOT_COMPUTED:
+        if np.count_nonzero(places == _NOT_COMPUTED):
             new = distinct(episodes[places == _NOT_COMPUTED])
             ends = (catalog.episodes.stop[new] - catalog.episodes.first[new]).cumsum()
             for part in np.split(new, np.flatnonzero(np.diff(ends // _STEPS_AT_ONCE)) + 1):

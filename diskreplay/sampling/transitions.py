@@ -91,7 +91,7 @@ class _TransitionPlan:
             last_slice, last_t, last, discounts = self._span(catalog, reader, which, t, batch)
 
         following = last + 1
-        (at_edge,) = (slices.stop.take(last_slice) - last_t == 1).nonzero()
+        (at_edge,) = (slices.stop.take(last_slice) == last_t + 1).nonzero()
         if len(at_edge):
             edges = last_slice.take(at_edge)
             following[at_edge] = slices.after.take(edges)
@@ -106,7 +106,11 @@ class _TransitionPlan:
             addresses = np.array([here, following][-len(self._obs_keys) :])
             leaves = reader.read(self._obs.numbers, addresses)
             for place, key in enumerate(self._obs_keys):
-                batch[key] = self._obs.nested([leaf[place] for leaf in leaves])[OBS]
+                batch[key] = (
+                    leaves[0][place]
+                    if self._obs.is_flat
+                    else self._obs.nested([leaf[place] for leaf in leaves])[OBS]
+                )
         batch["discounts"] = discounts
         return batch
 

@@ -10,8 +10,8 @@ _FAN_OUT = 1 << _BITS
 _LARGEST_TOP = 8192
 _BLOCK_BITS = 8
 _ONES = np.ones(_FAN_OUT)
-# Children times this are the masses before each child; the last column is their sum.
-_BEFORE = np.triu(np.ones((_FAN_OUT, _FAN_OUT + 1)), 1)
+# This times a column of children is the mass before each child.
+_BEFORE = np.tril(np.ones((_FAN_OUT, _FAN_OUT)), -1)
 _MANY = 2048
 
 
@@ -87,24 +87,27 @@ class SumTree:
         """Leaves, each with a chance in proportion to its mass. The total must be above 0."""
         leaves = self._descend(generator.random(count))
         # Rounding can carry a draw past the last child with mass.
-        while not (masses := self.masses(leaves)).all():
+        while np.count_nonzero(masses := self.masses(leaves)) < count:
             leaves[masses == 0] = self._descend(generator.random(int((masses == 0).sum())))
         return leaves
 
     def _descend(self, shares: Array) -> Array:
         running = self._running_sums()
         rest = shares * running[-1]
-        nodes: Array = running[1:-1].searchsorted(rest, "right")
+        # In rising order, the searches take the same branches and so run twice as fast.
+        order = rest.argsort()
+        nodes: Array = np.empty_like(order)
+        nodes[order] = running[1:-1].searchsorted(rest.take(order), "right")
         rest -= running.take(nodes)
-        rows = np.arange(0, len(rest) * (_FAN_OUT + 1), _FAN_OUT + 1)
+        draws = np.arange(len(rest))
         for level in self._levels[-2::-1]:
-            before = level.reshape(-1, _FAN_OUT).take(nodes, axis=0) @ _BEFORE
-            child = (before > rest[:, None]).argmax(axis=1)
-            child -= 1
-            child &= _FAN_OUT - 1
-            rest -= before.take(rows + child)
+            # A row for each child and a column for each draw, so that the rows are long.
+            before = _BEFORE @ level.reshape(-1, _FAN_OUT).take(nodes, axis=0).T
+            child = np.add.reduce((before[1:] <= rest).view(np.uint8), 0, np.uint8).astype(np.int64)
             nodes <<= _BITS
             nodes += child
+            if level is not self._levels[0]:
+                rest -= before.take(child * len(rest) + draws)
         return nodes
 
     def _running_sums(self) -> Array:

@@ -119,7 +119,9 @@ class _WindowPlan:
             wanted = drawn + group.rising
             timesteps = np.minimum(np.maximum(wanted, lowest), highest)
             mask = timesteps == wanted
-            padding = ~mask if self._view.fill == "zero" and not mask.all() else None
+            padding = (
+                ~mask if self._view.fill == "zero" and np.count_nonzero(mask) < mask.size else None
+            )
             batch |= self._read_group(catalog, reader, group, which, timesteps, padding)
         if self._returns is not None:
             returns = self._returns.at(catalog, reader, episodes, timesteps)

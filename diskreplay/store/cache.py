@@ -1,16 +1,21 @@
 """Decoded chunks, in one slab a column, within one budget."""
 
+import contextlib
 import threading
 import weakref
+from collections.abc import Iterator
 
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, grown
+from diskreplay.storage.shard import Layout
 from diskreplay.store.arena import Arena
 from diskreplay.store.values import Column
 
 # So far past any slab's end that `take` refuses the row.
 ABSENT = 1 << 61
+# Chunks decoded this much at a time are still in the processor's cache when rows are picked out.
+SCRATCH_BYTES = 1 << 20
 
 _caches: weakref.WeakSet["Cache"] = weakref.WeakSet()
 
@@ -107,12 +112,26 @@ class Cache:
         self.decoded_chunks = 0
         self.bytes_read = 0
         self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
+        self._scratch: list[Array] = []
         _caches.add(self)
 
     @property
     def used_bytes(self) -> int:
         """The size of all cached chunks."""
         return sum(slab.used_bytes for slab in self._slabs)
+
+    @contextlib.contextmanager
+    def scratch(self, layout: Layout, rows: int) -> Iterator[Array]:
+        """Room to decode into. It is used again, because fresh pages cost as much as decoding."""
+        if layout.is_text or rows * layout.row_bytes > SCRATCH_BYTES:
+            yield layout.empty(rows)
+            return
+        try:
+            room = self._scratch.pop()
+        except IndexError:
+            room = np.empty(SCRATCH_BYTES, np.uint8)
+        yield np.ndarray((rows, *layout.shape), layout.dtype, room.data)
+        self._scratch.append(room)
 
     def provide_for(self, slab: Slab) -> None:
         """Give `slab` its share, if it is new or its table has changed."""

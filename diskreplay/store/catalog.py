@@ -145,6 +145,8 @@ class Catalog:
         """Evict the oldest steps until `live` are left, or whole items until they cost no more."""
         slices, episodes = self.slices, self.episodes
         while (excess := (self.cost or self.live) - live) > 0:
+            if not self.cost and self._evict_within_oldest(excess):
+                return
             oldest = slices.order[self._front : min(self._front + excess + 16, slices.count)]
             first, counts = self.live_steps(oldest)
             costs = slices.cost[oldest] * (counts > 0) if self.cost else counts
@@ -200,11 +202,11 @@ class Catalog:
         holders = which[:, None]
         # Each pass moves all rows one link on, so passes number the timeslices in one window.
         current = which
-        while (moving := timesteps[:, 0] < (first := slices.first.take(current))).any():
+        while np.count_nonzero(moving := timesteps[:, 0] < (first := slices.first.take(current))):
             current = np.where(moving, slices.previous.take(current), current)
             holders = np.where(timesteps < first[:, None], current[:, None], holders)
         current = which
-        while (moving := timesteps[:, -1] >= (stop := slices.stop.take(current))).any():
+        while np.count_nonzero(moving := timesteps[:, -1] >= (stop := slices.stop.take(current))):
             current = np.where(moving, slices.next.take(current), current)
             holders = np.where(timesteps >= stop[:, None], current[:, None], holders)
         return holders
@@ -238,6 +240,19 @@ class Catalog:
     def _changed(self, which: Array) -> None:
         self._changes.append(which)
         self.revision += 1
+
+    def _evict_within_oldest(self, count: int) -> bool:
+        """Evict steps, if the oldest timeslice has more live ones than that."""
+        oldest = self.slices.order[self._front : self._front + 1].copy()
+        which, live_from = oldest.item(), self.episodes.first
+        episode = self.slices.episode.item(which)
+        first = max(self.slices.first.item(which), live_from.item(episode)) + count
+        if first >= self.slices.stop.item(which):
+            return False
+        live_from[episode] = first
+        self.live -= count
+        self._changed(oldest)
+        return True
 
     def _extend_last(self, records: Array) -> bool:
         """Take the first record as more of the newest timeslice, if that is what it is."""

@@ -60,5 +60,10 @@ class IdMap:
         if self._columns is None:
             self._columns = tuple(self._runs[: self._count].T.copy())
         firsts, stops, shifts = self._columns
+        if self._count == 2 and len(ids):
+            numbers: Array = ids - firsts[1]
+            # As unsigned numbers, those below the run are above it too.
+            if numbers.view(np.uint64).max() < int(stops[1] - firsts[1]):
+                return numbers + (firsts[1] + shifts[1]) if firsts[1] + shifts[1] else numbers
         run = firsts[1:].searchsorted(ids, "right")
         return np.where(ids < stops.take(run), ids + shifts.take(run), -1)

@@ -13,13 +13,11 @@ from diskreplay.storage.index import Segment
 from diskreplay.storage.segment import Shard
 from diskreplay.store import segments, values
 from diskreplay.store.buffer import IN_MEMORY, Buffer
-from diskreplay.store.cache import ABSENT, Cache, Slab
+from diskreplay.store.cache import ABSENT, SCRATCH_BYTES, Cache, Slab
 from diskreplay.store.placement import Placed, Placement
 from diskreplay.store.schema import Schema
 from diskreplay.store.values import Column
 
-# A group of this size is still in the processor's cache when its rows are picked out.
-_DECODE_BYTES = 1 << 20
 _GROUPS_A_FETCH = 32
 _STR_OVERHEAD = 60
 
@@ -34,6 +32,7 @@ class Reader:
         self._location = location
         self._files = files
         columns = [*schema.columns, segments.META]
+        self._text = {number for number, column in enumerate(columns) if column.layout.is_text}
         self._placement = Placement(max(column.layout.chunk_rows for column in columns))
         steps_paths = dict(enumerate(map(segments.steps_path, schema.columns)))
         slots_paths = {n: segments.slots_path(c) for n, c in segments.slot_columns(schema).items()}
@@ -90,7 +89,7 @@ class Reader:
     def read(self, numbers: Sequence[int], addresses: Array) -> list[Array]:
         """A fresh array for each column, with the rows at `addresses`, in their shape."""
         arrays = self.read_stored(numbers, addresses)
-        for place, array in enumerate(arrays):
+        for place, array in enumerate(arrays) if self._text.intersection(numbers) else ():
             if array.dtype.kind == "O":
                 arrays[place] = self._columns[numbers[place]].parse(array, addresses)
         return arrays
@@ -98,17 +97,19 @@ class Reader:
     def read_stored(self, numbers: Sequence[int], addresses: Array) -> list[Array]:
         """Like `read`, but text stays JSON."""
         columns = self._columns
-        if not self.buffers or not addresses.size or addresses.max() < IN_MEMORY:
+        if not self.buffers or not addresses.size or addresses.item(addresses.argmax()) < IN_MEMORY:
             return [columns[number].read(addresses) for number in numbers]
         flat = addresses.reshape(-1)
-        where = np.flatnonzero(flat >= IN_MEMORY)
+        (where,) = (flat >= IN_MEMORY).nonzero()
         in_memory = flat[where]
-        on_disk = flat.copy()
+        last, on_disk = in_memory.item(in_memory.argmax()), flat.copy()
         on_disk[where] = 0
         arrays = []
         for number in numbers:
             array = columns[number].read(on_disk)
-            parts = [part for buffer in self.buffers for part in buffer.parts(number)]
+            parts = [
+                part for each in self.buffers for part in each.parts(number) if part[0] <= last
+            ]
             for first, rows in parts:
                 if len(parts) == 1:
                     array[where] = rows.take(in_memory - first, axis=0)
@@ -184,11 +185,11 @@ class _ColumnReader:
         offsets = slab.offsets.take(chunks)
         missing = offsets == ABSENT
         needed = distinct(chunks[missing])
-        at_once = max(_DECODE_BYTES // slab.chunk_bytes, 1)
+        at_once = max(SCRATCH_BYTES // slab.chunk_bytes, 1)
         ranks = needed.searchsorted(chunks)
         decoded_rows = (ranks << slab.shift) + (addresses & (layout.chunk_rows - 1))
         if len(needed) <= at_once and missing.all():
-            return self._decode(needed, self._frames(needed)).take(decoded_rows, axis=0)
+            return self._decode(needed, self._frames(needed), decoded_rows)
         found = layout.empty(len(addresses))
         (cached,) = (~missing).nonzero()
         if len(cached) * 2 > len(addresses):
@@ -203,9 +204,9 @@ class _ColumnReader:
 
         def fill(group: tuple[int, list[bytes]]) -> None:
             first, frames = group
-            decoded = self._decode(needed[first : first + at_once], frames)
             where = wanted[bounds[first // at_once] : bounds[first // at_once + 1]]
-            found[where] = decoded.take(decoded_rows[where] - (first << slab.shift), axis=0)
+            rows = decoded_rows[where] - (first << slab.shift)
+            found[where] = self._decode(needed[first : first + at_once], frames, rows)
 
         for start in range(0, len(needed), at_once * _GROUPS_A_FETCH):
             frames = self._frames(needed[start : start + at_once * _GROUPS_A_FETCH])
@@ -226,16 +227,16 @@ class _ColumnReader:
         self._cache.decoded_chunks += len(chunks)
         return self._fetch(names, *extents.T.tolist())
 
-    def _decode(self, chunks: Array, frames: list[bytes]) -> Array:
-        """The rows of `chunks`, which are offered to the cache."""
+    def _decode(self, chunks: Array, frames: list[bytes], rows: Array) -> Array:
+        """Some rows of `chunks`, all of which are offered to the cache."""
         layout = self._column.layout
-        decoded = layout.empty(len(chunks) * layout.chunk_rows)
-        try:
-            shard.decode_chunks(layout, frames, decoded)
-        except ValueError as error:
-            raise self._find_damage(chunks, frames, error) from error
-        self._slab.admit(chunks, decoded)
-        return decoded
+        with self._cache.scratch(layout, len(chunks) * layout.chunk_rows) as decoded:
+            try:
+                shard.decode_chunks(layout, frames, decoded)
+            except ValueError as error:
+                raise self._find_damage(chunks, frames, error) from error
+            self._slab.admit(chunks, decoded)
+            return decoded.take(rows, axis=0)
 
     def _load_tables(self, names: Collection[str]) -> None:
         layout = self._column.layout

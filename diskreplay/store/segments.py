@@ -21,7 +21,7 @@ from diskreplay.store.values import TEXT_LAYOUT, Column
 
 META = Column(("meta",), TEXT_LAYOUT, "json")
 
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 8 << 20
 _MOST_EPISODE_RANGES = 8
 # Of what the index held, a segment repeats only this much for `repair`.
 _MOST_DELETED_RANGES = 256

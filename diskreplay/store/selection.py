@@ -15,7 +15,7 @@ class Selection:
 
     def __init__(self, schema: Schema, names: Iterable[str]) -> None:
         self._trees = {name: schema.tree[name] for name in names}
-        self._is_flat = all(isinstance(tree, int) for tree in self._trees.values())
+        self.is_flat = all(isinstance(tree, int) for tree in self._trees.values())
         self.numbers = [number for name in self._trees for number in schema.leaves(name)]
 
     def read(self, reader: Reader, addresses: Array) -> dict[str, Any]:
@@ -24,7 +24,7 @@ class Selection:
 
     def nested(self, arrays: Sequence[Array]) -> dict[str, Any]:
         """Name an array for each of `numbers`."""
-        if self._is_flat:
+        if self.is_flat:
             return dict(zip(self._trees, arrays, strict=True))
         by_number = dict(zip(self.numbers, arrays, strict=True))
         return {name: nest(tree, by_number.__getitem__) for name, tree in self._trees.items()}
