@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-heavy lint bench
 
 demo: $(VENV)/.has-package
 	$(BIN)/diskreplay demo
@@ -13,9 +13,9 @@ test: $(VENV)/.has-test
 
 test-all: test test-heavy
 
-.PHONY: test-heavy
 test-heavy: $(VENV)/.has-test-all
-	$(BIN)/pytest -q -n 2 -m heavy
+	command -v glusterfsd >/dev/null || tools/servers/install-gluster.sh
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m heavy
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

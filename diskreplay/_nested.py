@@ -1,7 +1,9 @@
 """Arrays nested in dicts and tuples."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from diskreplay.errors import SchemaError
 
@@ -28,6 +30,17 @@ def mapped(function: Callable[..., Any], *trees: Any, label: str = "The columns"
     if isinstance(first, tuple):
         return tuple(mapped(function, *items, label=label) for items in zip(*trees, strict=True))
     return function(*trees)
+
+
+def joined(trees: Sequence[Any], label: str) -> Any:
+    """The matching leaves, concatenated."""
+
+    def concatenated(*arrays: Any) -> Any:
+        if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+            raise SchemaError(f"A column must have one shape a step, got {sorted(shapes)}.")
+        return np.concatenate(arrays)
+
+    return mapped(concatenated, *trees, label=label)
 
 
 def rows_of(tree: Any, rows: Any) -> Any:

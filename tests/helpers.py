@@ -1,5 +1,6 @@
 """Data that tells where it came from, and other processes."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -90,3 +91,11 @@ def wait_until(condition, seconds=30):
 def unavailable(reason):
     """A missing server or extra skips a test, except in CI."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def extra(module):
+    """An optional package, imported by the test that needs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        unavailable(f"{error}; `make test-all` installs it")

@@ -1,10 +1,12 @@
 """Each mistake gets an error that names it, and changes nothing."""
 
+import re
+
 import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import episode, files, rows, stored
+from tests.helpers import episode, files, rows, run_python, stored
 
 GOOD = {"obs": np.zeros((2, 3), np.float32), "actions": [1, 2], "terminateds": [False, True]}
 
@@ -216,3 +218,25 @@ def test_a_bad_argument(store, make, message):
     with pytest.raises(dr.DiskReplayError, match=message):
         make(store)
     assert stored(store, "x") == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("module", "needs"),
+    [
+        ("gymnasium", "gymnasium"),
+        ("pettingzoo", "pettingzoo"),
+        ("sb3", "stable_baselines3"),
+        ("torch", "torch"),
+        ("torchrl", "torchrl"),
+    ],
+)
+def test_a_missing_package_names_its_extra(module, needs):
+    code = f"""
+        heavy = {{"gymnasium", "pettingzoo", "torch", "zarr", "scipy"}} & sys.modules.keys()
+        sys.modules["{needs}"] = None
+        try:
+            import diskreplay.integrations.{module}
+        except ImportError as error:
+            print(heavy, error)
+    """
+    assert re.match(rf'set\(\) .*"diskreplay\[{module}\]"', run_python(code))

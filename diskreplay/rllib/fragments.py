@@ -120,7 +120,7 @@ class Fragments:
         """The whole episode that `piece` ends, and the fragments that went into it."""
         ids = [fragment.id for fragment in self.waiting[piece.key]]
         parts = [*map(self.store.episode, ids), piece.rows]
-        return _nested.mapped(lambda *leaves: np.concatenate(leaves), *parts), ids
+        return _nested.joined(parts, "The fragments' columns"), ids
 
     def release(self, key: Hashable) -> None:
         """Stop waiting for the end of an episode."""

@@ -2,27 +2,19 @@
 
 import multiprocessing.util
 import os
-import platform
 import secrets
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, Self
-
-import psutil
 
 from diskreplay import _lifecycle, _options
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.storage.index import Index
+from diskreplay.store.frozen import Frozen, TemporaryFolder, without_dead_tags
 from diskreplay.store.opening import open as open_store
 
 Path = str | os.PathLike[str] | None
-
-# The tags that keep the files of states. The id of the process follows.
-STATE_TAG = f"state-{platform.node()}-"
 
 _ATTRIBUTE = "rllib"
 _FOLLOW_SECONDS = 1.0
@@ -35,14 +27,6 @@ def default(value: Any) -> Any:
     kind = int if isinstance(value, int) else type(value)
     _defaults.append(type("Default", (kind,), {"__repr__": lambda _: repr(value)})(value))
     return _defaults[-1]
-
-
-class TemporaryFolder:
-    """Removed when nothing refers to it any more, or at exit, but never by a forked child."""
-
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="diskreplay-")
-        multiprocessing.util.Finalize(self, shutil.rmtree, (self.path, True), exitpriority=50)
 
 
 class Home:
@@ -75,7 +59,7 @@ class Home:
                 self._writer.upkeep.grace = 0  # Nobody else reads this store.
         try:
             index = self._writer.commit(
-                lambda index: _without_dead_tags(self._settled(index, kind, arguments))
+                lambda index: without_dead_tags(self._settled(index, kind, arguments))
             )
         except BaseException:
             self.store.close()
@@ -111,6 +95,11 @@ class Home:
         for action in self.after_flush:
             action()
 
+    def frozen(self) -> Frozen:
+        """Flush, and keep the store as it is now."""
+        self.flush()
+        return Frozen(self.store, self.folder)
+
     def close(self) -> None:
         """Flush and close; or give up a temporary store."""
         if self._is_writing():
@@ -145,22 +134,6 @@ class Home:
                     f"{value!r}. Pass what is stored, or use another path."
                 )
         return index
-
-
-def _without_dead_tags(index: Index) -> Index:
-    """A process that was killed while it held a state has left its tag."""
-    owners = {
-        name: name.removeprefix(STATE_TAG).partition("-")[0]
-        for name in index.tags
-        if name.startswith(STATE_TAG)
-    }
-    dead = {
-        name
-        for name, pid in owners.items()
-        if pid.isdecimal() and len(pid) < 9 and not psutil.pid_exists(int(pid))
-    }
-    tags = {name: tag for name, tag in index.tags.items() if name not in dead}
-    return replace(index, tags=tags) if dead else index
 
 
 class OnDisk:

@@ -9,7 +9,6 @@ from diskreplay import _options
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import UsageError
 from diskreplay.rllib import packing
-from diskreplay.rllib.frozen import Frozen, entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.hits import Hits
 from diskreplay.rllib.home import Home
 from diskreplay.rllib.indexing import Indexed
@@ -23,8 +22,10 @@ from diskreplay.rllib.item_table import (
     WRAPPED_ITEMS,
     ItemTable,
 )
+from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.multi_agent import Batch, as_batch
 from diskreplay.sampling.snapshot import Snapshot
+from diskreplay.store.frozen import Frozen
 from diskreplay.store.items import ItemIntake, Items
 from diskreplay.store.store import Store
 

@@ -11,9 +11,9 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns, item_state, lockstep, packing, sequences
-from diskreplay.rllib.frozen import Frozen, entry, whole_entry
 from diskreplay.rllib.home import Home, OnDisk, Path, default
 from diskreplay.rllib.item_table import ITEMS, ItemTable, add_items
+from diskreplay.rllib.loading import entry, whole_entry
 from diskreplay.rllib.multi_agent import MultiAgentBatch, as_multi_agent
 from diskreplay.rllib.packing import Cut
 from diskreplay.rllib.prioritized import PrioritizedReplayBuffer
@@ -197,7 +197,7 @@ class LocalReplayBuffer(OnDisk):
 
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot of all policies, whose items stay on disk."""
-        frozen = Frozen(self._home)
+        frozen = self._home.frozen()
         with self._home.session.lock:
             buffers = self.replay_buffers
             states = {p: item_state.state_of(each._table, frozen) for p, each in buffers.items()}

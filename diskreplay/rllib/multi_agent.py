@@ -140,16 +140,10 @@ def _joined(batches: Sequence[SampleBatch]) -> SampleBatch:
     batches = [batch for batch in batches if batch.count]
     if not batches:
         return SampleBatch()
-    joined = checked_batch(_nested.mapped(_concatenated, *batches, label="The batches' columns"))
+    joined = checked_batch(_nested.joined(batches, "The batches' columns"))
     if "seq_lens" in joined:
         rows = np.array(list(map(columns.row_count, batches)))
         refuse_mixed_padding(
             rows, np.array([len(b["seq_lens"]) for b in batches]), joined["seq_lens"]
         )
     return joined
-
-
-def _concatenated(*arrays: Array) -> Array:
-    if len(shapes := {array.shape[1:] for array in arrays}) > 1:
-        raise SchemaError(f"A column must have one shape a step, got {sorted(shapes)}.")
-    return np.concatenate(arrays)

@@ -9,7 +9,6 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.rllib import item_state, packing
-from diskreplay.rllib.frozen import Frozen
 from diskreplay.rllib.home import Home, OnDisk, Path, default
 from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.item_table import ItemTable, add_items
@@ -65,7 +64,7 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
 
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot, whose items stay on disk."""
-        frozen = Frozen(self._home)
+        frozen = self._home.frozen()
         with self._home.session.lock:
             return item_state.state_of(self._table, frozen)
 

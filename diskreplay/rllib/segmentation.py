@@ -9,11 +9,12 @@ from diskreplay.errors import WrongTypeError
 from diskreplay.rllib import packing
 from diskreplay.rllib.episode_table import EpisodeTable, read_episode
 from diskreplay.rllib.fragments import UNFINISHED
-from diskreplay.rllib.frozen import Frozen, entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.home import Home, OnDisk, Path, default
 from diskreplay.rllib.indexing import Indexed
+from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.multi_agent import MultiAgentBatch, as_batch, as_multi_agent
 from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.store.frozen import Frozen
 from diskreplay.store.store import DEFAULT_TABLE
 
 Weighting = Literal["length", "uniform"]
@@ -104,7 +105,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot, whose episodes stay on disk."""
         with self._table.lock:
-            return self._state(Frozen(self._home))
+            return self._state(self._home.frozen())
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit."""
@@ -180,7 +181,7 @@ class MultiAgentSegmentationBuffer(_Segmentation):
 
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot of all policies, whose episodes stay on disk."""
-        buffers, frozen = self.buffers, Frozen(self._home)
+        buffers, frozen = self.buffers, self._home.frozen()
         return {"buffers": {policy: each._state(frozen) for policy, each in buffers.items()}}
 
     def set_state(self, state: Mapping[str, Any]) -> None:

@@ -52,6 +52,12 @@ class Epoch:
         which, t = map(np.concatenate, zip(*found, strict=True))
         return which, t
 
+    def ids_at(self, places: Array) -> Array:
+        """The ids at these places of the order."""
+        ranks = self._permuted(places) if self._table is None else self._table[places]
+        ids: Array = self._id0[self._ends.searchsorted(ranks, "right")] + ranks * self._stride
+        return ids
+
     def go_back_to(self, cursor: int) -> None:
         """Take the places from there on again."""
         self.cursor, self._ahead = cursor, NO_INDEXES
@@ -60,9 +66,7 @@ class Epoch:
         count = min(most, self.left)
         if len(self._ahead) < count:
             places = self.cursor + self._step * np.arange(min(max(count, _BLOCK), self.left))
-            ranks = self._permuted(places) if self._table is None else self._table[places]
-            runs = self._ends.searchsorted(ranks, "right")
-            self._ahead = self._id0[runs] + ranks * self._stride
+            self._ahead = self.ids_at(places)
         ids, self._ahead = self._ahead[:count], self._ahead[count:]
         self.cursor += count * self._step
         return ids

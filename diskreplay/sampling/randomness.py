@@ -27,13 +27,13 @@ class Randomness:
         """The same stream for the same arguments, and another for any others."""
         key = (purpose, number, *self.lineage)
         return np.random.Generator(
-            np.random.PCG64(np.random.SeedSequence(self._seed, spawn_key=key))
+            np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=key))
         )
 
     def state(self) -> dict[str, Any]:
         """What `from_state` needs, as JSON."""
         return {
-            "seed": hex(self._seed),
+            "seed": hex(self.seed),
             "lineage": list(self.lineage),
             "copies": self._copies,
             "epoch_calls": self.epoch_calls,
@@ -59,13 +59,13 @@ class Randomness:
         """Give the child its streams."""
         if in_child:
             self.is_copy = True
-            self._begin(self._seed, (*self.lineage, self._copies))
+            self._begin(self.seed, (*self.lineage, self._copies))
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._copies += 1
-        return Randomness, (self._seed, (*self.lineage, self._copies))
+        return Randomness, (self.seed, (*self.lineage, self._copies))
 
     def _begin(self, seed: int, lineage: tuple[int, ...]) -> None:
-        self._seed, self.lineage = seed, lineage
+        self.seed, self.lineage = seed, lineage
         self._copies = self.epoch_calls = 0
         self.generator = self.generator_for(_DRAWS, 0)

@@ -64,6 +64,7 @@ class Sampler:
         randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
         allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
         self.__setstate__((store, view, selector, column_names(columns), allowed, randomness))
+        self._has_seed = seed is not None
         with store._session.lock:
             store._require_open()
             self._refuse_unknown_episodes()

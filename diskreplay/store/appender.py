@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array, spread
+from diskreplay._arrays import Array, objects, spread
 from diskreplay.storage.log import Log
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.shard import Layout, raw_size
@@ -28,6 +28,7 @@ class _Tail(NamedTuple):
     length: int
     reward_sum: float
     next_obs: list[object] | None
+    meta: str
 
 
 class _Runs(NamedTuple):
@@ -60,6 +61,7 @@ class Appender:
         self._vector_steps = 0
         self._tails: dict[int, _Tail | None] = {}
         self._deleted = IdRanges()
+        self._next_metas = pending.next_metas.setdefault(table, {})
         self._text = [n for n, column in enumerate(schema.columns) if column.layout.is_text]
 
     @property
@@ -140,7 +142,7 @@ class Appender:
         nothing = Steps([column.layout.empty(0) for column in self.schema.columns], None)
         lengths = record["length"]
         self._store(
-            nothing, _Runs(None, lengths, lengths, lengths), record, _NO_META, {stream: None}
+            nothing, _Runs(None, lengths, lengths, lengths), record, tail.meta, {stream: None}
         )
 
     def show_to_samplers(self, live: int) -> None:
@@ -196,7 +198,7 @@ class Appender:
             run_streams = [streams] * len(runs.lengths)
         else:
             # Keys of 16 bits are sorted in linear time.
-            is_small = streams.min() >= 0 and streams.max() < 1 << 16
+            is_small = int(streams.max()) - int(streams.min()) < 1 << 16
             order = (streams.astype(np.uint16) if is_small else streams).argsort(kind="stable")
             cuts = ends.take(order) > 0
             cuts[:-1] |= self._breaks(steps, streams, order)
@@ -205,7 +207,7 @@ class Appender:
         self.ids.reserve(count, len(run_streams))
         self._drop_deleted_tails()
         tails: dict[int, _Tail | None] = {}
-        records = []
+        records, metas = [], []
         for stream, first, last, length, rewards, end in zip(
             run_streams,
             runs.firsts.tolist(),
@@ -217,21 +219,33 @@ class Appender:
         ):
             tail = tails[stream] if stream in tails else self._tails.get(stream)
             if tail is None or not self._goes_on(tail, steps, first):
-                tail = _Tail(self.ids.episodes.take(1), 0, 0.0, None)
+                tail = _Tail(
+                    self.ids.episodes.take(1), 0, 0.0, None, self._next_metas.pop(stream, _NO_META)
+                )
             reward_sum = tail.reward_sum + rewards
             records.append((0, tail.episode_id, tail.length, length, reward_sum, end, *[0] * 5))
+            metas.append(tail.meta)
             next_obs = None if end or steps.next_obs is None else _row_of(steps.next_obs, last)
             tails[stream] = (
-                None if end else _Tail(tail.episode_id, tail.length + length, reward_sum, next_obs)
+                None
+                if end
+                else _Tail(tail.episode_id, tail.length + length, reward_sum, next_obs, tail.meta)
             )
-        self._store(steps, runs, np.array(records, slices.RECORD), _NO_META, tails, staged=staged)
+        self._store(
+            steps,
+            runs,
+            np.array(records, slices.RECORD),
+            objects(metas, len(metas)),
+            tails,
+            staged=staged,
+        )
 
     def _store(
         self,
         steps: Steps,
         runs: _Runs,
         records: Array,
-        meta: str,
+        meta: str | Array,
         tails: dict[int, _Tail | None],
         *,
         staged: bool = False,
@@ -260,7 +274,8 @@ class Appender:
             array[slots] = values[runs.lasts]
         metas[slots], stored_records[slots] = meta, records
 
-        size = run_count * (buffer.slot_bytes + len(meta))
+        size = run_count * buffer.slot_bytes
+        size += run_count * len(meta) if isinstance(meta, str) else raw_size(meta)
         if not staged:
             size += count * self.schema.step_bytes + self._text_bytes(steps)
         surplus = int(records["cost"].sum()) - count if self.schema.holds_items else 0

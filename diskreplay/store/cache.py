@@ -133,6 +133,11 @@ class Cache:
         yield np.ndarray((rows, *layout.shape), layout.dtype, room.data)
         self._scratch.append(room)
 
+    def set_budget(self, budget: int) -> None:
+        """Divide another budget, at the next miss."""
+        self.budget = budget
+        self._slabs.update(dict.fromkeys(self._slabs, -1))
+
     def provide_for(self, slab: Slab) -> None:
         """Give `slab` its share, if it is new or its table has changed."""
         if self._slabs.get(slab) == slab.chunks_needed * slab.chunk_bytes:

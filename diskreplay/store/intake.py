@@ -31,6 +31,7 @@ class Intake:
         self._checked_at: Index | None = None
         self._estimate_is_sound = False
         self._named_streams: dict[str, int] = {}
+        self._next_stream = _options.LARGEST_COUNT // 2
 
     def add_episode(self, columns: object, meta: object) -> int:
         """See `Store.add_episode`."""
@@ -65,7 +66,7 @@ class Intake:
                 raise
         writer.added()
 
-    def add_vector_step(self, columns: object, skip: object) -> None:
+    def add_vector_step(self, columns: object, skip: object, first_stream: int = 0) -> None:
         """See `Store.add_vector_step`."""
         skipped = None if skip is None else _skip_mask(skip)
         if forms.has_no_rows(columns):
@@ -87,7 +88,7 @@ class Intake:
             next_obs = steps.next_obs and [leaf[streams] for leaf in steps.next_obs]
             steps = Steps([column[streams] for column in steps.columns], next_obs)
         with writer.reporting(_NOTHING_ADDED):
-            appender.add_vector_step(steps, streams)
+            appender.add_vector_step(steps, streams + first_stream)
         writer.added()
 
     def end_episode(self, stream: object) -> None:
@@ -98,6 +99,23 @@ class Intake:
         if (appender := writer.appenders.get(self._table.name)) is not None:
             appender.end_episode(number)
             writer.added()
+
+    def new_streams(self, count: int) -> int:
+        """The first of `count` streams that nobody else uses."""
+        self._next_stream += count
+        return self._next_stream - count
+
+    def begin_episode(self, stream: int, meta: Mapping[str, object]) -> None:
+        """Finish the stream's open episode, and give the next one this meta."""
+        meta_json = values.to_json("meta", meta)
+        self.end_episode(stream)
+        writer = self._table.session.require_writer()
+        metas = writer.pending.next_metas.setdefault(self._table.name, {})
+        if meta or stream in metas:
+            if (appender := writer.appenders.get(self._table.name)) is not None:
+                with writer.reporting(_NOTHING_ADDED):
+                    appender.publish()
+            metas[stream] = meta_json
 
     def estimate_again(self) -> None:
         """After a flush, improve on the rough estimate of a table that this handle adds to."""

@@ -25,6 +25,8 @@ class Pending:
     sealed: Batch | None = None
     open: dict[str, Buffer] = field(default_factory=dict)
     size: int = 0
+    # By table and stream: the meta, as JSON, of the episode that the stream begins next.
+    next_metas: dict[str, dict[int, str]] = field(default_factory=dict)
     # To be added to the index's counters, in the commit of the open buffers.
     counts: dict[str, int] = field(default_factory=dict)
 

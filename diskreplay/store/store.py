@@ -1,5 +1,6 @@
 """The handle that users hold."""
 
+import copy
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, Self
@@ -16,6 +17,8 @@ from diskreplay.store.session import Session, Settings
 from diskreplay.store.table import Table
 
 DEFAULT_TABLE = "default"
+# With a table's name, the attribute that describes its environment.
+ENVIRONMENT = "environment/"
 
 
 class _Closable(Protocol):
@@ -198,6 +201,12 @@ class Store:
     def tags(self) -> dict[str, int]:
         """Each tag's version."""
         return {name: tag.version for name, tag in self._index().tags.items()}
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """The `id`, `observation_space` and `action_space` that were recorded, as JSON; or {}."""
+        found = self._index().attributes.get(ENVIRONMENT + self._table.name)
+        return copy.deepcopy(found) if isinstance(found, dict) else {}
 
     def __len__(self) -> int:
         with self._session.lock:

@@ -1,15 +1,18 @@
-"""What the states of all buffers share: a store as it was, and the checks for loading one."""
+"""A store as it was, which can be pickled whole in bounded memory."""
 
 import multiprocessing.util
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from diskreplay import _lifecycle, _options
+import psutil
+
+from diskreplay import _lifecycle
 from diskreplay.errors import UsageError
-from diskreplay.rllib.home import STATE_TAG, Home, TemporaryFolder
 from diskreplay.storage import index_file, names, segment
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
@@ -17,10 +20,20 @@ from diskreplay.storage.index import Index, Page
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import Store
-from diskreplay.store.transaction import transaction
 
 _PIECE_BYTES = 1 << 15
 _CACHE = "16MB"
+
+# The tags that keep the files of states. The id of the process follows.
+STATE_TAG = f"state-{platform.node()}-"
+
+
+class TemporaryFolder:
+    """Removed when nothing refers to it any more, or at exit, but never by a forked child."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="diskreplay-")
+        multiprocessing.util.Finalize(self, shutil.rmtree, (self.path, True), exitpriority=50)
 
 
 class Frozen:
@@ -28,13 +41,12 @@ class Frozen:
 
     store: Store
 
-    def __init__(self, home: Home) -> None:
-        home.flush()
+    def __init__(self, store: Store, folder: TemporaryFolder | None) -> None:
         tag = f"{STATE_TAG}{os.getpid()}-{names.unique()}"
-        home.store.tag(tag)
-        self._folder = home.folder
-        multiprocessing.util.Finalize(self, _untag, (home.session.backend, tag), exitpriority=150)
-        self.store = open_store(home.store.path, version=tag, cache=_CACHE)
+        store.tag(tag)
+        self.folder = folder
+        multiprocessing.util.Finalize(self, _untag, (store._session.backend, tag), exitpriority=150)
+        self.store = open_store(store.path, version=tag, cache=_CACHE)
 
     def counter(self, name: str) -> int:
         """A counter as it was."""
@@ -79,7 +91,7 @@ class Frozen:
     def append(self, piece: str | int) -> None:
         """For unpickling: begin a file, or add to it."""
         if isinstance(piece, str):
-            self._file = os.path.join(self._folder.path if self._folder else "", piece)
+            self._file = os.path.join(self.folder.path if self.folder else "", piece)
             os.makedirs(os.path.dirname(self._file), exist_ok=True)
             piece = _as_number(b"")
         with open(self._file, "ab") as file:
@@ -89,45 +101,25 @@ class Frozen:
         self.store = open_store(os.path.dirname(os.path.dirname(self._file)), cache=_CACHE)
 
 
-def replacing(
-    home: Home, tables: Collection[str], counters: Mapping[str, int]
-) -> AbstractContextManager[Store]:
-    """A transaction that replaces these tables and those under them, and sets `counters`."""
-
-    def change(index: Index) -> Index:
-        old = {n: t.emptied() for n, t in index.tables.items() if n.partition("/")[0] in tables}
-        return replace(
-            index, tables={**index.tables, **old}, counters={**index.counters, **counters}
-        )
-
-    return transaction(home.store, change)
-
-
-def entry(state: object, name: str) -> Any:
-    """One entry of a state that a user passed."""
-    if not isinstance(state, Mapping) or name not in state:
-        raise UsageError(f"A state needs {name!r}. Pass what get_state() of this class returned.")
-    return state[name]
-
-
-def whole_entry(state: object, name: str) -> int:
-    """One of the counters in a state."""
-    return _options.whole(f"state[{name!r}]", entry(state, name))
-
-
-def refuse_other_capacity(state: Mapping[str, Any], capacity: int, needed: int) -> None:
-    """Raise unless a state, whose content needs that much, is for a buffer of this capacity."""
-    saved = max(whole_entry(state, "capacity") if "capacity" in state else capacity, needed)
-    if saved != capacity:
-        raise UsageError(
-            f"This state needs a buffer of capacity {saved:,}, and this one has {capacity:,}. "
-            "Nothing was changed."
-        )
+def without_dead_tags(index: Index) -> Index:
+    """A process that was killed while it held a state has left its tag."""
+    owners = {
+        name: name.removeprefix(STATE_TAG).partition("-")[0]
+        for name in index.tags
+        if name.startswith(STATE_TAG)
+    }
+    dead = {
+        name
+        for name, pid in owners.items()
+        if pid.isdecimal() and len(pid) < 9 and not psutil.pid_exists(int(pid))
+    }
+    tags = {name: tag for name, tag in index.tags.items() if name not in dead}
+    return replace(index, tags=tags) if dead else index
 
 
 def _arriving() -> Frozen:
     frozen = Frozen.__new__(Frozen)
-    frozen._folder = TemporaryFolder()
+    frozen.folder = TemporaryFolder()
     return frozen
 
 

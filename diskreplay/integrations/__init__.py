@@ -1,0 +1,1 @@
+"""A module for each library that diskreplay works with. Each needs its extra."""

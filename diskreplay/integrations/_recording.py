@@ -1,0 +1,86 @@
+"""What the recorders of environments share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay._arrays import from_tensor
+from diskreplay.errors import SchemaError
+from diskreplay.integrations import _spaces
+from diskreplay.storage.index import Index
+from diskreplay.store.store import ENVIRONMENT, Store
+
+
+class Recording:
+    """Streams of one table that only one recorder adds to."""
+
+    def __init__(
+        self,
+        store: Store,
+        env_id: str | None,
+        observation_space: Any,
+        action_space: Any,
+        streams: int,
+    ) -> None:
+        _options.instance("store", store, Store, "what diskreplay.open returns")
+        self.store = store
+        self.observation_space, self.action_space = observation_space, action_space
+        spaces = {"observation_space": observation_space, "action_space": action_space}
+        described = {name: _spaces.to_json(space) for name, space in spaces.items()}
+        attribute = ENVIRONMENT + store._table.name
+
+        def change(index: Index) -> Index:
+            if attribute not in index.attributes:
+                return index.with_attribute(attribute, {"id": env_id, **described})
+            for name, space in described.items():
+                if index.attributes[attribute].get(name, space) != space:
+                    raise SchemaError(
+                        f"Table {store._table.name!r} was recorded with another {name} than "
+                        f"{spaces[name]}. Record into another table."
+                    )
+            return index
+
+        with store._session.lock:
+            self.first_stream = store._writing().new_streams(streams)
+            table_id = (
+                store._session.require_writer().commit(change).attributes[attribute].get("id")
+            )
+        # Where a table mixes environments, the episodes of the later ones say so themselves.
+        self.own_meta = {} if table_id == env_id else {"env_id": env_id}
+
+    def begin(self, stream: int, **meta: object) -> None:
+        """Finish the stream's episode, if it is open. The next has the meta that is not None."""
+        given = {name: value for name, value in meta.items() if value is not None}
+        with self.store._session.lock:
+            self.store._writing().begin_episode(
+                self.first_stream + stream, as_json(given) | self.own_meta
+            )
+
+    def add(
+        self, stream: int, obs: Any, action: Any, result: tuple[Any, ...], more: Mapping[str, Any]
+    ) -> None:
+        """Add a step. Its `result` is the next observation, if any, the reward and both flags."""
+        next_obs, reward, terminated, truncated = result
+        row = {"obs": obs, "actions": action, "rewards": np.float32(reward)}
+        row |= {"terminateds": bool(terminated), "truncateds": bool(truncated), **more}
+        row |= {} if next_obs is None else {"next_obs": next_obs}
+        self.store.add_step(row, self.first_stream + stream)
+
+    def flush(self) -> None:
+        """Flush, unless the store was closed, which flushed it."""
+        if not (self.store._closed or self.store._session.closed):
+            self.store.flush()
+
+
+def as_json(value: Any) -> Any:
+    """An info in JSON's types. What has none becomes its repr, so that recording goes on."""
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    value = from_tensor(value)
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    return value if value is None or isinstance(value, str | int | float) else repr(value)

@@ -1,0 +1,81 @@
+"""Gymnasium spaces as JSON, and their values in the stored form."""
+
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _extras
+from diskreplay._arrays import from_tensor
+from diskreplay.errors import SchemaError
+
+spaces = _extras.require("gymnasium.spaces", "gymnasium")
+
+
+def to_json(space: Any) -> dict[str, Any]:
+    """A description from which `from_json` makes an equal space."""
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "spaces": {name: to_json(each) for name, each in space.items()}}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": list(map(to_json, space))}
+    if isinstance(space, spaces.Text):
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", **lengths, "charset": "".join(space.character_list)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, spaces.Discrete):
+        return {
+            "type": "Discrete",
+            "n": int(space.n),
+            "start": int(space.start),
+            "dtype": space.dtype.name,
+        }
+    if isinstance(space, spaces.MultiDiscrete):
+        arrays = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", **arrays, "dtype": space.dtype.name}
+    if isinstance(space, spaces.Box):
+        bounds = {"low": _bound(space.low), "high": _bound(space.high)}
+        return {"type": "Box", **bounds, "shape": list(space.shape), "dtype": space.dtype.name}
+    raise SchemaError(
+        f"A {type(space).__name__} space has no fixed shape, so it cannot be stored. Wrap the "
+        "environment to give Box, Discrete, MultiDiscrete, MultiBinary or Text spaces."
+    )
+
+
+def from_json(content: dict[str, Any]) -> Any:
+    """The space that `to_json` described."""
+    kind, options = content["type"], {k: v for k, v in content.items() if k != "type"}
+    if kind == "Dict":
+        return spaces.Dict([(name, from_json(each)) for name, each in options["spaces"].items()])
+    if kind == "Tuple":
+        return spaces.Tuple(list(map(from_json, options["spaces"])))
+    if kind == "Box":
+        for name in ("low", "high"):
+            options[name] = np.full(options["shape"], np.array(options[name], options["dtype"]))
+    if kind == "Discrete" and options["dtype"] == "int64":
+        del options["dtype"]  # Older versions of Gymnasium have no such argument.
+    if kind not in ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text"):
+        raise SchemaError(f"The store describes a space of the unknown type {kind!r:.40}.")
+    return getattr(spaces, kind)(**options)
+
+
+def stored(space: Any, value: Any, count: int | None = None) -> Any:
+    """A copy of a value, or of a batch of `count`, with the space's nesting, shapes and dtypes."""
+    if isinstance(space, spaces.Dict):
+        return {name: stored(each, value[name], count) for name, each in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(stored(each, part, count) for each, part in zip(space, value, strict=True))
+    if isinstance(space, spaces.Text):
+        return value if count is None else np.array(value, object)
+    array = np.array(from_tensor(value))
+    shape = space.shape if count is None else (count, *space.shape)
+    cast = array.astype(space.dtype, copy=False)
+    if array.size != np.prod(shape) or not (space.dtype.kind == "f" or np.array_equal(cast, array)):
+        raise SchemaError(f"{array!r:.80} is not a value of the space {space}.")
+    return cast.reshape(shape)
+
+
+def _bound(array: Any) -> Any:
+    """One number if all are the same. JSON has no infinity, so that is text."""
+    values = array.astype(object)
+    values[np.isinf(array)] = array[np.isinf(array)].astype(str)
+    return values.item(0) if array.size and (array == array.flat[0]).all() else values.tolist()

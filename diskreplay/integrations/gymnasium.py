@@ -1,0 +1,155 @@
+"""Wrappers that record Gymnasium environments into a store."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from diskreplay import _extras, _nested
+from diskreplay.errors import UnknownError, UsageError
+from diskreplay.integrations import _spaces
+from diskreplay.integrations._recording import Recording, as_json
+from diskreplay.store.store import Store
+
+if TYPE_CHECKING:
+    import gymnasium
+else:
+    gymnasium = _extras.require("gymnasium", "gymnasium")
+
+__all__ = ["Recorder", "VectorRecorder", "spaces_of"]
+
+_NOT_RESET = "A recorded environment needs reset() before step()."
+
+
+def spaces_of(store: Store) -> tuple[Any, Any]:
+    """The observation space and the action space that a table was recorded with."""
+    if not (described := store.environment):
+        raise UnknownError(f"{store!r} was not recorded from an environment, so it has no spaces.")
+    return _spaces.from_json(described["observation_space"]), _spaces.from_json(
+        described["action_space"]
+    )
+
+
+class Recorder(gymnasium.Wrapper):
+    """Adds each step to `store`: `obs`, `actions`, float32 `rewards`, both flags and `infos`.
+
+    A reset finishes the open episode, and its seed and options go into the next one's `meta`.
+    `close` flushes the store, and leaves it open. `infos=False` leaves the infos out.
+    """
+
+    def __init__(self, env: Any, store: Store, *, infos: bool = True) -> None:
+        super().__init__(env)
+        env_id = getattr(env.unwrapped.spec, "id", None)
+        self._recording = Recording(store, env_id, env.observation_space, env.action_space, 1)
+        self._has_infos = infos
+        self._obs: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Reset the environment."""
+        self._obs = None
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._recording.begin(0, seed=seed, options=options)
+        self._obs = _spaces.stored(self._recording.observation_space, obs)
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        """Step the environment, and record it."""
+        if self._obs is None:
+            raise UsageError(_NOT_RESET)
+        recording = self._recording
+        stored_action = _spaces.stored(recording.action_space, action)
+        result = next_obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, self._obs = self._obs, _spaces.stored(recording.observation_space, next_obs)
+        infos = {"infos": as_json(info)} if self._has_infos else {}
+        recording.add(0, obs, stored_action, (self._obs, reward, terminated, truncated), infos)
+        return result
+
+    def close(self) -> None:
+        """Flush the store, and close the environment."""
+        self._recording.flush()
+        super().close()
+
+
+class VectorRecorder(gymnasium.vector.VectorWrapper):
+    """Like `Recorder`, for a vector environment in any of the three autoreset modes."""
+
+    def __init__(self, envs: Any, store: Store, *, infos: bool = True) -> None:
+        super().__init__(envs)
+        base = envs.unwrapped
+        # The attribute first: vector environments of one class share their `metadata`.
+        mode = getattr(base, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+        if mode is None:
+            raise UsageError(f"{envs} does not say how it resets. Set metadata['autoreset_mode'].")
+        self._mode = gymnasium.vector.AutoresetMode(mode).name
+        env_id = getattr(base.spec, "id", None)
+        spaces = envs.single_observation_space, envs.single_action_space
+        self._recording = Recording(store, env_id, *spaces, envs.num_envs)
+        self._has_infos = infos
+        self._obs: Any = None
+        self._is_resetting = np.zeros(envs.num_envs, bool)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        """Reset all environments, or those in `options["reset_mask"]`."""
+        count, given = self.num_envs, dict(options or {})
+        mask = given.pop("reset_mask", np.ones(count, bool))
+        obs, infos = self.env.reset(seed=seed, options=options)
+        for place in np.flatnonzero(mask).tolist():
+            own = seed if seed is None else seed[place] if np.ndim(seed) else seed + place
+            self._recording.begin(place, seed=own, options=given or None)
+            self._is_resetting[place] = False
+        self._obs = _spaces.stored(self._recording.observation_space, obs, count)
+        return obs, infos
+
+    def step(self, actions: Any) -> Any:
+        """Step the environments, and record those whose step was no reset."""
+        if self._obs is None:
+            raise UsageError(_NOT_RESET)
+        recording, count = self._recording, self.num_envs
+        stored_actions = _spaces.stored(recording.action_space, actions, count)
+        result = next_obs, rewards, terminateds, truncateds, infos = self.env.step(actions)
+        obs, self._obs = self._obs, _spaces.stored(recording.observation_space, next_obs, count)
+        ended = np.logical_or(terminateds, truncateds)
+        reset = np.flatnonzero(ended & (self._mode == "SAME_STEP"))
+        next_obs = _nested.mapped(np.copy, self._obs) if len(reset) else self._obs
+        for place in reset.tolist():
+            final = _spaces.stored(recording.observation_space, infos["final_obs"][place])
+            _nested.mapped(
+                lambda leaf, value, row=place: leaf.__setitem__(row, value), next_obs, final
+            )
+        columns = {"obs": obs, "next_obs": next_obs, "actions": stored_actions}
+        columns |= {
+            "rewards": np.float32(rewards),
+            "terminateds": np.bool_(terminateds),
+            "truncateds": np.bool_(truncateds),
+        }
+        if self._has_infos:
+            own = (
+                infos.get("final_info", {}) if place in reset else infos for place in range(count)
+            )
+            columns["infos"] = [as_json(_info_of(each, place)) for place, each in enumerate(own)]
+        skip, self._is_resetting = self._is_resetting, ended & (self._mode == "NEXT_STEP")
+        with recording.store._session.lock:
+            recording.store._writing().add_vector_step(columns, skip, recording.first_stream)
+        for place in np.flatnonzero(ended).tolist() if recording.own_meta else ():
+            recording.begin(place)
+        return result
+
+    def close(self, **options: Any) -> None:
+        """Flush the store, and close the environments."""
+        self._recording.flush()
+        super().close(**options)
+
+
+def _info_of(infos: Mapping[Any, Any], place: int) -> dict[Any, Any]:
+    """One environment's part of a vector info, in which `_key` says who has `key`."""
+    masks = {f"_{key}" for key in infos} & infos.keys()
+    return {
+        key: _info_of(value, place)
+        if isinstance(value, Mapping)
+        else value[place]
+        if np.ndim(value)
+        else value
+        for key, value in infos.items()
+        if key not in masks and key not in ("final_obs", "final_info")
+        if f"_{key}" not in infos or infos[f"_{key}"][place]
+    }

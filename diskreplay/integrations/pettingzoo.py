@@ -1,0 +1,99 @@
+"""A wrapper that records a PettingZoo parallel environment into a table for each policy."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from diskreplay import _extras
+from diskreplay.errors import UsageError
+from diskreplay.integrations import _spaces
+from diskreplay.integrations._recording import Recording, as_json
+from diskreplay.storage import names
+from diskreplay.store.store import Store
+
+if TYPE_CHECKING:
+    from pettingzoo import utils
+else:
+    utils = _extras.require("pettingzoo.utils", "pettingzoo")
+
+__all__ = ["ParallelRecorder"]
+
+
+class ParallelRecorder(utils.BaseParallelWrapper):
+    """Each agent's life is one episode in the table that `policy_of(agent)` names.
+
+    Beside the columns of a Gymnasium `Recorder` there is `env_step`. An episode's `meta` has its
+    `agent`, the `seed`, and a `game` id that the agents of one reset share.
+    """
+
+    def __init__(
+        self, env: Any, store: Store, *, policy_of: Callable[[Any], str] = str, infos: bool = True
+    ) -> None:
+        super().__init__(env)
+        self._store, self._policy_of, self._has_infos = store, policy_of, infos
+        self._recordings: dict[Any, Recording] = {}
+        # The last observation of each agent that is in the game.
+        self._obs: dict[Any, Any] = {}
+        self._game: dict[str, Any] = {}
+        self._env_step = 0
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Reset the environment, which finishes every open episode."""
+        observations, infos = self.env.reset(seed=seed, options=options)
+        for agent in list(self._obs):
+            self._leave(agent)
+        self._game, self._env_step = {"game": names.unique(), "seed": seed}, 0
+        self._observe(observations)
+        return observations, infos
+
+    def step(self, actions: Mapping[Any, Any]) -> Any:
+        """Step the environment, and record each agent that acted."""
+        if not self._game:
+            raise UsageError("A recorded environment needs reset() before step().")
+        acting = {
+            agent: _spaces.stored(self._recordings[agent].action_space, actions[agent])
+            for agent in self._obs
+            if agent in actions
+        }
+        result = observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        for agent, action in acting.items():
+            recording, next_obs = self._recordings[agent], observations.get(agent)
+            if next_obs is not None:
+                next_obs = _spaces.stored(recording.observation_space, next_obs)
+            more: dict[str, Any] = {"env_step": self._env_step}
+            more |= {"infos": as_json(infos.get(agent, {}))} if self._has_infos else {}
+            flags = terminations.get(agent, False), truncations.get(agent, False)
+            recording.add(
+                0, self._obs[agent], action, (next_obs, rewards.get(agent, 0), *flags), more
+            )
+        self._env_step += 1
+        for agent in list(self._obs):
+            if agent not in self.env.agents or terminations.get(agent) or truncations.get(agent):
+                self._leave(agent)
+        self._observe(observations)
+        return result
+
+    def close(self) -> None:
+        """Flush the store, and close the environment."""
+        for recording in list(self._recordings.values())[:1]:
+            recording.flush()
+        super().close()
+
+    def _observe(self, observations: Mapping[Any, Any]) -> None:
+        for agent in self.env.agents:
+            if agent not in observations:
+                continue
+            if agent not in self._recordings:
+                table, env_id = (
+                    self._store.table(self._policy_of(agent)),
+                    getattr(self.env, "metadata", {}).get("name"),
+                )
+                spaces = self.env.observation_space(agent), self.env.action_space(agent)
+                self._recordings[agent] = Recording(table, env_id, *spaces, 1)
+            recording = self._recordings[agent]
+            if agent not in self._obs:
+                recording.begin(0, agent=agent, **self._game)
+            self._obs[agent] = _spaces.stored(recording.observation_space, observations[agent])
+
+    def _leave(self, agent: Any) -> None:
+        self._recordings[agent].begin(0)
+        del self._obs[agent]

@@ -1,0 +1,159 @@
+"""A replay buffer for Stable-Baselines3's DQN, SAC and TD3."""
+
+import multiprocessing.util
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from diskreplay import _extras, _nested
+from diskreplay.errors import StoreNotFoundError
+from diskreplay.sampling.sampler import Sampler
+from diskreplay.sampling.transitions import Transitions
+from diskreplay.store.frozen import Frozen, TemporaryFolder
+from diskreplay.store.opening import open as open_store
+
+if TYPE_CHECKING:
+    from stable_baselines3.common import buffers
+else:
+    buffers = _extras.require("stable_baselines3.common.buffers", "sb3")
+
+__all__ = ["DiskReplayBuffer"]
+
+
+class DiskReplayBuffer(buffers.ReplayBuffer):
+    """Pass it as `replay_buffer_class`, with these `replay_buffer_kwargs`. `store` is its table.
+
+    Args:
+        path: The store's folder, whose steps a later run goes on with. None is a temporary one.
+        cache: As in `diskreplay.open`.
+        handle_timeout_termination: Tell time limits from terminal states.
+        n_steps: The most steps that a transition spans.
+        gamma: The discount for `n_steps` above 1, which should be the model's.
+    """
+
+    pos: int
+    full: bool
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        cache: int | str | None = None,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+    ) -> None:
+        # Not the parent's, which would allocate the arrays. Observations are stored once anyway.
+        buffers.BaseBuffer.__init__(
+            self, buffer_size, observation_space, action_space, device, n_envs
+        )
+        self.buffer_size = max(buffer_size // n_envs, 1)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self._view, self._cache = Transitions(n_step=n_steps, gamma=gamma), cache
+        folder = TemporaryFolder() if path is None else None
+        self._open(folder.path if folder else path or "", folder)
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Add one step of each environment."""
+        ended = np.asarray(done, bool)
+        timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        timed_out &= ended & self.handle_timeout_termination
+        action_dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        columns = {
+            "obs": self._stored(obs),
+            "next_obs": self._stored(next_obs),
+            "actions": np.asarray(action, action_dtype).reshape(self.n_envs, self.action_dim),
+            "rewards": np.asarray(reward, np.float32),
+            "terminateds": ended & ~timed_out,
+            "truncateds": timed_out,
+        }
+        if self.n_envs == 1:
+            self.store.add_step(_nested.rows_of(columns, 0))
+        else:
+            self.store.add_vector_step(columns)
+        self.pos = (self.pos + 1) % self.buffer_size
+        self.full |= self.pos == 0
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Draw transitions uniformly. A `VecNormalize` normalises them with its present figures."""
+        batch = self._sampler.sample(batch_size)
+        arrays = {
+            "observations": self._normalize_obs(batch["obs"], env),
+            "actions": batch["actions"],
+            "next_observations": self._normalize_obs(batch["next_obs"], env),
+            "dones": batch["terminateds"][:, None].astype(np.float32),
+            "rewards": self._normalize_reward(batch["rewards"][:, None], env),
+        }
+        if self._view.n_step > 1:
+            arrays["discounts"] = batch["discounts"][:, None]
+        is_dict = isinstance(self.obs_shape, dict)
+        kind = buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples
+        return kind(**_nested.mapped(lambda array: self.to_torch(array, copy=False), arrays))
+
+    def reset(self) -> None:
+        """Delete every step."""
+        self.store.delete_episodes(self.store.episodes()["id"])
+        super().reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `save_replay_buffer`: the options, and the compressed files as they are now."""
+        own = ("store", "_sampler", "_folder")
+        state = {name: value for name, value in vars(self).items() if name not in own}
+        path = None if self._folder else self.store.path
+        return state | {"saved": (path, Frozen(self.store, self._folder))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Go on at the path if it still holds what was saved, and else in a temporary copy."""
+        path, frozen = state.pop("saved")
+        self.__dict__.update(state)
+        if path is not None and _holds(path, frozen):
+            self._open(path, None)
+            return
+        if path is not None:
+            warnings.warn(
+                f"{path} has changed since this buffer was saved, so it is loaded into a temporary "
+                "folder. To go on with that store instead, do not call load_replay_buffer().",
+                stacklevel=2,
+            )
+        self._open(frozen.store.path, frozen.folder)
+
+    def _open(self, path: str | os.PathLike[str], folder: TemporaryFolder | None) -> None:
+        self._folder = folder
+        self.store = open_store(
+            path, "a", capacity=self.buffer_size * self.n_envs, cache=self._cache
+        )
+        if folder is not None:
+            writer = self.store._session.require_writer()
+            multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
+        # From NumPy's global generator, which the model's `seed` has set.
+        self._sampler = Sampler(self.store, self._view, seed=np.random.randint(2**31))
+        steps = len(self.store) // self.n_envs
+        self.pos, self.full = steps % self.buffer_size, steps >= self.buffer_size
+
+    def _stored(self, obs: Any) -> Any:
+        def leaf(value: Any, space: Any, shape: tuple[int, ...]) -> Any:
+            return np.asarray(value, space.dtype).reshape(self.n_envs, *shape)
+
+        if isinstance(self.obs_shape, dict):
+            return {
+                k: leaf(obs[k], self.observation_space[k], s) for k, s in self.obs_shape.items()
+            }
+        return leaf(obs, self.observation_space, self.obs_shape)
+
+
+def _holds(path: str, frozen: Frozen) -> bool:
+    try:
+        with open_store(path, cache=0) as store:
+            indexes = store._session.log.index, frozen.store._session.log.index
+            return len({(i.store_id, i.batches, i.table("default").live) for i in indexes}) == 1
+    except StoreNotFoundError:
+        return False

@@ -1,0 +1,106 @@
+"""A dataset for PyTorch's `DataLoader`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from diskreplay import _extras, _options
+from diskreplay._arrays import Array
+from diskreplay.errors import UsageError
+from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.sampler import Sampler
+from diskreplay.sampling.selectors import Prioritized, Shuffled
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = _extras.require("torch", "torch")
+
+__all__ = ["BatchDataset"]
+
+_MOST_WORKERS = 256
+
+
+class BatchDataset(torch.utils.data.IterableDataset):
+    """Whole batches of a sampler, for `DataLoader(dataset, batch_size=None)`.
+
+    An epoch has as many steps as can be drawn: each once with `Shuffled`, or with replacement with
+    `Uniform`. The ranks of `torch.distributed` share it, and get equally many batches. The batches
+    depend on the sampler's seed and on the epoch, but not on the number of workers, which divide
+    the store's cache budget. Workers see what was committed when they started.
+    """
+
+    def __init__(self, sampler: Sampler, batch_size: int) -> None:
+        _options.instance("sampler", sampler, Sampler, "a Sampler")
+        selector, group = sampler._selector, torch.distributed
+        if isinstance(selector, Prioritized):
+            raise UsageError(
+                "Workers would miss the updates of a prioritized sampler. Use sampler.batches()."
+            )
+        self._rank, self._world_size = 0, 1
+        if isinstance(selector, Shuffled) and selector.world_size > 1:
+            self._rank, self._world_size = selector.rank, selector.world_size
+        elif group.is_available() and group.is_initialized():
+            self._rank, self._world_size = group.get_rank(), group.get_world_size()
+        if isinstance(selector, Shuffled) and self._world_size > 1 and not sampler._has_seed:
+            raise UsageError("Ranks are disjoint only with a common seed. Give the sampler one.")
+        self._sampler, self._seed = sampler, sampler._engine.randomness.seed
+        self._batch_size = _options.whole("batch_size", batch_size, 1)
+        # Each worker of each size of loader counts its epochs here, where the next can see them.
+        self._epochs = torch.zeros(
+            _MOST_WORKERS + 1, _MOST_WORKERS, dtype=torch.int64
+        ).share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go on with this epoch, as after a restart. Otherwise epochs count themselves."""
+        self._epochs.fill_(_options.whole("epoch", epoch))
+
+    def __len__(self) -> int:
+        return (len(self._bounds(len(self._sampler))) - 1) // self._world_size
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        info, session = torch.utils.data.get_worker_info(), self._sampler._session
+        worker, workers = (0, 0) if info is None else (info.id, info.num_workers)
+        if workers > _MOST_WORKERS:
+            raise UsageError(f"num_workers can be at most {_MOST_WORKERS}, got {workers}.")
+        number = int(self._epochs[workers, worker])
+        self._epochs[workers, worker] += 1
+        with session.lock:
+            if workers:  # All must read one version, for their shares to fit together.
+                session.settings = replace(session.settings, follow=None)
+                session.cache.set_budget(session.settings.cache // workers)
+            if (drawable := self._sampler._sync()) is None or not drawable.total:
+                raise self._sampler._empty()
+            epoch = Epoch(
+                drawable.id_runs(), drawable.stride, self._generator(number), cursor=0, step=1
+            )
+        return self._batches(epoch, number, worker, max(workers, 1))
+
+    def _batches(
+        self, epoch: Epoch, number: int, worker: int, workers: int
+    ) -> Iterator[dict[str, Any]]:
+        bounds, ranks = self._bounds(epoch.size), self._world_size
+        for batch in range(worker * ranks + self._rank, len(bounds) - 1, workers * ranks):
+            if isinstance(self._sampler._selector, Shuffled):
+                places = np.arange(bounds[batch], bounds[batch + 1])
+            else:
+                places = self._generator(number, batch).integers(epoch.size, size=self._batch_size)
+            yield self._sampler.get(epoch.ids_at(places))
+
+    def _bounds(self, steps: int) -> Array:
+        """Where each batch begins. The last round or two are shared out evenly among the ranks."""
+        size, ranks = self._batch_size, self._world_size
+        rounds, rest = divmod(steps, size * ranks)
+        if 0 < steps < ranks:
+            raise UsageError(f"{steps} steps cannot be shared among {ranks} ranks.")
+        if rest < ranks and size == 1:
+            return np.arange(rounds * ranks + 1)
+        even = 0 if not rest else 1 if rest >= ranks else 2
+        full = (rounds - (even == 2)) * ranks * size
+        last = full + np.arange(1, even * ranks + 1) * (steps - full) // max(even * ranks, 1)
+        return np.concatenate([np.arange(0, full + 1, size), last])
+
+    def _generator(self, *key: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))

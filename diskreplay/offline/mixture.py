@@ -1,0 +1,103 @@
+"""`Mixture`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested, _options
+from diskreplay._arrays import Array
+from diskreplay.errors import SchemaError, UsageError
+from diskreplay.sampling.sampler import Sampler
+from diskreplay.store.schema import check_priorities
+
+
+class Mixture:
+    """Batches with a fixed share from each sampler, such as half offline and half online.
+
+    Rows come in the order of the samplers, and `sources` says whose each is. `ids` are the
+    mixture's own: a step's id times the number of samplers, plus its source. If any sampler is
+    prioritized, the rows of the others get `weights` of 1.
+
+    Args:
+        samplers: Their batches need the same keys and shapes; `columns` can see to that.
+        shares: Relative sizes, by default equal. Where they do not divide a batch, the odd rows
+            take turns.
+    """
+
+    def __init__(self, samplers: Sequence[Sampler], shares: Sequence[float] | None = None) -> None:
+        self._samplers = list(samplers)
+        for sampler in self._samplers:
+            _options.instance("Each of samplers", sampler, Sampler, "a Sampler")
+        sizes = _options.real_array(
+            "shares", [1] * len(self._samplers) if shares is None else shares
+        )
+        check_priorities("shares", sizes)
+        if len(sizes) != len(self._samplers) or not sizes.any():
+            raise UsageError(
+                f"Each of the {len(self._samplers)} samplers needs a share, got {shares}."
+            )
+        self._shares = sizes / sizes.sum()
+        self._owed = np.zeros(len(sizes))
+
+    def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
+        """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
+        n = _options.whole("n", n, 1)
+        counts = np.floor(n * self._shares + 1e-9).astype(np.int64)
+        owed = self._owed + n * self._shares - counts
+        odd_rows = np.argsort(-np.where(n * self._shares > counts + 1e-9, owed, -np.inf))[
+            : n - counts.sum()
+        ]
+        counts[odd_rows] += 1
+        owed[odd_rows] -= 1
+        weighted = any(map(_is_prioritized, self._samplers))
+        batches = []
+        for source in np.flatnonzero(counts):
+            sampler, count = self._samplers[source], int(counts[source])
+            batch = sampler.sample(
+                count, beta=beta if _is_prioritized(sampler) or not weighted else None
+            )
+            if "sources" in batch:
+                raise SchemaError("A mixture adds 'sources' itself. Leave that column out.")
+            batch["ids"] = batch["ids"] * len(counts) + source
+            ones = {"weights": np.ones(count, np.float32)} if weighted else {}
+            batches.append(ones | batch | {"sources": np.full(count, source)})
+        joined: dict[str, Any] = _nested.joined(batches, "The samplers' keys")
+        self._owed = owed
+        return joined
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Pass each priority to the sampler that drew its step, if that one is prioritized."""
+        values = _options.real_array("priorities", priorities)
+        steps, sources = np.divmod(_options.id_array("ids", ids), len(self._samplers))
+        if len(steps) != len(values):
+            raise UsageError(f"Got {len(steps)} ids, but {len(values)} priorities. Pass one an id.")
+        check_priorities("priorities", values)
+        for source, sampler in enumerate(self._samplers):
+            if _is_prioritized(sampler):
+                sampler.update_priorities(steps[sources == source], values[sources == source])
+
+    def state_dict(self) -> dict[str, Any]:
+        """What resumes this stream of batches, as a JSON dict."""
+        return {"owed": self._owed.tolist(), "samplers": [s.state_dict() for s in self._samplers]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()` of a mixture of the same samplers."""
+        owed: Array = _options.real_array("state['owed']", state.get("owed", ()))
+        if not len(owed) == len(state.get("samplers", ())) == len(self._samplers):
+            raise UsageError(
+                f"This is not the state of a mixture of {len(self._samplers)} samplers."
+            )
+        before = self.state_dict()["samplers"]
+        try:
+            for sampler, own in zip(self._samplers, state["samplers"], strict=True):
+                sampler.load_state_dict(own)
+        except UsageError:
+            for sampler, own in zip(self._samplers, before, strict=True):
+                sampler.load_state_dict(own)
+            raise
+        self._owed = owed
+
+
+def _is_prioritized(sampler: Sampler) -> bool:
+    return sampler._engine.priorities is not None

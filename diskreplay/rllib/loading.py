@@ -1,0 +1,49 @@
+"""What loading a state is for all buffers: its checks, and one commit that replaces all."""
+
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from diskreplay import _options
+from diskreplay.errors import UsageError
+from diskreplay.rllib.home import Home
+from diskreplay.storage.index import Index
+from diskreplay.store.store import Store
+from diskreplay.store.transaction import transaction
+
+
+def replacing(
+    home: Home, tables: Collection[str], counters: Mapping[str, int]
+) -> AbstractContextManager[Store]:
+    """A transaction that replaces these tables and those under them, and sets `counters`."""
+
+    def change(index: Index) -> Index:
+        old = {n: t.emptied() for n, t in index.tables.items() if n.partition("/")[0] in tables}
+        return replace(
+            index, tables={**index.tables, **old}, counters={**index.counters, **counters}
+        )
+
+    return transaction(home.store, change)
+
+
+def entry(state: object, name: str) -> Any:
+    """One entry of a state that a user passed."""
+    if not isinstance(state, Mapping) or name not in state:
+        raise UsageError(f"A state needs {name!r}. Pass what get_state() of this class returned.")
+    return state[name]
+
+
+def whole_entry(state: object, name: str) -> int:
+    """One of the counters in a state."""
+    return _options.whole(f"state[{name!r}]", entry(state, name))
+
+
+def refuse_other_capacity(state: Mapping[str, Any], capacity: int, needed: int) -> None:
+    """Raise unless a state, whose content needs that much, is for a buffer of this capacity."""
+    saved = max(whole_entry(state, "capacity") if "capacity" in state else capacity, needed)
+    if saved != capacity:
+        raise UsageError(
+            f"This state needs a buffer of capacity {saved:,}, and this one has {capacity:,}. "
+            "Nothing was changed."
+        )

@@ -1,0 +1,178 @@
+"""Every stored transition, against a log that is kept inside each environment."""
+
+import copy
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from pettingzoo import ParallelEnv
+
+import diskreplay as dr
+from diskreplay import _nested
+from diskreplay.integrations.gymnasium import Recorder, VectorRecorder, spaces_of
+from diskreplay.integrations.pettingzoo import ParallelRecorder
+
+
+class Logged(gymnasium.Env):
+    """Reuses its observation's memory, ends at random, and logs what it really did."""
+
+    observation_space = spaces.Dict(
+        place=spaces.Box(np.float32([0, -np.inf]), np.inf),
+        pair=spaces.Tuple([spaces.Discrete(9, start=1), spaces.MultiBinary(2)]),
+    )
+    action_space = spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))])
+
+    def __init__(self):
+        self.log, self.place = [], np.zeros(2, np.float32)
+
+    def observe(self):
+        self.place[:] = self.np_random.random(2)
+        obs = {"place": self.place, "pair": (int(self.np_random.integers(1, 9)), np.int8([0, 1]))}
+        self.last = copy.deepcopy(obs)
+        return obs
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.log.append((seed, []))
+        return self.observe(), {"reset": True}
+
+    def step(self, action):
+        before, obs, (a, b, c) = self.last, self.observe(), self.np_random.random(3)
+        info = {"rare": {"n": int(9 * c)}} if c < 0.3 else {"usual": float(c)}
+        step = {"obs": before, "next_obs": self.last, "actions": copy.deepcopy(action)}
+        step |= {
+            "rewards": np.float32(c),
+            "terminateds": a < 0.15,
+            "truncateds": b < 0.1,
+            "infos": info,
+        }
+        self.log[-1][1].append(step)
+        return obs, c, bool(a < 0.15), bool(b < 0.1), info
+
+
+def assert_stored(path, logs):
+    expected = {
+        steps[0]["obs"]["place"].tobytes(): (seed, steps)
+        for log in logs
+        for seed, steps in log
+        if steps
+    }
+    with dr.open(path) as store:
+        episodes = store.episodes()
+        assert len(episodes["id"]) == len(expected) > 10
+        assert spaces_of(store) == (Logged.observation_space, Logged.action_space)
+        for episode_id, meta in zip(episodes["id"], episodes["meta"], strict=True):
+            found = store.episode(episode_id)
+            seed, steps = expected[found["obs"]["place"][0].tobytes()]
+            assert meta.get("seed") == seed
+            np.testing.assert_equal(
+                [_nested.rows_of(found, t) for t in range(len(found["rewards"]))], steps
+            )
+        assert (~episodes["finished"]).sum() <= len(logs)
+
+
+def test_one_environment_with_manual_resets(store, path):
+    env = Recorder(Logged(), store)
+    with pytest.raises(dr.DiskReplayError, match="needs reset"):
+        env.step(None)
+    env.reset(seed=3)
+    for t in range(200):
+        *_, terminated, truncated, _ = env.step(env.action_space.sample())
+        if terminated or truncated or t % 11 == 0:
+            env.reset(seed=t + 10 if t % 2 else None)
+        if t % 30 == 0:
+            store.flush()
+    env.close()
+    assert_stored(path, [env.unwrapped.log])
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_a_vector_environment_in_each_autoreset_mode(store, path, kind, mode):
+    envs = VectorRecorder(kind([Logged] * 3, autoreset_mode=mode, copy=False), store)
+    envs.reset(seed=5)
+    envs.action_space.seed(0)
+    for t in range(80):
+        *_, terminated, truncated, _ = envs.step(envs.action_space.sample())
+        if mode == AutoresetMode.DISABLED and (terminated | truncated).any():
+            envs.reset(options={"reset_mask": terminated | truncated})
+        if t == 40 and (kind is SyncVectorEnv or not (terminated | truncated).any()):
+            envs.reset(seed=[50, None, 70])
+    logs = envs.unwrapped.get_attr("log")
+    envs.close()
+    assert_stored(path, logs)
+
+
+def test_two_recorders_share_a_table_but_not_with_other_spaces(store):
+    envs = [Recorder(gymnasium.make(name), store) for name in ("CartPole-v1", "CartPole-v1")]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    for env in envs * 3:
+        env.step(0)
+    assert store.episodes()["length"].tolist() == [3, 3]
+    assert store.environment["id"] == "CartPole-v1"
+    with pytest.raises(dr.SchemaError, match="another observation_space"):
+        Recorder(gymnasium.make("Pendulum-v1"), store)
+
+
+class Comings(ParallelEnv):
+    """Agent n lives from step n to step 2n + 1. The last one vanishes without a flag."""
+
+    possible_agents = ("red_0", "blue_1", "red_2")
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 99, (2 if "red" in agent else 1,), int)
+
+    def action_space(self, agent):
+        return spaces.Discrete(99)
+
+    def observe(self, agents):
+        return {
+            a: np.full(self.observation_space(a).shape, 10 * int(a[-1]) + self.t) for a in agents
+        }
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = 0, ["red_0"]
+        return self.observe(self.agents), {}
+
+    def step(self, actions):
+        self.t += 1
+        self.agents = [
+            a for a in self.possible_agents if int(a[-1]) <= self.t <= 2 * int(a[-1]) + 1
+        ]
+        seen = {*actions, *self.agents} - ({"red_2"} - set(self.agents))
+        ended = {agent: agent not in self.agents for agent in seen}
+        return (
+            self.observe(seen),
+            dict.fromkeys(seen, self.t),
+            ended,
+            dict.fromkeys(seen, False),
+            {},
+        )
+
+
+def test_agents_that_join_and_leave_go_to_their_policys_table(store, path):
+    env = ParallelRecorder(Comings(), store, policy_of=lambda agent: agent.split("_")[0])
+    for seed in (7, 8):
+        env.reset(seed=seed)
+        while env.agents:
+            env.step(dict.fromkeys(env.agents, 50 + env.env.t))
+    env.close()
+    with dr.open(path) as reader:
+        assert reader.tables == ["blue", "red"]
+        lives = {
+            (meta["seed"], meta["agent"]): (table.episode(episode_id), finished)
+            for table in map(reader.table, reader.tables)
+            for episode_id, finished, meta in zip(
+                *map(table.episodes().get, ("id", "finished", "meta")), strict=True
+            )
+        }
+    assert len(lives) == 6
+    for (_, agent), (life, finished) in lives.items():
+        n = int(agent[-1])
+        t = np.arange(n, 2 * n + 2)
+        found = [life["obs"][:, 0], life["actions"], life["rewards"], life["env_step"]]
+        np.testing.assert_equal(found, [10 * n + t, 50 + t, t + 1, t])
+        assert (finished, life["terminateds"].sum(), "next_obs" in life) == (True, n < 2, n < 2)

@@ -1,0 +1,125 @@
+import json
+import tempfile
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import diskreplay as dr
+from diskreplay.offline import Mixture, column_stats, select_episodes, split_episodes
+from tests.helpers import episode, everything
+
+
+def test_quantiles_are_of_all_steps_and_a_large_mean_cancels_nothing(store):
+    store.add_episode({"x": np.zeros(900)})
+    store.add_episode({"x": np.full(100, 50.0)})
+    assert column_stats(store, quantiles=[0.99])["x"].quantiles.tolist() == [50]
+    store.table("large").add_episode({"x": np.float32([10_000, 10_001, 10_002])})
+    assert column_stats(store.table("large"))["x"].std == pytest.approx(0.8165, abs=1e-4)
+
+
+def columns(dtype):
+    floats = (
+        {"allow_infinity": False, "min_value": -6e4, "max_value": 6e4} if dtype[0] == "f" else None
+    )
+    numbers = arrays(dtype, st.tuples(st.integers(1, 30), st.just(3)), elements=floats)
+    return st.tuples(numbers, st.integers(0, 3))
+
+
+@given(st.sampled_from(["?", "u1", "i2", "i8", "f2", "f4", "f8"]).flatmap(columns))
+def test_statistics_agree_with_numpy(case):
+    values, nans = case
+    if values.dtype.kind == "f":
+        values[:nans, 0] = np.nan
+    shares, exact = [0, 0.3, 0.5, 1], values.astype(np.float64)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        dr.open(folder, "a") as store,
+        mock.patch("diskreplay.offline.statistics._VALUES_AT_ONCE", 20),
+        mock.patch("diskreplay.offline.quantiles._MOST_COUNTERS", 4096),
+    ):
+        for part in filter(len, np.array_split(values, 3)):
+            store.add_episode({"x": {"a": part, "text": ["t"] * len(part)}})
+        found = column_stats(store, quantiles=shares)["x"]
+    with warnings.catch_warnings(action="ignore"):  # Of columns that are all NaN.
+        expected = [f(exact, axis=0) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
+        expected = [(exact == exact).sum(0), *expected, np.nanquantile(exact, shares, axis=0)]
+    assert found["text"] is None
+    for ours, theirs in zip(found["a"], expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-9 * np.abs(np.nan_to_num(exact)).max())
+
+
+def test_statistics_cover_only_live_steps_of_the_given_episodes(path):
+    with dr.open(path, "a", capacity=4) as store:
+        with pytest.raises(dr.EmptyError):
+            column_stats(store)
+        ids = [store.add_episode({"x": values}) for values in ([100, 1, 2], [3, 4])]
+        assert column_stats(store)["x"].max == 4
+        assert column_stats(store, ["x"], episodes=ids[:1])["x"].mean == 1.5
+        with pytest.raises(dr.SchemaError, match="no column of numbers 'y'"):
+            column_stats(store, ["y"])
+
+
+def test_a_split_stays_as_the_store_grows(store):
+    def grow():
+        for _ in range(1000):
+            store.add_episode({"x": [0]})
+        return split_episodes(store, 0.2, seed=1)
+
+    (train, validation), (more_train, more_validation) = grow(), grow()
+    assert sorted([*train, *validation]) == list(range(1000))
+    assert (set(train) < set(more_train), set(validation) < set(more_validation)) == (True, True)
+    assert validation[:5].tolist() == [7, 15, 18, 23, 28]  # The same in every release.
+    assert len(more_validation) == pytest.approx(400, abs=60)
+    assert not np.array_equal(split_episodes(store, 0.2, seed=2)[1], more_validation)
+    assert [len(split_episodes(store, share)[1]) for share in (0, 1)] == [0, 2000]
+
+
+def test_filters(store):
+    for length in range(1, 5):
+        store.add_episode(episode(range(length + 1), [2] * length), {"odd": length % 2})
+    store.add({**episode(range(2), end=None), "obs": [0]})
+
+    def chosen(**conditions):
+        return select_episodes(store, **conditions).tolist()
+
+    assert chosen(min_return=4, max_length=3) == [1, 2]
+    assert (chosen(meta={"odd": 1}), chosen(meta=lambda meta: not meta)) == ([0, 2], [4])
+    assert (chosen(finished=False), chosen(min_length=9, meta={"odd": 1})) == ([4], [])
+    with pytest.raises(TypeError, match="must be numbers"):
+        chosen(min_return="high")
+
+
+@pytest.fixture
+def samplers(store):
+    store.add_episode(episode(range(4)))
+    store.table("online").add_episode(episode(range(100, 104)))
+    ranked = dr.Prioritized(alpha=1, beta=1, eps=0)
+    return dr.Sampler(store), dr.Sampler(store.table("online"), selector=ranked)
+
+
+def test_a_mixture_keeps_its_shares_and_routes_updates_back(samplers):
+    mixture = Mixture(samplers)
+    batch = mixture.sample(200)
+    assert batch["sources"].tolist() == (batch["obs"] >= 100).tolist() == [0] * 100 + [1] * 100
+    with pytest.raises(ValueError, match="finite"):
+        mixture.update_priorities(batch["ids"], np.where(batch["sources"], 5, np.nan))
+    mixture.update_priorities(batch["ids"], np.where(batch["obs"] == 101, 4, 1))
+    assert everything(samplers[1])["weights"].tolist() == [1, 0.25, 1]
+    uneven = Mixture(samplers, [1, 2])
+    assert [uneven.sample(4)["sources"].sum() for _ in range(3)] == [3, 2, 3]
+
+
+def test_a_mixture_resumes_and_refuses_batches_that_differ(samplers, store):
+    mixture = Mixture(samplers, [0.3, 0.7])
+    mixture.sample(5)
+    state = json.dumps(mixture.state_dict())
+    expected = [mixture.sample(5)["ids"].tolist() for _ in range(4)]
+    mixture.load_state_dict(json.loads(state))
+    assert [mixture.sample(5)["ids"].tolist() for _ in range(4)] == expected
+    with pytest.raises(dr.SchemaError, match="keys must match"):
+        Mixture([samplers[0], dr.Sampler(store, columns=["obs"])]).sample(4)
