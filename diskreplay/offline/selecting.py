@@ -69,5 +69,5 @@ def _mixed(words: Array) -> Array:
     words = (words + 1) * np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)
-    words ^= words >> 31
-    return words
+    mixed: Array = words ^ words >> 31
+    return mixed

@@ -75,7 +75,8 @@ def test_torch_distributed_ranks(filled, path, tmp_path, monkeypatch):
     code = """
         import torch
         from diskreplay.integrations.torch import BatchDataset
-        torch.distributed.init_process_group("gloo", sys.argv[2], rank=int(sys.argv[3]), world_size=2)
+        rank = int(sys.argv[3])
+        torch.distributed.init_process_group("gloo", sys.argv[2], rank=rank, world_size=2)
         sampler = dr.Sampler(dr.open(sys.argv[1]), selector=dr.Shuffled(), seed=0)
         print([i for batch in BatchDataset(sampler, 8) for i in batch["ids"].tolist()])
         torch.distributed.barrier()

@@ -36,6 +36,8 @@ class Logged(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.log.append((seed, []))
+        # In same-step mode, Gymnasium would let a reset overwrite the final observation.
+        self.place = self.place.copy()
         return self.observe(), {"reset": True}
 
     def step(self, action):
@@ -174,5 +176,5 @@ def test_agents_that_join_and_leave_go_to_their_policys_table(store, path):
         n = int(agent[-1])
         t = np.arange(n, 2 * n + 2)
         found = [life["obs"][:, 0], life["actions"], life["rewards"], life["env_step"]]
-        np.testing.assert_equal(found, [10 * n + t, 50 + t, t + 1, t])
+        np.testing.assert_equal(found, [10 * n + t, 50 + t, (t + 1) * (t < 5), t])
         assert (finished, life["terminateds"].sum(), "next_obs" in life) == (True, n < 2, n < 2)
