@@ -31,7 +31,7 @@ $(VENV)/.has-package: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "diskreplay needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) "pip>=25.1"
-	$(INSTALL) --editable ".[gymnasium]"
+	$(INSTALL) --editable ".[all]"
 	touch $@
 
 # One of the dependency groups in pyproject.toml.

@@ -9,6 +9,7 @@ from diskreplay.errors import (
     SchemaError,
     StoreNotFoundError,
 )
+from diskreplay.maintenance.inspecting import estimate, saved_priorities
 from diskreplay.maintenance.repairing import repair
 from diskreplay.maintenance.tidying import compact, gc
 from diskreplay.maintenance.verification import verify
@@ -37,8 +38,10 @@ __all__ = [
     "Uniform",
     "Windows",
     "compact",
+    "estimate",
     "gc",
     "open",
     "repair",
+    "saved_priorities",
     "verify",
 ]

@@ -31,7 +31,12 @@ def unpack(label: str, text: str | bytes) -> Any:
     """The arrays, lists, dicts and tuples in a packed text."""
     frame = _extras.require("lz4.frame", "lz4")
     try:
-        return _finished(_Unpickler(io.BytesIO(frame.decompress(base64.b64decode(text)))).load())
+        data = frame.decompress(base64.b64decode(text))
+        if not data.startswith(b"\x80"):
+            raise ValueError(
+                "it is no pickle, but perhaps the pyarrow.serialize form of early 2019"
+            )
+        return _finished(_Unpickler(io.BytesIO(data)).load())
     except Exception as error:  # A damaged pickle can raise anything.
         raise SchemaError(
             f"{label} is packed, but is not plain NumPy data: {error!s:.200}. None of it was run."
@@ -73,6 +78,7 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy.core.multiarray", "_reconstruct"): _Array,
     ("numpy.core.multiarray", "scalar"): _scalar,
     ("numpy.core.numeric", "_frombuffer"): _from_buffer,
+    ("ray.cloudpickle.cloudpickle_fast", "_numpy_frombuffer"): _from_buffer,
     ("collections", "OrderedDict"): dict,
 }
 

@@ -65,6 +65,10 @@ class ReadOnlyError(DiskReplayError, PermissionError, io.UnsupportedOperation):
     """A change through a handle that only reads."""
 
 
+class FormatError(DiskReplayError, ValueError):
+    """A dataset that cannot be read, or a table that a format cannot hold."""
+
+
 class MissingExtraError(DiskReplayError, ImportError):
     """An optional package is not installed."""
 

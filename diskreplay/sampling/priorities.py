@@ -163,10 +163,7 @@ class PrioritizedDraws(Draws):
                 f"No step of table {self._table.name!r} has id {listed(unknown.tolist(), 5)}. Pass "
                 f"a batch's 'ids'. {_UNCHANGED}"
             )
-        live: Array = positions >= 0
-        which, t = catalog.at_positions(positions[live])
-        live[live.copy()] = t >= catalog.live_steps(which)[0]
-        return live
+        return catalog.are_live(positions)
 
     def checked_highest(self, priorities: Array, label: str) -> float:
         """The highest of `priorities`. Raises unless the tree can hold them all."""

@@ -171,26 +171,32 @@ class Saver:
             self._backend.delete(self._name(number))
 
     def _load(self) -> Snapshot | None:
-        for _ in range(_LOOKS):
-            if not (numbers := self._numbers()):
-                return None
-            name = self._name(numbers[-1])
-            try:
-                saved = snapshot.decode(self._backend.read(name, limits.memory_limit()))
-            except FileNotFoundError:  # A newer one has just replaced it.
-                continue
-            except fields.MALFORMED as error:
-                raise CorruptionError(
-                    f"{self._backend.location}/{name} is damaged: {error}. Restore it from a copy, "
-                    "or delete it to begin with default priorities.",
-                    name,
-                ) from error
-            self._number = numbers[-1]
-            return saved
-        raise StorageError(f"The newest file in {self._where} keeps disappearing. Try again.")
+        if (newest := load_newest(self._backend, self._folder)) is None:
+            return None
+        self._number, saved = newest
+        return saved
 
     def _numbers(self) -> list[int]:
         return names.numbers_in(self._backend.list(self._folder), _SUFFIX)
 
     def _name(self, number: int) -> str:
         return names.numbered(self._folder, number, _SUFFIX)
+
+
+def load_newest(backend: Backend, folder: str) -> tuple[int, Snapshot] | None:
+    """The number and the content of a folder's newest file."""
+    for _ in range(_LOOKS):
+        if not (numbers := names.numbers_in(backend.list(folder), _SUFFIX)):
+            return None
+        name = names.numbered(folder, numbers[-1], _SUFFIX)
+        try:
+            return numbers[-1], snapshot.decode(backend.read(name, limits.memory_limit()))
+        except FileNotFoundError:  # A newer one has just replaced it.
+            continue
+        except fields.MALFORMED as error:
+            raise CorruptionError(
+                f"{backend.location}/{name} is damaged: {error}. Restore it from a copy, or delete "
+                "it to begin with default priorities.",
+                name,
+            ) from error
+    raise StorageError(f"The newest file in {backend.location}/{folder} keeps disappearing.")

@@ -31,6 +31,17 @@ class _Tail(NamedTuple):
     meta: str
 
 
+class Part(NamedTuple):
+    """Which open episode some rows go on with, whatever their observations; and if they end it."""
+
+    stream: int
+    is_last: bool
+
+
+# On a stream that no user can name.
+WHOLE = Part(1 << 62, is_last=True)
+
+
 class _Runs(NamedTuple):
     """Input rows cut into timeslices. `rows` lists them all in stored order; None is as given."""
 
@@ -69,8 +80,8 @@ class Appender:
         """How many steps wait on the stage."""
         return self._stage.count
 
-    def add_episode(self, steps: Steps, meta: str, *, may_jump: bool) -> int:
-        """Add a finished episode, and return its id."""
+    def add_episode(self, steps: Steps, meta: str, *, may_jump: bool, part: Part = WHOLE) -> int:
+        """Add an episode, or the next part of one, and return its id."""
         self.publish()
         count = len(steps.columns[0])
         cuts = np.zeros(count, bool)
@@ -78,14 +89,23 @@ class Appender:
             cuts[:-1] = self._jumps(steps, slice(0, count - 1), slice(1, count))
         runs = _runs(cuts, None)
         self.ids.reserve(count, 1)
+        tail = self._tails.get(part.stream) or _Tail(self.ids.episodes.take(1), 0, 0.0, None, meta)
         records = np.zeros(len(runs.lengths), slices.RECORD)
-        records["episode_id"] = episode_id = self.ids.episodes.take(1)
-        records["first_step"], records["length"] = runs.firsts, runs.lengths
-        records["reward_sum"] = self._reward_sums(steps, runs).cumsum()
-        records["jumps"][1:] = True
-        records["end"][-1] = max(self.ends(steps)[-1], slices.FINISHED)
-        self._store(steps, runs, records, meta, {})
-        return episode_id
+        records["episode_id"] = tail.episode_id
+        records["first_step"], records["length"] = tail.length + runs.firsts, runs.lengths
+        records["reward_sum"] = tail.reward_sum + self._reward_sums(steps, runs).cumsum()
+        records["jumps"][1:], records["jumps"][0] = True, not self._goes_on(tail, steps, 0)
+        records["end"][-1] = max(self.ends(steps)[-1], slices.FINISHED * part.is_last)
+        after = None
+        if not records["end"][-1]:
+            next_obs = None if steps.next_obs is None else _row_of(steps.next_obs, count - 1)
+            after = _Tail(
+                tail.episode_id, tail.length + count, records["reward_sum"][-1], next_obs, tail.meta
+            )
+        self._store(steps, runs, records, tail.meta, {part.stream: after})
+        if after is None:
+            del self._tails[part.stream]
+        return tail.episode_id
 
     def add_items(self, steps: Steps, lengths: Array, costs: Array, ids: Array) -> None:
         """Add timeslices that are never cut. Their steps' ids must have been reserved."""

@@ -94,13 +94,10 @@ class Guard:
         """Raise, warn or log, by how much of the disk or the memory the full table will take."""
         if self.mode == "off":
             return
-        chunks = sum(1 / column.layout.chunk_rows for column in schema.columns)
-        bookkeeping = size.slices * _BYTES_PER_SLICE + chunks * _BYTES_PER_CHUNK
-        bookkeeping += _BYTES_PER_PRIORITY if prioritized else 0
         buffers = self._cache + (MOST_BUFFERED_BYTES if writes else 0)
 
         def ram_for(steps: int) -> float:
-            return steps * bookkeeping + min(buffers, 2 * steps * size.raw)
+            return ram_needed(schema, size, steps, buffers, prioritized=prioritized)
 
         free, ram_limit = self._backend.free_bytes(), limits.memory_limit()
         disk, ram = capacity * size.disk, ram_for(capacity)
@@ -148,6 +145,16 @@ class Guard:
         while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
             level, frame = level + 1, frame.f_back
         warnings.warn(message, CapacityWarning, stacklevel=level)
+
+
+def ram_needed(
+    schema: Schema, size: StepSize, steps: int, buffers: int, *, prioritized: bool
+) -> float:
+    """The catalog and the priorities, and as much of `buffers` as the data can fill."""
+    chunks = sum(1 / column.layout.chunk_rows for column in schema.columns)
+    bookkeeping = size.slices * _BYTES_PER_SLICE + chunks * _BYTES_PER_CHUNK
+    bookkeeping += _BYTES_PER_PRIORITY if prioritized else 0
+    return steps * bookkeeping + min(buffers, 2 * steps * size.raw)
 
 
 def _chunk_rows(schema: Schema) -> int:

@@ -192,6 +192,13 @@ class Catalog:
         which = self._marks.find(positions)
         return which, positions - slices.position.take(which) + slices.first.take(which)
 
+    def are_live(self, positions: Array) -> Array:
+        """For each position, or -1, whether a live step is there."""
+        live: Array = positions >= 0
+        which, t = self.at_positions(positions[live])
+        live[live.copy()] = t >= self.live_steps(which)[0]
+        return live
+
     def addresses(self, which: Array, timesteps: Array) -> Array:
         """The addresses of a row of rising live `timesteps` in the episode of each of `which`."""
         return self.slices.address0.take(self.holders(which, timesteps)) + timesteps

@@ -10,7 +10,7 @@ from diskreplay._arrays import Array
 from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
 from diskreplay.storage.index import Index
 from diskreplay.store import forms, values
-from diskreplay.store.appender import Appender
+from diskreplay.store.appender import WHOLE, Appender, Part
 from diskreplay.store.capacity import StepSize
 from diskreplay.store.schema import NEXT_OBS, Schema, Steps
 from diskreplay.store.table import Table
@@ -33,7 +33,7 @@ class Intake:
         self._named_streams: dict[str, int] = {}
         self._next_stream = _options.LARGEST_COUNT // 2
 
-    def add_episode(self, columns: object, meta: object) -> int:
+    def add_episode(self, columns: object, meta: object, part: Part = WHOLE) -> int:
         """See `Store.add_episode`."""
         if not isinstance(meta, Mapping | None):
             raise SchemaError(f"meta must be a dict, got a {type(meta).__name__}.")
@@ -41,7 +41,7 @@ class Intake:
         writer, appender, steps = self._admit(columns, forms.episode)
         may_jump = isinstance(columns, Mapping) and NEXT_OBS in columns
         with writer.reporting(_NOTHING_ADDED):
-            episode_id = appender.add_episode(steps, meta_json, may_jump=may_jump)
+            episode_id = appender.add_episode(steps, meta_json, may_jump=may_jump, part=part)
         writer.added()
         return episode_id
 

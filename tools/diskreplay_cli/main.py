@@ -22,7 +22,10 @@ class _Commands(click.Group):
             import diskreplay as dr
             from diskreplay_cli.output import printable
 
-            if not isinstance(error, dr.DiskReplayError):
+            # Click ends quietly on a closed pipe.
+            if not isinstance(error, dr.DiskReplayError | OSError) or isinstance(
+                error, BrokenPipeError
+            ):
                 raise
             click.echo(f"Error: {printable(error)}", err=True)
             sys.exit(FINDING if isinstance(error, dr.CorruptionError) else BAD_INPUT)

@@ -1,0 +1,256 @@
+"""Readers of plain arrays: diffusion-policy Zarr, and the several layouts of `.npz`."""
+
+import contextlib
+import itertools
+import json
+import math
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from diskreplay import _nested
+from diskreplay._arrays import Array
+from diskreplay.errors import FormatError
+from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, rows_only, unflattened
+from diskreplay.formats.files import data_files
+from diskreplay.formats.hdf5 import FLAT_NAMES, OWN_ATTRIBUTE, note_if_no_final_obs, require
+
+_NAMES = FLAT_NAMES | {
+    **dict.fromkeys(["observation", "obs_old"], "obs"),
+    **dict.fromkeys(["obs_new", "new_obs", "next_observation"], "next_obs"),
+    **dict.fromkeys(["action", "act", "acts"], "actions"),
+    **dict.fromkeys(["reward", "rew", "rews"], "rewards"),
+    **dict.fromkeys(["dones", "done", "terminated", "terminations"], "terminateds"),
+    **dict.fromkeys(["truncated", "truncations"], "truncateds"),
+}
+_NOT_OBSERVED = {"actions", "rewards", "terminateds", "truncateds"}
+# Some codecs would unpickle the chunks that they are given.
+_SAFE_CODECS = {
+    "blosc",
+    "zstd",
+    "zlib",
+    "gzip",
+    "lz4",
+    "bz2",
+    "lzma",
+    "delta",
+    "shuffle",
+    "vlen-utf8",
+}
+
+
+def read_zarr(source: Path, assembler: Assembler) -> None:
+    """`data/*` over all steps, and `meta/episode_ends`; a folder or a ZIP."""
+    import zarr
+
+    storage: Any = (
+        zarr.storage.LocalStore(source, read_only=True)
+        if source.is_dir()
+        else zarr.storage.ZipStore(source, mode="r")
+    )
+    _refuse_unsafe_codecs(source)
+    with storage:
+        root = zarr.open_group(storage, mode="r", use_consolidated=False)
+        arrays = {
+            name: node
+            for name, node in sorted(root.members(max_depth=None))
+            if isinstance(node, zarr.Array)
+        }
+        require(arrays, source, "meta/episode_ends")
+        stops = np.asarray(arrays.pop("meta/episode_ends")[:])
+        for name in (name for name in arrays if not name.startswith("data/")):
+            assembler.note(f"{name!r} is not under data/, and was left out.")
+        leaves = {name[5:]: array for name, array in arrays.items() if name.startswith("data/")}
+        columns = renamed(unflattened(leaves), _NAMES)
+        own: Any = root.attrs.get(OWN_ATTRIBUTE, {})
+        if (
+            "obs" not in columns
+            and not own
+            and (observed := sorted(columns.keys() - _NOT_OBSERVED))
+        ):
+            assembler.note(f"The arrays {observed} became the parts of `obs`.")
+            columns["obs"] = {name: columns.pop(name) for name in observed}
+        note_if_no_final_obs(columns, assembler)
+        assembler.flat(columns, str(source), stops, own.get("metas", ()))
+
+
+def read_npz(source: Path, assembler: Assembler) -> None:
+    """Flat, imitation, Stable-Baselines, OGBench, or a file for each episode."""
+    for file in data_files(source):
+        if source.is_dir() and file.suffix != ".npz":
+            assembler.note(f"Files that are no .npz, such as {file.name!r}, were left out.")
+            continue
+        with _members(file, assembler) as leaves:
+            if "indices" in leaves and "acts" in leaves:
+                _read_imitation(leaves, file, assembler)
+            elif "action" in leaves and ("discount" in leaves or "is_first" in leaves):
+                _read_episode_file(leaves, file, assembler)
+            else:
+                _read_flat(leaves, file, assembler)
+
+
+def _read_imitation(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
+    bounds = [0, *leaves.pop("indices")[:].tolist(), len(leaves["acts"])]
+    terminal, obs = leaves.pop("terminal")[:], leaves.pop("obs")
+    if len(obs) != bounds[-1] + len(terminal) or len(terminal) != len(bounds) - 1:
+        raise FormatError(f"In {file}, obs must have one row more for each episode than acts.")
+    assembler.note("`terminal` became `terminateds`, though imitation sets it for time limits too.")
+    steps = rows_only(renamed(leaves, _NAMES), bounds[-1], assembler)
+    for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        columns: Columns = {name: leaf[start:stop] for name, leaf in steps.items()}
+        columns["obs"] = obs[start + number : stop + number + 1]
+        columns["terminateds"] = (np.arange(start, stop) == stop - 1) & bool(terminal[number])
+        assembler.episode(columns, {}, f"episode {number} of {file}")
+
+
+def _read_episode_file(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
+    assembler.note("Each file's first action and reward are dummies, and were left out.")
+    count = len(leaves["action"]) - 1
+    name = next((name for name in ("observation", "image") if name in leaves), None)
+    outcomes = {"action", "reward", "discount", "done", "is_first", "is_last", "is_terminal"}
+    observed = {key: leaf for key, leaf in leaves.items() if key not in outcomes}
+    columns = {
+        key: Mapped(leaves[key], rows=range(1, count + 1))
+        for key in sorted(outcomes & leaves.keys())
+    }
+    if name is not None and len(observed) > 1:
+        assembler.note(f"{name!r} is `obs`. The other arrays are as they were after each action.")
+        columns |= {
+            key: Mapped(leaf, rows=range(1, count + 1))
+            for key, leaf in observed.items()
+            if key != name
+        }
+    terminal = (
+        leaves["is_terminal"][count:] != 0
+        if "is_terminal" in leaves
+        else leaves["discount"][count:] == 0
+    )
+    last = np.arange(count) == count - 1
+    flags = {"terminateds": last & terminal.all(), "truncateds": last & ~terminal.all()}
+    steps = renamed(columns, {"action": "actions", "reward": "rewards"})
+    assembler.episode(
+        {"obs": observed[name] if name else observed, **steps, **flags},
+        {"file": file.name},
+        str(file),
+    )
+
+
+def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
+    stops = leaves.pop("episode_ends")[:] if "episode_ends" in leaves else None
+    metas = (
+        list(map(json.loads, leaves.pop("episode_metas")[:])) if "episode_metas" in leaves else []
+    )
+    columns = renamed(unflattened(leaves), _NAMES)
+    if stops is None:
+        require(columns, file, "obs", "actions")
+    count = len(next(_nested.leaves(columns.get("actions", columns))))
+    if (
+        "terminals" in leaves
+        and not {"rewards", "next_obs", "truncateds"} & columns.keys()
+        and stops is None
+    ):
+        assembler.note("As in OGBench, a row with `terminals` is only the final observation.")
+        ends = np.flatnonzero(columns.pop("terminateds")[:]) + 1
+        for start, stop in itertools.pairwise([0, *ends.tolist(), count]):
+            steps = {n: c[start : stop - (n != "obs" and stop in ends)] for n, c in columns.items()}
+            if start < stop:
+                assembler.episode(steps, {}, str(file), finished=stop in ends)
+        return
+    if "obs" in columns and len(next(_nested.leaves(columns["obs"]))) == count + 1:
+        assembler.episode(columns, {"file": file.name}, str(file))
+        return
+    if "episode_starts" in columns:
+        stops = np.append(np.flatnonzero(columns.pop("episode_starts")[:]), count)
+    elif stops is None and not {"terminateds", "truncateds"} & columns.keys():
+        assembler.note(
+            "There are no flags: episodes end with their file, or where next_obs is not the next obs."
+        )
+        stops = (
+            _jumps(columns["obs"], columns["next_obs"])
+            if "next_obs" in columns
+            else np.array([count])
+        )
+    note_if_no_final_obs(columns, assembler)
+    assembler.flat(rows_only(columns, count, assembler), str(file), stops, metas)
+
+
+def _jumps(obs: Any, next_obs: Any) -> Array:
+    stops, size = [], max((1 << 24) // (math.prod(obs.shape[1:]) * obs.dtype.itemsize), 1)
+    for start in range(1, len(obs), size):
+        after = obs[start : start + size]
+        differs = (next_obs[start - 1 : start - 1 + len(after)] != after).reshape(len(after), -1)
+        stops.append(start + np.flatnonzero(differs.any(axis=1)))
+    return np.concatenate([*stops, [len(obs)]])
+
+
+class _Member:
+    """An array in an archive, read as it is sliced. Reading forwards is quick."""
+
+    def __init__(self, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._stream, self._start = stream, stream.tell()
+        self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        # The last row read, since a block of observations begins with the last of the one before.
+        self._last_row = b""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Array:
+        own = range(len(self))[rows]
+        place, known = self._start + own.start * self._row_bytes, b""
+        if self._stream.tell() - place == len(self._last_row) and len(own):
+            known = self._last_row
+        else:
+            self._stream.seek(place)
+        data = known + self._stream.read(len(own) * self._row_bytes - len(known))
+        self._last_row = data[-self._row_bytes :]
+        return np.frombuffer(data, self.dtype).reshape(len(own), *self.shape[1:])
+
+
+@contextlib.contextmanager
+def _members(file: Path, assembler: Assembler) -> Iterator[dict[str, Any]]:
+    npy, found = np.lib.format, dict[str, Any]()
+    with zipfile.ZipFile(file) as archive, contextlib.ExitStack() as streams:
+        for entry in archive.namelist():
+            name, stream = entry.removesuffix(".npy"), streams.enter_context(archive.open(entry))
+            is_old = npy.read_magic(stream) == (1, 0)
+            shape, is_fortran, dtype = (
+                npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+            )(stream)
+            if dtype.hasobject:
+                assembler.note(f"{name!r} is a pickle, which could run code, and was left out.")
+            elif is_fortran:
+                found[name] = np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
+            else:
+                found[name] = _Member(stream, shape, dtype)
+        yield found
+
+
+def _refuse_unsafe_codecs(source: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        if source.is_dir():
+            documents = [
+                file.read_bytes()
+                for name in (".zarray", "zarr.json")
+                for file in source.rglob(name)
+            ]
+        else:
+            archive = stack.enter_context(zipfile.ZipFile(source))
+            documents = [
+                archive.read(n) for n in archive.namelist() if n.endswith((".zarray", "zarr.json"))
+            ]
+    for about in map(json.loads, documents):
+        used = [
+            codec["id"]
+            for codec in [about.get("compressor"), *(about.get("filters") or ())]
+            if codec
+        ]
+        used += ["pickle"] * ("pickle" in json.dumps(about.get("codecs", ())))
+        if unknown := set(used) - _SAFE_CODECS:
+            raise FormatError(
+                f"{source} uses the codec {unknown.pop()!r}, which is not read. Recompress it with Blosc."
+            )

@@ -1,0 +1,81 @@
+"""Arrow and Parquet columns as arrays."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _extras
+from diskreplay._arrays import Array, objects
+from diskreplay.formats.assembler import Columns
+from diskreplay.formats.files import data_files
+
+_BLOCK_BYTES = 16 << 20
+
+
+def parquet_blocks(source: Path) -> Iterator[tuple[str, Columns]]:
+    """Each file's name, with its rows a block at a time."""
+    parquet = _extras.require("pyarrow.parquet", "parquet")
+    for file in data_files(source):
+        with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as opened:
+            if not opened.metadata.num_rows:
+                continue
+            # Stored sizes say little: a dictionary can encode a frame in a few bytes.
+            row_bytes = max(next(opened.iter_batches(1)).nbytes, 1)
+            for batch in opened.iter_batches(min(max(_BLOCK_BYTES // row_bytes, 1), 65_536)):
+                yield file.name, as_columns(batch)
+
+
+def as_columns(batch: Any) -> Columns:
+    """A record batch or a table as nested arrays."""
+    return {
+        field.name: _as_array(field, column)
+        for field, column in zip(batch.schema, batch.columns, strict=True)
+    }
+
+
+def _as_array(field: Any, column: Any) -> Any:
+    pyarrow = _extras.require("pyarrow", "parquet")
+    column = column.combine_chunks() if hasattr(column, "chunks") else column
+    shape = _declared_shape(field)
+    column = getattr(column, "storage", column)
+    kinds, rows = pyarrow.types, len(column)
+    if kinds.is_struct(column.type) and not column.null_count:
+        return {
+            own.name: _as_array(own, child)
+            for own, child in zip(column.type, column.flatten(), strict=True)
+        }
+    values, sizes = column, []
+    while (
+        kinds.is_list(values.type)
+        or kinds.is_large_list(values.type)
+        or kinds.is_fixed_size_list(values.type)
+    ):
+        lengths = np.unique(values.value_lengths().to_numpy(zero_copy_only=False))
+        if values.null_count or len(lengths) != 1:
+            break
+        sizes.append(int(lengths[0]))
+        values = values.flatten()
+    is_number = (
+        kinds.is_integer(values.type)
+        or kinds.is_floating(values.type)
+        or kinds.is_boolean(values.type)
+    )
+    if not is_number or values.null_count:
+        return objects(column.to_pylist(), rows)
+    array: Array = values.to_numpy(zero_copy_only=False)
+    return array.reshape(rows, *(sizes if shape is None else shape))
+
+
+def _declared_shape(field: Any) -> list[int] | None:
+    """Of a tensor that is stored flat: by us, by Minari, by Ray, or as Arrow's own type."""
+    metadata = field.metadata or {}
+    if b"shape" in metadata:
+        return [int(size) for size in metadata[b"shape"].split(b",") if size]
+    if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
+        text = metadata.get(b"ARROW:extension:metadata", b"")
+        return list(map(int, json.loads(text))) if text.startswith(b"[") else None
+    shape = getattr(field.type, "shape", None)
+    return None if shape is None else list(shape)

@@ -1,0 +1,293 @@
+"""Makes episodes of whatever a reader finds, a block of rows at a time."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested
+from diskreplay._arrays import Array, objects
+from diskreplay.errors import FormatError
+from diskreplay.storage.index import Index
+from diskreplay.store.appender import Part
+from diskreplay.store.store import ENVIRONMENT, Store
+
+Columns = dict[str, Any]
+
+# Formats that cannot hold dicts have the `infos` column as text under this name.
+INFOS_AS_TEXT = "infos_json"
+_BLOCK_BYTES = 16 << 20
+
+
+class Assembler:
+    """Columns have our names. Their leaves need only `len`, `shape`, `dtype` and slices.
+
+    An episode that the source delimits is finished. One that only flags could end is not, until
+    one does.
+    """
+
+    def __init__(self, draft: Store, progress: Callable[[int], object]) -> None:
+        self.notes: dict[str, None] = {}
+        self.counts: dict[str, dict[str, int]] = {}
+        self.environments: dict[str, Mapping[str, Any]] = {}
+        self._draft = draft
+        self._progress = progress
+        self._streams = itertools.count()
+        self._open: dict[tuple[str, Hashable], int] = {}
+
+    def note(self, text: str) -> None:
+        """Tell the user, once, of something that was assumed or left out."""
+        self.notes[text] = None
+
+    def describe(self, environment: Mapping[str, Any], table: str | None = None) -> None:
+        """Keep what the source says of its environment."""
+        self.environments[self._name(table)] = environment
+
+    def with_environments(self, index: Index) -> Index:
+        """`index` with those descriptions, for the tables that have none."""
+        new = {ENVIRONMENT + table: each for table, each in self.environments.items()}
+        for name in new.keys() - index.attributes.keys():
+            index = index.with_attribute(name, new[name])
+        return index
+
+    def episode(
+        self,
+        columns: Columns,
+        meta: Mapping[str, Any],
+        where: str,
+        *,
+        table: str | None = None,
+        finished: bool = True,
+    ) -> None:
+        """One episode, whose `obs` may have one more row. Only its last row's flags can count."""
+        count = _row_count(columns, where, obs_may_be_longer=True)
+        if not count:
+            self.note("Episodes without a step were left out.")
+        size, stream = _rows_at_once(columns), object()
+        for start in range(0, count, size):
+            stop = min(start + size, count)
+            block = {name: _read(column, start, stop) for name, column in columns.items()}
+            if "obs" in block and _length(columns["obs"]) > count:
+                block["obs"] = _read(columns["obs"], start, stop + 1)
+            for flag in {"terminateds", "truncateds"} & block.keys():
+                block[flag] = _flags(flag, block[flag])
+                if block[flag][: count - 1 - start].any():
+                    self.note(
+                        f"{flag} inside an episode were cleared; only its last step can end it."
+                    )
+                    block[flag][: count - 1 - start] = False
+            self._add(table, stream, block, meta, is_last=finished and stop == count)
+        self._open.pop((self._name(table), stream), None)
+
+    def flat(
+        self, columns: Columns, where: str, stops: Array | None = None, metas: Sequence[Any] = ()
+    ) -> None:
+        """Episodes one after another, which end at their flags, and before the rows in `stops`."""
+        count, size = _row_count(columns, where), _rows_at_once(columns)
+        stops = np.zeros(0, np.int64) if stops is None else np.asarray(stops, np.int64)
+        if len(stops) and not (
+            stops[0] >= 0 and stops[-1] <= count and (np.diff(stops) >= 0).all()
+        ):
+            raise FormatError(
+                f"In {where}, the episodes' ends do not rise within its {count:,} rows."
+            )
+        stream, number = object(), 0
+        for start in range(0, count, size):
+            block = _with_flags(
+                {n: _read(column, start, start + size) for n, column in columns.items()}
+            )
+            ends = _ends(block)
+            ends[stops[(stops > start) & (stops <= start + size)] - start - 1] = True
+            for first, last in _pieces(ends):
+                meta = metas[number] if number < len(metas) else {}
+                self._add(
+                    None,
+                    stream,
+                    _nested.rows_of(block, slice(first, last)),
+                    meta,
+                    is_last=ends[last - 1],
+                )
+                number += int(ends[last - 1])
+
+    def keyed(
+        self,
+        columns: Columns,
+        keys: Sequence[Hashable],
+        meta_of: Callable[[Any], Mapping[str, Any]],
+        *,
+        table: str | None = None,
+    ) -> None:
+        """Rows in time order of any episodes, each of which goes on until a flag ends it."""
+        _row_count(columns, "the source")
+        block, rows_by_key = _with_flags(columns), dict[Hashable, list[int]]()
+        for row, key in enumerate(keys):
+            rows_by_key.setdefault(key, []).append(row)
+        ends = _ends(block)
+        for key, rows in rows_by_key.items():
+            for first, last in _pieces(ends[rows]):
+                piece = _nested.rows_of(block, rows[first:last])
+                self._add(table, key, piece, meta_of(key), is_last=ends[rows[last - 1]])
+
+    def finish(self, key: Hashable) -> None:
+        """The source says that this episode of `keyed` rows is over, if no flag has."""
+        name = self._name(None)
+        if (stream := self._open.pop((name, key), None)) is not None:
+            self._draft.end_episode(stream)
+            self.counts[name]["unfinished"] -= 1
+
+    def _add(
+        self,
+        table: str | None,
+        key: Hashable,
+        block: Columns,
+        meta: Mapping[str, Any],
+        *,
+        is_last: bool,
+    ) -> None:
+        name, draft = self._name(table), self._draft
+        if INFOS_AS_TEXT in block:
+            texts = block.pop(INFOS_AS_TEXT)
+            block["infos"] = objects(map(json.loads, texts), len(texts))
+        if "rewards" in block and block["rewards"].shape[1:] == (1,):
+            block["rewards"] = block["rewards"][:, 0]
+        counts = self.counts.setdefault(name, {"steps": 0, "episodes": 0, "unfinished": 0})
+        if (name, key) not in self._open:
+            self._open[name, key] = next(self._streams)
+            counts["episodes"] += 1
+            counts["unfinished"] += 1
+        with draft._session.lock:
+            draft._parts(name)[1].add_episode(
+                block, meta, Part(self._open[name, key], bool(is_last))
+            )
+        if is_last:
+            del self._open[name, key]
+            counts["unfinished"] -= 1
+        steps = _row_count(block, "the source", obs_may_be_longer=True)
+        counts["steps"] += steps
+        self._progress(steps)
+
+    def _name(self, table: str | None) -> str:
+        return self._draft._table.name if table is None else table
+
+
+class Mapped:
+    """Rows that are made, when they are sliced, from those of another leaf."""
+
+    def __init__(
+        self, leaf: Any, function: Callable[[Any], Array] = np.asarray, rows: range | None = None
+    ) -> None:
+        self._leaf, self._function = leaf, function
+        self._rows = range(len(leaf)) if rows is None else rows
+        first = self[:1]
+        self.shape, self.dtype = (len(self), *first.shape[1:]), first.dtype
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: slice) -> Array:
+        own = self._rows[rows]
+        return self._function(self._leaf[own.start : max(own.stop, own.start)])
+
+
+def unflattened(leaves: Mapping[str, Any]) -> Columns:
+    """Nested columns from paths with "/", in which `_index_<i>` are the parts of a tuple."""
+
+    def finished(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        places = [f"_index_{place}" for place in range(len(node))]
+        if node and node.keys() == set(places):
+            return tuple(finished(node[place]) for place in places)
+        return {key: finished(child) for key, child in node.items()}
+
+    tree: Columns = {}
+    for path, leaf in leaves.items():
+        *folders, name = path.split("/")
+        node = tree
+        for folder in folders:
+            node = node.setdefault(folder, {})
+        node[name] = leaf
+    return {name: finished(node) for name, node in tree.items()}
+
+
+def renamed(columns: Columns, names: Mapping[str, str]) -> Columns:
+    """The columns under our names, where `names` has one that is not taken."""
+    found: Columns = {}
+    for name, column in columns.items():
+        ours = names.get(name, name)
+        found[name if ours in columns or ours in found else ours] = column
+    return found
+
+
+def rows_only(columns: Columns, count: int, assembler: Assembler) -> Columns:
+    """The leaves that have a row a step. The user is told of the others."""
+
+    def kept(path: str, node: Any) -> Any:
+        if isinstance(node, dict):
+            children = {key: kept(f"{path}{key}/", child) for key, child in node.items()}
+            return {key: child for key, child in children.items() if child is not None} or None
+        if isinstance(node, tuple) or tuple(node.shape[:1]) == (count,):
+            return node
+        assembler.note(f"{path[:-1]!r} has no row for each step, and was left out.")
+        return None
+
+    return kept("", columns) or {}
+
+
+def _length(column: Any) -> int:
+    return max(
+        (int(leaf.shape[0]) if leaf.shape else -1 for leaf in _nested.leaves(column)), default=0
+    )
+
+
+def _row_count(columns: Columns, where: str, *, obs_may_be_longer: bool = False) -> int:
+    lengths = {name: {_length(leaf) for leaf in _nested.leaves(c)} for name, c in columns.items()}
+    count = min(itertools.chain(*lengths.values()), default=0)
+    for name, own in lengths.items():
+        if own - {count} and not (name == "obs" and obs_may_be_longer and own == {count + 1}):
+            told = ", ".join(f"{name!r} {max(own)}" for name, own in lengths.items() if own)
+            raise FormatError(f"In {where}, the columns' lengths do not agree: {told}.")
+    return count
+
+
+def _rows_at_once(columns: Columns) -> int:
+    row_bytes = sum(
+        math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in _nested.leaves(columns)
+    )
+    return max(_BLOCK_BYTES // max(int(row_bytes), 1), 1)
+
+
+def _read(column: Any, start: int, stop: int) -> Any:
+    def rows(leaf: Any) -> Array:
+        block = np.asarray(leaf[start:stop])
+        if block.dtype.kind in "OS" and block.size and isinstance(block.flat[0], bytes):
+            return np.array([text.decode() for text in block], object)
+        return block.astype(object) if block.dtype.kind in "TU" else block
+
+    return _nested.mapped(rows, column)
+
+
+def _flags(name: str, column: Array) -> Array:
+    if column.size != len(column) or not np.isin(column, (0, 1)).all():
+        raise FormatError(
+            f"The source of {name!r} must be one 0 or 1 a step, got {column[:5]!r:.80}."
+        )
+    return np.not_equal(column.reshape(-1), 0, dtype=bool)
+
+
+def _with_flags(block: Columns) -> Columns:
+    return block | {n: _flags(n, block[n]) for n in ("terminateds", "truncateds") if n in block}
+
+
+def _ends(block: Columns) -> Array:
+    ends = np.zeros(_length(block), bool)
+    for name in {"terminateds", "truncateds"} & block.keys():
+        ends |= block[name]
+    return ends
+
+
+def _pieces(ends: Array) -> list[tuple[int, int]]:
+    return list(itertools.pairwise([0, *(np.flatnonzero(ends[:-1]) + 1).tolist(), len(ends)]))

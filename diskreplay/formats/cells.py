@@ -1,0 +1,105 @@
+"""Turns the cells of a log's columns into arrays."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diskreplay._arrays import Array, objects
+from diskreplay.errors import FormatError
+
+_WORDS = {
+    **dict.fromkeys(["true", "yes", "wahr", "vrai"], 1.0),
+    **dict.fromkeys(["false", "no", "falsch", "faux"], 0.0),
+}
+_ABSENT = {"na", "n/a", "#n/a", "null", "none", "-"}
+_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?")
+_COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+class Cells:
+    """The numbers of one log. Whether a column holds only whole ones is known at the end."""
+
+    def __init__(self) -> None:
+        # A value with a comma that may mark thousands; and whether another shows that it does not.
+        self._doubtful: tuple[str, str] | None = None
+        self._has_decimal_commas = self._has_decimal_points = False
+
+    def numbers(self, name: str, cells: Sequence[Any], places: Sequence[str]) -> Array:
+        """Float64 rows, which are NaN where a cell is empty."""
+        values = []
+        for cell, where in zip(cells, places, strict=True):
+            try:
+                values.append(self._number(cell, where))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise FormatError(
+                    f"{name!r} in {where} should be a number, got {cell!r:.60}."
+                ) from error
+        shapes = [np.shape(value) if isinstance(value, np.ndarray) else () for value in values]
+        shape = next(
+            (own for own, value in zip(shapes, values, strict=True) if value is not None), ()
+        )
+        for own, value, where in zip(shapes, values, places, strict=True):
+            if value is not None and own != shape:
+                raise FormatError(f"{name!r} in {where} has shape {own}, but elsewhere {shape}.")
+        absent = np.full(shape, np.nan)
+        return np.array([absent if value is None else value for value in values], np.float64)
+
+    def holds_numbers(self, cells: Sequence[Any]) -> bool:
+        """Whether the first cell that is not empty is a number, or a list of them."""
+        for cell in cells:
+            try:
+                if Cells()._number(cell, "") is not None:
+                    return True
+            except (ValueError, TypeError, OverflowError):
+                return False
+        return True
+
+    def refuse_doubtful_commas(self) -> None:
+        """Call it at the end."""
+        if self._doubtful and (self._has_decimal_points or not self._has_decimal_commas):
+            raise FormatError(
+                f"The comma of {self._doubtful[0]!r} in {self._doubtful[1]} may mark decimals or "
+                "thousands. Save the numbers with decimal points, and with no other marks."
+            )
+
+    def _number(self, cell: Any, where: str) -> Any:
+        if not isinstance(cell, str):
+            return (
+                np.array(cell, np.float64)
+                if isinstance(cell, list)
+                else cell
+                if cell is None
+                else float(cell)
+            )
+        text = cell.strip().replace("\u2212", "-")
+        if not text or text.lower() in _ABSENT:
+            return None
+        if text[0] in "[(":
+            items = re.sub(
+                r"(?<=[\d.\]])\s+(?=[-+\d\[])", ",", text.replace("(", "[").replace(")", "]")
+            )
+            return np.array(
+                json.loads(re.sub(r"\.(?!\d)", ".0", items).lower().replace("nan", "NaN")),
+                np.float64,
+            )
+        if _DECIMAL_COMMA.fullmatch(text):
+            if _COULD_BE_THOUSANDS.fullmatch(text):
+                self._doubtful = self._doubtful or (text, where)
+            else:
+                self._has_decimal_commas = True
+            return float(text.replace(",", "."))
+        if "_" in text:
+            raise ValueError(text)
+        self._has_decimal_points |= "." in text
+        return _WORDS[text.lower()] if text.lower() in _WORDS else float(text)
+
+
+def as_text(cells: Sequence[Any]) -> Array:
+    """Cells that are no numbers. What is not text becomes its JSON."""
+    texts = (
+        c if isinstance(c, str) else "" if c is None else json.dumps(c, default=str) for c in cells
+    )
+    return objects(texts, len(cells))

@@ -1,0 +1,74 @@
+"""Finding a source's files, and opening them as text."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from diskreplay.errors import FormatError
+
+_BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_LOOKED_AT = 1 << 20
+
+
+def in_natural_order(name: object) -> list[Any]:
+    """A key by which "episode_2" sorts before "episode_10"."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(name))]
+
+
+def data_files(source: Path) -> list[Path]:
+    """A file itself; or a folder's files, without those that Spark and file browsers leave."""
+    if not source.is_dir():
+        return [source]
+    found = (file for file in source.rglob("*") if file.is_file())
+    parts = {file: file.relative_to(source).parts for file in found}
+    return sorted(
+        (f for f in parts if not any(p.startswith((".", "_")) for p in parts[f])),
+        key=in_natural_order,
+    )
+
+
+def start_of(file: Path, size: int = 8) -> bytes:
+    """A file's first bytes."""
+    with file.open("rb") as opened:
+        return opened.read(size)
+
+
+def texts(source: Path) -> Iterator[tuple[str, IO[str]]]:
+    """The name and the text of each file, or of each member of a ZIP; gzip is undone."""
+    for file in data_files(source):
+        with contextlib.ExitStack() as stack:
+            if start_of(file, 2) != b"PK":
+                is_gzip = start_of(file, 2) == b"\x1f\x8b"
+                members: list[Any] = [
+                    stack.enter_context(gzip.open(file) if is_gzip else file.open("rb"))
+                ]
+            else:
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                names = [n for n in archive.namelist() if not re.search(r"(^|/)[._]|/$", n)]
+                members = [archive.open(name) for name in sorted(names, key=in_natural_order)]
+            for member in members:
+                text = io.TextIOWrapper(member, _encoding(member), newline="")
+                try:
+                    yield Path(str(member.name)).name, stack.enter_context(text)
+                except UnicodeDecodeError as error:
+                    raise FormatError(
+                        f"{file} mixes encodings ({error}). Save it as UTF-8."
+                    ) from error
+
+
+def _encoding(member: IO[bytes]) -> str:
+    start = member.read(_LOOKED_AT)
+    member.seek(0)
+    if start[:2] in _BYTE_ORDER_MARKS:
+        return _BYTE_ORDER_MARKS[start[:2]]
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8-sig"

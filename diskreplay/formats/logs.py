@@ -1,0 +1,332 @@
+"""Reads logs with a row a step: CSV, JSON Lines and Parquet.
+
+Rows may come in any order, and a column's type shows only at the end. So they first go into a
+temporary store, and only their episodes and step numbers stay in memory.
+"""
+
+import itertools
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested
+from diskreplay._arrays import Array
+from diskreplay.errors import FormatError
+from diskreplay.formats import arrow, cells, records
+from diskreplay.formats.assembler import Assembler, Columns, unflattened
+from diskreplay.formats.files import in_natural_order
+from diskreplay.formats.records import Record, plain_name
+from diskreplay.formats.roles import Roles
+from diskreplay.sampling.sampler import Sampler
+from diskreplay.store.opening import open as open_store
+from diskreplay.store.store import Store
+
+# The column in which our own exports have each episode's meta, in its first row.
+OWN_META = "episode_meta"
+_BLOCK_CHARACTERS = 1 << 21
+_FLAGS = ("terminateds", "truncateds")
+
+# Where each row is, and each column's cells.
+_Block = tuple[Sequence[str], Mapping[str, Any]]
+
+
+def read_csv(source: Path, assembler: Assembler, roles: Roles) -> None:
+    """With any usual delimiter, and decimal points or commas."""
+    _read(_in_blocks(records.csv_rows(source, roles.is_known, assembler.note)), assembler, roles)
+
+
+def read_json_lines(source: Path, assembler: Assembler, roles: Roles) -> None:
+    """Nested objects become columns with dotted names."""
+    rows = ((where, _dotted(row, where), size) for where, row, size in records.json_lines(source))
+    _read(_in_blocks(rows), assembler, roles)
+
+
+def read_parquet(source: Path, assembler: Assembler, roles: Roles) -> None:
+    """A file, or a folder of parts."""
+    blocks = arrow.parquet_blocks(source)
+    if (first := next(blocks, None)) is not None and OWN_META in first[1]:
+        _read_own(itertools.chain([first], blocks), assembler)
+        return
+    flat = (
+        (name, _dotted(block, name))
+        for name, block in itertools.chain([first] if first else [], blocks)
+    )
+    _read(
+        (([name] * len(next(iter(block.values()))), block) for name, block in flat),
+        assembler,
+        roles,
+    )
+
+
+def _read_own(blocks: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
+    pieces: list[Columns] = []
+
+    def add_episode() -> None:
+        columns = _nested.joined(pieces, "The columns")
+        own = json.loads(columns.pop(OWN_META)[0])
+        del columns["episode_id"], columns["timestep"]
+        if not own["has_final_obs"]:
+            columns = {
+                name: c for name, c in columns.items() if name.partition("/")[0] != "next_obs"
+            }
+        assembler.episode(unflattened(columns), own["meta"], "the source", finished=own["finished"])
+        pieces.clear()
+
+    for _, block in blocks:
+        starts = np.flatnonzero(block["timestep"] == 0).tolist()
+        for start, stop in itertools.pairwise(sorted({0, *starts, len(block["timestep"])})):
+            if pieces and block["timestep"][start] == 0:
+                add_episode()
+            pieces.append(_nested.rows_of(block, slice(start, stop)))
+    add_episode()
+
+
+def _dotted(row: Mapping[str, Any], where: str, prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in row.items():
+        name = prefix + plain_name(key)
+        if name in ("info", "infos") and not any(
+            isinstance(v, np.ndarray) for v in _nested.leaves(value)
+        ):
+            value = json.dumps(value)
+        more = _dotted(value, where, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        if twice := more.keys() & found.keys():
+            raise FormatError(
+                f"{where} has {twice.pop()!r} twice, in other letter case. Rename one."
+            )
+        found |= more
+    return found
+
+
+def _in_blocks(rows: Iterator[Record]) -> Iterator[_Block]:
+    while True:
+        block, size = [], 0
+        while size < _BLOCK_CHARACTERS and (row := next(rows, None)) is not None:
+            block.append(row)
+            size += row[2] + 20
+        if not block:
+            return
+        names = dict.fromkeys(name for _, values, _ in block for name in values)
+        yield (
+            [row[0] for row in block],
+            {name: [row[1].get(name) for row in block] for name in names},
+        )
+
+
+def _read(blocks: Iterable[_Block], assembler: Assembler, roles: Roles) -> None:
+    with (
+        tempfile.TemporaryDirectory(prefix="diskreplay-") as folder,
+        open_store(folder, "a", cache="128MB", capacity_check="off") as spill,
+    ):
+        log = _Log(spill, roles, assembler)
+        for places, block in blocks:
+            log.take(places, block)
+        if len(spill):
+            log.hand_over()
+
+
+class _Log:
+    def __init__(self, spill: Store, roles: Roles, assembler: Assembler) -> None:
+        self._spill, self._roles, self._assembler = spill, roles, assembler
+        self._cells = cells.Cells()
+        self._by_role: dict[str, list[str]] = {}
+        # For each column, whether it holds numbers; and those whose numbers have all been whole.
+        self._is_numeric: dict[str, bool] = {}
+        self._whole: set[str] = set()
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._episode_numbers: dict[Any, int] = {}
+        # For each block: every row's episode, its step, and whether it is only a final observation.
+        self._keys: list[tuple[Array, Array, Array]] = []
+
+    def take(self, places: Sequence[str], block: Mapping[str, Any]) -> None:
+        if not self._by_role:
+            self._begin(block)
+        if new := block.keys() - self._is_numeric.keys():
+            raise FormatError(
+                f"{new.pop()!r} first comes near {places[0]}. Every row needs the same columns."
+            )
+        given = {name: block.get(name, [None] * len(places)) for name in self._is_numeric}
+        arrays = {name: self._array(name, column, places) for name, column in given.items()}
+        by_role = self._by_role
+        is_final = np.logical_and.reduce(
+            [self._is_absent(arrays[name]) for name in by_role["actions"]]
+        )
+        for role, names in by_role.items():
+            needed = np.ones(len(places), bool) if role in ("obs", "episode") else ~is_final
+            for name in names if role != "next_obs" else ():
+                empty = [
+                    row
+                    for row in np.flatnonzero(self._is_absent(arrays[name]) & needed)
+                    if str(given[name][row]).lower() != "nan" or role in (*_FLAGS, "step")
+                ]
+                if empty:
+                    raise FormatError(
+                        f"{name!r} is empty in {places[empty[0]]}. Fill it in, or remove the row."
+                    )
+        episodes = np.zeros(len(places), np.int64)
+        for name in by_role.get("episode", ()):
+            numbers = self._episode_numbers
+            episodes[:] = [numbers.setdefault(_key(cell), len(numbers)) for cell in arrays[name]]
+        steps = (
+            arrays[by_role["step"][0]].astype(np.float64)
+            if "step" in by_role
+            else np.zeros(len(places))
+        )
+        self._keys.append((episodes, steps, is_final))
+        for name in self._whole.copy():
+            if (arrays[name][~is_final] % 1 != 0).any() or (abs(arrays[name]) >= 2**53).any():
+                self._whole.remove(name)
+        self._spill.add_episode({f"_{name}": array for name, array in arrays.items()})
+
+    def hand_over(self) -> None:
+        self._cells.refuse_doubtful_commas()
+        episodes, steps, is_final = map(np.concatenate, zip(*self._keys, strict=True))
+        keys = list(self._episode_numbers) or [None]
+        ranks = np.argsort(
+            sorted(range(len(keys)), key=lambda number: in_natural_order(keys[number]))
+        )
+        order = (
+            np.lexsort((steps, is_final, ranks[episodes]))
+            if self._episode_numbers
+            else np.arange(len(steps))
+        )
+        episodes, steps, is_final = episodes[order], steps[order], is_final[order]
+        stops = self._stops(episodes, steps, is_final, keys)
+        sampler = Sampler(self._spill)
+        ids = sampler.ids()[order]
+        row_bytes = sum(int(np.prod(shape)) * 8 for shape in self._shapes.values()) + 64
+        size = max((16 << 20) // row_bytes, 1)
+        for start, stop in itertools.pairwise([0, *stops]):
+            key, has_final = keys[episodes[start]], bool(is_final[stop - 1])
+            for first in range(start, stop - has_final, size):
+                last = min(first + size, stop - has_final)
+                columns = self._columns(sampler.get(ids[first : last + has_final]), last - first)
+                self._assembler.keyed(columns, [(start, key)] * (last - first), _meta)
+            if has_final or not set(_FLAGS) & self._by_role.keys():
+                self._assembler.finish((start, key))
+
+    def _begin(self, block: Mapping[str, Any]) -> None:
+        by_role = self._by_role = self._roles.assign(list(block))
+        told = "; ".join(f"{role} = {', '.join(names)}" for role, names in by_role.items())
+        self._assembler.note(f"Columns: {told}.")
+        numeric = {name for role in ("rewards", "step", *_FLAGS) for name in by_role.get(role, ())}
+        numeric |= {
+            name
+            for role in ("obs", "next_obs")
+            if len(by_role.get(role, ())) > 1
+            for name in by_role[role]
+        }
+        for name, column in block.items():
+            is_typed = isinstance(column, np.ndarray) and column.dtype.kind != "O"
+            is_id = name in by_role.get("episode", ())
+            self._is_numeric[name] = not is_id and (
+                name in numeric or is_typed or self._cells.holds_numbers(column)
+            )
+            if self._is_numeric[name] and not is_typed:
+                self._whole.add(name)
+        self._whole -= {
+            name for role in ("obs", "next_obs", "rewards") for name in by_role.get(role, ())
+        }
+
+    def _array(self, name: str, column: Any, places: Sequence[str]) -> Array:
+        if not self._is_numeric[name]:
+            return cells.as_text(column.tolist() if isinstance(column, np.ndarray) else column)
+        is_typed = isinstance(column, np.ndarray) and column.dtype.kind != "O"
+        array: Array = column if is_typed else self._cells.numbers(name, column, places)
+        shape = self._shapes.setdefault(name, array.shape[1:])
+        if array.shape[1:] != shape and self._is_absent(array).all():
+            return np.full((len(array), *shape), np.nan)
+        return array
+
+    def _is_absent(self, array: Array) -> Array:
+        absent = array == "" if array.dtype.kind == "O" else array != array
+        return np.asarray(absent.reshape(len(array), -1).all(axis=1))
+
+    def _stops(self, episodes: Array, steps: Array, is_final: Array, keys: list[Any]) -> list[int]:
+        note, cuts = self._assembler.note, (np.diff(episodes) != 0) | is_final[:-1]
+        if is_final.any():
+            note("A row without an action is its episode's final observation.")
+            if is_final[0] or (is_final[1:] & cuts).any():
+                key = keys[episodes[np.flatnonzero(is_final & np.append(True, cuts))[0]]]
+                raise FormatError(
+                    f"Episode {key!r} has a row without an action that follows no step."
+                )
+        elif "next_obs" not in self._by_role:
+            note(
+                "There are no final observations, so a last step is a transition only if it is terminal."
+            )
+        if "step" in self._by_role:
+            distances = np.where(cuts | is_final[1:], np.nan, np.diff(steps))
+            if not self._episode_numbers:
+                if (steps[1:][distances <= 0] > np.nanmin(steps) + 1).any():
+                    raise FormatError(
+                        "The rows are out of order, and no column tells episodes apart. Map one with --map episode=NAME."
+                    )
+                cuts |= distances <= 0
+            elif (distances == 0).any():
+                row = int(np.argmax(distances == 0))
+                raise FormatError(
+                    f"Episode {keys[episodes[row]]!r} has step {steps[row]:g} twice. Remove one."
+                )
+            if len(np.unique(distances[distances > 0])) > 1:
+                note(
+                    "Step numbers have gaps. The rows around a gap were taken to follow each other."
+                )
+        elif (
+            not self._episode_numbers
+            and not set(_FLAGS) & self._by_role.keys()
+            and not is_final.any()
+        ):
+            raise FormatError(
+                "Nothing tells episodes apart. Map a column, as in --map episode=NAME or terminateds=NAME."
+            )
+        return [*(np.flatnonzero(cuts) + 1).tolist(), len(episodes)]
+
+    def _columns(self, batch: Mapping[str, Array], count: int) -> Columns:
+        """Our columns for `count` steps. One more row gives their next observations."""
+        arrays = {name: batch[f"_{name}"] for name in self._is_numeric}
+        rows = len(next(iter(arrays.values())))
+        columns: Columns = {}
+        for role, names in self._by_role.items():
+            length = rows if role == "obs" else count
+            parts = [self._typed(arrays.pop(name)[:length], names) for name in names]
+            joined = (
+                parts[0]
+                if len(parts) == 1
+                else np.hstack([part.reshape(length, -1) for part in parts])
+            )
+            if role in _FLAGS and self._roles.is_inverted(role, names[0]):
+                joined = 1 - joined
+            if role not in ("episode", "step"):
+                columns[role] = joined
+        if rows > count:
+            columns.setdefault("next_obs", columns["obs"][1:])
+            columns["obs"] = columns["obs"][:-1]
+        if (
+            "truncateds" in columns
+            and "terminateds" in columns
+            and self._by_role["terminateds"][0].rstrip("s").endswith("done")
+        ):
+            columns["terminateds"] = (columns["terminateds"] != 0) & (columns["truncateds"] == 0)
+        for name, array in arrays.items():
+            columns[f"source_{name}" if name in columns else name] = self._typed(
+                array[:count], [name]
+            )
+        return columns
+
+    def _typed(self, array: Array, together: Sequence[str]) -> Array:
+        return array.astype(np.int64) if self._whole.issuperset(together) else array
+
+
+def _meta(key: tuple[int, Any]) -> dict[str, Any]:
+    return {} if key[1] is None else {"episode": key[1]}
+
+
+def _key(text: str) -> int | str:
+    """An episode's name. A spreadsheet may have saved 7 as 7.0."""
+    whole, _, fraction = text.replace(",", ".").partition(".")
+    return int(whole) if whole.isdecimal() and len(whole) < 30 and not fraction.strip("0") else text

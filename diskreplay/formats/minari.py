@@ -1,0 +1,141 @@
+"""Reads Minari datasets, in HDF5, Arrow or Parquet."""
+
+import io
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _extras, _nested
+from diskreplay._arrays import Array
+from diskreplay.errors import FormatError
+from diskreplay.formats import arrow, hdf5
+from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, unflattened
+from diskreplay.formats.files import in_natural_order
+
+NAMES = {"observations": "obs", "terminations": "terminateds", "truncations": "truncateds"}
+_SPACES = {"obs": "observation_space", "actions": "action_space"}
+
+
+def data_folder(source: Path) -> Path | None:
+    """The folder with `metadata.json`, given the dataset, that folder, or its HDF5 file."""
+    folders = (
+        (source / "data", source)
+        if source.is_dir()
+        else (source.parent,) * (source.name == "main_data.hdf5")
+    )
+    return next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
+
+
+def read(source: Path, assembler: Assembler) -> None:
+    """Each episode has one more observation than steps."""
+    folder = data_folder(source)
+    about = json.loads((folder / "metadata.json").read_bytes()) if folder else {}
+    spaces = {name: json.loads(about[key]) for name, key in _SPACES.items() if key in about}
+    described = {_SPACES[name]: _as_ours(space) for name, space in spaces.items()}
+    assembler.describe({"id": json.loads(about.get("env_spec") or "{}").get("id"), **described})
+    is_hdf5 = about.get("data_format", "hdf5") == "hdf5"
+    file = folder / "main_data.hdf5" if folder else source
+    for where, columns, meta in (
+        _from_hdf5(file, assembler) if is_hdf5 else _from_arrow(file.parent)
+    ):
+        columns = {
+            name: column
+            for name, column in renamed(columns, NAMES).items()
+            if list(_nested.leaves(column))
+        }
+        hdf5.require(columns, where, "obs", "actions", "rewards")
+        for name, space in spaces.items():
+            columns[name] = _decoded(space, columns[name], assembler)
+        count = len(next(_nested.leaves(columns["obs"]))) - 1
+        if "infos" in columns and len(next(_nested.leaves(columns["infos"]))) > count:
+            assembler.note("Each episode's first info, that of its reset, was left out.")
+            columns["infos"] = _nested.mapped(
+                lambda leaf: Mapped(leaf, rows=range(1, len(leaf))), columns["infos"]
+            )
+        own = json.loads(meta.pop(hdf5.OWN_ATTRIBUTE, "{}"))
+        for name in columns if not is_hdf5 or not own.get("has_final_obs", True) else ():
+            if name != "obs" or is_hdf5:  # Arrow pads the other columns to the length of `obs`.
+                columns[name] = _nested.mapped(
+                    lambda leaf, count=count: Mapped(leaf, rows=range(count)), columns[name]
+                )
+        meta = own.get("meta", {k: v for k, v in meta.items() if not k.startswith("rewards_")})
+        assembler.episode(columns, meta, where, finished=own.get("finished", True))
+
+
+def _from_hdf5(file: Path, assembler: Assembler) -> Iterator[tuple[str, Columns, dict[str, Any]]]:
+    with hdf5.opened(file) as root:
+        for name in sorted(root, key=in_natural_order):
+            yield (
+                f"{name} of {file}",
+                unflattened(hdf5.datasets(root[name])),
+                hdf5.attributes(root[name], assembler),
+            )
+
+
+def _from_arrow(folder: Path) -> Iterator[tuple[str, Columns, dict[str, Any]]]:
+    datasets = _extras.require("pyarrow.dataset", "parquet")
+    for episode in sorted(
+        (each for each in folder.iterdir() if each.name.isdecimal()), key=in_natural_order
+    ):
+        parts = sorted(episode.glob("part-*"), key=in_natural_order)
+        if not parts:
+            raise FormatError(f"{episode} has no part file, so the dataset is incomplete.")
+        table = datasets.dataset(list(map(str, parts)), format=parts[0].suffix[1:]).to_table()
+        about = episode / "metadata.json"
+        yield (
+            str(episode),
+            arrow.as_columns(table),
+            json.loads(about.read_bytes()) if about.exists() else {},
+        )
+
+
+def _decoded(space: Mapping[str, Any], column: Any, assembler: Assembler) -> Any:
+    if space["type"] == "Dict":
+        return {
+            key: _decoded(space["subspaces"][key], each, assembler) for key, each in column.items()
+        }
+    if space["type"] == "Tuple":
+        parts = (
+            column if isinstance(column, tuple) else [column[str(i)] for i in range(len(column))]
+        )
+        return tuple(
+            _decoded(own, each, assembler)
+            for own, each in zip(space["subspaces"], parts, strict=True)
+        )
+    shape = tuple(space.get("shape", column.shape[1:]))
+    if space["type"] == "Box" and (
+        column.dtype.kind == "O" or np.prod(column.shape[1:]) != np.prod(shape)
+    ):
+        assembler.note("Frames were stored as JPEG, so they differ slightly from the real ones.")
+        return Mapped(column, lambda rows: _frames(rows, shape))
+    return (
+        column
+        if column.shape[1:] == shape
+        else Mapped(column, lambda rows: rows.reshape(-1, *shape))
+    )
+
+
+def _frames(rows: Any, shape: tuple[int, ...]) -> Array:
+    image = _extras.require("PIL.Image", "images")
+    frames = [
+        np.asarray(image.open(io.BytesIO(bytes(row)), formats=["JPEG", "PNG"])) for row in rows
+    ]
+    return np.array(frames, np.uint8).reshape(len(frames), *shape)
+
+
+def _as_ours(space: Any) -> Any:
+    """Minari's description of a space, in the form that `Store.environment` has."""
+    if isinstance(space, list):
+        return list(map(_as_ours, space))
+    if not isinstance(space, dict):
+        return str(space) if isinstance(space, float) and np.isinf(space) else space
+    if space.get("type") == "Box":
+        bounds = {name: np.unique(space[name]).tolist() for name in ("low", "high")}
+        space = space | {name: values[0] for name, values in bounds.items() if len(values) == 1}
+    is_parent = space.get("type") in ("Dict", "Tuple")
+    return {
+        "spaces" if is_parent and k == "subspaces" else k: _as_ours(v) for k, v in space.items()
+    }

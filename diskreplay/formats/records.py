@@ -1,0 +1,95 @@
+"""The rows of CSV and JSON Lines files, as people and spreadsheets save them."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from diskreplay.errors import FormatError
+from diskreplay.formats.files import texts
+
+# Where it is, its values by name, and its size in characters.
+Record = tuple[str, dict[str, Any], int]
+
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 20
+_LONGEST_CELL = 1 << 28
+
+
+def plain_name(name: str) -> str:
+    """A column's name whatever its letter case and spacing."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def json_lines(source: Path) -> Iterator[Record]:
+    """One object a line. Empty lines are skipped."""
+    for name, text in texts(source):
+        for number, line in enumerate(text, 1):
+            if not (line := line.strip("\ufeff\x1a \t\r\n")):
+                continue
+            where = f"line {number:,} of {name}"
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise FormatError(f"{where} is not one whole JSON object: {error}.") from error
+            if not isinstance(record, dict):
+                raise FormatError(f"{where} must be one JSON object, got {line:.40}.")
+            yield where, record, len(line)
+
+
+def csv_rows(
+    source: Path, is_known: Callable[[str], bool], note: Callable[[str], None]
+) -> Iterator[Record]:
+    """The header is the first line that has the most names which `is_known`."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    for name, text in texts(source):
+        start = list(itertools.islice(text, _LINES_ABOVE_HEADER))
+        known, above, delimiter = max(
+            (
+                (sum(map(is_known, _names(line, each))), -number, each)
+                for number, line in enumerate(start)
+                for each in _DELIMITERS
+            ),
+            default=(0, 0, ","),
+        )
+        if known < 2:
+            raise FormatError(
+                f"No line at the top of {name} names the columns for the observation and the "
+                "action. Give it a header, or map its names, as in --map obs=x,y --map actions=a."
+            )
+        header = _names(start[-above], delimiter)
+        if any(
+            line.strip(_DELIMITERS + " \r\n") and not line.startswith("sep=")
+            for line in start[:-above]
+        ):
+            note("The lines above the header were skipped.")
+        if repeated := [each for each in header if each and header.count(each) > 1]:
+            raise FormatError(f"The header of {name} has {repeated[0]!r} twice. Rename one.")
+        rows = csv.reader(
+            itertools.chain(start[1 - above :], text), delimiter=delimiter, skipinitialspace=True
+        )
+        for cells in rows:
+            cells = [cell.strip().strip("\x1a") for cell in cells]
+            if not any(cells) or list(map(plain_name, cells)) == header:
+                continue
+            where = f"line {rows.line_num + 1 - above:,} of {name}"
+            pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
+            if any(cell for key, cell in pairs[1:] if not key):
+                raise FormatError(
+                    f"{where} has a cell under no column's name. If numbers have decimal commas, "
+                    "separate the cells with semicolons."
+                )
+            yield (
+                where,
+                {key or "index": cell or None for key, cell in pairs if key or cell},
+                sum(map(len, cells)),
+            )
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    return list(
+        map(plain_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+    )

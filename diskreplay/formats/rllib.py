@@ -1,0 +1,114 @@
+"""Reads RLlib's offline data: JSON lines of batches or of steps, and Parquet."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested, _packed
+from diskreplay._arrays import objects
+from diskreplay.errors import FormatError
+from diskreplay.formats import arrow, hdf5, records
+from diskreplay.formats.assembler import Assembler, Columns, renamed
+from diskreplay.rllib import columns as batch_columns
+
+_NAMES = {"new_obs": "next_obs", "dones": "terminateds"}
+_ROWS_AT_ONCE = 2000
+
+
+def read_json(source: Path, assembler: Assembler) -> None:
+    """A line is a batch, a multi-agent batch, or one step."""
+    steps: list[dict[str, Any]] = []
+    size = 0
+
+    def add_steps() -> None:
+        if steps:
+            if any(step.keys() != steps[0].keys() for step in steps):
+                raise FormatError(f"The lines up to {where} do not all have the same keys.")
+            _add(
+                {name: [step[name] for step in steps] for name in steps[0]}, None, where, assembler
+            )
+            steps.clear()
+
+    for where, record, length in records.json_lines(source):
+        kind = record.pop("type", None)
+        if kind == "MultiAgentBatch" or "policy_batches" in record:
+            for policy, batch in record["policy_batches"].items():
+                _add({k: v for k, v in batch.items() if k != "type"}, policy, where, assembler)
+        elif kind == "SampleBatch" or isinstance(record.get("rewards"), list):
+            _add(record, None, where, assembler)
+        else:
+            steps.append(record)
+            size = length if len(steps) == 1 else size + length
+            if len(steps) >= _ROWS_AT_ONCE or size > 1 << 23:
+                add_steps()
+    add_steps()
+
+
+def read_parquet(source: Path, assembler: Assembler) -> None:
+    """A row is a step."""
+    for where, block in arrow.parquet_blocks(source):
+        block.pop("type", None)
+        _add(block, None, where, assembler)
+
+
+def _add(batch: Mapping[str, Any], policy: str | None, where: str, assembler: Assembler) -> None:
+    hdf5.require(batch, where, "obs", "actions")
+    columns: Columns = {}
+    for name, value in batch.items():
+        if (
+            batch_columns.is_per_sequence(name, batch)
+            or value is None
+            or (np.isscalar(value) and not _packed.is_packed(value))
+        ):
+            assembler.note(f"{name!r} has no row for each step, and was left out.")
+        else:
+            columns[name] = _column(name, value, where)
+    if "dones" in columns and "terminateds" not in columns:
+        assembler.note("`dones` became `terminateds`, though RLlib set it for time limits too.")
+    columns = renamed(columns, _NAMES)
+    if "rewards" in columns and columns["rewards"].dtype.kind != "f":
+        columns["rewards"] = columns["rewards"].astype(np.float64)
+    count = len(next(_nested.leaves(columns["actions"])))
+    ids = [
+        columns[name].tolist() if name in columns else [None] * count
+        for name in ("eps_id", "agent_index")
+    ]
+    if count:
+        assembler.keyed(columns, list(zip(*ids, strict=True)), _meta, table=policy)
+
+
+def _column(name: str, value: Any, where: str) -> Any:
+    label = f"{name!r} in {where}"
+    if _packed.is_packed(value):
+        value = _packed.unpack(label, value)
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        value = value.tolist()
+    if name == "infos":
+        rows = (
+            [_nested.rows_of(value, row) for row in range(batch_columns.length(value))]
+            if isinstance(value, dict)
+            else value
+        )
+        return objects((row or {} for row in rows), len(rows))
+    if isinstance(value, list) and value:
+        rows = [_packed.unpack(label, row) if _packed.is_packed(row) else row for row in value]
+        return _nested.mapped(lambda *leaves: _array(label, list(leaves)), *rows, label=label)
+    return _nested.mapped(lambda leaf: _array(label, leaf), value)
+
+
+def _array(label: str, value: Any) -> Any:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise FormatError(f"{label} has steps of different shapes.") from error
+    return array.astype(object) if array.dtype.kind == "U" else array
+
+
+def _meta(key: tuple[Any, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in zip(("eps_id", "agent_index"), key, strict=True)
+        if value is not None
+    }
