@@ -1,5 +1,6 @@
 """Spreads work that releases the GIL over a few short-lived threads."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -33,19 +34,29 @@ def mapped(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         except BaseException as error:  # The caller raises it, once all threads have stopped.
             errors.append(error)
 
-    helpers = []
-    for _ in range(min(_cores(), _MOST_THREADS, len(items)) - 1):
-        try:
-            (thread := threading.Thread(target=work, name="diskreplay-helper", daemon=True)).start()
-        except RuntimeError:  # At exit, or at a limit on threads, the caller does it all.
-            break
-        helpers.append(thread)
-    work()
-    for thread in helpers:
-        thread.join()
+    count = min(_cores(), _MOST_THREADS, len(items)) - 1
+    helpers = [
+        threading.Thread(target=work, name="diskreplay-helper", daemon=True) for _ in range(count)
+    ]
+    try:
+        # At exit, or at a limit on threads, the caller does it all.
+        with contextlib.suppress(RuntimeError):
+            for thread in helpers:
+                thread.start()
+        work()
+        _wait_for(helpers)
+    except BaseException as error:  # After Ctrl-C too, no helper may go on writing.
+        errors.append(error)
+        _wait_for(helpers)
     if errors:
         raise errors[0]
     return results
+
+
+def _wait_for(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        if thread.is_alive():
+            thread.join()
 
 
 def _cores() -> int:

@@ -123,3 +123,36 @@ def test_a_mixture_resumes_and_refuses_batches_that_differ(samplers, store):
     assert [mixture.sample(5)["ids"].tolist() for _ in range(4)] == expected
     with pytest.raises(dr.SchemaError, match="keys must match"):
         Mixture([samplers[0], dr.Sampler(store, columns=["obs"])]).sample(4)
+
+
+def test_a_mixture_that_raises_has_changed_nothing(store):
+    store.add_episode(episode(range(9)))
+    offline = dr.Sampler(store, selector=dr.Shuffled(), seed=0)
+    with pytest.raises(dr.EmptyError):
+        Mixture([offline, dr.Sampler(store.table("online"))]).sample(6)
+    fresh = dr.Sampler(store, selector=dr.Shuffled(), seed=0)
+    assert offline.sample(8)["ids"].tolist() == fresh.sample(8)["ids"].tolist()
+    samplers = [dr.Sampler(store, selector=dr.Prioritized()) for _ in range(2)]
+    with pytest.raises(KeyError, match="999"):
+        Mixture(samplers).update_priorities([0, 1999], [50, 1])
+    assert samplers[0].get(range(8))["weights"].tolist() == [1] * 8
+
+
+def test_a_stored_column_does_not_pass_for_importance_weights(store):
+    store.add_episode(episode(range(3)))
+    store.table("old").add_episode(episode(range(3), weights=np.float32([7, 7])))
+    samplers = [dr.Sampler(store.table("old")), dr.Sampler(store, selector=dr.Prioritized())]
+    with pytest.raises(dr.SchemaError, match="weights"):
+        Mixture(samplers).sample(4)
+
+
+@pytest.mark.parametrize("goal", [(1, 2), np.array([1, 2])])
+def test_meta_is_compared_as_it_is_stored(store, goal):
+    store.add_episode(episode(range(3)), meta={"goal": goal})
+    assert select_episodes(store, meta={"goal": goal}).tolist() == [0]
+
+
+def test_an_infinity_in_an_early_block_is_the_mean(store):
+    store.add_episode({"x": np.float32([np.inf, 1, 2])})
+    with mock.patch("diskreplay.offline.statistics._VALUES_AT_ONCE", 1):
+        assert column_stats(store)["x"].mean == np.inf

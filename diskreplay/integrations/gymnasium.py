@@ -43,6 +43,7 @@ class Recorder(gymnasium.Wrapper):
         self._recording = Recording(store, env_id, env.observation_space, env.action_space, 1)
         self._has_infos = infos
         self._obs: Any = None
+        self._autoresets = _wrappers_in(env, gymnasium.wrappers.Autoreset)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Reset the environment."""
@@ -58,8 +59,12 @@ class Recorder(gymnasium.Wrapper):
             raise UsageError(_NOT_RESET)
         recording = self._recording
         stored_action = _spaces.stored(recording.action_space, action)
+        is_reset = any(wrapper.autoreset for wrapper in self._autoresets)
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         obs, self._obs = self._obs, _spaces.stored(recording.observation_space, next_obs)
+        if is_reset:
+            recording.begin(0)
+            return result
         infos = {"infos": as_json(info)} if self._has_infos else {}
         recording.add(0, obs, stored_action, (self._obs, reward, terminated, truncated), infos)
         return result
@@ -75,6 +80,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
 
     def __init__(self, envs: Any, store: Store, *, infos: bool = True) -> None:
         super().__init__(envs)
+        if _wrappers_in(envs, gymnasium.wrappers.vector.DictInfoToList):
+            raise UsageError("A recorder needs infos as a dict. Put DictInfoToList around it.")
         base = envs.unwrapped
         # The attribute first: vector environments of one class share their `metadata`.
         mode = getattr(base, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
@@ -138,6 +145,11 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         """Flush the store, and close the environments."""
         self._recording.flush()
         super().close(**options)
+
+
+def _wrappers_in(env: Any, kind: type) -> list[Any]:
+    is_wrapper = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+    return [env] * isinstance(env, kind) + _wrappers_in(env.env, kind) if is_wrapper else []
 
 
 def _info_of(infos: Mapping[Any, Any], place: int) -> dict[Any, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from diskreplay import _extras
+from diskreplay import _extras, _options
 from diskreplay.errors import UsageError
 from diskreplay.integrations import _spaces
 from diskreplay.integrations._recording import Recording, as_json
@@ -46,13 +46,17 @@ class ParallelRecorder(utils.BaseParallelWrapper):
         return observations, infos
 
     def step(self, actions: Mapping[Any, Any]) -> Any:
-        """Step the environment, and record each agent that acted."""
+        """Step the environment, and record each agent's step."""
         if not self._game:
             raise UsageError("A recorded environment needs reset() before step().")
+        if idle := [agent for agent in self._obs if agent not in actions]:
+            raise UsageError(
+                f"Agent {_options.listed(idle)} is in the game but has no action, so its reward "
+                "could not be recorded. Pass an action for each of env.agents."
+            )
         acting = {
             agent: _spaces.stored(self._recordings[agent].action_space, actions[agent])
             for agent in self._obs
-            if agent in actions
         }
         result = observations, rewards, terminations, truncations, infos = self.env.step(actions)
         for agent, action in acting.items():

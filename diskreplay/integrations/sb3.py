@@ -3,12 +3,13 @@
 import multiprocessing.util
 import os
 import warnings
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from diskreplay import _extras, _nested
-from diskreplay.errors import StoreNotFoundError
+from diskreplay.errors import StoreNotFoundError, UsageError
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.store.frozen import Frozen, TemporaryFolder
@@ -21,6 +22,8 @@ else:
 
 __all__ = ["DiskReplayBuffer"]
 
+_buffers: weakref.WeakSet["DiskReplayBuffer"] = weakref.WeakSet()
+
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
     """Pass it as `replay_buffer_class`, with these `replay_buffer_kwargs`. `store` is its table.
@@ -30,7 +33,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         cache: As in `diskreplay.open`.
         handle_timeout_termination: Tell time limits from terminal states.
         n_steps: The most steps that a transition spans.
-        gamma: The discount for `n_steps` above 1, which should be the model's.
+        gamma: The model's discount, which `n_steps` above 1 needs.
     """
 
     pos: int
@@ -49,7 +52,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         path: str | os.PathLike[str] | None = None,
         cache: int | str | None = None,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
     ) -> None:
         # Not the parent's, which would allocate the arrays. Observations are stored once anyway.
         buffers.BaseBuffer.__init__(
@@ -58,7 +61,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.buffer_size = max(buffer_size // n_envs, 1)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self._view, self._cache = Transitions(n_step=n_steps, gamma=gamma), cache
+        if gamma is None and n_steps != 1:
+            raise UsageError("n_steps needs the model's gamma. Add it to replay_buffer_kwargs.")
+        self._view = Transitions() if gamma is None else Transitions(n_step=n_steps, gamma=gamma)
+        self._cache = cache
         folder = TemporaryFolder() if path is None else None
         self._open(folder.path if folder else path or "", folder)
 
@@ -131,6 +137,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.store = open_store(
             path, "a", capacity=self.buffer_size * self.n_envs, cache=self._cache
         )
+        _buffers.add(self)
         if folder is not None:
             writer = self.store._session.require_writer()
             multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
@@ -151,6 +158,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
 
 def _holds(path: str, frozen: Frozen) -> bool:
+    for buffer in list(_buffers):  # The one that is being replaced would commit later anyway.
+        if buffer.store.path == path and not buffer.store._closed:
+            buffer.store.flush()
     try:
         with open_store(path, cache=0) as store:
             indexes = store._session.log.index, frozen.store._session.log.index

@@ -29,7 +29,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
     An epoch has as many steps as can be drawn: each once with `Shuffled`, or with replacement with
     `Uniform`. The ranks of `torch.distributed` share it, and get equally many batches. The batches
     depend on the sampler's seed and on the epoch, but not on the number of workers, which divide
-    the store's cache budget. Workers see what was committed when they started.
+    the store's cache budget. Workers see what was committed when they started, so persistent ones
+    never see later steps. A step that is evicted before its turn is skipped.
     """
 
     def __init__(self, sampler: Sampler, batch_size: int) -> None:
@@ -46,6 +47,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
             self._rank, self._world_size = group.get_rank(), group.get_world_size()
         if isinstance(selector, Shuffled) and self._world_size > 1 and not sampler._has_seed:
             raise UsageError("Ranks are disjoint only with a common seed. Give the sampler one.")
+        if sampler._session.writer is not None:
+            sampler._store.flush()
         self._sampler, self._seed = sampler, sampler._engine.randomness.seed
         self._batch_size = _options.whole("batch_size", batch_size, 1)
         # Each worker of each size of loader counts its epochs here, where the next can see them.
@@ -65,8 +68,9 @@ class BatchDataset(torch.utils.data.IterableDataset):
         worker, workers = (0, 0) if info is None else (info.id, info.num_workers)
         if workers > _MOST_WORKERS:
             raise UsageError(f"num_workers can be at most {_MOST_WORKERS}, got {workers}.")
-        number = int(self._epochs[workers, worker])
-        self._epochs[workers, worker] += 1
+        counts = self._epochs.numpy()
+        number = int(max(counts[workers, worker], np.delete(counts, workers, axis=0).max()))
+        counts[workers, worker] = number + 1
         with session.lock:
             if workers:  # All must read one version, for their shares to fit together.
                 session.settings = replace(session.settings, follow=None)
@@ -87,7 +91,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
                 places = np.arange(bounds[batch], bounds[batch + 1])
             else:
                 places = self._generator(number, batch).integers(epoch.size, size=self._batch_size)
-            yield self._sampler.get(epoch.ids_at(places))
+            if (found := self._sampler._get_drawable(epoch.ids_at(places))) is not None:
+                yield found
 
     def _bounds(self, steps: int) -> Array:
         """Where each batch begins. The last round or two are shared out evenly among the ranks."""

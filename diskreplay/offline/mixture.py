@@ -1,6 +1,6 @@
 """`Mixture`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Mixture:
     """
 
     def __init__(self, samplers: Sequence[Sampler], shares: Sequence[float] | None = None) -> None:
+        _options.instance("samplers", samplers, Iterable, "a list of samplers")
         self._samplers = list(samplers)
         for sampler in self._samplers:
             _options.instance("Each of samplers", sampler, Sampler, "a Sampler")
@@ -50,6 +51,17 @@ class Mixture:
         ]
         counts[odd_rows] += 1
         owed[odd_rows] -= 1
+        checkpoints = [sampler._checkpoint() for sampler in self._samplers]
+        try:
+            batch = self._drawn(counts, beta)
+        except BaseException:  # Or a shuffled sampler's epoch would skip those rows.
+            for put_back in checkpoints:
+                put_back()
+            raise
+        self._owed = owed
+        return batch
+
+    def _drawn(self, counts: Array, beta: float | None) -> dict[str, Any]:
         weighted = any(map(_is_prioritized, self._samplers))
         batches = []
         for source in np.flatnonzero(counts):
@@ -57,13 +69,13 @@ class Mixture:
             batch = sampler.sample(
                 count, beta=beta if _is_prioritized(sampler) or not weighted else None
             )
-            if "sources" in batch:
-                raise SchemaError("A mixture adds 'sources' itself. Leave that column out.")
+            added = ["sources", *["weights"] * (weighted and not _is_prioritized(sampler))]
+            if taken := [name for name in added if name in batch]:
+                raise SchemaError(f"A mixture adds {taken[0]!r} itself. Leave that column out.")
             batch["ids"] = batch["ids"] * len(counts) + source
             ones = {"weights": np.ones(count, np.float32)} if weighted else {}
             batches.append(ones | batch | {"sources": np.full(count, source)})
         joined: dict[str, Any] = _nested.joined(batches, "The samplers' keys")
-        self._owed = owed
         return joined
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
@@ -73,9 +85,15 @@ class Mixture:
         if len(steps) != len(values):
             raise UsageError(f"Got {len(steps)} ids, but {len(values)} priorities. Pass one an id.")
         check_priorities("priorities", values)
-        for source, sampler in enumerate(self._samplers):
-            if _is_prioritized(sampler):
-                sampler.update_priorities(steps[sources == source], values[sources == source])
+        updates = [
+            (sampler, steps[sources == source], values[sources == source])
+            for source, sampler in enumerate(self._samplers)
+            if _is_prioritized(sampler)
+        ]
+        for sampler, *update in updates:
+            sampler._check_update(*update)
+        for sampler, *update in updates:
+            sampler.update_priorities(*update)
 
     def state_dict(self) -> dict[str, Any]:
         """What resumes this stream of batches, as a JSON dict."""
@@ -83,6 +101,7 @@ class Mixture:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()` of a mixture of the same samplers."""
+        _options.instance("state", state, Mapping, "what state_dict() returned")
         owed: Array = _options.real_array("state['owed']", state.get("owed", ()))
         if not len(owed) == len(state.get("samplers", ())) == len(self._samplers):
             raise UsageError(

@@ -1,5 +1,6 @@
 """Episode ids for a sampler's `episodes`."""
 
+import json
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -29,6 +30,7 @@ def select_episodes(
 
     `meta` is entries that an episode's meta must have, or a function that tests it.
     """
+    _options.instance("store", store, Store, "what diskreplay.open returns")
     bounds = {"return": (min_return, max_return), "length": (min_length, max_length)}
     episodes = store.episodes()
     chosen = np.ones(len(episodes["id"]), bool)
@@ -45,8 +47,10 @@ def select_episodes(
         chosen[chosen] = [bool(meta(each)) for each in episodes["meta"][chosen]]
     elif meta is not None:
         _options.instance("meta", meta, Mapping, "a dict or a function")
+        # As it would be stored, where a tuple or an array becomes a list.
+        wanted = json.loads(json.dumps(dict(meta), default=lambda each: np.asarray(each).tolist()))
         chosen[chosen] = [
-            all(each.get(key, _ABSENT) == value for key, value in meta.items())
+            all(each.get(key, _ABSENT) == value for key, value in wanted.items())
             for each in episodes["meta"][chosen]
         ]
     return episodes["id"][chosen]
@@ -58,6 +62,7 @@ def split_episodes(store: Store, validation: float = 0.1, *, seed: int = 0) -> t
     An episode's side depends only on its id and the seed, so it stays as the store grows. Each is
     for validation with the chance `validation`, so a small store may have none.
     """
+    _options.instance("store", store, Store, "what diskreplay.open returns")
     share, ids = _options.real("validation", validation, 1), store.episodes()["id"]
     key = _mixed(np.array([_options.seed(seed) % 2**64], np.uint64))
     is_held_out = (_mixed(ids.astype(np.uint64) + key) >> 11) < share * 2**53

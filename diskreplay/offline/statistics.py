@@ -45,6 +45,7 @@ def column_stats(
     By default it covers each column of real numbers; nested text gets None. `episodes` limits it
     to some ids. Quantiles are exact, and cost a pass over the column for each byte of its dtype.
     """
+    _options.instance("store", store, Store, "what diskreplay.open returns")
     shares = np.array(
         [_options.real("quantiles", each, 1) for each in _options.vector("quantiles", quantiles)]
     )
@@ -110,6 +111,8 @@ def _of_blocks(
                 np.fmin(least, np.fmin.reduce(values)),
                 np.fmax(most, np.fmax.reduce(values)),
             )
+        infinite = np.where(np.isinf(least), least, 0) + np.where(np.isinf(most), most, 0)
+        mean = np.where(infinite == 0, mean, infinite)
         mean, std = np.where(steps > 0, mean, np.nan), np.sqrt(squares / steps)
         quantiles = exact_quantiles(blocks, steps, shares).reshape(len(shares), *shape)
     steps, mean, std, least, most = (

@@ -91,11 +91,21 @@ class PrioritizedDraws(Draws):
             live = self._are_live(catalog, ids, positions)
             positions, priorities = positions[live], priorities[live]
             highest = priorities.max(initial=0)
-        self.highest = max(self.highest, float(highest))
-        self._values[positions] = priorities
         drawable = positions if all_drawable else positions[self._is_drawable[positions]]
-        self._tree.set(drawable, self._masses(drawable))
+        self.highest = max(self.highest, float(highest))
+        try:
+            self._values[positions] = priorities
+            self._tree.set(drawable, self._masses(drawable))
+        except BaseException:  # After Ctrl-C, the tree must still agree with the priorities.
+            self._tree.set(drawable, self._masses(drawable))
+            raise
         return len(ids) - len(positions)
+
+    def check(self, catalog: Catalog, ids: Array, priorities: Array) -> None:
+        """Raise what `update` would."""
+        if len(ids):
+            self.checked_highest(priorities, "priorities")
+            self._are_live(catalog, ids, catalog.step_ids.find(ids))
 
     def masses_at(self, positions: Array) -> Array:
         """What these steps weigh in the tree."""

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import secrets
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -63,8 +63,8 @@ class Sampler:
             raise UsageError("Ranks are disjoint only with a common seed. Pass seed= to each.")
         randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
         allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
-        self.__setstate__((store, view, selector, column_names(columns), allowed, randomness))
-        self._has_seed = seed is not None
+        options = view, selector, column_names(columns), allowed
+        self.__setstate__((store, *options, randomness, seed is not None))
         with store._session.lock:
             store._require_open()
             self._refuse_unknown_episodes()
@@ -80,7 +80,7 @@ class Sampler:
     def __getstate__(self) -> tuple[Any, ...]:
         self._require_open()
         options = self._view, self._selector, self._columns, self._episode_ids
-        return self._store, *options, self._engine.randomness
+        return self._store, *options, self._engine.randomness, self._has_seed
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._store: Store = state[0]
@@ -88,6 +88,7 @@ class Sampler:
         self._selector: Selector = state[2]
         self._columns: list[str] | None = state[3]
         self._episode_ids: Array | None = state[4]
+        self._has_seed: bool = state[6]
         self._session, self._table = self._store._session, self._store._table
         self._batches = BatchReader(
             self._table, self._view, self._columns, weighted=isinstance(self._selector, Prioritized)
@@ -118,8 +119,8 @@ class Sampler:
         """Endless batches of `n` steps, of which a thread reads `prefetch` ahead.
 
         A batch does not reflect the adds and updates of the `prefetch` rounds before it, but timing
-        never changes it. Batches that were read and not taken are put back when the iterator is
-        closed, and before `sample` or `state_dict`, so none is skipped.
+        never changes it. Batches that were read and not taken are put back before `sample`,
+        `state_dict` or another iterator's turn, so none is skipped.
         """
         self._require_open()
         return self._batches_of(_options.whole("n", n, 1), _options.whole("prefetch", prefetch))
@@ -266,18 +267,40 @@ class Sampler:
         while not prefetch:
             yield self.sample(n)
         ahead = ReadAhead(self._session, self._engine, lambda: self._sample(n))
-        try:
-            while True:
-                self._require_open()
-                if self._ahead is not ahead:
-                    with self._session.lock:
-                        self._recall()
-                        self._ahead = ahead
-                yield ahead.take(prefetch)
-        finally:
-            with self._session.lock:
-                if self._ahead is ahead:
+        # The next draw recalls what is left over: a finalizer that waited for the lock could hang.
+        while True:
+            self._require_open()
+            if self._ahead is not ahead:
+                with self._session.lock:
                     self._recall()
+                    self._ahead = ahead
+            yield ahead.take(prefetch)
+
+    def _checkpoint(self) -> Callable[[], None]:
+        """A way to put back the draws that follow."""
+        with self._session.lock:
+            self._sync()
+            self._recall()
+            undo = self._engine.checkpoint()
+
+        def put_back() -> None:
+            with self._session.lock:
+                undo()
+
+        return put_back
+
+    def _check_update(self, ids: Array, priorities: Array) -> None:
+        draws = self._require_priorities("update_priorities")
+        with self._session.lock:
+            drawable = self._sync()
+            draws.check(drawable.catalog if drawable else Catalog(), ids, priorities)
+
+    def _get_drawable(self, ids: Array) -> dict[str, Any] | None:
+        """The batch for those of these steps that can still be drawn, if any."""
+        with self._session.lock:
+            drawable = self._sync()
+            left = NO_INDEXES if drawable is None else ids[drawable.find(ids)[2]]
+            return self.get(left) if len(left) else None
 
     def _recall(self) -> None:
         ahead, self._ahead = self._ahead, None

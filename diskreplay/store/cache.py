@@ -35,17 +35,15 @@ class Slab:
     def __init__(self, column: Column) -> None:
         self.layout = column.layout
         self.shift = column.layout.chunk_rows.bit_length() - 1
-        self.rows: Array = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
+        self._blanks = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
         if self.layout.is_text:
-            self.rows[:] = column.blank
+            self._blanks[:] = column.blank
         self.offsets: Array = np.zeros(1, np.int64)
         # What the table's segments would take in all; the reader keeps both up to date.
         self.chunks_needed = 0
         self.chunk_bytes = column.layout.row_bytes * column.layout.chunk_rows
-        self._chunk_in_slot: Array = np.zeros(1, np.int64)
-        self._free = NO_INDEXES
-        self._arena = Arena(self.layout)
         self._lock = threading.Lock()
+        self._clear()
 
     @property
     def slots(self) -> int:
@@ -84,6 +82,20 @@ class Slab:
 
     def resize(self, slots: int, budget: int) -> None:
         """Hold `slots` chunks from now on, never with two copies of the slab in memory."""
+        try:
+            self._resize(slots, budget)
+        except BaseException:  # Rows that were half moved would read as zeros.
+            self._clear()
+            raise
+
+    def _clear(self) -> None:
+        self.offsets[1:] = ABSENT
+        self.rows: Array = self._blanks
+        self._chunk_in_slot: Array = np.zeros(1, np.int64)
+        self._free: Array = NO_INDEXES
+        self._arena = Arena(self.layout)
+
+    def _resize(self, slots: int, budget: int) -> None:
         old = self.slots
         dropped = self._chunk_in_slot[slots + 1 :]
         self.offsets[dropped[dropped > 0]] = ABSENT
@@ -142,7 +154,7 @@ class Cache:
         """Give `slab` its share, if it is new or its table has changed."""
         if self._slabs.get(slab) == slab.chunks_needed * slab.chunk_bytes:
             return
-        self._slabs[slab] = slab.chunks_needed * slab.chunk_bytes
+        self._slabs[slab] = -1
         slabs = sorted(self._slabs, key=lambda each: each.chunk_bytes / each.layout.chunk_rows)
         left, shares = self.budget, {}
         for each in slabs:
@@ -156,3 +168,4 @@ class Cache:
         for each in sorted(slabs, key=lambda each: shares[each] > each.slots):
             if shares[each] != each.slots:
                 each.resize(shares[each], self.budget)
+        self._slabs[slab] = slab.chunks_needed * slab.chunk_bytes

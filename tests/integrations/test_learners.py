@@ -174,7 +174,7 @@ def short_cartpole():
 )
 def test_sb3_samples_what_its_own_buffer_would_and_trains(name, make, envs, normalize, n_steps):
     theirs = model_on(name, make, envs, normalize=normalize, n_steps=n_steps)
-    ours = model_on(name, make, envs, normalize=normalize, **on_disk(n_steps=n_steps))
+    ours = model_on(name, make, envs, normalize=normalize, **on_disk(n_steps=n_steps, gamma=0.99))
     for model in (ours, theirs):
         batch = distinct_transitions(model)
         if n_steps > 1:  # After termination ours has a discount of 0, which `dones` makes moot.
@@ -243,3 +243,14 @@ def test_an_example_runs(path, name, size, last_words):
     assert last_words in example(name, path, size).communicate()[0]
     with dr.open(path) as store:
         assert len(store) >= size
+
+
+def test_epochs_go_on_across_loaders_and_skip_what_is_deleted(filled):
+    torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
+    dataset = ours.BatchDataset(dr.Sampler(filled, selector=dr.Shuffled(), seed=0), 16)
+    loaders = [torch.utils.data.DataLoader(dataset, None, num_workers=n) for n in (0, 1)]
+    found = [[batch["obs"].tolist() for batch in loader] for loader in loaders]
+    assert found == epochs(filled, dr.Shuffled())
+    batches = iter(dataset)
+    filled.delete_episodes([0])
+    assert sorted(np.concatenate([batch["ids"] for batch in batches])) == list(range(10, 100))

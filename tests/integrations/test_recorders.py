@@ -178,3 +178,20 @@ def test_agents_that_join_and_leave_go_to_their_policys_table(store, path):
         found = [life["obs"][:, 0], life["actions"], life["rewards"], life["env_step"]]
         np.testing.assert_equal(found, [10 * n + t, 50 + t, (t + 1) * (t < 5), t])
         assert (finished, life["terminateds"].sum(), "next_obs" in life) == (True, n < 2, n < 2)
+
+
+def test_an_agent_without_an_action_is_refused_before_the_step(store):
+    env = ParallelRecorder(Comings(), store)
+    env.reset()
+    with pytest.raises(dr.UsageError, match="red_0"):
+        env.step({})
+    assert env.env.t == 0
+
+
+def test_an_automatic_reset_is_no_step(store):
+    env = Recorder(gymnasium.wrappers.Autoreset(gymnasium.make("CartPole-v1")), store)
+    env.reset(seed=0)
+    rewards = [env.step(0)[1] for _ in range(25)]
+    episodes = store.episodes()
+    assert episodes["length"].tolist() == episodes["return"].tolist()
+    assert len(store) == sum(rewards) < 25
