@@ -166,7 +166,8 @@ def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
         stops = np.append(np.flatnonzero(columns.pop("episode_starts")[:]), count)
     elif stops is None and not {"terminateds", "truncateds"} & columns.keys():
         assembler.note(
-            "There are no flags: episodes end with their file, or where next_obs is not the next obs."
+            "There are no flags: episodes end with their file, or where next_obs is not the next "
+            "obs."
         )
         stops = (
             _jumps(columns["obs"], columns["next_obs"])
@@ -252,5 +253,6 @@ def _refuse_unsafe_codecs(source: Path) -> None:
         used += ["pickle"] * ("pickle" in json.dumps(about.get("codecs", ())))
         if unknown := set(used) - _SAFE_CODECS:
             raise FormatError(
-                f"{source} uses the codec {unknown.pop()!r}, which is not read. Recompress it with Blosc."
+                f"{source} uses the codec {unknown.pop()!r}, which is not read. Recompress it "
+                "with Blosc."
             )

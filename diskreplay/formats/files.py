@@ -44,10 +44,8 @@ def texts(source: Path) -> Iterator[tuple[str, IO[str]]]:
     for file in data_files(source):
         with contextlib.ExitStack() as stack:
             if start_of(file, 2) != b"PK":
-                is_gzip = start_of(file, 2) == b"\x1f\x8b"
-                members: list[Any] = [
-                    stack.enter_context(gzip.open(file) if is_gzip else file.open("rb"))
-                ]
+                opener: Any = gzip.open if start_of(file, 2) == b"\x1f\x8b" else open
+                members: list[Any] = [stack.enter_context(opener(file, "rb"))]
             else:
                 archive = stack.enter_context(zipfile.ZipFile(file))
                 names = [n for n in archive.namelist() if not re.search(r"(^|/)[._]|/$", n)]

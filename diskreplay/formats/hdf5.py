@@ -41,7 +41,7 @@ def opened(file: Path) -> Iterator[Any]:
 
 def datasets(group: Any) -> dict[str, Any]:
     """Every dataset under a group, by its path."""
-    found = {}
+    found: dict[str, Any] = {}
     for name in group:
         if hasattr(node := group[name], "keys"):
             found |= {f"{name}/{path}": leaf for path, leaf in datasets(node).items()}

@@ -160,7 +160,7 @@ class _Log:
             for name in names if role != "next_obs" else ():
                 empty = [
                     row
-                    for row in np.flatnonzero(self._is_absent(arrays[name]) & needed)
+                    for row in np.flatnonzero(self._is_absent(arrays[name]) & needed).tolist()
                     if str(given[name][row]).lower() != "nan" or role in (*_FLAGS, "step")
                 ]
                 if empty:
@@ -257,14 +257,16 @@ class _Log:
                 )
         elif "next_obs" not in self._by_role:
             note(
-                "There are no final observations, so a last step is a transition only if it is terminal."
+                "There are no final observations, so a last step is a transition only if it is "
+                "terminal."
             )
         if "step" in self._by_role:
             distances = np.where(cuts | is_final[1:], np.nan, np.diff(steps))
             if not self._episode_numbers:
                 if (steps[1:][distances <= 0] > np.nanmin(steps) + 1).any():
                     raise FormatError(
-                        "The rows are out of order, and no column tells episodes apart. Map one with --map episode=NAME."
+                        "The rows are out of order, and no column tells episodes apart. Map one "
+                        "with --map episode=NAME."
                     )
                 cuts |= distances <= 0
             elif (distances == 0).any():
@@ -282,7 +284,8 @@ class _Log:
             and not is_final.any()
         ):
             raise FormatError(
-                "Nothing tells episodes apart. Map a column, as in --map episode=NAME or terminateds=NAME."
+                "Nothing tells episodes apart. Map a column, as in --map episode=NAME or "
+                "terminateds=NAME."
             )
         return [*(np.flatnonzero(cuts) + 1).tolist(), len(episodes)]
 

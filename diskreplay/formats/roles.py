@@ -16,7 +16,7 @@ _USUAL = {
     "next_obs": rf"(next|new)_?{_STATE}",
     "actions": r"(actions?|acts?)",
     "rewards": r"rewards?|rews?",
-    "terminateds": r"terminateds?|terminals?|terminations?|is_terminal|dones?|not_terminal|not_done",
+    "terminateds": r"terminateds?|terminals?|terminations?|is_terminal|dones?|not_(terminal|done)",
     "truncateds": r"truncateds?|truncations?|timeouts?",
     "episode": r"episode|episode_?id|eps?_id|episode_index|mdp_id|traj(ectory)?_id",
     "step": r"sequence_number|transition_number|t|time_?step|step|step_(id|index|number)",
@@ -66,7 +66,8 @@ class Roles:
                 matching = sorted(matching, key=lambda name: not name.endswith("_number"))[:1]
             if len({re.sub(_PART + "$", "", name, count=1) for name in matching}) > 1:
                 raise FormatError(
-                    f"Any of {matching} could be {role!r}. Choose, as in --map {role}={matching[0]}."
+                    f"Any of {matching} could be {role!r}. Choose, as in "
+                    f"--map {role}={matching[0]}."
                 )
             found |= {role: matching} if matching else {}
         for role in ("obs", "actions"):

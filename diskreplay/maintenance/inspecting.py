@@ -19,7 +19,7 @@ _SLICES_A_STEP = 0.005
 
 
 def saved_priorities(store: Store) -> dict[str, dict[str, Array]]:
-    """For each run that has saved priorities under the store: `ids` and `priorities` of live steps."""
+    """For each run with priorities saved under the store: live steps' `ids` and `priorities`."""
     backend, table, found = store._session.backend, store._table, {}
     for run in sorted(backend.list(names.PRIORITIES)):
         folder = f"{names.PRIORITIES}/{run}/{names.folder_for(table.name)}"
