@@ -32,6 +32,8 @@ class Slab:
     segment goes: under uniform draws that hits as often as LRU, and costs no bookkeeping.
     """
 
+    _free: Array
+
     def __init__(self, column: Column) -> None:
         self.layout = column.layout
         self.shift = column.layout.chunk_rows.bit_length() - 1
@@ -92,7 +94,7 @@ class Slab:
         self.offsets[1:] = ABSENT
         self.rows: Array = self._blanks
         self._chunk_in_slot: Array = np.zeros(1, np.int64)
-        self._free: Array = NO_INDEXES
+        self._free = NO_INDEXES
         self._arena = Arena(self.layout)
 
     def _resize(self, slots: int, budget: int) -> None:
