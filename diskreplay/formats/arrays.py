@@ -64,8 +64,8 @@ def read_zarr(source: Path, assembler: Assembler) -> None:
         for name in (name for name in arrays if not name.startswith("data/")):
             assembler.note(f"{name!r} is not under data/, and was left out.")
         leaves = {name[5:]: array for name, array in arrays.items() if name.startswith("data/")}
-        columns = renamed(unflattened(leaves), _NAMES)
         own: Any = root.attrs.get(OWN_ATTRIBUTE, {})
+        columns = renamed(unflattened(leaves), {"action": "actions"} if own else _NAMES)
         if (
             "obs" not in columns
             and not own
@@ -84,12 +84,20 @@ def read_npz(source: Path, assembler: Assembler) -> None:
             assembler.note(f"Files that are no .npz, such as {file.name!r}, were left out.")
             continue
         with _members(file, assembler) as leaves:
-            if "indices" in leaves and "acts" in leaves:
+            if "episode_ends" in leaves and "episode_metas" in leaves:
+                _read_own(leaves, file, assembler)
+            elif "indices" in leaves and "acts" in leaves:
                 _read_imitation(leaves, file, assembler)
             elif "action" in leaves and ("discount" in leaves or "is_first" in leaves):
                 _read_episode_file(leaves, file, assembler)
             else:
                 _read_flat(leaves, file, assembler)
+
+
+def _read_own(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
+    stops, metas = leaves.pop("episode_ends")[:], leaves.pop("episode_metas")[:]
+    note_if_no_final_obs(columns := unflattened(leaves), assembler)
+    assembler.flat(columns, str(file), stops, list(map(json.loads, metas)))
 
 
 def _read_imitation(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
@@ -140,9 +148,6 @@ def _read_episode_file(leaves: dict[str, Any], file: Path, assembler: Assembler)
 
 def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
     stops = leaves.pop("episode_ends")[:] if "episode_ends" in leaves else None
-    metas = (
-        list(map(json.loads, leaves.pop("episode_metas")[:])) if "episode_metas" in leaves else []
-    )
     columns = renamed(unflattened(leaves), _NAMES)
     if stops is None:
         require(columns, file, "obs", "actions")
@@ -175,7 +180,7 @@ def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
             else np.array([count])
         )
     note_if_no_final_obs(columns, assembler)
-    assembler.flat(rows_only(columns, count, assembler), str(file), stops, metas)
+    assembler.flat(rows_only(columns, count, assembler), str(file), stops)
 
 
 def _jumps(obs: Any, next_obs: Any) -> Array:

@@ -83,6 +83,8 @@ def _episodes(
         *map(listed.__getitem__, ("id", "length", "finished", "meta")), strict=True
     ):
         columns = store.episode(number)
+        if INFOS_AS_TEXT in columns:
+            raise FormatError(f"Exports need the column name {INFOS_AS_TEXT!r} themselves.")
         if has_infos:
             columns[INFOS_AS_TEXT] = objects(
                 (to_json("infos", each) for each in columns.pop("infos")), length

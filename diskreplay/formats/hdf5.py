@@ -74,18 +74,12 @@ def layout_of(file: Path) -> str | None:
     with opened(file) as root:
         if "episode_terminals" in root or "num_episodes" in root:
             return "d3rlpy"
+        if "observations" in root:
+            return "d4rl"
         if "data" in root and hasattr(root["data"], "keys"):
             return "robomimic"
         prefixes = {name.rpartition("_")[0] for name in root}
-        return (
-            "maniskill"
-            if "traj" in prefixes
-            else "minari"
-            if "episode" in prefixes
-            else "d4rl"
-            if "observations" in root
-            else None
-        )
+        return "maniskill" if "traj" in prefixes else "minari" if "episode" in prefixes else None
 
 
 def read_d4rl(source: Path, assembler: Assembler) -> None:

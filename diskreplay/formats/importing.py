@@ -98,9 +98,16 @@ def import_dataset(
         if mark in index.attributes and not again:
             raise UsageError(
                 f"The content of {path} was imported before, as {index.attributes[mark]!r}. To add "
-                "it a second time, pass --again."
+                "it a second time, pass again=True."
             )
         return index.with_attribute(mark, path.name)
+
+    def report(steps: int) -> None:
+        try:
+            if progress is not None:
+                progress(steps)
+        except Exception as error:
+            raise _CallersError(error) from None
 
     is_new = not os.path.lexists(os.path.expanduser(store))
     with open_store(store, "a", table=table) as target:
@@ -109,7 +116,7 @@ def import_dataset(
             with transaction(
                 target, lambda index: assembler.with_environments(unless_imported(index))
             ) as draft:
-                assembler = Assembler(draft, progress or (lambda _: None))
+                assembler = Assembler(draft, report)
                 if kind in _LOG_READERS:
                     _reading(path, kind, lambda: _LOG_READERS[kind](path, assembler, roles))
                 else:
@@ -131,9 +138,15 @@ def import_dataset(
     return {"format": kind, "tables": assembler.counts, "notes": list(assembler.notes)}
 
 
+class _CallersError(Exception):
+    """Carries an error of the `progress` callback, which says nothing about the source."""
+
+
 def _reading(path: Path, kind: str, work: Callable[[], Any]) -> Any:
     try:
         return work()
+    except _CallersError as carrier:
+        raise carrier.args[0] from None
     except DiskReplayError:
         raise
     except Exception as error:  # On a malformed file, other libraries raise all sorts.

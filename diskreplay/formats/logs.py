@@ -266,7 +266,7 @@ class _Log:
                 if (steps[1:][distances <= 0] > np.nanmin(steps) + 1).any():
                     raise FormatError(
                         "The rows are out of order, and no column tells episodes apart. Map one "
-                        "with --map episode=NAME."
+                        "with mapping={'episode': NAME}."
                     )
                 cuts |= distances <= 0
             elif (distances == 0).any():
@@ -284,8 +284,8 @@ class _Log:
             and not is_final.any()
         ):
             raise FormatError(
-                "Nothing tells episodes apart. Map a column, as in --map episode=NAME or "
-                "terminateds=NAME."
+                "Nothing tells episodes apart. Map a column, as in mapping={'episode': NAME} "
+                "or {'terminateds': NAME}."
             )
         return [*(np.flatnonzero(cuts) + 1).tolist(), len(episodes)]
 

@@ -58,7 +58,8 @@ def csv_rows(
         if known < 2:
             raise FormatError(
                 f"No line at the top of {name} names the columns for the observation and the "
-                "action. Give it a header, or map its names, as in --map obs=x,y --map actions=a."
+                "action. Give it a header, or map its names, as in "
+                "mapping={'obs': 'x,y', 'actions': 'a'}."
             )
         header = _names(start[-above], delimiter)
         if any(

@@ -105,6 +105,8 @@ def write_d4rl(export: Export, target: Path) -> None:
         for start, leaves in _blocks(export):
             length = len(next(iter(leaves.values())))
             leaves = _with_rewards_and_flags(leaves, length, export)
+            hdf5.require(unflattened(leaves), "The table", "obs", "actions")
+            _refuse_names(leaves, "episode_metas", "episode_terminals", "num_episodes")
             is_last = np.isin(np.arange(start, start + length) + 1, stops)
             if (unflagged := is_last & ~(leaves["terminateds"] | leaves["truncateds"])).any():
                 _note(export, "Episodes that no flag ends were given a timeout.")
@@ -155,6 +157,7 @@ def write_npz(export: Export, target: Path) -> None:
     with contextlib.ExitStack() as stack:
         spools: dict[str, Any] = {}
         for _, leaves in _blocks(export):
+            _refuse_names(leaves, "episode_ends", "episode_metas")
             for path, leaf in leaves.items():
                 if leaf.dtype.kind == "O":
                     whole.setdefault(path, []).extend(leaf)
@@ -191,8 +194,7 @@ def write_parquet(export: Export, target: Path) -> None:
             "timestep": np.arange(episode.length),
             logs.OWN_META: own,
         }
-        if taken := added.keys() & episode.leaves.keys():
-            raise FormatError(f"A Parquet export needs the column name {taken.pop()!r} itself.")
+        _refuse_names(episode.leaves, *added)
         return added | episode.leaves
 
     if not export.all_have_final_obs:
@@ -278,9 +280,13 @@ def _space(column: Any) -> dict[str, Any]:
     return {"type": "Box", "dtype": column.dtype.name, "shape": list(shape), **bounds}
 
 
-def _renamed(leaves: Leaves, names: Mapping[str, str]) -> Leaves:
-    if taken := {names[_top(p)] for p in leaves if _top(p) in names} & set(map(_top, leaves)):
+def _refuse_names(leaves: Leaves, *names: str) -> None:
+    if taken := set(names) & set(map(_top, leaves)):
         raise FormatError(f"This format needs the column name {taken.pop()!r} itself.")
+
+
+def _renamed(leaves: Leaves, names: Mapping[str, str]) -> Leaves:
+    _refuse_names(leaves, *names.values())
     return {names.get(_top(p), _top(p)) + p[len(_top(p)) :]: leaf for p, leaf in leaves.items()}
 
 

@@ -1,0 +1,175 @@
+"""Exports are read by the formats' own libraries, and come back equal."""
+
+import h5py
+import minari
+import numpy as np
+import pyarrow.parquet
+import pytest
+import zarr
+
+import diskreplay as dr
+from diskreplay.formats import export_dataset, import_dataset
+from tests.formats.common import episode, fill, held, plain
+
+FORMATS = ["minari", "d4rl", "zarr", "npz", "parquet"]
+EPISODES = [episode(4, 0), episode(1, 1, terminal=False), episode(3, 2)]
+FLAT = {
+    name: np.concatenate([each[name] for each in EPISODES])
+    for name in ("actions", "rewards", "terminateds", "truncateds")
+} | {
+    "obs": np.concatenate([each["obs"][:-1] for each in EPISODES]),
+    "next_obs": np.concatenate([each["obs"][1:] for each in EPISODES]),
+}
+
+
+def nested(random, rows):
+    return {
+        "frame": random.integers(0, 256, (rows, 32, 32, 3), np.uint8),
+        "arm": (random.random((rows, 2)), random.random(rows) > 0.5),
+        "mission": np.array([f"gå {row}" for row in range(rows)], object),
+    }
+
+
+def with_extras(columns):
+    length = len(columns["actions"])
+    return columns | {
+        "infos": [{"lives": row, "why": {"text": "é"}} if row else {} for row in range(length)],
+        "logp": np.linspace(-1, 0, length, dtype=np.float16),
+        "rewards": columns["rewards"].astype(np.float64),
+    }
+
+
+KINDS = {
+    "plain": EPISODES,
+    "nested": [episode(3, 0, obs=nested), episode(2, 1, obs=nested)],
+    "extras": list(map(with_extras, EPISODES)),
+    "no final obs": [each | {"obs": each["obs"][:-1]} for each in EPISODES],
+    "no rewards": [{k: v for k, v in each.items() if k != "rewards"} for each in EPISODES],
+}
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stores")
+    return {kind: fill(folder / kind, episodes) for kind, episodes in KINDS.items()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_round_trip_keeps_values_and_dtypes(stores, tmp_path, path, format, kind):
+    report = export_dataset(stores[kind], tmp_path / "out", format=format)
+    assert import_dataset(tmp_path / "out", path)["format"] == format
+    expected = held(stores[kind])
+    assert report["episodes"] == len(expected)
+    assert report["steps"] == sum(len(each["actions"]) for each in expected)
+    if kind == "no rewards" and format in ("minari", "d4rl"):
+        assert "zeros" in report["notes"][0]
+        expected = [e | {"rewards": np.zeros(len(e["actions"]), np.float32)} for e in expected]
+    assert plain(held(path)) == plain(expected)
+
+
+@pytest.mark.parametrize("kind", ["plain", "nested", "extras"])
+def test_minari_reads_its_export(stores, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    export_dataset(stores[kind], tmp_path / "ours-v0", format="minari")
+    dataset = minari.load_dataset("ours-v0")
+    assert dataset.total_steps == sum(len(each["actions"]) for each in KINDS[kind])
+    for theirs, ours in zip(dataset.iterate_episodes(), KINDS[kind], strict=True):
+        obs = ours["obs"]
+        if kind == "nested":
+            obs = obs | {"mission": obs["mission"].tolist()}
+        assert plain(theirs.observations) == plain(obs)
+        got = [theirs.actions, theirs.rewards, theirs.terminations, theirs.truncations]
+        names = ["actions", "rewards", "terminateds", "truncateds"]
+        assert plain(got) == plain([ours[name] for name in names])
+
+
+def test_h5py_reads_a_d4rl_export(stores, tmp_path):
+    export_dataset(stores["plain"], tmp_path / "out.hdf5")
+    names = {
+        "obs": "observations",
+        "next_obs": "next_observations",
+        "terminateds": "terminals",
+        "truncateds": "timeouts",
+    }
+    with h5py.File(tmp_path / "out.hdf5") as root:
+        assert plain({name: root[names.get(name, name)][:] for name in FLAT}) == plain(FLAT)
+
+
+def test_zarr_reads_its_export(stores, tmp_path):
+    export_dataset(stores["plain"], tmp_path / "out.zarr")
+    root = zarr.open_group(tmp_path / "out.zarr", mode="r")
+    assert root["meta/episode_ends"][:].tolist() == [4, 5, 8]
+    got = {name: root["data/" + name.replace("actions", "action")][:] for name in FLAT}
+    assert plain(got) == plain(FLAT)
+
+
+def test_numpy_reads_an_npz_export(stores, tmp_path):
+    export_dataset(stores["plain"], tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as arrays:
+        assert arrays["episode_ends"].tolist() == [4, 5, 8]
+        assert plain({name: arrays[name] for name in FLAT}) == plain(FLAT)
+
+
+def test_pyarrow_reads_a_parquet_export(stores, tmp_path):
+    export_dataset(stores["plain"], tmp_path / "out.parquet")
+    got = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pydict()
+    assert got["timestep"] == [0, 1, 2, 3, 0, 0, 1, 2]
+    assert {name: got[name] for name in FLAT} == {name: c.tolist() for name, c in FLAT.items()}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_unfinished_episode_is_kept_or_noted(tmp_path, path, format):
+    with dr.open(tmp_path / "source", "a") as store:
+        store.add({name: values[:7] for name, values in FLAT.items()})
+    notes = export_dataset(tmp_path / "source", tmp_path / "out", format=format)["notes"]
+    import_dataset(tmp_path / "out", path)
+    expected = held(tmp_path / "source")
+    assert not expected[-1]["finished"]
+    if format not in ("minari", "parquet"):
+        assert "This format does not mark unfinished episodes." in notes
+        expected[-1]["finished"] = True
+        expected[-1]["truncateds"] = np.array([False, format == "d4rl"])
+    assert plain(held(path)) == plain(expected)
+
+
+@pytest.mark.parametrize("format", ["zarr", "npz", "parquet"])
+def test_columns_with_other_tools_names_keep_them(tmp_path, path, format):
+    own = {"rew": np.arange(3), "discount": np.ones(3), "observation": np.arange(3) * 2}
+    own |= {"indices": np.arange(3), "acts": np.arange(3), "episode_starts": np.ones(3)}
+    source = fill(tmp_path / "source", [{"obs": np.zeros((4, 2)), **own}])
+    export_dataset(source, tmp_path / "out", format=format)
+    import_dataset(tmp_path / "out", path)
+    assert plain(held(path)) == plain(held(source))
+
+
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        ("npz", "episode_ends"),
+        ("npz", "episode_metas"),
+        ("d4rl", "episode_metas"),
+        ("d4rl", "terminals"),
+        ("parquet", "timestep"),
+        ("zarr", "action"),
+        ("zarr", "infos_json"),
+        ("zarr", ".."),
+    ],
+)
+def test_a_name_that_the_format_needs_is_refused(tmp_path, path, format, name):
+    fill(path, [episode(2) | {name: np.arange(2)}])
+    with pytest.raises(dr.DiskReplayError, match="column name"):
+        export_dataset(path, tmp_path / "out", format=format)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_an_export_overwrites_nothing(stores, tmp_path):
+    (tmp_path / "out.npz").write_text("mine")
+    with pytest.raises(dr.DiskReplayError, match="there already"):
+        export_dataset(stores["plain"], tmp_path / "out.npz")
+    assert (tmp_path / "out.npz").read_text() == "mine"
+
+
+def test_an_unknown_suffix_asks_for_a_format(stores, tmp_path):
+    with pytest.raises(dr.DiskReplayError, match=r"format.*minari"):
+        export_dataset(stores["plain"], tmp_path / "out.bin")

@@ -1,0 +1,291 @@
+"""Each format, from a small file that is made here."""
+
+import base64
+import gzip
+import json
+import os
+import pickle
+import random
+
+import h5py
+import lz4.frame
+import numpy as np
+import pyarrow.parquet
+import pytest
+import zarr
+
+import diskreplay as dr
+from diskreplay.formats import import_dataset
+from tests.formats.common import column, episode, fill, held, plain
+
+NAMES = ["episode", "step", "obs_0", "obs_1", "action", "reward", "done"]
+ROWS = [
+    [2, 0, 0.5, -1.25, 1, 0.5, 0],
+    [2, 1, 1.5, -2.25, 0, 1.5, 1],
+    [10, 0, 2.5, -3.25, 2, 2.5, 0],
+    [10, 1, 3.5, -4.25, 3, 3.5, 0],
+    [10, 2, 4.5, -5.25, 1, 4.5, 1],
+]
+OBS = [[row[2:4] for row in ROWS[:2]], [row[2:4] for row in ROWS[2:]]]
+ARRAYS = {
+    "observations": np.array([row[2:4] for row in ROWS]),
+    "actions": np.array([row[4] for row in ROWS]),
+    "rewards": np.array([row[5] for row in ROWS]),
+    "terminals": np.array([row[6] for row in ROWS], bool),
+}
+
+
+def assert_holds_the_rows(path):
+    assert column(path, "obs") == OBS
+    assert column(path, "actions") == [[1, 0], [2, 3, 1]]
+    assert held(path)[0]["actions"].dtype == np.int64
+    assert column(path, "rewards") == [[0.5, 1.5], [2.5, 3.5, 4.5]]
+    assert column(path, "terminateds") == [[False, True], [False, False, True]]
+
+
+def csv(rows=ROWS, names=NAMES, delimiter=","):
+    return "".join(delimiter.join(map(str, row)) + "\r\n" for row in [names, *rows])
+
+
+def written(file, content):
+    file.write_bytes(content.encode() if isinstance(content, str) else content)
+    return file
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def hdf5(file, arrays):
+    with h5py.File(file, "w") as root:
+        root.update(arrays)
+    return file
+
+
+def packed(value):
+    return base64.b64encode(lz4.frame.compress(pickle.dumps(value))).decode()
+
+
+SHUFFLED = random.Random(1).sample(ROWS, len(ROWS))
+SPREADSHEET = csv(SHUFFLED, [name.title() for name in NAMES], ";").replace(".", ",")
+LOGS = {
+    "commas": ("csv", csv()),
+    "semicolons, decimal commas, BOM, shuffled": ("csv", SPREADSHEET.encode("utf-8-sig")),
+    "tabs in UTF-16": ("csv", csv(delimiter="\t").encode("utf-16")),
+    "gzip": ("csv", gzip.compress(csv().encode())),
+    "a title above": ("csv", "Run 7\n\n" + csv()),
+    "only flags": ("csv", csv([row[2:] for row in ROWS], NAMES[2:])),
+    "JSON Lines": (
+        "jsonl",
+        lines(
+            {"episode": e, "t": t, "obs": [x, y], "action": a, "reward": r, "done": bool(done)}
+            for e, t, x, y, a, r, done in SHUFFLED
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOGS)
+def test_logs(tmp_path, path, kind):
+    report = import_dataset(written(tmp_path / "log", LOGS[kind][1]), path)
+    assert report["format"] == LOGS[kind][0]
+    assert report["tables"] == {"default": {"steps": 5, "episodes": 2, "unfinished": 0}}
+    assert_holds_the_rows(path)
+
+
+def test_a_parquet_log(tmp_path, path):
+    table = pyarrow.Table.from_pylist([dict(zip(NAMES, row, strict=True)) for row in SHUFFLED])
+    pyarrow.parquet.write_table(table, tmp_path / "log")
+    assert import_dataset(tmp_path / "log", path)["format"] == "parquet"
+    assert_holds_the_rows(path)
+
+
+def test_a_mapping_names_the_columns(tmp_path, path):
+    rows = [[*row[:-1], 1 - row[-1]] for row in SHUFFLED]
+    file = written(tmp_path / "log", csv(rows, ["run", "n", "x", "y", "move", "gain", "alive"]))
+    mapping = {"episode": "run", "step": "n", "obs": ["x", "y"], "actions": "move"}
+    import_dataset(file, path, mapping=mapping | {"rewards": "gain", "terminateds": "!alive"})
+    assert_holds_the_rows(path)
+
+
+def test_a_row_without_an_action_is_the_final_observation(tmp_path, path):
+    import_dataset(written(tmp_path / "log", csv([*ROWS[:2], [2, 2, 8, 9, "", "", ""]])), path)
+    assert column(path, "next_obs") == [[[1.5, -2.25], [8, 9]]]
+
+
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        (csv([*ROWS, ROWS[0]]), "step 0 twice"),
+        (csv([*ROWS, [11, 0, 1, 1, 1, "", 1]]), "'reward' is empty in line 7"),
+        (csv([*ROWS, [11, 0, 1, 1, 1, "much", 1]]), "line 7"),
+        (csv([*ROWS, [11, 0, 1, 1, 1, 1, 2]]), "0 or 1"),
+        (csv().replace(".", ","), "decimal commas"),
+        (csv([]), "no step"),
+        (LOGS["JSON Lines"][1][:-9], "line 5"),
+        (pickle.dumps(ROWS), "Pickles are never read"),
+        (b"\x89HDF\r\n\x1a\n cut short", "cannot be read"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_a_bad_file_is_explained_and_makes_no_store(tmp_path, path, content, told):
+    with pytest.raises(dr.DiskReplayError, match=told):
+        import_dataset(written(tmp_path / "log", content), path)
+    assert not path.exists()
+
+
+def batch(rows, pack=list):
+    return {
+        "type": "SampleBatch",
+        "eps_id": [row[0] for row in rows],
+        "obs": pack(np.array([row[2:4] for row in rows]).tolist()),
+        "new_obs": pack([[row[2] + 1, row[3] - 1] for row in rows]),
+        "actions": [row[4] for row in rows],
+        "rewards": [row[5] for row in rows],
+        "dones": [bool(row[6]) for row in rows],
+    }
+
+
+@pytest.mark.parametrize("pack", [list, lambda rows: packed(np.array(rows))])
+def test_rllib_episodes_go_on_across_lines(tmp_path, path, pack):
+    file = written(tmp_path / "out.json", lines([batch(ROWS[:3], pack), batch(ROWS[3:], pack)]))
+    assert import_dataset(file, path)["format"] == "rllib"
+    assert_holds_the_rows(path)
+    assert column(path, "next_obs")[0] == [[1.5, -2.25], [2.5, -3.25]]
+
+
+def test_rllib_policies_become_tables(tmp_path, path):
+    policies = {"red": batch(ROWS[:2]), "blue": batch(ROWS[2:4])}
+    record = {"type": "MultiAgentBatch", "policy_batches": policies}
+    assert import_dataset(written(tmp_path / "out.json", lines([record])), path)["tables"] == {
+        "red": {"steps": 2, "episodes": 1, "unfinished": 0},
+        "blue": {"steps": 2, "episodes": 1, "unfinished": 1},
+    }
+    assert column(path, "actions", "blue") == [[2, 3]]
+
+
+class MakesFolder:
+    def __init__(self, folder):
+        self.folder = str(folder)
+
+    def __reduce__(self):
+        return os.mkdir, (self.folder,)
+
+
+def test_a_packed_column_that_is_no_array_is_refused_and_not_run(tmp_path, path):
+    record = batch(ROWS) | {"obs": packed(MakesFolder(tmp_path / "ran"))}
+    file = written(tmp_path / "out.json", lines([record]))
+    with pytest.raises(dr.DiskReplayError, match="not plain NumPy data"):
+        import_dataset(file, path)
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_pickle_in_an_npz_is_left_out_and_not_run(tmp_path, path):
+    np.savez(tmp_path / "a.npz", **ARRAYS, extra=np.array([MakesFolder(tmp_path / "ran")] * 5))
+    assert "'extra' is a pickle" in import_dataset(tmp_path / "a.npz", path)["notes"][0]
+    assert not (tmp_path / "ran").exists()
+    assert_holds_the_rows(path)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz(tmp_path, path, save):
+    save(tmp_path / "a.npz", **ARRAYS | {"observations": np.asfortranarray(ARRAYS["observations"])})
+    assert import_dataset(tmp_path / "a.npz", path)["format"] == "npz"
+    assert_holds_the_rows(path)
+
+
+def test_d4rl(tmp_path, path):
+    report = import_dataset(hdf5(tmp_path / "a.h5", ARRAYS | {"metadata/seed": 3}), path)
+    assert report["format"] == "d4rl"
+    assert any("'metadata/seed'" in note for note in report["notes"])
+    assert_holds_the_rows(path)
+
+
+def test_zarr_of_diffusion_policy(tmp_path, path):
+    root = zarr.open_group(tmp_path / "a.zarr", mode="w")
+    root.create_array("data/state", data=ARRAYS["observations"])
+    root.create_array("data/action", data=ARRAYS["actions"])
+    root.create_array("meta/episode_ends", data=np.array([2, 5]))
+    import_dataset(tmp_path / "a.zarr", path)
+    assert [each["obs"]["state"].tolist() for each in held(path)] == OBS
+    assert column(path, "actions") == [[1, 0], [2, 3, 1]]
+
+
+def test_robomimic(tmp_path, path):
+    names = {"observations": "obs/arm", "terminals": "dones"}
+    arrays = {
+        f"data/{demo}/{names.get(name, name)}": array[rows]
+        for demo, rows in {"demo_2": slice(2), "demo_10": slice(2, 5)}.items()
+        for name, array in ARRAYS.items()
+    }
+    file = hdf5(tmp_path / "a.hdf5", arrays | {"mask/train": np.array([b"demo_10"])})
+    assert import_dataset(file, path)["format"] == "robomimic"
+    assert [each["obs"]["arm"].tolist() for each in held(path)] == OBS
+    assert column(path, "terminateds") == [[False, True], [False, False, True]]
+    assert [each["meta"]["masks"] for each in held(path)] == [[], ["train"]]
+
+
+@pytest.mark.parametrize("way", ["link", "virtual", "raw"])
+def test_hdf5_data_in_another_file_is_not_read(tmp_path, path, way):
+    other = hdf5(tmp_path / "other.h5", ARRAYS)
+    with h5py.File(hdf5(tmp_path / "a.h5", ARRAYS), "a") as root:
+        if way == "link":
+            root["infos/extra"] = h5py.ExternalLink(other, "rewards")
+        elif way == "virtual":
+            layout = h5py.VirtualLayout((5,), "f8")
+            layout[:] = h5py.VirtualSource(other, "rewards", (5,))
+            root.create_virtual_dataset("extra", layout)
+        else:
+            root.create_dataset("extra", (5,), "u1", external=[(other, 0, 5)])
+    with pytest.raises(dr.DiskReplayError, match="leads to another file"):
+        import_dataset(tmp_path / "a.h5", path)
+    assert not path.exists()
+
+
+def test_another_store_with_its_tables(tmp_path, path):
+    source = fill(tmp_path / "source", [episode(3), episode(2, 1, terminal=False)])
+    fill(source, [episode(4, 2)], "demos")
+    assert import_dataset(source, path)["format"] == "diskreplay"
+    for table in ("default", "demos"):
+        assert plain(held(path, table)) == plain(held(source, table))
+    with pytest.raises(dr.DiskReplayError, match="imported before"):
+        import_dataset(source, path)
+
+
+def data_files(path):
+    """All but the index, in which even a failed import reserves ids."""
+    files = filter(os.path.isfile, path.rglob("*"))
+    return sorted(file for file in files if file.parent.name not in ("index", "head"))
+
+
+def interrupt(steps):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("failure", ["bad line", "other columns", "interrupt"])
+def test_a_failed_import_leaves_the_store_as_it_was(tmp_path, path, failure):
+    import_dataset(written(tmp_path / "first.json", lines([batch(ROWS)])), path)
+    before, files = plain(held(path)), data_files(path)
+    ending = {"bad line": "{", "other columns": lines([batch(ROWS) | {"more": [1] * 5}])}
+    file = written(tmp_path / "second.json", lines([batch(ROWS[:2])]) + ending.get(failure, ""))
+    with pytest.raises(KeyboardInterrupt if failure == "interrupt" else dr.DiskReplayError):
+        import_dataset(file, path, progress=interrupt if failure == "interrupt" else None)
+    assert plain(held(path)) == before
+    assert data_files(path) == files
+
+
+def test_an_error_in_the_progress_callback_is_not_blamed_on_the_file(tmp_path, path):
+    with pytest.raises(ZeroDivisionError):
+        import_dataset(written(tmp_path / "a.csv", csv()), path, progress=lambda steps: steps / 0)
+    assert not path.exists()
+
+
+def test_the_same_content_is_imported_again_only_when_asked(tmp_path, path):
+    import_dataset(written(tmp_path / "a.csv", csv()), path)
+    with pytest.raises(dr.DiskReplayError, match=r"imported before, as 'a\.csv'"):
+        import_dataset(written(tmp_path / "renamed.csv", csv()), path)
+    assert column(path, "obs") == OBS
+    counts = []
+    import_dataset(tmp_path / "renamed.csv", path, again=True, progress=counts.append)
+    assert column(path, "obs") == OBS * 2
+    assert sum(counts) == 5
