@@ -183,7 +183,7 @@ def test_agents_that_join_and_leave_go_to_their_policys_table(store, path):
 def test_an_agent_without_an_action_is_refused_before_the_step(store):
     env = ParallelRecorder(Comings(), store)
     env.reset()
-    with pytest.raises(dr.UsageError, match="red_0"):
+    with pytest.raises(ValueError, match="red_0"):
         env.step({})
     assert env.env.t == 0
 
