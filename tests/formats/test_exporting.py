@@ -173,3 +173,41 @@ def test_an_export_overwrites_nothing(stores, tmp_path):
 def test_an_unknown_suffix_asks_for_a_format(stores, tmp_path):
     with pytest.raises(dr.DiskReplayError, match=r"format.*minari"):
         export_dataset(stores["plain"], tmp_path / "out.bin")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("format", FORMATS)
+def test_episodes_larger_than_the_blocks_that_are_held_in_memory(tmp_path, path, format):
+    def frames(random, rows):
+        return np.repeat(random.integers(0, 256, (rows, 1, 256), np.uint8), 256, axis=1)
+
+    source = fill(tmp_path / "source", [episode(n, n, obs=frames) for n in (2, 270, 3)])
+    export_dataset(source, tmp_path / "out", format=format)
+    import_dataset(tmp_path / "out", path)
+    for got, expected in zip(held(path), held(source), strict=True):
+        assert got.keys() == expected.keys()
+        assert [name for name in got if not np.array_equal(got[name], expected[name])] == []
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_only_some_episodes_have_a_final_observation(tmp_path, path, format):
+    source = fill(tmp_path / "source", [EPISODES[0], KINDS["no final obs"][2]])
+    notes = export_dataset(source, tmp_path / "out", format=format)["notes"]
+    assert "final observation" in notes[0]
+    import_dataset(tmp_path / "out", path)
+    expected = held(source)
+    if format not in ("minari", "parquet"):
+        del expected[0]["next_obs"]
+    assert plain(held(path)) == plain(expected)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_export_has_only_the_live_episodes_of_its_table(tmp_path, path, format):
+    source = fill(fill(tmp_path / "source", EPISODES[:1]), EPISODES, "demos")
+    with dr.open(source, "a", table="demos") as store:
+        store.delete_episodes(store.episodes()["id"][1:2])
+        store.resize(5)
+    report = export_dataset(source, tmp_path / "out", format=format, table="demos")
+    assert report["notes"] == ["Only table 'demos' was exported."]
+    import_dataset(tmp_path / "out", path, table="copy")
+    assert plain(held(path, "copy")) == plain(held(source, "demos"))
