@@ -16,6 +16,8 @@ _WORDS = {
 }
 _ABSENT = {"na", "n/a", "#n/a", "null", "none", "-"}
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?")
+# A spreadsheet's negative number, which must not pass for a tuple of a positive one.
+_IN_BRACKETS = re.compile(r"\([\d.]+\)")
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -34,8 +36,9 @@ class Cells:
             try:
                 values.append(self._number(cell, where))
             except (ValueError, TypeError, OverflowError) as error:
+                wanted = "a list of numbers" if isinstance(cell, list) else "a plain number"
                 raise FormatError(
-                    f"{name!r} in {where} should be a number, got {cell!r:.60}."
+                    f"{name!r} in {where} should be {wanted}, got {cell!r:.60}."
                 ) from error
         shapes = [np.shape(value) if isinstance(value, np.ndarray) else () for value in values]
         shape = next(
@@ -57,6 +60,13 @@ class Cells:
                 return False
         return True
 
+    def holds_mostly_numbers(self, cells: Sequence[Any]) -> bool:
+        """Whether text in this column is a slip. Words such as "yes" do not count as numbers."""
+        numbers = sum(
+            bool(re.search(r"\d", str(cell))) and self.holds_numbers([cell]) for cell in cells
+        )
+        return 2 * numbers > sum(cell is not None for cell in cells)
+
     def refuse_doubtful_commas(self) -> None:
         """Call it at the end."""
         if self._doubtful and (self._has_decimal_points or not self._has_decimal_commas):
@@ -77,6 +87,8 @@ class Cells:
         text = cell.strip().replace("\u2212", "-")
         if not text or text.lower() in _ABSENT:
             return None
+        if _IN_BRACKETS.fullmatch(text):
+            raise ValueError(text)
         if text[0] in "[(":
             items = re.sub(
                 r"(?<=[\d.\]])\s+(?=[-+\d\[])", ",", text.replace("(", "[").replace(")", "]")

@@ -10,6 +10,7 @@ from diskreplay.formats import hdf5, minari
 from diskreplay.formats.files import data_files, start_of, texts
 
 _ZARR_ROOTS = (".zgroup", "zarr.json")
+_REMARKS = ("#", "//", "```")
 
 
 def detect(source: Path) -> str:
@@ -67,6 +68,10 @@ def _text_format(source: Path) -> str:
             raise FormatError(
                 f"{name} is of no format that can be imported. Pickles are never read."
             )
+        if not line:
+            raise FormatError(f"{name} is empty.")
+        while line.startswith(_REMARKS):  # What follows them tells the format.
+            line = next((line for line in text if line.strip()), "").strip()
         if not line.startswith(("{", "[")):
             return "csv"
         try:

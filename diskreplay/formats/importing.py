@@ -98,7 +98,7 @@ def import_dataset(
         if mark in index.attributes and not again:
             raise UsageError(
                 f"The content of {path} was imported before, as {index.attributes[mark]!r}. To add "
-                "it a second time, pass again=True."
+                "it a second time, pass again=True or --again."
             )
         return index.with_attribute(mark, path.name)
 

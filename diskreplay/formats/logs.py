@@ -28,6 +28,7 @@ from diskreplay.store.store import Store
 # The column in which our own exports have each episode's meta, in its first row.
 OWN_META = "episode_meta"
 _BLOCK_CHARACTERS = 1 << 21
+_CELLS_LOOKED_AT = 25
 _FLAGS = ("terminateds", "truncateds")
 
 # Where each row is, and each column's cells.
@@ -164,9 +165,13 @@ class _Log:
                     if str(given[name][row]).lower() != "nan" or role in (*_FLAGS, "step")
                 ]
                 if empty:
+                    cell = given[name][empty[0]]
+                    told = repr(cell) if isinstance(cell, str) and cell else "empty"
                     raise FormatError(
-                        f"{name!r} is empty in {places[empty[0]]}. Fill it in, or remove the row."
+                        f"{name!r} is {told} in {places[empty[0]]}. Fill it in, or remove the row."
                     )
+                if arrays[name].dtype.kind == "f" and np.isnan(arrays[name][needed]).any():
+                    self._assembler.note(f"{name!r} has NaN or null values, which are kept as NaN.")
         episodes = np.zeros(len(places), np.int64)
         for name in by_role.get("episode", ()):
             numbers = self._episode_numbers
@@ -220,6 +225,12 @@ class _Log:
             if len(by_role.get(role, ())) > 1
             for name in by_role[role]
         }
+        numeric |= {
+            name
+            for role in ("obs", "next_obs", "actions")
+            for name in by_role.get(role, ())
+            if self._cells.holds_mostly_numbers(block[name][:_CELLS_LOOKED_AT])
+        }
         for name, column in block.items():
             is_typed = isinstance(column, np.ndarray) and column.dtype.kind != "O"
             is_id = name in by_role.get("episode", ())
@@ -266,7 +277,7 @@ class _Log:
                 if (steps[1:][distances <= 0] > np.nanmin(steps) + 1).any():
                     raise FormatError(
                         "The rows are out of order, and no column tells episodes apart. Map one "
-                        "with mapping={'episode': NAME}."
+                        "with mapping={'episode': NAME} or --map episode=NAME."
                     )
                 cuts |= distances <= 0
             elif (distances == 0).any():
@@ -284,8 +295,8 @@ class _Log:
             and not is_final.any()
         ):
             raise FormatError(
-                "Nothing tells episodes apart. Map a column, as in mapping={'episode': NAME} "
-                "or {'terminateds': NAME}."
+                "Nothing tells episodes apart. Map a column to 'episode' or 'terminateds', as in "
+                "mapping={'episode': NAME} or --map episode=NAME."
             )
         return [*(np.flatnonzero(cuts) + 1).tolist(), len(episodes)]
 

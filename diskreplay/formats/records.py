@@ -31,10 +31,14 @@ def json_lines(source: Path) -> Iterator[Record]:
             if not (line := line.strip("\ufeff\x1a \t\r\n")):
                 continue
             where = f"line {number:,} of {name}"
+            if line.startswith("["):
+                raise FormatError(f"{where} begins a JSON array. Save it with one object a line.")
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise FormatError(f"{where} is not one whole JSON object: {error}.") from error
+                raise FormatError(
+                    f"{where} is not one whole JSON object ({error}): {line!r:.40}"
+                ) from error
             if not isinstance(record, dict):
                 raise FormatError(f"{where} must be one JSON object, got {line:.40}.")
             yield where, record, len(line)
@@ -59,7 +63,7 @@ def csv_rows(
             raise FormatError(
                 f"No line at the top of {name} names the columns for the observation and the "
                 "action. Give it a header, or map its names, as in "
-                "mapping={'obs': 'x,y', 'actions': 'a'}."
+                "mapping={'obs': 'x,y', 'actions': 'a'} or --map obs=x,y --map actions=a."
             )
         header = _names(start[-above], delimiter)
         if any(
@@ -74,7 +78,7 @@ def csv_rows(
         )
         for cells in rows:
             cells = [cell.strip().strip("\x1a") for cell in cells]
-            if not any(cells) or list(map(plain_name, cells)) == header:
+            if not any(cells) or cells == ["```"] or list(map(plain_name, cells)) == header:
                 continue
             where = f"line {rows.line_num + 1 - above:,} of {name}"
             pairs = list(itertools.zip_longest(header, cells, fillvalue=""))

@@ -67,14 +67,14 @@ class Roles:
             if len({re.sub(_PART + "$", "", name, count=1) for name in matching}) > 1:
                 raise FormatError(
                     f"Any of {matching} could be {role!r}. Choose, as in "
-                    f"mapping={{{role!r}: {matching[0]!r}}}."
+                    f"mapping={{{role!r}: {matching[0]!r}}} or --map {role}={matching[0]}."
                 )
             found |= {role: matching} if matching else {}
         for role in ("obs", "actions"):
             if role not in found:
                 raise FormatError(
                     f"No column has a usual name for {role!r}; there are {_options.listed(names)}. "
-                    f"Name it, as in mapping={{{role!r}: NAME}}."
+                    f"Name it, as in mapping={{{role!r}: NAME}} or --map {role}=NAME."
                 )
         for role, own in found.items():
             if len(own) > 1 and role not in ("obs", "next_obs", "actions"):

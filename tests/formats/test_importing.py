@@ -74,6 +74,8 @@ LOGS = {
     "tabs in UTF-16": ("csv", csv(delimiter="\t").encode("utf-16")),
     "gzip": ("csv", gzip.compress(csv().encode())),
     "a title above": ("csv", "Run 7\n\n" + csv()),
+    "a comment above": ("csv", "# Run 7\n" + csv()),
+    "in a Markdown fence": ("csv", f"```csv\n{csv()}```\n"),
     "only flags": ("csv", csv([row[2:] for row in ROWS], NAMES[2:])),
     "JSON Lines": (
         "jsonl",
@@ -108,6 +110,18 @@ def test_a_mapping_names_the_columns(tmp_path, path):
     assert_holds_the_rows(path)
 
 
+def test_a_null_in_a_list_is_noted(tmp_path, path):
+    file = written(tmp_path / "log", lines([{"obs": [None, 1], "action": 1, "done": True}]))
+    assert any("kept as NaN" in note for note in import_dataset(file, path)["notes"])
+    np.testing.assert_equal(column(path, "obs"), [[[np.nan, 1]]])
+
+
+def test_actions_may_be_words(tmp_path, path):
+    rows = [[1, step, 1, 1, word, 1, 0] for step, word in enumerate(["ask", "yes", "no"])]
+    import_dataset(written(tmp_path / "log", csv(rows)), path)
+    assert column(path, "actions") == [["ask", "yes", "no"]]
+
+
 def test_a_row_without_an_action_is_the_final_observation(tmp_path, path):
     import_dataset(written(tmp_path / "log", csv([*ROWS[:2], [2, 2, 8, 9, "", "", ""]])), path)
     assert column(path, "next_obs") == [[[1.5, -2.25], [8, 9]]]
@@ -123,6 +137,18 @@ def test_a_row_without_an_action_is_the_final_observation(tmp_path, path):
         (csv().replace(".", ","), "decimal commas"),
         (csv([]), "no step"),
         (LOGS["JSON Lines"][1][:-9], "line 5"),
+        (csv([*ROWS, [11, 0, "n/a", 1, 1, 1, 1]]), "'obs_0' is 'n/a' in line 7"),
+        (csv([[1, 0, 1, 1, "#REF!", 1, 1], *ROWS]), "'action' in line 2"),
+        (csv([[1, 0, 1, 1, 1, "(3.5)", 1]]), "plain number, got '.3.5.'"),
+        (lines({"t": 0, "obs": [x, 1], "action": 1} for x in ["n/a", 1, 2]), "'obs' in line 1"),
+        ("# Run 7\n" + LOGS["JSON Lines"][1], "line 1 .* '# Run 7'"),
+        ("```json\n" + LOGS["JSON Lines"][1], "line 1 .* '```json'"),
+        (json.dumps([{"obs": 1, "action": 1}], indent=1), "JSON array"),
+        ("", "log is empty"),
+        (csv(names=list("abcdefg")), "--map obs=x,y"),
+        (csv(names=[*NAMES[:4], "move", *NAMES[5:]]), "--map actions=NAME"),
+        (csv(names=[*NAMES[:6], "rew"]), "--map rewards=rew"),
+        (csv([row[2:6] for row in ROWS], NAMES[2:6]), "--map episode=NAME"),
         (pickle.dumps(ROWS), "Pickles are never read"),
         (b"\x89HDF\r\n\x1a\n cut short", "cannot be read"),
     ],
