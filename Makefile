@@ -15,6 +15,7 @@ test-all: test test-heavy
 
 test-heavy: $(VENV)/.has-test-all
 	command -v glusterfsd >/dev/null || tools/servers/install-gluster.sh
+	command -v chromium >/dev/null || tools/servers/install-chromium.sh
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m heavy
 
 lint: $(VENV)/.has-lint

@@ -10,11 +10,17 @@ def facts(path: str) -> Facts:
     """What the store holds, at one version. Reads no step data."""
     with dr.open(path, cache=0) as store:
         stats = {name: store.table(name).stats() for name in store.tables}
+        runs = {name: dr.saved_priorities(store.table(name)) for name in stats}
         return {
             "path": store.path,
             "version": store.version,
             "tables": {name: {key: stats[name][key] for key in _TABLE_FACTS} for name in stats},
             "tags": store.tags,
+            "priority_runs": [
+                {"run": run, "table": name, "steps": len(saved["ids"])}
+                for name in runs
+                for run, saved in runs[name].items()
+            ],
         }
 
 
@@ -37,6 +43,9 @@ def show(store: Facts) -> None:
     if store["tags"]:
         say()
         table(["tag", "version"], store["tags"].items())
+    if runs := store["priority_runs"]:
+        say()
+        table(["priority run", "table", "steps"], (run.values() for run in runs), left=2)
 
 
 def _sizes(part: Facts) -> tuple[str, str, str]:

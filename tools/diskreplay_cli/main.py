@@ -1,5 +1,7 @@
 """The commands and their flags."""
 
+import contextlib
+import json
 import sys
 from typing import Any
 
@@ -11,6 +13,21 @@ store_argument = click.argument("store")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Only show what would happen.")
 table_option = click.option("--table", default="default", show_default=True, help="Its name.")
+limit_option = click.option(
+    "--limit", type=click.IntRange(0), default=20, show_default=True, help="Most rows; 0 is all."
+)
+
+
+def _pairs(_context: click.Context, _option: click.Parameter, given: list[str]) -> dict[str, str]:
+    if bad := [each for each in given if "=" not in each]:
+        raise click.BadParameter(f"expected NAME=VALUE, got {bad[0]!r}.")
+    return dict(each.split("=", 1) for each in given)
+
+
+def _json_or_text(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    return text
 
 
 class _Commands(click.Group):
@@ -48,6 +65,147 @@ def info(store: str, as_json: bool) -> None:
     from diskreplay_cli import info, output
 
     output.report(info.facts(store), info.show, as_json=as_json)
+
+
+@main.command()
+@store_argument
+@table_option
+@click.option("--sort", type=click.Choice(["id", "return", "length"]), default="id")
+@click.option("--descending", is_flag=True, help="The largest first.")
+@click.option("--min-return", type=float)
+@click.option("--max-return", type=float)
+@click.option("--min-length", type=int)
+@click.option("--max-length", type=int)
+@click.option("--meta", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="JSON, or text.")
+@limit_option
+@json_option
+def episodes(
+    store: str, table: str, sort: str, descending: bool, limit: int, as_json: bool, **given: Any
+) -> None:
+    """List episodes."""
+    import diskreplay as dr
+    from diskreplay_cli import browsing, output
+
+    given["meta"] = {key: _json_or_text(text) for key, text in given["meta"].items()} or None
+    conditions = {name: value for name, value in given.items() if value is not None}
+    with dr.open(store, table=table, cache=0) as opened:
+        found = browsing.episodes(opened, conditions, sort=sort, descending=descending, limit=limit)
+    output.report(found, browsing.show_episodes, as_json=as_json)
+
+
+@main.command()
+@store_argument
+@click.argument("episode", type=int)
+@table_option
+@limit_option
+@click.option("--frames", type=click.Path(dir_okay=False), help="Write this .gif or .png.")
+@click.option("--column", help="The image column for --frames. By default, the first.")
+@json_option
+def show(
+    store: str,
+    episode: int,
+    table: str,
+    limit: int,
+    frames: str | None,
+    column: str | None,
+    as_json: bool,
+) -> None:
+    """Show the steps of the EPISODE with this id."""
+    import diskreplay as dr
+    from diskreplay_cli import browsing, output
+
+    with dr.open(store, table=table, cache=0) as opened:
+        columns = browsing.leaves(opened.episode(episode))
+    if frames is not None:
+        browsing.write_frames(columns, column, frames)
+    found = browsing.steps(columns, limit) if as_json else {}
+    output.report(found, lambda _: browsing.show_steps(columns, limit), as_json=as_json)
+
+
+@main.command()
+@store_argument
+@click.option("-o", "--output", "file", default="report.html", show_default=True)
+@table_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, and write no page.")
+def report(store: str, file: str, table: str, as_json: bool) -> None:
+    """Write one HTML page with distributions, statistics, frames and warnings."""
+    import diskreplay as dr
+    from diskreplay_cli import output, report, report_page
+
+    with dr.open(store, table=table, cache="256MB") as opened:
+        found = report.facts(opened)
+    output.report(found, lambda _: report_page.write(found, file), as_json=as_json)
+
+
+@main.command()
+@click.argument("store", required=False)
+@click.option("--capacity", type=int, required=True, help="In steps.")
+@click.option("--column", multiple=True, callback=_pairs, help="Such as obs=uint8:84x84.")
+@click.option("--cache", help='Such as "2GB".')
+@table_option
+@json_option
+def estimate(
+    store: str | None,
+    capacity: int,
+    column: dict[str, str],
+    cache: str | None,
+    table: str,
+    as_json: bool,
+) -> None:
+    """Work out disk and RAM for a capacity, from a STORE or from columns."""
+    from diskreplay_cli import estimating, output
+
+    if (store is None) == (not column):
+        raise click.UsageError("Give either a STORE or --column.")
+    if store is None:
+        found = estimating.of_shapes(column, capacity, cache)
+    else:
+        found = estimating.of_store(store, table, capacity, cache)
+    output.report(found, estimating.show, as_json=as_json)
+
+
+@main.command("import")
+@click.argument("source")
+@store_argument
+@click.option("--format", help="By default it is detected.")
+@click.option(
+    "--map",
+    "mapping",
+    multiple=True,
+    callback=_pairs,
+    metavar="ROLE=COLUMN,...",
+    help="For logs, such as obs=x,y or episode=run.",
+)
+@click.option("--again", is_flag=True, help="Even if it was imported before.")
+@table_option
+@json_option
+def import_(
+    source: str, store: str, mapping: dict[str, str], as_json: bool, **options: Any
+) -> None:
+    """Add a dataset or another store to a STORE: all of it, or nothing."""
+    from diskreplay.formats import import_dataset
+    from diskreplay_cli import converting, output
+
+    roles = {role: text.split(",") if "," in text else text for role, text in mapping.items()}
+    with converting.progress("Importing") as progress:
+        found = import_dataset(source, store, mapping=roles, progress=progress, **options)
+    output.report(found, converting.show_imported, as_json=as_json)
+
+
+@main.command()
+@store_argument
+@click.argument("target")
+@click.option("--format", help="minari, d4rl, zarr, npz or parquet. By default, by the suffix.")
+@table_option
+@json_option
+def export(store: str, target: str, as_json: bool, **options: Any) -> None:
+    """Write a table to a new file or folder."""
+    from diskreplay.formats import export_dataset
+    from diskreplay_cli import converting, output
+
+    with converting.progress("Exporting") as progress:
+        found = export_dataset(store, target, progress=progress, **options)
+    output.report(found, converting.show_exported, as_json=as_json)
 
 
 @main.command()

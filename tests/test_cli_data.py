@@ -1,0 +1,67 @@
+"""Looking at a store, and converting it, from the command line."""
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests import cli
+
+
+@pytest.fixture
+def filled(store, path):
+    for length, reward in [(3, 5), (5, 1), (2, 4)]:
+        columns = {"obs": np.arange(length + 1.0), "actions": np.arange(length)}
+        meta = {"seed": length, "who": "[red]\x1b[2J"}
+        store.add_episode(columns | {"rewards": np.full(length, reward, float)}, meta=meta)
+    store.flush()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("flags", "ids"),
+    [
+        ("--sort return", [1, 2, 0]),
+        ("--sort length --descending --limit 2", [1, 0]),
+        ("--min-return 6 --max-length 2", [2]),
+        ("--meta seed=5", [1]),
+        ("--meta seed=five", []),
+    ],
+)
+def test_episodes_are_sorted_and_filtered(filled, flags, ids):
+    assert [each["id"] for each in cli.facts("episodes", filled, *flags.split())["episodes"]] == ids
+
+
+def test_meta_stays_text(filled):
+    assert r"[red]\u001b[2J" in cli.run("episodes", filled)
+
+
+def test_show_gives_an_episodes_steps(filled):
+    columns = cli.facts("show", filled, 2)["columns"]
+    assert (columns["obs"][:2], columns["rewards"]) == ([0, 1], [4, 4])
+    assert "rewards" in cli.run("show", filled, 2)
+    assert "99" in cli.run("show", filled, 99, status=2)
+
+
+def test_estimates_from_shapes_and_from_a_store(filled):
+    shapes = "--capacity 1000 --column obs=uint8:84x84 --column rewards=float32"
+    assert cli.facts("estimate", *shapes.split())["raw_bytes"] == 1000 * (84 * 84 + 4)
+    assert "On disk" in cli.run("estimate", filled, "--capacity", 1000)
+    assert "84x84" in cli.run("estimate", "--capacity", 9, "--column", "obs=wide", status=2)
+
+
+def test_an_export_is_imported_once(filled, tmp_path):
+    file, copy = tmp_path / "steps.npz", tmp_path / "copy"
+    assert "10 steps in 3 episodes" in cli.run("export", filled, file)
+    assert "10 steps in 3 episodes" in cli.run("import", file, copy)
+    assert "imported before" in cli.run("import", file, copy, status=2)
+    with dr.open(copy) as store:
+        assert store.episodes()["return"].tolist() == [15, 5, 8]
+
+
+def test_a_log_is_imported_with_a_mapping(tmp_path, path):
+    log = tmp_path / "log.csv"
+    log.write_text("trial,x,y,gain,act\n1,0,1,2,0\n1,2,3,4,1\n2,4,5,6,0\n")
+    cli.run("import", log, path, "--map=episode=trial", "--map=obs=x,y", "--map=rewards=gain")
+    with dr.open(path) as store:
+        assert store.episodes()["return"].tolist() == [6, 6]
+        assert store.episode(0)["obs"].tolist() == [[0, 1], [2, 3]]

@@ -1,0 +1,40 @@
+"""`diskreplay estimate`."""
+
+import re
+from collections.abc import Mapping
+
+import click
+import numpy as np
+
+import diskreplay as dr
+from diskreplay_cli.output import Facts, size, table
+
+_SHAPE = re.compile(r"(bool|u?int(?:8|16|32|64)|float(?:16|32|64))(?::([1-9]\d*(?:x[1-9]\d*)*))?")
+
+
+def of_store(path: str, name: str, capacity: int, cache: str | None) -> Facts:
+    """By the compression that a table has reached."""
+    with dr.open(path, table=name, cache=0) as store:
+        return dr.estimate(store, capacity, cache=cache)
+
+
+def of_shapes(columns: Mapping[str, str], capacity: int, cache: str | None) -> Facts:
+    """For columns such as {"obs": "uint8:84x84"}, as if they did not compress."""
+    step = {}
+    for name, text in columns.items():
+        if (match := _SHAPE.fullmatch(text)) is None:
+            raise click.UsageError(f"--column needs a form like obs=uint8:84x84, got {text!r}.")
+        shape = [int(side) for side in match[2].split("x")] if match[2] else []
+        step[name] = np.broadcast_to(np.zeros((), match[1]), shape)
+    return dr.estimate(step, capacity, cache=cache)
+
+
+def show(found: Facts) -> None:
+    """Print an estimate for people."""
+    labels = {
+        "raw_bytes": "Raw",
+        "disk_bytes": "On disk",
+        "ram_bytes": "In RAM, with a writer and priorities",
+        "ram_limit": "RAM here",
+    }
+    table(["when full", "size"], [(label, size(found[key])) for key, label in labels.items()])
