@@ -13,10 +13,10 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from diskreplay.integrations.sb3 import DiskReplayBuffer
 
 
-def main(folder, steps=7000, seed=0):
+def main(folder, steps=5000, seed=0):
     torch.set_num_threads(1)
     on_disk = {"replay_buffer_class": DiskReplayBuffer, "replay_buffer_kwargs": {"path": folder}}
-    options = {"learning_rate": 2e-3, "gamma": 0.98, "policy_kwargs": {"net_arch": [64, 64]}}
+    options = {"learning_rate": 2e-3, "gamma": 0.98}
     model = SAC(
         "MlpPolicy", "Pendulum-v1", seed=seed, **options, **({} if folder == "ram" else on_disk)
     )
