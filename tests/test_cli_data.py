@@ -9,6 +9,7 @@ import pytest
 
 import diskreplay as dr
 from tests import cli
+from tests.helpers import start_python
 
 
 @pytest.fixture
@@ -77,3 +78,26 @@ def test_a_closed_pipe_is_quiet(filled):
     command = [sys.executable, "-m", "diskreplay_cli", "episodes", filled]
     assert subprocess.run(command, stdout=writing, stderr=subprocess.PIPE).stderr == b""
     os.close(writing)
+
+
+def test_each_command_sees_one_version_while_a_writer_evicts(path):
+    code = """
+        import numpy as np
+        store = dr.open(sys.argv[1], "a", capacity=200)
+        for number in range(10**9):
+            store.add_episode({"obs": np.arange(11) + number, "rewards": np.full(10, number)})
+            store.flush()
+            if number == 20:
+                print(flush=True)
+    """
+    with start_python(code, path) as writer:
+        try:
+            writer.stdout.readline()
+            for _ in range(10):
+                assert cli.facts("info", path)["tables"]["default"]["steps"] == 200
+                assert cli.facts("episodes", path)["matching"] == 20
+                found = cli.facts("report", path)
+                assert found["returns"]["mean"] == 10 * found["columns"]["rewards"]["mean"]
+            assert writer.poll() is None
+        finally:
+            writer.kill()
