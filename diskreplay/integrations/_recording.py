@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
 from diskreplay._arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.integrations import _spaces
 from diskreplay.storage.index import Index
-from diskreplay.store.store import ENVIRONMENT, Store
+from diskreplay.store.store import ENVIRONMENT, Store, require_store
 
 
 class Recording:
@@ -24,7 +23,7 @@ class Recording:
         action_space: Any,
         streams: int,
     ) -> None:
-        _options.instance("store", store, Store, "what diskreplay.open returns")
+        require_store(store)
         self.store = store
         self.observation_space, self.action_space = observation_space, action_space
         spaces = {"observation_space": observation_space, "action_space": action_space}

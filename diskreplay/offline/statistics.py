@@ -12,7 +12,7 @@ from diskreplay.offline.quantiles import exact_quantiles
 from diskreplay.store.changes import find_episodes
 from diskreplay.store.schema import nest
 from diskreplay.store.selection import column_names
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, require_store
 from diskreplay.store.table import Table
 
 _VALUES_AT_ONCE = 1 << 20
@@ -45,7 +45,7 @@ def column_stats(
     By default it covers each column of real numbers; nested text gets None. `episodes` limits it
     to some ids. Quantiles are exact, and cost a pass over the column for each byte of its dtype.
     """
-    _options.instance("store", store, Store, "what diskreplay.open returns")
+    require_store(store)
     shares = np.array(
         [_options.real("quantiles", each, 1) for each in _options.vector("quantiles", quantiles)]
     )

@@ -25,7 +25,7 @@ from diskreplay.sampling.windows import Windows
 from diskreplay.storage import fields
 from diskreplay.store.catalog import Catalog
 from diskreplay.store.selection import column_names
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, require_store
 
 _STATE_FORMAT = 1
 
@@ -56,7 +56,7 @@ class Sampler:
         episodes: Any = None,
         seed: int | None = None,
     ) -> None:
-        _options.instance("store", store, Store, "what diskreplay.open returns")
+        require_store(store)
         _options.instance("view", view, View, "Transitions(...) or Windows(...)")
         _options.instance("selector", selector, Selector, "Uniform(), Prioritized() or Shuffled()")
         if seed is None and isinstance(selector, Shuffled) and selector.world_size > 1:

@@ -274,3 +274,8 @@ def _copy(backend: Backend, index: Index, settings: Settings, table: str) -> Sto
     session = Session(backend, index, settings)
     session.become_copy()
     return Store(session, table)
+
+
+def require_store(store: object) -> None:
+    """Raise unless a user's `store` argument is a handle."""
+    _options.instance("store", store, Store, "what diskreplay.open returns")

@@ -72,14 +72,15 @@ def _columns(store: dr.Store, kinds: Facts, episodes: Facts) -> tuple[Facts, lis
         own = leaves({name: column})
         if not any(label in kinds and own[label].dtype.kind in "biuf" for label in own):
             continue
-        rows = few if frames.images_in(own) else slice(None)
+        images = frames.images_in(own)
+        rows = few if images else slice(None)
         steps = int(episodes["length"][rows].sum())
         all_stats = column_stats(store, [name], episodes=episodes["id"][rows], quantiles=())
         for label, each in leaves(all_stats).items():
             if each is not None:
                 found[label] = {"dtype": str(own[label].dtype), "shape": own[label].shape[1:]}
                 found[label] |= {"steps": steps, **_pooled(each)}
-                warnings += _warnings(label, each, steps, is_image=label in frames.images_in(own))
+                warnings += _warnings(label, each, steps, is_image=label in images)
     return found, warnings
 
 
