@@ -16,6 +16,7 @@ test-all: test test-heavy
 test-heavy: $(VENV)/.has-test-all
 	command -v glusterfsd >/dev/null || tools/servers/install-gluster.sh
 	command -v chromium >/dev/null || tools/servers/install-chromium.sh
+	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m heavy
 
 lint: $(VENV)/.has-lint
@@ -26,6 +27,7 @@ lint: $(VENV)/.has-lint
 
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
+	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
 	.venv-bench/bin/python -m bench $(BENCH)
 
 $(VENV)/.has-package: pyproject.toml

@@ -1,4 +1,4 @@
-"""Spreads work that releases the GIL over a few short-lived threads."""
+"""Spreads work that releases the GIL over short-lived threads."""
 
 import contextlib
 import os
@@ -12,9 +12,10 @@ R = TypeVar("R")
 _MOST_THREADS = 4
 
 
-def mapped(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> list[R]:
     """`function` of each item, each of which should take a good part of a millisecond.
 
+    Work that waits rather than computes says how many `threads` it can use.
     No thread outlives the call, so there is nothing to shut down, or to repair after a fork.
     """
     if len(items) < 2:
@@ -34,7 +35,7 @@ def mapped(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         except BaseException as error:  # The caller raises it, once all threads have stopped.
             errors.append(error)
 
-    count = min(_cores(), _MOST_THREADS, len(items)) - 1
+    count = min(threads or min(_cores(), _MOST_THREADS), len(items)) - 1
     helpers = [
         threading.Thread(target=work, name="diskreplay-helper", daemon=True) for _ in range(count)
     ]

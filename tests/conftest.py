@@ -1,9 +1,17 @@
+import itertools
 import os
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import diskreplay as dr
+from servers import local
+from tests.helpers import unavailable
+
+# No test may reach AWS, whatever URL it opens.
+os.environ.update(local.NO_AWS)
+_prefixes = itertools.count()
 
 settings.register_profile(
     "quick",
@@ -28,3 +36,24 @@ def path(tmp_path):
 def store(path):
     with dr.open(path, "a", flush_every=None) as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def endpoint():
+    try:
+        with local.s3() as found:
+            yield found
+    except subprocess.CalledProcessError as error:
+        unavailable(f"{error} `make test-all` installs MinIO.")
+
+
+@pytest.fixture
+def url(endpoint, tmp_path):
+    """A new place on a real S3 server, which the AWS settings point at."""
+    with local.aws_settings(endpoint, tmp_path / "cache"):
+        yield f"s3://test/runs/{next(_prefixes)} é+%20"
+
+
+@pytest.fixture(params=["path", pytest.param("url", marks=pytest.mark.heavy)])
+def location(request):
+    return str(request.getfixturevalue(request.param))

@@ -7,13 +7,17 @@ import pytest
 from tests.helpers import ROOT, start_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Their examples need a server, and run where that is started.
+ELSEWHERE = ("ray.md", "s3.md")
 
 
 def program(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
-@pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if program(p) and p.name not in ELSEWHERE], ids=lambda page: page.name
+)
 def test_the_examples_run(page, tmp_path):
     with start_python(program(page), cwd=tmp_path) as process:
         process.communicate()

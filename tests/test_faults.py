@@ -18,8 +18,8 @@ def test_faults_at_some_system_calls(tmp_path):
     assert injection.run(tmp_path, every=41)["errors"] > 40
 
 
-def test_killed_writers(path):
-    counts = kills.run([str(path)], 25)
+def test_killed_writers(location):
+    counts = kills.run([location], 25)
     assert counts["stored episodes"] >= counts["flushed episodes"] > 25
     assert counts["batches read"] > 0
 

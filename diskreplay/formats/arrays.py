@@ -14,8 +14,9 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
-from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, rows_only, unflattened
+from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, rows_only
 from diskreplay.formats.files import data_files
+from diskreplay.formats.flattening import unflattened
 from diskreplay.formats.hdf5 import FLAT_NAMES, OWN_ATTRIBUTE, note_if_no_final_obs, require
 
 _NAMES = FLAT_NAMES | {

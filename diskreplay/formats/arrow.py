@@ -36,6 +36,12 @@ def as_columns(batch: Any) -> Columns:
     }
 
 
+def is_list(kind: Any) -> bool:
+    """Whether an Arrow type is one of its lists."""
+    kinds = _extras.require("pyarrow", "parquet").types
+    return bool(kinds.is_list(kind) or kinds.is_large_list(kind) or kinds.is_fixed_size_list(kind))
+
+
 def _as_array(field: Any, column: Any) -> Any:
     pyarrow = _extras.require("pyarrow", "parquet")
     column = column.combine_chunks() if hasattr(column, "chunks") else column
@@ -48,11 +54,7 @@ def _as_array(field: Any, column: Any) -> Any:
             for own, child in zip(column.type, column.flatten(), strict=True)
         }
     values, sizes = column, []
-    while (
-        kinds.is_list(values.type)
-        or kinds.is_large_list(values.type)
-        or kinds.is_fixed_size_list(values.type)
-    ):
+    while is_list(values.type):
         lengths = np.unique(values.value_lengths().to_numpy(zero_copy_only=False))
         if values.null_count or len(lengths) != 1:
             break

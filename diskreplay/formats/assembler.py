@@ -1,7 +1,6 @@
 """Makes episodes of whatever a reader finds, a block of rows at a time."""
 
 import itertools
-import json
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -9,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from diskreplay import _nested
-from diskreplay._arrays import Array, objects
+from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
+from diskreplay.formats.flattening import with_infos
 from diskreplay.storage.index import Index
 from diskreplay.store.appender import Part
 from diskreplay.store.store import ENVIRONMENT, Store
 
 Columns = dict[str, Any]
 
-# Formats that cannot hold dicts have the `infos` column as text under this name.
-INFOS_AS_TEXT = "infos_json"
 _BLOCK_BYTES = 16 << 20
 
 
@@ -148,9 +146,7 @@ class Assembler:
         is_last: bool,
     ) -> None:
         name, draft = self._name(table), self._draft
-        if INFOS_AS_TEXT in block:
-            texts = block.pop(INFOS_AS_TEXT)
-            block["infos"] = objects(map(json.loads, texts), len(texts))
+        block = with_infos(block)
         if "rewards" in block and block["rewards"].shape[1:] == (1,):
             block["rewards"] = block["rewards"][:, 0]
         counts = self.counts.setdefault(name, {"steps": 0, "episodes": 0, "unfinished": 0})
@@ -190,27 +186,6 @@ class Mapped:
     def __getitem__(self, rows: slice) -> Array:
         own = self._rows[rows]
         return self._function(self._leaf[own.start : max(own.stop, own.start)])
-
-
-def unflattened(leaves: Mapping[str, Any]) -> Columns:
-    """Nested columns from paths with "/", in which `_index_<i>` are the parts of a tuple."""
-
-    def finished(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        places = [f"_index_{place}" for place in range(len(node))]
-        if node and node.keys() == set(places):
-            return tuple(finished(node[place]) for place in places)
-        return {key: finished(child) for key, child in node.items()}
-
-    tree: Columns = {}
-    for path, leaf in leaves.items():
-        *folders, name = path.split("/")
-        node = tree
-        for folder in folders:
-            node = node.setdefault(folder, {})
-        node[name] = leaf
-    return {name: finished(node) for name, node in tree.items()}
 
 
 def renamed(columns: Columns, names: Mapping[str, str]) -> Columns:

@@ -1,23 +1,21 @@
 """`export_dataset`."""
 
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array, objects
-from diskreplay.errors import EmptyError, FormatError, UsageError, reporting
+from diskreplay import _options
+from diskreplay._arrays import Array
+from diskreplay.errors import EmptyError, UsageError, reporting
 from diskreplay.formats import writers
-from diskreplay.formats.assembler import INFOS_AS_TEXT
+from diskreplay.formats.flattening import flat_episode
 from diskreplay.formats.writers import Episode, Export
+from diskreplay.storage.locations import Location, StorageOptions, is_url
+from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, Store
-from diskreplay.store.values import to_json
 
 _WRITERS = {
     "minari": writers.write_minari,
@@ -27,28 +25,30 @@ _WRITERS = {
     "parquet": writers.write_parquet,
 }
 _BY_SUFFIX = {".h5": "d4rl", ".hdf5": "d4rl", ".zarr": "zarr", ".npz": "npz", ".parquet": "parquet"}
-_UNSAFE_NAME = re.compile(r"^$|^\.|^__|^zarr\.json$|[/\\\0]")
 
 
 def export_dataset(
-    store: str | os.PathLike[str],
-    target: str | os.PathLike[str],
+    store: Location,
+    target: Location,
     *,
     format: str | None = None,
     table: str = DEFAULT_TABLE,
     progress: Callable[[int], object] | None = None,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Write one table's live episodes to a new file or folder, a few at a time.
 
     `format` is "minari", "d4rl", "zarr", "npz" or "parquet"; by default the target's suffix tells.
     Returns the `format`, the `steps`, the `episodes`, and `notes` on what the format cannot keep.
     """
+    if is_url(target):
+        raise UsageError("An export needs a local target, got a URL. Upload it afterwards.")
     path = Path(target).expanduser().absolute()
     kind = _options.choice("format", format or _BY_SUFFIX.get(path.suffix), list(_WRITERS)) or ""
     if os.path.lexists(path):
         raise UsageError(f"{path} is there already. Remove it, or choose another name.")
     with (
-        open_store(store, table=table, cache="64MB") as source,
+        open_store(store, table=table, cache="64MB", storage_options=storage_options) as source,
         reporting(f"Writing {path} failed", "Nothing was left."),
     ):
         source._table.refuse_items()
@@ -58,12 +58,10 @@ def export_dataset(
                 f"Table {table!r} is empty. The tables are: {_options.listed(source.tables)}."
             )
         notes = [f"Only table {table!r} was exported."] if len(source.tables) > 1 else []
-        catalog = source._table.sync()
-        last_slices = catalog.episodes.last_slice[catalog.find_episodes(listed["id"])]
         export = Export(
             lambda: _episodes(source, listed, progress or (lambda _: None)),
             listed,
-            all_have_final_obs=bool(catalog.slices.after[last_slices].all()),
+            all_have_final_obs=bool(queries.extents(source._table)["has_final_obs"].all()),
             notes=notes,
         )
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,41 +76,14 @@ def _episodes(
     store: Store, listed: dict[str, Array], progress: Callable[[int], object]
 ) -> Iterator[Episode]:
     schema = store._table.reader.schema
-    has_infos = any(column.encoding == "json" for column in schema.columns)
     for number, length, finished, meta in zip(
         *map(listed.__getitem__, ("id", "length", "finished", "meta")), strict=True
     ):
         columns = store.episode(number)
-        if INFOS_AS_TEXT in columns:
-            raise FormatError(f"Exports need the column name {INFOS_AS_TEXT!r} themselves.")
-        if has_infos:
-            columns[INFOS_AS_TEXT] = objects(
-                (to_json("infos", each) for each in columns.pop("infos")), length
-            )
-        has_final_obs = "next_obs" in columns
-        if "obs" in columns and not has_final_obs:
-            columns["next_obs"] = _nested.mapped(
-                lambda obs: np.concatenate([obs[1:], obs[-1:]]), columns["obs"]
-            )
         yield Episode(
             int(number),
             int(length),
-            _flattened(columns),
-            {"meta": meta, "finished": bool(finished), "has_final_obs": has_final_obs},
+            flat_episode(columns, schema),
+            {"meta": meta, "finished": bool(finished), "has_final_obs": "next_obs" in columns},
         )
         progress(int(length))
-
-
-def _flattened(node: Any, prefix: str = "") -> dict[str, Array]:
-    if not isinstance(node, dict | tuple):
-        return {prefix[:-1]: node}
-    children = (
-        node if isinstance(node, dict) else {f"_index_{i}": child for i, child in enumerate(node)}
-    )
-    for name in filter(_UNSAFE_NAME.search, children):
-        raise FormatError(f"The column name {name!r} cannot be a path in another format's file.")
-    return {
-        p: leaf
-        for name, child in children.items()
-        for p, leaf in _flattened(child, f"{prefix}{name}/").items()
-    }

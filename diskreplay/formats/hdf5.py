@@ -11,8 +11,9 @@ import numpy as np
 
 from diskreplay import _extras, _nested
 from diskreplay.errors import FormatError
-from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, rows_only, unflattened
+from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, rows_only
 from diskreplay.formats.files import in_natural_order
+from diskreplay.formats.flattening import unflattened
 
 FLAT_NAMES = {
     "observations": "obs",

@@ -1,11 +1,12 @@
 """`import_dataset`."""
 
+import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from diskreplay import _options
 from diskreplay.errors import (
@@ -19,13 +20,123 @@ from diskreplay.formats import arrays, detecting, hdf5, logs, minari, rllib
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.roles import Roles
 from diskreplay.storage.index import Index
+from diskreplay.storage.locations import Location, StorageOptions, backend_for, is_url
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, Store
 from diskreplay.store.transaction import transaction
 
+_STORE = "diskreplay"
+_READERS = {
+    "rllib": rllib.read_json,
+    "rllib-parquet": rllib.read_parquet,
+    "d4rl": hdf5.read_d4rl,
+    "d3rlpy": hdf5.read_d3rlpy,
+    "robomimic": hdf5.read_robomimic,
+    "maniskill": hdf5.read_maniskill,
+    "minari": minari.read,
+    "zarr": arrays.read_zarr,
+    "npz": arrays.read_npz,
+}
+_LOG_READERS = {"csv": logs.read_csv, "jsonl": logs.read_json_lines, "parquet": logs.read_parquet}
 
-def _read_store(source: Path, assembler: Assembler) -> None:
-    with open_store(source, cache="64MB") as root:
+
+def import_dataset(
+    source: Location,
+    store: Location,
+    *,
+    format: str | None = None,
+    table: str = DEFAULT_TABLE,
+    mapping: Mapping[str, str | Sequence[str]] | None = None,
+    again: bool = False,
+    progress: Callable[[int], object] | None = None,
+    storage_options: StorageOptions = None,
+) -> dict[str, Any]:
+    """Add a dataset to the store at a path, in bounded memory and in one commit.
+
+    Returns its `format`; the `steps`, `episodes` and `unfinished` episodes of each of the `tables`;
+    and `notes` on all that was assumed or left out.
+
+    Args:
+        source: A file or a folder, or the URL of another store.
+        store: The store, which is made if it is not there.
+        format: By default it is detected.
+        table: Where the steps go. Policies and a store's other tables keep their own names.
+        mapping: For logs: the columns for "obs", "next_obs", "actions", "rewards", "terminateds",
+            "truncateds", "episode" and "step", where they do not have usual names.
+        again: Import it even if the same content has been imported before.
+        progress: Called with the number of steps after each few.
+        storage_options: As in `diskreplay.open`, for the source and the store if they are URLs.
+    """
+    _options.choice("format", format, [None, *_READERS, *_LOG_READERS, _STORE])
+    with contextlib.ExitStack() as stack:
+        found = _source(source, format, Roles(mapping or {}), stack, storage_options)
+        if mapping and found.kind not in _LOG_READERS:
+            raise UsageError(
+                f"A mapping is for CSV, JSON Lines and Parquet logs, and this is {found.kind}."
+            )
+        options = None if is_url(source) and not is_url(store) else storage_options
+        location = backend_for(store, options).location
+        if Path(location).is_relative_to(found.location):
+            raise UsageError(f"The store {store} lies within the source. Choose another folder.")
+        is_new = not is_url(store) and not os.path.lexists(location)
+        target = stack.enter_context(open_store(store, "a", table=table, storage_options=options))
+        try:
+            assembler = _add(found, target, progress, again=again)
+        except BaseException:
+            _remove_if_unused(target, is_new)
+            raise
+        for name, counts in assembler.counts.items():
+            if len(own := target.table(name)) == own.capacity:
+                assembler.note(
+                    f"Table {name!r} is at its capacity, so its oldest steps were evicted."
+                )
+            if counts["unfinished"]:
+                assembler.note(
+                    "No flag ends the unfinished episodes, so they have no returns-to-go."
+                )
+    return {"format": found.kind, "tables": assembler.counts, "notes": list(assembler.notes)}
+
+
+class _Source(NamedTuple):
+    """`digests` tell its content, so that a renamed copy is noticed too."""
+
+    location: str
+    kind: str
+    digests: Iterable[bytes]
+    read: Callable[[Assembler], None]
+
+
+def _source(
+    given: Location,
+    kind: str | None,
+    roles: Roles,
+    stack: contextlib.ExitStack,
+    options: StorageOptions,
+) -> _Source:
+    if is_url(given):
+        if kind not in (None, _STORE):
+            raise UsageError(f"Only a store is imported from a URL. Download the {kind} dataset.")
+        return _store_source(
+            stack.enter_context(open_store(given, cache="64MB", storage_options=options))
+        )
+    path = Path(given).expanduser()
+    if not path.exists():
+        raise StoreNotFoundError(f"There is no {path} to import.")
+    kind = kind or _reading(str(path), "a dataset", lambda: detecting.detect(path))
+    if kind == _STORE:
+        return _store_source(stack.enter_context(open_store(path, cache="64MB")))
+
+    def read(assembler: Assembler) -> None:
+        if kind in _LOG_READERS:
+            _LOG_READERS[kind](path, assembler, roles)
+        else:
+            _READERS[kind](path, assembler)
+
+    return _Source(str(path.resolve()), kind, _digests(path), read)
+
+
+def _store_source(root: Store) -> _Source:
+    def read(assembler: Assembler) -> None:
         for name in root.tables:
             table, own = root.table(name), None if name == DEFAULT_TABLE else name
             table._table.refuse_items()
@@ -42,65 +153,26 @@ def _read_store(source: Path, assembler: Assembler) -> None:
             "Episodes and steps have new ids. Tags and saved priorities were not copied."
         )
 
-
-_READERS = {
-    "rllib": rllib.read_json,
-    "rllib-parquet": rllib.read_parquet,
-    "d4rl": hdf5.read_d4rl,
-    "d3rlpy": hdf5.read_d3rlpy,
-    "robomimic": hdf5.read_robomimic,
-    "maniskill": hdf5.read_maniskill,
-    "minari": minari.read,
-    "zarr": arrays.read_zarr,
-    "npz": arrays.read_npz,
-    "diskreplay": _read_store,
-}
-_LOG_READERS = {"csv": logs.read_csv, "jsonl": logs.read_json_lines, "parquet": logs.read_parquet}
+    index = root._session.log.index
+    # Imports and Ray Data add episodes without a batch, but not without reserving ids.
+    counts = [(table.live, table.next_step_id) for table in index.tables.values()]
+    return _Source(root.path, _STORE, [f"{index.store_id} {index.batches} {counts}".encode()], read)
 
 
-def import_dataset(
-    source: str | os.PathLike[str],
-    store: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    table: str = DEFAULT_TABLE,
-    mapping: Mapping[str, str | Sequence[str]] | None = None,
-    again: bool = False,
-    progress: Callable[[int], object] | None = None,
-) -> dict[str, Any]:
-    """Add a dataset to the store at a path, in bounded memory and in one commit.
-
-    Returns its `format`; the `steps`, `episodes` and `unfinished` episodes of each of the `tables`;
-    and `notes` on all that was assumed or left out.
-
-    Args:
-        source: A file or a folder.
-        store: The store, which is made if it is not there.
-        format: By default it is detected.
-        table: Where the steps go. Policies and a store's other tables keep their own names.
-        mapping: For logs: the columns for "obs", "next_obs", "actions", "rewards", "terminateds",
-            "truncateds", "episode" and "step", where they do not have usual names.
-        again: Import it even if the same content has been imported before.
-        progress: Called with the number of steps after each few.
-    """
-    path, roles = Path(source).expanduser(), Roles(mapping or {})
-    _options.choice("format", format, [None, *_READERS, *_LOG_READERS])
-    if not path.exists():
-        raise StoreNotFoundError(f"There is no {path} to import.")
-    if Path(store).expanduser().resolve().is_relative_to(path.resolve()):
-        raise UsageError(f"The store {store} lies within the source. Choose another folder.")
-    kind = format or _reading(path, "a dataset", lambda: detecting.detect(path))
-    if mapping and kind not in _LOG_READERS:
-        raise UsageError(f"A mapping is for CSV, JSON Lines and Parquet logs, and this is {kind}.")
-    mark = "imported/" + _reading(path, kind, lambda: _fingerprint(path, kind, table))
+def _add(
+    source: _Source, target: Store, progress: Callable[[int], object] | None, *, again: bool
+) -> Assembler:
+    digest = hashlib.sha256(target._table.name.encode("utf-8", "surrogatepass"))
+    digest.update(_reading(source.location, source.kind, lambda: b"".join(source.digests)))
+    mark = f"imported/{digest.hexdigest()[:32]}"
 
     def unless_imported(index: Index) -> Index:
         if mark in index.attributes and not again:
             raise UsageError(
-                f"The content of {path} was imported before, as {index.attributes[mark]!r}. To add "
-                "it a second time, pass again=True or --again."
+                f"The content of {source.location} was imported before, as "
+                f"{index.attributes[mark]!r}. To add it a second time, pass again=True or --again."
             )
-        return index.with_attribute(mark, path.name)
+        return index.with_attribute(mark, os.path.basename(source.location))
 
     def report(steps: int) -> None:
         try:
@@ -109,40 +181,22 @@ def import_dataset(
         except Exception as error:
             raise _CallersError(error) from None
 
-    is_new = not os.path.lexists(os.path.expanduser(store))
-    with open_store(store, "a", table=table) as target:
-        try:
-            unless_imported(target._session.log.index)
-            with transaction(
-                target, lambda index: assembler.with_environments(unless_imported(index))
-            ) as draft:
-                assembler = Assembler(draft, report)
-                if kind in _LOG_READERS:
-                    _reading(path, kind, lambda: _LOG_READERS[kind](path, assembler, roles))
-                else:
-                    _reading(path, kind, lambda: _READERS[kind](path, assembler))
-                if not assembler.counts:
-                    raise EmptyError(f"{path} holds no step.")
-        except BaseException:
-            _remove_if_unused(target, is_new)
-            raise
-        for name, counts in assembler.counts.items():
-            if len(own := target.table(name)) == own.capacity:
-                assembler.note(
-                    f"Table {name!r} is at its capacity, so its oldest steps were evicted."
-                )
-            if counts["unfinished"]:
-                assembler.note(
-                    "No flag ends the unfinished episodes, so they have no returns-to-go."
-                )
-    return {"format": kind, "tables": assembler.counts, "notes": list(assembler.notes)}
+    unless_imported(target._session.log.index)
+    with transaction(
+        target, lambda index: assembler.with_environments(unless_imported(index))
+    ) as draft:
+        assembler = Assembler(draft, report)
+        _reading(source.location, source.kind, lambda: source.read(assembler))
+        if not assembler.counts:
+            raise EmptyError(f"{source.location} holds no step.")
+    return assembler
 
 
 class _CallersError(Exception):
     """Carries an error of the `progress` callback, which says nothing about the source."""
 
 
-def _reading(path: Path, kind: str, work: Callable[[], Any]) -> Any:
+def _reading(path: str, kind: str, work: Callable[[], Any]) -> Any:
     try:
         return work()
     except _CallersError as carrier:
@@ -156,19 +210,10 @@ def _reading(path: Path, kind: str, work: Callable[[], Any]) -> Any:
         ) from error
 
 
-def _fingerprint(path: Path, kind: str, table: str) -> str:
-    """Of the content, so that a renamed copy is noticed too."""
-    digest = hashlib.sha256(table.encode("utf-8", "surrogatepass"))
-    if kind == "diskreplay":
-        with open_store(path, cache=0) as store:
-            digest.update(
-                f"{store._session.log.index.store_id} {store._session.log.index.batches}".encode()
-            )
-    else:
-        for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
-            with file.open("rb") as opened:
-                digest.update(hashlib.file_digest(opened, "sha256").digest())
-    return digest.hexdigest()[:32]
+def _digests(path: Path) -> Iterator[bytes]:
+    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        with file.open("rb") as opened:
+            yield hashlib.file_digest(opened, "sha256").digest()
 
 
 def _remove_if_unused(store: Store, is_new: bool) -> None:

@@ -12,8 +12,9 @@ from diskreplay import _extras, _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, hdf5
-from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, unflattened
+from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed
 from diskreplay.formats.files import in_natural_order
+from diskreplay.formats.flattening import unflattened
 
 NAMES = {"observations": "obs", "terminations": "terminateds", "truncations": "truncateds"}
 _SPACES = {"obs": "observation_space", "actions": "action_space"}

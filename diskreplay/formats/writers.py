@@ -15,7 +15,7 @@ from diskreplay import _extras, _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import hdf5, logs, minari
-from diskreplay.formats.assembler import unflattened
+from diskreplay.formats.flattening import unflattened
 
 _BLOCK_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20

@@ -1,7 +1,6 @@
 """A replay buffer for Stable-Baselines3's DQN, SAC and TD3."""
 
 import multiprocessing.util
-import os
 import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from diskreplay import _extras, _nested
 from diskreplay.errors import StoreNotFoundError, UsageError
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.transitions import Transitions
+from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen, TemporaryFolder
 from diskreplay.store.opening import open as open_store
 
@@ -49,7 +49,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        path: str | os.PathLike[str] | None = None,
+        path: Location | None = None,
         cache: int | str | None = None,
         n_steps: int = 1,
         gamma: float | None = None,
@@ -132,7 +132,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             )
         self._open(frozen.store.path, frozen.folder)
 
-    def _open(self, path: str | os.PathLike[str], folder: TemporaryFolder | None) -> None:
+    def _open(self, path: Location, folder: TemporaryFolder | None) -> None:
         self._folder = folder
         self.store = open_store(
             path, "a", capacity=self.buffer_size * self.n_envs, cache=self._cache

@@ -50,7 +50,7 @@ def check_fully(backend: Backend, reader: Reader, entry: Segment, *, deep: bool)
             bad.append(unreadable)
     try:
         crc = 0
-        for piece in pieces(backend, entry.file.name, entry.file.size):
+        for piece in segment.whole_file(backend, entry.file):
             crc = zlib.crc32(piece, crc)
         if crc != entry.file.crc:
             problems.append("it fails its checksum, outside its chunks")
@@ -59,17 +59,6 @@ def check_fully(backend: Backend, reader: Reader, entry: Segment, *, deep: bool)
     except CorruptionError as error:
         problems.append(error.problem)
     return Checked(entry, checked.records, next(iter(problems), ""), np.unique(np.concatenate(bad)))
-
-
-def pieces(backend: Backend, name: str, size: int) -> Iterator[bytes]:
-    """A file, a block at a time."""
-    files = backend.range_reader()
-    try:
-        for start in range(0, size, _BLOCK_BYTES):
-            wanted = [name], [start], [min(_BLOCK_BYTES, size - start)]
-            yield from segment.read_ranges(files, backend.location, *wanted)
-    finally:
-        files.close()
 
 
 def _blocks(reader: Reader, entry: Segment) -> Iterator[tuple[int, str, Column, Array]]:
@@ -108,7 +97,7 @@ def _zarr_differences(backend: Backend, reader: Reader, entry: Segment) -> list[
 
     placed = reader.segments[entry.file.name]
     with tempfile.NamedTemporaryFile(prefix="diskreplay-") as copy:
-        copy.writelines(pieces(backend, entry.file.name, entry.file.size))
+        copy.writelines(segment.whole_file(backend, entry.file))
         copy.flush()
         for number, path, column, addresses in _blocks(reader, entry):
             (ours,) = reader.read_stored([number], addresses)

@@ -11,13 +11,12 @@ from diskreplay.errors import CorruptionError, StorageError, reporting
 from diskreplay.maintenance import rebuilding, survey
 from diskreplay.maintenance.losses import Holding, lost_episodes
 from diskreplay.maintenance.survey import Damage
-from diskreplay.maintenance.tidying import Path, StorageOptions
 from diskreplay.maintenance.verification import verify
 from diskreplay.storage import index_file, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import REPAIRED, Index, Page, TableState
-from diskreplay.storage.locations import backend_for
+from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log
 from diskreplay.store import compaction
 from diskreplay.store.reader import Reader
@@ -25,7 +24,7 @@ from diskreplay.store.schema import stored_schema
 
 
 def repair(
-    path: Path, *, apply: bool = False, storage_options: StorageOptions = None
+    path: Location, *, apply: bool = False, storage_options: StorageOptions = None
 ) -> dict[str, Any]:
     """Plan, and with `apply` make, the changes after which the store is sound. Stop writers first.
 

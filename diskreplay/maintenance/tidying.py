@@ -1,23 +1,18 @@
 """`diskreplay.compact` and `diskreplay.gc`. Writers do both as they go; these do them now."""
 
-import os
-from collections.abc import Mapping
 from typing import Any
 
 from diskreplay import _options
 from diskreplay.errors import CorruptionError, reporting
 from diskreplay.storage import collection, names, paging
 from diskreplay.storage.commit import Committer
-from diskreplay.storage.locations import backend_for
+from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.store import compaction
 
-Path = str | os.PathLike[str]
-StorageOptions = Mapping[str, Any] | None
-
 
 def compact(
-    path: Path, *, dry_run: bool = False, storage_options: StorageOptions = None
+    path: Location, *, dry_run: bool = False, storage_options: StorageOptions = None
 ) -> dict[str, Any]:
     """Merge small segments, and drop evicted and deleted steps from them. Safe while writers run.
 
@@ -38,7 +33,7 @@ def compact(
 
 
 def gc(
-    path: Path,
+    path: Location,
     *,
     grace: float = collection.GRACE_SECONDS,
     dry_run: bool = False,

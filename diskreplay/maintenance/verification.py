@@ -7,11 +7,10 @@ from diskreplay.maintenance import checks, survey
 from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import lost_episodes
 from diskreplay.maintenance.survey import Check, Damage
-from diskreplay.maintenance.tidying import Path, StorageOptions
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
-from diskreplay.storage.locations import backend_for
+from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import load_newest
 from diskreplay.store import compaction, slices
 from diskreplay.store.catalog import Catalog, Mismatch
@@ -20,7 +19,11 @@ from diskreplay.store.schema import stored_schema
 
 
 def verify(
-    path: Path, *, quick: bool = False, deep: bool = False, storage_options: StorageOptions = None
+    path: Location,
+    *,
+    quick: bool = False,
+    deep: bool = False,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Check every chunk of the newest version and of the tags. Safe while writers run.
 

@@ -1,4 +1,6 @@
-"""RLlib's replay classes, on disk. None of this needs Ray."""
+"""RLlib's replay classes, on disk. Only `ReplayActor` needs Ray."""
+
+from typing import Any
 
 from diskreplay.rllib.capacity import warn_replay_buffer_size, warn_replay_capacity
 from diskreplay.rllib.local import LocalReplayBuffer
@@ -10,6 +12,7 @@ from diskreplay.rllib.segmentation import MultiAgentSegmentationBuffer, Segmenta
 from diskreplay.rllib.sequences import timeslice_along_seq_lens_with_overlap
 from diskreplay.rllib.trajectory import Trajectory
 
+# Without `ReplayActor`, so that `import *` works without Ray.
 __all__ = [
     "DEFAULT_POLICY_ID",
     "LocalReplayBuffer",
@@ -25,3 +28,11 @@ __all__ = [
     "warn_replay_buffer_size",
     "warn_replay_capacity",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "ReplayActor":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from diskreplay.rllib.actor import ACTOR_CLASS
+
+    return ACTOR_CLASS

@@ -1,22 +1,20 @@
 """`warn_replay_capacity`."""
 
-import os
 import tempfile
 import warnings
 from typing import Any
 
 from diskreplay import _options
 from diskreplay.rllib import packing
-from diskreplay.rllib.home import Path
 from diskreplay.rllib.multi_agent import as_batch
 from diskreplay.storage.index import TableState
-from diskreplay.storage.locations import backend_for
+from diskreplay.storage.locations import Location, backend_for
 from diskreplay.store import items, limits
 from diskreplay.store.capacity import Guard, StepSize
 from diskreplay.store.schema import Schema
 
 
-def warn_replay_capacity(*, item: Any, num_items: float, path: Path = None) -> None:
+def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None = None) -> None:
     """Estimate a buffer of `num_items` like `item`, against the disk at `path` and the RAM.
 
     Above 100% of either it raises `CapacityError`, above 20% it gives a `CapacityWarning`, and
@@ -32,13 +30,11 @@ def warn_replay_capacity(*, item: Any, num_items: float, path: Path = None) -> N
     disk, raw, slices = (
         sum(getattr(each, key) for each in sizes) for key in ("disk", "raw", "slices")
     )
-    folder = backend_for(tempfile.gettempdir() if path is None else path).location
-    while not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
+    backend = backend_for(tempfile.gettempdir() if path is None else path)
     name = (
         f"a buffer of {count:,.0f} items of {batch.count:,} steps and {batch.size_bytes():,} bytes"
     )
-    guard = Guard(backend_for(folder), name, "raise", limits.default_cache())
+    guard = Guard(backend, name, "raise", limits.default_cache())
     size, capacity = StepSize(disk, raw, slices, rough=False), round(count * batch.count)
     guard.check(schemas[0], TableState(), capacity, size, writes=True, prioritized=True)
 

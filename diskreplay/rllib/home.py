@@ -1,7 +1,6 @@
 """The store behind a buffer: its folder, the arguments that it was made with, and its counters."""
 
 import multiprocessing.util
-import os
 import secrets
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,10 +10,9 @@ from diskreplay import _lifecycle, _options
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.storage.index import Index
+from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen, TemporaryFolder, without_dead_tags
 from diskreplay.store.opening import open as open_store
-
-Path = str | os.PathLike[str] | None
 
 _ATTRIBUTE = "rllib"
 _FOLLOW_SECONDS = 1.0
@@ -36,7 +34,11 @@ class Home:
     """
 
     def __init__(
-        self, path: Path, seed: int | None, kind: str, arguments: Mapping[str, tuple[object, Any]]
+        self,
+        path: Location | None,
+        seed: int | None,
+        kind: str,
+        arguments: Mapping[str, tuple[object, Any]],
     ) -> None:
         self.randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
         self.folder = TemporaryFolder() if path is None else None

@@ -65,8 +65,9 @@ class SavedItems(Indexed[Batch]):
         return packing.as_one_batch(self._read(self.rows[place : place + 1]))
 
     def _read(self, rows: Array) -> Items:
-        with self.reader.table.session.lock:
-            return self.reader.read(self.catalog, rows)
+        session = self.reader.table.session
+        with session.lock:
+            return session.patiently(lambda: self.reader.read(self.catalog, rows))
 
 
 def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:

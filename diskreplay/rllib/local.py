@@ -11,7 +11,7 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns, item_state, lockstep, packing, sequences
-from diskreplay.rllib.home import Home, OnDisk, Path, default
+from diskreplay.rllib.home import Home, OnDisk, default
 from diskreplay.rllib.item_table import ITEMS, ItemTable, add_items
 from diskreplay.rllib.loading import entry, whole_entry
 from diskreplay.rllib.multi_agent import MultiAgentBatch, as_multi_agent
@@ -20,6 +20,7 @@ from diskreplay.rllib.prioritized import PrioritizedReplayBuffer
 from diskreplay.rllib.replay import CAPACITY, renamed
 from diskreplay.rllib.sample_batch import SampleBatch
 from diskreplay.rllib.summary import Timer
+from diskreplay.storage.locations import Location
 from diskreplay.store.items import Items
 
 _ALL_POLICIES = "__all__"
@@ -68,7 +69,7 @@ class LocalReplayBuffer(OnDisk):
         replay_zero_init_states: bool = _ZERO_STATES,
         buffer_size: int | None = None,
         *,
-        path: Path = None,
+        path: Location | None = None,
         seed: int | None = None,
     ) -> None:
         shards = _options.whole("num_shards", num_shards, 1)

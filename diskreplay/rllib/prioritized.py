@@ -6,10 +6,11 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay.errors import UsageError
-from diskreplay.rllib.home import Home, Path, default
+from diskreplay.rllib.home import Home, default
 from diskreplay.rllib.item_table import ItemTable
 from diskreplay.rllib.multi_agent import Batch
 from diskreplay.rllib.replay import CAPACITY, ReplayBuffer, renamed
+from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
 
 _ALPHA = default(1.0)
@@ -24,7 +25,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         alpha: float = _ALPHA,
         size: int | None = None,
         *,
-        path: Path = None,
+        path: Location | None = None,
         seed: int | None = None,
     ) -> None:
         capacity = renamed("size", size, capacity)

@@ -9,10 +9,11 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.rllib import item_state, packing
-from diskreplay.rllib.home import Home, OnDisk, Path, default
+from diskreplay.rllib.home import Home, OnDisk, default
 from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.item_table import ItemTable, add_items
 from diskreplay.rllib.multi_agent import Batch, as_batch
+from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
 
 CAPACITY = default(10_000)
@@ -35,7 +36,7 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
         capacity: int = CAPACITY,
         size: int | None = None,
         *,
-        path: Path = None,
+        path: Location | None = None,
         seed: int | None = None,
     ) -> None:
         capacity = renamed("size", size, capacity)

@@ -9,11 +9,12 @@ from diskreplay.errors import WrongTypeError
 from diskreplay.rllib import packing
 from diskreplay.rllib.episode_table import EpisodeTable, read_episode
 from diskreplay.rllib.fragments import UNFINISHED
-from diskreplay.rllib.home import Home, OnDisk, Path, default
+from diskreplay.rllib.home import Home, OnDisk, default
 from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.multi_agent import MultiAgentBatch, as_batch, as_multi_agent
 from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.store import DEFAULT_TABLE
 
@@ -34,7 +35,7 @@ class _Segmentation(OnDisk):
         max_ep_len: int = _LONGEST,
         *,
         episode_weighting: Weighting = "length",
-        path: Path = None,
+        path: Location | None = None,
         seed: int | None = None,
     ) -> None:
         self.max_seq_len = _options.whole("max_seq_len", max_seq_len, 1)

@@ -1,11 +1,10 @@
 """Which steps a sampler draws. These are only the options; each sampler keeps its own state."""
 
-import os
 from dataclasses import dataclass
 
 from diskreplay import _options
 from diskreplay.errors import UsageError
-from diskreplay.storage.locations import backend_for
+from diskreplay.storage.locations import Location, backend_for
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Prioritized:
     beta: float = 0.4
     eps: float = 1e-6
     name: str | None = None
-    path: str | os.PathLike[str] | None = None
+    path: Location | None = None
 
     def __post_init__(self) -> None:
         if self.path is not None and self.name is None:

@@ -24,6 +24,9 @@ class RangeReader(Protocol):
         Raises FileNotFoundError, with the name as its `filename`, for a file that is gone.
         """
 
+    def distrust(self, name: str) -> bool:
+        """After a file read as damaged: drop any local copy, and say if it may be to blame."""
+
     def forget(self, names: Iterable[str]) -> None:
         """Release what is held for files that will not be read again."""
 
@@ -56,8 +59,8 @@ class Backend(Protocol):
     def check_writable(self) -> None:
         """Raise unless `create` can keep its promise here. Leaves nothing behind."""
 
-    def range_reader(self) -> RangeReader:
-        """A new reader of ranges, which the caller closes."""
+    def range_reader(self, *, repeated: bool = False) -> RangeReader:
+        """A new reader of ranges, which the caller closes. If `repeated`, it may keep copies."""
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         """Durably write a file whose name nobody else uses, and nothing refers to yet.

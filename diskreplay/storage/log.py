@@ -207,23 +207,31 @@ def load_tagged(backend: Backend, tag: Tag, known: Index) -> Index:
 
 def read_floor(backend: Backend) -> int:
     """The version up to which index files may have been collected."""
-    for _ in range(_LOOKS):
-        if markers := names.numbers_in(backend.list(names.FLOOR)):
-            return markers[-1]
-    raise corruption(backend.location, names.FLOOR, "it holds no marker")
+    return _floor_markers(backend)[-1]
 
 
 def raise_floor(backend: Backend, floor: int) -> None:
     """On return, the floor is durably at least this."""
-    while (old := read_floor(backend)) < floor:
+    while (markers := _floor_markers(backend))[-1] < floor:
+        *lower, old = (names.numbered(names.FLOOR, marker) for marker in markers)
+        # On S3 there can be several, and a listing during the move might show only a lower one.
+        for name in lower:
+            backend.delete(name)
         with contextlib.suppress(FileNotFoundError):  # Another collector has moved it.
-            backend.move(names.numbered(names.FLOOR, old), names.numbered(names.FLOOR, floor))
+            backend.move(old, names.numbered(names.FLOOR, floor))
     backend.sync(names.FLOOR)
 
 
 def versions(backend: Backend) -> list[int]:
     """The numbers of the index files, rising."""
     return names.numbers_in(backend.list(names.INDEX), ".json")
+
+
+def _floor_markers(backend: Backend) -> list[int]:
+    for _ in range(_LOOKS):
+        if markers := names.numbers_in(backend.list(names.FLOOR)):
+            return markers
+    raise corruption(backend.location, names.FLOOR, "it holds no marker")
 
 
 def _has_id(data: bytes, index_id: str) -> bool:

@@ -63,7 +63,7 @@ class PosixBackend:
             _unlink(first)
             _unlink(second)
 
-    def range_reader(self) -> PosixRangeReader:
+    def range_reader(self, *, repeated: bool = False) -> PosixRangeReader:
         return PosixRangeReader(self.location)
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
@@ -122,7 +122,10 @@ class PosixBackend:
                     os.rmdir(self._path(name))
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self.location).free
+        folder = self.location
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        return shutil.disk_usage(folder).free
 
     def _now(self) -> float:
         """The time by the clock that stamps the files, which may be a server's."""

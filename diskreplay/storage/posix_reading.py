@@ -3,22 +3,17 @@
 import contextlib
 import errno
 import os
-import resource
 import stat
-import sys
 import time
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from diskreplay.errors import corruption
+from diskreplay.storage.descriptors import Descriptors, close, in_halves, pread_all
 
 T = TypeVar("T")
 
-# Linux returns at most this much from one read.
-_LARGEST_READ = 0x7FFFF000
 _FIRST_READ = 1 << 16
-_COLD_PROBES = 3
 _STALE = (errno.ESTALE, getattr(errno, "EBADFD", errno.ESTALE))
 _PAUSES_IF_STALE = (0, 0.01, 0.05, 0.2, 0.5, 1.0)
 # Without O_NONBLOCK, a pipe in place of a file would hang the open.
@@ -26,54 +21,42 @@ _FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
 
 class PosixRangeReader:
-    """Reads with `pread`, never `mmap`: a mapped file that another host deletes is a SIGBUS."""
+    """Keeps the files that it reads open, up to a bound."""
 
     def __init__(self, root: str) -> None:
         self._root = root
-        self._descriptors: dict[str, int] = {}
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = 256 if allowed < 0 else max(4, min(allowed // 8, 1024))
-        weakref.finalize(self, _close_all, self._descriptors).atexit = False
+        self._open = Descriptors()
 
     def read(
         self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
     ) -> list[bytes]:
+        by_name = self._open.by_name
         try:
-            descriptors = list(map(self._descriptors.__getitem__, names))
+            opened = list(map(by_name.__getitem__, names))
         except KeyError:
-            wanted = set(names)
-            if len(wanted) > self._most_open:
-                half = len(names) // 2
-                first = self.read(names[:half], offsets[:half], sizes[:half])
-                return first + self.read(names[half:], offsets[half:], sizes[half:])
-            self._open(wanted)
-            descriptors = list(map(self._descriptors.__getitem__, names))
-        _announce_if_cold(descriptors, offsets, sizes)
-        read = _pread_long if max(sizes, default=0) > _LARGEST_READ else os.pread
+            if len(wanted := set(names)) > self._open.most:
+                return in_halves(self.read, names, offsets, sizes)
+            self._open.close(self._open.surplus(wanted))
+            for name in wanted - by_name.keys():
+                by_name[name] = _use(self._root, name, os.dup)
+            opened = list(map(by_name.__getitem__, names))
         try:
-            return list(map(read, descriptors, sizes, offsets))
+            return pread_all(opened, offsets, sizes)
         except OSError:  # On a network file system, descriptors go stale.
             self.forget(names)
         return list(map(self._read_one, names, offsets, sizes))
 
+    def distrust(self, name: str) -> bool:
+        return False
+
     def forget(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name in self._descriptors:
-                _close(self._descriptors.pop(name))
+        self._open.close(names)
 
     def close(self) -> None:
-        _close_all(self._descriptors)
-
-    def _open(self, wanted: set[str]) -> None:
-        absent = wanted - self._descriptors.keys()
-        excess = len(self._descriptors) + len(absent) - self._most_open
-        if excess > 0:
-            self.forget([name for name in self._descriptors if name not in wanted][:excess])
-        for name in absent:
-            self._descriptors[name] = _use(self._root, name, os.dup)
+        self._open.close(list(self._open.by_name))
 
     def _read_one(self, name: str, offset: int, size: int) -> bytes:
-        return _use(self._root, name, lambda descriptor: _pread_long(descriptor, size, offset))
+        return _use(self._root, name, lambda opened: pread_all([opened], [offset], [size])[0])
 
 
 def read_whole(root: str, name: str, most: int) -> bytes:
@@ -123,7 +106,7 @@ def _use(root: str, name: str, action: Callable[[int], T]) -> T:
                 if stat.S_ISREG(os.fstat(descriptor).st_mode):
                     return action(descriptor)
             finally:
-                _close(descriptor)
+                close(descriptor)
         except OSError as error:
             # A file that another host has deleted fails in many ways. Only a listing tells.
             if isinstance(error, FileNotFoundError | NotADirectoryError) or not _is_listed(path):
@@ -138,35 +121,3 @@ def _use(root: str, name: str, action: Callable[[int], T]) -> T:
 def _is_listed(path: str) -> bool:
     folder, name = os.path.split(path)
     return name in os.listdir(folder)
-
-
-def _announce_if_cold(
-    descriptors: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
-) -> None:
-    """Give the disk all ranges as one queue, unless a few probes find them in memory."""
-    if sys.platform != "linux" or len(descriptors) <= _COLD_PROBES:
-        return
-    try:
-        for probe in range(0, len(descriptors), len(descriptors) // _COLD_PROBES + 1):
-            os.preadv(descriptors[probe], [bytearray(1)], offsets[probe], os.RWF_NOWAIT)
-    except OSError:  # Not in memory, or the file system cannot tell. The read reports real faults.
-        advice = [os.POSIX_FADV_WILLNEED] * len(descriptors)
-        list(map(os.posix_fadvise, descriptors, offsets, sizes, advice))
-
-
-def _pread_long(descriptor: int, size: int, offset: int) -> bytes:
-    starts = range(0, size, _LARGEST_READ)
-    return b"".join(
-        os.pread(descriptor, min(_LARGEST_READ, size - start), offset + start) for start in starts
-    )
-
-
-def _close(descriptor: int) -> None:
-    # Nothing was written, and closing a file that another host deleted can fail.
-    with contextlib.suppress(OSError):
-        os.close(descriptor)
-
-
-def _close_all(descriptors: dict[str, int]) -> None:
-    while descriptors:
-        _close(descriptors.popitem()[1])

@@ -4,6 +4,7 @@ Its *header* is one range of the file: the small arrays that are read on opening
 `zarr.json`, which says where every shard lies. So a reader never parses the ZIP's directory.
 """
 
+import contextlib
 import io
 import json
 import zipfile
@@ -17,11 +18,12 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, corruption, storage_error
 from diskreplay.storage import fields, shard
-from diskreplay.storage.backend import Bytes, RangeReader
+from diskreplay.storage.backend import Backend, Bytes, RangeReader
 from diskreplay.storage.shard import Layout
 
 _ZIP_ENTRY_HEADER = 30
 _HEADERS_AT_ONCE = 128
+_BLOCK_BYTES = 1 << 20
 # Distinct ids cannot compress below this, so more rows than that are made up.
 _MOST_ROWS_A_BYTE = 16
 _GROUP = {"zarr_format": 3, "node_type": "group"}
@@ -160,6 +162,14 @@ def read_ranges(
         short = next(n for n, p, size in zip(names, pieces, sizes, strict=True) if len(p) != size)
         raise corruption(location, short, "the file is cut short")
     return pieces
+
+
+def whole_file(backend: Backend, file: SegmentFile) -> Iterator[bytes]:
+    """A segment as the storage itself has it, a block at a time."""
+    with contextlib.closing(backend.range_reader()) as reader:
+        for start in range(0, file.size, _BLOCK_BYTES):
+            size = min(_BLOCK_BYTES, file.size - start)
+            yield from read_ranges(reader, backend.location, [file.name], [start], [size])
 
 
 def read_headers(

@@ -75,13 +75,11 @@ class Frozen:
         yield names.index_file(index.version)
         yield _as_number(index_file.encode(index))
         for table in index.tables.values():
-            for name, size, *_ in (entry.file for entry in table.segments):
-                yield name
-                for start in range(0, size, _PIECE_BYTES):
-                    wanted = [name], [start], [min(_PIECE_BYTES, size - start)]
-                    with session.lock:
-                        (piece,) = segment.read_ranges(session.files, self.store.path, *wanted)
-                    yield _as_number(piece)
+            for entry in table.segments:
+                yield entry.file.name
+                for block in segment.whole_file(session.backend, entry.file):
+                    for start in range(0, len(block), _PIECE_BYTES):
+                        yield _as_number(block[start : start + _PIECE_BYTES])
 
     def extend(self, pieces: Iterable[str | int]) -> None:
         """For unpickling: write out what `_pieces` gave."""

@@ -1,14 +1,12 @@
 """`diskreplay.open`."""
 
 import math
-import os
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from diskreplay import _options
 from diskreplay.errors import UsageError, reporting
 from diskreplay.storage import commit, log
-from diskreplay.storage.locations import backend_for
+from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.store import limits
 from diskreplay.store.capacity import CapacityCheck
 from diskreplay.store.session import Session, Settings
@@ -17,7 +15,7 @@ from diskreplay.store.writer import Writer
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: Location,
     mode: Literal["r", "a"] = "r",
     *,
     table: str = DEFAULT_TABLE,
@@ -27,12 +25,12 @@ def open(
     follow: float | None = None,
     cache: int | str | None = None,
     flush_every: float | None = 5.0,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions = None,
 ) -> Store:
     """Open one table of the store at `path`.
 
     Args:
-        path: A folder. One with other things in it is not made a store.
+        path: A folder, or an s3:// URL. One with other things in it is not made a store.
         mode: "r" never changes data. "a" creates or appends. No mode destroys data.
         table: The table's name.
         capacity: The newest this many steps are kept. It is stored with the table: None means
@@ -45,7 +43,9 @@ def open(
             memory that this process may use, at most 4 GiB.
         flush_every: Seconds between background commits. With None, they come only when the
             buffer is full.
-        storage_options: Settings of the storage behind a URL.
+        storage_options: For S3, in place of the usual AWS settings: `endpoint_url`, `region_name`,
+            `profile_name`, `aws_access_key_id`, `aws_secret_access_key`, `aws_session_token` and
+            `anonymous`. For its cache on the local disk: `cache_dir` and `cache_size`.
     """
     _options.choice("mode", mode, ("r", "a"))
     _options.label("table", table)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay._arrays import Array, objects
+from diskreplay.errors import UnknownError
 from diskreplay.store import segments, slices
 from diskreplay.store.changes import find_episodes
 from diskreplay.store.schema import NEXT_OBS, OBS
@@ -31,20 +32,36 @@ def episodes(table: Table) -> dict[str, Array]:
     }
 
 
-def episode(table: Table, episode_id: int, names: list[str] | None) -> dict[str, Any]:
-    """See `Store.episode`."""
+def extents(table: Table) -> dict[str, Array]:
+    """For each row of `episodes`: its `first` live timestep, and whether it `has_final_obs`."""
     catalog = table.sync()
-    which = catalog.live_slices_of(find_episodes(table, catalog, np.array([episode_id])))
-    schema = table.reader.schema
+    rows = catalog.live_episodes()
+    return {
+        "first": catalog.episodes.first[rows],
+        "has_final_obs": catalog.slices.after[catalog.episodes.last_slice[rows]] > 0,
+    }
+
+
+def episode(
+    table: Table, episode_id: int, names: list[str] | None, timesteps: range | None = None
+) -> dict[str, Any]:
+    """See `Store.episode`. With `timesteps`, only those, which must begin at its first live one."""
+    catalog = table.sync()
+    rows = find_episodes(table, catalog, np.array([episode_id]))
+    if timesteps is not None and catalog.episodes.first[rows[0]] != timesteps.start:
+        raise UnknownError(f"The first steps of episode {episode_id} were evicted.")
+    which, schema = catalog.live_slices_of(rows), table.reader.schema
     if names is None:
         names = [*schema.tree, *([NEXT_OBS] if schema.obs else [])]
     refuse_unknown_columns(names, schema)
-    addresses = catalog.live_addresses(which)
-    found = Selection(schema, [n for n in names if n != NEXT_OBS]).read(table.reader, addresses)
-    if NEXT_OBS in names and catalog.slices.after[which[-1]]:
+    addresses, wanted = catalog.live_addresses(which), slice(len(timesteps) if timesteps else None)
+    stored = Selection(schema, [name for name in names if name != NEXT_OBS])
+    found = stored.read(table.reader, addresses[wanted])
+    if NEXT_OBS in names:
         following = addresses + 1
         following[catalog.live_steps(which)[1].cumsum() - 1] = catalog.slices.after[which]
-        found[NEXT_OBS] = Selection(schema, [OBS]).read(table.reader, following)[OBS]
+        if following[wanted][-1]:
+            found[NEXT_OBS] = Selection(schema, [OBS]).read(table.reader, following[wanted])[OBS]
     return found
 
 

@@ -46,7 +46,7 @@ class Session:
         self.lock = threading.RLock()
         self.log = Log(backend, index)
         self.cache = Cache(settings.cache)
-        self.files = backend.range_reader()
+        self.files = backend.range_reader(repeated=True)
         self.writer: Writer | None = None
         self.closed = False
         self.tables: weakref.WeakSet[_Relocatable] = weakref.WeakSet()
@@ -84,13 +84,15 @@ class Session:
             self._last_look = time.monotonic()
 
     def recover(self, error: CorruptionError) -> None:
-        """After a failed read: if the file was only collected, make another try possible.
+        """After a failed read of a file that was only collected or badly cached, allow another.
 
         A handle that follows or writes moves to the newest version, as does one that has read
         nothing yet. Any other stays, and follows the rows that compaction moved.
         """
         if not names.is_segment(error.file):
             raise error
+        if self.files.distrust(error.file):
+            return
         with reporting(f"Reading the index of {self.backend.location} failed", "Try again."):
             newest = load_newest(self.backend, self.log.index)
         is_tagged = self.log.index.id in {tag.index_id for tag in newest.tags.values()}
@@ -109,7 +111,8 @@ class Session:
                 self._searched.add(error.file)
                 return
         except CorruptionError as again:
-            if again.file in load_newest(self.backend, newest).files():
+            is_listed = again.file in load_newest(self.backend, newest).files()
+            if is_listed and not self.files.distrust(again.file):
                 raise
             return
         raise GoneError(

@@ -233,7 +233,7 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()
         session = self._session
-        return _copy, (session.backend, session.log.index, session.settings, self._table.name)
+        return reader_at, (session.backend, session.log.index, session.settings, self._table.name)
 
     def _parts(self, name: str) -> tuple[Table, Intake]:
         """A table and its way in, of which all handles of a session share one."""
@@ -270,7 +270,8 @@ class Store:
         return self._intake
 
 
-def _copy(backend: Backend, index: Index, settings: Settings, table: str) -> Store:
+def reader_at(backend: Backend, index: Index, settings: Settings, table: str) -> Store:
+    """A copy of a handle that was at this index."""
     session = Session(backend, index, settings)
     session.become_copy()
     return Store(session, table)

@@ -1,17 +1,34 @@
-"""Adding any amount, to any tables, in one commit and in bounded memory."""
+"""Adding any amount, to any tables, from any processes, in one commit and in bounded memory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from diskreplay import _parallel
 from diskreplay.errors import SchemaError
 from diskreplay.storage import names
+from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import BelowHorizon, Change, refuse_below_horizon
 from diskreplay.storage.index import Index, Page, Segment, TableState
-from diskreplay.storage.log import DraftLog, Log
+from diskreplay.storage.log import DraftLog
 from diskreplay.store.session import Session
 from diskreplay.store.store import Store
 from diskreplay.store.writer import Writer
+
+_MOVES_AT_ONCE = 16
+
+
+class Staged(NamedTuple):
+    """Tables whose segments wait in a folder."""
+
+    folder: str
+    tables: Mapping[str, TableState]
+
+
+def new_folder() -> str:
+    """Collection leaves it alone for a day after anything was last written anywhere in it."""
+    return f"{names.STAGING}/{names.unique()}"
 
 
 @contextlib.contextmanager
@@ -21,54 +38,83 @@ def transaction(store: Store, first: Change) -> Iterator[Store]:
     `first` is applied before that, in the same commit. After an error in the block the store is
     as it was, except that some ids were reserved.
     """
+    folder = new_folder()
+    try:
+        with drafting(store, folder) as draft:
+            yield draft
+            commit(store, [staged(draft, folder)], first)
+    finally:
+        discard(store._session.backend, folder)
+
+
+@contextlib.contextmanager
+def drafting(store: Store, folder: str) -> Iterator[Store]:
+    """A handle on empty twins of the store's tables, which writes only into `folder`."""
     real = store._session
-    writer = real.require_writer()
-    writer.flush()
+    real.require_writer().flush()
     real.refresh()
     base = real.log.index
     twins = {name: state.emptied() for name, state in base.tables.items()}
-    # Collection leaves this folder alone, however long the transaction takes.
-    folder = f"{names.STAGING}/{names.unique()}"
     session = Session(real.backend, base, replace(real.settings, follow=None))
     session.log = DraftLog(real.log, real.backend.under(folder), replace(base, tables=twins))
     session.files = session.log.backend.range_reader()
-    draft_writer = session.writer = Writer(session.log, session.lock, None)
+    writer = session.writer = Writer(session.log, session.lock, None)
     draft = Store(session, store._table.name)
     try:
         yield draft
-        draft.close()
-        with writer.drained(), writer.reporting("Try again."):
-            _commit(writer, real.log, folder, session.log.index, first)
     finally:
-        draft_writer.abandon()
+        writer.abandon()
         draft.close()
-        with contextlib.suppress(OSError):  # Collection removes what is left.
-            # The last name is no file: deleting it removes the folders that are left empty.
-            for name in (*real.backend.find(folder), f"{folder}/{names.SEGMENTS}/none"):
-                real.backend.delete(name)
 
 
-def _commit(writer: Writer, log: Log, folder: str, draft: Index, first: Change) -> None:
-    twins = {name: twin for name, twin in draft.tables.items() if twin.segments}
-    places = {e.file.name: f"{folder}/{e.file.name}" for t in twins.values() for e in t.segments}
+def staged(draft: Store, folder: str) -> Staged:
+    """Close a draft, and say what it has written."""
+    draft.close()
+    tables = draft._session.log.index.tables
+    return Staged(folder, {name: twin for name, twin in tables.items() if twin.segments})
+
+
+def commit(store: Store, drafts: Sequence[Staged], first: Change = lambda index: index) -> None:
+    """Apply `first`, and append the drafts in this order, in one commit."""
+    log, writer = store._session.log, store._session.require_writer()
+    twins = [(folder, *table) for folder, tables in drafts for table in tables.items()]
+    places = {
+        entry.file.name: f"{folder}/{entry.file.name}"
+        for folder, _, twin in twins
+        for entry in twin.segments
+    }
+
+    def move(name: str) -> None:
+        old, places[name] = places[name], names.new_segment(log.index.version)
+        log.backend.move(old, places[name])
 
     def change(index: Index) -> Index:
         index = first(index)
-        for name, twin in twins.items():
+        for _, name, twin in twins:
             entries = [entry.renamed(places[entry.file.name]) for entry in twin.segments]
             refuse_below_horizon(index, entries)
             index = index.with_table(name, _appended(name, index.table(name), twin, entries))
         return replace(index)
 
-    while True:
-        for name, place in places.items():
-            places[name] = names.new_segment(log.index.version)
-            log.backend.move(place, places[name])
-        with contextlib.suppress(BelowHorizon):
-            writer.commit(change)
-            break
+    with writer.drained(), writer.reporting("Try again."):
+        while True:
+            _parallel.mapped(move, list(places), threads=_MOVES_AT_ONCE)
+            with contextlib.suppress(BelowHorizon):
+                writer.commit(change)
+                break
     if writer.upkeep is not None:
         writer.upkeep.request(busy=True)
+
+
+def discard(backend: Backend, folder: str) -> None:
+    """Delete what is left in a folder of drafts. What cannot be, a collection removes."""
+    with contextlib.suppress(OSError):
+        for name in backend.find(folder):
+            backend.delete(name)
+        # No file has these names: deleting one removes the empty folders above it.
+        for name in (folder, *(f"{folder}/{each}" for each in backend.list(folder))):
+            backend.delete(f"{name}/{names.SEGMENTS}/none")
+            backend.delete(f"{name}/none")
 
 
 def _appended(name: str, state: TableState, twin: TableState, entries: list[Segment]) -> TableState:
@@ -77,8 +123,8 @@ def _appended(name: str, state: TableState, twin: TableState, entries: list[Segm
         state = state if twin.capacity is None else state.with_capacity(twin.capacity)
     if (state.schema, state.holds_items) != (twin.schema, twin.holds_items):
         raise SchemaError(
-            f"Another writer has meanwhile given table {name!r} other columns. Nothing was added; "
-            "try again, or use another table."
+            f"Another writer or task has meanwhile given table {name!r} other columns, shapes or "
+            "dtypes. Nothing was added; make them agree, or use another table."
         )
     added = Page(tuple(entries))
     return state.with_pages([*state.pages, added], state.live_after(added.kept))

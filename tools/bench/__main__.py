@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from bench import atari, chart, cheetah, scale, sharing, workloads
+from bench import atari, chart, cheetah, remote, scale, sharing, workloads
 from bench.timing import Result
 
 _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
@@ -17,6 +17,8 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
         scale.large_cheetah,
         scale.large_atari,
         scale.slowest_batches,
+        remote.s3,
+        remote.shards,
     ),
 ]
 _BY_NAME = {each.__name__: each for each in (*_USUAL, sharing.crowd, sharing.tiny_flushes)}

@@ -31,7 +31,7 @@ def inject_command(folder: Path) -> None:
 @click.argument("paths", nargs=-1)
 @click.option("--count", default=1000, show_default=True)
 def kill_command(paths: tuple[str, ...], count: int) -> None:
-    """SIGKILLs of 8 writers. PATHS are one new store, through each mount."""
+    """SIGKILLs of 8 writers. PATHS are one new store, through each mount, or its URL."""
     with tempfile.TemporaryDirectory() as folder:
         click.echo(kills.run(paths or [folder], count))
 

@@ -13,7 +13,7 @@ _LOG, _COMMIT, _COLLECTION = (f"storage/{name}.py" for name in ("log", "commit",
 
 # The start of a test's name, a file, the guard in it, and what is left without the guard.
 _GUARDS = [
-    ("the_floor_only_rises", _LOG, "read_floor(backend)) < floor", "read_floor(backend)) != floor"),
+    ("the_floor_only_rises", _LOG, "[-1] < floor", "[-1] != floor"),
     (
         "a_listing_without",
         _LOG,

@@ -1,0 +1,88 @@
+"""Nested columns as flat paths with "/", for formats that have no nesting, and back."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested
+from diskreplay._arrays import Array, objects
+from diskreplay.errors import FormatError
+from diskreplay.store import values
+from diskreplay.store.schema import INFOS, NEXT_OBS, OBS, Schema
+
+# Formats that cannot hold dicts have the `infos` column as text under this name.
+INFOS_AS_TEXT = "infos_json"
+
+_UNSAFE_NAME = re.compile(r"^$|^\.|^__|^zarr\.json$|[/\\\0]")
+
+
+def flat_episode(columns: Mapping[str, Any], schema: Schema) -> dict[str, Array]:
+    """What `Store.episode` gave, with the same paths for every episode of the table.
+
+    Where the final observation is unknown, the one before it is repeated.
+    """
+    columns = dict(columns)
+    if INFOS_AS_TEXT in columns:
+        raise FormatError(f"The column name {INFOS_AS_TEXT!r} is needed for 'infos' as text.")
+    if INFOS in columns and any(column.encoding == "json" for column in schema.columns):
+        columns = _converted(columns, INFOS, INFOS_AS_TEXT, partial(values.to_json, INFOS))
+    if OBS in columns and NEXT_OBS not in columns:
+        columns[NEXT_OBS] = _nested.mapped(
+            lambda obs: np.concatenate([obs[1:], obs[-1:]]), columns[OBS]
+        )
+    return _flattened(columns)
+
+
+def with_infos(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns, with `infos` for their text, if they have that."""
+    return _converted(columns, INFOS_AS_TEXT, INFOS, json.loads)
+
+
+def unflattened(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested columns from paths, in which `_index_<i>` are the parts of a tuple."""
+
+    def finished(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        places = [f"_index_{place}" for place in range(len(node))]
+        if node and node.keys() == set(places):
+            return tuple(finished(node[place]) for place in places)
+        return {key: finished(child) for key, child in node.items()}
+
+    tree: dict[str, Any] = {}
+    for path, leaf in leaves.items():
+        *folders, name = path.split("/")
+        node = tree
+        for folder in folders:
+            node = node.setdefault(folder, {})
+        node[name] = leaf
+    return {name: finished(node) for name, node in tree.items()}
+
+
+def _converted(
+    columns: Mapping[str, Any], old: str, new: str, convert: Callable[[Any], object]
+) -> dict[str, Any]:
+    """The columns in their order, with one renamed and each of its rows converted."""
+    return dict(
+        (new, objects(map(convert, rows), len(rows))) if name == old else (name, rows)
+        for name, rows in columns.items()
+    )
+
+
+def _flattened(node: Any, prefix: str = "") -> dict[str, Array]:
+    if not isinstance(node, dict | tuple):
+        return {prefix[:-1]: node}
+    children = (
+        node if isinstance(node, dict) else {f"_index_{i}": child for i, child in enumerate(node)}
+    )
+    for name in filter(_UNSAFE_NAME.search, children):
+        raise FormatError(f"The column name {name!r} cannot be part of a path in another format.")
+    return {
+        p: leaf
+        for name, child in children.items()
+        for p, leaf in _flattened(child, f"{prefix}{name}/").items()
+    }

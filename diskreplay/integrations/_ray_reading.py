@@ -1,0 +1,146 @@
+"""The tasks that read a table for Ray Data."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from functools import partial, update_wrapper
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from diskreplay import _extras, _options
+from diskreplay._arrays import Array
+from diskreplay.errors import GoneError, SchemaError, UnknownError
+from diskreplay.formats.flattening import flat_episode
+from diskreplay.storage.locations import StorageOptions, backend_for
+from diskreplay.store import queries
+from diskreplay.store.opening import open as open_store
+from diskreplay.store.schema import NEXT_OBS, OBS
+from diskreplay.store.selection import refuse_unknown_columns
+from diskreplay.store.session import Settings
+from diskreplay.store.store import Store, reader_at
+
+if TYPE_CHECKING:
+    import ray.data as ray_data
+else:
+    ray_data = _extras.require("ray.data", "ray")
+
+# What a row says of its episode as a whole.
+ABOUT = ("episode_id", "meta", "finished", "has_final_obs")
+
+_BLOCK_BYTES = 32 << 20
+_SETTINGS = Settings(cache=16 << 20, capacity_check="off", follow=None, pinned=True)
+
+_Listed = dict[str, Array]
+
+
+class EpisodeSource(ray_data.Datasource):
+    """The episodes of a handle's version. Which steps they have is settled here, on the driver."""
+
+    def __init__(self, store: Store, columns: list[str] | None, options: StorageOptions) -> None:
+        super().__init__()
+        table, path, index = store._table, store.path, store._session.log.index
+        table.refuse_items()
+        name, names, self._step_bytes = table.name, list[str](), 0
+        if (schema := table.schema) is not None:
+            refuse_unknown_columns(columns or (), schema)
+            names = list(schema.tree) if columns is None else columns
+            if taken := [each for each in names if each in ABOUT]:
+                raise SchemaError(
+                    f"Rows have their own {_options.listed(taken)}. Leave that out of `columns`."
+                )
+            names = [*names, NEXT_OBS] if OBS in names and NEXT_OBS not in names else names
+            self._step_bytes = sum(
+                schema.columns[number].layout.row_bytes
+                for each in names
+                for number in schema.leaves(OBS if each == NEXT_OBS else each)
+            )
+        self._listed = store.episodes() | queries.extents(table)
+        # Functions, so that Ray's descriptions of a plan show no credentials.
+        self._read = partial(
+            _blocks,
+            lambda: reader_at(backend_for(path, options), index, _SETTINGS, name),
+            lambda: open_store(path, table=name, cache=_SETTINGS.cache, storage_options=options),
+            names,
+        )
+
+    def get_name(self) -> str:
+        """For Ray's progress bars."""
+        return "Episodes"
+
+    def estimate_inmemory_data_size(self) -> int:
+        """Text is not counted."""
+        return int(self._listed["length"].sum()) * self._step_bytes
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+    ) -> list[Any]:
+        """Runs of whole episodes, with about equally many steps."""
+        metadata = _extras.require("ray.data.block", "ray").BlockMetadata
+        lengths, tasks = self._listed["length"], []
+        shares = (lengths.cumsum() - lengths) * parallelism // max(lengths.sum(), 1)
+        for rows in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(shares)) + 1):
+            if len(rows := rows[:per_task_row_limit]):
+                listed = {key: column[rows] for key, column in self._listed.items()}
+                size = int(listed["length"].sum()) * self._step_bytes
+                about = metadata(num_rows=len(rows), size_bytes=size, exec_stats=None)
+                read = update_wrapper(partial(self._read, listed), _blocks)  # Ray needs a name.
+                tasks.append(ray_data.ReadTask(read, about))
+        return tasks
+
+
+def _blocks(
+    pinned: Callable[[], Store], newest: Callable[[], Store], names: list[str], listed: _Listed
+) -> Iterator[Any]:
+    start, episodes, size = 0, [], 0
+    for stop, leaves in enumerate(_episodes(pinned, newest, names, listed), 1):
+        episodes.append(leaves)
+        size += sum(leaf.nbytes + 200 for leaf in leaves.values())
+        if size >= _BLOCK_BYTES or stop == len(listed["id"]):
+            yield _block({key: column[start:stop] for key, column in listed.items()}, episodes)
+            start, episodes, size = stop, [], 0
+
+
+def _episodes(
+    pinned: Callable[[], Store], newest: Callable[[], Store], names: list[str], listed: _Listed
+) -> Iterator[dict[str, Array]]:
+    """A step never changes, so after a merge any version that still has it will do."""
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(pinned())
+        version = store.version
+        for number, first, length, has_final_obs in zip(
+            *(listed[key].tolist() for key in ("id", "first", "length", "has_final_obs")),
+            strict=True,
+        ):
+            own = names if has_final_obs else [name for name in names if name != NEXT_OBS]
+            while True:
+                read = partial(
+                    queries.episode, store._table, number, own, range(first, first + length)
+                )
+                try:
+                    columns = store._session.patiently(read)
+                    break
+                except GoneError:
+                    stack.close()
+                    store = stack.enter_context(newest())
+                except UnknownError as error:
+                    raise GoneError(
+                        f"Episode {number} of version {version} of {store.path} has been evicted "
+                        "or deleted, and collected. Tag the version, and pass that as `version`."
+                    ) from error
+            yield flat_episode(columns, store._table.reader.schema)
+
+
+def _block(listed: _Listed, episodes: list[dict[str, Array]]) -> Any:
+    pyarrow = _extras.require("pyarrow", "ray")
+    tensors = _extras.require("ray.data.extensions", "ray").ArrowVariableShapedTensorArray
+    about = listed["id"], list(map(json.dumps, listed["meta"])), *map(listed.get, ABOUT[2:])
+    columns = dict(zip(ABOUT, about, strict=True))
+    for path, leaf in episodes[0].items():
+        arrays = [leaves[path] for leaves in episodes]
+        # Arrow's own lists would reach a user's function as Python's, without their dtype.
+        is_text = leaf.dtype.kind == "O"
+        columns[path] = (
+            [each.tolist() for each in arrays] if is_text else tensors.from_numpy(arrays)
+        )
+    return pyarrow.table(columns)

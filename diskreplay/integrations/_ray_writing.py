@@ -1,0 +1,114 @@
+"""The tasks that write a dataset of Ray Data into a table."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from diskreplay import _extras, _nested
+from diskreplay.errors import SchemaError
+from diskreplay.formats import arrow
+from diskreplay.formats.flattening import unflattened, with_infos
+from diskreplay.integrations._ray_reading import ABOUT
+from diskreplay.storage import names
+from diskreplay.storage.locations import StorageOptions
+from diskreplay.store import transaction
+from diskreplay.store.appender import WHOLE, Part
+from diskreplay.store.opening import open as open_store
+from diskreplay.store.schema import NEXT_OBS
+from diskreplay.store.store import Store
+from diskreplay.store.transaction import Staged
+
+if TYPE_CHECKING:
+    import ray.data as ray_data
+else:
+    ray_data = _extras.require("ray.data", "ray")
+
+
+class _Written(NamedTuple):
+    task: int
+    episodes: int
+    steps: int
+    staged: Staged
+
+
+class EpisodeSink(ray_data.Datasink):
+    """Each attempt of a task has its own folder, and only those that Ray reports are committed."""
+
+    def __init__(self, store: Store, options: StorageOptions) -> None:
+        path, table = store.path, store._table.name
+        # A function, so that Ray's descriptions of a plan show no credentials.
+        self._open: Callable[[], Store] = lambda: open_store(
+            path, "a", table=table, storage_options=options
+        )
+        self._folder = transaction.new_folder()
+        self._written: list[_Written] = []
+
+    def write_all(self, dataset: Any, store: Store) -> dict[str, int]:
+        """On the driver: run the tasks, and commit."""
+        try:
+            dataset.write_datasink(self)
+            written = sorted(self._written, key=lambda each: each.task)
+            store.refresh()
+            transaction.commit(store, [each.staged for each in written])
+        finally:
+            transaction.discard(store._session.backend, self._folder)
+        return {
+            "episodes": sum(each.episodes for each in written),
+            "steps": sum(each.steps for each in written),
+        }
+
+    def get_name(self) -> str:
+        """For Ray's progress bars."""
+        return "Episodes"
+
+    def write(self, blocks: Iterable[Any], ctx: Any) -> _Written:
+        """In a task."""
+        folder = f"{self._folder}/{names.unique()}"
+        with self._open() as store, transaction.drafting(store, folder) as draft:
+            rows = (row for block in blocks for row in _rows(block))
+            lengths = [_add(draft, row, stream) for stream, row in enumerate(rows)]
+            staged = transaction.staged(draft, folder)
+        return _Written(ctx.task_idx, len(lengths), sum(lengths), staged)
+
+    def on_write_complete(self, write_result: Any) -> None:
+        """On the driver."""
+        self._written = list(write_result.write_returns)
+
+
+def _rows(block: Any) -> Iterator[dict[str, Any]]:
+    accessor = _extras.require("ray.data.block", "ray").BlockAccessor.for_block
+    table = accessor(block).to_arrow()
+    # Ray gives Arrow's lists as Python's, in which a float64 would pass for a float32.
+    lists = [field.name for field in table.schema if arrow.is_list(field.type)]
+    for place, row in enumerate(accessor(table).iter_rows(public_row_format=True)):
+        typed = arrow.as_columns(table.select(lists).slice(place, 1)) if lists else {}
+        yield dict(row) | {name: column[0] for name, column in typed.items()}
+
+
+def _add(draft: Store, row: dict[str, Any], stream: int) -> int:
+    """Returns the number of steps."""
+    about = {name: row.pop(name) for name in ABOUT if name in row}
+    for name, value in about.items():
+        if np.ndim(value):
+            raise SchemaError(f"{name!r} must be one value an episode. Rename this column.")
+    columns = with_infos(unflattened(row))
+    if not about.get("has_final_obs", True):
+        columns.pop(NEXT_OBS, None)
+    part = WHOLE if about.get("finished", True) else Part(stream, is_last=False)
+    try:
+        with draft._session.lock:
+            draft._writing().add_episode(columns, _meta(about.get("meta")), part)
+    except SchemaError as error:
+        raise SchemaError(f"Each row must be one whole episode, and one is not: {error}") from error
+    return min(map(len, _nested.leaves(columns)))
+
+
+def _meta(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    try:
+        return json.loads(given)
+    except ValueError as error:
+        raise SchemaError(f"'meta' must be a dict, or its JSON, got {given!r:.60}.") from error

@@ -1,0 +1,193 @@
+"""The backend for a prefix in an S3 bucket."""
+
+import base64
+import email.utils
+import errno
+import hashlib
+import posixpath
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from diskreplay.errors import StorageError, UsageError
+from diskreplay.storage import names
+from diskreplay.storage.backend import Bytes, Found, RangeReader
+from diskreplay.storage.s3.bucket import Bucket, TryAgain
+from diskreplay.storage.s3.cached_reading import CachedRangeReader
+from diskreplay.storage.s3.disk_cache import DiskCache
+from diskreplay.storage.s3.options import S3Options
+from diskreplay.storage.s3.reading import S3RangeReader, body_of
+
+SCHEME = "s3://"
+
+_BUCKET = re.compile(r"[A-Za-z0-9._-]{3,255}")
+_PUT_ID = "diskreplay-put"
+# A collection may remove the probe between its two puts.
+_PROBES = 3
+
+
+class S3Backend:
+    """Objects under one prefix. A conditional put publishes one, because it cannot replace one."""
+
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self._bucket = bucket
+        self._prefix = prefix and f"{prefix}/"
+        self.location = f"{SCHEME}{bucket.name}/{prefix}".removesuffix("/")
+
+    @classmethod
+    def at(cls, url: str, options: Mapping[str, Any]) -> "S3Backend":
+        """The backend for a user's URL. Makes no request."""
+        bucket, _, prefix = url.removeprefix(SCHEME).partition("/")
+        parts = prefix.rstrip("/").split("/") if prefix.strip("/") else []
+        # A secret key may have a slash, so the URL is not repeated.
+        if not _BUCKET.fullmatch(bucket) or {"", ".", ".."} & set(parts) or "?" in prefix:
+            raise UsageError(
+                'An S3 URL is s3://bucket/prefix, without "?" or empty, "." or ".." parts. Keys '
+                "and the endpoint go into the AWS settings, or into storage_options."
+            )
+        return cls(Bucket(bucket, S3Options.checked(options)), "/".join(parts))
+
+    def list(self, folder: str) -> list[str]:
+        start = self._key(folder and f"{folder}/")
+        found = {
+            (entry.get("Key") or entry["Prefix"])[len(start) :].removesuffix("/")
+            for page in self._pages(Prefix=start, Delimiter="/")
+            for entry in (*page.get("Contents", ()), *page.get("CommonPrefixes", ()))
+        }
+        return sorted(found - {""})
+
+    def find(self, folder: str) -> dict[str, Found]:
+        return {
+            entry["Key"].removeprefix(self._prefix): Found(
+                entry["Size"], max(_time_of(page) - entry["LastModified"].timestamp(), 0)
+            )
+            for page in self._pages(Prefix=self._key(f"{folder}/"))
+            for entry in page.get("Contents", ())
+            if not entry["Key"].endswith("/")
+        }
+
+    def read(self, name: str, most: int) -> bytes:
+        return self._bucket.request(lambda s3: body_of(s3.get_object(**self._at(name)), most))
+
+    def under(self, folder: str) -> "S3Backend":
+        return S3Backend(self._bucket, self._key(folder))
+
+    def check_writable(self) -> None:
+        self._check_conditional_puts(names.INDEX if self.list(names.INDEX) else "")
+
+    def range_reader(self, *, repeated: bool = False) -> RangeReader:
+        remote, options = S3RangeReader(self._bucket, self._prefix), self._bucket.options
+        if not repeated or not (budget := options.cache_bytes()):
+            return remote
+        return CachedRangeReader(remote, DiskCache(options.cache_folder(), budget), self.location)
+
+    def write(self, name: str, pieces: Iterable[Bytes]) -> None:
+        self._check_conditional_puts(posixpath.dirname(name))
+        self._put(name, b"".join(pieces))
+
+    def create(self, name: str, pieces: Iterable[Bytes]) -> bool:
+        self._check_conditional_puts(posixpath.dirname(name))
+        return self._put_if_absent(name, b"".join(pieces))
+
+    def create_folder(self, folder: str, marker: str) -> None:
+        if not self.list(folder):
+            self._put(f"{folder}/{marker}", b"")
+
+    def touch(self, name: str) -> None:
+        self._put(name, b"")
+
+    def move(self, old: str, new: str) -> None:
+        self._bucket.request(lambda s3: s3.copy_object(**self._at(new), CopySource=self._at(old)))
+        self.delete(old)
+
+    def sync(self, folder: str) -> None:
+        """An object is durable once it can be seen."""
+
+    def delete(self, name: str) -> None:
+        try:
+            self._bucket.request(lambda s3: s3.delete_object(**self._at(name)))
+        except FileNotFoundError:  # Some servers say so, although S3 does not.
+            return
+
+    def free_bytes(self) -> None:
+        return None
+
+    def _put(self, name: str, data: bytes) -> None:
+        upload = self._at(name) | _upload(data)
+        self._bucket.request(lambda s3: s3.put_object(**upload))
+
+    def _put_if_absent(self, name: str, data: bytes) -> bool:
+        own_id = names.unique()
+        upload = self._at(name) | _upload(data) | {"Metadata": {_PUT_ID: own_id}}
+
+        def put(s3: Any) -> bool:
+            try:
+                s3.put_object(**upload, IfNoneMatch="*")
+            except s3.exceptions.ClientError as error:
+                if _status(error) != 412:
+                    raise
+            else:
+                return True
+            # What is there may be this very put, whose first reply was lost.
+            try:
+                found = s3.head_object(**self._at(name))["Metadata"]
+            except s3.exceptions.ClientError as error:
+                if _status(error) != 404:
+                    raise
+                raise TryAgain(
+                    f"the server says that {name} exists, and that it does not"
+                ) from None
+            return own_id in found.values()
+
+        return self._bucket.request(put)
+
+    def _check_conditional_puts(self, folder: str) -> None:
+        for _ in range(0 if self._bucket.is_checked else _PROBES):
+            probe = posixpath.join(folder, names.TEMPORARY + names.unique())
+            try:
+                self._put_if_absent(probe, b"first")
+                self._bucket.is_checked = not self._put_if_absent(probe, b"second")
+            except OSError as error:
+                if error.errno != errno.ENOTSUP:
+                    raise
+            self.delete(probe)
+            if self._bucket.is_checked:
+                break
+        if not self._bucket.is_checked:
+            raise StorageError(
+                f"The server of {self.location} ignores or rejects conditional puts "
+                "(If-None-Match), without which writers would lose commits. Open the store with "
+                'mode "r", or use another server.'
+            )
+
+    def _pages(self, **query: str) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self._bucket.request(
+                lambda s3: s3.list_objects_v2(Bucket=self._bucket.name, **query)
+            )
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _key(self, name: str) -> str:
+        return self._prefix + name
+
+    def _at(self, name: str) -> dict[str, Any]:
+        return {"Bucket": self._bucket.name, "Key": self._key(name)}
+
+
+def _upload(data: bytes) -> dict[str, Any]:
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
+
+
+def _status(error: Any) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def _time_of(reply: Mapping[str, Any]) -> float:
+    """By the server's clock."""
+    date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
+    return email.utils.parsedate_to_datetime(date).timestamp() if date else time.time()

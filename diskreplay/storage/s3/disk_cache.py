@@ -1,0 +1,165 @@
+"""Copies of parts of segments in a local folder, which the processes of one user share.
+
+A copy is a sparse file: a byte for each block, set once the block is there, and then the blocks.
+Whoever has it open holds a shared lock, and only copies that nobody holds are evicted. So a full
+cache keeps what is in use and admits nothing more, which under uniform draws is as good as LRU.
+"""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+
+BLOCK_SHIFT = 15
+BLOCK_BYTES = 1 << BLOCK_SHIFT
+# Where the blocks begin, and so also the most that a copy can have.
+DATA_START = 1 << 20
+
+_COPY = re.compile(r"[0-9a-f]{32}\.blocks")
+_USAGE = "usage"
+_LOCK_SECONDS = 2.0
+_SECONDS_BETWEEN_SCANS = 5.0
+# Eviction frees this share more than is asked, so that the folder is seldom scanned.
+_SLACK = 0.05
+_LEAST_FREE_BYTES = 1 << 30
+
+
+class DiskCache:
+    """The folder. Its methods raise `OSError` where it cannot be used."""
+
+    def __init__(self, folder: str, budget: int) -> None:
+        self.folder = folder
+        self._budget = budget
+        self._is_prepared = False
+        self._next_scan = 0.0
+
+    def open(self, url: str, *, create: bool) -> int | None:
+        """A descriptor that keeps the copy of this segment; None if there is no copy."""
+        self._prepare()
+        while True:
+            try:
+                descriptor = os.open(self._path(url), os.O_RDWR | os.O_CREAT * create, 0o600)
+            except FileNotFoundError:
+                self._is_prepared = False  # A cleaner of temporary files may take the folder.
+                return None
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+                if os.fstat(descriptor).st_nlink:  # Unless it was evicted meanwhile.
+                    os.utime(descriptor)
+                    return os.dup(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def remove(self, url: str) -> None:
+        """Drop a copy that may be damaged."""
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path(url))
+
+    def has_room(self, blocks: int) -> bool:
+        """Whether `store` would now take this many, once others are evicted."""
+        with self._usage() as usage:
+            return self._make_room(usage, blocks)
+
+    def store(self, blocks: Sequence[tuple[int, int, bytes]]) -> None:
+        """Keep each descriptor's block of that number, if there is room for all."""
+        descriptors = {descriptor for descriptor, _, _ in blocks}
+        with self._usage() as usage:
+            if not self._make_room(usage, len(blocks) + len(descriptors)):
+                return
+            others = _read_count(usage) - sum(map(_size, map(os.fstat, descriptors)))
+            # Counted first, so that a process that dies here leaves the count too high.
+            _write_count(usage, _read_count(usage) + (len(blocks) + len(descriptors)) * BLOCK_BYTES)
+            for descriptor, number, data in blocks:
+                if os.pwrite(descriptor, data, DATA_START + number * BLOCK_BYTES) < len(data):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                os.pwrite(descriptor, b"\1", number)
+            _write_count(usage, others + sum(map(_size, map(os.fstat, descriptors))))
+
+    def _make_room(self, usage: int, blocks: int) -> bool:
+        used, wanted = _read_count(usage), blocks * BLOCK_BYTES
+        limit = min(self._budget, used + shutil.disk_usage(self.folder).free - _LEAST_FREE_BYTES)
+        if used + wanted > limit >= wanted and time.monotonic() >= self._next_scan:
+            used = self._evict_to(int(limit * (1 - _SLACK)) - wanted)
+            _write_count(usage, used)
+            if used + wanted > limit:
+                self._next_scan = time.monotonic() + _SECONDS_BETWEEN_SCANS
+        return used + wanted <= limit
+
+    def _evict_to(self, goal: int) -> int:
+        """Remove copies that nobody holds, the longest unused first. Returns what is left."""
+        copies = []
+        for name in filter(_COPY.fullmatch, os.listdir(self.folder)):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(path := os.path.join(self.folder, name))
+                copies.append((status.st_mtime, path, _size(status)))
+        used = sum(size for _, _, size in copies)
+        for _, path, size in sorted(copies):
+            if used <= goal:
+                break
+            with contextlib.suppress(BlockingIOError, FileNotFoundError), open(path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(path)
+                used -= size
+        return used
+
+    @contextlib.contextmanager
+    def _usage(self) -> Iterator[int]:
+        """The file that counts the bytes of all copies, locked."""
+        self._prepare()
+        descriptor = os.open(os.path.join(self.folder, _USAGE), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            _lock(descriptor)
+            if not os.fstat(descriptor).st_size:
+                _write_count(descriptor, self._evict_to(self._budget))
+            yield descriptor
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile shares it.
+            os.close(descriptor)
+
+    def _prepare(self) -> None:
+        if not self._is_prepared:
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+            # Whoever can write there can change what is trained on.
+            status = os.stat(self.folder)
+            if {status.st_uid, os.lstat(self.folder).st_uid} != {os.getuid()} or status.st_mode & 2:
+                raise PermissionError(errno.EACCES, "Other users can write to it")
+            self._is_prepared = True
+
+    def _path(self, url: str) -> str:
+        digest = hashlib.sha256(url.encode("utf-8", "surrogatepass")).hexdigest()
+        return os.path.join(self.folder, f"{digest[:32]}.blocks")
+
+
+def marks_of(descriptor: int) -> bytes:
+    """A byte for each block of a copy up to its last: 1 if it is there."""
+    blocks = (os.fstat(descriptor).st_size - DATA_START + BLOCK_BYTES - 1) >> BLOCK_SHIFT
+    return os.pread(descriptor, min(max(blocks, 0), DATA_START), 0)
+
+
+def _lock(descriptor: int) -> None:
+    """Raises BlockingIOError rather than wait for good on a process that is stopped."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.001)
+
+
+def _size(status: os.stat_result) -> int:
+    return status.st_blocks * 512
+
+
+def _read_count(usage: int) -> int:
+    return int.from_bytes(os.pread(usage, 8, 0), "little")
+
+
+def _write_count(usage: int, count: int) -> None:
+    os.pwrite(usage, min(max(count, 0), 1 << 62).to_bytes(8, "little"), 0)

@@ -1,0 +1,111 @@
+"""Reading ranges of objects, with many requests at once."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from diskreplay import _parallel
+from diskreplay.errors import StorageError
+from diskreplay.storage.s3.bucket import CONNECTIONS, Bucket, TryAgain
+
+# Reading this much in between is cheaper than another request.
+_WIDEST_GAP = 64 << 10
+_LONGEST_SPAN = 4 << 20
+_PIECE_BYTES = 8 << 20
+
+
+@dataclass
+class _Span:
+    """One request, and the places of the ranges that it serves."""
+
+    name: str
+    start: int
+    stop: int
+    places: list[int]
+
+
+class S3RangeReader:
+    """Always asks the server. Ranges that lie close together share a request."""
+
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self._bucket = bucket
+        self._prefix = prefix
+
+    def read(
+        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
+    ) -> list[bytes]:
+        spans: list[_Span] = []
+        for name, start, size, place in sorted(
+            zip(names, offsets, sizes, range(len(names)), strict=True)
+        ):
+            if (
+                spans
+                and spans[-1].name == name
+                and start - spans[-1].stop <= _WIDEST_GAP
+                and start + size - spans[-1].start <= _LONGEST_SPAN
+            ):
+                spans[-1].stop = max(spans[-1].stop, start + size)
+                spans[-1].places.append(place)
+            elif size:
+                spans.append(_Span(name, start, start + size, [place]))
+        pieces = [b""] * len(names)
+
+        def fetch(span: _Span) -> None:
+            data = self._get(span)
+            for place in span.places:
+                start = offsets[place] - span.start
+                pieces[place] = data[start : start + sizes[place]]
+
+        _parallel.mapped(fetch, spans, threads=CONNECTIONS)
+        return pieces
+
+    def distrust(self, name: str) -> bool:
+        return False
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Nothing is held."""
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+    def _get(self, span: _Span) -> bytes:
+        def get(s3: Any) -> bytes:
+            reply = s3.get_object(
+                Bucket=self._bucket.name,
+                Key=self._prefix + span.name,
+                Range=f"bytes={span.start}-{span.stop - 1}",
+            )
+            # Another chunk would pass its own checksum.
+            if not reply.get("ContentRange", "bytes 0-").startswith(f"bytes {span.start}-"):
+                reply["Body"].close()
+                raise StorageError(
+                    f"The server of the bucket {self._bucket.name!r} does not honour range "
+                    "requests. Use another server, or copy the store to a folder."
+                )
+            return body_of(reply, span.stop - span.start)
+
+        try:
+            return self._bucket.request(get)
+        except OSError as error:
+            if error.errno == errno.ERANGE:
+                return b""
+            if error.errno == errno.ENOENT:
+                raise FileNotFoundError(
+                    errno.ENOENT, os.strerror(errno.ENOENT), span.name
+                ) from None
+            raise
+
+
+def body_of(reply: Mapping[str, Any], most: int) -> bytes:
+    """The first `most` bytes of a reply. A dropped connection must not pass for a short file."""
+    pieces, left = [], min(reply.get("ContentLength", most), most)
+    with contextlib.closing(reply["Body"]) as body:
+        while left and (piece := body.read(min(left, _PIECE_BYTES))):
+            pieces.append(piece)
+            left -= len(piece)
+    if left and "ContentLength" in reply:
+        raise TryAgain("the connection ended before the reply did")
+    return b"".join(pieces)

@@ -1,0 +1,125 @@
+"""The contract that every backend keeps, and writers that race on each."""
+
+import multiprocessing
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.storage import log
+from diskreplay.storage.locations import backend_for
+from faults.episodes import check_store, episode
+
+
+@pytest.fixture
+def backend(location):
+    found = backend_for(location)
+    found.check_writable()
+    return found
+
+
+def test_files_are_written_listed_found_and_read(backend):
+    assert (backend.list(""), backend.list("a"), backend.find("a")) == ([], [], {})
+    backend.write("a/one", [b"12", memoryview(b"345")])
+    backend.write("a/b/%41 é", [])
+    backend.touch("ab/empty")
+    assert sorted(backend.list("")) == ["a", "ab"]
+    assert sorted(backend.list("a")) == ["b", "one"]
+    found = backend.find("a")
+    assert {name: each.size for name, each in found.items()} == {"a/one": 5, "a/b/%41 é": 0}
+    assert all(0 <= each.age < 60 for each in found.values())
+    assert (backend.read("a/one", 99), backend.read("a/one", 2)) == (b"12345", b"12")
+    assert backend.under("a").read("b/%41 é", 99) == b""
+    assert pickle.loads(pickle.dumps(backend)).read("a/one", 5) == b"12345"
+    with pytest.raises(FileNotFoundError):
+        backend.read("a/two", 1)
+
+
+def test_a_listing_of_more_than_a_page_is_whole(backend):
+    names = [f"many/{number:04}" for number in range(1010)]
+    for name in names:
+        backend.touch(name)
+    assert sorted(backend.find("many")) == names
+    assert len(backend.list("many")) == len(names)
+
+
+def test_one_of_many_creators_wins_even_with_the_same_content(backend):
+    with ThreadPoolExecutor(8) as pool:
+        for number in range(20):
+            contents = [[b"%d" % (place * (number % 2))] for place in range(8)]
+            won = list(pool.map(backend.create, [f"race/{number}"] * 8, contents))
+            assert sum(won) == 1
+            assert [backend.read(f"race/{number}", 9)] == contents[won.index(True)]
+
+
+def test_files_are_moved_and_deleted(backend):
+    backend.create_folder("floor", "0")
+    backend.create_folder("floor", "1")
+    backend.move("floor/0", "other/2")
+    backend.sync("other")
+    assert (backend.list("floor"), backend.list("other")) == ([], ["2"])
+    with pytest.raises(FileNotFoundError):
+        backend.move("floor/0", "other/3")
+    for _ in range(2):
+        backend.delete("other/2")
+    assert backend.find("other") == {}
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_ranges_come_in_order_and_short_where_the_file_is(backend, repeated):
+    random = np.random.default_rng(0)
+    contents = {f"segments/{size}": random.bytes(size) for size in (0, 5, 70_000, 5_000_000)}
+    for name, data in contents.items():
+        backend.write(name, [data])
+    reader = backend.range_reader(repeated=repeated)
+    for _ in range(3):
+        names = random.choice(list(contents), 60).tolist()
+        offsets = [int(random.integers(len(contents[name]) + 9)) for name in names]
+        sizes = random.choice([0, 1, 3000, 200_000], 60).tolist()
+        assert reader.read(names, offsets, sizes) == [
+            contents[name][offset : offset + size]
+            for name, offset, size in zip(names, offsets, sizes, strict=True)
+        ]
+    with pytest.raises(FileNotFoundError) as caught:
+        reader.read(["segments/5", "segments/gone"], [0, 0], [1, 1])
+    assert caught.value.filename == "segments/gone"
+    reader.close()
+
+
+def test_racing_collectors_never_lower_the_floor(backend):
+    log.create_if_absent(backend)
+
+    def raise_to(floor):
+        log.raise_floor(backend, floor)
+        return log.read_floor(backend) >= floor
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(raise_to, range(1, 100)))
+    log.raise_floor(backend, 100)
+    assert backend.list("floor") == [f"{100:012}"]
+
+
+def _write(location, writer, start):
+    start.wait()
+    with dr.open(location, "a") as store:
+        for number in range(writer * 12, writer * 12 + 12):
+            store.add_episode(episode(number))
+            store.flush()
+
+
+def test_writers_that_make_a_store_together_lose_nothing(location):
+    context = multiprocessing.get_context("fork")
+    start = context.Barrier(6)
+    writers = [context.Process(target=_write, args=(location, n, start)) for n in range(6)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert [writer.exitcode for writer in writers] == [0] * 6
+    dr.gc(location, grace=0)
+    with dr.open(location) as store:
+        assert check_store(store, range(72)) == set(range(72))
+        assert len(np.unique(dr.Sampler(store).ids())) == len(store)
+    assert dr.verify(location, deep=True)["ok"]
