@@ -1,8 +1,10 @@
 """The contract that every backend keeps, and writers that race on each."""
 
+import errno
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -59,12 +61,22 @@ def test_files_are_moved_and_deleted(backend):
     backend.create_folder("floor", "1")
     backend.move("floor/0", "other/2")
     backend.sync("other")
+    backend.copy("other/2", "copies/2")
+    assert backend.list("copies") == ["2"]
     assert (backend.list("floor"), backend.list("other")) == ([], ["2"])
-    with pytest.raises(FileNotFoundError):
-        backend.move("floor/0", "other/3")
+    for call in (backend.move, backend.copy):
+        with pytest.raises(FileNotFoundError):
+            call("floor/0", "other/3")
     for _ in range(2):
         backend.delete("other/2")
     assert backend.find("other") == {}
+
+
+def test_a_copy_needs_no_link_across_folders(path):
+    (backend := backend_for(path)).write("a/1", [b"123"])
+    with mock.patch("os.link", side_effect=OSError(errno.EXDEV, "Invalid cross-device link")):
+        backend.copy("a/1", "b/2")
+    assert backend.read("b/2", 9) == b"123"
 
 
 @pytest.mark.parametrize("repeated", [False, True])

@@ -214,11 +214,27 @@ def test_a_transaction_below_the_horizon_fails_and_changes_nothing(path):
         source.add({"obs": [2]}, None)
         state = source.get_state()
         with (
-            once("move", "staging", after=lambda: dr.gc(path, grace=0)),
+            once("copy", "staging", after=lambda: dr.gc(path, grace=0)),
             pytest.raises(OSError, match="Try again"),
         ):
             buffer.set_state(state)
     assert numbers(path) == [1]
+
+
+def test_a_transaction_lands_although_each_copy_outlasts_the_grace_period(path, monkeypatch):
+    real, names = PosixBackend.copy, []
+
+    def slowly(backend, old, new):
+        real(backend, old, new)
+        names.append(new)
+        dr.gc(path, grace=0)
+
+    with ReplayBuffer(path=path) as buffer, ReplayBuffer() as source:
+        source.add({"obs": [2]}, None)
+        monkeypatch.setattr(collection, "_litter", lambda *_: ())
+        monkeypatch.setattr(PosixBackend, "copy", slowly)
+        buffer.set_state(source.get_state())
+    assert (numbers(path), len(names)) == ([2], 2)
 
 
 def test_a_stalled_collector_spares_what_came_after_its_sweep(path):

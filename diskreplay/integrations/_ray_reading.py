@@ -49,18 +49,19 @@ class EpisodeSource(ray_data.Datasource):
                 raise SchemaError(
                     f"Rows have their own {_options.listed(taken)}. Leave that out of `columns`."
                 )
-            names = [*names, NEXT_OBS] if OBS in names and NEXT_OBS not in names else names
+            if {OBS, NEXT_OBS} & set(names):
+                names = list(dict.fromkeys([*names, OBS, NEXT_OBS]))
             self._step_bytes = sum(
                 schema.columns[number].layout.row_bytes
                 for each in names
                 for number in schema.leaves(OBS if each == NEXT_OBS else each)
             )
         self._listed = store.episodes() | queries.extents(table)
-        # Functions, so that Ray's descriptions of a plan show no credentials.
+        fetched = in_object_store(options)
         self._read = partial(
             _blocks,
-            lambda: reader_at(backend_for(path, options), index, _SETTINGS, name),
-            lambda: open_store(path, table=name, cache=_SETTINGS.cache, storage_options=options),
+            lambda: reader_at(backend_for(path, fetched()), index, _SETTINGS, name),
+            lambda: open_store(path, table=name, cache=_SETTINGS.cache, storage_options=fetched()),
             names,
         )
 
@@ -89,6 +90,14 @@ class EpisodeSource(ray_data.Datasource):
         return tasks
 
 
+def in_object_store(options: StorageOptions) -> Callable[[], StorageOptions]:
+    """A way for tasks to get the options. A dataset's plan, which can be saved, has no keys."""
+    if options is None:
+        return lambda: None
+    reference = _extras.require("ray", "ray").put(dict(options))
+    return lambda: _extras.require("ray", "ray").get(reference)
+
+
 def _blocks(
     pinned: Callable[[], Store], newest: Callable[[], Store], names: list[str], listed: _Listed
 ) -> Iterator[Any]:
@@ -107,7 +116,7 @@ def _episodes(
     """A step never changes, so after a merge any version that still has it will do."""
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(pinned())
-        version = store.version
+        version, store_id = store.version, store._session.log.index.store_id
         for number, first, length, has_final_obs in zip(
             *(listed[key].tolist() for key in ("id", "first", "length", "has_final_obs")),
             strict=True,
@@ -123,6 +132,10 @@ def _episodes(
                 except GoneError:
                     stack.close()
                     store = stack.enter_context(newest())
+                    if store._session.log.index.store_id != store_id:
+                        raise GoneError(
+                            f"{store.path} now holds another store. Call read_episodes again."
+                        ) from None
                 except UnknownError as error:
                     raise GoneError(
                         f"Episode {number} of version {version} of {store.path} has been evicted "

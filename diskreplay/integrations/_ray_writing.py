@@ -10,7 +10,7 @@ from diskreplay import _extras, _nested
 from diskreplay.errors import SchemaError
 from diskreplay.formats import arrow
 from diskreplay.formats.flattening import unflattened, with_infos
-from diskreplay.integrations._ray_reading import ABOUT
+from diskreplay.integrations._ray_reading import ABOUT, in_object_store
 from diskreplay.storage import names
 from diskreplay.storage.locations import StorageOptions
 from diskreplay.store import transaction
@@ -38,9 +38,9 @@ class EpisodeSink(ray_data.Datasink):
 
     def __init__(self, store: Store, options: StorageOptions) -> None:
         path, table = store.path, store._table.name
-        # A function, so that Ray's descriptions of a plan show no credentials.
+        fetched = in_object_store(options)
         self._open: Callable[[], Store] = lambda: open_store(
-            path, "a", table=table, storage_options=options
+            path, "a", table=table, storage_options=fetched()
         )
         self._folder = transaction.new_folder()
         self._written: list[_Written] = []
@@ -89,7 +89,8 @@ def _rows(block: Any) -> Iterator[dict[str, Any]]:
 
 def _add(draft: Store, row: dict[str, Any], stream: int) -> int:
     """Returns the number of steps."""
-    about = {name: row.pop(name) for name in ABOUT if name in row}
+    # Arrow fills in None where only other rows of the block have a value.
+    about = {name: value for name in ABOUT if (value := row.pop(name, None)) is not None}
     for name, value in about.items():
         if np.ndim(value):
             raise SchemaError(f"{name!r} must be one value an episode. Rename this column.")
@@ -107,8 +108,14 @@ def _add(draft: Store, row: dict[str, Any], stream: int) -> int:
 
 def _meta(given: object) -> object:
     if not isinstance(given, str):
-        return given
+        return _without_none(given)
     try:
         return json.loads(given)
     except ValueError as error:
         raise SchemaError(f"'meta' must be a dict, or its JSON, got {given!r:.60}.") from error
+
+
+def _without_none(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_none(each) for key, each in value.items() if each is not None}

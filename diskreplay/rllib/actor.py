@@ -1,9 +1,9 @@
 """`ReplayActor`. Importing this module needs Ray."""
 
 import contextlib
-import multiprocessing.util
 import os
 import shutil
+import signal
 import tempfile
 from typing import Any
 
@@ -22,14 +22,14 @@ class ReplayActor(LocalReplayBuffer):
     """
 
     def __init__(self, *arguments: Any, path: Location | None = None, **options: Any) -> None:
-        self._own_folder = None
+        self._own_folder, self._ends_for_good = None, False
         if path is None:
             # The id stays the same over restarts.
             name = f"diskreplay-actor-{ray.get_runtime_context().get_actor_id()}"
             path = self._own_folder = os.path.join(tempfile.gettempdir(), name)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(path, 0o700)
-            multiprocessing.util.Finalize(None, shutil.rmtree, (path, True), exitpriority=50)
+            self._watch_for_sigterm()
         super().__init__(*arguments, path=path, **options)
 
     def close(self) -> None:
@@ -37,6 +37,23 @@ class ReplayActor(LocalReplayBuffer):
         super().close()
         if self._own_folder is not None:
             shutil.rmtree(self._own_folder, ignore_errors=True)
+
+    def __ray_shutdown__(self) -> None:
+        """Ray calls it when the last handle goes, and after a SIGTERM, which a restart follows."""
+        if self._ends_for_good:
+            self.close()
+
+    def _watch_for_sigterm(self) -> None:
+        rays_handler = signal.getsignal(signal.SIGTERM)
+
+        def handle(*arguments: Any) -> None:
+            self._ends_for_good = False
+            if callable(rays_handler):
+                rays_handler(*arguments)
+
+        with contextlib.suppress(ValueError):  # In a threaded actor, only `close` removes the data.
+            signal.signal(signal.SIGTERM, handle)
+            self._ends_for_good = True
 
 
 # Calls are not retried: an `add_batch` that died after its commit would be stored twice.

@@ -77,6 +77,9 @@ class Backend(Protocol):
     def touch(self, name: str) -> None:
         """Make an empty file, which need not survive a power loss."""
 
+    def copy(self, old: str, new: str) -> None:
+        """Durably give a file a second name that nobody else uses. Raises if it is absent."""
+
     def move(self, old: str, new: str) -> None:
         """Durably rename a file, which has at least one name throughout. Raises if it is absent."""
 

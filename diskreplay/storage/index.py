@@ -183,7 +183,7 @@ class Index:
 
     `writers` and `pruned` let a writer find out whether its commit landed. `sweep` is the version
     that the last collection went by, and no new file may be named below `horizon`. `batches` counts
-    the commits of writers' buffers. `attributes` and `counters` belong to the layers above.
+    the commits that added steps. `attributes` and `counters` belong to the layers above.
     """
 
     store_id: str

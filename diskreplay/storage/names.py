@@ -46,7 +46,7 @@ def index_file(version: int) -> str:
 
 
 def new_segment(version_seen: int) -> str:
-    """A fresh segment name that tells how old a version its writer had seen."""
+    """A fresh segment name that is safe from collection until the horizon passes this version."""
     return numbered(SEGMENTS, version_seen, f"-{unique()}.zarr.zip")
 
 

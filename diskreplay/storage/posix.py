@@ -6,8 +6,9 @@ import fcntl
 import itertools
 import os
 import shutil
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from diskreplay.errors import StorageError
 from diskreplay.storage import names, posix_reading
@@ -15,6 +16,7 @@ from diskreplay.storage.backend import Bytes, Found
 from diskreplay.storage.posix_reading import PosixRangeReader
 
 _SMALL_PIECE = 1 << 16
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
 class PosixBackend:
@@ -52,7 +54,7 @@ class PosixBackend:
         try:
             os.link(first, second)
         except OSError as error:
-            if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
+            if error.errno in _NO_LINKS:
                 raise StorageError(
                     f"The file system of {self.location} has no hard links, which commits need. "
                     'Open the store with mode "r", or write to another file system or to S3.'
@@ -104,12 +106,17 @@ class PosixBackend:
         with contextlib.suppress(FileExistsError):
             os.close(_open_new(self._path(name)))
 
+    def copy(self, old: str, new: str) -> None:
+        try:
+            self._give_name(os.link, old, new)
+        except OSError as error:
+            if error.errno not in (errno.EXDEV, *_NO_LINKS):
+                raise
+            # Some file systems link only within a folder.
+            self.write(new, [self.read(old, sys.maxsize)])
+
     def move(self, old: str, new: str) -> None:
-        folder = os.path.dirname(self._path(new))
-        if not os.path.isdir(folder):
-            _make_folder(folder)
-        os.rename(self._path(old), self._path(new))
-        _sync_folder(folder)
+        self._give_name(os.rename, old, new)
 
     def sync(self, folder: str) -> None:
         _sync_folder(self._path(folder))
@@ -126,6 +133,13 @@ class PosixBackend:
         while not os.path.isdir(folder):
             folder = os.path.dirname(folder)
         return shutil.disk_usage(folder).free
+
+    def _give_name(self, call: Callable[[str, str], None], old: str, new: str) -> None:
+        folder = os.path.dirname(self._path(new))
+        if not os.path.isdir(folder):
+            _make_folder(folder)
+        call(self._path(old), self._path(new))
+        _sync_folder(folder)
 
     def _now(self) -> float:
         """The time by the clock that stamps the files, which may be a server's."""

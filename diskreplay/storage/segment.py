@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay._arrays import Array
-from diskreplay.errors import CorruptionError, corruption, storage_error
+from diskreplay.errors import DiskReplayError, corruption, storage_error
 from diskreplay.storage import fields, shard
 from diskreplay.storage.backend import Backend, Bytes, RangeReader
 from diskreplay.storage.shard import Layout
@@ -152,10 +152,10 @@ def read_ranges(
     """Ranges of segments, each at its full length: zstd would accept a short one silently."""
     try:
         pieces = reader.read(names, offsets, sizes)
+    except DiskReplayError:
+        raise
     except FileNotFoundError as error:
         raise corruption(location, error.filename, "the file is missing") from error
-    except CorruptionError:
-        raise
     except OSError as error:
         raise storage_error(error, f"Reading from {location} failed", "Try again.") from error
     if sum(map(len, pieces)) != sum(sizes):

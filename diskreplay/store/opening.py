@@ -66,7 +66,7 @@ def open(
         pinned=version is not None,
     )
     backend = backend_for(path, storage_options)
-    with reporting(f"Opening {backend.location} failed", "Check the path and its permissions."):
+    with reporting(f"Opening {backend.location} failed", "Check the path, and your access to it."):
         if mode == "a":
             log.create_if_absent(backend)
         index = log.load_newest(backend) if version is None else log.load_version(backend, version)

@@ -48,8 +48,9 @@ def episode(
     """See `Store.episode`. With `timesteps`, only those, which must begin at its first live one."""
     catalog = table.sync()
     rows = find_episodes(table, catalog, np.array([episode_id]))
-    if timesteps is not None and catalog.episodes.first[rows[0]] != timesteps.start:
-        raise UnknownError(f"The first steps of episode {episode_id} were evicted.")
+    first, stop = catalog.episodes.first[rows[0]], catalog.episodes.stop[rows[0]]
+    if timesteps is not None and (first != timesteps.start or stop < timesteps.stop):
+        raise UnknownError(f"Episode {episode_id} has lost steps.")
     which, schema = catalog.live_slices_of(rows), table.reader.schema
     if names is None:
         names = [*schema.tree, *([NEXT_OBS] if schema.obs else [])]

@@ -16,7 +16,7 @@ from diskreplay.store.session import Session
 from diskreplay.store.store import Store
 from diskreplay.store.writer import Writer
 
-_MOVES_AT_ONCE = 16
+_COPIES_AT_ONCE = 16
 
 
 class Staged(NamedTuple):
@@ -78,30 +78,30 @@ def commit(store: Store, drafts: Sequence[Staged], first: Change = lambda index:
     """Apply `first`, and append the drafts in this order, in one commit."""
     log, writer = store._session.log, store._session.require_writer()
     twins = [(folder, *table) for folder, tables in drafts for table in tables.items()]
-    places = {
-        entry.file.name: f"{folder}/{entry.file.name}"
-        for folder, _, twin in twins
-        for entry in twin.segments
-    }
-
-    def move(name: str) -> None:
-        old, places[name] = places[name], names.new_segment(log.index.version)
-        log.backend.move(old, places[name])
+    sources = [f"{folder}/{e.file.name}" for folder, _, twin in twins for e in twin.segments]
+    copies: dict[str, str] = {}
 
     def change(index: Index) -> Index:
         index = first(index)
-        for _, name, twin in twins:
-            entries = [entry.renamed(places[entry.file.name]) for entry in twin.segments]
+        for folder, name, twin in twins:
+            entries = [e.renamed(copies[f"{folder}/{e.file.name}"]) for e in twin.segments]
             refuse_below_horizon(index, entries)
             index = index.with_table(name, _appended(name, index.table(name), twin, entries))
-        return replace(index)
+        return replace(index, batches=index.batches + 1)
 
     with writer.drained(), writer.reporting("Try again."):
+        lead = 0
         while True:
-            _parallel.mapped(move, list(places), threads=_MOVES_AT_ONCE)
+            version = log.refresh().version
+            copies = {source: names.new_segment(version + lead) for source in sources}
+            _parallel.mapped(
+                lambda pair: log.backend.copy(*pair), [*copies.items()], _COPIES_AT_ONCE
+            )
             with contextlib.suppress(BelowHorizon):
                 writer.commit(change)
                 break
+            # Copying outlasts the grace period, so the next names must outlast the copying.
+            lead = 2 * (log.index.version - version)
     if writer.upkeep is not None:
         writer.upkeep.request(busy=True)
 

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -62,9 +63,9 @@ def fill(path, numbers, **options):
             store.flush()
 
 
-def kill_and_await(ray, actor):
+def kill_and_await(ray, actor, number):
     pid = ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, number)
     wait_until(lambda: not psutil.pid_exists(pid))
     ray.get(actor.get_host.options(max_task_retries=-1).remote())
 
@@ -78,7 +79,7 @@ def test_a_killed_actor_comes_back_with_its_flushed_steps_and_priorities(
     errors = np.where(np.arange(10, 60) == 33, 1e9, 1e-3)
     actor.update_priorities.remote({"default_policy": (np.arange(10, 60), errors)})
     ray.get(actor.flush.remote())
-    kill_and_await(ray, actor)
+    kill_and_await(ray, actor, signal.SIGKILL if has_path else signal.SIGTERM)
     batch = ray.get(actor.replay.remote())["default_policy"]
     assert batch["obs"].tolist() == batch["batch_indexes"].tolist() == [33] * 64
     ray.get(
@@ -127,7 +128,7 @@ def test_a_dataset_stays_at_its_version_through_adds_merges_and_collection(data,
     for number in range(6):
         store.add(rows(range(10 * number, 10 * number + 4)), stream=number)
         store.flush()
-    dataset = data.read_episodes(path, columns=["obs"], override_num_blocks=3)
+    dataset = data.read_episodes(path, columns=["next_obs"], override_num_blocks=3)
     store.add(rows([3, 4, 5], end="terminateds"), stream=0)
     store.add(rows([7, 8]), stream=9)
     store.flush()
@@ -148,6 +149,12 @@ def test_a_dataset_stays_at_its_version_through_adds_merges_and_collection(data,
     dr.gc(path, grace=0)
     assert sum(len(row["obs"]) for row in tagged.iter_rows()) == 21
     with pytest.raises(Exception, match=r"Episode 0 .* evicted or deleted.*Tag"):
+        dataset.take_all()
+    store.close()
+    shutil.rmtree(path)
+    with dr.open(path, "a") as other:
+        other.add(rows(range(50, 60)))
+    with pytest.raises(Exception, match="now holds another store"):
         dataset.take_all()
 
 
@@ -199,11 +206,14 @@ def test_lists_keep_their_dtype_and_empty_datasets_work(ray, data, path):
 
     dr.open(path, "a").close()
     assert data.write_episodes(data.read_episodes(path), path) == {"episodes": 0, "steps": 0}
-    table = pyarrow.table({"obs": [[[0.1], [0.2]], [[0.3]]], "meta": [{"a": 1}, {"a": 2}]})
+    table = pyarrow.table(
+        {"obs": [[[0.1], [0.2]], [[0.3]]], "meta": [{"a": 1}, {"b": 2}], "finished": [None, False]}
+    )
     data.write_episodes(ray.data.from_arrow(table), path)
     with dr.open(path) as store:
         assert store.episode(0)["obs"].tolist() == [[0.1], [0.2]]
-        assert store.episodes()["meta"].tolist() == [{"a": 1}, {"a": 2}]
+        assert store.episodes()["meta"].tolist() == [{"a": 1}, {"b": 2}]
+        assert store.episodes()["finished"].tolist() == [True, False]
 
 
 def test_tasks_get_the_storage_options(data, url, endpoint, tmp_path):
@@ -213,6 +223,7 @@ def test_tasks_get_the_storage_options(data, url, endpoint, tmp_path):
     data.write_episodes(dataset, f"{url}-copy", storage_options=options)
     with dr.open(f"{url}-copy") as store:
         assert check_store(store, []) == set(range(5))
+    assert b"testsecret" not in dataset.serialize_lineage()
     logs = Path(os.environ["HOME"], "ray/session_latest/logs")
     assert [file for file, text in files(logs).items() if b"testsecret" in text] == []
 

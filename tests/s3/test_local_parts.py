@@ -1,5 +1,7 @@
 """What needs no server: URLs, options, and the cache beside plain slices."""
 
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -75,6 +77,18 @@ def test_a_full_cache_keeps_what_is_in_use_and_evicts_what_is_not(remote, tmp_pa
     assert before.isdisjoint(tmp_path.glob("*.blocks"))
     assert reader(tmp_path / "offline", tmp_path, 1).read(["6"], [0], [780_006]) == [CONTENTS["6"]]
     assert (tmp_path / "mine.txt").exists()
+
+
+def test_a_cache_that_is_deleted_while_in_use_begins_anew_within_its_size(remote, tmp_path, caplog):
+    own = reader(remote, folder := tmp_path / "cache", 900_000)
+    names = list(CONTENTS)[1:]
+    for start in range(0, 700_000, 30_000):
+        expected = [CONTENTS[name][start : start + 30_000] for name in names]
+        assert own.read(names, [start] * 6, [30_000] * 6) == expected
+        assert sum(os.fstat(each).st_blocks * 512 for each in own._open.by_name.values()) <= 900_000
+        if start == 0:
+            shutil.rmtree(folder)
+    assert (used(folder) > 0, caplog.text) == (True, "")
 
 
 @pytest.mark.parametrize(

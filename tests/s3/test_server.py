@@ -249,6 +249,9 @@ def test_an_outage_is_no_damage(url, proxy):
             with pytest.raises(dr.DiskReplayError, match="9 attempts") as caught:
                 call()
             assert not isinstance(caught.value, dr.CorruptionError)
+        proxy.fault = lambda request: error(404, "NoSuchBucket")
+        with pytest.raises(dr.StoreNotFoundError, match="no bucket"):
+            sampler.sample(9)
         proxy.fault = lambda request: None
         check_batch(sampler.sample(9))
 

@@ -97,8 +97,11 @@ class S3Backend:
     def touch(self, name: str) -> None:
         self._put(name, b"")
 
-    def move(self, old: str, new: str) -> None:
+    def copy(self, old: str, new: str) -> None:
         self._bucket.request(lambda s3: s3.copy_object(**self._at(new), CopySource=self._at(old)))
+
+    def move(self, old: str, new: str) -> None:
+        self.copy(old, new)
         self.delete(old)
 
     def sync(self, folder: str) -> None:

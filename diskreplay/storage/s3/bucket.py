@@ -51,6 +51,8 @@ class Bucket:
         # Whether the server was seen to refuse a conditional put.
         self.is_checked = False
         self._pid = 0
+        # One for each process, because a fork may copy a lock that is held.
+        self._locks: dict[int, threading.Lock] = {}
         self._attempts = _ATTEMPTS
         self._client: Any = None
         self._credentials: Any = None
@@ -99,9 +101,10 @@ class Bucket:
             time.sleep(_jitter.uniform(0.5, 1) * min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
 
     def _own_client(self) -> Any:
-        if self._pid != os.getpid():
-            self._connect()
-            self._pid = os.getpid()
+        with self._locks.setdefault(pid := os.getpid(), threading.Lock()):
+            if self._pid != pid:
+                self._connect()
+                self._pid = pid
         return self._client
 
     def _connect(self) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -105,10 +106,10 @@ class CachedRangeReader:
         missing: set[_Block] = set()
         for name, first, stop in set(zip(names, firsts, stops, strict=True)):
             marks = self._marks.get(name, b"")
-            if name in wanted and marks.count(1, first, stop) < stop - first:
+            if name in wanted and marks.count(1, first, stop) < stop - first <= _BLOCKS_AT_ONCE:
                 if marks:
                     first, stop = first - first % _READ_AHEAD, stop + -stop % _READ_AHEAD
-                numbers = range(first, min(stop, first + _BLOCKS_AT_ONCE, DATA_START))
+                numbers = range(first, min(stop, DATA_START))
                 missing.update((name, n) for n in numbers if marks[n : n + 1] != b"\1")
         blocks = sorted(missing)
         for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
@@ -150,6 +151,9 @@ class CachedRangeReader:
         descriptors = self._open.by_name
         try:
             for name in () if self._is_broken else names:
+                # What is written to a copy that was deleted would count against no limit.
+                if name in descriptors and not os.fstat(descriptors[name]).st_nlink:
+                    self._release([name])
                 if name not in descriptors:
                     if (opened := self._cache.open(self._url(name), create=create)) is None:
                         continue

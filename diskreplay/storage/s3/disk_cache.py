@@ -12,6 +12,7 @@ import hashlib
 import os
 import re
 import shutil
+import stat
 import time
 from collections.abc import Iterator, Sequence
 
@@ -35,19 +36,17 @@ class DiskCache:
     def __init__(self, folder: str, budget: int) -> None:
         self.folder = folder
         self._budget = budget
-        self._is_prepared = False
         self._next_scan = 0.0
 
     def open(self, url: str, *, create: bool) -> int | None:
         """A descriptor that keeps the copy of this segment; None if there is no copy."""
-        self._prepare()
         while True:
             try:
                 descriptor = os.open(self._path(url), os.O_RDWR | os.O_CREAT * create, 0o600)
             except FileNotFoundError:
-                self._is_prepared = False  # A cleaner of temporary files may take the folder.
                 return None
             try:
+                self._prepare()
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
                 if os.fstat(descriptor).st_nlink:  # Unless it was evicted meanwhile.
                     os.utime(descriptor)
@@ -122,13 +121,13 @@ class DiskCache:
             os.close(descriptor)
 
     def _prepare(self) -> None:
-        if not self._is_prepared:
-            os.makedirs(self.folder, 0o700, exist_ok=True)
-            # Whoever can write there can change what is trained on.
-            status = os.stat(self.folder)
-            if {status.st_uid, os.lstat(self.folder).st_uid} != {os.getuid()} or status.st_mode & 2:
-                raise PermissionError(errno.EACCES, "Other users can write to it")
-            self._is_prepared = True
+        """Each time, because a cleaner of temporary files may take the folder."""
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        # Whoever can write there can change what is trained on.
+        status = os.stat(self.folder)
+        owners = {status.st_uid, os.lstat(self.folder).st_uid}
+        if owners != {os.getuid()} or status.st_mode & stat.S_IWOTH:
+            raise PermissionError(errno.EACCES, "It is another user's, or open to all")
 
     def _path(self, url: str) -> str:
         digest = hashlib.sha256(url.encode("utf-8", "surrogatepass")).hexdigest()
