@@ -9,7 +9,9 @@ import numpy as np
 
 from diskreplay import _extras
 from diskreplay._arrays import Array, objects
-from diskreplay.formats.assembler import Columns
+from diskreplay.formats.columns import (
+    Columns,
+)
 from diskreplay.formats.files import data_files
 
 _BLOCK_BYTES = 16 << 20

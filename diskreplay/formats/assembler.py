@@ -10,12 +10,13 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
+from diskreplay.formats.columns import (
+    Columns,
+)
 from diskreplay.formats.flattening import with_infos
 from diskreplay.storage.index import Index
 from diskreplay.store.appender import Part
 from diskreplay.store.store import ENVIRONMENT, Store
-
-Columns = dict[str, Any]
 
 _BLOCK_BYTES = 16 << 20
 
@@ -39,6 +40,28 @@ class Assembler:
     def note(self, text: str) -> None:
         """Tell the user, once, of something that was assumed or left out."""
         self.notes[text] = None
+
+    def note_if_no_final_obs(self, columns: Columns) -> None:
+        """Say what it means that a flat source has no next observations."""
+        if "next_obs" not in columns:
+            self.note(
+                "Final observations are not in the source, so an episode's last step is a "
+                "transition only if it is terminal."
+            )
+
+    def rows_only(self, columns: Columns, count: int) -> Columns:
+        """The leaves that have a row a step. The user is told of the others."""
+
+        def kept(path: str, node: Any) -> Any:
+            if isinstance(node, dict):
+                children = {key: kept(f"{path}{key}/", child) for key, child in node.items()}
+                return {key: child for key, child in children.items() if child is not None} or None
+            if isinstance(node, tuple) or tuple(node.shape[:1]) == (count,):
+                return node
+            self.note(f"{path[:-1]!r} has no row for each step, and was left out.")
+            return None
+
+        return kept("", columns) or {}
 
     def describe(self, environment: Mapping[str, Any], table: str | None = None) -> None:
         """Keep what the source says of its environment."""
@@ -79,6 +102,12 @@ class Assembler:
                     block[flag][: count - 1 - start] = False
             self._add(table, stream, block, meta, is_last=finished and stop == count)
         self._open.pop((self._name(table), stream), None)
+
+    def copy(
+        self, columns: Columns, meta: Mapping[str, Any], *, table: str | None, finished: bool
+    ) -> None:
+        """An episode of another store, exactly as it is."""
+        self._store(self._name(table), object(), columns, meta, is_last=finished)
 
     def flat(
         self, columns: Columns, where: str, stops: Array | None = None, metas: Sequence[Any] = ()
@@ -145,10 +174,15 @@ class Assembler:
         *,
         is_last: bool,
     ) -> None:
-        name, draft = self._name(table), self._draft
         block = with_infos(block)
         if "rewards" in block and block["rewards"].shape[1:] == (1,):
             block["rewards"] = block["rewards"][:, 0]
+        self._store(self._name(table), key, block, meta, is_last=is_last)
+
+    def _store(
+        self, name: str, key: Hashable, block: Columns, meta: Mapping[str, Any], *, is_last: bool
+    ) -> None:
+        draft = self._draft
         counts = self.counts.setdefault(name, {"steps": 0, "episodes": 0, "unfinished": 0})
         if (name, key) not in self._open:
             self._open[name, key] = next(self._streams)
@@ -167,49 +201,6 @@ class Assembler:
 
     def _name(self, table: str | None) -> str:
         return self._draft._table.name if table is None else table
-
-
-class Mapped:
-    """Rows that are made, when they are sliced, from those of another leaf."""
-
-    def __init__(
-        self, leaf: Any, function: Callable[[Any], Array] = np.asarray, rows: range | None = None
-    ) -> None:
-        self._leaf, self._function = leaf, function
-        self._rows = range(len(leaf)) if rows is None else rows
-        first = self[:1]
-        self.shape, self.dtype = (len(self), *first.shape[1:]), first.dtype
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, rows: slice) -> Array:
-        own = self._rows[rows]
-        return self._function(self._leaf[own.start : max(own.stop, own.start)])
-
-
-def renamed(columns: Columns, names: Mapping[str, str]) -> Columns:
-    """The columns under our names, where `names` has one that is not taken."""
-    found: Columns = {}
-    for name, column in columns.items():
-        ours = names.get(name, name)
-        found[name if ours in columns or ours in found else ours] = column
-    return found
-
-
-def rows_only(columns: Columns, count: int, assembler: Assembler) -> Columns:
-    """The leaves that have a row a step. The user is told of the others."""
-
-    def kept(path: str, node: Any) -> Any:
-        if isinstance(node, dict):
-            children = {key: kept(f"{path}{key}/", child) for key, child in node.items()}
-            return {key: child for key, child in children.items() if child is not None} or None
-        if isinstance(node, tuple) or tuple(node.shape[:1]) == (count,):
-            return node
-        assembler.note(f"{path[:-1]!r} has no row for each step, and was left out.")
-        return None
-
-    return kept("", columns) or {}
 
 
 def _length(column: Any) -> int:

@@ -76,14 +76,10 @@ class Cells:
             )
 
     def _number(self, cell: Any, where: str) -> Any:
+        if isinstance(cell, list):
+            return np.array(cell, np.float64)
         if not isinstance(cell, str):
-            return (
-                np.array(cell, np.float64)
-                if isinstance(cell, list)
-                else cell
-                if cell is None
-                else float(cell)
-            )
+            return None if cell is None else float(cell)
         text = cell.strip().replace("\u2212", "-")
         if not text or text.lower() in _ABSENT:
             return None

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,18 @@ import numpy as np
 
 from diskreplay import _extras, _nested
 from diskreplay.errors import FormatError
-from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, rows_only
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import (
+    FLAT_NAMES,
+    OWN_ATTRIBUTE,
+    Columns,
+    Mapped,
+    renamed,
+    require,
+)
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import unflattened
 
-FLAT_NAMES = {
-    "observations": "obs",
-    "next_observations": "next_obs",
-    "terminals": "terminateds",
-    "timeouts": "truncateds",
-}
-# The attribute in which our own exports keep what the format has no place for.
-OWN_ATTRIBUTE = "diskreplay"
 _LONGEST_ATTRIBUTE = 10_000
 
 
@@ -94,8 +94,8 @@ def read_d4rl(source: Path, assembler: Assembler) -> None:
             assembler.note(
                 "There are no timeouts, so only terminals end episodes; they may be time limits."
             )
-        note_if_no_final_obs(columns, assembler)
-        columns = rows_only(columns, len(columns["terminateds"]), assembler)
+        assembler.note_if_no_final_obs(columns)
+        columns = assembler.rows_only(columns, len(columns["terminateds"]))
         assembler.flat(columns, str(source), None, metas)
 
 
@@ -103,7 +103,7 @@ def read_d3rlpy(source: Path, assembler: Assembler) -> None:
     """Version 1 is flat, and version 2 has datasets for each episode."""
     with opened(source) as root:
         leaves = datasets(root)
-        note_if_no_final_obs({}, assembler)
+        assembler.note_if_no_final_obs({})
         if "episode_terminals" in leaves:
             ends, terminal = (
                 leaves.pop(name)[:].reshape(-1) != 0 for name in ("episode_terminals", "terminals")
@@ -112,7 +112,7 @@ def read_d3rlpy(source: Path, assembler: Assembler) -> None:
                 assembler.note(
                     "Episodes end at episode_terminals; terminals elsewhere were cleared."
                 )
-            columns = rows_only(renamed(unflattened(leaves), FLAT_NAMES), len(ends), assembler)
+            columns = assembler.rows_only(renamed(unflattened(leaves), FLAT_NAMES), len(ends))
             flags = {"terminateds": ends & terminal, "truncateds": ends & ~terminal}
             assembler.flat(columns | flags, str(source))
             return
@@ -160,7 +160,7 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
                 assembler.note(
                     "Rows were kept as they are. In LIBERO, obs[t] was recorded after actions[t]."
                 )
-                note_if_no_final_obs(columns, assembler)
+                assembler.note_if_no_final_obs(columns)
             meta = attributes(root["data"][name], assembler) | {"name": name}
             meta |= (
                 {"masks": [mask for mask, names in masks.items() if name in names]} if masks else {}
@@ -200,21 +200,6 @@ def without_final_rows(columns: Columns, count: int, assembler: Assembler) -> Co
         name: _nested.mapped(lambda leaf, name=name: cut(name, leaf), c)
         for name, c in columns.items()
     }
-
-
-def require(columns: Mapping[str, Any], where: object, *names: str) -> None:
-    """Raise unless the source had these columns."""
-    if missing := [name for name in names if name not in columns]:
-        raise FormatError(f"{where} has nothing for {missing}; it has {sorted(columns)!s:.200}.")
-
-
-def note_if_no_final_obs(columns: Columns, assembler: Assembler) -> None:
-    """Say what it means that a flat source has no next observations."""
-    if "next_obs" not in columns:
-        assembler.note(
-            "Final observations are not in the source, so an episode's last step is a transition "
-            "only if it is terminal."
-        )
 
 
 def _leads_outside(node: Any, name: str) -> FormatError:

@@ -16,7 +16,7 @@ from diskreplay.errors import (
     StoreNotFoundError,
     UsageError,
 )
-from diskreplay.formats import arrays, detecting, hdf5, logs, minari, rllib
+from diskreplay.formats import detecting, hdf5, logs, minari, npz, rllib, zarr
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.roles import Roles
 from diskreplay.storage.index import Index
@@ -34,8 +34,8 @@ _READERS = {
     "robomimic": hdf5.read_robomimic,
     "maniskill": hdf5.read_maniskill,
     "minari": minari.read,
-    "zarr": arrays.read_zarr,
-    "npz": arrays.read_npz,
+    "zarr": zarr.read,
+    "npz": npz.read,
 }
 _LOG_READERS = {"csv": logs.read_csv, "jsonl": logs.read_json_lines, "parquet": logs.read_parquet}
 
@@ -64,7 +64,7 @@ def import_dataset(
         mapping: For logs: the columns for "obs", "next_obs", "actions", "rewards", "terminateds",
             "truncateds", "episode" and "step", where they do not have usual names.
         again: Import it even if the same content has been imported before.
-        progress: Called with the number of steps after each few.
+        progress: Called with the number of steps that were just added.
         storage_options: As in `diskreplay.open`, for the source and the store if they are URLs.
     """
     _options.choice("format", format, [None, *_READERS, *_LOG_READERS, _STORE])
@@ -146,17 +146,13 @@ def _store_source(root: Store) -> _Source:
             for number, finished, meta in zip(
                 episodes["id"], episodes["finished"], episodes["meta"], strict=True
             ):
-                assembler.episode(
-                    table.episode(number), meta, f"episode {number}", table=own, finished=finished
-                )
+                assembler.copy(table.episode(number), meta, table=own, finished=finished)
         assembler.note(
             "Episodes and steps have new ids. Tags and saved priorities were not copied."
         )
 
     index = root._session.log.index
-    # Imports and Ray Data add episodes without a batch, but not without reserving ids.
-    counts = [(table.live, table.next_step_id) for table in index.tables.values()]
-    return _Source(root.path, _STORE, [f"{index.store_id} {index.batches} {counts}".encode()], read)
+    return _Source(root.path, _STORE, [f"{index.store_id} {index.batches}".encode()], read)
 
 
 def _add(

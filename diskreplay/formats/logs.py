@@ -17,7 +17,10 @@ from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, cells, records
-from diskreplay.formats.assembler import Assembler, Columns
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import (
+    Columns,
+)
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import unflattened
 from diskreplay.formats.records import Record, plain_name

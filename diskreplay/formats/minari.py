@@ -12,7 +12,14 @@ from diskreplay import _extras, _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, hdf5
-from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import (
+    OWN_ATTRIBUTE,
+    Columns,
+    Mapped,
+    renamed,
+    require,
+)
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import unflattened
 
@@ -47,7 +54,7 @@ def read(source: Path, assembler: Assembler) -> None:
             for name, column in renamed(columns, NAMES).items()
             if list(_nested.leaves(column))
         }
-        hdf5.require(columns, where, "obs", "actions", "rewards")
+        require(columns, where, "obs", "actions", "rewards")
         for name, space in spaces.items():
             columns[name] = _decoded(space, columns[name], assembler)
         count = len(next(_nested.leaves(columns["obs"]))) - 1
@@ -56,7 +63,7 @@ def read(source: Path, assembler: Assembler) -> None:
             columns["infos"] = _nested.mapped(
                 lambda leaf: Mapped(leaf, rows=range(1, len(leaf))), columns["infos"]
             )
-        own = json.loads(meta.pop(hdf5.OWN_ATTRIBUTE, "{}"))
+        own = json.loads(meta.pop(OWN_ATTRIBUTE, "{}"))
         for name in columns if not is_hdf5 or not own.get("has_final_obs", True) else ():
             if name != "obs" or is_hdf5:  # Arrow pads the other columns to the length of `obs`.
                 columns[name] = _nested.mapped(

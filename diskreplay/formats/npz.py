@@ -1,4 +1,4 @@
-"""Readers of plain arrays: diffusion-policy Zarr, and the several layouts of `.npz`."""
+"""Reads the several layouts of `.npz`."""
 
 import contextlib
 import itertools
@@ -14,71 +14,19 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
-from diskreplay.formats.assembler import Assembler, Columns, Mapped, renamed, rows_only
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import (
+    USUAL_NAMES,
+    Columns,
+    Mapped,
+    renamed,
+    require,
+)
 from diskreplay.formats.files import data_files
 from diskreplay.formats.flattening import unflattened
-from diskreplay.formats.hdf5 import FLAT_NAMES, OWN_ATTRIBUTE, note_if_no_final_obs, require
-
-_NAMES = FLAT_NAMES | {
-    **dict.fromkeys(["observation", "obs_old"], "obs"),
-    **dict.fromkeys(["obs_new", "new_obs", "next_observation"], "next_obs"),
-    **dict.fromkeys(["action", "act", "acts"], "actions"),
-    **dict.fromkeys(["reward", "rew", "rews"], "rewards"),
-    **dict.fromkeys(["dones", "done", "terminated", "terminations"], "terminateds"),
-    **dict.fromkeys(["truncated", "truncations"], "truncateds"),
-}
-_NOT_OBSERVED = {"actions", "rewards", "terminateds", "truncateds"}
-# Some codecs would unpickle the chunks that they are given.
-_SAFE_CODECS = {
-    "blosc",
-    "zstd",
-    "zlib",
-    "gzip",
-    "lz4",
-    "bz2",
-    "lzma",
-    "delta",
-    "shuffle",
-    "vlen-utf8",
-}
 
 
-def read_zarr(source: Path, assembler: Assembler) -> None:
-    """`data/*` over all steps, and `meta/episode_ends`; a folder or a ZIP."""
-    import zarr
-
-    storage: Any = (
-        zarr.storage.LocalStore(source, read_only=True)
-        if source.is_dir()
-        else zarr.storage.ZipStore(source, mode="r")
-    )
-    _refuse_unsafe_codecs(source)
-    with storage:
-        root = zarr.open_group(storage, mode="r", use_consolidated=False)
-        arrays = {
-            name: node
-            for name, node in sorted(root.members(max_depth=None))
-            if isinstance(node, zarr.Array)
-        }
-        require(arrays, source, "meta/episode_ends")
-        stops = np.asarray(arrays.pop("meta/episode_ends")[:])
-        for name in (name for name in arrays if not name.startswith("data/")):
-            assembler.note(f"{name!r} is not under data/, and was left out.")
-        leaves = {name[5:]: array for name, array in arrays.items() if name.startswith("data/")}
-        own: Any = root.attrs.get(OWN_ATTRIBUTE, {})
-        columns = renamed(unflattened(leaves), {"action": "actions"} if own else _NAMES)
-        if (
-            "obs" not in columns
-            and not own
-            and (observed := sorted(columns.keys() - _NOT_OBSERVED))
-        ):
-            assembler.note(f"The arrays {observed} became the parts of `obs`.")
-            columns["obs"] = {name: columns.pop(name) for name in observed}
-        note_if_no_final_obs(columns, assembler)
-        assembler.flat(columns, str(source), stops, own.get("metas", ()))
-
-
-def read_npz(source: Path, assembler: Assembler) -> None:
+def read(source: Path, assembler: Assembler) -> None:
     """Flat, imitation, Stable-Baselines, OGBench, or a file for each episode."""
     for file in data_files(source):
         if source.is_dir() and file.suffix != ".npz":
@@ -97,7 +45,7 @@ def read_npz(source: Path, assembler: Assembler) -> None:
 
 def _read_own(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
     stops, metas = leaves.pop("episode_ends")[:], leaves.pop("episode_metas")[:]
-    note_if_no_final_obs(columns := unflattened(leaves), assembler)
+    assembler.note_if_no_final_obs(columns := unflattened(leaves))
     assembler.flat(columns, str(file), stops, list(map(json.loads, metas)))
 
 
@@ -107,7 +55,7 @@ def _read_imitation(leaves: dict[str, Any], file: Path, assembler: Assembler) ->
     if len(obs) != bounds[-1] + len(terminal) or len(terminal) != len(bounds) - 1:
         raise FormatError(f"In {file}, obs must have one row more for each episode than acts.")
     assembler.note("`terminal` became `terminateds`, though imitation sets it for time limits too.")
-    steps = rows_only(renamed(leaves, _NAMES), bounds[-1], assembler)
+    steps = assembler.rows_only(renamed(leaves, USUAL_NAMES), bounds[-1])
     for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
         columns: Columns = {name: leaf[start:stop] for name, leaf in steps.items()}
         columns["obs"] = obs[start + number : stop + number + 1]
@@ -149,7 +97,7 @@ def _read_episode_file(leaves: dict[str, Any], file: Path, assembler: Assembler)
 
 def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
     stops = leaves.pop("episode_ends")[:] if "episode_ends" in leaves else None
-    columns = renamed(unflattened(leaves), _NAMES)
+    columns = renamed(unflattened(leaves), USUAL_NAMES)
     if stops is None:
         require(columns, file, "obs", "actions")
     count = len(next(_nested.leaves(columns.get("actions", columns))))
@@ -180,8 +128,8 @@ def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
             if "next_obs" in columns
             else np.array([count])
         )
-    note_if_no_final_obs(columns, assembler)
-    assembler.flat(rows_only(columns, count, assembler), str(file), stops)
+    assembler.note_if_no_final_obs(columns)
+    assembler.flat(assembler.rows_only(columns, count), str(file), stops)
 
 
 def _jumps(obs: Any, next_obs: Any) -> Array:
@@ -235,30 +183,3 @@ def _members(file: Path, assembler: Assembler) -> Iterator[dict[str, Any]]:
             else:
                 found[name] = _Member(stream, shape, dtype)
         yield found
-
-
-def _refuse_unsafe_codecs(source: Path) -> None:
-    with contextlib.ExitStack() as stack:
-        if source.is_dir():
-            documents = [
-                file.read_bytes()
-                for name in (".zarray", "zarr.json")
-                for file in source.rglob(name)
-            ]
-        else:
-            archive = stack.enter_context(zipfile.ZipFile(source))
-            documents = [
-                archive.read(n) for n in archive.namelist() if n.endswith((".zarray", "zarr.json"))
-            ]
-    for about in map(json.loads, documents):
-        used = [
-            codec["id"]
-            for codec in [about.get("compressor"), *(about.get("filters") or ())]
-            if codec
-        ]
-        used += ["pickle"] * ("pickle" in json.dumps(about.get("codecs", ())))
-        if unknown := set(used) - _SAFE_CODECS:
-            raise FormatError(
-                f"{source} uses the codec {unknown.pop()!r}, which is not read. Recompress it "
-                "with Blosc."
-            )

@@ -9,8 +9,13 @@ import numpy as np
 from diskreplay import _nested, _packed
 from diskreplay._arrays import objects
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow, hdf5, records
-from diskreplay.formats.assembler import Assembler, Columns, renamed
+from diskreplay.formats import arrow, records
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import (
+    Columns,
+    renamed,
+    require,
+)
 from diskreplay.rllib import columns as batch_columns
 
 _NAMES = {"new_obs": "next_obs", "dones": "terminateds"}
@@ -54,7 +59,7 @@ def read_parquet(source: Path, assembler: Assembler) -> None:
 
 
 def _add(batch: Mapping[str, Any], policy: str | None, where: str, assembler: Assembler) -> None:
-    hdf5.require(batch, where, "obs", "actions")
+    require(batch, where, "obs", "actions")
     columns: Columns = {}
     for name, value in batch.items():
         if (

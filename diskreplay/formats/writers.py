@@ -14,7 +14,12 @@ import numpy as np
 from diskreplay import _extras, _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
-from diskreplay.formats import hdf5, logs, minari
+from diskreplay.formats import logs, minari
+from diskreplay.formats.columns import (
+    FLAT_NAMES,
+    OWN_ATTRIBUTE,
+    require,
+)
 from diskreplay.formats.flattening import unflattened
 
 _BLOCK_BYTES = 16 << 20
@@ -63,7 +68,7 @@ def write_minari(export: Export, target: Path) -> None:
                         "Minari cannot hold a next_obs that is not the next step's obs."
                     )
                 leaves[path] = np.concatenate([leaves[path], following[-1:]])
-            hdf5.require(columns := unflattened(leaves), "The table", "obs", "actions")
+            require(columns := unflattened(leaves), "The table", "obs", "actions")
             if not spaces:
                 spaces = {
                     "observation_space": _space(columns["obs"]),
@@ -71,7 +76,7 @@ def write_minari(export: Export, target: Path) -> None:
                 }
             group = root.create_group(f"episode_{number}")
             group.attrs.update(
-                {"id": number, "total_steps": length, hdf5.OWN_ATTRIBUTE: json.dumps(own)}
+                {"id": number, "total_steps": length, OWN_ATTRIBUTE: json.dumps(own)}
             )
             for path, leaf in _renamed(leaves, theirs).items():
                 group.create_dataset(
@@ -98,14 +103,14 @@ def write_d4rl(export: Export, target: Path) -> None:
     """Flat HDF5. An episode that no flag ends gets a timeout, by which D4RL's readers cut."""
     h5py, theirs = (
         _extras.require("h5py", "hdf5"),
-        {ours: name for name, ours in hdf5.FLAT_NAMES.items()},
+        {ours: name for name, ours in FLAT_NAMES.items()},
     )
     stops = export.listed["length"].cumsum()
     with h5py.File(target, "w") as root:
         for start, leaves in _blocks(export):
             length = len(next(iter(leaves.values())))
             leaves = _with_rewards_and_flags(leaves, length, export)
-            hdf5.require(unflattened(leaves), "The table", "obs", "actions")
+            require(unflattened(leaves), "The table", "obs", "actions")
             _refuse_names(leaves, "episode_metas", "episode_terminals", "num_episodes")
             is_last = np.isin(np.arange(start, start + length) + 1, stops)
             if (unflagged := is_last & ~(leaves["terminateds"] | leaves["truncateds"])).any():
@@ -127,7 +132,7 @@ def write_zarr(export: Export, target: Path) -> None:
 
     stops = export.listed["length"].cumsum()
     root = zarr.open_group(target, mode="w", zarr_format=2)
-    root.attrs[hdf5.OWN_ATTRIBUTE] = {"metas": export.listed["meta"].tolist()}
+    root.attrs[OWN_ATTRIBUTE] = {"metas": export.listed["meta"].tolist()}
     root.create_array("meta/episode_ends", data=stops)
     arrays: dict[str, Any] = {}
     for start, leaves in _blocks(export):

@@ -45,7 +45,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
             self._rank, self._world_size = selector.rank, selector.world_size
         elif group.is_available() and group.is_initialized():
             self._rank, self._world_size = group.get_rank(), group.get_world_size()
-        if isinstance(selector, Shuffled) and self._world_size > 1 and not sampler._has_seed:
+        if isinstance(selector, Shuffled) and self._world_size > 1 and not sampler._recipe.has_seed:
             raise UsageError("Ranks are disjoint only with a common seed. Give the sampler one.")
         if sampler._session.writer is not None:
             sampler._store.flush()

@@ -1,18 +1,17 @@
 """Facts about a store that the handle does not give: saved priorities, and sizes to come."""
 
-import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
 from diskreplay import _options
 from diskreplay._arrays import Array, spread
-from diskreplay.errors import EmptyError
+from diskreplay.errors import EmptyError, reporting
 from diskreplay.sampling import saver
 from diskreplay.storage import names
 from diskreplay.store import limits
 from diskreplay.store.capacity import StepSize, ram_needed
 from diskreplay.store.schema import Schema
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, require_store
 from diskreplay.store.writer import MOST_BUFFERED_BYTES
 
 _SLICES_A_STEP = 0.005
@@ -20,16 +19,19 @@ _SLICES_A_STEP = 0.005
 
 def saved_priorities(store: Store) -> dict[str, dict[str, Array]]:
     """For each run with priorities saved under the store: live steps' `ids` and `priorities`."""
-    backend, table, found = store._session.backend, store._table, {}
-    for run in sorted(backend.list(names.PRIORITIES)):
-        folder = f"{names.PRIORITIES}/{run}/{names.folder_for(table.name)}"
-        if (newest := saver.load_newest(backend, folder)) is not None:
-            ids = spread(newest[1].first_ids, newest[1].lengths)
-            with store._session.lock:
-                catalog = table.sync()
-                live = catalog.are_live(catalog.step_ids.find(ids))
-            name = urllib.parse.unquote(run.partition(".")[0])
-            found[name] = {"ids": ids[live], "priorities": newest[1].values[live]}
+    require_store(store)
+    store._require_open()
+    session, table, found = store._session, store._table, {}
+    with reporting(f"Reading the priorities in {store.path} failed", "Try again."):
+        for run in sorted(session.backend.list(names.PRIORITIES)):
+            folder = f"{names.PRIORITIES}/{run}/{names.folder_for(table.name)}"
+            if (newest := saver.load_newest(session.backend, folder)) is not None:
+                _, saved = newest
+                ids = spread(saved.first_ids, saved.lengths)
+                with session.lock:
+                    catalog = table.sync()
+                    live = catalog.are_live(catalog.step_ids.find(ids))
+                found[saved.name] = {"ids": ids[live], "priorities": saved.values[live]}
     return found
 
 
@@ -43,6 +45,7 @@ def estimate(
     `ram_limit`.
     """
     steps = _options.whole("capacity", capacity, 1)
+    _options.instance("like", like, Store | Mapping, "an opened store, or one step as a dict")
     if isinstance(like, Store):
         schema = like._table.schema
         if schema is None or (size := StepSize.of_table(schema, like._table.state)) is None:

@@ -39,8 +39,8 @@ class Engine:
         elif isinstance(selector, Shuffled):
             self.draws = ShuffledDraws(selector)
         self.saver: Saver | None = None
-        self._table = table
-        self._selector = selector
+        self.table = table
+        self.selector = selector
         self._rule = rule
         self._episode_ids = episode_ids
         self._drawable: Drawable | None = None
@@ -52,7 +52,7 @@ class Engine:
                 "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
                 "updates. Sample in the process that updates priorities (num_workers=0)."
             )
-        catalog, drawable = self._table.sync(for_sampling=True), self._drawable
+        catalog, drawable = self.table.sync(for_sampling=True), self._drawable
         if drawable is None or drawable.catalog is not catalog:
             if (bounds := self._rule()) is None:
                 return None
@@ -62,7 +62,7 @@ class Engine:
             try:
                 self.draws.follow(drawable, drawable.update())
             except CorruptionError as error:
-                self._table.session.recover(error)
+                self.table.session.recover(error)
                 return self.sync()
             self._drawable = drawable
         return drawable
@@ -91,17 +91,18 @@ class Engine:
 
         With `shared`, runs that save under one name merge their updates.
         """
-        selector, priorities, session = self._selector, self.priorities, self._table.session
+        selector, priorities, session = self.selector, self.priorities, self.table.session
         if not isinstance(selector, Prioritized) or priorities is None or selector.name is None:
             return
-        folder = f"{names.folder_for(selector.name)}/{names.folder_for(self._table.name)}"
+        name = selector.name
+        folder = f"{names.folder_for(name)}/{names.folder_for(self.table.name)}"
 
         def take(refreshed: bool) -> Snapshot:
             with session.lock:
                 if refreshed:
                     session.refresh()
                     self.sync()
-                return priorities.snapshot()
+                return priorities.snapshot()._replace(name=name)
 
         if selector.path is None:
             saver = Saver(session.backend, f"{names.PRIORITIES}/{folder}", take, shared=shared)

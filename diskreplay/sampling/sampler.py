@@ -1,16 +1,15 @@
 """The sampler that users hold."""
 
-import dataclasses
-import json
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import NO_INDEXES, Array, spread
 from diskreplay.errors import CorruptionError, EmptyError, UnknownError, UsageError, WrongTypeError
+from diskreplay.sampling import resuming
 from diskreplay.sampling.batches import WEIGHTS, BatchReader
 from diskreplay.sampling.drawable import Drawable
 from diskreplay.sampling.engine import Engine
@@ -22,12 +21,21 @@ from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Unifo
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.view import View
 from diskreplay.sampling.windows import Windows
-from diskreplay.storage import fields
 from diskreplay.store.catalog import Catalog
 from diskreplay.store.selection import column_names
 from diskreplay.store.store import Store, require_store
 
-_STATE_FORMAT = 1
+
+class _Recipe(NamedTuple):
+    """The checked arguments, which are all that a copy is made from."""
+
+    store: Store
+    view: Transitions | Windows
+    selector: Selector
+    columns: list[str] | None
+    episode_ids: Array | None
+    randomness: Randomness
+    has_seed: bool
 
 
 class Sampler:
@@ -63,8 +71,8 @@ class Sampler:
             raise UsageError("Ranks are disjoint only with a common seed. Pass seed= to each.")
         randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
         allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
-        options = view, selector, column_names(columns), allowed
-        self.__setstate__((store, *options, randomness, seed is not None))
+        names, has_seed = column_names(columns), seed is not None
+        self.__setstate__(_Recipe(store, view, selector, names, allowed, randomness, has_seed))
         with store._session.lock:
             store._require_open()
             self._refuse_unknown_episodes()
@@ -77,24 +85,18 @@ class Sampler:
         with store._session.lock:
             self._sync()
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> _Recipe:
         self._require_open()
-        options = self._view, self._selector, self._columns, self._episode_ids
-        return self._store, *options, self._engine.randomness, self._has_seed
+        return self._recipe._replace(randomness=self._engine.randomness)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._store: Store = state[0]
-        self._view: Transitions | Windows = state[1]
-        self._selector: Selector = state[2]
-        self._columns: list[str] | None = state[3]
-        self._episode_ids: Array | None = state[4]
-        self._has_seed: bool = state[6]
+    def __setstate__(self, recipe: _Recipe) -> None:
+        self._recipe = recipe
+        self._store, self._view, self._selector = recipe.store, recipe.view, recipe.selector
         self._session, self._table = self._store._session, self._store._table
-        self._batches = BatchReader(
-            self._table, self._view, self._columns, weighted=isinstance(self._selector, Prioritized)
-        )
+        weighted = isinstance(self._selector, Prioritized)
+        self._batches = BatchReader(self._table, self._view, recipe.columns, weighted=weighted)
         self._engine = Engine(
-            self._table, self._selector, self._batches.bind, state[5], self._episode_ids
+            self._table, self._selector, self._batches.bind, recipe.randomness, recipe.episode_ids
         )
         self._counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self._ahead: ReadAhead | None = None
@@ -191,32 +193,14 @@ class Sampler:
         with self._session.lock:
             self._sync()
             self._recall()
-            return {
-                "format": _STATE_FORMAT,
-                "options": self._options_of_stream(),
-                "table": [self._session.log.index.store_id, self._table.name],
-                "random": self._engine.randomness.state(),
-                "selector": self._engine.draws.state(self._engine.randomness),
-            }
+            return resuming.state_of(self._engine, self._view)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()` of a sampler with the same view and kind of selector."""
         with self._session.lock:
             self._sync()
             self._recall()
-            try:
-                self._refuse_foreign(state)
-                randomness = Randomness.from_state(state["random"])
-                self._engine.draws.restore(state["selector"], randomness)
-            except UsageError:
-                raise
-            except fields.MALFORMED as error:
-                raise UsageError(
-                    f"This is not what state_dict() returned ({error!r}). Nothing was changed."
-                ) from error
-            randomness.is_copy = self._engine.randomness.is_copy
-            self._engine.randomness = randomness
-            self._engine.restart()
+            resuming.restore(self._engine, self._view, state)
 
     def stats(self) -> dict[str, int]:
         """The `drawable` steps, and counts of what this sampler has done.
@@ -298,9 +282,13 @@ class Sampler:
     def _get_drawable(self, ids: Array) -> dict[str, Any] | None:
         """The batch for those of these steps that can still be drawn, if any."""
         with self._session.lock:
-            drawable = self._sync()
-            left = NO_INDEXES if drawable is None else ids[drawable.find(ids)[2]]
-            return self.get(left) if len(left) else None
+            while (drawable := self._sync()) is not None:
+                which, t, is_drawable = drawable.find(ids)
+                if not is_drawable.any():
+                    break
+                if (batch := self._read(drawable, which[is_drawable], t[is_drawable])) is not None:
+                    return batch
+            return None
 
     def _recall(self) -> None:
         ahead, self._ahead = self._ahead, None
@@ -336,37 +324,18 @@ class Sampler:
             return None
 
     def _refuse_unknown_episodes(self) -> None:
-        if self._episode_ids is None:
+        if self._recipe.episode_ids is None:
             return
         table = self._table
         seen = table.sync().episode_ids
-        if len(unknown := table.never_given(self._episode_ids, seen, table.state.next_episode_id)):
+        if len(
+            unknown := table.never_given(
+                self._recipe.episode_ids, seen, table.state.next_episode_id
+            )
+        ):
             raise UnknownError(
                 f"Table {table.name!r} has no episode with id "
                 f"{_options.listed(unknown.tolist(), 5)}. episodes()['id'] has the live ones."
-            )
-
-    def _options_of_stream(self) -> dict[str, Any]:
-        share = dataclasses.asdict(self._selector) if isinstance(self._selector, Shuffled) else {}
-        options = {"view": type(self._view).__name__, **dataclasses.asdict(self._view)}
-        options |= {"selector": type(self._selector).__name__, **share}
-        as_json: dict[str, Any] = json.loads(json.dumps(options))
-        return as_json
-
-    def _refuse_foreign(self, state: Mapping[str, Any]) -> None:
-        if state["format"] != _STATE_FORMAT:
-            raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
-        for name, own in self._options_of_stream().items():
-            if (saved := state["options"][name]) != own:
-                raise UsageError(
-                    f"This state is of a sampler with {name}={saved!r}, and this one has {own!r}. "
-                    "Make the sampler with the same options."
-                )
-        own_table = [self._session.log.index.store_id, self._table.name]
-        if state["selector"] is not None and list(state["table"]) != own_table:
-            raise UsageError(
-                "This state is of another store or table, where its step ids mean other steps. "
-                "Open the store that it was taken from, or a copy of that."
             )
 
     def _require_open(self) -> None:
@@ -385,7 +354,7 @@ class Sampler:
         table, index = self._table, self._session.log.index
         where = f"Table {table.name!r} of {self._store.path}"
         if live := table.live_steps(index):
-            among = "" if self._episode_ids is None else " in the given episodes"
+            among = "" if self._recipe.episode_ids is None else " in the given episodes"
             return EmptyError(
                 f"{where} has {live:,} steps, but none{among} that {self._view} can draw. A "
                 "transition needs its next observation, an unpadded window its full length, and "

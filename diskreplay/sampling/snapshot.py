@@ -21,6 +21,8 @@ class Snapshot(NamedTuple):
     lengths: Array
     values: Array
     highest: float
+    # The name that they are saved under, of which a folder's name may hold only a part.
+    name: str = ""
 
 
 def merged(theirs: Snapshot, ours: Snapshot, our_updates: Array) -> Snapshot:
@@ -36,7 +38,8 @@ def merged(theirs: Snapshot, ours: Snapshot, our_updates: Array) -> Snapshot:
     values = np.concatenate([ours.values[is_ours], theirs.values[is_kept], ours.values])[firsts]
     starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
     lengths = np.diff(starts, append=len(ids))
-    return Snapshot(ours.store_id, ids[starts], lengths, values, max(ours.highest, theirs.highest))
+    highest = max(ours.highest, theirs.highest)
+    return ours._replace(first_ids=ids[starts], lengths=lengths, values=values, highest=highest)
 
 
 def encode(snapshot: Snapshot) -> Iterator[bytes]:
@@ -44,6 +47,7 @@ def encode(snapshot: Snapshot) -> Iterator[bytes]:
     header = {
         "format": index_file.FORMAT,
         "store_id": snapshot.store_id,
+        "name": snapshot.name,
         "runs": len(snapshot.lengths),
         "highest": snapshot.highest,
     }
@@ -73,11 +77,12 @@ def decode(data: bytes) -> Snapshot:
     if (
         (lengths <= 0).any()
         or lengths.sum(dtype=np.float64) != len(values)
-        or (first_ids.view("<u8") >= 1 << 56).any()
+        or (first_ids.view("<u8") >= fields.LARGEST_ID).any()
         or (len(lengths) and not IdMap().add(first_ids, lengths, 0))
     ):
         raise ValueError("its ids do not match its priorities")
     highest = float(np.max([header["highest"], values.max(initial=0)]))
     if not (values.min(initial=0) >= 0 and 0 <= highest < np.inf):
         raise ValueError("it holds a priority that is negative or not finite")
-    return Snapshot(fields.text(header["store_id"]), first_ids, lengths, values, highest)
+    store_id, name = fields.text(header["store_id"]), fields.text(header["name"])
+    return Snapshot(store_id, first_ids, lengths, values, highest, name)

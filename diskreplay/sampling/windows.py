@@ -180,7 +180,8 @@ def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:
     checked = {}
     for name in sorted(offsets):
         label, steps = f"offsets[{name!r}]", offsets[name]
-        if np.ndim(steps) != 1 or not len(steps):
+        is_list = isinstance(steps, Sequence) or np.ndim(steps) == 1
+        if not is_list or not len(steps):
             raise UsageError(f"{label} must be a list of at least one step, got {steps!r:.80}.")
         checked[name] = tuple(_options.whole(label, step, -(2**60)) for step in steps)
     return checked

@@ -315,3 +315,11 @@ def test_the_same_content_is_imported_again_only_when_asked(tmp_path, path):
     import_dataset(tmp_path / "renamed.csv", path, again=True, progress=counts.append)
     assert column(path, "obs") == OBS * 2
     assert sum(counts) == 5
+
+
+def test_a_copy_of_a_store_keeps_shapes_and_dtypes(store, path, tmp_path):
+    store.add_episode({"rewards": np.ones((2, 1)), "terminateds": np.uint8([[0], [1]])})
+    store.flush()
+    import_dataset(path, tmp_path / "copy")
+    with dr.open(tmp_path / "copy") as copy:
+        assert copy.schema == store.schema

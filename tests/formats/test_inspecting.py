@@ -60,3 +60,19 @@ def test_saved_priorities_are_those_of_each_run_for_live_steps(store, path):
         assert found[name]["ids"].tolist() == ids[2:].tolist()
         assert found[name]["priorities"].tolist() == priorities[2:]
     assert dr.saved_priorities(store.table("other")) == {}
+
+
+def test_runs_with_long_names_are_told_apart(store):
+    store.add_episode({"rewards": [1]})
+    names = ["a" * 150 + end for end in "12"]
+    for priority, name in enumerate(names):
+        with dr.Sampler(store, selector=dr.Prioritized(name=name)) as sampler:
+            sampler.update_priorities(sampler.ids(), [priority])
+    saved = dr.saved_priorities(store)
+    assert [saved[name]["priorities"].tolist() for name in names] == [[0], [1]]
+
+
+@pytest.mark.parametrize("call", [dr.saved_priorities, lambda path: dr.estimate(path, 9)])
+def test_a_path_in_place_of_a_store_is_refused(call):
+    with pytest.raises(TypeError, match="must be"):
+        call("runs/cheetah")

@@ -1,4 +1,4 @@
-"""The `diskreplay` command. Each command imports what it needs, so that `--help` is quick."""
+"""The `diskreplay` command."""
 
 # Exit statuses.
 FINDING = 1

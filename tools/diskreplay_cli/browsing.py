@@ -22,7 +22,8 @@ def episodes(
 ) -> Facts:
     """The first `limit` episodes that meet the conditions of `select_episodes`; 0 is all."""
     listed = store.episodes()
-    rows = np.flatnonzero(np.isin(listed["id"], select_episodes(store, **conditions)))
+    chosen = select_episodes(store, **conditions) if conditions else listed["id"]
+    rows = np.flatnonzero(np.isin(listed["id"], chosen))
     keys = listed[sort][rows]
     shown = rows[np.argsort(-keys if descending else keys, kind="stable")][: limit or None]
     columns = (listed[name][shown].tolist() for name in _LISTED)

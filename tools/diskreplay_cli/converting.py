@@ -11,8 +11,15 @@ from diskreplay_cli.output import Facts, counted, say
 @contextlib.contextmanager
 def progress(verb: str) -> Iterator[Callable[[int], None]]:
     """Counts steps on standard error, where that is a terminal."""
+    total = 0
+
+    def count(steps: int) -> None:
+        nonlocal total
+        total += steps
+        status.update(f"{verb}: {counted(total, 'step')}")
+
     with Console(stderr=True).status(verb) as status:
-        yield lambda steps: status.update(f"{verb}: {counted(steps, 'step')}")
+        yield count
 
 
 def show_imported(found: Facts) -> None:

@@ -1,0 +1,61 @@
+"""A source's columns before they are read: their names, and leaves that are sliced lazily."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay.errors import FormatError
+
+Columns = dict[str, Any]
+FLAT_NAMES = {
+    "observations": "obs",
+    "next_observations": "next_obs",
+    "terminals": "terminateds",
+    "timeouts": "truncateds",
+}
+USUAL_NAMES = FLAT_NAMES | {
+    **dict.fromkeys(["observation", "obs_old"], "obs"),
+    **dict.fromkeys(["obs_new", "new_obs", "next_observation"], "next_obs"),
+    **dict.fromkeys(["action", "act", "acts"], "actions"),
+    **dict.fromkeys(["reward", "rew", "rews"], "rewards"),
+    **dict.fromkeys(["dones", "done", "terminated", "terminations"], "terminateds"),
+    **dict.fromkeys(["truncated", "truncations"], "truncateds"),
+}
+# The attribute in which our own exports keep what the format has no place for.
+OWN_ATTRIBUTE = "diskreplay"
+
+
+class Mapped:
+    """Rows that are made, when they are sliced, from those of another leaf."""
+
+    def __init__(
+        self, leaf: Any, function: Callable[[Any], Array] = np.asarray, rows: range | None = None
+    ) -> None:
+        self._leaf, self._function = leaf, function
+        self._rows = range(len(leaf)) if rows is None else rows
+        first = self[:1]
+        self.shape, self.dtype = (len(self), *first.shape[1:]), first.dtype
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: slice) -> Array:
+        own = self._rows[rows]
+        return self._function(self._leaf[own.start : max(own.stop, own.start)])
+
+
+def renamed(columns: Columns, names: Mapping[str, str]) -> Columns:
+    """The columns under our names, where `names` has one that is not taken."""
+    found: Columns = {}
+    for name, column in columns.items():
+        ours = names.get(name, name)
+        found[name if ours in columns or ours in found else ours] = column
+    return found
+
+
+def require(columns: Mapping[str, Any], where: object, *names: str) -> None:
+    """Raise unless the source had these columns."""
+    if missing := [name for name in names if name not in columns]:
+        raise FormatError(f"{where} has nothing for {missing}; it has {sorted(columns)!s:.200}.")

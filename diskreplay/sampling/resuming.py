@@ -1,0 +1,73 @@
+"""A sampler's `state_dict`: all that its stream of batches depends on, as JSON."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from diskreplay.errors import UsageError
+from diskreplay.sampling.engine import Engine
+from diskreplay.sampling.randomness import Randomness
+from diskreplay.sampling.selectors import Shuffled
+from diskreplay.sampling.transitions import Transitions
+from diskreplay.sampling.windows import Windows
+from diskreplay.storage import fields
+
+_FORMAT = 1
+
+
+def state_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
+    """The caller holds the session's lock."""
+    return {
+        "format": _FORMAT,
+        "options": _options_of(engine, view),
+        "table": _table_of(engine),
+        "random": engine.randomness.state(),
+        "selector": engine.draws.state(engine.randomness),
+    }
+
+
+def restore(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any]) -> None:
+    """Take up all of a state, or raise and change nothing."""
+    try:
+        _refuse_foreign(engine, view, state)
+        randomness = Randomness.from_state(state["random"])
+        engine.draws.restore(state["selector"], randomness)
+    except UsageError:
+        raise
+    except fields.MALFORMED as error:
+        raise UsageError(
+            f"This is not what state_dict() returned ({error!r}). Nothing was changed."
+        ) from error
+    randomness.is_copy = engine.randomness.is_copy
+    engine.randomness = randomness
+    engine.restart()
+
+
+def _options_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
+    selector = engine.selector
+    share = dataclasses.asdict(selector) if isinstance(selector, Shuffled) else {}
+    options = {"view": type(view).__name__, **dataclasses.asdict(view)}
+    options |= {"selector": type(selector).__name__, **share}
+    as_json: dict[str, Any] = json.loads(json.dumps(options))
+    return as_json
+
+
+def _table_of(engine: Engine) -> list[str]:
+    return [engine.table.session.log.index.store_id, engine.table.name]
+
+
+def _refuse_foreign(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any]) -> None:
+    if state["format"] != _FORMAT:
+        raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
+    for name, own in _options_of(engine, view).items():
+        if (saved := state["options"][name]) != own:
+            raise UsageError(
+                f"This state is of a sampler with {name}={saved!r}, and this one has {own!r}. "
+                "Make the sampler with the same options."
+            )
+    if state["selector"] is not None and list(state["table"]) != _table_of(engine):
+        raise UsageError(
+            "This state is of another store or table, where its step ids mean other steps. "
+            "Open the store that it was taken from, or a copy of that."
+        )

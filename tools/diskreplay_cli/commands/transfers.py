@@ -1,0 +1,53 @@
+"""The commands that bring data in and take it out."""
+
+from typing import Any
+
+import click
+
+from diskreplay_cli.commands.flags import json_option, pairs, store_argument, table_option
+
+group = click.Group()
+
+
+@group.command("import")
+@click.argument("source")
+@store_argument
+@click.option("--format", help="By default it is detected.")
+@click.option(
+    "--map",
+    "mapping",
+    multiple=True,
+    callback=pairs,
+    metavar="ROLE=COLUMN,...",
+    help="For logs, such as obs=x,y or episode=run.",
+)
+@click.option("--again", is_flag=True, help="Even if it was imported before.")
+@table_option
+@json_option
+def import_(
+    source: str, store: str, mapping: dict[str, str], as_json: bool, **options: Any
+) -> None:
+    """Add a dataset or another store to a STORE: all of it, or nothing."""
+    from diskreplay.formats import import_dataset
+    from diskreplay_cli import converting, output
+
+    roles = {role: text.split(",") if "," in text else text for role, text in mapping.items()}
+    with converting.progress("Importing") as progress:
+        found = import_dataset(source, store, mapping=roles, progress=progress, **options)
+    output.report(found, converting.show_imported, as_json=as_json)
+
+
+@group.command()
+@store_argument
+@click.argument("target")
+@click.option("--format", help="minari, d4rl, zarr, npz or parquet. By default, by the suffix.")
+@table_option
+@json_option
+def export(store: str, target: str, as_json: bool, **options: Any) -> None:
+    """Write a table to a new file or folder."""
+    from diskreplay.formats import export_dataset
+    from diskreplay_cli import converting, output
+
+    with converting.progress("Exporting") as progress:
+        found = export_dataset(store, target, progress=progress, **options)
+    output.report(found, converting.show_exported, as_json=as_json)
