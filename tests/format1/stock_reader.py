@@ -1,0 +1,119 @@
+"""Reads a store by docs/format.md alone, with the standard library and stock zarr."""
+
+import hashlib
+import json
+import re
+import struct
+import zlib
+
+import zarr
+
+
+def unsealed(line):
+    crc, content = re.fullmatch(rb'{"crc32":"(.{8})","content":(.*)}\n', line, re.S).groups()
+    assert zlib.crc32(content) == int(crc, 16)
+    return json.loads(content)
+
+
+def index_of(store, tag=None):
+    def highest(folder):
+        return max(int(file.name[:12]) for file in (store / folder).glob("[0-9]*"))
+
+    def version(number):
+        return unsealed((store / f"index/{number:012}.json").read_bytes())
+
+    assert highest("head") <= highest("index") > highest("floor")
+    index = version(highest("index"))
+    assert (index["format"], index["read_features"]) == (1, [])
+    if tag is None:
+        return index
+    tagged = version(index["tags"][tag]["version"])
+    assert tagged["id"] == index["tags"][tag]["index_id"]
+    return tagged
+
+
+def segments_of(store, table):
+    for entry in table["segments"]:
+        yield from unsealed((store / entry["page"]).read_bytes()) if "page" in entry else [entry]
+
+
+def episodes_of(store, table):
+    """Each live episode by its id: its `steps` as dicts, its `meta`, `end` and `reward_sum`."""
+    slices = [each for entry in segments_of(store, table) for each in _slices(store, table, entry)]
+    slices = [
+        each
+        for each in slices
+        if not any(start <= each["episode_id"] < stop for start, stop in table["deleted"])
+    ]
+    left = table["live"]
+    for each in reversed(slices):
+        cost = each["cost"] if table["items"] else each["length"]
+        each["live"] = each["length"] if cost <= left else 0 if table["items"] else max(left, 0)
+        left -= cost
+    episodes = {}
+    for each in slices:
+        episode = episodes.setdefault(each["episode_id"], {"steps": []})
+        steps = each["steps"]
+        if steps and episode["steps"] and not each["jumps"]:
+            episode["steps"][-1]["next_obs"] = steps[0].get("obs")
+        episode["steps"] += steps[len(steps) - each["live"] :]
+        episode |= {name: each[name] for name in ("meta", "end", "reward_sum")}
+    return {number: episode for number, episode in episodes.items() if episode["steps"]}
+
+
+def priorities_of(store, name, table):
+    newest = max((store / "priorities" / _folder(name) / _folder(table)).glob("*.bin"))
+    line, _, rest = newest.read_bytes().partition(b"\n")
+    header, body = unsealed(line + b"\n"), rest[:-4]
+    assert (header["name"], zlib.crc32(body)) == (name, *struct.unpack("<I", rest[-4:]))
+    runs = header["runs"]
+    bounds = struct.unpack_from(f"<{2 * runs}q", body)
+    ids = [
+        first + n for first, count in zip(bounds, bounds[runs:], strict=False) for n in range(count)
+    ]
+    return dict(zip(ids, struct.unpack(f"<{len(ids)}d", body[16 * runs :]), strict=True))
+
+
+def escaped(key):
+    text = re.sub(rb"^_(?=_)|[^A-Za-z0-9_-]", lambda m: b"%%%02X" % m[0][0], key.encode())
+    return text.decode() or "%"
+
+
+def _folder(name):
+    text = escaped(name)
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return text if name == name.lower() and len(text) <= 100 else f"{text[:100]}.{digest}"
+
+
+def _slices(store, table, entry):
+    (file,) = entry["files"]
+    data = (store / file["name"]).read_bytes()
+    start, _, end, crc = file["header"]
+    assert (len(data), zlib.crc32(data)) == (file["size"], file["crc32"])
+    assert zlib.crc32(data[start:end]) == crc
+    with zarr.storage.ZipStore(store / file["name"], mode="r") as archive:
+        members = zarr.open_group(archive, mode="r").members(max_depth=None)
+        arrays = {name: node[...].tolist() for name, node in members if hasattr(node, "shape")}
+
+    def value(node, path, row):
+        if "dict" in node:
+            return {k: value(n, f"{path}/{escaped(k)}", row) for k, n in node["dict"].items()}
+        if "tuple" in node:
+            return tuple(value(n, f"{path}/{i}", row) for i, n in enumerate(node["tuple"]))
+        return arrays[path][row] if node["encoding"] == "raw" else json.loads(arrays[path][row])
+
+    row, schema = 0, table["schema"]
+    for number in range(entry["slices"]):
+        each = {name[7:]: rows[number] for name, rows in arrays.items() if name[:7] == "slices/"}
+        steps = [
+            {"id": each["first_id"] + t} | value({"dict": schema}, "steps", row + t)
+            for t in range(each["length"])
+        ]
+        if "obs" in schema and not table["items"]:
+            for step, following in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+                step["next_obs"] = following["obs"]
+            if steps and each["has_next_obs"]:
+                steps[-1]["next_obs"] = value(schema["obs"], "slices/next_obs", number)
+        row += each["length"]
+        yield each | {"steps": steps, "meta": json.loads(each["meta"])}
+    assert row == entry["steps"]
