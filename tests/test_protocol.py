@@ -140,6 +140,21 @@ def test_a_forgotten_commit_has_an_unknown_outcome(path, monkeypatch):
     assert numbers(path) == [1, 2]
 
 
+def test_a_writer_that_keeps_losing_among_many_still_lands(store, path, monkeypatch):
+    monkeypatch.setattr("diskreplay.storage.commit.REMEMBERED_WRITERS", 3)
+    store.add_episode({"obs": [1]})
+    real, losses = log.Log.publish, iter(range(8))
+
+    def publish(own, draft):
+        if own is store._session.log and next(losses, None) is not None:
+            dr.gc(path, grace=0)
+        return real(own, draft)
+
+    monkeypatch.setattr(log.Log, "publish", publish)
+    store.flush()
+    assert (numbers(path), next(losses, None)) == ([1], None)
+
+
 def test_a_race_that_is_known_to_be_lost_is_tried_again_however_many_passed(
     store, path, monkeypatch
 ):

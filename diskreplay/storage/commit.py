@@ -91,7 +91,11 @@ class Committer:
         if not commit.attempts:
             return False
         if commit.writer in index.writers or index.pruned < commit.attempts[0][0]:
-            return commit.is_in(index)
+            if commit.is_in(index):
+                return True
+            # These have lost for good, which a later index may no longer be able to tell.
+            commit.attempts[:] = [each for each in commit.attempts if each[0] > index.version]
+            return False
         outcomes = {self._log.holds(*attempt) for attempt in commit.attempts}
         if outcomes != {False}:
             raise StorageError(

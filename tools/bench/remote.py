@@ -4,6 +4,7 @@ import itertools
 import shutil
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 import diskreplay as dr
 from bench import peers, workloads
-from bench.timing import Result, against, medians, seconds
+from bench.timing import Result, against, medians, race, seconds
 from diskreplay.formats import import_dataset
 from servers import local
 
@@ -24,8 +25,8 @@ def s3(folder: Path) -> Iterator[Result]:
         for name in workloads.FULL_SIZE:
             workloads.stored(name, folder)
             import_dataset(folder / name, f"s3://test/{name}")
-            for memory in (None, 0):
-                yield from _epochs(name, folder / name, f"s3://test/{name}", cache, memory)
+            yield from _epochs(name, folder / name, f"s3://test/{name}", cache)
+            yield from _batches(name, folder / name, f"s3://test/{name}")
         with dr.open("s3://test/small", "a") as ours, dr.open(folder / "small", "a") as theirs:
             timers = {"ours": lambda: _flush(ours), "local": lambda: _flush(theirs)}
             yield from against("S3, add and flush one short episode", medians(timers, 100), {})
@@ -50,8 +51,8 @@ def shards(folder: Path) -> Iterator[Result]:
 
         groups = {f"{count} shard{'s' * (count > 1)}": actors(count) for count in (1, 2, 4)}
         ray.get([shard.get_host.remote() for group in groups.values() for shard in group])
-        adding = {name: seconds(lambda g=g: add(g)) for name, g in groups.items()}  # type: ignore[misc]
-        timers = {name: lambda g=group: _replay(ray, g) for name, group in groups.items()}
+        adding = {name: seconds(partial(add, group)) for name, group in groups.items()}
+        timers = {name: partial(_replay, ray, group) for name, group in groups.items()}
         replaying = medians(timers, 6, skipped=1)
         ray.get([shard.close.remote() for group in groups.values() for shard in group])
     for work, times in (("add 1M steps", adding), ("replay 256 and update", replaying)):
@@ -59,11 +60,11 @@ def shards(folder: Path) -> Iterator[Result]:
             yield Result(f"{name}, {work}", "1 shard", times[name], times["1 shard"])
 
 
-def _epochs(name: str, path: Path, url: str, cache: Path, memory: int | None) -> Iterator[Result]:
+def _epochs(name: str, path: Path, url: str, cache: Path) -> Iterator[Result]:
     last = {}
 
     def epoch(place: Path | str) -> None:
-        with dr.open(place, cache=memory) as store:
+        with dr.open(place) as store:
             for batch in dr.Sampler(store, seed=0).epoch(_BATCH):
                 last[place] = batch
 
@@ -80,9 +81,23 @@ def _epochs(name: str, path: Path, url: str, cache: Path, memory: int | None) ->
     for batch in last.values():
         del batch["ids"]
     peers.assert_equal(last[url], last[path])
-    work = f"S3, {name}{', `cache=0`' * (memory == 0)}"
-    yield Result(f"{work}, first epoch", "local", times["first"], times["local"])
-    yield Result(f"{work}, second epoch", "local", times["second"], times["local"], 1.5)
+    yield Result(f"S3, {name}, first epoch", "local", times["first"], times["local"])
+    yield Result(f"S3, {name}, second epoch", "local", times["second"], times["local"], 1.5)
+
+
+def _batches(name: str, path: Path, url: str) -> Iterator[Result]:
+    """With nothing decoded in memory, so that every batch goes to the disk or to the server."""
+    with (
+        dr.open(path, cache=0) as folder,
+        dr.open(url, cache=0) as cached,
+        dr.open(url, cache=0, storage_options={"cache_size": 0}) as uncached,
+    ):
+        stores = {"local": folder, "warm": cached, "cold": uncached}
+        times = race({k: partial(dr.Sampler(s).sample, _BATCH) for k, s in stores.items()})
+    yield Result(
+        f"S3, {name}, a batch from the disk cache", "local", times["warm"], times["local"], 1.5
+    )
+    yield Result(f"S3, {name}, a batch from the server", "local", times["cold"], times["local"])
 
 
 def _flush(store: dr.Store) -> float:
@@ -90,7 +105,7 @@ def _flush(store: dr.Store) -> float:
     return seconds(store.flush)
 
 
-def _replay(ray: Any, group: list[Any], batches: int = 1000) -> float:
+def _replay(ray: Any, group: list[Any], batches: int = 500) -> float:
     """Seconds a batch."""
     errors, started = np.random.default_rng(0).random(_BATCH), time.perf_counter()
     waiting = [(shard, shard.replay.remote()) for shard in group * 2]

@@ -32,6 +32,7 @@ _GUARDS = [
         "pruned = max(pruned, writers.pop(oldest).version)",
         "writers.pop(oldest)",
     ),
+    ("a_writer_that_keeps", _COMMIT, " if each[0] > index.version]", "]"),
     ("the_horizon_never", _COLLECTION, "max(horizon, index.horizon)", "horizon"),
     ("files_stay", _COLLECTION, "needed = swept.files() | past.files", "needed = swept.files()"),
     (

@@ -32,6 +32,7 @@ class CachedRangeReader:
         self._location = location
         self._open = Descriptors()
         self._marks: dict[str, bytes] = {}
+        self._whole: set[str] = set()
         self._distrusted: set[str] = set()
         self._is_broken = False
 
@@ -40,6 +41,8 @@ class CachedRangeReader:
     ) -> list[bytes]:
         if self._is_broken:
             return self._remote.read(names, offsets, sizes)
+        if self._whole.issuperset(names):
+            return self._read_copies(names, offsets, sizes)
         firsts = [offset >> BLOCK_SHIFT for offset in offsets]
         stops = [
             (end + BLOCK_BYTES - 1) >> BLOCK_SHIFT for end in map(operator.add, offsets, sizes)
@@ -109,6 +112,8 @@ class CachedRangeReader:
             if name in wanted and marks.count(1, first, stop) < stop - first <= _BLOCKS_AT_ONCE:
                 if marks:
                     first, stop = first - first % _READ_AHEAD, stop + -stop % _READ_AHEAD
+                else:
+                    stop += 1  # The file ends soon after its header, and that tells where.
                 numbers = range(first, min(stop, DATA_START))
                 missing.update((name, n) for n in numbers if marks[n : n + 1] != b"\1")
         blocks = sorted(missing)
@@ -158,13 +163,15 @@ class CachedRangeReader:
                     if (opened := self._cache.open(self._url(name), create=create)) is None:
                         continue
                     descriptors[name] = opened
-                self._marks[name] = disk_cache.marks_of(descriptors[name])
+                self._marks[name], is_whole = disk_cache.marks_of(descriptors[name])
+                self._whole.update([name] * is_whole)
         except OSError as error:
             self._give_up(error)
 
     def _release(self, names: Iterable[str]) -> None:
         for name in names:
             self._marks.pop(name, None)
+            self._whole.discard(name)
             self._open.close([name])
 
     def _give_up(self, error: OSError) -> None:

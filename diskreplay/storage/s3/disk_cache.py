@@ -134,10 +134,12 @@ class DiskCache:
         return os.path.join(self.folder, f"{digest[:32]}.blocks")
 
 
-def marks_of(descriptor: int) -> bytes:
-    """A byte for each block of a copy up to its last: 1 if it is there."""
-    blocks = (os.fstat(descriptor).st_size - DATA_START + BLOCK_BYTES - 1) >> BLOCK_SHIFT
-    return os.pread(descriptor, min(max(blocks, 0), DATA_START), 0)
+def marks_of(descriptor: int) -> tuple[bytes, bool]:
+    """A byte for each block of a copy up to its last, 1 if it is there; and whether that is all."""
+    blocks, rest = divmod(max(os.fstat(descriptor).st_size - DATA_START, 0), BLOCK_BYTES)
+    marks = os.pread(descriptor, min(blocks + bool(rest), DATA_START), 0)
+    # Only a segment's last block is short.
+    return marks, bool(rest) and marks.count(1) == blocks + 1
 
 
 def _lock(descriptor: int) -> None:
