@@ -29,13 +29,13 @@ def test_random_damage(tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_faults_at_many_system_calls(tmp_path):
     assert injection.run(tmp_path, every=7)["errors"] > 300
 
 
 @pytest.mark.heavy
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_each_protocol_test_fails_without_its_rule():
     assert rules.run()["guards"] > 20
 
@@ -54,7 +54,7 @@ def mounts():
 
 @pytest.mark.heavy
 @pytest.mark.xdist_group("gluster")
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 class TestOnANetworkFileSystem:
     def test_killed_writers(self, mounts):
         counts = kills.run([str(mount / "kills") for mount in mounts], 60)

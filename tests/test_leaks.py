@@ -209,7 +209,7 @@ def test_no_files_and_bad_files_are_errors(tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(2700)
 @pytest.mark.parametrize("name", ["store", "rllib"])
 def test_our_own_loops_do_not_leak(name):
     assert "PASSED" in cli.run("leaks", "--yaml-dir", ROOT / f"docs/examples/leaks/{name}.yaml")

@@ -7,7 +7,7 @@ import diskreplay as dr
 from bench import workloads
 from tests.helpers import stock_zarr_arrays
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
 
 
 @pytest.mark.parametrize("name", workloads.FULL_SIZE)

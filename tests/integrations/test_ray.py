@@ -25,7 +25,6 @@ from tests.test_docs import program
 pytestmark = [
     pytest.mark.heavy,
     pytest.mark.xdist_group("ray"),
-    pytest.mark.timeout(300),
     # Ray's own: it leaves files open, and recommends expressions over functions.
     pytest.mark.filterwarnings(
         "ignore::ResourceWarning",

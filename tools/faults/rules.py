@@ -1,5 +1,7 @@
 """Takes each guard of the commit protocol out of a copy of the source, and sees its test fail."""
 
+import compileall
+import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,9 @@ from faults.episodes import WrongDataError
 
 _ROOT = Path(__file__).parents[2]
 _LOG, _COMMIT, _COLLECTION = (f"storage/{name}.py" for name in ("log", "commit", "collection"))
+_PYTEST = [sys.executable, "-B", "-m", "pytest", "-p", "timeout", "tests/test_protocol.py", "-xq"]
+# Importing them would take most of each run.
+_NO_PLUGINS = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 # The start of a test's name, a file, the guard in it, and what is left without the guard.
 _GUARDS = [
@@ -75,22 +80,15 @@ def run() -> dict[str, int]:
                 _ROOT / part, Path(folder) / part, ignore=shutil.ignore_patterns("__pycache__")
             )
         shutil.copy(_ROOT / "pyproject.toml", folder)
+        compileall.compile_dir(folder, quiet=1)
         for test, file, guard, rest in _GUARDS:
             source = (path := Path(folder) / "diskreplay" / file).read_text()
             if source.count(guard) != 1:
                 raise WrongDataError(f"{file} does not have this once: {guard}")
             path.write_text(source.replace(guard, rest))
-            command = [
-                sys.executable,
-                "-B",
-                "-m",
-                "pytest",
-                "tests/test_protocol.py",
-                "-xq",
-                "-k",
-                test,
-            ]
-            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            result = subprocess.run(
+                [*_PYTEST, "-k", test], cwd=folder, env=_NO_PLUGINS, capture_output=True, text=True
+            )
             if result.returncode != 1:
                 raise WrongDataError(f"{test} does not fail without {guard!r}:\n{result.stdout}")
             path.write_text(source)
