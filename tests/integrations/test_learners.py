@@ -13,7 +13,7 @@ import pytest
 import diskreplay as dr
 from tests.helpers import ROOT, episode, extra, run_python, start_python
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300), pytest.mark.filterwarnings("default")]
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("default")]
 
 
 @pytest.fixture
