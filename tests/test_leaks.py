@@ -210,6 +210,13 @@ def test_no_files_and_bad_files_are_errors(tmp_path):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(2700)
-@pytest.mark.parametrize("name", ["store", "rllib"])
+@pytest.mark.parametrize(
+    "name",
+    # The two slowest tests join the two large groups, to begin early on different workers.
+    [
+        pytest.param("store", marks=pytest.mark.xdist_group("ray")),
+        pytest.param("rllib", marks=pytest.mark.xdist_group("gluster")),
+    ],
+)
 def test_our_own_loops_do_not_leak(name):
     assert "PASSED" in cli.run("leaks", "--yaml-dir", ROOT / f"docs/examples/leaks/{name}.yaml")
