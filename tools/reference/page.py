@@ -13,7 +13,7 @@ INTRODUCTION = """\
 
 What is named here is public, and later versions keep it working, with the keys that it returns.
 Every other module and name is private. `diskreplay.rllib.ReplayActor` is in [On Ray](ray.md).
-Whatever has `close()` also works in a `with` block.
+Stores, samplers and the RLlib buffers close at the end of a `with` block.
 
 `python -m reference` writes this page from the docstrings.
 """
