@@ -51,7 +51,7 @@ class Collector:
         return len(rows)
 
 
-def main(folder, updates=5000):
+def main(folder, updates=1500):
     ray.init(include_dashboard=False)
     shards = [
         ReplayActor.remote(2, 500, 200_000, 128, path=os.path.abspath(f"{folder}/shard-{number}"))
