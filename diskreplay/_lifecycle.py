@@ -1,10 +1,9 @@
-"""What happens to open handles at a fork and at exit, and the thread that works for them."""
+"""What happens to open handles at a fork and at exit."""
 
 import logging
 import multiprocessing.util
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Protocol
@@ -91,54 +90,3 @@ os.register_at_fork(
     after_in_parent=lambda: _after_fork(in_child=False),
     after_in_child=lambda: _after_fork(in_child=True),
 )
-
-
-class Background:
-    """Runs a scheduled action in a thread that exists only while something is scheduled.
-
-    The thread keeps the action's owner alive, so a handle that is dropped without `close` still
-    gets its work done, and can be collected afterwards.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._wake = threading.Condition()
-        self._action: Callable[[], None] | None = None
-        self._due = 0.0
-        self._thread: threading.Thread | None = None
-
-    def schedule(self, action: Callable[[], None], delay: float) -> None:
-        """Run `action` once, within `delay` seconds. It must handle its own errors."""
-        due = time.monotonic() + delay
-        with self._wake:
-            if self._action is None or due < self._due:
-                self._action, self._due = action, due
-                self._wake.notify()
-            if self._thread is None and not _is_exiting:
-                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
-                thread.start()
-                self._thread = thread
-
-    def stop(self) -> None:
-        """Drop what is scheduled, and wait for what is running."""
-        while True:
-            with self._wake:
-                self._action, thread = None, self._thread
-                self._wake.notify()
-            if thread is None or thread is threading.current_thread() or not thread.is_alive():
-                return
-            # A running action may schedule itself again.
-            thread.join(0.05)
-
-    def _run(self) -> None:
-        while (action := self._next()) is not None:
-            action()
-
-    def _next(self) -> Callable[[], None] | None:
-        with self._wake:
-            while self._action is not None and (wait := self._due - time.monotonic()) > 0:
-                self._wake.wait(min(wait, 3600))
-            action, self._action = self._action, None
-            if action is None:
-                self._thread = None
-            return action

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from diskreplay import _lifecycle
+from diskreplay import _lifecycle, _threads
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting, storage_error
 from diskreplay.sampling import snapshot
@@ -44,7 +44,7 @@ class Saver:
         self._failure: Exception | None = None
         self._has_rival = self._has_lost = self._knows_of_loss = False
         self._lock = threading.Lock()
-        self._background = _lifecycle.Background("diskreplay-priorities")
+        self._background = _threads.Background()
         _lifecycle.watch_forks(self)
 
     def start(self, store_id: str) -> Snapshot | None:

@@ -16,6 +16,7 @@ from diskreplay.storage.backend import Backend, Bytes
 from diskreplay.storage.index import TableState
 from diskreplay.store import limits
 from diskreplay.store.schema import Schema
+from diskreplay.store.upkeep import Upkeep
 from diskreplay.store.writer import MOST_BUFFERED_BYTES
 
 CapacityCheck = Literal["raise", "warn", "off"]
@@ -127,9 +128,9 @@ class Guard:
                 )
         self._warn_once(capacity, message)
 
-    def check_free_space(self, state: TableState) -> None:
-        """Warn if a table that grows without limit is about to fill the disk."""
-        free = None if self.mode == "off" else self._backend.free_bytes()
+    def watch(self, state: TableState, capacity: int | None, upkeep: Upkeep | None) -> None:
+        """After a commit: warn if a table that grows without limit is about to fill the disk."""
+        free = None if self.mode == "off" or capacity is not None else self._backend.free_bytes()
         if free is not None and free < max(_LOW_DISK_BYTES, state.disk_bytes // 20):
             self._warn_once(
                 "low disk",

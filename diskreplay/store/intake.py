@@ -151,9 +151,8 @@ class Intake:
 
     def _check_room(self, schema: Schema, size: StepSize | None) -> None:
         table = self._table
-        if table.capacity is None:
-            table.guard.check_free_space(table.state)
-        elif size is not None and not self._estimate_is_sound:
+        table.guard.watch(table.state, table.capacity, table.session.require_writer().upkeep)
+        if table.capacity is not None and size is not None and not self._estimate_is_sound:
             table.guard.check(schema, table.state, table.capacity, size, writes=True)
             self._estimate_is_sound = not size.rough
         self._checked_at = table.session.log.index

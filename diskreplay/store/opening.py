@@ -5,7 +5,7 @@ from typing import Literal
 
 from diskreplay import _options
 from diskreplay.errors import UsageError, reporting
-from diskreplay.storage import commit, log
+from diskreplay.storage import collection, commit, log
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.store import limits
 from diskreplay.store.capacity import CapacityCheck
@@ -26,6 +26,7 @@ def open(
     cache: int | str | None = None,
     flush_every: float | None = 5.0,
     storage_options: StorageOptions = None,
+    grace: float = collection.GRACE_SECONDS,
 ) -> Store:
     """Open one table of the store at `path`.
 
@@ -46,6 +47,7 @@ def open(
         storage_options: For S3, in place of the usual AWS settings: `endpoint_url`, `region_name`,
             `profile_name`, `aws_access_key_id`, `aws_secret_access_key`, `aws_session_token` and
             `anonymous`. For its cache on the local disk: `cache_dir` and `cache_size`.
+        grace: The seconds for which this writer leaves dropped files to readers.
     """
     _options.choice("mode", mode, ("r", "a"))
     _options.label("table", table)
@@ -59,6 +61,7 @@ def open(
         version = version if isinstance(version, str) else _options.whole("version", version)
     never = flush_every is None or flush_every == math.inf
     seconds = None if never else _options.real("flush_every", flush_every)
+    grace = _options.real("grace", grace)
     settings = Settings(
         cache=limits.default_cache() if cache is None else _options.byte_count("cache", cache),
         capacity_check=_options.choice("capacity_check", capacity_check, ("raise", "warn", "off")),
@@ -73,7 +76,7 @@ def open(
     session = Session(backend, index, settings)
     if mode == "a":
         commit.refuse_unknown_features(backend.location, index)
-        session.writer = Writer(session.log, session.lock, seconds)
+        session.writer = Writer(session.log, session.lock, seconds, grace)
     store = Store(session, table)
     store._start(capacity)
     return store

@@ -2,14 +2,18 @@
 
 import math
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
-from diskreplay import _lifecycle
+from diskreplay import _lifecycle, _threads
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import collection, paging
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.store import compaction
+
+T = TypeVar("T")
 
 # The writer of every so many batches takes a turn, so that writers seldom do the same work.
 BATCHES_A_TURN = 8
@@ -21,13 +25,17 @@ _MANY_SEGMENTS = 256
 class Upkeep:
     """Works in a thread of its own. A failure here loses nothing, so it is only logged."""
 
-    def __init__(self, log: Log, committer: Committer) -> None:
-        self.grace = collection.GRACE_SECONDS
+    def __init__(self, log: Log, committer: Committer, grace: float) -> None:
+        self.grace = grace
         self._log = log
         self._committer = committer
-        self._background = _lifecycle.Background("diskreplay-upkeep")
+        self._background = _threads.Background()
         self._is_due = self._is_busy = self._is_ending = self._is_cancelled = False
         self._sweep, self._sweep_seen_at = log.index.sweep, time.monotonic()
+
+    def with_room(self, write: Callable[[], T], size: int = 0) -> T:
+        """Call `write`, which puts about `size` bytes on the disk and is safe to call again."""
+        return write()
 
     def committed(self, index: Index, *, busy: bool) -> None:
         """After this writer's batch became `index`: take a turn, if it is this writer's."""

@@ -6,12 +6,13 @@ Locks are taken in this order: the commit lock, the session's lock, the lock of 
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
-from diskreplay import _lifecycle
+from diskreplay import _lifecycle, _threads
 from diskreplay.errors import CapacityError, UsageError, reporting, storage_error
 from diskreplay.storage import names
 from diskreplay.storage.commit import BelowHorizon, Change, Committer, refuse_below_horizon
@@ -24,6 +25,8 @@ from diskreplay.store.ids import Ids
 from diskreplay.store.pending import Batch, Pending
 from diskreplay.store.schema import Schema
 from diskreplay.store.upkeep import Upkeep
+
+T = TypeVar("T")
 
 # One batch of this size is being committed while the next one fills.
 BATCH_BYTES = 32 << 20
@@ -47,7 +50,9 @@ class WriterStats:
 class Writer:
     """The writing half of a session."""
 
-    def __init__(self, log: Log, lock: threading.RLock, flush_every: float | None) -> None:
+    def __init__(
+        self, log: Log, lock: threading.RLock, flush_every: float | None, grace: float = 0.0
+    ) -> None:
         self.pending = Pending()
         self.appenders: dict[str, Appender] = {}
         # Capacities that were asked for on opening, and that the index does not hold yet.
@@ -63,8 +68,8 @@ class Writer:
         self._id_committer = Committer(log.real) if isinstance(log, DraftLog) else self._committer
         # Batches have a writer id of their own, so no other commit can pass over a failed one.
         self._batch_committer = Committer(log)
-        self._background = _lifecycle.Background("diskreplay-commit")
-        self.upkeep = None if isinstance(log, DraftLog) else Upkeep(log, self._committer)
+        self._background = _threads.Background()
+        self.upkeep = None if isinstance(log, DraftLog) else Upkeep(log, self._committer, grace)
         self._scheduled = False
         self._last_commit_seconds = 0.0
         self._failure: Exception | None = None
@@ -127,7 +132,7 @@ class Writer:
     def commit(self, change: Change) -> Index:
         """Commit a change that adds no steps."""
         with self._lock, self.reporting("It may have landed: call refresh() to see."):
-            return self._committer.commit(change)
+            return self._with_room(partial(self._committer.commit, change))
 
     def reporting(self, remedy: str) -> AbstractContextManager[None]:
         """Turn the storage's own errors into ours."""
@@ -149,6 +154,9 @@ class Writer:
         if self.upkeep is not None:
             self.upkeep.cancel()
         _lifecycle.cancel_at_exit(self.flush)
+
+    def _with_room(self, write: Callable[[], T], size: int = 0) -> T:
+        return write() if self.upkeep is None else self.upkeep.with_room(write, size)
 
     def _commit_in_background(self) -> None:
         try:
@@ -204,8 +212,12 @@ class Writer:
                 self._write(batch, table)
             written = time.perf_counter()
             try:
-                index = self._batch_committer.finish(
-                    batch.commit, partial(_with_batch, batch=batch)
+                index = self._with_room(
+                    partial(
+                        self._batch_committer.finish,
+                        batch.commit,
+                        partial(_with_batch, batch=batch),
+                    )
                 )
                 break
             except BelowHorizon:
@@ -226,7 +238,8 @@ class Writer:
         data, entry = segments.encode_buffer(about, batch.buffers[table])
         entry = entry.renamed(names.new_segment(self._log.index.version))
         try:
-            self._log.backend.write(entry.file.name, data)
+            write = partial(self._log.backend.write, entry.file.name, data)
+            self._with_room(write, entry.file.size)
         except FileNotFoundError:  # Below the horizon it may be collected, and is written again.
             if names.version_seen(entry.file.name) >= self._log.refresh().horizon:
                 raise

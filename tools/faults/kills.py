@@ -33,7 +33,6 @@ def run(paths: Sequence[str], kills: int, seed: int = 0) -> dict[str, int]:
 
     with (
         tempfile.TemporaryFile("a+b") as acknowledged,
-        mock.patch("diskreplay.storage.collection.GRACE_SECONDS", 0.5),
         mock.patch("diskreplay.storage.collection.INDEXES_KEPT", 20),
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 2),
     ):
@@ -83,7 +82,7 @@ def _kill(writer: BaseProcess) -> None:
 
 def _write(path: str, writer: int, acknowledged: int) -> None:
     chance, numbers = random.Random(writer), itertools.count(writer * _EPISODES_A_WRITER)
-    with dr.open(path, "a", flush_every=0.02) as store:
+    with dr.open(path, "a", flush_every=0.02, grace=0.5) as store:
         while True:
             added = list(itertools.islice(numbers, chance.randint(1, 4)))
             for number in added:
