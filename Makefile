@@ -3,21 +3,27 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-all test-heavy lint bench
+.PHONY: demo test test-all test-heavy soak servers lint bench
 
 demo: $(VENV)/.has-package
 	$(BIN)/diskreplay demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n 2 -m "not heavy"
+	$(BIN)/pytest -q -n 2 -m "not heavy and not soak"
 
 test-all: test test-heavy
 
-test-heavy: $(VENV)/.has-test-all
+test-heavy: $(VENV)/.has-test-all servers
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "heavy and not soak"
+
+# The long runs, whose short versions are among the other tests. CI leaves them out.
+soak: $(VENV)/.has-test-all servers
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m soak --timeout 3600
+
+servers:
 	command -v glusterfsd >/dev/null || tools/servers/install-gluster.sh
 	command -v chromium >/dev/null || tools/servers/install-chromium.sh
 	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m heavy
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
