@@ -1,10 +1,12 @@
 """Commits that land exactly once, whatever fails on the way and whoever else is writing."""
 
+import operator
 import random
 import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from diskreplay._options import listed
 from diskreplay.errors import NewerFormatError, StorageError
@@ -61,10 +63,15 @@ class Committer:
         self._count += 1
         return Commit(self._id, self._count)
 
-    def commit(self, change: Change) -> Index:
-        """Commit `change`. After an `OSError` it may or may not have landed."""
+    def commit(
+        self, change: Change, retrying: Callable[[Callable[[], Index]], Index] = operator.call
+    ) -> Index:
+        """Commit `change`. After an `OSError` it may or may not have landed.
+
+        `retrying` is given the attempt, and may call it again after an error: it lands only once.
+        """
         with self._lock:
-            return self.finish(self.begin(), change)
+            return retrying(partial(self.finish, self.begin(), change))
 
     def finish(self, commit: Commit, change: Change) -> Index:
         """Land `commit`, unless it has landed. After an error, calling again is safe."""
