@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -63,14 +62,25 @@ def _announce_if_cold(
     descriptors: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
 ) -> None:
     """Give the disk all ranges as one queue, unless a few probes find them in memory."""
-    if sys.platform != "linux" or len(descriptors) <= _COLD_PROBES:
+    if len(descriptors) <= _COLD_PROBES or not hasattr(os, "posix_fadvise"):
         return
-    try:
-        for probe in range(0, len(descriptors), len(descriptors) // _COLD_PROBES + 1):
-            os.preadv(descriptors[probe], [bytearray(1)], offsets[probe], os.RWF_NOWAIT)
-    except OSError:  # Not in memory, or the file system cannot tell. The read reports real faults.
+    step = len(descriptors) // _COLD_PROBES + 1
+    if not all(map(_is_in_memory, descriptors[::step], offsets[::step])):
         advice = [os.POSIX_FADV_WILLNEED] * len(descriptors)
         list(map(os.posix_fadvise, descriptors, offsets, sizes, advice))
+
+
+def _is_in_memory(descriptor: int, offset: int) -> bool:
+    try:
+        if hasattr(os, "RWF_NOWAIT"):
+            os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+            return True
+        # conda-forge's Python lacks that flag. There, see if reading a byte takes the disk.
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        os.pread(descriptor, 1, offset)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_inblock == blocks
+    except OSError:  # Not in memory, or the file system cannot tell. The read reports real faults.
+        return False
 
 
 def _pread_long(descriptor: int, size: int, offset: int) -> bytes:
