@@ -10,6 +10,9 @@ Array = npt.NDArray[Any]
 
 NO_INDEXES: Array = np.zeros(0, np.int64)
 
+_USER_DEFINED = 2
+_WIDER_DTYPES = (np.int8, np.float32, np.complex64)
+
 
 def spread(starts: Array, counts: Array, step: int = 1) -> Array:
     """Join the ranges `start, start + step, ...` of `count` numbers each."""
@@ -68,9 +71,30 @@ def objects(items: Iterable[object], count: int) -> Array:
 
 
 def from_tensor(value: Any) -> Any:
-    """A torch tensor as an array; anything else as it is."""
-    if not hasattr(value, "detach"):
+    """A torch tensor or a JAX array as a NumPy array; anything else as it is.
+
+    Dtypes that NumPy lacks, such as bfloat16, become the usual one that holds each of their values.
+    """
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        is_foreign = str(tensor.dtype).startswith(("torch.bfloat", "torch.float8"))
+        return (tensor.float() if is_foreign else tensor).numpy()
+    dtype = getattr(value, "dtype", None)
+    if not isinstance(dtype, np.dtype):
         return value
-    tensor = value.detach().cpu()
-    # NumPy has no bfloat16, and float32 holds each of its values exactly.
-    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+    if dtype.isbuiltin == _USER_DEFINED and dtype.type.__module__ == "ml_dtypes":
+        return np.asarray(value).astype(next(t for t in _WIDER_DTYPES if np.can_cast(dtype, t)))
+    return np.asarray(value) if hasattr(value, "block_until_ready") else value
+
+
+def as_array(value: Any) -> Array:
+    """`np.asarray`, also of tensors and of lists of them. Raises what NumPy raises."""
+    if type(value) is np.ndarray and value.dtype.isbuiltin != _USER_DEFINED:
+        return value
+    first = value
+    while type(first) is list and first:
+        first = first[0]
+    if first is not value and not isinstance(first, np.ndarray | np.generic | int | float | str):
+        value = [as_array(item) if type(item) is list else from_tensor(item) for item in value]
+    array: Array = from_tensor(np.asarray(from_tensor(value)))
+    return array

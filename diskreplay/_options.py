@@ -2,14 +2,17 @@
 
 import math
 import numbers
+import os
 import re
+import sys
+import warnings
 from collections.abc import Sequence, Set
 from types import UnionType
 from typing import TypeVar
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, from_tensor
+from diskreplay._arrays import NO_INDEXES, Array, as_array
 from diskreplay.errors import UsageError, WrongTypeError
 
 T = TypeVar("T")
@@ -18,16 +21,18 @@ LARGEST_COUNT = 2**60
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
-def whole(name: str, value: object, least: int = 0) -> int:
-    """A whole number of at least `least`. A float such as 1e6 counts as one."""
+def whole(name: str, value: object, least: int = 0, most: int = LARGEST_COUNT) -> int:
+    """A whole number from `least` to `most`. A float such as 1e6 counts as one."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise WrongTypeError(f"{name} must be a whole number, got {value!r}.")
-    if not least <= value <= LARGEST_COUNT:
-        bound = f"at least {least}" if value < least else "at most 2**60"
+    if not least <= value <= most:
+        highest = "2**60" if most == LARGEST_COUNT else f"{most:,}"
+        bound = f"at least {least}" if value < least else f"at most {highest}"
         raise UsageError(f"{name} must be {bound}, got {value}.")
     return int(value)
 
@@ -93,9 +98,9 @@ def byte_count(name: str, value: object) -> int:
 def vector(name: str, value: object) -> Array:
     """A flat array from an array, list or tensor of shape `(n,)` or `(n, 1)`."""
     if type(value) is np.ndarray and value.ndim == 1:
-        return value
+        return as_array(value)
     try:
-        array = np.asarray(sorted(value) if isinstance(value, Set) else from_tensor(value))
+        array = as_array(sorted(value) if isinstance(value, Set) else value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise WrongTypeError(f"{name} must be a flat list or array of numbers: {error}") from error
     if array.ndim > 1 and array.shape[1:] != (1,):
@@ -121,6 +126,14 @@ def real_array(name: str, value: object) -> Array:
     if array.dtype.kind not in "biuf":
         raise WrongTypeError(f"{name} must be real numbers, got {array.dtype}.")
     return array.astype(np.float64, copy=False)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line, however deep in this package the call is."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 def listed(names: Sequence[object], most: int = 20) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay import _nested, _options, _packed
-from diskreplay._arrays import Array, from_tensor, objects
+from diskreplay._arrays import Array, as_array, objects
 from diskreplay.errors import SchemaError
 
 SEQ_LENS = "seq_lens"
@@ -114,9 +114,7 @@ def _as_array(name: str, value: Any) -> Any:
     if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
         return objects(value, len(value))
     try:
-        array = np.asarray(
-            list(map(from_tensor, value)) if isinstance(value, list) else from_tensor(value)
-        )
+        array = as_array(value)
     except ValueError as error:
         raise SchemaError(f"{name!r} is ragged ({error}). Every step needs one shape.") from error
     if not array.ndim:

@@ -25,7 +25,8 @@ class SampleBatch(dict[str, Any]):
     """Columns whose first axis is time: arrays, or dicts and tuples of arrays.
 
     `seq_lens` cuts the rows into sequences, which may be padded on the right to one length. With
-    it, `state_in_<i>` has a row for each sequence. `len()` is the number of steps.
+    it, `state_in_<i>` has a row for each sequence. `len()` is the number of steps. Without
+    a column of that name, `batch["dones"]` is true where `terminateds` or `truncateds` is.
     """
 
     OBS = CUR_OBS = "obs"
@@ -152,6 +153,13 @@ class SampleBatch(dict[str, Any]):
 
         return as_multi_agent(self)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """What `batch[name]` gives, or `default`."""
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
     def __len__(self) -> int:
         return self.count
 
@@ -169,6 +177,11 @@ class SampleBatch(dict[str, Any]):
         if padded := columns.padded_length(self):
             starts = np.arange(len(starts)) * padded
         return self._select(builtins.slice(starts[first], starts[last]), np.arange(first, last))
+
+    def __missing__(self, name: str) -> Any:
+        if name != "dones" or (ends := columns.episode_ends(self)) is None:
+            raise KeyError(name)
+        return ends
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "seq_lens" and (value is None or (isinstance(value, list) and not value)):

@@ -10,6 +10,7 @@ from diskreplay._arrays import Array, spread
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.rllib import columns
 from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+from diskreplay.sampling.limits import refuse_large_batch
 
 
 def timeslice_along_seq_lens_with_overlap(
@@ -57,6 +58,8 @@ def cut(
         runs = -(-np.diff(episode_starts, append=batch.count) // run)
         lengths = np.diff(spread(episode_starts, runs, run), append=batch.count)
     _check_lengths(lengths, batch.count, padded, burn_in)
+    longest = padded or burn_in + batch.count / len(lengths)
+    refuse_large_batch(len(lengths), longest, longest * _row_bytes(batch))
     stops = lengths.cumsum()
     starts = stops - lengths
     episode = begins_episode.cumsum() - 1
@@ -93,6 +96,11 @@ def cut(
     }
     found["seq_lens"] = (lengths + burn_in).astype(np.int32)
     return checked_batch(steps | found), rows, is_real
+
+
+def _row_bytes(batch: SampleBatch) -> int:
+    per_step = {name: batch[name] for name in columns.step_names(batch)}
+    return sum(leaf[:1].nbytes for leaf in _nested.leaves(per_step))
 
 
 def _states(batch: SampleBatch, number: str, firsts: Array, stored: Array, given: Array) -> Any:

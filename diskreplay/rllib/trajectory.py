@@ -12,6 +12,7 @@ from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns
 from diskreplay.rllib.lockstep import next_unroll_id
 from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.store.precision import needs_float64
 
 _REQUIRED = ("actions", "rewards", "new_obs")
 
@@ -82,7 +83,8 @@ class Trajectory:
     def get_sample_batch_and_reset(self, *, with_obs: bool = False) -> SampleBatch:
         """The rows since the last call, with float64 as float32, and an `unroll_id`.
 
-        `with_obs` adds `obs`, the observation before each row, which buffers and stores need.
+        Time stamps stay float64. `with_obs` adds `obs`, the observation before each row, which
+        buffers and stores need.
         """
         rows = self._rows[self.sample_batch_offset :]
         if not rows:
@@ -145,6 +147,7 @@ def _copied(value: Any) -> Any:
 def _stacked(name: str, values: list[Any]) -> Any:
     def stack(*leaves: Any) -> Array:
         array = np.array(leaves)
-        return array.astype(np.float32) if array.dtype == np.float64 else array
+        is_narrowed = array.dtype == np.float64 and not needs_float64(array)
+        return array.astype(np.float32) if is_narrowed else array
 
     return objects(values, len(values)) if name == "infos" else _nested.mapped(stack, *values)

@@ -6,6 +6,7 @@ from typing import Any
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError
+from diskreplay.sampling.limits import refuse_large_batch
 from diskreplay.sampling.view import Plan, View
 from diskreplay.store.catalog import Catalog
 from diskreplay.store.schema import NEXT_OBS
@@ -47,10 +48,16 @@ class BatchReader:
         self._plan = self._view._plan(schema, stored)
         return self._plan
 
+    def refuse_large(self, draws: int) -> None:
+        """Before a draw: raise if its batch would be past the limits."""
+        if (plan := self._plan or self.bind()) is not None:
+            refuse_large_batch(draws, plan.steps_per_draw, plan.bytes_per_draw)
+
     def read(self, catalog: Catalog, which: Array, t: Array) -> dict[str, Any]:
         """The batch for drawable steps, given by their timeslices and timesteps."""
         if (plan := self._plan or self.bind()) is None:
             raise LookupError("a table without a schema has nothing to read")
+        refuse_large_batch(len(t), plan.steps_per_draw, plan.bytes_per_draw)
         batch = plan.read(catalog, self._table.reader, which, t)
         batch[IDS] = catalog.slices.id0.take(which) + t
         if self._has_episode_ids:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from diskreplay import _options
 from diskreplay.errors import UsageError
+from diskreplay.sampling.limits import MOST_RANKS
 from diskreplay.storage.locations import Location, backend_for
 
 
@@ -65,7 +66,7 @@ class Shuffled:
     def __post_init__(self) -> None:
         vars(self).update(
             rank=_options.whole("rank", self.rank),
-            world_size=_options.whole("world_size", self.world_size, 1),
+            world_size=_options.whole("world_size", self.world_size, 1, MOST_RANKS),
         )
         if self.rank >= self.world_size:
             raise UsageError(

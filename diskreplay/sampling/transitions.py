@@ -9,7 +9,8 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError
-from diskreplay.sampling.view import Plan, View, stop_of_known_steps
+from diskreplay.sampling import limits, lookalikes
+from diskreplay.sampling.view import Plan, View, step_bytes, stop_of_known_steps
 from diskreplay.store.catalog import Catalog
 from diskreplay.store.reader import Reader
 from diskreplay.store.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
@@ -25,6 +26,9 @@ class Transitions(View):
     their discounted sum, `next_obs` and the flags are those of the last, and `discounts` is
     gamma**k, or 0 after termination. A last step whose next observation is unknown is left out,
     unless it is terminal: then that observation is zeros.
+
+    Other columns are those of the first step. So `n_step` refuses one that looks like a reward, a
+    next observation or a flag under another name, such as `reward`, `next_state` or `dones`.
 
     Args:
         n_step: The most steps that a transition spans.
@@ -42,7 +46,7 @@ class Transitions(View):
         vars(self).update(
             n_step=_options.whole("n_step", self.n_step, 1),
             gamma=_options.real("gamma", self.gamma, 1),
-            frame_stack=_options.whole("frame_stack", self.frame_stack, 1),
+            frame_stack=_options.whole("frame_stack", self.frame_stack, 1, limits.MOST_FRAMES),
         )
 
     @property
@@ -53,8 +57,15 @@ class Transitions(View):
         if self.frame_stack > 1 and not schema.obs:
             raise SchemaError(
                 f"frame_stack stacks the column 'obs', but the table has only "
-                f"{_options.listed(list(schema.tree))}. Leave frame_stack out."
+                f"{_options.listed(list(schema.tree))}. Store observations as 'obs' and "
+                "'next_obs', or leave frame_stack out."
             )
+        if self.frame_stack > 1:
+            lookalikes.refuse_for_frame_stack(schema, names)
+        if self.n_step > 1:
+            lookalikes.refuse_for_n_step(schema, names, self.n_step)
+        if schema.rewards is not None and REWARDS in names:
+            _warn_of_broadcasting(schema.columns[schema.rewards].layout.shape)
         return _TransitionPlan(self, schema, names)
 
 
@@ -71,6 +82,12 @@ class _TransitionPlan:
         elsewhere = {OBS, NEXT_OBS, *of_last, *([] if self._summed is None else [REWARDS])}
         self._of_first = Selection(schema, [name for name in names if name not in elsewhere])
         self._of_last = Selection(schema, of_last)
+        frames = len(self._obs_keys) * view.frame_stack
+        others = [name for name in names if name not in (OBS, NEXT_OBS)]
+        self.steps_per_draw = view.frame_stack if frames else 1
+        self.bytes_per_draw = sum(step_bytes(schema, name) for name in others)
+        self.bytes_per_draw += frames and frames * step_bytes(schema, OBS)
+        self._reward_bytes = 0 if self._summed is None else step_bytes(schema, REWARDS)
 
     def bounds(self, catalog: Catalog, episodes: Array) -> tuple[Array, Array]:
         first = catalog.episodes.first.take(episodes)
@@ -120,7 +137,10 @@ class _TransitionPlan:
         """Add the rewards and flags of several steps. Returns the last ones, and the discounts."""
         stop = self._stop(catalog, catalog.slices.episode.take(which))
         counts = np.minimum(stop - t, self._view.n_step)
-        ahead = np.arange(counts.max(initial=1))
+        longest = int(counts.max(initial=1))
+        # Only now, because a huge n_step costs no more than the rest of the episode.
+        limits.refuse_large_batch(len(t), longest, longest * self._reward_bytes)
+        ahead = np.arange(longest)
         timesteps = t[:, None] + np.minimum(ahead, counts[:, None] - 1)
         holders = catalog.holders(which, timesteps)
         addresses = catalog.slices.address0.take(holders) + timesteps
@@ -128,7 +148,8 @@ class _TransitionPlan:
         if self._summed is not None:
             (rewards,) = reader.read([self._summed], addresses * (ahead < counts[:, None]))
             discounted = rewards * powers[:-1].reshape(-1, *[1] * (rewards.ndim - 2))
-            batch[REWARDS] = discounted.sum(axis=1).astype(rewards.dtype)
+            dtype = np.promote_types(rewards.dtype, np.float32)  # Sums overflow float16.
+            batch[REWARDS] = discounted.sum(axis=1).astype(dtype)
         last = addresses[:, -1]
         batch |= self._of_last.read(reader, last)
         return holders[:, -1], timesteps[:, -1], last, powers.take(counts).astype(np.float32)
@@ -141,3 +162,12 @@ class _TransitionPlan:
         if self._has_obs:
             return stop_of_known_steps(catalog, episodes)
         return catalog.episodes.stop.take(episodes)
+
+
+def _warn_of_broadcasting(reward_shape: tuple[int, ...]) -> None:
+    if set(reward_shape) == {1}:
+        _options.warn(
+            f"Batches have 'rewards' of shape (n, {', '.join(map(str, reward_shape))}) but "
+            "'discounts' of shape (n,), so rewards + discounts * values would broadcast to a "
+            "matrix. Use rewards.reshape(-1), or store rewards without that axis."
+        )

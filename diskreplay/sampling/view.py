@@ -8,7 +8,7 @@ from diskreplay._arrays import Array
 from diskreplay.store import slices
 from diskreplay.store.catalog import Catalog
 from diskreplay.store.reader import Reader
-from diskreplay.store.schema import Schema
+from diskreplay.store.schema import NEXT_OBS, OBS, Schema
 
 
 class Bounds(Protocol):
@@ -26,6 +26,10 @@ class Bounds(Protocol):
 class Plan(Bounds, Protocol):
     """A view, bound to a table's schema and to the columns that are wanted."""
 
+    # How many steps are read for each drawn one, and how many bytes that gives.
+    steps_per_draw: int
+    bytes_per_draw: int
+
     def read(self, catalog: Catalog, reader: Reader, which: Array, t: Array) -> dict[str, Any]:
         """The batch for drawable steps, given by their timeslices and timesteps."""
 
@@ -41,6 +45,12 @@ class View(ABC):
     @abstractmethod
     def _plan(self, schema: Schema, names: Sequence[str]) -> Plan:
         """Bind the view. `names` are stored columns, and perhaps `next_obs`."""
+
+
+def step_bytes(schema: Schema, name: str) -> int:
+    """What one step of a stored column, or of `next_obs`, takes in a batch."""
+    numbers = schema.leaves(OBS if name == NEXT_OBS else name)
+    return sum(schema.columns[number].layout.row_bytes for number in numbers)
 
 
 def stop_of_known_steps(catalog: Catalog, episodes: Array) -> Array:

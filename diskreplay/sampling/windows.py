@@ -9,8 +9,9 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
+from diskreplay.sampling.limits import LONGEST_WINDOW
 from diskreplay.sampling.returns import ReturnsToGo
-from diskreplay.sampling.view import Plan, View, stop_of_known_steps
+from diskreplay.sampling.view import Plan, View, step_bytes, stop_of_known_steps
 from diskreplay.store import slices
 from diskreplay.store.catalog import Catalog
 from diskreplay.store.reader import Reader
@@ -50,10 +51,10 @@ class Windows(View):
 
     def __post_init__(self) -> None:
         vars(self).update(
-            length=_options.whole("length", self.length, 1),
+            length=_options.whole("length", self.length, 1, LONGEST_WINDOW),
             pad=_options.choice("pad", self.pad, ("left", "right", None)),
             fill=_options.choice("fill", self.fill, ("zero", "edge")),
-            burn_in=_options.whole("burn_in", self.burn_in),
+            burn_in=_options.whole("burn_in", self.burn_in, 0, LONGEST_WINDOW),
             stride=_options.whole("stride", self.stride, 1),
             offsets=_checked_offsets(self.offsets),
             returns_to_go=_options.flag("returns_to_go", self.returns_to_go),
@@ -71,7 +72,7 @@ class Windows(View):
         if self.returns_to_go and schema.rewards is None:
             raise SchemaError(
                 f"returns_to_go needs the column 'rewards', but the table has only "
-                f"{_options.listed(list(schema.tree))}."
+                f"{_options.listed(list(schema.tree))}. Store the reward under that name."
             )
         return _WindowPlan(self, schema, names)
 
@@ -94,13 +95,18 @@ class _WindowPlan:
         self._obs = Selection(schema, [OBS] if self._needs_next_obs else [])
         self._returns = ReturnsToGo(schema, view.gamma) if view.returns_to_go else None
         start = (1 - view.length if view.pad == "left" else 0) - view.burn_in
-        window = tuple(range(start, start + view.burn_in + view.length))
-        by_steps: dict[tuple[int, ...], list[str]] = {window: []}
+        window, offsets = np.arange(start, start + view.burn_in + view.length), view.offsets or {}
+        by_steps: dict[bytes, list[str]] = {window.tobytes(): []}
+        self.bytes_per_draw = 0
         for name in names:
-            by_steps.setdefault(tuple((view.offsets or {}).get(name, window)), []).append(name)
-        self._window, *self._others = (
-            _group(schema, np.array(steps), members) for steps, members in by_steps.items()
-        )
+            steps = np.array(offsets[name], np.int64) if name in offsets else window
+            by_steps.setdefault(steps.tobytes(), []).append(name)
+            self.bytes_per_draw += len(steps) * step_bytes(schema, name)
+        self._window, *self._others = groups = [
+            _group(schema, np.frombuffer(steps, np.int64), members)
+            for steps, members in by_steps.items()
+        ]
+        self.steps_per_draw = sum(len(g.rising if g.order is None else g.order) for g in groups)
 
     def bounds(self, catalog: Catalog, episodes: Array) -> tuple[Array, Array]:
         first, stop = self._live(catalog, episodes)
@@ -181,6 +187,10 @@ def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:
     for name in sorted(offsets):
         label, steps = f"offsets[{name!r}]", offsets[name]
         is_list = isinstance(steps, Sequence) or np.ndim(steps) == 1
+        if isinstance(steps, range):  # The `len` of a vast one overflows.
+            steps = steps[: LONGEST_WINDOW + 1]
+        if is_list and len(steps) > LONGEST_WINDOW:
+            raise UsageError(f"{label} can have at most {LONGEST_WINDOW:,} steps, got more.")
         if not is_list or not len(steps):
             raise UsageError(f"{label} must be a list of at least one step, got {steps!r:.80}.")
         checked[name] = tuple(_options.whole(label, step, -(2**60)) for step in steps)

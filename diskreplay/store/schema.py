@@ -1,5 +1,6 @@
 """A table's columns and their nesting, and the check of users' input against them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -109,7 +110,10 @@ class Schema:
             return len(described) - 1
 
         stored = [key for key in _text_keys((), given) if items or key != NEXT_OBS]
-        return cls._named({key: walk((key,), given[key]) for key in stored}, described, items)
+        schema = cls._named({key: walk((key,), given[key]) for key in stored}, described, items)
+        if schema.obs and NEXT_OBS in given:
+            schema._refuse_narrow_obs(given[NEXT_OBS])
+        return schema
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], *, items: bool) -> "Schema":
@@ -181,6 +185,24 @@ class Schema:
         _flatten((NEXT_OBS,), self.tree[OBS], given[NEXT_OBS], flat)
         return Steps(columns, list(map(convert, self.next_columns, flat)))
 
+    def _refuse_narrow_obs(self, next_obs: object) -> None:
+        """At the first add, it is `obs` that should change if `next_obs` does not fit its dtype."""
+        flat: list[object] = []
+        _flatten((NEXT_OBS,), self.tree[OBS], next_obs, flat)
+        for number, column, value in zip(self.obs, self.next_columns, flat, strict=True):
+            if column.layout.is_text:
+                continue
+            array, dtype = values.numeric(column.label, value), column.layout.dtype
+            if array.size and values.cast_keeping_meaning(array, dtype) is None:
+                label = self.columns[number].label
+                is_python = type(value) in (float, list) and array.dtype == np.float64
+                wider = "floats" if is_python and dtype.kind != "f" else array.dtype
+                raise SchemaError(
+                    f"{label} has dtype {dtype}, which cannot hold the {array.dtype} values of "
+                    f"{column.label}, and the two are stored as one column. Pass {label} as "
+                    f"{wider} too."
+                )
+
     def _wrong_names(self, given: Mapping[Any, object]) -> SchemaError:
         if TERMINATEDS not in given and not self.holds_items:
             _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
@@ -232,8 +254,11 @@ def nest(node: Tree, leaf: Callable[[int], Any]) -> Any:
     return tuple(nest(child, leaf) for child in node)
 
 
-def check_priorities(label: str, priorities: Array) -> None:
+def check_priorities(label: str, priorities: Array | float) -> None:
     """Raise unless all are finite and not negative."""
+    if not isinstance(priorities, np.ndarray) and 0 <= priorities < math.inf:
+        return
+    priorities = np.asarray(priorities)
     bad = ~((priorities >= 0) & np.isfinite(priorities))
     if bad.any():
         raise SchemaError(f"{label} must be finite and 0 or more, got {priorities[bad][0]}.")

@@ -3,15 +3,15 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay._arrays import Array, from_tensor, objects
+from diskreplay._arrays import Array, as_array, from_tensor, objects
 from diskreplay.errors import SchemaError
 from diskreplay.storage import fields, names
 from diskreplay.storage.shard import Layout
+from diskreplay.store import precision
 
 # "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
 Encoding = Literal["raw", "text", "json"]
@@ -33,40 +33,27 @@ TEXT_LAYOUT = Layout(np.dtype(object), (), 32)
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-@dataclass(frozen=True)
+@dataclass
 class Column:
-    """One leaf of a schema, which `keys` lead to."""
+    """One leaf of a schema, which `keys` lead to.
+
+    `label` is its name in messages, and `path` its name in segments.
+    """
 
     keys: Keys
     layout: Layout
     encoding: Encoding = "raw"
 
-    @cached_property
-    def label(self) -> str:
-        """Its name in messages."""
-        return label_of(self.keys)
-
-    @cached_property
-    def path(self) -> str:
-        """Its name in segments."""
-        return "/".join(names.escaped(str(key)) for key in self.keys)
-
-    @cached_property
-    def _raw_shape(self) -> tuple[int, ...] | None:
-        return self.layout.shape if self.encoding == "raw" else None
-
-    @cached_property
-    def _plain_scalars(self) -> dict[type, float]:
-        """The types that need no conversion: True, or the size below which they fit."""
+    def __post_init__(self) -> None:
+        # Not cached properties: on Python 3.11 those take a lock, which a flush must not wait for.
         dtype = self.layout.dtype
-        if self._raw_shape != ():
-            return {}
-        found: dict[type, float] = {dtype.type: True, bool: True}
-        if dtype.kind == "f":
-            found[float] = found[np.float64] = float(np.finfo(dtype).max)
-        elif dtype.kind == "i":
-            found[int] = np.iinfo(dtype).max
-        return found | {dtype.type: True}
+        self.label = label_of(self.keys)
+        self.path = "/".join(names.escaped(str(key)) for key in self.keys)
+        self._raw_shape = self.layout.shape if self.encoding == "raw" else None
+        self._plain_scalars = _plain_scalars(dtype) if self._raw_shape == () else {}
+        is_narrow = dtype in precision.COARSE_FROM
+        self._watch = precision.RoundingWatch(self.label, dtype) if is_narrow else None
+        self._largest = float(np.finfo(dtype).max) if is_narrow else 0.0
 
     @property
     def blank(self) -> str | int:
@@ -83,7 +70,7 @@ class Column:
             raise SchemaError(_no_time_axis(self.label))
         if array.shape[1:] != self.layout.shape and len(array):
             raise self._wrong_shape(array.shape[1:])
-        return self._cast(array)
+        return self._cast(array, one_step=False)
 
     def row(self, value: object) -> object:
         """One step's `value` in the stored form. May share its memory."""
@@ -91,10 +78,12 @@ class Column:
         if type(value) is np.ndarray:
             if given.dtype is self.layout.dtype and given.shape == self._raw_shape:
                 return value
-        elif (bound := self._plain_scalars.get(type(value))) and (
-            bound is True or -bound < given < bound
-        ):
-            return value
+        elif bound := self._plain_scalars.get(type(value)):
+            if bound is True or -bound < given < bound:
+                return value
+            if self._watch is not None and abs(given) < self._largest:
+                self._watch.see_step(given)
+                return value
         if self.encoding == "json":
             return to_json(self.label, value)
         if self.encoding == "text":
@@ -106,7 +95,9 @@ class Column:
         array = value if type(value) is np.ndarray else numeric(self.label, value)
         if array.shape != self.layout.shape:
             raise self._wrong_shape(array.shape)
-        return array if array.dtype == self.layout.dtype else self._cast(numeric(self.label, array))
+        if array.dtype == self.layout.dtype:
+            return array
+        return self._cast(numeric(self.label, array), one_step=True)
 
     def _wrong_shape(self, shape: tuple[int, ...]) -> SchemaError:
         return SchemaError(
@@ -114,17 +105,22 @@ class Column:
             "Reshape it, or use another table."
         )
 
-    def _cast(self, array: Array) -> Array:
+    def _cast(self, array: Array, *, one_step: bool) -> Array:
         dtype = self.layout.dtype
         if array.dtype == dtype or not array.size:
             return array.astype(dtype, copy=False)
-        cast = _cast_keeping_meaning(array, dtype)
+        watch = self._watch if array.dtype.kind == "f" and array.itemsize > dtype.itemsize else None
+        if watch is not None and not precision.is_coarse(array, dtype):
+            return array.astype(dtype)
+        cast = cast_keeping_meaning(array, dtype)
         if cast is None:
             raise SchemaError(
                 f"{self.label} has dtype {dtype} in this table, and these {array.dtype} values "
-                f"would not keep their meaning in it. Convert them to {dtype} yourself, or use "
-                "another table."
+                f"would not keep their meaning in it. Convert them yourself if that loses nothing, "
+                f"or use a table whose first add has {array.dtype} values."
             )
+        if watch is not None:
+            (watch.see_step if one_step else watch.see_rows)(array)
         return cast
 
 
@@ -149,7 +145,9 @@ def describe(
         raise SchemaError(_no_time_axis(label))
     dtype = array.dtype.newbyteorder("=")
     python_floats = dtype.kind == "f" and type(innermost) in (float, int, bool)
-    if python_floats or (rewards and dtype.kind in "biu"):
+    if python_floats and precision.needs_float64(array[None] if one_step else array):
+        dtype = np.dtype(np.float64)
+    elif python_floats or (rewards and dtype.kind in "biu"):
         dtype = np.dtype(np.float32)
     shape = array.shape if one_step else array.shape[1:]
     row_bytes = Layout(dtype, shape, 1).row_bytes
@@ -169,10 +167,8 @@ def numeric(label: str, value: object) -> Array:
     """`value` as an array of numbers."""
     if isinstance(value, np.ma.MaskedArray):
         raise SchemaError(f"{label} is a masked array, whose mask would be lost. Pass .filled().")
-    if isinstance(value, list) and value and hasattr(value[0], "detach"):
-        value = list(map(from_tensor, value))
     try:
-        array = np.asarray(from_tensor(value))
+        array = as_array(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(
             f"{label} is ragged, or not an array ({error}). Every step needs the same shape."
@@ -224,6 +220,16 @@ def rows_differ(left: Array, right: Array) -> Array:
     return differ
 
 
+def _plain_scalars(dtype: np.dtype[Any]) -> dict[type, float]:
+    """The types that need no check: True, or the size below which they need none."""
+    found: dict[type, float] = {bool: True}
+    if dtype.kind == "f":
+        found[float] = found[np.float64] = precision.COARSE_FROM.get(dtype, True)
+    elif dtype.kind == "i":
+        found[int] = np.iinfo(dtype).max
+    return found | {dtype.type: True}
+
+
 def _within_limit(label: str, document: str) -> str:
     if len(document) > fields.LARGEST_TEXT:
         raise SchemaError(
@@ -272,7 +278,8 @@ def _no_time_axis(label: str) -> str:
     )
 
 
-def _cast_keeping_meaning(array: Array, dtype: np.dtype[Any]) -> Array | None:
+def cast_keeping_meaning(array: Array, dtype: np.dtype[Any]) -> Array | None:
+    """The values as `dtype`; None if more than the rounding of floats would change them."""
     source, target = array.dtype.kind, dtype.kind
     if (source == "c" and target != "c") or (source == "f" and target in "iu"):
         return None

@@ -1,0 +1,93 @@
+"""Columns that mean a reward, a next observation or an episode's end, but have another name.
+
+The store takes them for plain data, so `Transitions` reads them at the first step only.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+
+from diskreplay._options import listed
+from diskreplay.errors import SchemaError
+from diskreplay.store.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
+
+# These match what `_words` gives.
+_OBSERVATION = re.compile(r"o|s|obs?|obses|observations?|states?")
+_NEXT = re.compile(
+    r"(next|new|nxt)_?(?P<a>.+)|(?P<b>.+?)_?(next|new|prime|tp1|t1|t_1|p|'|2|_)|n_?(?P<c>obs|s)"
+)
+_REWARD = re.compile(
+    r"((next|env|step|task|raw|shaped|clipped|scaled|dense|sparse|extrinsic|intrinsic|ext|int)_?)?"
+    r"(r|rs|rews?|rwds?|rewards?)(_(t|tp1|n))?"
+)
+_FLAG = re.compile(
+    r"((next|is|not|non|episode)_?)?"
+    r"(dones?|terminals?|terminateds?|terminations?|truncs?|truncateds?|truncations?|time_?outs?"
+    r"|time_?limit_truncated|continues?|discount)(_(t|tp1|n|float|no_max))?|is_last"
+)
+# Beside `terminateds`, these more likely mean something else.
+_SHORT_FLAGS = ("d", "term", "terms", "cont", "last")
+
+
+def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None:
+    """Raise if one of `names` would be of the first step while the rest of a transition is not.
+
+    Another reward beside `rewards` is an extra, and comes as that of the first step.
+    """
+    remedies = {}
+    for name in names:
+        if name in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
+            continue
+        words = _words(name)
+        if _FLAG.fullmatch(words) or (words in _SHORT_FLAGS and schema.terminateds is None):
+            remedies[name] = "flags as 'terminateds' and 'truncateds'"
+        elif _REWARD.fullmatch(words):
+            if REWARDS not in names:
+                remedies[name] = "the reward as 'rewards'"
+        elif words == "next" or _preceding(name, schema.tree):
+            remedies[name] = "observations as 'obs' and 'next_obs', in a dict if they have parts"
+    if remedies:
+        raise SchemaError(
+            f"With n_step={n_step}, {listed(list(remedies))} would be of the first step alone, "
+            f"while the transition spans several. Store "
+            f"{'; '.join(dict.fromkeys(remedies.values()))}. Or use n_step=1 or Windows, or "
+            f"{_leave_out(names, remedies)}."
+        )
+
+
+def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
+    """Raise if one of `names` is the observation after `obs`, which would not be stacked."""
+    unstacked = [n for n in names if n != NEXT_OBS and _preceding(n, schema.tree) == OBS]
+    if unstacked:
+        raise SchemaError(
+            f"frame_stack stacks 'obs' and 'next_obs', but {listed(unstacked)} would be a single "
+            f"frame. Store it as 'next_obs', or {_leave_out(names, unstacked)}."
+        )
+
+
+def _preceding(name: str, columns: Collection[str]) -> str | None:
+    """The name of what `name` seems to be the next value of, which need not be a column."""
+    if (match := _NEXT.fullmatch(words := _words(name))) is None:
+        return None
+    base = match["a"] or match["b"] or match["c"]
+    is_observation = _OBSERVATION.fullmatch(base) is not None
+    others = {_words(column): column for column in columns if column != name}
+    # "camera2" is another camera, and "state_2" one of a series if there is a "state_3".
+    is_numbered = words.endswith("2") and not others.keys().isdisjoint(words[:-1] + n for n in "03")
+    if is_numbered or not (is_observation or re.search("next|nxt|tp1", words)):
+        return None
+    for partner in (base, f"{base}_t", f"{base}_1", f"{base}1"):
+        if partner in others:
+            return others[partner]
+    if is_observation:
+        return OBS if len(words) > 2 else None  # Alone, "o2" and "ns" could be anything.
+    return base if _OBSERVATION.fullmatch(base.partition("_")[0]) else None
+
+
+def _words(name: str) -> str:
+    """Lower case with underscores: "nextObs" and "next.obs" give "next_obs"."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w']+", "_", name).lower()
+    return re.sub(r"_(buf|buffer|batch)$", "", name)
+
+
+def _leave_out(names: Sequence[str], unwanted: Collection[str]) -> str:
+    return f"pass columns=[{', '.join(repr(name) for name in names if name not in unwanted)}]"

@@ -1,0 +1,70 @@
+"""Sizes past the limits are refused before they cost anything, and merely large ones work."""
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.rllib import LocalReplayBuffer, timeslice_along_seq_lens_with_overlap
+from tests.helpers import episode, everything, rows
+
+ROWS = {"obs": np.zeros((4, 3)), "dones": [0, 0, 0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: dr.Windows(10**9), "length must be at most 2,000,000"),
+        (lambda: dr.Windows(2, burn_in=10**9), "burn_in must be at most 2,000,000"),
+        (lambda: dr.Windows(2, offsets={"obs": range(10**9)}), "at most 2,000,000 steps"),
+        (lambda: dr.Windows(2, offsets={"obs": range(-(10**30), 0)}), "at most 2,000,000 steps"),
+        (lambda: dr.Windows(2, offsets={"obs": np.broadcast_to(0, 10**9)}), "at most 2,000,000"),
+        (lambda: dr.Transitions(frame_stack=10**6), "frame_stack must be at most 100,000"),
+        (lambda: dr.Shuffled(world_size=10**7), "world_size must be at most 1,000,000"),
+        (lambda: timeslice_along_seq_lens_with_overlap(ROWS, [4], 10**9), "most is 100,000,000"),
+        (lambda: timeslice_along_seq_lens_with_overlap(ROWS, [4], 0, 2**60), "most is 100,000,000"),
+    ],
+)
+def test_an_absurd_option(make, message):
+    with pytest.raises(dr.DiskReplayError, match=message):
+        make()
+
+
+def test_an_absurd_sequence_length_adds_nothing():
+    with LocalReplayBuffer(replay_sequence_length=10**9) as buffer:
+        with pytest.raises(dr.DiskReplayError, match="most is 100,000,000"):
+            buffer.add_batch(ROWS)
+        assert buffer.num_added == 0
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        dr.Windows(10**6),
+        dr.Windows(1, offsets={"obs": range(10**4)}),
+        dr.Transitions(frame_stack=10**5),
+        dr.Transitions(n_step=10**9),
+    ],
+)
+def test_a_batch_with_too_many_steps(store, view):
+    store.add_episode(episode(range(20_001)))
+    sampler = dr.Sampler(store, view, seed=0)
+    for read in (sampler.sample, lambda n: sampler.get([0] * n), lambda n: next(sampler.epoch(n))):
+        with pytest.raises(dr.DiskReplayError, match="steps, and the most is 100,000,000"):
+            read(20_000)
+    assert len(sampler.sample(1)["ids"]) == 1
+
+
+def test_a_batch_that_is_larger_than_memory(store):
+    store.add_episode({"obs": np.zeros((3, 4000, 1000), np.uint8), "rewards": [1, 2]})
+    with pytest.raises(dr.DiskReplayError, match=r"8\.0 TB, and this process may use"):
+        dr.Sampler(store).sample(10**6)
+    assert len(dr.Sampler(store, columns=["rewards"]).sample(10**6)["rewards"]) == 10**6
+
+
+def test_huge_numbers_that_mean_to_the_end_cost_nothing(store):
+    store.add(rows([0, 1, 2, 3], [1, 2, 4], end="terminateds"))
+    batch = everything(dr.Sampler(store, dr.Transitions(n_step=10**15, gamma=1)))
+    assert batch["rewards"].tolist() == [7, 6, 4]
+    view = dr.Windows(1, stride=10**15, fill="edge", offsets={"obs": [-(10**15), 10**15]})
+    assert everything(dr.Sampler(store, view))["obs"].tolist() == [[0, 2]]
+    assert [len(batch["ids"]) for batch in dr.Sampler(store).epoch(10**15)] == [3]

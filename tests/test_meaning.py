@@ -1,0 +1,240 @@
+"""Names, shapes and dtypes that would make a sample wrong without an error."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.rllib import SampleBatch, Trajectory
+from tests.helpers import everything, extra, run_python, stored
+
+THREE_STEPS = dr.Transitions(n_step=3, gamma=1)
+USUAL = {"obs": [0, 1, 2, 3, 4], "rewards": [1, 2, 4, 8], "terminateds": [0, 0, 0, 1]}
+METHODS = ["add_episode", "add", "add_step", "add_vector_step"]
+
+
+def add_all(store, method, values, name="x"):
+    """One step for each value: in one call, or in a call each."""
+    if method in ("add", "add_episode"):
+        getattr(store, method)({name: values, "terminateds": [False] * len(values)})
+    for value in values if method == "add_step" else ():
+        store.add_step({name: value, "terminateds": False})
+    for value in values if method == "add_vector_step" else ():
+        store.add_vector_step({name: [value], "terminateds": [False]})
+
+
+@pytest.mark.parametrize(
+    ("beside", "names"),
+    [
+        ([], "reward r R rew rews Rewards REWARD r_t rew_buf next.reward extrinsic_reward"),
+        ([], "d term not_done nonterminal is_last discount timeouts TimeLimit.truncated next"),
+        (["obs"], "new_obs obs2 obs_next nextObs NEXT_OBS obs_tp1 next_observations next_state"),
+        (["observation", "s"], "next_observation observation_next s2 sp s_ s' next_obs_rgb"),
+        (["terminateds", "truncateds"], "dones done Terminated terminals truncated dones_float"),
+        (["obs", "rewards", "actions", "state"], "next_actions next_state"),
+    ],
+)
+def test_n_step_refuses_a_lookalike_that_other_views_read_rightly(store, beside, names):
+    names = names.split()
+    store.add_episode({name: [0, 0, 0, 1] for name in [*beside, *names]})
+    for name in names:
+        with pytest.raises(dr.SchemaError, match=r"n_step=3.*Store .* columns=\[") as caught:
+            dr.Sampler(store, THREE_STEPS, columns=[*beside, name])
+        assert f"{name!r} would be of the first step" in str(caught.value)
+    assert len(dr.Sampler(store, THREE_STEPS, columns=beside))
+    for view in (dr.Transitions(), dr.Windows(1)):
+        batch = everything(dr.Sampler(store, view))
+        assert {name: batch[name].ravel()[:3].tolist() for name in names} == {
+            name: [0, 0, 0] for name in names
+        }
+
+
+def test_other_columns_ride_along_with_the_first_step(store):
+    names = "reward r reward_ctrl prev_rewards observation state d o2 ns camera camera2 step goal"
+    names = [*names.split(), "next_token", "new_episode", "is_first", "logp", "ob0", "ob1", "ob2"]
+    store.add_episode(USUAL | {name: [5, 6, 7, 8] for name in names})
+    batch = everything(dr.Sampler(store, dr.Transitions(n_step=3, gamma=1, frame_stack=2)))
+    assert batch["rewards"].tolist() == [7, 14, 12, 8]
+    assert all(batch[name].tolist() == [5, 6, 7, 8] for name in names)
+
+
+def test_a_sampler_that_was_made_before_the_first_add_refuses_too(store):
+    sampler = dr.Sampler(store, THREE_STEPS)
+    store.add_episode({"reward": [1, 2, 4, 8]})
+    for _ in range(2):
+        with pytest.raises(dr.SchemaError, match="Store the reward as 'rewards'"):
+            sampler.sample(1)
+
+
+def test_a_frame_stack_refuses_only_a_next_observation_that_it_would_not_stack(store):
+    store.add_episode(USUAL | {name: [1, 2, 3, 4] for name in ("new_obs", "state", "next_state")})
+    with pytest.raises(dr.SchemaError, match="but 'new_obs' would be a single frame"):
+        dr.Sampler(store, dr.Transitions(frame_stack=2))
+    sampler = dr.Sampler(store, dr.Transitions(frame_stack=2), columns=["obs", "next_state"])
+    assert everything(sampler)["next_state"].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_rewards_with_an_axis_keep_it_and_warn_once(store, n_step):
+    store.add_episode(USUAL | {"rewards": [[1], [2], [4], [8]]})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        sampler = dr.Sampler(store, dr.Transitions(n_step=n_step))
+        batches = [sampler.sample(5), sampler.sample(5)]
+        dr.Sampler(store, columns=["obs"]).sample(5)
+        dr.Sampler(store, dr.Windows(2)).sample(5)
+    assert [(each.filename, "(n, 1)" in str(each.message)) for each in caught] == [(__file__, True)]
+    assert (batches[1]["rewards"].shape, batches[1]["discounts"].shape) == ((5, 1), (5,))
+
+
+@pytest.mark.parametrize(("dtype", "reward"), [("f2", 60000), ("i1", 100), ("?", 1)])
+def test_sums_of_narrow_rewards_do_not_overflow(store, dtype, reward):
+    store.add_episode({"rewards": np.full(3, reward, dtype)})
+    expected = [3 * reward, 2 * reward, reward]
+    assert everything(dr.Sampler(store, THREE_STEPS))["rewards"].tolist() == expected
+    windows = everything(dr.Sampler(store, dr.Windows(1, returns_to_go=True)))
+    assert windows["returns_to_go"].ravel().tolist() == expected
+    assert store.episodes()["return"].tolist() == expected[:1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("start", [1_700_000_000.0, 1.7e12, 1_798_218_601.123456])
+@pytest.mark.parametrize("wrap", [lambda t: t, lambda t: [0.5, t]])
+def test_time_stamps_come_back_exactly(store, method, start, wrap):
+    values = [wrap(start + 0.05 * step) for step in range(5)]
+    add_all(store, method, values)
+    assert stored(store, "x") == [values]
+
+
+def test_only_the_part_that_needs_it_is_float64(store):
+    uptime = [2e6 + 0.05 * step for step in range(9)]
+    parts = {"uptime": uptime, "late": [0, *(1.7e9 + t for t in uptime[1:])], "x": [0.1] * 9}
+    store.add_episode({"obs": parts})
+    assert [spec.dtype for spec in store.schema["obs"].values()] == ["f8", "f8", "f4"]
+    assert store.episode(0)["obs"]["uptime"].tolist() == uptime
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_ordinary_python_floats_are_float32(store, method):
+    rng = np.random.default_rng(0)
+    fixed = [0.1, 1e-30, 123456.789, 1e9, 1e10, -3e15, 1e30, np.inf, np.nan]
+    scales = 10.0 ** np.arange(-3, 9)
+    walks = scales + (scales * rng.normal(0, 1e-3, (200, len(scales)))).cumsum(axis=0)
+    settling = 1 + 0.5 ** np.arange(200)
+    values = np.column_stack([np.tile(fixed, (200, 1)), walks, settling, settling * 1e-6 + 1e5])
+    add_all(store, method, values.tolist())
+    add_all(store, method, values)
+    assert store.schema["x"].dtype == np.float32
+    assert np.array_equal(np.vstack(stored(store, "x"))[200:], values.astype("f4"), equal_nan=True)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("wrap", [float, np.float64, lambda t: np.array([0.5, t])])
+@pytest.mark.parametrize(("dtype", "start"), [("f4", 1.7e9), ("f4", 2e6), ("f2", 1000.0)])
+def test_a_column_that_is_too_coarse_for_later_values_warns_once(store, method, wrap, dtype, start):
+    add_all(store, method, np.array([wrap(0)], dtype))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for first in (0, 4):
+            add_all(store, method, [wrap(start + 0.05 * t) for t in range(first, first + 4)])
+    assert [(w.filename, "too coarse" in str(w.message)) for w in caught] == [(__file__, True)]
+    assert len(store) == 9
+
+
+def test_a_clock_that_begins_after_many_large_values_is_noticed(store):
+    add_all(store, "add_step", [1e5 * step for step in range(1, 100)])
+    with pytest.warns(UserWarning, match="'x' has dtype float32"):
+        add_all(store, "add_step", [3e6 + 0.05 * step for step in range(72)])
+
+
+def test_a_trajectory_keeps_time_stamps():
+    trajectory, times = Trajectory(), [1.7e9, 1.7e9 + 0.05]
+    trajectory.add_init_obs(0, 0, 0, 0.0)
+    for now in times:
+        row = {"actions": 0, "rewards": 0.1, "new_obs": 0.0, "dones": False, "time": now}
+        trajectory.add_action_reward_next_obs(0, 0, 0, row)
+    batch = trajectory.get_sample_batch_and_reset()
+    assert (batch["time"].tolist(), batch["rewards"].dtype) == (times, np.float32)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("first", [None, 1.0, 1, np.float16(1), np.float64(1)])
+def test_a_bad_priority_of_any_type_is_refused(store, method, first):
+    if first is not None:
+        add_all(store, method, [first], "priorities")
+    kinds = [float, np.float16, np.float32, np.float64, np.array]
+    bad = [kind(value) for kind in kinds for value in (-1.0, np.nan, np.inf, -np.inf)]
+    for value in [*bad, -1, np.int8(-1), np.int64(-1), -1e5, -(10**30), 1j, "1", None]:
+        with pytest.raises(dr.SchemaError, match="'priorities'"):
+            add_all(store, method, [value], "priorities")
+    assert len(store) == (first is not None)
+
+
+@pytest.mark.parametrize(
+    ("obs", "next_obs", "advice"),
+    [
+        (0, 0.5, "Pass 'obs' as floats too"),
+        (np.zeros(2, int), np.float32([0.5, 1]), "Pass 'obs' as float32 too"),
+        ({"a": [True]}, {"a": np.int8([7])}, r"Pass 'obs'\['a'\] as int8 too"),
+    ],
+)
+def test_a_first_obs_that_is_too_narrow_is_advised_to_widen(store, obs, next_obs, advice):
+    with pytest.raises(dr.SchemaError, match=advice):
+        store.add_step({"obs": obs, "next_obs": next_obs, "terminateds": False})
+    store.add_step({"obs": next_obs, "next_obs": next_obs, "terminateds": False})
+    assert len(store) == 1
+
+
+def test_dones_answers_without_being_a_column():
+    batch = SampleBatch(terminateds=[0, 1, 0], truncateds=[0, 0, 1])
+    assert batch["dones"].tolist() == batch.get("dones").tolist() == [False, True, True]
+    assert list(batch) == ["terminateds", "truncateds"]
+    assert SampleBatch(obs=[1]).get("dones", 7) == 7
+    with pytest.raises(KeyError, match="obs"):
+        batch["obs"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("library", "dtypes"),
+    [
+        ("jax.numpy", "bfloat16 float8_e5m2 float8_e4m3fn float32"),
+        ("ml_dtypes", "bfloat16 float8_e5m2 float4_e2m1fn"),
+        ("torch", "bfloat16 float8_e5m2"),
+    ],
+)
+def test_floats_that_numpy_lacks_become_float32(tmp_path, library, dtypes):
+    extra(library)
+    # In another process, because JAX objects to the forks of later tests.
+    code = f"""
+        import {library} as library
+        from tests.test_meaning import check_round_trip
+        for name in sys.argv[2:]:
+            values = getattr(library, "asarray", np.array)([0.5, 2], dtype=getattr(library, name))
+            check_round_trip(f"{{sys.argv[1]}}/{{name}}", values)
+            print(name)
+    """
+    assert run_python(code, tmp_path, *dtypes.split()).split() == dtypes.split()
+
+
+def check_round_trip(path, values):
+    store = dr.open(path, "a")
+    one, two = values[0], values[1]
+    store.add(
+        {"x": values, "nested": [[one], [two]], "priorities": [one, two], "rewards": values}
+        | {"infos": [{"q": values}, {"q": two}], "terminateds": [False, False]}
+    )
+    store.add_step(
+        {"x": two, "nested": values[1:], "priorities": two, "rewards": two}
+        | {"infos": {"q": [one]}, "terminateds": True}
+    )
+    store.close()
+    with dr.open(path) as reader:
+        sampler = dr.Sampler(reader, selector=dr.Prioritized(alpha=1, beta=1, eps=0))
+        batch = everything(sampler)
+        for name in ("x", "nested", "priorities", "rewards"):
+            assert (batch[name].dtype, batch[name].ravel().tolist()) == ("f4", [0.5, 2, 2])
+        assert [info["q"] for info in batch["infos"]] == [[0.5, 2], 2, [0.5]]
+        sampler.update_priorities(batch["ids"][1:], values)
+        sampler.update_priorities(batch["ids"][:1], [two])
+        assert everything(sampler)["weights"].tolist() == [0.25, 1, 0.25]
+    assert SampleBatch(x=[one, two])["x"].tolist() == [0.5, 2]
