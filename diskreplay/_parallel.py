@@ -1,10 +1,11 @@
 """Spreads work that releases the GIL over short-lived threads."""
 
-import contextlib
+import collections
 import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+from diskreplay import _threads
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,42 +23,36 @@ def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> 
         return list(map(function, items))
     results: list[Any] = [None] * len(items)
     errors: list[BaseException] = []
-    places, lock = iter(range(len(items))), threading.Lock()
+    waiting = collections.deque(enumerate(items))
 
     def work() -> None:
+        while True:
+            try:
+                place, item = waiting.popleft()
+            except IndexError:
+                return
+            results[place] = function(item)
+
+    def help_out() -> None:
         try:
-            while not errors:
-                with lock:
-                    place = next(places, None)
-                if place is None:
-                    return
-                results[place] = function(items[place])
+            work()
         except BaseException as error:  # The caller raises it, once all threads have stopped.
             errors.append(error)
+            waiting.clear()
 
     count = min(threads or min(_cores(), _MOST_THREADS), len(items)) - 1
-    helpers = [
-        threading.Thread(target=work, name="diskreplay-helper", daemon=True) for _ in range(count)
-    ]
+    helpers = [_threads.Task(help_out) for _ in range(count)]
     try:
-        # At exit, or at a limit on threads, the caller does it all.
-        with contextlib.suppress(RuntimeError):
-            for thread in helpers:
-                thread.start()
+        for helper in helpers:
+            helper.start()  # If there is no thread to be had, the caller does it all.
         work()
-        _wait_for(helpers)
-    except BaseException as error:  # After Ctrl-C too, no helper may go on writing.
-        errors.append(error)
-        _wait_for(helpers)
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            helper.cancel()
     if errors:
         raise errors[0]
     return results
-
-
-def _wait_for(threads: list[threading.Thread]) -> None:
-    for thread in threads:
-        if thread.is_alive():
-            thread.join()
 
 
 def _cores() -> int:

@@ -6,6 +6,7 @@ these are built on `_thread` and `SimpleQueue`, whose calls happen whole or not 
 """
 
 import _thread
+import collections
 import contextlib
 import os
 import queue
@@ -14,6 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from diskreplay._gate import Gate
 from diskreplay.errors import ReadOnlyError
 
 T = TypeVar("T")
@@ -21,6 +23,9 @@ T = TypeVar("T")
 # A wait wakes this often: to see if it has been forked, and to run the handler of a signal that
 # the system gave to another thread.
 _LONGEST_WAIT = 0.1
+_WORKER_IDLE_SECONDS = 10.0
+
+_without_threads = Gate()
 
 
 def start(action: Callable[[], object]) -> bool:
@@ -68,7 +73,7 @@ class Waiter:
 
 
 class Task(Generic[T]):
-    """One call, for a thread of its own."""
+    """One call, that another thread makes."""
 
     _result: T
 
@@ -79,8 +84,8 @@ class Task(Generic[T]):
         self._waiter = Waiter()
 
     def start(self) -> bool:
-        """Begin. False if no thread can be started."""
-        return start(self._run)
+        """Begin in a new thread. False if none can be started."""
+        return start(self.run)
 
     def result(self) -> T:
         """Wait, and return or raise what the call did."""
@@ -97,7 +102,8 @@ class Task(Generic[T]):
         self._is_cancelled = True
         self._waiter.wait_until(lambda: self._has_ended or not self._has_begun)
 
-    def _run(self) -> None:
+    def run(self) -> None:
+        """Make the call, on the calling thread."""
         self._has_begun = True
         try:
             if not self._is_cancelled:
@@ -114,15 +120,66 @@ def uninterrupted(action: Callable[[], T]) -> T:
 
     It must need no lock that the main thread may hold, which rules out a handle's, and logging.
     After a Ctrl-C it has either run whole or not at all; only a second one leaves it running.
+    Where no thread can be had, it runs here, and a handler's call in the middle of it is refused.
     """
-    if not is_main():
-        return action()
+    return _run_elsewhere(action, start) if is_main() else action()
+
+
+def _run_elsewhere(action: Callable[[], T], begin: Callable[[Callable[[], None]], bool]) -> T:
     task = Task(action)
     try:
-        return task.result() if task.start() else action()
+        return task.result() if begin(task.run) else _without_threads.read(action)
     except BaseException:
         task.cancel()
         raise
+
+
+class Worker:
+    """Like `uninterrupted`, but calls that follow one another get the same thread.
+
+    glibc keeps freed memory for each thread, so large work on ever new ones takes much more of it.
+    """
+
+    def __init__(self) -> None:
+        self._calls: collections.deque[Callable[[], None]] = collections.deque()
+        self._waiter = Waiter()
+        self._idle_seconds = _WORKER_IDLE_SECONDS
+        # The process in which a thread will still look at `_calls`.
+        self._listens_in: int | None = None
+
+    def run(self, action: Callable[[], T]) -> T:
+        """Call `action` on the worker's thread, and wait."""
+        return _run_elsewhere(action, self._submit)
+
+    def stop(self) -> None:
+        """Let the thread end as soon as it has nothing to do."""
+        self._idle_seconds = 0.0
+        self._waiter.wake()
+
+    def _submit(self, call: Callable[[], None]) -> bool:
+        self._calls.append(call)
+        self._waiter.wake()
+        if self._listens_in == os.getpid() or start(self._serve):
+            return True
+        try:
+            self._calls.remove(call)
+        except ValueError:  # A thread that was about to end has taken it.
+            return True
+        return False
+
+    def _serve(self) -> None:
+        while True:
+            self._listens_in, last = os.getpid(), time.monotonic()
+            while not self._calls and time.monotonic() - last < self._idle_seconds:
+                self._waiter.sleep(self._idle_seconds)
+            self._listens_in = None  # Before the last look, so that no call goes unseen.
+            try:
+                call = self._calls.popleft()
+            except IndexError:
+                return
+            self._listens_in = os.getpid()
+            call()
+            del call
 
 
 class _Timer:

@@ -61,6 +61,10 @@ class UnknownError(UsageError, KeyError):
     __str__ = Exception.__str__
 
 
+class ReentryError(DiskReplayError, RuntimeError):
+    """A call that cannot be served in the middle of another, as from a signal handler."""
+
+
 class ReadOnlyError(DiskReplayError, PermissionError, io.UnsupportedOperation):
     """A change through a handle that only reads."""
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay import rllib
+from diskreplay.offline import Mixture
 from diskreplay.rllib import LocalReplayBuffer, timeslice_along_seq_lens_with_overlap
 from tests.helpers import episode, everything, rows
 
@@ -59,6 +61,47 @@ def test_a_batch_that_is_larger_than_memory(store):
     with pytest.raises(dr.DiskReplayError, match=r"8\.0 TB, and this process may use"):
         dr.Sampler(store).sample(10**6)
     assert len(dr.Sampler(store, columns=["rewards"]).sample(10**6)["rewards"]) == 10**6
+
+
+@pytest.mark.parametrize("selector", [dr.Uniform(), dr.Prioritized(), dr.Shuffled()])
+def test_an_absurd_batch_draws_nothing(store, selector):
+    store.add_episode(episode(range(9)))
+    sampler, twin = (dr.Sampler(store, dr.Windows(1000), selector, seed=0) for _ in range(2))
+    for draw in (sampler.sample, sampler.batches, Mixture([sampler]).sample):
+        for n in (10**12, 10**6):
+            with pytest.raises(dr.DiskReplayError, match="100,000,000"):
+                draw(n)
+    with pytest.raises(dr.DiskReplayError, match="prefetch must be at most 10,000"):
+        sampler.batches(1, prefetch=10**9)
+    assert sampler.sample(5)["ids"].tolist() == twin.sample(5)["ids"].tolist()
+
+
+def test_an_absurd_batch_of_an_rllib_buffer():
+    steps = {"obs": np.zeros((4, 10**5)), "actions": [0] * 4, "rewards": [1] * 4}
+    steps["dones"] = [0, 0, 0, 1]
+    for kind, more in [
+        (rllib.ReplayBuffer, []),
+        (rllib.PrioritizedReplayBuffer, [0.4]),
+        (rllib.SegmentationBuffer, []),
+        (rllib.MultiAgentSegmentationBuffer, []),
+    ]:
+        with kind(8) as buffer:
+            buffer.add(steps)
+            for n, message in ((10**12, "100,000,000"), (2 * 10**6, "TB, and this process")):
+                with pytest.raises(dr.DiskReplayError, match=message):
+                    buffer.sample(n, *more)
+
+
+def test_more_ranks_than_steps(store):
+    store.add_episode(episode(range(4)))
+    order = dr.Sampler(store, selector=dr.Shuffled(), seed=1).sample(200)["ids"].tolist()
+    for rank in (0, 7, 19):
+        sampler = dr.Sampler(store, selector=dr.Shuffled(rank=rank, world_size=20), seed=1)
+        assert [*sampler.sample(3)["ids"], *sampler.sample(7)["ids"]] == order[rank::20]
+    sampler = dr.Sampler(store, selector=dr.Shuffled(rank=999_999, world_size=10**6), seed=1)
+    assert len(sampler.sample(256)["ids"]) == 256
+    with pytest.raises(dr.DiskReplayError, match="1,000,000 epochs"):
+        sampler.sample(10**6)
 
 
 def test_huge_numbers_that_mean_to_the_end_cost_nothing(store):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay.rllib import SampleBatch, Trajectory
+from diskreplay.rllib import SampleBatch, SegmentationBuffer, Trajectory
 from tests.helpers import everything, extra, run_python, stored
 
 THREE_STEPS = dr.Transitions(n_step=3, gamma=1)
@@ -191,6 +191,17 @@ def test_dones_answers_without_being_a_column():
     assert SampleBatch(obs=[1]).get("dones", 7) == 7
     with pytest.raises(KeyError, match="obs"):
         batch["obs"]
+
+
+def test_an_episode_lists_dones_only_if_it_was_added_with_them():
+    steps = {"obs": [1, 2], "actions": [0, 0], "rewards": [1, 1]}
+    with SegmentationBuffer() as buffer, SegmentationBuffer() as restored:
+        buffer.add(steps | {"terminateds": [False, False], "truncateds": [False, True]})
+        buffer.add(steps | {"dones": [False, True]})
+        restored.set_state(buffer.get_state())
+        for each in (buffer, restored):
+            assert ["dones" in each[0], "dones" in each[1]] == [False, True]
+            assert each[0]["dones"].tolist() == each[1]["dones"].tolist() == [False, True]
 
 
 @pytest.mark.heavy

@@ -1,8 +1,10 @@
 import itertools
 import json
 import pickle
+import sys
 import threading
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -259,7 +261,12 @@ def test_reading_ahead_skips_no_batch(filled, selector, prefetch):
     found += [ahead.sample(16), ahead.sample(16)]
     assert ids_of(found) == expected
     assert ids_of([plain.sample(16)]) == expected[7:8]
-    wait_until(lambda: not any("prefetch" in thread.name for thread in threading.enumerate()))
+    wait_until(lambda: not _threads_in("read_ahead.py"))
+
+
+def _threads_in(file):
+    stacks = map(traceback.extract_stack, sys._current_frames().values())
+    return [stack for stack in stacks if any(frame.filename.endswith(file) for frame in stack)]
 
 
 def test_timing_changes_no_batch_that_is_read_ahead(tmp_path):

@@ -99,8 +99,7 @@ def _add(draft: Store, row: dict[str, Any], stream: int) -> int:
         columns.pop(NEXT_OBS, None)
     part = WHOLE if about.get("finished", True) else Part(stream, is_last=False)
     try:
-        with draft._session.lock:
-            draft._writing().add_episode(columns, _meta(about.get("meta")), part)
+        draft._writing().add_episode(columns, _meta(about.get("meta")), part)
     except SchemaError as error:
         raise SchemaError(f"Each row must be one whole episode, and one is not: {error}") from error
     return min(map(len, _nested.leaves(columns)))

@@ -21,7 +21,6 @@ class Recording:
         env_id: str | None,
         observation_space: Any,
         action_space: Any,
-        streams: int,
     ) -> None:
         require_store(store)
         self.store = store
@@ -41,21 +40,16 @@ class Recording:
                     )
             return index
 
-        with store._session.lock:
-            self.first_stream = store._writing().new_streams(streams)
-            table_id = (
-                store._session.require_writer().commit(change).attributes[attribute].get("id")
-            )
+        self.first_stream = store._writing().new_streams()
+        table_id = store._session.require_writer().commit(change).attributes[attribute].get("id")
         # Where a table mixes environments, the episodes of the later ones say so themselves.
         self.own_meta = {} if table_id == env_id else {"env_id": env_id}
 
     def begin(self, stream: int, **meta: object) -> None:
         """Finish the stream's episode, if it is open. The next has the meta that is not None."""
         given = {name: value for name, value in meta.items() if value is not None}
-        with self.store._session.lock:
-            self.store._writing().begin_episode(
-                self.first_stream + stream, as_json(given) | self.own_meta
-            )
+        meta = as_json(given) | self.own_meta
+        self.store._writing().begin_episode(self.first_stream + stream, meta)
 
     def add(
         self, stream: int, obs: Any, action: Any, result: tuple[Any, ...], more: Mapping[str, Any]

@@ -40,7 +40,7 @@ class Recorder(gymnasium.Wrapper):
     def __init__(self, env: Any, store: Store, *, infos: bool = True) -> None:
         super().__init__(env)
         env_id = getattr(env.unwrapped.spec, "id", None)
-        self._recording = Recording(store, env_id, env.observation_space, env.action_space, 1)
+        self._recording = Recording(store, env_id, env.observation_space, env.action_space)
         self._has_infos = infos
         self._obs: Any = None
         self._autoresets = _wrappers_in(env, gymnasium.wrappers.Autoreset)
@@ -90,7 +90,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         self._mode = gymnasium.vector.AutoresetMode(mode).name
         env_id = getattr(base.spec, "id", None)
         spaces = envs.single_observation_space, envs.single_action_space
-        self._recording = Recording(store, env_id, *spaces, envs.num_envs)
+        self._recording = Recording(store, env_id, *spaces)
         self._has_infos = infos
         self._obs: Any = None
         self._is_resetting = np.zeros(envs.num_envs, bool)
@@ -135,8 +135,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             )
             columns["infos"] = [as_json(_info_of(each, place)) for place, each in enumerate(own)]
         skip, self._is_resetting = self._is_resetting, ended & (self._mode == "NEXT_STEP")
-        with recording.store._session.lock:
-            recording.store._writing().add_vector_step(columns, skip, recording.first_stream)
+        recording.store._writing().add_vector_step(columns, skip, recording.first_stream)
         for place in np.flatnonzero(ended).tolist() if recording.own_meta else ():
             recording.begin(place)
         return result

@@ -92,7 +92,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
                     getattr(self.env, "metadata", {}).get("name"),
                 )
                 spaces = self.env.observation_space(agent), self.env.action_space(agent)
-                self._recordings[agent] = Recording(table, env_id, *spaces, 1)
+                self._recordings[agent] = Recording(table, env_id, *spaces)
             recording = self._recordings[agent]
             if agent not in self._obs:
                 recording.begin(0, agent=agent, **self._game)

@@ -51,6 +51,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
             sampler._store.flush()
         self._sampler, self._seed = sampler, sampler._engine.randomness.seed
         self._batch_size = _options.whole("batch_size", batch_size, 1)
+        if not isinstance(selector, Shuffled):
+            sampler._gate.read(sampler._batches.refuse_large, self._batch_size)
         # Each worker of each size of loader counts its epochs here, where the next can see them.
         self._epochs = torch.zeros(
             _MOST_WORKERS + 1, _MOST_WORKERS, dtype=torch.int64
@@ -64,23 +66,24 @@ class BatchDataset(torch.utils.data.IterableDataset):
         return (len(self._bounds(len(self._sampler))) - 1) // self._world_size
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        info, session = torch.utils.data.get_worker_info(), self._sampler._session
+        info = torch.utils.data.get_worker_info()
         worker, workers = (0, 0) if info is None else (info.id, info.num_workers)
         if workers > _MOST_WORKERS:
             raise UsageError(f"num_workers can be at most {_MOST_WORKERS}, got {workers}.")
         counts = self._epochs.numpy()
         number = int(max(counts[workers, worker], np.delete(counts, workers, axis=0).max()))
         counts[workers, worker] = number + 1
-        with session.lock:
-            if workers:  # All must read one version, for their shares to fit together.
-                session.settings = replace(session.settings, follow=None)
-                session.cache.set_budget(session.settings.cache // workers)
-            if (drawable := self._sampler._sync()) is None or not drawable.total:
-                raise self._sampler._empty()
-            epoch = Epoch(
-                drawable.id_runs(), drawable.stride, self._generator(number), cursor=0, step=1
-            )
+        epoch = self._sampler._gate.read(self._begin, number, workers)
         return self._batches(epoch, number, worker, max(workers, 1))
+
+    def _begin(self, number: int, workers: int) -> Epoch:
+        session = self._sampler._session
+        if workers:  # All must read one version, for their shares to fit together.
+            session.settings = replace(session.settings, follow=None)
+            session.cache.set_budget(session.settings.cache // workers)
+        if (drawable := self._sampler._sync()) is None or not drawable.total:
+            raise self._sampler._empty()
+        return Epoch(drawable.id_runs(), drawable.stride, self._generator(number), cursor=0, step=1)
 
     def _batches(
         self, epoch: Epoch, number: int, worker: int, workers: int

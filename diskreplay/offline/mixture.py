@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay import _nested, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.sampling.limits import batch_size
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.store.schema import check_priorities
 
@@ -43,7 +44,7 @@ class Mixture:
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
-        n = _options.whole("n", n, 1)
+        n = batch_size("n", n)
         counts = np.floor(n * self._shares + 1e-9).astype(np.int64)
         owed = self._owed + n * self._shares - counts
         odd_rows = np.argsort(-np.where(n * self._shares > counts + 1e-9, owed, -np.inf))[

@@ -1,7 +1,7 @@
 """Joins the fragments of episodes, which wait in a table of their own until their episode ends."""
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ class Piece(NamedTuple):
     rows: dict[str, Any]
     length: int
     ends: bool
+    # Whether it was given a 'dones' column. One is stored either way.
+    has_dones: bool
 
 
 class _Fragment(NamedTuple):
@@ -97,7 +99,7 @@ class Fragments:
                 )
             lengths[key] = 0 if ends[stop - 1] else before + stop - start
             rows = _nested.rows_of(steps, slice(start, stop))
-            pieces.append(Piece(key, t, rows, stop - start, bool(ends[stop - 1])))
+            pieces.append(Piece(key, t, rows, stop - start, bool(ends[stop - 1]), "dones" in batch))
         return pieces
 
     def begin(self, piece: Piece) -> None:
@@ -124,7 +126,14 @@ class Fragments:
 
     def release(self, key: Hashable) -> None:
         """Stop waiting for the end of an episode."""
-        self.spent.update(fragment.id for fragment in self.waiting.pop(key, ()))
+        self.spent.update([fragment.id for fragment in self.waiting.get(key, ())])
+        self.waiting.pop(key, None)
+
+    def release_joined(self, joined: Set[int]) -> None:
+        """Stop waiting for the episodes that these fragments have already gone into."""
+        for key, fragments in list(self.waiting.items()):
+            if fragments and fragments[0].id in joined:
+                self.release(key)
 
     def hand_over(self) -> None:
         """On closing: let a later handle continue the episodes that have an id."""
@@ -151,16 +160,18 @@ class Fragments:
     def _before(self, key: Hashable, t: int | None) -> list[_Fragment]:
         found = self.waiting.get(key)
         if found is None and (found := self._inherited.get(key)) is not None:
-            by_time = t is not None and found[-1].next_t is not None
-            found = (
-                found
-                if (t == found[-1].next_t if by_time else found[-1].id in self._released)
-                else None
-            )
+            # An add that was interrupted can leave a fragment that its handle never counted.
+            if t is not None and found[-1].next_t is not None:
+                once = list({each.next_t or each: each for each in found}.values())
+                found = once if t == found[-1].next_t else None
+            else:
+                counted = [each for each in found if each.id in self._released]
+                found = counted if found[-1].id in self._released else None
         if not found:
             return []
-        with self.store._session.lock:  # Another handle may have finished or replaced them.
-            rows = self.store._table.sync().find_episodes(np.array([each.id for each in found]))
+        # Another handle may have finished or replaced them.
+        ids = np.array([each.id for each in found])
+        rows = self.store._read(lambda table: table.sync().find_episodes(ids))
         return found if rows.min() >= 0 else []
 
 

@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from diskreplay import _lifecycle, _options
+from diskreplay._gate import Gate, at_safe_point
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen, TemporaryFolder, without_dead_tags
 from diskreplay.store.opening import open as open_store
+from diskreplay.store.pending import Pending
 
 _ATTRIBUTE = "rllib"
 _FOLLOW_SECONDS = 1.0
@@ -43,7 +45,8 @@ class Home:
         self.randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
         self.folder = TemporaryFolder() if path is None else None
         self.before_flush: dict[str, Callable[[], None]] = {}
-        self.after_flush: list[Callable[[], None]] = []
+        # For buffers of episodes, whose calls each make several of the store. It is taken first.
+        self.episodes_gate = Gate()
         if self.folder is None:
             self.store = open_store(path or "", "a", follow=_FOLLOW_SECONDS)
             # A buffer that was dropped without `close` may still hold steps.
@@ -69,13 +72,17 @@ class Home:
         self.options: Mapping[str, Any] = index.attributes[_ATTRIBUTE]
 
     def counter(self, name: str) -> int:
-        """A counter over all handles and runs. The caller holds the session's lock."""
-        return self._writer.pending.counter(name, self.session.log.index)
+        """A counter over all handles and runs."""
+        writer = self.session.writer
+        if writer is None:
+            return self.session.log.index.counters.get(name, 0)
+        pending, index = writer.view()
+        return pending.counter(name, index)
 
-    def count(self, name: str, more: int) -> None:
-        """Add to a counter, in the commit of the steps so far. The caller holds the lock."""
+    def count(self, more: Mapping[str, int]) -> None:
+        """Add to counters, in the commit of the steps so far. The caller holds the gate."""
         if (writer := self.session.writer) is not None:
-            writer.pending.count(name, more)
+            writer.change(Pending.count, more)
             writer.added()
 
     def flush_at_exit(self) -> None:
@@ -85,17 +92,16 @@ class Home:
 
     def flush(self) -> None:
         """Commit, save, and take up what other handles have committed."""
+        if self._is_in_a_call():  # The tidying must wait for another flush.
+            self.session.save_all()
+            return
         self.store.refresh()
         if self.session.writer is None:
             return
         for action in list(self.before_flush.values()):
             action()
-        with self._writer.drained(), self._writer.reporting("All steps are stored."):
-            for appender in self._writer.appenders.values():
-                appender.ids.give_back_episodes()
-            _lifecycle.cancel_at_exit(self.flush)
-        for action in self.after_flush:
-            action()
+        self.session.gate.run(self._flush_and_give_back_ids)
+        self.session.save_all()
 
     def frozen(self) -> Frozen:
         """Flush, and keep the store as it is now."""
@@ -104,6 +110,10 @@ class Home:
 
     def close(self) -> None:
         """Flush and close; or give up a temporary store."""
+        if self._is_in_a_call():
+            self.flush()
+            at_safe_point(self.close)
+            return
         if self._is_writing():
             if self.folder is None:
                 self.flush()
@@ -111,6 +121,16 @@ class Home:
                 self._writer.abandon()
         self.store.close()
         self.folder = None
+
+    def _flush_and_give_back_ids(self) -> None:
+        self._writer.flush()
+        for table in self._writer.pending.appenders:
+            self._writer.give_back_episode_ids(table)
+        _lifecycle.cancel_at_exit(self.flush)
+
+    def _is_in_a_call(self) -> bool:
+        """Whether a signal handler has interrupted a call of the buffer."""
+        return self.session.gate.is_held_here() or self.episodes_gate.is_held_here()
 
     def _is_writing(self) -> bool:
         return self.store._session.writer is not None
@@ -144,6 +164,10 @@ class OnDisk:
     _home: Home
     # The buffer of one policy leaves the store to the buffer of all.
     _owns_home = True
+
+    @property
+    def _gate(self) -> Gate:
+        return self._home.session.gate
 
     @property
     def path(self) -> str:

@@ -17,7 +17,7 @@ from diskreplay.store.table import Table
 class ItemReader:
     """An item is one timeslice and one episode, with the same row in both arrays of the catalog.
 
-    The caller holds the session's lock.
+    The caller is in a read of the session's gate.
     """
 
     stride = 1
@@ -68,6 +68,13 @@ class ItemReader:
             if ITEM_ROWS not in (schema := table.reader.schema).tree:
                 size += steps * sum(schema.columns[n].layout.row_bytes for n in selection.numbers)
         return size
+
+    def mean_size(self, catalog: Catalog, items: int) -> tuple[float, float]:
+        """Roughly, the rows and the bytes of an item: parts of evicted items may still count."""
+        size = catalog.live * self.table.reader.schema.step_bytes
+        for kind, other in self._catalogs.items():
+            size += other.live * self._tables[kind][0].reader.schema.step_bytes
+        return catalog.live / items, size / items
 
     def refuse_other_kinds(self, items: Items) -> None:
         """Raise if the items lack a part that earlier ones have, or the other way round."""

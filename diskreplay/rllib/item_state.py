@@ -65,13 +65,11 @@ class SavedItems(Indexed[Batch]):
         return packing.as_one_batch(self._read(self.rows[place : place + 1]))
 
     def _read(self, rows: Array) -> Items:
-        session = self.reader.table.session
-        with session.lock:
-            return session.patiently(lambda: self.reader.read(self.catalog, rows))
+        return self.reader.table.session.read(self.reader.read, self.catalog, rows)
 
 
 def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:
-    """See `ReplayBuffer.get_state`. The caller holds the session's lock."""
+    """See `ReplayBuffer.get_state`. The caller is in a read of the session's gate."""
     items = SavedItems(frozen, table.name)
     added, wrapped, sampled, count = (
         frozen.counter(f"{table.name}/{name}") for name in (ADDED, WRAPPED, SAMPLED, ITEMS)
@@ -114,9 +112,8 @@ def restore(
     with replacing(home, names, new_counters) as draft:
         for load in loads:
             new_counters |= load.add_to(draft)
-    with home.session.lock:
-        for load in loads:
-            load.finish()
+    for load in loads:
+        home.session.gate.read(load.finish)
     home.flush()
 
 
@@ -153,17 +150,14 @@ class _Load:
             count, cost = len(items.costs), cost + int(items.costs.sum())
             refuse_other_capacity(self._state, table.capacity, cost)
             priorities = None if self._priorities is None else self._priorities[done : done + count]
-            with table.home.session.lock:
-                stored = table.stored_form(items, priorities)
-            with draft._session.lock:
-                ItemReader(draft, table.name).refuse_other_kinds(items)
-                writer.wait_for_room()
-                intake.add([stored])
+            stored = table.home.session.gate.read(table.stored_form, items, priorities)
+            ItemReader(draft, table.name).refuse_other_kinds(items)
+            writer.make_room()
+            draft._gate.run(intake.add, [stored], {})
             if not done:
-                first_id = writer.appenders[table.name].ids.episodes.next - count
+                first_id = writer.pending.appenders[table.name].episode_ids.next - count
             done += count
-        if done:
-            writer.appenders[table.name].ids.give_back_episodes()
+        draft._gate.run(writer.give_back_episode_ids, table.name)
         counters = {**self._counters, BASE: first_id + done - self._counters[ITEMS]}
         return {f"{table.name}/{name}": value for name, value in counters.items()}
 

@@ -1,6 +1,6 @@
 """The items of one buffer, or of one policy: adding, drawing and counting them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from diskreplay.rllib.sample_batch import SampleBatch
 from diskreplay.rllib.summary import Summary
 from diskreplay.sampling.drawable import Drawable
 from diskreplay.sampling.engine import Engine
+from diskreplay.sampling.limits import refuse_large_batch
 from diskreplay.sampling.selectors import Prioritized, Uniform
 from diskreplay.store.items import ItemIntake, Items
 
@@ -29,7 +30,7 @@ _LEAST_MASS = 1e-300
 
 
 class ItemTable:
-    """Items under one table's name. The caller holds the session's lock."""
+    """Items under one table's name. The caller is in a read of the session's gate."""
 
     def __init__(self, home: Home, name: str, alpha: float | None) -> None:
         self.home = home
@@ -48,7 +49,7 @@ class ItemTable:
         self.engine = Engine(reader.table, selector, lambda: reader, home.randomness)
         self.engine.start_saving(shared=True)
         if (saver := self.engine.saver) is not None:
-            home.after_flush.append(saver.flush)
+            home.session.savers.add(saver)
             home.store._dependents.add(saver)
         self.sync()
 
@@ -69,9 +70,9 @@ class ItemTable:
         """The items under this table's names, with checked priorities or the highest so far."""
         self.reader.refuse_other_kinds(items)
         base, writer = self.counter(BASE), self.home.session.require_writer()
-        if base != self._base and self.name in writer.appenders:
+        if base != self._base:
             # Another handle has loaded a state, and indexes go on from that.
-            writer.appenders[self.name].ids.give_back_episodes()
+            writer.give_back_episode_ids(self.name)
         self._base = base
         if (draws := self.engine.priorities) is not None:
             if priorities is None:
@@ -89,17 +90,23 @@ class ItemTable:
                 raise UsageError(f"Priorities must be finite and above 0 ({least:.0e}), got {bad}.")
             draws.checked_highest(priorities, "Priorities")
 
-    def added(self, costs: Array, priorities: Array | None) -> None:
-        """Count items that were just added."""
+    def counts_for(self, costs: Array) -> dict[str, int]:
+        """What adding items of these costs adds to the counters."""
         steps, items = self.counter(WRAPPED), self.counter(WRAPPED_ITEMS)
         totals, wrap, first = steps % self.capacity + costs.cumsum(), 0, -items
         while totals[-1] - wrap >= self.capacity:
             first = int(totals.searchsorted(wrap + self.capacity)) + 1
             wrap = int(totals[first - 1])
-        self._count(ADDED, int(costs.sum()))
-        self._count(ITEMS, len(costs))
-        self._count(WRAPPED, int(totals[-1]) - wrap - steps)
-        self._count(WRAPPED_ITEMS, len(costs) - first - items)
+        counts = {
+            ADDED: int(costs.sum()),
+            ITEMS: len(costs),
+            WRAPPED: int(totals[-1]) - wrap - steps,
+            WRAPPED_ITEMS: len(costs) - first - items,
+        }
+        return {f"{self.name}/{name}": more for name, more in counts.items()}
+
+    def added(self, priorities: Array | None) -> None:
+        """After items were added with these first priorities."""
         draws, saver = self.engine.priorities, self.engine.saver
         if priorities is not None and draws is not None and priorities.max() > draws.highest:
             draws.highest = float(priorities.max())
@@ -117,6 +124,7 @@ class ItemTable:
                 return SampleBatch()
             raise EmptyError(f"The buffer at {self.home.store.path} is empty. Add items first.")
         catalog = drawable.catalog
+        refuse_large_batch(count, *self.reader.mean_size(catalog, drawable.total))
         which, t = self.engine.draws.draw(drawable, count, self.home.randomness)
         items = self.reader.read(catalog, which)
         batch = packing.as_one_batch(items)
@@ -126,7 +134,7 @@ class ItemTable:
             weights = draws.weights(catalog, which, t, beta)
             batch.update(weights=weights.repeat(rows), batch_indexes=indexes.repeat(rows))
         self.hits.drawn(which)
-        self._count(SAMPLED, int(items.costs.sum()))
+        self.home.count({f"{self.name}/{SAMPLED}": int(items.costs.sum())})
         return batch
 
     def check_update(self, indexes: Array, priorities: Array) -> None:
@@ -138,8 +146,8 @@ class ItemTable:
             self.engine.saver.raise_failure()
         ids = indexes + self.counter(BASE)
         never = (indexes < 0) | (ids >= self.reader.table.state.next_episode_id)
-        if (appender := self.home.session.require_writer().appenders.get(self.name)) is not None:
-            never |= (ids >= appender.ids.episodes.next) & (ids < appender.ids.episodes.stop)
+        if appender := self.home.session.require_writer().pending.appenders.get(self.name):
+            never |= (ids >= appender.episode_ids.next) & (ids < appender.episode_ids.stop)
         if never.any() and (never := never & (self.sync().catalog.find_episodes(ids) < 0)).any():
             raise UnknownError(
                 f"No item has had the index {_options.listed(indexes[never].tolist(), 5)}. Pass a "
@@ -182,19 +190,20 @@ class ItemTable:
             found |= self.reprioritized.stats() | {"stale_updates": self.stale_updates}
         return found
 
-    def _count(self, name: str, more: int) -> None:
-        self.home.count(f"{self.name}/{name}", more)
 
+def add_items(
+    home: Home,
+    additions: Sequence[tuple[ItemTable, Items, Array | None]],
+    counts: Mapping[str, int],
+) -> None:
+    """Add items with their priorities to several tables, and `counts`: all in one commit, or none.
 
-def add_items(home: Home, additions: Sequence[tuple[ItemTable, Items, Array | None]]) -> None:
-    """Add items with their priorities to several tables: all, in one commit, or none.
-
-    The caller holds the session's lock.
+    The caller is in a read of the session's gate, and called `Writer.make_room` before.
     """
-    home.session.require_writer().wait_for_room()
-    additions[0][0].intake.add(
-        [table.stored_form(items, first) for table, items, first in additions]
-    )
-    for table, items, priorities in additions:
-        table.added(items.costs, priorities)
+    stored = [table.stored_form(items, first) for table, items, first in additions]
+    for table, items, _ in additions:
+        counts = {**counts, **table.counts_for(items.costs)}
+    additions[0][0].intake.add(stored, counts)
+    for table, _, priorities in additions:
+        table.added(priorities)
     home.flush_at_exit()

@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
+from diskreplay._gate import reading
 from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns, item_state, lockstep, packing, sequences
 from diskreplay.rllib.home import Home, OnDisk, default
@@ -21,6 +22,7 @@ from diskreplay.rllib.replay import CAPACITY, renamed
 from diskreplay.rllib.sample_batch import SampleBatch
 from diskreplay.rllib.summary import Timer
 from diskreplay.storage.locations import Location
+from diskreplay.store.frozen import Frozen
 from diskreplay.store.items import Items
 
 _ALL_POLICIES = "__all__"
@@ -119,26 +121,18 @@ class LocalReplayBuffer(OnDisk):
     @property
     def num_added(self) -> int:
         """The environment steps ever added."""
-        with self._home.session.lock:
-            self._home.session.current_index()
-            return self._home.counter(_NUM_ADDED)
+        self._gate.run(self._home.session.current_index)
+        return self._home.counter(_NUM_ADDED)
 
     @num_added.setter
     def num_added(self, steps: int) -> None:
-        with self._home.session.lock:
-            self._home.count(_NUM_ADDED, _options.whole("num_added", steps) - self.num_added)
+        steps = _options.whole("num_added", steps)
+        self._gate.run(lambda: self._home.count({_NUM_ADDED: steps - self.num_added}))
 
     @property
     def replay_buffers(self) -> dict[str, PrioritizedReplayBuffer]:
         """The buffer of each policy that has items; in lockstep mode, one under "__all__"."""
-        with self._home.session.lock:
-            tables = self._home.session.current_index().tables
-            used = [
-                n
-                for n in tables
-                if "/" not in n and (tables[n].live or self._home.counter(f"{n}/{ITEMS}"))
-            ]
-            return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
+        return self._gate.read(self._used_buffers)
 
     def add_batch(self, batch: Any) -> None:
         """Cut a copy of a batch into items, and add those of all policies in one commit."""
@@ -150,30 +144,29 @@ class LocalReplayBuffer(OnDisk):
                 cut = {
                     p: self._items(rows) for p, rows in batch.policy_batches.items() if rows.count
                 }
-            with self._home.session.lock:
-                self._home.session.require_writer()
-                if cut:
-                    add_items(self._home, [(self._buffer(p)._table, *cut[p]) for p in cut])
-                self._home.count(_NUM_ADDED, batch.count)
+            self._home.session.require_writer().make_room()
+            self._add_items(cut, batch.count)
 
+    @reading
     def replay(self) -> MultiAgentBatch | None:
         """Draw a batch; None before `learning_starts`, and while nothing is stored."""
         if self._fake_batch is not None:
             return as_multi_agent(self._fake_batch)
-        with self._home.session.lock:
-            if self.num_added < self.replay_starts or not (buffers := self.replay_buffers):
-                return None
-            with self._timers["replay"].running():
-                count, beta = self.replay_batch_size, self.prioritized_replay_beta
-                drawn = {policy: each.sample(count, beta) for policy, each in buffers.items()}
-                if isinstance(together := drawn.get(_ALL_POLICIES), MultiAgentBatch):
-                    return together
-                return MultiAgentBatch(drawn, max(batch.count for batch in drawn.values()))
+        if self.num_added < self.replay_starts or not (buffers := self._used_buffers()):
+            return None
+        with self._timers["replay"].running():
+            count = _options.whole("replay_batch_size", self.replay_batch_size)
+            beta = _options.real("prioritized_replay_beta", self.prioritized_replay_beta)
+            drawn = {policy: each._table.sample(count, beta) for policy, each in buffers.items()}
+            if isinstance(together := drawn.get(_ALL_POLICIES), MultiAgentBatch):
+                return together
+            return MultiAgentBatch(drawn, max(batch.count for batch in drawn.values()))
 
+    @reading
     def update_priorities(self, prio_dict: Mapping[str, tuple[Any, Any]]) -> None:
         """Set priorities from `{policy: (batch_indexes, td_errors)}`: all, or none."""
-        with self._timers["update_priorities"].running(), self._home.session.lock:
-            buffers = self.replay_buffers
+        with self._timers["update_priorities"].running():
+            buffers = self._used_buffers()
             updates: list[tuple[ItemTable, Array, Array]] = []
             _options.instance("prio_dict", prio_dict, Mapping, "a dict with an entry a policy")
             for policy, pair in prio_dict.items():
@@ -199,9 +192,7 @@ class LocalReplayBuffer(OnDisk):
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot of all policies, whose items stay on disk."""
         frozen = self._home.frozen()
-        with self._home.session.lock:
-            buffers = self.replay_buffers
-            states = {p: item_state.state_of(each._table, frozen) for p, each in buffers.items()}
+        states = self._states_of_policies(frozen)
         layout = {name: self._home.options[name] for name in _ITEM_LAYOUT}
         return {"num_added": frozen.counter(_NUM_ADDED), "replay_buffers": states, **layout}
 
@@ -214,9 +205,8 @@ class LocalReplayBuffer(OnDisk):
                 raise UsageError(f"This state has {name}={state[name]!r}, and this buffer {own!r}.")
         if states and (list(states) == [_ALL_POLICIES]) != (self.replay_mode == "lockstep"):
             raise UsageError(f"This state is not of replay_mode {self.replay_mode!r}.")
-        with self._home.session.lock:
-            states = dict.fromkeys(self.replay_buffers, item_state.EMPTY) | dict(states)
-            tables = [(self._buffer(policy)._table, states[policy]) for policy in states]
+        states = dict.fromkeys(self.replay_buffers, item_state.EMPTY) | dict(states)
+        tables = [(self._gate.read(self._buffer, p)._table, states[p]) for p in states]
         item_state.restore(self._home, tables, {_NUM_ADDED: num_added})
 
     def get_host(self) -> str:
@@ -233,6 +223,28 @@ class LocalReplayBuffer(OnDisk):
 
     def __next__(self) -> MultiAgentBatch | None:
         return self.replay()
+
+    def _used_buffers(self) -> dict[str, PrioritizedReplayBuffer]:
+        tables = self._home.session.current_index().tables
+        used = [
+            n
+            for n in tables
+            if "/" not in n and (tables[n].live or self._home.counter(f"{n}/{ITEMS}"))
+        ]
+        return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
+
+    @reading
+    def _add_items(self, cut: Mapping[str, tuple[Items, Array | None]], env_steps: int) -> None:
+        additions = [(self._buffer(policy)._table, *cut[policy]) for policy in cut]
+        if additions:
+            add_items(self._home, additions, {_NUM_ADDED: env_steps})
+        else:
+            self._home.count({_NUM_ADDED: env_steps})
+
+    @reading
+    def _states_of_policies(self, frozen: Frozen) -> dict[str, Any]:
+        buffers = self._used_buffers()
+        return {p: item_state.state_of(each._table, frozen) for p, each in buffers.items()}
 
     def _buffer(self, policy: str) -> PrioritizedReplayBuffer:
         if policy not in self._buffers:

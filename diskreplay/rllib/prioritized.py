@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from diskreplay import _options
+from diskreplay._gate import reading
 from diskreplay.errors import UsageError
 from diskreplay.rllib.home import Home, default
 from diskreplay.rllib.item_table import ItemTable
@@ -43,6 +44,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             raise UsageError(f"weight is one number for the whole item, got {len(priorities)}.")
         self._add(item, priorities)
 
+    @reading
     def sample(self, num_items: int, beta: float) -> Batch:  # type: ignore[override]
         """Draw items by priority, and join them.
 
@@ -50,9 +52,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         number as `batch_indexes`.
         """
         count, beta = _options.whole("num_items", num_items), _options.real("beta", beta)
-        with self._home.session.lock:
-            return self._table.sample(count, beta)
+        return self._table.sample(count, beta)
 
+    @reading
     def update_priorities(self, idxes: Any, priorities: Any) -> None:
         """Set the priorities of items by their `batch_indexes`: all, or none.
 
@@ -61,9 +63,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """
         _options.instance("idxes", idxes, list | np.ndarray, "a list or an array")
         update = _options.id_array("idxes", idxes), _options.real_array("priorities", priorities)
-        with self._home.session.lock:
-            self._table.check_update(*update)
-            self._table.update(*update)
+        self._table.check_update(*update)
+        self._table.update(*update)
 
     @classmethod
     def _of_policy(cls, home: Home, table: str) -> Self:

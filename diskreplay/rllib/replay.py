@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
+from diskreplay._gate import reading
 from diskreplay.rllib import item_state, packing
 from diskreplay.rllib.home import Home, OnDisk, default
 from diskreplay.rllib.indexing import Indexed
@@ -53,30 +54,30 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
         """Add a copy of a batch or a dict as one item. `weight` plays no part here."""
         self._add(item, None)
 
+    @reading
     def sample(self, num_items: int) -> Batch:
         """Draw items uniformly, with replacement, and join them."""
-        with self._home.session.lock:
-            return self._table.sample(_options.whole("num_items", num_items), 0)
+        return self._table.sample(_options.whole("num_items", num_items), 0)
 
+    @reading
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Counts of steps, items and bytes. `debug` adds summaries of this handle's history."""
-        with self._home.session.lock:
-            return self._table.stats(debug)
+        return self._table.stats(debug)
 
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot, whose items stay on disk."""
         frozen = self._home.frozen()
-        with self._home.session.lock:
-            return item_state.state_of(self._table, frozen)
+        return self._gate.read(item_state.state_of, self._table, frozen)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit."""
         item_state.restore(self._home, [(self._table, state)])
 
+    @reading
     def __len__(self) -> int:
-        with self._home.session.lock:
-            return self._table.sync().total
+        return self._table.sync().total
 
+    @reading
     def _entry(self, place: int) -> Batch:
         def read() -> Batch:
             drawable = self._table.sync()
@@ -84,13 +85,12 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
             which, _ = drawable.at_ranks(np.array([min(place, drawable.total - 1)]))
             return packing.as_one_batch(self._table.reader.read(drawable.catalog, which))
 
-        with self._home.session.lock:
-            return self._home.session.patiently(read)
+        return self._home.session.patiently(read)
 
     def _add(self, item: Any, priorities: Array | None) -> None:
         items = packing.one_item(as_batch(item))
-        with self._home.session.lock:
-            add_items(self._home, [(self._table, items, priorities)])
+        self._home.session.require_writer().make_room()
+        self._gate.read(add_items, self._home, [(self._table, items, priorities)], {})
 
 
 def renamed(old_name: str, old: int | None, capacity: int) -> int:

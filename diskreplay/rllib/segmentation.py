@@ -1,10 +1,11 @@
 """`SegmentationBuffer` and `MultiAgentSegmentationBuffer`, for Decision Transformers."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 from diskreplay import _options
+from diskreplay._gate import Gate, at_safe_point, reading
 from diskreplay.errors import WrongTypeError
 from diskreplay.rllib import packing
 from diskreplay.rllib.episode_table import EpisodeTable, read_episode
@@ -14,6 +15,7 @@ from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.multi_agent import MultiAgentBatch, as_batch, as_multi_agent
 from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.sampling import limits
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.store import DEFAULT_TABLE
@@ -38,7 +40,7 @@ class _Segmentation(OnDisk):
         path: Location | None = None,
         seed: int | None = None,
     ) -> None:
-        self.max_seq_len = _options.whole("max_seq_len", max_seq_len, 1)
+        self.max_seq_len = _options.whole("max_seq_len", max_seq_len, 1, limits.LONGEST_WINDOW - 1)
         self._weighting = _options.choice(
             "episode_weighting", episode_weighting, ("length", "uniform")
         )
@@ -50,6 +52,10 @@ class _Segmentation(OnDisk):
         self.capacity: int = self._home.options["capacity"]
         self.max_ep_len: int = self._home.options["max_ep_len"]
         self._start()
+
+    @property
+    def _gate(self) -> Gate:
+        return self._home.episodes_gate
 
     def _start(self) -> None:
         raise NotImplementedError
@@ -76,37 +82,34 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
 
         Fragments are joined by `eps_id`, and an episode is drawn only once it has ended.
         """
-        _add([(self, _plain(batch))])
+        self._gate.read(_add, [(self, _plain(batch))])
 
+    @reading
     def sample(self, batch_size: int) -> SampleBatch:
         """Draw windows of `obs`, `actions`, `t`, `attention_masks` and `returns_to_go`.
 
         `returns_to_go` has one more entry: the return after the window's last step.
         """
-        count = _options.whole("batch_size", batch_size)
-        with self._table.lock, self._home.session.lock:
-            by_length = self._weighting == "length"
-            batch = self._home.session.patiently(
-                lambda: self._table.sample(count, self.max_seq_len, by_length=by_length)
-            )
-            self._home.count(f"{self._name}/sampled_count", count)
+        count = limits.batch_size("batch_size", batch_size, 0)
+        batch = self._table.sample(count, self.max_seq_len, self._weighting == "length")
+        self._count("sampled_count", count)
         return batch
 
+    @reading
     def stats(self) -> dict[str, Any]:
         """Counts of the steps ever added, the windows ever drawn, and what is stored."""
-        with self._table.lock, self._home.session.lock:
-            _, ids, lengths = self._table.live()
-            return {
-                **{name: self._home.counter(f"{self._name}/{name}") for name in _COUNTERS},
-                "num_entries": len(ids),
-                "num_steps": int(lengths.sum()),
-                "num_unfinished": len(self._table.fragments),
-            }
+        ids, lengths = self._table.live()
+        return {
+            **{name: self._home.counter(f"{self._name}/{name}") for name in _COUNTERS},
+            "num_entries": len(ids),
+            "num_steps": int(lengths.sum()),
+            "num_unfinished": len(self._table.fragments),
+        }
 
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot, whose episodes stay on disk."""
-        with self._table.lock:
-            return self._state(self._home.frozen())
+        self._home.flush()
+        return self._gate.read(self._state_now)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit."""
@@ -114,21 +117,32 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
 
     def close(self) -> None:
         """Flush and close. An unfinished episode is kept only if it has an `eps_id`."""
-        self._table.fragments.hand_over()
+        if self._gate.is_held_here():  # The call that a signal handler interrupts must end first.
+            self.flush()
+            at_safe_point(self.close)
+            return
+        self._gate.read(self._table.fragments.hand_over)
         super().close()
 
+    @reading
     def __len__(self) -> int:
-        with self._table.lock:
-            return len(self._table.live()[1])
+        return len(self._table.live()[0])
 
+    @reading
     def _entry(self, place: int) -> SampleBatch:
-        with self._table.lock:
-            return read_episode(self._table.store, int(self._table.live()[1][place]))
+        return read_episode(self._table.store, int(self._table.live()[0][place]))
 
     def _start(self) -> None:
         home = self._home
         self._table = EpisodeTable(home.store, self._name, self.capacity, home.randomness)
-        home.before_flush[self._name] = self._table.delete_replaced
+        home.before_flush[self._name] = partial(self._gate.read, self._table.delete_replaced)
+
+    def _count(self, name: str, more: int) -> None:
+        self._home.session.gate.run(self._home.count, {f"{self._name}/{name}": more})
+
+    def _state_now(self) -> dict[str, Any]:
+        self._table.delete_replaced()  # Other threads may have added more since the flush.
+        return self._state(Frozen(self._home.store, self._home.folder))
 
     def _state(self, frozen: Frozen) -> dict[str, Any]:
         return {
@@ -158,18 +172,15 @@ class MultiAgentSegmentationBuffer(_Segmentation):
     @property
     def buffers(self) -> dict[str, SegmentationBuffer]:
         """The buffer of each policy that has had steps."""
-        with self._home.session.lock:
-            index = self._home.session.current_index()
-            tables = dict.fromkeys(name.partition("/")[0] for name in index.tables)
-            used = [
-                n for n in tables if index.table(n).live or self._home.counter(f"{n}/added_count")
-            ]
-            return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
+        index = self._home.store._index()
+        tables = dict.fromkeys(name.partition("/")[0] for name in index.tables)
+        used = [n for n in tables if index.table(n).live or self._home.counter(f"{n}/added_count")]
+        return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
 
     def add(self, batch: Any) -> None:
         """Add a copy of each policy's rows, after checking those of all."""
         batches = as_multi_agent(batch).policy_batches
-        _add([(self._buffer(policy), rows) for policy, rows in batches.items()])
+        self._gate.read(_add, [(self._buffer(policy), rows) for policy, rows in batches.items()])
 
     def sample(self, batch_size: int) -> MultiAgentBatch:
         """Draw `batch_size` windows for each policy that has a finished episode."""
@@ -200,12 +211,12 @@ class MultiAgentSegmentationBuffer(_Segmentation):
     def _start(self) -> None:
         self._buffers: dict[str, SegmentationBuffer] = {}
 
+    @reading
     def _buffer(self, policy: str) -> SegmentationBuffer:
-        with self._home.session.lock:
-            if policy not in self._buffers:
-                table = packing.table_for(policy)
-                self._buffers[policy] = SegmentationBuffer._of_policy(self, table)
-            return self._buffers[policy]
+        if policy not in self._buffers:
+            table = packing.table_for(policy)
+            self._buffers[policy] = SegmentationBuffer._of_policy(self, table)
+        return self._buffers[policy]
 
 
 class _SavedEpisodes(Indexed[SampleBatch]):
@@ -233,16 +244,11 @@ def _plain(given: Any) -> SampleBatch:
 
 def _add(batches: Sequence[tuple[SegmentationBuffer, SampleBatch]]) -> None:
     batches = sorted((each for each in batches if each[1].count), key=lambda each: each[0]._name)
-    with contextlib.ExitStack() as locks:
-        pieces = []
-        for buffer, batch in batches:
-            locks.enter_context(buffer._table.lock)
-            pieces.append(buffer._table.cut(batch, buffer.max_ep_len))
-        for (buffer, batch), own in zip(batches, pieces, strict=True):
-            buffer._table.add(own)
-            with buffer._home.session.lock:
-                buffer._home.count(f"{buffer._name}/added_count", batch.count)
-            buffer._home.flush_at_exit()
+    pieces = [buffer._table.cut(batch, buffer.max_ep_len) for buffer, batch in batches]
+    for (buffer, batch), own in zip(batches, pieces, strict=True):
+        buffer._table.add(own)
+        buffer._count("added_count", batch.count)
+        buffer._home.flush_at_exit()
 
 
 def _restore(home: Home, states: Sequence[tuple[SegmentationBuffer, Any]]) -> None:

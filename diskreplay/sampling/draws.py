@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.sampling.drawable import Change, Drawable
 from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.limits import refuse_many_epochs
 from diskreplay.sampling.randomness import SHUFFLED, Randomness
 from diskreplay.sampling.selectors import Shuffled
 from diskreplay.storage import fields
@@ -54,12 +55,15 @@ class ShuffledDraws(Draws):
         self._stride = drawable.stride
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
+        refuse_many_epochs(count, self._selector.world_size, drawable.total)
         epoch, found = self._own_epoch(randomness), []
         while count:
             if epoch is None or not epoch.left:
-                self._number = 0 if epoch is None else self._number + 1
                 cursor = self._selector.rank if epoch is None else epoch.cursor - epoch.size
-                epoch = self._begin(drawable.id_runs(), self._number, cursor, randomness)
+                # With more ranks than steps, whole epochs have no place for this rank.
+                skipped, cursor = divmod(cursor, drawable.total)
+                number = skipped + (0 if epoch is None else self._number + 1)
+                epoch = self._begin(drawable.id_runs(), number, cursor, randomness)
             found.append(epoch.take_drawable(drawable, count))
             count -= len(found[-1][0])
         which, t = map(np.concatenate, zip(*found, strict=True))
@@ -88,7 +92,6 @@ class ShuffledDraws(Draws):
             raise ValueError("its epoch has an empty run of steps")
         number = fields.count(state["number"])
         self._begin((first_ids, counts), number, fields.count(state["cursor"]), randomness)
-        self._number = number
 
     def _own_epoch(self, randomness: Randomness) -> Epoch | None:
         """A forked child does not go on with its parent's epoch."""
@@ -98,6 +101,6 @@ class ShuffledDraws(Draws):
         self, runs: tuple[Array, Array], number: int, cursor: int, randomness: Randomness
     ) -> Epoch:
         generator, step = randomness.generator_for(SHUFFLED, number), self._selector.world_size
-        self._epoch = Epoch(runs, self._stride, generator, cursor=cursor, step=step)
-        self._lineage = randomness.lineage
-        return self._epoch
+        epoch = Epoch(runs, self._stride, generator, cursor=cursor, step=step)
+        self._epoch, self._number, self._lineage = epoch, number, randomness.lineage
+        return epoch

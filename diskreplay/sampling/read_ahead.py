@@ -1,73 +1,91 @@
 """Draws batches in a thread while the caller trains."""
 
 import collections
-import threading
+import os
 from collections.abc import Callable
 from typing import Any
 
+from diskreplay import _threads
+from diskreplay._gate import Gate, reentry_error
 from diskreplay.sampling.engine import Engine
-from diskreplay.store.session import Session
 
 Batch = dict[str, Any]
 
 
 class ReadAhead:
-    """The thread takes the session's lock before `take` returns, and keeps it until it is done.
+    """The thread takes the gate before `take` returns, and keeps it until it is done.
 
-    So whatever the caller does next comes after those draws, and timing changes no batch.
+    So whatever the caller does next comes after those draws, and timing changes no batch. `take`
+    holds no lock, which a signal handler or a fork could find held.
     """
 
-    def __init__(self, session: Session, engine: Engine, draw: Callable[[], Batch]) -> None:
-        self._session = session
+    def __init__(self, gate: Gate, engine: Engine, draw: Callable[[], Batch]) -> None:
+        self._gate = gate
         self._engine = engine
         self._draw = draw
-        self._changed = threading.Condition()
+        self._process = os.getpid()
         # Each batch or error, after the way to undo its draw.
-        self._ready: collections.deque[tuple[Callable[[], None], Batch | Exception]] = (
+        self._ready: collections.deque[tuple[Callable[[], None], Batch | BaseException]] = (
             collections.deque()
         )
-        self._wanted = 0
-        self._is_working = False
+        # Counts of batches since the start. The thread draws until `_drawn` is `_wanted`.
+        self._taken = self._wanted = self._drawn = 0
+        self._is_working = self._is_recalled = False
+        self._waiter = _threads.Waiter()
 
-    def take(self, depth: int) -> Batch:
-        """The next batch. `depth` more are drawn behind it."""
-        with self._changed:
-            while True:
-                self._wanted = depth + 1 - len(self._ready)
-                if not self._is_working:
-                    threading.Thread(
-                        target=self._work, name="diskreplay-prefetch", daemon=True
-                    ).start()
-                    self._changed.wait_for(lambda: self._is_working or not self._wanted)
-                self._changed.wait_for(lambda: self._ready or not self._is_working)
-                if self._ready:  # Unless another thread has recalled them.
-                    _, batch = self._ready.popleft()
-                    break
-        if isinstance(batch, Exception):
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork, where the thread is gone and the batches are not ours."""
+        return os.getpid() != self._process
+
+    def take(self, depth: int) -> Batch | None:
+        """The next batch, behind which `depth` more are drawn. None if the caller must draw it."""
+        if self._gate.is_held_here():
+            raise reentry_error()
+        self._wanted = self._taken + depth + 1
+        if not self._is_working and not _threads.start(lambda: self._gate.read(self._work)):
+            return None
+        self._waiter.wait_until(
+            lambda: (
+                self._is_recalled
+                or (self._ready and (self._is_working or self._drawn >= self._wanted))
+            )
+        )
+        try:
+            _, batch = self._ready.popleft()
+        except IndexError:  # Another thread or a signal handler has recalled it.
+            return None
+        self._taken += 1
+        if isinstance(batch, BaseException):
             raise batch
         return batch
 
     def recall(self) -> None:
-        """Undo the draws that were not taken. The caller holds the session's lock."""
-        with self._changed:
-            if self._ready:
-                self._ready[0][0]()
-                self._ready.clear()
+        """Undo the draws that were not taken, and draw no more. The caller holds the gate."""
+        self._is_recalled = True
+        self._waiter.wake()
+        undos = []
+        try:
+            while True:  # From the right, so that all of them come after any that `take` gets.
+                undos.append(self._ready.pop()[0])
+        except IndexError:
+            pass
+        finally:
+            if undos:
+                undos[-1]()
 
     def _work(self) -> None:
-        with self._session.lock:
-            while self._is_wanted():
-                undo = self._engine.checkpoint()
-                try:
-                    batch: Batch | Exception = self._draw()
-                except Exception as error:  # `take` raises it, in its turn.
-                    batch = error
-                with self._changed:
-                    self._ready.append((undo, batch))
-                    self._wanted -= 1
+        while self._is_wanted():
+            undo = self._engine.checkpoint()
+            try:
+                batch: Batch | BaseException = self._draw()
+            except BaseException as error:  # `take` raises it, in its turn.
+                batch = error
+            self._ready.append((undo, batch))
+            self._drawn += 1
 
     def _is_wanted(self) -> bool:
-        with self._changed:
-            self._is_working = self._wanted > 0
-            self._changed.notify_all()
-            return self._is_working
+        # One statement, so that `take` cannot want more unseen while it finds this one working.
+        self._is_working = self._drawn < self._wanted and not self._is_recalled
+        self._waiter.wake()
+        return self._is_working

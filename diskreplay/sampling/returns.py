@@ -43,9 +43,10 @@ class ReturnsToGo:
         lengths = catalog.episodes.stop[episodes] - first
         addresses = catalog.live_addresses(catalog.live_slices_of(episodes))
         (rewards,) = reader.read(self._rewards, addresses)
-        start, self._count = self._count, self._count + len(rewards)
-        self._values = grown(self._values, self._count)
-        self._values[start : self._count] = _discounted_sums(rewards, lengths, self._gamma)
+        start, stop = self._count, self._count + len(rewards)
+        self._values = grown(self._values, stop)
+        self._values[start:stop] = _discounted_sums(rewards, lengths, self._gamma)
+        self._count = stop
         self._places[episodes] = start + lengths.cumsum() - lengths - first
 
 

@@ -1,5 +1,6 @@
 """The sampler that users hold."""
 
+import functools
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -8,8 +9,9 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import NO_INDEXES, Array, spread
+from diskreplay._gate import at_safe_point, reading
 from diskreplay.errors import CorruptionError, EmptyError, UnknownError, UsageError, WrongTypeError
-from diskreplay.sampling import resuming
+from diskreplay.sampling import limits, resuming
 from diskreplay.sampling.batches import WEIGHTS, BatchReader
 from diskreplay.sampling.drawable import Drawable
 from diskreplay.sampling.engine import Engine
@@ -73,17 +75,12 @@ class Sampler:
         allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
         names, has_seed = column_names(columns), seed is not None
         self.__setstate__(_Recipe(store, view, selector, names, allowed, randomness, has_seed))
-        with store._session.lock:
-            store._require_open()
-            self._refuse_unknown_episodes()
-            self._batches.bind()
-            if isinstance(selector, Prioritized):
-                self._table.check_capacity(self._table.capacity, prioritized=True)
+        self._check_arguments()
         self._engine.start_saving()
-        if self._engine.saver is not None:
-            store._dependents.add(self._engine.saver)
-        with store._session.lock:
-            self._sync()
+        if (saver := self._engine.saver) is not None:
+            store._dependents.add(saver)
+            store._session.savers.add(saver)
+        self._gate.read(self._sync)
 
     def __getstate__(self) -> _Recipe:
         self._require_open()
@@ -93,29 +90,26 @@ class Sampler:
         self._recipe = recipe
         self._store, self._view, self._selector = recipe.store, recipe.view, recipe.selector
         self._session, self._table = self._store._session, self._store._table
-        weighted = isinstance(self._selector, Prioritized)
-        self._batches = BatchReader(self._table, self._view, recipe.columns, weighted=weighted)
-        self._engine = Engine(
-            self._table, self._selector, self._batches.bind, recipe.randomness, recipe.episode_ids
-        )
+        self._gate = self._session.gate
+        self._build()
         self._counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self._ahead: ReadAhead | None = None
         self._closed = False
 
+    @reading
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps: a dict of fresh arrays, with the steps' `ids`.
 
         `beta` overrides that of a `Prioritized` selector.
         """
-        if type(n) is not int or n < 1:
-            n = _options.whole("n", n, 1)
+        if type(n) is not int or not 0 < n <= limits.MOST_BATCH_STEPS:
+            n = limits.batch_size("n", n)
         if beta is not None:
             self._require_priorities("beta")
             beta = _options.real("beta", beta)
-        with self._session.lock:
-            if self._ahead is not None:
-                self._recall()
-            return self._sample(n, beta)
+        if self._ahead is not None:
+            self._recall()
+        return self._sample(n, beta)
 
     def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
         """Endless batches of `n` steps, of which a thread reads `prefetch` ahead.
@@ -125,14 +119,16 @@ class Sampler:
         `state_dict` or another iterator's turn, so none is skipped.
         """
         self._require_open()
-        return self._batches_of(_options.whole("n", n, 1), _options.whole("prefetch", prefetch))
+        n = limits.batch_size("n", n)
+        prefetch = _options.whole("prefetch", prefetch, 0, limits.MOST_PREFETCHED)
+        self._gate.read(self._batches.refuse_large, n * (prefetch + 1))
+        return self._batches_of(n, prefetch)
 
+    @reading
     def get(self, ids: Any) -> dict[str, Any]:
         """The batch for the given drawable steps."""
         ids = _options.id_array("ids", ids)
-        with self._session.lock:
-            if (drawable := self._sync()) is None:
-                raise self._empty()
+        while (drawable := self._sync()) is not None:
             which, t, is_drawable = drawable.find(ids)
             if not is_drawable.all():
                 steps = _options.listed(ids[~is_drawable].tolist(), 5)
@@ -140,16 +136,19 @@ class Sampler:
                     f"This sampler cannot draw step {steps}: it was evicted, deleted or never "
                     "added, or the view or `episodes` leaves it out. ids() has the drawable steps."
                 )
-            return self._read(drawable, which, t) or self.get(ids)
+            if (batch := self._read(drawable, which, t)) is not None:
+                return batch
+        raise self._empty()
 
+    @reading
     def ids(self) -> Array:
         """The ids of all drawable steps, oldest first."""
-        with self._session.lock:
-            drawable = self._sync()
-            if drawable is None or not drawable.total:
-                return NO_INDEXES.copy()
-            return spread(*drawable.id_runs(), drawable.stride)
+        drawable = self._sync()
+        if drawable is None or not drawable.total:
+            return NO_INDEXES.copy()
+        return spread(*drawable.id_runs(), drawable.stride)
 
+    @reading
     def epoch(self, batch_size: int) -> Iterator[dict[str, Any]]:
         """Every step that is drawable now, once, in a new random order at each call.
 
@@ -158,16 +157,16 @@ class Sampler:
         """
         batch_size = _options.whole("batch_size", batch_size, 1)
         share = self._selector if isinstance(self._selector, Shuffled) else Shuffled()
-        with self._session.lock:
-            drawable, randomness = self._sync(), self._engine.randomness
-            if drawable is None or not drawable.total:
-                raise self._empty()
-            generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
-            randomness.epoch_calls += 1
-            runs, stride = drawable.id_runs(), drawable.stride
-            epoch = Epoch(runs, stride, generator, cursor=share.rank, step=share.world_size)
+        drawable, randomness = self._sync(), self._engine.randomness
+        if drawable is None or not drawable.total:
+            raise self._empty()
+        generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
+        randomness.epoch_calls += 1
+        runs, stride = drawable.id_runs(), drawable.stride
+        epoch = Epoch(runs, stride, generator, cursor=share.rank, step=share.world_size)
         return iter(lambda: self._next_of(epoch, batch_size), None)
 
+    @reading
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of steps: arrays, lists or tensors of shape `(n,)` or `(n, 1)`.
 
@@ -178,29 +177,28 @@ class Sampler:
         ids, values = _options.id_array("ids", ids), _options.real_array("priorities", priorities)
         if len(ids) != len(values):
             raise UsageError(f"Got {len(ids)} ids, but {len(values)} priorities. Pass one an id.")
-        with self._session.lock:
-            drawable, saver = self._sync(), self._engine.saver
-            if saver is not None:
-                saver.raise_failure()
-            skipped = draws.update(drawable.catalog if drawable else Catalog(), ids, values)
-            self._counts["updated_priorities"] += len(ids) - skipped
-            self._counts["skipped_updates"] += skipped
-            if saver is not None:
-                saver.changed()
+        drawable, saver = self._sync(), self._engine.saver
+        if saver is not None:
+            saver.raise_failure()
+        skipped = draws.update(drawable.catalog if drawable else Catalog(), ids, values)
+        self._counts["updated_priorities"] += len(ids) - skipped
+        self._counts["skipped_updates"] += skipped
+        if saver is not None:
+            saver.changed()
 
+    @reading
     def state_dict(self) -> dict[str, Any]:
         """What resumes this stream of batches, priorities included, as a JSON dict."""
-        with self._session.lock:
-            self._sync()
-            self._recall()
-            return resuming.state_of(self._engine, self._view)
+        self._sync()
+        self._recall()
+        return resuming.state_of(self._engine, self._view)
 
+    @reading
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()` of a sampler with the same view and kind of selector."""
-        with self._session.lock:
-            self._sync()
-            self._recall()
-            resuming.restore(self._engine, self._view, state)
+        self._sync()
+        self._recall()
+        resuming.restore(self._engine, self._view, state)
 
     def stats(self) -> dict[str, int]:
         """The `drawable` steps, and counts of what this sampler has done.
@@ -210,21 +208,29 @@ class Sampler:
         return {"drawable": len(self), **self._counts}
 
     def flush(self) -> None:
-        """Save named priorities. On return they survive a power loss."""
+        """Save named priorities. On return they survive a power loss.
+
+        It may be called from a signal handler, whatever call that interrupts.
+        """
         self._require_open()
         if self._engine.saver is not None:
             self._engine.saver.flush()
 
     def close(self) -> None:
         """Save named priorities, and end this sampler. The store stays open."""
+        if self._gate.is_held_here():  # The call that a signal handler interrupts must end first.
+            if not self._closed:
+                self.flush()
+            at_safe_point(self.close)
+            return
         if self._engine.saver is not None:
             self._engine.saver.close()
-        self._closed = True
+        self._gate.run(self._release)
 
+    @reading
     def __len__(self) -> int:
-        with self._session.lock:
-            drawable = self._sync()
-            return 0 if drawable is None else drawable.total
+        drawable = self._sync()
+        return 0 if drawable is None else drawable.total
 
     def __enter__(self) -> Self:
         self._require_open()
@@ -240,60 +246,76 @@ class Sampler:
         self._require_open()
         return self._engine.sync()
 
+    def _build(self) -> None:
+        recipe, weighted = self._recipe, isinstance(self._selector, Prioritized)
+        self._batches = BatchReader(self._table, self._view, recipe.columns, weighted=weighted)
+        self._engine = Engine(
+            self._table, self._selector, self._batches.bind, recipe.randomness, recipe.episode_ids
+        )
+
+    def _release(self) -> None:
+        self._closed, self._ahead = True, None
+        self._build()  # Anew, which lets go of the priorities and all else that has grown.
+
     def _sample(self, n: int, beta: float | None = None) -> dict[str, Any]:
         while (drawable := self._sync()) is not None and drawable.total:
-            which, t = self._engine.draws.draw(drawable, n, self._engine.randomness)
-            if (batch := self._read(drawable, which, t, beta)) is not None:
-                return batch
+            self._batches.refuse_large(n)
+            draws = self._engine.draws
+            place = draws.place()
+            try:
+                which, t = draws.draw(drawable, n, self._engine.randomness)
+                if (batch := self._read(drawable, which, t, beta)) is not None:
+                    return batch
+            except BaseException:  # Or a shuffled epoch would skip those steps.
+                draws.go_back_to(place)
+                raise
+            draws.go_back_to(place)
         raise self._empty()
 
     def _batches_of(self, n: int, prefetch: int) -> Generator[dict[str, Any], None, None]:
-        while not prefetch:
-            yield self.sample(n)
-        ahead = ReadAhead(self._session, self._engine, lambda: self._sample(n))
-        # The next draw recalls what is left over: a finalizer that waited for the lock could hang.
+        ahead = None
+        # The next draw recalls what is left over: a finalizer that waited for the gate could hang.
         while True:
             self._require_open()
-            if self._ahead is not ahead:
-                with self._session.lock:
-                    self._recall()
-                    self._ahead = ahead
-            yield ahead.take(prefetch)
+            if prefetch and (ahead is None or self._ahead is not ahead or ahead.is_inherited):
+                ahead = self._start_reading_ahead(n)
+            # Without a thread to read ahead, the batches are drawn here.
+            yield (ahead.take(prefetch) if ahead else None) or self.sample(n)
 
+    @reading
+    def _start_reading_ahead(self, n: int) -> ReadAhead:
+        self._recall()
+        self._ahead = ReadAhead(self._gate, self._engine, lambda: self._sample(n))
+        return self._ahead
+
+    @reading
     def _checkpoint(self) -> Callable[[], None]:
         """A way to put back the draws that follow."""
-        with self._session.lock:
-            self._sync()
-            self._recall()
-            undo = self._engine.checkpoint()
+        self._sync()
+        self._recall()
+        return functools.partial(self._gate.run, self._engine.checkpoint())
 
-        def put_back() -> None:
-            with self._session.lock:
-                undo()
-
-        return put_back
-
+    @reading
     def _check_update(self, ids: Array, priorities: Array) -> None:
         draws = self._require_priorities("update_priorities")
-        with self._session.lock:
-            drawable = self._sync()
-            draws.check(drawable.catalog if drawable else Catalog(), ids, priorities)
+        drawable = self._sync()
+        draws.check(drawable.catalog if drawable else Catalog(), ids, priorities)
 
+    @reading
     def _get_drawable(self, ids: Array) -> dict[str, Any] | None:
         """The batch for those of these steps that can still be drawn, if any."""
-        with self._session.lock:
-            while (drawable := self._sync()) is not None:
-                which, t, is_drawable = drawable.find(ids)
-                if not is_drawable.any():
-                    break
-                if (batch := self._read(drawable, which[is_drawable], t[is_drawable])) is not None:
-                    return batch
-            return None
+        while (drawable := self._sync()) is not None:
+            which, t, is_drawable = drawable.find(ids)
+            if not is_drawable.any():
+                break
+            if (batch := self._read(drawable, which[is_drawable], t[is_drawable])) is not None:
+                return batch
+        return None
 
     def _recall(self) -> None:
-        ahead, self._ahead = self._ahead, None
-        if ahead is not None:
-            ahead.recall()
+        if self._ahead is not None:
+            self._ahead.recall()
+            self._ahead = None
 
     def _read(
         self, drawable: Drawable, which: Array, t: Array, beta: float | None = None
@@ -311,17 +333,30 @@ class Sampler:
         self._counts["batches"] += 1
         return batch
 
+    @reading
     def _next_of(self, epoch: Epoch, count: int) -> dict[str, Any] | None:
-        with self._session.lock:
-            while (drawable := self._sync()) is not None:
-                cursor = epoch.cursor
+        while (drawable := self._sync()) is not None:
+            self._batches.refuse_large(min(count, epoch.left))
+            cursor = epoch.cursor
+            try:
                 which, t = epoch.take_drawable(drawable, count)
                 if not len(t):
                     break
                 if (batch := self._read(drawable, which, t, beta=0)) is not None:
                     return batch
+            except BaseException:
                 epoch.go_back_to(cursor)
-            return None
+                raise
+            epoch.go_back_to(cursor)
+        return None
+
+    @reading
+    def _check_arguments(self) -> None:
+        self._store._require_open()
+        self._refuse_unknown_episodes()
+        self._batches.bind()
+        if isinstance(self._selector, Prioritized):
+            self._table.check_capacity(self._table.capacity, prioritized=True)
 
     def _refuse_unknown_episodes(self) -> None:
         if self._recipe.episode_ids is None:
@@ -353,7 +388,7 @@ class Sampler:
     def _empty(self) -> EmptyError:
         table, index = self._table, self._session.log.index
         where = f"Table {table.name!r} of {self._store.path}"
-        if live := table.live_steps(index):
+        if live := table.live_steps():
             among = "" if self._recipe.episode_ids is None else " in the given episodes"
             return EmptyError(
                 f"{where} has {live:,} steps, but none{among} that {self._view} can draw. A "

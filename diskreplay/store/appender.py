@@ -1,6 +1,6 @@
 """Cuts the rows that a handle adds to one table into episodes and timeslices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,26 +9,14 @@ from diskreplay._arrays import Array, objects, spread
 from diskreplay.storage.log import Log
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.shard import Layout, raw_size
-from diskreplay.store import slices
+from diskreplay.store import ids, slices
 from diskreplay.store.buffer import Buffer, Rows
-from diskreplay.store.ids import Ids
-from diskreplay.store.pending import Pending
 from diskreplay.store.schema import Schema, Steps
+from diskreplay.store.tails import Tail, Tails
 from diskreplay.store.values import rows_differ
 
 _STREAM = Layout(np.dtype(np.int64), (), 1)
-_ENDED = Layout(np.dtype(bool), (), 1)
 _NO_META = "{}"
-
-
-class _Tail(NamedTuple):
-    """Where a stream's open episode stands."""
-
-    episode_id: int
-    length: int
-    reward_sum: float
-    next_obs: list[object] | None
-    meta: str
 
 
 class Part(NamedTuple):
@@ -54,25 +42,41 @@ class _Runs(NamedTuple):
 class Appender:
     """Single steps wait on a *stage*, so that streams that take turns still get long timeslices.
 
-    Every method changes all that it should, or nothing. The caller holds the session's lock.
+    Methods that change anything are called on a `draft`. They give its attributes new values, and
+    never alter the old ones, so the appender that it was made from stays as it was.
     """
 
-    def __init__(self, table: str, schema: Schema, log: Log, ids: Ids, pending: Pending) -> None:
+    def __init__(
+        self,
+        table: str,
+        schema: Schema,
+        log: Log,
+        commit_ids: ids.CommitFunction,
+        next_metas: Mapping[int, str],
+    ) -> None:
         self.schema = schema
+        self.buffer = Buffer.empty(schema)
+        self.episode_ids = ids.FIRST_EPISODE_IDS
+        # The memory that all rows so far have taken.
+        self.added_bytes = 0
+        self._step_ids = ids.FIRST_STEP_IDS
         self._table = table
         self._log = log
-        self.ids = ids
-        self._pending = pending
-        pending.open[table] = Buffer(schema)
+        self._commit_ids = commit_ids
         staged = [column.layout for column in (*schema.columns, *schema.next_columns)]
-        self._stage = Rows([*staged, _STREAM, _ENDED])
-        self._stage_row_bytes = sum(layout.row_bytes for layout in staged) + 9
+        self._stage = Rows.none([*staged, _STREAM])
+        # The rows of the stage after which `end_episode` was called.
+        self._ended_rows: tuple[int, ...] = ()
+        self._stage_row_bytes = sum(layout.row_bytes for layout in (*staged, _STREAM))
+        self._slot_bytes = sum(column.layout.row_bytes for column in schema.next_columns)
+        self._slot_bytes += slices.RECORD.itemsize
         self._stage_has_next_obs = False
         self._stage_may_lag = False
         self._vector_steps = 0
-        self._tails: dict[int, _Tail | None] = {}
+        self._tails = Tails()
         self._deleted = IdRanges()
-        self._next_metas = pending.next_metas.setdefault(table, {})
+        # By stream: the meta, as JSON, of the episode that it begins next.
+        self._next_metas = next_metas
         self._text = [n for n, column in enumerate(schema.columns) if column.layout.is_text]
 
     @property
@@ -80,7 +84,47 @@ class Appender:
         """How many steps wait on the stage."""
         return self._stage.count
 
-    def add_episode(self, steps: Steps, meta: str, *, may_jump: bool, part: Part = WHOLE) -> int:
+    def draft(self) -> "Appender":
+        """A copy that shares the arrays, and writes only past the rows that this one has."""
+        draft = object.__new__(Appender)  # A tenth of the time of `copy.copy`.
+        draft.__dict__ = self.__dict__.copy()
+        return draft
+
+    def with_own_arrays(self) -> "Appender":
+        """A copy that shares nothing which a draft of this one writes to."""
+        copy = self.draft()
+        copy.buffer = self.buffer.with_rows(self.buffer.steps.copy(), self.buffer.slots.copy())
+        copy._stage = self._stage.copy()
+        return copy
+
+    def take_buffer(self) -> Buffer | None:
+        """All rows since the last call, if there are any."""
+        self.publish()
+        if not self.buffer.slots.count:
+            return None
+        full, self.buffer = self.buffer, self.buffer.successor()
+        return full
+
+    def give_up_episode_ids(self) -> ids.Block:
+        """The ids that are reserved and unused, none of which will be given out any more."""
+        unused = self.episode_ids
+        self.episode_ids = unused._replace(stop=unused.next)
+        return unused
+
+    def take_episode_ids(self, count: int) -> int:
+        """The first of `count` consecutive new ids."""
+        self._reserve(count, count)  # Each has a step, and one commit can reserve both kinds.
+        first, self.episode_ids = self.episode_ids.next, self.episode_ids.after(count)
+        return first
+
+    def begin_episode(self, stream: int, meta: str) -> None:
+        """Finish the stream's open episode, and give the next one this meta."""
+        self.end_episode(stream)
+        if meta != self._next_metas.get(stream, _NO_META):
+            self.publish()
+            self._next_metas = {**self._next_metas, stream: meta}
+
+    def add_episode(self, steps: Steps, meta: str, may_jump: bool, part: Part) -> int:
         """Add an episode, or the next part of one, and return its id."""
         self.publish()
         count = len(steps.columns[0])
@@ -88,8 +132,8 @@ class Appender:
         if may_jump:
             cuts[:-1] = self._jumps(steps, slice(0, count - 1), slice(1, count))
         runs = _runs(cuts, None)
-        self.ids.reserve(count, 1)
-        tail = self._tails.get(part.stream) or _Tail(self.ids.episodes.take(1), 0, 0.0, None, meta)
+        self._reserve(count, 1)
+        tail = self._tails.get(part.stream) or Tail(self.take_episode_ids(1), 0, 0.0, None, meta)
         records = np.zeros(len(runs.lengths), slices.RECORD)
         records["episode_id"] = tail.episode_id
         records["first_step"], records["length"] = tail.length + runs.firsts, runs.lengths
@@ -99,20 +143,19 @@ class Appender:
         after = None
         if not records["end"][-1]:
             next_obs = None if steps.next_obs is None else _row_of(steps.next_obs, count - 1)
-            after = _Tail(
+            after = Tail(
                 tail.episode_id, tail.length + count, records["reward_sum"][-1], next_obs, tail.meta
             )
         self._store(steps, runs, records, tail.meta, {part.stream: after})
-        if after is None:
-            del self._tails[part.stream]
         return tail.episode_id
 
-    def add_items(self, steps: Steps, lengths: Array, costs: Array, ids: Array) -> None:
-        """Add timeslices that are never cut. Their steps' ids must have been reserved."""
+    def add_items(self, steps: Steps, lengths: Array, costs: Array, item_ids: Array) -> None:
+        """Add timeslices that are never cut."""
+        self._reserve(len(steps.columns[0]), 0)
         stops = lengths.cumsum()
         runs = _Runs(None, stops - lengths, stops - 1, lengths)
         records = np.zeros(len(lengths), slices.RECORD)
-        records["episode_id"], records["length"], records["cost"] = ids, lengths, costs
+        records["episode_id"], records["length"], records["cost"] = item_ids, lengths, costs
         records["reward_sum"], records["end"] = self._reward_sums(steps, runs), slices.FINISHED
         self._store(steps, runs, records, _NO_META, {})
 
@@ -123,35 +166,30 @@ class Appender:
 
     def add_step(self, step: Steps, stream: int) -> None:
         """Stage one step."""
-        self._prepare_stage(1, step, may_lag=False)
-        stage = self._stage
-        row = stage.count
-        for array, value in zip(stage.arrays, step.columns + (step.next_obs or []), strict=False):
+        row = self._extend_stage(1, step, may_lag=False)
+        arrays = self._stage.arrays
+        for array, value in zip(arrays, step.columns + (step.next_obs or []), strict=False):
             array[row] = value
-        stage.arrays[-2][row], stage.arrays[-1][row] = stream, False
+        arrays[-1][row] = stream
         text_bytes = sum(len(step.columns[number]) for number in self._text) if self._text else 0
-        self._pending.size += self._stage_row_bytes + text_bytes
-        stage.count += 1
+        self.added_bytes += self._stage_row_bytes + text_bytes
 
     def add_vector_step(self, steps: Steps, streams: Array) -> None:
         """Stage one step of each of `streams`."""
         count = len(streams)
-        self._prepare_stage(count, steps, may_lag=True)
-        stage = self._stage
-        rows = slice(stage.count, stage.count + count)
-        for array, value in zip(stage.arrays, steps.columns + (steps.next_obs or []), strict=False):
+        first = self._extend_stage(count, steps, may_lag=True)
+        arrays, rows = self._stage.arrays, slice(first, first + count)
+        for array, value in zip(arrays, steps.columns + (steps.next_obs or []), strict=False):
             array[rows] = value
-        stage.arrays[-2][rows], stage.arrays[-1][rows] = streams, False
-        self._pending.size += count * self._stage_row_bytes + self._text_bytes(steps)
+        arrays[-1][rows] = streams
+        self.added_bytes += count * self._stage_row_bytes + self._text_bytes(steps)
         self._vector_steps += count
-        stage.count += count
 
     def end_episode(self, stream: int) -> None:
         """Finish the stream's open episode, if it has one."""
-        stage = self._stage
-        own_rows = np.flatnonzero(stage.arrays[-2][: stage.count] == stream)
+        own_rows = np.flatnonzero(self._stage.arrays[-1][: self.staged] == stream)
         if len(own_rows):
-            stage.arrays[-1][own_rows[-1]] = True
+            self._ended_rows += (own_rows.item(-1),)
             return
         self._drop_deleted_tails()
         if (tail := self._tails.get(stream)) is None:
@@ -165,22 +203,24 @@ class Appender:
             nothing, _Runs(None, lengths, lengths, lengths), record, tail.meta, {stream: None}
         )
 
-    def show_to_samplers(self, live: int) -> None:
-        """Publish the stage, unless it is within the tenth of vector steps that may come late."""
-        if not self._stage_may_lag or 10 * self._stage.count > min(self._vector_steps, live):
-            self.publish()
+    def may_lag(self, live: Callable[[], int]) -> bool:
+        """Whether the stage is within the tenth of vector steps that samplers may get late."""
+        return self._stage_may_lag and 10 * self.staged <= min(self._vector_steps, live())
 
     def publish(self) -> None:
         """Move the staged steps into the buffer, where they get their ids and can be read."""
         count = self._stage.count
         if not count:
             return
-        *arrays, streams, ended = (array[:count] for array in self._stage.arrays)
+        *arrays, streams = (array[:count] for array in self._stage.arrays)
         width = len(self.schema.columns)
         steps = Steps(arrays[:width], arrays[width:] if self._stage_has_next_obs else None)
-        ends = np.maximum(self.ends(steps), ended)
+        ends = self.ends(steps)
+        if ended := list(self._ended_rows):
+            ends[ended] = np.maximum(ends[ended], slices.FINISHED)
         one_stream = count == 1 or bool((streams == streams[0]).all())
         self._store_streams(steps, streams.item(0) if one_stream else streams, ends, staged=True)
+        self._stage, self._ended_rows = Rows(self._stage.arrays), ()
 
     def ends(self, steps: Steps) -> Array:
         """For each row, how its flags end the episode."""
@@ -193,7 +233,16 @@ class Appender:
                 ends[steps.columns[number].reshape(-1).nonzero()] = end
         return ends
 
-    def _prepare_stage(self, count: int, steps: Steps, *, may_lag: bool) -> None:
+    def _reserve(self, steps: int, episodes: int) -> None:
+        """Make sure that this many consecutive ids of each kind are at hand."""
+        steps, episodes = self._step_ids.wanted(steps), self.episode_ids.wanted(episodes)
+        if steps or episodes:
+            state = ids.reserve(self._commit_ids, self._table, steps, episodes)
+            self._step_ids = self._step_ids.with_reserved(steps, state.next_step_id)
+            self.episode_ids = self.episode_ids.with_reserved(episodes, state.next_episode_id)
+
+    def _extend_stage(self, count: int, steps: Steps, *, may_lag: bool) -> int:
+        """Give the stage `count` more rows to fill, and return the first."""
         has_next_obs = steps.next_obs is not None
         capacity = self._log.index.table(self._table).capacity
         if (
@@ -203,8 +252,11 @@ class Appender:
             or (capacity is not None and 10 * self._stage.count >= capacity)
         ):
             self.publish()
+            # Until this draft takes its place, the appender before it needs the old rows.
+            self._stage = self._stage.copy(len(self._stage.arrays[0]))
             self._stage_has_next_obs, self._stage_may_lag = has_next_obs, may_lag
-        self._stage.make_room(count)
+        self._stage = self._stage.extended(count)
+        return self._stage.count - count
 
     def _store_streams(
         self, steps: Steps, streams: int | Array, ends: Array, *, staged: bool = False
@@ -224,10 +276,11 @@ class Appender:
             cuts[:-1] |= self._breaks(steps, streams, order)
             runs = _runs(cuts, order)
             run_streams = streams[runs.firsts].tolist()
-        self.ids.reserve(count, len(run_streams))
+        self._reserve(count, len(run_streams))
         self._drop_deleted_tails()
-        tails: dict[int, _Tail | None] = {}
-        records, metas = [], []
+        tails: dict[int, Tail | None] = {}
+        records, metas, new_episodes = [], [], 0
+        next_metas = dict(self._next_metas)
         for stream, first, last, length, rewards, end in zip(
             run_streams,
             runs.firsts.tolist(),
@@ -239,9 +292,8 @@ class Appender:
         ):
             tail = tails[stream] if stream in tails else self._tails.get(stream)
             if tail is None or not self._goes_on(tail, steps, first):
-                tail = _Tail(
-                    self.ids.episodes.take(1), 0, 0.0, None, self._next_metas.pop(stream, _NO_META)
-                )
+                episode_id, new_episodes = self.episode_ids.next + new_episodes, new_episodes + 1
+                tail = Tail(episode_id, 0, 0.0, None, next_metas.pop(stream, _NO_META))
             reward_sum = tail.reward_sum + rewards
             records.append((0, tail.episode_id, tail.length, length, reward_sum, end, *[0] * 5))
             metas.append(tail.meta)
@@ -249,8 +301,10 @@ class Appender:
             tails[stream] = (
                 None
                 if end
-                else _Tail(tail.episode_id, tail.length + length, reward_sum, next_obs, tail.meta)
+                else Tail(tail.episode_id, tail.length + length, reward_sum, next_obs, tail.meta)
             )
+        if new_episodes:
+            self.episode_ids, self._next_metas = self.episode_ids.after(new_episodes), next_metas
         self._store(
             steps,
             runs,
@@ -266,46 +320,43 @@ class Appender:
         runs: _Runs,
         records: Array,
         meta: str | Array,
-        tails: dict[int, _Tail | None],
+        tails: dict[int, Tail | None],
         *,
         staged: bool = False,
     ) -> None:
         """Give the records their ids and addresses, and put them and the rows into the buffer."""
-        buffer = self._pending.open[self._table]
+        buffer = self.buffer
         count, run_count = len(steps.columns[0]), len(records)
         starts = runs.lengths.cumsum() - runs.lengths
-        records["first_id"] = starts + self.ids.steps.take(count)
+        records["first_id"] = starts + self._step_ids.next
         records["address"] = starts + (buffer.first_address + buffer.steps.count)
         first_slot = buffer.first_slot + buffer.slots.count
         records["slot"] = np.arange(first_slot, first_slot + run_count)
         records["has_next_obs"] = steps.next_obs is not None
 
-        buffer.steps.make_room(count)
-        rows = slice(buffer.steps.count, buffer.steps.count + count)
-        for array, values in zip(buffer.steps.arrays, steps.columns, strict=True):
+        step_rows = buffer.steps.extended(count)
+        rows = slice(buffer.steps.count, step_rows.count)
+        for array, values in zip(step_rows.arrays, steps.columns, strict=True):
             if runs.rows is None:
                 array[rows] = values
             else:
                 values.take(runs.rows, axis=0, out=array[rows], mode="clip")
-        buffer.slots.make_room(run_count)
-        slots = slice(buffer.slots.count, buffer.slots.count + run_count)
-        *next_arrays, metas, stored_records = buffer.slots.arrays
+        slot_rows = buffer.slots.extended(run_count)
+        slots = slice(buffer.slots.count, slot_rows.count)
+        *next_arrays, metas, stored_records = slot_rows.arrays
         for array, values in zip(next_arrays, steps.next_obs or (), strict=False):
             array[slots] = values[runs.lasts]
         metas[slots], stored_records[slots] = meta, records
 
-        size = run_count * buffer.slot_bytes
+        size = run_count * self._slot_bytes
         size += run_count * len(meta) if isinstance(meta, str) else raw_size(meta)
         if not staged:
             size += count * self.schema.step_bytes + self._text_bytes(steps)
         surplus = int(records["cost"].sum()) - count if self.schema.holds_items else 0
-        # Python delivers no Ctrl-C between these statements, so no step is lost or stored twice.
-        buffer.steps.count += count
-        buffer.slots.count += run_count
-        buffer.surplus_cost += surplus
-        self._stage.count -= count if staged else 0
-        self._pending.size += size
-        self._tails |= tails
+        self.buffer = buffer.with_rows(step_rows, slot_rows, surplus)
+        self.added_bytes += size
+        self._step_ids = self._step_ids.after(count)
+        self._tails = self._tails.with_changes(tails)
 
     def _breaks(self, steps: Steps, streams: Array, order: Array) -> Array:
         """For the rows in `order`, whether the next is of another stream or does not follow."""
@@ -329,7 +380,7 @@ class Appender:
             jumps = jumps | rows_differ(next_obs[before], steps.columns[number][after])
         return jumps
 
-    def _goes_on(self, tail: _Tail, steps: Steps, row: int) -> bool:
+    def _goes_on(self, tail: Tail, steps: Steps, row: int) -> bool:
         if tail.next_obs is None:
             return True
         return tail.next_obs == _row_of([steps.columns[n] for n in self.schema.obs], row)
@@ -353,11 +404,11 @@ class Appender:
         if deleted is self._deleted:
             return
         if deleted != self._deleted:
-            tails = {stream: tail for stream, tail in self._tails.items() if tail is not None}
+            tails = self._tails.all()
             gone = deleted.contains(np.array([tail.episode_id for tail in tails.values()]))
-            self._tails = {
-                s: tails[s] for s, is_gone in zip(tails, gone, strict=True) if not is_gone
-            }
+            self._tails = Tails(
+                {s: tails[s] for s, is_gone in zip(tails, gone, strict=True) if not is_gone}
+            )
         self._deleted = deleted
 
 

@@ -1,6 +1,9 @@
 """Rows in memory that wait for their commit."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.storage.ranges import IdRanges
@@ -12,57 +15,79 @@ from diskreplay.store.values import TEXT_LAYOUT
 # Addresses from here on are in memory, and rise in the order of adding.
 IN_MEMORY = 1 << 60
 _SLOTS = IN_MEMORY + (1 << 59)
+_LARGEST_RESERVE = 64 << 20
 
 
+@dataclass(slots=True)
 class Rows:
-    """Growing arrays of one length.
+    """The first `count` rows of some arrays, which never change.
 
-    Rows are written past `count` first, and exist once it is raised. So a failure or a Ctrl-C in
-    between leaves nothing half added.
+    A longer `Rows` shares the arrays while they have room, so writing its new rows leaves this one
+    as it was.
     """
 
-    def __init__(self, layouts: Sequence[Layout], expected: int = 0) -> None:
-        self.arrays = [layout.empty(expected) for layout in layouts]
-        self.count = 0
-        self._layouts = layouts
-        self._room = expected
+    arrays: Sequence[Array]
+    count: int = 0
 
-    def make_room(self, more: int) -> None:
-        """Make sure that `more` rows can be written."""
-        if self.count + more <= self._room:
-            return
-        room = max(self.count + more, 2 * self._room)
-        for number, layout in enumerate(self._layouts):
-            larger = layout.empty(room)
-            larger[: self.count] = self.arrays[number][: self.count]
-            self.arrays[number] = larger
-        self._room = room
+    @classmethod
+    def none(cls, layouts: Sequence[Layout], room: int = 0) -> "Rows":
+        """No rows yet."""
+        return cls([layout.empty(room) for layout in layouts])
+
+    def extended(self, more: int) -> "Rows":
+        """With `more` rows, which the caller fills."""
+        count, room = self.count + more, len(self.arrays[0])
+        return Rows(self.arrays if count <= room else self.copy(max(count, 2 * room)).arrays, count)
+
+    def copy(self, room: int = 0) -> "Rows":
+        """The same rows in arrays of their own."""
+        arrays = [np.empty((max(room, self.count), *a.shape[1:]), a.dtype) for a in self.arrays]
+        for new, old in zip(arrays, self.arrays, strict=True):
+            new[: self.count] = old[: self.count]
+        return Rows(arrays, self.count)
 
 
+@dataclass(slots=True)
 class Buffer:
-    """A segment in memory, which only grows.
+    """A segment in memory. Adding to it makes another, which begins with the same rows.
 
     `steps` has an array a column. `slots` has a row a timeslice: the leaves of its next
     observation, then its meta, then its record.
     """
 
-    def __init__(self, schema: Schema, previous: "Buffer | None" = None) -> None:
-        self.schema = schema
-        slot_layouts = [column.layout for column in schema.next_columns]
-        self.steps: Rows = Rows(
-            [column.layout for column in schema.columns],
-            min(previous.steps.count, (64 << 20) // schema.step_bytes) if previous else 0,
+    schema: Schema
+    steps: Rows
+    slots: Rows
+    first_address: int = IN_MEMORY
+    first_slot: int = _SLOTS
+    # How much more than its steps its items cost.
+    surplus_cost: int = 0
+    # The last answer of `kept_steps`: the deleted episodes, and its steps in them.
+    _dead: tuple[IdRanges, int] = field(default=(IdRanges(), 0))
+
+    @classmethod
+    def empty(cls, schema: Schema, room: int = 0) -> "Buffer":
+        """A table's first buffer."""
+        next_obs = [column.layout for column in schema.next_columns]
+        slots = Rows.none([*next_obs, TEXT_LAYOUT, Layout(slices.RECORD, (), 1)])
+        return cls(schema, Rows.none([column.layout for column in schema.columns], room), slots)
+
+    def successor(self) -> "Buffer":
+        """The empty buffer whose addresses come after this one's."""
+        room = min(self.steps.count, _LARGEST_RESERVE // self.schema.step_bytes)
+        return replace(
+            Buffer.empty(self.schema, room),
+            # The gap keeps timeslices of two buffers from looking like neighbours.
+            first_address=self.first_address + self.steps.count + 1,
+            first_slot=self.first_slot + self.slots.count,
         )
-        self.slots: Rows = Rows([*slot_layouts, TEXT_LAYOUT, Layout(slices.RECORD, (), 1)])
-        self.slot_bytes = sum(layout.row_bytes for layout in slot_layouts) + slices.RECORD.itemsize
-        # The gap keeps timeslices of two buffers from looking like neighbours.
-        self.first_address: int = (
-            previous.first_address + previous.steps.count + 1 if previous else IN_MEMORY
+
+    def with_rows(self, steps: Rows, slots: Rows, more_surplus: int = 0) -> "Buffer":
+        """This buffer with rows that begin like its own."""
+        surplus = self.surplus_cost + more_surplus
+        return Buffer(
+            self.schema, steps, slots, self.first_address, self.first_slot, surplus, self._dead
         )
-        self.first_slot: int = previous.first_slot + previous.slots.count if previous else _SLOTS
-        # How much more than its steps its items cost.
-        self.surplus_cost = 0
-        self._dead = (IdRanges(), 0)
 
     @property
     def records(self) -> Array:
@@ -72,9 +97,9 @@ class Buffer:
     def kept_steps(self, deleted: IdRanges) -> int:
         """How many steps are not in deleted episodes; for items, their costs."""
         # Rows are never added to an episode that is known to be deleted, so the count holds.
-        if deleted is not self._dead[0]:
-            self._dead = (deleted, slices.dead_steps(self.records, deleted))
-        return self.steps.count + self.surplus_cost - self._dead[1]
+        if deleted is not (dead := self._dead)[0]:
+            self._dead = dead = (deleted, slices.dead_steps(self.records, deleted))
+        return self.steps.count + self.surplus_cost - dead[1]
 
     def parts(self, number: int) -> list[tuple[int, Array]]:
         """The first address and the rows of each array that holds column `number`.

@@ -1,6 +1,7 @@
 """The commits that add no steps: deleting, resizing and tagging. Each is all or nothing."""
 
 import collections
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -26,27 +27,42 @@ def find_episodes(table: Table, catalog: Catalog, ids: Array) -> Array:
     return rows
 
 
+class _Outdated(Exception):  # noqa: N818
+    """The table has changed since a deletion was worked out."""
+
+
 def delete_episodes(table: Table, choose: Callable[[Catalog], Array]) -> None:
     """Delete live episodes, whose ids `choose` gives for the version that is about to change."""
-    writer = table.session.require_writer()
+    table.session.require_writer()
     table.refuse_items()
+    while True:
+        with contextlib.suppress(_Outdated):
+            return table.session.read(_try_to_delete, table, choose)
+
+
+def _try_to_delete(table: Table, choose: Callable[[Catalog], Array]) -> None:
+    writer = table.session.require_writer()
+    writer.flush()
+    table.session.refresh()
+    catalog = table.sync()
+    if (seen := table.committed_state) is None:
+        raise _Outdated
+    if not len(ids := np.unique(choose(catalog))):
+        return
+    which = catalog.live_slices_of(find_episodes(table, catalog, ids))
+    first, counts = catalog.live_steps(which)
+    lost: collections.Counter[str] = collections.Counter()
+    files = table.reader.files_at(catalog.slices.address0[which] + first)
+    for file, count in zip(files, counts.tolist(), strict=True):
+        lost[file] += count
 
     def change(index: Index) -> Index:
-        # If this is past `index`, then the attempt will lose anyway.
-        catalog = table.sync()
-        if not len(ids := np.unique(choose(catalog))):
-            return index
-        which = catalog.live_slices_of(find_episodes(table, catalog, ids))
-        first, counts = catalog.live_steps(which)
-        lost: collections.Counter[str] = collections.Counter()
-        files = table.reader.files_at(catalog.slices.address0[which] + first)
-        for file, count in zip(files, counts.tolist(), strict=True):
-            lost[file] += count
         state = index.table(table.name)
+        if (state.live, state.deleted, state.segments) != (seen.live, seen.deleted, seen.segments):
+            raise _Outdated
         return index.with_table(table.name, state.with_deletion(state.deleted.with_ids(ids), lost))
 
-    with writer.drained():
-        writer.commit(change)
+    writer.commit(change)
 
 
 def resize(table: Table, capacity: int | None) -> None:
@@ -57,10 +73,10 @@ def resize(table: Table, capacity: int | None) -> None:
     def change(index: Index) -> Index:
         return index.with_table(table.name, index.table(table.name).with_capacity(capacity))
 
-    with writer.drained():
-        table.check_capacity(capacity)
-        writer.commit(change)
-        writer.new_capacities.pop(table.name, None)
+    writer.flush()
+    table.session.read(table.check_capacity, capacity)
+    writer.flush_and_commit(change)
+    writer.new_capacities.pop(table.name, None)
 
 
 def tag(session: Session, name: str) -> int:
@@ -75,8 +91,7 @@ def tag(session: Session, name: str) -> int:
             )
         return replace(index, tags={**index.tags, name: Tag(index.version, index.id)})
 
-    with writer.drained():
-        return writer.commit(change).tags[name].version
+    return writer.flush_and_commit(change).tags[name].version
 
 
 def untag(session: Session, name: str) -> None:

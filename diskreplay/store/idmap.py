@@ -39,10 +39,10 @@ class IdMap:
         begins = np.append(True, (tail[1:, 0] != tail[:-1, 1]) | (tail[1:, 2] != tail[:-1, 2]))
         joined = tail[begins]
         joined[:, 1] = tail[np.append(begins[1:], True), 1]
-        self._count = keep + len(joined)
-        self._runs = grown(self._runs, self._count)
-        self._runs[keep : self._count] = joined
-        self._columns = None
+        count = keep + len(joined)
+        runs = grown(self._runs, count)
+        # In one statement: after an interrupt, priorities still find their steps through this.
+        runs[keep:count], self._runs, self._count, self._columns = joined, runs, count, None
         return True
 
     def extend_last(self, first_id: int, length: int, first_number: int) -> bool:

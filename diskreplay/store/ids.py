@@ -1,13 +1,19 @@
 """Permanent ids, from blocks that a writer reserves in the index."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
-from diskreplay.storage.commit import Committer
+from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, TableState
 
+# Lands a change in the index.
+CommitFunction = Callable[[Change], Index]
 
-@dataclass
-class _Block:
+
+class Block(NamedTuple):
+    """The ids from `next` to `stop` are this handle's to give out. It has given out `used`."""
+
     smallest: int
     next: int = 0
     stop: int = 0
@@ -17,59 +23,50 @@ class _Block:
         """How many ids to reserve so that `count` are at hand. Blocks grow with use."""
         return 0 if count <= self.stop - self.next else max(self.smallest, 2 * (self.used + count))
 
-    def receive(self, count: int, stop: int) -> None:
-        if count:
-            self.next, self.stop = self.next if stop - count == self.stop else stop - count, stop
+    def with_reserved(self, count: int, stop: int) -> "Block":
+        """After `count` ids up to `stop` were reserved. What was left is kept if it adjoins."""
+        if not count:
+            return self
+        return self._replace(
+            next=self.next if stop - count == self.stop else stop - count, stop=stop
+        )
 
-    def take(self, count: int) -> int:
-        self.next += count
-        self.used += count
-        return self.next - count
+    def after(self, count: int) -> "Block":
+        """After the next `count` ids were given out."""
+        return Block(self.smallest, self.next + count, self.stop, self.used + count)
 
 
-class Ids:
-    """The step ids and episode ids that one handle may give out in one table."""
+FIRST_STEP_IDS, FIRST_EPISODE_IDS = Block(smallest=1024), Block(smallest=64)
 
-    def __init__(self, committer: Committer, table: str) -> None:
-        self.steps = _Block(smallest=1024)
-        self.episodes = _Block(smallest=64)
-        self._committer = committer
-        self._table = table
 
-    def give_back_episodes(self) -> None:
-        """Let the next writer go on from this one's last episode id, unless another is past it."""
-        block = self.episodes
-        first, stop = block.next, block.stop
-        block.stop = first
+def reserve(commit: CommitFunction, table: str, steps: int, episodes: int) -> TableState:
+    """Reserve this many more ids. They end at the next ids of the table that is returned."""
+    attempts: list[TableState] = []
 
-        def change(index: Index) -> Index:
-            table = index.table(self._table)
-            if table.next_episode_id != stop:
-                return index
-            return index.with_table(self._table, replace(table, next_episode_id=first))
-
-        if first < stop:
-            self._committer.commit(change)
-
-    def reserve(self, steps: int, episodes: int) -> None:
-        """Make sure that this many consecutive ids of each kind can be taken."""
-        steps, episodes = self.steps.wanted(steps), self.episodes.wanted(episodes)
-        if not (steps or episodes):
-            return
-        attempts: list[TableState] = []
-
-        def change(index: Index) -> Index:
-            table = index.table(self._table)
-            attempts.append(
-                replace(
-                    table,
-                    next_step_id=table.next_step_id + steps,
-                    next_episode_id=table.next_episode_id + episodes,
-                )
+    def change(index: Index) -> Index:
+        state = index.table(table)
+        attempts.append(
+            replace(
+                state,
+                next_step_id=state.next_step_id + steps,
+                next_episode_id=state.next_episode_id + episodes,
             )
-            return index.with_table(self._table, attempts[-1])
+        )
+        return index.with_table(table, attempts[-1])
 
-        self._committer.commit(change)
-        # Only the last attempt can have landed, and the newest index may be past it already.
-        self.steps.receive(steps, attempts[-1].next_step_id)
-        self.episodes.receive(episodes, attempts[-1].next_episode_id)
+    commit(change)
+    # Only the last attempt can have landed, and the newest index may be past it already.
+    return attempts[-1]
+
+
+def give_back_episodes(commit: CommitFunction, table: str, unused: Block) -> None:
+    """Let the next writer go on from this one's last episode id, unless another is past it."""
+
+    def change(index: Index) -> Index:
+        state = index.table(table)
+        if state.next_episode_id != unused.stop:
+            return index
+        return index.with_table(table, replace(state, next_episode_id=unused.next))
+
+    if unused.next < unused.stop:
+        commit(change)

@@ -1,7 +1,10 @@
 """The way in: checks what users add to a table, whole, before the appender gets it."""
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -12,60 +15,69 @@ from diskreplay.storage.index import Index
 from diskreplay.store import forms, values
 from diskreplay.store.appender import WHOLE, Appender, Part
 from diskreplay.store.capacity import StepSize
+from diskreplay.store.pending import Pending
 from diskreplay.store.schema import NEXT_OBS, Schema, Steps
 from diskreplay.store.table import Table
 from diskreplay.store.writer import Writer, with_capacity
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _Form = Callable[[Schema, object], Steps]
 
-_NOTHING_ADDED = "Nothing was added."
 # For the estimate of RAM, until a commit shows how long timeslices really are.
 _GUESSED_SLICES_PER_STEP = 0.001
 
 
+def _adding(method: Callable[Concatenate["Intake", P], T]) -> Callable[Concatenate["Intake", P], T]:
+    """Wait for room, during which other threads can draw, and then call with the gate."""
+
+    @functools.wraps(method)
+    def call(self: "Intake", /, *arguments: P.args, **options: P.kwargs) -> T:
+        session = self._table.session
+        session.require_writer().make_room()
+        action = functools.partial(method, **options) if options else method
+        return session.gate.run(action, self, *arguments)
+
+    return call
+
+
 class Intake:
-    """The adding methods of `Store`, for one table. The caller holds the session's lock."""
+    """The adding methods of `Store`, for one table."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
         self._checked_at: Index | None = None
         self._estimate_is_sound = False
-        self._named_streams: dict[str, int] = {}
-        self._next_stream = _options.LARGEST_COUNT // 2
+        self._recorders = itertools.count()
+        # By stream: the meta of its first episode, until there is an appender to keep it.
+        self._first_metas: dict[int, str] = {}
 
+    @_adding
     def add_episode(self, columns: object, meta: object, part: Part = WHOLE) -> int:
         """See `Store.add_episode`."""
         if not isinstance(meta, Mapping | None):
             raise SchemaError(f"meta must be a dict, got a {type(meta).__name__}.")
         meta_json = values.to_json("meta", meta or {})
-        writer, appender, steps = self._admit(columns, forms.episode)
+        writer, steps = self._admit(columns, forms.episode)
         may_jump = isinstance(columns, Mapping) and NEXT_OBS in columns
-        with writer.reporting(_NOTHING_ADDED):
-            episode_id = appender.add_episode(steps, meta_json, may_jump=may_jump, part=part)
-        writer.added()
-        return episode_id
+        return self._append(writer, Appender.add_episode, steps, meta_json, may_jump, part)
 
+    @_adding
     def add(self, columns: object, stream: object) -> None:
         """See `Store.add`."""
-        number = self._stream_number(stream)
-        if forms.has_no_rows(columns):
-            return
-        writer, appender, steps = self._admit(columns, forms.rows)
-        with writer.reporting(_NOTHING_ADDED):
-            appender.add_rows(steps, number)
-        writer.added()
+        number = _stream_number(stream)
+        if not forms.has_no_rows(columns):
+            writer, steps = self._admit(columns, forms.rows)
+            self._append(writer, Appender.add_rows, steps, number)
 
+    @_adding
     def add_step(self, row: object, stream: object) -> None:
         """See `Store.add_step`."""
-        number = self._stream_number(stream)
-        writer, appender, step = self._admit(row, forms.step)
-        try:
-            appender.add_step(step, number)
-        except OSError:  # A `with` on every step would cost a tenth of this method's time.
-            with writer.reporting(_NOTHING_ADDED):
-                raise
-        writer.added()
+        number = _stream_number(stream)
+        writer, step = self._admit(row, forms.step)
+        self._append(writer, Appender.add_step, step, number)
 
+    @_adding
     def add_vector_step(self, columns: object, skip: object, first_stream: int = 0) -> None:
         """See `Store.add_vector_step`."""
         skipped = None if skip is None else _skip_mask(skip)
@@ -81,51 +93,47 @@ class Intake:
                 )
             return steps
 
-        writer, appender, steps = self._admit(columns, form)
+        writer, steps = self._admit(columns, form)
         streams = np.arange(len(steps.columns[0]))
         if skipped is not None and skipped.any():
             streams = streams[~skipped]
             next_obs = steps.next_obs and [leaf[streams] for leaf in steps.next_obs]
             steps = Steps([column[streams] for column in steps.columns], next_obs)
-        with writer.reporting(_NOTHING_ADDED):
-            appender.add_vector_step(steps, streams + first_stream)
-        writer.added()
+        self._append(writer, Appender.add_vector_step, steps, streams + first_stream)
 
+    @_adding
     def end_episode(self, stream: object) -> None:
         """See `Store.end_episode`."""
-        number = self._stream_number(stream)
-        writer = self._table.session.require_writer()
-        writer.wait_for_room()
-        if (appender := writer.appenders.get(self._table.name)) is not None:
-            appender.end_episode(number)
-            writer.added()
+        number, writer = _stream_number(stream), self._table.session.require_writer()
+        if self._table.name in writer.pending.appenders:
+            self._append(writer, Appender.end_episode, number)
 
-    def new_streams(self, count: int) -> int:
-        """The first of `count` streams that nobody else uses."""
-        self._next_stream += count
-        return self._next_stream - count
+    def new_streams(self) -> int:
+        """The first of 2**32 streams that nobody else uses."""
+        return _options.LARGEST_COUNT // 2 + (next(self._recorders) << 32)
 
+    @_adding
     def begin_episode(self, stream: int, meta: Mapping[str, object]) -> None:
         """Finish the stream's open episode, and give the next one this meta."""
-        meta_json = values.to_json("meta", meta)
-        self.end_episode(stream)
-        writer = self._table.session.require_writer()
-        metas = writer.pending.next_metas.setdefault(self._table.name, {})
-        if meta or stream in metas:
-            if (appender := writer.appenders.get(self._table.name)) is not None:
-                with writer.reporting(_NOTHING_ADDED):
-                    appender.publish()
-            metas[stream] = meta_json
+        meta_json, writer = values.to_json("meta", meta), self._table.session.require_writer()
+        if self._table.name in writer.pending.appenders:
+            self._append(writer, Appender.begin_episode, stream, meta_json)
+        else:
+            self._first_metas[stream] = meta_json
 
     def estimate_again(self) -> None:
         """After a flush, improve on the rough estimate of a table that this handle adds to."""
         if self._checked_at is not None and (schema := self._table.schema) is not None:
             self._check_room(schema, StepSize.of_table(schema, self._table.state))
 
-    def _admit(self, given: object, form: _Form) -> tuple[Writer, Appender, Steps]:
+    def _append(self, writer: Writer, method: Callable[..., T], *arguments: Any) -> T:
+        result: T = writer.change(Pending.append, self._table.name, method, *arguments)
+        writer.added()
+        return result
+
+    def _admit(self, given: object, form: _Form) -> tuple[Writer, Steps]:
         table = self._table
         writer = table.session.require_writer()
-        writer.wait_for_room()
         schema = table.schema or self._declare(writer, given, form)
         if schema.holds_items:
             table.refuse_items()
@@ -136,7 +144,9 @@ class Intake:
             if self._checked_at is None and table.capacity and (size is None or size.rough):
                 size = _measure(schema, steps, form)
             self._check_room(schema, size)
-        return writer, writer.appender(table.name, schema), steps
+        if table.name not in writer.pending.appenders:
+            writer.open_table(table.name, schema, self._first_metas)
+        return writer, steps
 
     def _checked(self, schema: Schema, given: object, form: _Form) -> Steps:
         steps = form(schema, given)
@@ -151,7 +161,8 @@ class Intake:
 
     def _check_room(self, schema: Schema, size: StepSize | None) -> None:
         table = self._table
-        table.guard.watch(table.state, table.capacity, table.session.require_writer().upkeep)
+        writer = table.session.writer
+        table.guard.watch(table.state, table.capacity, writer.upkeep if writer else None)
         if table.capacity is not None and size is not None and not self._estimate_is_sound:
             table.guard.check(schema, table.state, table.capacity, size, writes=True)
             self._estimate_is_sound = not size.rough
@@ -183,12 +194,14 @@ class Intake:
         writer.commit(change)
         return table.schema or schema
 
-    def _stream_number(self, stream: object) -> int:
-        if type(stream) is int and 0 <= stream <= _options.LARGEST_COUNT:
-            return stream
-        if isinstance(stream, str):
-            return self._named_streams.setdefault(stream, -1 - len(self._named_streams))
-        return _options.whole("stream", stream)
+
+def _stream_number(stream: object) -> int:
+    if type(stream) is int and 0 <= stream <= _options.LARGEST_COUNT:
+        return stream
+    if isinstance(stream, str):
+        # No name has to be kept. Among a million open at once, two agree with a chance of 1e-7.
+        return ~(str.__hash__(stream) % (1 << 63))
+    return _options.whole("stream", stream)
 
 
 def _skip_mask(skip: object) -> Array:

@@ -13,11 +13,12 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.errors import CapacityError, SchemaError
 from diskreplay.storage.index import Index
+from diskreplay.store.appender import Appender
 from diskreplay.store.capacity import StepSize
+from diskreplay.store.pending import Pending
 from diskreplay.store.schema import Schema, Steps
 from diskreplay.store.store import Store
 from diskreplay.store.table import Table
-from diskreplay.store.writer import Writer
 
 
 class Part(NamedTuple):
@@ -35,16 +36,20 @@ class Items(NamedTuple):
 
 
 class ItemIntake:
-    """The way in for the items of one store. The caller holds the session's lock."""
+    """The way in for the items of one store. The caller holds the gate."""
 
     def __init__(self, store: Store, capacity: int) -> None:
         self._store = store
         self._capacity = capacity
-        # The version at which a table's rough estimate was made; None once it is sound.
-        self._estimated_at: dict[str, int | None] = {}
+        # For each table, the version at which there was last seen to be room.
+        self._checked_at: dict[str, int] = {}
+        self._soundly_estimated: set[str] = set()
 
-    def add(self, groups: Sequence[Items]) -> None:
-        """Add all, for one commit, or none. `Writer.wait_for_room` must have come just before."""
+    def add(self, groups: Sequence[Items], counts: Mapping[str, int]) -> None:
+        """Add all, and add to the counters, for one commit; or do nothing.
+
+        `Writer.make_room` must have come just before.
+        """
         writer = self._store._session.require_writer()
         for items in groups:
             if (highest := int(items.costs.max())) > self._capacity:
@@ -56,29 +61,20 @@ class ItemIntake:
         if new := {n: s for n, (s, _) in checked.items() if self._table(n).schema is None}:
             writer.commit(lambda index: self._with_tables(index, new))
             checked = self._check(groups)  # Another writer may have been quicker.
-        appenders = {name: writer.appender(name, schema) for name, (schema, _) in checked.items()}
-        with writer.reporting("Nothing was added."):
-            for items in groups:
-                for place, name in enumerate(items.parts):
-                    steps = len(checked[name][1].columns[0])
-                    appenders[name].ids.reserve(steps, 0 if place else len(items.costs))
-        self._append(writer, groups, {name: steps for name, (_, steps) in checked.items()})
-        writer.added()
+        for name in checked.keys() - writer.pending.appenders.keys():
+            writer.open_table(name, checked[name][0], {})
 
-    def _append(self, writer: Writer, groups: Sequence[Items], steps: Mapping[str, Steps]) -> None:
-        buffers = [writer.pending.open[name] for name in steps]
-        before = [(each.steps.count, each.slots.count, each.surplus_cost) for each in buffers]
-        try:
+        def append(draft: Pending) -> None:
             for costs, parts in groups:
-                first_id = writer.appenders[next(iter(parts))].ids.episodes.take(len(costs))
+                first_id = draft.append(next(iter(parts)), Appender.take_episode_ids, len(costs))
                 for name, (_, lengths) in parts.items():
                     (which,) = lengths.nonzero()
-                    appender = writer.appenders[name]
-                    appender.add_items(steps[name], lengths[which], costs[which], first_id + which)
-        except BaseException:
-            for buffer, counts in zip(buffers, before, strict=True):
-                buffer.steps.count, buffer.slots.count, buffer.surplus_cost = counts
-            raise
+                    rows = checked[name][1], lengths[which], costs[which], first_id + which
+                    draft.append(name, Appender.add_items, *rows)
+            draft.count(counts)
+
+        writer.change(append)
+        writer.added()
 
     def _check(self, groups: Sequence[Items]) -> dict[str, tuple[Schema, Steps]]:
         checked = {}
@@ -94,8 +90,15 @@ class ItemIntake:
 
     def _check_room(self, table: Table, schema: Schema, steps: Steps, costs: Array) -> None:
         version = table.session.log.index.version
-        if self._estimated_at.get(table.name, 0) in (None, version):
+        if self._checked_at.get(table.name) == version:
             return
+        upkeep = table.session.require_writer().upkeep
+        table.guard.watch(table.state, self._capacity, upkeep)
+        if table.name not in self._soundly_estimated:
+            self._estimate(table, schema, steps, costs)
+        self._checked_at[table.name] = version
+
+    def _estimate(self, table: Table, schema: Schema, steps: Steps, costs: Array) -> None:
         size = StepSize.of_table(schema, table.state)
         if size is None or size.rough:
             size = measure(schema, steps, costs)
@@ -103,7 +106,8 @@ class ItemIntake:
         table.guard.check(
             schema, table.state, self._capacity, size, writes=True, prioritized=prioritized
         )
-        self._estimated_at[table.name] = version if size.rough else None
+        if not size.rough:
+            self._soundly_estimated.add(table.name)
 
     def _with_tables(self, index: Index, schemas: Mapping[str, Schema]) -> Index:
         for name, schema in schemas.items():

@@ -1,13 +1,14 @@
 """`diskreplay.open`."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal
 
 from diskreplay import _options
 from diskreplay.errors import UsageError, reporting
 from diskreplay.storage import collection, commit, log
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
-from diskreplay.store import limits
+from diskreplay.store import limits, signals
 from diskreplay.store.capacity import CapacityCheck
 from diskreplay.store.session import Session, Settings
 from diskreplay.store.store import DEFAULT_TABLE, Store
@@ -27,6 +28,7 @@ def open(
     flush_every: float | None = 5.0,
     storage_options: StorageOptions = None,
     grace: float = collection.GRACE_SECONDS,
+    flush_on: Iterable[int] = (),
 ) -> Store:
     """Open one table of the store at `path`.
 
@@ -48,6 +50,9 @@ def open(
             `profile_name`, `aws_access_key_id`, `aws_secret_access_key`, `aws_session_token` and
             `anonymous`. For its cache on the local disk: `cache_dir` and `cache_size`.
         grace: The seconds for which this writer leaves dropped files to readers.
+        flush_on: Signals, such as `[signal.SIGTERM]`. On one, every add that has returned is
+            flushed and named priorities are saved. Then the signal does what it would have done:
+            the earlier handler runs, between calls of the store, or the process dies of it.
     """
     _options.choice("mode", mode, ("r", "a"))
     _options.label("table", table)
@@ -62,6 +67,7 @@ def open(
     never = flush_every is None or flush_every == math.inf
     seconds = None if never else _options.real("flush_every", flush_every)
     grace = _options.real("grace", grace)
+    signal_numbers = signals.checked(flush_on)
     settings = Settings(
         cache=limits.default_cache() if cache is None else _options.byte_count("cache", cache),
         capacity_check=_options.choice("capacity_check", capacity_check, ("raise", "warn", "off")),
@@ -76,7 +82,8 @@ def open(
     session = Session(backend, index, settings)
     if mode == "a":
         commit.refuse_unknown_features(backend.location, index)
-        session.writer = Writer(session.log, session.lock, seconds, grace)
+        session.writer = Writer(session.log, session.gate, seconds, grace)
     store = Store(session, table)
     store._start(capacity)
+    signals.watch(session, signal_numbers)
     return store

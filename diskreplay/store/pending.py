@@ -1,10 +1,18 @@
-"""All that a handle has added and not yet committed."""
+"""All that a handle has added and not yet committed, as one value."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from diskreplay.storage.commit import Commit
+from diskreplay.storage.commit import Commit, Committer
 from diskreplay.storage.index import Index, Segment
+from diskreplay.store.appender import Appender
 from diskreplay.store.buffer import Buffer
+
+T = TypeVar("T")
+
+# One batch of this size is being committed while the next one fills.
+BATCH_BYTES = 32 << 20
 
 
 @dataclass
@@ -12,42 +20,80 @@ class Batch:
     """Buffers that no longer grow, and that one commit will store, however often it is tried."""
 
     commit: Commit
-    buffers: dict[str, Buffer]
-    counts: dict[str, int]
+    buffers: Mapping[str, Buffer]
+    counts: Mapping[str, int]
     is_full: bool
+    # These two belong to whoever holds the commit gate.
     written: dict[str, Segment] = field(default_factory=dict)
+    has_landed: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Pending:
-    """At most one sealed batch, and an open buffer a table. `size` is the bytes not yet sealed."""
+    """The sealed batches, oldest first, and then an appender for each table.
 
-    sealed: Batch | None = None
-    open: dict[str, Buffer] = field(default_factory=dict)
+    The one that a writer holds never changes. A change is made to a `draft`, which takes its place
+    in one assignment. So whatever interrupts a change, it has happened whole or not at all.
+    """
+
+    sealed: tuple[Batch, ...] = ()
+    appenders: dict[str, Appender] = field(default_factory=dict)
+    # To be added to the index's counters, in the commit of the next batch.
+    counts: Mapping[str, int] = field(default_factory=dict)
+    # The bytes that are not yet sealed, and how often sealing has happened.
     size: int = 0
-    # By table and stream: the meta, as JSON, of the episode that the stream begins next.
-    next_metas: dict[str, dict[int, str]] = field(default_factory=dict)
-    # To be added to the index's counters, in the commit of the open buffers.
-    counts: dict[str, int] = field(default_factory=dict)
-
-    def count(self, name: str, more: int) -> None:
-        """Add to a counter."""
-        self.counts[name] = self.counts.get(name, 0) + more
+    seals: int = 0
 
     def counter(self, name: str, index: Index) -> int:
         """A counter's value, with what `index` does not have yet."""
-        value = index.counters.get(name, 0) + self.counts.get(name, 0)
-        if self.sealed is not None and not self.sealed.commit.is_in(index):
-            value += self.sealed.counts.get(name, 0)
-        return value
+        sealed = sum(batch.counts.get(name, 0) for batch in self._not_in(index))
+        return index.counters.get(name, 0) + sealed + self.counts.get(name, 0)
 
     def buffers(self, table: str, index: Index) -> list[Buffer]:
         """The table's buffers whose rows `index` does not have, oldest first."""
-        found = []
-        sealed = self.sealed
-        # The index decides: a commit can land before, or without, its writer hearing of it.
-        if sealed is not None and table in sealed.buffers and not sealed.commit.is_in(index):
-            found.append(sealed.buffers[table])
-        if (buffer := self.open.get(table)) is not None and buffer.slots.count:
-            found.append(buffer)
+        found = [batch.buffers[table] for batch in self._not_in(index) if table in batch.buffers]
+        if (appender := self.appenders.get(table)) is not None and appender.buffer.slots.count:
+            found.append(appender.buffer)
         return found
+
+    def draft(self, *, own_arrays: bool) -> "Pending":
+        """A copy for the methods below. Without `own_arrays`, one can be in use at a time."""
+        appenders = self.appenders.copy()
+        if own_arrays:
+            appenders = {table: each.with_own_arrays() for table, each in appenders.items()}
+        return Pending(self.sealed, appenders, self.counts, self.size, self.seals)
+
+    def add_appender(self, table: str, appender: Appender) -> None:
+        """Give a table its appender, unless it has one."""
+        self.appenders.setdefault(table, appender)
+
+    def append(self, table: str, method: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of the table's appender."""
+        before = self.appenders[table]
+        after = self.appenders[table] = before.draft()
+        result = method(after, *arguments)
+        self.size += after.added_bytes - before.added_bytes
+        return result
+
+    def count(self, more: Mapping[str, int]) -> None:
+        """Add to counters."""
+        self.counts = {**self.counts, **{n: self.counts.get(n, 0) + more[n] for n in more}}
+
+    def seal(self, committer: Committer) -> None:
+        """Make a batch of all that is not in one yet."""
+        self.forget_landed()
+        taken = {table: self.append(table, Appender.take_buffer) for table in self.appenders}
+        buffers = {table: buffer for table, buffer in taken.items() if buffer is not None}
+        if buffers or self.counts:
+            self.sealed += (
+                Batch(committer.begin(), buffers, self.counts, self.size >= BATCH_BYTES),
+            )
+        self.counts, self.size, self.seals = {}, 0, self.seals + 1
+
+    def forget_landed(self) -> None:
+        """Let go of the batches that are committed."""
+        self.sealed = tuple(batch for batch in self.sealed if not batch.has_landed)
+
+    def _not_in(self, index: Index) -> list[Batch]:
+        # The index decides: a commit can land before, or without, its writer hearing of it.
+        return [batch for batch in self.sealed if not batch.commit.is_in(index)]

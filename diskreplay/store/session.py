@@ -1,13 +1,14 @@
-"""What all tables of one opened store share: its version, its cache, its writer and one lock."""
+"""What all tables of one opened store share: its version, its cache, its writer and its gate."""
 
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from diskreplay import _lifecycle
+from diskreplay._gate import Gate
 from diskreplay.errors import CorruptionError, GoneError, ReadOnlyError, UsageError, reporting
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
@@ -15,9 +16,12 @@ from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.store.cache import Cache
 from diskreplay.store.capacity import CapacityCheck
+from diskreplay.store.pending import Pending
 from diskreplay.store.writer import Writer
 
 T = TypeVar("T")
+
+_NOTHING_PENDING = Pending()
 
 
 @dataclass(frozen=True)
@@ -37,19 +41,24 @@ class _Relocatable(Protocol):
     def relocate(self, file: str, newest: Index) -> bool: ...
 
 
+class _Saver(Protocol):
+    def flush(self) -> None: ...
+
+
 class Session:
     """An opened store. In a forked child it is a reader of what the parent had committed."""
 
     def __init__(self, backend: Backend, index: Index, settings: Settings) -> None:
         self.backend = backend
         self.settings = settings
-        self.lock = threading.RLock()
+        self.gate = Gate()
         self.log = Log(backend, index)
         self.cache = Cache(settings.cache)
         self.files = backend.range_reader(repeated=True)
         self.writer: Writer | None = None
         self.closed = False
         self.tables: weakref.WeakSet[_Relocatable] = weakref.WeakSet()
+        self.savers: weakref.WeakSet[_Saver] = weakref.WeakSet()
         # Collected files whose rows have been looked for in newer ones.
         self._searched: set[str] = set()
         self._last_look = time.monotonic()
@@ -129,6 +138,24 @@ class Session:
             except CorruptionError as error:
                 self.recover(error)
 
+    def read(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Call `action` as a read of the gate, and `patiently`."""
+        return self.gate.read(lambda: self.patiently(partial(action, *arguments)))
+
+    def view(self) -> tuple[Pending, Index]:
+        """What this handle has pending, and the version to read."""
+        index = self.current_index()
+        return (_NOTHING_PENDING, index) if self.writer is None else self.writer.view()
+
+    def save_all(self) -> None:
+        """Flush the steps and the named priorities. It works in the middle of any call."""
+        try:
+            if (writer := self.writer) is not None:
+                writer.flush()
+        finally:
+            for saver in list(self.savers):
+                saver.flush()
+
     def become_copy(self) -> None:
         """Give up writing: the buffer belongs to the handle that this one is a copy of."""
         self.writer = None
@@ -137,15 +164,15 @@ class Session:
             'process with mode "a"'
         )
 
+    @property
+    def lock(self):  # type: ignore[no-untyped-def]  # noqa: D102
+        return self.gate._lock
+
     def before_fork(self) -> None:
-        """Keep other threads from being halfway through a change when memory is copied."""
-        self.lock.acquire()
+        """Nothing: what other threads leave half done, the child throws away."""
 
     def after_fork(self, in_child: bool) -> None:
-        """Let the parent go on, and make the child a reader."""
-        if not in_child:
-            self.lock.release()
-            return
-        self.lock = threading.RLock()
-        self.log = Log(self.backend, self.log.index)
-        self.become_copy()
+        """Make the child a reader."""
+        if in_child:
+            self.become_copy()
+            self.log = Log(self.backend, self.log.index)

@@ -2,19 +2,22 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, Self, TypeVar
 
 from diskreplay import _options
 from diskreplay._arrays import Array
+from diskreplay._gate import at_safe_point, reading
 from diskreplay.errors import UnknownError, UsageError
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
-from diskreplay.store import changes, queries
+from diskreplay.store import changes, queries, signals
 from diskreplay.store.intake import Intake
 from diskreplay.store.selection import column_names
 from diskreplay.store.session import Session, Settings
 from diskreplay.store.table import Table
+
+T = TypeVar("T")
 
 DEFAULT_TABLE = "default"
 # With a table's name, the attribute that describes its environment.
@@ -34,6 +37,7 @@ class Store:
 
     def __init__(self, session: Session, name: str, parent: "Store | None" = None) -> None:
         self._session = session
+        self._gate = session.gate
         self._parent = parent
         self._opened: dict[str, tuple[Table, Intake]] = parent._opened if parent else {}
         self._table, self._intake = self._parts(name)
@@ -47,8 +51,7 @@ class Store:
         `obs` has T+1 rows, or T rows with or without `next_obs`; every other column has T.
         `meta` is a JSON dict. The episode is committed whole or not at all.
         """
-        with self._session.lock:
-            return self._writing().add_episode(columns, meta)
+        return self._writing().add_episode(columns, meta)
 
     def add(self, columns: Mapping[str, Any], stream: int | str = 0) -> None:
         """Add rows in time order, with `terminateds` or `truncateds`.
@@ -56,40 +59,42 @@ class Store:
         A flag finishes an episode. A `next_obs` that is not the next row's `obs` leaves it
         unfinished and starts another. This handle's next rows on `stream` continue an open tail.
         """
-        with self._session.lock:
-            self._writing().add(columns, stream)
+        self._writing().add(columns, stream)
 
     def add_step(self, row: Mapping[str, Any], stream: int | str = 0) -> None:
         """Like `add` for one step, without the leading axis."""
-        with self._session.lock:
-            self._writing().add_step(row, stream)
+        self._writing().add_step(row, stream)
 
     def add_vector_step(self, columns: Mapping[str, Any], skip: Any = None) -> None:
         """Add one step of N environments: row i continues stream i, unless `skip[i]`.
 
         To keep timeslices long, the newest tenth of these rows may reach samplers late.
         """
-        with self._session.lock:
-            self._writing().add_vector_step(columns, skip)
+        self._writing().add_vector_step(columns, skip)
 
     def end_episode(self, stream: int | str = 0) -> None:
         """Finish the stream's open episode, as after a manual reset. Its flags stay as given."""
-        with self._session.lock:
-            self._writing().end_episode(stream)
+        self._writing().end_episode(stream)
 
     def flush(self) -> None:
-        """On return, all that was added survives a power loss, and other processes can see it."""
+        """On return, all that was added survives a power loss, and other processes can see it.
+
+        It may be called from a signal handler, whatever call that interrupts.
+        """
         self._require_open()
         if (writer := self._session.writer) is not None:
             writer.flush()
-            with self._session.lock:
-                self._intake.estimate_again()
+            self._gate.run(self._intake.estimate_again)
 
     def close(self) -> None:
         """Flush, and close this handle's samplers and tables. If that fails, it stays open."""
         if self._closed:
             return
         session, writer = self._session, self._session.writer
+        if self._gate.is_held_here():  # The call that a signal handler interrupts must end first.
+            session.save_all()
+            at_safe_point(self.close)
+            return
         if writer is not None:
             writer.flush()
         for dependent in list(self._dependents):
@@ -97,33 +102,29 @@ class Store:
         if self._parent is not None:
             self._closed = True
             return
-        with writer.drained() if writer else session.lock:
-            self._closed = session.closed = True
-            session.files.close()
-            for table, _ in self._opened.values():
-                table.release()
+        self._gate.run(self._release)
+        signals.forget(session)
         if writer is not None:
             writer.stop()
             session.writer = None
 
     def refresh(self) -> None:
         """Take up what others have committed. A handle opened at a `version` stays there."""
-        with self._session.lock:
-            self._require_open()
-            self._session.refresh()
+        self._require_open()
+        self._gate.run(self._session.refresh)
 
+    @reading
     def table(self, name: str, *, capacity: int | None = None) -> "Store":
         """Another table of this store, sharing the writer and the cache.
 
         `capacity` is as in `diskreplay.open`. Closing the result leaves this handle open.
         """
-        with self._session.lock:
-            self._require_open()
-            root = self._parent or self
-            other = Store(self._session, _options.label("table", name), root)
-            other._start(None if capacity is None else _options.whole("capacity", capacity, 1))
-            root._dependents.add(other)
-            return other
+        self._require_open()
+        root = self._parent or self
+        other = Store(self._session, _options.label("table", name), root)
+        other._start(None if capacity is None else _options.whole("capacity", capacity, 1))
+        root._dependents.add(other)
+        return other
 
     def episodes(self) -> dict[str, Array]:
         """A row for each live episode, oldest first.
@@ -131,16 +132,12 @@ class Store:
         The keys are `id`, `length` (live steps), `return` (of all its steps, evicted ones too),
         `finished` and `meta`.
         """
-        with self._session.lock:
-            self._require_open()
-            return self._session.patiently(lambda: queries.episodes(self._table))
+        return self._read(queries.episodes)
 
     def episode(self, id: int, columns: Iterable[str] | None = None) -> dict[str, Any]:
         """An episode's live steps as they were given, with `next_obs` if all of it is known."""
         episode_id, names = _options.whole("id", id, -(2**60)), column_names(columns)
-        with self._session.lock:
-            self._require_open()
-            return self._session.patiently(lambda: queries.episode(self._table, episode_id, names))
+        return self._read(queries.episode, episode_id, names)
 
     def delete_episodes(self, ids: Any) -> None:
         """Flush, and delete these live episodes in one commit: all of them, or none."""
@@ -166,9 +163,7 @@ class Store:
 
     def stats(self) -> dict[str, Any]:
         """Counts, bytes raw and on disk, cache use and timings, as a JSON dict."""
-        with self._session.lock:
-            self._require_open()
-            return queries.stats(self._table)
+        return self._read(queries.stats)
 
     @property
     def path(self) -> str:
@@ -209,9 +204,10 @@ class Store:
         return copy.deepcopy(found) if isinstance(found, dict) else {}
 
     def __len__(self) -> int:
-        with self._session.lock:
-            self._require_open()
-            return self._table.live_steps(self._session.current_index())
+        self._require_open()
+        if self._index().table(self._table.name).holds_items:
+            return self._read(Table.sync).live
+        return self._gate.run(self._table.live_steps)
 
     def __bool__(self) -> bool:
         """True even when empty, so that `if store:` does not skip the first add."""
@@ -239,7 +235,7 @@ class Store:
         """A table and its way in, of which all handles of a session share one."""
         if name not in self._opened:
             table = Table(self._session, name)
-            self._opened[name] = table, Intake(table)
+            self._opened.setdefault(name, (table, Intake(table)))
         return self._opened[name]
 
     def _start(self, capacity: int | None) -> None:
@@ -256,8 +252,25 @@ class Store:
             self._table.sync()
 
     def _index(self) -> Index:
-        with self._session.lock:
-            return self._session.log.index if self._closed else self._session.current_index()
+        session = self._session
+        return session.log.index if self._closed else self._gate.run(session.current_index)
+
+    def _read(self, query: Callable[..., T], *arguments: Any) -> T:
+        """Call `query` with the table, as a read."""
+        self._require_open()
+        return self._session.read(query, self._table, *arguments)
+
+    def _release(self) -> None:
+        session = self._session
+        if (writer := session.writer) is not None:
+            writer.flush()  # What other threads have added meanwhile.
+        session.closed = True
+        if writer is not None:
+            writer.flush()  # What a signal handler has added during that flush.
+        self._closed = True
+        session.files.close()
+        for table, _ in self._opened.values():
+            table.release()
 
     def _require_open(self) -> None:
         if self._closed or self._session.closed:

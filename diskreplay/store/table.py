@@ -3,21 +3,26 @@
 They catch up when they are used, so a handle that only writes never reads a segment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, UsageError, corruption
 from diskreplay.storage import names
 from diskreplay.storage.index import REPAIRED, Index, TableState
 from diskreplay.store import relocation, slices
+from diskreplay.store.appender import Appender
 from diskreplay.store.buffer import Buffer
 from diskreplay.store.capacity import Guard, StepSize
 from diskreplay.store.catalog import Catalog, Mismatch
 from diskreplay.store.idmap import IdMap
+from diskreplay.store.pending import Pending
 from diskreplay.store.reader import Reader
 from diskreplay.store.schema import Schema, stored_schema
 from diskreplay.store.session import Session
 from diskreplay.store.writer import with_capacity
+
+T = TypeVar("T")
 
 # A catalog is made anew when it holds more dead steps than this, and than a quarter of the live.
 DEAD_STEPS_KEPT = 16_384
@@ -26,7 +31,7 @@ _NOTHING_IN_MEMORY = 1 << 62
 
 
 class Table:
-    """The caller holds the session's lock."""
+    """A named set of episodes that share their columns. To `sync` or read, hold a gate's `read`."""
 
     def __init__(self, session: Session, name: str) -> None:
         self.session = session
@@ -40,7 +45,7 @@ class Table:
         self._index: Index | None = None
         self._buffers: Sequence[Buffer] = ()
         self._next_slot = 0
-        self._is_relocated = False
+        self._is_relocated = self._is_half_changed = False
         session.tables.add(self)
 
     @property
@@ -60,6 +65,11 @@ class Table:
     def version(self) -> int:
         """The version that the catalog was last brought up to."""
         return 0 if self._index is None else self._index.version
+
+    @property
+    def committed_state(self) -> TableState | None:
+        """What the catalog was last brought up to; None if that includes buffered steps."""
+        return None if self._buffers or self._index is None else self._index.table(self.name)
 
     def ask_capacity(self, capacity: int) -> None:
         """Have this capacity, if the table is new. Raises if it has another."""
@@ -93,16 +103,14 @@ class Table:
             self._reader = Reader(session.backend.location, schema, session.files, session.cache)
         return self._reader
 
-    def live_steps(self, index: Index) -> int:
-        """How many steps are live, with those not yet committed. Only for items does it read."""
-        state, writer = index.table(self.name), self.session.writer
-        if state.holds_items:
-            return self.sync().live
-        if writer is None or self.name not in writer.appenders:
+    def live_steps(self) -> int:
+        """How many steps are live, with those not yet committed. Not for a table of items."""
+        pending, index = self.session.view()
+        state = index.table(self.name)
+        if (appender := pending.appenders.get(self.name)) is None:
             return state.live
-        buffers = writer.pending.buffers(self.name, index)
-        kept = sum(buffer.kept_steps(state.deleted) for buffer in buffers)
-        return state.live_after(kept + writer.appenders[self.name].staged)
+        kept = sum(buffer.kept_steps(state.deleted) for buffer in pending.buffers(self.name, index))
+        return state.live_after(kept + appender.staged)
 
     def sync(self, *, for_sampling: bool = False) -> Catalog:
         """The catalog, up to date. When it is another object than before, all its rows are new."""
@@ -122,31 +130,29 @@ class Table:
         if self._catalog is None or self._reader is None or file not in self._reader.segments:
             return False
         self._is_relocated = True
-        relocation.relocate(self._catalog, self._reader, newest.table(self.name))
+        self._changing(relocation.relocate, self._catalog, self._reader, newest.table(self.name))
         return True
 
     def _sync(self, for_sampling: bool) -> Catalog:
         session = self.session
-        index, writer = session.current_index(), session.writer
+        if self._is_half_changed:
+            self.release()
+        (pending, index), writer = session.view(), session.writer
         buffers: Sequence[Buffer] = ()
-        if writer is not None and (appender := writer.appenders.get(self.name)) is not None:
-            if appender.staged:
-                with writer.reporting("The steps are still buffered."):
-                    if for_sampling:
-                        appender.show_to_samplers(self.live_steps(index))
-                    else:
-                        appender.publish()
-                index = session.log.index
-            buffers = writer.pending.buffers(self.name, index)
+        if writer is not None and (appender := pending.appenders.get(self.name)) is not None:
+            if appender.staged and not (for_sampling and appender.may_lag(self.live_steps)):
+                writer.change(Pending.append, self.name, Appender.publish)
+                pending, index = writer.view()
+            buffers = pending.buffers(self.name, index)
         if writer is None and self._buffers:
             self._catalog = None  # A forked child has to forget what its parent had buffered.
         next_slot = buffers[-1].first_slot + buffers[-1].slots.count if buffers else self._next_slot
         catalog = self._catalog
         if catalog is not None and index is self._index and next_slot == self._next_slot:
             return catalog
-        # Until this is through, there is no catalog that a failure could leave half changed.
-        self._catalog = None
-        catalog = self._caught_up(None if self._is_relocated else catalog, index, buffers)
+        self._catalog = None  # Even a damaged file can leave it half changed.
+        catalog = None if self._is_relocated else catalog
+        catalog = self._changing(self._caught_up, catalog, index, buffers)
         self._is_relocated = False
         self._index, self._buffers, self._next_slot = index, buffers, next_slot
         self._catalog = catalog
@@ -174,7 +180,7 @@ class Table:
         if schema is None or capacity is None:
             return
         size = StepSize.of_table(schema, state)
-        if size is None and writer is not None and self.name in writer.appenders:
+        if size is None and writer is not None and self.name in writer.pending.appenders:
             self.sync()
             if self._buffers and (buffer := self._buffers[0]).steps.count:
                 rows = [array[: buffer.steps.count] for array in buffer.steps.arrays]
@@ -187,7 +193,18 @@ class Table:
     def release(self) -> None:
         """Free the memory."""
         self._reader = self._catalog = self._index = None
-        self._buffers = ()
+        self._buffers, self._is_half_changed = (), False
+
+    def _changing(self, change: Callable[..., T], *arguments: Any) -> T:
+        """Call `change`. If it is cut short, the next `sync` begins with nothing."""
+        self._is_half_changed = True
+        try:
+            result = change(*arguments)
+        except CorruptionError:  # The reader changes nothing until it has read all that it needs.
+            self._is_half_changed = False
+            raise
+        self._is_half_changed = False
+        return result
 
     def _caught_up(
         self, catalog: Catalog | None, index: Index, buffers: Sequence[Buffer]

@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from diskreplay import _parallel
+from diskreplay import _parallel, _threads
 from diskreplay.errors import SchemaError
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
@@ -58,7 +59,7 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
     session = Session(real.backend, base, replace(real.settings, follow=None))
     session.log = DraftLog(real.log, real.backend.under(folder), replace(base, tables=twins))
     session.files = session.log.backend.range_reader()
-    writer = session.writer = Writer(session.log, session.lock, None)
+    writer = session.writer = Writer(session.log, session.gate, None, real=real.writer)
     draft = Store(session, store._table.name)
     try:
         yield draft
@@ -81,6 +82,10 @@ def commit(store: Store, drafts: Sequence[Staged], first: Change = lambda index:
     sources = [f"{folder}/{e.file.name}" for folder, _, twin in twins for e in twin.segments]
     copies: dict[str, str] = {}
 
+    def copy(version: int) -> None:
+        copies.update({source: names.new_segment(version) for source in sources})
+        _parallel.mapped(lambda pair: log.backend.copy(*pair), [*copies.items()], _COPIES_AT_ONCE)
+
     def change(index: Index) -> Index:
         index = first(index)
         for folder, name, twin in twins:
@@ -89,16 +94,13 @@ def commit(store: Store, drafts: Sequence[Staged], first: Change = lambda index:
             index = index.with_table(name, _appended(name, index.table(name), twin, entries))
         return replace(index, batches=index.batches + 1)
 
-    with writer.drained(), writer.reporting("Try again."):
+    with writer.reporting("Try again."):
         lead = 0
         while True:
             version = log.refresh().version
-            copies = {source: names.new_segment(version + lead) for source in sources}
-            _parallel.mapped(
-                lambda pair: log.backend.copy(*pair), [*copies.items()], _COPIES_AT_ONCE
-            )
+            _threads.uninterrupted(partial(writer.with_room, partial(copy, version + lead)))
             with contextlib.suppress(BelowHorizon):
-                writer.commit(change)
+                writer.flush_and_commit(change)
                 break
             # Copying outlasts the grace period, so the next names must outlast the copying.
             lead = 2 * (log.index.version - version)

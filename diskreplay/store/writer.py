@@ -1,41 +1,45 @@
 """Commits what a handle has added: on `flush`, in the background, and at exit.
 
-Locks are taken in this order: the commit lock, the session's lock, the lock of `committer`.
+A flush works at any moment, even from a signal handler in the middle of an add or another flush:
+
+- What is pending is one value, which `change` replaces whole. Sealing it needs only the
+  session's gate.
+- Storing sealed batches needs only the commit gate. That runs off the main thread, and waits for
+  nothing that the main thread may hold.
 """
 
-import contextlib
-import threading
+import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from diskreplay import _lifecycle, _threads
-from diskreplay.errors import CapacityError, UsageError, reporting, storage_error
+from diskreplay._gate import Gate, reentry_error
+from diskreplay.errors import CapacityError, ReadOnlyError, reporting, storage_error
 from diskreplay.storage import names
 from diskreplay.storage.commit import BelowHorizon, Change, Committer, refuse_below_horizon
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import DraftLog, Log
-from diskreplay.store import segments, slices
+from diskreplay.storage.log import Log
+from diskreplay.store import ids, segments, slices
 from diskreplay.store.appender import Appender
-from diskreplay.store.buffer import Buffer
-from diskreplay.store.ids import Ids
-from diskreplay.store.pending import Batch, Pending
+from diskreplay.store.pending import BATCH_BYTES, Batch, Pending
 from diskreplay.store.schema import Schema
 from diskreplay.store.upkeep import Upkeep
 
 T = TypeVar("T")
 
-# One batch of this size is being committed while the next one fills.
-BATCH_BYTES = 32 << 20
 # The stage, the open buffer, the sealed one and its encoded form.
 MOST_BUFFERED_BYTES = 4 * BATCH_BYTES
 
 _SHORTEST_RETRY = 1.0
 # Under contention commits are slow, and spacing them out is what lets the others through.
 _PAUSE_PER_COMMIT_SECOND = 4
+_NOTHING_ADDED = (
+    "This call added nothing. Earlier steps are still buffered: mend the cause, then call flush()."
+)
 
 
 @dataclass
@@ -48,198 +52,255 @@ class WriterStats:
 
 
 class Writer:
-    """The writing half of a session."""
+    """The writing half of a session.
+
+    That of a transaction's draft has a `real` one, which reserves its ids and makes room for it.
+    """
 
     def __init__(
-        self, log: Log, lock: threading.RLock, flush_every: float | None, grace: float = 0.0
+        self,
+        log: Log,
+        gate: Gate,
+        flush_every: float | None,
+        grace: float = 0.0,
+        real: "Writer | None" = None,
     ) -> None:
         self.pending = Pending()
-        self.appenders: dict[str, Appender] = {}
         # Capacities that were asked for on opening, and that the index does not hold yet.
         self.new_capacities: dict[str, int] = {}
         self.refused_capacities: set[str] = set()
         self.stats = WriterStats()
         self._log = log
-        self._lock = lock
+        self._gate = gate
         self._flush_every = flush_every
-        self._sealed_or_failed = threading.Condition(lock)
-        self._commit_lock = threading.RLock()
+        self._process = os.getpid()
+        self._commit_gate = Gate()
+        self._worker = _threads.Worker()
         self._committer = Committer(log)
-        self._id_committer = Committer(log.real) if isinstance(log, DraftLog) else self._committer
+        self._id_committer: Committer = real._committer if real else self._committer
         # Batches have a writer id of their own, so no other commit can pass over a failed one.
         self._batch_committer = Committer(log)
-        self._background = _threads.Background()
-        self.upkeep = None if isinstance(log, DraftLog) else Upkeep(log, self._committer, grace)
-        self._scheduled = False
+        self._when_due, self._when_full = _threads.Background(), _threads.Background()
+        self._room: Upkeep = real._room if real else Upkeep(log, self._committer, grace)
+        self.upkeep = None if real else self._room
+        # The value of `pending.seals` at which a flush was last arranged.
+        self._arranged_at = -1
         self._last_commit_seconds = 0.0
         self._failure: Exception | None = None
-        self._stopped = False
+        self._is_changing = self._is_abandoned = False
 
-    def appender(self, table: str, schema: Schema) -> Appender:
-        """The table's appender."""
-        if table not in self.appenders:
-            ids = Ids(self._id_committer, table)
-            self.appenders[table] = Appender(table, schema, self._log, ids, self.pending)
-        return self.appenders[table]
+    def view(self) -> tuple[Pending, Index]:
+        """What is pending and what is committed, with no flush in between."""
+        return self.pending, self._log.index
 
-    def wait_for_room(self) -> None:
-        """Before an add, with the session's lock: wait while full, and report a failed commit."""
-        if self._failure is None and self.pending.size >= BATCH_BYTES:
+    def open_table(self, table: str, schema: Schema, metas: Mapping[int, str]) -> None:
+        """Give a table its appender, with the meta of streams' first episodes. Hold the gate."""
+        appender = Appender(table, schema, self._log, self._commit_ids, metas)
+        self.change(Pending.add_appender, table, appender)
+
+    def make_room(self) -> None:
+        """Before an add: report a failed commit, and wait while two batches are full."""
+        if (failure := self._failure) is not None:
+            self._failure = None
+            what = f"A background commit to {self._log.backend.location} failed"
+            raise storage_error(failure, what, _NOTHING_ADDED)
+        if self.pending.size >= BATCH_BYTES:
             started = time.perf_counter()
-            while self._failure is None and self.pending.size >= BATCH_BYTES:
-                self._background.schedule(self._commit_in_background, 0)
-                self._sealed_or_failed.wait()
-                if self._stopped:
-                    raise UsageError(
-                        "The store was closed while this add waited. It added nothing."
-                    )
+            with self.reporting(_NOTHING_ADDED):
+                self._store_sealed()
+            self._gate.run(self._seal, BATCH_BYTES)
+            self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
             self.stats.wait_seconds += time.perf_counter() - started
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
-            raise storage_error(
-                failure,
-                f"A background commit to {self._log.backend.location} failed",
-                "This call added nothing. Earlier steps are still buffered: mend the cause, then "
-                "call flush().",
-            )
+
+    def change(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Call `action` with a draft of `pending`, and keep the result. Hold the gate.
+
+        It is called again if a signal handler has made a change of its own meanwhile.
+        """
+        is_nested = self._is_changing
+        try:
+            self._is_changing = True
+            while True:
+                before = self.pending
+                # The change that this one interrupts will go on writing into the arrays it has.
+                draft = before.draft(own_arrays=is_nested)
+                result = action(draft, *arguments)
+                if self._replace_pending(before, draft):
+                    return result
+        finally:
+            self._is_changing = is_nested
 
     def added(self) -> None:
-        """After an add, with the session's lock: see to it that a commit will follow."""
-        if not self._scheduled and _lifecycle.has_exited():
+        """After a change that needs a commit: see to it that one will follow. Hold the gate."""
+        pending = self.pending
+        if pending.size >= BATCH_BYTES:
+            self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
+        if self._arranged_at == pending.seals:
+            return
+        if _lifecycle.has_exited():
             self.flush()
             return
-        if self.pending.size >= BATCH_BYTES:
-            self._background.schedule(self._commit_in_background, 0)
-        if not self._scheduled:
-            _lifecycle.call_at_exit(self.flush)
-            if self._flush_every is not None:
-                pause = max(self._flush_every, _PAUSE_PER_COMMIT_SECOND * self._last_commit_seconds)
-                self._background.schedule(self._commit_in_background, pause)
-            self._scheduled = True
+        _lifecycle.call_at_exit(self.flush)
+        if self._flush_every is not None:
+            pause = max(self._flush_every, _PAUSE_PER_COMMIT_SECOND * self._last_commit_seconds)
+            self._when_due.schedule(self._flush_in_background, pause)
+        self._arranged_at = pending.seals
 
     def flush(self) -> None:
         """Commit all that was added before this call."""
         with self.reporting("The steps are still buffered: mend the cause, then flush() again."):
-            self._commit_all()
-
-    @contextlib.contextmanager
-    def drained(self) -> Iterator[None]:
-        """Flush, and keep other threads from adding until the block ends."""
-        with self._commit_lock, self._lock:
-            self.flush()
-            yield
+            self._flush()
 
     def commit(self, change: Change) -> Index:
-        """Commit a change that adds no steps."""
-        with self._lock, self.reporting("It may have landed: call refresh() to see."):
-            return self._with_room(partial(self._committer.commit, change))
+        """Commit a change that adds no steps. It runs on another thread, without the gate."""
+        with self.reporting("It may have landed: call refresh() to see."):
+            return self._commit(self._committer, change)
+
+    def flush_and_commit(self, change: Change) -> Index:
+        """Flush, and then `commit`, with no other thread's add in between."""
+
+        def both() -> Index:
+            self.flush()
+            return self.commit(change)
+
+        return self._gate.run(both)
+
+    def give_back_episode_ids(self, table: str) -> None:
+        """Let the next writer go on from this one's last episode id. Hold the gate."""
+        if table in self.pending.appenders:
+            unused = self.change(Pending.append, table, Appender.give_up_episode_ids)
+            with self.reporting("All steps are stored."):
+                ids.give_back_episodes(partial(self._commit, self._id_committer), table, unused)
+
+    def with_room(self, write: Callable[[], T], size: int = 0) -> T:
+        """Call `write`, and again if collecting files makes room for it. Off the main thread."""
+        if os.getpid() != self._process:  # A child may finish the call that it was forked in.
+            raise ReadOnlyError(
+                f"Only the process that added these steps to {self._log.backend.location} commits "
+                'them, and this is a fork of it. Open the store in this process with mode "a".'
+            )
+        return self._room.with_room(write, size)
 
     def reporting(self, remedy: str) -> AbstractContextManager[None]:
         """Turn the storage's own errors into ours."""
         return reporting(f"A commit to {self._log.backend.location} failed", remedy)
 
     def stop(self) -> None:
-        """End the background work. Call it without the session's lock."""
-        with self._lock:
-            self._stopped = True
-            self._sealed_or_failed.notify_all()
-        self._background.stop()
+        """End the background work. Call it without the gate."""
+        self._when_due.stop()
+        self._when_full.stop()
+        self._worker.stop()
         if self.upkeep is not None:
             self.upkeep.finish()
 
     def abandon(self) -> None:
         """Commit nothing more, because the store is about to be removed."""
-        with self._commit_lock:
-            self._stopped = True
+        self._is_abandoned = True
+        self._commit_gate.run(lambda: None)  # Wait for a commit that has begun.
         if self.upkeep is not None:
             self.upkeep.cancel()
         _lifecycle.cancel_at_exit(self.flush)
 
-    def _with_room(self, write: Callable[[], T], size: int = 0) -> T:
-        return write() if self.upkeep is None else self.upkeep.with_room(write, size)
+    def _replace_pending(self, before: Pending, draft: Pending) -> bool:
+        # One statement without a call, so no handler can run between the check and the swap.
+        self.pending, is_done = (draft, True) if self.pending is before else (self.pending, False)
+        return is_done
 
-    def _commit_in_background(self) -> None:
+    def _flush_in_background(self, least_bytes: int = 0) -> None:
         try:
-            self._commit_all()
+            self._flush(least_bytes)
         except Exception as error:  # The next add raises it.
+            self._failure = error
             _lifecycle.log.warning("A commit to %s failed: %s", self._log.backend.location, error)
-            with self._lock:
-                self._failure = error
-                self._sealed_or_failed.notify_all()
             if self._flush_every is not None:
                 delay = max(self._flush_every, _SHORTEST_RETRY)
-                self._background.schedule(self._commit_in_background, delay)
+                self._when_due.schedule(self._flush_in_background, delay)
 
-    def _commit_all(self) -> None:
-        with self._commit_lock:
-            if self._stopped:
-                return
-            if self.pending.sealed is not None:
-                self._commit(self.pending.sealed)
-            with self._lock:
-                batch = self._seal()
-            if batch is not None:
-                self._commit(batch)
-            with self._lock:
-                self._failure = None
-                for table in self.new_capacities.keys() - self.refused_capacities:
-                    capacity = self.new_capacities.pop(table)
-                    self._committer.commit(partial(with_capacity, table=table, capacity=capacity))
-                if not self._scheduled:
-                    _lifecycle.cancel_at_exit(self.flush)
+    def _flush(self, least_bytes: int = 0) -> None:
+        if self._is_abandoned:
+            return
+        # Earlier batches first, so that flushes which fail do not pile them up.
+        self._store_sealed()
+        self._gate.run(self._seal, least_bytes)
+        self._store_sealed()
+        self._failure = None
+        for table, capacity in self.new_capacities.copy().items():
+            if table not in self.refused_capacities:
+                self._store_capacity(table, capacity)
+        self._gate.run(self._forget_landed)
 
-    def _seal(self) -> Batch | None:
-        pending = self.pending
-        for appender in self.appenders.values():
-            appender.publish()
-        full = {table: buffer for table, buffer in pending.open.items() if buffer.slots.count}
-        fresh = {table: Buffer(buffer.schema, buffer) for table, buffer in full.items()}
-        batch = (
-            Batch(self._batch_committer.begin(), full, pending.counts, pending.size >= BATCH_BYTES)
-            if full or pending.counts
-            else None
-        )
-        pending.sealed, pending.open = batch, pending.open | fresh
-        pending.size, pending.counts = 0, {}
-        self._scheduled = False
-        self._sealed_or_failed.notify_all()
-        return batch
+    def _seal(self, least_bytes: int) -> None:
+        if self.pending.size >= least_bytes:
+            self.change(Pending.seal, self._batch_committer)
 
-    def _commit(self, batch: Batch) -> None:
-        started = time.perf_counter()
+    def _forget_landed(self) -> None:
+        if self.pending.sealed:
+            self.change(Pending.forget_landed)
+        if not self._owes_a_flush():
+            _lifecycle.cancel_at_exit(self.flush)
+            if self._owes_a_flush():  # A signal handler has just added something.
+                _lifecycle.call_at_exit(self.flush)
+
+    def _owes_a_flush(self) -> bool:
+        return bool(self.pending.sealed) or self._arranged_at == self.pending.seals
+
+    def _store_capacity(self, table: str, capacity: int) -> None:
+        try:
+            self._commit(self._committer, partial(with_capacity, table=table, capacity=capacity))
+        except CapacityError:  # Another writer has made the table, so trying again is no use.
+            self.new_capacities.pop(table, None)
+            raise
+        self.new_capacities.pop(table, None)
+
+    def _commit_ids(self, change: Change) -> Index:
+        with self.reporting(_NOTHING_ADDED):
+            return self._commit(self._id_committer, change)
+
+    def _commit(self, committer: Committer, change: Change) -> Index:
+        return _threads.uninterrupted(partial(committer.commit, change, self.with_room))
+
+    def _store_sealed(self) -> None:
+        if not all(batch.has_landed for batch in self.pending.sealed):
+            if self._commit_gate.is_held_here():  # As from a finalizer. It would wait for itself.
+                raise reentry_error()
+            self._worker.run(partial(self._commit_gate.run, self._store_each))
+
+    def _store_each(self) -> None:
+        for batch in self.pending.sealed:
+            if not (batch.has_landed or self._is_abandoned):
+                self._store(batch)
+
+    def _store(self, batch: Batch) -> None:
+        started, change = time.perf_counter(), partial(_with_batch, batch=batch)
+        lead = 0
         while True:
+            version = self._log.index.version
             for table in batch.buffers.keys() - batch.written.keys():
-                self._write(batch, table)
+                self._write_segment(batch, table, lead)
             written = time.perf_counter()
             try:
-                index = self._with_room(
-                    partial(
-                        self._batch_committer.finish,
-                        batch.commit,
-                        partial(_with_batch, batch=batch),
-                    )
-                )
+                index = self.with_room(partial(self._batch_committer.finish, batch.commit, change))
                 break
             except BelowHorizon:
                 batch.written.clear()
-        with self._lock:
-            self.pending.sealed = None
-            self._last_commit_seconds = time.perf_counter() - written
-            self.stats.commits += 1
-            self.stats.commit_seconds += time.perf_counter() - started
+                # Writing outlasts a grace period, so the next names must outlast the writing.
+                lead = 2 * (self._log.index.version - version)
+        batch.has_landed = True
+        self._last_commit_seconds = time.perf_counter() - written
+        self.stats.commits += 1
+        self.stats.commit_seconds += time.perf_counter() - started
         if self.upkeep is not None:
             self.upkeep.committed(index, busy=batch.is_full)
 
-    def _write(self, batch: Batch, table: str) -> None:
+    def _write_segment(self, batch: Batch, table: str, lead: int) -> None:
         index = self._log.index
         about = segments.About(
             _with_counts(index, batch), table, (index.version, batch.commit.number)
         )
         data, entry = segments.encode_buffer(about, batch.buffers[table])
-        entry = entry.renamed(names.new_segment(self._log.index.version))
+        entry = entry.renamed(names.new_segment(self._log.index.version + lead))
         try:
-            write = partial(self._log.backend.write, entry.file.name, data)
-            self._with_room(write, entry.file.size)
+            self.with_room(partial(self._log.backend.write, entry.file.name, data), entry.file.size)
         except FileNotFoundError:  # Below the horizon it may be collected, and is written again.
             if names.version_seen(entry.file.name) >= self._log.refresh().horizon:
                 raise

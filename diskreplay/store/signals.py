@@ -1,0 +1,123 @@
+"""`flush_on`: a signal first flushes some stores, and then does what it would have done."""
+
+import os
+import signal
+from collections.abc import Iterable, Sequence
+from functools import partial
+from types import FrameType
+
+from diskreplay import _lifecycle, _threads
+from diskreplay._gate import at_safe_point
+from diskreplay.errors import ReentryError, UsageError, WrongTypeError
+from diskreplay.store.session import Session
+
+# No handler can be installed for the first two. After the others, Python cannot go on to run one.
+_UNCATCHABLE = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
+
+_handlers: list["_Handler"] = []
+
+
+def checked(flush_on: object) -> list[int]:
+    """The `flush_on` argument as signal numbers."""
+    example = "flush_on must be a list of signals, such as [signal.SIGTERM]"
+    if not isinstance(flush_on, Iterable) or isinstance(flush_on, str | bytes):
+        raise WrongTypeError(f"{example}, got {flush_on!r:.80}.")
+    numbers = list(flush_on)
+    for number in numbers:
+        if isinstance(number, bool) or not isinstance(number, int):
+            raise WrongTypeError(f"{example}, got {number!r:.80} in it.")
+        if number not in signal.valid_signals():
+            raise UsageError(f"{example}, and this system has no signal {number}.")
+        for name in _UNCATCHABLE:
+            if number == signal.Signals[name]:
+                raise UsageError(f"{example}. Nothing can be flushed on {name}: leave it out.")
+    if numbers and not _threads.is_main():
+        raise UsageError(
+            "flush_on installs signal handlers, which only the main thread can do. Open the store "
+            "there; other threads can then use it."
+        )
+    return list(dict.fromkeys(numbers))
+
+
+def watch(session: Session, numbers: Iterable[int]) -> None:
+    """Flush `session` on these signals, until `forget`."""
+    for number in numbers:
+        handler = signal.getsignal(number)
+        if not isinstance(handler, _Handler):
+            _handlers.append(handler := _Handler(number))
+            signal.signal(number, handler)
+        handler.sessions.append(session)
+
+
+def forget(session: Session) -> None:
+    """Undo `watch`."""
+    for handler in list(_handlers):
+        if session in handler.sessions:
+            handler.sessions.remove(session)
+            handler.uninstall_if_idle()
+
+
+class _Handler:
+    """The handler of one signal, which stands in front of the earlier one."""
+
+    def __init__(self, number: int) -> None:
+        self.sessions: list[Session] = []
+        self._number = number
+        self._earlier = signal.getsignal(number)
+        _lifecycle.watch_forks(self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        earlier = self._earlier
+        try:
+            if not callable(earlier) and earlier is not signal.SIG_IGN:
+                self._flush_and_die(tuple(self.sessions))
+                return
+            for session in tuple(self.sessions):
+                _save(session)
+        except ReentryError:  # At exit, where a commit has no thread of its own.
+            at_safe_point(partial(self, number, frame))
+            return
+        if earlier is signal.default_int_handler:  # It does no harm in the middle of a call.
+            earlier(number, frame)
+        elif callable(earlier):
+            at_safe_point(partial(earlier, number, frame))
+
+    def uninstall_if_idle(self) -> None:
+        """Put the earlier handler back. Where that cannot be done, this one only passes on."""
+        installed: object = signal.getsignal(self._number)
+        if not self.sessions and installed is self and _threads.is_main():
+            signal.signal(self._number, self._earlier or signal.SIG_DFL)
+            _handlers.remove(self)
+
+    def before_fork(self) -> None:
+        """Nothing."""
+
+    def after_fork(self, in_child: bool) -> None:
+        """A child has nothing to flush, and must die of the signal even while it runs no Python."""
+        if in_child:
+            self.sessions.clear()
+            self.uninstall_if_idle()
+
+    def _flush_and_die(self, sessions: Sequence[Session]) -> None:
+        """Each gate stays held from its flush on, so that no other thread's add returns unsaved."""
+        if sessions:
+
+            def flush_first() -> None:
+                _save(sessions[0])
+                self._flush_and_die(sessions[1:])
+
+            sessions[0].gate.run(flush_first)
+            return
+        installed = signal.signal(self._number, signal.SIG_DFL)
+        os.kill(os.getpid(), self._number)
+        # Some signals only stop a process or do nothing, and none ends a container's first one.
+        signal.signal(self._number, installed)
+
+
+def _save(session: Session) -> None:
+    try:
+        session.save_all()
+    except ReentryError:
+        raise
+    except Exception:  # The signal must still have its effect, and other stores their turn.
+        _lifecycle.log.exception("diskreplay could not flush %s", session.backend.location)
