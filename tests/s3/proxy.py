@@ -60,7 +60,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.reply(*reply, is_cut=fault == "cut")
         return None
 
-    do_GET = do_PUT = do_HEAD = do_DELETE = serve  # noqa: N815
+    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = serve  # noqa: N815
 
     def forward(self):
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
@@ -71,7 +71,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def reply(self, status, headers, body, is_cut=False):
         self.send_response_only(status)
-        own = {"Content-Length": len(body), "Connection": "close" if self.close_connection else ""}
+        size = headers.get("Content-Length", 0) if self.command == "HEAD" else len(body)
+        own = {"Content-Length": size, "Connection": "close" if self.close_connection else ""}
         for name, value in (headers | own).items():
             if name != "Transfer-Encoding" and value != "":
                 self.send_header(name, value)

@@ -23,18 +23,10 @@ from faults.episodes import check_batch, check_store, episode
 from servers.local import KEYS
 from tests import cli
 from tests.helpers import ROOT, extra, files, run_python
-from tests.s3.proxy import admin, error, serving
+from tests.s3.proxy import admin, error
 from tests.test_docs import program
 
 pytestmark = pytest.mark.heavy
-
-
-@pytest.fixture
-def proxy(url, endpoint, monkeypatch):
-    with serving(endpoint) as found, monkeypatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", found.url)
-        patch.setattr("diskreplay.storage.s3.bucket._LONGEST_PAUSE", 0.002)
-        yield found
 
 
 @pytest.fixture
@@ -340,7 +332,7 @@ def test_credentials_reach_no_store_state_log_or_error(url, options, proxy, capl
         ] == []
 
 
-def test_a_public_store_is_read_without_keys(url, endpoint, options):
+def test_a_public_store_is_read_without_keys(url, endpoint, options, tmp_path):
     client = admin(endpoint)
     client.create_bucket(Bucket="public")
     statement = {
@@ -356,6 +348,12 @@ def test_a_public_store_is_read_without_keys(url, endpoint, options):
         assert check_store(store, []) == {3}
     with pytest.raises(dr.DiskReplayError, match="AccessDenied"):
         dr.open("s3://public", "a", storage_options={"anonymous": True})
+    assert cli.facts("info", "s3://public")["tables"]["default"]["steps"] == 4
+    cli.run("import", "s3://public", tmp_path / "copy")
+    with dr.open(tmp_path / "copy") as store:
+        assert check_store(store, []) == {3}
+    assert "no credentials" in cli.run("tag", "s3://public", "mine", status=2)
+    assert "no credentials" in cli.run("info", url, status=2)
 
 
 def test_the_manual(url, endpoint):

@@ -1,9 +1,7 @@
 """The backend for a prefix in an S3 bucket."""
 
-import base64
 import email.utils
 import errno
-import hashlib
 import posixpath
 import re
 import time
@@ -13,16 +11,16 @@ from typing import Any
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage import names
 from diskreplay.storage.backend import Bytes, Found, RangeReader
-from diskreplay.storage.s3.bucket import Bucket, TryAgain
+from diskreplay.storage.s3.bucket import Bucket
 from diskreplay.storage.s3.cached_reading import CachedRangeReader
 from diskreplay.storage.s3.disk_cache import DiskCache
 from diskreplay.storage.s3.options import S3Options
 from diskreplay.storage.s3.reading import S3RangeReader, body_of
+from diskreplay.storage.s3.upload import Upload
 
 SCHEME = "s3://"
 
 _BUCKET = re.compile(r"[A-Za-z0-9._-]{3,255}")
-_PUT_ID = "diskreplay-put"
 # A collection may remove the probe between its two puts.
 _PROBES = 3
 
@@ -88,7 +86,7 @@ class S3Backend:
 
     def create(self, name: str, pieces: Iterable[Bytes]) -> bool:
         self._check_conditional_puts(posixpath.dirname(name))
-        return self._put_if_absent(name, b"".join(pieces))
+        return self._put(name, b"".join(pieces), if_absent=True)
 
     def create_folder(self, folder: str, marker: str) -> None:
         if not self.list(folder):
@@ -98,7 +96,7 @@ class S3Backend:
         self._put(name, b"")
 
     def copy(self, old: str, new: str) -> None:
-        self._bucket.request(lambda s3: s3.copy_object(**self._at(new), CopySource=self._at(old)))
+        Upload(self._bucket, self._key(new)).copy(self._at(old))
 
     def move(self, old: str, new: str) -> None:
         self.copy(old, new)
@@ -116,44 +114,19 @@ class S3Backend:
     def free_bytes(self) -> None:
         return None
 
-    def _put(self, name: str, data: bytes) -> None:
-        upload = self._at(name) | _upload(data)
-        self._bucket.request(lambda s3: s3.put_object(**upload))
-
-    def _put_if_absent(self, name: str, data: bytes) -> bool:
-        own_id = names.unique()
-        upload = self._at(name) | _upload(data) | {"Metadata": {_PUT_ID: own_id}}
-
-        def put(s3: Any) -> bool:
-            try:
-                s3.put_object(**upload, IfNoneMatch="*")
-            except s3.exceptions.ClientError as error:
-                if _status(error) != 412:
-                    raise
-            else:
-                return True
-            # What is there may be this very put, whose first reply was lost.
-            try:
-                found = s3.head_object(**self._at(name))["Metadata"]
-            except s3.exceptions.ClientError as error:
-                if _status(error) != 404:
-                    raise
-                raise TryAgain(
-                    f"the server says that {name} exists, and that it does not"
-                ) from None
-            return own_id in found.values()
-
-        return self._bucket.request(put)
+    def _put(self, name: str, data: bytes, *, if_absent: bool = False) -> bool:
+        return Upload(self._bucket, self._key(name), if_absent=if_absent).put(data)
 
     def _check_conditional_puts(self, folder: str) -> None:
         for _ in range(0 if self._bucket.is_checked else _PROBES):
             probe = posixpath.join(folder, names.TEMPORARY + names.unique())
             try:
-                self._put_if_absent(probe, b"first")
-                self._bucket.is_checked = not self._put_if_absent(probe, b"second")
+                self._put(probe, b"first", if_absent=True)
+                self._bucket.is_checked = not self._put(probe, b"second", if_absent=True)
             except OSError as error:
                 if error.errno != errno.ENOTSUP:
                     raise
+                self._put(probe, b"")  # If this is refused too, the condition is not to blame.
             self.delete(probe)
             if self._bucket.is_checked:
                 break
@@ -179,15 +152,6 @@ class S3Backend:
 
     def _at(self, name: str) -> dict[str, Any]:
         return {"Bucket": self._bucket.name, "Key": self._key(name)}
-
-
-def _upload(data: bytes) -> dict[str, Any]:
-    digest = hashlib.md5(data, usedforsecurity=False).digest()
-    return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
-
-
-def _status(error: Any) -> int:
-    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
 
 
 def _time_of(reply: Mapping[str, Any]) -> float:

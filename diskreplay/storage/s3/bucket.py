@@ -1,45 +1,52 @@
-"""Requests to one bucket: a client for each process, retries, and errors without credentials."""
+"""Requests to one bucket: retries, renewed credentials, and errors that hold none."""
 
 import errno
-import functools
-import logging
 import os
 import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from diskreplay import _extras
+from diskreplay import _extras, _threads
 from diskreplay.errors import StorageError, StoreNotFoundError
+from diskreplay.storage.s3.connection import Connection, this_thread
 from diskreplay.storage.s3.options import S3Options
 
 T = TypeVar("T")
 
-CONNECTIONS = 32
-
 _ATTEMPTS = 9
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-_CONNECT_SECONDS, _READ_SECONDS = 10, 30
 # A time-out, a conditional put that met another, and "slow down".
 _PASSING_STATUSES = (408, 409, 429)
 _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest")
+# Credentials that have expired give 400 or 403, and the reply to a HEAD has no code to go by.
+_CREDENTIAL_STATUSES = (400, 401, 403)
 _ERRNOS = {
     403: errno.EACCES,
     404: errno.ENOENT,
     412: errno.EEXIST,
+    413: errno.EFBIG,
     416: errno.ERANGE,
     501: errno.ENOTSUP,
 }
-# At the level DEBUG, these repeat headers and replies that hold the key's id and the token.
-_TALKATIVE_LOGGERS = ("auth", "endpoint", "hooks", "httpsession", "parsers", "regions")
 
 _jitter = random.SystemRandom()
-_thread = threading.local()
 
 
 class TryAgain(Exception):  # noqa: N818
     """Raised by a request whose reply settles nothing."""
+
+
+class _Failure(NamedTuple):
+    """A failed attempt, without its exception, on which a reply with a key in it may hang."""
+
+    connection: Connection | None
+    number: int
+    text: str
+    may_pass: bool
+    status: int = 0
+    code: str | None = None
 
 
 class Bucket:
@@ -50,107 +57,100 @@ class Bucket:
         self.options = options
         # Whether the server was seen to refuse a conditional put.
         self.is_checked = False
-        self._pid = 0
+        self.takes_md5 = True
         # One for each process, because a fork may copy a lock that is held.
         self._locks: dict[int, threading.Lock] = {}
-        self._attempts = _ATTEMPTS
-        self._client: Any = None
-        self._credentials: Any = None
+        self._connection: Connection | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bucket, (self.name, self.options)
 
     def request(self, send: Callable[[Any], T]) -> T:
-        """`send(client)`, again after a failure that may pass. Others are `OSError`s."""
+        """`send(client)`, again after a failure that may pass. Others are `OSError`s.
+
+        After a refusal, the credentials are looked up anew, once.
+        """
+        attempt, has_renewed = 1, False
+        while isinstance(result := off_main_thread(lambda: self._attempt(send)), _Failure):
+            connection = result.connection
+            if result.may_pass:
+                if attempt >= ((connection and connection.attempts) or _ATTEMPTS):
+                    raise OSError(result.number, f"{result.text} ({attempt} attempts)")
+                time.sleep(_jitter.uniform(0.5, 1) * min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
+                attempt += 1
+            elif result.status in _CREDENTIAL_STATUSES and not has_renewed:
+                has_renewed = True
+                if self._connection is connection:  # Unless another thread was quicker.
+                    self._connection = None
+            else:
+                raise self._error(result)
+        return result
+
+    def _attempt(self, send: Callable[[Any], T]) -> T | _Failure:
         errors = _extras.require("botocore.exceptions", "s3")
-        transport = _extras.require("urllib3.exceptions", "s3")
         passing = (
             TryAgain,
             errors.ConnectionError,
             errors.HTTPClientError,
             errors.IncompleteReadError,
-            transport.HTTPError,
+            _extras.require("urllib3.exceptions", "s3").HTTPError,
         )
-        attempt = 0
-        while True:
-            attempt += 1
-            _thread.is_requesting = True
-            try:
-                return send(self._own_client())
-            except errors.ClientError as error:
-                status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-                code, message = map(error.response.get("Error", {}).get, ("Code", "Message"))
-                number, told = _ERRNOS.get(status, errno.EIO), f"{status} {code}: {message}"
-                may_pass = status in _PASSING_STATUSES or code in _PASSING_CODES
-                may_pass |= status >= 500 and status not in _ERRNOS
-            except passing as error:
-                code, number, told, may_pass = None, errno.EIO, str(error), True
-            except (errors.BotoCoreError, ValueError) as error:
-                code, number, told, may_pass = None, errno.EINVAL, str(error), False
-            finally:
-                _thread.is_requesting = False
-            # Outside the handlers, so that no reply with a key in it hangs on the error.
-            if code == "NoSuchBucket":
-                raise StoreNotFoundError(
-                    f"There is no bucket {self.name!r}. Make it, or check its name and endpoint."
-                )
-            if not may_pass:
-                raise OSError(number, self._without_keys(told))
-            if attempt >= self._attempts:
-                raise OSError(number, f"{self._without_keys(told)} ({attempt} attempts)")
-            time.sleep(_jitter.uniform(0.5, 1) * min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
-
-    def _own_client(self) -> Any:
-        with self._locks.setdefault(pid := os.getpid(), threading.Lock()):
-            if self._pid != pid:
-                self._connect()
-                self._pid = pid
-        return self._client
-
-    def _connect(self) -> None:
-        botocore, options = _extras.require("botocore", "s3"), self.options
-        session = _extras.require("botocore.session", "s3").Session(profile=options.profile_name)
-        session.register_component("data_loader", _prepared_loader())
-        if keys := list(options.keys.values.values()):
-            session.set_credentials(*keys)
-        if not options.anonymous:
-            self._credentials = session.get_credentials()
-            if self._credentials is None:
-                raise StorageError(
-                    f"There are no credentials for the bucket {self.name!r}. Set AWS_ACCESS_KEY_ID "
-                    "and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass storage_options. A pickled "
-                    "handle carries no keys."
-                )
-        self._attempts = session.get_config_variable("max_attempts") or _ATTEMPTS
-        config = _extras.require("botocore.config", "s3").Config(
-            signature_version=botocore.UNSIGNED if options.anonymous else None,
-            retries={"mode": "standard", "total_max_attempts": 1},
-            connect_timeout=_CONNECT_SECONDS,
-            read_timeout=_READ_SECONDS,
-            max_pool_connections=2 * CONNECTIONS,
-            # Not every server knows the newer checksums. Uploads carry an MD5, and files their own.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
-        self._client = session.create_client(
-            "s3", options.region_name, endpoint_url=options.endpoint_url, config=config
+        connection, this_thread.is_requesting = None, True
+        try:
+            connection = self._own_connection()
+            return send(connection.client)
+        except errors.ClientError as error:
+            failure = _refusal(connection, error.response)
+        except passing as error:
+            failure = _Failure(connection, errno.EIO, str(error), may_pass=True)
+        except (errors.BotoCoreError, ValueError) as error:
+            failure = _Failure(connection, errno.EINVAL, str(error), may_pass=False)
+        finally:
+            this_thread.is_requesting = False
+        return (
+            failure._replace(text=connection.without_keys(failure.text)) if connection else failure
         )
 
-    def _without_keys(self, text: str) -> str:
-        # These attributes never refresh, which could fail in its turn.
-        found = vars(self._credentials) if self._credentials else {}
-        for name in ("access_key", "secret_key", "token"):
-            key = found.get(name) or found.get(f"_{name}") or ""
-            for part in key.split():
-                text = text.replace(part, "***")
-        return text
+    def _own_connection(self) -> Connection:
+        with self._locks.setdefault(process := os.getpid(), threading.Lock()):
+            connection = self._connection
+            if connection is None or connection.process != process:
+                connection = self._connection = Connection(self.options)
+        return connection
+
+    def _error(self, failure: _Failure) -> OSError:
+        if failure.code == "NoSuchBucket":
+            return StoreNotFoundError(
+                f"There is no bucket {self.name!r}. Make it, or check its name and endpoint."
+            )
+        is_unsigned = failure.connection is not None and failure.connection.lacks_credentials
+        if is_unsigned and failure.status in _CREDENTIAL_STATUSES:
+            return StorageError(
+                f"There are no credentials for the bucket {self.name!r}, and it refuses this "
+                f"without any ({failure.text}). Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or "
+                "AWS_PROFILE, or pass storage_options. A pickled handle carries no keys."
+            )
+        return OSError(failure.number, failure.text)
 
 
-@functools.cache
-def _prepared_loader() -> Any:
-    """One for all clients, because reading S3's description is most of the cost of making one."""
-    for name in _TALKATIVE_LOGGERS:
-        logging.getLogger(f"botocore.{name}").addFilter(
-            lambda _: not getattr(_thread, "is_requesting", False)
-        )
-    return _extras.require("botocore.loaders", "s3").create_loader()
+def off_main_thread(action: Callable[[], T]) -> T:
+    """Call `action` in any thread but the main one. A Ctrl-C ends only the wait for it.
+
+    So no signal handler runs inside botocore, or while one of its locks is held. A request that is
+    left behind may still arrive, as one that the network has delayed may.
+    """
+    if not _threads.is_main():
+        return action()
+    task = _threads.Task(action)
+    return task.result() if task.start() else action()
+
+
+def _refusal(connection: Connection | None, reply: Any) -> _Failure:
+    status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code, message = map(reply.get("Error", {}).get, ("Code", "Message"))
+    text = f"{status} {code}: {message}"
+    if code == "EntityTooLarge" or "larger than the maximum allowable size" in text:
+        status = 413
+    may_pass = status in _PASSING_STATUSES or code in _PASSING_CODES
+    may_pass |= status >= 500 and status not in _ERRNOS
+    return _Failure(connection, _ERRNOS.get(status, errno.EIO), text, may_pass, status, code)

@@ -68,12 +68,12 @@ class CachedRangeReader:
     def distrust(self, name: str) -> bool:
         if name in self._distrusted or self._is_broken:
             return False
-        self._distrusted.add(name)
         self._release([name])
         try:
             self._cache.remove(self._url(name))
         except OSError as error:
             self._give_up(error)
+        self._distrusted.add(name)  # Last, so that after an interrupt the copy is still suspect.
         return True
 
     def forget(self, names: Iterable[str]) -> None:

@@ -14,7 +14,10 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 BLOCK_SHIFT = 15
 BLOCK_BYTES = 1 << BLOCK_SHIFT
@@ -61,13 +64,13 @@ class DiskCache:
 
     def has_room(self, blocks: int) -> bool:
         """Whether `store` would now take this many, once others are evicted."""
-        with self._usage() as usage:
-            return self._make_room(usage, blocks)
+        return self._with_usage(lambda usage: self._make_room(usage, blocks))
 
     def store(self, blocks: Sequence[tuple[int, int, bytes]]) -> None:
         """Keep each descriptor's block of that number, if there is room for all."""
         descriptors = {descriptor for descriptor, _, _ in blocks}
-        with self._usage() as usage:
+
+        def write(usage: int) -> None:
             if not self._make_room(usage, len(blocks) + len(descriptors)):
                 return
             others = _read_count(usage) - sum(map(_size, map(os.fstat, descriptors)))
@@ -78,6 +81,8 @@ class DiskCache:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 os.pwrite(descriptor, b"\1", number)
             _write_count(usage, others + sum(map(_size, map(os.fstat, descriptors))))
+
+        self._with_usage(write)
 
     def _make_room(self, usage: int, blocks: int) -> bool:
         used, wanted = _read_count(usage), blocks * BLOCK_BYTES
@@ -106,19 +111,19 @@ class DiskCache:
                 used -= size
         return used
 
-    @contextlib.contextmanager
-    def _usage(self) -> Iterator[int]:
-        """The file that counts the bytes of all copies, locked."""
+    def _with_usage(self, action: Callable[[int], T]) -> T:
+        """`action` of the file that counts the bytes of all copies, which is locked meanwhile."""
         self._prepare()
-        descriptor = os.open(os.path.join(self.folder, _USAGE), os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            _lock(descriptor)
-            if not os.fstat(descriptor).st_size:
-                _write_count(descriptor, self._evict_to(self._budget))
-            yield descriptor
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile shares it.
-            os.close(descriptor)
+        # A file object, because it is closed and so unlocked wherever an interrupt comes.
+        with open(os.path.join(self.folder, _USAGE), "r+b", 0, opener=_open_or_create) as file:
+            usage = file.fileno()
+            try:
+                _lock(usage)
+                if not os.fstat(usage).st_size:
+                    _write_count(usage, self._evict_to(self._budget))
+                return action(usage)
+            finally:
+                fcntl.flock(usage, fcntl.LOCK_UN)  # A child that was forked meanwhile shares it.
 
     def _prepare(self) -> None:
         """Each time, because a cleaner of temporary files may take the folder."""
@@ -140,6 +145,10 @@ def marks_of(descriptor: int) -> tuple[bytes, bool]:
     marks = os.pread(descriptor, min(blocks + bool(rest), DATA_START), 0)
     # Only a segment's last block is short.
     return marks, bool(rest) and marks.count(1) == blocks + 1
+
+
+def _open_or_create(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
 
 
 def _lock(descriptor: int) -> None:

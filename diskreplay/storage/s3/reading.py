@@ -9,7 +9,8 @@ from typing import Any
 
 from diskreplay import _parallel
 from diskreplay.errors import StorageError
-from diskreplay.storage.s3.bucket import CONNECTIONS, Bucket, TryAgain
+from diskreplay.storage.s3.bucket import Bucket, TryAgain, off_main_thread
+from diskreplay.storage.s3.connection import CONNECTIONS
 
 # Reading this much in between is cheaper than another request.
 _WIDEST_GAP = 64 << 10
@@ -51,15 +52,19 @@ class S3RangeReader:
                 spans[-1].places.append(place)
             elif size:
                 spans.append(_Span(name, start, start + size, [place]))
-        pieces = [b""] * len(names)
+        pieces, is_awaited = [b""] * len(names), True
 
         def fetch(span: _Span) -> None:
-            data = self._get(span)
+            data = self._get(span) if is_awaited else b""
             for place in span.places:
                 start = offsets[place] - span.start
                 pieces[place] = data[start : start + sizes[place]]
 
-        _parallel.mapped(fetch, spans, threads=CONNECTIONS)
+        try:
+            if spans:  # As one task, so that a Ctrl-C waits for none of the requests.
+                off_main_thread(lambda: _parallel.mapped(fetch, spans, threads=CONNECTIONS))
+        finally:
+            is_awaited = False
         return pieces
 
     def distrust(self, name: str) -> bool:
