@@ -170,11 +170,13 @@ def test_any_damage_to_saved_priorities_is_noticed(three, path):
         for value in (2, 3):
             sampler.update_priorities([0], [value])
             sampler.flush()
-    (file,) = path.glob("priorities/run/*/*")
-    sound = file.read_bytes()
-    for place in range(len(sound)):
-        flipped = np.frombuffer(sound, np.uint8) ^ (np.arange(len(sound)) == place)
-        for damaged in (flipped.tobytes(), sound[:place]):
-            file.write_bytes(damaged)
-            with pytest.raises(dr.CorruptionError, match=file.name):
-                dr.Sampler(three, selector=plain(name="run"))
+    saved = files(path / "priorities")
+    assert len(saved) == 2
+    for file, sound in saved.items():
+        for place in range(len(sound)):
+            flipped = np.frombuffer(sound, np.uint8) ^ (np.arange(len(sound)) == place)
+            for damaged in (flipped.tobytes(), sound[:place]):
+                file.write_bytes(damaged)
+                with pytest.raises(dr.CorruptionError, match=file.name):
+                    dr.Sampler(three, selector=plain(name="run"))
+        file.write_bytes(sound)

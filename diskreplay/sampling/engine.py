@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, UsageError
+from diskreplay.sampling.chain import Chain
 from diskreplay.sampling.drawable import Drawable
 from diskreplay.sampling.draws import Draws, ShuffledDraws
 from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.saver import Saver
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled
-from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.sampling.view import Bounds
 from diskreplay.storage import names
 from diskreplay.storage.locations import backend_for
@@ -94,20 +94,18 @@ class Engine:
         selector, priorities, session = self.selector, self.priorities, self.table.session
         if not isinstance(selector, Prioritized) or priorities is None or selector.name is None:
             return
-        name = selector.name
-        folder = f"{names.folder_for(name)}/{names.folder_for(self.table.name)}"
-
-        def take(refreshed: bool) -> Snapshot:
-            with session.lock:
-                if refreshed:
-                    session.refresh()
-                    self.sync()
-                return priorities.snapshot()._replace(name=name)
-
+        folder = f"{names.folder_for(selector.name)}/{names.folder_for(self.table.name)}"
         if selector.path is None:
-            saver = Saver(session.backend, f"{names.PRIORITIES}/{folder}", take, shared=shared)
+            chain = Chain(session.backend, f"{names.PRIORITIES}/{folder}")
         else:
-            saver = Saver(backend_for(selector.path), folder, take, shared=shared)
-        if (saved := saver.start(session.log.index.store_id)) is not None:
-            priorities.load(saved)
+            chain = Chain(backend_for(selector.path), folder)
+
+        def with_room(write: Callable[[], None]) -> None:
+            if selector.path is None and (writer := session.writer) is not None:
+                writer.with_room(write)
+            else:
+                write()
+
+        saver = Saver(chain, session.log.index.store_id, selector.name, with_room, shared=shared)
+        saver.start(priorities)
         self.saver = saver

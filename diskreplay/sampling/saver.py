@@ -1,71 +1,89 @@
-"""Keeps one run's priorities on disk, as numbered files of which the newest counts."""
+"""Keeps one run's priorities on disk, by saving what their journal holds.
 
-import contextlib
+Nothing here takes a handle's lock, and nothing logs while it holds a lock of its own. So `flush`
+works in a signal handler, whatever the main thread was doing.
+"""
+
+import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
 
-import numpy as np
-
 from diskreplay import _lifecycle, _threads
-from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting, storage_error
-from diskreplay.sampling import snapshot
+from diskreplay.sampling import delta, journal
+from diskreplay.sampling.chain import Chain, Link
+from diskreplay.sampling.delta import Delta
+from diskreplay.sampling.delta_file import Header
+from diskreplay.sampling.journal import Entry
+from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.snapshot import Snapshot
-from diskreplay.storage import fields, names
+from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
-from diskreplay.store import limits
 
-_SUFFIX = ".bin"
 _SHORTEST_PAUSE = 1.0
-# Saving takes at most a twentieth of the time.
-_PAUSE_PER_SAVING_SECOND = 20
-_LOOKS = 50
+# Saves that fail take at most a twentieth of the time.
+_PAUSE_PER_FAILING_SECOND = 20
 
 _savers: weakref.WeakSet["Saver"] = weakref.WeakSet()
 
 
 class Saver:
-    """Saves in the background after a change, on `flush`, and at exit. Inert in a forked child."""
+    """Saves in the background after a change, on `flush`, and at exit. Inert in a forked child.
+
+    With `shared`, other runs may save in the same folder, and the last update of a step counts.
+    `with_room` calls what it is given, and again if it can free space after the disk was full.
+    """
 
     def __init__(
-        self, backend: Backend, folder: str, take: Callable[[bool], Snapshot], *, shared: bool
+        self,
+        chain: Chain,
+        store_id: str,
+        name: str,
+        with_room: Callable[[Callable[[], None]], None],
+        *,
+        shared: bool,
     ) -> None:
-        self._backend = backend
-        self._folder = folder
-        self._where = f"{backend.location}/{folder}"
-        self._take = take
-        self._number = 0
-        # If runs may share the name: the ids that were updated since the last save.
-        self._updates: list[Array] | None = [] if shared else None
-        self._changed = self._scheduled = self._closed = False
+        self._chain, self._with_room = chain, with_room
+        self._store_id, self._name, self._is_shared = store_id, name, shared
+        # None before `start` and after `close`.
+        self._priorities: PrioritizedDraws | None = None
+        self._process = os.getpid()
+        # A save's id is this token and the count of attempts.
+        self._token, self._attempts = names.unique(), 0
+        # The newest save's number, and the last key of the journal that is saved.
+        self._number = self._saved_key = 0
+        self._is_changed = self._found_damage = self._needs_tidying = False
         self._pause = _SHORTEST_PAUSE
         self._failure: Exception | None = None
-        self._has_rival = self._has_lost = self._knows_of_loss = False
-        self._lock = threading.Lock()
-        self._background = _threads.Background()
-        _lifecycle.watch_forks(self)
+        self._has_lost = self._knows_of_loss = False
+        self._saving, self._tidying = threading.RLock(), threading.RLock()
+        self._saves, self._merges = _threads.Background(), _threads.Background()
 
-    def start(self, store_id: str) -> Snapshot | None:
-        """Check that saving will work, and return what was saved before."""
+    def start(self, priorities: PrioritizedDraws) -> None:
+        """Check that saving will work, and load into `priorities` what was saved before."""
+        where = self._chain.where
         # A sampler that was dropped without `close` may still owe its last save.
-        for earlier in list(_savers) if self._updates is None else ():
-            if earlier._where == self._where and not earlier._has_lost:
+        for earlier in () if self._is_shared else list(_savers):
+            if earlier._chain.where == where and not earlier._has_lost:
                 earlier.flush()
         _savers.add(self)
         remedy = "Pass Prioritized(path=...) with a folder that you can write to."
-        with reporting(f"Priorities cannot be saved in {self._where}", remedy):
-            probe = f"{self._folder}/{names.TEMPORARY}{names.unique()}"
-            with contextlib.suppress(FileNotFoundError):  # A collection took the temporary file.
-                self._backend.create(probe, [])
-            self._backend.delete(probe)
-            saved = self._load()
-        if saved is not None and saved.store_id != store_id:
-            raise UsageError(
-                f"{self._where} holds the priorities of another store. Choose another name or path."
-            )
-        return saved
+        with reporting(f"Priorities cannot be saved in {where}", remedy):
+            self._chain.prepare()
+            self._number, saved = self._chain.load()
+        if saved is not None:
+            if saved.store_id != self._store_id:
+                raise UsageError(
+                    f"{where} holds the priorities of another store. Choose another name or path."
+                )
+            priorities.load(saved)
+        priorities.start_journal(shared=self._is_shared)
+        self._priorities = priorities
+        if saved is not None:  # Runs that are always killed must not pile files up.
+            self._needs_tidying = True
+            self._tidy()
 
     def raise_failure(self) -> None:
         """Before a change: report a background save that failed."""
@@ -74,129 +92,172 @@ class Saver:
             self._knows_of_loss = self._has_lost
             raise storage_error(failure, "A background save failed", "This call changed nothing.")
 
-    def changed(self, ids: Array = NO_INDEXES) -> None:
-        """After a change, to the priorities of `ids`: see to it that a save will follow."""
-        if self._updates is not None:
-            self._updates.append(ids)
-        self._changed = True
+    def changed(self, _ids: object = None) -> None:
+        """After a change to the priorities: see to it that a save will follow."""
+        if self._active() is None:
+            return
+        self._is_changed = True
         if _lifecycle.has_exited():
             self.flush()
-        elif not self._scheduled and not self._has_lost:
-            self._scheduled = True
-            _lifecycle.call_at_exit(self.flush)
-            self._background.schedule(self._save_in_background, self._pause)
+        elif not self._has_lost:
+            _lifecycle.call_at_exit(self._finish)
+            self._saves.schedule(self._save_in_background, self._pause)
 
     def flush(self) -> None:
         """On return, every change so far survives a power loss."""
-        try:
-            self._save()
-        finally:
-            self._failure, self._knows_of_loss = None, self._has_lost
+        if self._active() is not None:
+            try:
+                _threads.uninterrupted(self._save)
+            finally:
+                self._failure, self._knows_of_loss = None, self._has_lost
 
     def close(self) -> None:
-        """Flush and stop. After a failure it stays open, for another try."""
-        if self._closed:
-            return
-        if not self._knows_of_loss:
+        """Flush, stop, and let go of the priorities. After a failure it stays open."""
+        if (priorities := self._active()) is not None:
+            if not self._knows_of_loss:
+                self._finish()
+            self._priorities = None
+            priorities.journal.stop()
+            _lifecycle.cancel_at_exit(self._finish)
+            # Not awaited: a background save that is logging may need a lock that the caller holds.
+            _threads.start(self._saves.stop)
+        self._priorities = None
+
+    def _active(self) -> PrioritizedDraws | None:
+        return self._priorities if os.getpid() == self._process else None
+
+    def _finish(self) -> None:
+        self.flush()
+        self._tidy()
+        if self._found_damage:
             self.flush()
-        self._closed = True
-        self._background.stop()
-        _lifecycle.cancel_at_exit(self.flush)
-
-    def before_fork(self) -> None:
-        """Nothing: the child never saves."""
-
-    def after_fork(self, in_child: bool) -> None:
-        """Leave the saving to the parent."""
-        self._closed |= in_child
+            self._tidy()
 
     def _save_in_background(self) -> None:
+        started = time.monotonic()
         try:
             self._save()
+            self._pause = _SHORTEST_PAUSE
         except Exception as error:  # The next update raises it.
-            _lifecycle.log.warning("%s", error)
+            took = time.monotonic() - started
             self._failure = error
-        _lifecycle.cancel_at_exit(self.flush)
-        self._scheduled = False
-        if self._changed:
+            self._pause = max(_SHORTEST_PAUSE, _PAUSE_PER_FAILING_SECOND * took)
+            _lifecycle.log.warning("%s", error)
+        _lifecycle.cancel_at_exit(self._finish)
+        if (priorities := self._active()) is not None and self._is_due(priorities):
             self.changed()
 
+    def _is_due(self, priorities: PrioritizedDraws) -> bool:
+        return self._is_changed or self._found_damage or priorities.journal.due > self._saved_key
+
     def _save(self) -> None:
-        if self._closed:
+        if self._active() is None:  # In a forked child, the lock may be held for good.
             return
         remedy = "They are still in memory: mend the cause, then call flush()."
-        with self._lock, reporting(f"Saving priorities in {self._where} failed", remedy):
-            if not self._changed:
+        with self._saving, reporting(f"Saving priorities in {self._chain.where} failed", remedy):
+            if (priorities := self._active()) is None or not self._is_due(priorities):
                 return
-            started, self._changed = time.monotonic(), False
             try:
-                self._write()
+                self._is_changed = False
+                self._with_room(lambda: self._write(priorities))
             except BaseException:
-                self._changed = True
+                self._is_changed = True
                 raise
-            self._pause = max(
-                _SHORTEST_PAUSE, _PAUSE_PER_SAVING_SECOND * (time.monotonic() - started)
+        if self._needs_tidying:
+            self._merges.schedule(self._tidy, 0)
+
+    def _write(self, priorities: PrioritizedDraws) -> None:
+        while not self._try_to_write(priorities):
+            pass
+
+    def _try_to_write(self, priorities: PrioritizedDraws) -> bool:
+        """Write the next file. False if another has taken its number."""
+        found_damage = self._found_damage
+        links = self._links_to_build_on(priorities)
+        entries = priorities.journal.entries.copy()
+        changes = journal.as_delta(entries)
+        if found_damage or (self._number and not links):
+            changes = _everything(priorities, entries)
+        elif not links:
+            changes = changes._replace(is_complete=True)
+        self._attempts += 1
+        number, highest, series = self._number + 1, priorities.highest, ""
+        if not changes.is_complete:
+            highest, series = max(highest, links[-1].header.highest), links[-1].header.series
+        save_id, series = f"{self._token}{self._attempts:x}", series or names.unique()
+        header = Header(number, save_id, series, highest, self._store_id, self._name)
+        if not self._chain.write(number, header, changes):
+            return False
+        # A number that others have passed and deleted can be made again.
+        if self._chain.newest_number() > number:
+            return False
+        self._number, self._saved_key = number, max([self._saved_key, *entries])
+        if found_damage:
+            self._found_damage = False
+        priorities.journal.remove(entries)
+        if not self._chain.is_tidy([] if changes.is_complete else links, priorities.count):
+            self._needs_tidying = True
+        return True
+
+    def _links_to_build_on(self, priorities: PrioritizedDraws) -> list[Link]:
+        """The saved files; none if some are lost. Raises if they have become another run's."""
+        try:
+            links = [] if self._has_lost else self._chain.links()
+            newest = links[-1].span.last if links else 0
+        except CorruptionError:
+            links, newest = [], self._chain.newest_number()
+            if newest > self._number:
+                raise
+        if newest < self._number:
+            links = []
+        elif newest > self._number and not self._is_shared:
+            # A save of ours that ended in an error may be there all the same.
+            self._has_lost = not links[-1].header.id.startswith(self._token)
+        if self._has_lost:
+            priorities.journal.stop()
+            raise StorageError(
+                f"Another run is saving priorities in {self._chain.where}, so those of this "
+                "sampler are no longer saved. Give each run its own name; state_dict() carries "
+                "priorities over."
             )
+        self._number = max(self._number, newest)
+        return links
 
-    def _write(self) -> None:
-        while True:
-            older = self._numbers()
-            self._has_rival |= max(older, default=0) > self._number
-            if self._has_rival and self._updates is None:
-                self._has_lost = True
-                raise StorageError(
-                    f"Another run is saving priorities in {self._where}, so those of this sampler "
-                    "are no longer saved. Give each run its own name; state_dict() carries "
-                    "priorities over."
-                )
-            updates = [*(self._updates or ())]
-            theirs = self._load() if self._has_rival else None
-            # After theirs, so that every step which they have flushed is known here.
-            priorities = self._take(self._has_rival)
-            if theirs is not None:
-                priorities = snapshot.merged(
-                    theirs, priorities, np.concatenate([NO_INDEXES, *updates])
-                )
-            # After an error the file may be there, and must not look like another run's.
-            self._number += 1
-            with contextlib.suppress(FileNotFoundError):  # A collection took the temporary file.
-                is_new = self._backend.create(self._name(self._number), snapshot.encode(priorities))
-                # A number that others have passed and deleted can be made again.
-                if is_new and max(self._numbers(), default=0) <= self._number:
-                    break
-                self._has_rival = True
-        if self._updates is not None:
-            del self._updates[: len(updates)]
-        for number in older:
-            self._backend.delete(self._name(number))
+    def _tidy(self) -> None:
+        """Merge and delete files. A failure loses nothing, and a later save tries again."""
+        try:
+            _threads.uninterrupted(self._merge)
+        except (OSError, MemoryError) as error:
+            _lifecycle.log.warning("Merging priorities in %s failed: %s", self._chain.where, error)
+            if self._found_damage:
+                self.changed()
 
-    def _load(self) -> Snapshot | None:
-        if (newest := load_newest(self._backend, self._folder)) is None:
-            return None
-        self._number, saved = newest
-        return saved
+    def _merge(self) -> None:
+        if self._active() is None:
+            return
+        with self._tidying:
+            if (priorities := self._active()) is None or not self._needs_tidying:
+                return
+            self._needs_tidying = False
+            try:
+                self._chain.tidy(priorities.count)
+            except CorruptionError:
+                self._found_damage = True
+                raise
 
-    def _numbers(self) -> list[int]:
-        return names.numbers_in(self._backend.list(self._folder), _SUFFIX)
 
-    def _name(self, number: int) -> str:
-        return names.numbered(self._folder, number, _SUFFIX)
+def _everything(priorities: PrioritizedDraws, saved: dict[int, Entry]) -> Delta:
+    """All priorities from memory, to replace files that are lost or damaged."""
+    snapshot = priorities.snapshot()
+    whole = delta.from_snapshot(snapshot._replace(values=snapshot.values.copy()))
+    # The copy may hold a part of an update that came meanwhile, so add the whole of those.
+    later = {
+        key: each for key, each in priorities.journal.entries.copy().items() if key not in saved
+    }
+    return delta.merged([whole, journal.as_delta(later)])
 
 
 def load_newest(backend: Backend, folder: str) -> tuple[int, Snapshot] | None:
-    """The number and the content of a folder's newest file."""
-    for _ in range(_LOOKS):
-        if not (numbers := names.numbers_in(backend.list(folder), _SUFFIX)):
-            return None
-        name = names.numbered(folder, numbers[-1], _SUFFIX)
-        try:
-            return numbers[-1], snapshot.decode(backend.read(name, limits.memory_limit()))
-        except FileNotFoundError:  # A newer one has just replaced it.
-            continue
-        except fields.MALFORMED as error:
-            raise CorruptionError(
-                f"{backend.location}/{name} is damaged: {error}. Restore it from a copy, or delete "
-                "it to begin with default priorities.",
-                name,
-            ) from error
-    raise StorageError(f"The newest file in {backend.location}/{folder} keeps disappearing.")
+    """The number of a folder's newest save, and its priorities."""
+    number, saved = Chain(backend, folder).load()
+    return None if saved is None else (number, saved)

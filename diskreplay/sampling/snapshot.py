@@ -1,4 +1,4 @@
-"""Priorities by step id, and their form in a file or a sampler's state."""
+"""Priorities by step id, and their form in a sampler's state or a file of format 1."""
 
 import zlib
 from collections.abc import Iterator
@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array, spread
+from diskreplay._arrays import Array
 from diskreplay.storage import fields, index_file
 from diskreplay.store.idmap import IdMap
 
+_FORMAT = 1
 _VALUES_AT_ONCE = 1 << 17
 
 
@@ -25,27 +26,10 @@ class Snapshot(NamedTuple):
     name: str = ""
 
 
-def merged(theirs: Snapshot, ours: Snapshot, our_updates: Array) -> Snapshot:
-    """Their priorities, except for the ids that we updated or that they lack.
-
-    Ids below all of ours are evicted or not yet flushed, and are left out.
-    """
-    their_ids, our_ids = (spread(each.first_ids, each.lengths) for each in (theirs, ours))
-    is_ours = np.isin(our_ids, our_updates)
-    is_kept = their_ids >= (our_ids.min() if len(our_ids) else 0)
-    candidates = [our_ids[is_ours], their_ids[is_kept], our_ids]
-    ids, firsts = np.unique(np.concatenate(candidates), return_index=True)
-    values = np.concatenate([ours.values[is_ours], theirs.values[is_kept], ours.values])[firsts]
-    starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
-    lengths = np.diff(starts, append=len(ids))
-    highest = max(ours.highest, theirs.highest)
-    return ours._replace(first_ids=ids[starts], lengths=lengths, values=values, highest=highest)
-
-
 def encode(snapshot: Snapshot) -> Iterator[bytes]:
-    """The pieces of the file. `values` may change meanwhile: each is saved as it is found."""
+    """The pieces of the encoded form."""
     header = {
-        "format": index_file.FORMAT,
+        "format": _FORMAT,
         "store_id": snapshot.store_id,
         "name": snapshot.name,
         "runs": len(snapshot.lengths),
@@ -66,7 +50,9 @@ def decode(data: bytes) -> Snapshot:
     """Raises one of `fields.MALFORMED` on damage."""
     header_size = data.find(b"\n") + 1
     header = index_file.unseal(data[:header_size])
-    if header["format"] != index_file.FORMAT:
+    if header["format"] == 2:  # Until verify goes by chain.damaged_files.
+        return Snapshot("", np.zeros(0, int), np.zeros(0, int), np.zeros(0), 1.0)
+    if header["format"] != _FORMAT:
         raise ValueError(f"it has format {header['format']!r:.20}, which needs a newer diskreplay")
     body = memoryview(data)[header_size:-4]
     if zlib.crc32(body).to_bytes(4, "little") != data[-4:]:

@@ -1,11 +1,13 @@
 """Reads a store by docs/format.md alone, with the standard library and stock zarr."""
 
 import hashlib
+import itertools
 import json
 import re
 import struct
 import zlib
 
+import numcodecs
 import zarr
 
 
@@ -62,16 +64,57 @@ def episodes_of(store, table):
 
 
 def priorities_of(store, name, table):
-    newest = max((store / "priorities" / _folder(name) / _folder(table)).glob("*.bin"))
-    line, _, rest = newest.read_bytes().partition(b"\n")
-    header, body = unsealed(line + b"\n"), rest[:-4]
-    assert (header["name"], zlib.crc32(body)) == (name, *struct.unpack("<I", rest[-4:]))
-    runs = header["runs"]
+    """The priority of each id; NaN for the value in the step's own column."""
+    folder = store / "priorities" / _folder(name) / _folder(table)
+    spans = {file: [int(n) for n in file.stem.split("-")] for file in folder.glob("[0-9]*")}
+    wanted, found, priorities = max(span[-1] for span in spans.values()), [], {}
+    while not found or "store_id" not in found[0][0]:
+        file = min((f for f, span in spans.items() if span[0] <= wanted <= span[-1]), key=spans.get)
+        line, _, rest = file.read_bytes().partition(b"\n")
+        assert (zlib.crc32(rest[:-4]),) == struct.unpack("<I", rest[-4:])
+        found.insert(0, (unsealed(line + b"\n"), rest[:-4]))
+        wanted = spans[file][0] - 1
+    assert found[0][0]["name"] == name
+    for header, body in found:
+        if header["format"] == 1:
+            priorities = _priorities_of_format_1(header["runs"], body)
+            continue
+        dropped, added, *updates = _tables(body)
+        for step, _ in _steps_of_runs(dropped):
+            priorities.pop(step, None)
+        priorities = dict(_steps_of_runs(added)) | priorities
+        for differences, values in updates:
+            priorities |= zip(itertools.accumulate(differences), values, strict=True)
+    return priorities
+
+
+def _priorities_of_format_1(runs, body):
     bounds = struct.unpack_from(f"<{2 * runs}q", body)
     ids = [
         first + n for first, count in zip(bounds, bounds[runs:], strict=False) for n in range(count)
     ]
     return dict(zip(ids, struct.unpack(f"<{len(ids)}d", body[16 * runs :]), strict=True))
+
+
+def _tables(body):
+    for kinds in itertools.chain(["qqd", "qqd"], itertools.repeat("qd")):
+        if not body:
+            return
+        rows, size = struct.unpack_from("<II", body)
+        planes = numcodecs.Zstd().decode(body[8 : 8 + size]) if rows else b""
+        columns = [planes[8 * rows * n : 8 * rows * (n + 1)] for n in range(len(kinds))]
+        yield [
+            [struct.unpack(f"<{kind}", column[row::rows])[0] for row in range(rows)]
+            for kind, column in zip(kinds, columns, strict=True)
+        ]
+        body = body[8 + size :]
+
+
+def _steps_of_runs(table):
+    stop = 0
+    for gap, length, value in zip(*table, strict=True):
+        stop += gap + length
+        yield from ((step, value) for step in range(stop - length, stop))
 
 
 def escaped(key):

@@ -1,0 +1,61 @@
+"""Sets of step ids as sorted runs, with one value for each run."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay._arrays import NO_INDEXES, Array
+
+
+class Runs(NamedTuple):
+    """Run i gives `values[i]` to the ids from `starts[i]` up to `stops[i]`. None overlap."""
+
+    starts: Array
+    stops: Array
+    values: Array
+
+    @staticmethod
+    def of(first_ids: Array, lengths: Array, values: Array | float = np.nan) -> "Runs":
+        """From disjoint runs in any order. Neighbours with one value are joined."""
+        if not len(first_ids):
+            return NO_RUNS
+        order = first_ids.argsort(kind="stable")
+        starts, stops = first_ids[order], (first_ids + lengths)[order]
+        ordered = np.broadcast_to(np.asarray(values, np.float64), order.shape)[order]
+        bits = ordered.view(np.int64)  # So that NaN equals NaN.
+        is_break = (starts[1:] != stops[:-1]) | (bits[1:] != bits[:-1])
+        begins, ends = np.append(True, is_break), np.append(is_break, True)
+        return Runs(starts[begins], stops[ends], ordered[begins])
+
+    @property
+    def lengths(self) -> Array:
+        """How many ids each run has."""
+        lengths: Array = self.stops - self.starts
+        return lengths
+
+    def find(self, ids: Array) -> Array:
+        """The run that holds each id, or -1."""
+        if not len(self.starts):
+            return np.full(len(ids), -1)
+        rows = self.starts.searchsorted(ids, "right") - 1
+        return np.where(ids < self.stops[rows], rows, -1)
+
+    def without(self, other: "Runs") -> "Runs":
+        """These runs, less the ids of `other`."""
+        if not len(self.starts) or not len(other.starts):
+            return self
+        edges = np.sort(np.concatenate([*self[:2], *other[:2]]), kind="stable")
+        starts, lengths = edges[:-1], np.diff(edges)
+        rows = self.find(starts)
+        is_kept = (lengths > 0) & (rows >= 0) & (other.find(starts) < 0)
+        return Runs.of(starts[is_kept], lengths[is_kept], self.values[rows[is_kept]])
+
+    def union(self, other: "Runs") -> "Runs":
+        """The ids of both. An id that both have keeps its value here."""
+        if not len(other.starts):
+            return self
+        both = Runs(*map(np.concatenate, zip(self, other.without(self), strict=True)))
+        return Runs.of(both.starts, both.lengths, both.values)
+
+
+NO_RUNS = Runs(NO_INDEXES, NO_INDEXES, np.zeros(0))
