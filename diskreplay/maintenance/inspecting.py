@@ -7,14 +7,18 @@ from diskreplay import _options
 from diskreplay._arrays import Array, spread
 from diskreplay.errors import EmptyError, reporting
 from diskreplay.sampling import saver
-from diskreplay.storage import names
-from diskreplay.store import limits
+from diskreplay.storage import collection, names
+from diskreplay.store import limits, rates
 from diskreplay.store.capacity import StepSize, ram_needed
 from diskreplay.store.schema import Schema
 from diskreplay.store.store import Store, require_store
-from diskreplay.store.writer import MOST_BUFFERED_BYTES
+from diskreplay.store.writer import BATCH_BYTES, MOST_BUFFERED_BYTES
 
 _SLICES_A_STEP = 0.005
+_SECONDS_PER_COMMIT = 5.0
+_NO_RATE = rates.Rate(0, 0)
+# Of a rate or a grace period, so that their product stays a number.
+_LARGEST = 1e12
 
 
 def saved_priorities(store: Store) -> dict[str, dict[str, Array]]:
@@ -36,13 +40,21 @@ def saved_priorities(store: Store) -> dict[str, dict[str, Array]]:
 
 
 def estimate(
-    like: Store | Mapping[str, Any], capacity: int, *, cache: int | str | None = None
+    like: Store | Mapping[str, Any],
+    capacity: int,
+    *,
+    cache: int | str | None = None,
+    steps_per_second: float | None = None,
+    grace: float | None = None,
 ) -> dict[str, int]:
     """The bytes that a full table will take, with a writer and a prioritized sampler.
 
     `like` is a table, whose compression is measured; or one step, as for `add_step`, which is
-    taken not to compress. Returns `raw_bytes`, `disk_bytes`, `ram_bytes` and this process's
-    `ram_limit`.
+    taken not to compress. Dropped files count at `steps_per_second`, or else at the rate of the
+    table's last commits, for `grace` seconds: by default, those of the handle's writer, or 300.
+
+    Returns `raw_bytes`; `disk_bytes`, of which `dropped_bytes` are dropped files at a rate of
+    `bytes_per_second` (both 0 if no rate is known); `ram_bytes`; and this process's `ram_limit`.
     """
     steps = _options.whole("capacity", capacity, 1)
     _options.instance("like", like, Store | Mapping, "an opened store, or one step as a dict")
@@ -54,11 +66,35 @@ def estimate(
         schema = Schema.infer(like, one_step=True)
         size = StepSize(schema.step_bytes, schema.step_bytes, _SLICES_A_STEP, rough=True)
     buffers = limits.default_cache() if cache is None else _options.byte_count("cache", cache)
+    seconds = _grace_of(like) if grace is None else _options.real("grace", grace, _LARGEST)
+    if steps_per_second is not None:
+        rate = _rate_at(size, _options.real("steps_per_second", steps_per_second, _LARGEST))
+    else:
+        rate = _measured_rate(like) if isinstance(like, Store) else _NO_RATE
+    dropped = round(rate.dropped_bytes(steps * size.disk, seconds))
     return {
         "raw_bytes": round(steps * size.raw),
-        "disk_bytes": round(steps * size.disk),
+        "disk_bytes": round(steps * size.disk) + dropped,
+        "dropped_bytes": dropped,
+        "bytes_per_second": round(rate.per_second),
         "ram_bytes": round(
             ram_needed(schema, size, steps, buffers + MOST_BUFFERED_BYTES, prioritized=True)
         ),
         "ram_limit": limits.memory_limit(),
     }
+
+
+def _grace_of(like: object) -> float:
+    writer = like._session.writer if isinstance(like, Store) else None
+    return writer.upkeep.grace if writer and writer.upkeep else collection.GRACE_SECONDS
+
+
+def _rate_at(size: StepSize, steps_per_second: float) -> rates.Rate:
+    steps_per_commit = min(steps_per_second * _SECONDS_PER_COMMIT, BATCH_BYTES / max(size.raw, 1))
+    return rates.Rate(steps_per_second * size.disk, steps_per_commit * size.disk)
+
+
+def _measured_rate(store: Store) -> rates.Rate:
+    session = store._session
+    with reporting(f"Measuring how fast {store.path} was written failed", "Try again."):
+        return rates.measure(session.backend, session.log.index).get(store._table.name, _NO_RATE)

@@ -4,7 +4,7 @@ Safety rests on version numbers alone. Ages, which the storage tells, only set t
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,9 @@ GRACE_SECONDS = 300.0
 INDEXES_KEPT = 100
 # An import may read for a long time between two segments.
 _STAGING_GRACE_FACTOR = 288
+# Writers sweep this often in a grace period, and as many old indexes are kept to tell ages by.
+_SWEEPS_PER_GRACE = 10
+_SHORTEST_SWEEP_PERIOD = 1.0
 
 
 class _Past(NamedTuple):
@@ -32,10 +35,29 @@ class _Past(NamedTuple):
     files: set[str]
 
 
+def sweep_period(grace: float) -> float:
+    """The seconds after which writers collect again."""
+    return max(grace / _SWEEPS_PER_GRACE, _SHORTEST_SWEEP_PERIOD)
+
+
+def longest_stay(grace: float) -> float:
+    """The most seconds for which a dropped file stays while writers keep committing."""
+    return grace + grace / _SWEEPS_PER_GRACE + sweep_period(grace)
+
+
 def collect(
-    store_log: Log, committer: Committer, grace: float, *, dry_run: bool = False
+    store_log: Log,
+    committer: Committer,
+    grace: float,
+    *,
+    dry_run: bool = False,
+    litter_grace: float = 0.0,
+    warn: Callable[..., None] = logger.warning,
 ) -> list[str]:
-    """Commit a sweep, and delete what it leaves behind. Returns the names."""
+    """Commit a sweep, and delete what it leaves behind. Returns the names.
+
+    Temporary and staged files go by `litter_grace` if that is longer.
+    """
     backend = store_log.backend
     past = _past(backend, store_log.refresh(), grace)
 
@@ -55,25 +77,37 @@ def collect(
         log.raise_floor(backend, floor)
     garbage = [
         *_old_indexes(backend, swept, floor, past),
-        *_unlisted(backend, swept, past, grace),
-        *_litter(backend, swept, grace),
+        *_unlisted(backend, swept, past, grace, warn),
+        *_litter(backend, swept, max(grace, litter_grace)),
     ]
-    for name in () if dry_run else garbage:
-        backend.delete(name)
+    if not dry_run:
+        for name in garbage:
+            backend.delete(name)
     return garbage
 
 
-def _past(backend: Backend, newest: Index, grace: float) -> _Past:
-    found = backend.find(names.INDEX) if grace else {}
-    ages = {
+def index_ages(backend: Backend) -> dict[int, float]:
+    """The seconds since each index file was written, by its version, rising."""
+    found = backend.find(names.INDEX)
+    return {
         version: found[names.index_file(version)].age
         for version in names.numbers_in((name.rpartition("/")[2] for name in found), ".json")
-        if version <= newest.version and names.index_file(version) in found
+        if names.index_file(version) in found
     }
+
+
+def witnesses(backend: Backend, newest: Index, grace: float) -> set[int]:
+    """The old versions that a collection keeps, to tell the age of files by."""
+    return _past(backend, newest, grace).witnesses
+
+
+def _past(backend: Backend, newest: Index, grace: float) -> _Past:
+    found = index_ages(backend) if grace else {}
+    ages = {version: age for version, age in found.items() if version <= newest.version}
     old_version = max((version for version, age in ages.items() if age >= grace), default=0)
     witnesses, files, last_age = set(), set(), float("inf")
     for version, age in ages.items():
-        if version >= old_version and age <= last_age - grace / 4:
+        if version >= old_version and age <= last_age - grace / _SWEEPS_PER_GRACE:
             witnesses.add(version)
             last_age = age
             try:
@@ -91,13 +125,15 @@ def _old_indexes(backend: Backend, swept: Index, floor: int, past: _Past) -> Ite
             yield names.index_file(version)
 
 
-def _unlisted(backend: Backend, swept: Index, past: _Past, grace: float) -> Iterator[str]:
+def _unlisted(
+    backend: Backend, swept: Index, past: _Past, grace: float, warn: Callable[..., None]
+) -> Iterator[str]:
     needed = swept.files() | past.files
     for name, tag in swept.tags.items():
         try:
             needed |= log.load_tagged(backend, tag, swept).files()
         except CorruptionError as error:
-            logger.warning("No segment is collected while tag %r cannot be read: %s", name, error)
+            warn("No segment is collected while tag %r cannot be read: %s", name, error)
             return
     # A collection with a shorter grace may have raised the horizon further.
     is_idle = not grace or past.old_version == swept.version - 1

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
 
-# The attribute that tells handles to read everything anew: the version that was last repaired.
+# The attribute that tells handles to read everything anew: the version that was last repaired,
+# or in which deleted ids were last forgotten.
 REPAIRED = "repaired"
 
 

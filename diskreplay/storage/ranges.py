@@ -42,6 +42,16 @@ class IdRanges:
     def __bool__(self) -> bool:
         return bool(self.bounds)
 
+    @property
+    def range_count(self) -> int:
+        """How many ranges it has."""
+        return len(self.bounds) // 2
+
+    @property
+    def id_count(self) -> int:
+        """How many ids it has."""
+        return sum(self.bounds[1::2]) - sum(self.bounds[::2])
+
     @cached_property
     def _array(self) -> Array:
         return np.array(self.bounds, np.int64)
@@ -51,10 +61,21 @@ class IdRanges:
         inside: Array = self._array.searchsorted(ids, "right") % 2 == 1
         return inside
 
-    def with_ranges(self, other: "IdRanges") -> "IdRanges":
-        """The union of two sets."""
+    def last(self, count: int) -> "IdRanges":
+        """Its highest ranges, up to a `count` of at least 1."""
+        return IdRanges(self.bounds[-2 * count :])
+
+    def overlapping(self, other: "IdRanges") -> "IdRanges":
+        """Those of its ranges that share an id with `other`, whole."""
+        pairs = self._array.reshape(-1, 2)
+        before = other._array.searchsorted(pairs[:, 0], "right")
+        overlaps = (before % 2 == 1) | (other._array.searchsorted(pairs[:, 1]) > before)
+        return IdRanges(tuple(pairs[overlaps].ravel().tolist()))
+
+    def with_ranges(self, *others: "IdRanges") -> "IdRanges":
+        """The union of the sets."""
         bounds: list[int] = []
-        for start, stop in sorted(self.pairs() + other.pairs()):
+        for start, stop in sorted(pair for each in (self, *others) for pair in each.pairs()):
             if bounds and start <= bounds[-1]:
                 bounds[-1] = max(bounds[-1], stop)
             else:

@@ -15,8 +15,9 @@ from diskreplay.storage import shard
 from diskreplay.storage.backend import Backend, Bytes
 from diskreplay.storage.index import TableState
 from diskreplay.store import limits
+from diskreplay.store.room import MOST_DROPPED_SHARE
 from diskreplay.store.schema import Schema
-from diskreplay.store.upkeep import Upkeep
+from diskreplay.store.upkeep import Forecast, Upkeep
 from diskreplay.store.writer import MOST_BUFFERED_BYTES
 
 CapacityCheck = Literal["raise", "warn", "off"]
@@ -81,6 +82,7 @@ class Guard:
         self._name = name
         self._cache = cache
         self._warned: set[object] = set()
+        self._forecast: Forecast | None = None
 
     def check(
         self,
@@ -129,13 +131,44 @@ class Guard:
         self._warn_once(capacity, message)
 
     def watch(self, state: TableState, capacity: int | None, upkeep: Upkeep | None) -> None:
-        """After a commit: warn if a table that grows without limit is about to fill the disk."""
+        """After a commit, on the user's thread: warn if the disk is, or will be, short."""
+        if upkeep is not None:
+            upkeep.log_failures()
+            self._watch_dropped_files(state, capacity, upkeep)
         free = None if self.mode == "off" or capacity is not None else self._backend.free_bytes()
         if free is not None and free < max(_LOW_DISK_BYTES, state.disk_bytes // 20):
             self._warn_once(
                 "low disk",
                 f"Only {size_text(free)} of disk is free, and {self._name} has no capacity "
                 f"(it takes {size_text(state.disk_bytes)}). Free some space, or call resize().",
+            )
+
+    def _watch_dropped_files(self, state: TableState, capacity: int | None, upkeep: Upkeep) -> None:
+        grace, forecast, shortage = upkeep.grace, upkeep.forecast, upkeep.room.worst_shortage
+        remedy = (
+            "No step is lost, but a reader that stays at an older version gets an error. Free some "
+            "space, or open the store with a shorter grace."
+        )
+        if self.mode != "off" and capacity and forecast and forecast is not self._forecast:
+            self._forecast = forecast
+            message = (
+                f"At its capacity of {capacity:,} steps, {self._name} takes "
+                f"{size_text(state.disk_bytes)} of disk. At the measured "
+                f"{size_text(forecast.bytes_per_second)}/s, the store's dropped files will take "
+                f"about {size_text(forecast.dropped_bytes)} more during their grace period of "
+                f"{grace:g} s ({size_text(forecast.room)} is free for them)."
+            )
+            if forecast.dropped_bytes > MOST_DROPPED_SHARE * forecast.room and grace:
+                self._warn_once("forecast", f"{message} So they will be deleted sooner. {remedy}")
+            else:
+                log.info("%s", message)
+        if shortage is not None and shortage.seconds < grace:
+            free = "" if shortage.free is None else f" ({size_text(shortage.free)} free)"
+            self._warn_once(
+                "shortage",
+                f"Disk space or quota ran short for {self._backend.location}{free}, so dropped "
+                f"files were deleted after {shortage.seconds:.1f} s of their grace period of "
+                f"{grace:g} s. {remedy}",
             )
 
     def _warn_once(self, key: object, message: str) -> None:

@@ -1,6 +1,7 @@
 """Merges neighbouring segments, and drops their dead steps. The order of steps stays."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -23,6 +24,12 @@ _MOST_MERGED = 512
 # With this much growth at each merge, a byte is written only a few times in all.
 _LEAST_GROWTH = 4
 _RAW_BYTES_A_WEIGHT = 16
+# A merge drops its inputs, which take disk for the grace period beside what is evicted. So a table
+# with a capacity keeps up to this many segments as they are, unless they are mostly overhead.
+_SEGMENTS_LEFT_UNMERGED = 128
+_SMALLEST_FULL_WEIGHT = 64 << 10
+# And since a segment's file stays until its last step is evicted, none gets a larger share.
+_LARGEST_SHARE = 1 / 16
 
 Run = Sequence[Segment]
 
@@ -33,22 +40,33 @@ class Cancelled(Exception):  # noqa: N818
 
 def due_run(state: TableState, most_raw_bytes: float) -> Run:
     """Neighbours that are worth merging now, if there are any."""
-    all_segments = state.segments
+    all_segments, full = state.segments, FULL_WEIGHT
+    if state.capacity is not None:
+        full = _full_weight(len(all_segments), sum(map(_weight, all_segments)))
     for stop in range(len(all_segments), 0, -1):
         best, total, largest, raw = stop, 0, 0, 0
         for start in range(stop - 1, max(stop - _MOST_MERGED, 0) - 1, -1):
             weight, raw = _weight(all_segments[start]), raw + all_segments[start].raw_bytes
-            if 2 * weight >= FULL_WEIGHT or total >= FULL_WEIGHT or raw > most_raw_bytes:
+            if 2 * weight >= full or total >= full or raw > most_raw_bytes:
                 break
             total, largest = total + weight, max(largest, weight)
             grows = stop - start >= _FEWEST_MERGED and total >= _LEAST_GROWTH * largest
-            best = start if grows or total >= FULL_WEIGHT else best
+            best = start if grows or total >= full else best
         if best < stop:
             return all_segments[best:stop]
-    mostly_dead = (
-        s for s in all_segments if 2 * s.dead > s.steps and s.raw_bytes <= most_raw_bytes
-    )
-    return next(([segment] for segment in mostly_dead), ())
+    budgets = state.budgets()
+    for segment in all_segments:
+        live = min(segment.kept, budgets[segment.file.name])
+        if segment.dead > live and segment.raw_bytes <= most_raw_bytes:
+            return [segment]
+    return ()
+
+
+def merges_per_step(commit_bytes: float, table_bytes: float) -> int:
+    """About how often writers rewrite each step of a full table."""
+    commit_bytes = max(commit_bytes, 1)
+    growth = _full_weight(table_bytes / commit_bytes, table_bytes) / 2 / commit_bytes
+    return max(math.ceil(math.log(growth, _FEWEST_MERGED)), 0)
 
 
 def all_runs(state: TableState) -> list[Run]:
@@ -99,8 +117,9 @@ def merge(
         return newest.with_table(table, now.with_replaced(replaced)) if landed[-1] else newest
 
     committer.commit(change)
-    for entry in () if landed[-1] else merged:
-        backend.delete(entry.file.name)
+    if not landed[-1]:
+        for entry in merged:
+            backend.delete(entry.file.name)
     return landed[-1]
 
 
@@ -145,6 +164,12 @@ def rewrite(
     entry = entry.renamed(names.new_segment(max(log.index.version, index.version)))
     log.backend.write(entry.file.name, data)
     return (entry,)
+
+
+def _full_weight(segment_count: float, table_weight: float) -> int:
+    """The weight up to which the segments of a table with a capacity are merged."""
+    share = _LARGEST_SHARE if segment_count > _SEGMENTS_LEFT_UNMERGED else 0
+    return min(max(int(share * table_weight), _SMALLEST_FULL_WEIGHT), FULL_WEIGHT)
 
 
 def _weight(segment: Segment) -> int:

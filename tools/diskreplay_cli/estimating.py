@@ -2,23 +2,26 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import click
 import numpy as np
 
 import diskreplay as dr
-from diskreplay_cli.output import Facts, size, table
+from diskreplay_cli.output import Facts, say, size, table
 
 _SHAPE = re.compile(r"(bool|u?int(?:8|16|32|64)|float(?:16|32|64))(?::([1-9]\d*(?:x[1-9]\d*)*))?")
 
 
-def of_store(path: str, name: str, capacity: int, cache: str | None) -> Facts:
-    """By the compression that a table has reached."""
+def of_store(path: str, name: str, capacity: int, cache: str | None, **writing: Any) -> Facts:
+    """By the compression that a table has reached, and the rate at which it was written."""
     with dr.open(path, table=name, cache=0) as store:
-        return dr.estimate(store, capacity, cache=cache)
+        return dr.estimate(store, capacity, cache=cache, **writing)
 
 
-def of_shapes(columns: Mapping[str, str], capacity: int, cache: str | None) -> Facts:
+def of_shapes(
+    columns: Mapping[str, str], capacity: int, cache: str | None, **writing: Any
+) -> Facts:
     """For columns such as {"obs": "uint8:84x84"}, as if they did not compress."""
     step = {}
     for name, text in columns.items():
@@ -26,7 +29,7 @@ def of_shapes(columns: Mapping[str, str], capacity: int, cache: str | None) -> F
             raise click.UsageError(f"--column needs a form like obs=uint8:84x84, got {text!r}.")
         shape = [int(side) for side in match[2].split("x")] if match[2] else []
         step[name] = np.broadcast_to(np.zeros((), match[1]), shape)
-    return dr.estimate(step, capacity, cache=cache)
+    return dr.estimate(step, capacity, cache=cache, **writing)
 
 
 def show(found: Facts) -> None:
@@ -34,7 +37,12 @@ def show(found: Facts) -> None:
     labels = {
         "raw_bytes": "Raw",
         "disk_bytes": "On disk",
+        "dropped_bytes": "Of that, dropped files in their grace period",
         "ram_bytes": "In RAM, with a writer and priorities",
         "ram_limit": "RAM here",
     }
     table(["when full", "size"], [(label, size(found[key])) for key, label in labels.items()])
+    if found["bytes_per_second"]:
+        say(f"Dropped files are counted at a rate of {size(found['bytes_per_second'])}/s.")
+    else:
+        say("No rate of writing is known. To count dropped files, give --steps-per-second.")

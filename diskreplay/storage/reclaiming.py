@@ -1,0 +1,147 @@
+"""Deletes dropped files ahead of a collection, which is possible with no byte free.
+
+A collection commits a sweep first, so that no writer can still commit what it deletes. A segment
+that neither the newest version nor a tag lists needs no sweep in two cases: its name is below the
+horizon already, or an earlier version listed it, since no commit brings a dropped file back.
+"""
+
+import bisect
+import contextlib
+import errno
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from diskreplay.errors import CorruptionError
+from diskreplay.storage import collection, index_file, log, names
+from diskreplay.storage.commit import Committer, refuse_unknown_features
+from diskreplay.storage.index import Index
+from diskreplay.storage.log import Log
+
+
+def is_disk_full(error: OSError) -> bool:
+    """Whether the disk, or the user's quota on it, is used up."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+class Dropped(NamedTuple):
+    """The size of each file in `segments/` that neither `newest` nor its tags list."""
+
+    newest: Index
+    sizes: dict[str, int]
+
+    @property
+    def bytes(self) -> int:
+        """The size of all."""
+        return sum(self.sizes.values())
+
+
+class Reclaimer:
+    """Remembers what the old indexes list, to read each once. For one thread at a time."""
+
+    def __init__(self, store_log: Log) -> None:
+        self._log = store_log
+        self._backend = store_log.backend
+        # Of its own, because it commits between the attempts of another's commit.
+        self._committer = Committer(store_log)
+        self._read_below = 0
+        self._last_listed: dict[str, int] = {}
+        self._once_committed: set[str] = set()
+
+    def dropped(self) -> Dropped:
+        """What is dropped, or not committed yet. Nothing while a tag cannot be read."""
+        index = self._log.refresh()
+        needed = index.files()
+        try:
+            for tag in index.tags.values():
+                needed |= log.load_tagged(self._backend, tag, index).files()
+        except CorruptionError:  # Each collection reports it.
+            return Dropped(index, {})
+        sizes = {
+            name: found.size
+            for name, found in self._backend.find(names.SEGMENTS).items()
+            if name not in needed and names.is_segment(name.removesuffix(names.PARTIAL))
+        }
+        return Dropped(index, sizes)
+
+    def deletable(self, dropped: Dropped, horizon: int = 0) -> Dropped:
+        """Those that no writer can commit, in the order in which they were dropped.
+
+        If raising the horizon to `horizon` adds some, and there is room to commit, it is raised.
+        """
+        refuse_unknown_features(self._backend.location, dropped.newest)
+        self._read_old_indexes(dropped)
+        index, sizes = dropped
+        unsure = {
+            name
+            for name in sizes.keys() - self._once_committed
+            if names.version_seen(name) >= index.horizon
+        }
+        if any(names.version_seen(name) < horizon for name in unsure):
+            try:
+                self._committer.commit(_raising_horizon(horizon))
+                return self.deletable(self.dropped())
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+        in_order = sorted(sizes.keys() - unsure, key=self._last_version)
+        return Dropped(index, {name: sizes[name] for name in in_order})
+
+    def delete(self, files: Collection[str]) -> None:
+        """Delete files that `deletable` gave."""
+        # The version that dropped them must outlast a power loss, whoever committed it.
+        self._backend.sync(names.INDEX)
+        for name in files:
+            self._backend.delete(name)
+        if any(name.startswith(names.SEGMENTS) for name in files):
+            # Some file systems count the space as free only now.
+            self._backend.sync(names.SEGMENTS)
+
+    def seconds_dropped(self, name: str) -> float:
+        """For how long, at least, a file that `deletable` gave has been dropped."""
+        ages = collection.index_ages(self._backend)
+        versions = list(ages)
+        later = versions[bisect.bisect_right(versions, self._last_version(name)) :]
+        return ages[later[0]] if later else 0.0
+
+    def delete_indexes(self, newest_kept: int, spared: Collection[int] = ()) -> list[str]:
+        """Delete the untagged indexes, but for the newest few and `spared`. Returns the names."""
+        index = self._log.refresh()
+        refuse_unknown_features(self._backend.location, index)
+        floor, kept = index.version - newest_kept, {tag.version for tag in index.tags.values()}
+        files = [
+            names.index_file(version)
+            for version in log.versions(self._backend)
+            if version <= floor and version not in kept and version not in spared
+        ]
+        if files:
+            self._backend.sync(names.INDEX)
+            log.raise_floor(self._backend, floor)
+            for name in files:
+                self._backend.delete(name)
+            self._backend.sync(names.INDEX)
+        return files
+
+    def _last_version(self, name: str) -> int:
+        return self._last_listed.get(name, names.version_seen(name))
+
+    def _read_old_indexes(self, dropped: Dropped) -> None:
+        index, sizes = dropped
+        last_listed = {name: last for name, last in self._last_listed.items() if name in sizes}
+        found: dict[str, int] = {}
+        for version in log.versions(self._backend):
+            if self._read_below <= version < index.version:
+                # Without one that is collected or damaged, some files only stay for longer.
+                with contextlib.suppress(FileNotFoundError, CorruptionError):
+                    data = index_file.read(self._backend, names.index_file(version))
+                    files = index_file.decode(self._backend, version, data, index).files()
+                    found |= dict.fromkeys(files & sizes.keys(), version)
+        # At or below the floor, a stalled writer may have made an index that is no commit.
+        floor = log.read_floor(self._backend)
+        self._once_committed &= sizes.keys()
+        self._once_committed |= {name for name, version in found.items() if version > floor}
+        self._last_listed, self._read_below = last_listed | found, index.version
+
+
+def _raising_horizon(horizon: int) -> Callable[[Index], Index]:
+    return lambda index: index if index.horizon >= horizon else replace(index, horizon=horizon)
