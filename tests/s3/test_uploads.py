@@ -145,9 +145,11 @@ def test_a_renewed_credentials_file_is_read(url, proxy, tmp_path, refusal):
     with dr.open(url, "a", flush_every=None) as store:
         store.add_episode(episode(4))
         renew("oldkey")
-        proxy.fault = lambda request: refusal
+        signatures = []
+        proxy.fault = lambda r: signatures.append(r.headers["Authorization"]) or refusal
         with pytest.raises(dr.DiskReplayError, match="still buffered"):
             store.flush()
+        assert ["testkey" in signatures[0], "oldkey" in signatures[-1]] == [True, True]
         proxy.fault = lambda r: refusal if "oldkey" in r.headers["Authorization"] else None
         renew("testkey")
         store.flush()
