@@ -10,9 +10,10 @@ from diskreplay.sampling import saver
 from diskreplay.storage import collection, names
 from diskreplay.store import limits, rates
 from diskreplay.store.capacity import StepSize, ram_needed
+from diskreplay.store.pending import BATCH_BYTES
 from diskreplay.store.schema import Schema
 from diskreplay.store.store import Store, require_store
-from diskreplay.store.writer import BATCH_BYTES, MOST_BUFFERED_BYTES
+from diskreplay.store.writer import MOST_BUFFERED_BYTES
 
 _SLICES_A_STEP = 0.005
 _SECONDS_PER_COMMIT = 5.0

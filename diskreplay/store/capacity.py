@@ -10,10 +10,12 @@ from typing import Literal
 from diskreplay._arrays import Array
 from diskreplay._lifecycle import log
 from diskreplay._options import size_text
-from diskreplay.errors import CapacityError, CapacityWarning
+from diskreplay.errors import CapacityError, CapacityWarning, reporting
 from diskreplay.storage import shard
 from diskreplay.storage.backend import Backend, Bytes
 from diskreplay.storage.index import TableState
+from diskreplay.storage.log import Log, load_newest, versions
+from diskreplay.storage.reclaiming import Reclaimer
 from diskreplay.store import limits
 from diskreplay.store.room import MOST_DROPPED_SHARE
 from diskreplay.store.schema import Schema
@@ -105,8 +107,12 @@ class Guard:
         free, ram_limit = self._backend.free_bytes(), limits.memory_limit()
         disk, ram = capacity * size.disk, ram_for(capacity)
         to_write = max(disk - state.disk_bytes, 0) if writes and free is not None else 0
-        share = max(to_write / max(free or 0, 1), ram / ram_limit)
         free_text = "no limit" if free is None else f"{size_text(free)} free"
+        is_tight = free is not None and to_write > _WARNING_SHARE * free
+        if is_tight and (dropped := self._dropped_bytes()):
+            free = (free or 0) + dropped
+            free_text += f", and {size_text(dropped)} in dropped files"
+        share = max(to_write / max(free or 0, 1), ram / ram_limit)
         message = (
             f"At its capacity of {capacity:,} steps, {self._name} will take about "
             f"{size_text(disk)} of disk ({free_text}) and {size_text(ram)} of RAM "
@@ -142,6 +148,14 @@ class Guard:
                 f"Only {size_text(free)} of disk is free, and {self._name} has no capacity "
                 f"(it takes {size_text(state.disk_bytes)}). Free some space, or call resize().",
             )
+
+    def _dropped_bytes(self) -> int:
+        """What a writer deletes when it needs the space."""
+        backend = self._backend
+        with reporting(f"Measuring {backend.location} failed", "Try again."):
+            if not versions(backend):  # An estimate may be for a store that is yet to be made.
+                return 0
+            return Reclaimer(Log(backend, load_newest(backend))).dropped().bytes
 
     def _watch_dropped_files(self, state: TableState, capacity: int | None, upkeep: Upkeep) -> None:
         grace, forecast, shortage = upkeep.grace, upkeep.forecast, upkeep.room.worst_shortage

@@ -62,11 +62,11 @@ def due_run(state: TableState, most_raw_bytes: float) -> Run:
     return ()
 
 
-def merges_per_step(commit_bytes: float, table_bytes: float) -> int:
-    """About how often writers rewrite each step of a full table."""
-    commit_bytes = max(commit_bytes, 1)
-    growth = _full_weight(table_bytes / commit_bytes, table_bytes) / 2 / commit_bytes
-    return max(math.ceil(math.log(growth, _FEWEST_MERGED)), 0)
+def expected_merges(commit_bytes: float, table_bytes: float) -> tuple[int, float]:
+    """About how often writers rewrite each step of a full table, and how large its segments get."""
+    full = _full_weight(table_bytes / commit_bytes, table_bytes)
+    merges = max(math.ceil(math.log(full / 2 / commit_bytes, _FEWEST_MERGED)), 0)
+    return merges, full if merges else commit_bytes
 
 
 def all_runs(state: TableState) -> list[Run]:

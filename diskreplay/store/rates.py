@@ -23,9 +23,12 @@ class Rate(NamedTuple):
 
     def dropped_bytes(self, table_bytes: float, grace: float) -> float:
         """The most that a full table of this size takes beyond its live steps."""
-        copies = 1 + compaction.merges_per_step(self.per_commit, table_bytes)
-        # Collections only follow commits, and the oldest segment is partly evicted.
-        return copies * (self.per_second * collection.longest_stay(grace) + 3 * self.per_commit)
+        if self.per_commit < 1:
+            return 0
+        merges, segment_bytes = compaction.expected_merges(self.per_commit, table_bytes)
+        # Collections only follow commits, files go whole, and the oldest one is partly evicted.
+        written = self.per_second * collection.longest_stay(grace) + self.per_commit
+        return (1 + merges) * written + (2 + merges) * segment_bytes
 
 
 def measure(backend: Backend, newest: Index) -> dict[str, Rate]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from diskreplay import _threads
 from diskreplay.storage import collection
 from diskreplay.storage.log import Log
 from diskreplay.storage.reclaiming import Dropped, Reclaimer, is_disk_full
@@ -30,7 +29,7 @@ class Shortage(NamedTuple):
 
 
 class Room:
-    """Safe on any thread, and inside a commit: it neither logs nor warns.
+    """For any thread but the main one. It runs inside commits, so it neither logs nor warns.
 
     A failure to make room is given to `failed`, and the write is tried all the same.
     """
@@ -65,15 +64,12 @@ class Room:
         self._tried(partial(self._delete_if_short, size))
 
     def _tried(self, delete: Callable[[], bool]) -> bool:
-        def locked() -> bool:
-            with self._lock:
-                try:
-                    return delete()
-                except OSError as error:
-                    self._failed(error)
-                    return False
-
-        return _threads.uninterrupted(locked)
+        with self._lock:
+            try:
+                return delete()
+            except OSError as error:
+                self._failed(error)
+                return False
 
     def _delete_if_short(self, size: int) -> bool:
         if (free := self._log.backend.free_bytes()) is None:

@@ -59,9 +59,7 @@ class Upkeep:
 
     def with_room(self, write: Callable[[], T], size: int = 0) -> T:
         """Call `write`, which puts about `size` bytes on the disk and is safe to call again."""
-        if size:
-            self.room.prepare(size)
-        return write()
+        return self.room.with_room(write, size)
 
     def committed(self, index: Index, *, busy: bool) -> None:
         """After this writer's batch became `index`: take a turn, if it is this writer's."""
