@@ -15,8 +15,9 @@ ALWAYS_THERE = {
     "os": """O_CREAT O_DIRECTORY O_EXCL O_NONBLOCK O_RDONLY O_RDWR O_WRONLY PathLike _exit close
         cpu_count devnull dup dup2 environ fsdecode fsencode fspath fstat fsync getcwd getenv getpid
         getuid kill link listdir lstat makedirs mkdir open path pread pwrite register_at_fork rename
-        replace rmdir scandir sep stat stat_result statvfs strerror unlink utime walk write""",
-    "mmap": "MADV_DONTNEED MAP_ANONYMOUS MAP_PRIVATE PAGESIZE mmap",
+        replace rmdir scandir sep stat stat_result statvfs strerror unlink utime walk write
+        O_NOFOLLOW SEEK_CUR""",
+    "mmap": "MAP_ANONYMOUS MAP_PRIVATE PAGESIZE mmap",
     "fcntl": "LOCK_EX LOCK_NB LOCK_SH LOCK_UN fcntl flock",
     "resource": "RLIMIT_AS RLIMIT_DATA RLIMIT_NOFILE RLIM_INFINITY RUSAGE_SELF getrlimit getrusage",
     "errno": """EACCES EDQUOT EEXIST EFBIG EINVAL EIO EMFILE EMLINK ENFILE ENOENT ENOMEM ENOSPC

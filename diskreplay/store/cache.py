@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, grown
 from diskreplay.storage.shard import Layout
+from diskreplay.store import limits
 from diskreplay.store.arena import Arena
 from diskreplay.store.values import Column
 
@@ -16,6 +17,9 @@ from diskreplay.store.values import Column
 ABSENT = 1 << 61
 # Chunks decoded this much at a time are still in the processor's cache when rows are picked out.
 SCRATCH_BYTES = 1 << 20
+# The addresses that a slab reserves to grow into, as a share of its size: so it is seldom moved.
+_SPARE = 3.0
+_SPARE_UNDER_ULIMIT = 0.25
 
 _caches: weakref.WeakSet["Cache"] = weakref.WeakSet()
 
@@ -82,10 +86,10 @@ class Slab:
         self._chunk_in_slot[slots] = 0
         self._free = np.concatenate([slots, self._free])
 
-    def resize(self, slots: int, budget: int) -> None:
+    def resize(self, slots: int, spare_bytes: int) -> None:
         """Hold `slots` chunks from now on, never with two copies of the slab in memory."""
         try:
-            self._resize(slots, budget)
+            self._resize(slots, spare_bytes)
         except BaseException:  # Rows that were half moved would read as zeros.
             self._clear()
             raise
@@ -97,7 +101,7 @@ class Slab:
         self._free = NO_INDEXES
         self._arena = Arena(self.layout)
 
-    def _resize(self, slots: int, budget: int) -> None:
+    def _resize(self, slots: int, spare_bytes: int) -> None:
         old = self.slots
         dropped = self._chunk_in_slot[slots + 1 :]
         self.offsets[dropped[dropped > 0]] = ABSENT
@@ -111,14 +115,15 @@ class Slab:
                 [self.rows[:rows], self.layout.empty(max(rows - len(self.rows), 0))]
             )
         else:
-            self.rows = self._arena.resized(rows, budget)
+            self.rows = self._arena.resized(rows, spare_bytes)
         self._chunk_in_slot, self._free = chunk_in_slot, free
 
 
 class Cache:
     """Divides the budget among the slabs that are read, narrow columns first.
 
-    A chunk of a narrow column serves more steps for each byte that it takes.
+    A chunk of a narrow column serves more steps for each byte that it takes. The budget is lowered
+    where the process cannot have that much.
     """
 
     def __init__(self, budget: int) -> None:
@@ -127,6 +132,7 @@ class Cache:
         self.bytes_read = 0
         self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
         self._scratch: list[Array] = []
+        self._may_grow = True
         _caches.add(self)
 
     @property
@@ -147,6 +153,16 @@ class Cache:
         yield np.ndarray((rows, *layout.shape), layout.dtype, room.data)
         self._scratch.append(room)
 
+    @contextlib.contextmanager
+    def not_growing(self) -> Iterator[None]:
+        """For a pass over a table, which would fill the cache with what is not read again."""
+        before = self._may_grow
+        try:
+            self._may_grow = False
+            yield
+        finally:
+            self._may_grow = before
+
     def set_budget(self, budget: int) -> None:
         """Divide another budget, at the next miss."""
         self.budget = budget
@@ -154,9 +170,20 @@ class Cache:
 
     def provide_for(self, slab: Slab) -> None:
         """Give `slab` its share, if it is new or its table has changed."""
-        if self._slabs.get(slab) == slab.chunks_needed * slab.chunk_bytes:
+        needed = slab.chunks_needed * slab.chunk_bytes
+        if self._slabs.get(slab) == needed or not self._may_grow:
             return
         self._slabs[slab] = -1
+        if (left := limits.address_space_left()) is not None:
+            # Half stays free for batches, buffers and the rest of the program.
+            held = sum(each.slots * each.chunk_bytes for each in self._slabs)
+            self.budget = min(self.budget, (held + left) // 2)
+        while not self._resized(shares := self._shares(), is_limited=left is not None):
+            self.budget = sum(slots * each.chunk_bytes for each, slots in shares.items()) // 2
+        self._slabs[slab] = needed
+
+    def _shares(self) -> dict[Slab, int]:
+        """The slots for each slab."""
         slabs = sorted(self._slabs, key=lambda each: each.chunk_bytes / each.layout.chunk_rows)
         left, shares = self.budget, {}
         for each in slabs:
@@ -167,7 +194,16 @@ class Cache:
             spare = min(max(each.slots - shares[each], 0), left // each.chunk_bytes)
             shares[each] += spare
             left -= spare * each.chunk_bytes
-        for each in sorted(slabs, key=lambda each: shares[each] > each.slots):
-            if shares[each] != each.slots:
-                each.resize(shares[each], self.budget)
-        self._slabs[slab] = slab.chunks_needed * slab.chunk_bytes
+        return shares
+
+    def _resized(self, shares: dict[Slab, int], *, is_limited: bool) -> bool:
+        """Shrink slabs, then grow others. False if one was refused the memory, and is now empty."""
+        for slab in sorted(shares, key=lambda each: shares[each] > each.slots):
+            if shares[slab] != slab.slots:
+                size = shares[slab] * slab.chunk_bytes
+                spare = int(size * (_SPARE_UNDER_ULIMIT if is_limited else _SPARE))
+                try:
+                    slab.resize(shares[slab], min(spare, self.budget - size))
+                except (OSError, MemoryError):
+                    return False
+        return True

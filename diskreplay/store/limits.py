@@ -1,6 +1,8 @@
 """How much memory this process may use."""
 
+import itertools
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,11 +13,12 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def memory_limit() -> int:
-    """The least of the machine's RAM, the cgroup limits and Slurm's allocation.
+    """The least of the machine's RAM, the cgroup limits, Slurm's allocation and `ulimit`.
 
     psutil alone reports the host's RAM, which a container or a job may not use.
     """
-    return min(psutil.virtual_memory().total, *_cgroup_limits(), *_slurm_limits(), 2**62)
+    total = psutil.virtual_memory().total
+    return min(total, *_cgroup_limits(), *_slurm_limits(), *_ulimits().values(), 2**62)
 
 
 def default_cache() -> int:
@@ -23,29 +26,65 @@ def default_cache() -> int:
     return min(memory_limit() // 10, 4 << 30)
 
 
+def address_space_left() -> int | None:
+    """The bytes that `ulimit -v` and `ulimit -d` still let this process map; None without them.
+
+    They count what is mapped, used or not: libraries, stacks and other handles' caches too.
+    """
+    if not (ulimits := _ulimits()):
+        return None
+    used = psutil.Process().memory_info()
+    # Only Linux reports `data`.
+    mapped = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", used.rss)}
+    return max(min(limit - int(mapped[kind]) for kind, limit in ulimits.items()), 0)
+
+
+def _ulimits() -> dict[int, int]:
+    soft = {k: resource.getrlimit(k)[0] for k in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    return {kind: limit for kind, limit in soft.items() if limit != resource.RLIM_INFINITY}
+
+
 def _cgroup_limits() -> Iterator[int]:
     for line in _text(_CGROUPS).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
-            root, file = _CGROUP_ROOT, "memory.max"
+            # Above memory.high a process is not killed, but throttled until it all but stops.
+            root, files = _CGROUP_ROOT, ["memory.max", "memory.high"]
         elif "memory" in controllers.split(","):
-            root, file = _CGROUP_ROOT / "memory", "memory.limit_in_bytes"
+            root, files = _CGROUP_ROOT / "memory", ["memory.limit_in_bytes"]
         else:
             continue
         own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
+        for folder, file in itertools.product((own, *own.parents), files):
             if (limit := _text(root / folder / file).strip()).isdigit():
                 yield int(limit)
 
 
 def _slurm_limits() -> Iterator[int]:
     # Slurm sets its limit on an ancestor cgroup, which a container can hide. 0 means all memory.
-    per_node, per_cpu, cpus = (
-        int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
-    )
-    if megabytes := per_node or per_cpu * cpus:
+    if megabytes := (
+        _slurm_number("MEM_PER_NODE")
+        or _slurm_number("MEM_PER_GPU") * _slurm_gpus()
+        or _slurm_number("MEM_PER_CPU") * _slurm_number("CPUS_ON_NODE")
+    ):
         yield megabytes << 20
+
+
+def _slurm_gpus() -> int:
+    """The job's GPUs on this node. Failing that, those on all its nodes, which are no fewer."""
+    ids = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("SLURM_STEP_GPUS")
+    return (
+        _slurm_number("GPUS_ON_NODE")
+        or (len(ids.split(",")) if ids else 0)
+        or _slurm_number("GPUS_PER_NODE")
+        or _slurm_number("GPUS")
+    )
+
+
+def _slurm_number(name: str) -> int:
+    """0 if it is not set. A count of GPUs may follow their type, as in "a100:2"."""
+    value = os.environ.get(f"SLURM_{name}", "").rpartition(":")[2]
+    return int(value) if value.isdecimal() else 0
 
 
 def _text(path: Path) -> str:
