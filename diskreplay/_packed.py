@@ -18,6 +18,12 @@ from diskreplay.errors import SchemaError
 
 # The magic number of an LZ4 frame, in base64.
 _PREFIX = "BCJNG"
+# The most that is decompressed in one piece, here and in any other source.
+LARGEST_PIECE = 512 << 20
+# An LZ4 frame's header has at most 19 bytes.
+_HEADER_CHARACTERS = 28
+_BEST_RATIO = 256
+_COUNTED_AT_ONCE = 64 << 10
 
 
 def is_packed(value: object) -> bool:
@@ -27,20 +33,54 @@ def is_packed(value: object) -> bool:
     return isinstance(value, str) and value.startswith(_PREFIX)
 
 
+def unpacked_size(text: str | bytes) -> int:
+    """The bytes that a packed text says that it holds; 0 if it does not say."""
+    frame = _extras.require("lz4.frame", "lz4")
+    try:
+        return int(
+            frame.get_frame_info(base64.b64decode(text[:_HEADER_CHARACTERS]))["content_size"]
+        )
+    except (ValueError, RuntimeError):  # `unpack` tells what is wrong with it.
+        return 0
+
+
 def unpack(label: str, text: str | bytes) -> Any:
     """The arrays, lists, dicts and tuples in a packed text."""
     frame = _extras.require("lz4.frame", "lz4")
     try:
-        data = frame.decompress(base64.b64decode(text))
+        data = _decompressed(frame, text)
         if not data.startswith(b"\x80"):
             raise ValueError(
                 "it is no pickle, but perhaps the pyarrow.serialize form of early 2019"
             )
         return _finished(_Unpickler(io.BytesIO(data)).load())
+    except _TooLarge:
+        raise SchemaError(
+            f"{label} unpacks to more than {LARGEST_PIECE >> 20} MiB, which is the most. Pack "
+            "fewer steps together."
+        ) from None
     except Exception as error:  # A damaged pickle can raise anything.
         raise SchemaError(
             f"{label} is packed, but is not plain NumPy data: {error!s:.200}. None of it was run."
         ) from error
+
+
+class _TooLarge(Exception):  # noqa: N818
+    """A packed text holds more than `LARGEST_PIECE`."""
+
+
+def _decompressed(frame: Any, text: str | bytes) -> bytes:
+    if unpacked_size(text) > LARGEST_PIECE:
+        raise _TooLarge
+    data = base64.b64decode(text)
+    # A header need not tell the size, or the truth. So count first, unless it cannot be too much.
+    if len(data) * _BEST_RATIO > LARGEST_PIECE:
+        counter, size = frame.LZ4FrameDecompressor(), 0
+        for start in range(0, len(data), _COUNTED_AT_ONCE):
+            size += len(counter.decompress(data[start : start + _COUNTED_AT_ONCE]))
+            if size > LARGEST_PIECE:
+                raise _TooLarge
+    return bytes(frame.decompress(data))
 
 
 class _Dtype:

@@ -54,6 +54,11 @@ def test_estimates_from_shapes_and_from_a_store(filled):
     assert "84x84" in cli.run("estimate", "--capacity", 9, "--column", "obs=wide", status=2)
 
 
+def test_an_estimate_counts_dropped_files_at_a_given_rate():
+    flags = "--capacity 1000 --column obs=uint8:1000 --steps-per-second 100 --grace 10"
+    assert cli.facts("estimate", *flags.split())["dropped_bytes"] == 100_000 * (12 + 3 * 5)
+
+
 def test_an_export_is_imported_once(filled, tmp_path):
     file, copy = tmp_path / "steps.npz", tmp_path / "copy"
     assert "10 steps in 3 episodes" in cli.run("export", filled, file)

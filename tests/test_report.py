@@ -42,6 +42,15 @@ def test_the_facts_and_the_warnings(filled):
     ]
 
 
+def test_priorities_are_those_of_live_steps(store, filled, monkeypatch):
+    monkeypatch.setattr("diskreplay.offline.priorities._IDS_AT_ONCE", 3)
+    store.delete_episodes([0, 2])
+    live = dr.saved_priorities(store)[HOSTILE]["priorities"]
+    found = cli.facts("report", filled)["priorities"][HOSTILE]
+    assert live.tolist() == [2, 3, 6, 7]
+    assert found == {"counts": [1, 1, 0, 0, 1, 1], "min": 2, "max": 7, "mean": 4.5}
+
+
 def test_a_table_without_rewards_or_an_end(store, path, tmp_path):
     store.table("other").add_step({"word": "a", "terminateds": False})
     store.flush()
@@ -78,3 +87,20 @@ def test_hostile_names_stay_text_in_a_browser(filled, tmp_path):
     assert '<b id="hostile">' not in dom
     assert dom.count("&lt;b id=hostile&gt;") >= 6
     assert (dom.count("<img "), dom.count("<svg ")) == (2, 4)
+
+
+@pytest.mark.parametrize("key", ["state", "walker/joints", "50%"])
+def test_a_nan_is_found_beside_a_camera(store, path, key):
+    for number in range(50):
+        state = np.float32(
+            [[number], [np.nan if number == 7 else 1], [np.inf if number == 9 else 2]]
+        )
+        obs = {"camera": np.full((3, 8, 8), number, np.uint8), key: state}
+        store.add_episode({"obs": obs, "rewards": np.float32([number, 1])})
+    store.flush()
+    found = cli.facts("report", path)
+    assert found["warnings"] == [
+        f"obs/{key} has 1 NaN.",
+        f"The final obs/{key} of episodes has infinite values.",
+    ]
+    assert [found["columns"][f"obs/{each}"]["steps"] for each in ("camera", key)] == [20, 100]

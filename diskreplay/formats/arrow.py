@@ -9,12 +9,14 @@ import numpy as np
 
 from diskreplay import _extras
 from diskreplay._arrays import Array, objects
+from diskreplay.formats import arrow_sizes
 from diskreplay.formats.columns import (
     Columns,
 )
 from diskreplay.formats.files import data_files
 
-_BLOCK_BYTES = 16 << 20
+# Decoding takes up to 16 bytes for each value.
+_BLOCK_BYTES = 4 << 20
 
 
 def parquet_blocks(source: Path) -> Iterator[tuple[str, Columns]]:
@@ -24,10 +26,23 @@ def parquet_blocks(source: Path) -> Iterator[tuple[str, Columns]]:
         with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as opened:
             if not opened.metadata.num_rows:
                 continue
+            mean_row_bytes = arrow_sizes.check_parquet(file, opened.metadata)
             # Stored sizes say little: a dictionary can encode a frame in a few bytes.
-            row_bytes = max(next(opened.iter_batches(1)).nbytes, 1)
+            row_bytes = max(next(opened.iter_batches(1)).nbytes, mean_row_bytes, 1)
             for batch in opened.iter_batches(min(max(_BLOCK_BYTES // row_bytes, 1), 65_536)):
                 yield file.name, as_columns(batch)
+
+
+def whole_table(parts: list[Path]) -> Columns:
+    """All rows of these Parquet or Arrow files."""
+    datasets, kind = _extras.require("pyarrow.dataset", "parquet"), parts[0].suffix[1:]
+    for file in parts:
+        if kind == "parquet":
+            metadata = _extras.require("pyarrow.parquet", "parquet").read_metadata(file)
+            arrow_sizes.check_parquet(file, metadata)
+        else:
+            arrow_sizes.check_arrow(file, datasets.dataset(str(file), format=kind))
+    return as_columns(datasets.dataset(list(map(str, parts)), format=kind).to_table())
 
 
 def as_columns(batch: Any) -> Columns:

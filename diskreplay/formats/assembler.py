@@ -1,8 +1,7 @@
 """Makes episodes of whatever a reader finds, a block of rows at a time."""
 
 import itertools
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
+from diskreplay.formats import sizes
 from diskreplay.formats.columns import (
     Columns,
 )
@@ -19,6 +19,10 @@ from diskreplay.store.appender import Part
 from diskreplay.store.store import ENVIRONMENT, Store
 
 _BLOCK_BYTES = 16 << 20
+# What Python's objects take for a text, which may be parsed as JSON.
+_BYTES_PER_TEXT = 256
+_BYTES_PER_CHARACTER = 8
+_TEXTS_LOOKED_AT = 64
 
 
 class Assembler:
@@ -87,33 +91,58 @@ class Assembler:
         count = _row_count(columns, where, obs_may_be_longer=True)
         if not count:
             self.note("Episodes without a step were left out.")
-        size, stream = _rows_at_once(columns), object()
-        for start in range(0, count, size):
+        size = _rows_at_once(columns, where)
+        has_final_obs = "obs" in columns and _length(columns["obs"]) > count
+
+        def block(start: int) -> Columns:
             stop = min(start + size, count)
-            block = {name: _read(column, start, stop) for name, column in columns.items()}
-            if "obs" in block and _length(columns["obs"]) > count:
-                block["obs"] = _read(columns["obs"], start, stop + 1)
+            return {
+                name: _read(column, start, stop + (name == "obs" and has_final_obs))
+                for name, column in columns.items()
+            }
+
+        blocks = map(block, range(0, count, size))
+        self.episode_in_blocks(blocks, meta, table=table, finished=finished)
+
+    def episode_in_blocks(
+        self,
+        blocks: Iterable[Columns],
+        meta: Mapping[str, Any],
+        *,
+        table: str | None = None,
+        finished: bool = True,
+    ) -> None:
+        """Like `episode`, for a source that can only be read from its start to its end."""
+        stream = object()
+        for block, is_last in _marking_last(blocks):
             for flag in {"terminateds", "truncateds"} & block.keys():
                 block[flag] = _flags(flag, block[flag])
-                if block[flag][: count - 1 - start].any():
+                if (inside := block[flag][: -1 if is_last else None]).any():
                     self.note(
                         f"{flag} inside an episode were cleared; only its last step can end it."
                     )
-                    block[flag][: count - 1 - start] = False
-            self._add(table, stream, block, meta, is_last=finished and stop == count)
+                    inside[:] = False
+            self._add(table, stream, block, meta, is_last=finished and is_last)
         self._open.pop((self._name(table), stream), None)
 
     def copy(
-        self, columns: Columns, meta: Mapping[str, Any], *, table: str | None, finished: bool
+        self,
+        blocks: Iterable[Columns],
+        meta: Mapping[str, Any],
+        *,
+        table: str | None,
+        finished: bool,
     ) -> None:
         """An episode of another store, exactly as it is."""
-        self._store(self._name(table), object(), columns, meta, is_last=finished)
+        stream = object()
+        for block, is_last in _marking_last(blocks):
+            self._store(self._name(table), stream, block, meta, is_last=finished and is_last)
 
     def flat(
-        self, columns: Columns, where: str, stops: Array | None = None, metas: Sequence[Any] = ()
+        self, columns: Columns, where: str, stops: Array | None = None, metas: Iterable[Any] = ()
     ) -> None:
         """Episodes one after another, which end at their flags, and before the rows in `stops`."""
-        count, size = _row_count(columns, where), _rows_at_once(columns)
+        count, size = _row_count(columns, where), _rows_at_once(columns, where)
         stops = np.zeros(0, np.int64) if stops is None else np.asarray(stops, np.int64)
         if len(stops) and not (
             stops[0] >= 0 and stops[-1] <= count and (np.diff(stops) >= 0).all()
@@ -121,7 +150,8 @@ class Assembler:
             raise FormatError(
                 f"In {where}, the episodes' ends do not rise within its {count:,} rows."
             )
-        stream, number = object(), 0
+        stream, later_metas = object(), iter(metas)
+        meta: Mapping[str, Any] = next(later_metas, {})
         for start in range(0, count, size):
             block = _with_flags(
                 {n: _read(column, start, start + size) for n, column in columns.items()}
@@ -129,7 +159,6 @@ class Assembler:
             ends = _ends(block)
             ends[stops[(stops > start) & (stops <= start + size)] - start - 1] = True
             for first, last in _pieces(ends):
-                meta = metas[number] if number < len(metas) else {}
                 self._add(
                     None,
                     stream,
@@ -137,7 +166,8 @@ class Assembler:
                     meta,
                     is_last=ends[last - 1],
                 )
-                number += int(ends[last - 1])
+                if ends[last - 1]:
+                    meta = next(later_metas, {})
 
     def keyed(
         self,
@@ -188,10 +218,7 @@ class Assembler:
             self._open[name, key] = next(self._streams)
             counts["episodes"] += 1
             counts["unfinished"] += 1
-        with draft._session.lock:
-            draft._parts(name)[1].add_episode(
-                block, meta, Part(self._open[name, key], bool(is_last))
-            )
+        draft._parts(name)[1].add_episode(block, meta, Part(self._open[name, key], bool(is_last)))
         if is_last:
             del self._open[name, key]
             counts["unfinished"] -= 1
@@ -219,11 +246,32 @@ def _row_count(columns: Columns, where: str, *, obs_may_be_longer: bool = False)
     return count
 
 
-def _rows_at_once(columns: Columns) -> int:
-    row_bytes = sum(
-        math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in _nested.leaves(columns)
-    )
-    return max(_BLOCK_BYTES // max(int(row_bytes), 1), 1)
+def _rows_at_once(columns: Columns, where: str) -> int:
+    """Raises if one step is too large."""
+    row_bytes = {name: sum(map(sizes.row_bytes, _nested.leaves(c))) for name, c in columns.items()}
+    sizes.check_columns(where, row_bytes)
+    text_bytes = sum(map(_text_bytes, _nested.leaves(columns)))
+    return max(_BLOCK_BYTES // max(sum(row_bytes.values()) + text_bytes, 1), 1)
+
+
+def _text_bytes(leaf: Any) -> int:
+    """What a row takes as Python's objects, if it is text. Its length is guessed from a few."""
+    if leaf.dtype.kind not in "OTSU":
+        return 0
+    characters = leaf.dtype.itemsize // (4 if leaf.dtype.kind == "U" else 1)
+    if leaf.dtype.kind in "OT" and _length(leaf) > _TEXTS_LOOKED_AT:
+        characters = sum(len(str(row)) for row in leaf[:_TEXTS_LOOKED_AT]) // _TEXTS_LOOKED_AT
+    return int(_BYTES_PER_TEXT + _BYTES_PER_CHARACTER * characters)
+
+
+def _marking_last(blocks: Iterable[Columns]) -> Iterator[tuple[Columns, bool]]:
+    """Each block, and whether it is the last."""
+    blocks = iter(blocks)
+    block = next(blocks, None)
+    while block is not None:
+        following = next(blocks, None)
+        yield block, following is None
+        block = following
 
 
 def _read(column: Any, start: int, stop: int) -> Any:

@@ -35,8 +35,8 @@ class Mapped:
     ) -> None:
         self._leaf, self._function = leaf, function
         self._rows = range(len(leaf)) if rows is None else rows
-        first = self[:1]
-        self.shape, self.dtype = (len(self), *first.shape[1:]), first.dtype
+        empty = self[:0]
+        self.shape, self.dtype = (len(self), *empty.shape[1:]), empty.dtype
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -44,6 +44,13 @@ class Mapped:
     def __getitem__(self, rows: slice) -> Array:
         own = self._rows[rows]
         return self._function(self._leaf[own.start : max(own.stop, own.start)])
+
+
+def last_row_flag(count: int, is_set: bool) -> Mapped:
+    """A leaf of `count` flags, of which only the last can be set."""
+    return Mapped(
+        range(count), lambda rows: (np.arange(rows.start, rows.stop) == count - 1) & is_set
+    )
 
 
 def renamed(columns: Columns, names: Mapping[str, str]) -> Columns:

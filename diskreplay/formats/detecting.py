@@ -6,7 +6,7 @@ from pathlib import Path
 
 from diskreplay import _extras
 from diskreplay.errors import FormatError
-from diskreplay.formats import hdf5, minari
+from diskreplay.formats import hdf5, minari, sizes
 from diskreplay.formats.files import data_files, start_of, texts
 
 _ZARR_ROOTS = (".zgroup", "zarr.json")
@@ -62,7 +62,7 @@ def _refuse_by_name(source: Path, files: list[Path]) -> None:
 
 
 def _text_format(source: Path) -> str:
-    for name, text in texts(source):
+    for name, text in texts(source, sizes.LONGEST_JSON_LINE):
         line = next((line for line in text if line.strip()), "").strip()
         if "\0" in line or line.startswith("\u20ac"):  # How a pickle's first byte decodes.
             raise FormatError(

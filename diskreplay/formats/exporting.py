@@ -1,19 +1,16 @@
 """`export_dataset`."""
 
-import os
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from diskreplay import _options
-from diskreplay._arrays import Array
-from diskreplay.errors import EmptyError, UsageError, reporting
-from diskreplay.formats import writers
+from diskreplay import _nested, _options
+from diskreplay.errors import EmptyError, FormatError, GoneError, UsageError, reporting
+from diskreplay.formats import staging, writers
 from diskreplay.formats.flattening import flat_episode
-from diskreplay.formats.writers import Episode, Export
+from diskreplay.formats.writers import Export, Piece
+from diskreplay.offline import scanning
 from diskreplay.storage.locations import Location, StorageOptions, is_url
-from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, Store
 
@@ -36,7 +33,7 @@ def export_dataset(
     progress: Callable[[int], object] | None = None,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
-    """Write one table's live episodes to a new file or folder, a few at a time.
+    """Write one table's live episodes to a new file or folder, in bounded memory.
 
     `format` is "minari", "d4rl", "zarr", "npz" or "parquet"; by default the target's suffix tells.
     Returns the `format`, the `steps`, the `episodes`, and `notes` on what the format cannot keep.
@@ -45,45 +42,52 @@ def export_dataset(
         raise UsageError("An export needs a local target, got a URL. Upload it afterwards.")
     path = Path(target).expanduser().absolute()
     kind = _options.choice("format", format or _BY_SUFFIX.get(path.suffix), list(_WRITERS)) or ""
-    if os.path.lexists(path):
-        raise UsageError(f"{path} is there already. Remove it, or choose another name.")
+    staging.refuse_existing(path)
     with (
-        open_store(store, table=table, cache="64MB", storage_options=storage_options) as source,
+        open_store(
+            store, table=table, cache=scanning.CACHE_BYTES, storage_options=storage_options
+        ) as source,
         reporting(f"Writing {path} failed", "Nothing was left."),
     ):
         source._table.refuse_items()
-        listed = source.episodes()
+        listing = scanning.Listing(source)
         if not len(source):
             raise EmptyError(
                 f"Table {table!r} is empty. The tables are: {_options.listed(source.tables)}."
             )
         notes = [f"Only table {table!r} was exported."] if len(source.tables) > 1 else []
         export = Export(
-            lambda: _episodes(source, listed, progress or (lambda _: None)),
-            listed,
-            all_have_final_obs=bool(queries.extents(source._table)["has_final_obs"].all()),
+            _pieces(source, listing, progress or (lambda _: None)),
+            listing.facts,
+            all_have_final_obs=bool(listing.facts["has_final_obs"].all()),
             notes=notes,
         )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".diskreplay-", dir=path.parent) as folder:
-            _WRITERS[kind](export, Path(folder) / path.name)
-            os.rename(Path(folder) / path.name, path)
-    counts = {"steps": int(listed["length"].sum()), "episodes": len(listed["id"])}
+        try:
+            with staging.staged(path) as partial:
+                _WRITERS[kind](export, partial)
+        except UnicodeEncodeError as error:
+            raise FormatError(
+                f"A name or a text cannot be written as {kind} ({error}). If it is valid Unicode, "
+                "use a UTF-8 locale."
+            ) from error
+        except GoneError as error:
+            raise GoneError(
+                f"A writer of {source.path} dropped steps, and collected their files, before they "
+                "were exported. Nothing was left. Give the writer a longer grace, or pause it."
+            ) from error
+    counts = {"steps": int(listing.facts["length"].sum()), "episodes": len(listing.facts["id"])}
     return {"format": kind, **counts, "notes": notes}
 
 
-def _episodes(
-    store: Store, listed: dict[str, Array], progress: Callable[[int], object]
-) -> Iterator[Episode]:
-    schema = store._table.reader.schema
-    for number, length, finished, meta in zip(
-        *map(listed.__getitem__, ("id", "length", "finished", "meta")), strict=True
-    ):
-        columns = store.episode(number)
-        yield Episode(
-            int(number),
-            int(length),
-            flat_episode(columns, schema),
-            {"meta": meta, "finished": bool(finished), "has_final_obs": "next_obs" in columns},
-        )
-        progress(int(length))
+def _pieces(
+    store: Store, listing: scanning.Listing, progress: Callable[[int], object]
+) -> Iterator[Piece]:
+    schema, facts = scanning.schema_of(store), listing.facts
+    for episode, finished, meta in zip(listing, facts["finished"], facts["meta"], strict=True):
+        own = {"meta": meta, "finished": bool(finished), "has_final_obs": episode.has_final_obs}
+        for start, stop in episode.block_bounds():
+            # Without stored next observations, the last row's is the `obs` of one more row.
+            columns = episode.read(start, stop + (not episode.has_final_obs))
+            leaves = _nested.rows_of(flat_episode(columns, schema), slice(stop - start))
+            yield Piece(episode.id, len(episode), slice(start, stop), leaves, own)
+            progress(stop - start)

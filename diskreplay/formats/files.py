@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from diskreplay._packed import LARGEST_PIECE
 from diskreplay.errors import FormatError
 
 _BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _LOOKED_AT = 1 << 20
+_BEST_RATIO_OF_DEFLATE = 1032
 
 
 def in_natural_order(name: object) -> list[Any]:
@@ -39,25 +41,52 @@ def start_of(file: Path, size: int = 8) -> bytes:
         return opened.read(size)
 
 
-def texts(source: Path) -> Iterator[tuple[str, IO[str]]]:
-    """The name and the text of each file, or of each member of a ZIP; gzip is undone."""
+@contextlib.contextmanager
+def open_zip(file: Path) -> Iterator[zipfile.ZipFile]:
+    """An archive whose members can be read a little at a time."""
+    with zipfile.ZipFile(file) as archive:
+        # zipfile bounds the output of deflate, but not that of bzip2 and LZMA, which pack tighter.
+        for each in archive.infolist():
+            if each.file_size > max(LARGEST_PIECE, each.compress_size * _BEST_RATIO_OF_DEFLATE):
+                raise FormatError(
+                    f"{each.filename!r} in {file} unpacks from {each.compress_size:,} bytes to "
+                    f"{each.file_size:,}, and the most that is read in one piece is "
+                    f"{LARGEST_PIECE >> 20} MiB. Unpack it, or compress it with deflate."
+                )
+        yield archive
+
+
+def texts(source: Path, longest_line: int) -> Iterator[tuple[str, Iterator[str]]]:
+    """The name and the lines of each file, or of each member of a ZIP; gzip is undone."""
     for file in data_files(source):
         with contextlib.ExitStack() as stack:
             if start_of(file, 2) != b"PK":
                 opener: Any = gzip.open if start_of(file, 2) == b"\x1f\x8b" else open
                 members: list[Any] = [stack.enter_context(opener(file, "rb"))]
             else:
-                archive = stack.enter_context(zipfile.ZipFile(file))
+                archive = stack.enter_context(open_zip(file))
                 names = [n for n in archive.namelist() if not re.search(r"(^|/)[._]|/$", n)]
                 members = [archive.open(name) for name in sorted(names, key=in_natural_order)]
             for member in members:
+                name = Path(str(member.name)).name
                 text = io.TextIOWrapper(member, _encoding(member), newline="")
                 try:
-                    yield Path(str(member.name)).name, stack.enter_context(text)
+                    yield name, _lines(name, stack.enter_context(text), longest_line)
                 except UnicodeDecodeError as error:
                     raise FormatError(
                         f"{file} mixes encodings ({error}). Save it as UTF-8."
                     ) from error
+
+
+def _lines(name: str, text: IO[str], longest: int) -> Iterator[str]:
+    """The lines of a text. One of more than `longest` characters is refused, and never held."""
+    for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+        if len(line) > longest:
+            raise FormatError(
+                f"line {number:,} of {name} has more than {longest:,} characters, which is the "
+                "most. Save it with a line for each step, or for each small batch."
+            )
+        yield line
 
 
 def _encoding(member: IO[bytes]) -> str:

@@ -11,18 +11,22 @@ import numpy as np
 
 from diskreplay import _extras, _nested
 from diskreplay.errors import FormatError
+from diskreplay.formats import sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.columns import (
     FLAT_NAMES,
     OWN_ATTRIBUTE,
     Columns,
     Mapped,
+    last_row_flag,
     renamed,
     require,
 )
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import unflattened
 
+# For each open dataset. HDF5 2 would keep 8 MiB of chunks that are not read again.
+CHUNK_CACHE_BYTES = 2 << 20
 _LONGEST_ATTRIBUTE = 10_000
 
 
@@ -30,7 +34,7 @@ _LONGEST_ATTRIBUTE = 10_000
 def opened(file: Path) -> Iterator[Any]:
     """The file, read only. Refused if any part of it lies in another file."""
     h5py = _extras.require("h5py", "hdf5")
-    with h5py.File(file, "r") as root:
+    with h5py.File(file, "r", rdcc_nbytes=CHUNK_CACHE_BYTES) as root:
 
         def outside(name: str, link: Any) -> str | None:
             return name if isinstance(link, h5py.ExternalLink) else None
@@ -43,12 +47,16 @@ def opened(file: Path) -> Iterator[Any]:
 def datasets(group: Any) -> dict[str, Any]:
     """Every dataset under a group, by its path."""
     found: dict[str, Any] = {}
+    file = group.file.filename
     for name in group:
         if hasattr(node := group[name], "keys"):
             found |= {f"{name}/{path}": leaf for path, leaf in datasets(node).items()}
         elif node.is_virtual or node.external:
             raise _leads_outside(group, node.name)
         else:
+            # Only a chunk that has been through a filter must be read whole.
+            chunks = node.chunks if node.id.get_create_plist().get_nfilters() else None
+            sizes.check_array(f"{node.name!r} in {file}", node, chunks)
             found[name] = node
     return found
 
@@ -106,7 +114,8 @@ def read_d3rlpy(source: Path, assembler: Assembler) -> None:
         assembler.note_if_no_final_obs({})
         if "episode_terminals" in leaves:
             ends, terminal = (
-                leaves.pop(name)[:].reshape(-1) != 0 for name in ("episode_terminals", "terminals")
+                sizes.whole(leaves, name).reshape(-1) != 0
+                for name in ("episode_terminals", "terminals")
             )
             if (terminal & ~ends).any():
                 assembler.note(
@@ -121,27 +130,28 @@ def read_d3rlpy(source: Path, assembler: Assembler) -> None:
             if match := re.fullmatch(r"(\D+?)_(\d+)(?:_(\d+))?", name):
                 path = match[1] + (f"/_index_{match[3]}" if match[3] else "")
                 episodes.setdefault(int(match[2]), {})[path] = leaf
-        if sorted(episodes) != list(range(int(leaves["num_episodes"][()]))):
+        stated = int(leaves["num_episodes"][()])
+        if stated != len(episodes) or sorted(episodes) != list(range(stated)):
             raise FormatError(
                 f"{source} has {len(episodes)} episodes, not the num_episodes it states."
             )
         for number in sorted(episodes):
             columns = renamed(unflattened(episodes[number]), FLAT_NAMES)
             terminal, count = bool(columns.pop("terminated")[()]), len(columns["rewards"])
-            last = np.arange(count) == count - 1
             if columns["actions"].dtype.kind in "iu" and columns["actions"].shape[1:] == (1,):
-                columns["actions"] = columns["actions"][:, 0]
-            flags = {"terminateds": last & terminal, "truncateds": last & (not terminal)}
+                columns["actions"] = Mapped(columns["actions"], lambda rows: rows[:, 0])
+            flags = {
+                "terminateds": last_row_flag(count, terminal),
+                "truncateds": last_row_flag(count, not terminal),
+            }
             assembler.episode(columns | flags, {}, f"episode {number} of {source}")
 
 
 def read_robomimic(source: Path, assembler: Assembler) -> None:
     """A group for each demonstration, as in robomimic, LIBERO and raw robosuite."""
     with opened(source) as root:
-        masks = {
-            name: set(map(bytes.decode, leaf[:]))
-            for name, leaf in datasets(root.get("mask", {})).items()
-        }
+        lists = datasets(root["mask"]) if "mask" in root else {}
+        masks = {name: set(map(bytes.decode, sizes.whole(lists, name))) for name in list(lists)}
         assembler.describe(attributes(root["data"], assembler))
         for name in sorted(root["data"], key=in_natural_order):
             columns, where = unflattened(datasets(root["data"][name])), f"{name} of {source}"
@@ -151,8 +161,8 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
                 assembler.note(
                     "Each demo is one episode. Its last `dones` is `terminateds`; all are kept too."
                 )
-                columns["terminateds"] = (columns["dones"][:] != 0).reshape(-1) & (
-                    np.arange(count) == count - 1
+                columns["terminateds"] = last_row_flag(
+                    count, columns["dones"][count - 1 : count].any()
                 )
             if "obs" not in columns:
                 assembler.note("There are no observations, so there is no `obs` column.")
@@ -171,7 +181,7 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
 def read_maniskill(source: Path, assembler: Assembler) -> None:
     """A group for each trajectory, and a JSON file beside it."""
     beside = source.with_suffix(".json")
-    about = json.loads(beside.read_bytes()) if beside.is_file() else {}
+    about = sizes.json_file(beside) if beside.is_file() else {}
     metas = {f"traj_{each.get('episode_id')}": each for each in about.pop("episodes", ())}
     assembler.describe({"id": about.get("env_info", {}).get("env_id"), **about})
     with opened(source) as root:

@@ -1,7 +1,9 @@
 """`import_dataset`."""
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +21,7 @@ from diskreplay.errors import (
 from diskreplay.formats import detecting, hdf5, logs, minari, npz, rllib, zarr
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.roles import Roles
+from diskreplay.offline import scanning
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location, StorageOptions, backend_for, is_url
 from diskreplay.store.opening import open as open_store
@@ -26,6 +29,8 @@ from diskreplay.store.store import DEFAULT_TABLE, Store
 from diskreplay.store.transaction import transaction
 
 _STORE = "diskreplay"
+# With a digest of the content, the attribute that remembers an import.
+_IMPORTED = "imported/"
 _READERS = {
     "rllib": rllib.read_json,
     "rllib-parquet": rllib.read_parquet,
@@ -117,14 +122,16 @@ def _source(
         if kind not in (None, _STORE):
             raise UsageError(f"Only a store is imported from a URL. Download the {kind} dataset.")
         return _store_source(
-            stack.enter_context(open_store(given, cache="64MB", storage_options=options))
+            stack.enter_context(
+                open_store(given, cache=scanning.CACHE_BYTES, storage_options=options)
+            )
         )
     path = Path(given).expanduser()
     if not path.exists():
         raise StoreNotFoundError(f"There is no {path} to import.")
     kind = kind or _reading(str(path), "a dataset", lambda: detecting.detect(path))
     if kind == _STORE:
-        return _store_source(stack.enter_context(open_store(path, cache="64MB")))
+        return _store_source(stack.enter_context(open_store(path, cache=scanning.CACHE_BYTES)))
 
     def read(assembler: Assembler) -> None:
         if kind in _LOG_READERS:
@@ -142,11 +149,12 @@ def _store_source(root: Store) -> _Source:
             table._table.refuse_items()
             if table.environment:
                 assembler.describe(table.environment, own)
-            episodes = table.episodes()
-            for number, finished, meta in zip(
-                episodes["id"], episodes["finished"], episodes["meta"], strict=True
+            listing = scanning.Listing(table)
+            for episode, finished, meta in zip(
+                listing, listing.facts["finished"], listing.facts["meta"], strict=True
             ):
-                assembler.copy(table.episode(number), meta, table=own, finished=finished)
+                blocks = itertools.starmap(episode.read, episode.block_bounds())
+                assembler.copy(blocks, meta, table=own, finished=finished)
         assembler.note(
             "Episodes and steps have new ids. Tags and saved priorities were not copied."
         )
@@ -158,17 +166,20 @@ def _store_source(root: Store) -> _Source:
 def _add(
     source: _Source, target: Store, progress: Callable[[int], object] | None, *, again: bool
 ) -> Assembler:
-    digest = hashlib.sha256(target._table.name.encode("utf-8", "surrogatepass"))
-    digest.update(_reading(source.location, source.kind, lambda: b"".join(source.digests)))
-    mark = f"imported/{digest.hexdigest()[:32]}"
+    @functools.cache
+    def mark() -> str:
+        digest = hashlib.sha256(target._table.name.encode("utf-8", "surrogatepass"))
+        digest.update(_reading(source.location, source.kind, lambda: b"".join(source.digests)))
+        return _IMPORTED + digest.hexdigest()[:32]
 
     def unless_imported(index: Index) -> Index:
-        if mark in index.attributes and not again:
+        if mark() in index.attributes and not again:
             raise UsageError(
                 f"The content of {source.location} was imported before, as "
-                f"{index.attributes[mark]!r}. To add it a second time, pass again=True or --again."
+                f"{index.attributes[mark()]!r}. To add it a second time, pass again=True or "
+                "--again."
             )
-        return index.with_attribute(mark, os.path.basename(source.location))
+        return index.with_attribute(mark(), os.path.basename(source.location))
 
     def report(steps: int) -> None:
         try:
@@ -177,7 +188,10 @@ def _add(
         except Exception as error:
             raise _CallersError(error) from None
 
-    unless_imported(target._session.log.index)
+    # The digest takes a pass over the source. It comes first only if it could refuse the import.
+    before = target._session.log.index
+    if not again and any(name.startswith(_IMPORTED) for name in before.attributes):
+        unless_imported(before)
     with transaction(
         target, lambda index: assembler.with_environments(unless_imported(index))
     ) as draft:
@@ -185,6 +199,7 @@ def _add(
         _reading(source.location, source.kind, lambda: source.read(assembler))
         if not assembler.counts:
             raise EmptyError(f"{source.location} holds no step.")
+        mark()  # Not while the commit waits for it.
     return assembler
 
 

@@ -68,26 +68,26 @@ def read_parquet(source: Path, assembler: Assembler, roles: Roles) -> None:
 
 
 def _read_own(blocks: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
-    pieces: list[Columns] = []
+    for (_, own_json), pieces in itertools.groupby(_own_pieces(blocks), lambda piece: piece[0]):
+        own = json.loads(own_json)
+        steps = (_own_steps(rows, has_next_obs=own["has_final_obs"]) for _, rows in pieces)
+        assembler.episode_in_blocks(steps, own["meta"], finished=own["finished"])
 
-    def add_episode() -> None:
-        columns = _nested.joined(pieces, "The columns")
-        own = json.loads(columns.pop(OWN_META)[0])
-        del columns["episode_id"], columns["timestep"]
-        if not own["has_final_obs"]:
-            columns = {
-                name: c for name, c in columns.items() if name.partition("/")[0] != "next_obs"
-            }
-        assembler.episode(unflattened(columns), own["meta"], "the source", finished=own["finished"])
-        pieces.clear()
 
+def _own_pieces(blocks: Iterable[tuple[str, Columns]]) -> Iterator[tuple[tuple[int, str], Columns]]:
+    """Rows of one episode at a time, with its number and what its first row says of it."""
+    episode = (0, "")
     for _, block in blocks:
         starts = np.flatnonzero(block["timestep"] == 0).tolist()
         for start, stop in itertools.pairwise(sorted({0, *starts, len(block["timestep"])})):
-            if pieces and block["timestep"][start] == 0:
-                add_episode()
-            pieces.append(_nested.rows_of(block, slice(start, stop)))
-    add_episode()
+            if block["timestep"][start] == 0:
+                episode = (episode[0] + 1, block[OWN_META][start])
+            yield episode, _nested.rows_of(block, slice(start, stop))
+
+
+def _own_steps(rows: Columns, *, has_next_obs: bool) -> Columns:
+    dropped = {OWN_META, "episode_id", "timestep", *(() if has_next_obs else ["next_obs"])}
+    return unflattened({p: c for p, c in rows.items() if p.partition("/")[0] not in dropped})
 
 
 def _dotted(row: Mapping[str, Any], where: str, prefix: str = "") -> dict[str, Any]:

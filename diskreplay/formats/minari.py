@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from diskreplay import _extras, _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow, hdf5
+from diskreplay.formats import arrow, hdf5, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.columns import (
     OWN_ATTRIBUTE,
@@ -40,7 +41,7 @@ def data_folder(source: Path) -> Path | None:
 def read(source: Path, assembler: Assembler) -> None:
     """Each episode has one more observation than steps."""
     folder = data_folder(source)
-    about = json.loads((folder / "metadata.json").read_bytes()) if folder else {}
+    about = sizes.json_file(folder / "metadata.json") if folder else {}
     spaces = {name: json.loads(about[key]) for name, key in _SPACES.items() if key in about}
     described = {_SPACES[name]: _as_ours(space) for name, space in spaces.items()}
     assembler.describe({"id": json.loads(about.get("env_spec") or "{}").get("id"), **described})
@@ -84,19 +85,17 @@ def _from_hdf5(file: Path, assembler: Assembler) -> Iterator[tuple[str, Columns,
 
 
 def _from_arrow(folder: Path) -> Iterator[tuple[str, Columns, dict[str, Any]]]:
-    datasets = _extras.require("pyarrow.dataset", "parquet")
     for episode in sorted(
         (each for each in folder.iterdir() if each.name.isdecimal()), key=in_natural_order
     ):
         parts = sorted(episode.glob("part-*"), key=in_natural_order)
         if not parts:
             raise FormatError(f"{episode} has no part file, so the dataset is incomplete.")
-        table = datasets.dataset(list(map(str, parts)), format=parts[0].suffix[1:]).to_table()
         about = episode / "metadata.json"
         yield (
             str(episode),
-            arrow.as_columns(table),
-            json.loads(about.read_bytes()) if about.exists() else {},
+            arrow.whole_table(parts),
+            sizes.json_file(about) if about.exists() else {},
         )
 
 
@@ -117,6 +116,7 @@ def _decoded(space: Mapping[str, Any], column: Any, assembler: Assembler) -> Any
     if space["type"] == "Box" and (
         column.dtype.kind == "O" or np.prod(column.shape[1:]) != np.prod(shape)
     ):
+        sizes.check_step(f"The space of shape {shape}", math.prod(shape))
         assembler.note("Frames were stored as JPEG, so they differ slightly from the real ones.")
         return Mapped(column, lambda rows: _frames(rows, shape))
     return (
@@ -128,10 +128,16 @@ def _decoded(space: Mapping[str, Any], column: Any, assembler: Assembler) -> Any
 
 def _frames(rows: Any, shape: tuple[int, ...]) -> Array:
     image = _extras.require("PIL.Image", "images")
-    frames = [
-        np.asarray(image.open(io.BytesIO(bytes(row)), formats=["JPEG", "PNG"])) for row in rows
-    ]
-    return np.array(frames, np.uint8).reshape(len(frames), *shape)
+    frames = np.empty((len(rows), *shape), np.uint8)
+    for frame, row in zip(frames, rows, strict=True):
+        opened = image.open(io.BytesIO(bytes(row)), formats=["JPEG", "PNG"])
+        if opened.width * opened.height > frame.size:
+            raise FormatError(
+                f"A frame has {opened.width} x {opened.height} pixels, but its space has the "
+                f"shape {shape}. Correct the space in metadata.json."
+            )
+        frame[:] = np.asarray(opened).reshape(shape)
+    return frames
 
 
 def _as_ours(space: Any) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import math
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -14,16 +13,19 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
+from diskreplay.formats import sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.columns import (
     USUAL_NAMES,
     Columns,
     Mapped,
+    last_row_flag,
     renamed,
     require,
 )
-from diskreplay.formats.files import data_files
+from diskreplay.formats.files import data_files, open_zip
 from diskreplay.formats.flattening import unflattened
+from diskreplay.store import limits
 
 
 def read(source: Path, assembler: Assembler) -> None:
@@ -44,22 +46,23 @@ def read(source: Path, assembler: Assembler) -> None:
 
 
 def _read_own(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
-    stops, metas = leaves.pop("episode_ends")[:], leaves.pop("episode_metas")[:]
+    stops, metas = sizes.whole(leaves, "episode_ends"), leaves.pop("episode_metas")
     assembler.note_if_no_final_obs(columns := unflattened(leaves))
-    assembler.flat(columns, str(file), stops, list(map(json.loads, metas)))
+    texts = (metas[row : row + 1][0] for row in range(len(metas)))
+    assembler.flat(columns, str(file), stops, map(json.loads, texts))
 
 
 def _read_imitation(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
-    bounds = [0, *leaves.pop("indices")[:].tolist(), len(leaves["acts"])]
-    terminal, obs = leaves.pop("terminal")[:], leaves.pop("obs")
+    bounds = [0, *sizes.whole(leaves, "indices").tolist(), len(leaves["acts"])]
+    terminal, obs = sizes.whole(leaves, "terminal"), leaves.pop("obs")
     if len(obs) != bounds[-1] + len(terminal) or len(terminal) != len(bounds) - 1:
         raise FormatError(f"In {file}, obs must have one row more for each episode than acts.")
     assembler.note("`terminal` became `terminateds`, though imitation sets it for time limits too.")
     steps = assembler.rows_only(renamed(leaves, USUAL_NAMES), bounds[-1])
     for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
-        columns: Columns = {name: leaf[start:stop] for name, leaf in steps.items()}
-        columns["obs"] = obs[start + number : stop + number + 1]
-        columns["terminateds"] = (np.arange(start, stop) == stop - 1) & bool(terminal[number])
+        columns: Columns = {name: _rows(leaf, start, stop) for name, leaf in steps.items()}
+        columns["obs"] = _rows(obs, start + number, stop + number + 1)
+        columns["terminateds"] = last_row_flag(stop - start, bool(terminal[number]))
         assembler.episode(columns, {}, f"episode {number} of {file}")
 
 
@@ -85,8 +88,10 @@ def _read_episode_file(leaves: dict[str, Any], file: Path, assembler: Assembler)
         if "is_terminal" in leaves
         else leaves["discount"][count:] == 0
     )
-    last = np.arange(count) == count - 1
-    flags = {"terminateds": last & terminal.all(), "truncateds": last & ~terminal.all()}
+    flags = {
+        "terminateds": last_row_flag(count, terminal.all()),
+        "truncateds": last_row_flag(count, not terminal.all()),
+    }
     steps = renamed(columns, {"action": "actions", "reward": "rewards"})
     assembler.episode(
         {"obs": observed[name] if name else observed, **steps, **flags},
@@ -96,7 +101,7 @@ def _read_episode_file(leaves: dict[str, Any], file: Path, assembler: Assembler)
 
 
 def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
-    stops = leaves.pop("episode_ends")[:] if "episode_ends" in leaves else None
+    stops = sizes.whole(leaves, "episode_ends") if "episode_ends" in leaves else None
     columns = renamed(unflattened(leaves), USUAL_NAMES)
     if stops is None:
         require(columns, file, "obs", "actions")
@@ -107,9 +112,11 @@ def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
         and stops is None
     ):
         assembler.note("As in OGBench, a row with `terminals` is only the final observation.")
-        ends = np.flatnonzero(columns.pop("terminateds")[:]) + 1
+        ends = np.flatnonzero(sizes.whole(columns, "terminateds")) + 1
         for start, stop in itertools.pairwise([0, *ends.tolist(), count]):
-            steps = {n: c[start : stop - (n != "obs" and stop in ends)] for n, c in columns.items()}
+            steps = {
+                n: _rows(c, start, stop - (n != "obs" and stop in ends)) for n, c in columns.items()
+            }
             if start < stop:
                 assembler.episode(steps, {}, str(file), finished=stop in ends)
         return
@@ -117,7 +124,7 @@ def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
         assembler.episode(columns, {"file": file.name}, str(file))
         return
     if "episode_starts" in columns:
-        stops = np.append(np.flatnonzero(columns.pop("episode_starts")[:]), count)
+        stops = np.append(np.flatnonzero(sizes.whole(columns, "episode_starts")), count)
     elif stops is None and not {"terminateds", "truncateds"} & columns.keys():
         assembler.note(
             "There are no flags: episodes end with their file, or where next_obs is not the next "
@@ -132,8 +139,12 @@ def _read_flat(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
     assembler.flat(assembler.rows_only(columns, count), str(file), stops)
 
 
+def _rows(leaf: Any, start: int, stop: int) -> Mapped:
+    return Mapped(leaf, rows=range(len(leaf))[start:stop])
+
+
 def _jumps(obs: Any, next_obs: Any) -> Array:
-    stops, size = [], max((1 << 24) // (math.prod(obs.shape[1:]) * obs.dtype.itemsize), 1)
+    stops, size = [], max((1 << 24) // sizes.row_bytes(obs), 1)
     for start in range(1, len(obs), size):
         after = obs[start : start + size]
         differs = (next_obs[start - 1 : start - 1 + len(after)] != after).reshape(len(after), -1)
@@ -147,7 +158,7 @@ class _Member:
     def __init__(self, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
         self._stream, self._start = stream, stream.tell()
-        self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        self._row_bytes = sizes.row_bytes(self)
         # The last row read, since a block of observations begins with the last of the one before.
         self._last_row = b""
 
@@ -169,7 +180,7 @@ class _Member:
 @contextlib.contextmanager
 def _members(file: Path, assembler: Assembler) -> Iterator[dict[str, Any]]:
     npy, found = np.lib.format, dict[str, Any]()
-    with zipfile.ZipFile(file) as archive, contextlib.ExitStack() as streams:
+    with open_zip(file) as archive, contextlib.ExitStack() as streams:
         for entry in archive.namelist():
             name, stream = entry.removesuffix(".npy"), streams.enter_context(archive.open(entry))
             is_old = npy.read_magic(stream) == (1, 0)
@@ -178,8 +189,22 @@ def _members(file: Path, assembler: Assembler) -> Iterator[dict[str, Any]]:
             )(stream)
             if dtype.hasobject:
                 assembler.note(f"{name!r} is a pickle, which could run code, and was left out.")
-            elif is_fortran:
-                found[name] = np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
-            else:
-                found[name] = _Member(stream, shape, dtype)
+                continue
+            found[name] = _Member(stream, shape, dtype)
+            sizes.check_array(f"{name!r} in {file}", found[name])
+            if is_fortran:
+                found[name] = _fortran_array(f"{name!r} in {file}", stream, shape, dtype)
         yield found
+
+
+def _fortran_array(
+    label: str, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Array:
+    """Each of its rows is spread over all of it, so it is read whole."""
+    size, most = math.prod(shape) * dtype.itemsize, limits.memory_limit() // 4
+    if size > most:
+        raise FormatError(
+            f"{label} is in Fortran order, so its {size:,} bytes would be read whole, and the most "
+            f"is a quarter of the memory ({most:,}). Save np.ascontiguousarray of it."
+        )
+    return np.frombuffer(stream.read(size), dtype).reshape(shape, order="F")

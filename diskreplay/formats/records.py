@@ -1,14 +1,16 @@
 """The rows of CSV and JSON Lines files, as people and spreadsheets save them."""
 
+import collections
 import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import FormatError
+from diskreplay.formats import sizes
 from diskreplay.formats.files import texts
 
 # Where it is, its values by name, and its size in characters.
@@ -16,7 +18,6 @@ Record = tuple[str, dict[str, Any], int]
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
-_LONGEST_CELL = 1 << 28
 
 
 def plain_name(name: str) -> str:
@@ -26,7 +27,7 @@ def plain_name(name: str) -> str:
 
 def json_lines(source: Path) -> Iterator[Record]:
     """One object a line. Empty lines are skipped."""
-    for name, text in texts(source):
+    for name, text in texts(source, sizes.LONGEST_JSON_LINE):
         for number, line in enumerate(text, 1):
             if not (line := line.strip("\ufeff\x1a \t\r\n")):
                 continue
@@ -48,8 +49,8 @@ def csv_rows(
     source: Path, is_known: Callable[[str], bool], note: Callable[[str], None]
 ) -> Iterator[Record]:
     """The header is the first line that has the most names which `is_known`."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    for name, text in texts(source):
+    csv.field_size_limit(max(csv.field_size_limit(), sizes.LONGEST_CSV_ROW))
+    for name, text in texts(source, sizes.LONGEST_CSV_ROW):
         start = list(itertools.islice(text, _LINES_ABOVE_HEADER))
         known, above, delimiter = max(
             (
@@ -71,16 +72,15 @@ def csv_rows(
             for line in start[:-above]
         ):
             note("The lines above the header were skipped.")
-        if repeated := [each for each in header if each and header.count(each) > 1]:
+        uses = collections.Counter(filter(None, header))
+        if repeated := [each for each, count in uses.items() if count > 1]:
             raise FormatError(f"The header of {name} has {repeated[0]!r} twice. Rename one.")
-        rows = csv.reader(
-            itertools.chain(start[1 - above :], text), delimiter=delimiter, skipinitialspace=True
-        )
-        for cells in rows:
+        below = itertools.chain(start[1 - above :], text)
+        for number, cells in _rows(name, below, delimiter, 1 - above):
             cells = [cell.strip().strip("\x1a") for cell in cells]
             if not any(cells) or cells == ["```"] or list(map(plain_name, cells)) == header:
                 continue
-            where = f"line {rows.line_num + 1 - above:,} of {name}"
+            where = f"line {number:,} of {name}"
             pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
             if any(cell for key, cell in pairs[1:] if not key):
                 raise FormatError(
@@ -94,7 +94,35 @@ def csv_rows(
             )
 
 
+def _rows(
+    name: str, lines: Iterable[str], delimiter: str, lines_above: int
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row, with the number of its last line. Quotes can join many lines."""
+    first = last = lines_above + 1
+    size = 0
+
+    def counted() -> Iterator[str]:
+        nonlocal last, size
+        for number, line in enumerate(lines, first):
+            last, size = number, size + len(line)
+            if size > sizes.LONGEST_CSV_ROW:
+                raise FormatError(
+                    f"The row from line {first:,} of {name} has more than "
+                    f"{sizes.LONGEST_CSV_ROW:,} characters, which is the most. Look for a quote "
+                    "that is not closed."
+                )
+            yield line
+
+    for cells in csv.reader(counted(), delimiter=delimiter, skipinitialspace=True):
+        if len(cells) > sizes.MOST_CSV_CELLS:
+            raise FormatError(
+                f"line {last:,} of {name} has {len(cells):,} cells, and the most is "
+                f"{sizes.MOST_CSV_CELLS:,}. Put the numbers of a column in one cell, as a list."
+            )
+        yield last, cells
+        first, size = last + 1, 0
+
+
 def _names(line: str, delimiter: str) -> list[str]:
-    return list(
-        map(plain_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-    )
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return list(map(plain_name, cells[: sizes.MOST_CSV_CELLS]))

@@ -1,6 +1,6 @@
 """Reads RLlib's offline data: JSON lines of batches or of steps, and Parquet."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay import _nested, _packed
 from diskreplay._arrays import objects
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow, records
+from diskreplay.formats import arrow, records, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.columns import (
     Columns,
@@ -20,6 +20,7 @@ from diskreplay.rllib import columns as batch_columns
 
 _NAMES = {"new_obs": "next_obs", "dones": "terminateds"}
 _ROWS_AT_ONCE = 2000
+_BYTES_AT_ONCE = 8 << 20
 
 
 def read_json(source: Path, assembler: Assembler) -> None:
@@ -45,8 +46,9 @@ def read_json(source: Path, assembler: Assembler) -> None:
             _add(record, None, where, assembler)
         else:
             steps.append(record)
+            length += sum(map(_unpacked_size, record.values()))
             size = length if len(steps) == 1 else size + length
-            if len(steps) >= _ROWS_AT_ONCE or size > 1 << 23:
+            if len(steps) >= _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
                 add_steps()
     add_steps()
 
@@ -55,7 +57,24 @@ def read_parquet(source: Path, assembler: Assembler) -> None:
     """A row is a step."""
     for where, block in arrow.parquet_blocks(source):
         block.pop("type", None)
-        _add(block, None, where, assembler)
+        for rows in _small_parts(block):
+            _add(_nested.rows_of(block, rows), None, where, assembler)
+
+
+def _small_parts(block: Columns) -> Iterator[slice]:
+    """Runs of rows that stay small when they are unpacked."""
+    leaves = list(_nested.leaves(block))
+    row_bytes = np.zeros(len(leaves[0]), np.int64)
+    for leaf in leaves:
+        if leaf.dtype.kind == "O":
+            row_bytes += [min(_unpacked_size(row), _packed.LARGEST_PIECE) for row in leaf]
+    parts = (row_bytes.cumsum() - row_bytes) // _BYTES_AT_ONCE
+    starts = (np.flatnonzero(np.diff(parts)) + 1).tolist()
+    return map(slice, [0, *starts], [*starts, len(parts)])
+
+
+def _unpacked_size(value: Any) -> int:
+    return _packed.unpacked_size(value) if _packed.is_packed(value) else 0
 
 
 def _add(batch: Mapping[str, Any], policy: str | None, where: str, assembler: Assembler) -> None:
@@ -98,6 +117,7 @@ def _column(name: str, value: Any, where: str) -> Any:
         )
         return objects((row or {} for row in rows), len(rows))
     if isinstance(value, list) and value:
+        sizes.check_piece(label, sum(map(_unpacked_size, value)))
         rows = [_packed.unpack(label, row) if _packed.is_packed(row) else row for row in value]
         return _nested.mapped(lambda *leaves: _array(label, list(leaves)), *rows, label=label)
     return _nested.mapped(lambda leaf: _array(label, leaf), value)

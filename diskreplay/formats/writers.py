@@ -1,17 +1,19 @@
 """One writer for each format that is exported to. Columns come flat, with "/" in their paths."""
 
 import contextlib
+import itertools
 import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _extras, _nested
+from diskreplay import _extras, _nested, _threads
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import logs, minari
@@ -24,17 +26,23 @@ from diskreplay.formats.flattening import unflattened
 
 _BLOCK_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20
+# What Python takes for an array or a text, besides its values.
+_OBJECT_BYTES = 200
 # The version whose layout is written.
 _MINARI_VERSION = "0.5.3"
 
 Leaves = dict[str, Array]
 
 
-class Episode(NamedTuple):
-    """`own` is what formats have no place for. Without a final observation, the last repeats."""
+class Piece(NamedTuple):
+    """Some `rows` of an episode of `length` steps. `own` is what formats have no place for.
 
-    id: int
+    Without a final observation, the one before it repeats.
+    """
+
+    episode_id: int
     length: int
+    rows: slice
     leaves: Leaves
     own: dict[str, Any]
 
@@ -42,7 +50,7 @@ class Episode(NamedTuple):
 class Export(NamedTuple):
     """What is to be written. `listed` is `Store.episodes()`, and writers add to `notes`."""
 
-    episodes: Callable[[], Iterator[Episode]]
+    pieces: Iterator[Piece]
     listed: Mapping[str, Array]
     all_have_final_obs: bool
     notes: list[str]
@@ -57,31 +65,24 @@ def write_minari(export: Export, target: Path) -> None:
     (target / "data").mkdir(parents=True)
     spaces: dict[str, Any] = {}
     with h5py.File(target / "data/main_data.hdf5", "w", track_order=True) as root:
-        for number, (_, length, leaves, own) in enumerate(export.episodes()):
-            leaves = _with_rewards_and_flags(leaves, length, export)
-            for path in [path for path in leaves if _top(path) == "obs"]:
-                following = leaves.pop(f"next_{path}")
-                if not np.array_equal(
-                    following[:-1], leaves[path][1:], equal_nan=following.dtype.kind == "f"
-                ):
-                    raise FormatError(
-                        "Minari cannot hold a next_obs that is not the next step's obs."
-                    )
-                leaves[path] = np.concatenate([leaves[path], following[-1:]])
-            require(columns := unflattened(leaves), "The table", "obs", "actions")
-            if not spaces:
-                spaces = {
+        episodes = itertools.groupby(export.pieces, lambda piece: piece.episode_id)
+        for number, (_, pieces) in enumerate(episodes):
+            group, led_to = root.create_group(f"episode_{number}"), Leaves()
+            for _, length, rows, leaves, own in pieces:
+                leaves = _with_rewards_and_flags(leaves, rows.stop - rows.start, export)
+                led_to = _join_observations(leaves, led_to)
+                require(columns := unflattened(leaves), "The table", "obs", "actions")
+                spaces = spaces or {
                     "observation_space": _space(columns["obs"]),
                     "action_space": _space(columns["actions"]),
                 }
-            group = root.create_group(f"episode_{number}")
-            group.attrs.update(
-                {"id": number, "total_steps": length, OWN_ATTRIBUTE: json.dumps(own)}
-            )
-            for path, leaf in _renamed(leaves, theirs).items():
-                group.create_dataset(
-                    path, data=leaf, dtype=h5py.string_dtype() if leaf.dtype.kind == "O" else None
-                )
+                if not rows.start:
+                    group.attrs.update(
+                        {"id": number, "total_steps": length, OWN_ATTRIBUTE: json.dumps(own)}
+                    )
+                for path, leaf in _renamed(leaves, theirs).items():
+                    total = length + (_top(path) == theirs["obs"])
+                    _write_hdf5(group, path, leaf, rows.start, total)
     if not export.all_have_final_obs:
         export.notes.append("Where a final observation is unknown, the one before it is repeated.")
     about = {
@@ -112,17 +113,15 @@ def write_d4rl(export: Export, target: Path) -> None:
             leaves = _with_rewards_and_flags(leaves, length, export)
             require(unflattened(leaves), "The table", "obs", "actions")
             _refuse_names(leaves, "episode_metas", "episode_terminals", "num_episodes")
-            is_last = np.isin(np.arange(start, start + length) + 1, stops)
+            is_last = np.zeros(length, bool)
+            first, last = stops.searchsorted([start, start + length], "right")
+            is_last[stops[first:last] - start - 1] = True
             if (unflagged := is_last & ~(leaves["terminateds"] | leaves["truncateds"])).any():
                 _note(export, "Episodes that no flag ends were given a timeout.")
             leaves["truncateds"] |= unflagged
             for path, leaf in _renamed(leaves, theirs).items():
-                if not start:
-                    dtype = h5py.string_dtype() if leaf.dtype.kind == "O" else leaf.dtype
-                    root.create_dataset(
-                        path, (stops[-1], *leaf.shape[1:]), dtype, compression="gzip"
-                    )
-                root[path][start : start + length] = leaf
+                chunks = _chunk_shape(leaf, stops[-1])
+                _write_hdf5(root, path, leaf, start, stops[-1], chunks=chunks, compression="gzip")
         root["episode_metas"] = json.dumps(export.listed["meta"].tolist())
 
 
@@ -131,82 +130,107 @@ def write_zarr(export: Export, target: Path) -> None:
     import zarr
 
     stops = export.listed["length"].cumsum()
-    root = zarr.open_group(target, mode="w", zarr_format=2)
-    root.attrs[OWN_ATTRIBUTE] = {"metas": export.listed["meta"].tolist()}
-    root.create_array("meta/episode_ends", data=stops)
     arrays: dict[str, Any] = {}
+
+    def begin() -> zarr.Group:
+        root = zarr.open_group(target, mode="w", zarr_format=2)
+        root.attrs[OWN_ATTRIBUTE] = {"metas": export.listed["meta"].tolist()}
+        root.create_array("meta/episode_ends", data=stops)
+        return root
+
+    def write(path: str, leaf: Array, start: int) -> None:
+        if not start:
+            dtype: Any = str if leaf.dtype.kind == "O" else leaf.dtype
+            arrays[path] = root.create_array(
+                f"data/{path}",
+                shape=(int(stops[-1]), *leaf.shape[1:]),
+                dtype=dtype,
+                chunks=_chunk_shape(leaf, stops[-1]),
+            )
+        arrays[path][start : start + len(leaf)] = leaf
+
+    # Zarr works in threads. After an interrupt they would make the removed folders again.
+    root = _threads.uninterrupted(begin)
     for start, leaves in _blocks(export):
         for path, leaf in _renamed(leaves, {"actions": "action"}).items():
-            if not start:
-                chunks = (
-                    int(np.clip(_CHUNK_BYTES // leaf[:1].nbytes, 1, stops[-1])),
-                    *leaf.shape[1:],
-                )
-                dtype: Any = str if leaf.dtype.kind == "O" else leaf.dtype
-                arrays[path] = root.create_array(
-                    f"data/{path}",
-                    shape=(int(stops[-1]), *leaf.shape[1:]),
-                    dtype=dtype,
-                    chunks=chunks,
-                )
-            arrays[path][start : start + len(leaf)] = leaf
+            _threads.uninterrupted(partial(write, path, leaf, start))
 
 
 def write_npz(export: Export, target: Path) -> None:
-    """An array for each column, and `episode_ends`. Text is held in memory until the end."""
-    stops = export.listed["length"].cumsum()
-    whole: dict[str, Any] = {
-        "episode_ends": stops,
-        "episode_metas": list(map(json.dumps, export.listed["meta"])),
-    }
+    """An array for each column, and `episode_ends`."""
     with contextlib.ExitStack() as stack:
-        spools: dict[str, Any] = {}
+        spools: dict[str, _Spool] = {}
+
+        def add(leaves: Leaves) -> None:
+            for path, leaf in leaves.items():
+                if path not in spools:
+                    file = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
+                    spools[path] = _Spool(file, leaf)
+                spools[path].add(leaf)
+
         for _, leaves in _blocks(export):
             _refuse_names(leaves, "episode_ends", "episode_metas")
-            for path, leaf in leaves.items():
-                if leaf.dtype.kind == "O":
-                    whole.setdefault(path, []).extend(leaf)
-                    continue
-                if path not in spools:
-                    spools[path] = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
-                    header = {
-                        "descr": leaf.dtype.str,
-                        "fortran_order": False,
-                        "shape": (int(stops[-1]), *leaf.shape[1:]),
-                    }
-                    np.lib.format.write_array_header_1_0(spools[path], header)
-                spools[path].write(leaf.tobytes())
-        archive = stack.enter_context(
-            zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
-        )
-        for path in (*spools, *whole):
-            with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
-                if path in whole:
-                    np.save(member, np.array(whole[path]), allow_pickle=False)
-                else:
-                    spools[path].seek(0)
-                    shutil.copyfileobj(spools[path], member)
+            add(leaves)
+        metas = np.array(list(map(json.dumps, export.listed["meta"])), object)
+        add({"episode_ends": export.listed["length"].cumsum(), "episode_metas": metas})
+        with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for path, spool in sorted(spools.items(), key=lambda each: each[1].is_text):
+                with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
+                    spool.write_npy(member)
+
+
+class _Spool:
+    """An array that waits in a file. Text waits as JSON lines, until its width is known."""
+
+    def __init__(self, file: IO[bytes], like: Array) -> None:
+        self._file = file
+        self._dtype, self._shape = like.dtype, like.shape[1:]
+        self.is_text = like.dtype.kind == "O"
+        self._rows, self._width = 0, 1
+
+    def add(self, rows: Array) -> None:
+        self._rows += len(rows)
+        if not self.is_text:
+            self._file.write(rows.tobytes())
+            return
+        self._width = max(self._width, max(map(len, rows)))
+        self._file.write(json.dumps(rows.tolist()).encode() + b"\n")
+
+    def write_npy(self, member: IO[bytes]) -> None:
+        dtype = np.dtype(f"<U{self._width}") if self.is_text else self._dtype
+        header = {"descr": dtype.str, "fortran_order": False, "shape": (self._rows, *self._shape)}
+        np.lib.format.write_array_header_1_0(member, header)
+        self._file.seek(0)
+        if not self.is_text:
+            shutil.copyfileobj(self._file, member)
+            return
+        size = max(_BLOCK_BYTES // dtype.itemsize, 1)
+        for texts in map(json.loads, self._file):
+            for start in range(0, len(texts), size):
+                member.write(np.array(texts[start : start + size], dtype).tobytes())
 
 
 def write_parquet(export: Export, target: Path) -> None:
     """A row a step, with `episode_id` and `timestep`. Tensors are flat lists with their shape."""
     pyarrow, parquet = (_extras.require(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
 
-    def with_places(episode: Episode) -> Leaves:
-        own = np.array([json.dumps(episode.own), *[""] * (episode.length - 1)], object)
+    def with_places(piece: Piece) -> Leaves:
+        timesteps = np.arange(piece.rows.start, piece.rows.stop)
+        own = np.full(len(timesteps), "", object)
+        own[0] = "" if piece.rows.start else json.dumps(piece.own)
         added = {
-            "episode_id": np.full(episode.length, episode.id),
-            "timestep": np.arange(episode.length),
+            "episode_id": np.full(len(timesteps), piece.episode_id),
+            "timestep": timesteps,
             logs.OWN_META: own,
         }
-        _refuse_names(episode.leaves, *added)
-        return added | episode.leaves
+        _refuse_names(piece.leaves, *added)
+        return added | piece.leaves
 
     if not export.all_have_final_obs:
         export.notes.append("Where a final observation is unknown, the one before it is repeated.")
     with contextlib.ExitStack() as stack:
         writer = None
-        for _, leaves in _joined(map(with_places, export.episodes())):
+        for _, leaves in _joined(map(with_places, export.pieces)):
             arrays, fields = [], []
             for path, leaf in leaves.items():
                 flat = pyarrow.array(leaf.reshape(-1))
@@ -227,32 +251,73 @@ def write_parquet(export: Export, target: Path) -> None:
 def _blocks(export: Export) -> Iterator[tuple[int, Leaves]]:
     """For a flat format, which has next observations for all steps or for none."""
 
-    def kept(episode: Episode) -> Leaves:
+    def kept(piece: Piece) -> Leaves:
         leaves = {
             p: leaf
-            for p, leaf in episode.leaves.items()
+            for p, leaf in piece.leaves.items()
             if export.all_have_final_obs or _top(p) != "next_obs"
         }
-        if episode.own["has_final_obs"] and not export.all_have_final_obs:
+        if piece.own["has_final_obs"] and not export.all_have_final_obs:
             _note(export, "Some episodes lack their final observation, so all were left out.")
-        if not episode.own["finished"]:
+        if not piece.own["finished"]:
             _note(export, "This format does not mark unfinished episodes.")
         return leaves
 
-    return _joined(map(kept, export.episodes()))
+    return _joined(map(kept, export.pieces))
 
 
-def _joined(episodes: Iterator[Leaves]) -> Iterator[tuple[int, Leaves]]:
+def _joined(pieces: Iterator[Leaves]) -> Iterator[tuple[int, Leaves]]:
     start = 0
     while True:
         parts, size = [], 0
-        while size < _BLOCK_BYTES and (leaves := next(episodes, None)) is not None:
+        while size < _BLOCK_BYTES and (leaves := next(pieces, None)) is not None:
             parts.append(leaves)
-            size += sum(leaf.nbytes + 200 for leaf in leaves.values())
+            size += sum(_size(leaf) + _OBJECT_BYTES for leaf in leaves.values())
         if not parts:
             return
         yield start, (block := _nested.joined(parts, "The columns"))
         start += len(next(iter(block.values())))
+
+
+def _size(leaf: Array) -> int:
+    """The bytes in memory."""
+    return (
+        sum(map(len, leaf)) + _OBJECT_BYTES * len(leaf) if leaf.dtype.kind == "O" else leaf.nbytes
+    )
+
+
+def _chunk_shape(leaf: Array, total_rows: int) -> tuple[int, ...]:
+    """Whole rows, so that a block of steps touches few chunks."""
+    return int(np.clip(_CHUNK_BYTES * len(leaf) // _size(leaf), 1, total_rows)), *leaf.shape[1:]
+
+
+def _write_hdf5(
+    group: Any, path: str, leaf: Array, start: int, total_rows: int, **options: Any
+) -> None:
+    """Write rows from `start` on. Row 0 makes the dataset."""
+    dtype = _extras.require("h5py", "hdf5").string_dtype() if leaf.dtype.kind == "O" else leaf.dtype
+    if len(leaf) == total_rows:  # One call is quicker, which counts where episodes are short.
+        group.create_dataset(path, data=leaf, dtype=dtype, **options)
+        return
+    if not start:
+        group.create_dataset(path, (total_rows, *leaf.shape[1:]), dtype, **options)
+    group[path][start : start + len(leaf)] = leaf
+
+
+def _join_observations(leaves: Leaves, led_to: Leaves) -> Leaves:
+    """Replace `next_obs` by one more row of `obs`, and return that row.
+
+    `led_to` is what was returned for the episode's piece before this one, if there is one.
+    """
+    last = {}
+    for path in [path for path in leaves if _top(path) == "obs"]:
+        obs, following = leaves[path], leaves.pop(f"next_{path}")
+        pairs = (following[:-1], obs[1:]), (led_to.get(path, obs[:1]), obs[:1])
+        if not all(np.array_equal(*pair, equal_nan=obs.dtype.kind == "f") for pair in pairs):
+            raise FormatError("Minari cannot hold a next_obs that is not the next step's obs.")
+        last[path] = following[-1:].copy()
+        leaves[path] = np.concatenate([obs, last[path]])
+    return last
 
 
 def _with_rewards_and_flags(leaves: Leaves, length: int, export: Export) -> Leaves:

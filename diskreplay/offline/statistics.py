@@ -8,14 +8,15 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array, spread_in_blocks
 from diskreplay.errors import EmptyError, SchemaError
+from diskreplay.offline import scanning
 from diskreplay.offline.quantiles import exact_quantiles
-from diskreplay.store.changes import find_episodes
 from diskreplay.store.schema import nest
 from diskreplay.store.selection import column_names
 from diskreplay.store.store import Store, require_store
 from diskreplay.store.table import Table
 
 _VALUES_AT_ONCE = 1 << 20
+_NO_QUANTILES = np.zeros(0)
 
 
 class ColumnStats(NamedTuple):
@@ -51,23 +52,36 @@ def column_stats(
     )
     names = column_names(columns)
     ids = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
-    with store._session.lock:
-        store._require_open()
-        return store._session.patiently(lambda: _of_table(store._table, names, ids, shares))
+    return scanning.read_table(store, lambda table: _of_table(table, names, ids, shares))
+
+
+def leaf_stats(store: Store, number: int, ids: Array | None = None) -> ColumnStats:
+    """For the one column with this number in the schema, without quantiles."""
+    return scanning.read_table(
+        store, lambda table: _of_runs(table, number, _live_runs(table, ids), _NO_QUANTILES)
+    )
+
+
+def final_obs_stats(store: Store, number: int) -> tuple[int, ColumnStats]:
+    """The next observations that are no step's `obs`: how many, and a leaf's statistics."""
+
+    def of_table(table: Table) -> tuple[int, ColumnStats]:
+        catalog = table.sync()
+        slices = catalog.slices
+        (which,) = catalog.live_steps(np.arange(slices.count))[1].nonzero()
+        following, addresses = slices.next[which], slices.after[which]
+        addresses = addresses[(addresses > 0) & ((following < 0) | slices.jumps[following])]
+        runs = addresses, np.ones_like(addresses)
+        return len(addresses), _of_runs(table, number, runs, _NO_QUANTILES)
+
+    return scanning.read_table(store, of_table)
 
 
 def _of_table(
     table: Table, names: list[str] | None, ids: Array | None, shares: Array
 ) -> dict[str, Any]:
-    catalog = table.sync()
-    which = np.arange(catalog.slices.count)
-    if ids is not None:
-        which = catalog.live_slices_of(find_episodes(table, catalog, ids))
-    first, counts = catalog.live_steps(which)
-    if not counts.any():
-        raise EmptyError(f"There is no step in table {table.name!r} to take statistics of.")
-    starts, reader = catalog.slices.address0[which] + first, table.reader
-    schema = reader.schema
+    runs = _live_runs(table, ids)
+    schema = table.reader.schema
     real = {n for n, column in enumerate(schema.columns) if column.layout.dtype.kind in "biuf"}
     known = [name for name in schema.tree if real.intersection(schema.leaves(name))]
     if unknown := [name for name in names or () if name not in known]:
@@ -77,45 +91,71 @@ def _of_table(
         )
 
     def of_column(number: int) -> ColumnStats | None:
-        layout = schema.columns[number].layout
-        rows = max(_VALUES_AT_ONCE * layout.dtype.itemsize // layout.row_bytes, 1)
-
-        def blocks() -> Iterator[Array]:
-            for addresses in spread_in_blocks(starts, counts, 1, rows):
-                yield reader.read([number], addresses)[0].reshape(len(addresses), -1)
-
-        return _of_blocks(blocks, layout.shape, shares) if number in real else None
+        return _of_runs(table, number, runs, shares) if number in real else None
 
     return {
         name: nest(schema.tree[name], of_column) for name in (known if names is None else names)
     }
 
 
+def _live_runs(table: Table, ids: Array | None) -> tuple[Array, Array]:
+    """The first address and the length of each run of live steps."""
+    catalog = table.sync()
+    which = scanning.timeslices_of(table, catalog, ids)
+    first, counts = catalog.live_steps(which)
+    if not counts.any():
+        raise EmptyError(f"There is no step in table {table.name!r} to take statistics of.")
+    return catalog.slices.address0[which] + first, counts
+
+
+def _of_runs(table: Table, number: int, runs: tuple[Array, Array], shares: Array) -> ColumnStats:
+    layout = table.reader.schema.columns[number].layout
+    rows = max(_VALUES_AT_ONCE * layout.dtype.itemsize // layout.row_bytes, 1)
+
+    def blocks() -> Iterator[Array]:
+        for addresses in spread_in_blocks(*runs, 1, rows):
+            yield scanning.read_uncached(table, [number], addresses)[0].reshape(len(addresses), -1)
+
+    return _of_blocks(blocks, layout.shape, shares)
+
+
 def _of_blocks(
     blocks: Callable[[], Iterator[Array]], shape: tuple[int, ...], shares: Array
 ) -> ColumnStats:
-    """Squares are summed around each block's own mean, so a large mean cancels nothing."""
-    steps, mean, squares = np.zeros((3, int(np.prod(shape))))
-    least, most = np.full((2, len(steps)), np.nan)
+    moments = np.zeros((5, int(np.prod(shape))))
+    steps, _, _, least, most = moments
+    least[:] = most[:] = np.nan
+    # A step of many values is taken in parts, which bounds the temporary arrays.
+    parts = [slice(at, at + _VALUES_AT_ONCE) for at in range(0, len(steps), _VALUES_AT_ONCE)]
     with np.errstate(all="ignore"):
         for block in blocks():
-            values, is_number = block.astype(np.float64), block == block
-            more = is_number.sum(axis=0)
-            own_mean = values.sum(axis=0, where=is_number) / np.maximum(more, 1)
-            own_squares = np.square(values - own_mean).sum(axis=0, where=is_number)
-            distance, share = own_mean - mean, more / np.maximum(steps + more, 1)
-            squares += own_squares + distance**2 * steps * share
-            mean += distance * share
-            steps += more
-            least, most = (
-                np.fmin(least, np.fmin.reduce(values)),
-                np.fmax(most, np.fmax.reduce(values)),
-            )
-        infinite = np.where(np.isinf(least), least, 0) + np.where(np.isinf(most), most, 0)
-        mean = np.where(infinite == 0, mean, infinite)
-        mean, std = np.where(steps > 0, mean, np.nan), np.sqrt(squares / steps)
+            for part in parts:
+                _accumulate(moments[:, part], block[:, part])
+        for part in parts:
+            _finish(moments[:, part])
         quantiles = exact_quantiles(blocks, steps, shares).reshape(len(shares), *shape)
-    steps, mean, std, least, most = (
-        each.reshape(shape) for each in (steps, mean, std, least, most)
-    )
+    steps, mean, std, least, most = (each.reshape(shape) for each in moments)
     return ColumnStats(steps, mean, std, least, most, quantiles)
+
+
+def _accumulate(moments: Array, block: Array) -> None:
+    """Squares are summed around each block's own mean, so a large mean cancels nothing."""
+    steps, mean, squares, least, most = moments
+    values, is_number = block.astype(np.float64), block == block
+    more = is_number.sum(axis=0)
+    own_mean = values.sum(axis=0, where=is_number) / np.maximum(more, 1)
+    own_squares = np.square(values - own_mean).sum(axis=0, where=is_number)
+    distance, share = own_mean - mean, more / np.maximum(steps + more, 1)
+    squares += own_squares + distance**2 * steps * share
+    mean += distance * share
+    steps += more
+    np.fmin(least, np.fmin.reduce(values), out=least)
+    np.fmax(most, np.fmax.reduce(values), out=most)
+
+
+def _finish(moments: Array) -> None:
+    """Settle the means that are infinite or unknown, and turn the squares into deviations."""
+    steps, mean, squares, least, most = moments
+    infinite = np.where(np.isinf(least), least, 0) + np.where(np.isinf(most), most, 0)
+    mean[:] = np.where(steps > 0, np.where(infinite == 0, mean, infinite), np.nan)
+    np.sqrt(squares / steps, out=squares)

@@ -138,7 +138,7 @@ def _decode_whole(frames: bytes, out: Array) -> None:
 
 def _decode_text(frame: bytes, rows: int) -> Array:
     out = np.empty(
-        fields.count(_content_size(frame), (rows + 1) * (fields.LARGEST_TEXT + 4)), np.uint8
+        fields.count(content_size(frame), (rows + 1) * (fields.LARGEST_TEXT + 4)), np.uint8
     )
     _decode_whole(frame, out)
     if int.from_bytes(out[:4].tobytes(), "little") != rows:
@@ -147,7 +147,7 @@ def _decode_text(frame: bytes, rows: int) -> Array:
     return texts
 
 
-def _content_size(frame: bytes) -> int:
+def content_size(frame: bytes) -> int:
     """The size that a zstd frame's header declares (RFC 8878, section 3.1.1.1)."""
     flags = int.from_bytes(frame[4:5], "little")
     is_single = flags >> 5 & 1

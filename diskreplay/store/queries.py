@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array, objects
+from diskreplay._arrays import Array, objects, spread
 from diskreplay.errors import UnknownError
 from diskreplay.store import segments, slices
+from diskreplay.store.catalog import Catalog
 from diskreplay.store.changes import find_episodes
 from diskreplay.store.schema import NEXT_OBS, OBS
 from diskreplay.store.selection import Selection, refuse_unknown_columns
 from diskreplay.store.table import Table
 from diskreplay.store.writer import WriterStats
+
+_SEARCHED_PER_LINK = 256
 
 
 def episodes(table: Table) -> dict[str, Array]:
@@ -32,10 +35,13 @@ def episodes(table: Table) -> dict[str, Array]:
     }
 
 
-def extents(table: Table) -> dict[str, Array]:
-    """For each row of `episodes`: its `first` live timestep, and whether it `has_final_obs`."""
+def extents(table: Table, rows: Array | None = None) -> dict[str, Array]:
+    """Each episode's `first` live timestep, and whether it `has_final_obs`.
+
+    That is for each of `episodes`, or for these `rows` of the catalog.
+    """
     catalog = table.sync()
-    rows = catalog.live_episodes()
+    rows = catalog.live_episodes() if rows is None else rows
     return {
         "first": catalog.episodes.first[rows],
         "has_final_obs": catalog.slices.after[catalog.episodes.last_slice[rows]] > 0,
@@ -45,25 +51,52 @@ def extents(table: Table) -> dict[str, Array]:
 def episode(
     table: Table, episode_id: int, names: list[str] | None, timesteps: range | None = None
 ) -> dict[str, Any]:
-    """See `Store.episode`. With `timesteps`, only those, which must begin at its first live one."""
+    """See `Store.episode`. With `timesteps`, only those, which must all be live.
+
+    `next_obs` comes if it is known for the last of the steps that are read.
+    """
     catalog = table.sync()
-    rows = find_episodes(table, catalog, np.array([episode_id]))
-    first, stop = catalog.episodes.first[rows[0]], catalog.episodes.stop[rows[0]]
-    if timesteps is not None and (first != timesteps.start or stop < timesteps.stop):
+    row = int(find_episodes(table, catalog, np.array([episode_id]))[0])
+    live = range(catalog.episodes.first[row], catalog.episodes.stop[row])
+    timesteps = live if timesteps is None else timesteps
+    if not live.start <= timesteps.start < timesteps.stop <= live.stop:
         raise UnknownError(f"Episode {episode_id} has lost steps.")
-    which, schema = catalog.live_slices_of(rows), table.reader.schema
+    schema = table.reader.schema
     if names is None:
         names = [*schema.tree, *([NEXT_OBS] if schema.obs else [])]
     refuse_unknown_columns(names, schema)
-    addresses, wanted = catalog.live_addresses(which), slice(len(timesteps) if timesteps else None)
+    which = _timeslices(catalog, row, timesteps)
+    first = np.maximum(catalog.slices.first[which], timesteps.start)
+    stop = np.minimum(catalog.slices.stop[which], timesteps.stop)
+    addresses = spread(catalog.slices.address0[which] + first, stop - first)
     stored = Selection(schema, [name for name in names if name != NEXT_OBS])
-    found = stored.read(table.reader, addresses[wanted])
+    found = stored.read(table.reader, addresses)
     if NEXT_OBS in names:
-        following = addresses + 1
-        following[catalog.live_steps(which)[1].cumsum() - 1] = catalog.slices.after[which]
-        if following[wanted][-1]:
-            found[NEXT_OBS] = Selection(schema, [OBS]).read(table.reader, following[wanted])[OBS]
+        following, lasts = addresses + 1, stop - 1 - timesteps.start
+        following[lasts] = catalog.next_addresses(which, stop - 1, addresses[lasts])
+        if following[-1]:
+            found[NEXT_OBS] = Selection(schema, [OBS]).read(table.reader, following)[OBS]
     return found
+
+
+def _timeslices(catalog: Catalog, episode_row: int, timesteps: range) -> Array:
+    """The timeslices that hold these live timesteps of an episode, in the order of time."""
+    slices = catalog.slices
+    own: Array
+    walked = [catalog.episodes.last_slice.item(episode_row)]
+    # Follow the episode's links back, until that has cost as much as a search of all timeslices.
+    for _ in range(16 + slices.count // _SEARCHED_PER_LINK):
+        if slices.first.item(walked[-1]) <= timesteps.start:
+            own = np.array(walked[::-1])
+            return own[: slices.first[own].searchsorted(timesteps.stop)]
+        walked.append(slices.previous.item(walked[-1]))
+    rows = slice(slices.count)
+    own = np.flatnonzero(
+        (slices.episode[rows] == episode_row)
+        & (slices.first[rows] < timesteps.stop)
+        & (slices.stop[rows] > timesteps.start)
+    )
+    return own.take(slices.first[own].argsort())
 
 
 def stats(table: Table) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def progress(verb: str) -> Iterator[Callable[[int], None]]:
         total += steps
         status.update(f"{verb}: {counted(total, 'step')}")
 
-    with Console(stderr=True).status(verb) as status:
+    with Console(stderr=True).status(verb, spinner="line") as status:
         yield count
 
 

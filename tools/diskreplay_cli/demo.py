@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 import diskreplay as dr
-from diskreplay_cli import info
+from diskreplay_cli import info, stopping
 from diskreplay_cli.output import say
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def run(folder: str | None) -> None:
         raise click.UsageError('The demo needs Gymnasium: pip install "diskreplay[gymnasium]".')
     if folder and os.path.isdir(folder := os.path.expanduser(folder)) and os.listdir(folder):
         raise click.UsageError(f"{folder!r} is not empty. Choose a new folder for the demo.")
-    with tempfile.TemporaryDirectory(prefix="diskreplay-") as temporary:
+    with stopping.cleanly(), tempfile.TemporaryDirectory(prefix="diskreplay-") as temporary:
         path = folder or os.path.join(temporary, "cartpole")
         say("1. Record CartPole with a random policy", "bold")
         _record(path)

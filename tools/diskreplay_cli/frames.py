@@ -1,7 +1,7 @@
 """Pictures of the columns that hold images."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -11,6 +11,9 @@ _LEAST_SIDE = 8
 _MOST_CHANNELS = 4
 _IN_A_STRIP = 8
 _MILLISECONDS_A_FRAME = 50
+# Pillow joins equal frames, and a frame can last at most 655 seconds.
+_FRAMES_AT_ONCE = 1024
+_GIF_TRAILER = b";"
 
 
 def is_image(dtype: object, shape: Sequence[int]) -> bool:
@@ -21,24 +24,48 @@ def is_image(dtype: object, shape: Sequence[int]) -> bool:
     return str(dtype) == "uint8" and len(sides) == 2 and min(sides) >= _LEAST_SIDE
 
 
-def images_in(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """The leaves of an episode that hold images."""
-    return {name: rows for name, rows in columns.items() if is_image(rows.dtype, rows.shape[1:])}
+def rows_for_strip(count: int) -> list[int]:
+    """A few of `count` rows, from the first to the last."""
+    return list(np.unique(np.linspace(0, count - 1, _IN_A_STRIP).round().astype(int)).tolist())
 
 
 def png(rows: Any) -> bytes:
-    """A few frames side by side, from the first to the last."""
-    chosen = np.unique(np.linspace(0, len(rows) - 1, _IN_A_STRIP).round().astype(int))
-    _image(np.hstack(list(_plain(rows[chosen])))).save(file := io.BytesIO(), "PNG")
+    """Frames side by side."""
+    _image(np.hstack(list(_plain(rows)))).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
-def gif(rows: Any) -> bytes:
-    """All frames, as a film."""
-    first, *rest = map(_image, _plain(rows))
-    options = {"append_images": rest, "duration": _MILLISECONDS_A_FRAME, "loop": 0}
-    first.save(file := io.BytesIO(), "GIF", save_all=True, **options)
-    return file.getvalue()
+def gif(blocks: Iterable[Any]) -> Iterator[bytes]:
+    """The pieces of a film of all frames.
+
+    Pillow holds all frames of a file. So it makes short films, which are joined.
+    """
+    parts = (
+        block[start : start + _FRAMES_AT_ONCE]
+        for block in blocks
+        for start in range(0, len(block), _FRAMES_AT_ONCE)
+    )
+    for number, rows in enumerate(parts):
+        first, *rest = map(_image, _plain(rows))
+        options = {"append_images": rest, "duration": _MILLISECONDS_A_FRAME}
+        options |= {} if number else {"loop": 0}
+        first.save(file := io.BytesIO(), "GIF", save_all=True, **options)
+        film = file.getvalue().removesuffix(_GIF_TRAILER)
+        yield _without_header(film) if number else film
+    yield _GIF_TRAILER
+
+
+def _without_header(film: bytes) -> bytes:
+    """A GIF's frames. Its global colour table, which only the first one uses, becomes its own.
+
+    The file has 13 bytes of header, with the table's flags in byte 10; the table; 8 bytes with the
+    first frame's duration; and 10 bytes that describe that frame, whose last are its flags.
+    """
+    table_flags = film[10] & 0b1000_0111
+    table_end = 13 + 3 * 2 ** (1 + (table_flags & 0b111))
+    flags_at = table_end + 8 + 9
+    flags = bytes([film[flags_at] | table_flags])
+    return film[table_end:flags_at] + flags + film[13:table_end] + film[flags_at + 1 :]
 
 
 def _plain(rows: Any) -> Any:

@@ -1,5 +1,6 @@
 """The entry point, which joins the commands and reports their errors."""
 
+import io
 import sys
 from typing import Any
 
@@ -10,6 +11,12 @@ from diskreplay_cli.commands import looking, transfers, trials, upkeep
 
 
 class _Commands(click.CommandCollection):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        """Spell out the characters that the locale lacks, as standard error does."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Report the library's errors without a traceback."""
         try:

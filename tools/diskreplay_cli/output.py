@@ -1,8 +1,11 @@
 """Printing. What a store holds is shown as text, never as markup or terminal codes."""
 
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -13,18 +16,47 @@ from rich.text import Text
 
 Facts = dict[str, Any]
 
+# Rich holds a whole table, and takes long over each cell.
+_MOST_ROWS_LAID_OUT = 1000
+
 
 def report(facts: Facts, show: Callable[[Facts], None], *, as_json: bool) -> None:
     """Print `facts` as JSON, or for people."""
     if as_json:
-        click.echo(json.dumps(_strict(facts), indent=2))
+        click.echo(json_text(facts))
     else:
         show(facts)
 
 
+def json_text(value: object) -> str:
+    """What `--json` prints."""
+    return json.dumps(_strict(value), indent=2)
+
+
+def as_text(value: object) -> str:
+    """A JSON value on one line, for people."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def write_file(file: str, pieces: Iterable[bytes]) -> None:
+    """Write all of a file, or leave none. It is not opened until there is a first piece."""
+    pieces = iter(pieces)
+    first = next(pieces)
+    with open(file, "wb") as opened:
+        try:
+            opened.writelines(itertools.chain([first], pieces))
+            opened.flush()
+        except BaseException:
+            if stat.S_ISREG(os.lstat(file).st_mode):  # Not a link, such as /dev/stdout.
+                os.unlink(file)
+            raise
+
+
 def printable(value: object) -> str:
     """`value` as text, with each control character spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    if (text := str(value)).isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -34,15 +66,31 @@ def say(text: str = "", style: str = "") -> None:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
     """Print a table whose first `left` columns are words, and the rest figures."""
+    rows = iter(rows)
+    first = list(itertools.islice(rows, _MOST_ROWS_LAID_OUT + 1))
+    if len(first) > _MOST_ROWS_LAID_OUT:
+        _long_table(itertools.chain([headings], first, rows), left)
+        return
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for place, heading in enumerate(headings):
         justify: Any = "left" if place < left else "right"
         grid.add_column(Text(printable(heading)), justify=justify, overflow="fold")
-    for row in rows:
+    for row in first:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     # In a pipe nothing is folded, so that each row can be searched for.
     (console if console.is_terminal else Console(width=10_000)).print(grid)
+
+
+def _long_table(rows: Iterator[Sequence[object]], left: int) -> None:
+    """Print rows as they come. Columns widen as they need to, and nothing is folded."""
+    widths: list[int] = []
+    while page := [list(map(printable, r)) for r in itertools.islice(rows, _MOST_ROWS_LAID_OUT)]:
+        needed = (max(map(len, column)) for column in zip(*page, strict=True))
+        widths = list(map(max, itertools.zip_longest(needed, widths, fillvalue=0)))
+        cells = (f"{{:{'<' if place < left else '>'}{w}}}" for place, w in enumerate(widths))
+        line = f" {'   '.join(cells)} "
+        click.echo("\n".join(line.format(*row) for row in page))
 
 
 def counted(count: int, noun: str) -> str:

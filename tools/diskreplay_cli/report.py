@@ -2,20 +2,24 @@
 
 import base64
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import diskreplay as dr
-from diskreplay.offline import column_stats
+from diskreplay.offline import scanning
+from diskreplay.offline.duplicates import repeated_episodes
+from diskreplay.offline.priorities import live_priorities
+from diskreplay.offline.statistics import final_obs_stats, leaf_stats
 from diskreplay_cli import frames
-from diskreplay_cli.browsing import leaves
-from diskreplay_cli.duplicates import repeated_episodes
 from diskreplay_cli.output import Facts, counted
+from diskreplay_cli.steps import leaves_of
 
 _BINS = 30
 _POINTS = 200
 _EPISODES_FOR_IMAGES = 10
+_VALUES_AT_ONCE = 1 << 20
 
 
 def facts(store: dr.Store) -> Facts:
@@ -23,10 +27,10 @@ def facts(store: dr.Store) -> Facts:
     stats, episodes = store.stats(), store.episodes()
     if not stats["steps"]:
         raise dr.EmptyError(f"{store!r} has no step to report on. Its tables are {store.tables}.")
-    columns, warnings = _columns(store, stats["columns"], episodes)
+    columns, warnings = _columns(store, episodes)
     if unfinished := int((~episodes["finished"]).sum()):
         warnings.append(f"{counted(unfinished, 'episode')} unfinished.")
-    if repeats := repeated_episodes(store, episodes, max(stats["raw_bytes"] // stats["steps"], 1)):
+    if repeats := repeated_episodes(store, episodes):
         shown = ", ".join(map(str, repeats[:10]))
         warnings.append(f"{counted(len(repeats), 'duplicate episode')}, such as {shown}.")
     is_finite = np.isfinite(episodes["return"])
@@ -42,10 +46,7 @@ def facts(store: dr.Store) -> Facts:
         "lengths": _histogram(episodes["length"]),
         "returns_over_time": [float(part.mean()) for part in parts],
         "columns": columns,
-        "priorities": {
-            run: _histogram(saved["priorities"])
-            for run, saved in dr.saved_priorities(store).items()
-        },
+        "priorities": {run: _histogram(values) for run, values in live_priorities(store)},
         "extremes": {
             rank: {"id": int(ids[row]), "return": float(returns[row])}
             | {"meta": episodes["meta"][is_finite][row], "frames": _strips(store, ids[row])}
@@ -58,60 +59,78 @@ def _histogram(values: Any) -> Facts:
     if not len(values):
         return {"counts": [], "min": math.nan, "max": math.nan, "mean": math.nan}
     low, high = float(values.min()), float(values.max())
-    bins = min(_BINS, int(high - low) + 1) if (values % 1 == 0).all() else _BINS
-    places = ((values - low) / (high - low or 1) * bins).astype(int).clip(0, bins - 1)
-    counts = np.bincount(places).tolist()
+    parts = [values[at : at + _VALUES_AT_ONCE] for at in range(0, len(values), _VALUES_AT_ONCE)]
+    bins = min(_BINS, int(high - low) + 1) if all((p % 1 == 0).all() for p in parts) else _BINS
+    places = (((p - low) / (high - low or 1) * bins).astype(int).clip(0, bins - 1) for p in parts)
+    in_bins = np.sum([np.bincount(each, minlength=bins) for each in places], axis=0)
+    counts = np.trim_zeros(in_bins, "b").tolist()
     return {"counts": counts, "min": low, "max": high, "mean": float(values.mean())}
 
 
-def _columns(store: dr.Store, kinds: Facts, episodes: Facts) -> tuple[Facts, list[str]]:
-    """Statistics of each leaf. Of a column with images, only a few episodes are read."""
+def _columns(store: dr.Store, episodes: Facts) -> tuple[Facts, list[str]]:
+    """Statistics of each leaf of real numbers. Of one with images, only a few episodes are read."""
     few = np.unique(np.linspace(0, len(episodes["id"]) - 1, _EPISODES_FOR_IMAGES).astype(int))
-    found, warnings = {}, []
-    for name, column in store.episode(episodes["id"][episodes["length"].argmin()]).items():
-        own = leaves({name: column})
-        if not any(label in kinds and own[label].dtype.kind in "biuf" for label in own):
+    found, warnings, schema = {}, [], scanning.schema_of(store)
+    for number, column in enumerate(schema.columns):
+        label, dtype, shape = (
+            "/".join(map(str, column.keys)),
+            column.layout.dtype,
+            column.layout.shape,
+        )
+        if dtype.kind not in "biuf":
             continue
-        images = frames.images_in(own)
-        rows = few if images else slice(None)
+        is_image = frames.is_image(dtype, shape)
+        rows = few if is_image else slice(None)
         steps = int(episodes["length"][rows].sum())
-        all_stats = column_stats(store, [name], episodes=episodes["id"][rows], quantiles=())
-        for label, each in leaves(all_stats).items():
-            if each is not None:
-                found[label] = {"dtype": str(own[label].dtype), "shape": own[label].shape[1:]}
-                found[label] |= {"steps": steps, **_pooled(each)}
-                warnings += _warnings(label, each, steps, is_image=label in images)
+        each = leaf_stats(store, number, episodes["id"][rows])
+        found[label] = {"dtype": str(dtype), "shape": shape, "steps": steps, **_pooled(each)}
+        warnings += _not_finite(label, each, steps) + _constant(label, each, is_image=is_image)
+        del each  # For a large frame, it is hundreds of megabytes.
+        if number in schema.obs and dtype.kind == "f":
+            count, final = final_obs_stats(store, number)
+            warnings += _not_finite(f"The final {label} of episodes", final, count)
     return found, warnings
 
 
 def _pooled(each: Any) -> Facts:
-    """Over all elements of a step."""
-    known = each.steps > 0
-    if not known.any():
+    """Over all elements of a step, a part of them at a time."""
+    steps, means, deviations = (np.ravel(array) for array in (each.steps, each.mean, each.std))
+    if not (total := steps.sum()):
         return dict.fromkeys(("mean", "std", "min", "max"), math.nan)
-    weights = each.steps[known]
+    parts = [slice(at, at + _VALUES_AT_ONCE) for at in range(0, len(steps), _VALUES_AT_ONCE)]
+
+    def average(of_part: Callable[[slice], Any]) -> Any:
+        return sum((of_part(part) * steps[part])[steps[part] > 0].sum() for part in parts) / total
+
     with np.errstate(all="ignore"):
-        mean = np.average(each.mean[known], weights=weights)
-        variance = np.average((each.std**2 + (each.mean - mean) ** 2)[known], weights=weights)
-    figures = mean, np.sqrt(variance), each.min[known].min(), each.max[known].max()
+        mean = average(lambda part: means[part])
+        variance = average(lambda part: deviations[part] ** 2 + (means[part] - mean) ** 2)
+    figures = mean, np.sqrt(variance), np.nanmin(each.min), np.nanmax(each.max)
     return dict(zip(("mean", "std", "min", "max"), map(float, figures), strict=True))
 
 
-def _warnings(label: str, each: Any, steps: int, *, is_image: bool) -> list[str]:
-    found, constant = [], np.asarray(each.min == each.max)
-    if missing := int((steps - each.steps).sum()):
+def _not_finite(label: str, each: Any, steps: int) -> list[str]:
+    found = []
+    if missing := steps * each.steps.size - int(each.steps.sum()):
         found.append(f"{label} has {counted(missing, 'NaN')}.")
-    if np.isinf([each.min, each.max]).any():
+    if np.isinf(each.min).any() or np.isinf(each.max).any():
         found.append(f"{label} has infinite values.")
-    if constant.all():
-        found.append(f"{label} is constant.")
-    elif constant.any() and not is_image:
-        found.append(f"{label} is constant in {constant.sum():,} of {constant.size:,} elements.")
     return found
+
+
+def _constant(label: str, each: Any, *, is_image: bool) -> list[str]:
+    constant = np.asarray(each.min == each.max)
+    if constant.all():
+        return [f"{label} is constant."]
+    if constant.any() and not is_image:
+        return [f"{label} is constant in {constant.sum():,} of {constant.size:,} elements."]
+    return []
 
 
 def _strips(store: dr.Store, episode: int) -> dict[str, str]:
     """A PNG in base64 for each image column."""
-    columns = {name: rows for name, rows in store.episode(episode).items() if name != "next_obs"}
-    images = frames.images_in(leaves(columns))
-    return {name: base64.b64encode(frames.png(rows)).decode() for name, rows in images.items()}
+    return {
+        path: base64.b64encode(leaf.strip()).decode()
+        for path, leaf in leaves_of(scanning.find_episode(store, episode)).items()
+        if leaf.is_image and leaf.name != "next_obs"
+    }

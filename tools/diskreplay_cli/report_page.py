@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from diskreplay_cli.output import Facts, counted, printable, say, size
+from diskreplay_cli.output import Facts, counted, printable, say, size, write_file
 
 _WIDTH, _HEIGHT = 300, 100
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>diskreplay report</title>
@@ -28,7 +28,7 @@ li {color: #8a4b00} img {max-width: 100%; image-rendering: pixelated; display: b
 
 def write(found: Facts, file: str) -> None:
     """Write the page for `report.facts`, and print its warnings."""
-    Path(file).write_text(_page(found), encoding="utf-8")
+    write_file(file, [_page(found).encode()])
     for warning in found["warnings"]:
         say(f"Warning: {warning}", "yellow")
     say(f"Wrote {file}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from diskreplay_cli import stopping
 from diskreplay_cli.commands.flags import (
     json_option,
     limit_option,
@@ -72,14 +73,14 @@ def show(
 ) -> None:
     """Show the steps of the EPISODE with this id."""
     import diskreplay as dr
-    from diskreplay_cli import browsing, output
+    from diskreplay.offline.scanning import find_episode
+    from diskreplay_cli import steps
 
-    with dr.open(store, table=table, cache=0) as opened:
-        columns = browsing.leaves(opened.episode(episode))
-    if frames is not None:
-        browsing.write_frames(columns, column, frames)
-    found = browsing.steps(columns, limit) if as_json else {}
-    output.report(found, lambda _: browsing.show_steps(columns, limit), as_json=as_json)
+    with stopping.cleanly(), dr.open(store, table=table, cache=0) as opened:
+        found = find_episode(opened, episode)
+        if frames is not None:
+            steps.write_frames(found, column, frames)
+        (steps.print_json if as_json else steps.print_table)(found, limit)
 
 
 @group.command()
@@ -92,9 +93,9 @@ def report(store: str, file: str, table: str, as_json: bool) -> None:
     import diskreplay as dr
     from diskreplay_cli import output, report, report_page
 
-    with dr.open(store, table=table, cache="256MB") as opened:
+    with stopping.cleanly(), dr.open(store, table=table, cache=0) as opened:
         found = report.facts(opened)
-    output.report(found, lambda _: report_page.write(found, file), as_json=as_json)
+        output.report(found, lambda _: report_page.write(found, file), as_json=as_json)
 
 
 @group.command()
@@ -102,6 +103,8 @@ def report(store: str, file: str, table: str, as_json: bool) -> None:
 @click.option("--capacity", type=int, required=True, help="In steps.")
 @click.option("--column", multiple=True, callback=pairs, help="Such as obs=uint8:84x84.")
 @click.option("--cache", help='Such as "2GB".')
+@click.option("--steps-per-second", type=float, help="By default, the STORE's measured rate.")
+@click.option("--grace", type=float, metavar="SECONDS", help="As in open().  [default: 300]")
 @table_option
 @json_option
 def estimate(
@@ -111,6 +114,7 @@ def estimate(
     cache: str | None,
     table: str,
     as_json: bool,
+    **writing: float | None,
 ) -> None:
     """Work out disk and RAM for a capacity, from a STORE or from columns."""
     from diskreplay_cli import estimating, output
@@ -118,9 +122,9 @@ def estimate(
     if (store is None) == (not column):
         raise click.UsageError("Give either a STORE or --column.")
     if store is None:
-        found = estimating.of_shapes(column, capacity, cache)
+        found = estimating.of_shapes(column, capacity, cache, **writing)
     else:
-        found = estimating.of_store(store, table, capacity, cache)
+        found = estimating.of_store(store, table, capacity, cache, **writing)
     output.report(found, estimating.show, as_json=as_json)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from diskreplay_cli import stopping
 from diskreplay_cli.commands.flags import json_option, pairs, store_argument, table_option
 
 group = click.Group()
@@ -32,7 +33,7 @@ def import_(
     from diskreplay_cli import converting, output
 
     roles = {role: text.split(",") if "," in text else text for role, text in mapping.items()}
-    with converting.progress("Importing") as progress:
+    with stopping.cleanly(), converting.progress("Importing") as progress:
         found = import_dataset(source, store, mapping=roles, progress=progress, **options)
     output.report(found, converting.show_imported, as_json=as_json)
 
@@ -48,6 +49,6 @@ def export(store: str, target: str, as_json: bool, **options: Any) -> None:
     from diskreplay.formats import export_dataset
     from diskreplay_cli import converting, output
 
-    with converting.progress("Exporting") as progress:
+    with stopping.cleanly(), converting.progress("Exporting") as progress:
         found = export_dataset(store, target, progress=progress, **options)
     output.report(found, converting.show_exported, as_json=as_json)
