@@ -2,7 +2,9 @@
 
 import errno
 import multiprocessing
+import os
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -77,6 +79,84 @@ def test_a_copy_needs_no_link_across_folders(path):
     with mock.patch("os.link", side_effect=OSError(errno.EXDEV, "Invalid cross-device link")):
         backend.copy("a/1", "b/2")
     assert backend.read("b/2", 9) == b"123"
+
+
+@pytest.fixture
+def lost_replies(monkeypatch, tmp_path):
+    """NFS sends a call again if its reply is lost, and reports what the second one says."""
+    for name in ("link", "rename", "mkdir", "unlink"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *a, real=real, **k: (real(*a, **k), real(*a, **k))[1])
+
+
+@pytest.mark.usefixtures("lost_replies")
+def test_a_change_whose_reply_was_lost_is_reported_as_made(path):
+    (backend := backend_for(path)).check_writable()
+    assert [backend.create("a/1", [b"1"]) for _ in range(2)] == [True, False]
+    backend.write("a/2", [b"2"])
+    backend.copy("a/2", "b/2")
+    backend.move("a/1", "b/1")
+    backend.create_folder("floor", "0")
+    backend.create_folder("floor", "1")
+    with pytest.raises(FileExistsError):
+        backend.copy("a/2", "b/1")
+    with pytest.raises(FileNotFoundError):
+        backend.move("a/1", "b/1")
+    found = {name: backend.read(name, 9) for name in backend.find("")}
+    assert found == {"a/2": b"2", "b/1": b"1", "b/2": b"2", "floor/0": b""}
+
+
+@pytest.mark.usefixtures("lost_replies")
+def test_with_lost_replies_the_only_run_keeps_saving_its_priorities(path):
+    selector = dr.Prioritized(alpha=1, beta=1, eps=0, name="run")
+    with dr.open(path, "a") as store:
+        store.add_episode(episode(1))
+        with dr.Sampler(store, selector=selector) as sampler:
+            for priority in (2, 4):
+                sampler.update_priorities(sampler.ids(), [1, priority])
+                sampler.flush()
+    with dr.open(path) as store, dr.Sampler(store, selector=selector) as sampler:
+        assert sampler.get(sampler.ids())["weights"].tolist() == [1, 0.25]
+        assert check_store(store, [1]) == {1}
+
+
+def test_a_name_that_is_listed_but_denied_is_an_error_and_never_damage(store, path, monkeypatch):
+    store.add_episode(episode(1))
+    store.flush()
+    real = os.open
+
+    def remembering_a_miss(file, *more):
+        return real(f"{file}.absent" if file.endswith(denied) else file, *more)
+
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(os, "open", remembering_a_miss)
+    for denied in ("/index", "/floor", "/head", ".json", ".zip"):  # noqa: B007
+        with pytest.raises(dr.DiskReplayError, match="view of it is out of date"):
+            dr.repair(path, apply=True)
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(path, monkeypatch):
+    (backend := backend_for(path)).write("a/b/1", [])
+    real = os.open
+
+    def failing(file, *more):
+        if file.endswith("/b"):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(file, *more)
+
+    monkeypatch.setattr(os, "open", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        backend.find("a")
+
+
+def test_a_file_system_that_reports_no_size_is_not_full(path, monkeypatch):
+    usage = shutil.disk_usage(path.parent)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
+    assert backend_for(path).free_bytes() == 0
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._make([0, 0, 0]))
+    assert backend_for(path).free_bytes() is None
+    with dr.open(path, "a", capacity=1000) as store:
+        store.add_episode(episode(1))
 
 
 @pytest.mark.parametrize("repeated", [False, True])

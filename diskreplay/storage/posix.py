@@ -6,6 +6,7 @@ import fcntl
 import itertools
 import os
 import shutil
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,9 +14,11 @@ from collections.abc import Callable, Iterable, Iterator
 from diskreplay.errors import StorageError
 from diskreplay.storage import names, posix_reading
 from diskreplay.storage.backend import Bytes, Found
+from diskreplay.storage.descriptors import with_descriptors
 from diskreplay.storage.posix_reading import PosixRangeReader
 
 _SMALL_PIECE = 1 << 16
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
@@ -26,20 +29,24 @@ class PosixBackend:
         self.location = root
 
     def list(self, folder: str) -> list[str]:
-        try:
-            return posix_reading.looking_twice(os.listdir, self._path(folder))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        return posix_reading.listing(self._path(folder))
 
     def find(self, folder: str) -> dict[str, Found]:
-        stats = {}
-        for parent, _, files in os.walk(self._path(folder)) if self.list(folder) else ():
-            prefix = os.path.relpath(parent, self.location)
-            for file in files:
-                with contextlib.suppress(FileNotFoundError):
-                    stats[f"{prefix}/{file}"] = posix_reading.status(os.path.join(parent, file))
-        now = self._now() if stats else 0
-        return {name: Found(s.st_size, max(now - s.st_mtime, 0)) for name, s in stats.items()}
+        files, folders = {}, [folder]
+        while folders:
+            try:
+                inside = posix_reading.statuses(self._path(parent := folders.pop()))
+            except PermissionError:  # Another user may keep a folder within it private.
+                if parent == folder:
+                    raise
+                continue
+            for name, status in inside.items():
+                if stat.S_ISDIR(status.st_mode):
+                    folders.append(os.path.join(parent, name))
+                else:
+                    files[os.path.join(parent, name)] = status
+        now = self._now() if files else 0
+        return {name: Found(s.st_size, max(now - s.st_mtime, 0)) for name, s in files.items()}
 
     def read(self, name: str, most: int) -> bytes:
         return posix_reading.read_whole(self.location, name, most)
@@ -52,7 +59,7 @@ class PosixBackend:
         first, second = (os.path.join(folder, names.TEMPORARY + names.unique()) for _ in range(2))
         os.close(_open_new(first))
         try:
-            os.link(first, second)
+            _link(first, second)
         except OSError as error:
             if error.errno in _NO_LINKS:
                 raise StorageError(
@@ -72,7 +79,7 @@ class PosixBackend:
         path = self._path(name)
         # A host that lists the folder meanwhile would remember a partial size under the name.
         _write_synced(path + names.PARTIAL, pieces)
-        os.rename(path + names.PARTIAL, path)
+        _rename(path + names.PARTIAL, path)
         _sync_folder(os.path.dirname(path))
 
     def create(self, name: str, pieces: Iterable[Bytes]) -> bool:
@@ -82,7 +89,7 @@ class PosixBackend:
         draft = os.path.join(folder, names.TEMPORARY + names.unique())
         _write_synced(draft, pieces)
         try:
-            os.link(draft, path)
+            _link(draft, path)
         except FileExistsError:
             return False
         finally:
@@ -95,7 +102,7 @@ class PosixBackend:
         _write_synced(os.path.join(draft, marker), [])
         _sync_folder(draft)
         try:
-            os.rename(draft, self._path(folder))
+            _rename(draft, self._path(folder))
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
@@ -108,7 +115,7 @@ class PosixBackend:
 
     def copy(self, old: str, new: str) -> None:
         try:
-            self._give_name(os.link, old, new)
+            self._give_name(_link, old, new)
         except OSError as error:
             if error.errno not in (errno.EXDEV, *_NO_LINKS):
                 raise
@@ -116,7 +123,7 @@ class PosixBackend:
             self.write(new, [self.read(old, sys.maxsize)])
 
     def move(self, old: str, new: str) -> None:
-        self._give_name(os.rename, old, new)
+        self._give_name(_rename, old, new)
 
     def sync(self, folder: str) -> None:
         _sync_folder(self._path(folder))
@@ -128,11 +135,12 @@ class PosixBackend:
                 while (name := os.path.dirname(name)) != names.STAGING:
                     os.rmdir(self._path(name))
 
-    def free_bytes(self) -> int:
+    def free_bytes(self) -> int | None:
         folder = self.location
         while not os.path.isdir(folder):
             folder = os.path.dirname(folder)
-        return shutil.disk_usage(folder).free
+        usage = shutil.disk_usage(folder)
+        return usage.free if usage.free or usage.total else None  # Some FUSE mounts report no size.
 
     def _give_name(self, call: Callable[[str, str], None], old: str, new: str) -> None:
         folder = os.path.dirname(self._path(new))
@@ -145,7 +153,7 @@ class PosixBackend:
         """The time by the clock that stamps the files, which may be a server's."""
         probe = self._path(f"{names.INDEX}/{names.TEMPORARY}{names.unique()}")
         try:
-            descriptor = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            descriptor = with_descriptors(os.open, probe, _NEW_FILE, 0o666)
         except OSError:  # Whoever cannot write deletes nothing either.
             return time.time()
         try:
@@ -158,13 +166,38 @@ class PosixBackend:
         return os.path.join(self.location, name)
 
 
-def _open_new(path: str) -> int:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+def _link(old: str, new: str) -> None:
+    """`os.link`. If its reply is lost, NFS asks again, and reports the name that it has made."""
     try:
-        return os.open(path, flags, 0o666)
+        os.link(old, new)
+    except FileExistsError:
+        if posix_reading.link_count(old) < 2 or not _is_at(new, posix_reading.status(old)):
+            raise
+
+
+def _rename(old: str, new: str) -> None:
+    """`os.rename`. If its reply is lost, NFS asks again, and misses the name that it has moved."""
+    ours = posix_reading.status(old)
+    try:
+        os.rename(old, new)
+    except FileNotFoundError:
+        if not _is_at(new, ours):
+            raise
+
+
+def _is_at(path: str, file: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(posix_reading.status(path), file)
+    except FileNotFoundError:
+        return False
+
+
+def _open_new(path: str) -> int:
+    try:
+        return with_descriptors(os.open, path, _NEW_FILE, 0o666)
     except FileNotFoundError:
         _make_folder(os.path.dirname(path))
-        return os.open(path, flags, 0o666)
+        return with_descriptors(os.open, path, _NEW_FILE, 0o666)
 
 
 def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
@@ -198,7 +231,7 @@ def _make_folder(path: str) -> None:
     try:
         os.mkdir(path)
     except FileExistsError:
-        os.listdir(parent)  # Another host made it, and this one may remember it as missing.
+        posix_reading.listing(parent)  # Another host made it, and this one may still miss it.
     _sync_folder(parent)
 
 
@@ -212,7 +245,7 @@ def _sync(descriptor: int) -> None:
 
 
 def _sync_folder(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = with_descriptors(os.open, path, os.O_RDONLY)
     try:
         _sync(descriptor)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 import time
@@ -9,13 +10,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from diskreplay.errors import corruption
-from diskreplay.storage.descriptors import Descriptors, close, in_halves, pread_all
+from diskreplay.storage.descriptors import (
+    Descriptors,
+    close,
+    in_halves,
+    is_shortage,
+    pread_all,
+    with_descriptors,
+)
 
 T = TypeVar("T")
 
 _FIRST_READ = 1 << 16
-_STALE = (errno.ESTALE, getattr(errno, "EBADFD", errno.ESTALE))
-_PAUSES_IF_STALE = (0, 0.01, 0.05, 0.2, 0.5, 1.0)
+_STALE = (errno.ENOENT, errno.ESTALE, getattr(errno, "EBADFD", errno.ESTALE))
+_PAUSES_IF_STALE = (0, 0, 0.01, 0.05, 0.2, 0.5, 1.0)
 # Without O_NONBLOCK, a pipe in place of a file would hang the open.
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
@@ -30,21 +38,7 @@ class PosixRangeReader:
     def read(
         self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
     ) -> list[bytes]:
-        by_name = self._open.by_name
-        try:
-            opened = list(map(by_name.__getitem__, names))
-        except KeyError:
-            if len(wanted := set(names)) > self._open.most:
-                return in_halves(self.read, names, offsets, sizes)
-            self._open.close(self._open.surplus(wanted))
-            for name in wanted - by_name.keys():
-                by_name[name] = _use(self._root, name, os.dup)
-            opened = list(map(by_name.__getitem__, names))
-        try:
-            return pread_all(opened, offsets, sizes)
-        except OSError:  # On a network file system, descriptors go stale.
-            self.forget(names)
-        return list(map(self._read_one, names, offsets, sizes))
+        return self._open.lend_to(self._read, names, offsets, sizes)
 
     def distrust(self, name: str) -> bool:
         return False
@@ -54,6 +48,27 @@ class PosixRangeReader:
 
     def close(self) -> None:
         self._open.close(list(self._open.by_name))
+
+    def _read(
+        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
+    ) -> list[bytes]:
+        by_name = self._open.by_name
+        try:
+            opened = list(map(by_name.__getitem__, names))
+        except KeyError:
+            if len(wanted := set(names)) > self._open.most:
+                return in_halves(self.read, names, offsets, sizes)
+            self._open.close(self._open.surplus(wanted))
+            found = {name: by_name.get(name) or self._keep_open(name) for name in wanted}
+            opened = list(map(found.__getitem__, names))
+        try:
+            return pread_all(opened, offsets, sizes)
+        except OSError:  # On a network file system, descriptors go stale.
+            self.forget(names)
+        return list(map(self._read_one, names, offsets, sizes))
+
+    def _keep_open(self, name: str) -> int:
+        return _use(self._root, name, lambda opened: self._open.add(name, os.dup(opened)))
 
     def _read_one(self, name: str, offset: int, size: int) -> bytes:
         return _use(self._root, name, lambda opened: pread_all([opened], [offset], [size])[0])
@@ -69,55 +84,106 @@ def read_whole(root: str, name: str, most: int) -> bytes:
             done += len(piece)
         return b"".join(pieces)
 
-    return _use(root, name, read)
+    return with_descriptors(_use, root, name, read)
+
+
+def listing(path: str) -> list[str]:
+    """The names that a folder has now, whoever made them; none if there is no such folder."""
+    try:
+        return _past_caches(lambda _: with_descriptors(_list_afresh, path), path, path)
+    except FileNotFoundError:
+        return []
+
+
+def statuses(path: str) -> dict[str, os.stat_result]:
+    """`os.lstat` of each name in a folder."""
+    found, missed = {}, set()
+    for name in listing(path):
+        try:
+            found[name] = os.lstat(os.path.join(path, name))
+        except OSError as error:
+            if error.errno not in _STALE:
+                raise
+            missed.add(name)
+    # Most were deleted meanwhile, which one more listing tells for all of them.
+    for name in missed and missed.intersection(listing(path)):
+        with contextlib.suppress(FileNotFoundError):
+            found[name] = status(os.path.join(path, name))
+    return found
 
 
 def status(path: str) -> os.stat_result:
     """Like `os.lstat`."""
-    try:
-        return os.lstat(path)
-    except OSError as error:
-        if error.errno not in _STALE:
-            raise
-    return _use(*os.path.split(path), os.fstat)
+
+    def attempt(is_retry: bool) -> os.stat_result:
+        return _opened(path, os.fstat, is_retry) if is_retry else os.lstat(path)
+
+    return with_descriptors(_past_caches, attempt, path, path)
 
 
-def looking_twice(use: Callable[[str], T], path: str) -> T:
-    """A network file system remembers that a name was missing, until its folder is listed."""
+def link_count(path: str) -> int:
+    """How many names a file has now. Opening it asks the server, which `os.stat` may not."""
+    folder, name = os.path.split(path)
+    return with_descriptors(lambda: _use(folder, name, os.fstat)).st_nlink
+
+
+def _list_afresh(path: str) -> list[str]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        return use(path)
-    except FileNotFoundError:
-        parent, name = os.path.split(path)
-        if name and name not in looking_twice(os.listdir, parent):
-            raise
-    return use(path)
+        # NFSv3 keeps a listing until the folder's times change, and two changes within one tick of
+        # the server's clock leave the same times. This drops the listing that it keeps.
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        return os.listdir(descriptor)
+    finally:
+        close(descriptor)
 
 
 def _use(root: str, name: str, action: Callable[[int], T]) -> T:
     """Open a regular file for one action. If it is gone, the error has `name` as its file."""
-    path, pauses, is_stale = os.path.join(root, name), list(_PAUSES_IF_STALE), False
-    while True:
+
+    def act(descriptor: int) -> list[T]:
+        return [action(descriptor)] if stat.S_ISREG(os.fstat(descriptor).st_mode) else []
+
+    path = os.path.join(root, name)
+    if results := _past_caches(functools.partial(_opened, path, act), path, name):
+        return results[0]
+    raise corruption(root, name, "it is not a regular file")
+
+
+def _opened(path: str, action: Callable[[int], T], is_retry: bool) -> T:
+    descriptor = os.open(path, _FLAGS)
+    try:
+        if is_retry:  # GlusterFS opens lazily, and this makes it really open the file.
+            with contextlib.suppress(OSError):
+                os.fsync(descriptor)
+        return action(descriptor)
+    finally:
+        close(descriptor)
+
+
+def _past_caches(attempt: Callable[[bool], T], path: str, name: str) -> T:
+    """Call `attempt(is_retry)`, and believe that `path` is missing only if its folder agrees.
+
+    A network file system remembers that a name was missing, mostly until its folder is listed.
+    And a file that another host has deleted fails in many ways, which only a listing tells apart.
+    """
+    for tries, pause in enumerate(_PAUSES_IF_STALE):
+        if pause:
+            time.sleep(pause)
         try:
-            descriptor = looking_twice(lambda path: os.open(path, _FLAGS), path)
-            try:
-                if is_stale:  # GlusterFS opens lazily, and this makes it really open the file.
-                    with contextlib.suppress(OSError):
-                        os.fsync(descriptor)
-                if stat.S_ISREG(os.fstat(descriptor).st_mode):
-                    return action(descriptor)
-            finally:
-                close(descriptor)
+            return attempt(tries > 0)
         except OSError as error:
-            # A file that another host has deleted fails in many ways. Only a listing tells.
-            if isinstance(error, FileNotFoundError | NotADirectoryError) or not _is_listed(path):
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from error
-            if not (is_stale := error.errno in _STALE) or not pauses:
+            if is_shortage(error):
                 raise
-            time.sleep(pauses.pop(0))
-            continue
-        raise corruption(root, name, "it is not a regular file")
+            leads_nowhere = error.errno == errno.ENOENT and os.path.islink(path)
+            if error.errno == errno.ENOTDIR or leads_nowhere or not _is_listed(path):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from error
+            if error.errno not in _STALE:
+                raise
+    raise OSError(errno.ESTALE, f"{path} is listed, but this host's view of it is out of date")
 
 
 def _is_listed(path: str) -> bool:
-    folder, name = os.path.split(path)
-    return name in os.listdir(folder)
+    folder, name = os.path.split(os.path.normpath(path))
+    return not name or name in listing(folder)

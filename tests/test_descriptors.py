@@ -1,0 +1,197 @@
+"""Open files stay within one bound for the process, and none is closed under a read."""
+
+import contextlib
+import itertools
+import os
+import sys
+from unittest import mock
+
+import psutil
+import pytest
+
+import diskreplay as dr
+from diskreplay.storage import descriptors
+from diskreplay.storage.posix_reading import PosixRangeReader
+from faults.episodes import episode
+from tests.helpers import run_python
+
+PRELUDE = """
+        import resource, threading, psutil
+        from faults.episodes import check_batch, check_store, episode
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[2]),) * 2)
+
+        def sampler():
+            return dr.Sampler(dr.open(sys.argv[1], cache=0))
+
+        def take_all_but(count):
+            taken = []
+            try:
+                while True:
+                    taken.append(os.open(os.devnull, os.O_RDONLY))
+            except OSError:
+                list(map(os.close, taken[len(taken) - count :]))
+            return len(taken)
+"""
+NAMES = [str(number) for number in range(6)]
+
+
+def run(code, *arguments):
+    return run_python(f"        sys.path[:0] = {sys.path!r}{PRELUDE}{code}", *arguments)
+
+
+@pytest.fixture(scope="module")
+def many_segments(tmp_path_factory):
+    with (
+        mock.patch("diskreplay.store.compaction._MOST_MERGED", 1),
+        mock.patch("diskreplay.storage.posix._sync"),
+        dr.open(path := tmp_path_factory.mktemp("many"), "a") as store,
+    ):
+        for number in range(140):
+            store.add_episode(episode(number))
+            store.flush()
+        assert store.stats()["segments"] == 140
+    return path
+
+
+@pytest.mark.parametrize("limit", [64, 1024])
+def test_many_handles_in_many_threads_leave_half_of_the_descriptors(many_segments, limit):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        samplers = [sampler() for _ in range(9)]
+        with ThreadPoolExecutor(9) as pool:
+            list(pool.map(lambda each: check_batch(each.sample(400)), samplers * 2))
+        print(take_all_but(0))
+    """
+    assert int(run(code, many_segments, limit)) >= limit // 2
+
+
+@pytest.mark.parametrize("left", [0, 1])
+def test_a_program_that_takes_the_rest_gets_ours_too(many_segments, path, left):
+    code = """
+        first, second, store = sampler(), sampler(), dr.open(sys.argv[4], "a")
+        store.add_episode(episode(0))
+        store.flush()
+        first.sample(400)
+        take_all_but(int(sys.argv[3]))
+        store.add_episode(episode(1))
+        store.flush()
+        for each in (second, first, sampler()):
+            check_batch(each.sample(400))
+        check_store(dr.open(sys.argv[4]), [0, 1])
+        assert dr.verify(sys.argv[4])["ok"]
+        print(take_all_but(3))
+    """
+    assert int(run(code, many_segments, 64, left, path)) >= 8
+
+
+def test_an_idle_handle_gives_up_its_files_to_a_busy_one(many_segments):
+    code = """
+        from diskreplay.storage import descriptors
+
+        idle, busy = [sampler() for _ in range(6)], sampler()
+        for each in idle:
+            each.sample(400)
+        descriptors._IDLE_SECONDS = 0
+        busy.get(ids := busy.ids()[:12])
+        os.open = None
+        check_batch(busy.get(ids))
+    """
+    run(code, many_segments, 64)
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    monkeypatch.setattr(descriptors, "_shortage_ends", 0)
+    for name in NAMES:
+        (tmp_path / name).write_text(name)
+    with contextlib.closing(PosixRangeReader(str(tmp_path))) as opened:
+        opened._open.most = 4
+        yield opened
+
+
+def read_rightly(reader, names):
+    assert reader.read(names, [0] * len(names), [1] * len(names)) == [n.encode() for n in names]
+
+
+def at_each_event(prepare, action, intrusion, events):
+    """Run `action` once for each event of a tracer within it, with `intrusion` at that event."""
+    for moment in itertools.count():
+        prepare()
+        counter = itertools.count()
+
+        def trace(frame, event, _, counter=counter, moment=moment):
+            if "diskreplay" not in frame.f_code.co_filename:
+                return None
+            if event in events and next(counter) == moment:
+                intrusion()
+            return trace
+
+        sys.settrace(trace)
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                action()
+        finally:
+            sys.settrace(None)
+        if next(counter) <= moment:
+            return
+        yield
+
+
+def test_files_that_are_taken_at_any_line_of_a_read_are_not_closed_under_it(reader):
+    strangers = []
+
+    def take_and_reuse_numbers():
+        reader._open.take_all(unused_for=0)
+        strangers.extend(os.open("/dev/zero", os.O_RDONLY) for _ in range(4))
+
+    for _ in at_each_event(
+        lambda: (reader.close(), read_rightly(reader, NAMES[:3])),
+        lambda: read_rightly(reader, NAMES[1:4]),
+        take_and_reuse_numbers,
+        {"line"},
+    ):
+        while strangers:
+            os.close(strangers.pop())
+
+
+def test_a_read_that_begins_at_any_line_of_the_taking_keeps_its_files(reader, tmp_path):
+    """The read has its descriptors in hand, and uses them only once the taking has ended."""
+    table, held = reader._open, {}
+
+    def begin_read():
+        table._is_lent = True
+        held.update(table.by_name)
+
+    for _ in at_each_event(
+        lambda: read_rightly(reader, NAMES[:3]), lambda: table.take_all(0), begin_read, {"line"}
+    ):
+        assert all(os.pread(each, 1, 0) == name.encode() for name, each in held.items())
+        table._is_lent = False
+        held.clear()
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_an_interrupt_at_any_call_leaks_one_at_most(reader, monkeypatch, has_room):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def prepare():
+        monkeypatch.setattr(descriptors, "_shortage_ends", 0)
+        read_rightly(reader, NAMES[:3])
+        monkeypatch.setattr(descriptors, "_shortage_ends", 0 if has_room else float("inf"))
+
+    def action():
+        read_rightly(reader, NAMES[1:])
+        reader._open.take_all(0)
+
+    before, rounds = psutil.Process().num_fds(), 0
+    for _ in at_each_event(prepare, action, interrupt, {"call"}):
+        assert all(os.pread(n, 1, 0) == name.encode() for name, n in reader._open.by_name.items())
+        read_rightly(reader, NAMES)
+        reader.close()
+        now = psutil.Process().num_fds()
+        assert now <= before + 1
+        before, rounds = now, rounds + 1
+    assert rounds > 40
