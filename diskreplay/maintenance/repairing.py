@@ -37,6 +37,7 @@ def repair(
     """
     backend = backend_for(path, storage_options)
     with reporting(f"Repairing {backend.location} failed", "Nothing is lost. Try again."):
+        newest_seen = max(log.versions(backend), default=0)
         damage = verify(path, storage_options=storage_options)["damage"]
         if not damage:
             return {
@@ -46,8 +47,12 @@ def repair(
                 "steps": {},
                 "damage": [],
             }
+        if apply:
+            _renew_listings(backend)
         with contextlib.ExitStack() as readers:
             plan = _Plan(backend, readers, [Damage(**each) for each in damage])
+            if plan.rebuilds:
+                _refuse_if_newer_index(backend, newest_seen)
             if apply:
                 plan.apply()
     return {
@@ -57,6 +62,29 @@ def repair(
         "steps": {table: plan.steps(table) for table in plan.holdings},
         "damage": [each._asdict() for each in plan.damage.values()],
     }
+
+
+def _renew_listings(backend: Backend) -> None:
+    """A host that changes a folder drops the listing that it has cached, on any system."""
+    for folder in (names.INDEX, names.SEGMENTS):
+        backend.touch(probe := f"{folder}/{names.TEMPORARY}{names.unique()}")
+        backend.delete(probe)
+
+
+def _refuse_if_newer_index(backend: Backend, newest_seen: int) -> None:
+    """Rebuilding would undo that index's deletions. So ask by name too, which needs no listing."""
+    marks = names.numbers_in(backend.list(names.HEAD))
+    for version in {newest_seen + 1, *marks, *log.versions(backend)}:
+        if version > newest_seen:
+            try:
+                backend.read(names.index_file(version), 1)
+            except FileNotFoundError:
+                continue
+            raise StorageError(
+                f"{backend.location} has a version {version} that the check did not see, so "
+                "nothing was changed. Either a writer is running, or this host's listing of the "
+                "folder was out of date. Stop the writers, and run `diskreplay verify` again."
+            )
 
 
 class _Plan:

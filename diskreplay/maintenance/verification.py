@@ -50,12 +50,15 @@ def verify(
         }
         problems = {file: each.problem for file, each in found.items()}
         tagged = survey.damage_to_tags(backend, index, problems, check)
-        # What was collected meanwhile is no damage.
-        newest = load_newest(backend, index)
+        # What was dropped meanwhile may have been collected, which is no damage.
+        try:
+            newest = load_newest(backend, index)
+        except CorruptionError as error:
+            return _report(None, [Damage(error.file, error.problem)])
         gone = index.files() - newest.files()
         found = {file: each for file, each in found.items() if file not in gone}
         for each in tagged:
-            if tags := [tag for tag in each.tags if tag in newest.tags]:
+            if tags := [tag for tag in each.tags if newest.tags.get(tag) == index.tags[tag]]:
                 found[each.file] = found.get(each.file, each)._replace(tags=tags)
         return _report(
             index, [*found.values(), *([] if quick else survey.damage_to_priorities(backend))]

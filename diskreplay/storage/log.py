@@ -168,6 +168,16 @@ def load_newest(backend: Backend, known: Index | None = None) -> Index:
 def load_version(backend: Backend, version: int | str) -> Index:
     """The store as it was at a version number or a tag."""
     newest = load_newest(backend)
+    while True:
+        try:
+            return _load_version(backend, version, newest)
+        except CorruptionError:
+            earlier, newest = newest, load_newest(backend, newest)
+            if newest.tags == earlier.tags:  # Otherwise a tag may have gone, and its files with it.
+                raise
+
+
+def _load_version(backend: Backend, version: int | str, newest: Index) -> Index:
     tags = newest.tags
     if isinstance(version, str):
         if version not in tags:
@@ -179,9 +189,11 @@ def load_version(backend: Backend, version: int | str) -> Index:
         if tag.version == version:
             return load_tagged(backend, tag, newest)
     try:
-        data = index_file.read(backend, names.index_file(version))
-        if read_floor(backend) < version:
-            return index_file.decode(backend, version, data, newest)
+        # NFS would remember that a later version's file is missing, even once it is there.
+        if version <= newest.version:
+            data = index_file.read(backend, names.index_file(version))
+            if read_floor(backend) < version:
+                return index_file.decode(backend, version, data, newest)
     except FileNotFoundError:
         pass
     except CorruptionError as error:
