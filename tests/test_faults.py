@@ -1,4 +1,4 @@
-"""Short, seeded versions of `python -m faults`, on a local disk and on GlusterFS."""
+"""The runs of `python -m faults`, short and at full length, on a local disk and on GlusterFS."""
 
 import os
 import shutil
@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import diskreplay as dr
-from faults import damage, injection, kills, rules
-from faults.episodes import check_batch, check_store, episode
+from faults import damage, hosts, injection, kills, rules
 from tests.helpers import ROOT, unavailable
 
 
@@ -31,7 +29,25 @@ def test_random_damage(tmp_path):
 @pytest.mark.heavy
 @pytest.mark.timeout(1200)
 def test_faults_at_many_system_calls(tmp_path):
-    assert injection.run(tmp_path, every=7)["errors"] > 300
+    assert injection.run(tmp_path, every=17)["errors"] > 120
+
+
+@pytest.mark.soak
+def test_faults_at_every_system_call(tmp_path):
+    print(counts := injection.run(tmp_path))
+    assert counts["errors"] > 2000
+
+
+@pytest.mark.soak
+def test_a_thousand_killed_writers(path):
+    print(counts := kills.run([str(path)], 1000))
+    assert counts["stored episodes"] >= counts["flushed episodes"] > 1000
+
+
+@pytest.mark.soak
+def test_much_random_damage(tmp_path):
+    print(counts := damage.run(tmp_path, 10_000))
+    assert counts.keys() == {"errors", "right data"}
 
 
 @pytest.mark.heavy
@@ -66,26 +82,5 @@ class TestOnANetworkFileSystem:
     def test_random_damage(self, mounts):
         assert damage.run(mounts[0], 50).keys() == {"errors", "right data"}
 
-    def test_a_flush_is_seen_at_once_by_a_host_that_has_just_missed_the_store(self, mounts):
-        here, there = (mount / "new/store" for mount in mounts)
-        with pytest.raises(dr.StoreNotFoundError):
-            dr.open(there)
-        with dr.open(here, "a") as store, dr.open(there) as reader:
-            for number in range(20):
-                store.add_episode(episode(number))
-                store.flush()
-                reader.refresh()
-                check_store(reader, range(number + 1))
-
-    def test_a_reader_follows_rows_whose_open_files_another_host_deleted(self, mounts):
-        here, there = (mount / "moved" for mount in mounts)
-        with dr.open(here, "a") as store:
-            for number in range(5):
-                store.add_episode(episode(number))
-                store.flush()
-        with dr.open(there, cache=0) as reader:
-            sampler = dr.Sampler(reader)
-            check_batch(sampler.sample(99))
-            dr.compact(here)
-            dr.gc(here, grace=0)
-            check_batch(sampler.sample(99))
+    def test_no_view_is_stale(self, mounts):
+        assert hosts.run(*(mount / "hosts" for mount in mounts))["checks"] == 6

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from faults import damage, injection, kills, rules
+from faults import damage, hosts, injection, kills, rules
 
 folder_option = click.option(
     "--folder",
@@ -42,6 +42,13 @@ def kill_command(paths: tuple[str, ...], count: int) -> None:
 def damage_command(folder: Path, count: int) -> None:
     """Random flips, truncations and removals."""
     click.echo(damage.run(folder, count))
+
+
+@main.command("hosts")
+@click.argument("mounts", nargs=2, type=click.Path(exists=True, file_okay=False, path_type=Path))
+def hosts_command(mounts: tuple[Path, Path]) -> None:
+    """Stale listings and remembered misses. MOUNTS are one empty folder, through two mounts."""
+    click.echo(hosts.run(*(mount.resolve() for mount in mounts)))
 
 
 @main.command("rules")
