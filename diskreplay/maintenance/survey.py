@@ -7,11 +7,11 @@ from diskreplay.errors import CorruptionError
 from diskreplay.maintenance import checks
 from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import Holding
-from diskreplay.sampling import snapshot
-from diskreplay.storage import fields, log, names
+from diskreplay.sampling import chain
+from diskreplay.storage import log
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment, TableState
-from diskreplay.store import compaction, limits, slices
+from diskreplay.store import compaction, slices
 from diskreplay.store.reader import Reader
 from diskreplay.store.schema import stored_schema
 
@@ -66,14 +66,7 @@ def damage_to_tags(
 
 def damage_to_priorities(backend: Backend) -> Iterator[Damage]:
     """The saved priorities that cannot be loaded."""
-    for name in sorted(backend.find(names.PRIORITIES)):
-        if name.endswith(".bin"):
-            try:
-                snapshot.decode(backend.read(name, limits.memory_limit()))
-            except FileNotFoundError:  # A newer one has just replaced it.
-                continue
-            except (*fields.MALFORMED, CorruptionError) as error:
-                yield Damage(name, str(error))
+    return (Damage(file, problem) for file, problem in chain.damaged_files(backend))
 
 
 def full_check(backend: Backend, *, deep: bool = False) -> Check:
