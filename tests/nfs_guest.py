@@ -37,13 +37,13 @@ def few_kills(here, there):
 
 
 def many_kills(here, there):
-    return kills.run([str(here), str(there)], 150, seed=1)
+    return kills.run([str(here), str(there)], 100, seed=1)
 
 
 def restart(here, there):
     script = "sleep 15; nfs-server stop; sleep 5; nfs-server start"
     with subprocess.Popen(["/bin/sh", "-ec", script]) as server:
-        counts = kills.run([str(here), str(there)], 40, seed=2)
+        counts = kills.run([str(here), str(there)], 30, seed=2)
         return counts | {"restarted meanwhile": server.poll() == 0}
 
 

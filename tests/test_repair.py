@@ -8,7 +8,7 @@ import diskreplay as dr
 from diskreplay.rllib import LocalReplayBuffer, MultiAgentBatch
 from faults.episodes import check_store, episode
 from tests import cli
-from tests.helpers import files, rows, segment_files, stored
+from tests.helpers import files, newest_index, rows, segment_files, stored
 
 
 @pytest.fixture
@@ -173,3 +173,19 @@ def test_an_rllib_item_that_loses_a_part_goes_whole(path, loses_index):
     dr.repair(path, apply=True)
     with LocalReplayBuffer(path=path) as buffer:
         assert [item["b"]["t"].tolist() for item in buffer.replay_buffers["__all__"]] == [[0], [2]]
+
+
+def test_a_rebuild_keeps_out_deleted_episodes_that_the_index_forgot(store, path, monkeypatch):
+    monkeypatch.setattr("diskreplay.storage.deletions.MOST_UNFINISHED_RANGES", 1)
+    for number in range(600):
+        store.add_episode({"obs": [number]})
+    store.flush()
+    store.delete_episodes(store.episodes()["id"][::2])
+    dr.compact(path)
+    assert len(newest_index(path)["tables"]["default"]["deleted"]) < 300
+    store.add_episode({"obs": [601]})
+    store.close()
+    max((path / "index").iterdir()).write_bytes(b"")
+    assert dr.repair(path, apply=True)["rebuilds_index"]
+    with dr.open(path) as repaired:
+        assert sorted(stored(repaired)) == [[number] for number in range(1, 602, 2)]

@@ -89,6 +89,8 @@ def holdings_from(
 
 
 def _newest_outline(backend: Backend) -> tuple[Index | None, list[Damage]]:
+    """The newest readable index, with all that older ones know to be deleted and it forgot."""
+    newest: Index | None = None
     damage: list[Damage] = []
     for version in reversed(log.versions(backend)):
         name = names.index_file(version)
@@ -96,10 +98,18 @@ def _newest_outline(backend: Backend) -> tuple[Index | None, list[Damage]]:
             content = index_file.unseal(index_file.read(backend, name))
             for table in content["tables"].values():
                 table |= {"segments": [], "live": 0, "schema": None}
-            return index_file.decode(backend, version, index_file.seal(content)), damage
+            index = index_file.decode(backend, version, index_file.seal(content))
         except (*fields.MALFORMED, CorruptionError) as error:
-            damage.append(Damage(name, getattr(error, "problem", str(error))))
-    return None, damage
+            if newest is None:
+                damage.append(Damage(name, getattr(error, "problem", str(error))))
+            continue
+        newest = newest or index
+        for name in index.tables.keys() & newest.tables.keys():
+            if index.store_id == newest.store_id:
+                state = newest.table(name)
+                deleted = state.deleted.with_ranges(index.table(name).deleted)
+                newest = newest.with_table(name, replace(state, deleted=deleted))
+    return newest, damage
 
 
 def _described(backend: Backend, name: str) -> Described:
