@@ -4,6 +4,12 @@ import diskreplay as dr
 from diskreplay_cli.output import Facts, say, size, table
 
 _TABLE_FACTS = ("steps", "episodes", "capacity", "segments", "raw_bytes", "disk_bytes", "columns")
+_FREEABLE = {
+    "gc_bytes": ("Dropped files", "gc"),
+    "grace_bytes": ("Dropped files in their grace period", "gc --grace 0"),
+    "compact_bytes": ("Dropped steps beside live ones", "compact, then gc"),
+    "tag_bytes": ("Files that only tags need", "tag --delete, then gc"),
+}
 
 
 def facts(path: str) -> Facts:
@@ -11,11 +17,14 @@ def facts(path: str) -> Facts:
     with dr.open(path, cache=0) as store:
         stats = {name: store.table(name).stats() for name in store.tables}
         runs = {name: dr.saved_priorities(store.table(name)) for name in stats}
+        freeable = dr.freeable(path)
         return {
             "path": store.path,
             "version": store.version,
             "tables": {name: {key: stats[name][key] for key in _TABLE_FACTS} for name in stats},
             "tags": store.tags,
+            "freeable_bytes": sum(freeable.values()),
+            "freeable": freeable,
             "priority_runs": [
                 {"run": run, "table": name, "steps": len(saved["ids"])}
                 for name in runs
@@ -46,6 +55,10 @@ def show(store: Facts) -> None:
     if runs := store["priority_runs"]:
         say()
         table(["priority run", "table", "steps"], (run.values() for run in runs), left=2)
+    if parts := {key: count for key, count in store["freeable"].items() if count}:
+        say()
+        say(f"{size(store['freeable_bytes'])} can be freed", "bold")
+        table(["what", "by", "size"], [(*_FREEABLE[k], size(n)) for k, n in parts.items()], left=2)
 
 
 def _sizes(part: Facts) -> tuple[str, str, str]:
