@@ -25,6 +25,8 @@ from diskreplay.storage.backend import Backend
 _SHORTEST_PAUSE = 1.0
 # Saves that fail take at most a twentieth of the time.
 _PAUSE_PER_FAILING_SECOND = 20
+# A merge that does not fit on the disk must not fill it again after every save.
+_PAUSE_AFTER_FAILED_MERGE = 60.0
 
 _savers: weakref.WeakSet["Saver"] = weakref.WeakSet()
 
@@ -55,7 +57,9 @@ class Saver:
         # The newest save's number, and the last key of the journal that is saved.
         self._number = self._saved_key = 0
         self._is_changed = self._found_damage = self._needs_tidying = False
-        self._pause = _SHORTEST_PAUSE
+        # The number of the next background save, and of the last that was scheduled.
+        self._turn, self._scheduled_turn = 1, 0
+        self._pause, self._no_merge_before = _SHORTEST_PAUSE, 0.0
         self._failure: Exception | None = None
         self._has_lost = self._knows_of_loss = False
         self._saving, self._tidying = threading.RLock(), threading.RLock()
@@ -99,9 +103,10 @@ class Saver:
         self._is_changed = True
         if _lifecycle.has_exited():
             self.flush()
-        elif not self._has_lost:
+        elif (turn := self._turn) != self._scheduled_turn and not self._has_lost:
             _lifecycle.call_at_exit(self._finish)
             self._saves.schedule(self._save_in_background, self._pause)
+            self._scheduled_turn = turn  # Last, so that after an interrupt the next call does it.
 
     def flush(self) -> None:
         """On return, every change so far survives a power loss."""
@@ -144,6 +149,7 @@ class Saver:
             self._pause = max(_SHORTEST_PAUSE, _PAUSE_PER_FAILING_SECOND * took)
             _lifecycle.log.warning("%s", error)
         _lifecycle.cancel_at_exit(self._finish)
+        self._turn += 1
         if (priorities := self._active()) is not None and self._is_due(priorities):
             self.changed()
 
@@ -163,7 +169,7 @@ class Saver:
             except BaseException:
                 self._is_changed = True
                 raise
-        if self._needs_tidying:
+        if self._needs_tidying and time.monotonic() >= self._no_merge_before:
             self._merges.schedule(self._tidy, 0)
 
     def _write(self, priorities: PrioritizedDraws) -> None:
@@ -228,6 +234,7 @@ class Saver:
         try:
             _threads.uninterrupted(self._merge)
         except (OSError, MemoryError) as error:
+            self._no_merge_before = time.monotonic() + _PAUSE_AFTER_FAILED_MERGE
             _lifecycle.log.warning("Merging priorities in %s failed: %s", self._chain.where, error)
             if self._found_damage:
                 self.changed()

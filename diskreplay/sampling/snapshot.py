@@ -50,8 +50,6 @@ def decode(data: bytes) -> Snapshot:
     """Raises one of `fields.MALFORMED` on damage."""
     header_size = data.find(b"\n") + 1
     header = index_file.unseal(data[:header_size])
-    if header["format"] == 2:  # Until verify goes by chain.damaged_files.
-        return Snapshot("", np.zeros(0, int), np.zeros(0, int), np.zeros(0), 1.0)
     if header["format"] != _FORMAT:
         raise ValueError(f"it has format {header['format']!r:.20}, which needs a newer diskreplay")
     body = memoryview(data)[header_size:-4]
