@@ -13,6 +13,7 @@ from diskreplay.store.capacity import StepSize, ram_needed
 from diskreplay.store.pending import BATCH_BYTES
 from diskreplay.store.schema import Schema
 from diskreplay.store.store import Store, require_store
+from diskreplay.store.table import Table
 from diskreplay.store.writer import MOST_BUFFERED_BYTES
 
 _SLICES_A_STEP = 0.005
@@ -33,9 +34,7 @@ def saved_priorities(store: Store) -> dict[str, dict[str, Array]]:
             if (newest := saver.load_newest(session.backend, folder)) is not None:
                 _, saved = newest
                 ids = spread(saved.first_ids, saved.lengths)
-                with session.lock:
-                    catalog = table.sync()
-                    live = catalog.are_live(catalog.step_ids.find(ids))
+                live = session.read(_are_live, table, ids)
                 found[saved.name] = {"ids": ids[live], "priorities": saved.values[live]}
     return found
 
@@ -83,6 +82,11 @@ def estimate(
         ),
         "ram_limit": limits.memory_limit(),
     }
+
+
+def _are_live(table: Table, ids: Array) -> Array:
+    catalog = table.sync()
+    return catalog.are_live(catalog.step_ids.find(ids))
 
 
 def _grace_of(like: object) -> float:
