@@ -9,10 +9,11 @@ from diskreplay.errors import (
     SchemaError,
     StoreNotFoundError,
 )
-from diskreplay.maintenance.inspecting import estimate, saved_priorities
+from diskreplay.maintenance.inspecting import estimate
 from diskreplay.maintenance.repairing import repair
-from diskreplay.maintenance.tidying import compact, gc
+from diskreplay.maintenance.tidying import compact, freeable, gc
 from diskreplay.maintenance.verification import verify
+from diskreplay.offline.priorities import saved_priorities
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
 from diskreplay.sampling.transitions import Transitions
@@ -39,6 +40,7 @@ __all__ = [
     "Windows",
     "compact",
     "estimate",
+    "freeable",
     "gc",
     "open",
     "repair",

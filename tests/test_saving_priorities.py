@@ -18,7 +18,6 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay.maintenance.saved_priorities import saved_priorities
 from diskreplay.rllib import PrioritizedReplayBuffer, SampleBatch
 from diskreplay.sampling import snapshot
 from diskreplay.storage.locations import backend_for
@@ -63,7 +62,7 @@ def in_memory(sampler):
 
 
 def on_disk(store, name="run"):
-    saved = saved_priorities(store)[name]
+    saved = dr.saved_priorities(store)[name]
     return dict(zip(saved["ids"].tolist(), saved["priorities"].tolist(), strict=True))
 
 

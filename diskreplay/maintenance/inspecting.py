@@ -1,19 +1,16 @@
-"""Facts about a store that the handle does not give: saved priorities, and sizes to come."""
+"""The disk and the memory that a full table will take."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from diskreplay import _options
-from diskreplay._arrays import Array, spread
 from diskreplay.errors import EmptyError, reporting
-from diskreplay.sampling import saver
-from diskreplay.storage import collection, names
+from diskreplay.storage import collection
 from diskreplay.store import limits, rates
 from diskreplay.store.capacity import StepSize, ram_needed
 from diskreplay.store.pending import BATCH_BYTES
 from diskreplay.store.schema import Schema
-from diskreplay.store.store import Store, require_store
-from diskreplay.store.table import Table
+from diskreplay.store.store import Store
 from diskreplay.store.writer import MOST_BUFFERED_BYTES
 
 _SLICES_A_STEP = 0.005
@@ -21,22 +18,6 @@ _SECONDS_PER_COMMIT = 5.0
 _NO_RATE = rates.Rate(0, 0)
 # Of a rate or a grace period, so that their product stays a number.
 _LARGEST = 1e12
-
-
-def saved_priorities(store: Store) -> dict[str, dict[str, Array]]:
-    """For each run with priorities saved under the store: live steps' `ids` and `priorities`."""
-    require_store(store)
-    store._require_open()
-    session, table, found = store._session, store._table, {}
-    with reporting(f"Reading the priorities in {store.path} failed", "Try again."):
-        for run in sorted(session.backend.list(names.PRIORITIES)):
-            folder = f"{names.PRIORITIES}/{run}/{names.folder_for(table.name)}"
-            if (newest := saver.load_newest(session.backend, folder)) is not None:
-                _, saved = newest
-                ids = spread(saved.first_ids, saved.lengths)
-                live = session.read(_are_live, table, ids)
-                found[saved.name] = {"ids": ids[live], "priorities": saved.values[live]}
-    return found
 
 
 def estimate(
@@ -82,11 +63,6 @@ def estimate(
         ),
         "ram_limit": limits.memory_limit(),
     }
-
-
-def _are_live(table: Table, ids: Array) -> Array:
-    catalog = table.sync()
-    return catalog.are_live(catalog.step_ids.find(ids))
 
 
 def _grace_of(like: object) -> float:

@@ -1,39 +1,75 @@
-"""Saved priorities for the report: without their ids, and without a second copy."""
+"""Reads the priorities that named samplers have saved under a store."""
 
 from collections.abc import Iterator
 from functools import partial
 
-from diskreplay._arrays import Array, spread_in_blocks
+import numpy as np
+
+from diskreplay._arrays import NO_INDEXES, Array, spread_in_blocks
 from diskreplay.errors import reporting
 from diskreplay.offline import scanning
-from diskreplay.sampling import saver
+from diskreplay.sampling.chain import Chain
 from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.storage import names
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, require_store
 from diskreplay.store.table import Table
 
 _IDS_AT_ONCE = 1 << 18
 
 
+def saved_priorities(store: Store) -> dict[str, dict[str, Array]]:
+    """For each run with priorities saved under the store: live steps' `ids` and `priorities`."""
+    found = {}
+    for saved in _runs(store):
+        nothing = (NO_INDEXES, NO_INDEXES, np.zeros(0))
+        blocks = zip(nothing, *_live_blocks(store, saved), strict=True)
+        positions, ids, values = map(np.concatenate, blocks)
+        order = positions.argsort(kind="stable")
+        found[saved.name] = {"ids": ids[order], "priorities": values[order]}
+    return found
+
+
 def live_priorities(store: Store) -> Iterator[tuple[str, Array]]:
-    """Each run's name, and the `priorities` that `saved_priorities` gives for it."""
+    """Each run's name and its live steps' priorities, in any order, at 8 bytes of memory a step."""
+    for saved in _runs(store):
+        kept = 0
+        for _, _, values in _live_blocks(store, saved):
+            saved.values[kept : kept + len(values)] = values
+            kept += len(values)
+        yield saved.name, saved.values[:kept]
+
+
+def _runs(store: Store) -> Iterator[Snapshot]:
+    require_store(store)
+    store._require_open()
     backend, table = store._session.backend, names.folder_for(store._table.name)
     with reporting(f"Reading the priorities in {store.path} failed", "Try again."):
         for run in sorted(backend.list(names.PRIORITIES)):
-            if newest := saver.load_newest(backend, f"{names.PRIORITIES}/{run}/{table}"):
-                yield newest[1].name, _only_live(store, newest[1])
+            _, saved = Chain(backend, f"{names.PRIORITIES}/{run}/{table}").load()
+            if saved is not None:
+                yield saved
 
 
-def _only_live(store: Store, saved: Snapshot) -> Array:
-    """Moves the values of live steps to the front of `saved.values`, and returns that part."""
-    values, read, kept = saved.values, 0, 0
+def _live_blocks(store: Store, saved: Snapshot) -> Iterator[tuple[Array, Array, Array]]:
+    """The live ones among the saved steps: their positions in the table, ids and priorities."""
+    done = 0
     for ids in spread_in_blocks(saved.first_ids, saved.lengths, 1, _IDS_AT_ONCE):
-        live = values[read : read + len(ids)][scanning.read_table(store, partial(_are_live, ids))]
-        values[kept : kept + len(live)] = live
-        read, kept = read + len(ids), kept + len(live)
-    return values[:kept]
+        values = saved.values[done : done + len(ids)]
+        yield scanning.read_table(store, partial(_live, ids, values, saved.highest))
+        done += len(ids)
 
 
-def _are_live(ids: Array, table: Table) -> Array:
+def _live(ids: Array, values: Array, highest: float, table: Table) -> tuple[Array, Array, Array]:
     catalog = table.sync()
-    return catalog.are_live(catalog.step_ids.find(ids))
+    positions = catalog.step_ids.find(ids)
+    is_live = catalog.are_live(positions)
+    positions, ids, values = positions[is_live], ids[is_live], values[is_live]
+    # NaN marks a step that still has the priority that it was added with.
+    if (is_unchanged := np.isnan(values)).any():
+        if (column := table.reader.schema.priorities) is None:
+            values[is_unchanged] = highest
+        else:
+            slice_rows, timesteps = catalog.at_positions(positions[is_unchanged])
+            addresses = catalog.slices.address0[slice_rows] + timesteps
+            values[is_unchanged] = scanning.read_uncached(table, [column], addresses)[0].reshape(-1)
+    return positions, ids, values

@@ -18,9 +18,7 @@ from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.delta_file import Header
 from diskreplay.sampling.journal import Entry
 from diskreplay.sampling.priorities import PrioritizedDraws
-from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.storage import names
-from diskreplay.storage.backend import Backend
 
 _SHORTEST_PAUSE = 1.0
 # Saves that fail take at most a twentieth of the time.
@@ -262,9 +260,3 @@ def _everything(priorities: PrioritizedDraws, saved: dict[int, Entry]) -> Delta:
         key: each for key, each in priorities.journal.entries.copy().items() if key not in saved
     }
     return delta.merged([whole, journal.as_delta(later)])
-
-
-def load_newest(backend: Backend, folder: str) -> tuple[int, Snapshot] | None:
-    """The number of a folder's newest save, and its priorities."""
-    number, saved = Chain(backend, folder).load()
-    return None if saved is None else (number, saved)

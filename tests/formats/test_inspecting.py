@@ -62,6 +62,13 @@ def test_saved_priorities_are_those_of_each_run_for_live_steps(store, path):
     assert dr.saved_priorities(store.table("other")) == {}
 
 
+def test_a_step_that_was_never_updated_has_the_priority_of_its_column(store):
+    store.add_episode({"priorities": [5.0, 6.0, 7.0]})
+    with dr.Sampler(store, selector=dr.Prioritized(name="run")) as sampler:
+        sampler.update_priorities(sampler.ids()[1:2], [1])
+    assert dr.saved_priorities(store)["run"]["priorities"].tolist() == [5, 1, 7]
+
+
 def test_runs_with_long_names_are_told_apart(store):
     store.add_episode({"rewards": [1]})
     names = ["a" * 150 + end for end in "12"]

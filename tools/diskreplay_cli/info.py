@@ -1,6 +1,7 @@
 """`diskreplay info`."""
 
 import diskreplay as dr
+from diskreplay.offline.priorities import live_priorities
 from diskreplay_cli.output import Facts, say, size, table
 
 _TABLE_FACTS = ("steps", "episodes", "capacity", "segments", "raw_bytes", "disk_bytes", "columns")
@@ -13,10 +14,9 @@ _FREEABLE = {
 
 
 def facts(path: str) -> Facts:
-    """What the store holds, at one version. Reads no step data."""
+    """What the store holds, at one version."""
     with dr.open(path, cache=0) as store:
         stats = {name: store.table(name).stats() for name in store.tables}
-        runs = {name: dr.saved_priorities(store.table(name)) for name in stats}
         freeable = dr.freeable(path)
         return {
             "path": store.path,
@@ -26,9 +26,9 @@ def facts(path: str) -> Facts:
             "freeable_bytes": sum(freeable.values()),
             "freeable": freeable,
             "priority_runs": [
-                {"run": run, "table": name, "steps": len(saved["ids"])}
-                for name in runs
-                for run, saved in runs[name].items()
+                {"run": run, "table": name, "steps": len(priorities)}
+                for name in stats
+                for run, priorities in live_priorities(store.table(name))
             ],
         }
 
