@@ -10,10 +10,13 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import UnknownError, UsageError
+from diskreplay.storage import deletions
 from diskreplay.storage.index import Index, Tag
+from diskreplay.store import slices
 from diskreplay.store.catalog import Catalog
 from diskreplay.store.session import Session
 from diskreplay.store.table import Table
+from diskreplay.store.writer import Writer
 
 
 def find_episodes(table: Table, catalog: Catalog, ids: Array) -> Array:
@@ -49,7 +52,9 @@ def _try_to_delete(table: Table, choose: Callable[[Catalog], Array]) -> None:
         raise _Outdated
     if not len(ids := np.unique(choose(catalog))):
         return
-    which = catalog.live_slices_of(find_episodes(table, catalog, ids))
+    rows = find_episodes(table, catalog, ids)
+    unfinished = ids[catalog.episodes.end[rows] == slices.OPEN]
+    which = catalog.live_slices_of(rows)
     first, counts = catalog.live_steps(which)
     lost: collections.Counter[str] = collections.Counter()
     files = table.reader.files_at(catalog.slices.address0[which] + first)
@@ -60,9 +65,9 @@ def _try_to_delete(table: Table, choose: Callable[[Catalog], Array]) -> None:
         state = index.table(table.name)
         if (state.live, state.deleted, state.segments) != (seen.live, seen.deleted, seen.segments):
             raise _Outdated
-        return index.with_table(table.name, state.with_deletion(state.deleted.with_ids(ids), lost))
+        return deletions.with_deleted(index, table.name, ids, unfinished, lost)
 
-    writer.commit(change)
+    _after_dropping_steps(writer, writer.commit(change))
 
 
 def resize(table: Table, capacity: int | None) -> None:
@@ -75,8 +80,14 @@ def resize(table: Table, capacity: int | None) -> None:
 
     writer.flush()
     table.session.read(table.check_capacity, capacity)
-    writer.flush_and_commit(change)
+    index = writer.flush_and_commit(change)
     writer.new_capacities.pop(table.name, None)
+    _after_dropping_steps(writer, index)
+
+
+def _after_dropping_steps(writer: Writer, index: Index) -> None:
+    if writer.upkeep is not None:
+        writer.upkeep.changed(index)
 
 
 def tag(session: Session, name: str) -> int:
