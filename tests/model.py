@@ -179,6 +179,26 @@ class Table:
         return kept if self.capacity is None else kept[-self.capacity :]
 
 
+class Stage:
+    """Single steps are stored by episode, in groups that end at a tenth of the capacity."""
+
+    def __init__(self, table):
+        self.table, self.first = table, len(table.buffered)
+
+    def add(self, steps_and_streams):
+        staged = len(self.table.buffered) - self.first
+        if self.table.capacity is not None and 10 * staged >= self.table.capacity:
+            self.publish()
+        for step, stream in steps_and_streams:
+            self.table.add_step(step, stream)
+
+    def publish(self):
+        buffered = self.table.buffered
+        by_episode = episodes_of(buffered[self.first :])
+        buffered[self.first :] = [step for steps in by_episode.values() for step in steps]
+        self.first = len(buffered)
+
+
 def episodes_of(steps):
     """Each episode's steps among `steps`, in the order of their oldest."""
     found = {}

@@ -2,9 +2,10 @@
 
 import itertools
 import pickle
+import resource
 import shutil
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import numpy as np
@@ -17,7 +18,7 @@ from tests import model
 
 small = st.integers(1, 4)
 streams = st.integers(0, 2)
-capacities = st.sampled_from([None, 6, 11, 25])
+capacities = st.sampled_from([None, 6, 11, 25, 45])
 gammas = st.sampled_from([0.0, 0.5, 1.0])
 offsets = st.dictionaries(
     st.sampled_from(["obs", "tag"]), st.lists(st.integers(-3, 3), min_size=1, max_size=3)
@@ -47,11 +48,16 @@ class Watched:
     priorities: dict = field(default_factory=dict)
     highest: float = 1.0
 
+    @property
+    def columns(self):
+        return [n for n in (*model.BLANK, "episode_ids") if self.with_next_obs or n != "next_obs"]
+
     def start(self, store):
-        names = [*model.BLANK, "episode_ids"]
-        if not self.with_next_obs:
-            names.remove("next_obs")
-        self.sampler = dr.Sampler(store, self.view, self.selector, columns=names, seed=0)
+        self.sampler = dr.Sampler(store, self.view, self.selector, columns=self.columns, seed=0)
+
+
+def few_descriptors(kind, real=resource.getrlimit):
+    return (1, 1) if kind == resource.RLIMIT_NOFILE else real(kind)
 
 
 class StoreMachine(RuleBasedStateMachine):
@@ -67,7 +73,7 @@ class StoreMachine(RuleBasedStateMachine):
             mock.patch("diskreplay.store.compaction._MOST_MERGED", 3),
             mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
             # Few descriptors, so that collected files are soon out of reach.
-            mock.patch("resource.getrlimit", return_value=(1, 1)),
+            mock.patch("resource.getrlimit", few_descriptors),
         ]
         for patch in self.patches:
             patch.start()
@@ -161,25 +167,25 @@ class StoreMachine(RuleBasedStateMachine):
 
     last_staged_stream = None
 
-    @precondition(lambda self: len(self.model.live) + 9 <= (self.model.capacity or 1000))
     @rule(
-        turns=st.lists(st.lists(st.none() | endings, min_size=3, max_size=3), max_size=3),
+        turns=st.lists(st.lists(st.none() | endings, min_size=3, max_size=3), max_size=8),
         known=st.booleans(),
         as_vector=st.booleans(),
     )
     def streams_take_turns(self, turns, known, as_vector):
         self.store.episodes()
-        before = len(self.model.buffered)
+        stage = model.Stage(self.model)
         for turn in turns:
             steps = [self.step(i if end else "skip", end, known) for i, end in enumerate(turn)]
+            taken = [(steps[stream], stream) for stream, end in enumerate(turn) if end]
             if as_vector:
                 self.store.add_vector_step(model.columns(steps), [end is None for end in turn])
-            for stream in (i for i, end in enumerate(turn) if end):
-                self.model.add_step(steps[stream], stream)
-                if not as_vector:
-                    self.store.add_step(steps[stream].row(), stream)
+                stage.add(taken)
+            for step, stream in () if as_vector else taken:
+                self.store.add_step(step.row(), stream)
+                stage.add([(step, stream)])
+        stage.publish()
         self.check_store()
-        self.model.buffered[before:] = sorted(self.model.buffered[before:], key=lambda s: s.id)
 
     @rule(stream=streams)
     def end_episode(self, stream):
@@ -192,7 +198,26 @@ class StoreMachine(RuleBasedStateMachine):
         self.model.flush()
         self.reader.refresh()
         self.check_handle(self.reader)
-        self.check_order(self.reader)
+
+    @rule(which=st.integers(0, 3))
+    def all_handles_at_one_version_draw_alike(self, which):
+        self.flush()
+        self.store.refresh()
+        self.rival.refresh()
+        watched = self.watched[which]
+        if not len(watched.sampler) or (which > 1 and not self.has_mass(watched)):
+            return
+        state, batches = watched.sampler.state_dict(), []
+        selector = replace(watched.selector, name=None) if which > 1 else watched.selector
+        for handle in (self.rival, self.reader):
+            twin = dr.Sampler(handle, watched.view, selector, columns=watched.columns)
+            twin.load_state_dict(state)
+            batches.append(twin.sample(20)["ids"].tolist())
+        assert batches == [watched.sampler.sample(20)["ids"].tolist()] * 2
+
+    def has_mass(self, watched):
+        self.check_store()
+        return any(watched.priorities[self.id_owners[each]] for each in watched.sampler.ids())
 
     @rule(compact=st.booleans(), collect=st.booleans())
     def tidy(self, compact, collect):
@@ -306,7 +331,6 @@ class StoreMachine(RuleBasedStateMachine):
     @rule()
     def check_everything(self):
         self.check_store()
-        self.check_order(self.store)
         for watched in self.watched:
             self.check_sampler(watched)
 
@@ -327,7 +351,7 @@ class StoreMachine(RuleBasedStateMachine):
             return
         sampler = dr.Sampler(handle, dr.Windows(1), columns=["tag", "episode_ids"])
         batch = sampler.get(sampler.ids())
-        assert sorted(batch["tag"][:, 0]) == sorted(by_tag)
+        assert list(batch["tag"][:, 0]) == list(by_tag)
         for tag, step_id, episode_id in zip(
             batch["tag"][:, 0], batch["ids"], batch["episode_ids"], strict=True
         ):
@@ -337,7 +361,7 @@ class StoreMachine(RuleBasedStateMachine):
             assert self.id_owners.setdefault(step_id, step) is step
             step.id, step.episode.id = step_id, episode_id
         episodes = model.episodes_of(self.model.live)
-        assert sorted(listed["id"]) == sorted(episode.id for episode in episodes)
+        assert list(listed["id"]) == [episode.id for episode in episodes]
         for episode, steps in episodes.items():
             row = list(listed["id"]).index(episode.id)
             assert listed["length"][row] == len(steps)
@@ -350,19 +374,15 @@ class StoreMachine(RuleBasedStateMachine):
             assert found.keys() | {"next_obs"} == rows[0].keys()
             assert_rows(found, rows)
 
-    def check_order(self, handle):
-        expected = [episode.id for episode in model.episodes_of(self.model.live)]
-        assert list(handle.episodes()["id"]) == expected
-
     def check_sampler(self, watched):
         live, sampler = set(self.model.live), watched.sampler
         rows, masses = {}, {}
-        for step in live:
+        for step in self.model.live:
             row = model.expected(watched.view, step, live, with_next_obs=watched.with_next_obs)
             if row is not None:
                 rows[step.id] = row | {"ids": step.id, "episode_ids": step.episode.id}
                 masses[step.id] = watched.priorities[step]
-        assert sorted(sampler.ids()) == sorted(rows)
+        assert list(sampler.ids()) == list(rows)
         assert len(sampler) == len(rows)
         if not rows:
             return

@@ -10,7 +10,7 @@ _GONE = -1
 
 
 class Hits:
-    """Counts this handle's draws, by the rows of a catalog."""
+    """Counts this handle's draws, by the rows of a catalog's episodes."""
 
     def __init__(self) -> None:
         self.evicted = Summary("evicted_hit")
@@ -28,16 +28,17 @@ class Hits:
         """Push the counts of newly evicted items. `evicted` is how many there have ever been."""
         if self._evicted_before is None:
             self._evicted_before = evicted
+        count = catalog.episodes.count
         if catalog is not self._catalog:
             self._move_to(catalog)
         elif catalog.revision != self._revision:
-            self._counts = grown(self._counts, catalog.slices.count)
-            rows = catalog.changed_since(self._revision)
-            rows = np.arange(catalog.slices.count) if rows is None else rows
+            self._counts = grown(self._counts, count)
+            changed = catalog.changed_since(self._revision)
+            rows = np.arange(count) if changed is None else catalog.slices.episode[changed]
             gone = rows[(catalog.episodes.first[rows] > 0) & (self._counts[rows] != _GONE)]
             self.evicted.push(self._counts[gone])
             self._counts[gone] = _GONE
-        self._catalog, self._revision, self._rows = catalog, catalog.revision, catalog.slices.count
+        self._catalog, self._revision, self._rows = catalog, catalog.revision, count
         # Some items come and go between two looks.
         if (unseen := evicted - self._evicted_before - self.evicted.count) > 0:
             self.evicted.push(np.broadcast_to(0, unseen))

@@ -14,8 +14,20 @@ from diskreplay.store.store import Store
 from diskreplay.store.table import Table
 
 
+def ids_of(catalog: Catalog, rows: Array) -> Array:
+    """The episode ids of the items in these rows."""
+    return catalog.episodes.id.take(catalog.slices.episode.take(rows))
+
+
+def rows_of(catalog: Catalog, ids: Array) -> Array:
+    """The row of each live item, or -1."""
+    rows = catalog.find_episodes(ids)
+    rows[rows >= 0] = catalog.episodes.last_slice[rows[rows >= 0]]
+    return rows
+
+
 class ItemReader:
-    """An item is one timeslice and one episode, with the same row in both arrays of the catalog.
+    """An item is an episode of one timeslice. Its *row* is that of the timeslice in the catalog.
 
     The caller is in a read of the session's gate.
     """
@@ -43,9 +55,9 @@ class ItemReader:
         """The live items in these rows of the catalog of the buffer's own table."""
         parts = {OWN: self._part(OWN, catalog, which)}
         if self._catalogs:
-            ids = catalog.episodes.id.take(which)
+            ids = ids_of(catalog, which)
             for kind, other in self._catalogs.items():
-                rows = other.find_episodes(ids)
+                rows = rows_of(other, ids)
                 if (found := rows >= 0).any():
                     arrays, lengths = self._part(kind, other, rows[found])
                     parts[kind] = Part(arrays, np.zeros_like(rows))
@@ -55,15 +67,15 @@ class ItemReader:
 
     def live_rows(self, catalog: Catalog) -> Array:
         """The rows of the live items, oldest first."""
-        return catalog.live_episodes() if catalog.live else NO_INDEXES
+        return catalog.episodes.last_slice[catalog.live_episodes()] if catalog.live else NO_INDEXES
 
     def size_bytes(self, catalog: Catalog) -> int:
         """What the live items would take as arrays."""
-        size, ids = 0, catalog.episodes.id[self.live_rows(catalog)] if self._catalogs else None
+        size, ids = 0, ids_of(catalog, self.live_rows(catalog)) if self._catalogs else None
         for kind, (table, selection) in self._tables.items():
             steps = catalog.live
             if ids is not None and kind:
-                rows = self._catalogs[kind].find_episodes(ids)
+                rows = rows_of(self._catalogs[kind], ids)
                 steps = int(self._catalogs[kind].slices.stop[rows[rows >= 0]].sum())
             if ITEM_ROWS not in (schema := table.reader.schema).tree:
                 size += steps * sum(schema.columns[n].layout.row_bytes for n in selection.numbers)

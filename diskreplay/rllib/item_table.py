@@ -11,7 +11,7 @@ from diskreplay.errors import EmptyError, UnknownError, UsageError
 from diskreplay.rllib import packing
 from diskreplay.rllib.hits import Hits
 from diskreplay.rllib.home import Home
-from diskreplay.rllib.item_reader import ItemReader
+from diskreplay.rllib.item_reader import ItemReader, ids_of, rows_of
 from diskreplay.rllib.multi_agent import Batch
 from diskreplay.rllib.sample_batch import SampleBatch
 from diskreplay.rllib.summary import Summary
@@ -130,10 +130,10 @@ class ItemTable:
         batch = packing.as_one_batch(items)
         if (draws := self.engine.priorities) is not None and isinstance(batch, SampleBatch):
             rows = items.parts[packing.OWN].lengths
-            indexes = catalog.episodes.id.take(which) - self.counter(BASE)
+            indexes = ids_of(catalog, which) - self.counter(BASE)
             weights = draws.weights(catalog, which, t, beta)
             batch.update(weights=weights.repeat(rows), batch_indexes=indexes.repeat(rows))
-        self.hits.drawn(which)
+        self.hits.drawn(catalog.slices.episode.take(which))
         self.home.count({f"{self.name}/{SAMPLED}": int(items.costs.sum())})
         return batch
 
@@ -157,7 +157,7 @@ class ItemTable:
     def update(self, indexes: Array, priorities: Array) -> None:
         """Set checked priorities, skipping evicted items."""
         catalog, draws = self.sync().catalog, self.engine.priorities
-        rows = catalog.find_episodes(indexes + self.counter(BASE))
+        rows = rows_of(catalog, indexes + self.counter(BASE))
         if draws is None or not len(rows):
             return
         if rows.min() < 0:

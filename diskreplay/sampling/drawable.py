@@ -13,11 +13,16 @@ _DIRECTORY_COST = 1024
 
 
 class Change(NamedTuple):
-    """Timeslices whose intervals may have moved, and what these were before."""
+    """Timeslices whose intervals may have moved, and what these were before.
+
+    The steps from position `renumbered_from` on have new positions, and count as new. It is 0 in a
+    `Drawable`'s first change.
+    """
 
     which: Array
     first: Array
     stop: Array
+    renumbered_from: int | None
 
 
 class Drawable:
@@ -44,7 +49,14 @@ class Drawable:
     def update(self) -> Change:
         """Follow the catalog. The cost is that of what changed at its two ends."""
         catalog, slices = self.catalog, self.catalog.slices
-        changed = None if self.revision < 0 else catalog.changed_since(self.revision)
+        changed, renumbered_from = None, None
+        if self.revision < 0:
+            renumbered_from = 0
+        else:
+            changed = catalog.changed_since(self.revision)
+            if (moved := catalog.first_moved_since(self.revision)) is not None:
+                self._first[moved : self._count] = self._stop[moved : self._count] = 0
+                self._count, renumbered_from = min(self._count, moved), slices.position.item(moved)
         self._first = grown(self._first, slices.count)
         self._stop = grown(self._stop, slices.count)
         self._starts = grown(self._starts, slices.count + 1)
@@ -67,7 +79,7 @@ class Drawable:
         stop = np.maximum(np.minimum(high, slice_stop), first)
         if self.stride > 1:
             first, stop = -(-first // self.stride), -(-stop // self.stride)
-        change = Change(which, self._first.take(which), self._stop.take(which))
+        change = Change(which, self._first.take(which), self._stop.take(which), renumbered_from)
         self._first[which], self._stop[which] = first, stop
         self._count, self.revision = slices.count, catalog.revision
         self._directory, self._searched = None, 0

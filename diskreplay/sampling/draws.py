@@ -18,8 +18,12 @@ from diskreplay.storage import fields
 class Draws:
     """Draws uniformly, which needs no state. The other selectors build on it."""
 
+    # The steps that the state agrees with. It is None during every change of that state, so after
+    # one that was cut short, the engine begins anew.
+    drawable: Drawable | None = None
+
     def follow(self, drawable: Drawable, change: Change) -> None:
-        """Take up a change of the drawable steps. With another `drawable`, all of them are new."""
+        """Take up a change of the drawable steps."""
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
         """The timeslices and timesteps of `count` steps. There is at least one to draw from."""

@@ -18,7 +18,7 @@ from diskreplay.store.table import Table
 
 
 class Engine:
-    """Draws steps of one table. Except for saving, the caller holds the session's lock.
+    """Draws steps of one table. Except for saving, the caller is in a read of the session's gate.
 
     `rule` gives the bounds of the drawable steps, or None while the table has no schema.
     """
@@ -43,7 +43,6 @@ class Engine:
         self.selector = selector
         self._rule = rule
         self._episode_ids = episode_ids
-        self._drawable: Drawable | None = None
 
     def sync(self) -> Drawable | None:
         """The drawable steps, up to date; None while the table has no schema."""
@@ -52,19 +51,19 @@ class Engine:
                 "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
                 "updates. Sample in the process that updates priorities (num_workers=0)."
             )
-        catalog, drawable = self.table.sync(for_sampling=True), self._drawable
+        catalog, drawable = self.table.sync(for_sampling=True), self.draws.drawable
         if drawable is None or drawable.catalog is not catalog:
             if (bounds := self._rule()) is None:
                 return None
             drawable = Drawable(catalog, bounds, self._episode_ids)
         if drawable.revision != catalog.revision:
-            self._drawable = None  # After a failure halfway, the next call begins anew.
+            self.draws.drawable = None
             try:
                 self.draws.follow(drawable, drawable.update())
             except CorruptionError as error:
                 self.table.session.recover(error)
                 return self.sync()
-            self._drawable = drawable
+            self.draws.drawable = drawable
         return drawable
 
     def checkpoint(self) -> Callable[[], None]:
@@ -81,7 +80,6 @@ class Engine:
 
     def restart(self) -> None:
         """Take up a state that `draws` was given."""
-        self._drawable = None
         self.sync()
         if self.saver is not None:
             self.saver.changed()

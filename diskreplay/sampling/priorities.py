@@ -32,7 +32,7 @@ _UNRECORDED = Delta()
 class PrioritizedDraws(Draws):
     """Priorities as they were given, and a tree of the masses of the drawable steps.
 
-    Both go by the catalog's positions. When the catalog is replaced, priorities move over by id.
+    Both go by the catalog's positions. When those change, priorities move over by id.
 
     Each change of the priorities goes into the `journal` in the same statement, and after them. So
     no interrupt can come between the two, and an entry that the saver sees has been applied.
@@ -48,7 +48,6 @@ class PrioritizedDraws(Draws):
         self.journal = Journal()
         # Whether other runs save in the same files, and whether `_ids` came from a snapshot.
         self._is_shared = self._is_loaded = False
-        self._drawable: Drawable | None = None
         self._is_drawable: Array = np.zeros(0, bool)
         self._tree = SumTree()
         with np.errstate(all="ignore"):
@@ -66,10 +65,10 @@ class PrioritizedDraws(Draws):
 
     def follow(self, drawable: Drawable, change: Change) -> None:
         catalog = drawable.catalog
-        if drawable is not self._drawable:
-            self._drawable, self._tree, self._is_drawable = None, SumTree(), np.zeros(0, bool)
-            self._move_to(catalog)
-            self._drawable = drawable
+        if change.renumbered_from is not None:
+            start = min(change.renumbered_from, self._count)
+            self._clear_tree_from(start)
+            self._move_to(catalog, start)
         if catalog.positions > self._count:
             self._values = grown(self._values, catalog.positions)
             if self._table.reader.schema.priorities is None:
@@ -115,14 +114,12 @@ class PrioritizedDraws(Draws):
         highest, journal = max(self.highest, float(highest)), self.journal
         key = journal.next_key(len(ids), self._count)
         entry = Updated(ids.copy(), priorities.copy()) if journal.is_recording else _UNRECORDED
-        try:
-            self._values[positions], self.highest, journal.entries[key], journal.due = (
-                priorities, highest, entry, key,
-            )  # fmt: skip
-            self._tree.set(drawable, self._masses(drawable))
-        except BaseException:  # After Ctrl-C, the tree must still agree with the priorities.
-            self._tree.set(drawable, self._masses(drawable))
-            raise
+        followed, self.drawable = self.drawable, None
+        self._values[positions], self.highest, journal.entries[key], journal.due = (
+            priorities, highest, entry, key,
+        )  # fmt: skip
+        self._tree.set(drawable, self._masses(drawable))
+        self.drawable = followed
         return given - len(ids)
 
     def check(self, catalog: Catalog, ids: Array, priorities: Array) -> None:
@@ -150,7 +147,7 @@ class PrioritizedDraws(Draws):
         return Snapshot(store_id, first_ids[order], lengths[order], values, self.highest)
 
     def load(self, saved: Snapshot) -> None:
-        """Replace all priorities. The next `follow` must bring a new `drawable`."""
+        """Replace all priorities."""
         self.checked_highest(np.array([saved.highest]), "Saved priorities")
         ids = IdMap()
         if len(saved.lengths):
@@ -158,7 +155,7 @@ class PrioritizedDraws(Draws):
         journal, count = self.journal, len(saved.values)
         key, entry = journal.next_key(count, count), delta.from_snapshot(saved)
         (
-            self._ids, self._values, self._count, self.highest, self._drawable, self._is_loaded,
+            self._ids, self._values, self._count, self.highest, self.drawable, self._is_loaded,
             journal.entries[key], journal.due,
         ) = ids, saved.values, count, saved.highest, None, True, entry, key  # fmt: skip
 
@@ -174,9 +171,19 @@ class PrioritizedDraws(Draws):
         masses **= self._selector.alpha
         return masses
 
-    def _move_to(self, catalog: Catalog) -> None:
-        values = np.empty(catalog.positions)
-        self._fill(catalog, values, 0, self._ids)
+    def _clear_tree_from(self, start: int) -> None:
+        if not start:
+            self._tree, self._is_drawable = SumTree(), np.zeros(0, bool)
+            return
+        positions = start + np.flatnonzero(self._is_drawable[start:])
+        self._is_drawable[start:] = False
+        self._tree.set(positions, np.zeros(len(positions)))
+
+    def _move_to(self, catalog: Catalog, start: int) -> None:
+        """Go by the positions of `catalog`, which are as before up to `start`."""
+        values = np.empty(catalog.positions)  # The saver may be reading the old array.
+        values[:start] = self._values[:start]
+        self._fill(catalog, values, start, self._ids)
         known, new = Runs.of(*self.snapshot()[1:3]), Runs.of(*catalog.step_ids.runs[:2])
         dropped, added = known.without(new), new.without(known)
         if self._is_shared and self._is_loaded:

@@ -17,7 +17,7 @@ _FORMAT = 1
 
 
 def state_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
-    """The caller holds the session's lock."""
+    """The caller holds the session's gate."""
     return {
         "format": _FORMAT,
         "options": _options_of(engine, view),

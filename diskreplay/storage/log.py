@@ -6,7 +6,6 @@ if the floor, listed *after* the file was read or made, is below it.
 
 import contextlib
 import os
-import threading
 from dataclasses import replace
 
 from diskreplay._options import listed
@@ -33,7 +32,6 @@ class Log:
     def __init__(self, backend: Backend, index: Index) -> None:
         self.backend = backend
         self.index = index
-        self._lock = threading.Lock()
 
     def refresh(self) -> Index:
         """Take up the newest version."""
@@ -71,10 +69,9 @@ class Log:
         return None if read_floor(self.backend) >= version else _has_id(data, index_id)
 
     def _take_up(self, index: Index) -> Index:
-        with self._lock:
-            if index.version > self.index.version:
-                self.index = index
-            return self.index
+        # One statement without a call, which no other thread and no signal handler can split.
+        self.index = index if index.version > self.index.version else self.index
+        return self.index
 
 
 class DraftLog(Log):
@@ -82,7 +79,7 @@ class DraftLog(Log):
 
     def __init__(self, real: Log, backend: Backend, index: Index) -> None:
         super().__init__(backend, index)
-        self.real = real
+        self._real = real
 
     def refresh(self) -> Index:
         """Nobody else adds versions."""
@@ -90,11 +87,9 @@ class DraftLog(Log):
 
     def publish(self, draft: Index) -> bool:
         """Keep `draft` in memory, under the real version."""
-        with self._lock:
-            if draft.parent != self.index.id:
-                return False
-            self.index = replace(draft, version=self.real.index.version)
-        return True
+        kept = replace(draft, version=self._real.index.version)
+        self.index, is_next = (kept, True) if draft.parent == self.index.id else (self.index, False)
+        return is_next
 
 
 def create_if_absent(backend: Backend) -> None:

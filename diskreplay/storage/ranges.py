@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay._cached import cached_property
 from diskreplay.storage import fields
 
 

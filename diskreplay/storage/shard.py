@@ -4,7 +4,6 @@ import math
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import google_crc32c
@@ -13,6 +12,7 @@ from numcodecs import VLenUTF8, Zstd
 
 from diskreplay import _parallel
 from diskreplay._arrays import Array
+from diskreplay._cached import cached_property
 from diskreplay.storage import fields, plain_frames
 from diskreplay.storage.backend import Bytes
 

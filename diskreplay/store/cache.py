@@ -1,7 +1,6 @@
 """Decoded chunks, in one slab a column, within one budget."""
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Iterator
 
@@ -36,6 +35,7 @@ class Slab:
     segment goes: under uniform draws that hits as often as LRU, and costs no bookkeeping.
     """
 
+    offsets: Array
     _free: Array
 
     def __init__(self, column: Column) -> None:
@@ -44,12 +44,10 @@ class Slab:
         self._blanks = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
         if self.layout.is_text:
             self._blanks[:] = column.blank
-        self.offsets: Array = np.zeros(1, np.int64)
         # What the table's segments would take in all; the reader keeps both up to date.
         self.chunks_needed = 0
         self.chunk_bytes = column.layout.row_bytes * column.layout.chunk_rows
-        self._lock = threading.Lock()
-        self._clear()
+        self.clear()
 
     @property
     def slots(self) -> int:
@@ -63,12 +61,15 @@ class Slab:
 
     def cover(self, addresses: int) -> None:
         """Make room to look up every address below `addresses`."""
+        if not len(self.offsets):
+            self.clear()
         self.offsets = grown(self.offsets, (addresses >> self.shift) + 1, ABSENT)
 
     def admit(self, chunks: Array, decoded: Array) -> None:
         """Keep as many of `chunks`, whose rows are `decoded`, as there are free slots."""
-        with self._lock:  # Several threads decode at once.
-            slots, self._free = self._free[: len(chunks)], self._free[len(chunks) :]
+        count = len(chunks)
+        # Several threads decode at once, and none can split a statement that has no call.
+        slots, self._free = self._free[:count], self._free[count:]
         if not (count := len(slots)):
             return
         chunks = chunks[:count]
@@ -88,25 +89,15 @@ class Slab:
 
     def resize(self, slots: int, spare_bytes: int) -> None:
         """Hold `slots` chunks from now on, never with two copies of the slab in memory."""
-        try:
-            self._resize(slots, spare_bytes)
-        except BaseException:  # Rows that were half moved would read as zeros.
-            self._clear()
-            raise
-
-    def _clear(self) -> None:
-        self.offsets[1:] = ABSENT
-        self.rows: Array = self._blanks
-        self._chunk_in_slot: Array = np.zeros(1, np.int64)
-        self._free = NO_INDEXES
-        self._arena = Arena(self.layout)
-
-    def _resize(self, slots: int, spare_bytes: int) -> None:
+        if not len(self.offsets):
+            self.clear()
+        # Rows that are half moved would read as zeros. Without offsets every read is a miss, so if
+        # this is cut short, the next use clears the slab.
+        offsets, self.offsets = self.offsets, NO_INDEXES
         old = self.slots
         dropped = self._chunk_in_slot[slots + 1 :]
-        self.offsets[dropped[dropped > 0]] = ABSENT
+        offsets[dropped[dropped > 0]] = ABSENT
         free = np.concatenate([self._free[self._free <= slots], np.arange(old + 1, slots + 1)])
-        self._free = NO_INDEXES
         kept = self._chunk_in_slot[: slots + 1]
         chunk_in_slot = np.concatenate([kept, np.zeros(slots + 1 - len(kept), np.int64)])
         rows = (slots + 1) << self.shift
@@ -116,7 +107,16 @@ class Slab:
             )
         else:
             self.rows = self._arena.resized(rows, spare_bytes)
-        self._chunk_in_slot, self._free = chunk_in_slot, free
+        self._chunk_in_slot, self._free, self.offsets = chunk_in_slot, free, offsets
+
+    def clear(self) -> None:
+        """Hold nothing."""
+        self.offsets = NO_INDEXES
+        self.rows: Array = self._blanks
+        self._chunk_in_slot: Array = np.zeros(1, np.int64)
+        self._free = NO_INDEXES
+        self._arena = Arena(self.layout)
+        self.offsets = np.zeros(1, np.int64)
 
 
 class Cache:
@@ -205,5 +205,6 @@ class Cache:
                 try:
                     slab.resize(shares[slab], min(spare, self.budget - size))
                 except (OSError, MemoryError):
+                    slab.clear()
                     return False
         return True

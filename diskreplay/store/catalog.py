@@ -1,10 +1,14 @@
 """The timeslices and episodes of a table, as arrays. Does no I/O.
 
-A step is named by its timeslice and its timestep `t` in the episode. Steps also have *positions*,
-which count them in the order in which this catalog met them. Nothing is ever removed or renumbered:
-a table replaces its catalog when too much of it is dead.
+A step is named by its timeslice and its timestep `t` in the episode. Timeslices are in the order of
+their commits, followed by this handle's buffered ones, so all handles at one version agree on it.
+Steps also have *positions*, which count them in that order.
+
+Nothing is ever removed: a table replaces its catalog when too much of it is dead. Only buffered
+timeslices ever get another row, when others commit first.
 """
 
+import bisect
 import collections
 import itertools
 
@@ -38,6 +42,12 @@ class _Arrays:
         self.count += more
         return np.arange(self.count - more, self.count)
 
+    def reorder(self, first: int, rows: Array) -> None:
+        """Make `rows` the rows from `first` on."""
+        for name, array in vars(self).items():
+            if name != "count":
+                array[first : self.count] = array[rows]
+
 
 class Slices(_Arrays):
     """A row a timeslice, which holds the timesteps from `first` to `stop`."""
@@ -53,8 +63,6 @@ class Slices(_Arrays):
         # The episode's neighbouring timeslices; -1 if there is none.
         self.previous = self.next = NO_INDEXES
         self.has_next_obs = self.jumps = np.zeros(0, bool)
-        # Not a field of its row: all timeslices in the order of commits, then those to come.
-        self.order = NO_INDEXES
 
 
 class Episodes(_Arrays):
@@ -81,7 +89,9 @@ class Catalog:
         self.cost = 0
         self.revision = 0
         self._changes: collections.deque[Array] = collections.deque(maxlen=_CHANGES_KEPT)
-        # Places in `slices.order`: all before the first are dead, all before the second committed.
+        # The revision at which timeslices moved, and the first that did. Both rise along the list.
+        self._moves: list[tuple[int, int]] = []
+        # The timeslices before `_front` are dead, and those before `_settled` are committed.
         self._front = 0
         self._settled = 0
         self._marks = Marks()
@@ -92,6 +102,11 @@ class Catalog:
         if missed > len(self._changes):
             return None
         return distinct(np.concatenate(list(itertools.islice(reversed(self._changes), missed))))
+
+    def first_moved_since(self, revision: int) -> int | None:
+        """The row from which on timeslices have changed rows and positions, if any have."""
+        later = bisect.bisect_left(self._moves, (revision, 0))
+        return self._moves[later][1] if later < len(self._moves) else None
 
     def append(self, records: Array) -> None:
         """Add steps that come after all others. Raises Mismatch, and is then of no further use."""
@@ -147,7 +162,7 @@ class Catalog:
         while (excess := (self.cost or self.live) - live) > 0:
             if not self.cost and self._evict_within_oldest(excess):
                 return
-            oldest = slices.order[self._front : min(self._front + excess + 16, slices.count)]
+            oldest = np.arange(self._front, min(self._front + excess + 16, slices.count))
             first, counts = self.live_steps(oldest)
             costs = slices.cost[oldest] * (counts > 0) if self.cost else counts
             totals = costs.cumsum()
@@ -172,9 +187,9 @@ class Catalog:
 
     def live_episodes(self) -> Array:
         """The episodes with live steps, in the order of their oldest ones."""
-        order = self.slices.order[self._front : self.slices.count]
-        first, counts = self.live_steps(order)
-        episode = self.slices.episode[order]
+        which = np.arange(self._front, self.slices.count)
+        first, counts = self.live_steps(which)
+        episode = self.slices.episode[which]
         found: Array = episode[(counts > 0) & (first == self.episodes.first[episode])]
         return found
 
@@ -250,15 +265,14 @@ class Catalog:
 
     def _evict_within_oldest(self, count: int) -> bool:
         """Evict steps, if the oldest timeslice has more live ones than that."""
-        oldest = self.slices.order[self._front : self._front + 1].copy()
-        which, live_from = oldest.item(), self.episodes.first
+        which, live_from = self._front, self.episodes.first
         episode = self.slices.episode.item(which)
         first = max(self.slices.first.item(which), live_from.item(episode)) + count
         if first >= self.slices.stop.item(which):
             return False
         live_from[episode] = first
         self.live -= count
-        self._changed(oldest)
+        self._changed(np.array([which]))
         return True
 
     def _extend_last(self, records: Array) -> bool:
@@ -296,7 +310,7 @@ class Catalog:
         episode = self._episodes_for(records)
         new = slices.extend(len(records))
         rows = slice(new[0], slices.count)
-        slices.order[rows], slices.episode[rows] = new, episode
+        slices.episode[rows] = episode
         slices.first[rows], slices.stop[rows] = first, first + lengths
         slices.position[rows] = self.positions + lengths.cumsum() - lengths
         slices.address0[rows] = records["address"] - first
@@ -373,10 +387,38 @@ class Catalog:
     def _settle(self, gone_from_memory: int) -> None:
         """Put what was not committed before into the order of commits, which addresses tell."""
         slices = self.slices
-        tail = slices.order[self._settled : slices.count]
+        tail = np.arange(self._settled, slices.count)
         addresses = slices.address0[tail] + slices.stop[tail] - 1
         # What a commit left behind was evicted or deleted, and so is older than what it kept.
         addresses[(addresses >= IN_MEMORY) & (addresses < gone_from_memory)] = 0
-        tail[:] = tail[addresses.argsort(kind="stable")]
+        in_order = tail[addresses.argsort(kind="stable")]
+        if len(moved := np.flatnonzero(in_order != tail)):
+            self._reorder(int(tail[moved[0]]), in_order[moved[0] :])
         self._front = min(self._front, self._settled)
         self._settled += int((addresses < IN_MEMORY).sum())
+
+    def _reorder(self, first: int, old_rows: Array) -> None:
+        """Put the timeslices from `first` on into the order of `old_rows`."""
+        slices, rows = self.slices, np.arange(first, self.slices.count)
+        start, new_rows = slices.position.item(first), first + old_rows.argsort()
+        slices.reorder(first, old_rows)
+
+        earlier = slices.previous[rows]
+        for links, owners in (
+            (slices.previous, rows),
+            (slices.next, np.concatenate([earlier[(earlier >= 0) & (earlier < first)], rows])),
+            (self.episodes.last_slice, distinct(slices.episode[rows])),
+        ):
+            owners = owners[links[owners] >= first]
+            links[owners] = new_rows[links[owners] - first]
+
+        lengths = slices.stop[rows] - slices.first[rows]
+        slices.position[rows] = start + lengths.cumsum() - lengths
+        # Another object, because samplers need the old one to move their priorities.
+        self.step_ids = self.step_ids.below(start)
+        self.step_ids.add(slices.id0[rows] + slices.first[rows], lengths, start)
+        self._marks.forget_from(first, start)
+        while self._moves and self._moves[-1][1] >= first:
+            self._moves.pop()
+        self._moves.append((self.revision, first))
+        self._changed(rows)

@@ -25,6 +25,15 @@ class IdMap:
         """One more than the highest id."""
         return max(int(self._runs[self._count - 1, 1]), 0)
 
+    def below(self, number: int) -> "IdMap":
+        """A new map of the ids whose numbers are below this one."""
+        runs = self._runs[1 : self._count].copy()
+        runs[:, 1] = np.minimum(runs[:, 1], number - runs[:, 2])
+        part = IdMap()
+        part._runs = np.concatenate([part._runs, runs[runs[:, 0] < runs[:, 1]]])
+        part._count = len(part._runs)
+        return part
+
     def add(self, first_ids: Array, lengths: Array, first_number: int) -> bool:
         """Number these runs from `first_number` on. False, and no change, if an id repeats."""
         stops = first_ids + lengths

@@ -32,6 +32,13 @@ class Marks:
         self._before[old + 1 : last + 1] = self._before[old] + counts
         self._count, self._last_word = count, last
 
+    def forget_from(self, place: int, start: int) -> None:
+        """Drop the ranges from this place on, the first of which begins at `start`."""
+        if (word := start >> 6) <= self._last_word:
+            self._bits[word] &= _UP_TO[start & 63] >> _ONE
+            self._bits[word + 1 : self._last_word + 1] = 0
+            self._count, self._last_word = min(place, self._count), word
+
     def find(self, numbers: Array) -> Array:
         """The place in `starts` of the range that holds each number."""
         words = numbers >> 6

@@ -179,8 +179,8 @@ class _ColumnReader:
 
     def _read_with_misses(self, addresses: Array) -> Array:
         slab, layout = self._slab, self._column.layout
-        slab.cover(self._placement.end)
         self._cache.provide_for(slab)
+        slab.cover(self._placement.end)
         chunks = addresses >> slab.shift
         offsets = slab.offsets.take(chunks)
         missing = offsets == ABSENT

@@ -1,0 +1,258 @@
+"""Real signals: `flush_on`, handlers that flush, forks beside threads, and the end of a program."""
+
+import signal
+import textwrap
+import threading
+
+import pytest
+
+import diskreplay as dr
+from tests.helpers import run_python, start_python, stored
+
+ADD = """
+import signal
+
+def add(store, number):
+    store.add_step({"obs": number, "next_obs": number + 1, "terminateds": False})
+
+class Signalling:
+    "A value that raises a signal in the middle of the add that converts it."
+    def __init__(self, value, number=signal.SIGTERM):
+        self.value, self.number = value, number
+    def __add__(self, more):
+        return self.value + more
+    def __array__(self, *_, **__):
+        signal.raise_signal(self.number)
+        return np.array(self.value)
+"""
+
+
+def ending_of(code, path):
+    """The exit code and the output of a program, and the steps that it left."""
+    with start_python(ADD + textwrap.dedent(code), path) as process:
+        output = process.stdout.read().split()
+    with dr.open(path) as store:
+        return process.returncode, output, sum(stored(store), [])  # noqa: RUF017
+
+
+@pytest.mark.parametrize("rounds", [8, pytest.param(100, marks=pytest.mark.heavy)])
+def test_a_loop_that_is_preempted_resumes_with_every_step(path, rounds):
+    code = "from tests import preemption; preemption.main(sys.argv[1], int(sys.argv[2]))"
+    steps, _ = map(int, run_python(code, path, rounds).split())
+    assert steps > rounds
+
+
+def test_the_process_dies_of_the_signal_after_flushing_all_its_stores(path, tmp_path):
+    code = """
+        options = dict(flush_every=None, flush_on=[signal.SIGUSR1, signal.SIGTERM])
+        store, other = (dr.open(sys.argv[1] + end, "a", **options) for end in ("", "-other"))
+        add(store, 0), add(other, 5), add(store.table("more"), 7)
+        add(store, Signalling(1, signal.SIGUSR1))
+    """
+    assert ending_of(code, path) == (-signal.SIGUSR1, [], [0])
+    assert len(dr.open(tmp_path / "store-other")) == len(dr.open(path, table="more")) == 1
+
+
+def test_the_earlier_handler_runs_between_calls_and_comes_back_on_close(path):
+    code = """
+        def checkpoint(number, frame):
+            print(len(dr.open(sys.argv[1])), len(sampler.sample(3)["ids"]), number)
+
+        signal.signal(signal.SIGTERM, checkpoint)
+        with dr.open(sys.argv[1], "a", flush_every=None, flush_on=[signal.SIGTERM]) as store:
+            sampler = dr.Sampler(store)
+            add(store, 0)
+            add(store, Signalling(1))
+            print("returned")
+            signal.raise_signal(signal.SIGTERM)
+        print(signal.getsignal(signal.SIGTERM) is checkpoint)
+    """
+    expected = ["1", "3", "15", "returned", "2", "3", "15", "True"]
+    assert ending_of(code, path) == (0, expected, [0, 1])
+
+
+def test_an_ignored_signal_only_flushes_and_ctrl_c_still_interrupts(path):
+    code = """
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        store = dr.open(sys.argv[1], "a", flush_every=None, flush_on=(signal.SIGHUP, signal.SIGINT))
+        add(store, 0)
+        add(store, Signalling(1, signal.SIGHUP))
+        print(len(dr.open(sys.argv[1])), flush=True)
+        try:
+            add(store, Signalling(2, signal.SIGINT))
+        except KeyboardInterrupt:
+            os._exit(3)
+    """
+    assert ending_of(code, path) == (3, ["1"], [0, 1])
+
+
+def test_a_reader_saves_its_priorities(store, path):
+    store.add_episode({"obs": [0, 1, 2], "rewards": [1, 1]})
+    store.flush()
+    code = """
+        store = dr.open(sys.argv[1], flush_on=[signal.SIGTERM])
+        sampler = dr.Sampler(store, selector=dr.Prioritized(name="run"))
+        sampler.update_priorities(sampler.ids(), [3, 4])
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert ending_of(code, path)[0] == -signal.SIGTERM
+    assert dr.saved_priorities(store)["run"]["priorities"].tolist() == [3, 4]
+
+
+def test_adds_of_other_threads_are_saved_and_a_child_just_dies(path):
+    code = """
+        import itertools, threading, warnings
+        warnings.simplefilter("ignore")
+        store = dr.open(sys.argv[1], "a", flush_on=[signal.SIGTERM])
+        add(store, 0)
+        if not os.fork():
+            os._exit(signal.getsignal(signal.SIGTERM) != signal.SIG_DFL)
+        print(os.wait()[1], flush=True)
+
+        def collect():
+            for number in itertools.count(1):
+                add(store, number)
+                os.write(1, b"%d " % number)
+
+        threading.Thread(target=collect, daemon=True).start()
+        time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+    """
+    status, (child, *returned), steps = ending_of(code, path)
+    assert (status, child) == (-signal.SIGTERM, "0")
+    assert steps == list(range(len(steps)))
+    assert len(steps) > int(returned[-1])
+
+
+def test_a_failed_flush_is_logged_and_the_signal_still_has_its_effect(path):
+    code = """
+        import errno, logging
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        store = dr.open(sys.argv[1], "a", flush_every=None, flush_on=[signal.SIGTERM])
+        add(store, 0)
+        def fail(*_):
+            raise OSError(errno.EIO, "broken")
+        os.link = fail
+        signal.raise_signal(signal.SIGTERM)
+    """
+    status, output, steps = ending_of(code, path)
+    assert (status, output[:4], steps) == (
+        -signal.SIGTERM,
+        ["diskreplay", "could", "not", "flush"],
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("flush_on", "message"),
+    [
+        (signal.SIGTERM, r"a list of signals, such as \[signal.SIGTERM\]"),
+        ("SIGTERM", "a list of signals"),
+        (["SIGTERM"], "got 'SIGTERM' in it"),
+        ([999], "no signal 999"),
+        ([signal.SIGTERM, signal.SIGKILL], "Nothing can be flushed on SIGKILL"),
+    ],
+)
+def test_bad_signals_are_refused_before_anything_is_made(path, flush_on, message):
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(dr.DiskReplayError, match=message):
+        dr.open(path, "a", flush_on=flush_on)
+    assert not path.exists()
+    assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_only_the_main_thread_can_ask_for_signals(path):
+    def open_it():
+        with pytest.raises(ValueError, match="only the main thread") as raised:
+            dr.open(path, "a", flush_on=[signal.SIGTERM])
+        errors.append(raised)
+
+    errors = []
+    (thread := threading.Thread(target=open_it)).start()
+    thread.join()
+    assert errors
+
+
+def test_a_timer_that_flushes_in_a_tight_loop(path):
+    code = """
+        import random
+        store = dr.open(sys.argv[1], "a", flush_every=0.01)
+        sampler, returned, flushes = dr.Sampler(store, selector=dr.Prioritized(name="run")), 0, 0
+
+        def flush(*_):
+            global flushes
+            store.flush(), sampler.flush()
+            assert len(dr.open(sys.argv[1])) >= returned
+            flushes += 1
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 0.003) * (flushes < 100))
+
+        signal.signal(signal.SIGALRM, flush)
+        flush()
+        while flushes < 100:
+            add(store, returned)
+            returned += 1
+            batch = sampler.sample(8)
+            assert (batch["next_obs"] == batch["obs"] + 1).all()
+            sampler.update_priorities(batch["ids"], batch["obs"])
+            if returned % 7 == 0:
+                store.flush()
+        print(returned)
+    """
+    status, (returned,), steps = ending_of(code, path)
+    assert (status, steps) == (0, list(range(int(returned))))
+
+
+def test_a_handler_may_close_the_store_and_exit(path):
+    code = """
+        store = dr.open(sys.argv[1], "a", flush_every=None)
+        signal.signal(signal.SIGTERM, lambda *_: (store.close(), os._exit(4)))
+        add(store, 0)
+        add(store, Signalling(1))
+    """
+    assert ending_of(code, path) == (4, [], [0])
+
+
+@pytest.mark.parametrize("has_added", [True, False])
+@pytest.mark.parametrize("runs_last", [True, False])
+def test_an_exit_handler_can_add_and_draw_where_no_thread_can_be_started(
+    path, runs_last, has_added
+):
+    code = f"""
+        import atexit, multiprocessing.util, threading
+
+        def last_words():
+            threading.stack_size(1 << 60)  # No thread starts, as on Python 3.12 at exit.
+            add(store, 1)
+            sampler = dr.Sampler(store, selector=dr.Prioritized(name="run"))
+            sampler.update_priorities(next(sampler.batches(1))["ids"], [5])
+
+        store = dr.open(sys.argv[1], "a")
+        if {has_added}:
+            add(store, 0)
+        atexit.register(last_words)
+        if {runs_last}:
+            atexit.register(multiprocessing.util._exit_function)
+    """
+    assert ending_of(code, path) == (0, [], [0, 1] if has_added else [1])
+    assert 5 in dr.saved_priorities(dr.open(path))["run"]["priorities"]
+
+
+def test_children_forked_beside_a_thread_that_reads_ahead_can_draw(store, path):
+    store.add_episode({"obs": range(5001), "rewards": [1] * 5000})
+    store.flush()
+    code = """
+        import threading, warnings
+        warnings.simplefilter("ignore")
+        sys.setswitchinterval(1e-5)
+        sampler = dr.Sampler(dr.open(sys.argv[1], cache=9000))
+        threading.Thread(target=lambda: all(sampler.batches(64)), daemon=True).start()
+        for _ in range(60):
+            if not os.fork():
+                signal.alarm(60)
+                batches = sampler.sample(64), next(sampler.batches(64))
+                os._exit(not all((each["obs"] == each["ids"]).all() for each in batches))
+            print(os.wait()[1], flush=True)
+    """
+    assert ending_of(code, path)[:2] == (0, ["0"] * 60)
