@@ -6,6 +6,7 @@ import errno
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +41,7 @@ def run(folder: Path, every: int = 1) -> dict[str, int]:
         mock.patch("diskreplay.storage.collection.INDEXES_KEPT", 2),
         mock.patch("diskreplay.sampling.saver._SHORTEST_PAUSE", 3600),
         mock.patch.object(logging.getLogger("diskreplay"), "disabled", True),
+        warnings.catch_warnings(action="ignore", category=dr.CapacityWarning),  # After ENOSPC.
     ):
         calls, images = _crashes(folder, every)
         for call in range(0, calls, every):
