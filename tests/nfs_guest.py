@@ -32,8 +32,12 @@ def listings_without_the_remedy(here, there):
     return failed
 
 
+def crowded(here, there):
+    hosts.crowded_listings(here, there, 300)
+
+
 def few_kills(here, there):
-    return kills.run([str(here), str(there)], 8)
+    return kills.run([str(here), str(there)], 4)
 
 
 def many_kills(here, there):

@@ -1,6 +1,7 @@
 """The contract that every backend keeps, and writers that race on each."""
 
 import errno
+import fcntl
 import multiprocessing
 import os
 import pickle
@@ -147,6 +148,52 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(path, monkeypatch
     monkeypatch.setattr(os, "open", failing)
     with pytest.raises(OSError, match="Input/output"):
         backend.find("a")
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_draft_that_goes_stale_is_missing_only_if_it_was_deleted(path, monkeypatch, is_deleted):
+    (backend := backend_for(path)).write("a/1", [])
+
+    def stale(_):
+        if is_deleted:
+            (path / "a/2.part").unlink()
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr("diskreplay.storage.posix._sync", stale)
+    with pytest.raises(OSError, match="No such file" if is_deleted else "Stale"):
+        backend.write("a/2", [b"2"])
+    assert backend.list("a") == ["1"]
+
+
+def test_a_folder_is_listed_where_advice_is_refused(path, monkeypatch):
+    (backend := backend_for(path)).write("a/1", [])
+    refusal = mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+    monkeypatch.setattr(os, "posix_fadvise", refusal, raising=False)
+    monkeypatch.setattr(os, "POSIX_FADV_DONTNEED", 4, raising=False)
+    assert backend.list("a") == ["1"]
+    assert refusal.called
+
+
+def test_on_nfs_a_listing_has_its_turn_and_does_not_wait_for_good(path, monkeypatch):
+    """As when a signal handler lists in the middle of a listing."""
+    (backend := backend_for(path)).write("a/1", [])
+    monkeypatch.setattr("diskreplay.storage.posix_listing._is_nfs", lambda _: True)
+    monkeypatch.setattr("diskreplay.storage.posix_listing._LONGEST_WAIT", 0.01)
+    other, forked = os.open(path / "a", os.O_RDONLY), []
+
+    def interrupted(descriptor):
+        monkeypatch.setattr(os, "listdir", real)
+        forked.append(os.dup(descriptor))
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return backend.list("a")
+
+    real = os.listdir
+    monkeypatch.setattr(os, "listdir", interrupted)
+    assert backend.list("a") == ["1"]
+    fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    for descriptor in (other, *forked):
+        os.close(descriptor)
 
 
 def test_a_file_system_that_reports_no_size_is_not_full(path, monkeypatch):

@@ -37,14 +37,14 @@ def in_guest(version, *runs):
 def test_no_view_is_stale_and_killed_writers_lose_nothing(version):
     control = ["listings_without_the_remedy"] if version == "3" else []
     listings, kills, *failed = in_guest(version, "listings", "few_kills", *control)
-    assert listings["checks"] == 6
+    assert listings["checks"] == 8
     assert kills["stored episodes"] >= kills["flushed episodes"] >= kills["kills"]
     assert all(failed), "The guest does not show the fault that these checks are for."
 
 
 @pytest.mark.soak
 def test_many_kills_and_a_restart_of_the_server(version):
-    kills, restart = in_guest(version, "many_kills", "restart")
+    kills, restart, _ = in_guest(version, "many_kills", "restart", "crowded")
     assert kills["flushed episodes"] >= kills["kills"]
     assert kills["batches read"] > 0
     assert restart["restarted meanwhile"]

@@ -211,7 +211,9 @@ def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
             _sync(descriptor)
         finally:
             os.close(descriptor)  # NFS may report a full disk only here.
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, OSError) and posix_reading.is_deleted(path, error):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from error
         # After a failed fsync the data may be gone, whatever a second one says.
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -18,6 +18,7 @@ from diskreplay.storage.descriptors import (
     pread_all,
     with_descriptors,
 )
+from diskreplay.storage.posix_listing import list_afresh
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ def read_whole(root: str, name: str, most: int) -> bytes:
 def listing(path: str) -> list[str]:
     """The names that a folder has now, whoever made them; none if there is no such folder."""
     try:
-        return _past_caches(lambda _: with_descriptors(_list_afresh, path), path, path)
+        return _past_caches(lambda _: with_descriptors(list_afresh, path), path, path)
     except FileNotFoundError:
         return []
 
@@ -121,22 +122,15 @@ def status(path: str) -> os.stat_result:
     return with_descriptors(_past_caches, attempt, path, path)
 
 
+def is_deleted(path: str, error: OSError) -> bool:
+    """Whether an open file gave this error because another host has deleted it."""
+    return error.errno in _STALE and not _is_listed(path)
+
+
 def link_count(path: str) -> int:
     """How many names a file has now. Opening it asks the server, which `os.stat` may not."""
     folder, name = os.path.split(path)
     return with_descriptors(lambda: _use(folder, name, os.fstat)).st_nlink
-
-
-def _list_afresh(path: str) -> list[str]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        # NFSv3 keeps a listing until the folder's times change, and two changes within one tick of
-        # the server's clock leave the same times. This drops the listing that it keeps.
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        return os.listdir(descriptor)
-    finally:
-        close(descriptor)
 
 
 def _use(root: str, name: str, action: Callable[[int], T]) -> T:

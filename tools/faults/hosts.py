@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import diskreplay as dr
-from diskreplay.storage import log
+from diskreplay.storage import log, names
 from diskreplay.storage.locations import backend_for
 from faults.episodes import WrongDataError, check_batch, check_store, episode
 
@@ -17,7 +19,8 @@ _ROUNDS = 4
 
 def run(here: Path, there: Path) -> dict[str, int]:
     """Raises if the second host's view is ever stale."""
-    checks = (flushes, deletions, floors, priorities, missed_names, deleted_files)
+    listings = (flushes, deletions, floors, crowded_listings, priorities)
+    checks = (*listings, missed_names, deleted_files, deleted_drafts)
     for check in checks:
         check(here / check.__name__, there / check.__name__)
     return {"checks": len(checks)}
@@ -53,6 +56,28 @@ def floors(here: Path, there: Path) -> None:
         for floor in range(1, _ROUNDS + 1):
             log.raise_floor(backend_for(here), floor)
             _expect("the floor", log.read_floor(backend_for(there)), floor)
+
+
+def crowded_listings(here: Path, there: Path, rounds: int = 60) -> None:
+    """The floor is read as it is now, though others on that host keep reading it too."""
+    dr.open(here, "a").close()
+    theirs, is_over = backend_for(there), threading.Event()
+
+    def keep_reading() -> None:
+        while not is_over.is_set():
+            log.read_floor(theirs)
+
+    with ThreadPoolExecutor() as pool:
+        crowd = [pool.submit(keep_reading) for _ in range(3)]
+        try:
+            for floor in range(1, rounds + 1):
+                # Without the syncs of `raise_floor`, so that the listing follows at once.
+                os.rename(*(here / names.numbered(names.FLOOR, n) for n in (floor - 1, floor)))
+                _expect("the floor", log.read_floor(theirs), floor)
+        finally:
+            is_over.set()
+    for each in crowd:
+        each.result()
 
 
 def priorities(here: Path, there: Path) -> None:
@@ -100,6 +125,42 @@ def deleted_files(here: Path, there: Path) -> None:
         dr.compact(here)
         dr.gc(here, grace=0)
         check_batch(sampler.sample(99))
+
+
+def deleted_drafts(here: Path, there: Path) -> None:
+    """A segment, an index or a save is written again if the other host collects it half made."""
+    selector = dr.Prioritized(alpha=1, beta=1, eps=0, name="run")
+    with dr.open(here, "a", flush_every=None) as store:
+        for number, folder in enumerate(("segments", "index")):
+            store.add_episode(episode(number))
+            with _collected_while_written(here / folder, there):
+                store.flush()
+        with (
+            dr.Sampler(store, selector=selector) as sampler,
+            _collected_while_written(here / "priorities", there),
+        ):
+            sampler.update_priorities(sampler.ids(), [1] + [2] * (len(sampler) - 1))
+            sampler.flush()
+    with dr.open(there) as reader, dr.Sampler(reader, selector=selector) as resumed:
+        check_store(reader, range(2))
+        _expect("the priority", 1 / resumed.get(resumed.ids())["weights"][1], 2)
+
+
+@contextlib.contextmanager
+def _collected_while_written(folder: Path, there: Path) -> Iterator[None]:
+    """Once a file is opened for writing under `folder`, the other host collects the store."""
+    real, drafts = os.open, []
+
+    def opening(path: str, flags: int, *mode: int) -> int:
+        descriptor = real(path, flags, *mode)
+        if flags & os.O_CREAT and Path(path).is_relative_to(folder) and not drafts:
+            drafts.append(Path(path).name)
+            _expect("the draft collected", drafts[0] in str(dr.gc(there, grace=0)["files"]), True)
+        return descriptor
+
+    with mock.patch.object(os, "open", opening):
+        yield
+    _expect("the number of drafts", len(drafts), 1)
 
 
 @contextlib.contextmanager
