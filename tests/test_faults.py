@@ -26,6 +26,10 @@ def test_random_damage(tmp_path):
     assert damage.run(tmp_path, 100).keys() == {"errors", "right data"}
 
 
+def test_the_source_has_each_guard_that_is_to_be_removed():
+    assert rules.misplaced() == []
+
+
 @pytest.mark.heavy
 @pytest.mark.timeout(1200)
 def test_faults_at_many_system_calls(tmp_path):

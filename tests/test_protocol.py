@@ -13,6 +13,7 @@ from diskreplay.rllib import ReplayBuffer
 from diskreplay.storage import collection, commit, log
 from diskreplay.storage.locations import backend_for
 from diskreplay.storage.posix import PosixBackend
+from diskreplay.storage.reclaiming import Reclaimer
 from tests.helpers import newest_index, segment_files, stored
 
 
@@ -60,6 +61,14 @@ def numbers(path, **options):
     assert dr.verify(path)["ok"]
     with dr.open(path, **options) as store:
         return [number for (number,) in stored(store)]
+
+
+def reclaim(path):
+    """Delete all that a writer on a full disk can, without a sweep."""
+    backend = backend_for(path)
+    reclaimer = Reclaimer(log.Log(backend, log.load_newest(backend)))
+    reclaimer.delete(reclaimer.deletable(reclaimer.dropped()).sizes)
+    reclaimer.delete_indexes(1)
 
 
 def lose_reply():
@@ -123,6 +132,25 @@ def test_a_commit_that_landed_is_not_repeated_and_is_synced(store, path):
     with once("sync", "index"):
         store.flush()
     assert numbers(path) == [1, 2]
+
+
+def test_a_batch_that_landed_unheard_is_seen_once(store, path):
+    store.add_episode({"obs": [1]})
+    with once("create", "index", after=lose_reply), pytest.raises(OSError, match="reply was lost"):
+        store.flush()
+    store.refresh()
+    assert stored(store) == [[1]]
+
+
+def test_a_failed_batch_is_not_passed_over_by_its_writers_other_commits(store, path):
+    store.add_episode({"obs": [1]})
+    with once("create", "index", before=lose_reply), pytest.raises(OSError, match="reply was lost"):
+        store.flush()
+    version = newest_index(path)["version"]
+    store.table("other").add_episode({"obs": [2]})  # Commits, to reserve ids.
+    assert newest_index(path)["version"] > version
+    store.flush()
+    assert numbers(path) == [1]
 
 
 def test_a_forgotten_commit_has_an_unknown_outcome(path, monkeypatch):
@@ -338,14 +366,17 @@ def test_a_merge_gives_way_to_a_deletion(store, path):
     assert numbers(path) == [1, 3]
 
 
-def test_saved_priorities_under_a_number_that_was_passed_do_not_count(store, path):
+def test_saved_priorities_under_a_number_that_was_passed_do_not_count(store, path, monkeypatch):
     def rival():
         with mock.patch("diskreplay.sampling.saver._savers", set()), dr.open(path) as other:
             theirs = dr.Sampler(other, selector=selector)
-            for priority in (2, 3):
+            for priority in range(2, 8):
                 theirs.update_priorities([0], [priority])
                 theirs.flush()
+            theirs.close()
+        assert not list(path.glob("priorities/*/*/000000000001.bin"))  # It has been merged.
 
+    monkeypatch.setattr("diskreplay.sampling.chain._SPARE_BYTES", 0)
     add(path, 1)
     store.refresh()
     selector = dr.Prioritized(name="run")
@@ -360,3 +391,33 @@ def test_a_lost_newest_index_is_not_taken_for_an_older_store(path):
     max((path / "index").iterdir()).unlink()
     with pytest.raises(dr.CorruptionError, match="newest index file is missing"):
         dr.open(path)
+
+
+def test_reclaiming_spares_a_segment_that_is_yet_to_be_committed(store, path):
+    def others_commit():
+        add(path, 2, 3)
+        dr.gc(path)
+
+    store.add_episode({"obs": [1]})
+    # The first attempt makes an index below the floor, which lists the segment and is no commit.
+    with once("create", "index", before=others_commit, after=lambda: reclaim(path)):
+        store.flush()
+    assert numbers(path) == [2, 3, 1]
+
+
+def test_reclaiming_spares_a_tag(store, path):
+    add(path, 1, 2)
+    store.tag("kept")
+    add(path, 3)
+    dr.compact(path)
+    before = len(segment_files(path))
+    reclaim(path)
+    assert len(segment_files(path)) == before - 1
+    assert numbers(path, version="kept") == [1, 2]
+
+
+def test_reclaiming_raises_the_floor_before_it_deletes_an_index(store, path):
+    store.add_episode({"obs": [1]})
+    with once("create", "index", before=lambda: (add(path, 2, 3), reclaim(path))):
+        store.flush()
+    assert numbers(path) == [2, 3, 1]

@@ -12,6 +12,7 @@ from faults.episodes import WrongDataError
 
 _ROOT = Path(__file__).parents[2]
 _LOG, _COMMIT, _COLLECTION = (f"storage/{name}.py" for name in ("log", "commit", "collection"))
+_WRITER, _RECLAIMING = "store/writer.py", "storage/reclaiming.py"
 _PYTEST = [sys.executable, "-B", "-m", "pytest", "-p", "timeout", "tests/test_protocol.py", "-xq"]
 # Importing them would take most of each run.
 _NO_PLUGINS = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -40,12 +41,16 @@ _GUARDS = [
     ("a_writer_that_keeps", _COMMIT, " if each[0] > index.version]", "]"),
     ("the_horizon_never", _COLLECTION, "max(horizon, index.horizon)", "horizon"),
     ("files_stay", _COLLECTION, "needed = swept.files() | past.files", "needed = swept.files()"),
+    ("a_segment_below", _WRITER, "refuse_below_horizon(index, batch.written.values())", "pass"),
+    ("a_segment_below", _WRITER, ">= self._log.refresh().horizon:", ">= 0:"),
+    ("a_commit_that_landed", _WRITER, ".finish, batch.commit,", ".commit,"),
     (
-        "a_segment_below",
-        "store/writer.py",
-        "refuse_below_horizon(index, batch.written.values())",
-        "pass",
+        "a_failed_batch",
+        _WRITER,
+        "_batch_committer = Committer(log)",
+        "_batch_committer = self._committer",
     ),
+    ("a_batch_that_landed", "store/pending.py", "batch.commit.is_in(index)", "batch.has_landed"),
     ("a_merge_below", "store/compaction.py", ">= newest.horizon", ">= 0"),
     ("a_page_below", "storage/paging.py", "if newest.horizon > index.version:", "if False:"),
     ("a_transaction_below", "store/transaction.py", "refuse_below_horizon(index, entries)", "pass"),
@@ -69,11 +74,33 @@ _GUARDS = [
         "True",
     ),
     ("a_lost_newest", _LOG, " or numbers[-1] < least", ""),
+    (
+        "saved_priorities_under",
+        "sampling/saver.py",
+        "self._chain.newest_number() > number",
+        "False",
+    ),
+    ("reclaiming_spares_a_segment", _RECLAIMING, "(name) >= index.horizon", "(name) < 0"),
+    ("reclaiming_spares_a_segment", _RECLAIMING, " if version > floor}", "}"),
+    ("reclaiming_spares_a_tag", _RECLAIMING, "needed |= log.load_tagged", "log.load_tagged"),
+    ("reclaiming_spares_a_tag", _RECLAIMING, " and version not in kept", ""),
+    ("reclaiming_raises", _RECLAIMING, "log.raise_floor(self._backend, floor)", "pass"),
 ]
+
+
+def misplaced() -> list[tuple[str, str]]:
+    """Each file and guard of which the source does not have exactly one."""
+    return [
+        (file, guard)
+        for _, file, guard, _ in _GUARDS
+        if (_ROOT / "diskreplay" / file).read_text().count(guard) != 1
+    ]
 
 
 def run() -> dict[str, int]:
     """Raises if a test passes without its guard."""
+    if found := misplaced():
+        raise WrongDataError(f"the source does not have these guards once: {found}")
     with tempfile.TemporaryDirectory() as folder:
         for part in ("diskreplay", "tests", "tools"):
             shutil.copytree(
@@ -83,8 +110,6 @@ def run() -> dict[str, int]:
         compileall.compile_dir(folder, quiet=1)
         for test, file, guard, rest in _GUARDS:
             source = (path := Path(folder) / "diskreplay" / file).read_text()
-            if source.count(guard) != 1:
-                raise WrongDataError(f"{file} does not have this once: {guard}")
             path.write_text(source.replace(guard, rest))
             result = subprocess.run(
                 [*_PYTEST, "-k", test], cwd=folder, env=_NO_PLUGINS, capture_output=True, text=True
