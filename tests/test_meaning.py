@@ -28,6 +28,7 @@ def add_all(store, method, values, name="x"):
     ("beside", "names"),
     [
         ([], "reward r R rew rews Rewards REWARD r_t rew_buf next.reward extrinsic_reward"),
+        (["obs"], "total_reward rewards_ext rewardSum reward_player_1"),
         ([], "d term not_done nonterminal is_last discount timeouts TimeLimit.truncated next"),
         (["obs"], "new_obs obs2 obs_next nextObs NEXT_OBS obs_tp1 next_observations next_state"),
         (["observation", "s"], "next_observation observation_next s2 sp s_ s' next_obs_rgb"),
@@ -57,6 +58,11 @@ def test_other_columns_ride_along_with_the_first_step(store):
     batch = everything(dr.Sampler(store, dr.Transitions(n_step=3, gamma=1, frame_stack=2)))
     assert batch["rewards"].tolist() == [7, 14, 12, 8]
     assert all(batch[name].tolist() == [5, 6, 7, 8] for name in names)
+
+
+def test_a_reward_of_another_step_rides_along_in_a_table_without_rewards(store):
+    store.add_episode({"prev_reward": [0, 1, 2], "rewards_to_go": [7, 6, 4]})
+    assert everything(dr.Sampler(store, THREE_STEPS))["prev_reward"].tolist() == [0, 1, 2]
 
 
 def test_a_sampler_that_was_made_before_the_first_add_refuses_too(store):

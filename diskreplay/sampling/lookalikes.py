@@ -19,6 +19,8 @@ _REWARD = re.compile(
     r"((next|env|step|task|raw|shaped|clipped|scaled|dense|sparse|extrinsic|intrinsic|ext|int)_?)?"
     r"(r|rs|rews?|rwds?|rewards?)(_(t|tp1|n))?"
 )
+# In a table without `rewards`, any name with that word, unless it says that it is another step's.
+_NAMES_A_REWARD = re.compile(r"(?!.*(prev|last|to_go))(.*_)?rew(ard)?s?(_.*)?")
 _FLAG = re.compile(
     r"((next|is|not|non|episode)_?)?"
     r"(dones?|terminals?|terminateds?|terminations?|truncs?|truncateds?|truncations?|time_?outs?"
@@ -33,14 +35,14 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
 
     Another reward beside `rewards` is an extra, and comes as that of the first step.
     """
-    remedies = {}
+    remedies, lacks_rewards = {}, REWARDS not in schema.tree
     for name in names:
         if name in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
             continue
         words = _words(name)
         if _FLAG.fullmatch(words) or (words in _SHORT_FLAGS and schema.terminateds is None):
             remedies[name] = "flags as 'terminateds' and 'truncateds'"
-        elif _REWARD.fullmatch(words):
+        elif _REWARD.fullmatch(words) or (lacks_rewards and _NAMES_A_REWARD.fullmatch(words)):
             if REWARDS not in names:
                 remedies[name] = "the reward as 'rewards'"
         elif words == "next" or _preceding(name, schema.tree):
