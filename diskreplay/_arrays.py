@@ -10,6 +10,8 @@ Array = npt.NDArray[Any]
 
 NO_INDEXES: Array = np.zeros(0, np.int64)
 
+# NumPy makes a Python int of each number first, so a longer one takes minutes, or all memory.
+_LONGEST_RANGE = 100_000_000
 _USER_DEFINED = 2
 _WIDER_DTYPES = (np.int8, np.float32, np.complex64)
 
@@ -91,6 +93,8 @@ def as_array(value: Any) -> Array:
     """`np.asarray`, also of tensors and of lists of them. Raises what NumPy raises."""
     if type(value) is np.ndarray and value.dtype.isbuiltin != _USER_DEFINED:
         return value
+    if type(value) is range and value[_LONGEST_RANGE:]:
+        raise ValueError(f"a range can have at most {_LONGEST_RANGE:,} numbers, got {value}")
     first = value
     while type(first) is list and first:
         first = first[0]

@@ -31,6 +31,20 @@ def test_an_absurd_option(make, message):
         make()
 
 
+def test_an_absurd_number_of_rows_or_ids(store):
+    with pytest.raises(dr.SchemaError, match="1,000,000,000,000 rows"):
+        store.add_episode({"rewards": np.broadcast_to(0.0, 10**12)})
+    store.add_episode(episode(range(3)))
+    for call in (
+        lambda numbers: store.table("other").add_episode({"x": numbers}),
+        lambda numbers: dr.Sampler(store, episodes=numbers),
+        dr.Sampler(store).get,
+        store.delete_episodes,
+    ):
+        with pytest.raises(dr.DiskReplayError, match="at most 100,000,000 numbers"):
+            call(range(10**12))
+
+
 def test_an_absurd_sequence_length_adds_nothing():
     with LocalReplayBuffer(replay_sequence_length=10**9) as buffer:
         with pytest.raises(dr.DiskReplayError, match="most is 100,000,000"):

@@ -70,6 +70,11 @@ class Column:
             raise SchemaError(_no_time_axis(self.label))
         if array.shape[1:] != self.layout.shape and len(array):
             raise self._wrong_shape(array.shape[1:])
+        if len(array) > fields.MOST_STEPS:
+            raise SchemaError(
+                f"{self.label} has {len(array):,} rows, and one call takes at most "
+                f"{fields.MOST_STEPS:,}. Pass them to add() in parts."
+            )
         return self._cast(array, one_step=False)
 
     def row(self, value: object) -> object:
