@@ -9,7 +9,7 @@ from diskreplay.errors import (
     SchemaError,
     StoreNotFoundError,
 )
-from diskreplay.maintenance.inspecting import estimate
+from diskreplay.maintenance.estimating import estimate
 from diskreplay.maintenance.repairing import repair
 from diskreplay.maintenance.tidying import compact, freeable, gc
 from diskreplay.maintenance.verification import verify

@@ -1,15 +1,12 @@
 """Estimates of a full table, against the disk and the memory that there is."""
 
-import os
-import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from diskreplay._arrays import Array
 from diskreplay._lifecycle import log
-from diskreplay._options import size_text
+from diskreplay._options import size_text, warn
 from diskreplay.errors import CapacityError, CapacityWarning, reporting
 from diskreplay.storage import shard
 from diskreplay.storage.backend import Backend, Bytes
@@ -32,7 +29,6 @@ _BYTES_PER_SLICE = 200
 _BYTES_PER_CHUNK = 24
 _BYTES_PER_PRIORITY = 24
 _LOW_DISK_BYTES = 256 << 20
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -186,13 +182,9 @@ class Guard:
             )
 
     def _warn_once(self, key: object, message: str) -> None:
-        if key in self._warned:
-            return
-        self._warned.add(key)
-        level, frame = 1, sys._getframe()
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-            level, frame = level + 1, frame.f_back
-        warnings.warn(message, CapacityWarning, stacklevel=level)
+        if key not in self._warned:
+            self._warned.add(key)
+            warn(message, CapacityWarning)
 
 
 def ram_needed(

@@ -23,7 +23,7 @@ _FEWEST_MERGED = 8
 _MOST_MERGED = 512
 # With this much growth at each merge, a byte is written only a few times in all.
 _LEAST_GROWTH = 4
-_RAW_BYTES_A_WEIGHT = 16
+_RAW_BYTES_PER_WEIGHT = 16
 # A merge drops its inputs, which take disk for the grace period beside what is evicted. So a table
 # with a capacity keeps up to this many segments as they are, unless they are mostly overhead.
 _SEGMENTS_LEFT_UNMERGED = 128
@@ -174,4 +174,4 @@ def _full_weight(segment_count: float, table_weight: float) -> int:
 
 def _weight(segment: Segment) -> int:
     """Its size on disk, or more if it is so compressible that rewriting it would take long."""
-    return max(segment.file.size, segment.raw_bytes // _RAW_BYTES_A_WEIGHT)
+    return max(segment.file.size, segment.raw_bytes // _RAW_BYTES_PER_WEIGHT)

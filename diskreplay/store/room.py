@@ -16,7 +16,7 @@ T = TypeVar("T")
 # back to half, so that other programs can go on writing too.
 MOST_DROPPED_SHARE = 0.75
 # Adding up the dropped files costs a call for each file, so it waits until the room has shrunk.
-_SHARE_LEFT_AT_A_LOOK = 0.75
+_RECOUNT_BELOW_SHARE = 0.75
 # Deleting these later makes room for a commit that frees space, such as a `resize`.
 _SPARE_INDEXES = 8
 
@@ -41,7 +41,7 @@ class Room:
         self._failed = failed
         self._reclaimer = Reclaimer(log)
         self._lock = threading.Lock()
-        self._room_at_last_look = 0
+        self._room_at_last_count = 0
 
     def with_room(self, write: Callable[[], T], size: int) -> T:
         """Call `write`, and again after deleting files for as long as the disk is full."""
@@ -75,10 +75,10 @@ class Room:
         if (free := self._log.backend.free_bytes()) is None:
             return False
         room = free - 2 * size  # A merge or another writer may need as much at the same time.
-        self._room_at_last_look = max(self._room_at_last_look, room)
-        if room > _SHARE_LEFT_AT_A_LOOK * self._room_at_last_look:
+        self._room_at_last_count = max(self._room_at_last_count, room)
+        if room > _RECOUNT_BELOW_SHARE * self._room_at_last_count:
             return False
-        self._room_at_last_look = max(room, 0)
+        self._room_at_last_count = max(room, 0)
         dropped = self._reclaimer.dropped()
         if dropped.bytes <= MOST_DROPPED_SHARE * (dropped.bytes + room):
             return False

@@ -61,8 +61,9 @@ class Connection:
 @functools.cache
 def _prepared_loader() -> Any:
     """One for all clients, because reading S3's description is most of the cost of making one."""
-    # Their lines repeat keys and tokens. And a filter would come too late: before it, a logger may
-    # take logging's lock, which a main thread that waits in a signal handler for a flush may hold.
+    # These loggers repeat keys and tokens, so they are silenced during our requests. A filter would
+    # do that too, but `isEnabledFor` runs first and may take logging's lock. A flush from a signal
+    # handler that has interrupted `setLevel` or `getLogger` would then wait for it for good.
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if name.partition(".")[0] in ("botocore", "urllib3") and isinstance(logger, logging.Logger):
             vars(logger)["isEnabledFor"] = functools.partial(_is_enabled, logger.isEnabledFor)

@@ -13,7 +13,7 @@ from diskreplay.store.schema import Schema
 from diskreplay.store.store import Store
 from diskreplay.store.writer import MOST_BUFFERED_BYTES
 
-_SLICES_A_STEP = 0.005
+_SLICES_PER_STEP = 0.005
 _SECONDS_PER_COMMIT = 5.0
 _NO_RATE = rates.Rate(0, 0)
 # Of a rate or a grace period, so that their product stays a number.
@@ -45,7 +45,7 @@ def estimate(
             raise EmptyError(f"{like!r} has no committed step to measure. Give shapes instead.")
     else:
         schema = Schema.infer(like, one_step=True)
-        size = StepSize(schema.step_bytes, schema.step_bytes, _SLICES_A_STEP, rough=True)
+        size = StepSize(schema.step_bytes, schema.step_bytes, _SLICES_PER_STEP, rough=True)
     buffers = limits.default_cache() if cache is None else _options.byte_count("cache", cache)
     seconds = _grace_of(like) if grace is None else _options.real("grace", grace, _LARGEST)
     if steps_per_second is not None:
