@@ -7,12 +7,19 @@ import diskreplay as dr
 from bench import workloads
 from tests.helpers import stock_zarr_arrays
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.heavy
 
 
-@pytest.mark.parametrize("name", workloads.FULL_SIZE)
-def test_a_workload_comes_back_bit_for_bit(path, name):
-    data = workloads.load(name, workloads.FULL_SIZE[name])
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("cheetah", 20_000),
+        ("atari", 4000),
+        *(pytest.param(*full, marks=pytest.mark.soak) for full in workloads.FULL_SIZE.items()),
+    ],
+)
+def test_a_workload_comes_back_bit_for_bit(path, name, steps):
+    data = workloads.load(name, steps)
     workloads.write(data, path)
     expected = {column: data[column] for column in workloads.STEP_COLUMNS}
 
@@ -28,7 +35,8 @@ def test_a_workload_comes_back_bit_for_bit(path, name):
     assert np.concatenate(finals).tobytes() == data["final_obs"].tobytes()
 
     expected["next_obs"] = workloads.next_obs(data)
-    with dr.open(path, cache="100MB") as store:
+    # The cache holds a fraction of the data, so that chunks come and go.
+    with dr.open(path, cache=min(data["obs"].nbytes // 2, 10**8)) as store:
         sampler = dr.Sampler(store)
         ids = sampler.ids()
         assert len(ids) == len(data["obs"])
