@@ -2,14 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CONDA_VENV := .cache/conda-venv
 
-.PHONY: demo test test-all test-heavy soak servers lint bench
+.PHONY: demo test test-conda test-all test-heavy soak servers lint bench
 
 demo: $(VENV)/.has-package
 	$(BIN)/diskreplay demo
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 2 -m "not heavy and not soak"
+
+# The quick tests, with the README's examples among them, on conda-forge's newest Python.
+# For a new Python, pip compiles some packages: h5py needs HDF5, and -O1 saves time.
+# PettingZoo refuses such a Python, but our adapter's tests need only its base classes.
+test-conda:
+	test -x $(CONDA_VENV)/bin/python || tools/servers/from-conda-forge.sh conda-venv python pip hdf5
+	HDF5_DIR=$(abspath $(CONDA_VENV)) CFLAGS="-O1 -g0" $(MAKE) VENV=$(CONDA_VENV) $(CONDA_VENV)/.has-test
+	$(CONDA_VENV)/bin/python -m pip install --quiet --no-deps --ignore-requires-python pettingzoo
+	$(MAKE) VENV=$(CONDA_VENV) test
 
 test-all: test test-heavy
 
