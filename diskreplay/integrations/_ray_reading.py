@@ -84,7 +84,9 @@ class EpisodeSource(ray_data.Datasource):
             if len(rows := rows[:per_task_row_limit]):
                 listed = {key: column[rows] for key, column in self._listed.items()}
                 size = int(listed["length"].sum()) * self._step_bytes
-                about = metadata(num_rows=len(rows), size_bytes=size, exec_stats=None)
+                about = metadata(
+                    num_rows=len(rows), size_bytes=size, exec_stats=None, input_files=None
+                )
                 read = update_wrapper(partial(self._read, listed), _blocks)  # Ray needs a name.
                 tasks.append(ray_data.ReadTask(read, about))
         return tasks
@@ -122,12 +124,10 @@ def _episodes(
             strict=True,
         ):
             own = names if has_final_obs else [name for name in names if name != NEXT_OBS]
+            steps = range(first, first + length)
             while True:
-                read = partial(
-                    queries.episode, store._table, number, own, range(first, first + length)
-                )
                 try:
-                    columns = store._session.patiently(read)
+                    columns = store._session.read(queries.episode, store._table, number, own, steps)
                     break
                 except GoneError:
                     stack.close()

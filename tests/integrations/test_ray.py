@@ -91,7 +91,10 @@ def test_a_killed_actor_comes_back_with_its_flushed_steps_and_priorities(
     ray.get(other.set_state.remote(state))
     assert ray.get(other.stats.remote())["policy_default_policy"]["num_entries"] == 50
     ray.get(actor.close.remote())
-    del other
+    if tuple(map(int, ray.__version__.split(".")[:2])) < (2, 54):
+        other.__ray_terminate__.remote()  # It would be killed when its last handle goes.
+    else:
+        del other
     wait_until(lambda: not list(Path(os.environ["TMPDIR"]).glob("diskreplay-actor-*")))
     if has_path:  # Arguments that are left out take their stored values.
         assert ray.get(actors.remote(path=str(path)).get_state.remote())["num_added"] == 60
