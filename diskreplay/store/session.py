@@ -164,10 +164,6 @@ class Session:
             'process with mode "a"'
         )
 
-    @property
-    def lock(self):  # type: ignore[no-untyped-def]  # noqa: D102
-        return self.gate._lock
-
     def before_fork(self) -> None:
         """Nothing: what other threads leave half done, the child throws away."""
 
