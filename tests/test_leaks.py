@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import gc
 import mmap
 import os
@@ -10,8 +11,9 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay.diagnostics import check_memory_leaks, find_leaks
+from diskreplay.diagnostics import check_memory_leaks, find_leaks, leaks
 from diskreplay.rllib import PrioritizedReplayBuffer
+from diskreplay_cli.leak_workloads import WORKLOADS
 from tests import cli
 from tests.helpers import ROOT
 
@@ -22,6 +24,53 @@ def test_a_python_leak_is_found_where_it_is_made():
     assert worst.traceback[-1].filename == __file__
     assert (len(worst.hist), len(kept)) == (60, 120)
     assert worst.slope == pytest.approx(540, rel=0.05)
+
+
+def nested(depth, action):
+    return nested(depth - 1, action) if depth else action()
+
+
+def test_a_leak_that_the_screening_finds_is_reported_in_full():
+    kept = []
+    (suspect,) = find_leaks(lambda: nested(30, lambda: kept.append(bytes(500))), 100, 2)
+    assert (len(suspect.traceback), len(suspect.hist)) == (20, 200)
+
+
+def test_the_screening_tells_a_leak_from_noise_that_the_same_helper_allocates():
+    kept, noise, random = [], {}, np.random.default_rng(0)
+
+    def code():
+        noise["now"] = np.ones(random.integers(100_000))
+        kept.append(np.ones(1))
+
+    worst, *_ = find_leaks(code, 100, 1)
+    assert worst.traceback[-2].lineno == code.__code__.co_firstlineno + 2
+
+
+def test_clean_code_is_only_screened():
+    depths = []
+    assert find_leaks(lambda: depths.append(tracemalloc.get_traceback_limit()), 100) == []
+    assert depths == [3] * 100
+
+
+def test_sizes_are_those_of_tracemallocs_own_statistics():
+    tracemalloc.start(20)
+    kept = [nested(depth % 7, lambda: bytes(100)) for depth in range(300)]
+    snapshot = tracemalloc.take_snapshot()
+    tracemalloc.stop()
+    sizes = leaks._sizes_by_traceback(snapshot)
+    assert sum(sizes.values()) > 100 * len(kept)
+    assert {tracemalloc.Traceback(frames): size for frames, size in sizes.items()} == {
+        group.traceback: group.size for group in snapshot.statistics("traceback")
+    }
+
+
+def test_names_in_the_interpreters_cache_are_no_leak():
+    def code():
+        for _ in range(20):
+            getattr(code, "".join(["miss", "ing"]), None)
+
+    assert find_leaks(code, 30, 1) == []
 
 
 def test_a_native_leak_is_found():
@@ -209,14 +258,20 @@ def test_no_files_and_bad_files_are_errors(tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.timeout(2700)
-@pytest.mark.parametrize(
-    "name",
-    # The two slowest tests join the two large groups, to begin early on different workers.
-    [
-        pytest.param("store", marks=pytest.mark.xdist_group("ray")),
-        pytest.param("rllib", marks=pytest.mark.xdist_group("gluster")),
-    ],
-)
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_our_own_loops_do_not_leak(name):
     assert "PASSED" in cli.run("leaks", "--yaml-dir", ROOT / f"docs/examples/leaks/{name}.yaml")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_small_leak_planted_in_our_own_loops_is_the_only_suspect(name):
+    workload, kept = WORKLOADS[name]({}), [None]
+
+    def code():
+        workload.buffer()
+        kept[0] = kept[0], None
+
+    with contextlib.closing(workload):
+        (suspect,) = find_leaks(code, 200)
+    assert suspect.traceback[-1].filename == __file__

@@ -1,10 +1,11 @@
 """Runs code many times, and looks for whatever grows in step with the runs."""
 
 import array
+import collections
 import contextlib
-import functools
 import gc
 import os
+import sys
 import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -18,21 +19,27 @@ from diskreplay.errors import WrongTypeError
 from diskreplay.store.cache import cached_bytes
 
 _FRAMES = 20
+# Each frame that is traced adds about as much time as the code itself takes. Three are enough to
+# tell apart the callers of a shared helper, but too few to show a user where a leak comes from.
+_SCREENING_FRAMES = 3
+_SCREENED_FROM_REPEATS = 100
 _IGNORED = ("tracemalloc", "pycharm", "thirdparty_files/psutil", os.path.dirname(psutil.__file__))
+# A traceback as tracemalloc records it: files and line numbers, the innermost first.
+_Frames = tuple[tuple[str, int], ...]
 # These stand in for the tracebacks of what tracemalloc cannot see.
-_NATIVE = tracemalloc.Traceback((("<resident memory outside Python>", 0),))
-_DESCRIPTORS = tracemalloc.Traceback((("<open file descriptors>", 0),))
+_NATIVE: _Frames = (("<resident memory outside Python>", 0),)
+_DESCRIPTORS: _Frames = (("<open file descriptors>", 0),)
 # The increase that a leak exceeds, and pairs of a slope and a correlation that it exceeds.
 _Limits = tuple[int, list[tuple[float, float]]]
 _PYTHON_LIMITS: _Limits = 1000, [(40, 0.85), (20, 0.9), (10, 0.95)]
-_LIMITS: dict[tracemalloc.Traceback, _Limits] = {
+_LIMITS: dict[_Frames, _Limits] = {
     _NATIVE: (256 << 10, [(512, 0.9)]),
     _DESCRIPTORS: (2, [(0.01, 0.9)]),
 }
 # The interpreter itself starts with some hundred frozen objects.
 _FROZEN_BY_CALLER = 1000
 
-_Histories = dict[tracemalloc.Traceback, "array.array[int]"]
+_Histories = dict[_Frames, "array.array[int]"]
 
 
 class Suspect(NamedTuple):
@@ -68,38 +75,54 @@ def find_leaks(
         _options.whole("max_num_trials", max_num_trials, 1),
         _options.whole("warmup", warmup),
     )
-    suspects: list[Suspect] = []
-    with _tracing() as is_own_tracing:
-        for trial in range(1, trials + 1):
-            watched = {suspect.traceback for suspect in suspects} if suspects else None
-            if init is not None:
-                init()
-            histories = _histories(
-                code, warmup, repeats * trial, watched, forget_first=is_own_tracing and trial == 1
-            )
-            suspects = _suspects(histories)
-            print(f" trial {trial}: {len(suspects)} suspects")
-            if not suspects:
-                break
+    if repeats >= _SCREENED_FROM_REPEATS and not tracemalloc.is_tracing():
+        screening = {"screening": repeats}
+        if not _run_trials(code, init, warmup, screening, _SCREENING_FRAMES):
+            return []
+    lengths = {f"trial {trial}": repeats * trial for trial in range(1, trials + 1)}
+    suspects = _run_trials(code, init, warmup, lengths, _FRAMES)
     _print_ranking(suspects)
     return suspects
 
 
+def _run_trials(
+    code: Callable[[], object],
+    init: Callable[[], object] | None,
+    warmup: int,
+    lengths: dict[str, int],
+    frames: int,
+) -> list[Suspect]:
+    """What grows in each of the trials, whose names and numbers of runs are in `lengths`."""
+    found: dict[_Frames, Suspect] = {}
+    with _tracing(frames) as is_own_tracing:
+        for name, runs in lengths.items():
+            if init is not None:
+                init()
+            watched = set(found) or None
+            histories = _histories(
+                code, warmup, runs, watched, forget_first=is_own_tracing and watched is None
+            )
+            found = _suspects(histories)
+            print(f" {name}: {len(found)} suspects")
+            if not found:
+                break
+    return sorted(found.values(), key=lambda suspect: -suspect.memory_increase)
+
+
 @contextlib.contextmanager
-def _tracing() -> Iterator[bool]:
+def _tracing(frames: int) -> Iterator[bool]:
     """Trace through all trials: after a restart, a full cache would seem to fill again."""
     was_tracing, may_freeze = tracemalloc.is_tracing(), gc.get_freeze_count() < _FROZEN_BY_CALLER
     gc.collect()
     if may_freeze:  # Then a collection after each run need not walk all that was imported.
         gc.freeze()
     if not was_tracing:
-        tracemalloc.start(_FRAMES)
+        tracemalloc.start(frames)
     try:
         yield not was_tracing
     finally:
         if not was_tracing:
             tracemalloc.stop()
-        _is_of_interest.cache_clear()
         if may_freeze:
             gc.unfreeze()
 
@@ -108,7 +131,7 @@ def _histories(
     code: Callable[[], object],
     warmup: int,
     runs: int,
-    watched: set[tracemalloc.Traceback] | None,
+    watched: set[_Frames] | None,
     *,
     forget_first: bool,
 ) -> _Histories:
@@ -120,58 +143,70 @@ def _histories(
             tracemalloc.clear_traces()  # A first run's imports would make every snapshot slow.
         if run < 0:
             continue
-        gc.collect()
+        _free_garbage()
         _record(histories, run, runs, watched)
         if (run + 1) % 10 == 0:
             print(run + 1 if (run + 1) % 100 == 0 else ".", end="", flush=True)
     return histories
 
 
-def _record(
-    histories: _Histories,
-    run: int,
-    runs: int,
-    watched: set[tracemalloc.Traceback] | None,
-) -> None:
+def _free_garbage() -> None:
+    # The interpreter's cache of attribute lookups keeps up to 4,096 names that C code has made.
+    # It fills so slowly that it would pass for a leak through two trials.
+    if sys.version_info >= (3, 13):
+        sys._clear_internal_caches()
+    else:
+        sys._clear_type_cache()
+    gc.collect()
+
+
+def _record(histories: _Histories, run: int, runs: int, watched: set[_Frames] | None) -> None:
     process = psutil.Process()
     traced = tracemalloc.get_traced_memory()[0] + tracemalloc.get_tracemalloc_memory()
     # A diskreplay cache is allocated at once, and becomes resident as it fills.
     sizes = {_NATIVE: process.memory_info().rss - traced - cached_bytes()}
     sizes[_DESCRIPTORS] = process.num_fds()
     if watched is None or watched - sizes.keys():
-        groups = tracemalloc.take_snapshot().statistics("traceback")
-        sizes |= {
-            group.traceback: group.size for group in groups if _is_of_interest(group.traceback)
-        }
-    for traceback, size in sizes.items():
-        if watched is None or traceback in watched:
-            if traceback not in histories:
-                histories[traceback] = array.array("q", bytes(8 * runs))
-            histories[traceback][run] = size
+        sizes |= _sizes_by_traceback(tracemalloc.take_snapshot())
+    for frames, size in sizes.items():
+        if watched is None or frames in watched:
+            if frames not in histories:
+                histories[frames] = array.array("q", bytes(8 * runs))
+            histories[frames][run] = size
 
 
-@functools.cache
-def _is_of_interest(traceback: tracemalloc.Traceback) -> bool:
-    file = traceback[-1].filename
+def _sizes_by_traceback(snapshot: tracemalloc.Snapshot) -> dict[_Frames, int]:
+    """The sums of `snapshot.statistics("traceback")`, without the objects that make it slow.
+
+    Whatever this allocates is traced too, so it allocates nothing for each block.
+    """
+    blocks = collections.defaultdict(list)
+    for _, size, frames, _ in snapshot.traces._traces:  # type: ignore[attr-defined]
+        blocks[frames].append(size)
+    return {frames: sum(sizes) for frames, sizes in blocks.items()}
+
+
+def _is_of_interest(frames: _Frames) -> bool:
+    file = frames[0][0]
     if file == __file__ or any(part in file for part in _IGNORED):
         return False
-    # What a measurement allocates through other modules is told by this module's last frame.
-    own_lines = [frame.lineno for frame in traceback if frame.filename == __file__]
-    return not own_lines or own_lines[-1] < _record.__code__.co_firstlineno
+    # What a measurement allocates through other modules is told by this module's innermost frame.
+    own_lines = [line for name, line in frames if name == __file__]
+    return not own_lines or own_lines[0] < _record.__code__.co_firstlineno
 
 
-def _suspects(histories: _Histories) -> list[Suspect]:
-    found = []
-    for traceback, history in histories.items():
-        least_increase, limits = _LIMITS.get(traceback, _PYTHON_LIMITS)
+def _suspects(histories: _Histories) -> dict[_Frames, Suspect]:
+    found = {}
+    for frames, history in histories.items():
+        least_increase, limits = _LIMITS.get(frames, _PYTHON_LIMITS)
         increase = history[-1] - history[0]
         late_increase = history[-1] - history[-1 - max(len(history) // 3, 1)]
-        if increase > least_increase and late_increase > increase / 12:
+        if increase > least_increase and late_increase > increase / 12 and _is_of_interest(frames):
             line = linregress(np.arange(len(history)), history)
             if any(line.slope > slope and line.rvalue > r for slope, r in limits):
                 figures = increase, float(line.slope), float(line.rvalue), history.tolist()
-                found.append(Suspect(traceback, *figures))
-    return sorted(found, key=lambda suspect: -suspect.memory_increase)
+                found[frames] = Suspect(tracemalloc.Traceback(frames), *figures)
+    return found
 
 
 def _print_ranking(suspects: list[Suspect]) -> None:
