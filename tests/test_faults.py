@@ -30,12 +30,6 @@ def test_the_source_has_each_guard_that_is_to_be_removed():
     assert rules.misplaced() == []
 
 
-@pytest.mark.heavy
-@pytest.mark.timeout(1200)
-def test_faults_at_many_system_calls(tmp_path):
-    assert injection.run(tmp_path, every=17)["errors"] > 120
-
-
 @pytest.mark.soak
 def test_faults_at_every_system_call(tmp_path):
     print(counts := injection.run(tmp_path))
@@ -54,8 +48,7 @@ def test_much_random_damage(tmp_path):
     assert counts.keys() == {"errors", "right data"}
 
 
-@pytest.mark.heavy
-@pytest.mark.timeout(1200)
+@pytest.mark.soak
 def test_each_protocol_test_fails_without_its_rule():
     assert rules.run()["guards"] > 20
 
