@@ -79,6 +79,13 @@ def test_a_full_cache_keeps_what_is_in_use_and_evicts_what_is_not(remote, tmp_pa
     assert (tmp_path / "mine.txt").exists()
 
 
+def test_a_cache_works_on_a_file_system_that_reports_no_size(remote, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result((4096, 4096, *[0] * 8)))
+    for _ in range(3):
+        reader(remote, tmp_path, 1_000_000).read(["5"], [0], [650_005])
+    assert reader(tmp_path / "offline", tmp_path, 1).read(["5"], [0], [650_005]) == [CONTENTS["5"]]
+
+
 def test_a_cache_that_is_deleted_while_in_use_begins_anew_within_its_size(remote, tmp_path, caplog):
     own = reader(remote, folder := tmp_path / "cache", 900_000)
     names = list(CONTENTS)[1:]

@@ -86,7 +86,9 @@ class DiskCache:
 
     def _make_room(self, usage: int, blocks: int) -> bool:
         used, wanted = _read_count(usage), blocks * BLOCK_BYTES
-        limit = min(self._budget, used + shutil.disk_usage(self.folder).free - _LEAST_FREE_BYTES)
+        limit, disk = self._budget, shutil.disk_usage(self.folder)
+        if disk.total or disk.free:  # Some FUSE mounts report no size.
+            limit = min(limit, used + disk.free - _LEAST_FREE_BYTES)
         if used + wanted > limit >= wanted and time.monotonic() >= self._next_scan:
             used = self._evict_to(int(limit * (1 - _SLACK)) - wanted)
             _write_count(usage, used)
