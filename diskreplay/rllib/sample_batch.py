@@ -155,10 +155,9 @@ class SampleBatch(dict[str, Any]):
 
     def get(self, name: str, default: Any = None) -> Any:
         """What `batch[name]` gives, or `default`."""
-        try:
-            return self[name]
-        except KeyError:
-            return default
+        if name == "dones" and name not in self:
+            return default if (ends := columns.episode_ends(self)) is None else ends
+        return super().get(name, default)
 
     def __len__(self) -> int:
         return self.count
@@ -179,9 +178,9 @@ class SampleBatch(dict[str, Any]):
         return self._select(builtins.slice(starts[first], starts[last]), np.arange(first, last))
 
     def __missing__(self, name: str) -> Any:
-        if name != "dones" or (ends := columns.episode_ends(self)) is None:
+        if (derived := self.get(name)) is None:
             raise KeyError(name)
-        return ends
+        return derived
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "seq_lens" and (value is None or (isinstance(value, list) and not value)):

@@ -35,9 +35,6 @@ class Slab:
     segment goes: under uniform draws that hits as often as LRU, and costs no bookkeeping.
     """
 
-    offsets: Array
-    _free: Array
-
     def __init__(self, column: Column) -> None:
         self.layout = column.layout
         self.shift = column.layout.chunk_rows.bit_length() - 1
@@ -58,6 +55,15 @@ class Slab:
     def used_bytes(self) -> int:
         """The size of the chunks that are cached."""
         return (self.slots - len(self._free)) * self.chunk_bytes
+
+    def clear(self) -> None:
+        """Hold nothing."""
+        self.offsets: Array = NO_INDEXES
+        self.rows: Array = self._blanks
+        self._chunk_in_slot: Array = np.zeros(1, np.int64)
+        self._free: Array = NO_INDEXES
+        self._arena = Arena(self.layout)
+        self.offsets = np.zeros(1, np.int64)
 
     def cover(self, addresses: int) -> None:
         """Make room to look up every address below `addresses`."""
@@ -108,15 +114,6 @@ class Slab:
         else:
             self.rows = self._arena.resized(rows, spare_bytes)
         self._chunk_in_slot, self._free, self.offsets = chunk_in_slot, free, offsets
-
-    def clear(self) -> None:
-        """Hold nothing."""
-        self.offsets = NO_INDEXES
-        self.rows: Array = self._blanks
-        self._chunk_in_slot: Array = np.zeros(1, np.int64)
-        self._free = NO_INDEXES
-        self._arena = Arena(self.layout)
-        self.offsets = np.zeros(1, np.int64)
 
 
 class Cache:

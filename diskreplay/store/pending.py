@@ -1,6 +1,6 @@
 """All that a handle has added and not yet committed, as one value."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -46,8 +46,10 @@ class Pending:
 
     def counter(self, name: str, index: Index) -> int:
         """A counter's value, with what `index` does not have yet."""
-        sealed = sum(batch.counts.get(name, 0) for batch in self._not_in(index))
-        return index.counters.get(name, 0) + sealed + self.counts.get(name, 0)
+        total = index.counters.get(name, 0) + self.counts.get(name, 0)
+        for batch in self._not_in(index):
+            total += batch.counts.get(name, 0)
+        return total
 
     def buffers(self, table: str, index: Index) -> list[Buffer]:
         """The table's buffers whose rows `index` does not have, oldest first."""
@@ -94,6 +96,6 @@ class Pending:
         """Let go of the batches that are committed."""
         self.sealed = tuple(batch for batch in self.sealed if not batch.has_landed)
 
-    def _not_in(self, index: Index) -> list[Batch]:
+    def _not_in(self, index: Index) -> Sequence[Batch]:
         # The index decides: a commit can land before, or without, its writer hearing of it.
-        return [batch for batch in self.sealed if not batch.commit.is_in(index)]
+        return self.sealed and [batch for batch in self.sealed if not batch.commit.is_in(index)]
