@@ -168,10 +168,9 @@ class ItemTable:
         (repeats,) = (np.diff(rows.take(order)) == 0).nonzero()
         before[order[repeats + 1]] = after[order[repeats]]
         self.reprioritized.push(after - before)
-        step_ids = catalog.slices.id0.take(rows)
-        draws.update(catalog, step_ids, priorities)
+        draws.update(catalog, catalog.slices.id0.take(rows), priorities)
         if self.engine.saver is not None:
-            self.engine.saver.changed(step_ids)
+            self.engine.saver.changed()
 
     def stats(self, debug: bool) -> dict[str, Any]:
         """See `ReplayBuffer.stats`."""

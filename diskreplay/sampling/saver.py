@@ -94,7 +94,7 @@ class Saver:
             self._knows_of_loss = self._has_lost
             raise storage_error(failure, "A background save failed", "This call changed nothing.")
 
-    def changed(self, _ids: object = None) -> None:
+    def changed(self) -> None:
         """After a change to the priorities: see to it that a save will follow."""
         if self._active() is None:
             return
