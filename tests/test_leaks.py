@@ -3,6 +3,7 @@ import contextlib
 import gc
 import mmap
 import os
+import sys
 import tracemalloc
 from types import SimpleNamespace
 
@@ -24,6 +25,16 @@ def test_a_python_leak_is_found_where_it_is_made():
     assert worst.traceback[-1].filename == __file__
     assert (len(worst.hist), len(kept)) == (60, 120)
     assert worst.slope == pytest.approx(540, rel=0.05)
+
+
+def test_a_leak_of_small_tuples_is_found():
+    kept = [None]
+
+    def code():
+        kept[0] = kept[0], None
+
+    (suspect,) = find_leaks(code, 40, 1)
+    assert suspect.slope == pytest.approx(sys.getsizeof(kept[0]), rel=0.05)
 
 
 def nested(depth, action):

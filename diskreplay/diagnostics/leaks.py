@@ -145,6 +145,9 @@ def _histories(
             continue
         _free_garbage()
         _record(histories, run, runs, watched)
+        # This empties the free lists. A snapshot fills them with untraced tuples, which would hide
+        # the next tuples that `code` makes.
+        gc.collect()
         if (run + 1) % 10 == 0:
             print(run + 1 if (run + 1) % 100 == 0 else ".", end="", flush=True)
     return histories
