@@ -21,7 +21,7 @@ test-conda:
 	test -x $(CONDA_VENV)/bin/python || tools/servers/from-conda-forge.sh conda-venv python pip hdf5
 	HDF5_DIR=$(abspath $(CONDA_VENV)) CFLAGS="-O1 -g0" $(MAKE) VENV=$(CONDA_VENV) $(CONDA_VENV)/.has-test
 	$(CONDA_VENV)/bin/python -m pip install --quiet --no-deps --ignore-requires-python pettingzoo
-	$(MAKE) VENV=$(CONDA_VENV) test
+	HYPOTHESIS_PROFILE=brief $(MAKE) VENV=$(CONDA_VENV) test
 
 test-all: test test-heavy
 

@@ -21,6 +21,7 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=15)
 settings.register_profile(
     "thorough", settings.get_profile("quick"), derandomize=False, max_examples=800
 )

@@ -73,6 +73,7 @@ class TestOnANetworkFileSystem:
         counts = kills.run([str(mount / "kills") for mount in mounts], 60)
         assert counts["flushed episodes"] > 60
 
+    @pytest.mark.soak
     def test_faults_at_some_system_calls(self, mounts):
         assert injection.run(mounts[0], every=101)["errors"] > 15
 
