@@ -51,3 +51,7 @@ class Sweep:
             sys.__unraisablehook__(unraisable)
             return
         self.was_dropped = True
+
+
+def interrupt():
+    raise KeyboardInterrupt

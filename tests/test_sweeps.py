@@ -13,7 +13,7 @@ import pytest
 import diskreplay as dr
 from diskreplay.errors import ReentryError
 from diskreplay.rllib import LocalReplayBuffer, MultiAgentBatch, SegmentationBuffer
-from tests.sweeping import Sweep
+from tests.sweeping import Sweep, interrupt
 
 CAPACITY = 60
 # Wide enough for chunks of four rows, so that every read crosses chunks.
@@ -194,10 +194,6 @@ def loops(folder, call, every):
             step(loop)
         yield point, loop, lambda loop=loop: action(loop)
         shutil.rmtree(loop.path)
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 def run_interrupted(sweep, action):

@@ -19,6 +19,8 @@ else:
 __all__ = ["Recorder", "VectorRecorder", "spaces_of"]
 
 _NOT_RESET = "A recorded environment needs reset() before step()."
+# In place of the observation, while a call may have moved the environment unrecorded.
+_UNKNOWN = object()
 
 
 def spaces_of(store: Store) -> tuple[Any, Any]:
@@ -35,6 +37,9 @@ class Recorder(gymnasium.Wrapper):
 
     A reset finishes the open episode, and its seed and options go into the next one's `meta`.
     `close` flushes the store, and leaves it open. `infos=False` leaves the infos out.
+
+    After a `step` that raised, as on Ctrl-C, it is not known where the next one starts. That one is
+    left out, and a new episode begins where it ends.
     """
 
     def __init__(self, env: Any, store: Store, *, infos: bool = True) -> None:
@@ -60,13 +65,15 @@ class Recorder(gymnasium.Wrapper):
         recording = self._recording
         stored_action = _spaces.stored(recording.action_space, action)
         is_reset = any(wrapper.autoreset for wrapper in self._autoresets)
+        obs, self._obs = self._obs, _UNKNOWN
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
-        obs, self._obs = self._obs, _spaces.stored(recording.observation_space, next_obs)
-        if is_reset:
+        next_obs = _spaces.stored(recording.observation_space, next_obs)
+        if is_reset or obs is _UNKNOWN:
             recording.begin(0)
-            return result
-        infos = {"infos": as_json(info)} if self._has_infos else {}
-        recording.add(0, obs, stored_action, (self._obs, reward, terminated, truncated), infos)
+        else:
+            infos = {"infos": as_json(info)} if self._has_infos else {}
+            recording.add(0, obs, stored_action, (next_obs, reward, terminated, truncated), infos)
+        self._obs = next_obs
         return result
 
     def close(self) -> None:
@@ -99,12 +106,14 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         """Reset all environments, or those in `options["reset_mask"]`."""
         count, given = self.num_envs, dict(options or {})
         mask = given.pop("reset_mask", np.ones(count, bool))
+        earlier, self._obs = self._obs, _UNKNOWN
         obs, infos = self.env.reset(seed=seed, options=options)
         for place in np.flatnonzero(mask).tolist():
             own = seed if seed is None else seed[place] if np.ndim(seed) else seed + place
             self._recording.begin(place, seed=own, options=given or None)
             self._is_resetting[place] = False
-        self._obs = _spaces.stored(self._recording.observation_space, obs, count)
+        if earlier is not _UNKNOWN or np.all(mask):
+            self._obs = _spaces.stored(self._recording.observation_space, obs, count)
         return obs, infos
 
     def step(self, actions: Any) -> Any:
@@ -113,17 +122,36 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             raise UsageError(_NOT_RESET)
         recording, count = self._recording, self.num_envs
         stored_actions = _spaces.stored(recording.action_space, actions, count)
-        result = next_obs, rewards, terminateds, truncateds, infos = self.env.step(actions)
-        obs, self._obs = self._obs, _spaces.stored(recording.observation_space, next_obs, count)
+        obs, self._obs = self._obs, _UNKNOWN
+        result = new_obs, _, terminateds, truncateds, _ = self.env.step(actions)
+        new_obs = _spaces.stored(recording.observation_space, new_obs, count)
         ended = np.logical_or(terminateds, truncateds)
+        if obs is _UNKNOWN:
+            beginning = np.ones(count, bool)
+        else:
+            self._add(obs, stored_actions, (new_obs, *result[1:]), ended)
+            beginning = ended & bool(recording.own_meta)
+        for place in np.flatnonzero(beginning).tolist():
+            recording.begin(place)
+        self._obs, self._is_resetting = new_obs, ended & (self._mode == "NEXT_STEP")
+        return result
+
+    def close(self, **options: Any) -> None:
+        """Flush the store, and close the environments."""
+        self._recording.flush()
+        super().close(**options)
+
+    def _add(self, obs: Any, actions: Any, result: tuple[Any, ...], ended: Any) -> None:
+        recording, count = self._recording, self.num_envs
+        next_obs, rewards, terminateds, truncateds, infos = result
         reset = np.flatnonzero(ended & (self._mode == "SAME_STEP"))
-        next_obs = _nested.mapped(np.copy, self._obs) if len(reset) else self._obs
+        next_obs = _nested.mapped(np.copy, next_obs) if len(reset) else next_obs
         for place in reset.tolist():
             final = _spaces.stored(recording.observation_space, infos["final_obs"][place])
             _nested.mapped(
                 lambda leaf, value, row=place: leaf.__setitem__(row, value), next_obs, final
             )
-        columns = {"obs": obs, "next_obs": next_obs, "actions": stored_actions}
+        columns = {"obs": obs, "next_obs": next_obs, "actions": actions}
         columns |= {
             "rewards": np.float32(rewards),
             "terminateds": np.bool_(terminateds),
@@ -134,16 +162,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
                 infos.get("final_info", {}) if place in reset else infos for place in range(count)
             )
             columns["infos"] = [as_json(_info_of(each, place)) for place, each in enumerate(own)]
-        skip, self._is_resetting = self._is_resetting, ended & (self._mode == "NEXT_STEP")
-        recording.store._writing().add_vector_step(columns, skip, recording.first_stream)
-        for place in np.flatnonzero(ended).tolist() if recording.own_meta else ():
-            recording.begin(place)
-        return result
-
-    def close(self, **options: Any) -> None:
-        """Flush the store, and close the environments."""
-        self._recording.flush()
-        super().close(**options)
+        intake = recording.store._writing()
+        intake.add_vector_step(columns, self._is_resetting, recording.first_stream)
 
 
 def _wrappers_in(env: Any, kind: type) -> list[Any]:

@@ -35,20 +35,25 @@ class ParallelRecorder(utils.BaseParallelWrapper):
         self._obs: dict[Any, Any] = {}
         self._game: dict[str, Any] = {}
         self._env_step = 0
+        # Still set after a call that raised, which may have moved the environment unrecorded.
+        self._is_moving = False
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Reset the environment, which finishes every open episode."""
+        self._is_moving = True
         observations, infos = self.env.reset(seed=seed, options=options)
-        for agent in list(self._obs):
-            self._leave(agent)
+        self._leave_all()
         self._game, self._env_step = {"game": names.unique(), "seed": seed}, 0
         self._observe(observations)
+        self._is_moving = False
         return observations, infos
 
     def step(self, actions: Mapping[Any, Any]) -> Any:
         """Step the environment, and record each agent's step."""
         if not self._game:
             raise UsageError("A recorded environment needs reset() before step().")
+        if self._is_moving:
+            self._leave_all()
         if idle := [agent for agent in self._obs if agent not in actions]:
             raise UsageError(
                 f"Agent {_options.listed(idle)} is in the game but has no action, so its reward "
@@ -58,6 +63,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             agent: _spaces.stored(self._recordings[agent].action_space, actions[agent])
             for agent in self._obs
         }
+        self._is_moving = True
         result = observations, rewards, terminations, truncations, infos = self.env.step(actions)
         for agent, action in acting.items():
             recording, next_obs = self._recordings[agent], observations.get(agent)
@@ -74,6 +80,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             if agent not in self.env.agents or terminations.get(agent) or truncations.get(agent):
                 self._leave(agent)
         self._observe(observations)
+        self._is_moving = False
         return result
 
     def close(self) -> None:
@@ -97,6 +104,10 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             if agent not in self._obs:
                 recording.begin(0, agent=agent, **self._game)
             self._obs[agent] = _spaces.stored(recording.observation_space, observations[agent])
+
+    def _leave_all(self) -> None:
+        for agent in list(self._obs):
+            self._leave(agent)
 
     def _leave(self, agent: Any) -> None:
         self._recordings[agent].begin(0)

@@ -1,6 +1,8 @@
 """Every stored transition, against a log that is kept inside each environment."""
 
+import contextlib
 import copy
+import itertools
 
 import gymnasium
 import numpy as np
@@ -13,6 +15,8 @@ import diskreplay as dr
 from diskreplay import _nested
 from diskreplay.integrations.gymnasium import Recorder, VectorRecorder, spaces_of
 from diskreplay.integrations.pettingzoo import ParallelRecorder
+from tests.helpers import everything
+from tests.sweeping import Sweep, interrupt
 
 
 class Logged(gymnasium.Env):
@@ -195,3 +199,62 @@ def test_an_automatic_reset_is_no_step(store):
     episodes = store.episodes()
     assert episodes["length"].tolist() == episodes["return"].tolist()
     assert len(store) == sum(rewards) < 25
+
+
+class Counting(gymnasium.Env):
+    """A step adds 1 to its observation, and a reset goes to the next hundred."""
+
+    observation_space, action_space = spaces.Discrete(10**6), spaces.Discrete(2)
+    count = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.count += 100 - self.count % 100
+        return self.count, {}
+
+    def step(self, action):
+        self.count += 1
+        return self.count, 1.0, self.count % 100 % 3 == 0, False, {}
+
+
+class CountingAlone(ParallelEnv):
+    agents = possible_agents = ("default",)
+    metadata = {}  # noqa: RUF012
+
+    def __init__(self):
+        self.own = Counting()
+
+    def observation_space(self, agent):
+        return Counting.observation_space
+
+    def action_space(self, agent):
+        return Counting.action_space
+
+    def reset(self, seed=None, options=None):
+        return tuple({"default": each} for each in self.own.reset())
+
+    def step(self, actions):
+        return tuple({"default": each} for each in self.own.step(0))
+
+
+@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("kind", ["single", "vector", "parallel"])
+def test_after_an_interrupt_no_transition_is_made_up(store, kind, every):
+    if kind == "single":
+        env, action = Recorder(Counting(), store), 0
+    elif kind == "vector":
+        env, action = VectorRecorder(SyncVectorEnv([Counting]), store), np.zeros(1, int)
+    else:
+        env, action = ParallelRecorder(CountingAlone(), store), {"default": 0}
+    for point in itertools.count(0, every):
+        env.reset()
+        env.step(action)
+        sweep = Sweep(point, interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            sweep.run(lambda: env.step(action))
+        for _ in range(4):
+            env.step(action)
+        if not sweep.has_fired:
+            break
+    batch = everything(dr.Sampler(store))
+    assert len(batch["obs"]) > 3 * point / every > 20
+    assert (batch["next_obs"] == batch["obs"] + 1).all()
