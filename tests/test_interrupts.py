@@ -1,5 +1,9 @@
-"""Ctrl-C and exit in the middle of reading."""
+"""Ctrl-C and exit in the middle of reading and closing."""
 
+import contextlib
+import itertools
+import shutil
+import sys
 from unittest import mock
 
 import numpy as np
@@ -8,7 +12,8 @@ import pytest
 import diskreplay as dr
 from diskreplay.sampling import tree
 from diskreplay.store.arena import Arena
-from tests.helpers import run_python
+from tests.helpers import episode, run_python, stored
+from tests.sweeping import Sweep, interrupt
 
 
 def test_rows_are_right_after_an_interrupt_while_the_cache_grows(store):
@@ -47,3 +52,57 @@ def test_a_script_ends_while_its_iterator_reads_ahead(store, path):
         print(len(next(batches)["ids"]))
     """
     assert int(run_python(code, path)) == 1024
+
+
+def test_after_a_close_that_failed_every_sampler_still_saves(store, path, tmp_path):
+    store.add_episode(episode([0, 1, 2]))
+    folders = [tmp_path / str(number) for number in range(8)]
+    samplers = [dr.Sampler(store, selector=dr.Prioritized(name="a", path=f)) for f in folders]
+    own = [dr.Sampler(store, selector=dr.Prioritized(name=name)) for name in "abcdefgh"]
+    for sampler in samplers:
+        sampler.update_priorities([0], [2])
+    shutil.rmtree(folders[3])
+    folders[3].touch()
+    with pytest.raises(OSError, match="Saving priorities"):
+        store.close()
+    folders[3].unlink()
+    for sampler in own:
+        sampler.update_priorities([0], [9])
+        sampler.flush()
+    assert [run["priorities"][0] for run in dr.saved_priorities(dr.open(path)).values()] == [9] * 8
+
+
+@pytest.mark.parametrize("closed", ["store", "sampler"])
+def test_after_an_interrupted_close_an_update_is_saved_or_refused(store, path, closed):
+    store.add_episode(episode([0, 1, 2]))
+    store.flush()
+    for point in itertools.count(0, 5):
+        with dr.open(path) as reader:
+            sampler = dr.Sampler(reader, selector=dr.Prioritized(name="run"))
+            sweep = Sweep(point, interrupt)
+            with contextlib.suppress(KeyboardInterrupt):
+                sweep.run((reader if closed == "store" else sampler).close)
+            with contextlib.suppress(dr.errors.UsageError):
+                sampler.update_priorities([0], [point])
+                sampler.flush()
+                assert dr.saved_priorities(store)["run"]["priorities"][0] == point
+        if not sweep.has_fired:
+            break
+    assert point > 10
+
+
+def test_flushes_with_nothing_to_do_let_an_interrupted_add_end(store):
+    flushes = []
+
+    def flush_while_storing(frame, *_):
+        if frame.f_code.co_name == "_store" and len(flushes) < 50:
+            flushes.append(store.flush())
+
+    store.add_episode(episode([0, 1]))
+    sys.settrace(flush_while_storing)
+    try:
+        store.add_episode(episode([2, 3]))
+    finally:
+        sys.settrace(None)
+    assert 0 < len(flushes) <= 2
+    assert stored(store) == [[0], [2]]

@@ -105,16 +105,16 @@ def test_an_exit_handler_that_runs_after_ours_can_still_add(path):
     assert committed(path) == [[1], [2]]
 
 
-def test_a_failed_commit_is_raised_and_its_steps_stay_for_a_retry(path):
+def test_a_failed_commit_is_raised_and_its_steps_stay_for_a_retry(path, caplog):
     with dr.open(path, "a", flush_every=0.2) as store:
         store.add_episode(episode([1, 2]))
         full = OSError(errno.ENOSPC, "No space left on device")
-        with mock.patch("os.fsync", side_effect=full) as fsync:
+        with mock.patch("os.fsync", side_effect=full):
             with pytest.raises(OSError, match=r"No space left.*still buffered") as caught:
                 store.flush()
             assert caught.value.errno == errno.ENOSPC
             store.add_episode(episode([3, 4]))
-            wait_until(lambda: fsync.call_count >= 3)
+            wait_until(lambda: "A commit to" in caplog.text)
             with pytest.raises(OSError, match="background commit"):
                 store.add_episode(episode([5, 6]))
         assert stored(store) == [[1], [3]]

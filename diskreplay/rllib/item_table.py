@@ -49,8 +49,7 @@ class ItemTable:
         self.engine = Engine(reader.table, selector, lambda: reader, home.randomness)
         self.engine.start_saving(shared=True)
         if (saver := self.engine.saver) is not None:
-            home.session.savers.add(saver)
-            home.store._dependents.add(saver)
+            home.store._keep_saved(saver)
         self.sync()
 
     def counter(self, name: str) -> int:

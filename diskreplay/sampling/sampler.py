@@ -78,8 +78,7 @@ class Sampler:
         self._check_arguments()
         self._engine.start_saving()
         if (saver := self._engine.saver) is not None:
-            store._dependents.add(saver)
-            store._session.savers.add(saver)
+            store._keep_saved(saver)
         self._gate.read(self._sync)
 
     def __getstate__(self) -> _Recipe:
@@ -198,6 +197,8 @@ class Sampler:
         """Go on from a `state_dict()` of a sampler with the same view and kind of selector."""
         self._sync()
         self._recall()
+        if self._engine.saver is not None:
+            self._engine.saver.raise_failure()
         resuming.restore(self._engine, self._view, state)
 
     def stats(self) -> dict[str, int]:
@@ -224,7 +225,7 @@ class Sampler:
             at_safe_point(self.close)
             return
         if self._engine.saver is not None:
-            self._engine.saver.close()
+            self._engine.saver.finish()
         self._gate.run(self._release)
 
     @reading
@@ -254,6 +255,8 @@ class Sampler:
         )
 
     def _release(self) -> None:
+        if self._engine.saver is not None:
+            self._engine.saver.close()
         self._closed, self._ahead = True, None
         self._build()  # Anew, which lets go of the priorities and all else that has grown.
 

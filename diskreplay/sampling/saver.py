@@ -59,7 +59,7 @@ class Saver:
         self._turn, self._scheduled_turn = 1, 0
         self._pause, self._no_merge_before = _SHORTEST_PAUSE, 0.0
         self._failure: Exception | None = None
-        self._has_lost = self._knows_of_loss = False
+        self._has_lost = self._knows_of_loss = self._is_closed = False
         self._saving, self._tidying = threading.RLock(), threading.RLock()
         self._saves, self._merges = _threads.Background(), _threads.Background()
 
@@ -88,7 +88,12 @@ class Saver:
             self._tidy()
 
     def raise_failure(self) -> None:
-        """Before a change: report a background save that failed."""
+        """Before a change: refuse it if it could not be saved, or a background save has failed."""
+        if self._is_closed:
+            raise UsageError(
+                f"A close() that was cut short has ended the saving in {self._chain.where}. This "
+                "call changed nothing. Call close() again."
+            )
         if self._failure is not None:
             failure, self._failure = self._failure, None
             self._knows_of_loss = self._has_lost
@@ -102,7 +107,7 @@ class Saver:
         if _lifecycle.has_exited():
             self.flush()
         elif (turn := self._turn) != self._scheduled_turn and not self._has_lost:
-            _lifecycle.call_at_exit(self._finish)
+            _lifecycle.call_at_exit(self.finish)
             self._saves.schedule(self._save_in_background, self._pause)
             self._scheduled_turn = turn  # Last, so that after an interrupt the next call does it.
 
@@ -114,27 +119,29 @@ class Saver:
             finally:
                 self._failure, self._knows_of_loss = None, self._has_lost
 
-    def close(self) -> None:
-        """Flush, stop, and let go of the priorities. After a failure it stays open."""
-        if (priorities := self._active()) is not None:
-            if not self._knows_of_loss:
-                self._finish()
-            self._priorities = None
-            priorities.journal.stop()
-            _lifecycle.cancel_at_exit(self._finish)
-            # Not awaited: a background save that is logging may need a lock that the caller holds.
-            _threads.start(self._saves.stop)
-        self._priorities = None
-
-    def _active(self) -> PrioritizedDraws | None:
-        return self._priorities if os.getpid() == self._process else None
-
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Flush, and leave the files tidy. A loss that has been reported is not raised again."""
+        if self._knows_of_loss:
+            return
         self.flush()
         self._tidy()
         if self._found_damage:
             self.flush()
             self._tidy()
+
+    def close(self) -> None:
+        """Finish, stop, and let go of the priorities. After a failure it stays open."""
+        if (priorities := self._active()) is not None:
+            self.finish()
+        self._priorities, self._is_closed = None, True
+        if priorities is not None:
+            priorities.journal.stop()
+            _lifecycle.cancel_at_exit(self.finish)
+            # Not awaited: a background save that is logging may need a lock that the caller holds.
+            _threads.start(self._saves.stop)
+
+    def _active(self) -> PrioritizedDraws | None:
+        return self._priorities if os.getpid() == self._process else None
 
     def _save_in_background(self) -> None:
         started = time.monotonic()
@@ -146,7 +153,7 @@ class Saver:
             self._failure = error
             self._pause = max(_SHORTEST_PAUSE, _PAUSE_PER_FAILING_SECOND * took)
             _lifecycle.log.warning("%s", error)
-        _lifecycle.cancel_at_exit(self._finish)
+        _lifecycle.cancel_at_exit(self.finish)
         self._turn += 1
         if (priorities := self._active()) is not None and self._is_due(priorities):
             self.changed()

@@ -41,8 +41,17 @@ class _Relocatable(Protocol):
     def relocate(self, file: str, newest: Index) -> bool: ...
 
 
-class _Saver(Protocol):
-    def flush(self) -> None: ...
+class Saver(Protocol):
+    """A sampler's named priorities."""
+
+    def flush(self) -> None:
+        """Save them."""
+
+    def finish(self) -> None:
+        """Save them, and tidy their files."""
+
+    def close(self) -> None:
+        """Finish, and save no more."""
 
 
 class Session:
@@ -58,7 +67,7 @@ class Session:
         self.writer: Writer | None = None
         self.closed = False
         self.tables: weakref.WeakSet[_Relocatable] = weakref.WeakSet()
-        self.savers: weakref.WeakSet[_Saver] = weakref.WeakSet()
+        self.savers: weakref.WeakSet[Saver] = weakref.WeakSet()
         # Collected files whose rows have been looked for in newer ones.
         self._searched: set[str] = set()
         self._last_look = time.monotonic()

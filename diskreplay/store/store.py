@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from diskreplay import _options
 from diskreplay._arrays import Array
@@ -14,7 +14,7 @@ from diskreplay.storage.index import Index
 from diskreplay.store import changes, queries, signals
 from diskreplay.store.intake import Intake
 from diskreplay.store.selection import column_names
-from diskreplay.store.session import Session, Settings
+from diskreplay.store.session import Saver, Session, Settings
 from diskreplay.store.table import Table
 
 T = TypeVar("T")
@@ -22,10 +22,6 @@ T = TypeVar("T")
 DEFAULT_TABLE = "default"
 # With a table's name, the attribute that describes its environment.
 ENVIRONMENT = "environment/"
-
-
-class _Closable(Protocol):
-    def close(self) -> None: ...
 
 
 class Store:
@@ -41,8 +37,9 @@ class Store:
         self._parent = parent
         self._opened: dict[str, tuple[Table, Intake]] = parent._opened if parent else {}
         self._table, self._intake = self._parts(name)
-        # Closed with this handle: its other tables, and its samplers' saved priorities.
-        self._dependents: weakref.WeakSet[_Closable] = weakref.WeakSet()
+        # These are closed with this handle.
+        self._others: weakref.WeakSet[Store] = weakref.WeakSet()
+        self._savers: weakref.WeakSet[Saver] = weakref.WeakSet() if parent else session.savers
         self._closed = False
 
     def add_episode(self, columns: Mapping[str, Any], meta: Mapping[str, Any] | None = None) -> int:
@@ -97,12 +94,11 @@ class Store:
             return
         if writer is not None:
             writer.flush()
-        for dependent in list(self._dependents):
-            dependent.close()
-        if self._parent is not None:
-            self._closed = True
-            return
+        for saver in list(self._savers):  # All are saved before any is closed.
+            saver.finish()
         self._gate.run(self._release)
+        if self._parent is not None:
+            return
         signals.forget(session)
         if writer is not None:
             writer.stop()
@@ -123,7 +119,7 @@ class Store:
         root = self._parent or self
         other = Store(self._session, _options.label("table", name), root)
         other._start(None if capacity is None else _options.whole("capacity", capacity, 1))
-        root._dependents.add(other)
+        root._others.add(other)
         return other
 
     def episodes(self) -> dict[str, Array]:
@@ -260,14 +256,25 @@ class Store:
         self._require_open()
         return self._session.read(query, self._table, *arguments)
 
+    def _keep_saved(self, saver: Saver) -> None:
+        """Have these priorities saved on a signal, and closed with this handle."""
+        self._session.savers.add(saver)
+        self._savers.add(saver)
+
     def _release(self) -> None:
         session = self._session
+        for saver in list(self._savers):
+            saver.close()
+        if self._parent is not None:
+            self._closed = True
+            return
         if (writer := session.writer) is not None:
             writer.flush()  # What other threads have added meanwhile.
         session.closed = True
         if writer is not None:
             writer.flush()  # What a signal handler has added during that flush.
-        self._closed = True
+        for handle in (*self._others, self):
+            handle._closed = True
         session.files.close()
         for table, _ in self._opened.values():
             table.release()

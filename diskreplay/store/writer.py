@@ -230,7 +230,10 @@ class Writer:
         self._gate.run(self._forget_landed)
 
     def _seal(self, least_bytes: int) -> None:
-        if self.pending.size >= least_bytes:
+        pending = self.pending
+        # A change for nothing would make an interrupted add begin again, at every flush of a timer.
+        is_due = pending.size or pending.counts or self._arranged_at == pending.seals
+        if is_due and pending.size >= least_bytes:
             self.change(Pending.seal, self._batch_committer)
 
     def _forget_landed(self) -> None:
