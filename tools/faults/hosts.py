@@ -149,7 +149,8 @@ def deleted_drafts(here: Path, there: Path) -> None:
 @contextlib.contextmanager
 def _collected_while_written(folder: Path, there: Path) -> Iterator[None]:
     """Once a file is opened for writing under `folder`, the other host collects the store."""
-    real, drafts = os.open, []
+    real = os.open
+    drafts: list[str] = []
 
     def opening(path: str, flags: int, *mode: int) -> int:
         descriptor = real(path, flags, *mode)
