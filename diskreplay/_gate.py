@@ -7,10 +7,11 @@ Calls go through methods, not `with` blocks: Ctrl-C can keep a Python `__exit__`
 """
 
 import _thread
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -30,7 +31,7 @@ class Gate:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._may_be_reading = False
-        _lifecycle.watch_forks(self)
+        _lifecycle.call_in_child(self, Gate._open)
 
     def run(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` with the lock. It may itself be inside another call."""
@@ -46,17 +47,19 @@ class Gate:
         return result
 
     def is_held_here(self) -> bool:
-        """Whether the calling thread is inside a `run` or a `read`."""
+        """Whether the calling thread is inside a `run` or a `read`.
+
+        The stack tells. A counter would be wrong for a moment, and for good after a Ctrl-C then.
+        """
         return self in _gates_in(_HOLD)
 
-    def before_fork(self) -> None:
-        """Nothing: to the child, other threads' calls were interrupted, which they allow."""
+    def _open(self) -> None:
+        """In a child, the thread that held the lock is gone, as if it had been interrupted."""
+        self._lock, self._may_be_reading = threading.RLock(), False
+        _deferred.clear()
 
-    def after_fork(self, in_child: bool) -> None:
-        """The thread that held the lock may not exist in the child."""
-        if in_child:
-            self._lock, self._may_be_reading = threading.RLock(), False
-            _deferred.clear()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gate, ()
 
     def _hold(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         with self._lock:
@@ -100,27 +103,25 @@ def at_safe_point(action: Callable[[], object]) -> None:
     _run_deferred()
 
 
+def call_each(actions: Sequence[Callable[[], object]]) -> None:
+    """Call them in order. One that raises does not cost the later ones their turn."""
+    with contextlib.ExitStack() as stack:
+        for action in reversed(actions):
+            stack.callback(action)
+
+
 def reentry_error() -> ReentryError:
     """The error for a call that cannot be served in the middle of another."""
     return ReentryError(
         "This call came in the middle of another on the same store, as from a signal handler, and "
-        "did nothing. Open the store with flush_on=[the signal], after installing the handler: it "
-        "then runs between calls."
+        "did nothing. Let the handler only flush or set a flag. Or open the store with "
+        "flush_on=[the signal] after installing the handler, which then runs between calls."
     )
 
 
 def _run_deferred() -> None:
     if not any(_gates_in(_HOLD)):
-        _call_each(_deferred.pop(_thread.get_ident(), []))
-
-
-def _call_each(actions: list[Callable[[], object]]) -> None:
-    """One that raises, as a handler that exits does, must not cost the later ones their turn."""
-    if actions:
-        try:
-            actions[0]()
-        finally:
-            _call_each(actions[1:])
+        call_each(_deferred.pop(_thread.get_ident(), []))
 
 
 def _gates_in(method: CodeType) -> Iterator[Gate]:

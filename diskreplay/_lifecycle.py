@@ -5,27 +5,29 @@ import multiprocessing.util
 import os
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("diskreplay")
 
+# Objects, under their id and the method to call.
+_Hooks = weakref.WeakValueDictionary[tuple[int, Callable[[Any], None]], Any]
 
-class Forkable(Protocol):
-    """Something that must know of a fork."""
-
-    def before_fork(self) -> None: ...
-
-    def after_fork(self, in_child: bool) -> None: ...
-
-
-_forkables: weakref.WeakValueDictionary[int, Forkable] = weakref.WeakValueDictionary()
+_before_fork: _Hooks = weakref.WeakValueDictionary()
+_in_child: _Hooks = weakref.WeakValueDictionary()
 _at_exit: dict[Callable[[], None], None] = {}
 _exit_hook: "multiprocessing.util.Finalize[None] | None" = None
 
 
-def watch_forks(watcher: Forkable) -> None:
-    """Call `watcher` around every fork, for as long as it exists."""
-    _forkables[id(watcher)] = watcher
+def call_before_fork(owner: T, method: Callable[[T], None]) -> None:
+    """Call `method` before every fork, for as long as `owner` exists."""
+    _before_fork[id(owner), method] = owner
+
+
+def call_in_child(owner: T, method: Callable[[T], None]) -> None:
+    """Call `method` in every forked child, for as long as `owner` exists."""
+    _in_child[id(owner), method] = owner
 
 
 def call_at_exit(action: Callable[[], None]) -> None:
@@ -57,27 +59,18 @@ def _call_all() -> None:
             log.exception("diskreplay could not flush at exit; what was not flushed is lost")
 
 
-def _watchers() -> list[Forkable]:
+def _call_hooks(hooks: _Hooks) -> None:
     # `valuerefs` copies in one call, whatever other threads add meanwhile.
-    return [watcher for ref in _forkables.valuerefs() if (watcher := ref()) is not None]
+    for reference in hooks.valuerefs():
+        if (owner := reference()) is not None:
+            reference.key[1](owner)
 
 
-def _before_fork() -> None:
-    for watcher in _watchers():
-        watcher.before_fork()
-
-
-def _after_fork(in_child: bool) -> None:
+def _begin_child() -> None:
     global _exit_hook
-    if in_child:
-        _exit_hook = None
-        _at_exit.clear()
-    for watcher in _watchers():
-        watcher.after_fork(in_child)
+    _exit_hook = None
+    _at_exit.clear()
+    _call_hooks(_in_child)
 
 
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _after_fork(in_child=False),
-    after_in_child=lambda: _after_fork(in_child=True),
-)
+os.register_at_fork(before=lambda: _call_hooks(_before_fork), after_in_child=_begin_child)

@@ -42,14 +42,21 @@ def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> 
 
     count = min(threads or min(_cores(), _MOST_THREADS), len(items)) - 1
     helpers = [_threads.Task(help_out) for _ in range(count)]
-    try:
-        for helper in helpers:
-            helper.start()  # If there is no thread to be had, the caller does it all.
-        work()
-    finally:
+
+    def stop() -> None:
         waiting.clear()
         for helper in helpers:
             helper.cancel()
+
+    try:
+        try:
+            for helper in helpers:
+                helper.start()  # If there is no thread to be had, the caller does it all.
+            work()
+        finally:
+            stop()
+    finally:
+        stop()  # Again, in case Ctrl-C ended that wait.
     if errors:
         raise errors[0]
     return results

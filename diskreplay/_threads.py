@@ -125,6 +125,11 @@ def uninterrupted(action: Callable[[], T]) -> T:
     return _run_elsewhere(action, start) if is_main() else action()
 
 
+def is_in_uninterrupted() -> bool:
+    """Whether this thread is inside an `uninterrupted` call that could get no other."""
+    return _without_threads.is_held_here()
+
+
 def _run_elsewhere(action: Callable[[], T], begin: Callable[[Callable[[], None]], bool]) -> T:
     task = Task(action)
     try:

@@ -101,12 +101,27 @@ def storage_error(cause: Exception, what: str, remedy: str) -> StorageError:
     return error
 
 
+def is_alarm(error: BaseException) -> bool:
+    """Whether a signal handler has raised it, as a timeout's does. The system's have an errno."""
+    return isinstance(error, TimeoutError) and error.errno is None
+
+
+@contextlib.contextmanager
+def ignoring_os_errors() -> Iterator[None]:
+    """For calls that may fail without harm. It lets an alarm through."""
+    try:
+        yield
+    except OSError as error:
+        if is_alarm(error):
+            raise
+
+
 @contextlib.contextmanager
 def reporting(what: str, remedy: str) -> Iterator[None]:
     """Turn the storage's own errors into a `StorageError`."""
     try:
         yield
     except OSError as error:
-        if isinstance(error, DiskReplayError):
+        if isinstance(error, DiskReplayError) or is_alarm(error):
             raise
         raise storage_error(error, what, remedy) from error

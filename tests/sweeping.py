@@ -21,11 +21,7 @@ class Sweep:
 
     def run(self, action):
         with mock.patch.object(sys, "unraisablehook", self._drop):
-            sys.settrace(self._trace)
-            try:
-                return action()
-            finally:
-                sys.settrace(None)
+            return traced(self._trace, action)
 
     def _trace(self, frame, kind, _):
         if self.has_fired:
@@ -47,10 +43,18 @@ class Sweep:
         return is_new
 
     def _drop(self, unraisable):
-        if not isinstance(unraisable.exc_value, KeyboardInterrupt):
+        if not isinstance(unraisable.exc_value, KeyboardInterrupt | TimeoutError):
             sys.__unraisablehook__(unraisable)
             return
         self.was_dropped = True
+
+
+def traced(trace, action):
+    sys.settrace(trace)
+    try:
+        return action()
+    finally:
+        sys.settrace(None)
 
 
 def interrupt():

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import shutil
-import sys
+import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -11,9 +12,10 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.sampling import tree
+from diskreplay.storage import shard
 from diskreplay.store.arena import Arena
-from tests.helpers import episode, run_python, stored
-from tests.sweeping import Sweep, interrupt
+from tests.helpers import episode, everything, run_python, stored, wait_until
+from tests.sweeping import Sweep, interrupt, traced
 
 
 def test_rows_are_right_after_an_interrupt_while_the_cache_grows(store):
@@ -99,10 +101,57 @@ def test_flushes_with_nothing_to_do_let_an_interrupted_add_end(store):
             flushes.append(store.flush())
 
     store.add_episode(episode([0, 1]))
-    sys.settrace(flush_while_storing)
-    try:
-        store.add_episode(episode([2, 3]))
-    finally:
-        sys.settrace(None)
+    traced(flush_while_storing, lambda: store.add_episode(episode([2, 3])))
     assert 0 < len(flushes) <= 2
     assert stored(store) == [[0], [2]]
+
+
+def test_no_decoding_thread_outlives_an_interrupt_of_the_wait_for_it(store, path):
+    def decode(*arguments):
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main:
+            wait_until(lambda: begun)
+        else:
+            begun.append(True)
+            time.sleep(0.2)
+        decode_chunks(*arguments)
+        ended.extend([True] * (not is_main))
+
+    def interrupt_the_wait(frame, *_):
+        if frame.f_code.co_name == "cancel":
+            raise KeyboardInterrupt
+
+    store.add_episode({"obs": np.ones((41, 1 << 16), np.uint8), "rewards": np.ones(40)})
+    store.flush()
+    begun, ended, decode_chunks = [], [], shard.decode_chunks
+    sampler = dr.Sampler(dr.open(path), columns=["obs"])
+    with (
+        mock.patch.object(shard, "decode_chunks", decode),
+        mock.patch("diskreplay._parallel._cores", return_value=2),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        traced(interrupt_the_wait, lambda: everything(sampler))
+    assert len(ended) == len(begun) > 0
+
+
+def test_an_alarms_timeout_is_not_taken_for_a_failure_of_the_storage(store, path):
+    def time_out():
+        raise TimeoutError
+
+    def read():
+        reader.refresh()
+        return everything(dr.Sampler(reader))
+
+    store.add_episode(episode(range(9999)))
+    store.flush()
+    for point in itertools.count(0, 3):
+        with dr.open(path) as reader:
+            sweep, raised = Sweep(point, time_out), None
+            try:
+                sweep.run(read)
+            except OSError as error:
+                raised = type(error)
+        if not sweep.has_fired:
+            break
+        assert raised is TimeoutError or sweep.was_dropped
+    assert point > 100

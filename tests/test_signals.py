@@ -7,7 +7,9 @@ import threading
 import pytest
 
 import diskreplay as dr
-from tests.helpers import run_python, start_python, stored
+from diskreplay.offline import Mixture
+from tests.helpers import episode, run_python, start_python, stored
+from tests.sweeping import Sweep
 
 ADD = """
 import signal
@@ -67,7 +69,7 @@ def test_the_earlier_handler_runs_between_calls_and_comes_back_on_close(path):
             signal.raise_signal(signal.SIGTERM)
         print(signal.getsignal(signal.SIGTERM) is checkpoint)
     """
-    expected = ["1", "3", "15", "returned", "2", "3", "15", "True"]
+    expected = ["2", "3", "15", "returned", "2", "3", "15", "True"]
     assert ending_of(code, path) == (0, expected, [0, 1])
 
 
@@ -256,3 +258,70 @@ def test_children_forked_beside_a_thread_that_reads_ahead_can_draw(store, path):
             print(os.wait()[1], flush=True)
     """
     assert ending_of(code, path)[:2] == (0, ["0"] * 60)
+
+
+@pytest.mark.parametrize("error", ["TimeoutError", "KeyboardInterrupt", "SystemExit"])
+def test_a_handler_that_raises_during_the_flush_stops_neither_it_nor_the_signal(path, error):
+    code = f"""
+        import contextlib
+        from diskreplay.store.pending import Pending
+        store = dr.open(sys.argv[1], "a", flush_every=None, flush_on=[signal.SIGTERM])
+        add(store, 0)
+        seal = Pending.seal
+
+        def raise_once(*_):
+            Pending.seal = seal
+            raise {error}
+
+        Pending.seal = raise_once
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+    """
+    assert ending_of(code, path) == (-signal.SIGTERM, [], [0])
+
+
+def test_priorities_that_cannot_be_saved_do_not_hold_up_the_others(store, path):
+    store.add_episode({"obs": [0, 1], "rewards": [1]})
+    store.flush()
+    code = """
+        import logging, shutil
+        logging.disable()
+        store, away = dr.open(sys.argv[1], flush_on=[signal.SIGTERM]), sys.argv[1] + "-away"
+        selectors = [dr.Prioritized(name=n, path=p) for n in "abcde" for p in (away, None)]
+        samplers = [dr.Sampler(store, selector=each) for each in selectors]
+        shutil.rmtree(away, ignore_errors=True)
+        open(away, "w").close()
+        for sampler in samplers:
+            sampler.update_priorities([0], [3])
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert ending_of(code, path)[0] == -signal.SIGTERM
+    assert sorted(dr.saved_priorities(store)) == list("abcde")
+
+
+def test_a_checkpoint_sees_only_flushed_steps_and_whole_calls(path):
+    def mixture():
+        return Mixture([dr.Sampler(store, selector=dr.Shuffled(), seed=seed) for seed in (0, 1)])
+
+    def checkpoint(*_):
+        assert len(store) == len(dr.open(path))
+        states.append(drawing.state_dict())
+
+    def signalling(point):
+        return Sweep(point, lambda: signal.raise_signal(signal.SIGUSR1))
+
+    states, before = [], signal.signal(signal.SIGUSR1, checkpoint)
+    try:
+        with dr.open(path, "a", flush_on=[signal.SIGUSR1]) as store:
+            store.add_episode(episode(range(99)))
+            drawing = mixture()
+            whole = [drawing.state_dict(), drawing.sample(8) and drawing.state_dict()]
+            for point in range(0, 300, 20):
+                drawing = mixture()
+                signalling(point).run(lambda: drawing.sample(8))  # noqa: B023
+                assert states.pop() in whole
+            for point in range(0, 100, 20):
+                signalling(point).run(lambda: store.add_episode(episode([0, 1])))
+            assert len(states) == 5
+    finally:
+        signal.signal(signal.SIGUSR1, before)

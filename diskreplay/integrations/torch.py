@@ -1,5 +1,6 @@
 """A dataset for PyTorch's `DataLoader`."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ else:
 __all__ = ["BatchDataset"]
 
 _MOST_WORKERS = 256
+_LONGEST_WAIT = 600.0
 
 
 class BatchDataset(torch.utils.data.IterableDataset):
@@ -47,8 +49,13 @@ class BatchDataset(torch.utils.data.IterableDataset):
             self._rank, self._world_size = group.get_rank(), group.get_world_size()
         if isinstance(selector, Shuffled) and self._world_size > 1 and not sampler._recipe.has_seed:
             raise UsageError("Ranks are disjoint only with a common seed. Give the sampler one.")
-        if sampler._session.writer is not None:
+        session = sampler._session
+        if session.writer is not None:
             sampler._store.flush()
+        # Workers are copied one after another, and such a handle can move on between two of them.
+        self._workers_may_differ = session.writer is not None or session.settings.follow is not None
+        # For each worker, from worker 0: its loader's token, its epoch and its version.
+        self._messages = torch.zeros(_MOST_WORKERS, 3, dtype=torch.int64).share_memory_()
         self._sampler, self._seed = sampler, sampler._engine.randomness.seed
         self._batch_size = _options.whole("batch_size", batch_size, 1)
         if not isinstance(selector, Shuffled):
@@ -72,9 +79,37 @@ class BatchDataset(torch.utils.data.IterableDataset):
             raise UsageError(f"num_workers can be at most {_MOST_WORKERS}, got {workers}.")
         counts = self._epochs.numpy()
         number = int(max(counts[workers, worker], np.delete(counts, workers, axis=0).max()))
+        if workers > 1 and self._workers_may_differ:
+            number = self._sampler._gate.read(self._agree, info, number)
+            self._workers_may_differ = False
         counts[workers, worker] = number + 1
         epoch = self._sampler._gate.read(self._begin, number, workers)
         return self._batches(epoch, number, worker, max(workers, 1))
+
+    def _agree(self, info: Any, number: int) -> int:
+        """Go to the version of worker 0, so that the shares fit together. Returns its epoch."""
+        session, messages = self._sampler._session, self._messages.numpy()
+        token = (info.seed - info.id) % 2**62 + 1  # A loader gives its workers consecutive seeds.
+        if info.id == 0:
+            try:
+                self._sampler._sync()  # It moves on if files of its version have been collected.
+            finally:
+                messages[1:, 1:] = number, session.log.index.version
+                messages[1:, 0] = token
+            session.pin(session.log.index.version)
+            return number
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while messages[info.id, 0] != token:
+            if time.monotonic() > deadline:
+                raise UsageError(
+                    "The loader's worker 0 has not begun this dataset, so the workers cannot agree "
+                    'on a version. Let all of them iterate it, or open the store with mode "r".'
+                )
+            time.sleep(0.001)
+        _, number, version = messages[info.id].tolist()
+        messages[info.id, 0] = 0
+        session.pin(version)
+        return number
 
     def _begin(self, number: int, workers: int) -> Epoch:
         session = self._sampler._session

@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay import _nested, _options
 from diskreplay._arrays import Array
+from diskreplay._gate import Gate, reading
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.sampling.limits import batch_size
 from diskreplay.sampling.sampler import Sampler
@@ -41,7 +42,10 @@ class Mixture:
             )
         self._shares = sizes / sizes.sum()
         self._owed = np.zeros(len(sizes))
+        # Keeps other threads and `flush_on`'s handlers from between the samplers' calls.
+        self._gate = Gate()
 
+    @reading
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
         n = batch_size("n", n)
@@ -79,6 +83,7 @@ class Mixture:
         joined: dict[str, Any] = _nested.joined(batches, "The samplers' keys")
         return joined
 
+    @reading
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Pass each priority to the sampler that drew its step, if that one is prioritized."""
         values = _options.real_array("priorities", priorities)
@@ -96,10 +101,12 @@ class Mixture:
         for sampler, *update in updates:
             sampler.update_priorities(*update)
 
+    @reading
     def state_dict(self) -> dict[str, Any]:
         """What resumes this stream of batches, as a JSON dict."""
         return {"owed": self._owed.tolist(), "samplers": [s.state_dict() for s in self._samplers]}
 
+    @reading
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()` of a mixture of the same samplers."""
         _options.instance("state", state, Mapping, "what state_dict() returned")
@@ -108,7 +115,7 @@ class Mixture:
             raise UsageError(
                 f"This is not the state of a mixture of {len(self._samplers)} samplers."
             )
-        before = self.state_dict()["samplers"]
+        before = [sampler.state_dict() for sampler in self._samplers]
         try:
             for sampler, own in zip(self._samplers, state["samplers"], strict=True):
                 sampler.load_state_dict(own)

@@ -142,7 +142,7 @@ class ItemTable:
             raise UsageError(f"Got {len(indexes)} indexes, but {len(priorities)} priorities.")
         self.check_priorities(priorities)
         if self.engine.saver is not None:
-            self.engine.saver.raise_failure()
+            self.engine.saver.check_before_change()
         ids = indexes + self.counter(BASE)
         never = (indexes < 0) | (ids >= self.reader.table.state.next_episode_id)
         if appender := self.home.session.require_writer().pending.appenders.get(self.name):

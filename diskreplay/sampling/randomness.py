@@ -21,7 +21,8 @@ class Randomness:
     def __init__(self, seed: int, lineage: tuple[int, ...] = ()) -> None:
         self.is_copy = bool(lineage)
         self._begin(seed, lineage)
-        _lifecycle.watch_forks(self)
+        _lifecycle.call_before_fork(self, Randomness._count_copy)
+        _lifecycle.call_in_child(self, Randomness._become_copy)
 
     def generator_for(self, purpose: int, number: int) -> np.random.Generator:
         """The same stream for the same arguments, and another for any others."""
@@ -51,19 +52,16 @@ class Randomness:
         restored.generator.bit_generator.state = bits
         return restored
 
-    def before_fork(self) -> None:
-        """Number the child."""
-        self._copies += 1
-
-    def after_fork(self, in_child: bool) -> None:
-        """Give the child its streams."""
-        if in_child:
-            self.is_copy = True
-            self._begin(self.seed, (*self.lineage, self._copies))
-
     def __reduce__(self) -> tuple[Any, ...]:
-        self._copies += 1
+        self._count_copy()
         return Randomness, (self.seed, (*self.lineage, self._copies))
+
+    def _count_copy(self) -> None:
+        self._copies += 1
+
+    def _become_copy(self) -> None:
+        self.is_copy = True
+        self._begin(self.seed, (*self.lineage, self._copies))
 
     def _begin(self, seed: int, lineage: tuple[int, ...]) -> None:
         self.seed, self.lineage = seed, lineage

@@ -178,7 +178,7 @@ class Sampler:
             raise UsageError(f"Got {len(ids)} ids, but {len(values)} priorities. Pass one an id.")
         drawable, saver = self._sync(), self._engine.saver
         if saver is not None:
-            saver.raise_failure()
+            saver.check_before_change()
         skipped = draws.update(drawable.catalog if drawable else Catalog(), ids, values)
         self._counts["updated_priorities"] += len(ids) - skipped
         self._counts["skipped_updates"] += skipped
@@ -198,7 +198,7 @@ class Sampler:
         self._sync()
         self._recall()
         if self._engine.saver is not None:
-            self._engine.saver.raise_failure()
+            self._engine.saver.check_before_change()
         resuming.restore(self._engine, self._view, state)
 
     def stats(self) -> dict[str, int]:

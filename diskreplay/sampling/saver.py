@@ -87,8 +87,8 @@ class Saver:
             self._needs_tidying = True
             self._tidy()
 
-    def raise_failure(self) -> None:
-        """Before a change: refuse it if it could not be saved, or a background save has failed."""
+    def check_before_change(self) -> None:
+        """Raise if a change would not be saved, or if a background save has failed."""
         if self._is_closed:
             raise UsageError(
                 f"A close() that was cut short has ended the saving in {self._chain.where}. This "
@@ -153,10 +153,16 @@ class Saver:
             self._failure = error
             self._pause = max(_SHORTEST_PAUSE, _PAUSE_PER_FAILING_SECOND * took)
             _lifecycle.log.warning("%s", error)
-        _lifecycle.cancel_at_exit(self.finish)
         self._turn += 1
-        if (priorities := self._active()) is not None and self._is_due(priorities):
+        if not self._owes_a_save():
+            _lifecycle.cancel_at_exit(self.finish)
+        if self._owes_a_save():  # An update may also have come just now.
+            _lifecycle.call_at_exit(self.finish)
             self.changed()
+
+    def _owes_a_save(self) -> bool:
+        priorities = self._active()
+        return priorities is not None and not self._has_lost and self._is_due(priorities)
 
     def _is_due(self, priorities: PrioritizedDraws) -> bool:
         return self._is_changed or self._found_damage or priorities.journal.due > self._saved_key

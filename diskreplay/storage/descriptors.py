@@ -15,6 +15,8 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import ParamSpec, TypeVar
 
+from diskreplay.errors import ignoring_os_errors
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -184,7 +186,7 @@ def pread_all(
 
 def close(descriptor: int) -> None:
     """Nothing needs to be saved, and closing a file that another host deleted can fail."""
-    with contextlib.suppress(OSError):
+    with ignoring_os_errors():
         os.close(descriptor)
 
 
@@ -201,7 +203,7 @@ def _announce_if_cold(
 
 
 def _is_in_memory(descriptor: int, offset: int) -> bool:
-    try:
+    with ignoring_os_errors():
         if hasattr(os, "RWF_NOWAIT"):
             os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
             return True
@@ -209,8 +211,7 @@ def _is_in_memory(descriptor: int, offset: int) -> bool:
         blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         os.pread(descriptor, 1, offset)
         return resource.getrusage(resource.RUSAGE_SELF).ru_inblock == blocks
-    except OSError:  # Not in memory, or the file system cannot tell. The read reports real faults.
-        return False
+    return False  # Not in memory, or the file system cannot tell. The read reports real faults.
 
 
 def _pread_long(descriptor: int, size: int, offset: int) -> bytes:

@@ -5,12 +5,12 @@ server's clock leave the same times. Advice drops the kept listing, but not whil
 this host is using it. So on NFS they take turns, by a lock that never leaves the host.
 """
 
-import contextlib
 import fcntl
 import functools
 import os
 import time
 
+from diskreplay.errors import ignoring_os_errors
 from diskreplay.storage.descriptors import close
 
 _MOUNTS = "/proc/self/mountinfo"
@@ -36,7 +36,7 @@ def list_afresh(path: str) -> list[str]:
 
 def _list(descriptor: int) -> list[str]:
     if hasattr(os, "posix_fadvise"):
-        with contextlib.suppress(OSError):  # Not every system takes advice on a folder.
+        with ignoring_os_errors():  # Not every system takes advice on a folder.
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     return os.listdir(descriptor)
 

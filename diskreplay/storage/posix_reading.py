@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from diskreplay.errors import corruption
+from diskreplay.errors import corruption, ignoring_os_errors, is_alarm
 from diskreplay.storage.descriptors import (
     Descriptors,
     close,
@@ -62,10 +62,9 @@ class PosixRangeReader:
             self._open.close(self._open.surplus(wanted))
             found = {name: by_name.get(name) or self._keep_open(name) for name in wanted}
             opened = list(map(found.__getitem__, names))
-        try:
+        with ignoring_os_errors():  # On a network file system, descriptors go stale.
             return pread_all(opened, offsets, sizes)
-        except OSError:  # On a network file system, descriptors go stale.
-            self.forget(names)
+        self.forget(names)
         return list(map(self._read_one, names, offsets, sizes))
 
     def _keep_open(self, name: str) -> int:
@@ -149,7 +148,7 @@ def _opened(path: str, action: Callable[[int], T], is_retry: bool) -> T:
     descriptor = os.open(path, _FLAGS)
     try:
         if is_retry:  # GlusterFS opens lazily, and this makes it really open the file.
-            with contextlib.suppress(OSError):
+            with ignoring_os_errors():
                 os.fsync(descriptor)
         return action(descriptor)
     finally:
@@ -168,7 +167,7 @@ def _past_caches(attempt: Callable[[bool], T], path: str, name: str) -> T:
         try:
             return attempt(tries > 0)
         except OSError as error:
-            if is_shortage(error):
+            if is_shortage(error) or is_alarm(error):
                 raise
             leads_nowhere = error.errno == errno.ENOENT and os.path.islink(path)
             if error.errno == errno.ENOTDIR or leads_nowhere or not _is_listed(path):

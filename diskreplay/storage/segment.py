@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay._arrays import Array
-from diskreplay.errors import DiskReplayError, corruption, storage_error
+from diskreplay.errors import DiskReplayError, corruption, is_alarm, storage_error
 from diskreplay.storage import fields, shard
 from diskreplay.storage.backend import Backend, Bytes, RangeReader
 from diskreplay.storage.shard import Layout
@@ -157,6 +157,8 @@ def read_ranges(
     except FileNotFoundError as error:
         raise corruption(location, error.filename, "the file is missing") from error
     except OSError as error:
+        if is_alarm(error):
+            raise
         raise storage_error(error, f"Reading from {location} failed", "Try again.") from error
     if sum(map(len, pieces)) != sum(sizes):
         short = next(n for n, p, size in zip(names, pieces, sizes, strict=True) if len(p) != size)

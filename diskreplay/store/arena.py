@@ -1,11 +1,11 @@
 """Memory for a slab, which grows and shrinks without ever being held twice."""
 
-import contextlib
 import mmap
 
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay.errors import ignoring_os_errors
 from diskreplay.storage.shard import Layout
 
 _HUGE_PAGE = 2 << 20
@@ -51,5 +51,5 @@ class Arena:
 def _advise(pages: mmap.mmap, advice: int | None, start: int, length: int) -> None:
     """A Python or a kernel without this advice only takes more time or memory."""
     if advice is not None and hasattr(pages, "madvise"):
-        with contextlib.suppress(OSError):
+        with ignoring_os_errors():
             pages.madvise(advice, start, length)

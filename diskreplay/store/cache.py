@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, grown
+from diskreplay.errors import is_alarm
 from diskreplay.storage.shard import Layout
 from diskreplay.store import limits
 from diskreplay.store.arena import Arena
@@ -201,7 +202,9 @@ class Cache:
                 spare = int(size * (_SPARE_UNDER_ULIMIT if is_limited else _SPARE))
                 try:
                     slab.resize(shares[slab], min(spare, self.budget - size))
-                except (OSError, MemoryError):
+                except (OSError, MemoryError) as error:
+                    if is_alarm(error):
+                        raise
                     slab.clear()
                     return False
         return True

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from diskreplay.errors import ignoring_os_errors
+
 _CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
@@ -88,7 +90,6 @@ def _slurm_number(name: str) -> int:
 
 
 def _text(path: Path) -> str:
-    try:
+    with ignoring_os_errors():  # No such file means no such limit.
         return path.read_text()
-    except OSError:  # No such file means no such limit.
-        return ""
+    return ""

@@ -3,17 +3,17 @@
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from diskreplay import _lifecycle
-from diskreplay._gate import Gate
+from diskreplay._gate import Gate, call_each
 from diskreplay.errors import CorruptionError, GoneError, ReadOnlyError, UsageError, reporting
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import Log, load_newest
+from diskreplay.storage.log import Log, load_newest, load_version
 from diskreplay.store.cache import Cache
 from diskreplay.store.capacity import CapacityCheck
 from diskreplay.store.pending import Pending
@@ -34,11 +34,13 @@ class Settings:
     pinned: bool
 
 
-class _Relocatable(Protocol):
+class _Table(Protocol):
     @property
     def has_catalog(self) -> bool: ...
 
     def relocate(self, file: str, newest: Index) -> bool: ...
+
+    def release(self) -> None: ...
 
 
 class Saver(Protocol):
@@ -66,13 +68,13 @@ class Session:
         self.files = backend.range_reader(repeated=True)
         self.writer: Writer | None = None
         self.closed = False
-        self.tables: weakref.WeakSet[_Relocatable] = weakref.WeakSet()
+        self.tables: weakref.WeakSet[_Table] = weakref.WeakSet()
         self.savers: weakref.WeakSet[Saver] = weakref.WeakSet()
         # Collected files whose rows have been looked for in newer ones.
         self._searched: set[str] = set()
         self._last_look = time.monotonic()
         self._read_only_reason = 'was opened with mode "r". Open it with mode "a" to change it'
-        _lifecycle.watch_forks(self)
+        _lifecycle.call_in_child(self, Session.become_copy)
 
     def require_open(self) -> None:
         """Raise if the store was closed."""
@@ -158,12 +160,17 @@ class Session:
 
     def save_all(self) -> None:
         """Flush the steps and the named priorities. It works in the middle of any call."""
-        try:
-            if (writer := self.writer) is not None:
-                writer.flush()
-        finally:
-            for saver in list(self.savers):
-                saver.flush()
+        writer = self.writer
+        parts: list[Writer | Saver] = [writer] if writer else []
+        call_each([part.flush for part in (*parts, *self.savers)])
+
+    def pin(self, version: int) -> None:
+        """Read this version from now on, even if it is older. For a handle that does not write."""
+        self.settings = replace(self.settings, follow=None, pinned=True)
+        if version != self.log.index.version:
+            self.log = Log(self.backend, load_version(self.backend, version))
+            for table in self.tables:
+                table.release()
 
     def become_copy(self) -> None:
         """Give up writing: the buffer belongs to the handle that this one is a copy of."""
@@ -172,12 +179,3 @@ class Session:
             "is a copy, made by a fork or by pickle, and copies only read. Open the store in this "
             'process with mode "a"'
         )
-
-    def before_fork(self) -> None:
-        """Nothing: what other threads leave half done, the child throws away."""
-
-    def after_fork(self, in_child: bool) -> None:
-        """Make the child a reader."""
-        if in_child:
-            self.become_copy()
-            self.log = Log(self.backend, self.log.index)

@@ -7,8 +7,8 @@ from functools import partial
 from types import FrameType
 
 from diskreplay import _lifecycle, _threads
-from diskreplay._gate import at_safe_point
-from diskreplay.errors import ReentryError, UsageError, WrongTypeError
+from diskreplay._gate import at_safe_point, call_each
+from diskreplay.errors import DiskReplayError, UsageError, WrongTypeError
 from diskreplay.store.session import Session
 
 # No handler can be installed for the first two. After the others, Python cannot go on to run one.
@@ -64,23 +64,22 @@ class _Handler:
         self.sessions: list[Session] = []
         self._number = number
         self._earlier = signal.getsignal(number)
-        _lifecycle.watch_forks(self)
+        _lifecycle.call_in_child(self, _Handler._forget_all)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier
-        try:
-            if not callable(earlier) and earlier is not signal.SIG_IGN:
-                self._flush_and_die(tuple(self.sessions))
-                return
-            for session in tuple(self.sessions):
-                _save(session)
-        except ReentryError:  # At exit, where a commit has no thread of its own.
+        if _threads.is_in_uninterrupted():  # At exit, where a commit has no thread of its own.
             at_safe_point(partial(self, number, frame))
-            return
-        if earlier is signal.default_int_handler:  # It does no harm in the middle of a call.
-            earlier(number, frame)
+        elif earlier is signal.SIG_IGN:
+            self._flush()
+        elif earlier is signal.default_int_handler:  # It does no harm in the middle of a call.
+            call_each([self._flush, partial(earlier, number, frame)])
         elif callable(earlier):
-            at_safe_point(partial(earlier, number, frame))
+            # The call that is interrupted may take long, and may still add a step.
+            then = partial(call_each, [self._flush, partial(earlier, number, frame)])
+            call_each([self._flush, partial(at_safe_point, then)])
+        else:
+            self._flush_and_die(tuple(self.sessions))
 
     def uninstall_if_idle(self) -> None:
         """Put the earlier handler back. Where that cannot be done, this one only passes on."""
@@ -89,24 +88,20 @@ class _Handler:
             signal.signal(self._number, self._earlier or signal.SIG_DFL)
             _handlers.remove(self)
 
-    def before_fork(self) -> None:
-        """Nothing."""
-
-    def after_fork(self, in_child: bool) -> None:
+    def _forget_all(self) -> None:
         """A child has nothing to flush, and must die of the signal even while it runs no Python."""
-        if in_child:
-            self.sessions.clear()
-            self.uninstall_if_idle()
+        self.sessions.clear()
+        self.uninstall_if_idle()
+
+    def _flush(self) -> None:
+        call_each([partial(_save, session) for session in tuple(self.sessions)])
 
     def _flush_and_die(self, sessions: Sequence[Session]) -> None:
         """Each gate stays held from its flush on, so that no other thread's add returns unsaved."""
         if sessions:
-
-            def flush_first() -> None:
-                _save(sessions[0])
-                self._flush_and_die(sessions[1:])
-
-            sessions[0].gate.run(flush_first)
+            first, *rest = sessions
+            steps = [partial(_save, first), partial(self._flush_and_die, rest)]
+            first.gate.run(call_each, steps)
             return
         installed = signal.signal(self._number, signal.SIG_DFL)
         os.kill(os.getpid(), self._number)
@@ -116,8 +111,14 @@ class _Handler:
 
 def _save(session: Session) -> None:
     try:
-        session.save_all()
-    except ReentryError:
+        _save_or_log(session)
+    except BaseException:  # Another signal's handler has raised, and so cut the flush short.
+        _save_or_log(session)
         raise
-    except Exception:  # The signal must still have its effect, and other stores their turn.
+
+
+def _save_or_log(session: Session) -> None:
+    try:
+        session.save_all()
+    except DiskReplayError:  # It must not come out of whatever call the signal interrupts.
         _lifecycle.log.exception("diskreplay could not flush %s", session.backend.location)

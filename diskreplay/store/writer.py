@@ -109,7 +109,7 @@ class Writer:
             with self.reporting(_NOTHING_ADDED):
                 self._store_sealed()
             self._gate.run(self._seal, BATCH_BYTES)
-            self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
+            self._flush_full_batches_soon()
             self.stats.wait_seconds += time.perf_counter() - started
 
     def change(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -134,8 +134,8 @@ class Writer:
         """After a change that needs a commit: see to it that one will follow. Hold the gate."""
         pending = self.pending
         if pending.size >= BATCH_BYTES:
-            self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
-        if self._arranged_at == pending.seals:
+            self._flush_full_batches_soon()
+        if self._is_flush_arranged():
             return
         if _lifecycle.has_exited():
             self.flush()
@@ -232,7 +232,7 @@ class Writer:
     def _seal(self, least_bytes: int) -> None:
         pending = self.pending
         # A change for nothing would make an interrupted add begin again, at every flush of a timer.
-        is_due = pending.size or pending.counts or self._arranged_at == pending.seals
+        is_due = pending.size or pending.counts or self._is_flush_arranged()
         if is_due and pending.size >= least_bytes:
             self.change(Pending.seal, self._batch_committer)
 
@@ -245,7 +245,14 @@ class Writer:
                 _lifecycle.call_at_exit(self.flush)
 
     def _owes_a_flush(self) -> bool:
-        return bool(self.pending.sealed) or self._arranged_at == self.pending.seals
+        return bool(self.pending.sealed) or self._is_flush_arranged()
+
+    def _is_flush_arranged(self) -> bool:
+        """Whether `added` has been called since the last sealing."""
+        return self._arranged_at == self.pending.seals
+
+    def _flush_full_batches_soon(self) -> None:
+        self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
 
     def _store_capacity(self, table: str, capacity: int) -> None:
         try:

@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+from multiprocessing.process import BaseProcess
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -254,3 +256,22 @@ def test_epochs_go_on_across_loaders_and_skip_what_is_deleted(filled):
     batches = iter(dataset)
     filled.delete_episodes([0])
     assert sorted(np.concatenate([batch["ids"] for batch in batches])) == list(range(10, 100))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_read_one_version_though_commits_land_while_they_start(filled, context):
+    def start(process):
+        real_start(process)
+        filled.add_episode(episode(np.arange(8) + 100 * len(filled), actions=np.arange(7)))
+        filled.flush()
+
+    torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
+    dataset = ours.BatchDataset(dr.Sampler(filled, selector=dr.Shuffled(), seed=0), 16)
+    loader = torch.utils.data.DataLoader(
+        dataset, batch_size=None, num_workers=2, multiprocessing_context=context
+    )
+    real_start = BaseProcess.start
+    for _ in range(2 if context == "fork" else 1):
+        expected = dr.Sampler(filled).ids().tolist()
+        with mock.patch.object(BaseProcess, "start", start):
+            assert sorted(np.concatenate([batch["ids"] for batch in loader])) == expected
