@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 from unittest import mock
 
@@ -116,3 +117,26 @@ def test_repair_through_a_stale_listing_brings_no_deleted_episode_back(store, pa
             assert not dr.repair(path, apply=True)["needed"]
     assert files(path) == sound
     assert check_store(dr.open(path), []) == {1}
+
+
+@pytest.mark.parametrize("folder", ["index", "segments", "priorities"])
+def test_a_size_that_is_stale_until_the_next_listing_is_no_damage(store, path, folder):
+    def pread(descriptor, size, offset):
+        name = os.readlink(f"/proc/self/fd/{descriptor}")
+        if f"{path}/{folder}/" in name and is_stale.setdefault(name, True):
+            return b""
+        return real_pread(descriptor, size, offset)
+
+    def listdir(where):
+        is_stale.update(dict.fromkeys(is_stale, False))
+        return real_listdir(where)
+
+    store.add_episode(episode(1))
+    store.flush()
+    with dr.Sampler(store, selector=dr.Prioritized(name="run")) as sampler:
+        sampler.update_priorities([0, 1], [3, 4])
+    is_stale, real_pread, real_listdir = {}, os.pread, os.listdir
+    with mock.patch.multiple(os, pread=pread, listdir=listdir), dr.open(path) as reader:
+        check_store(reader, [1])
+        assert dr.saved_priorities(reader)["run"]["priorities"].tolist() == [3, 4]
+    assert is_stale

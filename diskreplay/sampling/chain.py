@@ -7,6 +7,7 @@ no priority, so any process may merge while another saves or reads.
 import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -18,7 +19,7 @@ from diskreplay.sampling.delta import Block, Delta
 from diskreplay.sampling.delta_file import Header
 from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.storage import fields, names
-from diskreplay.storage.backend import Backend
+from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.store import limits
 
 T = TypeVar("T")
@@ -171,7 +172,7 @@ class Chain:
 
     def _retrying(self, walk: Callable[[list[Span]], T]) -> T:
         """A merge can hide files from a listing or delete listed ones, so look again."""
-        spans = self.spans()
+        spans, pauses = self.spans(), list(PAUSES_IF_DAMAGED)
         for _ in range(_LOOKS):
             try:
                 return walk(spans)
@@ -180,7 +181,9 @@ class Chain:
             except CorruptionError:
                 before, spans = spans, self.spans()
                 if spans == before:
-                    raise
+                    if not pauses:
+                        raise
+                    time.sleep(pauses.pop(0))
         raise StorageError(f"The files in {self.where} keep disappearing.")
 
     def _walk(self, spans: list[Span], read: Callable[[Span], Link]) -> list[Link]:

@@ -5,6 +5,10 @@ from typing import NamedTuple, Protocol
 
 Bytes = bytes | memoryview
 
+# A host that listed a folder while a file was written can keep its size of that moment. So a whole
+# file counts as damaged only if it still is after each of these pauses and another listing.
+PAUSES_IF_DAMAGED = (0.0, 0.02)
+
 
 class Found(NamedTuple):
     """A file's size, and the seconds since it was written, by the storage's own clock."""

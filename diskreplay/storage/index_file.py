@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from diskreplay._options import listed
 from diskreplay.errors import NewerFormatError, StorageError, corruption
 from diskreplay.storage import fields, names
-from diskreplay.storage.backend import Backend
+from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.storage.fields import MALFORMED, count, signed, text
 from diskreplay.storage.index import Index, LastCommit, Page, Segment, TableState, Tag
 from diskreplay.storage.ranges import IdRanges
@@ -70,7 +71,14 @@ def encode_page(segments: Sequence[Segment]) -> bytes:
 
 def read(backend: Backend, name: str) -> bytes:
     """An index or a page; of one that is too large, only enough to tell. Raises if it is absent."""
-    return backend.read(name, fields.LARGEST_JSON + 1)
+    data = backend.read(name, fields.LARGEST_JSON + 1)
+    for pause in PAUSES_IF_DAMAGED:
+        if data.endswith(b"\n") or len(data) > fields.LARGEST_JSON:
+            break
+        time.sleep(pause)
+        backend.list(name.rpartition("/")[0])
+        data = backend.read(name, fields.LARGEST_JSON + 1)
+    return data
 
 
 def decode(backend: Backend, version: int, data: bytes, known: Index | None = None) -> Index:

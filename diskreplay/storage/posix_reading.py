@@ -35,6 +35,7 @@ class PosixRangeReader:
     def __init__(self, root: str) -> None:
         self._root = root
         self._open = Descriptors()
+        self._distrusted: set[str] = set()
 
     def read(
         self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
@@ -42,9 +43,15 @@ class PosixRangeReader:
         return self._open.lend_to(self._read, names, offsets, sizes)
 
     def distrust(self, name: str) -> bool:
-        return False
+        if name in self._distrusted:
+            return False
+        self._distrusted.add(name)
+        self._open.close([name])
+        # This host may have kept a size from while the file was written. A listing renews it.
+        return _is_listed(os.path.join(self._root, name))
 
     def forget(self, names: Iterable[str]) -> None:
+        self._distrusted.difference_update(names := list(names))
         self._open.close(names)
 
     def close(self) -> None:
@@ -64,7 +71,7 @@ class PosixRangeReader:
             opened = list(map(found.__getitem__, names))
         with ignoring_os_errors():  # On a network file system, descriptors go stale.
             return pread_all(opened, offsets, sizes)
-        self.forget(names)
+        self._open.close(names)
         return list(map(self._read_one, names, offsets, sizes))
 
     def _keep_open(self, name: str) -> int:

@@ -84,6 +84,10 @@ def open(
         commit.refuse_unknown_features(backend.location, index)
         session.writer = Writer(session.log, session.gate, seconds, grace)
     store = Store(session, table)
-    store._start(capacity)
+    try:
+        store._start(capacity)
+    except BaseException:
+        session.files.close()
+        raise
     signals.watch(session, signal_numbers)
     return store

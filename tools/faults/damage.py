@@ -1,7 +1,6 @@
 """Flips, truncates and removes files at random: an error or the right data must follow."""
 
 import collections
-import gc
 import pickle
 import random
 import tempfile
@@ -36,7 +35,6 @@ def run(folder: Path, cases: int, seed: int = 0) -> dict[str, int]:
                 file.write_bytes(sound[:place])
             outcomes[_outcome(path, expected, f"{harm} of {file.relative_to(path)}")] += 1
             file.write_bytes(sound)
-        gc.collect()  # Closes the files of failed opens: NFS cannot remove a folder with those.
     return dict(outcomes)
 
 
