@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.has-package
 	$(BIN)/diskreplay demo
 
+# Three workers keep two cores busy, since tests also wait for the disk and for timers.
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n 2 -m "not heavy and not soak"
+	$(BIN)/pytest -q -n 3 --dist worksteal -m "not heavy and not soak"
 
 # The quick tests, with the README's examples among them, on conda-forge's newest Python.
 # For a new Python, pip compiles some packages: h5py needs HDF5, and -O1 saves time.
@@ -26,7 +27,7 @@ test-conda:
 test-all: test test-heavy
 
 test-heavy: $(VENV)/.has-test-all servers
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m "heavy and not soak"
+	$(BIN)/pytest -q -n 3 --dist loadgroup -m "heavy and not soak"
 
 # The long runs, whose short versions are among the other tests. CI leaves them out.
 soak: $(VENV)/.has-test-all servers

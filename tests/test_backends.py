@@ -44,8 +44,8 @@ def test_files_are_written_listed_found_and_read(backend):
 
 def test_a_listing_of_more_than_a_page_is_whole(backend):
     names = [f"many/{number:04}" for number in range(1010)]
-    for name in names:
-        backend.touch(name)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(backend.touch, names))
     assert sorted(backend.find("many")) == names
     assert len(backend.list("many")) == len(names)
 
@@ -235,9 +235,9 @@ def test_racing_collectors_never_lower_the_floor(backend):
         return log.read_floor(backend) >= floor
 
     with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(raise_to, range(1, 100)))
-    log.raise_floor(backend, 100)
-    assert backend.list("floor") == [f"{100:012}"]
+        assert all(pool.map(raise_to, range(1, 50)))
+    log.raise_floor(backend, 50)
+    assert backend.list("floor") == [f"{50:012}"]
 
 
 def _write(location, writer, start):

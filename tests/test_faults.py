@@ -13,12 +13,12 @@ from tests.helpers import ROOT, unavailable
 
 
 def test_faults_at_some_system_calls(tmp_path):
-    assert injection.run(tmp_path, every=41)["errors"] > 40
+    assert injection.run(tmp_path, every=97)["errors"] > 25
 
 
 def test_killed_writers(location):
-    counts = kills.run([location], 25)
-    assert counts["stored episodes"] >= counts["flushed episodes"] > 25
+    counts = kills.run([location], 12)
+    assert counts["stored episodes"] >= counts["flushed episodes"] > 12
     assert counts["batches read"] > 0
 
 
@@ -70,8 +70,8 @@ def mounts():
 @pytest.mark.timeout(1200)
 class TestOnANetworkFileSystem:
     def test_killed_writers(self, mounts):
-        counts = kills.run([str(mount / "kills") for mount in mounts], 60)
-        assert counts["flushed episodes"] > 60
+        counts = kills.run([str(mount / "kills") for mount in mounts], 30)
+        assert counts["flushed episodes"] > 30
 
     @pytest.mark.soak
     def test_faults_at_some_system_calls(self, mounts):

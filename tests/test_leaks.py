@@ -269,7 +269,7 @@ def test_no_files_and_bad_files_are_errors(tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", ["store", pytest.param("rllib", marks=pytest.mark.soak)])
 def test_our_own_loops_do_not_leak(name):
     assert "PASSED" in cli.run("leaks", "--yaml-dir", ROOT / f"docs/examples/leaks/{name}.yaml")
 

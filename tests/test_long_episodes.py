@@ -158,6 +158,7 @@ def test_an_export_has_its_version_or_fails_while_a_writer_evicts(tmp_path, path
         assert outcome == list(range(40))
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss counts kilobytes only there.")
 def test_the_peak_does_not_grow_with_the_length(tmp_path):
     """Blocks are made small, so that 24 MB are many. Each job runs in a forked process."""

@@ -83,7 +83,7 @@ def test_any_flipped_bit_is_noticed_or_harmless(store, path):
     assert noticed > 500
 
 
-@pytest.mark.heavy
+@pytest.mark.soak
 def test_two_gigabytes_pass_through_in_bounded_memory(path):
     code = """
         import json, psutil, resource

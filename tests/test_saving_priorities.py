@@ -420,7 +420,7 @@ def test_a_save_that_lands_after_its_error_hides_no_later_update(store, path, la
         if lands != "at once":
             late.update(files(path / FOLDER))
             next(iter(late)).unlink()
-        raise TimeoutError
+        raise TimeoutError(errno.ETIMEDOUT, "Connection timed out")
 
     def land_first(create):
         if late:

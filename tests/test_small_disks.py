@@ -18,7 +18,7 @@ MB = 10**6
 pytestmark = pytest.mark.heavy
 
 
-@pytest.fixture(params=["ext4", "tmpfs"])
+@pytest.fixture(params=["ext4", pytest.param("tmpfs", marks=pytest.mark.soak)])
 def mount(request, tmp_path):
     """Mounts a new file system of some size, and gives its folder."""
     folder, image = tmp_path / "disk", tmp_path / "image"

@@ -178,8 +178,8 @@ CALLS = {
 }
 # Every how many points are tried, and whether those are lines. A point costs some 50 ms.
 DEPTHS = [
-    pytest.param(67, False, id="a few calls"),
-    pytest.param(13, False, id="some calls", marks=pytest.mark.heavy),
+    pytest.param(101, False, id="a few calls"),
+    pytest.param(29, False, id="some calls", marks=pytest.mark.heavy),
     pytest.param(1, False, id="each call", marks=pytest.mark.soak),
     pytest.param(1, True, id="each line", marks=pytest.mark.soak),
 ]

@@ -53,6 +53,8 @@ class _StoreWorkload(_Workload):
         self._store.flush()
         batch = self._transitions.sample(32)
         self._transitions.update_priorities(batch["ids"], batch["rewards"])
+        # Saves that came by the clock would make the list of their files seem to grow by the run.
+        self._transitions.flush()
         self._windows.sample(8)
 
 
