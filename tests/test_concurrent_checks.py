@@ -139,4 +139,24 @@ def test_a_size_that_is_stale_until_the_next_listing_is_no_damage(store, path, f
     with mock.patch.multiple(os, pread=pread, listdir=listdir), dr.open(path) as reader:
         check_store(reader, [1])
         assert dr.saved_priorities(reader)["run"]["priorities"].tolist() == [3, 4]
-    assert is_stale
+        assert is_stale
+        is_stale.clear()
+        assert dr.verify(path)["ok"]
+
+
+def test_repair_keeps_a_file_that_only_read_wrongly_once(store, path):
+    def pread(descriptor, size, offset):
+        data = real_pread(descriptor, size, offset)
+        if "/segments/" in os.readlink(f"/proc/self/fd/{descriptor}") and not spoiled:
+            spoiled.append(True)
+            return bytes(len(data))
+        return data
+
+    store.add_episode(episode(1))
+    store.tag("kept")
+    spoiled, real_pread = [], os.pread
+    with mock.patch.object(os, "pread", pread):
+        assert dr.repair(path, apply=True)["needed"]
+    with dr.open(path, version="kept") as reader:
+        check_store(reader, [1])
+    assert dr.verify(path)["ok"]

@@ -96,7 +96,10 @@ class _Plan:
         index = self._sound_index(found)
         self.rebuilds = index is None
         described: dict[str, list[rebuilding.Described]] = {}
-        if index is None:
+        if index is not None:  # These are checked again, and may only have read wrongly once.
+            again = (names.SEGMENTS, names.PRIORITIES)
+            self.damage = {each.file: each for each in found if not each.file.startswith(again)}
+        else:
             index, described, unreadable = rebuilding.outline(backend)
             self.damage |= {each.file: each for each in unreadable}
         self._index, check = index, survey.full_check(backend)
@@ -158,7 +161,7 @@ class _Plan:
             Committer(store_log).commit(change)
         elif not store_log.publish(change(index)):
             raise StorageError(f"Another repair of {backend.location} was quicker.")
-        for file in self.damage.keys() - set(names.FOLDERS):
+        for file in self.damage.keys() - set(names.FOLDERS) - store_log.index.files():
             with contextlib.suppress(FileNotFoundError):
                 backend.move(file, f"{names.DAMAGED}/{index.version}/{file}")
 

@@ -162,6 +162,8 @@ def read_ranges(
         raise storage_error(error, f"Reading from {location} failed", "Try again.") from error
     if sum(map(len, pieces)) != sum(sizes):
         short = next(n for n, p, size in zip(names, pieces, sizes, strict=True) if len(p) != size)
+        if reader.distrust(short):
+            return read_ranges(reader, location, names, offsets, sizes)
         raise corruption(location, short, "the file is cut short")
     return pieces
 
