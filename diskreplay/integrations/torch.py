@@ -1,8 +1,9 @@
 """A dataset for PyTorch's `DataLoader`."""
 
-import time
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from diskreplay.errors import UsageError
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.selectors import Prioritized, Shuffled
+from diskreplay.store.frozen import TemporaryFolder
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +24,28 @@ else:
 __all__ = ["BatchDataset"]
 
 _MOST_WORKERS = 256
-_LONGEST_WAIT = 600.0
+_EPOCHS_KEPT = 100
+
+
+class _AgreedVersions:
+    """The version for each epoch: that of the first worker to begin it.
+
+    A symbolic link is made by one process only, and with its content, so no worker waits.
+    """
+
+    def __init__(self) -> None:
+        self._folder = TemporaryFolder()
+
+    def agree(self, epoch: int, own_version: int) -> int:
+        folder = Path(self._folder.path)
+        (folder / str(epoch - _EPOCHS_KEPT)).unlink(missing_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (folder / str(epoch)).symlink_to(str(own_version))
+        return int((folder / str(epoch)).readlink().name)
+
+    def forget(self) -> None:
+        for link in Path(self._folder.path).glob("*"):
+            link.unlink(missing_ok=True)
 
 
 class BatchDataset(torch.utils.data.IterableDataset):
@@ -53,9 +76,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
         if session.writer is not None:
             sampler._store.flush()
         # Workers are copied one after another, and such a handle can move on between two of them.
-        self._workers_may_differ = session.writer is not None or session.settings.follow is not None
-        # For each worker, from worker 0: its loader's token, its epoch and its version.
-        self._messages = torch.zeros(_MOST_WORKERS, 3, dtype=torch.int64).share_memory_()
+        may_move = session.writer is not None or session.settings.follow is not None
+        self._versions = _AgreedVersions() if may_move else None
         self._sampler, self._seed = sampler, sampler._engine.randomness.seed
         self._batch_size = _options.whole("batch_size", batch_size, 1)
         if not isinstance(selector, Shuffled):
@@ -65,9 +87,17 @@ class BatchDataset(torch.utils.data.IterableDataset):
             _MOST_WORKERS + 1, _MOST_WORKERS, dtype=torch.int64
         ).share_memory_()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"_versions": None} | state)
+        if not self._epochs.is_shared():  # No worker, but a copy that will have workers of its own.
+            self._epochs.share_memory_()
+            self._versions = self._versions and _AgreedVersions()
+
     def set_epoch(self, epoch: int) -> None:
         """Go on with this epoch, as after a restart. Otherwise epochs count themselves."""
         self._epochs.fill_(_options.whole("epoch", epoch))
+        if self._versions is not None:
+            self._versions.forget()
 
     def __len__(self) -> int:
         return (len(self._bounds(len(self._sampler))) - 1) // self._world_size
@@ -79,44 +109,20 @@ class BatchDataset(torch.utils.data.IterableDataset):
             raise UsageError(f"num_workers can be at most {_MOST_WORKERS}, got {workers}.")
         counts = self._epochs.numpy()
         number = int(max(counts[workers, worker], np.delete(counts, workers, axis=0).max()))
-        if workers > 1 and self._workers_may_differ:
-            number = self._sampler._gate.read(self._agree, info, number)
-            self._workers_may_differ = False
         counts[workers, worker] = number + 1
         epoch = self._sampler._gate.read(self._begin, number, workers)
         return self._batches(epoch, number, worker, max(workers, 1))
-
-    def _agree(self, info: Any, number: int) -> int:
-        """Go to the version of worker 0, so that the shares fit together. Returns its epoch."""
-        session, messages = self._sampler._session, self._messages.numpy()
-        token = (info.seed - info.id) % 2**62 + 1  # A loader gives its workers consecutive seeds.
-        if info.id == 0:
-            try:
-                self._sampler._sync()  # It moves on if files of its version have been collected.
-            finally:
-                messages[1:, 1:] = number, session.log.index.version
-                messages[1:, 0] = token
-            session.pin(session.log.index.version)
-            return number
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while messages[info.id, 0] != token:
-            if time.monotonic() > deadline:
-                raise UsageError(
-                    "The loader's worker 0 has not begun this dataset, so the workers cannot agree "
-                    'on a version. Let all of them iterate it, or open the store with mode "r".'
-                )
-            time.sleep(0.001)
-        _, number, version = messages[info.id].tolist()
-        messages[info.id, 0] = 0
-        session.pin(version)
-        return number
 
     def _begin(self, number: int, workers: int) -> Epoch:
         session = self._sampler._session
         if workers:  # All must read one version, for their shares to fit together.
             session.settings = replace(session.settings, follow=None)
             session.cache.set_budget(session.settings.cache // workers)
-        if (drawable := self._sampler._sync()) is None or not drawable.total:
+        drawable = self._sampler._sync()
+        if workers > 1 and self._versions is not None:
+            session.move_to(self._versions.agree(number, session.log.index.version))
+            drawable = self._sampler._sync()
+        if drawable is None or not drawable.total:
             raise self._sampler._empty()
         return Epoch(drawable.id_runs(), drawable.stride, self._generator(number), cursor=0, step=1)
 

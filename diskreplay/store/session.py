@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -164,9 +164,8 @@ class Session:
         parts: list[Writer | Saver] = [writer] if writer else []
         call_each([part.flush for part in (*parts, *self.savers)])
 
-    def pin(self, version: int) -> None:
-        """Read this version from now on, even if it is older. For a handle that does not write."""
-        self.settings = replace(self.settings, follow=None, pinned=True)
+    def move_to(self, version: int) -> None:
+        """Read this version, even if it is older. For a handle that does not write."""
         if version != self.log.index.version:
             self.log = Log(self.backend, load_version(self.backend, version))
             for table in self.tables:

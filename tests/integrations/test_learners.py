@@ -1,6 +1,7 @@
 """Against the real PyTorch, JAX, Stable-Baselines3 and TorchRL."""
 
 import json
+import pickle
 import re
 import shutil
 import subprocess
@@ -264,6 +265,7 @@ def test_workers_read_one_version_though_commits_land_while_they_start(filled, c
         real_start(process)
         filled.add_episode(episode(np.arange(8) + 100 * len(filled), actions=np.arange(7)))
         filled.flush()
+        versions.append(dr.Sampler(filled).ids().tolist())
 
     torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
     dataset = ours.BatchDataset(dr.Sampler(filled, selector=dr.Shuffled(), seed=0), 16)
@@ -272,6 +274,34 @@ def test_workers_read_one_version_though_commits_land_while_they_start(filled, c
     )
     real_start = BaseProcess.start
     for _ in range(2 if context == "fork" else 1):
-        expected = dr.Sampler(filled).ids().tolist()
+        versions = [dr.Sampler(filled).ids().tolist()]
         with mock.patch.object(BaseProcess, "start", start):
-            assert sorted(np.concatenate([batch["ids"] for batch in loader])) == expected
+            assert sorted(np.concatenate([batch["ids"] for batch in loader])) in versions
+
+
+def test_chained_datasets_and_refreshing_workers_hold_up_no_worker(filled):
+    torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
+
+    class Refreshing(torch.utils.data.ChainDataset):
+        def __iter__(self):
+            filled.refresh()
+            return super().__iter__()
+
+    parts = [ours.BatchDataset(dr.Sampler(filled, selector=dr.Shuffled()), 40) for _ in range(4)]
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True}
+    loader = torch.utils.data.DataLoader(Refreshing(parts), batch_size=None, **options)
+    for _ in range(2):
+        drawn = np.concatenate([batch["ids"] for batch in loader])
+        assert sorted(drawn) == dr.Sampler(filled).ids().repeat(4).tolist()
+        filled.add_episode(episode(np.arange(8) + 1000, actions=np.arange(7)))
+        filled.flush()
+
+
+def test_a_copy_of_a_dataset_counts_its_own_epochs(filled):
+    torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
+    dataset = pickle.loads(pickle.dumps(ours.BatchDataset(dr.Sampler(filled, seed=0), 50)))
+    loader = torch.utils.data.DataLoader(
+        dataset, batch_size=None, num_workers=2, multiprocessing_context="fork"
+    )
+    first, second = ([batch["ids"].tolist() for batch in loader] for _ in range(2))
+    assert first != second
