@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import gc
+import json
 import mmap
 import os
 import sys
@@ -58,6 +59,17 @@ def test_the_screening_tells_a_leak_from_noise_that_the_same_helper_allocates():
     assert worst.traceback[-2].lineno == code.__code__.co_firstlineno + 2
 
 
+def test_the_screening_sees_a_leak_whose_innermost_frames_make_noise_too():
+    kept, noise, random = [], {}, np.random.default_rng(0)
+
+    def code():
+        kept.append(json.dumps(["x" * 1000]))
+        noise[random.integers(8)] = json.dumps(["x" * random.integers(200_000)])
+
+    worst, *_ = find_leaks(code, 100, 1, warmup=60)
+    assert worst.slope == pytest.approx(1050, rel=0.05)
+
+
 def test_clean_code_is_only_screened():
     depths = []
     assert find_leaks(lambda: depths.append(tracemalloc.get_traceback_limit()), 100) == []
@@ -69,7 +81,7 @@ def test_sizes_are_those_of_tracemallocs_own_statistics():
     kept = [nested(depth % 7, lambda: bytes(100)) for depth in range(300)]
     snapshot = tracemalloc.take_snapshot()
     tracemalloc.stop()
-    sizes = leaks._sizes_by_traceback(snapshot)
+    sizes = {frames: sum(each) for frames, each in leaks._blocks_by_traceback(snapshot).items()}
     assert sum(sizes.values()) > 100 * len(kept)
     assert {tracemalloc.Traceback(frames): size for frames, size in sizes.items()} == {
         group.traceback: group.size for group in snapshot.statistics("traceback")

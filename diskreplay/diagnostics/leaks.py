@@ -23,6 +23,9 @@ _FRAMES = 20
 # tell apart the callers of a shared helper, but too few to show a user where a leak comes from.
 _SCREENING_FRAMES = 3
 _SCREENED_FROM_REPEATS = 100
+# A helper's allocations of varying size can hide a leak's bytes, but not its blocks. So the
+# screening also follows each group's number of blocks, at this many bytes each.
+_BYTES_PER_BLOCK = 32
 _IGNORED = ("tracemalloc", "pycharm", "thirdparty_files/psutil", os.path.dirname(psutil.__file__))
 # A traceback as tracemalloc records it: files and line numbers, the innermost first.
 _Frames = tuple[tuple[str, int], ...]
@@ -99,8 +102,10 @@ def _run_trials(
             if init is not None:
                 init()
             watched = set(found) or None
+            forget_first = is_own_tracing and watched is None
+            is_screening = frames == _SCREENING_FRAMES
             histories = _histories(
-                code, warmup, runs, watched, forget_first=is_own_tracing and watched is None
+                code, warmup, runs, watched, forget_first=forget_first, count_blocks=is_screening
             )
             found = _suspects(histories)
             print(f" {name}: {len(found)} suspects")
@@ -134,6 +139,7 @@ def _histories(
     watched: set[_Frames] | None,
     *,
     forget_first: bool,
+    count_blocks: bool,
 ) -> _Histories:
     """The size of each group of allocations after each run; 0 while it is absent."""
     histories: _Histories = {}
@@ -144,7 +150,7 @@ def _histories(
         if run < 0:
             continue
         _free_garbage()
-        _record(histories, run, runs, watched)
+        _record(histories, run, runs, watched, count_blocks)
         # This empties the free lists. A snapshot fills them with untraced tuples, which would hide
         # the next tuples that `code` makes.
         gc.collect()
@@ -163,14 +169,19 @@ def _free_garbage() -> None:
     gc.collect()
 
 
-def _record(histories: _Histories, run: int, runs: int, watched: set[_Frames] | None) -> None:
+def _record(
+    histories: _Histories, run: int, runs: int, watched: set[_Frames] | None, count_blocks: bool
+) -> None:
     process = psutil.Process()
     traced = tracemalloc.get_traced_memory()[0] + tracemalloc.get_tracemalloc_memory()
     # A diskreplay cache is allocated at once, and becomes resident as it fills.
     sizes = {_NATIVE: process.memory_info().rss - traced - cached_bytes()}
     sizes[_DESCRIPTORS] = process.num_fds()
     if watched is None or watched - sizes.keys():
-        sizes |= _sizes_by_traceback(tracemalloc.take_snapshot())
+        for frames, blocks in _blocks_by_traceback(tracemalloc.take_snapshot()).items():
+            sizes[frames] = sum(blocks)
+            if count_blocks:
+                sizes[(*frames, ("<blocks>", 0))] = len(blocks) * _BYTES_PER_BLOCK
     for frames, size in sizes.items():
         if watched is None or frames in watched:
             if frames not in histories:
@@ -178,15 +189,15 @@ def _record(histories: _Histories, run: int, runs: int, watched: set[_Frames] | 
             histories[frames][run] = size
 
 
-def _sizes_by_traceback(snapshot: tracemalloc.Snapshot) -> dict[_Frames, int]:
-    """The sums of `snapshot.statistics("traceback")`, without the objects that make it slow.
+def _blocks_by_traceback(snapshot: tracemalloc.Snapshot) -> dict[_Frames, list[int]]:
+    """The sizes that `snapshot.statistics("traceback")` sums, without its slow objects.
 
     Whatever this allocates is traced too, so it allocates nothing for each block.
     """
     blocks = collections.defaultdict(list)
     for _, size, frames, _ in snapshot.traces._traces:  # type: ignore[attr-defined]
         blocks[frames].append(size)
-    return {frames: sum(sizes) for frames, sizes in blocks.items()}
+    return blocks
 
 
 def _is_of_interest(frames: _Frames) -> bool:
