@@ -185,8 +185,8 @@ class Intake:
             raise
 
         def change(index: Index) -> Index:
-            if name in writer.new_capacities:
-                index = with_capacity(index, name, writer.new_capacities[name])
+            if (asked := writer.new_capacities.get(name)) is not None:
+                index = with_capacity(index, name, asked)
             if index.table(name).schema is not None:
                 return index
             return index.with_table(name, replace(index.table(name), schema=schema.to_json()))

@@ -56,10 +56,10 @@ class Table:
     @property
     def capacity(self) -> int | None:
         """The most steps that may be live."""
-        state, writer = self.state, self.session.writer
-        return (
-            state.capacity if state.exists or not writer else writer.new_capacities.get(self.name)
-        )
+        # In this order, since a flush may move it from the writer to the index at any moment.
+        asked = writer.new_capacities.get(self.name) if (writer := self.session.writer) else None
+        state = self.state
+        return state.capacity if state.exists else asked
 
     @property
     def version(self) -> int:
