@@ -13,10 +13,11 @@ from tests.helpers import ROOT, unavailable
 pytestmark = [pytest.mark.xdist_group("nfs"), pytest.mark.parametrize("version", ["3", "4.2"])]
 
 
-def in_guest(version, *runs):
+def in_guest(version, seconds, *runs):
     """The results of these functions of `nfs_guest.py`, from one boot."""
     # With small inodes, file times are whole seconds, so that most changes share a tick.
     settings = {"NFS_MKFS": "-I 128", "PYTHONPATH": f"{ROOT}:{ROOT / 'tools'}"}
+    settings["NFS_TIMEOUT"] = str(seconds)  # Before pytest's, which would leave the guest running.
     command = [ROOT / "tools/servers/nfs.sh", version, sys.executable, "-m", "tests.nfs_guest"]
     done = subprocess.run(
         [*command, *runs], cwd=ROOT, env=os.environ | settings, stdout=subprocess.PIPE, text=True
@@ -36,7 +37,7 @@ def in_guest(version, *runs):
 @pytest.mark.timeout(1200)
 def test_no_view_is_stale_and_killed_writers_lose_nothing(version):
     control = ["listings_without_the_remedy"] if version == "3" else []
-    listings, kills, *failed = in_guest(version, "listings", "few_kills", *control)
+    listings, kills, *failed = in_guest(version, 1000, "listings", "few_kills", *control)
     assert listings["checks"] == 8
     assert kills["stored episodes"] >= kills["flushed episodes"] >= kills["kills"]
     assert all(failed), "The guest does not show the fault that these checks are for."
@@ -44,7 +45,7 @@ def test_no_view_is_stale_and_killed_writers_lose_nothing(version):
 
 @pytest.mark.soak
 def test_many_kills_and_a_restart_of_the_server(version):
-    kills, restart, _ = in_guest(version, "many_kills", "restart", "crowded")
+    kills, restart, _ = in_guest(version, 3400, "many_kills", "restart", "crowded")
     assert kills["flushed episodes"] >= kills["kills"]
     assert kills["batches read"] > 0
     assert restart["restarted meanwhile"]
@@ -52,6 +53,6 @@ def test_many_kills_and_a_restart_of_the_server(version):
 
 @pytest.mark.soak
 def test_faults_at_system_calls_and_random_damage(version):
-    injected, damaged = in_guest(version, "injected", "damaged")
+    injected, damaged = in_guest(version, 3400, "injected", "damaged")
     assert injected["errors"] > 40
     assert damaged.keys() == {"errors", "right data"}

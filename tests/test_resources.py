@@ -2,6 +2,7 @@
 
 import json
 import os
+import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -110,3 +111,17 @@ def test_two_gigabytes_pass_through_in_bounded_memory(path):
     assert raw > 2e9
     assert peak < 400e6
     assert resident[-1] - resident[0] < 100e6
+
+
+def test_a_closed_sampler_lets_go_of_its_tree_though_an_iterator_lives(store):
+    store.add_episode({"obs": np.zeros(200_001, np.uint8), "rewards": np.zeros(200_000)})
+    tracemalloc.start()
+    try:
+        sampler = dr.Sampler(store, selector=dr.Prioritized())
+        batches = sampler.batches(4)
+        next(batches)
+        before = tracemalloc.get_traced_memory()[0]
+        sampler.close()
+        assert before - tracemalloc.get_traced_memory()[0] > 16 * 200_000
+    finally:
+        tracemalloc.stop()

@@ -45,6 +45,9 @@ class Mixture:
         # Keeps other threads and `flush_on`'s handlers from between the samplers' calls.
         self._gate = Gate()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _gate=Gate())  # The first release's pickles have none.
+
     @reading
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""

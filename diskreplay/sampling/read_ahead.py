@@ -7,9 +7,9 @@ from typing import Any
 
 from diskreplay import _threads
 from diskreplay._gate import Gate, reentry_error
-from diskreplay.sampling.engine import Engine
 
 Batch = dict[str, Any]
+Undo = Callable[[], None]
 
 
 class ReadAhead:
@@ -19,15 +19,15 @@ class ReadAhead:
     holds no lock, which a signal handler or a fork could find held.
     """
 
-    def __init__(self, gate: Gate, engine: Engine, draw: Callable[[], Batch]) -> None:
+    def __init__(
+        self, gate: Gate, checkpoint: Callable[[], Undo], draw: Callable[[], Batch]
+    ) -> None:
         self._gate = gate
-        self._engine = engine
+        self._checkpoint = checkpoint
         self._draw = draw
         self._process = os.getpid()
         # Each batch or error, after the way to undo its draw.
-        self._ready: collections.deque[tuple[Callable[[], None], Batch | BaseException]] = (
-            collections.deque()
-        )
+        self._ready: collections.deque[tuple[Undo, Batch | BaseException]] = collections.deque()
         # Counts of batches since the start. The thread draws until `_drawn` is `_wanted`.
         self._taken = self._wanted = self._drawn = 0
         self._is_working = self._is_recalled = False
@@ -76,7 +76,7 @@ class ReadAhead:
 
     def _work(self) -> None:
         while self._is_wanted():
-            undo = self._engine.checkpoint()
+            undo = self._checkpoint()
             try:
                 batch: Batch | BaseException = self._draw()
             except BaseException as error:  # `take` raises it, in its turn.

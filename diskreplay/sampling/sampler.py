@@ -257,7 +257,8 @@ class Sampler:
     def _release(self) -> None:
         if self._engine.saver is not None:
             self._engine.saver.close()
-        self._closed, self._ahead = True, None
+        self._closed = True
+        self._recall()
         self._build()  # Anew, which lets go of the priorities and all else that has grown.
 
     def _sample(self, n: int, beta: float | None = None) -> dict[str, Any]:
@@ -288,7 +289,9 @@ class Sampler:
     @reading
     def _start_reading_ahead(self, n: int) -> ReadAhead:
         self._recall()
-        self._ahead = ReadAhead(self._gate, self._engine, lambda: self._sample(n))
+        self._ahead = ReadAhead(
+            self._gate, lambda: self._engine.checkpoint(), lambda: self._sample(n)
+        )
         return self._ahead
 
     @reading
