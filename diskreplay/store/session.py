@@ -83,10 +83,11 @@ class Session:
 
     def require_writer(self) -> Writer:
         """The writer. Raises if there is none."""
+        writer = self.writer  # First, since a close by a signal handler takes it away.
         self.require_open()
-        if self.writer is None:
+        if writer is None:
             raise ReadOnlyError(f"This handle on {self.backend.location} {self._read_only_reason}.")
-        return self.writer
+        return writer
 
     def current_index(self) -> Index:
         """The version to read, after a look for new commits if one is due."""
