@@ -1,5 +1,7 @@
 """Commands that are told to end, are killed, or cannot print what they have."""
 
+import asyncio
+import errno
 import os
 import signal
 import subprocess
@@ -7,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from zarr.storage import LocalStore
 
 import diskreplay as dr
 from diskreplay.formats import export_dataset
@@ -163,3 +166,21 @@ for command in sys.argv[1:]:
     assert (ended.returncode, statuses[-1]) == (0, "2"), ended.stderr
     assert r'"\u2713"' in ended.stdout
     assert not [name for name in os.listdir(tmp_path) if name.startswith(".")]
+
+
+def test_a_zarr_export_that_fails_leaves_no_write_running(store, tmp_path, monkeypatch):
+    async def failing_or_slow(self, key, *arguments):
+        if key.endswith("obs/.zarray"):
+            raise OSError(errno.EIO, "broken")
+        begun.append(key)
+        await asyncio.sleep(0.02)
+        await put(self, key, *arguments)
+        ended.append(key)
+
+    begun, ended, put = [], [], LocalStore.set
+    monkeypatch.setattr(LocalStore, "set", failing_or_slow)
+    store.add_episode({"obs": [0.0, 1.0], "actions": [1]})
+    with pytest.raises(OSError, match="broken"):
+        export_dataset(store, tmp_path / "out.zarr")
+    assert sorted(begun) == sorted(ended)
+    assert os.listdir(tmp_path) == ["store"]

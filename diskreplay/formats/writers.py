@@ -1,15 +1,16 @@
 """One writer for each format that is exported to. Columns come flat, with "/" in their paths."""
 
+import asyncio
 import contextlib
 import itertools
 import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,6 +32,7 @@ _OBJECT_BYTES = 200
 # The version whose layout is written.
 _MINARI_VERSION = "0.5.3"
 
+T = TypeVar("T")
 Leaves = dict[str, Array]
 
 
@@ -149,11 +151,28 @@ def write_zarr(export: Export, target: Path) -> None:
             )
         arrays[path][start : start + len(leaf)] = leaf
 
-    # Zarr works in threads. After an interrupt they would make the removed folders again.
-    root = _threads.uninterrupted(begin)
+    root = _whole_zarr_call(begin)
     for start, leaves in _blocks(export):
         for path, leaf in _renamed(leaves, {"actions": "action"}).items():
-            _threads.uninterrupted(partial(write, path, leaf, start))
+            _whole_zarr_call(partial(write, path, leaf, start))
+
+
+def _whole_zarr_call(call: Callable[[], T]) -> T:
+    """Zarr's threads go on after an interrupt or an error, and would make removed folders again."""
+    from zarr.core.sync import sync
+
+    async def wait_for_other_writes() -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*others, return_exceptions=True)
+
+    def whole() -> T:
+        try:
+            return call()
+        except Exception:
+            sync(wait_for_other_writes())
+            raise
+
+    return _threads.uninterrupted(whole)
 
 
 def write_npz(export: Export, target: Path) -> None:
