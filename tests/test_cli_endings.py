@@ -18,12 +18,14 @@ from tests.peaks import ENVIRONMENT
 
 # Runs a command, and sends it a signal in the middle: when it first calls the function named.
 SIGNALLED = """
-import os, pkgutil, sys
+import os, pkgutil, signal, sys
 from diskreplay_cli.main import main
 
 where, number, how, *arguments = sys.argv[1:]
 owner, name = pkgutil.resolve_name(where.rpartition(".")[0]), where.rpartition(".")[2]
 real = getattr(owner, name)
+if how == "in a finalizer":
+    signal.signal(int(number), signal.SIG_DFL)  # The tests may run under nohup.
 
 class Finalized:
     def __del__(self):
@@ -180,7 +182,8 @@ def test_a_zarr_export_that_fails_leaves_no_write_running(store, tmp_path, monke
     begun, ended, put = [], [], LocalStore.set
     monkeypatch.setattr(LocalStore, "set", failing_or_slow)
     store.add_episode({"obs": [0.0, 1.0], "actions": [1]})
+    store.flush()
     with pytest.raises(OSError, match="broken"):
-        export_dataset(store, tmp_path / "out.zarr")
+        export_dataset(store.path, tmp_path / "out.zarr")
     assert sorted(begun) == sorted(ended)
     assert os.listdir(tmp_path) == ["store"]

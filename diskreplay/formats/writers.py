@@ -29,6 +29,7 @@ _BLOCK_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20
 # What Python takes for an array or a text, besides its values.
 _OBJECT_BYTES = 200
+_LONGEST_ZARR_WAIT = 30.0
 # The version whose layout is written.
 _MINARI_VERSION = "0.5.3"
 
@@ -162,8 +163,9 @@ def _whole_zarr_call(call: Callable[[], T]) -> T:
     from zarr.core.sync import sync
 
     async def wait_for_other_writes() -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        await asyncio.gather(*others, return_exceptions=True)
+        # The loop is shared, and two exports that fail at once would wait for each other.
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=_LONGEST_ZARR_WAIT)
 
     def whole() -> T:
         try:

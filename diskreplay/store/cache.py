@@ -20,6 +20,8 @@ SCRATCH_BYTES = 1 << 20
 # The addresses that a slab reserves to grow into, as a share of its size: so it is seldom moved.
 _SPARE = 3.0
 _SPARE_UNDER_ULIMIT = 0.25
+# glibc maps 72 MB for each thread that allocates, which counts against `ulimit -v`.
+_ADDRESS_SPACE_FOR_THREADS = 512 << 20
 
 _caches: weakref.WeakSet["Cache"] = weakref.WeakSet()
 
@@ -128,6 +130,7 @@ class Cache:
         self.budget = budget
         self.decoded_chunks = 0
         self.bytes_read = 0
+        self.has_room_for_threads = True
         self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
         self._scratch: list[Array] = []
         self._may_grow = True
@@ -176,6 +179,7 @@ class Cache:
             # Half stays free for batches, buffers and the rest of the program.
             held = sum(each.slots * each.chunk_bytes for each in self._slabs)
             self.budget = min(self.budget, (held + left) // 2)
+            self.has_room_for_threads = left >= _ADDRESS_SPACE_FOR_THREADS
         while not self._resized(shares := self._shares(), is_limited=left is not None):
             self.budget = sum(slots * each.chunk_bytes for each, slots in shares.items()) // 2
         self._slabs[slab] = needed

@@ -211,9 +211,8 @@ class _ColumnReader:
         for start in range(0, len(needed), at_once * _GROUPS_A_FETCH):
             frames = self._frames(needed[start : start + at_once * _GROUPS_A_FETCH])
             firsts = range(0, len(frames), at_once)
-            _parallel.mapped(
-                fill, [(start + first, frames[first : first + at_once]) for first in firsts]
-            )
+            groups = [(start + first, frames[first : first + at_once]) for first in firsts]
+            _parallel.mapped(fill, groups, 0 if self._cache.has_room_for_threads else 1)
         return found
 
     def _frames(self, chunks: Array) -> list[bytes]:
