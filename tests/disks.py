@@ -64,11 +64,11 @@ class Clock:
 
         monkeypatch.setattr(PosixBackend, "find", find)
         time = SimpleNamespace(monotonic=lambda: self._now)
-        monkeypatch.setattr("diskreplay.store.upkeep.time", time)
+        monkeypatch.setattr("diskreplay.write.upkeep.time", time)
         # So that a flush returns only when the upkeep that it began is done.
         background = SimpleNamespace(schedule=lambda action, _: action(), stop=lambda: None)
         threads = SimpleNamespace(Background=lambda: background, uninterrupted=lambda call: call())
-        monkeypatch.setattr("diskreplay.store.upkeep._threads", threads)
+        monkeypatch.setattr("diskreplay.write.upkeep._threads", threads)
 
     def sleep(self, seconds):
         for folder in ("index", "segments", "staging"):

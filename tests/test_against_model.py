@@ -70,7 +70,7 @@ class StoreMachine(RuleBasedStateMachine):
     def begin(self, capacity, cache, dead_steps, chosen):
         self.patches = [
             mock.patch("diskreplay.store.table.DEAD_STEPS_KEPT", dead_steps),
-            mock.patch("diskreplay.store.compaction._MOST_MERGED", 3),
+            mock.patch("diskreplay.write.compaction._MOST_MERGED", 3),
             mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
             # Few descriptors, so that collected files are soon out of reach.
             mock.patch("resource.getrlimit", few_descriptors),

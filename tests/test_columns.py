@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 from numcodecs import Zstd
 
 import diskreplay as dr
-from diskreplay.storage import plain_frames
+from diskreplay.segment import plain_frames
 from tests.helpers import everything, stock_zarr_arrays
 
 dtypes = st.sampled_from(

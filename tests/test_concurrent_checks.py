@@ -26,11 +26,11 @@ def tagged(tmp_path, monkeypatch):
         for number in range(3):
             store.add_episode(episode(number))
             store.flush()
-        with mock.patch("diskreplay.store.compaction._MOST_MERGED", 1):
+        with mock.patch("diskreplay.write.compaction._MOST_MERGED", 1):
             dr.compact(path)
         store.tag("best")
         store.delete_episodes(store.episodes()["id"][:1])
-        with mock.patch("diskreplay.store.compaction._MOST_MERGED", 1):
+        with mock.patch("diskreplay.write.compaction._MOST_MERGED", 1):
             dr.compact(path)
     return path
 

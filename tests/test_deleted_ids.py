@@ -159,7 +159,7 @@ def test_a_store_that_forgets_reads_like_one_that_does_not(steps):
             twin = _Twin(stack.enter_context(tempfile.TemporaryDirectory()))
             for patch in (
                 mock.patch("diskreplay.storage.deletions.FEWEST_FORGOTTEN", fewest_forgotten),
-                mock.patch("diskreplay.store.upkeep.Upkeep.request"),
+                mock.patch("diskreplay.write.upkeep.Upkeep.request"),
                 mock.patch.object(os, "fsync"),
             ):
                 stack.enter_context(patch)

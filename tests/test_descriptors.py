@@ -43,7 +43,7 @@ def run(code, *arguments):
 @pytest.fixture(scope="module")
 def many_segments(tmp_path_factory):
     with (
-        mock.patch("diskreplay.store.compaction._MOST_MERGED", 1),
+        mock.patch("diskreplay.write.compaction._MOST_MERGED", 1),
         mock.patch("diskreplay.storage.posix._sync"),
         dr.open(path := tmp_path_factory.mktemp("many"), "a") as store,
     ):

@@ -17,7 +17,7 @@ from diskreplay.formats import import_dataset
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.storage.posix import PosixBackend
 from diskreplay.storage.reclaiming import Reclaimer
-from diskreplay.store import compaction
+from diskreplay.write import compaction
 from tests import cli
 from tests.disks import Clock, SmallDisk, bytes_under
 from tests.helpers import ROOT, files, newest_index, segment_files
@@ -86,8 +86,8 @@ def test_a_slow_writer_holds_six_minutes_worth_and_the_estimate_says_so(path, cl
 
 
 def test_a_table_of_many_commits_is_still_merged_within_the_estimate(path, clock, monkeypatch):
-    monkeypatch.setattr("diskreplay.store.compaction._SEGMENTS_LEFT_UNMERGED", 16)
-    monkeypatch.setattr("diskreplay.store.compaction._LARGEST_SHARE", 1 / 2)
+    monkeypatch.setattr("diskreplay.write.compaction._SEGMENTS_LEFT_UNMERGED", 16)
+    monkeypatch.setattr("diskreplay.write.compaction._LARGEST_SHARE", 1 / 2)
     with writer(path, 28, grace=50) as store:
         held = []
         for number in range(56):

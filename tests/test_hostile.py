@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from numcodecs import Zstd
 
 import diskreplay as dr
-from diskreplay.storage import index_file, shard
+from diskreplay.segment import shard
+from diskreplay.storage import index_file
 from faults.episodes import check_store, episode
 from tests.helpers import newest_index, segment_files
 
@@ -135,7 +136,7 @@ def test_a_chunk_of_the_wrong_size(path, column, frame):
         if not (layout.is_text if column == "text" else layout.shape == (40,)):
             return real(layout, blocks, write)
         with mock.patch(
-            "diskreplay.storage.shard.Zstd", return_value=mock.Mock(encode=lambda _: frame)
+            "diskreplay.segment.shard.Zstd", return_value=mock.Mock(encode=lambda _: frame)
         ):
             return real(layout, blocks, write)
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.read.arena import Arena
 from diskreplay.sampling import tree
-from diskreplay.storage import shard
-from diskreplay.store.arena import Arena
+from diskreplay.segment import shard
 from tests.helpers import episode, everything, run_python, stored, wait_until
 from tests.sweeping import Sweep, interrupt, traced
 

@@ -167,7 +167,9 @@ def test_the_peak_does_not_grow_with_the_length(tmp_path):
         import json, h5py, pyarrow.compute, pyarrow.parquet, zarr
         from diskreplay.formats import arrow, assembler, writers
         from diskreplay.offline import scanning, statistics
-        from diskreplay.store import pending, upkeep, writer
+        from diskreplay.write import pending
+        from diskreplay.write import upkeep
+        from diskreplay.write import writer
         from diskreplay_cli import converting, report, report_page, steps
         from diskreplay_cli.main import main
 

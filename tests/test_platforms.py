@@ -103,7 +103,7 @@ def test_only_cold_reads_are_announced_to_the_disk(store, path, monkeypatch, hid
 def test_a_store_works_with_the_calls_that_macos_has(path, full_sync_works):
     code = """
         import errno, fcntl, mmap, pathlib
-        from diskreplay.store import limits
+        from diskreplay import _memory
 
         for name in ("posix_fadvise", "preadv", "sched_getaffinity", "RWF_NOWAIT"):
             vars(os).pop(name, None)

@@ -20,7 +20,7 @@ from tests.helpers import newest_index, segment_files, stored
 @pytest.fixture(autouse=True)
 def short_memory(monkeypatch):
     monkeypatch.setattr("diskreplay.storage.collection.INDEXES_KEPT", 1)
-    monkeypatch.setattr("diskreplay.store.upkeep.BATCHES_A_TURN", 1000)
+    monkeypatch.setattr("diskreplay.write.upkeep.BATCHES_A_TURN", 1000)
 
 
 @contextlib.contextmanager
@@ -245,7 +245,7 @@ def test_a_merge_below_the_horizon_is_given_up(path):
 def test_a_page_below_the_horizon_is_given_up(path, monkeypatch):
     add(path, 1, 2, 3)
     monkeypatch.setattr("diskreplay.storage.paging.PAGE_SEGMENTS", 1)
-    monkeypatch.setattr("diskreplay.store.compaction._MOST_MERGED", 1)
+    monkeypatch.setattr("diskreplay.write.compaction._MOST_MERGED", 1)
     with once("write", "pages", after=lambda: dr.gc(path, grace=0)):
         dr.compact(path)
     assert numbers(path) == [1, 2, 3]

@@ -122,7 +122,7 @@ def test_a_lost_index_is_rebuilt_from_the_segments(path, monkeypatch, loss, coll
             store.flush()
             if number == 25:
                 store.delete_episodes(store.episodes()["id"][-1:])
-    monkeypatch.setattr("diskreplay.store.compaction._MOST_MERGED", 2)
+    monkeypatch.setattr("diskreplay.write.compaction._MOST_MERGED", 2)
     dr.compact(path)
     if collected:
         dr.gc(path, grace=0)

@@ -32,7 +32,7 @@ def tidy(path, *readers):
 
 @pytest.fixture
 def no_upkeep(monkeypatch):
-    monkeypatch.setattr("diskreplay.store.upkeep.Upkeep.committed", lambda *_, **__: None)
+    monkeypatch.setattr("diskreplay.write.upkeep.Upkeep.committed", lambda *_, **__: None)
 
 
 def test_a_reader_draws_the_same_batches_after_its_rows_have_moved(store, path):
@@ -85,7 +85,7 @@ def test_with_pages_a_commit_stays_small_and_a_refresh_reads_only_what_is_new(
     store, path, monkeypatch
 ):
     monkeypatch.setattr("diskreplay.storage.paging.PAGE_SEGMENTS", 16)
-    monkeypatch.setattr("diskreplay.store.compaction._MOST_MERGED", 1)
+    monkeypatch.setattr("diskreplay.write.compaction._MOST_MERGED", 1)
     add(store, range(100))
     dr.compact(path)
     assert len(newest_index(path)["tables"]["default"]["segments"]) == 6 + 4

@@ -16,7 +16,7 @@ from scipy.stats import linregress
 
 from diskreplay import _options
 from diskreplay.errors import WrongTypeError
-from diskreplay.store.cache import cached_bytes
+from diskreplay.read.cache import cached_bytes
 
 _FRAMES = 20
 # Each frame that is traced adds about as much time as the code itself takes. Three are enough to

@@ -15,8 +15,8 @@ from diskreplay.formats.columns import (
 )
 from diskreplay.formats.flattening import with_infos
 from diskreplay.storage.index import Index
-from diskreplay.store.appender import Part
 from diskreplay.store.store import ENVIRONMENT, Store
+from diskreplay.write.appender import Part
 
 _BLOCK_BYTES = 16 << 20
 # What Python's objects take for a text, which may be parsed as JSON.

@@ -11,8 +11,8 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
-from diskreplay.store import values
-from diskreplay.store.schema import INFOS, NEXT_OBS, OBS, Schema
+from diskreplay.segment import column as values
+from diskreplay.segment.schema import INFOS, NEXT_OBS, OBS, Schema
 
 # Formats that cannot hold dicts have the `infos` column as text under this name.
 INFOS_AS_TEXT = "infos_json"

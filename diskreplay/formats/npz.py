@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from diskreplay import _nested
+from diskreplay import _memory, _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
@@ -25,7 +25,6 @@ from diskreplay.formats.columns import (
 )
 from diskreplay.formats.files import data_files, open_zip
 from diskreplay.formats.flattening import unflattened
-from diskreplay.store import limits
 
 
 def read(source: Path, assembler: Assembler) -> None:
@@ -201,7 +200,7 @@ def _fortran_array(
     label: str, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Array:
     """Each of its rows is spread over all of it, so it is read whole."""
-    size, most = math.prod(shape) * dtype.itemsize, limits.memory_limit() // 4
+    size, most = math.prod(shape) * dtype.itemsize, _memory.memory_limit() // 4
     if size > most:
         raise FormatError(
             f"{label} is in Fortran order, so its {size:,} bytes would be read whole, and the most "

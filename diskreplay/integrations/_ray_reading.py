@@ -12,11 +12,11 @@ from diskreplay import _extras, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import GoneError, SchemaError, UnknownError
 from diskreplay.formats.flattening import flat_episode
+from diskreplay.read.selection import refuse_unknown_columns
+from diskreplay.segment.schema import NEXT_OBS, OBS
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.schema import NEXT_OBS, OBS
-from diskreplay.store.selection import refuse_unknown_columns
 from diskreplay.store.session import Settings
 from diskreplay.store.store import Store, reader_at
 

@@ -11,14 +11,14 @@ from diskreplay.errors import SchemaError
 from diskreplay.formats import arrow
 from diskreplay.formats.flattening import unflattened, with_infos
 from diskreplay.integrations._ray_reading import ABOUT, in_object_store
+from diskreplay.segment.schema import NEXT_OBS
 from diskreplay.storage import names
 from diskreplay.storage.locations import StorageOptions
 from diskreplay.store import transaction
-from diskreplay.store.appender import WHOLE, Part
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.schema import NEXT_OBS
 from diskreplay.store.store import Store
 from diskreplay.store.transaction import Staged
+from diskreplay.write.appender import WHOLE, Part
 
 if TYPE_CHECKING:
     import ray.data as ray_data

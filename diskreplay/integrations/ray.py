@@ -6,9 +6,9 @@ from typing import Any
 from diskreplay import _extras, _options
 from diskreplay.integrations._ray_reading import EpisodeSource
 from diskreplay.integrations._ray_writing import EpisodeSink
+from diskreplay.read.selection import column_names
 from diskreplay.storage.locations import Location, StorageOptions
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.selection import column_names
 from diskreplay.store.store import DEFAULT_TABLE
 
 __all__ = ["read_episodes", "write_episodes"]

@@ -9,12 +9,12 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError
+from diskreplay.read.rows import Reader
+from diskreplay.segment import encoding as segments
+from diskreplay.segment.column import Column, rows_differ
 from diskreplay.storage import segment
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Segment
-from diskreplay.store import segments
-from diskreplay.store.reader import Reader
-from diskreplay.store.values import Column, rows_differ
 
 _BLOCK_BYTES = 8 << 20
 _TEXT_ROW_BYTES = 1 << 13

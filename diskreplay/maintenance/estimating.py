@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from diskreplay import _options
+from diskreplay import _memory, _options
 from diskreplay.errors import EmptyError, reporting
+from diskreplay.segment.schema import Schema
 from diskreplay.storage import collection
-from diskreplay.store import limits, rates
-from diskreplay.store.capacity import StepSize, ram_needed
-from diskreplay.store.pending import BATCH_BYTES
-from diskreplay.store.schema import Schema
 from diskreplay.store.store import Store
-from diskreplay.store.writer import MOST_BUFFERED_BYTES
+from diskreplay.write import rates
+from diskreplay.write.capacity import StepSize, ram_needed
+from diskreplay.write.pending import BATCH_BYTES
+from diskreplay.write.writer import MOST_BUFFERED_BYTES
 
 _SLICES_PER_STEP = 0.005
 _SECONDS_PER_COMMIT = 5.0
@@ -46,7 +46,7 @@ def estimate(
     else:
         schema = Schema.infer(like, one_step=True)
         size = StepSize(schema.step_bytes, schema.step_bytes, _SLICES_PER_STEP, rough=True)
-    buffers = limits.default_cache() if cache is None else _options.byte_count("cache", cache)
+    buffers = _memory.default_cache() if cache is None else _options.byte_count("cache", cache)
     seconds = _grace_of(like) if grace is None else _options.real("grace", grace, _LARGEST)
     if steps_per_second is not None:
         rate = _rate_at(size, _options.real("steps_per_second", steps_per_second, _LARGEST))
@@ -61,7 +61,7 @@ def estimate(
         "ram_bytes": round(
             ram_needed(schema, size, steps, buffers + MOST_BUFFERED_BYTES, prioritized=True)
         ),
-        "ram_limit": limits.memory_limit(),
+        "ram_limit": _memory.memory_limit(),
     }
 
 

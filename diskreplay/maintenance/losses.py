@@ -7,8 +7,8 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, spread
 from diskreplay.maintenance.checks import Checked
+from diskreplay.segment import timeslices as slices
 from diskreplay.storage.ranges import IdRanges
-from diskreplay.store import slices
 
 _MOST_LISTED = 1_000_000
 

@@ -12,18 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay import _memory
 from diskreplay._arrays import Array, spread
 from diskreplay.errors import CorruptionError, NewerFormatError
 from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import Holding
 from diskreplay.maintenance.survey import Damage
-from diskreplay.storage import fields, index_file, log, names, segment
+from diskreplay.read.idmap import IdMap
+from diskreplay.segment import archive
+from diskreplay.segment import encoding as segments
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.schema import Schema
+from diskreplay.storage import fields, index_file, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.ranges import IdRanges
-from diskreplay.store import limits, segments, slices
-from diskreplay.store.idmap import IdMap
-from diskreplay.store.schema import Schema
 
 # Far enough past all that was seen that a handle which knew a lost version takes it up.
 _VERSION_GAP = 1000
@@ -113,10 +116,10 @@ def _newest_outline(backend: Backend) -> tuple[Index | None, list[Damage]]:
 
 
 def _described(backend: Backend, name: str) -> Described:
-    data = backend.read(name, limits.memory_limit() // 2)
-    file = segment.describe(name, data)
+    data = backend.read(name, _memory.memory_limit() // 2)
+    file = archive.describe(name, data)
     data = data[file.header_start : file.header_end]
-    header = segment.parse_header(backend.location, file, data)
+    header = archive.parse_header(backend.location, file, data)
     about = header.attributes
     if about["format"] != index_file.FORMAT:
         raise NewerFormatError(f"{backend.location}/{name} has a newer format. Upgrade diskreplay.")

@@ -12,15 +12,15 @@ from diskreplay.maintenance import rebuilding, survey
 from diskreplay.maintenance.losses import Holding, lost_episodes
 from diskreplay.maintenance.survey import Damage
 from diskreplay.maintenance.verification import verify
+from diskreplay.read.rows import Reader
+from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import index_file, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import REPAIRED, Index, Page, TableState
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log
-from diskreplay.store import compaction
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import stored_schema
+from diskreplay.write import compaction
 
 
 def repair(

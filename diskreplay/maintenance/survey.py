@@ -7,13 +7,14 @@ from diskreplay.errors import CorruptionError
 from diskreplay.maintenance import checks
 from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import Holding
+from diskreplay.read.rows import Reader
 from diskreplay.sampling import chain
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import log
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment, TableState
-from diskreplay.store import compaction, slices
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import stored_schema
+from diskreplay.write import compaction
 
 Check = Callable[[Reader, Segment], Checked]
 

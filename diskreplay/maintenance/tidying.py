@@ -10,7 +10,7 @@ from diskreplay.storage.index import TableState
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.storage.reclaiming import Reclaimer, is_disk_full
-from diskreplay.store import compaction
+from diskreplay.write import compaction
 
 
 def compact(

@@ -7,15 +7,16 @@ from diskreplay.maintenance import checks, survey
 from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import lost_episodes
 from diskreplay.maintenance.survey import Check, Damage
+from diskreplay.read.catalog import Catalog, Mismatch
+from diskreplay.read.rows import Reader
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import load_newest
-from diskreplay.store import compaction, slices
-from diskreplay.store.catalog import Catalog, Mismatch
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import stored_schema
+from diskreplay.write import compaction
 
 
 def verify(

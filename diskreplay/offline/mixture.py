@@ -11,7 +11,7 @@ from diskreplay._gate import Gate, reading
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.sampling.limits import batch_size
 from diskreplay.sampling.sampler import Sampler
-from diskreplay.store.schema import check_priorities
+from diskreplay.segment.schema import check_priorities
 
 
 class Mixture:

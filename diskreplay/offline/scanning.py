@@ -8,10 +8,10 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
+from diskreplay.read.catalog import Catalog
+from diskreplay.segment.schema import NEXT_OBS, Schema
 from diskreplay.store import queries
-from diskreplay.store.catalog import Catalog
 from diskreplay.store.changes import find_episodes
-from diskreplay.store.schema import NEXT_OBS, Schema
 from diskreplay.store.store import Store
 from diskreplay.store.table import Table
 

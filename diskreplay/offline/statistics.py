@@ -10,8 +10,8 @@ from diskreplay._arrays import Array, spread_in_blocks
 from diskreplay.errors import EmptyError, SchemaError
 from diskreplay.offline import scanning
 from diskreplay.offline.quantiles import exact_quantiles
-from diskreplay.store.schema import nest
-from diskreplay.store.selection import column_names
+from diskreplay.read.selection import column_names
+from diskreplay.segment.schema import nest
 from diskreplay.store.store import Store, require_store
 from diskreplay.store.table import Table
 

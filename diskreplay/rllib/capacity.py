@@ -4,14 +4,14 @@ import tempfile
 import warnings
 from typing import Any
 
-from diskreplay import _options
+from diskreplay import _memory, _options
 from diskreplay.rllib import packing
 from diskreplay.rllib.multi_agent import as_batch
+from diskreplay.segment.schema import Schema
 from diskreplay.storage.index import TableState
 from diskreplay.storage.locations import Location, backend_for
-from diskreplay.store import items, limits
-from diskreplay.store.capacity import Guard, StepSize
-from diskreplay.store.schema import Schema
+from diskreplay.store import items
+from diskreplay.write.capacity import Guard, StepSize
 
 
 def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None = None) -> None:
@@ -34,7 +34,7 @@ def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None =
     name = (
         f"a buffer of {count:,.0f} items of {batch.count:,} steps and {batch.size_bytes():,} bytes"
     )
-    guard = Guard(backend, name, "raise", limits.default_cache())
+    guard = Guard(backend, name, "raise", _memory.default_cache())
     size, capacity = StepSize(disk, raw, slices, rough=False), round(count * batch.count)
     guard.check(schemas[0], TableState(), capacity, size, writes=True, prioritized=True)
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import EmptyError
+from diskreplay.read.catalog import Catalog
 from diskreplay.rllib.fragments import UNFINISHED, Fragments, Piece
 from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
 from diskreplay.sampling.batches import BatchReader
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.windows import Windows
 from diskreplay.store import changes, queries
-from diskreplay.store.catalog import Catalog
 from diskreplay.store.store import Store
 from diskreplay.store.table import Table
 

@@ -11,9 +11,9 @@ from diskreplay._lifecycle import log
 from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns
 from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.segment.schema import Schema
 from diskreplay.storage.index import Index
 from diskreplay.store import changes
-from diskreplay.store.schema import Schema
 from diskreplay.store.store import Store
 
 UNFINISHED = "/unfinished"

@@ -3,8 +3,8 @@
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, grown
+from diskreplay.read.catalog import Catalog
 from diskreplay.rllib.summary import Summary
-from diskreplay.store.catalog import Catalog
 
 _GONE = -1
 

@@ -14,7 +14,7 @@ from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen, TemporaryFolder, without_dead_tags
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.pending import Pending
+from diskreplay.write.pending import Pending
 
 _ATTRIBUTE = "rllib"
 _FOLLOW_SECONDS = 1.0

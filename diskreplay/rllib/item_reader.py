@@ -4,12 +4,12 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, spread
 from diskreplay.errors import CorruptionError, SchemaError
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.selection import Selection
 from diskreplay.rllib.packing import ITEM_ROWS, OWN, POLICIES, RETURNS, SEQUENCES
+from diskreplay.segment.schema import ITEM_PRIORITY
 from diskreplay.storage.index import Index
-from diskreplay.store.catalog import Catalog
 from diskreplay.store.items import Items, Part
-from diskreplay.store.schema import ITEM_PRIORITY
-from diskreplay.store.selection import Selection
 from diskreplay.store.store import Store
 from diskreplay.store.table import Table
 

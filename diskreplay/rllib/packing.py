@@ -16,8 +16,8 @@ from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns
 from diskreplay.rllib.multi_agent import Batch, MultiAgentBatch, refuse_mixed_padding
 from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+from diskreplay.segment.schema import ITEM_PRIORITY
 from diskreplay.store.items import Items, Part
-from diskreplay.store.schema import ITEM_PRIORITY
 
 # In the parts of `Items` made here, these are added to the name of the buffer's table.
 OWN, SEQUENCES, RETURNS, POLICIES = "", "/sequences", "/returns", "/policies/"

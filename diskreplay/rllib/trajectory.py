@@ -12,7 +12,7 @@ from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns
 from diskreplay.rllib.lockstep import next_unroll_id
 from diskreplay.rllib.sample_batch import SampleBatch
-from diskreplay.store.precision import needs_float64
+from diskreplay.segment.precision import needs_float64
 
 _REQUIRED = ("actions", "rewards", "new_obs")
 

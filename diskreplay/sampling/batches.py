@@ -6,11 +6,11 @@ from typing import Any
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.selection import refuse_unknown_columns
 from diskreplay.sampling.limits import refuse_large_batch
 from diskreplay.sampling.view import Plan, View
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.schema import NEXT_OBS
-from diskreplay.store.selection import refuse_unknown_columns
+from diskreplay.segment.schema import NEXT_OBS
 from diskreplay.store.table import Table
 
 IDS = "ids"

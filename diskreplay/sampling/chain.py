@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from diskreplay import _memory
 from diskreplay.errors import CorruptionError, ReadOnlyError, StorageError
 from diskreplay.sampling import delta, delta_file
 from diskreplay.sampling.delta import Block, Delta
@@ -20,7 +21,6 @@ from diskreplay.sampling.delta_file import Header
 from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.storage import fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
-from diskreplay.store import limits
 
 T = TypeVar("T")
 
@@ -206,7 +206,7 @@ class Chain:
         return self._known.get(span) or self._read(span)[0]
 
     def _read(self, span: Span) -> tuple[Link, Delta]:
-        data = self._backend.read(self.name(span), limits.memory_limit())
+        data = self._backend.read(self.name(span), _memory.memory_limit())
         with self._decoding(span):
             header, changes = delta_file.decode(data, span.last)
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay import _memory
 from diskreplay._arrays import Array, spread_in_blocks
 from diskreplay.sampling.runs import NO_RUNS, Runs
 from diskreplay.sampling.snapshot import Snapshot
-from diskreplay.store import limits
 
 BLOCK_ROWS = 1 << 16
 
@@ -70,7 +70,7 @@ def priorities_after(deltas: Sequence[Delta]) -> tuple[Runs, Array]:
     total, parts = _combined(deltas)
     runs = total.added
     while True:
-        if 8 * (count := runs.lengths.sum(dtype=np.float64)) > limits.memory_limit():
+        if 8 * (count := runs.lengths.sum(dtype=np.float64)) > _memory.memory_limit():
             raise MemoryError(f"{count:,.0f} priorities do not fit into memory")
         values, shifts = runs.values.repeat(runs.lengths), runs.lengths.cumsum() - runs.stops
         # A run that shares its name can update a step that another has dropped.

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.marks import Marks
 from diskreplay.sampling.view import Bounds
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.marks import Marks
 
 _DIRECTORY_COST = 1024
 

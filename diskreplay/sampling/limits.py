@@ -1,8 +1,8 @@
 """The limits on what a view reads and on a batch, which turn absurd sizes into quick errors."""
 
 from diskreplay import _options
+from diskreplay._memory import memory_limit
 from diskreplay.errors import UsageError
-from diskreplay.store.limits import memory_limit
 
 LONGEST_WINDOW = 2_000_000
 MOST_FRAMES = 100_000

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError
-from diskreplay.store.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
+from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
 
 # These match what `_words` gives.
 _OBSERVATION = re.compile(r"o|s|obs?|obses|observations?|states?")

@@ -8,6 +8,8 @@ import numpy as np
 from diskreplay._arrays import Array, grown, least, spread_in_blocks
 from diskreplay._options import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.idmap import IdMap
 from diskreplay.sampling import delta, snapshot
 from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.drawable import Change, Drawable
@@ -18,8 +20,6 @@ from diskreplay.sampling.runs import Runs
 from diskreplay.sampling.selectors import Prioritized
 from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.sampling.tree import SumTree
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.idmap import IdMap
 from diskreplay.store.table import Table
 
 _BLOCK = 1 << 17

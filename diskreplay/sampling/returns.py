@@ -3,9 +3,9 @@
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, distinct, grown, spread
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import REWARDS, Schema
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.rows import Reader
+from diskreplay.segment.schema import REWARDS, Schema
 
 _NOT_COMPUTED = np.iinfo(np.int64).max
 _STEPS_AT_ONCE = 1 << 18

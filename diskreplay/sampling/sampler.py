@@ -11,6 +11,8 @@ from diskreplay import _options
 from diskreplay._arrays import NO_INDEXES, Array, spread
 from diskreplay._gate import at_safe_point, reading
 from diskreplay.errors import CorruptionError, EmptyError, UnknownError, UsageError, WrongTypeError
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.selection import column_names
 from diskreplay.sampling import limits, resuming
 from diskreplay.sampling.batches import WEIGHTS, BatchReader
 from diskreplay.sampling.drawable import Drawable
@@ -23,8 +25,6 @@ from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Unifo
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.view import View
 from diskreplay.sampling.windows import Windows
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.selection import column_names
 from diskreplay.store.store import Store, require_store
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay.read.idmap import IdMap
 from diskreplay.storage import fields, index_file
-from diskreplay.store.idmap import IdMap
 
 _FORMAT = 1
 _VALUES_AT_ONCE = 1 << 17

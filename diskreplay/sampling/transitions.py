@@ -9,13 +9,13 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.rows import Reader
+from diskreplay.read.selection import Selection
 from diskreplay.sampling import limits, lookalikes
 from diskreplay.sampling.view import Plan, View, step_bytes, stop_of_known_steps
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
-from diskreplay.store.selection import Selection
-from diskreplay.store.slices import TERMINATED
+from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
+from diskreplay.segment.timeslices import TERMINATED
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from diskreplay._arrays import Array
-from diskreplay.store import slices
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import NEXT_OBS, OBS, Schema
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.rows import Reader
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 
 
 class Bounds(Protocol):

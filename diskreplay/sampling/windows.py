@@ -9,14 +9,14 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.rows import Reader
+from diskreplay.read.selection import Selection, refuse_unknown_columns
 from diskreplay.sampling.limits import LONGEST_WINDOW
 from diskreplay.sampling.returns import ReturnsToGo
 from diskreplay.sampling.view import Plan, View, step_bytes, stop_of_known_steps
-from diskreplay.store import slices
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import NEXT_OBS, OBS, Schema
-from diskreplay.store.selection import Selection, refuse_unknown_columns
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import UnknownError, UsageError
+from diskreplay.read.catalog import Catalog
+from diskreplay.segment import timeslices as slices
 from diskreplay.storage import deletions
 from diskreplay.storage.index import Index, Tag
-from diskreplay.store import slices
-from diskreplay.store.catalog import Catalog
 from diskreplay.store.session import Session
 from diskreplay.store.table import Table
-from diskreplay.store.writer import Writer
+from diskreplay.write.writer import Writer
 
 
 def find_episodes(table: Table, catalog: Catalog, ids: Array) -> Array:

@@ -11,14 +11,15 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
+from diskreplay.segment import column as values
+from diskreplay.segment.schema import NEXT_OBS, Schema, Steps
 from diskreplay.storage.index import Index
-from diskreplay.store import forms, values
-from diskreplay.store.appender import WHOLE, Appender, Part
-from diskreplay.store.capacity import StepSize
-from diskreplay.store.pending import Pending
-from diskreplay.store.schema import NEXT_OBS, Schema, Steps
 from diskreplay.store.table import Table
-from diskreplay.store.writer import Writer, with_capacity
+from diskreplay.write import forms
+from diskreplay.write.appender import WHOLE, Appender, Part
+from diskreplay.write.capacity import StepSize
+from diskreplay.write.pending import Pending
+from diskreplay.write.writer import Writer, with_capacity
 
 P = ParamSpec("P")
 T = TypeVar("T")

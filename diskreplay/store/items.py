@@ -12,13 +12,13 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import CapacityError, SchemaError
+from diskreplay.segment.schema import Schema, Steps
 from diskreplay.storage.index import Index
-from diskreplay.store.appender import Appender
-from diskreplay.store.capacity import StepSize
-from diskreplay.store.pending import Pending
-from diskreplay.store.schema import Schema, Steps
 from diskreplay.store.store import Store
 from diskreplay.store.table import Table
+from diskreplay.write.appender import Appender
+from diskreplay.write.capacity import StepSize
+from diskreplay.write.pending import Pending
 
 
 class Part(NamedTuple):

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterable
 from typing import Literal
 
-from diskreplay import _options
+from diskreplay import _memory, _options
 from diskreplay.errors import UsageError, reporting
 from diskreplay.storage import collection, commit, log
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
-from diskreplay.store import limits, signals
-from diskreplay.store.capacity import CapacityCheck
+from diskreplay.store import signals
 from diskreplay.store.session import Session, Settings
 from diskreplay.store.store import DEFAULT_TABLE, Store
-from diskreplay.store.writer import Writer
+from diskreplay.write.capacity import CapacityCheck
+from diskreplay.write.writer import Writer
 
 
 def open(
@@ -69,7 +69,7 @@ def open(
     grace = _options.real("grace", grace)
     signal_numbers = signals.checked(flush_on)
     settings = Settings(
-        cache=limits.default_cache() if cache is None else _options.byte_count("cache", cache),
+        cache=_memory.default_cache() if cache is None else _options.byte_count("cache", cache),
         capacity_check=_options.choice("capacity_check", capacity_check, ("raise", "warn", "off")),
         follow=None if follow is None else _options.real("follow", follow),
         pinned=version is not None,

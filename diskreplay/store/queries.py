@@ -7,13 +7,14 @@ import numpy as np
 
 from diskreplay._arrays import Array, objects, spread
 from diskreplay.errors import UnknownError
-from diskreplay.store import segments, slices
-from diskreplay.store.catalog import Catalog
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.selection import Selection, refuse_unknown_columns
+from diskreplay.segment import encoding as segments
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.schema import NEXT_OBS, OBS
 from diskreplay.store.changes import find_episodes
-from diskreplay.store.schema import NEXT_OBS, OBS
-from diskreplay.store.selection import Selection, refuse_unknown_columns
 from diskreplay.store.table import Table
-from diskreplay.store.writer import WriterStats
+from diskreplay.write.writer import WriterStats
 
 _SEARCHED_PER_LINK = 256
 

@@ -10,14 +10,14 @@ from typing import Any, Protocol, TypeVar
 from diskreplay import _lifecycle
 from diskreplay._gate import Gate, call_each
 from diskreplay.errors import CorruptionError, GoneError, ReadOnlyError, UsageError, reporting
+from diskreplay.read.cache import Cache
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log, load_newest, load_version
-from diskreplay.store.cache import Cache
-from diskreplay.store.capacity import CapacityCheck
-from diskreplay.store.pending import Pending
-from diskreplay.store.writer import Writer
+from diskreplay.write.capacity import CapacityCheck
+from diskreplay.write.pending import Pending
+from diskreplay.write.writer import Writer
 
 T = TypeVar("T")
 

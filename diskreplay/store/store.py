@@ -9,11 +9,12 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay._gate import at_safe_point, reading
 from diskreplay.errors import UnknownError, UsageError
+from diskreplay.read.selection import column_names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
 from diskreplay.store import changes, queries, signals
 from diskreplay.store.intake import Intake
-from diskreplay.store.selection import column_names
+from diskreplay.store.schema import column_specs
 from diskreplay.store.session import Saver, Session, Settings
 from diskreplay.store.table import Table
 
@@ -181,7 +182,7 @@ class Store:
     def schema(self) -> dict[str, Any]:
         """Each column's `dtype` and `shape` a step, nested as given; empty before the first add."""
         self._index()
-        return {} if self._table.schema is None else self._table.schema.specs()
+        return {} if self._table.schema is None else column_specs(self._table.schema)
 
     @property
     def tables(self) -> list[str]:

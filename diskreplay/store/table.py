@@ -8,19 +8,20 @@ from typing import Any, TypeVar
 
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, UsageError, corruption
+from diskreplay.read import relocation
+from diskreplay.read.catalog import Catalog, Mismatch
+from diskreplay.read.idmap import IdMap
+from diskreplay.read.rows import Reader
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.buffer import Buffer
+from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import names
 from diskreplay.storage.index import REPAIRED, Index, TableState
-from diskreplay.store import relocation, slices
-from diskreplay.store.appender import Appender
-from diskreplay.store.buffer import Buffer
-from diskreplay.store.capacity import Guard, StepSize
-from diskreplay.store.catalog import Catalog, Mismatch
-from diskreplay.store.idmap import IdMap
-from diskreplay.store.pending import Pending
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import Schema, stored_schema
 from diskreplay.store.session import Session
-from diskreplay.store.writer import with_capacity
+from diskreplay.write.appender import Appender
+from diskreplay.write.capacity import Guard, StepSize
+from diskreplay.write.pending import Pending
+from diskreplay.write.writer import with_capacity
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from diskreplay.storage.index import Index, Page, Segment, TableState
 from diskreplay.storage.log import DraftLog
 from diskreplay.store.session import Session
 from diskreplay.store.store import Store
-from diskreplay.store.writer import Writer
+from diskreplay.write.writer import Writer
 
 _COPIES_AT_ONCE = 16
 

@@ -13,8 +13,8 @@ from tests.format1 import contents
 
 def write(folder):
     with (
-        mock.patch("diskreplay.store.upkeep.BATCHES_A_TURN", 1000),
-        mock.patch("diskreplay.store.compaction._MOST_MERGED", 1),
+        mock.patch("diskreplay.write.upkeep.BATCHES_A_TURN", 1000),
+        mock.patch("diskreplay.write.compaction._MOST_MERGED", 1),
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 2),
         mock.patch("diskreplay.storage.collection.INDEXES_KEPT", 1),
     ):

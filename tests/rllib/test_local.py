@@ -6,7 +6,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.rllib import LocalReplayBuffer, MultiAgentBatch
-from diskreplay.store.appender import Appender
+from diskreplay.write.appender import Appender
 
 
 def rows(count, first=0, index=0, **more):

@@ -20,7 +20,7 @@ def crowd(
     """Writers flush every 5 s. Segments count as full, so that there stay as many as in 128 GB."""
     path, context = folder / "crowd", multiprocessing.get_context("fork")
     waits = context.SimpleQueue()
-    with mock.patch("diskreplay.store.compaction.FULL_WEIGHT", 1):
+    with mock.patch("diskreplay.write.compaction.FULL_WEIGHT", 1):
         with dr.open(path, "a") as store:
             for number in range(segments):
                 store.add_episode(episode(number))

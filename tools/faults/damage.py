@@ -67,7 +67,7 @@ def _make(path: Path) -> None:
             sampler.update_priorities(sampler.ids(), sampler.ids())
     with (
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
-        mock.patch("diskreplay.store.compaction._MOST_MERGED", 1),
+        mock.patch("diskreplay.write.compaction._MOST_MERGED", 1),
         mock.patch("diskreplay.storage.collection.INDEXES_KEPT", 2),
     ):
         dr.compact(path)

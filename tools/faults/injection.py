@@ -83,7 +83,7 @@ def _life(path: Path, promised: _Promised) -> None:
     _patiently(delete)
     promised.deleted.add(3)
     add(5)
-    with mock.patch("diskreplay.store.compaction._MOST_MERGED", 1):  # Leaves enough for pages.
+    with mock.patch("diskreplay.write.compaction._MOST_MERGED", 1):  # Leaves enough for pages.
         _patiently(lambda: dr.compact(path))
     _patiently(lambda: dr.gc(path, grace=0))
     add(6)

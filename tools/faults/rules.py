@@ -12,7 +12,7 @@ from faults.episodes import WrongDataError
 
 _ROOT = Path(__file__).parents[2]
 _LOG, _COMMIT, _COLLECTION = (f"storage/{name}.py" for name in ("log", "commit", "collection"))
-_WRITER, _RECLAIMING = "store/writer.py", "storage/reclaiming.py"
+_WRITER, _RECLAIMING = "write/writer.py", "storage/reclaiming.py"
 _PYTEST = [sys.executable, "-B", "-m", "pytest", "-p", "timeout", "tests/test_protocol.py", "-xq"]
 # Importing them would take most of each run.
 _NO_PLUGINS = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -50,8 +50,8 @@ _GUARDS = [
         "_batch_committer = Committer(log)",
         "_batch_committer = self._committer",
     ),
-    ("a_batch_that_landed", "store/pending.py", "batch.commit.is_in(index)", "batch.has_landed"),
-    ("a_merge_below", "store/compaction.py", ">= newest.horizon", ">= 0"),
+    ("a_batch_that_landed", "write/pending.py", "batch.commit.is_in(index)", "batch.has_landed"),
+    ("a_merge_below", "write/compaction.py", ">= newest.horizon", ">= 0"),
     ("a_page_below", "storage/paging.py", "if newest.horizon > index.version:", "if False:"),
     ("a_transaction_below", "store/transaction.py", "refuse_below_horizon(index, entries)", "pass"),
     ("a_stalled_collector", _COLLECTION, " and names.version_seen(name) < limit", ""),
@@ -69,7 +69,7 @@ _GUARDS = [
     ("a_tag_checks", _LOG, "if index.id != tag.index_id:", "if False:"),
     (
         "a_merge_checks_that",
-        "store/compaction.py",
+        "write/compaction.py",
         "now.segments[first : first + len(run)] == tuple(run)",
         "True",
     ),

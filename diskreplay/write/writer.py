@@ -19,15 +19,17 @@ from typing import Any, TypeVar
 from diskreplay import _lifecycle, _threads
 from diskreplay._gate import Gate, reentry_error
 from diskreplay.errors import CapacityError, ReadOnlyError, reporting, storage_error
+from diskreplay.segment import encoding as segments
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
 from diskreplay.storage.commit import BelowHorizon, Change, Committer, refuse_below_horizon
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
-from diskreplay.store import ids, segments, slices
-from diskreplay.store.appender import Appender
-from diskreplay.store.pending import BATCH_BYTES, Batch, Pending
-from diskreplay.store.schema import Schema
-from diskreplay.store.upkeep import Upkeep
+from diskreplay.write import ids
+from diskreplay.write.appender import Appender
+from diskreplay.write.pending import BATCH_BYTES, Batch, Pending
+from diskreplay.write.upkeep import Upkeep
 
 T = TypeVar("T")
 

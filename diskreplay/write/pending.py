@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from diskreplay.segment.buffer import Buffer
 from diskreplay.storage.commit import Commit, Committer
 from diskreplay.storage.index import Index, Segment
-from diskreplay.store.appender import Appender
-from diskreplay.store.buffer import Buffer
+from diskreplay.write.appender import Appender
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, TableState
 from diskreplay.storage.log import Log
 from diskreplay.storage.reclaiming import Reclaimer
-from diskreplay.store import compaction, rates
-from diskreplay.store.room import Room
+from diskreplay.write import compaction, rates
+from diskreplay.write.room import Room
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from diskreplay._arrays import Array, as_array, from_tensor, objects
 from diskreplay.errors import SchemaError
+from diskreplay.segment import precision
+from diskreplay.segment.shard import Layout
 from diskreplay.storage import fields, names
-from diskreplay.storage.shard import Layout
-from diskreplay.store import precision
 
 # "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
 Encoding = Literal["raw", "text", "json"]

@@ -6,8 +6,8 @@ from typing import Any
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError, WrongTypeError
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import NEXT_OBS, Schema, nest
+from diskreplay.read.rows import Reader
+from diskreplay.segment.schema import NEXT_OBS, Schema, nest
 
 
 class Selection:

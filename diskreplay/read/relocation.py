@@ -3,10 +3,10 @@
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.rows import Reader
+from diskreplay.segment import timeslices as records_of
 from diskreplay.storage.index import TableState
-from diskreplay.store import slices as records_of
-from diskreplay.store.catalog import Catalog
-from diskreplay.store.reader import Reader
 
 
 def relocate(catalog: Catalog, reader: Reader, newest: TableState) -> None:

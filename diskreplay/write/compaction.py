@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from diskreplay._arrays import Array, spread
+from diskreplay.read.cache import Cache
+from diskreplay.read.rows import Reader
+from diskreplay.segment import encoding as segments
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, Segment, TableState
 from diskreplay.storage.log import Log
-from diskreplay.store import segments, slices
-from diskreplay.store.cache import Cache
-from diskreplay.store.reader import Reader
-from diskreplay.store.schema import Schema, stored_schema
 
 # A merged segment is built in memory, so it grows only to about this weight.
 FULL_WEIGHT = 32 << 20

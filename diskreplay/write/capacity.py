@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from diskreplay import _memory
 from diskreplay._arrays import Array
 from diskreplay._lifecycle import log
 from diskreplay._options import size_text, warn
 from diskreplay.errors import CapacityError, CapacityWarning, reporting
-from diskreplay.storage import shard
+from diskreplay.segment import shard
+from diskreplay.segment.schema import Schema
 from diskreplay.storage.backend import Backend, Bytes
 from diskreplay.storage.index import TableState
 from diskreplay.storage.log import Log, load_newest, versions
 from diskreplay.storage.reclaiming import Reclaimer
-from diskreplay.store import limits
-from diskreplay.store.room import MOST_DROPPED_SHARE
-from diskreplay.store.schema import Schema
-from diskreplay.store.upkeep import Forecast, Upkeep
-from diskreplay.store.writer import MOST_BUFFERED_BYTES
+from diskreplay.write.room import MOST_DROPPED_SHARE
+from diskreplay.write.upkeep import Forecast, Upkeep
+from diskreplay.write.writer import MOST_BUFFERED_BYTES
 
 CapacityCheck = Literal["raise", "warn", "off"]
 
@@ -100,7 +100,7 @@ class Guard:
         def ram_for(steps: int) -> float:
             return ram_needed(schema, size, steps, buffers, prioritized=prioritized)
 
-        free, ram_limit = self._backend.free_bytes(), limits.memory_limit()
+        free, ram_limit = self._backend.free_bytes(), _memory.memory_limit()
         disk, ram = capacity * size.disk, ram_for(capacity)
         to_write = max(disk - state.disk_bytes, 0) if writes and free is not None else 0
         free_text = "no limit" if free is None else f"{size_text(free)} free"

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.column import TEXT_LAYOUT
+from diskreplay.segment.schema import Schema
+from diskreplay.segment.shard import Layout
 from diskreplay.storage.ranges import IdRanges
-from diskreplay.storage.shard import Layout
-from diskreplay.store import slices
-from diskreplay.store.schema import Schema
-from diskreplay.store.values import TEXT_LAYOUT
 
 # Addresses from here on are in memory, and rise in the order of adding.
 IN_MEMORY = 1 << 60

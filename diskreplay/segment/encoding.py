@@ -8,16 +8,17 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import corruption
-from diskreplay.storage import fields, segment, shard
+from diskreplay.segment import archive, shard
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.archive import Header, Source
+from diskreplay.segment.buffer import Buffer
+from diskreplay.segment.column import TEXT_LAYOUT, Column
+from diskreplay.segment.schema import Schema
+from diskreplay.storage import fields
 from diskreplay.storage.backend import Bytes, RangeReader
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.index_file import FORMAT
 from diskreplay.storage.ranges import IdRanges
-from diskreplay.storage.segment import Header, Source
-from diskreplay.store import slices
-from diskreplay.store.buffer import Buffer
-from diskreplay.store.schema import Schema
-from diskreplay.store.values import TEXT_LAYOUT, Column
 
 META = Column(("meta",), TEXT_LAYOUT, "json")
 
@@ -103,7 +104,7 @@ def encode(
             },
         },
     }
-    data, header = segment.encode(arrays, header_arrays, attributes)
+    data, header = archive.encode(arrays, header_arrays, attributes)
     return data, entry_for(header, records)
 
 
@@ -138,7 +139,7 @@ def read_catalogs(
     reader: RangeReader, location: str, segments: Sequence[Segment]
 ) -> list[tuple[Header, Array]]:
     """Each segment's header and records, whose addresses count from 0. Reads no step data."""
-    headers = segment.read_headers(reader, location, [entry.file for entry in segments])
+    headers = archive.read_headers(reader, location, [entry.file for entry in segments])
     catalogs = []
     for entry, (header, data) in zip(segments, headers, strict=True):
         try:
@@ -177,7 +178,7 @@ def check_shards(location: str, entry: Segment, header: Header, schema: Schema) 
 def records_in(header: Header, data: bytes, count: int) -> Array:
     """The records in a header. Raises ValueError if they are not sound."""
     columns = {
-        field: segment.header_array(header, data, f"slices/{field}", slices.RECORD[field], count)
+        field: archive.header_array(header, data, f"slices/{field}", slices.RECORD[field], count)
         for field in (*_FIELDS, *(["cost"] if "slices/cost" in header.shards else []))
     }
     counts = [column for column in columns.values() if column.dtype == np.int64]

@@ -9,7 +9,7 @@ from diskreplay.errors import CorruptionError
 from diskreplay.storage import collection, index_file, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
-from diskreplay.store import compaction
+from diskreplay.write import compaction
 
 _SHORTEST_MEASUREMENT = 1.0
 _VERSIONS_SAMPLED = 16

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay._arrays import Array, objects, spread
+from diskreplay.segment import timeslices as slices
+from diskreplay.segment.buffer import Buffer, Rows
+from diskreplay.segment.column import rows_differ
+from diskreplay.segment.schema import Schema, Steps
+from diskreplay.segment.shard import Layout, raw_size
+from diskreplay.segment.tails import Tail, Tails
 from diskreplay.storage.log import Log
 from diskreplay.storage.ranges import IdRanges
-from diskreplay.storage.shard import Layout, raw_size
-from diskreplay.store import ids, slices
-from diskreplay.store.buffer import Buffer, Rows
-from diskreplay.store.schema import Schema, Steps
-from diskreplay.store.tails import Tail, Tails
-from diskreplay.store.values import rows_differ
+from diskreplay.write import ids
 
 _STREAM = Layout(np.dtype(np.int64), (), 1)
 _NO_META = "{}"

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from diskreplay import _memory
 from diskreplay._arrays import NO_INDEXES, Array, grown
 from diskreplay.errors import is_alarm
-from diskreplay.storage.shard import Layout
-from diskreplay.store import limits
-from diskreplay.store.arena import Arena
-from diskreplay.store.values import Column
+from diskreplay.read.arena import Arena
+from diskreplay.segment.column import Column
+from diskreplay.segment.shard import Layout
 
 # So far past any slab's end that `take` refuses the row.
 ABSENT = 1 << 61
@@ -175,7 +175,7 @@ class Cache:
         if self._slabs.get(slab) == needed or not self._may_grow:
             return
         self._slabs[slab] = -1
-        if (left := limits.address_space_left()) is not None:
+        if (left := _memory.address_space_left()) is not None:
             # Half stays free for batches, buffers and the rest of the program.
             held = sum(each.slots * each.chunk_bytes for each in self._slabs)
             self.budget = min(self.budget, (held + left) // 2)

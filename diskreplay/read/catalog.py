@@ -15,11 +15,11 @@ import itertools
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, distinct, grown, spread
+from diskreplay.read.idmap import IdMap
+from diskreplay.read.marks import Marks
+from diskreplay.segment import timeslices as records_of
+from diskreplay.segment.buffer import IN_MEMORY
 from diskreplay.storage.ranges import IdRanges
-from diskreplay.store import slices as records_of
-from diskreplay.store.buffer import IN_MEMORY
-from diskreplay.store.idmap import IdMap
-from diskreplay.store.marks import Marks
 
 _CHANGES_KEPT = 64
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, objects
+from diskreplay.segment.archive import Header
 from diskreplay.storage.index import Segment
-from diskreplay.storage.segment import Header
 
 
 class Placed(NamedTuple):

@@ -13,7 +13,8 @@ from numcodecs import VLenUTF8, Zstd
 from diskreplay import _parallel
 from diskreplay._arrays import Array
 from diskreplay._cached import cached_property
-from diskreplay.storage import fields, plain_frames
+from diskreplay.segment import plain_frames
+from diskreplay.storage import fields
 from diskreplay.storage.backend import Bytes
 
 _LEVEL = 1

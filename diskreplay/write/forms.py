@@ -7,8 +7,8 @@ import numpy as np
 
 from diskreplay._arrays import Array, from_tensor
 from diskreplay.errors import SchemaError
-from diskreplay.store.schema import Schema, Steps
-from diskreplay.store.values import Column
+from diskreplay.segment.column import Column
+from diskreplay.segment.schema import Schema, Steps
 
 
 def episode(schema: Schema, given: object) -> Steps:

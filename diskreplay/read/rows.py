@@ -7,16 +7,18 @@ import numpy as np
 from diskreplay import _parallel
 from diskreplay._arrays import Array, distinct, grown
 from diskreplay.errors import CorruptionError, corruption
-from diskreplay.storage import segment, shard
+from diskreplay.read.cache import ABSENT, SCRATCH_BYTES, Cache, Slab
+from diskreplay.read.placement import Placed, Placement
+from diskreplay.segment import column as values
+from diskreplay.segment import encoding as segments
+from diskreplay.segment import shard
+from diskreplay.segment.archive import Shard
+from diskreplay.segment.buffer import IN_MEMORY, Buffer
+from diskreplay.segment.column import Column
+from diskreplay.segment.schema import Schema
+from diskreplay.storage import segment
 from diskreplay.storage.backend import RangeReader
 from diskreplay.storage.index import Segment
-from diskreplay.storage.segment import Shard
-from diskreplay.store import segments, values
-from diskreplay.store.buffer import IN_MEMORY, Buffer
-from diskreplay.store.cache import ABSENT, SCRATCH_BYTES, Cache, Slab
-from diskreplay.store.placement import Placed, Placement
-from diskreplay.store.schema import Schema
-from diskreplay.store.values import Column
 
 _GROUPS_A_FETCH = 32
 _STR_OVERHEAD = 60

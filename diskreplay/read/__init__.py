@@ -1,0 +1,1 @@
+"""Which steps exist, and what their values are. Nothing here writes."""

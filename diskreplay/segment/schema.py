@@ -1,0 +1,357 @@
+"""A table's columns and their nesting, and the check of users' input against them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay._options import listed
+from diskreplay.errors import SchemaError, corruption
+from diskreplay.segment import column as values
+from diskreplay.segment.column import Column, Keys, label_of
+from diskreplay.segment.shard import Layout
+from diskreplay.storage import fields, names
+from diskreplay.storage.index import Index
+
+OBS = "obs"
+NEXT_OBS = "next_obs"
+REWARDS = "rewards"
+TERMINATEDS = "terminateds"
+TRUNCATEDS = "truncateds"
+PRIORITIES = "priorities"
+INFOS = "infos"
+ITEM_PRIORITY = "item_priority"
+
+# A leaf is the number of a column.
+Tree = int | dict[str, "Tree"] | tuple["Tree", ...]
+
+_DEEPEST = 32
+_LONGEST_PATH = 4096
+_MOST_COLUMNS = 10_000
+_LIKE_TERMINATEDS = frozenset(
+    {"done", "dones", "is_done", "terminal", "terminals", "is_terminal", "terminated"}
+    | {"is_terminated", "termination", "terminations", "terminateds", "episode_terminals"}
+)
+_LIKE_TRUNCATEDS = frozenset(
+    {"truncated", "is_truncated", "truncation", "truncations", "truncateds"}
+    | {"timeout", "timeouts", "time_out", "time_outs"}
+)
+
+
+class Steps(NamedTuple):
+    """Checked input: an entry a column, and one a leaf of `obs` if next observations came."""
+
+    columns: list[Any]
+    next_obs: list[Any] | None
+
+
+class Schema:
+    """The columns of a table, numbered in the order of a walk through their nesting.
+
+    Items may be padded or span episodes, so their observations and flags mean nothing to the store.
+    """
+
+    def __init__(self, tree: dict[str, Tree], columns: Sequence[Column], *, items: bool) -> None:
+        self.tree = tree
+        self.columns = list(columns)
+        self.holds_items = items
+        self.obs = self.leaves(OBS) if OBS in tree and not items else []
+        self.rewards = self._one_column(REWARDS, scalar=False)
+        self.terminateds = None if items else self._one_column(TERMINATEDS, scalar=True)
+        self.truncateds = None if items else self._one_column(TRUNCATEDS, scalar=True)
+        self.priorities = self._one_column(ITEM_PRIORITY if items else PRIORITIES, scalar=True)
+        self.step_bytes = sum(column.layout.row_bytes for column in columns)
+        self.next_columns = [
+            replace(column, keys=(NEXT_OBS, *column.keys[1:]))
+            for column in map(self.columns.__getitem__, self.obs)
+        ]
+        self._json = _as_json(tree, self.columns)
+        if self.step_bytes > fields.LARGEST_STEP:
+            raise SchemaError(f"A step can have at most 256 MiB, got {self.step_bytes:,} bytes.")
+        self._names_with_next_obs = tree.keys() | ({NEXT_OBS} if self.obs else set())
+
+    @classmethod
+    def infer(cls, given: object, *, one_step: bool = False, items: bool = False) -> "Schema":
+        """The schema that a table's first input fixes."""
+        given = _as_mapping(given)
+        if TERMINATEDS not in given and not items:
+            _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
+        if NEXT_OBS in given and OBS not in given and not items:
+            raise SchemaError("Got 'next_obs' without 'obs'. Pass both, or call it 'obs'.")
+        described: list[tuple[Layout, values.Encoding]] = []
+
+        def walk(keys: Keys, value: object) -> Tree:
+            is_infos = keys == (INFOS,) and (
+                isinstance(value, Mapping) if one_step else _holds_dicts(value)
+            )
+            if len(keys) > _DEEPEST:
+                raise SchemaError(f"{label_of(keys[:1])} is nested more than {_DEEPEST} deep.")
+            if is_infos or (items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
+                described.append((values.TEXT_LAYOUT, "json"))
+            elif isinstance(value, Mapping):
+                return {key: walk((*keys, key), value[key]) for key in _text_keys(keys, value)}
+            elif isinstance(value, tuple):
+                return tuple(walk((*keys, place), item) for place, item in enumerate(value))
+            else:
+                rewards = keys == (REWARDS,)
+                described.append(
+                    values.describe(label_of(keys), value, one_step=one_step, rewards=rewards)
+                )
+            return len(described) - 1
+
+        stored = [key for key in _text_keys((), given) if items or key != NEXT_OBS]
+        schema = cls._named({key: walk((key,), given[key]) for key in stored}, described, items)
+        if schema.obs and NEXT_OBS in given:
+            schema._refuse_narrow_obs(given[NEXT_OBS])
+        return schema
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any], *, items: bool) -> "Schema":
+        """The schema in an index. Raises one of `fields.MALFORMED` if it is not sound."""
+        described: list[tuple[Layout, values.Encoding]] = []
+
+        def walk(node: Mapping[str, Any], depth: int) -> Tree:
+            fields.count(depth, _DEEPEST)
+            if "dict" in node:
+                return {key: walk(child, depth + 1) for key, child in node["dict"].items()}
+            if "tuple" in node:
+                return tuple(walk(child, depth + 1) for child in node["tuple"])
+            described.append(_column_from_json(node))
+            return len(described) - 1
+
+        return cls._named({key: walk(node, 1) for key, node in content.items()}, described, items)
+
+    def to_json(self) -> dict[str, Any]:
+        """The schema as the index and the segments hold it."""
+        return self._json
+
+    def leaves(self, name: str) -> list[int]:
+        """The numbers of the columns under a top-level name."""
+        found: list[int] = []
+        nest(self.tree[name], found.append)
+        return found
+
+    def check_row(self, given: object) -> Steps:
+        """One step, in the stored form."""
+        return self._check(given, Column.row)
+
+    def check_rows(self, given: object) -> Steps:
+        """Columns with a leading axis, in the stored form. Their lengths are not compared."""
+        return self._check(given, Column.rows)
+
+    def check_stream_flags(self) -> None:
+        """Raise unless rows of this schema say where their episodes end."""
+        if self.terminateds is None and self.truncateds is None:
+            raise SchemaError(
+                "Rows of a stream need 'terminateds' or 'truncateds', which say where episodes "
+                f"end; got {listed(list(self.tree))}. Without flags, use add_episode."
+            )
+        if self.truncateds is None:
+            _refuse_lookalikes(self.tree, TRUNCATEDS, _LIKE_TRUNCATEDS)
+
+    def _check(self, given: object, convert: Callable[[Column, object], Any]) -> Steps:
+        given = _as_mapping(given)
+        has_next_obs = NEXT_OBS in given and not self.holds_items
+        if given.keys() != (self._names_with_next_obs if has_next_obs else self.tree.keys()):
+            raise self._wrong_names(given)
+        flat: list[object] = []
+        for name, node in self.tree.items():
+            if type(node) is int:
+                flat.append(given[name])
+            else:
+                _flatten((name,), node, given[name], flat)
+        columns = list(map(convert, self.columns, flat))
+        if self.priorities is not None:
+            check_priorities("The 'priorities' column", columns[self.priorities])
+        if not has_next_obs:
+            return Steps(columns, None)
+        flat = []
+        _flatten((NEXT_OBS,), self.tree[OBS], given[NEXT_OBS], flat)
+        return Steps(columns, list(map(convert, self.next_columns, flat)))
+
+    def _refuse_narrow_obs(self, next_obs: object) -> None:
+        """At the first add, it is `obs` that should change if `next_obs` does not fit its dtype."""
+        flat: list[object] = []
+        _flatten((NEXT_OBS,), self.tree[OBS], next_obs, flat)
+        for number, column, value in zip(self.obs, self.next_columns, flat, strict=True):
+            if column.layout.is_text:
+                continue
+            array, dtype = values.numeric(column.label, value), column.layout.dtype
+            if array.size and values.cast_keeping_meaning(array, dtype) is None:
+                label = self.columns[number].label
+                is_python = type(value) in (float, list) and array.dtype == np.float64
+                wider = "floats" if is_python and dtype.kind != "f" else array.dtype
+                raise SchemaError(
+                    f"{label} has dtype {dtype}, which cannot hold the {array.dtype} values of "
+                    f"{column.label}, and the two are stored as one column. Pass {label} as "
+                    f"{wider} too."
+                )
+
+    def _wrong_names(self, given: Mapping[Any, object]) -> SchemaError:
+        if TERMINATEDS not in given and not self.holds_items:
+            _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
+        names_given = [name for name in given if not (name == NEXT_OBS and self.obs)]
+        return _wrong_keys("This table", list(self.tree), names_given)
+
+    def _one_column(self, name: str, *, scalar: bool) -> int | None:
+        node = self.tree.get(name)
+        if node is None:
+            return None
+        if not isinstance(node, int) or self.columns[node].layout.dtype.kind not in "biuf":
+            raise SchemaError(
+                f"{name!r} must be one array or list of real numbers, not text or nested columns."
+            )
+        if scalar and (shape := self.columns[node].layout.shape) not in ((), (1,)):
+            raise SchemaError(f"{name!r} must have one value a step, got shape {shape} a step.")
+        return node
+
+    @classmethod
+    def _named(
+        cls, tree: dict[str, Tree], described: Sequence[tuple[Layout, values.Encoding]], items: bool
+    ) -> "Schema":
+        if not 0 < len(described) <= _MOST_COLUMNS:
+            raise SchemaError(f"A table has 1 to {_MOST_COLUMNS:,} columns, got {len(described)}.")
+        columns = []
+        for keys, (layout, encoding) in zip(_leaf_keys((), tree), described, strict=True):
+            columns.append(Column(keys, layout, encoding))
+            if len(columns[-1].path) > _LONGEST_PATH:
+                raise SchemaError(f"The name {label_of(keys):.60}... is too long. Shorten it.")
+        return cls(tree, columns, items=items)
+
+
+def stored_schema(location: str, index: Index, table: str) -> Schema:
+    """The schema of a table that has one."""
+    state = index.table(table)
+    try:
+        return Schema.from_json(state.schema or {}, items=state.holds_items)
+    except fields.MALFORMED as error:
+        problem = f"the schema of table {table!r} is malformed ({error!s:.200})"
+        raise corruption(location, names.index_file(index.version), problem) from error
+
+
+def nest(node: Tree, leaf: Callable[[int], Any]) -> Any:
+    """`leaf(number)` for each column under `node`, nested alike."""
+    if isinstance(node, int):
+        return leaf(node)
+    if isinstance(node, dict):
+        return {key: nest(child, leaf) for key, child in node.items()}
+    return tuple(nest(child, leaf) for child in node)
+
+
+def check_priorities(label: str, priorities: Array | float) -> None:
+    """Raise unless all are finite and not negative."""
+    if not isinstance(priorities, np.ndarray) and 0 <= priorities < math.inf:
+        return
+    priorities = np.asarray(priorities)
+    bad = ~((priorities >= 0) & np.isfinite(priorities))
+    if bad.any():
+        raise SchemaError(f"{label} must be finite and 0 or more, got {priorities[bad][0]}.")
+
+
+def _as_mapping(given: object) -> Mapping[Any, object]:
+    if type(given) is not dict and not isinstance(given, Mapping):
+        raise SchemaError(
+            f"Columns must be a dict from names to values, got a {type(given).__name__}."
+        )
+    return given
+
+
+def _holds_dicts(value: object) -> bool:
+    is_sequence = isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim == 1
+    )
+    items: Any = value
+    return is_sequence and any(item is None or isinstance(item, Mapping) for item in items)
+
+
+def _text_keys(keys: Keys, value: Mapping[Any, object]) -> list[str]:
+    for key in value:
+        if not isinstance(key, str):
+            where = f" under {label_of(keys)}" if keys else ""
+            raise SchemaError(f"Column names must be text, got {key!r:.40}{where}. Use str().")
+    return list(value)
+
+
+def _refuse_lookalikes(given: Mapping[Any, object], right: str, alike: frozenset[str]) -> None:
+    for name in given:
+        if isinstance(name, str) and name.lower() in alike:
+            raise SchemaError(
+                f"Got {name!r} but no {right!r}, so episodes would run into each other. Rename "
+                "it: 'terminateds' is for terminal states, and 'truncateds' for time limits."
+            )
+
+
+def _leaf_keys(keys: Keys, node: Tree) -> list[Keys]:
+    if isinstance(node, int):
+        return [keys]
+    children = node.items() if isinstance(node, dict) else enumerate(node)
+    return [leaf for key, child in children for leaf in _leaf_keys((*keys, key), child)]
+
+
+def _flatten(keys: Keys, node: Tree, value: object, flat: list[object]) -> None:
+    if isinstance(node, int):
+        flat.append(value)
+    elif isinstance(node, dict) and isinstance(value, Mapping):
+        if value.keys() != node.keys():
+            raise _wrong_keys(label_of(keys), list(node), list(value))
+        for key, child in node.items():
+            _flatten((*keys, key), child, value[key], flat)
+    elif isinstance(node, tuple) and isinstance(value, tuple) and len(value) == len(node):
+        for place, child in enumerate(node):
+            _flatten((*keys, place), child, value[place], flat)
+    else:
+        expected = (
+            f"a dict of {listed(list(node))}" if isinstance(node, dict) else f"a {len(node)}-tuple"
+        )
+        got = f"{len(value)}-tuple" if isinstance(value, tuple) else type(value).__name__
+        raise SchemaError(f"{label_of(keys)} is {expected} in this table, got a {got}.")
+
+
+def _wrong_keys(owner: str, expected: list[str], got: list[Any]) -> SchemaError:
+    problems = {
+        "missing": [name for name in expected if name not in got],
+        "unknown": [name for name in got if name not in expected],
+    }
+    found = "; ".join(f"{kind}: {listed(which)}" for kind, which in problems.items() if which)
+    return SchemaError(
+        f"{owner} has the columns {listed(expected)} ({found}). The first add fixes the names: "
+        "pass the same ones, or use another table."
+    )
+
+
+def _as_json(tree: Mapping[str, Tree], columns: Sequence[Column]) -> dict[str, Any]:
+    def walk(node: Tree) -> dict[str, object]:
+        if isinstance(node, dict):
+            return {"dict": {key: walk(child) for key, child in node.items()}}
+        if isinstance(node, tuple):
+            return {"tuple": list(map(walk, node))}
+        column = columns[node]
+        return {
+            "path": column.path,
+            "dtype": "string" if column.layout.is_text else column.layout.dtype.name,
+            "shape": list(column.layout.shape),
+            "chunk_rows": column.layout.chunk_rows,
+            "encoding": column.encoding,
+        }
+
+    return {key: walk(node) for key, node in tree.items()}
+
+
+def _column_from_json(node: Mapping[str, Any]) -> tuple[Layout, values.Encoding]:
+    encoding, dtype = node["encoding"], node["dtype"]
+    chunk_rows = fields.count(node["chunk_rows"], values.MOST_CHUNK_ROWS)
+    shape = tuple(map(fields.count, node["shape"]))
+    if encoding in ("text", "json") and dtype == "string" and not shape:
+        layout = Layout(np.dtype(object), (), chunk_rows)
+    elif encoding == "raw" and dtype in values.NUMERIC_DTYPES and len(shape) <= _DEEPEST:
+        layout = Layout(np.dtype(dtype), shape, chunk_rows)
+    else:
+        raise ValueError(f"unknown encoding {encoding!r:.40} of dtype {dtype!r:.40}")
+    if chunk_rows.bit_count() != 1 or not 0 < layout.row_bytes * chunk_rows <= max(
+        layout.row_bytes, values.LARGEST_CHUNK
+    ):
+        raise ValueError(f"impossible chunks of {chunk_rows} rows of shape {shape!r:.60}")
+    return layout, encoding

@@ -1,0 +1,1 @@
+"""What a handle has added, and when that is committed."""
