@@ -1,6 +1,7 @@
 """A store is untrusted input. These have sound checksums, and lie."""
 
 import os
+import shutil
 import tracemalloc
 from unittest import mock
 
@@ -132,13 +133,14 @@ BOMB = Zstd().encode(np.zeros(400_000_000, np.uint8))
 def test_a_chunk_of_the_wrong_size(path, column, frame):
     real = shard.write_shard
 
-    def write_shard(layout, blocks, write):
+    def write_shard(codec, blocks, write):
+        layout = codec.layout
         if not (layout.is_text if column == "text" else layout.shape == (40,)):
-            return real(layout, blocks, write)
+            return real(codec, blocks, write)
         with mock.patch(
-            "diskreplay.segment.shard.Zstd", return_value=mock.Mock(encode=lambda _: frame)
+            "diskreplay.segment.codecs.Zstd", return_value=mock.Mock(encode=lambda _: frame)
         ):
-            return real(layout, blocks, write)
+            return real(codec, blocks, write)
 
     with mock.patch.object(shard, "write_shard", write_shard):
         made(path)
@@ -182,3 +184,22 @@ def test_a_later_format_or_feature_is_refused_by_name(path):
     with pytest.raises(dr.DiskReplayError, match="'video'"):
         dr.gc(path, grace=0)
     assert (read(path), len(segment_files(path))) == ({1, 2, 3}, 3)
+
+
+@pytest.mark.parametrize("kind", ["read_features", "write_features"])
+def test_a_known_feature_stays_through_commits_and_a_lost_index(path, kind):
+    forge(path, made(path) | {kind: ["video"]})
+    with mock.patch("diskreplay.storage.features.KNOWN", {"video"}):
+        with dr.open(path, "a") as store:
+            store.add_episode(episode(4))
+        dr.compact(path)
+        dr.gc(path, grace=0)
+    with pytest.raises(dr.DiskReplayError, match="'video'"):
+        dr.open(path, "a")
+    shutil.rmtree(path / "index")
+    with pytest.raises(dr.DiskReplayError, match="'video'"):
+        dr.repair(path, apply=True)
+    with mock.patch("diskreplay.storage.features.KNOWN", {"video"}):
+        dr.repair(path, apply=True)
+    with pytest.raises(dr.DiskReplayError, match="'video'"):
+        dr.open(path, "a")

@@ -13,7 +13,7 @@ import pytest
 import diskreplay as dr
 from diskreplay.read.arena import Arena
 from diskreplay.sampling import tree
-from diskreplay.segment import shard
+from diskreplay.segment.codecs import NumberCodec
 from tests.helpers import episode, everything, run_python, stored, wait_until
 from tests.sweeping import Sweep, interrupt, traced
 
@@ -123,10 +123,10 @@ def test_no_decoding_thread_outlives_an_interrupt_of_the_wait_for_it(store, path
 
     store.add_episode({"obs": np.ones((41, 1 << 16), np.uint8), "rewards": np.ones(40)})
     store.flush()
-    begun, ended, decode_chunks = [], [], shard.decode_chunks
+    begun, ended, decode_chunks = [], [], NumberCodec.decode
     sampler = dr.Sampler(dr.open(path), columns=["obs"])
     with (
-        mock.patch.object(shard, "decode_chunks", decode),
+        mock.patch.object(NumberCodec, "decode", decode),
         mock.patch("diskreplay._parallel._cores", return_value=2),
         pytest.raises(KeyboardInterrupt),
     ):

@@ -306,3 +306,18 @@ def test_many_draws_at_one_version_agree_with_the_first_ones(store):
         fresh = dr.Sampler(store, view, seed=seed)
         used.load_state_dict(fresh.state_dict())
         assert used.sample(10_000)["ids"][:200].tolist() == fresh.sample(200)["ids"].tolist()
+
+
+def test_an_option_that_a_state_lacks_takes_its_default(store):
+    store.add_episode({"obs": np.arange(9.0), "rewards": np.ones(8)})
+    first = dr.Sampler(store, dr.Transitions(n_step=2))
+    state = first.state_dict()
+    del state["options"]["frame_stack"]
+    second = dr.Sampler(store, dr.Transitions(n_step=2))
+    second.load_state_dict(state)
+    assert second.sample(20)["ids"].tolist() == first.sample(20)["ids"].tolist()
+    with pytest.raises(ValueError, match="frame_stack=1, and this one has 3"):
+        dr.Sampler(store, dr.Transitions(n_step=2, frame_stack=3)).load_state_dict(state)
+    state["options"]["later"] = 1
+    with pytest.raises(ValueError, match=r"'later'.*Upgrade"):
+        second.load_state_dict(state)

@@ -21,7 +21,7 @@ from diskreplay.formats.columns import (
 )
 from diskreplay.formats.files import open_zip
 from diskreplay.formats.flattening import unflattened
-from diskreplay.segment.shard import content_size
+from diskreplay.segment.codecs import content_size
 
 _NOT_OBSERVED = {"actions", "rewards", "terminateds", "truncateds"}
 # Some codecs would unpickle the chunks that they are given.

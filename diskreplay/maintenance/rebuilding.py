@@ -23,7 +23,7 @@ from diskreplay.segment import archive
 from diskreplay.segment import encoding as segments
 from diskreplay.segment import timeslices as slices
 from diskreplay.segment.schema import Schema
-from diskreplay.storage import fields, index_file, log, names
+from diskreplay.storage import features, fields, index_file, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.ranges import IdRanges
@@ -123,6 +123,8 @@ def _described(backend: Backend, name: str) -> Described:
     about = header.attributes
     if about["format"] != index_file.FORMAT:
         raise NewerFormatError(f"{backend.location}/{name} has a newer format. Upgrade diskreplay.")
+    features.require_for_reading(backend.location, about["seen"].get("read_features", ()))
+    features.require_for_writing(backend.location, about["seen"].get("write_features", ()))
     records = segments.records_in(header, data, fields.count(about["slices"]))
     Schema.from_json(about["schema"], items=about["items"] is True)
     id_limits = (
@@ -155,7 +157,11 @@ def _with_facts(index: Index, found: Described) -> Index:
         index = replace(
             index, attributes={**index.attributes, **seen["attributes"]}, counters=counters
         )
-    return index.with_table(about["table"], state)
+    return replace(
+        index.with_table(about["table"], state),
+        read_features=tuple(sorted({*index.read_features, *seen.get("read_features", ())})),
+        write_features=tuple(sorted({*index.write_features, *seen.get("write_features", ())})),
+    )
 
 
 def _without_taken(records: Array, taken: IdMap) -> Array:

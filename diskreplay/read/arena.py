@@ -6,7 +6,7 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import ignoring_os_errors
-from diskreplay.segment.shard import Layout
+from diskreplay.segment.layout import Layout
 
 _HUGE_PAGE = 2 << 20
 _MOVED_AT_ONCE = 8 << 20

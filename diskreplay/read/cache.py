@@ -11,7 +11,7 @@ from diskreplay._arrays import NO_INDEXES, Array, grown
 from diskreplay.errors import is_alarm
 from diskreplay.read.arena import Arena
 from diskreplay.segment.column import Column
-from diskreplay.segment.shard import Layout
+from diskreplay.segment.layout import Layout
 
 # So far past any slab's end that `take` refuses the row.
 ABSENT = 1 << 61

@@ -233,7 +233,7 @@ class _ColumnReader:
         layout = self._column.layout
         with self._cache.scratch(layout, len(chunks) * layout.chunk_rows) as decoded:
             try:
-                shard.decode_chunks(layout, frames, decoded)
+                self._column.codec.decode(frames, decoded)
             except ValueError as error:
                 raise self._find_damage(chunks, frames, error) from error
             self._slab.admit(chunks, decoded)
@@ -288,7 +288,7 @@ class _ColumnReader:
         layout = self._column.layout
         for chunk, frame in zip(chunks, frames, strict=True):
             try:
-                shard.decode_chunks(layout, [frame], layout.empty(layout.chunk_rows))
+                self._column.codec.decode([frame], layout.empty(layout.chunk_rows))
             except ValueError as own_error:
                 return self._damaged(chunk, own_error)
         return self._damaged(chunks[0], error)

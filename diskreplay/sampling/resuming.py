@@ -5,10 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from diskreplay._options import listed
 from diskreplay.errors import UsageError
 from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.sampling.selectors import Shuffled
+from diskreplay.sampling.selectors import Selector, Shuffled
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
 from diskreplay.storage import fields
@@ -20,7 +21,7 @@ def state_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
     """The caller holds the session's gate."""
     return {
         "format": _FORMAT,
-        "options": _options_of(engine, view),
+        "options": _options_of(view, engine.selector),
         "table": _table_of(engine),
         "random": engine.randomness.state(),
         "selector": engine.draws.state(engine.randomness),
@@ -44,12 +45,22 @@ def restore(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any
     engine.restart()
 
 
-def _options_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
-    selector = engine.selector
+def _options_of(view: Transitions | Windows, selector: Selector) -> dict[str, Any]:
     share = dataclasses.asdict(selector) if isinstance(selector, Shuffled) else {}
     options = {"view": type(view).__name__, **dataclasses.asdict(view)}
     options |= {"selector": type(selector).__name__, **share}
     as_json: dict[str, Any] = json.loads(json.dumps(options))
+    return as_json
+
+
+def _default_options(view: Transitions | Windows) -> dict[str, Any]:
+    """What a state means by the options that did not exist when it was saved."""
+    defaults = {
+        field.name: field.default
+        for field in dataclasses.fields(view)
+        if field.default is not dataclasses.MISSING
+    }
+    as_json: dict[str, Any] = json.loads(json.dumps(defaults))
     return as_json
 
 
@@ -60,12 +71,16 @@ def _table_of(engine: Engine) -> list[str]:
 def _refuse_foreign(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any]) -> None:
     if state["format"] != _FORMAT:
         raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
-    for name, own in _options_of(engine, view).items():
-        if (saved := state["options"][name]) != own:
+    own_options = _options_of(view, engine.selector)
+    saved_options = _default_options(view) | state["options"]
+    for name, own in own_options.items():
+        if (saved := saved_options[name]) != own:
             raise UsageError(
                 f"This state is of a sampler with {name}={saved!r}, and this one has {own!r}. "
                 "Make the sampler with the same options."
             )
+    if unknown := [name for name in saved_options if name not in own_options]:
+        raise UsageError(f"This state has the option {listed(unknown)}. Upgrade diskreplay.")
     if state["selector"] is not None and list(state["table"]) != _table_of(engine):
         raise UsageError(
             "This state is of another store or table, where its step ids mean other steps. "

@@ -17,7 +17,8 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.errors import corruption
 from diskreplay.segment import shard
-from diskreplay.segment.shard import Layout
+from diskreplay.segment.codecs import Codec, NumberCodec
+from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields
 from diskreplay.storage.backend import Bytes, RangeReader
 from diskreplay.storage.segment import SegmentFile, read_ranges
@@ -25,7 +26,7 @@ from diskreplay.storage.segment import SegmentFile, read_ranges
 _ZIP_ENTRY_HEADER = 30
 _HEADERS_AT_ONCE = 128
 # Distinct ids cannot compress below this, so more rows than that are made up.
-_MOST_ROWS_A_BYTE = 16
+_MOST_ROWS_PER_BYTE = 16
 _GROUP = {"zarr_format": 3, "node_type": "group"}
 _GROUP_JSON = json.dumps(_GROUP)
 
@@ -33,7 +34,7 @@ _GROUP_JSON = json.dumps(_GROUP)
 class Source(NamedTuple):
     """An array to write, as blocks of whole chunks (the last may be short)."""
 
-    layout: Layout
+    codec: Codec
     rows: int
     blocks: Iterable[Array]
 
@@ -96,7 +97,7 @@ def encode(
             shards[path] = _write_array(archive, buffer, path, source)
         header_start = buffer.tell()
         for path, array in header_arrays.items():
-            source = Source(Layout(array.dtype, (), len(array)), len(array), [array])
+            source = Source(NumberCodec(Layout(array.dtype, (), len(array))), len(array), [array])
             shards[path] = _write_array(archive, buffer, path, source)
         described = {**attributes, "header_start": header_start, "shards": shards}
         root = json.dumps({**_GROUP, "attributes": {"diskreplay": described}}).encode()
@@ -162,13 +163,13 @@ def header_array(header: Header, data: bytes, path: str, dtype: np.dtype[Any], r
     if (
         place is None
         or place.raw_size != rows * dtype.itemsize
-        or not 0 < rows <= _MOST_ROWS_A_BYTE * len(data)
+        or not 0 < rows <= _MOST_ROWS_PER_BYTE * len(data)
     ):
         raise ValueError(f"{path} is missing or does not have {rows} rows")
     start = place.offset - header.file.header_start
     array = np.zeros(rows, dtype)
     frame = data[start : start + place.size - shard.table_size(1)]
-    shard.decode_chunks(Layout(dtype, (), rows), [frame], array)
+    NumberCodec(Layout(dtype, (), rows)).decode([frame], array)
     return array
 
 
@@ -190,14 +191,14 @@ def parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
 
 
 def _write_array(archive: zipfile.ZipFile, buffer: _Pieces, path: str, source: Source) -> Shard:
-    place, level = Shard(0, 0, 0), 0
+    place = Shard(0, 0, 0)
     if source.rows:
-        key = "/".join([path, "c", *"0" * (1 + len(source.layout.shape))])
+        key = "/".join([path, "c", *"0" * (1 + len(source.codec.layout.shape))])
         with archive.open(_entry(key), "w", force_zip64=True) as entry:
             start = buffer.tell()
-            level, raw_size = shard.write_shard(source.layout, source.blocks, entry.write)
+            raw_size = shard.write_shard(source.codec, source.blocks, entry.write)
             place = Shard(start, buffer.tell() - start, raw_size)
-    metadata = shard.array_metadata(source.layout, source.rows, level)
+    metadata = shard.array_metadata(source.codec, source.rows)
     archive.writestr(_entry(f"{path}/zarr.json"), json.dumps(metadata, separators=(",", ":")))
     return place
 

@@ -8,8 +8,8 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.segment import timeslices as slices
 from diskreplay.segment.column import TEXT_LAYOUT
+from diskreplay.segment.layout import Layout
 from diskreplay.segment.schema import Schema
-from diskreplay.segment.shard import Layout
 from diskreplay.storage.ranges import IdRanges
 
 # Addresses from here on are in memory, and rise in the order of adding.

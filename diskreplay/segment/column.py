@@ -10,7 +10,8 @@ import numpy as np
 from diskreplay._arrays import Array, as_array, from_tensor, objects
 from diskreplay.errors import SchemaError
 from diskreplay.segment import precision
-from diskreplay.segment.shard import Layout
+from diskreplay.segment.codecs import NumberCodec, TextCodec
+from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields, names
 
 # "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
@@ -47,6 +48,7 @@ class Column:
     def __post_init__(self) -> None:
         # Not cached properties: on Python 3.11 those take a lock, which a flush must not wait for.
         dtype = self.layout.dtype
+        self.codec = (NumberCodec if self.encoding == "raw" else TextCodec)(self.layout)
         self.label = label_of(self.keys)
         self.path = "/".join(names.escaped(str(key)) for key in self.keys)
         self._raw_shape = self.layout.shape if self.encoding == "raw" else None

@@ -96,6 +96,8 @@ def encode(
             "version": about.index.version,
             "capacity": state.capacity,
             "deleted": state.deleted.pairs()[-_MOST_DELETED_RANGES:],
+            "read_features": about.index.read_features,
+            "write_features": about.index.write_features,
             "counters": about.index.counters,
             "attributes": {
                 name: value
@@ -208,7 +210,7 @@ def _source(column: Column, number: int, rows: int, read: RowSource) -> Source:
         for start in range(0, rows, size):
             yield read(number, start, min(start + size, rows))
 
-    return Source(layout, rows, blocks())
+    return Source(column.codec, rows, blocks())
 
 
 def _is_continued(records: Array) -> Array:

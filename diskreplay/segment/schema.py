@@ -12,7 +12,7 @@ from diskreplay._options import listed
 from diskreplay.errors import SchemaError, corruption
 from diskreplay.segment import column as values
 from diskreplay.segment.column import Column, Keys, label_of
-from diskreplay.segment.shard import Layout
+from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields, names
 from diskreplay.storage.index import Index
 

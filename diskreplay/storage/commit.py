@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from diskreplay._options import listed
-from diskreplay.errors import NewerFormatError, StorageError
-from diskreplay.storage import names
+from diskreplay.errors import StorageError
+from diskreplay.storage import features, names
 from diskreplay.storage.index import Index, LastCommit, Segment
 from diskreplay.storage.log import Log
 
@@ -83,7 +82,7 @@ class Committer:
                 # The attempt that made it may have failed before its sync.
                 self._log.backend.sync(names.INDEX)
                 return base
-            refuse_unknown_features(self._log.backend.location, base)
+            features.require_for_writing(self._log.backend.location, base.write_features)
             changed = change(base)
             if changed is base:
                 return base
@@ -113,15 +112,6 @@ class Committer:
             )
         commit.attempts.clear()  # Each is known to have lost.
         return False
-
-
-def refuse_unknown_features(location: str, index: Index) -> None:
-    """Raise if changing this store needs something that this diskreplay does not know."""
-    if index.write_features:
-        raise NewerFormatError(
-            f"Writing to {location} needs features that this diskreplay lacks: "
-            f'{listed(index.write_features)}. Upgrade diskreplay, or open it with mode "r".'
-        )
 
 
 def _next_version(index: Index, commit: Commit) -> Index:

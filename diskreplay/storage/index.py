@@ -197,6 +197,7 @@ class Index:
     sweep: int = 0
     horizon: int = 0
     batches: int = 0
+    read_features: tuple[str, ...] = ()
     write_features: tuple[str, ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
     counters: Mapping[str, int] = field(default_factory=dict)

@@ -7,9 +7,8 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from diskreplay._options import listed
 from diskreplay.errors import NewerFormatError, StorageError, corruption
-from diskreplay.storage import fields, names
+from diskreplay.storage import features, fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.storage.fields import MALFORMED, count, signed, text
 from diskreplay.storage.index import Index, LastCommit, Page, Segment, TableState, Tag
@@ -43,7 +42,7 @@ def encode(index: Index) -> bytes:
     data = seal(
         {
             "format": FORMAT,
-            "read_features": [],
+            "read_features": index.read_features,
             "write_features": index.write_features,
             "store_id": index.store_id,
             "id": index.id,
@@ -114,6 +113,7 @@ def decode(backend: Backend, version: int, data: bytes, known: Index | None = No
             sweep=sweep,
             horizon=horizon,
             batches=batches,
+            read_features=tuple(content["read_features"]),
             write_features=tuple(map(text, content["write_features"])),
             attributes={**content["attributes"]},
             counters={name: signed(value) for name, value in content["counters"].items()},
@@ -141,11 +141,7 @@ def _refuse_unknown_format(location: str, content: Mapping[str, Any]) -> None:
             f"{location} has format {content['format']}, and this diskreplay reads format "
             f"{FORMAT}. Upgrade diskreplay."
         )
-    if features := list(map(text, content["read_features"])):
-        raise NewerFormatError(
-            f"Reading {location} needs features that this diskreplay lacks: {listed(features)}. "
-            "Upgrade diskreplay."
-        )
+    features.require_for_reading(location, map(text, content["read_features"]))
 
 
 def _table_json(table: TableState) -> dict[str, object]:

@@ -13,8 +13,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from diskreplay.errors import CorruptionError
-from diskreplay.storage import collection, index_file, log, names
-from diskreplay.storage.commit import Committer, refuse_unknown_features
+from diskreplay.storage import collection, features, index_file, log, names
+from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 
@@ -69,7 +69,7 @@ class Reclaimer:
 
         If raising the horizon to `horizon` adds some, and there is room to commit, it is raised.
         """
-        refuse_unknown_features(self._backend.location, dropped.newest)
+        features.require_for_writing(self._backend.location, dropped.newest.write_features)
         self._read_old_indexes(dropped)
         index, sizes = dropped
         unsure = {
@@ -107,7 +107,7 @@ class Reclaimer:
     def delete_indexes(self, newest_kept: int, spared: Collection[int] = ()) -> list[str]:
         """Delete the untagged indexes, but for the newest few and `spared`. Returns the names."""
         index = self._log.refresh()
-        refuse_unknown_features(self._backend.location, index)
+        features.require_for_writing(self._backend.location, index.write_features)
         floor, kept = index.version - newest_kept, {tag.version for tag in index.tags.values()}
         files = [
             names.index_file(version)

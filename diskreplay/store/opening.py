@@ -6,7 +6,7 @@ from typing import Literal
 
 from diskreplay import _memory, _options
 from diskreplay.errors import UsageError, reporting
-from diskreplay.storage import collection, commit, log
+from diskreplay.storage import collection, features, log
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.store import signals
 from diskreplay.store.session import Session, Settings
@@ -81,7 +81,7 @@ def open(
         index = log.load_newest(backend) if version is None else log.load_version(backend, version)
     session = Session(backend, index, settings)
     if mode == "a":
-        commit.refuse_unknown_features(backend.location, index)
+        features.require_for_writing(backend.location, index.write_features)
         session.writer = Writer(session.log, session.gate, seconds, grace)
     store = Store(session, table)
     try:

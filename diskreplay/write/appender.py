@@ -9,8 +9,8 @@ from diskreplay._arrays import Array, objects, spread
 from diskreplay.segment import timeslices as slices
 from diskreplay.segment.buffer import Buffer, Rows
 from diskreplay.segment.column import rows_differ
+from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import Schema, Steps
-from diskreplay.segment.shard import Layout, raw_size
 from diskreplay.segment.tails import Tail, Tails
 from diskreplay.storage.log import Log
 from diskreplay.storage.ranges import IdRanges

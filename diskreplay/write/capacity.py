@@ -47,7 +47,7 @@ class StepSize:
         disk = raw = 0
         for column, rows in zip(schema.columns, columns, strict=True):
             pieces: list[Bytes] = []
-            _, raw_size = shard.write_shard(column.layout, [rows[:count]], pieces.append)
+            raw_size = shard.write_shard(column.codec, [rows[:count]], pieces.append)
             # On a few rows, the overhead of a chunk would outweigh the data.
             disk += min(sum(map(len, pieces)), int(1.02 * raw_size))
             raw += raw_size

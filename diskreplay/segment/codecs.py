@@ -1,0 +1,129 @@
+"""How a column's chunks become bytes, and back. The bytes of one chunk are its *frame*."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numcodecs import VLenUTF8, Zstd
+
+from diskreplay import _parallel
+from diskreplay._arrays import Array
+from diskreplay.segment import plain_frames
+from diskreplay.segment.layout import Layout
+from diskreplay.storage import fields
+from diskreplay.storage.backend import Bytes
+
+LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+
+_LEVEL = 1
+# A chunk at a negative level decodes several times faster, so a small saving is not worth having.
+_FAST_LEVEL = -100
+_WORTHWHILE_SAVING = 0.15
+_TRIAL_CHUNKS = 4
+_LARGE_CHUNK = 16 << 10
+_TASK_BYTES = 512 << 10
+
+_ZSTD = {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": True}}
+_CANARY = secrets.token_bytes(8)
+_DECODER = Zstd()
+_UTF8 = VLenUTF8()
+
+
+class Codec(ABC):
+    """Encodes and decodes the chunks of one layout. Safe for threads."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    @abstractmethod
+    def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
+        """The joined frames of contiguous rows that fill whole chunks, and each frame's size."""
+
+    @abstractmethod
+    def decode(self, frames: Sequence[bytes], out: Array) -> None:
+        """Decode into `out`, which has a chunk for each frame. Raises ValueError on damage."""
+
+    @abstractmethod
+    def zarr_codecs(self) -> list[Any]:
+        """The Zarr v3 codecs with which other programs decode a frame."""
+
+
+class NumberCodec(Codec):
+    """Little-endian numbers, compressed by zstd."""
+
+    def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
+        chunk_bytes = self.layout.chunk_rows * self.layout.row_bytes
+        chunks = rows.reshape(-1).view(np.uint8).reshape(-1, chunk_bytes)
+        level = _choose_level(chunks)
+        if level == _FAST_LEVEL and plain_frames.are_quicker(chunks):
+            frames = plain_frames.encode(chunks)
+            return frames.reshape(-1).data, [frames.shape[1]] * len(frames)
+        return _compress(chunks, level)
+
+    def decode(self, frames: Sequence[bytes], out: Array) -> None:
+        _decompress(b"".join(frames), out.reshape(-1).view(np.uint8))
+
+    def zarr_codecs(self) -> list[Any]:
+        return [LITTLE_ENDIAN, _ZSTD]
+
+
+class TextCodec(Codec):
+    """A count of strings, then each one's length and UTF-8, compressed by zstd."""
+
+    def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
+        chunks = list(map(_UTF8.encode, rows.reshape(-1, self.layout.chunk_rows)))
+        return _compress(chunks, _choose_level(chunks))
+
+    def decode(self, frames: Sequence[bytes], out: Array) -> None:
+        count = self.layout.chunk_rows
+        largest = (count + 1) * (fields.LARGEST_TEXT + 4)
+        for chunk, frame in zip(out.reshape(len(frames), -1), frames, strict=True):
+            content = np.empty(fields.count(content_size(frame), largest), np.uint8)
+            _decompress(frame, content)
+            if int.from_bytes(content[:4].tobytes(), "little") != count:
+                raise ValueError(f"a chunk does not hold {count} texts")
+            chunk[:] = _UTF8.decode(content)
+
+    def zarr_codecs(self) -> list[Any]:
+        return [{"name": "vlen-utf8", "configuration": {}}, _ZSTD]
+
+
+def content_size(frame: bytes) -> int:
+    """The size that a zstd frame's header declares (RFC 8878, section 3.1.1.1)."""
+    flags = int.from_bytes(frame[4:5], "little")
+    is_single = flags >> 5 & 1
+    start, width = 6 - is_single + (0, 1, 2, 4)[flags & 3], (is_single, 2, 4, 8)[flags >> 6]
+    return int.from_bytes(frame[start : start + width], "little") + 256 * (width == 2)
+
+
+def _choose_level(chunks: Any) -> int:
+    if len(chunks) == 1:
+        return _LEVEL
+    trial = chunks[:: len(chunks) // _TRIAL_CHUNKS + 1]
+    compressed = sum(map(len, map(Zstd(_LEVEL).encode, trial)))
+    saving = 1 - compressed / sum(map(len, trial))
+    return _LEVEL if saving >= _WORTHWHILE_SAVING else _FAST_LEVEL
+
+
+def _compress(chunks: Any, level: int) -> tuple[Bytes, list[int]]:
+    encode = Zstd(level, checksum=True).encode
+    # Small chunks get no threads, since most of their time goes where the GIL is held.
+    size = len(chunks) if len(chunks[0]) < _LARGE_CHUNK else max(_TASK_BYTES // len(chunks[0]), 1)
+    tasks = [chunks[start : start + size] for start in range(0, len(chunks), size)]
+    results = _parallel.mapped(lambda task: list(map(encode, task)), tasks)
+    frames = [frame for result in results for frame in result]
+    return b"".join(frames), list(map(len, frames))
+
+
+def _decompress(frames: bytes, out: Array) -> None:
+    # zstd refuses content that is too long for `out`. The canary catches content that is too short.
+    end = out[-len(_CANARY) :].data
+    end[:] = _CANARY[: len(end)]
+    try:
+        _DECODER.decode(frames, out)
+    except RuntimeError as error:
+        raise ValueError(f"a chunk does not decode ({error})") from error
+    if end == _CANARY:
+        raise ValueError("a chunk holds fewer rows than it should")

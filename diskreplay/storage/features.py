@@ -1,0 +1,30 @@
+"""Named additions to the format, which a diskreplay that lacks one must refuse, never misread.
+
+The commit that first uses a feature adds its name to the index's `read_features` if readers need
+it, or to `write_features` if only writers do. Later commits keep both lists.
+"""
+
+from collections.abc import Iterable
+
+from diskreplay._options import listed
+from diskreplay.errors import NewerFormatError
+
+KNOWN: frozenset[str] = frozenset()
+
+
+def require_for_reading(location: str, names: Iterable[str]) -> None:
+    """Raise unless all of a store's `read_features` are known."""
+    if unknown := [name for name in names if name not in KNOWN]:
+        raise NewerFormatError(
+            f"Reading {location} needs features that this diskreplay lacks: {listed(unknown)}. "
+            "Upgrade diskreplay."
+        )
+
+
+def require_for_writing(location: str, names: Iterable[str]) -> None:
+    """Raise unless all of a store's `write_features` are known."""
+    if unknown := [name for name in names if name not in KNOWN]:
+        raise NewerFormatError(
+            f"Writing to {location} needs features that this diskreplay lacks: {listed(unknown)}. "
+            'Upgrade diskreplay, or open it with mode "r".'
+        )
