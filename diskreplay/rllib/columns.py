@@ -8,7 +8,9 @@ import numpy as np
 
 from diskreplay import _nested, _options, _packed
 from diskreplay._arrays import Array, as_array, objects
-from diskreplay.errors import SchemaError
+from diskreplay.errors import SchemaError, UnknownError
+
+Columns = Mapping[str, Any]
 
 SEQ_LENS = "seq_lens"
 RETURNS_TO_GO = "returns_to_go"
@@ -28,7 +30,7 @@ def as_column(name: str, value: Any) -> Any:
     return _nested.mapped(lambda leaf: _as_array(name, leaf), value)
 
 
-def is_per_sequence(name: str, columns: Mapping[str, Any]) -> bool:
+def is_per_sequence(name: str, columns: Columns) -> bool:
     """Whether the column has a row for each sequence, rather than for each step."""
     return SEQ_LENS in columns and (name == SEQ_LENS or is_state_in(name))
 
@@ -38,7 +40,7 @@ def is_state_in(name: str) -> bool:
     return _STATE_IN.fullmatch(name) is not None
 
 
-def step_names(columns: Mapping[str, Any]) -> list[str]:
+def step_names(columns: Columns) -> list[str]:
     """The columns that must have a row for each step."""
     return [n for n in columns if n != RETURNS_TO_GO and not is_per_sequence(n, columns)]
 
@@ -48,7 +50,7 @@ def length(column: Any) -> int:
     return len(next(_nested.leaves(column), ()))
 
 
-def row_count(columns: Mapping[str, Any]) -> int:
+def row_count(columns: Columns) -> int:
     """The rows of the per-step columns, padding included."""
     for name in (*step_names(columns), RETURNS_TO_GO):
         for leaf in _nested.leaves(columns.get(name, ())):
@@ -56,13 +58,13 @@ def row_count(columns: Mapping[str, Any]) -> int:
     return int(np.sum(columns.get(SEQ_LENS, 0)))
 
 
-def padded_length(columns: Mapping[str, Any]) -> int:
+def padded_length(columns: Columns) -> int:
     """The rows of each sequence if there is padding, else 0."""
     lengths, rows = columns.get(SEQ_LENS), row_count(columns)
     return 0 if lengths is None or lengths.sum() == rows else rows // len(lengths)
 
 
-def check_lengths(columns: Mapping[str, Any]) -> None:
+def check_lengths(columns: Columns) -> None:
     """Raise unless each column has the rows that it should."""
     rows, lengths = row_count(columns), columns.get(SEQ_LENS)
     for name, column in columns.items():
@@ -92,7 +94,7 @@ def one_a_step(name: str, column: Any) -> Array:
     return column.reshape(-1)
 
 
-def episode_ends(columns: Mapping[str, Any]) -> Array | None:
+def episode_ends(columns: Columns) -> Array | None:
     """For each row, whether a flag ends an episode there; None if there are no flags."""
     flags = [one_a_step(name, columns[name]) != 0 for name in FLAGS if name in columns]
     return np.logical_or.reduce(flags) if flags else None
@@ -104,6 +106,19 @@ def id_changes(ids: Array) -> Array:
     ids = one_a_step("eps_id", ids)
     changes[:-1] = ids[1:] != ids[:-1]
     return changes
+
+
+def last_rows_of_episodes(columns: Columns, key: str | None = None) -> Array:
+    """A mask of the rows after which another episode begins. `key` is `split_by_episode`'s."""
+    if key != "dones" and "eps_id" in columns:
+        return id_changes(columns["eps_id"])
+    if key != "eps_id" and (ends := episode_ends(columns)) is not None:
+        return ends
+    needed = {None: ("eps_id", *FLAGS), "eps_id": ("eps_id",), "dones": FLAGS}[key]
+    raise UnknownError(
+        f"Telling episodes apart needs one of the columns {_options.listed(needed)}, and this "
+        f"batch has {_options.listed(list(columns.keys()))}."
+    )
 
 
 def _as_array(name: str, value: Any) -> Any:

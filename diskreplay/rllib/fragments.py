@@ -9,8 +9,8 @@ import numpy as np
 from diskreplay import _nested, _options
 from diskreplay._lifecycle import log
 from diskreplay.errors import SchemaError
-from diskreplay.rllib import columns
-from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.rllib import columns, slicing
+from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
 from diskreplay.storage.index import Index
 from diskreplay.store import changes
 from diskreplay.store.schema import Schema
@@ -77,7 +77,7 @@ class Fragments:
 
     def cut(self, batch: SampleBatch, longest: int, finished: Schema | None) -> list[Piece]:
         """The pieces of a batch, checked whole against both tables and the longest episode."""
-        batch = batch._without_padding()
+        batch = checked_batch(slicing.without_padding(batch))
         steps = _stored_columns(batch)
         (self.store._table.schema or Schema.infer(steps)).check_rows(steps)
         if finished is not None:

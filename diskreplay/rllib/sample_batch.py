@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diskreplay import _nested, _options
-from diskreplay._arrays import Array, spread
 from diskreplay.errors import SchemaError, UnknownError, UsageError
-from diskreplay.rllib import columns
+from diskreplay.rllib import columns, slicing
 
 if TYPE_CHECKING:
     from diskreplay.rllib.multi_agent import MultiAgentBatch
@@ -54,10 +53,12 @@ class SampleBatch(dict[str, Any]):
     ACTION_LOGP = "action_logp"
     VF_PREDS = "vf_preds"
 
-    # For a batch from a `Trajectory`: what came before its first row, by its unroll id.
+    # RLlib's attribute, which `Trajectory` fills: {unroll id: the row before the batch's first}.
     _initial_inputs: Mapping[int, Mapping[str, Any]] = {}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "_initial_inputs" in kwargs:
+            self._initial_inputs = kwargs.pop("_initial_inputs")
         for arg in args:
             _options.instance("A batch", arg, Iterable, "a dict of columns")
         given = dict(*(arg.items() if hasattr(arg, "items") else arg for arg in args), **kwargs)
@@ -89,9 +90,9 @@ class SampleBatch(dict[str, Any]):
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """A dict for each step. Columns with a row a sequence are left out."""
-        steps = self._without_padding()
+        steps = slicing.without_padding(self)
         per_step = {n: c for n, c in steps.items() if not columns.is_per_sequence(n, steps)}
-        return (_nested.rows_of(per_step, row) for row in range(steps.count))
+        return (_nested.rows_of(per_step, row) for row in range(self.count))
 
     def copy(self, shallow: bool = False) -> "SampleBatch":
         """A batch with copies of the arrays, or with `shallow` the same arrays."""
@@ -102,27 +103,13 @@ class SampleBatch(dict[str, Any]):
 
         A sequence that is cut gets the `state_out` of the step before as its `state_in`.
         """
-        steps = self._without_padding()
-        start, end, _ = builtins.slice(start, end).indices(steps.count)
-        rows = builtins.slice(start, max(start, end))
-        if "seq_lens" not in steps:
-            return checked_batch(_nested.rows_of(steps, rows))
-        stops = steps["seq_lens"].cumsum()
-        starts = stops - steps["seq_lens"]
-        lengths = np.minimum(stops, end) - np.maximum(starts, start)
-        (sequences,) = (lengths > 0).nonzero()
-        piece = steps._select(rows, sequences)
-        piece["seq_lens"] = lengths[sequences]
-        if len(sequences) and starts[sequences[0]] < start:
-            for name in piece:
-                if name != "seq_lens" and columns.is_per_sequence(name, piece):
-                    _nested.mapped(_set_first, piece[name], steps._state_before(name, start))
-        return piece
+        return checked_batch(slicing.take_steps(slicing.without_padding(self), start, end))
 
     def timeslices(self, k: int) -> list["SampleBatch"]:
         """Consecutive pieces of `k` steps, whatever the episodes. The last may be short."""
-        k, steps = _options.whole("k", k, 1), self._without_padding()
-        return [steps.slice(start, start + k) for start in range(0, steps.count, k)]
+        k, steps = _options.whole("k", k, 1), slicing.without_padding(self)
+        starts = range(0, self.count, k)
+        return [checked_batch(slicing.take_steps(steps, start, start + k)) for start in starts]
 
     def split_by_episode(self, key: str | None = None) -> list["SampleBatch"]:
         """Pieces in the order of the rows, cut where "eps_id" changes, or after "dones".
@@ -131,10 +118,12 @@ class SampleBatch(dict[str, Any]):
         """
         if key not in (None, "eps_id", "dones"):
             raise UnknownError(f'key must be None, "eps_id" or "dones", got {key!r}.')
-        steps = self._without_padding()
-        stops = np.flatnonzero(steps._episode_ends(key)[:-1]) + 1
-        bounds = [0, *stops.tolist(), steps.count] if steps.count else []
-        return [steps.slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+        steps = slicing.without_padding(self)
+        cuts = np.flatnonzero(columns.last_rows_of_episodes(steps, key)[:-1]) + 1
+        if not (count := self.count):
+            return []
+        bounds = itertools.pairwise([0, *cuts.tolist(), count])
+        return [checked_batch(slicing.take_steps(steps, start, stop)) for start, stop in bounds]
 
     def concat(self, other: Any) -> "SampleBatch | MultiAgentBatch":
         """This batch, followed by `other`."""
@@ -175,7 +164,8 @@ class SampleBatch(dict[str, Any]):
         first, last = starts.searchsorted([start, max(start, stop)], "right") - 1
         if padded := columns.padded_length(self):
             starts = np.arange(len(starts)) * padded
-        return self._select(builtins.slice(starts[first], starts[last]), np.arange(first, last))
+        rows = slice(starts[first], starts[last])
+        return checked_batch(slicing.select(self, rows, np.arange(first, last)))
 
     def __missing__(self, name: str) -> Any:
         if (derived := self.get(name)) is None:
@@ -191,50 +181,9 @@ class SampleBatch(dict[str, Any]):
     def __repr__(self) -> str:
         return f"SampleBatch({self.count}: {list(self.keys())})"
 
-    def _select(self, rows: Any, sequences: Array) -> "SampleBatch":
-        return checked_batch(
-            {
-                name: _nested.rows_of(
-                    column, sequences if columns.is_per_sequence(name, self) else rows
-                )
-                for name, column in self.items()
-            }
-        )
-
-    def _without_padding(self) -> "SampleBatch":
-        if not (padded := columns.padded_length(self)):
-            return self
-        sequences = np.arange(len(self["seq_lens"]))
-        return self._select(spread(sequences * padded, self["seq_lens"]), sequences)
-
-    def _episode_ends(self, key: str | None = None) -> Array:
-        if key != "dones" and "eps_id" in self:
-            return columns.id_changes(self["eps_id"])
-        if key == "eps_id" or (ends := columns.episode_ends(self)) is None:
-            wanted = {"eps_id": ["eps_id"], "dones": columns.FLAGS}.get(key or "")
-            raise UnknownError(
-                f"Telling episodes apart needs one of the columns "
-                f"{_options.listed(wanted or ['eps_id', *columns.FLAGS])}, and this batch has "
-                f"{_options.listed(list(self.keys()))}."
-            )
-        return ends
-
-    def _state_before(self, state_in: str, rows: Any) -> Any:
-        state_out = state_in.replace("_in_", "_out_")
-        if state_out not in self:
-            raise SchemaError(
-                f"Beginning a sequence at another step needs {state_out!r}, for the {state_in!r} "
-                "there. Add that column."
-            )
-        return _nested.rows_of(self[state_out], rows - 1)
-
 
 def checked_batch(arrays: Mapping[str, Any]) -> SampleBatch:
     """A batch of columns that are known to be sound."""
     batch = SampleBatch.__new__(SampleBatch)
     dict.update(batch, arrays)
     return batch
-
-
-def _set_first(array: Array, value: Any) -> None:
-    array[0] = value

@@ -8,7 +8,8 @@ import numpy as np
 from diskreplay import _nested, _options
 from diskreplay._arrays import Array, spread
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.rllib import columns
+from diskreplay.rllib import columns, slicing
+from diskreplay.rllib.columns import Columns
 from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
 from diskreplay.sampling.limits import refuse_large_batch
 
@@ -21,6 +22,8 @@ def timeslice_along_seq_lens_with_overlap(
     zero_init_states: bool = True,
 ) -> list[SampleBatch]:
     """One batch for each sequence, laid out as burn-in rows, its own rows, then zeros.
+
+    Steps `a b c d e` with `seq_lens` [3, 2], a burn-in of 1 and 4 rows give `0 a b c`, `c d e 0`.
 
     Args:
         sample_batch: Rows with `eps_id`, or else with end flags.
@@ -38,7 +41,7 @@ def timeslice_along_seq_lens_with_overlap(
     burn_in = _options.whole("pre_overlap", pre_overlap)
     joined, rows, _ = cut(batch, lengths, padded, burn_in, zero_states=bool(zero_init_states))
     return [
-        joined._select(slice(start, stop), np.array([number]))
+        checked_batch(slicing.select(joined, slice(start, stop), np.array([number])))
         for number, (start, stop) in enumerate(itertools.pairwise([0, *rows.cumsum()]))
     ]
 
@@ -46,20 +49,24 @@ def timeslice_along_seq_lens_with_overlap(
 def cut(
     batch: SampleBatch, lengths: Array | None, padded: int, burn_in: int, *, zero_states: bool
 ) -> tuple[SampleBatch, Array, Array]:
-    """All sequences in one batch, the rows of each, and for each row whether it is a real one.
+    """All sequences in one batch, each one's row count, and a mask of the rows that hold steps.
 
-    Without `lengths`, each episode is cut into runs that fill the padded length.
+    Without `lengths`, each episode is cut into runs that fill the padded length. For the steps
+    `a b c d e`, with `lengths` [3, 2], `padded` 4 and `burn_in` 1:
+
+        obs      0 a b c | c d e 0    seq_lens  [4, 3], which includes the burn-in
+        is_real  F T T T | T T T F    rows      [4, 4]
     """
-    batch = batch._without_padding()
-    begins_episode = np.append(True, batch._episode_ends()[:-1])
+    steps, count = slicing.without_padding(batch), batch.count
+    begins_episode = np.append(True, columns.last_rows_of_episodes(steps)[:-1])
     (episode_starts,) = begins_episode.nonzero()
     if lengths is None:
         run = padded - burn_in
-        runs = -(-np.diff(episode_starts, append=batch.count) // run)
-        lengths = np.diff(spread(episode_starts, runs, run), append=batch.count)
-    _check_lengths(lengths, batch.count, padded, burn_in)
-    longest = padded or burn_in + batch.count / len(lengths)
-    refuse_large_batch(len(lengths), longest, longest * _row_bytes(batch))
+        runs_per_episode = (np.diff(episode_starts, append=count) + run - 1) // run
+        lengths = np.diff(spread(episode_starts, runs_per_episode, run), append=count)
+    _check_lengths(lengths, count, padded, burn_in)
+    mean_rows = padded or burn_in + count / len(lengths)
+    refuse_large_batch(len(lengths), mean_rows, mean_rows * _row_bytes(steps))
     stops = lengths.cumsum()
     starts = stops - lengths
     episode = begins_episode.cumsum() - 1
@@ -69,52 +76,49 @@ def cut(
             "spans two episodes. Let seq_lens end a sequence where an episode ends."
         )
     rows = np.full(len(lengths), padded) if padded else lengths + burn_in
-    firsts = starts - burn_in
-    sources = spread(firsts, rows)
-    is_before = sources < episode_starts[episode[starts]].repeat(rows)
-    is_after = sources >= stops.repeat(rows)
-    is_real = ~(is_before | is_after)
+    first_rows, earliest = starts - burn_in, episode_starts[episode[starts]]
+    source_rows = spread(first_rows, rows)
+    is_padding = source_rows >= stops.repeat(rows)
+    is_filler = is_padding | (source_rows < earliest.repeat(rows))
 
-    def laid_out(leaf: Array) -> Array:
-        is_object = leaf.dtype.kind == "O"
-        found = leaf.take(sources, axis=0, mode="clip")
-        found[~is_real] = 0 if is_object else np.zeros((), leaf.dtype)
-        if is_object:
-            found[is_after] = None
-        return found
+    def gather(leaf: Array) -> Array:
+        gathered = leaf.take(source_rows, axis=0, mode="clip")
+        if leaf.dtype.kind == "O":
+            gathered[is_filler], gathered[is_padding] = 0, None
+        else:
+            gathered[is_filler] = np.zeros((), leaf.dtype)
+        return gathered
 
-    numbers = [name.rpartition("_")[2] for name in batch if columns.is_state_in(name)]
-    # The state is zero behind filler, and where an episode begins inside the batch.
-    is_stored = (firsts > episode_starts[episode[starts]]) & (not zero_states)
-    is_given = (firsts == 0) & (episode[starts] == 0) & (not zero_states)
-    found = {f"state_in_{i}": _states(batch, i, firsts, is_stored, is_given) for i in numbers}
-    dropped = {*found, *(f"state_out_{i}" for i in numbers)}
-    steps = {
-        name: _nested.mapped(laid_out, column)
-        for name, column in batch.items()
-        if name not in dropped and name != "seq_lens"
+    states = {
+        name: _state_in(steps, name, first_rows, earliest, zero_states)
+        for name in filter(columns.is_state_in, steps)
     }
-    found["seq_lens"] = (lengths + burn_in).astype(np.int32)
-    return checked_batch(steps | found), rows, is_real
+    dropped = {"seq_lens", *states, *(name.replace("_in_", "_out_") for name in states)}
+    found = {n: _nested.mapped(gather, column) for n, column in steps.items() if n not in dropped}
+    found |= states | {"seq_lens": (lengths + burn_in).astype(np.int32)}
+    return checked_batch(found), rows, ~is_filler
 
 
-def _row_bytes(batch: SampleBatch) -> int:
-    per_step = {name: batch[name] for name in columns.step_names(batch)}
+def _row_bytes(steps: Columns) -> int:
+    per_step = {name: steps[name] for name in columns.step_names(steps)}
     return sum(leaf[:1].nbytes for leaf in _nested.leaves(per_step))
 
 
-def _states(batch: SampleBatch, number: str, firsts: Array, stored: Array, given: Array) -> Any:
-    name = f"state_in_{number}"
+def _state_in(steps: Columns, name: str, first_rows: Array, earliest: Array, zero: bool) -> Any:
+    """The state that enters each of `first_rows`, whose episodes start at the rows `earliest`.
+
+    It is the batch's first `state_in` at row 0, a `state_out` inside an episode, and otherwise 0.
+    """
 
     def initial(leaf: Array) -> Array:
-        states = np.zeros((len(firsts), *leaf.shape[1:]), leaf.dtype)
-        states[given] = leaf[0]
+        states = np.zeros((len(first_rows), *leaf.shape[1:]), leaf.dtype)
+        if not zero:
+            states[(first_rows == 0) & (earliest == 0)] = leaf[0]
         return states
 
-    states = _nested.mapped(initial, batch[name])
-    if stored.any():
-        before = batch._state_before(name, firsts[stored])
-        _nested.mapped(lambda leaf, values: leaf.__setitem__(stored, values), states, before)
+    states = _nested.mapped(initial, steps[name])
+    if not zero and (inside := first_rows > earliest).any():
+        slicing.assign(states, inside, slicing.state_before(steps, name, first_rows[inside]))
     return states
 
 

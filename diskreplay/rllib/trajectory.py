@@ -97,8 +97,8 @@ class Trajectory:
                 raise UsageError("An episode began without add_init_obs(), so its obs is unknown.")
             found["obs"] = _stacked("obs", [row.before["new_obs"] for row in rows])
         unroll_id = next_unroll_id()
-        batch = SampleBatch(found, unroll_id=np.full(len(rows), unroll_id, np.int64))
-        batch._initial_inputs = {unroll_id: copy.deepcopy(rows[0].before)}
+        found["unroll_id"] = np.full(len(rows), unroll_id, np.int64)
+        batch = SampleBatch(found, _initial_inputs={unroll_id: copy.deepcopy(rows[0].before)})
         self.sample_batch_offset = self.cursor
         self._close_episode()
         return batch

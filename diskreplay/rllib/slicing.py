@@ -1,0 +1,61 @@
+"""Taking rows out of a dict of columns, while each sequence keeps its length and its state."""
+
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested
+from diskreplay._arrays import Array, spread
+from diskreplay.errors import SchemaError
+from diskreplay.rllib import columns
+from diskreplay.rllib.columns import Columns
+
+
+def select(batch: Columns, rows: Array | slice, sequences: Array) -> dict[str, Any]:
+    """The per-step columns at `rows`, and the per-sequence columns at `sequences`."""
+    return {
+        name: _nested.rows_of(column, sequences if columns.is_per_sequence(name, batch) else rows)
+        for name, column in batch.items()
+    }
+
+
+def without_padding(batch: Columns) -> Columns:
+    """The columns without their padding rows; `batch` itself if it has none."""
+    if not (padded := columns.padded_length(batch)):
+        return batch
+    sequences = np.arange(len(batch["seq_lens"]))
+    return select(batch, spread(sequences * padded, batch["seq_lens"]), sequences)
+
+
+def take_steps(batch: Columns, start: int, stop: int) -> Columns:
+    """Steps `start:stop` of an unpadded batch. Steps 1:4 of `seq_lens` [3, 2] have [2, 1]."""
+    start, stop, _ = slice(start, stop).indices(columns.row_count(batch))
+    rows = slice(start, max(start, stop))
+    if "seq_lens" not in batch:
+        return {name: _nested.rows_of(column, rows) for name, column in batch.items()}
+    stops = batch["seq_lens"].cumsum()
+    starts = stops - batch["seq_lens"]
+    lengths = np.minimum(stops, stop) - np.maximum(starts, start)
+    (sequences,) = (lengths > 0).nonzero()
+    piece = select(batch, rows, sequences)
+    piece["seq_lens"] = lengths[sequences].astype(np.int32)
+    if len(sequences) and starts[sequences[0]] < start:
+        for name in filter(columns.is_state_in, piece):
+            assign(piece[name], 0, state_before(batch, name, start))
+    return piece
+
+
+def state_before(batch: Columns, state_in: str, rows: Array | int) -> Any:
+    """The recurrent state that enters each of `rows`: the `state_out` of the row before."""
+    state_out = state_in.replace("_in_", "_out_")
+    if state_out not in batch:
+        raise SchemaError(
+            f"Beginning a sequence at another step needs {state_out!r}, for the {state_in!r} "
+            "there. Add that column."
+        )
+    return _nested.rows_of(batch[state_out], rows - 1)
+
+
+def assign(column: Any, rows: Array | int, values: Any) -> None:
+    """`column[rows] = values`, for a column that may be nested."""
+    _nested.mapped(lambda leaf, new: leaf.__setitem__(rows, new), column, values)
