@@ -86,6 +86,19 @@ def check_lengths(columns: Columns) -> None:
         )
 
 
+def refuse_mixed_padding(rows: Array, sequences: Array, seq_lens: Array) -> None:
+    """Raise unless batches with these numbers of rows and sequences can be joined."""
+    if rows.sum() == seq_lens.sum():
+        return
+    padded = rows[0] // sequences[0]
+    if (rows != sequences * padded).any() or seq_lens.max() > padded:
+        lengths = _options.listed(np.unique(rows / sequences).tolist(), 5)
+        raise SchemaError(
+            f"Padded batches must agree on the padded length, but have {lengths} rows a sequence, "
+            f"and up to {seq_lens.max()} steps."
+        )
+
+
 def one_a_step(name: str, column: Any) -> Array:
     """The column as a flat array. Raises if it has more than a value a step."""
     if not isinstance(column, np.ndarray) or column.size != len(column):

@@ -19,7 +19,7 @@ from diskreplay.rllib.multi_agent import MultiAgentBatch, as_multi_agent
 from diskreplay.rllib.packing import Cut
 from diskreplay.rllib.prioritized import PrioritizedReplayBuffer
 from diskreplay.rllib.replay import CAPACITY, renamed
-from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
 from diskreplay.rllib.summary import Timer
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen
@@ -254,7 +254,7 @@ class LocalReplayBuffer(OnDisk):
 
     def _lockstep_items(self, batch: MultiAgentBatch) -> tuple[Items, Array | None]:
         env_steps, rows = lockstep.cut(batch.policy_batches, self.replay_sequence_length)
-        cuts = {policy: Cut(each, lengths, lengths) for policy, (each, lengths) in rows.items()}
+        cuts = {policy: Cut(checked_batch(each), n, n) for policy, (each, n) in rows.items()}
         return packing.multi_agent_items(env_steps, cuts), None
 
     def _items(self, batch: SampleBatch) -> tuple[Items, Array | None]:

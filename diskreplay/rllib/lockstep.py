@@ -9,7 +9,7 @@ from diskreplay import _nested, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns
-from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+from diskreplay.rllib.columns import Columns
 
 _KEYS = ("eps_id", "t", "agent_index")
 _unroll_ids = itertools.count()
@@ -21,10 +21,17 @@ def next_unroll_id() -> int:
 
 
 def cut(
-    policy_batches: Mapping[str, SampleBatch], k: int
-) -> tuple[Array, dict[str, tuple[SampleBatch, Array]]]:
-    """The environment steps of each slice; and each policy's sorted rows, and its rows a slice."""
-    batches = {policy: batch for policy, batch in policy_batches.items() if batch.count}
+    policy_batches: Mapping[str, Columns], k: int
+) -> tuple[Array, dict[str, tuple[Columns, Array]]]:
+    """Cut into slices of `k` environment steps, where a step is one pair of `eps_id` and `t`.
+
+    Returns the steps in each slice, and for each policy its sorted columns and its rows per slice.
+    If policy "a" acts at t = 0, 1, 2 and "b" only at t = 2, then `k` = 2 gives
+
+        [2, 1], {"a": (columns, [2, 1]), "b": (columns, [0, 1])}
+    """
+    counts = {policy: columns.row_count(batch) for policy, batch in policy_batches.items()}
+    batches = {policy: batch for policy, batch in policy_batches.items() if counts[policy]}
     if not batches:
         raise SchemaError("Lockstep slicing needs at least one row, got an empty batch.")
     for policy, batch in batches.items():
@@ -33,7 +40,7 @@ def cut(
         np.concatenate([columns.one_a_step(key, batch[key]) for batch in batches.values()])
         for key in _KEYS
     )
-    sizes = [batch.count for batch in batches.values()]
+    sizes = [counts[policy] for policy in batches]
     owners = np.arange(len(sizes)).repeat(sizes)
     order = np.lexsort((owners, agents, t, episodes))
     episodes, t, agents, owners = episodes[order], t[order], agents[order], owners[order]
@@ -50,14 +57,14 @@ def cut(
     cuts = {}
     for owner, (policy, batch) in enumerate(batches.items()):
         own = owners == owner
-        rows = checked_batch(_nested.rows_of(batch, order[own] - sum(sizes[:owner])))
+        rows = _nested.rows_of(batch, order[own] - sum(sizes[:owner]))
         if "unroll_id" not in rows:
-            rows["unroll_id"] = np.full(batch.count, next_unroll_id())
+            rows["unroll_id"] = np.full(counts[policy], next_unroll_id())
         cuts[policy] = rows, np.bincount(steps[own] // k, minlength=len(env_steps))
     return env_steps, cuts
 
 
-def _check(policy: str, batch: SampleBatch) -> None:
+def _check(policy: str, batch: Columns) -> None:
     if missing := [key for key in _KEYS if key not in batch]:
         raise SchemaError(
             f"Lockstep slicing needs the columns {_options.listed(_KEYS)}, but policy {policy!r} "
