@@ -4,10 +4,14 @@ from typing import Any
 
 from diskreplay.rllib.capacity import warn_replay_buffer_size, warn_replay_capacity
 from diskreplay.rllib.local import LocalReplayBuffer
-from diskreplay.rllib.multi_agent import DEFAULT_POLICY_ID, MultiAgentBatch, concat_samples
 from diskreplay.rllib.prioritized import PrioritizedReplayBuffer
 from diskreplay.rllib.replay import ReplayBuffer
-from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.rllib.sample_batch import (
+    DEFAULT_POLICY_ID,
+    MultiAgentBatch,
+    SampleBatch,
+    concat_samples,
+)
 from diskreplay.rllib.segmentation import MultiAgentSegmentationBuffer, SegmentationBuffer
 from diskreplay.rllib.sequences import timeslice_along_seq_lens_with_overlap
 from diskreplay.rllib.trajectory import Trajectory

@@ -22,11 +22,11 @@ class ReplayActor(LocalReplayBuffer):
     """
 
     def __init__(self, *arguments: Any, path: Location | None = None, **options: Any) -> None:
-        self._own_folder, self._ends_for_good = None, False
+        self._temp_folder, self._close_at_shutdown = None, False
         if path is None:
-            # The id stays the same over restarts.
+            # The actor id survives restarts, so a restarted actor finds its folder.
             name = f"diskreplay-actor-{ray.get_runtime_context().get_actor_id()}"
-            path = self._own_folder = os.path.join(tempfile.gettempdir(), name)
+            path = self._temp_folder = os.path.join(tempfile.gettempdir(), name)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(path, 0o700)
             self._watch_for_sigterm()
@@ -35,25 +35,26 @@ class ReplayActor(LocalReplayBuffer):
     def close(self) -> None:
         """Flush and close. A temporary folder is removed."""
         super().close()
-        if self._own_folder is not None:
-            shutil.rmtree(self._own_folder, ignore_errors=True)
+        if self._temp_folder is not None:
+            shutil.rmtree(self._temp_folder, ignore_errors=True)
 
     def __ray_shutdown__(self) -> None:
-        """Ray calls it when the last handle goes, and after a SIGTERM, which a restart follows."""
-        if self._ends_for_good:
+        """Ray calls this when the last handle goes, but also after a SIGTERM, before a restart."""
+        if self._close_at_shutdown:
             self.close()
 
     def _watch_for_sigterm(self) -> None:
-        rays_handler = signal.getsignal(signal.SIGTERM)
+        """Keep the temporary folder after a SIGTERM, since the restarted actor needs it."""
+        ray_handler = signal.getsignal(signal.SIGTERM)
 
         def handle(*arguments: Any) -> None:
-            self._ends_for_good = False
-            if callable(rays_handler):
-                rays_handler(*arguments)
+            self._close_at_shutdown = False
+            if callable(ray_handler):
+                ray_handler(*arguments)
 
         with contextlib.suppress(ValueError):  # In a threaded actor, only `close` removes the data.
             signal.signal(signal.SIGTERM, handle)
-            self._ends_for_good = True
+            self._close_at_shutdown = True
 
 
 # Calls are not retried: an `add_batch` that died after its commit would be stored twice.

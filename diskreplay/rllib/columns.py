@@ -1,4 +1,12 @@
-"""The columns of a batch: their conversion to arrays, and which of them have a row for what."""
+"""The columns of a batch: their conversion to arrays, their lengths, and their end flags.
+
+A column has a row per step, and `returns_to_go` may have more. With `seq_lens`, `state_in_<i>` has
+a row per sequence, and the sequences may be padded to one length:
+
+    seq_lens    2       3
+    state_in_0  s       t
+    obs         a b 0 | c d e    5 steps in 6 rows; unpadded, it is a b | c d e
+"""
 
 import re
 from collections.abc import Mapping
@@ -46,12 +54,12 @@ def step_names(columns: Columns) -> list[str]:
 
 
 def length(column: Any) -> int:
-    """The rows of a column that may be nested."""
+    """The number of rows of a column that may be nested."""
     return len(next(_nested.leaves(column), ()))
 
 
 def row_count(columns: Columns) -> int:
-    """The rows of the per-step columns, padding included."""
+    """The number of rows of the per-step columns, padding included."""
     for name in (*step_names(columns), RETURNS_TO_GO):
         for leaf in _nested.leaves(columns.get(name, ())):
             return len(leaf)
@@ -59,7 +67,7 @@ def row_count(columns: Columns) -> int:
 
 
 def padded_length(columns: Columns) -> int:
-    """The rows of each sequence if there is padding, else 0."""
+    """The number of rows per sequence if there is padding, else 0."""
     lengths, rows = columns.get(SEQ_LENS), row_count(columns)
     return 0 if lengths is None or lengths.sum() == rows else rows // len(lengths)
 
@@ -87,23 +95,23 @@ def check_lengths(columns: Columns) -> None:
 
 
 def refuse_mixed_padding(rows: Array, sequences: Array, seq_lens: Array) -> None:
-    """Raise unless batches with these numbers of rows and sequences can be joined."""
+    """Raise unless batches with these row and sequence counts are unpadded, or padded alike."""
     if rows.sum() == seq_lens.sum():
         return
     padded = rows[0] // sequences[0]
     if (rows != sequences * padded).any() or seq_lens.max() > padded:
         lengths = _options.listed(np.unique(rows / sequences).tolist(), 5)
         raise SchemaError(
-            f"Padded batches must agree on the padded length, but have {lengths} rows a sequence, "
-            f"and up to {seq_lens.max()} steps."
+            f"Padded batches must agree on the padded length, but have {lengths} rows per "
+            f"sequence, and up to {seq_lens.max()} steps."
         )
 
 
 def one_a_step(name: str, column: Any) -> Array:
-    """The column as a flat array. Raises if it has more than a value a step."""
+    """The column as a flat array. Raises if it has more than one value per step."""
     if not isinstance(column, np.ndarray) or column.size != len(column):
         shape = column.shape[1:] if isinstance(column, np.ndarray) else "nested columns"
-        raise SchemaError(f"{name!r} must have one value a step, got {shape}.")
+        raise SchemaError(f"{name!r} must have one value per step, got {shape}.")
     return column.reshape(-1)
 
 
@@ -146,11 +154,12 @@ def _as_array(name: str, value: Any) -> Any:
     except ValueError as error:
         raise SchemaError(f"{name!r} is ragged ({error}). Every step needs one shape.") from error
     if not array.ndim:
-        raise SchemaError(f"{name!r} is the single value {value!r:.40}, but needs a row a step.")
+        raise SchemaError(f"{name!r} is the single value {value!r:.40}, but needs a row per step.")
     return array
 
 
 def _unpacked(name: str, value: Any) -> Any:
+    """Decompress observations that RLlib packed, as a whole column or row by row."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSU" and value.ndim < 2:
         return _unpacked(name, value.tolist()) if any(map(_packed.is_packed, value.flat)) else value
     if _packed.is_packed(value):

@@ -11,16 +11,16 @@ T = TypeVar("T")
 
 
 class OutOfRangeError(DiskReplayError, IndexError):
-    """A place past the end."""
+    """An index outside the sequence."""
 
 
 class Indexed(Sequence[T]):
-    """Indexes like a list."""
+    """List-style indexing and slicing, for subclasses that define `__len__` and `_entry`."""
 
     def __getitem__(self, key: Any) -> Any:
         count = len(self)
         if isinstance(key, slice):
-            return [self._entry(place) for place in range(count)[key]]
+            return [self._entry(index) for index in range(count)[key]]
         if not -count <= operator.index(key) < count:
             raise OutOfRangeError(f"There are {count:,} entries, so there is none at {key}.")
         return self._entry(operator.index(key) % count)

@@ -41,26 +41,27 @@ def cut(
         for key in _KEYS
     )
     sizes = [counts[policy] for policy in batches]
-    owners = np.arange(len(sizes)).repeat(sizes)
-    order = np.lexsort((owners, agents, t, episodes))
-    episodes, t, agents, owners = episodes[order], t[order], agents[order], owners[order]
+    policies = np.arange(len(sizes)).repeat(sizes)
+    order = np.lexsort((policies, agents, t, episodes))
+    episodes, t, agents, policies = episodes[order], t[order], agents[order], policies[order]
     same_step = (episodes[1:] == episodes[:-1]) & (t[1:] == t[:-1])
-    twins = np.flatnonzero(same_step & (agents[1:] == agents[:-1]) & (owners[1:] == owners[:-1]))
-    if len(twins):
-        row = twins[0]
+    same_agent = (agents[1:] == agents[:-1]) & (policies[1:] == policies[:-1])
+    if len(duplicates := np.flatnonzero(same_step & same_agent)):
+        row = duplicates[0]
         raise SchemaError(
-            f"Policy {list(batches)[owners[row]]!r} has duplicate rows for eps_id {episodes[row]}, "
-            f"t {t[row]} and agent_index {agents[row]}. Give each agent its own agent_index."
+            f"Policy {list(batches)[policies[row]]!r} has duplicate rows for eps_id "
+            f"{episodes[row]}, t {t[row]} and agent_index {agents[row]}. "
+            "Give each agent its own agent_index."
         )
-    steps = np.append(0, (~same_step).cumsum())
-    env_steps = np.bincount(np.arange(steps[-1] + 1) // k)
+    step_of_row = np.append(0, (~same_step).cumsum())
+    env_steps = np.bincount(np.arange(step_of_row[-1] + 1) // k)
     cuts = {}
-    for owner, (policy, batch) in enumerate(batches.items()):
-        own = owners == owner
-        rows = _nested.rows_of(batch, order[own] - sum(sizes[:owner]))
+    for number, (policy, batch) in enumerate(batches.items()):
+        is_own = policies == number
+        rows = _nested.rows_of(batch, order[is_own] - sum(sizes[:number]))
         if "unroll_id" not in rows:
             rows["unroll_id"] = np.full(counts[policy], next_unroll_id())
-        cuts[policy] = rows, np.bincount(steps[own] // k, minlength=len(env_steps))
+        cuts[policy] = rows, np.bincount(step_of_row[is_own] // k, minlength=len(env_steps))
     return env_steps, cuts
 
 

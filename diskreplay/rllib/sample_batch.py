@@ -15,16 +15,17 @@ from diskreplay.rllib import columns, lockstep, slicing
 
 DEFAULT_POLICY_ID = "default_policy"
 
-# Arguments of RLlib's constructor that are not columns. Padding is told from the lengths here.
+# Arguments of RLlib's constructor that are not columns. They are accepted and ignored.
 _NOT_COLUMNS = ("_time_major", "_max_seq_len", "_zero_padded", "_is_training", "is_training")
 
 
 class SampleBatch(dict[str, Any]):
-    """Columns whose first axis is time: arrays, or dicts and tuples of arrays.
+    """A dict of columns whose first axis is time: arrays, or dicts and tuples of arrays.
 
-    `seq_lens` cuts the rows into sequences, which may be padded on the right to one length. With
-    it, `state_in_<i>` has a row for each sequence. `len()` is the number of steps. Without
-    a column of that name, `batch["dones"]` is true where `terminateds` or `truncateds` is.
+    `seq_lens` cuts the rows into sequences, which may be padded on the right to one length: [2, 3]
+    describes `a b c d e` or `a b 0 c d e`. With it, `state_in_<i>` has a row per sequence. `len()`
+    is the number of steps. If there is no "dones" column, `batch["dones"]` is true where
+    `terminateds` or `truncateds` is.
     """
 
     OBS = CUR_OBS = "obs"
@@ -83,12 +84,11 @@ class SampleBatch(dict[str, Any]):
 
     def size_bytes(self) -> int:
         """The size of all arrays."""
-        sizes = (getattr(leaf, "nbytes", None) or 0 for leaf in _nested.leaves(self))
-        others = (leaf for leaf in _nested.leaves(self) if not hasattr(leaf, "nbytes"))
-        return sum(sizes) + sum(map(sys.getsizeof, others))
+        leaves = _nested.leaves(self)
+        return sum(x.nbytes if hasattr(x, "nbytes") else sys.getsizeof(x) for x in leaves)
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """A dict for each step. Columns with a row a sequence are left out."""
+        """A dict for each step. Per-sequence columns are left out."""
         steps = slicing.without_padding(self)
         per_step = {n: c for n, c in steps.items() if not columns.is_per_sequence(n, steps)}
         return (_nested.rows_of(per_step, row) for row in range(self.count))
@@ -105,15 +105,15 @@ class SampleBatch(dict[str, Any]):
         return checked_batch(slicing.take_steps(slicing.without_padding(self), start, end))
 
     def timeslices(self, k: int) -> list["SampleBatch"]:
-        """Consecutive pieces of `k` steps, whatever the episodes. The last may be short."""
+        """Consecutive pieces of `k` steps, which may span episodes. The last may be short."""
         k, steps = _options.whole("k", k, 1), slicing.without_padding(self)
         starts = range(0, self.count, k)
         return [checked_batch(slicing.take_steps(steps, start, start + k)) for start in starts]
 
     def split_by_episode(self, key: str | None = None) -> list["SampleBatch"]:
-        """Pieces in the order of the rows, cut where "eps_id" changes, or after "dones".
+        """Consecutive pieces, cut where "eps_id" changes, or after each end flag.
 
-        "dones" means any end flag. By default it is "eps_id" if there is one, else the flags.
+        `key` is "eps_id", or "dones" for any end flag. The default is "eps_id" if there is one.
         """
         if key not in (None, "eps_id", "dones"):
             raise UnknownError(f'key must be None, "eps_id" or "dones", got {key!r}.')
@@ -147,8 +147,8 @@ class SampleBatch(dict[str, Any]):
         return self.count
 
     def __getitem__(self, key: str | builtins.slice) -> Any:
-        """A column; or steps, whose bounds move down to the starts of their sequences."""
-        if not isinstance(key, builtins.slice):
+        """A column, or a slice of steps. Its bounds round down to the starts of sequences."""
+        if not isinstance(key, slice):
             return super().__getitem__(key)
         start, stop, step = key.indices(self.count)
         if step != 1:
@@ -183,7 +183,7 @@ class MultiAgentBatch:
     def __init__(self, policy_batches: Mapping[str, Any], env_steps: int) -> None:
         _options.instance("policy_batches", policy_batches, Mapping, "a dict of batches")
         self.policy_batches = {
-            policy: batch if type(batch) is SampleBatch else _plain(batch)
+            policy: batch if type(batch) is SampleBatch else _as_sample_batch(batch)
             for policy, batch in policy_batches.items()
         }
         self.count = _options.whole("env_steps", env_steps)
@@ -207,7 +207,7 @@ class MultiAgentBatch:
     def timeslices(self, k: int) -> list["MultiAgentBatch"]:
         """Pieces of `k` environment steps, in the order of `eps_id` and `t`.
 
-        Each policy needs `eps_id`, `t` and `agent_index`. One without rows in a piece is absent.
+        Each policy needs `eps_id`, `t` and `agent_index`. A piece omits policies without rows.
         """
         env_steps, cuts = lockstep.cut(self.policy_batches, _options.whole("k", k, 1))
         pieces = [MultiAgentBatch({}, count) for count in env_steps]
@@ -238,7 +238,7 @@ class MultiAgentBatch:
         for batch in batches:
             for policy, rows in batch.policy_batches.items():
                 by_policy.setdefault(policy, []).append(rows)
-        joined = {policy: _joined(parts) for policy, parts in by_policy.items()}
+        joined = {policy: _concatenate(parts) for policy, parts in by_policy.items()}
         return MultiAgentBatch(joined, sum(batch.count for batch in batches))
 
     def __len__(self) -> int:
@@ -262,15 +262,17 @@ def concat_samples(samples: Iterable[Any]) -> Batch:
     _options.instance("samples", samples, Iterable, "a list of batches")
     batches = list(map(as_batch, samples))
     plain = [batch for batch in batches if isinstance(batch, SampleBatch)]
-    return _joined(plain) if len(plain) == len(batches) else MultiAgentBatch.concat_samples(batches)
+    if len(plain) == len(batches):
+        return _concatenate(plain)
+    return MultiAgentBatch.concat_samples(batches)
 
 
 def as_batch(given: Any) -> Batch:
-    """A checked batch from one of ours, one of Ray's, or a dict. It shares their arrays."""
+    """Validate and convert a dict, or a batch of ours or of Ray's, without copying arrays."""
     if hasattr(given, "policy_batches"):
-        batches = {policy: _plain(batch) for policy, batch in given.policy_batches.items()}
+        batches = {p: _as_sample_batch(batch) for p, batch in given.policy_batches.items()}
         return MultiAgentBatch(batches, given.count)
-    return _plain(given)
+    return _as_sample_batch(given)
 
 
 def as_multi_agent(given: Any) -> MultiAgentBatch:
@@ -282,19 +284,19 @@ def as_multi_agent(given: Any) -> MultiAgentBatch:
 
 
 def checked_batch(arrays: Mapping[str, Any]) -> SampleBatch:
-    """A batch of columns that are known to be sound."""
+    """Wrap columns that are already valid, skipping the constructor's conversion and checks."""
     batch = SampleBatch.__new__(SampleBatch)
     dict.update(batch, arrays)
     return batch
 
 
-def _plain(given: Any) -> SampleBatch:
+def _as_sample_batch(given: Any) -> SampleBatch:
     if not hasattr(given, "items"):
         raise WrongTypeError(f"A batch must be a SampleBatch or a dict, got {given!r:.60}.")
     return SampleBatch(given)
 
 
-def _joined(batches: Sequence[SampleBatch]) -> SampleBatch:
+def _concatenate(batches: Sequence[SampleBatch]) -> SampleBatch:
     batches = [batch for batch in batches if batch.count]
     if not batches:
         return SampleBatch()

@@ -15,7 +15,7 @@ _TIMES_KEPT = 10
 
 
 class Summary:
-    """How many values were pushed, and how the last 1,000 are spread."""
+    """A count of all values pushed, and statistics of the last 1,000."""
 
     def __init__(self, name: str) -> None:
         self.count = 0
@@ -45,7 +45,7 @@ class Timer:
 
     @property
     def milliseconds(self) -> float:
-        """0.0 before the first call."""
+        """The mean, or 0.0 before the first call."""
         return round(1000 * sum(self._seconds) / max(len(self._seconds), 1), 3)
 
     @contextlib.contextmanager

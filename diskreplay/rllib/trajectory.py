@@ -19,7 +19,7 @@ _REQUIRED = ("actions", "rewards", "new_obs")
 
 class _Row(NamedTuple):
     values: dict[str, Any]
-    # The row before it; for an episode's first, its initial observation as `new_obs`.
+    # The previous row's values, or {"new_obs": the initial observation} at an episode's start.
     before: dict[str, Any]
     # False if the episode began without a call of `add_init_obs`.
     is_before_known: bool
@@ -37,6 +37,7 @@ class Trajectory:
         self.agent_id: Any = None
         self.policy_id: Any = None
         self.initial_obs: Any = None
+        # Indexes in `_rows`: the current episode's first row, and the first not yet returned.
         self.trajectory_offset = self.sample_batch_offset = 0
         self._rows: list[_Row] = []
         self._shapes: dict[str, Any] | None = None
@@ -44,12 +45,12 @@ class Trajectory:
 
     @property
     def cursor(self) -> int:
-        """The place of the next row."""
+        """The index of the next row."""
         return len(self._rows)
 
     @property
     def timestep(self) -> int:
-        """The rows of the current episode."""
+        """The number of rows in the current episode."""
         return self.cursor - self.trajectory_offset
 
     def add_init_obs(self, env_id: Any, agent_id: Any, policy_id: Any, init_obs: Any) -> None:
@@ -64,13 +65,14 @@ class Trajectory:
         """Add a copy of one row: `actions`, `rewards`, `new_obs`, an end flag, and any others."""
         if not self._has_begun:
             raise UsageError("A trajectory needs add_init_obs() before its first row.")
-        if (env_id, agent_id, policy_id) != (own := (self.env_id, self.agent_id, self.policy_id)):
+        own, given = (self.env_id, self.agent_id, self.policy_id), (env_id, agent_id, policy_id)
+        if given != own:
             raise UsageError(
-                f"This trajectory is of the environment, agent and policy {own}, got "
-                f"{(env_id, agent_id, policy_id)}. Use one Trajectory for each agent."
+                f"This trajectory is of the environment, agent and policy {own}, got {given}. "
+                "Use one Trajectory for each agent."
             )
-        row = self._checked(values)
-        self._close_episode()
+        row = self._checked_copy(values)
+        self._close_ended_episode()
         if self.timestep and not self._has_fresh_initial_obs:
             self._rows.append(_Row(row, self._rows[-1].values, True))
         else:
@@ -100,10 +102,10 @@ class Trajectory:
         found["unroll_id"] = np.full(len(rows), unroll_id, np.int64)
         batch = SampleBatch(found, _initial_inputs={unroll_id: copy.deepcopy(rows[0].before)})
         self.sample_batch_offset = self.cursor
-        self._close_episode()
+        self._close_ended_episode()
         return batch
 
-    def _checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked_copy(self, values: Mapping[str, Any]) -> dict[str, Any]:
         _options.instance("values", values, Mapping, "a dict")
         if "unroll_id" in values:
             raise SchemaError("A trajectory adds 'unroll_id' itself. Rename your column.")
@@ -118,16 +120,16 @@ class Trajectory:
                 f"{_options.listed(list(values))}."
             )
         row = {name: _copied(value) for name, value in values.items()}
-        shapes = {n: n == "infos" or _nested.mapped(np.shape, value) for n, value in row.items()}
+        shapes = {n: None if n == "infos" else _nested.mapped(np.shape, v) for n, v in row.items()}
         for name, shape in (self._shapes or {}).items():
-            if shapes[name] != shape:
+            if shapes[name] != shape and name != "infos":
                 raise SchemaError(
                     f"{name!r} had shape {shape} in the first row, got {shapes[name]}."
                 )
         self._shapes = shapes
         return row
 
-    def _close_episode(self) -> None:
+    def _close_ended_episode(self) -> None:
         if self._has_ended:
             self.trajectory_offset, self._has_ended = self.cursor, False
 
@@ -147,7 +149,8 @@ def _copied(value: Any) -> Any:
 def _stacked(name: str, values: list[Any]) -> Any:
     def stack(*leaves: Any) -> Array:
         array = np.array(leaves)
-        is_narrowed = array.dtype == np.float64 and not needs_float64(array)
-        return array.astype(np.float32) if is_narrowed else array
+        if array.dtype == np.float64 and not needs_float64(array):
+            return array.astype(np.float32)
+        return array
 
     return objects(values, len(values)) if name == "infos" else _nested.mapped(stack, *values)
