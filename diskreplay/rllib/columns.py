@@ -1,4 +1,12 @@
-"""The columns of a batch: their conversion to arrays, and which of them have a row for what."""
+"""The columns of a batch: their conversion to arrays, their lengths, and their end flags.
+
+A column has a row per step, and `returns_to_go` may have more. With `seq_lens`, `state_in_<i>` has
+a row per sequence, and the sequences may be padded to one length:
+
+    seq_lens    2       3
+    state_in_0  s       t
+    obs         a b 0 | c d e    5 steps in 6 rows; unpadded, it is a b | c d e
+"""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +16,9 @@ import numpy as np
 
 from diskreplay import _nested, _options, _packed
 from diskreplay._arrays import Array, as_array, objects
-from diskreplay.errors import SchemaError
+from diskreplay.errors import SchemaError, UnknownError
+
+Columns = Mapping[str, Any]
 
 SEQ_LENS = "seq_lens"
 RETURNS_TO_GO = "returns_to_go"
@@ -28,7 +38,7 @@ def as_column(name: str, value: Any) -> Any:
     return _nested.mapped(lambda leaf: _as_array(name, leaf), value)
 
 
-def is_per_sequence(name: str, columns: Mapping[str, Any]) -> bool:
+def is_per_sequence(name: str, columns: Columns) -> bool:
     """Whether the column has a row for each sequence, rather than for each step."""
     return SEQ_LENS in columns and (name == SEQ_LENS or is_state_in(name))
 
@@ -38,31 +48,31 @@ def is_state_in(name: str) -> bool:
     return _STATE_IN.fullmatch(name) is not None
 
 
-def step_names(columns: Mapping[str, Any]) -> list[str]:
+def step_names(columns: Columns) -> list[str]:
     """The columns that must have a row for each step."""
     return [n for n in columns if n != RETURNS_TO_GO and not is_per_sequence(n, columns)]
 
 
 def length(column: Any) -> int:
-    """The rows of a column that may be nested."""
+    """The number of rows of a column that may be nested."""
     return len(next(_nested.leaves(column), ()))
 
 
-def row_count(columns: Mapping[str, Any]) -> int:
-    """The rows of the per-step columns, padding included."""
+def row_count(columns: Columns) -> int:
+    """The number of rows of the per-step columns, padding included."""
     for name in (*step_names(columns), RETURNS_TO_GO):
         for leaf in _nested.leaves(columns.get(name, ())):
             return len(leaf)
     return int(np.sum(columns.get(SEQ_LENS, 0)))
 
 
-def padded_length(columns: Mapping[str, Any]) -> int:
-    """The rows of each sequence if there is padding, else 0."""
+def padded_length(columns: Columns) -> int:
+    """The number of rows per sequence if there is padding, else 0."""
     lengths, rows = columns.get(SEQ_LENS), row_count(columns)
     return 0 if lengths is None or lengths.sum() == rows else rows // len(lengths)
 
 
-def check_lengths(columns: Mapping[str, Any]) -> None:
+def check_lengths(columns: Columns) -> None:
     """Raise unless each column has the rows that it should."""
     rows, lengths = row_count(columns), columns.get(SEQ_LENS)
     for name, column in columns.items():
@@ -84,15 +94,28 @@ def check_lengths(columns: Mapping[str, Any]) -> None:
         )
 
 
+def refuse_mixed_padding(rows: Array, sequences: Array, seq_lens: Array) -> None:
+    """Raise unless batches with these row and sequence counts are unpadded, or padded alike."""
+    if rows.sum() == seq_lens.sum():
+        return
+    padded = rows[0] // sequences[0]
+    if (rows != sequences * padded).any() or seq_lens.max() > padded:
+        lengths = _options.listed(np.unique(rows / sequences).tolist(), 5)
+        raise SchemaError(
+            f"Padded batches must agree on the padded length, but have {lengths} rows per "
+            f"sequence, and up to {seq_lens.max()} steps."
+        )
+
+
 def one_a_step(name: str, column: Any) -> Array:
-    """The column as a flat array. Raises if it has more than a value a step."""
+    """The column as a flat array. Raises if it has more than one value per step."""
     if not isinstance(column, np.ndarray) or column.size != len(column):
         shape = column.shape[1:] if isinstance(column, np.ndarray) else "nested columns"
-        raise SchemaError(f"{name!r} must have one value a step, got {shape}.")
+        raise SchemaError(f"{name!r} must have one value per step, got {shape}.")
     return column.reshape(-1)
 
 
-def episode_ends(columns: Mapping[str, Any]) -> Array | None:
+def episode_ends(columns: Columns) -> Array | None:
     """For each row, whether a flag ends an episode there; None if there are no flags."""
     flags = [one_a_step(name, columns[name]) != 0 for name in FLAGS if name in columns]
     return np.logical_or.reduce(flags) if flags else None
@@ -104,6 +127,19 @@ def id_changes(ids: Array) -> Array:
     ids = one_a_step("eps_id", ids)
     changes[:-1] = ids[1:] != ids[:-1]
     return changes
+
+
+def last_rows_of_episodes(columns: Columns, key: str | None = None) -> Array:
+    """A mask of the rows after which another episode begins. `key` is `split_by_episode`'s."""
+    if key != "dones" and "eps_id" in columns:
+        return id_changes(columns["eps_id"])
+    if key != "eps_id" and (ends := episode_ends(columns)) is not None:
+        return ends
+    needed = {None: ("eps_id", *FLAGS), "eps_id": ("eps_id",), "dones": FLAGS}[key]
+    raise UnknownError(
+        f"Telling episodes apart needs one of the columns {_options.listed(needed)}, and this "
+        f"batch has {_options.listed(list(columns.keys()))}."
+    )
 
 
 def _as_array(name: str, value: Any) -> Any:
@@ -118,11 +154,12 @@ def _as_array(name: str, value: Any) -> Any:
     except ValueError as error:
         raise SchemaError(f"{name!r} is ragged ({error}). Every step needs one shape.") from error
     if not array.ndim:
-        raise SchemaError(f"{name!r} is the single value {value!r:.40}, but needs a row a step.")
+        raise SchemaError(f"{name!r} is the single value {value!r:.40}, but needs a row per step.")
     return array
 
 
 def _unpacked(name: str, value: Any) -> Any:
+    """Decompress observations that RLlib packed, as a whole column or row by row."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSU" and value.ndim < 2:
         return _unpacked(name, value.tolist()) if any(map(_packed.is_packed, value.flat)) else value
     if _packed.is_packed(value):

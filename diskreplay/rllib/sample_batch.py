@@ -1,32 +1,31 @@
-"""`SampleBatch`."""
+"""`SampleBatch` and `MultiAgentBatch`, which share a module because each makes the other."""
 
 import builtins
 import copy
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from diskreplay import _nested, _options
-from diskreplay._arrays import Array, spread
-from diskreplay.errors import SchemaError, UnknownError, UsageError
-from diskreplay.rllib import columns
+from diskreplay.errors import SchemaError, UnknownError, UsageError, WrongTypeError
+from diskreplay.rllib import columns, lockstep, slicing
 
-if TYPE_CHECKING:
-    from diskreplay.rllib.multi_agent import MultiAgentBatch
+DEFAULT_POLICY_ID = "default_policy"
 
-# Arguments of RLlib's constructor that are not columns. Padding is told from the lengths here.
+# Arguments of RLlib's constructor that are not columns. They are accepted and ignored.
 _NOT_COLUMNS = ("_time_major", "_max_seq_len", "_zero_padded", "_is_training", "is_training")
 
 
 class SampleBatch(dict[str, Any]):
-    """Columns whose first axis is time: arrays, or dicts and tuples of arrays.
+    """A dict of columns whose first axis is time: arrays, or dicts and tuples of arrays.
 
-    `seq_lens` cuts the rows into sequences, which may be padded on the right to one length. With
-    it, `state_in_<i>` has a row for each sequence. `len()` is the number of steps. Without
-    a column of that name, `batch["dones"]` is true where `terminateds` or `truncateds` is.
+    `seq_lens` cuts the rows into sequences, which may be padded on the right to one length: [2, 3]
+    describes `a b c d e` or `a b 0 c d e`. With it, `state_in_<i>` has a row per sequence. `len()`
+    is the number of steps. If there is no "dones" column, `batch["dones"]` is true where
+    `terminateds` or `truncateds` is.
     """
 
     OBS = CUR_OBS = "obs"
@@ -54,10 +53,12 @@ class SampleBatch(dict[str, Any]):
     ACTION_LOGP = "action_logp"
     VF_PREDS = "vf_preds"
 
-    # For a batch from a `Trajectory`: what came before its first row, by its unroll id.
+    # RLlib's attribute, which `Trajectory` fills: {unroll id: the row before the batch's first}.
     _initial_inputs: Mapping[int, Mapping[str, Any]] = {}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "_initial_inputs" in kwargs:
+            self._initial_inputs = kwargs.pop("_initial_inputs")
         for arg in args:
             _options.instance("A batch", arg, Iterable, "a dict of columns")
         given = dict(*(arg.items() if hasattr(arg, "items") else arg for arg in args), **kwargs)
@@ -83,15 +84,14 @@ class SampleBatch(dict[str, Any]):
 
     def size_bytes(self) -> int:
         """The size of all arrays."""
-        sizes = (getattr(leaf, "nbytes", None) or 0 for leaf in _nested.leaves(self))
-        others = (leaf for leaf in _nested.leaves(self) if not hasattr(leaf, "nbytes"))
-        return sum(sizes) + sum(map(sys.getsizeof, others))
+        leaves = _nested.leaves(self)
+        return sum(x.nbytes if hasattr(x, "nbytes") else sys.getsizeof(x) for x in leaves)
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """A dict for each step. Columns with a row a sequence are left out."""
-        steps = self._without_padding()
+        """A dict for each step. Per-sequence columns are left out."""
+        steps = slicing.without_padding(self)
         per_step = {n: c for n, c in steps.items() if not columns.is_per_sequence(n, steps)}
-        return (_nested.rows_of(per_step, row) for row in range(steps.count))
+        return (_nested.rows_of(per_step, row) for row in range(self.count))
 
     def copy(self, shallow: bool = False) -> "SampleBatch":
         """A batch with copies of the arrays, or with `shallow` the same arrays."""
@@ -102,39 +102,27 @@ class SampleBatch(dict[str, Any]):
 
         A sequence that is cut gets the `state_out` of the step before as its `state_in`.
         """
-        steps = self._without_padding()
-        start, end, _ = builtins.slice(start, end).indices(steps.count)
-        rows = builtins.slice(start, max(start, end))
-        if "seq_lens" not in steps:
-            return checked_batch(_nested.rows_of(steps, rows))
-        stops = steps["seq_lens"].cumsum()
-        starts = stops - steps["seq_lens"]
-        lengths = np.minimum(stops, end) - np.maximum(starts, start)
-        (sequences,) = (lengths > 0).nonzero()
-        piece = steps._select(rows, sequences)
-        piece["seq_lens"] = lengths[sequences]
-        if len(sequences) and starts[sequences[0]] < start:
-            for name in piece:
-                if name != "seq_lens" and columns.is_per_sequence(name, piece):
-                    _nested.mapped(_set_first, piece[name], steps._state_before(name, start))
-        return piece
+        return checked_batch(slicing.take_steps(slicing.without_padding(self), start, end))
 
     def timeslices(self, k: int) -> list["SampleBatch"]:
-        """Consecutive pieces of `k` steps, whatever the episodes. The last may be short."""
-        k, steps = _options.whole("k", k, 1), self._without_padding()
-        return [steps.slice(start, start + k) for start in range(0, steps.count, k)]
+        """Consecutive pieces of `k` steps, which may span episodes. The last may be short."""
+        k, steps = _options.whole("k", k, 1), slicing.without_padding(self)
+        starts = range(0, self.count, k)
+        return [checked_batch(slicing.take_steps(steps, start, start + k)) for start in starts]
 
     def split_by_episode(self, key: str | None = None) -> list["SampleBatch"]:
-        """Pieces in the order of the rows, cut where "eps_id" changes, or after "dones".
+        """Consecutive pieces, cut where "eps_id" changes, or after each end flag.
 
-        "dones" means any end flag. By default it is "eps_id" if there is one, else the flags.
+        `key` is "eps_id", or "dones" for any end flag. The default is "eps_id" if there is one.
         """
         if key not in (None, "eps_id", "dones"):
             raise UnknownError(f'key must be None, "eps_id" or "dones", got {key!r}.')
-        steps = self._without_padding()
-        stops = np.flatnonzero(steps._episode_ends(key)[:-1]) + 1
-        bounds = [0, *stops.tolist(), steps.count] if steps.count else []
-        return [steps.slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+        steps = slicing.without_padding(self)
+        cuts = np.flatnonzero(columns.last_rows_of_episodes(steps, key)[:-1]) + 1
+        if not (count := self.count):
+            return []
+        bounds = itertools.pairwise([0, *cuts.tolist(), count])
+        return [checked_batch(slicing.take_steps(steps, start, stop)) for start, stop in bounds]
 
     def concat(self, other: Any) -> "SampleBatch | MultiAgentBatch":
         """This batch, followed by `other`."""
@@ -143,14 +131,10 @@ class SampleBatch(dict[str, Any]):
     @staticmethod
     def concat_samples(samples: Any) -> "SampleBatch | MultiAgentBatch":
         """See `diskreplay.rllib.concat_samples`."""
-        from diskreplay.rllib.multi_agent import concat_samples
-
         return concat_samples(samples)
 
     def as_multi_agent(self) -> "MultiAgentBatch":
         """This batch as that of the default policy."""
-        from diskreplay.rllib.multi_agent import as_multi_agent
-
         return as_multi_agent(self)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -163,8 +147,8 @@ class SampleBatch(dict[str, Any]):
         return self.count
 
     def __getitem__(self, key: str | builtins.slice) -> Any:
-        """A column; or steps, whose bounds move down to the starts of their sequences."""
-        if not isinstance(key, builtins.slice):
+        """A column, or a slice of steps. Its bounds round down to the starts of sequences."""
+        if not isinstance(key, slice):
             return super().__getitem__(key)
         start, stop, step = key.indices(self.count)
         if step != 1:
@@ -175,7 +159,8 @@ class SampleBatch(dict[str, Any]):
         first, last = starts.searchsorted([start, max(start, stop)], "right") - 1
         if padded := columns.padded_length(self):
             starts = np.arange(len(starts)) * padded
-        return self._select(builtins.slice(starts[first], starts[last]), np.arange(first, last))
+        rows = slice(starts[first], starts[last])
+        return checked_batch(slicing.select(self, rows, np.arange(first, last)))
 
     def __missing__(self, name: str) -> Any:
         if (derived := self.get(name)) is None:
@@ -191,50 +176,133 @@ class SampleBatch(dict[str, Any]):
     def __repr__(self) -> str:
         return f"SampleBatch({self.count}: {list(self.keys())})"
 
-    def _select(self, rows: Any, sequences: Array) -> "SampleBatch":
-        return checked_batch(
-            {
-                name: _nested.rows_of(
-                    column, sequences if columns.is_per_sequence(name, self) else rows
-                )
-                for name, column in self.items()
-            }
-        )
 
-    def _without_padding(self) -> "SampleBatch":
-        if not (padded := columns.padded_length(self)):
-            return self
-        sequences = np.arange(len(self["seq_lens"]))
-        return self._select(spread(sequences * padded, self["seq_lens"]), sequences)
+class MultiAgentBatch:
+    """A `SampleBatch` for each policy, and the number of environment steps that they came from."""
 
-    def _episode_ends(self, key: str | None = None) -> Array:
-        if key != "dones" and "eps_id" in self:
-            return columns.id_changes(self["eps_id"])
-        if key == "eps_id" or (ends := columns.episode_ends(self)) is None:
-            wanted = {"eps_id": ["eps_id"], "dones": columns.FLAGS}.get(key or "")
-            raise UnknownError(
-                f"Telling episodes apart needs one of the columns "
-                f"{_options.listed(wanted or ['eps_id', *columns.FLAGS])}, and this batch has "
-                f"{_options.listed(list(self.keys()))}."
-            )
-        return ends
+    def __init__(self, policy_batches: Mapping[str, Any], env_steps: int) -> None:
+        _options.instance("policy_batches", policy_batches, Mapping, "a dict of batches")
+        self.policy_batches = {
+            policy: batch if type(batch) is SampleBatch else _as_sample_batch(batch)
+            for policy, batch in policy_batches.items()
+        }
+        self.count = _options.whole("env_steps", env_steps)
 
-    def _state_before(self, state_in: str, rows: Any) -> Any:
-        state_out = state_in.replace("_in_", "_out_")
-        if state_out not in self:
-            raise SchemaError(
-                f"Beginning a sequence at another step needs {state_out!r}, for the {state_in!r} "
-                "there. Add that column."
-            )
-        return _nested.rows_of(self[state_out], rows - 1)
+    def env_steps(self) -> int:
+        """The same as `count`."""
+        return self.count
+
+    def agent_steps(self) -> int:
+        """The steps of all policies."""
+        return sum(batch.count for batch in self.policy_batches.values())
+
+    def size_bytes(self) -> int:
+        """The size of all arrays."""
+        return sum(batch.size_bytes() for batch in self.policy_batches.values())
+
+    def copy(self) -> "MultiAgentBatch":
+        """A batch with copies of the arrays."""
+        return MultiAgentBatch({p: b.copy() for p, b in self.policy_batches.items()}, self.count)
+
+    def timeslices(self, k: int) -> list["MultiAgentBatch"]:
+        """Pieces of `k` environment steps, in the order of `eps_id` and `t`.
+
+        Each policy needs `eps_id`, `t` and `agent_index`. A piece omits policies without rows.
+        """
+        env_steps, cuts = lockstep.cut(self.policy_batches, _options.whole("k", k, 1))
+        pieces = [MultiAgentBatch({}, count) for count in env_steps]
+        for policy, (steps, lengths) in cuts.items():
+            for piece, length, stop in zip(pieces, lengths, lengths.cumsum(), strict=True):
+                if length:
+                    rows = slicing.take_steps(steps, stop - length, stop)
+                    piece.policy_batches[policy] = checked_batch(rows)
+        return pieces
+
+    def as_multi_agent(self) -> "MultiAgentBatch":
+        """This batch."""
+        return self
+
+    @staticmethod
+    def wrap_as_needed(
+        policy_batches: Mapping[str, Any], env_steps: int
+    ) -> "SampleBatch | MultiAgentBatch":
+        """The default policy's batch if it is the only one, else a `MultiAgentBatch`."""
+        batch = MultiAgentBatch(policy_batches, env_steps)
+        return batch[DEFAULT_POLICY_ID] if list(policy_batches) == [DEFAULT_POLICY_ID] else batch
+
+    @staticmethod
+    def concat_samples(samples: Iterable[Any]) -> "MultiAgentBatch":
+        """Join batches policy by policy. A plain batch is the default policy's."""
+        batches = list(map(as_multi_agent, samples))
+        by_policy: dict[str, list[SampleBatch]] = {}
+        for batch in batches:
+            for policy, rows in batch.policy_batches.items():
+                by_policy.setdefault(policy, []).append(rows)
+        joined = {policy: _concatenate(parts) for policy, parts in by_policy.items()}
+        return MultiAgentBatch(joined, sum(batch.count for batch in batches))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, policy: str) -> SampleBatch:
+        return self.policy_batches[policy]
+
+    def __contains__(self, policy: object) -> bool:
+        return policy in self.policy_batches
+
+    def __repr__(self) -> str:
+        return f"MultiAgentBatch({self.policy_batches}, env_steps={self.count})"
+
+
+Batch = SampleBatch | MultiAgentBatch
+
+
+def concat_samples(samples: Iterable[Any]) -> Batch:
+    """Join batches into a new one, skipping empty ones. All need the same columns."""
+    _options.instance("samples", samples, Iterable, "a list of batches")
+    batches = list(map(as_batch, samples))
+    plain = [batch for batch in batches if isinstance(batch, SampleBatch)]
+    if len(plain) == len(batches):
+        return _concatenate(plain)
+    return MultiAgentBatch.concat_samples(batches)
+
+
+def as_batch(given: Any) -> Batch:
+    """Validate and convert a dict, or a batch of ours or of Ray's, without copying arrays."""
+    if hasattr(given, "policy_batches"):
+        batches = {p: _as_sample_batch(batch) for p, batch in given.policy_batches.items()}
+        return MultiAgentBatch(batches, given.count)
+    return _as_sample_batch(given)
+
+
+def as_multi_agent(given: Any) -> MultiAgentBatch:
+    """Like `as_batch`, with a plain batch as that of the default policy."""
+    batch = as_batch(given)
+    if isinstance(batch, MultiAgentBatch):
+        return batch
+    return MultiAgentBatch({DEFAULT_POLICY_ID: batch}, batch.count)
 
 
 def checked_batch(arrays: Mapping[str, Any]) -> SampleBatch:
-    """A batch of columns that are known to be sound."""
+    """Wrap columns that are already valid, skipping the constructor's conversion and checks."""
     batch = SampleBatch.__new__(SampleBatch)
     dict.update(batch, arrays)
     return batch
 
 
-def _set_first(array: Array, value: Any) -> None:
-    array[0] = value
+def _as_sample_batch(given: Any) -> SampleBatch:
+    if not hasattr(given, "items"):
+        raise WrongTypeError(f"A batch must be a SampleBatch or a dict, got {given!r:.60}.")
+    return SampleBatch(given)
+
+
+def _concatenate(batches: Sequence[SampleBatch]) -> SampleBatch:
+    batches = [batch for batch in batches if batch.count]
+    if not batches:
+        return SampleBatch()
+    joined = checked_batch(_nested.joined(batches, "The batches' columns"))
+    if "seq_lens" in joined:
+        rows = np.array(list(map(columns.row_count, batches)))
+        sequences = np.array([len(batch["seq_lens"]) for batch in batches])
+        columns.refuse_mixed_padding(rows, sequences, joined["seq_lens"])
+    return joined
