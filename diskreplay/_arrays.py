@@ -59,6 +59,11 @@ def least(values: Array) -> Any:
     return values.item(values.argmin())
 
 
+def greatest(values: Array) -> Any:
+    """Like `least`."""
+    return values.item(values.argmax())
+
+
 def distinct(numbers: Array) -> Array:
     """The sorted distinct values; quicker than `np.unique` on the sizes of a batch."""
     ordered = np.sort(numbers, axis=None)

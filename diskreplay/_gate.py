@@ -75,7 +75,7 @@ class Gate:
         return result
 
 
-_HOLD, _READ = Gate._hold.__code__, Gate._read.__code__
+_HOLD, _READ = Gate._hold.__code__, Gate._read.__code__  # noqa: SLF001
 
 
 class _Gated(Protocol):
@@ -126,7 +126,7 @@ def _run_deferred() -> None:
 
 def _gates_in(method: CodeType) -> Iterator[Gate]:
     """The gate of each call of `method` that this thread is in."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe()  # noqa: SLF001
     while frame is not None:
         if frame.f_code is method:
             yield frame.f_locals["self"]

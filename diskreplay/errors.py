@@ -91,6 +91,11 @@ def corruption(location: str, file: str, problem: str) -> CorruptionError:
     )
 
 
+def closed_error(location: str) -> UsageError:
+    """The error for a call on a store that was closed."""
+    return UsageError(f"The store {location} is closed. Open it again.")
+
+
 def storage_error(cause: Exception, what: str, remedy: str) -> StorageError:
     """Our error for a failure of the storage, with its errno."""
     reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else cause

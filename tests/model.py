@@ -1,5 +1,6 @@
 """The slow, obvious twin of a table and its views: lists of steps, and loops over them."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,7 @@ class Episode:
     finished: bool = False
     deleted: bool = False
     meta: dict = field(default_factory=dict)
+    previous: "Episode | None" = None
     id: int | None = None
 
 
@@ -135,39 +137,65 @@ def window(view, step, live, with_next_obs):
 
 
 class Table:
-    """What one writing handle sees: the committed steps, then its own buffered ones."""
+    """What one writing handle sees: the committed steps, its buffered ones, and its staged ones.
+
+    A stage is stored by episode. It ends at a tenth of the capacity, and at any other kind of add.
+    """
 
     def __init__(self, capacity):
         self.capacity = capacity
         self.committed = []
         self.buffered = []
+        self.staged = []
+        self.staged_kind = None
         self.tails = {}
 
     @property
-    def live(self):
-        return self._newest(self.committed + self.buffered)
+    def unflushed(self):
+        return self.buffered + [s for steps in episodes_of(self.staged).values() for s in steps]
 
-    def add_step(self, step, stream):
+    @property
+    def live(self):
+        return self._newest(self.committed + self.unflushed)
+
+    def close_stage(self):
+        self.buffered, self.staged = self.unflushed, []
+
+    def add_episode(self, steps):
+        self.close_stage()
+        self.buffered += steps
+
+    def add(self, steps, stream):
+        self.add_episode([self._continued(step, stream) for step in steps])
+
+    def stage(self, steps_and_streams, kind):
+        if kind != self.staged_kind or 10 * len(self.staged) >= (self.capacity or math.inf):
+            self.close_stage()
+        self.staged += [self._continued(*each) for each in steps_and_streams]
+        self.staged_kind = kind
+
+    def _continued(self, step, stream):
         tail = self.tails.get(stream)
-        goes_on = tail and not (tail.finished or tail.deleted)
-        if not goes_on or tail.steps[-1].given_next_obs not in (None, step.obs):
-            tail = self.tails[stream] = Episode()
+        continues = tail and not (tail.finished or tail.deleted)
+        if not continues or tail.steps[-1].given_next_obs not in (None, step.obs):
+            tail = self.tails[stream] = Episode(previous=tail)
         step.join(tail)
-        self.buffered.append(step)
+        return step
 
     def end_episode(self, stream):
         if stream in self.tails:
-            self.tails.pop(stream).finished = True
+            self.tails[stream].finished = True
 
     def commit(self, steps):
         self.committed = self._newest(self.committed + steps)
 
     def flush(self):
-        self.commit(self.buffered)
-        self.buffered = []
+        self.commit(self.unflushed)
+        self.buffered, self.staged = [], []
 
     def delete(self, episode):
         episode.deleted = True
+        self.close_stage()
         self.commit([])
 
     def resize(self, capacity):
@@ -177,26 +205,6 @@ class Table:
     def _newest(self, steps):
         kept = [step for step in steps if not step.episode.deleted]
         return kept if self.capacity is None else kept[-self.capacity :]
-
-
-class Stage:
-    """Single steps are stored by episode, in groups that end at a tenth of the capacity."""
-
-    def __init__(self, table):
-        self.table, self.first = table, len(table.buffered)
-
-    def add(self, steps_and_streams):
-        staged = len(self.table.buffered) - self.first
-        if self.table.capacity is not None and 10 * staged >= self.table.capacity:
-            self.publish()
-        for step, stream in steps_and_streams:
-            self.table.add_step(step, stream)
-
-    def publish(self):
-        buffered = self.table.buffered
-        by_episode = episodes_of(buffered[self.first :])
-        buffered[self.first :] = [step for steps in by_episode.values() for step in steps]
-        self.first = len(buffered)
 
 
 def episodes_of(steps):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import diskreplay as dr
+from diskreplay.write.ids import Block
 from tests import model
 
 small = st.integers(1, 4)
@@ -69,9 +70,13 @@ class StoreMachine(RuleBasedStateMachine):
     )
     def begin(self, capacity, cache, dead_steps, chosen):
         self.patches = [
-            mock.patch("diskreplay.store.table.DEAD_STEPS_KEPT", dead_steps),
+            mock.patch("diskreplay.read.following.DEAD_STEPS_KEPT", dead_steps),
             mock.patch("diskreplay.write.compaction._MOST_MERGED", 3),
             mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
+            # A stage also ends when a lane or a block of ids does, which test_streams.py covers.
+            mock.patch("diskreplay.segment.stage._SHORTEST_LANE", 1024),
+            mock.patch("diskreplay.write.ids.FIRST_STEP_IDS", Block(1 << 30)),
+            mock.patch("diskreplay.write.ids.FIRST_EPISODE_IDS", Block(1 << 30)),
             # Few descriptors, so that collected files are soon out of reach.
             mock.patch("resource.getrlimit", few_descriptors),
         ]
@@ -139,7 +144,7 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule(**episode_arguments)
     def add_episode(self, **arguments):
-        self.model.buffered += self.whole_episode(self.store, **arguments)
+        self.model.add_episode(self.whole_episode(self.store, **arguments))
 
     @rule(**episode_arguments)
     def rival_commits(self, **arguments):
@@ -152,40 +157,35 @@ class StoreMachine(RuleBasedStateMachine):
     def add(self, stream, ends, known):
         steps = [self.step(stream, ending, known) for ending in ends]
         self.store.add(model.columns(steps), stream)
-        for step in steps:
-            self.model.add_step(step, stream)
+        self.model.add(steps, stream)
 
     @rule(stream=streams, ends=st.lists(endings, min_size=1, max_size=4), known=st.booleans())
     def add_steps(self, stream, ends, known):
-        if self.model.buffered and self.last_staged_stream != stream:
-            self.store.episodes()  # Streams that take turns are stored in an order of their own.
-        self.last_staged_stream = stream
         for ending in ends:
             step = self.step(stream, ending, known)
             self.store.add_step(step.row(), stream)
-            self.model.add_step(step, stream)
-
-    last_staged_stream = None
+            self.model.stage([(step, stream)], (False, known))
 
     @rule(
         turns=st.lists(st.lists(st.none() | endings, min_size=3, max_size=3), max_size=8),
         known=st.booleans(),
         as_vector=st.booleans(),
+        watcher=st.none() | st.integers(0, 3),
     )
-    def streams_take_turns(self, turns, known, as_vector):
-        self.store.episodes()
-        stage = model.Stage(self.model)
+    def streams_take_turns(self, turns, known, as_vector, watcher):
         for turn in turns:
             steps = [self.step(i if end else "skip", end, known) for i, end in enumerate(turn)]
             taken = [(steps[stream], stream) for stream, end in enumerate(turn) if end]
             if as_vector:
                 self.store.add_vector_step(model.columns(steps), [end is None for end in turn])
-                stage.add(taken)
+                self.model.stage(taken, (True, known))
             for step, stream in () if as_vector else taken:
                 self.store.add_step(step.row(), stream)
-                stage.add([(step, stream)])
-        stage.publish()
-        self.check_store()
+                self.model.stage([(step, stream)], (False, known))
+            if watcher is not None:
+                len(self.watched[watcher].sampler)
+        if watcher is not None:
+            self.check_one_sampler(watcher)
 
     @rule(stream=streams)
     def end_episode(self, stream):
@@ -241,7 +241,7 @@ class StoreMachine(RuleBasedStateMachine):
                 self.flush()
                 self.tidy(compact=compact_first, collect=False)
             self.tidy(compact=True, collect=True)
-            reader._session.files.close()
+            reader._handle.source.files.close()
             assert pickle.dumps((sampler.get(sampler.ids()), reader.episodes())) == before
 
     @rule(lose_index=st.booleans())

@@ -133,7 +133,7 @@ class _Twin:
         elif action == "compact":
             dr.compact(self.path)
         elif action == "forget":
-            store._session.writer.commit(deletions.without_needless)
+            store._handle.session.writer.commit(deletions.without_needless)
         elif action == "flush":
             store.flush()
         else:

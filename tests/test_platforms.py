@@ -108,7 +108,7 @@ def test_a_store_works_with_the_calls_that_macos_has(path, full_sync_works):
         for name in ("posix_fadvise", "preadv", "sched_getaffinity", "RWF_NOWAIT"):
             vars(os).pop(name, None)
         vars(mmap).pop("MADV_HUGEPAGE", None)
-        limits._CGROUPS = pathlib.Path(sys.argv[1], "absent")
+        _memory._CGROUPS = pathlib.Path(sys.argv[1], "absent")
         sys.platform, fcntl.F_FULLFSYNC, calls, fsync = "darwin", 51, set(), os.fsync
 
         def full_sync(descriptor, command):

@@ -20,7 +20,7 @@ from tests.helpers import newest_index, segment_files, stored
 @pytest.fixture(autouse=True)
 def short_memory(monkeypatch):
     monkeypatch.setattr("diskreplay.storage.collection.INDEXES_KEPT", 1)
-    monkeypatch.setattr("diskreplay.write.upkeep.BATCHES_A_TURN", 1000)
+    monkeypatch.setattr("diskreplay.write.upkeep.BATCHES_PER_TURN", 1000)
 
 
 @contextlib.contextmanager
@@ -164,7 +164,7 @@ def test_a_forgotten_commit_has_an_unknown_outcome(path, monkeypatch):
         with pytest.raises(OSError, match=r"outcome .* is unknown"):
             store.flush()
     finally:
-        store._session.writer.abandon()
+        store._handle.session.writer.abandon()
     assert numbers(path) == [1, 2]
 
 
@@ -174,7 +174,7 @@ def test_a_writer_that_keeps_losing_among_many_still_lands(store, path, monkeypa
     real, losses = log.Log.publish, iter(range(8))
 
     def publish(own, draft):
-        if own is store._session.log and next(losses, None) is not None:
+        if own is store._handle.source.log and next(losses, None) is not None:
             dr.gc(path, grace=0)
         return real(own, draft)
 

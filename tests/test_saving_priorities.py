@@ -188,7 +188,7 @@ def test_what_is_loaded_is_what_was_in_memory(path, has_column):
         handle.add(steps(count, **own), chance.randrange(3))
 
     with (
-        mock.patch("diskreplay.store.table.DEAD_STEPS_KEPT", 20),
+        mock.patch("diskreplay.read.following.DEAD_STEPS_KEPT", 20),
         mock.patch("diskreplay.sampling.journal._SPARE_SIZE", 200),
         dr.open(path, "a", capacity=60, flush_every=None) as store,
         dr.open(path, "a", flush_every=None) as other,
@@ -574,7 +574,10 @@ def test_a_closed_saver_lets_go_of_the_priorities(store):
     fill(store, 2)
     sampler = dr.Sampler(store, selector=RUN)
     sampler.update_priorities([0], [2])
-    saver, priorities = sampler._engine.saver, weakref.ref(sampler._engine.priorities)
+    saver, priorities = (
+        sampler._batcher.engine.saver,
+        weakref.ref(sampler._batcher.engine.priorities),
+    )
     sampler.close()
     del sampler
     gc.collect()

@@ -163,9 +163,9 @@ def _free_garbage() -> None:
     # The interpreter's cache of attribute lookups keeps up to 4,096 names that C code has made.
     # It fills so slowly that it would pass for a leak through two trials.
     if sys.version_info >= (3, 13):
-        sys._clear_internal_caches()
+        sys._clear_internal_caches()  # noqa: SLF001
     else:
-        sys._clear_type_cache()
+        sys._clear_type_cache()  # noqa: SLF001
     gc.collect()
 
 
@@ -195,7 +195,7 @@ def _blocks_by_traceback(snapshot: tracemalloc.Snapshot) -> dict[_Frames, list[i
     Whatever this allocates is traced too, so it allocates nothing for each block.
     """
     blocks = collections.defaultdict(list)
-    for _, size, frames, _ in snapshot.traces._traces:  # type: ignore[attr-defined]
+    for _, size, frames, _ in snapshot.traces._traces:  # type: ignore[attr-defined]  # noqa: SLF001
         blocks[frames].append(size)
     return blocks
 

@@ -13,8 +13,7 @@ import numpy as np
 from diskreplay import _nested, _options
 from diskreplay.diagnostics.leaks import Suspect, find_leaks
 from diskreplay.errors import UsageError
-from diskreplay.rllib.multi_agent import DEFAULT_POLICY_ID
-from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.rllib.sample_batch import DEFAULT_POLICY_ID, SampleBatch
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.store.store import Store
 

@@ -15,8 +15,8 @@ from diskreplay.formats.columns import (
 )
 from diskreplay.formats.flattening import with_infos
 from diskreplay.storage.index import Index
-from diskreplay.store.store import ENVIRONMENT, Store
-from diskreplay.write.appender import Part
+from diskreplay.store.store import ENVIRONMENT, Store, handle_of
+from diskreplay.write.table_writer import Part
 
 _BLOCK_BYTES = 16 << 20
 # What Python's objects take for a text, which may be parsed as JSON.
@@ -212,13 +212,13 @@ class Assembler:
     def _store(
         self, name: str, key: Hashable, block: Columns, meta: Mapping[str, Any], *, is_last: bool
     ) -> None:
-        draft = self._draft
         counts = self.counts.setdefault(name, {"steps": 0, "episodes": 0, "unfinished": 0})
         if (name, key) not in self._open:
             self._open[name, key] = next(self._streams)
             counts["episodes"] += 1
             counts["unfinished"] += 1
-        draft._parts(name)[1].add_episode(block, meta, Part(self._open[name, key], bool(is_last)))
+        writer = handle_of(self._draft).writer_of(name)
+        writer.add_episode(block, meta, Part(self._open[name, key], bool(is_last)))
         if is_last:
             del self._open[name, key]
             counts["unfinished"] -= 1
@@ -227,7 +227,7 @@ class Assembler:
         self._progress(steps)
 
     def _name(self, table: str | None) -> str:
-        return self._draft._table.name if table is None else table
+        return handle_of(self._draft).name if table is None else table
 
 
 def _length(column: Any) -> int:

@@ -54,7 +54,7 @@ class Cells:
         """Whether the first cell that is not empty is a number, or a list of them."""
         for cell in cells:
             try:
-                if Cells()._number(cell, "") is not None:
+                if Cells()._number(cell, "") is not None:  # noqa: SLF001
                     return True
             except (ValueError, TypeError, OverflowError):
                 return False

@@ -12,7 +12,7 @@ from diskreplay.formats.writers import Export, Piece
 from diskreplay.offline import scanning
 from diskreplay.storage.locations import Location, StorageOptions, is_url
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import DEFAULT_TABLE, Store
+from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 
 _WRITERS = {
     "minari": writers.write_minari,
@@ -49,7 +49,7 @@ def export_dataset(
         ) as source,
         reporting(f"Writing {path} failed", "Nothing was left."),
     ):
-        source._table.refuse_items()
+        handle_of(source).refuse_items()
         listing = scanning.Listing(source)
         if not len(source):
             raise EmptyError(

@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
-from diskreplay.segment import column as values
+from diskreplay.segment.column import to_json
 from diskreplay.segment.schema import INFOS, NEXT_OBS, OBS, Schema
 
 # Formats that cannot hold dicts have the `infos` column as text under this name.
@@ -28,8 +28,8 @@ def flat_episode(columns: Mapping[str, Any], schema: Schema) -> dict[str, Array]
     columns = dict(columns)
     if INFOS_AS_TEXT in columns:
         raise FormatError(f"The column name {INFOS_AS_TEXT!r} is needed for 'infos' as text.")
-    if INFOS in columns and any(column.encoding == "json" for column in schema.columns):
-        columns = _converted(columns, INFOS, INFOS_AS_TEXT, partial(values.to_json, INFOS))
+    if INFOS in columns and any(column.encoding == "json" for column in schema.columns.values()):
+        columns = _converted(columns, INFOS, INFOS_AS_TEXT, partial(to_json, INFOS))
     if OBS in columns and NEXT_OBS not in columns:
         columns[NEXT_OBS] = _nested.mapped(
             lambda obs: np.concatenate([obs[1:], obs[-1:]]), columns[OBS]

@@ -25,7 +25,7 @@ from diskreplay.offline import scanning
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location, StorageOptions, backend_for, is_url
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import DEFAULT_TABLE, Store
+from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 from diskreplay.store.transaction import transaction
 
 _STORE = "diskreplay"
@@ -146,7 +146,7 @@ def _store_source(root: Store) -> _Source:
     def read(assembler: Assembler) -> None:
         for name in root.tables:
             table, own = root.table(name), None if name == DEFAULT_TABLE else name
-            table._table.refuse_items()
+            handle_of(table).refuse_items()
             if table.environment:
                 assembler.describe(table.environment, own)
             listing = scanning.Listing(table)
@@ -159,7 +159,7 @@ def _store_source(root: Store) -> _Source:
             "Episodes and steps have new ids. Tags and saved priorities were not copied."
         )
 
-    index = root._session.log.index
+    index = handle_of(root).index
     return _Source(root.path, _STORE, [f"{index.store_id} {index.batches}".encode()], read)
 
 
@@ -168,7 +168,7 @@ def _add(
 ) -> Assembler:
     @functools.cache
     def mark() -> str:
-        digest = hashlib.sha256(target._table.name.encode("utf-8", "surrogatepass"))
+        digest = hashlib.sha256(handle_of(target).name.encode("utf-8", "surrogatepass"))
         digest.update(_reading(source.location, source.kind, lambda: b"".join(source.digests)))
         return _IMPORTED + digest.hexdigest()[:32]
 
@@ -189,7 +189,7 @@ def _add(
             raise _CallersError(error) from None
 
     # The digest takes a pass over the source. It comes first only if it could refuse the import.
-    before = target._session.log.index
+    before = handle_of(target).index
     if not again and any(name.startswith(_IMPORTED) for name in before.attributes):
         unless_imported(before)
     with transaction(

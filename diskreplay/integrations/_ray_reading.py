@@ -12,13 +12,15 @@ from diskreplay import _extras, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import GoneError, SchemaError, UnknownError
 from diskreplay.formats.flattening import flat_episode
+from diskreplay.offline import scanning
 from diskreplay.read.selection import refuse_unknown_columns
+from diskreplay.sampling.view import step_bytes
 from diskreplay.segment.schema import NEXT_OBS, OBS
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.session import Settings
-from diskreplay.store.store import Store, reader_at
+from diskreplay.store.store import Store, handle_of, reader_at
 
 if TYPE_CHECKING:
     import ray.data as ray_data
@@ -39,10 +41,10 @@ class EpisodeSource(ray_data.Datasource):
 
     def __init__(self, store: Store, columns: list[str] | None, options: StorageOptions) -> None:
         super().__init__()
-        table, path, index = store._table, store.path, store._session.log.index
-        table.refuse_items()
-        name, names, self._step_bytes = table.name, list[str](), 0
-        if (schema := table.schema) is not None:
+        handle, path = handle_of(store), store.path
+        handle.refuse_items()
+        name, index, names, self._step_bytes = handle.name, handle.index, list[str](), 0
+        if (schema := handle.reader.schema) is not None:
             refuse_unknown_columns(columns or (), schema)
             names = list(schema.tree) if columns is None else columns
             if taken := [each for each in names if each in ABOUT]:
@@ -51,12 +53,8 @@ class EpisodeSource(ray_data.Datasource):
                 )
             if {OBS, NEXT_OBS} & set(names):
                 names = list(dict.fromkeys([*names, OBS, NEXT_OBS]))
-            self._step_bytes = sum(
-                schema.columns[number].layout.row_bytes
-                for each in names
-                for number in schema.leaves(OBS if each == NEXT_OBS else each)
-            )
-        self._listed = store.episodes() | queries.extents(table)
+            self._step_bytes = sum(step_bytes(schema, each) for each in names)
+        self._listed = handle.read(queries.episodes_with_extents)
         fetched = in_object_store(options)
         self._read = partial(
             _blocks,
@@ -118,7 +116,7 @@ def _episodes(
     """A step never changes, so after a merge any version that still has it will do."""
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(pinned())
-        version, store_id = store.version, store._session.log.index.store_id
+        version, store_id = store.version, handle_of(store).index.store_id
         for number, first, length, has_final_obs in zip(
             *(listed[key].tolist() for key in ("id", "first", "length", "has_final_obs")),
             strict=True,
@@ -127,12 +125,12 @@ def _episodes(
             steps = range(first, first + length)
             while True:
                 try:
-                    columns = store._session.read(queries.episode, store._table, number, own, steps)
+                    columns = handle_of(store).read(queries.episode, number, own, steps)
                     break
                 except GoneError:
                     stack.close()
                     store = stack.enter_context(newest())
-                    if store._session.log.index.store_id != store_id:
+                    if handle_of(store).index.store_id != store_id:
                         raise GoneError(
                             f"{store.path} now holds another store. Call read_episodes again."
                         ) from None
@@ -141,7 +139,7 @@ def _episodes(
                         f"Episode {number} of version {version} of {store.path} has been evicted "
                         "or deleted, and collected. Tag the version, and pass that as `version`."
                     ) from error
-            yield flat_episode(columns, store._table.reader.schema)
+            yield flat_episode(columns, scanning.schema_of(store))
 
 
 def _block(listed: _Listed, episodes: list[dict[str, Array]]) -> Any:

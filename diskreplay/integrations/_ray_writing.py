@@ -16,9 +16,9 @@ from diskreplay.storage import names
 from diskreplay.storage.locations import StorageOptions
 from diskreplay.store import transaction
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, handle_of
 from diskreplay.store.transaction import Staged
-from diskreplay.write.appender import WHOLE, Part
+from diskreplay.write.table_writer import WHOLE, Part
 
 if TYPE_CHECKING:
     import ray.data as ray_data
@@ -37,7 +37,7 @@ class EpisodeSink(ray_data.Datasink):
     """Each attempt of a task has its own folder, and only those that Ray reports are committed."""
 
     def __init__(self, store: Store, options: StorageOptions) -> None:
-        path, table = store.path, store._table.name
+        path, table = store.path, handle_of(store).name
         fetched = in_object_store(options)
         self._open: Callable[[], Store] = lambda: open_store(
             path, "a", table=table, storage_options=fetched()
@@ -53,7 +53,7 @@ class EpisodeSink(ray_data.Datasink):
             store.refresh()
             transaction.commit(store, [each.staged for each in written])
         finally:
-            transaction.discard(store._session.backend, self._folder)
+            transaction.discard(handle_of(store).session.backend, self._folder)
         return {
             "episodes": sum(each.episodes for each in written),
             "steps": sum(each.steps for each in written),
@@ -99,7 +99,7 @@ def _add(draft: Store, row: dict[str, Any], stream: int) -> int:
         columns.pop(NEXT_OBS, None)
     part = WHOLE if about.get("finished", True) else Part(stream, is_last=False)
     try:
-        draft._writing().add_episode(columns, _meta(about.get("meta")), part)
+        handle_of(draft).writer().add_episode(columns, _meta(about.get("meta")), part)
     except SchemaError as error:
         raise SchemaError(f"Each row must be one whole episode, and one is not: {error}") from error
     return min(map(len, _nested.leaves(columns)))

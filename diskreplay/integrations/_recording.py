@@ -9,7 +9,7 @@ from diskreplay._arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.integrations import _spaces
 from diskreplay.storage.index import Index
-from diskreplay.store.store import ENVIRONMENT, Store, require_store
+from diskreplay.store.store import ENVIRONMENT, Store, handle_of
 
 
 class Recording:
@@ -22,12 +22,12 @@ class Recording:
         observation_space: Any,
         action_space: Any,
     ) -> None:
-        require_store(store)
+        self.handle = handle = handle_of(store)
         self.store = store
         self.observation_space, self.action_space = observation_space, action_space
         spaces = {"observation_space": observation_space, "action_space": action_space}
         described = {name: _spaces.to_json(space) for name, space in spaces.items()}
-        attribute = ENVIRONMENT + store._table.name
+        attribute = ENVIRONMENT + handle.name
 
         def change(index: Index) -> Index:
             if attribute not in index.attributes:
@@ -35,13 +35,13 @@ class Recording:
             for name, space in described.items():
                 if index.attributes[attribute].get(name, space) != space:
                     raise SchemaError(
-                        f"Table {store._table.name!r} was recorded with another {name} than "
+                        f"Table {handle.name!r} was recorded with another {name} than "
                         f"{spaces[name]}. Record into another table."
                     )
             return index
 
-        self.first_stream = store._writing().new_streams()
-        table_id = store._session.require_writer().commit(change).attributes[attribute].get("id")
+        self.first_stream = handle.writer().new_streams()
+        table_id = handle.session.require_writer().commit(change).attributes[attribute].get("id")
         # Where a table mixes environments, the episodes of the later ones say so themselves.
         self.own_meta = {} if table_id == env_id else {"env_id": env_id}
 
@@ -49,7 +49,7 @@ class Recording:
         """Finish the stream's episode, if it is open. The next has the meta that is not None."""
         given = {name: value for name, value in meta.items() if value is not None}
         meta = as_json(given) | self.own_meta
-        self.store._writing().begin_episode(self.first_stream + stream, meta)
+        self.handle.writer().end_episode(self.first_stream + stream, meta)
 
     def add(
         self, stream: int, obs: Any, action: Any, result: tuple[Any, ...], more: Mapping[str, Any]
@@ -63,7 +63,7 @@ class Recording:
 
     def flush(self) -> None:
         """Flush, unless the store was closed, which flushed it."""
-        if not (self.store._closed or self.store._session.closed):
+        if not self.handle.is_closed:
             self.store.flush()
 
 

@@ -162,8 +162,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
                 infos.get("final_info", {}) if place in reset else infos for place in range(count)
             )
             columns["infos"] = [as_json(_info_of(each, place)) for place, each in enumerate(own)]
-        intake = recording.store._writing()
-        intake.add_vector_step(columns, self._is_resetting, recording.first_stream)
+        writer = recording.handle.writer()
+        writer.add_vector_step(columns, self._is_resetting, recording.first_stream)
 
 
 def _wrappers_in(env: Any, kind: type) -> list[Any]:

@@ -9,7 +9,7 @@ from diskreplay.integrations._ray_writing import EpisodeSink
 from diskreplay.read.selection import column_names
 from diskreplay.storage.locations import Location, StorageOptions
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import DEFAULT_TABLE
+from diskreplay.store.store import DEFAULT_TABLE, handle_of
 
 __all__ = ["read_episodes", "write_episodes"]
 
@@ -54,5 +54,5 @@ def write_episodes(
     """
     _options.instance("dataset", dataset, ray_data.Dataset, "a ray.data.Dataset")
     with open_store(path, "a", table=table, storage_options=storage_options) as store:
-        store._table.refuse_items()
+        handle_of(store).refuse_items()
         return EpisodeSink(store, storage_options).write_all(dataset, store)

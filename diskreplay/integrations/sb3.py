@@ -14,6 +14,7 @@ from diskreplay.sampling.transitions import Transitions
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen, TemporaryFolder
 from diskreplay.store.opening import open as open_store
+from diskreplay.store.store import handle_of
 
 if TYPE_CHECKING:
     from stable_baselines3.common import buffers
@@ -139,7 +140,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         )
         _buffers.add(self)
         if folder is not None:
-            writer = self.store._session.require_writer()
+            writer = handle_of(self.store).session.require_writer()
             multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
         # From NumPy's global generator, which the model's `seed` has set.
         self._sampler = Sampler(self.store, self._view, seed=np.random.randint(2**31))
@@ -159,11 +160,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
 def _holds(path: str, frozen: Frozen) -> bool:
     for buffer in list(_buffers):  # The one that is being replaced would commit later anyway.
-        if buffer.store.path == path and not buffer.store._closed:
+        if buffer.store.path == path and not handle_of(buffer.store).is_closed:
             buffer.store.flush()
     try:
         with open_store(path, cache=0) as store:
-            indexes = store._session.log.index, frozen.store._session.log.index
+            indexes = handle_of(store).index, handle_of(frozen.store).index
             return len({(i.store_id, i.batches, i.table("default").live) for i in indexes}) == 1
     except StoreNotFoundError:
         return False

@@ -11,8 +11,9 @@ import numpy as np
 from diskreplay import _extras, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import UsageError
+from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.epoch import Epoch
-from diskreplay.sampling.sampler import Sampler
+from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled
 from diskreplay.store.frozen import TemporaryFolder
 
@@ -59,8 +60,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
     """
 
     def __init__(self, sampler: Sampler, batch_size: int) -> None:
-        _options.instance("sampler", sampler, Sampler, "a Sampler")
-        selector, group = sampler._selector, torch.distributed
+        batcher = batcher_of(sampler)
+        selector, group = batcher.selector, torch.distributed
         if isinstance(selector, Prioritized):
             raise UsageError(
                 "Workers would miss the updates of a prioritized sampler. Use sampler.batches()."
@@ -70,18 +71,18 @@ class BatchDataset(torch.utils.data.IterableDataset):
             self._rank, self._world_size = selector.rank, selector.world_size
         elif group.is_available() and group.is_initialized():
             self._rank, self._world_size = group.get_rank(), group.get_world_size()
-        if isinstance(selector, Shuffled) and self._world_size > 1 and not sampler._recipe.has_seed:
+        if isinstance(selector, Shuffled) and self._world_size > 1 and not batcher.has_seed:
             raise UsageError("Ranks are disjoint only with a common seed. Give the sampler one.")
-        session = sampler._session
+        session = batcher.handle.session
         if session.writer is not None:
-            sampler._store.flush()
+            batcher.handle.writer().writer.flush()
         # Workers are copied one after another, and such a handle can move on between two of them.
         may_move = session.writer is not None or session.settings.follow is not None
         self._versions = _AgreedVersions() if may_move else None
-        self._sampler, self._seed = sampler, sampler._engine.randomness.seed
+        self._sampler, self._seed = sampler, batcher.engine.randomness.seed
         self._batch_size = _options.whole("batch_size", batch_size, 1)
         if not isinstance(selector, Shuffled):
-            sampler._gate.read(sampler._batches.refuse_large, self._batch_size)
+            batcher.refuse_large(self._batch_size)
         # Each worker of each size of loader counts its epochs here, where the next can see them.
         self._epochs = torch.zeros(
             _MOST_WORKERS + 1, _MOST_WORKERS, dtype=torch.int64
@@ -110,32 +111,37 @@ class BatchDataset(torch.utils.data.IterableDataset):
         counts = self._epochs.numpy()
         number = int(max(counts[workers, worker], np.delete(counts, workers, axis=0).max()))
         counts[workers, worker] = number + 1
-        epoch = self._sampler._gate.read(self._begin, number, workers)
+        epoch = self._begin(number, workers)
         return self._batches(epoch, number, worker, max(workers, 1))
 
     def _begin(self, number: int, workers: int) -> Epoch:
-        session = self._sampler._session
+        batcher = batcher_of(self._sampler)
+        session, source = batcher.handle.session, batcher.handle.source
         if workers:  # All must read one version, for their shares to fit together.
-            session.settings = replace(session.settings, follow=None)
-            session.cache.set_budget(session.settings.cache // workers)
-        drawable = self._sampler._sync()
+            session.settings, source.follow = replace(session.settings, follow=None), None
+            source.cache.set_budget(session.settings.cache // workers)
         if workers > 1 and self._versions is not None:
-            session.move_to(self._versions.agree(number, session.log.index.version))
-            drawable = self._sampler._sync()
-        if drawable is None or not drawable.total:
-            raise self._sampler._empty()
-        return Epoch(drawable.id_runs(), drawable.stride, self._generator(number), cursor=0, step=1)
+            len(self._sampler)  # It moves on if its version's files are gone.
+            source.gate.read(source.move_to, self._versions.agree(number, source.log.index.version))
+
+        def begin(drawable: Drawable) -> Epoch:
+            batcher.require_steps(drawable)
+            generator = self._generator(number)
+            return Epoch(drawable.id_runs(), drawable.stride, generator, cursor=0, step=1)
+
+        return batcher.read(begin)
 
     def _batches(
         self, epoch: Epoch, number: int, worker: int, workers: int
     ) -> Iterator[dict[str, Any]]:
         bounds, ranks = self._bounds(epoch.size), self._world_size
+        batcher = batcher_of(self._sampler)
         for batch in range(worker * ranks + self._rank, len(bounds) - 1, workers * ranks):
-            if isinstance(self._sampler._selector, Shuffled):
+            if isinstance(batcher.selector, Shuffled):
                 places = np.arange(bounds[batch], bounds[batch + 1])
             else:
                 places = self._generator(number, batch).integers(epoch.size, size=self._batch_size)
-            if (found := self._sampler._get_drawable(epoch.ids_at(places))) is not None:
+            if (found := batcher.read(batcher.get_drawable, epoch.ids_at(places))) is not None:
                 yield found
 
     def _bounds(self, steps: int) -> Array:

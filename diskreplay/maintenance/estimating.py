@@ -7,11 +7,10 @@ from diskreplay import _memory, _options
 from diskreplay.errors import EmptyError, reporting
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import collection
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, handle_of
 from diskreplay.write import rates
 from diskreplay.write.capacity import StepSize, ram_needed
-from diskreplay.write.pending import BATCH_BYTES
-from diskreplay.write.writer import MOST_BUFFERED_BYTES
+from diskreplay.write.writer import BATCH_BYTES, MOST_BUFFERED_BYTES
 
 _SLICES_PER_STEP = 0.005
 _SECONDS_PER_COMMIT = 5.0
@@ -40,8 +39,10 @@ def estimate(
     steps = _options.whole("capacity", capacity, 1)
     _options.instance("like", like, Store | Mapping, "an opened store, or one step as a dict")
     if isinstance(like, Store):
-        schema = like._table.schema
-        if schema is None or (size := StepSize.of_table(schema, like._table.state)) is None:
+        reader = handle_of(like).reader
+        if (schema := reader.schema) is None or (
+            size := StepSize.of_table(schema, reader.state)
+        ) is None:
             raise EmptyError(f"{like!r} has no committed step to measure. Give shapes instead.")
     else:
         schema = Schema.infer(like, one_step=True)
@@ -66,7 +67,7 @@ def estimate(
 
 
 def _grace_of(like: object) -> float:
-    writer = like._session.writer if isinstance(like, Store) else None
+    writer = handle_of(like).session.writer if isinstance(like, Store) else None
     return writer.upkeep.grace if writer and writer.upkeep else collection.GRACE_SECONDS
 
 
@@ -76,6 +77,8 @@ def _rate_at(size: StepSize, steps_per_second: float) -> rates.Rate:
 
 
 def _measured_rate(store: Store) -> rates.Rate:
-    session = store._session
+    handle = handle_of(store)
     with reporting(f"Measuring how fast {store.path} was written failed", "Try again."):
-        return rates.measure(session.backend, session.log.index).get(store._table.name, _NO_RATE)
+        return rates.measure(handle.session.backend, handle.source.log.index).get(
+            handle.name, _NO_RATE
+        )

@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, spread
 from diskreplay.maintenance.checks import Checked
-from diskreplay.segment import timeslices as slices
+from diskreplay.segment import timeslices
 from diskreplay.storage.ranges import IdRanges
 
 _MOST_LISTED = 1_000_000
@@ -40,19 +40,19 @@ def lost_episodes(holdings: Sequence[Holding], deleted: IdRanges) -> dict[str, A
             lost[entry.file.name] = ids[~np.isin(ids, whole) & ~deleted.contains(ids)]
         elif problem:
             ends = bad.searchsorted([live["address"], live["address"] + live["length"]])
-            is_hit = (ends[0] < ends[1]) | np.isin(live["slot"], bad)
+            is_hit = (ends[0] < ends[1]) | np.isin(live["slice_address"], bad)
             lost[entry.file.name] = np.unique(live["episode_id"][is_hit])
     return lost
 
 
 def _whole_episodes(holdings: Sequence[Holding]) -> Array:
     parts = [each.checked.records for each in holdings if each.checked.records is not None]
-    records = slices.joined(parts)
+    records = timeslices.joined(parts)
     if not len(records):
         return NO_INDEXES
     ids, episode = np.unique(records["episode_id"], return_inverse=True)
     lengths = np.full(len(ids), -1)
-    endings = records["end"] != slices.OPEN
+    endings = records["end"] != timeslices.OPEN
     lengths[episode[endings]] = (records["first_step"] + records["length"])[endings]
     whole: Array = ids[np.bincount(episode, records["length"]) == lengths]
     return whole

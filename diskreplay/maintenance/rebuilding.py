@@ -19,9 +19,7 @@ from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import Holding
 from diskreplay.maintenance.survey import Damage
 from diskreplay.read.idmap import IdMap
-from diskreplay.segment import archive
-from diskreplay.segment import encoding as segments
-from diskreplay.segment import timeslices as slices
+from diskreplay.segment import archive, encoding, timeslices
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import features, fields, index_file, log, names
 from diskreplay.storage.backend import Backend
@@ -39,6 +37,7 @@ class Described(NamedTuple):
     attributes: Mapping[str, Any]
     order: tuple[int, ...]
     id_limits: tuple[int, int]
+    has_streams: bool
 
 
 def outline(backend: Backend) -> tuple[Index, dict[str, list[Described]], list[Damage]]:
@@ -79,7 +78,9 @@ def holdings_from(
         range(len(found)), key=lambda p: (bool(checked[p].problem), -found[p].entry.steps)
     ):
         if (records := checked[place].records) is not None:
-            records = _without_taken(slices.live_part(records, deleted, fields.LARGEST_ID), taken)
+            records = _without_taken(
+                timeslices.live_part(records, deleted, fields.LARGEST_ID), taken
+            )
             if len(records):
                 kept[place] = records
     places = _in_order(sorted(kept, key=lambda place: found[place].order), kept)
@@ -125,14 +126,15 @@ def _described(backend: Backend, name: str) -> Described:
         raise NewerFormatError(f"{backend.location}/{name} has a newer format. Upgrade diskreplay.")
     features.require_for_reading(backend.location, about["seen"].get("read_features", ()))
     features.require_for_writing(backend.location, about["seen"].get("write_features", ()))
-    records = segments.records_in(header, data, fields.count(about["slices"]))
+    records = encoding.records_in(header, data, fields.count(about["slices"]))
     Schema.from_json(about["schema"], items=about["items"] is True)
     id_limits = (
         int((records["first_id"] + records["length"]).max()),
         int(records["episode_id"].max()),
     )
     order = tuple(map(fields.count, about["order"]))
-    described = Described(segments.entry_for(header, records), about, order, id_limits)
+    has_streams = bool((records["previous_episode"] != timeslices.NOT_STREAMED).any())
+    described = Described(encoding.entry_for(header, records), about, order, id_limits, has_streams)
     _with_facts(Index(fields.text(about["store_id"]), "", 0), described)  # Raises if malformed.
     return described
 
@@ -141,8 +143,10 @@ def _with_facts(index: Index, found: Described) -> Index:
     """`index` with what a segment knows, and the index does not."""
     about, seen = found.attributes, found.attributes["seen"]
     state = index.table(fields.text(about["table"]))
-    # A writer's block of ids is at most twice as long as all that it has used.
+    # Past the blocks that a writer which is still running has reserved, which grow with use.
     steps, episodes = (min(3 * limit + 1024, fields.LARGEST_ID) for limit in found.id_limits)
+    if found.has_streams:  # Their stage reserves episode ids by its number of steps.
+        episodes = max(episodes, min(2 * steps, fields.LARGEST_ID))
     state = replace(
         state,
         schema=about["schema"],
@@ -176,18 +180,18 @@ def _without_taken(records: Array, taken: IdMap) -> Array:
     firsts = np.flatnonzero(is_new & np.append(True, ~goes_on))
     lasts = np.flatnonzero(is_new & np.append(~goes_on, True))
     rest = steps[owner[firsts]]
-    rest = slices.without_first(rest, ids[firsts] - rest["first_id"])
+    rest = timeslices.without_first(rest, ids[firsts] - rest["first_id"])
     is_cut = rest["length"] > lasts - firsts + 1
     rest["length"] = lasts - firsts + 1
-    rest["end"][is_cut], rest["has_next_obs"][is_cut] = slices.OPEN, False
+    rest["end"][is_cut], rest["has_next_obs"][is_cut] = timeslices.OPEN, False
     if not len(rest) or not taken.add(rest["first_id"], rest["length"], 0):
         return rest[:0]
-    return slices.joined([rest, records[records["length"] == 0]])
+    return timeslices.joined([rest, records[records["length"] == 0]])
 
 
 def _by_episode(parts: Sequence[Array]) -> tuple[Array, Array, Array, Array]:
     """All records sorted by episode and time; their parts; which follow on; and the sorting."""
-    records = slices.joined(parts)
+    records = timeslices.joined(parts)
     order = np.lexsort((records["first_step"], records["episode_id"]))
     records, owners = records[order], np.arange(len(parts)).repeat(list(map(len, parts)))[order]
     return records, owners, records["episode_id"][1:] == records["episode_id"][:-1], order

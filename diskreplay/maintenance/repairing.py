@@ -12,7 +12,7 @@ from diskreplay.maintenance import rebuilding, survey
 from diskreplay.maintenance.losses import Holding, lost_episodes
 from diskreplay.maintenance.survey import Damage
 from diskreplay.maintenance.verification import verify
-from diskreplay.read.rows import Reader
+from diskreplay.read.rows import RowReader, uncached_reader
 from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import index_file, log, names
 from diskreplay.storage.backend import Backend
@@ -103,16 +103,14 @@ class _Plan:
             index, described, unreadable = rebuilding.outline(backend)
             self.damage |= {each.file: each for each in unreadable}
         self._index, check = index, survey.full_check(backend)
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[str, RowReader] = {}
         self.holdings: dict[str, list[Holding]] = {}
         self._lost: dict[str, Array] = {}
         for table, state in index.tables.items():
             if state.schema is None:
                 continue
             schema = stored_schema(backend.location, index, table)
-            reader = self._readers[table] = readers.enter_context(
-                compaction.reading(backend, schema)
-            )
+            reader = self._readers[table] = readers.enter_context(uncached_reader(backend, schema))
             if self.rebuilds:
                 checked = [check(reader, each.entry) for each in described[table]]
                 holdings = rebuilding.holdings_from(described[table], checked, state.deleted)

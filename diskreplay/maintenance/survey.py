@@ -7,16 +7,15 @@ from diskreplay.errors import CorruptionError
 from diskreplay.maintenance import checks
 from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import Holding
-from diskreplay.read.rows import Reader
+from diskreplay.read.rows import RowReader, uncached_reader
 from diskreplay.sampling import chain
-from diskreplay.segment import timeslices as slices
+from diskreplay.segment import timeslices
 from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import log
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment, TableState
-from diskreplay.write import compaction
 
-Check = Callable[[Reader, Segment], Checked]
+Check = Callable[[RowReader, Segment], Checked]
 
 
 class Damage(NamedTuple):
@@ -29,13 +28,13 @@ class Damage(NamedTuple):
     tags: list[str] = []  # noqa: RUF012
 
 
-def holdings_of(reader: Reader, state: TableState, check: Check) -> list[Holding]:
+def holdings_of(reader: RowReader, state: TableState, check: Check) -> list[Holding]:
     """Each of a table's segments, checked."""
     found, budgets = [], state.budgets()
     for entry in state.segments:
         checked, budget = check(reader, entry), budgets[entry.file.name]
-        records = slices.joined([]) if checked.records is None else checked.records
-        live = slices.live_part(records, state.deleted, budget)
+        records = timeslices.joined([]) if checked.records is None else checked.records
+        live = timeslices.live_part(records, state.deleted, budget)
         if state.holds_items and live["cost"].sum() > budget:
             live = live[1:]
         found.append(Holding(checked, live, min(budget, entry.kept)))
@@ -53,7 +52,7 @@ def damage_to_tags(
             index = log.load_tagged(backend, tag, newest)
             for table, state in index.tables.items():
                 if new := [each for each in state.segments if each.file.name not in problems]:
-                    with compaction.reading(
+                    with uncached_reader(
                         backend, stored_schema(backend.location, index, table)
                     ) as reader:
                         problems |= {each.file.name: check(reader, each).problem for each in new}

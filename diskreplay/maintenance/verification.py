@@ -7,16 +7,15 @@ from diskreplay.maintenance import checks, survey
 from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import lost_episodes
 from diskreplay.maintenance.survey import Check, Damage
-from diskreplay.read.catalog import Catalog, Mismatch
-from diskreplay.read.rows import Reader
-from diskreplay.segment import timeslices as slices
+from diskreplay.read.following import Mismatch, count_live
+from diskreplay.read.rows import RowReader, uncached_reader
+from diskreplay.segment import timeslices
 from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import load_newest
-from diskreplay.write import compaction
 
 
 def verify(
@@ -78,13 +77,13 @@ def _report(index: Index | None, damage: list[Damage]) -> dict[str, Any]:
 def _size_check(backend: Backend) -> Check:
     found = backend.find(names.SEGMENTS)
 
-    def check(reader: Reader, entry: Segment) -> Checked:
+    def check(reader: RowReader, entry: Segment) -> Checked:
         name, size = entry.file.name, entry.file.size
         if name not in found:
             return Checked(entry, None, "the file is missing")
         if found[name].size != size:
             return Checked(entry, None, f"it has {found[name].size:,} bytes instead of {size:,}")
-        return Checked(entry, slices.joined([]))
+        return Checked(entry, timeslices.joined([]))
 
     return check
 
@@ -97,7 +96,7 @@ def _damage_to_table(
         schema = stored_schema(backend.location, index, table)
     except CorruptionError as error:
         return [Damage(error.file, error.problem, table)]
-    with compaction.reading(backend, schema) as reader:
+    with uncached_reader(backend, schema) as reader:
         holdings = survey.holdings_of(reader, state, check)
         problems = {each.checked.entry.file.name: each.checked.problem for each in holdings}
         if quick and any(problems.values()):
@@ -110,10 +109,9 @@ def _damage_to_table(
             if problem
         ]
     try:
-        catalog = Catalog()
-        catalog.append(slices.joined([each.records for each in holdings]))
-        if not (quick or state.holds_items or catalog.live == state.live):
-            raise Mismatch(f"{catalog.live} steps are live, not {state.live}")
+        live = count_live(timeslices.joined([each.records for each in holdings]))
+        if not (quick or state.holds_items or live == state.live):
+            raise Mismatch(f"{live} steps are live, not {state.live}")
     except Mismatch as error:
         return [Damage(names.index_file(index.version), f"in table {table!r}, {error}", table)]
     return []

@@ -3,9 +3,8 @@
 import numpy as np
 
 from diskreplay._arrays import Array, spread_in_blocks
-from diskreplay.offline import scanning
-from diskreplay.store.store import Store
-from diskreplay.store.table import Table
+from diskreplay.read.live_steps import LiveSteps
+from diskreplay.store.store import Store, handle_of
 
 _BYTES_AT_ONCE = 2 << 20
 
@@ -17,23 +16,21 @@ def repeated_episodes(store: Store, episodes: dict[str, Array]) -> list[int]:
     ids = np.sort(episodes["id"][counts[group.reshape(-1)] > 1])
     if not len(ids):
         return []
-    hashes = scanning.read_table(store, lambda table: _episode_hashes(table, ids))
+    hashes = handle_of(store).read(_episode_hashes, ids)
     return list(np.delete(ids, np.unique(hashes, return_index=True)[1]).tolist())
 
 
-def _episode_hashes(table: Table, ids: Array) -> Array:
+def _episode_hashes(steps: LiveSteps, ids: Array) -> Array:
     """For each of the sorted `ids`, the sum of its steps' hashes."""
-    catalog, schema = table.sync(), table.reader.schema
-    which = scanning.timeslices_of(table, catalog, ids)
-    first, counts = catalog.live_steps(which)
-    address0, ends = catalog.slices.address0[which], counts.cumsum()
-    places = ids.searchsorted(catalog.episodes.id[catalog.slices.episode[which]])
-    numbers = [n for n, column in enumerate(schema.columns) if not column.layout.is_text]
+    slice_rows, first, counts = steps.runs(steps.require_episodes(ids))
+    schema, stops = steps.schema, counts.cumsum()
+    places = ids.searchsorted(steps.episode_ids(steps.episodes_of(slice_rows)))
+    paths = [path for path, column in schema.columns.items() if not column.layout.is_text]
     hashes, done = np.zeros(len(ids), np.uint64), 0
     for timesteps in spread_in_blocks(first, counts, 1, _BYTES_AT_ONCE // schema.step_bytes + 1):
-        holders = ends.searchsorted(np.arange(done, done + len(timesteps)), "right")
-        columns = scanning.read_uncached(table, numbers, address0[holders] + timesteps)
-        np.add.at(hashes, places[holders], _row_hashes([timesteps, *columns]))
+        runs = stops.searchsorted(np.arange(done, done + len(timesteps)), "right")
+        columns = steps.scan(paths, steps.addresses(slice_rows[runs], timesteps))
+        np.add.at(hashes, places[runs], _row_hashes([timesteps, *columns]))
         done += len(timesteps)
     return hashes
 

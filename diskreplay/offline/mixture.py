@@ -10,7 +10,7 @@ from diskreplay._arrays import Array
 from diskreplay._gate import Gate, reading
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.sampling.limits import batch_size
-from diskreplay.sampling.sampler import Sampler
+from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.segment.schema import check_priorities
 
 
@@ -31,7 +31,7 @@ class Mixture:
         _options.instance("samplers", samplers, Iterable, "a list of samplers")
         self._samplers = list(samplers)
         for sampler in self._samplers:
-            _options.instance("Each of samplers", sampler, Sampler, "a Sampler")
+            batcher_of(sampler, "Each of samplers")
         sizes = _options.real_array(
             "shares", [1] * len(self._samplers) if shares is None else shares
         )
@@ -59,7 +59,7 @@ class Mixture:
         ]
         counts[odd_rows] += 1
         owed[odd_rows] -= 1
-        checkpoints = [sampler._checkpoint() for sampler in self._samplers]
+        checkpoints = [each.read(each.checkpoint) for each in map(batcher_of, self._samplers)]
         try:
             batch = self._drawn(counts, beta)
         except BaseException:  # Or a shuffled sampler's epoch would skip those rows.
@@ -92,7 +92,9 @@ class Mixture:
         values = _options.real_array("priorities", priorities)
         steps, sources = np.divmod(_options.id_array("ids", ids), len(self._samplers))
         if len(steps) != len(values):
-            raise UsageError(f"Got {len(steps)} ids, but {len(values)} priorities. Pass one an id.")
+            raise UsageError(
+                f"Got {len(steps)} ids, but {len(values)} priorities. Pass one priority per id."
+            )
         check_priorities("priorities", values)
         updates = [
             (sampler, steps[sources == source], values[sources == source])
@@ -100,7 +102,8 @@ class Mixture:
             if _is_prioritized(sampler)
         ]
         for sampler, *update in updates:
-            sampler._check_update(*update)
+            batcher = batcher_of(sampler)
+            batcher.read(batcher.check_update, *update)
         for sampler, *update in updates:
             sampler.update_priorities(*update)
 
@@ -130,4 +133,4 @@ class Mixture:
 
 
 def _is_prioritized(sampler: Sampler) -> bool:
-    return sampler._engine.priorities is not None
+    return batcher_of(sampler).engine.priorities is not None

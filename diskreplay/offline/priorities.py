@@ -1,18 +1,16 @@
 """Reads the priorities that named samplers have saved under a store."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, spread_in_blocks
 from diskreplay.errors import reporting
-from diskreplay.offline import scanning
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.chain import Chain
 from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.storage import names
-from diskreplay.store.store import Store, require_store
-from diskreplay.store.table import Table
+from diskreplay.store.store import Store, handle_of
 
 _IDS_AT_ONCE = 1 << 18
 
@@ -40,9 +38,9 @@ def live_priorities(store: Store) -> Iterator[tuple[str, Array]]:
 
 
 def _runs(store: Store) -> Iterator[Snapshot]:
-    require_store(store)
-    store._require_open()
-    backend, table = store._session.backend, names.folder_for(store._table.name)
+    handle = handle_of(store)
+    handle.require_open()
+    backend, table = handle.session.backend, names.folder_for(handle.name)
     with reporting(f"Reading the priorities in {store.path} failed", "Try again."):
         for run in sorted(backend.list(names.PRIORITIES)):
             _, saved = Chain(backend, f"{names.PRIORITIES}/{run}/{table}").load()
@@ -55,21 +53,21 @@ def _live_blocks(store: Store, saved: Snapshot) -> Iterator[tuple[Array, Array, 
     done = 0
     for ids in spread_in_blocks(saved.first_ids, saved.lengths, 1, _IDS_AT_ONCE):
         values = saved.values[done : done + len(ids)]
-        yield scanning.read_table(store, partial(_live, ids, values, saved.highest))
+        yield handle_of(store).read(_live, ids, values, saved.highest)
         done += len(ids)
 
 
-def _live(ids: Array, values: Array, highest: float, table: Table) -> tuple[Array, Array, Array]:
-    catalog = table.sync()
-    positions = catalog.step_ids.find(ids)
-    is_live = catalog.are_live(positions)
+def _live(
+    steps: LiveSteps, ids: Array, values: Array, highest: float
+) -> tuple[Array, Array, Array]:
+    positions = steps.id_map.find(ids)
+    is_live = steps.are_live(positions)
     positions, ids, values = positions[is_live], ids[is_live], values[is_live]
     # NaN marks a step that still has the priority that it was added with.
     if (is_unchanged := np.isnan(values)).any():
-        if (column := table.reader.schema.priorities) is None:
+        if (path := steps.schema.priorities) is None:
             values[is_unchanged] = highest
         else:
-            slice_rows, timesteps = catalog.at_positions(positions[is_unchanged])
-            addresses = catalog.slices.address0[slice_rows] + timesteps
-            values[is_unchanged] = scanning.read_uncached(table, [column], addresses)[0].reshape(-1)
+            addresses = steps.addresses(*steps.at_positions(positions[is_unchanged]))
+            values[is_unchanged] = steps.scan([path], addresses)[0].reshape(-1)
     return positions, ids, values

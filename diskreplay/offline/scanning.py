@@ -1,21 +1,18 @@
 """Reads episodes and tables of any size a block at a time, for exports, statistics and commands."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
-from diskreplay.read.catalog import Catalog
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.schema import NEXT_OBS, Schema
+from diskreplay.storage.index import Segment
 from diskreplay.store import queries
-from diskreplay.store.changes import find_episodes
-from diskreplay.store.store import Store
-from diskreplay.store.table import Table
-
-T = TypeVar("T")
+from diskreplay.store.store import Store, handle_of
 
 # For a handle that is opened to be read through: short episodes share their chunks.
 CACHE_BYTES = 64_000_000
@@ -26,14 +23,10 @@ _BYTES_PER_TEXT = 256
 _BYTES_PER_CHARACTER = 8
 
 
-def read_table(store: Store, read: Callable[[Table], T]) -> T:
-    """`read` of the handle's table, which nothing changes meanwhile. It may be called again."""
-    return store._read(read)
-
-
 def schema_of(store: Store) -> Schema:
     """The schema of a table that has steps."""
-    return read_table(store, lambda table: table.reader.schema)
+    schema: Schema = handle_of(store).read(lambda steps: steps.schema)
+    return schema
 
 
 @dataclass(frozen=True)
@@ -54,9 +47,7 @@ class StoredEpisode:
     def read(self, start: int, stop: int, names: list[str] | None = None) -> dict[str, Any]:
         """These rows of `Store.episode`. Raises if they were evicted and are gone."""
         wanted = self.timesteps[start:stop]
-        return read_table(
-            self.store, lambda table: queries.episode(table, self.id, names or self.names, wanted)
-        )
+        return handle_of(self.store).read(queries.episode, self.id, names or self.names, wanted)
 
     def block_bounds(self, most_rows: int | None = None) -> Iterator[tuple[int, int]]:
         """The start and the stop of each block of its rows, or of its first `most_rows`."""
@@ -66,10 +57,10 @@ class StoredEpisode:
 
 
 class Listing:
-    """A table's live episodes. `facts` has the keys of `Store.episodes` and `queries.extents`."""
+    """A table's live episodes. `facts` has the keys of `queries.episodes_with_extents`."""
 
     def __init__(self, store: Store) -> None:
-        self.facts = read_table(store, lambda t: queries.episodes(t) | queries.extents(t))
+        self.facts = handle_of(store).read(queries.episodes_with_extents)
         self._store = store
 
     def __iter__(self) -> Iterator[StoredEpisode]:
@@ -80,33 +71,18 @@ def find_episode(store: Store, episode_id: int) -> StoredEpisode:
     """Raises unless it is live."""
     ids = np.array([_options.whole("id", episode_id, -(2**60))])
 
-    def facts(table: Table) -> dict[str, Array]:
-        catalog = table.sync()
-        rows = find_episodes(table, catalog, ids)
-        first, stop = catalog.episodes.first[rows], catalog.episodes.stop[rows]
-        return {"id": ids, "length": stop - first, **queries.extents(table, rows)}
+    def facts(steps: LiveSteps) -> dict[str, Array]:
+        rows = steps.require_episodes(ids)
+        (first, stop), has_final_obs = steps.bounds(rows), steps.has_final_obs(rows)
+        return {"id": ids, "first": first, "length": stop - first, "has_final_obs": has_final_obs}
 
-    return next(_episodes(store, read_table(store, facts)))
-
-
-def timeslices_of(table: Table, catalog: Catalog, ids: Array | None) -> Array:
-    """All timeslices; or those of the live episodes with these ids, by id and then by time."""
-    if ids is None:
-        return np.arange(catalog.slices.count)
-    episode_rows = catalog.slices.episode[: catalog.slices.count]
-    which = np.flatnonzero(np.isin(episode_rows, find_episodes(table, catalog, ids)))
-    return which[np.lexsort((which, catalog.episodes.id[episode_rows[which]]))]
-
-
-def read_uncached(table: Table, numbers: list[int], addresses: Array) -> list[Array]:
-    """The rows of these columns, without filling the handle's cache with the whole table."""
-    with table.session.cache.not_growing():
-        return table.reader.read(numbers, addresses)
+    return next(_episodes(store, handle_of(store).read(facts)))
 
 
 def _episodes(store: Store, facts: dict[str, Array]) -> Iterator[StoredEpisode]:
-    stored, rows_per_block = list(schema_of(store).tree), read_table(store, _rows_per_block)
-    has_obs = bool(schema_of(store).obs)
+    schema = schema_of(store)
+    stored, has_obs = list(schema.tree), bool(schema.obs)
+    rows_per_block = _rows_per_block(schema, handle_of(store).reader.state.segments)
     for number, first, length, has_final_obs in zip(
         facts["id"], facts["first"], facts["length"], facts["has_final_obs"], strict=True
     ):
@@ -116,12 +92,10 @@ def _episodes(store: Store, facts: dict[str, Array]) -> Iterator[StoredEpisode]:
         yield StoredEpisode(store, int(number), timesteps, has_next_obs, names, rows_per_block)
 
 
-def _rows_per_block(table: Table) -> int:
+def _rows_per_block(schema: Schema, segments: Sequence[Segment]) -> int:
     """Text is taken to have its mean length."""
-    schema, segments = table.reader.schema, table.state.segments
-    row_bytes = schema.step_bytes + _ADDRESS_BYTES
-    row_bytes += sum(column.layout.row_bytes for column in schema.next_columns)
-    if texts := sum(column.layout.is_text for column in schema.columns):
+    row_bytes = schema.step_bytes + schema.row_bytes(schema.obs) + _ADDRESS_BYTES
+    if texts := sum(column.layout.is_text for column in schema.columns.values()):
         mean = sum(each.raw_bytes for each in segments) // max(sum(s.steps for s in segments), 1)
         characters = max(mean - schema.step_bytes, 0)
         row_bytes += texts * _BYTES_PER_TEXT + characters * _BYTES_PER_CHARACTER

@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import WrongTypeError
-from diskreplay.store.store import Store, require_store
+from diskreplay.store.store import Store, handle_of
 
 _ABSENT = object()
 
@@ -30,7 +30,7 @@ def select_episodes(
 
     `meta` is entries that an episode's meta must have, or a function that tests it.
     """
-    require_store(store)
+    handle_of(store)
     bounds = {"return": (min_return, max_return), "length": (min_length, max_length)}
     episodes = store.episodes()
     chosen = np.ones(len(episodes["id"]), bool)
@@ -62,7 +62,7 @@ def split_episodes(store: Store, validation: float = 0.1, *, seed: int = 0) -> t
     An episode's side depends only on its id and the seed, so it stays as the store grows. Each is
     for validation with the chance `validation`, so a small store may have none.
     """
-    require_store(store)
+    handle_of(store)
     share, ids = _options.real("validation", validation, 1), store.episodes()["id"]
     key = _mixed(np.array([_options.seed(seed) % 2**64], np.uint64))
     is_held_out = (_mixed(ids.astype(np.uint64) + key) >> 11) < share * 2**53

@@ -8,12 +8,11 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array, spread_in_blocks
 from diskreplay.errors import EmptyError, SchemaError
-from diskreplay.offline import scanning
 from diskreplay.offline.quantiles import exact_quantiles
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.selection import column_names
 from diskreplay.segment.schema import nest
-from diskreplay.store.store import Store, require_store
-from diskreplay.store.table import Table
+from diskreplay.store.store import Store, handle_of
 
 _VALUES_AT_ONCE = 1 << 20
 _NO_QUANTILES = np.zeros(0)
@@ -46,43 +45,38 @@ def column_stats(
     By default it covers each column of real numbers; nested text gets None. `episodes` limits it
     to some ids. Quantiles are exact, and cost a pass over the column for each byte of its dtype.
     """
-    require_store(store)
+    handle = handle_of(store)
     shares = np.array(
         [_options.real("quantiles", each, 1) for each in _options.vector("quantiles", quantiles)]
     )
     names = column_names(columns)
     ids = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
-    return scanning.read_table(store, lambda table: _of_table(table, names, ids, shares))
+    return handle.read(_of_table, names, ids, shares)
 
 
-def leaf_stats(store: Store, number: int, ids: Array | None = None) -> ColumnStats:
-    """For the one column with this number in the schema, without quantiles."""
-    return scanning.read_table(
-        store, lambda table: _of_runs(table, number, _live_runs(table, ids), _NO_QUANTILES)
+def leaf_stats(store: Store, path: str, ids: Array | None = None) -> ColumnStats:
+    """For the one column with this path, without quantiles."""
+    return handle_of(store).read(
+        lambda steps: _of_runs(steps, path, _live_runs(steps, ids), _NO_QUANTILES)
     )
 
 
-def final_obs_stats(store: Store, number: int) -> tuple[int, ColumnStats]:
+def final_obs_stats(store: Store, path: str) -> tuple[int, ColumnStats]:
     """The next observations that are no step's `obs`: how many, and a leaf's statistics."""
 
-    def of_table(table: Table) -> tuple[int, ColumnStats]:
-        catalog = table.sync()
-        slices = catalog.slices
-        (which,) = catalog.live_steps(np.arange(slices.count))[1].nonzero()
-        following, addresses = slices.next[which], slices.after[which]
-        addresses = addresses[(addresses > 0) & ((following < 0) | slices.jumps[following])]
+    def read(steps: LiveSteps) -> tuple[int, ColumnStats]:
+        addresses = steps.final_obs_addresses()
         runs = addresses, np.ones_like(addresses)
-        return len(addresses), _of_runs(table, number, runs, _NO_QUANTILES)
+        return len(addresses), _of_runs(steps, path, runs, _NO_QUANTILES)
 
-    return scanning.read_table(store, of_table)
+    return handle_of(store).read(read)
 
 
 def _of_table(
-    table: Table, names: list[str] | None, ids: Array | None, shares: Array
+    steps: LiveSteps, names: list[str] | None, ids: Array | None, shares: Array
 ) -> dict[str, Any]:
-    runs = _live_runs(table, ids)
-    schema = table.reader.schema
-    real = {n for n, column in enumerate(schema.columns) if column.layout.dtype.kind in "biuf"}
+    runs, schema = _live_runs(steps, ids), steps.schema
+    real = {path for path, column in schema.columns.items() if column.layout.dtype.kind in "biuf"}
     known = [name for name in schema.tree if real.intersection(schema.leaves(name))]
     if unknown := [name for name in names or () if name not in known]:
         raise SchemaError(
@@ -90,31 +84,29 @@ def _of_table(
             f"{_options.listed(known)}."
         )
 
-    def of_column(number: int) -> ColumnStats | None:
-        return _of_runs(table, number, runs, shares) if number in real else None
+    def of_column(path: str) -> ColumnStats | None:
+        return _of_runs(steps, path, runs, shares) if path in real else None
 
     return {
         name: nest(schema.tree[name], of_column) for name in (known if names is None else names)
     }
 
 
-def _live_runs(table: Table, ids: Array | None) -> tuple[Array, Array]:
+def _live_runs(steps: LiveSteps, ids: Array | None) -> tuple[Array, Array]:
     """The first address and the length of each run of live steps."""
-    catalog = table.sync()
-    which = scanning.timeslices_of(table, catalog, ids)
-    first, counts = catalog.live_steps(which)
-    if not counts.any():
-        raise EmptyError(f"There is no step in table {table.name!r} to take statistics of.")
-    return catalog.slices.address0[which] + first, counts
+    runs = steps.runs(None if ids is None else steps.require_episodes(np.sort(ids)))
+    if not len(runs.counts):
+        raise EmptyError(f"There is no step in table {steps.table!r} to take statistics of.")
+    return steps.addresses(runs.slice_rows, runs.first), runs.counts
 
 
-def _of_runs(table: Table, number: int, runs: tuple[Array, Array], shares: Array) -> ColumnStats:
-    layout = table.reader.schema.columns[number].layout
+def _of_runs(steps: LiveSteps, path: str, runs: tuple[Array, Array], shares: Array) -> ColumnStats:
+    layout = steps.schema.columns[path].layout
     rows = max(_VALUES_AT_ONCE * layout.dtype.itemsize // layout.row_bytes, 1)
 
     def blocks() -> Iterator[Array]:
         for addresses in spread_in_blocks(*runs, 1, rows):
-            yield scanning.read_uncached(table, [number], addresses)[0].reshape(len(addresses), -1)
+            yield steps.scan([path], addresses)[0].reshape(len(addresses), -1)
 
     return _of_blocks(blocks, layout.shape, shares)
 

@@ -3,36 +3,49 @@
 import numpy as np
 
 from diskreplay._arrays import Array, grown
+from diskreplay.read.interleaving import Interleaving
+
+_LOWEST = np.iinfo(np.int64).min
+_NO_RUNS = np.zeros((0, 3), np.int64)
 
 
 class IdMap:
-    """Runs of consecutive ids that map to consecutive numbers. One writer makes one long run."""
+    """Runs of consecutive ids that map to consecutive numbers. One stream makes one long run.
 
-    def __init__(self) -> None:
+    The run `(first 70, stop 73, shift -66)` maps the ids 70, 71 and 72 to 4, 5 and 6. The steps of
+    an `interleaving` form no such runs, and have the highest numbers.
+    """
+
+    def __init__(self, runs: Array = _NO_RUNS) -> None:
+        self.interleaving: Interleaving | None = None
         # Rows of first id, stop id and (number - id), sorted. The first row catches lower ids.
-        self._runs: Array = np.array([[np.iinfo(np.int64).min, np.iinfo(np.int64).min, 0]])
-        self._count = 1
+        self._runs: Array = np.concatenate([[[_LOWEST, _LOWEST, 0]], runs])
+        self._count = len(self._runs)
         self._columns: tuple[Array, ...] | None = None
 
     @property
     def runs(self) -> tuple[Array, Array, Array]:
-        """Each run's first id, length and first number, in the order of the ids."""
-        firsts, stops, shifts = self._runs[1 : self._count].T
-        return firsts.copy(), stops - firsts, firsts + shifts
+        """Each run's first id, length and first number."""
+        firsts, stops, shifts = self._runs[1 : self._count].T.copy()
+        runs = firsts, stops - firsts, firsts + shifts
+        if (staged := self.interleaving) is None:
+            return runs
+        ids = staged.ids_from(0)
+        singles = ids, np.ones_like(ids), staged.first_position + np.arange(len(ids))
+        first_ids, lengths, numbers = map(np.concatenate, zip(runs, singles, strict=True))
+        return first_ids, lengths, numbers
 
     @property
     def id_limit(self) -> int:
         """One more than the highest id."""
-        return max(int(self._runs[self._count - 1, 1]), 0)
+        staged_limit = 0 if self.interleaving is None else self.interleaving.id_limit
+        return max(int(self._runs[self._count - 1, 1]), staged_limit)
 
     def below(self, number: int) -> "IdMap":
         """A new map of the ids whose numbers are below this one."""
         runs = self._runs[1 : self._count].copy()
         runs[:, 1] = np.minimum(runs[:, 1], number - runs[:, 2])
-        part = IdMap()
-        part._runs = np.concatenate([part._runs, runs[runs[:, 0] < runs[:, 1]]])
-        part._count = len(part._runs)
-        return part
+        return IdMap(runs[runs[:, 0] < runs[:, 1]])
 
     def add(self, first_ids: Array, lengths: Array, first_number: int) -> bool:
         """Number these runs from `first_number` on. False, and no change, if an id repeats."""
@@ -55,7 +68,7 @@ class IdMap:
         return True
 
     def extend_last(self, first_id: int, length: int, first_number: int) -> bool:
-        """Add one run, if it simply goes on from the highest one. Says whether it did."""
+        """Add one run, if it continues the highest one. Says whether it did."""
         _, stop, shift = self._runs[self._count - 1].tolist()
         if stop != first_id or shift != first_number - first_id:
             return False
@@ -66,6 +79,12 @@ class IdMap:
 
     def find(self, ids: Array) -> Array:
         """The number of each id, or -1."""
+        numbers = self._find_in_runs(ids)
+        if (staged := self.interleaving) is not None:
+            numbers = np.maximum(numbers, staged.find(ids))
+        return numbers
+
+    def _find_in_runs(self, ids: Array) -> Array:
         if self._columns is None:
             self._columns = tuple(self._runs[: self._count].T.copy())
         firsts, stops, shifts = self._columns

@@ -12,7 +12,9 @@ _UP_TO = ~np.uint64(0) >> np.arange(63, -1, -1, dtype=np.uint64)
 class Marks:
     """A bit for each number, set where a range begins, and the count of set bits before each word.
 
-    A binary search over a million ranges would miss the processor's cache ten times a number.
+    Ranges that begin at 0, 3 and 5 set the bits 100101. Up to the number 4, two of them are set, so
+    4 is in the second range. A binary search over a million ranges would miss the processor's
+    cache ten times for each number.
     """
 
     def __init__(self) -> None:
@@ -21,7 +23,7 @@ class Marks:
         self._count = self._last_word = 0
 
     def follow(self, starts: Array, count: int, end: int) -> None:
-        """Take up the first `count` of the rising `starts`, whose last range stops at `end`."""
+        """Mark the first `count` of the rising `starts`, whose last range stops at `end`."""
         old, last = self._last_word, end >> 6
         if (count, last) == (self._count, old):
             return

@@ -7,17 +7,22 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment.archive import Header
+from diskreplay.segment.encoding import StoredArray
 from diskreplay.storage.index import Segment
 
 
 class Placed(NamedTuple):
-    """A segment with addresses: its steps from `start`, and its timeslices' rows from `slots`."""
+    """A segment with addresses: its steps from `start`, then its timeslices' rows, up to `stop`."""
 
     entry: Segment
     header: Header
     start: int
-    slots: int
+    slices_start: int
     stop: int
+
+    def first_address(self, array: StoredArray) -> int:
+        """The address of the first row of one of its arrays."""
+        return self.start if array.is_per_step else self.slices_start
 
 
 class Placement:
@@ -25,6 +30,8 @@ class Placement:
 
     So an address finds its chunk by a shift. Address 0 belongs to no segment, and reads as blank.
     Ranges are used again, which keeps the tables that have an entry a chunk from growing forever.
+    With an alignment of 4, a segment of 6 steps in 2 timeslices has its steps at 4 to 9, and its
+    timeslices' rows at 12 and 13. The next segment begins at 16.
     """
 
     def __init__(self, alignment: int) -> None:
@@ -41,11 +48,11 @@ class Placement:
         sizes = [(self._aligned(entry.steps), self._aligned(entry.slices)) for entry in entries]
         start = self._take(sum(map(sum, sizes)))
         place, placed = int(self._starts.searchsorted(start)), {}
-        for entry, header, (steps, slots) in zip(entries, headers, sizes, strict=True):
+        for entry, header, (steps, slices) in zip(entries, headers, sizes, strict=True):
             placed[entry.file.name] = Placed(
-                entry, header, start, start + steps, start + steps + slots
+                entry, header, start, start + steps, start + steps + slices
             )
-            start += steps + slots
+            start += steps + slices
         self.segments |= placed
         self._starts = np.insert(self._starts, place, [each.start for each in placed.values()])
         self._names = np.insert(self._names, place, objects(placed, len(placed)))
@@ -71,7 +78,9 @@ class Placement:
     def _take(self, size: int) -> int:
         for place, (start, stop) in enumerate(self._gaps):
             if stop - start >= size:
-                self._gaps[place : place + 1] = [(start + size, stop)] * (stop - start > size)
+                self._gaps[place : place + 1] = (
+                    [(start + size, stop)] if stop - start > size else []
+                )
                 return start
         self.end += size
         return self.end - size

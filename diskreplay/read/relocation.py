@@ -4,14 +4,14 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.read.catalog import Catalog
-from diskreplay.read.rows import Reader
-from diskreplay.segment import timeslices as records_of
+from diskreplay.read.rows import RowReader
+from diskreplay.segment import timeslices
 from diskreplay.storage.index import TableState
 
 
-def relocate(catalog: Catalog, reader: Reader, newest: TableState) -> None:
+def relocate(catalog: Catalog, reader: RowReader, newest: TableState) -> None:
     """Point timeslices at the newest segments. One that has lost a step stays where it was."""
-    records = records_of.joined(
+    records = timeslices.joined(
         reader.attach(
             [entry for entry in newest.segments if entry.file.name not in reader.segments]
         )
@@ -27,29 +27,32 @@ def relocate(catalog: Catalog, reader: Reader, newest: TableState) -> None:
         spare = homes["first_id"] + homes["length"] - first_ids - counts[live]
         is_whole = (homes["first_id"] <= first_ids) & (spare >= 0)
         _move(catalog, live[is_whole], homes[is_whole], spare[is_whole] > 0, records)
-    in_use = np.concatenate([slices.slot[live], slices.after[live]])
+    in_use = np.concatenate([slices.slice_address[live], slices.next_obs_address[live]])
     needed = set(reader.files_at(in_use[in_use > 0]))
     reader.detach(reader.segments.keys() - needed)
 
 
-def _move(catalog: Catalog, which: Array, homes: Array, is_inside: Array, records: Array) -> None:
+def _move(catalog: Catalog, rows: Array, homes: Array, is_inside: Array, records: Array) -> None:
+    """Point timeslices at their `homes` among `records`, which go on after those `is_inside`."""
     slices = catalog.slices
     address0 = homes["address"] - homes["first_step"]
     # A next observation that the episode has since gone on from is now only that later step's.
-    after = np.where(
-        is_inside, address0 + slices.stop[which], homes["slot"] * homes["has_next_obs"]
+    next_obs = np.where(
+        is_inside, address0 + slices.stop[rows], homes["slice_address"] * homes["has_next_obs"]
     )
-    if len(open_ends := np.flatnonzero((after == 0) & (slices.after[which] > 0))):
-        after[open_ends] = _addresses_of(
-            records, homes["episode_id"][open_ends], slices.stop[which[open_ends]]
+    if len(open_ends := np.flatnonzero((next_obs == 0) & (slices.next_obs_address[rows] > 0))):
+        next_obs[open_ends] = _addresses_of(
+            records, homes["episode_id"][open_ends], slices.stop[rows[open_ends]]
         )
-    slices.address0[which], slices.slot[which] = address0, homes["slot"]
-    slices.after[which] = np.where(
-        (slices.after[which] > 0) & (after > 0), after, slices.after[which]
+    slices.address0[rows], slices.slice_address[rows] = address0, homes["slice_address"]
+    slices.next_obs_address[rows] = np.where(
+        (slices.next_obs_address[rows] > 0) & (next_obs > 0),
+        next_obs,
+        slices.next_obs_address[rows],
     )
-    previous = slices.previous[which]
-    linked = (previous >= 0) & ~slices.jumps[which]
-    slices.after[previous[linked]] = (address0 + slices.first[which])[linked]
+    previous = slices.previous[rows]
+    linked = (previous >= 0) & ~slices.jumps[rows]
+    slices.next_obs_address[previous[linked]] = (address0 + slices.first[rows])[linked]
 
 
 def _addresses_of(records: Array, episode_ids: Array, timesteps: Array) -> Array:

@@ -6,28 +6,28 @@ from typing import Any
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError, WrongTypeError
-from diskreplay.read.rows import Reader
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.schema import NEXT_OBS, Schema, nest
 
 
 class Selection:
-    """Top-level names, and the `numbers` of the columns under them."""
+    """Some top-level names, and the `paths` of the columns under them."""
 
     def __init__(self, schema: Schema, names: Iterable[str]) -> None:
         self._trees = {name: schema.tree[name] for name in names}
-        self.is_flat = all(isinstance(tree, int) for tree in self._trees.values())
-        self.numbers = [number for name in self._trees for number in schema.leaves(name)]
+        self.is_flat = all(isinstance(tree, str) for tree in self._trees.values())
+        self.paths = [path for name in self._trees for path in schema.leaves(name)]
 
-    def read(self, reader: Reader, addresses: Array) -> dict[str, Any]:
+    def read(self, steps: LiveSteps, addresses: Array) -> dict[str, Any]:
         """The rows at `addresses`."""
-        return self.nested(reader.read(self.numbers, addresses))
+        return self.nested(steps.gather(self.paths, addresses))
 
     def nested(self, arrays: Sequence[Array]) -> dict[str, Any]:
-        """Name an array for each of `numbers`."""
+        """An array for each of `paths`, nested under their names."""
         if self.is_flat:
             return dict(zip(self._trees, arrays, strict=True))
-        by_number = dict(zip(self.numbers, arrays, strict=True))
-        return {name: nest(tree, by_number.__getitem__) for name, tree in self._trees.items()}
+        by_path = dict(zip(self.paths, arrays, strict=True))
+        return {name: nest(tree, by_path.__getitem__) for name, tree in self._trees.items()}
 
 
 def column_names(columns: object) -> list[str] | None:

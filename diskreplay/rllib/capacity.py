@@ -6,11 +6,11 @@ from typing import Any
 
 from diskreplay import _memory, _options
 from diskreplay.rllib import packing
-from diskreplay.rllib.multi_agent import as_batch
+from diskreplay.rllib.sample_batch import as_batch
 from diskreplay.segment.schema import Schema
 from diskreplay.storage.index import TableState
 from diskreplay.storage.locations import Location, backend_for
-from diskreplay.store import items
+from diskreplay.write import items
 from diskreplay.write.capacity import Guard, StepSize
 
 

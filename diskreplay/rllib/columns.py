@@ -107,7 +107,7 @@ def refuse_mixed_padding(rows: Array, sequences: Array, seq_lens: Array) -> None
         )
 
 
-def one_a_step(name: str, column: Any) -> Array:
+def one_per_step(name: str, column: Any) -> Array:
     """The column as a flat array. Raises if it has more than one value per step."""
     if not isinstance(column, np.ndarray) or column.size != len(column):
         shape = column.shape[1:] if isinstance(column, np.ndarray) else "nested columns"
@@ -117,14 +117,14 @@ def one_a_step(name: str, column: Any) -> Array:
 
 def episode_ends(columns: Columns) -> Array | None:
     """For each row, whether a flag ends an episode there; None if there are no flags."""
-    flags = [one_a_step(name, columns[name]) != 0 for name in FLAGS if name in columns]
+    flags = [one_per_step(name, columns[name]) != 0 for name in FLAGS if name in columns]
     return np.logical_or.reduce(flags) if flags else None
 
 
 def id_changes(ids: Array) -> Array:
     """For each row, whether the next one has another id."""
     changes = np.zeros(len(ids), bool)
-    ids = one_a_step("eps_id", ids)
+    ids = one_per_step("eps_id", ids)
     changes[:-1] = ids[1:] != ids[:-1]
     return changes
 

@@ -7,49 +7,54 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import EmptyError
-from diskreplay.read.catalog import Catalog
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.rllib.fragments import UNFINISHED, Fragments, Piece
-from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+from diskreplay.rllib.sample_batch import SampleBatch, wrap_columns
 from diskreplay.sampling.batches import BatchReader
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.windows import Windows
 from diskreplay.store import changes, queries
-from diskreplay.store.store import Store
-from diskreplay.store.table import Table
+from diskreplay.store.store import Store, handle_of
 
 _FEWEST_DELETED_AT_ONCE = 16
 
 
 class EpisodeTable:
-    """A replaced episode is hidden at once, and deleted later, with others, in one commit.
+    """One policy's episodes. A replaced one is hidden at once, and deleted later with others.
 
     The caller is in a read of its home's `episodes_gate`.
     """
 
     def __init__(self, root: Store, name: str, capacity: int, randomness: Randomness) -> None:
+        self.name = name
         self.store = root.table(name)
+        self._handle = handle_of(self.store)
         self._capacity = capacity
         self._randomness = randomness
+        self.reload()
+
+    def reload(self) -> None:
+        """Forget all that is not in the store."""
         self._ids = self._lengths = NO_INDEXES
         self._replaced: set[int] = set()
         self._version = -1
         self._readers: dict[int, BatchReader] = {}
-        self._catalog: Catalog | None = None
+        self._steps: LiveSteps | None = None
         # An add was interrupted, so its episode may be stored without the arrays above knowing.
         self._is_half_changed = False
         joined = _joined_fragments(self.store.episodes())
-        self.fragments = Fragments(root.table(name + UNFINISHED), joined)
+        self.fragments = Fragments(self.store.table(self.name + UNFINISHED), joined)
 
     def live(self) -> tuple[Array, Array]:
         """The ids and the lengths of the episodes, oldest first."""
-        self.store._session.read(self._sync)
+        self._handle.read(self._follow)
         return self._ids, self._lengths
 
     def cut(self, batch: SampleBatch, longest: int) -> list[Piece]:
         """The checked pieces of a batch, for `add`."""
-        self.store._writing()
+        writer = self._handle.writer()
         self.live()
-        return self.fragments.cut(batch, longest, self.store._table.schema)
+        return self.fragments.cut(batch, longest, writer.schema)
 
     def add(self, pieces: Sequence[Piece]) -> None:
         """Add checked pieces."""
@@ -77,8 +82,8 @@ class EpisodeTable:
     def delete_replaced(self) -> None:
         """Commit the deletions, but never so many that the table is left short."""
 
-        def choose(catalog: Catalog) -> Array:
-            ids = catalog.episodes.id[catalog.live_episodes()]
+        def choose(steps: LiveSteps) -> Array:
+            ids = steps.episode_ids(steps.live_episodes())
             ids = self._randomness.generator.permutation(ids)
             ids = ids[np.argsort(~np.isin(ids, list(self._replaced)), kind="stable")]
             return ids[: max(len(ids) - self._capacity, 0)]
@@ -87,49 +92,50 @@ class EpisodeTable:
         self.fragments.delete_spent()
         self.live()
         if self._replaced:
-            changes.delete_episodes(self.store._table, choose)
+            changes.delete_episodes(self._handle, choose)
             self._replaced, self._version = set(), -1
 
     def sample(self, count: int, length: int, by_length: bool) -> SampleBatch:
         """Draw windows that end at a step, padded on the left."""
-        return self.store._session.read(self._sample, count, length, by_length)
+        return self._handle.read(self._sample, count, length, by_length)
 
-    def _sample(self, count: int, length: int, by_length: bool) -> SampleBatch:
-        table, generator = self.store._table, self._randomness.generator
-        catalog, ids, lengths = self._sync(), self._ids, self._lengths
+    def _sample(self, steps: LiveSteps, count: int, length: int, by_length: bool) -> SampleBatch:
+        self._follow(steps)
+        ids, lengths, generator = self._ids, self._lengths, self._randomness.generator
         if not len(ids):
             raise EmptyError(
                 f"The buffer at {self.store.path} has no finished episode to draw from."
             )
         if length not in self._readers:
             view = Windows(length, offsets={"returns_to_go": range(1 - length, 2)})
-            self._readers[length] = BatchReader(table, view, ["obs", "actions", "returns_to_go"])
+            self._readers[length] = BatchReader(
+                steps.schema, view, ["obs", "actions", "returns_to_go"]
+            )
         self._readers[length].refuse_large(count)
         if by_length:
             stops = lengths.cumsum()
             places = stops.searchsorted(generator.integers(stops[-1], size=count), "right")
         else:
             places = generator.integers(len(ids), size=count)
-        t = generator.integers(lengths[places])
-        which = catalog.episodes.last_slice[catalog.find_episodes(ids[places])]
-        batch = self._readers[length].read(catalog, catalog.holders(which, t[:, None])[:, 0], t)
+        timesteps = generator.integers(lengths[places])
+        last_slices = steps.last_slices(steps.find_episodes(ids[places]))
+        slice_rows = steps.locate(last_slices, timesteps[:, None])[:, 0]
+        batch = self._readers[length].read(steps, slice_rows, timesteps)
         found = {name: batch[name] for name in ("obs", "actions", "returns_to_go")}
         found["t"] = batch["timesteps"].astype(np.int32)
-        return checked_batch(found | {"attention_masks": batch["mask"].astype(np.float32)})
+        return wrap_columns(found | {"attention_masks": batch["mask"].astype(np.float32)})
 
-    def _sync(self) -> Catalog:
-        table = self.store._table
-        catalog = table.sync()
+    def _follow(self, steps: LiveSteps) -> None:
+        version = self._handle.reader.version
         if self._is_half_changed:
-            self.fragments.release_joined(_joined_fragments(queries.episodes(table)))
-        if catalog is not self._catalog or table.version != self._version or self._is_half_changed:
+            self.fragments.release_joined(_joined_fragments(queries.episodes(steps)))
+        if steps is not self._steps or version != self._version or self._is_half_changed:
             self._version = -1
-            rows = catalog.live_episodes()
-            rows = rows[~np.isin(catalog.episodes.id[rows], list(self._replaced))]
-            self._ids, self._lengths = catalog.episodes.id[rows], catalog.episodes.stop[rows]
+            rows = steps.live_episodes()
+            rows = rows[~np.isin(steps.episode_ids(rows), list(self._replaced))]
+            self._ids, self._lengths = steps.episode_ids(rows), steps.bounds(rows)[1]
             self._make_room(0)  # Other handles have added theirs too.
-            self._catalog, self._version, self._is_half_changed = catalog, table.version, False
-        return catalog
+            self._steps, self._version, self._is_half_changed = steps, version, False
 
     def _make_room(self, more: int) -> None:
         if (excess := len(self._ids) + more - self._capacity) > 0:
@@ -153,13 +159,10 @@ def read_episode(store: Store, episode_id: int) -> SampleBatch:
         episode["returns_to_go"] = np.append(episode["returns_to_go"], [[0.0]], axis=0)
         episode["t"] = np.arange(count, dtype=np.int32)
         episode["attention_masks"] = np.ones(count, np.float32)
-        if not store._read(_meta_of, episode_id).get("has_dones"):
+        if not handle_of(store).read(_meta_of, episode_id).get("has_dones"):
             del episode["dones"]  # The batch still answers for it.
-    return checked_batch(episode)
+    return wrap_columns(episode)
 
 
-def _meta_of(table: Table, episode_id: int) -> Any:
-    catalog = table.sync()
-    rows = changes.find_episodes(table, catalog, np.array([episode_id]))
-    slots = catalog.slices.slot[catalog.episodes.last_slice[rows]]
-    return table.reader.read([table.reader.meta], slots)[0][0]
+def _meta_of(steps: LiveSteps, episode_id: int) -> Any:
+    return steps.metas(steps.require_episodes(np.array([episode_id])))[0]

@@ -10,11 +10,11 @@ from diskreplay import _nested, _options
 from diskreplay._lifecycle import log
 from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns, slicing
-from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+from diskreplay.rllib.sample_batch import SampleBatch, wrap_columns
 from diskreplay.segment.schema import Schema
 from diskreplay.storage.index import Index
 from diskreplay.store import changes
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, handle_of
 
 UNFINISHED = "/unfinished"
 _COMPUTED = ("t", "attention_masks", "returns_to_go")
@@ -42,15 +42,17 @@ class Fragments:
     """The unfinished episodes of one policy.
 
     Ids are often used again after a restart. So what another handle began is continued only if `t`
-    goes on from it; or, without `t`, if that handle was closed.
+    continues it; or, without `t`, if that handle was closed.
     """
 
     def __init__(self, store: Store, joined: Iterable[int]) -> None:
-        self.store = store
+        self.store, self._handle = store, handle_of(store)
+        # By `eps_id`: the fragments that this handle has added, and those that others had.
         self.waiting: dict[Hashable, list[_Fragment]] = {}
         self._inherited: dict[Hashable, list[_Fragment]] = {}
-        self._attribute = f"released/{store._table.name}"
-        self._released = set(store._session.log.index.attributes.get(self._attribute, ()))
+        self._attribute = f"released/{self._handle.name}"
+        # The fragments whose handle was closed.
+        self._released = set(self._handle.index.attributes.get(self._attribute, ()))
         stored = store.episodes()
         # Fragments that are part of a finished episode, and only wait to be deleted.
         self.spent = set(joined) & set(stored["id"].tolist())
@@ -77,9 +79,9 @@ class Fragments:
 
     def cut(self, batch: SampleBatch, longest: int, finished: Schema | None) -> list[Piece]:
         """The pieces of a batch, checked whole against both tables and the longest episode."""
-        batch = checked_batch(slicing.without_padding(batch))
+        batch = wrap_columns(slicing.without_padding(batch))
         steps = _stored_columns(batch)
-        (self.store._table.schema or Schema.infer(steps)).check_rows(steps)
+        (self._handle.writer().schema or Schema.infer(steps)).check_rows(steps)
         if finished is not None:
             finished.check_rows(steps | {"returns_to_go": np.zeros((0, 1))})
         ends, keys, times = steps["dones"], steps.get("eps_id"), batch.get("t")
@@ -138,7 +140,7 @@ class Fragments:
     def hand_over(self) -> None:
         """On closing: let a later handle continue the episodes that have an id."""
         self.release(None)
-        writer = self.store._session.writer
+        writer = self._handle.session.writer
         if writer is not None and (
             own := {each.id for all_of in self.waiting.values() for each in all_of}
         ):
@@ -153,11 +155,11 @@ class Fragments:
     def delete_spent(self) -> None:
         """Commit the deletion of what no longer waits."""
         if len(ids := np.array(sorted(self.spent), np.int64)):
-            table = self.store._table
-            changes.delete_episodes(table, lambda catalog: ids[catalog.find_episodes(ids) >= 0])
+            changes.delete_episodes(self._handle, lambda steps: ids[steps.find_episodes(ids) >= 0])
             self.spent.clear()
 
     def _before(self, key: Hashable, t: int | None) -> list[_Fragment]:
+        """The stored fragments that a piece with this `eps_id` and first `t` continues."""
         found = self.waiting.get(key)
         if found is None and (found := self._inherited.get(key)) is not None:
             # An add that was interrupted can leave a fragment that its handle never counted.
@@ -171,7 +173,7 @@ class Fragments:
             return []
         # Another handle may have finished or replaced them.
         ids = np.array([each.id for each in found])
-        rows = self.store._read(lambda table: table.sync().find_episodes(ids))
+        rows = self._handle.read(lambda steps: steps.find_episodes(ids))
         return found if rows.min() >= 0 else []
 
 
@@ -188,6 +190,6 @@ def _stored_columns(batch: SampleBatch) -> dict[str, Any]:
         raise SchemaError(f"'rewards' must be one number a step, got {steps['rewards'].shape[1:]}.")
     # All three flags, so that batches with either form can follow each other.
     ends: Any = columns.episode_ends(steps)
-    terminal = columns.one_a_step("terminateds", steps["terminateds"]) != 0
+    terminal = columns.one_per_step("terminateds", steps["terminateds"]) != 0
     timed_out = steps["truncateds"].reshape(-1) != 0 if "truncateds" in steps else ends & ~terminal
     return steps | {"terminateds": terminal, "truncateds": timed_out, "dones": ends}

@@ -14,7 +14,7 @@ from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen, TemporaryFolder, without_dead_tags
 from diskreplay.store.opening import open as open_store
-from diskreplay.write.pending import Pending
+from diskreplay.store.store import handle_of
 
 _ATTRIBUTE = "rllib"
 _FOLLOW_SECONDS = 1.0
@@ -45,18 +45,19 @@ class Home:
         self.randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
         self.folder = TemporaryFolder() if path is None else None
         self.before_flush: dict[str, Callable[[], None]] = {}
-        # For buffers of episodes, whose calls each make several of the store. It is taken first.
+        # For buffers of episodes, whose calls each make several calls of the store. It comes first.
         self.episodes_gate = Gate()
         if self.folder is None:
             self.store = open_store(path or "", "a", follow=_FOLLOW_SECONDS)
             # A buffer that was dropped without `close` may still hold steps.
             for earlier in list(_homes):
-                if earlier.store.path == self.store.path and earlier._is_writing():
+                if earlier.store.path == self.store.path and earlier.is_writing:
                     earlier.flush()
             _homes.add(self)
         else:
             self.store = open_store(self.folder.path, "a", flush_every=None)
-        self.session = self.store._session
+        self.handle = handle_of(self.store)
+        self.session, self.source = self.handle.session, self.handle.source
         self._writer = self.session.require_writer()
         if self.folder is not None:
             multiprocessing.util.Finalize(self, self._writer.abandon, exitpriority=200)
@@ -64,26 +65,29 @@ class Home:
                 self._writer.upkeep.grace = 0  # Nobody else reads this store.
         try:
             index = self._writer.commit(
-                lambda index: without_dead_tags(self._settled(index, kind, arguments))
+                lambda index: without_dead_tags(self._with_arguments(index, kind, arguments))
             )
         except BaseException:
             self.store.close()
             raise
         self.options: Mapping[str, Any] = index.attributes[_ATTRIBUTE]
 
+    @property
+    def is_writing(self) -> bool:
+        """False once it is closed, and in a forked child."""
+        return self.session.writer is not None
+
     def counter(self, name: str) -> int:
         """A counter over all handles and runs."""
         writer = self.session.writer
-        if writer is None:
-            return self.session.log.index.counters.get(name, 0)
-        pending, index = writer.view()
-        return pending.counter(name, index)
+        # One statement without a call, so that no flush comes between the two.
+        pending, index = writer and writer.pending, self.source.log.index
+        return pending.counter(name, index) if pending else index.counters.get(name, 0)
 
     def count(self, more: Mapping[str, int]) -> None:
-        """Add to counters, in the commit of the steps so far. The caller holds the gate."""
+        """Add to counters, in the commit of the steps so far."""
         if (writer := self.session.writer) is not None:
-            writer.change(Pending.count, more)
-            writer.added()
+            writer.count(more)
 
     def flush_at_exit(self) -> None:
         """After an add: a store that outlives the process needs more than its writer's flush."""
@@ -91,7 +95,7 @@ class Home:
             _lifecycle.call_at_exit(self.flush)
 
     def flush(self) -> None:
-        """Commit, save, and take up what other handles have committed."""
+        """Commit, save, and see what other handles have committed."""
         if self._is_in_a_call():  # The tidying must wait for another flush.
             self.session.save_all()
             return
@@ -100,7 +104,7 @@ class Home:
             return
         for action in list(self.before_flush.values()):
             action()
-        self.session.gate.run(self._flush_and_give_back_ids)
+        self.source.gate.run(self._flush_and_give_back_ids)
         self.session.save_all()
 
     def frozen(self) -> Frozen:
@@ -114,7 +118,7 @@ class Home:
             self.flush()
             at_safe_point(self.close)
             return
-        if self._is_writing():
+        if self.is_writing:
             if self.folder is None:
                 self.flush()
             else:
@@ -123,6 +127,7 @@ class Home:
         self.folder = None
 
     def _flush_and_give_back_ids(self) -> None:
+        """With the gate, which a buffer's adds hold too."""
         self._writer.flush()
         for table in self._writer.pending.appenders:
             self._writer.give_back_episode_ids(table)
@@ -130,14 +135,12 @@ class Home:
 
     def _is_in_a_call(self) -> bool:
         """Whether a signal handler has interrupted a call of the buffer."""
-        return self.session.gate.is_held_here() or self.episodes_gate.is_held_here()
+        return self.session.is_in_a_call() or self.episodes_gate.is_held_here()
 
-    def _is_writing(self) -> bool:
-        return self.store._session.writer is not None
-
-    def _settled(
+    def _with_arguments(
         self, index: Index, kind: str, arguments: Mapping[str, tuple[object, Any]]
     ) -> Index:
+        """A new store gets the buffer's class and arguments. Any other must have them already."""
         stored = index.attributes.get(_ATTRIBUTE)
         if stored is None and not any(table.exists for table in index.tables.values()):
             values = {name: value for name, (_, value) in arguments.items()}
@@ -167,7 +170,7 @@ class OnDisk:
 
     @property
     def _gate(self) -> Gate:
-        return self._home.session.gate
+        return self._home.source.gate
 
     @property
     def path(self) -> str:

@@ -23,11 +23,11 @@ from diskreplay.rllib.item_table import (
     ItemTable,
 )
 from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
-from diskreplay.rllib.multi_agent import Batch, as_batch
+from diskreplay.rllib.sample_batch import Batch, as_batch
 from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.store.frozen import Frozen
-from diskreplay.store.items import ItemIntake, Items
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, handle_of
+from diskreplay.write.items import Items, add_items
 
 _BLOCK_BYTES = 8 << 20
 _COUNTS = ("_next_idx", "added_count", "added_count_wrapped", "sampled_count")
@@ -39,10 +39,11 @@ class SavedItems(Indexed[Batch]):
 
     def __init__(self, frozen: Frozen, name: str) -> None:
         self._frozen = frozen
-        self.reader = ItemReader(frozen.store, name)
-        self.catalog = self.reader.table.sync()
-        self.reader.sync_parts()
-        oldest_first = self.reader.live_rows(self.catalog)
+        self.reader = ItemReader(handle_of(frozen.store).other(name))
+        self.steps = self.reader.handle.reader.current()
+        self.reader.update_parts()
+        oldest_first = self.steps.last_slices(self.steps.live_episodes())
+        # RLlib's list is a ring: with the cursor at 1, the items a, b, c lie in it as c, a, b.
         self.cursor = min(max(frozen.counter(f"{name}/{WRAPPED_ITEMS}"), 0), len(oldest_first))
         self.rows = np.roll(oldest_first, self.cursor)
 
@@ -50,13 +51,13 @@ class SavedItems(Indexed[Batch]):
         return len(self.rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SavedItems, (self._frozen, self.reader.table.name)
+        return SavedItems, (self._frozen, self.reader.handle.name)
 
     def blocks(self, places: Array) -> Iterator[Items]:
         """The items at these places, a few megabytes at a time."""
         rows = self.rows[places]
-        costs = self.catalog.slices.cost[rows]
-        sizes = costs.cumsum() * (self.reader.size_bytes(self.catalog) / max(costs.sum(), 1))
+        costs = self.steps.costs(rows)
+        sizes = costs.cumsum() * (self.reader.size_bytes(self.steps) / max(costs.sum(), 1))
         for block in np.split(rows, np.flatnonzero(np.diff(sizes // _BLOCK_BYTES)) + 1):
             if len(block):
                 yield self._read(block)
@@ -65,11 +66,11 @@ class SavedItems(Indexed[Batch]):
         return packing.as_one_batch(self._read(self.rows[place : place + 1]))
 
     def _read(self, rows: Array) -> Items:
-        return self.reader.table.session.read(self.reader.read, self.catalog, rows)
+        return self.reader.handle.source.read(self.reader.read, self.steps, rows)
 
 
 def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:
-    """See `ReplayBuffer.get_state`. The caller is in a read of the session's gate."""
+    """See `ReplayBuffer.get_state`. The caller is in a read of the source's gate."""
     items = SavedItems(frozen, table.name)
     added, wrapped, sampled, count = (
         frozen.counter(f"{table.name}/{name}") for name in (ADDED, WRAPPED, SAMPLED, ITEMS)
@@ -81,14 +82,15 @@ def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:
         "added_count_wrapped": wrapped % table.capacity,
         "eviction_started": added >= table.capacity,
         "sampled_count": sampled,
-        "est_size_bytes": items.reader.size_bytes(items.catalog),
+        "est_size_bytes": items.reader.size_bytes(items.steps),
         "num_entries": len(items),
         "added_items": count,
         "capacity": table.capacity,
     }
     if (draws := table.engine.priorities) is None:
         return state
-    positions = table.sync().catalog.step_ids.find(items.catalog.slices.id0[items.rows])
+    ids = items.steps.step_ids(items.rows, np.zeros_like(items.rows))
+    positions = table.current().steps.id_map.find(ids)
     priorities = np.full(len(positions), draws.highest)
     priorities[positions >= 0] = draws.values_at(positions[positions >= 0])
     masses = priorities**table.alpha
@@ -113,7 +115,7 @@ def restore(
         for load in loads:
             new_counters |= load.add_to(draft)
     for load in loads:
-        home.session.gate.read(load.finish)
+        home.source.gate.read(load.finish)
     home.flush()
 
 
@@ -143,21 +145,20 @@ class _Load:
 
     def add_to(self, draft: Store) -> dict[str, int]:
         """Add the items, and return the table's counters."""
-        table, writer = self._table, draft._session.require_writer()
-        intake, done, cost = ItemIntake(draft, table.capacity), 0, 0
-        first_id = table.reader.table.state.next_episode_id
+        table, done, cost = self._table, 0, 0
+        handle = handle_of(draft).other(table.name)
+        first_id = table.handle.reader.state.next_episode_id
         for items in self._blocks():
             count, cost = len(items.costs), cost + int(items.costs.sum())
             refuse_other_capacity(self._state, table.capacity, cost)
             priorities = None if self._priorities is None else self._priorities[done : done + count]
-            stored = table.home.session.gate.read(table.stored_form, items, priorities)
-            ItemReader(draft, table.name).refuse_other_kinds(items)
-            writer.make_room()
-            draft._gate.run(intake.add, [stored], {})
+            stored = table.home.source.gate.read(table.stored_form, items, priorities)
+            ItemReader(handle).refuse_other_kinds(items)
+            add_items(handle.writer_of, [stored], table.capacity, {})
             if not done:
-                first_id = writer.pending.appenders[table.name].episode_ids.next - count
+                first_id = handle.writer().unissued_episode_ids().start - count
             done += count
-        draft._gate.run(writer.give_back_episode_ids, table.name)
+        handle.session.require_writer().give_back_episode_ids(table.name)
         counters = {**self._counters, BASE: first_id + done - self._counters[ITEMS]}
         return {f"{table.name}/{name}": value for name, value in counters.items()}
 
@@ -168,9 +169,10 @@ class _Load:
             table.engine.priorities.load(
                 Snapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), self._highest)
             )
-        table.engine.restart()
         table.hits = Hits()
-        table.sync()
+        table.current()
+        if table.engine.saver is not None:
+            table.engine.saver.changed()
 
     def _blocks(self) -> Iterator[Items]:
         if isinstance(self._items, SavedItems):

@@ -8,20 +8,22 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import EmptyError, UnknownError, UsageError
+from diskreplay.read.drawable import Drawable
 from diskreplay.rllib import packing
 from diskreplay.rllib.hits import Hits
 from diskreplay.rllib.home import Home
 from diskreplay.rllib.item_reader import ItemReader, ids_of, rows_of
-from diskreplay.rllib.multi_agent import Batch
-from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.rllib.sample_batch import Batch, SampleBatch
 from diskreplay.rllib.summary import Summary
-from diskreplay.sampling.drawable import Drawable
 from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.limits import refuse_large_batch
 from diskreplay.sampling.selectors import Prioritized, Uniform
-from diskreplay.store.items import ItemIntake, Items
+from diskreplay.write import items as writing
+from diskreplay.write.items import Items
 
-# Counters. An item's index is its episode id less the base, which only `set_state` moves.
+# The names of a table's counters. WRAPPED and WRAPPED_ITEMS count the steps and the items since the
+# capacity was last passed, as RLlib's write cursor does. An item's index is its episode id less
+# BASE, which only `set_state` moves.
 ADDED, ITEMS, WRAPPED, WRAPPED_ITEMS, SAMPLED, BASE = (
     "added", "items", "wrapped", "wrapped_items", "sampled", "base",
 )  # fmt: skip
@@ -30,40 +32,37 @@ _LEAST_MASS = 1e-300
 
 
 class ItemTable:
-    """Items under one table's name. The caller is in a read of the session's gate."""
+    """Items under one table's name. The caller is in a read of the source's gate."""
 
     def __init__(self, home: Home, name: str, alpha: float | None) -> None:
         self.home = home
         self.name = name
         self.capacity: int = home.options["capacity"]
         self.alpha = alpha
-        self.reader = ItemReader(home.store, name)
-        self.intake = ItemIntake(home.store, self.capacity)
+        self.handle = home.handle.other(name)
+        self.reader = ItemReader(self.handle)
         self.hits = Hits()
         self.reprioritized = Summary("reprio")
         self.stale_updates = 0
         self._base = self.counter(BASE)
         saved_as = "rllib" if home.folder is None else None
         selector = Uniform() if alpha is None else Prioritized(alpha=alpha, eps=0, name=saved_as)
-        reader = self.reader
-        self.engine = Engine(reader.table, selector, lambda: reader, home.randomness)
+        self.engine = Engine(self.handle, selector, home.randomness)
         self.engine.start_saving(shared=True)
-        if (saver := self.engine.saver) is not None:
-            home.store._keep_saved(saver)
-        self.sync()
+        self.current()
 
     def counter(self, name: str) -> int:
         """One of this table's counters."""
         return self.home.counter(f"{self.name}/{name}")
 
-    def sync(self) -> Drawable:
+    def current(self) -> Drawable:
         """The live items, with all their parts at one version."""
-        self.home.store._require_open()
+        self.handle.require_open()
         while True:
-            drawable: Any = self.engine.sync()
-            if self.reader.sync_parts():
-                self.hits.follow(drawable.catalog, self.counter(ITEMS) - drawable.total)
-                return drawable  # type: ignore[no-any-return]
+            drawable = self.home.source.retry_if_collected(self.engine.current, lambda: self.reader)
+            if self.reader.update_parts():
+                self.hits.follow(drawable.steps, self.counter(ITEMS) - drawable.total)
+                return drawable
 
     def stored_form(self, items: Items, priorities: Array | None) -> Items:
         """The items under this table's names, with checked priorities or the highest so far."""
@@ -92,6 +91,7 @@ class ItemTable:
     def counts_for(self, costs: Array) -> dict[str, int]:
         """What adding items of these costs adds to the counters."""
         steps, items = self.counter(WRAPPED), self.counter(WRAPPED_ITEMS)
+        # With a capacity of 5 and costs of 3, the steps count 3, 0, 3, 0: a wrap drops the rest.
         totals, wrap, first = steps % self.capacity + costs.cumsum(), 0, -items
         while totals[-1] - wrap >= self.capacity:
             first = int(totals.searchsorted(wrap + self.capacity)) + 1
@@ -114,25 +114,25 @@ class ItemTable:
 
     def sample(self, count: int, beta: float) -> Batch:
         """Draw items, and join them."""
-        return self.home.session.patiently(lambda: self._sample(count, beta))
+        return self.home.source.retry_if_collected(self._sample, count, beta)
 
     def _sample(self, count: int, beta: float) -> Batch:
-        drawable = self.sync()
+        drawable = self.current()
         if not drawable.total:
             if not count:
                 return SampleBatch()
             raise EmptyError(f"The buffer at {self.home.store.path} is empty. Add items first.")
-        catalog = drawable.catalog
-        refuse_large_batch(count, *self.reader.mean_size(catalog, drawable.total))
-        which, t = self.engine.draws.draw(drawable, count, self.home.randomness)
-        items = self.reader.read(catalog, which)
+        steps = drawable.steps
+        refuse_large_batch(count, *self.reader.mean_size(steps, drawable.total))
+        rows, timesteps = self.engine.draws.draw(drawable, count, self.home.randomness)
+        items = self.reader.read(steps, rows)
         batch = packing.as_one_batch(items)
         if (draws := self.engine.priorities) is not None and isinstance(batch, SampleBatch):
-            rows = items.parts[packing.OWN].lengths
-            indexes = ids_of(catalog, which) - self.counter(BASE)
-            weights = draws.weights(catalog, which, t, beta)
-            batch.update(weights=weights.repeat(rows), batch_indexes=indexes.repeat(rows))
-        self.hits.drawn(catalog.slices.episode.take(which))
+            lengths = items.parts[packing.OWN].lengths
+            indexes = ids_of(steps, rows) - self.counter(BASE)
+            weights = draws.weights(steps.positions_of(rows, timesteps), beta)
+            batch.update(weights=weights.repeat(lengths), batch_indexes=indexes.repeat(lengths))
+        self.hits.drawn(steps.episodes_of(rows))
         self.home.count({f"{self.name}/{SAMPLED}": int(items.costs.sum())})
         return batch
 
@@ -144,10 +144,10 @@ class ItemTable:
         if self.engine.saver is not None:
             self.engine.saver.check_before_change()
         ids = indexes + self.counter(BASE)
-        never = (indexes < 0) | (ids >= self.reader.table.state.next_episode_id)
-        if appender := self.home.session.require_writer().pending.appenders.get(self.name):
-            never |= (ids >= appender.episode_ids.next) & (ids < appender.episode_ids.stop)
-        if never.any() and (never := never & (self.sync().catalog.find_episodes(ids) < 0)).any():
+        unissued = self.handle.writer().unissued_episode_ids()
+        never = (indexes < 0) | (ids >= self.handle.reader.state.next_episode_id)
+        never |= (ids >= unissued.start) & (ids < unissued.stop)
+        if never.any() and (never := never & (self.current().steps.find_episodes(ids) < 0)).any():
             raise UnknownError(
                 f"No item has had the index {_options.listed(indexes[never].tolist(), 5)}. Pass a "
                 "batch's 'batch_indexes'. No priority was changed."
@@ -155,31 +155,33 @@ class ItemTable:
 
     def update(self, indexes: Array, priorities: Array) -> None:
         """Set checked priorities, skipping evicted items."""
-        catalog, draws = self.sync().catalog, self.engine.priorities
-        rows = rows_of(catalog, indexes + self.counter(BASE))
+        steps, draws = self.current().steps, self.engine.priorities
+        rows = rows_of(steps, indexes + self.counter(BASE))
         if draws is None or not len(rows):
             return
         if rows.min() < 0:
             self.stale_updates += int((rows < 0).sum())
             rows, priorities = rows[rows >= 0], priorities[rows >= 0]
-        before, after = draws.masses_at(catalog.slices.position.take(rows)), priorities**self.alpha
+        first_steps = rows, np.zeros_like(rows)
+        before, after = draws.masses_at(steps.positions_of(*first_steps)), priorities**self.alpha
+        # An item that comes twice changes the second time from what the first time gave it.
         order = rows.argsort(kind="stable")
         (repeats,) = (np.diff(rows.take(order)) == 0).nonzero()
         before[order[repeats + 1]] = after[order[repeats]]
         self.reprioritized.push(after - before)
-        draws.update(catalog, catalog.slices.id0.take(rows), priorities)
+        draws.update(steps, steps.step_ids(*first_steps), priorities)
         if self.engine.saver is not None:
             self.engine.saver.changed()
 
     def stats(self, debug: bool) -> dict[str, Any]:
         """See `ReplayBuffer.stats`."""
-        drawable = self.sync()
+        drawable = self.current()
         found = {
             "added_count": self.counter(ADDED),
             "added_count_wrapped": self.counter(WRAPPED) % self.capacity,
             "eviction_started": self.counter(ADDED) >= self.capacity,
             "sampled_count": self.counter(SAMPLED),
-            "est_size_bytes": self.reader.size_bytes(drawable.catalog),
+            "est_size_bytes": self.reader.size_bytes(drawable.steps),
             "num_entries": drawable.total,
         }
         if debug:
@@ -196,12 +198,12 @@ def add_items(
 ) -> None:
     """Add items with their priorities to several tables, and `counts`: all in one commit, or none.
 
-    The caller is in a read of the session's gate, and called `Writer.make_room` before.
+    The caller is in a read of the source's gate.
     """
     stored = [table.stored_form(items, first) for table, items, first in additions]
     for table, items, _ in additions:
         counts = {**counts, **table.counts_for(items.costs)}
-    additions[0][0].intake.add(stored, counts)
+    writing.add_items(home.handle.writer_of, stored, home.options["capacity"], counts)
     for table, _, priorities in additions:
         table.added(priorities)
     home.flush_at_exit()

@@ -15,15 +15,14 @@ from diskreplay.rllib import columns, item_state, lockstep, packing, sequences
 from diskreplay.rllib.home import Home, OnDisk, default
 from diskreplay.rllib.item_table import ITEMS, ItemTable, add_items
 from diskreplay.rllib.loading import entry, whole_entry
-from diskreplay.rllib.multi_agent import MultiAgentBatch, as_multi_agent
 from diskreplay.rllib.packing import Cut
 from diskreplay.rllib.prioritized import PrioritizedReplayBuffer
 from diskreplay.rllib.replay import CAPACITY, renamed
-from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+from diskreplay.rllib.sample_batch import MultiAgentBatch, SampleBatch, as_multi_agent, wrap_columns
 from diskreplay.rllib.summary import Timer
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen
-from diskreplay.store.items import Items
+from diskreplay.write.items import Items
 
 _ALL_POLICIES = "__all__"
 _NUM_ADDED = "num_added"
@@ -114,6 +113,7 @@ class LocalReplayBuffer(OnDisk):
         self.replay_burn_in: int = options["replay_burn_in"]
         self.replay_zero_init_states: bool = options["replay_zero_init_states"]
         self.replay_batch_size = max(1, batch_size // self.replay_sequence_length)
+        self._tables: dict[str, ItemTable] = {}
         self._buffers: dict[str, PrioritizedReplayBuffer] = {}
         self._timers = {name: Timer() for name in ("add_batch", "replay", "update_priorities")}
         LocalReplayBuffer._newest = weakref.ref(self)
@@ -121,7 +121,7 @@ class LocalReplayBuffer(OnDisk):
     @property
     def num_added(self) -> int:
         """The environment steps ever added."""
-        self._gate.run(self._home.session.current_index)
+        self._home.source.now()  # Looks for new commits, if that is due.
         return self._home.counter(_NUM_ADDED)
 
     @num_added.setter
@@ -132,7 +132,7 @@ class LocalReplayBuffer(OnDisk):
     @property
     def replay_buffers(self) -> dict[str, PrioritizedReplayBuffer]:
         """The buffer of each policy that has items; in lockstep mode, one under "__all__"."""
-        return self._gate.read(self._used_buffers)
+        return {policy: self._buffers[policy] for policy in self._gate.read(self._used_tables)}
 
     def add_batch(self, batch: Any) -> None:
         """Cut a copy of a batch into items, and add those of all policies in one commit."""
@@ -144,7 +144,6 @@ class LocalReplayBuffer(OnDisk):
                 cut = {
                     p: self._items(rows) for p, rows in batch.policy_batches.items() if rows.count
                 }
-            self._home.session.require_writer().make_room()
             self._add_items(cut, batch.count)
 
     @reading
@@ -152,12 +151,12 @@ class LocalReplayBuffer(OnDisk):
         """Draw a batch; None before `learning_starts`, and while nothing is stored."""
         if self._fake_batch is not None:
             return as_multi_agent(self._fake_batch)
-        if self.num_added < self.replay_starts or not (buffers := self._used_buffers()):
+        if self.num_added < self.replay_starts or not (tables := self._used_tables()):
             return None
         with self._timers["replay"].running():
             count = _options.whole("replay_batch_size", self.replay_batch_size)
             beta = _options.real("prioritized_replay_beta", self.prioritized_replay_beta)
-            drawn = {policy: each._table.sample(count, beta) for policy, each in buffers.items()}
+            drawn = {policy: each.sample(count, beta) for policy, each in tables.items()}
             if isinstance(together := drawn.get(_ALL_POLICIES), MultiAgentBatch):
                 return together
             return MultiAgentBatch(drawn, max(batch.count for batch in drawn.values()))
@@ -166,21 +165,21 @@ class LocalReplayBuffer(OnDisk):
     def update_priorities(self, prio_dict: Mapping[str, tuple[Any, Any]]) -> None:
         """Set priorities from `{policy: (batch_indexes, td_errors)}`: all, or none."""
         with self._timers["update_priorities"].running():
-            buffers = self._used_buffers()
+            tables = self._used_tables()
             updates: list[tuple[ItemTable, Array, Array]] = []
             _options.instance("prio_dict", prio_dict, Mapping, "a dict with an entry a policy")
             for policy, pair in prio_dict.items():
                 if not isinstance(pair, tuple | list) or len(pair) != 2:
                     raise UsageError(f"Expected (batch_indexes, td_errors), got {pair!r:.60}.")
                 indexes, errors = pair
-                if policy not in buffers:
-                    known = _options.listed(list(buffers))
+                if policy not in tables:
+                    known = _options.listed(list(tables))
                     raise UnknownError(f"There is no policy {policy!r}. The policies are: {known}.")
                 priorities = abs(_options.real_array("td_errors", errors))
                 priorities += self.prioritized_replay_eps
                 indexes = _options.id_array("batch_indexes", indexes)
-                buffers[policy]._table.check_update(indexes, priorities)
-                updates.append((buffers[policy]._table, indexes, priorities))
+                tables[policy].check_update(indexes, priorities)
+                updates.append((tables[policy], indexes, priorities))
             for table, indexes, priorities in updates:
                 table.update(indexes, priorities)
 
@@ -206,7 +205,7 @@ class LocalReplayBuffer(OnDisk):
         if states and (list(states) == [_ALL_POLICIES]) != (self.replay_mode == "lockstep"):
             raise UsageError(f"This state is not of replay_mode {self.replay_mode!r}.")
         states = dict.fromkeys(self.replay_buffers, item_state.EMPTY) | dict(states)
-        tables = [(self._gate.read(self._buffer, p)._table, states[p]) for p in states]
+        tables = [(self._gate.read(self._table, p), states[p]) for p in states]
         item_state.restore(self._home, tables, {_NUM_ADDED: num_added})
 
     def get_host(self) -> str:
@@ -224,18 +223,19 @@ class LocalReplayBuffer(OnDisk):
     def __next__(self) -> MultiAgentBatch | None:
         return self.replay()
 
-    def _used_buffers(self) -> dict[str, PrioritizedReplayBuffer]:
-        tables = self._home.session.current_index().tables
+    def _used_tables(self) -> dict[str, ItemTable]:
+        tables = self._home.source.now().index.tables
         used = [
             n
             for n in tables
             if "/" not in n and (tables[n].live or self._home.counter(f"{n}/{ITEMS}"))
         ]
-        return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
+        return {policy: self._table(policy) for policy in map(packing.policy_of, used)}
 
     @reading
     def _add_items(self, cut: Mapping[str, tuple[Items, Array | None]], env_steps: int) -> None:
-        additions = [(self._buffer(policy)._table, *cut[policy]) for policy in cut]
+        self._home.session.require_writer()
+        additions = [(self._table(policy), *cut[policy]) for policy in cut]
         if additions:
             add_items(self._home, additions, {_NUM_ADDED: env_steps})
         else:
@@ -243,18 +243,19 @@ class LocalReplayBuffer(OnDisk):
 
     @reading
     def _states_of_policies(self, frozen: Frozen) -> dict[str, Any]:
-        buffers = self._used_buffers()
-        return {p: item_state.state_of(each._table, frozen) for p, each in buffers.items()}
+        tables = self._used_tables()
+        return {p: item_state.state_of(each, frozen) for p, each in tables.items()}
 
-    def _buffer(self, policy: str) -> PrioritizedReplayBuffer:
-        if policy not in self._buffers:
-            table = packing.table_for(policy)
-            self._buffers[policy] = PrioritizedReplayBuffer._of_policy(self._home, table)
-        return self._buffers[policy]
+    def _table(self, policy: str) -> ItemTable:
+        if policy not in self._tables:
+            table = ItemTable(self._home, packing.table_for(policy), self._home.options["alpha"])
+            self._buffers[policy] = PrioritizedReplayBuffer._of_policy(table)  # noqa: SLF001
+            self._tables[policy] = table
+        return self._tables[policy]
 
     def _lockstep_items(self, batch: MultiAgentBatch) -> tuple[Items, Array | None]:
         env_steps, rows = lockstep.cut(batch.policy_batches, self.replay_sequence_length)
-        cuts = {policy: Cut(checked_batch(each), n, n) for policy, (each, n) in rows.items()}
+        cuts = {policy: Cut(wrap_columns(each), n, n) for policy, (each, n) in rows.items()}
         return packing.multi_agent_items(env_steps, cuts), None
 
     def _items(self, batch: SampleBatch) -> tuple[Items, Array | None]:

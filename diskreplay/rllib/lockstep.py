@@ -37,7 +37,7 @@ def cut(
     for policy, batch in batches.items():
         _check(policy, batch)
     episodes, t, agents = (
-        np.concatenate([columns.one_a_step(key, batch[key]) for batch in batches.values()])
+        np.concatenate([columns.one_per_step(key, batch[key]) for batch in batches.values()])
         for key in _KEYS
     )
     sizes = [counts[policy] for policy in batches]

@@ -14,10 +14,9 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns
-from diskreplay.rllib.multi_agent import Batch, MultiAgentBatch, refuse_mixed_padding
-from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+from diskreplay.rllib.sample_batch import Batch, MultiAgentBatch, SampleBatch, wrap_columns
 from diskreplay.segment.schema import ITEM_PRIORITY
-from diskreplay.store.items import Items, Part
+from diskreplay.write.items import Items, Part
 
 # In the parts of `Items` made here, these are added to the name of the buffer's table.
 OWN, SEQUENCES, RETURNS, POLICIES = "", "/sequences", "/returns", "/policies/"
@@ -111,5 +110,5 @@ def _plain_batch(parts: Mapping[str, Part], name: str) -> SampleBatch:
             arrays |= parts[name + kind].columns
     if name + SEQUENCES in parts:
         rows, sequences = parts[name].lengths, parts[name + SEQUENCES].lengths
-        refuse_mixed_padding(rows[rows > 0], sequences[rows > 0], arrays["seq_lens"])
-    return checked_batch(arrays)
+        columns.refuse_mixed_padding(rows[rows > 0], sequences[rows > 0], arrays["seq_lens"])
+    return wrap_columns(arrays)

@@ -9,8 +9,8 @@ from diskreplay._gate import reading
 from diskreplay.errors import UsageError
 from diskreplay.rllib.home import Home, default
 from diskreplay.rllib.item_table import ItemTable
-from diskreplay.rllib.multi_agent import Batch
 from diskreplay.rllib.replay import CAPACITY, ReplayBuffer, renamed
+from diskreplay.rllib.sample_batch import Batch
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
 
@@ -67,8 +67,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._table.update(*update)
 
     @classmethod
-    def _of_policy(cls, home: Home, table: str) -> Self:
+    def _of_policy(cls, table: ItemTable) -> Self:
         buffer = cls.__new__(cls)
-        buffer._home, buffer._owns_home = home, False
-        buffer._table = ItemTable(home, table, home.options["alpha"])
+        buffer._home, buffer._owns_home, buffer._table = table.home, False, table  # noqa: SLF001
         return buffer

@@ -13,7 +13,7 @@ from diskreplay.rllib import item_state, packing
 from diskreplay.rllib.home import Home, OnDisk, default
 from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.item_table import ItemTable, add_items
-from diskreplay.rllib.multi_agent import Batch, as_batch
+from diskreplay.rllib.sample_batch import Batch, as_batch
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
 
@@ -75,21 +75,20 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
 
     @reading
     def __len__(self) -> int:
-        return self._table.sync().total
+        return self._table.current().total
 
     @reading
     def _entry(self, place: int) -> Batch:
         def read() -> Batch:
-            drawable = self._table.sync()
+            drawable = self._table.current()
             # Another thread may have evicted items since the place was checked.
-            which, _ = drawable.at_ranks(np.array([min(place, drawable.total - 1)]))
-            return packing.as_one_batch(self._table.reader.read(drawable.catalog, which))
+            rows, _ = drawable.at_ranks(np.array([min(place, drawable.total - 1)]))
+            return packing.as_one_batch(self._table.reader.read(drawable.steps, rows))
 
-        return self._home.session.patiently(read)
+        return self._home.source.retry_if_collected(read)
 
     def _add(self, item: Any, priorities: Array | None) -> None:
         items = packing.one_item(as_batch(item))
-        self._home.session.require_writer().make_room()
         self._gate.read(add_items, self._home, [(self._table, items, priorities)], {})
 
 

@@ -95,20 +95,20 @@ class SampleBatch(dict[str, Any]):
 
     def copy(self, shallow: bool = False) -> "SampleBatch":
         """A batch with copies of the arrays, or with `shallow` the same arrays."""
-        return checked_batch(self if shallow else _nested.mapped(copy.deepcopy, self))
+        return wrap_columns(self if shallow else _nested.mapped(copy.deepcopy, self))
 
     def slice(self, start: int, end: int) -> "SampleBatch":
         """The steps from `start` up to `end`, without padding.
 
         A sequence that is cut gets the `state_out` of the step before as its `state_in`.
         """
-        return checked_batch(slicing.take_steps(slicing.without_padding(self), start, end))
+        return wrap_columns(slicing.take_steps(slicing.without_padding(self), start, end))
 
     def timeslices(self, k: int) -> list["SampleBatch"]:
         """Consecutive pieces of `k` steps, which may span episodes. The last may be short."""
         k, steps = _options.whole("k", k, 1), slicing.without_padding(self)
         starts = range(0, self.count, k)
-        return [checked_batch(slicing.take_steps(steps, start, start + k)) for start in starts]
+        return [wrap_columns(slicing.take_steps(steps, start, start + k)) for start in starts]
 
     def split_by_episode(self, key: str | None = None) -> list["SampleBatch"]:
         """Consecutive pieces, cut where "eps_id" changes, or after each end flag.
@@ -122,7 +122,7 @@ class SampleBatch(dict[str, Any]):
         if not (count := self.count):
             return []
         bounds = itertools.pairwise([0, *cuts.tolist(), count])
-        return [checked_batch(slicing.take_steps(steps, start, stop)) for start, stop in bounds]
+        return [wrap_columns(slicing.take_steps(steps, start, stop)) for start, stop in bounds]
 
     def concat(self, other: Any) -> "SampleBatch | MultiAgentBatch":
         """This batch, followed by `other`."""
@@ -160,7 +160,7 @@ class SampleBatch(dict[str, Any]):
         if padded := columns.padded_length(self):
             starts = np.arange(len(starts)) * padded
         rows = slice(starts[first], starts[last])
-        return checked_batch(slicing.select(self, rows, np.arange(first, last)))
+        return wrap_columns(slicing.select(self, rows, np.arange(first, last)))
 
     def __missing__(self, name: str) -> Any:
         if (derived := self.get(name)) is None:
@@ -215,7 +215,7 @@ class MultiAgentBatch:
             for piece, length, stop in zip(pieces, lengths, lengths.cumsum(), strict=True):
                 if length:
                     rows = slicing.take_steps(steps, stop - length, stop)
-                    piece.policy_batches[policy] = checked_batch(rows)
+                    piece.policy_batches[policy] = wrap_columns(rows)
         return pieces
 
     def as_multi_agent(self) -> "MultiAgentBatch":
@@ -283,7 +283,7 @@ def as_multi_agent(given: Any) -> MultiAgentBatch:
     return MultiAgentBatch({DEFAULT_POLICY_ID: batch}, batch.count)
 
 
-def checked_batch(arrays: Mapping[str, Any]) -> SampleBatch:
+def wrap_columns(arrays: Mapping[str, Any]) -> SampleBatch:
     """Wrap columns that are already valid, skipping the constructor's conversion and checks."""
     batch = SampleBatch.__new__(SampleBatch)
     dict.update(batch, arrays)
@@ -300,7 +300,7 @@ def _concatenate(batches: Sequence[SampleBatch]) -> SampleBatch:
     batches = [batch for batch in batches if batch.count]
     if not batches:
         return SampleBatch()
-    joined = checked_batch(_nested.joined(batches, "The batches' columns"))
+    joined = wrap_columns(_nested.joined(batches, "The batches' columns"))
     if "seq_lens" in joined:
         rows = np.array(list(map(columns.row_count, batches)))
         sequences = np.array([len(batch["seq_lens"]) for batch in batches])

@@ -13,8 +13,7 @@ from diskreplay.rllib.fragments import UNFINISHED
 from diskreplay.rllib.home import Home, OnDisk, default
 from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
-from diskreplay.rllib.multi_agent import MultiAgentBatch, as_batch, as_multi_agent
-from diskreplay.rllib.sample_batch import SampleBatch
+from diskreplay.rllib.sample_batch import MultiAgentBatch, SampleBatch, as_batch, as_multi_agent
 from diskreplay.sampling import limits
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen
@@ -60,6 +59,44 @@ class _Segmentation(OnDisk):
     def _start(self) -> None:
         raise NotImplementedError
 
+    def _open_table(self, name: str) -> EpisodeTable:
+        table = EpisodeTable(self._home.store, name, self.capacity, self._home.randomness)
+        self._home.before_flush[name] = partial(self._gate.read, table.delete_replaced)
+        return table
+
+    def _add(self, batches: Sequence[tuple[EpisodeTable, SampleBatch]]) -> None:
+        batches = sorted((each for each in batches if each[1].count), key=lambda each: each[0].name)
+        checked = [table.cut(batch, self.max_ep_len) for table, batch in batches]
+        for (table, batch), pieces in zip(batches, checked, strict=True):
+            table.add(pieces)
+            self._home.count({f"{table.name}/added_count": batch.count})
+            self._home.flush_at_exit()
+
+    def _state_of(self, table: EpisodeTable, frozen: Frozen) -> dict[str, Any]:
+        return {
+            "_storage": _SavedEpisodes(frozen, table.name, None),
+            "_unfinished": _SavedEpisodes(frozen, table.name + UNFINISHED, table.fragments.ids()),
+            "capacity": self.capacity,
+            **{name: frozen.counter(f"{table.name}/{name}") for name in _COUNTERS},
+        }
+
+    def _restore(self, states: Sequence[tuple[EpisodeTable, Any]]) -> None:
+        home, counters, waiting = self._home, dict[str, int](), []
+        for table, state in states:
+            refuse_other_capacity(state, self.capacity, len(entry(state, "_storage")))
+            counters |= {f"{table.name}/{name}": whole_entry(state, name) for name in _COUNTERS}
+        home.flush()
+        with replacing(home, [table.name for table, _ in states], counters) as draft:
+            for table, state in states:
+                new = EpisodeTable(draft, table.name, self.capacity, home.randomness)
+                for key in ("_storage", "_unfinished"):
+                    for episode in entry(state, key):
+                        new.add(new.cut(_plain(episode), self.max_ep_len))
+                waiting.append(new.fragments.waiting)
+        for (table, _), fragments in zip(states, waiting, strict=True):
+            table.reload()
+            table.fragments.waiting = fragments
+
 
 class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
     """Whole episodes, drawn as left-padded windows. `buffer[i]` is the i-th oldest episode.
@@ -75,14 +112,14 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
     """
 
     _kind = "SegmentationBuffer"
-    _name = DEFAULT_TABLE
+    _table: EpisodeTable
 
     def add(self, batch: Any) -> None:
         """Add a copy of rows with `obs`, `actions`, `rewards`, and `terminateds` or `dones`.
 
         Fragments are joined by `eps_id`, and an episode is drawn only once it has ended.
         """
-        self._gate.read(_add, [(self, _plain(batch))])
+        self._gate.read(self._add, [(self._table, _plain(batch))])
 
     @reading
     def sample(self, batch_size: int) -> SampleBatch:
@@ -92,7 +129,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
         """
         count = limits.batch_size("batch_size", batch_size, 0)
         batch = self._table.sample(count, self.max_seq_len, self._weighting == "length")
-        self._count("sampled_count", count)
+        self._home.count({f"{self._table.name}/sampled_count": count})
         return batch
 
     @reading
@@ -100,7 +137,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
         """Counts of the steps ever added, the windows ever drawn, and what is stored."""
         ids, lengths = self._table.live()
         return {
-            **{name: self._home.counter(f"{self._name}/{name}") for name in _COUNTERS},
+            **{name: self._home.counter(f"{self._table.name}/{name}") for name in _COUNTERS},
             "num_entries": len(ids),
             "num_steps": int(lengths.sum()),
             "num_unfinished": len(self._table.fragments),
@@ -113,7 +150,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit."""
-        _restore(self._home, [(self, state)])
+        self._restore([(self._table, state)])
 
     def close(self) -> None:
         """Flush and close. An unfinished episode is kept only if it has an `eps_id`."""
@@ -133,34 +170,18 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
         return read_episode(self._table.store, int(self._table.live()[0][place]))
 
     def _start(self) -> None:
-        home = self._home
-        self._table = EpisodeTable(home.store, self._name, self.capacity, home.randomness)
-        home.before_flush[self._name] = partial(self._gate.read, self._table.delete_replaced)
-
-    def _count(self, name: str, more: int) -> None:
-        self._home.session.gate.run(self._home.count, {f"{self._name}/{name}": more})
+        self._table = self._open_table(DEFAULT_TABLE)
 
     def _state_now(self) -> dict[str, Any]:
         self._table.delete_replaced()  # Other threads may have added more since the flush.
-        return self._state(Frozen(self._home.store, self._home.folder))
-
-    def _state(self, frozen: Frozen) -> dict[str, Any]:
-        return {
-            "_storage": _SavedEpisodes(frozen, self._name, None),
-            "_unfinished": _SavedEpisodes(
-                frozen, self._name + UNFINISHED, self._table.fragments.ids()
-            ),
-            "capacity": self.capacity,
-            **{name: frozen.counter(f"{self._name}/{name}") for name in _COUNTERS},
-        }
+        return self._state_of(self._table, Frozen(self._home.store, self._home.folder))
 
     @classmethod
-    def _of_policy(cls, parent: "MultiAgentSegmentationBuffer", table: str) -> Self:
+    def _of_policy(cls, parent: _Segmentation, table: EpisodeTable) -> Self:
         buffer = cls.__new__(cls)
         for name in ("_home", "_weighting", "capacity", "max_seq_len", "max_ep_len"):
             setattr(buffer, name, getattr(parent, name))
-        buffer._name, buffer._owns_home = table, False
-        buffer._start()
+        buffer._table, buffer._owns_home = table, False  # noqa: SLF001
         return buffer
 
 
@@ -172,15 +193,18 @@ class MultiAgentSegmentationBuffer(_Segmentation):
     @property
     def buffers(self) -> dict[str, SegmentationBuffer]:
         """The buffer of each policy that has had steps."""
-        index = self._home.store._index()
+        index = self._home.handle.index
         tables = dict.fromkeys(name.partition("/")[0] for name in index.tables)
         used = [n for n in tables if index.table(n).live or self._home.counter(f"{n}/added_count")]
-        return {policy: self._buffer(policy) for policy in map(packing.policy_of, used)}
+        opened = {policy: self._table(policy) for policy in map(packing.policy_of, used)}
+        return {policy: self._buffers[policy] for policy in opened}
 
     def add(self, batch: Any) -> None:
         """Add a copy of each policy's rows, after checking those of all."""
         batches = as_multi_agent(batch).policy_batches
-        self._gate.read(_add, [(self._buffer(policy), rows) for policy, rows in batches.items()])
+        self._gate.read(
+            self._add, [(self._table(policy), rows) for policy, rows in batches.items()]
+        )
 
     def sample(self, batch_size: int) -> MultiAgentBatch:
         """Draw `batch_size` windows for each policy that has a finished episode."""
@@ -194,13 +218,13 @@ class MultiAgentSegmentationBuffer(_Segmentation):
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot of all policies, whose episodes stay on disk."""
         buffers, frozen = self.buffers, self._home.frozen()
-        return {"buffers": {policy: each._state(frozen) for policy, each in buffers.items()}}
+        return {"buffers": {p: self._state_of(self._tables[p], frozen) for p in buffers}}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit. Policies that it lacks are dropped."""
         _options.instance("state['buffers']", entry(state, "buffers"), Mapping, "a dict of states")
         states = dict.fromkeys(self.buffers, _EMPTY) | dict(state["buffers"])
-        _restore(self._home, [(self._buffer(policy), states[policy]) for policy in states])
+        self._restore([(self._table(policy), states[policy]) for policy in states])
 
     def close(self) -> None:
         """Flush and close. An unfinished episode is kept only if it has an `eps_id`."""
@@ -209,14 +233,16 @@ class MultiAgentSegmentationBuffer(_Segmentation):
         super().close()
 
     def _start(self) -> None:
+        self._tables: dict[str, EpisodeTable] = {}
         self._buffers: dict[str, SegmentationBuffer] = {}
 
     @reading
-    def _buffer(self, policy: str) -> SegmentationBuffer:
-        if policy not in self._buffers:
-            table = packing.table_for(policy)
-            self._buffers[policy] = SegmentationBuffer._of_policy(self, table)
-        return self._buffers[policy]
+    def _table(self, policy: str) -> EpisodeTable:
+        if policy not in self._tables:
+            table = self._open_table(packing.table_for(policy))
+            self._buffers[policy] = SegmentationBuffer._of_policy(self, table)  # noqa: SLF001
+            self._tables[policy] = table
+        return self._tables[policy]
 
 
 class _SavedEpisodes(Indexed[SampleBatch]):
@@ -240,31 +266,3 @@ def _plain(given: Any) -> SampleBatch:
     if not isinstance(batch := as_batch(given), SampleBatch):
         raise WrongTypeError("A multi-agent batch needs a MultiAgentSegmentationBuffer.")
     return batch
-
-
-def _add(batches: Sequence[tuple[SegmentationBuffer, SampleBatch]]) -> None:
-    batches = sorted((each for each in batches if each[1].count), key=lambda each: each[0]._name)
-    pieces = [buffer._table.cut(batch, buffer.max_ep_len) for buffer, batch in batches]
-    for (buffer, batch), own in zip(batches, pieces, strict=True):
-        buffer._table.add(own)
-        buffer._count("added_count", batch.count)
-        buffer._home.flush_at_exit()
-
-
-def _restore(home: Home, states: Sequence[tuple[SegmentationBuffer, Any]]) -> None:
-    counters: dict[str, int] = {}
-    for buffer, state in states:
-        refuse_other_capacity(state, buffer.capacity, len(entry(state, "_storage")))
-        counters |= {f"{buffer._name}/{name}": whole_entry(state, name) for name in _COUNTERS}
-    home.flush()
-    waiting = []
-    with replacing(home, [buffer._name for buffer, _ in states], counters) as draft:
-        for buffer, state in states:
-            table = EpisodeTable(draft, buffer._name, buffer.capacity, home.randomness)
-            for key in ("_storage", "_unfinished"):
-                for episode in entry(state, key):
-                    table.add(table.cut(_plain(episode), buffer.max_ep_len))
-            waiting.append(table.fragments.waiting)
-    for (buffer, _), own in zip(states, waiting, strict=True):
-        buffer._start()
-        buffer._table.fragments.waiting = own

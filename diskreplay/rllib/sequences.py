@@ -10,7 +10,7 @@ from diskreplay._arrays import Array, spread
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.rllib import columns, slicing
 from diskreplay.rllib.columns import Columns
-from diskreplay.rllib.sample_batch import SampleBatch, checked_batch
+from diskreplay.rllib.sample_batch import SampleBatch, wrap_columns
 from diskreplay.sampling.limits import refuse_large_batch
 
 
@@ -41,7 +41,7 @@ def timeslice_along_seq_lens_with_overlap(
     burn_in = _options.whole("pre_overlap", pre_overlap)
     joined, rows, _ = cut(batch, lengths, padded, burn_in, zero_states=bool(zero_init_states))
     return [
-        checked_batch(slicing.select(joined, slice(start, stop), np.array([number])))
+        wrap_columns(slicing.select(joined, slice(start, stop), np.array([number])))
         for number, (start, stop) in enumerate(itertools.pairwise([0, *rows.cumsum()]))
     ]
 
@@ -96,7 +96,7 @@ def cut(
     dropped = {"seq_lens", *states, *(name.replace("_in_", "_out_") for name in states)}
     found = {n: _nested.mapped(gather, column) for n, column in steps.items() if n not in dropped}
     found |= states | {"seq_lens": (lengths + burn_in).astype(np.int32)}
-    return checked_batch(found), rows, ~is_filler
+    return wrap_columns(found), rows, ~is_filler
 
 
 def _row_bytes(steps: Columns) -> int:

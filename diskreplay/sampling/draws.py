@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay._arrays import Array
-from diskreplay.sampling.drawable import Change, Drawable
+from diskreplay.read.drawable import Change, Drawable
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.limits import refuse_many_epochs
 from diskreplay.sampling.randomness import SHUFFLED, Randomness
@@ -23,7 +23,7 @@ class Draws:
     drawable: Drawable | None = None
 
     def follow(self, drawable: Drawable, change: Change) -> None:
-        """Take up a change of the drawable steps."""
+        """Apply a change of the drawable steps."""
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
         """The timeslices and timesteps of `count` steps. There is at least one to draw from."""
@@ -46,7 +46,7 @@ class Draws:
 
 
 class ShuffledDraws(Draws):
-    """The epochs form one endless order, of which a rank takes every `world_size`-th place."""
+    """The epochs form one endless order, of which this sampler takes every `world_size`-th step."""
 
     def __init__(self, selector: Shuffled) -> None:
         self._selector = selector
@@ -70,8 +70,8 @@ class ShuffledDraws(Draws):
                 epoch = self._begin(drawable.id_runs(), number, cursor, randomness)
             found.append(epoch.take_drawable(drawable, count))
             count -= len(found[-1][0])
-        which, t = map(np.concatenate, zip(*found, strict=True))
-        return which, t
+        slice_rows, timesteps = map(np.concatenate, zip(*found, strict=True))
+        return slice_rows, timesteps
 
     def place(self) -> Any:
         return self._epoch, self._number, self._lineage, self._epoch and self._epoch.cursor

@@ -3,31 +3,36 @@
 from collections.abc import Callable
 
 from diskreplay._arrays import Array
-from diskreplay.errors import CorruptionError, UsageError
+from diskreplay.errors import UsageError
+from diskreplay.read.drawable import Bounds, Drawable
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.chain import Chain
-from diskreplay.sampling.drawable import Drawable
 from diskreplay.sampling.draws import Draws, ShuffledDraws
 from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.saver import Saver
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled
-from diskreplay.sampling.view import Bounds
 from diskreplay.storage import names
 from diskreplay.storage.locations import backend_for
-from diskreplay.store.table import Table
+from diskreplay.store.handle import Handle
+
+
+class _NoSteps:
+    """The bounds in a table without a schema."""
+
+    stride = 1
+
+    def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
+        return steps.bounds(episode_rows)
 
 
 class Engine:
-    """Draws steps of one table. Except for saving, the caller is in a read of the session's gate.
-
-    `rule` gives the bounds of the drawable steps, or None while the table has no schema.
-    """
+    """Draws steps of one table. Except for saving, the caller is in a read of the source."""
 
     def __init__(
         self,
-        table: Table,
+        handle: Handle,
         selector: Selector,
-        rule: Callable[[], Bounds | None],
         randomness: Randomness,
         episode_ids: Array | None = None,
     ) -> None:
@@ -35,34 +40,28 @@ class Engine:
         self.draws = Draws()
         self.priorities: PrioritizedDraws | None = None
         if isinstance(selector, Prioritized):
-            self.draws = self.priorities = PrioritizedDraws(selector, table)
+            self.draws = self.priorities = PrioritizedDraws(selector, handle.reader)
         elif isinstance(selector, Shuffled):
             self.draws = ShuffledDraws(selector)
         self.saver: Saver | None = None
-        self.table = table
+        self.handle = handle
         self.selector = selector
-        self._rule = rule
         self._episode_ids = episode_ids
 
-    def sync(self) -> Drawable | None:
-        """The drawable steps, up to date; None while the table has no schema."""
+    def current(self, make_bounds: Callable[[], Bounds | None]) -> Drawable:
+        """The drawable steps, up to date. `make_bounds` gives None while there is no schema."""
         if self.priorities is not None and self.randomness.is_copy:
             raise UsageError(
                 "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
                 "updates. Sample in the process that updates priorities (num_workers=0)."
             )
-        catalog, drawable = self.table.sync(for_sampling=True), self.draws.drawable
-        if drawable is None or drawable.catalog is not catalog:
-            if (bounds := self._rule()) is None:
-                return None
-            drawable = Drawable(catalog, bounds, self._episode_ids)
-        if drawable.revision != catalog.revision:
+        reader, drawable = self.handle.reader, self.draws.drawable
+        steps = reader.current()
+        if drawable is None or drawable.steps is not steps:
+            drawable = reader.drawable(make_bounds() or _NoSteps(), self._episode_ids)
+        if drawable.revision != steps.revision and steps.schema.columns:
             self.draws.drawable = None
-            try:
-                self.draws.follow(drawable, drawable.update())
-            except CorruptionError as error:
-                self.table.session.recover(error)
-                return self.sync()
+            self.draws.follow(drawable, drawable.update())
             self.draws.drawable = drawable
         return drawable
 
@@ -78,21 +77,15 @@ class Engine:
 
         return undo
 
-    def restart(self) -> None:
-        """Take up a state that `draws` was given."""
-        self.sync()
-        if self.saver is not None:
-            self.saver.changed()
-
     def start_saving(self, *, shared: bool = False) -> None:
         """Load the selector's saved priorities, if it has a name, and save them from now on.
 
         With `shared`, runs that save under one name merge their updates.
         """
-        selector, priorities, session = self.selector, self.priorities, self.table.session
+        selector, priorities, session = self.selector, self.priorities, self.handle.session
         if not isinstance(selector, Prioritized) or priorities is None or selector.name is None:
             return
-        folder = f"{names.folder_for(selector.name)}/{names.folder_for(self.table.name)}"
+        folder = f"{names.folder_for(selector.name)}/{names.folder_for(self.handle.name)}"
         if selector.path is None:
             chain = Chain(session.backend, f"{names.PRIORITIES}/{folder}")
         else:
@@ -104,6 +97,9 @@ class Engine:
             else:
                 write()
 
-        saver = Saver(chain, session.log.index.store_id, selector.name, with_room, shared=shared)
+        saver = Saver(
+            chain, session.source.log.index.store_id, selector.name, with_room, shared=shared
+        )
         saver.start(priorities)
         self.saver = saver
+        self.handle.keep_saved(saver)

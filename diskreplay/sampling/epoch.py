@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array
-from diskreplay.sampling.drawable import Drawable
+from diskreplay.read.drawable import Drawable
 
 _BLOCK = 1 << 14
 _ROUNDS = 8
@@ -46,11 +46,11 @@ class Epoch:
         """The timeslices and timesteps of the next steps that can still be drawn."""
         found = [(NO_INDEXES, NO_INDEXES)]
         while most and self.left:
-            which, t, is_drawable = drawable.find(self._take(most))
-            found.append((which[is_drawable], t[is_drawable]))
+            slice_rows, timesteps, is_drawable = drawable.find(self._take(most))
+            found.append((slice_rows[is_drawable], timesteps[is_drawable]))
             most -= len(found[-1][0])
-        which, t = map(np.concatenate, zip(*found, strict=True))
-        return which, t
+        slice_rows, timesteps = map(np.concatenate, zip(*found, strict=True))
+        return slice_rows, timesteps
 
     def ids_at(self, places: Array) -> Array:
         """The ids at these places of the order."""

@@ -6,23 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 from diskreplay import _threads
-from diskreplay._gate import Gate, reentry_error
+from diskreplay._gate import reentry_error
+from diskreplay.read.source import Moment, Source
 
 Batch = dict[str, Any]
 Undo = Callable[[], None]
 
 
 class ReadAhead:
-    """The thread takes the gate before `take` returns, and keeps it until it is done.
+    """Timing changes no batch: each is drawn from the table as it was when `take` asked for it.
 
-    So whatever the caller does next comes after those draws, and timing changes no batch. `take`
-    holds no lock, which a signal handler or a fork could find held.
+    The thread takes the source's gate before `take` returns, and keeps it until it is done, so the
+    caller's next read or update comes after those draws. Adds need not wait, since they are not
+    seen. `take` holds no lock, which a signal handler or a fork could find held.
     """
 
     def __init__(
-        self, gate: Gate, checkpoint: Callable[[], Undo], draw: Callable[[], Batch]
+        self, source: Source, checkpoint: Callable[[], Undo], draw: Callable[[], Batch]
     ) -> None:
-        self._gate = gate
+        self._source = source
+        self._gate = source.gate
         self._checkpoint = checkpoint
         self._draw = draw
         self._process = os.getpid()
@@ -30,6 +33,8 @@ class ReadAhead:
         self._ready: collections.deque[tuple[Undo, Batch | BaseException]] = collections.deque()
         # Counts of batches since the start. The thread draws until `_drawn` is `_wanted`.
         self._taken = self._wanted = self._drawn = 0
+        # By count: the moment at which each batch was asked for, until it is drawn.
+        self._moments: dict[int, Moment] = {}
         self._is_working = self._is_recalled = False
         self._waiter = _threads.Waiter()
 
@@ -42,7 +47,9 @@ class ReadAhead:
         """The next batch, behind which `depth` more are drawn. None if the caller must draw it."""
         if self._gate.is_held_here():
             raise reentry_error()
-        self._wanted = self._taken + depth + 1
+        wanted = self._taken + depth + 1
+        self._moments.update(dict.fromkeys(range(self._wanted, wanted), self._source.now()))
+        self._wanted = wanted
         if not self._is_working and not _threads.start(lambda: self._gate.read(self._work)):
             return None
         self._waiter.wait_until(
@@ -76,9 +83,9 @@ class ReadAhead:
 
     def _work(self) -> None:
         while self._is_wanted():
-            undo = self._checkpoint()
+            undo, moment = self._checkpoint(), self._moments.pop(self._drawn)
             try:
-                batch: Batch | BaseException = self._draw()
+                batch: Batch | BaseException = self._source.read_at(moment, self._draw)
             except BaseException as error:  # `take` raises it, in its turn.
                 batch = error
             self._ready.append((undo, batch))

@@ -18,7 +18,7 @@ _FORMAT = 1
 
 
 def state_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
-    """The caller holds the session's gate."""
+    """The caller holds the source's gate."""
     return {
         "format": _FORMAT,
         "options": _options_of(view, engine.selector),
@@ -29,7 +29,7 @@ def state_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
 
 
 def restore(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any]) -> None:
-    """Take up all of a state, or raise and change nothing."""
+    """Load all of a state, or raise and change nothing."""
     try:
         _refuse_foreign(engine, view, state)
         randomness = Randomness.from_state(state["random"])
@@ -42,7 +42,8 @@ def restore(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any
         ) from error
     randomness.is_copy = engine.randomness.is_copy
     engine.randomness = randomness
-    engine.restart()
+    if engine.saver is not None:
+        engine.saver.changed()
 
 
 def _options_of(view: Transitions | Windows, selector: Selector) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def _default_options(view: Transitions | Windows) -> dict[str, Any]:
 
 
 def _table_of(engine: Engine) -> list[str]:
-    return [engine.table.session.log.index.store_id, engine.table.name]
+    return [engine.handle.source.log.index.store_id, engine.handle.name]
 
 
 def _refuse_foreign(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any]) -> None:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, distinct, grown, spread
-from diskreplay.read.catalog import Catalog
-from diskreplay.read.rows import Reader
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.schema import REWARDS, Schema
 
 _NOT_COMPUTED = np.iinfo(np.int64).max
@@ -12,46 +11,46 @@ _STEPS_AT_ONCE = 1 << 18
 
 
 class ReturnsToGo:
-    """The returns of the episodes of one catalog. It starts anew when it is shown another."""
+    """The returns of the episodes of one `LiveSteps`. It starts anew when it is shown another."""
 
     def __init__(self, schema: Schema, gamma: float) -> None:
         self._rewards = schema.leaves(REWARDS)
         layout = schema.columns[self._rewards[0]].layout
         self._gamma = gamma
-        self._catalog: Catalog | None = None
+        self._steps: LiveSteps | None = None
         self._values = np.zeros((0, *layout.shape), np.promote_types(layout.dtype, np.float32))
         self._count = 0
-        # For each episode: add t to it for the place of a step's value.
-        self._places = NO_INDEXES
+        # By episode row: add a timestep to it for the index of that step's value.
+        self._offsets = NO_INDEXES
 
-    def at(self, catalog: Catalog, reader: Reader, episodes: Array, timesteps: Array) -> Array:
-        """The returns at a row of live `timesteps` for each of the finished `episodes`."""
-        if catalog is not self._catalog:
-            self._places, self._count, self._catalog = NO_INDEXES, 0, catalog
-        self._places = grown(self._places, catalog.episodes.count, _NOT_COMPUTED)
-        places = self._places.take(episodes)
-        if np.count_nonzero(places == _NOT_COMPUTED):
-            new = distinct(episodes[places == _NOT_COMPUTED])
-            ends = (catalog.episodes.stop[new] - catalog.episodes.first[new]).cumsum()
-            for part in np.split(new, np.flatnonzero(np.diff(ends // _STEPS_AT_ONCE)) + 1):
-                self._compute(catalog, reader, part)
-            places = self._places.take(episodes)
-        return self._values.take(places[:, None] + timesteps, axis=0)
+    def at(self, steps: LiveSteps, episode_rows: Array, timesteps: Array) -> Array:
+        """The returns at a row of live `timesteps` for each of these finished episodes."""
+        if steps is not self._steps:
+            self._offsets, self._count, self._steps = NO_INDEXES, 0, steps
+        self._offsets = grown(self._offsets, steps.episode_count, _NOT_COMPUTED)
+        offsets = self._offsets.take(episode_rows)
+        if np.count_nonzero(offsets == _NOT_COMPUTED):
+            new = distinct(episode_rows[offsets == _NOT_COMPUTED])
+            first, stop = steps.bounds(new)
+            blocks = (stop - first).cumsum() // _STEPS_AT_ONCE
+            for rows in np.split(new, np.flatnonzero(np.diff(blocks)) + 1):
+                self._compute(steps, rows)
+            offsets = self._offsets.take(episode_rows)
+        return self._values.take(offsets[:, None] + timesteps, axis=0)
 
-    def _compute(self, catalog: Catalog, reader: Reader, episodes: Array) -> None:
-        first = catalog.episodes.first[episodes]
-        lengths = catalog.episodes.stop[episodes] - first
-        addresses = catalog.live_addresses(catalog.live_slices_of(episodes))
-        (rewards,) = reader.read(self._rewards, addresses)
-        start, stop = self._count, self._count + len(rewards)
-        self._values = grown(self._values, stop)
-        self._values[start:stop] = _discounted_sums(rewards, lengths, self._gamma)
-        self._count = stop
-        self._places[episodes] = start + lengths.cumsum() - lengths - first
+    def _compute(self, steps: LiveSteps, episode_rows: Array) -> None:
+        first, stop = steps.bounds(episode_rows)
+        lengths = stop - first
+        (rewards,) = steps.gather(self._rewards, steps.run_addresses(steps.runs(episode_rows)))
+        start, count = self._count, self._count + len(rewards)
+        self._values = grown(self._values, count)
+        self._values[start:count] = _discounted_sums(rewards, lengths, self._gamma)
+        self._count = count
+        self._offsets[episode_rows] = start + lengths.cumsum() - lengths - first
 
 
 def _discounted_sums(rewards: Array, lengths: Array, gamma: float) -> Array:
-    """Each pass doubles the steps that a sum covers.
+    """The return from each step of some joined episodes. Each pass doubles the steps in a sum.
 
     Unlike differences of one running sum, this lets no episode's size or NaN reach another.
     """

@@ -9,17 +9,15 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError
-from diskreplay.read.catalog import Catalog
-from diskreplay.read.rows import Reader
+from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection
 from diskreplay.sampling import limits, lookalikes
-from diskreplay.sampling.view import Plan, View, step_bytes, stop_of_known_steps
+from diskreplay.sampling.view import step_bytes
 from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
-from diskreplay.segment.timeslices import TERMINATED
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transitions(View):
+class Transitions:
     """A step's columns, with `next_obs` and `discounts`.
 
     A transition spans k = min(n_step, steps stored from here in the episode) steps. `rewards` is
@@ -49,33 +47,17 @@ class Transitions(View):
             frame_stack=_options.whole("frame_stack", self.frame_stack, 1, limits.MOST_FRAMES),
         )
 
-    @property
-    def _keys(self) -> tuple[str, ...]:
-        return ("discounts",)
 
-    def _plan(self, schema: Schema, names: Sequence[str]) -> Plan:
-        if self.frame_stack > 1 and not schema.obs:
-            raise SchemaError(
-                f"frame_stack stacks the column 'obs', but the table has only "
-                f"{_options.listed(list(schema.tree))}. Store observations as 'obs' and "
-                "'next_obs', or leave frame_stack out."
-            )
-        if self.frame_stack > 1:
-            lookalikes.refuse_for_frame_stack(schema, names)
-        if self.n_step > 1:
-            lookalikes.refuse_for_n_step(schema, names, self.n_step)
-        if schema.rewards is not None and REWARDS in names:
-            _warn_of_broadcasting(schema.columns[schema.rewards].layout.shape)
-        return _TransitionPlan(self, schema, names)
+class TransitionPlan:
+    """Reads transitions. `names` are stored columns, and perhaps `next_obs`."""
 
-
-class _TransitionPlan:
     stride = 1
 
     def __init__(self, view: Transitions, schema: Schema, names: Sequence[str]) -> None:
+        _check_columns(view, schema, names)
         self._view = view
         self._has_obs = bool(schema.obs)
-        self._obs_keys = [OBS, NEXT_OBS] if OBS in names else [NEXT_OBS] * (NEXT_OBS in names)
+        self._obs_keys = [OBS, NEXT_OBS] if OBS in names else [n for n in names if n == NEXT_OBS]
         self._obs = Selection(schema, [OBS] if self._obs_keys else [])
         of_last = [name for name in (TERMINATEDS, TRUNCATEDS) if name in names and view.n_step > 1]
         self._summed = schema.rewards if REWARDS in names and view.n_step > 1 else None
@@ -86,42 +68,43 @@ class _TransitionPlan:
         others = [name for name in names if name not in (OBS, NEXT_OBS)]
         self.steps_per_draw = view.frame_stack if frames else 1
         self.bytes_per_draw = sum(step_bytes(schema, name) for name in others)
-        self.bytes_per_draw += frames and frames * step_bytes(schema, OBS)
+        self.bytes_per_draw += frames * step_bytes(schema, OBS) if frames else 0
         self._reward_bytes = 0 if self._summed is None else step_bytes(schema, REWARDS)
 
-    def bounds(self, catalog: Catalog, episodes: Array) -> tuple[Array, Array]:
-        first = catalog.episodes.first.take(episodes)
+    @staticmethod
+    def own_keys(view: Transitions) -> list[str]:
+        """The keys that it adds to the stored columns, apart from `next_obs`."""
+        return ["discounts"]
+
+    def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
+        """See `Bounds`."""
+        first, stop = steps.bounds(episode_rows, with_next_obs=self._has_obs)
         if self._view.frame_stack > 1:
             first += (first > 0) * (self._view.frame_stack - 1)
-        return first, self._stop(catalog, episodes)
+        return first, stop
 
-    def read(self, catalog: Catalog, reader: Reader, which: Array, t: Array) -> dict[str, Any]:
-        slices = catalog.slices
-        here = slices.address0.take(which)
-        here += t
-        batch = self._of_first.read(reader, here)
+    def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
+        """See `Plan`."""
+        obs = steps.addresses(slice_rows, timesteps)
+        batch = self._of_first.read(steps, obs)
         if self._view.n_step == 1:
-            last_slice, last_t, last = which, t, here
-            discounts = np.empty(len(t), np.float32)
+            last = slice_rows, timesteps, obs
+            discounts = np.empty(len(timesteps), np.float32)
             discounts.fill(self._view.gamma)
         else:
-            last_slice, last_t, last, discounts = self._span(catalog, reader, which, t, batch)
-
-        following = last + 1
-        (at_edge,) = (slices.stop.take(last_slice) == last_t + 1).nonzero()
-        if len(at_edge):
-            edges = last_slice.take(at_edge)
-            following[at_edge] = slices.after.take(edges)
-            terminal = catalog.episodes.end.take(slices.episode.take(edges)) == TERMINATED
-            discounts[at_edge[terminal & (slices.next.take(edges) < 0)]] = 0
+            last, discounts = self._span(steps, slice_rows, timesteps, batch)
+        next_obs, terminal = steps.outcomes(*last)
+        if len(terminal):
+            discounts[terminal] = 0
         if self._obs_keys:
             if self._view.frame_stack > 1:
-                here = self._stack(catalog, which, t)
-                before = here if last_t is t else self._stack(catalog, last_slice, last_t)
-                following = np.concatenate([before[:, 1:], following[:, None]], axis=1)
+                obs = self._stack(steps, slice_rows, timesteps)
+                last_obs = obs if self._view.n_step == 1 else self._stack(steps, *last[:2])
+                next_obs = np.concatenate([last_obs[:, 1:], next_obs[:, None]], axis=1)
             # One read for both, because they mostly lie in the same chunks.
-            addresses = np.array([here, following][-len(self._obs_keys) :])
-            leaves = reader.read(self._obs.numbers, addresses)
+            leaves = steps.gather(
+                self._obs.paths, np.array([obs, next_obs][-len(self._obs_keys) :])
+            )
             for place, key in enumerate(self._obs_keys):
                 batch[key] = (
                     leaves[0][place]
@@ -132,36 +115,53 @@ class _TransitionPlan:
         return batch
 
     def _span(
-        self, catalog: Catalog, reader: Reader, which: Array, t: Array, batch: dict[str, Any]
-    ) -> tuple[Array, Array, Array, Array]:
-        """Add the rewards and flags of several steps. Returns the last ones, and the discounts."""
-        stop = self._stop(catalog, catalog.slices.episode.take(which))
-        counts = np.minimum(stop - t, self._view.n_step)
+        self, steps: LiveSteps, slice_rows: Array, timesteps: Array, batch: dict[str, Any]
+    ) -> tuple[tuple[Array, Array, Array], Array]:
+        """Give `batch` the rewards and flags of several steps.
+
+        Returns the timeslices, timesteps and addresses of the last steps, and the discounts.
+        """
+        stop = steps.bounds(steps.episodes_of(slice_rows), with_next_obs=self._has_obs)[1]
+        counts = np.minimum(stop - timesteps, self._view.n_step)
         longest = int(counts.max(initial=1))
         # Only now, because a huge n_step costs no more than the rest of the episode.
-        limits.refuse_large_batch(len(t), longest, longest * self._reward_bytes)
+        limits.refuse_large_batch(len(timesteps), longest, longest * self._reward_bytes)
+        # A row for each transition. One that is shorter repeats its last step: [7, 8, 8].
         ahead = np.arange(longest)
-        timesteps = t[:, None] + np.minimum(ahead, counts[:, None] - 1)
-        holders = catalog.holders(which, timesteps)
-        addresses = catalog.slices.address0.take(holders) + timesteps
-        powers = self._view.gamma ** np.arange(len(ahead) + 1)
+        spans = timesteps[:, None] + np.minimum(ahead, counts[:, None] - 1)
+        span_slices = steps.locate(slice_rows, spans)
+        addresses = steps.addresses(span_slices, spans)
+        powers = self._view.gamma ** np.arange(longest + 1)
         if self._summed is not None:
-            (rewards,) = reader.read([self._summed], addresses * (ahead < counts[:, None]))
+            (rewards,) = steps.gather(
+                [self._summed], np.where(ahead < counts[:, None], addresses, BLANK)
+            )
             discounted = rewards * powers[:-1].reshape(-1, *[1] * (rewards.ndim - 2))
             dtype = np.promote_types(rewards.dtype, np.float32)  # Sums overflow float16.
             batch[REWARDS] = discounted.sum(axis=1).astype(dtype)
-        last = addresses[:, -1]
-        batch |= self._of_last.read(reader, last)
-        return holders[:, -1], timesteps[:, -1], last, powers.take(counts).astype(np.float32)
+        last = span_slices[:, -1], spans[:, -1], addresses[:, -1]
+        batch |= self._of_last.read(steps, last[2])
+        return last, powers.take(counts).astype(np.float32)
 
-    def _stack(self, catalog: Catalog, which: Array, t: Array) -> Array:
-        frames = t[:, None] + np.arange(1 - self._view.frame_stack, 1)
-        return catalog.addresses(which, np.maximum(frames, 0))
+    def _stack(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
+        """The addresses of each step's frames. A stack of 3 at timestep 1 has those of 0, 0, 1."""
+        frames = np.maximum(timesteps[:, None] + np.arange(1 - self._view.frame_stack, 1), 0)
+        return steps.addresses(steps.locate(slice_rows, frames), frames)
 
-    def _stop(self, catalog: Catalog, episodes: Array) -> Array:
-        if self._has_obs:
-            return stop_of_known_steps(catalog, episodes)
-        return catalog.episodes.stop.take(episodes)
+
+def _check_columns(view: Transitions, schema: Schema, names: Sequence[str]) -> None:
+    if view.frame_stack > 1 and not schema.obs:
+        raise SchemaError(
+            f"frame_stack stacks the column 'obs', but the table has only "
+            f"{_options.listed(list(schema.tree))}. Store observations as 'obs' and 'next_obs', "
+            "or leave frame_stack out."
+        )
+    if view.frame_stack > 1:
+        lookalikes.refuse_for_frame_stack(schema, names)
+    if view.n_step > 1:
+        lookalikes.refuse_for_n_step(schema, names, view.n_step)
+    if schema.rewards is not None and REWARDS in names:
+        _warn_of_broadcasting(schema.columns[schema.rewards].layout.shape)
 
 
 def _warn_of_broadcasting(reward_shape: tuple[int, ...]) -> None:

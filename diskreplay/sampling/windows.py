@@ -9,18 +9,16 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
-from diskreplay.read.catalog import Catalog
-from diskreplay.read.rows import Reader
+from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection, refuse_unknown_columns
 from diskreplay.sampling.limits import LONGEST_WINDOW
 from diskreplay.sampling.returns import ReturnsToGo
-from diskreplay.sampling.view import Plan, View, step_bytes, stop_of_known_steps
-from diskreplay.segment import timeslices as slices
+from diskreplay.sampling.view import step_bytes
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 
 
 @dataclass(frozen=True)
-class Windows(View):
+class Windows:
     """Columns of shape `(n, burn_in + length, ...)`, with `mask` and `timesteps`.
 
     `mask` is true on live steps. `next_obs` comes when the sampler's `columns` names it; a last
@@ -61,34 +59,25 @@ class Windows(View):
             gamma=_options.real("gamma", self.gamma, 1),
         )
 
-    @property
-    def _keys(self) -> tuple[str, ...]:
-        return ("mask", "timesteps", *(["returns_to_go"] if self.returns_to_go else []))
-
-    def _plan(self, schema: Schema, names: Sequence[str]) -> Plan:
-        refuse_unknown_columns(self.offsets or (), schema)
-        if NEXT_OBS in (self.offsets or ()) and NEXT_OBS not in names:
-            raise UsageError("offsets names 'next_obs', which comes only if columns names it too.")
-        if self.returns_to_go and schema.rewards is None:
-            raise SchemaError(
-                f"returns_to_go needs the column 'rewards', but the table has only "
-                f"{_options.listed(list(schema.tree))}. Store the reward under that name."
-            )
-        return _WindowPlan(self, schema, names)
-
 
 class _Group(NamedTuple):
-    """Columns that are read at the same steps."""
+    """Columns that are read at the same offsets from the drawn step.
+
+    The offsets [0, -2, 0] have the `rising` ones [-2, 0], and the `order` [1, 0, 1].
+    """
 
     rising: Array
-    # Where each of the steps, in the order asked for, is in `rising`; None if they rise as asked.
+    # None if the offsets rise as they are.
     order: Array | None
     columns: Selection
     has_next_obs: bool
 
 
-class _WindowPlan:
+class WindowPlan:
+    """Reads windows. `names` are stored columns, and perhaps `next_obs`."""
+
     def __init__(self, view: Windows, schema: Schema, names: Sequence[str]) -> None:
+        _check_columns(view, schema, names)
         self.stride = view.stride
         self._view = view
         self._needs_next_obs = NEXT_OBS in names
@@ -108,64 +97,73 @@ class _WindowPlan:
         ]
         self.steps_per_draw = sum(len(g.rising if g.order is None else g.order) for g in groups)
 
-    def bounds(self, catalog: Catalog, episodes: Array) -> tuple[Array, Array]:
-        first, stop = self._live(catalog, episodes)
+    @staticmethod
+    def own_keys(view: Windows) -> list[str]:
+        """The keys that it adds to the stored columns, apart from `next_obs`."""
+        return ["mask", "timesteps", *(["returns_to_go"] if view.returns_to_go else [])]
+
+    def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
+        """See `Bounds`."""
+        first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
         if self._view.pad is None:
             stop -= self._view.length - 1
         if self._returns is not None:
-            stop *= catalog.episodes.end.take(episodes) != slices.OPEN
+            stop *= steps.are_finished(episode_rows)
         return first, stop
 
-    def read(self, catalog: Catalog, reader: Reader, which: Array, t: Array) -> dict[str, Any]:
-        episodes = catalog.slices.episode.take(which)
-        first, stop = self._live(catalog, episodes)
-        lowest, highest, drawn = first[:, None], stop[:, None] - 1, t[:, None]
+    def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
+        """See `Plan`. Padding is located at the nearest live step, and then blanked if need be."""
+        episode_rows = steps.episodes_of(slice_rows)
+        first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
+        lowest, highest, drawn = first[:, None], stop[:, None] - 1, timesteps[:, None]
         batch: dict[str, Any] = {}
-        for group in (*self._others, self._window):
+        for group in (*self._others, self._window):  # The window's arrays are used below.
             wanted = drawn + group.rising
-            timesteps = np.minimum(np.maximum(wanted, lowest), highest)
-            mask = timesteps == wanted
+            nearest = np.minimum(np.maximum(wanted, lowest), highest)
+            mask = nearest == wanted
             padding = (
                 ~mask if self._view.fill == "zero" and np.count_nonzero(mask) < mask.size else None
             )
-            batch |= self._read_group(catalog, reader, group, which, timesteps, padding)
+            batch |= self._read_group(steps, group, slice_rows, nearest, padding)
         if self._returns is not None:
-            returns = self._returns.at(catalog, reader, episodes, timesteps)
+            batch["returns_to_go"] = self._returns.at(steps, episode_rows, nearest)
             if padding is not None:
-                returns[padding] = 0
-            batch["returns_to_go"] = returns
+                batch["returns_to_go"][padding] = 0
         if padding is not None:
-            timesteps[padding] = 0
-        batch["mask"], batch["timesteps"] = mask, timesteps
+            nearest[padding] = 0
+        batch["mask"], batch["timesteps"] = mask, nearest
         return batch
 
     def _read_group(
         self,
-        catalog: Catalog,
-        reader: Reader,
+        steps: LiveSteps,
         group: _Group,
-        which: Array,
+        slice_rows: Array,
         timesteps: Array,
         padding: Array | None,
     ) -> dict[str, Any]:
         def arranged(addresses: Array) -> Array:
             if padding is not None:
-                addresses[padding] = 0
+                addresses[padding] = BLANK
             return addresses if group.order is None else addresses.take(group.order, axis=1)
 
-        holders = catalog.holders(which, timesteps)
-        addresses = catalog.slices.address0.take(holders) + timesteps
-        found = {}
+        slice_rows = steps.locate(slice_rows, timesteps)
+        addresses, found = steps.addresses(slice_rows, timesteps), {}
         if group.has_next_obs:
-            following = catalog.next_addresses(holders, timesteps, addresses)
-            found[NEXT_OBS] = self._obs.read(reader, arranged(following))[OBS]
-        return group.columns.read(reader, arranged(addresses)) | found
+            following = steps.next_obs_addresses(slice_rows, timesteps, addresses)
+            found[NEXT_OBS] = self._obs.read(steps, arranged(following))[OBS]
+        return group.columns.read(steps, arranged(addresses)) | found
 
-    def _live(self, catalog: Catalog, episodes: Array) -> tuple[Array, Array]:
-        first = catalog.episodes.first.take(episodes)
-        if self._needs_next_obs:
-            return first, stop_of_known_steps(catalog, episodes)
-        return first, catalog.episodes.stop.take(episodes)
+
+def _check_columns(view: Windows, schema: Schema, names: Sequence[str]) -> None:
+    refuse_unknown_columns(view.offsets or (), schema)
+    if NEXT_OBS in (view.offsets or ()) and NEXT_OBS not in names:
+        raise UsageError("offsets names 'next_obs', which comes only if columns names it too.")
+    if view.returns_to_go and schema.rewards is None:
+        raise SchemaError(
+            f"returns_to_go needs the column 'rewards', but the table has only "
+            f"{_options.listed(list(schema.tree))}. Store the reward under that name."
+        )
 
 
 def _group(schema: Schema, steps: Array, names: Sequence[str]) -> _Group:

@@ -1,76 +1,81 @@
-"""Rows in memory that wait for their commit."""
+"""A segment in memory: rows that wait for their commit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from diskreplay._arrays import Array
-from diskreplay.segment import timeslices as slices
-from diskreplay.segment.column import TEXT_LAYOUT
+from diskreplay.segment import timeslices
 from diskreplay.segment.layout import Layout
 from diskreplay.segment.schema import Schema
 from diskreplay.storage.ranges import IdRanges
 
-# Addresses from here on are in memory, and rise in the order of adding.
-IN_MEMORY = 1 << 60
-_SLOTS = IN_MEMORY + (1 << 59)
+# The first addresses of the rows that are in memory. Those of segments are all below them.
+BUFFERED_STEPS, BUFFERED_SLICES, STAGED_STEPS, STAGED_SLICES = (n << 58 for n in (4, 5, 6, 7))
+# No column's path begins with a slash.
+RECORDS = "/records"
+
 _LARGEST_RESERVE = 64 << 20
 
 
 @dataclass(slots=True)
 class Rows:
-    """The first `count` rows of some arrays, which never change.
+    """The first `count` rows of some named arrays. Those rows never change.
 
-    A longer `Rows` shares the arrays while they have room, so writing its new rows leaves this one
+    A longer `Rows` shares the arrays while they have room, so filling its new rows leaves this one
     as it was.
     """
 
-    arrays: Sequence[Array]
-    count: int = 0
+    arrays: Mapping[str, Array]
+    count: int
+    room: int
 
     @classmethod
-    def none(cls, layouts: Sequence[Layout], room: int = 0) -> "Rows":
+    def empty(cls, layouts: Mapping[str, Layout], room: int = 0) -> "Rows":
         """No rows yet."""
-        return cls([layout.empty(room) for layout in layouts])
+        return cls({name: layout.empty(room) for name, layout in layouts.items()}, 0, room)
 
     def extended(self, more: int) -> "Rows":
         """With `more` rows, which the caller fills."""
-        count, room = self.count + more, len(self.arrays[0])
-        return Rows(self.arrays if count <= room else self.copy(max(count, 2 * room)).arrays, count)
+        count = self.count + more
+        roomy = self if count <= self.room else self.copy(max(count, 2 * self.room))
+        return Rows(roomy.arrays, count, roomy.room)
 
     def copy(self, room: int = 0) -> "Rows":
         """The same rows in arrays of their own."""
-        arrays = [np.empty((max(room, self.count), *a.shape[1:]), a.dtype) for a in self.arrays]
-        for new, old in zip(arrays, self.arrays, strict=True):
-            new[: self.count] = old[: self.count]
-        return Rows(arrays, self.count)
+        room, arrays = max(room, self.count), {}
+        for name, old in self.arrays.items():
+            arrays[name] = np.empty((room, *old.shape[1:]), old.dtype)
+            arrays[name][: self.count] = old[: self.count]
+        return Rows(arrays, self.count, room)
 
 
 @dataclass(slots=True)
 class Buffer:
-    """A segment in memory. Adding to it makes another, which begins with the same rows.
+    """Timeslices, laid out as in a segment. Adding makes another, which begins with the same rows.
 
-    `steps` has an array a column. `slots` has a row a timeslice: the leaves of its next
-    observation, then its meta, then its record.
+    `steps` has an array for each column, and `slices` one for each of `Schema.slice_columns` and
+    for the records. Row i has the address `first_address + i`, or `first_slice_address + i`.
     """
 
     schema: Schema
     steps: Rows
-    slots: Rows
-    first_address: int = IN_MEMORY
-    first_slot: int = _SLOTS
-    # How much more than its steps its items cost.
-    surplus_cost: int = 0
-    # The last answer of `kept_steps`: the deleted episodes, and its steps in them.
+    slices: Rows
+    first_address: int = BUFFERED_STEPS
+    first_slice_address: int = BUFFERED_SLICES
+    # What it counts against the capacity: its steps, or the costs of its items.
+    cost: int = 0
+    # The last answer of `kept_steps`: the deleted episodes, and how many of its steps they have.
     _dead: tuple[IdRanges, int] = field(default=(IdRanges(), 0))
 
     @classmethod
     def empty(cls, schema: Schema, room: int = 0) -> "Buffer":
         """A table's first buffer."""
-        next_obs = [column.layout for column in schema.next_columns]
-        slots = Rows.none([*next_obs, TEXT_LAYOUT, Layout(slices.RECORD, (), 1)])
-        return cls(schema, Rows.none([column.layout for column in schema.columns], room), slots)
+        steps = {path: column.layout for path, column in schema.columns.items()}
+        slices = {path: column.layout for path, column in schema.slice_columns.items()}
+        slices[RECORDS] = Layout(timeslices.RECORD, (), 1)
+        return cls(schema, Rows.empty(steps, room), Rows.empty(slices))
 
     def successor(self) -> "Buffer":
         """The empty buffer whose addresses come after this one's."""
@@ -79,37 +84,22 @@ class Buffer:
             Buffer.empty(self.schema, room),
             # The gap keeps timeslices of two buffers from looking like neighbours.
             first_address=self.first_address + self.steps.count + 1,
-            first_slot=self.first_slot + self.slots.count,
+            first_slice_address=self.first_slice_address + self.slices.count,
         )
 
-    def with_rows(self, steps: Rows, slots: Rows, more_surplus: int = 0) -> "Buffer":
+    def with_rows(self, steps: Rows, slices: Rows, more_cost: int = 0) -> "Buffer":
         """This buffer with rows that begin like its own."""
-        surplus = self.surplus_cost + more_surplus
-        return Buffer(
-            self.schema, steps, slots, self.first_address, self.first_slot, surplus, self._dead
-        )
+        addresses = self.first_address, self.first_slice_address
+        return Buffer(self.schema, steps, slices, *addresses, self.cost + more_cost, self._dead)
 
     @property
     def records(self) -> Array:
-        """A record a timeslice, in the order of adding."""
-        return self.slots.arrays[-1][: self.slots.count]
+        """A record for each timeslice, in the order of adding."""
+        return self.slices.arrays[RECORDS][: self.slices.count]
 
     def kept_steps(self, deleted: IdRanges) -> int:
-        """How many steps are not in deleted episodes; for items, their costs."""
+        """Its cost, less the steps in deleted episodes."""
         # Rows are never added to an episode that is known to be deleted, so the count holds.
         if deleted is not (dead := self._dead)[0]:
-            self._dead = dead = (deleted, slices.dead_steps(self.records, deleted))
-        return self.steps.count + self.surplus_cost - dead[1]
-
-    def parts(self, number: int) -> list[tuple[int, Array]]:
-        """The first address and the rows of each array that holds column `number`.
-
-        The number after the last column's is the meta.
-        """
-        if number == len(self.schema.columns):
-            return [(self.first_slot, self.slots.arrays[-2][: self.slots.count])]
-        parts = [(self.first_address, self.steps.arrays[number][: self.steps.count])]
-        if number in self.schema.obs:
-            leaf = number - self.schema.obs[0]
-            parts.append((self.first_slot, self.slots.arrays[leaf][: self.slots.count]))
-        return parts
+            self._dead = dead = (deleted, timeslices.dead_steps(self.records, deleted))
+        return self.cost - dead[1]

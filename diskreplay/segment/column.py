@@ -36,9 +36,9 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 @dataclass
 class Column:
-    """One leaf of a schema, which `keys` lead to.
+    """One leaf of a schema. With the `keys` ("obs", "arm"), its `path` is obs/arm.
 
-    `label` is its name in messages, and `path` its name in segments.
+    Its `label` for messages is 'obs'['arm'].
     """
 
     keys: Keys
@@ -136,17 +136,16 @@ def label_of(keys: Keys) -> str:
     return repr(keys[0]) + "".join(f"[{key!r}]" for key in keys[1:])
 
 
-def describe(
-    label: str, value: object, *, one_step: bool, rewards: bool
-) -> tuple[Layout, Encoding]:
-    """How a column whose first values are `value` will be stored."""
+def infer_column(keys: Keys, value: object, *, one_step: bool, is_rewards: bool) -> Column:
+    """The column whose first values are `value`."""
+    label = label_of(keys)
     innermost = value
     while isinstance(innermost, list) and innermost:
         innermost = innermost[0]
     if isinstance(innermost, np.ndarray) and innermost.dtype.kind in "UTO" and innermost.size:
         innermost = innermost.flat[0]
-    if isinstance(innermost, str) and not rewards:
-        return TEXT_LAYOUT, "text"
+    if isinstance(innermost, str) and not is_rewards:
+        return Column(keys, TEXT_LAYOUT, "text")
     array = numeric(label, value)
     if array.ndim == 0 and not one_step:
         raise SchemaError(_no_time_axis(label))
@@ -154,7 +153,7 @@ def describe(
     python_floats = dtype.kind == "f" and type(innermost) in (float, int, bool)
     if python_floats and precision.needs_float64(array[None] if one_step else array):
         dtype = np.dtype(np.float64)
-    elif python_floats or (rewards and dtype.kind in "biu"):
+    elif python_floats or (is_rewards and dtype.kind in "biu"):
         dtype = np.dtype(np.float32)
     shape = array.shape if one_step else array.shape[1:]
     row_bytes = Layout(dtype, shape, 1).row_bytes
@@ -167,7 +166,7 @@ def describe(
     is_image = row_bytes >= _SMALLEST_IMAGE and (len(shape) > 1 or dtype.itemsize == 1)
     fitting = (_IMAGE_CHUNK_BYTES if is_image else _VECTOR_CHUNK_BYTES) // row_bytes
     chunk_rows = min(1 << max(fitting.bit_length() - 1, 0), MOST_CHUNK_ROWS)
-    return Layout(np.dtype(dtype.name), shape, chunk_rows), "raw"
+    return Column(keys, Layout(np.dtype(dtype.name), shape, chunk_rows))
 
 
 def numeric(label: str, value: object) -> Array:

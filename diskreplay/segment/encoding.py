@@ -3,24 +3,22 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import corruption
-from diskreplay.segment import archive, shard
-from diskreplay.segment import timeslices as slices
+from diskreplay.segment import archive, shard, timeslices
 from diskreplay.segment.archive import Header, Source
 from diskreplay.segment.buffer import Buffer
-from diskreplay.segment.column import TEXT_LAYOUT, Column
-from diskreplay.segment.schema import Schema
+from diskreplay.segment.column import Column
+from diskreplay.segment.schema import META, Schema
 from diskreplay.storage import fields
 from diskreplay.storage.backend import Bytes, RangeReader
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.index_file import FORMAT
 from diskreplay.storage.ranges import IdRanges
-
-META = Column(("meta",), TEXT_LAYOUT, "json")
 
 _BLOCK_BYTES = 8 << 20
 _MOST_EPISODE_RANGES = 8
@@ -29,25 +27,32 @@ _MOST_DELETED_RANGES = 256
 _LARGEST_ATTRIBUTE = 4096
 # zstd cannot do better than about 32,768 to 1.
 _BEST_RATIO = 1 << 16
-_FIELDS = slices.STORED.names or ()
+_FIELDS = timeslices.STORED.names or ()
 
-# Gives rows `start` to `stop` of the column with that number; the meta follows the last column.
-RowSource = Callable[[int, int, int], Array]
-
-
-def steps_path(column: Column) -> str:
-    """The array with a column's row for each step."""
-    return f"steps/{column.path}"
+# Gives the rows from `start` to `stop` of the column with that path.
+RowSource = Callable[[str, int, int], Array]
 
 
-def slots_path(column: Column) -> str:
-    """The array with a row for each timeslice: for its meta, or a leaf of its next observation."""
-    return f"slices/{column.path}"
+class StoredArray(NamedTuple):
+    """An array of a segment: its `name` there, and the `path` under which it is read."""
+
+    name: str
+    path: str
+    column: Column
+    # Otherwise it has a row for each timeslice.
+    is_per_step: bool
+
+    def rows_in(self, entry: Segment) -> int:
+        """How many rows it has in that segment."""
+        return entry.steps if self.is_per_step else entry.slices
 
 
-def slot_columns(schema: Schema) -> dict[int, Column]:
-    """The columns with a row a timeslice, by the number under which they are read."""
-    return {**dict(zip(schema.obs, schema.next_columns, strict=True)), len(schema.columns): META}
+def stored_arrays(schema: Schema) -> list[StoredArray]:
+    """The arrays that are not in a segment's header. A leaf of `obs` has two."""
+    return [
+        *(StoredArray(f"steps/{c.path}", path, c, True) for path, c in schema.columns.items()),
+        *(StoredArray(f"slices/{c.path}", p, c, False) for p, c in schema.slice_columns.items()),
+    ]
 
 
 @dataclass(frozen=True)
@@ -60,28 +65,30 @@ class About:
 
 
 def encode(
-    about: About, schema: Schema, records: Array, step_rows: RowSource, slot_rows: RowSource
+    about: About, schema: Schema, records: Array, step_rows: RowSource, slice_rows: RowSource
 ) -> tuple[list[Bytes], Segment]:
     """The bytes of a segment, and its entry for the index, which has no name yet."""
     steps = int(records["length"].sum())
     needs_next_obs = records["has_next_obs"] & ~_is_continued(records)
 
-    def known_slot_rows(number: int, start: int, stop: int) -> Array:
-        rows = slot_rows(number, start, stop)
-        if number < len(schema.columns):
-            rows[~needs_next_obs[start:stop]] = schema.columns[number].blank
+    def needed_slice_rows(path: str, start: int, stop: int) -> Array:
+        rows = slice_rows(path, start, stop)
+        if path != META:
+            rows[~needs_next_obs[start:stop]] = schema.columns[path].blank
         return rows
 
     arrays = {
-        steps_path(column): _source(column, number, steps, step_rows)
-        for number, column in enumerate(schema.columns)
+        array.name: _source(array, steps, step_rows)
+        if array.is_per_step
+        else _source(array, len(records), needed_slice_rows)
+        for array in stored_arrays(schema)
     }
-    for number, column in slot_columns(schema).items():
-        arrays[slots_path(column)] = _source(column, number, len(records), known_slot_rows)
     header_arrays = {f"slices/{field}": records[field] for field in _FIELDS}
     header_arrays["slices/has_next_obs"] = needs_next_obs
     if schema.holds_items:
         header_arrays["slices/cost"] = records["cost"]
+    if (records["previous_episode"] != timeslices.NOT_STREAMED).any():
+        header_arrays["slices/previous_episode"] = records["previous_episode"]
     state = about.index.table(about.table)
     attributes = {
         "format": FORMAT,
@@ -126,23 +133,23 @@ def entry_for(header: Header, records: Array) -> Segment:
 
 def encode_buffer(about: About, buffer: Buffer) -> tuple[list[Bytes], Segment]:
     """The segment for all that is in `buffer`."""
-    records = slices.merged(buffer.records)
-    slots = records["slot"] - buffer.first_slot
+    records = timeslices.merged(buffer.records)
+    slice_rows = records["slice_address"] - buffer.first_slice_address
     return encode(
         about,
         buffer.schema,
         records,
-        lambda number, start, stop: buffer.parts(number)[0][1][start:stop],
-        lambda number, start, stop: buffer.parts(number)[-1][1][slots[start:stop]],
+        lambda path, start, stop: buffer.steps.arrays[path][start:stop],
+        lambda path, start, stop: buffer.slices.arrays[path][slice_rows[start:stop]],
     )
 
 
-def read_catalogs(
+def read_records(
     reader: RangeReader, location: str, segments: Sequence[Segment]
 ) -> list[tuple[Header, Array]]:
     """Each segment's header and records, whose addresses count from 0. Reads no step data."""
     headers = archive.read_headers(reader, location, [entry.file for entry in segments])
-    catalogs = []
+    found = []
     for entry, (header, data) in zip(segments, headers, strict=True):
         try:
             records = records_in(header, data, entry.slices)
@@ -151,10 +158,10 @@ def read_catalogs(
                 entry.cost,
             ):
                 raise ValueError(f"its timeslices do not describe its {entry.steps} steps")
-            catalogs.append((header, records))
+            found.append((header, records))
         except ValueError as error:
             raise corruption(location, entry.file.name, str(error)) from error
-    return catalogs
+    return found
 
 
 def check_shards(location: str, entry: Segment, header: Header, schema: Schema) -> None:
@@ -162,25 +169,27 @@ def check_shards(location: str, entry: Segment, header: Header, schema: Schema) 
     has_costs = "slices/cost" in header.shards
     if header.attributes.get("schema") != schema.to_json() or has_costs != schema.holds_items:
         raise corruption(location, entry.file.name, "its columns are not those in the index")
-    arrays = [(steps_path(column), column, entry.steps) for column in schema.columns]
-    arrays += [
-        (slots_path(column), column, entry.slices) for column in slot_columns(schema).values()
-    ]
-    for path, column, rows in arrays:
-        place, layout = header.shards.get(path), column.layout
+    for array in stored_arrays(schema):
+        place, layout, rows = (
+            header.shards.get(array.name),
+            array.column.layout,
+            array.rows_in(entry),
+        )
         if (
             place is None
             or (rows and place.size <= shard.table_size(layout.chunks_for(rows)))
             or place.raw_size > place.size * _BEST_RATIO
             or (not layout.is_text and place.raw_size != rows * layout.row_bytes)
         ):
-            raise corruption(location, entry.file.name, f"{path} does not hold {rows} rows")
+            raise corruption(location, entry.file.name, f"{array.name} does not hold {rows} rows")
 
 
 def records_in(header: Header, data: bytes, count: int) -> Array:
     """The records in a header. Raises ValueError if they are not sound."""
     columns = {
-        field: archive.header_array(header, data, f"slices/{field}", slices.RECORD[field], count)
+        field: archive.header_array(
+            header, data, f"slices/{field}", timeslices.RECORD[field], count
+        )
         for field in (*_FIELDS, *(["cost"] if "slices/cost" in header.shards else []))
     }
     counts = [column for column in columns.values() if column.dtype == np.int64]
@@ -190,27 +199,29 @@ def records_in(header: Header, data: bytes, count: int) -> Array:
         or lengths.sum(dtype=np.float64) > fields.MOST_STEPS
         or columns.get("cost", lengths).sum(dtype=np.float64) >= fields.LARGEST_ID
         or ("cost" in columns and min(columns["cost"].min(), lengths.min()) < 1)
-        or columns["end"].max() > slices.TERMINATED
+        or columns["end"].max() > timeslices.TERMINATED
     ):
         raise ValueError("its timeslices have impossible counts")
-    records = np.zeros(count, slices.RECORD)
+    records = timeslices.blank(count)
+    if (name := "slices/previous_episode") in header.shards:
+        columns["previous_episode"] = archive.header_array(header, data, name, lengths.dtype, count)
     for field, column in columns.items():
         records[field] = column
     records["address"] = lengths.cumsum() - lengths
-    records["slot"] = np.arange(count)
+    records["slice_address"] = np.arange(count)
     return records
 
 
-def _source(column: Column, number: int, rows: int, read: RowSource) -> Source:
-    layout = column.layout
+def _source(array: StoredArray, rows: int, read: RowSource) -> Source:
+    layout = array.column.layout
     chunk_bytes = layout.chunk_rows * (256 if layout.is_text else layout.row_bytes)
     size = max(_BLOCK_BYTES // chunk_bytes, 1) * layout.chunk_rows
 
     def blocks() -> Iterator[Array]:
         for start in range(0, rows, size):
-            yield read(number, start, min(start + size, rows))
+            yield read(array.path, start, min(start + size, rows))
 
-    return Source(column.codec, rows, blocks())
+    return Source(array.column.codec, rows, blocks())
 
 
 def _is_continued(records: Array) -> Array:

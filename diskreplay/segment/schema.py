@@ -1,17 +1,28 @@
 """A table's columns and their nesting, and the check of users' input against them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay._options import listed
-from diskreplay.errors import SchemaError, corruption
-from diskreplay.segment import column as values
-from diskreplay.segment.column import Column, Keys, label_of
+from diskreplay.errors import SchemaError, UsageError, corruption
+from diskreplay.segment.column import (
+    LARGEST_CHUNK,
+    MOST_CHUNK_ROWS,
+    NUMERIC_DTYPES,
+    TEXT_LAYOUT,
+    Column,
+    Encoding,
+    Keys,
+    cast_keeping_meaning,
+    infer_column,
+    label_of,
+    numeric,
+)
 from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields, names
 from diskreplay.storage.index import Index
@@ -25,8 +36,13 @@ PRIORITIES = "priorities"
 INFOS = "infos"
 ITEM_PRIORITY = "item_priority"
 
-# A leaf is the number of a column.
-Tree = int | dict[str, "Tree"] | tuple["Tree", ...]
+# No column's path begins with a slash.
+META = "/meta"
+
+# Nested columns, whose leaves are paths: {"obs": {"state": "obs/state"}, "rewards": "rewards"}.
+Tree = str | dict[str, "Tree"] | tuple["Tree", ...]
+# Checked input by path. It has the paths of `Schema.next_obs` too, or none of them.
+Columns = Mapping[str, Any]
 
 _DEEPEST = 32
 _LONGEST_PATH = 4096
@@ -41,37 +57,37 @@ _LIKE_TRUNCATEDS = frozenset(
 )
 
 
-class Steps(NamedTuple):
-    """Checked input: an entry a column, and one a leaf of `obs` if next observations came."""
-
-    columns: list[Any]
-    next_obs: list[Any] | None
-
-
 class Schema:
-    """The columns of a table, numbered in the order of a walk through their nesting.
+    """The columns of a table by path, in the order of a walk through their nesting.
 
-    Items may be padded or span episodes, so their observations and flags mean nothing to the store.
+    `obs` has the paths of the observation's leaves. `rewards`, the flags and `priorities` are each
+    a path, or None. Items may be padded or span episodes, so their observations and flags mean
+    nothing to the store.
     """
 
     def __init__(self, tree: dict[str, Tree], columns: Sequence[Column], *, items: bool) -> None:
         self.tree = tree
-        self.columns = list(columns)
+        self.columns = {column.path: column for column in columns}
         self.holds_items = items
         self.obs = self.leaves(OBS) if OBS in tree and not items else []
         self.rewards = self._one_column(REWARDS, scalar=False)
         self.terminateds = None if items else self._one_column(TERMINATEDS, scalar=True)
         self.truncateds = None if items else self._one_column(TRUNCATEDS, scalar=True)
         self.priorities = self._one_column(ITEM_PRIORITY if items else PRIORITIES, scalar=True)
-        self.step_bytes = sum(column.layout.row_bytes for column in columns)
-        self.next_columns = [
-            replace(column, keys=(NEXT_OBS, *column.keys[1:]))
-            for column in map(self.columns.__getitem__, self.obs)
-        ]
+        self.step_bytes = self.row_bytes(self.columns)
+        # By the path of each leaf of `obs`: the same leaf of `next_obs`.
+        self.next_obs = {
+            path: replace(self.columns[path], keys=(NEXT_OBS, *self.columns[path].keys[1:]))
+            for path in self.obs
+        }
+        # What has a row for each timeslice, by the path under which it is read.
+        self.slice_columns = {**self.next_obs, META: Column(("meta",), TEXT_LAYOUT, "json")}
         self._json = _as_json(tree, self.columns)
         if self.step_bytes > fields.LARGEST_STEP:
             raise SchemaError(f"A step can have at most 256 MiB, got {self.step_bytes:,} bytes.")
         self._names_with_next_obs = tree.keys() | ({NEXT_OBS} if self.obs else set())
+        self._input_columns = [*columns, *self.next_obs.values()]
+        self._input_paths = [column.path for column in self._input_columns]
 
     @classmethod
     def infer(cls, given: object, *, one_step: bool = False, items: bool = False) -> "Schema":
@@ -81,7 +97,7 @@ class Schema:
             _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
         if NEXT_OBS in given and OBS not in given and not items:
             raise SchemaError("Got 'next_obs' without 'obs'. Pass both, or call it 'obs'.")
-        described: list[tuple[Layout, values.Encoding]] = []
+        columns: list[Column] = []
 
         def walk(keys: Keys, value: object) -> Tree:
             is_infos = keys == (INFOS,) and (
@@ -90,57 +106,67 @@ class Schema:
             if len(keys) > _DEEPEST:
                 raise SchemaError(f"{label_of(keys[:1])} is nested more than {_DEEPEST} deep.")
             if is_infos or (items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
-                described.append((values.TEXT_LAYOUT, "json"))
+                columns.append(Column(keys, TEXT_LAYOUT, "json"))
             elif isinstance(value, Mapping):
                 return {key: walk((*keys, key), value[key]) for key in _text_keys(keys, value)}
             elif isinstance(value, tuple):
                 return tuple(walk((*keys, place), item) for place, item in enumerate(value))
             else:
-                rewards = keys == (REWARDS,)
-                described.append(
-                    values.describe(label_of(keys), value, one_step=one_step, rewards=rewards)
+                columns.append(
+                    infer_column(keys, value, one_step=one_step, is_rewards=keys == (REWARDS,))
                 )
-            return len(described) - 1
+            return columns[-1].path
 
         stored = [key for key in _text_keys((), given) if items or key != NEXT_OBS]
-        schema = cls._named({key: walk((key,), given[key]) for key in stored}, described, items)
+        tree = {key: walk((key,), given[key]) for key in stored}
+        schema = cls(tree, _within_limits(columns), items=items)
         if schema.obs and NEXT_OBS in given:
-            schema._refuse_narrow_obs(given[NEXT_OBS])
+            _refuse_narrow_obs(schema, given[NEXT_OBS])
         return schema
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], *, items: bool) -> "Schema":
         """The schema in an index. Raises one of `fields.MALFORMED` if it is not sound."""
-        described: list[tuple[Layout, values.Encoding]] = []
+        columns: list[Column] = []
 
-        def walk(node: Mapping[str, Any], depth: int) -> Tree:
-            fields.count(depth, _DEEPEST)
+        def walk(keys: Keys, node: Mapping[str, Any]) -> Tree:
+            fields.count(len(keys), _DEEPEST)
             if "dict" in node:
-                return {key: walk(child, depth + 1) for key, child in node["dict"].items()}
+                return {key: walk((*keys, key), child) for key, child in node["dict"].items()}
             if "tuple" in node:
-                return tuple(walk(child, depth + 1) for child in node["tuple"])
-            described.append(_column_from_json(node))
-            return len(described) - 1
+                return tuple(walk((*keys, n), child) for n, child in enumerate(node["tuple"]))
+            fields.count(len(columns), _MOST_COLUMNS)
+            columns.append(Column(keys, *_column_from_json(node)))
+            return columns[-1].path
 
-        return cls._named({key: walk(node, 1) for key, node in content.items()}, described, items)
+        tree = {key: walk((key,), node) for key, node in content.items()}
+        return cls(tree, _within_limits(columns), items=items)
 
     def to_json(self) -> dict[str, Any]:
         """The schema as the index and the segments hold it."""
         return self._json
 
-    def leaves(self, name: str) -> list[int]:
-        """The numbers of the columns under a top-level name."""
-        found: list[int] = []
-        nest(self.tree[name], found.append)
-        return found
+    def leaves(self, name: str) -> list[str]:
+        """The paths of the columns under a top-level name."""
+        paths: list[str] = []
+        nest(self.tree[name], paths.append)
+        return paths
 
-    def check_row(self, given: object) -> Steps:
-        """One step, in the stored form."""
+    def row_bytes(self, paths: Iterable[str]) -> int:
+        """What one step of these columns takes in arrays."""
+        return sum(self.columns[path].layout.row_bytes for path in paths)
+
+    def check_row(self, given: object) -> dict[str, Any]:
+        """One step as `Columns`, in the stored form."""
         return self._check(given, Column.row)
 
-    def check_rows(self, given: object) -> Steps:
-        """Columns with a leading axis, in the stored form. Their lengths are not compared."""
+    def check_rows(self, given: object) -> dict[str, Array]:
+        """`Columns` with a leading axis, in the stored form. Their lengths are not compared."""
         return self._check(given, Column.rows)
+
+    def has_next_obs(self, columns: Columns) -> bool:
+        """Whether checked input came with next observations."""
+        return len(columns) > len(self.columns)
 
     def check_stream_flags(self) -> None:
         """Raise unless rows of this schema say where their episodes end."""
@@ -152,43 +178,23 @@ class Schema:
         if self.truncateds is None:
             _refuse_lookalikes(self.tree, TRUNCATEDS, _LIKE_TRUNCATEDS)
 
-    def _check(self, given: object, convert: Callable[[Column, object], Any]) -> Steps:
+    def _check(self, given: object, convert: Callable[[Column, object], Any]) -> dict[str, Any]:
         given = _as_mapping(given)
         has_next_obs = NEXT_OBS in given and not self.holds_items
         if given.keys() != (self._names_with_next_obs if has_next_obs else self.tree.keys()):
             raise self._wrong_names(given)
         flat: list[object] = []
         for name, node in self.tree.items():
-            if type(node) is int:
+            if type(node) is str:
                 flat.append(given[name])
             else:
                 _flatten((name,), node, given[name], flat)
-        columns = list(map(convert, self.columns, flat))
+        if has_next_obs:
+            _flatten((NEXT_OBS,), self.tree[OBS], given[NEXT_OBS], flat)
+        columns = dict(zip(self._input_paths, map(convert, self._input_columns, flat)))  # noqa: B905
         if self.priorities is not None:
             check_priorities("The 'priorities' column", columns[self.priorities])
-        if not has_next_obs:
-            return Steps(columns, None)
-        flat = []
-        _flatten((NEXT_OBS,), self.tree[OBS], given[NEXT_OBS], flat)
-        return Steps(columns, list(map(convert, self.next_columns, flat)))
-
-    def _refuse_narrow_obs(self, next_obs: object) -> None:
-        """At the first add, it is `obs` that should change if `next_obs` does not fit its dtype."""
-        flat: list[object] = []
-        _flatten((NEXT_OBS,), self.tree[OBS], next_obs, flat)
-        for number, column, value in zip(self.obs, self.next_columns, flat, strict=True):
-            if column.layout.is_text:
-                continue
-            array, dtype = values.numeric(column.label, value), column.layout.dtype
-            if array.size and values.cast_keeping_meaning(array, dtype) is None:
-                label = self.columns[number].label
-                is_python = type(value) in (float, list) and array.dtype == np.float64
-                wider = "floats" if is_python and dtype.kind != "f" else array.dtype
-                raise SchemaError(
-                    f"{label} has dtype {dtype}, which cannot hold the {array.dtype} values of "
-                    f"{column.label}, and the two are stored as one column. Pass {label} as "
-                    f"{wider} too."
-                )
+        return columns
 
     def _wrong_names(self, given: Mapping[Any, object]) -> SchemaError:
         if TERMINATEDS not in given and not self.holds_items:
@@ -196,11 +202,11 @@ class Schema:
         names_given = [name for name in given if not (name == NEXT_OBS and self.obs)]
         return _wrong_keys("This table", list(self.tree), names_given)
 
-    def _one_column(self, name: str, *, scalar: bool) -> int | None:
+    def _one_column(self, name: str, *, scalar: bool) -> str | None:
         node = self.tree.get(name)
         if node is None:
             return None
-        if not isinstance(node, int) or self.columns[node].layout.dtype.kind not in "biuf":
+        if not isinstance(node, str) or self.columns[node].layout.dtype.kind not in "biuf":
             raise SchemaError(
                 f"{name!r} must be one array or list of real numbers, not text or nested columns."
             )
@@ -208,18 +214,10 @@ class Schema:
             raise SchemaError(f"{name!r} must have one value a step, got shape {shape} a step.")
         return node
 
-    @classmethod
-    def _named(
-        cls, tree: dict[str, Tree], described: Sequence[tuple[Layout, values.Encoding]], items: bool
-    ) -> "Schema":
-        if not 0 < len(described) <= _MOST_COLUMNS:
-            raise SchemaError(f"A table has 1 to {_MOST_COLUMNS:,} columns, got {len(described)}.")
-        columns = []
-        for keys, (layout, encoding) in zip(_leaf_keys((), tree), described, strict=True):
-            columns.append(Column(keys, layout, encoding))
-            if len(columns[-1].path) > _LONGEST_PATH:
-                raise SchemaError(f"The name {label_of(keys):.60}... is too long. Shorten it.")
-        return cls(tree, columns, items=items)
+
+def row_count(columns: Columns) -> int:
+    """How many rows checked input has."""
+    return len(next(iter(columns.values())))
 
 
 def stored_schema(location: str, index: Index, table: str) -> Schema:
@@ -232,9 +230,17 @@ def stored_schema(location: str, index: Index, table: str) -> Schema:
         raise corruption(location, names.index_file(index.version), problem) from error
 
 
-def nest(node: Tree, leaf: Callable[[int], Any]) -> Any:
-    """`leaf(number)` for each column under `node`, nested alike."""
-    if isinstance(node, int):
+def refuse_items(location: str, table: str) -> NoReturn:
+    """For a table of items, which only their own buffer understands."""
+    raise UsageError(
+        f"Table {table!r} of {location} holds the items of an RLlib buffer. To sample or change "
+        "it, open it with diskreplay.rllib."
+    )
+
+
+def nest(node: Tree, leaf: Callable[[str], Any]) -> Any:
+    """`leaf(path)` for each column under `node`, nested alike."""
+    if isinstance(node, str):
         return leaf(node)
     if isinstance(node, dict):
         return {key: nest(child, leaf) for key, child in node.items()}
@@ -249,6 +255,25 @@ def check_priorities(label: str, priorities: Array | float) -> None:
     bad = ~((priorities >= 0) & np.isfinite(priorities))
     if bad.any():
         raise SchemaError(f"{label} must be finite and 0 or more, got {priorities[bad][0]}.")
+
+
+def _refuse_narrow_obs(schema: Schema, next_obs: object) -> None:
+    """At the first add, it is `obs` that should change if `next_obs` does not fit its dtype."""
+    flat: list[object] = []
+    _flatten((NEXT_OBS,), schema.tree[OBS], next_obs, flat)
+    for (path, column), value in zip(schema.next_obs.items(), flat, strict=True):
+        if column.layout.is_text:
+            continue
+        array, dtype = numeric(column.label, value), column.layout.dtype
+        if array.size and cast_keeping_meaning(array, dtype) is None:
+            label = schema.columns[path].label
+            is_python = type(value) in (float, list) and array.dtype == np.float64
+            wider = "floats" if is_python and dtype.kind != "f" else array.dtype
+            raise SchemaError(
+                f"{label} has dtype {dtype}, which cannot hold the {array.dtype} values of "
+                f"{column.label}, and the two are stored as one column. Pass {label} as "
+                f"{wider} too."
+            )
 
 
 def _as_mapping(given: object) -> Mapping[Any, object]:
@@ -284,15 +309,17 @@ def _refuse_lookalikes(given: Mapping[Any, object], right: str, alike: frozenset
             )
 
 
-def _leaf_keys(keys: Keys, node: Tree) -> list[Keys]:
-    if isinstance(node, int):
-        return [keys]
-    children = node.items() if isinstance(node, dict) else enumerate(node)
-    return [leaf for key, child in children for leaf in _leaf_keys((*keys, key), child)]
+def _within_limits(columns: list[Column]) -> list[Column]:
+    if not 0 < len(columns) <= _MOST_COLUMNS:
+        raise SchemaError(f"A table has 1 to {_MOST_COLUMNS:,} columns, got {len(columns)}.")
+    for column in columns:
+        if len(column.path) > _LONGEST_PATH:
+            raise SchemaError(f"The name {column.label:.60}... is too long. Shorten it.")
+    return columns
 
 
 def _flatten(keys: Keys, node: Tree, value: object, flat: list[object]) -> None:
-    if isinstance(node, int):
+    if isinstance(node, str):
         flat.append(value)
     elif isinstance(node, dict) and isinstance(value, Mapping):
         if value.keys() != node.keys():
@@ -322,7 +349,7 @@ def _wrong_keys(owner: str, expected: list[str], got: list[Any]) -> SchemaError:
     )
 
 
-def _as_json(tree: Mapping[str, Tree], columns: Sequence[Column]) -> dict[str, Any]:
+def _as_json(tree: Mapping[str, Tree], columns: Mapping[str, Column]) -> dict[str, Any]:
     def walk(node: Tree) -> dict[str, object]:
         if isinstance(node, dict):
             return {"dict": {key: walk(child) for key, child in node.items()}}
@@ -340,18 +367,18 @@ def _as_json(tree: Mapping[str, Tree], columns: Sequence[Column]) -> dict[str, A
     return {key: walk(node) for key, node in tree.items()}
 
 
-def _column_from_json(node: Mapping[str, Any]) -> tuple[Layout, values.Encoding]:
+def _column_from_json(node: Mapping[str, Any]) -> tuple[Layout, Encoding]:
     encoding, dtype = node["encoding"], node["dtype"]
-    chunk_rows = fields.count(node["chunk_rows"], values.MOST_CHUNK_ROWS)
+    chunk_rows = fields.count(node["chunk_rows"], MOST_CHUNK_ROWS)
     shape = tuple(map(fields.count, node["shape"]))
     if encoding in ("text", "json") and dtype == "string" and not shape:
         layout = Layout(np.dtype(object), (), chunk_rows)
-    elif encoding == "raw" and dtype in values.NUMERIC_DTYPES and len(shape) <= _DEEPEST:
+    elif encoding == "raw" and dtype in NUMERIC_DTYPES and len(shape) <= _DEEPEST:
         layout = Layout(np.dtype(dtype), shape, chunk_rows)
     else:
         raise ValueError(f"unknown encoding {encoding!r:.40} of dtype {dtype!r:.40}")
     if chunk_rows.bit_count() != 1 or not 0 < layout.row_bytes * chunk_rows <= max(
-        layout.row_bytes, values.LARGEST_CHUNK
+        layout.row_bytes, LARGEST_CHUNK
     ):
         raise ValueError(f"impossible chunks of {chunk_rows} rows of shape {shape!r:.60}")
     return layout, encoding

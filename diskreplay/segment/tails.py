@@ -1,40 +1,68 @@
-"""Where the open episode of each stream stands."""
+"""Where each stream stands: at the end of an open episode, or between two episodes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from diskreplay._arrays import Array
+from diskreplay.segment.timeslices import FIRST_ON_STREAM
+
+NO_META = "{}"
+
+# Streams may each be used once. One that is forgotten loses only the link to its last episode.
+_IDLE_STREAMS_KEPT = 4096
 
 
 class Tail(NamedTuple):
-    """The end of an open episode. `next_obs` is what its last step led to, if that was given."""
+    """A stream's latest episode. `meta` is that episode's while it is open, and then the next's."""
 
-    episode_id: int
-    length: int
-    reward_sum: float
-    next_obs: list[object] | None
-    meta: str
+    episode_id: int = FIRST_ON_STREAM
+    meta: str = NO_META
+    is_open: bool = False
+    length: int = 0
+    reward_sum: float = 0.0
+    previous_episode: int = FIRST_ON_STREAM
+    # What its last step led to, as `exact_row` gives it; None if that is not known.
+    next_obs: list[object] | None = None
+
+    def leads_to(self, obs: Iterable[Array], row: int) -> bool:
+        """Whether this row of the leaves of `obs` can be the episode's next observation."""
+        return self.next_obs is None or self.next_obs == exact_row(obs, row)
+
+
+NEW_STREAM = Tail()
 
 
 class Tails(NamedTuple):
-    """An unchanging map from streams to tails.
+    """An immutable map from streams to tails.
 
-    Recent changes are kept apart, with None for an episode that has ended, so that a change does
-    not copy the tails of all streams. An imported log can have a million open at once.
+    Recent changes are kept apart, so that a change does not copy the tails of all streams. An
+    imported log can have a million open at once.
     """
 
-    settled: Mapping[int, Tail] = {}
-    recent: Mapping[int, Tail | None] = {}
+    older: Mapping[int, Tail] = {}
+    recent: Mapping[int, Tail] = {}
 
-    def get(self, stream: int) -> Tail | None:
-        """The stream's tail, if it has an open episode."""
-        return self.recent[stream] if stream in self.recent else self.settled.get(stream)
+    def get(self, stream: int) -> Tail:
+        """The stream's tail."""
+        return self.recent.get(stream) or self.older.get(stream, NEW_STREAM)
 
-    def all(self) -> dict[int, Tail]:
-        """The tail of each stream that has one."""
-        return {s: tail for s, tail in {**self.settled, **self.recent}.items() if tail is not None}
+    def open_ones(self) -> dict[int, Tail]:
+        """The tails of the streams that have an open episode."""
+        return {s: tail for s, tail in {**self.older, **self.recent}.items() if tail.is_open}
 
-    def with_changes(self, changes: Mapping[int, Tail | None]) -> "Tails":
+    def with_changes(self, changes: Mapping[int, Tail]) -> "Tails":
         """With these tails in place of the streams' earlier ones."""
-        changed = Tails(self.settled, {**self.recent, **changes})
-        is_short = len(changed.recent) <= 16 + 4 * math.isqrt(len(self.settled))
-        return changed if is_short else Tails(changed.all())
+        recent = {**self.recent, **changes}
+        if len(recent) <= 16 + 4 * math.isqrt(len(self.older)):
+            return Tails(self.older, recent)
+        older = {stream: tail for stream, tail in self.older.items() if stream not in recent}
+        idle = [s for s, tail in older.items() if not tail.is_open and tail.meta == NO_META]
+        for stream in idle[:-_IDLE_STREAMS_KEPT]:
+            del older[stream]
+        return Tails(older | {s: tail for s, tail in recent.items() if tail is not NEW_STREAM})
+
+
+def exact_row(leaves: Iterable[Array], row: int) -> list[object]:
+    """One row of an observation, as values that are equal only if every bit is."""
+    return [leaf[row] if leaf.dtype.kind == "O" else leaf[row].tobytes() for leaf in leaves]

@@ -1,4 +1,4 @@
-"""The record that describes a timeslice, and operations on arrays of such records."""
+"""A *timeslice* is consecutive steps of one episode, and its *record* says which."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,12 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.storage.ranges import IdRanges
 
+# A record's `end`.
 OPEN, FINISHED, TERMINATED = 0, 1, 2
+# A record's `previous_episode`, where that is no id.
+FIRST_ON_STREAM, NOT_STREAMED = -1, -2
 
-# What a segment stores, one array a field. A record of length 0 only finishes its episode.
+# What every segment stores, one array a field. A record of length 0 only finishes its episode.
 STORED = np.dtype(
     [
         ("first_id", "<i8"),
@@ -22,9 +25,23 @@ STORED = np.dtype(
         ("jumps", "?"),  # Its first observation is not the one that the step before led to.
     ]
 )
-# In memory, a record also has the reader's addresses of its first step and of its own row.
-# An item's record has a `cost`, which is 0 in all others.
-RECORD = np.dtype([*STORED.descr, ("address", "<i8"), ("slot", "<i8"), ("cost", "<i8")], align=True)
+RECORD = np.dtype(
+    [
+        *STORED.descr,
+        ("address", "<i8"),  # Of its first step.
+        ("slice_address", "<i8"),  # Of its row in the arrays of `Schema.slice_columns`.
+        ("cost", "<i8"),  # What an item counts against the capacity; 0 in all other records.
+        ("previous_episode", "<i8"),  # The episode that came before on the same stream.
+    ],
+    align=True,
+)
+
+
+def blank(count: int) -> Array:
+    """Records to fill in."""
+    records = np.zeros(count, RECORD)
+    records["previous_episode"] = NOT_STREAMED
+    return records
 
 
 def joined(parts: Sequence[Array]) -> Array:
@@ -36,11 +53,11 @@ def joined(parts: Sequence[Array]) -> Array:
 
 
 def merged(records: Array) -> Array:
-    """The same steps, with neighbours joined where one simply goes on from the other."""
+    """The same steps, with neighbours joined where one continues the other."""
     if len(records) < 2:
         return records
     before, after = records[:-1], records[1:]
-    goes_on = (
+    continues = (
         (after["episode_id"] == before["episode_id"])
         & (after["first_id"] == before["first_id"] + before["length"])
         & (after["address"] == before["address"] + before["length"])
@@ -48,10 +65,10 @@ def merged(records: Array) -> Array:
         & (before["length"] > 0)
         & ~after["jumps"]
     )
-    if not goes_on.any():
+    if not continues.any():
         return records
-    firsts = np.flatnonzero(np.append(True, ~goes_on))
-    result: Array = records[np.flatnonzero(np.append(~goes_on, True))]
+    firsts = np.flatnonzero(np.append(True, ~continues))
+    result: Array = records[np.flatnonzero(np.append(~continues, True))]
     for name in ("first_id", "first_step", "jumps", "address"):
         result[name] = records[name][firsts]
     result["length"] = np.add.reduceat(records["length"], firsts)

@@ -10,79 +10,80 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import UnknownError, UsageError
-from diskreplay.read.catalog import Catalog
-from diskreplay.segment import timeslices as slices
+from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.source import Source
+from diskreplay.read.table_reader import TableReader
 from diskreplay.storage import deletions
+from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, Tag
+from diskreplay.store.handle import Handle
 from diskreplay.store.session import Session
-from diskreplay.store.table import Table
 from diskreplay.write.writer import Writer
-
-
-def find_episodes(table: Table, catalog: Catalog, ids: Array) -> Array:
-    """The catalog's rows for these episode ids. Raises unless all are live."""
-    rows = catalog.find_episodes(ids)
-    if (rows < 0).any():
-        raise UnknownError(
-            f"Table {table.name!r} has no live episode with id {listed(ids[rows < 0].tolist(), 5)}"
-            ": it was evicted, deleted or never added. episodes()['id'] has the live ones."
-        )
-    return rows
 
 
 class _Outdated(Exception):  # noqa: N818
     """The table has changed since a deletion was worked out."""
 
 
-def delete_episodes(table: Table, choose: Callable[[Catalog], Array]) -> None:
+def delete_episodes(handle: Handle, choose: Callable[[LiveSteps], Array]) -> None:
     """Delete live episodes, whose ids `choose` gives for the version that is about to change."""
-    table.session.require_writer()
-    table.refuse_items()
+    writer = handle.writer().writer
+    handle.refuse_items()
     while True:
+        writer.flush()
+        handle.source.refresh()
         with contextlib.suppress(_Outdated):
-            return table.session.read(_try_to_delete, table, choose)
+            if (change := _plan_deletion(handle, choose)) is not None:
+                _after_dropping_steps(writer, writer.commit(change))
+            return
 
 
-def _try_to_delete(table: Table, choose: Callable[[Catalog], Array]) -> None:
-    writer = table.session.require_writer()
-    writer.flush()
-    table.session.refresh()
-    catalog = table.sync()
-    if (seen := table.committed_state) is None:
+def _plan_deletion(handle: Handle, choose: Callable[[LiveSteps], Array]) -> Change | None:
+    with contextlib.suppress(_Outdated):
+        return handle.read(_deletion, handle.reader, choose)
+    # Another thread has added rows since the flush, and may never pause. So read without them.
+    source = Source(handle.source.log, 0, follow=0, is_pinned=False)
+    with contextlib.closing(source.files):
+        reader = TableReader(source, handle.name)
+        return reader.read(_deletion, reader, choose)
+
+
+def _deletion(
+    steps: LiveSteps, reader: TableReader, choose: Callable[[LiveSteps], Array]
+) -> Change | None:
+    if (seen := reader.committed_state()) is None:
         raise _Outdated
-    if not len(ids := np.unique(choose(catalog))):
-        return
-    rows = find_episodes(table, catalog, ids)
-    unfinished = ids[catalog.episodes.end[rows] == slices.OPEN]
-    which = catalog.live_slices_of(rows)
-    first, counts = catalog.live_steps(which)
+    if not len(ids := np.unique(choose(steps))):
+        return None
+    rows = steps.require_episodes(ids)
+    unfinished, runs = ids[~steps.are_finished(rows)], steps.runs(rows)
     lost: collections.Counter[str] = collections.Counter()
-    files = table.reader.files_at(catalog.slices.address0[which] + first)
-    for file, count in zip(files, counts.tolist(), strict=True):
+    files = reader.files_at(steps.addresses(runs.slice_rows, runs.first))
+    for file, count in zip(files, runs.counts.tolist(), strict=True):
         lost[file] += count
 
     def change(index: Index) -> Index:
-        state = index.table(table.name)
+        state = index.table(reader.name)
         if (state.live, state.deleted, state.segments) != (seen.live, seen.deleted, seen.segments):
             raise _Outdated
-        return deletions.with_deleted(index, table.name, ids, unfinished, lost)
+        return deletions.with_deleted(index, reader.name, ids, unfinished, lost)
 
-    _after_dropping_steps(writer, writer.commit(change))
+    return change
 
 
-def resize(table: Table, capacity: int | None) -> None:
+def resize(handle: Handle, capacity: int | None) -> None:
     """Store another capacity, and evict what no longer fits."""
-    writer = table.session.require_writer()
-    table.refuse_items()
+    table = handle.writer()
+    handle.refuse_items()
 
     def change(index: Index) -> Index:
         return index.with_table(table.name, index.table(table.name).with_capacity(capacity))
 
-    writer.flush()
-    table.session.read(table.check_capacity, capacity)
-    index = writer.flush_and_commit(change)
-    writer.new_capacities.pop(table.name, None)
-    _after_dropping_steps(writer, index)
+    table.writer.flush()
+    handle.check_capacity(capacity)
+    index = table.writer.flush_and_commit(change)
+    table.forget_asked_capacity()
+    _after_dropping_steps(table.writer, index)
 
 
 def _after_dropping_steps(writer: Writer, index: Index) -> None:

@@ -19,7 +19,7 @@ from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, Page
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, handle_of
 
 _PIECE_BYTES = 1 << 15
 _CACHE = "16MB"
@@ -45,12 +45,14 @@ class Frozen:
         tag = f"{STATE_TAG}{os.getpid()}-{names.unique()}"
         store.tag(tag)
         self.folder = folder
-        multiprocessing.util.Finalize(self, _untag, (store._session.backend, tag), exitpriority=150)
+        multiprocessing.util.Finalize(
+            self, _untag, (handle_of(store).session.backend, tag), exitpriority=150
+        )
         self.store = open_store(store.path, version=tag, cache=_CACHE)
 
     def counter(self, name: str) -> int:
         """A counter as it was."""
-        return self.store._session.log.index.counters.get(name, 0)
+        return handle_of(self.store).index.counters.get(name, 0)
 
     def __deepcopy__(self, memo: object) -> "Frozen":
         return self
@@ -65,19 +67,19 @@ class Frozen:
 
         A pickler keeps every bytes object that it has written alive, but no number.
         """
-        session = self.store._session
+        log = handle_of(self.store).source.log
         tables = {
             name: state.with_pages([Page(state.segments)], state.live)
-            for name, state in session.log.index.tables.items()
+            for name, state in log.index.tables.items()
         }
-        index = replace(session.log.index, tables=tables, tags={})
+        index = replace(log.index, tables=tables, tags={})
         yield names.numbered(names.FLOOR, 0)
         yield names.index_file(index.version)
         yield _as_number(index_file.encode(index))
         for table in index.tables.values():
             for entry in table.segments:
                 yield entry.file.name
-                for block in segment.whole_file(session.backend, entry.file):
+                for block in segment.whole_file(log.backend, entry.file):
                     for start in range(0, len(block), _PIECE_BYTES):
                         yield _as_number(block[start : start + _PIECE_BYTES])
 

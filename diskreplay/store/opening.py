@@ -9,8 +9,9 @@ from diskreplay.errors import UsageError, reporting
 from diskreplay.storage import collection, features, log
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.store import signals
+from diskreplay.store.handle import Handle
 from diskreplay.store.session import Session, Settings
-from diskreplay.store.store import DEFAULT_TABLE, Store
+from diskreplay.store.store import DEFAULT_TABLE, Store, start
 from diskreplay.write.capacity import CapacityCheck
 from diskreplay.write.writer import Writer
 
@@ -79,15 +80,15 @@ def open(
         if mode == "a":
             log.create_if_absent(backend)
         index = log.load_newest(backend) if version is None else log.load_version(backend, version)
-    session = Session(backend, index, settings)
+    store_log, writer = log.Log(backend, index), None
     if mode == "a":
         features.require_for_writing(backend.location, index.write_features)
-        session.writer = Writer(session.log, session.gate, seconds, grace)
-    store = Store(session, table)
+        writer = Writer(store_log, seconds, grace)
+    session = Session(store_log, settings, writer)
     try:
-        store._start(capacity)
+        store = start(Handle(session, table), capacity)
     except BaseException:
-        session.files.close()
+        session.source.files.close()
         raise
     signals.watch(session, signal_numbers)
     return store

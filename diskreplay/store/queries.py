@@ -5,143 +5,97 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array, objects, spread
+from diskreplay._arrays import Array
 from diskreplay.errors import UnknownError
-from diskreplay.read.catalog import Catalog
+from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection, refuse_unknown_columns
-from diskreplay.segment import encoding as segments
-from diskreplay.segment import timeslices as slices
 from diskreplay.segment.schema import NEXT_OBS, OBS
-from diskreplay.store.changes import find_episodes
-from diskreplay.store.table import Table
+from diskreplay.store.handle import Handle
 from diskreplay.write.writer import WriterStats
 
-_SEARCHED_PER_LINK = 256
 
-
-def episodes(table: Table) -> dict[str, Array]:
+def episodes(steps: LiveSteps) -> dict[str, Array]:
     """See `Store.episodes`."""
-    catalog = table.sync()
-    rows, all_episodes = catalog.live_episodes(), catalog.episodes
-    meta = objects([], 0)
-    if len(rows):
-        slots = catalog.slices.slot[all_episodes.last_slice[rows]]
-        (meta,) = table.reader.read([table.reader.meta], slots)
+    rows = steps.live_episodes()
+    first, stop = steps.bounds(rows)
     return {
-        "id": all_episodes.id[rows],
-        "length": all_episodes.stop[rows] - all_episodes.first[rows],
-        "return": all_episodes.reward_sum[rows],
-        "finished": all_episodes.end[rows] != slices.OPEN,
-        "meta": meta,
+        "id": steps.episode_ids(rows),
+        "length": stop - first,
+        "return": steps.returns(rows),
+        "finished": steps.are_finished(rows),
+        "meta": steps.metas(rows),
     }
 
 
-def extents(table: Table, rows: Array | None = None) -> dict[str, Array]:
-    """Each episode's `first` live timestep, and whether it `has_final_obs`.
-
-    That is for each of `episodes`, or for these `rows` of the catalog.
-    """
-    catalog = table.sync()
-    rows = catalog.live_episodes() if rows is None else rows
-    return {
-        "first": catalog.episodes.first[rows],
-        "has_final_obs": catalog.slices.after[catalog.episodes.last_slice[rows]] > 0,
-    }
+def episodes_with_extents(steps: LiveSteps) -> dict[str, Array]:
+    """`episodes`, with each one's `first` live timestep, and whether it `has_final_obs`."""
+    rows = steps.live_episodes()
+    extents = {"first": steps.bounds(rows)[0], "has_final_obs": steps.has_final_obs(rows)}
+    return episodes(steps) | extents
 
 
 def episode(
-    table: Table, episode_id: int, names: list[str] | None, timesteps: range | None = None
+    steps: LiveSteps, episode_id: int, names: list[str] | None, timesteps: range | None = None
 ) -> dict[str, Any]:
     """See `Store.episode`. With `timesteps`, only those, which must all be live.
 
     `next_obs` comes if it is known for the last of the steps that are read.
     """
-    catalog = table.sync()
-    row = int(find_episodes(table, catalog, np.array([episode_id]))[0])
-    live = range(catalog.episodes.first[row], catalog.episodes.stop[row])
+    rows, schema = steps.require_episodes(np.array([episode_id])), steps.schema
+    live = range(*(bound.item() for bound in steps.bounds(rows)))
     timesteps = live if timesteps is None else timesteps
     if not live.start <= timesteps.start < timesteps.stop <= live.stop:
         raise UnknownError(f"Episode {episode_id} has lost steps.")
-    schema = table.reader.schema
     if names is None:
         names = [*schema.tree, *([NEXT_OBS] if schema.obs else [])]
     refuse_unknown_columns(names, schema)
-    which = _timeslices(catalog, row, timesteps)
-    first = np.maximum(catalog.slices.first[which], timesteps.start)
-    stop = np.minimum(catalog.slices.stop[which], timesteps.stop)
-    addresses = spread(catalog.slices.address0[which] + first, stop - first)
-    stored = Selection(schema, [name for name in names if name != NEXT_OBS])
-    found = stored.read(table.reader, addresses)
+    runs = steps.runs_between(rows.item(), timesteps)
+    addresses = steps.run_addresses(runs)
+    found = Selection(schema, [name for name in names if name != NEXT_OBS]).read(steps, addresses)
     if NEXT_OBS in names:
-        following, lasts = addresses + 1, stop - 1 - timesteps.start
-        following[lasts] = catalog.next_addresses(which, stop - 1, addresses[lasts])
-        if following[-1]:
-            found[NEXT_OBS] = Selection(schema, [OBS]).read(table.reader, following)[OBS]
+        following, lasts = addresses + 1, runs.counts.cumsum() - 1
+        following[lasts] = steps.next_obs_addresses(
+            runs.slice_rows, runs.first + runs.counts - 1, addresses[lasts]
+        )
+        if following[-1] != BLANK:
+            found[NEXT_OBS] = Selection(schema, [OBS]).read(steps, following)[OBS]
     return found
 
 
-def _timeslices(catalog: Catalog, episode_row: int, timesteps: range) -> Array:
-    """The timeslices that hold these live timesteps of an episode, in the order of time."""
-    slices = catalog.slices
-    own: Array
-    walked = [catalog.episodes.last_slice.item(episode_row)]
-    # Follow the episode's links back, until that has cost as much as a search of all timeslices.
-    for _ in range(16 + slices.count // _SEARCHED_PER_LINK):
-        if slices.first.item(walked[-1]) <= timesteps.start:
-            own = np.array(walked[::-1])
-            return own[: slices.first[own].searchsorted(timesteps.stop)]
-        walked.append(slices.previous.item(walked[-1]))
-    rows = slice(slices.count)
-    own = np.flatnonzero(
-        (slices.episode[rows] == episode_row)
-        & (slices.first[rows] < timesteps.stop)
-        & (slices.stop[rows] > timesteps.start)
-    )
-    return own.take(slices.first[own].argsort())
-
-
-def stats(table: Table) -> dict[str, Any]:
+def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
     """See `Store.stats`."""
-    catalog, session, state = table.sync(), table.session, table.state
-    writer = session.writer
-    buffers = writer.pending.buffers(table.name, session.log.index) if writer else []
+    reader, cache, writer = handle.reader, handle.source.cache, handle.session.writer
+    moment = handle.source.now()
+    state = moment.index.table(handle.name)
     return {
-        "version": session.log.index.version,
-        "steps": catalog.live,
-        "episodes": len(catalog.live_episodes()),
-        "capacity": table.capacity,
-        "buffered_steps": sum(buffer.steps.count for buffer in buffers),
+        "version": moment.index.version,
+        "steps": steps.count,
+        "episodes": len(steps.live_episodes()),
+        "capacity": handle.capacity,
+        "buffered_steps": reader.unflushed(moment).step_count,
         "segments": len(state.segments),
         "timeslices": sum(entry.slices for entry in state.segments),
         "raw_bytes": sum(entry.raw_bytes for entry in state.segments),
         "disk_bytes": state.disk_bytes,
-        "columns": _column_stats(table),
-        "cache_bytes": session.cache.used_bytes,
-        "cache_budget": session.cache.budget,
-        "chunks_decoded": session.cache.decoded_chunks,
-        "bytes_read": session.cache.bytes_read,
+        "columns": _column_stats(steps, handle),
+        "cache_bytes": cache.used_bytes,
+        "cache_budget": cache.budget,
+        "chunks_decoded": cache.decoded_chunks,
+        "bytes_read": cache.bytes_read,
         **asdict(writer.stats if writer else WriterStats()),
     }
 
 
-def _column_stats(table: Table) -> dict[str, dict[str, Any]]:
-    if (schema := table.schema) is None:
-        return {}
-    headers = [placed.header for placed in table.reader.segments.values()]
-    slot_columns = segments.slot_columns(schema)
+def _column_stats(steps: LiveSteps, handle: Handle) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for number, column in enumerate(schema.columns):
-        shards = [header.shards[segments.steps_path(column)] for header in headers]
-        raw_bytes = sum(place.raw_size for place in shards)
-        if number in slot_columns:
-            shards += [h.shards[segments.slots_path(slot_columns[number])] for h in headers]
-        name = "/".join(map(str, column.keys))
+    for path, column in steps.schema.columns.items():
+        raw_bytes, disk_bytes = handle.reader.stored_sizes(path)
         # A key with a slash in it could look like nested columns; the escaped path cannot.
         is_plain = not any("/" in str(key) or "%" in str(key) for key in column.keys)
-        found[name if is_plain else column.path] = {
+        found["/".join(map(str, column.keys)) if is_plain else path] = {
             "dtype": column.layout.dtype.name if column.encoding == "raw" else column.encoding,
             "shape": list(column.layout.shape),
             "raw_bytes": raw_bytes,
-            "disk_bytes": sum(place.size for place in shards),
+            "disk_bytes": disk_bytes,
         }
     return found

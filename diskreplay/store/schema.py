@@ -16,5 +16,6 @@ class ColumnSpec(NamedTuple):
 
 def column_specs(schema: Schema) -> dict[str, Any]:
     """A `ColumnSpec` for each column, nested as the columns are."""
-    specs = [ColumnSpec(each.layout.dtype, each.layout.shape) for each in schema.columns]
+    layouts = {path: column.layout for path, column in schema.columns.items()}
+    specs = {path: ColumnSpec(layout.dtype, layout.shape) for path, layout in layouts.items()}
     return {name: nest(node, specs.__getitem__) for name, node in schema.tree.items()}

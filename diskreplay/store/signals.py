@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import FrameType
 
@@ -97,11 +97,16 @@ class _Handler:
         call_each([partial(_save, session) for session in tuple(self.sessions)])
 
     def _flush_and_die(self, sessions: Sequence[Session]) -> None:
-        """Each gate stays held from its flush on, so that no other thread's add returns unsaved."""
+        """The gates stay held from the flush on, so no other thread's change returns unsaved."""
         if sessions:
             first, *rest = sessions
-            steps = [partial(_save, first), partial(self._flush_and_die, rest)]
-            first.gate.run(call_each, steps)
+            steps: list[Callable[[], object]] = [
+                partial(_save, first),
+                partial(self._flush_and_die, rest),
+            ]
+            if (writer := first.writer) is not None:
+                steps = [partial(writer.gate.run, call_each, steps)]
+            first.source.gate.run(call_each, steps)
             return
         installed = signal.signal(self._number, signal.SIG_DFL)
         os.kill(os.getpid(), self._number)

@@ -13,8 +13,9 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import BelowHorizon, Change, refuse_below_horizon
 from diskreplay.storage.index import Index, Page, Segment, TableState
 from diskreplay.storage.log import DraftLog
+from diskreplay.store.handle import Handle
 from diskreplay.store.session import Session
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, handle_of
 from diskreplay.write.writer import Writer
 
 _COPIES_AT_ONCE = 16
@@ -45,22 +46,24 @@ def transaction(store: Store, first: Change) -> Iterator[Store]:
             yield draft
             commit(store, [staged(draft, folder)], first)
     finally:
-        discard(store._session.backend, folder)
+        discard(handle_of(store).session.backend, folder)
 
 
 @contextlib.contextmanager
 def drafting(store: Store, folder: str) -> Iterator[Store]:
     """A handle on empty twins of the store's tables, which writes only into `folder`."""
-    real = store._session
-    real.require_writer().flush()
-    real.refresh()
-    base = real.log.index
+    real = handle_of(store)
+    real_writer = real.session.require_writer()
+    real_writer.flush()
+    real.source.refresh()
+    base = real.source.log.index
     twins = {name: state.emptied() for name, state in base.tables.items()}
-    session = Session(real.backend, base, replace(real.settings, follow=None))
-    session.log = DraftLog(real.log, real.backend.under(folder), replace(base, tables=twins))
-    session.files = session.log.backend.range_reader()
-    writer = session.writer = Writer(session.log, session.gate, None, real=real.writer)
-    draft = Store(session, store._table.name)
+    log = DraftLog(real.source.log, real.session.backend.under(folder), replace(base, tables=twins))
+    writer = Writer(log, None, real=real_writer)
+    session = Session(log, replace(real.session.settings, follow=None), writer)
+    # Errors and warnings name the store, and a draft's files are not worth keeping copies of.
+    session.backend, session.source.files = real.session.backend, log.backend.range_reader()
+    draft = Store(Handle(session, real.name))
     try:
         yield draft
     finally:
@@ -71,13 +74,14 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
 def staged(draft: Store, folder: str) -> Staged:
     """Close a draft, and say what it has written."""
     draft.close()
-    tables = draft._session.log.index.tables
+    tables = handle_of(draft).source.log.index.tables
     return Staged(folder, {name: twin for name, twin in tables.items() if twin.segments})
 
 
 def commit(store: Store, drafts: Sequence[Staged], first: Change = lambda index: index) -> None:
     """Apply `first`, and append the drafts in this order, in one commit."""
-    log, writer = store._session.log, store._session.require_writer()
+    writer = handle_of(store).session.require_writer()
+    log = writer.log
     twins = [(folder, *table) for folder, tables in drafts for table in tables.items()]
     sources = [f"{folder}/{e.file.name}" for folder, _, twin in twins for e in twin.segments]
     copies: dict[str, str] = {}

@@ -1,16 +1,16 @@
 """Estimates of a full table, against the disk and the memory that there is."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from diskreplay import _memory
-from diskreplay._arrays import Array
 from diskreplay._lifecycle import log
 from diskreplay._options import size_text, warn
 from diskreplay.errors import CapacityError, CapacityWarning, reporting
-from diskreplay.segment import shard
-from diskreplay.segment.schema import Schema
+from diskreplay.segment import shard, timeslices
+from diskreplay.segment.cutting import Cutter
+from diskreplay.segment.schema import Columns, Schema, row_count
+from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage.backend import Backend, Bytes
 from diskreplay.storage.index import TableState
 from diskreplay.storage.log import Log, load_newest, versions
@@ -41,17 +41,32 @@ class StepSize:
     rough: bool
 
     @classmethod
-    def of_rows(cls, schema: Schema, columns: Sequence[Array], slices: float) -> "StepSize":
+    def of_rows(cls, schema: Schema, columns: Columns, slices: float) -> "StepSize":
         """Measured by compressing some rows."""
-        count = min(len(columns[0]), max(_SAMPLE_BYTES // schema.step_bytes, _chunk_rows(schema)))
+        count = min(
+            row_count(columns), max(_SAMPLE_BYTES // schema.step_bytes, _chunk_rows(schema))
+        )
         disk = raw = 0
-        for column, rows in zip(schema.columns, columns, strict=True):
+        for path, column in schema.columns.items():
             pieces: list[Bytes] = []
-            raw_size = shard.write_shard(column.codec, [rows[:count]], pieces.append)
+            raw_size = shard.write_shard(column.codec, [columns[path][:count]], pieces.append)
             # On a few rows, the overhead of a chunk would outweigh the data.
             disk += min(sum(map(len, pieces)), int(1.02 * raw_size))
             raw += raw_size
         return cls(disk / count, raw / count, slices, rough=count < _chunk_rows(schema))
+
+    @classmethod
+    def of_unflushed(cls, unflushed: Unflushed) -> "StepSize | None":
+        """Measured on the oldest rows that are not committed, if there are any."""
+        if buffer := next((each for each in unflushed.buffers if each.steps.count), None):
+            schema, rows, records = buffer.schema, buffer.steps, timeslices.merged(buffer.records)
+        elif stage := unflushed.stage:
+            schema, rows = stage.grid.schema, stage.rows
+            records = Cutter(stage.grid).advance(stage).records
+        else:
+            return None
+        columns = {path: array[: rows.count] for path, array in rows.arrays.items()}
+        return cls.of_rows(schema, columns, len(records) / rows.count)
 
     def scaled(self, factor: float) -> "StepSize":
         """The size of `factor` steps."""
@@ -191,7 +206,7 @@ def ram_needed(
     schema: Schema, size: StepSize, steps: int, buffers: int, *, prioritized: bool
 ) -> float:
     """The catalog and the priorities, and as much of `buffers` as the data can fill."""
-    chunks = sum(1 / column.layout.chunk_rows for column in schema.columns)
+    chunks = sum(1 / column.layout.chunk_rows for column in schema.columns.values())
     bookkeeping = size.slices * _BYTES_PER_SLICE + chunks * _BYTES_PER_CHUNK
     bookkeeping += _BYTES_PER_PRIORITY if prioritized else 0
     return steps * bookkeeping + min(buffers, 2 * steps * size.raw)
@@ -199,4 +214,5 @@ def ram_needed(
 
 def _chunk_rows(schema: Schema) -> int:
     """The rows in a chunk of the widest column, which decides the size."""
-    return max(schema.columns, key=lambda column: column.layout.row_bytes).layout.chunk_rows
+    layouts = [column.layout for column in schema.columns.values()]
+    return max(layouts, key=lambda layout: layout.row_bytes).chunk_rows

@@ -1,19 +1,15 @@
 """Merges neighbouring segments, and drops their dead steps. The order of steps stays."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from diskreplay._arrays import Array, spread
-from diskreplay.read.cache import Cache
-from diskreplay.read.rows import Reader
-from diskreplay.segment import encoding as segments
-from diskreplay.segment import timeslices as slices
-from diskreplay.segment.schema import Schema, stored_schema
+from diskreplay.read.rows import RowReader, uncached_reader
+from diskreplay.segment import encoding, timeslices
+from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import names
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, Segment, TableState
 from diskreplay.storage.log import Log
@@ -98,12 +94,12 @@ def merge(
     """
     state, backend = index.table(table), log.backend
     budgets = state.budgets()
-    with reading(backend, stored_schema(backend.location, index, table)) as reader:
+    with uncached_reader(backend, stored_schema(backend.location, index, table)) as reader:
         parts = [
-            slices.live_part(records, state.deleted, budgets[entry.file.name])
+            timeslices.live_part(records, state.deleted, budgets[entry.file.name])
             for entry, records in zip(run, reader.attach(run), strict=True)
         ]
-        merged = rewrite(reader, log, index, table, slices.joined(parts), pause)
+        merged = rewrite(reader, log, index, table, timeslices.joined(parts), pause)
     replaced = {entry.file.name: () for entry in run} | {run[0].file.name: merged}
     landed = []
 
@@ -124,15 +120,8 @@ def merge(
     return landed[-1]
 
 
-@contextlib.contextmanager
-def reading(backend: Backend, schema: Schema) -> Iterator[Reader]:
-    """A reader that shares nothing with a handle's, and caches nothing."""
-    with contextlib.closing(backend.range_reader()) as files:
-        yield Reader(backend.location, schema, files, Cache(0))
-
-
 def rewrite(
-    reader: Reader,
+    reader: RowReader,
     log: Log,
     index: Index,
     table: str,
@@ -142,26 +131,26 @@ def rewrite(
     """Write the segment for records at `reader`'s addresses; none if there are no records."""
     if not len(records):
         return ()
-    (first_file,) = reader.files_at(records["slot"][:1])
+    (first_file,) = reader.files_at(records["slice_address"][:1])
     order = reader.segments[first_file].header.attributes["order"]
     stops = records["length"].cumsum()
     starts, sources = stops - records["length"], records["address"]
     packed = records.copy()
     packed["address"] = starts
-    packed = slices.merged(packed)
+    packed = timeslices.merged(packed)
 
-    def step_rows(number: int, start: int, stop: int) -> Array:
+    def step_rows(path: str, start: int, stop: int) -> Array:
         pause()
         part = slice(stops.searchsorted(start, "right"), starts.searchsorted(stop))
         first, last = np.maximum(starts[part], start), np.minimum(stops[part], stop)
         addresses = spread(sources[part] + first - starts[part], last - first)
-        return reader.read_stored([number], addresses)[0]
+        return reader.gather_stored([path], addresses)[0]
 
-    def slot_rows(number: int, start: int, stop: int) -> Array:
-        return reader.read_stored([number], packed["slot"][start:stop])[0]
+    def slice_rows(path: str, start: int, stop: int) -> Array:
+        return reader.gather_stored([path], packed["slice_address"][start:stop])[0]
 
-    about = segments.About(index, table, order)
-    data, entry = segments.encode(about, reader.schema, packed, step_rows, slot_rows)
+    about = encoding.About(index, table, order)
+    data, entry = encoding.encode(about, reader.schema, packed, step_rows, slice_rows)
     entry = entry.renamed(names.new_segment(max(log.index.version, index.version)))
     log.backend.write(entry.file.name, data)
     return (entry,)

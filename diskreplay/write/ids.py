@@ -8,7 +8,7 @@ from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, TableState
 
 # Lands a change in the index.
-CommitFunction = Callable[[Change], Index]
+Commit = Callable[[Change], Index]
 
 
 class Block(NamedTuple):
@@ -19,17 +19,29 @@ class Block(NamedTuple):
     stop: int = 0
     used: int = 0
 
+    @property
+    def at_hand(self) -> int:
+        """How many it can still give out."""
+        return self.stop - self.next
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether it has more at hand than growing with use explains."""
+        return self.at_hand > max(self.smallest, 3 * self.used)
+
     def wanted(self, count: int) -> int:
         """How many ids to reserve so that `count` are at hand. Blocks grow with use."""
-        return 0 if count <= self.stop - self.next else max(self.smallest, 2 * (self.used + count))
+        return 0 if count <= self.at_hand else max(self.smallest, 2 * (self.used + count))
+
+    def adjoins(self, count: int, stop: int) -> bool:
+        """Whether `count` more ids up to `stop` continue these."""
+        return not count or stop - count == self.stop
 
     def with_reserved(self, count: int, stop: int) -> "Block":
-        """After `count` ids up to `stop` were reserved. What was left is kept if it adjoins."""
-        if not count:
-            return self
-        return self._replace(
-            next=self.next if stop - count == self.stop else stop - count, stop=stop
-        )
+        """After `count` ids up to `stop` were reserved. What was left is kept if they adjoin."""
+        if self.adjoins(count, stop):
+            return self._replace(stop=self.stop + count)
+        return self._replace(next=stop - count, stop=stop)
 
     def after(self, count: int) -> "Block":
         """After the next `count` ids were given out."""
@@ -37,9 +49,11 @@ class Block(NamedTuple):
 
 
 FIRST_STEP_IDS, FIRST_EPISODE_IDS = Block(smallest=1024), Block(smallest=64)
+# A stage needs an episode id at hand for each row. This many last as long as the first step ids.
+FEWEST_STAGED_EPISODES = 512
 
 
-def reserve(commit: CommitFunction, table: str, steps: int, episodes: int) -> TableState:
+def reserve(commit: Commit, table: str, steps: int, episodes: int) -> TableState:
     """Reserve this many more ids. They end at the next ids of the table that is returned."""
     attempts: list[TableState] = []
 
@@ -59,8 +73,8 @@ def reserve(commit: CommitFunction, table: str, steps: int, episodes: int) -> Ta
     return attempts[-1]
 
 
-def give_back_episodes(commit: CommitFunction, table: str, unused: Block) -> None:
-    """Let the next writer go on from this one's last episode id, unless another is past it."""
+def give_back_episodes(commit: Commit, table: str, unused: Block) -> None:
+    """Let the next writer continue from this one's last episode id, unless another is past it."""
 
     def change(index: Index) -> Index:
         state = index.table(table)

@@ -1,10 +1,11 @@
-"""All that a handle has added and not yet committed, as one value."""
+"""All that a handle has added and not yet committed, as one immutable value."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from diskreplay.segment.buffer import Buffer
+from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage.commit import Commit, Committer
 from diskreplay.storage.index import Index, Segment
 from diskreplay.write.appender import Appender
@@ -16,7 +17,7 @@ BATCH_BYTES = 32 << 20
 
 
 @dataclass
-class Batch:
+class SealedBatch:
     """Buffers that no longer grow, and that one commit will store, however often it is tried."""
 
     commit: Commit
@@ -33,16 +34,18 @@ class Pending:
     """The sealed batches, oldest first, and then an appender for each table.
 
     The one that a writer holds never changes. A change is made to a `draft`, which takes its place
-    in one assignment. So whatever interrupts a change, it has happened whole or not at all.
+    in one assignment. So whatever interrupts a change, it has happened whole or not at all, and
+    readers need no lock.
     """
 
-    sealed: tuple[Batch, ...] = ()
+    sealed: tuple[SealedBatch, ...] = ()
     appenders: dict[str, Appender] = field(default_factory=dict)
     # To be added to the index's counters, in the commit of the next batch.
     counts: Mapping[str, int] = field(default_factory=dict)
     # The bytes that are not yet sealed, and how often sealing has happened.
     size: int = 0
     seals: int = 0
+    revision: int = 0
 
     def counter(self, name: str, index: Index) -> int:
         """A counter's value, with what `index` does not have yet."""
@@ -51,19 +54,29 @@ class Pending:
             total += batch.counts.get(name, 0)
         return total
 
-    def buffers(self, table: str, index: Index) -> list[Buffer]:
-        """The table's buffers whose rows `index` does not have, oldest first."""
-        found = [batch.buffers[table] for batch in self._not_in(index) if table in batch.buffers]
-        if (appender := self.appenders.get(table)) is not None and appender.buffer.slots.count:
-            found.append(appender.buffer)
-        return found
+    def unflushed(self, table: str, index: Index) -> Unflushed:
+        """The table's rows that `index` does not have."""
+        if (appender := self.appenders.get(table)) is None:
+            return Unflushed()
+        buffers = [batch.buffers[table] for batch in self._not_in(index) if table in batch.buffers]
+        if appender.buffer.slices.count:
+            buffers.append(appender.buffer)
+        return Unflushed(buffers, appender.stage)
 
     def draft(self, *, own_arrays: bool) -> "Pending":
         """A copy for the methods below. Without `own_arrays`, one can be in use at a time."""
-        appenders = self.appenders.copy()
+        draft = Pending(
+            self.sealed,
+            self.appenders.copy(),
+            self.counts,
+            self.size,
+            self.seals,
+            self.revision + 1,
+        )
         if own_arrays:
-            appenders = {table: each.with_own_arrays() for table, each in appenders.items()}
-        return Pending(self.sealed, appenders, self.counts, self.size, self.seals)
+            for table in self.appenders:
+                draft.append(table, Appender.unshare)
+        return draft
 
     def add_appender(self, table: str, appender: Appender) -> None:
         """Give a table its appender, unless it has one."""
@@ -87,15 +100,14 @@ class Pending:
         taken = {table: self.append(table, Appender.take_buffer) for table in self.appenders}
         buffers = {table: buffer for table, buffer in taken.items() if buffer is not None}
         if buffers or self.counts:
-            self.sealed += (
-                Batch(committer.begin(), buffers, self.counts, self.size >= BATCH_BYTES),
-            )
+            is_full = self.size >= BATCH_BYTES
+            self.sealed += (SealedBatch(committer.begin(), buffers, self.counts, is_full),)
         self.counts, self.size, self.seals = {}, 0, self.seals + 1
 
     def forget_landed(self) -> None:
         """Let go of the batches that are committed."""
         self.sealed = tuple(batch for batch in self.sealed if not batch.has_landed)
 
-    def _not_in(self, index: Index) -> Sequence[Batch]:
+    def _not_in(self, index: Index) -> Sequence[SealedBatch]:
         # The index decides: a commit can land before, or without, its writer hearing of it.
         return self.sealed and [batch for batch in self.sealed if not batch.commit.is_in(index)]

@@ -4,7 +4,7 @@ import collections
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from diskreplay import _lifecycle, _threads
 from diskreplay.errors import CorruptionError
@@ -16,10 +16,8 @@ from diskreplay.storage.reclaiming import Reclaimer
 from diskreplay.write import compaction, rates
 from diskreplay.write.room import Room
 
-T = TypeVar("T")
-
 # The writer of every so many batches takes a turn, so that writers seldom do the same work.
-BATCHES_A_TURN = 8
+BATCHES_PER_TURN = 8
 # Larger merges wait while the writer is busy or closing, unless segments pile up.
 _QUICK_RAW_BYTES = 64 << 20
 _MANY_SEGMENTS = 256
@@ -57,15 +55,11 @@ class Upkeep:
         self._sweep, self._swept_at = log.index.sweep, self._began
         self._knows_sweep_time = False
 
-    def with_room(self, write: Callable[[], T], size: int = 0) -> T:
-        """Call `write`, which puts about `size` bytes on the disk and is safe to call again."""
-        return self.room.with_room(write, size)
-
     def committed(self, index: Index, *, busy: bool) -> None:
         """After this writer's batch became `index`: take a turn, if it is this writer's."""
         self._is_busy = busy
         self._note_sweep(index)
-        if index.batches % BATCHES_A_TURN == 0 or self._is_sweep_overdue():
+        if index.batches % BATCHES_PER_TURN == 0 or self._is_sweep_overdue():
             self.request(busy=busy)
         now = time.monotonic()
         if now >= self._next_forecast and any(map(_is_full, index.tables.values())):
@@ -145,7 +139,7 @@ class Upkeep:
 
     def _compact(self, table: str) -> None:
         # Counted, because others' commits could keep this writer merging for good.
-        for _ in range(BATCHES_A_TURN):
+        for _ in range(BATCHES_PER_TURN):
             index = self._log.index
             state = index.table(table)
             can_wait = self._is_busy and len(state.segments) < _MANY_SEGMENTS

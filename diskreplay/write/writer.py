@@ -3,11 +3,12 @@
 A flush works at any moment, even from a signal handler in the middle of an add or another flush:
 
 - What is pending is one value, which `change` replaces whole. Sealing it needs only the
-  session's gate.
+  writer's gate.
 - Storing sealed batches needs only the commit gate. That runs off the main thread, and waits for
   nothing that the main thread may hold.
 """
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -18,18 +19,24 @@ from typing import Any, TypeVar
 
 from diskreplay import _lifecycle, _threads
 from diskreplay._gate import Gate, reentry_error
-from diskreplay.errors import CapacityError, ReadOnlyError, reporting, storage_error
-from diskreplay.segment import encoding as segments
-from diskreplay.segment import timeslices as slices
-from diskreplay.segment.schema import Schema
+from diskreplay.errors import (
+    ReadOnlyError,
+    StorageError,
+    closed_error,
+    reporting,
+    storage_error,
+)
+from diskreplay.segment import encoding, timeslices
 from diskreplay.storage import names
 from diskreplay.storage.commit import BelowHorizon, Change, Committer, refuse_below_horizon
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.write import ids
 from diskreplay.write.appender import Appender
-from diskreplay.write.pending import BATCH_BYTES, Batch, Pending
+from diskreplay.write.pending import BATCH_BYTES, Pending, SealedBatch
 from diskreplay.write.upkeep import Upkeep
+
+__all__ = ["BATCH_BYTES", "MOST_BUFFERED_BYTES", "Writer", "WriterStats"]
 
 T = TypeVar("T")
 
@@ -54,65 +61,58 @@ class WriterStats:
 
 
 class Writer:
-    """The writing half of a session.
+    """The writing half of a session, which commits the rows of all its tables together.
 
-    That of a transaction's draft has a `real` one, which reserves its ids and makes room for it.
+    A transaction's draft has a `real` writer too, which reserves its ids and makes room for it.
     """
 
     def __init__(
-        self,
-        log: Log,
-        gate: Gate,
-        flush_every: float | None,
-        grace: float = 0.0,
-        real: "Writer | None" = None,
+        self, log: Log, flush_every: float | None, grace: float = 0.0, real: "Writer | None" = None
     ) -> None:
+        self.log = log
+        self.gate = Gate()
         self.pending = Pending()
-        # Capacities that were asked for on opening, and that the index does not hold yet.
-        self.new_capacities: dict[str, int] = {}
-        self.refused_capacities: set[str] = set()
+        # By table: what else a flush has to commit.
+        self.after_flush: dict[str, Callable[[], None]] = {}
         self.stats = WriterStats()
-        self._log = log
-        self._gate = gate
+        self._real = real
         self._flush_every = flush_every
         self._process = os.getpid()
         self._commit_gate = Gate()
         self._worker = _threads.Worker()
         self._committer = Committer(log)
-        self._id_committer: Committer = real._committer if real else self._committer
         # Batches have a writer id of their own, so no other commit can pass over a failed one.
         self._batch_committer = Committer(log)
         self._when_due, self._when_full = _threads.Background(), _threads.Background()
-        self._room: Upkeep = real._room if real else Upkeep(log, self._committer, grace)
-        self.upkeep = None if real else self._room
+        self.upkeep = None if real else Upkeep(log, self._committer, grace)
         # The value of `pending.seals` at which a flush was last arranged.
         self._arranged_at = -1
         self._last_commit_seconds = 0.0
         self._failure: Exception | None = None
-        self._is_changing = self._is_abandoned = False
+        self._is_changing = self._is_abandoned = self._is_closed = False
 
-    def view(self) -> tuple[Pending, Index]:
-        """What is pending and what is committed, with no flush in between."""
-        return self.pending, self._log.index
+    def add(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Call `action`, which may `change` what is pending, with the gate; a commit will follow.
 
-    def open_table(self, table: str, schema: Schema, metas: Mapping[int, str]) -> None:
-        """Give a table its appender, with the meta of streams' first episodes. Hold the gate."""
-        appender = Appender(table, schema, self._log, self._commit_ids, metas)
-        self.change(Pending.add_appender, table, appender)
-
-    def make_room(self) -> None:
-        """Before an add: report a failed commit, and wait while two batches are full."""
+        It first reports a failed background commit, and waits while two batches are full.
+        """
         if (failure := self._failure) is not None:
             self._failure = None
-            what = f"A background commit to {self._log.backend.location} failed"
+            what = f"A background commit to {self.log.backend.location} failed"
             raise storage_error(failure, what, _NOTHING_ADDED)
         if self.pending.size >= BATCH_BYTES:
             started = time.perf_counter()
             with self.reporting(_NOTHING_ADDED):
                 self._store_sealed()
-            self._gate.run(self._seal, BATCH_BYTES)
+            self.gate.run(self._seal, BATCH_BYTES)
             self._flush_full_batches_soon()
             self.stats.wait_seconds += time.perf_counter() - started
+        result: T = self.gate.run(self._add, action, arguments)
+        return result
+
+    def count(self, more: Mapping[str, int]) -> None:
+        """Add to counters, in the commit of the rows so far."""
+        self.gate.run(self._add, self.change, (Pending.count, more))
 
     def change(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` with a draft of `pending`, and keep the result. Hold the gate.
@@ -156,7 +156,7 @@ class Writer:
     def commit(self, change: Change) -> Index:
         """Commit a change that adds no steps. It runs on another thread, without the gate."""
         with self.reporting("It may have landed: call refresh() to see."):
-            return self._commit(self._committer, change)
+            return self.commit_in_flush(change)
 
     def flush_and_commit(self, change: Change) -> Index:
         """Flush, and then `commit`, with no other thread's add in between."""
@@ -165,27 +165,57 @@ class Writer:
             self.flush()
             return self.commit(change)
 
-        return self._gate.run(both)
+        return self.gate.run(both)
+
+    def commit_in_flush(self, change: Change) -> Index:
+        """`commit`, for a caller that reports the storage's errors itself."""
+        return _threads.uninterrupted(partial(self._committer.commit, change, self.with_room))
+
+    def commit_ids(self, change: Change, remedy: str = _NOTHING_ADDED) -> Index:
+        """`commit`, but a draft's ids are reserved in the real store."""
+        with self.reporting(remedy):
+            return (self._real or self).commit_in_flush(change)
+
+    def refresh(self) -> None:
+        """Move to the newest version."""
+        with reporting(f"Reading the index of {self.log.backend.location} failed", "Try again."):
+            self.log.refresh()
 
     def give_back_episode_ids(self, table: str) -> None:
-        """Let the next writer go on from this one's last episode id. Hold the gate."""
+        """Let the next writer continue from this one's last episode id."""
         if table in self.pending.appenders:
-            unused = self.change(Pending.append, table, Appender.give_up_episode_ids)
-            with self.reporting("All steps are stored."):
-                ids.give_back_episodes(partial(self._commit, self._id_committer), table, unused)
+            unused = self.gate.run(self.change, Pending.append, table, Appender.give_up_episode_ids)
+            commit = partial(self.commit_ids, remedy="All steps are stored.")
+            ids.give_back_episodes(commit, table, unused)
 
     def with_room(self, write: Callable[[], T], size: int = 0) -> T:
         """Call `write`, and again if collecting files makes room for it. Off the main thread."""
         if os.getpid() != self._process:  # A child may finish the call that it was forked in.
             raise ReadOnlyError(
-                f"Only the process that added these steps to {self._log.backend.location} commits "
+                f"Only the process that added these steps to {self.log.backend.location} commits "
                 'them, and this is a fork of it. Open the store in this process with mode "a".'
             )
-        return self._room.with_room(write, size)
+        upkeep = self._real.upkeep if self._real else self.upkeep
+        return write() if upkeep is None else upkeep.room.with_room(write, size)
 
     def reporting(self, remedy: str) -> AbstractContextManager[None]:
         """Turn the storage's own errors into ours."""
-        return reporting(f"A commit to {self._log.backend.location} failed", remedy)
+        return reporting(f"A commit to {self.log.backend.location} failed", remedy)
+
+    def close(self) -> None:
+        """Commit all that was added, and refuse more."""
+
+        def flush_and_refuse() -> None:
+            self.flush()  # What other threads have added since the caller's flush.
+            self._is_closed = True
+            self.flush()  # What a signal handler has added during that one.
+
+        self.gate.run(flush_and_refuse)
+        for table, appender in self.pending.appenders.items():
+            # A stage reserves many more than it uses, which would leave a wide gap.
+            if appender.episode_ids.is_wasteful and not self._is_abandoned:
+                with contextlib.suppress(StorageError):  # The gap does no harm.
+                    self.give_back_episode_ids(table)
 
     def stop(self) -> None:
         """End the background work. Call it without the gate."""
@@ -203,6 +233,13 @@ class Writer:
             self.upkeep.cancel()
         _lifecycle.cancel_at_exit(self.flush)
 
+    def _add(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        if self._is_closed:
+            raise closed_error(self.log.backend.location)
+        result = action(*arguments)
+        self.added()
+        return result
+
     def _replace_pending(self, before: Pending, draft: Pending) -> bool:
         # One statement without a call, so no handler can run between the check and the swap.
         self.pending, is_done = (draft, True) if self.pending is before else (self.pending, False)
@@ -213,7 +250,7 @@ class Writer:
             self._flush(least_bytes)
         except Exception as error:  # The next add raises it.
             self._failure = error
-            _lifecycle.log.warning("A commit to %s failed: %s", self._log.backend.location, error)
+            _lifecycle.log.warning("A commit to %s failed: %s", self.log.backend.location, error)
             if self._flush_every is not None:
                 delay = max(self._flush_every, _SHORTEST_RETRY)
                 self._when_due.schedule(self._flush_in_background, delay)
@@ -223,13 +260,12 @@ class Writer:
             return
         # Earlier batches first, so that flushes which fail do not pile them up.
         self._store_sealed()
-        self._gate.run(self._seal, least_bytes)
+        self.gate.run(self._seal, least_bytes)
         self._store_sealed()
         self._failure = None
-        for table, capacity in self.new_capacities.copy().items():
-            if table not in self.refused_capacities:
-                self._store_capacity(table, capacity)
-        self._gate.run(self._forget_landed)
+        for action in list(self.after_flush.values()):
+            action()
+        self.gate.run(self._forget_landed)
 
     def _seal(self, least_bytes: int) -> None:
         pending = self.pending
@@ -256,21 +292,6 @@ class Writer:
     def _flush_full_batches_soon(self) -> None:
         self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
 
-    def _store_capacity(self, table: str, capacity: int) -> None:
-        try:
-            self._commit(self._committer, partial(with_capacity, table=table, capacity=capacity))
-        except CapacityError:  # Another writer has made the table, so trying again is no use.
-            self.new_capacities.pop(table, None)
-            raise
-        self.new_capacities.pop(table, None)
-
-    def _commit_ids(self, change: Change) -> Index:
-        with self.reporting(_NOTHING_ADDED):
-            return self._commit(self._id_committer, change)
-
-    def _commit(self, committer: Committer, change: Change) -> Index:
-        return _threads.uninterrupted(partial(committer.commit, change, self.with_room))
-
     def _store_sealed(self) -> None:
         if not all(batch.has_landed for batch in self.pending.sealed):
             if self._commit_gate.is_held_here():  # As from a finalizer. It would wait for itself.
@@ -282,11 +303,11 @@ class Writer:
             if not (batch.has_landed or self._is_abandoned):
                 self._store(batch)
 
-    def _store(self, batch: Batch) -> None:
+    def _store(self, batch: SealedBatch) -> None:
         started, change = time.perf_counter(), partial(_with_batch, batch=batch)
         lead = 0
         while True:
-            version = self._log.index.version
+            version = self.log.index.version
             for table in batch.buffers.keys() - batch.written.keys():
                 self._write_segment(batch, table, lead)
             written = time.perf_counter()
@@ -296,7 +317,7 @@ class Writer:
             except BelowHorizon:
                 batch.written.clear()
                 # Writing outlasts a grace period, so the next names must outlast the writing.
-                lead = 2 * (self._log.index.version - version)
+                lead = 2 * (self.log.index.version - version)
         batch.has_landed = True
         self._last_commit_seconds = time.perf_counter() - written
         self.stats.commits += 1
@@ -304,44 +325,30 @@ class Writer:
         if self.upkeep is not None:
             self.upkeep.committed(index, busy=batch.is_full)
 
-    def _write_segment(self, batch: Batch, table: str, lead: int) -> None:
-        index = self._log.index
-        about = segments.About(
+    def _write_segment(self, batch: SealedBatch, table: str, lead: int) -> None:
+        index = self.log.index
+        about = encoding.About(
             _with_counts(index, batch), table, (index.version, batch.commit.number)
         )
-        data, entry = segments.encode_buffer(about, batch.buffers[table])
-        entry = entry.renamed(names.new_segment(self._log.index.version + lead))
+        data, entry = encoding.encode_buffer(about, batch.buffers[table])
+        entry = entry.renamed(names.new_segment(self.log.index.version + lead))
         try:
-            self.with_room(partial(self._log.backend.write, entry.file.name, data), entry.file.size)
+            self.with_room(partial(self.log.backend.write, entry.file.name, data), entry.file.size)
         except FileNotFoundError:  # Below the horizon it may be collected, and is written again.
-            if names.version_seen(entry.file.name) >= self._log.refresh().horizon:
+            if names.version_seen(entry.file.name) >= self.log.refresh().horizon:
                 raise
         batch.written[table] = entry
 
 
-def _with_batch(index: Index, batch: Batch) -> Index:
+def _with_batch(index: Index, batch: SealedBatch) -> Index:
     refuse_below_horizon(index, batch.written.values())
     for table, entry in batch.written.items():
         state = index.table(table)
-        dead = slices.dead_steps(batch.buffers[table].records, state.deleted)
+        dead = timeslices.dead_steps(batch.buffers[table].records, state.deleted)
         index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
     return replace(_with_counts(index, batch), batches=index.batches + 1)
 
 
-def _with_counts(index: Index, batch: Batch) -> Index:
+def _with_counts(index: Index, batch: SealedBatch) -> Index:
     counted = {name: index.counters.get(name, 0) + more for name, more in batch.counts.items()}
     return replace(index, counters={**index.counters, **counted})
-
-
-def with_capacity(index: Index, table: str, capacity: int) -> Index:
-    """`index` with a new table of this capacity. A table that is there must have it already."""
-    if not index.table(table).exists:
-        return index.with_table(table, index.table(table).with_capacity(capacity))
-    stored = index.table(table).capacity
-    if stored != capacity:
-        has = "no capacity" if stored is None else f"capacity {stored:,}"
-        raise CapacityError(
-            f"Table {table!r} has {has}, got capacity={capacity:,}. Leave capacity out to use "
-            "what is stored, and call resize() to change it."
-        )
-    return index

@@ -154,3 +154,14 @@ def test_the_page_on_the_format_names_every_key(original):
     assert any(entry["dead"] for entry in segments)
     keys = [*index, *robot, *segments[0], *segments[0]["files"][0], *robot["schema"]["rewards"]]
     assert [key for key in keys if f"`{key}`" not in text and f'"{key}"' not in text] == []
+
+
+def test_handles_that_the_release_pickled_go_on():
+    """Its protocol is text, in which the store's path can be replaced."""
+    folder = contents.FOLDER / "released"
+    data = (folder / "handles.pickle").read_bytes().replace(b"/STORE", bytes(folder / "store"))
+    saved = pickle.loads(data)
+    assert saved["store"].episode(1)["obs"].tolist() == RING[1]
+    assert saved["schema"] == saved["store"].schema
+    assert saved["sampler"].sample(4)["ids"].tolist() == [4, 3, 5, 11]  # As the release draws.
+    assert saved["mixture"].sample(4)["ids"].tolist() == [7, 5, 6, 10]

@@ -71,7 +71,7 @@ def _columns(store: dr.Store, episodes: Facts) -> tuple[Facts, list[str]]:
     """Statistics of each leaf of real numbers. Of one with images, only a few episodes are read."""
     few = np.unique(np.linspace(0, len(episodes["id"]) - 1, _EPISODES_FOR_IMAGES).astype(int))
     found, warnings, schema = {}, [], scanning.schema_of(store)
-    for number, column in enumerate(schema.columns):
+    for path, column in schema.columns.items():
         label, dtype, shape = (
             "/".join(map(str, column.keys)),
             column.layout.dtype,
@@ -82,12 +82,12 @@ def _columns(store: dr.Store, episodes: Facts) -> tuple[Facts, list[str]]:
         is_image = frames.is_image(dtype, shape)
         rows = few if is_image else slice(None)
         steps = int(episodes["length"][rows].sum())
-        each = leaf_stats(store, number, episodes["id"][rows])
+        each = leaf_stats(store, path, episodes["id"][rows])
         found[label] = {"dtype": str(dtype), "shape": shape, "steps": steps, **_pooled(each)}
         warnings += _not_finite(label, each, steps) + _constant(label, each, is_image=is_image)
         del each  # For a large frame, it is hundreds of megabytes.
-        if number in schema.obs and dtype.kind == "f":
-            count, final = final_obs_stats(store, number)
+        if path in schema.obs and dtype.kind == "f":
+            count, final = final_obs_stats(store, path)
             warnings += _not_finite(f"The final {label} of episodes", final, count)
     return found, warnings
 

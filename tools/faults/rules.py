@@ -42,7 +42,7 @@ _GUARDS = [
     ("the_horizon_never", _COLLECTION, "max(horizon, index.horizon)", "horizon"),
     ("files_stay", _COLLECTION, "needed = swept.files() | past.files", "needed = swept.files()"),
     ("a_segment_below", _WRITER, "refuse_below_horizon(index, batch.written.values())", "pass"),
-    ("a_segment_below", _WRITER, ">= self._log.refresh().horizon:", ">= 0:"),
+    ("a_segment_below", _WRITER, ">= self.log.refresh().horizon:", ">= 0:"),
     ("a_commit_that_landed", _WRITER, ".finish, batch.commit,", ".commit,"),
     (
         "a_failed_batch",

@@ -1,0 +1,202 @@
+"""Which steps of a table a sampler can draw: one interval of each timeslice."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from diskreplay._arrays import NO_INDEXES, Array, distinct, grown, spread_in_blocks
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.marks import Marks
+
+# Building a lookup table takes about as long as this many binary searches, plus one a timeslice.
+_LOOKUP_TABLE_COST = 1024
+_POSITIONS_AT_ONCE = 1 << 17
+
+
+class Bounds(Protocol):
+    """Which steps can be drawn: those within the bounds whose timesteps `stride` divides."""
+
+    stride: int
+
+    def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
+        """For each episode, the timesteps from and up to which steps can be drawn.
+
+        Neither bound may ever fall, and the lower one is never below the first live step.
+        """
+
+
+class Change(NamedTuple):
+    """Timeslices whose intervals may have moved, and what those intervals were before.
+
+    The steps from position `renumbered_from` on have new positions, and count as new. It is 0 in a
+    `Drawable`'s first change.
+    """
+
+    slice_rows: Array
+    first: Array
+    stop: Array
+    renumbered_from: int | None
+
+
+class Drawable:
+    """The drawable steps of `steps`. A step's *rank* counts them in the order of the timeslices.
+
+    Intervals count in strides: unit u is timestep `u * stride`. Both their ends only ever rise.
+    With the intervals [2, 5), [0, 0) and [5, 7), rank 3 is unit 5 of the third timeslice.
+    """
+
+    def __init__(
+        self, catalog: Catalog, steps: LiveSteps, rule: Bounds, episode_ids: Array | None
+    ) -> None:
+        self.steps = steps
+        self.stride = rule.stride
+        self.total = 0
+        # That of `steps` at the last update.
+        self.revision = -1
+        self._catalog = catalog
+        self._rule = rule
+        self._episode_ids = episode_ids
+        # The intervals of the first `_count` timeslices, and each episode's last upper bound.
+        self._count = 0
+        self._first = self._stop = self._episode_stop = NO_INDEXES
+        # Prefix sums: timeslice i starts at rank `_starts[i] - _starts[_front]`. Those before
+        # `_front` have no drawable step.
+        self._starts: Array = np.zeros(1, np.int64)
+        self._front = 0
+        self._lookup_table: tuple[Marks, Array, Array] | None = None
+        self._searches = 0
+
+    def update(self) -> Change:
+        """Follow the table. The cost is that of what has changed at its two ends."""
+        catalog, slices = self._catalog, self._catalog.slices
+        changed, renumbered_from = None, 0 if self.revision < 0 else None
+        if self.revision >= 0:
+            changed = catalog.changed_since(self.revision)
+            if (truncation := catalog.truncation_since(self.revision)) is not None:
+                _, row, renumbered_from = truncation
+                self._first[row : self._count] = self._stop[row : self._count] = 0
+                self._count, self._front = min(self._count, row), min(self._front, row)
+        self._first = grown(self._first, slices.count)
+        self._stop = grown(self._stop, slices.count)
+        self._starts = grown(self._starts, slices.count + 1)
+        self._episode_stop = grown(self._episode_stop, catalog.episodes.count)
+
+        rows = np.arange(slices.count) if changed is None else changed
+        episode_rows = slices.episode.take(rows)
+        low, high = self._rule.bounds(self.steps, episode_rows)
+        if changed is not None and (others := self._neighbours(rows, episode_rows, low, high)):
+            rows = distinct(np.concatenate([rows, *others]))
+            episode_rows = slices.episode.take(rows)
+            low, high = self._rule.bounds(self.steps, episode_rows)
+        self._episode_stop[episode_rows] = high
+        if self._episode_ids is not None:
+            ids, allowed = catalog.episodes.id.take(episode_rows), self._episode_ids
+            high = high * (allowed.searchsorted(ids, "right") > allowed.searchsorted(ids))
+
+        slice_stop = slices.stop.take(rows)
+        first = np.minimum(np.maximum(low, slices.first.take(rows)), slice_stop)
+        stop = np.maximum(np.minimum(high, slice_stop), first)
+        if self.stride > 1:
+            first, stop = -(-first // self.stride), -(-stop // self.stride)
+        change = Change(rows, self._first.take(rows), self._stop.take(rows), renumbered_from)
+        self._first[rows], self._stop[rows] = first, stop
+        self._count, self.revision = slices.count, catalog.revision
+        self._lookup_table, self._searches = None, 0
+        self._update_starts(rows)
+        return change
+
+    def at_ranks(self, ranks: Array) -> tuple[Array, Array]:
+        """The timeslice and the timestep of each rank."""
+        self._searches += len(ranks)
+        # Build the lookup table once binary searches have cost as much as building it.
+        if (
+            self._lookup_table is None
+            and self._searches > self._count + (self.total >> 8) + _LOOKUP_TABLE_COST
+        ):
+            self._lookup_table = self._build_lookup_table()
+        if self._lookup_table is not None:
+            marks, slice_rows, shifts = self._lookup_table
+            places = marks.find(ranks)
+            rows, units = slice_rows.take(places), shifts.take(places) + ranks
+        else:
+            starts, front = self._starts, self._front
+            units = ranks + starts[front]
+            rows = starts[front + 1 : self._count].searchsorted(units, "right") + front
+            units += self._first.take(rows) - starts.take(rows)
+        return rows, units if self.stride == 1 else units * self.stride
+
+    def find(self, ids: Array) -> tuple[Array, Array, Array]:
+        """The timeslice and the timestep of each id, and whether it is drawable at all."""
+        if not self._count:
+            return ids, ids, np.zeros(len(ids), bool)
+        positions = self._catalog.step_ids.find(ids)
+        rows, timesteps = self._catalog.at_positions(np.maximum(positions, 0))
+        units, rest = np.divmod(timesteps, self.stride)
+        inside = (self._first.take(rows) <= units) & (units < self._stop.take(rows))
+        return rows, timesteps, inside & (positions >= 0) & (rest == 0)
+
+    def id_runs(self) -> tuple[Array, Array]:
+        """All drawable ids, in the order of their ranks: first ids, and counts of strides."""
+        rows = slice(self._front, self._count)
+        counts = self._stop[rows] - self._first[rows]
+        first_ids = self._catalog.slices.id0[rows] + self._first[rows] * self.stride
+        return first_ids[counts > 0], counts[counts > 0]
+
+    def toggled(self, change: Change) -> Iterator[Array]:
+        """The positions of the steps that `change` made drawable or no longer so, in blocks."""
+        slices, rows = self._catalog.slices, change.slice_rows
+        first, stop = self._first.take(rows), self._stop.take(rows)
+        # Two runs for each timeslice: the units that it has lost, and those that it has gained.
+        starts = np.array([change.first, np.maximum(change.stop, first)])
+        counts = np.array([np.minimum(first, change.stop), stop]) - starts
+        starts = starts * self.stride + (slices.position.take(rows) - slices.first.take(rows))
+        for positions in spread_in_blocks(
+            starts.ravel(), counts.ravel(), self.stride, _POSITIONS_AT_ONCE
+        ):
+            if (staged := self._catalog.step_ids.interleaving) is not None:
+                staged.by_row(positions)
+            yield positions
+
+    def _build_lookup_table(self) -> tuple[Marks, Array, Array]:
+        """For each interval with a step: a mark at its first rank, its row, and unit - rank."""
+        (rows,) = (self._stop[: self._count] > self._first[: self._count]).nonzero()
+        starts, marks = self._starts[rows] - self._starts[self._front], Marks()
+        marks.follow(starts, len(starts), self.total)
+        return marks, rows, self._first[rows] - starts
+
+    def _neighbours(self, rows: Array, episode_rows: Array, low: Array, high: Array) -> list[Array]:
+        """Other timeslices of these episodes that a moved bound reaches into."""
+        slices, found = self._catalog.slices, []
+        high_before = self._episode_stop.take(episode_rows)
+        current, going = rows, high != high_before
+        while np.count_nonzero(going := going & (slices.first.take(current) > high_before)):
+            current, high_before = slices.previous.take(current[going]), high_before[going]
+            # New timeslices are all in `rows` already.
+            going = (current >= 0) & (current < self._count)
+            found.append(current[going])
+        live_from = self._catalog.episodes.first.take(episode_rows)
+        current, going = rows, slices.stop.take(rows) >= live_from
+        while np.count_nonzero(going := going & (slices.stop.take(current) < low)):
+            current, low = slices.next.take(current[going]), low[going]
+            going = current >= 0
+            found.append(current[going])
+        return found
+
+    def _update_starts(self, changed: Array) -> None:
+        """Keep the sums of the longest unchanged stretch, `head` to `tail`, and count outwards."""
+        starts, front, count = self._starts, self._front, self._count
+        if len(changed) and changed[0] < front:
+            front = head = tail = int(changed[0])
+        else:
+            edges = np.concatenate([[front - 1], changed, [count]])
+            gap = (edges[1:] - edges[:-1]).argmax()
+            head, tail = int(edges[gap]) + 1, int(edges[gap + 1])
+        if front < head:
+            sizes = self._stop[front:head] - self._first[front:head]
+            starts[front:head] = starts[head] - sizes[::-1].cumsum()[::-1]
+        sizes = self._stop[tail:count] - self._first[tail:count]
+        starts[tail + 1 : count + 1] = starts[tail] + sizes.cumsum()
+        self._front = front + int(starts[front + 1 : count].searchsorted(starts[front], "right"))
+        self.total = int(starts[count] - starts[front])

@@ -1,0 +1,303 @@
+"""The reading interface: which steps a table has, and their values.
+
+A step is named by two arrays: the *slice row* of its timeslice, and its *timestep* in the episode.
+Its *address* is what `gather` takes. Within a timeslice, addresses and ids are consecutive.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay._arrays import NO_INDEXES, Array, objects, spread
+from diskreplay._options import listed
+from diskreplay.errors import UnknownError
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.idmap import IdMap
+from diskreplay.read.rows import RowReader
+from diskreplay.segment.schema import META
+from diskreplay.segment.timeslices import OPEN, TERMINATED
+
+# Reads as zeros or as empty text: for padding, and for an observation that is not known.
+BLANK = 0
+
+_SEARCHED_PER_LINK = 256
+
+
+class StepRuns(NamedTuple):
+    """Run i is `counts[i]` steps of the timeslice `slice_rows[i]`, from timestep `first[i]` on."""
+
+    slice_rows: Array
+    first: Array
+    counts: Array
+
+
+class LiveSteps:
+    """One table, as `TableReader.read` passes it to its action. Use it only in there.
+
+    A later read passes the same object for as long as episode rows keep their meaning. Slice rows
+    and positions can change between reads; a `Drawable` follows them.
+    """
+
+    def __init__(self, table: str, catalog: Catalog, rows: RowReader) -> None:
+        self.table = table
+        self.schema = rows.schema
+        self.gather = rows.gather
+        self.scan = rows.scan
+        self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
+
+    @property
+    def count(self) -> int:
+        """How many steps are live."""
+        return self._catalog.live
+
+    @property
+    def revision(self) -> int:
+        """Rises with every change."""
+        return self._catalog.revision
+
+    # Episodes
+
+    @property
+    def episode_count(self) -> int:
+        """How many episode rows there are, those of dead episodes included."""
+        return self._episodes.count
+
+    @property
+    def episode_id_limit(self) -> int:
+        """One more than the highest episode id that has a row."""
+        return self._catalog.episode_ids.id_limit
+
+    def live_episodes(self) -> Array:
+        """The rows of the episodes with live steps, in the order of their oldest ones."""
+        slice_rows = self._catalog.live_slices()
+        episode_rows = self.episodes_of(slice_rows)
+        oldest: Array = episode_rows[
+            self._slices.first[slice_rows] <= self._episodes.first[episode_rows]
+        ]
+        return oldest
+
+    def episodes_changed_since(self, revision: int) -> Array:
+        """The rows of at least those episodes that have gained or lost steps since then."""
+        changed = self._catalog.changed_since(revision)
+        if changed is None or self._catalog.truncation_since(revision):
+            return np.arange(self._episodes.count)
+        return self.episodes_of(changed)
+
+    def find_episodes(self, ids: Array) -> Array:
+        """The row of each live episode id, or -1."""
+        rows = self._catalog.episode_ids.find(ids)
+        if not self._episodes.count:
+            return rows
+        return np.where(self._episodes.first[rows] < self._episodes.stop[rows], rows, -1)
+
+    def require_episodes(self, ids: Array) -> Array:
+        """The row of each episode id. Raises unless all are live."""
+        rows = self.find_episodes(ids)
+        if (rows < 0).any():
+            raise UnknownError(
+                f"Table {self.table!r} has no live episode with id "
+                f"{listed(ids[rows < 0].tolist(), 5)}: it was evicted, deleted or never added. "
+                "episodes()['id'] has the live ones."
+            )
+        return rows
+
+    def episode_ids(self, episode_rows: Array) -> Array:
+        """The permanent ids of these episodes."""
+        return self._episodes.id.take(episode_rows)
+
+    def bounds(self, episode_rows: Array, *, with_next_obs: bool = False) -> tuple[Array, Array]:
+        """Each episode's live timesteps: from the first array up to the second.
+
+        `with_next_obs` leaves out a last step that led to an unknown observation. A terminal step
+        stays, because nothing is learned from what follows it.
+        """
+        first, stop = (
+            self._episodes.first.take(episode_rows),
+            self._episodes.stop.take(episode_rows),
+        )
+        if with_next_obs:
+            stop -= ~self.has_final_obs(episode_rows) & (
+                self._episodes.end.take(episode_rows) != TERMINATED
+            )
+        return first, stop
+
+    def has_final_obs(self, episode_rows: Array) -> Array:
+        """Whether the observation that each episode's last step led to is known."""
+        last_slices = self._episodes.last_slice.take(episode_rows)
+        known: Array = self._slices.next_obs_address.take(last_slices) != BLANK
+        return known
+
+    def are_finished(self, episode_rows: Array) -> Array:
+        """Whether each episode has ended."""
+        finished: Array = self._episodes.end.take(episode_rows) != OPEN
+        return finished
+
+    def returns(self, episode_rows: Array) -> Array:
+        """The sum of each episode's rewards, evicted ones too."""
+        return self._episodes.reward_sum.take(episode_rows)
+
+    def metas(self, episode_rows: Array) -> Array:
+        """Each episode's meta, as a fresh dict."""
+        if not len(episode_rows):
+            return objects([], 0)
+        addresses = self._slices.slice_address.take(self.last_slices(episode_rows))
+        return self.gather([META], addresses)[0]
+
+    def last_slices(self, episode_rows: Array) -> Array:
+        """Each episode's newest timeslice, from which `locate` finds any of its steps."""
+        return self._episodes.last_slice.take(episode_rows)
+
+    # Steps
+
+    def episodes_of(self, slice_rows: Array) -> Array:
+        """The episode row of each timeslice."""
+        return self._slices.episode.take(slice_rows)
+
+    def step_ids(self, slice_rows: Array, timesteps: Array) -> Array:
+        """The permanent ids of these steps."""
+        ids: Array = self._slices.id0.take(slice_rows) + timesteps
+        return ids
+
+    def locate(self, slice_rows: Array, timesteps: Array) -> Array:
+        """The timeslices that hold a row of rising live `timesteps` of each timeslice's episode.
+
+        `timesteps` has the shape (n, k). So has the result, or (n, 1) if no row leaves its slice.
+        """
+        slices, found = self._slices, slice_rows[:, None]
+        # Each pass moves all rows one link on, so the passes number the timeslices in one window.
+        current = slice_rows
+        while np.count_nonzero(moving := timesteps[:, 0] < (first := slices.first.take(current))):
+            current = np.where(moving, slices.previous.take(current), current)
+            found = np.where(timesteps < first[:, None], current[:, None], found)
+        current = slice_rows
+        while np.count_nonzero(moving := timesteps[:, -1] >= (stop := slices.stop.take(current))):
+            current = np.where(moving, slices.next.take(current), current)
+            found = np.where(timesteps >= stop[:, None], current[:, None], found)
+        return found
+
+    def addresses(self, slice_rows: Array, timesteps: Array) -> Array:
+        """The addresses of these steps."""
+        addresses: Array = self._slices.address0.take(slice_rows) + timesteps
+        return addresses
+
+    def next_obs_addresses(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
+        """Where the observation is that each of these steps led to; `BLANK` if it is not known."""
+        is_last = timesteps + 1 == self._slices.stop.take(slice_rows)
+        return np.where(is_last, self._slices.next_obs_address.take(slice_rows), addresses + 1)
+
+    def outcomes(
+        self, slice_rows: Array, timesteps: Array, addresses: Array
+    ) -> tuple[Array, Array]:
+        """For flat arrays: `next_obs_addresses`, and the indexes of the steps that are terminal."""
+        slices, following = self._slices, addresses + 1
+        (lasts,) = (slices.stop.take(slice_rows) == timesteps + 1).nonzero()
+        if not len(lasts):
+            return following, lasts
+        rows = slice_rows.take(lasts)
+        following[lasts] = slices.next_obs_address.take(rows)
+        is_terminal = self._episodes.end.take(slices.episode.take(rows)) == TERMINATED
+        return following, lasts[is_terminal & (slices.next.take(rows) < 0)]
+
+    def final_obs_addresses(self) -> Array:
+        """Where the known next observations of live steps are that are no step's `obs`."""
+        slices, rows = self._slices, self._catalog.live_slices()
+        following, addresses = slices.next[rows], slices.next_obs_address[rows]
+        final: Array = addresses[(addresses != BLANK) & ((following < 0) | slices.jumps[following])]
+        return final
+
+    def costs(self, slice_rows: Array) -> Array:
+        """What each of these items counts against the capacity."""
+        return self._slices.cost.take(slice_rows)
+
+    def item_addresses(self, slice_rows: Array) -> tuple[Array, Array]:
+        """The addresses of all rows of these items, joined, and how many rows each has."""
+        firsts = self._slices.address0.take(slice_rows)
+        if self._catalog.positions == self._slices.count:
+            return firsts, np.ones(len(slice_rows), np.int64)
+        lengths = self._slices.stop.take(slice_rows)
+        return spread(firsts, lengths), lengths
+
+    # Runs of steps
+
+    def runs(self, episode_rows: Array | None = None) -> StepRuns:
+        """All live steps, oldest first; or those of distinct live episodes, by episode and time."""
+        slices = self._slices
+        if episode_rows is None:
+            return self._live_runs(self._catalog.live_slices())
+        found, ranks = [NO_INDEXES], [NO_INDEXES]
+        current, rank = self.last_slices(episode_rows), np.arange(len(episode_rows))
+        live_from = self._episodes.first[episode_rows]
+        # Follow the episodes' links back, until that has cost as much as a search of all slices.
+        for _ in range(16 + slices.count // _SEARCHED_PER_LINK):
+            found.append(current)
+            ranks.append(rank)
+            more = slices.first[current] > live_from
+            current, rank, live_from = slices.previous[current[more]], rank[more], live_from[more]
+            if not len(current):
+                break
+        else:
+            rank_of = np.full(self._episodes.count, -1)
+            rank_of[episode_rows] = np.arange(len(episode_rows))
+            rows = self._catalog.live_slices()
+            found = [rows[rank_of[slices.episode[rows]] >= 0]]
+            ranks = [rank_of[slices.episode[found[0]]]]
+        rows = np.concatenate(found)
+        return self._live_runs(rows[np.lexsort((rows, np.concatenate(ranks)))])
+
+    def runs_between(self, episode_row: int, timesteps: range) -> StepRuns:
+        """Some live steps of one episode."""
+        rows, first, counts = self.runs(np.array([episode_row]))
+        stop, first = np.minimum(first + counts, timesteps.stop), np.maximum(first, timesteps.start)
+        return StepRuns(rows[first < stop], first[first < stop], (stop - first)[first < stop])
+
+    def run_addresses(self, runs: StepRuns) -> Array:
+        """The addresses of all steps of the runs, joined."""
+        return spread(self.addresses(runs.slice_rows, runs.first), runs.counts)
+
+    # Positions number the steps from 0 without gaps, dead ones too. New steps come last.
+
+    @property
+    def position_count(self) -> int:
+        """How many positions there are."""
+        return self._catalog.positions
+
+    @property
+    def id_map(self) -> IdMap:
+        """From step ids to positions. It only grows: when positions change, this is another one."""
+        return self._catalog.step_ids
+
+    def at_positions(self, positions: Array) -> tuple[Array, Array]:
+        """The timeslice and the timestep of each position."""
+        return self._catalog.at_positions(positions)
+
+    def positions_of(self, slice_rows: Array, timesteps: Array) -> Array:
+        """The position of each step."""
+        return self._catalog.positions_of(slice_rows, timesteps)
+
+    def are_live(self, positions: Array) -> Array:
+        """For each position, or -1, whether a live step is there."""
+        live: Array = positions >= 0
+        slice_rows, timesteps = self.at_positions(positions[live])
+        live[live.copy()] = timesteps >= self._catalog.live_steps(slice_rows)[0]
+        return live
+
+    def id_runs_from(self, position: int) -> tuple[Sequence[int] | Array, Sequence[int] | Array]:
+        """The ids of the steps from this position on: the first id and the length of each run."""
+        slices, staged = self._slices, self.id_map.interleaving
+        last = slices.count - 1
+        if staged is None and (offset := position - slices.position.item(last)) >= 0:
+            first_id = slices.id0.item(last) + slices.first.item(last) + offset
+            return [first_id], [self._catalog.positions - position]
+        if staged is not None and position >= staged.first_position:
+            ids = staged.ids_from(position - staged.first_position)
+            return ids, np.ones_like(ids)
+        count = slices.count if staged is None else staged.first_slice
+        rows = slice(int(slices.position[:count].searchsorted(position, "right")) - 1, count)
+        first = slices.first[rows] + np.maximum(position - slices.position[rows], 0)
+        ids = NO_INDEXES if staged is None else staged.ids_from(0)
+        lengths = np.concatenate([slices.stop[rows] - first, np.ones_like(ids)])
+        return np.concatenate([slices.id0[rows] + first, ids]), lengths
+
+    def _live_runs(self, slice_rows: Array) -> StepRuns:
+        return StepRuns(slice_rows, *self._catalog.live_steps(slice_rows))

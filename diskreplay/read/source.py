@@ -1,0 +1,194 @@
+"""What the readers of all tables of an opened store share: its version, its cache and its lock."""
+
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from diskreplay._gate import Gate
+from diskreplay.errors import CorruptionError, GoneError, closed_error, reporting
+from diskreplay.read.cache import Cache
+from diskreplay.segment.unflushed import Unflushed
+from diskreplay.storage import names
+from diskreplay.storage.index import Index
+from diskreplay.storage.log import Log, load_newest, load_version
+
+T = TypeVar("T")
+
+
+class Outdated(Exception):  # noqa: N818
+    """The handle has moved to a newer version in the middle of a read, which must begin again."""
+
+
+class Additions(Protocol):
+    """All that a handle had added at one moment. It never changes."""
+
+    # Higher at each later moment.
+    revision: int
+
+    def unflushed(self, table: str, index: Index) -> Unflushed:
+        """The table's rows that `index` does not have."""
+
+
+class Adder(Protocol):
+    """The writing side, of which readers see only this."""
+
+    @property
+    def pending(self) -> Additions:
+        """What it has added so far."""
+
+
+class Moment(NamedTuple):
+    """All that a read sees."""
+
+    index: Index  # type: ignore[assignment]
+    additions: Additions | None
+
+
+class Relocatable(Protocol):
+    """A table's reader."""
+
+    @property
+    def has_catalog(self) -> bool:
+        """Whether it has read the table."""
+
+    def relocate(self, file: str, newest: Index) -> bool:
+        """If it reads `file`, follow the rows that have moved. False if it does not."""
+
+    def release(self) -> None:
+        """Forget all that it has read."""
+
+
+class Source:
+    """Reads take its `gate`, and adds never do. So an add does not wait while chunks are decoded.
+
+    `follow` is the seconds between looks for new commits. A handle that `is_pinned` never moves.
+    """
+
+    def __init__(self, log: Log, cache_bytes: int, follow: float | None, is_pinned: bool) -> None:
+        self.log = log
+        self.follow = follow
+        self.gate = Gate()
+        self.cache = Cache(cache_bytes)
+        self.files = log.backend.range_reader(repeated=True)
+        self.adder: Adder | None = None
+        self.readers: weakref.WeakSet[Relocatable] = weakref.WeakSet()
+        self.is_closed = False
+        self._is_pinned = is_pinned
+        self._last_look = time.monotonic()
+        # Collected files whose rows have been looked for in newer ones.
+        self._searched: set[str] = set()
+        # The moment of a `read_at`; and the version and the revision that reads have reached.
+        self._held: Moment | None = None
+        self._reached = (0, 0)
+
+    def read(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Call `action` with the gate, and again whenever files were collected under it."""
+        result: T = self.gate.read(self.retry_if_collected, action, *arguments)
+        return result
+
+    def retry_if_collected(self, action: Callable[..., T], *arguments: Any) -> T:
+        """`read`, for a caller that has the gate."""
+        while True:
+            try:
+                return action(*arguments)
+            except CorruptionError as error:
+                self.recover(error)
+            except Outdated:
+                continue
+
+    def read_at(self, moment: Moment, action: Callable[[], T]) -> T:
+        """With the gate: let `action` see an earlier moment, unless other reads are past it."""
+        version, revision = _age(moment)
+        if moment.additions and version >= self._reached[0] and revision >= self._reached[1]:
+            self._held = moment
+        try:
+            return self.retry_if_collected(action)
+        finally:
+            self._held = None
+
+    def require_open(self) -> None:
+        """Raise if the store was closed."""
+        if self.is_closed:
+            raise closed_error(self.log.backend.location)
+
+    def now(self) -> Moment:
+        """The present, after a look for new commits if one is due. It needs no gate."""
+        self.require_open()
+        if self.follow is not None and time.monotonic() - self._last_look >= self.follow:
+            self.refresh()
+        # One statement without a call, so that no flush comes between the two.
+        index, additions = self.log.index, None if self.adder is None else self.adder.pending
+        return Moment(index, additions)
+
+    def moment_to_read(self) -> Moment:
+        """With the gate: what this read sees. It is never older than what the last one saw."""
+        moment = self._held if self._held and self.adder and not self.is_closed else self.now()
+        self._reached = _age(moment)
+        return moment
+
+    def refresh(self) -> None:
+        """Move to the newest version."""
+        if not self._is_pinned:
+            with self._reporting():
+                self.log.refresh()
+            self._last_look = time.monotonic()
+
+    def move_to(self, version: int) -> None:
+        """Read this version, even if it is older. For a handle that does not write."""
+        if version != self.log.index.version:
+            self.log = Log(self.log.backend, load_version(self.log.backend, version))
+            self.release()
+
+    def release(self) -> None:
+        """With the gate: close the files, and free the readers' memory."""
+        self.files.close()
+        for reader in list(self.readers):
+            reader.release()
+
+    def recover(self, error: CorruptionError) -> None:
+        """After a failed read of a file that was only collected or badly cached, allow another.
+
+        A handle that follows or writes moves to the newest version, as does one that has read
+        nothing yet. Any other stays, and follows the rows that merges have moved.
+        """
+        if not names.is_segment(error.file):
+            raise error
+        if self.files.distrust(error.file):
+            return
+        backend, index, self._held = self.log.backend, self.log.index, None
+        with self._reporting():
+            newest = load_newest(backend, index)
+        is_tagged = index.id in {tag.index_id for tag in newest.tags.values()}
+        if error.file in newest.files() or (is_tagged and error.file in index.files()):
+            raise error
+        moves = self.follow is not None or self.adder is not None
+        if not self._is_pinned and (moves or not any(each.has_catalog for each in self.readers)):
+            self.refresh()
+            if error.file in self.log.index.files():
+                raise error
+            return
+        try:
+            if error.file not in self._searched and any(
+                reader.relocate(error.file, newest) for reader in self.readers
+            ):
+                self._searched.add(error.file)
+                return
+        except CorruptionError as again:
+            is_listed = again.file in load_newest(backend, newest).files()
+            if is_listed and not self.files.distrust(again.file):
+                raise
+            return
+        raise GoneError(
+            f"Steps of version {index.version} of {backend.location} are gone: they were evicted "
+            "or deleted since, or their files were merged, and collected. Call refresh(), open the "
+            "store with follow=, or tag the version that you need."
+        ) from error
+
+    def _reporting(self) -> AbstractContextManager[None]:
+        return reporting(f"Reading the index of {self.log.backend.location} failed", "Try again.")
+
+
+def _age(moment: Moment) -> tuple[int, int]:
+    return moment.index.version, moment.additions.revision if moment.additions else 0

@@ -1,0 +1,168 @@
+"""The way in to reading a table. Nothing is loaded until a read needs it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from diskreplay._arrays import Array
+from diskreplay.errors import CorruptionError
+from diskreplay.read import relocation
+from diskreplay.read.drawable import Bounds, Drawable
+from diskreplay.read.following import Follower
+from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.rows import RowReader
+from diskreplay.read.source import Moment, Outdated, Source
+from diskreplay.segment.schema import Schema, stored_schema
+from diskreplay.segment.unflushed import Unflushed
+from diskreplay.storage.index import Index, TableState
+
+T = TypeVar("T")
+
+_NO_COLUMNS = Schema({}, [], items=False)
+_NOTHING = Unflushed()
+
+
+class TableReader:
+    """One table, as one handle sees it: what is committed, and then what the handle has added."""
+
+    def __init__(self, source: Source, name: str) -> None:
+        self.source = source
+        self.name = name
+        self._schema: Schema | None = None
+        self._rows: RowReader | None = None
+        self._follower: Follower | None = None
+        self._moment: Moment | None = None
+        self._is_relocated = self._is_half_changed = False
+        source.readers.add(self)
+
+    @property
+    def state(self) -> TableState:
+        """What the handle's newest index says of the table."""
+        return self.source.log.index.table(self.name)
+
+    @property
+    def schema(self) -> Schema | None:
+        """The columns, once a first add has fixed them."""
+        log = self.source.log
+        if self._schema is None and (index := log.index).table(self.name).schema is not None:
+            self._schema = stored_schema(log.backend.location, index, self.name)
+        return self._schema
+
+    def unflushed(self, moment: Moment) -> Unflushed:
+        """The handle's own rows that are not committed at that moment."""
+        index, additions = moment
+        return _NOTHING if additions is None else additions.unflushed(self.name, index)
+
+    def live_count(self) -> int:
+        """How many steps are live, or what the items cost. It needs no gate, and no segment."""
+        moment = self.source.now()
+        state, unflushed = moment.index.table(self.name), self.unflushed(moment)
+        kept = unflushed.kept_buffered(state.deleted) + unflushed.kept_staged(state.deleted)
+        return state.live_after(kept)
+
+    def read(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Call `action(steps, *arguments)` with the gate and the table's current `LiveSteps`.
+
+        It is called again if files were collected under it, so it must change nothing until it has
+        read all that it needs.
+        """
+        return self.source.read(lambda: action(self.current(), *arguments))
+
+    # The rest is for a caller that has the gate.
+
+    def current(self) -> LiveSteps:
+        """The table, up to date."""
+        return self.source.retry_if_collected(self._catch_up).steps
+
+    def retry_at_this_version(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Read steps that are already chosen. Raises `Outdated` if they must be chosen again."""
+        while True:
+            try:
+                return action(*arguments)
+            except CorruptionError as error:
+                self.source.recover(error)
+                if self.version != self.source.log.index.version:
+                    raise Outdated from None
+
+    def drawable(self, bounds: Bounds, episode_ids: Array | None) -> Drawable:
+        """A new set of the steps that `current` last returned, within these bounds."""
+        follower = self._follower or self._catch_up()
+        return Drawable(follower.catalog, follower.steps, bounds, episode_ids)
+
+    @property
+    def version(self) -> int:
+        """The version that `current` last returned."""
+        return 0 if self._moment is None else self._moment.index.version
+
+    def committed_state(self) -> TableState | None:
+        """The state that `current` last returned; None if that had unflushed rows too."""
+        if self._moment is None or any(self.unflushed(self._moment)):
+            return None
+        return self._moment.index.table(self.name)
+
+    def files_at(self, addresses: Array) -> list[str]:
+        """The segment that holds each of these committed addresses."""
+        return self._row_reader().files_at(addresses)
+
+    def stored_sizes(self, path: str) -> tuple[int, int]:
+        """A column's committed bytes before compression, and on disk."""
+        return self._row_reader().stored_sizes(path)
+
+    def never_issued(self, ids: Array, seen_limit: int, reserved_limit: int) -> Array:
+        """Those of `ids` that cannot be evicted or deleted ones either."""
+        may_have_lost_newest = self.state.deleted or self.state.capacity is not None
+        limit = reserved_limit if may_have_lost_newest else seen_limit
+        unknown: Array = ids[(ids < 0) | (ids >= limit)]
+        return unknown
+
+    @property
+    def has_catalog(self) -> bool:
+        """Whether it has been read at the handle's version."""
+        return self._follower is not None
+
+    def relocate(self, file: str, newest: Index) -> bool:
+        """If it reads `file`, follow the rows that have moved. False if it does not."""
+        if self._follower is None or file not in (rows := self._row_reader()).segments:
+            return False
+        self._is_relocated = True
+        self._change(relocation.relocate, self._follower.catalog, rows, newest.table(self.name))
+        return True
+
+    def release(self) -> None:
+        """Free the memory."""
+        self._rows = self._follower = self._moment = None
+        self._is_half_changed = False
+
+    def _row_reader(self) -> RowReader:
+        schema, source = self.schema or _NO_COLUMNS, self.source
+        if self._rows is None or self._rows.schema is not schema:
+            self._rows = RowReader(source.log.backend.location, schema, source.files, source.cache)
+        return self._rows
+
+    def _catch_up(self) -> Follower:
+        if self._is_half_changed:
+            self.release()
+        moment, last, follower = self.source.moment_to_read(), self._moment, self._follower
+        if follower and last and moment.index is last.index and moment.additions is last.additions:
+            return follower
+        rows = self._row_reader()
+        # A forked child has to forget what its parent had added.
+        is_forked = last and last.additions and not moment.additions
+        if follower and (is_forked or self._is_relocated or follower.rows is not rows):
+            follower = None
+        self._follower = None  # Even a damaged file can leave it half changed.
+        arguments = moment.index, self.unflushed(moment)
+        if follower is None or not self._change(follower.update, *arguments):
+            follower = self._change(Follower, self.name, rows, *arguments)
+        self._follower, self._moment, self._is_relocated = follower, moment, False
+        return follower
+
+    def _change(self, change: Callable[..., T], *arguments: Any) -> T:
+        """Call `change`. If it is cut short, the next read begins with nothing."""
+        self._is_half_changed = True
+        try:
+            result = change(*arguments)
+        except CorruptionError:  # A `RowReader` changes nothing until it has read all it needs.
+            self._is_half_changed = False
+            raise
+        self._is_half_changed = False
+        return result

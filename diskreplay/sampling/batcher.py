@@ -1,0 +1,233 @@
+"""What is behind a `Sampler`, for the rest of the library."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay._options import listed
+from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
+from diskreplay.read.drawable import Drawable
+from diskreplay.sampling.batches import WEIGHTS, BatchReader, View
+from diskreplay.sampling.engine import Engine
+from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.priorities import PrioritizedDraws
+from diskreplay.sampling.randomness import Randomness
+from diskreplay.sampling.read_ahead import ReadAhead
+from diskreplay.sampling.selectors import Prioritized, Selector
+from diskreplay.sampling.view import Plan
+from diskreplay.store.handle import Handle
+
+T = TypeVar("T")
+Batch = dict[str, Any]
+
+
+class Batcher:
+    """Joins a selector's draws with a view's reading. Its arguments have been checked.
+
+    Methods that take a `drawable` are actions for `read`.
+    """
+
+    def __init__(
+        self,
+        handle: Handle,
+        view: View,
+        selector: Selector,
+        columns: list[str] | None,
+        episode_ids: Array | None,
+        randomness: Randomness,
+        has_seed: bool,
+    ) -> None:
+        self.handle = handle
+        self.view = view
+        self.selector = selector
+        self.has_seed = has_seed
+        self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
+        self.is_closed = False
+        self._columns = columns
+        self._episode_ids = episode_ids
+        self._ahead: ReadAhead | None = None
+        self._start(randomness)
+
+    def require_open(self) -> None:
+        """Raise if it, or its store, is closed."""
+        if self.is_closed:
+            raise UsageError("This sampler is closed. Make a new one.")
+        self.handle.require_open()
+
+    def require_priorities(self, what: str) -> PrioritizedDraws:
+        """Raises, with `what` as the one who needs them, if the selector has none."""
+        if self.engine.priorities is None:
+            raise WrongTypeError(
+                f"{what} needs a Prioritized selector, and this sampler has {self.selector}."
+            )
+        return self.engine.priorities
+
+    def read(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Like `TableReader.read`, but `action` gets the current `Drawable`."""
+        result: T = self.handle.source.read(self._with_drawable, action, arguments)
+        return result
+
+    def check_arguments(self) -> None:
+        """Raise if they do not suit the table."""
+        handle = self.handle
+        if self._episode_ids is not None:
+            seen = handle.read(lambda steps: steps.episode_id_limit)
+            reserved = handle.reader.state.next_episode_id
+            if len(unknown := handle.reader.never_issued(self._episode_ids, seen, reserved)):
+                raise UnknownError(
+                    f"Table {handle.name!r} has no episode with id {listed(unknown.tolist(), 5)}. "
+                    "episodes()['id'] has the live ones."
+                )
+        handle.require_open()
+        self._batch_reader()
+        if isinstance(self.selector, Prioritized):
+            handle.check_capacity(handle.capacity, prioritized=True)
+
+    def refuse_large(self, draws: int) -> None:
+        """Raise if a batch of that many draws would be past the limits."""
+        if (batches := self._batches or self._batch_reader()) is not None:
+            batches.refuse_large(draws)
+
+    def require_steps(self, drawable: Drawable) -> None:
+        """Raise unless there is a step to draw."""
+        if drawable.total:
+            return
+        handle = self.handle
+        where = f"Table {handle.name!r} of {handle.location}"
+        if live := drawable.steps.count:
+            among = "" if self._episode_ids is None else " in the given episodes"
+            raise EmptyError(
+                f"{where} has {live:,} steps, but none{among} that {self.view} can draw. A "
+                "transition needs its next observation, an unpadded window its full length, and "
+                "returns-to-go a finished episode."
+            )
+        others = [name for name, state in handle.source.log.index.tables.items() if state.live]
+        hint = f" These tables have steps: {listed(others)}." if others else ""
+        raise EmptyError(f"{where} is empty. Add steps, or refresh() to see new ones.{hint}")
+
+    def sample(self, drawable: Drawable, count: int, beta: float | None) -> Batch:
+        """See `Sampler.sample`."""
+        if self._ahead is not None:
+            self.recall()
+        return self._draw(drawable, count, beta)
+
+    def get(self, drawable: Drawable, ids: Array) -> Batch:
+        """See `Sampler.get`."""
+        if self._batches is None:
+            self.require_steps(drawable)
+        slice_rows, timesteps, is_drawable = drawable.find(ids)
+        if not is_drawable.all():
+            raise UnknownError(
+                f"This sampler cannot draw step {listed(ids[~is_drawable].tolist(), 5)}: it was "
+                "evicted, deleted or never added, or the view or `episodes` leaves it out. ids() "
+                "has the drawable steps."
+            )
+        self.refuse_large(len(ids))
+        return self._batch(drawable, slice_rows, timesteps, None)
+
+    def get_drawable(self, drawable: Drawable, ids: Array) -> Batch | None:
+        """The batch for those of these steps that can still be drawn, if any."""
+        is_drawable = drawable.find(ids)[2]
+        return self.get(drawable, ids[is_drawable]) if is_drawable.any() else None
+
+    def next_of(self, drawable: Drawable, epoch: Epoch, count: int) -> Batch | None:
+        """The epoch's next batch; None at its end."""
+        self.refuse_large(min(count, epoch.left))
+        cursor = epoch.cursor
+        try:
+            slice_rows, timesteps = epoch.take_drawable(drawable, count)
+            return self._batch(drawable, slice_rows, timesteps, 0) if len(timesteps) else None
+        except BaseException:
+            epoch.go_back_to(cursor)
+            raise
+
+    def update(self, drawable: Drawable, ids: Array, priorities: Array) -> None:
+        """See `Sampler.update_priorities`."""
+        draws, saver = self.require_priorities("update_priorities"), self.engine.saver
+        if saver is not None:
+            saver.check_before_change()
+        skipped = draws.update(drawable.steps, ids, priorities)
+        self.counts["updated_priorities"] += len(ids) - skipped
+        self.counts["skipped_updates"] += skipped
+        if saver is not None:
+            saver.changed()
+
+    def check_update(self, drawable: Drawable, ids: Array, priorities: Array) -> None:
+        """Raise what `update` would."""
+        self.require_priorities("update_priorities").check(drawable.steps, ids, priorities)
+
+    def checkpoint(self, drawable: Drawable) -> Callable[[], None]:
+        """A way to put back the draws that follow."""
+        self.recall()
+        return functools.partial(self.handle.source.gate.run, self.engine.checkpoint())
+
+    def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
+        """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
+        if last is not None and last is self._ahead and not last.is_inherited:
+            return last
+
+        def start() -> ReadAhead:
+            self.recall()
+            draw = functools.partial(self._with_drawable, self._draw, (count, None))
+            self._ahead = ReadAhead(self.handle.source, lambda: self.engine.checkpoint(), draw)
+            return self._ahead
+
+        return self.handle.source.gate.read(start)
+
+    def recall(self) -> None:
+        """With the gate: put back the batches that were read ahead and not taken."""
+        if self._ahead is not None:
+            self._ahead.recall()
+            self._ahead = None
+
+    def release(self) -> None:
+        """With the gate: save, close, and let go of the priorities and all else that has grown."""
+        if self.engine.saver is not None:
+            self.engine.saver.close()
+        self.is_closed = True
+        self.recall()
+        self._start(self.engine.randomness)
+
+    def _start(self, randomness: Randomness) -> None:
+        self._batches: BatchReader | None = None
+        self.engine = Engine(self.handle, self.selector, randomness, self._episode_ids)
+
+    def _batch_reader(self) -> BatchReader | None:
+        """None while the table has no schema."""
+        if self._batches is None and (schema := self.handle.reader.schema) is not None:
+            self.handle.refuse_items()
+            weighted = isinstance(self.selector, Prioritized)
+            self._batches = BatchReader(schema, self.view, self._columns, weighted=weighted)
+        return self._batches
+
+    def _plan(self) -> Plan | None:
+        return None if (batches := self._batch_reader()) is None else batches.plan
+
+    def _with_drawable(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        self.require_open()
+        return action(self.engine.current(self._plan), *arguments)
+
+    def _draw(self, drawable: Drawable, count: int, beta: float | None) -> Batch:
+        self.require_steps(drawable)
+        self.refuse_large(count)
+        draws = self.engine.draws
+        place = draws.place()
+        try:
+            return self._batch(drawable, *draws.draw(drawable, count, self.engine.randomness), beta)
+        except BaseException:  # Or a shuffled epoch would skip those steps.
+            draws.go_back_to(place)
+            raise
+
+    def _batch(
+        self, drawable: Drawable, slice_rows: Array, timesteps: Array, beta: float | None
+    ) -> Batch:
+        steps, batches = drawable.steps, cast(BatchReader, self._batches)
+        batch = self.handle.reader.retry_at_this_version(batches.read, steps, slice_rows, timesteps)
+        if (priorities := self.engine.priorities) is not None:
+            weights = priorities.weights(steps.positions_of(slice_rows, timesteps), beta)
+            batch[WEIGHTS] = weights.astype(np.float32)
+        self.counts["batches"] += 1
+        return batch

@@ -1,0 +1,151 @@
+"""What is behind a `Store`, for the rest of the library: one table of a session."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from diskreplay._gate import at_safe_point
+from diskreplay.errors import UsageError
+from diskreplay.read.table_reader import TableReader
+from diskreplay.segment.schema import refuse_items
+from diskreplay.storage.index import Index
+from diskreplay.store import signals
+from diskreplay.store.session import Saver, Session
+from diskreplay.write.capacity import Guard, StepSize
+from diskreplay.write.table_writer import TableWriter, with_capacity
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Table:
+    """What all handles on one table of a session share."""
+
+    reader: TableReader
+    writer: TableWriter | None
+    guard: Guard
+
+
+class Handle:
+    """Leads to a table's `reader` and `writer`. Closing the first handle closes the session."""
+
+    def __init__(self, session: Session, name: str, root: "Handle | None" = None) -> None:
+        self.session = session
+        self.source = session.source
+        self.name = name
+        self.location = session.backend.location
+        self.root = root
+        self.tables: dict[str, _Table] = root.tables if root else {}
+        self._table = self.tables.get(name) or self.tables.setdefault(name, _table(session, name))
+        self.reader = self._table.reader
+        # These are closed with this handle.
+        self._savers: weakref.WeakSet[Saver] = weakref.WeakSet() if root else session.savers
+        self._is_closed = False
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it, or its session, was closed."""
+        return self._is_closed or self.source.is_closed
+
+    @property
+    def index(self) -> Index:
+        """The version that it is at, after a look for new commits if one is due."""
+        return self.source.log.index if self.is_closed else self.source.now().index
+
+    @property
+    def capacity(self) -> int | None:
+        """The most steps that may be live."""
+        writer = self._table.writer if self.session.writer else None
+        return self.reader.state.capacity if writer is None else writer.capacity
+
+    def other(self, name: str) -> "Handle":
+        """A new handle on a table of the same session."""
+        return Handle(self.session, name, self.root or self)
+
+    def require_open(self) -> None:
+        """Raise if it is closed."""
+        if self._is_closed or self.source.is_closed:
+            raise UsageError(f"This handle on {self.location} is closed. Open the store again.")
+
+    def read(self, action: Callable[..., T], *arguments: Any) -> T:
+        """See `TableReader.read`."""
+        self.require_open()
+        return self.reader.read(action, *arguments)
+
+    def writer(self) -> TableWriter:
+        """Raises if the handle is closed, or only reads."""
+        if self._is_closed or self.session.writer is None:
+            self.require_open()
+            self.session.require_writer()
+        return self._table.writer  # type: ignore[return-value]
+
+    def writer_of(self, name: str) -> TableWriter:
+        """The writer of any table of the session."""
+        self.writer()
+        return (self.tables.get(name) or self.other(name).tables[name]).writer  # type: ignore[return-value]
+
+    def refuse_items(self) -> None:
+        """Raise if this is a table of items."""
+        if self.reader.state.holds_items:
+            refuse_items(self.location, self.name)
+
+    def ask_capacity(self, capacity: int) -> None:
+        """Have this capacity, if the table is new. Raises if it has another."""
+        with_capacity(self.source.log.index, self.name, capacity)
+        if self.session.writer is not None:
+            self.writer().ask_capacity(capacity)
+
+    def check_capacity(self, capacity: int | None, *, prioritized: bool = False) -> None:
+        """Estimate the table at `capacity`, by what is stored or else by what is unflushed."""
+        schema, moment = self.reader.schema, self.source.now()
+        if schema is None or capacity is None:
+            return
+        state = moment.index.table(self.name)
+        size = StepSize.of_table(schema, state) or StepSize.of_unflushed(
+            self.reader.unflushed(moment)
+        )
+        if size is not None:
+            writes = self.session.writer is not None
+            self._table.guard.check(
+                schema, state, capacity, size, writes=writes, prioritized=prioritized
+            )
+
+    def keep_saved(self, saver: Saver) -> None:
+        """Have these priorities saved on a signal, and closed with this handle."""
+        self.session.savers.add(saver)
+        self._savers.add(saver)
+
+    def close(self) -> None:
+        """See `Store.close`."""
+        if self._is_closed or (self.root and self.source.is_closed):
+            return
+        session, writer = self.session, self.session.writer
+        if session.is_in_a_call():  # The call that a signal handler interrupts must end first.
+            session.save_all()
+            at_safe_point(self.close)
+            return
+        if writer is not None:
+            writer.flush()
+        for saver in list(self._savers):  # All are saved before any is closed.
+            saver.finish()
+        self.source.gate.run(self._release)
+        if self.root is None:
+            signals.forget(session)
+            if writer is not None:
+                writer.stop()
+                session.drop_writer()
+
+    def _release(self) -> None:
+        for saver in list(self._savers):
+            saver.close()
+        if self.root is None:
+            self.session.close()
+        self._is_closed = True
+
+
+def _table(session: Session, name: str) -> _Table:
+    settings, label = session.settings, f"table {name!r} of {session.backend.location}"
+    guard = Guard(session.backend, label, settings.capacity_check, settings.cache)
+    writer = None if session.writer is None else TableWriter(session.writer, name, guard)
+    return _Table(TableReader(session.source, name), writer, guard)

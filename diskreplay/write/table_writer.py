@@ -1,0 +1,286 @@
+"""The writing interface: checks what is added to a table, whole, before anything changes."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay._arrays import Array
+from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
+from diskreplay.segment.column import to_json
+from diskreplay.segment.schema import (
+    NEXT_OBS,
+    Columns,
+    Schema,
+    refuse_items,
+    row_count,
+    stored_schema,
+)
+from diskreplay.storage.index import Index, TableState
+from diskreplay.write import forms
+from diskreplay.write.appender import WHOLE, Appender, Part
+from diskreplay.write.capacity import Guard, StepSize
+from diskreplay.write.pending import Pending
+from diskreplay.write.writer import Writer
+
+__all__ = ["WHOLE", "Part", "TableWriter", "with_capacity"]
+
+T = TypeVar("T")
+_Form = Callable[[Schema, object], Columns]
+
+# For the estimate of RAM, until a commit shows how long timeslices really are.
+_GUESSED_SLICES_PER_STEP = 0.001
+
+
+class TableWriter:
+    """One table of a handle that writes: its schema, its capacity, and the ways to add to it."""
+
+    def __init__(self, writer: Writer, name: str, guard: Guard) -> None:
+        self.name = name
+        self.writer = writer
+        self._guard = guard
+        self._schema: Schema | None = None
+        # The capacity that a new table was opened with, until the index has the table.
+        self._asked_capacity: int | None = None
+        # The index at which there was last seen to be room, and whether the estimate is final.
+        self._checked_at: Index | None = None
+        self._estimate_is_sound = False
+        self._recorders = itertools.count()
+        # By stream: the meta of its first episode, until there is an appender to keep it.
+        self._first_metas: dict[int, str] = {}
+
+    @property
+    def state(self) -> TableState:
+        """What the handle's newest index says of the table."""
+        return self.writer.log.index.table(self.name)
+
+    @property
+    def schema(self) -> Schema | None:
+        """The columns, once a first add has fixed them."""
+        log = self.writer.log
+        if self._schema is None and (index := log.index).table(self.name).schema is not None:
+            self._schema = stored_schema(log.backend.location, index, self.name)
+        return self._schema
+
+    @property
+    def capacity(self) -> int | None:
+        """The most steps that may be live."""
+        # In this order, since a flush may move it to the index at any moment.
+        asked, state = self._asked_capacity, self.state
+        return state.capacity if state.exists else asked
+
+    def ask_capacity(self, capacity: int) -> None:
+        """Give the table this capacity if it is new, at the next commit."""
+        if not self.state.exists:
+            self._asked_capacity = capacity
+            self.writer.after_flush[self.name] = self._store_capacity
+            self.writer.gate.run(self.writer.added)
+
+    def forget_asked_capacity(self) -> int | None:
+        """For when the index has the table. Returns what was asked for, if anything."""
+        asked, self._asked_capacity = self._asked_capacity, None
+        self.writer.after_flush.pop(self.name, None)
+        return asked
+
+    def add_episode(self, columns: object, meta: object, part: Part = WHOLE) -> int:
+        """See `Store.add_episode`."""
+        if not isinstance(meta, Mapping | None):
+            raise SchemaError(f"meta must be a dict, got a {type(meta).__name__}.")
+        may_jump = isinstance(columns, Mapping) and NEXT_OBS in columns
+        arguments = to_json("meta", meta or {}), may_jump, part
+        method = Appender.add_episode
+        return cast(int, self.writer.add(self._add, columns, forms.episode, method, *arguments))
+
+    def add(self, columns: object, stream: object) -> None:
+        """See `Store.add`."""
+        number = _stream_number(stream)
+        if not forms.has_no_rows(columns):
+            self.writer.add(self._add, columns, forms.rows, Appender.add_rows, number)
+
+    def add_step(self, row: object, stream: object) -> None:
+        """See `Store.add_step`."""
+        self.writer.add(self._add, row, forms.step, Appender.add_step, _stream_number(stream))
+
+    def add_vector_step(self, columns: object, skip: object, first_stream: int = 0) -> None:
+        """See `Store.add_vector_step`."""
+        skipped = None if skip is None else _skip_mask(skip)
+
+        def form(schema: Schema, given: object) -> Columns:
+            checked = forms.rows(schema, given)
+            if skipped is not None and len(skipped) != row_count(checked):
+                raise UsageError(
+                    f"skip must have an entry for each of the {row_count(checked)} environments, "
+                    f"got {len(skipped)}."
+                )
+            return checked
+
+        def add(appender: Appender, checked: Columns) -> None:
+            envs = np.arange(width := row_count(checked))
+            if skipped is not None and skipped.any():
+                envs = envs[~skipped]
+                checked = {path: values[envs] for path, values in checked.items()}
+            appender.add_vector_step(checked, first_stream, width, envs)
+
+        if not forms.has_no_rows(columns):
+            self.writer.add(self._add, columns, form, add)
+
+    def end_episode(self, stream: object, next_meta: Mapping[str, object] | None = None) -> None:
+        """Finish the stream's open episode, and give the next one this meta."""
+        meta = None if next_meta is None else to_json("meta", next_meta)
+        self.writer.add(self._end_episode, _stream_number(stream), meta)
+
+    def new_streams(self) -> int:
+        """The first of 2**32 streams that nobody else uses."""
+        return _options.LARGEST_COUNT // 2 + (next(self._recorders) << 32)
+
+    def unissued_episode_ids(self) -> range:
+        """Those that this handle has reserved for items, and not given out."""
+        appender = self.writer.pending.appenders.get(self.name)
+        return range(appender.episode_ids.next, appender.episode_ids.stop) if appender else range(0)
+
+    def is_check_due(self) -> bool:
+        """Whether `check_room` has yet to see this version."""
+        return self.writer.log.index is not self._checked_at
+
+    def check_room(
+        self, schema: Schema, capacity: int | None, measure: Callable[[], StepSize] | None
+    ) -> None:
+        """Warn or raise if the full table does not fit the machine. Hold the gate.
+
+        `measure` is called if too little is stored to go by.
+        """
+        state = self.state
+        self._guard.watch(state, capacity, self.writer.upkeep)
+        if capacity is not None and not self._estimate_is_sound:
+            size = StepSize.of_table(schema, state)
+            if measure is not None and (size is None or size.rough):
+                size = measure()
+            if size is not None:
+                prioritized = schema.holds_items and schema.priorities is not None
+                self._guard.check(
+                    schema, state, capacity, size, writes=True, prioritized=prioritized
+                )
+                self._estimate_is_sound = not size.rough
+        self._checked_at = self.writer.log.index
+
+    def estimate_again(self) -> None:
+        """After a flush: improve on the rough estimate, if this handle has added to the table."""
+        if self._checked_at is not None and self.schema is not None:
+            self.writer.gate.run(self.check_room, self.schema, self.capacity, None)
+
+    def open_appender(self, schema: Schema) -> None:
+        """Before the first change of its rows. Hold the gate."""
+        writer = self.writer
+        if self.name not in writer.pending.appenders:
+            appender = Appender(self.name, schema, writer.log, writer.commit_ids, self._first_metas)
+            writer.change(Pending.add_appender, self.name, appender)
+
+    def _add(self, given: object, form: _Form, method: Callable[..., T], *arguments: Any) -> T:
+        writer = self.writer
+        schema = self._schema or self.schema or self._declare(given, form)
+        if schema.holds_items:
+            refuse_items(writer.log.backend.location, self.name)
+        columns = self._checked(schema, given, form)
+        if writer.log.index is not self._checked_at:
+            if (asked := self.forget_asked_capacity()) is not None:
+                with_capacity(writer.log.index, self.name, asked)  # Another writer's may differ.
+            is_first = self._checked_at is None
+            measure = partial(_measure, schema, columns, form) if is_first else None
+            self.check_room(schema, self.capacity, measure)
+        if self.name not in writer.pending.appenders:
+            self.open_appender(schema)
+        result: T = writer.change(Pending.append, self.name, method, columns, *arguments)
+        return result
+
+    def _end_episode(self, stream: int, next_meta: str | None) -> None:
+        if self.name in self.writer.pending.appenders:
+            self.writer.change(Pending.append, self.name, Appender.end_episode, stream, next_meta)
+        elif next_meta is not None:
+            self._first_metas[stream] = next_meta
+
+    def _checked(self, schema: Schema, given: object, form: _Form) -> Columns:
+        columns = form(schema, given)
+        if form is forms.episode:
+            count, capacity = row_count(columns), self.capacity
+            if capacity is not None and count > capacity:
+                raise CapacityError(
+                    f"An episode of {count:,} steps cannot fit the capacity of {capacity:,}. Call "
+                    "resize(), or use add() to keep only its newest steps."
+                )
+        return columns
+
+    def _declare(self, given: object, form: _Form) -> Schema:
+        """Fix the table's schema by its first input, unless another writer was quicker."""
+        self.writer.refresh()
+        if self.schema is not None:
+            return self.schema
+        schema, name = Schema.infer(given, one_step=form is forms.step), self.name
+        try:
+            columns = self._checked(schema, given, form)
+            if self.capacity is not None:
+                self.check_room(schema, self.capacity, partial(_measure, schema, columns, form))
+        except CapacityError:
+            # Stored, it would make the next `open` refuse the capacity that the error suggests.
+            self.writer.after_flush.pop(name, None)
+            raise
+
+        def change(index: Index) -> Index:
+            if (asked := self._asked_capacity) is not None:
+                index = with_capacity(index, name, asked)
+            if index.table(name).schema is not None:
+                return index
+            return index.with_table(name, replace(index.table(name), schema=schema.to_json()))
+
+        self.writer.commit(change)
+        return self.schema or schema
+
+    def _store_capacity(self) -> None:
+        if (asked := self._asked_capacity) is not None:
+            try:
+                self.writer.commit_in_flush(partial(with_capacity, table=self.name, capacity=asked))
+            except CapacityError:  # Another writer has made the table, so trying again is no use.
+                self.forget_asked_capacity()
+                raise
+        self.forget_asked_capacity()
+
+
+def with_capacity(index: Index, table: str, capacity: int) -> Index:
+    """`index` with a new table of this capacity. A table that is there must have it already."""
+    if not index.table(table).exists:
+        return index.with_table(table, index.table(table).with_capacity(capacity))
+    stored = index.table(table).capacity
+    if stored != capacity:
+        has = "no capacity" if stored is None else f"capacity {stored:,}"
+        raise CapacityError(
+            f"Table {table!r} has {has}, got capacity={capacity:,}. Leave capacity out to use "
+            "what is stored, and call resize() to change it."
+        )
+    return index
+
+
+def _stream_number(stream: object) -> int:
+    if type(stream) is int and 0 <= stream <= _options.LARGEST_COUNT:
+        return stream
+    if isinstance(stream, str):
+        # No name has to be kept. Among a million open at once, two agree with a chance of 1e-7.
+        return ~(str.__hash__(stream) % (1 << 63))
+    return _options.whole("stream", stream)
+
+
+def _skip_mask(skip: object) -> Array:
+    mask = _options.vector("skip", skip)
+    if mask.dtype != bool:
+        raise WrongTypeError(f"skip must hold booleans, one an environment, got {mask.dtype}.")
+    return mask
+
+
+def _measure(schema: Schema, columns: Columns, form: _Form) -> StepSize:
+    if form is forms.step:
+        dtypes = {path: column.layout.dtype for path, column in schema.columns.items()}
+        columns = {path: np.array([columns[path]], dtype) for path, dtype in dtypes.items()}
+    slices = 1 / row_count(columns) if form is forms.episode else _GUESSED_SLICES_PER_STEP
+    return StepSize.of_rows(schema, columns, slices)
