@@ -21,7 +21,8 @@ LARGEST_NUMBER = 10**12 - 1
 
 _SEGMENT = re.compile(r"segments/[0-9]{12}-[0-9a-f]{16}\.zarr\.zip")
 _PAGE = re.compile(r"pages/[0-9]{12}-[0-9a-f]{16}\.json")
-_PLAIN = re.compile(r"[A-Za-z0-9_-]")
+# Also the first of two leading underscores, because Zarr reserves that prefix.
+_NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9_-]|^_(?=_)")
 
 
 def unique() -> str:
@@ -77,13 +78,7 @@ def is_temporary(name: str) -> bool:
 
 def escaped(text: str) -> str:
     """Any text as one path part that Zarr accepts. Different texts give different parts."""
-    parts = [
-        letter if _PLAIN.match(letter) else _percent(letter.encode("utf-8", "surrogatepass"))
-        for letter in text
-    ]
-    if text.startswith("__"):  # Zarr reserves this prefix.
-        parts[0] = _percent(b"_")
-    return "".join(parts) or "%"
+    return _NEEDS_ESCAPE.sub(_percent_encoded, text) or "%"
 
 
 def folder_for(text: str) -> str:
@@ -94,5 +89,5 @@ def folder_for(text: str) -> str:
     return f"{part[:100]}.{hashlib.sha256(part.encode()).hexdigest()[:16]}"
 
 
-def _percent(data: bytes) -> str:
-    return "".join(f"%{byte:02X}" for byte in data)
+def _percent_encoded(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogatepass"))
