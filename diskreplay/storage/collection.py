@@ -1,17 +1,17 @@
 """Removes the files that no version needs any more, with no lock and no trusted clock.
 
-Safety rests on version numbers alone. Ages, which the storage tells, only set the grace period.
+Safety rests on version numbers alone. File ages, by the storage's clock, only set the grace period.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from diskreplay._lifecycle import log as logger
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import index_file, log, names
-from diskreplay.storage.backend import Backend, Found
+from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
@@ -20,7 +20,7 @@ GRACE_SECONDS = 300.0
 INDEXES_KEPT = 100
 # An import may read for a long time between two segments.
 _STAGING_GRACE_FACTOR = 288
-# Writers sweep this often in a grace period, and as many old indexes are kept to tell ages by.
+# As many old indexes are kept as witnesses: their ages tell how old the versions are.
 _SWEEPS_PER_GRACE = 10
 _SHORTEST_SWEEP_PERIOD = 1.0
 
@@ -30,7 +30,7 @@ class _Past(NamedTuple):
 
     # The newest version that is older than the grace period; 0 if there is none.
     old_version: int
-    # A few versions from then on, which are kept to tell the same later, and what they list.
+    # A few evenly spaced versions from then on, and the files that they list.
     witnesses: set[int]
     files: set[str]
 
@@ -56,10 +56,10 @@ def collect(
 ) -> list[str]:
     """Commit a sweep, and delete what it leaves behind. Returns the names.
 
-    Temporary and staged files go by `litter_grace` if that is longer.
+    Temporary and staged files are kept for `litter_grace` if that is longer than `grace`.
     """
     backend = store_log.backend
-    past = _past(backend, store_log.refresh(), grace)
+    past = _read_past(backend, store_log.refresh(), grace)
 
     def change(index: Index) -> Index:
         is_idle = grace == 0 or past.old_version == index.version
@@ -76,7 +76,7 @@ def collect(
     if not dry_run:
         log.raise_floor(backend, floor)
     garbage = [
-        *_old_indexes(backend, swept, floor, past),
+        *old_indexes(backend, swept, floor, past.witnesses),
         *_unlisted(backend, swept, past, grace, warn),
         *_litter(backend, swept, max(grace, litter_grace)),
     ]
@@ -88,22 +88,27 @@ def collect(
 
 def index_ages(backend: Backend) -> dict[int, float]:
     """The seconds since each index file was written, by its version, rising."""
-    found = backend.find(names.INDEX)
-    return {
-        version: found[names.index_file(version)].age
-        for version in names.numbers_in((name.rpartition("/")[2] for name in found), ".json")
-        if names.index_file(version) in found
-    }
+    files = backend.find(names.INDEX)
+    file_names = (name.removeprefix(f"{names.INDEX}/") for name in files)
+    versions = names.numbers_in(file_names, ".json")
+    return {version: files[names.index_file(version)].age for version in versions}
+
+
+def old_indexes(backend: Backend, newest: Index, floor: int, spared: Collection[int]) -> list[str]:
+    """The index files up to `floor` whose versions are neither tagged nor `spared`."""
+    kept = set(spared) | {tag.version for tag in newest.tags.values()}
+    old = (version for version in log.versions(backend) if version <= floor)
+    return [names.index_file(version) for version in old if version not in kept]
 
 
 def witnesses(backend: Backend, newest: Index, grace: float) -> set[int]:
-    """The old versions that a collection keeps, to tell the age of files by."""
-    return _past(backend, newest, grace).witnesses
+    """The old versions that a collection keeps, so that the next one can date the versions."""
+    return _read_past(backend, newest, grace).witnesses
 
 
-def _past(backend: Backend, newest: Index, grace: float) -> _Past:
-    found = index_ages(backend) if grace else {}
-    ages = {version: age for version, age in found.items() if version <= newest.version}
+def _read_past(backend: Backend, newest: Index, grace: float) -> _Past:
+    all_ages = index_ages(backend) if grace else {}
+    ages = {version: age for version, age in all_ages.items() if version <= newest.version}
     old_version = max((version for version, age in ages.items() if age >= grace), default=0)
     witnesses, files, last_age = set(), set(), float("inf")
     for version, age in ages.items():
@@ -118,16 +123,10 @@ def _past(backend: Backend, newest: Index, grace: float) -> _Past:
     return _Past(old_version, witnesses, files)
 
 
-def _old_indexes(backend: Backend, swept: Index, floor: int, past: _Past) -> Iterator[str]:
-    kept = past.witnesses | {tag.version for tag in swept.tags.values()}
-    for version in log.versions(backend):
-        if version <= floor and version not in kept:
-            yield names.index_file(version)
-
-
 def _unlisted(
     backend: Backend, swept: Index, past: _Past, grace: float, warn: Callable[..., None]
 ) -> Iterator[str]:
+    """The segments and pages below the horizon that no kept version lists."""
     needed = swept.files() | past.files
     for name, tag in swept.tags.items():
         try:
@@ -139,24 +138,25 @@ def _unlisted(
     is_idle = not grace or past.old_version == swept.version - 1
     limit = swept.horizon if is_idle else min(swept.horizon, past.old_version)
     for folder in (names.SEGMENTS, names.PAGES):
-        for name in (f"{folder}/{each}" for each in backend.list(folder)):
-            whole = name.removesuffix(names.PARTIAL)
-            is_ours = names.is_segment(whole) or names.is_page(whole)
+        for name in (f"{folder}/{file}" for file in backend.list(folder)):
+            final_name = name.removesuffix(names.PARTIAL)
+            is_ours = names.is_segment(final_name) or names.is_page(final_name)
             if is_ours and name not in needed and names.version_seen(name) < limit:
                 yield name
 
 
 def _litter(backend: Backend, swept: Index, grace: float) -> Iterator[str]:
-    """What writers that died have left."""
+    """The head markers, temporary files and staged segments that dead writers have left."""
     for version in names.numbers_in(backend.list(names.HEAD)):
         if version < swept.version - 1:
             yield names.numbered(names.HEAD, version)
-    for folder in (names.INDEX, names.PRIORITIES):
-        if folder == names.PRIORITIES or any(map(names.is_temporary, backend.list(folder))):
-            for name, found in backend.find(folder).items():
-                if names.is_temporary(name) and found.age >= grace:
-                    yield name
-    staged: Mapping[str, Found] = backend.find(names.STAGING)
+    index_files = {}
+    if any(map(names.is_temporary, backend.list(names.INDEX))):  # Cheaper than `find`.
+        index_files = backend.find(names.INDEX)
+    for name, info in (index_files | backend.find(names.PRIORITIES)).items():
+        if names.is_temporary(name) and info.age >= grace:
+            yield name
+    staged = backend.find(names.STAGING)
     for _, group in itertools.groupby(sorted(staged), lambda name: name.split("/")[1]):
         files = list(group)
         if min(staged[name].age for name in files) >= grace * _STAGING_GRACE_FACTOR:

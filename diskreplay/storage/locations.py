@@ -23,7 +23,7 @@ def is_url(path: object) -> bool:
 
 
 def backend_for(path: object, storage_options: StorageOptions = None) -> Backend:
-    """The backend for an S3 URL, or for a folder, which a later `chdir` cannot move."""
+    """The backend for an S3 URL or a folder. The path is resolved now, so `chdir` is harmless."""
     if not isinstance(path, str | os.PathLike):
         raise WrongTypeError(f"path must be a str or a Path, got {path!r}.")
     if not isinstance(storage_options, Mapping | None):

@@ -21,27 +21,27 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Tag
 
 # A listing can miss a name that is being renamed, or show one that is being deleted.
-_LOOKS = 50
+_LISTING_ATTEMPTS = 50
 # What a file system or a file browser puts into a folder that is otherwise empty.
 _LITTER = {"lost+found", ".DS_Store", ".gitkeep"}
 
 
 class Log:
-    """The versions of one store. `index` is the newest that was taken up. Safe for threads."""
+    """The versions of one store. `index` is the newest seen so far. Safe for threads."""
 
     def __init__(self, backend: Backend, index: Index) -> None:
         self.backend = backend
         self.index = index
 
     def refresh(self) -> Index:
-        """Take up the newest version."""
+        """Load the newest version into `index`, and return it."""
         newest = load_newest(self.backend, self.index)
         if newest.store_id != self.index.store_id:
             raise StorageError(
                 f"{self.backend.location} now holds another store than the one that was opened. "
                 "Open it again."
             )
-        return self._take_up(newest)
+        return self._advance_to(newest)
 
     def publish(self, draft: Index) -> bool:
         """Try to make `draft` the next version. False means "look again", not "it failed"."""
@@ -53,22 +53,22 @@ class Log:
             return False
         if read_floor(self.backend) >= draft.version:
             return False
-        self._take_up(draft)
-        # Without this mark, a store whose newest index is lost would pass for an older one.
+        self._advance_to(draft)
+        # Without this marker, a store whose newest index is lost would pass for an older one.
         with contextlib.suppress(OSError):  # The commit has landed, and the next one marks again.
             self.backend.touch(names.numbered(names.HEAD, draft.version))
             self.backend.delete(names.numbered(names.HEAD, draft.version - 1))
         return True
 
     def holds(self, version: int, index_id: str) -> bool | None:
-        """Whether that version is the index with this id; None if it no longer tells."""
+        """Whether that version is the index with this id; None if it may have been collected."""
         try:
             data = index_file.read(self.backend, names.index_file(version))
         except FileNotFoundError:
             data = b""
         return None if read_floor(self.backend) >= version else _has_id(data, index_id)
 
-    def _take_up(self, index: Index) -> Index:
+    def _advance_to(self, index: Index) -> Index:
         # One statement without a call, which no other thread and no signal handler can split.
         self.index = index if index.version > self.index.version else self.index
         return self.index
@@ -88,6 +88,7 @@ class DraftLog(Log):
     def publish(self, draft: Index) -> bool:
         """Keep `draft` in memory, under the real version."""
         kept = replace(draft, version=self._real.index.version)
+        # One statement without a call, so that of two drafts with one parent only one is kept.
         self.index, is_next = (kept, True) if draft.parent == self.index.id else (self.index, False)
         return is_next
 
@@ -97,26 +98,21 @@ def create_if_absent(backend: Backend) -> None:
     if versions(backend):
         backend.check_writable()
         return
-    present = backend.list("")
-    strangers = sorted(
-        name
-        for name in present
-        if name not in names.FOLDERS
-        and name not in _LITTER
-        and not name.startswith(names.TEMPORARY)
-    )
+    present = set(backend.list(""))
+    unknown = present.difference(names.FOLDERS, _LITTER)
+    foreign = sorted(name for name in unknown if not names.is_temporary(name))
     # The floor is made first, so without it even folders with our names are someone else's.
-    if not strangers and names.FLOOR not in backend.list(""):
-        strangers = sorted(set(present) & set(names.FOLDERS))
-    if strangers or os.path.isfile(backend.location):
-        holds = f"holds other things ({listed(strangers, 5)})" if strangers else "is a file"
+    if not foreign and names.FLOOR not in backend.list(""):
+        foreign = sorted(present.intersection(names.FOLDERS))
+    if foreign or os.path.isfile(backend.location):
+        holds = f"holds other things ({listed(foreign, 5)})" if foreign else "is a file"
         raise StoreNotFoundError(
             f"{backend.location} is not a store, and it {holds}. Choose a new or empty folder."
         )
     if backend.list(names.SEGMENTS) or backend.list(names.HEAD):
         return  # Another process was quicker, or the index is lost; loading tells which.
     backend.check_writable()
-    backend.create_folder(names.FLOOR, names.numbered("", 0)[1:])
+    backend.create_folder(names.FLOOR, os.path.basename(names.numbered(names.FLOOR, 0)))
     if read_floor(backend) == 0:
         first = Index(store_id=names.unique(), id=names.unique(), version=1)
         backend.create(names.index_file(1), [index_file.encode(first)])
@@ -124,14 +120,12 @@ def create_if_absent(backend: Backend) -> None:
 
 def load_newest(backend: Backend, known: Index | None = None) -> Index:
     """The newest index. `known` is returned if it still is."""
-    # Listed first: the index that a mark speaks of was there before it.
-    least = 0 if known else max(names.numbers_in(backend.list(names.HEAD)), default=0)
-    for _ in range(_LOOKS):
+    # Listed first: a head marker is made after its index, so the next listing must show that index.
+    head = 0 if known else max(names.numbers_in(backend.list(names.HEAD)), default=0)
+    for _ in range(_LISTING_ATTEMPTS):
         numbers = versions(backend)
         if not numbers:
-            if least or any(
-                names.is_segment(f"{names.SEGMENTS}/{n}") for n in backend.list(names.SEGMENTS)
-            ):
+            if head or _has_segments(backend):
                 if versions(backend):
                     continue
                 raise corruption(backend.location, names.INDEX, "it holds no index file")
@@ -143,7 +137,7 @@ def load_newest(backend: Backend, known: Index | None = None) -> Index:
             data = index_file.read(backend, names.index_file(numbers[-1]))
         except FileNotFoundError:
             continue
-        if read_floor(backend) >= numbers[-1] or numbers[-1] < least:
+        if read_floor(backend) >= numbers[-1] or numbers[-1] < head:
             continue
         # The id is in every file, so this skips parsing without trusting the number alone.
         if known and known.version == numbers[-1] and _has_id(data, known.id):
@@ -235,10 +229,15 @@ def versions(backend: Backend) -> list[int]:
 
 
 def _floor_markers(backend: Backend) -> list[int]:
-    for _ in range(_LOOKS):
+    for _ in range(_LISTING_ATTEMPTS):
         if markers := names.numbers_in(backend.list(names.FLOOR)):
             return markers
     raise corruption(backend.location, names.FLOOR, "it holds no marker")
+
+
+def _has_segments(backend: Backend) -> bool:
+    folder = names.SEGMENTS
+    return any(names.is_segment(f"{folder}/{file}") for file in backend.list(folder))
 
 
 def _has_id(data: bytes, index_id: str) -> bool:

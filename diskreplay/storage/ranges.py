@@ -13,7 +13,10 @@ from diskreplay.storage import fields
 
 @dataclass(frozen=True)
 class IdRanges:
-    """Rising bounds `start, stop, start, stop, ...`; a range holds its start but not its stop."""
+    """A set of ids, as the rising bounds `start, stop, start, stop, ...` of half-open ranges.
+
+    (2, 5, 9, 10) is {2, 3, 4, 9}. So an id is in the set if an odd number of bounds are <= it.
+    """
 
     bounds: tuple[int, ...] = ()
 
@@ -27,7 +30,7 @@ class IdRanges:
 
     @classmethod
     def covering(cls, ids: Array, most_ranges: int) -> "IdRanges":
-        """A set with all of `ids`, and with the smallest gaps between them if it must."""
+        """A set with all of `ids`. The smallest gaps are filled, to stay within `most_ranges`."""
         ids = np.unique(ids)
         gaps = np.diff(ids)
         (cuts,) = (gaps > 1).nonzero()
@@ -67,15 +70,16 @@ class IdRanges:
 
     def overlapping(self, other: "IdRanges") -> "IdRanges":
         """Those of its ranges that share an id with `other`, whole."""
-        pairs = self._array.reshape(-1, 2)
-        before = other._array.searchsorted(pairs[:, 0], "right")
-        overlaps = (before % 2 == 1) | (other._array.searchsorted(pairs[:, 1]) > before)
+        pairs, other_bounds = self._array.reshape(-1, 2), np.array(other.bounds, np.int64)
+        before = other_bounds.searchsorted(pairs[:, 0], "right")
+        # Either a range starts inside `other`, or a bound of `other` lies inside the range.
+        overlaps = (before % 2 == 1) | (other_bounds.searchsorted(pairs[:, 1]) > before)
         return IdRanges(tuple(pairs[overlaps].ravel().tolist()))
 
     def with_ranges(self, *others: "IdRanges") -> "IdRanges":
         """The union of the sets."""
         bounds: list[int] = []
-        for start, stop in sorted(pair for each in (self, *others) for pair in each.pairs()):
+        for start, stop in sorted(pair for ids in (self, *others) for pair in ids.pairs()):
             if bounds and start <= bounds[-1]:
                 bounds[-1] = max(bounds[-1], stop)
             else:

@@ -5,10 +5,9 @@ that neither the newest version nor a tag lists needs no sweep in two cases: its
 horizon already, or an earlier version listed it, since no commit brings a dropped file back.
 """
 
-import bisect
 import contextlib
 import errno
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,24 +31,25 @@ class Dropped(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """The size of all."""
+        """Their total size."""
         return sum(self.sizes.values())
 
 
 class Reclaimer:
-    """Remembers what the old indexes list, to read each once. For one thread at a time."""
+    """Finds and deletes a store's dropped segments and old indexes. For one thread at a time."""
 
     def __init__(self, store_log: Log) -> None:
         self._log = store_log
         self._backend = store_log.backend
-        # Of its own, because it commits between the attempts of another's commit.
+        # Not the writer's committer: this one commits between the attempts of the writer's commit.
         self._committer = Committer(store_log)
+        # Indexes below this version have been read. The two fields below keep what they told.
         self._read_below = 0
         self._last_listed: dict[str, int] = {}
         self._once_committed: set[str] = set()
 
     def dropped(self) -> Dropped:
-        """What is dropped, or not committed yet. Nothing while a tag cannot be read."""
+        """The segments that are dropped or not committed yet. Empty while a tag is unreadable."""
         index = self._log.refresh()
         needed = index.files()
         try:
@@ -58,33 +58,35 @@ class Reclaimer:
         except CorruptionError:  # Each collection reports it.
             return Dropped(index, {})
         sizes = {
-            name: found.size
-            for name, found in self._backend.find(names.SEGMENTS).items()
+            name: info.size
+            for name, info in self._backend.find(names.SEGMENTS).items()
             if name not in needed and names.is_segment(name.removesuffix(names.PARTIAL))
         }
         return Dropped(index, sizes)
 
     def deletable(self, dropped: Dropped, horizon: int = 0) -> Dropped:
-        """Those that no writer can commit, in the order in which they were dropped.
+        """The dropped files that no writer can commit any more, in the order of dropping.
 
         If raising the horizon to `horizon` adds some, and there is room to commit, it is raised.
         """
         refuse_unknown_features(self._backend.location, dropped.newest)
         self._read_old_indexes(dropped)
         index, sizes = dropped
-        unsure = {
+        committable = {
             name
             for name in sizes.keys() - self._once_committed
             if names.version_seen(name) >= index.horizon
         }
-        if any(names.version_seen(name) < horizon for name in unsure):
+        if any(names.version_seen(name) < horizon for name in committable):
             try:
-                self._committer.commit(_raising_horizon(horizon))
+                self._committer.commit(
+                    lambda now: now if now.horizon >= horizon else replace(now, horizon=horizon)
+                )
                 return self.deletable(self.dropped())
             except OSError as error:
                 if not is_disk_full(error):
                     raise
-        in_order = sorted(sizes.keys() - unsure, key=self._last_version)
+        in_order = sorted(sizes.keys() - committable, key=self._last_version)
         return Dropped(index, {name: sizes[name] for name in in_order})
 
     def delete(self, files: Collection[str]) -> None:
@@ -99,21 +101,15 @@ class Reclaimer:
 
     def seconds_dropped(self, name: str) -> float:
         """For how long, at least, a file that `deletable` gave has been dropped."""
-        ages = collection.index_ages(self._backend)
-        versions = list(ages)
-        later = versions[bisect.bisect_right(versions, self._last_version(name)) :]
-        return ages[later[0]] if later else 0.0
+        ages, last_version = collection.index_ages(self._backend), self._last_version(name)
+        return next((age for version, age in ages.items() if version > last_version), 0.0)
 
     def delete_indexes(self, newest_kept: int, spared: Collection[int] = ()) -> list[str]:
         """Delete the untagged indexes, but for the newest few and `spared`. Returns the names."""
         index = self._log.refresh()
         refuse_unknown_features(self._backend.location, index)
-        floor, kept = index.version - newest_kept, {tag.version for tag in index.tags.values()}
-        files = [
-            names.index_file(version)
-            for version in log.versions(self._backend)
-            if version <= floor and version not in kept and version not in spared
-        ]
+        floor = index.version - newest_kept
+        files = collection.old_indexes(self._backend, index, floor, spared)
         if files:
             self._backend.sync(names.INDEX)
             log.raise_floor(self._backend, floor)
@@ -128,20 +124,16 @@ class Reclaimer:
     def _read_old_indexes(self, dropped: Dropped) -> None:
         index, sizes = dropped
         last_listed = {name: last for name, last in self._last_listed.items() if name in sizes}
-        found: dict[str, int] = {}
+        listed_in: dict[str, int] = {}
         for version in log.versions(self._backend):
             if self._read_below <= version < index.version:
-                # Without one that is collected or damaged, some files only stay for longer.
+                # Skipping a collected or damaged index only makes some files stay for longer.
                 with contextlib.suppress(FileNotFoundError, CorruptionError):
                     data = index_file.read(self._backend, names.index_file(version))
                     files = index_file.decode(self._backend, version, data, index).files()
-                    found |= dict.fromkeys(files & sizes.keys(), version)
+                    listed_in |= dict.fromkeys(files & sizes.keys(), version)
         # At or below the floor, a stalled writer may have made an index that is no commit.
         floor = log.read_floor(self._backend)
         self._once_committed &= sizes.keys()
-        self._once_committed |= {name for name, version in found.items() if version > floor}
-        self._last_listed, self._read_below = last_listed | found, index.version
-
-
-def _raising_horizon(horizon: int) -> Callable[[Index], Index]:
-    return lambda index: index if index.horizon >= horizon else replace(index, horizon=horizon)
+        self._once_committed |= {name for name, version in listed_in.items() if version > floor}
+        self._last_listed, self._read_below = last_listed | listed_in, index.version

@@ -23,7 +23,7 @@ _GUARDS = [
     (
         "a_listing_without",
         _LOG,
-        "    for _ in range(_LOOKS):\n        if markers",
+        "    for _ in range(_LISTING_ATTEMPTS):\n        if markers",
         "    for _ in [0]:\n        if markers",
     ),
     ("a_reader_trusts", _LOG, "read_floor(backend) >= numbers[-1] or ", ""),
@@ -57,7 +57,7 @@ _GUARDS = [
     ("a_stalled_collector", _COLLECTION, " and names.version_seen(name) < limit", ""),
     ("only_the_sweep", _COLLECTION, "if swept.sweep != swept.version:", "if False:"),
     ("the_floor_rises_before", _COLLECTION, "log.raise_floor(backend, floor)", "pass"),
-    ("a_tag_keeps", _COLLECTION, " | {tag.version for tag in swept.tags.values()}", ""),
+    ("a_tag_keeps", _COLLECTION, " | {tag.version for tag in newest.tags.values()}", ""),
     ("a_tag_keeps", _COLLECTION, "needed |= log.load_tagged", "log.load_tagged"),
     ("an_unreadable_tag", _COLLECTION, "name, error)\n            return", "name, error)"),
     (
@@ -73,7 +73,7 @@ _GUARDS = [
         "now.segments[first : first + len(run)] == tuple(run)",
         "True",
     ),
-    ("a_lost_newest", _LOG, " or numbers[-1] < least", ""),
+    ("a_lost_newest", _LOG, " or numbers[-1] < head", ""),
     (
         "saved_priorities_under",
         "sampling/saver.py",
@@ -83,7 +83,7 @@ _GUARDS = [
     ("reclaiming_spares_a_segment", _RECLAIMING, "(name) >= index.horizon", "(name) < 0"),
     ("reclaiming_spares_a_segment", _RECLAIMING, " if version > floor}", "}"),
     ("reclaiming_spares_a_tag", _RECLAIMING, "needed |= log.load_tagged", "log.load_tagged"),
-    ("reclaiming_spares_a_tag", _RECLAIMING, " and version not in kept", ""),
+    ("reclaiming_spares_a_tag", _COLLECTION, " if version not in kept", ""),
     ("reclaiming_raises", _RECLAIMING, "log.raise_floor(self._backend, floor)", "pass"),
 ]
 
