@@ -177,8 +177,8 @@ def test_a_folder_is_listed_where_advice_is_refused(path, monkeypatch):
 def test_on_nfs_a_listing_has_its_turn_and_does_not_wait_for_good(path, monkeypatch):
     """As when a signal handler lists in the middle of a listing."""
     (backend := backend_for(path)).write("a/1", [])
-    monkeypatch.setattr("diskreplay.storage.posix_listing._is_nfs", lambda _: True)
-    monkeypatch.setattr("diskreplay.storage.posix_listing._LONGEST_WAIT", 0.01)
+    monkeypatch.setattr("diskreplay.storage.posix_reading._is_nfs", lambda _: True)
+    monkeypatch.setattr("diskreplay.storage.posix_reading._LOCK_SECONDS", 0.01)
     other, forked = os.open(path / "a", os.O_RDONLY), []
 
     def interrupted(descriptor):

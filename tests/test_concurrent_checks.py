@@ -53,14 +53,14 @@ def with_a_change_before_each_read(original, path, check, *, moves_tag):
     for moment in itertools.count():
         shutil.rmtree(path, ignore_errors=True)
         shutil.copytree(original, path)
-        reads, real = itertools.count(), posix_reading._use
+        reads, real = itertools.count(), posix_reading._with_file
 
         def use(*arguments, reads=reads, moment=moment, real=real):
             if next(reads) == moment:
                 change_everything(path, moves_tag=moves_tag)
             return real(*arguments)
 
-        with mock.patch.object(posix_reading, "_use", use):
+        with mock.patch.object(posix_reading, "_with_file", use):
             yield check()
         if next(reads) <= moment:
             return

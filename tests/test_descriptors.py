@@ -107,7 +107,7 @@ def reader(tmp_path, monkeypatch):
     for name in NAMES:
         (tmp_path / name).write_text(name)
     with contextlib.closing(PosixRangeReader(str(tmp_path))) as opened:
-        opened._open.most = 4
+        opened._open.limit = 4
         yield opened
 
 
@@ -143,7 +143,7 @@ def test_files_that_are_taken_at_any_line_of_a_read_are_not_closed_under_it(read
     strangers = []
 
     def take_and_reuse_numbers():
-        reader._open.take_all(unused_for=0)
+        reader._open.close_if_idle(seconds=0)
         strangers.extend(os.open("/dev/zero", os.O_RDONLY) for _ in range(4))
 
     for _ in at_each_event(
@@ -161,14 +161,17 @@ def test_a_read_that_begins_at_any_line_of_the_taking_keeps_its_files(reader, tm
     table, held = reader._open, {}
 
     def begin_read():
-        table._is_lent = True
+        table._is_reading = True
         held.update(table.by_name)
 
     for _ in at_each_event(
-        lambda: read_rightly(reader, NAMES[:3]), lambda: table.take_all(0), begin_read, {"line"}
+        lambda: read_rightly(reader, NAMES[:3]),
+        lambda: table.close_if_idle(0),
+        begin_read,
+        {"line"},
     ):
         assert all(os.pread(each, 1, 0) == name.encode() for name, each in held.items())
-        table._is_lent = False
+        table._is_reading = False
         held.clear()
 
 
@@ -184,7 +187,7 @@ def test_an_interrupt_at_any_call_leaks_one_at_most(reader, monkeypatch, has_roo
 
     def action():
         read_rightly(reader, NAMES[1:])
-        reader._open.take_all(0)
+        reader._open.close_if_idle(0)
 
     before, rounds = psutil.Process().num_fds(), 0
     for _ in at_each_event(prepare, action, interrupt, {"call"}):

@@ -5,12 +5,12 @@ from typing import NamedTuple, Protocol
 
 Bytes = bytes | memoryview
 
-# A host that listed a folder while a file was written can keep its size of that moment. So a whole
-# file counts as damaged only if it still is after each of these pauses and another listing.
+# A host that lists a folder while a file is being written can cache a partial size. So a file
+# counts as damaged only if it still reads so after each of these pauses and a new listing.
 PAUSES_IF_DAMAGED = (0.0, 0.02)
 
 
-class Found(NamedTuple):
+class FileInfo(NamedTuple):
     """A file's size, and the seconds since it was written, by the storage's own clock."""
 
     size: int
@@ -23,13 +23,13 @@ class RangeReader(Protocol):
     def read(
         self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
     ) -> list[bytes]:
-        """The bytes of each range, which come back short where the file is.
+        """The bytes of each range. A range that passes the end of its file comes back short.
 
         Raises FileNotFoundError, with the name as its `filename`, for a file that is gone.
         """
 
     def distrust(self, name: str) -> bool:
-        """After a file read as damaged: drop any local copy, and say if it may be to blame."""
+        """Drop what is cached of a file that read as damaged. True if reading again may help."""
 
     def forget(self, names: Iterable[str]) -> None:
         """Release what is held for files that will not be read again."""
@@ -51,7 +51,7 @@ class Backend(Protocol):
     def list(self, folder: str) -> list[str]:
         """The names directly in `folder`, as of now; none if it does not exist."""
 
-    def find(self, folder: str) -> dict[str, Found]:
+    def find(self, folder: str) -> dict[str, FileInfo]:
         """Every file at any depth under `folder`, by its full name."""
 
     def read(self, name: str, most: int) -> bytes:
@@ -64,7 +64,7 @@ class Backend(Protocol):
         """Raise unless `create` can keep its promise here. Leaves nothing behind."""
 
     def range_reader(self, *, repeated: bool = False) -> RangeReader:
-        """A new reader of ranges, which the caller closes. If `repeated`, it may keep copies."""
+        """A new reader, which the caller closes. With `repeated`, it may cache on a local disk."""
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         """Durably write a file whose name nobody else uses, and nothing refers to yet.

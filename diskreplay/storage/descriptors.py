@@ -7,6 +7,7 @@ leaves the other half to the program however many readers there are, with no cou
 
 import contextlib
 import errno
+import fcntl
 import math
 import os
 import resource
@@ -23,7 +24,7 @@ T = TypeVar("T")
 # Linux returns at most this much from one read.
 _LARGEST_READ = 0x7FFFF000
 _COLD_PROBES = 3
-# A reader that has read nothing for this long gives up its files to one that has no room.
+# A reader that is idle for this long has its files closed by a reader that needs the room.
 _IDLE_SECONDS = 2.0
 # Once the process has run out of descriptors, no file stays open for this long.
 _SHORTAGE_SECONDS = 30.0
@@ -31,7 +32,7 @@ _PAUSES_IN_SHORTAGE = (0, 0.001, 0.01, 0.05, 0.2, 0.5)
 
 Read = Callable[[Sequence[str], Sequence[int], Sequence[int]], list[bytes]]
 
-_tables: set["weakref.ref[Descriptors]"] = set()
+_instances: set["weakref.ref[Descriptors]"] = set()
 _shortage_ends = -math.inf
 
 
@@ -40,46 +41,46 @@ class _NoRoom(Exception):  # noqa: N818
 
 
 class Descriptors:
-    """One reader's open files, which are closed when this object goes.
+    """One reader's open files, which are closed when this object is collected.
 
-    The reader keeps `by_name` within `most`, and uses descriptors only within `lend_to`. Another
-    thread may take an entry away at any time, but never closes it before `lend_to` ends.
+    The reader keeps at most `limit` in `by_name`, and uses them only inside `run_read`. Another
+    thread may remove an entry at any time, but never closes it before `run_read` ends.
     """
 
     def __init__(self) -> None:
         self.by_name: dict[str, int] = {}
-        self.most = max(4, min(_allowed() // 8, 1024))
-        self._taken: list[int] = []
-        self._is_lent = self._is_file_by_file = False
-        # Infinite before the first read, so that nothing is taken from a table that is not in use.
-        self._last_lent = math.inf
-        weakref.finalize(self, _close_all, self.by_name, self._taken).atexit = False
-        _tables.add(weakref.ref(self, _tables.discard))
+        self.limit = max(4, min(_process_limit() // 8, 1024))
+        self._to_close: list[int] = []
+        self._is_reading = self._is_file_by_file = False
+        # Infinite at first, so that a reader that never calls `run_read` never counts as idle.
+        self._last_read_at = math.inf
+        weakref.finalize(self, _close_all, self.by_name, self._to_close).atexit = False
+        _instances.add(weakref.ref(self, _instances.discard))
 
-    def lend_to(
+    def run_read(
         self, read: Read, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
     ) -> list[bytes]:
         """Call `read`. If the process has no room for all its files, call it for each in turn."""
-        was_lent, self._last_lent = self._is_lent, time.monotonic()
+        was_reading, self._last_read_at = self._is_reading, time.monotonic()
         try:
-            self._is_lent = True
+            self._is_reading = True
             try:
                 return read(names, offsets, sizes)
             except _NoRoom:
-                _take_from_tables(unused_for=_IDLE_SECONDS)
+                _close_idle_files(_IDLE_SECONDS)
             except OSError as error:
                 if not is_shortage(error):
                     raise
                 self.close(list(self.by_name))
-                _give_all_back()
+                _begin_shortage()
             return self._read_file_by_file(read, names, offsets, sizes)
         finally:
-            self._is_lent = was_lent
-            if self._taken:
-                self._close_taken()
+            self._is_reading = was_reading
+            if self._to_close:
+                self._close_removed()
 
     def add(self, name: str, descriptor: int) -> int:
-        """Within `lend_to`: take over a descriptor, and return it. Raises if there is no room."""
+        """Inside `run_read`: take over a descriptor, and return it. Raises if there is no room."""
         if not (self._is_file_by_file or _may_stay_open(descriptor)):
             close(descriptor)
             raise _NoRoom
@@ -89,8 +90,10 @@ class Descriptors:
 
     def surplus(self, wanted: Collection[str]) -> list[str]:
         """The files to close, so that all of `wanted` can be open."""
-        excess = len(self.by_name) + sum(name not in self.by_name for name in wanted) - self.most
-        return [n for n in list(self.by_name) if n not in wanted][:excess] if excess > 0 else []
+        excess = len(self.by_name) + sum(name not in self.by_name for name in wanted) - self.limit
+        if excess <= 0:
+            return []
+        return [name for name in list(self.by_name) if name not in wanted][:excess]
 
     def close(self, names: Iterable[str]) -> None:
         """For the reader: close those of these files that are open."""
@@ -98,33 +101,34 @@ class Descriptors:
             if (descriptor := self.by_name.pop(name, None)) is not None:
                 close(descriptor)
 
-    def take_all(self, unused_for: float) -> None:
-        """For any thread: close the files, unless they were used in the last seconds."""
+    def close_if_idle(self, seconds: float) -> None:
+        """For any thread: close the files, unless they were read in the last `seconds`."""
         for name in list(self.by_name):
-            if self._is_lent or time.monotonic() - self._last_lent < unused_for:
+            if self._is_reading or time.monotonic() - self._last_read_at < seconds:
                 return
             if (descriptor := self.by_name.pop(name, None)) is not None:
-                self._taken.append(descriptor)
-                self._close_taken()
+                self._to_close.append(descriptor)
+                self._close_removed()
 
-    def _close_taken(self) -> None:
-        # A read may have begun just before a descriptor left `by_name`. If none is running once
-        # the descriptor is in hand here, no read has it, and none can get it.
+    def _close_removed(self) -> None:
+        # A read may have begun just before a descriptor left `by_name`. If no read is running
+        # after the pop below, no read has the descriptor, and none can get it.
         with contextlib.suppress(IndexError):
             while True:
-                descriptor = self._taken.pop()
-                if self._is_lent:
-                    self._taken.append(descriptor)
+                descriptor = self._to_close.pop()
+                if self._is_reading:
+                    self._to_close.append(descriptor)
                     return
                 close(descriptor)
 
     def _read_file_by_file(
         self, read: Read, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
     ) -> list[bytes]:
-        """The files that are open go first, and together. Each other one is open only briefly."""
-        groups: dict[str, list[int]] = {"": []}
+        """Read the files that are open in one call. Then open, read and close the others singly."""
+        # The places of each file's ranges. All open files share the key None.
+        groups: dict[str | None, list[int]] = {None: []}
         for place, name in enumerate(names):
-            groups.setdefault("" if name in self.by_name else name, []).append(place)
+            groups.setdefault(None if name in self.by_name else name, []).append(place)
 
         def read_group(places: list[int]) -> list[bytes]:
             files = [names[place] for place in places]
@@ -157,7 +161,7 @@ def with_descriptors(call: Callable[P, T], *arguments: P.args, **options: P.kwar
             if not is_shortage(error):
                 raise
         time.sleep(pause)  # Other threads may be in the middle of a read.
-        _give_all_back()
+        _begin_shortage()
     return call(*arguments, **options)
 
 
@@ -169,7 +173,7 @@ def is_shortage(error: OSError) -> bool:
 def in_halves(
     read: Read, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
 ) -> list[bytes]:
-    """For ranges of more files than may be open at once."""
+    """Call `read` for each half of the ranges, when their files cannot all be open at once."""
     half = len(names) // 2
     first = read(names[:half], offsets[:half], sizes[:half])
     return first + read(names[half:], offsets[half:], sizes[half:])
@@ -178,22 +182,34 @@ def in_halves(
 def pread_all(
     descriptors: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
 ) -> list[bytes]:
-    """With `pread`, never `mmap`: a mapped file that another host deletes is a SIGBUS."""
-    _announce_if_cold(descriptors, offsets, sizes)
+    """Read the ranges. Not by `mmap`: a mapped file that another host deletes gives SIGBUS."""
+    _prefetch_if_cold(descriptors, offsets, sizes)
     read = _pread_long if max(sizes, default=0) > _LARGEST_READ else os.pread
     return list(map(read, descriptors, sizes, offsets))
 
 
 def close(descriptor: int) -> None:
-    """Nothing needs to be saved, and closing a file that another host deleted can fail."""
+    """Close a file that has nothing to save. It may fail if another host has deleted it."""
     with ignoring_os_errors():
         os.close(descriptor)
 
 
-def _announce_if_cold(
+def lock(descriptor: int, timeout: float) -> None:
+    """Take an exclusive `flock`. Raises BlockingIOError after `timeout` seconds."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.001)
+
+
+def _prefetch_if_cold(
     descriptors: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
 ) -> None:
-    """Give the disk all ranges as one queue, unless a few probes find them in memory."""
+    """Ask the kernel to prefetch all ranges, unless a few probes find them in the page cache."""
     if len(descriptors) <= _COLD_PROBES or not hasattr(os, "posix_fadvise"):
         return
     step = len(descriptors) // _COLD_PROBES + 1
@@ -221,29 +237,29 @@ def _pread_long(descriptor: int, size: int, offset: int) -> bytes:
     )
 
 
-def _allowed() -> int:
+def _process_limit() -> int:
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 2048 if allowed == resource.RLIM_INFINITY else allowed
 
 
 def _may_stay_open(descriptor: int) -> bool:
-    return descriptor < _allowed() // 2 and time.monotonic() >= _shortage_ends
+    return descriptor < _process_limit() // 2 and time.monotonic() >= _shortage_ends
 
 
-def _give_all_back() -> None:
+def _begin_shortage() -> None:
     global _shortage_ends
     _shortage_ends = time.monotonic() + _SHORTAGE_SECONDS
-    _take_from_tables(unused_for=0)
+    _close_idle_files(seconds=0)
 
 
-def _take_from_tables(unused_for: float) -> None:
-    for reference in list(_tables):
-        if (table := reference()) is not None:
-            table.take_all(unused_for)
+def _close_idle_files(seconds: float) -> None:
+    for reference in list(_instances):
+        if (descriptors := reference()) is not None:
+            descriptors.close_if_idle(seconds)
 
 
-def _close_all(by_name: dict[str, int], taken: list[int]) -> None:
+def _close_all(by_name: dict[str, int], to_close: list[int]) -> None:
     while by_name:
         close(by_name.popitem()[1])
-    while taken:
-        close(taken.pop())
+    while to_close:
+        close(to_close.pop())

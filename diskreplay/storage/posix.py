@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from diskreplay.errors import StorageError
 from diskreplay.storage import names, posix_reading
-from diskreplay.storage.backend import Bytes, Found
+from diskreplay.storage.backend import Bytes, FileInfo
 from diskreplay.storage.descriptors import with_descriptors
 from diskreplay.storage.posix_reading import PosixRangeReader
 
@@ -31,11 +31,12 @@ class PosixBackend:
     def list(self, folder: str) -> list[str]:
         return posix_reading.listing(self._path(folder))
 
-    def find(self, folder: str) -> dict[str, Found]:
+    def find(self, folder: str) -> dict[str, FileInfo]:
         files, folders = {}, [folder]
         while folders:
+            parent = folders.pop()
             try:
-                inside = posix_reading.statuses(self._path(parent := folders.pop()))
+                inside = posix_reading.statuses(self._path(parent))
             except PermissionError:  # Another user may keep a folder within it private.
                 if parent == folder:
                     raise
@@ -46,7 +47,7 @@ class PosixBackend:
                 else:
                     files[os.path.join(parent, name)] = status
         now = self._now() if files else 0
-        return {name: Found(s.st_size, max(now - s.st_mtime, 0)) for name, s in files.items()}
+        return {name: FileInfo(s.st_size, max(now - s.st_mtime, 0)) for name, s in files.items()}
 
     def read(self, name: str, most: int) -> bytes:
         return posix_reading.read_whole(self.location, name, most)
@@ -56,7 +57,7 @@ class PosixBackend:
 
     def check_writable(self) -> None:
         folder = self._path(names.INDEX) if self.list(names.INDEX) else self.location
-        first, second = (os.path.join(folder, names.TEMPORARY + names.unique()) for _ in range(2))
+        first, second = _temporary_in(folder), _temporary_in(folder)
         os.close(_open_new(first))
         try:
             _link(first, second)
@@ -86,7 +87,7 @@ class PosixBackend:
         path = self._path(name)
         folder = os.path.dirname(path)
         # In the same folder: some file systems cannot link across folders.
-        draft = os.path.join(folder, names.TEMPORARY + names.unique())
+        draft = _temporary_in(folder)
         _write_synced(draft, pieces)
         try:
             _link(draft, path)
@@ -98,7 +99,7 @@ class PosixBackend:
         return True
 
     def create_folder(self, folder: str, marker: str) -> None:
-        draft = self._path(names.TEMPORARY + names.unique())
+        draft = _temporary_in(self.location)
         _write_synced(os.path.join(draft, marker), [])
         _sync_folder(draft)
         try:
@@ -115,7 +116,7 @@ class PosixBackend:
 
     def copy(self, old: str, new: str) -> None:
         try:
-            self._give_name(_link, old, new)
+            self._link_or_rename(_link, old, new)
         except OSError as error:
             if error.errno not in (errno.EXDEV, *_NO_LINKS):
                 raise
@@ -123,7 +124,7 @@ class PosixBackend:
             self.write(new, [self.read(old, sys.maxsize)])
 
     def move(self, old: str, new: str) -> None:
-        self._give_name(_rename, old, new)
+        self._link_or_rename(_rename, old, new)
 
     def sync(self, folder: str) -> None:
         _sync_folder(self._path(folder))
@@ -142,7 +143,7 @@ class PosixBackend:
         usage = shutil.disk_usage(folder)
         return usage.free if usage.free or usage.total else None  # Some FUSE mounts report no size.
 
-    def _give_name(self, call: Callable[[str, str], None], old: str, new: str) -> None:
+    def _link_or_rename(self, call: Callable[[str, str], None], old: str, new: str) -> None:
         folder = os.path.dirname(self._path(new))
         if not os.path.isdir(folder):
             _make_folder(folder)
@@ -151,7 +152,7 @@ class PosixBackend:
 
     def _now(self) -> float:
         """The time by the clock that stamps the files, which may be a server's."""
-        probe = self._path(f"{names.INDEX}/{names.TEMPORARY}{names.unique()}")
+        probe = _temporary_in(self._path(names.INDEX))
         try:
             descriptor = with_descriptors(os.open, probe, _NEW_FILE, 0o666)
         except OSError:  # Whoever cannot write deletes nothing either.
@@ -166,8 +167,12 @@ class PosixBackend:
         return os.path.join(self.location, name)
 
 
+def _temporary_in(folder: str) -> str:
+    return os.path.join(folder, names.TEMPORARY + names.unique())
+
+
 def _link(old: str, new: str) -> None:
-    """`os.link`. If its reply is lost, NFS asks again, and reports the name that it has made."""
+    """`os.link`. After a lost reply NFS repeats the call, which then fails on our own link."""
     try:
         os.link(old, new)
     except FileExistsError:
@@ -176,7 +181,7 @@ def _link(old: str, new: str) -> None:
 
 
 def _rename(old: str, new: str) -> None:
-    """`os.rename`. If its reply is lost, NFS asks again, and misses the name that it has moved."""
+    """`os.rename`. After a lost reply NFS repeats the call, which then finds `old` gone."""
     ours = posix_reading.status(old)
     try:
         os.rename(old, new)
@@ -204,7 +209,7 @@ def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
     descriptor = _open_new(path)
     try:
         try:
-            for piece in _gathered(pieces):
+            for piece in _coalesced(pieces):
                 rest = memoryview(piece)
                 while rest:
                     rest = rest[os.write(descriptor, rest) :]
@@ -220,10 +225,13 @@ def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
         raise
 
 
-def _gathered(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
+def _coalesced(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
     """Small pieces joined, because each write may be a round trip to a server."""
     for is_small, group in itertools.groupby(pieces, lambda piece: len(piece) < _SMALL_PIECE):
-        yield from (b"".join(group),) if is_small else group  # noqa: B031
+        if is_small:
+            yield b"".join(group)
+        else:
+            yield from group
 
 
 def _make_folder(path: str) -> None:

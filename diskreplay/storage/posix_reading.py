@@ -1,7 +1,8 @@
-"""Reading files of a folder, whose caches may be stale if it is on a network file system."""
+"""Reading and listing a folder's files, past the stale caches of a network file system."""
 
 import contextlib
 import errno
+import fcntl
 import functools
 import os
 import stat
@@ -10,15 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from diskreplay.errors import corruption, ignoring_os_errors, is_alarm
-from diskreplay.storage.descriptors import (
-    Descriptors,
-    close,
-    in_halves,
-    is_shortage,
-    pread_all,
-    with_descriptors,
-)
-from diskreplay.storage.posix_listing import list_afresh
+from diskreplay.storage import descriptors
+from diskreplay.storage.descriptors import Descriptors, in_halves, pread_all, with_descriptors
 
 T = TypeVar("T")
 
@@ -27,10 +21,12 @@ _STALE = (errno.ENOENT, errno.ESTALE, getattr(errno, "EBADFD", errno.ESTALE))
 _PAUSES_IF_STALE = (0, 0, 0.01, 0.05, 0.2, 0.5, 1.0)
 # Without O_NONBLOCK, a pipe in place of a file would hang the open.
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK
+# A process that holds a folder's lock for longer is stopped or in a signal handler, not listing.
+_LOCK_SECONDS = 1.0
 
 
 class PosixRangeReader:
-    """Keeps the files that it reads open, up to a bound."""
+    """The `RangeReader` for a folder. It keeps a bounded number of files open between reads."""
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -40,7 +36,7 @@ class PosixRangeReader:
     def read(
         self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
     ) -> list[bytes]:
-        return self._open.lend_to(self._read, names, offsets, sizes)
+        return self._open.run_read(self._read, names, offsets, sizes)
 
     def distrust(self, name: str) -> bool:
         if name in self._distrusted:
@@ -64,25 +60,26 @@ class PosixRangeReader:
         try:
             opened = list(map(by_name.__getitem__, names))
         except KeyError:
-            if len(wanted := set(names)) > self._open.most:
+            if len(wanted := set(names)) > self._open.limit:
                 return in_halves(self.read, names, offsets, sizes)
             self._open.close(self._open.surplus(wanted))
-            found = {name: by_name.get(name) or self._keep_open(name) for name in wanted}
-            opened = list(map(found.__getitem__, names))
+            # A new dict, because another thread may remove entries from the shared one.
+            by_name = {name: by_name.get(name) or self._keep_open(name) for name in wanted}
+            opened = list(map(by_name.__getitem__, names))
         with ignoring_os_errors():  # On a network file system, descriptors go stale.
             return pread_all(opened, offsets, sizes)
         self._open.close(names)
         return list(map(self._read_one, names, offsets, sizes))
 
     def _keep_open(self, name: str) -> int:
-        return _use(self._root, name, lambda opened: self._open.add(name, os.dup(opened)))
+        return _with_file(self._root, name, lambda opened: self._open.add(name, os.dup(opened)))
 
     def _read_one(self, name: str, offset: int, size: int) -> bytes:
-        return _use(self._root, name, lambda opened: pread_all([opened], [offset], [size])[0])
+        return _with_file(self._root, name, lambda opened: pread_all([opened], [offset], [size])[0])
 
 
 def read_whole(root: str, name: str, most: int) -> bytes:
-    """A file to its end, because a network file system may remember another file's size."""
+    """Read to the end, or `most` bytes. A network file system's cached size may be wrong."""
 
     def read(descriptor: int) -> bytes:
         pieces, done = [], 0
@@ -91,39 +88,40 @@ def read_whole(root: str, name: str, most: int) -> bytes:
             done += len(piece)
         return b"".join(pieces)
 
-    return with_descriptors(_use, root, name, read)
+    return with_descriptors(_with_file, root, name, read)
 
 
 def listing(path: str) -> list[str]:
     """The names that a folder has now, whoever made them; none if there is no such folder."""
     try:
-        return _past_caches(lambda _: with_descriptors(list_afresh, path), path, path)
+        return _past_caches(lambda _: with_descriptors(_list_uncached, path), path, path)
     except FileNotFoundError:
         return []
 
 
 def statuses(path: str) -> dict[str, os.stat_result]:
     """`os.lstat` of each name in a folder."""
-    found, missed = {}, set()
+    by_name, missed = {}, set()
     for name in listing(path):
         try:
-            found[name] = os.lstat(os.path.join(path, name))
+            by_name[name] = os.lstat(os.path.join(path, name))
         except OSError as error:
             if error.errno not in _STALE:
                 raise
             missed.add(name)
-    # Most were deleted meanwhile, which one more listing tells for all of them.
-    for name in missed and missed.intersection(listing(path)):
+    if missed:  # Most were deleted meanwhile, which one more listing tells for all of them.
+        missed.intersection_update(listing(path))
+    for name in missed:
         with contextlib.suppress(FileNotFoundError):
-            found[name] = status(os.path.join(path, name))
-    return found
+            by_name[name] = status(os.path.join(path, name))
+    return by_name
 
 
 def status(path: str) -> os.stat_result:
     """Like `os.lstat`."""
 
     def attempt(is_retry: bool) -> os.stat_result:
-        return _opened(path, os.fstat, is_retry) if is_retry else os.lstat(path)
+        return _open_and_call(path, os.fstat, is_retry) if is_retry else os.lstat(path)
 
     return with_descriptors(_past_caches, attempt, path, path)
 
@@ -136,22 +134,23 @@ def is_deleted(path: str, error: OSError) -> bool:
 def link_count(path: str) -> int:
     """How many names a file has now. Opening it asks the server, which `os.stat` may not."""
     folder, name = os.path.split(path)
-    return with_descriptors(lambda: _use(folder, name, os.fstat)).st_nlink
+    return with_descriptors(lambda: _with_file(folder, name, os.fstat)).st_nlink
 
 
-def _use(root: str, name: str, action: Callable[[int], T]) -> T:
+def _with_file(root: str, name: str, action: Callable[[int], T]) -> T:
     """Open a regular file for one action. If it is gone, the error has `name` as its file."""
 
+    # Returns no result rather than raising, because `_past_caches` would examine the error.
     def act(descriptor: int) -> list[T]:
         return [action(descriptor)] if stat.S_ISREG(os.fstat(descriptor).st_mode) else []
 
     path = os.path.join(root, name)
-    if results := _past_caches(functools.partial(_opened, path, act), path, name):
+    if results := _past_caches(functools.partial(_open_and_call, path, act), path, name):
         return results[0]
     raise corruption(root, name, "it is not a regular file")
 
 
-def _opened(path: str, action: Callable[[int], T], is_retry: bool) -> T:
+def _open_and_call(path: str, action: Callable[[int], T], is_retry: bool) -> T:
     descriptor = os.open(path, _FLAGS)
     try:
         if is_retry:  # GlusterFS opens lazily, and this makes it really open the file.
@@ -159,7 +158,7 @@ def _opened(path: str, action: Callable[[int], T], is_retry: bool) -> T:
                 os.fsync(descriptor)
         return action(descriptor)
     finally:
-        close(descriptor)
+        descriptors.close(descriptor)
 
 
 def _past_caches(attempt: Callable[[bool], T], path: str, name: str) -> T:
@@ -174,10 +173,10 @@ def _past_caches(attempt: Callable[[bool], T], path: str, name: str) -> T:
         try:
             return attempt(tries > 0)
         except OSError as error:
-            if is_shortage(error) or is_alarm(error):
+            if descriptors.is_shortage(error) or is_alarm(error):
                 raise
-            leads_nowhere = error.errno == errno.ENOENT and os.path.islink(path)
-            if error.errno == errno.ENOTDIR or leads_nowhere or not _is_listed(path):
+            is_dangling_link = error.errno == errno.ENOENT and os.path.islink(path)
+            if error.errno == errno.ENOTDIR or is_dangling_link or not _is_listed(path):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from error
             if error.errno not in _STALE:
                 raise
@@ -187,3 +186,38 @@ def _past_caches(attempt: Callable[[bool], T], path: str, name: str) -> T:
 def _is_listed(path: str) -> bool:
     folder, name = os.path.split(os.path.normpath(path))
     return not name or name in listing(folder)
+
+
+def _list_uncached(path: str) -> list[str]:
+    """`os.listdir`, of the folder as it is now and not as this host has cached it.
+
+    NFSv3 keeps a listing until the folder's times change, and two changes within one tick of the
+    server's clock leave the same times. `posix_fadvise` drops the listing, but not while another on
+    this host is using it. So on NFS listings take turns, by a lock that never leaves the host.
+    """
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        is_nfs = _is_nfs(os.fstat(descriptor).st_dev)
+        try:
+            if is_nfs:
+                with contextlib.suppress(BlockingIOError):
+                    descriptors.lock(descriptor, _LOCK_SECONDS)
+            if hasattr(os, "posix_fadvise"):
+                with ignoring_os_errors():  # Not every system takes advice on a folder.
+                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            return os.listdir(descriptor)
+        finally:
+            if is_nfs:  # Closing would not unlock if a forked child has the descriptor too.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        descriptors.close(descriptor)
+
+
+@functools.cache
+def _is_nfs(device: int) -> bool:
+    number = b"%d:%d" % (os.major(device), os.minor(device))
+    try:
+        with open("/proc/self/mountinfo", "rb") as mounts:
+            return any(line.split()[2] == number and b" - nfs" in line for line in mounts)
+    except (FileNotFoundError, PermissionError):  # Not Linux, or a sandbox.
+        return False

@@ -48,7 +48,7 @@ actions = st.sampled_from(["read"] * 5 + ["forget", "distrust", "close"])
 def test_readers_that_share_a_cache_read_what_is_there_within_its_size(remote, budget, steps):
     with tempfile.TemporaryDirectory() as folder:
         readers = [reader(remote, folder, budget) for _ in range(3)]
-        readers[0]._open.most = 4
+        readers[0]._open.limit = 4
         for number, action, wanted in steps:
             own, (names, offsets, sizes) = readers[number], zip(*wanted, strict=True)
             if action == "read":

@@ -44,7 +44,6 @@ class Disk:
             with (
                 mock.patch("diskreplay.storage.posix.os", self),
                 mock.patch("diskreplay.storage.posix_reading.os", self),
-                mock.patch("diskreplay.storage.posix_listing.os", self),
                 mock.patch("diskreplay.storage.descriptors.os", self),
             ):
                 yield

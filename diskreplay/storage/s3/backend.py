@@ -1,5 +1,6 @@
 """The backend for a prefix in an S3 bucket."""
 
+import contextlib
 import email.utils
 import errno
 import posixpath
@@ -10,7 +11,7 @@ from typing import Any
 
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage import names
-from diskreplay.storage.backend import Bytes, Found, RangeReader
+from diskreplay.storage.backend import Bytes, FileInfo, RangeReader
 from diskreplay.storage.s3.bucket import Bucket
 from diskreplay.storage.s3.cached_reading import CachedRangeReader
 from diskreplay.storage.s3.disk_cache import DiskCache
@@ -30,7 +31,7 @@ class S3Backend:
 
     def __init__(self, bucket: Bucket, prefix: str) -> None:
         self._bucket = bucket
-        self._prefix = prefix and f"{prefix}/"
+        self._prefix = f"{prefix}/" if prefix else ""
         self.location = f"{SCHEME}{bucket.name}/{prefix}".removesuffix("/")
 
     @classmethod
@@ -47,18 +48,18 @@ class S3Backend:
         return cls(Bucket(bucket, S3Options.checked(options)), "/".join(parts))
 
     def list(self, folder: str) -> list[str]:
-        start = self._key(folder and f"{folder}/")
-        found = {
+        start = self._key(f"{folder}/") if folder else self._prefix
+        listed = {
             (entry.get("Key") or entry["Prefix"])[len(start) :].removesuffix("/")
             for page in self._pages(Prefix=start, Delimiter="/")
             for entry in (*page.get("Contents", ()), *page.get("CommonPrefixes", ()))
         }
-        return sorted(found - {""})
+        return sorted(listed - {""})
 
-    def find(self, folder: str) -> dict[str, Found]:
+    def find(self, folder: str) -> dict[str, FileInfo]:
         return {
-            entry["Key"].removeprefix(self._prefix): Found(
-                entry["Size"], max(_time_of(page) - entry["LastModified"].timestamp(), 0)
+            entry["Key"].removeprefix(self._prefix): FileInfo(
+                entry["Size"], max(_server_time(page) - entry["LastModified"].timestamp(), 0)
             )
             for page in self._pages(Prefix=self._key(f"{folder}/"))
             for entry in page.get("Contents", ())
@@ -66,7 +67,7 @@ class S3Backend:
         }
 
     def read(self, name: str, most: int) -> bytes:
-        return self._bucket.request(lambda s3: body_of(s3.get_object(**self._at(name)), most))
+        return self._bucket.request(lambda s3: body_of(s3.get_object(**self._object(name)), most))
 
     def under(self, folder: str) -> "S3Backend":
         return S3Backend(self._bucket, self._key(folder))
@@ -96,7 +97,7 @@ class S3Backend:
         self._put(name, b"")
 
     def copy(self, old: str, new: str) -> None:
-        Upload(self._bucket, self._key(new)).copy(self._at(old))
+        Upload(self._bucket, self._key(new)).copy(self._object(old))
 
     def move(self, old: str, new: str) -> None:
         self.copy(old, new)
@@ -106,10 +107,8 @@ class S3Backend:
         """An object is durable once it can be seen."""
 
     def delete(self, name: str) -> None:
-        try:
-            self._bucket.request(lambda s3: s3.delete_object(**self._at(name)))
-        except FileNotFoundError:  # Some servers say so, although S3 does not.
-            return
+        with contextlib.suppress(FileNotFoundError):  # Some servers raise it, although S3 does not.
+            self._bucket.request(lambda s3: s3.delete_object(**self._object(name)))
 
     def free_bytes(self) -> None:
         return None
@@ -118,24 +117,25 @@ class S3Backend:
         return Upload(self._bucket, self._key(name), if_absent=if_absent).put(data)
 
     def _check_conditional_puts(self, folder: str) -> None:
-        for _ in range(0 if self._bucket.is_checked else _PROBES):
+        if self._bucket.has_conditional_puts:
+            return
+        for _ in range(_PROBES):
             probe = posixpath.join(folder, names.TEMPORARY + names.unique())
             try:
                 self._put(probe, b"first", if_absent=True)
-                self._bucket.is_checked = not self._put(probe, b"second", if_absent=True)
+                self._bucket.has_conditional_puts = not self._put(probe, b"second", if_absent=True)
             except OSError as error:
                 if error.errno != errno.ENOTSUP:
                     raise
                 self._put(probe, b"")  # If this is refused too, the condition is not to blame.
             self.delete(probe)
-            if self._bucket.is_checked:
-                break
-        if not self._bucket.is_checked:
-            raise StorageError(
-                f"The server of {self.location} ignores or rejects conditional puts "
-                "(If-None-Match), without which writers would lose commits. Open the store with "
-                'mode "r", or use another server.'
-            )
+            if self._bucket.has_conditional_puts:
+                return
+        raise StorageError(
+            f"The server of {self.location} ignores or rejects conditional puts (If-None-Match), "
+            'without which writers would lose commits. Open the store with mode "r", or use '
+            "another server."
+        )
 
     def _pages(self, **query: str) -> Iterator[dict[str, Any]]:
         while True:
@@ -150,11 +150,10 @@ class S3Backend:
     def _key(self, name: str) -> str:
         return self._prefix + name
 
-    def _at(self, name: str) -> dict[str, Any]:
+    def _object(self, name: str) -> dict[str, Any]:
         return {"Bucket": self._bucket.name, "Key": self._key(name)}
 
 
-def _time_of(reply: Mapping[str, Any]) -> float:
-    """By the server's clock."""
+def _server_time(reply: Mapping[str, Any]) -> float:
     date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
     return email.utils.parsedate_to_datetime(date).timestamp() if date else time.time()

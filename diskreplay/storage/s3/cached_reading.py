@@ -1,10 +1,9 @@
 """Reading ranges through the cache on the local disk."""
 
-import itertools
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from itertools import compress, repeat
 
 from diskreplay._lifecycle import log
 from diskreplay.storage.backend import RangeReader
@@ -12,18 +11,19 @@ from diskreplay.storage.descriptors import Descriptors, Read, in_halves, pread_a
 from diskreplay.storage.s3 import disk_cache
 from diskreplay.storage.s3.disk_cache import BLOCK_BYTES, BLOCK_SHIFT, DATA_START, DiskCache
 
-# A miss fetches this many blocks around it, unless it is a file's first, which is only its header.
-_READ_AHEAD = 8
+# A miss fetches aligned groups of this many blocks. A file's first miss, for its header, does not.
+_READ_AHEAD_BLOCKS = 8
 _BLOCKS_AT_ONCE = 1024
 
+# A file's name and the number of a block in it.
 _Block = tuple[str, int]
 
 
 class CachedRangeReader:
-    """What the cache has or admits is read from it, and the rest from the server.
+    """A `RangeReader` that reads from the disk cache, and from `remote` what does not fit there.
 
     Nothing in the cache is synced or trusted: chunks, tables and headers have checksums, and a
-    caller who finds one wrong says `distrust`.
+    caller who finds a wrong one calls `distrust`.
     """
 
     def __init__(self, remote: RangeReader, cache: DiskCache, location: str) -> None:
@@ -31,48 +31,49 @@ class CachedRangeReader:
         self._cache = cache
         self._location = location
         self._open = Descriptors()
+        # For each open copy, a byte per block: 1 if the block is there.
         self._marks: dict[str, bytes] = {}
-        self._whole: set[str] = set()
+        self._fully_cached: set[str] = set()
         self._distrusted: set[str] = set()
-        self._is_broken = False
+        self._is_disabled = False
 
     def read(
         self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
     ) -> list[bytes]:
-        if self._is_broken:
+        if self._is_disabled:
             return self._remote.read(names, offsets, sizes)
-        if self._whole.issuperset(names):
+        if self._fully_cached.issuperset(names):
             return self._read_copies(names, offsets, sizes)
         firsts = [offset >> BLOCK_SHIFT for offset in offsets]
         stops = [
             (end + BLOCK_BYTES - 1) >> BLOCK_SHIFT for end in map(operator.add, offsets, sizes)
         ]
-        if sum(self._blocks_present(names, firsts, stops)) == sum(stops) - sum(firsts):
+        if sum(self._count_cached(names, firsts, stops)) == sum(stops) - sum(firsts):
             return self._read_copies(names, offsets, sizes)
-        if len(set(names)) > self._open.most:
+        if len(set(names)) > self._open.limit:
             return in_halves(self.read, names, offsets, sizes)
         self._fill(names, firsts, stops)
-        present = self._blocks_present(names, firsts, stops)
+        present = self._count_cached(names, firsts, stops)
         is_cached = [
             0 < n == stop - first for n, first, stop in zip(present, firsts, stops, strict=True)
         ]
 
-        def part(read: Read, which: Sequence[bool]) -> Iterator[bytes]:
-            of: Any = names, offsets, sizes
-            return iter(read(*(list(itertools.compress(each, which)) for each in of)))
+        def read_where(read: Read, mask: Sequence[bool]) -> Iterator[bytes]:
+            files, starts = list(compress(names, mask)), list(compress(offsets, mask))
+            return iter(read(files, starts, list(compress(sizes, mask))))
 
-        cached = part(self._read_copies, is_cached)
-        remote = part(self._remote.read, [not each for each in is_cached])
-        return [next(cached if each else remote) for each in is_cached]
+        cached = read_where(self._read_copies, is_cached)
+        remote = read_where(self._remote.read, [not is_hit for is_hit in is_cached])
+        return [next(cached if is_hit else remote) for is_hit in is_cached]
 
     def distrust(self, name: str) -> bool:
-        if name in self._distrusted or self._is_broken:
+        if name in self._distrusted or self._is_disabled:
             return False
         self._release([name])
         try:
             self._cache.remove(self._url(name))
         except OSError as error:
-            self._give_up(error)
+            self._disable(error)
         self._distrusted.add(name)  # Last, so that after an interrupt the copy is still suspect.
         return True
 
@@ -83,11 +84,11 @@ class CachedRangeReader:
     def close(self) -> None:
         self._release(list(self._open.by_name))
 
-    def _blocks_present(
+    def _count_cached(
         self, names: Sequence[str], firsts: Sequence[int], stops: Sequence[int]
     ) -> Iterable[int]:
-        marks = map(self._marks.get, names, itertools.repeat(b""))
-        return map(bytes.count, marks, itertools.repeat(1), firsts, stops)
+        marks = map(self._marks.get, names, repeat(b""))
+        return map(bytes.count, marks, repeat(1), firsts, stops)
 
     def _read_copies(
         self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
@@ -98,20 +99,21 @@ class CachedRangeReader:
         except KeyError:  # Only an empty range needs no copy.
             pass
         except OSError as error:
-            self._give_up(error)
+            self._disable(error)
         return self._remote.read(names, offsets, sizes)
 
     def _fill(self, names: Sequence[str], firsts: Sequence[int], stops: Sequence[int]) -> None:
-        """Take up what other processes have cached, and fetch the rest while there is room."""
+        """See what other processes have cached, and fetch the rest while there is room."""
         wanted = set(names) - self._distrusted
         self._release(self._open.surplus(wanted))
-        self._look_at(wanted, create=False)
+        self._load_marks(wanted, create=False)
         missing: set[_Block] = set()
         for name, first, stop in set(zip(names, firsts, stops, strict=True)):
             marks = self._marks.get(name, b"")
             if name in wanted and marks.count(1, first, stop) < stop - first <= _BLOCKS_AT_ONCE:
                 if marks:
-                    first, stop = first - first % _READ_AHEAD, stop + -stop % _READ_AHEAD
+                    first -= first % _READ_AHEAD_BLOCKS
+                    stop += -stop % _READ_AHEAD_BLOCKS
                 else:
                     stop += 1  # The file ends soon after its header, and that tells where.
                 numbers = range(first, min(stop, DATA_START))
@@ -122,20 +124,20 @@ class CachedRangeReader:
                 break
 
     def _admit(self, blocks: Sequence[_Block]) -> bool:
-        """Fetch and keep them, or as many of the first as fit. Says whether all did."""
+        """Fetch and store the blocks, or as many of the first as fit. True if all did."""
         count = len(blocks)
         try:
-            while count and not self._is_broken and not self._cache.has_room(2 * count):
+            while count and not self._is_disabled and not self._cache.has_room(2 * count):
                 count //= 2
         except BlockingIOError:  # Another process is stuck with the lock.
             return False
         except OSError as error:
-            self._give_up(error)
-        if not count or self._is_broken:
+            self._disable(error)
+        if not count or self._is_disabled:
             return False
         names, numbers = zip(*blocks[:count], strict=True)
         data = self._remote.read(names, [n << BLOCK_SHIFT for n in numbers], [BLOCK_BYTES] * count)
-        self._look_at(set(names), create=True)
+        self._load_marks(set(names), create=True)
         descriptors = self._open.by_name
         try:
             self._cache.store(
@@ -148,14 +150,16 @@ class CachedRangeReader:
         except BlockingIOError:
             return False
         except OSError as error:
-            self._give_up(error)
-        self._look_at(set(names), create=False)
+            self._disable(error)
+        self._load_marks(set(names), create=False)
         return count == len(blocks)
 
-    def _look_at(self, names: Iterable[str], *, create: bool) -> None:
+    def _load_marks(self, names: Iterable[str], *, create: bool) -> None:
+        if self._is_disabled:
+            return
         descriptors = self._open.by_name
         try:
-            for name in () if self._is_broken else names:
+            for name in names:
                 # What is written to a copy that was deleted would count against no limit.
                 if name in descriptors and not os.fstat(descriptors[name]).st_nlink:
                     self._release([name])
@@ -164,17 +168,18 @@ class CachedRangeReader:
                         continue
                     descriptors[name] = opened
                 self._marks[name], is_whole = disk_cache.marks_of(descriptors[name])
-                self._whole.update([name] * is_whole)
+                if is_whole:
+                    self._fully_cached.add(name)
         except OSError as error:
-            self._give_up(error)
+            self._disable(error)
 
     def _release(self, names: Iterable[str]) -> None:
         for name in names:
             self._marks.pop(name, None)
-            self._whole.discard(name)
+            self._fully_cached.discard(name)
             self._open.close([name])
 
-    def _give_up(self, error: OSError) -> None:
+    def _disable(self, error: OSError) -> None:
         log.warning(
             "The cache in %s cannot be used (%s), so %s is read without it. Set "
             "DISKREPLAY_CACHE_DIR to a folder of your own on a local disk.",
@@ -182,7 +187,7 @@ class CachedRangeReader:
             error.strerror or error,
             self._location,
         )
-        self._is_broken = True
+        self._is_disabled = True
         self.close()
 
     def _url(self, name: str) -> str:

@@ -1,6 +1,6 @@
 """Copies of parts of segments in a local folder, which the processes of one user share.
 
-A copy is a sparse file: a byte for each block, set once the block is there, and then the blocks.
+A copy is a sparse file. Byte n is 1 once block n is there, at `DATA_START + n * BLOCK_BYTES`.
 Whoever has it open holds a shared lock, and only copies that nobody holds are evicted. So a full
 cache keeps what is in use and admits nothing more, which under uniform draws is as good as LRU.
 """
@@ -17,11 +17,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from diskreplay.storage.descriptors import lock
+
 T = TypeVar("T")
 
 BLOCK_SHIFT = 15
 BLOCK_BYTES = 1 << BLOCK_SHIFT
-# Where the blocks begin, and so also the most that a copy can have.
+# Where the blocks begin, and so also the most blocks that a copy can have.
 DATA_START = 1 << 20
 
 _COPY = re.compile(r"[0-9a-f]{32}\.blocks")
@@ -34,7 +36,7 @@ _LEAST_FREE_BYTES = 1 << 30
 
 
 class DiskCache:
-    """The folder. Its methods raise `OSError` where it cannot be used."""
+    """A folder of copies, within `budget` bytes. Methods raise `OSError` if it cannot be used."""
 
     def __init__(self, folder: str, budget: int) -> None:
         self.folder = folder
@@ -42,10 +44,11 @@ class DiskCache:
         self._next_scan = 0.0
 
     def open(self, url: str, *, create: bool) -> int | None:
-        """A descriptor that keeps the copy of this segment; None if there is no copy."""
+        """A descriptor that keeps this segment's copy from eviction; None if there is no copy."""
+        flags = os.O_RDWR | os.O_CREAT if create else os.O_RDWR
         while True:
             try:
-                descriptor = os.open(self._path(url), os.O_RDWR | os.O_CREAT * create, 0o600)
+                descriptor = os.open(self._path(url), flags, 0o600)
             except FileNotFoundError:
                 return None
             try:
@@ -63,24 +66,24 @@ class DiskCache:
             os.unlink(self._path(url))
 
     def has_room(self, blocks: int) -> bool:
-        """Whether `store` would now take this many, once others are evicted."""
+        """Whether `store` would now take this many blocks. Evicts other copies to make room."""
         return self._with_usage(lambda usage: self._make_room(usage, blocks))
 
     def store(self, blocks: Sequence[tuple[int, int, bytes]]) -> None:
-        """Keep each descriptor's block of that number, if there is room for all."""
+        """Write each (descriptor, block number, data), if there is room for all."""
         descriptors = {descriptor for descriptor, _, _ in blocks}
 
         def write(usage: int) -> None:
             if not self._make_room(usage, len(blocks) + len(descriptors)):
                 return
-            others = _read_count(usage) - sum(map(_size, map(os.fstat, descriptors)))
+            others = _read_count(usage) - sum(map(_disk_bytes, map(os.fstat, descriptors)))
             # Counted first, so that a process that dies here leaves the count too high.
             _write_count(usage, _read_count(usage) + (len(blocks) + len(descriptors)) * BLOCK_BYTES)
             for descriptor, number, data in blocks:
                 if os.pwrite(descriptor, data, DATA_START + number * BLOCK_BYTES) < len(data):
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 os.pwrite(descriptor, b"\1", number)
-            _write_count(usage, others + sum(map(_size, map(os.fstat, descriptors))))
+            _write_count(usage, others + sum(map(_disk_bytes, map(os.fstat, descriptors))))
 
         self._with_usage(write)
 
@@ -97,12 +100,12 @@ class DiskCache:
         return used + wanted <= limit
 
     def _evict_to(self, goal: int) -> int:
-        """Remove copies that nobody holds, the longest unused first. Returns what is left."""
+        """Remove copies that nobody holds, the longest unused first. Returns the bytes left."""
         copies = []
         for name in filter(_COPY.fullmatch, os.listdir(self.folder)):
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(path := os.path.join(self.folder, name))
-                copies.append((status.st_mtime, path, _size(status)))
+                copies.append((status.st_mtime, path, _disk_bytes(status)))
         used = sum(size for _, _, size in copies)
         for _, path, size in sorted(copies):
             if used <= goal:
@@ -114,13 +117,13 @@ class DiskCache:
         return used
 
     def _with_usage(self, action: Callable[[int], T]) -> T:
-        """`action` of the file that counts the bytes of all copies, which is locked meanwhile."""
+        """Lock the file that counts the bytes of all copies, and call `action(descriptor)`."""
         self._prepare()
         # A file object, because it is closed and so unlocked wherever an interrupt comes.
         with open(os.path.join(self.folder, _USAGE), "r+b", 0, opener=_open_or_create) as file:
             usage = file.fileno()
             try:
-                _lock(usage)
+                lock(usage, _LOCK_SECONDS)  # The process that holds it may be stopped.
                 if not os.fstat(usage).st_size:
                     _write_count(usage, self._evict_to(self._budget))
                 return action(usage)
@@ -128,7 +131,7 @@ class DiskCache:
                 fcntl.flock(usage, fcntl.LOCK_UN)  # A child that was forked meanwhile shares it.
 
     def _prepare(self) -> None:
-        """Each time, because a cleaner of temporary files may take the folder."""
+        """Make and check the folder, before each use: a cleaner of /tmp may have removed it."""
         os.makedirs(self.folder, 0o700, exist_ok=True)
         # Whoever can write there can change what is trained on.
         status = os.stat(self.folder)
@@ -142,7 +145,7 @@ class DiskCache:
 
 
 def marks_of(descriptor: int) -> tuple[bytes, bool]:
-    """A byte for each block of a copy up to its last, 1 if it is there; and whether that is all."""
+    """A copy's byte per block, up to its last block; and whether it holds the whole segment."""
     blocks, rest = divmod(max(os.fstat(descriptor).st_size - DATA_START, 0), BLOCK_BYTES)
     marks = os.pread(descriptor, min(blocks + bool(rest), DATA_START), 0)
     # Only a segment's last block is short.
@@ -153,19 +156,7 @@ def _open_or_create(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def _lock(descriptor: int) -> None:
-    """Raises BlockingIOError rather than wait for good on a process that is stopped."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while True:
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(0.001)
-
-
-def _size(status: os.stat_result) -> int:
+def _disk_bytes(status: os.stat_result) -> int:
     return status.st_blocks * 512
 
 

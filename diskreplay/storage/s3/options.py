@@ -41,13 +41,14 @@ class Keys:
         return _found_keys, (self.values if is_spawning else {}, self._handle)
 
 
+# Pickles name this function.
 def _found_keys(values: Mapping[str, str], handle: str) -> Keys:
     return _known_keys.get(handle) or Keys(values, handle)
 
 
 @dataclass(frozen=True)
 class S3Options:
-    """What was passed. None leaves it to the environment of the process that makes the request."""
+    """Checked `storage_options`. None leaves one to the environment of the requesting process."""
 
     keys: Keys
     endpoint_url: str | None = None
@@ -65,30 +66,30 @@ class S3Options:
                 f"storage_options has no {_options.listed(unknown)}. Choose from "
                 f"{_options.listed(list(_TYPES))}."
             )
-        found = {name: value for name, value in given.items() if value is not None}
-        for name, value in found.items():
+        options = {name: value for name, value in given.items() if value is not None}
+        for name, value in options.items():
             if not isinstance(value, _TYPES[name]):
                 expected = getattr(_TYPES[name], "__name__", _TYPES[name])
                 raise WrongTypeError(
                     f"storage_options[{name!r}] must be {expected}, got a {type(value).__name__}."
                 )
-        keys = {name: found.pop(name) for name in _KEYS if name in found}
+        keys = {name: options.pop(name) for name in _KEYS if name in options}
         if keys and not (keys.get(_KEYS[0]) and keys.get(_KEYS[1])):
             raise UsageError(f"storage_options needs both {_KEYS[0]!r} and {_KEYS[1]!r}, or none.")
-        endpoint = found.get("endpoint_url", "https://")
+        endpoint = options.get("endpoint_url", "https://")
         if "@" in endpoint or not endpoint.startswith(("http://", "https://")):
             raise UsageError(
                 "storage_options['endpoint_url'] must be like https://host:port, without a user or "
                 "a password."
             )
-        if "cache_dir" in found:
-            found["cache_dir"] = os.path.abspath(os.path.expanduser(found["cache_dir"]))
-        if "cache_size" in found:
-            found["cache_size"] = _options.byte_count("cache_size", found["cache_size"])
-        return cls(Keys(keys, names.unique()), **found)
+        if "cache_dir" in options:
+            options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))
+        if "cache_size" in options:
+            options["cache_size"] = _options.byte_count("cache_size", options["cache_size"])
+        return cls(Keys(keys, names.unique()), **options)
 
     def cache_folder(self) -> str:
-        """By default not under the home folder, which on a cluster is seldom a local disk."""
+        """The cache's folder. The default is not in the home folder, which is often remote."""
         default = os.path.join(tempfile.gettempdir(), f"diskreplay-cache-{os.getuid()}")
         return self.cache_dir or os.path.expanduser(os.getenv("DISKREPLAY_CACHE_DIR") or default)
 

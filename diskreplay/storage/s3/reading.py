@@ -9,10 +9,9 @@ from typing import Any
 
 from diskreplay import _parallel
 from diskreplay.errors import StorageError
-from diskreplay.storage.s3.bucket import Bucket, TryAgain, off_main_thread
-from diskreplay.storage.s3.connection import CONNECTIONS
+from diskreplay.storage.s3.bucket import CONNECTIONS, Bucket, TryAgain, off_main_thread
 
-# Reading this much in between is cheaper than another request.
+# Reading a gap of this size between two ranges is cheaper than another request.
 _WIDEST_GAP = 64 << 10
 _LONGEST_SPAN = 4 << 20
 _PIECE_BYTES = 8 << 20
@@ -20,7 +19,7 @@ _PIECE_BYTES = 8 << 20
 
 @dataclass
 class _Span:
-    """One request, and the places of the ranges that it serves."""
+    """The byte range of one request, and the indexes of the caller's ranges within it."""
 
     name: str
     start: int
@@ -29,7 +28,7 @@ class _Span:
 
 
 class S3RangeReader:
-    """Always asks the server. Ranges that lie close together share a request."""
+    """The `RangeReader` that asks the server. Ranges that lie close together share a request."""
 
     def __init__(self, bucket: Bucket, prefix: str) -> None:
         self._bucket = bucket
@@ -55,7 +54,7 @@ class S3RangeReader:
         pieces, is_awaited = [b""] * len(names), True
 
         def fetch(span: _Span) -> None:
-            data = self._get(span) if is_awaited else b""
+            data = self._get(span) if is_awaited else b""  # No more requests after a Ctrl-C.
             for place in span.places:
                 start = offsets[place] - span.start
                 pieces[place] = data[start : start + sizes[place]]
@@ -83,7 +82,7 @@ class S3RangeReader:
                 Key=self._prefix + span.name,
                 Range=f"bytes={span.start}-{span.stop - 1}",
             )
-            # Another chunk would pass its own checksum.
+            # The wrong range could be another chunk, which would pass its checksum.
             if not reply.get("ContentRange", "bytes 0-").startswith(f"bytes {span.start}-"):
                 reply["Body"].close()
                 raise StorageError(

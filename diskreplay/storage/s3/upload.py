@@ -17,7 +17,7 @@ _LARGEST_PUT = 256 << 20
 # Both are S3's limits.
 _SMALLEST_PART, _MOST_PARTS = 5 << 20, 10_000
 _PARTS_AT_ONCE = 8
-_PUT_ID = "diskreplay-put"
+_ID_METADATA_KEY = "diskreplay-put"
 
 # Takes the client, the arguments that name the part, and its bytes. Gives its ETag and checksum.
 _SendPart = Callable[[Any, dict[str, Any], slice], dict[str, str]]
@@ -31,12 +31,13 @@ class Upload:
 
     def __init__(self, bucket: Bucket, key: str, *, if_absent: bool = False) -> None:
         self._bucket = bucket
-        self._at = {"Bucket": bucket.name, "Key": key}
+        self._object = {"Bucket": bucket.name, "Key": key}
         self._condition = {"IfNoneMatch": "*"} if if_absent else {}
         self._id = names.unique()
+        self._marked_object = self._object | {"Metadata": {_ID_METADATA_KEY: self._id}}
 
     def put(self, data: bytes) -> bool:
-        """Says whether it did."""
+        """Upload `data`. False if `if_absent` was given and another object has the key."""
         if self._bucket.takes_md5:
             try:
                 return self._put(data, md5=True)
@@ -52,7 +53,7 @@ class Upload:
         """Copy within the server."""
         request = self._bucket.request
         try:
-            request(lambda s3: s3.copy_object(**self._at, CopySource=source))
+            request(lambda s3: s3.copy_object(**self._object, CopySource=source))
             return
         except OSError as error:
             if error.errno != errno.EFBIG:
@@ -67,11 +68,9 @@ class Upload:
 
     def _put(self, data: bytes, *, md5: bool) -> bool:
         if len(data) <= _LARGEST_PUT:
-            whole = self._at | _checksum(data, md5=md5) | self._condition
+            arguments = self._marked_object | _checksum(data, md5=md5) | self._condition
             try:
-                return self._publish(
-                    lambda s3: s3.put_object(**whole, Body=data, Metadata={_PUT_ID: self._id})
-                )
+                return self._publish(lambda s3: s3.put_object(**arguments, Body=data))
             except OSError as error:  # A gateway's limit may be far below S3's.
                 if error.errno != errno.EFBIG or len(data) <= _SMALLEST_PART:
                     raise
@@ -84,9 +83,9 @@ class Upload:
         return self._in_parts(len(data), send, {} if md5 else {"ChecksumAlgorithm": "CRC32"})
 
     def _in_parts(self, size: int, send: _SendPart, options: Mapping[str, str]) -> bool:
-        request, marked = self._bucket.request, {"Metadata": {_PUT_ID: self._id}}
-        begun = request(lambda s3: s3.create_multipart_upload(**self._at, **marked, **options))
-        upload = self._at | {"UploadId": begun["UploadId"]}
+        request = self._bucket.request
+        begun = request(lambda s3: s3.create_multipart_upload(**self._marked_object, **options))
+        upload = self._object | {"UploadId": begun["UploadId"]}
         part_size = max(_SMALLEST_PART, -(-size // _MOST_PARTS))
 
         def send_from(start: int) -> dict[str, Any]:
@@ -97,8 +96,8 @@ class Upload:
         is_done = False
         try:
             parts = _parallel.mapped(send_from, range(0, size, part_size), _PARTS_AT_ONCE)
-            whole = upload | self._condition | {"MultipartUpload": {"Parts": parts}}
-            is_done = self._publish(lambda s3: s3.complete_multipart_upload(**whole))
+            arguments = upload | self._condition | {"MultipartUpload": {"Parts": parts}}
+            is_done = self._publish(lambda s3: s3.complete_multipart_upload(**arguments))
         finally:
             if not is_done:
                 # Parts that stay only cost space, and the first failure is the one to report.
@@ -118,13 +117,13 @@ class Upload:
                 return True
             # What is there may be this very upload, whose first reply was lost.
             try:
-                is_own = self._id in s3.head_object(**self._at)["Metadata"].values()
-                if is_own or self._condition:
-                    return is_own
+                is_ours = self._id in s3.head_object(**self._object)["Metadata"].values()
+                if is_ours or self._condition:
+                    return is_ours
             except s3.exceptions.ClientError as error:
                 if _status(error) != 404:
                     raise
-            raise TryAgain(f"the server neither takes {self._at['Key']} nor has it")
+            raise TryAgain(f"the server neither takes {self._object['Key']} nor has it")
 
         return self._bucket.request(attempt)
 
