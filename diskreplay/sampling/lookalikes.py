@@ -10,7 +10,7 @@ from diskreplay._options import listed
 from diskreplay.errors import SchemaError
 from diskreplay.store.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
 
-# These match what `_words` gives.
+# These match names in `_snake_case`.
 _OBSERVATION = re.compile(r"o|s|obs?|obses|observations?|states?")
 _NEXT = re.compile(
     r"(next|new|nxt)_?(?P<a>.+)|(?P<b>.+?)_?(next|new|prime|tp1|t1|t_1|p|'|2|_)|n_?(?P<c>obs|s)"
@@ -20,7 +20,7 @@ _REWARD = re.compile(
     r"(r|rs|rews?|rwds?|rewards?)(_(t|tp1|n))?"
 )
 # In a table without `rewards`, any name with that word, unless it says that it is another step's.
-_NAMES_A_REWARD = re.compile(r"(?!.*(prev|last|to_go))(.*_)?rew(ard)?s?(_.*)?")
+_MENTIONS_REWARD = re.compile(r"(?!.*(prev|last|to_go))(.*_)?rew(ard)?s?(_.*)?")
 _FLAG = re.compile(
     r"((next|is|not|non|episode)_?)?"
     r"(dones?|terminals?|terminateds?|terminations?|truncs?|truncateds?|truncations?|time_?outs?"
@@ -39,10 +39,10 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
     for name in names:
         if name in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
             continue
-        words = _words(name)
+        words = _snake_case(name)
         if _FLAG.fullmatch(words) or (words in _SHORT_FLAGS and schema.terminateds is None):
             remedies[name] = "flags as 'terminateds' and 'truncateds'"
-        elif _REWARD.fullmatch(words) or (lacks_rewards and _NAMES_A_REWARD.fullmatch(words)):
+        elif _REWARD.fullmatch(words) or (lacks_rewards and _MENTIONS_REWARD.fullmatch(words)):
             if REWARDS not in names:
                 remedies[name] = "the reward as 'rewards'"
         elif words == "next" or _preceding(name, schema.tree):
@@ -52,7 +52,7 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
             f"With n_step={n_step}, {listed(list(remedies))} would be of the first step alone, "
             f"while the transition spans several. Store "
             f"{'; '.join(dict.fromkeys(remedies.values()))}. Or use n_step=1 or Windows, or "
-            f"{_leave_out(names, remedies)}."
+            f"{_advice_to_leave_out(names, remedies)}."
         )
 
 
@@ -62,17 +62,17 @@ def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
     if unstacked:
         raise SchemaError(
             f"frame_stack stacks 'obs' and 'next_obs', but {listed(unstacked)} would be a single "
-            f"frame. Store it as 'next_obs', or {_leave_out(names, unstacked)}."
+            f"frame. Store it as 'next_obs', or {_advice_to_leave_out(names, unstacked)}."
         )
 
 
 def _preceding(name: str, columns: Collection[str]) -> str | None:
-    """The name of what `name` seems to be the next value of, which need not be a column."""
-    if (match := _NEXT.fullmatch(words := _words(name))) is None:
+    """What `name` seems to be the next value of: "obs" for "obs_tp1". It need not be a column."""
+    if (match := _NEXT.fullmatch(words := _snake_case(name))) is None:
         return None
     base = match["a"] or match["b"] or match["c"]
     is_observation = _OBSERVATION.fullmatch(base) is not None
-    others = {_words(column): column for column in columns if column != name}
+    others = {_snake_case(column): column for column in columns if column != name}
     # "camera2" is another camera, and "state_2" one of a series if there is a "state_3".
     is_numbered = words.endswith("2") and not others.keys().isdisjoint(words[:-1] + n for n in "03")
     if is_numbered or not (is_observation or re.search("next|nxt|tp1", words)):
@@ -85,11 +85,11 @@ def _preceding(name: str, columns: Collection[str]) -> str | None:
     return base if _OBSERVATION.fullmatch(base.partition("_")[0]) else None
 
 
-def _words(name: str) -> str:
-    """Lower case with underscores: "nextObs" and "next.obs" give "next_obs"."""
+def _snake_case(name: str) -> str:
+    """Turns "nextObs", "next.obs" and "next_obs_buf" into "next_obs"."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w']+", "_", name).lower()
     return re.sub(r"_(buf|buffer|batch)$", "", name)
 
 
-def _leave_out(names: Sequence[str], unwanted: Collection[str]) -> str:
+def _advice_to_leave_out(names: Sequence[str], unwanted: Collection[str]) -> str:
     return f"pass columns=[{', '.join(repr(name) for name in names if name not in unwanted)}]"

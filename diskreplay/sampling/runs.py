@@ -8,7 +8,10 @@ from diskreplay._arrays import NO_INDEXES, Array
 
 
 class Runs(NamedTuple):
-    """Run i gives `values[i]` to the ids from `starts[i]` up to `stops[i]`. None overlap."""
+    """A map from ids to values, as sorted half-open runs that do not overlap.
+
+    `starts` [2, 9], `stops` [4, 10] and `values` [0.5, 3.0] are {2: 0.5, 3: 0.5, 9: 3.0}.
+    """
 
     starts: Array
     stops: Array
@@ -16,7 +19,7 @@ class Runs(NamedTuple):
 
     @staticmethod
     def of(first_ids: Array, lengths: Array, values: Array | float = np.nan) -> "Runs":
-        """From disjoint runs in any order. Neighbours with one value are joined."""
+        """From disjoint runs in any order. Adjacent runs with equal values are joined."""
         if not len(first_ids):
             return NO_RUNS
         order = first_ids.argsort(kind="stable")
@@ -24,14 +27,13 @@ class Runs(NamedTuple):
         ordered = np.broadcast_to(np.asarray(values, np.float64), order.shape)[order]
         bits = ordered.view(np.int64)  # So that NaN equals NaN.
         is_break = (starts[1:] != stops[:-1]) | (bits[1:] != bits[:-1])
-        begins, ends = np.append(True, is_break), np.append(is_break, True)
-        return Runs(starts[begins], stops[ends], ordered[begins])
+        is_first, is_last = np.append(True, is_break), np.append(is_break, True)
+        return Runs(starts[is_first], stops[is_last], ordered[is_first])
 
     @property
     def lengths(self) -> Array:
         """How many ids each run has."""
-        lengths: Array = self.stops - self.starts
-        return lengths
+        return self.stops - self.starts
 
     def find(self, ids: Array) -> Array:
         """The run that holds each id, or -1."""
@@ -44,14 +46,15 @@ class Runs(NamedTuple):
         """These runs, less the ids of `other`."""
         if not len(self.starts) or not len(other.starts):
             return self
-        edges = np.sort(np.concatenate([*self[:2], *other[:2]]), kind="stable")
+        edges = np.concatenate([self.starts, self.stops, other.starts, other.stops])
+        edges.sort(kind="stable")
         starts, lengths = edges[:-1], np.diff(edges)
         rows = self.find(starts)
         is_kept = (lengths > 0) & (rows >= 0) & (other.find(starts) < 0)
         return Runs.of(starts[is_kept], lengths[is_kept], self.values[rows[is_kept]])
 
     def union(self, other: "Runs") -> "Runs":
-        """The ids of both. An id that both have keeps its value here."""
+        """The ids of both. An id that both have keeps its value from `self`."""
         if not len(other.starts):
             return self
         both = Runs(*map(np.concatenate, zip(self, other.without(self), strict=True)))
