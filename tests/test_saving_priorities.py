@@ -189,7 +189,7 @@ def test_what_is_loaded_is_what_was_in_memory(path, has_column):
 
     with (
         mock.patch("diskreplay.store.table.DEAD_STEPS_KEPT", 20),
-        mock.patch("diskreplay.sampling.journal._SPARE_SIZE", 200),
+        mock.patch("diskreplay.sampling.journal._SPARE_ROWS", 200),
         dr.open(path, "a", capacity=60, flush_every=None) as store,
         dr.open(path, "a", flush_every=None) as other,
     ):
@@ -380,7 +380,7 @@ def fail(create):
 def test_the_journal_stays_small_while_saves_fail(store):
     fill(store, 1000)
     sampler, generator = dr.Sampler(store, selector=RUN), np.random.default_rng(0)
-    with mock.patch("diskreplay.sampling.journal._SPARE_SIZE", 4000), around("create", fail):
+    with mock.patch("diskreplay.sampling.journal._SPARE_ROWS", 4000), around("create", fail):
         tracemalloc.start()
         for turn in range(200):
             sampler.update_priorities(generator.choice(1000, 1000), generator.random(1000))

@@ -1,6 +1,6 @@
 """The folder of one run's priorities: a complete save, and the saves that build on it.
 
-`7.bin` is save 7, and `3-7.merged` does what saves 3 to 7 do. A merge takes no number and changes
+`7.bin` is save 7, and `3-7.merged` is the sum of saves 3 to 7. A merge takes no number and changes
 no priority, so any process may merge while another saves or reads.
 """
 
@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,14 +22,12 @@ from diskreplay.storage import fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.store import limits
 
-T = TypeVar("T")
-
 _NAME = re.compile(r"([0-9]{12})(?:\.bin|-([0-9]{12})\.merged)")
-_LOOKS = 50
+_LISTING_ATTEMPTS = 50
 # Files are merged once they hold this many times the bytes of the largest of them. So a byte is
 # written again only when its file can grow this much: two or three times in all.
 _FAN_IN = 32
-# All are merged once they take this much room, and twice as much as the oldest.
+# All files are merged once they take this much room, and twice as much as the oldest file.
 _BYTES_PER_STEP = 12
 _SPARE_BYTES = 1 << 16
 
@@ -41,8 +39,8 @@ class Span(NamedTuple):
     last: int
 
 
-class Link(NamedTuple):
-    """A file that has been read or written."""
+class SaveFile(NamedTuple):
+    """What is remembered of a file that has been read or written."""
 
     span: Span
     header: Header
@@ -50,13 +48,13 @@ class Link(NamedTuple):
 
 
 class Chain:
-    """Reads, writes and merges the files. A save and a merge may run at the same time."""
+    """One run's folder of saves. A save and a merge may run at the same time."""
 
     def __init__(self, backend: Backend, folder: str) -> None:
         self.where = f"{backend.location}/{folder}"
         self._backend = backend
         self._folder = folder
-        self._known: dict[Span, Link] = {}
+        self._known: dict[Span, SaveFile] = {}
         self._process = os.getpid()
 
     def spans(self) -> list[Span]:
@@ -73,33 +71,33 @@ class Chain:
         suffix = ".bin" if span.first == span.last else f"-{span.last:012d}.merged"
         return names.numbered(self._folder, span.first, suffix)
 
-    def links(self) -> list[Link]:
-        """The files that count, oldest first. Reads only those that it has not seen before."""
-        return self._retrying(lambda spans: self._walk(spans, self._link))
+    def files(self) -> list[SaveFile]:
+        """The files that add up to the newest save, oldest first. Reads each only once."""
+        return self._walk_with_retries(self._file_for)
 
     def load(self) -> tuple[int, Snapshot | None]:
         """The newest save's number, and the priorities, in which NaN means as in `Delta`."""
         deltas: dict[Span, Delta] = {}
 
-        def read(span: Span) -> Link:
+        def read(span: Span) -> SaveFile:
             if span not in deltas:
                 _, deltas[span] = self._read(span)
-            return self._link(span)
+            return self._file_for(span)
 
-        if not (links := self._retrying(lambda spans: self._walk(spans, read))):
+        if not (files := self._walk_with_retries(read)):
             return 0, None
         try:
-            runs, values = delta.priorities_after([deltas[link.span] for link in links])
+            runs, values = delta.priorities_after([deltas[file.span] for file in files])
         except MemoryError as error:
             raise StorageError(f"The priorities in {self.where} are too many: {error}.") from error
-        base, highest = links[0].header, np.fmax.reduce(values, initial=links[-1].header.highest)
+        base, highest = files[0].header, np.fmax.reduce(values, initial=files[-1].header.highest)
         saved = Snapshot(
             base.store_id or "", runs.starts, runs.lengths, values, float(highest), base.name
         )
-        return links[-1].span.last, saved
+        return files[-1].span.last, saved
 
     def prepare(self) -> None:
-        """Raise the storage's error if files cannot be made, and delete what kills have left.
+        """Raise the storage's error if files cannot be made, and delete unfinished files.
 
         A live run whose unfinished file is deleted writes it again.
         """
@@ -111,7 +109,7 @@ class Chain:
         self._backend.delete(probe)
 
     def write(self, first: int, header: Header, changes: Delta) -> bool:
-        """Durably make the file of the saves from `first` on. False if its name holds another."""
+        """Durably make the file of the saves `first` to `header.number`. False if another did."""
         span, sizes = Span(first, header.number), []
 
         def pieces() -> Iterator[bytes]:
@@ -125,17 +123,17 @@ class Chain:
             if self._backend.create(self.name(span), pieces()):
                 if not changes.is_complete:
                     header = header._replace(store_id=None, name="")
-                self._known[span] = Link(span, header, sum(sizes))
+                self._known[span] = SaveFile(span, header, sum(sizes))
             # NFS and S3 say that the name is taken when they repeat a request that had succeeded.
             elif self._read(span)[0].header.id == header.id:
                 self._backend.sync(self._folder)
             else:
                 return False
-        except FileNotFoundError:  # A collection took the temporary file, or a merge the other.
+        except FileNotFoundError:  # A collection took our temporary file, or a merge theirs.
             return False
         return True
 
-    def is_tidy(self, older: Sequence[Link], steps: int) -> bool:
+    def is_tidy(self, older: Sequence[SaveFile], steps: int) -> bool:
         """Whether `tidy` would have nothing to do, after a save that builds on `older`."""
         return len(self._known) <= len(older) + 1 and not _due_for_merge(older, steps)
 
@@ -144,7 +142,7 @@ class Chain:
         # The newest save is left as it is: its name tells other runs that its number is taken.
         while group := _due_for_merge(self._delete_replaced()[:-1], steps):
             try:
-                total = delta.merged([self._read(link.span)[1] for link in group])
+                total = delta.merged([self._read(file.span)[1] for file in group])
             except FileNotFoundError:  # Another process has merged it.
                 continue
             oldest = group[0].header
@@ -152,13 +150,14 @@ class Chain:
             if not self.write(1 if total.is_complete else group[0].span.first, header, total):
                 return
 
-    def _delete_replaced(self) -> list[Link]:
-        spans, links = self.spans(), self.links()
-        kept = [link.span for link in links]
+    def _delete_replaced(self) -> list[SaveFile]:
+        """Delete the files that merged or complete ones replace. Returns `files()`."""
+        spans, files = self.spans(), self.files()
+        kept = [file.span for file in files]
         replaced = [
             span
             for span in set(spans).difference(kept)
-            if any(each.first <= span.first and span.last <= each.last for each in kept)
+            if any(outer.first <= span.first and span.last <= outer.last for outer in kept)
             or (kept and span.last < kept[0].last)
         ]
         if replaced:
@@ -168,14 +167,14 @@ class Chain:
         for span in self._known.copy().keys() - kept:
             if not kept or span.last <= kept[-1].last:
                 self._known.pop(span, None)
-        return links
+        return files
 
-    def _retrying(self, walk: Callable[[list[Span]], T]) -> T:
+    def _walk_with_retries(self, read: Callable[[Span], SaveFile]) -> list[SaveFile]:
         """A merge can hide files from a listing or delete listed ones, so look again."""
         spans, pauses = self.spans(), list(PAUSES_IF_DAMAGED)
-        for _ in range(_LOOKS):
+        for _ in range(_LISTING_ATTEMPTS):
             try:
-                return walk(spans)
+                return self._walk(spans, read)
             except FileNotFoundError:
                 spans = self.spans()
             except CorruptionError:
@@ -186,26 +185,26 @@ class Chain:
                     time.sleep(pauses.pop(0))
         raise StorageError(f"The files in {self.where} keep disappearing.")
 
-    def _walk(self, spans: list[Span], read: Callable[[Span], Link]) -> list[Link]:
+    def _walk(self, spans: list[Span], read: Callable[[Span], SaveFile]) -> list[SaveFile]:
         """From the newest save back to a complete one, by the files that reach back furthest."""
-        links: list[Link] = []
+        files: list[SaveFile] = []
         wanted = max((span.last for span in spans), default=0)
-        while spans and not (links and links[-1].header.store_id is not None):
+        while spans and not (files and files[-1].header.store_id is not None):
             holders = (span for span in spans if span.first <= wanted <= span.last)
             # A merge leaves the newest save as it is, so that one must be there by itself.
-            span = next(holders, None) if links else Span(wanted, wanted)
+            span = next(holders, None) if files else Span(wanted, wanted)
             if span is None or span not in spans:
                 raise self._damaged(Span(wanted, wanted), "it is missing")
-            links.append(read(span))
-            if links[-1].header.series not in ("", links[0].header.series):
+            files.append(read(span))
+            if files[-1].header.series not in ("", files[0].header.series):
                 raise self._damaged(span, "it does not belong with the later files")
             wanted = span.first - 1
-        return links[::-1]
+        return files[::-1]
 
-    def _link(self, span: Span) -> Link:
+    def _file_for(self, span: Span) -> SaveFile:
         return self._known.get(span) or self._read(span)[0]
 
-    def _read(self, span: Span) -> tuple[Link, Delta]:
+    def _read(self, span: Span) -> tuple[SaveFile, Delta]:
         data = self._backend.read(self.name(span), limits.memory_limit())
         with self._decoding(span):
             header, changes = delta_file.decode(data, span.last)
@@ -214,8 +213,8 @@ class Chain:
             with self._decoding(span):
                 yield from changes.updates()
 
-        link = self._known[span] = Link(span, header, len(data))
-        return link, changes._replace(updates=updates)
+        file = self._known[span] = SaveFile(span, header, len(data))
+        return file, changes._replace(updates=updates)
 
     @contextlib.contextmanager
     def _decoding(self, span: Span) -> Iterator[None]:
@@ -246,8 +245,8 @@ def damaged_files(backend: Backend) -> Iterator[tuple[str, str]]:
                     yield name, f"it is of no use without {error.file.rpartition('/')[2]}"
 
 
-def _due_for_merge(older: Sequence[Link], steps: int) -> Sequence[Link]:
-    """Those of these files that are to be merged now, if any."""
+def _due_for_merge(older: Sequence[SaveFile], steps: int) -> Sequence[SaveFile]:
+    """The tail of `older` that is to be merged now, which may be empty."""
     start, total, largest = len(older), 0, 0
     for place in reversed(range(len(older))):
         total, largest = total + older[place].size, max(largest, older[place].size)

@@ -1,6 +1,7 @@
 """A change to priorities by step id, and how changes that follow one another add up."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +18,14 @@ Block = tuple[Array, Array]
 
 
 class Delta(NamedTuple):
-    """Three steps, in this order. Applying a delta twice is the same as applying it once.
+    """A change to priorities, in three parts. Applying it twice is the same as applying it once.
 
     1. The ids in `dropped` lose their priorities; all ids do, if it `is_complete`.
     2. The ids in `added` that have no priority get that of their run.
     3. The ids in `updates()`, whose blocks rise, get the priorities given there.
 
-    NaN stands for the step's value in the `priorities` column.
+    Dropping {0}, adding {1, 2, 3} at 1.0 and updating 3 to 9.0 turns {0: 5.0, 1: 7.0} into
+    {1: 7.0, 2: 1.0, 3: 9.0}. NaN stands for the step's value in the `priorities` column.
     """
 
     dropped: Runs = NO_RUNS
@@ -61,21 +63,22 @@ def in_blocks(parts: Sequence[Block]) -> Iterator[Block]:
 
 def merged(deltas: Sequence[Delta]) -> Delta:
     """One delta that does what these do in turn. Its updates are merged as they are read."""
-    total, parts = _combined(deltas)
-    return total._replace(updates=lambda: _interleaved(list(map(_kept_updates, parts))))
+    total, sources = _combined(deltas)
+    return total._replace(updates=lambda: _interleaved([updates() for updates in sources]))
 
 
 def priorities_after(deltas: Sequence[Delta]) -> tuple[Runs, Array]:
     """The ids that have a priority after these deltas, and the priorities in that order."""
-    total, parts = _combined(deltas)
+    total, sources = _combined(deltas)
     runs = total.added
     while True:
         if 8 * (count := runs.lengths.sum(dtype=np.float64)) > limits.memory_limit():
             raise MemoryError(f"{count:,.0f} priorities do not fit into memory")
         values, shifts = runs.values.repeat(runs.lengths), runs.lengths.cumsum() - runs.stops
-        # A run that shares its name can update a step that another has dropped.
+        # Where samplers share a folder, one can update a step that another has dropped. Such ids
+        # are added to the runs, and the loop starts again.
         unlisted = NO_RUNS
-        for ids, priorities in (block for part in parts for block in _kept_updates(part)):
+        for ids, priorities in (block for updates in sources for block in updates()):
             if (rows := runs.find(ids)).min() >= 0:
                 values[ids + shifts[rows]] = priorities
             else:
@@ -85,26 +88,21 @@ def priorities_after(deltas: Sequence[Delta]) -> tuple[Runs, Array]:
         runs = runs.union(unlisted)
 
 
-class _Part(NamedTuple):
-    delta: Delta
-    dropped_later: Runs
-
-
-def _combined(deltas: Sequence[Delta]) -> tuple[Delta, list[_Part]]:
-    """The sum of the deltas without its updates, and the deltas that count, oldest first."""
-    dropped, added, parts = NO_RUNS, NO_RUNS, []
+def _combined(deltas: Sequence[Delta]) -> tuple[Delta, Sequence[Callable[[], Iterator[Block]]]]:
+    """The deltas' sum without updates; and each one's updates that still count, oldest first."""
+    dropped, added, sources = NO_RUNS, NO_RUNS, []
     for delta in reversed(deltas):
-        parts.append(_Part(delta, dropped))
+        sources.append(partial(_kept_updates, delta, dropped))
         added = delta.added.without(dropped).union(added)
         if delta.is_complete:
-            return Delta(added=added, is_complete=True), parts[::-1]
+            return Delta(added=added, is_complete=True), sources[::-1]
         dropped = dropped.union(delta.dropped)
-    return Delta(dropped, added), parts[::-1]
+    return Delta(dropped, added), sources[::-1]
 
 
-def _kept_updates(part: _Part) -> Iterator[Block]:
-    for ids, values in part.delta.updates():
-        if (is_kept := part.dropped_later.find(ids) < 0).any():
+def _kept_updates(delta: Delta, dropped_later: Runs) -> Iterator[Block]:
+    for ids, values in delta.updates():
+        if (is_kept := dropped_later.find(ids) < 0).any():
             yield ids[is_kept], values[is_kept]
 
 
@@ -116,8 +114,10 @@ def _interleaved(streams: list[Iterator[Block]]) -> Iterator[Block]:
         for stream, (ids, values) in list(heads.items()):
             cut = ids.searchsorted(limit, "right")
             taken.append((ids[:cut], values[:cut]))
-            if rest := (ids[cut:], values[cut:]) if cut < len(ids) else next(stream, None):
-                heads[stream] = rest
+            if cut < len(ids):
+                heads[stream] = ids[cut:], values[cut:]
+            elif block := next(stream, None):
+                heads[stream] = block
             else:
                 del heads[stream]
         yield from in_blocks(taken)

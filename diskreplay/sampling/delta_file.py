@@ -3,7 +3,6 @@
 import functools
 import itertools
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ _MOST_RUNS = 1 << 27
 
 
 class Header(NamedTuple):
-    """What a file says of itself."""
+    """A file's first line."""
 
     # The number of the newest save that it holds, and the random id of that save.
     number: int
@@ -42,15 +41,9 @@ def encode(header: Header, changes: Delta) -> Iterator[bytes]:
     content = {"format": _FORMAT, **header._asdict()}
     if not changes.is_complete:
         del content["store_id"], content["name"]
-    yield index_file.seal(content)
-    crc = 0
-    for table in itertools.chain(
-        map(_encode_runs, (changes.dropped, changes.added)),
-        (_encode_table(np.diff(ids, prepend=0), values) for ids, values in changes.updates()),
-    ):
-        crc = zlib.crc32(table, crc)
-        yield table
-    yield crc.to_bytes(4, "little")
+    runs = map(_encode_runs, (changes.dropped, changes.added))
+    blocks = (_encode_table(np.diff(ids, prepend=0), values) for ids, values in changes.updates())
+    return snapshot.framed(content, itertools.chain(runs, blocks))
 
 
 def decode(data: bytes, number: int) -> tuple[Header, Delta]:
@@ -69,10 +62,7 @@ def decode(data: bytes, number: int) -> tuple[Header, Delta]:
     if is_complete := "store_id" in content:
         store_id, name = fields.text(content["store_id"]), fields.text(content["name"])
         header = header._replace(store_id=store_id, name=name)
-    body = memoryview(data)[header_size:-4]
-    if zlib.crc32(body).to_bytes(4, "little") != data[-4:]:
-        raise ValueError("it fails its checksum")
-    dropped, added, *blocks = _split(body)
+    dropped, added, *blocks = _split(snapshot.checked_body(data, header_size))
     updates = functools.partial(_decode_blocks, blocks)
     return header, Delta(_decode_runs(dropped), _decode_runs(added), updates, is_complete)
 
@@ -87,7 +77,7 @@ def _encode_runs(runs: Runs) -> bytes:
 
 
 def _encode_table(*columns: Array) -> bytes:
-    """Columns of 8-byte numbers. Like bytes go together, so that zeros and exponents compress."""
+    """Columns of 8-byte numbers, byte-shuffled so that zeros and exponents compress."""
     rows = len(columns[0])
     words = np.array([column.view(np.int64) for column in columns], "<i8")
     planes = words.view(np.uint8).reshape(len(columns), rows, 8).transpose(0, 2, 1)
@@ -107,7 +97,7 @@ def _split(body: memoryview) -> Iterator[_Table]:
 
 
 def _decode_table(table: _Table, columns: int, most_rows: int) -> tuple[Array, Array]:
-    """Its columns of whole numbers, and its last column, of priorities."""
+    """The table's integer columns, and its last column, the priorities."""
     planes = np.zeros((columns, 8, fields.count(table.rows, most_rows)), np.uint8)
     if table.rows:
         try:
@@ -134,9 +124,9 @@ def _decode_runs(table: _Table) -> Runs:
 def _decode_blocks(tables: list[_Table]) -> Iterator[Block]:
     last = -1
     for table in tables:
-        (steps,), values = _decode_table(table, 2, delta.BLOCK_ROWS)
-        if not table.rows or steps[0] <= last or not steps[1:].all():
+        (differences,), values = _decode_table(table, 2, delta.BLOCK_ROWS)
+        if not table.rows or differences[0] <= last or not differences[1:].all():
             raise ValueError("its ids do not rise")
-        ids = steps.cumsum()
+        ids = differences.cumsum()
         last = ids[-1]
         yield ids, values

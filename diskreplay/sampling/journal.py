@@ -11,9 +11,9 @@ from diskreplay.sampling import delta
 from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.runs import Runs
 
-# Sizes count updates, of 16 bytes each. An entry's Python objects take about this many more.
-_ENTRY_SIZE = 32
-_SPARE_SIZE = 1 << 20
+# A row is an id and a priority, 16 bytes. An entry's Python objects take about this many rows.
+_OVERHEAD_ROWS_PER_ENTRY = 32
+_SPARE_ROWS = 1 << 20
 
 
 class Updated(NamedTuple):
@@ -35,7 +35,7 @@ Entry = Updated | Added | Delta
 
 
 class Journal:
-    """Entries under rising keys. The sampler adds them, and the saver removes them, without a lock.
+    """Unsaved changes by rising key. The sampler adds and the saver removes them, without a lock.
 
     The sampler gets a key from `next_key`. Then one statement, which no interrupt can split,
     first changes the priorities and then sets `entries[key]`.
@@ -44,10 +44,10 @@ class Journal:
     def __init__(self, *, is_recording: bool = False) -> None:
         self.entries: dict[int, Entry] = {}
         self.is_recording = is_recording
-        # The key of the last entry that must be saved. New steps alone can wait for such a one:
-        # until then, a reopened sampler gives them the same priorities.
+        # The key of the last entry that needs a save. Entries that only add steps need none,
+        # because a reopened sampler would give those steps the same priorities.
         self.due = 0
-        # A key is the size of all entries so far. Those up to `_start` are saved or merged.
+        # A key counts the rows of all entries so far. Those up to `_start` are saved or merged.
         self._start = self._end = 0
 
     def next_key(self, rows: int, steps: int) -> int:
@@ -57,13 +57,13 @@ class Journal:
         """
         if not self.is_recording:
             return 0  # Each entry replaces the one before.
-        if self._end - self._start > steps + _SPARE_SIZE and (entries := self.entries.copy()):
+        if self._end - self._start > steps + _SPARE_ROWS and (entries := self.entries.copy()):
             last, total = max(entries), as_delta(entries)
             blocks = list(total.updates())
             self.entries[last] = total._replace(updates=lambda: blocks)
             self.remove(entries.keys() - {last})
             self._start = last
-        self._end += rows + _ENTRY_SIZE
+        self._end += rows + _OVERHEAD_ROWS_PER_ENTRY
         return self._end
 
     def remove(self, keys: Iterable[int]) -> None:
@@ -91,12 +91,12 @@ def as_delta(entries: Mapping[int, Entry]) -> Delta:
 
 
 def _joined(entries: Sequence[Entry]) -> Delta:
-    """No step is dropped between these entries, so none is added twice."""
+    """One delta for consecutive `Updated` and `Added` entries, which add no step twice."""
     updates = [entry for entry in entries if isinstance(entry, Updated)]
     joined = Delta(updates=lambda: delta.in_blocks(updates))
     if not (added := [entry for entry in entries if isinstance(entry, Added)]):
         return joined
     first_ids, lengths, values = zip(*added, strict=True)
-    each_run = np.repeat(values, list(map(len, lengths)))
-    runs = Runs.of(np.concatenate(first_ids), np.concatenate(lengths), each_run)
+    run_values = np.repeat(values, list(map(len, lengths)))
+    runs = Runs.of(np.concatenate(first_ids), np.concatenate(lengths), run_values)
     return joined._replace(added=runs)

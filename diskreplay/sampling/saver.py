@@ -13,7 +13,7 @@ from collections.abc import Callable
 from diskreplay import _lifecycle, _threads
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting, storage_error
 from diskreplay.sampling import delta, journal
-from diskreplay.sampling.chain import Chain, Link
+from diskreplay.sampling.chain import Chain, SaveFile
 from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.delta_file import Header
 from diskreplay.sampling.journal import Entry
@@ -30,10 +30,11 @@ _savers: weakref.WeakSet["Saver"] = weakref.WeakSet()
 
 
 class Saver:
-    """Saves in the background after a change, on `flush`, and at exit. Inert in a forked child.
+    """Saves a sampler's priorities: in the background after a change, on `flush`, and at exit.
 
     With `shared`, other runs may save in the same folder, and the last update of a step counts.
-    `with_room` calls what it is given, and again if it can free space after the disk was full.
+    `with_room(write)` calls `write`, and again if the disk was full and it could free space.
+    In a forked child, a saver does nothing.
     """
 
     def __init__(
@@ -45,6 +46,9 @@ class Saver:
         *,
         shared: bool,
     ) -> None:
+        self.where = chain.where
+        # True once another run has saved in an unshared folder. This saver then saves no more.
+        self.is_taken_over = False
         self._chain, self._with_room = chain, with_room
         self._store_id, self._name, self._is_shared = store_id, name, shared
         # None before `start` and after `close`.
@@ -55,30 +59,31 @@ class Saver:
         # The newest save's number, and the last key of the journal that is saved.
         self._number = self._saved_key = 0
         self._is_changed = self._found_damage = self._needs_tidying = False
-        # The number of the next background save, and of the last that was scheduled.
+        # Background saves are counted. These two are equal while the next one is scheduled.
         self._turn, self._scheduled_turn = 1, 0
         self._pause, self._no_merge_before = _SHORTEST_PAUSE, 0.0
         self._failure: Exception | None = None
-        self._has_lost = self._knows_of_loss = self._is_closed = False
-        self._saving, self._tidying = threading.RLock(), threading.RLock()
+        self._has_reported_takeover = self._is_closed = False
+        self._save_lock, self._merge_lock = threading.RLock(), threading.RLock()
         self._saves, self._merges = _threads.Background(), _threads.Background()
 
     def start(self, priorities: PrioritizedDraws) -> None:
         """Check that saving will work, and load into `priorities` what was saved before."""
-        where = self._chain.where
-        # A sampler that was dropped without `close` may still owe its last save.
-        for earlier in () if self._is_shared else list(_savers):
-            if earlier._chain.where == where and not earlier._has_lost:
-                earlier.flush()
+        if not self._is_shared:
+            # A sampler that was dropped without `close` may still owe its last save.
+            for earlier in list(_savers):
+                if earlier.where == self.where and not earlier.is_taken_over:
+                    earlier.flush()
         _savers.add(self)
         remedy = "Pass Prioritized(path=...) with a folder that you can write to."
-        with reporting(f"Priorities cannot be saved in {where}", remedy):
+        with reporting(f"Priorities cannot be saved in {self.where}", remedy):
             self._chain.prepare()
             self._number, saved = self._chain.load()
         if saved is not None:
             if saved.store_id != self._store_id:
                 raise UsageError(
-                    f"{where} holds the priorities of another store. Choose another name or path."
+                    f"{self.where} holds the priorities of another store. Choose another name or "
+                    "path."
                 )
             priorities.load(saved)
         priorities.start_journal(shared=self._is_shared)
@@ -91,12 +96,12 @@ class Saver:
         """Raise if a change would not be saved, or if a background save has failed."""
         if self._is_closed:
             raise UsageError(
-                f"A close() that was cut short has ended the saving in {self._chain.where}. This "
-                "call changed nothing. Call close() again."
+                f"A close() that was cut short has ended the saving in {self.where}. This call "
+                "changed nothing. Call close() again."
             )
         if self._failure is not None:
             failure, self._failure = self._failure, None
-            self._knows_of_loss = self._has_lost
+            self._has_reported_takeover = self.is_taken_over
             raise storage_error(failure, "A background save failed", "This call changed nothing.")
 
     def changed(self) -> None:
@@ -106,7 +111,7 @@ class Saver:
         self._is_changed = True
         if _lifecycle.has_exited():
             self.flush()
-        elif (turn := self._turn) != self._scheduled_turn and not self._has_lost:
+        elif (turn := self._turn) != self._scheduled_turn and not self.is_taken_over:
             _lifecycle.call_at_exit(self.finish)
             self._saves.schedule(self._save_in_background, self._pause)
             self._scheduled_turn = turn  # Last, so that after an interrupt the next call does it.
@@ -117,11 +122,11 @@ class Saver:
             try:
                 _threads.uninterrupted(self._save)
             finally:
-                self._failure, self._knows_of_loss = None, self._has_lost
+                self._failure, self._has_reported_takeover = None, self.is_taken_over
 
     def finish(self) -> None:
-        """Flush, and leave the files tidy. A loss that has been reported is not raised again."""
-        if self._knows_of_loss:
+        """Flush, and leave the files tidy. A takeover that was reported is not raised again."""
+        if self._has_reported_takeover:
             return
         self.flush()
         self._tidy()
@@ -162,7 +167,7 @@ class Saver:
 
     def _owes_a_save(self) -> bool:
         priorities = self._active()
-        return priorities is not None and not self._has_lost and self._is_due(priorities)
+        return priorities is not None and not self.is_taken_over and self._is_due(priorities)
 
     def _is_due(self, priorities: PrioritizedDraws) -> bool:
         return self._is_changed or self._found_damage or priorities.journal.due > self._saved_key
@@ -171,7 +176,7 @@ class Saver:
         if self._active() is None:  # In a forked child, the lock may be held for good.
             return
         remedy = "They are still in memory: mend the cause, then call flush()."
-        with self._saving, reporting(f"Saving priorities in {self._chain.where} failed", remedy):
+        with self._save_lock, reporting(f"Saving priorities in {self.where} failed", remedy):
             if (priorities := self._active()) is None or not self._is_due(priorities):
                 return
             try:
@@ -190,55 +195,54 @@ class Saver:
     def _try_to_write(self, priorities: PrioritizedDraws) -> bool:
         """Write the next file. False if another has taken its number."""
         found_damage = self._found_damage
-        links = self._links_to_build_on(priorities)
+        files = self._files_to_build_on(priorities)
         entries = priorities.journal.entries.copy()
         changes = journal.as_delta(entries)
-        if found_damage or (self._number and not links):
-            changes = _everything(priorities, entries)
-        elif not links:
+        if found_damage or (self._number and not files):
+            changes = _complete_delta(priorities, entries)
+        elif not files:
             changes = changes._replace(is_complete=True)
         self._attempts += 1
         number, highest, series = self._number + 1, priorities.highest, ""
         if not changes.is_complete:
-            highest, series = max(highest, links[-1].header.highest), links[-1].header.series
+            highest, series = max(highest, files[-1].header.highest), files[-1].header.series
         save_id, series = f"{self._token}{self._attempts:x}", series or names.unique()
         header = Header(number, save_id, series, highest, self._store_id, self._name)
         if not self._chain.write(number, header, changes):
             return False
-        # A number that others have passed and deleted can be made again.
+        # If others have merged and deleted this number, the write made it again, and is void.
         if self._chain.newest_number() > number:
             return False
         self._number, self._saved_key = number, max([self._saved_key, *entries])
         if found_damage:
             self._found_damage = False
         priorities.journal.remove(entries)
-        if not self._chain.is_tidy([] if changes.is_complete else links, priorities.count):
+        if not self._chain.is_tidy([] if changes.is_complete else files, priorities.count):
             self._needs_tidying = True
         return True
 
-    def _links_to_build_on(self, priorities: PrioritizedDraws) -> list[Link]:
+    def _files_to_build_on(self, priorities: PrioritizedDraws) -> list[SaveFile]:
         """The saved files; none if some are lost. Raises if they have become another run's."""
         try:
-            links = [] if self._has_lost else self._chain.links()
-            newest = links[-1].span.last if links else 0
+            files = [] if self.is_taken_over else self._chain.files()
+            newest = files[-1].span.last if files else 0
         except CorruptionError:
-            links, newest = [], self._chain.newest_number()
+            files, newest = [], self._chain.newest_number()
             if newest > self._number:
                 raise
         if newest < self._number:
-            links = []
+            files = []
         elif newest > self._number and not self._is_shared:
             # A save of ours that ended in an error may be there all the same.
-            self._has_lost = not links[-1].header.id.startswith(self._token)
-        if self._has_lost:
+            self.is_taken_over = not files[-1].header.id.startswith(self._token)
+        if self.is_taken_over:
             priorities.journal.stop()
             raise StorageError(
-                f"Another run is saving priorities in {self._chain.where}, so those of this "
-                "sampler are no longer saved. Give each run its own name; state_dict() carries "
-                "priorities over."
+                f"Another run is saving priorities in {self.where}, so those of this sampler are "
+                "no longer saved. Give each run its own name; state_dict() carries priorities over."
             )
         self._number = max(self._number, newest)
-        return links
+        return files
 
     def _tidy(self) -> None:
         """Merge and delete files. A failure loses nothing, and a later save tries again."""
@@ -246,14 +250,14 @@ class Saver:
             _threads.uninterrupted(self._merge)
         except (OSError, MemoryError) as error:
             self._no_merge_before = time.monotonic() + _PAUSE_AFTER_FAILED_MERGE
-            _lifecycle.log.warning("Merging priorities in %s failed: %s", self._chain.where, error)
+            _lifecycle.log.warning("Merging priorities in %s failed: %s", self.where, error)
             if self._found_damage:
                 self.changed()
 
     def _merge(self) -> None:
         if self._active() is None:
             return
-        with self._tidying:
+        with self._merge_lock:
             if (priorities := self._active()) is None or not self._needs_tidying:
                 return
             self._needs_tidying = False
@@ -264,12 +268,11 @@ class Saver:
                 raise
 
 
-def _everything(priorities: PrioritizedDraws, saved: dict[int, Entry]) -> Delta:
+def _complete_delta(priorities: PrioritizedDraws, saved: dict[int, Entry]) -> Delta:
     """All priorities from memory, to replace files that are lost or damaged."""
     snapshot = priorities.snapshot()
     whole = delta.from_snapshot(snapshot._replace(values=snapshot.values.copy()))
     # The copy may hold a part of an update that came meanwhile, so add the whole of those.
-    later = {
-        key: each for key, each in priorities.journal.entries.copy().items() if key not in saved
-    }
+    entries = priorities.journal.entries.copy()
+    later = {key: entry for key, entry in entries.items() if key not in saved}
     return delta.merged([whole, journal.as_delta(later)])

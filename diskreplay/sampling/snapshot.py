@@ -1,7 +1,7 @@
 """Priorities by step id, and their form in a sampler's state or a file of format 1."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,10 @@ from diskreplay.storage import fields, index_file
 from diskreplay.store.idmap import IdMap
 
 _FORMAT = 1
-_VALUES_AT_ONCE = 1 << 17
 
 
 class Snapshot(NamedTuple):
-    """`values` belong, in order, to the runs of `lengths` consecutive ids from `first_ids`."""
+    """All priorities: `first_ids` [8, 2] and `lengths` [2, 1] give `values` to ids 8, 9 and 2."""
 
     store_id: str
     first_ids: Array
@@ -35,15 +34,8 @@ def encode(snapshot: Snapshot) -> Iterator[bytes]:
         "runs": len(snapshot.lengths),
         "highest": snapshot.highest,
     }
-    yield index_file.seal(header)
     runs = np.array([snapshot.first_ids, snapshot.lengths], "<i8").tobytes()
-    crc = zlib.crc32(runs)
-    yield runs
-    for start in range(0, len(snapshot.values), _VALUES_AT_ONCE):
-        piece = snapshot.values[start : start + _VALUES_AT_ONCE].astype("<f8").tobytes()
-        crc = zlib.crc32(piece, crc)
-        yield piece
-    yield crc.to_bytes(4, "little")
+    return framed(header, [runs, snapshot.values.astype("<f8", copy=False).tobytes()])
 
 
 def decode(data: bytes) -> Snapshot:
@@ -52,9 +44,7 @@ def decode(data: bytes) -> Snapshot:
     header = index_file.unseal(data[:header_size])
     if header["format"] != _FORMAT:
         raise ValueError(f"it has format {header['format']!r:.20}, which needs a newer diskreplay")
-    body = memoryview(data)[header_size:-4]
-    if zlib.crc32(body).to_bytes(4, "little") != data[-4:]:
-        raise ValueError("it fails its checksum")
+    body = checked_body(data, header_size)
     runs_size = 16 * fields.count(header["runs"], len(body) // 16)
     first_ids, lengths = np.frombuffer(body[:runs_size], "<i8").reshape(2, -1)
     values = np.frombuffer(body[runs_size:], "<f8")
@@ -70,3 +60,21 @@ def decode(data: bytes) -> Snapshot:
         raise ValueError("it holds a priority that is negative or not finite")
     store_id, name = fields.text(header["store_id"]), fields.text(header["name"])
     return Snapshot(store_id, first_ids, lengths, values, highest, name)
+
+
+def framed(header: object, body: Iterable[bytes]) -> Iterator[bytes]:
+    """The layout of both formats: a line of sealed JSON, the body, and the body's CRC-32."""
+    yield index_file.seal(header)
+    crc = 0
+    for piece in body:
+        crc = zlib.crc32(piece, crc)
+        yield piece
+    yield crc.to_bytes(4, "little")
+
+
+def checked_body(data: bytes, header_size: int) -> memoryview:
+    """The body of what `framed` wrote. Raises ValueError on damage."""
+    body = memoryview(data)[header_size:-4]
+    if zlib.crc32(body).to_bytes(4, "little") != data[-4:]:
+        raise ValueError("it fails its checksum")
+    return body
