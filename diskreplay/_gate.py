@@ -43,8 +43,12 @@ class Gate:
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
         """Like `run`, but raise if this thread is inside another `read`."""
-        result: T = self.run(self._read, action, arguments)
-        return result
+        try:
+            result: T = self._hold(self._read, (action, arguments))
+            return result
+        finally:
+            if _deferred:
+                _run_deferred()
 
     def is_held_here(self) -> bool:
         """Whether the calling thread is inside a `run` or a `read`.

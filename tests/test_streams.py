@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diskreplay as dr
+from diskreplay.read.idmap import IdMap
 from diskreplay.segment.codecs import NumberCodec
 from diskreplay.write.ids import Block
 from tests import model
@@ -65,6 +66,19 @@ def test_reading_commits_nothing(path):
         assert len(everything(dr.Sampler(store))["ids"]) == 12_000
         assert len(store.episodes()["id"]) == store.stats()["episodes"] == 6000
         assert dr.open(path).version == version
+
+
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 99)), max_size=60), st.randoms())
+def test_many_runs_of_ids_are_found_as_a_dict_finds_them(gaps_and_lengths, chance):
+    stops = np.cumsum([5, *map(sum, gaps_and_lengths)])[1:].tolist()
+    runs = [range(stop - n, stop) for stop, (_, n) in zip(stops, gaps_and_lengths, strict=True)]
+    chance.shuffle(runs)
+    id_map, twin, ids = IdMap(), {}, np.array([-(2**63), *range(-3, 13_000), 2**63 - 1])
+    for run in runs:
+        assert id_map.add(np.array([run.start]), np.array([len(run)]), len(twin))
+        twin |= zip(run, itertools.count(len(twin)), strict=False)
+        id_map.find(ids[:99])
+    assert id_map.find(ids).tolist() == [twin.get(each, -1) for each in ids.tolist()]
 
 
 def test_ids_stay_dense_enough(path):

@@ -33,7 +33,7 @@ class Follower:
         self.rows = rows
         self.catalog = catalog = Catalog()
         self.steps = LiveSteps(table, catalog, rows)
-        self._table, self._index, self._unflushed = table, index, unflushed
+        self._table, self._index, self.unflushed = table, index, unflushed
         # The first buffered timeslice that the catalog lacks.
         self._next_slice_address = 0
         self._staged: _StageFollower | None = None
@@ -55,7 +55,7 @@ class Follower:
         has_commits = index is not self._index and self._has_commits(before, state, unflushed)
         if index.attributes.get(REPAIRED) != self._index.attributes.get(REPAIRED):
             return False
-        if has_commits and any(self._unflushed) and _may_revive_steps(before, state):
+        if has_commits and any(self.unflushed) and _may_revive_steps(before, state):
             return False
         try:
             if has_commits:
@@ -74,13 +74,13 @@ class Follower:
             return False
         if has_commits:
             self.rows.detach(_dropped_files(before, state) & self.rows.segments.keys())
-        self._index, self._unflushed = index, unflushed
+        self._index, self.unflushed = index, unflushed
         return True
 
     def _has_commits(self, before: TableState, state: TableState, unflushed: Unflushed) -> bool:
         """Whether a new index means anything to the catalog. Most only reserve ids, say."""
         # A commit of rows that were all evicted or deleted leaves the table's state as it was.
-        old, new = self._unflushed.buffers, unflushed.buffers
+        old, new = self.unflushed.buffers, unflushed.buffers
         if old and not (new and new[0].first_address == old[0].first_address):
             return True
         fields = ("live", "capacity", "deleted", "pages")

@@ -4,8 +4,12 @@ import numpy as np
 
 from diskreplay._arrays import Array, grown
 from diskreplay.read.interleaving import Interleaving
+from diskreplay.read.marks import Marks
 
 _LOWEST = np.iinfo(np.int64).min
+_FEW_RUNS = 16
+# Marks take a quarter of a byte for each id from the lowest to the highest.
+_WIDEST_SPAN = 1 << 26
 _NO_RUNS = np.zeros((0, 3), np.int64)
 
 
@@ -21,7 +25,10 @@ class IdMap:
         # Rows of first id, stop id and (number - id), sorted. The first row catches lower ids.
         self._runs: Array = np.concatenate([[[_LOWEST, _LOWEST, 0]], runs])
         self._count = len(self._runs)
+        # For lookups: the columns of `_runs`, and a mark where each run begins.
         self._columns: tuple[Array, ...] | None = None
+        self._marks: Marks | None = None
+        self._searches = 0
 
     @property
     def runs(self) -> tuple[Array, Array, Array]:
@@ -86,6 +93,7 @@ class IdMap:
 
     def _find_in_runs(self, ids: Array) -> Array:
         if self._columns is None:
+            self._marks, self._searches = None, 0
             self._columns = tuple(self._runs[: self._count].T.copy())
         firsts, stops, shifts = self._columns
         if self._count == 2 and len(ids):
@@ -93,5 +101,21 @@ class IdMap:
             # As unsigned numbers, those below the run are above it too.
             if numbers.view(np.uint64).max() < int(stops[1] - firsts[1]):
                 return numbers + (firsts[1] + shifts[1]) if firsts[1] + shifts[1] else numbers
-        run = firsts[1:].searchsorted(ids, "right")
-        return np.where(ids < stops.take(run), ids + shifts.take(run), -1)
+        runs = self._runs_at(ids, firsts[1:])
+        return np.where(ids < stops.take(runs), ids + shifts.take(runs), -1)
+
+    def _runs_at(self, ids: Array, firsts: Array) -> Array:
+        """For each id, how many of the runs begin at or below it."""
+        self._searches += len(ids)
+        if self._marks is None:
+            # Build the lookup table once binary searches have cost as much as building it.
+            span = int(firsts[-1] - firsts[0]) if len(firsts) > _FEW_RUNS else _WIDEST_SPAN
+            if span >= _WIDEST_SPAN or self._searches < len(firsts) + (span >> 8):
+                return firsts.searchsorted(ids, "right")
+            marks = Marks()
+            marks.follow(firsts - firsts[0] + 1, len(firsts), span + 2)
+            self._marks = marks
+        below = firsts.item(0) - 1
+        offsets = np.maximum(np.minimum(ids, firsts.item(-1)), below)
+        offsets -= below
+        return self._marks.find(offsets) + 1

@@ -225,9 +225,10 @@ class LiveSteps:
         slices = self._slices
         if episode_rows is None:
             return self._live_runs(self._catalog.live_slices())
-        found, ranks = [NO_INDEXES], [NO_INDEXES]
-        current, rank = self.last_slices(episode_rows), np.arange(len(episode_rows))
-        live_from = self._episodes.first[episode_rows]
+        current, live_from = self.last_slices(episode_rows), self._episodes.first[episode_rows]
+        if not np.count_nonzero(slices.first[current] > live_from):
+            return self._live_runs(current)
+        found, ranks, rank = [], [], np.arange(len(episode_rows))
         # Follow the episodes' links back, until that has cost as much as a search of all slices.
         for _ in range(16 + slices.count // _SEARCHED_PER_LINK):
             found.append(current)
@@ -249,7 +250,8 @@ class LiveSteps:
         """Some live steps of one episode."""
         rows, first, counts = self.runs(np.array([episode_row]))
         stop, first = np.minimum(first + counts, timesteps.stop), np.maximum(first, timesteps.start)
-        return StepRuns(rows[first < stop], first[first < stop], (stop - first)[first < stop])
+        (inside,) = (first < stop).nonzero()
+        return StepRuns(rows[inside], first[inside], (stop - first)[inside])
 
     def run_addresses(self, runs: StepRuns) -> Array:
         """The addresses of all steps of the runs, joined."""

@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from diskreplay._gate import Gate
 from diskreplay.errors import CorruptionError, GoneError, closed_error, reporting
@@ -27,6 +27,9 @@ class Additions(Protocol):
     # Higher at each later moment.
     revision: int
 
+    def rows_of(self, table: str) -> object:
+        """An object that stays the same for as long as the table's rows do."""
+
     def unflushed(self, table: str, index: Index) -> Unflushed:
         """The table's rows that `index` does not have."""
 
@@ -39,11 +42,8 @@ class Adder(Protocol):
         """What it has added so far."""
 
 
-class Moment(NamedTuple):
-    """All that a read sees."""
-
-    index: Index  # type: ignore[assignment]
-    additions: Additions | None
+# All that a read sees: a version, and what the handle had added then, if it writes.
+Moment = tuple[Index, Additions | None]
 
 
 class Relocatable(Protocol):
@@ -81,7 +81,7 @@ class Source:
         self._searched: set[str] = set()
         # The moment of a `read_at`; and the version and the revision that reads have reached.
         self._held: Moment | None = None
-        self._reached = (0, 0)
+        self._version = self._revision = 0
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` with the gate, and again whenever files were collected under it."""
@@ -100,32 +100,28 @@ class Source:
 
     def read_at(self, moment: Moment, action: Callable[[], T]) -> T:
         """With the gate: let `action` see an earlier moment, unless other reads are past it."""
-        version, revision = _age(moment)
-        if moment.additions and version >= self._reached[0] and revision >= self._reached[1]:
+        index, additions = moment
+        if additions and index.version >= self._version and additions.revision >= self._revision:
             self._held = moment
         try:
             return self.retry_if_collected(action)
         finally:
             self._held = None
 
-    def require_open(self) -> None:
-        """Raise if the store was closed."""
-        if self.is_closed:
-            raise closed_error(self.log.backend.location)
-
     def now(self) -> Moment:
         """The present, after a look for new commits if one is due. It needs no gate."""
-        self.require_open()
+        if self.is_closed:
+            raise closed_error(self.log.backend.location)
         if self.follow is not None and time.monotonic() - self._last_look >= self.follow:
             self.refresh()
         # One statement without a call, so that no flush comes between the two.
-        index, additions = self.log.index, None if self.adder is None else self.adder.pending
-        return Moment(index, additions)
+        return self.log.index, None if self.adder is None else self.adder.pending
 
     def moment_to_read(self) -> Moment:
         """With the gate: what this read sees. It is never older than what the last one saw."""
-        moment = self._held if self._held and self.adder and not self.is_closed else self.now()
-        self._reached = _age(moment)
+        index, additions = moment = self._held if self._held and self.adder else self.now()
+        if additions:
+            self._version, self._revision = index.version, additions.revision
         return moment
 
     def refresh(self) -> None:
@@ -188,7 +184,3 @@ class Source:
 
     def _reporting(self) -> AbstractContextManager[None]:
         return reporting(f"Reading the index of {self.log.backend.location} failed", "Try again.")
-
-
-def _age(moment: Moment) -> tuple[int, int]:
-    return moment.index.version, moment.additions.revision if moment.additions else 0

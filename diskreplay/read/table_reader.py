@@ -30,7 +30,9 @@ class TableReader:
         self._schema: Schema | None = None
         self._rows: RowReader | None = None
         self._follower: Follower | None = None
-        self._moment: Moment | None = None
+        # What the follower has seen: an index, and `Additions.rows_of` the table.
+        self._index: Index | None = None
+        self._added: object = None
         self._is_relocated = self._is_half_changed = False
         source.readers.add(self)
 
@@ -55,7 +57,7 @@ class TableReader:
     def live_count(self) -> int:
         """How many steps are live, or what the items cost. It needs no gate, and no segment."""
         moment = self.source.now()
-        state, unflushed = moment.index.table(self.name), self.unflushed(moment)
+        state, unflushed = moment[0].table(self.name), self.unflushed(moment)
         kept = unflushed.kept_buffered(state.deleted) + unflushed.kept_staged(state.deleted)
         return state.live_after(kept)
 
@@ -71,7 +73,11 @@ class TableReader:
 
     def current(self) -> LiveSteps:
         """The table, up to date."""
-        return self.source.retry_if_collected(self._catch_up).steps
+        while True:
+            try:
+                return self._catch_up().steps
+            except CorruptionError as error:
+                self.source.recover(error)
 
     def retry_at_this_version(self, action: Callable[..., T], *arguments: Any) -> T:
         """Read steps that are already chosen. Raises `Outdated` if they must be chosen again."""
@@ -91,13 +97,13 @@ class TableReader:
     @property
     def version(self) -> int:
         """The version that `current` last returned."""
-        return 0 if self._moment is None else self._moment.index.version
+        return 0 if self._index is None else self._index.version
 
     def committed_state(self) -> TableState | None:
         """The state that `current` last returned; None if that had unflushed rows too."""
-        if self._moment is None or any(self.unflushed(self._moment)):
+        if self._index is None or self._follower is None or any(self._follower.unflushed):
             return None
-        return self._moment.index.table(self.name)
+        return self._index.table(self.name)
 
     def files_at(self, addresses: Array) -> list[str]:
         """The segment that holds each of these committed addresses."""
@@ -129,7 +135,7 @@ class TableReader:
 
     def release(self) -> None:
         """Free the memory."""
-        self._rows = self._follower = self._moment = None
+        self._rows = self._follower = self._index = self._added = None
         self._is_half_changed = False
 
     def _row_reader(self) -> RowReader:
@@ -141,19 +147,20 @@ class TableReader:
     def _catch_up(self) -> Follower:
         if self._is_half_changed:
             self.release()
-        moment, last, follower = self.source.moment_to_read(), self._moment, self._follower
-        if follower and last and moment.index is last.index and moment.additions is last.additions:
+        index, additions = moment = self.source.moment_to_read()
+        follower, added = self._follower, additions and additions.rows_of(self.name)
+        if follower and index is self._index and added is self._added:
             return follower
         rows = self._row_reader()
         # A forked child has to forget what its parent had added.
-        is_forked = last and last.additions and not moment.additions
+        is_forked = self._added and not additions
         if follower and (is_forked or self._is_relocated or follower.rows is not rows):
             follower = None
         self._follower = None  # Even a damaged file can leave it half changed.
-        arguments = moment.index, self.unflushed(moment)
+        arguments = index, self.unflushed(moment)
         if follower is None or not self._change(follower.update, *arguments):
             follower = self._change(Follower, self.name, rows, *arguments)
-        self._follower, self._moment, self._is_relocated = follower, moment, False
+        self._index, self._added, self._is_relocated, self._follower = index, added, False, follower
         return follower
 
     def _change(self, change: Callable[..., T], *arguments: Any) -> T:

@@ -11,6 +11,7 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.rllib.fragments import UNFINISHED, Fragments, Piece
 from diskreplay.rllib.sample_batch import SampleBatch, wrap_columns
 from diskreplay.sampling.batches import BatchReader
+from diskreplay.sampling.limits import refuse_large_batch
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.windows import Windows
 from diskreplay.store import changes, queries
@@ -111,7 +112,8 @@ class EpisodeTable:
             self._readers[length] = BatchReader(
                 steps.schema, view, ["obs", "actions", "returns_to_go"]
             )
-        self._readers[length].refuse_large(count)
+        plan = self._readers[length].plan
+        refuse_large_batch(count, plan.steps_per_draw, plan.bytes_per_draw)
         if by_length:
             stops = lengths.cumsum()
             places = stops.searchsorted(generator.integers(stops[-1], size=count), "right")

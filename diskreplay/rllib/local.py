@@ -224,7 +224,7 @@ class LocalReplayBuffer(OnDisk):
         return self.replay()
 
     def _used_tables(self) -> dict[str, ItemTable]:
-        tables = self._home.source.now().index.tables
+        tables = self._home.source.now()[0].tables
         used = [
             n
             for n in tables

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.batches import WEIGHTS, BatchReader, View
 from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.limits import refuse_large_batch
 from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import ReadAhead
@@ -89,7 +90,7 @@ class Batcher:
     def refuse_large(self, draws: int) -> None:
         """Raise if a batch of that many draws would be past the limits."""
         if (batches := self._batches or self._batch_reader()) is not None:
-            batches.refuse_large(draws)
+            refuse_large_batch(draws, batches.plan.steps_per_draw, batches.plan.bytes_per_draw)
 
     def require_steps(self, drawable: Drawable) -> None:
         """Raise unless there is a step to draw."""
@@ -224,7 +225,9 @@ class Batcher:
     def _batch(
         self, drawable: Drawable, slice_rows: Array, timesteps: Array, beta: float | None
     ) -> Batch:
-        steps, batches = drawable.steps, cast(BatchReader, self._batches)
+        steps, batches = drawable.steps, self._batches
+        if batches is None:
+            raise LookupError("a table without a schema has nothing to read")
         batch = self.handle.reader.retry_at_this_version(batches.read, steps, slice_rows, timesteps)
         if (priorities := self.engine.priorities) is not None:
             weights = priorities.weights(steps.positions_of(slice_rows, timesteps), beta)

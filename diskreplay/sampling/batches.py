@@ -8,7 +8,6 @@ from diskreplay._options import listed
 from diskreplay.errors import SchemaError
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.selection import refuse_unknown_columns
-from diskreplay.sampling.limits import refuse_large_batch
 from diskreplay.sampling.transitions import TransitionPlan, Transitions
 from diskreplay.sampling.view import Plan
 from diskreplay.sampling.windows import WindowPlan, Windows
@@ -43,10 +42,6 @@ class BatchReader:
         stored = [name for name in names if name in schema.tree or name == NEXT_OBS]
         self.plan: Plan = kind(view, schema, stored)
         self._has_episode_ids = EPISODE_IDS in names
-
-    def refuse_large(self, draws: int) -> None:
-        """Before a draw: raise if its batch would be past the limits."""
-        refuse_large_batch(draws, self.plan.steps_per_draw, self.plan.bytes_per_draw)
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
         """The batch for these drawable steps."""

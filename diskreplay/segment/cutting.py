@@ -9,7 +9,7 @@ from diskreplay.segment import timeslices
 from diskreplay.segment.column import rows_differ
 from diskreplay.segment.schema import Columns, Schema
 from diskreplay.segment.stage import LANE, STREAM, Grid, Stage
-from diskreplay.segment.tails import NO_META, Tail, exact_row
+from diskreplay.segment.tails import NO_META, Tail, exact_rows
 from diskreplay.segment.timeslices import FINISHED, OPEN, TERMINATED
 
 _NO_RECORDS = timeslices.blank(0)
@@ -56,10 +56,11 @@ class Cutter:
             return Cut(_NO_RECORDS, NO_META, None, closings)
 
         # A *place* counts the new rows by lane, and then by time. `heads` are each lane's first.
-        order, heads = None, _FIRST_PLACE
+        order: Array | None = None
+        heads = _FIRST_PLACE
         if self.grid.lane_count > 1:
             order, heads = _sort_by_lane(columns[LANE][rows], self.grid.lane_count)
-            ends = ends.take(order)
+            ends = ends if order is None else ends.take(order)
 
         def rows_at(places: Array) -> Array:
             return start + (places if order is None else order.take(places))
@@ -70,22 +71,15 @@ class Cutter:
         begins[1:], begins[heads] = ends[:-1], latest["end"]
         if self.grid.has_next_obs:
             begins |= self._jumps(columns, rows, order, heads, latest["slice_address"])
-        is_first = begins.copy()
-        is_first[heads] = True
-        (firsts,) = is_first.nonzero()
-        lasts = np.append(firsts[1:], len(ends)) - 1
-        first_rows, lane_of = rows_at(firsts), heads.searchsorted(firsts, "right") - 1
-
-        # Each record first continues its lane's latest one. Those that begin an episode then reset.
-        records, offsets = latest.take(lane_of), firsts - heads.take(lane_of)
-        records["address"] += records["length"] + offsets
+        records, firsts, lasts = _continue_lanes(latest, heads, begins)
+        first_rows = head_rows if firsts is heads else rows_at(firsts)
         records["first_id"] = records["address"] + self.grid.first_step_id
-        records["first_step"] += records["length"]
-        records["length"], records["end"] = lasts - firsts + 1, ends.take(lasts)
-        records["slice_address"] = rows_at(lasts)
+        records["end"], records["slice_address"] = ends.take(lasts), rows_at(lasts)
         if len(new := begins.take(firsts).nonzero()[0]):
             new = new[first_rows[new].argsort()]
-            self._begin_episodes(records, new, offsets[new] == 0, latest.take(lane_of[new]))
+            places = heads.searchsorted(firsts[new])
+            is_head = heads.take(places, mode="clip") == firsts[new]
+            self._begin_episodes(records, new, is_head, latest.take(places[is_head]))
         add_rewards(self.grid.schema, columns, rows if order is None else start + order, records)
         # Where a lane has several records, the last assignment wins.
         self._latest[columns[LANE].take(first_rows)] = records
@@ -103,19 +97,17 @@ class Cutter:
         next_obs = [columns[path] for path in self._next_obs_paths()]
         records = self._latest[self._latest["length"] > 0]
         names = ("slice_address", "episode_id", "end", "reward_sum", "previous_episode")
-        for stream, length, row, episode_id, end, reward_sum, previous in zip(
+        for stream, length, led_to, row, episode_id, end, reward_sum, previous in zip(
             columns[STREAM].take(records["slice_address"]).tolist(),
             (records["first_step"] + records["length"]).tolist(),
+            exact_rows(next_obs, records["slice_address"]),
             *(records[name].tolist() for name in names),
             strict=True,
         ):
             if end:
                 tails[stream] = Tail(episode_id, self._next_metas.get(row, NO_META))
             else:
-                meta, led_to = (
-                    self._metas.get(episode_id, NO_META),
-                    exact_row(next_obs, row) or None,
-                )
+                meta = self._metas.get(episode_id, NO_META)
                 tails[stream] = Tail(episode_id, meta, True, length, reward_sum, previous, led_to)
         return tails
 
@@ -150,8 +142,8 @@ class Cutter:
             return latest
         lanes, rows, obs = lanes[new], head_rows[new], [columns[p] for p in grid.schema.obs]
         tails, ends = list(map(stage.tails.get, columns[STREAM].take(rows).tolist())), []
-        for lane, row, tail in zip(lanes.tolist(), rows.tolist(), tails, strict=True):
-            ends.append(OPEN if tail.is_open and tail.leads_to(obs, row) else FINISHED)
+        for lane, first_obs, tail in zip(lanes.tolist(), exact_rows(obs, rows), tails, strict=True):
+            ends.append(OPEN if tail.is_open and tail.leads_to(first_obs) else FINISHED)
             if tail.meta != NO_META and tail.is_open:
                 self._metas[tail.episode_id] = tail.meta
             elif tail.meta != NO_META:
@@ -172,7 +164,7 @@ class Cutter:
         """For each place, whether its observation is not the one that the row before led to."""
         schema, start, stop = self.grid.schema, rows.start, rows.stop
         jumps = np.zeros(stop - start, bool)
-        if order is None and stop - start > 1:
+        if order is None and len(heads) < len(jumps):
             jumps[1:] = obs_jump(schema, columns, slice(start, stop - 1), slice(start + 1, stop))
         elif order is not None and len(heads) < len(order):
             # Streams mostly take turns at one distance, and those rows are compared where they lie.
@@ -190,12 +182,17 @@ class Cutter:
         return jumps
 
     def _begin_episodes(self, records: Array, new: Array, is_head: Array, latest: Array) -> None:
-        """Give the `new` records, oldest first, their episodes. `latest` are their lanes'."""
+        """Give the `new` records, oldest first, their episodes.
+
+        Each follows the record beside it, or, if it `is_head`, the next of `latest`.
+        """
         ids = self.grid.first_episode_id + self.episode_count + np.arange(len(new))
         self.episode_count += len(new)
         records["episode_id"][new], records["first_step"][new] = ids, 0
         records["reward_sum"][new] = 0
-        before = np.where(is_head, latest, records.take(new - 1))
+        before = {name: records[name].take(new - 1) for name in ("episode_id", "slice_address")}
+        for name, values in before.items():
+            values[is_head] = latest[name]
         records["previous_episode"][new] = before["episode_id"]
         if self._next_metas:
             for episode_id, row in zip(ids.tolist(), before["slice_address"].tolist(), strict=True):
@@ -239,8 +236,29 @@ def add_rewards(schema: Schema, columns: Columns, rows: slice | Array, records: 
             records["reward_sum"] += sums.reshape(len(sums), -1).sum(axis=1)
 
 
-def _sort_by_lane(lanes: Array, lane_count: int) -> tuple[Array, Array]:
-    """The stable order of `lanes`, and the first place of each lane in it."""
+def _continue_lanes(latest: Array, heads: Array, begins: Array) -> tuple[Array, Array, Array]:
+    """A record for each run of places that a head or a new episode begins, with its first and last.
+
+    Each continues the `latest` record of its lane, even if it should begin an episode.
+    """
+    records, firsts, lasts = latest.copy(), heads, heads
+    if len(heads) < len(begins):  # Otherwise each lane has one place, as after one add.
+        is_first = begins.copy()
+        is_first[heads] = True
+        (firsts,) = is_first.nonzero()
+        lasts, lane_of = np.append(firsts[1:], len(begins)) - 1, heads.searchsorted(firsts, "right")
+        records = latest.take(lane_of - 1)
+        records["address"] += firsts - heads.take(lane_of - 1)
+    records["address"] += records["length"]
+    records["first_step"] += records["length"]
+    records["length"] = 1 if lasts is firsts else lasts - firsts + 1
+    return records, firsts, lasts
+
+
+def _sort_by_lane(lanes: Array, lane_count: int) -> tuple[Array | None, Array]:
+    """The stable order of `lanes`, or None if they rise; and each lane's first place in it."""
+    if not np.count_nonzero(lanes[1:] <= lanes[:-1]):
+        return None, np.arange(len(lanes))
     # Keys of 16 bits are sorted in linear time.
     order = (lanes.astype(np.uint16) if lane_count <= 1 << 16 else lanes).argsort(kind="stable")
     is_head, ordered = np.ones(len(lanes), bool), lanes.take(order)

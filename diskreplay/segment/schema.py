@@ -86,6 +86,8 @@ class Schema:
         if self.step_bytes > fields.LARGEST_STEP:
             raise SchemaError(f"A step can have at most 256 MiB, got {self.step_bytes:,} bytes.")
         self._names_with_next_obs = tree.keys() | ({NEXT_OBS} if self.obs else set())
+        lookalikes = _LIKE_TRUNCATEDS.intersection(map(str.lower, tree))
+        self._has_truncation_lookalike = self.truncateds is None and bool(lookalikes)
         self._input_columns = [*columns, *self.next_obs.values()]
         self._input_paths = [column.path for column in self._input_columns]
 
@@ -175,7 +177,7 @@ class Schema:
                 "Rows of a stream need 'terminateds' or 'truncateds', which say where episodes "
                 f"end; got {listed(list(self.tree))}. Without flags, use add_episode."
             )
-        if self.truncateds is None:
+        if self._has_truncation_lookalike:
             _refuse_lookalikes(self.tree, TRUNCATEDS, _LIKE_TRUNCATEDS)
 
     def _check(self, given: object, convert: Callable[[Column, object], Any]) -> dict[str, Any]:

@@ -1,13 +1,18 @@
 """Where each stream stands: at the end of an open episode, or between two episodes."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.segment.timeslices import FIRST_ON_STREAM
 
 NO_META = "{}"
+
+# The leaves of an observation, as values that are equal only if every bit is.
+ExactRow = tuple[bytes | str, ...]
 
 # Streams may each be used once. One that is forgotten loses only the link to its last episode.
 _IDLE_STREAMS_KEPT = 4096
@@ -22,12 +27,12 @@ class Tail(NamedTuple):
     length: int = 0
     reward_sum: float = 0.0
     previous_episode: int = FIRST_ON_STREAM
-    # What its last step led to, as `exact_row` gives it; None if that is not known.
-    next_obs: list[object] | None = None
+    # What its last step led to; nothing if that is not known.
+    next_obs: ExactRow = ()
 
-    def leads_to(self, obs: Iterable[Array], row: int) -> bool:
-        """Whether this row of the leaves of `obs` can be the episode's next observation."""
-        return self.next_obs is None or self.next_obs == exact_row(obs, row)
+    def leads_to(self, obs: ExactRow) -> bool:
+        """Whether that can be the episode's next observation."""
+        return not self.next_obs or self.next_obs == obs
 
 
 NEW_STREAM = Tail()
@@ -63,6 +68,12 @@ class Tails(NamedTuple):
         return Tails(older | {s: tail for s, tail in recent.items() if tail is not NEW_STREAM})
 
 
-def exact_row(leaves: Iterable[Array], row: int) -> list[object]:
-    """One row of an observation, as values that are equal only if every bit is."""
-    return [leaf[row] if leaf.dtype.kind == "O" else leaf[row].tobytes() for leaf in leaves]
+def exact_rows(leaves: Sequence[Array], rows: Array) -> list[ExactRow]:
+    """These rows of the leaves of an observation."""
+    columns = []
+    for leaf in leaves:
+        values = leaf[rows]
+        if values.dtype.kind != "O":
+            values = np.frombuffer(values.tobytes(), f"V{leaf[0].nbytes}")
+        columns.append(values.tolist())
+    return list(zip(*columns, strict=True)) if leaves else [()] * len(rows)

@@ -51,7 +51,7 @@ class Handle:
     @property
     def index(self) -> Index:
         """The version that it is at, after a look for new commits if one is due."""
-        return self.source.log.index if self.is_closed else self.source.now().index
+        return self.source.log.index if self.is_closed else self.source.now()[0]
 
     @property
     def capacity(self) -> int | None:
@@ -101,7 +101,7 @@ class Handle:
         schema, moment = self.reader.schema, self.source.now()
         if schema is None or capacity is None:
             return
-        state = moment.index.table(self.name)
+        state = moment[0].table(self.name)
         size = StepSize.of_table(schema, state) or StepSize.of_unflushed(
             self.reader.unflushed(moment)
         )

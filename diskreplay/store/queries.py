@@ -65,10 +65,10 @@ def episode(
 def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
     """See `Store.stats`."""
     reader, cache, writer = handle.reader, handle.source.cache, handle.session.writer
-    moment = handle.source.now()
-    state = moment.index.table(handle.name)
+    index, _ = moment = handle.source.now()
+    state = index.table(handle.name)
     return {
-        "version": moment.index.version,
+        "version": index.version,
         "steps": steps.count,
         "episodes": len(steps.live_episodes()),
         "capacity": handle.capacity,

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from diskreplay import _lifecycle
 from diskreplay._gate import call_each
-from diskreplay.errors import ReadOnlyError
+from diskreplay.errors import ReadOnlyError, closed_error
 from diskreplay.read.source import Source
 from diskreplay.storage.log import Log
 from diskreplay.write.capacity import CapacityCheck
@@ -55,7 +55,8 @@ class Session:
     def require_writer(self) -> Writer:
         """The writer. Raises if there is none."""
         writer = self.writer  # First, since a close by a signal handler takes it away.
-        self.source.require_open()
+        if self.source.is_closed:
+            raise closed_error(self.backend.location)
         if writer is None:
             raise ReadOnlyError(f"This handle on {self.backend.location} {self._read_only_reason}.")
         return writer

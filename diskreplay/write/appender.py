@@ -12,8 +12,7 @@ from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema, row_count
 from diskreplay.segment.stage import LANE, STREAM, Ending, Grid, Stage, next_lane_length
-from diskreplay.segment.tails import NEW_STREAM, NO_META, Tail, Tails, exact_row
-from diskreplay.storage.index import TableState
+from diskreplay.segment.tails import NEW_STREAM, NO_META, Tail, Tails, exact_rows
 from diskreplay.storage.log import Log
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.write import ids
@@ -124,7 +123,9 @@ class Appender:
         records["first_step"] = records["address"] + tail.length
         records["reward_sum"] = records["reward_sum"].cumsum() + tail.reward_sum
         records["jumps"][1:] = True
-        records["jumps"][0] = not tail.leads_to([columns[path] for path in schema.obs], 0)
+        if tail.next_obs:
+            (obs,) = exact_rows([columns[path] for path in schema.obs], np.array([0]))
+            records["jumps"][0] = not tail.leads_to(obs)
         end = cutting.end_flags(schema, columns, slice(count - 1, count)).item()
         records["end"][-1] = end or (timeslices.FINISHED if part.is_last else timeslices.OPEN)
         self._buffer(columns, records, tail.meta)
@@ -133,7 +134,7 @@ class Appender:
             tail = tail._replace(
                 length=tail.length + count,
                 reward_sum=records["reward_sum"][-1],
-                next_obs=exact_row(next_obs, count - 1) or None,
+                next_obs=exact_rows(next_obs, lasts[-1:])[0],
             )
             self._tails = self._tails.with_changes({part.stream: tail})
         elif tail.length:
@@ -230,7 +231,8 @@ class Appender:
             elif (
                 grid.has_next_obs != has_next_obs
                 or grid.is_vector != is_vector
-                or _is_full(self._staged.count, state)
+                # Steps are evicted in stored order, which must stay close to the order of adding.
+                or (state.capacity is not None and 10 * self._staged.count >= state.capacity)
             ):
                 self._close_stage()
                 continue
@@ -355,8 +357,3 @@ class Appender:
                 }
             )
         self._deleted = deleted
-
-
-def _is_full(staged: int, state: TableState) -> bool:
-    """Steps are evicted in stored order, which must stay close to the order of adding."""
-    return state.capacity is not None and 10 * staged >= state.capacity

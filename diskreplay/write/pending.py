@@ -54,6 +54,10 @@ class Pending:
             total += batch.counts.get(name, 0)
         return total
 
+    def rows_of(self, table: str) -> Appender | None:
+        """What has the table's rows. A change of them makes another."""
+        return self.appenders.get(table)
+
     def unflushed(self, table: str, index: Index) -> Unflushed:
         """The table's rows that `index` does not have."""
         if (appender := self.appenders.get(table)) is None:
