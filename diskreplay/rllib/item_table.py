@@ -162,7 +162,7 @@ class ItemTable:
         if rows.min() < 0:
             self.stale_updates += int((rows < 0).sum())
             rows, priorities = rows[rows >= 0], priorities[rows >= 0]
-        first_steps = rows, np.zeros_like(rows)
+        first_steps = rows, np.zeros(len(rows), np.int64)
         before, after = draws.masses_at(steps.positions_of(*first_steps)), priorities**self.alpha
         # An item that comes twice changes the second time from what the first time gave it.
         order = rows.argsort(kind="stable")

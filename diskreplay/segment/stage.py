@@ -50,8 +50,8 @@ class Grid:
     # None of its steps belongs to one of these episodes.
     deleted: IdRanges
     has_next_obs: bool
-    is_vector: bool = False
-    lane_length: int = 1
+    is_vector: bool
+    lane_length: int
     lane_count: int = 0
     # By their first stream.
     groups: dict[int, LaneGroup] = field(default_factory=dict)

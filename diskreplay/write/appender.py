@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment import cutting, timeslices
 from diskreplay.segment.buffer import RECORDS, Buffer, Rows
 from diskreplay.segment.cutting import Cutter
@@ -19,6 +19,7 @@ from diskreplay.write import ids
 
 _NUMBER = Layout(np.dtype(np.int64), (), 1)
 _NO_ROWS = Rows({}, 0, 0)
+_FIRST_ROW, _LAST_ROW = np.array([0]), np.array([-1])
 _LARGEST_RESERVE = 64 << 20
 
 
@@ -123,29 +124,21 @@ class Appender:
         records["first_step"] = records["address"] + tail.length
         records["reward_sum"] = records["reward_sum"].cumsum() + tail.reward_sum
         records["jumps"][1:] = True
-        if tail.next_obs:
-            (obs,) = exact_rows([columns[path] for path in schema.obs], np.array([0]))
-            records["jumps"][0] = not tail.leads_to(obs)
+        records["jumps"][0] = not self._leads_to(tail, columns)
         end = cutting.end_flags(schema, columns, slice(count - 1, count)).item()
         records["end"][-1] = end or (timeslices.FINISHED if part.is_last else timeslices.OPEN)
         self._buffer(columns, records, tail.meta)
         if records["end"][-1] == timeslices.OPEN:
-            next_obs = [columns[c.path] for c in schema.next_obs.values() if c.path in columns]
-            tail = tail._replace(
-                length=tail.length + count,
-                reward_sum=records["reward_sum"][-1],
-                next_obs=exact_rows(next_obs, lasts[-1:])[0],
+            self._tails = self._tails.with_changes(
+                {part.stream: self._tail_after(records, columns, tail.meta)}
             )
-            self._tails = self._tails.with_changes({part.stream: tail})
         elif tail.length:
             self._tails = self._tails.with_changes({part.stream: NEW_STREAM})
-        self.added_bytes += count * schema.step_bytes + self._text_bytes(columns)
         return tail.episode_id
 
     def add_items(self, columns: Columns, lengths: Array, costs: Array, item_ids: Array) -> None:
         """Add timeslices that are never cut."""
-        count = row_count(columns)
-        self._reserve(count, 0)
+        self._reserve(row_count(columns), 0)
         records = self._records_up_to(lengths.cumsum() - 1, columns)
         records["episode_id"], records["cost"], records["end"] = (
             item_ids,
@@ -153,26 +146,41 @@ class Appender:
             timeslices.FINISHED,
         )
         self._buffer(columns, records, NO_META)
-        self.added_bytes += count * self.schema.step_bytes + self._text_bytes(columns)
 
     def add_rows(self, columns: Columns, stream: int) -> None:
-        """Add consecutive rows of one stream. They are cut in place, as a stage of one lane."""
+        """Add consecutive rows of one stream. A flag or a jump ends an episode."""
         self._close_stage()
         self._drop_deleted_tails()
-        schema, count = self.schema, row_count(columns)
-        self._reserve(count, 1)
-        numbers = {LANE: np.zeros(count, np.int64), STREAM: np.full(count, stream)}
-        rows = Rows({**columns, **numbers}, count, count)
-        while True:
-            grid = self._new_grid(schema.has_next_obs(columns))
-            grid.lane_count = 1
-            stage, cutter = Stage(grid, rows, (), self._tails), Cutter(grid)
-            cut = cutter.advance(stage)
-            if cutter.episode_count <= self.episode_ids.at_hand:
-                break
-            self._reserve(count, cutter.episode_count)
-        self._buffer_cut(stage, cutter, cut)
-        self.added_bytes += count * schema.step_bytes + self._text_bytes(columns)
+        schema, count, tail = self.schema, row_count(columns), self._tails.get(stream)
+        ends = cutting.end_flags(schema, columns, slice(0, count))
+        is_last = ends > 0
+        if schema.has_next_obs(columns):
+            is_last[:-1] |= cutting.obs_jump(schema, columns, slice(count - 1), slice(1, count))
+        is_last[-1] = True
+        (lasts,) = is_last.nonzero()
+        self._reserve(count, len(lasts))
+        records, metas = (
+            self._records_up_to(lasts, columns),
+            objects([NO_META] * len(lasts), len(lasts)),
+        )
+        continues = tail.is_open and self._leads_to(tail, columns)
+        first_id = self.episode_ids.next
+        self.episode_ids = self.episode_ids.after(len(lasts) - continues)
+        # Each record's episode, after the one that came before the first.
+        episode_ids = np.arange(first_id - continues - 1, first_id - continues + len(lasts))
+        episode_ids[0] = tail.episode_id
+        if continues:
+            episode_ids[:2] = tail.previous_episode, tail.episode_id
+            records["first_step"][0] = tail.length
+            records["reward_sum"][0] = tail.reward_sum + records["reward_sum"].item(0)
+        if continues or not tail.is_open:
+            metas[0] = tail.meta
+        records["previous_episode"], records["episode_id"] = episode_ids[:-1], episode_ids[1:]
+        records["end"] = ends.take(lasts)
+        self._tails = self._tails.with_changes(
+            {stream: self._tail_after(records, columns, metas[-1])}
+        )
+        self._buffer(columns, records, metas)
 
     def add_step(self, step: Columns, stream: int) -> None:
         """Stage one step."""
@@ -249,15 +257,14 @@ class Appender:
             self._staged = self._staged.extended(count)
             return group.first_lane
 
-    def _new_grid(self, has_next_obs: bool) -> Grid:
-        first_ids = self.step_ids.next, self.episode_ids.next
-        return Grid(self.schema, *first_ids, self._deleted, has_next_obs)
-
     def _open_stage(self, has_next_obs: bool, is_vector: bool, width: int) -> Grid:
         """Its arrays are new, since a read may still be using those of the last one."""
         (last_grid, last_count), schema = self._last_stage, self.schema
-        self._grid = grid = self._new_grid(has_next_obs)
-        grid.is_vector, grid.lane_length = is_vector, next_lane_length(last_grid, width)
+        first_ids, length = (
+            (self.step_ids.next, self.episode_ids.next),
+            next_lane_length(last_grid, width),
+        )
+        self._grid = grid = Grid(schema, *first_ids, self._deleted, has_next_obs, is_vector, length)
         columns = [*schema.columns.values(), *(schema.next_obs.values() if has_next_obs else ())]
         layouts = {column.path: column.layout for column in columns}
         room = min(last_count + width, _LARGEST_RESERVE // self._staged_bytes)
@@ -268,17 +275,13 @@ class Appender:
         """Move the staged steps into the buffer, regrouped by episode."""
         if (stage := self.stage) is not None:
             cutter = Cutter(stage.grid)
-            self._buffer_cut(stage, cutter, cutter.advance(stage))
+            records, metas, rows, _ = cutter.advance(stage)
+            self.step_ids = self.step_ids.after(int((records["address"] + records["length"]).max()))
+            self.episode_ids = self.episode_ids.after(cutter.episode_count)
+            self._tails = self._tails.with_changes(cutter.tails(stage))
+            self._buffer(stage.rows.arrays, records, metas, rows)
             self._last_stage = stage.grid, stage.rows.count
         self._grid, self._staged, self._endings = None, _NO_ROWS, ()
-
-    def _buffer_cut(self, stage: Stage, cutter: Cutter, cut: cutting.Cut) -> None:
-        records = cut.records
-        cells = int((records["address"] + records["length"]).max())
-        self._buffer(stage.rows.arrays, records, cut.metas, cut.rows)
-        self.step_ids = self.step_ids.after(cells)
-        self.episode_ids = self.episode_ids.after(cutter.episode_count)
-        self._tails = self._tails.with_changes(cutter.tails(stage))
 
     def _records_up_to(self, lasts: Array, columns: Columns) -> Array:
         """Records that end at these rows and have all rows among them, with new step ids."""
@@ -289,7 +292,29 @@ class Appender:
         records["has_next_obs"] = self.schema.has_next_obs(columns)
         cutting.add_rewards(self.schema, columns, slice(count), records)
         self.step_ids = self.step_ids.after(count)
+        self.added_bytes += count * self.schema.step_bytes + self._text_bytes(columns)
         return records
+
+    def _leads_to(self, tail: Tail, columns: Columns) -> bool:
+        """Whether the first row's observation can be the one that the tail's last step led to."""
+        obs = [columns[path] for path in self.schema.obs]
+        return not tail.next_obs or tail.leads_to(exact_rows(obs, _FIRST_ROW)[0])
+
+    def _tail_after(self, records: Array, columns: Columns, meta: str) -> Tail:
+        """Where a stream stands after the last of `records`, which ends at the last row."""
+        last = dict(zip(timeslices.RECORD.names or (), records.item(-1), strict=True))
+        if last["end"]:
+            return Tail(last["episode_id"])
+        next_obs = [columns[c.path] for c in self.schema.next_obs.values() if c.path in columns]
+        return Tail(
+            last["episode_id"],
+            meta,
+            is_open=True,
+            length=last["first_step"] + last["length"],
+            reward_sum=last["reward_sum"],
+            previous_episode=last["previous_episode"],
+            next_obs=exact_rows(next_obs, _LAST_ROW)[0],
+        )
 
     def _buffer(
         self, columns: Columns, records: Array, metas: Array | str, rows: Array | None = None
