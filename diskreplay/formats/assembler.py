@@ -16,7 +16,7 @@ from diskreplay.formats.columns import (
 from diskreplay.formats.flattening import with_infos
 from diskreplay.storage.index import Index
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of
-from diskreplay.write.table_writer import Part
+from diskreplay.write.table_writer import EpisodePart
 
 _BLOCK_BYTES = 16 << 20
 # What Python's objects take for a text, which may be parsed as JSON.
@@ -218,7 +218,7 @@ class Assembler:
             counts["episodes"] += 1
             counts["unfinished"] += 1
         writer = handle_of(self._draft).writer_of(name)
-        writer.add_episode(block, meta, Part(self._open[name, key], bool(is_last)))
+        writer.add_episode(block, meta, EpisodePart(self._open[name, key], bool(is_last)))
         if is_last:
             del self._open[name, key]
             counts["unfinished"] -= 1

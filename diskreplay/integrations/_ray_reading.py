@@ -14,7 +14,6 @@ from diskreplay.errors import GoneError, SchemaError, UnknownError
 from diskreplay.formats.flattening import flat_episode
 from diskreplay.offline import scanning
 from diskreplay.read.selection import refuse_unknown_columns
-from diskreplay.sampling.view import step_bytes
 from diskreplay.segment.schema import NEXT_OBS, OBS
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
@@ -53,7 +52,7 @@ class EpisodeSource(ray_data.Datasource):
                 )
             if {OBS, NEXT_OBS} & set(names):
                 names = list(dict.fromkeys([*names, OBS, NEXT_OBS]))
-            self._step_bytes = sum(step_bytes(schema, each) for each in names)
+            self._step_bytes = sum(schema.batch_bytes(each) for each in names)
         self._listed = handle.read(queries.episodes_with_extents)
         fetched = in_object_store(options)
         self._read = partial(

@@ -17,8 +17,8 @@ from diskreplay.storage.locations import StorageOptions
 from diskreplay.store import transaction
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import Store, handle_of
-from diskreplay.store.transaction import Staged
-from diskreplay.write.table_writer import WHOLE, Part
+from diskreplay.store.transaction import Prepared
+from diskreplay.write.table_writer import WHOLE, EpisodePart
 
 if TYPE_CHECKING:
     import ray.data as ray_data
@@ -30,7 +30,7 @@ class _Written(NamedTuple):
     task: int
     episodes: int
     steps: int
-    staged: Staged
+    prepared: Prepared
 
 
 class EpisodeSink(ray_data.Datasink):
@@ -51,7 +51,7 @@ class EpisodeSink(ray_data.Datasink):
             dataset.write_datasink(self)
             written = sorted(self._written, key=lambda each: each.task)
             store.refresh()
-            transaction.commit(store, [each.staged for each in written])
+            transaction.commit(store, [each.prepared for each in written])
         finally:
             transaction.discard(handle_of(store).session.backend, self._folder)
         return {
@@ -69,8 +69,8 @@ class EpisodeSink(ray_data.Datasink):
         with self._open() as store, transaction.drafting(store, folder) as draft:
             rows = (row for block in blocks for row in _rows(block))
             lengths = [_add(draft, row, stream) for stream, row in enumerate(rows)]
-            staged = transaction.staged(draft, folder)
-        return _Written(ctx.task_idx, len(lengths), sum(lengths), staged)
+            prepared = transaction.prepared(draft, folder)
+        return _Written(ctx.task_idx, len(lengths), sum(lengths), prepared)
 
     def on_write_complete(self, write_result: Any) -> None:
         """On the driver."""
@@ -97,7 +97,7 @@ def _add(draft: Store, row: dict[str, Any], stream: int) -> int:
     columns = with_infos(unflattened(row))
     if not about.get("has_final_obs", True):
         columns.pop(NEXT_OBS, None)
-    part = WHOLE if about.get("finished", True) else Part(stream, is_last=False)
+    part = WHOLE if about.get("finished", True) else EpisodePart(stream, is_last=False)
     try:
         handle_of(draft).writer().add_episode(columns, _meta(about.get("meta")), part)
     except SchemaError as error:

@@ -66,7 +66,7 @@ class Slices(_Arrays):
     def __init__(self) -> None:
         super().__init__()
         self.episode = self.first = self.stop = self.position = NO_INDEXES
-        # Add a step's timestep to these for its address and its id.
+        # The address and the id that timestep 0 would have: 1026, if timestep 3 is at 1029.
         self.address0 = self.id0 = NO_INDEXES
         # The address of the observation that the last step led to; 0 if it is not known.
         self.next_obs_address = NO_INDEXES
@@ -179,7 +179,7 @@ class Catalog:
         if first_row == slices.count:
             return
         rows = np.arange(first_row, slices.count)
-        live_counts = self.live_steps(rows)[1]
+        live_counts = self.live_ranges(rows)[1]
         self.live -= int(live_counts.sum())
         self.cost -= int(slices.cost[rows][live_counts > 0].sum())
         self.positions -= int((slices.stop[rows] - slices.first[rows]).sum())
@@ -215,11 +215,12 @@ class Catalog:
     def evict_to(self, live: int) -> None:
         """Evict the oldest steps until `live` are left, or whole items until they cost no more."""
         slices, episodes = self.slices, self.episodes
+        # Items count by their costs, and other steps one each.
         while (excess := (self.cost or self.live) - live) > 0:
             if not self.cost and self._evict_within_oldest(excess):
                 return
             oldest = np.arange(self._front, min(self._front + excess + 16, slices.count))
-            first, counts = self.live_steps(oldest)
+            first, counts = self.live_ranges(oldest)
             costs = slices.cost[oldest] * (counts > 0) if self.cost else counts
             totals = costs.cumsum()
             reached = int(totals.searchsorted(excess))
@@ -235,7 +236,7 @@ class Catalog:
             self._front += reached
             self._changed(oldest[hit])
 
-    def live_steps(self, slice_rows: Array) -> tuple[Array, Array]:
+    def live_ranges(self, slice_rows: Array) -> tuple[Array, Array]:
         """The first live timestep of each of these timeslices, and how many are live."""
         slices = self.slices
         live_from = self.episodes.first[slices.episode[slice_rows]]
@@ -245,7 +246,7 @@ class Catalog:
     def live_slices(self) -> Array:
         """The timeslices that have a live step."""
         rows = np.arange(self._front, self.slices.count)
-        live: Array = rows[self.live_steps(rows)[1] > 0]
+        live: Array = rows[self.live_ranges(rows)[1] > 0]
         return live
 
     def at_positions(self, positions: Array) -> tuple[Array, Array]:

@@ -27,7 +27,7 @@ class Bounds(Protocol):
         """
 
 
-class Change(NamedTuple):
+class IntervalChange(NamedTuple):
     """Timeslices whose intervals may have moved, and what those intervals were before.
 
     The steps from position `renumbered_from` on have new positions, and count as new. It is 0 in a
@@ -68,7 +68,7 @@ class Drawable:
         self._lookup_table: tuple[Marks, Array, Array] | None = None
         self._searches = 0
 
-    def update(self) -> Change:
+    def update(self) -> IntervalChange:
         """Follow the table. The cost is that of what has changed at its two ends."""
         catalog, slices = self._catalog, self._catalog.slices
         changed, renumbered_from = None, 0 if self.revision < 0 else None
@@ -100,7 +100,9 @@ class Drawable:
         stop = np.maximum(np.minimum(high, slice_stop), first)
         if self.stride > 1:
             first, stop = -(-first // self.stride), -(-stop // self.stride)
-        change = Change(rows, self._first.take(rows), self._stop.take(rows), renumbered_from)
+        change = IntervalChange(
+            rows, self._first.take(rows), self._stop.take(rows), renumbered_from
+        )
         self._first[rows], self._stop[rows] = first, stop
         self._count, self.revision = slices.count, catalog.revision
         self._lookup_table, self._searches = None, 0
@@ -144,7 +146,7 @@ class Drawable:
         first_ids = self._catalog.slices.id0[rows] + self._first[rows] * self.stride
         return first_ids[counts > 0], counts[counts > 0]
 
-    def toggled(self, change: Change) -> Iterator[Array]:
+    def toggled(self, change: IntervalChange) -> Iterator[Array]:
         """The positions of the steps that `change` made drawable or no longer so, in blocks."""
         slices, rows = self._catalog.slices, change.slice_rows
         first, stop = self._first.take(rows), self._stop.take(rows)

@@ -55,7 +55,7 @@ class Follower:
         has_commits = index is not self._index and self._has_commits(before, state, unflushed)
         if index.attributes.get(REPAIRED) != self._index.attributes.get(REPAIRED):
             return False
-        if has_commits and any(self.unflushed) and _may_revive_steps(before, state):
+        if has_commits and not self.unflushed.is_empty and _may_revive_steps(before, state):
             return False
         try:
             if has_commits:

@@ -9,7 +9,8 @@ class Interleaving:
     """Maps between a stage's cells and its rows, as the rows arrive.
 
     A timeslice's cells are consecutive, and so are its ids and addresses. But positions go by row,
-    so that they have no gaps and new steps always come last.
+    so that they have no gaps and new steps always come last. For the stage that is shown in
+    `segment/stage.py`, `cells` is [0, 4, 1, 5, 2], and `row_numbers` [1, 3, 5, 0, 2, 4, 0].
     """
 
     def __init__(self, first_slice: int, first_position: int, first_id: int) -> None:

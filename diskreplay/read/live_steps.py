@@ -213,7 +213,7 @@ class LiveSteps:
     def item_addresses(self, slice_rows: Array) -> tuple[Array, Array]:
         """The addresses of all rows of these items, joined, and how many rows each has."""
         firsts = self._slices.address0.take(slice_rows)
-        if self._catalog.positions == self._slices.count:
+        if self._catalog.positions == self._slices.count:  # Every item has one row.
             return firsts, np.ones(len(slice_rows), np.int64)
         lengths = self._slices.stop.take(slice_rows)
         return spread(firsts, lengths), lengths
@@ -228,23 +228,23 @@ class LiveSteps:
         current, live_from = self.last_slices(episode_rows), self._episodes.first[episode_rows]
         if not np.count_nonzero(slices.first[current] > live_from):
             return self._live_runs(current)
-        found, ranks, rank = [], [], np.arange(len(episode_rows))
+        found, places, place = [], [], np.arange(len(episode_rows))
         # Follow the episodes' links back, until that has cost as much as a search of all slices.
         for _ in range(16 + slices.count // _SEARCHED_PER_LINK):
             found.append(current)
-            ranks.append(rank)
+            places.append(place)
             more = slices.first[current] > live_from
-            current, rank, live_from = slices.previous[current[more]], rank[more], live_from[more]
+            current, place, live_from = slices.previous[current[more]], place[more], live_from[more]
             if not len(current):
                 break
         else:
-            rank_of = np.full(self._episodes.count, -1)
-            rank_of[episode_rows] = np.arange(len(episode_rows))
+            place_of = np.full(self._episodes.count, -1)
+            place_of[episode_rows] = np.arange(len(episode_rows))
             rows = self._catalog.live_slices()
-            found = [rows[rank_of[slices.episode[rows]] >= 0]]
-            ranks = [rank_of[slices.episode[found[0]]]]
+            found = [rows[place_of[slices.episode[rows]] >= 0]]
+            places = [place_of[slices.episode[found[0]]]]
         rows = np.concatenate(found)
-        return self._live_runs(rows[np.lexsort((rows, np.concatenate(ranks)))])
+        return self._live_runs(rows[np.lexsort((rows, np.concatenate(places)))])
 
     def runs_between(self, episode_row: int, timesteps: range) -> StepRuns:
         """Some live steps of one episode."""
@@ -281,7 +281,7 @@ class LiveSteps:
         """For each position, or -1, whether a live step is there."""
         live: Array = positions >= 0
         slice_rows, timesteps = self.at_positions(positions[live])
-        live[live.copy()] = timesteps >= self._catalog.live_steps(slice_rows)[0]
+        live[live.copy()] = timesteps >= self._catalog.live_ranges(slice_rows)[0]
         return live
 
     def id_runs_from(self, position: int) -> tuple[Sequence[int] | Array, Sequence[int] | Array]:
@@ -302,4 +302,4 @@ class LiveSteps:
         return np.concatenate([slices.id0[rows] + first, ids]), lengths
 
     def _live_runs(self, slice_rows: Array) -> StepRuns:
-        return StepRuns(slice_rows, *self._catalog.live_steps(slice_rows))
+        return StepRuns(slice_rows, *self._catalog.live_ranges(slice_rows))

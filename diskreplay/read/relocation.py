@@ -19,7 +19,7 @@ def relocate(catalog: Catalog, reader: RowReader, newest: TableState) -> None:
     records = records[records["length"] > 0]
     records = records[records["first_id"].argsort()]
     slices = catalog.slices
-    first, counts = catalog.live_steps(np.arange(slices.count))
+    first, counts = catalog.live_ranges(np.arange(slices.count))
     (live,) = counts.nonzero()
     if len(records):
         first_ids = slices.id0[live] + first[live]
@@ -33,10 +33,13 @@ def relocate(catalog: Catalog, reader: RowReader, newest: TableState) -> None:
 
 
 def _move(catalog: Catalog, rows: Array, homes: Array, is_inside: Array, records: Array) -> None:
-    """Point timeslices at their `homes` among `records`, which go on after those `is_inside`."""
+    """Point timeslices at their `homes`: those of the merged `records` that now hold them.
+
+    `is_inside` marks the timeslices that end before their home does.
+    """
     slices = catalog.slices
     address0 = homes["address"] - homes["first_step"]
-    # A next observation that the episode has since gone on from is now only that later step's.
+    # Inside a merged record, the next observation is the following step's `obs`.
     next_obs = np.where(
         is_inside, address0 + slices.stop[rows], homes["slice_address"] * homes["has_next_obs"]
     )

@@ -101,7 +101,7 @@ class TableReader:
 
     def committed_state(self) -> TableState | None:
         """The state that `current` last returned; None if that had unflushed rows too."""
-        if self._index is None or self._follower is None or any(self._follower.unflushed):
+        if self._index is None or self._follower is None or not self._follower.unflushed.is_empty:
             return None
         return self._index.table(self.name)
 
@@ -114,7 +114,7 @@ class TableReader:
         return self._row_reader().stored_sizes(path)
 
     def never_issued(self, ids: Array, seen_limit: int, reserved_limit: int) -> Array:
-        """Those of `ids` that cannot be evicted or deleted ones either."""
+        """Those of `ids` that were never given out, unlike those of evicted or deleted steps."""
         may_have_lost_newest = self.state.deleted or self.state.capacity is not None
         limit = reserved_limit if may_have_lost_newest else seen_limit
         unknown: Array = ids[(ids < 0) | (ids >= limit)]

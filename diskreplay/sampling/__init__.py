@@ -1,1 +1,1 @@
-"""Samplers: views say what is read, selectors which steps. This layer knows ids, never segments."""
+"""Samplers: views say what is read, selectors which steps."""

@@ -10,19 +10,17 @@ from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
 from diskreplay.read.drawable import Drawable
-from diskreplay.sampling.batches import WEIGHTS, BatchReader, View
+from diskreplay.sampling.batches import WEIGHTS, BatchReader, Plan, View
 from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.limits import refuse_large_batch
 from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.sampling.read_ahead import ReadAhead
+from diskreplay.sampling.read_ahead import Batch, ReadAhead
 from diskreplay.sampling.selectors import Prioritized, Selector
-from diskreplay.sampling.view import Plan
 from diskreplay.store.handle import Handle
 
 T = TypeVar("T")
-Batch = dict[str, Any]
 
 
 class Batcher:

@@ -1,15 +1,15 @@
 """Which keys a sampler's batches have, and the reading of them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError
+from diskreplay.read.drawable import Bounds
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.selection import refuse_unknown_columns
 from diskreplay.sampling.transitions import TransitionPlan, Transitions
-from diskreplay.sampling.view import Plan
 from diskreplay.sampling.windows import WindowPlan, Windows
 from diskreplay.segment.schema import NEXT_OBS, Schema
 
@@ -18,6 +18,20 @@ EPISODE_IDS = "episode_ids"
 WEIGHTS = "weights"
 
 View = Transitions | Windows
+
+
+class Plan(Bounds, Protocol):
+    """A view, bound to a table's schema and to the columns that are wanted.
+
+    It is made from `(view, schema, names)`, and its `own_keys(view)` are the keys that it adds.
+    """
+
+    # How many steps are read for each drawn one, and how many bytes that gives.
+    steps_per_draw: int
+    bytes_per_draw: int
+
+    def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
+        """The batch for these drawable steps."""
 
 
 class BatchReader:

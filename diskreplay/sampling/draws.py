@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay._arrays import Array
-from diskreplay.read.drawable import Change, Drawable
+from diskreplay.read.drawable import Drawable, IntervalChange
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.limits import refuse_many_epochs
 from diskreplay.sampling.randomness import SHUFFLED, Randomness
@@ -22,7 +22,7 @@ class Draws:
     # one that was cut short, the engine begins anew.
     drawable: Drawable | None = None
 
-    def follow(self, drawable: Drawable, change: Change) -> None:
+    def follow(self, drawable: Drawable, change: IntervalChange) -> None:
         """Apply a change of the drawable steps."""
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
@@ -55,7 +55,7 @@ class ShuffledDraws(Draws):
         self._number = 0
         self._lineage: tuple[int, ...] = ()
 
-    def follow(self, drawable: Drawable, change: Change) -> None:
+    def follow(self, drawable: Drawable, change: IntervalChange) -> None:
         self._stride = drawable.stride
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:

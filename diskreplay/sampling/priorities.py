@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay._arrays import Array, grown, least
 from diskreplay._options import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError
-from diskreplay.read.drawable import Change, Drawable
+from diskreplay.read.drawable import Drawable, IntervalChange
 from diskreplay.read.idmap import IdMap
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
@@ -35,8 +35,8 @@ class PrioritizedDraws(Draws):
     A step's *mass* is `(priority + eps) ** alpha`. Both arrays go by the steps' positions. When
     those change, priorities move over by id.
 
-    Each change of the priorities goes into the `journal` in the same statement, and after them. So
-    no interrupt can come between the two, and an entry that the saver sees has been applied.
+    One statement assigns priorities and then their entry in the `journal`. So no interrupt
+    separates the two, and the saver never sees an entry that has not been applied.
     """
 
     def __init__(self, selector: Prioritized, table: TableReader) -> None:
@@ -64,7 +64,7 @@ class PrioritizedDraws(Draws):
         """Record the changes from now on."""
         self.journal, self._is_shared = Journal(is_recording=True), shared
 
-    def follow(self, drawable: Drawable, change: Change) -> None:
+    def follow(self, drawable: Drawable, change: IntervalChange) -> None:
         steps = drawable.steps
         if change.renumbered_from is not None:
             start = min(change.renumbered_from, self._count)

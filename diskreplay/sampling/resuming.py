@@ -50,19 +50,17 @@ def _options_of(view: Transitions | Windows, selector: Selector) -> dict[str, An
     share = dataclasses.asdict(selector) if isinstance(selector, Shuffled) else {}
     options = {"view": type(view).__name__, **dataclasses.asdict(view)}
     options |= {"selector": type(selector).__name__, **share}
-    as_json: dict[str, Any] = json.loads(json.dumps(options))
-    return as_json
+    return _as_json(options)
 
 
 def _default_options(view: Transitions | Windows) -> dict[str, Any]:
     """What a state means by the options that did not exist when it was saved."""
-    defaults = {
-        field.name: field.default
-        for field in dataclasses.fields(view)
-        if field.default is not dataclasses.MISSING
-    }
-    as_json: dict[str, Any] = json.loads(json.dumps(defaults))
-    return as_json
+    defaults = {field.name: field.default for field in dataclasses.fields(view)}
+    return _as_json({n: value for n, value in defaults.items() if value is not dataclasses.MISSING})
+
+
+def _as_json(options: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(options)))
 
 
 def _table_of(engine: Engine) -> list[str]:

@@ -12,7 +12,6 @@ from diskreplay.errors import SchemaError
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection
 from diskreplay.sampling import limits, lookalikes
-from diskreplay.sampling.view import step_bytes
 from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
 
 
@@ -67,9 +66,9 @@ class TransitionPlan:
         frames = len(self._obs_keys) * view.frame_stack
         others = [name for name in names if name not in (OBS, NEXT_OBS)]
         self.steps_per_draw = view.frame_stack if frames else 1
-        self.bytes_per_draw = sum(step_bytes(schema, name) for name in others)
-        self.bytes_per_draw += frames * step_bytes(schema, OBS) if frames else 0
-        self._reward_bytes = 0 if self._summed is None else step_bytes(schema, REWARDS)
+        self.bytes_per_draw = sum(schema.batch_bytes(name) for name in others)
+        self.bytes_per_draw += frames * schema.batch_bytes(OBS) if frames else 0
+        self._reward_bytes = 0 if self._summed is None else schema.batch_bytes(REWARDS)
 
     @staticmethod
     def own_keys(view: Transitions) -> list[str]:
@@ -80,6 +79,7 @@ class TransitionPlan:
         """See `Bounds`."""
         first, stop = steps.bounds(episode_rows, with_next_obs=self._has_obs)
         if self._view.frame_stack > 1:
+            # A stack is padded only at timestep 0. After an eviction, steps may lack older frames.
             first += (first > 0) * (self._view.frame_stack - 1)
         return first, stop
 

@@ -13,7 +13,6 @@ from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection, refuse_unknown_columns
 from diskreplay.sampling.limits import LONGEST_WINDOW
 from diskreplay.sampling.returns import ReturnsToGo
-from diskreplay.sampling.view import step_bytes
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 
 
@@ -90,7 +89,7 @@ class WindowPlan:
         for name in names:
             steps = np.array(offsets[name], np.int64) if name in offsets else window
             by_steps.setdefault(steps.tobytes(), []).append(name)
-            self.bytes_per_draw += len(steps) * step_bytes(schema, name)
+            self.bytes_per_draw += len(steps) * schema.batch_bytes(name)
         self._window, *self._others = groups = [
             _group(schema, np.frombuffer(steps, np.int64), members)
             for steps, members in by_steps.items()

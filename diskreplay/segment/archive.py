@@ -31,7 +31,7 @@ _GROUP = {"zarr_format": 3, "node_type": "group"}
 _GROUP_JSON = json.dumps(_GROUP)
 
 
-class Source(NamedTuple):
+class ArrayToWrite(NamedTuple):
     """An array to write, as blocks of whole chunks (the last may be short)."""
 
     codec: Codec
@@ -83,7 +83,7 @@ class _Pieces:
 
 
 def encode(
-    arrays: Mapping[str, Source],
+    arrays: Mapping[str, ArrayToWrite],
     header_arrays: Mapping[str, Array],
     attributes: Mapping[str, object],
 ) -> tuple[list[Bytes], Header]:
@@ -97,7 +97,9 @@ def encode(
             shards[path] = _write_array(archive, buffer, path, source)
         header_start = buffer.tell()
         for path, array in header_arrays.items():
-            source = Source(NumberCodec(Layout(array.dtype, (), len(array))), len(array), [array])
+            source = ArrayToWrite(
+                NumberCodec(Layout(array.dtype, (), len(array))), len(array), [array]
+            )
             shards[path] = _write_array(archive, buffer, path, source)
         described = {**attributes, "header_start": header_start, "shards": shards}
         root = json.dumps({**_GROUP, "attributes": {"diskreplay": described}}).encode()
@@ -190,7 +192,9 @@ def parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
     return Header(file, attributes, shards)
 
 
-def _write_array(archive: zipfile.ZipFile, buffer: _Pieces, path: str, source: Source) -> Shard:
+def _write_array(
+    archive: zipfile.ZipFile, buffer: _Pieces, path: str, source: ArrayToWrite
+) -> Shard:
     place = Shard(0, 0, 0)
     if source.rows:
         key = "/".join([path, "c", *"0" * (1 + len(source.codec.layout.shape))])

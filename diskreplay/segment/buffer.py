@@ -11,12 +11,17 @@ from diskreplay.segment.layout import Layout
 from diskreplay.segment.schema import Schema
 from diskreplay.storage.ranges import IdRanges
 
-# The first addresses of the rows that are in memory. Those of segments are all below them.
+# The address space:
+#   0               blank
+#   below 4 << 58   segments, where a reader's `Placement` puts them
+#   4 << 58 on      buffered steps           5 << 58 on   buffered timeslices
+#   6 << 58 on      staged steps, by cell    7 << 58 on   staged timeslices, by their last row
 BUFFERED_STEPS, BUFFERED_SLICES, STAGED_STEPS, STAGED_SLICES = (n << 58 for n in (4, 5, 6, 7))
 # No column's path begins with a slash.
 RECORDS = "/records"
 
-_LARGEST_RESERVE = 64 << 20
+# The most bytes that are allocated ahead for rows.
+LARGEST_RESERVE = 64 << 20
 
 
 @dataclass(slots=True)
@@ -29,26 +34,28 @@ class Rows:
 
     arrays: Mapping[str, Array]
     count: int
-    room: int
+    allocated: int
 
     @classmethod
-    def empty(cls, layouts: Mapping[str, Layout], room: int = 0) -> "Rows":
+    def empty(cls, layouts: Mapping[str, Layout], allocated: int = 0) -> "Rows":
         """No rows yet."""
-        return cls({name: layout.empty(room) for name, layout in layouts.items()}, 0, room)
+        return cls(
+            {name: layout.empty(allocated) for name, layout in layouts.items()}, 0, allocated
+        )
 
     def extended(self, more: int) -> "Rows":
         """With `more` rows, which the caller fills."""
         count = self.count + more
-        roomy = self if count <= self.room else self.copy(max(count, 2 * self.room))
-        return Rows(roomy.arrays, count, roomy.room)
+        roomy = self if count <= self.allocated else self.copy(max(count, 2 * self.allocated))
+        return Rows(roomy.arrays, count, roomy.allocated)
 
-    def copy(self, room: int = 0) -> "Rows":
+    def copy(self, allocated: int = 0) -> "Rows":
         """The same rows in arrays of their own."""
-        room, arrays = max(room, self.count), {}
+        allocated, arrays = max(allocated, self.count), {}
         for name, old in self.arrays.items():
-            arrays[name] = np.empty((room, *old.shape[1:]), old.dtype)
+            arrays[name] = np.empty((allocated, *old.shape[1:]), old.dtype)
             arrays[name][: self.count] = old[: self.count]
-        return Rows(arrays, self.count, room)
+        return Rows(arrays, self.count, allocated)
 
 
 @dataclass(slots=True)
@@ -70,18 +77,18 @@ class Buffer:
     _dead: tuple[IdRanges, int] = field(default=(IdRanges(), 0))
 
     @classmethod
-    def empty(cls, schema: Schema, room: int = 0) -> "Buffer":
+    def empty(cls, schema: Schema, allocated: int = 0) -> "Buffer":
         """A table's first buffer."""
         steps = {path: column.layout for path, column in schema.columns.items()}
         slices = {path: column.layout for path, column in schema.slice_columns.items()}
         slices[RECORDS] = Layout(timeslices.RECORD, (), 1)
-        return cls(schema, Rows.empty(steps, room), Rows.empty(slices))
+        return cls(schema, Rows.empty(steps, allocated), Rows.empty(slices))
 
     def successor(self) -> "Buffer":
         """The empty buffer whose addresses come after this one's."""
-        room = min(self.steps.count, _LARGEST_RESERVE // self.schema.step_bytes)
+        allocated = min(self.steps.count, LARGEST_RESERVE // self.schema.step_bytes)
         return replace(
-            Buffer.empty(self.schema, room),
+            Buffer.empty(self.schema, allocated),
             # The gap keeps timeslices of two buffers from looking like neighbours.
             first_address=self.first_address + self.steps.count + 1,
             first_slice_address=self.first_slice_address + self.slices.count,

@@ -227,7 +227,7 @@ def rows_differ(left: Array, right: Array) -> Array:
 
 
 def _plain_scalars(dtype: np.dtype[Any]) -> dict[type, float]:
-    """The types that need no check: True, or the size below which they need none."""
+    """The scalar types that need no check: True for any value, or a limit on `abs(value)`."""
     found: dict[type, float] = {bool: True}
     if dtype.kind == "f":
         found[float] = found[np.float64] = precision.COARSE_FROM.get(dtype, True)

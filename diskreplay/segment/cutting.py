@@ -55,7 +55,8 @@ class Cutter:
         if not len(ends):
             return Cut(_NO_RECORDS, NO_META, None, closings)
 
-        # A *place* counts the new rows by lane, and then by time. `heads` are each lane's first.
+        # A *place* indexes the new rows, sorted by lane and then by time. Rows in the lanes
+        # [0, 1, 0, 1, 0] have the `order` [0, 2, 4, 1, 3]. Each lane's first place is in `heads`.
         order: Array | None = None
         heads = _FIRST_PLACE
         if self.grid.lane_count > 1:

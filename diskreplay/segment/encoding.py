@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.errors import corruption
 from diskreplay.segment import archive, shard, timeslices
-from diskreplay.segment.archive import Header, Source
+from diskreplay.segment.archive import ArrayToWrite, Header
 from diskreplay.segment.buffer import Buffer
 from diskreplay.segment.column import Column
 from diskreplay.segment.schema import META, Schema
@@ -78,9 +78,9 @@ def encode(
         return rows
 
     arrays = {
-        array.name: _source(array, steps, step_rows)
+        array.name: _to_write(array, steps, step_rows)
         if array.is_per_step
-        else _source(array, len(records), needed_slice_rows)
+        else _to_write(array, len(records), needed_slice_rows)
         for array in stored_arrays(schema)
     }
     header_arrays = {f"slices/{field}": records[field] for field in _FIELDS}
@@ -212,7 +212,7 @@ def records_in(header: Header, data: bytes, count: int) -> Array:
     return records
 
 
-def _source(array: StoredArray, rows: int, read: RowSource) -> Source:
+def _to_write(array: StoredArray, rows: int, read: RowSource) -> ArrayToWrite:
     layout = array.column.layout
     chunk_bytes = layout.chunk_rows * (256 if layout.is_text else layout.row_bytes)
     size = max(_BLOCK_BYTES // chunk_bytes, 1) * layout.chunk_rows
@@ -221,7 +221,7 @@ def _source(array: StoredArray, rows: int, read: RowSource) -> Source:
         for start in range(0, rows, size):
             yield read(array.path, start, min(start + size, rows))
 
-    return Source(array.column.codec, rows, blocks())
+    return ArrayToWrite(array.column.codec, rows, blocks())
 
 
 def _is_continued(records: Array) -> Array:

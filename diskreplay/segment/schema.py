@@ -80,7 +80,9 @@ class Schema:
             path: replace(self.columns[path], keys=(NEXT_OBS, *self.columns[path].keys[1:]))
             for path in self.obs
         }
-        # What has a row for each timeslice, by the path under which it is read.
+        # What has a row for each timeslice: its meta, and the observation after its last step.
+        # That is read under the path of `obs`, at the timeslice's `slice_address`. Any other
+        # step's next observation is `obs` at the next address.
         self.slice_columns = {**self.next_obs, META: Column(("meta",), TEXT_LAYOUT, "json")}
         self._json = _as_json(tree, self.columns)
         if self.step_bytes > fields.LARGEST_STEP:
@@ -147,6 +149,10 @@ class Schema:
     def to_json(self) -> dict[str, Any]:
         """The schema as the index and the segments hold it."""
         return self._json
+
+    def batch_bytes(self, name: str) -> int:
+        """What one step of a top-level name, or of `next_obs`, takes in a batch."""
+        return self.row_bytes(self.leaves(OBS if name == NEXT_OBS else name))
 
     def leaves(self, name: str) -> list[str]:
         """The paths of the columns under a top-level name."""

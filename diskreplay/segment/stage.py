@@ -42,7 +42,7 @@ class LaneGroup:
 
 @dataclass(eq=False)
 class Grid:
-    """A stage's ids and lanes. Its counts are only bounds: an interrupted add raises them."""
+    """A stage's ids and lanes. Drafts share it, so after an interrupted add it may overcount."""
 
     schema: Schema
     first_step_id: int

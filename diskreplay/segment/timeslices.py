@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.storage.ranges import IdRanges
 
-# A record's `end`.
+# A record's `end`: not ended; truncated, or ended by a call; ended in a terminal state.
 OPEN, FINISHED, TERMINATED = 0, 1, 2
 # A record's `previous_episode`, where that is no id.
 FIRST_ON_STREAM, NOT_STREAMED = -1, -2
@@ -25,6 +25,11 @@ STORED = np.dtype(
         ("jumps", "?"),  # Its first observation is not the one that the step before led to.
     ]
 )
+# What `address` and `slice_address` count depends on where a record comes from:
+#   checked input        its first row, and its last row
+#   a `Cut`              its first cell, and its last row in the stage
+#   a segment's header   the row of its first step, and its own row
+#   a buffer or reader   the addresses of those two rows
 RECORD = np.dtype(
     [
         *STORED.descr,

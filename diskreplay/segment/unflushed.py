@@ -17,6 +17,11 @@ class Unflushed(NamedTuple):
     stage: Stage | None = None
 
     @property
+    def is_empty(self) -> bool:
+        """Whether it has no buffer and no stage."""
+        return not self.buffers and self.stage is None
+
+    @property
     def step_count(self) -> int:
         """How many steps it has."""
         staged = 0 if self.stage is None else self.stage.rows.count

@@ -1,7 +1,7 @@
 """The state of a store at one version, as immutable values, and the changes that commits make."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -220,6 +220,10 @@ class Index:
     def with_attribute(self, name: str, value: object) -> "Index":
         """The store with one JSON attribute replaced or added."""
         return replace(self, attributes={**self.attributes, name: value})
+
+    def without_tags(self, names: Collection[str]) -> "Index":
+        """A copy that has none of these tags."""
+        return replace(self, tags={n: tag for n, tag in self.tags.items() if n not in names})
 
     def with_table(self, name: str, state: TableState) -> "Index":
         """The store with one table replaced or added."""

@@ -1,1 +1,1 @@
-"""Tables of episodes: their schema, the catalog, the writer, the reader and the cache."""
+"""The public `Store`, and the session that joins its readers and writers."""

@@ -114,6 +114,6 @@ def untag(session: Session, name: str) -> None:
             raise UnknownError(
                 f"There is no tag {name!r}. The tags are: {listed(list(index.tags))}."
             )
-        return replace(index, tags={other: t for other, t in index.tags.items() if other != name})
+        return index.without_tags([name])
 
     session.require_writer().commit(change)

@@ -1,4 +1,4 @@
-"""A store as it was, which can be pickled whole in bounded memory."""
+"""A store as it was, which can be pickled whole in bounded memory. Pickles name this module."""
 
 import multiprocessing.util
 import os
@@ -113,8 +113,7 @@ def without_dead_tags(index: Index) -> Index:
         for name, pid in owners.items()
         if pid.isdecimal() and len(pid) < 9 and not psutil.pid_exists(int(pid))
     }
-    tags = {name: tag for name, tag in index.tags.items() if name not in dead}
-    return replace(index, tags=tags) if dead else index
+    return index.without_tags(dead) if dead else index
 
 
 def _arriving() -> Frozen:
@@ -130,11 +129,8 @@ def _as_number(data: bytes) -> int:
 def _untag(backend: Backend, tag: str) -> None:
     """With a log of its own, because a finalizer can run while any lock is held."""
 
-    def change(index: Index) -> Index:
-        return replace(index, tags={name: t for name, t in index.tags.items() if name != tag})
-
     try:
-        Committer(Log(backend, load_newest(backend))).commit(change)
+        Committer(Log(backend, load_newest(backend))).commit(lambda i: i.without_tags([tag]))
     except FileNotFoundError:  # The store is gone, and the tag with it.
         pass
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What `Store.schema` returns."""
+"""What `Store.schema` returns. Pickles name this module."""
 
 from typing import Any, NamedTuple
 

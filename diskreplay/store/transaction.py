@@ -21,7 +21,7 @@ from diskreplay.write.writer import Writer
 _COPIES_AT_ONCE = 16
 
 
-class Staged(NamedTuple):
+class Prepared(NamedTuple):
     """Tables whose segments wait in a folder."""
 
     folder: str
@@ -44,7 +44,7 @@ def transaction(store: Store, first: Change) -> Iterator[Store]:
     try:
         with drafting(store, folder) as draft:
             yield draft
-            commit(store, [staged(draft, folder)], first)
+            commit(store, [prepared(draft, folder)], first)
     finally:
         discard(handle_of(store).session.backend, folder)
 
@@ -71,14 +71,14 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
         draft.close()
 
 
-def staged(draft: Store, folder: str) -> Staged:
+def prepared(draft: Store, folder: str) -> Prepared:
     """Close a draft, and say what it has written."""
     draft.close()
     tables = handle_of(draft).source.log.index.tables
-    return Staged(folder, {name: twin for name, twin in tables.items() if twin.segments})
+    return Prepared(folder, {name: twin for name, twin in tables.items() if twin.segments})
 
 
-def commit(store: Store, drafts: Sequence[Staged], first: Change = lambda index: index) -> None:
+def commit(store: Store, drafts: Sequence[Prepared], first: Change = lambda index: index) -> None:
     """Apply `first`, and append the drafts in this order, in one commit."""
     writer = handle_of(store).session.require_writer()
     log = writer.log
@@ -106,7 +106,7 @@ def commit(store: Store, drafts: Sequence[Staged], first: Change = lambda index:
             with contextlib.suppress(BelowHorizon):
                 writer.flush_and_commit(change)
                 break
-            # Copying outlasts the grace period, so the next names must outlast the copying.
+            # The horizon has passed the copies' names. Name the next ones for a later version.
             lead = 2 * (log.index.version - version)
     if writer.upkeep is not None:
         writer.upkeep.request(busy=True)

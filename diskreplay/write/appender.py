@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment import cutting, timeslices
-from diskreplay.segment.buffer import RECORDS, Buffer, Rows
+from diskreplay.segment.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows
 from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema, row_count
@@ -20,29 +20,34 @@ from diskreplay.write import ids
 _NUMBER = Layout(np.dtype(np.int64), (), 1)
 _NO_ROWS = Rows({}, 0, 0)
 _FIRST_ROW, _LAST_ROW = np.array([0]), np.array([-1])
-_LARGEST_RESERVE = 64 << 20
 
 
-class Part(NamedTuple):
-    """Which open episode some rows continue, whatever their observations; and if they end it."""
+class EpisodePart(NamedTuple):
+    """For an episode added in several calls: the stream that joins them, and if this ends it."""
 
     stream: int
     is_last: bool
 
 
 # On a stream that no user can name.
-WHOLE = Part(1 << 62, is_last=True)
+WHOLE = EpisodePart(1 << 62, is_last=True)
 
 
 class Appender:
     """A buffer, and after it a stage for single steps. Every row has its id from the start.
 
     Methods that change anything are called on a `draft`. They give its attributes new values, and
-    never alter the old ones, so the appender that it was made from stays as it was.
+    never alter the old ones, so the appender that it was made from stays as it was. Only the
+    counts of the stage's `Grid` are shared.
     """
 
     def __init__(
-        self, table: str, schema: Schema, log: Log, commit: ids.Commit, metas: Mapping[int, str]
+        self,
+        table: str,
+        schema: Schema,
+        log: Log,
+        commit: ids.CommitFunction,
+        metas: Mapping[int, str],
     ) -> None:
         self.schema = schema
         self.buffer = Buffer.empty(schema)
@@ -105,7 +110,7 @@ class Appender:
         first, self.episode_ids = self.episode_ids.next, self.episode_ids.after(count)
         return first
 
-    def add_episode(self, columns: Columns, meta: str, may_jump: bool, part: Part) -> int:
+    def add_episode(self, columns: Columns, meta: str, may_jump: bool, part: EpisodePart) -> int:
         """Add an episode, or the next part of one, and return its id.
 
         Where a `next_obs` is not the next row's `obs`, a new timeslice begins, and both are kept.
@@ -148,7 +153,7 @@ class Appender:
         self._buffer(columns, records, NO_META)
 
     def add_rows(self, columns: Columns, stream: int) -> None:
-        """Add consecutive rows of one stream. A flag or a jump ends an episode."""
+        """Add consecutive rows of one stream. As in `Cutter`, a flag or a jump ends an episode."""
         self._close_stage()
         self._drop_deleted_tails()
         schema, count, tail = self.schema, row_count(columns), self._tails.get(stream)
@@ -267,7 +272,7 @@ class Appender:
         self._grid = grid = Grid(schema, *first_ids, self._deleted, has_next_obs, is_vector, length)
         columns = [*schema.columns.values(), *(schema.next_obs.values() if has_next_obs else ())]
         layouts = {column.path: column.layout for column in columns}
-        room = min(last_count + width, _LARGEST_RESERVE // self._staged_bytes)
+        room = min(last_count + width, LARGEST_RESERVE // self._staged_bytes)
         self._staged = Rows.empty(layouts | {LANE: _NUMBER, STREAM: _NUMBER}, room)
         return grid
 

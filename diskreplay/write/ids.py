@@ -8,7 +8,7 @@ from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, TableState
 
 # Lands a change in the index.
-Commit = Callable[[Change], Index]
+CommitFunction = Callable[[Change], Index]
 
 
 class Block(NamedTuple):
@@ -53,7 +53,7 @@ FIRST_STEP_IDS, FIRST_EPISODE_IDS = Block(smallest=1024), Block(smallest=64)
 FEWEST_STAGED_EPISODES = 512
 
 
-def reserve(commit: Commit, table: str, steps: int, episodes: int) -> TableState:
+def reserve(commit: CommitFunction, table: str, steps: int, episodes: int) -> TableState:
     """Reserve this many more ids. They end at the next ids of the table that is returned."""
     attempts: list[TableState] = []
 
@@ -73,7 +73,7 @@ def reserve(commit: Commit, table: str, steps: int, episodes: int) -> TableState
     return attempts[-1]
 
 
-def give_back_episodes(commit: Commit, table: str, unused: Block) -> None:
+def give_back_episodes(commit: CommitFunction, table: str, unused: Block) -> None:
     """Let the next writer continue from this one's last episode id, unless another is past it."""
 
     def change(index: Index) -> Index:

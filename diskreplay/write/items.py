@@ -84,7 +84,7 @@ def _checked(
             checked[name] = schema, schema.check_rows(part.columns)
             if tables[name].is_check_due():
                 own_costs = costs[part.lengths > 0]
-                tables[name].check_room(
+                tables[name].check_fit(
                     schema, capacity, partial(measure, *checked[name], own_costs)
                 )
     return checked

@@ -22,12 +22,12 @@ from diskreplay.segment.schema import (
 )
 from diskreplay.storage.index import Index, TableState
 from diskreplay.write import forms
-from diskreplay.write.appender import WHOLE, Appender, Part
+from diskreplay.write.appender import WHOLE, Appender, EpisodePart
 from diskreplay.write.capacity import Guard, StepSize
 from diskreplay.write.pending import Pending
 from diskreplay.write.writer import Writer
 
-__all__ = ["WHOLE", "Part", "TableWriter", "with_capacity"]
+__all__ = ["WHOLE", "EpisodePart", "TableWriter", "with_capacity"]
 
 T = TypeVar("T")
 _Form = Callable[[Schema, object], Columns]
@@ -86,7 +86,7 @@ class TableWriter:
         self.writer.after_flush.pop(self.name, None)
         return asked
 
-    def add_episode(self, columns: object, meta: object, part: Part = WHOLE) -> int:
+    def add_episode(self, columns: object, meta: object, part: EpisodePart = WHOLE) -> int:
         """See `Store.add_episode`."""
         if not isinstance(meta, Mapping | None):
             raise SchemaError(f"meta must be a dict, got a {type(meta).__name__}.")
@@ -143,10 +143,10 @@ class TableWriter:
         return range(appender.episode_ids.next, appender.episode_ids.stop) if appender else range(0)
 
     def is_check_due(self) -> bool:
-        """Whether `check_room` has yet to see this version."""
+        """Whether `check_fit` has yet to see this version."""
         return self.writer.log.index is not self._checked_at
 
-    def check_room(
+    def check_fit(
         self, schema: Schema, capacity: int | None, measure: Callable[[], StepSize] | None
     ) -> None:
         """Warn or raise if the full table does not fit the machine. Hold the gate.
@@ -170,7 +170,7 @@ class TableWriter:
     def estimate_again(self) -> None:
         """After a flush: improve on the rough estimate, if this handle has added to the table."""
         if self._checked_at is not None and self.schema is not None:
-            self.writer.gate.run(self.check_room, self.schema, self.capacity, None)
+            self.writer.gate.run(self.check_fit, self.schema, self.capacity, None)
 
     def open_appender(self, schema: Schema) -> None:
         """Before the first change of its rows. Hold the gate."""
@@ -187,10 +187,10 @@ class TableWriter:
         columns = self._checked(schema, given, form)
         if writer.log.index is not self._checked_at:
             if (asked := self.forget_asked_capacity()) is not None:
-                with_capacity(writer.log.index, self.name, asked)  # Another writer's may differ.
+                with_capacity(writer.log.index, self.name, asked)  # Raises if it has another.
             is_first = self._checked_at is None
             measure = partial(_measure, schema, columns, form) if is_first else None
-            self.check_room(schema, self.capacity, measure)
+            self.check_fit(schema, self.capacity, measure)
         if self.name not in writer.pending.appenders:
             self.open_appender(schema)
         result: T = writer.change(Pending.append, self.name, method, columns, *arguments)
@@ -222,7 +222,7 @@ class TableWriter:
         try:
             columns = self._checked(schema, given, form)
             if self.capacity is not None:
-                self.check_room(schema, self.capacity, partial(_measure, schema, columns, form))
+                self.check_fit(schema, self.capacity, partial(_measure, schema, columns, form))
         except CapacityError:
             # Stored, it would make the next `open` refuse the capacity that the error suggests.
             self.writer.after_flush.pop(name, None)
@@ -266,7 +266,8 @@ def _stream_number(stream: object) -> int:
     if type(stream) is int and 0 <= stream <= _options.LARGEST_COUNT:
         return stream
     if isinstance(stream, str):
-        # No name has to be kept. Among a million open at once, two agree with a chance of 1e-7.
+        # Hashed, so that no name is kept, and negative, so that it equals no numbered stream.
+        # Among a million open streams, two collide with a chance of 1e-7.
         return ~(str.__hash__(stream) % (1 << 63))
     return _options.whole("stream", stream)
 

@@ -63,7 +63,7 @@ class WriterStats:
 class Writer:
     """The writing half of a session, which commits the rows of all its tables together.
 
-    A transaction's draft has a `real` writer too, which reserves its ids and makes room for it.
+    A transaction's writer has a `real` one too, which reserves its ids and makes room for it.
     """
 
     def __init__(
@@ -172,7 +172,7 @@ class Writer:
         return _threads.uninterrupted(partial(self._committer.commit, change, self.with_room))
 
     def commit_ids(self, change: Change, remedy: str = _NOTHING_ADDED) -> Index:
-        """`commit`, but a draft's ids are reserved in the real store."""
+        """`commit`, but a transaction's ids are reserved in the real store."""
         with self.reporting(remedy):
             return (self._real or self).commit_in_flush(change)
 
@@ -316,7 +316,7 @@ class Writer:
                 break
             except BelowHorizon:
                 batch.written.clear()
-                # Writing outlasts a grace period, so the next names must outlast the writing.
+                # The horizon has passed the files' names. Name the next ones for a later version.
                 lead = 2 * (self.log.index.version - version)
         batch.has_landed = True
         self._last_commit_seconds = time.perf_counter() - written
