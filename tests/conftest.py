@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import subprocess
 
 import pytest
@@ -11,6 +12,8 @@ from tests.helpers import unavailable
 
 # No test may reach AWS, whatever URL it opens.
 os.environ.update(local.NO_AWS)
+# A shell starts background jobs with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 _prefixes = itertools.count()
 
 settings.register_profile(

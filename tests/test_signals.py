@@ -325,3 +325,28 @@ def test_a_checkpoint_sees_only_flushed_steps_and_whole_calls(path):
             assert len(states) == 5
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_signal_in_an_add_ends_the_process_while_another_thread_closes(path):
+    code = """
+        import faulthandler, threading, time
+        from diskreplay.sampling.saver import Saver
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        store = dr.open(sys.argv[1], "a", flush_every=None, flush_on=[signal.SIGTERM])
+        add(store, 0)
+        sampler = dr.Sampler(store, selector=dr.Prioritized(name="run"))
+        has_flushed, is_adding = threading.Event(), threading.Event()
+        Saver.finish = lambda self: (has_flushed.set(), is_adding.wait())
+
+        class Slow(Signalling):
+            def __array__(self, *_, **__):
+                is_adding.set()
+                time.sleep(0.2)  # For the other thread to reach its wait for this add.
+                return super().__array__()
+
+        threading.Thread(target=store.close).start()
+        has_flushed.wait()
+        add(store, Slow(1))
+    """
+    assert ending_of(code, path) == (-signal.SIGTERM, [], [0])

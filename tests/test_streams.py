@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import diskreplay as dr
@@ -262,3 +262,69 @@ def test_episodes_are_deleted_beside_a_thread_that_never_stops_adding(store):
         is_done.set()
         thread.join()
     assert store.episodes()["id"][:6].tolist() == [0, 2, 3, 4, 5, 7]
+
+
+@given(
+    st.integers(1, 3),
+    st.lists(
+        st.tuples(st.integers(1, 12), st.sampled_from(["look", "draw", "flush"])), max_size=20
+    ),
+)
+@example(1, [(7, "draw"), (5, "look"), (5, "draw"), (12, "draw")])
+def test_priorities_follow_the_steps_however_many_stages_a_sampler_sits_out(envs, rounds):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        dr.open(folder, "a", capacity=50 * envs, flush_every=None) as store,
+    ):
+        sampler, steps = dr.Sampler(store, selector=dr.Prioritized(), seed=0), itertools.count()
+        for count, action in rounds:
+            for t in itertools.islice(steps, count):
+                store.add_vector_step(vector_step(t, envs, length=1000))
+            if action == "draw":
+                assert set(sampler.sample(5000)["ids"]) == set(sampler.ids())
+            else:
+                (store.episodes if action == "look" else store.flush)()
+
+
+@pytest.mark.parametrize("capacity", [None, 100])
+def test_staged_steps_of_an_episode_that_another_writer_deletes_stay_dead(path, capacity):
+    with dr.open(path, "a", capacity=capacity, flush_every=None) as store:
+        add_single_steps(store, vector_step(0, envs=1))
+        store.flush()
+        store.add_episode({"obs": [100.0, 101.0], "terminateds": [True]})
+        for t in (1, 2):
+            add_single_steps(store, vector_step(t, envs=1))
+        with dr.open(path, "a") as rival:
+            rival.delete_episodes(rival.episodes()["id"])
+        store.refresh()
+        assert len(store) == 1
+        add_single_steps(store, vector_step(3, envs=1))
+        assert len(store) == 2
+        assert everything(dr.Sampler(store))["obs"].tolist() == [100, 3]
+
+
+@pytest.mark.parametrize("add", [dr.Store.add_vector_step, add_single_steps])
+@pytest.mark.parametrize("selector", [dr.Uniform(), dr.Shuffled(), dr.Prioritized()], ids=repr)
+def test_a_state_that_was_taken_before_the_flush_resumes_the_same_batches(path, add, selector):
+    with dr.open(path, "a", flush_every=None) as store:
+        sampler = dr.Sampler(store, selector=selector, seed=0)
+        for t in range(50):
+            add(store, vector_step(t))
+        state, expected = sampler.state_dict(), sampler.sample(30)["obs"]
+    with dr.open(path) as store:
+        resumed = dr.Sampler(store, selector=selector)
+        resumed.load_state_dict(state)
+        assert resumed.sample(30)["obs"].tolist() == expected.tolist()
+
+
+def test_a_rebuilt_index_gives_out_no_id_of_a_running_writers_lanes(store, path):
+    store.add_episode({"obs": np.zeros(10, np.float32), "terminateds": np.zeros(10, bool)})
+    store.flush()
+    store.add_vector_step(vector_step(0, envs=8))
+    shutil.rmtree(path / "index")
+    dr.repair(path, apply=True)
+    with dr.open(path, "a") as other:
+        other.add_episode({"obs": np.zeros(2000, np.float32), "terminateds": np.zeros(2000, bool)})
+    store.close()
+    with dr.open(path) as reader:
+        assert len(set(dr.Sampler(reader, dr.Windows(1)).ids())) == 2018

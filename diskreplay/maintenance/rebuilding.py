@@ -21,6 +21,7 @@ from diskreplay.maintenance.survey import Damage
 from diskreplay.read.idmap import IdMap
 from diskreplay.segment import archive, encoding, timeslices
 from diskreplay.segment.schema import Schema
+from diskreplay.segment.stage import MOST_CELLS
 from diskreplay.storage import features, fields, index_file, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
@@ -147,6 +148,7 @@ def _with_facts(index: Index, found: Described) -> Index:
     steps, episodes = (min(3 * limit + 1024, fields.LARGEST_ID) for limit in found.id_limits)
     if found.has_streams:  # Their stage reserves episode ids by its number of steps.
         episodes = max(episodes, min(2 * steps, fields.LARGEST_ID))
+    steps = min(steps + 4 * MOST_CELLS, fields.LARGEST_ID)  # And past the lanes of its stages.
     state = replace(
         state,
         schema=about["schema"],

@@ -102,7 +102,7 @@ class Catalog:
         # Counts the changes.
         self.revision = 0
         self._changes: collections.deque[Array] = collections.deque(maxlen=_CHANGES_KEPT)
-        # Revisions and rows both rise along the list.
+        # Revisions and positions rise along the list. Rows can repeat, since a timeslice may grow.
         self._truncations: list[Truncation] = []
         # The timeslices before this row are dead.
         self._front = 0
@@ -197,7 +197,7 @@ class Catalog:
         self.step_ids = self.step_ids.below(self.positions)
         self._marks.forget_from(first_row, self.positions)
         self._front = min(self._front, first_row)
-        while self._truncations and self._truncations[-1].slice_row >= first_row:
+        while self._truncations and self._truncations[-1].position >= self.positions:
             self._truncations.pop()
         self._truncations.append(Truncation(self.revision, first_row, self.positions))
         self._changed(previous)

@@ -157,6 +157,9 @@ class Sampler:
     def state_dict(self) -> dict[str, Any]:
         """What resumes this stream of batches, priorities included, as a JSON dict."""
         batcher = self._batcher
+        if batcher.engine.priorities is not None and batcher.handle.session.writer is not None:
+            # Draws by priority depend on the order of the steps, which must be as after a flush.
+            batcher.handle.writer().regroup()
 
         def state(drawable: Drawable) -> dict[str, Any]:
             batcher.recall()

@@ -1,7 +1,7 @@
 """A segment in memory: rows that wait for their commit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -73,8 +73,8 @@ class Buffer:
     first_slice_address: int = BUFFERED_SLICES
     # What it counts against the capacity: its steps, or the costs of its items.
     cost: int = 0
-    # The last answer of `kept_steps`: the deleted episodes, and how many of its steps they have.
-    _dead: tuple[IdRanges, int] = field(default=(IdRanges(), 0))
+    # From the last `kept_steps`: the deleted episodes, the records seen, and their dead steps.
+    _dead: tuple[IdRanges, int, int] = (IdRanges(), 0, 0)
 
     @classmethod
     def empty(cls, schema: Schema, allocated: int = 0) -> "Buffer":
@@ -106,7 +106,10 @@ class Buffer:
 
     def kept_steps(self, deleted: IdRanges) -> int:
         """Its cost, less the steps in deleted episodes."""
-        # Rows are never added to an episode that is known to be deleted, so the count holds.
-        if deleted is not (dead := self._dead)[0]:
-            self._dead = dead = (deleted, timeslices.dead_steps(self.records, deleted))
-        return self.cost - dead[1]
+        last_deleted, seen, dead = self._dead
+        if deleted is not last_deleted:
+            seen = dead = 0
+        if deleted and seen < self.slices.count:
+            dead += timeslices.dead_steps(self.records[seen:], deleted)
+            self._dead = deleted, self.slices.count, dead
+        return self.cost - dead

@@ -24,7 +24,7 @@ LANE, STREAM = "/lane", "/stream"
 _FIRST_LANE_LENGTH = 1024
 _SHORTEST_LANE = 16
 # A reader takes 4 bytes for each.
-_MOST_CELLS = 1 << 23
+MOST_CELLS = 1 << 23
 _FEWEST_LANES = 64
 # Cells that stay empty are ids that are never used. This bounds them where streams differ in speed.
 _MOST_CELLS_PER_STEP = 8
@@ -81,7 +81,7 @@ class Grid:
     def _has_room_for(self, lanes: int) -> bool:
         # A lane may outgrow its length for as long as it is the only one.
         has_outgrown = self.lane_count == 1 and self.most_calls() > self.lane_length
-        return not has_outgrown and (self.lane_count + lanes) * self.lane_length <= _MOST_CELLS
+        return not has_outgrown and (self.lane_count + lanes) * self.lane_length <= MOST_CELLS
 
 
 class Ending(NamedTuple):
@@ -107,4 +107,4 @@ def next_lane_length(last: Grid | None, width: int) -> int:
         mean = sum(group.calls * group.width for group in last.groups.values()) // last.lane_count
         wanted = min(2 * last.most_calls(), _MOST_CELLS_PER_STEP * mean)
         length = max(wanted, length // 2, _SHORTEST_LANE)
-    return max(min(length, _MOST_CELLS // max(width, _FEWEST_LANES)), 1)
+    return max(min(length, MOST_CELLS // max(width, _FEWEST_LANES)), 1)

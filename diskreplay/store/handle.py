@@ -129,6 +129,9 @@ class Handle:
             writer.flush()
         for saver in list(self._savers):  # All are saved before any is closed.
             saver.finish()
+        if writer is not None and self.root is None:
+            # Not with the source's gate: a signal handler inside an add may be waiting for that.
+            writer.close()
         self.source.gate.run(self._release)
         if self.root is None:
             signals.forget(session)

@@ -73,9 +73,7 @@ class Session:
         call_each([part.flush for part in (*parts, *self.savers)])
 
     def close(self) -> None:
-        """With the gate of `source`: commit the last rows, and free the memory."""
-        if (writer := self.writer) is not None:
-            writer.close()
+        """With the gate of `source`: free the memory, and refuse further reads."""
         self.source.is_closed = True
         self.source.release()
 

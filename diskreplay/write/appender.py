@@ -91,7 +91,7 @@ class Appender:
 
     def take_buffer(self) -> Buffer | None:
         """All rows since the last call, if there are any."""
-        self._close_stage()
+        self.close_stage()
         if not self.buffer.slices.count:
             return None
         full, self.buffer = self.buffer, self.buffer.successor()
@@ -99,7 +99,7 @@ class Appender:
 
     def give_up_episode_ids(self) -> ids.Block:
         """The ids that are reserved and unused, none of which will be given out any more."""
-        self._close_stage()
+        self.close_stage()
         unused = self.episode_ids
         self.episode_ids = unused._replace(stop=unused.next)
         return unused
@@ -115,7 +115,7 @@ class Appender:
 
         Where a `next_obs` is not the next row's `obs`, a new timeslice begins, and both are kept.
         """
-        self._close_stage()
+        self.close_stage()
         schema, count = self.schema, row_count(columns)
         lasts = np.array([count - 1])
         if may_jump:
@@ -154,7 +154,7 @@ class Appender:
 
     def add_rows(self, columns: Columns, stream: int) -> None:
         """Add consecutive rows of one stream. As in `Cutter`, a flag or a jump ends an episode."""
-        self._close_stage()
+        self.close_stage()
         self._drop_deleted_tails()
         schema, count, tail = self.schema, row_count(columns), self._tails.get(stream)
         ends = cutting.end_flags(schema, columns, slice(0, count))
@@ -247,10 +247,10 @@ class Appender:
                 # Steps are evicted in stored order, which must stay close to the order of adding.
                 or (state.capacity is not None and 10 * self._staged.count >= state.capacity)
             ):
-                self._close_stage()
+                self.close_stage()
                 continue
             if (group := grid.take_turn(first_stream, width)) is None:
-                self._close_stage()
+                self.close_stage()
                 continue
             # Any row may turn out to begin an episode.
             cells = (group.first_lane + width - 1) * grid.lane_length + group.calls
@@ -276,7 +276,7 @@ class Appender:
         self._staged = Rows.empty(layouts | {LANE: _NUMBER, STREAM: _NUMBER}, room)
         return grid
 
-    def _close_stage(self) -> None:
+    def close_stage(self) -> None:
         """Move the staged steps into the buffer, regrouped by episode."""
         if (stage := self.stage) is not None:
             cutter = Cutter(stage.grid)
@@ -365,7 +365,7 @@ class Appender:
                 self.step_ids.adjoins(steps, state.next_step_id)
                 and self.episode_ids.adjoins(episodes, state.next_episode_id)
             ):
-                self._close_stage()
+                self.close_stage()
             self.step_ids = self.step_ids.with_reserved(steps, state.next_step_id)
             self.episode_ids = self.episode_ids.with_reserved(episodes, state.next_episode_id)
 
@@ -376,7 +376,7 @@ class Appender:
         """Let a stream whose episode was deleted begin another, so that its next rows are kept."""
         deleted = self._log.index.table(self._table).deleted
         if deleted != self._deleted:
-            self._close_stage()
+            self.close_stage()
             tails = self._tails.open_ones()
             are_gone = deleted.contains(np.array([tail.episode_id for tail in tails.values()]))
             self._tails = self._tails.with_changes(

@@ -133,6 +133,13 @@ class TableWriter:
         meta = None if next_meta is None else to_json("meta", next_meta)
         self.writer.add(self._end_episode, _stream_number(stream), meta)
 
+    def regroup(self) -> None:
+        """Put the steps of streams that took turns in the order in which they will be stored."""
+        writer = self.writer
+        stage = (appender := writer.pending.appenders.get(self.name)) and appender.stage
+        if stage and stage.grid.lane_count > 1:
+            writer.gate.run(writer.change, Pending.append, self.name, Appender.close_stage)
+
     def new_streams(self) -> int:
         """The first of 2**32 streams that nobody else uses."""
         return _options.LARGEST_COUNT // 2 + (next(self._recorders) << 32)
