@@ -3,10 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CONDA_VENV := .cache/conda-venv
+SANITIZED := .cache/sanitized
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-conda test-all test-heavy soak servers lint bench
+.PHONY: demo test test-twins test-sanitized test-conda test-all test-heavy soak servers lint bench
 
 demo: $(VENV)/.has-package
 	$(BIN)/diskreplay demo
@@ -14,6 +16,20 @@ demo: $(VENV)/.has-package
 # Three workers keep two cores busy, since tests also wait for the disk and for timers.
 test: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 3 --dist worksteal -m "not heavy and not soak"
+
+# The quick tests on the kernels' NumPy twins, as where there is no compiler.
+test-twins:
+	DISKREPLAY_KERNELS=numpy HYPOTHESIS_PROFILE=brief $(MAKE) test
+
+# The kernels' tests, and those that give them damaged stores, under GCC's sanitizers.
+test-sanitized: $(VENV)/.has-test
+	rm -rf $(SANITIZED)
+	CC=gcc CFLAGS="-g1 $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+		$(INSTALL) --no-deps --target $(SANITIZED) .
+	LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		DISKREPLAY_KERNELS=compiled $(BIN)/pytest -q -n 2 --import-mode append \
+		-o pythonpath="$(SANITIZED) . tools" -m "not heavy and not soak" \
+		tests/test_kernels.py tests/test_cache.py tests/test_hostile.py
 
 # The quick tests, with the README's examples among them, on conda-forge's newest Python.
 # For a new Python, pip compiles some packages: h5py needs HDF5, and -O1 saves time.
@@ -49,7 +65,7 @@ bench:
 	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
 	.venv-bench/bin/python -m bench $(BENCH)
 
-$(VENV)/.has-package: pyproject.toml
+$(VENV)/.has-package: pyproject.toml tools/build_kernels.py diskreplay/kernels/compiled.pyx
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "diskreplay needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) "pip>=25.1"

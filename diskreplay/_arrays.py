@@ -1,6 +1,6 @@
 """Small array tools that every layer uses."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,33 +16,7 @@ _USER_DEFINED = 2
 _WIDER_DTYPES = (np.int8, np.float32, np.complex64)
 
 
-def spread(starts: Array, counts: Array, step: int = 1) -> Array:
-    """Join the ranges `start, start + step, ...` of `count` numbers each."""
-    if len(starts) == 1:
-        start = int(starts[0])
-        return np.arange(start, start + int(counts[0]) * step, step)
-    ends = counts.cumsum()
-    total = int(ends[-1]) if len(ends) else 0
-    joined: Array = (starts - (ends - counts) * step).repeat(counts)
-    joined += np.arange(0, total * step, step)
-    return joined
-
-
-def spread_in_blocks(starts: Array, counts: Array, step: int, size: int) -> Iterator[Array]:
-    """What `spread` gives, at most `size` numbers at a time."""
-    total = int(counts.sum())
-    if 0 < total <= size:
-        yield spread(starts, counts, step)
-    elif total:
-        ends = counts.cumsum()
-        for done in range(0, total, size):
-            ranges = slice(ends.searchsorted(done), ends.searchsorted(done + size) + 1)
-            before = done - (ends[ranges] - counts[ranges])
-            first, stop = (np.clip(edge, 0, counts[ranges]) for edge in (before, before + size))
-            yield spread(starts[ranges] + first * step, stop - first, step)
-
-
-def grown(array: Array, size: int, fill: int = 0) -> Array:
+def grown(array: Array, size: int, fill: int | tuple[int, ...] = 0) -> Array:
     """`array` if it has `size` rows, or a copy with room to spare whose new rows hold `fill`."""
     if size <= len(array):
         return array
@@ -65,8 +39,8 @@ def greatest(values: Array) -> Any:
 
 
 def distinct(numbers: Array) -> Array:
-    """The sorted distinct values; quicker than `np.unique` on the sizes of a batch."""
-    ordered = np.sort(numbers, axis=None)
+    """The sorted distinct values of a flat array; quicker than `np.unique` on a batch."""
+    ordered = np.sort(numbers)
     first = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
     return ordered[first]

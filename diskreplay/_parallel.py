@@ -1,25 +1,32 @@
-"""Spreads work that releases the GIL over short-lived threads."""
+"""Spreads work that releases the GIL over a few threads."""
 
 import collections
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from diskreplay import _threads
+from diskreplay import _memory, _threads
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 4
+# glibc maps 72 MB for each thread that allocates, which counts against `ulimit -v`.
+_ADDRESS_SPACE_FOR_THREADS = 512 << 20
+# Starting a thread takes as long as a small read, so one waits a moment for the next call.
+_IDLE_SECONDS = 0.005
+
+_idle: list[_threads.Worker] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> list[R]:
     """`function` of each item, each of which should take a good part of a millisecond.
 
     Work that waits rather than computes says how many `threads` it can use.
-    No thread outlives the call, so there is nothing to shut down, or to repair after a fork.
+    No thread works after the call has ended.
     """
-    if len(items) < 2:
+    if len(items) < 2 or threads == 1:
         return list(map(function, items))
     results: list[Any] = [None] * len(items)
     errors: list[BaseException] = []
@@ -41,7 +48,7 @@ def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> 
             waiting.clear()
 
     count = min(threads or min(_cores(), _MOST_THREADS), len(items)) - 1
-    helpers = [_threads.Task(help_out) for _ in range(count)]
+    helpers, workers = [_threads.Task(help_out) for _ in range(count)], []
 
     def stop() -> None:
         waiting.clear()
@@ -51,16 +58,27 @@ def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> 
     try:
         try:
             for helper in helpers:
-                helper.start()  # If there is no thread to be had, the caller does it all.
+                workers.append(_worker())
+                workers[-1].submit(helper.run)  # Without a thread, the caller does it all.
             work()
         finally:
             stop()
     finally:
         stop()  # Again, in case Ctrl-C ended that wait.
+    _idle.extend(workers)
     if errors:
         raise errors[0]
     return results
 
 
+def _worker() -> _threads.Worker:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return _threads.Worker(_IDLE_SECONDS)
+
+
 def _cores() -> int:
+    if (left := _memory.address_space_left()) is not None and left < _ADDRESS_SPACE_FOR_THREADS:
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

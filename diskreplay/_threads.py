@@ -145,23 +145,24 @@ class Worker:
     glibc keeps freed memory for each thread, so large work on ever new ones takes much more of it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, idle_seconds: float = _WORKER_IDLE_SECONDS) -> None:
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._waiter = Waiter()
-        self._idle_seconds = _WORKER_IDLE_SECONDS
+        self._idle_seconds = idle_seconds
         # The process in which a thread will still look at `_calls`.
         self._listens_in: int | None = None
 
     def run(self, action: Callable[[], T]) -> T:
         """Call `action` on the worker's thread, and wait."""
-        return _run_elsewhere(action, self._submit)
+        return _run_elsewhere(action, self.submit)
 
     def stop(self) -> None:
         """Let the thread end as soon as it has nothing to do."""
         self._idle_seconds = 0.0
         self._waiter.wake()
 
-    def _submit(self, call: Callable[[], None]) -> bool:
+    def submit(self, call: Callable[[], None]) -> bool:
+        """Have `call` made, without waiting. False if there is no thread to be had."""
         self._calls.append(call)
         self._waiter.wake()
         if self._listens_in == os.getpid() or start(self._serve):

@@ -8,10 +8,14 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import zarr
+
+from diskreplay.kernels import plain
+from diskreplay.storage.file_ranges import FileRanges
 
 ROOT = Path(__file__).parents[1]
 
@@ -79,6 +83,17 @@ def run_python(code, *arguments):
         output = process.stdout.read()
     assert process.returncode == 0
     return output
+
+
+def read_pieces(reader, names, offsets, sizes):
+    """The bytes that a `RangeReader` gives for each range."""
+    ranges = FileRanges.of(names, offsets, sizes)
+    return ranges.pieces(reader.read(ranges))
+
+
+def reading_by_os_pread():
+    """Lets a mock of `os.pread` see the ranges that are read, as it sees whole files."""
+    return mock.patch("diskreplay.kernels.read_ranges", plain.read_ranges)
 
 
 def wait_until(condition, seconds=30):

@@ -16,6 +16,7 @@ import diskreplay as dr
 from diskreplay.storage import log
 from diskreplay.storage.locations import backend_for
 from faults.episodes import check_store, episode
+from tests.helpers import read_pieces
 
 
 @pytest.fixture
@@ -217,12 +218,12 @@ def test_ranges_come_in_order_and_short_where_the_file_is(backend, repeated):
         names = random.choice(list(contents), 60).tolist()
         offsets = [int(random.integers(len(contents[name]) + 9)) for name in names]
         sizes = random.choice([0, 1, 3000, 200_000], 60).tolist()
-        assert reader.read(names, offsets, sizes) == [
+        assert read_pieces(reader, names, offsets, sizes) == [
             contents[name][offset : offset + size]
             for name, offset, size in zip(names, offsets, sizes, strict=True)
         ]
     with pytest.raises(FileNotFoundError) as caught:
-        reader.read(["segments/5", "segments/gone"], [0, 0], [1, 1])
+        read_pieces(reader, ["segments/5", "segments/gone"], [0, 0], [1, 1])
     assert caught.value.filename == "segments/gone"
     reader.close()
 

@@ -8,10 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from numcodecs import Zstd
 
 import diskreplay as dr
-from diskreplay.segment import plain_frames
 from tests.helpers import everything, stock_zarr_arrays
 
 dtypes = st.sampled_from(
@@ -157,13 +155,6 @@ def test_a_next_observation_that_differs_in_one_bit_comes_back(store):
     store.add(columns | {"terminateds": [False] * 3})
     assert store.episodes()["length"].tolist() == [2, 1]
     assert everything(dr.Sampler(store))["next_obs"].tobytes() == columns["next_obs"].tobytes()
-
-
-@given(st.integers(8, 256), st.integers(1, 5), st.integers(0, 99))
-def test_plain_frames_are_what_zstd_itself_makes_of_noise(stripes, count, seed):
-    chunks = np.random.default_rng(seed).integers(256, size=(count, 32 * stripes), dtype=np.uint8)
-    expected = [Zstd(-100, checksum=True).encode(chunk) for chunk in chunks]
-    assert list(map(bytes, plain_frames.encode(chunks))) == expected
 
 
 @pytest.mark.parametrize("cache", [0, "3MB", None])

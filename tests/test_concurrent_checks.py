@@ -13,7 +13,7 @@ from diskreplay.errors import GoneError
 from diskreplay.storage import posix_reading
 from diskreplay.storage.posix import PosixBackend
 from faults.episodes import check_store, episode
-from tests.helpers import files, segment_files
+from tests.helpers import files, reading_by_os_pread, segment_files
 
 
 @pytest.fixture
@@ -136,7 +136,11 @@ def test_a_size_that_is_stale_until_the_next_listing_is_no_damage(store, path, f
     with dr.Sampler(store, selector=dr.Prioritized(name="run")) as sampler:
         sampler.update_priorities([0, 1], [3, 4])
     is_stale, real_pread, real_listdir = {}, os.pread, os.listdir
-    with mock.patch.multiple(os, pread=pread, listdir=listdir), dr.open(path) as reader:
+    with (
+        reading_by_os_pread(),
+        mock.patch.multiple(os, pread=pread, listdir=listdir),
+        dr.open(path) as reader,
+    ):
         check_store(reader, [1])
         assert dr.saved_priorities(reader)["run"]["priorities"].tolist() == [3, 4]
         assert is_stale
@@ -155,7 +159,7 @@ def test_repair_keeps_a_file_that_only_read_wrongly_once(store, path):
     store.add_episode(episode(1))
     store.tag("kept")
     spoiled, real_pread = [], os.pread
-    with mock.patch.object(os, "pread", pread):
+    with reading_by_os_pread(), mock.patch.object(os, "pread", pread):
         assert dr.repair(path, apply=True)["needed"]
     with dr.open(path, version="kept") as reader:
         check_store(reader, [1])

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diskreplay._arrays import spread
+from diskreplay.kernels import spread
 from diskreplay.sampling import delta, delta_file
 from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.runs import Runs

@@ -13,7 +13,7 @@ import diskreplay as dr
 from diskreplay.storage import descriptors
 from diskreplay.storage.posix_reading import PosixRangeReader
 from faults.episodes import episode
-from tests.helpers import run_python
+from tests.helpers import read_pieces, run_python
 
 PRELUDE = """
         import resource, threading, psutil
@@ -112,7 +112,9 @@ def reader(tmp_path, monkeypatch):
 
 
 def read_rightly(reader, names):
-    assert reader.read(names, [0] * len(names), [1] * len(names)) == [n.encode() for n in names]
+    assert read_pieces(reader, names, [0] * len(names), [1] * len(names)) == [
+        n.encode() for n in names
+    ]
 
 
 def at_each_event(prepare, action, intrusion, events):

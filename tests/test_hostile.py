@@ -137,9 +137,8 @@ def test_a_chunk_of_the_wrong_size(path, column, frame):
         layout = codec.layout
         if not (layout.is_text if column == "text" else layout.shape == (40,)):
             return real(codec, blocks, write)
-        with mock.patch(
-            "diskreplay.segment.codecs.Zstd", return_value=mock.Mock(encode=lambda _: frame)
-        ):
+        compressor = mock.Mock(compress=lambda _: frame)
+        with mock.patch("diskreplay.segment.codecs.ZstdCompressor", return_value=compressor):
             return real(codec, blocks, write)
 
     with mock.patch.object(shard, "write_shard", write_shard):

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay import kernels
 from diskreplay.read.arena import Arena
-from diskreplay.sampling import tree
 from diskreplay.segment.codecs import NumberCodec
 from tests.helpers import episode, everything, run_python, stored, wait_until
 from tests.sweeping import Sweep, interrupt, traced
@@ -40,8 +40,15 @@ def test_rows_are_right_after_an_interrupt_while_the_cache_grows(store):
 def test_an_interrupted_update_leaves_the_tree_whole(store):
     store.add_episode({"obs": np.arange(20_001), "rewards": np.ones(20_000)})
     sampler = dr.Sampler(store, selector=dr.Prioritized(alpha=1, eps=0), seed=0)
-    stopping = mock.Mock(wraps=tree.distinct, side_effect=[KeyboardInterrupt, *[mock.DEFAULT] * 9])
-    with mock.patch.object(tree, "distinct", stopping), pytest.raises(KeyboardInterrupt):
+
+    def set_only_leaves(sums, minima, leaves, masses):
+        sums[0][leaves] = masses
+        raise KeyboardInterrupt
+
+    with (
+        mock.patch.object(kernels, "set_leaves", set_only_leaves),
+        pytest.raises(KeyboardInterrupt),
+    ):
         sampler.update_priorities(np.arange(10_000), np.full(10_000, 9.0))
     assert (sampler.sample(5000)["ids"] < 10_000).mean() == pytest.approx(0.9, abs=0.02)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import run_python, segment_files
+from tests.helpers import reading_by_os_pread, run_python, segment_files
 
 FRAME_BYTES = 64 * 64
 CHUNK_BYTES = 16 * FRAME_BYTES
@@ -28,7 +28,10 @@ def noise(path):
 
 def bytes_read(work):
     real, pieces = os.pread, []
-    with mock.patch("os.pread", lambda *place: pieces.append(real(*place)) or pieces[-1]):
+    with (
+        reading_by_os_pread(),
+        mock.patch("os.pread", lambda *place: pieces.append(real(*place)) or pieces[-1]),
+    ):
         work()
     return sum(map(len, pieces))
 

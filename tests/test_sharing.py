@@ -14,7 +14,7 @@ import pytest
 import diskreplay as dr
 from faults.episodes import check_batch, check_store, episode
 from tests import cli
-from tests.helpers import files, newest_index, run_python, segment_files
+from tests.helpers import files, newest_index, reading_by_os_pread, run_python, segment_files
 
 
 def add(store, numbers):
@@ -91,7 +91,7 @@ def test_with_pages_a_commit_stays_small_and_a_refresh_reads_only_what_is_new(
     assert len(newest_index(path)["tables"]["default"]["segments"]) == 6 + 4
     with dr.open(path) as reader:
         add(store, [100])
-        with mock.patch("os.pread", wraps=os.pread) as pread:
+        with reading_by_os_pread(), mock.patch("os.pread", wraps=os.pread) as pread:
             reader.refresh()
             assert len(dr.Sampler(reader)) == len(store)
         assert pread.call_count == 3  # The index, its end, and one header.

@@ -1,7 +1,5 @@
 """The segment tree against a plain array, and draw frequencies against their chances."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import diskreplay as dr
-from diskreplay._arrays import spread, spread_in_blocks
+from diskreplay._blocks import spread_in_blocks
 from diskreplay.sampling.tree import SumTree
 from tests.helpers import everything
 
@@ -24,20 +22,19 @@ class Shares:
         return np.arange(count) / count
 
 
-@given(changes, st.sampled_from([2, 64, 8192]))
-def test_the_tree_agrees_with_a_plain_array(changes, largest_top):
-    with mock.patch("diskreplay.sampling.tree._LARGEST_TOP", largest_top):
-        tree, plain = SumTree(), np.zeros(5001)
-        for change in changes:
-            leaves, values = np.array(list(change), int), np.array(list(change.values()))
-            tree.make_room(leaves.max(initial=0) + 1)
-            tree.set(leaves, values)
-            plain[leaves] = values
-            assert tree.total == plain.sum()
-            assert tree.least == plain[plain > 0].min(initial=np.inf)
-            if tree.total:
-                expected = plain.cumsum().searchsorted(Shares().random(64) * plain.sum(), "right")
-                assert tree.draw(64, Shares()).tolist() == expected.tolist()
+@given(changes)
+def test_the_tree_agrees_with_a_plain_array(changes):
+    tree, plain = SumTree(), np.zeros(5001)
+    for change in changes:
+        leaves, values = np.array(list(change), int), np.array(list(change.values()))
+        tree.make_room(leaves.max(initial=0) + 1)
+        tree.set(leaves, values)
+        plain[leaves] = values
+        assert tree.total == plain.sum()
+        assert tree.least == plain[plain > 0].min(initial=np.inf)
+        if tree.total:
+            expected = plain.cumsum().searchsorted(Shares().random(64) * plain.sum(), "right")
+            assert tree.draw(64, Shares()).tolist() == expected.tolist()
 
 
 @given(
@@ -49,7 +46,6 @@ def test_ranges_in_blocks_agree_with_loops(ranges, step, size):
     expected = [start + k * step for start, count in ranges for k in range(count)]
     starts, counts = np.array(ranges).T
     blocks = list(spread_in_blocks(starts, counts, step, size))
-    assert spread(starts, counts, step).tolist() == expected
     assert [number for block in blocks for number in block] == expected
     assert all(0 < len(block) <= size for block in blocks)
 

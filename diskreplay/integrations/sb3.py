@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay import _extras, _nested
+from diskreplay import _extras
 from diskreplay.errors import StoreNotFoundError, UsageError
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.transitions import Transitions
@@ -72,21 +72,21 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step of each environment."""
         ended = np.asarray(done, bool)
-        timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-        timed_out &= ended & self.handle_timeout_termination
-        action_dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        timed_out = np.zeros(self.n_envs, bool)
+        if self.handle_timeout_termination:
+            for env in ended.nonzero()[0]:
+                timed_out[env] = infos[env].get("TimeLimit.truncated", False)
+        rows = 0 if self.n_envs == 1 else slice(None)
+        actions = np.asarray(action, self._maybe_cast_dtype(self.action_space.dtype))
         columns = {
-            "obs": self._stored(obs),
-            "next_obs": self._stored(next_obs),
-            "actions": np.asarray(action, action_dtype).reshape(self.n_envs, self.action_dim),
-            "rewards": np.asarray(reward, np.float32),
-            "terminateds": ended & ~timed_out,
-            "truncateds": timed_out,
+            "obs": self._stored(obs, rows),
+            "next_obs": self._stored(next_obs, rows),
+            "actions": actions.reshape(self.n_envs, self.action_dim)[rows],
+            "rewards": np.asarray(reward, np.float32)[rows],
+            "terminateds": ended[rows] ^ timed_out[rows],
+            "truncateds": timed_out[rows],
         }
-        if self.n_envs == 1:
-            self.store.add_step(_nested.rows_of(columns, 0))
-        else:
-            self.store.add_vector_step(columns)
+        (self.store.add_step if self.n_envs == 1 else self.store.add_vector_step)(columns)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full |= self.pos == 0
 
@@ -104,7 +104,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             arrays["discounts"] = batch["discounts"][:, None]
         is_dict = isinstance(self.obs_shape, dict)
         kind = buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples
-        return kind(**_nested.mapped(lambda array: self.to_torch(array, copy=False), arrays))
+        return kind(**self._tensors(arrays))
 
     def reset(self) -> None:
         """Delete every step."""
@@ -147,9 +147,15 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         steps = len(self.store) // self.n_envs
         self.pos, self.full = steps % self.buffer_size, steps >= self.buffer_size
 
-    def _stored(self, obs: Any) -> Any:
+    def _tensors(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: self._tensors(each) if isinstance(each, dict) else self.to_torch(each, copy=False)
+            for name, each in arrays.items()
+        }
+
+    def _stored(self, obs: Any, rows: int | slice) -> Any:
         def leaf(value: Any, space: Any, shape: tuple[int, ...]) -> Any:
-            return np.asarray(value, space.dtype).reshape(self.n_envs, *shape)
+            return np.asarray(value, space.dtype).reshape(self.n_envs, *shape)[rows]
 
         if isinstance(self.obs_shape, dict):
             return {

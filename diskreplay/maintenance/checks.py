@@ -9,8 +9,8 @@ import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError
+from diskreplay.kernels.plain import rows_differ
 from diskreplay.read.rows import RowReader
-from diskreplay.segment.column import rows_differ
 from diskreplay.segment.encoding import StoredArray, stored_arrays
 from diskreplay.storage import segment
 from diskreplay.storage.backend import Backend
@@ -95,7 +95,7 @@ def _zarr_differences(backend: Backend, reader: RowReader, entry: Segment) -> li
         copy.writelines(segment.whole_file(backend, entry.file))
         copy.flush()
         for (name, path, column, _), start, addresses in _blocks(reader, entry):
-            (ours,) = reader.gather_stored([path], addresses)
+            ours = reader.gather_stored({path: addresses})[path]
             try:
                 with zarr.storage.ZipStore(copy.name, mode="r") as archive:
                     array = zarr.open_array(archive, path=name, mode="r")
@@ -106,6 +106,7 @@ def _zarr_differences(backend: Backend, reader: RowReader, entry: Segment) -> li
                     theirs: Any = array[start : start + len(ours)] if expected else ours[:0]
             except Exception as error:  # On a malformed file, zarr can raise anything.
                 return [f"stock zarr cannot read {name} ({error!r:.200})"]
-            if len(theirs) != len(ours) or rows_differ(theirs.astype(ours.dtype), ours).any():
+            each, theirs = np.arange(len(ours)), theirs.astype(ours.dtype)
+            if len(theirs) != len(ours) or rows_differ(theirs, each, ours, each).any():
                 return [f"stock zarr reads other values from {name}"]
     return []

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, spread
+from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay.kernels import spread
 from diskreplay.maintenance.checks import Checked
 from diskreplay.segment import timeslices
 from diskreplay.storage.ranges import IdRanges

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay import _memory
-from diskreplay._arrays import Array, spread
+from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, NewerFormatError
+from diskreplay.kernels import spread
 from diskreplay.maintenance.checks import Checked
 from diskreplay.maintenance.losses import Holding
 from diskreplay.maintenance.survey import Damage

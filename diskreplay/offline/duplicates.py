@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from diskreplay._arrays import Array, spread_in_blocks
+from diskreplay._arrays import Array
+from diskreplay._blocks import spread_in_blocks
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.store.store import Store, handle_of
 

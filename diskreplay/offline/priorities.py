@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, spread_in_blocks
+from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay._blocks import spread_in_blocks
 from diskreplay.errors import reporting
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.chain import Chain

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay import _options
-from diskreplay._arrays import Array, spread_in_blocks
+from diskreplay._arrays import Array
+from diskreplay._blocks import spread_in_blocks
 from diskreplay.errors import EmptyError, SchemaError
 from diskreplay.offline.quantiles import exact_quantiles
 from diskreplay.read.live_steps import LiveSteps

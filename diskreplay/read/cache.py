@@ -2,26 +2,24 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from diskreplay import _memory
-from diskreplay._arrays import NO_INDEXES, Array, grown
+from diskreplay._arrays import Array
 from diskreplay.errors import is_alarm
-from diskreplay.read.arena import Arena
-from diskreplay.segment.column import Column
+from diskreplay.read.slab import IDLE_RATIO, Slab
 from diskreplay.segment.layout import Layout
 
-# So far past any slab's end that `take` refuses the row.
-ABSENT = 1 << 61
 # Chunks decoded this much at a time are still in the processor's cache when rows are picked out.
 SCRATCH_BYTES = 1 << 20
 # The addresses that a slab reserves to grow into, as a share of its size: so it is seldom moved.
-_SPARE = 3.0
+_SPARE = 7.0
 _SPARE_UNDER_ULIMIT = 0.25
-# glibc maps 72 MB for each thread that allocates, which counts against `ulimit -v`.
-_ADDRESS_SPACE_FOR_THREADS = 512 << 20
+# Counting working sets looks at every chunk. It waits until decoding has cost far more.
+_REFUSED_BYTES_PER_CHUNK = 256
+_LAST_TIME = 2**32 - 1
 
 _caches: weakref.WeakSet["Cache"] = weakref.WeakSet()
 
@@ -31,109 +29,23 @@ def cached_bytes() -> int:
     return sum(cache.used_bytes for cache in list(_caches))
 
 
-class Slab:
-    """The cached chunks of one column. Slot 0 holds blanks, and is chunk 0 for good.
-
-    Row `address` is at `rows[address + offsets[address >> shift]]`. What is cached stays until its
-    segment goes: under uniform draws that hits as often as LRU, and costs no bookkeeping.
-    """
-
-    def __init__(self, column: Column) -> None:
-        self.layout = column.layout
-        self.shift = column.layout.chunk_rows.bit_length() - 1
-        self._blanks = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
-        if self.layout.is_text:
-            self._blanks[:] = column.blank
-        # What the table's segments would take in all; the reader keeps both up to date.
-        self.chunks_needed = 0
-        self.chunk_bytes = column.layout.row_bytes * column.layout.chunk_rows
-        self.clear()
-
-    @property
-    def slots(self) -> int:
-        """How many chunks fit."""
-        return len(self._chunk_in_slot) - 1
-
-    @property
-    def used_bytes(self) -> int:
-        """The size of the chunks that are cached."""
-        return (self.slots - len(self._free)) * self.chunk_bytes
-
-    def clear(self) -> None:
-        """Hold nothing."""
-        self.offsets: Array = NO_INDEXES
-        self.rows: Array = self._blanks
-        self._chunk_in_slot: Array = np.zeros(1, np.int64)
-        self._free: Array = NO_INDEXES
-        self._arena = Arena(self.layout)
-        self.offsets = np.zeros(1, np.int64)
-
-    def cover(self, addresses: int) -> None:
-        """Make room to look up every address below `addresses`."""
-        if not len(self.offsets):
-            self.clear()
-        self.offsets = grown(self.offsets, (addresses >> self.shift) + 1, ABSENT)
-
-    def admit(self, chunks: Array, decoded: Array) -> None:
-        """Keep as many of `chunks`, whose rows are `decoded`, as there are free slots."""
-        count = len(chunks)
-        # Several threads decode at once, and none can split a statement that has no call.
-        slots, self._free = self._free[:count], self._free[count:]
-        if not (count := len(slots)):
-            return
-        chunks = chunks[:count]
-        by_chunk = (-1, self.layout.chunk_rows, *self.layout.shape)
-        self.rows.reshape(by_chunk)[slots] = decoded.reshape(by_chunk)[:count]
-        self._chunk_in_slot[slots] = chunks
-        self.offsets[chunks] = (slots - chunks) << self.shift
-
-    def forget(self, start: int, stop: int) -> None:
-        """Free the chunks of the addresses from `start` to `stop`."""
-        offsets = self.offsets[start >> self.shift : stop >> self.shift]
-        cached = np.flatnonzero(offsets != ABSENT)
-        slots = (offsets[cached] >> self.shift) + cached + (start >> self.shift)
-        offsets[:] = ABSENT
-        self._chunk_in_slot[slots] = 0
-        self._free = np.concatenate([slots, self._free])
-
-    def resize(self, slots: int, spare_bytes: int) -> None:
-        """Hold `slots` chunks from now on, never with two copies of the slab in memory."""
-        if not len(self.offsets):
-            self.clear()
-        # Rows that are half moved would read as zeros. Without offsets every read is a miss, so if
-        # this is cut short, the next use clears the slab.
-        offsets, self.offsets = self.offsets, NO_INDEXES
-        old = self.slots
-        dropped = self._chunk_in_slot[slots + 1 :]
-        offsets[dropped[dropped > 0]] = ABSENT
-        free = np.concatenate([self._free[self._free <= slots], np.arange(old + 1, slots + 1)])
-        kept = self._chunk_in_slot[: slots + 1]
-        chunk_in_slot = np.concatenate([kept, np.zeros(slots + 1 - len(kept), np.int64)])
-        rows = (slots + 1) << self.shift
-        if self.layout.is_text:
-            self.rows = np.concatenate(
-                [self.rows[:rows], self.layout.empty(max(rows - len(self.rows), 0))]
-            )
-        else:
-            self.rows = self._arena.resized(rows, spare_bytes)
-        self._chunk_in_slot, self._free, self.offsets = chunk_in_slot, free, offsets
-
-
 class Cache:
-    """Divides the budget among the slabs that are read, narrow columns first.
+    """Divides the budget among the slabs that are read.
 
-    A chunk of a narrow column serves more steps for each byte that it takes. The budget is lowered
-    where the process cannot have that much.
+    A slab gets room for its whole column while there is any. After that, one whose chunks keep
+    coming back takes the room that others leave idle. The budget is lowered where the process
+    cannot have that much.
     """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.decoded_chunks = 0
         self.bytes_read = 0
-        self.has_room_for_threads = True
+        self.admits = True
+        self._now = 0
+        # With each slab, the bytes of its column when it last got its share.
         self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
         self._scratch: list[Array] = []
-        self._may_grow = True
         _caches.add(self)
 
     @property
@@ -141,64 +53,94 @@ class Cache:
         """The size of all cached chunks."""
         return sum(slab.used_bytes for slab in self._slabs)
 
+    def tick(self) -> int:
+        """The time of a new read, from 1 to 2**32 - 1."""
+        self._now = now = self._now % _LAST_TIME + 1
+        return now
+
     @contextlib.contextmanager
     def scratch(self, layout: Layout, rows: int) -> Iterator[Array]:
-        """Room to decode into. It is used again, because fresh pages cost as much as decoding."""
+        """Memory to decode into. It is used again, because fresh pages cost as much as decoding."""
         if layout.is_text or rows * layout.row_bytes > SCRATCH_BYTES:
             yield layout.empty(rows)
             return
         try:
-            room = self._scratch.pop()
+            memory = self._scratch.pop()
         except IndexError:
-            room = np.empty(SCRATCH_BYTES, np.uint8)
-        yield np.ndarray((rows, *layout.shape), layout.dtype, room.data)
-        self._scratch.append(room)
+            memory = np.empty(SCRATCH_BYTES, np.uint8)
+        yield np.ndarray((rows, *layout.shape), layout.dtype, memory.data)
+        self._scratch.append(memory)
 
     @contextlib.contextmanager
-    def not_growing(self) -> Iterator[None]:
+    def not_admitting(self) -> Iterator[None]:
         """For a pass over a table, which would fill the cache with what is not read again."""
-        before = self._may_grow
+        before = self.admits
         try:
-            self._may_grow = False
+            self.admits = False
             yield
         finally:
-            self._may_grow = before
+            self.admits = before
 
     def set_budget(self, budget: int) -> None:
         """Divide another budget, at the next miss."""
         self.budget = budget
         self._slabs.update(dict.fromkeys(self._slabs, -1))
 
-    def provide_for(self, slab: Slab) -> None:
-        """Give `slab` its share, if it is new or its table has changed."""
-        needed = slab.chunks_needed * slab.chunk_bytes
-        if self._slabs.get(slab) == needed or not self._may_grow:
+    def provide_for(self, slabs: Sequence[Slab]) -> None:
+        """Give more slots to those of these slabs, which have missed, that are due them."""
+        for slab in (*self._slabs, *slabs):
+            if slab.is_half_changed:
+                self._slabs[slab] = -1
+                slab.clear()
+        # A chunk of a narrow column serves more steps for each byte that it takes.
+        for slab in sorted(slabs, key=_row_bytes):
+            if self._slabs.get(slab) != (needed := slab.chunks_needed * slab.chunk_bytes):
+                self._slabs[slab] = -1
+                self._claim(slab, slab.chunks_needed - slab.slots, lambda each: each.chunks_needed)
+                self._slabs[slab] = needed
+            elif slab.refused_bytes:
+                self._claim_idle_slots(slab)
+
+    def _claim_idle_slots(self, slab: Slab) -> None:
+        """For the chunks that come back soonest, by the rule by which chunks replace each other."""
+        chunk_count = sum(len(each.chunks) for each in self._slabs)
+        if slab.refused_bytes < _REFUSED_BYTES_PER_CHUNK * chunk_count:
             return
-        self._slabs[slab] = -1
+        slab.refused_bytes, away = 0, int(np.median(slab.refused_after))
+
+        def busy(each: Slab) -> int:
+            return each.recently_used(self._now, IDLE_RATIO * away, cached=True)
+
+        # About half of those chunks were used within `away`. The rest is a margin.
+        wanted = busy(slab) + 3 * slab.recently_used(self._now, away, cached=False)
+        self._claim(slab, min(wanted, slab.chunks_needed) - slab.slots, busy)
+
+    def _claim(self, claimant: Slab, more: int, keeps: Callable[[Slab], int]) -> None:
+        """Give a slab up to `more` slots: free ones, and those beyond what each other `keeps`."""
         if (left := _memory.address_space_left()) is not None:
             # Half stays free for batches, buffers and the rest of the program.
             held = sum(each.slots * each.chunk_bytes for each in self._slabs)
             self.budget = min(self.budget, (held + left) // 2)
-            self.has_room_for_threads = left >= _ADDRESS_SPACE_FOR_THREADS
-        while not self._resized(shares := self._shares(), is_limited=left is not None):
+        while not self._resized(shares := self._shares(claimant, more, keeps), left is not None):
             self.budget = sum(slots * each.chunk_bytes for each, slots in shares.items()) // 2
-        self._slabs[slab] = needed
 
-    def _shares(self) -> dict[Slab, int]:
+    def _shares(self, claimant: Slab, more: int, keeps: Callable[[Slab], int]) -> dict[Slab, int]:
         """The slots for each slab."""
-        slabs = sorted(self._slabs, key=lambda each: each.chunk_bytes / each.layout.chunk_rows)
-        left, shares = self.budget, {}
-        for each in slabs:
-            shares[each] = min(each.chunks_needed, left // each.chunk_bytes)
-            left -= shares[each] * each.chunk_bytes
-        # Shrinking drops chunks that may be in use, so spare slots stay while the budget allows.
-        for each in slabs:
-            spare = min(max(each.slots - shares[each], 0), left // each.chunk_bytes)
-            shares[each] += spare
-            left -= spare * each.chunk_bytes
+        shares = {each: each.slots for each in sorted(self._slabs, key=_row_bytes, reverse=True)}
+        free = self.budget - sum(slots * each.chunk_bytes for each, slots in shares.items())
+        wanted = max(more, 0) * claimant.chunk_bytes
+        # First take what is spare. Then take any, if the budget is still exceeded.
+        for goal, least in ((wanted, keeps), (0, lambda _: 0)):
+            for each in shares:
+                if free < goal and not (goal and each is claimant):
+                    spare = max(shares[each] - least(each), 0)
+                    taken = min(spare, -((free - goal) // each.chunk_bytes))
+                    shares[each] -= taken
+                    free += taken * each.chunk_bytes
+        shares[claimant] += min(wanted, free) // claimant.chunk_bytes
         return shares
 
-    def _resized(self, shares: dict[Slab, int], *, is_limited: bool) -> bool:
+    def _resized(self, shares: dict[Slab, int], is_limited: bool) -> bool:
         """Shrink slabs, then grow others. False if one was refused the memory, and is now empty."""
         for slab in sorted(shares, key=lambda each: shares[each] > each.slots):
             if shares[slab] != slab.slots:
@@ -212,3 +154,7 @@ class Cache:
                     slab.clear()
                     return False
         return True
+
+
+def _row_bytes(slab: Slab) -> float:
+    return slab.chunk_bytes / slab.layout.chunk_rows

@@ -22,15 +22,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, distinct, grown, spread
+from diskreplay import kernels
+from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay.kernels import spread
 from diskreplay.read.idmap import IdMap
 from diskreplay.read.interleaving import Interleaving
-from diskreplay.read.marks import Marks
 from diskreplay.segment import timeslices
 from diskreplay.segment.buffer import BUFFERED_STEPS, STAGED_STEPS
 from diskreplay.storage.ranges import IdRanges
 
 _CHANGES_KEPT = 64
+# Python sorts this many before NumPy has begun.
+_FEW_ROWS = 16
 
 
 class Mismatch(Exception):  # noqa: N818
@@ -101,19 +104,24 @@ class Catalog:
         self.cost = 0
         # Counts the changes.
         self.revision = 0
-        self._changes: collections.deque[Array] = collections.deque(maxlen=_CHANGES_KEPT)
+        self._changes: collections.deque[Array | list[int]] = collections.deque(
+            maxlen=_CHANGES_KEPT
+        )
         # Revisions and positions rise along the list. Rows can repeat, since a timeslice may grow.
         self._truncations: list[Truncation] = []
         # The timeslices before this row are dead.
         self._front = 0
-        self._marks = Marks()
 
     def changed_since(self, revision: int) -> Array | None:
         """The timeslices that gained, lost or finished something; None if that is forgotten."""
         missed = self.revision - revision
         if missed > len(self._changes):
             return None
-        rows = distinct(np.concatenate(list(itertools.islice(reversed(self._changes), missed))))
+        changes = list(itertools.islice(reversed(self._changes), missed))
+        if sum(map(len, changes)) <= _FEW_ROWS:
+            few = sorted(set(itertools.chain(*changes)))
+            return np.array(few[: bisect.bisect_left(few, self.slices.count)], np.int64)
+        rows = distinct(np.concatenate(changes))
         return rows[: rows.searchsorted(self.slices.count)]
 
     def truncation_since(self, revision: int) -> Truncation | None:
@@ -140,6 +148,19 @@ class Catalog:
             last_slices = self.episodes.last_slice[finished]
             self._changed(last_slices[last_slices >= 0])
 
+    def grow_last(self, length: int, slice_address: int, reward_sum: float) -> None:
+        """Add steps to the newest timeslice, which is in memory."""
+        slices, episodes, last = self.slices, self.episodes, self.slices.count - 1
+        episode, t = slices.episode.item(last), slices.stop.item(last)
+        if not self.step_ids.add_one(slices.id0.item(last) + t, length, self.positions):
+            raise Mismatch("a step id is used twice")
+        slices.stop[last] = episodes.stop[episode] = t + length
+        slices.slice_address[last], episodes.reward_sum[episode] = slice_address, reward_sum
+        slices.next_obs_address[last] = slice_address * slices.has_next_obs.item(last)
+        self.positions += length
+        self.live += length
+        self._changed([last])
+
     def append_interleaved(self, records: Array, rows: Array, first_id: int) -> Interleaving:
         """Add the next `rows` of a stage with several lanes, each episode's to one timeslice."""
         slices, episodes = self.slices, self.episodes
@@ -151,11 +172,12 @@ class Catalog:
         slice_rows = episodes.last_slice.take(episode_rows)
         is_new = slice_rows < staged.first_slice
         if not is_new.all():
-            self._extend(slice_rows[~is_new], records[~is_new] if is_new.any() else records)
+            self._extend(slice_rows[~is_new], records.compress(~is_new))
         if is_new.any():
             positions = staged.first_position + cells[is_new]
-            slice_rows[is_new] = self._append_slices(records[is_new], positions)
-        staged.add(rows, spread(cells, lengths), slice_rows.repeat(lengths))
+            slice_rows[is_new] = self._append_slices(records.compress(is_new), positions)
+        timesteps = spread(records["first_step"], lengths)
+        staged.add(rows, spread(cells, lengths), slice_rows.repeat(lengths), timesteps)
         return staged
 
     def append_committed(self, records: Array) -> None:
@@ -195,7 +217,6 @@ class Catalog:
 
         # Another object, because samplers need the old one to move their priorities.
         self.step_ids = self.step_ids.below(self.positions)
-        self._marks.forget_from(first_row, self.positions)
         self._front = min(self._front, first_row)
         while self._truncations and self._truncations[-1].position >= self.positions:
             self._truncations.pop()
@@ -251,20 +272,16 @@ class Catalog:
 
     def at_positions(self, positions: Array) -> tuple[Array, Array]:
         """The timeslice and the timestep of each position."""
-        slices = self.slices
-        if (staged := self.step_ids.interleaving) is None:
-            self._marks.follow(slices.position, slices.count, self.positions)
-            slice_rows = self._marks.find(positions)
-        else:
-            start = staged.first_position
-            self._marks.follow(slices.position, staged.first_slice, start)
-            (late,) = (positions >= start).nonzero()
-            rows, positions = positions.take(late) - start, np.minimum(positions, start)
-            slice_rows = self._marks.find(positions)
-            slice_rows[late] = staged.slice_rows.take(rows)
-            positions[late] += staged.cells.take(rows)
-        offsets = positions - slices.position.take(slice_rows)
-        return slice_rows, offsets + slices.first.take(slice_rows)
+        slices, staged = self.slices, self.step_ids.interleaving
+        count = slices.count if staged is None else max(staged.first_slice, 1)
+        slice_rows, timesteps = kernels.find_ranges(
+            slices.position, slices.first, 0, count, positions
+        )
+        if staged is not None:
+            (late,) = (positions >= staged.first_position).nonzero()
+            rows = positions.take(late) - staged.first_position
+            slice_rows[late], timesteps[late] = staged.slice_rows[rows], staged.timesteps[rows]
+        return slice_rows, timesteps
 
     def positions_of(self, slice_rows: Array, timesteps: Array) -> Array:
         """The inverse of `at_positions`."""
@@ -274,7 +291,7 @@ class Catalog:
             staged.by_row(positions)
         return positions
 
-    def _changed(self, slice_rows: Array) -> None:
+    def _changed(self, slice_rows: Array | list[int]) -> None:
         self._changes.append(slice_rows)
         self.revision += 1
 
@@ -287,7 +304,7 @@ class Catalog:
             return False
         live_from[episode] = first
         self.live -= count
-        self._changed(np.array([row]))
+        self._changed([row])
         return True
 
     def _extend_last(self, records: Array) -> bool:
@@ -305,16 +322,10 @@ class Catalog:
             or slices.stop.item(last) != t
             or slices.id0.item(last) != first_id - t
             or address < BUFFERED_STEPS
-            or not self.step_ids.extend_last(first_id, length, self.positions)
         ):
             return False
-        slices.stop[last] = episodes.stop[episode] = t + length
-        slices.slice_address[last], slices.has_next_obs[last] = slice_address, has_next_obs
-        slices.next_obs_address[last] = slice_address if has_next_obs else 0
-        episodes.end[episode], episodes.reward_sum[episode] = end, reward_sum
-        self.positions += length
-        self.live += length
-        self._changed(np.array([last]))
+        slices.has_next_obs[last], episodes.end[episode] = has_next_obs, end
+        self.grow_last(length, slice_address, reward_sum)
         return True
 
     def _extend(self, slice_rows: Array, records: Array) -> None:

@@ -5,13 +5,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, distinct, grown, spread_in_blocks
+from diskreplay import kernels
+from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay._blocks import spread_in_blocks
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.marks import Marks
 
-# Building a lookup table takes about as long as this many binary searches, plus one a timeslice.
-_LOOKUP_TABLE_COST = 1024
 _POSITIONS_AT_ONCE = 1 << 17
 
 
@@ -28,15 +27,14 @@ class Bounds(Protocol):
 
 
 class IntervalChange(NamedTuple):
-    """Timeslices whose intervals may have moved, and what those intervals were before.
+    """Runs of positions that have become drawable, or no longer are: starts, and counts of strides.
 
     The steps from position `renumbered_from` on have new positions, and count as new. It is 0 in a
     `Drawable`'s first change.
     """
 
-    slice_rows: Array
-    first: Array
-    stop: Array
+    starts: Array
+    counts: Array
     renumbered_from: int | None
 
 
@@ -65,8 +63,6 @@ class Drawable:
         # `_front` have no drawable step.
         self._starts: Array = np.zeros(1, np.int64)
         self._front = 0
-        self._lookup_table: tuple[Marks, Array, Array] | None = None
-        self._searches = 0
 
     def update(self) -> IntervalChange:
         """Follow the table. The cost is that of what has changed at its two ends."""
@@ -95,38 +91,18 @@ class Drawable:
             ids, allowed = catalog.episodes.id.take(episode_rows), self._episode_ids
             high = high * (allowed.searchsorted(ids, "right") > allowed.searchsorted(ids))
 
-        slice_stop = slices.stop.take(rows)
-        first = np.minimum(np.maximum(low, slices.first.take(rows)), slice_stop)
-        stop = np.maximum(np.minimum(high, slice_stop), first)
-        if self.stride > 1:
-            first, stop = -(-first // self.stride), -(-stop // self.stride)
-        change = IntervalChange(
-            rows, self._first.take(rows), self._stop.take(rows), renumbered_from
-        )
-        self._first[rows], self._stop[rows] = first, stop
-        self._count, self.revision = slices.count, catalog.revision
-        self._lookup_table, self._searches = None, 0
-        self._update_starts(rows)
-        return change
+        intervals, ranges = (self._first, self._stop), (slices.first, slices.stop, slices.position)
+        toggled = kernels.set_intervals(intervals, ranges, rows, low, high, self.stride)
+        self._count, self.revision, starts = slices.count, catalog.revision, self._starts
+        self._front = kernels.renew_prefix_sums(starts, intervals, self._front, self._count, rows)
+        self.total = starts.item(self._count) - starts.item(self._front)
+        return IntervalChange(*toggled, renumbered_from)
 
     def at_ranks(self, ranks: Array) -> tuple[Array, Array]:
         """The timeslice and the timestep of each rank."""
-        self._searches += len(ranks)
-        # Build the lookup table once binary searches have cost as much as building it.
-        if (
-            self._lookup_table is None
-            and self._searches > self._count + (self.total >> 8) + _LOOKUP_TABLE_COST
-        ):
-            self._lookup_table = self._build_lookup_table()
-        if self._lookup_table is not None:
-            marks, slice_rows, shifts = self._lookup_table
-            places = marks.find(ranks)
-            rows, units = slice_rows.take(places), shifts.take(places) + ranks
-        else:
-            starts, front = self._starts, self._front
-            units = ranks + starts[front]
-            rows = starts[front + 1 : self._count].searchsorted(units, "right") + front
-            units += self._first.take(rows) - starts.take(rows)
+        rows, units = kernels.find_ranges(
+            self._starts, self._first, self._front, self._count, ranks
+        )
         return rows, units if self.stride == 1 else units * self.stride
 
     def find(self, ids: Array) -> tuple[Array, Array, Array]:
@@ -148,57 +124,30 @@ class Drawable:
 
     def toggled(self, change: IntervalChange) -> Iterator[Array]:
         """The positions of the steps that `change` made drawable or no longer so, in blocks."""
-        slices, rows = self._catalog.slices, change.slice_rows
-        first, stop = self._first.take(rows), self._stop.take(rows)
-        # Two runs for each timeslice: the units that it has lost, and those that it has gained.
-        starts = np.array([change.first, np.maximum(change.stop, first)])
-        counts = np.array([np.minimum(first, change.stop), stop]) - starts
-        starts = starts * self.stride + (slices.position.take(rows) - slices.first.take(rows))
-        for positions in spread_in_blocks(
-            starts.ravel(), counts.ravel(), self.stride, _POSITIONS_AT_ONCE
-        ):
+        for positions in spread_in_blocks(*change[:2], self.stride, _POSITIONS_AT_ONCE):
             if (staged := self._catalog.step_ids.interleaving) is not None:
                 staged.by_row(positions)
             yield positions
-
-    def _build_lookup_table(self) -> tuple[Marks, Array, Array]:
-        """For each interval with a step: a mark at its first rank, its row, and unit - rank."""
-        (rows,) = (self._stop[: self._count] > self._first[: self._count]).nonzero()
-        starts, marks = self._starts[rows] - self._starts[self._front], Marks()
-        marks.follow(starts, len(starts), self.total)
-        return marks, rows, self._first[rows] - starts
 
     def _neighbours(self, rows: Array, episode_rows: Array, low: Array, high: Array) -> list[Array]:
         """Other timeslices of these episodes that a moved bound reaches into."""
         slices, found = self._catalog.slices, []
         high_before = self._episode_stop.take(episode_rows)
-        current, going = rows, high != high_before
-        while np.count_nonzero(going := going & (slices.first.take(current) > high_before)):
+        current, going = rows, slices.first.take(rows) > high_before
+        if np.count_nonzero(going):
+            going &= high != high_before
+        while np.count_nonzero(going):
             current, high_before = slices.previous.take(current[going]), high_before[going]
             # New timeslices are all in `rows` already.
             going = (current >= 0) & (current < self._count)
             found.append(current[going])
-        live_from = self._catalog.episodes.first.take(episode_rows)
-        current, going = rows, slices.stop.take(rows) >= live_from
-        while np.count_nonzero(going := going & (slices.stop.take(current) < low)):
+            going &= slices.first.take(current) > high_before
+        current, going = rows, (stop := slices.stop.take(rows)) < low
+        if np.count_nonzero(going):
+            going &= stop >= self._catalog.episodes.first.take(episode_rows)
+        while np.count_nonzero(going):
             current, low = slices.next.take(current[going]), low[going]
             going = current >= 0
             found.append(current[going])
+            going &= slices.stop.take(current) < low
         return found
-
-    def _update_starts(self, changed: Array) -> None:
-        """Keep the sums of the longest unchanged stretch, `head` to `tail`, and count outwards."""
-        starts, front, count = self._starts, self._front, self._count
-        if len(changed) and changed[0] < front:
-            front = head = tail = int(changed[0])
-        else:
-            edges = np.concatenate([[front - 1], changed, [count]])
-            gap = (edges[1:] - edges[:-1]).argmax()
-            head, tail = int(edges[gap]) + 1, int(edges[gap + 1])
-        if front < head:
-            sizes = self._stop[front:head] - self._first[front:head]
-            starts[front:head] = starts[head] - sizes[::-1].cumsum()[::-1]
-        sizes = self._stop[tail:count] - self._first[tail:count]
-        starts[tail + 1 : count + 1] = starts[tail] + sizes.cumsum()
-        self._front = front + int(starts[front + 1 : count].searchsorted(starts[front], "right"))
-        self.total = int(starts[count] - starts[front])

@@ -4,12 +4,12 @@ import numpy as np
 
 from diskreplay._arrays import Array, grown
 from diskreplay.errors import corruption
+from diskreplay.kernels.plain import Region
 from diskreplay.read.catalog import Catalog, Mismatch
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.memory import Region, regions_of
 from diskreplay.read.rows import RowReader
 from diskreplay.segment import timeslices
-from diskreplay.segment.buffer import STAGED_SLICES, STAGED_STEPS
+from diskreplay.segment.buffer import STAGED_SLICES, STAGED_STEPS, Buffer
 from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.schema import META
 from diskreplay.segment.stage import Stage
@@ -19,7 +19,8 @@ from diskreplay.storage.index import REPAIRED, Index, TableState
 
 __all__ = ["Follower", "Mismatch", "count_live"]
 
-# A catalog is made anew when it holds more dead steps than this, and than a quarter of the live.
+# A catalog is made anew when it holds more dead steps than this, and than a quarter of the live
+# ones; while a stage is filling, half.
 DEAD_STEPS_KEPT = 16_384
 
 
@@ -57,6 +58,12 @@ class Follower:
             return False
         if has_commits and not self.unflushed.is_empty and _may_revive_steps(before, state):
             return False
+        # A new catalog cuts the stage anew. So it waits for a new stage, and for a read that has no
+        # new segment to decode.
+        is_new_stage = self._staged is None or not self._staged.can_follow(unflushed.stage)
+        share = 4 if unflushed.stage is None or (is_new_stage and not has_commits) else 2
+        if self._has_too_many_dead(share):
+            return False
         try:
             if has_commits:
                 records = self._committed_records(state, unflushed, before)
@@ -69,13 +76,17 @@ class Follower:
             is_sound = self._append_unflushed(state, unflushed)
         except Mismatch:  # As when all that was known is evicted, and more besides.
             return False
-        dead = max(catalog.positions, catalog.episodes.count) - catalog.live
-        if not is_sound or dead > max(catalog.live // 4, DEAD_STEPS_KEPT):
+        if not is_sound or self._has_too_many_dead(2):
             return False
         if has_commits:
             self.rows.detach(_dropped_files(before, state) & self.rows.segments.keys())
         self._index, self.unflushed = index, unflushed
         return True
+
+    def _has_too_many_dead(self, share: int) -> bool:
+        catalog = self.catalog
+        dead = max(catalog.positions, catalog.episodes.count) - catalog.live
+        return dead > max(catalog.live // share, DEAD_STEPS_KEPT)
 
     def _has_commits(self, before: TableState, state: TableState, unflushed: Unflushed) -> bool:
         """Whether a new index means anything to the catalog. Most only reserve ids, say."""
@@ -121,7 +132,7 @@ class Follower:
             parts = [each.records[max(start - each.first_slice_address, 0) :] for each in buffers]
             records = timeslices.merged(timeslices.joined(parts))
             catalog.append(timeslices.live_part(records, deleted, max(live - staged_count, 0)))
-        regions = [region for buffer in buffers for region in regions_of(buffer)]
+        regions = [region for buffer in buffers for region in _regions_of(buffer)]
         if stage is not None:
             self._staged = self._staged or _StageFollower(catalog, stage)
             regions += self._staged.append(stage)
@@ -153,6 +164,11 @@ class _StageFollower:
     def append(self, stage: Stage) -> list[Region]:
         """Append its new rows, and return where they are read."""
         catalog, start, stop = self._catalog, self._cutter.row_count, stage.rows.count
+        if (reward_sum := self._cutter.advance_by_one(stage)) is not None:
+            self._metas = grown(self._metas, stop)
+            self._metas[start] = self._metas[start - 1]
+            catalog.grow_last(1, STAGED_SLICES + start, reward_sum)
+            return self._regions(stage)
         records, metas, rows, closings = self._cutter.advance(stage)
         if len(closings):
             catalog.append(closings)
@@ -167,13 +183,16 @@ class _StageFollower:
                 self._row_numbers = staged.row_numbers
             else:
                 catalog.append(records)
+        return self._regions(stage)
+
+    def _regions(self, stage: Stage) -> list[Region]:
         columns, schema = stage.rows.arrays, stage.grid.schema
         by_slice = {META: self._metas}
         if stage.grid.has_next_obs:
             by_slice |= {path: columns[column.path] for path, column in schema.next_obs.items()}
         return [
-            Region(STAGED_STEPS, STAGED_SLICES, columns, self._row_numbers),
-            Region(STAGED_SLICES, STAGED_SLICES + stop, by_slice),
+            (STAGED_STEPS, STAGED_SLICES, columns, self._row_numbers),
+            (STAGED_SLICES, STAGED_SLICES + stage.rows.count, by_slice, None),
         ]
 
 
@@ -182,6 +201,15 @@ def count_live(records: Array) -> int:
     catalog = Catalog()
     catalog.append(records)
     return catalog.live
+
+
+def _regions_of(buffer: Buffer) -> list[Region]:
+    """A buffer's steps, and its timeslices' rows."""
+    steps, slices = buffer.first_address, buffer.first_slice_address
+    return [
+        (steps, steps + buffer.steps.count, buffer.steps.arrays, None),
+        (slices, slices + buffer.slices.count, buffer.slices.arrays, None),
+    ]
 
 
 def _may_revive_steps(before: TableState, state: TableState) -> bool:

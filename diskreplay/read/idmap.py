@@ -2,14 +2,11 @@
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._arrays import Array, grown
 from diskreplay.read.interleaving import Interleaving
-from diskreplay.read.marks import Marks
 
 _LOWEST = np.iinfo(np.int64).min
-_FEW_RUNS = 16
-# Marks take a quarter of a byte for each id from the lowest to the highest.
-_WIDEST_SPAN = 1 << 26
 _NO_RUNS = np.zeros((0, 3), np.int64)
 
 
@@ -25,10 +22,6 @@ class IdMap:
         # Rows of first id, stop id and (number - id), sorted. The first row catches lower ids.
         self._runs: Array = np.concatenate([[[_LOWEST, _LOWEST, 0]], runs])
         self._count = len(self._runs)
-        # For lookups: the columns of `_runs`, and a mark where each run begins.
-        self._columns: tuple[Array, ...] | None = None
-        self._marks: Marks | None = None
-        self._searches = 0
 
     @property
     def runs(self) -> tuple[Array, Array, Array]:
@@ -71,51 +64,20 @@ class IdMap:
         count = keep + len(joined)
         runs = grown(self._runs, count)
         # In one statement: after an interrupt, priorities still find their steps through this.
-        runs[keep:count], self._runs, self._count, self._columns = joined, runs, count, None
+        runs[keep:count], self._runs, self._count = joined, runs, count
         return True
 
-    def extend_last(self, first_id: int, length: int, first_number: int) -> bool:
-        """Add one run, if it continues the highest one. Says whether it did."""
+    def add_one(self, first_id: int, length: int, first_number: int) -> bool:
+        """`add` for one run, which is quick if that continues the highest."""
         _, stop, shift = self._runs[self._count - 1].tolist()
         if stop != first_id or shift != first_number - first_id:
-            return False
-        self._runs[self._count - 1, 1] += length
-        if self._columns is not None:
-            self._columns[1][-1] += length
+            return self.add(np.array([first_id]), np.array([length]), first_number)
+        self._runs[self._count - 1, 1] = stop + length
         return True
 
     def find(self, ids: Array) -> Array:
         """The number of each id, or -1."""
-        numbers = self._find_in_runs(ids)
+        numbers = kernels.map_runs(self._runs[: self._count], ids)
         if (staged := self.interleaving) is not None:
             numbers = np.maximum(numbers, staged.find(ids))
         return numbers
-
-    def _find_in_runs(self, ids: Array) -> Array:
-        if self._columns is None:
-            self._marks, self._searches = None, 0
-            self._columns = tuple(self._runs[: self._count].T.copy())
-        firsts, stops, shifts = self._columns
-        if self._count == 2 and len(ids):
-            numbers: Array = ids - firsts[1]
-            # As unsigned numbers, those below the run are above it too.
-            if numbers.view(np.uint64).max() < int(stops[1] - firsts[1]):
-                return numbers + (firsts[1] + shifts[1]) if firsts[1] + shifts[1] else numbers
-        runs = self._runs_at(ids, firsts[1:])
-        return np.where(ids < stops.take(runs), ids + shifts.take(runs), -1)
-
-    def _runs_at(self, ids: Array, firsts: Array) -> Array:
-        """For each id, how many of the runs begin at or below it."""
-        self._searches += len(ids)
-        if self._marks is None:
-            # Build the lookup table once binary searches have cost as much as building it.
-            span = int(firsts[-1] - firsts[0]) if len(firsts) > _FEW_RUNS else _WIDEST_SPAN
-            if span >= _WIDEST_SPAN or self._searches < len(firsts) + (span >> 8):
-                return firsts.searchsorted(ids, "right")
-            marks = Marks()
-            marks.follow(firsts - firsts[0] + 1, len(firsts), span + 2)
-            self._marks = marks
-        below = firsts.item(0) - 1
-        offsets = np.maximum(np.minimum(ids, firsts.item(-1)), below)
-        offsets -= below
-        return self._marks.find(offsets) + 1

@@ -22,14 +22,15 @@ class Interleaving:
         self.row_numbers: Array = np.zeros(1, np.int32)
         self.id_limit = 0
         # By row.
-        self.cells = self.slice_rows = NO_INDEXES
+        self.cells = self.slice_rows = self.timesteps = NO_INDEXES
 
-    def add(self, rows: Array, cells: Array, slice_rows: Array) -> None:
-        """Take the next rows, in any order, with the cell and the timeslice of each."""
+    def add(self, rows: Array, cells: Array, slice_rows: Array, timesteps: Array) -> None:
+        """Take the next rows, in any order, with the cell, timeslice and timestep of each."""
         count, cell_count = self.count + len(rows), int(cells.max()) + 1
         self.row_numbers = grown(self.row_numbers, cell_count + 1)
         self.cells, self.slice_rows = grown(self.cells, count), grown(self.slice_rows, count)
-        self.cells[rows], self.slice_rows[rows] = cells, slice_rows
+        self.timesteps = grown(self.timesteps, count)
+        self.cells[rows], self.slice_rows[rows], self.timesteps[rows] = cells, slice_rows, timesteps
         self.row_numbers[cells] = rows + 1
         self.count, self.id_limit = count, max(self.id_limit, self.first_id + cell_count)
 

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, objects, spread
+from diskreplay import kernels
+from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay._options import listed
 from diskreplay.errors import UnknownError
+from diskreplay.kernels import spread
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.idmap import IdMap
 from diskreplay.read.rows import RowReader
@@ -21,6 +23,7 @@ from diskreplay.segment.timeslices import OPEN, TERMINATED
 # Reads as zeros or as empty text: for padding, and for an observation that is not known.
 BLANK = 0
 
+_HERE = np.zeros(1, np.int64)
 _SEARCHED_PER_LINK = 256
 
 
@@ -43,6 +46,7 @@ class LiveSteps:
         self.table = table
         self.schema = rows.schema
         self.gather = rows.gather
+        self.gather_each = rows.gather_each
         self.scan = rows.scan
         self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
 
@@ -116,16 +120,13 @@ class LiveSteps:
             self._episodes.first.take(episode_rows),
             self._episodes.stop.take(episode_rows),
         )
-        if with_next_obs:
-            stop -= ~self.has_final_obs(episode_rows) & (
-                self._episodes.end.take(episode_rows) != TERMINATED
-            )
+        if with_next_obs and np.count_nonzero(ends := self._final_obs(episode_rows)) < len(ends):
+            stop -= (ends == BLANK) & (self._episodes.end.take(episode_rows) != TERMINATED)
         return first, stop
 
     def has_final_obs(self, episode_rows: Array) -> Array:
         """Whether the observation that each episode's last step led to is known."""
-        last_slices = self._episodes.last_slice.take(episode_rows)
-        known: Array = self._slices.next_obs_address.take(last_slices) != BLANK
+        known: Array = self._final_obs(episode_rows) != BLANK
         return known
 
     def are_finished(self, episode_rows: Array) -> Array:
@@ -156,46 +157,42 @@ class LiveSteps:
 
     def step_ids(self, slice_rows: Array, timesteps: Array) -> Array:
         """The permanent ids of these steps."""
-        ids: Array = self._slices.id0.take(slice_rows) + timesteps
-        return ids
+        return kernels.add_at(self._slices.id0, slice_rows, timesteps)
 
     def locate(self, slice_rows: Array, timesteps: Array) -> Array:
-        """The timeslices that hold a row of rising live `timesteps` of each timeslice's episode.
+        """The timeslice that holds each live timestep, from any timeslice of its episode."""
+        return self.around(slice_rows, timesteps, _HERE, timesteps, timesteps + 1)[0].reshape(-1)
 
-        `timesteps` has the shape (n, k). So has the result, or (n, 1) if no row leaves its slice.
+    def around(
+        self, slice_rows: Array, timesteps: Array, offsets: Array, first: Array, stop: Array
+    ) -> tuple[Array, Array, Array]:
+        """The steps at `offsets` from each given one, or the nearest from `first` up to `stop`.
+
+        Those bounds are live timesteps of each step's episode. The results have a column for each
+        offset: the timeslices, the timesteps, and whether those are the ones that were asked for.
         """
-        slices, found = self._slices, slice_rows[:, None]
-        # Each pass moves all rows one link on, so the passes number the timeslices in one window.
-        current = slice_rows
-        while np.count_nonzero(moving := timesteps[:, 0] < (first := slices.first.take(current))):
-            current = np.where(moving, slices.previous.take(current), current)
-            found = np.where(timesteps < first[:, None], current[:, None], found)
-        current = slice_rows
-        while np.count_nonzero(moving := timesteps[:, -1] >= (stop := slices.stop.take(current))):
-            current = np.where(moving, slices.next.take(current), current)
-            found = np.where(timesteps >= stop[:, None], current[:, None], found)
-        return found
+        slices = self._slices
+        links = slices.first, slices.stop, slices.previous, slices.next
+        return kernels.walk(links, slice_rows, timesteps, offsets, first, stop)
 
     def addresses(self, slice_rows: Array, timesteps: Array) -> Array:
         """The addresses of these steps."""
-        addresses: Array = self._slices.address0.take(slice_rows) + timesteps
-        return addresses
-
-    def next_obs_addresses(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
-        """Where the observation is that each of these steps led to; `BLANK` if it is not known."""
-        is_last = timesteps + 1 == self._slices.stop.take(slice_rows)
-        return np.where(is_last, self._slices.next_obs_address.take(slice_rows), addresses + 1)
+        return kernels.add_at(self._slices.address0, slice_rows, timesteps)
 
     def outcomes(
         self, slice_rows: Array, timesteps: Array, addresses: Array
     ) -> tuple[Array, Array]:
-        """For flat arrays: `next_obs_addresses`, and the indexes of the steps that are terminal."""
-        slices, following = self._slices, addresses + 1
-        (lasts,) = (slices.stop.take(slice_rows) == timesteps + 1).nonzero()
+        """Where the observation is that each step led to, and the flat indexes of terminal steps.
+
+        The address is `BLANK` if that observation is not known.
+        """
+        slices = self._slices
+        following, lasts = kernels.following(
+            slices.stop, slices.next_obs_address, slice_rows, timesteps, addresses
+        )
         if not len(lasts):
             return following, lasts
         rows = slice_rows.take(lasts)
-        following[lasts] = slices.next_obs_address.take(rows)
         is_terminal = self._episodes.end.take(slices.episode.take(rows)) == TERMINATED
         return following, lasts[is_terminal & (slices.next.take(rows) < 0)]
 
@@ -300,6 +297,9 @@ class LiveSteps:
         ids = NO_INDEXES if staged is None else staged.ids_from(0)
         lengths = np.concatenate([slices.stop[rows] - first, np.ones_like(ids)])
         return np.concatenate([slices.id0[rows] + first, ids]), lengths
+
+    def _final_obs(self, episode_rows: Array) -> Array:
+        return self._slices.next_obs_address.take(self._episodes.last_slice.take(episode_rows))
 
     def _live_runs(self, slice_rows: Array) -> StepRuns:
         return StepRuns(slice_rows, *self._catalog.live_ranges(slice_rows))

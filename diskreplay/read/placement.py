@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment.archive import Header
 from diskreplay.segment.encoding import StoredArray
+from diskreplay.storage.file_ranges import FileRanges
 from diskreplay.storage.index import Segment
 
 
@@ -74,6 +75,11 @@ class Placement:
         """The file that holds each address."""
         found: list[str] = self._names[self._starts.searchsorted(addresses, "right") - 1].tolist()
         return found
+
+    def ranges_at(self, addresses: Array, extents: Array) -> FileRanges:
+        """For each address, a range of the file that holds it: a row of an offset and a size."""
+        files = self._starts.searchsorted(addresses, "right") - 1
+        return FileRanges.among(self._names, files, *extents.T.copy())
 
     def _take(self, size: int) -> int:
         for place, (start, stop) in enumerate(self._gaps):

@@ -1,20 +1,26 @@
 """From addresses to rows, wherever those are: in a segment, in the cache or not yet committed."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from diskreplay._arrays import Array, greatest
-from diskreplay.read import memory
+import numpy as np
+
+from diskreplay import _parallel, kernels
+from diskreplay._arrays import Array
+from diskreplay.kernels.plain import Region
 from diskreplay.read.cache import Cache
-from diskreplay.read.column_reader import ColumnReader
-from diskreplay.read.memory import Region
+from diskreplay.read.column_reader import ColumnReader, Piece
 from diskreplay.read.placement import Placed, Placement
 from diskreplay.segment import encoding
-from diskreplay.segment.buffer import BUFFERED_STEPS
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.segment.schema import Schema
+from diskreplay.storage import segment
 from diskreplay.storage.backend import Backend, RangeReader
 from diskreplay.storage.index import Segment
+
+_PIECES_PER_FETCH = 32
+# Less than this is decoded before another thread could begin to help.
+_FEWEST_SHARED_BYTES = 1 << 20
 
 
 class RowReader:
@@ -23,6 +29,7 @@ class RowReader:
     def __init__(self, location: str, schema: Schema, files: RangeReader, cache: Cache) -> None:
         self.location = location
         self.schema = schema
+        # The rows that are not committed yet, in the arrays in which the writer has them.
         self.regions: Sequence[Region] = ()
         self._files = files
         self._cache = cache
@@ -87,35 +94,67 @@ class RowReader:
 
     def gather(self, paths: Sequence[str], addresses: Array) -> list[Array]:
         """A fresh array for each column, with the rows at `addresses`, in their shape."""
-        arrays = self.gather_stored(paths, addresses)
-        if self._text.isdisjoint(paths):
-            return arrays
-        return [
-            self._columns[path].parse(array, addresses) if path in self._text else array
-            for path, array in zip(paths, arrays, strict=True)
-        ]
+        found = self.gather_each(dict.fromkeys(paths, addresses))
+        return [found[path] for path in paths]
 
     def scan(self, paths: Sequence[str], addresses: Array) -> list[Array]:
         """`gather` for a pass over the table, which must not fill the cache."""
-        with self._cache.not_growing():
+        with self._cache.not_admitting():
             return self.gather(paths, addresses)
 
-    def gather_stored(self, paths: Sequence[str], addresses: Array) -> list[Array]:
-        """Like `gather`, but text stays JSON."""
-        columns = self._columns
-        if not (self.regions and addresses.size and greatest(addresses) >= BUFFERED_STEPS):
-            return [columns[path].read(addresses) for path in paths]
-        on_disk = addresses.flatten()
-        (places,) = (on_disk >= BUFFERED_STEPS).nonzero()
-        in_memory = memory.locate(self.regions, on_disk.take(places), places)
-        on_disk[places] = 0
-        arrays = []
-        for path in paths:
-            array = columns[path].read(on_disk)
-            for region, places, rows in in_memory:
-                array[places] = region.arrays[path].take(rows, axis=0)
-            arrays.append(array.reshape(addresses.shape + array.shape[1:]))
-        return arrays
+    def gather_each(self, wanted: Mapping[str, Array]) -> dict[str, Array]:
+        """`gather`, where each path has addresses of its own."""
+        found = self.gather_stored(wanted)
+        if not self._text.isdisjoint(found):
+            for path in self._text.intersection(found):
+                found[path] = self._columns[path].parse(found[path], wanted[path])
+        return found
+
+    def gather_stored(self, wanted: Mapping[str, Array]) -> dict[str, Array]:
+        """Like `gather_each`, but text stays JSON."""
+        found, misses, regions, now = {}, {}, self.regions, self._cache.tick()
+        for path, addresses in wanted.items():
+            column = self._columns[path]
+            slab = column.slab
+            found[path], missing = kernels.gather(
+                slab.rows, slab.chunks, slab.shift, now, regions, path, addresses
+            )
+            if missing is not None:
+                misses[column] = found[path], addresses, missing
+        if misses:
+            self._fill(misses, now)
+        return found
+
+    def _fill(self, misses: Mapping[ColumnReader, tuple[Array, Array, Array]], now: int) -> None:
+        """Fetch the missing chunks of all columns together, since a disk serves many at once."""
+        cache = self._cache
+        if admits := cache.admits and cache.budget > 0:
+            cache.provide_for([column.slab for column in misses])
+        pieces: list[Piece] = []
+        for column, miss in misses.items():
+            if admits:
+                column.slab.cover(self._placement.end)
+            pieces += column.plan(*miss, now if admits else None)
+        for start in range(0, len(pieces), _PIECES_PER_FETCH):
+            self._decode(pieces[start : start + _PIECES_PER_FETCH])
+
+    def _decode(self, pieces: Sequence[Piece]) -> None:
+        addresses = np.concatenate([each.chunks << each.column.slab.shift for each in pieces])
+        ranges = self._placement.ranges_at(addresses, np.concatenate([p.extents for p in pieces]))
+        segment.fill(self._files, self.location, ranges)
+        self._cache.decoded_chunks += len(addresses)
+        self._cache.bytes_read += len(ranges.data)
+        tasks, count, size, data = [], 0, 0, ranges.data.data
+        for each in pieces:
+            start, count = ranges.starts.item(count), count + len(each.chunks)
+            stop = ranges.starts.item(count) if count < len(addresses) else len(data)
+            tasks.append((each, data[start:stop]))
+            size += len(each.chunks) * each.column.slab.chunk_bytes
+        threads = 0 if size >= _FEWEST_SHARED_BYTES else 1
+        _parallel.mapped(lambda task: task[0].column.decode(*task), tasks, threads)
+        for each in pieces:
+            if len(each.slots):
+                each.column.slab.admit(each.chunks.take(each.kept), each.slots)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Some of a table's columns, read together and nested as they were given."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from diskreplay._arrays import Array
@@ -15,19 +15,18 @@ class Selection:
 
     def __init__(self, schema: Schema, names: Iterable[str]) -> None:
         self._trees = {name: schema.tree[name] for name in names}
-        self.is_flat = all(isinstance(tree, str) for tree in self._trees.values())
+        self._is_flat = all(isinstance(tree, str) for tree in self._trees.values())
         self.paths = [path for name in self._trees for path in schema.leaves(name)]
 
     def read(self, steps: LiveSteps, addresses: Array) -> dict[str, Any]:
         """The rows at `addresses`."""
-        return self.nested(steps.gather(self.paths, addresses))
+        return self.nested(steps.gather_each(dict.fromkeys(self.paths, addresses)))
 
-    def nested(self, arrays: Sequence[Array]) -> dict[str, Any]:
-        """An array for each of `paths`, nested under their names."""
-        if self.is_flat:
-            return dict(zip(self._trees, arrays, strict=True))
-        by_path = dict(zip(self.paths, arrays, strict=True))
-        return {name: nest(tree, by_path.__getitem__) for name, tree in self._trees.items()}
+    def nested(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        """The array of each of `paths`, nested under their names."""
+        if self._is_flat:
+            return dict(zip(self._trees, map(arrays.__getitem__, self.paths)))  # noqa: B905
+        return {name: nest(tree, arrays.__getitem__) for name, tree in self._trees.items()}
 
 
 def column_names(columns: object) -> list[str] | None:

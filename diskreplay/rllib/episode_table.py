@@ -121,7 +121,7 @@ class EpisodeTable:
             places = generator.integers(len(ids), size=count)
         timesteps = generator.integers(lengths[places])
         last_slices = steps.last_slices(steps.find_episodes(ids[places]))
-        slice_rows = steps.locate(last_slices, timesteps[:, None])[:, 0]
+        slice_rows = steps.locate(last_slices, timesteps)
         batch = self._readers[length].read(steps, slice_rows, timesteps)
         found = {name: batch[name] for name in ("obs", "actions", "returns_to_go")}
         found["t"] = batch["timesteps"].astype(np.int32)

@@ -124,13 +124,14 @@ class ItemTable:
             raise EmptyError(f"The buffer at {self.home.store.path} is empty. Add items first.")
         steps = drawable.steps
         refuse_large_batch(count, *self.reader.mean_size(steps, drawable.total))
-        rows, timesteps = self.engine.draws.draw(drawable, count, self.home.randomness)
+        rows, _, positions = self.engine.draws.draw(drawable, count, self.home.randomness)
         items = self.reader.read(steps, rows)
         batch = packing.as_one_batch(items)
-        if (draws := self.engine.priorities) is not None and isinstance(batch, SampleBatch):
+        draws = self.engine.priorities
+        if draws is not None and positions is not None and isinstance(batch, SampleBatch):
             lengths = items.parts[packing.OWN].lengths
             indexes = ids_of(steps, rows) - self.counter(BASE)
-            weights = draws.weights(steps.positions_of(rows, timesteps), beta)
+            weights = draws.weights(positions, beta)
             batch.update(weights=weights.repeat(lengths), batch_indexes=indexes.repeat(lengths))
         self.hits.drawn(steps.episodes_of(rows))
         self.home.count({f"{self.name}/{SAMPLED}": int(items.costs.sum())})

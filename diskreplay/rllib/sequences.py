@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from diskreplay import _nested, _options
-from diskreplay._arrays import Array, spread
+from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.kernels import spread
 from diskreplay.rllib import columns, slicing
 from diskreplay.rllib.columns import Columns
 from diskreplay.rllib.sample_batch import SampleBatch, wrap_columns

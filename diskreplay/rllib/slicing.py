@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from diskreplay import _nested
-from diskreplay._arrays import Array, spread
+from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError
+from diskreplay.kernels import spread
 from diskreplay.rllib import columns
 from diskreplay.rllib.columns import Columns
 

@@ -11,6 +11,7 @@ from diskreplay._options import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.batches import WEIGHTS, BatchReader, Plan, View
+from diskreplay.sampling.draws import Drawn
 from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.limits import refuse_large_batch
@@ -125,7 +126,7 @@ class Batcher:
                 "has the drawable steps."
             )
         self.refuse_large(len(ids))
-        return self._batch(drawable, slice_rows, timesteps, None)
+        return self._batch(drawable, (slice_rows, timesteps, None), None)
 
     def get_drawable(self, drawable: Drawable, ids: Array) -> Batch | None:
         """The batch for those of these steps that can still be drawn, if any."""
@@ -138,7 +139,9 @@ class Batcher:
         cursor = epoch.cursor
         try:
             slice_rows, timesteps = epoch.take_drawable(drawable, count)
-            return self._batch(drawable, slice_rows, timesteps, 0) if len(timesteps) else None
+            return (
+                self._batch(drawable, (slice_rows, timesteps, None), 0) if len(timesteps) else None
+            )
         except BaseException:
             epoch.go_back_to(cursor)
             raise
@@ -215,20 +218,19 @@ class Batcher:
         draws = self.engine.draws
         place = draws.place()
         try:
-            return self._batch(drawable, *draws.draw(drawable, count, self.engine.randomness), beta)
+            return self._batch(drawable, draws.draw(drawable, count, self.engine.randomness), beta)
         except BaseException:  # Or a shuffled epoch would skip those steps.
             draws.go_back_to(place)
             raise
 
-    def _batch(
-        self, drawable: Drawable, slice_rows: Array, timesteps: Array, beta: float | None
-    ) -> Batch:
-        steps, batches = drawable.steps, self._batches
+    def _batch(self, drawable: Drawable, drawn: Drawn, beta: float | None) -> Batch:
+        steps, batches, (slice_rows, timesteps, positions) = drawable.steps, self._batches, drawn
         if batches is None:
             raise LookupError("a table without a schema has nothing to read")
         batch = self.handle.reader.retry_at_this_version(batches.read, steps, slice_rows, timesteps)
         if (priorities := self.engine.priorities) is not None:
-            weights = priorities.weights(steps.positions_of(slice_rows, timesteps), beta)
-            batch[WEIGHTS] = weights.astype(np.float32)
+            if positions is None:
+                positions = steps.positions_of(slice_rows, timesteps)
+            batch[WEIGHTS] = priorities.weights(positions, beta).astype(np.float32)
         self.counts["batches"] += 1
         return batch

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay import _memory
-from diskreplay._arrays import Array, spread_in_blocks
+from diskreplay._arrays import Array
+from diskreplay._blocks import spread_in_blocks
 from diskreplay.sampling.runs import NO_RUNS, Runs
 from diskreplay.sampling.snapshot import Snapshot
 

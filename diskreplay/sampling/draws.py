@@ -14,6 +14,9 @@ from diskreplay.sampling.randomness import SHUFFLED, Randomness
 from diskreplay.sampling.selectors import Shuffled
 from diskreplay.storage import fields
 
+# The timeslices and the timesteps of some steps; and their positions, if those are at hand.
+Drawn = tuple[Array, Array, Array | None]
+
 
 class Draws:
     """Draws uniformly, which needs no state. The other selectors build on it."""
@@ -25,11 +28,11 @@ class Draws:
     def follow(self, drawable: Drawable, change: IntervalChange) -> None:
         """Apply a change of the drawable steps."""
 
-    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
-        """The timeslices and timesteps of `count` steps. There is at least one to draw from."""
+    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
+        """`count` steps. There is at least one to draw from."""
         shares = randomness.generator.random(count)  # A third of the time of `integers`.
         shares *= drawable.total
-        return drawable.at_ranks(shares.astype(np.int64))
+        return *drawable.at_ranks(shares.astype(np.int64)), None
 
     def place(self) -> Any:
         """Where the draws stand, apart from the generator."""
@@ -58,7 +61,7 @@ class ShuffledDraws(Draws):
     def follow(self, drawable: Drawable, change: IntervalChange) -> None:
         self._stride = drawable.stride
 
-    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
+    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
         refuse_many_epochs(count, self._selector.world_size, drawable.total)
         epoch, found = self._own_epoch(randomness), []
         while count:
@@ -71,7 +74,7 @@ class ShuffledDraws(Draws):
             found.append(epoch.take_drawable(drawable, count))
             count -= len(found[-1][0])
         slice_rows, timesteps = map(np.concatenate, zip(*found, strict=True))
-        return slice_rows, timesteps
+        return slice_rows, timesteps, None
 
     def place(self) -> Any:
         return self._epoch, self._number, self._lineage, self._epoch and self._epoch.cursor

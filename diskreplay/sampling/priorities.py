@@ -14,7 +14,7 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
 from diskreplay.sampling import delta, snapshot
 from diskreplay.sampling.delta import Delta
-from diskreplay.sampling.draws import Draws
+from diskreplay.sampling.draws import Drawn, Draws
 from diskreplay.sampling.journal import Added, Journal, Updated
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.runs import Runs
@@ -85,13 +85,14 @@ class PrioritizedDraws(Draws):
             self._is_drawable[positions] = is_drawable = ~self._is_drawable.take(positions)
             self._tree.set(positions, self._masses(positions) * is_drawable)
 
-    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> tuple[Array, Array]:
+    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
         if not self._tree.total:
             raise EmptyError(
                 f"All {drawable.total:,} drawable steps have priority 0, so none can be drawn. "
                 "Raise some priorities, or use an eps above 0."
             )
-        return drawable.steps.at_positions(self._tree.draw(count, randomness.generator))
+        positions = self._tree.draw(count, randomness.generator)
+        return *drawable.steps.at_positions(positions), positions
 
     def weights(self, positions: Array, beta: float | None) -> Array:
         """The importance weights of these steps. A step that has no chance gets 1."""

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, distinct, grown, spread
+from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay.kernels import spread
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.schema import REWARDS, Schema
 

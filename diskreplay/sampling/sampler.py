@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from diskreplay import _options
-from diskreplay._arrays import Array, spread
+from diskreplay._arrays import Array
 from diskreplay._gate import at_safe_point
 from diskreplay.errors import UsageError, WrongTypeError
+from diskreplay.kernels import spread
 from diskreplay.read.drawable import Drawable
 from diskreplay.read.selection import column_names
 from diskreplay.sampling import limits, resuming

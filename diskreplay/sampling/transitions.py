@@ -12,7 +12,7 @@ from diskreplay.errors import SchemaError
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection
 from diskreplay.sampling import limits, lookalikes
-from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
+from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema, nest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class TransitionPlan:
         self._view = view
         self._has_obs = bool(schema.obs)
         self._obs_keys = [OBS, NEXT_OBS] if OBS in names else [n for n in names if n == NEXT_OBS]
-        self._obs = Selection(schema, [OBS] if self._obs_keys else [])
+        self._obs_tree, self._obs_paths = schema.tree.get(OBS, {}), schema.obs
         of_last = [name for name in (TERMINATEDS, TRUNCATEDS) if name in names and view.n_step > 1]
         self._summed = schema.rewards if REWARDS in names and view.n_step > 1 else None
         elsewhere = {OBS, NEXT_OBS, *of_last, *([] if self._summed is None else [REWARDS])}
@@ -85,41 +85,48 @@ class TransitionPlan:
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
         """See `Plan`."""
-        obs = steps.addresses(slice_rows, timesteps)
-        batch = self._of_first.read(steps, obs)
-        if self._view.n_step == 1:
+        view, obs = self._view, steps.addresses(slice_rows, timesteps)
+        wanted = dict.fromkeys(self._of_first.paths, obs)
+        if view.n_step == 1:
             last = slice_rows, timesteps, obs
             discounts = np.empty(len(timesteps), np.float32)
-            discounts.fill(self._view.gamma)
+            discounts.fill(view.gamma)
         else:
-            last, discounts = self._span(steps, slice_rows, timesteps, batch)
+            last, counts, powers = self._span(steps, slice_rows, timesteps, wanted)
+            discounts = powers.take(counts).astype(np.float32)
         next_obs, terminal = steps.outcomes(*last)
         if len(terminal):
             discounts[terminal] = 0
         if self._obs_keys:
-            if self._view.frame_stack > 1:
+            if view.frame_stack > 1:
                 obs = self._stack(steps, slice_rows, timesteps)
-                last_obs = obs if self._view.n_step == 1 else self._stack(steps, *last[:2])
+                last_obs = obs if view.n_step == 1 else self._stack(steps, *last[:2])
                 next_obs = np.concatenate([last_obs[:, 1:], next_obs[:, None]], axis=1)
-            # One read for both, because they mostly lie in the same chunks.
-            leaves = steps.gather(
-                self._obs.paths, np.array([obs, next_obs][-len(self._obs_keys) :])
-            )
-            for place, key in enumerate(self._obs_keys):
-                batch[key] = (
-                    leaves[0][place]
-                    if self._obs.is_flat
-                    else self._obs.nested([leaf[place] for leaf in leaves])[OBS]
-                )
+            # One array for both, because they mostly lie in the same chunks.
+            both = np.concatenate((obs, next_obs)) if len(self._obs_keys) > 1 else next_obs
+            for path in self._obs_paths:
+                wanted[path] = both
+
+        found = steps.gather_each(wanted)
+        batch = self._of_first.nested(found)
+        if view.n_step > 1:
+            if self._summed is not None:
+                batch[REWARDS] = _discounted_sum(found[self._summed], powers[:-1])
+            batch |= self._of_last.nested(found)
+        start, count = 0, len(timesteps)
+        for key in self._obs_keys:
+            rows, start = slice(start, start + count), start + count
+            batch[key] = nest(self._obs_tree, lambda path, rows=rows: found[path][rows])  # type: ignore[misc]
         batch["discounts"] = discounts
         return batch
 
     def _span(
-        self, steps: LiveSteps, slice_rows: Array, timesteps: Array, batch: dict[str, Any]
-    ) -> tuple[tuple[Array, Array, Array], Array]:
-        """Give `batch` the rewards and flags of several steps.
+        self, steps: LiveSteps, slice_rows: Array, timesteps: Array, wanted: dict[str, Array]
+    ) -> tuple[tuple[Array, Array, Array], Array, Array]:
+        """Add to `wanted` the rewards and the flags of transitions of several steps.
 
-        Returns the timeslices, timesteps and addresses of the last steps, and the discounts.
+        Returns the timeslices, timesteps and addresses of their last steps; how many steps each
+        has; and the powers of gamma up to the most.
         """
         stop = steps.bounds(steps.episodes_of(slice_rows), with_next_obs=self._has_obs)[1]
         counts = np.minimum(stop - timesteps, self._view.n_step)
@@ -127,26 +134,31 @@ class TransitionPlan:
         # Only now, because a huge n_step costs no more than the rest of the episode.
         limits.refuse_large_batch(len(timesteps), longest, longest * self._reward_bytes)
         # A row for each transition. One that is shorter repeats its last step: [7, 8, 8].
-        ahead = np.arange(longest)
-        spans = timesteps[:, None] + np.minimum(ahead, counts[:, None] - 1)
-        span_slices = steps.locate(slice_rows, spans)
+        ahead = np.arange(longest + 1)
+        span_slices, spans, is_own = steps.around(
+            slice_rows, timesteps, ahead[:-1], timesteps, stop
+        )
         addresses = steps.addresses(span_slices, spans)
-        powers = self._view.gamma ** np.arange(longest + 1)
         if self._summed is not None:
-            (rewards,) = steps.gather(
-                [self._summed], np.where(ahead < counts[:, None], addresses, BLANK)
-            )
-            discounted = rewards * powers[:-1].reshape(-1, *[1] * (rewards.ndim - 2))
-            dtype = np.promote_types(rewards.dtype, np.float32)  # Sums overflow float16.
-            batch[REWARDS] = discounted.sum(axis=1).astype(dtype)
+            wanted[self._summed] = np.where(is_own, addresses, BLANK)
         last = span_slices[:, -1], spans[:, -1], addresses[:, -1]
-        batch |= self._of_last.read(steps, last[2])
-        return last, powers.take(counts).astype(np.float32)
+        wanted |= dict.fromkeys(self._of_last.paths, last[2])
+        return last, counts, self._view.gamma**ahead
 
     def _stack(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
         """The addresses of each step's frames. A stack of 3 at timestep 1 has those of 0, 0, 1."""
-        frames = np.maximum(timesteps[:, None] + np.arange(1 - self._view.frame_stack, 1), 0)
-        return steps.addresses(steps.locate(slice_rows, frames), frames)
+        offsets, first = np.arange(1 - self._view.frame_stack, 1), np.zeros_like(timesteps)
+        return steps.addresses(
+            *steps.around(slice_rows, timesteps, offsets, first, timesteps + 1)[:2]
+        )
+
+
+def _discounted_sum(rewards: Array, powers: Array) -> Array:
+    """Over the second axis."""
+    discounted = rewards * powers.reshape(-1, *[1] * (rewards.ndim - 2))
+    dtype = np.promote_types(rewards.dtype, np.float32)  # Sums overflow float16.
+    total: Array = discounted.sum(axis=1).astype(dtype)
+    return total
 
 
 def _check_columns(view: Transitions, schema: Schema, names: Sequence[str]) -> None:

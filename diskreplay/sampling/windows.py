@@ -60,14 +60,9 @@ class Windows:
 
 
 class _Group(NamedTuple):
-    """Columns that are read at the same offsets from the drawn step.
+    """Columns that are read at the same offsets from the drawn step."""
 
-    The offsets [0, -2, 0] have the `rising` ones [-2, 0], and the `order` [1, 0, 1].
-    """
-
-    rising: Array
-    # None if the offsets rise as they are.
-    order: Array | None
+    offsets: Array
     columns: Selection
     has_next_obs: bool
 
@@ -90,11 +85,13 @@ class WindowPlan:
             steps = np.array(offsets[name], np.int64) if name in offsets else window
             by_steps.setdefault(steps.tobytes(), []).append(name)
             self.bytes_per_draw += len(steps) * schema.batch_bytes(name)
-        self._window, *self._others = groups = [
+        # The window's own group comes last.
+        self._groups = [
             _group(schema, np.frombuffer(steps, np.int64), members)
             for steps, members in by_steps.items()
         ]
-        self.steps_per_draw = sum(len(g.rising if g.order is None else g.order) for g in groups)
+        self._groups.append(self._groups.pop(0))
+        self.steps_per_draw = sum(len(group.offsets) for group in self._groups)
 
     @staticmethod
     def own_keys(view: Windows) -> list[str]:
@@ -114,44 +111,23 @@ class WindowPlan:
         """See `Plan`. Padding is located at the nearest live step, and then blanked if need be."""
         episode_rows = steps.episodes_of(slice_rows)
         first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
-        lowest, highest, drawn = first[:, None], stop[:, None] - 1, timesteps[:, None]
         batch: dict[str, Any] = {}
-        for group in (*self._others, self._window):  # The window's arrays are used below.
-            wanted = drawn + group.rising
-            nearest = np.minimum(np.maximum(wanted, lowest), highest)
-            mask = nearest == wanted
-            padding = (
-                ~mask if self._view.fill == "zero" and np.count_nonzero(mask) < mask.size else None
-            )
-            batch |= self._read_group(steps, group, slice_rows, nearest, padding)
+        for group in self._groups:
+            rows, nearest, mask = steps.around(slice_rows, timesteps, group.offsets, first, stop)
+            is_padded = self._view.fill == "zero" and np.count_nonzero(mask) < mask.size
+            addresses, next_obs = steps.addresses(rows, nearest), {}
+            if group.has_next_obs:
+                following = steps.outcomes(rows, nearest, addresses)[0]
+                following = np.where(mask, following, BLANK) if is_padded else following
+                next_obs[NEXT_OBS] = self._obs.read(steps, following)[OBS]
+            addresses = np.where(mask, addresses, BLANK) if is_padded else addresses
+            batch |= group.columns.read(steps, addresses) | next_obs
         if self._returns is not None:
             batch["returns_to_go"] = self._returns.at(steps, episode_rows, nearest)
-            if padding is not None:
-                batch["returns_to_go"][padding] = 0
-        if padding is not None:
-            nearest[padding] = 0
-        batch["mask"], batch["timesteps"] = mask, nearest
+            if is_padded:
+                batch["returns_to_go"][~mask] = 0
+        batch["mask"], batch["timesteps"] = mask, nearest * mask if is_padded else nearest
         return batch
-
-    def _read_group(
-        self,
-        steps: LiveSteps,
-        group: _Group,
-        slice_rows: Array,
-        timesteps: Array,
-        padding: Array | None,
-    ) -> dict[str, Any]:
-        def arranged(addresses: Array) -> Array:
-            if padding is not None:
-                addresses[padding] = BLANK
-            return addresses if group.order is None else addresses.take(group.order, axis=1)
-
-        slice_rows = steps.locate(slice_rows, timesteps)
-        addresses, found = steps.addresses(slice_rows, timesteps), {}
-        if group.has_next_obs:
-            following = steps.next_obs_addresses(slice_rows, timesteps, addresses)
-            found[NEXT_OBS] = self._obs.read(steps, arranged(following))[OBS]
-        return group.columns.read(steps, arranged(addresses)) | found
 
 
 def _check_columns(view: Windows, schema: Schema, names: Sequence[str]) -> None:
@@ -166,11 +142,8 @@ def _check_columns(view: Windows, schema: Schema, names: Sequence[str]) -> None:
 
 
 def _group(schema: Schema, steps: Array, names: Sequence[str]) -> _Group:
-    rising, order = np.unique(steps, return_inverse=True)
     stored = Selection(schema, [name for name in names if name != NEXT_OBS])
-    return _Group(
-        rising, None if np.array_equal(rising, steps) else order, stored, NEXT_OBS in names
-    )
+    return _Group(steps, stored, NEXT_OBS in names)
 
 
 def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:

@@ -171,7 +171,7 @@ def header_array(header: Header, data: bytes, path: str, dtype: np.dtype[Any], r
     start = place.offset - header.file.header_start
     array = np.zeros(rows, dtype)
     frame = data[start : start + place.size - shard.table_size(1)]
-    NumberCodec(Layout(dtype, (), rows)).decode([frame], array)
+    NumberCodec(Layout(dtype, (), rows)).decode(frame, np.array([len(frame)]), array)
     return array
 
 

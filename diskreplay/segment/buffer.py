@@ -20,7 +20,7 @@ BUFFERED_STEPS, BUFFERED_SLICES, STAGED_STEPS, STAGED_SLICES = (n << 58 for n in
 # No column's path begins with a slash.
 RECORDS = "/records"
 
-# The most bytes that are allocated ahead for rows.
+# The most bytes that are allocated ahead for rows. They take no memory until they are written.
 LARGEST_RESERVE = 64 << 20
 
 
@@ -86,7 +86,7 @@ class Buffer:
 
     def successor(self) -> "Buffer":
         """The empty buffer whose addresses come after this one's."""
-        allocated = min(self.steps.count, LARGEST_RESERVE // self.schema.step_bytes)
+        allocated = min(2 * self.steps.count, LARGEST_RESERVE // self.schema.step_bytes)
         return replace(
             Buffer.empty(self.schema, allocated),
             # The gap keeps timeslices of two buffers from looking like neighbours.

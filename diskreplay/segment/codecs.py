@@ -1,16 +1,17 @@
 """How a column's chunks become bytes, and back. The bytes of one chunk are its *frame*."""
 
+import itertools
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numcodecs import VLenUTF8, Zstd
+from numcodecs import VLenUTF8, zstd
+from zstandard import ZstdCompressor
 
-from diskreplay import _parallel
+from diskreplay import _parallel, kernels
 from diskreplay._arrays import Array
-from diskreplay.segment import plain_frames
+from diskreplay.kernels.plain import RAW_FRAME_SIZES
 from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields
 from diskreplay.storage.backend import Bytes
@@ -23,11 +24,10 @@ _FAST_LEVEL = -100
 _WORTHWHILE_SAVING = 0.15
 _TRIAL_CHUNKS = 4
 _LARGE_CHUNK = 16 << 10
-_TASK_BYTES = 512 << 10
+_TASK_BYTES = 1 << 20
 
 _ZSTD = {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": True}}
 _CANARY = secrets.token_bytes(8)
-_DECODER = Zstd()
 _UTF8 = VLenUTF8()
 
 
@@ -42,8 +42,8 @@ class Codec(ABC):
         """The joined frames of contiguous rows that fill whole chunks, and each frame's size."""
 
     @abstractmethod
-    def decode(self, frames: Sequence[bytes], out: Array) -> None:
-        """Decode into `out`, which has a chunk for each frame. Raises ValueError on damage."""
+    def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
+        """Decode joined frames into `out`, which has a chunk each. Raises ValueError on damage."""
 
     @abstractmethod
     def zarr_codecs(self) -> list[Any]:
@@ -57,13 +57,14 @@ class NumberCodec(Codec):
         chunk_bytes = self.layout.chunk_rows * self.layout.row_bytes
         chunks = rows.reshape(-1).view(np.uint8).reshape(-1, chunk_bytes)
         level = _choose_level(chunks)
-        if level == _FAST_LEVEL and plain_frames.are_quicker(chunks):
-            frames = plain_frames.encode(chunks)
+        if level == _FAST_LEVEL and chunk_bytes in RAW_FRAME_SIZES and chunk_bytes < _LARGE_CHUNK:
+            # The compressor would take four times as long to save nothing.
+            frames = kernels.raw_frames(chunks)
             return frames.reshape(-1).data, [frames.shape[1]] * len(frames)
         return _compress(chunks, level)
 
-    def decode(self, frames: Sequence[bytes], out: Array) -> None:
-        _decompress(b"".join(frames), out.reshape(-1).view(np.uint8))
+    def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
+        _decompress(frames, out.reshape(-1).view(np.uint8))
 
     def zarr_codecs(self) -> list[Any]:
         return [LITTLE_ENDIAN, _ZSTD]
@@ -76,10 +77,10 @@ class TextCodec(Codec):
         chunks = list(map(_UTF8.encode, rows.reshape(-1, self.layout.chunk_rows)))
         return _compress(chunks, _choose_level(chunks))
 
-    def decode(self, frames: Sequence[bytes], out: Array) -> None:
+    def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
         count = self.layout.chunk_rows
         largest = (count + 1) * (fields.LARGEST_TEXT + 4)
-        for chunk, frame in zip(out.reshape(len(frames), -1), frames, strict=True):
+        for chunk, frame in zip(out.reshape(len(sizes), -1), split(frames, sizes), strict=True):
             content = np.empty(fields.count(content_size(frame), largest), np.uint8)
             _decompress(frame, content)
             if int.from_bytes(content[:4].tobytes(), "little") != count:
@@ -90,7 +91,12 @@ class TextCodec(Codec):
         return [{"name": "vlen-utf8", "configuration": {}}, _ZSTD]
 
 
-def content_size(frame: bytes) -> int:
+def split(frames: Bytes, sizes: Array) -> list[Bytes]:
+    """Joined frames, one by one."""
+    return [frames[start:stop] for start, stop in itertools.pairwise([0, *sizes.cumsum().tolist()])]
+
+
+def content_size(frame: Bytes) -> int:
     """The size that a zstd frame's header declares (RFC 8878, section 3.1.1.1)."""
     flags = int.from_bytes(frame[4:5], "little")
     is_single = flags >> 5 & 1
@@ -102,27 +108,30 @@ def _choose_level(chunks: Any) -> int:
     if len(chunks) == 1:
         return _LEVEL
     trial = chunks[:: len(chunks) // _TRIAL_CHUNKS + 1]
-    compressed = sum(map(len, map(Zstd(_LEVEL).encode, trial)))
+    compressed = sum(map(len, map(ZstdCompressor(_LEVEL).compress, trial)))
     saving = 1 - compressed / sum(map(len, trial))
     return _LEVEL if saving >= _WORTHWHILE_SAVING else _FAST_LEVEL
 
 
 def _compress(chunks: Any, level: int) -> tuple[Bytes, list[int]]:
-    encode = Zstd(level, checksum=True).encode
+    def encode(task: Any) -> list[bytes]:
+        # Not by numcodecs, which sets up a new context for each chunk: that takes 8 to 20 us.
+        return list(map(ZstdCompressor(level, write_checksum=True).compress, task))
+
     # Small chunks get no threads, since most of their time goes where the GIL is held.
     size = len(chunks) if len(chunks[0]) < _LARGE_CHUNK else max(_TASK_BYTES // len(chunks[0]), 1)
     tasks = [chunks[start : start + size] for start in range(0, len(chunks), size)]
-    results = _parallel.mapped(lambda task: list(map(encode, task)), tasks)
+    results = _parallel.mapped(encode, tasks)
     frames = [frame for result in results for frame in result]
     return b"".join(frames), list(map(len, frames))
 
 
-def _decompress(frames: bytes, out: Array) -> None:
+def _decompress(frames: Bytes, out: Array) -> None:
     # zstd refuses content that is too long for `out`. The canary catches content that is too short.
     end = out[-len(_CANARY) :].data
     end[:] = _CANARY[: len(end)]
     try:
-        _DECODER.decode(frames, out)
+        zstd.decompress(frames, out)
     except RuntimeError as error:
         raise ValueError(f"a chunk does not decode ({error})") from error
     if end == _CANARY:

@@ -213,19 +213,6 @@ def from_json(documents: Array) -> Array:
     return objects(parsed, len(parsed)).reshape(documents.shape)
 
 
-def rows_differ(left: Array, right: Array) -> Array:
-    """For each pair of rows, whether any bit differs. So NaN equals itself."""
-    if left.dtype.kind == "O" or not len(left):
-        return np.asarray(left != right, bool).reshape(len(left))
-    row_bytes = left[0].nbytes
-    word = np.dtype(f"u{min(row_bytes & -row_bytes, 8)}")
-    differ = np.zeros(len(left), bool)
-    left, right = (np.ascontiguousarray(rows).reshape(-1).view(word) for rows in (left, right))
-    # Few words differ, and reducing short rows one by one is slow.
-    differ[np.flatnonzero(left != right) // (row_bytes // word.itemsize)] = True
-    return differ
-
-
 def _plain_scalars(dtype: np.dtype[Any]) -> dict[type, float]:
     """The scalar types that need no check: True for any value, or a limit on `abs(value)`."""
     found: dict[type, float] = {bool: True}

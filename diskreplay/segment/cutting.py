@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array, grown, objects, spread
+from diskreplay import kernels
+from diskreplay._arrays import Array, grown, objects
+from diskreplay.kernels import spread
 from diskreplay.segment import timeslices
-from diskreplay.segment.column import rows_differ
 from diskreplay.segment.schema import Columns, Schema
 from diskreplay.segment.stage import LANE, STREAM, Grid, Stage
-from diskreplay.segment.tails import NO_META, Tail, exact_rows
-from diskreplay.segment.timeslices import FINISHED, OPEN, TERMINATED
+from diskreplay.segment.tails import NEW_STREAM, NO_META, TAIL, Tail, exact_rows
+from diskreplay.segment.timeslices import FINISHED, OPEN, TERMINATED, as_bytes
 
 _NO_RECORDS = timeslices.blank(0)
 _FIRST_PLACE = np.zeros(1, np.int64)
@@ -60,7 +61,7 @@ class Cutter:
         order: Array | None = None
         heads = _FIRST_PLACE
         if self.grid.lane_count > 1:
-            order, heads = _sort_by_lane(columns[LANE][rows], self.grid.lane_count)
+            order, heads = _sort_by_lane(columns[LANE][rows])
             ends = ends if order is None else ends.take(order)
 
         def rows_at(places: Array) -> Array:
@@ -71,7 +72,14 @@ class Cutter:
         begins = np.empty(len(ends), bool)
         begins[1:], begins[heads] = ends[:-1], latest["end"]
         if self.grid.has_next_obs:
-            begins |= self._jumps(columns, rows, order, heads, latest["slice_address"])
+            # By row, which is the order in memory: the one before it in its lane, if any.
+            own = np.arange(rows.start, rows.stop)
+            before = own - 1
+            if order is not None:
+                before[order[1:]] = start + order[:-1]
+            before[head_rows - start] = latest["slice_address"]
+            jumps = obs_jump(self.grid.schema, columns, np.maximum(before, 0), own) & (before >= 0)
+            begins |= jumps if order is None else jumps.take(order)
         records, firsts, lasts = _continue_lanes(latest, heads, begins)
         first_rows = head_rows if firsts is heads else rows_at(firsts)
         records["first_id"] = records["address"] + self.grid.first_step_id
@@ -83,7 +91,7 @@ class Cutter:
             self._begin_episodes(records, new, is_head, latest.take(places[is_head]))
         add_rewards(self.grid.schema, columns, rows if order is None else start + order, records)
         # Where a lane has several records, the last assignment wins.
-        self._latest[columns[LANE].take(first_rows)] = records
+        as_bytes(self._latest)[columns[LANE].take(first_rows)] = as_bytes(records)
 
         step_rows = None
         if order is not None:
@@ -92,25 +100,48 @@ class Cutter:
             step_rows = rows_at(spread(firsts.take(by_age), records["length"]))
         return Cut(records, self._metas_of(records), step_rows, closings)
 
-    def tails(self, stage: Stage) -> dict[int, Tail]:
-        """Where the streams stand that have had a row."""
-        columns, tails = stage.rows.arrays, {}
+    def advance_by_one(self, stage: Stage) -> float | None:
+        """`advance`, if all that is new is one step inside the episode of the only lane.
+
+        That is each turn of an online loop. Returns the episode's `reward_sum`; or None, having
+        changed nothing.
+        """
+        row, grid, columns = self.row_count, self.grid, stage.rows.arrays
+        is_alone = stage.rows.count == row + 1 and len(stage.endings) == self._ending_count
+        if not (row and is_alone and grid.lane_count == 1 and self._latest["end"].item(0) == OPEN):
+            return None
+        schema, latest = grid.schema, self._latest[0]
+        for path in (schema.terminateds, schema.truncateds):
+            if path is not None and columns[path].item(row):
+                return None
+        for path, next_column in schema.next_obs.items() if grid.has_next_obs else ():
+            led_to, obs = columns[next_column.path][row - 1 : row], columns[path][row : row + 1]
+            if led_to.tobytes() != obs.tobytes():  # For text, `advance` takes a closer look.
+                return None
+        reward_sum = float(latest["reward_sum"])
+        if schema.rewards is not None:
+            reward_sum += sum(columns[schema.rewards][row : row + 1].ravel().tolist())
+        latest["length"] += 1
+        latest["slice_address"], latest["reward_sum"], self.row_count = row, reward_sum, row + 1
+        return reward_sum
+
+    def tails(self, stage: Stage) -> tuple[Array, Array]:
+        """The streams that have had a row, and where each stands."""
+        columns, records = stage.rows.arrays, self._latest.compress(self._latest["length"])
+        rows, is_open = records["slice_address"], records["end"] == OPEN
+        tails = np.array([NEW_STREAM], TAIL).repeat(len(records))
+        tails["episode_id"], tails["is_open"] = records["episode_id"], is_open
+        going = records.compress(is_open)
         next_obs = [columns[path] for path in self._next_obs_paths()]
-        records = self._latest[self._latest["length"] > 0]
-        names = ("slice_address", "episode_id", "end", "reward_sum", "previous_episode")
-        for stream, length, led_to, row, episode_id, end, reward_sum, previous in zip(
-            columns[STREAM].take(records["slice_address"]).tolist(),
-            (records["first_step"] + records["length"]).tolist(),
-            exact_rows(next_obs, records["slice_address"]),
-            *(records[name].tolist() for name in names),
-            strict=True,
-        ):
-            if end:
-                tails[stream] = Tail(episode_id, self._next_metas.get(row, NO_META))
-            else:
-                meta = self._metas.get(episode_id, NO_META)
-                tails[stream] = Tail(episode_id, meta, True, length, reward_sum, previous, led_to)
-        return tails
+        tails["next_obs"][is_open] = exact_rows(next_obs, going["slice_address"])
+        tails["length"][is_open] = going["first_step"] + going["length"]
+        for name in ("reward_sum", "previous_episode"):
+            tails[name][is_open] = going[name]
+        tails["meta"][is_open] = self._metas_of(going)
+        if self._next_metas:
+            ended = rows[~is_open].tolist()
+            tails["meta"][~is_open] = [self._next_metas.get(row, NO_META) for row in ended]
+        return columns[STREAM].take(rows), tails
 
     def _next_obs_paths(self) -> list[str]:
         next_obs = self.grid.schema.next_obs if self.grid.has_next_obs else {}
@@ -142,45 +173,22 @@ class Cutter:
         if not len(new):
             return latest
         lanes, rows, obs = lanes[new], head_rows[new], [columns[p] for p in grid.schema.obs]
-        tails, ends = list(map(stage.tails.get, columns[STREAM].take(rows).tolist())), []
-        for lane, first_obs, tail in zip(lanes.tolist(), exact_rows(obs, rows), tails, strict=True):
-            ends.append(OPEN if tail.is_open and tail.leads_to(first_obs) else FINISHED)
-            if tail.meta != NO_META and tail.is_open:
+        tails = stage.tails.take(columns[STREAM].take(rows))
+        goes_on = ~tails["next_obs"].astype(bool) | (tails["next_obs"] == exact_rows(obs, rows))
+        for place in np.flatnonzero(tails["meta"] != NO_META).tolist():
+            if (tail := Tail(*tails.item(place))).is_open:
                 self._metas[tail.episode_id] = tail.meta
-            elif tail.meta != NO_META:
-                self._next_metas[-1 - lane] = tail.meta
+            else:
+                self._next_metas[-1 - lanes.item(place)] = tail.meta
         made = timeslices.blank(len(new))
-        made["episode_id"], _, _, made["first_step"], made["reward_sum"], previous, _ = zip(
-            *tails, strict=True
-        )
-        made["previous_episode"], made["end"] = previous, ends
+        for name in ("episode_id", "reward_sum", "previous_episode"):
+            made[name] = tails[name]
+        made["first_step"] = tails["length"]
+        made["end"] = np.where(tails["is_open"] & goes_on, OPEN, FINISHED)
         made["address"], made["slice_address"] = lanes * grid.lane_length, -1 - lanes
         made["has_next_obs"] = grid.has_next_obs
-        latest[new] = made
+        as_bytes(latest)[new] = as_bytes(made)
         return latest
-
-    def _jumps(
-        self, columns: Columns, rows: slice, order: Array | None, heads: Array, before_heads: Array
-    ) -> Array:
-        """For each place, whether its observation is not the one that the row before led to."""
-        schema, start, stop = self.grid.schema, rows.start, rows.stop
-        jumps = np.zeros(stop - start, bool)
-        if order is None and len(heads) < len(jumps):
-            jumps[1:] = obs_jump(schema, columns, slice(start, stop - 1), slice(start + 1, stop))
-        elif order is not None and len(heads) < len(order):
-            # Streams mostly take turns at one distance, and those rows are compared where they lie.
-            distances = np.diff(order, prepend=0)
-            distances[heads] = 0
-            usual = int(distances[(distances > 0).argmax()])
-            earlier, later = slice(start, stop - usual), slice(start + usual, stop)
-            jumps[usual:] = obs_jump(schema, columns, earlier, later)
-            jumps = jumps.take(order)
-            (odd,) = ((distances != usual) & (distances > 0)).nonzero()
-            jumps[odd] = obs_jump(schema, columns, start + order[odd - 1], start + order[odd])
-        head_rows = start + (heads if order is None else order.take(heads))
-        before = np.maximum(before_heads, 0)
-        jumps[heads] = obs_jump(schema, columns, before, head_rows) & (before_heads >= 0)
-        return jumps
 
     def _begin_episodes(self, records: Array, new: Array, is_head: Array, latest: Array) -> None:
         """Give the `new` records, oldest first, their episodes.
@@ -216,15 +224,12 @@ def end_flags(schema: Schema, columns: Columns, rows: slice) -> Array:
     return ends
 
 
-def obs_jump(
-    schema: Schema, columns: Columns, before: slice | Array, after: slice | Array
-) -> Array:
+def obs_jump(schema: Schema, columns: Columns, before: Array, after: Array) -> Array:
     """Whether the observation of each row `after` is not the one that the row `before` led to."""
-    differences = [
-        rows_differ(columns[next_column.path][before], columns[path][after])
-        for path, next_column in schema.next_obs.items()
-    ]
-    jumps: Array = differences[0] if len(differences) == 1 else np.any(differences, axis=0)
+    jumps = np.zeros(len(after), bool)
+    for path, next_column in schema.next_obs.items():
+        led_to, obs = map(np.ascontiguousarray, (columns[next_column.path], columns[path]))
+        jumps |= kernels.rows_differ(led_to, before, obs, after)
     return jumps
 
 
@@ -242,7 +247,7 @@ def _continue_lanes(latest: Array, heads: Array, begins: Array) -> tuple[Array, 
 
     Each continues the `latest` record of its lane, even if it should begin an episode.
     """
-    records, firsts, lasts = latest.copy(), heads, heads
+    records, firsts, lasts = as_bytes(latest).copy().view(latest.dtype), heads, heads
     if len(heads) < len(begins):  # Otherwise each lane has one place, as after one add.
         is_first = begins.copy()
         is_first[heads] = True
@@ -256,12 +261,9 @@ def _continue_lanes(latest: Array, heads: Array, begins: Array) -> tuple[Array, 
     return records, firsts, lasts
 
 
-def _sort_by_lane(lanes: Array, lane_count: int) -> tuple[Array | None, Array]:
+def _sort_by_lane(lanes: Array) -> tuple[Array | None, Array]:
     """The stable order of `lanes`, or None if they rise; and each lane's first place in it."""
     if not np.count_nonzero(lanes[1:] <= lanes[:-1]):
         return None, np.arange(len(lanes))
-    # Keys of 16 bits are sorted in linear time.
-    order = (lanes.astype(np.uint16) if lane_count <= 1 << 16 else lanes).argsort(kind="stable")
-    is_head, ordered = np.ones(len(lanes), bool), lanes.take(order)
-    np.not_equal(ordered[1:], ordered[:-1], out=is_head[1:])
-    return order, is_head.nonzero()[0]
+    _, edges, order, _ = kernels.group(lanes, np.arange(len(lanes)), 0)
+    return order, edges[:-1]

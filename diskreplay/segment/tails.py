@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment.timeslices import FIRST_ON_STREAM
 
 NO_META = "{}"
 
-# The leaves of an observation, as values that are equal only if every bit is.
-ExactRow = tuple[bytes | str, ...]
+# An observation's leaf, or all its leaves, as values that are equal only if every bit is.
+ExactRow = bytes | str | tuple[bytes | str, ...]
 
 # Streams may each be used once. One that is forgotten loses only the link to its last episode.
 _IDLE_STREAMS_KEPT = 4096
@@ -36,44 +36,95 @@ class Tail(NamedTuple):
 
 
 NEW_STREAM = Tail()
+# Many tails as one array.
+TAIL = np.dtype(list(zip(Tail._fields, ["i8", "O", "?", "i8", "f8", "i8", "O"], strict=True)))
 
 
 class Tails(NamedTuple):
-    """An immutable map from streams to tails.
+    """An immutable map from streams to tails, in three layers. A newer one hides the others.
 
-    Recent changes are kept apart, so that a change does not copy the tails of all streams. An
-    imported log can have a million open at once.
+    `recent` changes are kept apart from `older` ones, so that a change does not copy the tails of
+    all streams: an imported log can have a million open at once. In between are the tails that the
+    last stage left, as an array, since a simulator with thousands of streams will ask for them all.
     """
 
     older: Mapping[int, Tail] = {}
     recent: Mapping[int, Tail] = {}
+    # The streams rise.
+    staged_streams: Array = NO_INDEXES
+    staged: Array = np.zeros(0, TAIL)
 
     def get(self, stream: int) -> Tail:
         """The stream's tail."""
-        return self.recent.get(stream) or self.older.get(stream, NEW_STREAM)
+        if (tail := self.recent.get(stream)) is not None:
+            return tail
+        if len(streams := self.staged_streams):
+            place = min(int(streams.searchsorted(stream)), len(streams) - 1)
+            if streams.item(place) == stream:
+                return Tail(*self.staged.item(place))
+        return self.older.get(stream, NEW_STREAM)
+
+    def take(self, streams: Array) -> Array:
+        """The tails of many streams."""
+        is_staged = _are_in(streams, self.staged_streams) & ~_are_in(streams, _keys(self.recent))
+        places = self.staged_streams.searchsorted(streams)
+        tails = (
+            self.staged.take(places, mode="clip")
+            if is_staged.any()
+            else np.empty(len(streams), TAIL)
+        )
+        (others,) = (~is_staged).nonzero()
+        tails[others] = np.fromiter(map(self.get, streams[others].tolist()), TAIL, len(others))
+        return tails
 
     def open_ones(self) -> dict[int, Tail]:
         """The tails of the streams that have an open episode."""
-        return {s: tail for s, tail in {**self.older, **self.recent}.items() if tail.is_open}
+        tails = {**self.older, **self._staged_where(slice(None)), **self.recent}
+        return {stream: tail for stream, tail in tails.items() if tail.is_open}
 
     def with_changes(self, changes: Mapping[int, Tail]) -> "Tails":
         """With these tails in place of the streams' earlier ones."""
         recent = {**self.recent, **changes}
-        if len(recent) <= 16 + 4 * math.isqrt(len(self.older)):
-            return Tails(self.older, recent)
+        if len(recent) <= 16 + 4 * math.isqrt(len(self.older) + len(self.staged)):
+            return Tails(self.older, recent, self.staged_streams, self.staged)
+        recent = self._staged_where(slice(None)) | recent
         older = {stream: tail for stream, tail in self.older.items() if stream not in recent}
         idle = [s for s, tail in older.items() if not tail.is_open and tail.meta == NO_META]
         for stream in idle[:-_IDLE_STREAMS_KEPT]:
             del older[stream]
         return Tails(older | {s: tail for s, tail in recent.items() if tail is not NEW_STREAM})
 
+    def with_staged(self, streams: Array, tails: Array) -> "Tails":
+        """With the tails that a stage has left, of distinct streams."""
+        order = streams.argsort()
+        streams, keys = streams.take(order), _keys(self.recent)
+        others = self._staged_where(~_are_in(self.staged_streams, streams))
+        others |= {stream: self.recent[stream] for stream in keys[~_are_in(keys, streams)].tolist()}
+        rest = Tails(self.older).with_changes(others)
+        return Tails(rest.older, rest.recent, streams, tails.take(order))
 
-def exact_rows(leaves: Sequence[Array], rows: Array) -> list[ExactRow]:
-    """These rows of the leaves of an observation."""
+    def _staged_where(self, chosen: Array | slice) -> dict[int, Tail]:
+        tails = map(Tail._make, self.staged[chosen].tolist())
+        return dict(zip(self.staged_streams[chosen].tolist(), tails, strict=True))
+
+
+def _keys(tails: Mapping[int, Tail]) -> Array:
+    return np.array(sorted(tails), np.int64)
+
+
+def _are_in(streams: Array, rising: Array) -> Array:
+    found: Array = rising.searchsorted(streams, "right") > rising.searchsorted(streams)
+    return found
+
+
+def exact_rows(leaves: Sequence[Array], rows: Array) -> Array:
+    """The `ExactRow` for each of these rows of the leaves of an observation."""
     columns = []
     for leaf in leaves:
         values = leaf[rows]
         if values.dtype.kind != "O":
             values = np.frombuffer(values.tobytes(), f"V{leaf[0].nbytes}")
         columns.append(values.tolist())
-    return list(zip(*columns, strict=True)) if leaves else [()] * len(rows)
+    if len(columns) == 1:
+        return objects(columns[0], len(rows))
+    return objects(zip(*columns, strict=True) if leaves else [()] * len(rows), len(rows))

@@ -1,7 +1,10 @@
 """The one interface through which a store touches its files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
+
+from diskreplay._arrays import Array
+from diskreplay.storage.file_ranges import FileRanges
 
 Bytes = bytes | memoryview
 
@@ -20,10 +23,8 @@ class FileInfo(NamedTuple):
 class RangeReader(Protocol):
     """Reads many small ranges of immutable files in one call. For one thread at a time."""
 
-    def read(
-        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
-        """The bytes of each range. A range that passes the end of its file comes back short.
+    def read(self, ranges: FileRanges) -> Array:
+        """Fill `ranges.data`. Returns how many bytes each range had: fewer where its file ends.
 
         Raises FileNotFoundError, with the name as its `filename`, for a file that is gone.
         """

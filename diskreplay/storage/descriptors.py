@@ -16,21 +16,26 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import ParamSpec, TypeVar
 
+import numpy as np
+
+from diskreplay import _parallel, kernels
+from diskreplay._arrays import Array
 from diskreplay.errors import ignoring_os_errors
+from diskreplay.storage.file_ranges import FileRanges
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Linux returns at most this much from one read.
-_LARGEST_READ = 0x7FFFF000
 _COLD_PROBES = 3
+# Reading this many takes several times as long as waking a thread.
+_RANGES_PER_TASK = 128
 # A reader that is idle for this long has its files closed by a reader that needs the room.
 _IDLE_SECONDS = 2.0
 # Once the process has run out of descriptors, no file stays open for this long.
 _SHORTAGE_SECONDS = 30.0
 _PAUSES_IN_SHORTAGE = (0, 0.001, 0.01, 0.05, 0.2, 0.5)
 
-Read = Callable[[Sequence[str], Sequence[int], Sequence[int]], list[bytes]]
+Read = Callable[[FileRanges], Array]
 
 _instances: set["weakref.ref[Descriptors]"] = set()
 _shortage_ends = -math.inf
@@ -57,15 +62,13 @@ class Descriptors:
         weakref.finalize(self, _close_all, self.by_name, self._to_close).atexit = False
         _instances.add(weakref.ref(self, _instances.discard))
 
-    def run_read(
-        self, read: Read, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
+    def run_read(self, read: Read, ranges: FileRanges) -> Array:
         """Call `read`. If the process has no room for all its files, call it for each in turn."""
         was_reading, self._last_read_at = self._is_reading, time.monotonic()
         try:
             self._is_reading = True
             try:
-                return read(names, offsets, sizes)
+                return read(ranges)
             except _NoRoom:
                 _close_idle_files(_IDLE_SECONDS)
             except OSError as error:
@@ -73,7 +76,7 @@ class Descriptors:
                     raise
                 self.close(list(self.by_name))
                 _begin_shortage()
-            return self._read_file_by_file(read, names, offsets, sizes)
+            return self._read_file_by_file(read, ranges)
         finally:
             self._is_reading = was_reading
             if self._to_close:
@@ -121,35 +124,31 @@ class Descriptors:
                     return
                 close(descriptor)
 
-    def _read_file_by_file(
-        self, read: Read, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
+    def _read_file_by_file(self, read: Read, ranges: FileRanges) -> Array:
         """Read the files that are open in one call. Then open, read and close the others singly."""
-        # The places of each file's ranges. All open files share the key None.
-        groups: dict[str | None, list[int]] = {None: []}
-        for place, name in enumerate(names):
-            groups.setdefault(None if name in self.by_name else name, []).append(place)
 
-        def read_group(places: list[int]) -> list[bytes]:
-            files = [names[place] for place in places]
+        def read_group(group: FileRanges) -> Array:
             try:
-                return read(files, [offsets[n] for n in places], [sizes[n] for n in places])
+                return read(group)
             except OSError as error:
                 if is_shortage(error):
                     self.close(list(self.by_name))
                 raise
             finally:
-                self.close(n for n in set(files) if not _may_stay_open(self.by_name.get(n, 0)))
+                self.close(n for n in group.names if not _may_stay_open(self.by_name.get(n, 0)))
 
-        pieces, was_file_by_file = [b""] * len(names), self._is_file_by_file
+        # By range: 0 if its file is open, and else a number of that file's own.
+        are_closed = np.array([name not in self.by_name for name in ranges.names])
+        groups = (are_closed * np.arange(1, len(are_closed) + 1)).take(ranges.files)
+        _, edges, order, _ = kernels.group(groups, np.arange(len(groups)), 0)
+        counts, was_file_by_file = np.zeros_like(ranges.sizes), self._is_file_by_file
         try:
             self._is_file_by_file = True
-            for places in filter(None, groups.values()):
-                for place, piece in zip(places, with_descriptors(read_group, places), strict=True):
-                    pieces[place] = piece
+            for places in np.split(order, edges[1:-1]):
+                counts[places] = with_descriptors(read_group, ranges.where(places))
         finally:
             self._is_file_by_file = was_file_by_file
-        return pieces
+        return counts
 
 
 def with_descriptors(call: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
@@ -170,22 +169,28 @@ def is_shortage(error: OSError) -> bool:
     return error.errno in (errno.EMFILE, errno.ENFILE)
 
 
-def in_halves(
-    read: Read, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-) -> list[bytes]:
+def in_halves(read: Read, ranges: FileRanges) -> Array:
     """Call `read` for each half of the ranges, when their files cannot all be open at once."""
-    half = len(names) // 2
-    first = read(names[:half], offsets[:half], sizes[:half])
-    return first + read(names[half:], offsets[half:], sizes[half:])
+    half = len(ranges.sizes) // 2
+    return np.concatenate([read(ranges.where(part)) for part in (slice(half), slice(half, None))])
 
 
-def pread_all(
-    descriptors: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
-) -> list[bytes]:
-    """Read the ranges. Not by `mmap`: a mapped file that another host deletes gives SIGBUS."""
+def pread_all(opened: Sequence[int], ranges: FileRanges) -> Array:
+    """Read the ranges, whose files have these descriptors. Returns how many bytes each had.
+
+    Not by `mmap`: a mapped file that another host deletes gives SIGBUS.
+    """
+    descriptors = np.array(opened, np.int64).take(ranges.files)
+    _, _, offsets, sizes, starts, data = ranges
     _prefetch_if_cold(descriptors, offsets, sizes)
-    read = _pread_long if max(sizes, default=0) > _LARGEST_READ else os.pread
-    return list(map(read, descriptors, sizes, offsets))
+
+    def read(first: int) -> Array:
+        part = slice(first, first + _RANGES_PER_TASK)
+        return kernels.read_ranges(
+            descriptors[part], offsets[part], sizes[part], data, starts[part]
+        )
+
+    return np.concatenate(_parallel.mapped(read, range(0, len(sizes) or 1, _RANGES_PER_TASK)))
 
 
 def close(descriptor: int) -> None:
@@ -206,16 +211,14 @@ def lock(descriptor: int, timeout: float) -> None:
         time.sleep(0.001)
 
 
-def _prefetch_if_cold(
-    descriptors: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
-) -> None:
+def _prefetch_if_cold(descriptors: Array, offsets: Array, sizes: Array) -> None:
     """Ask the kernel to prefetch all ranges, unless a few probes find them in the page cache."""
     if len(descriptors) <= _COLD_PROBES or not hasattr(os, "posix_fadvise"):
         return
     step = len(descriptors) // _COLD_PROBES + 1
-    if not all(map(_is_in_memory, descriptors[::step], offsets[::step])):
+    if not all(map(_is_in_memory, descriptors[::step].tolist(), offsets[::step].tolist())):
         advice = [os.POSIX_FADV_WILLNEED] * len(descriptors)
-        list(map(os.posix_fadvise, descriptors, offsets, sizes, advice))
+        list(map(os.posix_fadvise, descriptors.tolist(), offsets.tolist(), sizes.tolist(), advice))
 
 
 def _is_in_memory(descriptor: int, offset: int) -> bool:
@@ -228,13 +231,6 @@ def _is_in_memory(descriptor: int, offset: int) -> bool:
         os.pread(descriptor, 1, offset)
         return resource.getrusage(resource.RUSAGE_SELF).ru_inblock == blocks
     return False  # Not in memory, or the file system cannot tell. The read reports real faults.
-
-
-def _pread_long(descriptor: int, size: int, offset: int) -> bytes:
-    starts = range(0, size, _LARGEST_READ)
-    return b"".join(
-        os.pread(descriptor, min(_LARGEST_READ, size - start), offset + start) for start in starts
-    )
 
 
 def _process_limit() -> int:

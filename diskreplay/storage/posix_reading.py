@@ -7,12 +7,16 @@ import functools
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+import numpy as np
+
+from diskreplay._arrays import Array
 from diskreplay.errors import corruption, ignoring_os_errors, is_alarm
 from diskreplay.storage import descriptors
 from diskreplay.storage.descriptors import Descriptors, in_halves, pread_all, with_descriptors
+from diskreplay.storage.file_ranges import FileRanges
 
 T = TypeVar("T")
 
@@ -33,10 +37,8 @@ class PosixRangeReader:
         self._open = Descriptors()
         self._distrusted: set[str] = set()
 
-    def read(
-        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
-        return self._open.run_read(self._read, names, offsets, sizes)
+    def read(self, ranges: FileRanges) -> Array:
+        return self._open.run_read(self._read, ranges)
 
     def distrust(self, name: str) -> bool:
         if name in self._distrusted:
@@ -53,29 +55,29 @@ class PosixRangeReader:
     def close(self) -> None:
         self._open.close(list(self._open.by_name))
 
-    def _read(
-        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
-        by_name = self._open.by_name
+    def _read(self, ranges: FileRanges) -> Array:
+        by_name, names = self._open.by_name, ranges.names
         try:
             opened = list(map(by_name.__getitem__, names))
         except KeyError:
-            if len(wanted := set(names)) > self._open.limit:
-                return in_halves(self.read, names, offsets, sizes)
-            self._open.close(self._open.surplus(wanted))
-            # A new dict, because another thread may remove entries from the shared one.
-            by_name = {name: by_name.get(name) or self._keep_open(name) for name in wanted}
-            opened = list(map(by_name.__getitem__, names))
+            if len(names) > self._open.limit:
+                return in_halves(self.read, ranges)
+            self._open.close(self._open.surplus(set(names)))
+            opened = [by_name.get(name) or self._keep_open(name) for name in names]
         with ignoring_os_errors():  # On a network file system, descriptors go stale.
-            return pread_all(opened, offsets, sizes)
+            return pread_all(opened, ranges)
         self._open.close(names)
-        return list(map(self._read_one, names, offsets, sizes))
+        counts = np.zeros_like(ranges.sizes)
+        for number in range(len(names)):
+            is_own = ranges.files == number
+            counts[is_own] = self._read_file(ranges.where(is_own))
+        return counts
 
     def _keep_open(self, name: str) -> int:
         return _with_file(self._root, name, lambda opened: self._open.add(name, os.dup(opened)))
 
-    def _read_one(self, name: str, offset: int, size: int) -> bytes:
-        return _with_file(self._root, name, lambda opened: pread_all([opened], [offset], [size])[0])
+    def _read_file(self, ranges: FileRanges) -> Array:
+        return _with_file(self._root, ranges.names[0], lambda opened: pread_all([opened], ranges))
 
 
 def read_whole(root: str, name: str, most: int) -> bytes:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from diskreplay.errors import DiskReplayError, corruption, is_alarm, storage_error
 from diskreplay.storage.backend import Backend, RangeReader
+from diskreplay.storage.file_ranges import FileRanges
 
 _BLOCK_BYTES = 1 << 20
 
@@ -29,9 +30,16 @@ def read_ranges(
     offsets: Sequence[int],
     sizes: Sequence[int],
 ) -> list[bytes]:
-    """Ranges of segments, each at its full length: zstd would accept a short one silently."""
+    """The bytes of a few ranges of segments."""
+    ranges = FileRanges.of(names, offsets, sizes)
+    fill(reader, location, ranges)
+    return ranges.pieces(ranges.sizes)
+
+
+def fill(reader: RangeReader, location: str, ranges: FileRanges) -> None:
+    """Read ranges of segments, each at its full length: zstd would accept a short one silently."""
     try:
-        pieces = reader.read(names, offsets, sizes)
+        counts = reader.read(ranges)
     except DiskReplayError:
         raise
     except FileNotFoundError as error:
@@ -40,12 +48,11 @@ def read_ranges(
         if is_alarm(error):
             raise
         raise storage_error(error, f"Reading from {location} failed", "Try again.") from error
-    if sum(map(len, pieces)) != sum(sizes):
-        short = next(n for n, p, size in zip(names, pieces, sizes, strict=True) if len(p) != size)
-        if reader.distrust(short):
-            return read_ranges(reader, location, names, offsets, sizes)
-        raise corruption(location, short, "the file is cut short")
-    return pieces
+    if len(are_short := (counts != ranges.sizes).nonzero()[0]):
+        name = ranges.names[ranges.files[are_short[0]]]
+        if not reader.distrust(name):
+            raise corruption(location, name, "the file is cut short")
+        fill(reader, location, ranges)
 
 
 def whole_file(backend: Backend, file: SegmentFile) -> Iterator[bytes]:

@@ -54,9 +54,9 @@ def episode(
     found = Selection(schema, [name for name in names if name != NEXT_OBS]).read(steps, addresses)
     if NEXT_OBS in names:
         following, lasts = addresses + 1, runs.counts.cumsum() - 1
-        following[lasts] = steps.next_obs_addresses(
+        following[lasts] = steps.outcomes(
             runs.slice_rows, runs.first + runs.counts - 1, addresses[lasts]
-        )
+        )[0]
         if following[-1] != BLANK:
             found[NEXT_OBS] = Selection(schema, [OBS]).read(steps, following)[OBS]
     return found

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment import cutting, timeslices
 from diskreplay.segment.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows
@@ -119,7 +120,7 @@ class Appender:
         schema, count = self.schema, row_count(columns)
         lasts = np.array([count - 1])
         if may_jump:
-            jumps = cutting.obs_jump(schema, columns, slice(0, count - 1), slice(1, count))
+            jumps = cutting.obs_jump(schema, columns, np.arange(count - 1), np.arange(1, count))
             lasts = np.append(jumps.nonzero(), lasts)
         self._reserve(count, 1)
         if not (tail := self._tails.get(part.stream)).is_open:
@@ -160,7 +161,9 @@ class Appender:
         ends = cutting.end_flags(schema, columns, slice(0, count))
         is_last = ends > 0
         if schema.has_next_obs(columns):
-            is_last[:-1] |= cutting.obs_jump(schema, columns, slice(count - 1), slice(1, count))
+            is_last[:-1] |= cutting.obs_jump(
+                schema, columns, np.arange(count - 1), np.arange(1, count)
+            )
         is_last[-1] = True
         (lasts,) = is_last.nonzero()
         self._reserve(count, len(lasts))
@@ -272,7 +275,7 @@ class Appender:
         self._grid = grid = Grid(schema, *first_ids, self._deleted, has_next_obs, is_vector, length)
         columns = [*schema.columns.values(), *(schema.next_obs.values() if has_next_obs else ())]
         layouts = {column.path: column.layout for column in columns}
-        room = min(last_count + width, LARGEST_RESERVE // self._staged_bytes)
+        room = min(2 * last_count + width, LARGEST_RESERVE // self._staged_bytes)
         self._staged = Rows.empty(layouts | {LANE: _NUMBER, STREAM: _NUMBER}, room)
         return grid
 
@@ -283,7 +286,7 @@ class Appender:
             records, metas, rows, _ = cutter.advance(stage)
             self.step_ids = self.step_ids.after(int((records["address"] + records["length"]).max()))
             self.episode_ids = self.episode_ids.after(cutter.episode_count)
-            self._tails = self._tails.with_changes(cutter.tails(stage))
+            self._tails = self._tails.with_staged(*cutter.tails(stage))
             self._buffer(stage.rows.arrays, records, metas, rows)
             self._last_stage = stage.grid, stage.rows.count
         self._grid, self._staged, self._endings = None, _NO_ROWS, ()
@@ -333,11 +336,12 @@ class Appender:
         count = stops.item(-1)
         steps, slices = buffer.steps.extended(count), buffer.slices.extended(len(records))
         new = slice(buffer.steps.count, steps.count)
+        places = None if rows is None else np.arange(new.start, new.stop)
         for path, array in steps.arrays.items():
-            if rows is None:
+            if rows is None or places is None:
                 array[new] = columns[path][:count]
             else:
-                columns[path].take(rows, axis=0, out=array[new], mode="clip")
+                kernels.copy_rows(columns[path], rows, array, places)
         new = slice(buffer.slices.count, slices.count)
         for path, column in schema.next_obs.items():
             if column.path in columns:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from diskreplay._arrays import Array, spread
+from diskreplay._arrays import Array
+from diskreplay.kernels import spread
 from diskreplay.read.rows import RowReader, uncached_reader
 from diskreplay.segment import encoding, timeslices
 from diskreplay.segment.schema import stored_schema
@@ -144,10 +145,10 @@ def rewrite(
         part = slice(stops.searchsorted(start, "right"), starts.searchsorted(stop))
         first, last = np.maximum(starts[part], start), np.minimum(stops[part], stop)
         addresses = spread(sources[part] + first - starts[part], last - first)
-        return reader.gather_stored([path], addresses)[0]
+        return reader.gather_stored({path: addresses})[path]
 
     def slice_rows(path: str, start: int, stop: int) -> Array:
-        return reader.gather_stored([path], packed["slice_address"][start:stop])[0]
+        return reader.gather_stored({path: packed["slice_address"][start:stop]})[path]
 
     about = encoding.About(index, table, order)
     data, entry = encoding.encode(about, reader.schema, packed, step_rows, slice_rows)

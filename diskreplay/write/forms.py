@@ -53,6 +53,8 @@ def step(schema: Schema, given: object) -> Columns:
 
 def has_no_rows(given: Any) -> bool:
     """Whether there are columns and all are empty, so that they cannot fix a schema."""
+    if type(given) is np.ndarray:
+        return bool(given.shape[:1] == (0,))
     if isinstance(given, Mapping | tuple):
         parts = list(given.values() if isinstance(given, Mapping) else given)
         return bool(parts) and all(map(has_no_rows, parts))

@@ -11,7 +11,7 @@ A flush works at any moment, even from a signal handler in the middle of an add 
 import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -100,10 +100,10 @@ class Writer:
             self._failure = None
             what = f"A background commit to {self.log.backend.location} failed"
             raise storage_error(failure, what, _NOTHING_ADDED)
-        if self.pending.size >= BATCH_BYTES:
+        if (pending := self.pending).size >= BATCH_BYTES:
             started = time.perf_counter()
             with self.reporting(_NOTHING_ADDED):
-                self._store_sealed()
+                self._store_all(pending.sealed)  # Not the one that is full now, if it gets sealed.
             self.gate.run(self._seal, BATCH_BYTES)
             self._flush_full_batches_soon()
             self.stats.wait_seconds += time.perf_counter() - started
@@ -259,9 +259,9 @@ class Writer:
         if self._is_abandoned:
             return
         # Earlier batches first, so that flushes which fail do not pile them up.
-        self._store_sealed()
+        self._store_all(self.pending.sealed)
         self.gate.run(self._seal, least_bytes)
-        self._store_sealed()
+        self._store_all(self.pending.sealed)
         self._failure = None
         for action in list(self.after_flush.values()):
             action()
@@ -292,14 +292,14 @@ class Writer:
     def _flush_full_batches_soon(self) -> None:
         self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
 
-    def _store_sealed(self) -> None:
-        if not all(batch.has_landed for batch in self.pending.sealed):
+    def _store_all(self, batches: Sequence[SealedBatch]) -> None:
+        if not all(batch.has_landed for batch in batches):
             if self._commit_gate.is_held_here():  # As from a finalizer. It would wait for itself.
                 raise reentry_error()
-            self._worker.run(partial(self._commit_gate.run, self._store_each))
+            self._worker.run(partial(self._commit_gate.run, self._store_each, batches))
 
-    def _store_each(self) -> None:
-        for batch in self.pending.sealed:
+    def _store_each(self, batches: Sequence[SealedBatch]) -> None:
+        for batch in batches:
             if not (batch.has_landed or self._is_abandoned):
                 self._store(batch)
 

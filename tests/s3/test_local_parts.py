@@ -14,7 +14,7 @@ import diskreplay as dr
 from diskreplay.storage.posix_reading import PosixRangeReader
 from diskreplay.storage.s3.cached_reading import CachedRangeReader
 from diskreplay.storage.s3.disk_cache import DiskCache
-from tests.helpers import run_python
+from tests.helpers import read_pieces, run_python
 
 CONTENTS = {str(n): np.random.default_rng(n).bytes(n * 130_001) for n in range(7)}
 
@@ -53,7 +53,7 @@ def test_readers_that_share_a_cache_read_what_is_there_within_its_size(remote, b
             own, (names, offsets, sizes) = readers[number], zip(*wanted, strict=True)
             if action == "read":
                 expected = [CONTENTS[name][start : start + size] for name, start, size in wanted]
-                assert own.read(names, offsets, sizes) == expected
+                assert read_pieces(own, names, offsets, sizes) == expected
             elif action == "close":
                 own.close()
             else:
@@ -66,24 +66,30 @@ def test_a_full_cache_keeps_what_is_in_use_and_evicts_what_is_not(remote, tmp_pa
     (tmp_path / "mine.txt").write_bytes(bytes(10**6))
     first = reader(remote, tmp_path, 1_000_000)
     for _ in range(3):
-        first.read(["5"], [0], [650_005])
+        read_pieces(first, ["5"], [0], [650_005])
     before = set(tmp_path.glob("*.blocks"))
     for _ in range(3):
-        reader(remote, tmp_path, 1_000_000).read(["6"], [0], [780_006])
-    assert reader(tmp_path / "offline", tmp_path, 1).read(["5"], [0], [650_005]) == [CONTENTS["5"]]
+        read_pieces(reader(remote, tmp_path, 1_000_000), ["6"], [0], [780_006])
+    assert read_pieces(reader(tmp_path / "offline", tmp_path, 1), ["5"], [0], [650_005]) == [
+        CONTENTS["5"]
+    ]
     first.close()
     for _ in range(3):
-        reader(remote, tmp_path, 1_000_000).read(["6"], [0], [780_006])
+        read_pieces(reader(remote, tmp_path, 1_000_000), ["6"], [0], [780_006])
     assert before.isdisjoint(tmp_path.glob("*.blocks"))
-    assert reader(tmp_path / "offline", tmp_path, 1).read(["6"], [0], [780_006]) == [CONTENTS["6"]]
+    assert read_pieces(reader(tmp_path / "offline", tmp_path, 1), ["6"], [0], [780_006]) == [
+        CONTENTS["6"]
+    ]
     assert (tmp_path / "mine.txt").exists()
 
 
 def test_a_cache_works_on_a_file_system_that_reports_no_size(remote, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result((4096, 4096, *[0] * 8)))
     for _ in range(3):
-        reader(remote, tmp_path, 1_000_000).read(["5"], [0], [650_005])
-    assert reader(tmp_path / "offline", tmp_path, 1).read(["5"], [0], [650_005]) == [CONTENTS["5"]]
+        read_pieces(reader(remote, tmp_path, 1_000_000), ["5"], [0], [650_005])
+    assert read_pieces(reader(tmp_path / "offline", tmp_path, 1), ["5"], [0], [650_005]) == [
+        CONTENTS["5"]
+    ]
 
 
 def test_a_cache_that_is_deleted_while_in_use_begins_anew_within_its_size(remote, tmp_path, caplog):
@@ -91,7 +97,7 @@ def test_a_cache_that_is_deleted_while_in_use_begins_anew_within_its_size(remote
     names = list(CONTENTS)[1:]
     for start in range(0, 700_000, 30_000):
         expected = [CONTENTS[name][start : start + 30_000] for name in names]
-        assert own.read(names, [start] * 6, [30_000] * 6) == expected
+        assert read_pieces(own, names, [start] * 6, [30_000] * 6) == expected
         assert sum(os.fstat(each).st_blocks * 512 for each in own._open.by_name.values()) <= 900_000
         if start == 0:
             shutil.rmtree(folder)

@@ -14,6 +14,7 @@ import pytest
 import diskreplay as dr
 from diskreplay.storage.locations import backend_for
 from faults.episodes import check_batch, episode
+from tests.helpers import read_pieces
 
 pytestmark = pytest.mark.heavy
 
@@ -40,7 +41,7 @@ def test_an_interrupt_at_any_call_of_a_read_leaves_reader_and_cache_right(url, t
 
         try:
             sys.setprofile(interrupt)
-            reader.read(["a/file"] * 2, offsets, [9000] * 2)
+            read_pieces(reader, ["a/file"] * 2, offsets, [9000] * 2)
             sys.setprofile(None)
             break
         except KeyboardInterrupt:
@@ -48,7 +49,7 @@ def test_an_interrupt_at_any_call_of_a_read_leaves_reader_and_cache_right(url, t
                 with usage.open() as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         for each in (reader, backend.range_reader(repeated=True)):
-            assert each.read(["a/file"] * 2, offsets, [9000] * 2) == expected
+            assert read_pieces(each, ["a/file"] * 2, offsets, [9000] * 2) == expected
             each.close()
     assert next(calls) <= stop  # The read that returned had swallowed no interrupt.
     assert stop > 100

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
-from bench import atari, chart, cheetah, remote, scale, sharing, workloads
+from bench import atari, chart, cheetah, remote, scale, sharing, training, workloads
 from bench.timing import Result
 
 _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
-    *(cheetah.transitions, cheetah.windows, cheetah.adding, atari.sampling, atari.writing),
+    *(cheetah.transitions, cheetah.windows, cheetah.adding, cheetah.simulator),
+    *(atari.sampling, atari.writing, training.sac),
     *(
         cheetah.rllib,
         atari.reading_ahead,
@@ -31,7 +32,7 @@ def main(names: tuple[str, ...], chart_file: Path | None) -> None:
     """Run these benchmarks; by default all but the last two, which take long."""
     workloads.CACHE.mkdir(exist_ok=True)
     results = []
-    click.echo("| Work | Ours | Beside | Theirs | Ratio | Bar |\n|---|---|---|---|---|---|")
+    click.echo("| Work | Ours | Beside | Theirs | Ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=workloads.CACHE) as folder:
         for benchmark in map(_BY_NAME.__getitem__, names) if names else _USUAL:
             for result in benchmark(Path(folder)):

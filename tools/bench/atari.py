@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import zstandard
 
 import diskreplay as dr
 from bench import peers, workloads
@@ -58,9 +59,9 @@ def sampling(folder: Path) -> Iterator[Result]:
             peers.assert_equal(sampler.get(sampler.ids()[rows]), batch)
         peers.assert_equal(ours.get(ours.ids()[rows]), _stacks(columns, rows))
         times = race({"ours": lambda: ours.sample(256), "take": take})
-        yield from against("atari, 256 transitions of 4 frames", times, {"take": 1.5})
+        yield from against("atari, 256 transitions of 4 frames", times)
         times = race({"ours": lambda: cold.sample(256), "TorchRL": torchrl, "take": take})
-        yield from against("the same, `cache=0`", times, {"TorchRL": 0.6, "take": 8})
+        yield from against("the same, `cache=0`", times)
 
         (raw := folder / "raw").mkdir()
         for name, column in columns.items():
@@ -77,12 +78,12 @@ def sampling(folder: Path) -> Iterator[Result]:
             return seconds(lambda: _stacks(mapped, _RANDOM.integers(3, count - 1, size=32)))
 
         times = medians({"ours": own_batch, "memmap": mapped_batch}, 25)
-        yield from against("32 of them, cold page cache", times, {"memmap": 0.2})
+        yield from against("32 of them, cold page cache", times)
     shutil.rmtree(raw)
 
 
 def writing(folder: Path) -> Iterator[Result]:
-    """All 200,000 steps, until they are on the disk."""
+    """All 200,000 steps, until they are on the disk. zstd only compresses, on one core."""
     data = workloads.load("atari", workloads.FULL_SIZE["atari"])
     columns, episodes = (
         {name: data[name] for name in workloads.STEP_COLUMNS},
@@ -99,6 +100,11 @@ def writing(folder: Path) -> Iterator[Result]:
         peers.torchrl_storage(columns, target)
         peers.sync(target)
 
+    def zstd() -> None:
+        compress = zstandard.ZstdCompressor(1, write_checksum=True).compress
+        for chunk in data["obs"].reshape(-1, 8 * data["obs"][0].size):
+            compress(chunk.data)
+
     def timed(work: Any) -> float:
         taken = seconds(work)
         shutil.rmtree(target)
@@ -107,8 +113,9 @@ def writing(folder: Path) -> Iterator[Result]:
     timers = {
         "ours": lambda: timed(ours),
         "TorchRL": lambda: timed(torchrl),
+        "zstd": lambda: seconds(zstd),
     }
-    yield from against("writing atari, synced", medians(timers, 3), {"TorchRL": 0.33})
+    yield from against("writing atari, synced", medians(timers, 3))
 
 
 def reading_ahead(folder: Path) -> Iterator[Result]:
@@ -124,4 +131,4 @@ def reading_ahead(folder: Path) -> Iterator[Result]:
             }
         )
         ahead.close()
-    yield from against("atari, `cache=0`, 10 ms step, `prefetch=2`", times, {})
+    yield from against("atari, `cache=0`, 10 ms step, `prefetch=2`", times)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.timing import Result
 
-_PEERS = ("cpprb", "TorchRL", "take", "zarr", "Minari", "memmap")
+_PEERS = ("cpprb", "TorchRL", "take", "zarr", "Minari", "memmap", "zstd", "SB3")
 
 
 def draw(results: Sequence[Result], file: Path) -> None:

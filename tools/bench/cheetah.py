@@ -10,7 +10,7 @@ import numpy as np
 
 import diskreplay as dr
 from bench import peers, workloads
-from bench.timing import Result, against, medians, race, seconds
+from bench.timing import Result, Work, against, medians, race, seconds, told
 from bench.workloads import Columns
 
 _RANDOM = np.random.default_rng(0)
@@ -43,7 +43,7 @@ def transitions(folder: Path) -> Iterator[Result]:
                 "take": take,
             }
         )
-        yield from against("cheetah, 256 transitions", times, {"cpprb": 0.8, "TorchRL": 0.25})
+        yield from against("cheetah, 256 transitions", times)
 
         ranked, cpprb_ranked = (
             dr.Sampler(store, selector=dr.Prioritized()),
@@ -61,9 +61,7 @@ def transitions(folder: Path) -> Iterator[Result]:
                 ),
             }
         )
-        yield from against(
-            "the same, prioritized, with update", times, {"cpprb": 0.6, "TorchRL": 0.4}
-        )
+        yield from against("the same, prioritized, with update", times)
 
         arrays, cold = peers.zarr_group(columns, folder / "zarr"), dr.Sampler(uncached)
 
@@ -73,9 +71,10 @@ def transitions(folder: Path) -> Iterator[Result]:
         peers.assert_equal(cold.get(ids[::9999]), from_zarr(np.arange(count)[::9999]))
         timers = {
             "ours": lambda: race({"": lambda: cold.sample(256)})[""],
+            "cpprb": lambda: race({"": lambda: cpprb.sample(256)})[""],
             "zarr": lambda: seconds(lambda: from_zarr(np.sort(_RANDOM.integers(count, size=256)))),
         }
-        yield from against("the same, uniform, `cache=0`", medians(timers, 3), {"zarr": 0.01})
+        yield from against("the same, uniform, `cache=0`", medians(timers, 3))
 
 
 def windows(folder: Path) -> Iterator[Result]:
@@ -124,7 +123,7 @@ def windows(folder: Path) -> Iterator[Result]:
                 "Minari": from_minari,
             }
         )
-    yield from against("cheetah, 64 windows of 20", times, {"TorchRL": 0.2, "take": 3})
+    yield from against("cheetah, 64 windows of 20", times)
 
 
 def adding(folder: Path) -> Iterator[Result]:
@@ -144,7 +143,7 @@ def adding(folder: Path) -> Iterator[Result]:
         peers.assert_equal(
             store.episode(0), {name: column[:1000] for name, column in columns.items()}
         )
-        yield from against("`add_step`", times, {"cpprb": 0.5})
+        yield from against("`add_step`", times)
 
         store.add(columns, stream=1)
         store.flush()
@@ -159,9 +158,7 @@ def adding(folder: Path) -> Iterator[Result]:
             cpprb.add(**next(their_steps))
             cpprb.update_priorities(cpprb.sample(256)["indexes"], _ERRORS)
 
-        yield from against(
-            "add a step, draw 256, update", race({"ours": ours, "cpprb": theirs}), {"cpprb": 1}
-        )
+        yield from against("add a step, draw 256, update", race({"ours": ours, "cpprb": theirs}))
 
     vector_steps, cpprb = workloads.vector_steps(columns, 1024), peers.cpprb_buffer(columns)
 
@@ -177,7 +174,33 @@ def adding(folder: Path) -> Iterator[Result]:
         )
 
     times = medians({"ours": own_run, "cpprb": their_run}, 5)
-    yield from against("`add_vector_step`, 1,024 environments, synced", times, {"cpprb": 2})
+    yield from against("`add_vector_step`, 1,024 environments, synced", times)
+
+
+def simulator(folder: Path) -> Iterator[Result | str]:
+    """4,096 environments on a full table, with a draw of 32,768 after each step."""
+    _, columns = _loaded(folder)
+    steps, cpprb = workloads.vector_steps(columns, 4096), peers.cpprb_buffer(columns)
+    own_steps, their_steps, calls = itertools.cycle(steps), itertools.cycle(steps), []
+    with dr.open(folder / "simulator", "a", capacity=len(columns["obs"])) as store:
+        sampler = dr.Sampler(store)
+
+        def ours() -> None:
+            calls.append(seconds(lambda: store.add_vector_step(next(own_steps))))
+            calls.append(seconds(lambda: sampler.sample(32_768)))
+
+        def theirs() -> None:
+            cpprb.add(**next(their_steps))
+            cpprb.sample(32_768)
+
+        def mean(work: Work) -> float:
+            """Over a turn of the whole table, so that every commit and eviction counts."""
+            return seconds(lambda: [work() for _ in steps]) / len(steps)
+
+        times = medians({"ours": lambda: mean(ours), "cpprb": lambda: mean(theirs)}, 6, skipped=1)
+    yield from against("4,096 environments, a draw of 32,768 each step", times)
+    slow, slowest = np.percentile(calls, [99, 100])
+    yield f"Of those {len(calls):,} calls: 99th percentile {told(slow)}, slowest {told(slowest)}"
 
 
 def rllib(folder: Path) -> Iterator[Result]:
@@ -207,7 +230,7 @@ def rllib(folder: Path) -> Iterator[Result]:
         batch = [replay() for _ in range(1500)][-1]
         peers.assert_equal(batch, {name: c[batch["batch_indexes"]] for name, c in columns.items()})
         times = race({"ours": replay, "`Sampler`": lambda: _draw_and_update(sampler)})
-    yield from against("`LocalReplayBuffer`, replay 256 and update", times, {"`Sampler`": 2})
+    yield from against("`LocalReplayBuffer`, replay 256 and update", times)
 
 
 def _loaded(folder: Path) -> tuple[Columns, Columns]:

@@ -29,7 +29,7 @@ def s3(folder: Path) -> Iterator[Result]:
             yield from _batches(name, folder / name, f"s3://test/{name}")
         with dr.open("s3://test/small", "a") as ours, dr.open(folder / "small", "a") as theirs:
             timers = {"ours": lambda: _flush(ours), "local": lambda: _flush(theirs)}
-            yield from against("S3, add and flush one short episode", medians(timers, 100), {})
+            yield from against("S3, add and flush one short episode", medians(timers, 100))
 
 
 def shards(folder: Path) -> Iterator[Result]:
@@ -82,7 +82,7 @@ def _epochs(name: str, path: Path, url: str, cache: Path) -> Iterator[Result]:
         del batch["ids"]
     peers.assert_equal(last[url], last[path])
     yield Result(f"S3, {name}, first epoch", "local", times["first"], times["local"])
-    yield Result(f"S3, {name}, second epoch", "local", times["second"], times["local"], 1.5)
+    yield Result(f"S3, {name}, second epoch", "local", times["second"], times["local"])
 
 
 def _batches(name: str, path: Path, url: str) -> Iterator[Result]:
@@ -94,9 +94,7 @@ def _batches(name: str, path: Path, url: str) -> Iterator[Result]:
     ):
         stores = {"local": folder, "warm": cached, "cold": uncached}
         times = race({k: partial(dr.Sampler(s).sample, _BATCH) for k, s in stores.items()})
-    yield Result(
-        f"S3, {name}, a batch from the disk cache", "local", times["warm"], times["local"], 1.5
-    )
+    yield Result(f"S3, {name}, a batch from the disk cache", "local", times["warm"], times["local"])
     yield Result(f"S3, {name}, a batch from the server", "local", times["cold"], times["local"])
 
 

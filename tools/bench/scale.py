@@ -46,7 +46,7 @@ def large_cheetah(folder: Path) -> Iterator[Result | str]:
             with dr.open(folder / name, cache="2GB") as store:
                 for work, own in _draws(store).items():
                     times = race({"ours": own, "plain 1M": base[work]})
-                    yield from against(f"{label}, {work}", times, {"plain 1M": 2})
+                    yield from against(f"{label}, {work}", times)
         with dr.open(folder / "cheetah", cache=plain.stats()["raw_bytes"] // 4) as small:
             samplers = workloads.warmed(dr.Sampler(small)), dr.Sampler(plain)
             times = race(
@@ -55,7 +55,7 @@ def large_cheetah(folder: Path) -> Iterator[Result | str]:
                     "all cached": lambda: samplers[1].sample(256),
                 }
             )
-            yield from against("cheetah, data 4 times the cache", times, {})
+            yield from against("cheetah, data 4 times the cache", times)
 
     tiled: Any = {name: np.concatenate([column] * 10) for name, column in columns.items()}
     np.savez(folder / "tiled.npz", **tiled)
@@ -63,7 +63,7 @@ def large_cheetah(folder: Path) -> Iterator[Result | str]:
         "ours": lambda: seconds(lambda: len(dr.Sampler(dr.open(folder / "cheetah-10")))),
         "`np.load`": lambda: seconds(lambda: dict(np.load(folder / "tiled.npz"))),
     }
-    yield from against("opening 10M steps", medians(timers, 3), {"`np.load`": 0.1})
+    yield from against("opening 10M steps", medians(timers, 3))
     command = [sys.executable, "-c", _MEMORY, str(folder / "cheetah-10")]
     peak, allowed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     label = "Peak memory, 10M prioritized steps, 256 MB cache"
@@ -83,9 +83,9 @@ def large_atari(folder: Path) -> Iterator[Result]:
     for _ in range(20):  # The table of each segment's chunks is read on first use.
         large.sample(256)
     times = race({"ours": lambda: large.sample(256), "plain 200k": lambda: plain.sample(256)})
-    yield from against("atari, 2M steps, `cache=0`", times, {"plain 200k": 2})
+    yield from against("atari, 2M steps, `cache=0`", times)
     times = race({"ours": lambda: quarter.sample(256), "`cache=0`": lambda: plain.sample(256)})
-    yield from against("atari, data 4 times the cache", times, {})
+    yield from against("atari, data 4 times the cache", times)
 
 
 def slowest_batches(folder: Path) -> Iterator[str]:

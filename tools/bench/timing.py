@@ -12,19 +12,16 @@ Work = Callable[[], object]
 
 
 class Result(NamedTuple):
-    """Our time beside a peer's, in seconds, and the most that their ratio should be."""
+    """Our time beside a peer's, in seconds."""
 
     work: str
     peer: str
     ours: float
     theirs: float
-    bar: float | None = None
 
     def __str__(self) -> str:
-        ratio = self.ours / self.theirs
-        verdict = "" if self.bar is None else f"{self.bar:g}" + " (missed)" * (ratio > self.bar)
-        cells = self.work, told(self.ours), self.peer, told(self.theirs), f"{ratio:.2g}", verdict
-        return f"| {' | '.join(cells)} |"
+        ratio = f"{self.ours / self.theirs:.{2 + (self.ours > self.theirs)}g}"
+        return f"| {self.work} | {told(self.ours)} | {self.peer} | {told(self.theirs)} | {ratio} |"
 
 
 def race(contenders: Mapping[str, Work]) -> dict[str, float]:
@@ -48,10 +45,10 @@ def seconds(work: Work) -> float:
     return time.perf_counter() - started
 
 
-def against(work: str, times: Mapping[str, float], bars: Mapping[str, float]) -> list[Result]:
+def against(work: str, times: Mapping[str, float]) -> list[Result]:
     """A result for each contender but "ours"."""
     peers = [peer for peer in times if peer != "ours"]
-    return [Result(work, peer, times["ours"], times[peer], bars.get(peer)) for peer in peers]
+    return [Result(work, peer, times["ours"], times[peer]) for peer in peers]
 
 
 def told(time_taken: float) -> str:

@@ -1,6 +1,7 @@
 """`diskreplay info`."""
 
 import diskreplay as dr
+from diskreplay import kernels
 from diskreplay.offline.priorities import live_priorities
 from diskreplay_cli.output import Facts, say, size, table
 
@@ -10,6 +11,10 @@ _FREEABLE = {
     "grace_bytes": ("Dropped files in their grace period", "gc --grace 0"),
     "compact_bytes": ("Dropped steps beside live ones", "compact, then gc"),
     "tag_bytes": ("Files that only tags need", "tag --delete, then gc"),
+}
+_KERNELS = {
+    "compiled": "compiled",
+    "numpy": "NumPy, which is slower. Install with a C compiler, and unset DISKREPLAY_KERNELS.",
 }
 
 
@@ -23,6 +28,7 @@ def facts(path: str) -> Facts:
             "version": store.version,
             "tables": {name: {key: stats[name][key] for key in _TABLE_FACTS} for name in stats},
             "tags": store.tags,
+            "kernels": kernels.IN_USE,
             "freeable_bytes": sum(freeable.values()),
             "freeable": freeable,
             "priority_runs": [
@@ -59,6 +65,8 @@ def show(store: Facts) -> None:
         say()
         say(f"{size(store['freeable_bytes'])} can be freed", "bold")
         table(["what", "by", "size"], [(*_FREEABLE[k], size(n)) for k, n in parts.items()], left=2)
+    say()
+    say(f"Kernels: {_KERNELS[store['kernels']]}")
 
 
 def _sizes(part: Facts) -> tuple[str, str, str]:

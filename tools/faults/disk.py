@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from diskreplay.kernels import plain
+
 _WATCHED = (
     "open",
     "write",
@@ -45,6 +47,8 @@ class Disk:
                 mock.patch("diskreplay.storage.posix.os", self),
                 mock.patch("diskreplay.storage.posix_reading.os", self),
                 mock.patch("diskreplay.storage.descriptors.os", self),
+                mock.patch("diskreplay.kernels.plain.os", self),
+                mock.patch("diskreplay.kernels.read_ranges", plain.read_ranges),
             ):
                 yield
         finally:

@@ -1,13 +1,16 @@
 """Reading ranges through the cache on the local disk."""
 
-import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, repeat
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 
+import numpy as np
+
+from diskreplay._arrays import Array
 from diskreplay._lifecycle import log
 from diskreplay.storage.backend import RangeReader
-from diskreplay.storage.descriptors import Descriptors, Read, in_halves, pread_all
+from diskreplay.storage.descriptors import Descriptors, in_halves, pread_all
+from diskreplay.storage.file_ranges import FileRanges
 from diskreplay.storage.s3 import disk_cache
 from diskreplay.storage.s3.disk_cache import BLOCK_BYTES, BLOCK_SHIFT, DATA_START, DiskCache
 
@@ -37,34 +40,25 @@ class CachedRangeReader:
         self._distrusted: set[str] = set()
         self._is_disabled = False
 
-    def read(
-        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
+    def read(self, ranges: FileRanges) -> Array:
         if self._is_disabled:
-            return self._remote.read(names, offsets, sizes)
-        if self._fully_cached.issuperset(names):
-            return self._read_copies(names, offsets, sizes)
-        firsts = [offset >> BLOCK_SHIFT for offset in offsets]
-        stops = [
-            (end + BLOCK_BYTES - 1) >> BLOCK_SHIFT for end in map(operator.add, offsets, sizes)
-        ]
+            return self._remote.read(ranges)
+        if self._fully_cached.issuperset(ranges.names):
+            return self._read_copies(ranges)
+        names = list(map(ranges.names.__getitem__, ranges.files.tolist()))
+        firsts = (ranges.offsets >> BLOCK_SHIFT).tolist()
+        stops = ((ranges.offsets + ranges.sizes + BLOCK_BYTES - 1) >> BLOCK_SHIFT).tolist()
         if sum(self._count_cached(names, firsts, stops)) == sum(stops) - sum(firsts):
-            return self._read_copies(names, offsets, sizes)
-        if len(set(names)) > self._open.limit:
-            return in_halves(self.read, names, offsets, sizes)
+            return self._read_copies(ranges)
+        if len(ranges.names) > self._open.limit:
+            return in_halves(self.read, ranges)
         self._fill(names, firsts, stops)
-        present = self._count_cached(names, firsts, stops)
-        is_cached = [
-            0 < n == stop - first for n, first, stop in zip(present, firsts, stops, strict=True)
-        ]
-
-        def read_where(read: Read, mask: Sequence[bool]) -> Iterator[bytes]:
-            files, starts = list(compress(names, mask)), list(compress(offsets, mask))
-            return iter(read(files, starts, list(compress(sizes, mask))))
-
-        cached = read_where(self._read_copies, is_cached)
-        remote = read_where(self._remote.read, [not is_hit for is_hit in is_cached])
-        return [next(cached if is_hit else remote) for is_hit in is_cached]
+        present = np.fromiter(self._count_cached(names, firsts, stops), np.int64)
+        is_cached = (present > 0) & (present == np.subtract(stops, firsts))
+        counts = np.zeros_like(ranges.sizes)
+        counts[is_cached] = self._read_copies(ranges.where(is_cached))
+        counts[~is_cached] = self._remote.read(ranges.where(~is_cached))
+        return counts
 
     def distrust(self, name: str) -> bool:
         if name in self._distrusted or self._is_disabled:
@@ -90,17 +84,15 @@ class CachedRangeReader:
         marks = map(self._marks.get, names, repeat(b""))
         return map(bytes.count, marks, repeat(1), firsts, stops)
 
-    def _read_copies(
-        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
+    def _read_copies(self, ranges: FileRanges) -> Array:
         try:
-            descriptors = list(map(self._open.by_name.__getitem__, names))
-            return pread_all(descriptors, [DATA_START + offset for offset in offsets], sizes)
+            opened = list(map(self._open.by_name.__getitem__, ranges.names))
+            return pread_all(opened, ranges._replace(offsets=DATA_START + ranges.offsets))
         except KeyError:  # Only an empty range needs no copy.
             pass
         except OSError as error:
             self._disable(error)
-        return self._remote.read(names, offsets, sizes)
+        return self._remote.read(ranges)
 
     def _fill(self, names: Sequence[str], firsts: Sequence[int], stops: Sequence[int]) -> None:
         """See what other processes have cached, and fetch the rest while there is room."""
@@ -136,7 +128,8 @@ class CachedRangeReader:
         if not count or self._is_disabled:
             return False
         names, numbers = zip(*blocks[:count], strict=True)
-        data = self._remote.read(names, [n << BLOCK_SHIFT for n in numbers], [BLOCK_BYTES] * count)
+        ranges = FileRanges.of(names, [n << BLOCK_SHIFT for n in numbers], [BLOCK_BYTES] * count)
+        data = ranges.pieces(self._remote.read(ranges))
         self._load_marks(set(names), create=True)
         descriptors = self._open.by_name
         try:

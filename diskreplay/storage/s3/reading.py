@@ -3,12 +3,16 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from diskreplay import _parallel
+from diskreplay._arrays import Array
 from diskreplay.errors import StorageError
+from diskreplay.storage.file_ranges import FileRanges
 from diskreplay.storage.s3.bucket import CONNECTIONS, Bucket, TryAgain, off_main_thread
 
 # Reading a gap of this size between two ranges is cheaper than another request.
@@ -34,13 +38,10 @@ class S3RangeReader:
         self._bucket = bucket
         self._prefix = prefix
 
-    def read(
-        self, names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[bytes]:
+    def read(self, ranges: FileRanges) -> Array:
         spans: list[_Span] = []
-        for name, start, size, place in sorted(
-            zip(names, offsets, sizes, range(len(names)), strict=True)
-        ):
+        listed = ranges.listed()
+        for place, (name, start, size, _) in sorted(enumerate(listed), key=lambda each: each[1]):
             if (
                 spans
                 and spans[-1].name == name
@@ -51,20 +52,21 @@ class S3RangeReader:
                 spans[-1].places.append(place)
             elif size:
                 spans.append(_Span(name, start, start + size, [place]))
-        pieces, is_awaited = [b""] * len(names), True
+        counts, target, is_awaited = np.zeros_like(ranges.sizes), ranges.data.data, True
 
         def fetch(span: _Span) -> None:
             data = self._get(span) if is_awaited else b""  # No more requests after a Ctrl-C.
             for place in span.places:
-                start = offsets[place] - span.start
-                pieces[place] = data[start : start + sizes[place]]
+                _, offset, size, start = listed[place]
+                piece = data[offset - span.start : offset - span.start + size]
+                target[start : start + len(piece)], counts[place] = piece, len(piece)
 
         try:
             if spans:  # As one task, so that a Ctrl-C waits for none of the requests.
                 off_main_thread(lambda: _parallel.mapped(fetch, spans, threads=CONNECTIONS))
         finally:
             is_awaited = False
-        return pieces
+        return counts
 
     def distrust(self, name: str) -> bool:
         return False

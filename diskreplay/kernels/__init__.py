@@ -1,0 +1,53 @@
+"""The loops that a draw or a commit spends its time in. They hold no state, and decide nothing.
+
+`plain.py` says what each one does, in NumPy. `compiled.pyx` gives the same results, bit for bit,
+and is used if it was built and `DISKREPLAY_KERNELS` is not "numpy".
+"""
+
+import importlib
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from diskreplay.errors import UsageError
+from diskreplay.kernels import plain
+
+_COMPILED = f"{__name__}.compiled"
+
+
+def _choice() -> str:
+    is_built = importlib.util.find_spec(_COMPILED) is not None
+    choice = os.environ.get("DISKREPLAY_KERNELS") or ("compiled" if is_built else "numpy")
+    if choice not in ("compiled", "numpy"):
+        raise UsageError(f'DISKREPLAY_KERNELS must be "compiled" or "numpy", got {choice!r}.')
+    if choice == "compiled" and not is_built:
+        raise UsageError(
+            'DISKREPLAY_KERNELS is "compiled", but diskreplay was installed without a C compiler. '
+            "Install one, and then diskreplay again; or unset the variable."
+        )
+    return choice
+
+
+IN_USE = _choice()
+
+if TYPE_CHECKING:
+    _module = plain
+else:
+    _module = importlib.import_module(_COMPILED) if IN_USE == "compiled" else plain
+
+add_at = _module.add_at
+copy_rows = _module.copy_rows
+descend = _module.descend
+find_ranges = _module.find_ranges
+following = _module.following
+gather = _module.gather
+group = _module.group
+map_runs = _module.map_runs
+raw_frames = _module.raw_frames
+read_ranges = _module.read_ranges
+renew_prefix_sums = _module.renew_prefix_sums
+rows_differ = _module.rows_differ
+set_intervals = _module.set_intervals
+set_leaves = _module.set_leaves
+spread = _module.spread
+walk = _module.walk

@@ -1,0 +1,320 @@
+"""Each compiled kernel against its NumPy twin, on sound input and with forged indexes."""
+
+import copy
+import importlib
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numcodecs import Zstd
+
+from diskreplay.kernels import plain
+from tests.helpers import run_python, start_python, unavailable
+
+seeds = st.integers(0, 2**32).map(np.random.default_rng)
+counts = st.sampled_from([0, 1, 2, 7, 64, 65, 300])
+rows_kinds = st.sampled_from(
+    [("?", ()), ("f2", ()), ("f4", ()), ("i8", ()), ("f4", (17,)), ("u1", (3, 50)), ("c16", (1,))]
+)
+FORGED = [-1, -(2**63), 2**31, 2**63 - 1]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    try:
+        return importlib.import_module("diskreplay.kernels.compiled")
+    except ImportError:
+        unavailable("diskreplay was installed without a C compiler")
+
+
+def comparable(value):
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return list(map(comparable, value)) if isinstance(value, tuple | list) else value
+
+
+def agreed(compiled, name, *arguments):
+    """The kernel's result. Both must give the same bits, and change their arguments alike."""
+    outcomes = []
+    for module, own in ((compiled, copy.deepcopy(arguments)), (plain, arguments)):
+        result = getattr(module, name)(*own)
+        outcomes.append(comparable([result, [each for each in own if not is_regions(each)]]))
+    assert outcomes[0] == outcomes[1]
+    return result
+
+
+def is_regions(argument):
+    return isinstance(argument, list) and any(isinstance(each, tuple) for each in argument)
+
+
+def refuse_forged(compiled, name, arguments, *indexes):
+    """With one entry of any of `indexes` outside its array, both raise."""
+    for array in filter(np.size, indexes):
+        sound = array.flat[-1]
+        for array.flat[-1] in FORGED:
+            for module in (compiled, plain):
+                with pytest.raises(IndexError):
+                    getattr(module, name)(*copy.deepcopy(arguments))
+        array.flat[-1] = sound
+
+
+def noise(random, count, kind):
+    dtype, shape = np.dtype(kind[0]), kind[1]
+    size = count * dtype.itemsize * int(np.prod(shape))
+    values = random.integers(2 if dtype.kind == "b" else 256, size=size, dtype=np.uint8)
+    return values.view(dtype).reshape(count, *shape)
+
+
+def test_both_have_the_same_kernels(compiled):
+    def functions(module):
+        own = [
+            n for n, f in vars(module).items() if getattr(f, "__module__", "") == module.__name__
+        ]
+        return {name for name in own if name.islower() and name[0] != "_"}
+
+    tested = {name.removeprefix("test_") for name in globals()}
+    assert functions(compiled) == functions(plain) <= tested
+
+
+@given(seeds, counts, st.integers(-2, 3))
+def test_spread(compiled, random, count, step):
+    starts, lengths = random.integers(-9, 99, count), random.integers(5, size=count)
+    expected = [a + k * step for a, n in zip(starts, lengths, strict=True) for k in range(n)]
+    assert agreed(compiled, "spread", starts, lengths, step).tolist() == expected
+    for module in (compiled, plain):
+        for absurd in ([1, -1], [2**62, 2**62, 2**62, 2**62 + 1]):
+            with pytest.raises(ValueError, match=r"negative|absurd|too big|overflow"):
+                module.spread(np.zeros(len(absurd), int), np.array(absurd), step)
+
+
+@given(seeds, counts)
+def test_add_at(compiled, random, count):
+    rows = random.integers(9, size=(count, 6))[:, ::2]
+    arguments = random.integers(2**62, size=9), rows, random.integers(99, size=rows.shape)
+    agreed(compiled, "add_at", *arguments)
+    refuse_forged(compiled, "add_at", arguments, rows)
+
+
+@given(seeds, counts, st.integers(1, 200))
+def test_find_ranges(compiled, random, count, ranges):
+    sizes = np.append(random.integers(4, size=ranges - 1), 1)
+    starts, firsts = sizes.cumsum() - sizes - 50, random.integers(99, size=ranges)
+    low = int(random.integers(ranges))
+    values = [(row, firsts[row] + k) for row in range(low, ranges) for k in range(sizes[row])]
+    numbers = random.integers(len(values), size=count)
+    found = agreed(compiled, "find_ranges", starts, firsts, low, ranges, numbers)
+    assert list(zip(*found, strict=True)) == [values[number] for number in numbers]
+    agreed(compiled, "find_ranges", starts, firsts, low, ranges, np.array(FORGED))
+    for bounds in ((-1, 1), (0, 0), (0, ranges + 1)):
+        for module in (compiled, plain):
+            with pytest.raises(IndexError):
+                module.find_ranges(starts, firsts, *bounds, np.zeros(1, int))
+
+
+@given(seeds, counts, st.integers(1, 100))
+def test_map_runs(compiled, random, count, run_count):
+    edges = np.sort(random.choice(400, 2 * run_count, replace=False)).reshape(-1, 2)
+    runs = np.column_stack([edges, random.integers(1000, size=run_count)])
+    known = {each: each + shift for first, stop, shift in runs for each in range(first, stop)}
+    ids = np.append(random.integers(-5, 405, count), FORGED)
+    assert agreed(compiled, "map_runs", runs, ids).tolist() == [known.get(n, -1) for n in ids]
+
+
+@given(seeds, counts)
+def test_following(compiled, random, count):
+    rows, timesteps, addresses = random.integers(4, size=(3, count, 2))
+    arguments = random.integers(4, size=4), random.integers(99, size=4), rows, timesteps, addresses
+    agreed(compiled, "following", *arguments)
+    refuse_forged(compiled, "following", arguments, rows)
+
+
+@given(seeds, counts, st.lists(st.integers(-30, 30), min_size=1, max_size=9))
+def test_walk(compiled, random, count, offsets):
+    # Three episodes of 20 steps, whose ranges of 4 take turns.
+    first, previous, later = np.arange(15) // 3 * 4, np.arange(15) - 3, np.arange(15) + 3
+    links = first, first + 4, np.maximum(previous, -1), np.where(later < 15, later, -1)
+    rows = random.integers(15, size=count)
+    timesteps = first[rows] + random.integers(4, size=count)
+    bounds = random.integers(timesteps + 1), random.integers(timesteps + 1, 21)
+    arguments = links, rows, timesteps, np.array(offsets), *bounds
+    found, reached, _ = agreed(compiled, "walk", *arguments)
+    assert np.array_equal(found, reached // 4 * 3 + rows[:, None] % 3)
+    refuse_forged(compiled, "walk", arguments, rows)
+    for link, forged in [
+        (2, 7),
+        (2, 14),
+        (3, 7),
+        (3, 0),
+        *((k, n) for k in (2, 3) for n in FORGED),
+    ]:
+        broken = copy.deepcopy(links)
+        broken[link][7] = forged
+        for module in (compiled, plain):
+            with pytest.raises(IndexError):
+                module.walk(broken, *map(np.array, ([7], [9], [-5, 5], [0], [20])))
+
+
+@given(seeds, st.integers(1, 40), st.integers(1, 3))
+def test_set_intervals(compiled, random, count, stride):
+    first = random.integers(9, size=count)
+    ranges = first, first + random.integers(1, 9, count), np.arange(count) * 10
+    intervals, bounds, inside = np.zeros((2, count), int), np.zeros((2, count), int), set()
+    for _ in range(4):
+        (rows,) = random.integers(2, size=count).nonzero()
+        bounds[:, rows] += random.integers([[4], [8]], size=(2, len(rows)))
+        arguments = tuple(intervals), ranges, rows, *bounds[:, rows], stride
+        inside ^= set(plain.spread(*agreed(compiled, "set_intervals", *arguments), stride))
+        assert inside == {
+            10 * row + t - first[row]
+            for row in range(count)
+            for t in range(max(first[row], bounds[0, row]), min(ranges[1][row], bounds[1, row]))
+            if t % stride == 0
+        }
+    refuse_forged(compiled, "set_intervals", arguments, rows)
+
+
+@given(seeds, st.floats(0, 1))
+def test_renew_prefix_sums(compiled, random, share):
+    sums, sizes, front, count = np.zeros(41, int), np.zeros(40, int), 0, 0
+    for more in random.integers(9, size=5).tolist():
+        changed = np.flatnonzero(np.append(random.random(count) < share, np.ones(more)))
+        sizes[changed], count = random.integers(3, size=len(changed)), count + more
+        arguments = sums, (np.full(40, 5), sizes + 5), front, count, changed
+        front = agreed(compiled, "renew_prefix_sums", *arguments)
+        assert np.diff(sums[front : count + 1]).tolist() == sizes[front:count].tolist()
+        assert not sizes[:front].any()
+    refuse_forged(compiled, "renew_prefix_sums", arguments, changed)
+
+
+@given(seeds, counts, rows_kinds, st.integers(0, 4))
+def test_gather(compiled, random, count, kind, shift):
+    cached, held = noise(random, 6 << shift, kind), {"x": noise(random, 9, kind)}
+    chunks = np.zeros((12, 2), np.uint32)
+    chunks[:, 0] = random.permutation([*range(6), *[plain.ABSENT] * 6])
+    numbers = np.int32(random.permutation(9) + 1)
+    regions = [(2**60, 2**60 + 9, held, None), (2**61, 2**61 + 9, held, numbers)]
+    known = [*range(13 << shift), *range(2**60, 2**60 + 10), *range(2**61, 2**61 + 10)]
+    addresses = random.choice(known, (count, 2))
+    arguments = cached, chunks, shift, 77, regions, "x", addresses
+    twin_chunks = chunks.copy()
+    ours, missing = compiled.gather(*arguments)
+    theirs, twin_missing = plain.gather(cached, twin_chunks, *arguments[2:])
+    for rows in (ours, theirs) if missing is not None else ():
+        rows.reshape(-1, *kind[1])[missing] = 0
+    assert comparable([ours, missing, chunks]) == comparable([theirs, twin_missing, twin_chunks])
+
+    slots, forgeries = chunks[:, 0], [([-1], 0, 1), ([0], 6, 1), ([2**61], 0, 0), ([2**61], 0, 10)]
+    for address, slots[0], numbers[0] in forgeries:
+        for module in (compiled, plain):
+            with pytest.raises(IndexError):
+                module.gather(*arguments[:-1], np.array(address))
+
+
+@given(seeds, counts, rows_kinds)
+def test_copy_rows(compiled, random, count, kind):
+    rows, places = random.integers(9, size=count), random.permutation(400)[:count]
+    arguments = noise(random, 9, kind), rows, noise(random, 400, kind), places
+    agreed(compiled, "copy_rows", *arguments)
+    refuse_forged(compiled, "copy_rows", arguments, rows, places)
+
+
+def test_rows_of_another_kind_are_refused(compiled):
+    rows, good, frozen = np.zeros(1, int), np.zeros((2, 3)), np.zeros((2, 3))
+    frozen.flags.writeable = False
+    others = [good.astype("i8"), good.astype(">f8"), good.astype(object), np.zeros((2, 4)), good.T]
+    for other in (*others, np.zeros(2), np.zeros(()), None, frozen):
+        with pytest.raises((TypeError, ValueError)):
+            compiled.copy_rows(good, rows, other, rows)
+    with pytest.raises(ValueError, match="differ in size"):
+        compiled.copy_rows(good, rows, good, np.zeros(2, int))
+
+
+@given(seeds, counts, rows_kinds)
+def test_rows_differ(compiled, random, count, kind):
+    left = noise(random, 3, kind)
+    right, (one, other) = left.copy(), random.integers(3, size=(2, count))
+    right.reshape(-1).view(np.uint8)[-1] ^= 1
+    expected = [left[a].tobytes() != right[b].tobytes() for a, b in zip(one, other, strict=True)]
+    assert agreed(compiled, "rows_differ", left, one, right, other).tolist() == expected
+    refuse_forged(compiled, "rows_differ", (left, one, right, other), one, other)
+
+
+@given(seeds, counts, st.integers(0, 10), st.integers(1, 62), st.booleans())
+def test_group(compiled, random, count, shift, bits, are_sorted):
+    keys = random.choice(random.integers(1 << bits, size=40), (200, 2))
+    keys, places = np.sort(keys, None) if are_sorted else keys, random.integers(400, size=count)
+    arguments = keys, np.sort(places), shift
+    agreed(compiled, "group", *arguments)
+    refuse_forged(compiled, "group", arguments, arguments[1])
+
+
+def tree_with(levels):
+    sums = tuple(np.zeros(max(8**level, 8)) for level in range(levels, -1, -1))
+    return sums, tuple(np.full_like(level, np.inf) for level in sums[1:])
+
+
+def masses(random, count):
+    return random.random(count) * random.choice([0, 1e-300, 1e-9, 1, 1e17, 1e280], count)
+
+
+@given(seeds, st.lists(counts, max_size=4), st.integers(1, 4))
+def test_set_leaves(compiled, random, rounds, levels):
+    sums, minima = tree_with(levels)
+    for count in rounds:
+        leaves = random.integers(8**levels, size=count)
+        arguments = sums, minima, leaves, masses(random, count)
+        agreed(compiled, "set_leaves", *arguments)
+        assert minima[-1][0] == sums[0][sums[0] > 0].min(initial=np.inf)
+        assert sums[-1][0] == pytest.approx(sums[0].sum())
+        refuse_forged(compiled, "set_leaves", arguments, leaves)
+    with pytest.raises(IndexError):
+        compiled.set_leaves((np.zeros(128), *sums[-1:]), minima[-1:], np.array([127]), np.ones(1))
+
+
+@given(seeds, counts, st.integers(1, 4))
+def test_descend(compiled, random, count, levels):
+    (sums, minima), leaves = tree_with(levels), random.integers(8**levels, size=count + 1)
+    plain.set_leaves(sums, minima, leaves, np.append(masses(random, count), 1e-3))
+    shares = np.append(random.random(count), [0, np.nextafter(1, 0), 1])
+    assert sums[0][agreed(compiled, "descend", sums, shares)].all()
+    for module in (compiled, plain):
+        with pytest.raises(IndexError):
+            module.descend((np.ones(8), np.ones(8), np.full(8, 8.0)), np.array([0.9]))
+
+
+@given(seeds, counts, st.sampled_from([3, 3000, 70_000]))
+def test_read_ranges(compiled, tmp_path_factory, random, count, longest):
+    contents, folder = [random.bytes(size) for size in (0, 200_000)], tmp_path_factory.mktemp("r")
+    for number, content in enumerate(contents):
+        (folder / str(number)).write_bytes(content)
+    files, sizes = np.sort(random.integers(2, size=count)), random.integers(longest, size=count)
+    offsets = (sizes + random.integers(-1, 3000, count)).cumsum() % 210_000
+    out, starts = np.zeros(sizes.sum(), np.uint8), sizes.cumsum() - sizes
+    with open(folder / "0") as empty, open(folder / "1") as full:
+        arguments = np.array([empty.fileno(), full.fileno()])[files], offsets, sizes, out, starts
+        got = agreed(compiled, "read_ranges", *arguments)
+        refuse_forged(compiled, "read_ranges", arguments, sizes, starts)
+    for file, offset, size, start, length in zip(files, offsets, sizes, starts, got, strict=True):
+        assert out[start : start + length].tobytes() == contents[file][offset : offset + size]
+    for module in (compiled, plain):
+        with pytest.raises(OSError, match="Bad file descriptor"):
+            module.read_ranges(*np.array([[-1], [0], [1]]), np.zeros(1, np.uint8), np.array([0]))
+
+
+@given(seeds, st.integers(0, 3), st.integers(256, 9000) | st.just(plain.RAW_FRAME_SIZES[-1]))
+def test_raw_frames(compiled, random, count, size):
+    chunks = random.integers(256, size=(count, size), dtype=np.uint8)
+    for chunk, frame in zip(chunks, agreed(compiled, "raw_frames", chunks), strict=True):
+        assert frame.tobytes() == Zstd(1, checksum=True).encode(chunk)
+
+
+def test_the_environment_chooses_the_kernels(compiled, monkeypatch):
+    code = "from diskreplay import kernels; print(kernels.IN_USE, kernels.gather.__module__)"
+    for value, expected in (("", "compiled"), ("compiled", "compiled"), ("numpy", "plain")):
+        monkeypatch.setitem(os.environ, "DISKREPLAY_KERNELS", value)
+        assert run_python(code).split() == [value or "compiled", f"diskreplay.kernels.{expected}"]
+    monkeypatch.setitem(os.environ, "DISKREPLAY_KERNELS", "fast")
+    with start_python(code) as process:
+        assert process.wait() == 1
