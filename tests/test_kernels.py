@@ -3,6 +3,9 @@
 import copy
 import importlib
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from hypothesis import strategies as st
 from numcodecs import Zstd
 
 from diskreplay.kernels import plain
-from tests.helpers import run_python, start_python, unavailable
+from tests.helpers import ROOT, run_python, start_python, unavailable
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 counts = st.sampled_from([0, 1, 2, 7, 64, 65, 300])
@@ -24,9 +27,12 @@ FORGED = [-1, -(2**63), 2**31, 2**63 - 1]
 @pytest.fixture(scope="module")
 def compiled():
     try:
-        return importlib.import_module("diskreplay.kernels.compiled")
+        module = importlib.import_module("diskreplay.kernels.compiled")
     except ImportError:
         unavailable("diskreplay was installed without a C compiler")
+    if "asan" in os.environ.get("LD_PRELOAD", ""):
+        assert b"__asan_init" in Path(module.__file__).read_bytes()
+    return module
 
 
 def comparable(value):
@@ -313,8 +319,58 @@ def test_raw_frames(compiled, random, count, size):
 def test_the_environment_chooses_the_kernels(compiled, monkeypatch):
     code = "from diskreplay import kernels; print(kernels.IN_USE, kernels.gather.__module__)"
     for value, expected in (("", "compiled"), ("compiled", "compiled"), ("numpy", "plain")):
-        monkeypatch.setitem(os.environ, "DISKREPLAY_KERNELS", value)
+        monkeypatch.setenv("DISKREPLAY_KERNELS", value)
         assert run_python(code).split() == [value or "compiled", f"diskreplay.kernels.{expected}"]
-    monkeypatch.setitem(os.environ, "DISKREPLAY_KERNELS", "fast")
+    monkeypatch.setenv("DISKREPLAY_KERNELS", "fast")
     with start_python(code) as process:
         assert process.wait() == 1
+
+
+def test_a_seed_gives_the_same_batches_with_either_kind(compiled, tmp_path, monkeypatch):
+    code = """
+        import hashlib, tempfile
+
+        random, digest = np.random.default_rng(0), hashlib.sha256()
+        folder, obs = tempfile.mkdtemp(dir=sys.argv[1]), np.zeros((5, 40))
+        with dr.open(folder, "a", capacity=900, cache=30_000, flush_every=None) as store:
+            views = dr.Transitions(n_step=3, frame_stack=2), dr.Windows(6, offsets={"obs": [2, -3]})
+            samplers = [dr.Sampler(store, view, dr.Prioritized(), seed=1) for view in views]
+            for t in range(300):
+                step = {"obs": obs, "next_obs": (obs := random.random((5, 40)))}
+                store.add_vector_step(step | {"rewards": obs[:, 0], "terminateds": obs[:, 1] < 0.1})
+                if t % 70 == 0:
+                    store.flush()
+                for sampler in samplers:
+                    batch = sampler.sample(20)
+                    sampler.update_priorities(batch["ids"], random.exponential(size=20))
+                    digest.update(b"".join(array.tobytes() for array in batch.values()))
+        print(digest.hexdigest())
+    """
+    digests = set()
+    for kind in ("compiled", "numpy"):
+        monkeypatch.setenv("DISKREPLAY_KERNELS", kind)
+        digests.add(run_python(code, tmp_path))
+    assert len(digests) == 1
+
+
+@pytest.mark.heavy
+def test_it_installs_and_runs_without_a_compiler(tmp_path):
+    site, settings = tmp_path / "site", {"CC": "/absent/cc", "DISKREPLAY_KERNELS": ""}
+    environment = os.environ | settings | {"PYTHONPATH": str(site)}
+
+    def run(*arguments):
+        done = subprocess.run(
+            arguments, env=environment, cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, ROOT)
+    code = """if True:
+        import diskreplay as dr
+        with dr.open("store", "a") as store:
+            store.add_episode({"obs": [3, 4], "rewards": [1.0]})
+        print(dr.Sampler(dr.open("store"), selector=dr.Prioritized()).sample(2)["next_obs"])
+    """
+    assert run(sys.executable, "-c", code) == "[4 4]\n"
+    assert "Kernels: NumPy" in run(site / "bin" / "diskreplay", "info", "store")

@@ -26,9 +26,10 @@ class KernelsHook(BuildHookInterface):  # type: ignore[misc]
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
             # Integers wrap, and floats round, as they do in NumPy.
             extra_compile_args=["-O3", "-fwrapv", "-ffp-contract=off"],
-            optional=True,  # A compiler that fails, or is missing, gives only a warning.
         )
-        distribution = Distribution({"ext_modules": cythonize([extension], build_dir=folder)})
+        (extension,) = cythonize([extension], build_dir=folder)
+        extension.optional = True  # A compiler that fails, or is missing, gives only a warning.
+        distribution = Distribution({"ext_modules": [extension]})
         command = distribution.get_command_obj("build_ext")
         command.build_lib = command.build_temp = folder
         distribution.run_command("build_ext")

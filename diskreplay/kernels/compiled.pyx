@@ -33,10 +33,11 @@ cdef enum:
     FAN_OUT = 8
     MOST_LEVELS = 24
     CACHE_LINE = 64
-    # Neighbouring ranges of a file are read in one call, which costs as much as copying this gap.
+    # Neighbouring ranges of a file are read in one call, since a call costs more than this gap.
     WIDEST_GAP = 2048
     LONGEST_SPAN = 65536
     FRAME_HEADER = 10
+    # The bits that one pass of a radix sort takes.
     DIGIT = 10
 
 cdef uint32_t ABSENT = 0xFFFFFFFF
@@ -70,7 +71,7 @@ cdef inline int64_t size(np.ndarray array) noexcept:
 @cython.no_gc
 @cython.freelist(16)
 cdef class Ints:
-    """A flat view of int64. It takes a tenth of the time of a typed memoryview to make."""
+    """A flat view of int64. Unlike a typed memoryview, it is made without the buffer protocol."""
     cdef np.ndarray array
     cdef int64_t* at
     cdef int64_t size

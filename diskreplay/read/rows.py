@@ -1,6 +1,7 @@
 """From addresses to rows, wherever those are: in a segment, in the cache or not yet committed."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -144,14 +145,15 @@ class RowReader:
         segment.fill(self._files, self.location, ranges)
         self._cache.decoded_chunks += len(addresses)
         self._cache.bytes_read += len(ranges.data)
-        tasks, count, size, data = [], 0, 0, ranges.data.data
-        for each in pieces:
-            start, count = ranges.starts.item(count), count + len(each.chunks)
-            stop = ranges.starts.item(count) if count < len(addresses) else len(data)
-            tasks.append((each, data[start:stop]))
-            size += len(each.chunks) * each.column.slab.chunk_bytes
-        threads = 0 if size >= _FEWEST_SHARED_BYTES else 1
-        _parallel.mapped(lambda task: task[0].column.decode(*task), tasks, threads)
+        stops = itertools.accumulate(len(each.chunks) for each in pieces[:-1])
+        edges = [0, *map(ranges.starts.item, stops), len(ranges.data)]
+        frames = [ranges.data.data[start:stop] for start, stop in itertools.pairwise(edges)]
+        size = sum(len(each.chunks) * each.column.slab.chunk_bytes for each in pieces)
+        _parallel.mapped(
+            lambda place: pieces[place].column.decode(pieces[place], frames[place]),
+            range(len(pieces)),
+            threads=0 if size >= _FEWEST_SHARED_BYTES else 1,
+        )
         for each in pieces:
             if len(each.slots):
                 each.column.slab.admit(each.chunks.take(each.kept), each.slots)

@@ -113,10 +113,11 @@ class TransitionPlan:
             if self._summed is not None:
                 batch[REWARDS] = _discounted_sum(found[self._summed], powers[:-1])
             batch |= self._of_last.nested(found)
-        start, count = 0, len(timesteps)
-        for key in self._obs_keys:
-            rows, start = slice(start, start + count), start + count
-            batch[key] = nest(self._obs_tree, lambda path, rows=rows: found[path][rows])  # type: ignore[misc]
+        count = len(timesteps)
+        if OBS in self._obs_keys:
+            batch[OBS] = nest(self._obs_tree, lambda path: found[path][:count])
+        if self._obs_keys:
+            batch[NEXT_OBS] = nest(self._obs_tree, lambda path: found[path][-count:])
         batch["discounts"] = discounts
         return batch
 

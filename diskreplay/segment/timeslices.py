@@ -50,7 +50,7 @@ def blank(count: int) -> Array:
 
 
 def as_bytes(records: Array) -> Array:
-    """A view that NumPy copies whole, which is ten times quicker than field by field."""
+    """A view that NumPy copies whole, which is far quicker than field by field."""
     return records.view(f"V{RECORD.itemsize}")
 
 
