@@ -1,11 +1,15 @@
 """The cache follows the working set, within its budget, and never changes what is read."""
 
+import tracemalloc
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import diskreplay as dr
+from diskreplay.segment.codecs import NumberCodec
 
 EPISODES, LENGTH = 100, 512
 # A twentieth of the table, and less than its narrow column alone.
@@ -76,6 +80,49 @@ def test_under_uniform_draws_a_narrow_column_wins_its_room_from_a_wide_one(folde
         decoded_by(store, dr.Sampler(store, seed=0), 300)
         narrow = dr.Sampler(store, columns=["narrow"], seed=0)
         assert decoded_by(store, narrow, 20) < 0.05 * 20 * 64
+
+
+def test_a_table_that_commits_before_every_draw_wins_room_from_an_idle_one(path):
+    with dr.open(path, "a", cache=BUDGET, flush_every=None) as store:
+        for table in (store.table("other"), store):
+            for number in range(10):
+                table.add_episode(values(number * LENGTH + np.arange(LENGTH)))
+        store.flush()
+        decoded_by(store, dr.Sampler(store.table("other"), seed=0), 20)
+        hot = dr.Sampler(store, episodes=[1, 2], seed=0)
+        decoded = []
+        for _ in range(30):
+            store.add_episode(values(np.arange(2)))
+            store.flush()
+            decoded.append(decoded_by(store, hot, 1))
+        assert decoded[-1] < decoded[0] / 4
+
+
+def test_a_hot_set_of_long_texts_stays_within_the_budget(path):
+    with dr.open(path, "a") as store:
+        for number in range(100):
+            store.add_episode({"text": [f"{t}" * (1 if number > 4 else 2000) for t in range(128)]})
+    with dr.open(path, cache=300_000) as store:
+        uniform, hot = dr.Sampler(store, seed=0), dr.Sampler(store, episodes=range(5), seed=0)
+        decoded_by(store, hot, 1)
+        tracemalloc.start()
+        try:
+            for sampler in (uniform, hot):
+                decoded_by(store, sampler, 100)
+            held = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+        assert held < 1.5 * 300_000
+
+
+def test_a_read_that_fails_takes_no_room_from_the_cache(folder):
+    with dr.open(folder) as store:
+        sampler = dr.Sampler(store, seed=0)
+        stopping = mock.patch.object(NumberCodec, "decode", side_effect=KeyboardInterrupt)
+        with stopping, pytest.raises(KeyboardInterrupt):
+            sampler.sample(999)
+        sampler.get(sampler.ids())
+        assert decoded_by(store, sampler, 50) == 0
 
 
 @given(

@@ -168,3 +168,10 @@ def test_large_reads_that_are_decoded_in_threads(path, cache):
             for count in (20, 500, 3000):
                 batch = sampler.sample(count)
                 assert np.array_equal(batch["frames"], frames[batch["place"]])
+
+
+def test_a_column_has_at_most_32_axes_a_step(store):
+    with pytest.raises(dr.SchemaError, match="33 axes"):
+        store.add_episode({"x": np.ones((2, *[1] * 33))})
+    store.add_episode({"x": np.ones((2, *[1] * 32))})
+    assert dr.Sampler(store).sample(3)["x"].shape == (3, *[1] * 32)

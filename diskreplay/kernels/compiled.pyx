@@ -383,7 +383,7 @@ def gather(
                 missing.at[miss_count] = i
                 miss_count += 1
                 continue
-            row = address[i] + (table[2 * chunk] - chunk << shift)
+            row = address[i] + ((table[2 * chunk] - chunk) << shift)
             if row >= slab.count:
                 is_sound = False
                 break
@@ -401,16 +401,17 @@ cdef int64_t gather_region(
     region, path, np.ndarray like, char* out, int64_t* address, int64_t* miss, int64_t miss_count
 ) except -1:
     """Copy the missing rows that the region has. Leaves the others in `miss`, and counts them."""
-    cdef int64_t start = region[0], stop = region[1], i, row, left = 0, number_count = -1
+    cdef int64_t start, stop, i, row, left = 0, number_count = -1
+    start, stop, arrays, numbers = region
     while left < miss_count and not start <= address[miss[left]] < stop:
         left += 1
     if left == miss_count:
         return left
-    cdef np.ndarray array = region[2][path], row_numbers
+    cdef np.ndarray array = arrays[path], row_numbers
     cdef Rows rows = rows_of(<np.ndarray?>array, like)
     cdef int32_t* row_number = NULL
-    if region[3] is not None:
-        row_numbers = converted(region[3], np.NPY_INT32)
+    if numbers is not None:
+        row_numbers = converted(numbers, np.NPY_INT32)
         row_number, number_count = <int32_t*>np.PyArray_DATA(row_numbers), size(row_numbers)
     cdef bint is_sound = True
     cdef Copies copies
@@ -474,7 +475,7 @@ def group(keys, places, unsigned int shift):
     cdef Ints numbers = empty(given.size), edges = empty(given.size + 1)
     cdef int64_t* source = given.at
     cdef int64_t[(1 << DIGIT) + 1] starts
-    cdef int64_t digit, i, number, last = -1, bits = 0, count = 0
+    cdef int64_t digit, i, number, skipped, mask = (1 << DIGIT) - 1, last = -1, bits = 0, count = 0
     cdef bint is_sorted = True
     require_inside(given, key.size)
     require(shift < 63)
@@ -484,27 +485,28 @@ def group(keys, places, unsigned int shift):
     require(bits >= 0)
     # A stable sort by each digit of the numbers, from the lowest.
     for digit in range(0 if is_sorted else (int(bits).bit_length() + DIGIT - 1) // DIGIT):
-        order, spare, bits = spare, order, shift + DIGIT * digit
+        order, spare, skipped = spare, order, shift + DIGIT * digit
         with nogil:
             memset(starts, 0, sizeof(starts))
             for i in range(given.size):
-                starts[(key.at[source[i]] >> bits & (1 << DIGIT) - 1) + 1] += 1
+                starts[((key.at[source[i]] >> skipped) & mask) + 1] += 1
             for i in range(1 << DIGIT):
                 starts[i + 1] += starts[i]
             for i in range(given.size):
-                number = key.at[source[i]] >> bits & (1 << DIGIT) - 1
+                number = (key.at[source[i]] >> skipped) & mask
                 order.at[starts[number]] = source[i]
                 starts[number] += 1
         source = order.at
+    cdef Ints packed = spare  # The sort is done with it.
     with nogil:
         for i in range(given.size):
             order.at[i], number = source[i], key.at[source[i]] >> shift
             if not count or number != numbers.at[count - 1]:
                 numbers.at[count], edges.at[count] = number, i
                 count += 1
-            spare.at[i] = key.at[source[i]] + (count - 1 - number << shift)
+            packed.at[i] = key.at[source[i]] + ((count - 1 - number) << shift)
         edges.at[count] = given.size
-    return numbers.array[:count], edges.array[: count + 1], order.array, spare.array
+    return numbers.array[:count], edges.array[: count + 1], order.array, packed.array
 
 
 # The tree of priorities

@@ -19,6 +19,7 @@ _SPARE = 7.0
 _SPARE_UNDER_ULIMIT = 0.25
 # Counting working sets looks at every chunk. It waits until decoding has cost far more.
 _REFUSED_BYTES_PER_CHUNK = 256
+_UNKNOWN = -1
 _LAST_TIME = 2**32 - 1
 
 _caches: weakref.WeakSet["Cache"] = weakref.WeakSet()
@@ -43,7 +44,7 @@ class Cache:
         self.bytes_read = 0
         self.admits = True
         self._now = 0
-        # With each slab, the bytes of its column when it last got its share.
+        # With each slab, the bytes of its column when it last got its share, or `_UNKNOWN`.
         self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
         self._scratch: list[Array] = []
         _caches.add(self)
@@ -84,22 +85,24 @@ class Cache:
     def set_budget(self, budget: int) -> None:
         """Divide another budget, at the next miss."""
         self.budget = budget
-        self._slabs.update(dict.fromkeys(self._slabs, -1))
+        self._slabs.update(dict.fromkeys(self._slabs, _UNKNOWN))
 
     def provide_for(self, slabs: Sequence[Slab]) -> None:
         """Give more slots to those of these slabs, which have missed, that are due them."""
         for slab in (*self._slabs, *slabs):
             if slab.is_half_changed:
-                self._slabs[slab] = -1
+                self._slabs[slab] = _UNKNOWN
                 slab.clear()
         # A chunk of a narrow column serves more steps for each byte that it takes.
         for slab in sorted(slabs, key=_row_bytes):
             if self._slabs.get(slab) != (needed := slab.chunks_needed * slab.chunk_bytes):
-                self._slabs[slab] = -1
+                self._slabs[slab] = _UNKNOWN
                 self._claim(slab, slab.chunks_needed - slab.slots, lambda each: each.chunks_needed)
                 self._slabs[slab] = needed
-            elif slab.refused_bytes:
+            if slab.refused_bytes:
                 self._claim_idle_slots(slab)
+        while self.used_bytes > self.budget:  # The texts that a slab has kept are its longest.
+            self._claim(slabs[0], 0, lambda each: each.slots)
 
     def _claim_idle_slots(self, slab: Slab) -> None:
         """For the chunks that come back soonest, by the rule by which chunks replace each other."""
@@ -109,7 +112,9 @@ class Cache:
         slab.refused_bytes, away = 0, int(np.median(slab.refused_after))
 
         def busy(each: Slab) -> int:
-            return each.recently_used(self._now, IDLE_RATIO * away, cached=True)
+            # A wider column gives way sooner, since its chunks serve fewer steps.
+            reads = IDLE_RATIO * away * min(_row_bytes(slab) / _row_bytes(each), 1)
+            return each.recently_used(self._now, max(int(reads), away), cached=True)
 
         # About half of those chunks were used within `away`. The rest is a margin.
         wanted = busy(slab) + 3 * slab.recently_used(self._now, away, cached=False)
@@ -127,17 +132,23 @@ class Cache:
     def _shares(self, claimant: Slab, more: int, keeps: Callable[[Slab], int]) -> dict[Slab, int]:
         """The slots for each slab."""
         shares = {each: each.slots for each in sorted(self._slabs, key=_row_bytes, reverse=True)}
-        free = self.budget - sum(slots * each.chunk_bytes for each, slots in shares.items())
         wanted = max(more, 0) * claimant.chunk_bytes
-        # First take what is spare. Then take any, if the budget is still exceeded.
-        for goal, least in ((wanted, keeps), (0, lambda _: 0)):
-            for each in shares:
-                if free < goal and not (goal and each is claimant):
-                    spare = max(shares[each] - least(each), 0)
-                    taken = min(spare, -((free - goal) // each.chunk_bytes))
-                    shares[each] -= taken
-                    free += taken * each.chunk_bytes
-        shares[claimant] += min(wanted, free) // claimant.chunk_bytes
+
+        left = self.budget - sum(slots * each.chunk_bytes for each, slots in shares.items())
+
+        def shrink(slab: Slab, least: int, goal: int) -> int:
+            """Towards `goal` free bytes. Returns how many that has freed."""
+            taken = min(max(shares[slab] - least, 0), -((left - goal) // slab.chunk_bytes))
+            shares[slab] -= taken
+            return taken * slab.chunk_bytes
+
+        for each in shares:
+            if left < wanted and each is not claimant:
+                left += shrink(each, keeps(each), wanted)
+        for each in shares:
+            if left < 0:  # The budget was lowered, or texts have turned out longer.
+                left += shrink(each, 0, 0)
+        shares[claimant] += min(wanted, left) // claimant.chunk_bytes
         return shares
 
     def _resized(self, shares: dict[Slab, int], is_limited: bool) -> bool:

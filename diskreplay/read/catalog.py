@@ -156,7 +156,7 @@ class Catalog:
             raise Mismatch("a step id is used twice")
         slices.stop[last] = episodes.stop[episode] = t + length
         slices.slice_address[last], episodes.reward_sum[episode] = slice_address, reward_sum
-        slices.next_obs_address[last] = slice_address * slices.has_next_obs.item(last)
+        slices.next_obs_address[last] = slice_address if slices.has_next_obs.item(last) else 0
         self.positions += length
         self.live += length
         self._changed([last])

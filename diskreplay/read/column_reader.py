@@ -10,15 +10,13 @@ from diskreplay._arrays import NO_INDEXES, Array, grown
 from diskreplay.errors import CorruptionError, corruption
 from diskreplay.read.cache import SCRATCH_BYTES, Cache
 from diskreplay.read.placement import Placed, Placement
-from diskreplay.read.slab import Slab
+from diskreplay.read.slab import STR_OVERHEAD, Slab
 from diskreplay.segment import codecs, shard
 from diskreplay.segment.archive import Shard
 from diskreplay.segment.column import from_json
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.storage import segment
 from diskreplay.storage.backend import Bytes, RangeReader
-
-_STR_OVERHEAD = 60
 
 
 class Piece(NamedTuple):
@@ -85,11 +83,11 @@ class ColumnReader:
         raise self._damaged(addresses.max() >> self.slab.shift, "its rows are not JSON")
 
     def plan(self, out: Array, addresses: Array, missing: Array, now: int | None) -> list[Piece]:
-        """How to fill the `missing` places of `out`. With the time `now`, it reserves slots."""
+        """How to fill the `missing` places of `out`. With the time `now`, some are to be cached."""
         slab = self.slab
         chunks, edges, places, rows = kernels.group(addresses, missing, slab.shift)
         extents, out = self._extents_of(chunks), out.reshape(-1, *slab.layout.shape)
-        kept, slots = (NO_INDEXES, NO_INDEXES) if now is None else slab.reserve(chunks, now)
+        kept, slots = (NO_INDEXES, NO_INDEXES) if now is None else slab.make_room(chunks, now)
         size, pieces = max(SCRATCH_BYTES // slab.chunk_bytes, 1), []
         for first in range(0, len(chunks), size):
             part = slice(first, min(first + size, len(chunks)))
@@ -165,7 +163,7 @@ class ColumnReader:
                 self._raw_size += sign * place.raw_size
         if layout.is_text:
             mean = self._raw_size // max(slab.chunks_needed, 1)
-            slab.chunk_bytes = mean + _STR_OVERHEAD * layout.chunk_rows
+            slab.mean_chunk_bytes = mean + STR_OVERHEAD * layout.chunk_rows
 
     def _find_damage(
         self, chunks: Array, frames: list[Bytes], error: ValueError

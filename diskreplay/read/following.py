@@ -61,8 +61,8 @@ class Follower:
         # A new catalog cuts the stage anew. So it waits for a new stage, and for a read that has no
         # new segment to decode.
         is_new_stage = self._staged is None or not self._staged.can_follow(unflushed.stage)
-        share = 4 if unflushed.stage is None or (is_new_stage and not has_commits) else 2
-        if self._has_too_many_dead(share):
+        divisor = 4 if unflushed.stage is None or (is_new_stage and not has_commits) else 2
+        if self._has_too_many_dead(divisor):
             return False
         try:
             if has_commits:
@@ -83,10 +83,10 @@ class Follower:
         self._index, self.unflushed = index, unflushed
         return True
 
-    def _has_too_many_dead(self, share: int) -> bool:
+    def _has_too_many_dead(self, divisor: int) -> bool:
         catalog = self.catalog
         dead = max(catalog.positions, catalog.episodes.count) - catalog.live
-        return dead > max(catalog.live // share, DEAD_STEPS_KEPT)
+        return dead > max(catalog.live // divisor, DEAD_STEPS_KEPT)
 
     def _has_commits(self, before: TableState, state: TableState, unflushed: Unflushed) -> bool:
         """Whether a new index means anything to the catalog. Most only reserve ids, say."""

@@ -129,7 +129,7 @@ class RowReader:
     def _fill(self, misses: Mapping[ColumnReader, tuple[Array, Array, Array]], now: int) -> None:
         """Fetch the missing chunks of all columns together, since a disk serves many at once."""
         cache = self._cache
-        if admits := cache.admits and cache.budget > 0:
+        if admits := cache.admits and bool(cache.budget or cache.used_bytes):
             cache.provide_for([column.slab for column in misses])
         pieces: list[Piece] = []
         for column, miss in misses.items():
@@ -138,6 +138,8 @@ class RowReader:
             pieces += column.plan(*miss, now if admits else None)
         for start in range(0, len(pieces), _PIECES_PER_FETCH):
             self._decode(pieces[start : start + _PIECES_PER_FETCH])
+        if admits and (texts := [each.slab for each in misses if each.slab.layout.is_text]):
+            cache.provide_for(texts)  # Only now are their sizes known.
 
     def _decode(self, pieces: Sequence[Piece]) -> None:
         addresses = np.concatenate([each.chunks << each.column.slab.shift for each in pieces])

@@ -115,13 +115,15 @@ class WindowPlan:
         for group in self._groups:
             rows, nearest, mask = steps.around(slice_rows, timesteps, group.offsets, first, stop)
             is_padded = self._view.fill == "zero" and np.count_nonzero(mask) < mask.size
-            addresses, next_obs = steps.addresses(rows, nearest), {}
+            addresses = steps.addresses(rows, nearest)
+            batch |= group.columns.read(
+                steps, np.where(mask, addresses, BLANK) if is_padded else addresses
+            )
             if group.has_next_obs:
                 following = steps.outcomes(rows, nearest, addresses)[0]
                 following = np.where(mask, following, BLANK) if is_padded else following
-                next_obs[NEXT_OBS] = self._obs.read(steps, following)[OBS]
-            addresses = np.where(mask, addresses, BLANK) if is_padded else addresses
-            batch |= group.columns.read(steps, addresses) | next_obs
+                batch[NEXT_OBS] = self._obs.read(steps, following)[OBS]
+        # From here on, `nearest` and `mask` are those of the window, which is the last group.
         if self._returns is not None:
             batch["returns_to_go"] = self._returns.at(steps, episode_rows, nearest)
             if is_padded:

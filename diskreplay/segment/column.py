@@ -22,6 +22,7 @@ NUMERIC_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
+MOST_AXES = 32
 MOST_CHUNK_ROWS = 1024
 # Unless it is a single row.
 LARGEST_CHUNK = 1 << 20
@@ -156,6 +157,8 @@ def infer_column(keys: Keys, value: object, *, one_step: bool, is_rewards: bool)
     elif python_floats or (is_rewards and dtype.kind in "biu"):
         dtype = np.dtype(np.float32)
     shape = array.shape if one_step else array.shape[1:]
+    if len(shape) > MOST_AXES:
+        raise SchemaError(f"{label} has {len(shape)} axes a step, and the most is 32. Reshape it.")
     row_bytes = Layout(dtype, shape, 1).row_bytes
     if not 0 < row_bytes <= fields.LARGEST_STEP:
         raise SchemaError(

@@ -12,6 +12,7 @@ from diskreplay._options import listed
 from diskreplay.errors import SchemaError, UsageError, corruption
 from diskreplay.segment.column import (
     LARGEST_CHUNK,
+    MOST_AXES,
     MOST_CHUNK_ROWS,
     NUMERIC_DTYPES,
     TEXT_LAYOUT,
@@ -381,7 +382,7 @@ def _column_from_json(node: Mapping[str, Any]) -> tuple[Layout, Encoding]:
     shape = tuple(map(fields.count, node["shape"]))
     if encoding in ("text", "json") and dtype == "string" and not shape:
         layout = Layout(np.dtype(object), (), chunk_rows)
-    elif encoding == "raw" and dtype in NUMERIC_DTYPES and len(shape) <= _DEEPEST:
+    elif encoding == "raw" and dtype in NUMERIC_DTYPES and len(shape) <= MOST_AXES:
         layout = Layout(np.dtype(dtype), shape, chunk_rows)
     else:
         raise ValueError(f"unknown encoding {encoding!r:.40} of dtype {dtype!r:.40}")

@@ -168,17 +168,17 @@ def test_tasks_that_die_after_writing_add_nothing_twice(data, path, tmp_path):
     def die_once_after_writing(row):
         from diskreplay.store import transaction
 
-        real = transaction.__dict__.setdefault("real_staged", transaction.staged)
+        real = transaction.__dict__.setdefault("real_prepared", transaction.prepared)
         mark = marks / str(row["episode_id"])
 
         def staged(*arguments):
-            transaction.staged, found = real, real(*arguments)
+            transaction.prepared, found = real, real(*arguments)
             if not mark.exists():
                 mark.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             return found
 
-        transaction.staged = staged
+        transaction.prepared = staged
         return json.loads(row["meta"])["number"] % 3 > 0
 
     dataset = data.read_episodes(source, override_num_blocks=3).filter(die_once_after_writing)
