@@ -12,6 +12,7 @@ from faults import damage, hosts, injection, kills, rules
 from tests.helpers import ROOT, unavailable
 
 
+@pytest.mark.heavy
 def test_faults_at_some_system_calls(tmp_path):
     assert injection.run(tmp_path, every=97)["errors"] > 25
 

@@ -47,6 +47,7 @@ actions = st.sampled_from(["flush", "reopen", "look"]) | st.tuples(
 
 
 @given(st.lists(actions, max_size=25), st.sampled_from([0, 1000]))
+@pytest.mark.heavy
 def test_multi_agent_items_of_two_handles_agree_with_a_list(actions, dead_steps):
     def newest(items):
         while sum(cost for _, cost, _ in items) > 10:
