@@ -46,6 +46,12 @@ def distinct(numbers: Array) -> Array:
     return ordered[first]
 
 
+def are_in(values: Array, rising: Array) -> Array:
+    """`np.isin`, without sorting what is sorted already."""
+    found: Array = rising.searchsorted(values, "right") > rising.searchsorted(values)
+    return found
+
+
 def objects(items: Iterable[object], count: int) -> Array:
     """A flat object array, even where the items are lists."""
     return np.fromiter(items, object, count)

@@ -121,6 +121,11 @@ def ignoring_os_errors() -> Iterator[None]:
             raise
 
 
+def reading_index(location: str) -> contextlib.AbstractContextManager[None]:
+    """`reporting`, for a look at a store's newest version."""
+    return reporting(f"Reading the index of {location} failed", "Try again.")
+
+
 @contextlib.contextmanager
 def reporting(what: str, remedy: str) -> Iterator[None]:
     """Turn the storage's own errors into a `StorageError`."""

@@ -133,21 +133,13 @@ class Cache:
         """The slots for each slab."""
         shares = {each: each.slots for each in sorted(self._slabs, key=_row_bytes, reverse=True)}
         wanted = max(more, 0) * claimant.chunk_bytes
-
         left = self.budget - sum(slots * each.chunk_bytes for each, slots in shares.items())
-
-        def shrink(slab: Slab, least: int, goal: int) -> int:
-            """Towards `goal` free bytes. Returns how many that has freed."""
-            taken = min(max(shares[slab] - least, 0), -((left - goal) // slab.chunk_bytes))
-            shares[slab] -= taken
-            return taken * slab.chunk_bytes
-
         for each in shares:
             if left < wanted and each is not claimant:
-                left += shrink(each, keeps(each), wanted)
+                left += _shrink(shares, each, keeps(each), wanted - left)
         for each in shares:
             if left < 0:  # The budget was lowered, or texts have turned out longer.
-                left += shrink(each, 0, 0)
+                left += _shrink(shares, each, 0, -left)
         shares[claimant] += min(wanted, left) // claimant.chunk_bytes
         return shares
 
@@ -165,6 +157,13 @@ class Cache:
                     slab.clear()
                     return False
         return True
+
+
+def _shrink(shares: dict[Slab, int], slab: Slab, least: int, lacking: int) -> int:
+    """Lower a slab's share by the `lacking` bytes, but not below `least`. Returns those freed."""
+    taken = min(max(shares[slab] - least, 0), -(-lacking // slab.chunk_bytes))
+    shares[slab] -= taken
+    return taken * slab.chunk_bytes
 
 
 def _row_bytes(slab: Slab) -> float:

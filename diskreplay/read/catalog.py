@@ -415,9 +415,8 @@ class Catalog:
         low, high = self.at_positions(np.array([ends.min(), ends.max()]))[0]
         candidates = np.arange(low, high + 1)
         last_ids = slices.id0[candidates] + slices.stop[candidates] - 1
-        by_id = records[first_ids.argsort()]
-        homes = by_id[np.maximum(by_id["first_id"].searchsorted(last_ids, "right") - 1, 0)]
-        inside = (homes["first_id"] <= last_ids) & (last_ids < homes["first_id"] + homes["length"])
+        homes, steps_left = timeslices.holding(records, last_ids)
+        inside = steps_left > 0
         moved: Array = candidates[inside]
         homes = homes[inside]
         slices.address0[moved] = homes["address"] - homes["first_step"]

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay._arrays import NO_INDEXES, Array, are_in, distinct, grown
 from diskreplay._blocks import spread_in_blocks
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.live_steps import LiveSteps
@@ -88,8 +88,7 @@ class Drawable:
             low, high = self._rule.bounds(self.steps, episode_rows)
         self._episode_stop[episode_rows] = high
         if self._episode_ids is not None:
-            ids, allowed = catalog.episodes.id.take(episode_rows), self._episode_ids
-            high = high * (allowed.searchsorted(ids, "right") > allowed.searchsorted(ids))
+            high = high * are_in(catalog.episodes.id.take(episode_rows), self._episode_ids)
 
         intervals, ranges = (self._first, self._stop), (slices.first, slices.stop, slices.position)
         toggled = kernels.set_intervals(intervals, ranges, rows, low, high, self.stride)

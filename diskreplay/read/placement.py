@@ -73,13 +73,15 @@ class Placement:
 
     def names_at(self, addresses: Array) -> list[str]:
         """The file that holds each address."""
-        found: list[str] = self._names[self._starts.searchsorted(addresses, "right") - 1].tolist()
+        found: list[str] = self._names[self._places_of(addresses)].tolist()
         return found
 
     def ranges_at(self, addresses: Array, extents: Array) -> FileRanges:
         """For each address, a range of the file that holds it: a row of an offset and a size."""
-        files = self._starts.searchsorted(addresses, "right") - 1
-        return FileRanges.among(self._names, files, *extents.T.copy())
+        return FileRanges.among(self._names, self._places_of(addresses), *extents.T.copy())
+
+    def _places_of(self, addresses: Array) -> Array:
+        return self._starts.searchsorted(addresses, "right") - 1
 
     def _take(self, size: int) -> int:
         for place, (start, stop) in enumerate(self._gaps):

@@ -17,15 +17,13 @@ def relocate(catalog: Catalog, reader: RowReader, newest: TableState) -> None:
         )
     )
     records = records[records["length"] > 0]
-    records = records[records["first_id"].argsort()]
     slices = catalog.slices
     first, counts = catalog.live_ranges(np.arange(slices.count))
     (live,) = counts.nonzero()
     if len(records):
-        first_ids = slices.id0[live] + first[live]
-        homes = records[np.maximum(records["first_id"].searchsorted(first_ids, "right") - 1, 0)]
-        spare = homes["first_id"] + homes["length"] - first_ids - counts[live]
-        is_whole = (homes["first_id"] <= first_ids) & (spare >= 0)
+        homes, steps_left = timeslices.holding(records, slices.id0[live] + first[live])
+        spare = steps_left - counts[live]
+        is_whole = spare >= 0
         _move(catalog, live[is_whole], homes[is_whole], spare[is_whole] > 0, records)
     in_use = np.concatenate([slices.slice_address[live], slices.next_obs_address[live]])
     needed = set(reader.files_at(in_use[in_use > 0]))

@@ -3,11 +3,10 @@
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from diskreplay._gate import Gate
-from diskreplay.errors import CorruptionError, GoneError, closed_error, reporting
+from diskreplay.errors import CorruptionError, GoneError, closed_error, reading_index
 from diskreplay.read.cache import Cache
 from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage import names
@@ -127,7 +126,7 @@ class Source:
     def refresh(self) -> None:
         """Move to the newest version."""
         if not self._is_pinned:
-            with self._reporting():
+            with reading_index(self.log.backend.location):
                 self.log.refresh()
             self._last_look = time.monotonic()
 
@@ -154,7 +153,7 @@ class Source:
         if self.files.distrust(error.file):
             return
         backend, index, self._held = self.log.backend, self.log.index, None
-        with self._reporting():
+        with reading_index(self.log.backend.location):
             newest = load_newest(backend, index)
         is_tagged = index.id in {tag.index_id for tag in newest.tags.values()}
         if error.file in newest.files() or (is_tagged and error.file in index.files()):
@@ -181,6 +180,3 @@ class Source:
             "or deleted since, or their files were merged, and collected. Call refresh(), open the "
             "store with follow=, or tag the version that you need."
         ) from error
-
-    def _reporting(self) -> AbstractContextManager[None]:
-        return reporting(f"Reading the index of {self.log.backend.location} failed", "Try again.")

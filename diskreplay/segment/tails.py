@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, objects
+from diskreplay._arrays import NO_INDEXES, Array, are_in, objects
 from diskreplay.segment.timeslices import FIRST_ON_STREAM
 
 NO_META = "{}"
@@ -66,7 +66,7 @@ class Tails(NamedTuple):
 
     def take(self, streams: Array) -> Array:
         """The tails of many streams."""
-        is_staged = _are_in(streams, self.staged_streams) & ~_are_in(streams, _keys(self.recent))
+        is_staged = are_in(streams, self.staged_streams) & ~are_in(streams, _keys(self.recent))
         places = self.staged_streams.searchsorted(streams)
         tails = (
             self.staged.take(places, mode="clip")
@@ -98,8 +98,8 @@ class Tails(NamedTuple):
         """With the tails that a stage has left, of distinct streams."""
         order = streams.argsort()
         streams, keys = streams.take(order), _keys(self.recent)
-        others = self._staged_where(~_are_in(self.staged_streams, streams))
-        others |= {stream: self.recent[stream] for stream in keys[~_are_in(keys, streams)].tolist()}
+        others = self._staged_where(~are_in(self.staged_streams, streams))
+        others |= {stream: self.recent[stream] for stream in keys[~are_in(keys, streams)].tolist()}
         rest = Tails(self.older).with_changes(others)
         return Tails(rest.older, rest.recent, streams, tails.take(order))
 
@@ -110,11 +110,6 @@ class Tails(NamedTuple):
 
 def _keys(tails: Mapping[int, Tail]) -> Array:
     return np.array(sorted(tails), np.int64)
-
-
-def _are_in(streams: Array, rising: Array) -> Array:
-    found: Array = rising.searchsorted(streams, "right") > rising.searchsorted(streams)
-    return found
 
 
 def exact_rows(leaves: Sequence[Array], rows: Array) -> Array:

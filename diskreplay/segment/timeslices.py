@@ -84,6 +84,16 @@ def merged(records: Array) -> Array:
     return result
 
 
+def holding(records: Array, ids: Array) -> tuple[Array, Array]:
+    """For each step id, the one of `records` that has it, and how many steps it has from there on.
+
+    That count is 0 or less where none has the id. `records` is not empty, and each has steps.
+    """
+    by_id = records[records["first_id"].argsort()]
+    homes = by_id[np.maximum(by_id["first_id"].searchsorted(ids, "right") - 1, 0)]
+    return homes, np.where(homes["first_id"] <= ids, homes["first_id"] + homes["length"] - ids, 0)
+
+
 def without_first(records: Array, counts: Array) -> Array:
     """The records less their first `counts` steps. One that loses all its steps is dropped."""
     kept = (counts < records["length"]) | (counts == 0)

@@ -23,6 +23,7 @@ from diskreplay.errors import (
     ReadOnlyError,
     StorageError,
     closed_error,
+    reading_index,
     reporting,
     storage_error,
 )
@@ -178,7 +179,7 @@ class Writer:
 
     def refresh(self) -> None:
         """Move to the newest version."""
-        with reporting(f"Reading the index of {self.log.backend.location} failed", "Try again."):
+        with reading_index(self.log.backend.location):
             self.log.refresh()
 
     def give_back_episode_ids(self, table: str) -> None:
