@@ -36,6 +36,10 @@ def joined(trees: Sequence[Any], label: str) -> Any:
     """The matching leaves, concatenated."""
 
     def concatenated(*arrays: Any) -> Any:
+        if any(array is None for array in arrays):  # A tuple's member that was left out.
+            if any(array is not None for array in arrays):
+                raise SchemaError(f"{label} must match, but only some have a part of a tuple.")
+            return None
         if len(shapes := {array.shape[1:] for array in arrays}) > 1:
             raise SchemaError(f"A column must have one shape a step, got {sorted(shapes)}.")
         return np.concatenate(arrays)

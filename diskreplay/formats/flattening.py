@@ -32,7 +32,7 @@ def flat_episode(columns: Mapping[str, Any], schema: Schema) -> dict[str, Array]
         columns = _converted(columns, INFOS, INFOS_AS_TEXT, partial(to_json, INFOS))
     if OBS in columns and NEXT_OBS not in columns:
         columns[NEXT_OBS] = _nested.mapped(
-            lambda obs: np.concatenate([obs[1:], obs[-1:]]), columns[OBS]
+            lambda obs: None if obs is None else np.concatenate([obs[1:], obs[-1:]]), columns[OBS]
         )
     return _flattened(columns)
 
@@ -75,7 +75,7 @@ def _converted(
 
 def _flattened(node: Any, prefix: str = "") -> dict[str, Array]:
     if not isinstance(node, dict | tuple):
-        return {prefix[:-1]: node}
+        return {} if node is None else {prefix[:-1]: node}
     children = (
         node if isinstance(node, dict) else {f"_index_{i}": child for i, child in enumerate(node)}
     )

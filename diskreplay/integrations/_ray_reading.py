@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,8 @@ from diskreplay._arrays import Array
 from diskreplay.errors import GoneError, SchemaError, UnknownError
 from diskreplay.formats.flattening import flat_episode
 from diskreplay.offline import scanning
-from diskreplay.read.selection import refuse_unknown_columns
-from diskreplay.segment.schema import NEXT_OBS, OBS
+from diskreplay.read.selection import Selection
+from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
@@ -44,15 +44,13 @@ class EpisodeSource(ray_data.Datasource):
         handle.refuse_items()
         name, index, names, self._step_bytes = handle.name, handle.index, list[str](), 0
         if (schema := handle.reader.schema) is not None:
-            refuse_unknown_columns(columns or (), schema)
-            names = list(schema.tree) if columns is None else columns
-            if taken := [each for each in names if each in ABOUT]:
+            names = _with_both_observations(schema, schema.tree if columns is None else columns)
+            chosen = Selection.named(schema, names)
+            if taken := [each for each in chosen.trees if each in ABOUT]:
                 raise SchemaError(
                     f"Rows have their own {_options.listed(taken)}. Leave that out of `columns`."
                 )
-            if {OBS, NEXT_OBS} & set(names):
-                names = list(dict.fromkeys([*names, OBS, NEXT_OBS]))
-            self._step_bytes = sum(schema.batch_bytes(each) for each in names)
+            self._step_bytes = schema.row_bytes([*chosen.paths, *chosen.next_paths])
         self._listed = handle.read(queries.episodes_with_extents)
         fetched = in_object_store(options)
         self._read = partial(
@@ -95,6 +93,17 @@ def in_object_store(options: StorageOptions) -> Callable[[], StorageOptions]:
         return lambda: None
     reference = _extras.require("ray", "ray").put(dict(options))
     return lambda: _extras.require("ray", "ray").get(reference)
+
+
+def _with_both_observations(schema: Schema, names: Collection[str]) -> list[str]:
+    """Each part of `obs` or `next_obs` as one of `obs`, and then a bare `next_obs`."""
+    tops = [keys[0] for keys in schema.keys_of(names)]
+    found = [
+        OBS + name.removeprefix(NEXT_OBS) if top == NEXT_OBS else name
+        for name, top in zip(names, tops, strict=True)
+        if name != NEXT_OBS or OBS not in tops
+    ]
+    return [*found, NEXT_OBS] if schema.obs and {OBS, NEXT_OBS}.intersection(tops) else found
 
 
 def _blocks(

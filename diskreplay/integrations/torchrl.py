@@ -81,7 +81,8 @@ class SamplerStorage(data.Storage):
 def _tensors(value: Any, count: int) -> Any:
     if isinstance(value, dict | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return tensordict.TensorDict({str(k): _tensors(v, count) for k, v in items}, [count])
+        parts = {str(key): _tensors(part, count) for key, part in items if part is not None}
+        return tensordict.TensorDict(parts, [count])
     if value.dtype.kind == "O":
         return tensordict.NonTensorStack(*map(tensordict.NonTensorData, value.tolist()))
     return torch.from_numpy(value)

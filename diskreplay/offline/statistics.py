@@ -11,8 +11,8 @@ from diskreplay._blocks import spread_in_blocks
 from diskreplay.errors import EmptyError, SchemaError
 from diskreplay.offline.quantiles import exact_quantiles
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.selection import column_names
-from diskreplay.segment.schema import nest
+from diskreplay.read.selection import Selection, column_names
+from diskreplay.segment.paths import leaves, nest, part_at, shown_path
 from diskreplay.store.store import Store, handle_of
 
 _VALUES_AT_ONCE = 1 << 20
@@ -78,19 +78,25 @@ def _of_table(
 ) -> dict[str, Any]:
     runs, schema = _live_runs(steps, ids), steps.schema
     real = {path for path, column in schema.columns.items() if column.layout.dtype.kind in "biuf"}
-    known = [name for name in schema.tree if real.intersection(schema.leaves(name))]
-    if unknown := [name for name in names or () if name not in known]:
+    known = [name for name, tree in schema.tree.items() if real.intersection(leaves(tree))]
+
+    def has_numbers(name: str) -> bool:
+        parts = [keys for keys in schema.keys_of([name], [name]) if keys[0] in schema.tree]
+        return any(real.intersection(leaves(part_at(schema.tree, keys))) for keys in parts)
+
+    if unknown := [name for name in names or () if not has_numbers(name)]:
+        keys = [column.keys for path, column in schema.columns.items() if path in real]
+        nested = [shown_path(each) for each in keys if len(each) > 1]
         raise SchemaError(
             f"There is no column of numbers {_options.listed(unknown)}. Choose from "
-            f"{_options.listed(known)}."
+            f"{_options.listed([*known, *nested])}."
         )
 
     def of_column(path: str) -> ColumnStats | None:
         return _of_runs(steps, path, runs, shares) if path in real else None
 
-    return {
-        name: nest(schema.tree[name], of_column) for name in (known if names is None else names)
-    }
+    chosen = Selection.named(schema, known if names is None else names)
+    return {name: nest(tree, of_column) for name, tree in chosen.trees.items()}
 
 
 def _live_runs(steps: LiveSteps, ids: Array | None) -> tuple[Array, Array]:

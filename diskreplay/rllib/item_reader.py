@@ -119,7 +119,9 @@ class ItemReader:
                     reader = self.handle.other(name).reader
                     if (schema := reader.schema) is not None:
                         names = [column for column in schema.tree if column != ITEM_PRIORITY]
-                        self._tables[suffix] = _PartTable(reader, schema, Selection(schema, names))
+                        self._tables[suffix] = _PartTable(
+                            reader, schema, Selection.named(schema, names)
+                        )
             self._index = index
         return self._tables
 

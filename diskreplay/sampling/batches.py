@@ -8,10 +8,9 @@ from diskreplay._options import listed
 from diskreplay.errors import SchemaError
 from diskreplay.read.drawable import Bounds
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.selection import refuse_unknown_columns
 from diskreplay.sampling.transitions import TransitionPlan, Transitions
 from diskreplay.sampling.windows import WindowPlan, Windows
-from diskreplay.segment.schema import NEXT_OBS, Schema
+from diskreplay.segment.schema import Schema
 
 IDS = "ids"
 EPISODE_IDS = "episode_ids"
@@ -46,14 +45,14 @@ class BatchReader:
         kind: Any = TransitionPlan if isinstance(view, Transitions) else WindowPlan
         own = [*kind.own_keys(view), IDS, EPISODE_IDS, *([WEIGHTS] if weighted else [])]
         names = list(schema.tree) if columns is None else columns
-        refuse_unknown_columns(names, schema, own)
-        if clashing := [name for name in names if name in own and name in schema.tree]:
+        schema.keys_of(names, own)
+        stored = [name for name in names if name in schema.tree or name not in own]
+        if clashing := [keys[0] for keys in schema.keys_of(stored) if keys[0] in own]:
             rest = [name for name in schema.tree if name not in own]
             raise SchemaError(
                 f"The stored column {listed(clashing)} has the name of one of this sampler's own "
                 f"keys. Leave it out, as with columns=[{listed(rest)}]."
             )
-        stored = [name for name in names if name in schema.tree or name == NEXT_OBS]
         self.plan: Plan = kind(view, schema, stored)
         self._has_episode_ids = EPISODE_IDS in names
 

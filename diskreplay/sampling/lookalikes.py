@@ -36,16 +36,16 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
     Another reward beside `rewards` is an extra, and comes as that of the first step.
     """
     remedies, lacks_rewards = {}, REWARDS not in schema.tree
-    for name in names:
-        if name in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
+    for name, top in _top_level(schema, names).items():
+        if top in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
             continue
-        words = _snake_case(name)
+        words = _snake_case(top)
         if _FLAG.fullmatch(words) or (words in _SHORT_FLAGS and schema.terminateds is None):
             remedies[name] = "flags as 'terminateds' and 'truncateds'"
         elif _REWARD.fullmatch(words) or (lacks_rewards and _MENTIONS_REWARD.fullmatch(words)):
             if REWARDS not in names:
                 remedies[name] = "the reward as 'rewards'"
-        elif words == "next" or _preceding(name, schema.tree):
+        elif words == "next" or _preceding(top, schema.tree):
             remedies[name] = "observations as 'obs' and 'next_obs', in a dict if they have parts"
     if remedies:
         raise SchemaError(
@@ -58,12 +58,20 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
 
 def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
     """Raise if one of `names` is the observation after `obs`, which would not be stacked."""
-    unstacked = [n for n in names if n != NEXT_OBS and _preceding(n, schema.tree) == OBS]
+    unstacked = [
+        name
+        for name, top in _top_level(schema, names).items()
+        if top != NEXT_OBS and _preceding(top, schema.tree) == OBS
+    ]
     if unstacked:
         raise SchemaError(
             f"frame_stack stacks 'obs' and 'next_obs', but {listed(unstacked)} would be a single "
             f"frame. Store it as 'next_obs', or {_advice_to_leave_out(names, unstacked)}."
         )
+
+
+def _top_level(schema: Schema, names: Sequence[str]) -> dict[str, str]:
+    return {name: str(keys[0]) for name, keys in zip(names, schema.keys_of(names), strict=True)}
 
 
 def _preceding(name: str, columns: Collection[str]) -> str | None:

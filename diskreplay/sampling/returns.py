@@ -5,6 +5,7 @@ import numpy as np
 from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
 from diskreplay.kernels import spread
 from diskreplay.read.live_steps import LiveSteps
+from diskreplay.segment.paths import leaves
 from diskreplay.segment.schema import REWARDS, Schema
 
 _NOT_COMPUTED = np.iinfo(np.int64).max
@@ -15,7 +16,7 @@ class ReturnsToGo:
     """The returns of the episodes of one `LiveSteps`. It starts anew when it is shown another."""
 
     def __init__(self, schema: Schema, gamma: float) -> None:
-        self._rewards = schema.leaves(REWARDS)
+        self._rewards = leaves(schema.tree[REWARDS])
         layout = schema.columns[self._rewards[0]].layout
         self._gamma = gamma
         self._steps: LiveSteps | None = None

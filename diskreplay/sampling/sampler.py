@@ -46,8 +46,8 @@ class Sampler:
         store: The table to draw from.
         view: What is read around a drawn step: `Transitions` or `Windows`.
         selector: Which steps are drawn: `Uniform`, `Prioritized` or `Shuffled`.
-        columns: Read only these. `next_obs` goes with `obs` in transitions, and `episode_ids`
-            comes when it is named.
+        columns: Read only these, or parts of them such as "obs/state". `next_obs` goes with `obs`
+            in transitions, and `episode_ids` comes when it is named.
         episodes: Draw only from the episodes with these ids.
         seed: At one version of the store, the same arguments and seed give the same batches.
     """

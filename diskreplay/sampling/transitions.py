@@ -12,7 +12,8 @@ from diskreplay.errors import SchemaError
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection
 from diskreplay.sampling import limits, lookalikes
-from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema, nest
+from diskreplay.segment.paths import nest
+from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,27 +49,25 @@ class Transitions:
 
 
 class TransitionPlan:
-    """Reads transitions. `names` are stored columns, and perhaps `next_obs`."""
+    """Reads transitions. `names` are those that `Selection.named` takes."""
 
     stride = 1
 
     def __init__(self, view: Transitions, schema: Schema, names: Sequence[str]) -> None:
+        chosen = Selection.named(schema, names, next_obs_follows=True)
         _check_columns(view, schema, names)
         self._view = view
         self._has_obs = bool(schema.obs)
-        self._obs_keys = [OBS, NEXT_OBS] if OBS in names else [n for n in names if n == NEXT_OBS]
-        self._obs_tree, self._obs_paths = schema.tree.get(OBS, {}), schema.obs
-        of_last = [name for name in (TERMINATEDS, TRUNCATEDS) if name in names and view.n_step > 1]
-        self._summed = schema.rewards if REWARDS in names and view.n_step > 1 else None
-        elsewhere = {OBS, NEXT_OBS, *of_last, *([] if self._summed is None else [REWARDS])}
-        self._of_first = Selection(schema, [name for name in names if name not in elsewhere])
-        self._of_last = Selection(schema, of_last)
-        frames = len(self._obs_keys) * view.frame_stack
-        others = [name for name in names if name not in (OBS, NEXT_OBS)]
-        self.steps_per_draw = view.frame_stack if frames else 1
-        self.bytes_per_draw = sum(schema.batch_bytes(name) for name in others)
-        self.bytes_per_draw += frames * schema.batch_bytes(OBS) if frames else 0
-        self._reward_bytes = 0 if self._summed is None else schema.batch_bytes(REWARDS)
+        self._obs = chosen.only([OBS, NEXT_OBS] if self._has_obs else [])
+        self._of_last = chosen.only([TERMINATEDS, TRUNCATEDS] if view.n_step > 1 else [])
+        summed = chosen.only([REWARDS] if view.n_step > 1 else [])
+        self._summed = next(iter(summed.paths), None)
+        others = chosen.without(self._obs.trees)
+        self._of_first = others.without([*self._of_last.trees, *summed.trees])
+        obs_bytes = schema.row_bytes([*self._obs.paths, *self._obs.next_paths])
+        self.steps_per_draw = view.frame_stack if obs_bytes else 1
+        self.bytes_per_draw = schema.row_bytes(others.paths) + view.frame_stack * obs_bytes
+        self._reward_bytes = schema.row_bytes(summed.paths)
 
     @staticmethod
     def own_keys(view: Transitions) -> list[str]:
@@ -97,14 +96,16 @@ class TransitionPlan:
         next_obs, terminal = steps.outcomes(*last)
         if len(terminal):
             discounts[terminal] = 0
-        if self._obs_keys:
+        if self._obs.next_paths:
             if view.frame_stack > 1:
                 obs = self._stack(steps, slice_rows, timesteps)
                 last_obs = obs if view.n_step == 1 else self._stack(steps, *last[:2])
                 next_obs = np.concatenate([last_obs[:, 1:], next_obs[:, None]], axis=1)
+            for path in self._obs.next_paths:
+                wanted[path] = next_obs
             # One array for both, because they mostly lie in the same chunks.
-            both = np.concatenate((obs, next_obs)) if len(self._obs_keys) > 1 else next_obs
-            for path in self._obs_paths:
+            both = np.concatenate((obs, next_obs))
+            for path in self._obs.paths:
                 wanted[path] = both
 
         found = steps.gather_each(wanted)
@@ -114,10 +115,10 @@ class TransitionPlan:
                 batch[REWARDS] = _discounted_sum(found[self._summed], powers[:-1])
             batch |= self._of_last.nested(found)
         count = len(timesteps)
-        if OBS in self._obs_keys:
-            batch[OBS] = nest(self._obs_tree, lambda path: found[path][:count])
-        if self._obs_keys:
-            batch[NEXT_OBS] = nest(self._obs_tree, lambda path: found[path][-count:])
+        if self._obs.paths:
+            batch[OBS] = nest(self._obs.trees[OBS], lambda path: found[path][:count])
+        if self._obs.next_paths:
+            batch[NEXT_OBS] = nest(self._obs.trees[NEXT_OBS], lambda path: found[path][-count:])
         batch["discounts"] = discounts
         return batch
 

@@ -10,10 +10,11 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
 from diskreplay.read.live_steps import BLANK, LiveSteps
-from diskreplay.read.selection import Selection, refuse_unknown_columns
+from diskreplay.read.selection import Selection
 from diskreplay.sampling.limits import LONGEST_WINDOW
 from diskreplay.sampling.returns import ReturnsToGo
-from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
+from diskreplay.segment.paths import leaves, part_at
+from diskreplay.segment.schema import NEXT_OBS, Schema
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Windows:
         fill: What padding holds, in `timesteps` too: "zero", or the nearest live step ("edge").
         burn_in: More steps before the window.
         stride: Only timesteps that are multiples of this are drawn.
-        offsets: `{"obs": [-1, 0]}` reads a column at just those steps around the drawn one.
+        offsets: `{"obs": [-1, 0]}` reads a column at just those steps around the drawn one. A
+            part of it, such as "obs/wrist", may have offsets of its own.
         returns_to_go: Add each step's return, its own reward included, and draw only from
             finished episodes.
         gamma: The discount of `returns_to_go`.
@@ -63,35 +65,26 @@ class _Group(NamedTuple):
     """Columns that are read at the same offsets from the drawn step."""
 
     offsets: Array
-    columns: Selection
-    has_next_obs: bool
+    paths: list[str]
+    next_paths: list[str]
 
 
 class WindowPlan:
-    """Reads windows. `names` are stored columns, and perhaps `next_obs`."""
+    """Reads windows. `names` are those that `Selection.named` takes."""
 
     def __init__(self, view: Windows, schema: Schema, names: Sequence[str]) -> None:
-        _check_columns(view, schema, names)
+        self._columns = Selection.named(schema, names)
+        _check_columns(view, schema, self._columns)
         self.stride = view.stride
         self._view = view
-        self._needs_next_obs = NEXT_OBS in names
-        self._obs = Selection(schema, [OBS] if self._needs_next_obs else [])
+        self._needs_next_obs = bool(self._columns.next_paths)
         self._returns = ReturnsToGo(schema, view.gamma) if view.returns_to_go else None
-        start = (1 - view.length if view.pad == "left" else 0) - view.burn_in
-        window, offsets = np.arange(start, start + view.burn_in + view.length), view.offsets or {}
-        by_steps: dict[bytes, list[str]] = {window.tobytes(): []}
-        self.bytes_per_draw = 0
-        for name in names:
-            steps = np.array(offsets[name], np.int64) if name in offsets else window
-            by_steps.setdefault(steps.tobytes(), []).append(name)
-            self.bytes_per_draw += len(steps) * schema.batch_bytes(name)
-        # The window's own group comes last.
-        self._groups = [
-            _group(schema, np.frombuffer(steps, np.int64), members)
-            for steps, members in by_steps.items()
-        ]
-        self._groups.append(self._groups.pop(0))
+        self._groups = _groups(view, schema, self._columns)
         self.steps_per_draw = sum(len(group.offsets) for group in self._groups)
+        self.bytes_per_draw = sum(
+            len(offsets) * schema.row_bytes([*paths, *next_paths])
+            for offsets, paths, next_paths in self._groups
+        )
 
     @staticmethod
     def own_keys(view: Windows) -> list[str]:
@@ -111,18 +104,18 @@ class WindowPlan:
         """See `Plan`. Padding is located at the nearest live step, and then blanked if need be."""
         episode_rows = steps.episodes_of(slice_rows)
         first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
-        batch: dict[str, Any] = {}
+        wanted, next_wanted = dict[str, Array](), dict[str, Array]()
         for group in self._groups:
             rows, nearest, mask = steps.around(slice_rows, timesteps, group.offsets, first, stop)
             is_padded = self._view.fill == "zero" and np.count_nonzero(mask) < mask.size
             addresses = steps.addresses(rows, nearest)
-            batch |= group.columns.read(
-                steps, np.where(mask, addresses, BLANK) if is_padded else addresses
-            )
-            if group.has_next_obs:
+            own = np.where(mask, addresses, BLANK) if is_padded else addresses
+            wanted |= dict.fromkeys(group.paths, own)
+            if group.next_paths:
                 following = steps.outcomes(rows, nearest, addresses)[0]
                 following = np.where(mask, following, BLANK) if is_padded else following
-                batch[NEXT_OBS] = self._obs.read(steps, following)[OBS]
+                next_wanted |= dict.fromkeys(group.next_paths, following)
+        batch = self._columns.read_each(steps, wanted, next_wanted)
         # From here on, `nearest` and `mask` are those of the window, which is the last group.
         if self._returns is not None:
             batch["returns_to_go"] = self._returns.at(steps, episode_rows, nearest)
@@ -132,9 +125,9 @@ class WindowPlan:
         return batch
 
 
-def _check_columns(view: Windows, schema: Schema, names: Sequence[str]) -> None:
-    refuse_unknown_columns(view.offsets or (), schema)
-    if NEXT_OBS in (view.offsets or ()) and NEXT_OBS not in names:
+def _check_columns(view: Windows, schema: Schema, columns: Selection) -> None:
+    shifted = [keys[0] for keys in schema.keys_of(view.offsets or ())]
+    if NEXT_OBS in shifted and NEXT_OBS not in columns.trees:
         raise UsageError("offsets names 'next_obs', which comes only if columns names it too.")
     if view.returns_to_go and schema.rewards is None:
         raise SchemaError(
@@ -143,9 +136,22 @@ def _check_columns(view: Windows, schema: Schema, names: Sequence[str]) -> None:
         )
 
 
-def _group(schema: Schema, steps: Array, names: Sequence[str]) -> _Group:
-    stored = Selection(schema, [name for name in names if name != NEXT_OBS])
-    return _Group(steps, stored, NEXT_OBS in names)
+def _groups(view: Windows, schema: Schema, columns: Selection) -> list[_Group]:
+    """One for each distinct list of offsets. The window's own comes last, even without columns."""
+    start = (1 - view.length if view.pad == "left" else 0) - view.burn_in
+    window = np.arange(start, start + view.burn_in + view.length).tobytes()
+    given = zip(schema.keys_of(view.offsets or ()), (view.offsets or {}).values(), strict=True)
+    offsets_of: dict[tuple[bool, str], bytes] = {}
+    for keys, offsets in sorted(given, key=lambda each: len(each[0])):  # So a part's own win.
+        parts = [(keys[0] == NEXT_OBS, path) for path in leaves(part_at(schema.readable, keys))]
+        offsets_of |= dict.fromkeys(parts, np.array(offsets, np.int64).tobytes())
+    members: dict[bytes, tuple[list[str], list[str]]] = {}
+    for is_next, paths in ((False, columns.paths), (True, columns.next_paths)):
+        for path in paths:
+            steps = offsets_of.get((is_next, path), window)
+            members.setdefault(steps, ([], []))[is_next].append(path)
+    members[window] = members.pop(window, ([], []))
+    return [_Group(np.frombuffer(steps, np.int64), *paths) for steps, paths in members.items()]
 
 
 def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:

@@ -12,11 +12,11 @@ from diskreplay.errors import SchemaError
 from diskreplay.segment import precision
 from diskreplay.segment.codecs import NumberCodec, TextCodec
 from diskreplay.segment.layout import Layout
-from diskreplay.storage import fields, names
+from diskreplay.segment.paths import Keys, path_of
+from diskreplay.storage import fields
 
 # "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
 Encoding = Literal["raw", "text", "json"]
-Keys = tuple[str | int, ...]
 
 NUMERIC_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -51,7 +51,7 @@ class Column:
         dtype = self.layout.dtype
         self.codec = (NumberCodec if self.encoding == "raw" else TextCodec)(self.layout)
         self.label = label_of(self.keys)
-        self.path = "/".join(names.escaped(str(key)) for key in self.keys)
+        self.path = path_of(self.keys)
         self._raw_shape = self.layout.shape if self.encoding == "raw" else None
         self._plain_scalars = _plain_scalars(dtype) if self._raw_shape == () else {}
         is_narrow = dtype in precision.COARSE_FROM

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay._cached import cached_property
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError, UsageError, corruption
 from diskreplay.segment.column import (
@@ -18,13 +19,13 @@ from diskreplay.segment.column import (
     TEXT_LAYOUT,
     Column,
     Encoding,
-    Keys,
     cast_keeping_meaning,
     infer_column,
     label_of,
     numeric,
 )
 from diskreplay.segment.layout import Layout
+from diskreplay.segment.paths import Keys, Tree, keys_by_name, leaves, shown_path
 from diskreplay.storage import fields, names
 from diskreplay.storage.index import Index
 
@@ -40,8 +41,6 @@ ITEM_PRIORITY = "item_priority"
 # No column's path begins with a slash.
 META = "/meta"
 
-# Nested columns, whose leaves are paths: {"obs": {"state": "obs/state"}, "rewards": "rewards"}.
-Tree = str | dict[str, "Tree"] | tuple["Tree", ...]
 # Checked input by path. It has the paths of `Schema.next_obs` too, or none of them.
 Columns = Mapping[str, Any]
 
@@ -70,7 +69,9 @@ class Schema:
         self.tree = tree
         self.columns = {column.path: column for column in columns}
         self.holds_items = items
-        self.obs = self.leaves(OBS) if OBS in tree and not items else []
+        self.obs = leaves(tree[OBS]) if OBS in tree and not items else []
+        # What can be read: the stored names, and `next_obs` with the paths of `obs`.
+        self.readable = tree | ({NEXT_OBS: tree[OBS]} if self.obs else {})
         self.rewards = self._one_column(REWARDS, scalar=False)
         self.terminateds = None if items else self._one_column(TERMINATEDS, scalar=True)
         self.truncateds = None if items else self._one_column(TRUNCATEDS, scalar=True)
@@ -88,7 +89,6 @@ class Schema:
         self._json = _as_json(tree, self.columns)
         if self.step_bytes > fields.LARGEST_STEP:
             raise SchemaError(f"A step can have at most 256 MiB, got {self.step_bytes:,} bytes.")
-        self._names_with_next_obs = tree.keys() | ({NEXT_OBS} if self.obs else set())
         lookalikes = _LIKE_TRUNCATEDS.intersection(map(str.lower, tree))
         self._has_truncation_lookalike = self.truncateds is None and bool(lookalikes)
         self._input_columns = [*columns, *self.next_obs.values()]
@@ -151,15 +151,17 @@ class Schema:
         """The schema as the index and the segments hold it."""
         return self._json
 
-    def batch_bytes(self, name: str) -> int:
-        """What one step of a top-level name, or of `next_obs`, takes in a batch."""
-        return self.row_bytes(self.leaves(OBS if name == NEXT_OBS else name))
-
-    def leaves(self, name: str) -> list[str]:
-        """The paths of the columns under a top-level name."""
-        paths: list[str] = []
-        nest(self.tree[name], paths.append)
-        return paths
+    def keys_of(self, names: Iterable[str], others: Sequence[str] = ()) -> list[Keys]:
+        """The part that each name means. Raises for one that is neither a part nor in `others`."""
+        known = self._keys_by_name
+        names = list(names)
+        if unknown := [name for name in names if name not in known and name not in others]:
+            nested = [shown_path(c.keys) for c in self.columns.values() if len(c.keys) > 1]
+            raise SchemaError(
+                f"There is no column {listed(unknown)}. Choose from "
+                f"{listed([*self.readable, *others, *nested])}."
+            )
+        return [known[name] for name in names if name in known]
 
     def row_bytes(self, paths: Iterable[str]) -> int:
         """What one step of these columns takes in arrays."""
@@ -190,7 +192,7 @@ class Schema:
     def _check(self, given: object, convert: Callable[[Column, object], Any]) -> dict[str, Any]:
         given = _as_mapping(given)
         has_next_obs = NEXT_OBS in given and not self.holds_items
-        if given.keys() != (self._names_with_next_obs if has_next_obs else self.tree.keys()):
+        if given.keys() != (self.readable if has_next_obs else self.tree).keys():
             raise self._wrong_names(given)
         flat: list[object] = []
         for name, node in self.tree.items():
@@ -210,6 +212,10 @@ class Schema:
             _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
         names_given = [name for name in given if not (name == NEXT_OBS and self.obs)]
         return _wrong_keys("This table", list(self.tree), names_given)
+
+    @cached_property
+    def _keys_by_name(self) -> dict[str, Keys]:
+        return keys_by_name(self.readable)
 
     def _one_column(self, name: str, *, scalar: bool) -> str | None:
         node = self.tree.get(name)
@@ -245,15 +251,6 @@ def refuse_items(location: str, table: str) -> NoReturn:
         f"Table {table!r} of {location} holds the items of an RLlib buffer. To sample or change "
         "it, open it with diskreplay.rllib."
     )
-
-
-def nest(node: Tree, leaf: Callable[[str], Any]) -> Any:
-    """`leaf(path)` for each column under `node`, nested alike."""
-    if isinstance(node, str):
-        return leaf(node)
-    if isinstance(node, dict):
-        return {key: nest(child, leaf) for key, child in node.items()}
-    return tuple(nest(child, leaf) for child in node)
 
 
 def check_priorities(label: str, priorities: Array | float) -> None:
@@ -339,8 +336,9 @@ def _flatten(keys: Keys, node: Tree, value: object, flat: list[object]) -> None:
         for place, child in enumerate(node):
             _flatten((*keys, place), child, value[place], flat)
     else:
+        size = len(node or ())
         expected = (
-            f"a dict of {listed(list(node))}" if isinstance(node, dict) else f"a {len(node)}-tuple"
+            f"a dict of {listed(list(node))}" if isinstance(node, dict) else f"a {size}-tuple"
         )
         got = f"{len(value)}-tuple" if isinstance(value, tuple) else type(value).__name__
         raise SchemaError(f"{label_of(keys)} is {expected} in this table, got a {got}.")
@@ -359,7 +357,7 @@ def _wrong_keys(owner: str, expected: list[str], got: list[Any]) -> SchemaError:
 
 
 def _as_json(tree: Mapping[str, Tree], columns: Mapping[str, Column]) -> dict[str, Any]:
-    def walk(node: Tree) -> dict[str, object]:
+    def walk(node: Any) -> dict[str, object]:
         if isinstance(node, dict):
             return {"dict": {key: walk(child) for key, child in node.items()}}
         if isinstance(node, tuple):

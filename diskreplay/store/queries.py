@@ -8,8 +8,9 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.errors import UnknownError
 from diskreplay.read.live_steps import BLANK, LiveSteps
-from diskreplay.read.selection import Selection, refuse_unknown_columns
-from diskreplay.segment.schema import NEXT_OBS, OBS
+from diskreplay.read.selection import Selection
+from diskreplay.segment.paths import shown_path
+from diskreplay.segment.schema import NEXT_OBS
 from diskreplay.store.handle import Handle
 from diskreplay.write.writer import WriterStats
 
@@ -46,20 +47,18 @@ def episode(
     timesteps = live if timesteps is None else timesteps
     if not live.start <= timesteps.start < timesteps.stop <= live.stop:
         raise UnknownError(f"Episode {episode_id} has lost steps.")
-    if names is None:
-        names = [*schema.tree, *([NEXT_OBS] if schema.obs else [])]
-    refuse_unknown_columns(names, schema)
+    selection = Selection.named(schema, schema.readable if names is None else names)
     runs = steps.runs_between(rows.item(), timesteps)
-    addresses = steps.run_addresses(runs)
-    found = Selection(schema, [name for name in names if name != NEXT_OBS]).read(steps, addresses)
-    if NEXT_OBS in names:
+    following = addresses = steps.run_addresses(runs)
+    if selection.next_paths:
         following, lasts = addresses + 1, runs.counts.cumsum() - 1
         following[lasts] = steps.outcomes(
             runs.slice_rows, runs.first + runs.counts - 1, addresses[lasts]
         )[0]
-        if following[-1] != BLANK:
-            found[NEXT_OBS] = Selection(schema, [OBS]).read(steps, following)[OBS]
-    return found
+        if following[-1] == BLANK:
+            selection = selection.without([NEXT_OBS])
+    wanted = dict.fromkeys(selection.paths, addresses)
+    return selection.read_each(steps, wanted, dict.fromkeys(selection.next_paths, following))
 
 
 def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
@@ -90,9 +89,7 @@ def _column_stats(steps: LiveSteps, handle: Handle) -> dict[str, dict[str, Any]]
     found: dict[str, dict[str, Any]] = {}
     for path, column in steps.schema.columns.items():
         raw_bytes, disk_bytes = handle.reader.stored_sizes(path)
-        # A key with a slash in it could look like nested columns; the escaped path cannot.
-        is_plain = not any("/" in str(key) or "%" in str(key) for key in column.keys)
-        found["/".join(map(str, column.keys)) if is_plain else path] = {
+        found[shown_path(column.keys)] = {
             "dtype": column.layout.dtype.name if column.encoding == "raw" else column.encoding,
             "shape": list(column.layout.shape),
             "raw_bytes": raw_bytes,

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.segment.schema import Schema, nest
+from diskreplay.segment.paths import nest
+from diskreplay.segment.schema import Schema
 
 
 class ColumnSpec(NamedTuple):

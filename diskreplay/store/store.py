@@ -98,7 +98,10 @@ class Store:
         return self._handle.read(queries.episodes)
 
     def episode(self, id: int, columns: Iterable[str] | None = None) -> dict[str, Any]:
-        """An episode's live steps as they were given, with `next_obs` if all of it is known."""
+        """An episode's live steps as they were given, with `next_obs` if all of it is known.
+
+        `columns` may name parts, such as "obs/state".
+        """
         episode_id, names = _options.whole("id", id, -(2**60)), column_names(columns)
         return self._handle.read(queries.episode, episode_id, names)
 
