@@ -63,6 +63,7 @@ lint: $(VENV)/.has-lint
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
 	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
+	test -e .cache/lerobot/ready || tools/servers/install-lerobot.sh
 	.venv-bench/bin/python -m bench $(BENCH)
 
 $(VENV)/.has-package: pyproject.toml tools/build_kernels.py diskreplay/kernels/compiled.pyx

@@ -18,6 +18,7 @@ from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
+from diskreplay.segment.frames.options import Jpeg, Video
 from diskreplay.store.opening import open
 from diskreplay.store.store import Store
 
@@ -29,6 +30,7 @@ __all__ = [
     "CorruptionError",
     "DiskReplayError",
     "EmptyError",
+    "Jpeg",
     "Prioritized",
     "Sampler",
     "SchemaError",
@@ -37,6 +39,7 @@ __all__ = [
     "StoreNotFoundError",
     "Transitions",
     "Uniform",
+    "Video",
     "Windows",
     "compact",
     "estimate",

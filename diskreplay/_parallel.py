@@ -11,6 +11,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 4
+# Beyond this, threads that decode frames mostly wait for the GIL.
+_MOST_CORES = 32
 # glibc maps 72 MB for each thread that allocates, which counts against `ulimit -v`.
 _ADDRESS_SPACE_FOR_THREADS = 512 << 20
 # Starting a thread takes as long as a small read, so one waits a moment for the next call.
@@ -47,7 +49,7 @@ def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> 
             errors.append(error)
             waiting.clear()
 
-    count = min(threads or min(_cores(), _MOST_THREADS), len(items)) - 1
+    count = min(threads or min(all_cores(), _MOST_THREADS), len(items)) - 1
     helpers, workers = [_threads.Task(help_out) for _ in range(count)], []
 
     def stop() -> None:
@@ -78,7 +80,9 @@ def _worker() -> _threads.Worker:
         return _threads.Worker(_IDLE_SECONDS)
 
 
-def _cores() -> int:
+def all_cores() -> int:
+    """How many threads to use for long computations."""
     if (left := _memory.address_space_left()) is not None and left < _ADDRESS_SPACE_FOR_THREADS:
         return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_CORES)

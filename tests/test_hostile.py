@@ -135,7 +135,7 @@ def test_a_chunk_of_the_wrong_size(path, column, frame):
 
     def write_shard(codec, blocks, write):
         layout = codec.layout
-        if not (layout.is_text if column == "text" else layout.shape == (40,)):
+        if not (layout.is_variable if column == "text" else layout.shape == (40,)):
             return real(codec, blocks, write)
         compressor = mock.Mock(compress=lambda _: frame)
         with mock.patch("diskreplay.segment.codecs.ZstdCompressor", return_value=compressor):

@@ -134,7 +134,7 @@ def test_no_decoding_thread_outlives_an_interrupt_of_the_wait_for_it(store, path
     sampler = dr.Sampler(dr.open(path), columns=["obs"])
     with (
         mock.patch.object(NumberCodec, "decode", decode),
-        mock.patch("diskreplay._parallel._cores", return_value=2),
+        mock.patch("diskreplay._parallel.all_cores", return_value=2),
         pytest.raises(KeyboardInterrupt),
     ):
         traced(interrupt_the_wait, lambda: everything(sampler))

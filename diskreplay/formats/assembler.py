@@ -16,7 +16,7 @@ from diskreplay.formats.columns import (
 from diskreplay.formats.flattening import with_infos
 from diskreplay.storage.index import Index
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of
-from diskreplay.write.table_writer import EpisodePart
+from diskreplay.write.table_writer import EpisodePart, TableWriter
 
 _BLOCK_BYTES = 16 << 20
 # What Python's objects take for a text, which may be parsed as JSON.
@@ -44,6 +44,12 @@ class Assembler:
     def note(self, text: str) -> None:
         """Tell the user, once, of something that was assumed or left out."""
         self.notes[text] = None
+
+    def writer(self, table: str | None = None) -> TableWriter:
+        """That of a table of the draft, by default the one that was asked for."""
+        writer = handle_of(self._draft).writer_of(self._name(table))
+        writer.advise = self.note
+        return writer
 
     def note_if_no_final_obs(self, columns: Columns) -> None:
         """Say what it means that a flat source has no next observations."""
@@ -217,8 +223,8 @@ class Assembler:
             self._open[name, key] = next(self._streams)
             counts["episodes"] += 1
             counts["unfinished"] += 1
-        writer = handle_of(self._draft).writer_of(name)
-        writer.add_episode(block, meta, EpisodePart(self._open[name, key], bool(is_last)))
+        part = EpisodePart(self._open[name, key], bool(is_last))
+        self.writer(name).add_episode(block, meta, part)
         if is_last:
             del self._open[name, key]
             counts["unfinished"] -= 1

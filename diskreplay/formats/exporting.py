@@ -1,15 +1,19 @@
 """`export_dataset`."""
 
+import base64
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from diskreplay import _nested, _options
+from diskreplay._arrays import Array, objects
 from diskreplay.errors import EmptyError, FormatError, GoneError, UsageError, reporting
 from diskreplay.formats import staging, writers
 from diskreplay.formats.flattening import flat_episode
 from diskreplay.formats.writers import Export, Piece
 from diskreplay.offline import scanning
+from diskreplay.segment.paths import shown_path
+from diskreplay.segment.schema import Schema
 from diskreplay.storage.locations import Location, StorageOptions, is_url
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
@@ -56,6 +60,7 @@ def export_dataset(
                 f"Table {table!r} is empty. The tables are: {_options.listed(source.tables)}."
             )
         notes = [f"Only table {table!r} was exported."] if len(source.tables) > 1 else []
+        notes += _notes_on_columns(scanning.schema_of(source))
         export = Export(
             _pieces(source, listing, progress or (lambda _: None)),
             listing.facts,
@@ -79,6 +84,22 @@ def export_dataset(
     return {"format": kind, **counts, "notes": notes}
 
 
+def _notes_on_columns(schema: Schema) -> list[str]:
+    lossy = [shown_path(c.keys) for c in schema.columns.values() if c.lossy]
+    binary = [shown_path(c.keys) for c in schema.columns.values() if c.encoding == "bytes"]
+    notes = {
+        "The frames of {} were decoded, and are written without further loss.": lossy,
+        "The bytes of {} are written as text, in base64.": binary,
+    }
+    return [note.format(_options.listed(names)) for note, names in notes.items() if names]
+
+
+def _without_bytes(leaf: Array) -> Array:
+    if leaf.dtype.kind != "O" or not isinstance(leaf[0], bytes):
+        return leaf
+    return objects((base64.b64encode(value).decode() for value in leaf), len(leaf))
+
+
 def _pieces(
     store: Store, listing: scanning.Listing, progress: Callable[[int], object]
 ) -> Iterator[Piece]:
@@ -89,5 +110,6 @@ def _pieces(
             # Without stored next observations, the last row's is the `obs` of one more row.
             columns = episode.read(start, stop + (not episode.has_final_obs))
             leaves = _nested.rows_of(flat_episode(columns, schema), slice(stop - start))
+            leaves = {path: _without_bytes(leaf) for path, leaf in leaves.items()}
             yield Piece(episode.id, len(episode), slice(start, stop), leaves, own)
             progress(stop - start)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,10 +17,11 @@ from diskreplay.errors import (
     StoreNotFoundError,
     UsageError,
 )
-from diskreplay.formats import detecting, hdf5, logs, minari, npz, rllib, zarr
+from diskreplay.formats import detecting, hdf5, logs, minari, npz, rllib, stores, zarr
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.roles import Roles
 from diskreplay.offline import scanning
+from diskreplay.segment.frames.options import Codecs
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location, StorageOptions, backend_for, is_url
 from diskreplay.store.opening import open as open_store
@@ -52,6 +52,7 @@ def import_dataset(
     format: str | None = None,
     table: str = DEFAULT_TABLE,
     mapping: Mapping[str, str | Sequence[str]] | None = None,
+    codecs: Codecs | None = None,
     again: bool = False,
     progress: Callable[[int], object] | None = None,
     storage_options: StorageOptions = None,
@@ -68,6 +69,8 @@ def import_dataset(
         table: Where the steps go. Policies and a store's other tables keep their own names.
         mapping: For logs: the columns for "obs", "next_obs", "actions", "rewards", "terminateds",
             "truncateds", "episode" and "step", where they do not have usual names.
+        codecs: As in `diskreplay.open`, for `table`. Another store's columns keep their codecs and
+            their bytes, unless this names others; None is lossless.
         again: Import it even if the same content has been imported before.
         progress: Called with the number of steps that were just added.
         storage_options: As in `diskreplay.open`, for the source and the store if they are URLs.
@@ -84,7 +87,9 @@ def import_dataset(
         if Path(location).is_relative_to(found.location):
             raise UsageError(f"The store {store} lies within the source. Choose another folder.")
         is_new = not is_url(store) and not os.path.lexists(location)
-        target = stack.enter_context(open_store(store, "a", table=table, storage_options=options))
+        target = stack.enter_context(
+            open_store(store, "a", table=table, storage_options=options, codecs=codecs)
+        )
         try:
             assembler = _add(found, target, progress, again=again)
         except BaseException:
@@ -143,24 +148,13 @@ def _source(
 
 
 def _store_source(root: Store) -> _Source:
-    def read(assembler: Assembler) -> None:
-        for name in root.tables:
-            table, own = root.table(name), None if name == DEFAULT_TABLE else name
-            handle_of(table).refuse_items()
-            if table.environment:
-                assembler.describe(table.environment, own)
-            listing = scanning.Listing(table)
-            for episode, finished, meta in zip(
-                listing, listing.facts["finished"], listing.facts["meta"], strict=True
-            ):
-                blocks = itertools.starmap(episode.read, episode.block_bounds())
-                assembler.copy(blocks, meta, table=own, finished=finished)
-        assembler.note(
-            "Episodes and steps have new ids. Tags and saved priorities were not copied."
-        )
-
     index = handle_of(root).index
-    return _Source(root.path, _STORE, [f"{index.store_id} {index.batches}".encode()], read)
+    return _Source(
+        root.path,
+        _STORE,
+        [f"{index.store_id} {index.batches}".encode()],
+        functools.partial(stores.read, root),
+    )
 
 
 def _add(
@@ -199,6 +193,11 @@ def _add(
         _reading(source.location, source.kind, lambda: source.read(assembler))
         if not assembler.counts:
             raise EmptyError(f"{source.location} holds no step.")
+        if assembler.writer().codecs and (name := handle_of(target).name) not in assembler.counts:
+            raise UsageError(
+                f"codecs is for table {name!r}, but the steps go to "
+                f"{_options.listed(list(assembler.counts))}. Name one of those as `table`."
+            )
         mark()  # Not while the commit waits for it.
     return assembler
 

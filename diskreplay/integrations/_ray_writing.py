@@ -37,10 +37,10 @@ class EpisodeSink(ray_data.Datasink):
     """Each attempt of a task has its own folder, and only those that Ray reports are committed."""
 
     def __init__(self, store: Store, options: StorageOptions) -> None:
-        path, table = store.path, handle_of(store).name
+        path, table, codecs = store.path, handle_of(store).name, handle_of(store).writer().codecs
         fetched = in_object_store(options)
         self._open: Callable[[], Store] = lambda: open_store(
-            path, "a", table=table, storage_options=fetched()
+            path, "a", table=table, storage_options=fetched(), codecs=codecs
         )
         self._folder = transaction.new_folder()
         self._written: list[_Written] = []

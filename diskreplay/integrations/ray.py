@@ -7,6 +7,7 @@ from diskreplay import _extras, _options
 from diskreplay.integrations._ray_reading import EpisodeSource
 from diskreplay.integrations._ray_writing import EpisodeSink
 from diskreplay.read.selection import column_names
+from diskreplay.segment.frames.options import Codecs
 from diskreplay.storage.locations import Location, StorageOptions
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, handle_of
@@ -46,13 +47,17 @@ def write_episodes(
     *,
     table: str = DEFAULT_TABLE,
     storage_options: StorageOptions = None,
+    codecs: Codecs | None = None,
 ) -> dict[str, int]:
     """Add each row of a dataset as an episode, with a new id: all in one commit, or none.
 
     Rows are as `read_episodes` gives them, or have just what `Store.add_episode` takes. Tasks only
-    write files, so one that is retried adds nothing twice. Returns the `episodes` and `steps`.
+    write files, so one that is retried adds nothing twice. `codecs` is as in
+    `diskreplay.open`. Returns the `episodes` and `steps`.
     """
     _options.instance("dataset", dataset, ray_data.Dataset, "a ray.data.Dataset")
-    with open_store(path, "a", table=table, storage_options=storage_options) as store:
+    with open_store(
+        path, "a", table=table, storage_options=storage_options, codecs=codecs
+    ) as store:
         handle_of(store).refuse_items()
         return EpisodeSink(store, storage_options).write_all(dataset, store)

@@ -17,6 +17,8 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Segment
 
 _BLOCK_BYTES = 8 << 20
+# Enough for several groups, which are decoded side by side.
+_FRAME_BLOCK_BYTES = 32 << 20
 _TEXT_ROW_BYTES = 1 << 13
 
 
@@ -44,8 +46,8 @@ def check_fully(backend: Backend, reader: RowReader, entry: Segment, *, deep: bo
     if checked.records is None:
         return checked
     problems, bad = [], [NO_INDEXES]
-    for array, _, addresses in _blocks(reader, entry):
-        for problem, unreadable in _unreadable(reader, array, addresses):
+    for array, addresses, chunk_rows in _readable_blocks(reader, entry, checked.records):
+        for problem, unreadable in _unreadable(reader, array.path, addresses, chunk_rows):
             problems.append(problem)
             bad.append(unreadable)
     try:
@@ -66,26 +68,40 @@ def _blocks(reader: RowReader, entry: Segment) -> Iterator[tuple[StoredArray, in
     placed = reader.segments[entry.file.name]
     for array in stored_arrays(reader.schema):
         layout, rows, first = array.column.layout, array.rows_in(entry), placed.first_address(array)
-        row_bytes = _TEXT_ROW_BYTES if layout.is_text else max(layout.row_bytes, 32)
+        row_bytes = _TEXT_ROW_BYTES if layout.is_variable else max(layout.row_bytes, 32)
         size = max(_BLOCK_BYTES // row_bytes // layout.chunk_rows, 1) * layout.chunk_rows
         for start in range(0, rows, size):
             yield array, start, first + np.arange(start, min(start + size, rows))
 
 
+def _readable_blocks(
+    reader: RowReader, entry: Segment, records: Array
+) -> Iterator[tuple[StoredArray, Array, int]]:
+    """All that a read may ask for: an array, some addresses, and how many fail together."""
+    for array, _, addresses in _blocks(reader, entry):
+        if array.column.lossy is None:
+            yield array, addresses, array.column.layout.chunk_rows
+            continue
+        if not array.is_per_step:  # The other rows are empty, and the file's checksum covers them.
+            addresses = np.intersect1d(addresses, records["slice_address"][records["has_next_obs"]])
+        size = max(_FRAME_BLOCK_BYTES // reader.schema.row_bytes([array.path]), 1)
+        for start in range(0, len(addresses), size):
+            yield array, addresses[start : start + size], 1
+
+
 def _unreadable(
-    reader: RowReader, array: StoredArray, addresses: Array
+    reader: RowReader, path: str, addresses: Array, chunk_rows: int
 ) -> Iterator[tuple[str, Array]]:
     """Each chunk that cannot be read, found by halving: its problem and its addresses."""
     try:
-        reader.gather([array.path], addresses)
+        reader.gather([path], addresses)
     except CorruptionError as error:
-        layout = array.column.layout
-        half = layout.chunks_for(len(addresses)) // 2 * layout.chunk_rows
+        half = -(-len(addresses) // chunk_rows) // 2 * chunk_rows
         if not half:
             yield error.problem, addresses
             return
-        yield from _unreadable(reader, array, addresses[:half])
-        yield from _unreadable(reader, array, addresses[half:])
+        yield from _unreadable(reader, path, addresses[:half], chunk_rows)
+        yield from _unreadable(reader, path, addresses[half:], chunk_rows)
 
 
 def _zarr_differences(backend: Backend, reader: RowReader, entry: Segment) -> list[str]:

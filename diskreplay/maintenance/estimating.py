@@ -9,8 +9,7 @@ from diskreplay.segment.schema import Schema
 from diskreplay.storage import collection
 from diskreplay.store.store import Store, handle_of
 from diskreplay.write import rates
-from diskreplay.write.capacity import StepSize, ram_needed
-from diskreplay.write.writer import BATCH_BYTES, MOST_BUFFERED_BYTES
+from diskreplay.write.capacity import StepSize, most_batch_bytes, most_buffered_bytes, ram_needed
 
 _SLICES_PER_STEP = 0.005
 _SECONDS_PER_COMMIT = 5.0
@@ -50,7 +49,8 @@ def estimate(
     buffers = _memory.default_cache() if cache is None else _options.byte_count("cache", cache)
     seconds = _grace_of(like) if grace is None else _options.real("grace", grace, _LARGEST)
     if steps_per_second is not None:
-        rate = _rate_at(size, _options.real("steps_per_second", steps_per_second, _LARGEST))
+        speed = _options.real("steps_per_second", steps_per_second, _LARGEST)
+        rate = _rate_at(schema, size, speed)
     else:
         rate = _measured_rate(like) if isinstance(like, Store) else _NO_RATE
     dropped = round(rate.dropped_bytes(steps * size.disk, seconds))
@@ -60,7 +60,7 @@ def estimate(
         "dropped_bytes": dropped,
         "bytes_per_second": round(rate.per_second),
         "ram_bytes": round(
-            ram_needed(schema, size, steps, buffers + MOST_BUFFERED_BYTES, prioritized=True)
+            ram_needed(schema, size, steps, buffers + most_buffered_bytes(schema), prioritized=True)
         ),
         "ram_limit": _memory.memory_limit(),
     }
@@ -71,8 +71,9 @@ def _grace_of(like: object) -> float:
     return writer.upkeep.grace if writer and writer.upkeep else collection.GRACE_SECONDS
 
 
-def _rate_at(size: StepSize, steps_per_second: float) -> rates.Rate:
-    steps_per_commit = min(steps_per_second * _SECONDS_PER_COMMIT, BATCH_BYTES / max(size.raw, 1))
+def _rate_at(schema: Schema, size: StepSize, steps_per_second: float) -> rates.Rate:
+    most_steps = most_batch_bytes(schema) / max(size.raw, 1)
+    steps_per_commit = min(steps_per_second * _SECONDS_PER_COMMIT, most_steps)
     return rates.Rate(steps_per_second * size.disk, steps_per_commit * size.disk)
 
 

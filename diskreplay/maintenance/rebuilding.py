@@ -129,14 +129,15 @@ def _described(backend: Backend, name: str) -> Described:
     features.require_for_reading(backend.location, about["seen"].get("read_features", ()))
     features.require_for_writing(backend.location, about["seen"].get("write_features", ()))
     records = encoding.records_in(header, data, fields.count(about["slices"]))
-    Schema.from_json(about["schema"], items=about["items"] is True)
+    schema = Schema.from_json(about["schema"], items=about["items"] is True)
     id_limits = (
         int((records["first_id"] + records["length"]).max()),
         int(records["episode_id"].max()),
     )
     order = tuple(map(fields.count, about["order"]))
     has_streams = bool((records["previous_episode"] != timeslices.NOT_STREAMED).any())
-    described = Described(encoding.entry_for(header, records), about, order, id_limits, has_streams)
+    entry = encoding.entry_for(header, records, schema)
+    described = Described(entry, about, order, id_limits, has_streams)
     _with_facts(Index(fields.text(about["store_id"]), "", 0), described)  # Raises if malformed.
     return described
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay._blocks import spread_in_blocks
+from diskreplay.offline.images import is_image
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.store.store import Store, handle_of
 
@@ -15,20 +16,29 @@ def repeated_episodes(store: Store, episodes: dict[str, Array]) -> list[int]:
     keys = np.stack([episodes["length"], np.nan_to_num(episodes["return"])], axis=1)
     _, group, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     ids = np.sort(episodes["id"][counts[group.reshape(-1)] > 1])
-    if not len(ids):
-        return []
-    hashes = handle_of(store).read(_episode_hashes, ids)
+    return handle_of(store).read(_repeats, ids)
+
+
+def _repeats(steps: LiveSteps, ids: Array) -> list[int]:
+    """Images are read only for the episodes that are alike in all other numbers."""
+    layouts = {p: c.layout for p, c in steps.schema.columns.items() if not c.layout.is_variable}
+    images = [path for path, layout in layouts.items() if is_image(layout.dtype, layout.shape)]
+    hashes = np.zeros(len(ids), np.uint64)
+    for paths in ([path for path in layouts if path not in images], images):
+        if len(ids):
+            hashes += _episode_hashes(steps, ids, paths)
+            _, group, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+            ids, hashes = ids[counts[group] > 1], hashes[counts[group] > 1]
     return list(np.delete(ids, np.unique(hashes, return_index=True)[1]).tolist())
 
 
-def _episode_hashes(steps: LiveSteps, ids: Array) -> Array:
+def _episode_hashes(steps: LiveSteps, ids: Array, paths: list[str]) -> Array:
     """For each of the sorted `ids`, the sum of its steps' hashes."""
     slice_rows, first, counts = steps.runs(steps.require_episodes(ids))
-    schema, stops = steps.schema, counts.cumsum()
+    row_bytes, stops = steps.schema.row_bytes(paths) + first.itemsize, counts.cumsum()
     places = ids.searchsorted(steps.episode_ids(steps.episodes_of(slice_rows)))
-    paths = [path for path, column in schema.columns.items() if not column.layout.is_text]
     hashes, done = np.zeros(len(ids), np.uint64), 0
-    for timesteps in spread_in_blocks(first, counts, 1, _BYTES_AT_ONCE // schema.step_bytes + 1):
+    for timesteps in spread_in_blocks(first, counts, 1, _BYTES_AT_ONCE // row_bytes + 1):
         runs = stops.searchsorted(np.arange(done, done + len(timesteps)), "right")
         columns = steps.scan(paths, steps.addresses(slice_rows[runs], timesteps))
         np.add.at(hashes, places[runs], _row_hashes([timesteps, *columns]))

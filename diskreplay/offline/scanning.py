@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
-from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.live_steps import BLANK, LiveSteps
+from diskreplay.read.selection import Selection
+from diskreplay.segment.paths import Keys, part_at, shown_path
 from diskreplay.segment.schema import NEXT_OBS, Schema
 from diskreplay.storage.index import Segment
 from diskreplay.store import queries
@@ -29,6 +32,15 @@ def schema_of(store: Store) -> Schema:
     return schema
 
 
+class Part(NamedTuple):
+    """One array of an episode: the `path` by which users name it, and a step's dtype and shape."""
+
+    keys: Keys
+    path: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class StoredEpisode:
     """The steps that an episode had when it was found. Row 0 is the first of `timesteps`."""
@@ -40,6 +52,8 @@ class StoredEpisode:
     # The top-level columns that `Store.episode` gives for it.
     names: list[str]
     rows_per_block: int
+    # The lossy columns that it reads as `TableWriter.take_packets` wants them.
+    as_packets: Sequence[str]
 
     def __len__(self) -> int:
         return len(self.timesteps)
@@ -47,7 +61,24 @@ class StoredEpisode:
     def read(self, start: int, stop: int, names: list[str] | None = None) -> dict[str, Any]:
         """These rows of `Store.episode`. Raises if they were evicted and are gone."""
         wanted = self.timesteps[start:stop]
-        return handle_of(self.store).read(queries.episode, self.id, names or self.names, wanted)
+        read = partial(_with_packets, self.as_packets) if self.as_packets else queries.episode
+        return handle_of(self.store).read(read, self.id, names or self.names, wanted)
+
+    def parts(self) -> list[Part]:
+        """Its arrays, in the order in which `read` gives them."""
+        schema = schema_of(self.store)
+        return [
+            Part(column.keys, shown_path(column.keys), column.layout.dtype, column.layout.shape)
+            for column in (*schema.columns.values(), *schema.next_obs.values())
+            if column.keys[0] in self.names
+        ]
+
+    def read_part(self, start: int, stop: int, part: Part) -> Array:
+        """These rows of one array."""
+        # A top-level key with a slash in it can hide the path of a part.
+        name = str(part.keys[0]) if part.path in self.names else part.path
+        rows: Array = part_at(self.read(start, stop, [name]), part.keys)
+        return rows
 
     def block_bounds(self, most_rows: int | None = None) -> Iterator[tuple[int, int]]:
         """The start and the stop of each block of its rows, or of its first `most_rows`."""
@@ -59,12 +90,13 @@ class StoredEpisode:
 class Listing:
     """A table's live episodes. `facts` has the keys of `queries.episodes_with_extents`."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, as_packets: Sequence[str] = ()) -> None:
         self.facts = handle_of(store).read(queries.episodes_with_extents)
-        self._store = store
+        self._store, self._as_packets = store, as_packets
 
     def __iter__(self) -> Iterator[StoredEpisode]:
-        return _episodes(self._store, self.facts) if len(self.facts["id"]) else iter(())
+        if len(self.facts["id"]):
+            yield from _episodes(self._store, self.facts, self._as_packets)
 
 
 def find_episode(store: Store, episode_id: int) -> StoredEpisode:
@@ -76,27 +108,53 @@ def find_episode(store: Store, episode_id: int) -> StoredEpisode:
         (first, stop), has_final_obs = steps.bounds(rows), steps.has_final_obs(rows)
         return {"id": ids, "first": first, "length": stop - first, "has_final_obs": has_final_obs}
 
-    return next(_episodes(store, handle_of(store).read(facts)))
+    return next(_episodes(store, handle_of(store).read(facts), ()))
 
 
-def _episodes(store: Store, facts: dict[str, Array]) -> Iterator[StoredEpisode]:
+def _episodes(
+    store: Store, facts: dict[str, Array], as_packets: Sequence[str]
+) -> Iterator[StoredEpisode]:
     schema = schema_of(store)
     stored, has_obs = list(schema.tree), bool(schema.obs)
-    rows_per_block = _rows_per_block(schema, handle_of(store).reader.state.segments)
+    rows_per_block = _rows_per_block(schema, handle_of(store).reader.state.segments, as_packets)
     for number, first, length, has_final_obs in zip(
         facts["id"], facts["first"], facts["length"], facts["has_final_obs"], strict=True
     ):
         has_next_obs = has_obs and bool(has_final_obs)
         names = [*stored, NEXT_OBS] if has_next_obs else stored
         timesteps = range(first, first + length)
-        yield StoredEpisode(store, int(number), timesteps, has_next_obs, names, rows_per_block)
+        yield StoredEpisode(
+            store, int(number), timesteps, has_next_obs, names, rows_per_block, as_packets
+        )
 
 
-def _rows_per_block(schema: Schema, segments: Sequence[Segment]) -> int:
-    """Text is taken to have its mean length."""
-    row_bytes = schema.step_bytes + schema.row_bytes(schema.obs) + _ADDRESS_BYTES
-    if texts := sum(column.layout.is_text for column in schema.columns.values()):
-        mean = sum(each.raw_bytes for each in segments) // max(sum(s.steps for s in segments), 1)
-        characters = max(mean - schema.step_bytes, 0)
+def _with_packets(
+    paths: Sequence[str], steps: LiveSteps, episode_id: int, names: list[str], timesteps: range
+) -> dict[str, Any]:
+    addresses, following = queries.step_addresses(steps, episode_id, timesteps)
+    selection = Selection.named(steps.schema, names)
+    found, next_found = (
+        steps.gather_each({path: where for path in own if path not in paths})
+        for own, where in ((selection.paths, addresses), (selection.next_paths, following))
+    )
+    # Where it is not the next row, a next observation is read alone, so that it needs no other.
+    apart = np.flatnonzero(following != np.append(addresses[1:], BLANK))
+    for path in paths:
+        found[path] = steps.gather_to_copy(path, addresses)
+        if path in selection.next_paths:
+            next_found[path] = np.roll(found[path], -1)
+            next_found[path][apart] = [steps.gather_to_copy(path, following[[n]])[0] for n in apart]
+    return selection.nested(found, next_found)
+
+
+def _rows_per_block(schema: Schema, segments: Sequence[Segment], as_packets: Sequence[str]) -> int:
+    """Text, bytes and packets are taken to have their mean length."""
+    steps = max(sum(each.steps for each in segments), 1)
+    decoded = [path for path in (*schema.columns, *schema.obs) if path not in as_packets]
+    row_bytes = schema.row_bytes(decoded) + _ADDRESS_BYTES
+    if as_packets:
+        row_bytes += sum(each.data_bytes for each in segments) // steps
+    if texts := sum(column.layout.is_variable for column in schema.columns.values()):
+        characters = max(schema.raw_bytes(segments) // steps - schema.step_bytes, 0)
         row_bytes += texts * _BYTES_PER_TEXT + characters * _BYTES_PER_CHARACTER
     return max(_BLOCK_BYTES // row_bytes, 1)

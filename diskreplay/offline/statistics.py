@@ -1,14 +1,16 @@
 """Statistics of whole columns, in bounded memory."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._arrays import Array, as_array
 from diskreplay._blocks import spread_in_blocks
 from diskreplay.errors import EmptyError, SchemaError
+from diskreplay.offline.images import pixel_axes
 from diskreplay.offline.quantiles import exact_quantiles
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.selection import Selection, column_names
@@ -16,6 +18,8 @@ from diskreplay.segment.paths import leaves, nest, part_at, shown_path
 from diskreplay.store.store import Store, handle_of
 
 _VALUES_AT_ONCE = 1 << 20
+# Lossy frames are read this many times as much at once, so that groups are decoded side by side.
+_BLOCKS_PER_DECODE = 32
 _NO_QUANTILES = np.zeros(0)
 
 
@@ -33,6 +37,27 @@ class ColumnStats(NamedTuple):
     max: Array
     quantiles: Array
 
+    def normalize(self, values: Any) -> Array:
+        """`(values - mean) / std`, in float32 unless the values are float64.
+
+        An element that never varies is only shifted, so it gives 0 and not NaN.
+        """
+        array, mean, scale = self._terms(values)
+        normalized: Array = (array - mean) / scale
+        return normalized
+
+    def denormalize(self, values: Any) -> Array:
+        """The inverse of `normalize`, as for the actions that a policy predicts."""
+        array, mean, scale = self._terms(values)
+        restored: Array = array * scale + mean
+        return restored
+
+    def _terms(self, values: Any) -> tuple[Array, Array, Array]:
+        array = as_array(values)
+        dtype = np.float64 if array.dtype == np.float64 else np.float32
+        scale = np.where(self.min == self.max, 1, self.std)
+        return array.astype(dtype, copy=False), self.mean.astype(dtype), scale.astype(dtype)
+
 
 def column_stats(
     store: Store,
@@ -40,11 +65,14 @@ def column_stats(
     *,
     episodes: Any = None,
     quantiles: Sequence[float] = (0.01, 0.5, 0.99),
+    per_channel: bool = False,
 ) -> dict[str, Any]:
     """A `ColumnStats` over all live steps for each column, nested as the columns are.
 
     By default it covers each column of real numbers; nested text gets None. `episodes` limits it
     to some ids. Quantiles are exact, and cost a pass over the column for each byte of its dtype.
+
+    With `per_channel`, an image's pixels are pooled: its height and width become axes of length 1.
     """
     handle = handle_of(store)
     shares = np.array(
@@ -52,7 +80,7 @@ def column_stats(
     )
     names = column_names(columns)
     ids = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
-    return handle.read(_of_table, names, ids, shares)
+    return handle.read(_of_table, names, ids, shares, _options.flag("per_channel", per_channel))
 
 
 def leaf_stats(store: Store, path: str, ids: Array | None = None) -> ColumnStats:
@@ -74,7 +102,7 @@ def final_obs_stats(store: Store, path: str) -> tuple[int, ColumnStats]:
 
 
 def _of_table(
-    steps: LiveSteps, names: list[str] | None, ids: Array | None, shares: Array
+    steps: LiveSteps, names: list[str] | None, ids: Array | None, shares: Array, per_channel: bool
 ) -> dict[str, Any]:
     runs, schema = _live_runs(steps, ids), steps.schema
     real = {path for path, column in schema.columns.items() if column.layout.dtype.kind in "biuf"}
@@ -93,7 +121,9 @@ def _of_table(
         )
 
     def of_column(path: str) -> ColumnStats | None:
-        return _of_runs(steps, path, runs, shares) if path in real else None
+        return (
+            _of_runs(steps, path, runs, shares, per_channel=per_channel) if path in real else None
+        )
 
     chosen = Selection.named(schema, known if names is None else names)
     return {name: nest(tree, of_column) for name, tree in chosen.trees.items()}
@@ -107,15 +137,35 @@ def _live_runs(steps: LiveSteps, ids: Array | None) -> tuple[Array, Array]:
     return steps.addresses(runs.slice_rows, runs.first), runs.counts
 
 
-def _of_runs(steps: LiveSteps, path: str, runs: tuple[Array, Array], shares: Array) -> ColumnStats:
-    layout = steps.schema.columns[path].layout
-    rows = max(_VALUES_AT_ONCE * layout.dtype.itemsize // layout.row_bytes, 1)
+def _of_runs(
+    steps: LiveSteps,
+    path: str,
+    runs: tuple[Array, Array],
+    shares: Array,
+    *,
+    per_channel: bool = False,
+) -> ColumnStats:
+    column = steps.schema.columns[path]
+    shape, dtype = column.layout.shape, column.layout.dtype
+    rows = max(_VALUES_AT_ONCE // math.prod(shape), 1)
+    # A matrix of floats is seldom a grey image.
+    pooled = pixel_axes(shape) if per_channel and (len(shape) == 3 or dtype.kind == "u") else None
 
     def blocks() -> Iterator[Array]:
-        for addresses in spread_in_blocks(*runs, 1, rows):
-            yield steps.scan([path], addresses)[0].reshape(len(addresses), -1)
+        size = rows * (_BLOCKS_PER_DECODE if column.lossy else 1)
+        for addresses in spread_in_blocks(*runs, 1, size):
+            (values,) = steps.scan([path], addresses)
+            for block in np.split(values, range(rows, len(values), rows)):
+                yield block.reshape(len(block), -1) if pooled is None else _by_pixel(block, pooled)
 
-    return _of_blocks(blocks, layout.shape, shares)
+    kept = tuple(1 if axis in (pooled or ()) else size for axis, size in enumerate(shape))
+    return _of_blocks(blocks, kept, shares)
+
+
+def _by_pixel(images: Array, axes: tuple[int, int]) -> Array:
+    """A row for each pixel. Each channel is contiguous, which makes its sums far quicker."""
+    channels_first = np.moveaxis(images, (0, axes[0] + 1, axes[1] + 1), (-3, -2, -1))
+    return np.ascontiguousarray(channels_first).reshape(-1, math.prod(channels_first.shape[-3:])).T
 
 
 def _of_blocks(

@@ -42,7 +42,7 @@ class Cache:
         self.budget = budget
         self.decoded_chunks = 0
         self.bytes_read = 0
-        self.admits = True
+        self._admits = True
         self._now = 0
         # With each slab, the bytes of its column when it last got its share, or `_UNKNOWN`.
         self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
@@ -54,6 +54,11 @@ class Cache:
         """The size of all cached chunks."""
         return sum(slab.used_bytes for slab in self._slabs)
 
+    @property
+    def is_admitting(self) -> bool:
+        """Whether a miss should be offered to its slab, or must make that give memory back."""
+        return self._admits and bool(self.budget or self.used_bytes)
+
     def tick(self) -> int:
         """The time of a new read, from 1 to 2**32 - 1."""
         self._now = now = self._now % _LAST_TIME + 1
@@ -62,7 +67,7 @@ class Cache:
     @contextlib.contextmanager
     def scratch(self, layout: Layout, rows: int) -> Iterator[Array]:
         """Memory to decode into. It is used again, because fresh pages cost as much as decoding."""
-        if layout.is_text or rows * layout.row_bytes > SCRATCH_BYTES:
+        if layout.is_variable or rows * layout.row_bytes > SCRATCH_BYTES:
             yield layout.empty(rows)
             return
         try:
@@ -75,12 +80,12 @@ class Cache:
     @contextlib.contextmanager
     def not_admitting(self) -> Iterator[None]:
         """For a pass over a table, which would fill the cache with what is not read again."""
-        before = self.admits
+        before = self._admits
         try:
-            self.admits = False
+            self._admits = False
             yield
         finally:
-            self.admits = before
+            self._admits = before
 
     def set_budget(self, budget: int) -> None:
         """Divide another budget, at the next miss."""

@@ -69,6 +69,21 @@ class ColumnReader:
             self.slab.forget(each.start, each.stop)
             self._extents[each.start >> shift : each.stop >> shift] = 0
 
+    def rows_in(self, placed: Placed) -> int:
+        """How many rows the column has in a segment."""
+        return sum(array.rows_in(placed.entry) for array in self.arrays)
+
+    def floors(self, addresses: Array) -> Array:
+        """For each address, the lowest that it may follow on: a timeslice's row follows none."""
+        placed = self._placement.placed_at(addresses)
+        is_step = addresses < [each.slices_start for each in placed]
+        return np.where(is_step, np.array([each.start for each in placed], np.int64), addresses)
+
+    def damaged(self, address: int, problem: object) -> CorruptionError:
+        """The error for what is wrong at this address."""
+        (name,) = self._placement.names_at(np.array([address]))
+        return corruption(self._location, name, f"in column {self._column.label}, {problem}")
+
     def parse(self, documents: Array, addresses: Array) -> Array:
         """The values of the JSON `documents` that were read at these addresses."""
         try:
@@ -79,8 +94,8 @@ class ColumnReader:
             try:
                 from_json(document)
             except ValueError as error:
-                raise self._damaged(address >> self.slab.shift, error) from error
-        raise self._damaged(addresses.max() >> self.slab.shift, "its rows are not JSON")
+                raise self.damaged(address, error) from error
+        raise self.damaged(addresses.max(), "its rows are not JSON")
 
     def plan(self, out: Array, addresses: Array, missing: Array, now: int | None) -> list[Piece]:
         """How to fill the `missing` places of `out`. With the time `now`, some are to be cached."""
@@ -144,7 +159,7 @@ class ColumnReader:
             try:
                 offsets, sizes = shard.parse_table(table, place.size)
             except ValueError as error:
-                raise self._damaged(first, error) from error
+                raise self.damaged(address, error) from error
             self._extents[first : first + len(sizes)] = np.stack([offsets + place.offset, sizes], 1)
 
     def _shards(self, placed: Placed) -> list[tuple[int, int, Shard]]:
@@ -161,7 +176,7 @@ class ColumnReader:
             for _, rows, place in self._shards(each):
                 slab.chunks_needed += sign * layout.chunks_for(rows)
                 self._raw_size += sign * place.raw_size
-        if layout.is_text:
+        if layout.is_variable:
             mean = self._raw_size // max(slab.chunks_needed, 1)
             slab.mean_chunk_bytes = mean + STR_OVERHEAD * layout.chunk_rows
 
@@ -175,9 +190,5 @@ class ColumnReader:
                     frame, np.array([len(frame)]), layout.empty(layout.chunk_rows)
                 )
             except ValueError as own_error:
-                return self._damaged(chunk, own_error)
-        return self._damaged(chunks[0], error)
-
-    def _damaged(self, chunk: int, problem: object) -> CorruptionError:
-        (name,) = self._placement.names_at(np.array([chunk << self.slab.shift]))
-        return corruption(self._location, name, f"in column {self._column.label}, {problem}")
+                return self.damaged(chunk << self.slab.shift, own_error)
+        return self.damaged(chunks[0] << self.slab.shift, error)

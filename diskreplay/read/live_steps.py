@@ -47,6 +47,7 @@ class LiveSteps:
         self.schema = rows.schema
         self.gather = rows.gather
         self.gather_each = rows.gather_each
+        self.gather_to_copy = rows.gather_to_copy
         self.scan = rows.scan
         self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
 

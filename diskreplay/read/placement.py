@@ -76,6 +76,10 @@ class Placement:
         found: list[str] = self._names[self._places_of(addresses)].tolist()
         return found
 
+    def placed_at(self, addresses: Array) -> list[Placed]:
+        """The segment that holds each address."""
+        return [self.segments[name] for name in self.names_at(addresses)]
+
     def ranges_at(self, addresses: Array, extents: Array) -> FileRanges:
         """For each address, a range of the file that holds it: a row of an offset and a size."""
         return FileRanges.among(self._names, self._places_of(addresses), *extents.T.copy())

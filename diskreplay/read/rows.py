@@ -9,8 +9,10 @@ import numpy as np
 from diskreplay import _parallel, kernels
 from diskreplay._arrays import Array
 from diskreplay.kernels.plain import Region
+from diskreplay.read import packets
 from diskreplay.read.cache import Cache
 from diskreplay.read.column_reader import ColumnReader, Piece
+from diskreplay.read.frame_reader import FrameReader, gather_frames
 from diskreplay.read.placement import Placed, Placement
 from diskreplay.segment import encoding
 from diskreplay.segment.encoding import StoredArray
@@ -38,12 +40,21 @@ class RowReader:
         for array in encoding.stored_arrays(schema):
             arrays.setdefault(array.path, []).append(array)
         layouts = {path: each[0].column.layout for path, each in arrays.items()}
-        self._text = {path for path, layout in layouts.items() if layout.is_text}
+        self._text = {
+            p for p, each in arrays.items() if each[0].column.encoding in ("text", "json")
+        }
         self._placement = Placement(max(layout.chunk_rows for layout in layouts.values()))
         self._columns = {
             path: ColumnReader(location, each, self._placement, files, cache)
             for path, each in arrays.items()
         }
+        self._frames = {
+            path: FrameReader(column, codec, self._columns[path])
+            for path, column in schema.columns.items()
+            if (codec := column.frame_codec) is not None
+        }
+        self._readers: list[ColumnReader | FrameReader] = [*self._columns.values()]
+        self._readers += self._frames.values()
 
     @property
     def segments(self) -> dict[str, Placed]:
@@ -66,7 +77,7 @@ class RowReader:
             encoding.check_shards(self.location, entry, header, self.schema)
         if new:
             placed = self._placement.add(*zip(*new.values(), strict=True))
-            for column in self._columns.values():
+            for column in self._readers:
                 column.attach(placed)
         for entry, (_, records) in zip(entries, headers, strict=True):
             records["address"] += self.segments[entry.file.name].start
@@ -78,7 +89,7 @@ class RowReader:
         if not names:
             return
         placed = [self.segments[name] for name in names]
-        for column in self._columns.values():
+        for column in self._readers:
             column.detach(placed)
         self._placement.remove(names)
         self._files.forget(names)
@@ -91,6 +102,9 @@ class RowReader:
             for array in self._columns[path].arrays
         ]
         raw_bytes = sum(shard.raw_size for is_per_step, shard in shards if is_per_step)
+        if path in self._frames:
+            steps = sum(placed.entry.steps for placed in self.segments.values())
+            raw_bytes = steps * self.schema.row_bytes([path])
         return raw_bytes, sum(shard.size for _, shard in shards)
 
     def gather(self, paths: Sequence[str], addresses: Array) -> list[Array]:
@@ -105,14 +119,32 @@ class RowReader:
 
     def gather_each(self, wanted: Mapping[str, Array]) -> dict[str, Array]:
         """`gather`, where each path has addresses of its own."""
-        found = self.gather_stored(wanted)
+        if self._frames and not self._frames.keys().isdisjoint(wanted):
+            arguments = self.regions, self.gather_stored, self._cache
+            found = gather_frames(self._frames, wanted, *arguments)
+        else:
+            found = self.gather_stored(wanted)
         if not self._text.isdisjoint(found):
             for path in self._text.intersection(found):
                 found[path] = self._columns[path].parse(found[path], wanted[path])
         return found
 
+    def gather_to_copy(self, path: str, addresses: Array) -> Array:
+        """`gather_stored` for rows that another segment is to hold, in this order.
+
+        A packet that would lose those before it is joined with them, back to its keyframe.
+        """
+        rows = self.gather_stored({path: addresses})[path]
+        if (frames := self._frames.get(path)) is not None:
+            (firsts,) = (np.diff(addresses, prepend=-1) != 1).nonzero()
+            distinct, inverse = np.unique(addresses[firsts], return_inverse=True)
+            search = frames.search_for(distinct)
+            packets.search({path: search}, self.gather_stored, {})
+            rows[firsts] = search.joined_packets()[inverse]
+        return rows
+
     def gather_stored(self, wanted: Mapping[str, Array]) -> dict[str, Array]:
-        """Like `gather_each`, but text stays JSON."""
+        """Like `gather_each`, but text stays JSON, and committed frames stay packets."""
         found, misses, regions, now = {}, {}, self.regions, self._cache.tick()
         for path, addresses in wanted.items():
             column = self._columns[path]
@@ -129,7 +161,7 @@ class RowReader:
     def _fill(self, misses: Mapping[ColumnReader, tuple[Array, Array, Array]], now: int) -> None:
         """Fetch the missing chunks of all columns together, since a disk serves many at once."""
         cache = self._cache
-        if admits := cache.admits and bool(cache.budget or cache.used_bytes):
+        if admits := cache.is_admitting:
             cache.provide_for([column.slab for column in misses])
         pieces: list[Piece] = []
         for column, miss in misses.items():
@@ -138,7 +170,7 @@ class RowReader:
             pieces += column.plan(*miss, now if admits else None)
         for start in range(0, len(pieces), _PIECES_PER_FETCH):
             self._decode(pieces[start : start + _PIECES_PER_FETCH])
-        if admits and (texts := [each.slab for each in misses if each.slab.layout.is_text]):
+        if admits and (texts := [each.slab for each in misses if each.slab.layout.is_variable]):
             cache.provide_for(texts)  # Only now are their sizes known.
 
     def _decode(self, pieces: Sequence[Piece]) -> None:

@@ -31,7 +31,7 @@ class Slab:
         self.layout = column.layout
         self.shift = column.layout.chunk_rows.bit_length() - 1
         self._blanks = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
-        if self.layout.is_text:
+        if self.layout.is_variable:
             self._blanks[:] = column.blank
         # What the table's segments would take in all; the reader keeps both up to date.
         self.chunks_needed = 0
@@ -95,7 +95,7 @@ class Slab:
         self._free = self._free[len(slots) :]
         self._chunk_in_slot[slots] = chunks
         self.chunks[chunks, _SLOT] = slots
-        if self.layout.is_text:
+        if self.layout.is_variable:
             texts = self.rows.reshape(-1, self.layout.chunk_rows)[slots]
             self._text_sizes[slots] = [raw_size(each) + STR_OVERHEAD * len(each) for each in texts]
             self._count_text(self._text_sizes)
@@ -118,7 +118,7 @@ class Slab:
         kept = self._chunk_in_slot[: slots + 1]
         chunk_in_slot = np.concatenate([kept, np.zeros(slots + 1 - len(kept), np.int64)])
         rows = (slots + 1) << self.shift
-        if self.layout.is_text:
+        if self.layout.is_variable:
             self.rows = np.concatenate(
                 [self.rows[:rows], self.layout.empty(max(rows - len(self.rows), 0))]
             )

@@ -1,12 +1,13 @@
 """A segment in memory: rows that wait for their commit."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.segment import timeslices
+from diskreplay.segment.column import Column
 from diskreplay.segment.layout import Layout
 from diskreplay.segment.schema import Schema
 from diskreplay.storage.ranges import IdRanges
@@ -22,6 +23,13 @@ RECORDS = "/records"
 
 # The most bytes that are allocated ahead for rows. They take no memory until they are written.
 LARGEST_RESERVE = 64 << 20
+# Every timeslice begins with a keyframe, so video needs more frames in a commit than would fit.
+_FRAME_DISCOUNT = 4
+
+
+def counted_bytes(columns: Iterable[Column]) -> int:
+    """What a row of these columns counts towards the limits on buffers."""
+    return sum(-(-c.layout.row_bytes // (_FRAME_DISCOUNT if c.frame_codec else 1)) for c in columns)
 
 
 @dataclass(slots=True)
@@ -86,7 +94,8 @@ class Buffer:
 
     def successor(self) -> "Buffer":
         """The empty buffer whose addresses come after this one's."""
-        allocated = min(2 * self.steps.count, LARGEST_RESERVE // self.schema.step_bytes)
+        most = LARGEST_RESERVE // counted_bytes(self.schema.columns.values())
+        allocated = min(2 * self.steps.count, most)
         return replace(
             Buffer.empty(self.schema, allocated),
             # The gap keeps timeslices of two buffers from looking like neighbours.

@@ -5,8 +5,9 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import Any
 
+import google_crc32c
 import numpy as np
-from numcodecs import VLenUTF8, zstd
+from numcodecs import VLenBytes, VLenUTF8, zstd
 from zstandard import ZstdCompressor
 
 from diskreplay import _parallel, kernels
@@ -17,6 +18,7 @@ from diskreplay.storage import fields
 from diskreplay.storage.backend import Bytes
 
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+CRC32C = {"name": "crc32c"}
 
 _LEVEL = 1
 # A chunk at a negative level decodes several times faster, so a small saving is not worth having.
@@ -28,14 +30,22 @@ _TASK_BYTES = 1 << 20
 
 _ZSTD = {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": True}}
 _CANARY = secrets.token_bytes(8)
-_UTF8 = VLenUTF8()
+_UTF8, _BYTES = VLenUTF8(), VLenBytes()
 
 
 class Codec(ABC):
     """Encodes and decodes the chunks of one layout. Safe for threads."""
 
+    # What fills up the last chunk.
+    padding: object = 0
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+
+    @property
+    def data_type(self) -> str:
+        """The name of the rows' type in Zarr v3."""
+        return self.layout.dtype.name
 
     @abstractmethod
     def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
@@ -73,6 +83,8 @@ class NumberCodec(Codec):
 class TextCodec(Codec):
     """A count of strings, then each one's length and UTF-8, compressed by zstd."""
 
+    padding, data_type = "", "string"
+
     def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
         chunks = list(map(_UTF8.encode, rows.reshape(-1, self.layout.chunk_rows)))
         return _compress(chunks, _choose_level(chunks))
@@ -89,6 +101,34 @@ class TextCodec(Codec):
 
     def zarr_codecs(self) -> list[Any]:
         return [{"name": "vlen-utf8", "configuration": {}}, _ZSTD]
+
+
+class BytesCodec(Codec):
+    """A count of values, then each one's length and bytes, and a checksum. No compression."""
+
+    padding, data_type = b"", "bytes"
+
+    def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
+        chunks = [bytes(_BYTES.encode(each)) for each in rows.reshape(-1, self.layout.chunk_rows)]
+        frames = b"".join(part for chunk in chunks for part in (chunk, crc32c(chunk)))
+        return frames, [len(chunk) + 4 for chunk in chunks]
+
+    def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
+        count = self.layout.chunk_rows
+        for chunk, frame in zip(out.reshape(len(sizes), -1), split(frames, sizes), strict=True):
+            if crc32c(content := bytes(frame[:-4])) != frame[-4:]:
+                raise ValueError("a chunk fails its checksum")
+            if int.from_bytes(content[:4], "little") != count:
+                raise ValueError(f"a chunk does not hold {count} values")
+            chunk[:] = _BYTES.decode(content)
+
+    def zarr_codecs(self) -> list[Any]:
+        return [{"name": "vlen-bytes", "configuration": {}}, CRC32C]
+
+
+def crc32c(data: bytes) -> bytes:
+    """The checksum that Zarr's codec of that name appends."""
+    return int(google_crc32c.value(data)).to_bytes(4, "little")
 
 
 def split(frames: Bytes, sizes: Array) -> list[Bytes]:

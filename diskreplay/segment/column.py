@@ -1,8 +1,8 @@
 """One column's values: from what users pass to what is stored, and back."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,13 +10,16 @@ import numpy as np
 from diskreplay._arrays import Array, as_array, from_tensor, objects
 from diskreplay.errors import SchemaError
 from diskreplay.segment import precision
-from diskreplay.segment.codecs import NumberCodec, TextCodec
+from diskreplay.segment.codecs import BytesCodec, Codec, NumberCodec, TextCodec
+from diskreplay.segment.frames.choice import frame_codec
+from diskreplay.segment.frames.codec import LONGEST_SIDE, FrameCodec, is_frame_shape
+from diskreplay.segment.frames.options import Lossy
 from diskreplay.segment.layout import Layout
 from diskreplay.segment.paths import Keys, path_of
 from diskreplay.storage import fields
 
 # "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
-Encoding = Literal["raw", "text", "json"]
+Encoding = Literal["raw", "text", "json", "bytes"]
 
 NUMERIC_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -31,6 +34,14 @@ _VECTOR_CHUNK_BYTES = 3072
 _IMAGE_CHUNK_BYTES = 65536
 _SMALLEST_IMAGE = 1024
 TEXT_LAYOUT = Layout(np.dtype(object), (), 32)
+# A value may be as large as an image, and is not compressed along with its neighbours.
+BYTES_LAYOUT = Layout(np.dtype(object), (), 1)
+_CODECS: Mapping[Encoding, Callable[[Layout], Codec]] = {
+    "raw": NumberCodec,
+    "text": TextCodec,
+    "json": TextCodec,
+    "bytes": BytesCodec,
+}
 
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -40,16 +51,19 @@ class Column:
     """One leaf of a schema. With the `keys` ("obs", "arm"), its `path` is obs/arm.
 
     Its `label` for messages is 'obs'['arm'].
+
+    A `lossy` column has two forms: frames, which users add and read, and packets, which are stored.
     """
 
     keys: Keys
     layout: Layout
     encoding: Encoding = "raw"
+    lossy: FrameCodec | None = None
 
     def __post_init__(self) -> None:
         # Not cached properties: on Python 3.11 those take a lock, which a flush must not wait for.
         dtype = self.layout.dtype
-        self.codec = (NumberCodec if self.encoding == "raw" else TextCodec)(self.layout)
+        self.codec = _CODECS[self.encoding](self.layout)
         self.label = label_of(self.keys)
         self.path = path_of(self.keys)
         self._raw_shape = self.layout.shape if self.encoding == "raw" else None
@@ -59,9 +73,35 @@ class Column:
         self._largest = float(np.finfo(dtype).max) if is_narrow else 0.0
 
     @property
-    def blank(self) -> str | int:
+    def blank(self) -> object:
         """What a padded row holds."""
-        return {"text": '""', "json": "{}"}.get(self.encoding, 0)
+        return {"text": '""', "json": "{}"}.get(self.encoding, self.codec.padding)
+
+    @property
+    def frame_codec(self) -> FrameCodec | None:
+        """What turns its rows into packets, if they are frames that have yet to be encoded."""
+        return self.lossy if self.encoding == "raw" else None
+
+    def as_stored(self) -> "Column":
+        """The column that segments hold: this one, or that of its packets."""
+        if self.lossy is None:
+            return self
+        layout = replace(BYTES_LAYOUT, chunk_rows=self.lossy.chunk_rows)
+        return replace(self, layout=layout, encoding="bytes")
+
+    def with_codec(self, options: Lossy) -> "Column":
+        """The same values, stored with loss. Raises unless they are frames."""
+        dtype, shape = self.layout.dtype, self.layout.shape
+        if dtype != np.uint8 or not is_frame_shape(shape):
+            got = self.encoding if self.layout.is_variable else f"{dtype} of shape {shape}"
+            is_transposed = dtype == np.uint8 and is_frame_shape((*shape[1:], *shape[:1]))
+            remedy = "Move the channels last" if is_transposed else "Convert it"
+            raise SchemaError(
+                f"{options} takes uint8 frames of shape (height, width) or (height, width, 1 or "
+                f"3), with sides of up to {LONGEST_SIDE:,}, but a step of {self.label} is {got}. "
+                f"{remedy}, or leave it out of `codecs`."
+            )
+        return lossy_column(self.keys, frame_codec(options, shape))
 
     def rows(self, value: object) -> Array:
         """`value`, which has a leading axis, in the stored form. May share its memory."""
@@ -94,6 +134,8 @@ class Column:
                 return value
         if self.encoding == "json":
             return to_json(self.label, value)
+        if self.encoding == "bytes":
+            return _as_bytes(self.label, value)
         if self.encoding == "text":
             if isinstance(value, np.ndarray) and value.ndim == 0:
                 value = value.item()
@@ -132,6 +174,11 @@ class Column:
         return cast
 
 
+def lossy_column(keys: Keys, codec: FrameCodec) -> Column:
+    """A column of frames. Each is cached by itself."""
+    return Column(keys, Layout(np.dtype(np.uint8), codec.shape, 1), "raw", codec)
+
+
 def label_of(keys: Keys) -> str:
     """The name of a nested column as Python would index it, with control characters escaped."""
     return repr(keys[0]) + "".join(f"[{key!r}]" for key in keys[1:])
@@ -143,10 +190,12 @@ def infer_column(keys: Keys, value: object, *, one_step: bool, is_rewards: bool)
     innermost = value
     while isinstance(innermost, list) and innermost:
         innermost = innermost[0]
-    if isinstance(innermost, np.ndarray) and innermost.dtype.kind in "UTO" and innermost.size:
+    if isinstance(innermost, np.ndarray) and innermost.dtype.kind in "SUTO" and innermost.size:
         innermost = innermost.flat[0]
     if isinstance(innermost, str) and not is_rewards:
         return Column(keys, TEXT_LAYOUT, "text")
+    if isinstance(innermost, bytes) and not is_rewards:
+        return Column(keys, BYTES_LAYOUT, "bytes")
     array = numeric(label, value)
     if array.ndim == 0 and not one_step:
         raise SchemaError(_no_time_axis(label))
@@ -187,7 +236,7 @@ def numeric(label: str, value: object) -> Array:
         remedy = (
             "Pass a dict of arrays, not a list of dicts; only 'infos' takes those."
             if isinstance(first, Mapping)
-            else "A column holds numbers of up to 64 bits, booleans, or one str a step."
+            else "A column holds numbers of up to 64 bits, booleans, or one str or bytes a step."
         )
         raise SchemaError(
             f"{label} should hold numbers, got {first!r:.60} ({array.dtype}). {remedy}"
@@ -233,6 +282,16 @@ def _within_limit(label: str, document: str) -> str:
             "Store large arrays as columns of their own."
         )
     return document
+
+
+def _as_bytes(label: str, value: object) -> bytes:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise SchemaError(f"{label} holds bytes, got {value!r:.60}. Pass one bytes value a step.")
+    if (size := memoryview(value).nbytes) > fields.LARGEST_STEP:
+        raise SchemaError(f"{label} has a value of {size:,} bytes, and the most is 256 MiB.")
+    return value if type(value) is bytes else memoryview(value).tobytes()
 
 
 def _plain(label: str, value: Any) -> object:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._arrays import Array, objects
 from diskreplay.errors import corruption
 from diskreplay.segment import archive, shard, timeslices
 from diskreplay.segment.archive import ArrayToWrite, Header
@@ -29,7 +29,7 @@ _LARGEST_ATTRIBUTE = 4096
 _BEST_RATIO = 1 << 16
 _FIELDS = timeslices.STORED.names or ()
 
-# Gives the rows from `start` to `stop` of the column with that path.
+# Gives the rows from `start` to `stop` of the column with that path, as they are stored.
 RowSource = Callable[[str, int, int], Array]
 
 
@@ -50,8 +50,9 @@ class StoredArray(NamedTuple):
 def stored_arrays(schema: Schema) -> list[StoredArray]:
     """The arrays that are not in a segment's header. A leaf of `obs` has two."""
     return [
-        *(StoredArray(f"steps/{c.path}", path, c, True) for path, c in schema.columns.items()),
-        *(StoredArray(f"slices/{c.path}", p, c, False) for p, c in schema.slice_columns.items()),
+        StoredArray(f"{group}/{column.path}", path, column.as_stored(), group == "steps")
+        for group, columns in (("steps", schema.columns), ("slices", schema.slice_columns))
+        for path, column in columns.items()
     ]
 
 
@@ -69,12 +70,12 @@ def encode(
 ) -> tuple[list[Bytes], Segment]:
     """The bytes of a segment, and its entry for the index, which has no name yet."""
     steps = int(records["length"].sum())
-    needs_next_obs = records["has_next_obs"] & ~_is_continued(records)
+    needs_next_obs = _needs_next_obs(records)
 
     def needed_slice_rows(path: str, start: int, stop: int) -> Array:
         rows = slice_rows(path, start, stop)
         if path != META:
-            rows[~needs_next_obs[start:stop]] = schema.columns[path].blank
+            rows[~needs_next_obs[start:stop]] = schema.columns[path].as_stored().blank
         return rows
 
     arrays = {
@@ -114,17 +115,21 @@ def encode(
         },
     }
     data, header = archive.encode(arrays, header_arrays, attributes)
-    return data, entry_for(header, records)
+    return data, entry_for(header, records, schema)
 
 
-def entry_for(header: Header, records: Array) -> Segment:
-    """What the index says of a segment."""
+def entry_for(header: Header, records: Array, schema: Schema) -> Segment:
+    """What the index says of a segment. Its `raw_bytes` leave out lossy frames.
+
+    So they tell the work of merging it, which copies packets without decoding them.
+    """
+    lossless = {f"steps/{path}" for path in schema.columns.keys() - schema.lossy.keys()}
     steps = int(records["length"].sum())
     return Segment(
         header.file,
         steps,
         len(records),
-        sum(place.raw_size for path, place in header.shards.items() if path.startswith("steps/")),
+        sum(place.raw_size for name, place in header.shards.items() if name in lossless),
         sum(place.size for place in header.shards.values()),
         int(records["cost"].sum()) or steps,
         IdRanges.covering(records["episode_id"], _MOST_EPISODE_RANGES).bounds,
@@ -135,12 +140,20 @@ def encode_buffer(about: About, buffer: Buffer) -> tuple[list[Bytes], Segment]:
     """The segment for all that is in `buffer`."""
     records = timeslices.merged(buffer.records)
     slice_rows = records["slice_address"] - buffer.first_slice_address
+    steps, slices = dict(buffer.steps.arrays), dict(buffer.slices.arrays)
+    for path, column in buffer.schema.columns.items():
+        if (codec := column.frame_codec) is not None:
+            steps[path] = codec.encode_runs(steps[path], records["length"])
+            if path in slices:
+                rows, frames = slice_rows[_needs_next_obs(records)], slices[path]
+                slices[path] = objects([b""] * buffer.slices.count, buffer.slices.count)
+                slices[path][rows] = codec.encode_runs(frames[rows], np.ones_like(rows))
     return encode(
         about,
         buffer.schema,
         records,
-        lambda path, start, stop: buffer.steps.arrays[path][start:stop],
-        lambda path, start, stop: buffer.slices.arrays[path][slice_rows[start:stop]],
+        lambda path, start, stop: steps[path][start:stop],
+        lambda path, start, stop: slices[path][slice_rows[start:stop]],
     )
 
 
@@ -179,7 +192,7 @@ def check_shards(location: str, entry: Segment, header: Header, schema: Schema) 
             place is None
             or (rows and place.size <= shard.table_size(layout.chunks_for(rows)))
             or place.raw_size > place.size * _BEST_RATIO
-            or (not layout.is_text and place.raw_size != rows * layout.row_bytes)
+            or (not layout.is_variable and place.raw_size != rows * layout.row_bytes)
         ):
             raise corruption(location, entry.file.name, f"{array.name} does not hold {rows} rows")
 
@@ -214,8 +227,10 @@ def records_in(header: Header, data: bytes, count: int) -> Array:
 
 def _to_write(array: StoredArray, rows: int, read: RowSource) -> ArrayToWrite:
     layout = array.column.layout
-    chunk_bytes = layout.chunk_rows * (256 if layout.is_text else layout.row_bytes)
+    chunk_bytes = layout.chunk_rows * (256 if layout.is_variable else layout.row_bytes)
     size = max(_BLOCK_BYTES // chunk_bytes, 1) * layout.chunk_rows
+    if array.column.lossy is not None:  # A block that began within a group would repeat its start.
+        size = max(rows, 1)
 
     def blocks() -> Iterator[Array]:
         for start in range(0, rows, size):
@@ -224,8 +239,8 @@ def _to_write(array: StoredArray, rows: int, read: RowSource) -> ArrayToWrite:
     return ArrayToWrite(array.column.codec, rows, blocks())
 
 
-def _is_continued(records: Array) -> Array:
-    """Whether a later one of `records` begins with the observation that this one led to."""
+def _needs_next_obs(records: Array) -> Array:
+    """Whether each led to a known observation that no later one of `records` begins with."""
     order = np.argsort(records["episode_id"], kind="stable")
     before, after = order[:-1], order[1:]
     continued = np.zeros(len(records), bool)
@@ -234,4 +249,5 @@ def _is_continued(records: Array) -> Array:
         & (records["length"][after] > 0)
         & ~records["jumps"][after]
     )
-    return continued
+    needs: Array = records["has_next_obs"] & ~continued
+    return needs

@@ -12,20 +12,20 @@ from diskreplay._cached import cached_property
 
 @dataclass(frozen=True)
 class Layout:
-    """`shape` is that of one row. The dtype `object` means one `str` a row."""
+    """`shape` is that of one row. The dtype `object` means one `str` or `bytes` a row."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     chunk_rows: int
 
     @cached_property
-    def is_text(self) -> bool:
-        """Whether rows are strings, whose size varies."""
+    def is_variable(self) -> bool:
+        """Whether rows are strings or bytes, whose size varies."""
         return self.dtype.kind == "O"
 
     @cached_property
     def row_bytes(self) -> int:
-        """The size of a row in an array; for text, that of its pointer."""
+        """The size of a row in an array; for an object, that of its pointer."""
         return self.dtype.itemsize * math.prod(self.shape)
 
     def chunks_for(self, rows: int) -> int:

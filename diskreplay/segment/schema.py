@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,16 +18,18 @@ from diskreplay.segment.column import (
     NUMERIC_DTYPES,
     TEXT_LAYOUT,
     Column,
-    Encoding,
     cast_keeping_meaning,
     infer_column,
     label_of,
+    lossy_column,
     numeric,
 )
+from diskreplay.segment.frames.choice import OPTIONS_BY_NAME, stored_frame_codec
+from diskreplay.segment.frames.options import Codecs, Lossy
 from diskreplay.segment.layout import Layout
-from diskreplay.segment.paths import Keys, Tree, keys_by_name, leaves, shown_path
-from diskreplay.storage import fields, names
-from diskreplay.storage.index import Index
+from diskreplay.segment.paths import Keys, Tree, keys_by_name, leaves, part_at, shown_path
+from diskreplay.storage import features, fields, names
+from diskreplay.storage.index import Index, Segment
 
 OBS = "obs"
 NEXT_OBS = "next_obs"
@@ -44,6 +46,7 @@ META = "/meta"
 # Checked input by path. It has the paths of `Schema.next_obs` too, or none of them.
 Columns = Mapping[str, Any]
 
+_VARIABLE = (("text", "string"), ("json", "string"), ("bytes", "bytes"))
 _DEEPEST = 32
 _LONGEST_PATH = 4096
 _MOST_COLUMNS = 10_000
@@ -77,6 +80,9 @@ class Schema:
         self.truncateds = None if items else self._one_column(TRUNCATEDS, scalar=True)
         self.priorities = self._one_column(ITEM_PRIORITY if items else PRIORITIES, scalar=True)
         self.step_bytes = self.row_bytes(self.columns)
+        self.lossy = {path: c.lossy for path, c in self.columns.items() if c.lossy is not None}
+        # Of a step's lossy frames, decoded.
+        self.frame_bytes = sum(math.prod(codec.shape) for codec in self.lossy.values())
         # By the path of each leaf of `obs`: the same leaf of `next_obs`.
         self.next_obs = {
             path: replace(self.columns[path], keys=(NEXT_OBS, *self.columns[path].keys[1:]))
@@ -141,7 +147,7 @@ class Schema:
             if "tuple" in node:
                 return tuple(walk((*keys, n), child) for n, child in enumerate(node["tuple"]))
             fields.count(len(columns), _MOST_COLUMNS)
-            columns.append(Column(keys, *_column_from_json(node)))
+            columns.append(_column_from_json(keys, node))
             return columns[-1].path
 
         tree = {key: walk((key,), node) for key, node in content.items()}
@@ -150,6 +156,34 @@ class Schema:
     def to_json(self) -> dict[str, Any]:
         """The schema as the index and the segments hold it."""
         return self._json
+
+    def with_columns(self, columns: Mapping[str, Column]) -> "Schema":
+        """With these in place of the columns that have their paths."""
+        return Schema(self.tree, [*(self.columns | dict(columns)).values()], items=self.holds_items)
+
+    def codecs_by_path(self, codecs: Codecs) -> dict[str, Lossy | None]:
+        """The choice for each column under one of the names. That for a part wins."""
+        chosen: dict[str, Lossy | None] = {}
+        parts = zip(self.keys_of(codecs), codecs.values(), strict=True)
+        for keys, options in sorted(parts, key=lambda part: len(part[0])):
+            if keys[0] not in self.tree:
+                raise SchemaError("'next_obs' is stored as 'obs'. Name that in `codecs` instead.")
+            chosen |= dict.fromkeys(leaves(part_at(self.tree, keys)), options)
+        return chosen
+
+    def check_codecs(self, table: str, codecs: Codecs) -> None:
+        """Raise unless the columns that `codecs` names are stored as it says."""
+        for path, asked in self.codecs_by_path(codecs).items():
+            if (stored := self.lossy[path].options if path in self.lossy else None) != asked:
+                raise SchemaError(
+                    f"Table {table!r} stores {self.columns[path].label} "
+                    f"{f'as {stored}' if stored else 'without loss'}, but `codecs` has {asked}. "
+                    "The first add fixes that. Leave `codecs` out, or use another table."
+                )
+
+    def raw_bytes(self, segments: Iterable[Segment]) -> int:
+        """What the steps of segments take once they are decoded."""
+        return sum(entry.raw_bytes + entry.steps * self.frame_bytes for entry in segments)
 
     def keys_of(self, names: Iterable[str], others: Sequence[str] = ()) -> list[Keys]:
         """The part that each name means. Raises for one that is neither a part nor in `others`."""
@@ -245,6 +279,14 @@ def stored_schema(location: str, index: Index, table: str) -> Schema:
         raise corruption(location, names.index_file(index.version), problem) from error
 
 
+def with_schema(index: Index, table: str, schema: Schema) -> Index:
+    """`index` with a table's columns fixed, and with the features that reading them needs."""
+    encodings = {c.lossy.name if c.lossy else c.encoding for c in schema.columns.values()}
+    needed = sorted({*index.read_features, *features.KNOWN.intersection(encodings)})
+    state = replace(index.table(table), schema=schema.to_json(), holds_items=schema.holds_items)
+    return replace(index.with_table(table, state), read_features=tuple(needed))
+
+
 def refuse_items(location: str, table: str) -> NoReturn:
     """For a table of items, which only their own buffer understands."""
     raise UsageError(
@@ -268,7 +310,7 @@ def _refuse_narrow_obs(schema: Schema, next_obs: object) -> None:
     flat: list[object] = []
     _flatten((NEXT_OBS,), schema.tree[OBS], next_obs, flat)
     for (path, column), value in zip(schema.next_obs.items(), flat, strict=True):
-        if column.layout.is_text:
+        if column.layout.is_variable:
             continue
         array, dtype = numeric(column.label, value), column.layout.dtype
         if array.size and cast_keeping_meaning(array, dtype) is None:
@@ -363,9 +405,18 @@ def _as_json(tree: Mapping[str, Tree], columns: Mapping[str, Column]) -> dict[st
         if isinstance(node, tuple):
             return {"tuple": list(map(walk, node))}
         column = columns[node]
+        if (lossy := column.lossy) is not None:
+            return {
+                "path": column.path,
+                "dtype": "uint8",
+                "shape": list(lossy.shape),
+                "chunk_rows": lossy.chunk_rows,
+                "encoding": lossy.name,
+                "settings": asdict(lossy.options),
+            }
         return {
             "path": column.path,
-            "dtype": "string" if column.layout.is_text else column.layout.dtype.name,
+            "dtype": column.codec.data_type,
             "shape": list(column.layout.shape),
             "chunk_rows": column.layout.chunk_rows,
             "encoding": column.encoding,
@@ -374,11 +425,13 @@ def _as_json(tree: Mapping[str, Tree], columns: Mapping[str, Column]) -> dict[st
     return {key: walk(node) for key, node in tree.items()}
 
 
-def _column_from_json(node: Mapping[str, Any]) -> tuple[Layout, Encoding]:
+def _column_from_json(keys: Keys, node: Mapping[str, Any]) -> Column:
     encoding, dtype = node["encoding"], node["dtype"]
     chunk_rows = fields.count(node["chunk_rows"], MOST_CHUNK_ROWS)
     shape = tuple(map(fields.count, node["shape"]))
-    if encoding in ("text", "json") and dtype == "string" and not shape:
+    if encoding in OPTIONS_BY_NAME:
+        return lossy_column(keys, stored_frame_codec(node, shape))
+    if (encoding, dtype) in _VARIABLE and not shape:
         layout = Layout(np.dtype(object), (), chunk_rows)
     elif encoding == "raw" and dtype in NUMERIC_DTYPES and len(shape) <= MOST_AXES:
         layout = Layout(np.dtype(dtype), shape, chunk_rows)
@@ -388,4 +441,4 @@ def _column_from_json(node: Mapping[str, Any]) -> tuple[Layout, Encoding]:
         layout.row_bytes, LARGEST_CHUNK
     ):
         raise ValueError(f"impossible chunks of {chunk_rows} rows of shape {shape!r:.60}")
-    return layout, encoding
+    return Column(keys, layout, encoding)

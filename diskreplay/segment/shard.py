@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-import google_crc32c
 import numpy as np
 
 from diskreplay._arrays import Array
-from diskreplay.segment.codecs import LITTLE_ENDIAN, Codec
-from diskreplay.segment.layout import Layout, raw_size
+from diskreplay.segment.codecs import CRC32C, LITTLE_ENDIAN, Codec, crc32c
+from diskreplay.segment.layout import raw_size
 from diskreplay.storage.backend import Bytes
 
 
@@ -20,14 +19,14 @@ def write_shard(codec: Codec, blocks: Iterable[Array], write: Callable[[Bytes], 
     raw_bytes = 0
     for block in blocks:
         raw_bytes += raw_size(block)
-        for rows in _in_whole_chunks(codec.layout, block):
+        for rows in _in_whole_chunks(codec, block):
             frames, frame_sizes = codec.encode(rows)
             sizes += frame_sizes
             write(frames)
     table = np.empty((len(sizes), 2), "<u8")
     table[:, 1] = sizes
     table[:, 0] = table[:, 1].cumsum() - table[:, 1]
-    write(table.tobytes() + _checksum(table.tobytes()))
+    write(table.tobytes() + crc32c(table.tobytes()))
     return raw_bytes
 
 
@@ -38,7 +37,7 @@ def table_size(chunks: int) -> int:
 
 def parse_table(data: bytes, shard_size: int) -> tuple[Array, Array]:
     """The offset in the shard and the size of each chunk. Raises ValueError on damage."""
-    if _checksum(data[:-4]) != data[-4:]:
+    if crc32c(data[:-4]) != data[-4:]:
         raise ValueError("a shard's table of chunks fails its checksum")
     offsets, sizes = np.frombuffer(data[:-4], "<i8").reshape(-1, 2).T
     room = shard_size - len(data)
@@ -58,7 +57,7 @@ def array_metadata(codec: Codec, rows: int) -> dict[str, object]:
     sharding = {
         "chunk_shape": [layout.chunk_rows, *layout.shape],
         "codecs": codec.zarr_codecs(),
-        "index_codecs": [LITTLE_ENDIAN, {"name": "crc32c"}],
+        "index_codecs": [LITTLE_ENDIAN, CRC32C],
         "index_location": "end",
     }
     shard_shape = [max(layout.chunks_for(rows), 1) * layout.chunk_rows, *layout.shape]
@@ -67,7 +66,7 @@ def array_metadata(codec: Codec, rows: int) -> dict[str, object]:
         "zarr_format": 3,
         "node_type": "array",
         "shape": [rows, *layout.shape],
-        "data_type": "string" if layout.is_text else layout.dtype.name,
+        "data_type": codec.data_type,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard_shape}},
         "chunk_key_encoding": {"name": "default"},
         "fill_value": fill_values.get(layout.dtype.kind, 0),
@@ -75,17 +74,14 @@ def array_metadata(codec: Codec, rows: int) -> dict[str, object]:
     }
 
 
-def _in_whole_chunks(layout: Layout, block: Array) -> list[Array]:
+def _in_whole_chunks(codec: Codec, block: Array) -> list[Array]:
     """The whole chunks of a block, and the last, which Zarr stores padded to full size."""
+    layout = codec.layout
     whole_rows = len(block) // layout.chunk_rows * layout.chunk_rows
     parts = [np.ascontiguousarray(block[:whole_rows])] if whole_rows else []
     if whole_rows < len(block):
         last = layout.empty(layout.chunk_rows)
         last[: len(block) - whole_rows] = block[whole_rows:]
-        last[len(block) - whole_rows :] = "" if layout.is_text else 0
+        last[len(block) - whole_rows :] = codec.padding
         parts.append(last)
     return parts
-
-
-def _checksum(data: bytes) -> bytes:
-    return int(google_crc32c.value(data)).to_bytes(4, "little")

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from diskreplay._options import listed
 from diskreplay.errors import NewerFormatError
 
-KNOWN: frozenset[str] = frozenset()
+# Each is an `encoding` of columns.
+KNOWN = frozenset({"bytes", "h264", "jpeg"})
 
 
 def require_for_reading(location: str, names: Iterable[str]) -> None:

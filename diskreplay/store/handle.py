@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from diskreplay._gate import at_safe_point
 from diskreplay.errors import UsageError
 from diskreplay.read.table_reader import TableReader
+from diskreplay.segment.frames.options import Codecs
 from diskreplay.segment.schema import refuse_items
 from diskreplay.storage.index import Index
 from diskreplay.store import signals
@@ -95,6 +96,13 @@ class Handle:
         with_capacity(self.source.log.index, self.name, capacity)
         if self.session.writer is not None:
             self.writer().ask_capacity(capacity)
+
+    def ask_codecs(self, codecs: Codecs) -> None:
+        """Have these codecs, if the table is new. Raises if it has others."""
+        if (schema := self.reader.schema) is not None:
+            schema.check_codecs(self.name, codecs)
+        if self.session.writer is not None:
+            self.writer().codecs = codecs
 
     def check_capacity(self, capacity: int | None, *, prioritized: bool = False) -> None:
         """Estimate the table at `capacity`, by what is stored or else by what is unflushed."""

@@ -6,6 +6,7 @@ from typing import Literal
 
 from diskreplay import _memory, _options
 from diskreplay.errors import UsageError, reporting
+from diskreplay.segment.frames.options import Codecs, checked_codecs
 from diskreplay.storage import collection, features, log
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.store import signals
@@ -30,6 +31,7 @@ def open(
     storage_options: StorageOptions = None,
     grace: float = collection.GRACE_SECONDS,
     flush_on: Iterable[int] = (),
+    codecs: Codecs | None = None,
 ) -> Store:
     """Open one table of the store at `path`.
 
@@ -54,6 +56,8 @@ def open(
         flush_on: Signals, such as `[signal.SIGTERM]`. On one, every add that has returned is
             flushed and named priorities are saved. Then the signal does what it would have done:
             the earlier handler runs, between calls of the store, or the process dies of it.
+        codecs: The columns of frames to store with loss, such as `{"obs/wrist": Video()}`. They are
+            stored with the table at its first add, and other ones are refused after that.
     """
     _options.choice("mode", mode, ("r", "a"))
     _options.label("table", table)
@@ -68,6 +72,7 @@ def open(
     never = flush_every is None or flush_every == math.inf
     seconds = None if never else _options.real("flush_every", flush_every)
     grace = _options.real("grace", grace)
+    chosen = checked_codecs(codecs)
     signal_numbers = signals.checked(flush_on)
     settings = Settings(
         cache=_memory.default_cache() if cache is None else _options.byte_count("cache", cache),
@@ -86,7 +91,7 @@ def open(
         writer = Writer(store_log, seconds, grace)
     session = Session(store_log, settings, writer)
     try:
-        store = start(Handle(session, table), capacity)
+        store = start(Handle(session, table), capacity, chosen)
     except BaseException:
         session.source.files.close()
         raise

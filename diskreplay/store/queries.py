@@ -42,23 +42,30 @@ def episode(
 
     `next_obs` comes if it is known for the last of the steps that are read.
     """
-    rows, schema = steps.require_episodes(np.array([episode_id])), steps.schema
+    addresses, following = step_addresses(steps, episode_id, timesteps)
+    selection = Selection.named(steps.schema, steps.schema.readable if names is None else names)
+    if following[-1] == BLANK and selection.next_paths:
+        selection = selection.without([NEXT_OBS])
+    wanted = dict.fromkeys(selection.paths, addresses)
+    return selection.read_each(steps, wanted, dict.fromkeys(selection.next_paths, following))
+
+
+def step_addresses(
+    steps: LiveSteps, episode_id: int, timesteps: range | None
+) -> tuple[Array, Array]:
+    """Those of an episode's live steps, or of some; and of the observations that they led to."""
+    rows = steps.require_episodes(np.array([episode_id]))
     live = range(*(bound.item() for bound in steps.bounds(rows)))
     timesteps = live if timesteps is None else timesteps
     if not live.start <= timesteps.start < timesteps.stop <= live.stop:
         raise UnknownError(f"Episode {episode_id} has lost steps.")
-    selection = Selection.named(schema, schema.readable if names is None else names)
     runs = steps.runs_between(rows.item(), timesteps)
-    following = addresses = steps.run_addresses(runs)
-    if selection.next_paths:
-        following, lasts = addresses + 1, runs.counts.cumsum() - 1
-        following[lasts] = steps.outcomes(
-            runs.slice_rows, runs.first + runs.counts - 1, addresses[lasts]
-        )[0]
-        if following[-1] == BLANK:
-            selection = selection.without([NEXT_OBS])
-    wanted = dict.fromkeys(selection.paths, addresses)
-    return selection.read_each(steps, wanted, dict.fromkeys(selection.next_paths, following))
+    addresses = steps.run_addresses(runs)
+    following, lasts = addresses + 1, runs.counts.cumsum() - 1
+    following[lasts] = steps.outcomes(
+        runs.slice_rows, runs.first + runs.counts - 1, addresses[lasts]
+    )[0]
+    return addresses, following
 
 
 def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
@@ -74,7 +81,7 @@ def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
         "buffered_steps": reader.unflushed(moment).step_count,
         "segments": len(state.segments),
         "timeslices": sum(entry.slices for entry in state.segments),
-        "raw_bytes": sum(entry.raw_bytes for entry in state.segments),
+        "raw_bytes": steps.schema.raw_bytes(state.segments),
         "disk_bytes": state.disk_bytes,
         "columns": _column_stats(steps, handle),
         "cache_bytes": cache.used_bytes,
@@ -94,5 +101,5 @@ def _column_stats(steps: LiveSteps, handle: Handle) -> dict[str, dict[str, Any]]
             "shape": list(column.layout.shape),
             "raw_bytes": raw_bytes,
             "disk_bytes": disk_bytes,
-        }
+        } | ({"codec": repr(column.lossy.options)} if column.lossy else {})
     return found

@@ -8,6 +8,8 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import UnknownError, WrongTypeError
 from diskreplay.read.selection import column_names
+from diskreplay.segment.frames.options import Codecs, Lossy, checked_codecs
+from diskreplay.segment.paths import shown_path
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
@@ -80,14 +82,17 @@ class Store:
         self._handle.require_open()
         self._handle.source.gate.run(self._handle.source.refresh)
 
-    def table(self, name: str, *, capacity: int | None = None) -> "Store":
+    def table(
+        self, name: str, *, capacity: int | None = None, codecs: Codecs | None = None
+    ) -> "Store":
         """Another table of this store, sharing the writer and the cache.
 
-        `capacity` is as in `diskreplay.open`. Closing the result leaves this handle open.
+        `capacity` and `codecs` are as in `open`. Closing the result leaves this handle open.
         """
         self._handle.require_open()
         other = self._handle.other(_options.label("table", name))
-        return start(other, None if capacity is None else _options.whole("capacity", capacity, 1))
+        steps = None if capacity is None else _options.whole("capacity", capacity, 1)
+        return start(other, steps, checked_codecs(codecs))
 
     def episodes(self) -> dict[str, Array]:
         """A row for each live episode, oldest first.
@@ -154,6 +159,14 @@ class Store:
         return column_specs(schema) if has_schema and (schema := self._handle.reader.schema) else {}
 
     @property
+    def codecs(self) -> dict[str, Lossy]:
+        """The codec of each lossy column, by its path; empty before the first add."""
+        has_schema = self._handle.index.table(self._handle.name).schema is not None
+        if not has_schema or (schema := self._handle.reader.schema) is None:
+            return {}
+        return {shown_path(schema.columns[p].keys): c.options for p, c in schema.lossy.items()}
+
+    @property
     def tables(self) -> list[str]:
         """The names of the store's tables."""
         return sorted(name for name, state in self._handle.index.tables.items() if state.exists)
@@ -204,9 +217,11 @@ def handle_of(store: object) -> Handle:
     return store._handle  # noqa: SLF001
 
 
-def start(handle: Handle, capacity: int | None) -> Store:
+def start(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
     """Check what a table was opened with, and load its catalog if the handle only reads."""
     store, name = Store(handle), handle.name
+    if codecs:
+        handle.ask_codecs(codecs)
     if capacity is not None:
         handle.ask_capacity(capacity)
     if handle.session.writer is None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from diskreplay import _parallel, _threads
 from diskreplay.errors import SchemaError
+from diskreplay.segment.schema import Schema, with_schema
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import BelowHorizon, Change, refuse_below_horizon
@@ -64,6 +65,7 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
     # Errors and warnings name the store, and a draft's files are not worth keeping copies of.
     session.backend, session.source.files = real.session.backend, log.backend.range_reader()
     draft = Store(Handle(session, real.name))
+    handle_of(draft).ask_codecs(real.writer().codecs)
     try:
         yield draft
     finally:
@@ -95,7 +97,7 @@ def commit(store: Store, drafts: Sequence[Prepared], first: Change = lambda inde
         for folder, name, twin in twins:
             entries = [e.renamed(copies[f"{folder}/{e.file.name}"]) for e in twin.segments]
             refuse_below_horizon(index, entries)
-            index = index.with_table(name, _appended(name, index.table(name), twin, entries))
+            index = _appended(index, name, twin, entries)
         return replace(index, batches=index.batches + 1)
 
     with writer.reporting("Try again."):
@@ -123,14 +125,18 @@ def discard(backend: Backend, folder: str) -> None:
             backend.delete(f"{name}/none")
 
 
-def _appended(name: str, state: TableState, twin: TableState, entries: list[Segment]) -> TableState:
-    if state.schema is None:
-        state = replace(state, schema=twin.schema, holds_items=twin.holds_items)
+def _appended(index: Index, name: str, twin: TableState, entries: list[Segment]) -> Index:
+    if (state := index.table(name)).schema is None:
+        index = with_schema(
+            index, name, Schema.from_json(twin.schema or {}, items=twin.holds_items)
+        )
+        state = index.table(name)
         state = state if twin.capacity is None else state.with_capacity(twin.capacity)
     if (state.schema, state.holds_items) != (twin.schema, twin.holds_items):
         raise SchemaError(
-            f"Another writer or task has meanwhile given table {name!r} other columns, shapes or "
-            "dtypes. Nothing was added; make them agree, or use another table."
+            f"Another writer or task has meanwhile given table {name!r} other columns, shapes, "
+            "dtypes or codecs. Nothing was added; make them agree, or use another table."
         )
     added = Page(tuple(entries))
-    return state.with_pages([*state.pages, added], state.live_after(added.kept))
+    pages, live = [*state.pages, added], state.live_after(added.kept)
+    return index.with_table(name, state.with_pages(pages, live))

@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment import cutting, timeslices
-from diskreplay.segment.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows
+from diskreplay.segment.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows, counted_bytes
 from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema, row_count
@@ -54,7 +54,7 @@ class Appender:
         self.buffer = Buffer.empty(schema)
         # While there is a stage, both blocks begin with its ids.
         self.step_ids, self.episode_ids = ids.FIRST_STEP_IDS, ids.FIRST_EPISODE_IDS
-        # The memory that all rows so far have taken.
+        # What all rows so far have counted towards batches.
         self.added_bytes = 0
         self._table = table
         self._log = log
@@ -67,10 +67,10 @@ class Appender:
         self._endings: tuple[Ending, ...] = ()
         # The last stage's grid and size, from which the next one's are guessed.
         self._last_stage: tuple[Grid | None, int] = None, 0
-        self._text = [path for path, column in schema.columns.items() if column.layout.is_text]
-        next_obs_bytes = schema.row_bytes(schema.obs)
-        self._slice_bytes = next_obs_bytes + timeslices.RECORD.itemsize
-        self._staged_bytes = schema.step_bytes + next_obs_bytes + 2 * _NUMBER.row_bytes
+        self._text = [path for path, column in schema.columns.items() if column.layout.is_variable]
+        self._step_bytes = counted_bytes(schema.columns.values())
+        self._slice_bytes = counted_bytes(schema.next_obs.values()) + timeslices.RECORD.itemsize
+        self._staged_bytes = 0
 
     @property
     def stage(self) -> Stage | None:
@@ -275,6 +275,7 @@ class Appender:
         self._grid = grid = Grid(schema, *first_ids, self._deleted, has_next_obs, is_vector, length)
         columns = [*schema.columns.values(), *(schema.next_obs.values() if has_next_obs else ())]
         layouts = {column.path: column.layout for column in columns}
+        self._staged_bytes = counted_bytes(columns) + 2 * _NUMBER.row_bytes
         room = min(2 * last_count + width, LARGEST_RESERVE // self._staged_bytes)
         self._staged = Rows.empty(layouts | {LANE: _NUMBER, STREAM: _NUMBER}, room)
         return grid
@@ -300,7 +301,7 @@ class Appender:
         records["has_next_obs"] = self.schema.has_next_obs(columns)
         cutting.add_rewards(self.schema, columns, slice(count), records)
         self.step_ids = self.step_ids.after(count)
-        self.added_bytes += count * self.schema.step_bytes + self._text_bytes(columns)
+        self.added_bytes += count * self._step_bytes + self._text_bytes(columns)
         return records
 
     def _leads_to(self, tail: Tail, columns: Columns) -> bool:

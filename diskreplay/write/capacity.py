@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from diskreplay import _memory
 from diskreplay._lifecycle import log
 from diskreplay._options import size_text, warn
 from diskreplay.errors import CapacityError, CapacityWarning, reporting
 from diskreplay.segment import shard, timeslices
+from diskreplay.segment.buffer import counted_bytes
 from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.schema import Columns, Schema, row_count
 from diskreplay.segment.unflushed import Unflushed
@@ -17,7 +20,7 @@ from diskreplay.storage.log import Log, load_newest, versions
 from diskreplay.storage.reclaiming import Reclaimer
 from diskreplay.write.room import MOST_DROPPED_SHARE
 from diskreplay.write.upkeep import Forecast, Upkeep
-from diskreplay.write.writer import MOST_BUFFERED_BYTES
+from diskreplay.write.writer import BATCH_BYTES, MOST_BUFFERED_BYTES
 
 CapacityCheck = Literal["raise", "warn", "off"]
 
@@ -48,8 +51,11 @@ class StepSize:
         )
         disk = raw = 0
         for path, column in schema.columns.items():
-            pieces: list[Bytes] = []
-            raw_size = shard.write_shard(column.codec, [columns[path][:count]], pieces.append)
+            rows, pieces = columns[path][:count], list[Bytes]()
+            if (codec := column.frame_codec) is None:
+                raw_size = shard.write_shard(column.codec, [rows], pieces.append)
+            else:
+                raw_size, pieces = rows.nbytes, list(codec.encode_runs(rows, np.array([count])))
             # On a few rows, the overhead of a chunk would outweigh the data.
             disk += min(sum(map(len, pieces)), int(1.02 * raw_size))
             raw += raw_size
@@ -80,7 +86,7 @@ class StepSize:
         steps = sum(entry.cost for entry in entries)
         if not steps:
             return None
-        raw = sum(entry.raw_bytes for entry in entries) / steps
+        raw = schema.raw_bytes(entries) / steps
         disk = sum(entry.data_bytes for entry in entries) / steps
         slices = sum(entry.slices for entry in entries) / steps
         return cls(disk if large else min(disk, raw), raw, slices, rough=not large)
@@ -110,7 +116,7 @@ class Guard:
         """Raise, warn or log, by how much of the disk or the memory the full table will take."""
         if self.mode == "off":
             return
-        buffers = self._cache + (MOST_BUFFERED_BYTES if writes else 0)
+        buffers = self._cache + (most_buffered_bytes(schema) if writes else 0)
 
         def ram_for(steps: int) -> float:
             return ram_needed(schema, size, steps, buffers, prioritized=prioritized)
@@ -202,6 +208,16 @@ class Guard:
             warn(message, CapacityWarning)
 
 
+def most_batch_bytes(schema: Schema) -> int:
+    """The raw size of the steps in a full batch."""
+    return BATCH_BYTES * schema.step_bytes // counted_bytes(schema.columns.values())
+
+
+def most_buffered_bytes(schema: Schema) -> int:
+    """The memory that a writer's buffers take at most."""
+    return most_batch_bytes(schema) * MOST_BUFFERED_BYTES // BATCH_BYTES
+
+
 def ram_needed(
     schema: Schema, size: StepSize, steps: int, buffers: int, *, prioritized: bool
 ) -> float:
@@ -214,5 +230,5 @@ def ram_needed(
 
 def _chunk_rows(schema: Schema) -> int:
     """The rows in a chunk of the widest column, which decides the size."""
-    layouts = [column.layout for column in schema.columns.values()]
-    return max(layouts, key=lambda layout: layout.row_bytes).chunk_rows
+    widest = max(schema.columns.values(), key=lambda column: column.layout.row_bytes)
+    return widest.as_stored().layout.chunk_rows

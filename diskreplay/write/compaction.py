@@ -145,7 +145,7 @@ def rewrite(
         part = slice(stops.searchsorted(start, "right"), starts.searchsorted(stop))
         first, last = np.maximum(starts[part], start), np.minimum(stops[part], stop)
         addresses = spread(sources[part] + first - starts[part], last - first)
-        return reader.gather_stored({path: addresses})[path]
+        return reader.gather_to_copy(path, addresses)
 
     def slice_rows(path: str, start: int, stop: int) -> Array:
         return reader.gather_stored({path: packed["slice_address"][start:stop]})[path]

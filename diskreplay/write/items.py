@@ -5,7 +5,6 @@ capacity, so a part stays at least as long as the item does in the first table, 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import CapacityError, SchemaError
-from diskreplay.segment.schema import Columns, Schema, row_count
+from diskreplay.segment.schema import Columns, Schema, row_count, with_schema
 from diskreplay.storage.index import Index
 from diskreplay.write.appender import Appender
 from diskreplay.write.capacity import StepSize
@@ -107,7 +106,7 @@ def _append(
 
 def _with_tables(index: Index, schemas: Mapping[str, Schema], capacity: int) -> Index:
     for name, schema in schemas.items():
-        if (state := index.table(name)).schema is None:
-            state = replace(state, schema=schema.to_json(), holds_items=True)
-            index = index.with_table(name, state.with_capacity(capacity))
+        if index.table(name).schema is None:
+            index = with_schema(index, name, schema)
+            index = index.with_table(name, index.table(name).with_capacity(capacity))
     return index

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -10,8 +9,11 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
+from diskreplay._lifecycle import log
 from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
-from diskreplay.segment.column import to_json
+from diskreplay.segment.column import lossy_column, to_json
+from diskreplay.segment.frames.codec import FrameCodec
+from diskreplay.segment.frames.options import Codecs
 from diskreplay.segment.schema import (
     NEXT_OBS,
     Columns,
@@ -19,9 +21,11 @@ from diskreplay.segment.schema import (
     refuse_items,
     row_count,
     stored_schema,
+    with_schema,
 )
 from diskreplay.storage.index import Index, TableState
 from diskreplay.write import forms
+from diskreplay.write.advice import CodecAdvice
 from diskreplay.write.appender import WHOLE, Appender, EpisodePart
 from diskreplay.write.capacity import Guard, StepSize
 from diskreplay.write.pending import Pending
@@ -42,6 +46,12 @@ class TableWriter:
     def __init__(self, writer: Writer, name: str, guard: Guard) -> None:
         self.name = name
         self.writer = writer
+        # What the table was opened with, and where advice on codecs goes.
+        self.codecs: Codecs = {}
+        self.advise: Callable[[str], object] = partial(log.warning, "%s")
+        self._advice: CodecAdvice | None = None
+        # By path: the lossy columns whose rows come as packets.
+        self._encoded: Mapping[str, FrameCodec] = {}
         self._guard = guard
         self._schema: Schema | None = None
         # The capacity that a new table was opened with, until the index has the table.
@@ -61,9 +71,9 @@ class TableWriter:
     @property
     def schema(self) -> Schema | None:
         """The columns, once a first add has fixed them."""
-        log = self.writer.log
-        if self._schema is None and (index := log.index).table(self.name).schema is not None:
-            self._schema = stored_schema(log.backend.location, index, self.name)
+        if self._schema is None and self.state.schema is not None:
+            index, location = self.writer.log.index, self.writer.log.backend.location
+            self._schema = stored_schema(location, index, self.name)
         return self._schema
 
     @property
@@ -79,6 +89,19 @@ class TableWriter:
             self._asked_capacity = capacity
             self.writer.after_flush[self.name] = self._store_capacity
             self.writer.gate.run(self.writer.added)
+
+    def take_packets(self, offered: Mapping[str, FrameCodec]) -> list[str]:
+        """Before a draft's first add: take packets in place of these columns' frames.
+
+        Returns the paths for which it does, which are those that the table stores alike. Of each
+        add, the first packet and the last of `next_obs` must need no other.
+        """
+        if (schema := self.schema) is None:
+            self._encoded = offered
+            return list(offered)
+        alike = [path for path, codec in schema.lossy.items() if codec.is_like(offered.get(path))]
+        self._schema = schema.with_columns({p: schema.columns[p].as_stored() for p in alike})
+        return alike
 
     def forget_asked_capacity(self) -> int | None:
         """For when the index has the table. Returns what was asked for, if anything."""
@@ -183,6 +206,7 @@ class TableWriter:
         """Before the first change of its rows. Hold the gate."""
         writer = self.writer
         if self.name not in writer.pending.appenders:
+            _require_libraries(schema)
             appender = Appender(self.name, schema, writer.log, writer.commit_ids, self._first_metas)
             writer.change(Pending.add_appender, self.name, appender)
 
@@ -199,7 +223,10 @@ class TableWriter:
             measure = partial(_measure, schema, columns, form) if is_first else None
             self.check_fit(schema, self.capacity, measure)
         if self.name not in writer.pending.appenders:
+            schema.check_codecs(self.name, self.codecs)
             self.open_appender(schema)
+        if (advice := self._advice) is not None and not advice.see(columns, self.advise):
+            self._advice = None
         result: T = writer.change(Pending.append, self.name, method, columns, *arguments)
         return result
 
@@ -224,8 +251,17 @@ class TableWriter:
         """Fix the table's schema by its first input, unless another writer was quicker."""
         self.writer.refresh()
         if self.schema is not None:
-            return self.schema
+            return self._declared()
         schema, name = Schema.infer(given, one_step=form is forms.step), self.name
+        chosen = schema.codecs_by_path(self.codecs)
+        lossy = {
+            p: lossy_column(schema.columns[p].keys, c).as_stored() for p, c in self._encoded.items()
+        }
+        for path, options in chosen.items():
+            if options is not None and path not in lossy:
+                lossy[path] = schema.columns[path].with_codec(options)
+        schema = schema.with_columns(lossy)
+        _require_libraries(schema)
         try:
             columns = self._checked(schema, given, form)
             if self.capacity is not None:
@@ -238,12 +274,17 @@ class TableWriter:
         def change(index: Index) -> Index:
             if (asked := self._asked_capacity) is not None:
                 index = with_capacity(index, name, asked)
-            if index.table(name).schema is not None:
-                return index
-            return index.with_table(name, replace(index.table(name), schema=schema.to_json()))
+            return with_schema(index, name, schema) if index.table(name).schema is None else index
 
         self.writer.commit(change)
-        return self.schema or schema
+        self._advice = CodecAdvice(self._declared(), chosen)
+        return self._declared()
+
+    def _declared(self) -> Schema:
+        """The schema that the index now has, whichever writer gave it."""
+        if (offered := self._encoded) and len(self.take_packets(offered)) < len(offered):
+            raise SchemaError(f"Another writer has meanwhile made table {self.name!r}. Try again.")
+        return cast(Schema, self.schema)
 
     def _store_capacity(self) -> None:
         if (asked := self._asked_capacity) is not None:
@@ -267,6 +308,13 @@ def with_capacity(index: Index, table: str, capacity: int) -> Index:
             "what is stored, and call resize() to change it."
         )
     return index
+
+
+def _require_libraries(schema: Schema) -> None:
+    """Or steps would be taken that no flush can store. It also keeps imports out of flushes."""
+    for column in schema.columns.values():
+        if column.frame_codec is not None:
+            column.frame_codec.library()
 
 
 def _stream_number(stream: object) -> int:

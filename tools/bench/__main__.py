@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from bench import atari, chart, cheetah, remote, scale, sharing, training, workloads
+from bench import atari, cameras, chart, cheetah, remote, scale, sharing, training, workloads
 from bench.timing import Result
 
 _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
@@ -18,6 +18,8 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
         scale.large_cheetah,
         scale.large_atari,
         scale.slowest_batches,
+        cameras.lerobot,
+        cameras.recording,
         remote.s3,
         remote.shards,
     ),

@@ -1,27 +1,18 @@
 """Pictures of the columns that hold images."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
 import numpy as np
 
-_LEAST_SIDE = 8
 _MOST_CHANNELS = 4
 _IN_A_STRIP = 8
 _MILLISECONDS_A_FRAME = 50
 # Pillow joins equal frames, and a frame can last at most 655 seconds.
 _FRAMES_AT_ONCE = 1024
 _GIF_TRAILER = b";"
-
-
-def is_image(dtype: object, shape: Sequence[int]) -> bool:
-    """Whether a step of this kind is grey, RGB or a stack of frames, channels first or last."""
-    sides = list(shape)
-    if len(sides) == 3 and min(sides[0], sides[2]) <= _MOST_CHANNELS:
-        sides.remove(min(sides[0], sides[2]))
-    return str(dtype) == "uint8" and len(sides) == 2 and min(sides) >= _LEAST_SIDE
 
 
 def rows_for_strip(count: int) -> list[int]:

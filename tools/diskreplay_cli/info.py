@@ -50,7 +50,7 @@ def show(store: Facts) -> None:
         say()
         say(f"Table {name!r}: {steps:,} steps in {each['episodes']:,} episodes{use}", "bold")
         rows = [
-            (label, column["dtype"], str(tuple(column["shape"])), *_sizes(column))
+            (label, _kind(column), str(tuple(column["shape"])), *_sizes(column))
             for label, column in each["columns"].items()
         ]
         rows.append(("(all)", "", "", *_sizes(each)))
@@ -67,6 +67,10 @@ def show(store: Facts) -> None:
         table(["what", "by", "size"], [(*_FREEABLE[k], size(n)) for k, n in parts.items()], left=2)
     say()
     say(f"Kernels: {_KERNELS[store['kernels']]}")
+
+
+def _kind(column: Facts) -> str:
+    return f"{column['dtype']} as {column['codec']}" if "codec" in column else column["dtype"]
 
 
 def _sizes(part: Facts) -> tuple[str, str, str]:

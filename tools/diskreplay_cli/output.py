@@ -1,5 +1,6 @@
 """Printing. What a store holds is shown as text, never as markup or terminal codes."""
 
+import base64
 import itertools
 import json
 import math
@@ -105,7 +106,9 @@ def size(count: float) -> str:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """JSON has no NaN or infinity, so they become null. Bytes become base64."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

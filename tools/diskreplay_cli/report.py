@@ -10,9 +10,9 @@ import numpy as np
 import diskreplay as dr
 from diskreplay.offline import scanning
 from diskreplay.offline.duplicates import repeated_episodes
+from diskreplay.offline.images import is_image
 from diskreplay.offline.priorities import live_priorities
 from diskreplay.offline.statistics import final_obs_stats, leaf_stats
-from diskreplay_cli import frames
 from diskreplay_cli.output import Facts, counted
 from diskreplay_cli.steps import leaves_of
 
@@ -79,12 +79,12 @@ def _columns(store: dr.Store, episodes: Facts) -> tuple[Facts, list[str]]:
         )
         if dtype.kind not in "biuf":
             continue
-        is_image = frames.is_image(dtype, shape)
-        rows = few if is_image else slice(None)
+        has_images = is_image(dtype, shape)
+        rows = few if has_images else slice(None)
         steps = int(episodes["length"][rows].sum())
         each = leaf_stats(store, path, episodes["id"][rows])
         found[label] = {"dtype": str(dtype), "shape": shape, "steps": steps, **_pooled(each)}
-        warnings += _not_finite(label, each, steps) + _constant(label, each, is_image=is_image)
+        warnings += _not_finite(label, each, steps) + _constant(label, each, has_images=has_images)
         del each  # For a large frame, it is hundreds of megabytes.
         if path in schema.obs and dtype.kind == "f":
             count, final = final_obs_stats(store, path)
@@ -118,11 +118,11 @@ def _not_finite(label: str, each: Any, steps: int) -> list[str]:
     return found
 
 
-def _constant(label: str, each: Any, *, is_image: bool) -> list[str]:
+def _constant(label: str, each: Any, *, has_images: bool) -> list[str]:
     constant = np.asarray(each.min == each.max)
     if constant.all():
         return [f"{label} is constant."]
-    if constant.any() and not is_image:
+    if constant.any() and not has_images:
         return [f"{label} is constant in {constant.sum():,} of {constant.size:,} elements."]
     return []
 

@@ -8,7 +8,8 @@ from typing import Any
 import click
 import numpy as np
 
-from diskreplay.offline.scanning import StoredEpisode
+from diskreplay.offline.images import is_image
+from diskreplay.offline.scanning import Part, StoredEpisode
 from diskreplay_cli import frames
 from diskreplay_cli.output import as_text, counted, json_text, say, table, write_file
 
@@ -31,10 +32,10 @@ def leaves(columns: Any, label: str = "") -> dict[str, Any]:
 class Leaf:
     """One array of an episode, which is read when it is asked for."""
 
-    def __init__(self, episode: StoredEpisode, name: str, path: str, first_row: Any) -> None:
-        self.name = name
-        self.is_image = frames.is_image(first_row.dtype, first_row.shape[1:])
-        self._episode, self._path = episode, path
+    def __init__(self, episode: StoredEpisode, part: Part) -> None:
+        self.name, self.path = part.keys[0], part.path
+        self.is_image = is_image(part.dtype, part.shape)
+        self._episode, self._part = episode, part
 
     def blocks(self, most_rows: int | None = None) -> Iterator[Any]:
         """Its rows, or the first `most_rows`."""
@@ -46,16 +47,12 @@ class Leaf:
         return frames.png(np.concatenate([self._read(row, row + 1) for row in rows]))
 
     def _read(self, start: int, stop: int) -> Any:
-        return leaves(self._episode.read(start, stop, [self.name]))[self._path]
+        return self._episode.read_part(start, stop, self._part)
 
 
 def leaves_of(episode: StoredEpisode) -> dict[str, Leaf]:
     """By their paths."""
-    return {
-        path: Leaf(episode, name, path, first_row)
-        for name, column in episode.read(0, 1).items()
-        for path, first_row in leaves({name: column}).items()
-    }
+    return {"/".join(map(str, part.keys)): Leaf(episode, part) for part in episode.parts()}
 
 
 def print_json(episode: StoredEpisode, limit: int) -> None:
@@ -89,6 +86,8 @@ def print_table(episode: StoredEpisode, limit: int) -> None:
 def write_frames(episode: StoredEpisode, column: str | None, file: str) -> None:
     """Write an image column as a film or as a strip, as the file's suffix says."""
     images = {path: leaf for path, leaf in leaves_of(episode).items() if leaf.is_image}
+    # As `info` prints them, which differs for a key with a slash.
+    column = next((path for path, leaf in images.items() if leaf.path == column), column)
     if (suffix := Path(file).suffix.lower()) not in (".gif", ".png"):
         raise click.UsageError(f"--frames needs a .gif or .png file, got {file!r}.")
     if (name := column or next(iter(images), "")) not in images:
@@ -98,6 +97,8 @@ def write_frames(episode: StoredEpisode, column: str | None, file: str) -> None:
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, bytes):
+        return counted(len(value), "byte")
     if not isinstance(value, np.ndarray | np.generic):
         return as_text(value)
     if value.size > _MOST_VALUES_SHOWN:

@@ -5,7 +5,13 @@ from typing import Any
 import click
 
 from diskreplay_cli import stopping
-from diskreplay_cli.commands.flags import json_option, pairs, store_argument, table_option
+from diskreplay_cli.commands.flags import (
+    codecs_by_column,
+    json_option,
+    pairs,
+    store_argument,
+    table_option,
+)
 
 group = click.Group()
 
@@ -21,6 +27,14 @@ group = click.Group()
     callback=pairs,
     metavar="ROLE=COLUMN,...",
     help="For logs, such as obs=x,y or episode=run.",
+)
+@click.option(
+    "--codec",
+    "codecs",
+    multiple=True,
+    callback=codecs_by_column,
+    metavar="COLUMN=video|jpeg|lossless",
+    help="How to store a column of frames, such as obs/wrist=video.",
 )
 @click.option("--again", is_flag=True, help="Even if it was imported before.")
 @table_option

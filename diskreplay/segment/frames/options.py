@@ -1,0 +1,61 @@
+"""The codecs as users choose them. Pickles name this module."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from diskreplay import _options
+from diskreplay.errors import WrongTypeError
+
+_LONGEST_GROUP = 256
+
+
+@dataclass(frozen=True)
+class Jpeg:
+    """Stores each uint8 frame of a column as a JPEG. For frames that do not follow one another.
+
+    Args:
+        quality: From 1 to 100. Higher is larger and more faithful.
+    """
+
+    quality: int = 90
+
+    def __post_init__(self) -> None:
+        vars(self).update(quality=_options.whole("quality", self.quality, 1, 100))
+
+
+@dataclass(frozen=True)
+class Video:
+    """Stores a column's uint8 frames as H.264. For cameras.
+
+    Args:
+        crf: From 0 to 51. Lower is larger and more faithful.
+        keyframe_every: From 1 to 256. Reading a frame decodes from the keyframe before it, so more
+            is smaller and slower.
+    """
+
+    crf: int = 21
+    keyframe_every: int = 8
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            crf=_options.whole("crf", self.crf, 0, 51),
+            keyframe_every=_options.whole("keyframe_every", self.keyframe_every, 1, _LONGEST_GROUP),
+        )
+
+
+Lossy = Jpeg | Video
+# By the name of a column or of a part. None is lossless.
+Codecs = Mapping[str, Lossy | None]
+
+
+def checked_codecs(codecs: object) -> Codecs:
+    """The `codecs` argument, for which None is no choice."""
+    if codecs is None:
+        return {}
+    if not isinstance(codecs, Mapping) or not all(isinstance(name, str) for name in codecs):
+        raise WrongTypeError(
+            f'codecs must be a dict such as {{"obs/wrist": dr.Video()}}, got {codecs!r:.80}.'
+        )
+    for name, codec in codecs.items():
+        _options.instance(f"codecs[{name!r}]", codec, Lossy | None, "Video(), Jpeg() or None")
+    return dict(codecs)
