@@ -15,11 +15,12 @@ demo: $(VENV)/.has-package
 
 # Three workers keep two cores busy, since tests also wait for the disk and for timers.
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n 3 --dist worksteal -m "not heavy and not soak"
+	HYPOTHESIS_PROFILE=$${HYPOTHESIS_PROFILE:-brief} \
+		$(BIN)/pytest -q -n 3 --dist worksteal -m "not heavy and not soak"
 
 # The quick tests on the kernels' NumPy twins, as where there is no compiler.
 test-twins:
-	DISKREPLAY_KERNELS=numpy HYPOTHESIS_PROFILE=brief $(MAKE) test
+	DISKREPLAY_KERNELS=numpy $(MAKE) test
 
 # The kernels' tests, and those that give them damaged stores, under GCC's sanitizers.
 test-sanitized: $(VENV)/.has-test
@@ -38,12 +39,13 @@ test-conda:
 	test -x $(CONDA_VENV)/bin/python || tools/servers/from-conda-forge.sh conda-venv python pip hdf5
 	HDF5_DIR=$(abspath $(CONDA_VENV)) CFLAGS="-O1 -g0" $(MAKE) VENV=$(CONDA_VENV) $(CONDA_VENV)/.has-test
 	$(CONDA_VENV)/bin/python -m pip install --quiet --no-deps --ignore-requires-python pettingzoo
-	HYPOTHESIS_PROFILE=brief $(MAKE) VENV=$(CONDA_VENV) test
+	$(MAKE) VENV=$(CONDA_VENV) test
 
 test-all: test test-heavy
 
+# The quick tests that Hypothesis generates run again here, with four times the examples.
 test-heavy: $(VENV)/.has-test-all servers
-	$(BIN)/pytest -q -n 3 --dist loadgroup -m "heavy and not soak"
+	$(BIN)/pytest -q -n 3 --dist loadgroup -m "(heavy or hypothesis) and not soak"
 
 # The long runs, whose short versions are among the other tests. CI leaves them out.
 soak: $(VENV)/.has-test-all servers

@@ -92,7 +92,7 @@ class Appender:
 
     def take_buffer(self) -> Buffer | None:
         """All rows since the last call, if there are any."""
-        self.close_stage()
+        self.close_stage(ends_buffer=True)
         if not self.buffer.slices.count:
             return None
         full, self.buffer = self.buffer, self.buffer.successor()
@@ -276,11 +276,13 @@ class Appender:
         columns = [*schema.columns.values(), *(schema.next_obs.values() if has_next_obs else ())]
         layouts = {column.path: column.layout for column in columns}
         self._staged_bytes = counted_bytes(columns) + 2 * _NUMBER.row_bytes
-        room = min(2 * last_count + width, LARGEST_RESERVE // self._staged_bytes)
+        room = LARGEST_RESERVE // self._staged_bytes
+        if not schema.lossy:  # Or else a stage soon is that large, and growing it takes long.
+            room = min(2 * last_count + width, room)
         self._staged = Rows.empty(layouts | {LANE: _NUMBER, STREAM: _NUMBER}, room)
         return grid
 
-    def close_stage(self) -> None:
+    def close_stage(self, *, ends_buffer: bool = False) -> None:
         """Move the staged steps into the buffer, regrouped by episode."""
         if (stage := self.stage) is not None:
             cutter = Cutter(stage.grid)
@@ -288,7 +290,13 @@ class Appender:
             self.step_ids = self.step_ids.after(int((records["address"] + records["length"]).max()))
             self.episode_ids = self.episode_ids.after(cutter.episode_count)
             self._tails = self._tails.with_staged(*cutter.tails(stage))
-            self._buffer(stage.rows.arrays, records, metas, rows)
+            if ends_buffer and rows is None and not self.buffer.steps.count:
+                # They are all that it gets, and in order. Copying frames would hold up a recording.
+                arrays = {path: stage.rows.arrays[path] for path in self.schema.columns}
+                steps = Rows(arrays, stage.rows.count, stage.rows.count)
+                self._buffer_slices(steps, stage.rows.arrays, records, metas)
+            else:
+                self._buffer(stage.rows.arrays, records, metas, rows)
             self._last_stage = stage.grid, stage.rows.count
         self._grid, self._staged, self._endings = None, _NO_ROWS, ()
 
@@ -332,17 +340,23 @@ class Appender:
 
         A record's `slice_address` is its last row there. Both addresses become the buffer's.
         """
-        buffer, schema = self.buffer, self.schema
-        stops = records["length"].cumsum()
-        count = stops.item(-1)
-        steps, slices = buffer.steps.extended(count), buffer.slices.extended(len(records))
-        new = slice(buffer.steps.count, steps.count)
+        count = int(records["length"].sum())
+        steps = self.buffer.steps.extended(count)
+        new = slice(steps.count - count, steps.count)
         places = None if rows is None else np.arange(new.start, new.stop)
         for path, array in steps.arrays.items():
             if rows is None or places is None:
                 array[new] = columns[path][:count]
             else:
                 kernels.copy_rows(columns[path], rows, array, places)
+        self._buffer_slices(steps, columns, records, metas)
+
+    def _buffer_slices(
+        self, steps: Rows, columns: Columns, records: Array, metas: Array | str
+    ) -> None:
+        """The rest of `_buffer`, once `steps` has the buffer's rows and then the new ones."""
+        buffer, schema, stops = self.buffer, self.schema, records["length"].cumsum()
+        slices = buffer.slices.extended(len(records))
         new = slice(buffer.slices.count, slices.count)
         for path, column in schema.next_obs.items():
             if column.path in columns:
@@ -353,7 +367,7 @@ class Appender:
             first_slice_address, first_slice_address + len(records)
         )
         slices.arrays[META][new], slices.arrays[RECORDS][new] = metas, records
-        cost = int(records["cost"].sum()) if schema.holds_items else count
+        cost = int(records["cost"].sum()) if schema.holds_items else stops.item(-1)
         self.buffer = buffer.with_rows(steps, slices, cost)
         meta_bytes = len(records) * len(metas) if isinstance(metas, str) else raw_size(metas)
         self.added_bytes += len(records) * self._slice_bytes + meta_bytes

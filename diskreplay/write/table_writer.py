@@ -206,7 +206,7 @@ class TableWriter:
         """Before the first change of its rows. Hold the gate."""
         writer = self.writer
         if self.name not in writer.pending.appenders:
-            _require_libraries(schema)
+            _try_encoders(schema)
             appender = Appender(self.name, schema, writer.log, writer.commit_ids, self._first_metas)
             writer.change(Pending.add_appender, self.name, appender)
 
@@ -261,7 +261,7 @@ class TableWriter:
             if options is not None and path not in lossy:
                 lossy[path] = schema.columns[path].with_codec(options)
         schema = schema.with_columns(lossy)
-        _require_libraries(schema)
+        _try_encoders(schema)
         try:
             columns = self._checked(schema, given, form)
             if self.capacity is not None:
@@ -310,11 +310,11 @@ def with_capacity(index: Index, table: str, capacity: int) -> Index:
     return index
 
 
-def _require_libraries(schema: Schema) -> None:
-    """Or steps would be taken that no flush can store. It also keeps imports out of flushes."""
+def _try_encoders(schema: Schema) -> None:
+    """Or steps could be taken that no flush can store."""
     for column in schema.columns.values():
         if column.frame_codec is not None:
-            column.frame_codec.library()
+            column.frame_codec.try_encoding()
 
 
 def _stream_number(stream: object) -> int:

@@ -1,14 +1,18 @@
 """Reads a store by docs/format.md alone, with the standard library and stock zarr."""
 
 import hashlib
+import io
 import itertools
 import json
 import re
 import struct
 import zlib
 
+import av
 import numcodecs
+import numpy as np
 import zarr
+from PIL import Image
 
 
 def unsealed(line):
@@ -26,7 +30,8 @@ def index_of(store, tag=None):
 
     assert highest("head") <= highest("index") > highest("floor")
     index = version(highest("index"))
-    assert (index["format"], index["read_features"]) == (1, [])
+    assert index["format"] == 1
+    assert set(index["read_features"]) <= {"bytes", "h264", "jpeg"}
     if tag is None:
         return index
     tagged = version(index["tags"][tag]["version"])
@@ -128,6 +133,16 @@ def _folder(name):
     return text if name == name.lower() and len(text) <= 100 else f"{text[:100]}.{digest}"
 
 
+def _frame(node, packets, row):
+    if node["encoding"] == "jpeg":
+        return np.asarray(Image.open(io.BytesIO(packets[row])))
+    keyframe = max(n for n in range(row + 1) if packets[n][3] % 32 == 7)
+    with av.open(io.BytesIO(b"".join(packets[keyframe : row + 1])), format="h264") as stream:
+        *_, picture = stream.decode(video=0)
+    height, width, *channels = node["shape"]
+    return picture.to_ndarray(format="rgb24" if channels == [3] else "gray")[:height, :width]
+
+
 def _slices(store, table, entry):
     (file,) = entry["files"]
     data = (store / file["name"]).read_bytes()
@@ -143,7 +158,10 @@ def _slices(store, table, entry):
             return {k: value(n, f"{path}/{escaped(k)}", row) for k, n in node["dict"].items()}
         if "tuple" in node:
             return tuple(value(n, f"{path}/{i}", row) for i, n in enumerate(node["tuple"]))
-        return arrays[path][row] if node["encoding"] == "raw" else json.loads(arrays[path][row])
+        if node["encoding"] in ("h264", "jpeg"):
+            return _frame(node, arrays[path], row).reshape(node["shape"]).tolist()
+        is_json = node["encoding"] in ("text", "json")
+        return json.loads(arrays[path][row]) if is_json else arrays[path][row]
 
     row, schema = 0, table["schema"]
     for number in range(entry["slices"]):

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
+
+import numpy as np
 
 from diskreplay import _parallel
 from diskreplay._arrays import Array, objects
@@ -50,9 +52,9 @@ class FrameCodec(ABC):
         encoded = _parallel.mapped(self.encode_group, groups, _parallel.all_cores())
         return objects((packet for group in encoded for packet in group), int(lengths.sum()))
 
-    @abstractmethod
-    def library(self) -> Any:
-        """The package that does the work. Raises if it is not installed."""
+    def try_encoding(self) -> None:
+        """Raise if this machine cannot encode. After it, encoding imports nothing."""
+        self.encode_group(np.zeros((1, *self.shape), np.uint8))
 
     @abstractmethod
     def encode_group(self, frames: Array) -> list[bytes]:

@@ -1,10 +1,5 @@
-"""Frames as bare H.264 packets, through PyAV.
+"""Frames as bare H.264 packets, through PyAV."""
 
-A packet is NAL units in the form of Annex B, of which the last is the picture's only slice. A
-keyframe's packet begins with the parameter sets. No picture refers to a later one.
-"""
-
-import re
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
@@ -13,22 +8,19 @@ import numpy as np
 
 from diskreplay import _extras
 from diskreplay._arrays import Array
+from diskreplay.errors import MissingExtraError
+from diskreplay.segment.frames import h264_packets
 from diskreplay.segment.frames.codec import FrameCodec
 from diskreplay.segment.frames.options import Video
-
-_START = b"\0\0\1"
-_UNIT_TYPE = 0b11111
-_SLICES, _COMMENT, _SEQUENCE_PARAMETERS = (1, 5), 6, 7
-_UNIT_START = re.compile(_START + b"(.)", re.DOTALL)
 
 # Without lookahead, a keyframe's quality does not depend on the frames after it.
 _TUNING = {"preset": "veryfast", "tune": "psnr,zerolatency"}
 # CABAC would save 4%, and double the time to decode. A log would take the lock of `logging`.
 _PARAMETERS = "keyint=infinite:scenecut=0:bframes=0:cabac=0:weightp=0:log=-1"
+# Up to here, smoothing the edges of blocks changes next to nothing, and slows decoding by a tenth.
+_HIGHEST_CRF_UNSMOOTHED = 23
 _COLOURS = {"colorspace": "smpte170m", "color_range": "tv"}
 _GREYS = {"color_range": "pc"}
-# FFmpeg pads a picture's sides to this before it compares with its limit.
-_ALIGNMENT = 64
 
 
 class H264Codec(FrameCodec):
@@ -44,36 +36,37 @@ class H264Codec(FrameCodec):
         # By their last keyframe. A pass over an episode goes on where its last block ended.
         self._idle: dict[bytes, _Decoder] = {}
 
-    def library(self) -> Any:
-        return _extras.require("av", "video")
-
     def encode_group(self, frames: Array) -> list[bytes]:
-        av = self.library()
+        av = _pyav("libx264")
         encoder, converter = av.CodecContext.create("libx264", "w"), _Converter(av)
         encoder.height, encoder.width = self._sides
         encoder.pix_fmt = "gray" if self.is_grey else "yuv420p"
         encoder.time_base, encoder.framerate, encoder.thread_count = Fraction(1, 30), 30, 1
-        settings = {"crf": str(self._crf), "x264-params": _PARAMETERS}
+        parameters = f"{_PARAMETERS}:no-deblock={int(self._crf <= _HIGHEST_CRF_UNSMOOTHED)}"
+        settings = {"crf": str(self._crf), "x264-params": parameters}
         encoder.options = settings | _TUNING | (_GREYS if self.is_grey else _COLOURS)
         packets = []
         for number, frame in enumerate(frames):
             picture = converter.to_picture(self._padded(frame))
             picture.pts = number
             (packet,) = encoder.encode(picture)
-            packets.append(_without_comments(bytes(packet)))
-        return packets
+            packets.append(h264_packets.trimmed(bytes(packet)))
+        return h264_packets.pictures(packets, self._sides, self.group_size)
 
     def begins_group(self, packet: bytes) -> bool:
-        unit = _UNIT_START.search(packet, 0, len(_START) + 2)
-        return unit is not None and unit[1][0] & _UNIT_TYPE == _SEQUENCE_PARAMETERS
+        return h264_packets.is_keyframe(packet)
 
     def decode_group(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
-        av, (height, width) = self.library(), self.shape[:2]
-        pictures = [*_pictures(packets[0], self.group_size - len(packets) + 1), *packets[1:]]
+        av, (height, width) = _pyav("h264"), self.shape[:2]
+        pictures = h264_packets.pictures(packets, self._sides, self.group_size)
         decoder = self._idle.pop(pictures[0], None) or self._any_decoder(av)
         for place in wanted:
             try:
                 frame = decoder.last_frame(pictures[: len(pictures) - len(packets) + place + 1])
+            except (
+                MemoryError
+            ):  # FFmpeg's is one of its errors too, and says nothing of the packet.
+                raise
             except av.FFmpegError as error:
                 raise ValueError(f"a video packet does not decode ({error})") from error
             yield frame[:height, :width].reshape(self.shape)
@@ -91,6 +84,13 @@ class H264Codec(FrameCodec):
         frame = frame.reshape(self.shape[:2]) if self.is_grey else frame
         padding = [(0, side % 2) for side in self.shape[:2]] + [(0, 0)] * (frame.ndim - 2)
         return np.pad(frame, padding, "edge") if np.any(padding) else np.ascontiguousarray(frame)
+
+
+def _pyav(codec: str) -> Any:
+    av = _extras.require("av", "video")
+    if codec not in av.codecs_available:
+        raise MissingExtraError(f"This build of PyAV lacks {codec}. Install its wheel from PyPI.")
+    return av
 
 
 class _Converter:
@@ -125,12 +125,7 @@ class _Decoder:
         self._av, self._sides, self._is_grey = av, sides, is_grey
         self._context = av.CodecContext.create("h264", "r")
         self._context.thread_count = 1
-        pixels = (sides[0] + _ALIGNMENT) * (sides[1] + _ALIGNMENT)
-        self._context.options = {
-            "flags": "+low_delay",
-            "err_detect": "+explode+bitstream+buffer",
-            "max_pixels": str(pixels),
-        }
+        self._context.options = {"flags": "+low_delay", "err_detect": "+explode+bitstream+buffer"}
         self._converter = _Converter(av)
         self._given: list[bytes] = []
         self._picture: Any = None
@@ -138,7 +133,7 @@ class _Decoder:
     def last_frame(self, pictures: list[bytes]) -> Array:
         known = len(self._given) if pictures[: len(self._given)] == self._given else 0
         for packet in pictures[known:]:
-            decoded = self._context.decode(self._av.Packet(packet)) if packet else []
+            decoded = self._context.decode(self._av.Packet(packet))
             if len(decoded) != 1 or decoded[0].is_corrupt:
                 raise ValueError("a video packet does not hold one whole picture")
             (self._picture,) = decoded
@@ -146,21 +141,3 @@ class _Decoder:
                 raise ValueError(f"a picture has {decoded[0].width}x{decoded[0].height} pixels")
         self._given = pictures
         return self._converter.to_frame(self._picture, is_grey=self._is_grey)
-
-
-def _pictures(joined: bytes, most: int) -> list[bytes]:
-    """Packets that were joined, one by one."""
-    starts, ends_picture = [0], False
-    for unit in _UNIT_START.finditer(joined):
-        if ends_picture:
-            starts.append(unit.start())
-        if len(starts) > most:
-            raise ValueError("a group has more pictures than its column allows")
-        ends_picture = unit[1][0] & _UNIT_TYPE in _SLICES
-    return [joined[start:stop] for start, stop in zip(starts, [*starts[1:], None], strict=True)]
-
-
-def _without_comments(packet: bytes) -> bytes:
-    """x264 would describe its settings, in 600 bytes, at the start of each group."""
-    units = [unit.rstrip(b"\0") for unit in packet.split(_START)[1:]]
-    return b"".join(_START + unit for unit in units if unit[0] & _UNIT_TYPE != _COMMENT)

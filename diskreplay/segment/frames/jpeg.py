@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -24,12 +23,9 @@ class JpegCodec(FrameCodec):
         super().__init__(options, shape, group_size=1)
         self._quality = options.quality
 
-    def library(self) -> Any:
-        return _extras.require("PIL.JpegImagePlugin", "video")
-
     def encode_group(self, frames: Array) -> list[bytes]:
         frame = frames[0].reshape(self.shape[:2]) if self.is_grey else frames[0]
-        image = self.library().Image.fromarray(frame)
+        image = _extras.require("PIL.Image", "video").fromarray(frame)
         image.save(file := io.BytesIO(), "JPEG", quality=self._quality, optimize=True)
         return [file.getvalue()]
 
@@ -41,8 +37,9 @@ class JpegCodec(FrameCodec):
         # Other libraries tell Pillow, for the whole process, to fill in what a file lacks.
         if not packet.endswith(_END_OF_IMAGE):
             raise ValueError("a JPEG is cut short")
+        opened = _extras.require("PIL.JpegImagePlugin", "video").JpegImageFile
         try:
-            image = self.library().JpegImageFile(io.BytesIO(packet))  # Reads only the header.
+            image = opened(io.BytesIO(packet))  # Reads only the header.
             if (image.size, image.mode) != expected:
                 raise ValueError(f"a JPEG is {image.mode} of {image.width}x{image.height} pixels")
             pixels = image.tobytes()
