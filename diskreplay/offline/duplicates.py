@@ -9,10 +9,12 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.store.store import Store, handle_of
 
 _BYTES_AT_ONCE = 2 << 20
+# What a value of a column of bytes is taken to weigh.
+_BYTES_PER_VALUE = 32 << 10
 
 
 def repeated_episodes(store: Store, episodes: dict[str, Array]) -> list[int]:
-    """The ids of episodes whose numbers hash as those of an earlier one. Text is not compared."""
+    """The ids of episodes whose values hash as those of an earlier one. Text is not compared."""
     keys = np.stack([episodes["length"], np.nan_to_num(episodes["return"])], axis=1)
     _, group, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     ids = np.sort(episodes["id"][counts[group.reshape(-1)] > 1])
@@ -20,11 +22,12 @@ def repeated_episodes(store: Store, episodes: dict[str, Array]) -> list[int]:
 
 
 def _repeats(steps: LiveSteps, ids: Array) -> list[int]:
-    """Images are read only for the episodes that are alike in all other numbers."""
+    """Images and bytes are read only for the episodes that are alike in all other numbers."""
     layouts = {p: c.layout for p, c in steps.schema.columns.items() if not c.layout.is_variable}
     images = [path for path, layout in layouts.items() if is_image(layout.dtype, layout.shape)]
+    binary = [path for path, column in steps.schema.columns.items() if column.encoding == "bytes"]
     hashes = np.zeros(len(ids), np.uint64)
-    for paths in ([path for path in layouts if path not in images], images):
+    for paths in ([path for path in layouts if path not in images], images + binary):
         if len(ids):
             hashes += _episode_hashes(steps, ids, paths)
             _, group, counts = np.unique(hashes, return_inverse=True, return_counts=True)
@@ -36,6 +39,7 @@ def _episode_hashes(steps: LiveSteps, ids: Array, paths: list[str]) -> Array:
     """For each of the sorted `ids`, the sum of its steps' hashes."""
     slice_rows, first, counts = steps.runs(steps.require_episodes(ids))
     row_bytes, stops = steps.schema.row_bytes(paths) + first.itemsize, counts.cumsum()
+    row_bytes += _BYTES_PER_VALUE * sum(steps.schema.columns[p].layout.is_variable for p in paths)
     places = ids.searchsorted(steps.episode_ids(steps.episodes_of(slice_rows)))
     hashes, done = np.zeros(len(ids), np.uint64), 0
     for timesteps in spread_in_blocks(first, counts, 1, _BYTES_AT_ONCE // row_bytes + 1):
@@ -48,6 +52,7 @@ def _episode_hashes(steps: LiveSteps, ids: Array, paths: list[str]) -> Array:
 
 def _row_hashes(columns: list[Array]) -> Array:
     """One for each row. They are scrambled, so that their sum depends on every pairing."""
+    columns = [np.fromiter(map(hash, c), np.int64) if c.dtype == object else c for c in columns]
     rows = np.hstack([np.ascontiguousarray(c).reshape(len(c), -1).view(np.uint8) for c in columns])
     words = rows @ np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64)
     for _ in range(2):

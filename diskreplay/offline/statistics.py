@@ -18,8 +18,8 @@ from diskreplay.segment.paths import leaves, nest, part_at, shown_path
 from diskreplay.store.store import Store, handle_of
 
 _VALUES_AT_ONCE = 1 << 20
-# Lossy frames are read this many times as much at once, so that groups are decoded side by side.
-_BLOCKS_PER_DECODE = 32
+# More of lossy frames is read at once, so that groups are decoded side by side.
+_FRAME_BYTES_AT_ONCE = 32 << 20
 _NO_QUANTILES = np.zeros(0)
 
 
@@ -73,6 +73,8 @@ def column_stats(
     to some ids. Quantiles are exact, and cost a pass over the column for each byte of its dtype.
 
     With `per_channel`, an image's pixels are pooled: its height and width become axes of length 1.
+    An image is a lossy frame, or has sides of 8 or more, with up to 4 channels first or last;
+    without channels, it must hold unsigned integers.
     """
     handle = handle_of(store)
     shares = np.array(
@@ -149,10 +151,11 @@ def _of_runs(
     shape, dtype = column.layout.shape, column.layout.dtype
     rows = max(_VALUES_AT_ONCE // math.prod(shape), 1)
     # A matrix of floats is seldom a grey image.
-    pooled = pixel_axes(shape) if per_channel and (len(shape) == 3 or dtype.kind == "u") else None
+    axes = pixel_axes(shape) if len(shape) == 3 or dtype.kind == "u" else None
+    pooled = None if not per_channel else (0, 1) if column.lossy else axes
 
     def blocks() -> Iterator[Array]:
-        size = rows * (_BLOCKS_PER_DECODE if column.lossy else 1)
+        size = max(rows, _FRAME_BYTES_AT_ONCE // math.prod(shape) if column.lossy else 1)
         for addresses in spread_in_blocks(*runs, 1, size):
             (values,) = steps.scan([path], addresses)
             for block in np.split(values, range(rows, len(values), rows)):

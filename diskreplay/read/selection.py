@@ -79,8 +79,9 @@ class Selection:
         """The array of each of `paths` and of `next_paths`, nested under their names."""
         if self._is_flat:
             return dict(zip(self.trees, map(arrays.__getitem__, self.paths)))  # noqa: B905
+        following = next_arrays or {}
         return {
-            name: nest(tree, (next_arrays or {} if name == self._next_obs else arrays).__getitem__)
+            name: nest(tree, (following if name == self._next_obs else arrays).__getitem__)
             for name, tree in self.trees.items()
         }
 

@@ -126,6 +126,10 @@ class Schema:
                 columns.append(
                     infer_column(keys, value, one_step=one_step, is_rewards=keys == (REWARDS,))
                 )
+            if items and columns[-1].encoding == "bytes":
+                raise SchemaError(
+                    f"{label_of(keys)} holds bytes, which a batch cannot. Pass text or uint8."
+                )
             return columns[-1].path
 
         stored = [key for key in _text_keys((), given) if items or key != NEXT_OBS]
@@ -164,10 +168,8 @@ class Schema:
     def codecs_by_path(self, codecs: Codecs) -> dict[str, Lossy | None]:
         """The choice for each column under one of the names. That for a part wins."""
         chosen: dict[str, Lossy | None] = {}
-        parts = zip(self.keys_of(codecs), codecs.values(), strict=True)
+        parts = zip(self.keys_of(codecs, stored_only=True), codecs.values(), strict=True)
         for keys, options in sorted(parts, key=lambda part: len(part[0])):
-            if keys[0] not in self.tree:
-                raise SchemaError("'next_obs' is stored as 'obs'. Name that in `codecs` instead.")
             chosen |= dict.fromkeys(leaves(part_at(self.tree, keys)), options)
         return chosen
 
@@ -185,15 +187,21 @@ class Schema:
         """What the steps of segments take once they are decoded."""
         return sum(entry.raw_bytes + entry.steps * self.frame_bytes for entry in segments)
 
-    def keys_of(self, names: Iterable[str], others: Sequence[str] = ()) -> list[Keys]:
-        """The part that each name means. Raises for one that is neither a part nor in `others`."""
-        known = self._keys_by_name
+    def keys_of(
+        self, names: Iterable[str], others: Sequence[str] = (), *, stored_only: bool = False
+    ) -> list[Keys]:
+        """The part that each name means. Raises for one that is neither a part nor in `others`.
+
+        With `stored_only`, `next_obs` is no part, since it is stored as `obs`.
+        """
+        trees = self.tree if stored_only else self.readable
+        known = keys_by_name(trees) if stored_only else self._keys_by_name
         names = list(names)
         if unknown := [name for name in names if name not in known and name not in others]:
             nested = [shown_path(c.keys) for c in self.columns.values() if len(c.keys) > 1]
             raise SchemaError(
                 f"There is no column {listed(unknown)}. Choose from "
-                f"{listed([*self.readable, *others, *nested])}."
+                f"{listed([*trees, *others, *nested])}."
             )
         return [known[name] for name in names if name in known]
 

@@ -12,7 +12,8 @@ from diskreplay.segment.timeslices import FIRST_ON_STREAM
 NO_META = "{}"
 
 # An observation's leaf, or all its leaves, as values that are equal only if every bit is.
-ExactRow = bytes | str | tuple[bytes | str, ...]
+# It is never empty, which stands for an unknown one.
+ExactRow = bytes | tuple[bytes | str, ...]
 
 # Streams may each be used once. One that is forgotten loses only the link to its last episode.
 _IDLE_STREAMS_KEPT = 4096
@@ -120,6 +121,6 @@ def exact_rows(leaves: Sequence[Array], rows: Array) -> Array:
         if values.dtype.kind != "O":
             values = np.frombuffer(values.tobytes(), f"V{leaf[0].nbytes}")
         columns.append(values.tolist())
-    if len(columns) == 1:
+    if len(leaves) == 1 and leaves[0].dtype.kind != "O":
         return objects(columns[0], len(rows))
     return objects(zip(*columns, strict=True) if leaves else [()] * len(rows), len(rows))

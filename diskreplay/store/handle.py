@@ -9,7 +9,7 @@ from diskreplay._gate import at_safe_point
 from diskreplay.errors import UsageError
 from diskreplay.read.table_reader import TableReader
 from diskreplay.segment.frames.options import Codecs
-from diskreplay.segment.schema import refuse_items
+from diskreplay.segment.schema import Schema, refuse_items
 from diskreplay.storage.index import Index
 from diskreplay.store import signals
 from diskreplay.store.session import Saver, Session
@@ -53,6 +53,11 @@ class Handle:
     def index(self) -> Index:
         """The version that it is at, after a look for new commits if one is due."""
         return self.source.log.index if self.is_closed else self.source.now()[0]
+
+    @property
+    def schema(self) -> Schema | None:
+        """The table's columns at that version, once a first add has fixed them."""
+        return None if self.index.table(self.name).schema is None else self.reader.schema
 
     @property
     def capacity(self) -> int | None:

@@ -155,14 +155,12 @@ class Store:
     @property
     def schema(self) -> dict[str, Any]:
         """Each column's `dtype` and `shape` a step, nested as given; empty before the first add."""
-        has_schema = self._handle.index.table(self._handle.name).schema is not None
-        return column_specs(schema) if has_schema and (schema := self._handle.reader.schema) else {}
+        return column_specs(schema) if (schema := self._handle.schema) else {}
 
     @property
     def codecs(self) -> dict[str, Lossy]:
         """The codec of each lossy column, by its path; empty before the first add."""
-        has_schema = self._handle.index.table(self._handle.name).schema is not None
-        if not has_schema or (schema := self._handle.reader.schema) is None:
+        if (schema := self._handle.schema) is None:
             return {}
         return {shown_path(schema.columns[p].keys): c.options for p, c in schema.lossy.items()}
 

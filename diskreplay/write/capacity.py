@@ -27,6 +27,8 @@ CapacityCheck = Literal["raise", "warn", "off"]
 _WARNING_SHARE = 0.2
 _ROUGH_ESTIMATE_MARGIN = 10
 _SAMPLE_BYTES = 4 << 20
+# The most frames that a short sample of video is filled up to.
+_FILLED = 8
 # Measured on the arrays of the catalog, a sampler's intervals and the segment tree.
 _BYTES_PER_SLICE = 200
 _BYTES_PER_CHUNK = 24
@@ -54,10 +56,16 @@ class StepSize:
             rows, pieces = columns[path][:count], list[Bytes]()
             if (codec := column.frame_codec) is None:
                 raw_size = shard.write_shard(column.codec, [rows], pieces.append)
+                size = sum(map(len, pieces))
             else:
-                raw_size, pieces = rows.nbytes, list(codec.encode_runs(rows, np.array([count])))
+                # A keyframe is shared by a whole group, so the last frame fills the first one up.
+                filled = rows.take(
+                    range(max(count, min(codec.group_size, _FILLED))), 0, mode="clip"
+                )
+                packets = codec.encode_runs(filled, np.array([len(filled)]))
+                raw_size, size = rows.nbytes, sum(map(len, packets)) * count // len(filled)
             # On a few rows, the overhead of a chunk would outweigh the data.
-            disk += min(sum(map(len, pieces)), int(1.02 * raw_size))
+            disk += min(size, int(1.02 * raw_size))
             raw += raw_size
         return cls(disk / count, raw / count, slices, rough=count < _chunk_rows(schema))
 

@@ -1,8 +1,10 @@
 """A damaged or forged packet is a CorruptionError, and costs only its own episode."""
 
+import errno
 import io
 from unittest import mock
 
+import av
 import numpy as np
 import pytest
 from PIL import Image, ImageFile
@@ -120,6 +122,15 @@ def test_a_vast_picture_is_refused_before_the_decoder_sees_it(path):
     write_forged(path, dr.Video(), FOR_VIDEO["a vast size"])
     with dr.open(path) as store, pytest.raises(dr.CorruptionError, match="16000x16000 pixels"):
         store.episode(0)
+
+
+def test_a_decoder_that_is_short_of_memory_is_no_damage(path):
+    recorded(path, dr.Video(), 3)
+    shortage = av.error.MemoryError(errno.ENOMEM, "Cannot allocate memory")
+    with dr.open(path) as store:
+        with mock.patch("av.Packet", side_effect=shortage), pytest.raises(MemoryError):
+            store.episode(0)
+        assert len(store.episode(0)["obs"]["camera"]) == 3
 
 
 @each_codec

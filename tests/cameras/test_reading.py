@@ -17,6 +17,7 @@ from PIL import Image
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from diskreplay.offline import column_stats
+from diskreplay.rllib import ReplayBuffer, SampleBatch
 from diskreplay.segment.frames import h264
 from tests import cli
 from tests.cameras.common import SHAPE, cameras, each_codec, episode, frames, numbers_of, recorded
@@ -278,6 +279,31 @@ def test_bytes_are_stored_as_they_are(path, tmp_path):
     texts = [base64.b64encode(value).decode() for value in VALUES]
     assert json.loads(cli.run("show", path, 0, "--json"))["columns"]["obs"] == texts
     cli.run("report", path, "-o", tmp_path / "report.html")
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+@pytest.mark.parametrize("add", ["add", "add_step", "add_vector_step"])
+def test_an_empty_next_observation_is_a_known_one(path, add, flushes):
+    with dr.open(path, "a", flush_every=None) as store:
+        for now, following in (b"a", b""), (b"", b""), (b"b", b"c"):
+            row = {"obs": now, "next_obs": following, "truncateds": False}
+            getattr(store, add)(row if add == "add_step" else {k: [v] for k, v in row.items()})
+            if flushes:
+                store.flush()
+        assert store.episodes()["length"].tolist() == [2, 1]
+        assert everything(dr.Sampler(store))["next_obs"].tolist() == [b"", b"", b"c"]
+
+
+def test_episodes_that_differ_only_in_bytes_are_no_duplicates(path, tmp_path):
+    with dr.open(path, "a") as store:
+        for sound in (b"a", b"b", b"a"):
+            store.add_episode({"actions": [0, 1], "sound": [b"", sound]})
+    assert "1 duplicate episode, such as 2." in str(cli.facts("report", path, "-o", tmp_path / "a"))
+
+
+def test_a_batch_of_rllib_cannot_hold_bytes(path):
+    with ReplayBuffer(9, path=path) as buffer, pytest.raises(dr.SchemaError, match="holds bytes"):
+        buffer.add(SampleBatch({"obs": [0], "sound": np.array([b"a"])}))
 
 
 def test_exports_hold_bytes_in_base64(path, tmp_path):

@@ -79,6 +79,7 @@ def test_a_writer_sees_its_frames_exactly_until_they_are_flushed(path, codec):
         assert not np.array_equal(flushed, frames(range(6)))
         store.add_step(step(6))
         batch = sampler.get(sampler.ids())
+        assert np.array_equal(batch["next_obs"]["camera"][5:6], frames([6]))
         assert np.array_equal(batch["next_obs"]["camera"][:-1], batch["obs"]["camera"][1:])
 
 
@@ -244,7 +245,10 @@ def test_the_form_of_codecs_is_checked_before_a_store_is_made(path, codecs):
 def test_codecs_go_by_paths_and_stay_with_the_table(path):
     images = {"top": frames([1]), "wrist": frames([2]), "mask": frames([3])}
     codecs = {"obs/wrist": dr.Jpeg(), "obs": dr.Video(), "obs/mask": None}
-    for wrong, message in ({"obs/tpo": dr.Video()}, "'obs/top'"), ({"next_obs": None}, "as 'obs'"):
+    for wrong, message in (
+        ({"obs/tpo": dr.Video()}, "'obs/top'"),
+        ({"next_obs": None}, "m 'obs', 'obs/"),
+    ):
         with (
             dr.open(path, "a", codecs=wrong) as store,
             pytest.raises(dr.SchemaError, match=message),
@@ -392,3 +396,15 @@ def test_the_capacity_check_goes_by_the_encoded_size(path):
         store.add_episode(episode(0, 40))
         with pytest.raises(dr.CapacityError):
             store.table("exact", capacity=500_000).add_episode(episode(0, 40))
+
+
+def test_a_first_step_is_not_taken_to_mean_that_all_frames_are_keyframes(path):
+    given = footage.generated(16, 96, 96)
+    with dr.open(path, "a", codecs={"obs": dr.Video()}) as store:
+        store.add_episode({"obs": given})
+        store.flush()
+        enough = 5 * 100_000 * store.stats()["disk_bytes"] / len(given)
+        with mock.patch("diskreplay.storage.posix.PosixBackend.free_bytes", return_value=enough):
+            table = store.table("steps", capacity=100_000, codecs={"obs": dr.Video()})
+            table.add_step({"obs": given[0], "truncateds": False})  # A warning would fail it.
+        assert len(table) == 1

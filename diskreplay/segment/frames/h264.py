@@ -63,16 +63,13 @@ class H264Codec(FrameCodec):
         for place in wanted:
             try:
                 frame = decoder.last_frame(pictures[: len(pictures) - len(packets) + place + 1])
-            except (
-                MemoryError
-            ):  # FFmpeg's is one of its errors too, and says nothing of the packet.
-                raise
             except av.FFmpegError as error:
+                if isinstance(error, MemoryError):  # That says nothing of the packet.
+                    raise
                 raise ValueError(f"a video packet does not decode ({error})") from error
             yield frame[:height, :width].reshape(self.shape)
-        self._idle[pictures[0]] = (
-            decoder  # Not after an error, which may have left it in any state.
-        )
+        # Not after an error, which may have left it in any state.
+        self._idle[pictures[0]] = decoder
 
     def _any_decoder(self, av: Any) -> "_Decoder":
         try:
