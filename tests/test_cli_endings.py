@@ -47,7 +47,7 @@ def signalling(*given, **options):
 setattr(owner, name, signalling)
 main(arguments)
 """
-IN_AN_EXPORT = "diskreplay.formats.exporting.flat_episode"
+IN_AN_EXPORT = "diskreplay.formats.writers.pieces.flat_episode"
 
 
 def signalled(where, number, *arguments, how="twice", **options):
@@ -75,7 +75,10 @@ def test_an_export_cleans_up_and_dies_of_the_signal(filled, tmp_path, number, ho
 
 def test_an_import_cleans_up_and_dies_of_the_signal(tmp_path, path):
     (log := tmp_path / "log.csv").write_text("episode,obs,action\n1,0,0\n1,1,1\n")
-    where, environment = "diskreplay.formats.logs._meta", ENVIRONMENT | {"TMPDIR": str(tmp_path)}
+    where, environment = (
+        "diskreplay.formats.readers.logs._meta",
+        ENVIRONMENT | {"TMPDIR": str(tmp_path)},
+    )
     assert signalled(where, signal.SIGTERM, "import", log, path, env=environment) == -signal.SIGTERM
     assert list(tmp_path.iterdir()) == [log]
 

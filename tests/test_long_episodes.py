@@ -78,9 +78,9 @@ def test_the_size_of_blocks_changes_no_export(endless, tmp_path, format):
     import_dataset(tmp_path / "whole", tmp_path / "expected")
     with (
         blocks_of(4),
-        mock.patch("diskreplay.formats.writers._BLOCK_BYTES", 1),
+        mock.patch("diskreplay.formats.writers.pieces.BLOCK_BYTES", 1),
         mock.patch("diskreplay.formats.arrow._BLOCK_BYTES", 500),
-        mock.patch("diskreplay.formats.assembler._BLOCK_BYTES", 5000),
+        mock.patch("diskreplay.formats.blocks._BLOCK_BYTES", 5000),
     ):
         assert export_dataset(endless, tmp_path / "parts", format=format) == whole
         import_dataset(tmp_path / "parts", tmp_path / "got")

@@ -1,7 +1,8 @@
 """Arrow and Parquet columns as arrays."""
 
 import json
-from collections.abc import Iterator
+import pickletools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +11,33 @@ import numpy as np
 from diskreplay import _extras
 from diskreplay._arrays import Array, objects
 from diskreplay.formats import arrow_sizes
-from diskreplay.formats.columns import (
-    Columns,
-)
+from diskreplay.formats.columns import Columns
 from diskreplay.formats.files import data_files
 
 # Decoding takes up to 16 bytes for each value.
 _BLOCK_BYTES = 4 << 20
 
 
-def parquet_blocks(source: Path) -> Iterator[tuple[str, Columns]]:
-    """Each file's name, with its rows a block at a time."""
+def parquet_blocks(
+    source: Path, is_wanted: Callable[[str], bool] = lambda _: True
+) -> Iterator[tuple[str, Columns]]:
+    """Each file's name, with the rows of its wanted columns a block at a time."""
     parquet = _extras.require("pyarrow.parquet", "parquet")
     for file in data_files(source):
         with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as opened:
             if not opened.metadata.num_rows:
                 continue
-            mean_row_bytes = arrow_sizes.check_parquet(file, opened.metadata)
+            names = list(filter(is_wanted, opened.schema_arrow.names))
+            mean_row_bytes = arrow_sizes.check_parquet(file, opened.metadata, names)
             # Stored sizes say little: a dictionary can encode a frame in a few bytes.
-            row_bytes = max(next(opened.iter_batches(1)).nbytes, mean_row_bytes, 1)
-            for batch in opened.iter_batches(min(max(_BLOCK_BYTES // row_bytes, 1), 65_536)):
+            row_bytes = max(next(_batches(opened, 1, names)).nbytes, mean_row_bytes, 1)
+            for batch in _batches(opened, min(max(_BLOCK_BYTES // row_bytes, 1), 65_536), names):
                 yield file.name, as_columns(batch)
+
+
+def parquet_schema(file: Path) -> Any:
+    """Its Arrow schema."""
+    return _extras.require("pyarrow.parquet", "parquet").read_schema(file)
 
 
 def whole_table(parts: list[Path]) -> Columns:
@@ -39,7 +46,7 @@ def whole_table(parts: list[Path]) -> Columns:
     for file in parts:
         if kind == "parquet":
             metadata = _extras.require("pyarrow.parquet", "parquet").read_metadata(file)
-            arrow_sizes.check_parquet(file, metadata)
+            arrow_sizes.check_parquet(file, metadata, parquet_schema(file).names)
         else:
             arrow_sizes.check_arrow(file, datasets.dataset(str(file), format=kind))
     return as_columns(datasets.dataset(list(map(str, parts)), format=kind).to_table())
@@ -57,6 +64,13 @@ def is_list(kind: Any) -> bool:
     """Whether an Arrow type is one of its lists."""
     kinds = _extras.require("pyarrow", "parquet").types
     return bool(kinds.is_list(kind) or kinds.is_large_list(kind) or kinds.is_fixed_size_list(kind))
+
+
+def _batches(opened: Any, rows: int, names: list[str]) -> Iterator[Any]:
+    # Parquet takes a name with dots for a path, and so may give more columns than were asked for.
+    is_all = names == opened.schema_arrow.names
+    for batch in opened.iter_batches(rows, columns=None if is_all else names):
+        yield batch if is_all else batch.select(names)
 
 
 def _as_array(field: Any, column: Any) -> Any:
@@ -95,6 +109,11 @@ def _declared_shape(field: Any) -> list[int] | None:
         return [int(size) for size in metadata[b"shape"].split(b",") if size]
     if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
         text = metadata.get(b"ARROW:extension:metadata", b"")
+        if text.startswith(
+            b"\x80"
+        ):  # Ray 2.49 to 2.54 pickle the shape. Only its numbers are read.
+            codes = pickletools.genops(text)
+            return [int(size or 0) for code, size, _ in codes if code.name.startswith("BININT")]
         return list(map(int, json.loads(text))) if text.startswith(b"[") else None
     shape = getattr(field.type, "shape", None)
     return None if shape is None else list(shape)

@@ -1,6 +1,7 @@
 """What Parquet and Arrow files say of their sizes, checked before any value is decoded."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,12 +21,17 @@ _INTEGERS, _BINARY, _STRUCT = (4, 5, 6), 8, 12
 _UNCOMPRESSED_SIZE, _COMPRESSED_SIZE = 2, 3
 
 
-def check_parquet(file: Path, metadata: Any) -> int:
-    """Raise if a size is past its limit. Returns the largest mean size of a row group's rows."""
-    columns, largest = list(map(metadata.schema.column, range(metadata.num_columns))), 0
+def check_parquet(file: Path, metadata: Any, names: Sequence[str]) -> int:
+    """Raise if a size of these columns is past its limit.
+
+    Returns the largest mean size of a row group's rows.
+    """
+    prefixes, largest = tuple(f"{name}." for name in names), 0
+    stored = enumerate(map(metadata.schema.column, range(metadata.num_columns)))
+    columns = [(n, column) for n, column in stored if f"{column.path}.".startswith(prefixes)]
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         step_bytes = {}
-        for number, column in enumerate(columns if group.num_rows else ()):
+        for number, column in columns if group.num_rows else ():
             chunk = group.column(number)
             size = _decoded_bytes(column, chunk)
             step_bytes[column.path] = size // group.num_rows

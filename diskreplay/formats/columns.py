@@ -1,10 +1,12 @@
 """A source's columns before they are read: their names, and leaves that are sliced lazily."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 
@@ -23,8 +25,15 @@ USUAL_NAMES = FLAT_NAMES | {
     **dict.fromkeys(["dones", "done", "terminated", "terminations"], "terminateds"),
     **dict.fromkeys(["truncated", "truncations"], "truncateds"),
 }
+# Beside observations, these are often a simulator's states. So they count only without those.
+STATE_NAMES = {
+    **dict.fromkeys(["state", "states"], "obs"),
+    **dict.fromkeys(["next_state", "next_states"], "next_obs"),
+}
 # The attribute in which our own exports keep what the format has no place for.
 OWN_ATTRIBUTE = "diskreplay"
+# The column in which they keep each episode's meta, where the format is a table.
+OWN_META = "episode_meta"
 
 
 class Mapped:
@@ -46,6 +55,40 @@ class Mapped:
         return self._function(self._leaf[own.start : max(own.stop, own.start)])
 
 
+class Joined:
+    """The rows of several leaves, one after another."""
+
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        self._leaves = leaves
+        self._starts = [0, *itertools.accumulate(map(len, leaves))]
+        self.shape, self.dtype = (len(self), *leaves[0].shape[1:]), leaves[0].dtype
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, rows: slice) -> Array:
+        own = range(len(self))[rows]
+        parts = [
+            leaf[max(own.start - start, 0) : own.stop - start]
+            for leaf, start in zip(self._leaves, self._starts, strict=False)
+            if max(start, own.start) < min(start + len(leaf), own.stop)
+        ]
+        return np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])
+
+
+def rows_between(column: Any, start: int, stop: int) -> Any:
+    """Some rows of each leaf, still unread."""
+    return _nested.mapped(lambda leaf: Mapped(leaf, rows=range(len(leaf))[start:stop]), column)
+
+
+def end_flags(count: int, *, terminated: bool, truncated: bool) -> Columns:
+    """Both flags of an episode of `count` steps."""
+    return {
+        "terminateds": last_row_flag(count, terminated),
+        "truncateds": last_row_flag(count, truncated),
+    }
+
+
 def last_row_flag(count: int, is_set: bool) -> Mapped:
     """A leaf of `count` flags, of which only the last can be set."""
     return Mapped(
@@ -58,7 +101,8 @@ def renamed(columns: Columns, names: Mapping[str, str]) -> Columns:
     found: Columns = {}
     for name, column in columns.items():
         ours = names.get(name, name)
-        found[name if ours in columns or ours in found else ours] = column
+        is_taken = ours in found or (ours in columns and names.get(ours, ours) == ours)
+        found[name if is_taken else ours] = column
     return found
 
 

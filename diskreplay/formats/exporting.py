@@ -1,29 +1,26 @@
 """`export_dataset`."""
 
-import base64
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array, objects
+from diskreplay import _options
 from diskreplay.errors import EmptyError, FormatError, GoneError, UsageError, reporting
-from diskreplay.formats import staging, writers
-from diskreplay.formats.flattening import flat_episode
-from diskreplay.formats.writers import Export, Piece
+from diskreplay.formats import staging
+from diskreplay.formats.writers import d4rl, lerobot, minari, npz, parquet, zarr
+from diskreplay.formats.writers.pieces import Export
 from diskreplay.offline import scanning
-from diskreplay.segment.paths import shown_path
-from diskreplay.segment.schema import Schema
 from diskreplay.storage.locations import Location, StorageOptions, is_url
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
+from diskreplay.store.store import DEFAULT_TABLE, handle_of
 
 _WRITERS = {
-    "minari": writers.write_minari,
-    "d4rl": writers.write_d4rl,
-    "zarr": writers.write_zarr,
-    "npz": writers.write_npz,
-    "parquet": writers.write_parquet,
+    "minari": minari.write,
+    "lerobot": lerobot.write,
+    "d4rl": d4rl.write,
+    "zarr": zarr.write,
+    "npz": npz.write,
+    "parquet": parquet.write,
 }
 _BY_SUFFIX = {".h5": "d4rl", ".hdf5": "d4rl", ".zarr": "zarr", ".npz": "npz", ".parquet": "parquet"}
 
@@ -39,8 +36,9 @@ def export_dataset(
 ) -> dict[str, Any]:
     """Write one table's live episodes to a new file or folder, in bounded memory.
 
-    `format` is "minari", "d4rl", "zarr", "npz" or "parquet"; by default the target's suffix tells.
-    Returns the `format`, the `steps`, the `episodes`, and `notes` on what the format cannot keep.
+    `format` is "minari", "lerobot", "d4rl", "zarr", "npz" or "parquet"; by default the target's
+    suffix tells. Returns the `format`, the `steps`, the `episodes`, and `notes` on what the format
+    cannot keep.
     """
     if is_url(target):
         raise UsageError("An export needs a local target, got a URL. Upload it afterwards.")
@@ -54,19 +52,13 @@ def export_dataset(
         reporting(f"Writing {path} failed", "Nothing was left."),
     ):
         handle_of(source).refuse_items()
-        listing = scanning.Listing(source)
         if not len(source):
             raise EmptyError(
                 f"Table {table!r} is empty. The tables are: {_options.listed(source.tables)}."
             )
-        notes = [f"Only table {table!r} was exported."] if len(source.tables) > 1 else []
-        notes += _notes_on_columns(scanning.schema_of(source))
-        export = Export(
-            _pieces(source, listing, progress or (lambda _: None)),
-            listing.facts,
-            all_have_final_obs=bool(listing.facts["has_final_obs"].all()),
-            notes=notes,
-        )
+        export = Export(source, path, progress or (lambda _: None))
+        if len(source.tables) > 1:
+            export.note(f"Only table {table!r} was exported.")
         try:
             with staging.staged(path) as partial:
                 _WRITERS[kind](export, partial)
@@ -80,36 +72,5 @@ def export_dataset(
                 f"A writer of {source.path} dropped steps, and collected their files, before they "
                 "were exported. Nothing was left. Give the writer a longer grace, or pause it."
             ) from error
-    counts = {"steps": int(listing.facts["length"].sum()), "episodes": len(listing.facts["id"])}
-    return {"format": kind, **counts, "notes": notes}
-
-
-def _notes_on_columns(schema: Schema) -> list[str]:
-    lossy = [shown_path(c.keys) for c in schema.columns.values() if c.lossy]
-    binary = [shown_path(c.keys) for c in schema.columns.values() if c.encoding == "bytes"]
-    notes = {
-        "The frames of {} were decoded, and are written without further loss.": lossy,
-        "The bytes of {} are written as text, in base64.": binary,
-    }
-    return [note.format(_options.listed(names)) for note, names in notes.items() if names]
-
-
-def _without_bytes(leaf: Array) -> Array:
-    if leaf.dtype.kind != "O" or not isinstance(leaf[0], bytes):
-        return leaf
-    return objects((base64.b64encode(value).decode() for value in leaf), len(leaf))
-
-
-def _pieces(
-    store: Store, listing: scanning.Listing, progress: Callable[[int], object]
-) -> Iterator[Piece]:
-    schema, facts = scanning.schema_of(store), listing.facts
-    for episode, finished, meta in zip(listing, facts["finished"], facts["meta"], strict=True):
-        own = {"meta": meta, "finished": bool(finished), "has_final_obs": episode.has_final_obs}
-        for start, stop in episode.block_bounds():
-            # Without stored next observations, the last row's is the `obs` of one more row.
-            columns = episode.read(start, stop + (not episode.has_final_obs))
-            leaves = _nested.rows_of(flat_episode(columns, schema), slice(stop - start))
-            leaves = {path: _without_bytes(leaf) for path, leaf in leaves.items()}
-            yield Piece(episode.id, len(episode), slice(start, stop), leaves, own)
-            progress(stop - start)
+    counts = {"steps": int(export.listed["length"].sum()), "episodes": len(export.listed["id"])}
+    return {"format": kind, **counts, "notes": list(export.notes)}

@@ -1,6 +1,5 @@
 """Finding a source's files, and opening them as text."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -10,10 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import chardet
+
 from diskreplay._packed import LARGEST_PIECE
 from diskreplay.errors import FormatError
 
-_BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
+_LFS_POINTER = b"version https://git-lfs"
 _LOOKED_AT = 1 << 20
 _BEST_RATIO_OF_DEFLATE = 1032
 
@@ -39,6 +41,15 @@ def start_of(file: Path, size: int = 8) -> bytes:
     """A file's first bytes."""
     with file.open("rb") as opened:
         return opened.read(size)
+
+
+def refuse_pointers(source: Path) -> None:
+    """Raise if Git has left a placeholder where a file of the source should be."""
+    for file in data_files(source):
+        if start_of(file, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise FormatError(
+                f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository."
+            )
 
 
 @contextlib.contextmanager
@@ -92,10 +103,6 @@ def _lines(name: str, text: IO[str], longest: int) -> Iterator[str]:
 def _encoding(member: IO[bytes]) -> str:
     start = member.read(_LOOKED_AT)
     member.seek(0)
-    if start[:2] in _BYTE_ORDER_MARKS:
-        return _BYTE_ORDER_MARKS[start[:2]]
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+    found = chardet.detect(start, max_bytes=_LOOKED_AT, include_encodings=_ENCODINGS)["encoding"]
+    # An ASCII start says nothing of the rest. None means control characters, and no UTF-8.
+    return "utf-8" if found == "ascii" else found or "cp1252"

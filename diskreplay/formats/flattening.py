@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,16 @@ from diskreplay import _nested
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.segment.column import to_json
+from diskreplay.segment.paths import Keys
 from diskreplay.segment.schema import INFOS, NEXT_OBS, OBS, Schema
 
 # Formats that cannot hold dicts have the `infos` column as text under this name.
 INFOS_AS_TEXT = "infos_json"
 
-_UNSAFE_NAME = re.compile(r"^$|^\.|^__|^zarr\.json$|[/\\\0]")
+_UNSAFE_NAME = re.compile(r"^$|^\.|^__|^zarr\.json$|[\\\0]")
+# A slash within a key is written %2F. A key's own %2F gains a 25, and so stays apart from it.
+_ESCAPED_SLASH = re.compile(r"%((?:25)*)2F")
+_TUPLE_PART = re.compile(r"_index_(\d+)")
 
 
 def flat_episode(columns: Mapping[str, Any], schema: Schema) -> dict[str, Array]:
@@ -34,7 +38,45 @@ def flat_episode(columns: Mapping[str, Any], schema: Schema) -> dict[str, Array]
         columns[NEXT_OBS] = _nested.mapped(
             lambda obs: None if obs is None else np.concatenate([obs[1:], obs[-1:]]), columns[OBS]
         )
-    return _flattened(columns)
+    leaves = flattened(columns)
+    for name in filter(_UNSAFE_NAME.search, (key for path in leaves for key in path.split("/"))):
+        raise FormatError(f"The column name {name!r} cannot be part of a path in another format.")
+    return leaves
+
+
+def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested columns, by their paths."""
+    if not isinstance(node, dict | tuple):
+        return {} if node is None else {prefix[:-1]: node}
+    children = node.items() if isinstance(node, dict) else enumerate(node)
+    return {
+        path: leaf
+        for key, child in children
+        for path, leaf in flattened(child, f"{prefix}{flat_path([key])}/").items()
+    }
+
+
+def flat_path(keys: Sequence[str | int]) -> str:
+    """The path of the part that has these keys."""
+    return "/".join(
+        _ESCAPED_SLASH.sub(r"%25\g<1>2F", key).replace("/", "%2F")
+        if isinstance(key, str)
+        else f"_index_{key}"
+        for key in keys
+    )
+
+
+def keys_of(path: str) -> Keys:
+    """The inverse of `flat_path`."""
+    return tuple(
+        int(place[1]) if (place := _TUPLE_PART.fullmatch(key)) else _unescaped(key)
+        for key in path.split("/")
+    )
+
+
+def top_of(path: str) -> str:
+    """The top-level name that a path lies under."""
+    return path.partition("/")[0]
 
 
 def with_infos(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,7 +97,7 @@ def unflattened(leaves: Mapping[str, Any]) -> dict[str, Any]:
 
     tree: dict[str, Any] = {}
     for path, leaf in leaves.items():
-        *folders, name = path.split("/")
+        *folders, name = map(_unescaped, path.split("/"))
         node = tree
         for folder in folders:
             node = node.setdefault(folder, {})
@@ -73,16 +115,5 @@ def _converted(
     )
 
 
-def _flattened(node: Any, prefix: str = "") -> dict[str, Array]:
-    if not isinstance(node, dict | tuple):
-        return {} if node is None else {prefix[:-1]: node}
-    children = (
-        node if isinstance(node, dict) else {f"_index_{i}": child for i, child in enumerate(node)}
-    )
-    for name in filter(_UNSAFE_NAME.search, children):
-        raise FormatError(f"The column name {name!r} cannot be part of a path in another format.")
-    return {
-        p: leaf
-        for name, child in children.items()
-        for p, leaf in _flattened(child, f"{prefix}{name}/").items()
-    }
+def _unescaped(key: str) -> str:
+    return _ESCAPED_SLASH.sub(lambda found: f"%{found[1][2:]}2F" if found[1] else "/", key)

@@ -17,9 +17,10 @@ from diskreplay.errors import (
     StoreNotFoundError,
     UsageError,
 )
-from diskreplay.formats import detecting, hdf5, logs, minari, npz, rllib, stores, zarr
+from diskreplay.formats import archives, detecting, files
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.roles import Roles
+from diskreplay.formats.choices import Choices
+from diskreplay.formats.readers import known, stores
 from diskreplay.offline import scanning
 from diskreplay.segment.frames.options import Codecs
 from diskreplay.storage.index import Index
@@ -31,18 +32,6 @@ from diskreplay.store.transaction import transaction
 _STORE = "diskreplay"
 # With a digest of the content, the attribute that remembers an import.
 _IMPORTED = "imported/"
-_READERS = {
-    "rllib": rllib.read_json,
-    "rllib-parquet": rllib.read_parquet,
-    "d4rl": hdf5.read_d4rl,
-    "d3rlpy": hdf5.read_d3rlpy,
-    "robomimic": hdf5.read_robomimic,
-    "maniskill": hdf5.read_maniskill,
-    "minari": minari.read,
-    "zarr": zarr.read,
-    "npz": npz.read,
-}
-_LOG_READERS = {"csv": logs.read_csv, "jsonl": logs.read_json_lines, "parquet": logs.read_parquet}
 
 
 def import_dataset(
@@ -52,6 +41,11 @@ def import_dataset(
     format: str | None = None,
     table: str = DEFAULT_TABLE,
     mapping: Mapping[str, str | Sequence[str]] | None = None,
+    drop: str | Sequence[str] = (),
+    axes: str | None = None,
+    max_episode_steps: int | None = None,
+    ignore_terminals: bool = False,
+    keep_last_row: bool = False,
     codecs: Codecs | None = None,
     again: bool = False,
     progress: Callable[[int], object] | None = None,
@@ -63,25 +57,31 @@ def import_dataset(
     and `notes` on all that was assumed or left out.
 
     Args:
-        source: A file or a folder, or the URL of another store.
+        source: A file, a folder or a ZIP of one, or the URL of another store.
         store: The store, which is made if it is not there.
         format: By default it is detected.
         table: Where the steps go. Policies and a store's other tables keep their own names.
-        mapping: For logs: the columns for "obs", "next_obs", "actions", "rewards", "terminateds",
-            "truncateds", "episode" and "step", where they do not have usual names.
+        mapping: The source's arrays or columns for "obs", "next_obs", "actions", "rewards",
+            "terminateds", "truncateds", "episode" and "step", where they do not have usual names.
+        drop: Names or patterns of the arrays or columns to leave out.
+        axes: What the arrays' first axes count: "time", "episode,time" or "time,env". It is needed
+            only where their shapes leave a doubt.
+        max_episode_steps: For flat arrays: also end an episode, as truncated, after so many steps.
+        ignore_terminals: For flat arrays: terminals end no episode, as in D4RL's AntMaze.
+        keep_last_row: For RLDS: the row with `is_last` is a step, not the final observation.
         codecs: As in `diskreplay.open`, for `table`. Another store's columns keep their codecs and
-            their bytes, unless this names others; None is lossless.
+            their bytes, and videos become `Video()`, unless this names others; None is lossless.
         again: Import it even if the same content has been imported before.
         progress: Called with the number of steps that were just added.
         storage_options: As in `diskreplay.open`, for the source and the store if they are URLs.
     """
-    _options.choice("format", format, [None, *_READERS, *_LOG_READERS, _STORE])
+    _options.choice("format", format, [None, *known.FORMATS, _STORE])
+    choices = Choices.checked(
+        mapping, drop, axes, max_episode_steps, ignore_terminals, keep_last_row
+    )
     with contextlib.ExitStack() as stack:
-        found = _source(source, format, Roles(mapping or {}), stack, storage_options)
-        if mapping and found.kind not in _LOG_READERS:
-            raise UsageError(
-                f"A mapping is for CSV, JSON Lines and Parquet logs, and this is {found.kind}."
-            )
+        found = _source(source, format, stack, storage_options)
+        known.refuse_others(choices, found.kind)
         options = None if is_url(source) and not is_url(store) else storage_options
         location = backend_for(store, options).location
         if Path(location).is_relative_to(found.location):
@@ -91,7 +91,7 @@ def import_dataset(
             open_store(store, "a", table=table, storage_options=options, codecs=codecs)
         )
         try:
-            assembler = _add(found, target, progress, again=again)
+            assembler = _add(found, target, choices, progress, again=again)
         except BaseException:
             _remove_if_unused(target, is_new)
             raise
@@ -119,7 +119,6 @@ class _Source(NamedTuple):
 def _source(
     given: Location,
     kind: str | None,
-    roles: Roles,
     stack: contextlib.ExitStack,
     options: StorageOptions,
 ) -> _Source:
@@ -134,31 +133,47 @@ def _source(
     path = Path(given).expanduser()
     if not path.exists():
         raise StoreNotFoundError(f"There is no {path} to import.")
-    kind = kind or _reading(str(path), "a dataset", lambda: detecting.detect(path))
+    location = str(path.resolve())
+    path = _reading(location, "a ZIP", lambda: stack.enter_context(archives.unpacked(path)))
+    with _explaining_pointers(path):
+        kind = kind or _reading(location, "a dataset", lambda: detecting.detect(path))
     if kind == _STORE:
-        return _store_source(stack.enter_context(open_store(path, cache=scanning.CACHE_BYTES)))
+        root = stack.enter_context(open_store(path, cache=scanning.CACHE_BYTES))
+        return _store_source(root)._replace(location=location)
 
     def read(assembler: Assembler) -> None:
-        if kind in _LOG_READERS:
-            _LOG_READERS[kind](path, assembler, roles)
-        else:
-            _READERS[kind](path, assembler)
+        with _explaining_pointers(path):
+            _reading(location, kind, lambda: known.FORMATS[kind].read(path, assembler))
 
-    return _Source(str(path.resolve()), kind, _digests(path), read)
+    return _Source(location, kind, _digests(path), read)
+
+
+@contextlib.contextmanager
+def _explaining_pointers(path: Path) -> Iterator[None]:
+    """Not beforehand, since a dropped camera's files need not have been fetched."""
+    try:
+        yield
+    except FormatError:
+        files.refuse_pointers(path)
+        raise
 
 
 def _store_source(root: Store) -> _Source:
     index = handle_of(root).index
-    return _Source(
-        root.path,
-        _STORE,
-        [f"{index.store_id} {index.batches}".encode()],
-        functools.partial(stores.read, root),
-    )
+
+    def read(assembler: Assembler) -> None:
+        _reading(root.path, _STORE, lambda: stores.read(root, assembler))
+
+    return _Source(root.path, _STORE, [f"{index.store_id} {index.batches}".encode()], read)
 
 
 def _add(
-    source: _Source, target: Store, progress: Callable[[int], object] | None, *, again: bool
+    source: _Source,
+    target: Store,
+    choices: Choices,
+    progress: Callable[[int], object] | None,
+    *,
+    again: bool,
 ) -> Assembler:
     @functools.cache
     def mark() -> str:
@@ -187,10 +202,10 @@ def _add(
     if not again and any(name.startswith(_IMPORTED) for name in before.attributes):
         unless_imported(before)
     with transaction(
-        target, lambda index: assembler.with_environments(unless_imported(index))
+        target, lambda index: assembler.with_descriptions(unless_imported(index))
     ) as draft:
-        assembler = Assembler(draft, report)
-        _reading(source.location, source.kind, lambda: source.read(assembler))
+        assembler = Assembler(draft, choices, report)
+        source.read(assembler)
         if not assembler.counts:
             raise EmptyError(f"{source.location} holds no step.")
         if assembler.writer().codecs and (name := handle_of(target).name) not in assembler.counts:

@@ -42,7 +42,7 @@ def check_step(label: str, size: int) -> None:
     if size > LARGEST_STEP:
         raise FormatError(
             f"{label} has {size:,} bytes a step, and the most is {LARGEST_STEP >> 20} MiB. Check "
-            "that the first axis is time, or leave the large columns out of the source."
+            "that the first axis is time, or leave the large columns out with drop= or --drop."
         )
 
 

@@ -9,6 +9,7 @@ from diskreplay._arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.integrations import _spaces
 from diskreplay.storage.index import Index
+from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of
 
 
@@ -21,6 +22,7 @@ class Recording:
         env_id: str | None,
         observation_space: Any,
         action_space: Any,
+        first_attrs: Mapping[str, Any] = {},
     ) -> None:
         self.handle = handle = handle_of(store)
         self.store = store
@@ -31,6 +33,10 @@ class Recording:
 
         def change(index: Index) -> Index:
             if attribute not in index.attributes:
+                if first_attrs and attrs.fit(
+                    merged := {**first_attrs, **attrs.of(index, handle.name)}
+                ):
+                    index = attrs.updated(index, handle.name, merged)
                 return index.with_attribute(attribute, {"id": env_id, **described})
             for name, space in described.items():
                 if index.attributes[attribute].get(name, space) != space:

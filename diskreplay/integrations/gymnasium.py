@@ -1,5 +1,6 @@
 """Wrappers that record Gymnasium environments into a store."""
 
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ _UNKNOWN = object()
 
 def spaces_of(store: Store) -> tuple[Any, Any]:
     """The observation space and the action space that a table was recorded with."""
-    if not (described := store.environment):
+    if not {"observation_space", "action_space"} <= (described := store.environment).keys():
         raise UnknownError(f"{store!r} was not recorded from an environment, so it has no spaces.")
     return _spaces.from_json(described["observation_space"]), _spaces.from_json(
         described["action_space"]
@@ -45,7 +46,9 @@ class Recorder(gymnasium.Wrapper):
     def __init__(self, env: Any, store: Store, *, infos: bool = True) -> None:
         super().__init__(env)
         env_id = getattr(env.unwrapped.spec, "id", None)
-        self._recording = Recording(store, env_id, env.observation_space, env.action_space)
+        self._recording = Recording(
+            store, env_id, env.observation_space, env.action_space, _spec_of(env)
+        )
         self._has_infos = infos
         self._obs: Any = None
         self._autoresets = _wrappers_in(env, gymnasium.wrappers.Autoreset)
@@ -184,3 +187,13 @@ def _info_of(infos: Mapping[Any, Any], place: int) -> dict[Any, Any]:
         if key not in masks and key not in ("final_obs", "final_info")
         if f"_{key}" not in infos or infos[f"_{key}"][place]
     }
+
+
+def _spec_of(env: Any) -> dict[str, Any]:
+    """How Gymnasium would make the environment again, as attrs; nothing if JSON cannot say that."""
+    if (spec := env.spec) is None:
+        return {}
+    try:
+        return {"env_spec": json.loads(spec.to_json())}
+    except (TypeError, ValueError):
+        return {}

@@ -22,6 +22,7 @@ from diskreplay.storage.index import Index, Tag
 
 # A listing can miss a name that is being renamed, or show one that is being deleted.
 _LISTING_ATTEMPTS = 50
+_IF_A_DATASET = "If it is another tool's dataset, make a store of it with `diskreplay import`."
 # What a file system or a file browser puts into a folder that is otherwise empty.
 _LITTER = {"lost+found", ".DS_Store", ".gitkeep"}
 
@@ -98,16 +99,15 @@ def create_if_absent(backend: Backend) -> None:
     if versions(backend):
         backend.check_writable()
         return
-    present = set(backend.list(""))
-    unknown = present.difference(names.FOLDERS, _LITTER)
-    foreign = sorted(name for name in unknown if not names.is_temporary(name))
+    present, foreign = set(backend.list("")), _foreign_names(backend)
     # The floor is made first, so without it even folders with our names are someone else's.
     if not foreign and names.FLOOR not in backend.list(""):
         foreign = sorted(present.intersection(names.FOLDERS))
     if foreign or os.path.isfile(backend.location):
         holds = f"holds other things ({listed(foreign, 5)})" if foreign else "is a file"
         raise StoreNotFoundError(
-            f"{backend.location} is not a store, and it {holds}. Choose a new or empty folder."
+            f"{backend.location} is not a store, and it {holds}. Choose a new or empty folder. "
+            f"{_IF_A_DATASET}"
         )
     if backend.list(names.SEGMENTS) or backend.list(names.HEAD):
         return  # Another process was quicker, or the index is lost; loading tells which.
@@ -116,6 +116,11 @@ def create_if_absent(backend: Backend) -> None:
     if read_floor(backend) == 0:
         first = Index(store_id=names.unique(), id=names.unique(), version=1)
         backend.create(names.index_file(1), [index_file.encode(first)])
+
+
+def _foreign_names(backend: Backend) -> list[str]:
+    unknown = set(backend.list("")).difference(names.FOLDERS, _LITTER)
+    return sorted(name for name in unknown if not names.is_temporary(name))
 
 
 def load_newest(backend: Backend, known: Index | None = None) -> Index:
@@ -129,9 +134,10 @@ def load_newest(backend: Backend, known: Index | None = None) -> Index:
                 if versions(backend):
                     continue
                 raise corruption(backend.location, names.INDEX, "it holds no index file")
+            is_taken = os.path.isfile(backend.location) or _foreign_names(backend)
+            remedy = 'Check the path, or make one with diskreplay.open(path, "a").'
             raise StoreNotFoundError(
-                f"There is no store at {backend.location}. Check the path, or make one with "
-                'diskreplay.open(path, "a").'
+                f"There is no store at {backend.location}. {_IF_A_DATASET if is_taken else remedy}"
             )
         try:
             data = index_file.read(backend, names.index_file(numbers[-1]))

@@ -1,8 +1,8 @@
-"""The commits that add no steps: deleting, resizing and tagging. Each is all or nothing."""
+"""The commits that add no steps, such as deleting, resizing and tagging. Each is all or nothing."""
 
 import collections
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from diskreplay.read.table_reader import TableReader
 from diskreplay.storage import deletions
 from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, Tag
+from diskreplay.store import attrs
 from diskreplay.store.handle import Handle
 from diskreplay.store.session import Session
 from diskreplay.write.writer import Writer
@@ -89,6 +90,13 @@ def resize(handle: Handle, capacity: int | None) -> None:
 def _after_dropping_steps(writer: Writer, index: Index) -> None:
     if writer.upkeep is not None:
         writer.upkeep.changed(index)
+
+
+def update_attrs(handle: Handle, entries: Mapping[str, object]) -> None:
+    """Merge checked entries into the table's attrs."""
+    handle.writer().writer.flush_and_commit(
+        lambda index: attrs.updated(index, handle.name, entries)
+    )
 
 
 def tag(session: Session, name: str) -> int:

@@ -13,7 +13,7 @@ from diskreplay.segment.paths import shown_path
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
-from diskreplay.store import changes, queries
+from diskreplay.store import attrs, changes, queries
 from diskreplay.store.handle import Handle
 from diskreplay.store.schema import column_specs
 from diskreplay.store.session import Session, Settings
@@ -116,6 +116,11 @@ class Store:
         chosen = _options.id_array("ids", ids)
         changes.delete_episodes(self._handle, lambda _: chosen)
 
+    def update_attrs(self, entries: Mapping[str, Any]) -> None:
+        """Flush, and merge a JSON dict into `attrs` in one commit. Its keys replace those there."""
+        self._handle.require_open()
+        changes.update_attrs(self._handle, attrs.checked(entries))
+
     def resize(self, capacity: int | None) -> None:
         """Flush, and change the capacity in one commit. None removes the limit."""
         self._handle.require_open()
@@ -173,6 +178,11 @@ class Store:
     def tags(self) -> dict[str, int]:
         """Each tag's version."""
         return {name: tag.version for name, tag in self._handle.index.tags.items()}
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the table's own JSON, such as its licence, frame rate or reference scores."""
+        return attrs.of(self._handle.index, self._handle.name)
 
     @property
     def environment(self) -> dict[str, Any]:

@@ -186,7 +186,10 @@ SOURCES = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_source_past_a_limit_is_refused(tmp_path, path, monkeypatch, name):
     """With the limits, and the sizes that pass them, about a thousand times smaller."""
-    for module in ("_packed", *(f"formats.{m}" for m in ("sizes", "arrow_sizes", "files", "zarr"))):
+    for module in (
+        "_packed",
+        *(f"formats.{m}" for m in ("sizes", "arrow_sizes", "files", "readers.zarr_files")),
+    ):
         monkeypatch.setattr(f"diskreplay.{module}.LARGEST_PIECE", 1 << 19)
     for limit in ("LARGEST_STEP", "LONGEST_JSON_LINE", "LONGEST_CSV_ROW"):
         monkeypatch.setattr(f"diskreplay.formats.sizes.{limit}", 1 << 18)
@@ -216,7 +219,7 @@ def test_a_csv_row_of_too_many_cells_is_refused(tmp_path, path):
 
 def test_packed_rows_are_unpacked_a_few_at_a_time(tmp_path, path, monkeypatch):
     monkeypatch.setattr("diskreplay.formats.sizes.LARGEST_PIECE", 5000)
-    monkeypatch.setattr("diskreplay.formats.rllib._BYTES_AT_ONCE", 2000)
+    monkeypatch.setattr("diskreplay.formats.readers.rllib._BYTES_AT_ONCE", 2000)
     frames = [np.full(1000, step, np.uint8) for step in range(10)]
     obs = [base64.b64encode(lz4.frame.compress(pickle.dumps(each))).decode() for each in frames]
     rows = [{"eps_id": 1, "obs": obs[t], "new_obs": obs[t + 1], "actions": t} for t in range(9)]

@@ -2,36 +2,65 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
-from tests.helpers import ROOT
+from tests.helpers import ROOT, files
 
 FOLDER = ROOT.parent / "shared" / "datasets"
 MANIFEST = FOLDER / "manifest.json"
 DATASETS = json.loads(MANIFEST.read_bytes())["datasets"] if MANIFEST.exists() else []
-REFUSED = {
-    "lerobot/": "LeRobot",
-    "dopamine/": "Dopamine",
-    "rlds/": "RLDS",
-    "rllib_json/cartpole_2019": "pyarrow.serialize",
-}
+WITH_PYARROW_BYTES = "rllib_json/cartpole_2019_pyarrow_packed.json"
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(not DATASETS, reason=f"There is no {MANIFEST}."),
+]
 
 
-@pytest.mark.heavy
-@pytest.mark.skipif(not DATASETS, reason=f"There is no {MANIFEST}.")
+def declared(about):
+    """The shape and the dtype of each leaf that the manifest describes."""
+    if "shape" in about:
+        return [(tuple(about["shape"]), about["dtype"])]
+    return sorted(leaf for child in about.values() for leaf in declared(child))
+
+
+def found(column):
+    if isinstance(column, dict):
+        return sorted(leaf for child in column.values() for leaf in found(child))
+    return [(column.shape[1:], column.dtype.name)]
+
+
 @pytest.mark.parametrize("dataset", DATASETS or [None], ids=lambda each: each and each["path"])
-def test_totals_are_those_of_the_manifest(path, dataset):
+def test_a_sample_is_as_its_manifest_says(path, dataset):
     source, expected = FOLDER / dataset["path"], dataset["expected"]
-    for start in filter(dataset["path"].startswith, REFUSED):
-        with pytest.raises(dr.DiskReplayError, match=REFUSED[start]):
+    if dataset["path"] == WITH_PYARROW_BYTES:
+        with pytest.raises(dr.DiskReplayError, match=r"pyarrow\.serialize"):
             import_dataset(source, path)
         return
     import_dataset(source, path)
     with dr.open(path) as store:
-        tables = [store.table(name).episodes() for name in store.tables]
-    assert sum(each["length"].sum() for each in tables) == expected["steps"]
-    assert sum(len(each["id"]) for each in tables) == expected["episodes"]
-    total = sum(each["return"].sum() for each in tables)
-    assert total == pytest.approx(expected["reward_sum"] or 0, abs=1e-3)
+        tables = [store.table(name) for name in store.tables]
+        listings = [table.episodes() for table in tables]
+        listed = {key: np.concatenate([each[key] for each in listings]) for key in listings[0]}
+        first = tables[0].episode(listed["id"][0])
+    lengths = expected["first_episode_lengths"]
+    terminated, truncated = listed["terminated"], listed["truncated"] & ~listed["terminated"]
+    assert listed["length"].sum() == expected["steps"]
+    assert len(listed["id"]) == expected["episodes"]
+    assert listed["length"][: len(lengths)].tolist() == lengths
+    assert listed["return"].sum() == pytest.approx(expected["reward_sum"] or 0, abs=1e-3)
+    assert (terminated.sum(), truncated.sum()) == (expected["terminated"], expected["truncated"])
+    assert listed["has_final_obs"].all() == expected["final_obs_stored"]
+    assert found(first["obs"]) == declared(expected["obs"])
+    assert found(first["actions"]) == declared(expected["action"])
+
+
+def test_the_store_of_a_robots_video_is_little_larger_than_its_source(path):
+    source = FOLDER / "lerobot/gr00t_pick_n_place_v2"
+    import_dataset(source, path)
+    ours, theirs = (sum(map(len, files(each).values())) for each in (path, source))
+    print(ours, theirs, ours / theirs)
+    assert ours <= 1.4 * theirs

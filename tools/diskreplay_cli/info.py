@@ -1,11 +1,14 @@
 """`diskreplay info`."""
 
+import textwrap
+
 import diskreplay as dr
 from diskreplay import kernels
 from diskreplay.offline.priorities import live_priorities
-from diskreplay_cli.output import Facts, say, size, table
+from diskreplay_cli.output import Facts, as_text, say, size, table
 
 _TABLE_FACTS = ("steps", "episodes", "capacity", "segments", "raw_bytes", "disk_bytes", "columns")
+_WIDEST_ATTR = 100
 _FREEABLE = {
     "gc_bytes": ("Dropped files", "gc"),
     "grace_bytes": ("Dropped files in their grace period", "gc --grace 0"),
@@ -26,7 +29,11 @@ def facts(path: str) -> Facts:
         return {
             "path": store.path,
             "version": store.version,
-            "tables": {name: {key: stats[name][key] for key in _TABLE_FACTS} for name in stats},
+            "tables": {
+                name: {key: stats[name][key] for key in _TABLE_FACTS}
+                | ({"attrs": attrs} if (attrs := store.table(name).attrs) else {})
+                for name in stats
+            },
             "tags": store.tags,
             "kernels": kernels.IN_USE,
             "freeable_bytes": sum(freeable.values()),
@@ -55,6 +62,8 @@ def show(store: Facts) -> None:
         ]
         rows.append(("(all)", "", "", *_sizes(each)))
         table(["column", "dtype", "shape", "raw", "on disk", "ratio"], rows, left=3)
+        for key, value in each.get("attrs", {}).items():
+            say(textwrap.shorten(f"{key}: {as_text(value)}", _WIDEST_ATTR))
     if store["tags"]:
         say()
         table(["tag", "version"], store["tags"].items())

@@ -56,6 +56,12 @@ class H264Codec(FrameCodec):
     def begins_group(self, packet: bytes) -> bool:
         return h264_packets.is_keyframe(packet)
 
+    def pictures_in(self, packet: bytes) -> list[bytes]:
+        """The packets that were joined into this one, or itself."""
+        if not self.begins_group(packet):
+            return [packet]
+        return h264_packets.pictures([packet], self._sides, self.group_size)
+
     def decode_group(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
         av, (height, width) = _pyav("h264"), self.shape[:2]
         pictures = h264_packets.pictures(packets, self._sides, self.group_size)

@@ -26,8 +26,17 @@ group = click.Group()
     multiple=True,
     callback=pairs,
     metavar="ROLE=COLUMN,...",
-    help="For logs, such as obs=x,y or episode=run.",
+    help="Which of the source's names is what, such as obs=x,y or episode=run.",
 )
+@click.option(
+    "--drop", multiple=True, metavar="NAME,...", help="Leave out these names or patterns."
+)
+@click.option("--axes", help='What the first axes count: "time", "episode,time" or "time,env".')
+@click.option(
+    "--max-episode-steps", type=int, help="For flat arrays: also cut after so many steps."
+)
+@click.option("--ignore-terminals", is_flag=True, help="For flat arrays: terminals cut no episode.")
+@click.option("--keep-last-row", is_flag=True, help="For RLDS: the row with is_last is a step.")
 @click.option(
     "--codec",
     "codecs",
@@ -40,22 +49,22 @@ group = click.Group()
 @table_option
 @json_option
 def import_(
-    source: str, store: str, mapping: dict[str, str], as_json: bool, **options: Any
+    source: str, store: str, mapping: dict[str, str], drop: list[str], as_json: bool, **options: Any
 ) -> None:
     """Add a dataset or another store to a STORE: all of it, or nothing."""
     from diskreplay.formats import import_dataset
     from diskreplay_cli import converting, output
 
-    roles = {role: text.split(",") if "," in text else text for role, text in mapping.items()}
+    options["drop"] = [name for names in drop for name in names.split(",")]
     with stopping.cleanly(), converting.progress("Importing") as progress:
-        found = import_dataset(source, store, mapping=roles, progress=progress, **options)
+        found = import_dataset(source, store, mapping=mapping, progress=progress, **options)
     output.report(found, converting.show_imported, as_json=as_json)
 
 
 @group.command()
 @store_argument
 @click.argument("target")
-@click.option("--format", help="minari, d4rl, zarr, npz or parquet. By default, by the suffix.")
+@click.option("--format", help="minari, lerobot, d4rl, zarr, npz or parquet; or by the suffix.")
 @table_option
 @json_option
 def export(store: str, target: str, as_json: bool, **options: Any) -> None:

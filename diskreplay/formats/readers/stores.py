@@ -14,8 +14,8 @@ def read(root: Store, assembler: Assembler) -> None:
     for name in root.tables:
         table, own = root.table(name), None if name == DEFAULT_TABLE else name
         handle_of(table).refuse_items()
-        if table.environment:
-            assembler.describe(table.environment, own)
+        assembler.describe(table.environment, own)
+        assembler.keep_attrs(table.attrs, own)
         schema = handle_of(table).reader.schema
         listing = scanning.Listing(table, _as_packets(schema, assembler, own) if schema else [])
         for episode, finished, meta in zip(

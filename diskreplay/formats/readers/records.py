@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import io
 import itertools
 import json
 import re
@@ -18,6 +19,7 @@ Record = tuple[str, dict[str, Any], int]
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_BRACKET, _COMMA, _ARRAY_END = map(re.compile, (r"\[\s*", r"\s*,\s*", r"\s*\]"))
 
 
 def plain_name(name: str) -> str:
@@ -26,14 +28,15 @@ def plain_name(name: str) -> str:
 
 
 def json_lines(source: Path) -> Iterator[Record]:
-    """One object a line. Empty lines are skipped."""
+    """One object a line, with empty lines skipped; or a file that is one array of objects."""
     for name, text in texts(source, sizes.LONGEST_JSON_LINE):
         for number, line in enumerate(text, 1):
             if not (line := line.strip("\ufeff\x1a \t\r\n")):
                 continue
             where = f"line {number:,} of {name}"
             if line.startswith("["):
-                raise FormatError(f"{where} begins a JSON array. Save it with one object a line.")
+                yield from _array_items(name, itertools.chain([line, "\n"], text))
+                break
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -43,6 +46,32 @@ def json_lines(source: Path) -> Iterator[Record]:
             if not isinstance(record, dict):
                 raise FormatError(f"{where} must be one JSON object, got {line:.40}.")
             yield where, record, len(line)
+
+
+def _array_items(name: str, lines: Iterable[str]) -> Iterator[Record]:
+    """Its text is held whole, but only one of its objects."""
+    held = io.StringIO()
+    for line in lines:
+        if held.tell() + held.write(line) > sizes.LONGEST_JSON_LINE:
+            raise FormatError(
+                f"The JSON array in {name} has more than {sizes.LONGEST_JSON_LINE:,} characters, "
+                "which is the most. Save it with one object a line."
+            )
+    text, decoder, end = held.getvalue().rstrip("\x1a \t\r\n"), json.JSONDecoder(), 0
+    held.close()
+    for number in itertools.count(1):
+        where = f"item {number:,} of the JSON array in {name}"
+        if _ARRAY_END.fullmatch(text, end or 1):
+            return
+        if (before := (_COMMA if end else _BRACKET).match(text, end)) is None:
+            raise FormatError(f"Before {where}, it is cut short, or goes on after its end.")
+        try:
+            record, end = decoder.raw_decode(text, before.end())
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"{where} is not one whole JSON object ({error}).") from error
+        if not isinstance(record, dict):
+            raise FormatError(f"{where} must be an object, got {record!r:.40}.")
+        yield where, record, end - before.end()
 
 
 def csv_rows(
@@ -61,9 +90,10 @@ def csv_rows(
             default=(0, 0, ","),
         )
         if known < 2:
+            first = next((line.strip() for line in start if line.strip()), "")
             raise FormatError(
                 f"No line at the top of {name} names the columns for the observation and the "
-                "action. Give it a header, or map its names, as in "
+                f"action; the first has {first!r:.200}. Give it a header, or map its names, as in "
                 "mapping={'obs': 'x,y', 'actions': 'a'} or --map obs=x,y --map actions=a."
             )
         header = _names(start[-above], delimiter)

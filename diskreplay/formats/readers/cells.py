@@ -22,7 +22,7 @@ _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 class Cells:
-    """The numbers of one log. Whether a column holds only whole ones is known at the end."""
+    """The numbers of one log. What its commas mean is known at the end."""
 
     def __init__(self) -> None:
         # A value with a comma that may mark thousands; and whether another shows that it does not.
@@ -52,13 +52,16 @@ class Cells:
 
     def holds_numbers(self, cells: Sequence[Any]) -> bool:
         """Whether the first cell that is not empty is a number, or a list of them."""
+        has_empty_lists = False
         for cell in cells:
             try:
-                if Cells()._number(cell, "") is not None:  # noqa: SLF001
-                    return True
+                number = Cells()._number(cell, "")  # noqa: SLF001
             except (ValueError, TypeError, OverflowError):
                 return False
-        return True
+            if number is not None and np.size(number):
+                return True
+            has_empty_lists |= number is not None
+        return not has_empty_lists
 
     def holds_mostly_numbers(self, cells: Sequence[Any]) -> bool:
         """Whether text in this column is a slip. Words such as "yes" do not count as numbers."""
@@ -106,7 +109,9 @@ class Cells:
 
 
 def as_text(cells: Sequence[Any]) -> Array:
-    """Cells that are no numbers. What is not text becomes its JSON."""
+    """Cells that are no numbers. What is neither text nor bytes becomes its JSON."""
+    if any(isinstance(cell, bytes) for cell in cells):
+        return objects((cell or b"" for cell in cells), len(cells))
     texts = (
         c if isinstance(c, str) else "" if c is None else json.dumps(c, default=str) for c in cells
     )

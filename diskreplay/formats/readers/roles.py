@@ -2,12 +2,13 @@
 
 import fnmatch
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from diskreplay import _options
-from diskreplay.errors import FormatError, UsageError
+from diskreplay.errors import FormatError
+from diskreplay.formats.choices import NESTED_ROLES, Choices, how_to_map
 from diskreplay.formats.files import in_natural_order
-from diskreplay.formats.records import plain_name
+from diskreplay.formats.readers.records import plain_name
 
 _STATE = r"(obs|observations?|states?|state_features?)"
 # A number or a dotted key may follow those of the first three, each for one part.
@@ -22,40 +23,44 @@ _USUAL = {
     "step": r"sequence_number|transition_number|t|time_?step|step|step_(id|index|number)",
 }
 _PART = r"(_?\d+|\[\d+\]|[./].+)?"
+# Where no column has such a name, a word may follow too; but not one of these.
+_WORD = r"_(?!(log_?)?(p|probs?|probability)$|(mask|dist_inputs|logits|value)$)\w+"
 
 
 class Roles:
-    """`given` maps a role to names or glob patterns, joined by commas. "!name" inverts a flag."""
+    """The user's choices, whose names match in any letter case."""
 
-    def __init__(self, given: Mapping[str, str | Sequence[str]]) -> None:
-        self._given = {}
-        for role, names in given.items():
-            _options.choice("Each key of the mapping", role, list(_USUAL))
-            self._given[role] = list(
-                map(plain_name, names.split(",") if isinstance(names, str) else names)
-            )
-            if not all(self._given[role]):
-                raise UsageError(f"The mapping of {role!r} has an empty name.")
+    def __init__(self, choices: Choices) -> None:
+        self._given = {role: list(map(plain_name, own)) for role, own in choices.mapping.items()}
+        self._drops = list(map(plain_name, choices.drop))
+        self._unused_drops = dict.fromkeys(self._drops)
+
+    def is_dropped(self, name: str) -> bool:
+        """Whether the column is to be left out. One that is mapped stays."""
+        found = [
+            each for each in self._drops if _matches(name, each) or _matches(name, f"{each}.*")
+        ]
+        for pattern in found:
+            self._unused_drops.pop(pattern, None)
+        return bool(found) and not self._is_mapped(name)
 
     def is_known(self, name: str) -> bool:
         """Whether a column of this name would have a role."""
-        patterns = [pattern.lstrip("!") for each in self._given.values() for pattern in each]
-        return any(_matches(name, p) for p in patterns) or any(
-            _is_usual(name, role) for role in _USUAL
-        )
+        is_usual = any(_is_usual(name, role) or _has_word(name, role) for role in _USUAL)
+        return is_usual or self._is_mapped(name)
 
     def assign(self, names: Sequence[str]) -> dict[str, list[str]]:
         """The columns for each role that has any."""
         found: dict[str, list[str]] = {}
+        for pattern in self._unused_drops:
+            raise _no_such(pattern, names)
         for role, patterns in self._given.items():
             for pattern in patterns:
                 matching = sorted(
                     (n for n in names if _matches(n, pattern.lstrip("!"))), key=in_natural_order
                 )
                 if not matching:
-                    raise FormatError(
-                        f"No column is called {pattern!r}. There are: {_options.listed(names)}."
-                    )
+                    raise _no_such(pattern, names)
                 found.setdefault(role, []).extend(matching)
         free = [name for name in names if not any(name in own for own in found.values())]
         for role in (role for role in _USUAL if role not in found):
@@ -67,17 +72,21 @@ class Roles:
             if len({re.sub(_PART + "$", "", name, count=1) for name in matching}) > 1:
                 raise FormatError(
                     f"Any of {matching} could be {role!r}. Choose, as in "
-                    f"mapping={{{role!r}: {matching[0]!r}}} or --map {role}={matching[0]}."
+                    f"{how_to_map(role, matching[0])}."
                 )
             found |= {role: matching} if matching else {}
-        for role in ("obs", "actions"):
-            if role not in found:
+        for role in (role for role in ("obs", "actions") if role not in found):
+            found[role] = [name for name in free if _has_word(name, role)]
+            twins = [f"next_{name}" for name in found[role] if role == "obs"]
+            if twins and set(twins) <= set(free):
+                found.setdefault("next_obs", twins)
+            if not found[role]:
                 raise FormatError(
                     f"No column has a usual name for {role!r}; there are {_options.listed(names)}. "
-                    f"Name it, as in mapping={{{role!r}: NAME}} or --map {role}=NAME."
+                    f"Name it, as in {how_to_map(role)}."
                 )
         for role, own in found.items():
-            if len(own) > 1 and role not in ("obs", "next_obs", "actions"):
+            if len(own) > 1 and role not in NESTED_ROLES:
                 raise FormatError(f"{role!r} takes one column, got {own}.")
         return found
 
@@ -87,11 +96,22 @@ class Roles:
             self._given[role][0].startswith("!") if role in self._given else name.startswith("not_")
         )
 
+    def _is_mapped(self, name: str) -> bool:
+        return any(_matches(name, each.lstrip("!")) for own in self._given.values() for each in own)
+
+
+def _no_such(pattern: str, names: Sequence[str]) -> FormatError:
+    return FormatError(f"No column is called {pattern!r}. There are: {_options.listed(names)}.")
+
+
+def _has_word(name: str, role: str) -> bool:
+    return role in NESTED_ROLES and re.fullmatch(f"({_USUAL[role]}){_WORD}", name) is not None
+
 
 def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
 def _is_usual(name: str, role: str) -> bool:
-    parts = _PART if role in ("obs", "next_obs", "actions") else ""
+    parts = _PART if role in NESTED_ROLES else ""
     return re.fullmatch(f"({_USUAL[role]}){parts}", name) is not None

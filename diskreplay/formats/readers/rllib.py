@@ -9,16 +9,18 @@ import numpy as np
 from diskreplay import _nested, _packed
 from diskreplay._arrays import objects
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow, records, sizes
+from diskreplay.formats import arrow, blocks, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.columns import (
-    Columns,
-    renamed,
-    require,
-)
+from diskreplay.formats.columns import Columns
+from diskreplay.formats.files import data_files
+from diskreplay.formats.flattening import flattened
+from diskreplay.formats.readers import records, rllib_recordings
 from diskreplay.rllib import columns as batch_columns
 
 _NAMES = {"new_obs": "next_obs", "dones": "terminateds"}
+# Today's recorder leaves these empty for a single agent.
+_AGENT_NAMES = ("agent_id", "module_id")
+_REPEATS = "The recorder wrote some steps again in later files. Each was imported once."
 _ROWS_AT_ONCE = 2000
 _BYTES_AT_ONCE = 8 << 20
 
@@ -54,11 +56,37 @@ def read_json(source: Path, assembler: Assembler) -> None:
 
 
 def read_parquet(source: Path, assembler: Assembler) -> None:
-    """A row is a step."""
+    """A row is a step, or a piece of an episode."""
+    files = data_files(source)
+    names = arrow.parquet_schema(files[0]).names
+    if rllib_recordings.ITEM in names:
+        _read_items(source, assembler)
+        return
+    kept = rllib_recordings.without_repeats(files) if "module_id" in names else files
+    if len(kept) < len(files):
+        assembler.note(_REPEATS)
+    for file in kept:
+        for where, block in arrow.parquet_blocks(
+            file, lambda n: n == "eps_id" or not assembler.naming.is_dropped(n)
+        ):
+            block.pop("type", None)
+            for rows in _small_parts(block):
+                _add(_nested.rows_of(block, rows), None, where, assembler)
+
+
+def _read_items(source: Path, assembler: Assembler) -> None:
+    pieces = rllib_recordings.Pieces()
     for where, block in arrow.parquet_blocks(source):
-        block.pop("type", None)
-        for rows in _small_parts(block):
-            _add(_nested.rows_of(block, rows), None, where, assembler)
+        for item in block[rllib_recordings.ITEM]:
+            state = rllib_recordings.unpacked(item, where)
+            if (count := state["t"] - state["t_started"]) <= 0:
+                continue
+            if (run := pieces.run_of(state)) is None:
+                assembler.note(_REPEATS)
+                continue
+            leaves = flattened(rllib_recordings.steps_of(state))
+            columns = assembler.naming.columns(leaves, _NAMES, where, "obs", "actions")
+            assembler.keyed(columns, [(state["id_"], None, run)] * count, _meta)
 
 
 def _small_parts(block: Columns) -> Iterator[slice]:
@@ -78,9 +106,12 @@ def _unpacked_size(value: Any) -> int:
 
 
 def _add(batch: Mapping[str, Any], policy: str | None, where: str, assembler: Assembler) -> None:
-    require(batch, where, "obs", "actions")
     columns: Columns = {}
     for name, value in batch.items():
+        if assembler.naming.is_dropped(name) or (
+            name in _AGENT_NAMES and (value is None or all(each is None for each in value))
+        ):
+            continue
         if (
             batch_columns.is_per_sequence(name, batch)
             or value is None
@@ -91,16 +122,21 @@ def _add(batch: Mapping[str, Any], policy: str | None, where: str, assembler: As
             columns[name] = _column(name, value, where)
     if "dones" in columns and "terminateds" not in columns:
         assembler.note("`dones` became `terminateds`, though RLlib set it for time limits too.")
-    columns = renamed(columns, _NAMES)
+    columns = assembler.naming.columns(flattened(columns), _NAMES, where, "obs", "actions")
     if "rewards" in columns and columns["rewards"].dtype.kind != "f":
         columns["rewards"] = columns["rewards"].astype(np.float64)
-    count = len(next(_nested.leaves(columns["actions"])))
+    count = blocks.length(columns["actions"])
     ids = [
-        columns[name].tolist() if name in columns else [None] * count
-        for name in ("eps_id", "agent_index")
+        _ids(batch[name], count) if name in batch else [None] * count
+        for name in ("eps_id", "agent_index" if "agent_index" in batch else "agent_id")
     ]
     if count:
         assembler.keyed(columns, list(zip(*ids, strict=True)), _meta, table=policy)
+
+
+def _ids(value: Any, count: int) -> list[Any]:
+    ids = _packed.unpack("An id", value) if _packed.is_packed(value) else value
+    return list(np.broadcast_to(ids, count).tolist())
 
 
 def _column(name: str, value: Any, where: str) -> Any:
@@ -131,9 +167,9 @@ def _array(label: str, value: Any) -> Any:
     return array.astype(object) if array.dtype.kind == "U" else array
 
 
-def _meta(key: tuple[Any, Any]) -> dict[str, Any]:
+def _meta(key: tuple[Any, ...]) -> dict[str, Any]:
     return {
         name: value
-        for name, value in zip(("eps_id", "agent_index"), key, strict=True)
+        for name, value in zip(("eps_id", "agent_index"), key, strict=False)
         if value is not None
     }

@@ -16,44 +16,47 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow, cells, records
+from diskreplay.formats import arrow
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.columns import (
-    Columns,
-)
-from diskreplay.formats.files import in_natural_order
-from diskreplay.formats.flattening import unflattened
-from diskreplay.formats.records import Record, plain_name
-from diskreplay.formats.roles import Roles
+from diskreplay.formats.choices import FLAGS, how_to_map
+from diskreplay.formats.columns import OWN_ATTRIBUTE, OWN_META, Columns
+from diskreplay.formats.files import data_files, in_natural_order
+from diskreplay.formats.flattening import top_of
+from diskreplay.formats.readers import cells, records
+from diskreplay.formats.readers.integers import FIRST_INEXACT, Integers
+from diskreplay.formats.readers.records import Record, plain_name
+from diskreplay.formats.readers.roles import Roles
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import Store
 
-# The column in which our own exports have each episode's meta, in its first row.
-OWN_META = "episode_meta"
 _BLOCK_CHARACTERS = 1 << 21
 _CELLS_LOOKED_AT = 25
-_FLAGS = ("terminateds", "truncateds")
+# Floats even where all are whole, unless floats would round them.
+_MEASURES = ("obs", "next_obs", "rewards")
 
 # Where each row is, and each column's cells.
 _Block = tuple[Sequence[str], Mapping[str, Any]]
 
 
-def read_csv(source: Path, assembler: Assembler, roles: Roles) -> None:
+def read_csv(source: Path, assembler: Assembler) -> None:
     """With any usual delimiter, and decimal points or commas."""
-    _read(_in_blocks(records.csv_rows(source, roles.is_known, assembler.note)), assembler, roles)
+    is_known = Roles(assembler.choices).is_known
+    _read(_in_blocks(records.csv_rows(source, is_known, assembler.note)), assembler)
 
 
-def read_json_lines(source: Path, assembler: Assembler, roles: Roles) -> None:
+def read_json_lines(source: Path, assembler: Assembler) -> None:
     """Nested objects become columns with dotted names."""
     rows = ((where, _dotted(row, where), size) for where, row, size in records.json_lines(source))
-    _read(_in_blocks(rows), assembler, roles)
+    _read(_in_blocks(rows), assembler)
 
 
-def read_parquet(source: Path, assembler: Assembler, roles: Roles) -> None:
+def read_parquet(source: Path, assembler: Assembler) -> None:
     """A file, or a folder of parts."""
     blocks = arrow.parquet_blocks(source)
     if (first := next(blocks, None)) is not None and OWN_META in first[1]:
+        about = arrow.parquet_schema(data_files(source)[0]).metadata or {}
+        assembler.keep_own(json.loads(about.get(OWN_ATTRIBUTE.encode(), "{}")))
         _read_own(itertools.chain([first], blocks), assembler)
         return
     flat = (
@@ -63,14 +66,15 @@ def read_parquet(source: Path, assembler: Assembler, roles: Roles) -> None:
     _read(
         (([name] * len(next(iter(block.values()))), block) for name, block in flat),
         assembler,
-        roles,
     )
 
 
 def _read_own(blocks: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
     for (_, own_json), pieces in itertools.groupby(_own_pieces(blocks), lambda piece: piece[0]):
         own = json.loads(own_json)
-        steps = (_own_steps(rows, has_next_obs=own["has_final_obs"]) for _, rows in pieces)
+        steps = (
+            _own_steps(rows, assembler, has_next_obs=own["has_final_obs"]) for _, rows in pieces
+        )
         assembler.episode_in_blocks(steps, own["meta"], finished=own["finished"])
 
 
@@ -85,9 +89,10 @@ def _own_pieces(blocks: Iterable[tuple[str, Columns]]) -> Iterator[tuple[tuple[i
             yield episode, _nested.rows_of(block, slice(start, stop))
 
 
-def _own_steps(rows: Columns, *, has_next_obs: bool) -> Columns:
+def _own_steps(rows: Columns, assembler: Assembler, *, has_next_obs: bool) -> Columns:
     dropped = {OWN_META, "episode_id", "timestep", *(() if has_next_obs else ["next_obs"])}
-    return unflattened({p: c for p, c in rows.items() if p.partition("/")[0] not in dropped})
+    leaves = {path: leaf for path, leaf in rows.items() if top_of(path) not in dropped}
+    return assembler.naming.columns(leaves, {}, "the source")
 
 
 def _dotted(row: Mapping[str, Any], where: str, prefix: str = "") -> dict[str, Any]:
@@ -122,12 +127,12 @@ def _in_blocks(rows: Iterator[Record]) -> Iterator[_Block]:
         )
 
 
-def _read(blocks: Iterable[_Block], assembler: Assembler, roles: Roles) -> None:
+def _read(blocks: Iterable[_Block], assembler: Assembler) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="diskreplay-") as folder,
         open_store(folder, "a", cache="128MB", capacity_check="off") as spill,
     ):
-        log = _Log(spill, roles, assembler)
+        log = _Log(spill, assembler)
         for places, block in blocks:
             log.take(places, block)
         if len(spill):
@@ -135,20 +140,24 @@ def _read(blocks: Iterable[_Block], assembler: Assembler, roles: Roles) -> None:
 
 
 class _Log:
-    def __init__(self, spill: Store, roles: Roles, assembler: Assembler) -> None:
-        self._spill, self._roles, self._assembler = spill, roles, assembler
+    def __init__(self, spill: Store, assembler: Assembler) -> None:
+        self._spill, self._roles, self._assembler = spill, Roles(assembler.choices), assembler
         self._cells = cells.Cells()
         self._by_role: dict[str, list[str]] = {}
-        # For each column, whether it holds numbers; and those whose numbers have all been whole.
         self._is_numeric: dict[str, bool] = {}
-        self._whole: set[str] = set()
+        self._integers = Integers((), assembler.note)
+        self._first_place = ""
+        # Step numbers count from here, so that float64 tells nanoseconds apart.
+        self._origin: int | None = None
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._episode_numbers: dict[Any, int] = {}
         # For each block: every row's episode, its step, and whether it is only a final observation.
         self._keys: list[tuple[Array, Array, Array]] = []
 
     def take(self, places: Sequence[str], block: Mapping[str, Any]) -> None:
+        block = {name: own for name, own in block.items() if not self._roles.is_dropped(name)}
         if not self._by_role:
+            self._first_place = places[0]
             self._begin(block)
         if new := block.keys() - self._is_numeric.keys():
             raise FormatError(
@@ -166,7 +175,7 @@ class _Log:
                 empty = [
                     row
                     for row in np.flatnonzero(self._is_absent(arrays[name]) & needed).tolist()
-                    if str(given[name][row]).lower() != "nan" or role in (*_FLAGS, "step")
+                    if str(given[name][row]).lower() != "nan" or role in (*FLAGS, "step")
                 ]
                 if empty:
                     cell = given[name][empty[0]]
@@ -180,16 +189,19 @@ class _Log:
         for name in by_role.get("episode", ()):
             numbers = self._episode_numbers
             episodes[:] = [numbers.setdefault(_key(cell), len(numbers)) for cell in arrays[name]]
-        steps = (
-            arrays[by_role["step"][0]].astype(np.float64)
-            if "step" in by_role
-            else np.zeros(len(places))
-        )
+        rests = {
+            name: self._integers.remainders(name, given[name], arrays[name], ~is_final)
+            for name in self._integers.names
+        }
+        steps = np.zeros(len(places))
+        for name in by_role.get("step", ()):
+            if self._origin is None:
+                first = np.nan_to_num(arrays[name].flat[0])
+                self._origin = int(first) if abs(first) >= FIRST_INEXACT else 0
+            steps = _offsets(arrays[name], self._origin) + rests.get(name, 0)
         self._keys.append((episodes, steps, is_final))
-        for name in self._whole.copy():
-            if (arrays[name][~is_final] % 1 != 0).any() or (abs(arrays[name]) >= 2**53).any():
-                self._whole.remove(name)
-        self._spill.add_episode({f"_{name}": array for name, array in arrays.items()})
+        spilled = {f"_{name}": array for name, array in arrays.items()}
+        self._spill.add_episode(spilled | {f"+{name}": rest for name, rest in rests.items()})
 
     def hand_over(self) -> None:
         self._cells.refuse_doubtful_commas()
@@ -215,14 +227,14 @@ class _Log:
                 last = min(first + size, stop - has_final)
                 columns = self._columns(sampler.get(ids[first : last + has_final]), last - first)
                 self._assembler.keyed(columns, [(start, key)] * (last - first), _meta)
-            if has_final or not set(_FLAGS) & self._by_role.keys():
+            if has_final or not set(FLAGS) & self._by_role.keys():
                 self._assembler.finish((start, key))
 
     def _begin(self, block: Mapping[str, Any]) -> None:
         by_role = self._by_role = self._roles.assign(list(block))
         told = "; ".join(f"{role} = {', '.join(names)}" for role, names in by_role.items())
         self._assembler.note(f"Columns: {told}.")
-        numeric = {name for role in ("rewards", "step", *_FLAGS) for name in by_role.get(role, ())}
+        numeric = {name for role in ("rewards", "step", *FLAGS) for name in by_role.get(role, ())}
         numeric |= {
             name
             for role in ("obs", "next_obs")
@@ -235,6 +247,7 @@ class _Log:
             for name in by_role.get(role, ())
             if self._cells.holds_mostly_numbers(block[name][:_CELLS_LOOKED_AT])
         }
+        untyped = []
         for name, column in block.items():
             is_typed = isinstance(column, np.ndarray) and column.dtype.kind != "O"
             is_id = name in by_role.get("episode", ())
@@ -242,10 +255,10 @@ class _Log:
                 name in numeric or is_typed or self._cells.holds_numbers(column)
             )
             if self._is_numeric[name] and not is_typed:
-                self._whole.add(name)
-        self._whole -= {
-            name for role in ("obs", "next_obs", "rewards") for name in by_role.get(role, ())
-        }
+                untyped.append(name)
+            elif not is_typed and not is_id and any(map(_holds_objects, column)):
+                self._assembler.note(f"{name!r} has lists of objects, and is kept as JSON text.")
+        self._integers = Integers(untyped, self._assembler.note)
 
     def _array(self, name: str, column: Any, places: Sequence[str]) -> Array:
         if not self._is_numeric[name]:
@@ -258,7 +271,7 @@ class _Log:
         return array
 
     def _is_absent(self, array: Array) -> Array:
-        absent = array == "" if array.dtype.kind == "O" else array != array
+        absent = ~array.astype(bool) if array.dtype.kind == "O" else array != array
         return np.asarray(absent.reshape(len(array), -1).all(axis=1))
 
     def _stops(self, episodes: Array, steps: Array, is_final: Array, keys: list[Any]) -> list[int]:
@@ -281,13 +294,14 @@ class _Log:
                 if (steps[1:][distances <= 0] > np.nanmin(steps) + 1).any():
                     raise FormatError(
                         "The rows are out of order, and no column tells episodes apart. Map one "
-                        "with mapping={'episode': NAME} or --map episode=NAME."
+                        f"with {how_to_map('episode')}."
                     )
                 cuts |= distances <= 0
             elif (distances == 0).any():
                 row = int(np.argmax(distances == 0))
+                step = steps[row] + (self._origin or 0)
                 raise FormatError(
-                    f"Episode {keys[episodes[row]]!r} has step {steps[row]:g} twice. Remove one."
+                    f"Episode {keys[episodes[row]]!r} has step {step:g} twice. Remove one."
                 )
             if len(np.unique(distances[distances > 0])) > 1:
                 note(
@@ -295,29 +309,29 @@ class _Log:
                 )
         elif (
             not self._episode_numbers
-            and not set(_FLAGS) & self._by_role.keys()
+            and not set(FLAGS) & self._by_role.keys()
             and not is_final.any()
         ):
             raise FormatError(
-                "Nothing tells episodes apart. Map a column to 'episode' or 'terminateds', as in "
-                "mapping={'episode': NAME} or --map episode=NAME."
+                f"Nothing tells episodes apart, from {self._first_place} on. Map a column to "
+                f"'episode' or 'terminateds', as in {how_to_map('episode')}."
             )
         return [*(np.flatnonzero(cuts) + 1).tolist(), len(episodes)]
 
     def _columns(self, batch: Mapping[str, Array], count: int) -> Columns:
         """Our columns for `count` steps. One more row gives their next observations."""
-        arrays = {name: batch[f"_{name}"] for name in self._is_numeric}
-        rows = len(next(iter(arrays.values())))
+        rows, others = len(batch["ids"]), dict.fromkeys(self._is_numeric)
         columns: Columns = {}
         for role, names in self._by_role.items():
             length = rows if role == "obs" else count
-            parts = [self._typed(arrays.pop(name)[:length], names) for name in names]
+            parts = self._typed(batch, names, length, prefers_floats=role in _MEASURES)
+            others = {name: None for name in others if name not in names}
             joined = (
                 parts[0]
                 if len(parts) == 1
                 else np.hstack([part.reshape(length, -1) for part in parts])
             )
-            if role in _FLAGS and self._roles.is_inverted(role, names[0]):
+            if role in FLAGS and self._roles.is_inverted(role, names[0]):
                 joined = 1 - joined
             if role not in ("episode", "step"):
                 columns[role] = joined
@@ -330,14 +344,36 @@ class _Log:
             and self._by_role["terminateds"][0].rstrip("s").endswith("done")
         ):
             columns["terminateds"] = (columns["terminateds"] != 0) & (columns["truncateds"] == 0)
-        for name, array in arrays.items():
-            columns[f"source_{name}" if name in columns else name] = self._typed(
-                array[:count], [name]
+        for name in others:
+            (columns[f"source_{name}" if name in columns else name],) = self._typed(
+                batch, [name], count
             )
         return columns
 
-    def _typed(self, array: Array, together: Sequence[str]) -> Array:
-        return array.astype(np.int64) if self._whole.issuperset(together) else array
+    def _typed(
+        self,
+        batch: Mapping[str, Array],
+        names: Sequence[str],
+        count: int,
+        *,
+        prefers_floats: bool = False,
+    ) -> list[Array]:
+        """The first rows of columns that are joined into one."""
+        arrays = [batch[f"_{name}"][:count] for name in names]
+        rests = (batch[f"+{name}"][:count] for name in names)
+        return self._integers.typed(names, arrays, rests, prefers_floats=prefers_floats)
+
+
+def _offsets(numbers: Array, origin: int) -> Array:
+    signed = numbers.view(np.int64) if numbers.dtype == np.uint64 else numbers
+    start = np.array(origin).astype(signed.dtype) if origin else 0
+    return np.asarray(signed - start, np.float64)
+
+
+def _holds_objects(cell: Any) -> bool:
+    return isinstance(cell, list) and any(
+        isinstance(each, dict) or _holds_objects(each) for each in cell
+    )
 
 
 def _meta(key: tuple[int, Any]) -> dict[str, Any]:

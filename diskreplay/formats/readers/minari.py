@@ -1,6 +1,5 @@
 """Reads Minari datasets, in HDF5, Arrow or Parquet."""
 
-import io
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -9,23 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras, _nested
-from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow, hdf5, sizes
+from diskreplay.formats import arrow, blocks, hdf5, images, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.columns import (
     OWN_ATTRIBUTE,
     Columns,
     Mapped,
-    renamed,
     require,
+    rows_between,
 )
 from diskreplay.formats.files import in_natural_order
-from diskreplay.formats.flattening import unflattened
+from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path, flattened, unflattened
 
 NAMES = {"observations": "obs", "terminations": "terminateds", "truncations": "truncateds"}
-_SPACES = {"obs": "observation_space", "actions": "action_space"}
+SPACES = {"observations": "observation_space", "actions": "action_space"}
+# Of the metadata: what is JSON within a text, and what only describes these files.
+SPEC_KEYS = ("env_spec", "eval_env_spec")
+_LAYOUT_KEYS = {
+    *SPACES.values(),
+    *("total_episodes", "total_steps", "dataset_size", "dataset_id"),
+    *("data_format", "jpeg_encoding", "minari_version"),
+}
 
 
 def data_folder(source: Path) -> Path | None:
@@ -42,36 +46,42 @@ def read(source: Path, assembler: Assembler) -> None:
     """Each episode has one more observation than steps."""
     folder = data_folder(source)
     about = sizes.json_file(folder / "metadata.json") if folder else {}
-    spaces = {name: json.loads(about[key]) for name, key in _SPACES.items() if key in about}
-    described = {_SPACES[name]: _as_ours(space) for name, space in spaces.items()}
-    assembler.describe({"id": json.loads(about.get("env_spec") or "{}").get("id"), **described})
+    spaces = {name: json.loads(about[key]) for name, key in SPACES.items() if key in about}
+    _describe(about, spaces, assembler)
     is_hdf5 = about.get("data_format", "hdf5") == "hdf5"
     file = folder / "main_data.hdf5" if folder else source
-    for where, columns, meta in (
-        _from_hdf5(file, assembler) if is_hdf5 else _from_arrow(file.parent)
-    ):
-        columns = {
-            name: column
-            for name, column in renamed(columns, NAMES).items()
-            if list(_nested.leaves(column))
-        }
-        require(columns, where, "obs", "actions", "rewards")
-        for name, space in spaces.items():
-            columns[name] = _decoded(space, columns[name], assembler)
-        count = len(next(_nested.leaves(columns["obs"]))) - 1
-        if "infos" in columns and len(next(_nested.leaves(columns["infos"]))) > count:
-            assembler.note("Each episode's first info, that of its reset, was left out.")
-            columns["infos"] = _nested.mapped(
-                lambda leaf: Mapped(leaf, rows=range(1, len(leaf))), columns["infos"]
-            )
+    for where, stored, meta in _from_hdf5(file, assembler) if is_hdf5 else _from_arrow(file.parent):
+        require(stored, where, "observations", "actions")
         own = json.loads(meta.pop(OWN_ATTRIBUTE, "{}"))
-        for name in columns if not is_hdf5 or not own.get("has_final_obs", True) else ():
-            if name != "obs" or is_hdf5:  # Arrow pads the other columns to the length of `obs`.
-                columns[name] = _nested.mapped(
-                    lambda leaf, count=count: Mapped(leaf, rows=range(count)), columns[name]
-                )
+        stored |= {name: _decoded(space, stored[name], assembler) for name, space in spaces.items()}
+        count = blocks.length(stored["actions"]) - (not is_hdf5)
+        if INFOS_AS_TEXT in stored:  # Ours has all of them, and its arrays only some.
+            stored.pop("infos", None)
+        if blocks.length(stored.get("infos", ())) > count:
+            if not own:
+                assembler.note("Each episode's first info, that of its reset, was left out.")
+            stored["infos"] = rows_between(stored["infos"], 1, count + 1)
+        for name in stored if not is_hdf5 or not own.get("has_final_obs", True) else ():
+            if name != "observations" or is_hdf5:  # Arrow pads the other columns to its length.
+                stored[name] = rows_between(stored[name], 0, count)
+        columns = assembler.naming.columns(flattened(stored), NAMES, where, "obs", "actions")
         meta = own.get("meta", {k: v for k, v in meta.items() if not k.startswith("rewards_")})
         assembler.episode(columns, meta, where, finished=own.get("finished", True))
+
+
+def _describe(about: Mapping[str, Any], spaces: Mapping[str, Any], assembler: Assembler) -> None:
+    if OWN_ATTRIBUTE in about:
+        assembler.keep_own(about[OWN_ATTRIBUTE])
+        return
+    attrs = {
+        key: value for key, value in about.items() if key not in _LAYOUT_KEYS and value is not None
+    }
+    attrs |= {key: json.loads(attrs[key]) for key in SPEC_KEYS if key in attrs}
+    assembler.keep_attrs(attrs)
+    # Where the user has chosen other arrays, the spaces do not describe them.
+    is_whole = not assembler.choices.in_use()
+    described = {SPACES[name]: _as_ours(space) for name, space in spaces.items() if is_whole}
+    assembler.describe({"id": attrs.get("env_spec", {}).get("id"), **described})
 
 
 def _from_hdf5(file: Path, assembler: Assembler) -> Iterator[tuple[str, Columns, dict[str, Any]]]:
@@ -101,8 +111,10 @@ def _from_arrow(folder: Path) -> Iterator[tuple[str, Columns, dict[str, Any]]]:
 
 def _decoded(space: Mapping[str, Any], column: Any, assembler: Assembler) -> Any:
     if space["type"] == "Dict":
+        subspaces = space["subspaces"]
         return {
-            key: _decoded(space["subspaces"][key], each, assembler) for key, each in column.items()
+            key: _decoded(subspaces.get(key) or subspaces[flat_path([key])], each, assembler)
+            for key, each in column.items()
         }
     if space["type"] == "Tuple":
         parts = (
@@ -113,31 +125,20 @@ def _decoded(space: Mapping[str, Any], column: Any, assembler: Assembler) -> Any
             for own, each in zip(space["subspaces"], parts, strict=True)
         )
     shape = tuple(space.get("shape", column.shape[1:]))
+    if space["type"] in ("MultiDiscrete", "MultiBinary"):
+        shape = np.shape(space["nvec"]) if "nvec" in space else tuple(np.ravel(space["n"]).tolist())
     if space["type"] == "Box" and (
         column.dtype.kind == "O" or np.prod(column.shape[1:]) != np.prod(shape)
     ):
         sizes.check_step(f"The space of shape {shape}", math.prod(shape))
         assembler.note("Frames were stored as JPEG, so they differ slightly from the real ones.")
-        return Mapped(column, lambda rows: _frames(rows, shape))
+        kind = images.Kind(shape, np.dtype(np.uint8), is_jpeg=True)
+        return Mapped(column, lambda rows: images.decoded("the observations", rows, kind))
     return (
         column
         if column.shape[1:] == shape
         else Mapped(column, lambda rows: rows.reshape(-1, *shape))
     )
-
-
-def _frames(rows: Any, shape: tuple[int, ...]) -> Array:
-    image = _extras.require("PIL.Image", "images")
-    frames = np.empty((len(rows), *shape), np.uint8)
-    for frame, row in zip(frames, rows, strict=True):
-        opened = image.open(io.BytesIO(bytes(row)), formats=["JPEG", "PNG"])
-        if opened.width * opened.height > frame.size:
-            raise FormatError(
-                f"A frame has {opened.width} x {opened.height} pixels, but its space has the "
-                f"shape {shape}. Correct the space in metadata.json."
-            )
-        frame[:] = np.asarray(opened).reshape(shape)
-    return frames
 
 
 def _as_ours(space: Any) -> Any:

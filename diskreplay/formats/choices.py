@@ -1,0 +1,87 @@
+"""What the user tells an import about its source."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from diskreplay import _options
+from diskreplay.errors import UsageError, WrongTypeError
+
+FLAGS = ("terminateds", "truncateds")
+# The roles that may have several parts, and those that only tell episodes apart.
+NESTED_ROLES = ("obs", "next_obs", "actions")
+KEY_ROLES = ("episode", "step")
+ROLES = (*NESTED_ROLES, "rewards", *FLAGS, *KEY_ROLES)
+TIME, EPISODE_TIME, TIME_ENV = AXES = ("time", "episode,time", "time,env")
+IF_STEPS = 'If every row is a step, pass axes="time" or --axes time.'
+
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The arguments of `import_dataset` with these names. Names are lists of patterns."""
+
+    mapping: Mapping[str, list[str]]
+    drop: list[str]
+    axes: str | None
+    max_episode_steps: int | None
+    ignore_terminals: bool
+    keep_last_row: bool
+
+    @classmethod
+    def checked(
+        cls,
+        mapping: Mapping[str, Names] | None,
+        drop: Names,
+        axes: str | None,
+        max_episode_steps: int | None,
+        ignore_terminals: bool,
+        keep_last_row: bool,
+    ) -> "Choices":
+        """Raises for an argument of the wrong form."""
+        _options.instance("mapping", mapping, Mapping | None, 'a dict such as {"obs": "states"}')
+        for role in mapping or ():
+            _options.choice("Each key of the mapping", role, ROLES)
+        if max_episode_steps is not None:
+            max_episode_steps = _options.whole("max_episode_steps", max_episode_steps, 1)
+        return cls(
+            {r: _patterns(f"The mapping of {r!r}", names) for r, names in (mapping or {}).items()},
+            _patterns("drop", drop),
+            _options.choice("axes", axes, [None, *AXES]),
+            max_episode_steps,
+            _options.flag("ignore_terminals", ignore_terminals),
+            _options.flag("keep_last_row", keep_last_row),
+        )
+
+    def in_use(self) -> list[str]:
+        """The arguments that were given, and the key roles that are mapped."""
+        given = [each.name for each in fields(self) if getattr(self, each.name)]
+        return given + [role for role in KEY_ROLES if role in self.mapping]
+
+    def refuse_cuts(self, layout: str) -> None:
+        """Raise for a choice that is for flat arrays, where a layout has its own episodes."""
+        for name in self.in_use():
+            if name not in ("mapping", "drop"):
+                raise UsageError(
+                    f"The source has the layout of {layout}, which says where episodes end. Leave "
+                    f"out {name!r}. {IF_STEPS}"
+                )
+
+    def inverts(self, role: str) -> bool:
+        """Whether a flag is mapped to a column that is true where the flag is not."""
+        return role in FLAGS and "".join(self.mapping.get(role, ())).startswith("!")
+
+
+def how_to_map(role: str, name: str = "NAME") -> str:
+    """For a message: the argument and the flag that map a role."""
+    return f"mapping={{{role!r}: {name if name == 'NAME' else repr(name)}}} or --map {role}={name}"
+
+
+def _patterns(label: str, given: Any) -> list[str]:
+    names = given.split(",") if isinstance(given, str) else given
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise WrongTypeError(f"{label} must be a name or a list of names, got {given!r:.80}.")
+    if not all(name.strip() for name in names):
+        raise UsageError(f"{label} has an empty name.")
+    return [name.strip() for name in names]

@@ -1,0 +1,138 @@
+"""Columns of JPEG or PNG files, and the codec that a source's frames are stored with."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay import _extras, _options, _parallel
+from diskreplay._arrays import Array, objects
+from diskreplay.errors import FormatError, is_alarm
+from diskreplay.formats import sizes
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.flattening import keys_of
+from diskreplay.segment.frames.choice import frame_codec
+from diskreplay.segment.frames.codec import FrameCodec, is_frame_shape
+from diskreplay.segment.frames.options import Jpeg, Lossy
+from diskreplay.segment.paths import path_of, shown_path
+
+_GREY_MODES = ("L", "1")
+_MODES_BY_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+
+
+class Kind(NamedTuple):
+    """What all images of a column must be like."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_jpeg: bool
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one image, decoded."""
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+
+def kind_of(label: str, file: bytes, channels: int | None = None) -> Kind:
+    """That of this image, which is not decoded. By default it keeps its channels."""
+    image = _opened(label, file)
+    is_deep = image.mode.startswith("I")
+    own = 1 if is_deep or image.mode in _GREY_MODES else 4 if image.mode == "RGBA" else 3
+    shape = image.height, image.width, channels or own
+    kind = Kind(shape, np.dtype(np.uint16 if is_deep else np.uint8), image.format == "JPEG")
+    sizes.check_step(label, kind.row_bytes)
+    return kind
+
+
+def decoded(label: str, files: Sequence[Any], kind: Kind) -> Array:
+    """The images' pixels. Raises unless each is of that kind."""
+    frames = np.empty((len(files), *kind.shape), kind.dtype)
+
+    def decode(row: int) -> None:
+        image = _opened(label, bytes(files[row]))
+        if image.size != kind.shape[1::-1] or image.mode.startswith("I") != (
+            kind.dtype != np.uint8
+        ):
+            raise FormatError(
+                f"An image of {label} has {image.width} x {image.height} pixels ({image.mode}), "
+                f"but the column has {kind.dtype} of shape {kind.shape}. All must be alike."
+            )
+        mode = _MODES_BY_CHANNELS[(*kind.shape, 1)[2]] if kind.dtype == np.uint8 else image.mode
+        frames[row] = np.asarray(image.convert(mode)).reshape(kind.shape)
+
+    _parallel.mapped(decode, range(len(files)))
+    return frames
+
+
+def codec_for(path: str, assembler: Assembler, default: Lossy) -> Lossy | None:
+    """What the frames at a path are stored with: as the table or the user has it, or `default`."""
+    writer, keys = assembler.writer(), keys_of(path)
+    if writer.schema is not None:
+        return codec.options if (codec := writer.schema.lossy.get(path_of(keys))) else None
+    for depth in range(len(keys), 0, -1):
+        if (name := shown_path(keys[:depth])) in writer.codecs:
+            return writer.codecs[name]
+    writer.codecs = {**writer.codecs, shown_path(keys): default}
+    return default
+
+
+class ImageFiles:
+    """A source's columns of image files. JPEGs keep their bytes, unless the codec is another.
+
+    `kinds` and `paths` go by the source's names. Make it before the first add.
+    """
+
+    def __init__(
+        self, kinds: Mapping[str, Kind], paths: Mapping[str, str], assembler: Assembler
+    ) -> None:
+        self.row_bytes = sum(kind.row_bytes for kind in kinds.values())
+        self._kinds, self._note = kinds, assembler.note
+        # A next observation is stored in the column of the observation.
+        stored = {
+            n: paths[n].replace("next_obs", "obs", paths[n].startswith("next_obs")) for n in kinds
+        }
+        self._codecs: dict[str, FrameCodec] = {
+            name: frame_codec(Jpeg(), kind.shape)
+            for name, kind in kinds.items()
+            if kind.is_jpeg
+            and is_frame_shape(kind.shape)
+            and codec_for(stored[name], assembler, Jpeg()) == Jpeg()
+        }
+        offered = {path_of(keys_of(stored[name])): codec for name, codec in self._codecs.items()}
+        taken = assembler.writer().take_packets(offered)
+        self._codecs = {
+            n: c for n, c in self._codecs.items() if path_of(keys_of(stored[n])) in taken
+        }
+        if self._codecs:
+            names = _options.listed([paths[name] for name in self._codecs])
+            self._note(f"The JPEGs of {names} keep their bytes, as dr.Jpeg() columns.")
+
+    def rows(self, name: str, files: Sequence[bytes], where: str) -> Array:
+        """What is added for these files: packets or pixels."""
+        label, kind = f"{name!r} in {where}", self._kinds[name]
+        if (codec := self._codecs.get(name)) is None:
+            return decoded(label, files, kind)
+
+        def packet(file: bytes) -> bytes:
+            try:
+                next(codec.decode_group([file], [0]))
+            except ValueError:
+                self._note(f"Some images of {name!r} are unlike the first, and were encoded again.")
+                return codec.encode_group(decoded(label, [file], kind))[0]
+            return file
+
+        return objects(_parallel.mapped(packet, files), len(files))
+
+
+def _opened(label: str, file: bytes) -> Any:
+    try:
+        return _extras.require("PIL.Image", "images").open(
+            io.BytesIO(file), formats=["JPEG", "PNG"]
+        )
+    except OSError as error:
+        if is_alarm(error):
+            raise
+        raise FormatError(
+            f"An image of {label} is neither JPEG nor PNG. Leave it out with drop= or --drop."
+        ) from error

@@ -1,0 +1,105 @@
+"""Reads HDF5 with a group for each demonstration: robomimic's layout, and ManiSkill's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from diskreplay import _nested
+from diskreplay.formats import blocks, hdf5, sizes
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import Columns, Mapped, last_row_flag
+from diskreplay.formats.files import in_natural_order
+from diskreplay.formats.flattening import flattened, top_of, unflattened
+
+_MANISKILL_NAMES = {"terminated": "terminateds", "truncated": "truncateds"}
+# Where these do not fit the steps of only some demonstrations, the file is damaged.
+_ESSENTIAL = ("obs", "next_obs", "actions", "rewards")
+_MOST_VALUES_IN_META = 1000
+
+
+def read_robomimic(source: Path, assembler: Assembler) -> None:
+    """Also LIBERO, RoboCasa, Isaac Lab and raw robosuite."""
+    with hdf5.opened(source) as root:
+        lists = hdf5.datasets(root["mask"]) if "mask" in root else {}
+        masks = {name: set(map(bytes.decode, sizes.whole(lists, name))) for name in list(lists)}
+        assembler.describe(hdf5.attributes(root["data"], assembler))
+        for name, columns, meta in _demos(root["data"], {}, assembler):
+            count = blocks.length(columns["actions"])
+            if "dones" in columns and "terminateds" not in columns:
+                assembler.note(
+                    "Each demo is one episode. Its last `dones` is `terminateds`; all are kept too."
+                )
+                is_done = columns["dones"][count - 1 : count].any()
+                columns["terminateds"] = last_row_flag(count, is_done)
+            if "obs" not in columns:
+                assembler.note("There are no observations, so there is no `obs` column.")
+            elif "next_obs" not in columns:
+                assembler.note(
+                    "Rows were kept as they are. In LIBERO, obs[t] was recorded after actions[t]."
+                )
+                assembler.note_if_no_final_obs(columns)
+            meta = hdf5.attributes(root["data"][name], assembler) | meta | {"name": name}
+            if masks:
+                meta["masks"] = [mask for mask, names in masks.items() if name in names]
+            assembler.episode(columns, meta, f"{name} of {source}")
+
+
+def read_maniskill(source: Path, assembler: Assembler) -> None:
+    """A JSON file beside it describes the episodes."""
+    beside = source.with_suffix(".json")
+    about = sizes.json_file(beside) if beside.is_file() else {}
+    metas = {f"traj_{each.get('episode_id')}": each for each in about.pop("episodes", ())}
+    assembler.describe({"id": about.get("env_info", {}).get("env_id"), **about})
+    with hdf5.opened(source) as root:
+        for name, columns, meta in _demos(root, _MANISKILL_NAMES, assembler):
+            assembler.episode(columns, metas.get(name, {}) | meta, f"{name} of {source}")
+
+
+def _demos(
+    parent: Any, usual: Mapping[str, str], assembler: Assembler
+) -> Iterator[tuple[str, Columns, dict[str, Any]]]:
+    """Each one's name, its steps, and what its other arrays give for its meta."""
+    names = sorted(parent, key=in_natural_order)
+
+    def each() -> Iterator[tuple[str, dict[str, Any], int]]:
+        for name in names:
+            group, where = parent[name], f"{name} of {parent.file.filename}"
+            if not hasattr(group, "keys") or group.attrs.get("num_samples") == 0:
+                assembler.note(f"What holds no step, such as {name!r}, was left out.")
+                continue
+            leaves = hdf5.datasets(group, assembler.naming.opening)
+            columns = assembler.naming.columns(leaves, usual, where, "actions")
+            yield name, flattened(columns), len(next(_nested.leaves(columns["actions"])))
+
+    # All must get the same columns, and one demonstration's lengths can agree by chance.
+    fitting, unfit = set[str](), set[str]()
+    for _, leaves, count in each():
+        for path, leaf in leaves.items():
+            (fitting if blocks.length(leaf) in (count, count + 1) else unfit).add(path)
+    unfit -= {path for path in fitting if top_of(path) in _ESSENTIAL}
+    for name, leaves, count in each():
+        steps = {p: _cut(p, leaf, count, assembler) for p, leaf in leaves.items() if p not in unfit}
+        others = {path: leaf for path, leaf in leaves.items() if path in unfit}
+        yield name, unflattened(steps), unflattened(_as_meta(others, assembler))
+
+
+def _cut(path: str, leaf: Any, count: int, assembler: Assembler) -> Any:
+    """Only `obs` can keep a row for after the last step."""
+    if top_of(path) == "obs" or blocks.length(leaf) != count + 1:
+        return leaf
+    assembler.note(
+        f"{top_of(path)!r} has one row more than the steps; each episode's last was left out."
+    )
+    return Mapped(leaf, rows=range(count))
+
+
+def _as_meta(leaves: Mapping[str, Any], assembler: Assembler) -> dict[str, Any]:
+    found = {}
+    for path, leaf in leaves.items():
+        if blocks.length(leaf) <= 1 and math.prod(leaf.shape or ()) <= _MOST_VALUES_IN_META:
+            assembler.note(f"{top_of(path)!r} has no row for each step, and went to the meta.")
+            found[path] = hdf5.as_json(leaf[()])
+        else:
+            assembler.note(f"{path!r} has no row for each step, and was left out.")
+    return found

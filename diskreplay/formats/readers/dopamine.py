@@ -1,0 +1,156 @@
+"""Reads the checkpoints of Dopamine's replay buffer, as the DQN Replay dataset has them.
+
+A checkpoint is the whole ring. Counted from the first add, its rows are those from
+`add_count - capacity` up to `add_count`, so the checkpoints of one run join into one sequence.
+Before each episode come blank rows, one fewer than a stack has frames.
+"""
+
+import contextlib
+import gzip
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay.errors import FormatError
+from diskreplay.formats import blocks, npy, sizes
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import USUAL_NAMES, Joined, end_flags, require, rows_between
+from diskreplay.formats.files import data_files
+
+STORE = "$store$_"
+_FILE = re.compile(r"(?P<name>.+)_ckpt\.(?P<number>\d+)\.gz")
+_BASICS = ("observation", "action", "reward", "terminal")
+_USUAL_STACK = 4
+
+
+@dataclass
+class _Run:
+    """The rows of checkpoints that follow one another, from add number `start` up to `stop`."""
+
+    parts: list[dict[str, Any]]
+    start: int
+    stop: int
+    padding: int
+    has_time_limits: bool
+    meta: dict[str, Any]
+
+    def leaves(self) -> dict[str, Any]:
+        return {name: Joined([part[name] for part in self.parts]) for name in self.parts[0]}
+
+
+def read(source: Path, assembler: Assembler) -> None:
+    """A folder of checkpoints, or of such folders; or the one checkpoint that a file belongs to."""
+    folders: dict[Path, dict[int, dict[str, Path]]] = {}
+    given = _FILE.fullmatch(source.name) if source.is_file() else None
+    for file in (
+        sorted(source.parent.glob(f"*.{given['number']}.gz")) if given else data_files(source)
+    ):
+        if found := _FILE.fullmatch(file.name):
+            checkpoints = folders.setdefault(file.parent, {})
+            checkpoints.setdefault(int(found["number"]), {})[found["name"]] = file
+    assembler.note_if_no_final_obs({})
+    for folder, checkpoints in folders.items():
+        meta = {"run": str(folder.relative_to(source))} if len(folders) > 1 else {}
+        with contextlib.ExitStack() as streams:
+            runs: list[_Run] = []
+            for number, files in sorted(checkpoints.items()):
+                run = _checkpoint(files, f"checkpoint {number} in {folder}", streams, meta)
+                if runs and _extend(runs[-1], run):
+                    assembler.note(
+                        "Checkpoints were joined, and the rows that they share come once."
+                    )
+                else:
+                    runs.append(run)
+            for run in runs:
+                _read_run(run, str(folder), assembler)
+
+
+def _checkpoint(
+    files: dict[str, Path], where: str, streams: contextlib.ExitStack, meta: dict[str, Any]
+) -> _Run:
+    def array(name: str) -> Any:
+        stream: Any = streams.enter_context(gzip.GzipFile(files[name]))
+        leaf = npy.leaf(str(files[name]), stream)
+        if leaf is None:
+            raise FormatError(f"{files[name]} is a pickle, which could run code, and is not read.")
+        return leaf
+
+    require(files, where, "add_count", *(STORE + name for name in _BASICS))
+    leaves = {name.removeprefix(STORE): array(name) for name in files if name.startswith(STORE)}
+    added, capacity = int(array("add_count")), blocks.row_count(leaves, where)
+    cursor, stack = added % capacity, _USUAL_STACK
+    if "invalid_range" in files and added:
+        # It reaches from the update horizon before the cursor to a stack after it.
+        invalid = sizes.whole({"invalid_range": array("invalid_range")}, "invalid_range")
+        stack = len(invalid) - int((cursor - invalid[0]) % capacity)
+    if added < 0 or stack < 1:
+        raise FormatError(f"The add_count of {where} does not agree with its invalid_range.")
+    spans = [(cursor, capacity)] * (added >= capacity) + [(0, cursor)]
+    parts = [rows_between(leaves, *span) for span in spans]
+    has_time_limits = "episode_end_indices" in files
+    return _Run(parts, max(added - capacity, 0), added, stack - 1, has_time_limits, meta)
+
+
+def _extend(run: _Run, later: _Run) -> bool:
+    """Add the new rows of a later checkpoint, if it goes on where the run stands."""
+    if not run.start <= later.start <= run.stop <= later.stop or not run.stop:
+        return False
+    own, leaves, shared = run.leaves(), later.leaves(), run.stop - later.start
+    if own.keys() != leaves.keys():
+        return False
+    for name in _BASICS[1:]:
+        if not np.array_equal(own[name][later.start - run.start :], leaves[name][:shared]):
+            return False
+    run.parts.append(rows_between(leaves, shared, later.stop - later.start))
+    run.stop = later.stop
+    return True
+
+
+def _read_run(run: _Run, where: str, assembler: Assembler) -> None:
+    leaves = run.leaves()
+    if run.start:
+        assembler.note("The ring has wrapped, so its oldest episode may lack its start.")
+    is_blank, is_terminal = np.ones((2, run.stop - run.start), bool)
+    start = 0
+    for block in blocks.of({name: leaves[name] for name in _BASICS}, where):
+        rows = slice(start, start := start + blocks.length(block))
+        is_terminal[rows] = block["terminal"] != 0
+        for leaf in block.values():
+            is_blank[rows] &= ~leaf.reshape(len(leaf), -1).any(axis=1)
+    del leaves["terminal"]
+    columns = assembler.naming.columns(leaves, USUAL_NAMES, where, "obs", "actions")
+    for start, stop, is_cut in _episodes(run, is_blank, is_terminal, where):
+        if is_cut:
+            assembler.note("Where blank rows follow no terminal, the episode was cut short.")
+        flags = end_flags(stop - start, terminated=is_terminal[stop - 1], truncated=is_cut)
+        assembler.episode(
+            rows_between(columns, start, stop) | flags, run.meta, where, finished=False
+        )
+
+
+def _episodes(
+    run: _Run, is_blank: Array, is_terminal: Array, where: str
+) -> Iterator[tuple[int, int, bool]]:
+    """The start and the stop of each, and whether a time limit ended it."""
+    count, padding = len(is_blank), run.padding
+    stops = dict.fromkeys((np.flatnonzero(is_terminal) + 1).tolist(), False)
+    # Only a pickle lists the time limits. But their padding shows them too.
+    if run.has_time_limits and padding:
+        edges = np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2)
+        gaps = edges[(edges[:, 1] - edges[:, 0] == padding) & (edges[:, 0] > 0), 0]
+        stops = dict.fromkeys(gaps.tolist(), True) | stops
+    start = int(np.append(is_blank[:padding], False).argmin())
+    for stop, is_cut in sorted(({count: False} | stops).items()):
+        if start < stop:
+            yield start, stop, is_cut
+        start = stop + padding
+        if not is_blank[stop:start].all():
+            raise FormatError(
+                f"In {where}, an episode is not followed by the {padding} blank rows that a stack "
+                f"of {padding + 1} frames has. Put the checkpoint's invalid_range file beside it."
+            )

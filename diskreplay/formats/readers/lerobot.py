@@ -1,0 +1,311 @@
+"""Reads LeRobot datasets of versions 2 and 3: rows in Parquet, and cameras in MP4s beside them."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested, _options
+from diskreplay.errors import FormatError
+from diskreplay.formats import arrow, blocks, images, sizes
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import OWN_META, Columns
+from diskreplay.formats.files import data_files
+from diskreplay.formats.flattening import keys_of
+from diskreplay.formats.readers import records
+from diskreplay.formats.readers.video import VideoFile
+from diskreplay.segment.frames.options import Video
+from diskreplay.segment.paths import shown_path
+
+INFO = "meta/info.json"
+# Where our exports keep what the format has no place for.
+OWN_FILE = "meta/diskreplay.json"
+NAMES = {
+    "action": "actions",
+    "next.reward": "rewards",
+    "next.done": "terminateds",
+    "next.truncated": "truncateds",
+}
+# These say where a row belongs, as episodes and their meta do in a store.
+PLACES = ("frame_index", "episode_index", "index", "task_index")
+_NO_NAME = "__index_level_0__"
+_FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
+
+
+def read(source: Path, assembler: Assembler) -> None:
+    """The files are believed where the metadata disagrees with them."""
+    with contextlib.closing(_Dataset(source, assembler)) as dataset:
+        for file in dataset.files:
+            dataset.read_file(file)
+        if missing := len(dataset.unread):
+            assembler.note(f"{missing:,} episodes that the metadata lists have no rows here.")
+
+
+class _Dataset:
+    def __init__(self, root: Path, assembler: Assembler) -> None:
+        self._root, self._assembler = root, assembler
+        self._info = info = sizes.json_file(root / INFO)
+        if not re.match(r"v[23]\.", version := str(info.get("codebase_version"))):
+            raise FormatError(f"{root} is LeRobot {version:.20}. Convert it to v2 or v3 first.")
+        self.files = [file for file in data_files(root / "data") if file.suffix == ".parquet"]
+        if not self.files:
+            raise FormatError(f"{root / 'data'} holds no Parquet file. Download those too.")
+        self._tasks = _tasks(root / "meta")
+        self.unread, self._done = _episodes(root / "meta"), set[int]()
+        self._own = sizes.json_file(root / OWN_FILE) if (root / OWN_FILE).is_file() else {}
+        features = info["features"]
+        stored = [n for n in arrow.parquet_schema(self.files[0]).names if n not in PLACES]
+        cameras = [name for name, about in features.items() if about["dtype"] == "video"]
+        names = [name for name in stored if name not in cameras] + list(
+            filter(self._has_video, cameras)
+        )
+        self._usual = self._own.get("paths") or _usual_paths(names, features, assembler)
+        if self._own and "timestamp" not in self._usual:
+            names.remove("timestamp")
+        self._paths = assembler.naming.paths(names, self._usual, root)
+        self._cameras = [name for name in cameras if name in self._paths]
+        self._videos: dict[str, VideoFile] = {}
+        self._images: images.ImageFiles | None = None
+        self._describe()
+
+    def close(self) -> None:
+        for video in self._videos.values():
+            video.close()
+
+    def read_file(self, file: Path) -> None:
+        places = _nested.joined(
+            [block for _, block in arrow.parquet_blocks(file, PLACES.__contains__)] or [{}],
+            str(file),
+        )
+        if not places:
+            return
+        numbers = places["episode_index"].reshape(-1)
+        spans = blocks.pieces(np.append(numbers[1:] != numbers[:-1], True))
+        rows = _Rows(arrow.parquet_blocks(file, lambda n: n in self._paths or n == "timestamp"))
+        for start, stop in spans:
+            number, own = int(numbers[start]), _nested.rows_of(places, slice(start, stop))
+            if number in self._done or (np.diff(own.get("frame_index", [0]), axis=0) <= 0).any():
+                raise FormatError(
+                    f"The rows of episode {number} in {file} are apart or out of order."
+                )
+            self._done.add(number)
+            about = self.unread.pop(number, {})
+            if about.get("length", stop - start) != stop - start:
+                self._assembler.note("Some episodes have another length than the metadata says.")
+            where = f"episode {number} of {self._root}"
+            parts = self._blocks(rows.take(stop - start), number, about, stop - start, where)
+            self._assembler.episode_in_blocks(parts, self._meta(number, about, own))
+
+    def _blocks(
+        self,
+        parts: Iterator[Columns],
+        number: int,
+        about: Mapping[str, Any],
+        count: int,
+        where: str,
+    ) -> Iterator[Columns]:
+        cameras = {name: self._camera(name, number, about, count) for name in self._cameras}
+        frame_bytes = sum(int(np.prod(video.shape)) for video, _, _ in cameras.values())
+        is_first = True
+        for part in parts:
+            files = {
+                n: self._image_files(n, c, where)
+                for n, c in part.items()
+                if _is_image(c) and n in self._paths
+            }
+            if self._images is None:
+                kinds = {
+                    n: images.kind_of(f"{n!r} in {where}", each[0]) for n, each in files.items()
+                }
+                self._images = images.ImageFiles(kinds, self._paths, self._assembler)
+            for rows in blocks.slices(blocks.length(part), frame_bytes + self._images.row_bytes):
+                leaves = _nested.rows_of(part, rows)
+                leaves |= {n: self._images.rows(n, each[rows], where) for n, each in files.items()}
+                for name, (video, start, is_frame_a_row) in cameras.items():
+                    leaves[name] = (
+                        video.run(rows.stop - rows.start, start if is_first else None)
+                        if is_frame_a_row
+                        else video.at(start + leaves["timestamp"].reshape(-1).astype(np.float64))
+                    )
+                is_first = False
+                kept = {name: _checked(name, leaves[name], where) for name in self._paths}
+                yield self._assembler.naming.columns(kept, self._usual, where)
+
+    def _camera(
+        self, name: str, number: int, about: Mapping[str, Any], count: int
+    ) -> tuple[VideoFile, float, bool]:
+        """The episode's video, where it starts there, and whether it has a frame for each row.
+
+        If it has, the rows' timestamps are not needed. In some datasets they are a frame late.
+        """
+        file = self._video_file(name, number, about)
+        if not file.is_file():
+            raise FormatError(f"There is no {file}. Download it, or pass --drop {name}.")
+        if name not in self._videos or self._videos[name].file != file:
+            if name in self._videos:
+                self._videos.pop(name).close()
+            self._videos[name] = VideoFile(file)
+        video = self._videos[name]
+        if (start := about.get(f"videos/{name}/from_timestamp")) is None:
+            return video, video.start if video.count == count else 0.0, video.count == count
+        seconds = about[f"videos/{name}/to_timestamp"] - start
+        return video, start, round(seconds / video.period) == count
+
+    def _video_file(self, name: str, number: int, about: Mapping[str, Any]) -> Path:
+        fields = {
+            "video_key": name,
+            "episode_index": number,
+            "episode_chunk": number // (self._info.get("chunks_size") or 1000),
+            **{key: about.get(f"videos/{name}/{key}", 0) for key in ("chunk_index", "file_index")},
+        }
+        # Not `str.format`, whose fields can reach into objects.
+        path = _FIELD.sub(lambda f: format(fields[f[1]], f[2] or ""), self._info["video_path"])
+        return _inside(self._root, path)
+
+    def _has_video(self, name: str) -> bool:
+        feature, note = self._info["features"][name], self._assembler.note
+        about = feature.get("info") or feature.get("video_info") or {}
+        is_depth = about.get("is_depth_map") or about.get("video.is_depth_map")
+        if self._assembler.naming.is_dropped(name):
+            return False
+        if is_depth and about.get("video.pix_fmt") != "yuv420p":
+            note(f"{name!r} is a video of quantized depths, and was left out.")
+            return False
+        listed = self.unread or {0: {}}
+        if not any(self._video_file(name, *episode).is_file() for episode in listed.items()):
+            note(f"The camera {name!r} is declared but has no files, and was left out.")
+            return False
+        return True
+
+    def _image_files(self, name: str, column: Columns, where: str) -> list[bytes]:
+        """They lie in the table, or else in files that it names."""
+        found = []
+        for content, path in zip(column["bytes"], column["path"], strict=True):
+            if content is None:
+                file = _inside(self._root, str(path))
+                sizes.check_piece(f"{name!r} in {where}", file.stat().st_size)
+            found.append(file.read_bytes() if content is None else content)
+        return found
+
+    def _meta(self, number: int, about: Mapping[str, Any], places: Columns) -> dict[str, Any]:
+        if OWN_META in about:
+            return dict(json.loads(about[OWN_META]))
+        meta: dict[str, Any] = {"episode_index": number}
+        meta |= {k: v for k, v in about.items() if not re.match(r"length$|dataset_|.*/", k)}
+        indexes = places.get("task_index", np.zeros(0)).reshape(-1)
+        steps = np.flatnonzero(np.diff(indexes, prepend=-1)).tolist()
+        tasks = [[step, self._tasks.get(int(indexes[step]))] for step in steps]
+        if first := (tasks and tasks[0][1]) or next(iter(about.get("tasks") or ()), None):
+            meta["task"] = first
+        if len(tasks) > 1:
+            self._assembler.note(
+                "Where the task changes, meta's `task_changes` has each step and task."
+            )
+            meta["task_changes"] = tasks[1:]
+        return meta
+
+    def _describe(self) -> None:
+        assembler, features = self._assembler, self._info["features"]
+        if self._own:
+            assembler.keep_own(self._own)
+        else:
+            names = {
+                shown_path(keys_of(path)): about["names"]
+                for name, path in self._paths.items()
+                if (about := features.get(name, {})).get("names")
+                and about["dtype"] not in ("image", "video")
+            }
+            attrs = {key: self._info.get(key) for key in ("fps", "robot_type")} | {"names": names}
+            assembler.keep_attrs({key: value for key, value in attrs.items() if value})
+        assembler.note_if_no_final_obs({})
+        if self._paths.get("next.done") == "terminateds" and not self._own:
+            assembler.note("`next.done` became `terminateds`, though it may mark any end.")
+        for name in self._cameras:
+            codec = images.codec_for(self._paths[name], assembler, Video())
+            assembler.note(
+                f"The video {name!r} was decoded, and "
+                + (f"encoded once as {codec}." if codec else "stored without further loss.")
+            )
+
+
+class _Rows:
+    """A file's blocks, handed out by numbers of rows."""
+
+    def __init__(self, parts: Iterator[tuple[str, Columns]]) -> None:
+        self._parts, self._rest = parts, Columns()
+
+    def take(self, count: int) -> Iterator[Columns]:
+        while count:
+            block = self._rest if blocks.length(self._rest) else next(self._parts)[1]
+            taken, self._rest = (
+                _nested.rows_of(block, s) for s in (slice(count), slice(count, None))
+            )
+            count -= blocks.length(taken)
+            yield taken
+
+
+def _usual_paths(
+    names: list[str], features: Mapping[str, Any], assembler: Assembler
+) -> dict[str, str]:
+    """Dots nest, except after another feature's name: `action.speed` may lie beside `action`."""
+    paths = {"actions": "actions"} | NAMES
+    for name in names:
+        top, *keys = name.split(".")
+        depth = next(n for n in itertools.count() if ".".join([top, *keys[:n]]) in names)
+        if top in ("observation", "action") and depth:
+            ours = "obs" if top == "observation" else "actions"
+            paths[name] = "/".join([ours, *keys[: depth - 1], ".".join(keys[depth - 1 :])])
+    if not any(name.startswith("observation.") for name in names):
+        kinds = {name: features.get(name, {}).get("dtype") for name in names}
+        observed = [n for n in names if kinds[n] in ("image", "video") or n == "state"]
+        paths |= {name: f"obs/{name}" for name in observed} | {"observation": "obs"}
+        if observed and "obs" not in assembler.choices.mapping:
+            assembler.note(f"{_options.listed(observed)} became the parts of `obs`.")
+    return paths
+
+
+def _tasks(folder: Path) -> dict[int, str]:
+    if (file := folder / "tasks.jsonl").is_file():
+        return {row["task_index"]: row["task"] for _, row, _ in records.json_lines(file)}
+    rows = _table(folder / "tasks.parquet")
+    # The text is the index of a pandas table, which has no name in early datasets.
+    return {row["task_index"]: row["task" if "task" in row else _NO_NAME] for row in rows}
+
+
+def _episodes(folder: Path) -> dict[int, dict[str, Any]]:
+    if (file := folder / "episodes.jsonl").is_file() and not (folder / "episodes").is_dir():
+        return {row["episode_index"]: row for _, row, _ in records.json_lines(file)}
+    return {row["episode_index"]: row for row in _table(folder / "episodes")}
+
+
+def _table(source: Path) -> Iterator[dict[str, Any]]:
+    if source.exists():
+        for _, block in arrow.parquet_blocks(source, lambda name: not name.startswith("stats/")):
+            for row in range(blocks.length(block)):
+                yield _nested.mapped(lambda leaf, row=row: leaf[row : row + 1].tolist()[0], block)
+
+
+def _inside(root: Path, path: str) -> Path:
+    if Path(path).is_absolute() or ".." in Path(path).parts:
+        raise FormatError(f"{root} names the file {path!r:.200}, which lies outside it.")
+    return root / path
+
+
+def _is_image(column: Any) -> bool:
+    return isinstance(column, dict) and column.keys() == {"bytes", "path"}
+
+
+def _checked(name: str, column: Any, where: str) -> Any:
+    """Lists that differ in length, or have gaps, come as Python's objects."""
+    for leaf in _nested.leaves(column):
+        if leaf.dtype.kind == "O" and not all(isinstance(row, str | bytes) for row in leaf):
+            raise FormatError(
+                f"{name!r} in {where} has empty rows, or rows of different shapes. Leave it out "
+                f"with drop= or --drop {name}."
+            )
+    return column

@@ -1,0 +1,35 @@
+"""Writes the flat HDF5 of D4RL."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from diskreplay import _extras
+from diskreplay.formats import hdf5
+from diskreplay.formats.columns import FLAT_NAMES, OWN_ATTRIBUTE, require
+from diskreplay.formats.flattening import unflattened
+from diskreplay.formats.writers.pieces import Export, chunk_shape, refuse_names, renamed
+
+
+def write(export: Export, target: Path) -> None:
+    """An episode that no flag ends gets a timeout, by which D4RL's readers cut."""
+    stops = export.listed["length"].cumsum()
+    with _extras.require("h5py", "hdf5").File(target, "w") as root:
+        for start, block in export.blocks():
+            leaves = export.with_rewards_and_flags(block)
+            require(unflattened(leaves), "The table", "obs", "actions")
+            refuse_names(leaves, "episode_metas", "episode_terminals", "num_episodes")
+            is_last = np.zeros(length := len(leaves["rewards"]), bool)
+            first, last = stops.searchsorted([start, start + length], "right")
+            is_last[stops[first:last] - start - 1] = True
+            if (unflagged := is_last & ~(leaves["terminateds"] | leaves["truncateds"])).any():
+                export.note("Episodes that no flag ends were given a timeout.")
+            leaves["truncateds"] |= unflagged
+            for path, leaf in renamed(leaves, FLAT_NAMES).items():
+                chunks = chunk_shape(leaf, stops[-1])
+                hdf5.write_rows(
+                    root, path, leaf, start, stops[-1], chunks=chunks, compression="gzip"
+                )
+        root["episode_metas"] = json.dumps(export.listed["meta"].tolist())
+        root.attrs[OWN_ATTRIBUTE] = json.dumps(export.own)

@@ -1,0 +1,160 @@
+"""A table as the writers get it: in pieces of episodes, or in blocks of a bounded size."""
+
+import base64
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay import _nested, _options
+from diskreplay._arrays import Array, objects
+from diskreplay.errors import FormatError
+from diskreplay.formats.choices import FLAGS
+from diskreplay.formats.flattening import flat_episode, flat_path, top_of
+from diskreplay.offline import scanning
+from diskreplay.segment.paths import shown_path
+from diskreplay.store.store import Store
+
+BLOCK_BYTES = 16 << 20
+REPEATED_OBS = "Where a final observation is unknown, the one before it is repeated."
+_CHUNK_BYTES = 1 << 20
+# What Python takes for an array or a text, besides its values.
+_OBJECT_BYTES = 200
+
+Leaves = dict[str, Array]
+
+
+class Piece(NamedTuple):
+    """Some `rows` of an episode of `length` steps. `own` is what formats have no place for.
+
+    Without a final observation, the one before it repeats.
+    """
+
+    episode_id: int
+    length: int
+    rows: slice
+    leaves: Leaves
+    own: dict[str, Any]
+
+
+class Export:
+    """A table that has steps. `listed` has the keys of `Store.episodes()`."""
+
+    def __init__(self, store: Store, target: Path, progress: Callable[[int], object]) -> None:
+        self.store = store
+        # Where it will be. A writer is given another path, which then takes this one's place.
+        self.target = target
+        self.listed = scanning.Listing(store).facts
+        self.schema = scanning.schema_of(store)
+        self.all_have_final_obs = bool(self.listed["has_final_obs"].all())
+        # What formats have no place for, of the table as a whole.
+        described = {"environment": store.environment, "attrs": store.attrs}
+        self.own = {key: value for key, value in described.items() if value}
+        self.notes: dict[str, None] = {}
+        self._progress = progress
+
+    def note(self, text: str) -> None:
+        """Tell the user, once, of something that the format cannot keep."""
+        self.notes[text] = None
+
+    def pieces(self, as_packets: Sequence[str] = ()) -> Iterator[Piece]:
+        """All steps. The lossy columns in `as_packets` are not decoded."""
+        columns = [c for path, c in self.schema.columns.items() if path not in as_packets]
+        binary = [c for c in columns if c.encoding == "bytes"]
+        for note, own in {
+            "The frames of {} were decoded, and are written without further loss.": [
+                c for c in columns if c.lossy
+            ],
+            "The bytes of {} are written as text, in base64.": binary,
+        }.items():
+            if own:
+                self.note(note.format(_options.listed([shown_path(c.keys) for c in own])))
+        paths = {flat_path(c.keys) for c in binary}
+        paths |= {f"next_{path}" for path in paths if top_of(path) == "obs"}
+        listing = scanning.Listing(self.store, as_packets)
+        facts = listing.facts
+        for episode, finished, meta in zip(listing, facts["finished"], facts["meta"], strict=True):
+            about = {
+                "meta": meta,
+                "finished": bool(finished),
+                "has_final_obs": episode.has_final_obs,
+            }
+            for start, stop in episode.block_bounds():
+                # Without stored next observations, the last row's is the `obs` of one more row.
+                read = episode.read(start, stop + (not episode.has_final_obs))
+                leaves = _nested.rows_of(flat_episode(read, self.schema), slice(stop - start))
+                leaves |= {path: _in_base64(leaves[path]) for path in paths}
+                yield Piece(episode.id, len(episode), slice(start, stop), leaves, about)
+                self._progress(stop - start)
+
+    def blocks(self) -> Iterator[tuple[int, Leaves]]:
+        """For a flat format, which has next observations for all steps or for none."""
+
+        def kept(piece: Piece) -> Leaves:
+            if piece.own["has_final_obs"] and not self.all_have_final_obs:
+                self.note("Some episodes lack their final observation, so all were left out.")
+            if not piece.own["finished"]:
+                self.note("This format does not mark unfinished episodes.")
+            return piece.leaves if self.all_have_final_obs else without(piece.leaves, ["next_obs"])
+
+        return joined(map(kept, self.pieces()))
+
+    def with_rewards_and_flags(self, leaves: Leaves) -> Leaves:
+        """For a format that needs them."""
+        length = len(next(iter(leaves.values())))
+        if "rewards" not in leaves:
+            self.note("The table has no rewards, so they were written as zeros.")
+        flags = {name: leaves.get(name, np.zeros(length)).reshape(-1) != 0 for name in FLAGS}
+        return {"rewards": np.zeros(length, np.float32)} | leaves | flags
+
+
+def joined(pieces: Iterator[Leaves]) -> Iterator[tuple[int, Leaves]]:
+    """Blocks of them, each with the number of its first row."""
+    start = 0
+    while True:
+        parts, size = [], 0
+        while size < BLOCK_BYTES and (leaves := next(pieces, None)) is not None:
+            parts.append(leaves)
+            size += sum(_size(leaf) + _OBJECT_BYTES for leaf in leaves.values())
+        if not parts:
+            return
+        yield start, (block := _nested.joined(parts, "The columns"))
+        start += len(next(iter(block.values())))
+
+
+def chunk_shape(leaf: Array, total_rows: int) -> tuple[int, ...]:
+    """Whole rows, so that a block of steps touches few chunks."""
+    return int(np.clip(_CHUNK_BYTES * len(leaf) // _size(leaf), 1, total_rows)), *leaf.shape[1:]
+
+
+def without(leaves: Leaves, names: Collection[str]) -> Leaves:
+    """All but those under these top-level names."""
+    return {path: leaf for path, leaf in leaves.items() if top_of(path) not in names}
+
+
+def refuse_names(leaves: Collection[str], *names: str) -> None:
+    """Raise if the table has a column of one of these names."""
+    if taken := set(names) & set(map(top_of, leaves)):
+        raise FormatError(f"This format needs the column name {taken.pop()!r} itself.")
+
+
+def renamed(leaves: Leaves, names: Mapping[str, str]) -> Leaves:
+    """Under the format's top-level names, which `names` maps to ours."""
+    refuse_names(leaves, *names)
+    theirs = {ours: name for name, ours in names.items()}
+    return {
+        theirs.get(top_of(path), top_of(path)) + path[len(top_of(path)) :]: leaf
+        for path, leaf in leaves.items()
+    }
+
+
+def _size(leaf: Array) -> int:
+    """The bytes in memory."""
+    if leaf.dtype.kind == "O":
+        return sum(map(len, leaf)) + _OBJECT_BYTES * len(leaf)
+    return leaf.nbytes
+
+
+def _in_base64(leaf: Array) -> Array:
+    return objects((base64.b64encode(value).decode() for value in leaf), len(leaf))
