@@ -55,6 +55,7 @@ servers:
 	command -v glusterfsd >/dev/null || tools/servers/install-gluster.sh
 	command -v chromium >/dev/null || tools/servers/install-chromium.sh
 	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
+	test -e .cache/lerobot/ready || tools/servers/install-lerobot.sh
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

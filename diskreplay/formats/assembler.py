@@ -122,7 +122,8 @@ class Assembler:
                         f"{flag} inside an episode were cleared; only its last step can end it."
                     )
                     inside[:] = False
-            self._add(None, stream, block, meta, is_last=finished and is_last)
+            is_last = is_last and (finished or blocks.ends(block)[-1])
+            self._add(None, stream, block, meta, is_last=is_last)
         if is_empty:
             self.note("Episodes without a step were left out.")
         self._open.pop((self._name(None), stream), None)

@@ -27,7 +27,7 @@ def detect(source: Path) -> str:
         raise FormatError(f"{source} holds no file.")
     if any(map(rlds.is_shard, files)):
         return "rlds"
-    if any(file.name.startswith(dopamine.STORE) for file in files):
+    if any(map(dopamine.is_checkpoint, files)):
         return "dopamine"
     if any(file.suffix == ".npz" for file in files):
         return "npz"
@@ -41,8 +41,12 @@ def detect(source: Path) -> str:
     if start.startswith(b"PK"):
         with zipfile.ZipFile(file) as archive:
             members = archive.namelist()
-        if set(ZARR_ROOTS) & set(members) or any(name.endswith(".npy") for name in members):
-            return "zarr" if set(ZARR_ROOTS) & set(members) else "npz"
+        if set(ZARR_ROOTS) & set(members):
+            if source.is_dir():
+                raise FormatError(f"{source} holds a zipped Zarr. Import {file} itself.")
+            return "zarr"
+        if any(name.endswith(".npy") for name in members):
+            return "npz"
         if "[Content_Types].xml" in members:
             raise FormatError(f"{source} is a spreadsheet. Save it as CSV.")
     return _text_format(source)
@@ -53,7 +57,8 @@ def _text_format(source: Path) -> str:
         line = next((line for line in text if line.strip()), "").strip()
         if "\0" in line or line.startswith("\u20ac"):  # How a pickle's first byte decodes.
             raise FormatError(
-                f"{name} is of no format that can be imported. Pickles are never read."
+                f"{name} is of no format that can be imported. Pickles are never read. If it is "
+                "text, save it as UTF-8."
             )
         if not line:
             raise FormatError(f"{name} is empty.")

@@ -76,6 +76,16 @@ LOGS = {
     "a title above": ("csv", "Run 7\n\n" + csv()),
     "a comment above": ("csv", "# Run 7\n" + csv()),
     "in a Markdown fence": ("csv", f"```csv\n{csv()}```\n"),
+    "words after the usual names": (
+        "csv",
+        csv(
+            names=[*NAMES[:2], "state_x_position", "state_x_velocity", "action_command", *NAMES[5:]]
+        ),
+    ),
+    "a JSON array": (
+        "jsonl",
+        json.dumps([dict(zip(NAMES, r, strict=True)) for r in ROWS], indent=1),
+    ),
     "only flags": ("csv", csv([row[2:] for row in ROWS], NAMES[2:])),
     "JSON Lines": (
         "jsonl",
@@ -108,6 +118,51 @@ def test_a_mapping_names_the_columns(tmp_path, path):
     mapping = {"episode": "run", "step": "n", "obs": ["x", "y"], "actions": "move"}
     import_dataset(file, path, mapping=mapping | {"rewards": "gain", "terminateds": "!alive"})
     assert_holds_the_rows(path)
+
+
+def test_columns_of_a_log_can_be_dropped(tmp_path, path):
+    file = written(
+        tmp_path / "log", csv([[*row, 1, "?"] for row in ROWS], [*NAMES, "obs_2", "Why"])
+    )
+    import_dataset(file, path, drop=["obs_2", "why"])
+    assert_holds_the_rows(path)
+    assert "why" not in held(path)[0]
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("first", [1_700_000_000_000_000_001, -(2**63), 2**64 - 4])
+def test_large_integers_stay_exact(tmp_path, path, form, first):
+    times = [first + 2, first, first + 1]
+    rows = [{"episode": 0, "t": t, "obs": t, "action": n, "ns": t} for n, t in enumerate(times)]
+    if form == "parquet":
+        columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "log")
+    else:
+        text = csv([row.values() for row in rows], rows[0]) if form == "csv" else lines(rows)
+        written(tmp_path / "log", text)
+    import_dataset(tmp_path / "log", path)
+    assert column(path, "ns") == column(path, "obs") == [sorted(times)]
+    assert column(path, "actions") == [[1, 2, 0]]
+
+
+def test_large_integers_beside_fractions_are_noted(tmp_path, path):
+    file = written(tmp_path / "log", csv([[*ROWS[0], 2**60 + 1], [*ROWS[1], 0.5]], [*NAMES, "ns"]))
+    assert any("rounded to float64" in note for note in import_dataset(file, path)["notes"])
+
+
+def test_lists_of_objects_are_kept_as_text(tmp_path, path):
+    calls = [[], [{"tool": "grep", "hits": 2}], [{"tool": "é"}, {"tool": "ls"}]]
+    rows = [{"episode": 0, "obs": [1, 2], "action": 1, "calls": each} for each in calls]
+    import_dataset(written(tmp_path / "log", lines(rows)), path)
+    assert list(map(json.loads, column(path, "calls")[0])) == calls
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "größer", "5 €"])
+def test_a_texts_encoding(tmp_path, path, encoding, word):
+    text = csv([[*row, word if row is ROWS[0] else "a"] for row in ROWS], [*NAMES, "note"])
+    import_dataset(written(tmp_path / "log", text.encode(encoding)), path)
+    assert column(path, "note")[0] == [word, "a"]
 
 
 def test_a_null_in_a_list_is_noted(tmp_path, path):
@@ -143,7 +198,7 @@ def test_a_row_without_an_action_is_the_final_observation(tmp_path, path):
         (lines({"t": 0, "obs": [x, 1], "action": 1} for x in ["n/a", 1, 2]), "'obs' in line 1"),
         ("# Run 7\n" + LOGS["JSON Lines"][1], "line 1 .* '# Run 7'"),
         ("```json\n" + LOGS["JSON Lines"][1], "line 1 .* '```json'"),
-        (json.dumps([{"obs": 1, "action": 1}], indent=1), "JSON array"),
+        (json.dumps([{"obs": 1, "action": 1}], indent=1)[:-1], "JSON array"),
         ("", "log is empty"),
         (csv(names=list("abcdefg")), "--map obs=x,y"),
         (csv(names=[*NAMES[:4], "move", *NAMES[5:]]), "--map actions=NAME"),

@@ -108,7 +108,9 @@ def _with_chosen_ends(columns: Columns, count: int, stops: Array, assembler: Ass
 
 def _flags(columns: Columns, count: int) -> list[Array]:
     return [
-        blocks.flags(name, sizes.whole(columns, name)) if name in columns else np.zeros(count, bool)
+        blocks.flags(name, sizes.whole(dict(columns), name))
+        if name in columns
+        else np.zeros(count, bool)
         for name in FLAGS
     ]
 

@@ -22,7 +22,7 @@ from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.columns import USUAL_NAMES, Joined, end_flags, require, rows_between
 from diskreplay.formats.files import data_files
 
-STORE = "$store$_"
+_STORE = "$store$_"
 _FILE = re.compile(r"(?P<name>.+)_ckpt\.(?P<number>\d+)\.gz")
 _BASICS = ("observation", "action", "reward", "terminal")
 _USUAL_STACK = 4
@@ -41,6 +41,11 @@ class _Run:
 
     def leaves(self) -> dict[str, Any]:
         return {name: Joined([part[name] for part in self.parts]) for name in self.parts[0]}
+
+
+def is_checkpoint(file: Path) -> bool:
+    """Whether it is named like one of a checkpoint's files."""
+    return _FILE.fullmatch(file.name) is not None
 
 
 def read(source: Path, assembler: Assembler) -> None:
@@ -80,8 +85,8 @@ def _checkpoint(
             raise FormatError(f"{files[name]} is a pickle, which could run code, and is not read.")
         return leaf
 
-    require(files, where, "add_count", *(STORE + name for name in _BASICS))
-    leaves = {name.removeprefix(STORE): array(name) for name in files if name.startswith(STORE)}
+    require(files, where, "add_count", *(_STORE + name for name in _BASICS))
+    leaves = {name.removeprefix(_STORE): array(name) for name in files if name.startswith(_STORE)}
     added, capacity = int(array("add_count")), blocks.row_count(leaves, where)
     cursor, stack = added % capacity, _USUAL_STACK
     if "invalid_range" in files and added:

@@ -17,7 +17,7 @@ from diskreplay.formats.columns import Columns
 # The column that holds an episode, or a piece of one, in each row.
 ITEM = "item"
 # A folder for each write of each worker.
-_WRITE = re.compile(r"run-\d+-\d+")
+_WRITE = re.compile(r"run-\w+-\d+")
 _COMPARED = ("eps_id", "obs", "actions")
 
 

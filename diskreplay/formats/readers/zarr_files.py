@@ -16,6 +16,7 @@ from diskreplay._arrays import Array
 from diskreplay._packed import LARGEST_PIECE
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
+from diskreplay.formats.columns import Mapped
 from diskreplay.formats.files import open_zip
 from diskreplay.segment.codecs import content_size
 
@@ -93,7 +94,8 @@ class Files:
                         sizes.check_piece(f"{name!r} in {self._source}", size)
             leaf = self.root[path]
         sizes.check_array(f"{path!r} in {self._source}", leaf, leaf.chunks)
-        return leaf
+        # Zarr's arrays have no `len`.
+        return Mapped(leaf, rows=range(leaf.shape[0])) if leaf.shape else leaf
 
 
 class _Images:
