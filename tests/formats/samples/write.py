@@ -135,7 +135,7 @@ def dopamine(target):
 
 
 def dreamerv3(target):
-    """dreamerv3 1.5.0, whose own folder must be on the path. Episode 1 has an environment to itself."""
+    """dreamerv3 1.5.0, with its own folder on the path. Episode 1 has another environment."""
     import embodied
 
     class Scene(embodied.Env):
