@@ -19,7 +19,7 @@ def test_entries_merge_and_belong_to_their_table(store, path):
     assert store.attrs == expected
     with dr.open(path) as reader:
         assert (reader.attrs, reader.table("other").attrs) == (expected, {"fps": 1})
-        with pytest.raises(dr.DiskReplayError, match="read"):
+        with pytest.raises(dr.DiskReplayError, match='mode "r"'):
             reader.update_attrs({"fps": 2})
 
 

@@ -10,10 +10,11 @@ from diskreplay import _nested
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks
-from diskreplay.formats.choices import FLAGS, Choices
+from diskreplay.formats.choices import FLAGS, Choices, how_to_map
 from diskreplay.formats.columns import Columns
 from diskreplay.formats.flattening import with_infos
 from diskreplay.formats.naming import Naming
+from diskreplay.segment.schema import like_terminateds
 from diskreplay.storage.index import Index
 from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of
@@ -70,8 +71,9 @@ class Assembler:
             return None
 
         found = kept("", columns) or {}
-        # Without any observation the steps are of no use, so its length is left to be refused.
-        return found if "obs" in found or "obs" not in columns else found | {"obs": columns["obs"]}
+        # What the steps need, or the user has named, is left to be refused for its length.
+        needed = {"obs", *self.choices.mapping} & (columns.keys() - found.keys())
+        return found | {name: columns[name] for name in needed}
 
     def describe(self, environment: Mapping[str, Any], table: str | None = None) -> None:
         """Keep what the source says of its environment."""
@@ -201,6 +203,11 @@ class Assembler:
         is_last: bool,
     ) -> None:
         block = with_infos(block)
+        if "terminateds" not in block and (alike := like_terminateds(block)):
+            raise FormatError(
+                f"The source's {alike[0]!r} may end episodes. If it marks terminal states, pass "
+                f"{how_to_map('terminateds', alike[0])}; or else drop it."
+            )
         if "rewards" in block and block["rewards"].shape[1:] == (1,):
             block["rewards"] = block["rewards"][:, 0]
         self._store(self._name(table), key, block, meta, is_last=is_last)

@@ -13,6 +13,7 @@ NESTED_ROLES = ("obs", "next_obs", "actions")
 KEY_ROLES = ("episode", "step")
 ROLES = (*NESTED_ROLES, "rewards", *FLAGS, *KEY_ROLES)
 TIME, EPISODE_TIME, TIME_ENV = AXES = ("time", "episode,time", "time,env")
+FURTHER_CUTS = ("max_episode_steps", "ignore_terminals")
 IF_STEPS = 'If every row is a step, pass axes="time" or --axes time.'
 
 Names = str | Sequence[str]
@@ -59,13 +60,13 @@ class Choices:
         given = [each.name for each in fields(self) if getattr(self, each.name)]
         return given + [role for role in KEY_ROLES if role in self.mapping]
 
-    def refuse_cuts(self, layout: str) -> None:
+    def refuse_cuts(self, layout: str, *heeded: str) -> None:
         """Raise for a choice that is for flat arrays, where a layout has its own episodes."""
         for name in self.in_use():
-            if name not in ("mapping", "drop"):
+            if name not in ("mapping", "drop", *heeded):
                 raise UsageError(
                     f"The source has the layout of {layout}, which says where episodes end. Leave "
-                    f"out {name!r}. {IF_STEPS}"
+                    f"out {name!r}."
                 )
 
     def inverts(self, role: str) -> bool:

@@ -17,19 +17,25 @@ FLAT_NAMES = {
     "terminals": "terminateds",
     "timeouts": "truncateds",
 }
+# These may mark time limits too, so they count only without a plainer name.
+DONE_NAMES = ("dones", "done")
 USUAL_NAMES = FLAT_NAMES | {
     **dict.fromkeys(["observation", "obs_old"], "obs"),
     **dict.fromkeys(["obs_new", "new_obs", "next_observation"], "next_obs"),
     **dict.fromkeys(["action", "act", "acts"], "actions"),
     **dict.fromkeys(["reward", "rew", "rews"], "rewards"),
-    **dict.fromkeys(["dones", "done", "terminated", "terminations"], "terminateds"),
-    **dict.fromkeys(["truncated", "truncations"], "truncateds"),
+    **dict.fromkeys(["terminated", "terminations", "terminal", "is_terminal"], "terminateds"),
+    **dict.fromkeys(["truncated", "truncations", "timeout"], "truncateds"),
+    **dict.fromkeys(DONE_NAMES, "terminateds"),
 }
+EPISODE_NAMES = ("episode", "episodes", "episode_id", "episode_ids", "episode_index", "traj_id")
 # Beside observations, these are often a simulator's states. So they count only without those.
 STATE_NAMES = {
     **dict.fromkeys(["state", "states"], "obs"),
     **dict.fromkeys(["next_state", "next_states"], "next_obs"),
 }
+# The most numbers of one array that go to an episode's meta.
+MOST_VALUES_IN_META = 1000
 # The attribute in which our own exports keep what the format has no place for.
 OWN_ATTRIBUTE = "diskreplay"
 # The column in which they keep each episode's meta, where the format is a table.
@@ -97,13 +103,13 @@ def last_row_flag(count: int, is_set: bool) -> Mapped:
 
 
 def renamed(columns: Columns, names: Mapping[str, str]) -> Columns:
-    """The columns under our names, where `names` has one that is not taken."""
-    found: Columns = {}
-    for name, column in columns.items():
-        ours = names.get(name, name)
-        is_taken = ours in found or (ours in columns and names.get(ours, ours) == ours)
-        found[name if is_taken else ours] = column
-    return found
+    """The columns under our names, where those are not taken. The first of `names` goes first."""
+    taken, new = {name for name in columns if names.get(name, name) == name}, {}
+    for name, ours in names.items():
+        if name in columns and ours not in taken:
+            taken.add(ours)
+            new[name] = ours
+    return {new.get(name, name): column for name, column in columns.items()}
 
 
 def require(columns: Mapping[str, Any], where: object, *names: str) -> None:

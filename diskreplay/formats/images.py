@@ -18,6 +18,8 @@ from diskreplay.segment.frames.options import Jpeg, Lossy
 from diskreplay.segment.paths import path_of, shown_path
 
 _GREY_MODES = ("L", "1")
+# The byte of a PNG that has the bits of a channel.
+_PNG_DEPTH = 24
 _MODES_BY_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
@@ -38,6 +40,11 @@ def kind_of(label: str, file: bytes, channels: int | None = None) -> Kind:
     """That of this image, which is not decoded. By default it keeps its channels."""
     image = _opened(label, file)
     is_deep = image.mode.startswith("I")
+    if image.format == "PNG" and file[_PNG_DEPTH] == 16 and not is_deep:
+        raise FormatError(
+            f"{label} has several channels of 16 bits, of which Pillow would keep only 8. Leave it "
+            "out with drop= or --drop."
+        )
     own = 1 if is_deep or image.mode in _GREY_MODES else 4 if image.mode == "RGBA" else 3
     shape = image.height, image.width, channels or own
     kind = Kind(shape, np.dtype(np.uint16 if is_deep else np.uint8), image.format == "JPEG")

@@ -83,7 +83,7 @@ class Naming:
         for role in (role for role in needs if role not in map(top_of, paths.values())):
             raise FormatError(
                 f"{where} has no array with a usual name for {role!r}; it has "
-                f"{_options.listed(list(names), _MOST_LISTED)}. Name one, as in {how_to_map(role)}."
+                f"{_options.listed(list(paths), _MOST_LISTED)}. Name one, as in {how_to_map(role)}."
             )
         return paths
 

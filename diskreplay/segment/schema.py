@@ -313,6 +313,11 @@ def check_priorities(label: str, priorities: Array | float) -> None:
         raise SchemaError(f"{label} must be finite and 0 or more, got {priorities[bad][0]}.")
 
 
+def like_terminateds(names: Iterable[str]) -> list[str]:
+    """Those that a table cannot have without `terminateds`, since they look like it."""
+    return [name for name in names if name.lower() in _LIKE_TERMINATEDS]
+
+
 def _refuse_narrow_obs(schema: Schema, next_obs: object) -> None:
     """At the first add, it is `obs` that should change if `next_obs` does not fit its dtype."""
     flat: list[object] = []

@@ -120,6 +120,14 @@ def test_a_mapping_names_the_columns(tmp_path, path):
     assert_holds_the_rows(path)
 
 
+def test_a_logs_nested_names_and_their_next_twins(tmp_path, path):
+    rows = [{"s": {"a": 1, "b": 2}, "next_s": {"a": 3, "b": 4}, "action": 0, "done": 1}]
+    source = written(tmp_path / "log", lines(rows))
+    for names in ("s", ["s/a", "s.b"]):
+        import_dataset(source, path, mapping={"obs": names}, again=True)
+    assert column(path, "next_obs") == [[[3, 4]]] * 2
+
+
 def test_columns_of_a_log_can_be_dropped(tmp_path, path):
     file = written(
         tmp_path / "log", csv([[*row, 1, "?"] for row in ROWS], [*NAMES, "obs_2", "Why"])
@@ -200,6 +208,7 @@ def test_a_row_without_an_action_is_the_final_observation(tmp_path, path):
         ("```json\n" + LOGS["JSON Lines"][1], "line 1 .* '```json'"),
         (json.dumps([{"obs": 1, "action": 1}], indent=1)[:-1], "JSON array"),
         ("", "log is empty"),
+        (csv(names=[*NAMES[:2], "obs_x", "obs_x_next", *NAMES[4:]]), "--map obs=NAME"),
         (csv(names=list("abcdefg")), "--map obs=x,y"),
         (csv(names=[*NAMES[:4], "move", *NAMES[5:]]), "--map actions=NAME"),
         (csv(names=[*NAMES[:6], "rew"]), "--map rewards=rew"),

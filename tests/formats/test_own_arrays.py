@@ -84,6 +84,8 @@ def test_several_arrays_become_the_parts_of_a_role(save, path):
         ({"n": [0, 1, 0, 1, 2]}, {"step": "n"}),
         ({"episode_id": [7, 7, 3, 3, 3]}, None),
         ({"episode_ends": [2, 5]}, None),
+        ({"episode_ends": ENDS}, None),
+        ({"episode_starts": [0, 2]}, None),
     ],
 )
 def test_episodes_without_flags(save, path, more, mapping):
@@ -138,6 +140,90 @@ def test_axes_that_could_be_either_need_the_option(save, path, axes, rewards):
         import_dataset(source, path)
     cli.run("import", source, path, "--axes", axes)
     assert column(path, "rewards") == rewards
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"obs": grid(3, 5, 2), "rewards": grid(3, 5), "terminated": [1, 0, 1]},
+        {"obs": grid(3, 6, 2), "rewards": grid(3, 6)},
+        {"obs": grid(3, 6, 2), "rewards": grid(3)},
+        {"obs/x": grid(3, 6, 2), "obs/goal": grid(3, 2), "rewards": grid(3, 5)},
+        {"obs": grid(3, 5, 2), "rewards": grid(3), "lengths": [5, 2, 3]},
+        {"obs": grid(3, 5, 2)},
+    ],
+)
+def test_other_doubtful_axes(tmp_path, path, more):
+    with pytest.raises(dr.DiskReplayError, match="--axes"):
+        import_dataset(npz(tmp_path / "a", {"actions": grid(3, 5, 4)} | more), path)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"obs": grid(6, 3, 8, 8), "actions": grid(6, 3)},
+        {"obs": grid(6, 4), "actions": grid(6, 3), "rewards": grid(6)},
+        {"obs": grid(6, 2, 5), "actions": grid(6, 2, 4), "rewards": grid(6)},
+        {"obs/qpos": grid(6, 14), "obs/top": grid(6, 8, 8, 3), "actions": grid(6, 14)},
+    ],
+    ids=["channels first", "vectors", "agents", "ALOHA"],
+)
+def test_axes_that_agree_by_chance_are_steps(tmp_path, path, arrays):
+    import_dataset(npz(tmp_path / "a", arrays), path)
+    assert column(path, "actions") == [arrays["actions"].tolist()]
+
+
+@pytest.mark.parametrize(
+    ("more", "mapping"),
+    [
+        ({"episode_starts": [[1, 1], [0, 1], [1, 0]]}, None),
+        ({"run": [[0, 5], [0, 6], [1, 6]]}, {"episode": "run"}),
+    ],
+)
+def test_marks_cut_each_environments_steps(tmp_path, path, more, mapping):
+    source = npz(tmp_path / "a", {"obs": grid(3, 2, 4), "actions": grid(3, 2)} | more)
+    import_dataset(source, path, axes="time,env", mapping=mapping)
+    assert sorted(column(path, "actions")) == [[0, 2], [1], [3, 5], [4]]
+
+
+@pytest.mark.parametrize("more", [{"done": ENDS}, {"episode": [0, 0, 1, 1, 1]}])
+def test_one_more_obs_after_several_episodes(tmp_path, path, more):
+    arrays = {"obs": [*STATES, [9, 9]], "actions": ACTIONS}
+    import_dataset(npz(tmp_path / "a", arrays | more), path)
+    assert column(path, "obs") == OBS
+
+
+@pytest.mark.parametrize("names", [["terminated"], ["timeout"], ["terminated", "timeout"]])
+def test_a_time_limit_is_no_terminal_state(save, path, names):
+    others = {"terminated": [0, 0, 0, 0, 1], "timeout": [0, 1, 0, 0, 0]}
+    flags = {"done": ENDS} | {name: others[name] for name in names}
+    import_dataset(save({"obs": STATES, "actions": ACTIONS} | flags), path)
+    assert column(path, "terminateds") == [[0, 0], [0, 0, 1]]
+
+
+@pytest.mark.parametrize("group", ["episode_{}", "traj_{}", "data/ep_{}"])
+def test_groups_that_are_named_like_a_librarys(tmp_path, path, group):
+    arrays = {
+        f"{group.format(number)}/{name}": array[rows]
+        for number, rows in enumerate([slice(2), slice(2, 5)])
+        for name, array in ARRAYS.items()
+    }
+    import_dataset(hdf5(tmp_path / "a.h5", arrays), path)
+    assert_holds_the_rows(path)
+
+
+@pytest.mark.parametrize(
+    ("more", "mapping", "told"),
+    [
+        ({"gain": [1, 2]}, {"rewards": "gain"}, "lengths do not agree"),
+        ({"is_done": ENDS}, None, "--map terminateds=is_done"),
+        ({"run": [0] * 5, "n": [1, 0, 2, 3, 4]}, {"episode": "run", "step": "n"}, "in order"),
+    ],
+)
+def test_what_does_not_fit_is_explained(tmp_path, path, more, mapping, told):
+    source = npz(tmp_path / "a", {"obs": STATES, "actions": ACTIONS} | more)
+    with pytest.raises(dr.DiskReplayError, match=told):
+        import_dataset(source, path, mapping=mapping)
 
 
 def test_flags_cut_each_environments_steps(tmp_path, path):
@@ -210,8 +296,9 @@ CHUNK = {
         {},
         {"stepid": np.zeros((7, 20), np.uint8), "dyn/deter": grid(7, 8)},
         {"action": np.roll(CHUNK["action"], 1)},
+        {"action": [1, 5, 6, 1, 7, 8, 9], "discount": np.ones(7)},
     ],
-    ids=["at the row", "with today's own arrays", "with dummy rows"],
+    ids=["at the row", "with today's own arrays", "with dummy rows", "whose actions are not 0"],
 )
 @pytest.mark.parametrize("drop", [(), "is_first"])
 def test_one_file_with_two_of_dreamers_episodes(tmp_path, path, more, drop):

@@ -255,10 +255,10 @@ def test_umi(path):
     assert part(path, "obs", "robot0_eef_pos") == expected(scene.state)
 
 
-@pytest.mark.parametrize("name", ["rllib_episodes", "rllib_columns"])
+@pytest.mark.parametrize("name", ["rllib_episodes", "rllib_columns", "rllib_json"])
 def test_what_rllibs_recorder_repeats_comes_once(path, name):
     report = import_dataset(SAMPLES / name, path)
-    assert report["format"] == "rllib-parquet"
+    assert report["format"] == ("rllib" if name == "rllib_json" else "rllib-parquet")
     assert has_note(report, "imported once")
     assert column(path, "obs") == expected(scene.state)
     assert column(path, "next_obs") == expected(scene.state, FOLLOWING)
@@ -266,6 +266,13 @@ def test_what_rllibs_recorder_repeats_comes_once(path, name):
     assert_has_the_flags(path)
     if name == "rllib_episodes":
         assert column(path, "infos") == expected(lambda n: {"number": n}, FOLLOWING)
+
+
+def test_steps_that_rllibs_recorder_left_out_end_an_episode(tmp_path, path):
+    next(copy_of("rllib_columns", tmp_path).glob("*3/*_000007-0.parquet")).unlink()
+    report = import_dataset(next((tmp_path / "rllib_columns").glob("*3")), path)
+    assert has_note(report, "left steps out")
+    assert column(path, "obs") == expected(scene.state, [*STEPS[:2], [30, 31], [33, 34]])
 
 
 def test_the_shape_that_ray_has_pickled(path):

@@ -8,6 +8,7 @@ import warnings
 import gymnasium as gym
 import minari
 import numpy as np
+import pyarrow.parquet
 import pytest
 import zarr
 from minari.data_collector import EpisodeBuffer
@@ -240,6 +241,15 @@ def test_an_export_for_lerobot_comes_back_with_the_same_frames(tmp_path, path):
     export_dataset(source, tmp_path / "out", format="lerobot")
     import_dataset(tmp_path / "out", path, codecs={"obs/images/video": None})
     assert plain(held(path)) == plain(held(source))
+
+
+def test_tasks_that_were_changed_after_the_export_count(tmp_path, path):
+    robot(source := tmp_path / "source")
+    export_dataset(source, tmp_path / "out", format="lerobot")
+    table = pyarrow.parquet.read_table(file := tmp_path / "out/meta/tasks.parquet")
+    pyarrow.parquet.write_table(table.set_column(1, "task", [["place", "öffne"]]), file)
+    import_dataset(tmp_path / "out", path)
+    assert [each["meta"]["task"] for each in held(path)] == ["place", "öffne", "place"]
 
 
 def test_a_dataset_of_lerobot_keeps_its_features_and_tasks(tmp_path, path):

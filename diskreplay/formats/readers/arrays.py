@@ -12,11 +12,16 @@ from diskreplay.errors import FormatError, UsageError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, TIME
-from diskreplay.formats.columns import STATE_NAMES, USUAL_NAMES, Columns, rows_between
+from diskreplay.formats.columns import (
+    DONE_NAMES,
+    EPISODE_NAMES,
+    STATE_NAMES,
+    USUAL_NAMES,
+    Columns,
+    rows_between,
+)
 from diskreplay.formats.flattening import top_of
 from diskreplay.formats.readers import batched, dreamer
-
-_EPISODE_NAMES = ("episode", "episodes", "episode_id", "episode_ids", "episode_index", "traj_id")
 
 
 def read(
@@ -38,11 +43,19 @@ def read(
         return
     count = blocks.length(next(_nested.leaves(columns.get("actions", columns))))
     if blocks.length(columns.get("obs", ())) == count + 1:
-        if assembler.choices.max_episode_steps or (stops is not None and len(stops) > 1):
-            raise FormatError(f"In {where}, 'obs' has one row more, so it must be one episode.")
         obs = {"obs": columns.pop("obs")}
-        assembler.episode(obs | assembler.rows_only(columns, count), meta, where)
-        return
+        ends = stops
+        if ends is None:
+            ends = _implied_stops(dict(columns), count, where, assembler, is_one_of_many=True)
+        has_inner_flags = not is_one_of_many and np.logical_or(*_flags(columns, count))[:-1].any()
+        if not (
+            assembler.choices.max_episode_steps or has_inner_flags or (ends % max(count, 1)).any()
+        ):
+            assembler.episode(obs | assembler.rows_only(columns, count), meta, where)
+            return
+        # What follows an episode's last row is the next one's first.
+        assembler.note("The last row of `obs` belongs to no step, and was left out.")
+        columns = rows_between(obs, 0, count) | columns
     if stops is None:
         stops = _implied_stops(columns, count, where, assembler, is_one_of_many=is_one_of_many)
     if is_one_of_many:
@@ -55,18 +68,37 @@ def named(leaves: Mapping[str, Any], where: str, assembler: Assembler, *needs: s
     """By any of the names that people give these arrays."""
     has_obs = any(USUAL_NAMES.get(top, top) == "obs" for top in map(top_of, leaves))
     usual = USUAL_NAMES if has_obs else USUAL_NAMES | STATE_NAMES
-    return assembler.naming.columns(leaves, usual, where, *needs)
+    columns = assembler.naming.columns(leaves, usual, where, *needs)
+    sources = {path: name for name, path in assembler.naming.paths(leaves, usual, where).items()}
+    # `done` marks any end. With one of the two flags, it tells the other.
+    if sources.get("terminateds", "").endswith(DONE_NAMES) and "truncateds" in sources:
+        done, known, other = "terminateds", "truncateds", "terminateds"
+    else:
+        done, known, other = next(filter(sources.get, DONE_NAMES), ""), "terminateds", "truncateds"
+        done = "" if "truncateds" in sources or "terminateds" not in sources else done
+    if done:
+        ends, others = (sizes.whole(dict(columns), name) for name in (done, known))
+        if ends.size == others.size:
+            assembler.note(f"`{other}` is {sources[done]!r} where {sources[known]!r} is not set.")
+            columns[other] = ends * (others.reshape(ends.shape) == 0)
+    return columns
 
 
 def stated_stops(leaves: dict[str, Any], where: str, assembler: Assembler) -> Array | None:
     """The row after each episode, by the arrays that the user mapped, or by `episode_ends`."""
     episodes, steps = (assembler.naming.key(role, leaves, where) for role in ("episode", "step"))
-    if episodes is not None:
-        return _stops_by_ids(episodes, where)
+    if assembler.choices.axes not in (None, TIME):
+        return None
+    stops = None if episodes is None else _stops_by_ids(episodes, where)
     if steps is not None:
         numbers = _one_a_row(steps, where)
-        return np.append(np.flatnonzero(numbers[1:] <= numbers[:-1]) + 1, len(numbers))
-    return sizes.whole(leaves, "episode_ends") if "episode_ends" in leaves else None
+        falls = np.append(np.flatnonzero(numbers[1:] <= numbers[:-1]) + 1, len(numbers))
+        if stops is not None and not np.isin(falls, stops).all():
+            raise _out_of_order(where)
+        stops = falls if stops is None else stops
+    if stops is None and "episode_ends" in leaves:
+        return _rows_marked(sizes.whole(leaves, "episode_ends"), 1)
+    return stops
 
 
 def read_flat(
@@ -107,9 +139,10 @@ def _with_chosen_ends(columns: Columns, count: int, stops: Array, assembler: Ass
 
 
 def _flags(columns: Columns, count: int) -> list[Array]:
+    """Both flags. One that has no row for each step counts as not there."""
     return [
         blocks.flags(name, sizes.whole(dict(columns), name))
-        if name in columns
+        if blocks.length(columns.get(name, ())) == count > 0
         else np.zeros(count, bool)
         for name in FLAGS
     ]
@@ -119,9 +152,9 @@ def _implied_stops(
     columns: Columns, count: int, where: str, assembler: Assembler, *, is_one_of_many: bool
 ) -> Array:
     if "episode_starts" in columns:
-        return np.append(np.flatnonzero(sizes.whole(columns, "episode_starts")), count)
+        return np.append(_rows_marked(sizes.whole(columns, "episode_starts"), 0), count)
     has_flags = not columns.keys().isdisjoint(FLAGS)
-    for name in _EPISODE_NAMES:
+    for name in EPISODE_NAMES:
         if getattr(columns.get(name), "shape", ()) in ((count,), (count, 1)):
             ids = _one_a_row(columns[name], where)
             if has_flags and np.logical_or(*_flags(columns, count))[:-1][ids[1:] != ids[:-1]].all():
@@ -140,11 +173,21 @@ def _stops_by_ids(leaf: Any, where: str) -> Array:
     ids = _one_a_row(leaf, where)
     stops = np.append(np.flatnonzero(ids[1:] != ids[:-1]) + 1, len(ids))
     if len(ids) and len(np.unique(ids[stops - 1])) < len(stops):
-        raise FormatError(
-            f"In {where}, the rows of an episode do not lie together. Sort them, or save them as "
-            "a Parquet or CSV log, whose rows may come in any order."
-        )
+        raise _out_of_order(where)
     return stops
+
+
+def _out_of_order(where: str) -> FormatError:
+    return FormatError(
+        f"In {where}, the rows of an episode do not lie together and in order. Sort them, or save "
+        "them as a Parquet or CSV log, whose rows may come in any order."
+    )
+
+
+def _rows_marked(marks: Array, shift: int) -> Array:
+    """Numbers of rows; or a flag for each row, which stands for its number plus `shift`."""
+    is_flag = marks.dtype == bool or (len(marks) > 2 and np.isin(marks, (0, 1)).all())
+    return np.flatnonzero(marks) + shift if is_flag else marks.reshape(-1)
 
 
 def _one_a_row(leaf: Any, where: str) -> Array:

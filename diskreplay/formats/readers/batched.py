@@ -8,11 +8,11 @@ import numpy as np
 
 from diskreplay import _nested
 from diskreplay._arrays import Array
-from diskreplay.errors import FormatError, UsageError
+from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import EPISODE_TIME, FLAGS, TIME
-from diskreplay.formats.columns import Columns, rows_between
+from diskreplay.formats.columns import EPISODE_NAMES, Columns, rows_between
 from diskreplay.formats.flattening import flattened, top_of, unflattened
 
 _LENGTHS = ("lengths", "length", "episode_lengths", "ep_lengths", "seq_lens", "traj_lengths")
@@ -27,14 +27,22 @@ def axes_of(columns: Columns, where: str, assembler: Assembler, *, has_stops: bo
     if len(lead := actions[0][:2]) < 2 or lead[1] == 1 or any(a[:2] != lead for a in actions):
         return TIME
     (outer, inner), leads = lead, {shape[:2] for shape in obs}
-    are_wide = {n: _begins_with(lead, columns[n]) for n in ("rewards", *FLAGS) if n in columns}
-    are_vectors = all(len(shape) == 2 for shape in obs + actions)
-    if leads == {(outer, inner + 1)} and are_wide.get("rewards") and not are_vectors:
+    longer = {(outer, inner + 1), (outer + 1, inner)}
+    outcomes = {n: columns[n] for n in ("rewards", *FLAGS) if n in columns}
+    wide = {
+        n: {leaf.shape[:2] for leaf in _nested.leaves(c)} & {lead, *longer}
+        for n, c in outcomes.items()
+    }
+    are_vectors = all(len(shape) == 2 for shape in obs + actions if shape[:2] in (lead, *longer))
+    if leads == {(outer, inner + 1)} and wide.get("rewards") == {lead} and not are_vectors:
         return EPISODE_TIME
-    if (
-        leads <= {lead, (outer, inner + 1), (outer + 1, inner)}
-        and all(are_wide.values())
-        and (are_wide or not are_vectors)
+    # Channels come first in images, and may be as many as the action has numbers.
+    are_images = len(actions[0]) == 2 and inner <= 4 and any(len(shape) == 4 for shape in obs)
+    is_hinted = (
+        not outcomes or (leads & longer and len(actions[0]) > 2) or columns.keys() & _LENGTHS
+    )
+    if leads & {lead, *longer} and (
+        any(wide.values()) or (is_hinted and not are_vectors and not are_images)
     ):
         raise FormatError(
             f"In {where}, 'obs' has the shape {obs[0]} and 'actions' {actions[0]}. That may be "
@@ -49,8 +57,7 @@ def read(
     columns: Columns, axes: str, where: str, assembler: Assembler, meta: Mapping[str, Any]
 ) -> None:
     """The actions' shape says how many steps there are."""
-    if assembler.choices.max_episode_steps or assembler.choices.ignore_terminals:
-        raise UsageError('max_episode_steps and ignore_terminals are for axes="time".')
+    assembler.choices.refuse_cuts(f'axes="{axes}"', "axes", *["episode"] * (axes != EPISODE_TIME))
     lead = next(_nested.leaves(columns.get("actions", columns))).shape[:2]
     longer = (lead[0], lead[-1] + 1) if axes == EPISODE_TIME else (lead[0] + 1, lead[-1])
     steps, per_episode = {}, {}
@@ -139,19 +146,27 @@ def _read_environments(
     if blocks.length(columns) > count:
         assembler.note("The last row of `obs` belongs to no step, and was left out.")
     assembler.note_if_no_final_obs(columns)
+    markers = assembler.choices.mapping.get("episode", ("episode_starts", *EPISODE_NAMES))
+    named = next((name for name in markers if name in columns), None)
+    latest: dict[int, tuple[str, int, Any]] = {}
+    begun = np.zeros(width, np.int64)
     for block in blocks.of(rows_between(columns, 0, count), where):
-        rows = _nested.mapped(_merged_axes, block)
-        keys = [(where, env) for env in range(width)] * blocks.length(block)
-        assembler.keyed(rows, keys, partial(_env_meta, meta))
-
-
-def _begins_with(lead: tuple[int, ...], column: Any) -> bool:
-    return all(leaf.shape[:2] == lead for leaf in _nested.leaves(column))
+        shape = blocks.length(block), width
+        numbers = block[named].reshape(shape) if named else np.zeros(shape, int)
+        if named == "episode_starts":
+            numbers = begun + (numbers != 0).cumsum(axis=0)
+            begun = numbers[-1]
+        keys = [(where, env, number) for row in numbers.tolist() for env, number in enumerate(row)]
+        assembler.keyed(_nested.mapped(_merged_axes, block), keys, partial(_env_meta, meta))
+        for key in keys if named else ():
+            if latest.setdefault(key[1], key) != key:
+                assembler.finish(latest[key[1]])
+                latest[key[1]] = key
 
 
 def _merged_axes(leaf: Array) -> Array:
     return leaf.reshape(-1, *leaf.shape[2:])
 
 
-def _env_meta(meta: Mapping[str, Any], key: tuple[str, int]) -> dict[str, Any]:
+def _env_meta(meta: Mapping[str, Any], key: tuple[str, int, Any]) -> dict[str, Any]:
     return {**meta, "env": key[1]}

@@ -8,14 +8,13 @@ from typing import Any
 from diskreplay import _nested
 from diskreplay.formats import blocks, hdf5, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.columns import Columns, Mapped, last_row_flag
+from diskreplay.formats.columns import MOST_VALUES_IN_META, Columns, Mapped, last_row_flag
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import flattened, top_of, unflattened
 
 _MANISKILL_NAMES = {"terminated": "terminateds", "truncated": "truncateds"}
 # Where these do not fit the steps of only some demonstrations, the file is damaged.
 _ESSENTIAL = ("obs", "next_obs", "actions", "rewards")
-_MOST_VALUES_IN_META = 1000
 
 
 def read_robomimic(source: Path, assembler: Assembler) -> None:
@@ -97,7 +96,7 @@ def _cut(path: str, leaf: Any, count: int, assembler: Assembler) -> Any:
 def _as_meta(leaves: Mapping[str, Any], assembler: Assembler) -> dict[str, Any]:
     found = {}
     for path, leaf in leaves.items():
-        if blocks.length(leaf) <= 1 and math.prod(leaf.shape or ()) <= _MOST_VALUES_IN_META:
+        if blocks.length(leaf) <= 1 and math.prod(leaf.shape or ()) <= MOST_VALUES_IN_META:
             assembler.note(f"{top_of(path)!r} has no row for each step, and went to the meta.")
             found[path] = hdf5.as_json(leaf[()])
         else:

@@ -147,7 +147,7 @@ def _episodes(
     # Only a pickle lists the time limits. But their padding shows them too.
     if run.has_time_limits and padding:
         edges = np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2)
-        gaps = edges[(edges[:, 1] - edges[:, 0] == padding) & (edges[:, 0] > 0), 0]
+        gaps = edges[(edges[:, 1] - edges[:, 0] >= padding) & (edges[:, 0] > 0), 0]
         stops = dict.fromkeys(gaps.tolist(), True) | stops
     start = int(np.append(is_blank[:padding], False).argmin())
     for stop, is_cut in sorted(({count: False} | stops).items()):

@@ -53,7 +53,7 @@ def has_moments(leaves: Mapping[str, Any], assembler: Assembler) -> bool:
 
 def is_chunk(leaves: Mapping[str, Any]) -> bool:
     """Whether the action of a row was chosen at that row. If not, first rows have blank actions."""
-    if "stepid" in leaves or "is_first" not in leaves:
+    if "stepid" in leaves or "discount" in leaves or "is_first" not in leaves:
         return "stepid" in leaves
     firsts = _firsts(leaves)
     if not len(firsts) or firsts[0]:

@@ -10,7 +10,9 @@ from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import TIME
 from diskreplay.formats.columns import FLAT_NAMES, OWN_ATTRIBUTE, Columns
 from diskreplay.formats.files import data_files, in_natural_order, start_of
+from diskreplay.formats.flattening import top_of
 from diskreplay.formats.readers import arrays, batched
+from diskreplay.segment.schema import like_terminateds
 
 # ManiSkill has `obs`, or no observations.
 _OTHER_OBS = {"observations", "observation", "states", "state"}
@@ -28,9 +30,16 @@ def layout_of(file: Path) -> str:
             return "d3rlpy"
         if "observations" in root and "terminals" in root:
             return "d4rl"
-        if any("actions" in demo for demo in _groups(root.get("data")).values()):
-            return "robomimic"
+        for demo in _groups(root.get("data")).values():
+            if "actions" in demo:
+                return (
+                    "hdf5"
+                    if set(like_terminateds(demo)) - {"dones", "terminateds"}
+                    else "robomimic"
+                )
         for name, group in _numbered_groups(root).items():
+            if set(like_terminateds(group)) - {"terminated", "terminations"}:
+                break
             if name.startswith("traj_") and "actions" in group and _OTHER_OBS.isdisjoint(group):
                 return "maniskill"
             if name.startswith("episode_") and {"observations", "actions", "rewards"} <= set(group):
@@ -43,7 +52,9 @@ def read(source: Path, assembler: Assembler) -> None:
     with hdf5.opened(source) as root:
         parent = root["data"] if list(root) == ["data"] and hasattr(root["data"], "keys") else root
         groups = _numbered_groups(parent)
-        if not groups or any("action" in name.lower() for name in parent.keys() - groups.keys()):
+        mapped = set(map(top_of, assembler.choices.mapping.get("actions", ())))
+        others = parent.keys() - groups.keys()
+        if not groups or any("action" in name.lower() or name in mapped for name in others):
             leaves = hdf5.datasets(parent, assembler.naming.opening)
             meta = hdf5.attributes(root, assembler) | {"file": source.name}
             arrays.read(leaves, str(source), assembler, meta, is_one_of_many=False)
@@ -68,7 +79,8 @@ def read_d4rl(source: Path, assembler: Assembler) -> None:
         columns = assembler.naming.columns(
             leaves, FLAT_NAMES, where, "obs", "actions", "terminateds"
         )
-        if (axes := batched.axes_of(columns, where, assembler, has_stops=is_own)) != TIME:
+        is_flat = is_own or len(columns["terminateds"].shape) == 1
+        if (axes := batched.axes_of(columns, where, assembler, has_stops=is_flat)) != TIME:
             batched.read(columns, axes, where, assembler, {})
             return
         if not is_own and stops is None:

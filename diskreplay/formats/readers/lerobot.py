@@ -193,13 +193,19 @@ class _Dataset:
         return found
 
     def _meta(self, number: int, about: Mapping[str, Any], places: Columns) -> dict[str, Any]:
-        if OWN_META in about:
-            return dict(json.loads(about[OWN_META]))
-        meta: dict[str, Any] = {"episode_index": number}
-        meta |= {k: v for k, v in about.items() if not re.match(r"length$|dataset_|.*/", k)}
         indexes = places.get("task_index", np.zeros(0)).reshape(-1)
         steps = np.flatnonzero(np.diff(indexes, prepend=-1)).tolist()
         tasks = [[step, self._tasks.get(int(indexes[step]))] for step in steps]
+        meta: dict[str, Any] = {"episode_index": number}
+        meta |= {k: v for k, v in about.items() if not re.match(r"length$|dataset_|.*/", k)}
+        if about.get(OWN_META):
+            meta = dict(json.loads(about[OWN_META]))
+            # LeRobot's tools may have changed the tasks since the export.
+            if tasks == [[0, str(meta.get("task", ""))], *meta.get("task_changes", ())]:
+                return meta
+            meta = {
+                key: value for key, value in meta.items() if key not in ("task", "task_changes")
+            }
         if first := (tasks and tasks[0][1]) or next(iter(about.get("tasks") or ()), None):
             meta["task"] = first
         if len(tasks) > 1:
@@ -254,6 +260,7 @@ def _usual_paths(
 ) -> dict[str, str]:
     """Dots nest, except after another feature's name: `action.speed` may lie beside `action`."""
     paths = {"actions": "actions"} | NAMES
+    paths |= {"reward": "rewards"} | dict.fromkeys(["is_terminal", "done"], "terminateds")
     for name in names:
         top, *keys = name.split(".")
         depth = next(n for n in itertools.count() if ".".join([top, *keys[:n]]) in names)
@@ -305,7 +312,7 @@ def _checked(name: str, column: Any, where: str) -> Any:
     for leaf in _nested.leaves(column):
         if leaf.dtype.kind == "O" and not all(isinstance(row, str | bytes) for row in leaf):
             raise FormatError(
-                f"{name!r} in {where} has empty rows, or rows of different shapes. Leave it out "
-                f"with drop= or --drop {name}."
+                f"{name!r} in {where} has empty rows, lists of text, or rows of different shapes. "
+                f"Leave it out with drop= or --drop {name}."
             )
     return column

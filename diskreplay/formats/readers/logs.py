@@ -55,6 +55,7 @@ def read_parquet(source: Path, assembler: Assembler) -> None:
     """A file, or a folder of parts."""
     blocks = arrow.parquet_blocks(source)
     if (first := next(blocks, None)) is not None and OWN_META in first[1]:
+        assembler.choices.refuse_cuts("an export")
         about = arrow.parquet_schema(data_files(source)[0]).metadata or {}
         assembler.keep_own(json.loads(about.get(OWN_ATTRIBUTE.encode(), "{}")))
         _read_own(itertools.chain([first], blocks), assembler)

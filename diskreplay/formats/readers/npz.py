@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, npy, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import IF_STEPS
+from diskreplay.formats.choices import FURTHER_CUTS, IF_STEPS
 from diskreplay.formats.columns import (
     OWN_ATTRIBUTE,
     USUAL_NAMES,
@@ -55,6 +55,7 @@ def _read_file(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
 
 
 def _read_own(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
+    assembler.choices.refuse_cuts("an export", *FURTHER_CUTS)
     stops, metas = sizes.whole(leaves, "episode_ends"), leaves.pop("episode_metas")
     if OWN_ATTRIBUTE in leaves:
         assembler.keep_own(json.loads(sizes.whole(leaves, OWN_ATTRIBUTE)[0]))

@@ -12,7 +12,7 @@ from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, images, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.columns import Columns, end_flags
+from diskreplay.formats.columns import MOST_VALUES_IN_META, Columns, end_flags
 from diskreplay.formats.files import data_files
 from diskreplay.formats.flattening import top_of, unflattened
 from diskreplay.formats.readers import tfds
@@ -22,7 +22,6 @@ _NAMES = {"observation": "obs", "action": "actions", "reward": "rewards"}
 _BOUNDS = ("is_first", "is_last", "is_terminal")
 _INSTRUCTION = re.compile(r"(observation/)?(natural_)?(language_)?instruction")
 _ATTRS = ("name", "version", "configName", "description", "citation", "redistributionInfo")
-_MOST_VALUES_IN_META = 1000
 
 
 def is_shard(file: Path) -> bool:
@@ -83,7 +82,7 @@ class _Dataset:
         }
         for name in [name for name, feature in steps.items() if feature.kind == "other"]:
             if not assembler.naming.is_dropped(name):
-                assembler.note(f"{name!r} has no fixed shape, and was left out.")
+                assembler.note(f"{name!r} has no fixed shape, or is a sequence, and was left out.")
             del steps[name]
         self._paths = assembler.naming.paths(steps.keys(), _NAMES, folder, "obs", "actions")
         self._steps = {name: steps[name] for name in self._paths}
@@ -154,7 +153,7 @@ class _Dataset:
     def _meta(self, example: Mapping[str, Any]) -> dict[str, Any]:
         found = {}
         for path, feature in self._of_episode.items():
-            if feature.kind in ("image", "other") or np.prod(feature.shape) > _MOST_VALUES_IN_META:
+            if feature.kind in ("image", "other") or np.prod(feature.shape) > MOST_VALUES_IN_META:
                 self._assembler.note(f"The episodes' {path!r} does not fit meta, and was left out.")
             elif len(rows := feature.values(example)):
                 found[path] = feature.decoded(rows[:1]).tolist()[0]

@@ -1,6 +1,7 @@
 """Reads RLlib's offline data: JSON lines of batches or of steps, and Parquet."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from diskreplay.rllib import columns as batch_columns
 _NAMES = {"new_obs": "next_obs", "dones": "terminateds"}
 # Today's recorder leaves these empty for a single agent.
 _AGENT_NAMES = ("agent_id", "module_id")
+_MARK_OF_TODAY = "module_id"
 _REPEATS = "The recorder wrote some steps again in later files. Each was imported once."
 _ROWS_AT_ONCE = 2000
 _BYTES_AT_ONCE = 8 << 20
@@ -28,24 +30,32 @@ _BYTES_AT_ONCE = 8 << 20
 def read_json(source: Path, assembler: Assembler) -> None:
     """A line is a batch, a multi-agent batch, or one step."""
     steps: list[dict[str, Any]] = []
-    size = 0
+    size, gaps = 0, rllib_recordings.Gaps(assembler.note)
+    first = next((record for _, record, _ in records.json_lines(source)), {})
+    files = _without_repeats(source, first, assembler)
 
     def add_steps() -> None:
         if steps:
             if any(step.keys() != steps[0].keys() for step in steps):
                 raise FormatError(f"The lines up to {where} do not all have the same keys.")
             _add(
-                {name: [step[name] for step in steps] for name in steps[0]}, None, where, assembler
+                {name: [step[name] for step in steps] for name in steps[0]},
+                None,
+                where,
+                assembler,
+                gaps,
             )
             steps.clear()
 
-    for where, record, length in records.json_lines(source):
+    for where, record, length in itertools.chain.from_iterable(map(records.json_lines, files)):
         kind = record.pop("type", None)
         if kind == "MultiAgentBatch" or "policy_batches" in record:
             for policy, batch in record["policy_batches"].items():
-                _add({k: v for k, v in batch.items() if k != "type"}, policy, where, assembler)
+                _add(
+                    {k: v for k, v in batch.items() if k != "type"}, policy, where, assembler, gaps
+                )
         elif kind == "SampleBatch" or isinstance(record.get("rewards"), list):
-            _add(record, None, where, assembler)
+            _add(record, None, where, assembler, gaps)
         else:
             steps.append(record)
             length += sum(map(_unpacked_size, record.values()))
@@ -57,21 +67,26 @@ def read_json(source: Path, assembler: Assembler) -> None:
 
 def read_parquet(source: Path, assembler: Assembler) -> None:
     """A row is a step, or a piece of an episode."""
-    files = data_files(source)
-    names = arrow.parquet_schema(files[0]).names
+    names = arrow.parquet_schema(data_files(source)[0]).names
     if rllib_recordings.ITEM in names:
         _read_items(source, assembler)
         return
-    kept = rllib_recordings.without_repeats(files) if "module_id" in names else files
-    if len(kept) < len(files):
-        assembler.note(_REPEATS)
-    for file in kept:
+    gaps = rllib_recordings.Gaps(assembler.note)
+    for file in _without_repeats(source, names, assembler):
         for where, block in arrow.parquet_blocks(
             file, lambda n: n == "eps_id" or not assembler.naming.is_dropped(n)
         ):
             block.pop("type", None)
             for rows in _small_parts(block):
-                _add(_nested.rows_of(block, rows), None, where, assembler)
+                _add(_nested.rows_of(block, rows), None, where, assembler, gaps)
+
+
+def _without_repeats(source: Path, names: Collection[str], assembler: Assembler) -> list[Path]:
+    files = data_files(source)
+    kept = rllib_recordings.without_repeats(files) if _MARK_OF_TODAY in names else files
+    if len(kept) < len(files):
+        assembler.note(_REPEATS)
+    return kept
 
 
 def _read_items(source: Path, assembler: Assembler) -> None:
@@ -105,7 +120,13 @@ def _unpacked_size(value: Any) -> int:
     return _packed.unpacked_size(value) if _packed.is_packed(value) else 0
 
 
-def _add(batch: Mapping[str, Any], policy: str | None, where: str, assembler: Assembler) -> None:
+def _add(
+    batch: Mapping[str, Any],
+    policy: str | None,
+    where: str,
+    assembler: Assembler,
+    gaps: rllib_recordings.Gaps,
+) -> None:
     columns: Columns = {}
     for name, value in batch.items():
         if assembler.naming.is_dropped(name) or (
@@ -130,6 +151,8 @@ def _add(batch: Mapping[str, Any], policy: str | None, where: str, assembler: As
         _ids(batch[name], count) if name in batch else [None] * count
         for name in ("eps_id", "agent_index" if "agent_index" in batch else "agent_id")
     ]
+    if _MARK_OF_TODAY in batch and "next_obs" in columns:
+        ids.append(gaps.runs_of(list(zip(*ids, strict=True)), columns))
     if count:
         assembler.keyed(columns, list(zip(*ids, strict=True)), _meta, table=policy)
 

@@ -1,8 +1,8 @@
-"""What is particular to the recorder of today's RLlib: its packed episodes, and its repeats."""
+"""What is particular to the recorder of today's RLlib: packed episodes, repeats and gaps."""
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow
 from diskreplay.formats.columns import Columns
+from diskreplay.formats.files import start_of
+from diskreplay.formats.readers import records
 
 # The column that holds an episode, or a piece of one, in each row.
 ITEM = "item"
@@ -39,6 +41,27 @@ class Pieces:
         self._seen.add((name, start))
         self._runs[name] = first, state["t"]
         return first
+
+
+class Gaps:
+    """With a limit of rows a file, the recorder can leave steps out. Observations show where."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+        # By episode: the gaps so far, and a hash of the observation that its last step led to.
+        self._ends: dict[object, tuple[int, int]] = {}
+
+    def runs_of(self, ids: Sequence[object], columns: Columns) -> list[int]:
+        """For each row, how many gaps its episode has had before it."""
+        found = []
+        obs, following = (map(hash, _exact_rows(columns[name])) for name in ("obs", "next_obs"))
+        for name, own, led_to in zip(ids, obs, following, strict=True):
+            gaps, expected = self._ends.get(name, (0, own))
+            if expected != own:
+                self._note("The recorder left steps out. What follows a gap is another episode.")
+            found.append(gaps + (expected != own))
+            self._ends[name] = found[-1], led_to
+        return found
 
 
 def unpacked(item: bytes, where: str) -> dict[str, Any]:
@@ -94,12 +117,18 @@ def _begins_with(later: Sequence[Path], earlier: Sequence[Path]) -> bool:
     return all(row == next(following, None) for row in _compared_rows(earlier))
 
 
-def _compared_rows(files: Sequence[Path]) -> Iterator[list[Any]]:
+def _compared_rows(files: Sequence[Path]) -> Iterator[tuple[Any, ...]]:
     for file in files:
-        for _, block in arrow.parquet_blocks(file, _COMPARED.__contains__):
-            leaves = list(_nested.leaves(block))
-            for row in zip(*leaves, strict=True):
-                yield [v.tobytes() if isinstance(v, np.ndarray | np.generic) else v for v in row]
+        if start_of(file, 4) == b"PAR1":
+            for _, block in arrow.parquet_blocks(file, _COMPARED.__contains__):
+                yield from _exact_rows(block)
+        else:
+            yield from (tuple(map(row.get, _COMPARED)) for _, row, _ in records.json_lines(file))
+
+
+def _exact_rows(column: Any) -> Iterator[tuple[Any, ...]]:
+    for row in zip(*_nested.leaves(column), strict=True):
+        yield tuple(v.tobytes() if isinstance(v, np.ndarray | np.generic) else v for v in row)
 
 
 def _rows(buffer: Mapping[str, Any]) -> Any:

@@ -24,7 +24,9 @@ _USUAL = {
 }
 _PART = r"(_?\d+|\[\d+\]|[./].+)?"
 # Where no column has such a name, a word may follow too; but not one of these.
-_WORD = r"_(?!(log_?)?(p|probs?|probability)$|(mask|dist_inputs|logits|value)$)\w+"
+_WORD = r"_(?!(log_?)?(p|probs?|probability)$|(mask|dist_inputs|logits|value|time(stamp)?|id)$)\w+"
+# With one of these words, it may belong to another step.
+_OTHER_STEP = re.compile(r"_(next|new|prime|tp1|prev(ious)?|last|old|after|before)(_|$)")
 
 
 class Roles:
@@ -37,9 +39,8 @@ class Roles:
 
     def is_dropped(self, name: str) -> bool:
         """Whether the column is to be left out. One that is mapped stays."""
-        found = [
-            each for each in self._drops if _matches(name, each) or _matches(name, f"{each}.*")
-        ]
+        names = name, re.sub(rf"^(next|new)_(?={_STATE})", "", name)
+        found = [each for each in self._drops if any(_matches(own, each) for own in names)]
         for pattern in found:
             self._unused_drops.pop(pattern, None)
         return bool(found) and not self._is_mapped(name)
@@ -63,6 +64,9 @@ class Roles:
                     raise _no_such(pattern, names)
                 found.setdefault(role, []).extend(matching)
         free = [name for name in names if not any(name in own for own in found.values())]
+        twins = [f"next_{name}" for name in found.get("obs", ())]
+        if twins and set(twins) <= set(free) and "next_obs" not in found:
+            found["next_obs"] = twins
         for role in (role for role in _USUAL if role not in found):
             matching = sorted(
                 (name for name in free if _is_usual(name, role)), key=in_natural_order
@@ -76,11 +80,11 @@ class Roles:
                 )
             found |= {role: matching} if matching else {}
         for role in (role for role in ("obs", "actions") if role not in found):
-            found[role] = [name for name in free if _has_word(name, role)]
+            found[role] = sorted((n for n in free if _has_word(n, role)), key=in_natural_order)
             twins = [f"next_{name}" for name in found[role] if role == "obs"]
             if twins and set(twins) <= set(free):
                 found.setdefault("next_obs", twins)
-            if not found[role]:
+            if not found[role] or any(map(_OTHER_STEP.search, found[role])):
                 raise FormatError(
                     f"No column has a usual name for {role!r}; there are {_options.listed(names)}. "
                     f"Name it, as in {how_to_map(role)}."
@@ -109,7 +113,9 @@ def _has_word(name: str, role: str) -> bool:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+    """A nested object stands for all that is in it, and a slash for the dot between levels."""
+    patterns = (own + rest for own in (pattern, pattern.replace("/", ".")) for rest in ("", ".*"))
+    return name == pattern or any(fnmatch.fnmatchcase(name, own) for own in patterns)
 
 
 def _is_usual(name: str, role: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FLAGS
+from diskreplay.formats.choices import FLAGS, FURTHER_CUTS
 from diskreplay.formats.columns import OWN_ATTRIBUTE, USUAL_NAMES, renamed
 from diskreplay.formats.flattening import top_of
 from diskreplay.formats.readers import arrays, zarr_files
@@ -31,6 +31,7 @@ def read(source: Path, assembler: Assembler) -> None:
         if not prefix:
             arrays.read(leaves, where, assembler, {}, is_one_of_many=False)
             return
+        assembler.choices.refuse_cuts("diffusion_policy", *FURTHER_CUTS)
         stops = sizes.whole(leaves, _ENDS)
         own: Any = files.root.attrs.get(OWN_ATTRIBUTE, {})
         assembler.keep_own(own)

@@ -221,6 +221,11 @@ def rllib_columns(target):
     _rllib(target, output_write_episodes=False)
 
 
+def rllib_json(target):
+    """ray[rllib] 2.61, with torch"""
+    _rllib(target, output_write_episodes=False, output_write_method="write_json")
+
+
 def _rllib(target, **options):
     """Its actions are random, so an environment of one action pays by the state alone."""
     import gymnasium as gym
