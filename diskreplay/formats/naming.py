@@ -2,7 +2,6 @@
 
 import contextlib
 import fnmatch
-import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -146,8 +145,9 @@ def _present(name: str) -> str:
 
 def _parts(names: Sequence[str]) -> list[str]:
     """The names, without the groups that all of them lie in."""
-    shared = os.path.commonprefix(list(names))  # noqa: RUF071
-    return [name[max(shared.rfind("/"), shared.rfind(".")) + 1 :] for name in names]
+    groups = (names[0][: end.end()] for end in re.finditer(r"\A|[/.]", names[0]))
+    shared = max(len(group) for group in groups if all(name.startswith(group) for name in names))
+    return [name[shared:] for name in names]
 
 
 def _no_such(pattern: str, names: Collection[str], where: object) -> FormatError:

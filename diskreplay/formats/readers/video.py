@@ -29,12 +29,10 @@ class VideoFile:
             opened = stack.enter_context(file.open("rb"))
             self._container = stack.enter_context(av.open(opened, format="mp4"))
             self._stream = stream = self._container.streams.video[0]
-            self.shape = stream.height, stream.width, 3
-            sizes.check_step(str(file), stream.height * stream.width * 3)
-            stream.thread_type = "AUTO"
-            stream.codec_context.options = {
-                "max_pixels": str(4 * max(stream.height, 256) * max(stream.width, 256))
-            }
+            stream.thread_type, decoder = "AUTO", stream.codec_context
+            self.shape = height, width, _ = decoder.height, decoder.width, 3
+            sizes.check_step(str(file), height * width * 3)
+            decoder.options = {"max_pixels": str(4 * max(height, 256) * max(width, 256))}
             self.close = stack.pop_all().close
         self.count: int = stream.frames
         self.period = 1 / float(stream.average_rate or stream.guessed_rate)
