@@ -9,6 +9,7 @@ from diskreplay.errors import (
     SchemaError,
     StoreNotFoundError,
 )
+from diskreplay.maintenance.copying import copy
 from diskreplay.maintenance.estimating import estimate
 from diskreplay.maintenance.repairing import repair
 from diskreplay.maintenance.tidying import compact, freeable, gc
@@ -42,6 +43,7 @@ __all__ = [
     "Video",
     "Windows",
     "compact",
+    "copy",
     "estimate",
     "freeable",
     "gc",

@@ -202,6 +202,32 @@ class Table:
         self.capacity = capacity
         self.commit([])
 
+    def relabel(self, reward_of):
+        """Steps that are not live have no new reward, and so count for no return."""
+        live = set(self.live)
+        for episode in episodes_of(self.live):
+            for step in episode.steps:
+                step.reward = reward_of(step.tag) if step in live else 0
+        self.tails.clear()
+
+    def snapshot(self):
+        """A function that puts all that is committed back as it is now."""
+        committed, capacity = list(self.committed), self.capacity
+        episodes = {
+            each: (list(each.steps), each.finished, each.meta, [s.reward for s in each.steps])
+            for each in episodes_of(committed)
+        }
+
+        def restore():
+            self.committed, self.capacity, self.tails = list(committed), capacity, {}
+            for episode, (steps, finished, meta, rewards) in episodes.items():
+                episode.steps, episode.finished, episode.meta = list(steps), finished, meta
+                episode.deleted = False
+                for step, reward in zip(steps, rewards, strict=True):
+                    step.reward = reward
+
+        return restore
+
     def _newest(self, steps):
         kept = [step for step in steps if not step.episode.deleted]
         return kept if self.capacity is None else kept[-self.capacity :]

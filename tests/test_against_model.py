@@ -87,6 +87,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.tags = itertools.count(1)
         self.upcoming = {}
         self.id_owners = {}
+        self.snapshots, self.was_restored = {}, False
         selectors = [dr.Uniform(), dr.Shuffled()]
         selectors += [dr.Prioritized(alpha=1, beta=1, eps=0, name=name) for name in "ab"]
         self.watched = [Watched(v, s, n) for (v, n), s in zip(chosen, selectors, strict=True)]
@@ -255,10 +256,12 @@ class StoreMachine(RuleBasedStateMachine):
             dr.repair(copy, apply=True)
             with dr.open(copy) as rebuilt:
                 sampler = dr.Sampler(rebuilt, dr.Windows(1))
-                tags = sampler.get(sampler.ids())["tag"].ravel() if len(rebuilt) else []
-                assert len(set(tags)) == len(tags)
-                if rebuilt.capacity is None:
-                    assert set(tags) >= {step.tag for step in self.model.live}
+                batch = sampler.get(sampler.ids()) if len(rebuilt) else {"tag": [], "rewards": []}
+                rewards = dict(zip(np.ravel(batch["tag"]), np.ravel(batch["rewards"]), strict=True))
+                assert len(rewards) == len(batch["tag"])
+                # A restore that no segment knows of is lost with the index.
+                if rebuilt.capacity is None and not self.was_restored:
+                    assert rewards.items() >= {(s.tag, s.reward) for s in self.model.live}
             shutil.rmtree(copy)
 
     @rule()
@@ -296,6 +299,58 @@ class StoreMachine(RuleBasedStateMachine):
     def rival_resizes(self, capacity):
         self.rival.resize(capacity)
         self.changed_by_rival(lambda: self.model.resize(capacity))
+
+    @precondition(lambda self: self.model.live)
+    @rule(shift=small, by_rival=st.booleans(), name=st.sampled_from(["rewards", "text"]))
+    def replace_a_column(self, shift, by_rival, name):
+        def compute(own):
+            texts = [f"step {tag}" for tag in own["tag"]]
+            return np.float32((own["tag"] + shift) % 5) if name == "rewards" else texts
+
+        self.flush()
+        (self.rival if by_rival else self.store).add_column(name, compute, replace=True)
+        self.model.tails.clear()
+        if name == "rewards":
+            self.model.relabel(lambda tag: (tag + shift) % 5)
+        self.refresh_all()
+
+    @precondition(lambda self: self.model.live)
+    @rule(pick=picks, entries=st.dictionaries(st.sampled_from(["first", "a", "b"]), small))
+    def update_meta(self, pick, entries):
+        self.check_store()
+        episode = self.model.live[pick % len(self.model.live)].episode
+        self.store.update_meta([episode.id], entries)
+        self.model.flush()
+        episode.meta = episode.meta | entries
+
+    @rule(name=st.sampled_from("ab"))
+    def tag(self, name):
+        self.store.tag(name, replace=True)
+        self.model.flush()
+        self.snapshots[name] = self.model.snapshot()
+
+    @precondition(lambda self: self.snapshots)
+    @rule(pick=picks, by_rival=st.booleans())
+    def restore(self, pick, by_rival):
+        name = sorted(self.snapshots)[pick % len(self.snapshots)]
+        self.flush()
+        (self.rival if by_rival else self.store).restore(name)
+        self.was_restored = True
+        self.changed_by_rival(self.snapshots[name])
+        self.refresh_all()
+
+    @rule()
+    def copy(self):
+        self.flush()
+        with tempfile.TemporaryDirectory() as folder:
+            dr.copy(self.folder, folder)
+            with dr.open(folder) as copy:
+                self.check_handle(copy)
+
+    def refresh_all(self):
+        for handle in (self.store, self.rival, self.reader):
+            handle.refresh()
+        self.check_handle(self.reader)
 
     def changed_by_rival(self, change):
         before = set(self.model.live)

@@ -8,13 +8,28 @@ from pathlib import Path
 
 import pytest
 
-from faults import damage, hosts, injection, kills, rules
+from faults import changes, damage, hosts, injection, kills, rules
 from tests.helpers import ROOT, unavailable
+
+each_scenario = pytest.mark.parametrize(
+    "scenario", [injection.SCENARIO, changes.SCENARIO], ids=["adding", "changing"]
+)
 
 
 @pytest.mark.heavy
-def test_faults_at_some_system_calls(tmp_path):
-    assert injection.run(tmp_path, every=97)["errors"] > 25
+@each_scenario
+def test_faults_at_some_system_calls(tmp_path, scenario):
+    assert injection.run(tmp_path, scenario, every=97)["errors"] > 25
+
+
+def test_killed_changes(location):
+    assert changes.run_kills(location, 8)["changes"] >= 8
+
+
+@pytest.mark.soak
+def test_many_killed_changes(path):
+    print(counts := changes.run_kills(str(path), 500))
+    assert counts["changes"] >= 500
 
 
 def test_killed_writers(location):
@@ -32,8 +47,9 @@ def test_the_source_has_each_guard_that_is_to_be_removed():
 
 
 @pytest.mark.soak
-def test_faults_at_every_system_call(tmp_path):
-    print(counts := injection.run(tmp_path))
+@each_scenario
+def test_faults_at_every_system_call(tmp_path, scenario):
+    print(counts := injection.run(tmp_path, scenario))
     assert counts["errors"] > 2000
 
 
@@ -76,7 +92,7 @@ class TestOnANetworkFileSystem:
 
     @pytest.mark.soak
     def test_faults_at_some_system_calls(self, mounts):
-        assert injection.run(mounts[0], every=101)["errors"] > 15
+        assert injection.run(mounts[0], injection.SCENARIO, every=101)["errors"] > 15
 
     def test_random_damage(self, mounts):
         assert damage.run(mounts[0], 50).keys() == {"errors", "right data"}

@@ -50,6 +50,9 @@ def test_returned_keys_are_as_pinned(store, path, tmp_path):
         "import": cli.facts("import", tmp_path / "a.npz", tmp_path / "copy"),
         "estimate": cli.facts("estimate", path, "--capacity", 9),
         "show": cli.facts("show", path, 0),
+        "copy": cli.facts("copy", path, tmp_path / "twin"),
+        "label": cli.facts("label", path, 0, "--set=a=1"),
+        "restore": cli.facts("tag", path, "a") and cli.facts("restore", path, "a"),
         "delete": cli.facts("delete", path, 0, "--dry-run"),
     }
     for command in ("info", "episodes", "report", "verify", "repair", "compact", "gc", "tag"):

@@ -28,7 +28,10 @@ class Assembler:
     one does.
     """
 
-    def __init__(self, draft: Store, choices: Choices, progress: Callable[[int], object]) -> None:
+    def __init__(
+        self, draft: Store, source: str, choices: Choices, progress: Callable[[int], object]
+    ) -> None:
+        self._noted = {"source": source}
         self.notes: dict[str, None] = {}
         self.counts: dict[str, dict[str, int]] = {}
         self.choices = choices
@@ -85,7 +88,8 @@ class Assembler:
         self._attrs.setdefault(self._name(table), {}).update(entries)
 
     def keep_own(self, own: Mapping[str, Any]) -> None:
-        """Keep both, as one of our exports has them."""
+        """Keep both, as one of our exports has them. Its episodes' meta stays as it is."""
+        self._noted = {}
         self.describe(own.get("environment", {}))
         self.keep_attrs(own.get("attrs", {}))
 
@@ -210,7 +214,7 @@ class Assembler:
             )
         if "rewards" in block and block["rewards"].shape[1:] == (1,):
             block["rewards"] = block["rewards"][:, 0]
-        self._store(self._name(table), key, block, meta, is_last=is_last)
+        self._store(self._name(table), key, block, {**self._noted, **meta}, is_last=is_last)
 
     def _store(
         self, name: str, key: Hashable, block: Columns, meta: Mapping[str, Any], *, is_last: bool

@@ -31,14 +31,16 @@ def export_dataset(
     *,
     format: str | None = None,
     table: str = DEFAULT_TABLE,
+    episodes: Any = None,
+    version: int | str | None = None,
     progress: Callable[[int], object] | None = None,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Write one table's live episodes to a new file or folder, in bounded memory.
 
     `format` is "minari", "lerobot", "d4rl", "zarr", "npz" or "parquet"; by default the target's
-    suffix tells. Returns the `format`, the `steps`, the `episodes`, and `notes` on what the format
-    cannot keep.
+    suffix tells. `episodes` limits it to some ids, and `version` is as in `diskreplay.open`.
+    Returns the `format`, the `steps`, the `episodes`, and `notes` on what the format cannot keep.
     """
     if is_url(target):
         raise UsageError("An export needs a local target, got a URL. Upload it afterwards.")
@@ -47,7 +49,11 @@ def export_dataset(
     staging.refuse_existing(path)
     with (
         open_store(
-            store, table=table, cache=scanning.CACHE_BYTES, storage_options=storage_options
+            store,
+            table=table,
+            version=version,
+            cache=scanning.CACHE_BYTES,
+            storage_options=storage_options,
         ) as source,
         reporting(f"Writing {path} failed", "Nothing was left."),
     ):
@@ -56,7 +62,10 @@ def export_dataset(
             raise EmptyError(
                 f"Table {table!r} is empty. The tables are: {_options.listed(source.tables)}."
             )
-        export = Export(source, path, progress or (lambda _: None))
+        ids = None if episodes is None else _options.id_array("episodes", episodes)
+        if ids is not None and not len(ids):
+            raise EmptyError("`episodes` is empty, so there is nothing to export.")
+        export = Export(source, ids, path, progress or (lambda _: None))
         if len(source.tables) > 1:
             export.note(f"Only table {table!r} was exported.")
         try:

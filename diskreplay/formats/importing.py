@@ -23,7 +23,7 @@ from diskreplay.formats.choices import Choices
 from diskreplay.formats.readers import known, stores
 from diskreplay.offline import scanning
 from diskreplay.segment.frames.options import Codecs
-from diskreplay.storage.index import Index
+from diskreplay.storage.index import COPIED, Index
 from diskreplay.storage.locations import Location, StorageOptions, backend_for, is_url
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
@@ -54,7 +54,8 @@ def import_dataset(
     """Add a dataset to the store at a path, in bounded memory and in one commit.
 
     Returns its `format`; the `steps`, `episodes` and `unfinished` episodes of each of the `tables`;
-    and `notes` on all that was assumed or left out.
+    and `notes` on all that was assumed or left out. Each episode's meta gets the name of the
+    `source`, unless that is a store or an export of one, whose meta comes back as it was.
 
     Args:
         source: A file, a folder or a ZIP of one, or the URL of another store.
@@ -164,7 +165,8 @@ def _store_source(root: Store) -> _Source:
     def read(assembler: Assembler) -> None:
         _reading(root.path, _STORE, lambda: stores.read(root, assembler))
 
-    return _Source(root.path, _STORE, [f"{index.store_id} {index.batches}".encode()], read)
+    content = f"{index.store_id} {index.batches}{index.attributes.get(COPIED, '')}"
+    return _Source(root.path, _STORE, [content.encode()], read)
 
 
 def _add(
@@ -204,7 +206,7 @@ def _add(
     with transaction(
         target, lambda index: assembler.with_descriptions(unless_imported(index))
     ) as draft:
-        assembler = Assembler(draft, choices, report)
+        assembler = Assembler(draft, os.path.basename(source.location), choices, report)
         source.read(assembler)
         if not assembler.counts:
             raise EmptyError(f"{source.location} holds no step.")

@@ -14,7 +14,7 @@ from diskreplay.integrations._ray_reading import ABOUT, in_object_store
 from diskreplay.segment.schema import NEXT_OBS
 from diskreplay.storage import names
 from diskreplay.storage.locations import StorageOptions
-from diskreplay.store import transaction
+from diskreplay.store import staging, transaction
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import Store, handle_of
 from diskreplay.store.transaction import Prepared
@@ -42,7 +42,7 @@ class EpisodeSink(ray_data.Datasink):
         self._open: Callable[[], Store] = lambda: open_store(
             path, "a", table=table, storage_options=fetched(), codecs=codecs
         )
-        self._folder = transaction.new_folder()
+        self._folder = staging.new_folder()
         self._written: list[_Written] = []
 
     def write_all(self, dataset: Any, store: Store) -> dict[str, int]:
@@ -53,7 +53,7 @@ class EpisodeSink(ray_data.Datasink):
             store.refresh()
             transaction.commit(store, [each.prepared for each in written])
         finally:
-            transaction.discard(handle_of(store).session.backend, self._folder)
+            staging.discard(handle_of(store).session.backend, self._folder)
         return {
             "episodes": sum(each.episodes for each in written),
             "steps": sum(each.steps for each in written),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import _options
 from diskreplay._arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.integrations import _spaces
@@ -51,10 +52,10 @@ class Recording:
         # Where a table mixes environments, the episodes of the later ones say so themselves.
         self.own_meta = {} if table_id == env_id else {"env_id": env_id}
 
-    def begin(self, stream: int, **meta: object) -> None:
-        """Finish the stream's episode, if it is open. The next has the meta that is not None."""
-        given = {name: value for name, value in meta.items() if value is not None}
-        meta = as_json(given) | self.own_meta
+    def begin(self, stream: int, users: Mapping[str, Any], **more: object) -> None:
+        """Finish the stream's episode, if it is open. The next has this meta, less what is None."""
+        given = {name: value for name, value in more.items() if value is not None}
+        meta = as_json({**given, **self.own_meta, **users})
         self.handle.writer().end_episode(self.first_stream + stream, meta)
 
     def add(
@@ -71,6 +72,12 @@ class Recording:
         """Flush, unless the store was closed, which flushed it."""
         if not self.handle.is_closed:
             self.store.flush()
+
+
+def checked_meta(meta: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A recorder's own copy of its argument."""
+    _options.instance("meta", meta, Mapping | None, 'a dict such as {"task": "push"}')
+    return dict(meta or {})
 
 
 def as_json(value: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay import _extras, _nested
 from diskreplay.errors import UnknownError, UsageError
 from diskreplay.integrations import _spaces
-from diskreplay.integrations._recording import Recording, as_json
+from diskreplay.integrations._recording import Recording, as_json, checked_meta
 from diskreplay.store.store import Store
 
 if TYPE_CHECKING:
@@ -37,14 +37,18 @@ class Recorder(gymnasium.Wrapper):
     """Adds each step to `store`: `obs`, `actions`, float32 `rewards`, both flags and `infos`.
 
     A reset finishes the open episode, and its seed and options go into the next one's `meta`.
-    `close` flushes the store, and leaves it open. `infos=False` leaves the infos out.
+    `close` flushes the store, and leaves it open. `infos=False` leaves the infos out. Each
+    episode also gets what the attribute `meta` has when it begins.
 
     After a `step` that raised, as on Ctrl-C, it is not known where the next one starts. That one is
     left out, and a new episode begins where it ends.
     """
 
-    def __init__(self, env: Any, store: Store, *, infos: bool = True) -> None:
+    def __init__(
+        self, env: Any, store: Store, *, infos: bool = True, meta: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__(env)
+        self.meta = checked_meta(meta)
         env_id = getattr(env.unwrapped.spec, "id", None)
         self._recording = Recording(
             store, env_id, env.observation_space, env.action_space, _spec_of(env)
@@ -57,7 +61,7 @@ class Recorder(gymnasium.Wrapper):
         """Reset the environment."""
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
-        self._recording.begin(0, seed=seed, options=options)
+        self._recording.begin(0, self.meta, seed=seed, options=options)
         self._obs = _spaces.stored(self._recording.observation_space, obs)
         return obs, info
 
@@ -72,7 +76,7 @@ class Recorder(gymnasium.Wrapper):
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         next_obs = _spaces.stored(recording.observation_space, next_obs)
         if is_reset or obs is _UNKNOWN:
-            recording.begin(0)
+            recording.begin(0, self.meta)
         else:
             infos = {"infos": as_json(info)} if self._has_infos else {}
             recording.add(0, obs, stored_action, (next_obs, reward, terminated, truncated), infos)
@@ -88,8 +92,11 @@ class Recorder(gymnasium.Wrapper):
 class VectorRecorder(gymnasium.vector.VectorWrapper):
     """Like `Recorder`, for a vector environment in any of the three autoreset modes."""
 
-    def __init__(self, envs: Any, store: Store, *, infos: bool = True) -> None:
+    def __init__(
+        self, envs: Any, store: Store, *, infos: bool = True, meta: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__(envs)
+        self.meta = checked_meta(meta)
         if _wrappers_in(envs, gymnasium.wrappers.vector.DictInfoToList):
             raise UsageError("A recorder needs infos as a dict. Put DictInfoToList around it.")
         base = envs.unwrapped
@@ -113,7 +120,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         obs, infos = self.env.reset(seed=seed, options=options)
         for place in np.flatnonzero(mask).tolist():
             own = seed if seed is None else seed[place] if np.ndim(seed) else seed + place
-            self._recording.begin(place, seed=own, options=given or None)
+            self._recording.begin(place, self.meta, seed=own, options=given or None)
             self._is_resetting[place] = False
         if earlier is not _UNKNOWN or np.all(mask):
             self._obs = _spaces.stored(self._recording.observation_space, obs, count)
@@ -133,9 +140,9 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             beginning = np.ones(count, bool)
         else:
             self._add(obs, stored_actions, (new_obs, *result[1:]), ended)
-            beginning = ended & bool(recording.own_meta)
+            beginning = ended & bool(recording.own_meta or self.meta)
         for place in np.flatnonzero(beginning).tolist():
-            recording.begin(place)
+            recording.begin(place, self.meta)
         self._obs, self._is_resetting = new_obs, ended & (self._mode == "NEXT_STEP")
         return result
 

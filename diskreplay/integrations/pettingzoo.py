@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from diskreplay import _extras, _options
 from diskreplay.errors import UsageError
 from diskreplay.integrations import _spaces
-from diskreplay.integrations._recording import Recording, as_json
+from diskreplay.integrations._recording import Recording, as_json, checked_meta
 from diskreplay.storage import names
 from diskreplay.store.store import Store
 
@@ -22,13 +22,21 @@ class ParallelRecorder(utils.BaseParallelWrapper):
     """Each agent's life is one episode in the table that `policy_of(agent)` names.
 
     Beside the columns of a Gymnasium `Recorder` there is `env_step`. An episode's `meta` has its
-    `agent`, the `seed`, and a `game` id that the agents of one reset share.
+    `agent`, the `seed`, a `game` id that the agents of one reset share, and what the attribute
+    `meta` has when it begins.
     """
 
     def __init__(
-        self, env: Any, store: Store, *, policy_of: Callable[[Any], str] = str, infos: bool = True
+        self,
+        env: Any,
+        store: Store,
+        *,
+        policy_of: Callable[[Any], str] = str,
+        infos: bool = True,
+        meta: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(env)
+        self.meta = checked_meta(meta)
         self._store, self._policy_of, self._has_infos = store, policy_of, infos
         self._recordings: dict[Any, Recording] = {}
         # The last observation of each agent that is in the game.
@@ -102,7 +110,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
                 self._recordings[agent] = Recording(table, env_id, *spaces)
             recording = self._recordings[agent]
             if agent not in self._obs:
-                recording.begin(0, agent=agent, **self._game)
+                recording.begin(0, self.meta, agent=agent, **self._game)
             self._obs[agent] = _spaces.stored(recording.observation_space, observations[agent])
 
     def _leave_all(self) -> None:
@@ -110,5 +118,5 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             self._leave(agent)
 
     def _leave(self, agent: Any) -> None:
-        self._recordings[agent].begin(0)
+        self._recordings[agent].begin(0, {})
         del self._obs[agent]

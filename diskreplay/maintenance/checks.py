@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from diskreplay.segment.encoding import StoredArray, stored_arrays
 from diskreplay.storage import segment
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Segment
+from diskreplay.storage.segment import SegmentFile
 
 _BLOCK_BYTES = 8 << 20
 # Enough for several groups, which are decoded side by side.
@@ -23,11 +24,11 @@ _TEXT_ROW_BYTES = 1 << 13
 
 
 class Checked(NamedTuple):
-    """A segment's records, if its header can be read, and what is wrong with it, if anything."""
+    """A segment's records, if its headers can be read, and what is wrong with each of its files."""
 
     entry: Segment
     records: Array | None
-    problem: str = ""
+    problems: Mapping[str, str] = {}
     # The addresses of the steps and of the timeslices' rows that cannot be read.
     bad: Array = NO_INDEXES
 
@@ -37,30 +38,31 @@ def check_header(reader: RowReader, entry: Segment) -> Checked:
     try:
         return Checked(entry, reader.attach([entry])[0])
     except CorruptionError as error:
-        return Checked(entry, None, error.problem)
+        return Checked(entry, None, {error.file: error.problem})
 
 
 def check_fully(backend: Backend, reader: RowReader, entry: Segment, *, deep: bool) -> Checked:
-    """Decode every chunk, and compare the file with its checksum; with `deep`, with zarr too."""
+    """Decode every chunk, and compare each file with its checksum; with `deep`, with zarr too."""
     checked = check_header(reader, entry)
     if checked.records is None:
         return checked
-    problems, bad = [], [NO_INDEXES]
+    problems, bad = dict[str, str](), [NO_INDEXES]
     for array, addresses, chunk_rows in _readable_blocks(reader, entry, checked.records):
-        for problem, unreadable in _unreadable(reader, array.path, addresses, chunk_rows):
-            problems.append(problem)
+        for error, unreadable in _unreadable(reader, array.path, addresses, chunk_rows):
+            problems.setdefault(error.file, error.problem)
             bad.append(unreadable)
-    try:
-        crc = 0
-        for piece in segment.whole_file(backend, entry.file):
-            crc = zlib.crc32(piece, crc)
-        if crc != entry.file.crc:
-            problems.append("it fails its checksum, outside its chunks")
-        if deep and not problems:
-            problems += _zarr_differences(backend, reader, entry)
-    except CorruptionError as error:
-        problems.append(error.problem)
-    return Checked(entry, checked.records, next(iter(problems), ""), np.unique(np.concatenate(bad)))
+    for file in (file for file in entry.files if file.name not in problems):
+        try:
+            crc = 0
+            for piece in segment.whole_file(backend, file):
+                crc = zlib.crc32(piece, crc)
+            if crc != file.crc:
+                problems[file.name] = "it fails its checksum, outside its chunks"
+            elif deep and (difference := _zarr_difference(backend, reader, entry, file)):
+                problems[file.name] = difference
+        except CorruptionError as error:
+            problems[file.name] = error.problem
+    return Checked(entry, checked.records, problems, np.unique(np.concatenate(bad)))
 
 
 def _blocks(reader: RowReader, entry: Segment) -> Iterator[tuple[StoredArray, int, Array]]:
@@ -91,26 +93,28 @@ def _readable_blocks(
 
 def _unreadable(
     reader: RowReader, path: str, addresses: Array, chunk_rows: int
-) -> Iterator[tuple[str, Array]]:
-    """Each chunk that cannot be read, found by halving: its problem and its addresses."""
+) -> Iterator[tuple[CorruptionError, Array]]:
+    """Each chunk that cannot be read, found by halving: its error and its addresses."""
     try:
         reader.gather([path], addresses)
     except CorruptionError as error:
         half = -(-len(addresses) // chunk_rows) // 2 * chunk_rows
         if not half:
-            yield error.problem, addresses
+            yield error, addresses
             return
         yield from _unreadable(reader, path, addresses[:half], chunk_rows)
         yield from _unreadable(reader, path, addresses[half:], chunk_rows)
 
 
-def _zarr_differences(backend: Backend, reader: RowReader, entry: Segment) -> list[str]:
+def _zarr_difference(backend: Backend, reader: RowReader, entry: Segment, file: SegmentFile) -> str:
     import zarr
 
     with tempfile.NamedTemporaryFile(prefix="diskreplay-") as copy:
-        copy.writelines(segment.whole_file(backend, entry.file))
+        copy.writelines(segment.whole_file(backend, file))
         copy.flush()
         for (name, path, column, _), start, addresses in _blocks(reader, entry):
+            if reader.segments[entry.file.name].file_of(path) != file.name:
+                continue
             ours = reader.gather_stored({path: addresses})[path]
             try:
                 with zarr.storage.ZipStore(copy.name, mode="r") as archive:
@@ -121,8 +125,8 @@ def _zarr_differences(backend: Backend, reader: RowReader, entry: Segment) -> li
                     )
                     theirs: Any = array[start : start + len(ours)] if expected else ours[:0]
             except Exception as error:  # On a malformed file, zarr can raise anything.
-                return [f"stock zarr cannot read {name} ({error!r:.200})"]
+                return f"stock zarr cannot read {name} ({error!r:.200})"
             each, theirs = np.arange(len(ours)), theirs.astype(ours.dtype)
             if len(theirs) != len(ours) or rows_differ(theirs, each, ours, each).any():
-                return [f"stock zarr reads other values from {name}"]
-    return []
+                return f"stock zarr reads other values from {name}"
+    return ""

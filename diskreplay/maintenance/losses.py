@@ -32,17 +32,17 @@ def lost_episodes(holdings: Sequence[Holding], deleted: IdRanges) -> dict[str, A
     Where its header is lost too, these are the ids that the index gives for it, less those of
     episodes that are whole elsewhere.
     """
-    lost, whole = {}, None
-    for (entry, records, problem, bad), live, *_ in holdings:
+    lost, whole = dict[str, Array](), None
+    for (entry, records, problems, bad), live, *_ in holdings:
         if records is None:
             whole = _whole_episodes(holdings) if whole is None else whole
             starts, stops = np.array(entry.episodes, np.int64).reshape(-1, 2).T
             ids = spread(starts, np.minimum(stops - starts, _MOST_LISTED))
-            lost[entry.file.name] = ids[~np.isin(ids, whole) & ~deleted.contains(ids)]
-        elif problem:
+            lost |= dict.fromkeys(problems, ids[~np.isin(ids, whole) & ~deleted.contains(ids)])
+        elif problems:
             ends = bad.searchsorted([live["address"], live["address"] + live["length"]])
             is_hit = (ends[0] < ends[1]) | np.isin(live["slice_address"], bad)
-            lost[entry.file.name] = np.unique(live["episode_id"][is_hit])
+            lost |= dict.fromkeys(problems, np.unique(live["episode_id"][is_hit]))
     return lost
 
 

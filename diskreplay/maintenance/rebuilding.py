@@ -8,58 +8,65 @@ import collections
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from diskreplay import _memory
 from diskreplay._arrays import Array
-from diskreplay.errors import CorruptionError, NewerFormatError
+from diskreplay.errors import CorruptionError
 from diskreplay.kernels import spread
+from diskreplay.maintenance import leftovers
 from diskreplay.maintenance.checks import Checked
+from diskreplay.maintenance.leftovers import Described
 from diskreplay.maintenance.losses import Holding
 from diskreplay.maintenance.survey import Damage
 from diskreplay.read.idmap import IdMap
-from diskreplay.segment import archive, encoding, timeslices
-from diskreplay.segment.schema import Schema
+from diskreplay.segment import timeslices
+from diskreplay.segment.schema import with_schema
 from diskreplay.segment.stage import MOST_CELLS
 from diskreplay.storage import features, fields, index_file, log, names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.index import Index, Segment
+from diskreplay.storage.index import Index
 from diskreplay.storage.ranges import IdRanges
+from diskreplay.storage.restoring import mark
 
 # Far enough past all that was seen that a handle which knew a lost version takes it up.
 _VERSION_GAP = 1000
 
 
-class Described(NamedTuple):
-    """A segment, by its own account."""
-
-    entry: Segment
-    attributes: Mapping[str, Any]
-    order: tuple[int, ...]
-    id_limits: tuple[int, int]
-    has_streams: bool
-
-
 def outline(backend: Backend) -> tuple[Index, dict[str, list[Described]], list[Damage]]:
     """An index with all but the segments; each table's segments; and the files that are damaged."""
-    base, damage = _newest_outline(backend)
+    base, schemas, damage = _newest_outline(backend)
     found = []
     for name in sorted(f"{names.SEGMENTS}/{each}" for each in backend.list(names.SEGMENTS)):
         if names.is_segment(name):
             try:
-                found.append(_described(backend, name))
+                each = leftovers.described(backend, name)
+                _with_facts(Index(each.attributes["store_id"], "", 0), each)  # Raises if malformed.
+                found.append(each)
             except (*fields.MALFORMED, CorruptionError) as error:
                 damage.append(Damage(name, getattr(error, "problem", str(error))))
     owners = collections.Counter(each.attributes["store_id"] for each in found)
     index = base or Index(max(owners, key=owners.__getitem__, default=names.unique()), "", 0)
-    tables: dict[str, list[Described]] = {}
-    for each in sorted(found, key=lambda each: each.attributes["seen"]["version"]):
+    files: dict[str, list[Described]] = {}
+    for each in sorted(found, key=lambda each: each.version):
         if each.attributes["store_id"] == index.store_id:
-            tables.setdefault(each.attributes["table"], []).append(each)
+            files.setdefault(each.attributes["table"], []).append(each)
             index = _with_facts(index, each)
+    tables, label_files = {}, leftovers.label_files(backend, index.store_id, damage)
+    for table, own in files.items():
+        schema = leftovers.newest_schema(own, base.version if base else 0, schemas.get(table))
+        tables[table] = leftovers.with_patches(backend.location, own, schema, damage)
+        index = with_schema(index, table, schema)
+    for table in index.tables:
+        own_labels = tuple(label_files.get(table, ()))
+        index = index.with_table(table, replace(index.table(table), labels=own_labels))
+    if label_files:
+        index = replace(
+            index, read_features=features.including(index.read_features, [features.LABELS])
+        )
     numbers = [names.version_seen(each.entry.file.name) for each in found] + log.versions(backend)
+    numbers += [names.version_seen(name) for own in label_files.values() for name, _ in own]
     for folder in (names.FLOOR, names.HEAD):
         numbers += names.numbers_in(backend.list(folder))
     version = max(numbers, default=0) + _VERSION_GAP
@@ -77,9 +84,11 @@ def holdings_from(
     taken, kept = IdMap(), {}
     # The soundest and the largest first, so that few segments must be written anew.
     for place in sorted(
-        range(len(found)), key=lambda p: (bool(checked[p].problem), -found[p].entry.steps)
+        range(len(found)), key=lambda p: (bool(checked[p].problems), -found[p].entry.steps)
     ):
         if (records := checked[place].records) is not None:
+            # Steps that were dead when a column was added have no value in it.
+            records = timeslices.without_first(records, found[place].skipped)
             records = _without_taken(
                 timeslices.live_part(records, deleted, fields.LARGEST_ID), taken
             )
@@ -94,14 +103,16 @@ def holdings_from(
     return holdings
 
 
-def _newest_outline(backend: Backend) -> tuple[Index | None, list[Damage]]:
-    """The newest readable index, with all that older ones know to be deleted and it forgot."""
+def _newest_outline(backend: Backend) -> tuple[Index | None, dict[str, Any], list[Damage]]:
+    """The newest readable index and its schemas, with all that older ones know to be deleted."""
+    schemas: dict[str, Any] = {}
     newest: Index | None = None
     damage: list[Damage] = []
     for version in reversed(log.versions(backend)):
         name = names.index_file(version)
         try:
             content = index_file.unseal(index_file.read(backend, name))
+            own = {name: table["schema"] for name, table in content["tables"].items()}
             for table in content["tables"].values():
                 table |= {"segments": [], "live": 0, "schema": None}
             index = index_file.decode(backend, version, index_file.seal(content))
@@ -109,37 +120,13 @@ def _newest_outline(backend: Backend) -> tuple[Index | None, list[Damage]]:
             if newest is None:
                 damage.append(Damage(name, getattr(error, "problem", str(error))))
             continue
-        newest = newest or index
+        newest, schemas = newest or index, schemas if newest else own
         for name in index.tables.keys() & newest.tables.keys():
-            if index.store_id == newest.store_id:
+            if index.store_id == newest.store_id and mark(index, name) == mark(newest, name):
                 state = newest.table(name)
                 deleted = state.deleted.with_ranges(index.table(name).deleted)
                 newest = newest.with_table(name, replace(state, deleted=deleted))
-    return newest, damage
-
-
-def _described(backend: Backend, name: str) -> Described:
-    data = backend.read(name, _memory.memory_limit() // 2)
-    file = archive.describe(name, data)
-    data = data[file.header_start : file.header_end]
-    header = archive.parse_header(backend.location, file, data)
-    about = header.attributes
-    if about["format"] != index_file.FORMAT:
-        raise NewerFormatError(f"{backend.location}/{name} has a newer format. Upgrade diskreplay.")
-    features.require_for_reading(backend.location, about["seen"].get("read_features", ()))
-    features.require_for_writing(backend.location, about["seen"].get("write_features", ()))
-    records = encoding.records_in(header, data, fields.count(about["slices"]))
-    schema = Schema.from_json(about["schema"], items=about["items"] is True)
-    id_limits = (
-        int((records["first_id"] + records["length"]).max()),
-        int(records["episode_id"].max()),
-    )
-    order = tuple(map(fields.count, about["order"]))
-    has_streams = bool((records["previous_episode"] != timeslices.NOT_STREAMED).any())
-    entry = encoding.entry_for(header, records, schema)
-    described = Described(entry, about, order, id_limits, has_streams)
-    _with_facts(Index(fields.text(about["store_id"]), "", 0), described)  # Raises if malformed.
-    return described
+    return newest, schemas, damage
 
 
 def _with_facts(index: Index, found: Described) -> Index:
@@ -157,9 +144,15 @@ def _with_facts(index: Index, found: Described) -> Index:
         holds_items=about["items"] is True,
         next_step_id=max(state.next_step_id, steps),
         next_episode_id=max(state.next_episode_id, episodes),
-        deleted=state.deleted.with_ranges(IdRanges.from_pairs(seen["deleted"])),
     )
-    if fields.count(seen["version"]) > index.version:
+    # A restore brings back what had been deleted before it.
+    own_mark = mark(replace(index, attributes=seen["attributes"]), about["table"])
+    deleted, is_newer = IdRanges.from_pairs(seen["deleted"]), found.version > index.version
+    if own_mark == mark(index, about["table"]):
+        state = replace(state, deleted=state.deleted.with_ranges(deleted))
+    elif is_newer:
+        state = replace(state, deleted=deleted)
+    if is_newer:
         state = replace(state, capacity=seen["capacity"] and fields.count(seen["capacity"]))
         counters = {name: fields.signed(value) for name, value in seen["counters"].items()}
         index = replace(
@@ -167,8 +160,8 @@ def _with_facts(index: Index, found: Described) -> Index:
         )
     return replace(
         index.with_table(about["table"], state),
-        read_features=tuple(sorted({*index.read_features, *seen.get("read_features", ())})),
-        write_features=tuple(sorted({*index.write_features, *seen.get("write_features", ())})),
+        read_features=features.including(index.read_features, seen.get("read_features", ())),
+        write_features=features.including(index.write_features, seen.get("write_features", ())),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError, StorageError, reporting
 from diskreplay.maintenance import rebuilding, survey
+from diskreplay.maintenance.leftovers import Described
 from diskreplay.maintenance.losses import Holding, lost_episodes
 from diskreplay.maintenance.survey import Damage
 from diskreplay.maintenance.verification import verify
@@ -95,9 +96,9 @@ class _Plan:
         self.damage = {each.file: each for each in found}
         index = self._sound_index(found)
         self.rebuilds = index is None
-        described: dict[str, list[rebuilding.Described]] = {}
+        described: dict[str, list[Described]] = {}
         if index is not None:  # These are checked again, and may only have read wrongly once.
-            again = (names.SEGMENTS, names.PRIORITIES)
+            again = (names.SEGMENTS, names.LABELS, names.PRIORITIES)
             self.damage = {each.file: each for each in found if not each.file.startswith(again)}
         else:
             index, described, unreadable = rebuilding.outline(backend)
@@ -112,19 +113,22 @@ class _Plan:
             schema = stored_schema(backend.location, index, table)
             reader = self._readers[table] = readers.enter_context(uncached_reader(backend, schema))
             if self.rebuilds:
-                checked = [check(reader, each.entry) for each in described[table]]
-                holdings = rebuilding.holdings_from(described[table], checked, state.deleted)
+                checked = [check(reader, each.entry) for each in described.get(table, [])]
+                holdings = rebuilding.holdings_from(
+                    described.get(table, []), checked, state.deleted
+                )
             else:
                 holdings = survey.holdings_of(reader, state, check)
                 checked = [each.checked for each in holdings]
             self.holdings[table] = holdings
             lost = lost_episodes(holdings, state.deleted)
-            for entry, _, problem, _ in (each for each in checked if each.problem):
-                ids = lost.get(entry.file.name, NO_INDEXES)
-                self.damage[entry.file.name] = Damage(entry.file.name, problem, table, ids.tolist())
+            for file, problem in (pair for each in checked for pair in each.problems.items()):
+                ids = lost.get(file, NO_INDEXES)
+                self.damage[file] = Damage(file, problem, table, ids.tolist())
                 # An item that loses a part goes from the table that has them all, too.
                 for name in {table, table.partition("/")[0] if state.holds_items else table}:
                     self._lost[name] = np.union1d(self._lost.get(name, NO_INDEXES), ids)
+        self.damage |= {each.file: each for each in survey.damage_to_labels(backend, index)}
         problems = {file: each.problem for file, each in self.damage.items()}
         for each in survey.damage_to_tags(backend, index, problems, check):
             self.damage[each.file] = self.damage.get(each.file, each)._replace(tags=each.tags)
@@ -155,6 +159,12 @@ class _Plan:
             repaired = replace(index, tables={**index.tables, **tables}, tags=tags)
             return repaired.with_attribute(REPAIRED, index.version)
 
+        # A damaged segment's other files are dropped, and may hold all that is left of episodes.
+        for checked in (each.checked for own in self.holdings.values() for each in own):
+            for name, *_ in checked.entry.files if checked.problems else ():
+                if name not in checked.problems:
+                    with contextlib.suppress(FileNotFoundError, FileExistsError):
+                        backend.copy(name, f"{names.DAMAGED}/{index.version}/{name}")
         if not self.rebuilds:
             Committer(store_log).commit(change)
         elif not store_log.publish(change(index)):
@@ -185,11 +195,12 @@ class _Plan:
 
     def _repaired(self, store_log: Log, table: str) -> TableState:
         state, entries, live = self._index.table(table), [], 0
+        state = replace(state, labels=tuple(f for f in state.labels if f.name not in self.damage))
         for holding in self.holdings[table]:
             kept = self._kept(table, holding)
             if (
                 holding.is_listed_as_is
-                and not holding.checked.problem
+                and not holding.checked.problems
                 and len(kept) == len(holding.records)
             ):
                 entries.append(holding.checked.entry)

@@ -11,7 +11,7 @@ from diskreplay.read.rows import RowReader, uncached_reader
 from diskreplay.sampling import chain
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import stored_schema
-from diskreplay.storage import log
+from diskreplay.storage import labels, log
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment, TableState
 
@@ -51,17 +51,42 @@ def damage_to_tags(
         try:
             index = log.load_tagged(backend, tag, newest)
             for table, state in index.tables.items():
-                if new := [each for each in state.segments if each.file.name not in problems]:
+                unread = (each for each in state.labels if each.name not in problems)
+                problems |= {each.name: label_problem(backend, each.name) for each in unread}
+                if new := [
+                    e for e in state.segments if any(f.name not in problems for f in e.files)
+                ]:
                     with uncached_reader(
                         backend, stored_schema(backend.location, index, table)
                     ) as reader:
-                        problems |= {each.file.name: check(reader, each).problem for each in new}
+                        for entry in new:
+                            sound = dict.fromkeys((file.name for file in entry.files), "")
+                            problems = sound | problems | dict(check(reader, entry).problems)
             damaged = [file for file in index.files() if problems.get(file)]
         except CorruptionError as error:
             problems[error.file], damaged = error.problem, [error.file]
         for file in damaged:
             tags.setdefault(file, []).append(name)
     return [Damage(file, problems[file], tags=tags[file]) for file in sorted(tags)]
+
+
+def label_problem(backend: Backend, name: str) -> str:
+    """What is wrong with a file of labels, if anything."""
+    try:
+        labels.decode(backend.location, name, labels.read(backend, name))
+    except CorruptionError as error:
+        return error.problem
+    return ""
+
+
+def damage_to_labels(backend: Backend, index: Index) -> list[Damage]:
+    """The files of labels that cannot be read."""
+    return [
+        Damage(name, problem, table)
+        for table, state in index.tables.items()
+        for name, _ in state.labels
+        if (problem := label_problem(backend, name))
+    ]
 
 
 def damage_to_priorities(backend: Backend) -> Iterator[Damage]:

@@ -48,6 +48,7 @@ def verify(
             if state.schema is not None
             for each in _damage_to_table(backend, index, table, check, quick=quick)
         }
+        found |= {each.file: each for each in survey.damage_to_labels(backend, index)}
         problems = {file: each.problem for file, each in found.items()}
         tagged = survey.damage_to_tags(backend, index, problems, check)
         # What was dropped meanwhile may have been collected, which is no damage.
@@ -78,12 +79,13 @@ def _size_check(backend: Backend) -> Check:
     found = backend.find(names.SEGMENTS)
 
     def check(reader: RowReader, entry: Segment) -> Checked:
-        name, size = entry.file.name, entry.file.size
-        if name not in found:
-            return Checked(entry, None, "the file is missing")
-        if found[name].size != size:
-            return Checked(entry, None, f"it has {found[name].size:,} bytes instead of {size:,}")
-        return Checked(entry, timeslices.joined([]))
+        problems = {}
+        for name, size, *_ in entry.files:
+            if name not in found:
+                problems[name] = "the file is missing"
+            elif found[name].size != size:
+                problems[name] = f"it has {found[name].size:,} bytes instead of {size:,}"
+        return Checked(entry, None if problems else timeslices.joined([]), problems)
 
     return check
 
@@ -98,15 +100,14 @@ def _damage_to_table(
         return [Damage(error.file, error.problem, table)]
     with uncached_reader(backend, schema) as reader:
         holdings = survey.holdings_of(reader, state, check)
-        problems = {each.checked.entry.file.name: each.checked.problem for each in holdings}
-        if quick and any(problems.values()):
+        problems = {file: p for each in holdings for file, p in each.checked.problems.items()}
+        if quick and problems:
             holdings = survey.holdings_of(reader, state, checks.check_header)
-    if any(problems.values()):
+    if problems:
         lost = lost_episodes(holdings, state.deleted)
         return [
             Damage(file, problem, table, lost[file].tolist() if file in lost else [])
             for file, problem in problems.items()
-            if problem
         ]
     try:
         live = count_live(timeslices.joined([each.records for each in holdings]))

@@ -88,10 +88,12 @@ class StoredEpisode:
 
 
 class Listing:
-    """A table's live episodes. `facts` has the keys of `queries.episodes_with_extents`."""
+    """A table's live episodes, or some. `facts` is as `queries.episodes_with_extents` gives."""
 
-    def __init__(self, store: Store, as_packets: Sequence[str] = ()) -> None:
-        self.facts = handle_of(store).read(queries.episodes_with_extents)
+    def __init__(
+        self, store: Store, as_packets: Sequence[str] = (), ids: Array | None = None
+    ) -> None:
+        self.facts = handle_of(store).read(queries.episodes_with_extents, ids)
         self._store, self._as_packets = store, as_packets
 
     def __iter__(self) -> Iterator[StoredEpisode]:

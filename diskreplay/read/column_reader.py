@@ -49,6 +49,8 @@ class ColumnReader:
         self.arrays = arrays
         self._location = location
         self._column = arrays[0].column
+        # Its path, if patches may hold it.
+        self.patched = arrays[0].path if self._column.revision else None
         self._placement = placement
         self._files = files
         self._cache = cache
@@ -81,7 +83,7 @@ class ColumnReader:
 
     def damaged(self, address: int, problem: object) -> CorruptionError:
         """The error for what is wrong at this address."""
-        (name,) = self._placement.names_at(np.array([address]))
+        name = self._placement.placed_at(np.array([address]))[0].file_of(self.patched)
         return corruption(self._location, name, f"in column {self._column.label}, {problem}")
 
     def parse(self, documents: Array, addresses: Array) -> Array:
@@ -142,9 +144,14 @@ class ColumnReader:
     def _load_tables(self, names: Collection[str]) -> None:
         layout = self._column.layout
         shards = [
-            (name, address, place, shard.table_size(layout.chunks_for(rows)))
-            for name in names
-            for address, rows, place in self._shards(self._placement.segments[name])
+            (
+                placed.file_of(self.patched),
+                address,
+                place,
+                shard.table_size(layout.chunks_for(rows)),
+            )
+            for placed in map(self._placement.segments.__getitem__, names)
+            for address, rows, place in self._shards(placed)
         ]
         tables = segment.read_ranges(
             self._files,

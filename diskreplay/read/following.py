@@ -6,6 +6,7 @@ from diskreplay._arrays import Array, grown
 from diskreplay.errors import corruption
 from diskreplay.kernels.plain import Region
 from diskreplay.read.catalog import Catalog, Mismatch
+from diskreplay.read.labels import LabelReader
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.rows import RowReader
 from diskreplay.segment import timeslices
@@ -30,10 +31,12 @@ class Follower:
     When one of those parts gains timeslices, the parts after it are dropped and appended again.
     """
 
-    def __init__(self, table: str, rows: RowReader, index: Index, unflushed: Unflushed) -> None:
+    def __init__(
+        self, table: str, rows: RowReader, labels: LabelReader, index: Index, unflushed: Unflushed
+    ) -> None:
         self.rows = rows
         self.catalog = catalog = Catalog()
-        self.steps = LiveSteps(table, catalog, rows)
+        self.steps = LiveSteps(table, catalog, rows, labels)
         self._table, self._index, self.unflushed = table, index, unflushed
         # The first buffered timeslice that the catalog lacks.
         self._next_slice_address = 0

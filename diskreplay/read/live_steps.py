@@ -16,6 +16,7 @@ from diskreplay.errors import UnknownError
 from diskreplay.kernels import spread
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.idmap import IdMap
+from diskreplay.read.labels import LabelReader
 from diskreplay.read.rows import RowReader
 from diskreplay.segment.schema import META
 from diskreplay.segment.timeslices import OPEN, TERMINATED
@@ -42,9 +43,10 @@ class LiveSteps:
     and positions can change between reads; a `Drawable` follows them.
     """
 
-    def __init__(self, table: str, catalog: Catalog, rows: RowReader) -> None:
+    def __init__(self, table: str, catalog: Catalog, rows: RowReader, labels: LabelReader) -> None:
         self.table = table
         self.schema = rows.schema
+        self.labels = labels
         self.gather = rows.gather
         self.gather_each = rows.gather_each
         self.gather_to_copy = rows.gather_to_copy
@@ -144,7 +146,9 @@ class LiveSteps:
         if not len(episode_rows):
             return objects([], 0)
         addresses = self._slices.slice_address.take(self.last_slices(episode_rows))
-        return self.gather([META], addresses)[0]
+        (metas,) = self.gather([META], addresses)
+        self.labels.apply(self.episode_ids(episode_rows), metas)
+        return metas
 
     def last_slices(self, episode_rows: Array) -> Array:
         """Each episode's newest timeslice, from which `locate` finds any of its steps."""

@@ -61,6 +61,10 @@ class RowReader:
         """The segments that can be read, by name."""
         return self._placement.segments
 
+    def reads(self, file: str) -> bool:
+        """Whether it is a file of one of those."""
+        return any(own.name == file for each in self.segments.values() for own in each.entry.files)
+
     def files_at(self, addresses: Array) -> list[str]:
         """The segment that holds each of these committed addresses."""
         return self._placement.names_at(addresses)
@@ -69,12 +73,13 @@ class RowReader:
         """Make segments readable, and return each one's records with their addresses."""
         headers = encoding.read_records(self._files, self.location, entries)
         new = {
-            entry.file.name: (entry, header)
-            for entry, (header, _) in zip(entries, headers, strict=True)
+            entry.file.name: (
+                entry,
+                encoding.checked_layers(self.location, entry, own, self.schema),
+            )
+            for entry, (own, _) in zip(entries, headers, strict=True)
             if entry.file.name not in self.segments
         }
-        for entry, header in new.values():
-            encoding.check_shards(self.location, entry, header, self.schema)
         if new:
             placed = self._placement.add(*zip(*new.values(), strict=True))
             for column in self._readers:
@@ -92,7 +97,7 @@ class RowReader:
         for column in self._readers:
             column.detach(placed)
         self._placement.remove(names)
-        self._files.forget(names)
+        self._files.forget([file.name for each in placed for file in each.entry.files])
 
     def stored_sizes(self, path: str) -> tuple[int, int]:
         """The raw bytes of a column's steps, and its bytes on disk, in the attached segments."""
@@ -163,19 +168,23 @@ class RowReader:
         cache = self._cache
         if admits := cache.is_admitting:
             cache.provide_for([column.slab for column in misses])
-        pieces: list[Piece] = []
+        pieces: dict[str | None, list[Piece]] = {}  # Those that lie in the same files.
         for column, miss in misses.items():
             if admits:
                 column.slab.cover(self._placement.end)
-            pieces += column.plan(*miss, now if admits else None)
-        for start in range(0, len(pieces), _PIECES_PER_FETCH):
-            self._decode(pieces[start : start + _PIECES_PER_FETCH])
+            pieces.setdefault(column.patched, []).extend(
+                column.plan(*miss, now if admits else None)
+            )
+        for own in pieces.values():
+            for start in range(0, len(own), _PIECES_PER_FETCH):
+                self._decode(own[start : start + _PIECES_PER_FETCH])
         if admits and (texts := [each.slab for each in misses if each.slab.layout.is_variable]):
             cache.provide_for(texts)  # Only now are their sizes known.
 
     def _decode(self, pieces: Sequence[Piece]) -> None:
         addresses = np.concatenate([each.chunks << each.column.slab.shift for each in pieces])
-        ranges = self._placement.ranges_at(addresses, np.concatenate([p.extents for p in pieces]))
+        extents = np.concatenate([each.extents for each in pieces])
+        ranges = self._placement.ranges_at(addresses, extents, pieces[0].column.patched)
         segment.fill(self._files, self.location, ranges)
         self._cache.decoded_chunks += len(addresses)
         self._cache.bytes_read += len(ranges.data)

@@ -148,7 +148,7 @@ class Source:
         A handle that follows or writes moves to the newest version, as does one that has read
         nothing yet. Any other stays, and follows the rows that merges have moved.
         """
-        if not names.is_segment(error.file):
+        if not (names.is_segment(error.file) or names.is_labels(error.file)):
             raise error
         if self.files.distrust(error.file):
             return
@@ -177,6 +177,6 @@ class Source:
             return
         raise GoneError(
             f"Steps of version {index.version} of {backend.location} are gone: they were evicted "
-            "or deleted since, or their files were merged, and collected. Call refresh(), open the "
-            "store with follow=, or tag the version that you need."
+            "or deleted since, or their files were merged or replaced, and collected. Call "
+            "refresh(), open the store with follow=, or tag the version that you need."
         ) from error

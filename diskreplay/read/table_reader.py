@@ -8,11 +8,13 @@ from diskreplay.errors import CorruptionError
 from diskreplay.read import relocation
 from diskreplay.read.drawable import Bounds, Drawable
 from diskreplay.read.following import Follower
+from diskreplay.read.labels import LabelReader
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.rows import RowReader
 from diskreplay.read.source import Moment, Outdated, Source
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.segment.unflushed import Unflushed
+from diskreplay.storage import restoring
 from diskreplay.storage.index import Index, TableState
 
 T = TypeVar("T")
@@ -27,7 +29,9 @@ class TableReader:
     def __init__(self, source: Source, name: str) -> None:
         self.source = source
         self.name = name
-        self._schema: Schema | None = None
+        # As an index has it, and parsed.
+        self._schema: tuple[object, Schema | None] = None, None
+        self._labels = LabelReader(source.log.backend)
         self._rows: RowReader | None = None
         self._follower: Follower | None = None
         # What the follower has seen: an index, and `Additions.rows_of` the table.
@@ -44,10 +48,7 @@ class TableReader:
     @property
     def schema(self) -> Schema | None:
         """The columns, once a first add has fixed them."""
-        log = self.source.log
-        if self._schema is None and (index := log.index).table(self.name).schema is not None:
-            self._schema = stored_schema(log.backend.location, index, self.name)
-        return self._schema
+        return self._schema_at(self.source.log.index)
 
     def unflushed(self, moment: Moment) -> Unflushed:
         """The handle's own rows that are not committed at that moment."""
@@ -107,15 +108,16 @@ class TableReader:
 
     def files_at(self, addresses: Array) -> list[str]:
         """The segment that holds each of these committed addresses."""
-        return self._row_reader().files_at(addresses)
+        return self._current_rows().files_at(addresses)
 
     def stored_sizes(self, path: str) -> tuple[int, int]:
         """A column's committed bytes before compression, and on disk."""
-        return self._row_reader().stored_sizes(path)
+        return self._current_rows().stored_sizes(path)
 
     def never_issued(self, ids: Array, seen_limit: int, reserved_limit: int) -> Array:
         """Those of `ids` that were never given out, unlike those of evicted or deleted steps."""
-        may_have_lost_newest = self.state.deleted or self.state.capacity is not None
+        is_restored = restoring.mark(self.source.log.index, self.name) is not None
+        may_have_lost_newest = self.state.deleted or self.state.capacity is not None or is_restored
         limit = reserved_limit if may_have_lost_newest else seen_limit
         unknown: Array = ids[(ids < 0) | (ids >= limit)]
         return unknown
@@ -127,8 +129,13 @@ class TableReader:
 
     def relocate(self, file: str, newest: Index) -> bool:
         """If it reads `file`, follow the rows that have moved. False if it does not."""
-        if self._follower is None or file not in (rows := self._row_reader()).segments:
+        if self._follower is None or not (rows := self._follower.rows).reads(file):
             return False
+        if newest.table(self.name).schema is None:
+            return False
+        later = stored_schema(rows.location, newest, self.name)
+        if not all(rows.schema.has_alike(later, path) for path in rows.schema.columns):
+            return False  # The values of a column that was replaced since are gone.
         self._is_relocated = True
         self._change(relocation.relocate, self._follower.catalog, rows, newest.table(self.name))
         return True
@@ -136,11 +143,23 @@ class TableReader:
     def release(self) -> None:
         """Free the memory."""
         self._rows = self._follower = self._index = self._added = None
-        self._is_half_changed = False
+        self._labels, self._is_half_changed = LabelReader(self.source.log.backend), False
 
-    def _row_reader(self) -> RowReader:
-        schema, source = self.schema or _NO_COLUMNS, self.source
-        if self._rows is None or self._rows.schema is not schema:
+    def _schema_at(self, index: Index) -> Schema | None:
+        (known, schema), stored = self._schema, index.table(self.name).schema
+        if stored is not known:
+            if stored != known:
+                location = self.source.log.backend.location
+                schema = None if stored is None else stored_schema(location, index, self.name)
+            self._schema = stored, schema
+        return schema
+
+    def _current_rows(self) -> RowReader:
+        return (self._follower or self._catch_up()).rows
+
+    def _row_reader(self, index: Index) -> RowReader:
+        schema, source = self._schema_at(index) or _NO_COLUMNS, self.source
+        if self._rows is None or self._rows.schema.to_json() != schema.to_json():
             self._rows = RowReader(source.log.backend.location, schema, source.files, source.cache)
         return self._rows
 
@@ -151,15 +170,16 @@ class TableReader:
         follower, added = self._follower, additions and additions.rows_of(self.name)
         if follower and index is self._index and added is self._added:
             return follower
-        rows = self._row_reader()
+        rows = self._rows if self._rows and index is self._index else self._row_reader(index)
         # A forked child has to forget what its parent had added.
         is_forked = self._added and not additions
         if follower and (is_forked or self._is_relocated or follower.rows is not rows):
             follower = None
         self._follower = None  # Even a damaged file can leave it half changed.
+        self._labels.follow(index.table(self.name).labels)
         arguments = index, self.unflushed(moment)
         if follower is None or not self._change(follower.update, *arguments):
-            follower = self._change(Follower, self.name, rows, *arguments)
+            follower = self._change(Follower, self.name, rows, self._labels, *arguments)
         self._index, self._added, self._is_relocated, self._follower = index, added, False, follower
         return follower
 

@@ -59,7 +59,9 @@ class ItemTable:
         """The live items, with all their parts at one version."""
         self.handle.require_open()
         while True:
-            drawable = self.home.source.retry_if_collected(self.engine.current, lambda: self.reader)
+            drawable = self.home.source.retry_if_collected(
+                self.engine.current, lambda _: self.reader
+            )
             if self.reader.update_parts():
                 self.hits.follow(drawable.steps, self.counter(ITEMS) - drawable.total)
                 return drawable

@@ -19,6 +19,8 @@ from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
 from diskreplay.sampling.selectors import Prioritized, Selector
+from diskreplay.segment.basis import Basis, basis_of
+from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
 
 T = TypeVar("T")
@@ -49,6 +51,8 @@ class Batcher:
         self._columns = columns
         self._episode_ids = episode_ids
         self._ahead: ReadAhead | None = None
+        # Batches that were read ahead under another one have stale values.
+        self._ahead_basis: Basis | None = None
         self._start(randomness)
 
     def require_open(self) -> None:
@@ -82,13 +86,13 @@ class Batcher:
                     "episodes()['id'] has the live ones."
                 )
         handle.require_open()
-        self._batch_reader()
+        self._batch_reader(handle.reader.schema)
         if isinstance(self.selector, Prioritized):
             handle.check_capacity(handle.capacity, prioritized=True)
 
     def refuse_large(self, draws: int) -> None:
         """Raise if a batch of that many draws would be past the limits."""
-        if (batches := self._batches or self._batch_reader()) is not None:
+        if (batches := self._batches or self._batch_reader(self.handle.reader.schema)) is not None:
             refuse_large_batch(draws, batches.plan.steps_per_draw, batches.plan.bytes_per_draw)
 
     def require_steps(self, drawable: Drawable) -> None:
@@ -168,11 +172,14 @@ class Batcher:
 
     def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
         """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
-        if last is not None and last is self._ahead and not last.is_inherited:
+        basis = basis_of(self.handle.source.log.index, self.handle.name)
+        is_current = last is self._ahead and basis == self._ahead_basis
+        if last is not None and is_current and not last.is_inherited:
             return last
 
         def start() -> ReadAhead:
             self.recall()
+            self._ahead_basis = basis
             draw = functools.partial(self._with_drawable, self._draw, (count, None))
             self._ahead = ReadAhead(self.handle.source, lambda: self.engine.checkpoint(), draw)
             return self._ahead
@@ -197,16 +204,18 @@ class Batcher:
         self._batches: BatchReader | None = None
         self.engine = Engine(self.handle, self.selector, randomness, self._episode_ids)
 
-    def _batch_reader(self) -> BatchReader | None:
-        """None while the table has no schema."""
-        if self._batches is None and (schema := self.handle.reader.schema) is not None:
+    def _batch_reader(self, schema: Schema | None) -> BatchReader | None:
+        """None while the table has no columns."""
+        if schema is None or not schema.columns:
+            return None
+        if self._batches is None or self._batches.schema is not schema:
             self.handle.refuse_items()
             weighted = isinstance(self.selector, Prioritized)
             self._batches = BatchReader(schema, self.view, self._columns, weighted=weighted)
         return self._batches
 
-    def _plan(self) -> Plan | None:
-        return None if (batches := self._batch_reader()) is None else batches.plan
+    def _plan(self, schema: Schema) -> Plan | None:
+        return None if (batches := self._batch_reader(schema)) is None else batches.plan
 
     def _with_drawable(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         self.require_open()

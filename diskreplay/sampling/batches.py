@@ -53,6 +53,7 @@ class BatchReader:
                 f"The stored column {listed(clashing)} has the name of one of this sampler's own "
                 f"keys. Leave it out, as with columns=[{listed(rest)}]."
             )
+        self.schema = schema
         self.plan: Plan = kind(view, schema, stored)
         self._has_episode_ids = EPISODE_IDS in names
 

@@ -12,6 +12,7 @@ from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.saver import Saver
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled
+from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
 from diskreplay.storage.locations import backend_for
 from diskreplay.store.handle import Handle
@@ -48,7 +49,7 @@ class Engine:
         self.selector = selector
         self._episode_ids = episode_ids
 
-    def current(self, make_bounds: Callable[[], Bounds | None]) -> Drawable:
+    def current(self, make_bounds: Callable[[Schema], Bounds | None]) -> Drawable:
         """The drawable steps, up to date. `make_bounds` gives None while there is no schema."""
         if self.priorities is not None and self.randomness.is_copy:
             raise UsageError(
@@ -58,7 +59,7 @@ class Engine:
         reader, drawable = self.handle.reader, self.draws.drawable
         steps = reader.current()
         if drawable is None or drawable.steps is not steps:
-            drawable = reader.drawable(make_bounds() or _NoSteps(), self._episode_ids)
+            drawable = reader.drawable(make_bounds(steps.schema) or _NoSteps(), self._episode_ids)
         if drawable.revision != steps.revision and steps.schema.columns:
             self.draws.drawable = None
             self.draws.follow(drawable, drawable.update())

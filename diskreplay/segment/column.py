@@ -53,12 +53,14 @@ class Column:
     Its `label` for messages is 'obs'['arm'].
 
     A `lossy` column has two forms: frames, which users add and read, and packets, which are stored.
+    A column that was added or replaced later has a random `revision`, which its values bear.
     """
 
     keys: Keys
     layout: Layout
     encoding: Encoding = "raw"
     lossy: FrameCodec | None = None
+    revision: str = ""
 
     def __post_init__(self) -> None:
         # Not cached properties: on Python 3.11 those take a lock, which a flush must not wait for.

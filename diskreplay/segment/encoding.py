@@ -1,15 +1,17 @@
 """How a table's steps and timeslices are laid out in a segment."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import corruption
-from diskreplay.segment import archive, shard, timeslices
+from diskreplay.segment import archive, patches, shard, timeslices
 from diskreplay.segment.archive import ArrayToWrite, Header
 from diskreplay.segment.buffer import Buffer
 from diskreplay.segment.column import Column
@@ -69,53 +71,31 @@ def encode(
     about: About, schema: Schema, records: Array, step_rows: RowSource, slice_rows: RowSource
 ) -> tuple[list[Bytes], Segment]:
     """The bytes of a segment, and its entry for the index, which has no name yet."""
-    steps = int(records["length"].sum())
     needs_next_obs = _needs_next_obs(records)
-
-    def needed_slice_rows(path: str, start: int, stop: int) -> Array:
-        rows = slice_rows(path, start, stop)
-        if path != META:
-            rows[~needs_next_obs[start:stop]] = schema.columns[path].as_stored().blank
-        return rows
-
-    arrays = {
-        array.name: _to_write(array, steps, step_rows)
-        if array.is_per_step
-        else _to_write(array, len(records), needed_slice_rows)
-        for array in stored_arrays(schema)
-    }
     header_arrays = {f"slices/{field}": records[field] for field in _FIELDS}
     header_arrays["slices/has_next_obs"] = needs_next_obs
     if schema.holds_items:
         header_arrays["slices/cost"] = records["cost"]
     if (records["previous_episode"] != timeslices.NOT_STREAMED).any():
         header_arrays["slices/previous_episode"] = records["previous_episode"]
-    state = about.index.table(about.table)
-    attributes = {
-        "format": FORMAT,
-        "store_id": about.index.store_id,
-        "table": about.table,
-        "schema": schema.to_json(),
-        "items": schema.holds_items,
-        "steps": steps,
-        "slices": len(records),
-        "order": about.order,
-        "seen": {
-            "version": about.index.version,
-            "capacity": state.capacity,
-            "deleted": state.deleted.pairs()[-_MOST_DELETED_RANGES:],
-            "read_features": about.index.read_features,
-            "write_features": about.index.write_features,
-            "counters": about.index.counters,
-            "attributes": {
-                name: value
-                for name, value in about.index.attributes.items()
-                if len(json.dumps(value)) <= _LARGEST_ATTRIBUTE
-            },
-        },
-    }
-    data, header = archive.encode(arrays, header_arrays, attributes)
+    arrays = _arrays(stored_arrays(schema), records, needs_next_obs, step_rows, slice_rows)
+    data, header = archive.encode(arrays, header_arrays, _attributes(about, schema, records))
     return data, entry_for(header, records, schema)
+
+
+def encode_patch(
+    about: About,
+    schema: Schema,
+    paths: Collection[str],
+    records: Array,
+    rows: tuple[RowSource, RowSource],
+    header_arrays: Mapping[str, Array],
+    own: Mapping[str, object],
+) -> tuple[list[Bytes], Header]:
+    """A patch with these columns, for the segment that has `records`. `own` are more attributes."""
+    stored = [array for array in stored_arrays(schema) if array.path in paths]
+    arrays = _arrays(stored, records, records["has_next_obs"], *rows)
+    return archive.encode(arrays, header_arrays, {**_attributes(about, schema, records), **own})
 
 
 def entry_for(header: Header, records: Array, schema: Schema) -> Segment:
@@ -159,28 +139,40 @@ def encode_buffer(about: About, buffer: Buffer) -> tuple[list[Bytes], Segment]:
 
 def read_records(
     reader: RangeReader, location: str, segments: Sequence[Segment]
-) -> list[tuple[Header, Array]]:
-    """Each segment's header and records, whose addresses count from 0. Reads no step data."""
-    headers = archive.read_headers(reader, location, [entry.file for entry in segments])
+) -> list[tuple[list[Header], Array]]:
+    """Each segment's headers and records, whose addresses count from 0. Reads no step data."""
+    read = archive.read_headers(reader, location, [f for entry in segments for f in entry.files])
     found = []
-    for entry, (header, data) in zip(segments, headers, strict=True):
-        try:
-            records = records_in(header, data, entry.slices)
-            if (records["length"].sum(), records["cost"].sum() or entry.steps) != (
-                entry.steps,
-                entry.cost,
-            ):
-                raise ValueError(f"its timeslices do not describe its {entry.steps} steps")
-            found.append((header, records))
-        except ValueError as error:
-            raise corruption(location, entry.file.name, str(error)) from error
+    for entry in segments:
+        headers: list[Header] = []
+        for header, data in itertools.islice(read, len(entry.files)):
+            try:
+                if not headers:
+                    records = _records_of(entry, header, data)
+                elif patches.REWARD_SUM in header.shards:
+                    records["reward_sum"] = archive.header_array(
+                        header, data, patches.REWARD_SUM, records["reward_sum"].dtype, len(records)
+                    )
+            except ValueError as error:
+                raise corruption(location, header.file.name, str(error)) from error
+            headers.append(header)
+        found.append((headers, records))
     return found
 
 
-def check_shards(location: str, entry: Segment, header: Header, schema: Schema) -> None:
-    """Raise unless the segment has a shard of a fitting size for each array of `schema`."""
-    has_costs = "slices/cost" in header.shards
-    if header.attributes.get("schema") != schema.to_json() or has_costs != schema.holds_items:
+def _records_of(entry: Segment, header: Header, data: bytes) -> Array:
+    records = records_in(header, data, entry.slices)
+    if (records["length"].sum(), records["cost"].sum() or entry.steps) != (entry.steps, entry.cost):
+        raise ValueError(f"its timeslices do not describe its {entry.steps} steps")
+    return records
+
+
+def checked_layers(
+    location: str, entry: Segment, headers: Sequence[Header], schema: Schema
+) -> patches.Layers:
+    """Raises unless the segment has a shard of a fitting size for each array of `schema`."""
+    header, files = layers = patches.layered(location, headers, schema)
+    if ("slices/cost" in header.shards) != schema.holds_items:
         raise corruption(location, entry.file.name, "its columns are not those in the index")
     for array in stored_arrays(schema):
         place, layout, rows = (
@@ -194,7 +186,9 @@ def check_shards(location: str, entry: Segment, header: Header, schema: Schema) 
             or place.raw_size > place.size * _BEST_RATIO
             or (not layout.is_variable and place.raw_size != rows * layout.row_bytes)
         ):
-            raise corruption(location, entry.file.name, f"{array.name} does not hold {rows} rows")
+            file = files.get(array.path, entry.file.name)
+            raise corruption(location, file, f"{array.name} does not hold {rows} rows")
+    return layers
 
 
 def records_in(header: Header, data: bytes, count: int) -> Array:
@@ -223,6 +217,54 @@ def records_in(header: Header, data: bytes, count: int) -> Array:
     records["address"] = lengths.cumsum() - lengths
     records["slice_address"] = np.arange(count)
     return records
+
+
+def _arrays(
+    stored: Sequence[StoredArray],
+    records: Array,
+    needs_next_obs: Array,
+    step_rows: RowSource,
+    slice_rows: RowSource,
+) -> dict[str, ArrayToWrite]:
+    def needed_slice_rows(array: StoredArray, path: str, start: int, stop: int) -> Array:
+        rows = slice_rows(path, start, stop)
+        if path != META:
+            rows[~needs_next_obs[start:stop]] = array.column.blank
+        return rows
+
+    return {
+        array.name: _to_write(array, int(records["length"].sum()), step_rows)
+        if array.is_per_step
+        else _to_write(array, len(records), partial(needed_slice_rows, array))
+        for array in stored
+    }
+
+
+def _attributes(about: About, schema: Schema, records: Array) -> dict[str, object]:
+    state = about.index.table(about.table)
+    return {
+        "format": FORMAT,
+        "store_id": about.index.store_id,
+        "table": about.table,
+        "schema": schema.to_json(),
+        "items": schema.holds_items,
+        "steps": int(records["length"].sum()),
+        "slices": len(records),
+        "order": about.order,
+        "seen": {
+            "version": about.index.version,
+            "capacity": state.capacity,
+            "deleted": state.deleted.pairs()[-_MOST_DELETED_RANGES:],
+            "read_features": about.index.read_features,
+            "write_features": about.index.write_features,
+            "counters": about.index.counters,
+            "attributes": {
+                name: value
+                for name, value in about.index.attributes.items()
+                if len(json.dumps(value)) <= _LARGEST_ATTRIBUTE
+            },
+        },
+    }
 
 
 def _to_write(array: StoredArray, rows: int, read: RowSource) -> ArrayToWrite:

@@ -56,6 +56,18 @@ def part_at(node: Any, keys: Keys) -> Any:
     return node
 
 
+def grafted(node: Any, keys: Keys, part: Tree) -> Any:
+    """A tree that has `part` at `keys`. Dicts are made on the way there as needed."""
+    if not keys:
+        return part
+    key, below = keys[0], keys[1:]
+    if isinstance(node, tuple):
+        return tuple(
+            grafted(each, below, part) if n == key else each for n, each in enumerate(node)
+        )
+    return {**node, key: grafted(node.get(key, {}), below, part)}
+
+
 def pruned(node: Tree, parts: Collection[Keys]) -> Tree:
     """Only what is under one of `parts`, whose keys begin below `node`."""
     if () in parts:

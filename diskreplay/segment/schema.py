@@ -27,7 +27,7 @@ from diskreplay.segment.column import (
 from diskreplay.segment.frames.choice import OPTIONS_BY_NAME, stored_frame_codec
 from diskreplay.segment.frames.options import Codecs, Lossy
 from diskreplay.segment.layout import Layout
-from diskreplay.segment.paths import Keys, Tree, keys_by_name, leaves, part_at, shown_path
+from diskreplay.segment.paths import Keys, Tree, grafted, keys_by_name, leaves, part_at, shown_path
 from diskreplay.storage import features, fields, names
 from diskreplay.storage.index import Index, Segment
 
@@ -109,31 +109,8 @@ class Schema:
         if NEXT_OBS in given and OBS not in given and not items:
             raise SchemaError("Got 'next_obs' without 'obs'. Pass both, or call it 'obs'.")
         columns: list[Column] = []
-
-        def walk(keys: Keys, value: object) -> Tree:
-            is_infos = keys == (INFOS,) and (
-                isinstance(value, Mapping) if one_step else _holds_dicts(value)
-            )
-            if len(keys) > _DEEPEST:
-                raise SchemaError(f"{label_of(keys[:1])} is nested more than {_DEEPEST} deep.")
-            if is_infos or (items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
-                columns.append(Column(keys, TEXT_LAYOUT, "json"))
-            elif isinstance(value, Mapping):
-                return {key: walk((*keys, key), value[key]) for key in _text_keys(keys, value)}
-            elif isinstance(value, tuple):
-                return tuple(walk((*keys, place), item) for place, item in enumerate(value))
-            else:
-                columns.append(
-                    infer_column(keys, value, one_step=one_step, is_rewards=keys == (REWARDS,))
-                )
-            if items and columns[-1].encoding == "bytes":
-                raise SchemaError(
-                    f"{label_of(keys)} holds bytes, which a batch cannot. Pass text or uint8."
-                )
-            return columns[-1].path
-
         stored = [key for key in _text_keys((), given) if items or key != NEXT_OBS]
-        tree = {key: walk((key,), given[key]) for key in stored}
+        tree = {key: _inferred((key,), given[key], columns, one_step, items) for key in stored}
         schema = cls(tree, _within_limits(columns), items=items)
         if schema.obs and NEXT_OBS in given:
             _refuse_narrow_obs(schema, given[NEXT_OBS])
@@ -151,7 +128,10 @@ class Schema:
             if "tuple" in node:
                 return tuple(walk((*keys, n), child) for n, child in enumerate(node["tuple"]))
             fields.count(len(columns), _MOST_COLUMNS)
-            columns.append(_column_from_json(keys, node))
+            column = _column_from_json(keys, node)
+            if "revision" in node:
+                column = replace(column, revision=fields.text(node["revision"]))
+            columns.append(column)
             return columns[-1].path
 
         tree = {key: walk((key,), node) for key, node in content.items()}
@@ -164,6 +144,26 @@ class Schema:
     def with_columns(self, columns: Mapping[str, Column]) -> "Schema":
         """With these in place of the columns that have their paths."""
         return Schema(self.tree, [*(self.columns | dict(columns)).values()], items=self.holds_items)
+
+    def with_part(self, keys: Keys, rows: object) -> "Schema":
+        """With a new revision of the part at `keys`, whose columns are those that `rows` fix."""
+        new, revision = list[Column](), names.unique()
+        tree = grafted(self.tree, keys, _inferred(keys, rows, new, False, False))
+        if not new:
+            raise SchemaError(f"{label_of(keys)} must have at least one array, got {rows!r}.")
+        columns = self.columns | {c.path: replace(c, revision=revision) for c in new}
+        return Schema(tree, _within_limits([columns[p] for p in leaves(tree)]), items=False)
+
+    def has_alike(self, other: "Schema", path: str) -> bool:
+        """Whether `other` has this column too, stored alike and of the same revision."""
+        theirs = other.columns.get(path)
+        return theirs is not None and _column_json(theirs) == _column_json(self.columns[path])
+
+    def check_part(self, keys: Keys, given: object) -> dict[str, Array]:
+        """Rows of the part at `keys`, by path and in the stored form."""
+        node, flat = part_at(self.tree, keys), list[object]()
+        _flatten(keys, node, given, flat)
+        return {p: self.columns[p].rows(rows) for p, rows in zip(leaves(node), flat, strict=True)}
 
     def codecs_by_path(self, codecs: Codecs) -> dict[str, Lossy | None]:
         """The choice for each column under one of the names. That for a part wins."""
@@ -288,11 +288,12 @@ def stored_schema(location: str, index: Index, table: str) -> Schema:
 
 
 def with_schema(index: Index, table: str, schema: Schema) -> Index:
-    """`index` with a table's columns fixed, and with the features that reading them needs."""
+    """`index` with these columns for a table, and with the features that reading them needs."""
     encodings = {c.lossy.name if c.lossy else c.encoding for c in schema.columns.values()}
-    needed = sorted({*index.read_features, *features.KNOWN.intersection(encodings)})
+    revised = {features.COLUMNS for column in schema.columns.values() if column.revision}
+    needed = features.including(index.read_features, features.ENCODINGS & encodings | revised)
     state = replace(index.table(table), schema=schema.to_json(), holds_items=schema.holds_items)
-    return replace(index.with_table(table, state), read_features=tuple(needed))
+    return replace(index.with_table(table, state), read_features=needed)
 
 
 def refuse_items(location: str, table: str) -> NoReturn:
@@ -316,6 +317,34 @@ def check_priorities(label: str, priorities: Array | float) -> None:
 def like_terminateds(names: Iterable[str]) -> list[str]:
     """Those that a table cannot have without `terminateds`, since they look like it."""
     return [name for name in names if name.lower() in _LIKE_TERMINATEDS]
+
+
+def _inferred(
+    keys: Keys, value: object, columns: list[Column], one_step: bool, items: bool
+) -> Tree:
+    """The tree for the first values of the part at `keys`. Its columns are appended."""
+
+    def below(key: str | int, part: object) -> Tree:
+        return _inferred((*keys, key), part, columns, one_step, items)
+
+    is_infos = keys == (INFOS,) and (
+        isinstance(value, Mapping) if one_step else _holds_dicts(value)
+    )
+    if len(keys) > _DEEPEST:
+        raise SchemaError(f"{label_of(keys[:1])} is nested more than {_DEEPEST} deep.")
+    if is_infos or (items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
+        columns.append(Column(keys, TEXT_LAYOUT, "json"))
+    elif isinstance(value, Mapping):
+        return {key: below(key, value[key]) for key in _text_keys(keys, value)}
+    elif isinstance(value, tuple):
+        return tuple(below(place, item) for place, item in enumerate(value))
+    else:
+        columns.append(infer_column(keys, value, one_step=one_step, is_rewards=keys == (REWARDS,)))
+    if items and columns[-1].encoding == "bytes":
+        raise SchemaError(
+            f"{label_of(keys)} holds bytes, which a batch cannot. Pass text or uint8."
+        )
+    return columns[-1].path
 
 
 def _refuse_narrow_obs(schema: Schema, next_obs: object) -> None:
@@ -417,25 +446,31 @@ def _as_json(tree: Mapping[str, Tree], columns: Mapping[str, Column]) -> dict[st
             return {"dict": {key: walk(child) for key, child in node.items()}}
         if isinstance(node, tuple):
             return {"tuple": list(map(walk, node))}
-        column = columns[node]
-        if (lossy := column.lossy) is not None:
-            return {
-                "path": column.path,
-                "dtype": "uint8",
-                "shape": list(lossy.shape),
-                "chunk_rows": lossy.chunk_rows,
-                "encoding": lossy.name,
-                "settings": asdict(lossy.options),
-            }
-        return {
-            "path": column.path,
-            "dtype": column.codec.data_type,
-            "shape": list(column.layout.shape),
-            "chunk_rows": column.layout.chunk_rows,
-            "encoding": column.encoding,
-        }
+        return _column_json(columns[node])
 
     return {key: walk(node) for key, node in tree.items()}
+
+
+def _column_json(column: Column) -> dict[str, object]:
+    revision = {"revision": column.revision} if column.revision else {}
+    if (lossy := column.lossy) is not None:
+        return {
+            "path": column.path,
+            "dtype": "uint8",
+            "shape": list(lossy.shape),
+            "chunk_rows": lossy.chunk_rows,
+            "encoding": lossy.name,
+            "settings": asdict(lossy.options),
+            **revision,
+        }
+    return {
+        "path": column.path,
+        "dtype": column.codec.data_type,
+        "shape": list(column.layout.shape),
+        "chunk_rows": column.layout.chunk_rows,
+        "encoding": column.encoding,
+        **revision,
+    }
 
 
 def _column_from_json(keys: Keys, node: Mapping[str, Any]) -> Column:

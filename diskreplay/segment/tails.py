@@ -83,6 +83,11 @@ class Tails(NamedTuple):
         tails = {**self.older, **self._staged_where(slice(None)), **self.recent}
         return {stream: tail for stream, tail in tails.items() if tail.is_open}
 
+    def metas(self) -> dict[int, str]:
+        """By stream: the meta of its open episode, or of its next one."""
+        tails = {**self.older, **self._staged_where(slice(None)), **self.recent}
+        return {stream: tail.meta for stream, tail in tails.items() if tail.meta != NO_META}
+
     def with_changes(self, changes: Mapping[int, Tail]) -> "Tails":
         """With these tails in place of the streams' earlier ones."""
         recent = {**self.recent, **changes}

@@ -126,7 +126,7 @@ def _read_past(backend: Backend, newest: Index, grace: float) -> _Past:
 def _unlisted(
     backend: Backend, swept: Index, past: _Past, grace: float, warn: Callable[..., None]
 ) -> Iterator[str]:
-    """The segments and pages below the horizon that no kept version lists."""
+    """The segments, pages and labels below the horizon that no kept version lists."""
     needed = swept.files() | past.files
     for name, tag in swept.tags.items():
         try:
@@ -137,10 +137,10 @@ def _unlisted(
     # A collection with a shorter grace may have raised the horizon further.
     is_idle = not grace or past.old_version == swept.version - 1
     limit = swept.horizon if is_idle else min(swept.horizon, past.old_version)
-    for folder in (names.SEGMENTS, names.PAGES):
+    for folder in (names.SEGMENTS, names.PAGES, names.LABELS):
         for name in (f"{folder}/{file}" for file in backend.list(folder)):
             final_name = name.removesuffix(names.PARTIAL)
-            is_ours = names.is_segment(final_name) or names.is_page(final_name)
+            is_ours = any(f(final_name) for f in (names.is_segment, names.is_page, names.is_labels))
             if is_ours and name not in needed and names.version_seen(name) < limit:
                 yield name
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from diskreplay.errors import StorageError
 from diskreplay.storage import features, names
-from diskreplay.storage.index import Index, LastCommit, Segment
+from diskreplay.storage.index import Index, LastCommit
 from diskreplay.storage.log import Log
 
 # Given the newest index, returns the changed one, or the same object if there is nothing to do.
@@ -27,9 +27,9 @@ class BelowHorizon(Exception):  # noqa: N818
     """Raised by a change whose new files may have been collected, and need new names."""
 
 
-def refuse_below_horizon(index: Index, segments: Iterable[Segment]) -> None:
-    """For a change that adds `segments`."""
-    if any(names.version_seen(segment.file.name) < index.horizon for segment in segments):
+def refuse_below_horizon(index: Index, files: Iterable[str]) -> None:
+    """For a change that adds these files."""
+    if any(names.version_seen(name) < index.horizon for name in files):
         raise BelowHorizon
 
 

@@ -9,8 +9,14 @@ from collections.abc import Iterable
 from diskreplay._options import listed
 from diskreplay.errors import NewerFormatError
 
-# Each is an `encoding` of columns.
-KNOWN = frozenset({"bytes", "h264", "jpeg"})
+ENCODINGS = frozenset({"bytes", "h264", "jpeg"})
+COLUMNS, LABELS, RESTORE = "columns", "labels", "restore"
+KNOWN = ENCODINGS | {COLUMNS, LABELS, RESTORE}
+
+
+def including(names: Iterable[str], more: Iterable[str]) -> tuple[str, ...]:
+    """One of the index's lists, with further names."""
+    return tuple(sorted({*names, *more}))
 
 
 def require_for_reading(location: str, names: Iterable[str]) -> None:

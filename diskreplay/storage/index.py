@@ -9,9 +9,11 @@ from diskreplay._cached import cached_property
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
 
-# The attribute that tells handles to read everything anew: the version that was last repaired,
-# or in which deleted ids were last forgotten.
+# The attribute that tells handles to read everything anew: the version that was last repaired or
+# restored over, or in which deleted ids were last forgotten.
 REPAIRED = "repaired"
+# A copy has the `store_id` of its source, since its ids mean the same. This tells the two apart.
+COPIED = "copied"
 
 
 class Segment(NamedTuple):
@@ -19,7 +21,8 @@ class Segment(NamedTuple):
 
     `cost` is what it counts against the capacity: its steps, unless they are items with costs of
     their own. `dead` counts the steps that were deleted while live. `episodes` are the bounds of
-    ranges that cover its episode ids, which tell what is lost if the file is.
+    ranges that cover its episode ids, which tell what is lost if the file is. `patches` are
+    further files, with columns that were added or replaced later.
     """
 
     file: SegmentFile
@@ -30,6 +33,17 @@ class Segment(NamedTuple):
     cost: int
     episodes: tuple[int, ...]
     dead: int = 0
+    patches: tuple[SegmentFile, ...] = ()
+
+    @property
+    def files(self) -> tuple[SegmentFile, ...]:
+        """Its own, and then its patches."""
+        return self.file, *self.patches
+
+    @property
+    def size(self) -> int:
+        """Of all its files."""
+        return sum(file.size for file in self.files) if self.patches else self.file.size
 
     @property
     def kept(self) -> int:
@@ -56,12 +70,19 @@ class Page:
     @cached_property
     def disk_bytes(self) -> int:
         """The size of its segments."""
-        return sum(segment.file.size for segment in self.segments)
+        return sum(segment.size for segment in self.segments)
 
     @cached_property
     def files(self) -> frozenset[str]:
-        """The names of its segments."""
-        return frozenset(segment.file.name for segment in self.segments)
+        """The names of its segments' files."""
+        return frozenset(file.name for segment in self.segments for file in segment.files)
+
+
+class LabelFile(NamedTuple):
+    """Changes to episodes' meta."""
+
+    name: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -80,6 +101,7 @@ class TableState:
     next_episode_id: int = 0
     deleted: IdRanges = field(default_factory=IdRanges)
     pages: tuple[Page, ...] = ()
+    labels: tuple[LabelFile, ...] = ()
 
     @property
     def exists(self) -> bool:
@@ -184,7 +206,7 @@ class Index:
 
     `writers` and `pruned` let a writer find out whether its commit landed. `sweep` is the version
     that the last collection went by, and no new file may be named below `horizon`. `batches` counts
-    the commits that added steps. `attributes` and `counters` belong to the layers above.
+    the commits that added or changed steps. `attributes` and `counters` belong to the layers above.
     """
 
     store_id: str
@@ -213,9 +235,17 @@ class Index:
         return [page for table in self.tables.values() for page in table.pages]
 
     def files(self) -> set[str]:
-        """All segments and pages that this version needs."""
-        pages = self.pages()
-        return {page.name for page in pages if page.name}.union(*(page.files for page in pages))
+        """All segments, pages and labels that this version needs."""
+        pages, labels = self.pages(), (f.name for each in self.tables.values() for f in each.labels)
+        return {page.name for page in pages if page.name}.union(labels, *(p.files for p in pages))
+
+    def with_all_fields(self) -> "Index":
+        """A pickle of an earlier release may have segments as tuples that lack the newer fields."""
+        tables = dict(self.tables)
+        for name, table in tables.items():
+            pages = (Page(tuple(Segment(*s) for s in p.segments), p.name) for p in table.pages)
+            tables[name] = replace(table, pages=tuple(pages))
+        return replace(self, tables=tables)
 
     def with_attribute(self, name: str, value: object) -> "Index":
         """The store with one JSON attribute replaced or added."""

@@ -11,7 +11,7 @@ from diskreplay.errors import NewerFormatError, StorageError, corruption
 from diskreplay.storage import features, fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.storage.fields import MALFORMED, count, signed, text
-from diskreplay.storage.index import Index, LastCommit, Page, Segment, TableState, Tag
+from diskreplay.storage.index import Index, LabelFile, LastCommit, Page, Segment, TableState, Tag
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
 
@@ -69,7 +69,7 @@ def encode_page(segments: Sequence[Segment]) -> bytes:
 
 
 def read(backend: Backend, name: str) -> bytes:
-    """An index or a page; of one that is too large, only enough to tell. Raises if it is absent."""
+    """Sealed JSON; of a file that is too large, only enough to tell. Raises if it is absent."""
     data = backend.read(name, fields.LARGEST_JSON + 1)
     for pause in PAUSES_IF_DAMAGED:
         if data.endswith(b"\n") or len(data) > fields.LARGEST_JSON:
@@ -119,7 +119,7 @@ def decode(backend: Backend, version: int, data: bytes, known: Index | None = No
             counters={name: signed(value) for name, value in content["counters"].items()},
         )
     except MALFORMED as error:
-        raise corruption(backend.location, names.index_file(version), _told(error)) from error
+        raise corruption(backend.location, names.index_file(version), problem_of(error)) from error
 
 
 def _read_page(backend: Backend, name: str) -> Page:
@@ -128,10 +128,11 @@ def _read_page(backend: Backend, name: str) -> Page:
     except FileNotFoundError as error:
         raise corruption(backend.location, name, "the file is missing") from error
     except MALFORMED as error:
-        raise corruption(backend.location, name, _told(error)) from error
+        raise corruption(backend.location, name, problem_of(error)) from error
 
 
-def _told(error: Exception) -> str:
+def problem_of(error: Exception) -> str:
+    """What one of `MALFORMED` says of a file."""
     return str(error) if type(error) is ValueError else f"it is malformed ({error!r:.200})"
 
 
@@ -158,13 +159,16 @@ def _table_json(table: TableState) -> dict[str, object]:
             for page in table.pages
             for entry in ([{"page": page.name}] if page.name else map(_segment_json, page.segments))
         ],
+        **({"labels": table.labels} if table.labels else {}),
     }
 
 
 def _segment_json(segment: Segment) -> dict[str, object]:
-    name, size, crc, *header = segment.file
     return {
-        "files": [{"name": name, "size": size, "crc32": crc, "header": header}],
+        "files": [
+            {"name": name, "size": size, "crc32": crc, "header": header}
+            for name, size, crc, *header in segment.files
+        ],
         "steps": segment.steps,
         "slices": segment.slices,
         "raw_bytes": segment.raw_bytes,
@@ -193,18 +197,20 @@ def _table(content: Mapping[str, Any], page_at: Callable[[object], Page]) -> Tab
         next_episode_id=count(content["next_episode_id"], fields.LARGEST_ID),
         deleted=IdRanges.from_pairs(content["deleted"]),
         pages=tuple(pages),
+        labels=tuple(LabelFile(name, count(size)) for name, size in content.get("labels", ())),
     )
+    if not all(names.is_labels(file.name) for file in table.labels):
+        raise ValueError("it lists labels under a name that they cannot have")
     if table.live > sum(page.kept for page in pages) or table.live != table.live_after(0):
         raise ValueError("it counts more live steps than there can be")
-    if any(len(page.files) < len(page.segments) for page in pages):
+    if any(len(p.files) < sum(1 + len(each.patches) for each in p.segments) for p in pages):
         raise ValueError("it lists a segment twice")
     if pages and table.schema is None:
         raise ValueError("it lists segments for a table without a schema")
     return table
 
 
-def _segment(content: Mapping[str, Any]) -> Segment:
-    (entry,) = content["files"]
+def _file(entry: Mapping[str, Any]) -> SegmentFile:
     if not names.is_segment(entry["name"]):
         raise ValueError(f"{entry['name']!r:.80} is not the name of a segment")
     file = SegmentFile(
@@ -212,6 +218,11 @@ def _segment(content: Mapping[str, Any]) -> Segment:
     )
     if not file.header_start <= file.root_start < file.header_end <= file.size:
         raise ValueError(f"the header of {file.name} lies outside it")
+    return file
+
+
+def _segment(content: Mapping[str, Any]) -> Segment:
+    file, *patches = map(_file, content["files"])
     steps, cost = count(content["steps"], fields.MOST_STEPS), count(content["cost"])
     return Segment(
         file,
@@ -222,4 +233,5 @@ def _segment(content: Mapping[str, Any]) -> Segment:
         cost,
         IdRanges.from_pairs(content["episodes"]).bounds,
         count(content["dead"], min(steps, cost)),
+        tuple(patches),
     )

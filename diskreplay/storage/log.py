@@ -94,7 +94,7 @@ class DraftLog(Log):
         return is_next
 
 
-def create_if_absent(backend: Backend) -> None:
+def create_if_absent(backend: Backend, store_id: str = "") -> None:
     """Make an empty store, unless there is one. Several processes may do so at once."""
     if versions(backend):
         backend.check_writable()
@@ -114,7 +114,7 @@ def create_if_absent(backend: Backend) -> None:
     backend.check_writable()
     backend.create_folder(names.FLOOR, os.path.basename(names.numbered(names.FLOOR, 0)))
     if read_floor(backend) == 0:
-        first = Index(store_id=names.unique(), id=names.unique(), version=1)
+        first = Index(store_id=store_id or names.unique(), id=names.unique(), version=1)
         backend.create(names.index_file(1), [index_file.encode(first)])
 
 

@@ -10,10 +10,11 @@ FLOOR = "floor"
 SEGMENTS = "segments"
 PRIORITIES = "priorities"
 PAGES = "pages"
+LABELS = "labels"
 HEAD = "head"
 STAGING = "staging"
 DAMAGED = "damaged"
-FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES, PAGES, HEAD, STAGING, DAMAGED)
+FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES, PAGES, LABELS, HEAD, STAGING, DAMAGED)
 
 TEMPORARY = ".tmp-"
 PARTIAL = ".part"
@@ -21,6 +22,7 @@ LARGEST_NUMBER = 10**12 - 1
 
 _SEGMENT = re.compile(r"segments/[0-9]{12}-[0-9a-f]{16}\.zarr\.zip")
 _PAGE = re.compile(r"pages/[0-9]{12}-[0-9a-f]{16}\.json")
+_LABELS = re.compile(r"labels/[0-9]{12}-[0-9a-f]{16}\.json")
 # Also the first of two leading underscores, because Zarr reserves that prefix.
 _NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9_-]|^_(?=_)")
 
@@ -66,8 +68,18 @@ def is_page(name: str) -> bool:
     return _PAGE.fullmatch(name) is not None
 
 
+def new_labels(version_seen: int) -> str:
+    """Like `new_segment`, for a file of labels."""
+    return numbered(LABELS, version_seen, f"-{unique()}.json")
+
+
+def is_labels(name: object) -> bool:
+    """Like `is_segment`, for a file of labels."""
+    return isinstance(name, str) and _LABELS.fullmatch(name) is not None
+
+
 def version_seen(name: str) -> int:
-    """The version in the name of a segment or a page."""
+    """The version in the name of a segment, a page or a file of labels."""
     return int(name.partition("/")[2][:12])
 
 

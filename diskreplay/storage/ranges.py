@@ -64,6 +64,12 @@ class IdRanges:
         inside: Array = self._array.searchsorted(ids, "right") % 2 == 1
         return inside
 
+    def widened(self, most_ranges: int) -> "IdRanges":
+        """The set with its smallest gaps filled, to stay within `most_ranges`."""
+        gaps = self._array[1:-1].reshape(-1, 2)
+        kept = np.sort(np.argsort(gaps[:, 0] - gaps[:, 1])[: most_ranges - 1])
+        return IdRanges((*self.bounds[:1], *gaps[kept].ravel().tolist(), *self.bounds[-1:]))
+
     def last(self, count: int) -> "IdRanges":
         """Its highest ranges, up to a `count` of at least 1."""
         return IdRanges(self.bounds[-2 * count :])

@@ -2,7 +2,7 @@
 
 A collection commits a sweep first, so that no writer can still commit what it deletes. A segment
 that neither the newest version nor a tag lists needs no sweep in two cases: its name is below the
-horizon already, or an earlier version listed it, since no commit brings a dropped file back.
+horizon already, or an earlier version listed it: only a restore brings a file back, from a tag.
 """
 
 import contextlib

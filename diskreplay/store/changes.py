@@ -4,18 +4,21 @@ import collections
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay._options import listed
-from diskreplay.errors import UnknownError, UsageError
+from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageError, reading_index
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.source import Source
 from diskreplay.read.table_reader import TableReader
-from diskreplay.storage import deletions
+from diskreplay.storage import deletions, restoring
+from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, Tag
+from diskreplay.storage.log import Log, load_tagged
 from diskreplay.store import attrs
 from diskreplay.store.handle import Handle
 from diskreplay.store.session import Session
@@ -23,7 +26,7 @@ from diskreplay.write.writer import Writer
 
 
 class _Outdated(Exception):  # noqa: N818
-    """The table has changed since a deletion was worked out."""
+    """The store has changed since a change was worked out."""
 
 
 def delete_episodes(handle: Handle, choose: Callable[[LiveSteps], Array]) -> None:
@@ -99,15 +102,15 @@ def update_attrs(handle: Handle, entries: Mapping[str, object]) -> None:
     )
 
 
-def tag(session: Session, name: str) -> int:
+def tag(session: Session, name: str, *, may_move: bool) -> int:
     """Name the newest version, and return its number."""
     writer = session.require_writer()
 
     def change(index: Index) -> Index:
-        if name in index.tags:
+        if name in index.tags and not may_move:
             raise UsageError(
                 f"The tag {name!r} already names version {index.tags[name].version}. Choose "
-                "another name, or untag() it first."
+                "another name, or pass replace=True."
             )
         return replace(index, tags={**index.tags, name: Tag(index.version, index.id)})
 
@@ -118,10 +121,49 @@ def untag(session: Session, name: str) -> None:
     """Remove a tag."""
 
     def change(index: Index) -> Index:
-        if name not in index.tags:
-            raise UnknownError(
-                f"There is no tag {name!r}. The tags are: {listed(list(index.tags))}."
-            )
+        _tag_called(index, name)
         return index.without_tags([name])
 
     session.require_writer().commit(change)
+
+
+def restore(session: Session, name: str) -> int:
+    """Make every table hold what it held at a tag, and return the new version's number."""
+    writer = session.require_writer()
+
+    def change(tag: Tag, old: Index, open_episodes: Mapping[str, Array], index: Index) -> Index:
+        # Only while the tag stands are its files sure to be there.
+        if index.tags.get(name) != tag:
+            raise _Outdated
+        return restoring.restored(index, old, open_episodes)
+
+    while True:
+        writer.refresh()
+        tag = _tag_called(writer.log.index, name)
+        try:
+            with reading_index(session.backend.location):
+                old = load_tagged(session.backend, tag, writer.log.index)
+            open_episodes = _open_episodes(session.backend, old)
+            return writer.flush_and_commit(partial(change, tag, old, open_episodes)).version
+        except (_Outdated, CorruptionError, GoneError):
+            writer.refresh()
+            if writer.log.index.tags.get(name) == tag:
+                raise
+
+
+def _tag_called(index: Index, name: str) -> Tag:
+    if name not in index.tags:
+        raise UnknownError(f"There is no tag {name!r}. The tags are: {listed(list(index.tags))}.")
+    return index.tags[name]
+
+
+def _open_episodes(backend: Backend, index: Index) -> dict[str, Array]:
+    """Reading them also shows that the version's files are there."""
+
+    def unfinished(steps: LiveSteps) -> Array:
+        rows = np.arange(steps.episode_count)
+        return steps.episode_ids(rows[~steps.are_finished(rows)])
+
+    source = Source(Log(backend, index), 0, follow=None, is_pinned=True)
+    with contextlib.closing(source.files):
+        return {name: TableReader(source, name).read(unfinished) for name in index.tables}

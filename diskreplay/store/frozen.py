@@ -13,7 +13,7 @@ import psutil
 
 from diskreplay import _lifecycle
 from diskreplay.errors import UsageError
-from diskreplay.storage import index_file, names, segment
+from diskreplay.storage import index_file, labels, names, segment
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, Page
@@ -77,11 +77,10 @@ class Frozen:
         yield names.index_file(index.version)
         yield _as_number(index_file.encode(index))
         for table in index.tables.values():
-            for entry in table.segments:
-                yield entry.file.name
-                for block in segment.whole_file(log.backend, entry.file):
-                    for start in range(0, len(block), _PIECE_BYTES):
-                        yield _as_number(block[start : start + _PIECE_BYTES])
+            for file in (file for entry in table.segments for file in entry.files):
+                yield from _file_pieces(file.name, segment.whole_file(log.backend, file))
+            for name, _ in table.labels:
+                yield from _file_pieces(name, [labels.read(log.backend, name)])
 
     def extend(self, pieces: Iterable[str | int]) -> None:
         """For unpickling: write out what `_pieces` gave."""
@@ -120,6 +119,13 @@ def _arriving() -> Frozen:
     frozen = Frozen.__new__(Frozen)
     frozen.folder = TemporaryFolder()
     return frozen
+
+
+def _file_pieces(name: str, blocks: Iterable[bytes]) -> Iterator[str | int]:
+    yield name
+    for block in blocks:
+        for start in range(0, len(block), _PIECE_BYTES):
+            yield _as_number(block[start : start + _PIECE_BYTES])
 
 
 def _as_number(data: bytes) -> int:

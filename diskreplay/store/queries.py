@@ -15,9 +15,9 @@ from diskreplay.store.handle import Handle
 from diskreplay.write.writer import WriterStats
 
 
-def episodes(steps: LiveSteps) -> dict[str, Array]:
-    """See `Store.episodes`."""
-    rows = steps.live_episodes()
+def episodes(steps: LiveSteps, rows: Array | None = None) -> dict[str, Array]:
+    """See `Store.episodes`. With `rows`, only those."""
+    rows = steps.live_episodes() if rows is None else rows
     first, stop = steps.bounds(rows)
     return {
         "id": steps.episode_ids(rows),
@@ -28,11 +28,13 @@ def episodes(steps: LiveSteps) -> dict[str, Array]:
     }
 
 
-def episodes_with_extents(steps: LiveSteps) -> dict[str, Array]:
+def episodes_with_extents(steps: LiveSteps, ids: Array | None = None) -> dict[str, Array]:
     """`episodes`, with each one's `first` live timestep, and whether it `has_final_obs`."""
     rows = steps.live_episodes()
+    if ids is not None:
+        rows = rows[np.isin(rows, steps.require_episodes(ids))]
     extents = {"first": steps.bounds(rows)[0], "has_final_obs": steps.has_final_obs(rows)}
-    return episodes(steps) | extents
+    return episodes(steps, rows) | extents
 
 
 def episode(

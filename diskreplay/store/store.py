@@ -1,8 +1,10 @@
 """The handle that users hold."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
@@ -13,7 +15,8 @@ from diskreplay.segment.paths import shown_path
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
-from diskreplay.store import attrs, changes, queries
+from diskreplay.store import attrs, changes, labelling, queries
+from diskreplay.store.columns import add_column
 from diskreplay.store.handle import Handle
 from diskreplay.store.schema import column_specs
 from diskreplay.store.session import Session, Settings
@@ -60,6 +63,11 @@ class Store:
     def end_episode(self, stream: int | str = 0) -> None:
         """Finish the stream's open episode, as after a manual reset. Its flags stay as given."""
         self._handle.writer().end_episode(stream)
+
+    def begin_episode(self, meta: Mapping[str, Any], stream: int | str = 0) -> None:
+        """Like `end_episode`, and the stream's next episode gets this JSON dict as its `meta`."""
+        _options.instance("meta", meta, Mapping, 'a dict such as {"task": "push"}')
+        self._handle.writer().end_episode(stream, meta)
 
     def flush(self) -> None:
         """On return, all that was added survives a power loss, and other processes can see it.
@@ -116,6 +124,47 @@ class Store:
         chosen = _options.id_array("ids", ids)
         changes.delete_episodes(self._handle, lambda _: chosen)
 
+    def add_column(
+        self,
+        name: str,
+        compute: Callable[[dict[str, Any]], Any],
+        *,
+        columns: Iterable[str] | None = None,
+        replace: bool = False,
+        progress: Callable[[int], object] | None = None,
+    ) -> None:
+        """Flush, and give every live step a value in one commit. No other column is written.
+
+        It raises, and changes nothing, if another handle adds steps meanwhile. Later adds need the
+        column too.
+
+        Args:
+            name: Such as "embedding", or a part such as "obs/embedding".
+            compute: Gets each episode as `episode` gives it, and returns an array with a row for
+                each step, or a dict of them. For a part of `obs`, one more row is for the final
+                observation, if that is stored.
+            columns: What to read of each episode. By default, all.
+            replace: The column is there already. For `rewards`, returns change with it.
+            progress: Called with the number of steps that were just computed. By default, a
+                terminal shows a bar.
+        """
+        self._handle.require_open()
+        if not callable(compute):
+            raise WrongTypeError(f"compute must be a function of an episode, got {compute!r:.80}.")
+        name, replace = _options.label("name", name), _options.flag("replace", replace)
+        add_column(self._handle, name, compute, column_names(columns), progress, replace=replace)
+
+    def update_meta(
+        self, ids: Any, entries: Mapping[str, Any] | Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Flush, and merge a JSON dict into these live episodes' `meta`, in one commit.
+
+        Its keys replace those there. A list has a dict for each id.
+        """
+        self._handle.require_open()
+        chosen = _options.id_array("ids", [ids] if np.ndim(ids) == 0 else ids)
+        labelling.update_meta(self._handle, labelling.checked(chosen, entries))
+
     def update_attrs(self, entries: Mapping[str, Any]) -> None:
         """Flush, and merge a JSON dict into `attrs` in one commit. Its keys replace those there."""
         self._handle.require_open()
@@ -127,10 +176,22 @@ class Store:
         steps = None if capacity is None else _options.whole("capacity", capacity, 1)
         changes.resize(self._handle, steps)
 
-    def tag(self, name: str) -> int:
-        """Flush, and name the newest version for `open(version=name)`. Returns its number."""
+    def tag(self, name: str, *, replace: bool = False) -> int:
+        """Flush, and name the newest version for `open(version=name)`. Returns its number.
+
+        With `replace`, a tag of that name is moved.
+        """
         self._handle.require_open()
-        return changes.tag(self._handle.session, _options.label("tag", name))
+        name, replace = _options.label("tag", name), _options.flag("replace", replace)
+        return changes.tag(self._handle.session, name, may_move=replace)
+
+    def restore(self, tag: str) -> int:
+        """Flush, and make every table hold what it held at a tag. Returns the new version.
+
+        Columns, meta, attrs and capacities go back too. Tags stay, and no id is used again.
+        """
+        self._handle.require_open()
+        return changes.restore(self._handle.session, _options.label("tag", tag))
 
     def untag(self, name: str) -> None:
         """Remove a tag."""
@@ -244,6 +305,6 @@ def start(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
 
 def reader_at(backend: Backend, index: Index, settings: Settings, table: str) -> Store:
     """A copy of a handle that was at this index."""
-    session = Session(Log(backend, index), settings)
+    session = Session(Log(backend, index.with_all_fields()), settings)
     session.become_copy()
     return Store(Handle(session, table))

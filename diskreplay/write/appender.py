@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment import cutting, timeslices
+from diskreplay.segment.basis import Basis
 from diskreplay.segment.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows, counted_bytes
 from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.layout import Layout, raw_size
@@ -46,11 +47,12 @@ class Appender:
         self,
         table: str,
         schema: Schema,
+        basis: Basis,
         log: Log,
         commit: ids.CommitFunction,
         metas: Mapping[int, str],
     ) -> None:
-        self.schema = schema
+        self.schema, self.basis = schema, basis
         self.buffer = Buffer.empty(schema)
         # While there is a stage, both blocks begin with its ids.
         self.step_ids, self.episode_ids = ids.FIRST_STEP_IDS, ids.FIRST_EPISODE_IDS
@@ -78,6 +80,15 @@ class Appender:
         if self._grid is None or not self._staged.count:
             return None
         return Stage(self._grid, self._staged, self._endings, self._tails)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether all its rows are sealed."""
+        return self.stage is None and not self.buffer.slices.count
+
+    def stream_metas(self) -> dict[int, str]:
+        """For the appender that takes its place, once it `is_empty`."""
+        return self._tails.metas()
 
     def draft(self) -> "Appender":
         """A copy that shares the arrays, and writes only past the rows that this one has."""

@@ -9,6 +9,7 @@ from diskreplay._arrays import Array
 from diskreplay.kernels import spread
 from diskreplay.read.rows import RowReader, uncached_reader
 from diskreplay.segment import encoding, timeslices
+from diskreplay.segment.basis import basis_of
 from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import names
 from diskreplay.storage.commit import Committer
@@ -67,8 +68,8 @@ def expected_merges(commit_bytes: float, table_bytes: float) -> tuple[int, float
     return merges, full if merges else commit_bytes
 
 
-def all_runs(state: TableState) -> list[Run]:
-    """The runs whose merging leaves the fewest files, and no dead step."""
+def full_runs(state: TableState) -> list[list[Segment]]:
+    """All segments, in runs that each make one of full size."""
     runs, total = list[list[Segment]](), FULL_WEIGHT
     for segment in state.segments:
         total += _weight(segment)
@@ -76,10 +77,15 @@ def all_runs(state: TableState) -> list[Run]:
             runs.append([])
             total = _weight(segment)
         runs[-1].append(segment)
+    return runs
+
+
+def all_runs(state: TableState) -> list[Run]:
+    """The runs whose merging leaves the fewest files, and no dead step."""
     budgets = state.budgets()
     return [
         run
-        for run in runs
+        for run in full_runs(state)
         if len(run) > 1
         or run[0].dead
         or (budgets[run[0].file.name] < run[0].cost and not state.holds_items)
@@ -110,6 +116,8 @@ def merge(
         landed.append(
             now.segments[first : first + len(run)] == tuple(run)
             and now.deleted == state.deleted
+            # A restore can make steps live again that were left out as evicted.
+            and basis_of(newest, table) == basis_of(index, table)
             and all(names.version_seen(entry.file.name) >= newest.horizon for entry in merged)
         )
         return newest.with_table(table, now.with_replaced(replaced)) if landed[-1] else newest
@@ -134,6 +142,17 @@ def rewrite(
         return ()
     (first_file,) = reader.files_at(records["slice_address"][:1])
     order = reader.segments[first_file].header.attributes["order"]
+    about = encoding.About(index, table, order)
+    data, entry = encoding.encode(about, reader.schema, *repacked(reader, records, pause))
+    entry = entry.renamed(names.new_segment(max(log.index.version, index.version)))
+    log.backend.write(entry.file.name, data)
+    return (entry,)
+
+
+def repacked(
+    reader: RowReader, records: Array, pause: Callable[[], None] = lambda: None
+) -> tuple[Array, encoding.RowSource, encoding.RowSource]:
+    """Records at `reader`'s addresses as a segment of their own has them, and its rows."""
     stops = records["length"].cumsum()
     starts, sources = stops - records["length"], records["address"]
     packed = records.copy()
@@ -150,11 +169,7 @@ def rewrite(
     def slice_rows(path: str, start: int, stop: int) -> Array:
         return reader.gather_stored({path: packed["slice_address"][start:stop]})[path]
 
-    about = encoding.About(index, table, order)
-    data, entry = encoding.encode(about, reader.schema, packed, step_rows, slice_rows)
-    entry = entry.renamed(names.new_segment(max(log.index.version, index.version)))
-    log.backend.write(entry.file.name, data)
-    return (entry,)
+    return packed, step_rows, slice_rows
 
 
 def _full_weight(segment_count: float, table_weight: float) -> int:
@@ -165,4 +180,4 @@ def _full_weight(segment_count: float, table_weight: float) -> int:
 
 def _weight(segment: Segment) -> int:
     """Its size on disk, or more if it is so compressible that rewriting it would take long."""
-    return max(segment.file.size, segment.raw_bytes // _RAW_BYTES_PER_WEIGHT)
+    return max(segment.size, segment.raw_bytes // _RAW_BYTES_PER_WEIGHT)

@@ -54,6 +54,8 @@ def add_items(
     writer = next(iter(tables.values())).writer
 
     def add() -> None:
+        for table in tables.values():
+            table.follow_changes()
         checked = _checked(tables, groups, capacity)
         if new := {n: schema for n, (schema, _) in checked.items() if tables[n].schema is None}:
             writer.commit(partial(_with_tables, schemas=new, capacity=capacity))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from diskreplay.segment.basis import Basis, basis_of
 from diskreplay.segment.buffer import Buffer
 from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage.commit import Commit, Committer
@@ -22,9 +23,11 @@ class SealedBatch:
 
     commit: Commit
     buffers: Mapping[str, Buffer]
+    bases: Mapping[str, Basis]
     counts: Mapping[str, int]
     is_full: bool
-    # These two belong to whoever holds the commit gate.
+    # These belong to whoever holds the commit gate. `refusals` says why a table was left out.
+    refusals: dict[str, str] = field(default_factory=dict)
     written: dict[str, Segment] = field(default_factory=dict)
     has_landed: bool = False
 
@@ -59,8 +62,9 @@ class Pending:
         return self.appenders.get(table)
 
     def unflushed(self, table: str, index: Index) -> Unflushed:
-        """The table's rows that `index` does not have."""
-        if (appender := self.appenders.get(table)) is None:
+        """The table's rows that `index` does not have; none if it has changed under them."""
+        appender = self.appenders.get(table)
+        if appender is None or appender.basis != basis_of(index, table):
             return Unflushed()
         buffers = [batch.buffers[table] for batch in self._not_in(index) if table in batch.buffers]
         if appender.buffer.slices.count:
@@ -86,6 +90,13 @@ class Pending:
         """Give a table its appender, unless it has one."""
         self.appenders.setdefault(table, appender)
 
+    def remove_appender(self, table: str) -> dict[int, str] | None:
+        """Drop it, and return its streams' metas; None while some of its rows are not committed."""
+        self.forget_landed()
+        if self.sealed or not self.appenders[table].is_empty:
+            return None
+        return self.appenders.pop(table).stream_metas()
+
     def append(self, table: str, method: Callable[..., T], *arguments: Any) -> T:
         """Call a method of the table's appender."""
         before = self.appenders[table]
@@ -105,7 +116,8 @@ class Pending:
         buffers = {table: buffer for table, buffer in taken.items() if buffer is not None}
         if buffers or self.counts:
             is_full = self.size >= BATCH_BYTES
-            self.sealed += (SealedBatch(committer.begin(), buffers, self.counts, is_full),)
+            bases = {table: self.appenders[table].basis for table in buffers}
+            self.sealed += (SealedBatch(committer.begin(), buffers, bases, self.counts, is_full),)
         self.counts, self.size, self.seals = {}, 0, self.seals + 1
 
     def forget_landed(self) -> None:

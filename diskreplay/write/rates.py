@@ -51,7 +51,7 @@ def measure(backend: Backend, newest: Index) -> dict[str, Rate]:
         for name, state in after.tables.items():
             pages = (page for page in state.pages if page.name not in known)
             new = (each for page in pages for each in page.segments if each.file.name not in known)
-            added[name] += sum(each.file.size for each in new)
+            added[name] += sum(each.size for each in new)
 
     # A pause between two runs must not count, unless commits are that far apart.
     last = batches[-1][1]

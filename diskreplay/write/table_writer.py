@@ -11,6 +11,7 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay._lifecycle import log
 from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
+from diskreplay.segment.basis import basis_of
 from diskreplay.segment.column import lossy_column, to_json
 from diskreplay.segment.frames.codec import FrameCodec
 from diskreplay.segment.frames.options import Codecs
@@ -54,6 +55,9 @@ class TableWriter:
         self._encoded: Mapping[str, FrameCodec] = {}
         self._guard = guard
         self._schema: Schema | None = None
+        # The index at which `follow_changes` last looked, and the table's basis there.
+        self._followed_at = writer.log.index
+        self._basis = basis_of(self._followed_at, name)
         # The capacity that a new table was opened with, until the index has the table.
         self._asked_capacity: int | None = None
         # The index at which there was last seen to be room, and whether the estimate is final.
@@ -202,16 +206,41 @@ class TableWriter:
         if self._checked_at is not None and self.schema is not None:
             self.writer.gate.run(self.check_fit, self.schema, self.capacity, None)
 
+    def follow_changes(self) -> None:
+        """Before an add: begin anew if the table has other columns, or was restored. Hold the gate.
+
+        What was added until then is flushed first, which raises if it no longer fits.
+        """
+        writer, name = self.writer, self.name
+        while True:
+            basis = basis_of(index := writer.log.index, name)
+            if basis == self._basis and name not in writer.refusals:
+                self._followed_at = index
+                return
+            if name in writer.pending.appenders:
+                writer.flush()
+                if (metas := writer.change(Pending.remove_appender, name)) is None:
+                    continue
+                self._first_metas = metas
+            if self._schema is not None and self._schema.to_json() != basis.schema:
+                self._schema = self._advice = None
+            writer.refusals.pop(name, None)
+            self._basis = basis
+
     def open_appender(self, schema: Schema) -> None:
         """Before the first change of its rows. Hold the gate."""
         writer = self.writer
         if self.name not in writer.pending.appenders:
             _try_encoders(schema)
-            appender = Appender(self.name, schema, writer.log, writer.commit_ids, self._first_metas)
+            basis, metas = self._basis._replace(schema=schema.to_json()), self._first_metas
+            appender = Appender(self.name, schema, basis, writer.log, writer.commit_ids, metas)
+            self._basis = basis
             writer.change(Pending.add_appender, self.name, appender)
 
     def _add(self, given: object, form: _Form, method: Callable[..., T], *arguments: Any) -> T:
         writer = self.writer
+        if writer.log.index is not self._followed_at:
+            self.follow_changes()
         schema = self._schema or self.schema or self._declare(given, form)
         if schema.holds_items:
             refuse_items(writer.log.backend.location, self.name)
@@ -231,6 +260,7 @@ class TableWriter:
         return result
 
     def _end_episode(self, stream: int, next_meta: str | None) -> None:
+        self.follow_changes()
         if self.name in self.writer.pending.appenders:
             self.writer.change(Pending.append, self.name, Appender.end_episode, stream, next_meta)
         elif next_meta is not None:

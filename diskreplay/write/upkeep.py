@@ -166,7 +166,7 @@ class Upkeep:
 
     def _has_room_to_merge(self, run: compaction.Run) -> bool:
         """A merge can wait, so it must not take the space that the next commit needs."""
-        size = sum(entry.file.size * entry.kept // max(entry.cost, 1) for entry in run)
+        size = sum(entry.size * entry.kept // max(entry.cost, 1) for entry in run)
         self.room.prepare(size)
         free = self._log.backend.free_bytes()
         return free is None or free >= 2 * size

@@ -21,6 +21,7 @@ from diskreplay import _lifecycle, _threads
 from diskreplay._gate import Gate, reentry_error
 from diskreplay.errors import (
     ReadOnlyError,
+    SchemaError,
     StorageError,
     closed_error,
     reading_index,
@@ -28,6 +29,7 @@ from diskreplay.errors import (
     storage_error,
 )
 from diskreplay.segment import encoding, timeslices
+from diskreplay.segment.basis import change_since, still_fit
 from diskreplay.storage import names
 from diskreplay.storage.commit import BelowHorizon, Change, Committer, refuse_below_horizon
 from diskreplay.storage.index import Index
@@ -90,6 +92,9 @@ class Writer:
         self._arranged_at = -1
         self._last_commit_seconds = 0.0
         self._failure: Exception | None = None
+        # By table: why its appender's rows are not stored; and what the user has yet to hear.
+        self.refusals: dict[str, str] = {}
+        self._untold: list[str] = []
         self._is_changing = self._is_abandoned = self._is_closed = False
 
     def add(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -101,6 +106,8 @@ class Writer:
             self._failure = None
             what = f"A background commit to {self.log.backend.location} failed"
             raise storage_error(failure, what, _NOTHING_ADDED)
+        if self._untold:
+            self._tell_of_refusals()
         if (pending := self.pending).size >= BATCH_BYTES:
             started = time.perf_counter()
             with self.reporting(_NOTHING_ADDED):
@@ -153,6 +160,7 @@ class Writer:
         """Commit all that was added before this call."""
         with self.reporting("The steps are still buffered: mend the cause, then flush() again."):
             self._flush()
+        self._tell_of_refusals()
 
     def commit(self, change: Change) -> Index:
         """Commit a change that adds no steps. It runs on another thread, without the gate."""
@@ -241,6 +249,14 @@ class Writer:
         self.added()
         return result
 
+    def _tell_of_refusals(self) -> None:
+        if self._untold:
+            untold, self._untold = self._untold, []
+            raise SchemaError(
+                f"{' '.join(untold)} All else is stored. The handle can go on with the columns "
+                "that the table has now, and each stream begins a new episode."
+            )
+
     def _replace_pending(self, before: Pending, draft: Pending) -> bool:
         # One statement without a call, so no handler can run between the check and the swap.
         self.pending, is_done = (draft, True) if self.pending is before else (self.pending, False)
@@ -305,7 +321,7 @@ class Writer:
                 self._store(batch)
 
     def _store(self, batch: SealedBatch) -> None:
-        started, change = time.perf_counter(), partial(_with_batch, batch=batch)
+        started, change = time.perf_counter(), partial(_with_batch, batch, self.refusals)
         lead = 0
         while True:
             version = self.log.index.version
@@ -319,6 +335,12 @@ class Writer:
                 batch.written.clear()
                 # The horizon has passed the files' names. Name the next ones for a later version.
                 lead = 2 * (self.log.index.version - version)
+        for table, cause in batch.refusals.items():
+            self.refusals[table] = cause
+            self._untold.append(
+                f"{batch.buffers[table].steps.count:,} steps that were not flushed yet could not "
+                f"be stored in {self.log.backend.location}, since {cause} meanwhile."
+            )
         batch.has_landed = True
         self._last_commit_seconds = time.perf_counter() - written
         self.stats.commits += 1
@@ -341,11 +363,16 @@ class Writer:
         batch.written[table] = entry
 
 
-def _with_batch(index: Index, batch: SealedBatch) -> Index:
-    refuse_below_horizon(index, batch.written.values())
+def _with_batch(batch: SealedBatch, earlier_refusals: Mapping[str, str], index: Index) -> Index:
+    refuse_below_horizon(index, (entry.file.name for entry in batch.written.values()))
+    batch.refusals.clear()
     for table, entry in batch.written.items():
-        state = index.table(table)
-        dead = timeslices.dead_steps(batch.buffers[table].records, state.deleted)
+        state, records, basis = index.table(table), batch.buffers[table].records, batch.bases[table]
+        # After one refusal, later rows would leave holes in their episodes.
+        if table in earlier_refusals or not still_fit(records, basis, index, table):
+            batch.refusals[table] = earlier_refusals.get(table) or change_since(basis, index, table)
+            continue
+        dead = timeslices.dead_steps(records, state.deleted)
         index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
     return replace(_with_counts(index, batch), batches=index.batches + 1)
 

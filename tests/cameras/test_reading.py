@@ -223,7 +223,7 @@ def test_the_commands_know_the_frames(path, tmp_path, codec):
     assert report["columns"]["obs/camera"]["mean"] == pytest.approx(
         frames(range(16)).mean(), rel=0.1
     )
-    assert (report["warnings"], list(report["extremes"]["best"]["frames"])) == ([], ["obs/camera"])
+    assert (report["warnings"], "frames" in report["listing"][0]) == ([], True)
 
 
 def test_the_report_finds_duplicates_that_only_their_frames_tell(path):

@@ -31,7 +31,7 @@ def index_of(store, tag=None):
     assert highest("head") <= highest("index") > highest("floor")
     index = version(highest("index"))
     assert index["format"] == 1
-    assert set(index["read_features"]) <= {"bytes", "h264", "jpeg"}
+    assert set(index["read_features"]) <= {"bytes", "h264", "jpeg", "columns", "labels"}
     if tag is None:
         return index
     tagged = version(index["tags"][tag]["version"])
@@ -65,6 +65,10 @@ def episodes_of(store, table):
             episode["steps"][-1]["next_obs"] = steps[0].get("obs")
         episode["steps"] += steps[len(steps) - each["live"] :]
         episode |= {name: each[name] for name in ("meta", "end", "reward_sum")}
+    for name, _ in table.get("labels", ()):
+        for ids, entries in unsealed((store / name).read_bytes())["labels"]:
+            for number in episodes.keys() & ids:
+                episodes[number]["meta"] |= entries
     return {number: episode for number, episode in episodes.items() if episode["steps"]}
 
 
@@ -143,15 +147,31 @@ def _frame(node, packets, row):
     return picture.to_ndarray(format="rgb24" if channels == [3] else "gray")[:height, :width]
 
 
-def _slices(store, table, entry):
-    (file,) = entry["files"]
+def _columns(node):
+    children = node["dict"].values() if "dict" in node else node.get("tuple")
+    return [node] if children is None else [each for child in children for each in _columns(child)]
+
+
+def _arrays(store, file):
+    """Those of one file, and its schema's columns."""
     data = (store / file["name"]).read_bytes()
     start, _, end, crc = file["header"]
     assert (len(data), zlib.crc32(data)) == (file["size"], file["crc32"])
     assert zlib.crc32(data[start:end]) == crc
     with zarr.storage.ZipStore(store / file["name"], mode="r") as archive:
-        members = zarr.open_group(archive, mode="r").members(max_depth=None)
+        root = zarr.open_group(archive, mode="r")
+        members = root.members(max_depth=None)
         arrays = {name: node[...].tolist() for name, node in members if hasattr(node, "shape")}
+        return arrays, _columns({"dict": root.attrs["diskreplay"]["schema"]})
+
+
+def _slices(store, table, entry):
+    arrays = {}
+    for file in entry["files"]:
+        own, columns = _arrays(store, file)
+        stale = [c["path"] for c in columns if c not in _columns({"dict": table["schema"]})]
+        stale = [name for path in stale for name in (f"steps/{path}", f"slices/next_{path}")]
+        arrays |= {name: rows for name, rows in own.items() if name not in stale}
 
     def value(node, path, row):
         if "dict" in node:

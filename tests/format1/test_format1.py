@@ -165,3 +165,25 @@ def test_handles_that_the_release_pickled_go_on():
     assert saved["schema"] == saved["store"].schema
     assert saved["sampler"].sample(4)["ids"].tolist() == [4, 3, 5, 11]  # As the release draws.
     assert saved["mixture"].sample(4)["ids"].tolist() == [7, 5, 6, 10]
+
+
+def test_added_columns_and_labels_are_read_by_the_page_on_the_format(store, path):
+    for first in (0, 10):
+        store.add_episode({"obs": {"x": first + np.arange(3)}, "rewards": [1, 1]}, {"a": 1})
+        store.flush()
+    store.add_column("rewards", lambda own: own["obs"]["x"] + 0.5, replace=True)
+    for factor in (2, 3):
+        store.add_column(
+            "obs/y",
+            lambda own, n=factor: n * (own["obs"]["x"][0] + np.arange(3)),
+            replace=factor > 2,
+        )
+    store.update_meta([1], {"b": 2})
+    index = stock_reader.index_of(path)
+    assert index["read_features"] == ["columns", "labels"]
+    last = stock_reader.episodes_of(path, index["tables"]["default"])[1]
+    assert (last["meta"], last["reward_sum"]) == ({"a": 1, "b": 2}, 22)
+    assert [(step["rewards"], step["next_obs"]) for step in last["steps"]] == [
+        (10.5, {"x": 11, "y": 33}),
+        (11.5, {"x": 12, "y": 36}),
+    ]

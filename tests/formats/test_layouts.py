@@ -72,7 +72,7 @@ def test_maniskill(tmp_path, path):
     assert_holds_the_final_obs(path)
     assert_terminated_then_truncated(path)
     assert column(path, "env_states") == [(-np.array(rows)).tolist() for rows in OBS]
-    assert [each["meta"] for each in held(path)] == metas
+    assert [each["meta"] for each in held(path)] == [own | {"source": "data.h5"} for own in metas]
 
 
 def test_rllib_parquet_episodes_go_on_across_files(tmp_path, path):

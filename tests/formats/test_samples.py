@@ -146,7 +146,7 @@ def test_rlds(path):
     assert column(path, "rewards") == expected(scene.reward)
     assert_has_the_flags(path)
     assert part(path, "meta") == [
-        {"number": n, "task": task, "split": "val" if n == 2 else "train"}
+        {"number": n, "task": task, "split": "val" if n == 2 else "train", "source": "rlds"}
         for n, task in enumerate(scene.TASKS)
     ]
 
@@ -282,7 +282,8 @@ def test_the_shape_that_ray_has_pickled(path):
 
 @pytest.mark.parametrize("name", ["lerobot_v3", "rlds", "dopamine", "dreamerv3", "isaac_lab"])
 def test_a_zip_of_a_dataset_gives_the_same(tmp_path, path, name):
-    import_dataset(shutil.make_archive(str(tmp_path / "data"), "zip", SAMPLES, name), path)
+    file = Path(shutil.make_archive(str(tmp_path / "data"), "zip", SAMPLES, name))
+    import_dataset(file.rename(tmp_path / name), path)
     import_dataset(SAMPLES / name, tmp_path / "plain")
     assert plain(held(path)) == plain(held(tmp_path / "plain"))
 

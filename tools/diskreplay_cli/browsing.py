@@ -1,4 +1,7 @@
-"""`diskreplay episodes`."""
+"""Opening a version of a store, choosing episodes, and `diskreplay episodes`."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -7,6 +10,27 @@ from diskreplay.offline import select_episodes
 from diskreplay_cli.output import Facts, as_text, counted, say, table
 
 _LISTED = ("id", "length", "return", "finished", "meta")
+
+
+def version_named(path: str, text: str | None) -> int | str | None:
+    """What `--version` means: a tag, or else a number."""
+    if text is None or not text.isdecimal():
+        return text
+    with dr.open(path, cache=0) as store:
+        return text if text in store.tags else int(text)
+
+
+def opened(path: str, name: str, version: str | None) -> dr.Store:
+    """A table, for a command that reads it."""
+    return dr.open(path, table=name, version=version_named(path, version), cache=0)
+
+
+def chosen(store: dr.Store, ids: Sequence[int], conditions: Facts) -> Any:
+    """The ids that meet the conditions of `select_episodes`, among `ids` if there are any."""
+    found = select_episodes(store, **conditions)
+    for episode_id in np.setdiff1d(ids, store.episodes()["id"]).tolist():
+        store.episode(episode_id, [])  # Raises.
+    return found[np.isin(found, ids)] if ids else found
 
 
 def episodes(

@@ -1,10 +1,12 @@
-"""`diskreplay import` and `diskreplay export`."""
+"""`diskreplay import`, `export` and `copy`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 
+import diskreplay as dr
+from diskreplay_cli import browsing
 from diskreplay_cli.output import Facts, counted, say
 
 
@@ -20,6 +22,23 @@ def progress(verb: str) -> Iterator[Callable[[int], None]]:
 
     with Console(stderr=True).status(verb, spinner="line") as status:
         yield count
+
+
+def chosen(path: str, table: str, ids: list[int], conditions: Facts, version: str | None) -> Facts:
+    """The `version` and the `episodes` that a command's flags mean."""
+    if not ids and not conditions:
+        return {"version": browsing.version_named(path, version)}
+    with browsing.opened(path, table, version) as store:
+        if not len(episodes := browsing.chosen(store, ids, conditions)):
+            raise dr.EmptyError(f"No episode of table {table!r} meets these conditions.")
+        return {"version": store.version, "episodes": episodes}
+
+
+def show_copied(found: Facts) -> None:
+    """Print what was written."""
+    say(f"Copied version {found['version']}.", "bold")
+    for name, each in found["tables"].items():
+        say(f"Table {name!r}: {_amount(each)}")
 
 
 def show_imported(found: Facts) -> None:

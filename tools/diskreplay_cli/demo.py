@@ -40,7 +40,8 @@ def run(folder: str | None) -> None:
             raise click.ClickException("The priorities did not come back.")
         say(f"   All {len(before):,} priorities came back ({len(set(before)):,} distinct weights).")
         say("4. diskreplay info", "bold")
-        info.show(info.facts(path))
+        with dr.open(path, cache=0) as store:
+            info.show(info.facts(store))
 
 
 def _in_new_process(stage: Callable[[str], T], path: str) -> T:

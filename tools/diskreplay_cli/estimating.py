@@ -8,14 +8,17 @@ import click
 import numpy as np
 
 import diskreplay as dr
+from diskreplay_cli import browsing
 from diskreplay_cli.output import Facts, say, size, table
 
 _SHAPE = re.compile(r"(bool|u?int(?:8|16|32|64)|float(?:16|32|64))(?::([1-9]\d*(?:x[1-9]\d*)*))?")
 
 
-def of_store(path: str, name: str, capacity: int, cache: str | None, **writing: Any) -> Facts:
+def of_store(
+    path: str, name: str, version: str | None, capacity: int, cache: str | None, **writing: Any
+) -> Facts:
     """By the compression that a table has reached, and the rate at which it was written."""
-    with dr.open(path, table=name, cache=0) as store:
+    with browsing.opened(path, name, version) as store:
         return dr.estimate(store, capacity, cache=cache, **writing)
 
 

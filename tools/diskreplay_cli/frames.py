@@ -8,21 +8,25 @@ import click
 import numpy as np
 
 _MOST_CHANNELS = 4
-_IN_A_STRIP = 8
+_QUALITY = 85
 _MILLISECONDS_A_FRAME = 50
 # Pillow joins equal frames, and a frame can last at most 655 seconds.
 _FRAMES_AT_ONCE = 1024
 _GIF_TRAILER = b";"
 
 
-def rows_for_strip(count: int) -> list[int]:
-    """A few of `count` rows, from the first to the last."""
-    return list(np.unique(np.linspace(0, count - 1, _IN_A_STRIP).round().astype(int)).tolist())
-
-
 def png(rows: Any) -> bytes:
     """Frames side by side."""
     _image(np.hstack(list(_plain(rows)))).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def jpeg(rows: Any, longest_side: int) -> bytes:
+    """Frames side by side, each shrunk to fit a square."""
+    plain = _plain(rows)
+    image, scale = _image(np.hstack(list(plain))), min(longest_side / max(plain.shape[1:3]), 1)
+    size = [max(round(side * scale), 1) for side in image.size]
+    image.resize(size).save(file := io.BytesIO(), "JPEG", quality=_QUALITY)
     return file.getvalue()
 
 

@@ -21,29 +21,28 @@ _KERNELS = {
 }
 
 
-def facts(path: str) -> Facts:
+def facts(store: dr.Store) -> Facts:
     """What the store holds, at one version."""
-    with dr.open(path, cache=0) as store:
-        stats = {name: store.table(name).stats() for name in store.tables}
-        freeable = dr.freeable(path)
-        return {
-            "path": store.path,
-            "version": store.version,
-            "tables": {
-                name: {key: stats[name][key] for key in _TABLE_FACTS}
-                | ({"attrs": attrs} if (attrs := store.table(name).attrs) else {})
-                for name in stats
-            },
-            "tags": store.tags,
-            "kernels": kernels.IN_USE,
-            "freeable_bytes": sum(freeable.values()),
-            "freeable": freeable,
-            "priority_runs": [
-                {"run": run, "table": name, "steps": len(priorities)}
-                for name in stats
-                for run, priorities in live_priorities(store.table(name))
-            ],
-        }
+    stats = {name: store.table(name).stats() for name in store.tables}
+    freeable = dr.freeable(store.path)
+    return {
+        "path": store.path,
+        "version": store.version,
+        "tables": {
+            name: {key: stats[name][key] for key in _TABLE_FACTS}
+            | ({"attrs": attrs} if (attrs := store.table(name).attrs) else {})
+            for name in stats
+        },
+        "tags": store.tags,
+        "kernels": kernels.IN_USE,
+        "freeable_bytes": sum(freeable.values()),
+        "freeable": freeable,
+        "priority_runs": [
+            {"run": run, "table": name, "steps": len(priorities)}
+            for name in stats
+            for run, priorities in live_priorities(store.table(name))
+        ],
+    }
 
 
 def show(store: Facts) -> None:

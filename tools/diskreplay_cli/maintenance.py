@@ -51,7 +51,7 @@ def show_collected(found: Facts) -> None:
     say(f"{verb} {counted(len(found['files']), 'file')} ({size(found['bytes'])}).")
 
 
-def tag(path: str, name: str | None, *, delete: bool, dry_run: bool) -> Facts:
+def tag(path: str, name: str | None, *, delete: bool, replace: bool, dry_run: bool) -> Facts:
     """Add or remove a tag, and return all tags."""
     with dr.open(path) as store:  # Mode "a" would make a store of a mistyped path.
         tags, version = store.tags, store.version
@@ -59,9 +59,12 @@ def tag(path: str, name: str | None, *, delete: bool, dry_run: bool) -> Facts:
         return {"tags": tags}
     if dry_run:
         others = {other: number for other, number in tags.items() if other != name}
-        return {"tags": others if delete else {name: version} | tags}
+        return {"tags": others if delete else {name: version} | (others if replace else tags)}
     with dr.open(path, "a") as store:
-        (store.untag if delete else store.tag)(name)
+        if delete:
+            store.untag(name)
+        else:
+            store.tag(name, replace=replace)
         return {"tags": store.tags}
 
 

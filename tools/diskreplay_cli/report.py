@@ -13,8 +13,9 @@ from diskreplay.offline.duplicates import repeated_episodes
 from diskreplay.offline.images import is_image
 from diskreplay.offline.priorities import live_priorities
 from diskreplay.offline.statistics import final_obs_stats, leaf_stats
+from diskreplay_cli import episode_table
 from diskreplay_cli.output import Facts, counted
-from diskreplay_cli.steps import leaves_of
+from diskreplay_cli.steps import dimension_names, leaves_of
 
 _BINS = 30
 _POINTS = 200
@@ -36,7 +37,8 @@ def facts(store: dr.Store) -> Facts:
     is_finite = np.isfinite(episodes["return"])
     returns, ids = episodes["return"][is_finite], episodes["id"][is_finite]
     parts = np.array_split(returns, min(len(returns), _POINTS)) if len(returns) else []
-    extremes = {"best": returns.argmax(), "worst": returns.argmin()} if len(returns) else {}
+    differ = len(returns) and returns.max() > returns.min()
+    extremes = {"best": returns.argmax(), "worst": returns.argmin()} if differ else {}
     return {
         "path": store.path,
         "version": store.version,
@@ -52,6 +54,8 @@ def facts(store: dr.Store) -> Facts:
             | {"meta": episodes["meta"][is_finite][row], "frames": _strips(store, ids[row])}
             for rank, row in extremes.items()
         },
+        "meta": episode_table.meta_counts(episodes),
+        "listing": episode_table.listing(store, episodes, [ids[row] for row in extremes.values()]),
     }
 
 
@@ -70,7 +74,7 @@ def _histogram(values: Any) -> Facts:
 def _columns(store: dr.Store, episodes: Facts) -> tuple[Facts, list[str]]:
     """Statistics of each leaf of real numbers. Of one with images, only a few episodes are read."""
     few = np.unique(np.linspace(0, len(episodes["id"]) - 1, _EPISODES_FOR_IMAGES).astype(int))
-    found, warnings, schema = {}, [], scanning.schema_of(store)
+    found, warnings, schema, attrs = {}, [], scanning.schema_of(store), store.attrs
     for path, column in schema.columns.items():
         label, dtype, shape = (
             "/".join(map(str, column.keys)),
@@ -84,6 +88,9 @@ def _columns(store: dr.Store, episodes: Facts) -> tuple[Facts, list[str]]:
         steps = int(episodes["length"][rows].sum())
         each = leaf_stats(store, path, episodes["id"][rows])
         found[label] = {"dtype": str(dtype), "shape": shape, "steps": steps, **_pooled(each)}
+        if shape and not has_images:
+            names = dimension_names(attrs, label, shape)
+            found[label]["dimensions"] = _dimensions(each, names)
         warnings += _not_finite(label, each, steps) + _constant(label, each, has_images=has_images)
         del each  # For a large frame, it is hundreds of megabytes.
         if path in schema.obs and dtype.kind == "f":
@@ -107,6 +114,14 @@ def _pooled(each: Any) -> Facts:
         variance = average(lambda part: deviations[part] ** 2 + (means[part] - mean) ** 2)
     figures = mean, np.sqrt(variance), np.nanmin(each.min), np.nanmax(each.max)
     return dict(zip(("mean", "std", "min", "max"), map(float, figures), strict=True))
+
+
+def _dimensions(each: Any, names: list[str]) -> list[Facts]:
+    figures = {key: np.ravel(getattr(each, key)) for key in ("mean", "std", "min", "max")}
+    return [
+        {"name": name} | {key: float(values[place]) for key, values in figures.items()}
+        for place, name in enumerate(names)
+    ]
 
 
 def _not_finite(label: str, each: Any, steps: int) -> list[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from faults import damage, hosts, injection, kills, rules
+from faults import changes, damage, hosts, injection, kills, rules
 
 folder_option = click.option(
     "--folder",
@@ -24,7 +24,8 @@ def main() -> None:
 @folder_option
 def inject_command(folder: Path) -> None:
     """A crash, a power loss and errors at every system call."""
-    click.echo(injection.run(folder))
+    for scenario in (injection.SCENARIO, changes.SCENARIO):
+        click.echo(injection.run(folder, scenario))
 
 
 @main.command("kill")
@@ -34,6 +35,14 @@ def kill_command(paths: tuple[str, ...], count: int) -> None:
     """SIGKILLs of 8 writers. PATHS are one new store, through each mount, or its URL."""
     with tempfile.TemporaryDirectory() as folder:
         click.echo(kills.run(paths or [folder], count))
+
+
+@main.command("kill-changes")
+@click.option("--count", default=500, show_default=True)
+def kill_changes_command(count: int) -> None:
+    """SIGKILLs of a process that adds columns, labels and restores."""
+    with tempfile.TemporaryDirectory() as folder:
+        click.echo(changes.run_kills(folder, count))
 
 
 @main.command("damage")

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import diskreplay as dr
@@ -34,7 +34,15 @@ class _Promised:
     priorities: list[int] = field(default_factory=lambda: [1])
 
 
-def run(folder: Path, every: int = 1) -> dict[str, int]:
+class Scenario(NamedTuple):
+    """A `life` keeps up to date what is `promised`, and `check` raises unless a store has that."""
+
+    promised: Callable[[], Any]
+    life: Callable[[Path, Any], None]
+    check: Callable[[Path, Any], None]
+
+
+def run(folder: Path, scenario: Scenario, every: int = 1) -> dict[str, int]:
     """Inject at each `every`-th call. Returns how many calls and cases there were."""
     with (
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
@@ -43,20 +51,20 @@ def run(folder: Path, every: int = 1) -> dict[str, int]:
         mock.patch.object(logging.getLogger("diskreplay"), "disabled", True),
         warnings.catch_warnings(action="ignore", category=dr.CapacityWarning),  # After ENOSPC.
     ):
-        calls, images = _crashes(folder, every)
+        calls, images = _crashes(folder, scenario, every)
         for call in range(0, calls, every):
             for number, after_success in _ERRORS:
-                _error(folder, call, number, after_success)
+                _error(folder, scenario, call, number, after_success)
     return {"calls": calls, "distinct images": images, "errors": 3 * len(range(0, calls, every))}
 
 
 def _life(path: Path, promised: _Promised) -> None:
-    store = _patiently(lambda: dr.open(path, "a", flush_every=None))
+    store = patiently(lambda: dr.open(path, "a", flush_every=None))
 
     def add(*numbers: int) -> None:
         for number in numbers:
-            _patiently(lambda: store.add_episode(episode(number)))  # noqa: B023
-        _patiently(store.flush)
+            patiently(lambda: store.add_episode(episode(number)))  # noqa: B023
+        patiently(store.flush)
         promised.flushed |= set(numbers)
 
     def delete() -> None:
@@ -70,29 +78,29 @@ def _life(path: Path, promised: _Promised) -> None:
             store.tag("early")
 
     add(1, 2)
-    _patiently(tag)
+    patiently(tag)
     promised.tagged = {1, 2}
     add(3, 4)
-    sampler = _patiently(lambda: dr.Sampler(store, selector=_SELECTOR))
+    sampler = patiently(lambda: dr.Sampler(store, selector=_SELECTOR))
     for priority in (2, 4):
         sampler.update_priorities(sampler.ids()[:1], [priority])
         promised.priorities.append(priority)
-        _patiently(sampler.flush)
+        patiently(sampler.flush)
         promised.priorities = [priority]
     promised.flushed.remove(3)
-    _patiently(delete)
+    patiently(delete)
     promised.deleted.add(3)
     add(5)
     with mock.patch("diskreplay.write.compaction._MOST_MERGED", 1):  # Leaves enough for pages.
-        _patiently(lambda: dr.compact(path))
-    _patiently(lambda: dr.gc(path, grace=0))
+        patiently(lambda: dr.compact(path))
+    patiently(lambda: dr.gc(path, grace=0))
     add(6)
-    _patiently(lambda: dr.compact(path))
-    _patiently(lambda: dr.gc(path, grace=0))
-    _patiently(store.close)
+    patiently(lambda: dr.compact(path))
+    patiently(lambda: dr.gc(path, grace=0))
+    patiently(store.close)
 
 
-def _patiently(action: Callable[[], T]) -> T:
+def patiently(action: Callable[[], T]) -> T:
     """One call fails, so the second try must work. The error must be one of ours."""
     try:
         return action()
@@ -122,15 +130,18 @@ def _check(path: Path, promised: _Promised) -> None:
         raise WrongDataError(found["damage"])
 
 
+SCENARIO = Scenario(_Promised, _life, _check)
+
+
 @contextlib.contextmanager
 def _root(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=folder) as root:
         yield Path(root).resolve()
 
 
-def _crashes(folder: Path, every: int) -> tuple[int, int]:
-    promised, calls = _Promised(), 0
-    cases: dict[tuple[tuple[tuple[str, bytes], ...], str], _Promised] = {}
+def _crashes(folder: Path, scenario: Scenario, every: int) -> tuple[int, int]:
+    promised, calls = scenario.promised(), 0
+    cases: dict[tuple[tuple[tuple[str, bytes], ...], str], Any] = {}
 
     def watch(name: str, call: Callable[[], Any]) -> Any:
         nonlocal calls
@@ -140,18 +151,20 @@ def _crashes(folder: Path, every: int) -> tuple[int, int]:
         return call()
 
     with _root(folder) as root, (disk := Disk(root, watch)).installed():
-        _life(root / "store", promised)
+        scenario.life(root / "store", promised)
     for (files, _), then in cases.items():
         with _root(folder) as root:
             for name, data in files:
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 (root / name).write_bytes(data)
-            _check(root / "store", then)
+            scenario.check(root / "store", then)
     return calls, len(cases)
 
 
-def _error(folder: Path, failing: int, number: int, after_success: bool) -> None:
-    promised, calls, failed = _Promised(), -1, ""
+def _error(
+    folder: Path, scenario: Scenario, failing: int, number: int, after_success: bool
+) -> None:
+    promised, calls, failed = scenario.promised(), -1, ""
 
     def fail(name: str, call: Callable[[], Any]) -> Any:
         nonlocal calls, failed
@@ -169,8 +182,8 @@ def _error(folder: Path, failing: int, number: int, after_success: bool) -> None
     with _root(folder) as root:
         try:
             with Disk(root, fail).installed():
-                _life(root / "store", promised)
-            _check(root / "store", promised)
+                scenario.life(root / "store", promised)
+            scenario.check(root / "store", promised)
         except Exception as error:
             error.add_note(f"Call {failing} ({failed}) failed, {after_success=}.")
             raise

@@ -41,7 +41,7 @@ _GUARDS = [
     ("a_writer_that_keeps", _COMMIT, " if each[0] > index.version]", "]"),
     ("the_horizon_never", _COLLECTION, "max(horizon, index.horizon)", "horizon"),
     ("files_stay", _COLLECTION, "needed = swept.files() | past.files", "needed = swept.files()"),
-    ("a_segment_below", _WRITER, "refuse_below_horizon(index, batch.written.values())", "pass"),
+    ("a_segment_below", _WRITER, "refuse_below_horizon(index, (entry", "(index, (entry"),
     ("a_segment_below", _WRITER, ">= self.log.refresh().horizon:", ">= 0:"),
     ("a_commit_that_landed", _WRITER, ".finish, batch.commit,", ".commit,"),
     (
@@ -53,7 +53,12 @@ _GUARDS = [
     ("a_batch_that_landed", "write/pending.py", "batch.commit.is_in(index)", "batch.has_landed"),
     ("a_merge_below", "write/compaction.py", ">= newest.horizon", ">= 0"),
     ("a_page_below", "storage/paging.py", "if newest.horizon > index.version:", "if False:"),
-    ("a_transaction_below", "store/transaction.py", "refuse_below_horizon(index, entries)", "pass"),
+    (
+        "a_transaction_below",
+        "store/staging.py",
+        "refuse_below_horizon(index, copies.values())",
+        "pass",
+    ),
     ("a_stalled_collector", _COLLECTION, " and names.version_seen(name) < limit", ""),
     ("only_the_sweep", _COLLECTION, "if swept.sweep != swept.version:", "if False:"),
     ("the_floor_rises_before", _COLLECTION, "log.raise_floor(backend, floor)", "pass"),

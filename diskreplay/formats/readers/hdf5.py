@@ -74,7 +74,8 @@ def read_d4rl(source: Path, assembler: Assembler) -> None:
         leaves, where = hdf5.datasets(root, assembler.naming.opening), str(source)
         is_own = "episode_metas" in leaves
         metas = json.loads(leaves.pop("episode_metas")[()]) if is_own else ()
-        assembler.keep_own(json.loads(root.attrs.get(OWN_ATTRIBUTE, "{}")))
+        if is_own:
+            assembler.keep_own(json.loads(root.attrs.get(OWN_ATTRIBUTE, "{}")))
         stops = arrays.stated_stops(leaves, where, assembler)
         columns = assembler.naming.columns(
             leaves, FLAT_NAMES, where, "obs", "actions", "terminateds"

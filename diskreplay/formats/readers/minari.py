@@ -52,7 +52,8 @@ def read(source: Path, assembler: Assembler) -> None:
     file = folder / "main_data.hdf5" if folder else source
     for where, stored, meta in _from_hdf5(file, assembler) if is_hdf5 else _from_arrow(file.parent):
         require(stored, where, "observations", "actions")
-        own = json.loads(meta.pop(OWN_ATTRIBUTE, "{}"))
+        if own := json.loads(meta.pop(OWN_ATTRIBUTE, "{}")):
+            assembler.keep_own({})  # Early exports are marked only here.
         stored |= {name: _decoded(space, stored[name], assembler) for name, space in spaces.items()}
         count = blocks.length(stored["actions"]) - (not is_hdf5)
         if INFOS_AS_TEXT in stored:  # Ours has all of them, and its arrays only some.

@@ -57,8 +57,8 @@ def _read_file(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
 def _read_own(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
     assembler.choices.refuse_cuts("an export", *FURTHER_CUTS)
     stops, metas = sizes.whole(leaves, "episode_ends"), leaves.pop("episode_metas")
-    if OWN_ATTRIBUTE in leaves:
-        assembler.keep_own(json.loads(sizes.whole(leaves, OWN_ATTRIBUTE)[0]))
+    own = sizes.whole(leaves, OWN_ATTRIBUTE)[0] if OWN_ATTRIBUTE in leaves else "{}"
+    assembler.keep_own(json.loads(own))
     columns = assembler.naming.columns(leaves, {}, where)
     texts = (metas[row : row + 1][0] for row in range(len(metas)))
     count = blocks.row_count(columns, where)

@@ -29,7 +29,8 @@ class VideoFile:
             opened = stack.enter_context(file.open("rb"))
             self._container = stack.enter_context(av.open(opened, format="mp4"))
             self._stream = stream = self._container.streams.video[0]
-            stream.thread_type, decoder = "AUTO", stream.codec_context
+            decoder = stream.codec_context
+            decoder.thread_type = "AUTO"
             self.shape = height, width, _ = decoder.height, decoder.width, 3
             sizes.check_step(str(file), height * width * 3)
             decoder.options = {"max_pixels": str(4 * max(height, 256) * max(width, 256))}

@@ -34,7 +34,8 @@ def read(source: Path, assembler: Assembler) -> None:
         assembler.choices.refuse_cuts("diffusion_policy", *FURTHER_CUTS)
         stops = sizes.whole(leaves, _ENDS)
         own: Any = files.root.attrs.get(OWN_ATTRIBUTE, {})
-        assembler.keep_own(own)
+        if own:
+            assembler.keep_own(own)
         usual = own.get("paths", {"action": "actions"}) if own else _usual_names(leaves, assembler)
         columns = assembler.naming.columns(leaves, usual, where)
         count = blocks.row_count(columns, where)

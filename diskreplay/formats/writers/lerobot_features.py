@@ -139,7 +139,7 @@ def stats(features: list[Feature], export: Export) -> dict[str, Any]:
             column_stats(
                 export.store,
                 [shown_path(keys)],
-                episodes=ids[some] if is_visual else None,
+                episodes=ids[some] if is_visual else ids,
                 quantiles=list(shares.values()),
                 per_channel=is_visual,
             ),
@@ -181,7 +181,7 @@ def _feature(column: Column) -> Feature:
 def _is_regular(export: Export, fps: float) -> bool:
     """Whether the table's `timestamp` is the one that would be written."""
     dtype = time_dtype(export, fps)
-    for episode in scanning.Listing(export.store):
+    for episode in scanning.Listing(export.store, ids=export.listed["id"]):
         for start, stop in episode.block_bounds():
             own = episode.read(start, stop, ["timestamp"])["timestamp"]
             if own.dtype != dtype or not np.array_equal(

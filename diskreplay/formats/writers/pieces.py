@@ -39,13 +39,18 @@ class Piece(NamedTuple):
 
 
 class Export:
-    """A table that has steps. `listed` has the keys of `Store.episodes()`."""
+    """The episodes with these ids, or all, of a table that has some.
 
-    def __init__(self, store: Store, target: Path, progress: Callable[[int], object]) -> None:
+    `listed` has the keys of `Store.episodes()`.
+    """
+
+    def __init__(
+        self, store: Store, ids: Array | None, target: Path, progress: Callable[[int], object]
+    ) -> None:
         self.store = store
         # Where it will be. A writer is given another path, which then takes this one's place.
         self.target = target
-        self.listed = scanning.Listing(store).facts
+        self.listed = scanning.Listing(store, ids=ids).facts
         self.schema = scanning.schema_of(store)
         self.all_have_final_obs = bool(self.listed["has_final_obs"].all())
         # What formats have no place for, of the table as a whole.
@@ -72,7 +77,7 @@ class Export:
                 self.note(note.format(_options.listed([shown_path(c.keys) for c in own])))
         paths = {flat_path(c.keys) for c in binary}
         paths |= {f"next_{path}" for path in paths if top_of(path) == "obs"}
-        listing = scanning.Listing(self.store, as_packets)
+        listing = scanning.Listing(self.store, as_packets, self.listed["id"])
         facts = listing.facts
         for episode, finished, meta in zip(listing, facts["finished"], facts["meta"], strict=True):
             about = {

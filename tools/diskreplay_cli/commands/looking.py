@@ -1,18 +1,18 @@
 """The commands that only read a store."""
 
-import contextlib
-import json
 from typing import Any
 
 import click
 
 from diskreplay_cli import stopping
 from diskreplay_cli.commands.flags import (
+    filter_options,
     json_option,
     limit_option,
     pairs,
     store_argument,
     table_option,
+    version_option,
 )
 
 group = click.Group()
@@ -20,12 +20,14 @@ group = click.Group()
 
 @group.command()
 @store_argument
+@version_option
 @json_option
-def info(store: str, as_json: bool) -> None:
+def info(store: str, version: str | None, as_json: bool) -> None:
     """Show a store's tables, columns and sizes."""
-    from diskreplay_cli import info, output
+    from diskreplay_cli import browsing, info, output
 
-    output.report(info.facts(store), info.show, as_json=as_json)
+    with browsing.opened(store, "default", version) as opened:
+        output.report(info.facts(opened), info.show, as_json=as_json)
 
 
 @group.command()
@@ -33,24 +35,16 @@ def info(store: str, as_json: bool) -> None:
 @table_option
 @click.option("--sort", type=click.Choice(["id", "return", "length"]), default="id")
 @click.option("--descending", is_flag=True, help="The largest first.")
-@click.option("--min-return", type=float)
-@click.option("--max-return", type=float)
-@click.option("--min-length", type=int)
-@click.option("--max-length", type=int)
-@click.option("--meta", multiple=True, callback=pairs, metavar="KEY=VALUE", help="JSON, or text.")
+@filter_options
 @limit_option
+@version_option
 @json_option
-def episodes(
-    store: str, table: str, sort: str, descending: bool, limit: int, as_json: bool, **given: Any
-) -> None:
+def episodes(store: str, table: str, version: str | None, as_json: bool, **options: Any) -> None:
     """List episodes."""
-    import diskreplay as dr
     from diskreplay_cli import browsing, output
 
-    given["meta"] = {key: _json_or_text(text) for key, text in given["meta"].items()} or None
-    conditions = {name: value for name, value in given.items() if value is not None}
-    with dr.open(store, table=table, cache=0) as opened:
-        found = browsing.episodes(opened, conditions, sort=sort, descending=descending, limit=limit)
+    with browsing.opened(store, table, version) as opened:
+        found = browsing.episodes(opened, **options)
     output.report(found, browsing.show_episodes, as_json=as_json)
 
 
@@ -61,6 +55,8 @@ def episodes(
 @limit_option
 @click.option("--frames", type=click.Path(dir_okay=False), help="Write this .gif or .png.")
 @click.option("--column", help="The image column for --frames. By default, the first.")
+@click.option("-o", "--output", "file", help="Write an HTML page that plays it, and print no step.")
+@version_option
 @json_option
 def show(
     store: str,
@@ -69,33 +65,41 @@ def show(
     limit: int,
     frames: str | None,
     column: str | None,
+    file: str | None,
+    version: str | None,
     as_json: bool,
 ) -> None:
     """Show the steps of the EPISODE with this id."""
-    import diskreplay as dr
     from diskreplay.offline.scanning import find_episode
-    from diskreplay_cli import steps
+    from diskreplay_cli import browsing, steps
+    from diskreplay_cli.pages import episode as page
 
-    with stopping.cleanly(), dr.open(store, table=table, cache=0) as opened:
+    if file is not None and as_json:
+        raise click.UsageError("Give either --output or --json.")
+    with stopping.cleanly(), browsing.opened(store, table, version) as opened:
         found = find_episode(opened, episode)
         if frames is not None:
             steps.write_frames(found, column, frames)
-        (steps.print_json if as_json else steps.print_table)(found, limit)
+        if file is not None:
+            page.write(found, file)
+        else:
+            (steps.print_json if as_json else steps.print_table)(found, limit)
 
 
 @group.command()
 @store_argument
 @click.option("-o", "--output", "file", default="report.html", show_default=True)
 @table_option
+@version_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and write no page.")
-def report(store: str, file: str, table: str, as_json: bool) -> None:
-    """Write one HTML page with distributions, statistics, frames and warnings."""
-    import diskreplay as dr
-    from diskreplay_cli import output, report, report_page
+def report(store: str, file: str, table: str, version: str | None, as_json: bool) -> None:
+    """Write one HTML page with distributions, statistics, episodes, frames and warnings."""
+    from diskreplay_cli import browsing, output, report
+    from diskreplay_cli.pages import report as page
 
-    with stopping.cleanly(), dr.open(store, table=table, cache=0) as opened:
+    with stopping.cleanly(), browsing.opened(store, table, version) as opened:
         found = report.facts(opened)
-        output.report(found, lambda _: report_page.write(found, file), as_json=as_json)
+        output.report(found, lambda _: page.write(found, file), as_json=as_json)
 
 
 @group.command()
@@ -106,6 +110,7 @@ def report(store: str, file: str, table: str, as_json: bool) -> None:
 @click.option("--steps-per-second", type=float, help="By default, the STORE's measured rate.")
 @click.option("--grace", type=float, metavar="SECONDS", help="As in open().  [default: 300]")
 @table_option
+@version_option
 @json_option
 def estimate(
     store: str | None,
@@ -113,6 +118,7 @@ def estimate(
     column: dict[str, str],
     cache: str | None,
     table: str,
+    version: str | None,
     as_json: bool,
     **writing: float | None,
 ) -> None:
@@ -124,11 +130,5 @@ def estimate(
     if store is None:
         found = estimating.of_shapes(column, capacity, cache, **writing)
     else:
-        found = estimating.of_store(store, table, capacity, cache, **writing)
+        found = estimating.of_store(store, table, version, capacity, cache, **writing)
     output.report(found, estimating.show, as_json=as_json)
-
-
-def _json_or_text(text: str) -> Any:
-    with contextlib.suppress(ValueError):
-        return json.loads(text)
-    return text

@@ -7,13 +7,28 @@ import click
 from diskreplay_cli import stopping
 from diskreplay_cli.commands.flags import (
     codecs_by_column,
+    filter_options,
+    ids,
     json_option,
+    names,
     pairs,
     store_argument,
     table_option,
+    version_option,
 )
 
 group = click.Group()
+ids_option = click.option(
+    "--ids", multiple=True, callback=ids, metavar="ID,...", help="Only these episodes."
+)
+codec_option = click.option(
+    "--codec",
+    "codecs",
+    multiple=True,
+    callback=codecs_by_column,
+    metavar="COLUMN=video|jpeg|lossless",
+    help="How to store a column of frames, such as obs/wrist=video.",
+)
 
 
 @group.command("import")
@@ -29,7 +44,11 @@ group = click.Group()
     help="Which of the source's names is what, such as obs=x,y or episode=run.",
 )
 @click.option(
-    "--drop", multiple=True, metavar="NAME,...", help="Leave out these names or patterns."
+    "--drop",
+    multiple=True,
+    callback=names,
+    metavar="NAME,...",
+    help="Leave out these names or patterns.",
 )
 @click.option("--axes", help='What the first axes count: "time", "episode,time" or "time,env".')
 @click.option(
@@ -37,25 +56,17 @@ group = click.Group()
 )
 @click.option("--ignore-terminals", is_flag=True, help="For flat arrays: terminals cut no episode.")
 @click.option("--keep-last-row", is_flag=True, help="For RLDS: the row with is_last is a step.")
-@click.option(
-    "--codec",
-    "codecs",
-    multiple=True,
-    callback=codecs_by_column,
-    metavar="COLUMN=video|jpeg|lossless",
-    help="How to store a column of frames, such as obs/wrist=video.",
-)
+@codec_option
 @click.option("--again", is_flag=True, help="Even if it was imported before.")
 @table_option
 @json_option
 def import_(
-    source: str, store: str, mapping: dict[str, str], drop: list[str], as_json: bool, **options: Any
+    source: str, store: str, mapping: dict[str, str], as_json: bool, **options: Any
 ) -> None:
     """Add a dataset or another store to a STORE: all of it, or nothing."""
     from diskreplay.formats import import_dataset
     from diskreplay_cli import converting, output
 
-    options["drop"] = [name for names in drop for name in names.split(",")]
     with stopping.cleanly(), converting.progress("Importing") as progress:
         found = import_dataset(source, store, mapping=mapping, progress=progress, **options)
     output.report(found, converting.show_imported, as_json=as_json)
@@ -66,12 +77,52 @@ def import_(
 @click.argument("target")
 @click.option("--format", help="minari, lerobot, d4rl, zarr, npz or parquet; or by the suffix.")
 @table_option
+@ids_option
+@filter_options
+@version_option
 @json_option
-def export(store: str, target: str, as_json: bool, **options: Any) -> None:
-    """Write a table to a new file or folder."""
+def export(
+    store: str, target: str, format: str | None, table: str, as_json: bool, **choice: Any
+) -> None:
+    """Write a table, or some of its episodes, to a new file or folder."""
     from diskreplay.formats import export_dataset
     from diskreplay_cli import converting, output
 
     with stopping.cleanly(), converting.progress("Exporting") as progress:
-        found = export_dataset(store, target, progress=progress, **options)
+        options = converting.chosen(store, table, **choice)
+        found = export_dataset(
+            store, target, format=format, table=table, progress=progress, **options
+        )
     output.report(found, converting.show_exported, as_json=as_json)
+
+
+@group.command()
+@store_argument
+@click.argument("target")
+@click.option("--table", help='Copy only this one. Without it, the choices are for "default".')
+@ids_option
+@filter_options
+@click.option(
+    "--columns", multiple=True, callback=names, metavar="NAME,...", help="Copy only these."
+)
+@codec_option
+@version_option
+@json_option
+def copy(
+    store: str,
+    target: str,
+    table: str | None,
+    columns: list[str],
+    codecs: dict[str, Any],
+    as_json: bool,
+    **choice: Any,
+) -> None:
+    """Write a new store with the same ids: all of a STORE, or some episodes and columns."""
+    import diskreplay as dr
+    from diskreplay_cli import converting, output
+
+    with stopping.cleanly(), converting.progress("Copying") as progress:
+        options = converting.chosen(store, table or "default", **choice)
+        options |= {"table": table, "columns": columns or None, "codecs": codecs}
+        found = dr.copy(store, target, progress=progress, **options)
+    output.report(found, converting.show_copied, as_json=as_json)

@@ -1,4 +1,4 @@
-"""The commands that check and tidy a store."""
+"""The commands that check, tidy and change a store."""
 
 import sys
 from typing import Any
@@ -6,7 +6,14 @@ from typing import Any
 import click
 
 from diskreplay_cli import FINDING
-from diskreplay_cli.commands.flags import dry_run_option, json_option, store_argument, table_option
+from diskreplay_cli.commands.flags import (
+    dry_run_option,
+    filter_options,
+    json_option,
+    json_pairs,
+    store_argument,
+    table_option,
+)
 
 group = click.Group()
 
@@ -78,15 +85,18 @@ def gc(store: str, grace: float | None, dry_run: bool, as_json: bool) -> None:
 @store_argument
 @click.argument("name", required=False)
 @click.option("--delete", is_flag=True, help="Remove the tag, so that its files can be collected.")
+@click.option("--replace", is_flag=True, help="Move the tag, if it is there.")
 @dry_run_option
 @json_option
-def tag(store: str, name: str | None, delete: bool, dry_run: bool, as_json: bool) -> None:
+def tag(
+    store: str, name: str | None, delete: bool, replace: bool, dry_run: bool, as_json: bool
+) -> None:
     """Give the newest version a NAME, which keeps it; and list the tags."""
     from diskreplay_cli import maintenance, output
 
     if delete and name is None:
         raise click.UsageError("--delete needs the NAME of a tag.")
-    found = maintenance.tag(store, name, delete=delete, dry_run=dry_run)
+    found = maintenance.tag(store, name, delete=delete, replace=replace, dry_run=dry_run)
     output.report(found, maintenance.show_tags, as_json=as_json)
 
 
@@ -102,3 +112,43 @@ def delete(store: str, ids: tuple[int, ...], table: str, dry_run: bool, as_json:
 
     found = maintenance.delete(store, table, ids, dry_run=dry_run)
     output.report(found, maintenance.show_deleted, as_json=as_json)
+
+
+@group.command()
+@store_argument
+@click.argument("ids", nargs=-1, type=int)
+@click.option(
+    "--set",
+    "entries",
+    multiple=True,
+    required=True,
+    callback=json_pairs,
+    metavar="KEY=VALUE",
+    help="JSON, or text.",
+)
+@filter_options
+@click.option("--all", "is_for_all", is_flag=True, help="Every episode.")
+@table_option
+@dry_run_option
+@json_option
+def label(store: str, table: str, is_for_all: bool, as_json: bool, **options: Any) -> None:
+    """Merge entries into the meta of episodes, chosen by their IDS or by conditions."""
+    from diskreplay_cli import curating, output
+
+    if is_for_all == bool(options["ids"] or options["conditions"]):
+        raise click.UsageError("Choose episodes by IDS or by conditions; or else give --all.")
+    output.report(curating.label(store, table, **options), curating.show_labelled, as_json=as_json)
+
+
+@group.command()
+@store_argument
+@click.argument("tag")
+@dry_run_option
+@json_option
+def restore(store: str, tag: str, dry_run: bool, as_json: bool) -> None:
+    """Make every table hold what it held at a TAG, as a new version."""
+    from diskreplay_cli import curating, output
+
+    output.report(
+        curating.restore(store, tag, dry_run=dry_run), curating.show_restored, as_json=as_json
+    )

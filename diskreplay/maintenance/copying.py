@@ -1,0 +1,216 @@
+"""`diskreplay.copy`."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageError, reporting
+from diskreplay.maintenance import transcribing
+from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.selection import column_names
+from diskreplay.sampling import delta
+from diskreplay.sampling.chain import Chain
+from diskreplay.sampling.delta_file import Header
+from diskreplay.segment.frames.options import Codecs, checked_codecs
+from diskreplay.segment.paths import leaves
+from diskreplay.segment.schema import Schema, with_schema
+from diskreplay.storage import features, labels, log, names
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.commit import Committer, refuse_below_horizon
+from diskreplay.storage.index import COPIED, REPAIRED, Index, LabelFile, Page, TableState
+from diskreplay.storage.locations import Location, StorageOptions, backend_for, is_url
+from diskreplay.storage.log import Log
+from diskreplay.store.opening import open as open_store
+from diskreplay.store.store import DEFAULT_TABLE, ENVIRONMENT, Store, handle_of
+
+# The attributes that tell what happened to the source, and not what it holds.
+_HISTORY = ("deleted/", "imported/", "restored/", REPAIRED)
+_SPACES = {"obs": "observation_space", "actions": "action_space"}
+
+
+def copy(
+    source: Location,
+    target: Location,
+    *,
+    episodes: Any = None,
+    columns: Iterable[str] | None = None,
+    version: int | str | None = None,
+    codecs: Codecs | None = None,
+    table: str | None = None,
+    progress: Callable[[int], object] | None = None,
+    storage_options: StorageOptions = None,
+) -> dict[str, Any]:
+    """Write a new store with the live steps of another, in one commit and with the same ids.
+
+    Meta, attrs, the environment and saved priorities come along, and tags do not. Returns the
+    `version` that was copied, and the `steps` and `episodes` of each of the `tables`.
+
+    Args:
+        source: A store. Its writers may go on.
+        target: A new or empty folder, or a URL.
+        episodes: Copy only the episodes with these ids.
+        columns: Copy only these, or parts of them such as "obs/state".
+        version: A tag or a number. By default it is the newest.
+        codecs: Other codecs for some columns, as in `open`; None is lossless. Frames whose codec
+            stays keep their bytes.
+        table: Copy only this table. Without it all are copied, and the three choices above are
+            for the table "default".
+        progress: Called with the number of steps that were just written.
+        storage_options: As in `open`, for those of the two that are URLs.
+    """
+    ids = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
+    choice = transcribing.Choice(ids, column_names(columns), checked_codecs(codecs))
+    options = [storage_options if is_url(each) else None for each in (source, target)]
+    backend = backend_for(target, options[1] if any(options) else storage_options)
+    chosen = DEFAULT_TABLE if table is None else table
+    with open_store(
+        source, table=chosen, version=version, cache=0, storage_options=options[0]
+    ) as root:
+        if Path(backend.location).is_relative_to(root.path):
+            raise UsageError(
+                f"The copy {backend.location} lies within its source. Put it elsewhere."
+            )
+        if chosen not in root.tables and (table is not None or choice.is_made):
+            raise UnknownError(
+                f"{root.path} has no table {chosen!r}. Name one of {_options.listed(root.tables)}."
+            )
+        parts = [
+            _Table(root.table(name), choice if name == chosen else transcribing.EVERYTHING)
+            for name in (root.tables if table is None else [table])
+        ]
+        with (
+            reporting(f"Copying to {backend.location} failed", "It holds no step. Try again."),
+            _new_store(backend, handle_of(root).index.store_id) as new,
+        ):
+            _fill(new, handle_of(root).index, parts, progress or (lambda _: None))
+        return {"version": root.version, "tables": {each.name: each.counts for each in parts}}
+
+
+class _Table:
+    """One table of the source. Making it checks the choice."""
+
+    def __init__(self, store: Store, choice: transcribing.Choice) -> None:
+        self._handle, self._choice = handle_of(store), choice
+        self.name, self._index = self._handle.name, self._handle.index
+        if choice.is_made:
+            self._handle.refuse_items()
+        self._old = self._handle.schema
+        self._new = self._old and transcribing.schema_for(self._old, choice)
+        self.counts, self._labels = self._handle.read(self._survey)
+
+    def written(self, draft: Index, backend: Backend, progress: Callable[[int], object]) -> Index:
+        """`draft` with this table, whose files are now in `backend`."""
+        old = self._index.table(self.name)
+        ids = {"next_step_id": old.next_step_id, "next_episode_id": old.next_episode_id}
+        draft = draft.with_table(self.name, TableState(capacity=old.capacity, **ids))  # type: ignore[arg-type]
+        if self._old is None or self._new is None:
+            return draft
+        draft = self._without_stale_spaces(with_schema(draft, self.name, self._new), self._new)
+        source, entries = self._handle.session.backend, []
+        try:
+            for data, entry in transcribing.segments(
+                source, self._index, self.name, self._choice, self._new, draft
+            ):
+                entries.append(entry.renamed(names.new_segment(draft.version)))
+                backend.write(entries[-1].file.name, data)
+                progress(entry.steps)
+        except CorruptionError as error:
+            if error.file in log.load_newest(source).files():
+                raise
+            raise GoneError(
+                f"A writer of {source.location} collected files before they were copied. Tag the "
+                "store, and copy that version."
+            ) from error
+        page = Page(tuple(entries))
+        state = draft.table(self.name).with_pages([page], min(page.kept, old.live))
+        for own in filter(None, self._labels):
+            data = [labels.encode(replace(draft, version=len(state.labels)), self.name, own)]
+            backend.write(name := names.new_labels(draft.version), data)
+            state = replace(state, labels=(*state.labels, LabelFile(name, len(data[0]))))
+        needed = features.including(draft.read_features, [features.LABELS] * bool(state.labels))
+        _copy_priorities(source, backend, self.name, draft.store_id)
+        return replace(draft.with_table(self.name, state), read_features=needed)
+
+    def _survey(self, steps: LiveSteps) -> tuple[dict[str, int], list[labels.Labels]]:
+        ids = self._choice.episodes
+        rows = steps.live_episodes() if ids is None else steps.require_episodes(ids)
+        first, stop = steps.bounds(rows)
+        kept = set(steps.episode_ids(rows).tolist())
+        own = [{n: layer[n] for n in kept & layer.keys()} for layer in steps.labels.layers()]
+        return {"steps": int((stop - first).sum()), "episodes": len(rows)}, own
+
+    def _without_stale_spaces(self, draft: Index, new: Schema) -> Index:
+        """A space no longer describes a column that has lost parts."""
+        described, old = draft.attributes.get(ENVIRONMENT + self.name), self._old or new
+        if not isinstance(described, dict):
+            return draft
+        stale = {
+            s for n, s in _SPACES.items() if leaves(old.tree.get(n)) != leaves(new.tree.get(n))
+        }
+        kept = {key: value for key, value in described.items() if key not in stale}
+        return draft.with_attribute(ENVIRONMENT + self.name, kept)
+
+
+@contextlib.contextmanager
+def _new_store(backend: Backend, store_id: str) -> Iterator[Log]:
+    """An empty store, as a killed copy also leaves one. After an error it is empty, or gone."""
+    is_new = not is_url(backend.location) and not os.path.lexists(backend.location)
+    log.create_if_absent(backend, store_id)
+    new = Log(backend, log.load_newest(backend))
+    if new.index.tables:
+        raise UsageError(
+            f"{backend.location} is a store already. Choose a new folder; or, to add to that store "
+            "under new ids, use `diskreplay import`."
+        )
+    _delete_files(backend, [names.PRIORITIES])
+    try:
+        yield new
+    except BaseException:
+        with contextlib.suppress(OSError):  # What stays, a collection removes.
+            if not new.refresh().tables:
+                _delete_files(backend, [names.SEGMENTS, names.LABELS, names.PRIORITIES])
+                if is_new:
+                    shutil.rmtree(backend.location)
+        raise
+
+
+def _fill(new: Log, old: Index, tables: list[_Table], progress: Callable[[int], object]) -> None:
+    left_out = old.tables.keys() - {each.name for each in tables}
+    attributes = {
+        name: value
+        for name, value in old.attributes.items()
+        if name.partition("/")[2] not in left_out and not name.startswith(_HISTORY)
+    }
+    draft = replace(new.index, attributes=attributes, counters=old.counters, batches=1)
+    draft = draft.with_attribute(COPIED, names.unique())
+    for each in tables:
+        draft = each.written(draft, new.backend, progress)
+
+    def change(index: Index) -> Index:
+        if index.id != draft.id:
+            raise UsageError(f"Another process has meanwhile changed {new.backend.location}.")
+        refuse_below_horizon(index, draft.files())
+        return draft
+
+    Committer(new).commit(change)
+
+
+def _copy_priorities(source: Backend, target: Backend, table: str, store_id: str) -> None:
+    for run in source.list(names.PRIORITIES):
+        folder = f"{names.PRIORITIES}/{run}/{names.folder_for(table)}"
+        if (saved := Chain(source, folder).load()[1]) is not None:
+            header = Header(1, names.unique(), names.unique(), saved.highest, store_id, saved.name)
+            Chain(target, folder).write(1, header, delta.from_snapshot(saved))
+
+
+def _delete_files(backend: Backend, folders: Iterable[str]) -> None:
+    for folder in folders:
+        for name in backend.find(folder):
+            backend.delete(name)

@@ -1,0 +1,44 @@
+"""The entries that `update_meta` has put on top of a table's stored meta."""
+
+import copy
+from collections.abc import Sequence
+
+from diskreplay._arrays import Array
+from diskreplay.errors import reporting
+from diskreplay.storage import labels
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.index import LabelFile
+
+
+class LabelReader:
+    """Fetches files at once, since they may be collected later, and parses them when needed."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.files: Sequence[LabelFile] = ()
+        self._backend = backend
+        self._contents: dict[str, bytes | labels.Labels] = {}
+
+    def follow(self, files: Sequence[LabelFile]) -> None:
+        """Go by these files from now on. If one cannot be read, nothing changes."""
+        if files != self.files:
+            with reporting(f"Reading from {self._backend.location} failed", "Try again."):
+                known = self._contents
+                contents = {n: known.get(n) or labels.read(self._backend, n) for n, _ in files}
+            self.files, self._contents = files, contents
+
+    def layers(self, start: int = 0) -> list[labels.Labels]:
+        """What each file holds from this one on, oldest first."""
+        found = []
+        for name, _ in self.files[start:]:
+            if isinstance(content := self._contents[name], bytes):
+                content = labels.decode(self._backend.location, name, content).labels
+                self._contents[name] = content
+            found.append(content)
+        return found
+
+    def apply(self, episode_ids: Array, metas: Array) -> None:
+        """Merge their entries into these episodes' fresh dicts."""
+        for layer in self.layers():
+            for meta, entries in zip(metas, map(layer.get, episode_ids.tolist()), strict=True):
+                for key, value in entries.items() if entries else ():
+                    meta[key] = copy.deepcopy(value) if isinstance(value, dict | list) else value

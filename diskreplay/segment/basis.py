@@ -1,0 +1,44 @@
+"""What rows were added under, and whether a table can still take them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from diskreplay._arrays import Array
+from diskreplay._options import listed
+from diskreplay.segment.paths import shown_path
+from diskreplay.segment.schema import Schema
+from diskreplay.storage import restoring
+from diskreplay.storage.index import Index
+
+
+class Basis(NamedTuple):
+    """A table's columns, and its last restore. Adding steps or deleting them changes neither."""
+
+    schema: Mapping[str, Any] | None
+    restored: object
+
+
+def basis_of(index: Index, table: str) -> Basis:
+    """That of a table at this version."""
+    return Basis(index.table(table).schema, restoring.mark(index, table))
+
+
+def change_since(basis: Basis, index: Index, table: str) -> str:
+    """For a message: what has happened to the table, which has another basis now."""
+    now = basis_of(index, table)
+    if now.restored != basis.restored or basis.schema is None or now.schema is None:
+        return f"table {table!r} was restored to an earlier version"
+    old, new = (Schema.from_json(each or {}, items=False) for each in (basis.schema, now.schema))
+    names = [shown_path(c.keys) for p, c in new.columns.items() if not new.has_alike(old, p)]
+    return f"the column {listed(names)} of table {table!r} was added or replaced"
+
+
+def still_fit(records: Array, basis: Basis, index: Index, table: str) -> bool:
+    """Whether timeslices that were added under `basis` may be committed on top of `index`."""
+    now = basis_of(index, table)
+    if now.schema != basis.schema:
+        return False
+    if now.restored == basis.restored:
+        return True
+    continued = records["episode_id"][records["first_step"] > 0]
+    return not restoring.closed_episodes(index, table).contains(continued).any()

@@ -1,0 +1,96 @@
+"""`Store.update_meta`."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from diskreplay import _options, _threads
+from diskreplay._arrays import Array
+from diskreplay.errors import UsageError, WrongTypeError
+from diskreplay.read.live_steps import LiveSteps
+from diskreplay.segment.basis import basis_of
+from diskreplay.segment.column import to_json
+from diskreplay.storage import features, labels, names
+from diskreplay.storage.commit import BelowHorizon, refuse_below_horizon
+from diskreplay.storage.index import Index, LabelFile
+from diskreplay.storage.labels import Labels
+from diskreplay.store.handle import Handle
+
+
+class _Outdated(Exception):  # noqa: N818
+    """The table's labels have changed since an update was worked out."""
+
+
+def checked(ids: Array, entries: object) -> Labels:
+    """A user's entries, for all ids or for each, in JSON's types."""
+    if isinstance(entries, Mapping):
+        return dict.fromkeys(ids.tolist(), json.loads(to_json("entries", entries)))
+    if not isinstance(entries, Sequence | np.ndarray) or isinstance(entries, str):
+        raise WrongTypeError(
+            f'entries must be a dict such as {{"good": True}}, or a list with one for each id, '
+            f"got {entries!r:.80}."
+        )
+    if len(entries) != len(ids):
+        raise UsageError(f"Got {len(ids)} ids, but {len(entries)} dicts. Pass one for each id.")
+    found = Labels()
+    for episode_id, own in zip(ids.tolist(), entries, strict=True):
+        _options.instance("Each of the entries", own, Mapping, "a dict")
+        found[episode_id] = {**found.get(episode_id, {}), **json.loads(to_json("entries", own))}
+    return found
+
+
+def update_meta(handle: Handle, new: Labels) -> None:
+    """Merge checked entries into the meta of live episodes."""
+    writer, table = handle.writer().writer, handle.name
+    handle.refuse_items()
+    lead = 0
+    while new:
+        writer.flush()
+        writer.refresh()
+        seen = writer.log.index
+        files, kept, data = handle.read(_merged, seen, new)
+        file = LabelFile(names.new_labels(seen.version + lead), len(data))
+        with writer.reporting("Nothing was changed."), contextlib.suppress(FileNotFoundError):
+            write = partial(writer.log.backend.write, file.name, [data])
+            _threads.uninterrupted(partial(writer.with_room, write, len(data)))
+            with contextlib.suppress(_Outdated, BelowHorizon):
+                change = partial(_with_labels, seen, table, files, (*files[:kept], file))
+                index = writer.commit_in_flush(change)
+                if writer.upkeep is not None:
+                    writer.upkeep.committed(index, busy=False)
+                return
+        # The horizon may have passed its name. Name the next one for a later version.
+        lead = 2 * (writer.log.index.version - seen.version)
+
+
+def _merged(steps: LiveSteps, seen: Index, new: Labels) -> tuple[Sequence[LabelFile], int, bytes]:
+    """The files so far, how many of them stay, and the one that takes the place of the others."""
+    steps.require_episodes(np.fromiter(new, np.int64))
+    files, data = steps.labels.files, labels.encode(seen, steps.table, new)
+    if (kept := labels.kept_apart(files, len(data))) < len(files):
+        found = labels.combined([*steps.labels.layers(kept), new])
+        ids = np.fromiter(found, np.int64)
+        live = {n: found[n] for n in ids[steps.find_episodes(ids) >= 0].tolist()}
+        try:
+            data = labels.encode(seen, steps.table, live)
+        except UsageError:  # Together they are too large.
+            kept = len(files)
+    return files, kept, data
+
+
+def _with_labels(
+    seen: Index, table: str, old: Sequence[LabelFile], new: tuple[LabelFile, ...], index: Index
+) -> Index:
+    state = index.table(table)
+    if state.labels != tuple(old) or basis_of(index, table) != basis_of(seen, table):
+        raise _Outdated
+    refuse_below_horizon(index, [new[-1].name])
+    return replace(
+        index.with_table(table, replace(state, labels=new)),
+        batches=index.batches + 1,
+        read_features=features.including(index.read_features, [features.LABELS]),
+    )

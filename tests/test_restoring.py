@@ -1,0 +1,188 @@
+"""`restore`, and moving a tag. test_against_model.py has them under any history."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.write import compaction
+from tests import cli
+from tests.helpers import episode, everything, newest_index, rows, stored
+
+
+def numbered(number, length=5):
+    return episode(100 * number + np.arange(length + 1))
+
+
+@pytest.mark.parametrize("is_reopened", [False, True])
+@pytest.mark.parametrize("selector", [dr.Uniform(), dr.Shuffled(), dr.Prioritized(name="run")])
+def test_with_a_samplers_state_it_repeats_the_batches(path, selector, is_reopened):
+    def train(store, sampler):
+        seen = []
+        for number in range(20, 32):
+            store.add_episode(numbered(number))
+            batch = sampler.sample(16)
+            if isinstance(selector, dr.Prioritized):
+                sampler.update_priorities(batch["ids"], batch["obs"] % 7)
+            seen.append({name: batch[name].tolist() for name in batch if name != "ids"})
+        return seen
+
+    store = dr.open(path, "a", capacity=53)
+    sampler = dr.Sampler(store, dr.Transitions(n_step=2), selector, seed=1)
+    train(store, sampler)
+    store.tag("checkpoint", replace=True)
+    state, ids = json.dumps(sampler.state_dict()), set(sampler.ids())
+    expected, dropped = train(store, sampler), set(sampler.ids()) - ids
+    store.flush()
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    if is_reopened:
+        store.close()
+        store = dr.open(path, "a")
+        sampler = dr.Sampler(store, dr.Transitions(n_step=2), selector)
+    store.restore("checkpoint")
+    sampler.load_state_dict(json.loads(state))
+    assert set(sampler.ids()) == ids
+    assert train(store, sampler) == expected
+    assert dropped.isdisjoint(sampler.ids())
+    store.close()
+
+
+def test_all_tables_and_all_about_them_go_back_and_forth(location):
+    def contents(store):
+        tables = {name: store.table(name) for name in store.tables}
+        return {
+            name: (t.capacity, t.attrs, t.schema, stored(t), t.episodes()["meta"].tolist())
+            for name, t in tables.items()
+        }
+
+    with dr.open(location, "a") as store, dr.open(location, follow=0) as follower:
+        for number in range(3):
+            store.add_episode(numbered(number))
+        store.update_attrs({"fps": 1})
+        store.tag("early")
+        early, sampler = contents(store), dr.Sampler(follower, selector=dr.Prioritized())
+        store.delete_episodes([1])
+        store.add_episode(numbered(3))
+        store.resize(7)
+        store.add_column("x", lambda own: own["obs"])
+        store.update_meta([2], {"a": 1})
+        store.update_attrs({"fps": 2})
+        store.table("new", capacity=9).add_episode(numbered(4))
+        store.tag("late")
+        late, late_ids = contents(store), sampler.ids()
+        assert store.restore("early") == store.version > store.tags["late"]
+        dr.gc(location, grace=0)
+        assert contents(store) == contents(follower) == early
+        assert sorted(everything(sampler)["obs"] // 100) == [0] * 5 + [1] * 5 + [2] * 5
+        sampler.update_priorities(late_ids, np.ones(7))
+        assert sampler.stats()["skipped_updates"] == 5
+        store.table("new").add_episode({"other": ["columns"]})
+        store.restore("late")
+        assert contents(store) == contents(follower) == late
+    assert dr.verify(location)["ok"]
+
+
+def test_a_tag_is_moved_only_when_asked(store):
+    store.tag("a")
+    store.add_episode(numbered(1))
+    with pytest.raises(dr.DiskReplayError, match="replace=True"):
+        store.tag("a")
+    assert store.tag("a", replace=True) == store.tags["a"]
+    with pytest.raises(KeyError, match=r"no tag 'b'.* 'a'"):
+        store.restore("b")
+    store.restore("a")
+    assert len(store) == 5
+
+
+def test_its_own_open_episode_is_not_continued_over_a_hole(store, path):
+    store.add(rows([0, 1]))
+    store.tag("a")
+    store.add(rows([1, 2]))
+    store.restore("a")
+    store.add(rows([2, 3]))
+    store.flush()
+    assert (stored(store), dr.verify(path)["ok"]) == ([[0], [2]], True)
+
+
+@pytest.mark.parametrize("was_open", [False, True])
+def test_a_writer_that_missed_it_goes_on_unless_that_leaves_a_hole(store, path, was_open):
+    with dr.open(path, "a", flush_every=None) as collector:
+        collector.add(rows([0, 1], end=None if was_open else "truncateds"))
+        collector.flush()
+        store.tag("a")
+        collector.add(rows([1, 2]))
+        collector.flush()
+        collector.add(rows([2, 3]))
+        store.restore("a")
+        if was_open:
+            with pytest.raises(dr.SchemaError, match=r"1 steps .* was restored"):
+                collector.flush()
+        collector.flush()
+        collector.add(rows([3, 4]))
+    store.refresh()
+    assert stored(store) == ([[0], [3]] if was_open else [[0], [2], [3]])
+    assert dr.verify(path)["ok"]
+
+
+def test_a_merge_that_began_before_it_does_not_land(store, path):
+    for number in range(2):
+        store.add_episode(numbered(number))
+        store.flush()
+    store.tag("a")
+    store.resize(7)
+    rewrite = compaction.rewrite
+    with mock.patch.object(compaction, "rewrite", lambda *a: (rewrite(*a), store.restore("a"))[0]):
+        dr.compact(path)
+    assert dr.verify(path)["ok"]
+    with dr.open(path) as restored:
+        assert len(dr.Sampler(restored)) == 10
+
+
+def test_a_tag_whose_files_are_gone_is_not_restored(store, path):
+    store.add_episode(numbered(0))
+    store.tag("a")
+    (file,) = (path / "segments").iterdir()
+    store.resize(5)
+    store.add_episode(numbered(1))
+    store.flush()
+    file.unlink()
+    with pytest.raises(dr.CorruptionError, match=file.name):
+        store.restore("a")
+    assert stored(store)[0][0] == 100
+
+
+def test_a_rebuilt_index_does_not_delete_what_was_restored(store, path):
+    for number in range(2):
+        store.add_episode(numbered(number))
+    store.tag("a")
+    store.delete_episodes([0])
+    store.add_episode(numbered(2))
+    store.restore("a")
+    store.add_episode(numbered(3))
+    store.close()
+    max((path / "index").iterdir()).write_bytes(b"")
+    dr.repair(path, apply=True)
+    with dr.open(path) as rebuilt:
+        assert {each[0] for each in stored(rebuilt)} >= {0, 100, 300}
+
+
+def test_the_command(store, path):
+    store.add_episode(numbered(0))
+    store.tag("7")
+    store.add_episode(numbered(1, 2))
+    store.flush()
+    sizes = {"before": {"steps": 7, "episodes": 2}, "after": {"steps": 5, "episodes": 1}}
+    assert cli.facts("restore", path, "7", "--dry-run")["tables"] == {"default": sizes}
+    assert newest_index(path)["version"] == store.version
+    assert "Restored '7'" in cli.run("restore", path, "7")
+    assert cli.facts("episodes", path)["matching"] == 1
+    assert cli.facts("episodes", path, "--version", store.version)["matching"] == 2
+    assert "no tag 'b'" in cli.run("restore", path, "b", status=2)
+    assert cli.facts("tag", path, "7", "--replace")["tags"]["7"] > store.version
+    assert (newest_index(path)["read_features"], newest_index(path)["write_features"]) == (
+        [],
+        ["restore"],
+    )

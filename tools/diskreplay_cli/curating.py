@@ -1,0 +1,55 @@
+"""`diskreplay label` and `diskreplay restore`."""
+
+from collections.abc import Sequence
+
+import diskreplay as dr
+from diskreplay_cli import browsing
+from diskreplay_cli.output import Facts, counted, say, table
+
+
+def label(
+    path: str, name: str, ids: Sequence[int], conditions: Facts, entries: Facts, *, dry_run: bool
+) -> Facts:
+    """Merge entries into the meta of the episodes that have these ids and meet the conditions."""
+    with dr.open(path, table=name, cache=0) as store:  # Mode "a" would make a mistyped store.
+        chosen = browsing.chosen(store, ids, conditions)
+    if not dry_run:
+        with dr.open(path, "a", table=name) as store:
+            store.update_meta(chosen, entries)
+    return {"episodes": chosen.tolist(), "dry_run": dry_run}
+
+
+def show_labelled(found: Facts) -> None:
+    """Print what `label` returned."""
+    verb = "Would label" if found["dry_run"] else "Labelled"
+    say(f"{verb} {counted(len(found['episodes']), 'episode')}.")
+
+
+def restore(path: str, tag: str, *, dry_run: bool) -> Facts:
+    """Return each table's steps and episodes `before` and `after`, and the new `version`."""
+    with dr.open(path, cache=0) as now, dr.open(path, version=tag, cache=0) as then:
+        names = sorted({*now.tables, *then.tables})
+        tables = {name: {"before": _size(now, name), "after": _size(then, name)} for name in names}
+        version = now.version
+    if not dry_run:
+        with dr.open(path, "a") as store:
+            version = store.restore(tag)
+    return {"tag": tag, "version": version, "tables": tables, "dry_run": dry_run}
+
+
+def show_restored(found: Facts) -> None:
+    """Print what `restore` returned."""
+    rows = (
+        [name, *(f"{each[when][what]:,}" for what in ("steps", "episodes") for when in each)]
+        for name, each in found["tables"].items()
+    )
+    table(["table", "steps before", "after", "episodes before", "after"], rows)
+    if found["dry_run"]:
+        say(f"Would restore {found['tag']!r}. Nothing was changed.")
+    else:
+        say(f"Restored {found['tag']!r}, as version {found['version']}.")
+
+
+def _size(store: dr.Store, name: str) -> Facts:
+    stats = store.table(name).stats() if name in store.tables else {}
+    return {key: stats.get(key, 0) for key in ("steps", "episodes")}
