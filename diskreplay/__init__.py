@@ -15,8 +15,10 @@ from diskreplay.maintenance.repairing import repair
 from diskreplay.maintenance.tidying import compact, freeable, gc
 from diskreplay.maintenance.verification import verify
 from diskreplay.offline.priorities import saved_priorities
+from diskreplay.sampling.goals import Goals
+from diskreplay.sampling.limiter import RateLimiter
 from diskreplay.sampling.sampler import Sampler
-from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
+from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform, Weighted
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
 from diskreplay.segment.frames.options import Jpeg, Video
@@ -31,8 +33,10 @@ __all__ = [
     "CorruptionError",
     "DiskReplayError",
     "EmptyError",
+    "Goals",
     "Jpeg",
     "Prioritized",
+    "RateLimiter",
     "Sampler",
     "SchemaError",
     "Shuffled",
@@ -41,6 +45,7 @@ __all__ = [
     "Transitions",
     "Uniform",
     "Video",
+    "Weighted",
     "Windows",
     "compact",
     "copy",

@@ -61,6 +61,10 @@ class UnknownError(UsageError, KeyError):
     __str__ = Exception.__str__
 
 
+class WaitError(DiskReplayError, TimeoutError):
+    """A wait for other processes has run out of time."""
+
+
 class ReentryError(DiskReplayError, RuntimeError):
     """A call that cannot be served in the middle of another, as from a signal handler."""
 

@@ -9,6 +9,8 @@ import diskreplay as dr
 
 # Wide enough for chunks of four rows, so that every read crosses chunks.
 WIDTH = 150
+WINDOW_EXTRAS = ["step_ids", "masks"]
+TRANSITION_EXTRAS = ["timesteps", "returns_to_go", "spans", "next_actions"]
 
 
 def frame(value):
@@ -21,6 +23,7 @@ class Episode:
     finished: bool = False
     deleted: bool = False
     meta: dict = field(default_factory=dict)
+    is_streamed: bool = False
     previous: "Episode | None" = None
     id: int | None = None
 
@@ -51,6 +54,7 @@ class Step:
         row = {
             "obs": frame(self.obs),
             "tag": self.tag,
+            "actions": -self.tag,
             "text": f"step {self.tag}",
             "rewards": np.float32(self.reward),
             "terminateds": self.terminated,
@@ -73,27 +77,41 @@ def is_known(step):
     return step.next_obs is not None or step.terminated
 
 
-def expected(view, step, live, *, with_next_obs):
-    """What `view` gives for `step`, or None if it cannot be drawn. `live` is a set of steps."""
+def expected(view, step, live, *, with_next_obs, extras=()):
+    """What `view` gives for `step`, or None if it cannot be drawn. `live` has steps, in order."""
     if isinstance(view, dr.Transitions):
-        return transition(view, step, live)
-    return window(view, step, live, with_next_obs)
+        return transition(view, step, live, extras)
+    found = (across if view.across_episodes else window)(view, step, live, with_next_obs)
+    return found and {k: v for k, v in found.items() if k in extras or k not in WINDOW_EXTRAS}
 
 
-def transition(view, step, live):
+def return_to_go(step, gamma):
+    return sum(each.reward * gamma**k for k, each in enumerate(step.episode.steps[step.t :]))
+
+
+def transition(view, step, live, extras):
     steps = step.episode.steps
 
     def stack(last, count):
-        return [steps[max(t, 0)] for t in range(last - count + 1, last + 1)]
+        times = range(last - count + 1, last + 1)
+        return [frame(0 if t < 0 and view.fill == "zero" else steps[max(t, 0)].obs) for t in times]
 
-    history = stack(step.t, view.frame_stack)
-    if not is_known(step) or not live.issuperset(history):
+    if (
+        not is_known(step)
+        or steps[max(step.t - view.frame_stack + 1, 0)] not in live
+        or ("returns_to_go" in extras and not step.episode.finished)
+    ):
         return None
     span = [each for each in steps[step.t : step.t + view.n_step] if is_known(each)]
-    last = span[-1]
-    obs = [frame(each.obs) for each in history]
-    next_obs = [frame(each.obs) for each in stack(last.t, view.frame_stack - 1)]
-    next_obs.append(frame(last.next_obs or 0))
+    last, obs = span[-1], stack(step.t, view.frame_stack)
+    next_obs = [*stack(last.t, view.frame_stack - 1), frame(last.next_obs or 0)]
+    taken = [each for each in steps[last.t + 1 : last.t + 2] if each.obs == last.next_obs]
+    more = {
+        "timesteps": step.t,
+        "returns_to_go": return_to_go(step, view.gamma),
+        "spans": len(span),
+        "next_actions": taken[0].row()["actions"] if taken else 0,
+    }
     return step.row() | {
         "obs": obs if view.frame_stack > 1 else obs[0],
         "next_obs": next_obs if view.frame_stack > 1 else next_obs[0],
@@ -101,7 +119,40 @@ def transition(view, step, live):
         "terminateds": last.terminated,
         "truncateds": last.truncated,
         "discounts": 0 if last.terminated else view.gamma ** len(span),
+        **{name: value for name, value in more.items() if name in extras},
     }
+
+
+def goals_ahead(step):
+    """The observations that can be the step's goal, by their distance."""
+    later = [each.next_obs for each in step.episode.steps[step.t :]]
+    return [step.obs, *(obs for obs in later if obs is not None)]
+
+
+def across(view, step, live, with_next_obs):
+    episodes = list(episodes_of(live))
+
+    def following(episode):
+        if episode.is_streamed:
+            return next((each for each in episodes if each.previous is episode), None)
+        later = episodes[episodes.index(episode) + 1 :]
+        return next((each for each in later if not each.is_streamed), None)
+
+    usable, episode = [], step.episode
+    while episode is not None:
+        usable += [s for s in episode.steps if s in live and (is_known(s) or not with_next_obs)]
+        episode = following(episode)
+    if step not in usable or step.t % view.stride:
+        return None
+    steps = usable[usable.index(step) :][: view.length]
+    rows = [
+        each.row()
+        | {"next_obs": frame(each.next_obs or 0), "timesteps": each.t, "step_ids": each.id}
+        | {"mask": True, "is_first": each.t == 0}
+        for each in steps
+    ]
+    names = [name for name in rows[0] if with_next_obs or name != "next_obs"]
+    return {n: [row[n] for row in rows] for n in names} if len(rows) == view.length else None
 
 
 def window(view, step, live, with_next_obs):
@@ -122,7 +173,7 @@ def window(view, step, live, with_next_obs):
         return source.row() | {
             "next_obs": frame(source.next_obs or 0),
             "timesteps": source.t,
-            "returns_to_go": sum(s.reward * view.gamma**k for k, s in enumerate(steps[source.t :])),
+            "returns_to_go": return_to_go(source, view.gamma),
         }
 
     start = step.t - view.length + 1 if view.pad == "left" else step.t
@@ -133,7 +184,9 @@ def window(view, step, live, with_next_obs):
     found = {name: [row[name] for row in rows] for name in names}
     for name, offsets in (view.offsets or {}).items():
         found[name] = [row_at(step.t + offset)[name] for offset in offsets]
-    return found | {"mask": [t in usable for t in times]}
+    masks = {n: [step.t + k in usable for k in own] for n, own in (view.offsets or {}).items()}
+    step_ids = [steps[t].id if t in usable else -1 for t in times]
+    return found | {"mask": [t in usable for t in times], "step_ids": step_ids, "masks": masks}
 
 
 class Table:
@@ -178,7 +231,7 @@ class Table:
         tail = self.tails.get(stream)
         continues = tail and not (tail.finished or tail.deleted)
         if not continues or tail.steps[-1].given_next_obs not in (None, step.obs):
-            tail = self.tails[stream] = Episode(previous=tail)
+            tail = self.tails[stream] = Episode(is_streamed=True, previous=tail)
         step.join(tail)
         return step
 

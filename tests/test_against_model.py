@@ -24,20 +24,41 @@ gammas = st.sampled_from([0.0, 0.5, 1.0])
 offsets = st.dictionaries(
     st.sampled_from(["obs", "tag"]), st.lists(st.integers(-3, 3), min_size=1, max_size=3)
 )
-views = st.builds(dr.Transitions, n_step=small, gamma=gammas, frame_stack=small) | st.builds(
-    dr.Windows,
-    small,
-    pad=st.sampled_from(["left", "right", None]),
-    fill=st.sampled_from(["zero", "edge"]),
-    burn_in=st.integers(0, 2),
-    stride=st.integers(1, 3),
-    offsets=offsets,
-    returns_to_go=st.booleans(),
-    gamma=gammas,
+fills = st.sampled_from(["zero", "edge"])
+GOALS = {
+    "any": dr.Goals("obs", future=0.4, current=0.2, random=0.2, final=0.2, discount=0.7),
+    "later": dr.Goals("obs"),
+    "last": dr.Goals("obs", final=1),
+}
+views = st.one_of(
+    st.builds(
+        dr.Transitions,
+        n_step=small,
+        gamma=gammas,
+        frame_stack=small,
+        fill=fills,
+        goals=st.sampled_from([None, GOALS]),
+    ),
+    st.builds(
+        dr.Windows,
+        small,
+        pad=st.sampled_from(["left", "right", None]),
+        fill=fills,
+        burn_in=st.integers(0, 2),
+        stride=st.integers(1, 3),
+        offsets=offsets,
+        returns_to_go=st.booleans(),
+        gamma=gammas,
+    ),
+    st.builds(
+        dr.Windows, st.integers(1, 9), stride=st.integers(1, 2), across_episodes=st.just(True)
+    ),
 )
+extras = st.sets(st.sampled_from([*model.WINDOW_EXTRAS, *model.TRANSITION_EXTRAS]))
 # How a step ends: it goes on, a flag is set, or the next observation will not be the promised one.
 endings = st.sampled_from(["on"] * 6 + ["terminated", "truncated", "jump"])
 picks = st.integers(0, 1000)
+watchers = st.integers(0, 4)
 
 
 @dataclass
@@ -45,6 +66,7 @@ class Watched:
     view: object
     selector: object
     with_next_obs: bool
+    wished_extras: set
     sampler: object = None
     priorities: dict = field(default_factory=dict)
     highest: float = 1.0
@@ -53,8 +75,18 @@ class Watched:
     def columns(self):
         return [n for n in (*model.BLANK, "episode_ids") if self.with_next_obs or n != "next_obs"]
 
+    @property
+    def extras(self):
+        if isinstance(self.view, dr.Transitions):
+            return sorted(self.wished_extras & {*model.TRANSITION_EXTRAS})
+        return sorted(self.wished_extras & {"step_ids", *["masks"] * bool(self.view.offsets)})
+
+    def sampler_of(self, store, selector):
+        options = {"columns": self.columns, "extras": self.extras, "seed": 0}
+        return dr.Sampler(store, self.view, selector, **options)
+
     def start(self, store):
-        self.sampler = dr.Sampler(store, self.view, self.selector, columns=self.columns, seed=0)
+        self.sampler = self.sampler_of(store, self.selector)
 
 
 def few_descriptors(kind, real=resource.getrlimit):
@@ -66,13 +98,14 @@ class StoreMachine(RuleBasedStateMachine):
         capacity=capacities,
         cache=st.sampled_from([0, 12_000, None]),
         dead_steps=st.sampled_from([0, 1000]),
-        chosen=st.lists(st.tuples(views, st.booleans()), min_size=4, max_size=4),
+        chosen=st.lists(st.tuples(views, st.booleans(), extras), min_size=5, max_size=5),
     )
     def begin(self, capacity, cache, dead_steps, chosen):
         self.patches = [
             mock.patch("diskreplay.read.following.DEAD_STEPS_KEPT", dead_steps),
             mock.patch("diskreplay.write.compaction._MOST_MERGED", 3),
             mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
+            mock.patch("diskreplay.read.seeking._FEW", 1),
             # A stage also ends when a lane or a block of ids does, which test_streams.py covers.
             mock.patch("diskreplay.segment.stage._SHORTEST_LANE", 1024),
             mock.patch("diskreplay.write.ids.FIRST_STEP_IDS", Block(1 << 30)),
@@ -86,11 +119,12 @@ class StoreMachine(RuleBasedStateMachine):
         self.model = model.Table(capacity)
         self.tags = itertools.count(1)
         self.upcoming = {}
-        self.id_owners = {}
+        self.id_owners, self.by_meta = {}, {}
         self.snapshots, self.was_restored = {}, False
         selectors = [dr.Uniform(), dr.Shuffled()]
         selectors += [dr.Prioritized(alpha=1, beta=1, eps=0, name=name) for name in "ab"]
-        self.watched = [Watched(v, s, n) for (v, n), s in zip(chosen, selectors, strict=True)]
+        selectors.append(dr.Weighted("episode"))
+        self.watched = [Watched(v, s, *o) for (v, *o), s in zip(chosen, selectors, strict=True)]
         self.open(capacity)
         self.store.flush()
         self.rival = dr.open(self.folder, "a", flush_every=None)
@@ -171,7 +205,7 @@ class StoreMachine(RuleBasedStateMachine):
         turns=st.lists(st.lists(st.none() | endings, min_size=3, max_size=3), max_size=8),
         known=st.booleans(),
         as_vector=st.booleans(),
-        watcher=st.none() | st.integers(0, 3),
+        watcher=st.none() | watchers,
     )
     def streams_take_turns(self, turns, known, as_vector, watcher):
         for turn in turns:
@@ -200,21 +234,22 @@ class StoreMachine(RuleBasedStateMachine):
         self.reader.refresh()
         self.check_handle(self.reader)
 
-    @rule(which=st.integers(0, 3))
+    @rule(which=watchers)
     def all_handles_at_one_version_draw_alike(self, which):
         self.flush()
         self.store.refresh()
         self.rival.refresh()
         watched = self.watched[which]
-        if not len(watched.sampler) or (which > 1 and not self.has_mass(watched)):
+        is_prioritized = isinstance(watched.selector, dr.Prioritized)
+        if not len(watched.sampler) or (is_prioritized and not self.has_mass(watched)):
             return
         state, batches = watched.sampler.state_dict(), []
-        selector = replace(watched.selector, name=None) if which > 1 else watched.selector
+        selector = replace(watched.selector, name=None) if is_prioritized else watched.selector
         for handle in (self.rival, self.reader):
-            twin = dr.Sampler(handle, watched.view, selector, columns=watched.columns)
+            twin = watched.sampler_of(handle, selector)
             twin.load_state_dict(state)
-            batches.append(twin.sample(20)["ids"].tolist())
-        assert batches == [watched.sampler.sample(20)["ids"].tolist()] * 2
+            batches.append(twin.sample(20))
+        np.testing.assert_equal(batches, [watched.sampler.sample(20)] * 2)
 
     def has_mass(self, watched):
         self.check_store()
@@ -234,6 +269,7 @@ class StoreMachine(RuleBasedStateMachine):
             return
         with dr.open(self.folder, cache=0) as reader:
             sampler = dr.Sampler(reader, view, columns=list(model.BLANK))
+            state = sampler.state_dict()
             before = pickle.dumps((sampler.get(sampler.ids()), reader.episodes()))
             for stream in range(
                 3 if len(self.model.live) + 3 <= (self.model.capacity or 999) else 0
@@ -243,6 +279,7 @@ class StoreMachine(RuleBasedStateMachine):
                 self.tidy(compact=compact_first, collect=False)
             self.tidy(compact=True, collect=True)
             reader._handle.source.files.close()
+            sampler.load_state_dict(state)
             assert pickle.dumps((sampler.get(sampler.ids()), reader.episodes())) == before
 
     @rule(lose_index=st.booleans())
@@ -359,7 +396,7 @@ class StoreMachine(RuleBasedStateMachine):
         # A step that had only made way for buffered ones is back, with either priority.
         if back := [step for step in self.model.live if step not in before]:
             self.check_store()
-            for watched in self.watched[2:]:
+            for watched in self.watched[2:4]:
                 watched.sampler.update_priorities([step.id for step in back], [1] * len(back))
                 watched.priorities |= dict.fromkeys(back, 1)
 
@@ -389,7 +426,7 @@ class StoreMachine(RuleBasedStateMachine):
         for watched in self.watched:
             self.check_sampler(watched)
 
-    @rule(which=st.integers(0, 3))
+    @rule(which=watchers)
     def check_one_sampler(self, which):
         self.check_store()
         self.check_sampler(self.watched[which])
@@ -423,17 +460,30 @@ class StoreMachine(RuleBasedStateMachine):
             assert listed["return"][row] == sum(step.reward for step in episode.steps)
             assert listed["finished"][row] == episode.finished
             assert listed["meta"][row] == episode.meta
+            assert listed["evicted"][row] == steps[0].t
             rows = [step.row() | {"next_obs": model.frame(step.next_obs or 0)} for step in steps]
             found = handle.episode(episode.id)
             assert ("next_obs" in found) == (steps[-1].next_obs is not None)
             assert found.keys() | {"next_obs"} == rows[0].keys()
             assert_rows(found, rows)
+        if any("a" in episode.meta for episode in episodes):
+            self.check_meta(handle)
+
+    def check_meta(self, handle):
+        if self.by_meta.get(handle) is None:
+            selector = dr.Weighted("meta/a")
+            self.by_meta[handle] = dr.Sampler(handle, dr.Windows(1), selector, extras=["meta/a"])
+        sampler = self.by_meta[handle]
+        for batch in (sampler.get(sampler.ids()), sampler.sample(9)):
+            metas = [self.id_owners[each].episode.meta for each in batch["ids"]]
+            assert batch["meta"]["a"].tolist() == [meta.get("a") for meta in metas]
 
     def check_sampler(self, watched):
-        live, sampler = set(self.model.live), watched.sampler
+        live, sampler = dict.fromkeys(self.model.live), watched.sampler
         rows, masses = {}, {}
         for step in self.model.live:
-            row = model.expected(watched.view, step, live, with_next_obs=watched.with_next_obs)
+            options = {"with_next_obs": watched.with_next_obs, "extras": watched.extras}
+            row = model.expected(watched.view, step, live, **options)
             if row is not None:
                 rows[step.id] = row | {"ids": step.id, "episode_ids": step.episode.id}
                 masses[step.id] = watched.priorities[step]
@@ -452,12 +502,27 @@ class StoreMachine(RuleBasedStateMachine):
             batches.append(sampler.sample(8))
             assert likely.issuperset(batches[-1]["ids"])
         for batch in batches:
+            for name in getattr(watched.view, "goals", None) or ():
+                self.check_goals(name, batch, rows)
             assert batch.keys() == next(iter(rows.values())).keys()
             assert_rows(batch, [rows[step_id] for step_id in batch["ids"]])
+
+    def check_goals(self, name, batch, drawable_ids):
+        """Takes them out of the batch."""
+        goals, distances = batch.pop(name), batch.pop(f"{name}_distance")
+        for step_id, goal, distance in zip(batch["ids"], goals, distances, strict=True):
+            ahead = model.goals_ahead(self.id_owners[step_id])
+            least = {"any": -1, "later": min(1, len(ahead) - 1), "last": len(ahead) - 1}[name]
+            assert least <= distance < len(ahead)
+            assert np.array_equal(goal, model.frame(goal[0] if distance < 0 else ahead[distance]))
+            assert distance >= 0 or goal[0] in [self.id_owners[each].obs for each in drawable_ids]
 
 
 def assert_rows(batch, rows):
     for name, found in batch.items():
+        if isinstance(found, dict):
+            assert_rows(found, [row[name] for row in rows])
+            continue
         expected = np.array([row[name] for row in rows], found.dtype)
         assert found.flags.c_contiguous
         assert found.flags.writeable

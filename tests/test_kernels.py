@@ -162,6 +162,26 @@ def test_walk(compiled, random, count, offsets):
                 module.walk(broken, *map(np.array, ([7], [9], [-5, 5], [0], [20])))
 
 
+@given(seeds, counts, st.integers(1, 50))
+def test_chase(compiled, random, count, length):
+    # Three chains of 19 steps in ranges of 4, which follow one another in a circle.
+    owners, stops, later = np.arange(15) % 3, np.arange(15) // 3 * 4 + 4, np.arange(15) + 3
+    ranges = owners, stops, np.where(later < 15, later, -1)
+    chains = np.full(3, 19), np.array([1, 2, 0]), np.zeros(3, int)
+    starts = random.integers(57, size=count)
+    rows, timesteps = starts % 19 // 4 * 3 + starts // 19, starts % 19
+    arguments = ranges, chains, rows, timesteps, length
+    found, reached, begins = agreed(compiled, "chase", *arguments)
+    places = (starts[:, None] + np.arange(length)) % 57
+    assert np.array_equal(reached, places % 19)
+    assert np.array_equal(found, reached // 4 * 3 + places // 19)
+    assert np.array_equal(begins, (reached == 0) & (np.arange(length) > 0))
+    refuse_forged(compiled, "chase", arguments, rows, timesteps)
+    refuse_forged(
+        compiled, "chase", (ranges, chains, *np.array([[2], [0]]), 20), owners, *chains[1:]
+    )
+
+
 @given(seeds, st.integers(1, 40), st.integers(1, 3))
 def test_set_intervals(compiled, random, count, stride):
     first = random.integers(9, size=count)

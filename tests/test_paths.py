@@ -78,7 +78,7 @@ def test_a_tuple_keeps_the_places_of_its_members(robot):
     samplers = [dr.Sampler(robot, columns=["obs/hands/1"]) for _ in range(2)]
     hands = Mixture(samplers).sample(4)["next_obs"]["hands"]
     assert (hands[0], hands[1].shape) == (None, (4,))
-    with pytest.raises(dr.SchemaError, match="only some have"):
+    with pytest.raises(dr.SchemaError, match="'obs/hands/0' is missing in source 0"):
         Mixture([samplers[0], dr.Sampler(robot, columns=["obs/hands"])]).sample(4)
 
 

@@ -14,7 +14,7 @@ from diskreplay.errors import UsageError
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.sampler import Sampler, batcher_of
-from diskreplay.sampling.selectors import Prioritized, Shuffled
+from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
 from diskreplay.store.frozen import TemporaryFolder
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
     """Whole batches of a sampler, for `DataLoader(dataset, batch_size=None)`.
 
     An epoch has as many steps as can be drawn: each once with `Shuffled`, or with replacement with
-    `Uniform`. The ranks of `torch.distributed` share it, and get equally many batches. The batches
+    the others. The ranks of `torch.distributed` share it, and get equally many batches. The batches
     depend on the sampler's seed and on the epoch, but not on the number of workers, which divide
     the store's cache budget. Workers see what was committed when they started, so persistent ones
     never see later steps. A step that is evicted before its turn is skipped.
@@ -137,11 +137,16 @@ class BatchDataset(torch.utils.data.IterableDataset):
         bounds, ranks = self._bounds(epoch.size), self._world_size
         batcher = batcher_of(self._sampler)
         for batch in range(worker * ranks + self._rank, len(bounds) - 1, workers * ranks):
+            generator = self._generator(number, batch)
+            if isinstance(batcher.selector, Weighted):
+                yield batcher.read(batcher.draw_by_groups, self._batch_size, generator)
+                continue
             if isinstance(batcher.selector, Shuffled):
                 places = np.arange(bounds[batch], bounds[batch + 1])
             else:
-                places = self._generator(number, batch).integers(epoch.size, size=self._batch_size)
-            if (found := batcher.read(batcher.get_drawable, epoch.ids_at(places))) is not None:
+                places = generator.integers(epoch.size, size=self._batch_size)
+            ids = epoch.ids_at(places)
+            if (found := batcher.read(batcher.get_drawable, ids, generator)) is not None:
                 yield found
 
     def _bounds(self, steps: int) -> Array:

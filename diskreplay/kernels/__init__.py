@@ -36,6 +36,7 @@ else:
     _module = importlib.import_module(_COMPILED) if IN_USE == "compiled" else plain
 
 add_at = _module.add_at
+chase = _module.chase
 copy_rows = _module.copy_rows
 descend = _module.descend
 find_ranges = _module.find_ranges

@@ -264,6 +264,38 @@ def walk(links, rows, timesteps, offsets, low, stop):
     return found.array, reached.array, are_wanted
 
 
+def chase(ranges, chains, rows, timesteps, np.npy_intp length):
+    cdef Ints owners = ints(ranges[0]), stops = ints(ranges[1], owners)
+    cdef Ints later = ints(ranges[2], owners), ends = ints(chains[0])
+    cdef Ints next_rows = ints(chains[1], ends), next_timesteps = ints(chains[2], ends)
+    cdef Ints start = ints(rows), timestep = ints(timesteps, start)
+    cdef np.npy_intp[2] shape = [start.size, length]
+    cdef Ints found = view(np.PyArray_EMPTY(2, shape, np.NPY_INT64, 0)), reached = empty_like(found)
+    cdef np.ndarray beginnings = np.PyArray_ZEROS(2, shape, np.NPY_BOOL, 0)
+    cdef char* begins = np.PyArray_BYTES(beginnings)
+    cdef int64_t i, k, row, t, owner, stop, limit, place = 0
+    cdef bint is_sound = True
+    with nogil:
+        for i in range(start.size):
+            row, t, limit = start.at[i], timestep.at[i], place + length
+            while is_sound and place < limit:
+                if outside(row, owners.size) or outside(owners.at[row], ends.size):
+                    is_sound = False
+                    break
+                owner = owners.at[row]
+                stop = min(stops.at[row], ends.at[owner])
+                is_sound = 0 <= t < stop
+                for k in range(min(stop - t, limit - place) if is_sound else 0):
+                    found.at[place], reached.at[place] = row, t + k
+                    place += 1
+                if stop != ends.at[owner]:
+                    row, t = later.at[row], stop
+                elif place < limit:
+                    row, t, begins[place] = next_rows.at[owner], next_timesteps.at[owner], True
+    require(is_sound)
+    return found.array, reached.array, beginnings
+
+
 # Intervals
 
 def set_intervals(intervals, ranges, rows, low, high, int64_t stride):

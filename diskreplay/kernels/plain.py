@@ -96,6 +96,37 @@ def walk(
     return found, reached, reached == wanted
 
 
+def chase(
+    ranges: Sequence[Array], chains: Sequence[Array], rows: Array, timesteps: Array, length: int
+) -> tuple[Array, Array, Array]:
+    """The `length` steps from each timestep on, through linked ranges and then into other chains.
+
+    `ranges` are the arrays `chain`, `stop` and `next`. `chains` are the timestep at which each
+    stops, and the range and the timestep that come then. The results have a column for each step:
+    the ranges, the timesteps, and whether another chain begins there.
+    """
+    (owners, stops, later), (ends, next_rows, next_timesteps) = ranges, chains
+    found, reached = np.empty((2, len(rows), length), np.int64)
+    begins = np.zeros(found.shape, bool)
+    places = np.arange(len(rows)) * length
+    limits = places + length
+    while len(rows):
+        owner = _take(owners, rows)
+        stop = np.minimum(stops[rows], _take(ends, owner))
+        if ((timesteps < 0) | (timesteps >= stop)).any():
+            raise IndexError("a timestep is outside its range")
+        counts = np.minimum(stop - timesteps, limits - places)
+        own = spread(places, counts)
+        found.flat[own], reached.flat[own] = rows.repeat(counts), spread(timesteps, counts)
+        more = places + counts < limits
+        rows, stop, owner, limits = rows[more], stop[more], owner[more], limits[more]
+        places, is_end = (places + counts)[more], stop == ends[owner]
+        begins.flat[places[is_end]] = True
+        rows = np.where(is_end, next_rows[owner], later[rows])
+        timesteps = np.where(is_end, next_timesteps[owner], stop)
+    return found, reached, begins
+
+
 # Intervals, as the arrays `first` and `stop`. They count in strides: u stands for `u * stride`.
 
 

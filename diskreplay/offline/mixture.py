@@ -1,6 +1,8 @@
 """`Mixture`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,8 @@ import numpy as np
 from diskreplay import _nested, _options
 from diskreplay._arrays import Array
 from diskreplay._gate import Gate, reading
-from diskreplay.errors import SchemaError, UsageError
-from diskreplay.sampling.limits import batch_size
+from diskreplay.errors import EmptyError, SchemaError, UsageError
+from diskreplay.sampling.limits import MOST_PREFETCHED, batch_size
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.segment.schema import check_priorities
 
@@ -51,14 +53,7 @@ class Mixture:
     @reading
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
-        n = batch_size("n", n)
-        counts = np.floor(n * self._shares + 1e-9).astype(np.int64)
-        owed = self._owed + n * self._shares - counts
-        odd_rows = np.argsort(-np.where(n * self._shares > counts + 1e-9, owed, -np.inf))[
-            : n - counts.sum()
-        ]
-        counts[odd_rows] += 1
-        owed[odd_rows] -= 1
+        counts, owed = self._counts(batch_size("n", n))
         checkpoints = [each.read(each.checkpoint) for each in map(batcher_of, self._samplers)]
         try:
             batch = self._drawn(counts, beta)
@@ -69,22 +64,92 @@ class Mixture:
         self._owed = owed
         return batch
 
+    def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
+        """Endless batches, as `Sampler.batches` gives them.
+
+        They are read ahead only if the shares divide `n`.
+        """
+        sizes = batch_size("n", n) * self._shares
+        counts = sizes.round().astype(np.int64)
+        if not np.allclose(sizes, counts, rtol=0, atol=1e-9):
+            _options.whole("prefetch", prefetch, 0, MOST_PREFETCHED)
+            return (self.sample(n) for _ in itertools.count())
+        draws = {
+            source: self._samplers[source].batches(count, prefetch=prefetch).__next__
+            for source, count in enumerate(counts.tolist())
+            if count
+        }
+        return (self._gate.read(self._joined, draws) for _ in itertools.count())
+
+    def __len__(self) -> int:
+        """The steps that the samplers with a share can draw."""
+        return sum(len(self._samplers[source]) for source in np.flatnonzero(self._shares))
+
+    def __bool__(self) -> bool:
+        """True even when it is empty."""
+        return True
+
+    def _counts(self, n: int) -> tuple[Array, Array]:
+        """Each sampler's rows in the next batch, and what each is owed after that."""
+        counts = np.floor(n * self._shares + 1e-9).astype(np.int64)
+        owed = self._owed + n * self._shares - counts
+        turns = np.argsort(-np.where(n * self._shares > counts + 1e-9, owed, -np.inf))
+        odd_rows = turns[: n - counts.sum()]
+        counts[odd_rows] += 1
+        owed[odd_rows] -= 1
+        return counts, owed
+
     def _drawn(self, counts: Array, beta: float | None) -> dict[str, Any]:
         weighted = any(map(_is_prioritized, self._samplers))
-        batches = []
-        for source in np.flatnonzero(counts):
-            sampler, count = self._samplers[source], int(counts[source])
-            batch = sampler.sample(
-                count, beta=beta if _is_prioritized(sampler) or not weighted else None
-            )
-            added = ["sources", *["weights"] * (weighted and not _is_prioritized(sampler))]
+        return self._joined(
+            {
+                source: partial(
+                    each.sample,
+                    int(count),
+                    beta=beta if _is_prioritized(each) or not weighted else None,
+                )
+                for source, (each, count) in enumerate(zip(self._samplers, counts, strict=True))
+                if count
+            }
+        )
+
+    def _joined(self, draws: Mapping[int, Callable[[], dict[str, Any]]]) -> dict[str, Any]:
+        weighted = any(map(_is_prioritized, self._samplers))
+        batches = {}
+        for source, draw in draws.items():
+            try:
+                batch = draw()
+            except (EmptyError, SchemaError) as error:
+                raise type(error)(f"In {self._called(source)}: {error}") from error
+            added = [
+                "sources",
+                *["weights"] * (weighted and not _is_prioritized(self._samplers[source])),
+            ]
             if taken := [name for name in added if name in batch]:
-                raise SchemaError(f"A mixture adds {taken[0]!r} itself. Leave that column out.")
-            batch["ids"] = batch["ids"] * len(counts) + source
+                raise SchemaError(
+                    f"A mixture adds {taken[0]!r} itself, but {self._called(source)} has it. Leave "
+                    "that column out."
+                )
+            batch["ids"], count = batch["ids"] * len(self._samplers) + source, len(batch["ids"])
             ones = {"weights": np.ones(count, np.float32)} if weighted else {}
-            batches.append(ones | batch | {"sources": np.full(count, source)})
-        joined: dict[str, Any] = _nested.joined(batches, "The samplers' keys")
+            batches[source] = ones | batch | {"sources": np.full(count, source)}
+        self._refuse_differences(batches)
+        joined: dict[str, Any] = _nested.joined(list(batches.values()), "The samplers' keys")
         return joined
+
+    def _refuse_differences(self, batches: Mapping[int, dict[str, Any]]) -> None:
+        (first, expected), *others = ((source, _forms(batch)) for source, batch in batches.items())
+        for source, forms in (other for other in others if other[1] != expected):
+            path = next(p for p in (*expected, *forms) if expected.get(p) != forms.get(p))
+            theirs, own = (_told(each.get(path)) for each in (expected, forms))
+            raise SchemaError(
+                f"The column {path!r} {theirs} in {self._called(first)}, but {own} in "
+                f"{self._called(source)}. The samplers' keys must match: choose with `columns`."
+            )
+
+    def _called(self, source: int) -> str:
+        handle = batcher_of(self._samplers[source]).handle
+        return f"source {source} (table {handle.name!r} of {handle.location})"
 
     @reading
     def update_priorities(self, ids: Any, priorities: Any) -> None:
@@ -130,6 +195,18 @@ class Mixture:
                 sampler.load_state_dict(own)
             raise
         self._owed = owed
+
+
+def _forms(node: Any, path: str = "") -> dict[str, tuple[int, ...]]:
+    """The shape of a row of each array, by its path."""
+    if not isinstance(node, dict | tuple):
+        return {} if node is None else {path[1:]: node.shape[1:]}
+    children = node.items() if isinstance(node, dict) else enumerate(node)
+    return {p: s for key, child in children for p, s in _forms(child, f"{path}/{key}").items()}
+
+
+def _told(shape: tuple[int, ...] | None) -> str:
+    return "is missing" if shape is None else f"has the shape {shape}"
 
 
 def _is_prioritized(sampler: Sampler) -> bool:

@@ -108,7 +108,7 @@ def find_episode(store: Store, episode_id: int) -> StoredEpisode:
     def facts(steps: LiveSteps) -> dict[str, Array]:
         rows = steps.require_episodes(ids)
         (first, stop), has_final_obs = steps.bounds(rows), steps.has_final_obs(rows)
-        return {"id": ids, "first": first, "length": stop - first, "has_final_obs": has_final_obs}
+        return {"id": ids, "evicted": first, "length": stop - first, "has_final_obs": has_final_obs}
 
     return next(_episodes(store, handle_of(store).read(facts), ()))
 
@@ -120,7 +120,7 @@ def _episodes(
     stored, has_obs = list(schema.tree), bool(schema.obs)
     rows_per_block = _rows_per_block(schema, handle_of(store).reader.state.segments, as_packets)
     for number, first, length, has_final_obs in zip(
-        facts["id"], facts["first"], facts["length"], facts["has_final_obs"], strict=True
+        facts["id"], facts["evicted"], facts["length"], facts["has_final_obs"], strict=True
     ):
         has_next_obs = has_obs and bool(has_final_obs)
         names = [*stored, NEXT_OBS] if has_next_obs else stored

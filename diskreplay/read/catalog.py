@@ -85,6 +85,8 @@ class Episodes(_Arrays):
     def __init__(self) -> None:
         super().__init__()
         self.id = self.first = self.stop = self.last_slice = NO_INDEXES
+        # As a record's `previous_episode`.
+        self.previous = NO_INDEXES
         self.end: Array = np.zeros(0, np.uint8)
         self.reward_sum: Array = np.zeros(0)
 
@@ -270,6 +272,14 @@ class Catalog:
         live: Array = rows[self.live_ranges(rows)[1] > 0]
         return live
 
+    def first_live_slices(self) -> Array:
+        """The timeslice with each live episode's oldest step, oldest first."""
+        rows = self.live_slices()
+        firsts: Array = rows[
+            self.slices.first[rows] <= self.episodes.first[self.slices.episode[rows]]
+        ]
+        return firsts
+
     def at_positions(self, positions: Array) -> tuple[Array, Array]:
         """The timeslice and the timestep of each position."""
         slices, staged = self.slices, self.step_ids.interleaving
@@ -377,6 +387,7 @@ class Catalog:
         episodes, rows = self.episodes, self.slices.episode.take(slice_rows)
         episodes.last_slice[rows], episodes.stop[rows] = slice_rows, self.slices.stop[slice_rows]
         episodes.end[rows], episodes.reward_sum[rows] = records["end"], records["reward_sum"]
+        episodes.previous[rows] = records["previous_episode"]
 
     def _count_new_steps(self, slice_rows: Array, records: Array) -> None:
         added = int(records["length"].sum())

@@ -18,11 +18,14 @@ class Bounds(Protocol):
     """Which steps can be drawn: those within the bounds whose timesteps `stride` divides."""
 
     stride: int
+    # Whether an episode's bounds depend on other episodes.
+    spans_episodes: bool
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         """For each episode, the timesteps from and up to which steps can be drawn.
 
-        Neither bound may ever fall, and the lower one is never below the first live step.
+        The lower one is never below the first live step, and never falls. The upper one falls only
+        if they `spans_episodes`.
         """
 
 
@@ -30,7 +33,7 @@ class IntervalChange(NamedTuple):
     """Runs of positions that have become drawable, or no longer are: starts, and counts of strides.
 
     The steps from position `renumbered_from` on have new positions, and count as new. It is 0 in a
-    `Drawable`'s first change.
+    `Drawable`'s first change, and after a bound fell.
     """
 
     starts: Array
@@ -79,6 +82,12 @@ class Drawable:
         self._starts = grown(self._starts, slices.count + 1)
         self._episode_stop = grown(self._episode_stop, catalog.episodes.count)
 
+        if self._rule.spans_episodes and self.revision >= 0:
+            if (moved := self._moved_by_others()) is None:
+                self._first[:] = self._stop[:] = self._count = self._front = 0
+                changed, renumbered_from = None, 0
+            elif changed is not None:
+                changed = distinct(np.concatenate([changed, moved]))
         rows = np.arange(slices.count) if changed is None else changed
         episode_rows = slices.episode.take(rows)
         low, high = self._rule.bounds(self.steps, episode_rows)
@@ -121,12 +130,28 @@ class Drawable:
         first_ids = self._catalog.slices.id0[rows] + self._first[rows] * self.stride
         return first_ids[counts > 0], counts[counts > 0]
 
+    def counts_by_slice(self) -> tuple[Array, Array]:
+        """The timeslices that have drawable steps, in the order of their ranks, and how many."""
+        counts = self._stop[self._front : self._count] - self._first[self._front : self._count]
+        (rows,) = counts.nonzero()
+        return rows + self._front, counts.take(rows)
+
     def toggled(self, change: IntervalChange) -> Iterator[Array]:
         """The positions of the steps that `change` made drawable or no longer so, in blocks."""
         for positions in spread_in_blocks(*change[:2], self.stride, _POSITIONS_AT_ONCE):
             if (staged := self._catalog.step_ids.interleaving) is not None:
                 staged.by_row(positions)
             yield positions
+
+    def _moved_by_others(self) -> Array | None:
+        """The last timeslice of each episode whose upper bound has risen; None if one fell."""
+        episodes = self._catalog.episodes
+        low, high = self._rule.bounds(self.steps, np.arange(episodes.count))
+        before = self._episode_stop[: episodes.count]
+        if ((high < before) & (low < before)).any():
+            return None
+        moved: Array = episodes.last_slice[: episodes.count][(high > before) & (low < high)]
+        return moved
 
     def _neighbours(self, rows: Array, episode_rows: Array, low: Array, high: Array) -> list[Array]:
         """Other timeslices of these episodes that a moved bound reaches into."""

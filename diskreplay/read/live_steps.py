@@ -15,9 +15,11 @@ from diskreplay._options import listed
 from diskreplay.errors import UnknownError
 from diskreplay.kernels import spread
 from diskreplay.read.catalog import Catalog
+from diskreplay.read.chains import Chains, chains_of
 from diskreplay.read.idmap import IdMap
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.rows import RowReader
+from diskreplay.read.seeking import SliceFinder
 from diskreplay.segment.schema import META
 from diskreplay.segment.timeslices import OPEN, TERMINATED
 
@@ -52,6 +54,7 @@ class LiveSteps:
         self.gather_to_copy = rows.gather_to_copy
         self.scan = rows.scan
         self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
+        self._finder = SliceFinder(catalog)
 
     @property
     def count(self) -> int:
@@ -77,12 +80,7 @@ class LiveSteps:
 
     def live_episodes(self) -> Array:
         """The rows of the episodes with live steps, in the order of their oldest ones."""
-        slice_rows = self._catalog.live_slices()
-        episode_rows = self.episodes_of(slice_rows)
-        oldest: Array = episode_rows[
-            self._slices.first[slice_rows] <= self._episodes.first[episode_rows]
-        ]
-        return oldest
+        return self.episodes_of(self._catalog.first_live_slices())
 
     def episodes_changed_since(self, revision: int) -> Array:
         """The rows of at least those episodes that have gained or lost steps since then."""
@@ -154,6 +152,11 @@ class LiveSteps:
         """Each episode's newest timeslice, from which `locate` finds any of its steps."""
         return self._episodes.last_slice.take(episode_rows)
 
+    def chains(self, most_ahead: int, *, with_next_obs: bool) -> Chains:
+        """Which episode follows which, until the next change. `with_next_obs` is as in `bounds`."""
+        stop = self.bounds(np.arange(self._episodes.count), with_next_obs=with_next_obs)[1]
+        return chains_of(self._catalog, stop, most_ahead)
+
     # Steps
 
     def episodes_of(self, slice_rows: Array) -> Array:
@@ -166,6 +169,7 @@ class LiveSteps:
 
     def locate(self, slice_rows: Array, timesteps: Array) -> Array:
         """The timeslice that holds each live timestep, from any timeslice of its episode."""
+        slice_rows = self._finder.near(slice_rows, timesteps)
         return self.around(slice_rows, timesteps, _HERE, timesteps, timesteps + 1)[0].reshape(-1)
 
     def around(
@@ -200,6 +204,34 @@ class LiveSteps:
         rows = slice_rows.take(lasts)
         is_terminal = self._episodes.end.take(slices.episode.take(rows)) == TERMINATED
         return following, lasts[is_terminal & (slices.next.take(rows) < 0)]
+
+    def next_steps(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
+        """The address of the step that was taken at each one's next observation, or `BLANK`."""
+        slices = self._slices
+        following, lasts = kernels.following(
+            slices.stop, slices.next_obs_address, slice_rows, timesteps, addresses
+        )
+        later = slices.next.take(slice_rows.take(lasts))
+        following[lasts[(later < 0) | slices.jumps[later]]] = BLANK
+        return following
+
+    def last_observations(self, slice_rows: Array) -> Array:
+        """The timestep of the last known observation of each timeslice's episode."""
+        rows = self.episodes_of(slice_rows)
+        last: Array = self._episodes.stop.take(rows) - (self._final_obs(rows) == BLANK)
+        return last
+
+    def observations_at(self, slice_rows: Array, timesteps: Array, distances: Array) -> Array:
+        """The addresses of known observations, for rows of `distances` ahead of these steps.
+
+        At 0 it is a step's own. Any other is the one that the step before it led to.
+        """
+        slices, is_own = self._slices, (distances == 0).ravel()
+        before = (timesteps + distances).ravel() - 1 + is_own
+        rows = self.locate(np.concatenate([slice_rows] * len(distances)), before)
+        own = self.addresses(rows, before)
+        following = kernels.following(slices.stop, slices.next_obs_address, rows, before, own)[0]
+        return np.where(is_own, own, following).reshape(distances.shape)
 
     def final_obs_addresses(self) -> Array:
         """Where the known next observations of live steps are that are no step's `obs`."""

@@ -86,13 +86,13 @@ class Selection:
         }
 
 
-def column_names(columns: object) -> list[str] | None:
-    """The `columns` argument as a list, or None for all."""
+def column_names(columns: object, argument: str = "columns") -> list[str] | None:
+    """An argument of names as a list, or None for all."""
     if columns is None:
         return None
     names = (
         list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else None
     )
     if names is None or not all(isinstance(name, str) for name in names):
-        raise WrongTypeError(f"columns must be a list of names, got {columns!r:.80}.")
+        raise WrongTypeError(f"{argument} must be a list of names, got {columns!r:.80}.")
     return list(dict.fromkeys(names))

@@ -41,7 +41,7 @@ class ItemReader:
     source's gate.
     """
 
-    stride = 1
+    stride, spans_episodes = 1, False
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle

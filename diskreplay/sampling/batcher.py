@@ -1,10 +1,11 @@
 """What is behind a `Sampler`, for the rest of the library."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy.random import Generator
 
 from diskreplay._arrays import Array
 from diskreplay._options import listed
@@ -19,6 +20,7 @@ from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
 from diskreplay.sampling.selectors import Prioritized, Selector
+from diskreplay.sampling.weighting import WeightedDraws
 from diskreplay.segment.basis import Basis, basis_of
 from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
@@ -41,6 +43,7 @@ class Batcher:
         episode_ids: Array | None,
         randomness: Randomness,
         has_seed: bool,
+        extras: Sequence[str] = (),
     ) -> None:
         self.handle = handle
         self.view = view
@@ -48,7 +51,7 @@ class Batcher:
         self.has_seed = has_seed
         self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self.is_closed = False
-        self._columns = columns
+        self._columns, self._extras = columns, extras
         self._episode_ids = episode_ids
         self._ahead: ReadAhead | None = None
         # Batches that were read ahead under another one have stale values.
@@ -93,7 +96,7 @@ class Batcher:
     def refuse_large(self, draws: int) -> None:
         """Raise if a batch of that many draws would be past the limits."""
         if (batches := self._batches or self._batch_reader(self.handle.reader.schema)) is not None:
-            refuse_large_batch(draws, batches.plan.steps_per_draw, batches.plan.bytes_per_draw)
+            refuse_large_batch(draws, batches.plan.steps_per_draw, batches.bytes_per_draw)
 
     def require_steps(self, drawable: Drawable) -> None:
         """Raise unless there is a step to draw."""
@@ -118,8 +121,10 @@ class Batcher:
             self.recall()
         return self._draw(drawable, count, beta)
 
-    def get(self, drawable: Drawable, ids: Array) -> Batch:
-        """See `Sampler.get`."""
+    def get(self, drawable: Drawable, ids: Array, generator: Generator | None = None) -> Batch:
+        """See `Sampler.get`. Goals are drawn with `generator`, or else with the sampler's own."""
+        if generator is None and self._batches is not None and self._batches.goals is not None:
+            self.recall()
         if self._batches is None:
             self.require_steps(drawable)
         slice_rows, timesteps, is_drawable = drawable.find(ids)
@@ -130,22 +135,29 @@ class Batcher:
                 "has the drawable steps."
             )
         self.refuse_large(len(ids))
-        return self._batch(drawable, (slice_rows, timesteps, None), None)
+        return self._batch(drawable, (slice_rows, timesteps, None), None, generator)
 
-    def get_drawable(self, drawable: Drawable, ids: Array) -> Batch | None:
+    def get_drawable(self, drawable: Drawable, ids: Array, generator: Generator) -> Batch | None:
         """The batch for those of these steps that can still be drawn, if any."""
         is_drawable = drawable.find(ids)[2]
-        return self.get(drawable, ids[is_drawable]) if is_drawable.any() else None
+        return self.get(drawable, ids[is_drawable], generator) if is_drawable.any() else None
 
-    def next_of(self, drawable: Drawable, epoch: Epoch, count: int) -> Batch | None:
+    def draw_by_groups(self, drawable: Drawable, count: int, generator: Generator) -> Batch:
+        """A batch of a `Weighted` sampler that depends only on `generator`."""
+        self.require_steps(drawable)
+        drawn = cast(WeightedDraws, self.engine.draws).draw_with(drawable, count, generator)
+        return self._batch(drawable, (*drawn, None), None, generator)
+
+    def next_of(
+        self, drawable: Drawable, epoch: Epoch, count: int, generator: Generator
+    ) -> Batch | None:
         """The epoch's next batch; None at its end."""
         self.refuse_large(min(count, epoch.left))
         cursor = epoch.cursor
         try:
             slice_rows, timesteps = epoch.take_drawable(drawable, count)
-            return (
-                self._batch(drawable, (slice_rows, timesteps, None), 0) if len(timesteps) else None
-            )
+            drawn = slice_rows, timesteps, None
+            return self._batch(drawable, drawn, 0, generator) if len(timesteps) else None
         except BaseException:
             epoch.go_back_to(cursor)
             raise
@@ -211,7 +223,9 @@ class Batcher:
         if self._batches is None or self._batches.schema is not schema:
             self.handle.refuse_items()
             weighted = isinstance(self.selector, Prioritized)
-            self._batches = BatchReader(schema, self.view, self._columns, weighted=weighted)
+            self._batches = BatchReader(
+                schema, self.view, self._columns, self._extras, weighted=weighted
+            )
         return self._batches
 
     def _plan(self, schema: Schema) -> Plan | None:
@@ -232,11 +246,21 @@ class Batcher:
             draws.go_back_to(place)
             raise
 
-    def _batch(self, drawable: Drawable, drawn: Drawn, beta: float | None) -> Batch:
+    def _batch(
+        self,
+        drawable: Drawable,
+        drawn: Drawn,
+        beta: float | None,
+        generator: Generator | None = None,
+    ) -> Batch:
         steps, batches, (slice_rows, timesteps, positions) = drawable.steps, self._batches, drawn
         if batches is None:
             raise LookupError("a table without a schema has nothing to read")
-        batch = self.handle.reader.retry_at_this_version(batches.read, steps, slice_rows, timesteps)
+        retrying = self.handle.reader.retry_at_this_version
+        batch = retrying(batches.read, steps, slice_rows, timesteps)
+        if (goals := batches.goals) is not None:
+            chances = goals.chances(generator or self.engine.randomness.generator, len(timesteps))
+            batch |= retrying(goals.read, drawable, slice_rows, timesteps, chances)
         if (priorities := self.engine.priorities) is not None:
             if positions is None:
                 positions = steps.positions_of(slice_rows, timesteps)

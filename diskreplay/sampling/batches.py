@@ -5,16 +5,19 @@ from typing import Any, Protocol
 
 from diskreplay._arrays import Array
 from diskreplay._options import listed
-from diskreplay.errors import SchemaError
+from diskreplay.errors import SchemaError, UsageError
 from diskreplay.read.drawable import Bounds
 from diskreplay.read.live_steps import LiveSteps
+from diskreplay.sampling import metas
+from diskreplay.sampling.goals import GoalPlan
 from diskreplay.sampling.transitions import TransitionPlan, Transitions
-from diskreplay.sampling.windows import WindowPlan, Windows
-from diskreplay.segment.schema import Schema
+from diskreplay.sampling.windows import AcrossPlan, WindowPlan, Windows
+from diskreplay.segment.schema import NEXT_OBS, Schema
 
 IDS = "ids"
 EPISODE_IDS = "episode_ids"
 WEIGHTS = "weights"
+META = "meta"
 
 View = Transitions | Windows
 
@@ -22,7 +25,8 @@ View = Transitions | Windows
 class Plan(Bounds, Protocol):
     """A view, bound to a table's schema and to the columns that are wanted.
 
-    It is made from `(view, schema, names)`, and its `own_keys(view)` are the keys that it adds.
+    It is made from `(view, schema, names, extras)`. Its `own_keys(view)` are the keys that it adds,
+    and its `extras` those that it can add on request.
     """
 
     # How many steps are read for each drawn one, and how many bytes that gives.
@@ -40,10 +44,15 @@ class BatchReader:
     """
 
     def __init__(
-        self, schema: Schema, view: View, columns: Sequence[str] | None, *, weighted: bool = False
+        self,
+        schema: Schema,
+        view: View,
+        columns: Sequence[str] | None,
+        extras: Sequence[str] = (),
+        *,
+        weighted: bool = False,
     ) -> None:
-        kind: Any = TransitionPlan if isinstance(view, Transitions) else WindowPlan
-        own = [*kind.own_keys(view), IDS, EPISODE_IDS, *([WEIGHTS] if weighted else [])]
+        kind, own = _kind_of(view), own_keys(view, extras, weighted=weighted)
         names = list(schema.tree) if columns is None else columns
         schema.keys_of(names, own)
         stored = [name for name in names if name in schema.tree or name not in own]
@@ -54,7 +63,14 @@ class BatchReader:
                 f"keys. Leave it out, as with columns=[{listed(rest)}]."
             )
         self.schema = schema
-        self.plan: Plan = kind(view, schema, stored)
+        self.plan: Plan = kind(view, schema, stored, [n for n in extras if n in kind.extras])
+        goals = view.goals if isinstance(view, Transitions) else None
+        self.goals = GoalPlan(goals, schema) if goals else None
+        self.bytes_per_draw = self.plan.bytes_per_draw + (
+            self.goals.bytes_per_draw if self.goals else 0
+        )
+        keys = (name.removeprefix(metas.PREFIX) for name in extras if name not in kind.extras)
+        self._metas = {key: metas.MetaKey(key) for key in keys}
         self._has_episode_ids = EPISODE_IDS in names
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
@@ -63,4 +79,29 @@ class BatchReader:
         batch[IDS] = steps.step_ids(slice_rows, timesteps)
         if self._has_episode_ids:
             batch[EPISODE_IDS] = steps.episode_ids(steps.episodes_of(slice_rows))
+        if self._metas:
+            rows = steps.episodes_of(slice_rows)
+            batch[META] = {key: each.of(steps, rows) for key, each in self._metas.items()}
         return batch
+
+
+def own_keys(view: View, extras: Sequence[str], *, weighted: bool) -> list[str]:
+    """The keys that a sampler adds to the stored columns. Raises for extras that its view lacks."""
+    kind = _kind_of(view)
+    for name in extras:
+        if name not in kind.extras and not name.startswith(metas.PREFIX):
+            raise UsageError(
+                f"{type(view).__name__} has no extra {name!r}. Choose from "
+                f"{listed([*kind.extras, 'meta/KEY'])}."
+            )
+    asked = dict.fromkeys(name if name in kind.extras else META for name in extras)
+    keys = [*kind.own_keys(view), *asked, IDS, EPISODE_IDS, *[WEIGHTS] * weighted]
+    if twice := [key for key in keys if keys.count(key) > 1 or key == NEXT_OBS]:
+        raise UsageError(f"A batch has {twice[0]!r} anyway. Give the goal another name.")
+    return keys
+
+
+def _kind_of(view: View) -> Any:
+    if isinstance(view, Transitions):
+        return TransitionPlan
+    return AcrossPlan if view.across_episodes else WindowPlan

@@ -11,7 +11,8 @@ from diskreplay.sampling.draws import Draws, ShuffledDraws
 from diskreplay.sampling.priorities import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.saver import Saver
-from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled
+from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted
+from diskreplay.sampling.weighting import WeightedDraws
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
 from diskreplay.storage.locations import backend_for
@@ -21,7 +22,7 @@ from diskreplay.store.handle import Handle
 class _NoSteps:
     """The bounds in a table without a schema."""
 
-    stride = 1
+    stride, spans_episodes = 1, False
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         return steps.bounds(episode_rows)
@@ -44,6 +45,8 @@ class Engine:
             self.draws = self.priorities = PrioritizedDraws(selector, handle.reader)
         elif isinstance(selector, Shuffled):
             self.draws = ShuffledDraws(selector)
+        elif isinstance(selector, Weighted):
+            self.draws = WeightedDraws(selector)
         self.saver: Saver | None = None
         self.handle = handle
         self.selector = selector

@@ -9,7 +9,7 @@ from diskreplay._options import listed
 from diskreplay.errors import UsageError
 from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.sampling.selectors import Selector, Shuffled
+from diskreplay.sampling.selectors import Selector, Shuffled, Weighted, named_shares
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
 from diskreplay.storage import fields
@@ -48,6 +48,8 @@ def restore(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any
 
 def _options_of(view: Transitions | Windows, selector: Selector) -> dict[str, Any]:
     share = dataclasses.asdict(selector) if isinstance(selector, Shuffled) else {}
+    if isinstance(selector, Weighted):
+        share = {"by": selector.by, "shares": named_shares(selector)}
     options = {"view": type(view).__name__, **dataclasses.asdict(view)}
     options |= {"selector": type(selector).__name__, **share}
     return _as_json(options)

@@ -3,6 +3,8 @@
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay._options import listed
+from diskreplay.errors import SchemaError
 from diskreplay.kernels import spread
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.paths import leaves
@@ -16,6 +18,11 @@ class ReturnsToGo:
     """The returns of the episodes of one `LiveSteps`. It starts anew when it is shown another."""
 
     def __init__(self, schema: Schema, gamma: float) -> None:
+        if schema.rewards is None:
+            raise SchemaError(
+                f"returns_to_go needs the column 'rewards', but the table has only "
+                f"{listed(list(schema.tree))}. Store the reward under that name."
+            )
         self._rewards = leaves(schema.tree[REWARDS])
         layout = schema.columns[self._rewards[0]].layout
         self._gamma = gamma

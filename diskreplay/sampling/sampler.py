@@ -13,12 +13,12 @@ from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.kernels import spread
 from diskreplay.read.drawable import Drawable
 from diskreplay.read.selection import column_names
-from diskreplay.sampling import limits, resuming
+from diskreplay.sampling import limits, resuming, waiting
 from diskreplay.sampling.batcher import Batcher
-from diskreplay.sampling.batches import View
+from diskreplay.sampling.batches import View, own_keys
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
-from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform
+from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform, Weighted
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
 from diskreplay.store.store import Store, handle_of
@@ -34,6 +34,7 @@ class _Recipe(NamedTuple):
     episode_ids: Array | None
     randomness: Randomness
     has_seed: bool
+    extras: tuple[str, ...] = ()
 
 
 class Sampler:
@@ -45,10 +46,13 @@ class Sampler:
     Args:
         store: The table to draw from.
         view: What is read around a drawn step: `Transitions` or `Windows`.
-        selector: Which steps are drawn: `Uniform`, `Prioritized` or `Shuffled`.
+        selector: Which steps are drawn: `Uniform`, `Prioritized`, `Shuffled` or `Weighted`.
         columns: Read only these, or parts of them such as "obs/state". `next_obs` goes with `obs`
             in transitions, and `episode_ids` comes when it is named.
         episodes: Draw only from the episodes with these ids.
+        extras: More keys. "meta/task" gives `batch["meta"]["task"]` for each step's episode.
+            Transitions have "timesteps", "returns_to_go", "spans" and "next_actions", and windows
+            "step_ids" and "masks".
         seed: At one version of the store, the same arguments and seed give the same batches.
     """
 
@@ -56,21 +60,27 @@ class Sampler:
         self,
         store: Store,
         view: Transitions | Windows = Transitions(),
-        selector: Uniform | Prioritized | Shuffled = Uniform(),
+        selector: Uniform | Prioritized | Shuffled | Weighted = Uniform(),
         *,
         columns: Iterable[str] | None = None,
         episodes: Any = None,
+        extras: Iterable[str] = (),
         seed: int | None = None,
     ) -> None:
         handle_of(store)
         _options.instance("view", view, View, "Transitions(...) or Windows(...)")
-        _options.instance("selector", selector, Selector, "Uniform(), Prioritized() or Shuffled()")
+        _options.instance(
+            "selector", selector, Selector, "Uniform(), Prioritized(), Shuffled() or Weighted(...)"
+        )
         if seed is None and isinstance(selector, Shuffled) and selector.world_size > 1:
             raise UsageError("Ranks are disjoint only with a common seed. Pass seed= to each.")
         randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
         allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
         names, has_seed = column_names(columns), seed is not None
-        self.__setstate__(_Recipe(store, view, selector, names, allowed, randomness, has_seed))
+        more = tuple(column_names(extras, "extras") or ())
+        own_keys(view, more, weighted=isinstance(selector, Prioritized))
+        recipe = _Recipe(store, view, selector, names, allowed, randomness, has_seed, more)
+        self.__setstate__(recipe)
         self._batcher.check_arguments()
         self._batcher.engine.start_saving()
         len(self)  # Loads the table and the priorities.
@@ -80,7 +90,7 @@ class Sampler:
         return self._recipe._replace(randomness=self._batcher.engine.randomness)
 
     def __setstate__(self, recipe: _Recipe) -> None:
-        self._recipe = recipe
+        self._recipe = recipe = _Recipe(*recipe)  # An earlier release's pickle lacks some fields.
         self._batcher = Batcher(handle_of(recipe.store), *recipe[1:])
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
@@ -109,8 +119,29 @@ class Sampler:
         return self._batches_of(n, prefetch)
 
     def get(self, ids: Any) -> dict[str, Any]:
-        """The batch for the given drawable steps."""
+        """The batch for the given drawable steps. Goals are drawn anew."""
         return self._batcher.read(self._batcher.get, _options.id_array("ids", ids))
+
+    def wait(self, steps: int, timeout: float | None = None) -> None:
+        """Return once that many steps can be drawn, or raise `TimeoutError` after some seconds.
+
+        It moves the handle to the newest version, as `refresh` does.
+        """
+        steps, seconds = _options.whole("steps", steps), waiting.checked_timeout(timeout)
+        handle = self._batcher.handle
+
+        def is_done() -> bool:
+            if (capacity := handle.capacity) is not None and steps > capacity:
+                raise UsageError(f"A table of capacity {capacity:,} never has {steps:,} steps.")
+            return len(self) >= steps
+
+        if len(self) < steps:
+            waiting.until(
+                handle,
+                is_done,
+                seconds,
+                lambda: f"only {len(self):,} of {steps:,} steps can be drawn.",
+            )
 
     def ids(self) -> Array:
         """The ids of all drawable steps, oldest first."""
@@ -130,16 +161,17 @@ class Sampler:
         batcher, batch_size = self._batcher, _options.whole("batch_size", batch_size, 1)
         share = batcher.selector if isinstance(batcher.selector, Shuffled) else Shuffled()
 
-        def begin(drawable: Drawable) -> Epoch:
+        def begin(drawable: Drawable) -> tuple[Epoch, np.random.Generator]:
             batcher.require_steps(drawable)
             randomness = batcher.engine.randomness
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
             randomness.epoch_calls += 1
             runs, stride = drawable.id_runs(), drawable.stride
-            return Epoch(runs, stride, generator, cursor=share.rank, step=share.world_size)
+            epoch = Epoch(runs, stride, generator, cursor=share.rank, step=share.world_size)
+            return epoch, np.random.default_rng([int(generator.integers(2**63)), share.rank])
 
-        epoch = batcher.read(begin)
-        return iter(lambda: batcher.read(batcher.next_of, epoch, batch_size), None)
+        epoch, for_goals = batcher.read(begin)
+        return iter(lambda: batcher.read(batcher.next_of, epoch, batch_size, for_goals), None)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of steps: arrays, lists or tensors of shape `(n,)` or `(n, 1)`.

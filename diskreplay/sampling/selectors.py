@@ -1,10 +1,14 @@
 """Which steps a sampler draws. These are only the options; each sampler keeps its own state."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from diskreplay import _options
 from diskreplay.errors import UsageError
 from diskreplay.sampling.limits import MOST_RANKS
+from diskreplay.segment.column import to_json
 from diskreplay.storage.locations import Location, backend_for
 
 
@@ -74,4 +78,38 @@ class Shuffled:
             )
 
 
-Selector = Uniform | Prioritized | Shuffled
+@dataclass(frozen=True)
+class Weighted:
+    """Each group of steps is equally likely, or has its share; and within it, each step is.
+
+    Only groups that have a drawable step count. It has no state, so workers can use it.
+
+    Args:
+        by: "episode"; or "meta/KEY", where the episodes without that key are the group None.
+        shares: Relative sizes, by an episode's id or the key's value. Other groups are not drawn.
+    """
+
+    by: str
+    shares: Mapping[Any, float] | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        if _options.label("by", self.by) != "episode" and not self.by.startswith("meta/"):
+            raise UsageError(f'by must be "episode" or such as "meta/task", got {self.by!r}.')
+        if self.shares is None:
+            return
+        _options.instance("shares", self.shares, Mapping, 'a dict such as {"push": 2, "lift": 1}')
+        shares = {name: _options.real(f"shares[{name!r}]", s) for name, s in self.shares.items()}
+        if self.by == "episode":
+            shares = {_options.whole("An episode's id", name): s for name, s in shares.items()}
+        vars(self).update(shares=shares)
+        if not any(share for _, share in named_shares(self)):
+            raise UsageError(f"At least one of the shares must be above 0, got {shares}.")
+
+
+def named_shares(selector: Weighted) -> list[tuple[Any, float]]:
+    """Each group that its `shares` name, in JSON's types, with the share."""
+    pairs = json.loads(to_json("shares", list((selector.shares or {}).items())))
+    return sorted(map(tuple, pairs), key=json.dumps)
+
+
+Selector = Uniform | Prioritized | Shuffled | Weighted

@@ -1,8 +1,8 @@
 """The view for value learning: a step, and what it led to."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from diskreplay.errors import SchemaError
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection
 from diskreplay.sampling import limits, lookalikes
+from diskreplay.sampling.goals import Goals, checked_goals, goal_keys
+from diskreplay.sampling.returns import ReturnsToGo
 from diskreplay.segment.paths import nest
 from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
+
+_ACTIONS = "actions"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,26 +38,36 @@ class Transitions:
         frame_stack: Above 1, `obs` and `next_obs` are `(n, frame_stack, ...)`, oldest first, with
             the first frame repeated at an episode's start. A step whose stack was evicted is not
             drawn.
+        fill: With "zero", a stack has zeros before an episode's start, as SB3's `VecFrameStack`.
+        goals: `{"goal": Goals(...)}` adds `goal`, which is one observation or a part of it, and
+            `goal_distance`.
     """
 
     n_step: int = 1
     gamma: float = 0.99
     frame_stack: int = 1
+    fill: Literal["edge", "zero"] = "edge"
+    goals: Mapping[str, Goals] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         vars(self).update(
             n_step=_options.whole("n_step", self.n_step, 1),
             gamma=_options.real("gamma", self.gamma, 1),
             frame_stack=_options.whole("frame_stack", self.frame_stack, 1, limits.MOST_FRAMES),
+            fill=_options.choice("fill", self.fill, ("edge", "zero")),
+            goals=checked_goals(self.goals),
         )
 
 
 class TransitionPlan:
     """Reads transitions. `names` are those that `Selection.named` takes."""
 
-    stride = 1
+    stride, spans_episodes = 1, False
+    extras = ("timesteps", "returns_to_go", "spans", "next_actions")
 
-    def __init__(self, view: Transitions, schema: Schema, names: Sequence[str]) -> None:
+    def __init__(
+        self, view: Transitions, schema: Schema, names: Sequence[str], extras: Collection[str]
+    ) -> None:
         chosen = Selection.named(schema, names, next_obs_follows=True)
         _check_columns(view, schema, names)
         self._view = view
@@ -68,11 +82,16 @@ class TransitionPlan:
         self.steps_per_draw = view.frame_stack if obs_bytes else 1
         self.bytes_per_draw = schema.row_bytes(others.paths) + view.frame_stack * obs_bytes
         self._reward_bytes = schema.row_bytes(summed.paths)
+        self._extras = extras
+        self._returns = ReturnsToGo(schema, view.gamma) if "returns_to_go" in extras else None
+        self._next_actions = _actions(schema, chosen) if "next_actions" in extras else None
+        if self._next_actions is not None:
+            self.bytes_per_draw += schema.row_bytes(self._next_actions.paths)
 
     @staticmethod
     def own_keys(view: Transitions) -> list[str]:
         """The keys that it adds to the stored columns, apart from `next_obs`."""
-        return ["discounts"]
+        return ["discounts", *goal_keys(view.goals)]
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         """See `Bounds`."""
@@ -80,6 +99,8 @@ class TransitionPlan:
         if self._view.frame_stack > 1:
             # A stack is padded only at timestep 0. After an eviction, steps may lack older frames.
             first += (first > 0) * (self._view.frame_stack - 1)
+        if self._returns is not None:
+            stop *= steps.are_finished(episode_rows)
         return first, stop
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
@@ -87,7 +108,7 @@ class TransitionPlan:
         view, obs = self._view, steps.addresses(slice_rows, timesteps)
         wanted = dict.fromkeys(self._of_first.paths, obs)
         if view.n_step == 1:
-            last = slice_rows, timesteps, obs
+            last, counts = (slice_rows, timesteps, obs), None
             discounts = np.empty(len(timesteps), np.float32)
             discounts.fill(view.gamma)
         else:
@@ -120,7 +141,30 @@ class TransitionPlan:
         if self._obs.next_paths:
             batch[NEXT_OBS] = nest(self._obs.trees[NEXT_OBS], lambda path: found[path][-count:])
         batch["discounts"] = discounts
+        if self._extras:
+            batch |= self._read_extras(steps, slice_rows, timesteps, last, counts)
         return batch
+
+    def _read_extras(
+        self,
+        steps: LiveSteps,
+        slice_rows: Array,
+        timesteps: Array,
+        last: tuple[Array, Array, Array],
+        counts: Array | None,
+    ) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if "timesteps" in self._extras:
+            found["timesteps"] = timesteps.copy()
+        if "spans" in self._extras:
+            found["spans"] = np.ones_like(timesteps) if counts is None else counts
+        if self._returns is not None:
+            returns = self._returns.at(steps, steps.episodes_of(slice_rows), timesteps[:, None])
+            found["returns_to_go"] = returns[:, 0]
+        if self._next_actions is not None:
+            addresses = steps.next_steps(*last)
+            found["next_actions"] = self._next_actions.read(steps, addresses)[_ACTIONS]
+        return found
 
     def _span(
         self, steps: LiveSteps, slice_rows: Array, timesteps: Array, wanted: dict[str, Array]
@@ -150,9 +194,21 @@ class TransitionPlan:
     def _stack(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
         """The addresses of each step's frames. A stack of 3 at timestep 1 has those of 0, 0, 1."""
         offsets, first = np.arange(1 - self._view.frame_stack, 1), np.zeros_like(timesteps)
-        return steps.addresses(
-            *steps.around(slice_rows, timesteps, offsets, first, timesteps + 1)[:2]
+        rows, nearest, is_own = steps.around(slice_rows, timesteps, offsets, first, timesteps + 1)
+        addresses = steps.addresses(rows, nearest)
+        return addresses if self._view.fill == "edge" else np.where(is_own, addresses, BLANK)
+
+
+def _actions(schema: Schema, chosen: Selection) -> Selection:
+    """The parts that are read of them, or else all."""
+    if _ACTIONS not in schema.tree:
+        raise SchemaError(
+            f"next_actions needs the column 'actions', but the table has only "
+            f"{_options.listed(list(schema.tree))}."
         )
+    return (
+        chosen.only([_ACTIONS]) if _ACTIONS in chosen.trees else Selection.named(schema, [_ACTIONS])
+    )
 
 
 def _discounted_sum(rewards: Array, powers: Array) -> Array:

@@ -1,6 +1,6 @@
-"""The view for sequence models: consecutive steps of one episode, padded."""
+"""The view for sequence models: consecutive steps of one episode, padded, or of several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -8,7 +8,8 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
-from diskreplay.errors import SchemaError, UsageError, WrongTypeError
+from diskreplay.errors import UsageError, WrongTypeError
+from diskreplay.read.chains import Chains
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection
 from diskreplay.sampling.limits import LONGEST_WINDOW
@@ -36,6 +37,9 @@ class Windows:
         returns_to_go: Add each step's return, its own reward included, and draw only from
             finished episodes.
         gamma: The discount of `returns_to_go`.
+        across_episodes: Only whole windows are drawn. They start at the drawn step, and go on into
+            the episode that followed on the same stream; `is_first` marks each episode's first
+            step. Episodes that were added whole follow one another as they are stored.
     """
 
     length: int
@@ -47,6 +51,7 @@ class Windows:
     offsets: Mapping[str, Sequence[int]] | None = field(default=None, hash=False)
     returns_to_go: bool = False
     gamma: float = 1.0
+    across_episodes: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -58,7 +63,15 @@ class Windows:
             offsets=_checked_offsets(self.offsets),
             returns_to_go=_options.flag("returns_to_go", self.returns_to_go),
             gamma=_options.real("gamma", self.gamma, 1),
+            across_episodes=_options.flag("across_episodes", self.across_episodes),
         )
+        if self.across_episodes:
+            vars(self).update(pad=None)
+            for name in filter(vars(self).get, ("burn_in", "offsets", "returns_to_go")):
+                raise UsageError(
+                    f"{name} goes by one episode, so it cannot be used with across_episodes. For "
+                    "more context, use a greater length."
+                )
 
 
 class _Group(NamedTuple):
@@ -72,7 +85,12 @@ class _Group(NamedTuple):
 class WindowPlan:
     """Reads windows. `names` are those that `Selection.named` takes."""
 
-    def __init__(self, view: Windows, schema: Schema, names: Sequence[str]) -> None:
+    spans_episodes = False
+    extras = ("step_ids", "masks")
+
+    def __init__(
+        self, view: Windows, schema: Schema, names: Sequence[str], extras: Collection[str]
+    ) -> None:
         self._columns = Selection.named(schema, names)
         _check_columns(view, schema, self._columns)
         self.stride = view.stride
@@ -80,6 +98,11 @@ class WindowPlan:
         self._needs_next_obs = bool(self._columns.next_paths)
         self._returns = ReturnsToGo(schema, view.gamma) if view.returns_to_go else None
         self._groups = _groups(view, schema, self._columns)
+        self._has_step_ids = "step_ids" in extras
+        if "masks" in extras and not view.offsets:
+            raise UsageError("'masks' are for the names in offsets. A window's own is `mask`.")
+        masked = (view.offsets or {}) if "masks" in extras else {}
+        self._masked = {name: np.array(offsets, np.int64) for name, offsets in masked.items()}
         self.steps_per_draw = sum(len(group.offsets) for group in self._groups)
         self.bytes_per_draw = sum(
             len(offsets) * schema.row_bytes([*paths, *next_paths])
@@ -89,7 +112,8 @@ class WindowPlan:
     @staticmethod
     def own_keys(view: Windows) -> list[str]:
         """The keys that it adds to the stored columns, apart from `next_obs`."""
-        return ["mask", "timesteps", *(["returns_to_go"] if view.returns_to_go else [])]
+        more = ["returns_to_go"] * view.returns_to_go + ["is_first"] * view.across_episodes
+        return ["mask", "timesteps", *more]
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         """See `Bounds`."""
@@ -122,18 +146,53 @@ class WindowPlan:
             if is_padded:
                 batch["returns_to_go"][~mask] = 0
         batch["mask"], batch["timesteps"] = mask, nearest * mask if is_padded else nearest
+        if self._has_step_ids:
+            batch["step_ids"] = np.where(mask, steps.step_ids(rows, nearest), -1)
+        if self._masked:
+            times = (timesteps[:, None] + offsets for offsets in self._masked.values())
+            masks = ((first[:, None] <= each) & (each < stop[:, None]) for each in times)
+            batch["masks"] = dict(zip(self._masked, masks, strict=True))
         return batch
+
+
+class AcrossPlan(WindowPlan):
+    """Reads windows that go on across episodes."""
+
+    spans_episodes = True
+    _chains: tuple[LiveSteps, int, Chains] | None = None
+
+    def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
+        """See `Bounds`."""
+        chains, first = self._chains_of(steps), steps.bounds(episode_rows)[0]
+        stop = chains.stop.take(episode_rows) + chains.ahead.take(episode_rows)
+        return first, np.maximum(stop - (self._view.length - 1), first)
+
+    def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
+        """See `Plan`."""
+        chains, columns = self._chains_of(steps), self._columns
+        rows, reached, is_first = chains.windows(slice_rows, timesteps, self._view.length)
+        is_first[:, 0] = timesteps == 0
+        addresses = steps.addresses(rows, reached)
+        following = steps.outcomes(rows, reached, addresses)[0] if columns.next_paths else addresses
+        batch = columns.read_each(
+            steps,
+            dict.fromkeys(columns.paths, addresses),
+            dict.fromkeys(columns.next_paths, following),
+        )
+        batch |= {"mask": np.ones_like(is_first), "timesteps": reached, "is_first": is_first}
+        return batch | ({"step_ids": steps.step_ids(rows, reached)} if self._has_step_ids else {})
+
+    def _chains_of(self, steps: LiveSteps) -> Chains:
+        if self._chains is None or self._chains[:2] != (steps, steps.revision):
+            chains = steps.chains(self._view.length - 1, with_next_obs=self._needs_next_obs)
+            self._chains = steps, steps.revision, chains
+        return self._chains[2]
 
 
 def _check_columns(view: Windows, schema: Schema, columns: Selection) -> None:
     shifted = [keys[0] for keys in schema.keys_of(view.offsets or ())]
     if NEXT_OBS in shifted and NEXT_OBS not in columns.trees:
         raise UsageError("offsets names 'next_obs', which comes only if columns names it too.")
-    if view.returns_to_go and schema.rewards is None:
-        raise SchemaError(
-            f"returns_to_go needs the column 'rewards', but the table has only "
-            f"{_options.listed(list(schema.tree))}. Store the reward under that name."
-        )
 
 
 def _groups(view: Windows, schema: Schema, columns: Selection) -> list[_Group]:

@@ -25,16 +25,16 @@ def episodes(steps: LiveSteps, rows: Array | None = None) -> dict[str, Array]:
         "return": steps.returns(rows),
         "finished": steps.are_finished(rows),
         "meta": steps.metas(rows),
+        "evicted": first,
     }
 
 
 def episodes_with_extents(steps: LiveSteps, ids: Array | None = None) -> dict[str, Array]:
-    """`episodes`, with each one's `first` live timestep, and whether it `has_final_obs`."""
+    """`episodes`, or those with these ids, and whether each `has_final_obs`."""
     rows = steps.live_episodes()
     if ids is not None:
         rows = rows[np.isin(rows, steps.require_episodes(ids))]
-    extents = {"first": steps.bounds(rows)[0], "has_final_obs": steps.has_final_obs(rows)}
-    return episodes(steps, rows) | extents
+    return episodes(steps, rows) | {"has_final_obs": steps.has_final_obs(rows)}
 
 
 def episode(

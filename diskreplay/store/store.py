@@ -106,7 +106,7 @@ class Store:
         """A row for each live episode, oldest first.
 
         The keys are `id`, `length` (live steps), `return` (of all its steps, evicted ones too),
-        `finished` and `meta`.
+        `finished`, `meta`, and `evicted`: the steps that it has lost from its start.
         """
         return self._handle.read(queries.episodes)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from diskreplay.errors import SchemaError
 from diskreplay.segment.schema import Schema, with_schema
+from diskreplay.storage import counting
 from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, Page, Segment, TableState
 from diskreplay.storage.log import DraftLog
@@ -102,4 +103,5 @@ def _appended(index: Index, name: str, twin: TableState, entries: list[Segment])
         )
     added = Page(tuple(entries))
     pages, live = [*state.pages, added], state.live_after(added.kept)
+    index = counting.with_added(index, name, added.kept)
     return index.with_table(name, state.with_pages(pages, live))

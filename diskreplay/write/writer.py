@@ -30,7 +30,7 @@ from diskreplay.errors import (
 )
 from diskreplay.segment import encoding, timeslices
 from diskreplay.segment.basis import change_since, still_fit
-from diskreplay.storage import names
+from diskreplay.storage import counting, names
 from diskreplay.storage.commit import BelowHorizon, Change, Committer, refuse_below_horizon
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
@@ -374,6 +374,7 @@ def _with_batch(batch: SealedBatch, earlier_refusals: Mapping[str, str], index: 
             continue
         dead = timeslices.dead_steps(records, state.deleted)
         index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
+        index = counting.with_added(index, table, entry.steps)
     return replace(_with_counts(index, batch), batches=index.batches + 1)
 
 

@@ -108,7 +108,7 @@ class _Files:
     def _rows_of_piece(self, piece: Piece, about: dict[str, Any]) -> Leaves:
         number, frames = len(self.episodes), np.arange(piece.rows.start, piece.rows.stop)
         starts, tasks = self._tasks_of(piece.own["meta"])
-        steps = frames + self._export.listed["first"][number]
+        steps = frames + self._export.listed["evicted"][number]
         if not piece.rows.start:
             about |= {
                 "episode_index": number,

@@ -1,0 +1,147 @@
+"""Goals for goal-conditioned learning: observations from later in the episode, or from anywhere."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _options
+from diskreplay._arrays import Array
+from diskreplay.errors import SchemaError, UsageError, WrongTypeError
+from diskreplay.read.drawable import Drawable
+from diskreplay.segment.paths import leaves, nest, part_at
+from diskreplay.segment.schema import OBS, Schema
+
+_KINDS = ("future", "final", "current", "random")
+
+
+@dataclass(frozen=True)
+class Goals:
+    """How a goal is drawn for the step t: as the observation t + d of its episode, or as any.
+
+    The four shares add up to 1. With none given, all goals are from the future.
+
+    Args:
+        column: "obs", or a part of it such as "obs/achieved_goal".
+        future: d is 1 or more, up to the last known observation. With 1, the goal is `next_obs`.
+        current: d is 0.
+        random: The observation of any step that can be drawn; d is given as -1.
+        final: The last known observation, which is the one after the last step if that is stored.
+        discount: Makes d of future goals geometric, with the mean 1 / (1 - discount) before it is
+            cut off at the last observation. Without it, d is uniform.
+    """
+
+    column: str
+    _: KW_ONLY
+    future: float | None = None
+    current: float = 0.0
+    random: float = 0.0
+    final: float = 0.0
+    discount: float | None = None
+
+    def __post_init__(self) -> None:
+        given = {kind: getattr(self, kind) for kind in _KINDS}
+        if self.future is None:
+            given["future"] = float(not (self.current or self.random or self.final))
+        shares = {kind: _options.real(kind, share, 1) for kind, share in given.items()}
+        if not math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
+            raise UsageError(f"The shares of Goals must add up to 1, got {shares}.")
+        discount = None if self.discount is None else _options.real("discount", self.discount, 1)
+        if discount == 1:
+            raise UsageError("discount must be below 1. For the last observation, use final=.")
+        vars(self).update(shares, column=_options.label("column", self.column), discount=discount)
+
+
+def checked_goals(goals: object) -> dict[str, Goals] | None:
+    """The option of a view, sorted by name."""
+    if goals is None:
+        return None
+    if not isinstance(goals, Mapping) or not all(
+        isinstance(name, str) and isinstance(each, Goals) for name, each in goals.items()
+    ):
+        raise WrongTypeError(
+            f'goals must be a dict such as {{"goal": Goals("obs")}}, got {goals!r:.80}.'
+        )
+    if len(set(keys := goal_keys(goals))) < len(keys):
+        raise UsageError(f"The goals need distinct keys, but would add {_options.listed(keys)}.")
+    return dict(sorted(goals.items())) or None
+
+
+def goal_keys(goals: Mapping[str, Goals] | None) -> list[str]:
+    """The keys that they add to a batch."""
+    return [key for name in goals or () for key in (name, f"{name}_distance")]
+
+
+class GoalPlan:
+    """Draws and reads all of a view's goals together. Its arrays have a row for each of them."""
+
+    def __init__(self, goals: Mapping[str, Goals], schema: Schema) -> None:
+        parts = schema.keys_of([each.column for each in goals.values()])
+        if others := [
+            each.column for each, keys in zip(goals.values(), parts, strict=True) if keys[0] != OBS
+        ]:
+            raise SchemaError(
+                f"A goal is an observation, but {others[0]!r} is no part of 'obs'. Store it there."
+            )
+        self._trees = {
+            name: part_at(schema.tree, keys) for name, keys in zip(goals, parts, strict=True)
+        }
+        # By path: the goals that need it.
+        self._users: dict[str, list[int]] = {}
+        for row, tree in enumerate(self._trees.values()):
+            for path in leaves(tree):
+                self._users.setdefault(path, []).append(row)
+        self.bytes_per_draw = schema.row_bytes(leaves(self._trees))
+        shares = np.array([[getattr(each, kind) for kind in _KINDS] for each in goals.values()])
+        # A draw from 0 to 1 that is not below a kind's start is of that kind, or of a later one.
+        ends = shares.cumsum(axis=1)
+        self._final, self._current, self._random = (ends / ends[:, -1:]).T[:3, :, None]
+        self._has_final, self._has_current, self._has_random = shares.sum(axis=0)[1:] > 0
+        discounts = np.array([[each.discount] for each in goals.values()], np.float64)
+        self._is_geometric = ~np.isnan(discounts)
+        self._has_geometric, self._has_uniform = self._is_geometric.any(), np.isnan(discounts).any()
+        with np.errstate(divide="ignore"):
+            self._scales = np.nan_to_num(1 / np.log(discounts))
+
+    def chances(self, generator: np.random.Generator, count: int) -> Array:
+        """All that is random in the goals of `count` steps."""
+        return generator.random((2, len(self._trees), count))
+
+    def read(
+        self, drawable: Drawable, slice_rows: Array, timesteps: Array, chances: Array
+    ) -> dict[str, Any]:
+        """The keys for these drawable steps."""
+        steps, (kinds, places) = drawable.steps, chances
+        distances = self._distances(steps.last_observations(slice_rows) - timesteps, kinds, places)
+        addresses = steps.observations_at(slice_rows, timesteps, distances)
+        if self._has_random:
+            is_random = kinds >= self._random
+            ranks = (places[is_random] * drawable.total).astype(np.int64)
+            addresses[is_random] = steps.addresses(*drawable.at_ranks(ranks))
+            distances[is_random] = -1
+        found = steps.gather_each(
+            {
+                path: addresses if len(rows) == len(addresses) else addresses[rows]
+                for path, rows in self._users.items()
+            }
+        )
+        batch = {}
+        for row, (name, tree) in enumerate(self._trees.items()):
+            batch[name] = nest(tree, lambda p: found[p][self._users[p].index(row)])  # noqa: B023
+            batch[f"{name}_distance"] = distances[row]
+        return batch
+
+    def _distances(self, most: Array, kinds: Array, places: Array) -> Array:
+        """`most` is the distance of each step's last known observation."""
+        beyond_next = places * most if self._has_uniform else places
+        if self._has_geometric:
+            geometric = np.log1p(-places) * self._scales
+            beyond_next = np.where(self._is_geometric, geometric, beyond_next)
+        distances: Array = np.minimum(beyond_next + 1, most).astype(np.int64)
+        if self._has_final:
+            distances = np.where(kinds >= self._final, most, distances)
+        if self._has_current or self._has_random:
+            distances *= kinds < self._current
+        return distances

@@ -1,0 +1,25 @@
+"""The count of all steps that were committed to a table, which is kept once someone needs it."""
+
+from dataclasses import replace
+
+from diskreplay.storage.index import Index
+
+# With a table's name, the counter. Those of RLlib's buffers begin with an escaped name.
+_PREFIX = "#added/"
+
+
+def started(index: Index, table: str) -> Index:
+    """`index` with the table's steps counted from now on, if they are not yet."""
+    return replace(index, counters={_PREFIX + table: 0, **index.counters})
+
+
+def added(index: Index, table: str) -> int:
+    """The steps since then."""
+    return index.counters[_PREFIX + table]
+
+
+def with_added(index: Index, table: str, steps: int) -> Index:
+    """For a commit of more steps."""
+    if _PREFIX + table not in index.counters:
+        return index
+    return replace(index, counters={**index.counters, _PREFIX + table: added(index, table) + steps})
