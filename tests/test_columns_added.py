@@ -13,7 +13,16 @@ from hypothesis import strategies as st
 import diskreplay as dr
 from tests import cli
 from tests.cameras import common as cameras
-from tests.helpers import episode, everything, files, rows, segment_files, start_python, stored
+from tests.helpers import (
+    episode,
+    everything,
+    files,
+    rows,
+    segment_files,
+    start_python,
+    stored,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -305,3 +314,48 @@ def test_a_terminal_shows_progress(filled, path):
     assert b"40%" in shown
     for each in (terminal, other_end):
         os.close(each)
+
+
+@pytest.mark.parametrize("has_noticed", [False, True])
+def test_refused_steps_leave_no_file_that_could_mislead_a_repair(filled, path, has_noticed):
+    with dr.open(path, "a", flush_every=None) as late:
+        late.add(rows([20, 21]))
+        filled.add_column("rewards", double, replace=True)
+        dr.compact(path)
+        before = segment_files(path)
+        if has_noticed:
+            late.refresh()
+        with pytest.raises(dr.SchemaError):
+            late.flush()
+    assert segment_files(path) == before
+    max((path / "index").iterdir()).write_text("")
+    dr.repair(path, apply=True)
+    assert stored(dr.open(path), "rewards") == [[0, 2], [20, 22, 24]]
+
+
+def test_a_refusal_in_the_background_is_logged(filled, path, caplog):
+    late = dr.open(path, "a", flush_every=0.01)
+    late.add_episode(episode([20, 21]))
+    late.flush()
+    filled.add_column("x", double)
+    late.add_episode(episode([30, 31]))
+    wait_until(lambda: "1 steps that were not flushed yet" in caplog.text)
+    with pytest.raises(dr.SchemaError):
+        late.flush()
+    late.close()
+
+
+def test_no_batch_that_was_read_ahead_has_the_old_values(filled, path):
+    with dr.open(path, follow=0) as reader:
+        batches = dr.Sampler(reader).batches(8, prefetch=3)
+        next(batches)
+        filled.add_column("rewards", double, replace=True)
+        batch = next(batches)
+    assert (batch["rewards"] == 2 * batch["obs"]).all()
+
+
+def test_lossless_frames_in_place_of_lossy_ones_are_announced(path):
+    with dr.open(path, "a", codecs={"camera": dr.Jpeg()}) as store:
+        store.add_episode({"camera": np.zeros((2, 16, 16, 3), np.uint8)})
+        with pytest.warns(UserWarning, match="'camera' are stored without loss"):
+            store.add_column("camera", lambda own: own["camera"] + 1, replace=True)

@@ -163,3 +163,11 @@ def test_reading_commands_take_a_version(filled, command):
     by_tag, by_number = (cli.facts(name, filled, *flags, "--version", v) for v in ("early", number))
     assert by_tag == by_number != cli.facts(name, filled, *flags)
     assert "no tag" in cli.run(name, filled, *flags, "--version", "late", status=2)
+
+
+def test_a_copy_has_no_returns_without_rewards_and_takes_any_id_of_its_source(filled, tmp_path):
+    ids = dr.open(filled).episodes()["id"]
+    dr.copy(filled, tmp_path / "copy", columns=["obs"], episodes=ids[:1])
+    with dr.open(tmp_path / "copy") as copy:
+        assert copy.episodes()["return"].tolist() == [0]
+        assert len(dr.Sampler(copy, dr.Windows(1), episodes=ids)) == len(copy)

@@ -163,3 +163,13 @@ def test_recorders_give_each_episode_their_meta(store):
     for _ in range(4):
         envs.step(np.zeros(2, int))
     assert [meta["policy"] for meta in metas(store)] == list("abdddd")
+
+
+def test_an_open_episode_keeps_its_label_while_it_has_no_live_step(path):
+    with dr.open(path, "a", capacity=4) as store:
+        store.add(rows([0, 1]), "slow")
+        store.update_meta(0, {"bad": True})
+        for _ in range(3):
+            store.update_meta(store.add_episode(episode(range(5))), {"other": 1})
+        store.add(rows([1, 2]), "slow")
+        assert metas(store) == [{"other": 1}, {"bad": True}]

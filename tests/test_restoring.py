@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.rllib import LocalReplayBuffer, MultiAgentBatch, SampleBatch
 from diskreplay.write import compaction
 from tests import cli
 from tests.helpers import episode, everything, newest_index, rows, stored
@@ -186,3 +187,56 @@ def test_the_command(store, path):
         [],
         ["restore"],
     )
+
+
+@pytest.mark.parametrize("selector", [dr.Uniform(), dr.Prioritized()])
+def test_batches_of_vector_steps_repeat_too(path, selector):
+    def train(times):
+        seen = []
+        for t in times:
+            obs, ends = 1e5 * np.arange(4) + t, np.full(4, t % 10 == 9)
+            store.add_vector_step({"obs": obs, "next_obs": obs + 1, "terminateds": ends})
+            seen += sampler.sample(4)["obs"].tolist()
+        return seen
+
+    with dr.open(path, "a", flush_every=None) as store:
+        sampler = dr.Sampler(store, selector=selector, seed=1)
+        train(range(800))
+        store.tag("checkpoint")
+        state, expected = sampler.state_dict(), train(range(800, 2000))
+        store.restore("checkpoint")
+        sampler.load_state_dict(state)
+        assert train(range(800, 2000)) == expected
+
+
+def test_readers_must_know_a_restore_that_takes_a_tables_columns_away(store, path):
+    store.tag("empty")
+    store.add_episode(numbered(0))
+    store.tag("filled")
+    store.restore("filled")
+    assert "restore" not in newest_index(path)["read_features"]
+    store.restore("empty")
+    assert "restore" in newest_index(path)["read_features"]
+
+
+def test_an_item_of_rllib_is_refused_with_all_its_parts(path):
+    def item(number, policies):
+        own = {"obs": [number] * 2, "eps_id": [number] * 2, "t": [0, 1], "agent_index": [0, 0]}
+        return MultiAgentBatch({policy: SampleBatch(own) for policy in policies}, 2)
+
+    options = {"learning_starts": 0, "replay_batch_size": 50, "replay_sequence_length": 2}
+    buffer = LocalReplayBuffer(capacity=100, replay_mode="lockstep", path=path, **options)
+    buffer.add_batch(item(0, "a"))
+    buffer.flush()
+    with dr.open(path, "a") as other:
+        other.tag("a")
+        buffer.add_batch(item(1, "ab"))
+        buffer.flush()
+        buffer.add_batch(item(2, "ab"))
+        other.restore("a")
+    with pytest.raises(dr.SchemaError, match="was restored"):
+        buffer.flush()
+    buffer.add_batch(item(3, "ab"))
+    found = buffer.replay().policy_batches
+    buffer.close()
+    assert (set(found["a"]["obs"]), set(found["b"]["obs"])) == ({0, 3}, {3})

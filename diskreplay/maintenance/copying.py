@@ -143,7 +143,8 @@ class _Table:
         rows = steps.live_episodes() if ids is None else steps.require_episodes(ids)
         first, stop = steps.bounds(rows)
         kept = set(steps.episode_ids(rows).tolist())
-        own = [{n: layer[n] for n in kept & layer.keys()} for layer in steps.labels.layers()]
+        layers = (layer.labels for layer in steps.labels.layers())
+        own = [{n: layer[n] for n in kept & layer.keys()} for layer in layers]
         return {"steps": int((stop - first).sum()), "episodes": len(rows)}, own
 
     def _without_stale_spaces(self, draft: Index, new: Schema) -> Index:

@@ -79,6 +79,8 @@ def segments(
                 records = records[np.isin(records["episode_id"], choice.episodes)]
             if not schema.obs:
                 records["has_next_obs"] = records["jumps"] = False
+            if schema.rewards is None:
+                records["reward_sum"] = 0
             for own in _pieces(records, _FRAME_BYTES // max(old.row_bytes(recoded), 1) + 1):
                 about = encoding.About(draft, table, (0, next(numbers)))
                 yield _encoded(about, schema, reader, own, recoded)

@@ -16,7 +16,7 @@ class LabelReader:
     def __init__(self, backend: Backend) -> None:
         self.files: Sequence[LabelFile] = ()
         self._backend = backend
-        self._contents: dict[str, bytes | labels.Labels] = {}
+        self._contents: dict[str, bytes | labels.Content] = {}
 
     def follow(self, files: Sequence[LabelFile]) -> None:
         """Go by these files from now on. If one cannot be read, nothing changes."""
@@ -26,19 +26,20 @@ class LabelReader:
                 contents = {n: known.get(n) or labels.read(self._backend, n) for n, _ in files}
             self.files, self._contents = files, contents
 
-    def layers(self, start: int = 0) -> list[labels.Labels]:
+    def layers(self, start: int = 0) -> list[labels.Content]:
         """What each file holds from this one on, oldest first."""
         found = []
         for name, _ in self.files[start:]:
             if isinstance(content := self._contents[name], bytes):
-                content = labels.decode(self._backend.location, name, content).labels
+                content = labels.decode(self._backend.location, name, content)
                 self._contents[name] = content
             found.append(content)
         return found
 
     def apply(self, episode_ids: Array, metas: Array) -> None:
         """Merge their entries into these episodes' fresh dicts."""
+        ids = episode_ids.tolist()
         for layer in self.layers():
-            for meta, entries in zip(metas, map(layer.get, episode_ids.tolist()), strict=True):
+            for meta, entries in zip(metas, map(layer.labels.get, ids), strict=True):
                 for key, value in entries.items() if entries else ():
                     meta[key] = copy.deepcopy(value) if isinstance(value, dict | list) else value

@@ -15,7 +15,7 @@ from diskreplay.read.source import Moment, Outdated, Source
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage import restoring
-from diskreplay.storage.index import Index, TableState
+from diskreplay.storage.index import COPIED, Index, TableState
 
 T = TypeVar("T")
 
@@ -116,8 +116,9 @@ class TableReader:
 
     def never_issued(self, ids: Array, seen_limit: int, reserved_limit: int) -> Array:
         """Those of `ids` that were never given out, unlike those of evicted or deleted steps."""
-        is_restored = restoring.mark(self.source.log.index, self.name) is not None
-        may_have_lost_newest = self.state.deleted or self.state.capacity is not None or is_restored
+        index = self.source.log.index
+        is_cut = COPIED in index.attributes or restoring.mark(index, self.name) is not None
+        may_have_lost_newest = self.state.deleted or self.state.capacity is not None or is_cut
         limit = reserved_limit if may_have_lost_newest else seen_limit
         unknown: Array = ids[(ids < 0) | (ids >= limit)]
         return unknown

@@ -184,7 +184,7 @@ class Batcher:
 
     def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
         """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
-        basis = basis_of(self.handle.source.log.index, self.handle.name)
+        basis = basis_of(self.handle.source.now()[0], self.handle.name)
         is_current = last is self._ahead and basis == self._ahead_basis
         if last is not None and is_current and not last.is_inherited:
             return last

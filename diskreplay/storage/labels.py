@@ -21,22 +21,26 @@ _GROWTH = 2
 
 
 class Content(NamedTuple):
-    """A file. Its `version` orders it among the others, should the index be lost."""
+    """A file. Its `version` orders it among the others, should the index be lost.
+
+    `unfinished` episodes were so when last seen: evicted, they may come back with more steps.
+    """
 
     store_id: str
     table: str
     version: int
     labels: Labels
+    unfinished: Sequence[int]
 
 
-def encode(index: Index, table: str, labels: Labels) -> bytes:
+def encode(index: Index, table: str, labels: Labels, unfinished: Sequence[int] = ()) -> bytes:
     """The file for a commit that builds on `index`. Equal entries are written once."""
     texts = {id(entries): json.dumps(entries) for entries in _distinct(labels.values())}
     groups: dict[str, tuple[list[int], Mapping[str, Any]]] = {}
     for episode_id, entries in labels.items():
         groups.setdefault(texts[id(entries)], ([], entries))[0].append(episode_id)
     about = {"store_id": index.store_id, "table": table, "version": index.version}
-    data = index_file.seal(about | {"labels": list(groups.values())})
+    data = index_file.seal(about | {"labels": list(groups.values()), "open": unfinished})
     if len(data) > fields.LARGEST_JSON:
         raise UsageError(
             f"These entries take {len(data):,} bytes as JSON, and one call takes at most "
@@ -61,7 +65,8 @@ def decode(location: str, name: str, data: bytes) -> Content:
             own = {**entries}
             labels |= {fields.count(n, fields.LARGEST_ID): own for n in ids}
         store_id, table = fields.text(content["store_id"]), fields.text(content["table"])
-        return Content(store_id, table, fields.count(content["version"]), labels)
+        unfinished = [fields.count(n, fields.LARGEST_ID) for n in content["open"]]
+        return Content(store_id, table, fields.count(content["version"]), labels, unfinished)
     except fields.MALFORMED as error:
         raise corruption(location, name, index_file.problem_of(error)) from error
 

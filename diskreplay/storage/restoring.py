@@ -47,11 +47,14 @@ def restored(index: Index, old: Index, open_episodes: Mapping[str, Array]) -> In
         closed = closed_episodes(index, name).with_ids(ids).widened(_MOST_OPEN_RANGES)
         note = {"version": index.version + 1, "open": list(map(list, closed.pairs()))}
         attributes[_PREFIX + name] = note
+    # Readers that know no restore take a table's columns to be there for good.
+    is_reshaped = any(index.table(n).schema not in (None, t.schema) for n, t in tables.items())
     return replace(
         index,
         tables=tables,
         attributes=attributes,
         counters=old.counters,
         batches=index.batches + 1,
+        read_features=features.including(index.read_features, [features.RESTORE] * is_reshaped),
         write_features=features.including(index.write_features, [features.RESTORE]),
     )

@@ -114,7 +114,9 @@ def tag(session: Session, name: str, *, may_move: bool) -> int:
             )
         return replace(index, tags={**index.tags, name: Tag(index.version, index.id)})
 
-    return writer.flush_and_commit(change).tags[name].version
+    version = writer.flush_and_commit(change).tags[name].version
+    writer.forget_stages()  # So that the same adds after a restore give the same batches.
+    return version
 
 
 def untag(session: Session, name: str) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay import _threads
+from diskreplay import _options, _threads
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, EmptyError, GoneError, SchemaError, StorageError
 from diskreplay.read.selection import Selection
@@ -68,7 +68,13 @@ def add_column(
         reader = TableReader(source, handle.name)
         schema, bounds = reader.read(lambda steps: (steps.schema, computing.bounds_of(steps)))
         Selection.named(schema, columns or ())
-        values = Computed(schema, computing.keys_for(schema, name, replace=replace), **bounds)
+        keys = computing.keys_for(schema, name, replace=replace)
+        if any(schema.columns[path].keys[: len(keys)] == keys for path in schema.lossy):
+            _options.warn(
+                f"The new frames of {name!r} are stored without loss, which takes much more space. "
+                "To give them a codec, copy the store with `codecs`."
+            )
+        values = Computed(schema, keys, **bounds)
         stack.callback(values.close)
         patcher = _Patcher(handle, name, index, values, folder)
         with _showing(name, total, progress) as advance:

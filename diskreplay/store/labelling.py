@@ -20,6 +20,9 @@ from diskreplay.storage.index import Index, LabelFile
 from diskreplay.storage.labels import Labels
 from diskreplay.store.handle import Handle
 
+# Episodes that were labelled while open, and then evicted: the newest so many keep their labels.
+_MOST_AWAITED = 10_000
+
 
 class _Outdated(Exception):  # noqa: N818
     """The table's labels have changed since an update was worked out."""
@@ -69,17 +72,26 @@ def update_meta(handle: Handle, new: Labels) -> None:
 
 def _merged(steps: LiveSteps, seen: Index, new: Labels) -> tuple[Sequence[LabelFile], int, bytes]:
     """The files so far, how many of them stay, and the one that takes the place of the others."""
-    steps.require_episodes(np.fromiter(new, np.int64))
-    files, data = steps.labels.files, labels.encode(seen, steps.table, new)
+    rows = steps.require_episodes(ids := np.fromiter(new, np.int64))
+    unfinished = ids[~steps.are_finished(rows)].tolist()
+    files, data = steps.labels.files, labels.encode(seen, steps.table, new, unfinished)
     if (kept := labels.kept_apart(files, len(data))) < len(files):
-        found = labels.combined([*steps.labels.layers(kept), new])
-        ids = np.fromiter(found, np.int64)
-        live = {n: found[n] for n in ids[steps.find_episodes(ids) >= 0].tolist()}
         try:
-            data = labels.encode(seen, steps.table, live)
+            data = labels.encode(seen, steps.table, *_still_needed(steps, kept, new))
         except UsageError:  # Together they are too large.
             kept = len(files)
     return files, kept, data
+
+
+def _still_needed(steps: LiveSteps, start: int, new: Labels) -> tuple[Labels, list[int]]:
+    """Of the files from `start` on, and `new`: the labels, and the episodes that may grow."""
+    layers = steps.labels.layers(start)
+    found = labels.combined([*(layer.labels for layer in layers), new])
+    rows = steps.find_episodes(ids := np.fromiter(found, np.int64))
+    live, rows = ids[rows >= 0], rows[rows >= 0]
+    gone = {n for layer in layers for n in layer.unfinished} & (found.keys() - set(live.tolist()))
+    unfinished = sorted(gone)[-_MOST_AWAITED:] + live[~steps.are_finished(rows)].tolist()
+    return {n: found[n] for n in [*live.tolist(), *unfinished]}, unfinished
 
 
 def _with_labels(

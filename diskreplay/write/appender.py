@@ -109,6 +109,11 @@ class Appender:
         full, self.buffer = self.buffer, self.buffer.successor()
         return full
 
+    def forget_stages(self) -> None:
+        """Make the next stage's lanes as long as a first one's."""
+        self.close_stage()
+        self._last_stage = None, 0
+
     def give_up_episode_ids(self) -> ids.Block:
         """The ids that are reserved and unused, none of which will be given out any more."""
         self.close_stage()

@@ -24,6 +24,7 @@ from diskreplay.errors import (
     SchemaError,
     StorageError,
     closed_error,
+    ignoring_os_errors,
     reading_index,
     reporting,
     storage_error,
@@ -190,6 +191,11 @@ class Writer:
         with reading_index(self.log.backend.location):
             self.log.refresh()
 
+    def forget_stages(self) -> None:
+        """Let streams that take turns be stored from here on as a new writer would store them."""
+        for table in self.pending.appenders:
+            self.gate.run(self.change, Pending.append, table, Appender.forget_stages)
+
     def give_back_episode_ids(self, table: str) -> None:
         """Let the next writer continue from this one's last episode id."""
         if table in self.pending.appenders:
@@ -324,23 +330,22 @@ class Writer:
         started, change = time.perf_counter(), partial(_with_batch, batch, self.refusals)
         lead = 0
         while True:
-            version = self.log.index.version
-            for table in batch.buffers.keys() - batch.written.keys():
-                self._write_segment(batch, table, lead)
+            seen = self.log.index
+            # A repair trusts the newest file's columns, so none may have stale ones.
+            unfit = _refusals(batch, self.refusals, seen)
+            for table in batch.buffers.keys() - batch.written.keys() - unfit.keys():
+                self._write_segment(batch, table, seen, lead)
             written = time.perf_counter()
             try:
-                index = self.with_room(partial(self._batch_committer.finish, batch.commit, change))
+                finish = partial(self._batch_committer.finish, batch.commit, partial(change, unfit))
+                index = self.with_room(finish)
                 break
             except BelowHorizon:
                 batch.written.clear()
                 # The horizon has passed the files' names. Name the next ones for a later version.
-                lead = 2 * (self.log.index.version - version)
-        for table, cause in batch.refusals.items():
-            self.refusals[table] = cause
-            self._untold.append(
-                f"{batch.buffers[table].steps.count:,} steps that were not flushed yet could not "
-                f"be stored in {self.log.backend.location}, since {cause} meanwhile."
-            )
+                lead = 2 * (self.log.index.version - seen.version)
+        for table in batch.refusals:
+            self._give_up(batch, table)
         batch.has_landed = True
         self._last_commit_seconds = time.perf_counter() - written
         self.stats.commits += 1
@@ -348,8 +353,18 @@ class Writer:
         if self.upkeep is not None:
             self.upkeep.committed(index, busy=batch.is_full)
 
-    def _write_segment(self, batch: SealedBatch, table: str, lead: int) -> None:
-        index = self.log.index
+    def _give_up(self, batch: SealedBatch, table: str) -> None:
+        self.refusals[table] = cause = batch.refusals[table]
+        self._untold.append(
+            told := f"{batch.buffers[table].steps.count:,} steps that were not flushed yet could "
+            f"not be stored in {self.log.backend.location}, since {cause} meanwhile."
+        )
+        _lifecycle.log.warning("%s", told)  # No call may follow that could raise it.
+        if table in batch.written:
+            with ignoring_os_errors():  # A collection takes it later.
+                self.log.backend.delete(batch.written[table].file.name)
+
+    def _write_segment(self, batch: SealedBatch, table: str, index: Index, lead: int) -> None:
         about = encoding.About(
             _with_counts(index, batch), table, (index.version, batch.commit.number)
         )
@@ -363,19 +378,34 @@ class Writer:
         batch.written[table] = entry
 
 
-def _with_batch(batch: SealedBatch, earlier_refusals: Mapping[str, str], index: Index) -> Index:
+def _refusals(batch: SealedBatch, earlier: Mapping[str, str], index: Index) -> dict[str, str]:
+    """By table: why its rows cannot be committed on top of `index`."""
+    found = {}
+    for table, buffer in batch.buffers.items():
+        if table in earlier:  # Later rows would leave holes in their episodes.
+            found[table] = earlier[table]
+        elif not still_fit(buffer.records, batch.bases[table], index, table):
+            found[table] = change_since(batch.bases[table], index, table)
+    # An item has parts in several tables.
+    items = [table for table, buffer in batch.buffers.items() if buffer.schema.holds_items]
+    cause = next(filter(None, map(found.get, items)), None)
+    return found | dict.fromkeys(items, cause) if cause else found
+
+
+def _with_batch(
+    batch: SealedBatch, earlier: Mapping[str, str], unfit: Mapping[str, str], index: Index
+) -> Index:
     refuse_below_horizon(index, (entry.file.name for entry in batch.written.values()))
-    batch.refusals.clear()
+    batch.refusals = _refusals(batch, {**earlier, **unfit}, index)
     for table, entry in batch.written.items():
-        state, records, basis = index.table(table), batch.buffers[table].records, batch.bases[table]
-        # After one refusal, later rows would leave holes in their episodes.
-        if table in earlier_refusals or not still_fit(records, basis, index, table):
-            batch.refusals[table] = earlier_refusals.get(table) or change_since(basis, index, table)
-            continue
-        dead = timeslices.dead_steps(records, state.deleted)
-        index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
-        index = counting.with_added(index, table, entry.steps)
-    return replace(_with_counts(index, batch), batches=index.batches + 1)
+        if table not in batch.refusals:
+            state = index.table(table)
+            dead = timeslices.dead_steps(batch.buffers[table].records, state.deleted)
+            index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
+            index = counting.with_added(index, table, entry.steps)
+    if not any(batch.buffers[table].schema.holds_items for table in batch.refusals):
+        index = _with_counts(index, batch)
+    return replace(index, batches=index.batches + 1)
 
 
 def _with_counts(index: Index, batch: SealedBatch) -> Index:
