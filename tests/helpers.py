@@ -1,5 +1,6 @@
 """Data that tells where it came from, and other processes."""
 
+import collections
 import importlib
 import json
 import os
@@ -42,6 +43,17 @@ def rows(obs, rewards=None, *, end=None, **more):
 
 def everything(sampler):
     return sampler.get(sampler.ids())
+
+
+def assert_frequencies(drawn, chances):
+    """Pearson's chi-square test of draws against their chances, at a level of 1 in 10,000."""
+    counts, possible = collections.Counter(drawn), {k: p for k, p in chances.items() if p}
+    assert sum(possible.values()) == pytest.approx(1)
+    assert counts.keys() <= possible.keys()
+    expected = counts.total() * np.array(list(possible.values()))
+    statistic = (([counts[each] for each in possible] - expected) ** 2 / expected).sum()
+    quantile = np.quantile(np.random.default_rng(0).chisquare(len(possible) - 1, 10**5), 0.9999)
+    assert statistic < quantile
 
 
 def stored(store, name="obs"):

@@ -270,7 +270,10 @@ class Writer:
 
     def _flush_in_background(self, least_bytes: int = 0) -> None:
         try:
+            known = len(self._untold)
             self._flush(least_bytes)
+            for refusal in self._untold[known:]:  # No call may follow that would raise it.
+                _lifecycle.log.warning("%s", refusal)
         except Exception as error:  # The next add raises it.
             self._failure = error
             _lifecycle.log.warning("A commit to %s failed: %s", self.log.backend.location, error)
@@ -356,10 +359,9 @@ class Writer:
     def _give_up(self, batch: SealedBatch, table: str) -> None:
         self.refusals[table] = cause = batch.refusals[table]
         self._untold.append(
-            told := f"{batch.buffers[table].steps.count:,} steps that were not flushed yet could "
+            f"{batch.buffers[table].steps.count:,} steps that were not flushed yet could "
             f"not be stored in {self.log.backend.location}, since {cause} meanwhile."
         )
-        _lifecycle.log.warning("%s", told)  # No call may follow that could raise it.
         if table in batch.written:
             with ignoring_os_errors():  # A collection takes it later.
                 self.log.backend.delete(batch.written[table].file.name)

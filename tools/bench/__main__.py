@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
-from bench import atari, cameras, chart, cheetah, remote, scale, sharing, training, workloads
+from bench import atari, cameras, chart, cheetah, drawing, remote, scale, sharing, training, workloads
 from bench.timing import Result
 
 _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(cheetah.transitions, cheetah.windows, cheetah.adding, cheetah.simulator),
+    drawing.goals_and_groups,
     *(atari.sampling, atari.writing, training.sac),
     *(
         cheetah.rllib,

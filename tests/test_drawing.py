@@ -1,0 +1,148 @@
+"""Windows across episodes, extras, `Weighted` and mixtures, and the resuming of them all."""
+
+import itertools
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.offline import Mixture
+from tests.helpers import assert_frequencies, episode, everything, rows
+
+DRAWS = 30_000
+ACROSS = dr.Windows(3, across_episodes=True)
+GOALS = dr.Transitions(goals={"goal": dr.Goals("obs", future=0.5, random=0.5, discount=0.8)})
+
+
+@pytest.fixture
+def tasks(store):
+    for obs, task in (([0, 1], "lift"), ([10, 11, 12, 13], "push"), ([20, 21, 22], "lift")):
+        store.add_episode(episode(obs, actions=np.int64(obs[:-1]) + 1), {"task": task, "n": obs[0]})
+    return store
+
+
+def test_windows_follow_each_stream_of_each_writer_and_all_are_equally_likely(store, path):
+    with dr.open(path, "a") as other:
+        for t in range(5):
+            for base, handle in ((0, store), (100, other)):
+                obs = np.float32([base + t, base + 50 + t])
+                handle.add_vector_step({"obs": obs, "terminateds": [t % 2 == 1, t == 0]})
+                handle.flush()
+    store.refresh()
+    batch = dr.Sampler(store, ACROSS, seed=0).sample(DRAWS)
+    starts = [base + t for base in (0, 50, 100, 150) for t in range(3)]
+    assert_frequencies(map(tuple, batch["obs"]), {(s, s + 1, s + 2): 1 / 12 for s in starts})
+    times = batch["obs"] % 100
+    assert (batch["is_first"] == np.isin(times, [0, 2, 4, 50, 51])).all()
+
+
+def test_no_window_passes_over_a_deleted_episode_of_a_stream(store):
+    for first in (0, 2, 4, 6):
+        store.add(rows([first, first + 1, first + 2], end="terminateds"))
+    sampler = dr.Sampler(store, ACROSS)
+    assert len(sampler) == 6
+    store.delete_episodes(store.episodes()["id"][1:2])
+    assert everything(sampler)["obs"].tolist() == [[4, 5, 6], [5, 6, 7]]
+
+
+def test_meta_comes_as_numbers_or_objects_and_follows_labels(tasks):
+    sampler = dr.Sampler(tasks, dr.Windows(2), extras=["meta/task", "meta/n"])
+    meta = everything(sampler)["meta"]
+    assert meta["task"].tolist() == ["lift", "push", "push", "push", "lift", "lift"]
+    assert (meta["n"].dtype, meta["n"].tolist()) == (np.int64, [0, 10, 10, 10, 20, 20])
+    tasks.update_meta(0, {"task": ["open", "it"]})
+    tasks.add_episode(episode([30, 31], actions=[31]))
+    meta = everything(sampler)["meta"]
+    assert (meta["task"][0], meta["task"][-1], meta["n"][-1]) == (["open", "it"], None, None)
+    meta["task"][0].clear()
+    assert everything(sampler)["meta"]["task"][0] == ["open", "it"]
+
+
+@pytest.mark.parametrize(
+    ("view", "extra", "told"),
+    [
+        (dr.Transitions(), "step_ids", "Transitions has no extra 'step_ids'"),
+        (dr.Windows(2), "masks", "for the names in offsets"),
+        (dr.Windows(2), "meta/tsak", "No episode .* has 'tsak' .* 'task'"),
+    ],
+)
+def test_extras_that_cannot_be_had(tasks, view, extra, told):
+    with pytest.raises(dr.DiskReplayError, match=told):
+        dr.Sampler(tasks, view, extras=[extra]).sample(1)
+
+
+@pytest.mark.parametrize(
+    ("selector", "chances"),
+    [
+        (dr.Weighted("episode"), [1 / 3, 1 / 9, 1 / 9, 1 / 9, 1 / 6, 1 / 6]),
+        (dr.Weighted("episode", {0: 1, np.int64(2): 3}), [1 / 4, 0, 0, 0, 3 / 8, 3 / 8]),
+        (dr.Weighted("meta/task"), [1 / 6] * 6),
+        (dr.Weighted("meta/task", {"lift": 1, "push": 3}), np.array([1, 3, 3, 3, 1, 1]) / 12),
+        (dr.Weighted("meta/n", {10.0: 1, 20: 1}), [0, 1 / 6, 1 / 6, 1 / 6, 1 / 4, 1 / 4]),
+    ],
+    ids=str,
+)
+def test_groups_are_drawn_by_their_shares(tasks, selector, chances):
+    drawn = dr.Sampler(tasks, selector=selector, seed=0).sample(DRAWS)["obs"]
+    assert_frequencies(drawn, dict(zip([0, 10, 11, 12, 20, 21], chances, strict=True)))
+
+
+def test_groups_follow_adds_labels_and_eviction(tasks):
+    sampler = dr.Sampler(tasks, selector=dr.Weighted("meta/task"), seed=0)
+    sampler.sample(1)
+    tasks.add_episode(episode([30, 31], actions=[31]))
+    tasks.update_meta(2, {"task": "pull"})
+    tasks.resize(5)
+    expected = {11: 1 / 6, 12: 1 / 6, 20: 1 / 6, 21: 1 / 6, 30: 1 / 3}
+    assert_frequencies(sampler.sample(DRAWS)["obs"], expected)
+
+
+def test_shares_that_name_no_group_are_told(tasks):
+    with pytest.warns(UserWarning, match="psuh.* the groups are 'lift', 'push'"):
+        dr.Sampler(tasks, selector=dr.Weighted("meta/task", {"lift": 1, "psuh": 1})).sample(1)
+    with pytest.raises(dr.EmptyError, match="the groups are 'lift', 'push'"):
+        dr.Sampler(tasks, selector=dr.Weighted("meta/task", {"psuh": 1})).sample(1)
+
+
+def resumes(make):
+    """Whether a state that is saved amid `batches()` gives the batches that followed."""
+    first, second = make(1), make(2)
+    batches = first.batches(6, prefetch=3)
+    next(batches)
+    state, expected = json.dumps(first.state_dict()), list(itertools.islice(batches, 5))
+    second.load_state_dict(json.loads(state))
+    found = [second.sample(6), *itertools.islice(second.batches(6), 4)]
+    return pickle.dumps(found) == pickle.dumps(expected)
+
+
+@pytest.mark.parametrize("view", [GOALS, ACROSS], ids=["goals", "across"])
+@pytest.mark.parametrize(
+    "selector", [dr.Uniform(), dr.Prioritized(), dr.Shuffled(), dr.Weighted("meta/task")], ids=str
+)
+def test_a_state_resumes_exactly(tasks, view, selector):
+    assert resumes(lambda seed: dr.Sampler(tasks, view, selector, extras=["meta/n"], seed=seed))
+
+
+@pytest.mark.parametrize("shares", [[1, 2], [0.3, 0.7]], ids=["whole rows", "odd rows"])
+def test_a_mixtures_batches_resume_exactly(tasks, shares):
+    def make(seed):
+        selectors = dr.Weighted("episode"), dr.Prioritized()
+        return Mixture([dr.Sampler(tasks, GOALS, each, seed=seed) for each in selectors], shares)
+
+    assert resumes(make)
+    assert len(make(0)) == 12
+
+
+def test_a_mixture_names_the_source_that_is_empty(tasks):
+    mixture = Mixture([dr.Sampler(tasks), dr.Sampler(tasks.table("online"))])
+    with pytest.raises(dr.EmptyError, match=r"In source 1 \(table 'online'"):
+        next(mixture.batches(4))
+
+
+def test_a_state_is_refused_by_other_goals_or_shares(tasks):
+    state = dr.Sampler(tasks, GOALS, dr.Weighted("episode")).state_dict()
+    for others in ((dr.Transitions(), dr.Weighted("episode")), (GOALS, dr.Weighted("meta/task"))):
+        with pytest.raises(ValueError, match=r"goals|by"):
+            dr.Sampler(tasks, *others).load_state_dict(state)

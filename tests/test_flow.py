@@ -1,0 +1,120 @@
+"""`Sampler.wait` and `RateLimiter`, between handles and between processes."""
+
+import contextlib
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests.helpers import episode, start_python, wait_until
+
+STEP = {"obs": 0.0, "next_obs": 0.0, "terminateds": False}
+COLLECTOR = """
+    store = dr.open(sys.argv[1], "a", flush_every=None)
+    limiter = dr.RateLimiter(store, 8, min_steps=100, slack=512)
+    while True:
+        limiter.wait_to_add()
+        store.add_step({"obs": 0.0, "next_obs": 0.0, "terminateds": False})
+"""
+
+
+def allowed(wait, then=lambda: None):
+    """How often `wait` returns at once."""
+    count = 0
+    with contextlib.suppress(TimeoutError):
+        while wait() is None:
+            then()
+            count += 1
+    return count
+
+
+def test_wait_sees_other_handles_and_holds_up_no_other_call(store, path):
+    with dr.open(path) as reader:
+        sampler = dr.Sampler(reader)
+        with pytest.raises(TimeoutError, match="only 0 of 3 steps"):
+            sampler.wait(3, timeout=0.01)
+        waiting = threading.Thread(target=sampler.wait, args=(3, 30))
+        waiting.start()
+        for count in (2, 4):
+            store.add_episode(episode([0, 1, 2]))
+            store.flush()
+            wait_until(lambda: len(sampler) == count)  # noqa: B023
+            assert sampler.sample(1)
+        waiting.join()
+
+
+def test_a_wait_that_could_never_end_is_refused(store, path):
+    store.add_episode(episode([0, 1]))
+    store.resize(5)
+    with pytest.raises(ValueError, match="capacity 5 never has 6"):
+        dr.Sampler(store).wait(6)
+    with (
+        dr.open(path, version=store.version) as pinned,
+        pytest.raises(ValueError, match="for ever"),
+    ):
+        dr.Sampler(pinned).wait(2)
+    with pytest.raises(ValueError, match="slack must be at least 52"):
+        dr.RateLimiter(store, 4, slack=10).wait_to_sample(100)
+
+
+def test_both_sides_stop_at_the_slack_and_older_steps_do_not_count(location):
+    with dr.open(location, "a", flush_every=None) as store, dr.open(location) as reader:
+        store.add_episode({"obs": np.zeros(501), "terminateds": np.zeros(500, bool)})
+        collector, learner = (dr.RateLimiter(h, 4, min_steps=10, slack=40) for h in (store, reader))
+
+        def add():
+            return allowed(lambda: collector.wait_to_add(0), lambda: store.add_step(STEP))
+
+        def draw():
+            return allowed(lambda: learner.wait_to_sample(8, 0))
+
+        assert (draw(), add(), draw(), add(), draw()) == (0, 20, 10, 20, 10)
+        assert pickle.loads(pickle.dumps(learner)).stats() == {"steps": 40, "samples": 160}
+        assert dr.RateLimiter(reader, 1, slack=1, name="new").stats() == {"steps": 0, "samples": 0}
+        with pytest.raises(ValueError, match="Give all its users the same"):
+            dr.RateLimiter(reader, 5, min_steps=10, slack=40)
+
+
+def test_one_handle_can_be_both_sides_whatever_is_evicted_or_restored(path):
+    with dr.open(path, "a", capacity=5, flush_every=None) as store:
+        store.tag("before")
+        limiter = dr.RateLimiter(store, 2, slack=8)
+        for _ in range(30):
+            limiter.wait_to_add(0)
+            store.add_step(STEP)
+            limiter.wait_to_sample(2, 0)
+        store.tag("after")
+        counts = limiter.stats()
+        assert counts["steps"] == 30
+        store.restore("before")
+        assert limiter.stats() == {"steps": 0, "samples": 0}
+        store.restore("after")
+        assert limiter.stats() == counts
+
+
+def test_four_collectors_and_a_learner_hold_the_ratio_through_kills(path):
+    dr.open(path, "a").close()
+    collectors, drawn = [start_python(COLLECTOR, path) for _ in range(4)], 0
+    try:
+        for _ in range(3):
+            with dr.open(path) as store:
+                limiter, sampler = (
+                    dr.RateLimiter(store, 8, min_steps=100, slack=512),
+                    dr.Sampler(store),
+                )
+                for _ in range(200):
+                    limiter.wait_to_sample(64, timeout=60)
+                    drawn += len(sampler.sample(64)["ids"])
+                    assert drawn <= 8 * (len(store) - 100) + 512
+                steps = limiter.stats()["steps"]
+                assert steps == len(store)
+            with collectors.pop(0) as killed:
+                killed.kill()
+            collectors.append(start_python(COLLECTOR, path))
+    finally:
+        for each in collectors:
+            with each:
+                each.kill()
+    assert drawn / (steps - 100) == pytest.approx(8, rel=0.05)
