@@ -46,14 +46,14 @@ def everything(sampler):
 
 
 def assert_frequencies(drawn, chances):
-    """Pearson's chi-square test of draws against their chances, at a level of 1 in 10,000."""
+    """A chi-square test of draws against their chances."""
+    from scipy.stats import chisquare  # Processes that the tests start need none of it.
+
     counts, possible = collections.Counter(drawn), {k: p for k, p in chances.items() if p}
     assert sum(possible.values()) == pytest.approx(1)
     assert counts.keys() <= possible.keys()
     expected = counts.total() * np.array(list(possible.values()))
-    statistic = (([counts[each] for each in possible] - expected) ** 2 / expected).sum()
-    quantile = np.quantile(np.random.default_rng(0).chisquare(len(possible) - 1, 10**5), 0.9999)
-    assert statistic < quantile
+    assert chisquare([counts[each] for each in possible], expected).pvalue > 0.001
 
 
 def stored(store, name="obs"):

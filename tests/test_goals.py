@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import assert_frequencies, episode, rows
+from tests.helpers import assert_frequencies, episode, everything, rows
 
 DRAWS = 40_000
 
@@ -44,6 +44,12 @@ def test_distances_come_as_often_as_promised(store, shares, discount):
     assert_frequencies(zip(batch["obs"], batch["goal_distance"], strict=True), expected)
     is_ahead = batch["goal_distance"] >= 0
     assert (batch["goal"] - batch["obs"] == batch["goal_distance"])[is_ahead].all()
+
+
+def test_without_a_final_observation_the_last_step_has_the_last_goal(store):
+    store.add_episode({"obs": [1, 2, 3], "terminateds": [False, False, True]})
+    batch = everything(with_goal(store, dr.Goals("obs", final=1)))
+    assert (batch["goal"].tolist(), batch["goal_distance"].tolist()) == ([3, 3, 3], [2, 1, 0])
 
 
 def test_a_random_goal_is_any_step_that_the_sampler_can_draw(store):

@@ -162,6 +162,30 @@ def test_walk(compiled, random, count, offsets):
                 module.walk(broken, *map(np.array, ([7], [9], [-5, 5], [0], [20])))
 
 
+@given(seeds, counts, st.integers(0, 5), st.booleans())
+def test_draw_goals(compiled, random, count, sorted_rounds, knows_the_end):
+    # Three episodes of 20 steps, whose ranges of 4 take turns. An address is 100 * episode + t.
+    first, owners, rows = np.arange(15) // 3 * 4, np.arange(15) % 3, np.arange(15)
+    links = first, first + 4, np.maximum(rows - 3, -1), np.where(rows < 12, rows + 3, -1)
+    ends = np.where(knows_the_end | (rows < 12), 100 * owners + first + 4, 0)
+    ranges, episodes = (*links, owners, 100 * owners, ends), (np.full(3, 20), np.arange(12, 15))
+    known = owners[: 3 * sorted_rounds].argsort(kind="stable")
+    bases = np.arange(3 * bool(sorted_rounds)) * 4 * sorted_rounds
+    order = np.arange(len(known)) * 4, known, bases, bases + 4 * sorted_rounds - 1
+    rows = random.integers(15, size=count)
+    steps = rows, first[rows] + random.integers(4, size=count)
+    rules = np.array([[0.4, 0.6, 0.8, np.nan], [1, 1, 1, 1 / np.log(0.9)], [1, 1, 1, -0.0]])
+    arguments = ranges, episodes, order, steps, rules, random.random((2, 3, count)), 7
+    addresses, distances, indexes, ranks = agreed(compiled, "draw_goals", *arguments)
+    assert np.array_equal(addresses, 100 * owners[rows] + steps[1] + np.maximum(distances, 0))
+    assert (addresses % 100 < 20 + knows_the_end).all()
+    assert np.array_equal(indexes, np.flatnonzero(distances < 0))
+    assert set(ranks) <= set(range(7))
+    refuse_forged(compiled, "draw_goals", arguments, rows)
+    far = (*arguments[:3], np.array([[2, 14], [0, 16]]), rules[:1], np.full((2, 1, 2), 0.5), 7)
+    refuse_forged(compiled, "draw_goals", far, owners, episodes[1], known[: 15 * (len(known) > 14)])
+
+
 @given(seeds, counts, st.integers(1, 50))
 def test_chase(compiled, random, count, length):
     # Three chains of 19 steps in ranges of 4, which follow one another in a circle.

@@ -39,6 +39,7 @@ add_at = _module.add_at
 chase = _module.chase
 copy_rows = _module.copy_rows
 descend = _module.descend
+draw_goals = _module.draw_goals
 find_ranges = _module.find_ranges
 following = _module.following
 gather = _module.gather

@@ -11,7 +11,7 @@ import os
 cimport cython
 cimport numpy as np
 from libc.errno cimport EINTR, errno
-from libc.math cimport INFINITY, nextafter
+from libc.math cimport INFINITY, isnan, log1p, nextafter
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 from posix.unistd cimport pread
@@ -262,6 +262,67 @@ def walk(links, rows, timesteps, offsets, low, stop):
                 place += 1
     require(is_sound)
     return found.array, reached.array, are_wanted
+
+
+def draw_goals(ranges, episodes, order, steps, rules, chances, int64_t total):
+    cdef Ints firsts = ints(ranges[0]), stops = ints(ranges[1], firsts)
+    cdef Ints later = ints(ranges[3], firsts), owners = ints(ranges[4], firsts)
+    cdef Ints address0 = ints(ranges[5], firsts), ends = ints(ranges[6], firsts)
+    cdef Ints lengths = ints(episodes[0]), last_rows = ints(episodes[1], lengths)
+    cdef Ints keys = ints(order[0]), sorted_rows = ints(order[1], keys)
+    cdef Ints bases = ints(order[2]), last_keys = ints(order[3], bases)
+    cdef Ints start = ints(steps[0]), timestep = ints(steps[1], start), most = empty_like(start)
+    cdef np.ndarray table = converted(rules, np.NPY_FLOAT64)
+    cdef np.ndarray drawn = converted(chances, np.NPY_FLOAT64)
+    cdef np.npy_intp[2] shape = [size(table) // 4, start.size]
+    cdef Ints addresses = view(np.PyArray_EMPTY(2, shape, np.NPY_INT64, 0))
+    cdef Ints distances = empty_like(addresses)
+    cdef Ints indexes = empty(addresses.size), ranks = empty(addresses.size)
+    cdef double* kinds = <double*>np.PyArray_DATA(drawn)
+    cdef double* rule = <double*>np.PyArray_DATA(table)
+    cdef double chance, ahead
+    cdef int64_t i, row, owner, distance, before, wanted, near, place = 0, random_count = 0
+    cdef bint is_sound = True
+    if size(drawn) != 2 * addresses.size or (bases.size and not keys.size):
+        raise ValueError("the arrays differ in size")
+    require_inside(start, firsts.size)
+    with nogil:
+        for i in range(start.size):
+            owner = owners.at[start.at[i]]
+            if outside(owner, lengths.size) or outside(last_rows.at[owner], ends.size):
+                is_sound = False
+                break
+            most.at[i] = lengths.at[owner] - timestep.at[i] - (ends.at[last_rows.at[owner]] == 0)
+        while is_sound and place < addresses.size:
+            for i in range(start.size):
+                row, distance, chance = start.at[i], most.at[i], kinds[addresses.size + place]
+                if kinds[place] >= rule[1]:
+                    distance = 0
+                elif kinds[place] < rule[0]:
+                    ahead = 1 + (chance * distance if isnan(rule[3]) else log1p(-chance) * rule[3])
+                    distance = <int64_t>ahead if 0 <= ahead < distance else distance
+                before, owner = timestep.at[i] + max(distance - 1, 0), owners.at[row]
+                if before >= stops.at[row] and owner < bases.size:
+                    wanted = min(bases.at[owner] + before, last_keys.at[owner])
+                    search(keys.at, 1, keys.size, 0, &wanted, &near, 1)
+                    if outside(sorted_rows.at[near], owners.size):
+                        is_sound = False
+                    elif owners.at[sorted_rows.at[near]] == owner:
+                        row = sorted_rows.at[near]
+                while before >= stops.at[row] and row < later.at[row] < firsts.size:
+                    row = later.at[row]
+                is_sound &= firsts.at[row] <= before < stops.at[row]
+                addresses.at[place] = address0.at[row] + before + (distance > 0)
+                if distance > 0 and before + 1 == stops.at[row]:
+                    addresses.at[place] = ends.at[row]
+                if kinds[place] >= rule[2]:
+                    indexes.at[random_count], ranks.at[random_count] = place, <int64_t>(chance * total)
+                    distance, random_count = -1, random_count + 1
+                distances.at[place] = distance
+                place += 1
+            rule += 4
+    require(is_sound)
+    return addresses.array, distances.array, indexes.array[:random_count], ranks.array[:random_count]
 
 
 def chase(ranges, chains, rows, timesteps, np.npy_intp length):

@@ -96,6 +96,55 @@ def walk(
     return found, reached, reached == wanted
 
 
+def draw_goals(
+    ranges: Sequence[Array],
+    episodes: Sequence[Array],
+    order: Sequence[Array],
+    steps: Sequence[Array],
+    rules: Array,
+    chances: Array,
+    total: int,
+) -> tuple[Array, Array, Array, Array]:
+    """The addresses and the distances of goals, in a row for each rule and a column for each step.
+
+    Random goals have the distance -1 and no address yet: their flat indexes come too, and for each
+    a rank below `total`.
+
+    Args:
+        ranges: `walk`'s links; then each one's episode, and `add_at`'s and `following`'s tables.
+            The address 0 stands for an observation that is not known.
+        episodes: Where each stops, and its last range.
+        order: Shortcuts to the earlier ranges. See `read.seeking`.
+        steps: Their ranges and timesteps.
+        rules: The chance from which a goal is final, current and random; and 1 / log(discount),
+            which is NaN for uniform distances.
+        chances: Two layers of numbers from 0 to 1: for the kind, and for the place.
+        total: The number of steps that a random goal can be.
+    """
+    (*links, owners, address0, ends), (rows, timesteps), (kinds, places) = ranges, steps, chances
+    (final, current, random, scales), owner = rules.T[:, :, None], _take(owners, rows)
+    most = _take(episodes[0], owner) - timesteps - (_take(ends, _take(episodes[1], owner)) == 0)
+    beyond_next = np.where(np.isnan(scales), places * most, np.log1p(-places) * scales)
+    distances = np.where(kinds >= final, most, np.minimum(beyond_next + 1, most).astype(np.int64))
+    distances *= kinds < current
+
+    # A later observation is the one that the step before it led to.
+    before = (timesteps + np.maximum(distances - 1, 0)).ravel()
+    rows, owner, (keys, sorted_rows, bases, last_keys) = *np.tile([rows, owner], len(rules)), order
+    (far,) = ((before >= links[1].take(rows)) & (owner < len(bases))).nonzero()
+    wanted = np.minimum(bases.take(owner[far]) + before[far], last_keys.take(owner[far]))
+    near = sorted_rows.take(keys[1:].searchsorted(wanted, "right"))
+    rows[far] = np.where(_take(owners, near) == owner[far], near, rows[far])
+    rows = walk(links, rows, before, np.zeros(1, np.int64), before, before + 1)[0].ravel()
+    own = add_at(address0, rows, before)
+    addresses = np.where(
+        distances.ravel() > 0, following(links[1], ends, rows, before, own)[0], own
+    )
+    distances.flat[(indexes := np.flatnonzero(kinds >= random))] = -1
+    ranks = (places.take(indexes) * total).astype(np.int64)
+    return addresses.reshape(distances.shape), distances, indexes, ranks
+
+
 def chase(
     ranges: Sequence[Array], chains: Sequence[Array], rows: Array, timesteps: Array, length: int
 ) -> tuple[Array, Array, Array]:

@@ -19,7 +19,7 @@ from diskreplay.read.chains import Chains, chains_of
 from diskreplay.read.idmap import IdMap
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.rows import RowReader
-from diskreplay.read.seeking import SliceFinder
+from diskreplay.read.seeking import Shortcuts
 from diskreplay.segment.schema import META
 from diskreplay.segment.timeslices import OPEN, TERMINATED
 
@@ -54,7 +54,7 @@ class LiveSteps:
         self.gather_to_copy = rows.gather_to_copy
         self.scan = rows.scan
         self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
-        self._finder = SliceFinder(catalog)
+        self._shortcuts = Shortcuts(catalog)
 
     @property
     def count(self) -> int:
@@ -169,7 +169,6 @@ class LiveSteps:
 
     def locate(self, slice_rows: Array, timesteps: Array) -> Array:
         """The timeslice that holds each live timestep, from any timeslice of its episode."""
-        slice_rows = self._finder.near(slice_rows, timesteps)
         return self.around(slice_rows, timesteps, _HERE, timesteps, timesteps + 1)[0].reshape(-1)
 
     def around(
@@ -215,23 +214,15 @@ class LiveSteps:
         following[lasts[(later < 0) | slices.jumps[later]]] = BLANK
         return following
 
-    def last_observations(self, slice_rows: Array) -> Array:
-        """The timestep of the last known observation of each timeslice's episode."""
-        rows = self.episodes_of(slice_rows)
-        last: Array = self._episodes.stop.take(rows) - (self._final_obs(rows) == BLANK)
-        return last
-
-    def observations_at(self, slice_rows: Array, timesteps: Array, distances: Array) -> Array:
-        """The addresses of known observations, for rows of `distances` ahead of these steps.
-
-        At 0 it is a step's own. Any other is the one that the step before it led to.
-        """
-        slices, is_own = self._slices, (distances == 0).ravel()
-        before = (timesteps + distances).ravel() - 1 + is_own
-        rows = self.locate(np.concatenate([slice_rows] * len(distances)), before)
-        own = self.addresses(rows, before)
-        following = kernels.following(slices.stop, slices.next_obs_address, rows, before, own)[0]
-        return np.where(is_own, own, following).reshape(distances.shape)
+    def draw_goals(
+        self, slice_rows: Array, timesteps: Array, rules: Array, chances: Array, total: int
+    ) -> tuple[Array, Array, Array, Array]:
+        """For these steps: see `kernels.draw_goals`."""
+        slices, episodes = self._slices, (self._episodes.stop, self._episodes.last_slice)
+        links = slices.first, slices.stop, slices.previous, slices.next
+        ranges = *links, slices.episode, slices.address0, slices.next_obs_address
+        order, steps = self._shortcuts.order(), (slice_rows, timesteps)
+        return kernels.draw_goals(ranges, episodes, order, steps, rules, chances, total)
 
     def final_obs_addresses(self) -> Array:
         """Where the known next observations of live steps are that are no step's `obs`."""

@@ -1,49 +1,52 @@
-"""Finds the timeslice of a timestep without following all of its episode's links."""
+"""Shortcuts to the timeslice of a timestep, so that few of its episode's links are followed."""
 
-import numpy as np
+from typing import NamedTuple
 
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.read.catalog import Catalog
 
-# It is sorted anew once this share of the timeslices has come since, and at least `_FEW`.
+# They are made anew once this share of the timeslices has come since, and at least `_FEW`.
 _UNSORTED_SHARE = 1 / 16
 _FEW = 32
 
 
-class SliceFinder:
-    """The timeslices so far, sorted by episode and time. The newest are reached by their links.
+class Order(NamedTuple):
+    """Timeslices, sorted by the *keys* of their first steps, which count over all episodes.
 
-    A *key* counts timesteps over all episodes: those of an episode begin at its `_bases`.
+    An episode has the keys from its `bases` to its `last_keys`. What came later is not among them.
     """
+
+    keys: Array = NO_INDEXES
+    slice_rows: Array = NO_INDEXES
+    bases: Array = NO_INDEXES
+    last_keys: Array = NO_INDEXES
+
+
+class Shortcuts:
+    """Keeps an `Order` of most of a catalog's timeslices."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._revision = -1
-        self._rows = self._keys = self._bases = self._last_keys = NO_INDEXES
+        self._made = Order(), -1
 
-    def near(self, slice_rows: Array, timesteps: Array) -> Array:
-        """For a live timestep of each timeslice's episode: one that is few links away from it."""
-        catalog, slices = self._catalog, self._catalog.slices
-        if slices.count - catalog.episodes.count <= _FEW:
-            return slice_rows
-        cut = catalog.truncation_since(self._revision)
-        if (cut and cut.slice_row < len(self._rows)) or slices.count - len(self._rows) > max(
-            _FEW, _UNSORTED_SHARE * slices.count
-        ):
-            self._sort()
-        episode_rows = slices.episode.take(slice_rows)
-        keys = self._bases.take(episode_rows, mode="clip") + timesteps
-        np.minimum(keys, self._last_keys.take(episode_rows, mode="clip"), out=keys)
-        found = self._rows.take(self._keys.searchsorted(keys, "right") - 1)
-        return np.where(slices.episode.take(found) == episode_rows, found, slice_rows)
+    def order(self) -> Order:
+        """It is empty while episodes have hardly more than a timeslice each."""
+        catalog, count = self._catalog, self._catalog.slices.count
+        if count - catalog.episodes.count <= _FEW:
+            return _NO_ORDER
+        order, revision = self._made
+        cut, known = catalog.truncation_since(revision), len(order.keys)
+        if (cut and cut.slice_row < known) or count - known > max(_FEW, _UNSORTED_SHARE * count):
+            self._made = _sorted(catalog), catalog.revision
+        return self._made[0]
 
-    def _sort(self) -> None:
-        slices, episodes = self._catalog.slices, self._catalog.episodes
-        stops, owners = episodes.stop[: episodes.count], slices.episode[: slices.count]
-        last_keys, rows = stops.cumsum() - 1, owners.argsort(kind="stable")
-        bases = last_keys + 1 - stops
-        keys = bases.take(owners.take(rows)) + slices.first.take(rows)
-        # In one statement, which no interrupt can split.
-        self._rows, self._keys, self._bases, self._last_keys, self._revision = (
-            rows, keys, bases, last_keys, self._catalog.revision,
-        )  # fmt: skip
+
+_NO_ORDER = Order()
+
+
+def _sorted(catalog: Catalog) -> Order:
+    slices, episodes = catalog.slices, catalog.episodes
+    stops, owners = episodes.stop[: episodes.count], slices.episode[: slices.count]
+    last_keys, rows = stops.cumsum() - 1, owners.argsort(kind="stable")
+    bases = last_keys + 1 - stops
+    return Order(bases.take(owners.take(rows)) + slices.first.take(rows), rows, bases, last_keys)

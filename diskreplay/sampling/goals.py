@@ -97,13 +97,9 @@ class GoalPlan:
         shares = np.array([[getattr(each, kind) for kind in _KINDS] for each in goals.values()])
         # A draw from 0 to 1 that is not below a kind's start is of that kind, or of a later one.
         ends = shares.cumsum(axis=1)
-        self._final, self._current, self._random = (ends / ends[:, -1:]).T[:3, :, None]
-        self._has_final, self._has_current, self._has_random = shares.sum(axis=0)[1:] > 0
         discounts = np.array([[each.discount] for each in goals.values()], np.float64)
-        self._is_geometric = ~np.isnan(discounts)
-        self._has_geometric, self._has_uniform = self._is_geometric.any(), np.isnan(discounts).any()
         with np.errstate(divide="ignore"):
-            self._scales = np.nan_to_num(1 / np.log(discounts))
+            self._rules = np.hstack([ends[:, :3] / ends[:, 3:], 1 / np.log(discounts)])
 
     def chances(self, generator: np.random.Generator, count: int) -> Array:
         """All that is random in the goals of `count` steps."""
@@ -113,14 +109,12 @@ class GoalPlan:
         self, drawable: Drawable, slice_rows: Array, timesteps: Array, chances: Array
     ) -> dict[str, Any]:
         """The keys for these drawable steps."""
-        steps, (kinds, places) = drawable.steps, chances
-        distances = self._distances(steps.last_observations(slice_rows) - timesteps, kinds, places)
-        addresses = steps.observations_at(slice_rows, timesteps, distances)
-        if self._has_random:
-            is_random = kinds >= self._random
-            ranks = (places[is_random] * drawable.total).astype(np.int64)
-            addresses[is_random] = steps.addresses(*drawable.at_ranks(ranks))
-            distances[is_random] = -1
+        steps = drawable.steps
+        addresses, distances, random, ranks = steps.draw_goals(
+            slice_rows, timesteps, self._rules, chances, drawable.total
+        )
+        if len(ranks):
+            addresses.put(random, steps.addresses(*drawable.at_ranks(ranks)))
         found = steps.gather_each(
             {
                 path: addresses if len(rows) == len(addresses) else addresses[rows]
@@ -132,16 +126,3 @@ class GoalPlan:
             batch[name] = nest(tree, lambda p: found[p][self._users[p].index(row)])  # noqa: B023
             batch[f"{name}_distance"] = distances[row]
         return batch
-
-    def _distances(self, most: Array, kinds: Array, places: Array) -> Array:
-        """`most` is the distance of each step's last known observation."""
-        beyond_next = places * most if self._has_uniform else places
-        if self._has_geometric:
-            geometric = np.log1p(-places) * self._scales
-            beyond_next = np.where(self._is_geometric, geometric, beyond_next)
-        distances: Array = np.minimum(beyond_next + 1, most).astype(np.int64)
-        if self._has_final:
-            distances = np.where(kinds >= self._final, most, distances)
-        if self._has_current or self._has_random:
-            distances *= kinds < self._current
-        return distances

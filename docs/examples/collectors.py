@@ -5,7 +5,6 @@ python collectors.py FOLDER [STEPS]
 
 import multiprocessing
 import sys
-import time
 
 import gymnasium
 import numpy as np
@@ -24,12 +23,8 @@ def collect(folder, steps, seed):
 
 
 def features(obs):
-    return np.hstack([np.ones((len(obs), 1)), obs[:, 2:] ** 2, obs[:, 2:3] * obs[:, 3:]]) * [
-        1,
-        30,
-        1,
-        5,
-    ]
+    angle, speed = obs[:, 2], obs[:, 3]
+    return np.stack([np.ones(len(obs)), 30 * angle**2, speed**2, 5 * angle * speed], axis=1)
 
 
 def main(folder, steps=50_000):
@@ -43,10 +38,8 @@ def main(folder, steps=50_000):
     with dr.open(folder, follow=0.2) as store:
         sampler = dr.Sampler(store, dr.Transitions(n_step=5, gamma=0.95), dr.Prioritized())
         weights, updates = np.zeros(4), 0
+        sampler.wait(256)
         while updates < 2000 or any(collector.is_alive() for collector in collectors):
-            if not len(sampler):
-                time.sleep(0.1)
-                continue
             batch = sampler.sample(256)
             goal = batch["rewards"] + batch["discounts"] * (features(batch["next_obs"]) @ weights)
             errors = goal - features(batch["obs"]) @ weights

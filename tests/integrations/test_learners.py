@@ -248,6 +248,29 @@ def test_an_example_runs(path, name, size, last_words):
         assert len(store) >= size
 
 
+def test_the_hindsight_example_runs(tmp_path):
+    assert "without hindsight: 0%" in example("hindsight.py", tmp_path, 3).communicate()[0]
+
+
+@pytest.mark.soak
+def test_hindsight_goals_learn_bit_flipping(tmp_path):
+    rates = re.findall(r"(\d+)%", example("hindsight.py", tmp_path).communicate()[0])
+    assert int(rates[0]) > 90 > 10 > int(rates[1])
+
+
+def test_workers_draw_groups_and_goals_as_the_main_process_does(filled):
+    torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
+    view = dr.Transitions(goals={"goal": dr.Goals("obs")})
+    sampler, found = dr.Sampler(filled, view, dr.Weighted("episode", {1: 1}), seed=0), []
+    for workers in (0, 2):
+        loader = torch.utils.data.DataLoader(
+            ours.BatchDataset(sampler, 16), None, num_workers=workers
+        )
+        found.append([batch["goal"].tolist() for batch in loader])
+    assert found[0] == found[1]
+    assert set(np.concatenate(found[0])) <= set(range(21, 31))
+
+
 def test_epochs_go_on_across_loaders_and_skip_what_is_deleted(filled):
     torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
     dataset = ours.BatchDataset(dr.Sampler(filled, selector=dr.Shuffled(), seed=0), 16)

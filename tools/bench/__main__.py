@@ -6,7 +6,18 @@ from pathlib import Path
 
 import click
 
-from bench import atari, cameras, chart, cheetah, drawing, remote, scale, sharing, training, workloads
+from bench import (
+    atari,
+    cameras,
+    chart,
+    cheetah,
+    drawing,
+    remote,
+    scale,
+    sharing,
+    training,
+    workloads,
+)
 from bench.timing import Result
 
 _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [

@@ -1,8 +1,9 @@
-"""Goals, windows across episodes and weighted groups, each beside a plain draw of the same store."""
+"""Goals, windows across episodes and weighted groups, each beside a plain draw."""
 
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def goals_and_groups(folder: Path) -> Iterator[Result]:
     for length in (10, 1000, len(data["obs"])):
         with dr.open(folder / f"episodes of {length}", "a") as store:
             _fill(store, columns, length)
-            pairs = {
+            pairs: dict[str, tuple[int, Any, Any]] = {
                 "256 with two goals": (256, dr.Transitions(goals=_GOALS), dr.Transitions()),
                 "16 windows of 64 across episodes": (
                     16,
