@@ -71,7 +71,18 @@ def stored(space: Any, value: Any, count: int | None = None) -> Any:
     cast = array.astype(space.dtype, copy=False)
     if array.size != np.prod(shape) or not (space.dtype.kind == "f" or np.array_equal(cast, array)):
         raise SchemaError(f"{array!r:.80} is not a value of the space {space}.")
+    if not has_axes_of(array, shape):
+        raise SchemaError(
+            f"The space {space} needs the shape {shape}, got {array.shape}. Make the environment "
+            "declare the shape that it gives."
+        )
     return cast.reshape(shape)
+
+
+def has_axes_of(array: Any, shape: tuple[int, ...]) -> bool:
+    """Whether it has that shape, but for axes of size 1 and for last axes that are flattened."""
+    own, wanted = ([size for size in each if size != 1] for each in (array.shape, shape))
+    return bool(array.size == np.prod(shape)) and own[:-1] == wanted[: max(len(own) - 1, 0)]
 
 
 def _bound(array: Any) -> Any:

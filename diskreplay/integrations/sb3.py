@@ -1,33 +1,51 @@
-"""A replay buffer for Stable-Baselines3's DQN, SAC and TD3."""
+"""Replay buffers for Stable-Baselines3's DQN, SAC and TD3."""
 
 import multiprocessing.util
-import warnings
 import weakref
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay.errors import StoreNotFoundError, UsageError
-from diskreplay.sampling.sampler import Sampler
+from diskreplay import _extras, _nested, _options
+from diskreplay._arrays import Array
+from diskreplay.errors import EmptyError, SchemaError, StoreNotFoundError, UsageError
+from diskreplay.integrations._frame_stacks import FrameStacks
+from diskreplay.integrations._recording import as_json
+from diskreplay.integrations._spaces import has_axes_of
+from diskreplay.read.drawable import Drawable
+from diskreplay.sampling.goals import GoalPlan, Goals
+from diskreplay.sampling.limits import MOST_FRAMES
+from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.transitions import Transitions
-from diskreplay.storage.locations import Location
+from diskreplay.storage.locations import Location, backend_for
+from diskreplay.store import changes
 from diskreplay.store.frozen import Frozen, TemporaryFolder
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import handle_of
+from diskreplay.store.store import Store, handle_of
 
 if TYPE_CHECKING:
-    from stable_baselines3.common import buffers
+    from stable_baselines3 import her
+    from stable_baselines3.common import buffers, preprocessing
 else:
-    buffers = _extras.require("stable_baselines3.common.buffers", "sb3")
+    her, buffers, preprocessing = (
+        _extras.require(f"stable_baselines3.{module}", "sb3")
+        for module in ("her", "common.buffers", "common.preprocessing")
+    )
 
-__all__ = ["DiskReplayBuffer"]
+__all__ = ["DiskHerReplayBuffer", "DiskReplayBuffer"]
+
+# In the table's attrs: the `size` of the stacks, and their `fill`.
+_STACKS = "frame_stack"
+# SB3 rounds a size down to a multiple of the number of environments.
+_ROUNDING = 0.01
 
 _buffers: weakref.WeakSet["DiskReplayBuffer"] = weakref.WeakSet()
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
-    """Pass it as `replay_buffer_class`, with these `replay_buffer_kwargs`. `store` is its table.
+    """Pass it as `replay_buffer_class`, with these `replay_buffer_kwargs`.
 
     Args:
         path: The store's folder, whose steps a later run goes on with. None is a temporary one.
@@ -35,10 +53,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: Tell time limits from terminal states.
         n_steps: The most steps that a transition spans.
         gamma: The model's discount, which `n_steps` above 1 needs.
+        frame_stack: That of `VecFrameStack`, to store each frame once.
     """
 
-    pos: int
-    full: bool
+    _frame_stack = 1  # The first release's pickles have none.
+    _path: str | None
+    _folder: TemporaryFolder | None = None
 
     def __init__(
         self,
@@ -54,20 +74,59 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         cache: int | str | None = None,
         n_steps: int = 1,
         gamma: float | None = None,
+        frame_stack: int = 1,
     ) -> None:
         # Not the parent's, which would allocate the arrays. Observations are stored once anyway.
         buffers.BaseBuffer.__init__(
             self, buffer_size, observation_space, action_space, device, n_envs
         )
+        del self.pos, self.full
         self.buffer_size = max(buffer_size // n_envs, 1)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         if gamma is None and n_steps != 1:
             raise UsageError("n_steps needs the model's gamma. Add it to replay_buffer_kwargs.")
         self._view = Transitions() if gamma is None else Transitions(n_step=n_steps, gamma=gamma)
-        self._cache = cache
-        folder = TemporaryFolder() if path is None else None
-        self._open(folder.path if folder else path or "", folder)
+        self._frame_stack = _options.whole("frame_stack", frame_stack, 1, MOST_FRAMES)
+        self._path, self._cache = None if path is None else backend_for(path).location, cache
+        self._seed = np.random.randint(2**31)  # The model's `seed` has set that generator.
+
+    @cached_property
+    def store(self) -> Store:
+        """Its table. The first use opens it, so that loading a model does not."""
+        if self._path is None:
+            self._folder = self._folder or TemporaryFolder()
+        store = open_store(
+            self._folder.path if self._folder else self._path or "", "a", cache=self._cache
+        )
+        if self._folder:
+            writer = handle_of(store).session.require_writer()
+            multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
+        wanted, stored = self.buffer_size * self.n_envs, store.capacity
+        if not len(store):
+            store.resize(wanted)
+        elif stored is None or abs(stored - wanted) > max(_ROUNDING * wanted, self.n_envs):
+            _options.warn(
+                f"{store.path} keeps its capacity of {stored}, though buffer_size is {wanted:,}. "
+                "To change it, call replay_buffer.store.resize()."
+            )
+        _buffers.add(self)
+        return store
+
+    @cached_property
+    def pos(self) -> int:
+        """Where SB3's own buffer would put the next step."""
+        return int(len(self.store) // self.n_envs % self.buffer_size)
+
+    @cached_property
+    def full(self) -> bool:
+        """Whether it holds all that it can."""
+        return bool(len(self.store) // self.n_envs >= self.buffer_size)
+
+    @cached_property
+    def dones(self) -> dict[int, bool]:
+        """SB3 marks a reset here. That changes nothing, since the next observation shows it."""
+        return {}
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step of each environment."""
@@ -76,23 +135,31 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if self.handle_timeout_termination:
             for env in ended.nonzero()[0]:
                 timed_out[env] = infos[env].get("TimeLimit.truncated", False)
-        rows = 0 if self.n_envs == 1 else slice(None)
+        obs, next_obs = self._shaped(obs), self._shaped(next_obs)
+        if self._frame_stack > 1:
+            obs, next_obs = self._newest_frames(obs, next_obs, ended)
         actions = np.asarray(action, self._maybe_cast_dtype(self.action_space.dtype))
         columns = {
-            "obs": self._stored(obs, rows),
-            "next_obs": self._stored(next_obs, rows),
-            "actions": actions.reshape(self.n_envs, self.action_dim)[rows],
-            "rewards": np.asarray(reward, np.float32)[rows],
-            "terminateds": ended[rows] ^ timed_out[rows],
-            "truncateds": timed_out[rows],
+            "obs": obs,
+            "next_obs": next_obs,
+            "actions": actions.reshape(self.n_envs, self.action_dim),
+            "rewards": np.asarray(reward, np.float32),
+            "terminateds": ended ^ timed_out,
+            "truncateds": timed_out,
+            **self._kept_of(infos),
         }
-        (self.store.add_step if self.n_envs == 1 else self.store.add_vector_step)(columns)
-        self.pos = (self.pos + 1) % self.buffer_size
-        self.full |= self.pos == 0
+        pos, full = (self.pos + 1) % self.buffer_size, self.full
+        if self.n_envs == 1:
+            self.store.add_step({name: _first_row(each) for name, each in columns.items()})
+        else:
+            self.store.add_vector_step(columns)
+        self.pos, self.full = pos, full or pos == 0
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw transitions uniformly. A `VecNormalize` normalises them with its present figures."""
-        batch = self._sampler.sample(batch_size)
+        batch = self._draw(batch_size)
+        if self._frame_stack > 1:
+            batch |= {name: self._stacks.joined(batch[name]) for name in ("obs", "next_obs")}
         arrays = {
             "observations": self._normalize_obs(batch["obs"], env),
             "actions": batch["actions"],
@@ -109,43 +176,68 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def reset(self) -> None:
         """Delete every step."""
         self.store.delete_episodes(self.store.episodes()["id"])
-        super().reset()
+        self.__dict__.pop("_stacks", None)
+        buffers.BaseBuffer.reset(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """For `save_replay_buffer`: the options, and the compressed files as they are now."""
-        own = ("store", "_sampler", "_folder")
+        frozen = Frozen(self.store, self._folder)
+        own = ("store", "pos", "full", "env", "_sampler", "_stacks", "_fill", "_folder")
         state = {name: value for name, value in vars(self).items() if name not in own}
-        path = None if self._folder else self.store.path
-        return state | {"saved": (path, Frozen(self.store, self._folder))}
+        return state | {"saved": (None if self._folder else self.store.path, frozen)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Go on at the path if it still holds what was saved, and else in a temporary copy."""
+        """Take the store at the path back to what was saved. Without it, use a temporary copy."""
         path, frozen = state.pop("saved")
-        self.__dict__.update(state)
-        if path is not None and _holds(path, frozen):
-            self._open(path, None)
-            return
-        if path is not None:
-            warnings.warn(
-                f"{path} has changed since this buffer was saved, so it is loaded into a temporary "
-                "folder. To go on with that store instead, do not call load_replay_buffer().",
-                stacklevel=2,
+        self.__dict__.update({name: state[name] for name in state.keys() - {"pos", "full"}})
+        self._seed = np.random.randint(2**31)
+        self._path = path if path is not None and _roll_back(path, frozen.store) else None
+        self._folder = None if self._path else frozen.folder
+        if path is not None and self._path is None:
+            _options.warn(
+                f"{path} no longer holds the store that this buffer was saved from, so it is "
+                "loaded into a temporary folder."
             )
-        self._open(frozen.store.path, frozen.folder)
 
-    def _open(self, path: Location, folder: TemporaryFolder | None) -> None:
-        self._folder = folder
-        self.store = open_store(
-            path, "a", capacity=self.buffer_size * self.n_envs, cache=self._cache
-        )
-        _buffers.add(self)
-        if folder is not None:
-            writer = handle_of(self.store).session.require_writer()
-            multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
-        # From NumPy's global generator, which the model's `seed` has set.
-        self._sampler = Sampler(self.store, self._view, seed=np.random.randint(2**31))
-        steps = len(self.store) // self.n_envs
-        self.pos, self.full = steps % self.buffer_size, steps >= self.buffer_size
+    @cached_property
+    def _sampler(self) -> Sampler:
+        if self._fill is None and self._frame_stack > 1:
+            raise EmptyError(f"{self.store.path} is empty. Add steps first.")
+        view = replace(self._view, frame_stack=self._frame_stack, fill=self._fill or "edge")
+        return Sampler(self.store, view, seed=self._seed)
+
+    @cached_property
+    def _fill(self) -> Any:
+        """How the table's stacks are padded, if that is known."""
+        stored = self.store.attrs.get(_STACKS, {"size": 1} if len(self.store) else {})
+        if (size := stored.get("size", self._frame_stack)) != self._frame_stack:
+            raise SchemaError(
+                f"{self.store.path} was recorded with frame_stack={size}, got {self._frame_stack}."
+            )
+        return stored.get("fill")
+
+    @cached_property
+    def _stacks(self) -> FrameStacks:
+        def axis(space: Any) -> int:
+            is_image = preprocessing.is_image_space(space)
+            return 0 if is_image and preprocessing.is_image_space_channels_first(space) else -1
+
+        spaces = getattr(self.observation_space, "spaces", self.observation_space)
+        return FrameStacks(self._frame_stack, _nested.mapped(axis, spaces))
+
+    def _newest_frames(self, obs: Any, next_obs: Any, ended: Array) -> tuple[Any, Any]:
+        fill = self._fill or self._stacks.fill_of(obs)
+        frames = self._stacks.add(obs, next_obs, ended, fill, self.store.end_episode)
+        if self._fill is None:
+            self.store.update_attrs({_STACKS: {"size": self._frame_stack, "fill": fill}})
+            self._fill = fill
+        return frames
+
+    def _kept_of(self, infos: Any) -> dict[str, Any]:
+        return {}
+
+    def _draw(self, count: int) -> dict[str, Any]:
+        return self._sampler.sample(count)
 
     def _tensors(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """`_nested.mapped` without its checks, since this runs in every training step."""
@@ -154,9 +246,15 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             for name, each in arrays.items()
         }
 
-    def _stored(self, obs: Any, rows: int | slice) -> Any:
+    def _shaped(self, obs: Any) -> Any:
         def leaf(value: Any, space: Any, shape: tuple[int, ...]) -> Any:
-            return np.asarray(value, space.dtype).reshape(self.n_envs, *shape)[rows]
+            array, shape = np.asarray(value, space.dtype), (self.n_envs, *shape)
+            if array.shape != shape and not has_axes_of(array, shape):
+                raise SchemaError(
+                    f"Observations of the space {space} need the shape {shape}, got {array.shape}. "
+                    "For images, put VecTransposeImage inside VecNormalize."
+                )
+            return array.reshape(shape)
 
         if isinstance(self.obs_shape, dict):
             return {
@@ -165,13 +263,103 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return leaf(obs, self.observation_space, self.obs_shape)
 
 
-def _holds(path: str, frozen: Frozen) -> bool:
+class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
+    """In place of `HerReplayBuffer`, with its arguments, and `path` and `cache`.
+
+    Episodes that are still running, or have lost their first steps, are drawn from too.
+    """
+
+    env: Any = None
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        env: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_sampled_goal: int = 4,
+        goal_selection_strategy: Any = "future",
+        copy_info_dict: bool = False,
+        *,
+        path: Location | None = None,
+        cache: int | str | None = None,
+    ) -> None:
+        usual = device, n_envs, optimize_memory_usage, handle_timeout_termination
+        super().__init__(
+            buffer_size, observation_space, action_space, *usual, path=path, cache=cache
+        )
+        strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
+        strategy = _options.choice(
+            "goal_selection_strategy", strategy, ("future", "final", "episode")
+        )
+        self.goal_selection_strategy = her.GoalSelectionStrategy[strategy.upper()]
+        self.n_sampled_goal = _options.whole("n_sampled_goal", n_sampled_goal)
+        self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
+        self.env, self.copy_info_dict = env, copy_info_dict
+
+    def truncate_last_trajectory(self) -> None:
+        """Finish the episodes that are running."""
+        for stream in range(self.n_envs):
+            self.store.end_episode(stream)
+
+    def _kept_of(self, infos: Any) -> dict[str, Any]:
+        if not self.copy_info_dict:
+            return {}
+        kept = ({k: v for k, v in info.items() if k != "terminal_observation"} for info in infos)
+        return {"infos": list(map(as_json, kept))}
+
+    def _draw(self, count: int) -> dict[str, Any]:
+        """The last rows get a goal that was reached, and the environment's reward for that."""
+        batch, batcher = super()._draw(count), batcher_of(self._sampler)
+        if not (relabelled := int(self.her_ratio * count)):
+            return batch
+        rows = slice(count - relabelled, count)
+        goals = batcher.read(self._goals_for, batch["ids"][rows])
+        batch["obs"]["desired_goal"][rows] = batch["next_obs"]["desired_goal"][rows] = goals
+        infos = [
+            {
+                key: np.array(value) if isinstance(value, list) else value
+                for key, value in info.items()
+            }
+            for info in (batch["infos"][rows] if self.copy_info_dict else [{}] * relabelled)
+        ]
+        reached = batch["next_obs"]["achieved_goal"][rows]
+        rewards = self.env.env_method("compute_reward", reached, goals, infos, indices=[0])[0]
+        batch["rewards"][rows] = np.ravel(rewards)
+        return batch
+
+    def _goals_for(self, drawable: Drawable, ids: Array) -> Any:
+        steps, (slice_rows, timesteps, _) = drawable.steps, drawable.find(ids)
+        if self.goal_selection_strategy.name == "EPISODE":  # That is the future of its start.
+            timesteps = steps.bounds(steps.episodes_of(slice_rows))[0]
+            slice_rows = steps.locate(slice_rows, timesteps)
+        goal = Goals("obs/achieved_goal", final=float(self.goal_selection_strategy.name == "FINAL"))
+        plan = GoalPlan({"goal": goal}, steps.schema)
+        chances = plan.chances(batcher_of(self._sampler).engine.randomness.generator, len(ids))
+        return plan.read(drawable, slice_rows, timesteps, chances)["goal"]
+
+
+def _first_row(column: Any) -> Any:
+    return {k: v[0] for k, v in column.items()} if isinstance(column, dict) else column[0]
+
+
+def _roll_back(path: str, saved: Store) -> bool:
+    """False if the path has no store, or another one."""
     for buffer in list(_buffers):  # The one that is being replaced would commit later anyway.
         if buffer.store.path == path and not handle_of(buffer.store).is_closed:
             buffer.store.flush()
     try:
         with open_store(path, cache=0) as store:
-            indexes = handle_of(store).index, handle_of(frozen.store).index
-            return len({(i.store_id, i.batches, i.table("default").live) for i in indexes}) == 1
+            now, then = handle_of(store).index, handle_of(saved).index
     except StoreNotFoundError:
         return False
+    if now.store_id != then.store_id:
+        return False
+    if len({(index.batches, index.table("default").live) for index in (now, then)}) > 1:
+        with open_store(path, "a", cache=0) as store:
+            changes.restore_from_copy(handle_of(store), handle_of(saved))
+    return True

@@ -4,9 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay import _extras, _options
+from diskreplay import _extras, _nested, _options
 from diskreplay.errors import ReadOnlyError
-from diskreplay.sampling.sampler import Sampler
+from diskreplay.read.drawable import Drawable
+from diskreplay.sampling.sampler import Sampler, batcher_of
+from diskreplay.sampling.selectors import Uniform
+from diskreplay.sampling.transitions import Transitions, spans_of
+from diskreplay.sampling.windows import Windows
+from diskreplay.segment.schema import TERMINATEDS
 
 if TYPE_CHECKING:
     import tensordict
@@ -21,35 +26,48 @@ __all__ = ["SamplerStorage"]
 
 _AT_ROOT = {"obs": "observation", "actions": "action"}
 _IN_NEXT = {"rewards": "reward", "terminateds": "terminated", "truncateds": "truncated"}
+_WEIGHTS = ("weights", "priority_weight")
+# TorchRL needs a limit, and only writing would use it.
+_ANY_SIZE = 2**62
 
 
 class SamplerStorage(data.Storage):
-    """Index i is the i-th of the steps that the sampler could draw when this was made.
+    """Index i is the i-th of the steps that the sampler can draw now, oldest first.
 
     Entries are TensorDicts in TorchRL's layout: `observation` and `action`, and under `next` the
     `observation`, `reward`, `terminated`, `truncated` and `done`. Other keys keep their names.
+    Windows have the dimension "time". TorchRL's default sampler draws by this one's selector.
     Give the `ReplayBuffer` `collate_fn=storage.collate`.
     """
 
     def __init__(self, sampler: Sampler) -> None:
         _options.instance("sampler", sampler, Sampler, "a Sampler")
-        self._sampler, self._ids = sampler, sampler.ids()
-        super().__init__(len(self._ids))
+        self._sampler = sampler
+        # The indexes of the last draw, and its batch, which was read before they could shift.
+        self._drawn: tuple[Any, dict[str, Any]] | None = None
+        super().__init__(_ANY_SIZE)
 
     def get(self, index: Any) -> Any:
         """The entries at an index, a slice, or a list or tensor of indexes."""
-        ids = self._ids[index.cpu().numpy() if isinstance(index, torch.Tensor) else index]
-        batch = self._sampler.get(np.ravel(ids))
-        following = {own: batch.pop(name) for name, own in _IN_NEXT.items() if name in batch}
-        if flags := [following[name] for name in ("terminated", "truncated") if name in following]:
-            following["done"] = np.logical_or.reduce(flags)
-        steps_axes = batch["mask"].ndim if "timesteps" in batch and "mask" in batch else 1
-        following = {k: v[..., None] if v.ndim == steps_axes else v for k, v in following.items()}
-        if "next_obs" in batch:
-            following["observation"] = batch.pop("next_obs")
-        entries = {_AT_ROOT.get(name, name): value for name, value in batch.items()}
-        found = _tensors(entries | {"next": following}, np.size(ids))
-        return found.reshape(np.shape(ids)) if np.ndim(ids) else found[0]
+        drawn, self._drawn = self._drawn, None
+        if drawn and isinstance(index, torch.Tensor) and torch.equal(index.cpu(), drawn[0]):
+            return self._entries(drawn[1])
+        if isinstance(index, slice):
+            index = range(len(self))[index]
+        ranks = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+        ranks = np.flatnonzero(ranks) if ranks.dtype == bool else ranks.astype(np.int64)
+        batcher = batcher_of(self._sampler)
+        batch = batcher.read(lambda d: self._with_spans(d, batcher.at_ranks(d, ranks.ravel())))
+        if batcher.engine.priorities is not None:
+            del batch["weights"]  # These steps were not drawn by priority.
+        found = self._entries(batch)
+        return (
+            found
+            if ranks.ndim == 1
+            else found.unflatten(0, ranks.shape)
+            if ranks.ndim
+            else found[0]
+        )
 
     @staticmethod
     def collate(batch: Any) -> Any:
@@ -72,17 +90,81 @@ class SamplerStorage(data.Storage):
         """Nothing: the steps are in the store."""
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._sampler)
+
+    def _rand_given_ndim(self, batch_size: int) -> Any:
+        """What TorchRL's default sampler calls for its indexes."""
+        batcher = batcher_of(self._sampler)
+
+        def draw(drawable: Drawable) -> tuple[Any, dict[str, Any]]:
+            batcher.require_steps(drawable)
+            if isinstance(batcher.selector, Uniform):  # So that TorchRL's generator decides.
+                index = torch.randint(drawable.total, (batch_size,), generator=self._rng)
+                batch = batcher.at_ranks(drawable, index.numpy())
+            else:
+                batch = batcher.sample(drawable, batch_size, None)
+                index = torch.from_numpy(drawable.ranks_of(*drawable.find(batch["ids"])[:2]))
+            if batcher.engine.priorities is not None:
+                batch["priority_weight"] = batch["weights"]
+            return index, self._with_spans(drawable, batch)
+
+        self._drawn = drawn = batcher.read(draw)
+        return drawn[0]
+
+    def _with_spans(self, drawable: Drawable, batch: dict[str, Any]) -> dict[str, Any]:
+        view = batcher_of(self._sampler).view
+        if isinstance(view, Transitions) and view.n_step > 1:
+            spans = spans_of(view, drawable.steps, *drawable.find(batch["ids"])[:2])
+            batch["steps_to_next_obs"] = spans[:, None]
+        return batch
+
+    def _entries(self, batch: dict[str, Any]) -> Any:
+        batcher, shape = batcher_of(self._sampler), batch["ids"].shape
+        view, schema = batcher.view, batcher.handle.schema
+        is_sequence = isinstance(view, Windows) and not view.offsets
+        axes = batch["mask"].shape if isinstance(view, Windows) else shape
+        following = {own: batch.pop(name) for name, own in _IN_NEXT.items() if name in batch}
+        if schema is not None and TERMINATEDS not in schema.tree:
+            following["terminated"] = np.zeros(axes, bool)
+        if is_sequence:
+            shape = axes
+            _mark_sequences(batch, following, batcher.engine.priorities is not None)
+        if flags := [following[name] for name in ("terminated", "truncated") if name in following]:
+            following["done"] = np.logical_or.reduce(flags)
+        following = {k: v[..., None] if v.ndim == len(axes) else v for k, v in following.items()}
+        if "next_obs" in batch:
+            following["observation"] = batch.pop("next_obs")
+        entries = {_AT_ROOT.get(name, name): value for name, value in batch.items()}
+        found = _tensors(entries | {"next": following}, shape)
+        return found.refine_names(None, "time") if is_sequence else found
 
     def _empty(self) -> None:
         self.set(0, None)
 
 
-def _tensors(value: Any, count: int) -> Any:
+def _mark_sequences(batch: dict[str, Any], following: dict[str, Any], has_weights: bool) -> None:
+    """Tell TorchRL where the steps of an episode begin and stop, and give each key a time axis."""
+    mask = batch["mask"]
+    is_first = mask & (batch["timesteps"] == 0)
+    if "terminated" in following:
+        is_cut = np.zeros_like(mask)
+        is_cut[:, :-1] = (
+            mask[:, :-1] & (is_first[:, 1:] | ~mask[:, 1:]) & ~following["terminated"][:, :-1]
+        )
+        following["truncated"] = following.get("truncated", False) | is_cut
+    is_first[:, 1:] |= mask[:, 1:] & ~mask[:, :-1]
+    for name in batch.keys() & {"ids", "episode_ids", "meta", *_WEIGHTS * has_weights}:
+        batch[name] = _nested.mapped(lambda v: v[:, None].repeat(mask.shape[1], 1), batch[name])
+    batch |= {"is_init": is_first[..., None], "collector": {"mask": mask}}
+
+
+def _tensors(value: Any, shape: tuple[int, ...]) -> Any:
     if isinstance(value, dict | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        parts = {str(key): _tensors(part, count) for key, part in items if part is not None}
-        return tensordict.TensorDict(parts, [count])
-    if value.dtype.kind == "O":
-        return tensordict.NonTensorStack(*map(tensordict.NonTensorData, value.tolist()))
-    return torch.from_numpy(value)
+        parts = {str(key): _tensors(part, shape) for key, part in items if part is not None}
+        return tensordict.TensorDict(parts, shape)
+    if value.dtype.kind != "O":
+        return torch.from_numpy(value)
+    if len(shape) > 1:
+        return tensordict.NonTensorStack(*(_tensors(row, shape[1:]) for row in value))
+    return tensordict.NonTensorStack(*map(tensordict.NonTensorData, value.tolist()))

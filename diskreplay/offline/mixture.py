@@ -197,6 +197,24 @@ class Mixture:
         self._owed = owed
 
 
+def samplers_of(mixture: Mixture) -> list[Sampler]:
+    """The library's way in to a mixture."""
+    return mixture._samplers  # noqa: SLF001
+
+
+def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> dict[str, Any]:
+    """A batch that depends only on `generator`, which also gives out the odd rows."""
+    ends = mixture._shares.cumsum()  # noqa: SLF001
+    counts = np.diff((n * (ends / ends[-1]) + generator.random()).astype(np.int64), prepend=0)
+    batchers = map(batcher_of, samplers_of(mixture))
+    draws = {
+        source: partial(each.read, each.draw_with, count, generator)
+        for source, (each, count) in enumerate(zip(batchers, counts.tolist(), strict=True))
+        if count
+    }
+    return mixture._joined(draws)  # noqa: SLF001
+
+
 def _forms(node: Any, path: str = "") -> dict[str, tuple[int, ...]]:
     """The shape of a row of each array, by its path."""
     if not isinstance(node, dict | tuple):

@@ -113,6 +113,12 @@ class Drawable:
         )
         return rows, units if self.stride == 1 else units * self.stride
 
+    def ranks_of(self, slice_rows: Array, timesteps: Array) -> Array:
+        """The inverse of `at_ranks`."""
+        within = timesteps // self.stride - self._first.take(slice_rows)
+        ranks: Array = self._starts.take(slice_rows) - self._starts[self._front] + within
+        return ranks
+
     def find(self, ids: Array) -> tuple[Array, Array, Array]:
         """The timeslice and the timestep of each id, and whether it is drawable at all."""
         if not self._count:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.random import Generator
@@ -142,11 +142,21 @@ class Batcher:
         is_drawable = drawable.find(ids)[2]
         return self.get(drawable, ids[is_drawable], generator) if is_drawable.any() else None
 
-    def draw_by_groups(self, drawable: Drawable, count: int, generator: Generator) -> Batch:
-        """A batch of a `Weighted` sampler that depends only on `generator`."""
+    def draw_with(self, drawable: Drawable, count: int, generator: Generator) -> Batch:
+        """A batch that depends only on `generator`: by groups if it has those, or else uniform."""
         self.require_steps(drawable)
-        drawn = cast(WeightedDraws, self.engine.draws).draw_with(drawable, count, generator)
+        if isinstance(draws := self.engine.draws, WeightedDraws):
+            drawn = draws.draw_with(drawable, count, generator)
+        else:
+            drawn = drawable.at_ranks(generator.integers(drawable.total, size=count))
         return self._batch(drawable, (*drawn, None), None, generator)
+
+    def at_ranks(self, drawable: Drawable, ranks: Array) -> Batch:
+        """The batch for the steps at these places among the drawable ones, oldest first."""
+        if len(outside := ranks[(ranks < -drawable.total) | (ranks >= drawable.total)]):
+            raise IndexError(f"{drawable.total:,} steps can be drawn, got the index {outside[0]}.")
+        steps = drawable.at_ranks(ranks % max(drawable.total, 1))
+        return self.get(drawable, drawable.steps.step_ids(*steps))
 
     def next_of(
         self, drawable: Drawable, epoch: Epoch, count: int, generator: Generator

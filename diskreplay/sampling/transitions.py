@@ -174,15 +174,14 @@ class TransitionPlan:
         Returns the timeslices, timesteps and addresses of their last steps; how many steps each
         has; and the powers of gamma up to the most.
         """
-        stop = steps.bounds(steps.episodes_of(slice_rows), with_next_obs=self._has_obs)[1]
-        counts = np.minimum(stop - timesteps, self._view.n_step)
+        counts = spans_of(self._view, steps, slice_rows, timesteps)
         longest = int(counts.max(initial=1))
         # Only now, because a huge n_step costs no more than the rest of the episode.
         limits.refuse_large_batch(len(timesteps), longest, longest * self._reward_bytes)
         # A row for each transition. One that is shorter repeats its last step: [7, 8, 8].
         ahead = np.arange(longest + 1)
         span_slices, spans, is_own = steps.around(
-            slice_rows, timesteps, ahead[:-1], timesteps, stop
+            slice_rows, timesteps, ahead[:-1], timesteps, timesteps + counts
         )
         addresses = steps.addresses(span_slices, spans)
         if self._summed is not None:
@@ -197,6 +196,13 @@ class TransitionPlan:
         rows, nearest, is_own = steps.around(slice_rows, timesteps, offsets, first, timesteps + 1)
         addresses = steps.addresses(rows, nearest)
         return addresses if self._view.fill == "edge" else np.where(is_own, addresses, BLANK)
+
+
+def spans_of(view: Transitions, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
+    """How many steps each of these transitions spans."""
+    stop = steps.bounds(steps.episodes_of(slice_rows), with_next_obs=bool(steps.schema.obs))[1]
+    counts: Array = np.minimum(stop - timesteps, view.n_step)
+    return counts
 
 
 def _actions(schema: Schema, chosen: Selection) -> Selection:

@@ -281,7 +281,7 @@ def _within_limit(label: str, document: str) -> str:
     if len(document) > fields.LARGEST_TEXT:
         raise SchemaError(
             f"{label} has a value of {len(document):,} characters as JSON, and the most is 4 MiB. "
-            "Store large arrays as columns of their own."
+            "Store large arrays as columns of their own, or give a recorder infos=False."
         )
     return document
 

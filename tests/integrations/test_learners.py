@@ -1,19 +1,18 @@
-"""Against the real PyTorch, JAX, Stable-Baselines3 and TorchRL."""
+"""Against the real PyTorch and JAX, and the examples."""
 
 import json
 import pickle
 import re
-import shutil
 import subprocess
 import sys
 from multiprocessing.process import BaseProcess
 from unittest import mock
 
-import gymnasium
 import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.offline import Mixture
 from tests.helpers import ROOT, episode, extra, run_python, start_python
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("default")]
@@ -79,9 +78,12 @@ def test_torch_distributed_ranks(filled, path, tmp_path, monkeypatch):
         import torch
         from diskreplay.integrations.torch import BatchDataset
         rank = int(sys.argv[3])
-        torch.distributed.init_process_group("gloo", sys.argv[2], rank=rank, world_size=2)
         sampler = dr.Sampler(dr.open(sys.argv[1]), selector=dr.Shuffled(), seed=0)
-        print([i for batch in BatchDataset(sampler, 8) for i in batch["ids"].tolist()])
+        dataset = BatchDataset(sampler, 8)
+        torch.distributed.init_process_group("gloo", sys.argv[2], rank=rank, world_size=2)
+        workers = {"num_workers": 1, "multiprocessing_context": ["fork", "spawn"][rank]}
+        loader = torch.utils.data.DataLoader(dataset, None, **workers)
+        print([i for batch in loader for i in batch["ids"].tolist()])
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
     """
@@ -107,116 +109,6 @@ def test_tensors_go_in_and_jax_takes_batches_as_they_are(store, path):
         print(jax.jit(lambda batch: (batch["next_obs"] - batch["obs"]).sum())(batch))
     """
     assert float(run_python(code, path)) == 5
-
-
-def test_torchrl_reads_a_store(filled):
-    torch, data = extra("torch"), extra("torchrl.data")
-    storage = extra("diskreplay.integrations.torchrl").SamplerStorage(dr.Sampler(filled))
-    options = {"sampler": data.SamplerWithoutReplacement(), "collate_fn": storage.collate}
-    buffer = data.TensorDictReplayBuffer(storage=storage, batch_size=25, **options)
-    steps = torch.cat(list(buffer))
-    assert len(buffer) == len(steps["observation"].unique()) == 100
-    assert (steps["next", "observation"] == steps["observation"] + 1).all()
-    assert torch.equal(steps["next", "done"], steps["action"][:, None] == 9)
-    assert (storage[11]["observation"], storage[2:4].shape) == (21, (2,))
-    with pytest.raises(PermissionError):
-        buffer.extend(steps)
-
-
-def dict_pendulum():
-    env = gymnasium.make("Pendulum-v1", max_episode_steps=7)
-    space = gymnasium.spaces.Dict(state=env.observation_space, up=gymnasium.spaces.Discrete(2))
-    return gymnasium.wrappers.TransformObservation(
-        env, lambda obs: {"state": obs, "up": int(obs[0] > 0)}, space
-    )
-
-
-def model_on(name, make, envs, steps=60, normalize=False, **kwargs):
-    sb3, vec = extra("stable_baselines3"), extra("stable_baselines3.common.vec_env")
-    env = vec.DummyVecEnv([make] * envs)
-    env = vec.VecNormalize(env, norm_obs_keys=["state"]) if normalize else env
-    policy = "MultiInputPolicy" if make is dict_pendulum else "MlpPolicy"
-    model = getattr(sb3, name)(policy, env, buffer_size=1000, seed=0, learning_starts=60, **kwargs)
-    return model.learn(steps)
-
-
-def on_disk(path=None, **more):
-    ours = extra("diskreplay.integrations.sb3").DiskReplayBuffer
-    return {"replay_buffer_class": ours, "replay_buffer_kwargs": {"path": path, **more}}
-
-
-def distinct_transitions(model):
-    batch = model.replay_buffer.sample(3000, model.get_vec_normalize_env())
-    parts = [
-        part
-        for field in batch
-        if field is not None
-        for part in (field.values() if isinstance(field, dict) else [field])
-    ]
-    rows = np.hstack([part.numpy() for part in parts]).astype(np.float64).round(4)
-    return (
-        type(batch),
-        [(part.dtype, part.shape) for part in parts],
-        np.unique(rows, axis=0).tolist(),
-    )
-
-
-def short_cartpole():
-    return gymnasium.make("CartPole-v1", max_episode_steps=14)
-
-
-@pytest.mark.parametrize(
-    ("name", "make", "envs", "normalize", "n_steps"),
-    [
-        ("DQN", short_cartpole, 1, False, 1),
-        ("DQN", short_cartpole, 3, False, 3),
-        ("DQN", lambda: gymnasium.make("FrozenLake-v1"), 1, False, 1),
-        ("SAC", dict_pendulum, 3, True, 1),
-        ("TD3", dict_pendulum, 1, False, 1),
-    ],
-)
-def test_sb3_samples_what_its_own_buffer_would_and_trains(name, make, envs, normalize, n_steps):
-    theirs = model_on(name, make, envs, normalize=normalize, n_steps=n_steps)
-    ours = model_on(name, make, envs, normalize=normalize, **on_disk(n_steps=n_steps, gamma=0.99))
-    for model in (ours, theirs):
-        batch = distinct_transitions(model)
-        if n_steps > 1:  # After termination ours has a discount of 0, which `dones` makes moot.
-            batch[2][:] = sorted([*row[:-1], row[-1] * (1 - row[-3])] for row in batch[2])
-        model.found = batch
-    assert ours.found == theirs.found
-    ours.learn(24, reset_num_timesteps=False)
-    assert ours._n_updates > 0
-    assert ours.replay_buffer.size() == 84 // envs
-
-
-def test_sb3_saves_and_loads_its_buffer(path, tmp_path):
-    model, file = model_on("DQN", short_cartpole, 1, **on_disk(path)), tmp_path / "buffer.pkl"
-    saved = distinct_transitions(model)
-    model.save_replay_buffer(file)
-    model.save(tmp_path / "model")
-    loaded = type(model).load(tmp_path / "model")
-    assert distinct_transitions(loaded) == saved
-    loaded.load_replay_buffer(file)
-    assert (loaded.replay_buffer.store.path, distinct_transitions(loaded)) == (str(path), saved)
-    model.learn(20, reset_num_timesteps=False).replay_buffer.store.close()
-    shutil.rmtree(path)
-    with pytest.warns(UserWarning, match="temporary folder"):
-        model.load_replay_buffer(file)
-    assert distinct_transitions(model) == saved
-    assert model.learn(20, reset_num_timesteps=False).replay_buffer.size() == 80
-
-
-def test_a_killed_sb3_run_resumes_with_its_buffer(path):
-    code = """
-        from tests.integrations.test_learners import model_on, on_disk, short_cartpole
-        model = model_on("DQN", short_cartpole, 1, **on_disk(sys.argv[1]))
-        while not len(dr.open(sys.argv[1])):
-            time.sleep(0.2)
-        os.kill(os.getpid(), 9)
-    """
-    with start_python(code, path) as process:
-        assert process.wait() == -9
-    assert model_on("DQN", short_cartpole, 1, **on_disk(path)).replay_buffer.size() == 120
 
 
 def example(name, *arguments):
@@ -328,3 +220,42 @@ def test_a_copy_of_a_dataset_counts_its_own_epochs(filled):
     )
     first, second = ([batch["ids"].tolist() for batch in loader] for _ in range(2))
     assert first != second
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_map_style_dataset_reads_a_batch_at_once_and_collates_text(store, workers):
+    torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
+    for first, meta in ((0, {"task": "lift"}), (10, {})):
+        obs = (np.arange(first, first + 5), np.zeros(5))
+        store.add_episode({"obs": obs, "infos": [{f"k{t}": t} for t in range(5)]}, meta)
+    view, columns = dr.Windows(1, stride=2), ["obs/0", "infos"]
+    sampler = dr.Sampler(store, view, columns=columns, extras=["meta/task"])
+    dataset = ours.StepDataset(sampler, transform=lambda item: item | {"x": 2 * item["obs"][0]})
+    options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+    first, second = torch.utils.data.DataLoader(dataset, batch_size=4, **options)
+    assert sampler.stats()["batches"] == (0 if workers else 2)
+    assert first["x"].ravel().tolist() + second["x"].ravel().tolist() == [0, 4, 8, 20, 24, 28]
+    assert list(first["meta"]["task"]) == ["lift", "lift", "lift", "null"]
+    assert [json.loads(each) for each in second["infos"][0]] == [{"k2": 2}, {"k4": 4}]
+    assert dataset[-1]["x"] == 28
+    with pytest.raises(IndexError, match="has 6 steps"):
+        dataset[6]
+    with pytest.raises(ValueError, match="would have no effect"):
+        ours.StepDataset(dr.Sampler(store, selector=dr.Weighted("episode")))
+
+
+def test_workers_draw_a_mixture_and_transform_it(filled):
+    torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
+    selectors = dr.Weighted("episode", {0: 1}), dr.Weighted("episode", {1: 1}), dr.Uniform()
+    mixture = Mixture([dr.Sampler(filled, selector=each, seed=0) for each in selectors], [1, 2, 0])
+    found = []
+    for workers in (0, 2):
+        dataset = ours.BatchDataset(mixture, 4, transform=lambda batch: batch["obs"] // 20)
+        forked = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+        loader = torch.utils.data.DataLoader(dataset, None, **forked)
+        found.append(torch.stack(list(loader)))
+    assert torch.equal(*found)
+    assert (len(loader), set(found[0].sum(1).tolist())) == (50, {2, 3})
+    assert found[0].mean() == pytest.approx(2 / 3, abs=0.05)
+    with pytest.raises(ValueError, match="with replacement"):
+        ours.BatchDataset(Mixture([dr.Sampler(filled, selector=dr.Shuffled())]), 4)

@@ -258,3 +258,13 @@ def test_after_an_interrupt_no_transition_is_made_up(store, kind, every):
     batch = everything(dr.Sampler(store))
     assert len(batch["obs"]) > 3 * point / every > 20
     assert (batch["next_obs"] == batch["obs"] + 1).all()
+
+
+def test_an_observation_with_its_axes_in_another_order_is_refused(store):
+    env = gymnasium.wrappers.TransformObservation(
+        gymnasium.make("CartPole-v1"),
+        lambda _: np.zeros((4, 5, 3), np.float32),
+        gymnasium.spaces.Box(0, 1, (3, 4, 5)),
+    )
+    with pytest.raises(dr.SchemaError, match=r"needs the shape \(3, 4, 5\), got \(4, 5, 3\)"):
+        Recorder(env, store).reset()

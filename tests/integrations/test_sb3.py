@@ -1,0 +1,266 @@
+"""Against the real Stable-Baselines3, beside its own buffers."""
+
+import shutil
+
+import gymnasium
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests.helpers import assert_frequencies, extra, files, start_python
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("default")]
+
+
+def dict_pendulum():
+    env = gymnasium.make("Pendulum-v1", max_episode_steps=7)
+    space = gymnasium.spaces.Dict(state=env.observation_space, up=gymnasium.spaces.Discrete(2))
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda obs: {"state": obs, "up": int(obs[0] > 0)}, space
+    )
+
+
+def model_on(name, make, envs, steps=60, normalize=False, **kwargs):
+    sb3, vec = extra("stable_baselines3"), extra("stable_baselines3.common.vec_env")
+    env = vec.DummyVecEnv([make] * envs)
+    env = vec.VecNormalize(env, norm_obs_keys=["state"]) if normalize else env
+    policy = "MultiInputPolicy" if make is dict_pendulum else "MlpPolicy"
+    model = getattr(sb3, name)(policy, env, buffer_size=1000, seed=0, learning_starts=60, **kwargs)
+    return model.learn(steps)
+
+
+def on_disk(path=None, **more):
+    ours = extra("diskreplay.integrations.sb3").DiskReplayBuffer
+    return {"replay_buffer_class": ours, "replay_buffer_kwargs": {"path": path, **more}}
+
+
+def distinct_transitions(model):
+    batch = model.replay_buffer.sample(3000, model.get_vec_normalize_env())
+    parts = [
+        part
+        for field in batch
+        if field is not None
+        for part in (field.values() if isinstance(field, dict) else [field])
+    ]
+    rows = np.hstack([part.numpy() for part in parts]).astype(np.float64).round(4)
+    return (
+        type(batch),
+        [(part.dtype, part.shape) for part in parts],
+        np.unique(rows, axis=0).tolist(),
+    )
+
+
+def short_cartpole():
+    return gymnasium.make("CartPole-v1", max_episode_steps=14)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "envs", "normalize", "n_steps"),
+    [
+        ("DQN", short_cartpole, 1, False, 1),
+        ("DQN", short_cartpole, 3, False, 3),
+        ("DQN", lambda: gymnasium.make("FrozenLake-v1"), 1, False, 1),
+        ("SAC", dict_pendulum, 3, True, 1),
+        ("TD3", dict_pendulum, 1, False, 1),
+    ],
+)
+def test_sb3_samples_what_its_own_buffer_would_and_trains(name, make, envs, normalize, n_steps):
+    theirs = model_on(name, make, envs, normalize=normalize, n_steps=n_steps)
+    ours = model_on(name, make, envs, normalize=normalize, **on_disk(n_steps=n_steps, gamma=0.99))
+    for model in (ours, theirs):
+        batch = distinct_transitions(model)
+        if n_steps > 1:  # After termination ours has a discount of 0, which `dones` makes moot.
+            batch[2][:] = sorted([*row[:-1], row[-1] * (1 - row[-3])] for row in batch[2])
+        model.found = batch
+    assert ours.found == theirs.found
+    ours.learn(24, reset_num_timesteps=False)
+    assert ours._n_updates > 0
+    assert ours.replay_buffer.size() == 84 // envs
+
+
+def test_sb3_saves_and_loads_its_buffer(path, tmp_path):
+    model, file = model_on("DQN", short_cartpole, 1, **on_disk(path)), tmp_path / "buffer.pkl"
+    saved = distinct_transitions(model)
+    model.save_replay_buffer(file)
+    model.save(tmp_path / "model")
+    loaded = type(model).load(tmp_path / "model")
+    assert distinct_transitions(loaded) == saved
+    loaded.load_replay_buffer(file)
+    assert (loaded.replay_buffer.store.path, distinct_transitions(loaded)) == (str(path), saved)
+    model.learn(20, reset_num_timesteps=False).replay_buffer.store.close()
+    shutil.rmtree(path)
+    with pytest.warns(UserWarning, match="temporary folder"):
+        model.load_replay_buffer(file)
+    assert distinct_transitions(model) == saved
+    assert model.learn(20, reset_num_timesteps=False).replay_buffer.size() == 80
+    assert not path.exists()
+
+
+def test_a_killed_sb3_run_resumes_with_its_buffer(path):
+    code = """
+        from tests.integrations.test_sb3 import model_on, on_disk, short_cartpole
+        model = model_on("DQN", short_cartpole, 1, **on_disk(sys.argv[1]))
+        while not len(dr.open(sys.argv[1])):
+            time.sleep(0.2)
+        os.kill(os.getpid(), 9)
+    """
+    with start_python(code, path) as process:
+        assert process.wait() == -9
+    assert model_on("DQN", short_cartpole, 1, **on_disk(path)).replay_buffer.size() == 120
+
+
+def test_loading_a_model_never_touches_the_store(path, tmp_path):
+    model = model_on("DQN", short_cartpole, 1, optimize_memory_usage=True, **on_disk(path))
+    with pytest.warns(UserWarning, match="will be truncated"):
+        model.learn(12)
+    model.save(tmp_path / "model")
+    model.replay_buffer.store.close()
+    before, load = files(path), type(model).load
+    load(tmp_path / "model", custom_objects={"buffer_size": 1}).predict(np.zeros(4))
+    assert files(path) == before
+    envs = extra("stable_baselines3.common.vec_env").DummyVecEnv([short_cartpole] * 3)
+    buffer = load(tmp_path / "model", envs).learn(12).replay_buffer
+    assert (len(buffer.store), buffer.store.capacity) == (84, 1000)
+    buffer.store.close()
+    shutil.rmtree(path)
+    load(tmp_path / "model")
+    assert not path.exists()
+
+
+def test_after_a_preemption_the_usual_calls_roll_the_buffer_back_in_place(path, tmp_path):
+    code = """
+        from tests.integrations.test_sb3 import model_on, on_disk, short_cartpole
+        model = model_on("DQN", short_cartpole, 2, **on_disk(sys.argv[1]))
+        model.save(sys.argv[2] + "/model")
+        model.save_replay_buffer(sys.argv[2] + "/buffer")
+        model.learn(1200, reset_num_timesteps=False).replay_buffer.store.flush()
+        os.kill(os.getpid(), 9)
+    """
+    with start_python(code, path, tmp_path) as process:
+        assert process.wait() == -9
+    with dr.open(path, "a") as store:
+        for tag in store.tags:
+            store.untag(tag)
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    model = extra("stable_baselines3").DQN.load(tmp_path / "model", short_cartpole())
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert (model.replay_buffer.store.path, len(dr.open(path))) == (str(path), 64)
+    assert distinct_transitions(model) == distinct_transitions(model_on("DQN", short_cartpole, 2))
+    assert dr.verify(path)["ok"]
+
+
+class Pictures(gymnasium.Env):
+    """Each episode begins with the same picture, and some steps repeat it."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (8, 9, 2), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+    start = np.arange(144, dtype=np.uint8).reshape(8, 9, 2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.start, {}
+
+    def step(self, action):
+        obs = self.start * np.uint8(self.np_random.integers(1, 4))
+        return obs, 1.0, self.np_random.random() < 0.15, self.np_random.random() < 0.1, {}
+
+
+def stacked_model(make, size, **options):
+    sb3, vec = extra("stable_baselines3"), extra("stable_baselines3.common.vec_env")
+    env = vec.DummyVecEnv([make] * 2)
+    env = vec.VecFrameStack(env, size) if size else env
+    kind = sb3.SAC if make is dict_pendulum else sb3.DQN
+    policy = "MultiInputPolicy" if make is dict_pendulum else "MlpPolicy"
+    model = kind(policy, env, buffer_size=1000, seed=0, learning_starts=999, **options)
+    return model.learn(40).learn(24)
+
+
+def edge_stacks():
+    return gymnasium.wrappers.FrameStackObservation(
+        gymnasium.wrappers.TransformObservation(
+            Pictures(), lambda obs: obs[..., 0], gymnasium.spaces.Box(0, 255, (8, 9), np.uint8)
+        ),
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "frame"),
+    [(Pictures, 3, (2, 8, 9)), (short_cartpole, 3, (4,)), (edge_stacks, 0, (1, 8, 9))],
+)
+def test_stacks_come_back_exactly_from_single_frames(path, make, size, frame):
+    def rows(model):
+        batch = model.replay_buffer.sample(3000)
+        parts = [each.reshape(3000, -1).numpy() for each in batch if each is not None]
+        return batch.observations.shape, np.unique(np.hstack(parts), axis=0).tolist()
+
+    ours = stacked_model(make, size, **on_disk(path, frame_stack=3))
+    assert rows(ours) == rows(stacked_model(make, size))
+    assert ours.replay_buffer.store.episode(0)["obs"].shape[1:] == frame
+    ours.replay_buffer.store.close()
+    with pytest.raises(dr.SchemaError, match="recorded with frame_stack=3, got 2"):
+        stacked_model(make, 2, **on_disk(path, frame_stack=2))
+
+
+@pytest.mark.parametrize("size", [0, 4])
+def test_what_is_no_such_stack_is_refused(size):
+    with pytest.raises(dr.SchemaError, match="with one more frame"):
+        stacked_model(short_cartpole, size, **on_disk(frame_stack=2))
+
+
+def test_images_with_their_channels_elsewhere_are_refused():
+    vec = extra("stable_baselines3.common.vec_env")
+    env = vec.VecNormalize(vec.DummyVecEnv([Pictures]), norm_obs=False)
+    with pytest.raises(dr.SchemaError, match="VecTransposeImage inside VecNormalize"):
+        extra("stable_baselines3").DQN("MlpPolicy", env, buffer_size=99, **on_disk()).learn(4)
+
+
+def hindsight_model(kind, bits, seed=0, learning_starts=1000, **options):
+    sb3, envs = extra("stable_baselines3"), extra("stable_baselines3.common.envs")
+    classes = {"ours": extra("diskreplay.integrations.sb3").DiskHerReplayBuffer}
+    return sb3.DQN(
+        "MultiInputPolicy",
+        envs.BitFlippingEnv(bits, max_steps=bits),
+        replay_buffer_class=classes.get(kind, sb3.HerReplayBuffer),
+        replay_buffer_kwargs=options,
+        buffer_size=100_000,
+        learning_starts=learning_starts,
+        learning_rate=1e-3,
+        batch_size=128,
+        gamma=0.95,
+        target_update_interval=500,
+        exploration_final_eps=0.1,
+        seed=seed,
+    )
+
+
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+def test_hindsight_rows_come_as_often_as_from_its_own_buffer(tmp_path, strategy):
+    def rows(model, count):
+        batch = model.replay_buffer.sample(count)
+        parts = [*batch.observations.values(), *batch.next_observations.values(), *batch[3:5]]
+        return list(map(bytes, np.hstack([*parts, batch.actions]).astype(np.int8)))
+
+    options = {"goal_selection_strategy": strategy, "copy_info_dict": True}
+    ours, theirs = (hindsight_model(k, 4, **options).learn(12) for k in ("ours", "theirs"))
+    for model in (ours, theirs):
+        model.save_replay_buffer(tmp_path / "buffer")
+        model.load_replay_buffer(tmp_path / "buffer")
+    values, counts = np.unique(np.array(rows(theirs, 400_000), object), return_counts=True)
+    assert_frequencies(rows(ours, 10_000), dict(zip(values, counts / 400_000, strict=True)))
+    ours.learning_starts = 0
+    assert ours.learn(20)._n_updates
+
+
+@pytest.mark.soak
+def test_hindsight_replay_learns_bit_flipping_as_well_as_its_own():
+    def solved(kind, seed):
+        model = hindsight_model(kind, 10, seed).learn(20_000)
+        evaluate = extra("stable_baselines3.common.evaluation").evaluate_policy
+        returns, lengths = evaluate(model, model.get_env(), 200, return_episode_rewards=True)
+        return np.mean(-np.array(returns) < lengths)
+
+    ours, theirs = ([solved(kind, seed) for seed in range(3)] for kind in ("ours", "theirs"))
+    print(ours, theirs)
+    assert np.mean(ours) > max(np.mean(theirs) - 0.05, 0.9)

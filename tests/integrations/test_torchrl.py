@@ -1,0 +1,96 @@
+"""Against the real TorchRL: its buffers, and the targets that its losses work out."""
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests.helpers import episode, extra
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("default")]
+
+
+def buffer_of(sampler, size=64):
+    storage = extra("diskreplay.integrations.torchrl").SamplerStorage(sampler)
+    options = {"storage": storage, "batch_size": size, "collate_fn": storage.collate}
+    return extra("torchrl.data").TensorDictReplayBuffer(**options)
+
+
+def value_is_the_observation():
+    module = extra("tensordict.nn").TensorDictModule
+    return module(lambda obs: obs[..., None], ["observation"], ["state_value"])
+
+
+def test_torchrl_reads_a_store(store):
+    for first in range(0, 200, 20):
+        store.add_episode(episode(range(first, first + 11), actions=np.arange(10)))
+    torch, data = extra("torch"), extra("torchrl.data")
+    storage = extra("diskreplay.integrations.torchrl").SamplerStorage(dr.Sampler(store))
+    options = {"sampler": data.SamplerWithoutReplacement(), "collate_fn": storage.collate}
+    buffer = data.TensorDictReplayBuffer(storage=storage, batch_size=25, **options)
+    steps = torch.cat(list(buffer))
+    assert len(buffer) == len(steps["observation"].unique()) == 100
+    assert (steps["next", "observation"] == steps["observation"] + 1).all()
+    assert torch.equal(steps["next", "done"], steps["action"][:, None] == 9)
+    assert (storage[11]["observation"], storage[2:4].shape) == (21, (2,))
+    with pytest.raises(PermissionError):
+        buffer.extend(steps)
+
+
+@pytest.mark.parametrize("end", ["terminateds", "truncateds"])
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_td_targets_are_those_of_our_discounts(store, n_step, end):
+    store.add_episode(episode([10, 20, 30, 40, 50], [1, 2, 4, 8], end=end))
+    batch = buffer_of(dr.Sampler(store, dr.Transitions(n_step=n_step, gamma=0.5))).sample()
+    estimator = extra("torchrl.objectives.value").TD0Estimator
+    found = estimator(gamma=0.5, value_network=value_is_the_observation())(batch)["value_target"]
+    right = batch["next", "reward"][:, 0] + batch["discounts"] * batch["next", "observation"]
+    assert found[:, 0].tolist() == right.tolist()
+
+
+def test_the_dqn_loss_has_the_n_step_errors_and_the_weights(store):
+    torch, modules, objectives = map(extra, ("torch", "torchrl.modules", "torchrl.objectives"))
+    obs = np.float32([[10], [20], [30], [40]])
+    store.add_episode({"obs": obs, "actions": [0, 1, 0], "rewards": np.float32([1, 2, 4])})
+    selector = dr.Prioritized(alpha=1, beta=1, eps=0)
+    sampler = dr.Sampler(store, dr.Transitions(n_step=2, gamma=0.5), selector, seed=0)
+    sampler.update_priorities(sampler.ids(), [1, 0, 4])
+    batch, network = buffer_of(sampler, 2000).sample(), torch.nn.Linear(1, 2, bias=False)
+    torch.nn.init.ones_(network.weight)
+    actor = modules.QValueActor(network, action_space="categorical")
+    loss = objectives.DQNLoss(actor, action_space="categorical", delay_value=False)
+    loss.make_value_estimator(gamma=0.5)
+    found, is_last = loss(batch)["loss"].item(), (batch["index"] == 2).numpy()
+    errors, weights = np.where(is_last, 24 - 30, 2 + 7.5 - 10), np.where(is_last, 0.25, 1)
+    assert is_last.mean() == pytest.approx(0.8, abs=0.03)
+    assert found == pytest.approx((errors**2 * weights).sum() / weights.sum(), rel=1e-4)
+    assert "weights" not in buffer_of(sampler)[:2]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [dr.Windows(4, pad="right"), dr.Windows(4), dr.Windows(4, across_episodes=True)],
+    ids=["right", "left", "across"],
+)
+def test_returns_over_sequences_stop_where_their_episodes_do(store, view):
+    for first, end in ((10, None), (20, "terminateds"), (30, "truncateds"), (40, None)):
+        store.add_episode(episode(range(first, first + 4), end=end), {"task": f"from {first}"})
+    columns = ["obs", "next_obs", "rewards", "terminateds", "truncateds"]
+    batch = buffer_of(dr.Sampler(store, view, columns=columns, extras=["meta/task"])).sample()
+    assert (batch.shape, batch.names[1]) == ((64, 4), "time")
+    estimator = extra("torchrl.objectives.value").TD1Estimator
+    targets = estimator(gamma=1, value_network=value_is_the_observation())(batch)["value_target"]
+    for row, found in zip(batch, targets[..., 0], strict=True):
+        obs, mask = row["observation"][row["mask"]].numpy(), row["collector", "mask"]
+        ends = np.array([obs[obs // 10 == each // 10].max() + 1 for each in obs])
+        assert found[mask].tolist() == (ends - obs + ends * (ends != 23)).tolist()
+        assert row["is_init"][mask, 0].tolist() == (obs % 10 == 0).tolist()
+
+
+def test_the_storage_follows_a_store_that_grows_and_evicts(path):
+    with dr.open(path, "a", capacity=4) as store:
+        buffer = buffer_of(dr.Sampler(store), 200)
+        with pytest.raises(PermissionError):
+            buffer.extend(extra("tensordict").TensorDict({"x": [1]}, [1]))
+        for first, live in ((0, {0, 1, 2}), (10, {2, 10, 11, 12})):
+            store.add_episode(episode(range(first, first + 4)))
+            assert (len(buffer), set(buffer.sample()["observation"].tolist())) == (len(live), live)
