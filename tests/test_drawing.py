@@ -47,6 +47,43 @@ def test_no_window_passes_over_a_deleted_episode_of_a_stream(store):
     assert everything(sampler)["obs"].tolist() == [[4, 5, 6], [5, 6, 7]]
 
 
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("by_shares", [False, True])
+def test_no_window_or_goal_comes_from_an_episode_that_is_left_out(store, by_shares, is_streamed):
+    for first in range(0, 50, 10):
+        steps = rows([first, first + 1, first + 2], end="terminateds")
+        store.add(steps) if is_streamed else store.add_episode(steps)
+    ids = store.episodes()["id"]
+    store.update_meta(ids, {"use": True})
+    options = (
+        {"selector": dr.Weighted("meta/use", {True: 1})}
+        if by_shares
+        else {"episodes": ids[[0, 2, 3]]}
+    )
+    windows, goals = (dr.Sampler(store, view, **options) for view in (ACROSS, GOALS))
+    store.update_meta(ids[[1, 4]], {"use": False})
+    skipping = [] if is_streamed else [[0, 1, 20], [1, 20, 21]]
+    assert everything(windows)["obs"].tolist() == [*skipping, [20, 21, 30], [21, 30, 31]]
+    assert (len(goals), set(goals.sample(999)["goal"] // 10)) == (6, {0, 2, 3})
+
+
+@pytest.mark.parametrize("values", [[2**64 - 1, 1], [2**53 + 1, 0.5], [10**30, 1]], ids=str)
+def test_meta_is_never_rounded(store, values):
+    for value in values:
+        store.add_episode(episode([0, 1]), {"n": value})
+    assert everything(dr.Sampler(store, extras=["meta/n"]))["meta"]["n"].tolist() == values
+
+
+def test_the_dtype_of_meta_goes_by_the_live_episodes(tasks):
+    sampler, last = (
+        dr.Sampler(tasks, extras=["meta/n"]),
+        tasks.add_episode(episode([3, 4], actions=[4])),
+    )
+    assert sampler.sample(1)["meta"]["n"].dtype == object
+    tasks.delete_episodes([last])
+    assert sampler.sample(1)["meta"]["n"].dtype == np.int64
+
+
 def test_meta_comes_as_numbers_or_objects_and_follows_labels(tasks):
     sampler = dr.Sampler(tasks, dr.Windows(2), extras=["meta/task", "meta/n"])
     meta = everything(sampler)["meta"]
@@ -79,6 +116,7 @@ def test_extras_that_cannot_be_had(tasks, view, extra, told):
         (dr.Weighted("episode"), [1 / 3, 1 / 9, 1 / 9, 1 / 9, 1 / 6, 1 / 6]),
         (dr.Weighted("episode", {0: 1, np.int64(2): 3}), [1 / 4, 0, 0, 0, 3 / 8, 3 / 8]),
         (dr.Weighted("meta/task"), [1 / 6] * 6),
+        (dr.Weighted("meta/task", {"lift": 1e308, "push": 1e308}), [1 / 6] * 6),
         (dr.Weighted("meta/task", {"lift": 1, "push": 3}), np.array([1, 3, 3, 3, 1, 1]) / 12),
         (dr.Weighted("meta/n", {10.0: 1, 20: 1}), [0, 1 / 6, 1 / 6, 1 / 6, 1 / 4, 1 / 4]),
     ],
@@ -136,9 +174,12 @@ def test_a_mixtures_batches_resume_exactly(tasks, shares):
 
 
 def test_a_mixture_names_the_source_that_is_empty(tasks):
-    mixture = Mixture([dr.Sampler(tasks), dr.Sampler(tasks.table("online"))])
+    online = tasks.table("online")
+    mixture = Mixture([dr.Sampler(tasks, selector=dr.Shuffled()), dr.Sampler(online)])
     with pytest.raises(dr.EmptyError, match=r"In source 1 \(table 'online'"):
         next(mixture.batches(4))
+    online.add_episode(episode([0, 1], actions=[1]))
+    assert len(set(next(mixture.batches(12))["obs"][:6])) == 6
 
 
 def test_a_state_is_refused_by_other_goals_or_shares(tasks):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import episode, start_python, wait_until
+from tests.helpers import episode, newest_index, start_python, wait_until
 
 STEP = {"obs": 0.0, "next_obs": 0.0, "terminateds": False}
 COLLECTOR = """
@@ -43,6 +43,19 @@ def test_wait_sees_other_handles_and_holds_up_no_other_call(store, path):
             wait_until(lambda: len(sampler) == count)  # noqa: B023
             assert sampler.sample(1)
         waiting.join()
+        store.add_episode(episode([0, 1]))
+        store.flush()
+        sampler.wait(1)
+        assert len(sampler) == 5
+
+
+def test_collectors_go_on_when_the_table_is_emptied(store, path):
+    limiter = dr.RateLimiter(store, 1, slack=3)
+    assert "counting" in newest_index(path)["write_features"]
+    assert allowed(lambda: limiter.wait_to_add(0), lambda: store.add_step(STEP)) == 3
+    store.delete_episodes(store.episodes()["id"])
+    assert allowed(lambda: limiter.wait_to_add(0), lambda: store.add_step(STEP)) == 1
+    limiter.wait_to_sample(4, 0)
 
 
 def test_a_wait_that_could_never_end_is_refused(store, path):
@@ -88,7 +101,9 @@ def test_one_handle_can_be_both_sides_whatever_is_evicted_or_restored(path):
         store.tag("after")
         counts = limiter.stats()
         assert counts["steps"] == 30
+        limiter.wait_to_sample(1, 0)
         store.restore("before")
+        assert not allowed(lambda: limiter.wait_to_sample(1, 0))
         assert limiter.stats() == {"steps": 0, "samples": 0}
         store.restore("after")
         assert limiter.stats() == counts

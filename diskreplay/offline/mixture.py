@@ -79,7 +79,10 @@ class Mixture:
             for source, count in enumerate(counts.tolist())
             if count
         }
-        return (self._gate.read(self._joined, draws) for _ in itertools.count())
+        # The first is drawn as by `sample`, which puts all rows back if a source cannot draw.
+        return (
+            self._gate.read(self._joined, draws) if k else self.sample(n) for k in itertools.count()
+        )
 
     def __len__(self) -> int:
         """The steps that the samplers with a share can draw."""

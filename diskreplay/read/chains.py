@@ -36,10 +36,14 @@ class Chains(NamedTuple):
         return kernels.chase(ranges, episodes, slice_rows, timesteps, length)
 
 
-def chains_of(catalog: Catalog, stop: Array, most_ahead: int) -> Chains:
-    """For episodes whose steps are usable up to `stop`. It takes a pass over the timeslices."""
+def chains_of(catalog: Catalog, stop: Array, allowed: Array, most_ahead: int) -> Chains:
+    """Among the `allowed` episodes, whose steps are usable up to `stop`.
+
+    It takes a pass over the timeslices.
+    """
     slices, episodes, count = catalog.slices, catalog.episodes, len(stop)
     first, first_slices = episodes.first[:count], catalog.first_live_slices()
+    first_slices = first_slices[allowed.take(slices.episode.take(first_slices))]
     live = slices.episode.take(first_slices)
     # Each array has one more entry, at -1, which stands for no episode and follows itself.
     following, is_live = np.full(count + 1, -1), np.zeros(count + 1, bool)

@@ -1,17 +1,20 @@
 """Which steps of a table a sampler can draw: one interval of each timeslice."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._arrays import NO_INDEXES, Array, are_in, distinct, grown
+from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
 from diskreplay._blocks import spread_in_blocks
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.live_steps import LiveSteps
 
 _POSITIONS_AT_ONCE = 1 << 17
+
+# Which of some episode rows may be drawn from.
+Among = Callable[[LiveSteps, Array], Array]
 
 
 class Bounds(Protocol):
@@ -49,7 +52,7 @@ class Drawable:
     """
 
     def __init__(
-        self, catalog: Catalog, steps: LiveSteps, rule: Bounds, episode_ids: Array | None
+        self, catalog: Catalog, steps: LiveSteps, rule: Bounds, among: Among | None
     ) -> None:
         self.steps = steps
         self.stride = rule.stride
@@ -58,7 +61,7 @@ class Drawable:
         self.revision = -1
         self._catalog = catalog
         self._rule = rule
-        self._episode_ids = episode_ids
+        self._among = among
         # The intervals of the first `_count` timeslices, and each episode's last upper bound.
         self._count = 0
         self._first = self._stop = self._episode_stop = NO_INDEXES
@@ -96,8 +99,8 @@ class Drawable:
             episode_rows = slices.episode.take(rows)
             low, high = self._rule.bounds(self.steps, episode_rows)
         self._episode_stop[episode_rows] = high
-        if self._episode_ids is not None:
-            high = high * are_in(catalog.episodes.id.take(episode_rows), self._episode_ids)
+        if self._among is not None:
+            high = high * self._among(self.steps, episode_rows)
 
         intervals, ranges = (self._first, self._stop), (slices.first, slices.stop, slices.position)
         toggled = kernels.set_intervals(intervals, ranges, rows, low, high, self.stride)

@@ -130,6 +130,11 @@ class LiveSteps:
         known: Array = self._final_obs(episode_rows) != BLANK
         return known
 
+    def are_terminated(self, episode_rows: Array) -> Array:
+        """Whether each episode has ended in a terminal state."""
+        terminated: Array = self._episodes.end.take(episode_rows) == TERMINATED
+        return terminated
+
     def are_finished(self, episode_rows: Array) -> Array:
         """Whether each episode has ended."""
         finished: Array = self._episodes.end.take(episode_rows) != OPEN
@@ -152,10 +157,9 @@ class LiveSteps:
         """Each episode's newest timeslice, from which `locate` finds any of its steps."""
         return self._episodes.last_slice.take(episode_rows)
 
-    def chains(self, most_ahead: int, *, with_next_obs: bool) -> Chains:
-        """Which episode follows which, until the next change. `with_next_obs` is as in `bounds`."""
-        stop = self.bounds(np.arange(self._episodes.count), with_next_obs=with_next_obs)[1]
-        return chains_of(self._catalog, stop, most_ahead)
+    def chains(self, stop: Array, allowed: Array, most_ahead: int) -> Chains:
+        """Which episode follows which, until the next change. See `chains_of`."""
+        return chains_of(self._catalog, stop, allowed, most_ahead)
 
     # Steps
 
@@ -201,7 +205,7 @@ class LiveSteps:
         if not len(lasts):
             return following, lasts
         rows = slice_rows.take(lasts)
-        is_terminal = self._episodes.end.take(slices.episode.take(rows)) == TERMINATED
+        is_terminal = self.are_terminated(slices.episode.take(rows))
         return following, lasts[is_terminal & (slices.next.take(rows) < 0)]
 
     def next_steps(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.read import relocation
-from diskreplay.read.drawable import Bounds, Drawable
+from diskreplay.read.drawable import Among, Bounds, Drawable
 from diskreplay.read.following import Follower
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.live_steps import LiveSteps
@@ -90,10 +90,10 @@ class TableReader:
                 if self.version != self.source.log.index.version:
                     raise Outdated from None
 
-    def drawable(self, bounds: Bounds, episode_ids: Array | None) -> Drawable:
+    def drawable(self, bounds: Bounds, among: Among | None) -> Drawable:
         """A new set of the steps that `current` last returned, within these bounds."""
         follower = self._follower or self._catch_up()
-        return Drawable(follower.catalog, follower.steps, bounds, episode_ids)
+        return Drawable(follower.catalog, follower.steps, bounds, among)
 
     @property
     def version(self) -> int:

@@ -106,10 +106,13 @@ class Batcher:
         where = f"Table {handle.name!r} of {handle.location}"
         if live := drawable.steps.count:
             among = "" if self._episode_ids is None else " in the given episodes"
+            groups = ""
+            if isinstance(draws := self.engine.draws, WeightedDraws) and self.engine.among:
+                among, groups = f"{among} with a share", f" {draws.groups_told(drawable.steps)}"
             raise EmptyError(
                 f"{where} has {live:,} steps, but none{among} that {self.view} can draw. A "
                 "transition needs its next observation, an unpadded window its full length, and "
-                "returns-to-go a finished episode."
+                f"returns-to-go a finished episode.{groups}"
             )
         others = [name for name, state in handle.source.log.index.tables.items() if state.live]
         hint = f" These tables have steps: {listed(others)}." if others else ""
@@ -234,7 +237,12 @@ class Batcher:
             self.handle.refuse_items()
             weighted = isinstance(self.selector, Prioritized)
             self._batches = BatchReader(
-                schema, self.view, self._columns, self._extras, weighted=weighted
+                schema,
+                self.view,
+                self._columns,
+                self._extras,
+                weighted=weighted,
+                among=self.engine.among,
             )
         return self._batches
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.read.drawable import Bounds
+from diskreplay.read.drawable import Among, Bounds
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import metas
 from diskreplay.sampling.goals import GoalPlan
@@ -51,6 +51,7 @@ class BatchReader:
         extras: Sequence[str] = (),
         *,
         weighted: bool = False,
+        among: Among | None = None,
     ) -> None:
         kind, own = _kind_of(view), own_keys(view, extras, weighted=weighted)
         names = list(schema.tree) if columns is None else columns
@@ -64,6 +65,8 @@ class BatchReader:
             )
         self.schema = schema
         self.plan: Plan = kind(view, schema, stored, [n for n in extras if n in kind.extras])
+        if isinstance(self.plan, AcrossPlan):
+            self.plan.among = among
         goals = view.goals if isinstance(view, Transitions) else None
         self.goals = GoalPlan(goals, schema) if goals else None
         self.bytes_per_draw = self.plan.bytes_per_draw + (

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from diskreplay._arrays import Array
+import numpy as np
+
+from diskreplay._arrays import Array, are_in
 from diskreplay.errors import UsageError
-from diskreplay.read.drawable import Bounds, Drawable
+from diskreplay.read.drawable import Among, Bounds, Drawable
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.chain import Chain
 from diskreplay.sampling.draws import Draws, ShuffledDraws
@@ -51,6 +53,10 @@ class Engine:
         self.handle = handle
         self.selector = selector
         self._episode_ids = episode_ids
+        has_shares = isinstance(selector, Weighted) and selector.shares is not None
+        self.among: Among | None = self._among if has_shares or episode_ids is not None else None
+        # Those that `draws.drawable` goes by, if labels decide which steps can be drawn.
+        self._labels: object = () if has_shares else None
 
     def current(self, make_bounds: Callable[[Schema], Bounds | None]) -> Drawable:
         """The drawable steps, up to date. `make_bounds` gives None while there is no schema."""
@@ -61,13 +67,24 @@ class Engine:
             )
         reader, drawable = self.handle.reader, self.draws.drawable
         steps = reader.current()
+        if self._labels is not None and self._labels is not steps.labels.files:
+            self.draws.drawable = drawable = None
+            self._labels = steps.labels.files
         if drawable is None or drawable.steps is not steps:
-            drawable = reader.drawable(make_bounds(steps.schema) or _NoSteps(), self._episode_ids)
+            drawable = reader.drawable(make_bounds(steps.schema) or _NoSteps(), self.among)
         if drawable.revision != steps.revision and steps.schema.columns:
             self.draws.drawable = None
             self.draws.follow(drawable, drawable.update())
             self.draws.drawable = drawable
         return drawable
+
+    def _among(self, steps: LiveSteps, episode_rows: Array) -> Array:
+        found = np.ones(len(episode_rows), bool)
+        if self._episode_ids is not None:
+            found &= are_in(steps.episode_ids(episode_rows), self._episode_ids)
+        if isinstance(self.draws, WeightedDraws):
+            found &= self.draws.shares_of(steps, episode_rows) > 0
+        return found
 
     def checkpoint(self) -> Callable[[], None]:
         """A way to undo the draws that follow. In a forked child it does nothing."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from diskreplay import _options, _threads
 from diskreplay.errors import UsageError, corruption, reporting
 from diskreplay.sampling import waiting
-from diskreplay.storage import counting, fields, names
+from diskreplay.storage import counting, fields, names, restoring
 from diskreplay.storage.commit import Change, Committer
 from diskreplay.storage.index import Index
 from diskreplay.store.store import Store, handle_of
@@ -75,7 +75,8 @@ class RateLimiter:
         self._handle.require_open()
         self._handle.refuse_items()
         waiting.refuse_pinned(self._handle)
-        self._begin_in_this_process()
+        self._process = 0
+        self._restored = restoring.mark(self._handle.index, self._handle.name)
         self._flush()
         self._commit(self._registered)
 
@@ -92,8 +93,6 @@ class RateLimiter:
                 f"With a slack of {slack:g}, a batch of {n:,} could wait for collectors that wait "
                 f"for it. The slack must be at least {(n + ratio) / 2:g}."
             )
-        if self._process != os.getpid():
-            self._begin_in_this_process()
         if not self._take(n):
             told = partial(self._told, f"{n:,} more samples are not allowed yet")
             waiting.until(self._handle, partial(self._lease_and_take, n), seconds, told)
@@ -122,18 +121,25 @@ class RateLimiter:
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(RateLimiter, **self._settings._asdict(), name=self._name), (self._store,)
 
-    def _begin_in_this_process(self) -> None:
+    def _notice_fork(self) -> None:
         """A forked child has neither its parent's lease, nor its place among the committers."""
-        self._process, self._lease = os.getpid(), 0
-        self._lock, self._committer = threading.RLock(), Committer(self._handle.source.log)
+        if self._process != os.getpid():
+            self._lock, self._committer = threading.RLock(), Committer(self._handle.source.log)
+            self._process, self._lease = os.getpid(), 0
 
     def _take(self, n: int) -> bool:
+        self._notice_fork()
         with self._lock:
+            restored = restoring.mark(self._handle.source.log.index, self._handle.name)
+            if restored != self._restored:
+                self._restored, self._lease = restored, 0
             self._lease -= n * (is_enough := self._lease >= n)
         return is_enough
 
     def _lease_and_take(self, n: int) -> bool:
         self._flush()
+        if self._take(n):
+            return True
         leased = 0
 
         def change(index: Index) -> Index:
@@ -163,7 +169,11 @@ class RateLimiter:
     def _may_add(self) -> bool:
         (ratio, min_steps, slack), index = self._settings, self._current()
         steps, samples = self._counts(index)
-        return ratio * (steps + self._unflushed() + 1 - min_steps) <= samples + slack
+        unflushed, live = self._unflushed(), index.table(self._handle.name).live
+        # Nothing is drawn from an empty table, so waiting for samples would never end.
+        return (
+            ratio * (steps + unflushed + 1 - min_steps) <= samples + slack or not live + unflushed
+        )
 
     def _unflushed(self) -> int:
         return self._handle.reader.unflushed(self._handle.source.now()).step_count
@@ -190,8 +200,8 @@ class RateLimiter:
 
     def _registered(self, index: Index) -> Index:
         settings, table = self._settings._asdict(), self._handle.name
+        index = counting.started(index, table)
         if self._attribute not in index.attributes:
-            index = counting.started(index, table)
             own = settings | {"start": counting.added(index, table), "samples": 0}
             return index.with_attribute(self._attribute, own)
         self._counts(index)
@@ -205,8 +215,7 @@ class RateLimiter:
         return index
 
     def _commit(self, change: Change) -> Index:
-        if self._process != os.getpid():
-            self._begin_in_this_process()
+        self._notice_fork()
         writer = self._handle.session.writer
         commit: Callable[[], Index] = partial(self._committer.commit, change)
         with reporting(f"A commit to {self._handle.location} failed", "Try again."):
@@ -218,5 +227,5 @@ class RateLimiter:
         steps, samples = self._counts(self._current())
         return (
             f"{what}: the limiter {self._name!r} has counted {steps:,} steps and {samples:,} "
-            "samples. Check that the other side is running."
+            "samples. Check that the other side is running, and that min_steps is enough to draw."
         )

@@ -29,25 +29,34 @@ class MetaKey:
     """
 
     def __init__(self, key: str) -> None:
-        self.values: list[Any] = []
         self._key = key
+        self._forget()
+
+    def _forget(self) -> None:
+        self.values: list[Any] = []
+        self.identities: list[str] = []
         self._numbers: dict[str, int] = {}
-        self._array: Array | None = None
+        self._forms: set[tuple[np.dtype[Any], tuple[int, ...]]] = set()
+        self._array: tuple[object, Array] = None, NO_INDEXES
         # By episode row: the number of its value. And what that was last brought up to.
         self._of_episodes = NO_INDEXES
         self._seen: tuple[LiveSteps | None, Sequence[LabelFile], int] = None, (), 0
 
     def numbers(self, steps: LiveSteps) -> Array:
-        """For each live episode's row, the index of its value. Raises if none has the key."""
+        """For each live episode's row, the index of its value. Other rows may have -1."""
         seen, labels, revision = self._seen
         is_same = seen is steps and labels is steps.labels.files
         if not is_same or revision != steps.revision:
             self._seen = None, (), 0
             if not is_same:
-                self.values, self._numbers = [], {}
-                self._of_episodes, self._array = NO_INDEXES, None
+                self._forget()
             self._read(steps, steps.episodes_changed_since(revision) if is_same else None)
             self._seen = steps, steps.labels.files, steps.revision
+        return self._of_episodes
+
+    def require(self, steps: LiveSteps) -> None:
+        """Raise if no episode has had the key."""
+        self.numbers(steps)
         if self.values == [None]:
             keys = {key: None for meta in steps.metas(steps.live_episodes()) for key in meta}
             if self._key not in keys:
@@ -55,14 +64,20 @@ class MetaKey:
                     f"No episode of table {steps.table!r} has {self._key!r} in its meta. The keys "
                     f"are: {listed(list(keys))}."
                 )
-        return self._of_episodes
 
     def of(self, steps: LiveSteps, episode_rows: Array) -> Array:
-        """These episodes' values: as numbers if all episodes have such in one shape, or objects."""
-        numbers = self.numbers(steps).take(episode_rows)
-        if self._array is None or len(self._array) < len(self.values):
-            self._array = _as_array(self.values)
-        found: Array = self._array.take(numbers, axis=0)
+        """These episodes' values: numbers if all live ones have such in one shape, or objects."""
+        self.require(steps)
+        # Values of several forms may come to have one, when episodes go.
+        now = len(self.values), steps.revision if len(self._forms) > 1 else 0
+        if self._array[0] != now:
+            values = self.values
+            if len(self._forms) > 1:
+                live = set(self._of_episodes.take(steps.live_episodes()).tolist())
+                other = values[min(live, default=0)]
+                values = [each if n in live else other for n, each in enumerate(values)]
+            self._array = now, _as_array(values)
+        found: Array = self._array[1].take(self._of_episodes.take(episode_rows), axis=0)
         if found.dtype.kind == "O" and any(isinstance(v, dict | list) for v in found):
             return objects(json.loads(json.dumps(found.tolist())), len(found))
         return found
@@ -73,10 +88,11 @@ class MetaKey:
         first, stop = steps.bounds(rows)
         rows = rows[first < stop]
         for row, meta in zip(rows.tolist(), steps.metas(rows), strict=True):
-            value = meta.get(self._key)
-            number = self._numbers.setdefault(identity_of(value), len(self.values))
-            if number == len(self.values):
+            identity = identity_of(value := meta.get(self._key))
+            if (number := self._numbers.setdefault(identity, len(self.values))) == len(self.values):
                 self.values.append(value)
+                self.identities.append(identity)
+                self._forms.add(((own := _as_array([value])).dtype, own.shape))
             self._of_episodes[row] = number
 
 
@@ -88,5 +104,8 @@ def _as_array(values: list[Any]) -> Array:
     if len({np.array(value, object).shape for value in values}) == 1:
         flat = np.array(values, object)
         if all(isinstance(each, int | float) for each in flat.flat):
-            return np.array(flat.tolist())
+            numbers = np.array(flat.tolist())
+            is_exact = (numbers.astype(object) == flat) | (flat != flat)
+            if numbers.dtype.kind != "O" and is_exact.all():
+                return numbers
     return objects(values, len(values))

@@ -135,13 +135,10 @@ class Sampler:
                 raise UsageError(f"A table of capacity {capacity:,} never has {steps:,} steps.")
             return len(self) >= steps
 
-        if len(self) < steps:
-            waiting.until(
-                handle,
-                is_done,
-                seconds,
-                lambda: f"only {len(self):,} of {steps:,} steps can be drawn.",
-            )
+        def told() -> str:
+            return f"only {len(self):,} of {steps:,} steps can be drawn."
+
+        waiting.until(handle, is_done, seconds, told)
 
     def ids(self) -> Array:
         """The ids of all drawable steps, oldest first."""

@@ -86,7 +86,7 @@ class Weighted:
 
     Args:
         by: "episode"; or "meta/KEY", where the episodes without that key are the group None.
-        shares: Relative sizes, by an episode's id or the key's value. Other groups are not drawn.
+        shares: Relative sizes, by an episode's id or the key's value. No other step can be drawn.
     """
 
     by: str

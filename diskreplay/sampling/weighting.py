@@ -1,13 +1,13 @@
 """A sampler's state for drawing by groups. It follows from the table, so there is none to save."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
-from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import Drawable
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import metas
 from diskreplay.sampling.draws import Drawn, Draws
 from diskreplay.sampling.randomness import Randomness
@@ -40,7 +40,7 @@ class WeightedDraws(Draws):
         self._groups: _Groups
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
-        """`count` steps. Raises if only groups without a share have any."""
+        """`count` steps."""
         return *self.draw_with(drawable, count, randomness.generator), None
 
     def draw_with(
@@ -55,29 +55,54 @@ class WeightedDraws(Draws):
         runs = groups.starts.searchsorted(places, "right") - 1
         return drawable.at_ranks(groups.ranks.take(runs) + places - groups.starts.take(runs))
 
+    def shares_of(self, steps: LiveSteps, episode_rows: Array) -> Array:
+        """The share of each one's group."""
+        if self._selector.shares is None:
+            return np.ones(len(episode_rows))
+        names, inverse = np.unique(self._names(steps, episode_rows), return_inverse=True)
+        found = [self._shares.get(each, 0.0) for each in self._identities(names.tolist())]
+        return np.array(found).take(inverse)
+
+    def groups_told(self, steps: LiveSteps) -> str:
+        """For a message."""
+        if self._key is not None:
+            self._key.require(steps)
+        names = list(dict.fromkeys(self._names(steps, steps.live_episodes()).tolist()))
+        values = names if self._key is None else [self._key.values[n] for n in names]
+        return f"By {self._selector.by!r}, the groups are {_options.listed(values)}."
+
     def _grouped(self, drawable: Drawable) -> _Groups:
         steps, (slice_rows, counts) = drawable.steps, drawable.counts_by_slice()
-        names = steps.episodes_of(slice_rows)
-        names = steps.episode_ids(names) if self._key is None else self._key.numbers(steps)[names]
+        if self._key is not None:
+            self._key.require(steps)
+        names = self._names(steps, episode_rows := steps.episodes_of(slice_rows))
         distinct, oldest, inverse = np.unique(names, return_index=True, return_inverse=True)
+        if self._shares and not self._made_for:
+            self._warn_of_absent(steps, distinct.tolist())
         by_age, order = oldest.argsort(), oldest.take(inverse).argsort(kind="stable")
         totals = np.bincount(inverse, counts).astype(np.int64).take(by_age)
-        shares = self._shares_of(distinct.take(by_age).tolist()).cumsum()
+        shares = self.shares_of(steps, episode_rows.take(oldest.take(by_age)))
+        shares = (shares / shares.max()).cumsum()
         ranks, counts = (counts.cumsum() - counts).take(order), counts.take(order)
         return _Groups(
             shares / shares[-1], totals.cumsum() - totals, totals, counts.cumsum() - counts, ranks
         )
 
-    def _shares_of(self, names: list[int]) -> Array:
-        if self._selector.shares is None:
-            return np.ones(len(names))
-        values: list[Any] = names if self._key is None else [self._key.values[n] for n in names]
-        found = list(map(str if self._key is None else metas.identity_of, values))
-        shares = np.array([self._shares.get(name, 0.0) for name in found])
-        groups = f"By {self._selector.by!r}, the groups are {_options.listed(values)}."
-        if not shares.any():
-            raise EmptyError(f"No step that can be drawn is in a group that has a share. {groups}")
-        if not self._made_for and (absent := self._shares.keys() - set(found)):
-            named = f"{', '.join(sorted(absent)):.200}"
-            _options.warn(f"shares has {named}, of which no step can be drawn now. {groups}")
-        return shares
+    def _names(self, steps: LiveSteps, episode_rows: Array) -> Array:
+        """A number for each one's group."""
+        if self._key is None:
+            return steps.episode_ids(episode_rows)
+        return self._key.numbers(steps).take(episode_rows)
+
+    def _identities(self, names: list[int]) -> list[str]:
+        if self._key is None:
+            return list(map(str, names))
+        return [self._key.identities[n] if n >= 0 else "" for n in names]
+
+    def _warn_of_absent(self, steps: LiveSteps, names: list[int]) -> None:
+        wanted = {name for name, share in self._shares.items() if share}
+        if absent := ", ".join(sorted(wanted - set(self._identities(names)))):
+            _options.warn(
+                f"shares has {absent:.200}, of which no step can be drawn now. "
+                + self.groups_told(steps)
+            )

@@ -10,6 +10,7 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.read.chains import Chains
+from diskreplay.read.drawable import Among
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection
 from diskreplay.sampling.limits import LONGEST_WINDOW
@@ -37,9 +38,9 @@ class Windows:
         returns_to_go: Add each step's return, its own reward included, and draw only from
             finished episodes.
         gamma: The discount of `returns_to_go`.
-        across_episodes: Only whole windows are drawn. They start at the drawn step, and go on into
-            the episode that followed on the same stream; `is_first` marks each episode's first
-            step. Episodes that were added whole follow one another as they are stored.
+        across_episodes: Only whole windows, whatever `pad` is. They start at the drawn step, and go
+            on into the episode that followed on the same stream; `is_first` marks each episode's
+            first step. Episodes that were added whole follow one another as they are stored.
     """
 
     length: int
@@ -159,7 +160,9 @@ class AcrossPlan(WindowPlan):
     """Reads windows that go on across episodes."""
 
     spans_episodes = True
-    _chains: tuple[LiveSteps, int, Chains] | None = None
+    # No window reaches into another episode than these.
+    among: Among | None = None
+    _chains: tuple[object, Chains] | None = None
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         """See `Bounds`."""
@@ -183,10 +186,13 @@ class AcrossPlan(WindowPlan):
         return batch | ({"step_ids": steps.step_ids(rows, reached)} if self._has_step_ids else {})
 
     def _chains_of(self, steps: LiveSteps) -> Chains:
-        if self._chains is None or self._chains[:2] != (steps, steps.revision):
-            chains = steps.chains(self._view.length - 1, with_next_obs=self._needs_next_obs)
-            self._chains = steps, steps.revision, chains
-        return self._chains[2]
+        now = steps, steps.revision, steps.labels.files
+        if self._chains is None or self._chains[0] != now:
+            rows = np.arange(steps.episode_count)
+            stop = steps.bounds(rows, with_next_obs=self._needs_next_obs)[1]
+            allowed = np.ones(len(rows), bool) if self.among is None else self.among(steps, rows)
+            self._chains = now, steps.chains(stop, allowed, self._view.length - 1)
+        return self._chains[1]
 
 
 def _check_columns(view: Windows, schema: Schema, columns: Selection) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from diskreplay.storage import features
 from diskreplay.storage.index import Index
 
 # With a table's name, the counter. Those of RLlib's buffers begin with an escaped name.
@@ -10,7 +11,10 @@ _PREFIX = "#added/"
 
 def started(index: Index, table: str) -> Index:
     """`index` with the table's steps counted from now on, if they are not yet."""
-    return replace(index, counters={_PREFIX + table: 0, **index.counters})
+    if _PREFIX + table in index.counters and features.COUNTING in index.write_features:
+        return index
+    needed = features.including(index.write_features, [features.COUNTING])
+    return replace(index, counters={_PREFIX + table: 0, **index.counters}, write_features=needed)
 
 
 def added(index: Index, table: str) -> int:

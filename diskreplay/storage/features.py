@@ -10,8 +10,8 @@ from diskreplay._options import listed
 from diskreplay.errors import NewerFormatError
 
 ENCODINGS = frozenset({"bytes", "h264", "jpeg"})
-COLUMNS, LABELS, RESTORE = "columns", "labels", "restore"
-KNOWN = ENCODINGS | {COLUMNS, LABELS, RESTORE}
+COLUMNS, COUNTING, LABELS, RESTORE = "columns", "counting", "labels", "restore"
+KNOWN = ENCODINGS | {COLUMNS, COUNTING, LABELS, RESTORE}
 
 
 def including(names: Iterable[str], more: Iterable[str]) -> tuple[str, ...]:
