@@ -51,11 +51,12 @@ test-heavy: $(VENV)/.has-test-all servers
 soak: $(VENV)/.has-test-all servers
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m soak --timeout 3600
 
-servers:
+servers: $(VENV)/.has-package
 	command -v glusterfsd >/dev/null || tools/servers/install-gluster.sh
 	command -v chromium >/dev/null || tools/servers/install-chromium.sh
 	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
 	test -e .cache/lerobot/ready || tools/servers/install-lerobot.sh
+	test -e .cache/d3rlpy/ready || tools/servers/install-d3rlpy.sh $(BIN)/python
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -1,8 +1,11 @@
 """Finds every public name, with its signature and its docstring."""
 
+import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -14,7 +17,9 @@ LIGHT = [
     *(f"diskreplay.{name}" for name in ("offline", "formats", "rllib", "diagnostics")),
     *(f"diskreplay.integrations.{name}" for name in ("gymnasium", "pettingzoo")),
 ]
-HEAVY = [f"diskreplay.integrations.{name}" for name in ("torch", "sb3", "torchrl", "ray")]
+HEAVY = [f"diskreplay.integrations.{name}" for name in ("torch", "sb3", "torchrl", "ray", "d3rlpy")]
+# Last, so that its old Gymnasium does not take the place of ours.
+sys.path.append(str(Path(__file__).parents[2] / ".cache/d3rlpy"))
 
 _PROTOCOLS = ("__len__", "__getitem__", "__iter__", "__next__", "__contains__", "__enter__")
 # Only `diskreplay.open` makes one.
@@ -73,7 +78,7 @@ def _members(owner: str, kind: type) -> Iterator[Entry]:
         if name in fields or (name.startswith("_") and name not in _PROTOCOLS):
             continue
         member, label = getattr(kind, name), f"{owner}.{name}"
-        if isinstance(member, property):
+        if isinstance(member, property | functools.cached_property):
             yield Entry(label, "", _doc(member))
         elif callable(member):
             yield Entry(label, _signature(member), _doc(member))

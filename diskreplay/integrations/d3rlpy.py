@@ -1,0 +1,260 @@
+"""A dataset for d3rlpy's `fit`, which stays on disk."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from diskreplay import _extras, _nested, _options
+from diskreplay._arrays import Array
+from diskreplay.errors import EmptyError, GoneError, ReadOnlyError, SchemaError
+from diskreplay.offline.statistics import column_stats
+from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.selection import column_names
+from diskreplay.sampling.sampler import Sampler
+from diskreplay.sampling.transitions import Transitions
+from diskreplay.sampling.windows import Windows
+from diskreplay.store.store import Store, handle_of
+
+if TYPE_CHECKING:
+    import d3rlpy
+else:
+    d3rlpy = _extras.require("d3rlpy", "d3rlpy")
+
+__all__ = ["DiskReplayBuffer"]
+
+
+class _Lazy(Sequence[Any]):
+    """Makes each member when it is asked for."""
+
+    def __init__(self, make: Callable[[int], Any], places: range) -> None:
+        self._make, self._places = make, places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._places[index]
+        return _Lazy(self._make, found) if isinstance(found, range) else self._make(found)
+
+
+class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
+    """The episodes that a table has now, drawn as d3rlpy's own `ReplayBuffer` draws them.
+
+    Args:
+        store: The table. It needs `obs` and `actions`; without `rewards`, those are 0.
+        episodes: Use only the episodes with these ids.
+        obs: The observation, or parts of it such as "obs/state". Several arrays make a tuple.
+    """
+
+    def __init__(
+        self, store: Store, *, episodes: Any = None, obs: Sequence[str] = ("obs",)
+    ) -> None:
+        self._store, self._handle = store, handle_of(store)
+        chosen = None if episodes is None else _options.id_array("episodes", episodes)
+        self._ids, self._first, lengths, self._is_terminal, is_finished = self._handle.read(
+            _extents, chosen
+        )
+        # As in d3rlpy, the last step of an episode that did not terminate begins no transition.
+        self._counts = lengths - ~self._is_terminal
+        if not self._counts.any():
+            raise EmptyError(f"{store!r} has no transition among those episodes. Add some.")
+        self._stops, self._finished_stops = (
+            self._counts.cumsum(),
+            (self._counts * is_finished).cumsum(),
+        )
+        obs = column_names(obs, "obs") or []
+        self._columns = [*obs, "actions", *{"rewards"} & store.schema.keys()]
+        self._sampler = Sampler(
+            store, Transitions(), columns=self._columns, extras=["next_actions"]
+        )
+        self._windows: dict[int, Sampler] = {}
+        first = self._episode(0)
+        signatures = first.observation_signature, first.action_signature, first.reward_signature
+        self._info = d3rlpy.dataset.DatasetInfo(*signatures, *self._action_space(first.actions))
+
+    @property
+    def episodes(self) -> Sequence[Any]:
+        """For scalers and evaluators. Each is read when it is used, also those of a slice."""
+        return _Lazy(self._episode, range(len(self._ids)))
+
+    @property
+    def transition_count(self) -> int:
+        """How many transitions there are."""
+        return int(self._stops[-1])
+
+    @property
+    def transition_picker(self) -> Any:
+        """What gives the same transitions from `episodes`."""
+        return d3rlpy.dataset.BasicTransitionPicker()
+
+    @property
+    def trajectory_slicer(self) -> Any:
+        """What gives the same trajectories from `episodes`."""
+        return d3rlpy.dataset.BasicTrajectorySlicer()
+
+    @property
+    def dataset_info(self) -> Any:
+        """Shapes, and the kind and number of actions."""
+        return self._info
+
+    @property
+    def buffer(self) -> Any:
+        """Itself, for the algorithms that look for `episodes` there."""
+        return self
+
+    def size(self) -> int:
+        """How many episodes there are."""
+        return len(self._ids)
+
+    def sample_transition_batch(self, batch_size: int) -> Any:
+        """Transitions, drawn with NumPy's global generator, which `d3rlpy.seed` sets."""
+        places, indexes, ids = self._draw(batch_size, self._stops)
+        batch, is_terminal = self._sampler.get(ids), self._are_terminal(places, indexes)
+        for leaf in filter(_is_array, _nested.leaves(batch["next_obs"])):
+            leaf[is_terminal] = 0
+        found = {
+            "observations": _observations(batch["obs"], 1, np.float32),
+            "actions": _floats(batch["actions"], 1),
+            "rewards": _floats(batch.get("rewards", np.zeros(batch_size)), 1),
+            "next_observations": _observations(batch["next_obs"], 1, np.float32),
+            "next_actions": _floats(batch["next_actions"], 1),
+        }
+        return d3rlpy.dataset.TransitionMiniBatch(
+            **found,
+            terminals=_floats(is_terminal, 1),
+            intervals=np.ones((batch_size, 1), np.float32),
+            transitions=_Lazy(partial(self._transition, found, places, indexes), range(batch_size)),
+        )
+
+    def sample_trajectory_batch(self, batch_size: int, length: int) -> Any:
+        """Windows for a Decision Transformer, from finished episodes."""
+        if length not in self._windows:
+            view = Windows(length, returns_to_go="rewards" in self._columns)
+            self._windows[length] = Sampler(self._store, view, columns=self._columns)
+        places, indexes, ids = self._draw(batch_size, self._finished_stops)
+        batch, zeros = self._windows[length].get(ids), np.zeros((batch_size, length), np.float32)
+        terminals = zeros.copy()
+        terminals[:, -1] = self._are_terminal(places, indexes)
+        return d3rlpy.dataset.TrajectoryMiniBatch(
+            observations=_observations(batch["obs"], 2, np.float32),
+            actions=_floats(batch["actions"], 2),
+            rewards=_floats(batch.get("rewards", zeros), 2),
+            returns_to_go=_floats(batch.get("returns_to_go", zeros), 2),
+            terminals=terminals[..., None],
+            timesteps=((batch["timesteps"] + 1) * batch["mask"]).astype(np.float32),
+            masks=batch["mask"].astype(np.float32),
+            length=length,
+        )
+
+    def sample_transition(self) -> Any:
+        """One transition."""
+        return self.sample_transition_batch(1).transitions[0]
+
+    def sample_trajectory(self, length: int) -> Any:
+        """One window."""
+        (place,), (index,), _ = self._draw(1, self._finished_stops)
+        return self.trajectory_slicer(self._episode(place), int(index), length)
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ReadOnlyError(
+            "This dataset only reads. Use the store to add, import or export steps, and then make "
+            "a new one."
+        )
+
+    append = append_episode = clip_episode = dump = load = from_episode_generator = _refuse
+
+    def _draw(self, count: int, stops: Array) -> tuple[Array, Array, Array]:
+        """Episodes, by their places here; a transition's index in each; and the steps' ids."""
+        if not stops[-1]:
+            raise EmptyError(f"{self._store!r} has no finished episode, so no returns-to-go.")
+        ranks = np.random.randint(stops[-1], size=count)
+        places = stops.searchsorted(ranks, "right")
+        indexes = ranks - stops[places] + self._counts[places]
+        ids = self._handle.read(_step_ids, self._ids[places], self._first[places] + indexes)
+        return places, indexes, ids
+
+    def _are_terminal(self, places: Array, indexes: Array) -> Array:
+        found: Array = self._is_terminal[places] & (indexes == self._counts[places] - 1)
+        return found
+
+    def _episode(self, place: int) -> Any:
+        own = self._store.episode(self._ids[place], self._columns)
+        rewards = own.get("rewards", np.zeros(len(own["actions"])))
+        return d3rlpy.dataset.Episode(
+            _observations(own["obs"], 1, None),
+            _with_axis(own["actions"], 1),
+            _floats(rewards, 1),
+            bool(self._is_terminal[place]),
+        )
+
+    def _transition(self, batch: dict[str, Any], places: Array, indexes: Array, row: int) -> Any:
+        """Cal-QL asks for these, for the rest of each episode's rewards."""
+        own = {name[:-1]: _row(column, row) for name, column in batch.items()}
+        rewards = np.zeros(self._counts[places[row]] + 1)
+        if "rewards" in self._columns:
+            rewards = self._store.episode(self._ids[places[row]], ["rewards"])["rewards"]
+        return d3rlpy.dataset.Transition(
+            **own,
+            terminal=float(self._are_terminal(places[row], indexes[row])),
+            interval=1,
+            rewards_to_go=_floats(rewards[indexes[row] :], 1),
+        )
+
+    def _action_space(self, first_actions: Array) -> tuple[Any, int]:
+        """By the recorded space, or else as d3rlpy guesses: whole numbers are discrete."""
+        kinds, space = d3rlpy.ActionSpace, self._store.environment.get("action_space", {})
+        is_whole = first_actions.shape[1:] == (1,) and (first_actions % 1 == 0).all()
+        if space.get("type") == "Box" or not is_whole:
+            return kinds.CONTINUOUS, first_actions.shape[1]
+        stats = column_stats(self._store, ["actions"], quantiles=[])["actions"]
+        if (least := stats.min.item()) < 0:
+            raise SchemaError(f"d3rlpy needs discrete actions from 0 on, got {least:g}.")
+        return kinds.DISCRETE, max(int(stats.max.item()) + 1, space.get("n", 0))
+
+
+def _extents(steps: LiveSteps, ids: Array | None) -> tuple[Array, ...]:
+    """Each episode's id, first timestep and length, and whether it is terminal, and finished."""
+    rows = steps.live_episodes()
+    if ids is not None:
+        rows = rows[np.isin(rows, steps.require_episodes(ids))]
+    first, stop = steps.bounds(rows)
+    ends = steps.are_terminated(rows), steps.are_finished(rows)
+    return steps.episode_ids(rows), first, stop - first, *ends
+
+
+def _step_ids(steps: LiveSteps, episode_ids: Array, timesteps: Array) -> Array:
+    rows = steps.require_episodes(episode_ids)
+    first, stop = steps.bounds(rows)
+    if ((timesteps < first) | (timesteps >= stop)).any():
+        raise GoneError("Some of this dataset's steps have been evicted. Make a new one.")
+    return steps.step_ids(steps.locate(steps.last_slices(rows), timesteps), timesteps)
+
+
+def _is_array(leaf: Any) -> bool:
+    return leaf is not None
+
+
+def _with_axis(column: Array, axes: int) -> Array:
+    """With an axis for the value, if it has only the `axes` that count steps."""
+    if not isinstance(column, np.ndarray) or column.dtype.kind == "O":
+        raise SchemaError(
+            "d3rlpy needs arrays of numbers, and one array of actions. Choose parts with `obs`."
+        )
+    return column[..., None] if column.ndim == axes else column
+
+
+def _floats(column: Array, axes: int) -> Array:
+    return _with_axis(column, axes).astype(np.float32, copy=False)
+
+
+def _observations(tree: Any, axes: int, dtype: Any) -> Any:
+    arrays = [
+        np.asarray(_with_axis(a, axes), dtype) for a in filter(_is_array, _nested.leaves(tree))
+    ]
+    return arrays if len(arrays) > 1 else arrays[0]
+
+
+def _row(column: Any, row: int) -> Any:
+    return [each[row] for each in column] if isinstance(column, list) else column[row]

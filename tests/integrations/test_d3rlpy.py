@@ -1,0 +1,146 @@
+"""Against the real d3rlpy with its own pins, in processes of their own."""
+
+import json
+import textwrap
+
+import numpy as np
+import pytest
+
+from diskreplay.formats import import_dataset
+from tests.formats.test_real_datasets import FOLDER
+from tests.helpers import ROOT, run_python, unavailable
+
+pytestmark = pytest.mark.heavy
+
+PEER = ROOT / ".cache/d3rlpy"
+# `ours` and `theirs` have the same steps. What d3rlpy logs is not printed.
+PRELUDE = f"""
+sys.path.insert(0, {str(PEER)!r})
+import dataclasses, json, d3rlpy, structlog, torch
+from diskreplay.integrations.d3rlpy import DiskReplayBuffer
+structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+torch.set_num_threads(1)
+store, algos, scalers = dr.open(sys.argv[1]), d3rlpy.algos, d3rlpy.preprocessing
+ours = DiskReplayBuffer(store)
+
+def fit(config, dataset, steps, seed=0, **options):
+    d3rlpy.seed(seed)
+    algo, quiet = config.create(), d3rlpy.logging.NoopAdapterFactory()
+    logs = algo.fit(dataset, steps, steps, logger_adapter=quiet, show_progress=False, **options)
+    return algo, logs
+"""
+THEIRS = """
+def own(episode):
+    obs, actions = episode["obs"], episode["actions"].reshape(len(episode["actions"]), -1)
+    obs = list(obs.values()) if isinstance(obs, dict) else obs
+    rewards, is_terminal = episode["rewards"][:, None], episode["terminateds"][-1]
+    return d3rlpy.dataset.Episode(obs, actions, rewards, is_terminal)
+
+episodes = [own(store.episode(n)) for n in store.episodes()["id"]]
+theirs = d3rlpy.dataset.create_infinite_replay_buffer(episodes)
+"""
+
+
+def run(code, *arguments, prelude=PRELUDE + THEIRS):
+    if not (PEER / "ready").exists():
+        unavailable("d3rlpy is missing; `make test-all` installs it")
+    return json.loads(run_python(prelude + textwrap.dedent(code), *arguments))
+
+
+def fill(store, *, is_discrete=False, is_nested=False):
+    random = np.random.default_rng(0)
+    for length in (1, 7, 30, 12, 2):
+        obs = random.random((length + 1, 3), np.float32)
+        actions = random.integers(3, size=length) if is_discrete else obs[1:, :2]
+        steps = {"obs": {"a": obs, "b": -obs[:, :1]} if is_nested else obs, "actions": actions}
+        ends = np.arange(length) == (length - 1 if length % 3 else -1)
+        store.add_episode(steps | {"rewards": np.float32(range(length)), "terminateds": ends})
+    store.flush()
+
+
+def test_batches_are_those_of_its_own_dataset(store, path):
+    fill(store, is_discrete=True, is_nested=True)
+    code = """
+        def drawn(dataset):
+            np.random.seed(0)
+            steps = dataset.sample_transition_batch(200)
+            parts = [steps, *steps.transitions, dataset.sample_trajectory_batch(200, 5)]
+            parts += [dataset.sample_transition(), dataset.sample_trajectory(3)]
+            parts += [dataset.dataset_info]
+            return [{k: v for k, v in vars(each).items() if k != "transitions"} for each in parts]
+
+        np.testing.assert_equal(drawn(ours), drawn(theirs))
+        print([ours.transition_count, theirs.transition_count])
+    """
+    assert run(code, path) == [50, 50]
+
+
+def test_fitting_with_scalers_and_evaluators_gives_what_its_own_dataset_gives(store, path):
+    fill(store)
+    code = """
+        def results(dataset):
+            found = []
+            for name in ("CQL", "IQL", "CalQL", "BC", "DecisionTransformer"):
+                config = getattr(algos, name + "Config")(
+                    batch_size=8,
+                    observation_scaler=scalers.StandardObservationScaler(),
+                    action_scaler=scalers.MinMaxActionScaler(),
+                    reward_scaler=scalers.ReturnBasedRewardScaler(),
+                )
+                if name == "DecisionTransformer":
+                    actor = fit(config, dataset, 3)[0].as_stateful_wrapper(9)
+                    found.append(actor.predict(np.ones(3, np.float32), 0).sum())
+                    continue
+                some = dataset.episodes[1:3]
+                judges = {"diff": d3rlpy.metrics.ContinuousActionDiffEvaluator(some)}
+                judges |= {} if name == "BC" else {"td": d3rlpy.metrics.TDErrorEvaluator()}
+                metrics = fit(config, dataset, 3, evaluators=judges)[1][0][1]
+                found += [metrics[judge] for judge in judges]
+            return list(map(float, found))
+
+        print(json.dumps([results(ours), results(theirs)]))
+    """
+    ours, theirs = run(code, path)
+    assert len(ours) == 8
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+def test_memory_does_not_grow_with_the_data(store, path):
+    for _ in range(60):
+        store.add_episode({"obs": np.ones((100, 25_000), np.float32), "actions": np.ones(100) / 2})
+    store.flush()
+    code = """
+        import resource
+        ours = DiskReplayBuffer(dr.open(sys.argv[1], cache="20MB"))
+        encoder = d3rlpy.models.VectorEncoderFactory([2])
+        config = algos.BCConfig(batch_size=8, encoder_factory=encoder)
+        fit(config, ours, 1)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        config = dataclasses.replace(config, observation_scaler=scalers.StandardObservationScaler())
+        fit(config, ours, 200, evaluators={"diff": d3rlpy.metrics.ContinuousActionDiffEvaluator()})
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    """
+    assert run(code, path, prelude=PRELUDE) * 1024 < 600_000_000 / 4
+
+
+@pytest.mark.soak
+def test_discrete_cql_learns_cartpole_as_well_as_from_its_own_dataset(path):
+    if not (sample := FOLDER / "d3rlpy/cartpole_v2.h5").exists():
+        pytest.skip("the sample datasets are absent")
+    import_dataset(sample, path)
+    code = """
+        import gymnasium
+        with open(sys.argv[2], "rb") as file:
+            theirs = d3rlpy.dataset.ReplayBuffer.load(file, d3rlpy.dataset.InfiniteBuffer())
+
+        def score(dataset, seed):
+            algo = fit(algos.DiscreteCQLConfig(), dataset, 3000, seed)[0]
+            env = gymnasium.make("CartPole-v1")
+            env.reset(seed=seed)
+            return d3rlpy.metrics.evaluate_qlearning_with_environment(algo, env, 10)
+
+        print(json.dumps([[score(each, seed) for seed in range(3)] for each in (ours, theirs)]))
+    """
+    ours, theirs = run(code, path, sample, prelude=PRELUDE)
+    print(ours, theirs)
+    assert np.mean(ours) >= 0.95 * np.mean(theirs) > 100
