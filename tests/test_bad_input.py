@@ -225,6 +225,8 @@ def test_a_bad_argument(store, make, message):
     [
         ("gymnasium", "gymnasium"),
         ("pettingzoo", "pettingzoo"),
+        ("d3rlpy", "d3rlpy"),
+        ("rllib", "ray"),
         ("sb3", "stable_baselines3"),
         ("torch", "torch"),
         ("torchrl", "torchrl"),

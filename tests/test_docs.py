@@ -8,7 +8,7 @@ from tests.helpers import ROOT, start_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their examples need a server, and run where that is started.
-ELSEWHERE = ("ray.md", "s3.md")
+ELSEWHERE = ("ray.md", "rllib.md", "s3.md")
 
 
 def program(page):

@@ -42,6 +42,8 @@ _LIMITS: dict[_Frames, _Limits] = {
 # The interpreter itself starts with some hundred frozen objects.
 _FROZEN_BY_CALLER = 1000
 
+# A description, the code, and its default number of repeats.
+Check = tuple[str, Callable[[], object], int]
 _Histories = dict[_Frames, "array.array[int]"]
 
 

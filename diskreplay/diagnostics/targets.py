@@ -5,13 +5,14 @@ import contextlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from diskreplay import _nested, _options
-from diskreplay.diagnostics.leaks import Suspect, find_leaks
+from diskreplay.diagnostics import algorithms
+from diskreplay.diagnostics.leaks import Check, Suspect, find_leaks
 from diskreplay.errors import UsageError
 from diskreplay.rllib.sample_batch import DEFAULT_POLICY_ID, SampleBatch
 from diskreplay.sampling.sampler import Sampler
@@ -19,8 +20,6 @@ from diskreplay.store.store import Store
 
 CATEGORIES = ("env", "policy", "model", "rollout_worker", "buffer")
 
-# A description, the code, and its default number of repeats.
-_Check = tuple[str, Callable[[], object], int]
 _DRAWN = 32
 
 
@@ -46,6 +45,7 @@ def check_memory_leaks(
     for name in wanted:
         _options.choice("to_check", name, CATEGORIES)
     target = _Target(algorithm)
+    checks_of = algorithms.CHECKS if target.is_current else {}
     present = [name for name in CATEGORIES if getattr(target, name) is not None]
     if not wanted:
         wanted = ["env", *present] if target.is_rllib else present
@@ -57,7 +57,11 @@ def check_memory_leaks(
             f"This {type(algorithm).__name__} has no {_options.listed(missing)} to check; it has "
             f"{_options.listed(present)}.{hint}"
         )
-    checks = [(name, _CHECKS[name](target)) for name in CATEGORIES if name in wanted]
+    checks = [
+        (name, checks_of[name](algorithm) if name in checks_of else _CHECKS[name](target))
+        for name in CATEGORIES
+        if name in wanted
+    ]
     found: collections.defaultdict[str, list[Suspect]] = collections.defaultdict(list)
     for name, own in checks:
         for description, code, usual in own:
@@ -65,6 +69,8 @@ def check_memory_leaks(
             runs = usual if repeats is None else repeats
             if suspects := find_leaks(code, runs, max_num_trials, warmup=warmup):
                 found[name] += suspects
+    if target.is_current:
+        algorithms.begin_anew(algorithm)
     return found
 
 
@@ -76,9 +82,14 @@ class _Target:
             _first(algorithm, name) for name in CATEGORIES
         )
         workers = _first(algorithm, "env_runner_group", "workers")
-        self.is_rllib = hasattr(workers, "local_worker")
-        if self.is_rllib:
-            worker = self.rollout_worker = workers.local_worker()
+        self.is_rllib = hasattr(workers, "local_env_runner") or hasattr(workers, "local_worker")
+        worker = getattr(workers, "local_env_runner", None)
+        self.is_current = hasattr(worker, "module")
+        if self.is_current:
+            self.env, self.rollout_worker, self.buffer = algorithms.parts(algorithm)
+            self.policy = self.model = _first(worker, "module")
+        elif self.is_rllib:
+            worker = self.rollout_worker = worker or _first(workers, "local_worker")()
             envs = _first(
                 getattr(worker, "async_env", None), "get_sub_environments", "get_unwrapped"
             )
@@ -104,7 +115,7 @@ class _Target:
         return _nested.mapped(lambda leaf: np.stack([leaf] * count), self._space.sample())
 
 
-def _env_checks(target: _Target) -> list[_Check]:
+def _env_checks(target: _Target) -> list[Check]:
     if not hasattr(target.env, "action_space"):
         raise UsageError("Checking 'env' needs an action_space on it.")
     env, action = target.env, target.env.action_space.sample()
@@ -120,10 +131,10 @@ def _env_checks(target: _Target) -> list[_Check]:
     return [("play an episode", play, 200)]
 
 
-def _policy_checks(target: _Target) -> list[_Check]:
+def _policy_checks(target: _Target) -> list[Check]:
     policy, obs = target.policy, target.observations(10, "policy")
     if (act := _first(policy, "compute_actions_from_input_dict")) is not None:
-        checks: list[_Check] = [("compute actions", lambda: act({"obs": obs}), 400)]
+        checks: list[Check] = [("compute actions", lambda: act({"obs": obs}), 400)]
     else:
         act = _first(policy, "compute_actions") or policy
         checks = [("compute actions", lambda: act(obs), 400)]
@@ -147,7 +158,7 @@ def _dummy_batch(target: _Target, count: int) -> SampleBatch:
     )
 
 
-def _model_checks(target: _Target) -> list[_Check]:
+def _model_checks(target: _Target) -> list[Check]:
     model, obs, torch = target.model, target.observations(1, "model"), sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module):
         obs = _nested.mapped(lambda leaf: torch.as_tensor(leaf).float(), obs)
@@ -155,13 +166,13 @@ def _model_checks(target: _Target) -> list[_Check]:
     return [("a forward pass", lambda: model({"obs": obs} if takes_dict else obs), 400)]
 
 
-def _worker_checks(target: _Target) -> list[_Check]:
+def _worker_checks(target: _Target) -> list[Check]:
     worker = target.rollout_worker
     metrics = _first(worker, "get_metrics") or tuple
     return [("collect a batch and the metrics", lambda: (worker.sample(), metrics()), 200)]
 
 
-def _buffer_checks(target: _Target) -> list[_Check]:
+def _buffer_checks(target: _Target) -> list[Check]:
     """Only a function can add or update: doing so here would spoil what the buffer holds."""
     buffer: Any = Sampler(target.buffer) if isinstance(target.buffer, Store) else target.buffer
     if (code := _first(buffer, "replay") or (buffer if callable(buffer) else None)) is not None:

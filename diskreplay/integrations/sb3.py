@@ -1,7 +1,5 @@
 """Replay buffers for Stable-Baselines3's DQN, SAC and TD3."""
 
-import multiprocessing.util
-import weakref
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,7 +8,8 @@ import numpy as np
 
 from diskreplay import _extras, _nested, _options
 from diskreplay._arrays import Array
-from diskreplay.errors import EmptyError, SchemaError, StoreNotFoundError, UsageError
+from diskreplay.errors import EmptyError, SchemaError, UsageError
+from diskreplay.integrations._buffer_store import BufferStore
 from diskreplay.integrations._frame_stacks import FrameStacks
 from diskreplay.integrations._recording import as_json
 from diskreplay.integrations._spaces import has_axes_of
@@ -20,10 +19,6 @@ from diskreplay.sampling.limits import MOST_FRAMES
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.storage.locations import Location, backend_for
-from diskreplay.store import changes
-from diskreplay.store.frozen import Frozen, TemporaryFolder
-from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import Store, handle_of
 
 if TYPE_CHECKING:
     from stable_baselines3 import her
@@ -41,10 +36,8 @@ _STACKS = "frame_stack"
 # SB3 rounds a size down to a multiple of the number of environments.
 _ROUNDING = 0.01
 
-_buffers: weakref.WeakSet["DiskReplayBuffer"] = weakref.WeakSet()
 
-
-class DiskReplayBuffer(buffers.ReplayBuffer):
+class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     """Pass it as `replay_buffer_class`, with these `replay_buffer_kwargs`.
 
     Args:
@@ -57,8 +50,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     """
 
     _frame_stack = 1  # The first release's pickles have none.
-    _path: str | None
-    _folder: TemporaryFolder | None = None
 
     def __init__(
         self,
@@ -90,28 +81,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._frame_stack = _options.whole("frame_stack", frame_stack, 1, MOST_FRAMES)
         self._path, self._cache = None if path is None else backend_for(path).location, cache
         self._seed = np.random.randint(2**31)  # The model's `seed` has set that generator.
-
-    @cached_property
-    def store(self) -> Store:
-        """Its table. The first use opens it, so that loading a model does not."""
-        if self._path is None:
-            self._folder = self._folder or TemporaryFolder()
-        store = open_store(
-            self._folder.path if self._folder else self._path or "", "a", cache=self._cache
-        )
-        if self._folder:
-            writer = handle_of(store).session.require_writer()
-            multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
-        wanted, stored = self.buffer_size * self.n_envs, store.capacity
-        if not len(store):
-            store.resize(wanted)
-        elif stored is None or abs(stored - wanted) > max(_ROUNDING * wanted, self.n_envs):
-            _options.warn(
-                f"{store.path} keeps its capacity of {stored}, though buffer_size is {wanted:,}. "
-                "To change it, call replay_buffer.store.resize()."
-            )
-        _buffers.add(self)
-        return store
 
     @cached_property
     def pos(self) -> int:
@@ -181,23 +150,21 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         """For `save_replay_buffer`: the options, and the compressed files as they are now."""
-        frozen = Frozen(self.store, self._folder)
+        saved = self._saved()
         own = ("store", "pos", "full", "env", "_sampler", "_stacks", "_fill", "_folder")
         state = {name: value for name, value in vars(self).items() if name not in own}
-        return state | {"saved": (None if self._folder else self.store.path, frozen)}
+        return state | {"saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Take the store at the path back to what was saved. Without it, use a temporary copy."""
         path, frozen = state.pop("saved")
         self.__dict__.update({name: state[name] for name in state.keys() - {"pos", "full"}})
         self._seed = np.random.randint(2**31)
-        self._path = path if path is not None and _roll_back(path, frozen.store) else None
-        self._folder = None if self._path else frozen.folder
-        if path is not None and self._path is None:
-            _options.warn(
-                f"{path} no longer holds the store that this buffer was saved from, so it is "
-                "loaded into a temporary folder."
-            )
+        self._load(path, frozen)
+
+    def _wanted_capacity(self) -> tuple[int, float]:
+        wanted = self.buffer_size * self.n_envs
+        return wanted, max(_ROUNDING * wanted, self.n_envs)
 
     @cached_property
     def _sampler(self) -> Sampler:
@@ -345,21 +312,3 @@ class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
 
 def _first_row(column: Any) -> Any:
     return {k: v[0] for k, v in column.items()} if isinstance(column, dict) else column[0]
-
-
-def _roll_back(path: str, saved: Store) -> bool:
-    """False if the path has no store, or another one."""
-    for buffer in list(_buffers):  # The one that is being replaced would commit later anyway.
-        if buffer.store.path == path and not handle_of(buffer.store).is_closed:
-            buffer.store.flush()
-    try:
-        with open_store(path, cache=0) as store:
-            now, then = handle_of(store).index, handle_of(saved).index
-    except StoreNotFoundError:
-        return False
-    if now.store_id != then.store_id:
-        return False
-    if len({(index.batches, index.table("default").live) for index in (now, then)}) > 1:
-        with open_store(path, "a", cache=0) as store:
-            changes.restore_from_copy(handle_of(store), handle_of(saved))
-    return True

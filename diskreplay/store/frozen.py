@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import tempfile
+import typing
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -53,6 +54,12 @@ class Frozen:
     def counter(self, name: str) -> int:
         """A counter as it was."""
         return handle_of(self.store).index.counters.get(name, 0)
+
+    def copied(self) -> TemporaryFolder:
+        """A folder with a store of its own, which holds the same."""
+        twin = _arriving()
+        twin.extend(self._pieces())
+        return typing.cast("TemporaryFolder", twin.folder)
 
     def __deepcopy__(self, memo: object) -> "Frozen":
         return self

@@ -134,7 +134,8 @@ def test_discrete_cql_learns_cartpole_as_well_as_from_its_own_dataset(path):
             theirs = d3rlpy.dataset.ReplayBuffer.load(file, d3rlpy.dataset.InfiniteBuffer())
 
         def score(dataset, seed):
-            algo = fit(algos.DiscreteCQLConfig(), dataset, 3000, seed)[0]
+            config = algos.DiscreteCQLConfig(learning_rate=1e-3, target_update_interval=100)
+            algo = fit(config, dataset, 3000, seed)[0]
             env = gymnasium.make("CartPole-v1")
             env.reset(seed=seed)
             return d3rlpy.metrics.evaluate_qlearning_with_environment(algo, env, 10)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 import diskreplay as dr
+from diskreplay import _extras
+from diskreplay.errors import UsageError
 from diskreplay.rllib import LocalReplayBuffer
 
 _STEPS_A_RUN = 500
@@ -72,6 +74,14 @@ class _RllibWorkload(_Workload):
         replayed: Any = self._buffer.replay()
         batches = replayed.policy_batches.items()
         self._buffer.update_priorities({p: (b["batch_indexes"], b["rewards"]) for p, b in batches})
+
+
+def rllib_algorithm(name: str, config: Mapping[str, Any]) -> Any:
+    """One of RLlib's own. By default all of it is in this process, where leaks can be seen."""
+    known = _extras.require("ray.rllib.algorithms.registry", "rllib").ALGORITHMS
+    if name not in known:
+        raise UsageError(f"RLlib has no algorithm {name!r}. It has {', '.join(known)}.")
+    return known[name]()[1].update_from_dict({"num_env_runners": 0, **config}).build_algo()
 
 
 WORKLOADS: dict[str, Callable[[Mapping[str, Any]], object]] = {

@@ -14,10 +14,11 @@ import yaml
 import diskreplay as dr
 from diskreplay.diagnostics import check_memory_leaks
 from diskreplay_cli import BAD_INPUT, FINDING
-from diskreplay_cli.leak_workloads import WORKLOADS
+from diskreplay_cli.leak_workloads import WORKLOADS, rllib_algorithm
 from diskreplay_cli.output import printable, say
 
 _USUAL = ("env", "policy", "rollout_worker", "buffer")
+_RUNS = f'{", ".join(WORKLOADS)}, "module:factory" or an RLlib algorithm such as DQN'
 # Not 1, with which a process that crashes may end.
 _LEAKED = 3
 
@@ -60,13 +61,14 @@ def _experiment(file: Path, options: Options) -> tuple[str, dict[str, Any]]:
         raise _bad(file, "it must hold exactly one experiment, as {name: {run, env, config}}")
     (experiment,) = content.values()
     factory = experiment.get("run") if isinstance(experiment, dict) else None
-    if not isinstance(factory, str) or not (factory in WORKLOADS or ":" in factory):
-        known = ", ".join(WORKLOADS)
-        raise _bad(file, f'run must be "module:factory" or one of {known}, got {factory!r}')
+    if not isinstance(factory, str):
+        raise _bad(file, f"run must be {_RUNS}, got {factory!r}")
     if not isinstance(config := experiment.get("config") or {}, dict):
         raise _bad(file, f"config must be a mapping, got {config!r}")
     if "env" in experiment:
         config["env"] = experiment["env"]
+    if factory not in WORKLOADS and ":" not in factory and "env" not in config:
+        raise _bad(file, f"run must be {_RUNS}, got {factory!r} without an env")
     config["create_env_on_driver"] = True
     if options.framework:
         config["framework"] = options.framework
@@ -93,7 +95,12 @@ def _check_and_exit(*arguments: Any) -> None:
 def _check(file: Path, factory: str, config: dict[str, Any], options: Options) -> int:
     sys.path[:0] = [str(file.parent.absolute()), os.getcwd()]
     try:
-        target = (WORKLOADS.get(factory) or pkgutil.resolve_name(factory))(config)
+        if ":" in factory:
+            target = pkgutil.resolve_name(factory)(config)
+        elif factory in WORKLOADS:
+            target = WORKLOADS[factory](config)
+        else:
+            target = rllib_algorithm(factory, config)
         try:
             found = check_memory_leaks(target, options.to_check or _usual(target), options.repeats)
         finally:

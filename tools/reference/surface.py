@@ -17,7 +17,10 @@ LIGHT = [
     *(f"diskreplay.{name}" for name in ("offline", "formats", "rllib", "diagnostics")),
     *(f"diskreplay.integrations.{name}" for name in ("gymnasium", "pettingzoo")),
 ]
-HEAVY = [f"diskreplay.integrations.{name}" for name in ("torch", "sb3", "torchrl", "ray", "d3rlpy")]
+HEAVY = [
+    f"diskreplay.integrations.{name}"
+    for name in ("torch", "sb3", "torchrl", "ray", "rllib", "d3rlpy")
+]
 # Last, so that its old Gymnasium does not take the place of ours.
 sys.path.append(str(Path(__file__).parents[2] / ".cache/d3rlpy"))
 

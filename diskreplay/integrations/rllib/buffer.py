@@ -1,0 +1,235 @@
+"""The replay buffer for DQN and SAC."""
+
+from abc import ABCMeta
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from ray.rllib.core import DEFAULT_AGENT_ID, DEFAULT_MODULE_ID
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils import force_list
+from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, PrioritizedEpisodeReplayBuffer
+
+from diskreplay import _options
+from diskreplay._arrays import from_tensor
+from diskreplay.errors import UsageError
+from diskreplay.integrations._buffer_store import BufferStore
+from diskreplay.integrations.rllib.drawing import Drawn, EpisodeDraws
+from diskreplay.integrations.rllib.fragments import Joiner
+from diskreplay.sampling.selectors import Prioritized, Uniform
+from diskreplay.storage.locations import Location, backend_for
+from diskreplay.store.store import handle_of
+
+_COUNTS = ("_num_timesteps_added", "_num_episodes_evicted", "sampled_timesteps")
+# As in R2D2, a sequence's priority is mostly its largest error, and for the rest its mean one.
+_SHARE_OF_LARGEST = 0.9
+
+
+class _SearchableByName(ABCMeta):
+    """RLlib searches `type` as a string, though Tune and dict configs have made it a class."""
+
+    def __contains__(cls, text: str) -> bool:
+        return text in cls.__name__
+
+
+class DiskEpisodeReplayBuffer(
+    BufferStore, PrioritizedEpisodeReplayBuffer, metaclass=_SearchableByName
+):
+    """Name it as the `type` in `replay_buffer_config`, whose other entries are these arguments.
+
+    Args:
+        capacity: The most steps that it keeps. A store that has steps keeps its own.
+        path: The store's folder, whose steps and priorities a later run goes on with. None is a
+            temporary one.
+        alpha: How much priorities count. 0 is uniform, as RLlib's `EpisodeReplayBuffer`.
+        beta: How much of the bias the weights correct, unless `sample` is told.
+        cache: As in `diskreplay.open`.
+        batch_size_B: The default of `sample`.
+        metrics_num_episodes_for_smoothing: The window of the metrics that are means.
+    """
+
+    def __init__(
+        self,
+        capacity: int = 10_000,
+        *,
+        path: Location | None = None,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        cache: int | str | None = None,
+        batch_size_B: int = 16,  # noqa: N803
+        metrics_num_episodes_for_smoothing: int = 100,
+    ) -> None:
+        # Not the parent's, which would allocate two trees.
+        EpisodeReplayBuffer.__init__(
+            self,
+            _options.whole("capacity", capacity, 1),
+            batch_size_B=batch_size_B,
+            metrics_num_episodes_for_smoothing=metrics_num_episodes_for_smoothing,
+        )
+        self._path, self._cache = None if path is None else backend_for(path).location, cache
+        self._selector = Prioritized(alpha=alpha, beta=beta, name="rllib")
+        self._seed = np.random.randint(2**31)  # The algorithm's `seed` has set that generator.
+        self._last: Drawn | None = None
+        self._spaces: dict[str, Any] = {}
+
+    def add(self, episodes: Any) -> None:
+        """Add fragments of episodes. Each continues the one with its `id_`, if its `t` goes on."""
+        fragments = force_list(episodes)
+        for fragment in fragments:
+            _options.instance("episodes", fragment, SingleAgentEpisode, "SingleAgentEpisodes")
+        fragments = list(filter(len, fragments))
+        steps, before = sum(map(len, fragments)), (len(self), self._episode_count)
+        begun = sum(map(self._joiner.add, fragments))
+        for fragment in fragments[-1:]:
+            self._spaces = {n: getattr(fragment, n) for n in ("observation_space", "action_space")}
+        evicted = max(before[0] + steps - len(self), 0)
+        self._episode_count = self._count_episodes() if evicted else before[1] + begun
+        evicted_episodes = max(before[1] + begun - self._episode_count, 0)
+        self._num_timesteps_added += steps
+        self._num_episodes_evicted += evicted_episodes
+        self._update_add_metrics(
+            **_for_all_owners(
+                num_episodes_added=begun,
+                num_env_steps_added=steps,
+                num_episodes_evicted=evicted_episodes,
+                num_env_steps_evicted=evicted,
+            )
+        )
+
+    def sample(
+        self,
+        num_items: int | None = None,
+        *,
+        batch_size_B: int | None = None,  # noqa: N803
+        batch_length_T: int | None = None,  # noqa: N803
+        n_step: int | tuple[int, int] | None = None,
+        beta: float | None = None,
+        gamma: float = 0.99,
+        include_extra_model_outputs: bool = False,
+        sample_episodes: bool = True,
+        to_numpy: bool = False,
+        lookback: int = 0,
+        min_batch_length_T: int = 0,  # noqa: N803
+    ) -> list[Any]:
+        """Episodes with `num_items` steps in all, whose extra outputs have `weights` and `n_step`.
+
+        They have one step each, or with `batch_length_T` up to that many.
+        """
+        count = _options.whole("num_items", num_items or batch_size_B or self.batch_size_B, 1)
+        if not sample_episodes:
+            raise UsageError("This buffer gives only episodes. For arrays, use a Sampler.")
+        draws, length = self._draws, batch_length_T or 1
+        draws.spaces = self._spaces
+        if length == 1 and not lookback:
+            outputs = include_extra_model_outputs
+            drawn = draws.transitions(count, n_step or 1, gamma, beta, with_outputs=outputs)
+        elif n_step in (None, 1):
+            draws.set_burn_in(_options.whole("min_batch_length_T", min_batch_length_T))
+            drawn = draws.sequences(count, length, lookback, beta, with_outputs=True)
+        else:
+            raise UsageError(f"Sequences for a recurrent module need n_step=1, got {n_step}.")
+        # Lengths, since a learner's connectors change the episodes.
+        self._last = drawn._replace(episodes=list(map(len, drawn.episodes)))
+        self.sampled_timesteps += (steps := sum(self._last.episodes))
+        spans = [each.extra_model_outputs["n_step"].data[-1] for each in drawn.episodes]
+        self._update_sample_metrics(
+            **_for_all_owners(
+                num_env_steps_sampled=steps,
+                num_episodes_per_sample=len(np.unique(drawn.episode_ids)),
+                num_env_steps_per_sample=len(np.unique(drawn.ids)),
+                sampled_n_step=float(np.mean(spans)),
+                num_resamples=0,
+            )
+        )
+        return [each.to_numpy() for each in drawn.episodes] if to_numpy else drawn.episodes
+
+    def update_priorities(self, priorities: Any, module_id: str | None = None) -> None:
+        """For the last sample: an error for each of its episodes, or a padded row of them."""
+        if not self._selector.alpha:
+            return
+        errors = np.abs(np.asarray(from_tensor(priorities), float))
+        if self._last is None or len(errors) != len(self._last.ids):
+            raise UsageError(
+                f"Got {len(errors)} priorities, but the last sample that has had none has "
+                f"{len(self._last.ids) if self._last else 0} episodes. With several learners, "
+                "set alpha to 0."
+            )
+        if errors.ndim == 2 and errors.shape[1] > 1:
+            places = np.arange(errors.shape[1])
+            counts = (places >= self._draws.burn_in) & (places < np.c_[self._last.episodes])
+            errors = np.where(counts, errors, 0)
+            mean = errors.sum(axis=1) / np.maximum(counts.sum(axis=1), 1)
+            errors = _SHARE_OF_LARGEST * errors.max(axis=1) + (1 - _SHARE_OF_LARGEST) * mean
+        self._draws.chooser.update_priorities(self._last.ids, errors)
+        self._last = None
+
+    def get_num_timesteps(self, module_id: str | None = None) -> int:
+        """How many steps it holds."""
+        return len(self.store)
+
+    def get_num_episodes(self, module_id: str | None = None) -> int:
+        """How many episodes it holds."""
+        return self._episode_count
+
+    def get_state(self) -> dict[str, Any]:
+        """Its counts, priorities and steps. A pickle of that holds the compressed files."""
+        return {name: getattr(self, name) for name in _COUNTS} | {
+            "saved": self._saved()[1],
+            "burn_in": self._draws.burn_in,
+            "sampler": self._draws.chooser.state_dict() if self._selector.alpha else None,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Take the store at its path back to a state of it. Without it, use a temporary copy."""
+        if "saved" not in state:
+            raise UsageError("This is not the state of a DiskEpisodeReplayBuffer.")
+        self.close()
+        self._load(self._path, state["saved"])
+        for name in _COUNTS:
+            setattr(self, name, state[name])
+        if state["sampler"] is not None and self._selector.alpha:
+            self._draws.set_burn_in(state["burn_in"])
+            self._draws.chooser.load_state_dict(state["sampler"])
+
+    def flush(self) -> None:
+        """On return, its steps and priorities survive a power loss."""
+        super().flush()
+        if "_draws" in vars(self):
+            self._draws.chooser.flush()
+
+    def close(self) -> None:
+        """Flush, and close the store. The next use opens it again."""
+        if "store" in vars(self):
+            self.store.close()
+        for name in ("store", "_joiner", "_draws", "_episode_count"):
+            self.__dict__.pop(name, None)
+        self._last = None
+
+    @cached_property
+    def _joiner(self) -> Joiner:
+        return Joiner(self.store)
+
+    @cached_property
+    def _draws(self) -> EpisodeDraws:
+        selector = self._selector if self._selector.alpha else Uniform()
+        return EpisodeDraws(self.store, selector, self._seed)
+
+    @cached_property
+    def _episode_count(self) -> int:
+        return self._count_episodes()
+
+    def _count_episodes(self) -> int:
+        return handle_of(self.store).read(lambda steps: len(steps.live_episodes()))
+
+    def _wanted_capacity(self) -> tuple[int, float]:
+        return self.capacity, 0
+
+
+def _for_all_owners(**figures: float) -> dict[str, Any]:
+    """RLlib takes each metric for the environment, and again for its one agent and module."""
+    found: dict[str, Any] = dict(figures)
+    for owner, owner_id in (("agent", DEFAULT_AGENT_ID), ("module", DEFAULT_MODULE_ID)):
+        for name, figure in figures.items():
+            found[f"{owner}_to_{name.replace('env_', '')}"] = {owner_id: figure}
+    return found

@@ -1,0 +1,3 @@
+ppo:
+  run: PPO
+  env: CartPole-v1
