@@ -25,7 +25,7 @@ from diskreplay.segment.frames.options import Jpeg, Video
 from diskreplay.store.opening import open
 from diskreplay.store.store import Store
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "CapacityError",

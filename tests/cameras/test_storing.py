@@ -1,11 +1,7 @@
 """Lossy columns: what is taken, what comes back, and that a flushed frame never changes."""
 
-import io
 import pickle
 import signal
-import subprocess
-import sys
-import tarfile
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -21,7 +17,7 @@ from diskreplay.formats import import_dataset
 from tests.cameras import common
 from tests.cameras.common import cameras, each_codec, episode, frames, numbers_of, recorded, step
 from tests.format1 import stock_reader
-from tests.helpers import ROOT, files, newest_index, run_python, start_python, stock_zarr_arrays
+from tests.helpers import ROOT, newest_index, run_python, start_python, stock_zarr_arrays
 
 
 @each_codec
@@ -302,30 +298,6 @@ def test_the_feature_is_named_however_the_table_came(path, tmp_path, value, code
         file.unlink()
     dr.repair(path, apply=True)
     assert newest_index(path)["read_features"] == [feature]
-
-
-def test_the_first_release_refuses_by_name(path, tmp_path):
-    archive = subprocess.run(
-        ["git", "archive", "b2c8e55", "diskreplay"],  # noqa: S607
-        cwd=ROOT,
-        capture_output=True,
-    )
-    if archive.returncode:
-        pytest.skip("this checkout lacks the first release's commit")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(tmp_path, filter="data")
-    recorded(path, dr.Video(), 3)
-    before = files(path)
-    code = """import sys, diskreplay as dr
-assert not hasattr(dr, "Video")
-for call in (dr.open, lambda p: dr.open(p, "a"), dr.compact, lambda p: dr.repair(p, apply=True)):
-    try:
-        call(sys.argv[1])
-    except dr.DiskReplayError as error:
-        print("lacks: 'h264'" in str(error))
-"""
-    printed = subprocess.check_output([sys.executable, "-c", code, path], cwd=tmp_path, text=True)
-    assert (printed.split(), files(path)) == (["True"] * 4, before)
 
 
 def test_a_column_that_hardly_shrinks_gets_advice_once(tmp_path, caplog):

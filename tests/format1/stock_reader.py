@@ -14,6 +14,8 @@ import numpy as np
 import zarr
 from PIL import Image
 
+FEATURES = {"bytes", "h264", "jpeg", "columns", "labels", "counting", "restore"}
+
 
 def unsealed(line):
     crc, content = re.fullmatch(rb'{"crc32":"(.{8})","content":(.*)}\n', line, re.S).groups()
@@ -31,7 +33,7 @@ def index_of(store, tag=None):
     assert highest("head") <= highest("index") > highest("floor")
     index = version(highest("index"))
     assert index["format"] == 1
-    assert set(index["read_features"]) <= {"bytes", "h264", "jpeg", "columns", "labels"}
+    assert set(index["read_features"]) <= FEATURES
     if tag is None:
         return index
     tagged = version(index["tags"][tag]["version"])
@@ -140,7 +142,7 @@ def _folder(name):
 def _frame(node, packets, row):
     if node["encoding"] == "jpeg":
         return np.asarray(Image.open(io.BytesIO(packets[row])))
-    keyframe = max(n for n in range(row + 1) if packets[n][3] % 32 == 7)
+    keyframe = max(n for n in range(row + 1) if packets[n] and packets[n][3] % 32 == 7)
     with av.open(io.BytesIO(b"".join(packets[keyframe : row + 1])), format="h264") as stream:
         *_, picture = stream.decode(video=0)
     height, width, *channels = node["shape"]

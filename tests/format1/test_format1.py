@@ -167,7 +167,7 @@ def test_handles_that_the_release_pickled_go_on():
     assert saved["mixture"].sample(4)["ids"].tolist() == [7, 5, 6, 10]
 
 
-def test_added_columns_and_labels_are_read_by_the_page_on_the_format(store, path):
+def test_replaced_columns_and_labels_are_read_by_the_page_on_the_format(store, path):
     for first in (0, 10):
         store.add_episode({"obs": {"x": first + np.arange(3)}, "rewards": [1, 1]}, {"a": 1})
         store.flush()
