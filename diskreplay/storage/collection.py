@@ -116,8 +116,7 @@ def _read_past(backend: Backend, newest: Index, grace: float) -> _Past:
             witnesses.add(version)
             last_age = age
             try:
-                data = index_file.read(backend, names.index_file(version))
-                files |= index_file.decode(backend, version, data, newest).files()
+                files |= index_file.load(backend, version, newest).files()
             except (FileNotFoundError, CorruptionError):
                 continue  # Another collector was quicker. Only some grace is lost.
     return _Past(old_version, witnesses, files)

@@ -122,6 +122,11 @@ def decode(backend: Backend, version: int, data: bytes, known: Index | None = No
         raise corruption(backend.location, names.index_file(version), problem_of(error)) from error
 
 
+def load(backend: Backend, version: int, known: Index | None = None) -> Index:
+    """`read` and `decode`. The file may be a stalled writer's, which only the floor tells."""
+    return decode(backend, version, read(backend, names.index_file(version)), known)
+
+
 def _read_page(backend: Backend, name: str) -> Page:
     try:
         return Page(tuple(map(_segment, unseal(read(backend, name)))), name)

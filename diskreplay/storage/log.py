@@ -204,7 +204,7 @@ def load_tagged(backend: Backend, tag: Tag, known: Index) -> Index:
     """The version that a tag names."""
     name = names.index_file(tag.version)
     try:
-        index = index_file.decode(backend, tag.version, index_file.read(backend, name), known)
+        index = index_file.load(backend, tag.version, known)
     except FileNotFoundError as error:
         raise corruption(backend.location, name, "it is tagged, but missing") from error
     if index.id != tag.index_id:

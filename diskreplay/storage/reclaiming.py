@@ -129,8 +129,7 @@ class Reclaimer:
             if self._read_below <= version < index.version:
                 # Skipping a collected or damaged index only makes some files stay for longer.
                 with contextlib.suppress(FileNotFoundError, CorruptionError):
-                    data = index_file.read(self._backend, names.index_file(version))
-                    files = index_file.decode(self._backend, version, data, index).files()
+                    files = index_file.load(self._backend, version, index).files()
                     listed_in |= dict.fromkeys(files & sizes.keys(), version)
         # At or below the floor, a stalled writer may have made an index that is no commit.
         floor = log.read_floor(self._backend)

@@ -6,7 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from diskreplay.errors import CorruptionError
-from diskreplay.storage import collection, index_file, names
+from diskreplay.storage import collection, index_file
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
 from diskreplay.write import compaction
@@ -73,6 +73,5 @@ def _indexes(backend: Backend, versions: list[int], newest: Index) -> list[Index
     found = []
     for version in versions:
         with contextlib.suppress(FileNotFoundError, CorruptionError):  # It was collected.
-            data = index_file.read(backend, names.index_file(version))
-            found.append(index_file.decode(backend, version, data, newest))
+            found.append(index_file.load(backend, version, newest))
     return found
