@@ -23,6 +23,10 @@ _LONGEST_PAUSE = 0.25
 _jitter = random.SystemRandom()
 
 
+class Outdated(Exception):  # noqa: N818
+    """Raised by a change that no longer fits the store, and has to be worked out again."""
+
+
 class BelowHorizon(Exception):  # noqa: N818
     """Raised by a change whose new files may have been collected, and need new names."""
 

@@ -16,7 +16,7 @@ from diskreplay.read.source import Source
 from diskreplay.read.table_reader import TableReader
 from diskreplay.storage import deletions, restoring, segment
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import Change
+from diskreplay.storage.commit import Change, Outdated
 from diskreplay.storage.index import Index, Page, Tag
 from diskreplay.storage.log import Log, load_tagged
 from diskreplay.storage.segment import SegmentFile
@@ -26,10 +26,6 @@ from diskreplay.store.session import Session
 from diskreplay.write.writer import Writer
 
 
-class _Outdated(Exception):  # noqa: N818
-    """The store has changed since a change was worked out."""
-
-
 def delete_episodes(handle: Handle, choose: Callable[[LiveSteps], Array]) -> None:
     """Delete live episodes, whose ids `choose` gives for the version that is about to change."""
     writer = handle.writer().writer
@@ -37,14 +33,14 @@ def delete_episodes(handle: Handle, choose: Callable[[LiveSteps], Array]) -> Non
     while True:
         writer.flush()
         handle.source.refresh()
-        with contextlib.suppress(_Outdated):
+        with contextlib.suppress(Outdated):
             if (change := _plan_deletion(handle, choose)) is not None:
                 _after_dropping_steps(writer, writer.commit(change))
             return
 
 
 def _plan_deletion(handle: Handle, choose: Callable[[LiveSteps], Array]) -> Change | None:
-    with contextlib.suppress(_Outdated):
+    with contextlib.suppress(Outdated):
         return handle.read(_deletion, handle.reader, choose)
     # Another thread has added rows since the flush, and may never pause. So read without them.
     source = Source(handle.source.log, 0, follow=0, is_pinned=False)
@@ -57,7 +53,7 @@ def _deletion(
     steps: LiveSteps, reader: TableReader, choose: Callable[[LiveSteps], Array]
 ) -> Change | None:
     if (seen := reader.committed_state()) is None:
-        raise _Outdated
+        raise Outdated
     if not len(ids := np.unique(choose(steps))):
         return None
     rows = steps.require_episodes(ids)
@@ -70,7 +66,7 @@ def _deletion(
     def change(index: Index) -> Index:
         state = index.table(reader.name)
         if (state.live, state.deleted, state.segments) != (seen.live, seen.deleted, seen.segments):
-            raise _Outdated
+            raise Outdated
         return deletions.with_deleted(index, reader.name, ids, unfinished, lost)
 
     return change
@@ -137,7 +133,7 @@ def restore(session: Session, name: str) -> int:
     def change(tag: Tag, old: Index, open_episodes: Mapping[str, Array], index: Index) -> Index:
         # Only while the tag stands are its files sure to be there.
         if index.tags.get(name) != tag:
-            raise _Outdated
+            raise Outdated
         return restoring.restored(index, old, open_episodes)
 
     while True:
@@ -148,7 +144,7 @@ def restore(session: Session, name: str) -> int:
                 old = load_tagged(session.backend, tag, writer.log.index)
             open_episodes = _open_episodes(session.backend, old)
             return writer.flush_and_commit(partial(change, tag, old, open_episodes)).version
-        except (_Outdated, CorruptionError, GoneError):
+        except (Outdated, CorruptionError, GoneError):
             writer.refresh()
             if writer.log.index.tags.get(name) == tag:
                 raise

@@ -25,6 +25,7 @@ from diskreplay.segment.archive import Header
 from diskreplay.segment.basis import basis_of, change_since
 from diskreplay.segment.schema import with_schema
 from diskreplay.storage import names
+from diskreplay.storage.commit import Outdated
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.log import Log
 from diskreplay.store import computing, staging
@@ -38,10 +39,6 @@ _CACHE_BYTES = 64_000_000
 _SECONDS_BETWEEN_LOOKS = 5.0
 # A collection without any grace takes staged files too, but the values are still at hand.
 _ATTEMPTS_IF_COLLECTED = 3
-
-
-class _Outdated(Exception):  # noqa: N818
-    """The table has a segment that has no patch yet."""
 
 
 def add_column(
@@ -138,7 +135,7 @@ class _Patcher:
 
     def _write_and_commit(self) -> None:
         while True:
-            with self._skipping_collected(), contextlib.suppress(_Outdated):
+            with self._skipping_collected(), contextlib.suppress(Outdated):
                 entries = (index := self._newest()).table(self._table).segments
                 if not entries:
                     raise self.conflict("steps were dropped from it")
@@ -210,7 +207,7 @@ class _Patcher:
         state, new = self._unchanged(index).table(self._table), {}
         for entry in state.segments:
             if entry.file.name not in self._patched or self._staged(entry) not in copies:
-                raise _Outdated
+                raise Outdated
             *earlier, own = (patched := self._patched[entry.file.name]).patches
             files = *earlier, own._replace(name=copies[self._staged(entry)])
             new[entry.file.name] = [patched._replace(dead=entry.dead, patches=files)]

@@ -15,17 +15,13 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.basis import basis_of
 from diskreplay.segment.column import to_json
 from diskreplay.storage import features, labels, names
-from diskreplay.storage.commit import BelowHorizon, refuse_below_horizon
+from diskreplay.storage.commit import BelowHorizon, Outdated, refuse_below_horizon
 from diskreplay.storage.index import Index, LabelFile
 from diskreplay.storage.labels import Labels
 from diskreplay.store.handle import Handle
 
 # Episodes that were labelled while open, and then evicted: the newest so many keep their labels.
 _MOST_AWAITED = 10_000
-
-
-class _Outdated(Exception):  # noqa: N818
-    """The table's labels have changed since an update was worked out."""
 
 
 def checked(ids: Array, entries: object) -> Labels:
@@ -60,7 +56,7 @@ def update_meta(handle: Handle, new: Labels) -> None:
         with writer.reporting("Nothing was changed."), contextlib.suppress(FileNotFoundError):
             write = partial(writer.log.backend.write, file.name, [data])
             _threads.uninterrupted(partial(writer.with_room, write, len(data)))
-            with contextlib.suppress(_Outdated, BelowHorizon):
+            with contextlib.suppress(Outdated, BelowHorizon):
                 change = partial(_with_labels, seen, table, files, (*files[:kept], file))
                 index = writer.commit_in_flush(change)
                 if writer.upkeep is not None:
@@ -99,7 +95,7 @@ def _with_labels(
 ) -> Index:
     state = index.table(table)
     if state.labels != tuple(old) or basis_of(index, table) != basis_of(seen, table):
-        raise _Outdated
+        raise Outdated
     refuse_below_horizon(index, [new[-1].name])
     return replace(
         index.with_table(table, replace(state, labels=new)),
