@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay import _options, _threads
+from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError, EmptyError, GoneError, SchemaError, StorageError
 from diskreplay.read.selection import Selection
@@ -193,7 +193,7 @@ class _Patcher:
         header = replace(header, file=header.file._replace(name=names.new_segment(index.version)))
         write = partial(self._backend.write, f"{self._folder}/{header.file.name}", data)
         with self._writer.reporting("Nothing was changed."):
-            _threads.uninterrupted(partial(self._writer.with_room, write, header.file.size))
+            self._writer.write_files(write, header.file.size)
         base, *earlier = found.headers
         headers = [base, *(each for each in earlier if patches.held_by(each, schema)), header]
         layers = patches.layered(self._backend.location, headers, schema)

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from diskreplay import _options, _threads
+from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.read.live_steps import LiveSteps
@@ -54,8 +54,7 @@ def update_meta(handle: Handle, new: Labels) -> None:
         files, kept, data = handle.read(_merged, seen, new)
         file = LabelFile(names.new_labels(seen.version + lead), len(data))
         with writer.reporting("Nothing was changed."), contextlib.suppress(FileNotFoundError):
-            write = partial(writer.log.backend.write, file.name, [data])
-            _threads.uninterrupted(partial(writer.with_room, write, len(data)))
+            writer.write_files(partial(writer.log.backend.write, file.name, [data]), len(data))
             with contextlib.suppress(Outdated, BelowHorizon):
                 change = partial(_with_labels, seen, table, files, (*files[:kept], file))
                 index = writer.commit_in_flush(change)

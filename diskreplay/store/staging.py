@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from diskreplay import _parallel, _threads
+from diskreplay import _parallel
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import BelowHorizon, refuse_below_horizon
@@ -42,7 +42,7 @@ def commit(
         lead = 0
         while True:
             version = log.refresh().version
-            _threads.uninterrupted(partial(writer.with_room, partial(copy, version + lead)))
+            writer.write_files(partial(copy, version + lead))
             with contextlib.suppress(BelowHorizon):
                 writer.flush_and_commit(checked_change)
                 return

@@ -213,6 +213,10 @@ class Writer:
         upkeep = self._real.upkeep if self._real else self.upkeep
         return write() if upkeep is None else upkeep.room.with_room(write, size)
 
+    def write_files(self, write: Callable[[], object], size: int = 0) -> None:
+        """`with_room`, from any thread. For the files that a later `commit` will list."""
+        _threads.uninterrupted(partial(self.with_room, write, size))
+
     def reporting(self, remedy: str) -> AbstractContextManager[None]:
         """Turn the storage's own errors into ours."""
         return reporting(f"A commit to {self.log.backend.location} failed", remedy)
