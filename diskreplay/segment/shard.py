@@ -30,6 +30,12 @@ def write_shard(codec: Codec, blocks: Iterable[Array], write: Callable[[Bytes], 
     return raw_bytes
 
 
+def measure(codec: Codec, rows: Array) -> tuple[int, int]:
+    """The size of `rows` before compression, and that of their shard."""
+    pieces: list[Bytes] = []
+    return write_shard(codec, [rows], pieces.append), sum(map(len, pieces))
+
+
 def table_size(chunks: int) -> int:
     """The bytes at the end of a shard that locate its chunks."""
     return 16 * chunks + 4

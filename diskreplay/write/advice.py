@@ -8,7 +8,6 @@ from diskreplay.segment import shard
 from diskreplay.segment.frames.codec import is_frame_shape
 from diskreplay.segment.paths import shown_path
 from diskreplay.segment.schema import Columns, Schema
-from diskreplay.storage.backend import Bytes
 
 # Photographs shrink by 2 or 3, and the screens of games by 10 or more.
 _POOR_RATIO = 4
@@ -39,11 +38,11 @@ class CodecAdvice:
             return bool(self._images)
         ratios = {}
         for path, column in self._images.items():
-            layout, pieces = column.layout, list[Bytes]()
+            layout = column.layout
             frames = columns[path].reshape(-1, *layout.shape)
             frames = frames[-max(_BYTES_LOOKED_AT // layout.row_bytes, 1) :]
-            raw_bytes = shard.write_shard(column.codec, [frames], pieces.append)
-            if (ratio := raw_bytes / sum(map(len, pieces))) < _POOR_RATIO:
+            raw_bytes, size = shard.measure(column.codec, frames)
+            if (ratio := raw_bytes / size) < _POOR_RATIO:
                 ratios[shown_path(column.keys)] = ratio
         if ratios:
             say(

@@ -14,13 +14,13 @@ from diskreplay.segment.buffer import counted_bytes
 from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.schema import Columns, Schema, row_count
 from diskreplay.segment.unflushed import Unflushed
-from diskreplay.storage.backend import Backend, Bytes
+from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import TableState
 from diskreplay.storage.log import Log, load_newest, versions
 from diskreplay.storage.reclaiming import Reclaimer
+from diskreplay.write.pending import BATCH_BYTES
 from diskreplay.write.room import MOST_DROPPED_SHARE
 from diskreplay.write.upkeep import Forecast, Upkeep
-from diskreplay.write.writer import BATCH_BYTES, MOST_BUFFERED_BYTES
 
 CapacityCheck = Literal["raise", "warn", "off"]
 
@@ -33,6 +33,8 @@ _FILLED = 8
 _BYTES_PER_SLICE = 200
 _BYTES_PER_CHUNK = 24
 _BYTES_PER_PRIORITY = 24
+# The stage, the open buffer, the sealed one and its encoded form.
+_BATCHES_IN_MEMORY = 4
 _LOW_DISK_BYTES = 256 << 20
 
 
@@ -53,10 +55,9 @@ class StepSize:
         )
         disk = raw = 0
         for path, column in schema.columns.items():
-            rows, pieces = columns[path][:count], list[Bytes]()
+            rows = columns[path][:count]
             if (codec := column.frame_codec) is None:
-                raw_size = shard.write_shard(column.codec, [rows], pieces.append)
-                size = sum(map(len, pieces))
+                raw_size, size = shard.measure(column.codec, rows)
             else:
                 # A keyframe is shared by a whole group, so the last frame fills the first one up.
                 filled = rows.take(
@@ -223,7 +224,7 @@ def most_batch_bytes(schema: Schema) -> int:
 
 def most_buffered_bytes(schema: Schema) -> int:
     """The memory that a writer's buffers take at most."""
-    return most_batch_bytes(schema) * MOST_BUFFERED_BYTES // BATCH_BYTES
+    return most_batch_bytes(schema) * _BATCHES_IN_MEMORY
 
 
 def ram_needed(

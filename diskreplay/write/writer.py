@@ -40,12 +40,8 @@ from diskreplay.write.appender import Appender
 from diskreplay.write.pending import BATCH_BYTES, Pending, SealedBatch
 from diskreplay.write.upkeep import Upkeep
 
-__all__ = ["BATCH_BYTES", "MOST_BUFFERED_BYTES", "Writer", "WriterStats"]
-
 T = TypeVar("T")
 
-# The stage, the open buffer, the sealed one and its encoded form.
-MOST_BUFFERED_BYTES = 4 * BATCH_BYTES
 
 _SHORTEST_RETRY = 1.0
 # Under contention commits are slow, and spacing them out is what lets the others through.
