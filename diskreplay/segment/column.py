@@ -21,15 +21,8 @@ from diskreplay.storage import fields
 # "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
 Encoding = Literal["raw", "text", "json", "bytes"]
 
-NUMERIC_DTYPES = frozenset(
-    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-)
 MOST_AXES = 32
 MOST_CHUNK_ROWS = 1024
-# Unless it is a single row.
-LARGEST_CHUNK = 1 << 20
-
 _VECTOR_CHUNK_BYTES = 3072
 _IMAGE_CHUNK_BYTES = 65536
 _SMALLEST_IMAGE = 1024

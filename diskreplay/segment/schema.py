@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,22 +11,16 @@ from diskreplay._arrays import Array
 from diskreplay._cached import cached_property
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError, UsageError, corruption
+from diskreplay.segment import column_json
 from diskreplay.segment.column import (
-    LARGEST_CHUNK,
-    MOST_AXES,
-    MOST_CHUNK_ROWS,
-    NUMERIC_DTYPES,
     TEXT_LAYOUT,
     Column,
     cast_keeping_meaning,
     infer_column,
     label_of,
-    lossy_column,
     numeric,
 )
-from diskreplay.segment.frames.choice import OPTIONS_BY_NAME, stored_frame_codec
 from diskreplay.segment.frames.options import Codecs, Lossy
-from diskreplay.segment.layout import Layout
 from diskreplay.segment.paths import Keys, Tree, grafted, keys_by_name, leaves, part_at, shown_path
 from diskreplay.storage import features, fields, names
 from diskreplay.storage.index import Index, Segment
@@ -46,7 +40,6 @@ META = "/meta"
 # Checked input by path. It has the paths of `Schema.next_obs` too, or none of them.
 Columns = Mapping[str, Any]
 
-_VARIABLE = (("text", "string"), ("json", "string"), ("bytes", "bytes"))
 _DEEPEST = 32
 _LONGEST_PATH = 4096
 _MOST_COLUMNS = 10_000
@@ -128,10 +121,7 @@ class Schema:
             if "tuple" in node:
                 return tuple(walk((*keys, n), child) for n, child in enumerate(node["tuple"]))
             fields.count(len(columns), _MOST_COLUMNS)
-            column = _column_from_json(keys, node)
-            if "revision" in node:
-                column = replace(column, revision=fields.text(node["revision"]))
-            columns.append(column)
+            columns.append(column_json.decode(keys, node))
             return columns[-1].path
 
         tree = {key: walk((key,), node) for key, node in content.items()}
@@ -156,8 +146,9 @@ class Schema:
 
     def has_alike(self, other: "Schema", path: str) -> bool:
         """Whether `other` has this column too, stored alike and of the same revision."""
-        theirs = other.columns.get(path)
-        return theirs is not None and _column_json(theirs) == _column_json(self.columns[path])
+        if (theirs := other.columns.get(path)) is None:
+            return False
+        return column_json.encode(theirs) == column_json.encode(self.columns[path])
 
     def check_part(self, keys: Keys, given: object) -> dict[str, Array]:
         """Rows of the part at `keys`, by path and in the stored form."""
@@ -446,47 +437,6 @@ def _as_json(tree: Mapping[str, Tree], columns: Mapping[str, Column]) -> dict[st
             return {"dict": {key: walk(child) for key, child in node.items()}}
         if isinstance(node, tuple):
             return {"tuple": list(map(walk, node))}
-        return _column_json(columns[node])
+        return column_json.encode(columns[node])
 
     return {key: walk(node) for key, node in tree.items()}
-
-
-def _column_json(column: Column) -> dict[str, object]:
-    revision = {"revision": column.revision} if column.revision else {}
-    if (lossy := column.lossy) is not None:
-        return {
-            "path": column.path,
-            "dtype": "uint8",
-            "shape": list(lossy.shape),
-            "chunk_rows": lossy.chunk_rows,
-            "encoding": lossy.name,
-            "settings": asdict(lossy.options),
-            **revision,
-        }
-    return {
-        "path": column.path,
-        "dtype": column.codec.data_type,
-        "shape": list(column.layout.shape),
-        "chunk_rows": column.layout.chunk_rows,
-        "encoding": column.encoding,
-        **revision,
-    }
-
-
-def _column_from_json(keys: Keys, node: Mapping[str, Any]) -> Column:
-    encoding, dtype = node["encoding"], node["dtype"]
-    chunk_rows = fields.count(node["chunk_rows"], MOST_CHUNK_ROWS)
-    shape = tuple(map(fields.count, node["shape"]))
-    if encoding in OPTIONS_BY_NAME:
-        return lossy_column(keys, stored_frame_codec(node, shape))
-    if (encoding, dtype) in _VARIABLE and not shape:
-        layout = Layout(np.dtype(object), (), chunk_rows)
-    elif encoding == "raw" and dtype in NUMERIC_DTYPES and len(shape) <= MOST_AXES:
-        layout = Layout(np.dtype(dtype), shape, chunk_rows)
-    else:
-        raise ValueError(f"unknown encoding {encoding!r:.40} of dtype {dtype!r:.40}")
-    if chunk_rows.bit_count() != 1 or not 0 < layout.row_bytes * chunk_rows <= max(
-        layout.row_bytes, LARGEST_CHUNK
-    ):
-        raise ValueError(f"impossible chunks of {chunk_rows} rows of shape {shape!r:.60}")
-    return Column(keys, layout, encoding)
