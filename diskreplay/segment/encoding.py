@@ -175,11 +175,8 @@ def checked_layers(
     if ("slices/cost" in header.shards) != schema.holds_items:
         raise corruption(location, entry.file.name, "its columns are not those in the index")
     for array in stored_arrays(schema):
-        place, layout, rows = (
-            header.shards.get(array.name),
-            array.column.layout,
-            array.rows_in(entry),
-        )
+        place = header.shards.get(array.name)
+        layout, rows = array.column.layout, array.rows_in(entry)
         if (
             place is None
             or (rows and place.size <= shard.table_size(layout.chunks_for(rows)))

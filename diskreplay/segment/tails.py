@@ -31,10 +31,6 @@ class Tail(NamedTuple):
     # What its last step led to; nothing if that is not known.
     next_obs: ExactRow = ()
 
-    def leads_to(self, obs: ExactRow) -> bool:
-        """Whether that can be the episode's next observation."""
-        return not self.next_obs or self.next_obs == obs
-
 
 NEW_STREAM = Tail()
 # Many tails as one array.
@@ -80,13 +76,11 @@ class Tails(NamedTuple):
 
     def open_ones(self) -> dict[int, Tail]:
         """The tails of the streams that have an open episode."""
-        tails = {**self.older, **self._staged_where(slice(None)), **self.recent}
-        return {stream: tail for stream, tail in tails.items() if tail.is_open}
+        return {stream: tail for stream, tail in self._all().items() if tail.is_open}
 
     def metas(self) -> dict[int, str]:
         """By stream: the meta of its open episode, or of its next one."""
-        tails = {**self.older, **self._staged_where(slice(None)), **self.recent}
-        return {stream: tail.meta for stream, tail in tails.items() if tail.meta != NO_META}
+        return {stream: tail.meta for stream, tail in self._all().items() if tail.meta != NO_META}
 
     def with_changes(self, changes: Mapping[int, Tail]) -> "Tails":
         """With these tails in place of the streams' earlier ones."""
@@ -108,6 +102,9 @@ class Tails(NamedTuple):
         others |= {stream: self.recent[stream] for stream in keys[~are_in(keys, streams)].tolist()}
         rest = Tails(self.older).with_changes(others)
         return Tails(rest.older, rest.recent, streams, tails.take(order))
+
+    def _all(self) -> dict[int, Tail]:
+        return {**self.older, **self._staged_where(slice(None)), **self.recent}
 
     def _staged_where(self, chosen: Array | slice) -> dict[int, Tail]:
         tails = map(Tail._make, self.staged[chosen].tolist())

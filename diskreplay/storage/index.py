@@ -149,9 +149,8 @@ class TableState:
         new = {
             each.file.name: [each._replace(dead=each.dead + lost[each.file.name])] for each in hit
         }
-        return replace(self, deleted=deleted, live=self.live - sum(lost.values())).with_replaced(
-            new
-        )
+        live = self.live - sum(lost.values())
+        return replace(self, deleted=deleted, live=live).with_replaced(new)
 
     def with_replaced(self, new: Mapping[str, Sequence[Segment]]) -> "TableState":
         """The table with other segments, or none, in place of the named ones."""

@@ -88,10 +88,8 @@ class Computed:
     def append(self, values: object, *, has_final_row: bool) -> int:
         """Take the next episode's values, and return its number of steps."""
         place = len(self._starts) - 1
-        count, where = (
-            int(self._stop[place] - self._first[place]),
-            f"For episode {self._ids[place]}",
-        )
+        count = int(self._stop[place] - self._first[place])
+        where = f"For episode {self._ids[place]}"
         if values is None:
             raise SchemaError(f"{where}, compute returned None. Return a row for each step.")
         try:

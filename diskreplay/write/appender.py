@@ -162,11 +162,8 @@ class Appender:
         """Add timeslices that are never cut."""
         self._reserve(row_count(columns), 0)
         records = self._records_up_to(lengths.cumsum() - 1, columns)
-        records["episode_id"], records["cost"], records["end"] = (
-            item_ids,
-            costs,
-            timeslices.FINISHED,
-        )
+        records["episode_id"], records["cost"] = item_ids, costs
+        records["end"] = timeslices.FINISHED
         self._buffer(columns, records, NO_META)
 
     def add_rows(self, columns: Columns, stream: int) -> None:
@@ -183,10 +180,8 @@ class Appender:
         is_last[-1] = True
         (lasts,) = is_last.nonzero()
         self._reserve(count, len(lasts))
-        records, metas = (
-            self._records_up_to(lasts, columns),
-            objects([NO_META] * len(lasts), len(lasts)),
-        )
+        records = self._records_up_to(lasts, columns)
+        metas = objects([NO_META] * len(lasts), len(lasts))
         continues = tail.is_open and self._leads_to(tail, columns)
         first_id = self.episode_ids.next
         self.episode_ids = self.episode_ids.after(len(lasts) - continues)
@@ -284,10 +279,8 @@ class Appender:
     def _open_stage(self, has_next_obs: bool, is_vector: bool, width: int) -> Grid:
         """Its arrays are new, since a read may still be using those of the last one."""
         (last_grid, last_count), schema = self._last_stage, self.schema
-        first_ids, length = (
-            (self.step_ids.next, self.episode_ids.next),
-            next_lane_length(last_grid, width),
-        )
+        first_ids = self.step_ids.next, self.episode_ids.next
+        length = next_lane_length(last_grid, width)
         self._grid = grid = Grid(schema, *first_ids, self._deleted, has_next_obs, is_vector, length)
         columns = [*schema.columns.values(), *(schema.next_obs.values() if has_next_obs else ())]
         layouts = {column.path: column.layout for column in columns}
@@ -331,7 +324,7 @@ class Appender:
     def _leads_to(self, tail: Tail, columns: Columns) -> bool:
         """Whether the first row's observation can be the one that the tail's last step led to."""
         obs = [columns[path] for path in self.schema.obs]
-        return not tail.next_obs or tail.leads_to(exact_rows(obs, _FIRST_ROW)[0])
+        return not tail.next_obs or bool(tail.next_obs == exact_rows(obs, _FIRST_ROW)[0])
 
     def _tail_after(self, records: Array, columns: Columns, meta: str) -> Tail:
         """Where a stream stands after the last of `records`, which ends at the last row."""

@@ -19,9 +19,7 @@ def frame_codec(options: Lossy, shape: tuple[int, ...]) -> FrameCodec:
 def stored_frame_codec(node: Mapping[str, Any], shape: tuple[int, ...]) -> FrameCodec:
     """That of a column in a schema. Raises one of `fields.MALFORMED` if it is not sound."""
     codec = frame_codec(OPTIONS_BY_NAME[node["encoding"]](**node["settings"]), shape)
-    if not is_frame_shape(shape) or (node["dtype"], node["chunk_rows"]) != (
-        "uint8",
-        codec.chunk_rows,
-    ):
+    expected = "uint8", codec.chunk_rows
+    if not is_frame_shape(shape) or (node["dtype"], node["chunk_rows"]) != expected:
         raise ValueError(f"impossible frames of shape {shape!r:.60}")
     return codec
