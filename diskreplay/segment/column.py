@@ -56,7 +56,6 @@ class Column:
     revision: str = ""
 
     def __post_init__(self) -> None:
-        # Not cached properties: on Python 3.11 those take a lock, which a flush must not wait for.
         dtype = self.layout.dtype
         self.codec = _CODECS[self.encoding](self.layout)
         self.label = label_of(self.keys)

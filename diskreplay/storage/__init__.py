@@ -1,1 +1,1 @@
-"""Files and bytes: backends, segments, the index and its commits. Knows nothing of RL."""
+"""Backends, the index and its commits. It counts steps, and never looks inside a segment."""

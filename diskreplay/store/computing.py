@@ -1,4 +1,4 @@
-"""Calls a user's function on each episode, and keeps what it returns in temporary files."""
+"""For `add_column`: where the column goes, and its values, which wait in temporary files."""
 
 import array
 import contextlib
