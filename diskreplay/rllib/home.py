@@ -8,39 +8,23 @@ from typing import Any, Self
 
 from diskreplay import _lifecycle, _options
 from diskreplay._gate import Gate, at_safe_point
-from diskreplay.errors import UsageError, WrongTypeError
+from diskreplay.errors import WrongTypeError
+from diskreplay.rllib.arguments import ATTRIBUTE, Arguments, with_arguments
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen, TemporaryFolder, without_dead_tags
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import handle_of
 
-_ATTRIBUTE = "rllib"
 _FOLLOW_SECONDS = 1.0
 _homes: weakref.WeakSet["Home"] = weakref.WeakSet()
-_defaults: list[object] = []
-
-
-def default(value: Any) -> Any:
-    """A default argument that gives way to what a store was made with."""
-    kind = int if isinstance(value, int) else type(value)
-    _defaults.append(type("Default", (kind,), {"__repr__": lambda _: repr(value)})(value))
-    return _defaults[-1]
 
 
 class Home:
-    """An open store, which all the policies of a buffer share.
-
-    `arguments` has, for each name, what was passed and its checked value.
-    """
+    """An open store, which all the policies of a buffer share."""
 
     def __init__(
-        self,
-        path: Location | None,
-        seed: int | None,
-        kind: str,
-        arguments: Mapping[str, tuple[object, Any]],
+        self, path: Location | None, seed: int | None, kind: str, arguments: Arguments
     ) -> None:
         self.randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
         self.folder = TemporaryFolder() if path is None else None
@@ -65,12 +49,14 @@ class Home:
                 self._writer.upkeep.grace = 0  # Nobody else reads this store.
         try:
             index = self._writer.commit(
-                lambda index: without_dead_tags(self._with_arguments(index, kind, arguments))
+                lambda index: without_dead_tags(
+                    with_arguments(index, self.store.path, kind, arguments)
+                )
             )
         except BaseException:
             self.store.close()
             raise
-        self.options: Mapping[str, Any] = index.attributes[_ATTRIBUTE]
+        self.options: Mapping[str, Any] = index.attributes[ATTRIBUTE]
 
     @property
     def is_writing(self) -> bool:
@@ -136,29 +122,6 @@ class Home:
     def _is_in_a_call(self) -> bool:
         """Whether a signal handler has interrupted a call of the buffer."""
         return self.session.is_in_a_call() or self.episodes_gate.is_held_here()
-
-    def _with_arguments(
-        self, index: Index, kind: str, arguments: Mapping[str, tuple[object, Any]]
-    ) -> Index:
-        """A new store gets the buffer's class and arguments. Any other must have them already."""
-        stored = index.attributes.get(_ATTRIBUTE)
-        if stored is None and not any(table.exists for table in index.tables.values()):
-            values = {name: value for name, (_, value) in arguments.items()}
-            return index.with_attribute(_ATTRIBUTE, {"class": kind, **values})
-        holds = stored.get("class") if isinstance(stored, dict) else None
-        if stored is None or holds != kind:
-            what = f"a {holds!s:.40}" if holds else "episodes for diskreplay.open"
-            raise UsageError(f"{self.store.path} holds {what}, not a {kind}. Use another path.")
-        for name, (given, value) in arguments.items():
-            is_default = any(given is each for each in _defaults)
-            if type(stored.get(name)) is not type(value) or not (
-                is_default or stored[name] == value
-            ):
-                raise UsageError(
-                    f"The {kind} at {self.store.path} has {name}={stored.get(name)!r:.40}, got "
-                    f"{value!r}. Pass what is stored, or use another path."
-                )
-        return index
 
 
 class OnDisk:

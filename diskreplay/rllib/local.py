@@ -12,12 +12,12 @@ from diskreplay._arrays import Array
 from diskreplay._gate import reading
 from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns, item_state, lockstep, packing, sequences
-from diskreplay.rllib.home import Home, OnDisk, default
+from diskreplay.rllib.arguments import CAPACITY, default, renamed
+from diskreplay.rllib.home import Home, OnDisk
 from diskreplay.rllib.item_table import ITEMS, ItemTable, add_items
 from diskreplay.rllib.loading import entry, whole_entry
 from diskreplay.rllib.packing import Cut
 from diskreplay.rllib.prioritized import PrioritizedReplayBuffer
-from diskreplay.rllib.replay import CAPACITY, renamed
 from diskreplay.rllib.sample_batch import MultiAgentBatch, SampleBatch, as_multi_agent, wrap_columns
 from diskreplay.rllib.summary import Timer
 from diskreplay.storage.locations import Location

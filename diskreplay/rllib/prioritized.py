@@ -7,9 +7,10 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._gate import reading
 from diskreplay.errors import UsageError
-from diskreplay.rllib.home import Home, default
+from diskreplay.rllib.arguments import CAPACITY, default, renamed
+from diskreplay.rllib.home import Home
 from diskreplay.rllib.item_table import ItemTable
-from diskreplay.rllib.replay import CAPACITY, ReplayBuffer, renamed
+from diskreplay.rllib.replay import ReplayBuffer
 from diskreplay.rllib.sample_batch import Batch
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE

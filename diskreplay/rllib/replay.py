@@ -1,6 +1,5 @@
 """`ReplayBuffer`."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +9,13 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay._gate import reading
 from diskreplay.rllib import item_state, packing
-from diskreplay.rllib.home import Home, OnDisk, default
+from diskreplay.rllib.arguments import CAPACITY, renamed
+from diskreplay.rllib.home import Home, OnDisk
 from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.item_table import ItemTable, add_items
 from diskreplay.rllib.sample_batch import Batch, as_batch
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
-
-CAPACITY = default(10_000)
 
 
 class ReplayBuffer(OnDisk, Indexed[Batch]):
@@ -90,11 +88,3 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
     def _add(self, item: Any, priorities: Array | None) -> None:
         items = packing.one_item(as_batch(item))
         self._gate.read(add_items, self._home, [(self._table, items, priorities)], {})
-
-
-def renamed(old_name: str, old: int | None, capacity: int) -> int:
-    """The capacity, for which a deprecated argument wins. RLlib passes -1 for none."""
-    if old is None or old == -1:
-        return capacity
-    warnings.warn(f"{old_name} is deprecated: use capacity.", DeprecationWarning, stacklevel=3)
-    return old

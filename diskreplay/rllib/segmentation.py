@@ -8,9 +8,10 @@ from diskreplay import _options
 from diskreplay._gate import Gate, at_safe_point, reading
 from diskreplay.errors import WrongTypeError
 from diskreplay.rllib import packing
+from diskreplay.rllib.arguments import default
 from diskreplay.rllib.episode_table import EpisodeTable, read_episode
 from diskreplay.rllib.fragments import UNFINISHED
-from diskreplay.rllib.home import Home, OnDisk, default
+from diskreplay.rllib.home import Home, OnDisk
 from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.sample_batch import MultiAgentBatch, SampleBatch, as_batch, as_multi_agent
