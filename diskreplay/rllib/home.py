@@ -1,12 +1,11 @@
 """The store behind a buffer: its folder, the arguments that it was made with, and its counters."""
 
 import multiprocessing.util
-import secrets
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from diskreplay import _lifecycle, _options
+from diskreplay import _lifecycle
 from diskreplay._gate import Gate, at_safe_point
 from diskreplay.errors import WrongTypeError
 from diskreplay.rllib.arguments import ATTRIBUTE, Arguments, with_arguments
@@ -26,7 +25,7 @@ class Home:
     def __init__(
         self, path: Location | None, seed: int | None, kind: str, arguments: Arguments
     ) -> None:
-        self.randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
+        self.randomness = Randomness.from_seed(seed)
         self.folder = TemporaryFolder() if path is None else None
         self.before_flush: dict[str, Callable[[], None]] = {}
         # For buffers of episodes, whose calls each make several calls of the store. It comes first.

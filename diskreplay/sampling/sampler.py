@@ -1,6 +1,5 @@
 """The sampler that users hold."""
 
-import secrets
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -74,7 +73,7 @@ class Sampler:
         )
         if seed is None and isinstance(selector, Shuffled) and selector.world_size > 1:
             raise UsageError("Ranks are disjoint only with a common seed. Pass seed= to each.")
-        randomness = Randomness(secrets.randbits(128) if seed is None else _options.seed(seed))
+        randomness = Randomness.from_seed(seed)
         allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
         names, has_seed = column_names(columns), seed is not None
         more = tuple(column_names(extras, "extras") or ())
