@@ -12,7 +12,7 @@ from diskreplay._arrays import Array
 from diskreplay._gate import Gate, reading
 from diskreplay.errors import EmptyError, SchemaError, UsageError
 from diskreplay.sampling.limits import MOST_PREFETCHED, batch_size
-from diskreplay.sampling.sampler import Sampler, batcher_of
+from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
 from diskreplay.segment.schema import check_priorities
 
 
@@ -157,12 +157,8 @@ class Mixture:
     @reading
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Pass each priority to the sampler that drew its step, if that one is prioritized."""
-        values = _options.real_array("priorities", priorities)
-        steps, sources = np.divmod(_options.id_array("ids", ids), len(self._samplers))
-        if len(steps) != len(values):
-            raise UsageError(
-                f"Got {len(steps)} ids, but {len(values)} priorities. Pass one priority per id."
-            )
+        ids, values = checked_update(ids, priorities)
+        steps, sources = np.divmod(ids, len(self._samplers))
         check_priorities("priorities", values)
         updates = [
             (sampler, steps[sources == source], values[sources == source])

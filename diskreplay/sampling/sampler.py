@@ -176,11 +176,7 @@ class Sampler:
         `stats()`. A NaN, infinite or negative value refuses the whole call.
         """
         self._batcher.require_priorities("update_priorities")
-        ids, values = _options.id_array("ids", ids), _options.real_array("priorities", priorities)
-        if len(ids) != len(values):
-            raise UsageError(
-                f"Got {len(ids)} ids, but {len(values)} priorities. Pass one priority per id."
-            )
+        ids, values = checked_update(ids, priorities)
         self._batcher.read(self._batcher.update, ids, values)
 
     def state_dict(self) -> dict[str, Any]:
@@ -260,6 +256,16 @@ class Sampler:
                 ahead = self._batcher.read_ahead(ahead, n)
             # Without a thread to read ahead, the batches are drawn here.
             yield (ahead.take(prefetch) if ahead else None) or self.sample(n)
+
+
+def checked_update(ids: Any, priorities: Any) -> tuple[Array, Array]:
+    """The arguments of `update_priorities`, as flat arrays of one length."""
+    ids, values = _options.id_array("ids", ids), _options.real_array("priorities", priorities)
+    if len(ids) != len(values):
+        raise UsageError(
+            f"Got {len(ids)} ids, but {len(values)} priorities. Pass one priority per id."
+        )
+    return ids, values
 
 
 def batcher_of(sampler: object, name: str = "sampler") -> Batcher:
