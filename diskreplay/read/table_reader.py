@@ -125,7 +125,7 @@ class TableReader:
 
     @property
     def has_catalog(self) -> bool:
-        """Whether it has been read at the handle's version."""
+        """Whether it has read the table, at whatever version."""
         return self._follower is not None
 
     def relocate(self, file: str, newest: Index) -> bool:

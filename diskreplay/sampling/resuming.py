@@ -7,17 +7,16 @@ from typing import Any
 
 from diskreplay._options import listed
 from diskreplay.errors import UsageError
+from diskreplay.sampling.batches import View
 from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Selector, Shuffled, Weighted, named_shares
-from diskreplay.sampling.transitions import Transitions
-from diskreplay.sampling.windows import Windows
 from diskreplay.storage import fields
 
 _FORMAT = 1
 
 
-def state_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
+def state_of(engine: Engine, view: View) -> dict[str, Any]:
     """The caller holds the source's gate."""
     return {
         "format": _FORMAT,
@@ -28,7 +27,7 @@ def state_of(engine: Engine, view: Transitions | Windows) -> dict[str, Any]:
     }
 
 
-def restore(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any]) -> None:
+def restore(engine: Engine, view: View, state: Mapping[str, Any]) -> None:
     """Load all of a state, or raise and change nothing."""
     try:
         _refuse_foreign(engine, view, state)
@@ -46,7 +45,7 @@ def restore(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any
         engine.saver.changed()
 
 
-def _options_of(view: Transitions | Windows, selector: Selector) -> dict[str, Any]:
+def _options_of(view: View, selector: Selector) -> dict[str, Any]:
     share = dataclasses.asdict(selector) if isinstance(selector, Shuffled) else {}
     if isinstance(selector, Weighted):
         share = {"by": selector.by, "shares": named_shares(selector)}
@@ -55,7 +54,7 @@ def _options_of(view: Transitions | Windows, selector: Selector) -> dict[str, An
     return _as_json(options)
 
 
-def _default_options(view: Transitions | Windows) -> dict[str, Any]:
+def _default_options(view: View) -> dict[str, Any]:
     """What a state means by the options that did not exist when it was saved."""
     defaults = {field.name: field.default for field in dataclasses.fields(view)}
     return _as_json({n: value for n, value in defaults.items() if value is not dataclasses.MISSING})
@@ -69,7 +68,7 @@ def _table_of(engine: Engine) -> list[str]:
     return [engine.handle.source.log.index.store_id, engine.handle.name]
 
 
-def _refuse_foreign(engine: Engine, view: Transitions | Windows, state: Mapping[str, Any]) -> None:
+def _refuse_foreign(engine: Engine, view: View, state: Mapping[str, Any]) -> None:
     if state["format"] != _FORMAT:
         raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
     own_options = _options_of(view, engine.selector)

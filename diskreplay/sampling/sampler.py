@@ -27,7 +27,7 @@ class _Recipe(NamedTuple):
     """The checked arguments, which are all that a copy is made from."""
 
     store: Store
-    view: Transitions | Windows
+    view: View
     selector: Selector
     columns: list[str] | None
     episode_ids: Array | None
@@ -77,6 +77,7 @@ class Sampler:
         allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
         names, has_seed = column_names(columns), seed is not None
         more = tuple(column_names(extras, "extras") or ())
+        # Raises for unknown extras, even while the table has no columns to bind the view to.
         own_keys(view, more, weighted=isinstance(selector, Prioritized))
         recipe = _Recipe(store, view, selector, names, allowed, randomness, has_seed, more)
         self.__setstate__(recipe)

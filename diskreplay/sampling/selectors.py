@@ -7,6 +7,7 @@ from typing import Any
 
 from diskreplay import _options
 from diskreplay.errors import UsageError
+from diskreplay.sampling import metas
 from diskreplay.sampling.limits import MOST_RANKS
 from diskreplay.segment.column import to_json
 from diskreplay.storage.locations import Location, backend_for
@@ -93,7 +94,7 @@ class Weighted:
     shares: Mapping[Any, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        if _options.label("by", self.by) != "episode" and not self.by.startswith("meta/"):
+        if _options.label("by", self.by) != "episode" and not self.by.startswith(metas.PREFIX):
             raise UsageError(f'by must be "episode" or such as "meta/task", got {self.by!r}.')
         if self.shares is None:
             return

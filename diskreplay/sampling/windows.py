@@ -68,10 +68,10 @@ class Windows:
         )
         if self.across_episodes:
             vars(self).update(pad=None)
-            for name in filter(vars(self).get, ("burn_in", "offsets", "returns_to_go")):
+            if given := [n for n in ("burn_in", "offsets", "returns_to_go") if getattr(self, n)]:
                 raise UsageError(
-                    f"{name} goes by one episode, so it cannot be used with across_episodes. For "
-                    "more context, use a greater length."
+                    f"{given[0]} goes by one episode, so it cannot be used with across_episodes. "
+                    "For more context, use a greater length."
                 )
 
 
