@@ -73,6 +73,13 @@ class _Segmentation(OnDisk):
             self._home.count({f"{table.name}/added_count": batch.count})
             self._home.flush_at_exit()
 
+    @reading
+    def _states_of(self, tables: Sequence[EpisodeTable]) -> list[dict[str, Any]]:
+        for table in tables:
+            table.delete_replaced()  # Other threads may have added more since the flush.
+        frozen = Frozen(self._home.store, self._home.folder)
+        return [self._state_of(table, frozen) for table in tables]
+
     def _state_of(self, table: EpisodeTable, frozen: Frozen) -> dict[str, Any]:
         return {
             "_storage": _SavedEpisodes(frozen, table.name, None),
@@ -147,7 +154,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot, whose episodes stay on disk."""
         self._home.flush()
-        return self._gate.read(self._state_now)
+        return self._states_of([self._table])[0]
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit."""
@@ -172,10 +179,6 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
 
     def _start(self) -> None:
         self._table = self._open_table(DEFAULT_TABLE)
-
-    def _state_now(self) -> dict[str, Any]:
-        self._table.delete_replaced()  # Other threads may have added more since the flush.
-        return self._state_of(self._table, Frozen(self._home.store, self._home.folder))
 
     @classmethod
     def _of_policy(cls, parent: _Segmentation, table: EpisodeTable) -> Self:
@@ -218,8 +221,10 @@ class MultiAgentSegmentationBuffer(_Segmentation):
 
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot of all policies, whose episodes stay on disk."""
-        buffers, frozen = self.buffers, self._home.frozen()
-        return {"buffers": {p: self._state_of(self._tables[p], frozen) for p in buffers}}
+        policies = list(self.buffers)
+        self._home.flush()
+        states = self._states_of([self._tables[policy] for policy in policies])
+        return {"buffers": dict(zip(policies, states, strict=True))}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit. Policies that it lacks are dropped."""
