@@ -63,11 +63,15 @@ def check_piece(label: str, size: int) -> None:
         )
 
 
-def whole(leaves: dict[str, Any], name: str) -> Array:
-    """Take an array out of `leaves`, and read all of it: one of flags, or of episodes' ends."""
-    leaf = leaves.pop(name)
+def whole(name: str, leaf: Any) -> Array:
+    """All of an array that is needed at once, such as one of flags or of episodes' ends."""
     check_piece(repr(name), math.prod(leaf.shape) * leaf.dtype.itemsize)
     return np.asarray(leaf[:])
+
+
+def pop_whole(leaves: dict[str, Any], name: str) -> Array:
+    """`whole`, of an array that is taken out of `leaves`, so that it becomes no column."""
+    return whole(name, leaves.pop(name))
 
 
 def json_file(file: Path) -> Any:

@@ -77,7 +77,7 @@ def named(leaves: Mapping[str, Any], where: str, assembler: Assembler, *needs: s
         done, known, other = next(filter(sources.get, DONE_NAMES), ""), "terminateds", "truncateds"
         done = "" if "truncateds" in sources or "terminateds" not in sources else done
     if done:
-        ends, others = (sizes.whole(dict(columns), name) for name in (done, known))
+        ends, others = (sizes.whole(name, columns[name]) for name in (done, known))
         if ends.size == others.size:
             assembler.note(f"`{other}` is {sources[done]!r} where {sources[known]!r} is not set.")
             columns[other] = ends * (others.reshape(ends.shape) == 0)
@@ -97,7 +97,7 @@ def stated_stops(leaves: dict[str, Any], where: str, assembler: Assembler) -> Ar
             raise _out_of_order(where)
         stops = falls if stops is None else stops
     if stops is None and "episode_ends" in leaves:
-        return _rows_marked(sizes.whole(leaves, "episode_ends"), 1)
+        return _rows_marked(sizes.pop_whole(leaves, "episode_ends"), 1)
     return stops
 
 
@@ -141,7 +141,7 @@ def _with_chosen_ends(columns: Columns, count: int, stops: Array, assembler: Ass
 def _flags(columns: Columns, count: int) -> list[Array]:
     """Both flags. One that has no row for each step counts as not there."""
     return [
-        blocks.flags(name, sizes.whole(dict(columns), name))
+        blocks.flags(name, sizes.whole(name, columns[name]))
         if blocks.length(columns.get(name, ())) == count > 0
         else np.zeros(count, bool)
         for name in FLAGS
@@ -152,7 +152,7 @@ def _implied_stops(
     columns: Columns, count: int, where: str, assembler: Assembler, *, is_one_of_many: bool
 ) -> Array:
     if "episode_starts" in columns:
-        return np.append(_rows_marked(sizes.whole(columns, "episode_starts"), 0), count)
+        return np.append(_rows_marked(sizes.pop_whole(columns, "episode_starts"), 0), count)
     has_flags = not columns.keys().isdisjoint(FLAGS)
     for name in EPISODE_NAMES:
         if getattr(columns.get(name), "shape", ()) in ((count,), (count, 1)):
@@ -195,7 +195,7 @@ def _one_a_row(leaf: Any, where: str) -> Array:
         raise FormatError(
             f"In {where}, 'episode' and 'step' need one value a row, got the shape {leaf.shape}."
         )
-    return sizes.whole({"episode": leaf}, "episode").reshape(-1)
+    return sizes.whole("episode", leaf).reshape(-1)
 
 
 def _jumps(columns: Columns, where: str) -> Array:

@@ -70,7 +70,7 @@ def read(
                 f"axes {axes} of the actions. Choose other axes, or drop it."
             )
         elif axes == EPISODE_TIME and leaf.shape[:1] == lead[:1] and len(leaf.shape) == 1:
-            per_episode[path] = sizes.whole({path: leaf}, path).tolist()
+            per_episode[path] = sizes.whole(path, leaf).tolist()
         else:
             assembler.note(f"{path!r} has no row for each step, and was left out.")
     if axes == EPISODE_TIME:

@@ -20,7 +20,8 @@ def read(source: Path, assembler: Assembler) -> None:
 
 def _read_flat(leaves: dict[str, Any], source: Path, assembler: Assembler) -> None:
     ends, terminal = (
-        sizes.whole(leaves, name).reshape(-1) != 0 for name in ("episode_terminals", "terminals")
+        sizes.pop_whole(leaves, name).reshape(-1) != 0
+        for name in ("episode_terminals", "terminals")
     )
     if (terminal & ~ends).any():
         assembler.note("Episodes end at episode_terminals; terminals elsewhere were cleared.")

@@ -21,7 +21,9 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
     """Also LIBERO, RoboCasa, Isaac Lab and raw robosuite."""
     with hdf5.opened(source) as root:
         lists = hdf5.datasets(root["mask"]) if "mask" in root else {}
-        masks = {name: set(map(bytes.decode, sizes.whole(lists, name))) for name in list(lists)}
+        masks = {
+            name: set(map(bytes.decode, sizes.whole(name, own))) for name, own in lists.items()
+        }
         assembler.describe(hdf5.attributes(root["data"], assembler))
         for name, columns, meta in _demos(root["data"], {}, assembler):
             count = blocks.length(columns["actions"])

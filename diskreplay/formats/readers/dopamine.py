@@ -91,7 +91,7 @@ def _checkpoint(
     cursor, stack = added % capacity, _USUAL_STACK
     if "invalid_range" in files and added:
         # It reaches from the update horizon before the cursor to a stack after it.
-        invalid = sizes.whole({"invalid_range": array("invalid_range")}, "invalid_range")
+        invalid = sizes.whole("invalid_range", array("invalid_range"))
         stack = len(invalid) - int((cursor - invalid[0]) % capacity)
     if added < 0 or stack < 1:
         raise FormatError(f"The add_count of {where} does not agree with its invalid_range.")

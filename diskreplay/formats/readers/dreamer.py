@@ -123,7 +123,7 @@ def _firsts(leaves: Mapping[str, Any]) -> Array:
     name = "is_first" if "is_first" in leaves else "step_type"
     if name not in leaves:
         return np.zeros(1, np.int64)
-    return np.flatnonzero((sizes.whole(dict(leaves), name) != 0) == (name == "is_first"))
+    return np.flatnonzero((sizes.whole(name, leaves[name]) != 0) == (name == "is_first"))
 
 
 def _chains(files: Sequence[Path]) -> Iterator[list[Path]]:

@@ -56,8 +56,8 @@ def _read_file(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
 
 def _read_own(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
     assembler.choices.refuse_cuts("an export", *FURTHER_CUTS)
-    stops, metas = sizes.whole(leaves, "episode_ends"), leaves.pop("episode_metas")
-    own = sizes.whole(leaves, OWN_ATTRIBUTE)[0] if OWN_ATTRIBUTE in leaves else "{}"
+    stops, metas = sizes.pop_whole(leaves, "episode_ends"), leaves.pop("episode_metas")
+    own = sizes.pop_whole(leaves, OWN_ATTRIBUTE)[0] if OWN_ATTRIBUTE in leaves else "{}"
     assembler.keep_own(json.loads(own))
     columns = assembler.naming.columns(leaves, {}, where)
     texts = (metas[row : row + 1][0] for row in range(len(metas)))
@@ -67,8 +67,8 @@ def _read_own(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
 
 def _read_imitation(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
     assembler.choices.refuse_cuts("imitation")
-    bounds = [0, *sizes.whole(leaves, "indices").tolist(), len(leaves["acts"])]
-    terminal = sizes.whole(leaves, "terminal")
+    bounds = [0, *sizes.pop_whole(leaves, "indices").tolist(), len(leaves["acts"])]
+    terminal = sizes.pop_whole(leaves, "terminal")
     columns = assembler.naming.columns(leaves, USUAL_NAMES, where, "obs", "actions")
     obs = columns.pop("obs")
     if blocks.length(obs) != bounds[-1] + len(terminal) or len(terminal) != len(bounds) - 1:
@@ -96,7 +96,7 @@ def _read_ogbench(columns: Columns, where: str, assembler: Assembler) -> None:
         f"As in OGBench, a row with `terminals` is only the final observation. {IF_STEPS}"
     )
     ends, count = (
-        np.flatnonzero(sizes.whole(columns, "terminateds")) + 1,
+        np.flatnonzero(sizes.pop_whole(columns, "terminateds")) + 1,
         blocks.length(columns["actions"]),
     )
     for start, stop in itertools.pairwise([0, *ends.tolist(), count]):

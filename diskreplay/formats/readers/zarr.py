@@ -32,7 +32,7 @@ def read(source: Path, assembler: Assembler) -> None:
             arrays.read(leaves, where, assembler, {}, is_one_of_many=False)
             return
         assembler.choices.refuse_cuts("diffusion_policy", *FURTHER_CUTS)
-        stops = sizes.whole(leaves, _ENDS)
+        stops = sizes.pop_whole(leaves, _ENDS)
         own: Any = files.root.attrs.get(OWN_ATTRIBUTE, {})
         if own:
             assembler.keep_own(own)
