@@ -16,6 +16,7 @@ from diskreplay.formats.readers import (
     logs,
     minari,
     npz,
+    parquet,
     rlds,
     rllib,
     zarr,
@@ -63,7 +64,7 @@ FORMATS = {
     "npz": Format(npz.read, _FLAT),
     "csv": Format(logs.read_csv, _LOG),
     "jsonl": Format(logs.read_json_lines, _LOG),
-    "parquet": Format(logs.read_parquet, _LOG),
+    "parquet": Format(parquet.read, _LOG),
 }
 
 

@@ -16,12 +16,10 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, how_to_map
-from diskreplay.formats.columns import OWN_ATTRIBUTE, OWN_META, Columns
-from diskreplay.formats.files import data_files, in_natural_order
-from diskreplay.formats.flattening import top_of
+from diskreplay.formats.columns import Columns
+from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.readers import cells, records
 from diskreplay.formats.readers.integers import FIRST_INEXACT, Integers
 from diskreplay.formats.readers.records import Record, plain_name
@@ -51,49 +49,10 @@ def read_json_lines(source: Path, assembler: Assembler) -> None:
     _read(_in_blocks(rows), assembler)
 
 
-def read_parquet(source: Path, assembler: Assembler) -> None:
-    """A file, or a folder of parts."""
-    blocks = arrow.parquet_blocks(source)
-    if (first := next(blocks, None)) is not None and OWN_META in first[1]:
-        assembler.choices.refuse_cuts("an export")
-        about = arrow.parquet_schema(data_files(source)[0]).metadata or {}
-        assembler.keep_own(json.loads(about.get(OWN_ATTRIBUTE.encode(), "{}")))
-        _read_own(itertools.chain([first], blocks), assembler)
-        return
-    flat = (
-        (name, _dotted(block, name))
-        for name, block in itertools.chain([first] if first else [], blocks)
-    )
-    _read(
-        (([name] * len(next(iter(block.values()))), block) for name, block in flat),
-        assembler,
-    )
-
-
-def _read_own(blocks: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
-    for (_, own_json), pieces in itertools.groupby(_own_pieces(blocks), lambda piece: piece[0]):
-        own = json.loads(own_json)
-        steps = (
-            _own_steps(rows, assembler, has_next_obs=own["has_final_obs"]) for _, rows in pieces
-        )
-        assembler.episode_in_blocks(steps, own["meta"], finished=own["finished"])
-
-
-def _own_pieces(blocks: Iterable[tuple[str, Columns]]) -> Iterator[tuple[tuple[int, str], Columns]]:
-    """Rows of one episode at a time, with its number and what its first row says of it."""
-    episode = (0, "")
-    for _, block in blocks:
-        starts = np.flatnonzero(block["timestep"] == 0).tolist()
-        for start, stop in itertools.pairwise(sorted({0, *starts, len(block["timestep"])})):
-            if block["timestep"][start] == 0:
-                episode = (episode[0] + 1, block[OWN_META][start])
-            yield episode, _nested.rows_of(block, slice(start, stop))
-
-
-def _own_steps(rows: Columns, assembler: Assembler, *, has_next_obs: bool) -> Columns:
-    dropped = {OWN_META, "episode_id", "timestep", *(() if has_next_obs else ["next_obs"])}
-    leaves = {path: leaf for path, leaf in rows.items() if top_of(path) not in dropped}
-    return assembler.naming.columns(leaves, {}, "the source")
+def read_columns(parts: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
+    """Blocks of Parquet, each with the name of its file."""
+    flat = ((name, _dotted(block, name)) for name, block in parts)
+    _read((([name] * len(next(iter(block.values()))), block) for name, block in flat), assembler)
 
 
 def _dotted(row: Mapping[str, Any], where: str, prefix: str = "") -> dict[str, Any]:

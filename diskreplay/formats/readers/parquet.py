@@ -1,0 +1,57 @@
+"""Reads the Parquet of our exports, and hands any other to the reader of logs."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from diskreplay import _nested
+from diskreplay.formats import arrow
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.columns import OWN_ATTRIBUTE, OWN_META, Columns
+from diskreplay.formats.files import data_files
+from diskreplay.formats.flattening import top_of
+from diskreplay.formats.readers import logs
+
+
+def read(source: Path, assembler: Assembler) -> None:
+    """A file, or a folder of parts."""
+    blocks = arrow.parquet_blocks(source)
+    if (first := next(blocks, None)) is None:
+        return
+    blocks = itertools.chain([first], blocks)
+    if OWN_META not in first[1]:
+        logs.read_columns(blocks, assembler)
+        return
+    assembler.choices.refuse_cuts("an export")
+    about = arrow.parquet_schema(data_files(source)[0]).metadata or {}
+    assembler.keep_own(json.loads(about.get(OWN_ATTRIBUTE.encode(), "{}")))
+    _read_own(blocks, assembler)
+
+
+def _read_own(blocks: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
+    for (_, own_json), pieces in itertools.groupby(_own_pieces(blocks), lambda piece: piece[0]):
+        own = json.loads(own_json)
+        steps = (
+            _own_steps(rows, assembler, has_next_obs=own["has_final_obs"]) for _, rows in pieces
+        )
+        assembler.episode_in_blocks(steps, own["meta"], finished=own["finished"])
+
+
+def _own_pieces(blocks: Iterable[tuple[str, Columns]]) -> Iterator[tuple[tuple[int, str], Columns]]:
+    """Rows of one episode at a time, with its number and what its first row says of it."""
+    episode = (0, "")
+    for _, block in blocks:
+        starts = np.flatnonzero(block["timestep"] == 0).tolist()
+        for start, stop in itertools.pairwise(sorted({0, *starts, len(block["timestep"])})):
+            if block["timestep"][start] == 0:
+                episode = (episode[0] + 1, block[OWN_META][start])
+            yield episode, _nested.rows_of(block, slice(start, stop))
+
+
+def _own_steps(rows: Columns, assembler: Assembler, *, has_next_obs: bool) -> Columns:
+    dropped = {OWN_META, "episode_id", "timestep", *(() if has_next_obs else ["next_obs"])}
+    leaves = {path: leaf for path, leaf in rows.items() if top_of(path) not in dropped}
+    return assembler.naming.columns(leaves, {}, "the source")
