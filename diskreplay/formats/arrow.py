@@ -109,9 +109,8 @@ def _declared_shape(field: Any) -> list[int] | None:
         return [int(size) for size in metadata[b"shape"].split(b",") if size]
     if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
         text = metadata.get(b"ARROW:extension:metadata", b"")
-        if text.startswith(
-            b"\x80"
-        ):  # Ray 2.49 to 2.54 pickle the shape. Only its numbers are read.
+        # Ray 2.49 to 2.54 pickle the shape. Only its numbers are read.
+        if text.startswith(b"\x80"):
             codes = pickletools.genops(text)
             return [int(size or 0) for code, size, _ in codes if code.name.startswith("BININT")]
         return list(map(int, json.loads(text))) if text.startswith(b"[") else None

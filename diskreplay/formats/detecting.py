@@ -11,6 +11,7 @@ from diskreplay.formats.files import data_files, start_of, texts
 from diskreplay.formats.readers import dopamine, hdf5, lerobot, minari, rlds, rllib_recordings
 
 _REMARKS = ("#", "//", "```")
+_RLLIB_NAMES = {"eps_id", "new_obs"}
 
 
 def detect(source: Path) -> str:
@@ -36,7 +37,7 @@ def detect(source: Path) -> str:
         return hdf5.layout_of(file)
     if start.startswith(b"PAR1"):
         names = set(arrow.parquet_schema(file).names)
-        is_rllib = {"eps_id", "new_obs"} <= names or names == {rllib_recordings.ITEM}
+        is_rllib = names >= _RLLIB_NAMES or names == {rllib_recordings.ITEM}
         return "rllib-parquet" if is_rllib else "parquet"
     if start.startswith(b"PK"):
         with zipfile.ZipFile(file) as archive:
@@ -72,9 +73,7 @@ def _text_format(source: Path) -> str:
             return "jsonl"  # Whose reader says what is wrong.
         return (
             "rllib"
-            if {"eps_id", "new_obs"} <= keys
-            or "policy_batches" in keys
-            or '"SampleBatch"' in line[:200]
+            if keys >= _RLLIB_NAMES or "policy_batches" in keys or '"SampleBatch"' in line[:200]
             else "jsonl"
         )
     raise FormatError(f"{source} holds no file.")

@@ -34,7 +34,7 @@ class Cells:
         values = []
         for cell, where in zip(cells, places, strict=True):
             try:
-                values.append(self._number(cell, where))
+                values.append(self.number(cell, where))
             except (ValueError, TypeError, OverflowError) as error:
                 wanted = "a list of numbers" if isinstance(cell, list) else "a plain number"
                 raise FormatError(
@@ -50,26 +50,6 @@ class Cells:
         absent = np.full(shape, np.nan)
         return np.array([absent if value is None else value for value in values], np.float64)
 
-    def holds_numbers(self, cells: Sequence[Any]) -> bool:
-        """Whether the first cell that is not empty is a number, or a list of them."""
-        has_empty_lists = False
-        for cell in cells:
-            try:
-                number = Cells()._number(cell, "")  # noqa: SLF001
-            except (ValueError, TypeError, OverflowError):
-                return False
-            if number is not None and np.size(number):
-                return True
-            has_empty_lists |= number is not None
-        return not has_empty_lists
-
-    def holds_mostly_numbers(self, cells: Sequence[Any]) -> bool:
-        """Whether text in this column is a slip. Words such as "yes" do not count as numbers."""
-        numbers = sum(
-            bool(re.search(r"\d", str(cell))) and self.holds_numbers([cell]) for cell in cells
-        )
-        return 2 * numbers > sum(cell is not None for cell in cells)
-
     def refuse_doubtful_commas(self) -> None:
         """Call it at the end."""
         if self._doubtful and (self._has_decimal_points or not self._has_decimal_commas):
@@ -78,7 +58,8 @@ class Cells:
                 "thousands. Save the numbers with decimal points, and with no other marks."
             )
 
-    def _number(self, cell: Any, where: str) -> Any:
+    def number(self, cell: Any, where: str) -> Any:
+        """A float or an array of them; None if the cell is empty."""
         if isinstance(cell, list):
             return np.array(cell, np.float64)
         if not isinstance(cell, str):
@@ -106,6 +87,26 @@ class Cells:
             raise ValueError(text)
         self._has_decimal_points |= "." in text
         return _WORDS[text.lower()] if text.lower() in _WORDS else float(text)
+
+
+def holds_numbers(cells: Sequence[Any]) -> bool:
+    """Whether the first cell that is not empty is a number, or a list of them."""
+    has_empty_lists = False
+    for cell in cells:
+        try:
+            number = Cells().number(cell, "")
+        except (ValueError, TypeError, OverflowError):
+            return False
+        if number is not None and np.size(number):
+            return True
+        has_empty_lists |= number is not None
+    return not has_empty_lists
+
+
+def holds_mostly_numbers(cells: Sequence[Any]) -> bool:
+    """Whether text in this column is a slip. Words such as "yes" do not count as numbers."""
+    numbers = sum(bool(re.search(r"\d", str(cell))) and holds_numbers([cell]) for cell in cells)
+    return 2 * numbers > sum(cell is not None for cell in cells)
 
 
 def as_text(cells: Sequence[Any]) -> Array:

@@ -60,7 +60,7 @@ def read(source: Path, assembler: Assembler) -> None:
             arrays.read(leaves, str(source), assembler, meta, is_one_of_many=False)
             return
         assembler.keep_attrs(hdf5.attributes(root, assembler) | hdf5.attributes(parent, assembler))
-        for name in parent.keys() - groups.keys():
+        for name in others:
             assembler.note(f"{name!r} is no episode, and was left out.")
         for name, group in groups.items():
             leaves = hdf5.datasets(group, assembler.naming.opening)

@@ -16,6 +16,7 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
+from diskreplay.formats import blocks
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, how_to_map
 from diskreplay.formats.columns import Columns
@@ -87,13 +88,13 @@ def _in_blocks(rows: Iterator[Record]) -> Iterator[_Block]:
         )
 
 
-def _read(blocks: Iterable[_Block], assembler: Assembler) -> None:
+def _read(parts: Iterable[_Block], assembler: Assembler) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="diskreplay-") as folder,
         open_store(folder, "a", cache="128MB", capacity_check="off") as spill,
     ):
         log = _Log(spill, assembler)
-        for places, block in blocks:
+        for places, block in parts:
             log.take(places, block)
         if len(spill):
             log.hand_over()
@@ -126,15 +127,13 @@ class _Log:
         given = {name: block.get(name, [None] * len(places)) for name in self._is_numeric}
         arrays = {name: self._array(name, column, places) for name, column in given.items()}
         by_role = self._by_role
-        is_final = np.logical_and.reduce(
-            [self._is_absent(arrays[name]) for name in by_role["actions"]]
-        )
+        is_final = np.logical_and.reduce([_is_absent(arrays[name]) for name in by_role["actions"]])
         for role, names in by_role.items():
             needed = np.ones(len(places), bool) if role in ("obs", "episode") else ~is_final
             for name in names if role != "next_obs" else ():
                 empty = [
                     row
-                    for row in np.flatnonzero(self._is_absent(arrays[name]) & needed).tolist()
+                    for row in np.flatnonzero(_is_absent(arrays[name]) & needed).tolist()
                     if str(given[name][row]).lower() != "nan" or role in (*FLAGS, "step")
                 ]
                 if empty:
@@ -180,11 +179,10 @@ class _Log:
         sampler = Sampler(self._spill)
         ids = sampler.ids()[order]
         row_bytes = sum(int(np.prod(shape)) * 8 for shape in self._shapes.values()) + 64
-        size = max((16 << 20) // row_bytes, 1)
         for start, stop in itertools.pairwise([0, *stops]):
             key, has_final = keys[episodes[start]], bool(is_final[stop - 1])
-            for first in range(start, stop - has_final, size):
-                last = min(first + size, stop - has_final)
+            for rows in blocks.slices(stop - has_final - start, row_bytes):
+                first, last = start + rows.start, start + rows.stop
                 columns = self._columns(sampler.get(ids[first : last + has_final]), last - first)
                 self._assembler.keyed(columns, [(start, key)] * (last - first), _meta)
             if has_final or not set(FLAGS) & self._by_role.keys():
@@ -205,14 +203,14 @@ class _Log:
             name
             for role in ("obs", "next_obs", "actions")
             for name in by_role.get(role, ())
-            if self._cells.holds_mostly_numbers(block[name][:_CELLS_LOOKED_AT])
+            if cells.holds_mostly_numbers(block[name][:_CELLS_LOOKED_AT])
         }
         untyped = []
         for name, column in block.items():
-            is_typed = isinstance(column, np.ndarray) and column.dtype.kind != "O"
+            is_typed = _is_typed(column)
             is_id = name in by_role.get("episode", ())
             self._is_numeric[name] = not is_id and (
-                name in numeric or is_typed or self._cells.holds_numbers(column)
+                name in numeric or is_typed or cells.holds_numbers(column)
             )
             if self._is_numeric[name] and not is_typed:
                 untyped.append(name)
@@ -223,16 +221,11 @@ class _Log:
     def _array(self, name: str, column: Any, places: Sequence[str]) -> Array:
         if not self._is_numeric[name]:
             return cells.as_text(column.tolist() if isinstance(column, np.ndarray) else column)
-        is_typed = isinstance(column, np.ndarray) and column.dtype.kind != "O"
-        array: Array = column if is_typed else self._cells.numbers(name, column, places)
+        array: Array = column if _is_typed(column) else self._cells.numbers(name, column, places)
         shape = self._shapes.setdefault(name, array.shape[1:])
-        if array.shape[1:] != shape and self._is_absent(array).all():
+        if array.shape[1:] != shape and _is_absent(array).all():
             return np.full((len(array), *shape), np.nan)
         return array
-
-    def _is_absent(self, array: Array) -> Array:
-        absent = ~array.astype(bool) if array.dtype.kind == "O" else array != array
-        return np.asarray(absent.reshape(len(array), -1).all(axis=1))
 
     def _stops(self, episodes: Array, steps: Array, is_final: Array, keys: list[Any]) -> list[int]:
         note, cuts = self._assembler.note, (np.diff(episodes) != 0) | is_final[:-1]
@@ -322,6 +315,16 @@ class _Log:
         arrays = [batch[f"_{name}"][:count] for name in names]
         rests = (batch[f"+{name}"][:count] for name in names)
         return self._integers.typed(names, arrays, rests, prefers_floats=prefers_floats)
+
+
+def _is_typed(column: Any) -> bool:
+    """Whether it came with a dtype, and not as cells."""
+    return isinstance(column, np.ndarray) and column.dtype.kind != "O"
+
+
+def _is_absent(array: Array) -> Array:
+    absent = ~array.astype(bool) if array.dtype.kind == "O" else array != array
+    return np.asarray(absent.reshape(len(array), -1).all(axis=1))
 
 
 def _offsets(numbers: Array, origin: int) -> Array:
