@@ -10,8 +10,8 @@ import numpy as np
 import diskreplay as dr
 from diskreplay.offline import scanning
 from diskreplay_cli import frames
+from diskreplay_cli.leaves import leaves_of
 from diskreplay_cli.output import Facts, as_text
-from diskreplay_cli.steps import leaves_of
 
 _MOST_KEYS = 50
 _MOST_VALUES = 20

@@ -14,8 +14,8 @@ from diskreplay.offline.images import is_image
 from diskreplay.offline.priorities import live_priorities
 from diskreplay.offline.statistics import final_obs_stats, leaf_stats
 from diskreplay_cli import episode_table
+from diskreplay_cli.leaves import dimension_names, leaves_of
 from diskreplay_cli.output import Facts, counted
-from diskreplay_cli.steps import dimension_names, leaves_of
 
 _BINS = 30
 _POINTS = 200

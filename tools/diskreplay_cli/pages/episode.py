@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.offline.scanning import StoredEpisode
-from diskreplay_cli import frames, steps
+from diskreplay_cli import frames
+from diskreplay_cli.leaves import Leaf, cell, leaves_of, number
 from diskreplay_cli.output import as_text, counted, say, write_file
 from diskreplay_cli.pages import markup
 from diskreplay_cli.pages.markup import tag, text
-from diskreplay_cli.steps import Leaf
 
 _MOST_MOMENTS = 1000
 _MOST_LINES = 64
@@ -31,7 +31,7 @@ _FIRST = ("actions", "obs", "rewards")
 def write(episode: StoredEpisode, file: str) -> None:
     """Write the page."""
     stride, store = math.ceil(len(episode) / _MOST_MOMENTS), episode.store
-    leaves = {p: leaf for p, leaf in steps.leaves_of(episode).items() if leaf.name != "next_obs"}
+    leaves = {p: leaf for p, leaf in leaves_of(episode).items() if leaf.name != "next_obs"}
     cameras = {path: leaf for path, leaf in leaves.items() if leaf.is_image}
     plots, values = [], list[list[str]]()
     for path in sorted(leaves.keys() - cameras.keys(), key=lambda p: _place(leaves[p], leaves)):
@@ -91,7 +91,7 @@ def _pictures(leaf: Leaf, stride: int) -> list[str]:
 
 
 def _words(path: str, leaf: Leaf, stride: int) -> tuple[str, list[list[str]]]:
-    values = [steps.cell(row)[:_LONGEST_TEXT] for block in leaf.every(stride) for row in block]
+    values = [cell(row)[:_LONGEST_TEXT] for block in leaf.every(stride) for row in block]
     return f"<figure>{tag('figcaption', path)}<output></output></figure>", [values]
 
 
@@ -113,7 +113,7 @@ def _plot(path: str, leaf: Leaf, stride: int) -> tuple[str, list[list[str]]]:
         f'{"".join(lines)}<line y1="-40" y2="{_HEIGHT + 40}"/></svg>'
         f'<div class="values">{"".join(labels)}</div></figure>'
     )
-    return figure, [list(map(steps.number, column)) for column in at_moments.T.tolist()]
+    return figure, [list(map(number, column)) for column in at_moments.T.tolist()]
 
 
 def _lines(leaf: Leaf, stride: int) -> tuple[Any, Any, Any]:
