@@ -1,10 +1,57 @@
-"""`diskreplay label` and `diskreplay restore`."""
+"""`diskreplay tag`, `delete`, `label` and `restore`."""
 
 from collections.abc import Sequence
+
+import numpy as np
 
 import diskreplay as dr
 from diskreplay_cli import browsing
 from diskreplay_cli.output import Facts, counted, say, table
+
+
+def tag(path: str, name: str | None, *, delete: bool, replace: bool, dry_run: bool) -> Facts:
+    """Add or remove a tag, and return all tags."""
+    with dr.open(path) as store:  # Mode "a" would make a store of a mistyped path.
+        tags, version = store.tags, store.version
+    if name is None:
+        return {"tags": tags}
+    if dry_run:
+        others = {other: number for other, number in tags.items() if other != name}
+        return {"tags": others if delete else {name: version} | (others if replace else tags)}
+    with dr.open(path, "a") as store:
+        if delete:
+            store.untag(name)
+        else:
+            store.tag(name, replace=replace)
+        return {"tags": store.tags}
+
+
+def show_tags(found: Facts) -> None:
+    """Print what `tag` returned."""
+    if found["tags"]:
+        table(["tag", "version"], found["tags"].items())
+    else:
+        say("There are no tags.")
+
+
+def delete(path: str, table_name: str, ids: Sequence[int], *, dry_run: bool) -> Facts:
+    """Delete episodes, and return how many steps they had."""
+    with dr.open(path, table=table_name) as store:
+        for episode_id in set(ids):
+            store.episode(episode_id, [])  # Raises for one that is not live.
+        episodes = store.episodes()
+    steps = int(episodes["length"][np.isin(episodes["id"], ids)].sum())
+    if not dry_run:
+        with dr.open(path, "a", table=table_name) as store:
+            store.delete_episodes(ids)
+    return {"episodes": sorted(set(ids)), "steps": steps, "dry_run": dry_run}
+
+
+def show_deleted(found: Facts) -> None:
+    """Print what `delete` returned."""
+    verb = "Would delete" if found["dry_run"] else "Deleted"
+    episodes, steps = counted(len(found["episodes"]), "episode"), counted(found["steps"], "step")
+    say(f"{verb} {episodes} with {steps}.")
 
 
 def label(

@@ -92,12 +92,12 @@ def tag(
     store: str, name: str | None, delete: bool, replace: bool, dry_run: bool, as_json: bool
 ) -> None:
     """Give the newest version a NAME, which keeps it; and list the tags."""
-    from diskreplay_cli import maintenance, output
+    from diskreplay_cli import curating, output
 
     if delete and name is None:
         raise click.UsageError("--delete needs the NAME of a tag.")
-    found = maintenance.tag(store, name, delete=delete, replace=replace, dry_run=dry_run)
-    output.report(found, maintenance.show_tags, as_json=as_json)
+    found = curating.tag(store, name, delete=delete, replace=replace, dry_run=dry_run)
+    output.report(found, curating.show_tags, as_json=as_json)
 
 
 @group.command()
@@ -108,10 +108,10 @@ def tag(
 @json_option
 def delete(store: str, ids: tuple[int, ...], table: str, dry_run: bool, as_json: bool) -> None:
     """Delete the episodes with these IDS: all, or none."""
-    from diskreplay_cli import maintenance, output
+    from diskreplay_cli import curating, output
 
-    found = maintenance.delete(store, table, ids, dry_run=dry_run)
-    output.report(found, maintenance.show_deleted, as_json=as_json)
+    found = curating.delete(store, table, ids, dry_run=dry_run)
+    output.report(found, curating.show_deleted, as_json=as_json)
 
 
 @group.command()
