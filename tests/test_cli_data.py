@@ -106,3 +106,9 @@ def test_each_command_sees_one_version_while_a_writer_evicts(path):
             assert writer.poll() is None
         finally:
             writer.kill()
+
+
+def test_a_dry_run_of_tag_fails_where_the_command_would(store, path):
+    store.tag("v1")
+    assert "exists" in cli.run("tag", path, "v1", "--dry-run", status=2)
+    assert "no tag" in cli.run("tag", path, "v2", "--delete", "--dry-run", status=2)

@@ -359,3 +359,14 @@ def test_lossless_frames_in_place_of_lossy_ones_are_announced(path):
         store.add_episode({"camera": np.zeros((2, 16, 16, 3), np.uint8)})
         with pytest.warns(UserWarning, match="'camera' are stored without loss"):
             store.add_column("camera", lambda own: own["camera"] + 1, replace=True)
+
+
+@pytest.mark.parametrize(("is_ended", "meta"), [(False, {"task": "push"}), (True, {})])
+def test_an_episode_that_is_cut_hands_on_its_meta_unless_it_is_ended(store, is_ended, meta):
+    store.begin_episode({"task": "push"})
+    store.add_step({"obs": 0, "terminateds": False})
+    store.add_column("x", lambda own: own["obs"])
+    if is_ended:
+        store.end_episode()
+    store.add_step({"obs": 1, "x": 1, "terminateds": False})
+    assert store.episodes()["meta"].tolist() == [{"task": "push"}, meta]

@@ -165,16 +165,19 @@ def test_the_peak_does_not_grow_with_the_length(tmp_path):
     code = """
         sys.path.insert(0, sys.argv[2])
         import json, h5py, pyarrow.compute, pyarrow.parquet, zarr
-        from diskreplay.formats import arrow, assembler, writers
+        from diskreplay.formats import arrow, blocks
+        from diskreplay.formats.writers import pieces
         from diskreplay.offline import scanning, statistics
         from diskreplay.write import pending
         from diskreplay.write import upkeep
         from diskreplay.write import writer
-        from diskreplay_cli import converting, report, report_page, steps
+        from diskreplay_cli import converting, report, steps
+        from diskreplay_cli.pages import report as report_page
         from diskreplay_cli.main import main
 
-        for module in (arrow, assembler, writers, scanning):
+        for module in (arrow, blocks, scanning):
             module._BLOCK_BYTES = 1_000_000
+        pieces.BLOCK_BYTES = 1_000_000
         writer.BATCH_BYTES = pending.BATCH_BYTES = scanning.CACHE_BYTES = 1_000_000
         statistics._VALUES_AT_ONCE = 100_000
         upkeep.Upkeep.request = lambda *_, **__: None  # It would merge the small batches.

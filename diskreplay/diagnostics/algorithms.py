@@ -7,6 +7,7 @@ from diskreplay import _extras
 from diskreplay.diagnostics.leaks import Check
 from diskreplay.errors import UsageError
 
+LOCAL_ENV = "In RLlib, set create_env_on_local_worker (earlier: create_env_on_driver)."
 _STEPS = 32
 
 
@@ -26,7 +27,7 @@ def begin_anew(algorithm: Any) -> None:
 
 def _episodes(algorithm: Any) -> list[Any]:
     if (runner := parts(algorithm)[1]) is None:
-        raise UsageError("This check needs a local environment. Set create_env_on_driver.")
+        raise UsageError(f"This check needs a local environment. {LOCAL_ENV}")
     return list(runner.sample(num_timesteps=_STEPS, force_reset=True))
 
 
@@ -86,9 +87,18 @@ def _buffer_checks(algorithm: Any) -> list[Check]:
     return [("draw a batch", lambda: (_draw(algorithm, buffer), buffer.get_metrics()), 200)]
 
 
+def _offline_checks(algorithm: Any) -> list[Check]:
+    def learn() -> None:
+        algorithm.training_step()
+        algorithm.metrics.reduce()
+
+    return [("read batches and learn on them", learn, 100)]
+
+
 CHECKS = {
     "policy": _policy_checks,
     "model": _model_checks,
     "rollout_worker": _runner_checks,
     "buffer": _buffer_checks,
 }
+OFFLINE_CHECKS = {"policy": _offline_checks}

@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import itertools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,20 +45,18 @@ def check_memory_leaks(
     for name in wanted:
         _options.choice("to_check", name, CATEGORIES)
     target = _Target(algorithm)
-    checks_of = algorithms.CHECKS if target.is_current else {}
     present = [name for name in CATEGORIES if getattr(target, name) is not None]
     if not wanted:
         wanted = ["env", *present] if target.is_rllib else present
     if missing := [name for name in wanted or CATEGORIES if name not in present]:
-        hint = (
-            " In RLlib, set create_env_on_driver." if target.is_rllib and "env" in missing else ""
-        )
+        hint = f" {algorithms.LOCAL_ENV}" if target.is_rllib and "env" in missing else ""
         raise UsageError(
             f"This {type(algorithm).__name__} has no {_options.listed(missing)} to check; it has "
             f"{_options.listed(present)}.{hint}"
         )
+    own_checks = target.own_checks
     checks = [
-        (name, checks_of[name](algorithm) if name in checks_of else _CHECKS[name](target))
+        (name, own_checks[name](algorithm) if name in own_checks else _CHECKS[name](target))
         for name in CATEGORIES
         if name in wanted
     ]
@@ -85,7 +83,12 @@ class _Target:
         self.is_rllib = hasattr(workers, "local_env_runner") or hasattr(workers, "local_worker")
         worker = getattr(workers, "local_env_runner", None)
         self.is_current = hasattr(worker, "module")
-        if self.is_current:
+        # By category, checks that take the algorithm.
+        self.own_checks: Mapping[str, Callable[[Any], list[Check]]] = {}
+        if getattr(algorithm, "offline_data", None) is not None and not self.is_current:
+            self.policy, self.own_checks = algorithm.learner_group, algorithms.OFFLINE_CHECKS
+        elif self.is_current:
+            self.own_checks = algorithms.CHECKS
             self.env, self.rollout_worker, self.buffer = algorithms.parts(algorithm)
             self.policy = self.model = _first(worker, "module")
         elif self.is_rllib:

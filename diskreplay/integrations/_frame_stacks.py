@@ -71,7 +71,8 @@ class FrameStacks:
         return SchemaError(
             f"With frame_stack={self._size}, the stacks could not be given back as they are: "
             f"{problem}. They must come from VecFrameStack or FrameStackObservation with that "
-            "size, unchanged, and from a reset on. Otherwise leave frame_stack out."
+            "size, unchanged, and from a reset on: after load_replay_buffer, call set_env. "
+            "Otherwise leave frame_stack out."
         )
 
 

@@ -1,7 +1,8 @@
 """A dataset for d3rlpy's `fit`, which stays on disk."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -12,6 +13,7 @@ from diskreplay.errors import EmptyError, GoneError, ReadOnlyError, SchemaError
 from diskreplay.offline.statistics import column_stats
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.selection import column_names
+from diskreplay.sampling import lookalikes
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
@@ -45,7 +47,8 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
     Args:
         store: The table. It needs `obs` and `actions`; without `rewards`, those are 0.
         episodes: Use only the episodes with these ids.
-        obs: The observation, or parts of it such as "obs/state". Several arrays make a tuple.
+        obs: The observation, or parts of it such as "obs/state". Several arrays make a tuple,
+            in the order of these names, and within one name in that of `store.schema`.
     """
 
     def __init__(
@@ -69,6 +72,8 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         self._sampler = Sampler(
             store, Transitions(), columns=self._columns, extras=["next_actions"]
         )
+        self._obs_keys = self._handle.read(lambda steps: steps.schema.keys_of(obs))
+        lookalikes.refuse_for_zero_rewards(store.schema)
         self._windows: dict[int, Sampler] = {}
         first = self._episode(0)
         signatures = first.observation_signature, first.action_signature, first.reward_signature
@@ -115,10 +120,10 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         for leaf in filter(_is_array, _nested.leaves(batch["next_obs"])):
             leaf[is_terminal] = 0
         found = {
-            "observations": _observations(batch["obs"], 1, np.float32),
+            "observations": self._observations(batch["obs"], 1, np.float32),
             "actions": _floats(batch["actions"], 1),
             "rewards": _floats(batch.get("rewards", np.zeros(batch_size)), 1),
-            "next_observations": _observations(batch["next_obs"], 1, np.float32),
+            "next_observations": self._observations(batch["next_obs"], 1, np.float32),
             "next_actions": _floats(batch["next_actions"], 1),
         }
         return d3rlpy.dataset.TransitionMiniBatch(
@@ -138,7 +143,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         terminals = zeros.copy()
         terminals[:, -1] = self._are_terminal(places, indexes)
         return d3rlpy.dataset.TrajectoryMiniBatch(
-            observations=_observations(batch["obs"], 2, np.float32),
+            observations=self._observations(batch["obs"], 2, np.float32),
             actions=_floats(batch["actions"], 2),
             rewards=_floats(batch.get("rewards", zeros), 2),
             returns_to_go=_floats(batch.get("returns_to_go", zeros), 2),
@@ -175,6 +180,12 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         ids = self._handle.read(_step_ids, self._ids[places], self._first[places] + indexes)
         return places, indexes, ids
 
+    def _observations(self, tree: Any, axes: int, dtype: Any) -> Any:
+        """In the order in which they were named."""
+        leaves = _nested.leaves(tuple(reduce(getitem, keys[1:], tree) for keys in self._obs_keys))
+        arrays = [np.asarray(_with_axis(each, axes), dtype) for each in filter(_is_array, leaves)]
+        return arrays if len(arrays) > 1 else arrays[0]
+
     def _are_terminal(self, places: Array, indexes: Array) -> Array:
         found: Array = self._is_terminal[places] & (indexes == self._counts[places] - 1)
         return found
@@ -183,7 +194,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         own = self._store.episode(self._ids[place], self._columns)
         rewards = own.get("rewards", np.zeros(len(own["actions"])))
         return d3rlpy.dataset.Episode(
-            _observations(own["obs"], 1, None),
+            self._observations(own["obs"], 1, None),
             _with_axis(own["actions"], 1),
             _floats(rewards, 1),
             bool(self._is_terminal[place]),
@@ -247,13 +258,6 @@ def _with_axis(column: Array, axes: int) -> Array:
 
 def _floats(column: Array, axes: int) -> Array:
     return _with_axis(column, axes).astype(np.float32, copy=False)
-
-
-def _observations(tree: Any, axes: int, dtype: Any) -> Any:
-    arrays = [
-        np.asarray(_with_axis(a, axes), dtype) for a in filter(_is_array, _nested.leaves(tree))
-    ]
-    return arrays if len(arrays) > 1 else arrays[0]
 
 
 def _row(column: Any, row: int) -> Any:

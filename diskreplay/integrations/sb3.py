@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay import _extras, _nested, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
-from diskreplay.integrations._buffer_store import BufferStore
+from diskreplay.integrations._buffer_store import BufferStore, calling
 from diskreplay.integrations._frame_stacks import FrameStacks
 from diskreplay.integrations._recording import as_json
 from diskreplay.integrations._spaces import has_axes_of
@@ -23,10 +23,16 @@ from diskreplay.storage.locations import Location, backend_for
 if TYPE_CHECKING:
     from stable_baselines3 import her
     from stable_baselines3.common import buffers, preprocessing
+    from stable_baselines3.common import off_policy_algorithm as off_policy
 else:
-    her, buffers, preprocessing = (
+    her, buffers, off_policy, preprocessing = (
         _extras.require(f"stable_baselines3.{module}", "sb3")
-        for module in ("her", "common.buffers", "common.preprocessing")
+        for module in (
+            "her",
+            "common.buffers",
+            "common.off_policy_algorithm",
+            "common.preprocessing",
+        )
     )
 
 __all__ = ["DiskHerReplayBuffer", "DiskReplayBuffer"]
@@ -156,11 +162,11 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         return state | {"saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Take the store at the path back to what was saved. Without it, use a temporary copy."""
-        path, frozen = state.pop("saved")
+        """Under `load_replay_buffer`, the store at the model's path gets the saved steps."""
+        saved, model = state.pop("saved"), calling(off_policy.OffPolicyAlgorithm)
         self.__dict__.update({name: state[name] for name in state.keys() - {"pos", "full"}})
         self._seed = np.random.randint(2**31)
-        self._load(path, frozen)
+        self._load(saved, getattr(model, "replay_buffer", None))
 
     def _wanted_capacity(self) -> tuple[int, float]:
         wanted = self.buffer_size * self.n_envs
@@ -219,6 +225,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             if array.shape != shape and not has_axes_of(array, shape):
                 raise SchemaError(
                     f"Observations of the space {space} need the shape {shape}, got {array.shape}. "
+                    f"This buffer is for n_envs={self.n_envs}. "
                     "For images, put VecTransposeImage inside VecNormalize."
                 )
             return array.reshape(shape)

@@ -181,7 +181,8 @@ class Mixture:
         """Go on from a `state_dict()` of a mixture of the same samplers."""
         _options.instance("state", state, Mapping, "what state_dict() returned")
         owed: Array = _options.real_array("state['owed']", state.get("owed", ()))
-        if not len(owed) == len(state.get("samplers", ())) == len(self._samplers):
+        lengths = {len(owed), len(state.get("samplers", ())), len(self._samplers)}
+        if len(lengths) > 1 or not np.isfinite(owed).all():
             raise UsageError(
                 f"This is not the state of a mixture of {len(self._samplers)} samplers."
             )

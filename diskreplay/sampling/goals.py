@@ -26,6 +26,7 @@ class Goals:
     Args:
         column: "obs", or a part of it such as "obs/achieved_goal".
         future: d is 1 or more, up to the last known observation. With 1, the goal is `next_obs`.
+            Only a terminal step whose next observation is unknown gets 0.
         current: d is 0.
         random: The observation of any step that can be drawn; d is given as -1.
         final: The last known observation, which is the one after the last step if that is stored.

@@ -93,6 +93,7 @@ class RateLimiter:
                 f"With a slack of {slack:g}, a batch of {n:,} could wait for collectors that wait "
                 f"for it. The slack must be at least {(n + ratio) / 2:g}."
             )
+        self._handle.require_open()
         if not self._take(n):
             told = partial(self._told, f"{n:,} more samples are not allowed yet")
             waiting.until(self._handle, partial(self._lease_and_take, n), seconds, told)

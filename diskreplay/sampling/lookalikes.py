@@ -56,6 +56,16 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
         )
 
 
+def refuse_for_zero_rewards(columns: Collection[str]) -> None:
+    """Raise if a table without `rewards` has them under another name."""
+    for name in () if REWARDS in columns else columns:
+        if _REWARD.fullmatch(words := _snake_case(name)) or _MENTIONS_REWARD.fullmatch(words):
+            raise SchemaError(
+                f"The table has {name!r} but no 'rewards', so all rewards would be 0. Call "
+                f"store.add_column('rewards', lambda episode: episode[{name!r}])."
+            )
+
+
 def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
     """Raise if one of `names` is the observation after `obs`, which would not be stacked."""
     unstacked = [

@@ -33,10 +33,12 @@ def closed_episodes(index: Index, table: str) -> IdRanges:
     return _ALL_IDS
 
 
-def restored(index: Index, old: Index, open_episodes: Mapping[str, Array]) -> Index:
-    """`index` with the tables of `old`, which had these open episodes. Tags stay."""
-    tables, attributes = {}, {**old.attributes, REPAIRED: index.version}
-    for name in {**index.tables, **old.tables}:
+def restored(
+    index: Index, old: Index, open_episodes: Mapping[str, Array], only: str | None = None
+) -> Index:
+    """`index` with the tables of `old`, or only one, which had these open episodes. Tags stay."""
+    tables, attributes = dict(index.tables), {**old.attributes, REPAIRED: index.version}
+    for name in {**index.tables, **old.tables} if only is None else [only]:
         now, then = index.table(name), old.table(name)
         tables[name] = replace(
             then,

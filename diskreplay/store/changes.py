@@ -168,7 +168,7 @@ def restore_from_copy(handle: Handle, saved: Handle) -> None:
         table = replace(
             then.with_pages([Page(entries)], then.live), labels=index.table(name).labels
         )
-        return restoring.restored(index, index.with_table(name, table), open_episodes)
+        return restoring.restored(index, index.with_table(name, table), open_episodes, name)
 
     try:
         with writer.reporting("Nothing was changed."):

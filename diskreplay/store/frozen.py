@@ -5,7 +5,6 @@ import os
 import platform
 import shutil
 import tempfile
-import typing
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -41,9 +40,11 @@ class Frozen:
     """A tag keeps the files for as long as this object lives. A pickle of it holds them all."""
 
     store: Store
+    # None in a store that came from a pickle, which has nothing later.
+    tag: str | None = None
 
     def __init__(self, store: Store, folder: TemporaryFolder | None) -> None:
-        tag = f"{STATE_TAG}{os.getpid()}-{names.unique()}"
+        self.tag = tag = f"{STATE_TAG}{os.getpid()}-{names.unique()}"
         store.tag(tag)
         self.folder = folder
         multiprocessing.util.Finalize(
@@ -54,12 +55,6 @@ class Frozen:
     def counter(self, name: str) -> int:
         """A counter as it was."""
         return handle_of(self.store).index.counters.get(name, 0)
-
-    def copied(self) -> TemporaryFolder:
-        """A folder with a store of its own, which holds the same."""
-        twin = _arriving()
-        twin.extend(self._pieces())
-        return typing.cast("TemporaryFolder", twin.folder)
 
     def __deepcopy__(self, memo: object) -> "Frozen":
         return self

@@ -86,9 +86,9 @@ class Appender:
         """Whether all its rows are sealed."""
         return self.stage is None and not self.buffer.slices.count
 
-    def stream_metas(self) -> dict[int, str]:
-        """For the appender that takes its place, once it `is_empty`."""
-        return self._tails.metas()
+    def stream_tails(self) -> Tails:
+        """Where its streams stand, apart from the staged rows."""
+        return self._tails
 
     def draft(self) -> "Appender":
         """A copy that shares the arrays, and writes only past the rows that this one has."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from diskreplay.segment.basis import Basis, basis_of
 from diskreplay.segment.buffer import Buffer
+from diskreplay.segment.tails import Tails
 from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage.commit import Commit, Committer
 from diskreplay.storage.index import Index, Segment
@@ -90,12 +91,12 @@ class Pending:
         """Give a table its appender, unless it has one."""
         self.appenders.setdefault(table, appender)
 
-    def remove_appender(self, table: str) -> dict[int, str] | None:
-        """Drop it, and return its streams' metas; None while some of its rows are not committed."""
+    def remove_appender(self, table: str) -> Tails | None:
+        """Drop it, and return its streams' tails; None while some of its rows are not committed."""
         self.forget_landed()
         if self.sealed or not self.appenders[table].is_empty:
             return None
-        return self.appenders.pop(table).stream_metas()
+        return self.appenders.pop(table).stream_tails()
 
     def append(self, table: str, method: Callable[..., T], *arguments: Any) -> T:
         """Call a method of the table's appender."""

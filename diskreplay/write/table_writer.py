@@ -24,6 +24,7 @@ from diskreplay.segment.schema import (
     stored_schema,
     with_schema,
 )
+from diskreplay.segment.tails import NO_META
 from diskreplay.storage.index import Index, TableState
 from diskreplay.write import forms
 from diskreplay.write.advice import CodecAdvice
@@ -66,6 +67,8 @@ class TableWriter:
         self._recorders = itertools.count()
         # By stream: the meta of its first episode, until there is an appender to keep it.
         self._first_metas: dict[int, str] = {}
+        # Their episodes were cut by a change of the table, and go on as new ones with their meta.
+        self._cut_streams: set[int] = set()
 
     @property
     def state(self) -> TableState:
@@ -219,9 +222,10 @@ class TableWriter:
                 return
             if name in writer.pending.appenders:
                 writer.flush()
-                if (metas := writer.change(Pending.remove_appender, name)) is None:
+                if (tails := writer.change(Pending.remove_appender, name)) is None:
                     continue
-                self._first_metas = metas
+                self._first_metas = tails.metas()
+                self._cut_streams |= tails.open_ones().keys()
             if self._schema is not None and self._schema.to_json() != basis.schema:
                 self._schema = self._advice = None
             writer.refusals.pop(name, None)
@@ -261,10 +265,13 @@ class TableWriter:
 
     def _end_episode(self, stream: int, next_meta: str | None) -> None:
         self.follow_changes()
+        if stream in self._cut_streams:
+            next_meta = next_meta or NO_META
         if self.name in self.writer.pending.appenders:
             self.writer.change(Pending.append, self.name, Appender.end_episode, stream, next_meta)
         elif next_meta is not None:
             self._first_metas[stream] = next_meta
+        self._cut_streams.discard(stream)
 
     def _checked(self, schema: Schema, given: object, form: _Form) -> Columns:
         columns = form(schema, given)

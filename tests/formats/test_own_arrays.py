@@ -376,3 +376,12 @@ def test_a_files_attributes_are_kept(tmp_path, path):
         root.attrs.update({"hz": 50, "robot": b"arm"})
     cli.run("import", source, path, *FLAGS)
     assert cli.facts("info", path)["tables"]["default"]["attrs"] == {"hz": 50, "robot": "arm"}
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("run", "ru*"), ("info/run", "info/run")])
+def test_environments_are_cut_by_any_array_that_is_mapped_to_episode(tmp_path, path, name, pattern):
+    runs = np.repeat([[0, 1], [2, 3]], 3, axis=0)
+    source = npz(tmp_path / "a", {"obs": np.zeros((6, 2, 3)), "actions": 0 * runs, name: runs})
+    import_dataset(source, path, axes="time,env", mapping={"episode": pattern})
+    with dr.open(path) as store:
+        assert store.episodes()["length"].tolist() == [3] * 4

@@ -75,6 +75,21 @@ def test_batches_are_those_of_its_own_dataset(store, path):
     assert run(code, path) == [50, 50]
 
 
+def test_parts_come_in_the_given_order_and_rewards_of_another_name_are_refused(store, path):
+    fill(store, is_nested=True)
+    store.table("other").add_episode({"obs": [0, 1], "actions": [0, 0], "reward": [1, 1]})
+    store.flush()
+    code = """
+        batch = DiskReplayBuffer(store, obs=["obs/b", "obs/a"]).sample_transition_batch(2)
+        try:
+            DiskReplayBuffer(store.table("other"))
+        except dr.SchemaError as error:
+            print(json.dumps([[each.shape[1] for each in batch.observations], str(error)]))
+    """
+    widths, error = run(code, path, prelude=PRELUDE)
+    assert (widths, "has 'reward' but no 'rewards'" in error) == ([1, 3], True)
+
+
 def test_fitting_with_scalers_and_evaluators_gives_what_its_own_dataset_gives(store, path):
     fill(store)
     code = """

@@ -209,10 +209,8 @@ def test_a_killed_run_resumes_with_its_steps_and_priorities(path):
     code = """
         from tests.integrations.test_rllib import dqn
         algorithm = dqn(sys.argv[1]).build_algo()
-        algorithm.train()
-        while not len(dr.open(sys.argv[1])) == 100:  # Nobody asks for a flush.
+        for _ in range(3):
             algorithm.train()
-        time.sleep(2)
         print("stored", flush=True)
         while True:
             algorithm.train()
@@ -232,8 +230,20 @@ def test_a_config_that_went_through_a_dict_as_in_tune_works(path):
     config = dqn(path)
     algorithm = config.algo_class(config.to_dict())
     algorithm.train()
-    assert len(algorithm.local_replay_buffer) == 40
+    assert len(dr.open(path)) == 40
     algorithm.stop()
+
+
+def test_priorities_with_several_learners_are_refused(path):
+    with pytest.raises(ValueError, match="Set alpha to 0"):
+        dqn(path).learners(num_learners=2).build_algo()
+
+
+def test_states_are_not_dropped_by_a_table_that_was_recorded_without(store, path):
+    store.add_episode({"obs": [0, 1], "actions": [0]})
+    store.resize(99)
+    with pytest.raises(dr.SchemaError, match="without a module's states"):
+        filled(path=path, capacity=99)
 
 
 def test_dqn_trains_a_recurrent_module(path):
@@ -326,6 +336,28 @@ def test_data_that_does_not_fit_the_spaces_is_refused(store):
     algorithm = offline("BC", bandit(store)[0], space, dataset_num_iters_per_learner=1).build_algo()
     with pytest.raises(dr.SchemaError, match=r"'actions' has int64 of shape \(1,\)"):
         algorithm.train()
+    algorithm.stop()
+
+
+def test_marwil_refuses_a_table_without_rewards(store):
+    store.add_episode({"obs": np.zeros((3, 2)), "actions": [0, 1], "reward": [1, 1]})
+    store.flush()
+    space = extra("gymnasium.spaces").Discrete(2)
+    algorithm = offline("MARWIL", store, space, dataset_num_iters_per_learner=1).build_algo()
+    with pytest.raises(dr.SchemaError, match="needs the column 'rewards'"):
+        algorithm.train()
+    algorithm.stop()
+
+
+def test_a_leak_in_an_offline_algorithm_is_found(store):
+    algorithm, kept = (
+        offline("BC", *bandit(store), dataset_num_iters_per_learner=1).build_algo(),
+        [],
+    )
+    module = algorithm.learner_group._learner.module["default_policy"]
+    next(module.children()).register_forward_hook(lambda *_: kept.append(bytes(50_000)))
+    found = check_memory_leaks(algorithm, repeats=6, max_num_trials=1, warmup=3)
+    assert 50_000 in [round(suspect.slope, -3) for suspect in found["policy"]]
     algorithm.stop()
 
 

@@ -1,5 +1,6 @@
 """Against the real Stable-Baselines3, beside its own buffers."""
 
+import pickle
 import shutil
 
 import gymnasium
@@ -90,10 +91,39 @@ def test_sb3_saves_and_loads_its_buffer(path, tmp_path):
     model.learn(20, reset_num_timesteps=False).replay_buffer.store.close()
     shutil.rmtree(path)
     with pytest.warns(UserWarning, match="temporary folder"):
-        model.load_replay_buffer(file)
+        assert pickle.loads(file.read_bytes()).size() == 60
+    assert not path.exists()
+    model.load_replay_buffer(file)
     assert distinct_transitions(model) == saved
     assert model.learn(20, reset_num_timesteps=False).replay_buffer.size() == 80
-    assert not path.exists()
+    assert model.replay_buffer.store.path == str(path)
+
+
+def test_runs_that_branch_from_a_saved_buffer_keep_to_their_own_paths(tmp_path):
+    def model_at(name):
+        env, sb3 = short_cartpole(), extra("stable_baselines3")
+        return sb3.DQN("MlpPolicy", env, buffer_size=999, **on_disk(tmp_path / name))
+
+    first, file = model_at("first").learn(20), tmp_path / "buffer.pkl"
+    first.save_replay_buffer(file)
+    first.learn(20).replay_buffer.flush()
+    with pytest.warns(UserWarning, match="no longer holds just what was saved"):
+        assert pickle.loads(file.read_bytes()).size() == 20
+    for name, steps in (("a", 4), ("b", 8), ("a", 12)):
+        branch = model_at(name)
+        branch.load_replay_buffer(file)
+        branch.learn(steps).replay_buffer.store.close()
+    assert [len(dr.open(tmp_path / name)) for name in ("first", "a", "b")] == [40, 32, 28]
+
+
+def test_recorded_actions_of_another_scale_give_a_warning(store, path):
+    env = extra("diskreplay.integrations.gymnasium").Recorder(gymnasium.make("Pendulum-v1"), store)
+    env.reset()
+    env.step(np.float32([2]))
+    store.resize(9)
+    model = extra("stable_baselines3").SAC("MlpPolicy", env, buffer_size=9, **on_disk(path))
+    with pytest.warns(UserWarning, match="from -2.0 to 2.0"):
+        model.replay_buffer.size()
 
 
 def test_a_killed_sb3_run_resumes_with_its_buffer(path):

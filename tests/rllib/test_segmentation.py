@@ -1,5 +1,6 @@
 import collections
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from scipy.stats import chisquare
 
 import diskreplay as dr
 from diskreplay.rllib import MultiAgentBatch, MultiAgentSegmentationBuffer, SegmentationBuffer
+from diskreplay.rllib.home import Home
 from tests import cli
 from tests.helpers import run_python
 
@@ -161,3 +163,22 @@ def test_a_state_keeps_a_tail_without_an_id():
         buffer.set_state(buffer.get_state())
         buffer.add(rows([2]))
         assert stored(buffer) == [[1, 2]]
+
+
+def test_a_multi_agent_state_loads_though_a_thread_adds_meanwhile(monkeypatch):
+    steps = {"obs": [0], "actions": [0], "rewards": [1], "terminateds": [True]}
+    flush = Home.flush
+
+    def flush_and_add(home):
+        flush(home)
+        (thread := threading.Thread(target=buffer.add, args=[steps])).start()
+        thread.join()
+
+    with MultiAgentSegmentationBuffer(2, 2, 10) as buffer, monkeypatch.context() as patch:
+        buffer.add(steps)
+        buffer.add(steps)
+        patch.setattr(Home, "flush", flush_and_add)
+        state = buffer.get_state()
+        patch.undo()
+        buffer.set_state(state)
+        assert len(state["buffers"]["default_policy"]["_storage"]) == 2

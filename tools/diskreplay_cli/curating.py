@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import click
 import numpy as np
 
 import diskreplay as dr
@@ -16,8 +17,12 @@ def tag(path: str, name: str | None, *, delete: bool, replace: bool, dry_run: bo
     if name is None:
         return {"tags": tags}
     if dry_run:
+        if delete and name not in tags:
+            raise click.UsageError(f"There is no tag {name!r} to delete.")
+        if name in tags and not (delete or replace):
+            raise click.UsageError(f"The tag {name!r} exists. Choose another, or add --replace.")
         others = {other: number for other, number in tags.items() if other != name}
-        return {"tags": others if delete else {name: version} | (others if replace else tags)}
+        return {"tags": others if delete else others | {name: version}}
     with dr.open(path, "a") as store:
         if delete:
             store.untag(name)

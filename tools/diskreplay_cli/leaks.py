@@ -115,6 +115,8 @@ def _check(file: Path, factory: str, config: dict[str, Any], options: Options) -
 
 
 def _usual(target: Any) -> list[str]:
+    if getattr(target, "offline_data", None) is not None:
+        return ["policy"]
     if hasattr(target, "workers") or hasattr(target, "env_runner_group"):
         return ["env", "policy", "rollout_worker"]
     return [name for name in _USUAL if getattr(target, name, None) is not None]

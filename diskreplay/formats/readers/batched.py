@@ -146,13 +146,13 @@ def _read_environments(
     if blocks.length(columns) > count:
         assembler.note("The last row of `obs` belongs to no step, and was left out.")
     assembler.note_if_no_final_obs(columns)
-    markers = assembler.choices.mapping.get("episode", ("episode_starts", *EPISODE_NAMES))
-    named = next((name for name in markers if name in columns), None)
+    mapped = assembler.naming.key("episode", {path: path for path in flattened(columns)}, where)
+    named = mapped or next((n for n in ("episode_starts", *EPISODE_NAMES) if n in columns), None)
     latest: dict[int, tuple[str, int, Any]] = {}
     begun = np.zeros(width, np.int64)
     for block in blocks.of(rows_between(columns, 0, count), where):
         shape = blocks.length(block), width
-        numbers = block[named].reshape(shape) if named else np.zeros(shape, int)
+        numbers = flattened(block)[named].reshape(shape) if named else np.zeros(shape, int)
         if named == "episode_starts":
             numbers = begun + (numbers != 0).cumsum(axis=0)
             begun = numbers[-1]

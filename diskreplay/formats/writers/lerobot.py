@@ -38,6 +38,8 @@ def write(export: Export, target: Path) -> None:
         )
     if export.listed["has_final_obs"].any() and export.schema.obs:
         export.note("This format has no final observations, so they were left out.")
+    if not export.listed["finished"].all():
+        export.note("This format does not mark unfinished episodes.")
     features = lerobot_features.of(export, fps)
     with contextlib.closing(_Files(target, features, fps, export)) as files:
         pieces = export.pieces([each.column.path for each in features if each.takes_packets])

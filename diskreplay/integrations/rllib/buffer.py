@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core import DEFAULT_AGENT_ID, DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
@@ -14,7 +16,7 @@ from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, PrioritizedEpiso
 from diskreplay import _options
 from diskreplay._arrays import from_tensor
 from diskreplay.errors import UsageError
-from diskreplay.integrations._buffer_store import BufferStore
+from diskreplay.integrations._buffer_store import BufferStore, calling
 from diskreplay.integrations.rllib.drawing import Drawn, EpisodeDraws
 from diskreplay.integrations.rllib.fragments import Joiner
 from diskreplay.sampling.selectors import Prioritized, Uniform
@@ -24,6 +26,14 @@ from diskreplay.store.store import handle_of
 _COUNTS = ("_num_timesteps_added", "_num_episodes_evicted", "sampled_timesteps")
 # As in R2D2, a sequence's priority is mostly its largest error, and for the rest its mean one.
 _SHARE_OF_LARGEST = 0.9
+
+
+class _Flush(RLlibCallback):
+    """So that no checkpoint is ahead of the buffer, and since Tune ends a trial by a kill."""
+
+    def on_train_result(self, *, algorithm: Any, **others: Any) -> None:
+        if isinstance(buffer := algorithm.local_replay_buffer, DiskEpisodeReplayBuffer):
+            buffer.flush()
 
 
 class _SearchableByName(ABCMeta):
@@ -72,6 +82,15 @@ class DiskEpisodeReplayBuffer(
         self._seed = np.random.randint(2**31)  # The algorithm's `seed` has set that generator.
         self._last: Drawn | None = None
         self._spaces: dict[str, Any] = {}
+        algorithm = calling(Algorithm)
+        self._normalizes_actions = algorithm is not None and algorithm.config.normalize_actions
+        if algorithm is not None:
+            if alpha and algorithm.config.num_learners > 1:
+                raise UsageError(
+                    "With several learners, RLlib returns errors in another order than the "
+                    "sample's, so priorities would go to the wrong steps. Set alpha to 0."
+                )
+            algorithm.callbacks.append(_Flush())
 
     def add(self, episodes: Any) -> None:
         """Add fragments of episodes. Each continues the one with its `id_`, if its `t` goes on."""
@@ -152,8 +171,7 @@ class DiskEpisodeReplayBuffer(
         if self._last is None or len(errors) != len(self._last.ids):
             raise UsageError(
                 f"Got {len(errors)} priorities, but the last sample that has had none has "
-                f"{len(self._last.ids) if self._last else 0} episodes. With several learners, "
-                "set alpha to 0."
+                f"{len(self._last.ids) if self._last else 0} episodes. Pass one for each, once."
             )
         if errors.ndim == 2 and errors.shape[1] > 1:
             places = np.arange(errors.shape[1])
@@ -175,17 +193,18 @@ class DiskEpisodeReplayBuffer(
     def get_state(self) -> dict[str, Any]:
         """Its counts, priorities and steps. A pickle of that holds the compressed files."""
         return {name: getattr(self, name) for name in _COUNTS} | {
-            "saved": self._saved()[1],
+            "saved": self._saved(),
             "burn_in": self._draws.burn_in,
             "sampler": self._draws.chooser.state_dict() if self._selector.alpha else None,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Take the store at its path back to a state of it. Without it, use a temporary copy."""
+        """Make the store at its path hold just what a state holds."""
         if "saved" not in state:
             raise UsageError("This is not the state of a DiskEpisodeReplayBuffer.")
         self.close()
-        self._load(self._path, state["saved"])
+        origin, frozen = state["saved"]
+        self._load((origin if self._path else None, frozen), self)
         for name in _COUNTS:
             setattr(self, name, state[name])
         if state["sampler"] is not None and self._selector.alpha:

@@ -4,9 +4,11 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
+from ray.rllib.core import Columns
 from ray.rllib.utils.spaces.space_utils import batch as stacked
 
 from diskreplay import _nested
+from diskreplay.errors import SchemaError
 from diskreplay.integrations._recording import as_json
 from diskreplay.integrations.rllib.drawing import OUTPUTS, TIMESTEP
 from diskreplay.store.store import Store
@@ -65,6 +67,11 @@ class Joiner:
             "truncateds": is_last & bool(fragment.is_truncated),
         }
         wanted = self._columns or {TIMESTEP, OUTPUTS}
+        if Columns.STATE_OUT in fragment.extra_model_outputs and OUTPUTS not in wanted:
+            raise SchemaError(
+                f"{self._store.path} was recorded without a module's states, which a recurrent "
+                "one needs. Use a new path."
+            )
         if TIMESTEP in wanted:
             columns[TIMESTEP] = np.arange(fragment.t_started, fragment.t)
         if OUTPUTS in wanted and (names := fragment.extra_model_outputs):

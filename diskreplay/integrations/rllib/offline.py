@@ -14,7 +14,9 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils import flatten_dict, force_list
 from ray.rllib.utils.minibatch_utils import MiniBatchRayDataIterator
 
+from diskreplay import _options
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.integrations._buffer_store import NORMALIZED
 from diskreplay.integrations._spaces import has_axes_of
 from diskreplay.integrations.rllib.drawing import EpisodeDraws
 from diskreplay.sampling.selectors import Uniform
@@ -83,7 +85,13 @@ class _Feed:
         self._connector = config.build_learner_connector(
             observation_space, action_space, learner.device
         )
-        is_raw = config.normalize_actions and not config.actions_in_input_normalized
+        is_normalized = config.actions_in_input_normalized or store.attrs.get(NORMALIZED)
+        is_raw = config.normalize_actions and not is_normalized
+        if config.get("beta", 1) and "rewards" not in store.schema:  # BC is MARWIL with beta 0.
+            raise SchemaError(
+                f"This algorithm needs the column 'rewards', but {store.path} has only "
+                f"{_options.listed(list(store.schema))}. Add it with add_column, or use BC."
+            )
 
         def adapt(batch: dict[str, Any]) -> dict[str, Any]:
             shape = batch["rewards"].shape
