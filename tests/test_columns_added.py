@@ -370,3 +370,9 @@ def test_an_episode_that_is_cut_hands_on_its_meta_unless_it_is_ended(store, is_e
         store.end_episode()
     store.add_step({"obs": 1, "x": 1, "terminateds": False})
     assert store.episodes()["meta"].tolist() == [{"task": "push"}, meta]
+
+
+def test_a_missing_next_obs_is_explained(store):
+    store.add_episode({"obs": [0, 1], "actions": [0, 0]})
+    with pytest.raises(KeyError, match="its final observation is stored"):
+        store.add_column("x", lambda own: own["next_obs"])

@@ -45,6 +45,11 @@ class BufferStore:
             multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
         (wanted, slack), stored = self._wanted_capacity(), store.capacity
         if not len(store):
+            if self._path is not None and self._is_resuming():
+                _options.warn(
+                    f"This run has taken steps before, but {store.path} is empty. If its buffer "
+                    "is elsewhere, give an absolute path."
+                )
             store.resize(wanted)
             store.update_attrs({NORMALIZED: self._normalizes_actions})
         elif stored is None or abs(stored - wanted) > slack:
@@ -64,6 +69,10 @@ class BufferStore:
 
     def _wanted_capacity(self) -> tuple[int, float]:
         """In steps, and by how many a store's may differ without a warning."""
+        raise NotImplementedError
+
+    def _is_resuming(self) -> bool:
+        """Whether the model that is using it has taken steps before."""
         raise NotImplementedError
 
     def _saved(self) -> Saved:

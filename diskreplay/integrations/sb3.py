@@ -168,6 +168,10 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         self._seed = np.random.randint(2**31)
         self._load(saved, getattr(model, "replay_buffer", None))
 
+    def _is_resuming(self) -> bool:
+        model = calling(off_policy.OffPolicyAlgorithm)
+        return model is not None and model.num_timesteps > self.n_envs
+
     def _wanted_capacity(self) -> tuple[int, float]:
         wanted = self.buffer_size * self.n_envs
         return wanted, max(_ROUNDING * wanted, self.n_envs)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,9 +80,21 @@ def add_column(
                     episode, has_final_row = reader.read(values.read_next, columns)
                 except GoneError:
                     raise patcher.conflict("steps were dropped from it") from None
-                advance(values.append(compute(episode), has_final_row=has_final_row))
+                advance(values.append(_computed(compute, episode), has_final_row=has_final_row))
                 patcher.look_if_due()
         patcher.commit()
+
+
+def _computed(compute: Callable[[dict[str, Any]], Any], episode: dict[str, Any]) -> Any:
+    try:
+        return compute(episode)
+    except KeyError as error:
+        if error.args == ("next_obs",):
+            error.add_note(
+                "An episode has 'next_obs' only if `columns` takes it in and its final observation "
+                "is stored, which many datasets lack. Use the rows of 'obs' from the second on."
+            )
+        raise
 
 
 class _Found(NamedTuple):

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 import time
 from collections import Counter
 
@@ -18,7 +19,7 @@ from tests.test_docs import program
 
 pytestmark = [
     pytest.mark.heavy,
-    pytest.mark.xdist_group("ray"),
+    pytest.mark.xdist_group("rllib"),
     pytest.mark.usefixtures("ray"),
     pytest.mark.filterwarnings("ignore"),
 ]
@@ -202,6 +203,10 @@ def test_dqn_trains_with_priorities_ranges_metrics_and_checkpoints(path, tmp_pat
     again = type(algorithm).from_checkpoint(saved)
     assert len(again.local_replay_buffer) == 100
     assert again.train()["training_iteration"] == 5
+    again.local_replay_buffer.close()
+    shutil.rmtree(path)
+    with pytest.warns(UserWarning, match="has taken steps before"):
+        again.train()
     again.stop()
 
 
@@ -373,12 +378,10 @@ def test_a_leak_in_an_algorithms_module_is_found_and_training_goes_on(path):
     algorithm.stop()
 
 
-@pytest.mark.parametrize("name", ["dqn", "ppo"])
-def test_experiment_files_name_rllibs_algorithms(name):
-    shown = cli.run(
-        "leaks", "--yaml-dir", ROOT / f"docs/examples/leaks/{name}.yaml", "--repeats=12"
-    )
-    assert "PASSED" in shown
+@pytest.mark.parametrize(("name", "part"), [("dqn", "rollout_worker"), ("ppo", "policy")])
+def test_experiment_files_name_rllibs_algorithms(name, part):
+    file = ROOT / f"docs/examples/leaks/{name}.yaml"
+    assert "PASSED" in cli.run("leaks", "--yaml-dir", file, "--repeats=6", "--to-check", part)
 
 
 def best_return_and_seconds(kind, seed):

@@ -153,8 +153,10 @@ def test_loading_a_model_never_touches_the_store(path, tmp_path):
     assert (len(buffer.store), buffer.store.capacity) == (84, 1000)
     buffer.store.close()
     shutil.rmtree(path)
-    load(tmp_path / "model")
+    model = load(tmp_path / "model", short_cartpole())
     assert not path.exists()
+    with pytest.warns(UserWarning, match="has taken steps before"):
+        model.learn(4, reset_num_timesteps=False)
 
 
 def test_after_a_preemption_the_usual_calls_roll_the_buffer_back_in_place(path, tmp_path):

@@ -51,18 +51,20 @@ def command_section() -> str:
 
 
 def _prose(doc: str) -> str:
-    text, _, arguments = doc.partition("Args:\n")
+    text, listed = doc.partition("Args:\n")[0], _arguments(doc)
     paragraphs = [textwrap.fill(" ".join(each.split()), 100) for each in text.strip().split("\n\n")]
-    items = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", arguments, re.MULTILINE)
-    listed = "".join(_item(Entry(name, "", about)) for name, about in items)
     return "\n\n".join([*paragraphs, *(["Arguments:", listed] if listed else [""])])
 
 
+def _arguments(doc: str) -> str:
+    items = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", doc.partition("Args:\n")[2], re.MULTILINE)
+    return "".join(_item(Entry(name, "", about)) for name, about in items)
+
+
 def _item(entry: Entry) -> str:
-    about = textwrap.fill(
-        " ".join(entry.doc.split()), 100, initial_indent="  ", subsequent_indent="  "
-    )
-    head = f"- `{entry.name}{entry.rest}`"
+    text = " ".join(entry.doc.partition("Args:\n")[0].split())
+    about = textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ")
+    head, listed = f"- `{entry.name}{entry.rest}`", textwrap.indent(_arguments(entry.doc), "  ")
     if len(head) + len(about) <= 100:
-        return f"{head}{about and ':'}{about[1:]}\n"
-    return f"{head}:\n{about}\n" if about else f"{head}\n"
+        return f"{head}{about and ':'}{about[1:]}\n{listed}"
+    return f"{head}:\n{about}\n{listed}" if about else f"{head}\n"

@@ -210,6 +210,7 @@ class DiskEpisodeReplayBuffer(
         if state["sampler"] is not None and self._selector.alpha:
             self._draws.set_burn_in(state["burn_in"])
             self._draws.chooser.load_state_dict(state["sampler"])
+            self.flush()
 
     def flush(self) -> None:
         """On return, its steps and priorities survive a power loss."""
@@ -240,6 +241,9 @@ class DiskEpisodeReplayBuffer(
 
     def _count_episodes(self) -> int:
         return handle_of(self.store).read(lambda steps: len(steps.live_episodes()))
+
+    def _is_resuming(self) -> bool:
+        return bool(getattr(calling(Algorithm), "iteration", 0))
 
     def _wanted_capacity(self) -> tuple[int, float]:
         return self.capacity, 0
