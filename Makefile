@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Compiling every module of torch and Ray takes minutes, and few of them are ever imported.
+INSTALL := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
 CONDA_VENV := .cache/conda-venv
 SANITIZED := .cache/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -16,11 +17,12 @@ demo: $(VENV)/.has-package
 # Three workers keep two cores busy, since tests also wait for the disk and for timers.
 test: $(VENV)/.has-test
 	HYPOTHESIS_PROFILE=$${HYPOTHESIS_PROFILE:-brief} \
-		$(BIN)/pytest -q -n 3 --dist worksteal -m "not heavy and not soak"
+		$(BIN)/pytest -q -n 3 --dist worksteal -m "not heavy and not soak" $(TESTS)
 
-# The quick tests on the kernels' NumPy twins, as where there is no compiler.
+# The quick tests of reading and drawing on the kernels' NumPy twins, as where there is no compiler.
 test-twins:
-	DISKREPLAY_KERNELS=numpy $(MAKE) test
+	DISKREPLAY_KERNELS=numpy $(MAKE) test TESTS="--ignore=tests/formats \
+		--ignore-glob='tests/test_cli*' --ignore=tests/test_leaks.py --ignore=tests/test_report.py"
 
 # The kernels' tests, and those that give them damaged stores, under GCC's sanitizers.
 test-sanitized: $(VENV)/.has-test

@@ -4,6 +4,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools/servers/from-conda-forge.sh lerobot python=3.12 'pytorch-cpu<2.12' torchvision torchcodec pip
-.cache/lerobot/bin/python -m pip install --quiet --disable-pip-version-check \
+.cache/lerobot/bin/python -m pip install --no-compile --quiet --disable-pip-version-check \
   'lerobot[dataset]==0.7.1' 'zarr<3'
 touch .cache/lerobot/ready
