@@ -131,7 +131,11 @@ def first_release(tmp_path_factory):
         pytest.skip("this checkout lacks the first release's commit")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder := tmp_path_factory.mktemp("release"), filter="data")
-    prelude = "import sys, diskreplay as dr\nassert dr.__version__ == '1.0.0'\n"
+    prelude = """
+import os, sys, diskreplay as dr
+assert dr.__version__ == "1.0.0"
+vars(os).setdefault("RWF_NOWAIT", 0)  # That release needs it, and conda's Python lacks it.
+"""
     return lambda code, *paths: subprocess.check_output(
         [sys.executable, "-c", prelude + code, *paths], cwd=folder, text=True
     ).splitlines()
