@@ -14,6 +14,7 @@ from diskreplay.errors import GoneError, SchemaError, UnknownError
 from diskreplay.formats.flattening import flat_episode
 from diskreplay.offline import scanning
 from diskreplay.read.selection import Selection
+from diskreplay.segment.basis import basis_of
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
@@ -121,12 +122,12 @@ def _blocks(
 def _episodes(
     pinned: Callable[[], Store], newest: Callable[[], Store], names: list[str], listed: _Listed
 ) -> Iterator[dict[str, Array]]:
-    """A step never changes, so after a merge any version that still has it will do."""
+    """After a merge, any version will do that still has a step, under the same columns."""
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(pinned())
-        version, store_id = store.version, handle_of(store).index.store_id
+        version, origin = store.version, _origin(store)
         for number, first, length, has_final_obs in zip(
-            *(listed[key].tolist() for key in ("id", "first", "length", "has_final_obs")),
+            *(listed[key].tolist() for key in ("id", "evicted", "length", "has_final_obs")),
             strict=True,
         ):
             own = names if has_final_obs else [name for name in names if name != NEXT_OBS]
@@ -138,9 +139,10 @@ def _episodes(
                 except GoneError:
                     stack.close()
                     store = stack.enter_context(newest())
-                    if handle_of(store).index.store_id != store_id:
+                    if _origin(store) != origin:
                         raise GoneError(
-                            f"{store.path} now holds another store. Call read_episodes again."
+                            f"{store.path} now holds another store, or other columns, or has been "
+                            "restored. Call read_episodes again."
                         ) from None
                 except UnknownError as error:
                     raise GoneError(
@@ -148,6 +150,12 @@ def _episodes(
                         "or deleted, and collected. Tag the version, and pass that as `version`."
                     ) from error
             yield flat_episode(columns, scanning.schema_of(store))
+
+
+def _origin(store: Store) -> object:
+    """While this stays, a step's values do."""
+    handle = handle_of(store)
+    return handle.index.store_id, basis_of(handle.index, handle.name)
 
 
 def _block(listed: _Listed, episodes: list[dict[str, Array]]) -> Any:

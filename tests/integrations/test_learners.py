@@ -253,9 +253,9 @@ def test_workers_draw_a_mixture_and_transform_it(filled):
         dataset = ours.BatchDataset(mixture, 4, transform=lambda batch: batch["obs"] // 20)
         forked = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
         loader = torch.utils.data.DataLoader(dataset, None, **forked)
-        found.append(torch.stack(list(loader)))
+        found.append(torch.stack([batch for _ in range(10) for batch in loader]))
     assert torch.equal(*found)
-    assert (len(loader), set(found[0].sum(1).tolist())) == (50, {2, 3})
+    assert (len(loader), set(found[0].sum(1).tolist())) == (5, {2, 3})
     assert found[0].mean() == pytest.approx(2 / 3, abs=0.05)
     with pytest.raises(ValueError, match="with replacement"):
         ours.BatchDataset(Mixture([dr.Sampler(filled, selector=dr.Shuffled())]), 4)

@@ -126,6 +126,18 @@ def test_a_copy_through_ray_data_is_exact(data, store, path, tmp_path):
     assert list((tmp_path / "copy/staging").iterdir()) == []
 
 
+def test_a_dataset_does_not_move_on_to_replaced_values(data, store, path):
+    for number in range(2):
+        store.add_episode({"obs": [number], "rewards": [1]})
+        store.flush()
+    dataset = data.read_episodes(path)
+    store.add_column("rewards", lambda own: 2 * own["rewards"], replace=True)
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    with pytest.raises(Exception, match="other columns"):
+        dataset.take_all()
+
+
 def test_a_dataset_stays_at_its_version_through_adds_merges_and_collection(data, store, path):
     for number in range(6):
         store.add(rows(range(10 * number, 10 * number + 4)), stream=number)
