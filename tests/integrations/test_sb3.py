@@ -184,12 +184,12 @@ def test_after_a_preemption_the_usual_calls_roll_the_buffer_back_in_place(path, 
 
 def test_loading_a_buffer_leaves_the_other_tables_and_their_writers_alone(path, tmp_path):
     model = model_on("DQN", short_cartpole, 2, **on_disk(path))
-    model.save_replay_buffer(tmp_path / "buffer")
-    model.learn(100, reset_num_timesteps=False)
     with dr.open(path, "a") as store:
         scores = store.table("scores")
         scores.add_step({"score": 1.0, "terminateds": False})
         scores.flush()
+        model.save_replay_buffer(tmp_path / "buffer")
+        model.learn(100, reset_num_timesteps=False)
         scores.add_step({"score": 2.0, "terminateds": False})
         model.load_replay_buffer(tmp_path / "buffer")
         scores.add_step({"score": 3.0, "terminateds": False})
