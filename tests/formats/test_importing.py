@@ -179,6 +179,27 @@ def test_a_null_in_a_list_is_noted(tmp_path, path):
     np.testing.assert_equal(column(path, "obs"), [[[np.nan, 1]]])
 
 
+@pytest.mark.parametrize(
+    ("header", "first", "second", "lengths", "is_noted"),
+    [
+        ("episode", "0", "0", [2], True),
+        ("done", "0", "1", [2], True),
+        ("episode", "0", "1", [1, 1], False),
+        ("episode,done", "0,1", "0,1", [1, 1], False),
+        ("episode,t", "0,0", "0,1", [2], False),
+    ],
+)
+def test_an_episode_that_may_be_of_two_runs_is_noted(
+    tmp_path, path, header, first, second, lengths, is_noted
+):
+    (logs := tmp_path / "logs").mkdir()
+    for name, cells in (("a.csv", first), ("b.csv", second)):
+        (logs / name).write_text(f"obs,action,reward,{header}\n1,2,3,{cells}\n")
+    notes = import_dataset(logs, path)["notes"]
+    assert dr.open(path).episodes()["length"].tolist() == lengths
+    assert any("one file into another" in note for note in notes) == is_noted
+
+
 def test_actions_may_be_words(tmp_path, path):
     rows = [[1, step, 1, 1, word, 1, 0] for step, word in enumerate(["ask", "yes", "no"])]
     import_dataset(written(tmp_path / "log", csv(rows)), path)

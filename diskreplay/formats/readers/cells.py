@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
+from diskreplay.formats.readers.records import Place
 
 _WORDS = {
     **dict.fromkeys(["true", "yes", "wahr", "vrai"], 1.0),
@@ -26,10 +27,10 @@ class Cells:
 
     def __init__(self) -> None:
         # A value with a comma that may mark thousands; and whether another shows that it does not.
-        self._doubtful: tuple[str, str] | None = None
+        self._doubtful: tuple[str, Place] | None = None
         self._has_decimal_commas = self._has_decimal_points = False
 
-    def numbers(self, name: str, cells: Sequence[Any], places: Sequence[str]) -> Array:
+    def numbers(self, name: str, cells: Sequence[Any], places: Sequence[Place]) -> Array:
         """Float64 rows, which are NaN where a cell is empty."""
         values = []
         for cell, where in zip(cells, places, strict=True):
@@ -58,7 +59,7 @@ class Cells:
                 "thousands. Save the numbers with decimal points, and with no other marks."
             )
 
-    def number(self, cell: Any, where: str) -> Any:
+    def number(self, cell: Any, where: Place) -> Any:
         """A float or an array of them; None if the cell is empty."""
         if isinstance(cell, list):
             return np.array(cell, np.float64)
@@ -94,7 +95,7 @@ def holds_numbers(cells: Sequence[Any]) -> bool:
     has_empty_lists = False
     for cell in cells:
         try:
-            number = Cells().number(cell, "")
+            number = Cells().number(cell, Place(""))
         except (ValueError, TypeError, OverflowError):
             return False
         if number is not None and np.size(number):

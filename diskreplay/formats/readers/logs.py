@@ -23,7 +23,7 @@ from diskreplay.formats.columns import Columns
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.readers import cells, records
 from diskreplay.formats.readers.integers import FIRST_INEXACT, Integers
-from diskreplay.formats.readers.records import Record, plain_name
+from diskreplay.formats.readers.records import Place, Record, plain_name
 from diskreplay.formats.readers.roles import Roles
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.store.opening import open as open_store
@@ -35,7 +35,7 @@ _CELLS_LOOKED_AT = 25
 _MEASURES = ("obs", "next_obs", "rewards")
 
 # Where each row is, and each column's cells.
-_Block = tuple[Sequence[str], Mapping[str, Any]]
+_Block = tuple[Sequence[Place], Mapping[str, Any]]
 
 
 def read_csv(source: Path, assembler: Assembler) -> None:
@@ -52,11 +52,11 @@ def read_json_lines(source: Path, assembler: Assembler) -> None:
 
 def read_columns(parts: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
     """Blocks of Parquet, each with the name of its file."""
-    flat = ((name, _dotted(block, name)) for name, block in parts)
-    _read((([name] * len(next(iter(block.values()))), block) for name, block in flat), assembler)
+    flat = ((Place(name), _dotted(block, Place(name))) for name, block in parts)
+    _read((([file] * len(next(iter(block.values()))), block) for file, block in flat), assembler)
 
 
-def _dotted(row: Mapping[str, Any], where: str, prefix: str = "") -> dict[str, Any]:
+def _dotted(row: Mapping[str, Any], where: Place, prefix: str = "") -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in row.items():
         name = prefix + plain_name(key)
@@ -112,13 +112,14 @@ class _Log:
         self._origin: int | None = None
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._episode_numbers: dict[Any, int] = {}
-        # For each block: every row's episode, its step, and whether it is only a final observation.
-        self._keys: list[tuple[Array, Array, Array]] = []
+        self._file_numbers: dict[str, int] = {}
+        # For each block: every row's episode, step, file, and whether it is a final observation.
+        self._keys: list[tuple[Array, Array, Array, Array]] = []
 
-    def take(self, places: Sequence[str], block: Mapping[str, Any]) -> None:
+    def take(self, places: Sequence[Place], block: Mapping[str, Any]) -> None:
         block = {name: own for name, own in block.items() if not self._roles.is_dropped(name)}
         if not self._by_role:
-            self._first_place = places[0]
+            self._first_place = str(places[0])
             self._begin(block)
         if new := block.keys() - self._is_numeric.keys():
             raise FormatError(
@@ -158,13 +159,15 @@ class _Log:
                 first = np.nan_to_num(arrays[name].flat[0])
                 self._origin = int(first) if abs(first) >= FIRST_INEXACT else 0
             steps = _offsets(arrays[name], self._origin) + rests.get(name, 0)
-        self._keys.append((episodes, steps, is_final))
+        known = self._file_numbers
+        files = np.array([known.setdefault(place.file, len(known)) for place in places], np.int32)
+        self._keys.append((episodes, steps, files, is_final))
         spilled = {f"_{name}": array for name, array in arrays.items()}
         self._spill.add_episode(spilled | {f"+{name}": rest for name, rest in rests.items()})
 
     def hand_over(self) -> None:
         self._cells.refuse_doubtful_commas()
-        episodes, steps, is_final = map(np.concatenate, zip(*self._keys, strict=True))
+        episodes, steps, files, is_final = map(np.concatenate, zip(*self._keys, strict=True))
         keys = list(self._episode_numbers) or [None]
         ranks = np.argsort(
             sorted(range(len(keys)), key=lambda number: in_natural_order(keys[number]))
@@ -176,6 +179,9 @@ class _Log:
         )
         episodes, steps, is_final = episodes[order], steps[order], is_final[order]
         stops = self._stops(episodes, steps, is_final, keys)
+        # Where an episode's next row is in another file, and no step number says that it follows.
+        is_seam = np.append(np.diff(files[order]) != 0, False) & ("step" not in self._by_role)
+        is_seam[np.subtract(stops, 1)] = False
         sampler = Sampler(self._spill)
         ids = sampler.ids()[order]
         row_bytes = sum(int(np.prod(shape)) * 8 for shape in self._shapes.values()) + 64
@@ -185,6 +191,11 @@ class _Log:
                 first, last = start + rows.start, start + rows.stop
                 columns = self._columns(sampler.get(ids[first : last + has_final]), last - first)
                 self._assembler.keyed(columns, [(start, key)] * (last - first), _meta)
+                if (is_seam[first:last] & ~blocks.ends(blocks.with_flags(columns))).any():
+                    self._assembler.note(
+                        "Episodes were taken to go on from one file into another. If each file is "
+                        "a run of its own, import them one by one."
+                    )
             if has_final or not set(FLAGS) & self._by_role.keys():
                 self._assembler.finish((start, key))
 
@@ -218,7 +229,7 @@ class _Log:
                 self._assembler.note(f"{name!r} has lists of objects, and is kept as JSON text.")
         self._integers = Integers(untyped, self._assembler.note)
 
-    def _array(self, name: str, column: Any, places: Sequence[str]) -> Array:
+    def _array(self, name: str, column: Any, places: Sequence[Place]) -> Array:
         if not self._is_numeric[name]:
             return cells.as_text(column.tolist() if isinstance(column, np.ndarray) else column)
         array: Array = column if _is_typed(column) else self._cells.numbers(name, column, places)
@@ -254,7 +265,8 @@ class _Log:
                 row = int(np.argmax(distances == 0))
                 step = steps[row] + (self._origin or 0)
                 raise FormatError(
-                    f"Episode {keys[episodes[row]]!r} has step {step:g} twice. Remove one."
+                    f"Episode {keys[episodes[row]]!r} has step {step:g} twice. Remove one; or if "
+                    "each file is a run of its own, import them one by one."
                 )
             if len(np.unique(distances[distances > 0])) > 1:
                 note(

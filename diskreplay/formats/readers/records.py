@@ -8,14 +8,25 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 from diskreplay.formats.files import texts
 
+
+class Place(NamedTuple):
+    """Where a row is. It prints as messages say it."""
+
+    file: str
+    within: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.within} {self.file}".lstrip()
+
+
 # Where it is, its values by name, and its size in characters.
-Record = tuple[str, dict[str, Any], int]
+Record = tuple[Place, dict[str, Any], int]
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
@@ -33,7 +44,7 @@ def json_lines(source: Path) -> Iterator[Record]:
         for number, line in enumerate(text, 1):
             if not (line := line.strip("\ufeff\x1a \t\r\n")):
                 continue
-            where = f"line {number:,} of {name}"
+            where = Place(name, f"line {number:,} of")
             if line.startswith("["):
                 yield from _array_items(name, itertools.chain([line, "\n"], text))
                 break
@@ -60,7 +71,7 @@ def _array_items(name: str, lines: Iterable[str]) -> Iterator[Record]:
     text, decoder, end = held.getvalue().rstrip("\x1a \t\r\n"), json.JSONDecoder(), 0
     held.close()
     for number in itertools.count(1):
-        where = f"item {number:,} of the JSON array in {name}"
+        where = Place(name, f"item {number:,} of the JSON array in")
         if _ARRAY_END.fullmatch(text, end or 1):
             return
         if (before := (_COMMA if end else _BRACKET).match(text, end)) is None:
@@ -110,7 +121,7 @@ def csv_rows(
             cells = [cell.strip().strip("\x1a") for cell in cells]
             if not any(cells) or cells == ["```"] or list(map(plain_name, cells)) == header:
                 continue
-            where = f"line {number:,} of {name}"
+            where = Place(name, f"line {number:,} of")
             pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
             if any(cell for key, cell in pairs[1:] if not key):
                 raise FormatError(

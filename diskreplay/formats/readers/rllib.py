@@ -47,8 +47,8 @@ def read_json(source: Path, assembler: Assembler) -> None:
             )
             steps.clear()
 
-    for where, record, length in itertools.chain.from_iterable(map(records.json_lines, files)):
-        kind = record.pop("type", None)
+    for place, record, length in itertools.chain.from_iterable(map(records.json_lines, files)):
+        where, kind = str(place), record.pop("type", None)
         if kind == "MultiAgentBatch" or "policy_batches" in record:
             for policy, batch in record["policy_batches"].items():
                 _add(
