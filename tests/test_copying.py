@@ -123,6 +123,15 @@ def test_the_environment_comes_along_while_it_describes_the_columns(store, path,
         assert list(part.environment) == ["id", "action_space"]
 
 
+def test_terminal_states_outlast_a_choice_of_columns(store, path, tmp_path):
+    store.add_episode({"obs": [0, 1, 2], "actions": [0, 1], "terminateds": [False, True]})
+    store.flush()
+    dr.copy(path, tmp_path / "part", columns=["obs"])
+    import_dataset(tmp_path / "part", tmp_path / "imported")
+    batch = everything(dr.Sampler(dr.open(tmp_path / "imported"), dr.Transitions(gamma=0.5)))
+    assert (batch["discounts"].tolist(), "actions" in batch) == ([0.5, 0], False)
+
+
 def test_a_buffer_of_rllib_is_copied_whole(path, tmp_path):
     with ReplayBuffer(10, path=path) as buffer:
         for number in range(4):

@@ -114,6 +114,22 @@ def test_a_mixture_keeps_its_shares_and_routes_updates_back(samplers):
     assert [uneven.sample(4)["sources"].sum() for _ in range(3)] == [3, 2, 3]
 
 
+def test_a_mixtures_step_ids_lead_back_to_their_source(store):
+    tables = [store.table(name) for name in "ab"]
+    for table in tables:
+        table.add_episode({"obs": [0, 1, 2]})
+    samplers = [
+        dr.Sampler(table, dr.Windows(4), dr.Prioritized(alpha=1), extras=["step_ids"], seed=0)
+        for table in tables
+    ]
+    batch = (mixture := Mixture(samplers)).sample(200)
+    assert ((batch["step_ids"] == -1) == ~batch["mask"]).all()
+    is_chosen = batch["mask"] & (batch["obs"] != batch["sources"][:, None])
+    mixture.update_priorities(batch["step_ids"][is_chosen], np.zeros(is_chosen.sum()))
+    for source, sampler in enumerate(samplers):
+        assert np.mean(sampler.sample(200)["ids"] == sampler.ids()[source]) > 0.95
+
+
 def test_a_mixture_resumes_and_refuses_batches_that_differ(samplers, store):
     mixture = Mixture(samplers, [0.3, 0.7])
     mixture.sample(5)

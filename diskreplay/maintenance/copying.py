@@ -56,7 +56,7 @@ def copy(
         source: A store. Its writers may go on.
         target: A new or empty folder, or a URL.
         episodes: Copy only the episodes with these ids.
-        columns: Copy only these, or parts of them such as "obs/state".
+        columns: Copy only these, or parts of them such as "obs/state". `terminateds` always comes.
         version: A tag or a number. By default it is the newest.
         codecs: Other codecs for some columns, as in `open`; None is lossless. Frames whose codec
             stays keep their bytes.

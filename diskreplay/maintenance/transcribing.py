@@ -15,7 +15,7 @@ from diskreplay.segment import encoding, timeslices
 from diskreplay.segment.column import Column, infer_column
 from diskreplay.segment.frames.options import Codecs
 from diskreplay.segment.paths import leaves, pruned
-from diskreplay.segment.schema import Schema, stored_schema
+from diskreplay.segment.schema import TERMINATEDS, Schema, stored_schema
 from diskreplay.storage.backend import Backend, Bytes
 from diskreplay.storage.index import Index, Segment
 from diskreplay.write import compaction
@@ -49,6 +49,8 @@ def schema_for(old: Schema, choice: Choice) -> Schema:
         raise SchemaError(f"columns must name at least one stored column, got {choice.columns}.")
     if _has_gap(tree):
         raise SchemaError("A copy cannot leave out some members of a tuple. Name all of it.")
+    if old.terminateds is not None:  # Or exports and learners would bootstrap past terminal states.
+        paths = leaves(tree := pruned(old.tree, [*stored, (TERMINATEDS,)]))
     columns = [replace(old.columns[path], revision="") for path in paths]
     new = Schema(tree, columns, items=old.holds_items)
     changed = {}

@@ -19,9 +19,9 @@ from diskreplay.segment.schema import check_priorities
 class Mixture:
     """Batches with a fixed share from each sampler, such as half offline and half online.
 
-    Rows come in the order of the samplers, and `sources` says whose each is. `ids` are the
-    mixture's own: a step's id times the number of samplers, plus its source. If any sampler is
-    prioritized, the rows of the others get `weights` of 1.
+    Rows come in the order of the samplers, and `sources` says whose each is. `ids`, and the extra
+    `step_ids`, are the mixture's own: a step's id times the number of samplers, plus its source.
+    If any sampler is prioritized, the rows of the others get `weights` of 1.
 
     Args:
         samplers: Their batches need the same keys and shapes; `columns` can see to that.
@@ -134,6 +134,9 @@ class Mixture:
                     "that column out."
                 )
             batch["ids"], count = batch["ids"] * len(self._samplers) + source, len(batch["ids"])
+            if "step_ids" in batcher_of(self._samplers[source]).extras:
+                own = batch["step_ids"]
+                batch["step_ids"] = np.where(own < 0, own, own * len(self._samplers) + source)
             ones = {"weights": np.ones(count, np.float32)} if weighted else {}
             batches[source] = ones | batch | {"sources": np.full(count, source)}
         self._refuse_differences(batches)

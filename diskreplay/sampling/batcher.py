@@ -51,7 +51,7 @@ class Batcher:
         self.has_seed = has_seed
         self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self.is_closed = False
-        self._columns, self._extras = columns, extras
+        self._columns, self.extras = columns, extras
         self._episode_ids = episode_ids
         self._ahead: ReadAhead | None = None
         # Batches that were read ahead under another one have stale values.
@@ -240,7 +240,7 @@ class Batcher:
                 schema,
                 self.view,
                 self._columns,
-                self._extras,
+                self.extras,
                 weighted=weighted,
                 among=self.engine.among,
             )

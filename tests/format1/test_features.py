@@ -14,7 +14,7 @@ import diskreplay as dr
 from diskreplay.offline import Mixture
 from tests.format1 import contents, features, stock_reader
 from tests.format1.features import LENGTH, level
-from tests.helpers import ROOT, files
+from tests.helpers import ROOT, files, unavailable
 
 LIVE = [(n, t) for n in range(4) for t in range(LENGTH)][1:]
 
@@ -128,7 +128,7 @@ def first_release(tmp_path_factory):
     """Gives what some code prints there."""
     command = ["git", "archive", "b2c8e55", "diskreplay"]
     if (archive := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
-        pytest.skip("this checkout lacks the first release's commit")
+        unavailable("this checkout lacks the first release's commit")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder := tmp_path_factory.mktemp("release"), filter="data")
     prelude = """
@@ -161,7 +161,12 @@ def test_the_first_release_refuses_each_feature_by_name(first_release, tmp_path)
             change(store)
     code = """
 for path in sys.argv[1:]:
-    for call in (lambda p: dr.open(p).episode(0)["x"], lambda p: dr.open(p, "a"), dr.compact):
+    for call in (
+        lambda p: dr.open(p).episode(0)["x"],
+        lambda p: dr.open(p, "a"),
+        dr.compact,
+        lambda p: dr.gc(p, grace=0),
+    ):
         try:
             print(call(path))
         except dr.DiskReplayError as error:
@@ -171,7 +176,7 @@ for path in sys.argv[1:]:
     printed = first_release(code, *(tmp_path / name for name in changes))
     for name in changes:
         read = "[1]" if name in ("counting", "restore") else repr(name)
-        assert [printed.pop(0) for _ in range(3)] == [read, repr(name), repr(name)]
+        assert [printed.pop(0) for _ in range(4)] == [read, *[repr(name)] * 3]
     after = files(tmp_path)
     assert before.items() <= after.items()
     # Its merge is refused only at the commit, which leaves a file for the next collection.
@@ -192,3 +197,20 @@ dr.compact(sys.argv[1])
     assert first_release(code, path) == ["[[1, 2], [3, 4], [9, 9], [9, 9]]"]
     store.refresh()
     assert (len(store), store.attrs, dr.verify(path, deep=True)["ok"]) == (9, {"fps": 30}, True)
+
+
+def test_the_first_release_reads_the_steps_but_refuses_newer_priorities(first_release, store, path):
+    store.add_episode({"obs": [1, 2]})
+    store.flush()
+    with dr.Sampler(store, selector=dr.Prioritized(name="run")) as sampler:
+        sampler.update_priorities(sampler.ids(), [3])
+    code = """
+store = dr.open(sys.argv[1])
+print(store.episode(0)["obs"])
+try:
+    dr.Sampler(store, selector=dr.Prioritized(name="run"))
+except dr.DiskReplayError as error:
+    print("needs a newer diskreplay" in str(error))
+"""
+    before = files(path)
+    assert (first_release(code, path), files(path)) == (["[1 2]", "True"], before)

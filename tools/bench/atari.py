@@ -82,7 +82,7 @@ def sampling(folder: Path) -> Iterator[Result]:
     shutil.rmtree(raw)
 
 
-def writing(folder: Path) -> Iterator[Result]:
+def writing(folder: Path) -> Iterator[Result | str]:
     """All 200,000 steps, until they are on the disk. zstd only compresses, on one core."""
     data = workloads.load("atari", workloads.FULL_SIZE["atari"])
     columns, episodes = (
@@ -116,6 +116,10 @@ def writing(folder: Path) -> Iterator[Result]:
         "zstd": lambda: seconds(zstd),
     }
     yield from against("writing atari, synced", medians(timers, 3))
+    ours()
+    raw = sum(column.nbytes for column in columns.values())
+    stored = sum(file.stat().st_size for file in target.rglob("*") if file.is_file())
+    yield f"Atari's {raw / 1e6:,.0f} MB take {stored / 1e6:.1f} MB: {raw / stored:.1f} times less"
 
 
 def reading_ahead(folder: Path) -> Iterator[Result]:
