@@ -52,7 +52,7 @@ def restart(here, there):
 
 
 def injected(here, there):
-    return injection.run(here, every=47)
+    return injection.run(here, injection.SCENARIO, every=47)
 
 
 def damaged(here, there):
