@@ -258,8 +258,12 @@ def test_what_is_no_such_stack_is_refused(size):
 
 
 def test_images_with_their_channels_elsewhere_are_refused():
+    class Endless(Pictures):  # At an episode's end, SB3 itself fails before it adds.
+        def step(self, action):
+            return self.start, 1.0, False, False, {}
+
     vec = extra("stable_baselines3.common.vec_env")
-    env = vec.VecNormalize(vec.DummyVecEnv([Pictures]), norm_obs=False)
+    env = vec.VecNormalize(vec.DummyVecEnv([Endless]), norm_obs=False)
     with pytest.raises(dr.SchemaError, match="VecTransposeImage inside VecNormalize"):
         extra("stable_baselines3").DQN("MlpPolicy", env, buffer_size=99, **on_disk()).learn(4)
 
