@@ -45,5 +45,5 @@ def test_a_workload_comes_back_bit_for_bit(path, name, steps):
             for column in expected:
                 assert batch[column].tobytes() == expected[column][rows].tobytes()
     if name == "atari":
-        on_disk = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+        on_disk = workloads.size_on_disk(path)
         assert on_disk <= sum(data[column].nbytes for column in workloads.STEP_COLUMNS) / 30

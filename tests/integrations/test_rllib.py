@@ -297,7 +297,7 @@ def test_bc_learns_the_chosen_episodes_actions_in_rllibs_scale(store, updates):
     options = {"dataset_num_iters_per_learner": updates}
     options["input_read_method_kwargs"] = {"episodes": [0], "cache": "10MB"}
     config = offline("BC", store, extra("gymnasium.spaces").Box(0, 4, (1,)), **options)
-    # At a higher rate, the mean jumps once the policy's variance has become small.
+    # At a higher rate, the mean can jump away late in training.
     algorithm = config.training(lr=0.002).build_algo()
     while (
         algorithm.train()["learners"]["default_policy"]["num_module_steps_trained_lifetime"] < 6400

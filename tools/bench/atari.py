@@ -84,7 +84,7 @@ def sampling(folder: Path) -> Iterator[Result]:
 
 def writing(folder: Path) -> Iterator[Result | str]:
     """All 200,000 steps, until they are on the disk. zstd only compresses, on one core."""
-    data = workloads.load("atari", workloads.FULL_SIZE["atari"])
+    data = workloads.stored("atari", folder)
     columns, episodes = (
         {name: data[name] for name in workloads.STEP_COLUMNS},
         list(workloads.episodes(data)),
@@ -116,9 +116,8 @@ def writing(folder: Path) -> Iterator[Result | str]:
         "zstd": lambda: seconds(zstd),
     }
     yield from against("writing atari, synced", medians(timers, 3))
-    ours()
     raw = sum(column.nbytes for column in columns.values())
-    stored = sum(file.stat().st_size for file in target.rglob("*") if file.is_file())
+    stored = workloads.size_on_disk(folder / "atari")
     yield f"Atari's {raw / 1e6:,.0f} MB take {stored / 1e6:.1f} MB: {raw / stored:.1f} times less"
 
 

@@ -84,11 +84,11 @@ def _beside_lerobot(folder: Path, episodes: Iterable[Frames]) -> Iterator[Result
             return answer
 
         ask()
-        theirs = _size(folder / "lerobot")
+        theirs = workloads.size_on_disk(folder / "lerobot")
         quality = footage.psnr(np.load(folder / "decoded.npy"), originals)
         samplers = {name: _sampler(folder / name, cache=0) for name in _CODECS}
         for name in _CODECS:
-            ours, decoded = _size(folder / name), _frames(folder / name)
+            ours, decoded = workloads.size_on_disk(folder / name), _frames(folder / name)
             own = f"{footage.psnr(decoded, originals):.1f} dB" if _CODECS[name] else "exact"
             yield (
                 f"| {label}, size as {name} | {ours / 1e6:.1f} MB, {own} | LeRobot | "
@@ -128,7 +128,3 @@ def _sampler(path: Path, cache: int | str) -> dr.Sampler:
 def _frames(path: Path) -> Frames:
     with dr.open(path, cache=0) as store:
         return np.concatenate([store.episode(n)["obs"]["camera"] for n in store.episodes()["id"]])
-
-
-def _size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

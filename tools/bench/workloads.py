@@ -60,6 +60,11 @@ def write(data: Columns, path: Path) -> None:
             store.add_episode(episode)
 
 
+def size_on_disk(folder: Path) -> int:
+    """The bytes of all files below it."""
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
 def stored(name: str, folder: Path) -> Columns:
     """The full workload, with a store of it under its name in `folder`."""
     data = load(name, FULL_SIZE[name])

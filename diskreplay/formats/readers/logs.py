@@ -191,7 +191,8 @@ class _Log:
                 first, last = start + rows.start, start + rows.stop
                 columns = self._columns(sampler.get(ids[first : last + has_final]), last - first)
                 self._assembler.keyed(columns, [(start, key)] * (last - first), _meta)
-                if (is_seam[first:last] & ~blocks.ends(blocks.with_flags(columns))).any():
+                seams = is_seam[first:last]
+                if seams.any() and not blocks.ends(blocks.with_flags(columns))[seams].all():
                     self._assembler.note(
                         "Episodes were taken to go on from one file into another. If each file is "
                         "a run of its own, import them one by one."
