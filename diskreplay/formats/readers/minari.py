@@ -46,7 +46,11 @@ def read(source: Path, assembler: Assembler) -> None:
     """Each episode has one more observation than steps."""
     folder = data_folder(source)
     about = sizes.json_file(folder / "metadata.json") if folder else {}
-    spaces = {name: json.loads(about[key]) for name, key in SPACES.items() if key in about}
+    spaces = {
+        name: json.loads(about[key], object_hook=_with_short_bounds)
+        for name, key in SPACES.items()
+        if key in about
+    }
     _describe(about, spaces, assembler)
     is_hdf5 = about.get("data_format", "hdf5") == "hdf5"
     file = folder / "main_data.hdf5" if folder else source
@@ -142,15 +146,20 @@ def _decoded(space: Mapping[str, Any], column: Any, assembler: Assembler) -> Any
     )
 
 
+def _with_short_bounds(space: dict[str, Any]) -> dict[str, Any]:
+    """A bound that is the same everywhere, as one number. A camera's lists take hundreds of MB."""
+    if space.get("type") != "Box":
+        return space
+    bounds = {name: np.unique(space[name]).tolist() for name in ("low", "high")}
+    return space | {name: values[0] for name, values in bounds.items() if len(values) == 1}
+
+
 def _as_ours(space: Any) -> Any:
     """Minari's description of a space, in the form that `Store.environment` has."""
     if isinstance(space, list):
         return list(map(_as_ours, space))
     if not isinstance(space, dict):
         return str(space) if isinstance(space, float) and np.isinf(space) else space
-    if space.get("type") == "Box":
-        bounds = {name: np.unique(space[name]).tolist() for name in ("low", "high")}
-        space = space | {name: values[0] for name, values in bounds.items() if len(values) == 1}
     is_parent = space.get("type") in ("Dict", "Tuple")
     return {
         "spaces" if is_parent and k == "subspaces" else k: _as_ours(v) for k, v in space.items()

@@ -17,6 +17,9 @@ from diskreplay.formats.writers.pieces import (
     refuse_names,
 )
 
+# Encoding takes some 16 bytes for each value that a column has in a row group.
+_VALUES_PER_GROUP = 1 << 22
+
 
 def write(export: Export, target: Path) -> None:
     """Tensors are flat lists with their shape."""
@@ -38,7 +41,11 @@ def write(export: Export, target: Path) -> None:
             writer = writer or stack.enter_context(
                 parquet.ParquetWriter(target, schema, compression="zstd")
             )
-            writer.write_table(pyarrow.Table.from_arrays(arrays, schema=schema))
+            widest = max(leaf[:1].size for leaf in leaves.values())
+            writer.write_table(
+                pyarrow.Table.from_arrays(arrays, schema=schema),
+                row_group_size=max(_VALUES_PER_GROUP // widest, 1),
+            )
     if not export.all_have_final_obs:
         export.note(REPEATED_OBS)
 
