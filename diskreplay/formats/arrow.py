@@ -12,7 +12,7 @@ from diskreplay import _extras
 from diskreplay._arrays import Array, objects
 from diskreplay.formats import arrow_sizes
 from diskreplay.formats.columns import Columns
-from diskreplay.formats.files import data_files
+from diskreplay.formats.files import data_files, name_in
 
 # Decoding takes up to 16 bytes for each value.
 _BLOCK_BYTES = 4 << 20
@@ -32,7 +32,7 @@ def parquet_blocks(
             # Stored sizes say little: a dictionary can encode a frame in a few bytes.
             row_bytes = max(next(_batches(opened, 1, names)).nbytes, mean_row_bytes, 1)
             for batch in _batches(opened, min(max(_BLOCK_BYTES // row_bytes, 1), 65_536), names):
-                yield file.name, as_columns(batch)
+                yield name_in(source, file), as_columns(batch)
 
 
 def parquet_schema(file: Path) -> Any:

@@ -37,6 +37,11 @@ def data_files(source: Path) -> list[Path]:
     )
 
 
+def name_in(source: Path, file: Path) -> str:
+    """A name that none of the source's other files has, though each run's may be `log.csv`."""
+    return file.name if file == source else file.relative_to(source).as_posix()
+
+
 def start_of(file: Path, size: int = 8) -> bytes:
     """A file's first bytes."""
     with file.open("rb") as opened:
@@ -70,16 +75,17 @@ def open_zip(file: Path) -> Iterator[zipfile.ZipFile]:
 def texts(source: Path, longest_line: int) -> Iterator[tuple[str, Iterator[str]]]:
     """The name and the lines of each file, or of each member of a ZIP; gzip is undone."""
     for file in data_files(source):
+        whole = name_in(source, file)
         with contextlib.ExitStack() as stack:
             if start_of(file, 2) != b"PK":
                 opener: Any = gzip.open if start_of(file, 2) == b"\x1f\x8b" else open
-                members: list[Any] = [stack.enter_context(opener(file, "rb"))]
+                members: dict[str, Any] = {whole: stack.enter_context(opener(file, "rb"))}
             else:
                 archive = stack.enter_context(open_zip(file))
                 names = [n for n in archive.namelist() if not re.search(r"(^|/)[._]|/$", n)]
-                members = [archive.open(name) for name in sorted(names, key=in_natural_order)]
-            for member in members:
-                name = Path(str(member.name)).name
+                names.sort(key=in_natural_order)
+                members = {f"{name} in {whole}": archive.open(name) for name in names}
+            for name, member in members.items():
                 text = io.TextIOWrapper(member, _encoding(member), newline="")
                 try:
                     yield name, _lines(name, stack.enter_context(text), longest_line)

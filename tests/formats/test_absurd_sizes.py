@@ -132,7 +132,10 @@ SOURCES = {
     "first line": (partial(text, start=b""), "line 1 of log has more than"),
     "csv line": (partial(text, start=CSV), "line 3 of log has more than"),
     "csv in gzip": (partial(text, start=CSV, opener=quick_gzip), "line 3 of log has more than"),
-    "csv in zip": (partial(zipped, method=zipfile.ZIP_DEFLATED), "line 3 of log.csv has more"),
+    "csv in zip": (
+        partial(zipped, method=zipfile.ZIP_DEFLATED),
+        "line 3 of log.csv in log.zip has",
+    ),
     "csv in bzip2": (partial(zipped, method=zipfile.ZIP_BZIP2), "unpacks from"),
     "open quote": (
         partial(text, start=CSV + b'1,"', filler=b"1" * 999 + b"\n"),

@@ -6,17 +6,22 @@ import json
 import os
 import pickle
 import random
+import zipfile
 
 import h5py
 import lz4.frame
 import numpy as np
+import pyarrow.csv
 import pyarrow.parquet
 import pytest
 import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
 from tests.formats.common import column, episode, fill, held, plain
+from tests.helpers import everything
 
 NAMES = ["episode", "step", "obs_0", "obs_1", "action", "reward", "done"]
 ROWS = [
@@ -198,6 +203,81 @@ def test_an_episode_that_may_be_of_two_runs_is_noted(
     notes = import_dataset(logs, path)["notes"]
     assert dr.open(path).episodes()["length"].tolist() == lengths
     assert any("one file into another" in note for note in notes) == is_noted
+
+
+@pytest.mark.parametrize("kind", ["csv", "gzip", "zips", "one zip", "parquet"])
+def test_runs_are_told_apart_though_their_files_have_one_name(tmp_path, path, kind):
+    text = b"episode,obs,action,reward\n0,1,2,3\n"
+    for run in ("seed1", "seed2"):
+        (folder := tmp_path / "logs" / run).mkdir(parents=True)
+        if kind == "parquet":
+            table = pyarrow.csv.read_csv(pyarrow.py_buffer(text))
+            pyarrow.parquet.write_table(table, folder / "log")
+        elif kind in ("zips", "one zip"):
+            file, member = (folder, "log") if kind == "zips" else (folder.parent, f"{run}/log")
+            with zipfile.ZipFile(file / "log.zip", "a") as archive:
+                archive.writestr(member, text)
+        else:
+            (folder / "log").write_bytes(gzip.compress(text) if kind == "gzip" else text)
+    notes = import_dataset(tmp_path / "logs", path)["notes"]
+    assert any("one file into another" in note for note in notes)
+
+
+def transitions(path):
+    batch = everything(dr.Sampler(dr.open(path)))
+    return list(zip(batch["obs"].tolist(), batch["next_obs"].tolist(), strict=True))
+
+
+@settings(max_examples=40)
+@given(
+    episodes=st.lists(
+        st.tuples(st.integers(1, 3), st.sampled_from(["flag", "final row", "both"])),
+        min_size=1,
+        max_size=4,
+    ),
+    keys=st.sampled_from(["", "step", "episode", "one episode", "episode,step"]),
+    is_inverted=st.booleans(),
+    rows_per_file=st.integers(1, 20),
+)
+def test_a_logs_final_rows_go_to_their_own_episodes(
+    tmp_path_factory, episodes, keys, is_inverted, rows_per_file
+):
+    rows, expected, folder = [], [], tmp_path_factory.mktemp("logs")
+    for number, (length, end) in enumerate(episodes):
+        for t in range(length + (end != "flag")):
+            flag = int((t == length - 1 and end != "final row") != is_inverted)
+            own = {"episode": number * (keys != "one episode"), "step": t}
+            row = {name: value for name, value in own.items() if name in keys}
+            step = {"action": 1, "reward": 1, "limit": flag} if t < length else {}
+            rows.append(json.dumps(row | {"obs": 100 * number + t} | step))
+            expected += [(100 * number + t - 1, 100 * number + t)] * (t > 0)
+    for start in range(0, len(rows), rows_per_file):
+        (folder / f"{start}.jsonl").write_text("\n".join(rows[start : start + rows_per_file]))
+    path = tmp_path_factory.mktemp("store")
+    import_dataset(folder, path, mapping={"truncateds": "!limit" if is_inverted else "limit"})
+    assert dr.open(path).episodes()["length"].tolist() == [length for length, _ in episodes]
+    assert transitions(path) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("episode,obs,action,reward 0,0,, 0,1,1,1 0,2,1,1", "up by one row"),
+        ("episode,t,obs,action,reward 0,0,0,, 0,1,1,1,1 0,2,2,1,1", "up by one row"),
+        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,2,2,1,1", "Fill it in"),
+        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,0,5,1,1 0,1,6,,", "one by one"),
+    ],
+)
+def test_an_earlier_row_without_an_action_is_no_final_observation(tmp_path, path, text, message):
+    with pytest.raises(dr.DiskReplayError, match=message):
+        import_dataset(written(tmp_path / "log", text.replace(" ", "\n")), path)
+
+
+@pytest.mark.parametrize("step", ["", 1, 2])
+def test_a_final_row_may_lack_its_step_number_or_repeat_the_last(tmp_path, path, step):
+    text = f"episode,t,obs,action,reward\n0,{step},7,,\n0,1,6,1,1\n0,0,5,1,1\n"
+    import_dataset(written(tmp_path / "log", text), path)
+    assert transitions(path) == [(5, 6), (6, 7)]
 
 
 def test_actions_may_be_words(tmp_path, path):

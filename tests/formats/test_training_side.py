@@ -68,6 +68,21 @@ def test_minari_recovers_a_recorded_environment_and_replays_an_episode(path, dat
         assert theirs.infos["prob"][1:].tolist() == [info["prob"] for info in ours["infos"]]
 
 
+def test_minari_sees_the_end_of_an_episode_that_no_flag_ends(store, path, datasets, tmp_path):
+    flags = {"terminateds": [False, False], "truncateds": [False, False]}
+    steps = {"obs": [0.0, 1.0], "next_obs": [1.0, 2.0], "actions": [0, 1], "rewards": [1.0, 1.0]}
+    store.add_episode(steps | flags | {"terminateds": [False, True]})
+    store.add_episode(steps | flags)
+    store.add(steps | flags)
+    store.flush()
+    notes = export_dataset(path, datasets / "ours-v0", format="minari")["notes"]
+    assert any("given a truncation" in note for note in notes)
+    found = [each.truncations.tolist() for each in minari.load_dataset("ours-v0")]
+    assert found == [[False, False], [False, True], [False, True]]
+    import_dataset(datasets / "ours-v0", tmp_path / "back")
+    assert plain(held(tmp_path / "back")) == plain(held(path))
+
+
 def test_a_name_that_would_break_minaris_listing_is_refused(path, datasets):
     fill(path, [episode(2)])
     with pytest.raises(dr.DiskReplayError, match="'my_data-v0'"):

@@ -9,7 +9,7 @@ import json
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,16 @@ _MEASURES = ("obs", "next_obs", "rewards")
 
 # Where each row is, and each column's cells.
 _Block = tuple[Sequence[Place], Mapping[str, Any]]
+
+
+class _Keys(NamedTuple):
+    """What tells each row's place in an episode. Episodes and files are numbered as they come."""
+
+    episodes: Array
+    steps: Array
+    files: Array
+    is_final: Array
+    is_flagged: Array
 
 
 def read_csv(source: Path, assembler: Assembler) -> None:
@@ -113,8 +123,7 @@ class _Log:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._episode_numbers: dict[Any, int] = {}
         self._file_numbers: dict[str, int] = {}
-        # For each block: every row's episode, step, file, and whether it is a final observation.
-        self._keys: list[tuple[Array, Array, Array, Array]] = []
+        self._keys: list[_Keys] = []
 
     def take(self, places: Sequence[Place], block: Mapping[str, Any]) -> None:
         block = {name: own for name, own in block.items() if not self._roles.is_dropped(name)}
@@ -161,42 +170,41 @@ class _Log:
             steps = _offsets(arrays[name], self._origin) + rests.get(name, 0)
         known = self._file_numbers
         files = np.array([known.setdefault(place.file, len(known)) for place in places], np.int32)
-        self._keys.append((episodes, steps, files, is_final))
+        is_flagged = np.zeros(len(places), bool)
+        for role in by_role.keys() & set(FLAGS):
+            name = by_role[role][0]
+            is_flagged |= arrays[name].reshape(len(places), -1)[:, 0] == (
+                not self._roles.is_inverted(role, name)
+            )
+        self._keys.append(_Keys(episodes, steps, files, is_final, is_flagged))
         spilled = {f"_{name}": array for name, array in arrays.items()}
         self._spill.add_episode(spilled | {f"+{name}": rest for name, rest in rests.items()})
 
     def hand_over(self) -> None:
         self._cells.refuse_doubtful_commas()
-        episodes, steps, files, is_final = map(np.concatenate, zip(*self._keys, strict=True))
+        found = _Keys(*map(np.concatenate, zip(*self._keys, strict=True)))
         keys = list(self._episode_numbers) or [None]
         ranks = np.argsort(
             sorted(range(len(keys)), key=lambda number: in_natural_order(keys[number]))
         )
+        # Without step numbers, an episode's rows keep their order.
+        sort_keys = (found.is_final, found.steps) if "step" in self._by_role else ()
         order = (
-            np.lexsort((steps, is_final, ranks[episodes]))
+            np.lexsort((*sort_keys, ranks[found.episodes]))
             if self._episode_numbers
-            else np.arange(len(steps))
+            else np.arange(len(found.steps))
         )
-        episodes, steps, is_final = episodes[order], steps[order], is_final[order]
-        stops = self._stops(episodes, steps, is_final, keys)
-        # Where an episode's next row is in another file, and no step number says that it follows.
-        is_seam = np.append(np.diff(files[order]) != 0, False) & ("step" not in self._by_role)
-        is_seam[np.subtract(stops, 1)] = False
+        found = _Keys(*(each[order] for each in found))
+        stops = self._stops(found, keys)
         sampler = Sampler(self._spill)
         ids = sampler.ids()[order]
         row_bytes = sum(int(np.prod(shape)) * 8 for shape in self._shapes.values()) + 64
         for start, stop in itertools.pairwise([0, *stops]):
-            key, has_final = keys[episodes[start]], bool(is_final[stop - 1])
+            key, has_final = keys[found.episodes[start]], bool(found.is_final[stop - 1])
             for rows in blocks.slices(stop - has_final - start, row_bytes):
                 first, last = start + rows.start, start + rows.stop
                 columns = self._columns(sampler.get(ids[first : last + has_final]), last - first)
                 self._assembler.keyed(columns, [(start, key)] * (last - first), _meta)
-                seams = is_seam[first:last]
-                if seams.any() and not blocks.ends(blocks.with_flags(columns))[seams].all():
-                    self._assembler.note(
-                        "Episodes were taken to go on from one file into another. If each file is "
-                        "a run of its own, import them one by one."
-                    )
             if has_final or not set(FLAGS) & self._by_role.keys():
                 self._assembler.finish((start, key))
 
@@ -239,15 +247,12 @@ class _Log:
             return np.full((len(array), *shape), np.nan)
         return array
 
-    def _stops(self, episodes: Array, steps: Array, is_final: Array, keys: list[Any]) -> list[int]:
+    def _stops(self, rows: _Keys, keys: list[Any]) -> list[int]:
+        """Where the sorted rows are cut. The assembler also cuts at flags."""
+        episodes, steps, files, is_final, is_flagged = rows
         note, cuts = self._assembler.note, (np.diff(episodes) != 0) | is_final[:-1]
         if is_final.any():
             note("A row without an action is its episode's final observation.")
-            if is_final[0] or (is_final[1:] & cuts).any():
-                key = keys[episodes[np.flatnonzero(is_final & np.append(True, cuts))[0]]]
-                raise FormatError(
-                    f"Episode {key!r} has a row without an action that follows no step."
-                )
         elif "next_obs" not in self._by_role:
             note(
                 "There are no final observations, so a last step is a transition only if it is "
@@ -282,7 +287,28 @@ class _Log:
                 f"Nothing tells episodes apart, from {self._first_place} on. Map a column to "
                 f"'episode' or 'terminateds', as in {how_to_map('episode')}."
             )
+        if is_final.any():
+            self._check_final_rows(rows, keys)
+            # Or the first observation of the next episode would pass for a flagged step's next.
+            cuts |= is_flagged[:-1] & ~is_final[1:]
+        if "step" not in self._by_role and np.diff(files)[~cuts & ~is_flagged[:-1]].any():
+            note(
+                "Episodes were taken to go on from one file into another. If each file is a run "
+                "of its own, import them one by one."
+            )
         return [*(np.flatnonzero(cuts) + 1).tolist(), len(episodes)]
+
+    def _check_final_rows(self, rows: _Keys, keys: list[Any]) -> None:
+        goes_on = np.diff(rows.episodes) == 0
+        is_in_place = np.append(False, goes_on & ~rows.is_final[:-1])
+        if self._episode_numbers and "step" in self._by_role:
+            is_in_place[:-1] &= ~goes_on
+        if len(misplaced := rows.episodes[rows.is_final & ~is_in_place]):
+            raise FormatError(
+                f"Episode {keys[misplaced[0]]!r} has a row without an action that does not follow "
+                "its last step. Fill it in; or if each row has the action that led to its "
+                "observation, move the actions, rewards and flags up by one row."
+            )
 
     def _columns(self, batch: Mapping[str, Array], count: int) -> Columns:
         """Our columns for `count` steps. One more row gives their next observations."""

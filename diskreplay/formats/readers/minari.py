@@ -23,6 +23,8 @@ from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path, flattened, u
 
 NAMES = {"observations": "obs", "terminations": "terminateds", "truncations": "truncateds"}
 SPACES = {"observations": "observation_space", "actions": "action_space"}
+# Marks an episode of our exports whose truncation the store did not have.
+ADDED_TRUNCATION = "added_truncation"
 # Of the metadata: what is JSON within a text, and what only describes these files.
 SPEC_KEYS = ("env_spec", "eval_env_spec")
 _LAYOUT_KEYS = {
@@ -58,6 +60,8 @@ def read(source: Path, assembler: Assembler) -> None:
         require(stored, where, "observations", "actions")
         if own := json.loads(meta.pop(OWN_ATTRIBUTE, "{}")):
             assembler.keep_own({})  # Early exports are marked only here.
+        if own.get(ADDED_TRUNCATION):
+            stored["truncations"] = Mapped(stored["truncations"], np.zeros_like)
         stored |= {name: _decoded(space, stored[name], assembler) for name, space in spaces.items()}
         count = blocks.length(stored["actions"]) - (not is_hdf5)
         if INFOS_AS_TEXT in stored:  # Ours has all of them, and its arrays only some.

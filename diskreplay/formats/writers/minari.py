@@ -17,7 +17,7 @@ from diskreplay.errors import FormatError, UsageError
 from diskreplay.formats import hdf5
 from diskreplay.formats.columns import OWN_ATTRIBUTE, require
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path, flattened, top_of, unflattened
-from diskreplay.formats.readers.minari import NAMES, SPEC_KEYS
+from diskreplay.formats.readers.minari import ADDED_TRUNCATION, NAMES, SPEC_KEYS
 from diskreplay.formats.writers.pieces import REPEATED_OBS, Export, Leaves, Piece, renamed
 
 # The version whose layout is written.
@@ -100,7 +100,11 @@ def _write_episode(group: Any, number: int, pieces: Iterable[Piece], export: Exp
     for _, length, rows, given, own in pieces:
         leaves = export.with_rewards_and_flags(given)
         led_to = _join_observations(leaves, led_to)
-        if not rows.start:
+        if rows.stop == length:
+            if not (leaves["terminateds"][-1] or leaves["truncateds"][-1]):
+                # Readers such as d3rlpy join all episodes, and then cut at the flags.
+                export.note("Episodes that no flag ends were given a truncation.")
+                leaves["truncateds"][-1], own = True, own | {ADDED_TRUNCATION: True}
             group.attrs.update(
                 {"id": number, "total_steps": length, OWN_ATTRIBUTE: json.dumps(own)}
             )

@@ -103,7 +103,11 @@ def export(
 @ids_option
 @filter_options
 @click.option(
-    "--columns", multiple=True, callback=names, metavar="NAME,...", help="Copy only these."
+    "--columns",
+    multiple=True,
+    callback=names,
+    metavar="NAME,...",
+    help="Copy only these, and terminateds.",
 )
 @codec_option
 @version_option
