@@ -231,11 +231,11 @@ def transitions(path):
 @settings(max_examples=40)
 @given(
     episodes=st.lists(
-        st.tuples(st.integers(1, 3), st.sampled_from(["flag", "final row", "both"])),
+        st.tuples(st.integers(1, 3), st.sampled_from(["flag", "final row", "both", "late flag"])),
         min_size=1,
         max_size=4,
     ),
-    keys=st.sampled_from(["", "step", "episode", "one episode", "episode,step"]),
+    keys=st.sampled_from(["", "step", "episode", "episode,step"]),
     is_inverted=st.booleans(),
     rows_per_file=st.integers(1, 20),
 )
@@ -245,17 +245,20 @@ def test_a_logs_final_rows_go_to_their_own_episodes(
     rows, expected, folder = [], [], tmp_path_factory.mktemp("logs")
     for number, (length, end) in enumerate(episodes):
         for t in range(length + (end != "flag")):
-            flag = int((t == length - 1 and end != "final row") != is_inverted)
-            own = {"episode": number * (keys != "one episode"), "step": t}
-            row = {name: value for name, value in own.items() if name in keys}
-            step = {"action": 1, "reward": 1, "limit": flag} if t < length else {}
+            flag = t == {"final row": None, "late flag": length}.get(end, length - 1)
+            row = {
+                name: value for name, value in [("episode", number), ("step", t)] if name in keys
+            }
+            row["limit"] = int(flag != is_inverted) if flag or t < length else None
+            step = {"action": 1, "reward": 1} if t < length else {}
             rows.append(json.dumps(row | {"obs": 100 * number + t} | step))
             expected += [(100 * number + t - 1, 100 * number + t)] * (t > 0)
     for start in range(0, len(rows), rows_per_file):
         (folder / f"{start}.jsonl").write_text("\n".join(rows[start : start + rows_per_file]))
     path = tmp_path_factory.mktemp("store")
     import_dataset(folder, path, mapping={"truncateds": "!limit" if is_inverted else "limit"})
-    assert dr.open(path).episodes()["length"].tolist() == [length for length, _ in episodes]
+    flags = [[False] * (length - 1) + [end != "final row"] for length, end in episodes]
+    assert column(path, "truncateds") == flags
     assert transitions(path) == expected
 
 
@@ -264,7 +267,10 @@ def test_a_logs_final_rows_go_to_their_own_episodes(
     [
         ("episode,obs,action,reward 0,0,, 0,1,1,1 0,2,1,1", "up by one row"),
         ("episode,t,obs,action,reward 0,0,0,, 0,1,1,1,1 0,2,2,1,1", "up by one row"),
-        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,2,2,1,1", "Fill it in"),
+        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,2,2,1,1", "A row of episode 0"),
+        ("episode,obs,action,reward 0,0,1,1 0,2,, 0,1,1,1", "put it there"),
+        ("episode,obs,action,reward 0,0,1,1 0,1,, 1,10,1,1 0,5,1,1 1,15,1,1", "several runs"),
+        ("t,obs,action,reward 5,5,1,1 6,6,1,1 0,10,, 1,11,1,1", "Row 3 has no action"),
         ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,0,5,1,1 0,1,6,,", "one by one"),
     ],
 )
@@ -278,6 +284,13 @@ def test_a_final_row_may_lack_its_step_number_or_repeat_the_last(tmp_path, path,
     text = f"episode,t,obs,action,reward\n0,{step},7,,\n0,1,6,1,1\n0,0,5,1,1\n"
     import_dataset(written(tmp_path / "log", text), path)
     assert transitions(path) == [(5, 6), (6, 7)]
+
+
+def test_what_a_final_row_has_besides_its_observation_is_kept_or_noted(tmp_path, path):
+    text = "t,obs,action,reward,terminated\n0,0,1,0,0\n1,1,1,0,0\n9,2,,100,1\n"
+    notes = " ".join(import_dataset(written(tmp_path / "log", text), path)["notes"])
+    assert column(path, "terminateds") == [[False, True]]
+    assert all(words in notes for words in ("step before it", "rewards up by one row", "gaps"))
 
 
 def test_actions_may_be_words(tmp_path, path):

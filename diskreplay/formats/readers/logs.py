@@ -4,12 +4,11 @@ Rows may come in any order, and a column's type shows only at the end. So they f
 temporary store, and only their episodes and step numbers stay in memory.
 """
 
-import itertools
 import json
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +17,13 @@ from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FLAGS, how_to_map
+from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import Columns
-from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.readers import cells, records
-from diskreplay.formats.readers.integers import FIRST_INEXACT, Integers
+from diskreplay.formats.readers.integers import Integers
 from diskreplay.formats.readers.records import Place, Record, plain_name
 from diskreplay.formats.readers.roles import Roles
+from diskreplay.formats.readers.timeline import Timeline
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import Store
@@ -36,16 +35,6 @@ _MEASURES = ("obs", "next_obs", "rewards")
 
 # Where each row is, and each column's cells.
 _Block = tuple[Sequence[Place], Mapping[str, Any]]
-
-
-class _Keys(NamedTuple):
-    """What tells each row's place in an episode. Episodes and files are numbered as they come."""
-
-    episodes: Array
-    steps: Array
-    files: Array
-    is_final: Array
-    is_flagged: Array
 
 
 def read_csv(source: Path, assembler: Assembler) -> None:
@@ -117,19 +106,14 @@ class _Log:
         self._by_role: dict[str, list[str]] = {}
         self._is_numeric: dict[str, bool] = {}
         self._integers = Integers((), assembler.note)
-        self._first_place = ""
-        # Step numbers count from here, so that float64 tells nanoseconds apart.
-        self._origin: int | None = None
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._episode_numbers: dict[Any, int] = {}
-        self._file_numbers: dict[str, int] = {}
-        self._keys: list[_Keys] = []
+        self._timeline: Timeline
 
     def take(self, places: Sequence[Place], block: Mapping[str, Any]) -> None:
         block = {name: own for name, own in block.items() if not self._roles.is_dropped(name)}
         if not self._by_role:
-            self._first_place = str(places[0])
             self._begin(block)
+            self._timeline = Timeline(self._by_role, places[0], self._assembler.note)
         if new := block.keys() - self._is_numeric.keys():
             raise FormatError(
                 f"{new.pop()!r} first comes near {places[0]}. Every row needs the same columns."
@@ -154,59 +138,32 @@ class _Log:
                     )
                 if arrays[name].dtype.kind == "f" and np.isnan(arrays[name][needed]).any():
                     self._assembler.note(f"{name!r} has NaN or null values, which are kept as NaN.")
-        episodes = np.zeros(len(places), np.int64)
-        for name in by_role.get("episode", ()):
-            numbers = self._episode_numbers
-            episodes[:] = [numbers.setdefault(_key(cell), len(numbers)) for cell in arrays[name]]
+        if any(np.nan_to_num(arrays[name][is_final]).any() for name in by_role.get("rewards", ())):
+            self._assembler.note(
+                "Rewards in the rows of final observations were left out. If a row's reward is for "
+                "arriving there, move the rewards up by one row."
+            )
         rests = {
             name: self._integers.remainders(name, given[name], arrays[name], ~is_final)
             for name in self._integers.names
         }
-        steps = np.zeros(len(places))
-        for name in by_role.get("step", ()):
-            if self._origin is None:
-                first = np.nan_to_num(arrays[name].flat[0])
-                self._origin = int(first) if abs(first) >= FIRST_INEXACT else 0
-            steps = _offsets(arrays[name], self._origin) + rests.get(name, 0)
-        known = self._file_numbers
-        files = np.array([known.setdefault(place.file, len(known)) for place in places], np.int32)
-        is_flagged = np.zeros(len(places), bool)
-        for role in by_role.keys() & set(FLAGS):
-            name = by_role[role][0]
-            is_flagged |= arrays[name].reshape(len(places), -1)[:, 0] == (
-                not self._roles.is_inverted(role, name)
-            )
-        self._keys.append(_Keys(episodes, steps, files, is_final, is_flagged))
+        self._place_in_time(places, arrays, rests, is_final)
         spilled = {f"_{name}": array for name, array in arrays.items()}
         self._spill.add_episode(spilled | {f"+{name}": rest for name, rest in rests.items()})
 
     def hand_over(self) -> None:
         self._cells.refuse_doubtful_commas()
-        found = _Keys(*map(np.concatenate, zip(*self._keys, strict=True)))
-        keys = list(self._episode_numbers) or [None]
-        ranks = np.argsort(
-            sorted(range(len(keys)), key=lambda number: in_natural_order(keys[number]))
-        )
-        # Without step numbers, an episode's rows keep their order.
-        sort_keys = (found.is_final, found.steps) if "step" in self._by_role else ()
-        order = (
-            np.lexsort((*sort_keys, ranks[found.episodes]))
-            if self._episode_numbers
-            else np.arange(len(found.steps))
-        )
-        found = _Keys(*(each[order] for each in found))
-        stops = self._stops(found, keys)
         sampler = Sampler(self._spill)
-        ids = sampler.ids()[order]
+        ids = sampler.ids()
         row_bytes = sum(int(np.prod(shape)) * 8 for shape in self._shapes.values()) + 64
-        for start, stop in itertools.pairwise([0, *stops]):
-            key, has_final = keys[found.episodes[start]], bool(found.is_final[stop - 1])
-            for rows in blocks.slices(stop - has_final - start, row_bytes):
-                first, last = start + rows.start, start + rows.stop
-                columns = self._columns(sampler.get(ids[first : last + has_final]), last - first)
-                self._assembler.keyed(columns, [(start, key)] * (last - first), _meta)
-            if has_final or not set(FLAGS) & self._by_role.keys():
-                self._assembler.finish((start, key))
+        for number, run in enumerate(self._timeline.runs()):
+            key, length = (number, run.key), len(run.rows) - run.has_final_obs
+            for part in blocks.slices(length, row_bytes):
+                batch = sampler.get(ids[run.rows[part.start : part.stop + run.has_final_obs]])
+                count, late = part.stop - part.start, run.late_flags * (part.stop == length)
+                self._assembler.keyed(self._columns(batch, count, late), [key] * count, _meta)
+            if run.has_final_obs or not set(FLAGS) & self._by_role.keys():
+                self._assembler.finish(key)
 
     def _begin(self, block: Mapping[str, Any]) -> None:
         by_role = self._by_role = self._roles.assign(list(block))
@@ -247,70 +204,22 @@ class _Log:
             return np.full((len(array), *shape), np.nan)
         return array
 
-    def _stops(self, rows: _Keys, keys: list[Any]) -> list[int]:
-        """Where the sorted rows are cut. The assembler also cuts at flags."""
-        episodes, steps, files, is_final, is_flagged = rows
-        note, cuts = self._assembler.note, (np.diff(episodes) != 0) | is_final[:-1]
-        if is_final.any():
-            note("A row without an action is its episode's final observation.")
-        elif "next_obs" not in self._by_role:
-            note(
-                "There are no final observations, so a last step is a transition only if it is "
-                "terminal."
-            )
-        if "step" in self._by_role:
-            distances = np.where(cuts | is_final[1:], np.nan, np.diff(steps))
-            if not self._episode_numbers:
-                if (steps[1:][distances <= 0] > np.nanmin(steps) + 1).any():
-                    raise FormatError(
-                        "The rows are out of order, and no column tells episodes apart. Map one "
-                        f"with {how_to_map('episode')}."
-                    )
-                cuts |= distances <= 0
-            elif (distances == 0).any():
-                row = int(np.argmax(distances == 0))
-                step = steps[row] + (self._origin or 0)
-                raise FormatError(
-                    f"Episode {keys[episodes[row]]!r} has step {step:g} twice. Remove one; or if "
-                    "each file is a run of its own, import them one by one."
-                )
-            if len(np.unique(distances[distances > 0])) > 1:
-                note(
-                    "Step numbers have gaps. The rows around a gap were taken to follow each other."
-                )
-        elif (
-            not self._episode_numbers
-            and not set(FLAGS) & self._by_role.keys()
-            and not is_final.any()
-        ):
-            raise FormatError(
-                f"Nothing tells episodes apart, from {self._first_place} on. Map a column to "
-                f"'episode' or 'terminateds', as in {how_to_map('episode')}."
-            )
-        if is_final.any():
-            self._check_final_rows(rows, keys)
-            # Or the first observation of the next episode would pass for a flagged step's next.
-            cuts |= is_flagged[:-1] & ~is_final[1:]
-        if "step" not in self._by_role and np.diff(files)[~cuts & ~is_flagged[:-1]].any():
-            note(
-                "Episodes were taken to go on from one file into another. If each file is a run "
-                "of its own, import them one by one."
-            )
-        return [*(np.flatnonzero(cuts) + 1).tolist(), len(episodes)]
+    def _place_in_time(
+        self,
+        places: Sequence[Place],
+        arrays: Mapping[str, Array],
+        rests: Mapping[str, Array],
+        is_final: Array,
+    ) -> None:
+        names = {role: own[-1] for role, own in self._by_role.items()}
+        columns = {role: arrays[names[role]] for role in names.keys() & {"episode", "step"}}
+        for role in names.keys() & set(FLAGS):
+            values = arrays[names[role]].reshape(len(places), -1)[:, 0]
+            columns[role] = values == (not self._roles.is_inverted(role, names[role]))
+        step_rests = rests.get(names.get("step", ""), np.zeros(len(places)))
+        self._timeline.take(places, columns, step_rests, is_final)
 
-    def _check_final_rows(self, rows: _Keys, keys: list[Any]) -> None:
-        goes_on = np.diff(rows.episodes) == 0
-        is_in_place = np.append(False, goes_on & ~rows.is_final[:-1])
-        if self._episode_numbers and "step" in self._by_role:
-            is_in_place[:-1] &= ~goes_on
-        if len(misplaced := rows.episodes[rows.is_final & ~is_in_place]):
-            raise FormatError(
-                f"Episode {keys[misplaced[0]]!r} has a row without an action that does not follow "
-                "its last step. Fill it in; or if each row has the action that led to its "
-                "observation, move the actions, rewards and flags up by one row."
-            )
-
-    def _columns(self, batch: Mapping[str, Array], count: int) -> Columns:
+    def _columns(self, batch: Mapping[str, Array], count: int, last_flags: list[str]) -> Columns:
         """Our columns for `count` steps. One more row gives their next observations."""
         rows, others = len(batch["ids"]), dict.fromkeys(self._is_numeric)
         columns: Columns = {}
@@ -325,6 +234,8 @@ class _Log:
             )
             if role in FLAGS and self._roles.is_inverted(role, names[0]):
                 joined = 1 - joined
+            if role in last_flags:
+                joined[-1] = 1
             if role not in ("episode", "step"):
                 columns[role] = joined
         if rows > count:
@@ -366,12 +277,6 @@ def _is_absent(array: Array) -> Array:
     return np.asarray(absent.reshape(len(array), -1).all(axis=1))
 
 
-def _offsets(numbers: Array, origin: int) -> Array:
-    signed = numbers.view(np.int64) if numbers.dtype == np.uint64 else numbers
-    start = np.array(origin).astype(signed.dtype) if origin else 0
-    return np.asarray(signed - start, np.float64)
-
-
 def _holds_objects(cell: Any) -> bool:
     return isinstance(cell, list) and any(
         isinstance(each, dict) or _holds_objects(each) for each in cell
@@ -380,9 +285,3 @@ def _holds_objects(cell: Any) -> bool:
 
 def _meta(key: tuple[int, Any]) -> dict[str, Any]:
     return {} if key[1] is None else {"episode": key[1]}
-
-
-def _key(text: str) -> int | str:
-    """An episode's name. A spreadsheet may have saved 7 as 7.0."""
-    whole, _, fraction = text.replace(",", ".").partition(".")
-    return int(whole) if whole.isdecimal() and len(whole) < 30 and not fraction.strip("0") else text
