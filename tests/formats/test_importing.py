@@ -293,6 +293,19 @@ def test_what_a_final_row_has_besides_its_observation_is_kept_or_noted(tmp_path,
     assert all(words in notes for words in ("step before it", "rewards up by one row", "gaps"))
 
 
+def test_an_empty_next_observation_is_noted(tmp_path, path):
+    text = "obs,action,reward,next_obs,done\n0,1,1,1,0\n1,1,1,,1\n"
+    notes = import_dataset(written(tmp_path / "log", text), path)["notes"]
+    assert any("'next_obs' has NaN" in note for note in notes)
+
+
+def test_a_final_observation_from_another_file_is_noted(tmp_path, path):
+    (logs := tmp_path / "logs").mkdir()
+    for name, row in (("a.csv", "0,1,1,1"), ("b.csv", "100,,,")):
+        (logs / name).write_text(f"obs,action,reward,truncated\n{row}\n")
+    assert any("one file into another" in note for note in import_dataset(logs, path)["notes"])
+
+
 def test_actions_may_be_words(tmp_path, path):
     rows = [[1, step, 1, 1, word, 1, 0] for step, word in enumerate(["ask", "yes", "no"])]
     import_dataset(written(tmp_path / "log", csv(rows)), path)

@@ -124,13 +124,13 @@ class _Log:
         is_final = np.logical_and.reduce([_is_absent(arrays[name]) for name in by_role["actions"]])
         for role, names in by_role.items():
             needed = np.ones(len(places), bool) if role in ("obs", "episode") else ~is_final
-            for name in names if role != "next_obs" else ():
+            for name in names:
                 empty = [
                     row
                     for row in np.flatnonzero(_is_absent(arrays[name]) & needed).tolist()
                     if str(given[name][row]).lower() != "nan" or role in (*FLAGS, "step")
                 ]
-                if empty:
+                if empty and role != "next_obs":  # A terminal step may have none.
                     cell = given[name][empty[0]]
                     told = repr(cell) if isinstance(cell, str) and cell else "empty"
                     raise FormatError(

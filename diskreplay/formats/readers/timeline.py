@@ -84,10 +84,10 @@ class Timeline:
     def _cuts(self, rows: _Rows, keys: list[Any]) -> Array:
         """For each row but the last, whether a run ends with it."""
         cuts: Array = (np.diff(rows.episodes) != 0) | rows.is_final[:-1]
-        is_flagged = rows.flags[:-1].any(axis=1)
+        flag_cuts = rows.flags[:-1].any(axis=1) & ~rows.is_final[1:]
         if "step" in self._roles:
             cuts |= self._restarts(rows, np.where(cuts, np.nan, np.diff(rows.steps)), keys)
-        elif np.diff(rows.files)[~cuts & ~is_flagged].any():
+        elif np.diff(rows.files)[~cuts & ~flag_cuts].any():
             self._note(
                 "Episodes were taken to go on from one file into another. If each file is a run "
                 "of its own, import them one by one."
@@ -96,7 +96,7 @@ class Timeline:
             self._check_final_rows(rows, keys)
             self._note("A row without an action is its episode's final observation.")
             # Or the first observation of the next episode would pass for a flagged step's next.
-            return np.logical_or(cuts, is_flagged & ~rows.is_final[1:])
+            return np.logical_or(cuts, flag_cuts)
         if {"episode", "step", *FLAGS}.isdisjoint(self._roles):
             raise FormatError(
                 f"Nothing tells episodes apart, from {self._start} on. Map a column to "
