@@ -15,8 +15,9 @@ demo: $(VENV)/.has-package
 	$(BIN)/diskreplay demo
 
 # Three workers keep two cores busy, since tests also wait for the disk and for timers.
+# OpenBLAS's threads would spin for 0.1 s in every process that a test starts.
 test: $(VENV)/.has-test
-	HYPOTHESIS_PROFILE=$${HYPOTHESIS_PROFILE:-brief} \
+	OPENBLAS_NUM_THREADS=1 HYPOTHESIS_PROFILE=$${HYPOTHESIS_PROFILE:-brief} \
 		$(BIN)/pytest -q -n 3 --dist worksteal -m "not heavy and not soak" $(TESTS)
 
 # The quick tests of reading and drawing on the kernels' NumPy twins, as where there is no compiler.

@@ -109,6 +109,7 @@ def test_one_handle_can_be_both_sides_whatever_is_evicted_or_restored(path):
         assert limiter.stats() == counts
 
 
+@pytest.mark.heavy
 def test_four_collectors_and_a_learner_hold_the_ratio_through_kills(path):
     dr.open(path, "a").close()
     collectors, drawn = [start_python(COLLECTOR, path) for _ in range(4)], 0

@@ -76,6 +76,7 @@ def test_a_label_outlasts_the_rest_of_an_open_episode(store, path):
     assert metas(store) == [{"task": "pull"}, {}]
 
 
+@pytest.mark.heavy
 def test_many_labels_do_not_grow_later_commits(store, path):
     count = 100_000
     store.add({"x": np.zeros(count, np.uint8), "terminateds": np.ones(count, bool)})

@@ -262,6 +262,7 @@ def test_the_command_goes_backwards_and_stops_at_the_first_leak(tmp_path):
 
 
 @pytest.mark.parametrize(("factory", "status"), [("leaky", 1), ("raises", 2), ("dies", 2)])
+@pytest.mark.heavy
 def test_status_one_is_for_leaks_only(tmp_path, factory, status):
     shown = cli.run(*experiments(tmp_path, a_yaml=factory), "--framework", "tf2", status=status)
     assert "'eager_tracing': True" in shown

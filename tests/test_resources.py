@@ -62,6 +62,7 @@ def test_the_cache_keeps_to_its_budget_and_prefers_narrow_columns(noise):
         assert bytes_read(lambda: dr.Sampler(store, columns=["actions"]).sample(999)) == 0
 
 
+@pytest.mark.heavy
 def test_any_flipped_bit_is_noticed_or_harmless(store, path):
     columns = {"obs": np.arange(41, dtype=np.float32), "text": list("abcd" * 10)}
     store.add_episode(columns, {"a": 1})

@@ -15,7 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 import zarr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import diskreplay as dr
@@ -228,7 +228,6 @@ def transitions(path):
     return list(zip(batch["obs"].tolist(), batch["next_obs"].tolist(), strict=True))
 
 
-@settings(max_examples=40)
 @given(
     episodes=st.lists(
         st.tuples(st.integers(1, 3), st.sampled_from(["flag", "final row", "both", "late flag"])),
