@@ -134,7 +134,7 @@ SOURCES = {
     "csv in gzip": (partial(text, start=CSV, opener=quick_gzip), "line 3 of log has more than"),
     "csv in zip": (
         partial(zipped, method=zipfile.ZIP_DEFLATED),
-        "line 3 of log.csv in log.zip has",
+        "line 3 of log.csv in log.zip has more",
     ),
     "csv in bzip2": (partial(zipped, method=zipfile.ZIP_BZIP2), "unpacks from"),
     "open quote": (

@@ -270,7 +270,7 @@ def test_a_logs_final_rows_go_to_their_own_episodes(
         ("episode,obs,action,reward 0,0,1,1 0,2,, 0,1,1,1", "put it there"),
         ("episode,obs,action,reward 0,0,1,1 0,1,, 1,10,1,1 0,5,1,1 1,15,1,1", "several runs"),
         ("t,obs,action,reward 5,5,1,1 6,6,1,1 0,10,, 1,11,1,1", "Row 3 has no action"),
-        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,0,5,1,1 0,1,6,,", "one by one"),
+        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,0,5,1,1 0,1,6,,", "twice.*one by one"),
     ],
 )
 def test_an_earlier_row_without_an_action_is_no_final_observation(tmp_path, path, text, message):

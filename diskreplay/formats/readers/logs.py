@@ -160,7 +160,8 @@ class _Log:
             key, length = (number, run.key), len(run.rows) - run.has_final_obs
             for part in blocks.slices(length, row_bytes):
                 batch = sampler.get(ids[run.rows[part.start : part.stop + run.has_final_obs]])
-                count, late = part.stop - part.start, run.late_flags * (part.stop == length)
+                count = part.stop - part.start
+                late = run.late_flags if part.stop == length else []
                 self._assembler.keyed(self._columns(batch, count, late), [key] * count, _meta)
             if run.has_final_obs or not set(FLAGS) & self._by_role.keys():
                 self._assembler.finish(key)

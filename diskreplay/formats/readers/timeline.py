@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
+from diskreplay.formats import blocks
 from diskreplay.formats.choices import FLAGS, how_to_map
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.readers.integers import FIRST_INEXACT
@@ -73,8 +74,7 @@ class Timeline:
             within = (rows.is_final, rows.steps) if "step" in self._roles else ()
             order = np.lexsort((*within, ranks[rows.episodes]))
             rows = _Rows(*(each[order] for each in rows))
-        stops = np.flatnonzero(self._cuts(rows, keys)) + 1
-        for start, stop in itertools.pairwise([0, *stops.tolist(), len(order)]):
+        for start, stop in blocks.pieces(np.append(self._cuts(rows, keys), True)):
             has_final_obs, late = bool(rows.is_final[stop - 1]), []
             if has_final_obs and rows.flags[stop - 1].any() and not rows.flags[stop - 2].any():
                 self._note("A flag in a final observation's row was given to the step before it.")
