@@ -18,7 +18,7 @@ from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import index_file, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
-from diskreplay.storage.index import REPAIRED, Index, Page, TableState
+from diskreplay.storage.index import Index, Page, TableState
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log
 from diskreplay.write import compaction
@@ -157,7 +157,7 @@ class _Plan:
                 )
             tags = {name: tag for name, tag in index.tags.items() if name not in broken}
             repaired = replace(index, tables={**index.tables, **tables}, tags=tags)
-            return repaired.with_attribute(REPAIRED, index.version)
+            return repaired.with_reload_mark()
 
         # A damaged segment's other files are dropped, and may hold all that is left of episodes.
         for checked in (each.checked for own in self.holdings.values() for each in own):

@@ -40,5 +40,4 @@ def still_fit(records: Array, basis: Basis, index: Index, table: str) -> bool:
         return False
     if now.restored == basis.restored:
         return True
-    continued = records["episode_id"][records["first_step"] > 0]
-    return not restoring.closed_episodes(index, table).contains(continued).any()
+    return not (records["first_step"] > 0).any()

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from diskreplay._arrays import Array
 from diskreplay.storage import fields
-from diskreplay.storage.index import REPAIRED, Index, TableState
+from diskreplay.storage.index import Index, TableState
 from diskreplay.storage.ranges import IdRanges
 
 # Forgetting makes every handle read its catalogs anew, so it waits for this many ranges.
@@ -51,7 +51,7 @@ def without_needless(index: Index) -> Index:
         if state.deleted.range_count - kept.range_count >= max(kept.range_count, FEWEST_FORGOTTEN):
             index = _with_note(index, table, replace(state, deleted=kept), may_grow)
             # A handle that has not seen a deletion yet can no longer find it in the list.
-            index = index.with_attribute(REPAIRED, index.version)
+            index = index.with_reload_mark()
     return index
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from diskreplay._cached import cached_property
+from diskreplay.storage import names
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
 
-# The attribute that tells handles to read everything anew: the version that was last repaired or
-# restored over, or in which deleted ids were last forgotten.
+# When this attribute changes, handles read everything anew: after a repair or a restore, and when
+# deleted ids are forgotten.
 REPAIRED = "repaired"
 # A copy has the `store_id` of its source, since its ids mean the same. This tells the two apart.
 COPIED = "copied"
@@ -186,10 +187,14 @@ _NO_TABLE = TableState()
 
 
 class Tag(NamedTuple):
-    """A named version. The id guards against a version number that was made twice."""
+    """A named version. The id guards against a version number that was made twice.
+
+    `tables` are those that its maker had open, which a restore takes back. None named means all.
+    """
 
     version: int
     index_id: str
+    tables: tuple[str, ...] = ()
 
 
 class LastCommit(NamedTuple):
@@ -250,9 +255,18 @@ class Index:
         """The store with one JSON attribute replaced or added."""
         return replace(self, attributes={**self.attributes, name: value})
 
-    def without_tags(self, names: Collection[str]) -> "Index":
+    def with_reload_mark(self) -> "Index":
+        """For a commit that handles cannot follow step by step. The mark never repeats."""
+        return self.with_attribute(REPAIRED, names.unique())
+
+    def with_tag(self, name: str, tables: Iterable[str]) -> "Index":
+        """The store with a tag of this very version, which stands for these tables."""
+        tag = Tag(self.version, self.id, tuple(sorted(tables)))
+        return replace(self, tags={**self.tags, name: tag})
+
+    def without_tags(self, removed: Collection[str]) -> "Index":
         """A copy that has none of these tags."""
-        return replace(self, tags={n: tag for n, tag in self.tags.items() if n not in names})
+        return replace(self, tags={n: tag for n, tag in self.tags.items() if n not in removed})
 
     def with_table(self, name: str, state: TableState) -> "Index":
         """The store with one table replaced or added."""

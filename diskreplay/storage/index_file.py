@@ -103,7 +103,11 @@ def decode(backend: Backend, version: int, data: bytes, known: Index | None = No
             version=version,
             tables={name: _table(table, page_at) for name, table in content["tables"].items()},
             tags={
-                name: Tag(count(tag["version"], version), text(tag["index_id"]))
+                name: Tag(
+                    count(tag["version"], version),
+                    text(tag["index_id"]),
+                    tuple(map(text, tag.get("tables", ()))),
+                )
                 for name, tag in content["tags"].items()
             },
             writers={

@@ -1,62 +1,77 @@
-"""Makes a store hold what it held at an earlier version, as a new version.
+"""Makes tables hold what they held at an earlier version, as a new version.
 
-Ids are never given out again. A writer that missed the restore may go on, but not with an episode
-that was open at that version: some of its later steps may have been dropped, which leaves a hole.
+Ids are never given out again, and the version that a restore replaces stays under a tag.
 """
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
-import numpy as np
+from diskreplay.storage import features
+from diskreplay.storage.index import Index
 
-from diskreplay._arrays import Array
-from diskreplay.storage import features, fields
-from diskreplay.storage.index import REPAIRED, Index
-from diskreplay.storage.ranges import IdRanges
+T = TypeVar("T")
 
-# With a table's name: {"version": that of its last restore, "open": ranges of those episodes}.
+UNDO_TAG = "before-restore"
+# With a table's name: {"version": that of its last restore}.
 _PREFIX = "restored/"
-_MOST_OPEN_RANGES = 64
-_ALL_IDS = IdRanges((0, fields.LARGEST_ID))
+# The store of an RLlib class has this attribute. Its tables make sense only together.
+_ONE_BUFFER = "rllib"
 
 
 def mark(index: Index, table: str) -> object:
-    """What changes with each restore; None before the first."""
+    """What changes with each restore of the table; None before the first."""
     return index.attributes.get(_PREFIX + table)
 
 
-def closed_episodes(index: Index, table: str) -> IdRanges:
-    """At least those that were open at a version which has been restored."""
-    with contextlib.suppress(*fields.MALFORMED):
-        return IdRanges.from_pairs(index.attributes.get(_PREFIX + table, {"open": ()})["open"])
-    return _ALL_IDS
+def tagged_tables(index: Index, old: Index, named: Collection[str]) -> set[str]:
+    """The tables that a tag of the version `old` stands for, if it names these.
+
+    A tag that names no table which exists stands for the whole store.
+    """
+    existing = {name for each in (index, old) for name, t in each.tables.items() if t.exists}
+    is_whole = existing.isdisjoint(named) or _ONE_BUFFER in index.attributes
+    return existing if is_whole else existing.intersection(named)
 
 
-def restored(
-    index: Index, old: Index, open_episodes: Mapping[str, Array], only: str | None = None
-) -> Index:
-    """`index` with the tables of `old`, or only one, which had these open episodes. Tags stay."""
-    tables, attributes = dict(index.tables), {**old.attributes, REPAIRED: index.version}
-    for name in {**index.tables, **old.tables} if only is None else [only]:
+def with_undo_tag(index: Index, tables: Collection[str]) -> Index:
+    """For a commit that takes these tables back: tag the version that it builds on."""
+    return index.with_tag(UNDO_TAG, tables)
+
+
+def restored(index: Index, old: Index, tables: Collection[str]) -> Index:
+    """`index` with these tables as they are in `old`. Other tables stay, and so do the tags."""
+    states = dict(index.tables)
+    for name in tables:
         now, then = index.table(name), old.table(name)
-        tables[name] = replace(
+        states[name] = replace(
             then,
             next_step_id=max(now.next_step_id, then.next_step_id),
             next_episode_id=max(now.next_episode_id, then.next_episode_id),
         )
-        ids = open_episodes.get(name, np.zeros(0, np.int64))
-        closed = closed_episodes(index, name).with_ids(ids).widened(_MOST_OPEN_RANGES)
-        note = {"version": index.version + 1, "open": list(map(list, closed.pairs()))}
-        attributes[_PREFIX + name] = note
+    others = {name for name, state in index.tables.items() if state.exists}.difference(tables)
+    # What belongs to no table, such as the mark of an import, may tell of a table that stays.
+    is_whole = all(index.table(name) == old.table(name) for name in others)
+
+    def merged(now: Mapping[str, T], then: Mapping[str, T]) -> dict[str, T]:
+        def goes_back(key: str) -> bool:
+            # A table's keys are `<kind>/<table>`, and `limiter/<name>/<table>`.
+            kind, _, rest = key.partition("/")
+            table = rest.partition("/")[2] if kind == "limiter" else rest
+            return table in tables if kind == "attrs" or table in states else is_whole
+
+        kept = {key: value for key, value in now.items() if not goes_back(key)}
+        return kept | {key: value for key, value in then.items() if goes_back(key)}
+
+    marks = {_PREFIX + name: {"version": index.version + 1} for name in tables}
     # Readers that know no restore take a table's columns to be there for good.
-    is_reshaped = any(index.table(n).schema not in (None, t.schema) for n, t in tables.items())
+    is_reshaped = any(index.table(n).schema not in (None, states[n].schema) for n in tables)
     return replace(
-        index,
-        tables=tables,
-        attributes=attributes,
-        counters=old.counters,
+        with_undo_tag(index, tables),
+        tables=states,
+        attributes=merged(index.attributes, old.attributes) | marks,
+        counters=merged(index.counters, old.counters),
         batches=index.batches + 1,
         read_features=features.including(index.read_features, [features.RESTORE] * is_reshaped),
         write_features=features.including(index.write_features, [features.RESTORE]),
-    )
+    ).with_reload_mark()

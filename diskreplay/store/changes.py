@@ -99,9 +99,9 @@ def update_attrs(handle: Handle, entries: Mapping[str, object]) -> None:
     )
 
 
-def tag(session: Session, name: str, *, may_move: bool) -> int:
-    """Name the newest version, and return its number."""
-    writer = session.require_writer()
+def tag(handle: Handle, name: str, *, may_move: bool) -> int:
+    """Name the newest version, for the tables that are open, and return its number."""
+    writer, tables = handle.session.require_writer(), list(handle.tables)
 
     def change(index: Index) -> Index:
         if name in index.tags and not may_move:
@@ -109,7 +109,7 @@ def tag(session: Session, name: str, *, may_move: bool) -> int:
                 f"The tag {name!r} already names version {index.tags[name].version}. Choose "
                 "another name, or pass replace=True."
             )
-        return replace(index, tags={**index.tags, name: Tag(index.version, index.id)})
+        return index.with_tag(name, tables)
 
     version = writer.flush_and_commit(change).tags[name].version
     writer.forget_stages()  # So that the same adds after a restore give the same batches.
@@ -126,35 +126,67 @@ def untag(session: Session, name: str) -> None:
     session.require_writer().commit(change)
 
 
-def restore(session: Session, name: str) -> int:
-    """Make every table hold what it held at a tag, and return the new version's number."""
-    writer = session.require_writer()
+def tagged_tables(handle: Handle, name: str) -> list[str]:
+    """See `Store.tagged_tables`."""
+    index = handle.index
+    tag = _tag_called(index, name)
+    with reading_index(handle.location):
+        old = load_tagged(handle.session.backend, tag, index)
+    return sorted(restoring.tagged_tables(index, old, tag.tables))
 
-    def change(tag: Tag, old: Index, open_episodes: Mapping[str, Array], index: Index) -> Index:
+
+def restore(handle: Handle, name: str, chosen: list[str] | None) -> int:
+    """Make tables hold what they held at a tag, and return the new version's number."""
+    writer, backend = handle.session.require_writer(), handle.session.backend
+    opened = set(handle.tables)
+
+    def change(tag: Tag, old: Index, index: Index) -> Index:
         # Only while the tag stands are its files sure to be there.
         if index.tags.get(name) != tag:
             raise Outdated
-        return restoring.restored(index, old, open_episodes)
+        return restoring.restored(index, old, _tables_to_restore(index, old, name, opened, chosen))
 
     while True:
         writer.refresh()
         tag = _tag_called(writer.log.index, name)
         try:
-            with reading_index(session.backend.location):
-                old = load_tagged(session.backend, tag, writer.log.index)
-            open_episodes = _open_episodes(session.backend, old)
-            return writer.flush_and_commit(partial(change, tag, old, open_episodes)).version
+            with reading_index(backend.location):
+                old = load_tagged(backend, tag, writer.log.index)
+            _require_files(backend, old)
+            return writer.flush_and_commit(partial(change, tag, old)).version
         except (Outdated, CorruptionError, GoneError):
             writer.refresh()
             if writer.log.index.tags.get(name) == tag:
                 raise
 
 
+def _tables_to_restore(
+    index: Index, old: Index, tag: str, opened: set[str], chosen: list[str] | None
+) -> set[str]:
+    """The chosen ones; or else the tag's and the handle's, which leaves other runs' alone."""
+    existing = restoring.tagged_tables(index, old, ())
+    if chosen is not None:
+        if unknown := [name for name in chosen if name not in existing]:
+            raise UnknownError(
+                f"There is no table {listed(unknown)}, now or at the tag {tag!r}. The tables are: "
+                f"{listed(sorted(existing))}."
+            )
+        return set(chosen)
+    tagged, own = restoring.tagged_tables(index, old, index.tags[tag].tables), opened & existing
+    if own and own.isdisjoint(tagged):
+        raise UsageError(
+            f"The tag {tag!r} was made for table {listed(sorted(tagged))}, and this handle is on "
+            f"{listed(sorted(own))}, so it may be another run's tag. Nothing was changed. Give "
+            "each run tags of its own, or name what should go back: restore(tag, tables=[...])."
+        )
+    return tagged | opened
+
+
 def restore_from_copy(handle: Handle, saved: Handle) -> None:
     """Make a table hold the steps that it has in an earlier copy of its store."""
     writer, name, folder = handle.writer().writer, handle.name, staging.new_folder()
     backend, source, old = writer.log.backend, saved.session.backend, saved.index
-    open_episodes, then = _open_episodes(source, old), old.table(name)
+    then = old.table(name)
     files = {f"{folder}/{file.name}": file for entry in then.segments for file in entry.files}
 
     def change(copies: Mapping[str, str], index: Index) -> Index:
@@ -168,7 +200,7 @@ def restore_from_copy(handle: Handle, saved: Handle) -> None:
         table = replace(
             then.with_pages([Page(entries)], then.live), labels=index.table(name).labels
         )
-        return restoring.restored(index, index.with_table(name, table), open_episodes, name)
+        return restoring.restored(index, index.with_table(name, table), [name])
 
     try:
         with writer.reporting("Nothing was changed."):
@@ -185,13 +217,9 @@ def _tag_called(index: Index, name: str) -> Tag:
     return index.tags[name]
 
 
-def _open_episodes(backend: Backend, index: Index) -> dict[str, Array]:
-    """Reading them also shows that the version's files are there."""
-
-    def unfinished(steps: LiveSteps) -> Array:
-        rows = np.arange(steps.episode_count)
-        return steps.episode_ids(rows[~steps.are_finished(rows)])
-
+def _require_files(backend: Backend, index: Index) -> None:
+    """Raise unless the segments of this version are there."""
     source = Source(Log(backend, index), 0, follow=None, is_pinned=True)
     with contextlib.closing(source.files):
-        return {name: TableReader(source, name).read(unfinished) for name in index.tables}
+        for name in index.tables:
+            TableReader(source, name).read(lambda steps: None)

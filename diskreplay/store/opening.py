@@ -30,7 +30,7 @@ def open(
     flush_every: float | None = 5.0,
     storage_options: StorageOptions = None,
     grace: float = collection.GRACE_SECONDS,
-    flush_on: Iterable[int] = (),
+    flush_on: Iterable[int] | None = None,
     codecs: Codecs | None = None,
 ) -> Store:
     """Open one table of the store at `path`.
@@ -56,6 +56,8 @@ def open(
         flush_on: Signals, such as `[signal.SIGTERM]`. On one, every add that has returned is
             flushed and named priorities are saved. Then the signal does what it would have done:
             the earlier handler runs, between calls of the store, or the process dies of it.
+            A writer that the main thread opens has SIGTERM and SIGHUP by default, unless the
+            program handles them itself. `()` is none.
         codecs: The columns of frames to store with loss, such as `{"obs/wrist": Video()}`. They are
             stored with the table at its first add, and other ones are refused after that.
     """
@@ -73,7 +75,7 @@ def open(
     seconds = None if never else _options.real("flush_every", flush_every)
     grace = _options.real("grace", grace)
     chosen = checked_codecs(codecs)
-    signal_numbers = signals.checked(flush_on)
+    signal_numbers = None if flush_on is None else signals.checked(flush_on)
     settings = Settings(
         cache=_memory.default_cache() if cache is None else _options.byte_count("cache", cache),
         capacity_check=_options.choice("capacity_check", capacity_check, ("raise", "warn", "off")),
@@ -95,5 +97,7 @@ def open(
     except BaseException:
         session.source.files.close()
         raise
+    if signal_numbers is None:
+        signal_numbers = signals.by_default() if mode == "a" else []
     signals.watch(session, signal_numbers)
     return store

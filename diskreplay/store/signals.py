@@ -39,6 +39,13 @@ def checked(flush_on: object) -> list[int]:
     return list(dict.fromkeys(numbers))
 
 
+def by_default() -> list[int]:
+    """SIGTERM and SIGHUP, unless the program handles them, or this is not the main thread."""
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGHUP)}
+    free = (n for n, h in handlers.items() if h is signal.SIG_DFL or isinstance(h, _Handler))
+    return list(free) if _threads.is_main() else []
+
+
 def watch(session: Session, numbers: Iterable[int]) -> None:
     """Flush `session` on these signals, until `forget`."""
     for number in numbers:

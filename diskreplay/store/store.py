@@ -183,15 +183,25 @@ class Store:
         """
         self._handle.require_open()
         name, replace = _options.label("tag", name), _options.flag("replace", replace)
-        return changes.tag(self._handle.session, name, may_move=replace)
+        return changes.tag(self._handle, name, may_move=replace)
 
-    def restore(self, tag: str) -> int:
-        """Flush, and make every table hold what it held at a tag. Returns the new version.
+    def restore(self, tag: str, *, tables: Iterable[str] | None = None) -> int:
+        """Flush, and make tables hold what they held at a tag. Returns the new version.
 
-        Columns, meta, attrs and capacities go back too. Tags stay, and no id is used again.
+        By default those are the `tagged_tables`, and those that this handle has open, so another
+        run's table stays as it is. Columns, meta, attrs and capacities go back too. The version
+        until now gets the tag "before-restore", and restoring that undoes this.
         """
         self._handle.require_open()
-        return changes.restore(self._handle.session, _options.label("tag", tag))
+        if isinstance(tables, str):
+            raise WrongTypeError(f"tables must be a list of names, such as [{tables!r:.80}].")
+        chosen = None if tables is None else [_options.label("table", name) for name in tables]
+        return changes.restore(self._handle, _options.label("tag", tag), chosen)
+
+    def tagged_tables(self, tag: str) -> list[str]:
+        """The tables that a tag stands for: those that were open in the handle which made it."""
+        self._handle.require_open()
+        return changes.tagged_tables(self._handle, _options.label("tag", tag))
 
     def untag(self, name: str) -> None:
         """Remove a tag."""

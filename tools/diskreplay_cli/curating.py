@@ -27,6 +27,8 @@ def tag(path: str, name: str | None, *, delete: bool, replace: bool, dry_run: bo
         if delete:
             store.untag(name)
         else:
+            for table_name in store.tables:  # A tag stands for the tables that are open.
+                store.table(table_name)
             store.tag(name, replace=replace)
         return {"tags": store.tags}
 
@@ -77,16 +79,31 @@ def show_labelled(found: Facts) -> None:
     say(f"{verb} {counted(len(found['episodes']), 'episode')}.")
 
 
-def restore(path: str, tag: str, *, dry_run: bool) -> Facts:
+def restore(path: str, tag: str, chosen: Sequence[str], *, dry_run: bool) -> Facts:
     """Return each table's steps and episodes `before` and `after`, and the new `version`."""
     with dr.open(path, cache=0) as now, dr.open(path, version=tag, cache=0) as then:
         names = sorted({*now.tables, *then.tables})
-        tables = {name: {"before": _size(now, name), "after": _size(then, name)} for name in names}
+        if unknown := [name for name in chosen if name not in names]:
+            raise click.UsageError(f"There is no table {unknown[0]!r}. The tables are {names}.")
+        going_back = list(chosen) or now.tagged_tables(tag)
+        tables = {
+            name: {
+                "before": _size(now, name),
+                "after": _size(then if name in going_back else now, name),
+            }
+            for name in names
+        }
         version = now.version
     if not dry_run:
         with dr.open(path, "a") as store:
-            version = store.restore(tag)
-    return {"tag": tag, "version": version, "tables": tables, "dry_run": dry_run}
+            version = store.restore(tag, tables=going_back)
+    return {
+        "tag": tag,
+        "version": version,
+        "tables": tables,
+        "restored": going_back,
+        "dry_run": dry_run,
+    }
 
 
 def show_restored(found: Facts) -> None:
@@ -96,10 +113,13 @@ def show_restored(found: Facts) -> None:
         for name, each in found["tables"].items()
     )
     table(["table", "steps before", "after", "episodes before", "after"], rows)
+    if staying := [name for name in found["tables"] if name not in found["restored"]]:
+        say(f"These tables stay as they are, unless --table names them: {staying}.")
     if found["dry_run"]:
         say(f"Would restore {found['tag']!r}. Nothing was changed.")
     else:
         say(f"Restored {found['tag']!r}, as version {found['version']}.")
+        say("To undo this, restore the tag 'before-restore'.")
 
 
 def _size(store: dr.Store, name: str) -> Facts:

@@ -143,12 +143,18 @@ def label(store: str, table: str, is_for_all: bool, as_json: bool, **options: An
 @group.command()
 @store_argument
 @click.argument("tag")
+@click.option(
+    "--table",
+    "tables",
+    multiple=True,
+    metavar="NAME",
+    help="Take this table back.  [default: those that the tag was made for]",
+)
 @dry_run_option
 @json_option
-def restore(store: str, tag: str, dry_run: bool, as_json: bool) -> None:
-    """Make every table hold what it held at a TAG, as a new version."""
+def restore(store: str, tag: str, tables: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+    """Make tables hold what they held at a TAG. The tag before-restore undoes it."""
     from diskreplay_cli import curating, output
 
-    output.report(
-        curating.restore(store, tag, dry_run=dry_run), curating.show_restored, as_json=as_json
-    )
+    found = curating.restore(store, tag, tables, dry_run=dry_run)
+    output.report(found, curating.show_restored, as_json=as_json)
