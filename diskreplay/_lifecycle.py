@@ -1,11 +1,15 @@
 """What happens to open handles at a fork and at exit. A commit calls this, so it takes no lock."""
 
+import ctypes
 import logging
 import multiprocessing.util
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from diskreplay.errors import SetAsideError, StoreNotFoundError
 
 T = TypeVar("T")
 
@@ -50,13 +54,30 @@ def has_exited() -> bool:
 
 
 def _call_all() -> None:
-    called = set()
+    called, has_failed = set(), False
     while waiting := [action for action in list(_at_exit) if action not in called]:
         called.add(waiting[0])
         try:
             waiting[0]()
+        except SetAsideError as error:
+            log.warning("%s", error)
+        except StoreNotFoundError as error:  # The program has deleted it.
+            log.warning("diskreplay could not flush at exit. %s", error)
         except Exception:  # The other handles must still get their turn.
             log.exception("diskreplay could not flush at exit; what was not flushed is lost")
+            has_failed = True
+    if has_failed:
+        _fail_at_end()
+
+
+def _fail_at_end() -> None:
+    """Make the exit status 1, which an exit handler can do only by ending the process itself."""
+    if multiprocessing.parent_process() is not None:  # It ends by `os._exit`, and runs no C hook.
+        sys.stdout.flush()
+        os._exit(1)
+    # C's exit hooks run after Python's, and after its files are closed.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def _call_hooks(hooks: _Hooks) -> None:

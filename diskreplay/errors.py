@@ -13,6 +13,10 @@ class SchemaError(DiskReplayError, ValueError):
     """Columns whose names, shapes, dtypes or lengths do not fit the table."""
 
 
+class SetAsideError(SchemaError):
+    """Unflushed steps no longer fit their table, and were stored in another, which it names."""
+
+
 class CapacityError(DiskReplayError, ValueError):
     """Data that cannot fit the capacity, or a capacity that cannot fit the machine."""
 

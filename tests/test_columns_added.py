@@ -21,7 +21,6 @@ from tests.helpers import (
     segment_files,
     start_python,
     stored,
-    wait_until,
 )
 
 
@@ -152,8 +151,8 @@ def test_later_adds_need_the_column_and_streams_keep_their_meta(filled):
     with pytest.raises(dr.SchemaError, match="missing: 'x'"):
         filled.add(rows([21, 22]))
     filled.add(rows([21, 22], x=np.float32([42])))
-    assert stored(filled, "x") == [[0, 2], [20, 22, 24], [40], [42]]
-    assert filled.episodes()["meta"][2:].tolist() == [{"task": "push"}] * 2
+    assert stored(filled, "x") == [[0, 2], [20, 22, 24], [40, 42]]
+    assert filled.episodes()["meta"][2:].tolist() == [{"task": "push"}]
 
 
 @pytest.mark.parametrize("seconds", [0, 100], ids=["noticed early", "at the commit"])
@@ -215,22 +214,6 @@ def test_other_changes_meanwhile(filled, path, moment, act, expected):
         add()
         assert stored(filled, "x") == expected
     assert dr.verify(path)["ok"]
-
-
-@pytest.mark.parametrize("name", ["x", "rewards"])
-def test_a_writer_that_missed_it_is_told_and_stores_no_stale_step(filled, path, name):
-    with dr.open(path, "a", flush_every=None) as late:
-        late.add(rows([20, 21]))
-        late.table("other").add_episode(episode([1, 2]))
-        filled.add_column(name, double, replace=name == "rewards")
-        late.refresh()
-        assert len(late) == len(dr.Sampler(late)) == 5
-        with pytest.raises(dr.SchemaError, match=f"1 steps .* column '{name}' of table 'default'"):
-            late.flush()
-        late.add(rows([30, 31], **{name: np.float32([60])}))
-    filled.refresh()
-    assert stored(filled, name) == [[0, 2], [20, 22, 24], [60]]
-    assert len(filled.table("other")) == 1
 
 
 def test_a_reader_that_stays_never_mixes_versions(filled, path):
@@ -317,7 +300,7 @@ def test_a_terminal_shows_progress(filled, path):
 
 
 @pytest.mark.parametrize("has_noticed", [False, True])
-def test_refused_steps_leave_no_file_that_could_mislead_a_repair(filled, path, has_noticed):
+def test_steps_that_are_set_aside_do_not_mislead_a_repair(filled, path, has_noticed):
     with dr.open(path, "a", flush_every=None) as late:
         late.add(rows([20, 21]))
         filled.add_column("rewards", double, replace=True)
@@ -327,22 +310,10 @@ def test_refused_steps_leave_no_file_that_could_mislead_a_repair(filled, path, h
             late.refresh()
         with pytest.raises(dr.SchemaError):
             late.flush()
-    assert segment_files(path) == before
+    assert len(set(segment_files(path)) - set(before)) == 1
     max((path / "index").iterdir()).write_text("")
     dr.repair(path, apply=True)
     assert stored(dr.open(path), "rewards") == [[0, 2], [20, 22, 24]]
-
-
-def test_a_refusal_in_the_background_is_logged(filled, path, caplog):
-    late = dr.open(path, "a", flush_every=0.01)
-    late.add_episode(episode([20, 21]))
-    late.flush()
-    filled.add_column("x", double)
-    late.add_episode(episode([30, 31]))
-    wait_until(lambda: "1 steps that were not flushed yet" in caplog.text)
-    with pytest.raises(dr.SchemaError):
-        late.flush()
-    late.close()
 
 
 def test_no_batch_that_was_read_ahead_has_the_old_values(filled, path):
@@ -359,17 +330,6 @@ def test_lossless_frames_in_place_of_lossy_ones_are_announced(path):
         store.add_episode({"camera": np.zeros((2, 16, 16, 3), np.uint8)})
         with pytest.warns(UserWarning, match="'camera' are stored without loss"):
             store.add_column("camera", lambda own: own["camera"] + 1, replace=True)
-
-
-@pytest.mark.parametrize(("is_ended", "meta"), [(False, {"task": "push"}), (True, {})])
-def test_an_episode_that_is_cut_hands_on_its_meta_unless_it_is_ended(store, is_ended, meta):
-    store.begin_episode({"task": "push"})
-    store.add_step({"obs": 0, "terminateds": False})
-    store.add_column("x", lambda own: own["obs"])
-    if is_ended:
-        store.end_episode()
-    store.add_step({"obs": 1, "x": 1, "terminateds": False})
-    assert store.episodes()["meta"].tolist() == [{"task": "push"}, meta]
 
 
 def test_a_missing_next_obs_is_explained(store):

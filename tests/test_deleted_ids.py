@@ -91,7 +91,8 @@ def test_an_episode_that_another_writer_has_open_stays_deleted(store, path, has_
         churn(store, path)
         assert len(deleted_ranges(path)) == 2
     store.refresh()
-    assert (len(store), 0 in store.episodes()["id"]) == (300, False)
+    assert (len(store), 0 in store.episodes()["id"]) == (301, False)
+    assert store.episode(store.episodes()["id"][-1])["x"].tolist() == [-2]
 
 
 def test_past_the_limit_a_forgotten_open_episode_goes_on_without_its_deleted_steps(

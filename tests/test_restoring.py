@@ -108,26 +108,6 @@ def test_its_own_open_episode_is_not_continued_over_a_hole(store, path):
     assert (stored(store), dr.verify(path)["ok"]) == ([[0], [2]], True)
 
 
-@pytest.mark.parametrize("was_open", [False, True])
-def test_a_writer_that_missed_it_goes_on_unless_that_leaves_a_hole(store, path, was_open):
-    with dr.open(path, "a", flush_every=None) as collector:
-        collector.add(rows([0, 1], end=None if was_open else "truncateds"))
-        collector.flush()
-        store.tag("a")
-        collector.add(rows([1, 2]))
-        collector.flush()
-        collector.add(rows([2, 3]))
-        store.restore("a")
-        if was_open:
-            with pytest.raises(dr.SchemaError, match=r"1 steps .* was restored"):
-                collector.flush()
-        collector.flush()
-        collector.add(rows([3, 4]))
-    store.refresh()
-    assert stored(store) == ([[0], [3]] if was_open else [[0], [2], [3]])
-    assert dr.verify(path)["ok"]
-
-
 def test_a_merge_that_began_before_it_does_not_land(store, path):
     for number in range(2):
         store.add_episode(numbered(number))
@@ -219,7 +199,7 @@ def test_readers_must_know_a_restore_that_takes_a_tables_columns_away(store, pat
     assert "restore" in newest_index(path)["read_features"]
 
 
-def test_an_item_of_rllib_is_refused_with_all_its_parts(path):
+def test_an_item_of_rllib_is_kept_with_all_its_parts(path):
     def item(number, policies):
         own = {"obs": [number] * 2, "eps_id": [number] * 2, "t": [0, 1], "agent_index": [0, 0]}
         return MultiAgentBatch({policy: SampleBatch(own) for policy in policies}, 2)
@@ -234,9 +214,68 @@ def test_an_item_of_rllib_is_refused_with_all_its_parts(path):
         buffer.flush()
         buffer.add_batch(item(2, "ab"))
         other.restore("a")
-    with pytest.raises(dr.SchemaError, match="was restored"):
-        buffer.flush()
+    buffer.flush()
     buffer.add_batch(item(3, "ab"))
     found = buffer.replay().policy_batches
     buffer.close()
-    assert (set(found["a"]["obs"]), set(found["b"]["obs"])) == ({0, 3}, {3})
+    assert (set(found["a"]["obs"]), set(found["b"]["obs"])) == ({0, 2, 3}, {2, 3})
+
+
+def test_going_back_can_be_undone_and_redone(store, path):
+    store.add_episode(numbered(0, 1))
+    store.tag("a")
+    store.add_episode(numbered(1, 1))  # Not flushed.
+    store.restore("a")
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    cli.run("restore", path, "before-restore")
+    store.refresh()
+    assert stored(store) == [[0], [100]]
+    store.restore("before-restore")
+    assert stored(store) == [[0]]
+
+
+def test_another_runs_table_stays_through_a_restore_and_its_undo(path):
+    with dr.open(path, "a") as run, dr.open(path, "a", table="other") as other:
+        other.add_episode(numbered(5, 1))
+        other.flush()
+        run.add_episode(numbered(0, 1))
+        run.table("notes").add_episode(numbered(9, 1))
+        run.tag("checkpoint")
+        for table in (run, run.table("notes"), other):
+            table.add_episode(numbered(1, 1))
+            table.update_attrs({"late": True})
+        with pytest.raises(dr.DiskReplayError, match="another run's tag"):
+            other.restore("checkpoint")
+    with dr.open(path, "a") as resumed, dr.open(path, "a", table="other") as other:
+        assert resumed.tagged_tables("checkpoint") == ["default", "notes"]
+        resumed.restore("checkpoint")
+        other.add_episode(numbered(6, 1))
+        other.flush()
+        assert (stored(resumed), resumed.attrs) == ([[0]], {})
+        with dr.open(path, table="notes") as notes:
+            assert stored(notes) == [[900]]
+        assert cli.facts("restore", path, "before-restore")["restored"] == ["default", "notes"]
+        other.refresh()
+        assert (stored(other), other.attrs) == ([[500], [100], [600]], {"late": True})
+        with pytest.raises(KeyError, match="no table 'oter'"):
+            other.restore("checkpoint", tables=["oter"])
+        other.restore("checkpoint", tables=["other"])
+        assert (stored(other), len(other.table("default"))) == ([[500]], 2)
+
+
+def test_a_restore_that_follows_a_repair_renews_the_catalog(path):
+    with dr.open(path, "a") as store:
+        store.add_episode(numbered(1, 3))
+        store.tag("a")
+        store.add_episode(numbered(2, 3))
+    max((path / "index").iterdir()).write_bytes(b"")
+    dr.repair(path, apply=True)
+    with dr.open(path, "a") as store:
+        sampler = dr.Sampler(store)
+        len(sampler)
+        store.restore("a")
+        len(sampler)
+        store.add_episode(numbered(5, 3))
+        store.flush()
+        assert everything(sampler)["obs"].tolist() == [100, 101, 102, 500, 501, 502]

@@ -287,7 +287,7 @@ def test_priorities_follow_the_steps_however_many_stages_a_sampler_sits_out(envs
 
 
 @pytest.mark.parametrize("capacity", [None, 100])
-def test_staged_steps_of_an_episode_that_another_writer_deletes_stay_dead(path, capacity):
+def test_staged_steps_of_an_episode_that_another_writer_deletes_begin_a_new_one(path, capacity):
     with dr.open(path, "a", capacity=capacity, flush_every=None) as store:
         add_single_steps(store, vector_step(0, envs=1))
         store.flush()
@@ -297,10 +297,10 @@ def test_staged_steps_of_an_episode_that_another_writer_deletes_stay_dead(path, 
         with dr.open(path, "a") as rival:
             rival.delete_episodes(rival.episodes()["id"])
         store.refresh()
-        assert len(store) == 1
+        assert len(store) == 3
         add_single_steps(store, vector_step(3, envs=1))
-        assert len(store) == 2
-        assert everything(dr.Sampler(store))["obs"].tolist() == [100, 3]
+        assert everything(dr.Sampler(store))["obs"].tolist() == [100, 1, 2, 3]
+        assert store.episodes()["length"].tolist() == [1, 3]
 
 
 @pytest.mark.parametrize("add", [dr.Store.add_vector_step, add_single_steps])

@@ -25,6 +25,8 @@ class Additions(Protocol):
 
     # Higher at each later moment.
     revision: int
+    # Rises when rows that were added earlier are moved to other episodes or tables.
+    rewrites: int
 
     def rows_of(self, table: str) -> object:
         """An object that stays the same for as long as the table's rows do."""

@@ -37,6 +37,7 @@ class TableReader:
         # What the follower has seen: an index, and `Additions.rows_of` the table.
         self._index: Index | None = None
         self._added: object = None
+        self._rewrites = 0
         self._is_relocated = self._is_half_changed = False
         source.readers.add(self)
 
@@ -174,9 +175,12 @@ class TableReader:
         rows = self._rows if self._rows and index is self._index else self._row_reader(index)
         # A forked child has to forget what its parent had added.
         is_forked = self._added and not additions
-        if follower and (is_forked or self._is_relocated or follower.rows is not rows):
+        rewrites = additions.rewrites if additions else 0
+        is_stale = is_forked or self._is_relocated or rewrites != self._rewrites
+        if follower and (is_stale or follower.rows is not rows):
             follower = None
         self._follower = None  # Even a damaged file can leave it half changed.
+        self._rewrites = rewrites
         self._labels.follow(index.table(self.name).labels)
         arguments = index, self.unflushed(moment)
         if follower is None or not self._change(follower.update, *arguments):

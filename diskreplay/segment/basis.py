@@ -1,9 +1,8 @@
-"""What rows were added under, and whether a table can still take them."""
+"""Detects a change of columns, or a restore, since some version of a table."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from diskreplay._arrays import Array
 from diskreplay._options import listed
 from diskreplay.segment.paths import shown_path
 from diskreplay.segment.schema import Schema
@@ -31,13 +30,3 @@ def change_since(basis: Basis, index: Index, table: str) -> str:
     old, new = (Schema.from_json(each or {}, items=False) for each in (basis.schema, now.schema))
     names = [shown_path(c.keys) for p, c in new.columns.items() if not new.has_alike(old, p)]
     return f"the column {listed(names)} of table {table!r} was added or replaced"
-
-
-def still_fit(records: Array, basis: Basis, index: Index, table: str) -> bool:
-    """Whether timeslices that were added under `basis` may be committed on top of `index`."""
-    now = basis_of(index, table)
-    if now.schema != basis.schema:
-        return False
-    if now.restored == basis.restored:
-        return True
-    return not (records["first_step"] > 0).any()

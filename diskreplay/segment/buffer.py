@@ -92,16 +92,21 @@ class Buffer:
         slices[RECORDS] = Layout(timeslices.RECORD, (), 1)
         return cls(schema, Rows.empty(steps, allocated), Rows.empty(slices))
 
-    def successor(self) -> "Buffer":
+    def successor(self, schema: Schema) -> "Buffer":
         """The empty buffer whose addresses come after this one's."""
-        most = LARGEST_RESERVE // counted_bytes(self.schema.columns.values())
+        most = LARGEST_RESERVE // counted_bytes(schema.columns.values())
         allocated = min(2 * self.steps.count, most)
         return replace(
-            Buffer.empty(self.schema, allocated),
+            Buffer.empty(schema, allocated),
             # The gap keeps timeslices of two buffers from looking like neighbours.
             first_address=self.first_address + self.steps.count + 1,
             first_slice_address=self.first_slice_address + self.slices.count,
         )
+
+    def with_records(self, records: Array) -> "Buffer":
+        """The same steps under other records. It cannot grow."""
+        slices = Rows({**self.slices.arrays, RECORDS: records}, len(records), len(records))
+        return replace(self, slices=slices, _dead=(IdRanges(), 0, 0))
 
     def with_rows(self, steps: Rows, slices: Rows, more_cost: int = 0) -> "Buffer":
         """This buffer with rows that begin like its own."""

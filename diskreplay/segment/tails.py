@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from diskreplay._arrays import NO_INDEXES, Array, are_in, objects
+from diskreplay.segment.schema import Schema
 from diskreplay.segment.timeslices import FIRST_ON_STREAM
 
 NO_META = "{}"
 
 # An observation's leaf, or all its leaves, as values that are equal only if every bit is.
 # It is never empty, which stands for an unknown one.
-ExactRow = bytes | tuple[bytes | str, ...]
+ExactRow = bytes | tuple[object, ...]
 
 # Streams may each be used once. One that is forgotten loses only the link to its last episode.
 _IDLE_STREAMS_KEPT = 4096
+_FEW_STREAMS = 16
+_LARGEST_KEPT_LEAF = 256
 
 
 class Tail(NamedTuple):
@@ -74,25 +77,38 @@ class Tails(NamedTuple):
         tails[others] = np.fromiter(map(self.get, streams[others].tolist()), TAIL, len(others))
         return tails
 
-    def open_ones(self) -> dict[int, Tail]:
-        """The tails of the streams that have an open episode."""
-        return {stream: tail for stream, tail in self._all().items() if tail.is_open}
-
-    def metas(self) -> dict[int, str]:
-        """By stream: the meta of its open episode, or of its next one."""
-        return {stream: tail.meta for stream, tail in self._all().items() if tail.meta != NO_META}
+    def all(self) -> dict[int, Tail]:
+        """Every stream's tail."""
+        return {**self.older, **self._staged_where(slice(None)), **self.recent}
 
     def with_changes(self, changes: Mapping[int, Tail]) -> "Tails":
         """With these tails in place of the streams' earlier ones."""
         recent = {**self.recent, **changes}
-        if len(recent) <= 16 + 4 * math.isqrt(len(self.older) + len(self.staged)):
-            return Tails(self.older, recent, self.staged_streams, self.staged)
-        recent = self._staged_where(slice(None)) | recent
+        changed = Tails(self.older, recent, self.staged_streams, self.staged)
+        if len(recent) <= _FEW_STREAMS + 4 * math.isqrt(len(self.older) + len(self.staged)):
+            return changed
+        return changed._in_one_layer()
+
+    def bounded(self, capacity: int | None) -> "Tails":
+        """At a flush: keep little of streams that may never go on.
+
+        Each open episode has a step, so all but the newest `capacity` of them are wholly evicted.
+        """
+        tails = self._in_one_layer() if len(self.recent) > _FEW_STREAMS else self
+        if capacity is None or len(tails.older) <= capacity + 2 * _IDLE_STREAMS_KEPT:
+            return tails
+        opened = [stream for stream, tail in tails.older.items() if tail.length]
+        evicted = set(opened[: -(capacity + _IDLE_STREAMS_KEPT)])
+        return tails._replace(older={s: t for s, t in tails.older.items() if s not in evicted})
+
+    def _in_one_layer(self) -> "Tails":
+        """With all tails among the `older` ones, which keep only hashes of large observations."""
+        recent = self._staged_where(slice(None)) | dict(self.recent)
         older = {stream: tail for stream, tail in self.older.items() if stream not in recent}
         idle = [s for s, tail in older.items() if not tail.is_open and tail.meta == NO_META]
         for stream in idle[:-_IDLE_STREAMS_KEPT]:
             del older[stream]
-        return Tails(older | {s: tail for s, tail in recent.items() if tail is not NEW_STREAM})
+        return Tails(older | {s: _hashed(t) for s, t in recent.items() if t is not NEW_STREAM})
 
     def with_staged(self, streams: Array, tails: Array) -> "Tails":
         """With the tails that a stage has left, of distinct streams."""
@@ -102,9 +118,6 @@ class Tails(NamedTuple):
         others |= {stream: self.recent[stream] for stream in keys[~are_in(keys, streams)].tolist()}
         rest = Tails(self.older).with_changes(others)
         return Tails(rest.older, rest.recent, streams, tails.take(order))
-
-    def _all(self) -> dict[int, Tail]:
-        return {**self.older, **self._staged_where(slice(None)), **self.recent}
 
     def _staged_where(self, chosen: Array | slice) -> dict[int, Tail]:
         tails = map(Tail._make, self.staged[chosen].tolist())
@@ -126,3 +139,45 @@ def exact_rows(leaves: Sequence[Array], rows: Array) -> Array:
     if len(leaves) == 1 and leaves[0].dtype.kind != "O":
         return objects(columns[0], len(rows))
     return objects(zip(*columns, strict=True) if leaves else [()] * len(rows), len(rows))
+
+
+class _HashedLeaf:
+    """In an `ExactRow`, a leaf of which only a 64-bit hash is kept."""
+
+    __slots__ = ("_hash",)
+
+    def __init__(self, leaf: object) -> None:
+        self._hash = hash(leaf)
+
+    def __eq__(self, other: object) -> bool:
+        return hash(other) == self._hash
+
+
+def _hashed(tail: Tail) -> Tail:
+    def small(leaf: object) -> Any:
+        is_large = isinstance(leaf, bytes | str) and len(leaf) > _LARGEST_KEPT_LEAF
+        return _HashedLeaf(leaf) if is_large else leaf
+
+    row = tail.next_obs
+    smaller = tuple(map(small, row)) if isinstance(row, tuple) else small(row)
+    return tail if smaller is row else tail._replace(next_obs=smaller)
+
+
+class _AnyLeaf:
+    """In an `ExactRow`, a leaf whose value is not known."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+def comparable_part(row: ExactRow, old: Schema, new: Schema) -> ExactRow:
+    """An observation after a change of columns. New and replaced leaves match anything."""
+    if not row or old is new:
+        return row
+    leaves = zip(old.obs, row if isinstance(row, tuple) else [row], strict=True)
+    unchanged = {path: leaf for path, leaf in leaves if new.has_alike(old, path)}
+    if not unchanged:
+        return ()
+    if len(new.obs) == 1 and not new.columns[new.obs[0]].layout.is_variable:
+        return cast(bytes, unchanged[new.obs[0]])
+    return tuple(unchanged.get(path, _AnyLeaf()) for path in new.obs)

@@ -89,6 +89,8 @@ class Store:
         """Move to the newest version. A handle opened at a `version` stays there."""
         self._handle.require_open()
         self._handle.source.gate.run(self._handle.source.refresh)
+        if (writer := self._handle.session.writer) is not None:
+            writer.rebase()
 
     def table(
         self, name: str, *, capacity: int | None = None, codecs: Codecs | None = None

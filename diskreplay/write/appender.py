@@ -8,15 +8,15 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._arrays import NO_INDEXES, Array, objects
 from diskreplay.segment import cutting, timeslices
-from diskreplay.segment.basis import Basis
+from diskreplay.segment.basis import Basis, basis_of
 from diskreplay.segment.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows, counted_bytes
 from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema, row_count
 from diskreplay.segment.stage import LANE, STREAM, Ending, Grid, Stage, next_lane_length
 from diskreplay.segment.tails import NEW_STREAM, NO_META, Tail, Tails, exact_rows
+from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
-from diskreplay.storage.ranges import IdRanges
 from diskreplay.write import ids
 
 _NUMBER = Layout(np.dtype(np.int64), (), 1)
@@ -47,32 +47,37 @@ class Appender:
         self,
         table: str,
         schema: Schema,
-        basis: Basis,
+        index: Index,
         log: Log,
         commit: ids.CommitFunction,
         metas: Mapping[int, str],
     ) -> None:
-        self.schema, self.basis = schema, basis
+        self._table = table
+        self._log = log
+        self._commit = commit
         self.buffer = Buffer.empty(schema)
         # While there is a stage, both blocks begin with its ids.
         self.step_ids, self.episode_ids = ids.FIRST_STEP_IDS, ids.FIRST_EPISODE_IDS
         # What all rows so far have counted towards batches.
         self.added_bytes = 0
-        self._table = table
-        self._log = log
-        self._commit = commit
         self._tails = Tails({stream: Tail(meta=meta) for stream, meta in metas.items()})
-        # No tail is in one of these episodes.
-        self._deleted = IdRanges()
         self._grid: Grid | None = None
         self._staged = _NO_ROWS
         self._endings: tuple[Ending, ...] = ()
+        self._staged_bytes = 0
+        # The table as it last was with columns, in case a restore removes it under unflushed rows.
+        self.table_state = index.table(table)
+        # No tail and no unflushed row is in one of these episodes.
+        self._deleted = self.table_state.deleted
+        self._begin_with(schema, basis_of(index, table)._replace(schema=schema.to_json()))
+
+    def _begin_with(self, schema: Schema, basis: Basis) -> None:
+        self.schema, self.basis = schema, basis
         # The last stage's grid and size, from which the next one's are guessed.
         self._last_stage: tuple[Grid | None, int] = None, 0
         self._text = [path for path, column in schema.columns.items() if column.layout.is_variable]
         self._step_bytes = counted_bytes(schema.columns.values())
         self._slice_bytes = counted_bytes(schema.next_obs.values()) + timeslices.RECORD.itemsize
-        self._staged_bytes = 0
 
     @property
     def stage(self) -> Stage | None:
@@ -81,14 +86,23 @@ class Appender:
             return None
         return Stage(self._grid, self._staged, self._endings, self._tails)
 
-    @property
-    def is_empty(self) -> bool:
-        """Whether all its rows are sealed."""
-        return self.stage is None and not self.buffer.slices.count
-
-    def stream_tails(self) -> Tails:
+    def tails(self) -> dict[int, Tail]:
         """Where its streams stand, apart from the staged rows."""
-        return self._tails
+        return self._tails.all()
+
+    def is_behind(self, index: Index) -> bool:
+        """Whether the table has other columns there, or was restored, or has lost episodes."""
+        deleted = index.table(self._table).deleted
+        return self.basis != basis_of(index, self._table) or deleted != self._deleted
+
+    def rebase(self, schema: Schema, index: Index, tails: Mapping[int, Tail]) -> None:
+        """Go on from `index`, with these tails. It has no stage, and on a new basis no rows."""
+        state, basis = index.table(self._table), basis_of(index, self._table)
+        self._tails, self._deleted = Tails(tails), state.deleted
+        self.table_state = self.table_state if state.schema is None else state
+        if basis != self.basis:
+            self.buffer = self.buffer.successor(schema)
+            self._begin_with(schema, basis)
 
     def draft(self) -> "Appender":
         """A copy that shares the arrays, and writes only past the rows that this one has."""
@@ -106,7 +120,8 @@ class Appender:
         self.close_stage(ends_buffer=True)
         if not self.buffer.slices.count:
             return None
-        full, self.buffer = self.buffer, self.buffer.successor()
+        self._tails = self._tails.bounded(self._log.index.table(self._table).capacity)
+        full, self.buffer = self.buffer, self.buffer.successor(self.schema)
         return full
 
     def forget_stages(self) -> None:
@@ -139,7 +154,7 @@ class Appender:
             jumps = cutting.obs_jump(schema, columns, np.arange(count - 1), np.arange(1, count))
             lasts = np.append(jumps.nonzero(), lasts)
         self._reserve(count, 1)
-        if not (tail := self._tails.get(part.stream)).is_open:
+        if not (continues := (tail := self._tails.get(part.stream)).is_open):
             tail = Tail(self.take_episode_ids(1), meta, True, 0, 0.0, timeslices.NOT_STREAMED)
         records = self._records_up_to(lasts, columns)
         records["episode_id"] = tail.episode_id
@@ -154,7 +169,7 @@ class Appender:
             self._tails = self._tails.with_changes(
                 {part.stream: self._tail_after(records, columns, tail.meta)}
             )
-        elif tail.length:
+        elif continues:
             self._tails = self._tails.with_changes({part.stream: NEW_STREAM})
         return tail.episode_id
 
@@ -169,7 +184,6 @@ class Appender:
     def add_rows(self, columns: Columns, stream: int) -> None:
         """Add consecutive rows of one stream. As in `Cutter`, a flag or a jump ends an episode."""
         self.close_stage()
-        self._drop_deleted_tails()
         schema, count, tail = self.schema, row_count(columns), self._tails.get(stream)
         ends = cutting.end_flags(schema, columns, slice(0, count))
         is_last = ends > 0
@@ -224,14 +238,15 @@ class Appender:
 
     def end_episode(self, stream: int, next_meta: str | None) -> None:
         """Finish the stream's open episode, if it has one, and give the next one this meta."""
-        self._drop_deleted_tails()
         staged = self._staged
         streams = staged.arrays[STREAM][: staged.count] if staged.count else NO_INDEXES
         if len(own_rows := np.flatnonzero(streams == stream)):
             self._endings += (Ending(own_rows.item(-1), next_meta),)
             return
         tail = self._tails.get(stream)
-        if tail.is_open:
+        if tail.is_open and not tail.length:  # It was to go on with an episode that is gone.
+            tail = NEW_STREAM
+        elif tail.is_open:
             record = timeslices.blank(1)
             record["episode_id"], record["first_step"] = tail.episode_id, tail.length
             record["reward_sum"], record["end"] = tail.reward_sum, timeslices.FINISHED
@@ -249,8 +264,6 @@ class Appender:
     ) -> int:
         """Give the stage `count` more rows to fill, and ids for them. Returns their first lane."""
         state, has_next_obs = self._log.index.table(self._table), self.schema.has_next_obs(columns)
-        if state.deleted is not self._deleted:
-            self._drop_deleted_tails()
         while True:
             grid = self._grid
             if grid is None:
@@ -399,19 +412,3 @@ class Appender:
 
     def _text_bytes(self, columns: Columns) -> int:
         return sum(raw_size(columns[path]) for path in self._text)
-
-    def _drop_deleted_tails(self) -> None:
-        """Let a stream whose episode was deleted begin another, so that its next rows are kept."""
-        deleted = self._log.index.table(self._table).deleted
-        if deleted != self._deleted:
-            self.close_stage()
-            tails = self._tails.open_ones()
-            are_gone = deleted.contains(np.array([tail.episode_id for tail in tails.values()]))
-            self._tails = self._tails.with_changes(
-                {
-                    s: Tail(tails[s].episode_id)
-                    for s, gone in zip(tails, are_gone, strict=True)
-                    if gone
-                }
-            )
-        self._deleted = deleted

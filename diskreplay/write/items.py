@@ -101,8 +101,9 @@ def _append(
         first_id = draft.append(next(iter(parts)), Appender.take_episode_ids, len(costs))
         for name, (_, lengths) in parts.items():
             (present,) = lengths.nonzero()
-            rows = checked[name][1], lengths[present], costs[present], first_id + present
-            draft.append(name, Appender.add_items, *rows)
+            schema, columns = checked[name]
+            rows = columns, lengths[present], costs[present], first_id + present
+            draft.append_checked(schema, name, Appender.add_items, *rows)
     draft.count(counts)
 
 

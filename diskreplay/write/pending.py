@@ -1,21 +1,36 @@
 """All that a handle has added and not yet committed, as one immutable value."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 from diskreplay.segment.basis import Basis, basis_of
 from diskreplay.segment.buffer import Buffer
-from diskreplay.segment.tails import Tails
+from diskreplay.segment.schema import Schema
 from diskreplay.segment.unflushed import Unflushed
-from diskreplay.storage.commit import Commit, Committer
-from diskreplay.storage.index import Index, Segment
+from diskreplay.storage import names
+from diskreplay.storage.commit import Commit, Committer, Outdated
+from diskreplay.storage.index import Index, Segment, TableState
 from diskreplay.write.appender import Appender
 
 T = TypeVar("T")
 
 # One batch of this size is being committed while the next one fills.
 BATCH_BYTES = 32 << 20
+# With its suffix, the name of a table of steps that were set aside is still one that can be opened.
+_LONGEST_STEM = 950
+
+
+class Target(NamedTuple):
+    """Where a buffer's rows go, which holds only while the table has this `basis`.
+
+    If the table has no columns, the commit makes it, `like` that one. A table that was made to set
+    steps aside has the `cause` for that.
+    """
+
+    basis: Basis
+    like: TableState
+    cause: str = ""
 
 
 @dataclass
@@ -24,13 +39,16 @@ class SealedBatch:
 
     commit: Commit
     buffers: Mapping[str, Buffer]
-    bases: Mapping[str, Basis]
+    targets: Mapping[str, Target]
     counts: Mapping[str, int]
     is_full: bool
-    # These belong to whoever holds the commit gate. `refusals` says why a table was left out.
-    refusals: dict[str, str] = field(default_factory=dict)
+    # These belong to whoever holds the commit gate.
     written: dict[str, Segment] = field(default_factory=dict)
     has_landed: bool = False
+
+    def with_buffers(self, buffers: Mapping[str, Buffer], targets: Mapping[str, Target]) -> Self:
+        """The same commit, of other buffers."""
+        return type(self)(self.commit, buffers, targets, self.counts, self.is_full)
 
 
 @dataclass(slots=True)
@@ -50,6 +68,8 @@ class Pending:
     size: int = 0
     seals: int = 0
     revision: int = 0
+    # How often unflushed rows have been moved to other episodes or tables.
+    rewrites: int = 0
 
     def counter(self, name: str, index: Index) -> int:
         """A counter's value, with what `index` does not have yet."""
@@ -63,14 +83,18 @@ class Pending:
         return self.appenders.get(table)
 
     def unflushed(self, table: str, index: Index) -> Unflushed:
-        """The table's rows that `index` does not have; none if it has changed under them."""
+        """The table's rows that `index` does not have; none while they await a rebase."""
         appender = self.appenders.get(table)
         if appender is None or appender.basis != basis_of(index, table):
             return Unflushed()
-        buffers = [batch.buffers[table] for batch in self._not_in(index) if table in batch.buffers]
+        buffers = self.sealed_buffers(table, index)
         if appender.buffer.slices.count:
             buffers.append(appender.buffer)
         return Unflushed(buffers, appender.stage)
+
+    def sealed_buffers(self, table: str, index: Index) -> list[Buffer]:
+        """Those of the table that `index` does not have, oldest first."""
+        return [batch.buffers[table] for batch in self._not_in(index) if table in batch.buffers]
 
     def draft(self, *, own_arrays: bool) -> "Pending":
         """A copy for the methods below. Without `own_arrays`, one can be in use at a time."""
@@ -81,6 +105,7 @@ class Pending:
             self.size,
             self.seals,
             self.revision + 1,
+            self.rewrites,
         )
         if own_arrays:
             for table in self.appenders:
@@ -91,12 +116,44 @@ class Pending:
         """Give a table its appender, unless it has one."""
         self.appenders.setdefault(table, appender)
 
-    def remove_appender(self, table: str) -> Tails | None:
-        """Drop it, and return its streams' tails; None while some of its rows are not committed."""
-        self.forget_landed()
-        if self.sealed or not self.appenders[table].is_empty:
-            return None
-        return self.appenders.pop(table).stream_tails()
+    def rewrite(self, table: str, index: Index, rewritten: Callable[[Buffer], Buffer]) -> None:
+        """Replace each of `sealed_buffers`, in order, by one that fits the table in `index`."""
+
+        def changed(batch: SealedBatch) -> SealedBatch:
+            if table not in batch.buffers or batch.commit.is_in(index):
+                return batch
+            target = batch.targets[table]._replace(basis=basis_of(index, table))
+            buffers = {**batch.buffers, table: rewritten(batch.buffers[table])}
+            return batch.with_buffers(buffers, {**batch.targets, table: target})
+
+        self.sealed, self.rewrites = tuple(map(changed, self.sealed)), self.rewrites + 1
+
+    def set_aside(self, tables: Iterable[str], index: Index, cause: str) -> dict[str, list[Buffer]]:
+        """Send these tables' `sealed_buffers` to new tables, and return those buffers."""
+        moved = {table: self.sealed_buffers(table, index) for table in tables}
+        suffix = f".set-aside-{names.unique()[:8]}"
+        new_names = {table: table[:_LONGEST_STEM] + suffix for table in moved}
+
+        def changed(batch: SealedBatch) -> SealedBatch:
+            if batch.commit.is_in(index):
+                return batch
+            buffers, targets = dict(batch.buffers), dict(batch.targets)
+            for table in moved.keys() & buffers.keys():
+                buffers[new_names[table]] = buffers.pop(table)
+                like = replace(targets.pop(table).like, capacity=None)
+                targets[new_names[table]] = Target(Basis(None, None), like, cause)
+            return batch.with_buffers(buffers, targets)
+
+        self.sealed, self.rewrites = tuple(map(changed, self.sealed)), self.rewrites + 1
+        return moved
+
+    def append_checked(
+        self, schema: Schema, table: str, method: Callable[..., T], *arguments: Any
+    ) -> T:
+        """`append`, of input that fits `schema`. Raises if a rebase has replaced that."""
+        if self.appenders[table].schema is not schema:
+            raise Outdated
+        return self.append(table, method, *arguments)
 
     def append(self, table: str, method: Callable[..., T], *arguments: Any) -> T:
         """Call a method of the table's appender."""
@@ -117,8 +174,9 @@ class Pending:
         buffers = {table: buffer for table, buffer in taken.items() if buffer is not None}
         if buffers or self.counts:
             is_full = self.size >= BATCH_BYTES
-            bases = {table: self.appenders[table].basis for table in buffers}
-            self.sealed += (SealedBatch(committer.begin(), buffers, bases, self.counts, is_full),)
+            appenders = {table: self.appenders[table] for table in buffers}
+            targets = {table: Target(a.basis, a.table_state) for table, a in appenders.items()}
+            self.sealed += (SealedBatch(committer.begin(), buffers, targets, self.counts, is_full),)
         self.counts, self.size, self.seals = {}, 0, self.seals + 1
 
     def forget_landed(self) -> None:

@@ -11,7 +11,6 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay._lifecycle import log
 from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
-from diskreplay.segment.basis import basis_of
 from diskreplay.segment.column import lossy_column, to_json
 from diskreplay.segment.frames.codec import FrameCodec
 from diskreplay.segment.frames.options import Codecs
@@ -24,7 +23,7 @@ from diskreplay.segment.schema import (
     stored_schema,
     with_schema,
 )
-from diskreplay.segment.tails import NO_META
+from diskreplay.storage.commit import Outdated
 from diskreplay.storage.index import Index, TableState
 from diskreplay.write import forms
 from diskreplay.write.advice import CodecAdvice
@@ -56,9 +55,8 @@ class TableWriter:
         self._encoded: Mapping[str, FrameCodec] = {}
         self._guard = guard
         self._schema: Schema | None = None
-        # The index at which `follow_changes` last looked, and the table's basis there.
+        # The index at which `follow_changes` last looked.
         self._followed_at = writer.log.index
-        self._basis = basis_of(self._followed_at, name)
         # The capacity that a new table was opened with, until the index has the table.
         self._asked_capacity: int | None = None
         # The index at which there was last seen to be room, and whether the estimate is final.
@@ -67,8 +65,6 @@ class TableWriter:
         self._recorders = itertools.count()
         # By stream: the meta of its first episode, until there is an appender to keep it.
         self._first_metas: dict[int, str] = {}
-        # Their episodes were cut by a change of the table, and go on as new ones with their meta.
-        self._cut_streams: set[int] = set()
 
     @property
     def state(self) -> TableState:
@@ -210,35 +206,24 @@ class TableWriter:
             self.writer.gate.run(self.check_fit, self.schema, self.capacity, None)
 
     def follow_changes(self) -> None:
-        """Before an add: begin anew if the table has other columns, or was restored. Hold the gate.
-
-        What was added until then is flushed first, which raises if it no longer fits.
-        """
-        writer, name = self.writer, self.name
-        while True:
-            basis = basis_of(index := writer.log.index, name)
-            if basis == self._basis and name not in writer.refusals:
-                self._followed_at = index
-                return
-            if name in writer.pending.appenders:
-                writer.flush()
-                if (tails := writer.change(Pending.remove_appender, name)) is None:
-                    continue
-                self._first_metas = tails.metas()
-                self._cut_streams |= tails.open_ones().keys()
-            if self._schema is not None and self._schema.to_json() != basis.schema:
-                self._schema = self._advice = None
-            writer.refusals.pop(name, None)
-            self._basis = basis
+        """Before an add: follow deletions, restores and changes of columns. Hold the gate."""
+        writer = self.writer
+        index = writer.log.index
+        writer.rebase()
+        stored, appender = index.table(self.name).schema, writer.pending.appenders.get(self.name)
+        if self._schema is not None and self._schema.to_json() != stored:
+            self._schema = self._advice = None
+        if appender is not None and stored is not None:
+            self._schema = appender.schema
+        self._followed_at = index
 
     def open_appender(self, schema: Schema) -> None:
         """Before the first change of its rows. Hold the gate."""
-        writer = self.writer
+        writer, metas = self.writer, self._first_metas
         if self.name not in writer.pending.appenders:
             _try_encoders(schema)
-            basis, metas = self._basis._replace(schema=schema.to_json()), self._first_metas
-            appender = Appender(self.name, schema, basis, writer.log, writer.commit_ids, metas)
-            self._basis = basis
+            index = writer.log.index
+            appender = Appender(self.name, schema, index, writer.log, writer.commit_ids, metas)
             writer.change(Pending.add_appender, self.name, appender)
 
     def _add(self, given: object, form: _Form, method: Callable[..., T], *arguments: Any) -> T:
@@ -248,7 +233,13 @@ class TableWriter:
         schema = self._schema or self.schema or self._declare(given, form)
         if schema.holds_items:
             refuse_items(writer.log.backend.location, self.name)
-        columns = self._checked(schema, given, form)
+        try:
+            columns = self._checked(schema, given, form)
+        except SchemaError:
+            writer.refresh()  # The input may have a column that another handle has just added.
+            if self.state.schema != self._followed_at.table(self.name).schema:
+                raise Outdated from None
+            raise
         if writer.log.index is not self._checked_at:
             if (asked := self.forget_asked_capacity()) is not None:
                 with_capacity(writer.log.index, self.name, asked)  # Raises if it has another.
@@ -260,18 +251,16 @@ class TableWriter:
             self.open_appender(schema)
         if (advice := self._advice) is not None and not advice.see(columns, self.advise):
             self._advice = None
-        result: T = writer.change(Pending.append, self.name, method, columns, *arguments)
+        append = Pending.append_checked
+        result: T = writer.change(append, schema, self.name, method, columns, *arguments)
         return result
 
     def _end_episode(self, stream: int, next_meta: str | None) -> None:
         self.follow_changes()
-        if stream in self._cut_streams:
-            next_meta = next_meta or NO_META
         if self.name in self.writer.pending.appenders:
             self.writer.change(Pending.append, self.name, Appender.end_episode, stream, next_meta)
         elif next_meta is not None:
             self._first_metas[stream] = next_meta
-        self._cut_streams.discard(stream)
 
     def _checked(self, schema: Schema, given: object, form: _Form) -> Columns:
         columns = form(schema, given)

@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from diskreplay import _lifecycle, _threads
 from diskreplay._gate import Gate, reentry_error
 from diskreplay.errors import (
     ReadOnlyError,
-    SchemaError,
+    SetAsideError,
     StorageError,
     closed_error,
     ignoring_os_errors,
@@ -29,13 +29,13 @@ from diskreplay.errors import (
     reporting,
     storage_error,
 )
-from diskreplay.segment import encoding, timeslices
-from diskreplay.segment.basis import change_since, still_fit
-from diskreplay.storage import counting, names
-from diskreplay.storage.commit import BelowHorizon, Change, Committer, refuse_below_horizon
+from diskreplay.segment import encoding
+from diskreplay.storage import names
+from diskreplay.storage.commit import BelowHorizon, Change, Committer, Outdated
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import Log
-from diskreplay.write import ids
+from diskreplay.storage.locations import is_url
+from diskreplay.storage.log import Log, load_newest
+from diskreplay.write import batch_commit, ids, rebasing
 from diskreplay.write.appender import Appender
 from diskreplay.write.pending import BATCH_BYTES, Pending, SealedBatch
 from diskreplay.write.upkeep import Upkeep
@@ -89,9 +89,8 @@ class Writer:
         self._arranged_at = -1
         self._last_commit_seconds = 0.0
         self._failure: Exception | None = None
-        # By table: why its appender's rows are not stored; and what the user has yet to hear.
-        self.refusals: dict[str, str] = {}
-        self._untold: list[str] = []
+        # Where steps were set aside, until a call has raised it.
+        self._unreported: list[str] = []
         self._is_changing = self._is_abandoned = self._is_closed = False
 
     def add(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -103,8 +102,8 @@ class Writer:
             self._failure = None
             what = f"A background commit to {self.log.backend.location} failed"
             raise storage_error(failure, what, _NOTHING_ADDED)
-        if self._untold:
-            self._tell_of_refusals()
+        if self._unreported:
+            self._report_set_aside(" This call added nothing.")
         if (pending := self.pending).size >= BATCH_BYTES:
             started = time.perf_counter()
             with self.reporting(_NOTHING_ADDED):
@@ -157,7 +156,12 @@ class Writer:
         """Commit all that was added before this call."""
         with self.reporting("The steps are still buffered: mend the cause, then flush() again."):
             self._flush()
-        self._tell_of_refusals()
+        self._report_set_aside()
+
+    def rebase(self) -> None:
+        """Let the unflushed rows follow the changes up to the handle's version. See `rebasing`."""
+        if rebasing.is_due(self.pending, self.log.index):
+            self.gate.run(self.change, rebasing.rebase, self.log, self._batch_committer)
 
     def commit(self, change: Change) -> Index:
         """Commit a change that adds no steps. It runs on another thread, without the gate."""
@@ -251,17 +255,32 @@ class Writer:
     def _add(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         if self._is_closed:
             raise closed_error(self.log.backend.location)
-        result = action(*arguments)
-        self.added()
-        return result
+        if not self._is_flush_arranged():
+            self._look_for_new_columns()
+        while True:
+            try:
+                result = action(*arguments)
+            except Outdated:  # The table got other columns, against which the input is checked.
+                continue
+            self.added()
+            return result
 
-    def _tell_of_refusals(self) -> None:
-        if self._untold:
-            untold, self._untold = self._untold, []
-            raise SchemaError(
-                f"{' '.join(untold)} All else is stored. The handle can go on with the columns "
-                "that the table has now, and each stream begins a new episode."
-            )
+    def _look_for_new_columns(self) -> None:
+        """Before the first add since a flush, so that steps added after a change fit the table.
+
+        On S3 that would hold up the add, so there such steps may be set aside.
+        """
+        known, backend = self.log.index, self.log.backend
+        if self._real is None and not is_url(backend.location):
+            with ignoring_os_errors():  # The commit reports them.
+                newest = load_newest(backend, known)
+                if any(t.schema != newest.table(name).schema for name, t in known.tables.items()):
+                    self.log.refresh()
+
+    def _report_set_aside(self, more: str = "") -> None:
+        if self._unreported:
+            messages, self._unreported = self._unreported, []
+            raise SetAsideError(" ".join(messages) + more)
 
     def _replace_pending(self, before: Pending, draft: Pending) -> bool:
         # One statement without a call, so no handler can run between the check and the swap.
@@ -270,10 +289,10 @@ class Writer:
 
     def _flush_in_background(self, least_bytes: int = 0) -> None:
         try:
-            known = len(self._untold)
+            known = len(self._unreported)
             self._flush(least_bytes)
-            for refusal in self._untold[known:]:  # No call may follow that would raise it.
-                _lifecycle.log.warning("%s", refusal)
+            for message in self._unreported[known:]:  # No call may follow that would raise it.
+                _lifecycle.log.warning("%s", message)
         except Exception as error:  # The next add raises it.
             self._failure = error
             _lifecycle.log.warning("A commit to %s failed: %s", self.log.backend.location, error)
@@ -319,10 +338,16 @@ class Writer:
         self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
 
     def _store_all(self, batches: Sequence[SealedBatch]) -> None:
-        if not all(batch.has_landed for batch in batches):
+        while not all(batch.has_landed for batch in batches):
             if self._commit_gate.is_held_here():  # As from a finalizer. It would wait for itself.
                 raise reentry_error()
-            self._worker.run(partial(self._commit_gate.run, self._store_each, batches))
+            try:
+                self._worker.run(partial(self._commit_gate.run, self._store_each, batches))
+                return
+            except Outdated:
+                self.rebase()
+                last = batches[-1].commit.number
+                batches = [each for each in self.pending.sealed if each.commit.number <= last]
 
     def _store_each(self, batches: Sequence[SealedBatch]) -> None:
         for batch in batches:
@@ -330,25 +355,27 @@ class Writer:
                 self._store(batch)
 
     def _store(self, batch: SealedBatch) -> None:
-        started, change = time.perf_counter(), partial(_with_batch, batch, self.refusals)
-        lead = 0
+        """Raises `Outdated` if the batch needs a rebase first."""
+        started, lead = time.perf_counter(), 0
         while True:
             seen = self.log.index
-            # A repair trusts the newest file's columns, so none may have stale ones.
-            unfit = _refusals(batch, self.refusals, seen)
-            for table in batch.buffers.keys() - batch.written.keys() - unfit.keys():
-                self._write_segment(batch, table, seen, lead)
-            written = time.perf_counter()
             try:
-                finish = partial(self._batch_committer.finish, batch.commit, partial(change, unfit))
-                index = self.with_room(finish)
+                # A repair trusts the newest file's columns, so none may have stale ones.
+                if not batch.commit.is_in(seen):
+                    tables = batch_commit.with_tables(batch, seen)
+                    for table in batch.buffers.keys() - batch.written.keys():
+                        self._write_segment(batch, table, tables, lead)
+                written, change = time.perf_counter(), partial(batch_commit.with_batch, batch)
+                index = self.with_room(partial(self._batch_committer.finish, batch.commit, change))
                 break
             except BelowHorizon:
                 batch.written.clear()
                 # The horizon has passed the files' names. Name the next ones for a later version.
                 lead = 2 * (self.log.index.version - seen.version)
-        for table in batch.refusals:
-            self._give_up(batch, table)
+            except Outdated:
+                self._discard_segments(batch)
+                raise
+        self._unreported += batch_commit.set_aside_messages(batch, self.log.backend.location)
         batch.has_landed = True
         self._last_commit_seconds = time.perf_counter() - written
         self.stats.commits += 1
@@ -356,19 +383,14 @@ class Writer:
         if self.upkeep is not None:
             self.upkeep.committed(index, busy=batch.is_full)
 
-    def _give_up(self, batch: SealedBatch, table: str) -> None:
-        self.refusals[table] = cause = batch.refusals[table]
-        self._untold.append(
-            f"{batch.buffers[table].steps.count:,} steps that were not flushed yet could "
-            f"not be stored in {self.log.backend.location}, since {cause} meanwhile."
-        )
-        if table in batch.written:
+    def _discard_segments(self, batch: SealedBatch) -> None:
+        while batch.written:
             with ignoring_os_errors():  # A collection takes it later.
-                self.log.backend.delete(batch.written[table].file.name)
+                self.log.backend.delete(batch.written.popitem()[1].file.name)
 
     def _write_segment(self, batch: SealedBatch, table: str, index: Index, lead: int) -> None:
         about = encoding.About(
-            _with_counts(index, batch), table, (index.version, batch.commit.number)
+            batch_commit.with_counts(index, batch), table, (index.version, batch.commit.number)
         )
         data, entry = encoding.encode_buffer(about, batch.buffers[table])
         entry = entry.renamed(names.new_segment(self.log.index.version + lead))
@@ -378,38 +400,3 @@ class Writer:
             if names.version_seen(entry.file.name) >= self.log.refresh().horizon:
                 raise
         batch.written[table] = entry
-
-
-def _refusals(batch: SealedBatch, earlier: Mapping[str, str], index: Index) -> dict[str, str]:
-    """By table: why its rows cannot be committed on top of `index`."""
-    found = {}
-    for table, buffer in batch.buffers.items():
-        if table in earlier:  # Later rows would leave holes in their episodes.
-            found[table] = earlier[table]
-        elif not still_fit(buffer.records, batch.bases[table], index, table):
-            found[table] = change_since(batch.bases[table], index, table)
-    # An item has parts in several tables.
-    items = [table for table, buffer in batch.buffers.items() if buffer.schema.holds_items]
-    cause = next(filter(None, map(found.get, items)), None)
-    return found | dict.fromkeys(items, cause) if cause else found
-
-
-def _with_batch(
-    batch: SealedBatch, earlier: Mapping[str, str], unfit: Mapping[str, str], index: Index
-) -> Index:
-    refuse_below_horizon(index, (entry.file.name for entry in batch.written.values()))
-    batch.refusals = _refusals(batch, {**earlier, **unfit}, index)
-    for table, entry in batch.written.items():
-        if table not in batch.refusals:
-            state = index.table(table)
-            dead = timeslices.dead_steps(batch.buffers[table].records, state.deleted)
-            index = index.with_table(table, state.with_segment(entry._replace(dead=dead)))
-            index = counting.with_added(index, table, entry.steps)
-    if not any(batch.buffers[table].schema.holds_items for table in batch.refusals):
-        index = _with_counts(index, batch)
-    return replace(index, batches=index.batches + 1)
-
-
-def _with_counts(index: Index, batch: SealedBatch) -> Index:
-    counted = {name: index.counters.get(name, 0) + more for name, more in batch.counts.items()}
-    return replace(index, counters={**index.counters, **counted})

@@ -41,7 +41,12 @@ _GUARDS = [
     ("a_writer_that_keeps", _COMMIT, " if each[0] > index.version]", "]"),
     ("the_horizon_never", _COLLECTION, "max(horizon, index.horizon)", "horizon"),
     ("files_stay", _COLLECTION, "needed = swept.files() | past.files", "needed = swept.files()"),
-    ("a_segment_below", _WRITER, "refuse_below_horizon(index, (entry", "(index, (entry"),
+    (
+        "a_segment_below",
+        "write/batch_commit.py",
+        "refuse_below_horizon(index, (entry",
+        "(index, (entry",
+    ),
     ("a_segment_below", _WRITER, ">= self.log.refresh().horizon:", ">= 0:"),
     ("a_commit_that_landed", _WRITER, ".finish, batch.commit,", ".commit,"),
     (
@@ -50,7 +55,12 @@ _GUARDS = [
         "_batch_committer = Committer(log)",
         "_batch_committer = self._committer",
     ),
-    ("a_batch_that_landed", "write/pending.py", "batch.commit.is_in(index)", "batch.has_landed"),
+    (
+        "a_batch_that_landed",
+        "write/pending.py",
+        "not batch.commit.is_in(index)",
+        "not batch.has_landed",
+    ),
     ("a_merge_below", "write/compaction.py", ">= newest.horizon", ">= 0"),
     ("a_page_below", "storage/paging.py", "if newest.horizon > index.version:", "if False:"),
     (
@@ -68,8 +78,8 @@ _GUARDS = [
     (
         "a_tag_that_loses",
         "store/changes.py",
-        "Tag(index.version, index.id)",
-        "session.__dict__.setdefault('first', Tag(index.version, index.id))",
+        "index.with_tag(name, tables)",
+        "replace(index, tags=vars(handle).setdefault('first', index.with_tag(name, tables).tags))",
     ),
     ("a_tag_checks", _LOG, "if index.id != tag.index_id:", "if False:"),
     (

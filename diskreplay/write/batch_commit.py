@@ -1,0 +1,61 @@
+"""What the commit of a sealed batch does to the index."""
+
+from dataclasses import replace
+
+from diskreplay.segment.basis import basis_of
+from diskreplay.segment.schema import with_schema
+from diskreplay.storage import counting
+from diskreplay.storage.commit import Outdated, refuse_below_horizon
+from diskreplay.storage.index import Index
+from diskreplay.write.pending import SealedBatch
+
+
+def with_tables(batch: SealedBatch, index: Index) -> Index:
+    """`index` with the tables that the batch makes. Raises `Outdated` if it needs a rebase."""
+    for table, buffer in batch.buffers.items():
+        state, (basis, like, cause) = index.table(table), batch.targets[table]
+        # Nobody else knows of a table for steps that were set aside before this commit lands.
+        if not cause and (
+            basis_of(index, table) != basis
+            or (state.deleted and state.deleted.contains(buffer.records["episode_id"]).any())
+        ):
+            raise Outdated
+        records = buffer.records
+        if state.schema is None or cause:
+            state = replace(
+                state,
+                capacity=state.capacity if state.exists else like.capacity,
+                next_step_id=max(
+                    state.next_step_id, int((records["first_id"] + records["length"]).max())
+                ),
+                next_episode_id=max(state.next_episode_id, int(records["episode_id"].max()) + 1),
+            )
+            index = with_schema(index.with_table(table, state), table, buffer.schema)
+    return index
+
+
+def with_batch(batch: SealedBatch, index: Index) -> Index:
+    """The change itself, once the segments are written."""
+    index = with_tables(batch, index)
+    refuse_below_horizon(index, (entry.file.name for entry in batch.written.values()))
+    for table, entry in batch.written.items():
+        index = index.with_table(table, index.table(table).with_segment(entry))
+        index = counting.with_added(index, table, entry.steps)
+    return replace(with_counts(index, batch), batches=index.batches + 1)
+
+
+def with_counts(index: Index, batch: SealedBatch) -> Index:
+    """`index` with what the batch adds to counters."""
+    counted = {name: index.counters.get(name, 0) + more for name, more in batch.counts.items()}
+    return replace(index, counters={**index.counters, **counted})
+
+
+def set_aside_messages(batch: SealedBatch, location: str) -> list[str]:
+    """Tells the user where each table's steps are that did not go where they were added."""
+    return [
+        f"{batch.buffers[table].steps.count:,} steps were not flushed yet when {target.cause}, and "
+        f"no longer fit there. They are stored in table {table!r} of {location}: read them with "
+        "store.table(name), and add them again as they should be."
+        for table, target in batch.targets.items()
+        if target.cause
+    ]
