@@ -182,9 +182,19 @@ def window(view, step, live, with_next_obs):
     names += ["timesteps", "returns_to_go"] if view.returns_to_go else ["timesteps"]
     rows = [row_at(t) for t in times]
     found = {name: [row[name] for row in rows] for name in names}
+    observations = {each.t: each.obs for each in steps if each in live}
+    if steps[-1].next_obs is not None:
+        observations[len(steps)] = steps[-1].next_obs
+
+    def obs_at(t):
+        nearest = min(observations, key=lambda other: abs(other - t))
+        return frame(observations[nearest] if t == nearest or view.fill == "edge" else 0)
+
+    masks = {}
     for name, offsets in (view.offsets or {}).items():
-        found[name] = [row_at(step.t + offset)[name] for offset in offsets]
-    masks = {n: [step.t + k in usable for k in own] for n, own in (view.offsets or {}).items()}
+        reached = [step.t + offset for offset in offsets]
+        found[name] = [obs_at(t) if name == "obs" else row_at(t)[name] for t in reached]
+        masks[name] = [t in (observations if name == "obs" else usable) for t in reached]
     step_ids = [steps[t].id if t in usable else -1 for t in times]
     return found | {"mask": [t in usable for t in times], "step_ids": step_ids, "masks": masks}
 

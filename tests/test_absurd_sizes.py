@@ -123,5 +123,5 @@ def test_huge_numbers_that_mean_to_the_end_cost_nothing(store):
     batch = everything(dr.Sampler(store, dr.Transitions(n_step=10**15, gamma=1)))
     assert batch["rewards"].tolist() == [7, 6, 4]
     view = dr.Windows(1, stride=10**15, fill="edge", offsets={"obs": [-(10**15), 10**15]})
-    assert everything(dr.Sampler(store, view))["obs"].tolist() == [[0, 2]]
+    assert everything(dr.Sampler(store, view))["obs"].tolist() == [[0, 3]]
     assert [len(batch["ids"]) for batch in dr.Sampler(store).epoch(10**15)] == [3]

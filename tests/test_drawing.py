@@ -187,3 +187,23 @@ def test_a_state_is_refused_by_other_goals_or_shares(tasks):
     for others in ((dr.Transitions(), dr.Weighted("episode")), (GOALS, dr.Weighted("meta/task"))):
         with pytest.raises(ValueError, match=r"goals|by"):
             dr.Sampler(tasks, *others).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("obs", "fill", "expected", "known"),
+    [
+        ([10, 11, 12, 13], "zero", [0, 10, 11, 12, 13, 0], 4),
+        ([10, 11, 12, 13], "edge", [10, 10, 11, 12, 13, 13], 4),
+        ([10, 11, 12], "zero", [0, 10, 11, 12, 0, 0], 3),
+        ([10, 11, 12], "edge", [10, 10, 11, 12, 12, 12], 3),
+    ],
+)
+@pytest.mark.parametrize("more", [[], ["next_obs"]])
+def test_offsets_of_obs_reach_the_final_observation(store, obs, fill, expected, known, more):
+    store.add_episode({"obs": {"arm": obs}, "actions": [1, 2, 3]})
+    offsets = dict.fromkeys(["obs/arm", "actions"], range(-1, 5))
+    view = dr.Windows(5, pad="right", burn_in=1, fill=fill, offsets=offsets)
+    batch = dr.Sampler(store, view, columns=["obs", "actions", *more], extras=["masks"]).get([0])
+    assert batch["obs"]["arm"].tolist() == [expected]
+    assert batch["masks"]["obs/arm"].tolist() == [[0 <= t < known for t in range(-1, 5)]]
+    assert batch["masks"]["actions"].tolist() == batch["mask"].tolist()

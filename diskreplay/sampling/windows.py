@@ -16,7 +16,7 @@ from diskreplay.read.selection import Selection
 from diskreplay.sampling.limits import LONGEST_WINDOW
 from diskreplay.sampling.returns import ReturnsToGo
 from diskreplay.segment.paths import leaves, part_at
-from diskreplay.segment.schema import NEXT_OBS, Schema
+from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Windows:
         burn_in: More steps before the window.
         stride: Only timesteps that are multiples of this are drawn.
         offsets: `{"obs": [-1, 0]}` reads a column at just those steps around the drawn one. A
-            part of it, such as "obs/wrist", may have offsets of its own.
+            part of it, such as "obs/wrist", may have offsets of its own. Those of `obs` reach the
+            observation after an episode's last step, if it is stored.
         returns_to_go: Add each step's return, its own reward included, and draw only from
             finished episodes.
         gamma: The discount of `returns_to_go`.
@@ -81,6 +82,8 @@ class _Group(NamedTuple):
     offsets: Array
     paths: list[str]
     next_paths: list[str]
+    # True for parts of `obs` with offsets of their own, which go one further than the steps do.
+    reaches_final_obs: bool
 
 
 class WindowPlan:
@@ -103,11 +106,14 @@ class WindowPlan:
         if "masks" in extras and not view.offsets:
             raise UsageError("'masks' are for the names in offsets. A window's own is `mask`.")
         masked = (view.offsets or {}) if "masks" in extras else {}
-        self._masked = {name: np.array(offsets, np.int64) for name, offsets in masked.items()}
+        self._masked = {
+            name: (np.array(offsets, np.int64), keys[0] == OBS)
+            for (name, offsets), keys in zip(masked.items(), schema.keys_of(masked), strict=True)
+        }
         self.steps_per_draw = sum(len(group.offsets) for group in self._groups)
         self.bytes_per_draw = sum(
             len(offsets) * schema.row_bytes([*paths, *next_paths])
-            for offsets, paths, next_paths in self._groups
+            for offsets, paths, next_paths, _ in self._groups
         )
 
     @staticmethod
@@ -131,6 +137,10 @@ class WindowPlan:
         first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
         wanted, next_wanted = dict[str, Array](), dict[str, Array]()
         for group in self._groups:
+            if group.reaches_final_obs:
+                observations = self._observations_at(steps, slice_rows, timesteps, group.offsets)
+                wanted |= dict.fromkeys(group.paths, observations)
+                continue
             rows, nearest, mask = steps.around(slice_rows, timesteps, group.offsets, first, stop)
             is_padded = self._view.fill == "zero" and np.count_nonzero(mask) < mask.size
             addresses = steps.addresses(rows, nearest)
@@ -150,10 +160,30 @@ class WindowPlan:
         if self._has_step_ids:
             batch["step_ids"] = np.where(mask, steps.step_ids(rows, nearest), -1)
         if self._masked:
-            times = (timesteps[:, None] + offsets for offsets in self._masked.values())
-            masks = ((first[:, None] <= each) & (each < stop[:, None]) for each in times)
-            batch["masks"] = dict(zip(self._masked, masks, strict=True))
+            obs_stop = steps.bounds(episode_rows)[1] + steps.has_final_obs(episode_rows)
+            batch["masks"] = {}
+            for name, (offsets, is_obs) in self._masked.items():
+                times, end = timesteps[:, None] + offsets, obs_stop if is_obs else stop
+                batch["masks"][name] = (first[:, None] <= times) & (times < end[:, None])
         return batch
+
+    def _observations_at(
+        self, steps: LiveSteps, slice_rows: Array, timesteps: Array, offsets: Array
+    ) -> Array:
+        """The addresses of the observations around these steps, final ones included."""
+        first, stop = steps.bounds(steps.episodes_of(slice_rows))
+        rows, nearest, is_known = steps.around(slice_rows, timesteps, offsets, first, stop)
+        addresses = steps.addresses(rows, nearest)
+        if np.count_nonzero(is_known) == is_known.size:
+            return addresses
+        past_end = timesteps[:, None] + offsets - stop[:, None]
+        # Past the end, the nearest step is the last one, whose outcome is the final observation.
+        final = steps.outcomes(rows, nearest, addresses)[0]
+        has_final = (past_end >= 0) & (final != BLANK)
+        addresses = np.where(has_final, final, addresses)
+        if self._view.fill == "edge":
+            return addresses
+        return np.where(is_known | (has_final & (past_end == 0)), addresses, BLANK)
 
 
 class AcrossPlan(WindowPlan):
@@ -204,19 +234,23 @@ def _check_columns(view: Windows, schema: Schema, columns: Selection) -> None:
 def _groups(view: Windows, schema: Schema, columns: Selection) -> list[_Group]:
     """One for each distinct list of offsets. The window's own comes last, even without columns."""
     start = (1 - view.length if view.pad == "left" else 0) - view.burn_in
-    window = np.arange(start, start + view.burn_in + view.length).tobytes()
+    window = np.arange(start, start + view.burn_in + view.length).tobytes(), False
     given = zip(schema.keys_of(view.offsets or ()), (view.offsets or {}).values(), strict=True)
-    offsets_of: dict[tuple[bool, str], bytes] = {}
+    # By column: its offsets as bytes, and whether they reach the final observation.
+    reach_of: dict[tuple[bool, str], tuple[bytes, bool]] = {}
     for keys, offsets in sorted(given, key=lambda each: len(each[0])):  # So a part's own win.
         parts = [(keys[0] == NEXT_OBS, path) for path in leaves(part_at(schema.readable, keys))]
-        offsets_of |= dict.fromkeys(parts, np.array(offsets, np.int64).tobytes())
-    members: dict[bytes, tuple[list[str], list[str]]] = {}
+        reach_of |= dict.fromkeys(parts, (np.array(offsets, np.int64).tobytes(), keys[0] == OBS))
+    members: dict[tuple[bytes, bool], tuple[list[str], list[str]]] = {}
     for is_next, paths in ((False, columns.paths), (True, columns.next_paths)):
         for path in paths:
-            steps = offsets_of.get((is_next, path), window)
-            members.setdefault(steps, ([], []))[is_next].append(path)
+            reach = reach_of.get((is_next, path), window)
+            members.setdefault(reach, ([], []))[is_next].append(path)
     members[window] = members.pop(window, ([], []))
-    return [_Group(np.frombuffer(steps, np.int64), *paths) for steps, paths in members.items()]
+    return [
+        _Group(np.frombuffer(steps, np.int64), *paths, reaches_final_obs)
+        for (steps, reaches_final_obs), paths in members.items()
+    ]
 
 
 def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:
