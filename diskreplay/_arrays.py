@@ -1,10 +1,13 @@
 """Small array tools that every layer uses."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+
+from diskreplay import _memory
 
 Array = npt.NDArray[Any]
 
@@ -12,6 +15,9 @@ NO_INDEXES: Array = np.zeros(0, np.int64)
 
 # NumPy makes a Python int of each number first, so a longer one takes minutes, or all memory.
 _LONGEST_RANGE = 100_000_000
+_MOST_AXES = 64
+# Below this, an array is made without asking how much memory there is.
+_LARGE_BYTES = 256 << 20
 _USER_DEFINED = 2
 _WIDER_DTYPES = (np.int8, np.float32, np.complex64)
 
@@ -74,16 +80,58 @@ def from_tensor(value: Any) -> Any:
     return np.asarray(value) if hasattr(value, "block_until_ready") else value
 
 
+def innermost(value: Any) -> tuple[Any, int]:
+    """The first item of nested lists that is no list, and how many the lists have if not ragged."""
+    count = 1
+    for _ in range(_MOST_AXES):  # A list may contain itself.
+        if not isinstance(value, list) or not value:
+            break
+        value, count = value[0], count * len(value)
+    return value, count
+
+
 def as_array(value: Any) -> Array:
-    """`np.asarray`, also of tensors and of lists of them. Raises what NumPy raises."""
+    """`np.asarray`, also of tensors and of lists of them.
+
+    Raises what NumPy raises, but at once where NumPy would first take minutes, or all memory.
+    """
     if type(value) is np.ndarray and value.dtype.isbuiltin != _USER_DEFINED:
         return value
-    if type(value) is range and value[_LONGEST_RANGE:]:
-        raise ValueError(f"a range can have at most {_LONGEST_RANGE:,} numbers, got {value}")
-    first = value
-    while type(first) is list and first:
-        first = first[0]
+    first, count = innermost(value)
+    if type(first) in (float, int, bool) and 8 * count < _LARGE_BYTES:
+        return np.asarray(value)
+    _refuse_vast(first, count)
     if first is not value and not isinstance(first, np.ndarray | np.generic | int | float | str):
         value = [as_array(item) if type(item) is list else from_tensor(item) for item in value]
     array: Array = from_tensor(np.asarray(from_tensor(value)))
     return array
+
+
+def require_memory(size: int) -> None:
+    """Raise MemoryError unless this process has room for an array of `size` bytes."""
+    if size >= _LARGE_BYTES:
+        left = _memory.address_space_left()
+        if size > (room := _memory.memory_limit() if left is None else left):
+            raise MemoryError(f"it would take {size:,} bytes, and this process may use {room:,}")
+
+
+def _refuse_vast(first: Any, count: int) -> None:
+    """Raise unless `count` items like `first` can become one array."""
+    if isinstance(first, list) and first:
+        raise ValueError(f"a list contains itself, or is nested more than {_MOST_AXES} deep")
+    if type(first) is range and first[_LONGEST_RANGE:]:
+        raise ValueError(f"a range can have at most {_LONGEST_RANGE:,} numbers, got {first}")
+    if _is_endless(first):
+        raise ValueError(f"a {type(first).__name__} gives more items than its length says")
+    is_sequence = type(first) in (range, tuple)
+    size = count * (8 * len(first) if is_sequence else getattr(first, "nbytes", 8))
+    if count > 1:
+        require_memory(size)
+
+
+def _is_endless(value: Any) -> bool:
+    """Whether it is a sequence whose indexes never run out, as when they wrap around."""
+    kind = type(value)
+    if hasattr(kind, "__iter__") or hasattr(kind, "__array__") or not hasattr(kind, "__len__"):
+        return False
+    return any(True for _ in itertools.islice(value, len(value), None))

@@ -1,12 +1,13 @@
 """Checks of the arguments that users pass, with one wording for what is wrong."""
 
+import itertools
 import math
 import numbers
 import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from types import UnionType
 from typing import TypeVar
 
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 LARGEST_COUNT = 2**60
 
+_MOST_NAMES = 100_000
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -81,7 +84,30 @@ def label(name: str, value: object) -> str:
         raise WrongTypeError(f"{name} must be text, got {value!r}.")
     if not 0 < len(value) <= 1000:
         raise UsageError(f"{name} must have 1 to 1,000 characters, got {len(value):,}.")
-    return value
+    return stored_name(name, value)
+
+
+def stored_name(what: str, name: str) -> str:
+    """A name as it will come back from JSON, in which a member of an enum is its value."""
+    if _SURROGATE_PAIR.search(name):
+        raise UsageError(
+            f"{what} {name!r:.60} has the two halves of a UTF-16 character, which would come back "
+            "as one. Decode it as UTF-16."
+        )
+    return str.__str__(name)
+
+
+def name_list(name: str, value: object) -> list[str]:
+    """Names from any iterable, which may be endless."""
+    is_iterable = isinstance(value, Iterable) and not isinstance(value, str)
+    names = list(itertools.islice(value, _MOST_NAMES + 1)) if is_iterable else None  # type: ignore[call-overload]
+    if names is None or not all(isinstance(item, str) for item in names):
+        raise WrongTypeError(f"{name} must be a list of names, got {value!r:.80}.")
+    if len(names) > _MOST_NAMES:
+        raise UsageError(
+            f"{name} can have at most {_MOST_NAMES:,} names, and {value!r:.80} has more."
+        )
+    return names
 
 
 def byte_count(name: str, value: object) -> int:
@@ -101,7 +127,7 @@ def vector(name: str, value: object) -> Array:
         return as_array(value)
     try:
         array = as_array(sorted(value) if isinstance(value, Set) else value)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, MemoryError) as error:
         raise WrongTypeError(f"{name} must be a flat list or array of numbers: {error}") from error
     if array.ndim > 1 and array.shape[1:] != (1,):
         raise UsageError(f"{name} must have shape (n,) or (n, 1), got {array.shape}.")

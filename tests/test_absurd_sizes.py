@@ -7,7 +7,7 @@ import diskreplay as dr
 from diskreplay import rllib
 from diskreplay.offline import Mixture
 from diskreplay.rllib import LocalReplayBuffer, timeslice_along_seq_lens_with_overlap
-from tests.helpers import episode, everything, rows
+from tests.helpers import episode, everything, rows, run_python
 
 ROWS = {"obs": np.zeros((4, 3)), "dones": [0, 0, 0, 1]}
 
@@ -43,6 +43,43 @@ def test_an_absurd_number_of_rows_or_ids(store):
     ):
         with pytest.raises(dr.DiskReplayError, match="at most 100,000,000 numbers"):
             call(range(10**12))
+
+
+def test_endless_and_vast_values_are_refused_under_ulimit(path):
+    code = """
+    import itertools, psutil, pytest, resource
+
+    class Wrapping:
+        __len__, __getitem__ = lambda self: 3, lambda self, index: index % 3
+
+    store, loop, dicts = dr.open(sys.argv[1], "a"), [], {}
+    loop.append(loop)
+    for _ in range(30):
+        dicts = {"a": dicts, "b": dicts}
+    zeros = [[[0] * 1000] * 1000] * 1000
+    limit = psutil.Process().memory_info().vms + 10**9
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    for value in (itertools.count(), Wrapping(), loop, dicts, zeros, [range(10**10)]):
+        with pytest.raises(dr.SchemaError, match="'x'"):
+            store.add_episode({"x": value})
+    texts = ["a" * 999] * 10**6
+    for value in (loop, zeros, np.broadcast_to(0, 10**9), np.zeros((10**9, 0)), texts):
+        with pytest.raises(dr.SchemaError, match="meta"):
+            store.add_episode({"x": [1]}, meta={"key": value})
+    store.add_episode({"x": [1]})
+    for value in (np.broadcast_to(0, 10**9), zeros):
+        with pytest.raises(dr.SchemaError, match="'x' does not fit in memory"):
+            store.add_episode({"x": value})
+    for names in (itertools.count(), itertools.repeat("x")):
+        with pytest.raises(dr.DiskReplayError, match="columns"):
+            dr.Sampler(store, columns=names)
+    """
+    run_python(code, path)
+
+
+def test_names_that_would_make_a_segment_unreadable_are_refused(store):
+    with pytest.raises(dr.SchemaError, match="Shorten the names"):
+        store.add_episode({"a" * 4000: {str(number): [0] for number in range(600)}})
 
 
 def test_an_absurd_sequence_length_adds_nothing():

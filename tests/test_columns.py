@@ -1,5 +1,6 @@
 """Whatever is added comes back exactly."""
 
+import enum
 import tempfile
 from pathlib import Path
 
@@ -89,10 +90,20 @@ def test_infos_keep_their_changing_keys(store):
 
 
 def test_the_first_add_fixes_the_dtypes(store):
-    store.add_step({"x": 0.5, "n": 1, "rewards": 1, "wide": np.float64(1), "terminateds": False})
-    assert {name: spec.dtype.name for name, spec in store.schema.items()} == {
-        "x": "float32", "n": "int64", "rewards": "float32", "wide": "float64", "terminateds": "bool"
-    }  # fmt: skip
+    floats = {"x": 0.5, "obs": 0.5, "actions": np.float64(1)}
+    store.add_step(floats | {"n": 1, "rewards": 1, "terminateds": False})
+    assert [spec.dtype for spec in store.schema.values()] == ["f8", "f4", "f8", "i8", "f4", "?"]
+
+
+def test_names_that_are_members_of_an_enum_are_stored_as_their_values(path):
+    names = enum.Enum("Names", {"ARM": "arm", "STATE": "state"}, type=str)
+    with dr.open(path, "a", table=names.ARM) as store:
+        store.add_episode({names.STATE: {names.ARM: [1]}})
+        store.add_episode({names.STATE: {names.ARM: [2]}})
+        with pytest.raises(dr.DiskReplayError, match="two halves"):
+            store.table("other").add_episode({"\ud83d\ude00": [1]})
+    with dr.open(path, table="arm") as store:
+        assert everything(dr.Sampler(store))["state"]["arm"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -108,8 +108,43 @@ def test_sums_of_narrow_rewards_do_not_overflow(store, dtype, reward):
 @pytest.mark.parametrize("wrap", [lambda t: t, lambda t: [0.5, t]])
 def test_time_stamps_come_back_exactly(store, method, start, wrap):
     values = [wrap(start + 0.05 * step) for step in range(5)]
+    add_all(store, method, values, "obs")
+    assert stored(store, "obs") == [values]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_python_floats_of_other_columns_come_back_exactly(store, method):
+    values = [48.85837009, 48.85837109, 1e-50, 1e300, 0.1]
     add_all(store, method, values)
     assert stored(store, "x") == [values]
+
+
+def test_an_added_column_and_a_trajectory_choose_dtypes_as_a_first_add_does(store):
+    store.add_episode({"obs": {"a": [0.5, 0.5]}})
+    trajectory = Trajectory()
+    trajectory.add_init_obs(0, 0, 0, 0.0)
+    row = {"actions": 0.1, "rewards": 0.1, "new_obs": 0.1, "dones": False, "latitude": 0.1}
+    trajectory.add_action_reward_next_obs(0, 0, 0, row)
+    batch = trajectory.get_sample_batch_and_reset(with_obs=True)
+    assert batch["obs"].dtype == batch["new_obs"].dtype == np.float32
+    for name, dtype in {"actions": "f4", "rewards": "f4", "latitude": "f8"}.items():
+        store.add_column(name, lambda _: [0.1, 0.1])
+        assert store.schema[name].dtype == batch[name].dtype == dtype
+
+
+@pytest.mark.parametrize("name", ["x", "obs"])
+@pytest.mark.parametrize(
+    "mixed", [[2**63 + 1, -1], [0.5, 2**53 + 1], [np.uint64(1), np.int64(2**60 + 1)]]
+)
+def test_a_list_whose_integers_no_dtype_holds_is_refused(store, name, mixed):
+    for _ in ("first", "later"):
+        for method in METHODS:
+            with pytest.raises(dr.SchemaError, match="would become"):
+                add_all(store, method, [mixed], name)
+        add_all(store, "add", [[2**60, 1e18]], name)
+    with pytest.raises(dr.SchemaError, match="would become"):
+        SampleBatch({name: mixed})
+    assert len(store) == 2
 
 
 def test_only_the_part_that_needs_it_is_float64(store):
@@ -121,35 +156,50 @@ def test_only_the_part_that_needs_it_is_float64(store):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_ordinary_python_floats_are_float32(store, method):
+@pytest.mark.parametrize("name", ["obs", "x"])
+def test_ordinary_floats_are_rounded_into_float32(store, method, name):
     rng = np.random.default_rng(0)
     fixed = [0.1, 1e-30, 123456.789, 1e9, 1e10, -3e15, 1e30, np.inf, np.nan]
     scales = 10.0 ** np.arange(-3, 9)
     walks = scales + (scales * rng.normal(0, 1e-3, (200, len(scales)))).cumsum(axis=0)
     settling = 1 + 0.5 ** np.arange(200)
     values = np.column_stack([np.tile(fixed, (200, 1)), walks, settling, settling * 1e-6 + 1e5])
-    add_all(store, method, values.tolist())
-    add_all(store, method, values)
-    assert store.schema["x"].dtype == np.float32
-    assert np.array_equal(np.vstack(stored(store, "x"))[200:], values.astype("f4"), equal_nan=True)
+    if name == "x":
+        add_all(store, method, np.float32(values[:1]))
+    add_all(store, method, values.tolist(), name)
+    add_all(store, method, values, name)
+    assert store.schema[name].dtype == np.float32
+    found = np.vstack(stored(store, name))[-200:]
+    assert np.array_equal(found, values.astype("f4"), equal_nan=True)
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("wrap", [float, np.float64, lambda t: np.array([0.5, t])])
 @pytest.mark.parametrize(("dtype", "start"), [("f4", 1.7e9), ("f4", 2e6), ("f2", 1000.0)])
-def test_a_column_that_is_too_coarse_for_later_values_warns_once(store, method, wrap, dtype, start):
+def test_values_that_a_column_is_too_coarse_for_are_refused(store, method, wrap, dtype, start):
     add_all(store, method, np.array([wrap(0)], dtype))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for first in (0, 4):
-            add_all(store, method, [wrap(start + 0.05 * t) for t in range(first, first + 4)])
-    assert [(w.filename, "too coarse" in str(w.message)) for w in caught] == [(__file__, True)]
-    assert len(store) == 9
+    values = [wrap(start + 0.05 * t) for t in range(4)]
+    with pytest.raises(dr.SchemaError, match=r"too coarse.* pass np\.float"):
+        add_all(store, method, values)
+    exact = np.array([wrap(0), values[0]]).tolist()[: 1 + (method not in ("add", "add_episode"))]
+    assert stored(store, "x") == [exact]
+    add_all(store, method, np.array(values, dtype))
 
 
-def test_a_clock_that_begins_after_many_large_values_is_noticed(store):
-    add_all(store, "add_step", [1e5 * step for step in range(1, 100)])
-    with pytest.warns(UserWarning, match="'x' has dtype float32"):
-        add_all(store, "add_step", [3e6 + 0.05 * step for step in range(72)])
+def test_a_clock_that_begins_after_many_large_values_is_refused(store):
+    add_all(store, "add_step", [1e5 * step for step in range(1, 100)], "obs")
+    with pytest.raises(dr.SchemaError, match="'obs' has dtype float32"):
+        add_all(store, "add_step", [3e6 + 0.05 * step for step in range(8)], "obs")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_only_observations_actions_and_rewards_may_be_rounded_to_zero(store, method):
+    for name in ("x", "obs"):
+        add_all(store.table(name), method, np.float32([1]), name)
+        add_all(store.table(name), method, [0.0, 0.1, 1e-44], name)
+    add_all(store.table("obs"), method, [1e-50], "obs")
+    with pytest.raises(dr.SchemaError, match="1e-50 would become 0"):
+        add_all(store.table("x"), method, [1e-50])
 
 
 def test_a_trajectory_keeps_time_stamps():
@@ -175,19 +225,28 @@ def test_a_bad_priority_of_any_type_is_refused(store, method, first):
     assert len(store) == (first is not None)
 
 
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
-    ("obs", "next_obs", "advice"),
+    ("obs", "next_obs", "dtype"),
     [
-        (0, 0.5, "Pass 'obs' as floats too"),
-        (np.zeros(2, int), np.float32([0.5, 1]), "Pass 'obs' as float32 too"),
-        ({"a": [True]}, {"a": np.int8([7])}, r"Pass 'obs'\['a'\] as int8 too"),
+        (0, 0.5, "f4"),
+        (0, 1.0, "f4"),
+        (True, 0.0, "f4"),
+        (2**24 + 1, 0.5, "f8"),
+        (0.0, 1.7e9 + 0.05, "f8"),
+        (np.zeros(2, int), np.float32([0.5, 1]), "f4"),
+        (np.zeros(2, int), np.float64([0.1, 1]), "f8"),
+        (np.uint8([200]), np.int8([-7]), "i2"),
+        (np.uint8([200]), [7], "u1"),
     ],
 )
-def test_a_first_obs_that_is_too_narrow_is_advised_to_widen(store, obs, next_obs, advice):
-    with pytest.raises(dr.SchemaError, match=advice):
-        store.add_step({"obs": obs, "next_obs": next_obs, "terminateds": False})
-    store.add_step({"obs": next_obs, "next_obs": next_obs, "terminateds": False})
-    assert len(store) == 1
+def test_the_first_obs_gets_a_dtype_that_holds_next_obs_too(store, method, obs, next_obs, dtype):
+    wrap = (lambda value: value) if method == "add_step" else (lambda value: [value])
+    row = {"obs": {"a": wrap(obs)}, "next_obs": {"a": wrap(next_obs)}, "terminateds": wrap(True)}
+    getattr(store, method)(row)
+    found = store.episode(0)
+    assert found["obs"]["a"].dtype == dtype
+    np.testing.assert_equal([found["obs"]["a"][0], found["next_obs"]["a"][0]], [obs, next_obs])
 
 
 def test_dones_answers_without_being_a_column():

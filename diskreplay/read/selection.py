@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import _options
 from diskreplay._arrays import Array
-from diskreplay.errors import WrongTypeError
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.paths import Keys, Tree, leaves, nest, pruned
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
@@ -88,11 +88,4 @@ class Selection:
 
 def column_names(columns: object, argument: str = "columns") -> list[str] | None:
     """An argument of names as a list, or None for all."""
-    if columns is None:
-        return None
-    names = (
-        list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else None
-    )
-    if names is None or not all(isinstance(name, str) for name in names):
-        raise WrongTypeError(f"{argument} must be a list of names, got {columns!r:.80}.")
-    return list(dict.fromkeys(names))
+    return None if columns is None else list(dict.fromkeys(_options.name_list(argument, columns)))

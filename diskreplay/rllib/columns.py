@@ -17,6 +17,7 @@ import numpy as np
 from diskreplay import _nested, _options, _packed
 from diskreplay._arrays import Array, as_array, objects
 from diskreplay.errors import SchemaError, UnknownError
+from diskreplay.segment.precision import refuse_rounded_integers
 
 Columns = Mapping[str, Any]
 
@@ -153,6 +154,8 @@ def _as_array(name: str, value: Any) -> Any:
         array = as_array(value)
     except ValueError as error:
         raise SchemaError(f"{name!r} is ragged ({error}). Every step needs one shape.") from error
+    if isinstance(value, list):
+        refuse_rounded_integers(repr(name), value, array)
     if not array.ndim:
         raise SchemaError(f"{name!r} is the single value {value!r:.40}, but needs a row per step.")
     return array

@@ -12,7 +12,7 @@ from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns
 from diskreplay.rllib.lockstep import next_unroll_id
 from diskreplay.rllib.sample_batch import SampleBatch
-from diskreplay.segment.precision import needs_float64
+from diskreplay.segment import precision
 
 _REQUIRED = ("actions", "rewards", "new_obs")
 
@@ -83,10 +83,10 @@ class Trajectory:
             self._drop_old_rows()
 
     def get_sample_batch_and_reset(self, *, with_obs: bool = False) -> SampleBatch:
-        """The rows since the last call, with float64 as float32, and an `unroll_id`.
+        """The rows since the last call, with an `unroll_id`.
 
-        Time stamps stay float64. `with_obs` adds `obs`, the observation before each row, which
-        buffers and stores need.
+        Float64 observations, actions and rewards become float32, unless they are time stamps.
+        `with_obs` adds `obs`, the observation before each row, which buffers and stores need.
         """
         rows = self._rows[self.sample_batch_offset :]
         if not rows:
@@ -149,7 +149,9 @@ def _copied(value: Any) -> Any:
 def _stacked(name: str, values: list[Any]) -> Any:
     def stack(*leaves: Any) -> Array:
         array = np.array(leaves)
-        if array.dtype == np.float64 and not needs_float64(array):
+        precision.refuse_rounded_integers(repr(name), leaves, array)
+        is_narrowed = name in precision.FLOAT32_NAMES and array.dtype == np.float64
+        if is_narrowed and not precision.needs_float64(array):
             return array.astype(np.float32)
         return array
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay._arrays import Array, as_array, from_tensor, objects
+from diskreplay._arrays import Array, as_array, innermost, objects, require_memory
 from diskreplay.errors import SchemaError
-from diskreplay.segment import precision
+from diskreplay.segment import json_values, precision
 from diskreplay.segment.codecs import BytesCodec, Codec, NumberCodec, TextCodec
 from diskreplay.segment.frames.choice import frame_codec
 from diskreplay.segment.frames.codec import LONGEST_SIDE, FrameCodec, is_frame_shape
@@ -63,8 +63,14 @@ class Column:
         self._raw_shape = self.layout.shape if self.encoding == "raw" else None
         self._plain_scalars = _plain_scalars(dtype) if self._raw_shape == () else {}
         is_narrow = dtype in precision.COARSE_FROM
-        self._watch = precision.RoundingWatch(self.label, dtype) if is_narrow else None
+        self._guard = precision.RoundingGuard(self.label, dtype) if is_narrow else None
+        # A velocity that dies away may round to 0. A probability or a p-value may not.
+        self._may_underflow = self.keys[0] in precision.FLOAT32_NAMES
+        self._coarse_from = precision.COARSE_FROM.get(dtype, 0.0)
         self._largest = float(np.finfo(dtype).max) if is_narrow else 0.0
+        self._smallest = float(np.finfo(dtype).tiny) if is_narrow else 0.0
+        if is_narrow and not self._may_underflow:
+            self._plain_scalars = {bool: True, dtype.type: True} if self._plain_scalars else {}
 
     @property
     def blank(self) -> object:
@@ -99,6 +105,12 @@ class Column:
 
     def rows(self, value: object) -> Array:
         """`value`, which has a leading axis, in the stored form. May share its memory."""
+        try:
+            return self._rows(value)
+        except MemoryError as error:
+            raise _out_of_memory(self.label, error) from error
+
+    def _rows(self, value: object) -> Array:
         if self.encoding != "raw":
             items = _items(self.label, value)
             return objects(map(self.row, items), len(items))
@@ -112,6 +124,7 @@ class Column:
                 f"{self.label} has {len(array):,} rows, and one call takes at most "
                 f"{fields.MOST_STEPS:,}. Pass them to add() in parts."
             )
+        require_memory(len(array) * self.layout.row_bytes)
         return self._cast(array, one_step=False)
 
     def row(self, value: object) -> object:
@@ -120,11 +133,15 @@ class Column:
         if type(value) is np.ndarray:
             if given.dtype is self.layout.dtype and given.shape == self._raw_shape:
                 return value
-        elif bound := self._plain_scalars.get(type(value)):
-            if bound is True or -bound < given < bound:
+        elif (bound := self._plain_scalars.get(type(value))) and (
+            bound is True or -bound < given < bound
+        ):
+            return value
+        elif isinstance(value, float) and self._guard is not None and self._raw_shape == ():
+            if self._smallest <= (size := abs(value)) < self._coarse_from or not size:
                 return value
-            if self._watch is not None and abs(given) < self._largest:
-                self._watch.see_step(given)
+            if self._coarse_from <= size < self._largest:
+                self._guard.check_step(value, size)
                 return value
         if self.encoding == "json":
             return to_json(self.label, value)
@@ -141,7 +158,7 @@ class Column:
             raise self._wrong_shape(array.shape)
         if array.dtype == self.layout.dtype:
             return array
-        return self._cast(numeric(self.label, array), one_step=True)
+        return self._cast(numeric(self.label, array) if array is value else array, one_step=True)
 
     def _wrong_shape(self, shape: tuple[int, ...]) -> SchemaError:
         return SchemaError(
@@ -153,18 +170,27 @@ class Column:
         dtype = self.layout.dtype
         if array.dtype == dtype or not array.size:
             return array.astype(dtype, copy=False)
-        watch = self._watch if array.dtype.kind == "f" and array.itemsize > dtype.itemsize else None
-        if watch is not None and not precision.is_coarse(array, dtype):
-            return array.astype(dtype)
-        cast = cast_keeping_meaning(array, dtype)
-        if cast is None:
+        if self._guard is None or array.dtype.kind != "f" or array.itemsize < dtype.itemsize:
+            return self._cast_keeping_meaning(array)
+        size = precision.peak(array)
+        cast = array.astype(dtype) if size < self._largest else self._cast_keeping_meaning(array)
+        if not self._may_underflow:
+            precision.refuse_underflow(self.label, array, cast)
+        if size < self._coarse_from:
+            return cast
+        if one_step:
+            self._guard.check_step(array, size)
+        else:
+            self._guard.check_rows(array)
+        return cast
+
+    def _cast_keeping_meaning(self, array: Array) -> Array:
+        if (cast := cast_keeping_meaning(array, self.layout.dtype)) is None:
             raise SchemaError(
-                f"{self.label} has dtype {dtype} in this table, and these {array.dtype} values "
-                f"would not keep their meaning in it. Convert them yourself if that loses nothing, "
-                f"or use a table whose first add has {array.dtype} values."
+                f"{self.label} has dtype {self.layout.dtype} in this table, and these "
+                f"{array.dtype} values would not keep their meaning in it. Convert them yourself "
+                f"if that loses nothing, or use a table whose first add has {array.dtype} values."
             )
-        if watch is not None:
-            (watch.see_step if one_step else watch.see_rows)(array)
         return cast
 
 
@@ -181,25 +207,29 @@ def label_of(keys: Keys) -> str:
 def infer_column(keys: Keys, value: object, *, one_step: bool, is_rewards: bool) -> Column:
     """The column whose first values are `value`."""
     label = label_of(keys)
-    innermost = value
-    while isinstance(innermost, list) and innermost:
-        innermost = innermost[0]
-    if isinstance(innermost, np.ndarray) and innermost.dtype.kind in "SUTO" and innermost.size:
-        innermost = innermost.flat[0]
-    if isinstance(innermost, str) and not is_rewards:
+    first = innermost(value)[0]
+    if isinstance(first, np.ndarray) and first.dtype.kind in "SUTO" and first.size:
+        first = first.flat[0]
+    if isinstance(first, str) and not is_rewards:
         return Column(keys, TEXT_LAYOUT, "text")
-    if isinstance(innermost, bytes) and not is_rewards:
+    if isinstance(first, bytes) and not is_rewards:
         return Column(keys, BYTES_LAYOUT, "bytes")
     array = numeric(label, value)
     if array.ndim == 0 and not one_step:
         raise SchemaError(_no_time_axis(label))
     dtype = array.dtype.newbyteorder("=")
-    python_floats = dtype.kind == "f" and type(innermost) in (float, int, bool)
-    if python_floats and precision.needs_float64(array[None] if one_step else array):
-        dtype = np.dtype(np.float64)
-    elif python_floats or (is_rewards and dtype.kind in "biu"):
+    python_floats = dtype == np.float64 and type(first) in (float, int, bool)
+    if python_floats and keys[0] in precision.FLOAT32_NAMES:
+        is_wide = precision.needs_float64(array[None] if one_step else array)
+        dtype = np.dtype(np.float64 if is_wide else np.float32)
+    elif is_rewards and dtype.kind in "biu":
         dtype = np.dtype(np.float32)
-    shape = array.shape if one_step else array.shape[1:]
+    return number_column(keys, dtype, array.shape if one_step else array.shape[1:])
+
+
+def number_column(keys: Keys, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Column:
+    """A column whose steps have this dtype and shape."""
+    label = label_of(keys)
     if len(shape) > MOST_AXES:
         raise SchemaError(f"{label} has {len(shape)} axes a step, and the most is 32. Reshape it.")
     row_bytes = Layout(dtype, shape, 1).row_bytes
@@ -221,6 +251,8 @@ def numeric(label: str, value: object) -> Array:
         raise SchemaError(f"{label} is a masked array, whose mask would be lost. Pass .filled().")
     try:
         array = as_array(value)
+    except MemoryError as error:
+        raise _out_of_memory(label, error) from error
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(
             f"{label} is ragged, or not an array ({error}). Every step needs the same shape."
@@ -235,6 +267,8 @@ def numeric(label: str, value: object) -> Array:
         raise SchemaError(
             f"{label} should hold numbers, got {first!r:.60} ({array.dtype}). {remedy}"
         )
+    if isinstance(value, list):
+        precision.refuse_rounded_integers(label, value, array)
     return array
 
 
@@ -242,10 +276,14 @@ def to_json(label: str, value: object) -> str:
     """JSON for a value made of dicts, lists, text and numbers. Arrays become lists."""
     if type(value) is dict and not value:
         return "{}"
+    plain = json_values.in_json_types(label, value)
     try:
-        return _within_limit(label, _dumps(_plain(label, value)))
-    except RecursionError:
-        raise SchemaError(f"{label} contains itself, or is nested too deeply.") from None
+        document = _dumps(plain)
+    except ValueError as error:
+        raise SchemaError(
+            f"{label} holds an integer too long for JSON. Pass it as text."
+        ) from error
+    return _within_limit(label, document)
 
 
 def from_json(documents: Array) -> Array:
@@ -271,10 +309,7 @@ def _plain_scalars(dtype: np.dtype[Any]) -> dict[type, float]:
 
 def _within_limit(label: str, document: str) -> str:
     if len(document) > fields.LARGEST_TEXT:
-        raise SchemaError(
-            f"{label} has a value of {len(document):,} characters as JSON, and the most is 4 MiB. "
-            "Store large arrays as columns of their own, or give a recorder infos=False."
-        )
+        raise json_values.too_large(label)
     return document
 
 
@@ -288,28 +323,6 @@ def _as_bytes(label: str, value: object) -> bytes:
     return value if type(value) is bytes else memoryview(value).tobytes()
 
 
-def _plain(label: str, value: Any) -> object:
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Mapping):
-        for key in value:
-            if not isinstance(key, str):
-                raise SchemaError(
-                    f"{label} has the key {key!r:.40}, which would come back as text: JSON has no "
-                    "other keys. Convert it with str()."
-                )
-        return {key: _plain(label, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(label, item) for item in value]
-    value = from_tensor(value)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gGMm":
-        return _plain(label, value.tolist())
-    raise SchemaError(
-        f"{label} holds a {type(value).__name__}, which JSON cannot. Use dicts, lists, text, "
-        "numbers, booleans and None."
-    )
-
-
 def _items(label: str, value: object) -> list[Any]:
     if isinstance(value, np.ndarray) and value.ndim:
         return list(value)
@@ -318,6 +331,11 @@ def _items(label: str, value: object) -> list[Any]:
             f"{label} needs a list with one entry a step, got a {type(value).__name__}."
         )
     return list(value)
+
+
+def _out_of_memory(label: str, error: MemoryError) -> SchemaError:
+    reason = f" ({error})" if str(error) else ""
+    return SchemaError(f"{label} does not fit in memory{reason}. Pass it to add() in parts.")
 
 
 def _no_time_axis(label: str) -> str:

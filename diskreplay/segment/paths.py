@@ -14,7 +14,7 @@ Tree = str | dict[str, "Tree"] | tuple["Tree", ...] | None
 
 def path_of(keys: Keys) -> str:
     """What a column is called in segments and inside the library."""
-    return "/".join(names.escaped(str(key)) for key in keys)
+    return "/".join(names.escaped(key if isinstance(key, str) else str(key)) for key in keys)
 
 
 def shown_path(keys: Keys) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay._cached import cached_property
-from diskreplay._options import listed
+from diskreplay._options import listed, stored_name
 from diskreplay.errors import SchemaError, UsageError, corruption
 from diskreplay.segment import column_json
 from diskreplay.segment.column import (
@@ -18,10 +18,12 @@ from diskreplay.segment.column import (
     cast_keeping_meaning,
     infer_column,
     label_of,
+    number_column,
     numeric,
 )
 from diskreplay.segment.frames.options import Codecs, Lossy
 from diskreplay.segment.paths import Keys, Tree, grafted, keys_by_name, leaves, part_at, shown_path
+from diskreplay.segment.precision import needs_float64
 from diskreplay.storage import features, fields, names
 from diskreplay.storage.index import Index, Segment
 
@@ -43,6 +45,10 @@ Columns = Mapping[str, Any]
 _DEEPEST = 32
 _LONGEST_PATH = 4096
 _MOST_COLUMNS = 10_000
+# Columns, and the dicts and tuples around them.
+_MOST_PARTS = 100_000
+# Of all paths together. The index and each segment's header repeat them, and must stay readable.
+_LONGEST_PATHS = 2 << 20
 _LIKE_TERMINATEDS = frozenset(
     {"done", "dones", "is_done", "terminal", "terminals", "is_terminal", "terminated"}
     | {"is_terminated", "termination", "terminations", "terminateds", "episode_terminals"}
@@ -101,12 +107,12 @@ class Schema:
             _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
         if NEXT_OBS in given and OBS not in given and not items:
             raise SchemaError("Got 'next_obs' without 'obs'. Pass both, or call it 'obs'.")
-        columns: list[Column] = []
+        inference = _Inference(one_step=one_step, items=items)
         stored = [key for key in _text_keys((), given) if items or key != NEXT_OBS]
-        tree = {key: _inferred((key,), given[key], columns, one_step, items) for key in stored}
-        schema = cls(tree, _within_limits(columns), items=items)
+        tree = {name: inference.tree((name,), given[name]) for name in stored}
+        schema = cls(tree, _within_limits_for_writing(inference.columns), items=items)
         if schema.obs and NEXT_OBS in given:
-            _refuse_narrow_obs(schema, given[NEXT_OBS])
+            return _with_obs_widened(schema, given, one_step=one_step)
         return schema
 
     @classmethod
@@ -137,12 +143,13 @@ class Schema:
 
     def with_part(self, keys: Keys, rows: object) -> "Schema":
         """With a new revision of the part at `keys`, whose columns are those that `rows` fix."""
-        new, revision = list[Column](), names.unique()
-        tree = grafted(self.tree, keys, _inferred(keys, rows, new, False, False))
-        if not new:
+        inference, revision = _Inference(one_step=False, items=False), names.unique()
+        tree = grafted(self.tree, keys, inference.tree(keys, rows))
+        if not inference.columns:
             raise SchemaError(f"{label_of(keys)} must have at least one array, got {rows!r}.")
-        columns = self.columns | {c.path: replace(c, revision=revision) for c in new}
-        return Schema(tree, _within_limits([columns[p] for p in leaves(tree)]), items=False)
+        columns = self.columns | {c.path: replace(c, revision=revision) for c in inference.columns}
+        in_order = [columns[path] for path in leaves(tree)]
+        return Schema(tree, _within_limits_for_writing(in_order), items=False)
 
     def has_alike(self, other: "Schema", path: str) -> bool:
         """Whether `other` has this column too, stored alike and of the same revision."""
@@ -310,51 +317,74 @@ def like_terminateds(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.lower() in _LIKE_TERMINATEDS]
 
 
-def _inferred(
-    keys: Keys, value: object, columns: list[Column], one_step: bool, items: bool
-) -> Tree:
-    """The tree for the first values of the part at `keys`. Its columns are appended."""
+class _Inference:
+    """Collects the `columns` that first values fix."""
 
-    def below(key: str | int, part: object) -> Tree:
-        return _inferred((*keys, key), part, columns, one_step, items)
+    def __init__(self, *, one_step: bool, items: bool) -> None:
+        self.columns: list[Column] = []
+        self._one_step, self._items = one_step, items
+        self._parts = 0
 
-    is_infos = keys == (INFOS,) and (
-        isinstance(value, Mapping) if one_step else _holds_dicts(value)
-    )
-    if len(keys) > _DEEPEST:
-        raise SchemaError(f"{label_of(keys[:1])} is nested more than {_DEEPEST} deep.")
-    if is_infos or (items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
-        columns.append(Column(keys, TEXT_LAYOUT, "json"))
-    elif isinstance(value, Mapping):
-        return {key: below(key, value[key]) for key in _text_keys(keys, value)}
-    elif isinstance(value, tuple):
-        return tuple(below(place, item) for place, item in enumerate(value))
-    else:
-        columns.append(infer_column(keys, value, one_step=one_step, is_rewards=keys == (REWARDS,)))
-    if items and columns[-1].encoding == "bytes":
-        raise SchemaError(
-            f"{label_of(keys)} holds bytes, which a batch cannot. Pass text or uint8."
+    def tree(self, keys: Keys, value: object) -> Tree:
+        """The tree for the first values of the part at `keys`."""
+        if len(keys) > _DEEPEST:
+            raise SchemaError(f"{label_of(keys[:1])} is nested more than {_DEEPEST} deep.")
+        # Dicts that repeat a dict can be vast, so this cannot wait until the end.
+        self._parts += 1
+        if len(self.columns) >= _MOST_COLUMNS or self._parts > _MOST_PARTS:
+            raise SchemaError(
+                f"A table has 1 to {_MOST_COLUMNS:,} columns, and {label_of(keys[:1])} makes more. "
+                "Join some of them into arrays."
+            )
+        is_infos = keys == (INFOS,) and (
+            isinstance(value, Mapping) if self._one_step else _holds_dicts(value)
         )
-    return columns[-1].path
+        if is_infos or (self._items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
+            column = Column(keys, TEXT_LAYOUT, "json")
+        elif isinstance(value, Mapping):
+            return {key: self.tree((*keys, key), value[key]) for key in _text_keys(keys, value)}
+        elif isinstance(value, tuple):
+            return tuple(self.tree((*keys, place), item) for place, item in enumerate(value))
+        else:
+            is_rewards = keys == (REWARDS,)
+            column = infer_column(keys, value, one_step=self._one_step, is_rewards=is_rewards)
+        if self._items and column.encoding == "bytes":
+            raise SchemaError(
+                f"{label_of(keys)} holds bytes, which a batch cannot. Pass text or uint8."
+            )
+        self.columns.append(column)
+        return column.path
 
 
-def _refuse_narrow_obs(schema: Schema, next_obs: object) -> None:
-    """At the first add, it is `obs` that should change if `next_obs` does not fit its dtype."""
-    flat: list[object] = []
-    _flatten((NEXT_OBS,), schema.tree[OBS], next_obs, flat)
-    for (path, column), value in zip(schema.next_obs.items(), flat, strict=True):
+def _with_obs_widened(schema: Schema, given: Mapping[str, object], *, one_step: bool) -> Schema:
+    """`obs` and `next_obs` are stored as one column, whose dtype must hold both.
+
+    A reset often gives integers where steps give floats.
+    """
+    next_values: list[object] = []
+    _flatten((NEXT_OBS,), schema.tree[OBS], given[NEXT_OBS], next_values)
+    widened = {}
+    for (path, following), value in zip(schema.next_obs.items(), next_values, strict=True):
+        column = schema.columns[path]
         if column.layout.is_variable:
             continue
-        array, dtype = numeric(column.label, value), column.layout.dtype
-        if array.size and cast_keeping_meaning(array, dtype) is None:
-            label = schema.columns[path].label
-            is_python = type(value) in (float, list) and array.dtype == np.float64
-            wider = "floats" if is_python and dtype.kind != "f" else array.dtype
-            raise SchemaError(
-                f"{label} has dtype {dtype}, which cannot hold the {array.dtype} values of "
-                f"{column.label}, and the two are stored as one column. Pass {label} as "
-                f"{wider} too."
-            )
+        array, dtype = numeric(following.label, value), column.layout.dtype
+        if array.size and not _holds(dtype, array[None] if one_step else array):
+            wanted = infer_column(following.keys, value, one_step=one_step, is_rewards=False)
+            wider, obs = wanted.layout.dtype, numeric(column.label, part_at(given, column.keys))
+            if wider.kind not in "fc" or cast_keeping_meaning(obs, wider) is None:
+                wider = np.promote_types(dtype, wider)
+            widened[path] = number_column(column.keys, wider, column.layout.shape)
+    return schema.with_columns(widened) if widened else schema
+
+
+def _holds(dtype: np.dtype[Any], rows: Array) -> bool:
+    """Whether a column of `dtype` can take these rows, and later ones like them."""
+    if rows.dtype.kind == "f" and (
+        dtype.kind == "b" or (dtype.itemsize < rows.itemsize == 8 and needs_float64(rows))
+    ):
+        return False
+    return cast_keeping_meaning(rows, dtype) is not None
 
 
 def _as_mapping(given: object) -> Mapping[Any, object]:
@@ -378,7 +408,7 @@ def _text_keys(keys: Keys, value: Mapping[Any, object]) -> list[str]:
         if not isinstance(key, str):
             where = f" under {label_of(keys)}" if keys else ""
             raise SchemaError(f"Column names must be text, got {key!r:.40}{where}. Use str().")
-    return list(value)
+    return [stored_name("The column name", key) for key in value]
 
 
 def _refuse_lookalikes(given: Mapping[Any, object], right: str, alike: frozenset[str]) -> None:
@@ -397,6 +427,15 @@ def _within_limits(columns: list[Column]) -> list[Column]:
         if len(column.path) > _LONGEST_PATH:
             raise SchemaError(f"The name {column.label:.60}... is too long. Shorten it.")
     return columns
+
+
+def _within_limits_for_writing(columns: list[Column]) -> list[Column]:
+    if (length := sum(len(column.path) for column in columns)) > _LONGEST_PATHS:
+        raise SchemaError(
+            f"The paths of all columns can have {_LONGEST_PATHS:,} characters, got {length:,}. "
+            "Shorten the names."
+        )
+    return _within_limits(columns)
 
 
 def _flatten(keys: Keys, node: Tree, value: object, flat: list[object]) -> None:
