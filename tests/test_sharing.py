@@ -62,7 +62,8 @@ def test_collected_steps_are_an_error_unless_the_handle_follows(store, path):
         assert not isinstance(caught.value, dr.CorruptionError)
         assert sorted(obs for batch in epoch for obs in batch["ids"]) == sampler.ids().tolist()
         check_batch(sampler.sample(99))
-        assert check_store(pickle.loads(copy), []) == {1, 2, 3, 4, 5}
+        with pytest.raises(dr.DiskReplayError, match="are gone"):
+            pickle.loads(copy).episodes()
 
 
 def test_a_following_sampler_takes_up_new_and_evicted_steps(path):

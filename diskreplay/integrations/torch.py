@@ -19,6 +19,7 @@ from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
+from diskreplay.storage.log import load_version
 from diskreplay.store.frozen import TemporaryFolder
 
 if TYPE_CHECKING:
@@ -202,7 +203,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
                 batcher.read(lambda _: None)  # It moves on if its version's files are gone.
                 source = batcher.handle.source
                 version = self._versions.agree(number, place, source.log.index.version)
-                source.gate.read(source.move_to, version)
+                source.gate.read(source.move_to, load_version(source.log.backend, version))
 
     def _begin(self, number: int) -> tuple[int, _Draw]:
         """The steps in an epoch, and how its batches are drawn."""

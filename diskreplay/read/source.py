@@ -8,10 +8,11 @@ from typing import Any, Protocol, TypeVar
 from diskreplay._gate import Gate
 from diskreplay.errors import CorruptionError, GoneError, closed_error, reading_index
 from diskreplay.read.cache import Cache
+from diskreplay.read.edits import hold_the_same_steps
 from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage import names
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import Log, load_newest, load_version
+from diskreplay.storage.log import Log, load_newest
 
 T = TypeVar("T")
 
@@ -50,10 +51,6 @@ Moment = tuple[Index, Additions | None]
 class Relocatable(Protocol):
     """A table's reader."""
 
-    @property
-    def has_catalog(self) -> bool:
-        """Whether it has read the table."""
-
     def relocate(self, file: str, newest: Index) -> bool:
         """If it reads `file`, follow the rows that have moved. False if it does not."""
 
@@ -76,6 +73,8 @@ class Source:
         self.adder: Adder | None = None
         self.readers: weakref.WeakSet[Relocatable] = weakref.WeakSet()
         self.is_closed = False
+        # False only while a store is being opened, when any version will do.
+        self.has_settled = False
         self._is_pinned = is_pinned
         self._last_look = time.monotonic()
         # Collected files whose rows have been looked for in newer ones.
@@ -87,6 +86,7 @@ class Source:
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` with the gate, and again whenever files were collected under it."""
         result: T = self.gate.read(self.retry_if_collected, action, *arguments)
+        self.has_settled = True
         return result
 
     def retry_if_collected(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -132,10 +132,10 @@ class Source:
                 self.log.refresh()
             self._last_look = time.monotonic()
 
-    def move_to(self, version: int) -> None:
-        """Read this version, even if it is older. For a handle that does not write."""
-        if version != self.log.index.version:
-            self.log = Log(self.log.backend, load_version(self.log.backend, version))
+    def move_to(self, index: Index) -> None:
+        """With the gate: read this version, even if it is older. For a handle that only reads."""
+        is_older, self.log.index = index.version < self.log.index.version, index
+        if is_older:
             self.release()
 
     def release(self) -> None:
@@ -147,8 +147,9 @@ class Source:
     def recover(self, error: CorruptionError) -> None:
         """After a failed read of a file that was only collected or badly cached, allow another.
 
-        A handle that follows or writes moves to the newest version, as does one that has read
-        nothing yet. Any other stays, and follows the rows that merges have moved.
+        A handle that follows or writes moves to the newest version, as does one that is being
+        opened. Any other goes on reading the same steps and values, from the files that merges
+        have moved them to, or raises.
         """
         if not (names.is_segment(error.file) or names.is_labels(error.file)):
             raise error
@@ -160,8 +161,8 @@ class Source:
         is_tagged = index.id in {tag.index_id for tag in newest.tags.values()}
         if error.file in newest.files() or (is_tagged and error.file in index.files()):
             raise error
-        moves = self.follow is not None or self.adder is not None
-        if not self._is_pinned and (moves or not any(each.has_catalog for each in self.readers)):
+        moves = self.follow is not None or self.adder is not None or not self.has_settled
+        if moves and not self._is_pinned:
             self.refresh()
             if error.file in self.log.index.files():
                 raise error
@@ -176,6 +177,10 @@ class Source:
             is_listed = again.file in load_newest(backend, newest).files()
             if is_listed and not self.files.distrust(again.file):
                 raise
+            return
+        # Without a catalog there is nothing to relocate, as in a copy that has not read yet.
+        if not self._is_pinned and hold_the_same_steps(index, newest):
+            self.move_to(newest)
             return
         raise GoneError(
             f"Steps of version {index.version} of {backend.location} are gone: they were evicted "

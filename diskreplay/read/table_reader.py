@@ -124,11 +124,6 @@ class TableReader:
         unknown: Array = ids[(ids < 0) | (ids >= limit)]
         return unknown
 
-    @property
-    def has_catalog(self) -> bool:
-        """Whether it has read the table, at whatever version."""
-        return self._follower is not None
-
     def relocate(self, file: str, newest: Index) -> bool:
         """If it reads `file`, follow the rows that have moved. False if it does not."""
         if self._follower is None or not (rows := self._follower.rows).reads(file):

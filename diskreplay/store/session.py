@@ -84,6 +84,7 @@ class Session:
     def become_copy(self) -> None:
         """Give up writing: the unflushed rows belong to the handle that this one is a copy of."""
         self.drop_writer()
+        self.source.has_settled = True
         self._read_only_reason = (
             "is a copy, made by a fork or by pickle, and copies only read. Open the store in this "
             'process with mode "a"'
