@@ -22,6 +22,14 @@ _VALUES_AT_ONCE = 1 << 20
 _FRAME_BYTES_AT_ONCE = 32 << 20
 _NO_QUANTILES = np.zeros(0)
 
+_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+# As a share of the standard deviation.
+_TOLERATED_ERROR = 1e-3
+# Float64 arithmetic on quantities near 1 leaves errors below this where the result should be 0.
+_LEAST_STD = 1e-12
+# A wider range is never taken for rounding noise, so distinct integers always count.
+_WIDEST_NOISE = 1e-3
+
 
 class ColumnStats(NamedTuple):
     """Float64 arrays in the shape of one step; `quantiles` has one more axis in front.
@@ -40,23 +48,59 @@ class ColumnStats(NamedTuple):
     def normalize(self, values: Any) -> Array:
         """`(values - mean) / std`, in float32 unless the values are float64.
 
-        An element that never varies is only shifted, so it gives 0 and not NaN.
+        An element that varies by no more than rounding noise is only shifted, so it gives about 0.
         """
-        array, mean, scale = self._terms(values)
-        normalized: Array = (array - mean) / scale
-        return normalized
+        array, scale = as_array(values), self._scale()
+        if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
+            _refuse_rounded_integers(array, scale)
+        # Float32 halves the time for images, but would round away what varies around a large mean.
+        is_narrow = np.can_cast(array.dtype, np.float32) and _suit_float32(self.mean, scale)
+        working = np.float32 if is_narrow else np.float64
+        shifted = array.astype(working, copy=False) - self.mean.astype(working)
+        normalized: Array = shifted / scale.astype(working)
+        return normalized.astype(np.float64 if array.dtype == np.float64 else "f4", copy=False)
 
     def denormalize(self, values: Any) -> Array:
-        """The inverse of `normalize`, as for the actions that a policy predicts."""
-        array, mean, scale = self._terms(values)
-        restored: Array = array * scale + mean
-        return restored
+        """The inverse of `normalize`, as for the actions that a policy predicts.
 
-    def _terms(self, values: Any) -> tuple[Array, Array, Array]:
-        array = as_array(values)
-        dtype = np.float64 if array.dtype == np.float64 else np.float32
-        scale = np.where(self.min == self.max, 1, self.std)
-        return array.astype(dtype, copy=False), self.mean.astype(dtype), scale.astype(dtype)
+        It gives float64 also for a column that float32 cannot resolve, such as one of times.
+        """
+        array, scale = as_array(values), self._scale()
+        is_coarse = np.abs(self.mean) * _FLOAT32_EPSILON > _TOLERATED_ERROR * scale
+        is_wide = ~self._ends_are_float32() | (np.abs(self.mean) * _FLOAT32_EPSILON > 1)
+        dtype = np.float64 if array.dtype == np.float64 or (is_coarse & is_wide).any() else "f4"
+        restored: Array = array.astype(dtype, copy=False) * scale.astype(dtype)
+        return restored + self.mean.astype(dtype)
+
+    def _scale(self) -> Array:
+        """`std`, or 1 for an element that only rounding errors move, such as a parked joint."""
+        largest_std = np.max(self.std, where=np.isfinite(self.std), initial=0)
+        noise_around_zero = np.clip(_FLOAT32_EPSILON * largest_std, _LEAST_STD, _FLOAT32_EPSILON)
+        epsilon = np.where(self._ends_are_float32(), _FLOAT32_EPSILON, np.finfo(np.float64).eps)
+        with np.errstate(invalid="ignore"):
+            noise_around_mean = np.minimum(4 * epsilon * np.abs(self.mean), _WIDEST_NOISE)
+            is_noise = (self.max - self.min <= noise_around_mean) | (self.std < noise_around_zero)
+        return np.where(is_noise | (self.min == self.max), 1, self.std)
+
+    def _ends_are_float32(self) -> Array:
+        """Where the least and the greatest value suggest that the column is float32."""
+        with np.errstate(over="ignore"):
+            found: Array = (np.float32(self.min) == self.min) & (np.float32(self.max) == self.max)
+        return found
+
+
+def _suit_float32(mean: Array, scale: Array) -> bool:
+    return bool(((np.abs(mean) <= 100 * scale) & (scale < 1e30)).all())
+
+
+def _refuse_rounded_integers(integers: Array, scale: Array) -> None:
+    """Raise if float64, in which the statistics are, cannot tell such integers apart."""
+    sizes = np.abs(integers.astype(np.float64))
+    if ((sizes > 2**53) & (np.spacing(sizes) > _TOLERATED_ERROR * scale)).any():
+        raise SchemaError(
+            f"Integers as large as {sizes.max():.3g} differ too little for the float64 of the "
+            "statistics. Subtract an origin first, as with add_column, and normalize that column."
+        )
 
 
 def column_stats(
