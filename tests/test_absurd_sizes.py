@@ -12,6 +12,10 @@ from tests.helpers import episode, everything, rows, run_python
 ROWS = {"obs": np.zeros((4, 3)), "dones": [0, 0, 0, 1]}
 
 
+def goals(count):
+    return dict.fromkeys(map(str, range(count)), dr.Goals("obs"))
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -21,6 +25,7 @@ ROWS = {"obs": np.zeros((4, 3)), "dones": [0, 0, 0, 1]}
         (lambda: dr.Windows(2, offsets={"obs": range(-(10**30), 0)}), "at most 2,000,000 steps"),
         (lambda: dr.Windows(2, offsets={"obs": np.broadcast_to(0, 10**9)}), "at most 2,000,000"),
         (lambda: dr.Transitions(frame_stack=10**6), "frame_stack must be at most 100,000"),
+        (lambda: dr.Transitions(goals=goals(20_000)), "at most 1,000 goals"),
         (lambda: dr.Shuffled(world_size=10**7), "world_size must be at most 1,000,000"),
         (lambda: timeslice_along_seq_lens_with_overlap(ROWS, [4], 10**9), "most is 100,000,000"),
         (lambda: timeslice_along_seq_lens_with_overlap(ROWS, [4], 0, 2**60), "most is 100,000,000"),
@@ -162,3 +167,9 @@ def test_huge_numbers_that_mean_to_the_end_cost_nothing(store):
     view = dr.Windows(1, stride=10**15, fill="edge", offsets={"obs": [-(10**15), 10**15]})
     assert everything(dr.Sampler(store, view))["obs"].tolist() == [[0, 3]]
     assert [len(batch["ids"]) for batch in dr.Sampler(store).epoch(10**15)] == [3]
+
+
+def test_goals_count_against_the_size_of_a_batch(store):
+    store.add_episode(episode(range(4)))
+    with pytest.raises(dr.DiskReplayError, match="the most is 100,000,000"):
+        dr.Sampler(store, dr.Transitions(goals=goals(1000))).sample(100_000)

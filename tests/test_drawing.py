@@ -137,8 +137,8 @@ def test_groups_follow_adds_labels_and_eviction(tasks):
     assert_frequencies(sampler.sample(DRAWS)["obs"], expected)
 
 
-def test_shares_that_name_no_group_are_told(tasks):
-    with pytest.warns(UserWarning, match="psuh.* the groups are 'lift', 'push'"):
+def test_shares_that_name_no_group_are_refused(tasks):
+    with pytest.raises(dr.EmptyError, match=r"psuh.* the groups are 'lift', 'push'"):
         dr.Sampler(tasks, selector=dr.Weighted("meta/task", {"lift": 1, "psuh": 1})).sample(1)
     with pytest.raises(dr.EmptyError, match="the groups are 'lift', 'push'"):
         dr.Sampler(tasks, selector=dr.Weighted("meta/task", {"psuh": 1})).sample(1)
@@ -207,3 +207,13 @@ def test_offsets_of_obs_reach_the_final_observation(store, obs, fill, expected, 
     assert batch["obs"]["arm"].tolist() == [expected]
     assert batch["masks"]["obs/arm"].tolist() == [[0 <= t < known for t in range(-1, 5)]]
     assert batch["masks"]["actions"].tolist() == batch["mask"].tolist()
+
+
+def test_a_group_that_loses_its_steps_stops_neither_a_run_nor_its_restart(tasks):
+    selector = dr.Weighted("meta/task", {"lift": 1, "push": 1})
+    sampler = dr.Sampler(tasks, selector=selector)
+    sampler.sample(1)
+    tasks.delete_episodes([0])
+    resumed = dr.Sampler(tasks, selector=selector)
+    resumed.load_state_dict(sampler.state_dict())
+    assert min(sampler.sample(50)["obs"]) == min(resumed.sample(50)["obs"]) == 10

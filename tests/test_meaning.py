@@ -82,15 +82,13 @@ def test_a_frame_stack_refuses_only_a_next_observation_that_it_would_not_stack(s
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
-def test_rewards_with_an_axis_keep_it_and_warn_once(store, n_step):
+def test_one_reward_with_an_axis_comes_in_the_shape_of_the_discounts(store, n_step):
     store.add_episode(USUAL | {"rewards": [[1], [2], [4], [8]]})
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        sampler = dr.Sampler(store, dr.Transitions(n_step=n_step))
-        batches = [sampler.sample(5), sampler.sample(5)]
-        dr.Sampler(store, columns=["obs"]).sample(5)
-        dr.Sampler(store, dr.Windows(2)).sample(5)
-    assert [(each.filename, "(n, 1)" in str(each.message)) for each in caught] == [(__file__, True)]
-    assert (batches[1]["rewards"].shape, batches[1]["discounts"].shape) == ((5, 1), (5,))
+    view = dr.Transitions(n_step=n_step, gamma=1)
+    batch = everything(dr.Sampler(store, view, extras=["returns_to_go"]))
+    assert batch["rewards"].tolist() == ([1, 2, 4, 8] if n_step == 1 else [7, 14, 12, 8])
+    assert batch["returns_to_go"].tolist() == [15, 14, 12, 8]
+    assert "rewards" not in dr.Sampler(store, view, columns=["obs"]).sample(5)
 
 
 @pytest.mark.parametrize(("dtype", "reward"), [("f2", 60000), ("i1", 100), ("?", 1)])

@@ -172,3 +172,71 @@ def test_an_infinity_in_an_early_block_is_the_mean(store):
     store.add_episode({"x": np.float32([np.inf, 1, 2])})
     with mock.patch("diskreplay.offline.statistics._VALUES_AT_ONCE", 1):
         assert column_stats(store)["x"].mean == np.inf
+
+
+def two_sources(store, name, first, second):
+    tables = store.table("first"), store.table("second")
+    for table, value in zip(tables, (first, second), strict=True):
+        table.add_episode({name: np.full(2, value)})
+    return [dr.Sampler(table, dr.Windows(1)) for table in tables]
+
+
+@pytest.mark.parametrize("other", [np.float32(1), np.uint16(65535), np.True_, np.uint64(1)])
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_mixture_refuses_columns_that_may_have_other_scales(store, other, size):
+    with pytest.raises(dr.SchemaError, match=f"'obs' is uint8 in source 0.* {other.dtype} in"):
+        Mixture(two_sources(store, "obs", np.uint8(255), other)).sample(size)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "dtype"),
+    [
+        ("obs", np.float32(1), np.float64(2), "f8"),
+        ("actions", np.uint8(1), np.int64(2), "i8"),
+        ("rewards", np.int8(1), np.float32(2), "f4"),
+    ],
+)
+def test_a_mixture_has_one_dtype_in_every_batch(store, name, first, second, dtype):
+    mixture = Mixture(two_sources(store, name, first, second))
+    columns = [mixture.sample(1)[name] for _ in range(2)]
+    assert [(each.item(), each.dtype) for each in columns] == [(1, dtype), (2, dtype)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.int64([1_700_000_000, 1_700_000_001]),
+        np.int32([1_700_000_000, 1_700_001_280]),
+        np.int64([1_700_000_000_000_000_000, 1_700_000_000_033_554_432]),
+        np.float32([10_000_000, 10_000_001]),
+        np.float64([48.85837009, 48.85837109]),
+        np.float64([1e-9, 3e-9]),
+    ],
+)
+def test_normalizing_keeps_small_differences(store, values):
+    store.add_episode({"x": values})
+    stats = column_stats(store)["x"]
+    assert stats.normalize(values).tolist() == pytest.approx([-1, 1])
+    restored = stats.denormalize(np.float32([-1, 1]))
+    assert restored.tolist() == pytest.approx(values.tolist(), abs=1e-3 * stats.std)
+
+
+def test_normalizing_refuses_integers_that_float64_cannot_tell_apart(store):
+    store.add_episode({"x": (times := np.int64([2**60, 2**60 + 1]))})
+    with pytest.raises(dr.SchemaError, match="Subtract an origin"):
+        column_stats(store)["x"].normalize(times)
+
+
+@pytest.mark.parametrize(
+    "parked",
+    [
+        np.float64([0, 1e-17, 0, -1e-17]),
+        np.float32([0, 8.7e-8, 0, -8.7e-8]),
+        np.float32([1.5, 1.5000002, 1.5, 1.4999998]),
+    ],
+)
+def test_a_parked_joint_is_only_shifted(store, parked):
+    store.add_episode({"x": np.stack([parked, np.array([-1, 1, -1, 1], parked.dtype)], axis=1)})
+    stats, moved = column_stats(store)["x"], [parked[0] + 0.001, 1]
+    assert stats.normalize(moved).tolist() == pytest.approx([0.001, 1], abs=1e-6)
+    assert stats.denormalize([0.001, 1]).tolist() == pytest.approx(moved, abs=1e-6)

@@ -1,5 +1,6 @@
 """`Mixture`."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
@@ -11,9 +12,16 @@ from diskreplay import _nested, _options
 from diskreplay._arrays import Array
 from diskreplay._gate import Gate, reading
 from diskreplay.errors import EmptyError, SchemaError, UsageError
+from diskreplay.sampling.batches import META
 from diskreplay.sampling.limits import MOST_PREFETCHED, batch_size
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
-from diskreplay.segment.schema import check_priorities
+from diskreplay.segment.basis import Basis
+from diskreplay.segment.schema import REWARDS, check_priorities
+
+# By source: the call that draws its rows.
+_Draws = Mapping[int, Callable[[], dict[str, Any]]]
+# Integers here are plain numbers, never pixels or the indexes of actions.
+_UNSCALED = (REWARDS, "returns_to_go", META)
 
 
 class Mixture:
@@ -24,7 +32,9 @@ class Mixture:
     If any sampler is prioritized, the rows of the others get `weights` of 1.
 
     Args:
-        samplers: Their batches need the same keys and shapes; `columns` can see to that.
+        samplers: Their batches need the same keys and shapes; `columns` can see to that. Dtypes
+            that may mean other scales, such as uint8 and float32, are refused, except in rewards
+            and meta. Others, such as float32 and float64, give the wider one in every batch.
         shares: Relative sizes, by default equal. Where they do not divide a batch, the odd rows
             take turns.
     """
@@ -54,15 +64,16 @@ class Mixture:
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
         counts, owed = self._counts(batch_size("n", n))
-        checkpoints = [each.read(each.checkpoint) for each in map(batcher_of, self._samplers)]
-        try:
-            batch = self._drawn(counts, beta)
-        except BaseException:  # Or a shuffled sampler's epoch would skip those rows.
-            for put_back in checkpoints:
-                put_back()
-            raise
-        self._owed = owed
-        return batch
+        while True:
+            with contextlib.ExitStack() as undo:  # Or a shuffled sampler would skip those rows.
+                for batcher in map(batcher_of, self._samplers):
+                    undo.callback(batcher.read(batcher.checkpoint))
+                bases = self._bases()
+                batch = self._drawn(counts, beta)
+                if self._bases() == bases:
+                    undo.pop_all()
+                    self._owed = owed
+                    return batch
 
     def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
         """Endless batches, as `Sampler.batches` gives them.
@@ -80,9 +91,8 @@ class Mixture:
             if count
         }
         # The first is drawn as by `sample`, which puts all rows back if a source cannot draw.
-        return (
-            self._gate.read(self._joined, draws) if k else self.sample(n) for k in itertools.count()
-        )
+        take = partial(self._gate.read, self._joined_consistently, draws)
+        return (take() if k else self.sample(n) for k in itertools.count())
 
     def __len__(self) -> int:
         """The steps that the samplers with a share can draw."""
@@ -116,12 +126,24 @@ class Mixture:
             }
         )
 
-    def _joined(self, draws: Mapping[int, Callable[[], dict[str, Any]]]) -> dict[str, Any]:
+    def _bases(self) -> list[Basis]:
+        """After a relabelling or a restore amid a draw, sources may disagree on a step's values."""
+        return [batcher_of(sampler).edits().basis for sampler in self._samplers]
+
+    def _joined_consistently(self, draws: _Draws) -> dict[str, Any]:
+        while True:
+            bases, batch = self._bases(), self._joined(draws)
+            if self._bases() == bases:
+                return batch
+
+    def _joined(self, draws: _Draws) -> dict[str, Any]:
         weighted = any(map(_is_prioritized, self._samplers))
         batches = {}
-        for source, draw in draws.items():
+        # A source that has no row this time still has its say in the keys and the dtypes.
+        for source in np.flatnonzero(self._shares).tolist():
+            batcher = batcher_of(self._samplers[source])
             try:
-                batch = draw()
+                batch = draws[source]() if source in draws else batcher.read(batcher.no_rows)
             except (EmptyError, SchemaError) as error:
                 raise type(error)(f"In {self._called(source)}: {error}") from error
             added = [
@@ -144,14 +166,19 @@ class Mixture:
         return joined
 
     def _refuse_differences(self, batches: Mapping[int, dict[str, Any]]) -> None:
-        (first, expected), *others = ((source, _forms(batch)) for source, batch in batches.items())
-        for source, forms in (other for other in others if other[1] != expected):
-            path = next(p for p in (*expected, *forms) if expected.get(p) != forms.get(p))
-            theirs, own = (_told(each.get(path)) for each in (expected, forms))
-            raise SchemaError(
-                f"The column {path!r} {theirs} in {self._called(first)}, but {own} in "
-                f"{self._called(source)}. The samplers' keys must match: choose with `columns`."
-            )
+        arrays = {source: _by_path(batch) for source, batch in batches.items()}
+        # Sources whose arrays are alike need only one comparison.
+        distinct = {_forms(own): source for source, own in reversed(arrays.items())}
+        for first, second in itertools.combinations(sorted(distinct.values()), 2):
+            for path in {**arrays[first], **arrays[second]}:
+                if difference := _difference(
+                    path, arrays[first].get(path), arrays[second].get(path)
+                ):
+                    in_first, in_second, remedy = difference
+                    raise SchemaError(
+                        f"The column {path!r} {in_first} in {self._called(first)}, but {in_second} "
+                        f"in {self._called(second)}. {remedy}"
+                    )
 
     def _called(self, source: int) -> str:
         handle = batcher_of(self._samplers[source]).handle
@@ -218,16 +245,40 @@ def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> dict[
     return mixture._joined(draws)  # noqa: SLF001
 
 
-def _forms(node: Any, path: str = "") -> dict[str, tuple[int, ...]]:
-    """The shape of a row of each array, by its path."""
+def _by_path(node: Any, path: str = "") -> dict[str, Array]:
     if not isinstance(node, dict | tuple):
-        return {} if node is None else {path[1:]: node.shape[1:]}
+        return {} if node is None else {path[1:]: node}
     children = node.items() if isinstance(node, dict) else enumerate(node)
-    return {p: s for key, child in children for p, s in _forms(child, f"{path}/{key}").items()}
+    return {p: a for key, child in children for p, a in _by_path(child, f"{path}/{key}").items()}
 
 
-def _told(shape: tuple[int, ...] | None) -> str:
-    return "is missing" if shape is None else f"has the shape {shape}"
+def _forms(arrays: Mapping[str, Array]) -> frozenset[object]:
+    return frozenset((path, array.shape[1:], array.dtype) for path, array in arrays.items())
+
+
+def _difference(path: str, first: Array | None, second: Array | None) -> tuple[str, ...]:
+    """Why two sources' arrays cannot be joined: words for each, and a remedy. Empty if they can."""
+    if first is None or second is None or first.shape[1:] != second.shape[1:]:
+        shapes = (
+            "is missing" if array is None else f"has the shape {array.shape[1:]}"
+            for array in (first, second)
+        )
+        return *shapes, "The samplers' keys must match: choose with `columns`."
+    if path.partition("/")[0] in _UNSCALED or _have_one_scale(first.dtype, second.dtype):
+        return ()
+    remedy = (
+        "Their scales may differ, as 255 and 1.0 do. Convert one with add_column(..., "
+        "replace=True), or leave it out with `columns`."
+    )
+    return f"is {first.dtype}", f"is {second.dtype}", remedy
+
+
+def _have_one_scale(first: np.dtype[Any], second: np.dtype[Any]) -> bool:
+    """Images of uint8 and of uint16 have not, and nor have integers and floats."""
+    kinds = {first.kind, second.kind}
+    if kinds == {"i", "u"}:
+        return np.promote_types(first, second).kind == "i"
+    return first == second or (len(kinds) == 1 and kinds != {"u"})
 
 
 def _is_prioritized(sampler: Sampler) -> bool:

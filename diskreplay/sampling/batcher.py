@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.random import Generator
 
-from diskreplay._arrays import Array
+from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay._options import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
 from diskreplay.read.drawable import Drawable
+from diskreplay.read.edits import Edits, edits_of
 from diskreplay.sampling.batches import WEIGHTS, BatchReader, Plan, View
 from diskreplay.sampling.draws import Drawn
 from diskreplay.sampling.engine import Engine
@@ -21,7 +22,6 @@ from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
 from diskreplay.sampling.selectors import Prioritized, Selector
 from diskreplay.sampling.weighting import WeightedDraws
-from diskreplay.segment.basis import Basis, basis_of
 from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
 
@@ -54,8 +54,8 @@ class Batcher:
         self._columns, self.extras = columns, extras
         self._episode_ids = episode_ids
         self._ahead: ReadAhead | None = None
-        # Batches that were read ahead under another one have stale values.
-        self._ahead_basis: Basis | None = None
+        # The table's edits when reading ahead began. After another edit, those batches are stale.
+        self._ahead_edits: Edits | None = None
         self._start(randomness)
 
     def require_open(self) -> None:
@@ -77,6 +77,10 @@ class Batcher:
         result: T = self.handle.source.read(self._with_drawable, action, arguments)
         return result
 
+    def edits(self) -> Edits:
+        """Those of the table, as the handle sees it now. It needs no gate."""
+        return edits_of(self.handle.index, self.handle.name)
+
     def check_arguments(self) -> None:
         """Raise if they do not suit the table."""
         handle = self.handle
@@ -96,7 +100,7 @@ class Batcher:
     def refuse_large(self, draws: int) -> None:
         """Raise if a batch of that many draws would be past the limits."""
         if (batches := self._batches or self._batch_reader(self.handle.reader.schema)) is not None:
-            refuse_large_batch(draws, batches.plan.steps_per_draw, batches.bytes_per_draw)
+            refuse_large_batch(draws, batches.steps_per_draw, batches.bytes_per_draw)
 
     def require_steps(self, drawable: Drawable) -> None:
         """Raise unless there is a step to draw."""
@@ -144,6 +148,12 @@ class Batcher:
         """The batch for those of these steps that can still be drawn, if any."""
         is_drawable = drawable.find(ids)[2]
         return self.get(drawable, ids[is_drawable], generator) if is_drawable.any() else None
+
+    def no_rows(self, drawable: Drawable) -> Batch:
+        """A batch without rows, for its keys, shapes and dtypes. It draws nothing."""
+        batch = self.get(drawable, NO_INDEXES, np.random.default_rng(0))
+        self.counts["batches"] -= 1
+        return batch
 
     def draw_with(self, drawable: Drawable, count: int, generator: Generator) -> Batch:
         """A batch that depends only on `generator`: by groups if it has those, or else uniform."""
@@ -197,14 +207,14 @@ class Batcher:
 
     def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
         """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
-        basis = basis_of(self.handle.source.now()[0], self.handle.name)
-        is_current = last is self._ahead and basis == self._ahead_basis
+        edits = self.edits()
+        is_current = last is self._ahead and edits == self._ahead_edits
         if last is not None and is_current and not last.is_inherited:
             return last
 
         def start() -> ReadAhead:
             self.recall()
-            self._ahead_basis = basis
+            self._ahead_edits = edits
             draw = functools.partial(self._with_drawable, self._draw, (count, None))
             self._ahead = ReadAhead(self.handle.source, lambda: self.engine.checkpoint(), draw)
             return self._ahead

@@ -69,6 +69,7 @@ class BatchReader:
             self.plan.among = among
         goals = view.goals if isinstance(view, Transitions) else None
         self.goals = GoalPlan(goals, schema) if goals else None
+        self.steps_per_draw = self.plan.steps_per_draw + len(goals or ())
         self.bytes_per_draw = self.plan.bytes_per_draw + (
             self.goals.bytes_per_draw if self.goals else 0
         )

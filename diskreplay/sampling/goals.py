@@ -11,6 +11,7 @@ from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
 from diskreplay.read.drawable import Drawable
+from diskreplay.sampling.limits import MOST_GOALS
 from diskreplay.segment.paths import leaves, nest, part_at
 from diskreplay.segment.schema import OBS, Schema
 
@@ -59,6 +60,11 @@ def checked_goals(goals: object) -> dict[str, Goals] | None:
     """The option of a view, sorted by name."""
     if goals is None:
         return None
+    if isinstance(goals, Mapping) and len(goals) > MOST_GOALS:
+        raise UsageError(
+            f"A view can have at most {MOST_GOALS:,} goals, got {len(goals):,}. For more goals of "
+            "each step, pass its id to get() several times."
+        )
     if not isinstance(goals, Mapping) or not all(
         isinstance(name, str) and isinstance(each, Goals) for name, each in goals.items()
     ):

@@ -108,9 +108,10 @@ class Sampler:
     def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
         """Endless batches of `n` steps, of which a thread reads `prefetch` ahead.
 
-        A batch does not reflect the adds and updates of the `prefetch` rounds before it, but timing
-        never changes it. Batches that were read and not taken are put back before `sample`,
-        `state_dict` or another iterator's turn, so none is skipped.
+        A batch is drawn from the steps and priorities of `prefetch` rounds before, and timing never
+        changes it. Batches that were read and not taken are put back before `sample`, `state_dict`
+        or another iterator's turn, so none is skipped. They are also put back once the handle has
+        seen a deletion, a relabelling, new meta, a resize or a restore.
         """
         self._batcher.require_open()
         n = limits.batch_size("n", n)

@@ -83,7 +83,8 @@ class Shuffled:
 class Weighted:
     """Each group of steps is equally likely, or has its share; and within it, each step is.
 
-    Only groups that have a drawable step count. It has no state, so workers can use it.
+    Each group with a share needs a drawable step at the first draw; one that loses its steps later
+    no longer counts. It has no state, so workers can use it.
 
     Args:
         by: "episode"; or "meta/KEY", where the episodes without that key are the group None.

@@ -27,7 +27,8 @@ class Transitions:
     A transition spans k = min(n_step, steps stored from here in the episode) steps. `rewards` is
     their discounted sum, `next_obs` and the flags are those of the last, and `discounts` is
     gamma**k, or 0 after termination. A last step whose next observation is unknown is left out,
-    unless it is terminal: then that observation is zeros.
+    unless it is terminal: then that observation is zeros. One reward a step gives `rewards` of
+    shape `(n,)`, like `discounts`, even if it was stored with an axis.
 
     Other columns are those of the first step. So `n_step` refuses one that looks like a reward, a
     next observation or a flag under another name, such as `reward`, `next_state` or `dones`.
@@ -82,6 +83,9 @@ class TransitionPlan:
         self.steps_per_draw = view.frame_stack if obs_bytes else 1
         self.bytes_per_draw = schema.row_bytes(others.paths) + view.frame_stack * obs_bytes
         self._reward_bytes = schema.row_bytes(summed.paths)
+        # Beside `discounts` of shape (n,), rewards of shape (n, 1) would broadcast to a matrix.
+        has_axes = _has_one_reward_with_axes(schema)
+        self._flattened = {REWARDS, "returns_to_go"} & {*chosen.trees, *extras} if has_axes else ()
         self._extras = extras
         self._returns = ReturnsToGo(schema, view.gamma) if "returns_to_go" in extras else None
         self._next_actions = _actions(schema, chosen) if "next_actions" in extras else None
@@ -143,6 +147,8 @@ class TransitionPlan:
         batch["discounts"] = discounts
         if self._extras:
             batch |= self._read_extras(steps, slice_rows, timesteps, last, counts)
+        for name in self._flattened:
+            batch[name] = batch[name].reshape(count)
         return batch
 
     def _read_extras(
@@ -236,14 +242,7 @@ def _check_columns(view: Transitions, schema: Schema, names: Sequence[str]) -> N
         lookalikes.refuse_for_frame_stack(schema, names)
     if view.n_step > 1:
         lookalikes.refuse_for_n_step(schema, names, view.n_step)
-    if schema.rewards is not None and REWARDS in names:
-        _warn_of_broadcasting(schema.columns[schema.rewards].layout.shape)
 
 
-def _warn_of_broadcasting(reward_shape: tuple[int, ...]) -> None:
-    if set(reward_shape) == {1}:
-        _options.warn(
-            f"Batches have 'rewards' of shape (n, {', '.join(map(str, reward_shape))}) but "
-            "'discounts' of shape (n,), so rewards + discounts * values would broadcast to a "
-            "matrix. Use rewards.reshape(-1), or store rewards without that axis."
-        )
+def _has_one_reward_with_axes(schema: Schema) -> bool:
+    return schema.rewards is not None and set(schema.columns[schema.rewards].layout.shape) == {1}

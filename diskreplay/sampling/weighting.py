@@ -6,6 +6,7 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
+from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import Drawable
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import metas
@@ -38,10 +39,16 @@ class WeightedDraws(Draws):
         self._shares = {metas.identity_of(name): share for name, share in named_shares(selector)}
         self._made_for: tuple[object, ...] = ()
         self._groups: _Groups
+        # Once drawing has begun, a group may lose its steps. Before, its name may be a mistake.
+        self._has_begun = False
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
         """`count` steps."""
         return *self.draw_with(drawable, count, randomness.generator), None
+
+    def restore(self, state: None, randomness: Randomness) -> None:
+        """A resumed run goes on without the groups that have lost their steps."""
+        self._has_begun = True
 
     def draw_with(
         self, drawable: Drawable, count: int, generator: np.random.Generator
@@ -77,8 +84,9 @@ class WeightedDraws(Draws):
             self._key.require(steps)
         names = self._names(steps, episode_rows := steps.episodes_of(slice_rows))
         distinct, oldest, inverse = np.unique(names, return_index=True, return_inverse=True)
-        if self._shares and not self._made_for:
-            self._warn_of_absent(steps, distinct.tolist())
+        if not self._has_begun:
+            self._require_shared_groups(steps, distinct.tolist())
+            self._has_begun = True
         by_age, order = oldest.argsort(), oldest.take(inverse).argsort(kind="stable")
         totals = np.bincount(inverse, counts).astype(np.int64).take(by_age)
         shares = self.shares_of(steps, episode_rows.take(oldest.take(by_age)))
@@ -99,10 +107,10 @@ class WeightedDraws(Draws):
             return list(map(str, names))
         return [self._key.identities[n] if n >= 0 else "" for n in names]
 
-    def _warn_of_absent(self, steps: LiveSteps, names: list[int]) -> None:
+    def _require_shared_groups(self, steps: LiveSteps, names: list[int]) -> None:
         wanted = {name for name, share in self._shares.items() if share}
-        if absent := ", ".join(sorted(wanted - set(self._identities(names)))):
-            _options.warn(
-                f"shares has {absent:.200}, of which no step can be drawn now. "
-                + self.groups_told(steps)
+        if wanted and (absent := ", ".join(sorted(wanted - set(self._identities(names))))):
+            raise EmptyError(
+                f"shares has {absent:.200}, of which no step of table {steps.table!r} can be "
+                f"drawn. {self.groups_told(steps)} Add such steps first, or leave that share out."
             )
