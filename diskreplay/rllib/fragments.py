@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay import _nested, _options
+from diskreplay._arrays import Array
 from diskreplay._lifecycle import log
 from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns, slicing
@@ -42,7 +43,8 @@ class Fragments:
     """The unfinished episodes of one policy.
 
     Ids are often used again after a restart. So what another handle began is continued only if `t`
-    continues it; or, without `t`, if that handle was closed.
+    continues it; or, without `t`, if that handle was closed. And it never is if its last next
+    observation is not the first observation of the new rows.
     """
 
     def __init__(self, store: Store, joined: Iterable[int]) -> None:
@@ -92,7 +94,8 @@ class Fragments:
         for start, stop in itertools.pairwise(bounds):
             key = None if keys is None else keys.item(start)
             t = batch["t"].item(start) if has_times else None
-            before = lengths.get(key, sum(each.length for each in self._before(key, t)))
+            rows = _nested.rows_of(steps, slice(start, stop))
+            before = lengths.get(key, sum(each.length for each in self._before(key, t, rows)))
             if before + stop - start > longest:
                 self.release(key)  # It can never be stored, and would hold up the next episode.
                 raise SchemaError(
@@ -100,13 +103,13 @@ class Fragments:
                     f"max_ep_len ({longest:,}). It is dropped, and nothing of this call was added."
                 )
             lengths[key] = 0 if ends[stop - 1] else before + stop - start
-            rows = _nested.rows_of(steps, slice(start, stop))
             pieces.append(Piece(key, t, rows, stop - start, bool(ends[stop - 1]), "dones" in batch))
         return pieces
 
     def begin(self, piece: Piece) -> None:
         """Settle which stored fragments come before `piece`."""
-        before, inherited = self._before(piece.key, piece.t), self._inherited.pop(piece.key, [])
+        before = self._before(piece.key, piece.t, piece.rows)
+        inherited = self._inherited.pop(piece.key, [])
         self.spent.update(
             each.id for each in inherited if each.id in self._released and each not in before
         )
@@ -158,23 +161,40 @@ class Fragments:
             changes.delete_episodes(self._handle, lambda steps: ids[steps.find_episodes(ids) >= 0])
             self.spent.clear()
 
-    def _before(self, key: Hashable, t: int | None) -> list[_Fragment]:
-        """The stored fragments that a piece with this `eps_id` and first `t` continues."""
-        found = self.waiting.get(key)
-        if found is None and (found := self._inherited.get(key)) is not None:
-            # An add that was interrupted can leave a fragment that its handle never counted.
-            if t is not None and found[-1].next_t is not None:
-                once = list({each.next_t or each: each for each in found}.values())
-                found = once if t == found[-1].next_t else None
-            else:
-                counted = [each for each in found if each.id in self._released]
-                found = counted if found[-1].id in self._released else None
+    def _before(self, key: Hashable, t: int | None, rows: dict[str, Any]) -> list[_Fragment]:
+        """The stored fragments that rows with this `eps_id` and first `t` continue."""
+        is_own = key in self.waiting
+        found = self.waiting[key] if is_own else self._inherited_before(key, t)
         if not found:
             return []
         # Another handle may have finished or replaced them.
         ids = np.array([each.id for each in found])
-        rows = self._handle.read(lambda steps: steps.find_episodes(ids))
-        return found if rows.min() >= 0 else []
+        if self._handle.read(lambda steps: steps.find_episodes(ids)).min() < 0:
+            return []
+        return found if is_own or _may_lead_to(self.store.episode(found[-1].id), rows) else []
+
+    def _inherited_before(self, key: Hashable, t: int | None) -> list[_Fragment]:
+        if not (found := self._inherited.get(key)):
+            return []
+        # An add that was interrupted can leave a fragment that its handle never counted.
+        if t is not None and found[-1].next_t is not None:
+            once = list({each.next_t or each: each for each in found}.values())
+            return once if t == found[-1].next_t else []
+        counted = [each for each in found if each.id in self._released]
+        follows = t in (None, sum(each.length for each in counted))
+        return counted if follows and found[-1].id in self._released else []
+
+
+def _may_lead_to(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
+    """False if the earlier rows end in another observation than the later ones begin with."""
+    if (next_obs := earlier.get("new_obs", earlier.get("next_obs"))) is None:
+        return True
+
+    def is_same(ends: Array, begins: Array) -> bool:
+        first = begins[:1].astype(ends.dtype)
+        return np.array_equal(ends[-1:], first, equal_nan=ends.dtype.kind == "f")
+
+    return all(_nested.leaves(_nested.mapped(is_same, next_obs, later["obs"])))
 
 
 def _stored_columns(batch: SampleBatch) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _options
+from diskreplay import _nested, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError
+from diskreplay.kernels import spread
 from diskreplay.rllib import columns
 from diskreplay.rllib.sample_batch import Batch, MultiAgentBatch, SampleBatch, wrap_columns
 from diskreplay.segment.schema import ITEM_PRIORITY
@@ -108,6 +109,11 @@ def _plain_batch(parts: Mapping[str, Part], name: str) -> SampleBatch:
     for kind in (SEQUENCES, RETURNS):
         if name + kind in parts:
             arrays |= parts[name + kind].columns
+    if name + RETURNS in parts and np.count_nonzero(parts[name].lengths) > 1:
+        # An item's further returns would lie beside the next item's steps.
+        stored = parts[name + RETURNS].lengths
+        kept = spread(stored.cumsum() - stored, parts[name].lengths)
+        arrays[columns.RETURNS_TO_GO] = _nested.rows_of(arrays[columns.RETURNS_TO_GO], kept)
     if name + SEQUENCES in parts:
         rows, sequences = parts[name].lengths, parts[name + SEQUENCES].lengths
         columns.refuse_mixed_padding(rows[rows > 0], sequences[rows > 0], arrays["seq_lens"])

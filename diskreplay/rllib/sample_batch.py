@@ -5,11 +5,13 @@ import copy
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from diskreplay import _nested, _options
+from diskreplay._arrays import Array
 from diskreplay.errors import SchemaError, UnknownError, UsageError, WrongTypeError
 from diskreplay.rllib import columns, lockstep, slicing
 
@@ -258,7 +260,10 @@ Batch = SampleBatch | MultiAgentBatch
 
 
 def concat_samples(samples: Iterable[Any]) -> Batch:
-    """Join batches into a new one, skipping empty ones. All need the same columns."""
+    """Join batches into a new one, skipping empty ones. All need the same columns and dtypes.
+
+    Of several batches, `returns_to_go` keeps only the rows that belong to steps.
+    """
     _options.instance("samples", samples, Iterable, "a list of batches")
     batches = list(map(as_batch, samples))
     plain = [batch for batch in batches if isinstance(batch, SampleBatch)]
@@ -300,9 +305,24 @@ def _concatenate(batches: Sequence[SampleBatch]) -> SampleBatch:
     batches = [batch for batch in batches if batch.count]
     if not batches:
         return SampleBatch()
-    joined = wrap_columns(_nested.joined(batches, "The batches' columns"))
+    parts: Sequence[Mapping[str, Any]] = batches
+    if len(batches) > 1:
+        parts = list(map(slicing.without_extra_returns, batches))
+    joined = wrap_columns(_nested.joined(parts, "The batches' columns"))
+    for name in joined:
+        _nested.mapped(partial(_refuse_mixed_dtypes, name), *(batch[name] for batch in batches))
     if "seq_lens" in joined:
         rows = np.array(list(map(columns.row_count, batches)))
         sequences = np.array([len(batch["seq_lens"]) for batch in batches])
         columns.refuse_mixed_padding(rows, sequences, joined["seq_lens"])
     return joined
+
+
+def _refuse_mixed_dtypes(name: str, *arrays: Array) -> None:
+    """NumPy would promote them, and so put a uint8 255 beside a float 1.0, or round an id."""
+    dtypes = {"text" if a.dtype.kind == "U" else a.dtype.name for a in arrays}
+    if len(dtypes) > 1 and any(array.dtype.kind != "S" for array in arrays):
+        raise SchemaError(
+            f"The column {name!r} must have one dtype in all batches, got "
+            f"{_options.listed(sorted(dtypes))}. Convert it with astype() before joining them."
+        )

@@ -28,6 +28,14 @@ def without_padding(batch: Columns) -> Columns:
     return select(batch, spread(sequences * padded, batch["seq_lens"]), sequences)
 
 
+def without_extra_returns(batch: Columns) -> Columns:
+    """The columns without the rows of `returns_to_go` that come after the last step."""
+    if columns.RETURNS_TO_GO not in batch:
+        return batch
+    returns = _nested.rows_of(batch[columns.RETURNS_TO_GO], slice(columns.row_count(batch)))
+    return {**batch, columns.RETURNS_TO_GO: returns}
+
+
 def take_steps(batch: Columns, start: int, stop: int) -> Columns:
     """Steps `start:stop` of an unpadded batch. Steps 1:4 of `seq_lens` [3, 2] have [2, 1]."""
     start, stop, _ = slice(start, stop).indices(columns.row_count(batch))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay.rllib import MultiAgentBatch, SampleBatch, Trajectory, concat_samples
+from diskreplay.rllib import MultiAgentBatch, ReplayBuffer, SampleBatch, Trajectory, concat_samples
 from diskreplay.rllib import timeslice_along_seq_lens_with_overlap as sequences_of
 
 
@@ -239,3 +239,32 @@ def test_a_full_trajectory_drops_finished_episodes_or_grows(first_episode, size)
             trajectory.get_sample_batch_and_reset()
     positions = trajectory.cursor, trajectory.trajectory_offset, trajectory.sample_batch_offset
     assert (trajectory.buffer_size, *positions) == (size, 4 - first_episode, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (np.uint8([255]), np.float32([1])),
+        (np.int64([2**53 + 1]), np.float64([0])),
+        (np.float32([1]), np.float64([1])),
+        (["a"], [1]),
+    ],
+)
+def test_concatenation_promotes_no_dtype(first, second):
+    for nest in (lambda column: column, lambda column: {"part": (column,)}):
+        batches = [{"obs": nest(first)}, {"obs": nest(second)}]
+        for given in (batches, [MultiAgentBatch({"a": batch}, 1) for batch in batches]):
+            with pytest.raises(dr.SchemaError, match="'obs' must have one dtype"):
+                concat_samples(given)
+    assert concat_samples([{"obs": ["a"]}, {"obs": ["bc"]}])["obs"].tolist() == ["a", "bc"]
+
+
+def test_joined_returns_to_go_stay_with_their_steps():
+    batches = [{"obs": [n, n], "returns_to_go": [2 * n, n, 0]} for n in (1, 10)]
+    assert concat_samples(batches)["returns_to_go"].tolist() == [2, 1, 20, 10]
+    assert concat_samples(batches[:1])["returns_to_go"].tolist() == [2, 1, 0]
+    with ReplayBuffer() as buffer:
+        for batch in batches:
+            buffer.add(batch)
+        drawn = buffer.sample(9)
+        assert drawn["returns_to_go"].tolist() == (drawn["obs"] * ([2, 1] * 9)).tolist()

@@ -182,3 +182,20 @@ def test_a_multi_agent_state_loads_though_a_thread_adds_meanwhile(monkeypatch):
         patch.undo()
         buffer.set_state(state)
         assert len(state["buffers"]["default_policy"]["_storage"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "expected"),
+    [
+        ({}, {"t": [0]}, [[8]]),
+        ({}, {"t": [2]}, [[1, 2, 8]]),
+        ({"new_obs": [2, 3]}, {"new_obs": [9]}, [[8]]),
+        ({"new_obs": [2, 8]}, {"new_obs": [9]}, [[1, 2, 8]]),
+    ],
+)
+def test_a_reused_id_continues_no_episode_that_its_rows_contradict(path, earlier, later, expected):
+    with SegmentationBuffer(path=path) as buffer:
+        buffer.add(rows([1, 2], False, eps_id=[0, 0], **earlier))
+    with SegmentationBuffer(path=path) as buffer:
+        buffer.add(rows([8], eps_id=[0], **later))
+        assert stored(buffer) == expected
