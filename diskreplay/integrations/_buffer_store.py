@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from diskreplay import _lifecycle, _options
+from diskreplay._temporary import TemporaryFolder
 from diskreplay.errors import StoreNotFoundError
 from diskreplay.maintenance.copying import copy
 from diskreplay.storage.index import Index
 from diskreplay.store import changes
-from diskreplay.store.frozen import Frozen, TemporaryFolder
+from diskreplay.store.frozen import Frozen
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 

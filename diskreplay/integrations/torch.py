@@ -12,6 +12,7 @@ import numpy as np
 
 from diskreplay import _extras, _nested, _options
 from diskreplay._arrays import Array, objects
+from diskreplay._temporary import TemporaryFolder
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.offline.mixture import Mixture, draw_with, samplers_of
 from diskreplay.read.drawable import Drawable
@@ -20,7 +21,6 @@ from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
 from diskreplay.storage.log import load_version
-from diskreplay.store.frozen import TemporaryFolder
 
 if TYPE_CHECKING:
     import torch

@@ -1,13 +1,14 @@
 """`ReplayActor`. Importing this module needs Ray."""
 
 import contextlib
-import os
 import shutil
 import signal
-import tempfile
+from pathlib import Path
 from typing import Any
 
-from diskreplay import _extras
+import psutil
+
+from diskreplay import _extras, _processes, _temporary
 from diskreplay.rllib.local import LocalReplayBuffer
 from diskreplay.storage.locations import Location
 
@@ -22,13 +23,10 @@ class ReplayActor(LocalReplayBuffer):
     """
 
     def __init__(self, *arguments: Any, path: Location | None = None, **options: Any) -> None:
-        self._temp_folder, self._close_at_shutdown = None, False
+        self._temp_folder: Path | None = None
+        self._close_at_shutdown = False
         if path is None:
-            # The actor id survives restarts, so a restarted actor finds its folder.
-            name = f"diskreplay-actor-{ray.get_runtime_context().get_actor_id()}"
-            path = self._temp_folder = os.path.join(tempfile.gettempdir(), name)
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(path, 0o700)
+            path = self._temp_folder = _own_folder()
             self._watch_for_sigterm()
         super().__init__(*arguments, path=path, **options)
 
@@ -55,6 +53,31 @@ class ReplayActor(LocalReplayBuffer):
         with contextlib.suppress(ValueError):  # In a threaded actor, only `close` removes the data.
             signal.signal(signal.SIGTERM, handle)
             self._close_at_shutdown = True
+
+
+def _own_folder() -> Path:
+    """The actor's temporary folder, which outlives its process, since Ray may restart it.
+
+    An actor cannot clear up after `ray.kill`. So the next one on the node does, and once the node
+    has stopped, whoever next makes a temporary folder.
+    """
+    parents = psutil.Process().parents()
+    raylet = next((process for process in parents if process.name() == "raylet"), parents[0])
+    node = _processes.name_of(raylet.pid)
+    _temporary.remove_orphans()
+    pattern = _temporary.folder_named("actor-*", node)
+    for folder in pattern.parent.glob(pattern.name):
+        if _is_dead(folder.stem.rpartition("-")[2]):
+            shutil.rmtree(folder, ignore_errors=True)
+    folder = _temporary.folder_named(f"actor-{ray.get_runtime_context().get_actor_id()}", node)
+    folder.mkdir(0o700, exist_ok=True)
+    return folder
+
+
+def _is_dead(actor_id: str) -> bool:
+    """Whether Ray will never restart it. Ray's public call for this needs the dashboard."""
+    actor = _extras.require("ray._private.state", "ray").actors(actor_id)
+    return not actor or actor["State"] == "DEAD"
 
 
 # Calls are not retried: an `add_batch` that died after its commit would be stored twice.

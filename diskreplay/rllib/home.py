@@ -7,11 +7,13 @@ from typing import Any, Self
 
 from diskreplay import _lifecycle
 from diskreplay._gate import Gate, at_safe_point
+from diskreplay._temporary import TemporaryFolder
 from diskreplay.errors import WrongTypeError
 from diskreplay.rllib.arguments import ATTRIBUTE, Arguments, with_arguments
 from diskreplay.sampling.randomness import Randomness
+from diskreplay.storage import state_tags
 from diskreplay.storage.locations import Location
-from diskreplay.store.frozen import Frozen, TemporaryFolder, without_dead_tags
+from diskreplay.store.frozen import Frozen
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import handle_of
 
@@ -48,7 +50,7 @@ class Home:
                 self._writer.upkeep.grace = 0  # Nobody else reads this store.
         try:
             index = self._writer.commit(
-                lambda index: without_dead_tags(
+                lambda index: state_tags.without_orphans(
                     with_arguments(index, self.store.path, kind, arguments)
                 )
             )

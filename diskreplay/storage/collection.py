@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from diskreplay._lifecycle import log as logger
 from diskreplay.errors import CorruptionError
-from diskreplay.storage import index_file, log, names
+from diskreplay.storage import index_file, log, names, state_tags
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index
@@ -64,6 +64,7 @@ def collect(
     def change(index: Index) -> Index:
         is_idle = grace == 0 or past.old_version == index.version
         horizon = index.version + 1 if is_idle else past.old_version
+        index = state_tags.without_orphans(index)
         return replace(index, sweep=index.version + 1, horizon=max(horizon, index.horizon))
 
     if dry_run:

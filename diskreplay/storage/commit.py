@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from diskreplay import _lifecycle
 from diskreplay.errors import StorageError
 from diskreplay.storage import features, names
+from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, LastCommit
-from diskreplay.storage.log import Log
+from diskreplay.storage.log import Log, load_newest
 
 # Given the newest index, returns the changed one, or the same object if there is nothing to do.
 # It is called again at every attempt, so what it checks holds for the version that it becomes.
@@ -116,6 +118,19 @@ class Committer:
             )
         commit.attempts.clear()  # Each is known to have lost.
         return False
+
+
+def clear_up(backend: Backend, change: Change, what: str) -> None:
+    """Commit the removal of `what`, which does no harm if it stays.
+
+    It has a log of its own, so a finalizer may call it while any lock is held.
+    """
+    try:
+        Committer(Log(backend, load_newest(backend))).commit(change)
+    except FileNotFoundError:  # The store is gone.
+        pass
+    except OSError as error:
+        _lifecycle.log.warning("%s stays in %s: %s", what, backend.location, error)
 
 
 def _next_version(index: Index, commit: Commit) -> Index:

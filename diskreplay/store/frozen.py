@@ -2,38 +2,23 @@
 
 import multiprocessing.util
 import os
-import platform
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import psutil
-
-from diskreplay import _lifecycle
+from diskreplay._temporary import TemporaryFolder
 from diskreplay.errors import UsageError
-from diskreplay.storage import index_file, labels, names, segment
+from diskreplay.storage import index_file, labels, names, segment, state_tags
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import Committer
+from diskreplay.storage.commit import clear_up
 from diskreplay.storage.index import Index, Page
-from diskreplay.storage.log import Log, load_newest
+from diskreplay.storage.log import load_version
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import Store, handle_of
+from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of, reader_at
 
 _PIECE_BYTES = 1 << 15
-_CACHE = "16MB"
-
-# The tags that keep the files of states. The id of the process follows.
-STATE_TAG = f"state-{platform.node()}-"
-
-
-class TemporaryFolder:
-    """Removed when nothing refers to it any more, or at exit, but never by a forked child."""
-
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="diskreplay-")
-        multiprocessing.util.Finalize(self, shutil.rmtree, (self.path, True), exitpriority=50)
+_CACHE = 16_000_000
 
 
 class Frozen:
@@ -42,15 +27,24 @@ class Frozen:
     store: Store
     # None in a store that came from a pickle, which has nothing later.
     tag: str | None = None
+    _only_table: str | None = None
 
-    def __init__(self, store: Store, folder: TemporaryFolder | None) -> None:
-        self.tag = tag = f"{STATE_TAG}{os.getpid()}-{names.unique()}"
-        store.tag(tag)
-        self.folder = folder
-        multiprocessing.util.Finalize(
-            self, _untag, (handle_of(store).session.backend, tag), exitpriority=150
+    def __init__(
+        self, store: Store, folder: TemporaryFolder | None, table: str | None = None
+    ) -> None:
+        """With `table`, a pickle leaves the other tables out, which may be other runs'."""
+        writer = handle_of(store).session.require_writer()
+        self.tag = tag = state_tags.new_name()
+        self.folder, self._only_table = folder, table
+        # First, so that an interrupt cannot leave the tag behind.
+        multiprocessing.util.Finalize(self, _untag, (writer.log.backend, tag), exitpriority=150)
+        writer.flush_and_commit(lambda index: state_tags.without_orphans(index).with_tag(tag, ()))
+        writer.forget_stages()  # So that the same adds after a load give the same batches.
+        settings = replace(
+            handle_of(store).session.settings, cache=_CACHE, follow=None, pinned=True
         )
-        self.store = open_store(store.path, version=tag, cache=_CACHE)
+        backend = writer.log.backend
+        self.store = reader_at(backend, load_version(backend, tag), settings, DEFAULT_TABLE)
 
     def counter(self, name: str) -> int:
         """A counter as it was."""
@@ -73,6 +67,7 @@ class Frozen:
         tables = {
             name: state.with_pages([Page(state.segments)], state.live)
             for name, state in log.index.tables.items()
+            if self._only_table in (None, name)
         }
         index = replace(log.index, tables=tables, tags={})
         yield names.numbered(names.FLOOR, 0)
@@ -102,21 +97,6 @@ class Frozen:
         self.store = open_store(os.path.dirname(os.path.dirname(self._file)), cache=_CACHE)
 
 
-def without_dead_tags(index: Index) -> Index:
-    """A process that was killed while it held a state has left its tag."""
-    owners = {
-        name: name.removeprefix(STATE_TAG).partition("-")[0]
-        for name in index.tags
-        if name.startswith(STATE_TAG)
-    }
-    dead = {
-        name
-        for name, pid in owners.items()
-        if pid.isdecimal() and len(pid) < 9 and not psutil.pid_exists(int(pid))
-    }
-    return index.without_tags(dead) if dead else index
-
-
 def _arriving() -> Frozen:
     frozen = Frozen.__new__(Frozen)
     frozen.folder = TemporaryFolder()
@@ -135,11 +115,8 @@ def _as_number(data: bytes) -> int:
 
 
 def _untag(backend: Backend, tag: str) -> None:
-    """With a log of its own, because a finalizer can run while any lock is held."""
+    clear_up(backend, partial(_without_tag, tag), f"The tag {tag!r}")
 
-    try:
-        Committer(Log(backend, load_newest(backend))).commit(lambda i: i.without_tags([tag]))
-    except FileNotFoundError:  # The store is gone, and the tag with it.
-        pass
-    except OSError as error:
-        _lifecycle.log.warning("The tag %r of a dropped state stays: %s", tag, error)
+
+def _without_tag(tag: str, index: Index) -> Index:
+    return index.without_tags([tag]) if tag in index.tags else index

@@ -100,6 +100,20 @@ def test_a_killed_actor_comes_back_with_its_flushed_steps_and_priorities(
         assert ray.get(actors.remote(path=str(path)).get_state.remote())["num_added"] == 60
 
 
+def test_the_next_actor_removes_the_temporary_store_of_one_that_was_killed(ray, actors):
+    def folder_of(actor):
+        return Path(ray.get(actor.__ray_call__.remote(lambda buffer: buffer.path)))
+
+    alive, killed = actors.remote(), actors.remote()
+    kept, left = folder_of(alive), folder_of(killed)
+    ray.kill(killed)
+    with pytest.raises(ray.exceptions.RayActorError):
+        wait_until(lambda: not folder_of(killed))
+    ray.get(actors.remote().close.remote())
+    assert (kept.exists(), left.exists()) == (True, False)
+    ray.get(alive.close.remote())
+
+
 def test_a_copy_through_ray_data_is_exact(data, store, path, tmp_path):
     for number, count in enumerate([3, 1, 3, 5]):
         obs = {"a": np.full((count + 1, 2), number, np.uint8), "b": (np.arange(count + 1.0) / 3,)}
