@@ -13,10 +13,6 @@ class SchemaError(DiskReplayError, ValueError):
     """Columns whose names, shapes, dtypes or lengths do not fit the table."""
 
 
-class SetAsideError(SchemaError):
-    """Unflushed steps no longer fit their table, and were stored in another, which it names."""
-
-
 class CapacityError(DiskReplayError, ValueError):
     """Data that cannot fit the capacity, or a capacity that cannot fit the machine."""
 
@@ -31,6 +27,14 @@ class StoreNotFoundError(DiskReplayError, FileNotFoundError):
 
 class StorageError(DiskReplayError, OSError):
     """The storage failed, or cannot do what a store needs."""
+
+
+class StrandedError(StorageError):
+    """A handle that cannot go on, since the store no longer continues what the handle has seen."""
+
+
+class SetAsideError(SchemaError, StorageError):
+    """Unflushed steps no longer fit their table or their store. It names where they are instead."""
 
 
 class NewerFormatError(StorageError):

@@ -160,11 +160,11 @@ def test_a_forgotten_commit_has_an_unknown_outcome(path, monkeypatch):
     with once("create", "index", after=lose_reply), pytest.raises(OSError, match="reply was lost"):
         store.flush()
     pass_by(path, 2)
-    try:
-        with pytest.raises(OSError, match=r"outcome .* is unknown"):
-            store.flush()
-    finally:
-        store._handle.session.writer.abandon()
+    store.add_episode({"obs": [3]})
+    with pytest.raises(OSError, match=r"outcome .* is unknown"):
+        store.flush()
+    store.close()
+    assert numbers(*(path / "damaged").iterdir()) == [1, 3]
     assert numbers(path) == [1, 2]
 
 

@@ -350,3 +350,90 @@ def test_a_signal_in_an_add_ends_the_process_while_another_thread_closes(path):
         add(store, Slow(1))
     """
     assert ending_of(code, path) == (-signal.SIGTERM, [], [0])
+
+
+def test_sigterm_is_handled_by_default_only_for_writers_that_leave_it_alone(path):
+    code = """
+        import gc, weakref
+        def is_handled(**options):
+            with dr.open(sys.argv[1], **options):
+                print(callable(signal.getsignal(signal.SIGTERM)), signal.getsignal(signal.SIGHUP))
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As under nohup.
+        is_handled(mode="a"), is_handled(mode="a", flush_on=()), is_handled(mode="r")
+        source = weakref.ref(dr.open(sys.argv[1], "a")._handle.source)
+        gc.collect()
+        print(source(), flush=True)
+        add(dr.open(sys.argv[1], "a"), 7)  # Its handle is dropped.
+        gc.collect()
+        signal.raise_signal(signal.SIGTERM)
+    """
+    output = ["True", "1", "False", "1", "False", "1", "None"]
+    assert ending_of(code, path) == (-signal.SIGTERM, output, [7])
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_of_collectors_keeps_every_step(path, tmp_path, method):
+    (script := tmp_path / "collect.py").write_text(
+        textwrap.dedent("""
+        import multiprocessing, sys
+        import diskreplay as dr
+
+        def open_store(path):
+            global store
+            store = dr.open(path, "a")
+
+        def collect(number):
+            store.add_episode({"obs": [number] * 3})
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context(sys.argv[2])
+            with context.Pool(2, open_store, sys.argv[1:2]) as pool:
+                pool.map(collect, range(8), 1)
+        """)
+    )
+    run_python("os.execv(sys.executable, [sys.executable, *sys.argv[1:]])", script, path, method)
+    assert sorted(stored(dr.open(path))) == [[number] * 3 for number in range(8)]
+
+
+@pytest.mark.parametrize(
+    ("stuck", "steps"),
+    [
+        ("hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)", [0]),
+        pytest.param("sum(range(10**15))", [], marks=pytest.mark.heavy),  # It holds the GIL.
+    ],
+)
+def test_a_process_that_is_stuck_in_c_code_still_dies(path, stuck, steps):
+    code = f"""
+        import hashlib, subprocess
+        store = dr.open(sys.argv[1], "a", flush_every=None)
+        add(store, 0)
+        subprocess.Popen(["sh", "-c", "sleep 0.3; kill $PPID"])
+        {stuck}
+    """
+    status, _, kept = ending_of(code, path)
+    assert (status, kept[: len(steps)]) == (-signal.SIGTERM, steps)
+
+
+def test_a_flush_that_hangs_does_not_keep_the_process_alive(path):
+    code = """
+        from diskreplay.store import watchdog
+        watchdog._SECONDS_FOR_A_FLUSH = watchdog._SECONDS_FOR_THE_GIL = 1
+        store = dr.open(sys.argv[1], "a")
+        add(store, 0)
+        os.link = lambda *_: time.sleep(1000)
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert ending_of(code, path) == (-signal.SIGTERM, [], [])
+
+
+def test_a_child_that_is_terminated_as_it_is_forked_dies_and_its_parent_does_not(path):
+    code = """
+        import multiprocessing, warnings
+        warnings.simplefilter("ignore")
+        with dr.open(sys.argv[1], "a"):
+            for _ in range(20):
+                child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[9])
+                child.start(), child.terminate(), child.join()
+                print(child.exitcode)
+    """
+    assert ending_of(code, path) == (0, ["-15"] * 20, [])

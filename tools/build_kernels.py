@@ -10,40 +10,45 @@ from Cython.Build import cythonize
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from setuptools import Distribution, Extension
 
-_MODULE = "diskreplay.kernels.compiled"
+_MODULES = ("diskreplay.kernels.compiled", "diskreplay.store.signal_relay")
 
 
 class KernelsHook(BuildHookInterface):  # type: ignore[misc]
-    """Puts the extension into a wheel; or beside its source, for an editable install."""
+    """Puts the extensions into a wheel; or beside their sources, for an editable install."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         """Compile, in a temporary folder."""
-        self._folder = folder = tempfile.mkdtemp()
-        extension = Extension(
-            _MODULE,
-            [_MODULE.replace(".", "/") + ".pyx"],
-            include_dirs=[np.get_include()],
-            define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-            # Integers wrap, and floats round, as they do in NumPy.
-            extra_compile_args=["-O3", "-fwrapv", "-ffp-contract=off"],
-        )
-        (extension,) = cythonize([extension], build_dir=folder)
-        extension.optional = True  # A compiler that fails, or is missing, gives only a warning.
-        distribution = Distribution({"ext_modules": [extension]})
-        command = distribution.get_command_obj("build_ext")
-        command.build_lib = command.build_temp = folder
-        distribution.run_command("build_ext")
-
-        name = command.get_ext_filename(_MODULE)
-        built, in_place = Path(folder, name), Path(self.root, name)
-        if version == "editable":
-            in_place.unlink(missing_ok=True)  # It is stale, and a running program may have it open.
-            if built.exists():
-                shutil.copy(built, in_place)
-        elif built.exists():
-            build_data["force_include"][str(built)] = name
-            build_data.update(pure_python=False, infer_tag=True)
+        self._folder = tempfile.mkdtemp()
+        for module in _MODULES:
+            name = _compile(module, self._folder)
+            built, in_place = Path(self._folder, name), Path(self.root, name)
+            if version == "editable":
+                in_place.unlink(missing_ok=True)  # A running program may have the stale one open.
+                if built.exists():
+                    shutil.copy(built, in_place)
+            elif built.exists():
+                build_data["force_include"][str(built)] = name
+                build_data.update(pure_python=False, infer_tag=True)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         """Remove the temporary folder."""
         shutil.rmtree(self._folder)
+
+
+def _compile(module: str, folder: str) -> str:
+    """Returns the name that the extension has in `folder`, if it could be built."""
+    extension = Extension(
+        module,
+        [module.replace(".", "/") + ".pyx"],
+        include_dirs=[np.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        # Integers wrap, and floats round, as they do in NumPy.
+        extra_compile_args=["-O3", "-fwrapv", "-ffp-contract=off"],
+    )
+    (extension,) = cythonize([extension], build_dir=folder)
+    extension.optional = True  # A compiler that fails, or is missing, gives only a warning.
+    distribution = Distribution({"ext_modules": [extension]})
+    command = distribution.get_command_obj("build_ext")
+    command.build_lib = command.build_temp = folder
+    distribution.run_command("build_ext")
+    return str(command.get_ext_filename(module))

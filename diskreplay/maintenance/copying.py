@@ -108,8 +108,13 @@ class _Table:
     def written(self, draft: Index, backend: Backend, progress: Callable[[int], object]) -> Index:
         """`draft` with this table, whose files are now in `backend`."""
         old = self._index.table(self.name)
-        ids = {"next_step_id": old.next_step_id, "next_episode_id": old.next_episode_id}
-        draft = draft.with_table(self.name, TableState(capacity=old.capacity, **ids))  # type: ignore[arg-type]
+        empty = TableState(
+            capacity=old.capacity,
+            next_step_id=old.next_step_id,
+            next_episode_id=old.next_episode_id,
+            reservations=old.reservations,
+        )
+        draft = draft.with_table(self.name, empty)
         if self._old is None or self._new is None:
             return draft
         draft = self._without_stale_spaces(with_schema(draft, self.name, self._new), self._new)

@@ -11,7 +11,7 @@ from diskreplay.sampling.batches import View
 from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Selector, Shuffled, Weighted, named_shares
-from diskreplay.storage import fields
+from diskreplay.storage import ancestry, fields
 
 _FORMAT = 1
 
@@ -22,6 +22,7 @@ def state_of(engine: Engine, view: View) -> dict[str, Any]:
         "format": _FORMAT,
         "options": _options_of(view, engine.selector),
         "table": _table_of(engine),
+        "reservations": list(map(list, engine.handle.reader.state.reservations)),
         "random": engine.randomness.state(),
         "selector": engine.draws.state(engine.randomness),
     }
@@ -85,4 +86,11 @@ def _refuse_foreign(engine: Engine, view: View, state: Mapping[str, Any]) -> Non
         raise UsageError(
             "This state is of another store or table, where its step ids mean other steps. "
             "Open the store that it was taken from, or a copy of that."
+        )
+    saved_ids = ancestry.reservations_from_json(state.get("reservations", ()))
+    own_ids = engine.handle.reader.state.reservations
+    if state["selector"] is not None and not ancestry.agree(saved_ids, own_ids):
+        raise UsageError(
+            "This state is of a copy of this store, and each has had other steps added since, so "
+            "its step ids mean other steps here. Open the store that it was taken from."
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from diskreplay import _lifecycle
-from diskreplay.errors import StorageError
+from diskreplay.errors import StrandedError
 from diskreplay.storage import features, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, LastCommit
@@ -110,7 +110,7 @@ class Committer:
             return False
         outcomes = {self._log.holds(*attempt) for attempt in commit.attempts}
         if outcomes != {False}:
-            raise StorageError(
+            raise StrandedError(
                 f"The outcome of a commit to {self._log.backend.location} is unknown: so many "
                 "other writers have committed since its first attempt that the index no longer "
                 "tells. It is not repeated, because that could store it twice. Open the store "

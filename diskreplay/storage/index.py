@@ -86,6 +86,14 @@ class LabelFile(NamedTuple):
     size: int
 
 
+class Reservation(NamedTuple):
+    """The step ids from `start` up to `stop` were reserved by the writer with this random name."""
+
+    start: int
+    stop: int
+    writer: str
+
+
 @dataclass(frozen=True)
 class TableState:
     """One table. Its live steps are the newest `live` steps of `segments` that are not deleted.
@@ -103,6 +111,8 @@ class TableState:
     deleted: IdRanges = field(default_factory=IdRanges)
     pages: tuple[Page, ...] = ()
     labels: tuple[LabelFile, ...] = ()
+    # The latest ones, oldest first. They show whether an id means the same step in a copy.
+    reservations: tuple[Reservation, ...] = ()
 
     @property
     def exists(self) -> bool:

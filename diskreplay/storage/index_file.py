@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from diskreplay.errors import NewerFormatError, StorageError, corruption
-from diskreplay.storage import features, fields, names
+from diskreplay.storage import ancestry, features, fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.storage.fields import MALFORMED, count, signed, text
 from diskreplay.storage.index import Index, LabelFile, LastCommit, Page, Segment, TableState, Tag
@@ -169,6 +169,7 @@ def _table_json(table: TableState) -> dict[str, object]:
             for entry in ([{"page": page.name}] if page.name else map(_segment_json, page.segments))
         ],
         **({"labels": table.labels} if table.labels else {}),
+        "reservations": table.reservations,
     }
 
 
@@ -207,6 +208,7 @@ def _table(content: Mapping[str, Any], page_at: Callable[[object], Page]) -> Tab
         deleted=IdRanges.from_pairs(content["deleted"]),
         pages=tuple(pages),
         labels=tuple(LabelFile(name, count(size)) for name, size in content.get("labels", ())),
+        reservations=ancestry.reservations_from_json(content.get("reservations", ())),
     )
     if not all(names.is_labels(file.name) for file in table.labels):
         raise ValueError("it lists labels under a name that they cannot have")

@@ -11,12 +11,11 @@ from dataclasses import replace
 from diskreplay._options import listed
 from diskreplay.errors import (
     CorruptionError,
-    StorageError,
     StoreNotFoundError,
     UnknownError,
     corruption,
 )
-from diskreplay.storage import index_file, names
+from diskreplay.storage import ancestry, index_file, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Tag
 
@@ -36,13 +35,7 @@ class Log:
 
     def refresh(self) -> Index:
         """Load the newest version into `index`, and return it."""
-        newest = load_newest(self.backend, self.index)
-        if newest.store_id != self.index.store_id:
-            raise StorageError(
-                f"{self.backend.location} now holds another store than the one that was opened. "
-                "Open it again."
-            )
-        return self._advance_to(newest)
+        return self._advance_to(load_newest(self.backend, self.index))
 
     def publish(self, draft: Index) -> bool:
         """Try to make `draft` the next version. False means "look again", not "it failed"."""
@@ -124,9 +117,10 @@ def _foreign_names(backend: Backend) -> list[str]:
 
 
 def load_newest(backend: Backend, known: Index | None = None) -> Index:
-    """The newest index. `known` is returned if it still is."""
+    """The newest index, which must descend from `known`. That is returned if it still is."""
     # Listed first: a head marker is made after its index, so the next listing must show that index.
     head = 0 if known else max(names.numbers_in(backend.list(names.HEAD)), default=0)
+    older = None
     for _ in range(_LISTING_ATTEMPTS):
         numbers = versions(backend)
         if not numbers:
@@ -155,8 +149,13 @@ def load_newest(backend: Backend, known: Index | None = None) -> Index:
                 continue  # A later version has dropped the page.
             raise
         if known and index.store_id == known.store_id and index.version < known.version:
+            older = index  # The listing may be out of date.
             continue
+        if known:
+            ancestry.require_descendant(backend.location, index, known)
         return index
+    if known and older and read_head(backend) <= older.version:
+        ancestry.require_descendant(backend.location, older, known)
     raise corruption(backend.location, names.INDEX, "its newest index file is missing")
 
 
@@ -210,6 +209,11 @@ def load_tagged(backend: Backend, tag: Tag, known: Index) -> Index:
     if index.id != tag.index_id:
         raise corruption(backend.location, name, "it is not the index that was tagged")
     return index
+
+
+def read_head(backend: Backend) -> int:
+    """The highest version that is marked as committed, or 0."""
+    return max(names.numbers_in(backend.list(names.HEAD)), default=0)
 
 
 def read_floor(backend: Backend) -> int:

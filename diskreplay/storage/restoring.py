@@ -48,6 +48,7 @@ def restored(index: Index, old: Index, tables: Collection[str]) -> Index:
             then,
             next_step_id=max(now.next_step_id, then.next_step_id),
             next_episode_id=max(now.next_episode_id, then.next_episode_id),
+            reservations=now.reservations,
         )
     others = {name for name, state in index.tables.items() if state.exists}.difference(tables)
     # What belongs to no table, such as the mark of an import, may tell of a table that stays.

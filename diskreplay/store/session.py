@@ -1,6 +1,7 @@
 """An opened store, which joins the reading side and the writing side for all its tables."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,6 +37,12 @@ class Saver(Protocol):
         """Finish, and save no more."""
 
 
+def flush_all(writer: Writer | None, savers: Iterable[Saver]) -> None:
+    """Flush each of them, also after one has failed."""
+    parts: list[Writer | Saver] = [writer] if writer else []
+    call_each([part.flush for part in (*parts, *savers)])
+
+
 class Session:
     """In a forked child it becomes a reader of what the parent had committed.
 
@@ -68,9 +75,7 @@ class Session:
 
     def save_all(self) -> None:
         """Flush the steps and the named priorities. It works in the middle of any call."""
-        writer = self.writer
-        parts: list[Writer | Saver] = [writer] if writer else []
-        call_each([part.flush for part in (*parts, *self.savers)])
+        flush_all(self.writer, self.savers)
 
     def close(self) -> None:
         """With the gate of `source`: free the memory, and refuse further reads."""

@@ -2,14 +2,17 @@
 
 import os
 import signal
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import FrameType
 
 from diskreplay import _lifecycle, _threads
 from diskreplay._gate import at_safe_point, call_each
-from diskreplay.errors import DiskReplayError, UsageError, WrongTypeError
-from diskreplay.store.session import Session
+from diskreplay.errors import DiskReplayError, SetAsideError, UsageError, WrongTypeError
+from diskreplay.store.session import Session, flush_all
+from diskreplay.store.watchdog import SIGNALS, Watchdog
+from diskreplay.write.writer import Writer
 
 # No handler can be installed for the first two. After the others, Python cannot go on to run one.
 _UNCATCHABLE = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
@@ -41,7 +44,7 @@ def checked(flush_on: object) -> list[int]:
 
 def by_default() -> list[int]:
     """SIGTERM and SIGHUP, unless the program handles them, or this is not the main thread."""
-    handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGHUP)}
+    handlers = {n: signal.getsignal(n) for n in SIGNALS}
     free = (n for n, h in handlers.items() if h is signal.SIG_DFL or isinstance(h, _Handler))
     return list(free) if _threads.is_main() else []
 
@@ -53,24 +56,46 @@ def watch(session: Session, numbers: Iterable[int]) -> None:
         if not isinstance(handler, _Handler):
             _handlers.append(handler := _Handler(number))
             signal.signal(number, handler)
-        handler.sessions.append(session)
+            if handler.is_fatal:
+                _watchdog.watch(number)
+        handler.stores = [*filter(_Watched.exists, handler.stores), _Watched(session)]
 
 
 def forget(session: Session) -> None:
     """Undo `watch`."""
     for handler in list(_handlers):
-        if session in handler.sessions:
-            handler.sessions.remove(session)
-            handler.uninstall_if_idle()
+        others = (each for each in handler.stores if each.savers is not session.savers)
+        handler.stores = list(filter(_Watched.exists, others))
+        handler.uninstall_if_idle()
+
+
+class _Watched:
+    """What a session has to flush, without keeping a dropped handle alive.
+
+    A writer and the savers keep themselves alive until they have flushed.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.location, self.savers = session.backend.location, session.savers
+        self.source = weakref.ref(session.source)
+        self._writer = session.writer and weakref.ref(session.writer)
+
+    @property
+    def writer(self) -> Writer | None:
+        return self._writer() if self._writer else None
+
+    def exists(self) -> bool:
+        return bool(self.source() or self.writer or self.savers)
 
 
 class _Handler:
     """The handler of one signal, which stands in front of the earlier one."""
 
     def __init__(self, number: int) -> None:
-        self.sessions: list[Session] = []
-        self._number = number
+        self.stores: list[_Watched] = []
+        self.number = number
         self._earlier = signal.getsignal(number)
+        self.is_fatal = number in SIGNALS and self._earlier is signal.SIG_DFL
         _lifecycle.call_in_child(self, _Handler._forget_all)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -86,51 +111,70 @@ class _Handler:
             then = partial(call_each, [self._flush, partial(earlier, number, frame)])
             call_each([self._flush, partial(at_safe_point, then)])
         else:
-            self._flush_and_die(tuple(self.sessions))
+            if self.is_fatal:
+                _watchdog.flush_begins()
+            self._flush_and_die(self.stores)
 
     def uninstall_if_idle(self) -> None:
         """Put the earlier handler back. Where that cannot be done, this one only passes on."""
-        installed: object = signal.getsignal(self._number)
-        if not self.sessions and installed is self and _threads.is_main():
-            signal.signal(self._number, self._earlier or signal.SIG_DFL)
+        installed: object = signal.getsignal(self.number)
+        if not self.stores and installed is self and _threads.is_main():
+            signal.signal(self.number, self._earlier or signal.SIG_DFL)
             _handlers.remove(self)
+        if not any(each.is_fatal and signal.getsignal(each.number) == each for each in _handlers):
+            _watchdog.stop()
 
     def _forget_all(self) -> None:
         """A child has nothing to flush, and must die of the signal even while it runs no Python."""
-        self.sessions.clear()
+        self.stores = []
+        _watchdog.forget()
         self.uninstall_if_idle()
 
     def _flush(self) -> None:
-        call_each([partial(_save, session) for session in tuple(self.sessions)])
+        call_each([partial(_save, store) for store in self.stores])
 
-    def _flush_and_die(self, sessions: Sequence[Session]) -> None:
+    def _flush_and_die(self, stores: Sequence[_Watched]) -> None:
         """The gates stay held from the flush on, so no other thread's change returns unsaved."""
-        if sessions:
-            first, *rest = sessions
+        if stores:
+            first, *rest = stores
             steps: list[Callable[[], object]] = [
                 partial(_save, first),
                 partial(self._flush_and_die, rest),
             ]
-            if (writer := first.writer) is not None:
-                steps = [partial(writer.gate.run, call_each, steps)]
-            first.source.gate.run(call_each, steps)
+            for part in (first.writer, first.source()):
+                if part is not None:
+                    steps = [partial(part.gate.run, call_each, steps)]
+            call_each(steps)
             return
-        installed = signal.signal(self._number, signal.SIG_DFL)
-        os.kill(os.getpid(), self._number)
+        installed = signal.signal(self.number, signal.SIG_DFL)
+        os.kill(os.getpid(), self.number)
         # Some signals only stop a process or do nothing, and none ends a container's first one.
-        signal.signal(self._number, installed)
+        signal.signal(self.number, installed)
 
 
-def _save(session: Session) -> None:
+def _flush_for_stuck_main_thread(number: int) -> None:
+    """Adds are refused, since holding the gates could deadlock with a main thread that wakes."""
+    stores = [store for each in _handlers if each.number == number for store in each.stores]
+    for writer in filter(None, (store.writer for store in stores)):
+        writer.refuse_adds(f"The process is ending by {signal.Signals(number).name}.")
+    call_each([partial(_save, store) for store in stores])
+
+
+_watchdog = Watchdog(_flush_for_stuck_main_thread)
+
+
+def _save(store: _Watched) -> None:
     try:
-        _save_or_log(session)
+        _save_or_log(store)
     except BaseException:  # Another signal's handler has raised, and so cut the flush short.
-        _save_or_log(session)
+        _save_or_log(store)
         raise
 
 
-def _save_or_log(session: Session) -> None:
+def _save_or_log(store: _Watched) -> None:
     try:
-        session.save_all()
+        flush_all(store.writer, store.savers)
+    except SetAsideError as error:
+        _lifecycle.log.warning("%s", error)
     except DiskReplayError:  # It must not come out of whatever call the signal interrupts.
-        _lifecycle.log.exception("diskreplay could not flush %s", session.backend.location)
+        _lifecycle.log.exception("diskreplay could not flush %s", store.location)

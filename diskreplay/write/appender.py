@@ -15,6 +15,7 @@ from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema, row_count
 from diskreplay.segment.stage import LANE, STREAM, Ending, Grid, Stage, next_lane_length
 from diskreplay.segment.tails import NEW_STREAM, NO_META, Tail, Tails, exact_rows
+from diskreplay.storage import names
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.write import ids
@@ -55,6 +56,8 @@ class Appender:
         self._table = table
         self._log = log
         self._commit = commit
+        # For its reservations of ids.
+        self._name = names.unique()[:8]
         self.buffer = Buffer.empty(schema)
         # While there is a stage, both blocks begin with its ids.
         self.step_ids, self.episode_ids = ids.FIRST_STEP_IDS, ids.FIRST_EPISODE_IDS
@@ -401,7 +404,7 @@ class Appender:
         """
         steps, episodes = self.step_ids.wanted(steps), self.episode_ids.wanted(episodes)
         if steps or episodes:
-            state = ids.reserve(self._commit, self._table, steps, episodes)
+            state = ids.reserve(self._commit, self._table, self._name, steps, episodes)
             if not (
                 self.step_ids.adjoins(steps, state.next_step_id)
                 and self.episode_ids.adjoins(episodes, state.next_episode_id)

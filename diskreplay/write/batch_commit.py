@@ -13,15 +13,14 @@ from diskreplay.write.pending import SealedBatch
 def with_tables(batch: SealedBatch, index: Index) -> Index:
     """`index` with the tables that the batch makes. Raises `Outdated` if it needs a rebase."""
     for table, buffer in batch.buffers.items():
-        state, (basis, like, cause) = index.table(table), batch.targets[table]
-        # Nobody else knows of a table for steps that were set aside before this commit lands.
-        if not cause and (
+        state, (basis, like, _) = index.table(table), batch.targets[table]
+        if basis is not None and (
             basis_of(index, table) != basis
             or (state.deleted and state.deleted.contains(buffer.records["episode_id"]).any())
         ):
             raise Outdated
         records = buffer.records
-        if state.schema is None or cause:
+        if state.schema is None or basis is None:
             state = replace(
                 state,
                 capacity=state.capacity if state.exists else like.capacity,

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from diskreplay.storage import ancestry
 from diskreplay.storage.commit import Change
-from diskreplay.storage.index import Index, TableState
+from diskreplay.storage.index import Index, Reservation, TableState
 
 # Lands a change in the index.
 CommitFunction = Callable[[Change], Index]
@@ -53,12 +54,17 @@ FIRST_STEP_IDS, FIRST_EPISODE_IDS = Block(smallest=1024), Block(smallest=64)
 FEWEST_STAGED_EPISODES = 512
 
 
-def reserve(commit: CommitFunction, table: str, steps: int, episodes: int) -> TableState:
+def reserve(
+    commit: CommitFunction, table: str, writer: str, steps: int, episodes: int
+) -> TableState:
     """Reserve this many more ids. They end at the next ids of the table that is returned."""
     attempts: list[TableState] = []
 
     def change(index: Index) -> Index:
         state = index.table(table)
+        if steps:
+            new = Reservation(state.next_step_id, state.next_step_id + steps, writer)
+            state = replace(state, reservations=ancestry.with_reservation(state.reservations, new))
         attempts.append(
             replace(
                 state,

@@ -24,13 +24,17 @@ _LONGEST_STEM = 950
 class Target(NamedTuple):
     """Where a buffer's rows go, which holds only while the table has this `basis`.
 
-    If the table has no columns, the commit makes it, `like` that one. A table that was made to set
-    steps aside has the `cause` for that.
+    If the table has no columns, the commit makes it, `like` that one. A table for steps that were
+    set aside has no basis, since nobody else knows of it; `cause` tells the user why it is there.
     """
 
-    basis: Basis
+    basis: Basis | None
     like: TableState
     cause: str = ""
+
+    def set_aside(self, cause: str) -> "Target":
+        """A new table, which evicts nothing."""
+        return Target(None, replace(self.like, capacity=None), cause)
 
 
 @dataclass
@@ -140,8 +144,7 @@ class Pending:
             buffers, targets = dict(batch.buffers), dict(batch.targets)
             for table in moved.keys() & buffers.keys():
                 buffers[new_names[table]] = buffers.pop(table)
-                like = replace(targets.pop(table).like, capacity=None)
-                targets[new_names[table]] = Target(Basis(None, None), like, cause)
+                targets[new_names[table]] = targets.pop(table).set_aside(cause)
             return batch.with_buffers(buffers, targets)
 
         self.sealed, self.rewrites = tuple(map(changed, self.sealed)), self.rewrites + 1

@@ -23,6 +23,7 @@ from diskreplay.errors import (
     ReadOnlyError,
     SetAsideError,
     StorageError,
+    StrandedError,
     closed_error,
     ignoring_os_errors,
     reading_index,
@@ -31,10 +32,11 @@ from diskreplay.errors import (
 )
 from diskreplay.segment import encoding
 from diskreplay.storage import names
+from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import BelowHorizon, Change, Committer, Outdated
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import is_url
-from diskreplay.storage.log import Log, load_newest
+from diskreplay.storage.log import Log, create_if_absent, load_newest
 from diskreplay.write import batch_commit, ids, rebasing
 from diskreplay.write.appender import Appender
 from diskreplay.write.pending import BATCH_BYTES, Pending, SealedBatch
@@ -91,6 +93,9 @@ class Writer:
         self._failure: Exception | None = None
         # Where steps were set aside, until a call has raised it.
         self._unreported: list[str] = []
+        # Why it takes no more adds; and where its batches go once they cannot go to the store.
+        self._refusal = ""
+        self._refuge: Writer | None = None
         self._is_changing = self._is_abandoned = self._is_closed = False
 
     def add(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -236,6 +241,10 @@ class Writer:
                 with contextlib.suppress(StorageError):  # The gap does no harm.
                     self.give_back_episode_ids(table)
 
+    def refuse_adds(self, reason: str) -> None:
+        """From now on, every add raises. What was added can still be flushed."""
+        self._refusal = reason
+
     def stop(self) -> None:
         """End the background work. Call it without the gate."""
         self._when_due.stop()
@@ -255,6 +264,8 @@ class Writer:
     def _add(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         if self._is_closed:
             raise closed_error(self.log.backend.location)
+        if self._refusal:
+            raise StorageError(f"{self._refusal} This call added nothing.")
         if not self._is_flush_arranged():
             self._look_for_new_columns()
         while True:
@@ -351,8 +362,24 @@ class Writer:
 
     def _store_each(self, batches: Sequence[SealedBatch]) -> None:
         for batch in batches:
-            if not (batch.has_landed or self._is_abandoned):
-                self._store(batch)
+            if batch.has_landed or self._is_abandoned:
+                continue
+            try:
+                if self._refuge is None:
+                    self._store(batch)
+                    continue
+            except StrandedError as error:
+                self.refuse_adds(str(error))
+                self._refuge = _new_refuge(self.log.backend)
+            self._unreported.append(f"{self._refusal} {self._refuge.take_in(batch)}")
+            batch.has_landed = True
+
+    def take_in(self, batch: SealedBatch) -> str:
+        """Commit another writer's batch to this store, and say where its steps are."""
+        targets = {table: target.set_aside("") for table, target in batch.targets.items()}
+        self._store(SealedBatch(self._batch_committer.begin(), batch.buffers, targets, {}, False))
+        steps = sum(buffer.steps.count for buffer in batch.buffers.values())
+        return f"{steps:,} unflushed steps are now in the store {self.log.backend.location}."
 
     def _store(self, batch: SealedBatch) -> None:
         """Raises `Outdated` if the batch needs a rebase first."""
@@ -400,3 +427,10 @@ class Writer:
             if names.version_seen(entry.file.name) >= self.log.refresh().horizon:
                 raise
         batch.written[table] = entry
+
+
+def _new_refuge(backend: Backend) -> Writer:
+    """The writer of a new store inside this one, for steps that cannot join the store's history."""
+    inner = backend.under(f"{names.DAMAGED}/unflushed-{names.unique()}")
+    create_if_absent(inner)
+    return Writer(Log(inner, load_newest(inner)), None)

@@ -1,0 +1,66 @@
+"""Tells a store from a copy of it that has gone its own way. Both have the same `store_id`."""
+
+from collections.abc import Iterable, Sequence
+
+from diskreplay.errors import StrandedError
+from diskreplay.storage import fields
+from diskreplay.storage.index import Index, Reservation
+
+# Every commit writes them again. What was saved before as many later writers is taken on trust.
+_RESERVATIONS_KEPT = 64
+
+
+def require_descendant(location: str, index: Index, known: Index) -> None:
+    """Raise unless `index` is `known` or was made from it, as far as it still tells."""
+    if index.store_id != known.store_id:
+        problem = "another store than the one that was opened"
+    elif not _descends(index, known):
+        problem = f"a copy of the store without version {known.version}, which this handle has seen"
+    else:
+        return
+    raise StrandedError(f"{location} now holds {problem}. Open it again.")
+
+
+def _descends(index: Index, known: Index) -> bool:
+    """A writer commits only on top of its own last commit.
+
+    So a descendant has the commit that made `known`, or a later one of the same writer, unless it
+    has forgotten all writers up to that version.
+    """
+    has_commit = all(
+        writer in index.writers and index.writers[writer].number >= last.number
+        for writer, last in known.writers.items()
+        if last.version == known.version
+    )
+    return (
+        index.version >= known.version
+        and (has_commit or index.pruned >= known.version)
+        and all(agree(t.reservations, index.table(n).reservations) for n, t in known.tables.items())
+    )
+
+
+def with_reservation(
+    reservations: Sequence[Reservation], new: Reservation
+) -> tuple[Reservation, ...]:
+    """A table's list, after more step ids were reserved."""
+    if reservations and (reservations[-1].stop, reservations[-1].writer) == (new.start, new.writer):
+        return *reservations[:-1], new._replace(start=reservations[-1].start)
+    return (*reservations, new)[-_RESERVATIONS_KEPT:]
+
+
+def agree(ours: Sequence[Reservation], theirs: Sequence[Reservation]) -> bool:
+    """False if two writers have had the same step id, which then names two different steps."""
+    others = set(theirs).difference(ours)
+    return not any(
+        own.writer != other.writer and own.start < other.stop and other.start < own.stop
+        for own in set(ours).difference(theirs)
+        for other in others
+    )
+
+
+def reservations_from_json(content: Iterable[Sequence[object]]) -> tuple[Reservation, ...]:
+    """Raises one of `fields.MALFORMED` if the content is not sound."""
+    return tuple(
+        Reservation(fields.count(start), fields.count(stop), fields.text(writer))
+        for start, stop, writer in content
+    )[-_RESERVATIONS_KEPT:]
