@@ -15,3 +15,13 @@ def require(module: str, extra: str) -> Any:
             f"This needs {module}, which cannot be imported ({error}). Install it with pip install "
             f'"diskreplay[{extra}]".'
         ) from error
+
+
+def require_zarr_3() -> None:
+    """Raise if another package has put Zarr 2 in its place, to which sound files look damaged."""
+    version = importlib.import_module("zarr").__version__
+    if int(version.partition(".")[0]) < 3:
+        raise MissingExtraError(
+            f'This needs Zarr 3, and {version} is installed. Run pip install "zarr>=3.1.5", in '
+            "another environment if a package here needs Zarr 2."
+        )

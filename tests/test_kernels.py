@@ -360,6 +360,25 @@ def test_raw_frames(compiled, random, count, size):
         assert frame.tobytes() == Zstd(1, checksum=True).encode(chunk)
 
 
+@given(seeds, st.integers(0, 70), st.sampled_from([0, 1, 2, 31, 64, 513, 1100]))
+def test_yuv_to_rgb(compiled, random, height, width):
+    rows, columns = (height + 1) // 2, (width + 1) // 2
+    luma = random.integers(256, size=(2 * rows, 2 * columns + 5), dtype=np.uint8)
+    blue, red = (random.integers(256, size=(rows, columns + n), dtype=np.uint8) for n in (0, 3))
+    found = agreed(compiled, "yuv_to_rgb", luma, blue, red, height, width)
+    y = (luma[:height, :width] - 16.0) * 255 / 219
+    u, v = (
+        (plane.repeat(2, axis=0).repeat(2, axis=1)[:height, :width] - 128.0) * 255 / 224
+        for plane in (blue, red)
+    )
+    exact = np.stack([y + 1.402 * v, y - 0.344136 * u - 0.714136 * v, y + 1.772 * u], axis=-1)
+    assert np.abs(found - exact.clip(0, 255)).max(initial=0) < 0.57
+    for module in (compiled, plain):
+        for sides in ((height + 2, width), (height, width + 2), (-1, width)):
+            with pytest.raises(ValueError, match="smaller than the frame"):
+                module.yuv_to_rgb(luma, blue, red, *sides)
+
+
 def test_the_environment_chooses_the_kernels(compiled, monkeypatch):
     code = "from diskreplay import kernels; print(kernels.IN_USE, kernels.gather.__module__)"
     for value, expected in (("", "compiled"), ("compiled", "compiled"), ("numpy", "plain")):

@@ -126,3 +126,25 @@ def test_a_store_works_with_the_calls_that_macos_has(path, full_sync_works):
         print(sorted(calls))
     """
     assert run_python(code, path, full_sync_works) == ("[51]\n" if full_sync_works else "[0, 51]\n")
+
+
+def test_a_store_is_sound_beside_zarr_2_and_its_numcodecs(path):
+    code = """
+    import numcodecs, pytest, zarr, zstandard
+
+    def first_frame_only(frames, out=None, real=numcodecs.zstd.decompress):
+        (decoder := zstandard.ZstdDecompressor().decompressobj()).decompress(bytes(frames))
+        if decoder.unused_data:
+            raise RuntimeError("Zstd decompression error: b'Destination buffer is too small'")
+        return real(frames, out)
+
+    numcodecs.zstd.decompress, zarr.__version__ = first_frame_only, "2.18.7"
+    obs = np.arange(9000.0)
+    with dr.open(sys.argv[1], "a") as store:
+        store.add_episode({"obs": obs})
+    assert np.array_equal(dr.open(sys.argv[1]).episode(0)["obs"], obs)
+    assert dr.verify(sys.argv[1])["ok"]
+    with pytest.raises(ImportError, match="needs Zarr 3"):
+        dr.verify(sys.argv[1], deep=True)
+    """
+    run_python(code, path)

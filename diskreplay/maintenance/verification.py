@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from diskreplay import _extras
 from diskreplay.errors import CorruptionError, UsageError, reporting
 from diskreplay.maintenance import checks, survey
 from diskreplay.maintenance.checks import Checked
@@ -35,6 +36,8 @@ def verify(
     """
     if quick and deep:
         raise UsageError("A check is either quick or deep. Leave one out.")
+    if deep:
+        _extras.require_zarr_3()
     backend = backend_for(path, storage_options)
     with reporting(f"Verifying {backend.location} failed", "Try again."):
         try:

@@ -1,5 +1,6 @@
 """How a column's chunks become bytes, and back. The bytes of one chunk are its *frame*."""
 
+import functools
 import itertools
 import secrets
 from abc import ABC, abstractmethod
@@ -74,7 +75,12 @@ class NumberCodec(Codec):
         return _compress(chunks, level)
 
     def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
-        _decompress(frames, out.reshape(-1).view(np.uint8))
+        content = out.reshape(-1).view(np.uint8)
+        if _decodes_joined_frames():
+            _decompress(frames, content)
+            return
+        for frame, chunk in zip(split(frames, sizes), content.reshape(len(sizes), -1), strict=True):
+            _decompress(frame, chunk)
 
     def zarr_codecs(self) -> list[Any]:
         return [LITTLE_ENDIAN, _ZSTD]
@@ -164,6 +170,15 @@ def _compress(chunks: Any, level: int) -> tuple[Bytes, list[int]]:
     results = _parallel.mapped(encode, tasks)
     frames = [frame for result in results for frame in result]
     return b"".join(frames), list(map(len, frames))
+
+
+@functools.cache
+def _decodes_joined_frames() -> bool:
+    """Installing Zarr 2 puts an older numcodecs in place of ours, which takes one frame a call."""
+    try:
+        return len(zstd.decompress(2 * ZstdCompressor().compress(b"1"))) == 2
+    except RuntimeError:
+        return False
 
 
 def _decompress(frames: Bytes, out: Array) -> None:

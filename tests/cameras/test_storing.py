@@ -38,6 +38,28 @@ def test_frames_come_back_alike_and_as_stock_libraries_read_them(path, codec, sh
     assert dr.verify(path, deep=True)["ok"]
 
 
+def test_video_keeps_its_brightness_over_generations(tmp_path):
+    colours = np.random.default_rng(0).integers(20, 235, (64, 1, 1, 3), np.uint8)
+    given = found = np.broadcast_to(colours, (64, 16, 16, 3))
+    for generation in range(4):
+        with dr.open(tmp_path / str(generation), "a", codecs={"obs": dr.Video()}) as store:
+            store.add_episode({"obs": found})
+            store.flush()
+            found = store.episode(0)["obs"]
+        assert np.abs((found - given.astype(int)).mean(axis=(0, 1, 2))).max() < 0.25
+
+
+@pytest.mark.parametrize("codec", [dr.Jpeg(94), dr.Jpeg(100), dr.Video(0), dr.Video(51)], ids=repr)
+def test_saturated_noise_can_be_flushed(tmp_path, codec, capfd):
+    for shape in [(480, 640, 3), (480, 640), (128, 200, 3), (1, 8192, 3)]:
+        noise = 255 * np.random.default_rng(0).integers(2, size=(1, *shape), dtype=np.uint8)
+        with dr.open(tmp_path / str(shape), "a", codecs={"obs": codec}) as store:
+            store.add_episode({"obs": noise})
+            store.flush()
+            assert store.episode(0)["obs"].shape == noise.shape
+    assert not capfd.readouterr().err
+
+
 def test_the_options_trade_size_for_faithfulness(tmp_path):
     given, found = footage.generated(32, 64, 64), {}
     codecs = [

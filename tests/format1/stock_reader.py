@@ -146,7 +146,18 @@ def _frame(node, packets, row):
     with av.open(io.BytesIO(b"".join(packets[keyframe : row + 1])), format="h264") as stream:
         *_, picture = stream.decode(video=0)
     height, width, *channels = node["shape"]
-    return picture.to_ndarray(format="rgb24" if channels == [3] else "gray")[:height, :width]
+    frame = _rgb(picture) if channels == [3] else picture.to_ndarray(format="gray")
+    return frame[:height, :width]
+
+
+def _rgb(picture):
+    planes = picture.to_ndarray().astype(int).reshape(-1)
+    y = planes[: picture.height * picture.width].reshape(picture.height, -1)
+    colour = planes[y.size :].reshape(2, picture.height // 2, -1) - 128
+    u, v = colour.repeat(2, axis=1).repeat(2, axis=2)
+    added = np.stack([13075 * v, -3209 * u - 6660 * v, 16525 * u], axis=-1)
+    sums = (9539 * y[..., None] >> 8) + (added - 148272 >> 8)
+    return (sums >> 5).clip(0, 255).astype(np.uint8)
 
 
 def _columns(node):

@@ -51,6 +51,7 @@ class Files:
     def __init__(self, source: Path, stack: contextlib.ExitStack) -> None:
         import zarr
 
+        _extras.require_zarr_3()
         self._source = source
         if source.is_dir():
             found = filter(Path.is_file, source.rglob("*"))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numcodecs
 
-from diskreplay import _threads
+from diskreplay import _extras, _threads
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats.columns import OWN_ATTRIBUTE
@@ -25,6 +25,7 @@ def write(export: Export, target: Path) -> None:
     """Every array lies right under `data`, since diffusion_policy takes no groups there."""
     import zarr
 
+    _extras.require_zarr_3()
     stops = export.listed["length"].cumsum()
     compressor = numcodecs.Blosc("zstd", 3)
     arrays: dict[str, Any] = {}

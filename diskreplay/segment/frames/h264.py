@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
+from diskreplay import _extras, kernels
 from diskreplay._arrays import Array
 from diskreplay.errors import MissingExtraError
 from diskreplay.segment.frames import h264_packets
@@ -97,7 +97,7 @@ def _pyav(codec: str) -> Any:
 
 
 class _Converter:
-    """Between arrays and FFmpeg's pictures."""
+    """From arrays to FFmpeg's pictures."""
 
     def __init__(self, av: Any) -> None:
         self._av = av
@@ -113,12 +113,18 @@ class _Converter:
             picture, format="yuv420p", interpolation="AREA", **self._options
         )
 
-    def to_frame(self, picture: Any, *, is_grey: bool) -> Array:
-        if not is_grey:
-            picture = self._reformatter.reformat(picture, format="rgb24", **self._options)
-        plane, channels = picture.planes[0], 1 if is_grey else 3
-        lines = np.frombuffer(plane, np.uint8).reshape(picture.height, plane.line_size)
-        return lines[:, : picture.width * channels].reshape(picture.height, -1, channels)
+
+def _to_frame(picture: Any, *, is_grey: bool) -> Array:
+    planes = [
+        np.frombuffer(plane, np.uint8).reshape(plane.height, plane.line_size)
+        for plane in picture.planes
+    ]
+    if is_grey:
+        return planes[0][:, : picture.width]
+    if picture.format.name != "yuv420p":
+        raise ValueError(f"a colour picture has the format {picture.format.name}")
+    luma, blue, red = planes
+    return kernels.yuv_to_rgb(luma, blue, red, picture.height, picture.width)
 
 
 class _Decoder:
@@ -129,7 +135,6 @@ class _Decoder:
         self._context = av.CodecContext.create("h264", "r")
         self._context.thread_count = 1
         self._context.options = {"flags": "+low_delay", "err_detect": "+explode+bitstream+buffer"}
-        self._converter = _Converter(av)
         self._given: list[bytes] = []
         self._picture: Any = None
 
@@ -143,4 +148,4 @@ class _Decoder:
             if [self._picture.height, self._picture.width] != self._sides:
                 raise ValueError(f"a picture has {decoded[0].width}x{decoded[0].height} pixels")
         self._given = pictures
-        return self._converter.to_frame(self._picture, is_grey=self._is_grey)
+        return _to_frame(self._picture, is_grey=self._is_grey)

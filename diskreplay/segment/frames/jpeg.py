@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +27,11 @@ class JpegCodec(FrameCodec):
     def encode_group(self, frames: Array) -> list[bytes]:
         frame = frames[0].reshape(self.shape[:2]) if self.is_grey else frames[0]
         image = _extras.require("PIL.Image", "video").fromarray(frame)
-        image.save(file := io.BytesIO(), "JPEG", quality=self._quality, optimize=True)
-        return [file.getvalue()]
+        # With `optimize`, Pillow fails unless the whole file fits its buffer, and noise does not.
+        # So only files that are sure to fit are optimized. Those gain the most from it.
+        plain = self._encoded(image, optimize=False)
+        buffer_bytes = _extras.require("PIL.ImageFile", "video").MAXBLOCK
+        return [self._encoded(image, optimize=True) if 2 * len(plain) < buffer_bytes else plain]
 
     def begins_group(self, packet: bytes) -> bool:
         return True
@@ -48,3 +52,7 @@ class JpegCodec(FrameCodec):
                 raise
             raise ValueError(f"a JPEG does not decode ({error})") from error
         yield np.frombuffer(pixels, np.uint8).reshape(self.shape)
+
+    def _encoded(self, image: Any, *, optimize: bool) -> bytes:
+        image.save(file := io.BytesIO(), "JPEG", quality=self._quality, optimize=optimize)
+        return file.getvalue()
