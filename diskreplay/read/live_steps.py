@@ -157,6 +157,10 @@ class LiveSteps:
         """Each episode's newest timeslice, from which `locate` finds any of its steps."""
         return self._episodes.last_slice.take(episode_rows)
 
+    def previous_episodes(self, episode_rows: Array) -> Array:
+        """The row of the live episode that came before each on its stream, or -1."""
+        return self.find_episodes(self._episodes.previous.take(episode_rows))
+
     def chains(self, stop: Array, allowed: Array, most_ahead: int) -> Chains:
         """Which episode follows which, until the next change. See `chains_of`."""
         return chains_of(self._catalog, stop, allowed, most_ahead)

@@ -9,6 +9,7 @@ from diskreplay.errors import SchemaError, UsageError
 from diskreplay.read.drawable import Among, Bounds
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import metas
+from diskreplay.sampling.fragmentation import FragmentationCheck
 from diskreplay.sampling.goals import GoalPlan
 from diskreplay.sampling.transitions import TransitionPlan, Transitions
 from diskreplay.sampling.windows import AcrossPlan, WindowPlan, Windows
@@ -76,9 +77,13 @@ class BatchReader:
         keys = (name.removeprefix(metas.PREFIX) for name in extras if name not in kind.extras)
         self._metas = {key: metas.MetaKey(key) for key in keys}
         self._has_episode_ids = EPISODE_IDS in names
+        is_one_step = self.steps_per_draw == 1 and getattr(view, "n_step", 1) == 1
+        self._fragmentation = None if is_one_step else FragmentationCheck(view, among)
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
         """The batch for these drawable steps."""
+        if self._fragmentation is not None:
+            self._fragmentation.check(steps)
         batch = self.plan.read(steps, slice_rows, timesteps)
         batch[IDS] = steps.step_ids(slice_rows, timesteps)
         if self._has_episode_ids:

@@ -1,0 +1,54 @@
+"""A `next_obs` that is never quite the next `obs` does not quietly shorten what a view reads."""
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests.helpers import everything
+
+VIEWS = [
+    dr.Transitions(n_step=3),
+    dr.Transitions(frame_stack=2),
+    dr.Transitions(goals={"goal": dr.Goals("obs")}),
+    dr.Windows(4),
+]
+
+
+def stream(count, error, every=1):
+    obs = np.random.default_rng(0).normal(size=(count + 1, 3))
+    errors = error * (np.arange(count) % every == every - 1)
+    columns = {"obs": obs[:-1], "next_obs": obs[1:] + errors[:, None], "rewards": np.ones(count)}
+    return columns | {"terminateds": np.zeros(count, bool)}
+
+
+@pytest.mark.parametrize("view", VIEWS, ids=repr)
+@pytest.mark.parametrize(("count", "error", "every"), [(4, 1e-4, 1), (99, 1e-2, 5), (99, 3, 1)])
+def test_views_of_several_steps_refuse_it(store, view, count, error, every):
+    store.add(stream(count, error, every))
+    sampler = dr.Sampler(store, view)
+    for _ in range(2):
+        with pytest.raises(dr.SchemaError, match="next_obs was not the next step's obs"):
+            sampler.sample(4)
+    expected = stream(count, error, every)["next_obs"]
+    assert np.array_equal(everything(dr.Sampler(store))["next_obs"], expected)
+
+
+def test_a_live_sampler_notices_when_it_begins(store):
+    sampler = dr.Sampler(store, dr.Transitions(n_step=3))
+
+    def run(error):
+        steps = stream(20, error)
+        for t in range(20):
+            store.add_vector_step({name: each[[t] * 4] for name, each in steps.items()})
+            sampler.sample(1)
+
+    run(0)
+    with pytest.raises(dr.SchemaError, match="running normaliser"):
+        run(1e-5)
+
+
+@pytest.mark.parametrize(("error", "every"), [(3, 5), (1e-4, 50)])
+def test_resets_without_a_flag_and_rare_cuts_are_drawn(store, error, every):
+    store.add(stream(500, error, every))
+    batch = everything(dr.Sampler(store, dr.Transitions(n_step=3, gamma=1)))
+    assert batch["rewards"][: every + 1].tolist() == [*[3] * (every - 2), 2, 1, 3]
