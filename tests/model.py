@@ -268,10 +268,9 @@ class Table:
     def relabel(self, reward_of):
         """Steps that are not live have no new reward, and so count for no return."""
         live = set(self.live)
-        for episode in episodes_of(self.live):
+        for episode in {*episodes_of(self.live), *self.tails.values()}:
             for step in episode.steps:
                 step.reward = reward_of(step.tag) if step in live else 0
-        self.tails.clear()
 
     def snapshot(self):
         """A function that puts all that is committed back as it is now."""

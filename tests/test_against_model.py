@@ -346,7 +346,6 @@ class StoreMachine(RuleBasedStateMachine):
 
         self.flush()
         (self.rival if by_rival else self.store).add_column(name, compute, replace=True)
-        self.model.tails.clear()
         if name == "rewards":
             self.model.relabel(lambda tag: (tag + shift) % 5)
         self.refresh_all()
