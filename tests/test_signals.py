@@ -354,12 +354,14 @@ def test_a_signal_in_an_add_ends_the_process_while_another_thread_closes(path):
 
 def test_sigterm_is_handled_by_default_only_for_writers_that_leave_it_alone(path):
     code = """
-        import gc, weakref
+        import faulthandler, gc, weakref
         def is_handled(**options):
             with dr.open(sys.argv[1], **options):
                 print(callable(signal.getsignal(signal.SIGTERM)), signal.getsignal(signal.SIGHUP))
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As under nohup.
         is_handled(mode="a"), is_handled(mode="a", flush_on=()), is_handled(mode="r")
+        faulthandler.register(signal.SIGTERM), is_handled(mode="a")
+        faulthandler.unregister(signal.SIGTERM)
         source = weakref.ref(dr.open(sys.argv[1], "a")._handle.source)
         gc.collect()
         print(source(), flush=True)
@@ -367,7 +369,7 @@ def test_sigterm_is_handled_by_default_only_for_writers_that_leave_it_alone(path
         gc.collect()
         signal.raise_signal(signal.SIGTERM)
     """
-    output = ["True", "1", "False", "1", "False", "1", "None"]
+    output = ["True", "1", *["False", "1"] * 3, "None"]
     assert ending_of(code, path) == (-signal.SIGTERM, output, [7])
 
 

@@ -1,5 +1,6 @@
 """`flush_on`: a signal first flushes some stores, and then does what it would have done."""
 
+import ctypes
 import os
 import signal
 import weakref
@@ -43,10 +44,20 @@ def checked(flush_on: object) -> list[int]:
 
 
 def by_default() -> list[int]:
-    """SIGTERM and SIGHUP, unless the program handles them, or this is not the main thread."""
-    handlers = {n: signal.getsignal(n) for n in SIGNALS}
-    free = (n for n, h in handlers.items() if h is signal.SIG_DFL or isinstance(h, _Handler))
-    return list(free) if _threads.is_main() else []
+    """Those of SIGTERM and SIGHUP that we handle already, or that nothing does and we can."""
+    return [
+        number
+        for number in SIGNALS
+        if isinstance(signal.getsignal(number), _Handler)
+        or (_threads.is_main() and _has_default_action(number))
+    ]
+
+
+def _has_default_action(number: int) -> bool:
+    """Python does not see a handler that C code has installed, so the system is asked."""
+    action = (ctypes.c_void_p * 64)()  # A `struct sigaction`, which begins with the handler.
+    ctypes.CDLL(None).sigaction(number, None, action)
+    return action[0] is None
 
 
 def watch(session: Session, numbers: Iterable[int]) -> None:
@@ -58,14 +69,13 @@ def watch(session: Session, numbers: Iterable[int]) -> None:
             signal.signal(number, handler)
             if handler.is_fatal:
                 _watchdog.watch(number)
-        handler.stores = [*filter(_Watched.exists, handler.stores), _Watched(session)]
+        handler.add(session)
 
 
 def forget(session: Session) -> None:
     """Undo `watch`."""
     for handler in list(_handlers):
-        others = (each for each in handler.stores if each.savers is not session.savers)
-        handler.stores = list(filter(_Watched.exists, others))
+        handler.remove(session)
         handler.uninstall_if_idle()
 
 
@@ -92,11 +102,26 @@ class _Handler:
     """The handler of one signal, which stands in front of the earlier one."""
 
     def __init__(self, number: int) -> None:
-        self.stores: list[_Watched] = []
+        # Any thread may change it, one key at a time. A `_Watched` keeps its savers' id in use.
+        self._stores_by_savers: dict[int, _Watched] = {}
         self.number = number
         self._earlier = signal.getsignal(number)
         self.is_fatal = number in SIGNALS and self._earlier is signal.SIG_DFL
         _lifecycle.call_in_child(self, _Handler._forget_all)
+
+    @property
+    def stores(self) -> list[_Watched]:
+        return list(self._stores_by_savers.values())
+
+    def add(self, session: Session) -> None:
+        self.remove(session)
+        self._stores_by_savers[id(session.savers)] = _Watched(session)
+
+    def remove(self, session: Session) -> None:
+        """Also those that were dropped without `close`."""
+        for store in self.stores:
+            if store.savers is session.savers or not store.exists():
+                self._stores_by_savers.pop(id(store.savers), None)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier
@@ -126,7 +151,7 @@ class _Handler:
 
     def _forget_all(self) -> None:
         """A child has nothing to flush, and must die of the signal even while it runs no Python."""
-        self.stores = []
+        self._stores_by_savers.clear()
         _watchdog.forget()
         self.uninstall_if_idle()
 
