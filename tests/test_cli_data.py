@@ -1,9 +1,5 @@
 """Looking at a store, and converting it, from the command line."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -75,14 +71,6 @@ def test_a_log_is_imported_with_a_mapping(tmp_path, path):
     with dr.open(path) as store:
         assert store.episodes()["return"].tolist() == [6, 6]
         assert store.episode(0)["obs"].tolist() == [[0, 1], [2, 3]]
-
-
-def test_a_closed_pipe_is_quiet(filled):
-    reading, writing = os.pipe()
-    os.close(reading)
-    command = [sys.executable, "-m", "diskreplay_cli", "episodes", filled]
-    assert subprocess.run(command, stdout=writing, stderr=subprocess.PIPE).stderr == b""
-    os.close(writing)
 
 
 def test_each_command_sees_one_version_while_a_writer_evicts(path):

@@ -1,6 +1,5 @@
 """Names, shapes and dtypes that would make a sample wrong without an error."""
 
-
 import numpy as np
 import pytest
 

@@ -1,5 +1,6 @@
 """What the recorders of environments share."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from diskreplay import _options
 from diskreplay._arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.integrations import _spaces
+from diskreplay.offline import redaction
+from diskreplay.segment.json_values import in_json_types
 from diskreplay.storage.index import Index
 from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of
@@ -27,7 +30,8 @@ class Recording:
     ) -> None:
         self.handle = handle = handle_of(store)
         self.store = store
-        self.observation_space, self.action_space = observation_space, action_space
+        # Copies, which stay as they are described even if the program changes a space's dtype.
+        self.observation_space, self.action_space = copy.deepcopy((observation_space, action_space))
         spaces = {"observation_space": observation_space, "action_space": action_space}
         described = {name: _spaces.to_json(space) for name, space in spaces.items()}
         attribute = ENVIRONMENT + handle.name
@@ -55,7 +59,7 @@ class Recording:
     def begin(self, stream: int, users: Mapping[str, Any], **more: object) -> None:
         """Finish the stream's episode, if it is open. The next has this meta, less what is None."""
         given = {name: value for name, value in more.items() if value is not None}
-        meta = as_json({**given, **self.own_meta, **users})
+        meta = as_json({**given, **self.own_meta, **users}, "meta")
         self.handle.writer().end_episode(self.first_stream + stream, meta)
 
     def add(
@@ -63,7 +67,7 @@ class Recording:
     ) -> None:
         """Add a step. Its `result` is the next observation, if any, the reward and both flags."""
         next_obs, reward, terminated, truncated = result
-        row = {"obs": obs, "actions": action, "rewards": np.float32(reward)}
+        row = {"obs": obs, "actions": action, "rewards": stored_rewards(reward)}
         row |= {"terminateds": bool(terminated), "truncateds": bool(truncated), **more}
         row |= {} if next_obs is None else {"next_obs": next_obs}
         self.store.add_step(row, self.first_stream + stream)
@@ -80,13 +84,16 @@ def checked_meta(meta: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(meta or {})
 
 
-def as_json(value: Any) -> Any:
-    """An info in JSON's types. What has none becomes its repr, so that recording goes on."""
-    if isinstance(value, Mapping):
-        return {str(key): as_json(item) for key, item in value.items()}
-    value = from_tensor(value)
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return list(map(as_json, value))
-    return value if value is None or isinstance(value, str | int | float) else repr(value)
+def as_json(value: Any, label: str = "'infos'") -> Any:
+    """A value in JSON's types. What has none becomes its repr, so that recording goes on."""
+    return in_json_types(label, value, lenient=True)
+
+
+def redacted_options(options: Mapping[str, Any] | None) -> Any:
+    """The options of a reset, as an episode's meta may hold them."""
+    return redaction.options(as_json(options, "options"))
+
+
+def stored_rewards(rewards: Any) -> Any:
+    """One reward or several, as float32."""
+    return _spaces.converted(np.asarray(from_tensor(rewards)), np.dtype(np.float32))

@@ -27,14 +27,15 @@ def to_json(space: Any) -> dict[str, Any]:
             "type": "Discrete",
             "n": int(space.n),
             "start": int(space.start),
-            "dtype": space.dtype.name,
+            "dtype": _dtype_of(space).name,
         }
     if isinstance(space, spaces.MultiDiscrete):
         arrays = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
-        return {"type": "MultiDiscrete", **arrays, "dtype": space.dtype.name}
+        return {"type": "MultiDiscrete", **arrays, "dtype": _dtype_of(space).name}
     if isinstance(space, spaces.Box):
-        bounds = {"low": _bound(space.low), "high": _bound(space.high)}
-        return {"type": "Box", **bounds, "shape": list(space.shape), "dtype": space.dtype.name}
+        dtype = _dtype_of(space)
+        bounds = {"low": _bound(space.low, dtype), "high": _bound(space.high, dtype)}
+        return {"type": "Box", **bounds, "shape": list(space.shape), "dtype": dtype.name}
     raise SchemaError(
         f"A {type(space).__name__} space has no fixed shape, so it cannot be stored. Wrap the "
         "environment to give Box, Discrete, MultiDiscrete, MultiBinary or Text spaces."
@@ -68,8 +69,8 @@ def stored(space: Any, value: Any, count: int | None = None) -> Any:
         return value if count is None else np.array(value, object)
     array = np.array(from_tensor(value))
     shape = space.shape if count is None else (count, *space.shape)
-    cast = array.astype(space.dtype, copy=False)
-    if array.size != np.prod(shape) or not (space.dtype.kind == "f" or np.array_equal(cast, array)):
+    cast = converted(array, _dtype_of(space))
+    if array.size != np.prod(shape) or not (cast.dtype.kind == "f" or np.array_equal(cast, array)):
         raise SchemaError(f"{array!r:.80} is not a value of the space {space}.")
     if not has_axes_of(array, shape):
         raise SchemaError(
@@ -79,14 +80,37 @@ def stored(space: Any, value: Any, count: int | None = None) -> Any:
     return cast.reshape(shape)
 
 
+def converted(array: Any, dtype: np.dtype[Any]) -> Any:
+    """The array as `dtype`. Raises where a finite value would become infinite."""
+    if array.dtype == dtype:
+        return array
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype)
+    except FloatingPointError as error:
+        raise SchemaError(
+            f"{array!r:.80} is too large for {dtype}, as which it is recorded. Scale it down."
+        ) from error
+
+
 def has_axes_of(array: Any, shape: tuple[int, ...]) -> bool:
     """Whether it has that shape, but for axes of size 1 and for last axes that are flattened."""
     own, wanted = ([size for size in each if size != 1] for each in (array.shape, shape))
     return bool(array.size == np.prod(shape)) and own[:-1] == wanted[: max(len(own) - 1, 0)]
 
 
-def _bound(array: Any) -> Any:
+def _dtype_of(space: Any) -> np.dtype[Any]:
+    """Programs set `space.dtype = np.float32`, which is a type and no dtype, on any space."""
+    dtype: np.dtype[Any] = np.dtype(space.dtype)
+    is_discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    return np.dtype(np.int64) if is_discrete and dtype.kind not in "iu" else dtype
+
+
+def _bound(array: Any, dtype: np.dtype[Any]) -> Any:
     """One number if all are the same. JSON has no infinity, so that is text."""
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            array = np.where(np.isinf(cast := array.astype(dtype)), cast, array)
     values = array.astype(object)
     values[np.isinf(array)] = array[np.isinf(array)].astype(str)
     return values.item(0) if array.size and (array == array.flat[0]).all() else values.tolist()

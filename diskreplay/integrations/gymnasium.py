@@ -9,7 +9,15 @@ import numpy as np
 from diskreplay import _extras, _nested
 from diskreplay.errors import UnknownError, UsageError
 from diskreplay.integrations import _spaces
-from diskreplay.integrations._recording import Recording, as_json, checked_meta
+from diskreplay.integrations._final_obs import FinalObsGuard
+from diskreplay.integrations._recording import (
+    Recording,
+    as_json,
+    checked_meta,
+    redacted_options,
+    stored_rewards,
+)
+from diskreplay.offline import redaction
 from diskreplay.store.store import Store
 
 if TYPE_CHECKING:
@@ -37,8 +45,9 @@ class Recorder(gymnasium.Wrapper):
     """Adds each step to `store`: `obs`, `actions`, float32 `rewards`, both flags and `infos`.
 
     A reset finishes the open episode, and its seed and options go into the next one's `meta`.
-    `close` flushes the store, and leaves it open. `infos=False` leaves the infos out. Each
-    episode also gets what the attribute `meta` has when it begins.
+    Values that may be secrets, such as text, are withheld from those options and from the
+    environment's arguments. `close` flushes the store, and leaves it open. `infos=False` leaves the
+    infos out. Each episode also gets what the attribute `meta` has when it begins.
 
     After a `step` that raised, as on Ctrl-C, it is not known where the next one starts. That one is
     left out, and a new episode begins where it ends.
@@ -61,7 +70,7 @@ class Recorder(gymnasium.Wrapper):
         """Reset the environment."""
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
-        self._recording.begin(0, self.meta, seed=seed, options=options)
+        self._recording.begin(0, self.meta, seed=seed, options=redacted_options(options))
         self._obs = _spaces.stored(self._recording.observation_space, obs)
         return obs, info
 
@@ -111,6 +120,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         self._has_infos = infos
         self._obs: Any = None
         self._is_resetting = np.zeros(envs.num_envs, bool)
+        self._final_obs = FinalObsGuard(envs)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Reset all environments, or those in `options["reset_mask"]`."""
@@ -118,12 +128,18 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         mask = given.pop("reset_mask", np.ones(count, bool))
         earlier, self._obs = self._obs, _UNKNOWN
         obs, infos = self.env.reset(seed=seed, options=options)
-        for place in np.flatnonzero(mask).tolist():
-            own = seed if seed is None else seed[place] if np.ndim(seed) else seed + place
-            self._recording.begin(place, self.meta, seed=own, options=given or None)
+        stored_obs = _spaces.stored(self._recording.observation_space, obs, count)
+        base, places = self.env.unwrapped, np.flatnonzero(mask).tolist()
+        is_known = earlier is not None and earlier is not _UNKNOWN
+        if is_known and not (_is_standard(base) or _is_ale(base)):
+            # It may know no mask, as Gymnasium's own CartPoleVectorEnv does not.
+            places = sorted({*places, *_changed_rows(earlier, stored_obs, count)})
+        own_options = redacted_options(given or None)
+        for place, seeds in zip(places, _seeds_of(base, seed, places), strict=True):
+            self._recording.begin(place, self.meta, **seeds, options=own_options)
             self._is_resetting[place] = False
         if earlier is not _UNKNOWN or np.all(mask):
-            self._obs = _spaces.stored(self._recording.observation_space, obs, count)
+            self._obs = stored_obs
         return obs, infos
 
     def step(self, actions: Any) -> Any:
@@ -133,7 +149,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         recording, count = self._recording, self.num_envs
         stored_actions = _spaces.stored(recording.action_space, actions, count)
         obs, self._obs = self._obs, _UNKNOWN
-        result = new_obs, _, terminateds, truncateds, _ = self.env.step(actions)
+        step = self._final_obs.step if self._mode == "SAME_STEP" else self.env.step
+        result = new_obs, _, terminateds, truncateds, _ = step(actions)
         new_obs = _spaces.stored(recording.observation_space, new_obs, count)
         ended = np.logical_or(terminateds, truncateds)
         if obs is _UNKNOWN:
@@ -156,14 +173,17 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         next_obs, rewards, terminateds, truncateds, infos = result
         reset = np.flatnonzero(ended & (self._mode == "SAME_STEP"))
         next_obs = _nested.mapped(np.copy, next_obs) if len(reset) else next_obs
+        lacks_final_obs = np.zeros(count, bool)
         for place in reset.tolist():
             final = _spaces.stored(recording.observation_space, infos["final_obs"][place])
+            before, after_reset = _nested.rows_of(obs, place), _nested.rows_of(next_obs, place)
+            lacks_final_obs[place] = not self._final_obs.is_intact(before, final, after_reset)
             _nested.mapped(
                 lambda leaf, value, row=place: leaf.__setitem__(row, value), next_obs, final
             )
         columns = {"obs": obs, "next_obs": next_obs, "actions": actions}
         columns |= {
-            "rewards": np.float32(rewards),
+            "rewards": stored_rewards(rewards),
             "terminateds": np.bool_(terminateds),
             "truncateds": np.bool_(truncateds),
         }
@@ -173,7 +193,41 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             )
             columns["infos"] = [as_json(_info_of(each, place)) for place, each in enumerate(own)]
         writer = recording.handle.writer()
-        writer.add_vector_step(columns, self._is_resetting, recording.first_stream)
+        writer.add_vector_step(
+            columns, self._is_resetting | lacks_final_obs, recording.first_stream
+        )
+        if len(reset) and lacks_final_obs.any():
+            del columns["next_obs"]
+            writer.add_vector_step(columns, ~lacks_final_obs, recording.first_stream)
+
+
+def _is_standard(base: Any) -> bool:
+    return isinstance(base, gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv)
+
+
+def _is_ale(base: Any) -> bool:
+    return any(kind.__module__.startswith("ale_py.") for kind in type(base).__mro__)
+
+
+def _seeds_of(base: Any, seed: Any, places: list[int]) -> list[dict[str, Any]]:
+    """What the meta of each environment that was reset says of its seed."""
+    if seed is None:
+        return [{} for _ in places]
+    if _is_ale(base):  # It counts only the environments that it resets, and -1 is no seed.
+        seeds = seed if np.ndim(seed) else range(seed, seed + len(places))
+        return [{"seed": own} if own >= 0 else {} for own in seeds]
+    if _is_standard(base):
+        return [{"seed": seed[place] if np.ndim(seed) else seed + place} for place in places]
+    # Others may draw for all environments from one generator, so that none has a seed of its own.
+    return [{"vector_seed": seed} for _ in places]
+
+
+def _changed_rows(old: Any, new: Any, count: int) -> list[int]:
+    changed = np.zeros(count, bool)
+    for before, after in zip(_nested.leaves(old), _nested.leaves(new), strict=True):
+        differs = (before != after) & ((before == before) | (after == after))
+        changed |= differs.reshape(count, -1).any(axis=1)
+    return list(np.flatnonzero(changed).tolist())
 
 
 def _wrappers_in(env: Any, kind: type) -> list[Any]:
@@ -201,6 +255,6 @@ def _spec_of(env: Any) -> dict[str, Any]:
     if (spec := env.spec) is None:
         return {}
     try:
-        return {"env_spec": json.loads(spec.to_json())}
+        return {"env_spec": redaction.spec(json.loads(spec.to_json()))}
     except (TypeError, ValueError):
         return {}

@@ -8,7 +8,7 @@ from diskreplay.errors import UsageError
 from diskreplay.integrations import _spaces
 from diskreplay.integrations._recording import Recording, as_json, checked_meta
 from diskreplay.storage import names
-from diskreplay.store.store import Store
+from diskreplay.store.store import Store, handle_of
 
 if TYPE_CHECKING:
     from pettingzoo import utils
@@ -23,7 +23,8 @@ class ParallelRecorder(utils.BaseParallelWrapper):
 
     Beside the columns of a Gymnasium `Recorder` there is `env_step`. An episode's `meta` has its
     `agent`, the `seed`, a `game` id that the agents of one reset share, and what the attribute
-    `meta` has when it begins.
+    `meta` has when it begins. Each table gets the capacity and the codecs of `store`, unless it
+    has its own.
     """
 
     def __init__(
@@ -102,16 +103,25 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             if agent not in observations:
                 continue
             if agent not in self._recordings:
-                table, env_id = (
-                    self._store.table(self._policy_of(agent)),
-                    getattr(self.env, "metadata", {}).get("name"),
-                )
+                table = self._table(self._policy_of(agent))
+                env_id = getattr(self.env, "metadata", {}).get("name")
                 spaces = self.env.observation_space(agent), self.env.action_space(agent)
                 self._recordings[agent] = Recording(table, env_id, *spaces)
             recording = self._recordings[agent]
             if agent not in self._obs:
                 recording.begin(0, self.meta, agent=agent, **self._game)
             self._obs[agent] = _spaces.stored(recording.observation_space, observations[agent])
+
+    def _table(self, name: str) -> Store:
+        """A policy's table, with the store's capacity and codecs unless it has its own."""
+        handle, table = handle_of(self._store), self._store.table(name)
+        own = handle_of(table)
+        has_codecs = own.schema is not None or bool(own.writer().codecs)
+        return self._store.table(
+            name,
+            capacity=handle.capacity if own.capacity is None else None,
+            codecs=None if has_codecs else handle.writer().codecs or self._store.codecs,
+        )
 
     def _leave_all(self) -> None:
         for agent in list(self._obs):

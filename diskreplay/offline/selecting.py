@@ -11,6 +11,7 @@ import numpy as np
 from diskreplay import _options
 from diskreplay._arrays import Array
 from diskreplay.errors import WrongTypeError
+from diskreplay.segment.reward_names import require_returns
 from diskreplay.store.store import Store, handle_of
 
 _ABSENT = object()
@@ -28,9 +29,10 @@ def select_episodes(
 ) -> Array:
     """The ids of the live episodes that meet every condition. Bounds are inclusive.
 
-    `meta` is entries that an episode's meta must have, or a function that tests it.
+    `meta` is entries that an episode's meta must have, or a function that tests it. Bounds on the
+    return are refused for a table without `rewards`.
     """
-    handle_of(store)
+    schema = handle_of(store).schema
     bounds = {"return": (min_return, max_return), "length": (min_length, max_length)}
     episodes = store.episodes()
     chosen = np.ones(len(episodes["id"]), bool)
@@ -40,6 +42,8 @@ def select_episodes(
                 f"min_{name} and max_{name} must be numbers, got {low!r}, {high!r}."
             )
         if (low, high) != (-math.inf, math.inf):
+            if name == "return" and schema is not None:
+                require_returns(schema)
             chosen &= (low <= episodes[name]) & (episodes[name] <= high)
     if finished is not None:
         chosen &= episodes["finished"] == _options.flag("finished", finished)

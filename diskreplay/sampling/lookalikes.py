@@ -8,19 +8,14 @@ from collections.abc import Collection, Sequence
 
 from diskreplay._options import listed
 from diskreplay.errors import SchemaError
+from diskreplay.segment.reward_names import MENTIONS_REWARD, REWARD, snake_case
 from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
 
-# These match names in `_snake_case`.
+# These match names in `snake_case`.
 _OBSERVATION = re.compile(r"o|s|obs?|obses|observations?|states?")
 _NEXT = re.compile(
     r"(next|new|nxt)_?(?P<a>.+)|(?P<b>.+?)_?(next|new|prime|tp1|t1|t_1|p|'|2|_)|n_?(?P<c>obs|s)"
 )
-_REWARD = re.compile(
-    r"((next|env|step|task|raw|shaped|clipped|scaled|dense|sparse|extrinsic|intrinsic|ext|int)_?)?"
-    r"(r|rs|rews?|rwds?|rewards?)(_(t|tp1|n))?"
-)
-# In a table without `rewards`, any name with that word, unless it says that it is another step's.
-_MENTIONS_REWARD = re.compile(r"(?!.*(prev|last|to_go))(.*_)?rew(ard)?s?(_.*)?")
 _FLAG = re.compile(
     r"((next|is|not|non|episode)_?)?"
     r"(dones?|terminals?|terminateds?|terminations?|truncs?|truncateds?|truncations?|time_?outs?"
@@ -39,10 +34,10 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
     for name, top in _top_level(schema, names).items():
         if top in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
             continue
-        words = _snake_case(top)
+        words = snake_case(top)
         if _FLAG.fullmatch(words) or (words in _SHORT_FLAGS and schema.terminateds is None):
             remedies[name] = "flags as 'terminateds' and 'truncateds'"
-        elif _REWARD.fullmatch(words) or (lacks_rewards and _MENTIONS_REWARD.fullmatch(words)):
+        elif REWARD.fullmatch(words) or (lacks_rewards and MENTIONS_REWARD.fullmatch(words)):
             if REWARDS not in names:
                 remedies[name] = "the reward as 'rewards'"
         elif words == "next" or _preceding(top, schema.tree):
@@ -59,7 +54,7 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
 def refuse_for_zero_rewards(columns: Collection[str]) -> None:
     """Raise if a table without `rewards` has them under another name."""
     for name in () if REWARDS in columns else columns:
-        if _REWARD.fullmatch(words := _snake_case(name)) or _MENTIONS_REWARD.fullmatch(words):
+        if REWARD.fullmatch(words := snake_case(name)) or MENTIONS_REWARD.fullmatch(words):
             raise SchemaError(
                 f"The table has {name!r} but no 'rewards', so all rewards would be 0. Call "
                 f"store.add_column('rewards', lambda episode: episode[{name!r}])."
@@ -86,11 +81,11 @@ def _top_level(schema: Schema, names: Sequence[str]) -> dict[str, str]:
 
 def _preceding(name: str, columns: Collection[str]) -> str | None:
     """What `name` seems to be the next value of: "obs" for "obs_tp1". It need not be a column."""
-    if (match := _NEXT.fullmatch(words := _snake_case(name))) is None:
+    if (match := _NEXT.fullmatch(words := snake_case(name))) is None:
         return None
     base = match["a"] or match["b"] or match["c"]
     is_observation = _OBSERVATION.fullmatch(base) is not None
-    others = {_snake_case(column): column for column in columns if column != name}
+    others = {snake_case(column): column for column in columns if column != name}
     # "camera2" is another camera, and "state_2" one of a series if there is a "state_3".
     is_numbered = words.endswith("2") and not others.keys().isdisjoint(words[:-1] + n for n in "03")
     if is_numbered or not (is_observation or re.search("next|nxt|tp1", words)):
@@ -101,12 +96,6 @@ def _preceding(name: str, columns: Collection[str]) -> str | None:
     if is_observation:
         return OBS if len(words) > 2 else None  # Alone, "o2" and "ns" could be anything.
     return base if _OBSERVATION.fullmatch(base.partition("_")[0]) else None
-
-
-def _snake_case(name: str) -> str:
-    """Turns "nextObs", "next.obs" and "next_obs_buf" into "next_obs"."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w']+", "_", name).lower()
-    return re.sub(r"_(buf|buffer|batch)$", "", name)
 
 
 def _advice_to_leave_out(names: Sequence[str], unwanted: Collection[str]) -> str:

@@ -10,6 +10,7 @@ from diskreplay.errors import UnknownError
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.read.selection import Selection
 from diskreplay.segment.paths import shown_path
+from diskreplay.segment.reward_names import misnamed_reward
 from diskreplay.segment.schema import NEXT_OBS
 from diskreplay.store.handle import Handle
 from diskreplay.write.writer import WriterStats
@@ -19,10 +20,11 @@ def episodes(steps: LiveSteps, rows: Array | None = None) -> dict[str, Array]:
     """See `Store.episodes`. With `rows`, only those."""
     rows = steps.live_episodes() if rows is None else rows
     first, stop = steps.bounds(rows)
+    are_returns_unknown = len(rows) and misnamed_reward(steps.schema)
     return {
         "id": steps.episode_ids(rows),
         "length": stop - first,
-        "return": steps.returns(rows),
+        "return": np.full(len(rows), np.nan) if are_returns_unknown else steps.returns(rows),
         "finished": steps.are_finished(rows),
         "meta": steps.metas(rows),
         "evicted": first,

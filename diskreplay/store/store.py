@@ -108,7 +108,8 @@ class Store:
         """A row for each live episode, oldest first.
 
         The keys are `id`, `length` (live steps), `return` (of all its steps, evicted ones too),
-        `finished`, `meta`, and `evicted`: the steps that it has lost from its start.
+        `finished`, `meta`, and `evicted`: the steps that it has lost from its start. `return` is
+        the sum of `rewards`, and NaN if the table has a column such as `reward` in their place.
         """
         return self._handle.read(queries.episodes)
 

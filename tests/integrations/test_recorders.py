@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import json
 
 import gymnasium
 import numpy as np
@@ -13,9 +14,11 @@ from pettingzoo import ParallelEnv
 
 import diskreplay as dr
 from diskreplay import _nested
+from diskreplay.formats import export_dataset, import_dataset
 from diskreplay.integrations.gymnasium import Recorder, VectorRecorder, spaces_of
 from diskreplay.integrations.pettingzoo import ParallelRecorder
-from tests.helpers import everything
+from tests import cli
+from tests.helpers import everything, extra, files
 from tests.sweeping import Sweep, interrupt
 
 
@@ -268,3 +271,170 @@ def test_an_observation_with_its_axes_in_another_order_is_refused(store):
     )
     with pytest.raises(dr.SchemaError, match=r"needs the shape \(3, 4, 5\), got \(4, 5, 3\)"):
         Recorder(env, store).reset()
+
+
+class Overwriting(gymnasium.Env):
+    """Counts to 3 in one array, which its reset overwrites."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, **arguments):
+        self.count, self.arguments = np.zeros(1, np.float32), arguments
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count[:] = 0
+        return self.count, {}
+
+    def step(self, action):
+        self.count += 1
+        return self.count, 1.0, False, bool(self.count[0] == 3), {}
+
+
+@pytest.mark.parametrize(("kind", "known"), [(SyncVectorEnv, 3), (AsyncVectorEnv, 2)])
+def test_a_final_observation_that_a_reset_overwrites_is_right_or_absent(store, kind, known):
+    envs = VectorRecorder(kind([Overwriting] * 2, autoreset_mode=AutoresetMode.SAME_STEP), store)
+    envs.reset()
+    for _ in range(6):
+        envs.step(np.zeros(2, int))
+    envs.close()
+    episodes, batch = store.episodes(), everything(dr.Sampler(store))
+    assert (episodes["length"].tolist(), episodes["finished"].all()) == ([3] * 4, True)
+    assert (len(batch["ids"]), (batch["next_obs"] - batch["obs"] == 1).all()) == (4 * known, True)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", [50, np.array([50, 51])], ids=["number", "array"])
+def test_a_partial_reset_of_ale_stores_the_seeds_that_it_used(store, seed):
+    make = extra("ale_py.vector_env").AtariVectorEnv
+    envs, steps = VectorRecorder(make("pong", 3), store), np.zeros(3, int)
+    envs.reset(seed=0)
+    envs.step(steps)
+    envs.reset(seed=seed, options={"reset_mask": np.array([False, True, True])})
+    envs.step(steps)
+    episodes = store.episodes()
+    assert sorted(meta["seed"] for meta in episodes["meta"]) == [0, 1, 2, 50, 51]
+    for number, meta in zip(episodes["id"], episodes["meta"], strict=True):
+        _, expected = make("pong", 1).reset(seed=meta["seed"])
+        frames = store.episode(number)["infos"][0]["episode_frame_number"]
+        assert frames == expected["episode_frame_number"][0] + 4
+
+
+def test_a_vector_environment_with_one_generator_and_no_mask(store):
+    envs = VectorRecorder(gymnasium.make_vec("CartPole-v1", 2, "vector_entry_point"), store)
+    for seed, options in [(1, None), (2, {"reset_mask": np.array([True, False])})]:
+        envs.reset(seed=seed, options=options)
+        envs.step(np.zeros(2, int))
+    episodes = store.episodes()
+    assert sorted(meta["vector_seed"] for meta in episodes["meta"]) == [1, 1, 2, 2]
+    assert episodes["finished"].sum() == 2
+
+
+def test_a_space_whose_dtype_was_set_to_a_type(store):
+    def make():
+        env, wide = Overwriting(), spaces.Box(-1e300, 1e300, (1,), np.float64)
+        env.action_space = spaces.Discrete(2)
+        return gymnasium.wrappers.TransformObservation(env, np.float64, wide)
+
+    envs = SyncVectorEnv([make])
+    envs.single_observation_space.dtype = envs.single_action_space.dtype = np.float32
+    envs = VectorRecorder(envs, store)
+    envs.reset()
+    envs.step(np.zeros(1, int))
+    assert spaces_of(store) == (spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))
+    assert (store.schema["obs"].dtype, store.schema["actions"].dtype) == (np.float32, np.int64)
+
+
+def test_a_reward_that_float32_cannot_hold_is_refused(store):
+    env = Recorder(gymnasium.wrappers.TransformReward(Overwriting(), lambda _: 1e300), store)
+    env.reset()
+    with pytest.raises(dr.SchemaError, match="too large for float32"):
+        env.step(0)
+
+
+def test_the_tables_of_policies_get_the_handles_capacity_and_codecs(path):
+    class Seeing(Comings):
+        def observation_space(self, agent):
+            return spaces.Box(0, 255, (8, 8), np.uint8)
+
+    with dr.open(path, "a", capacity=3, codecs={"obs": dr.Jpeg()}) as store:
+        store.table("blue", capacity=4, codecs={"obs": None})
+        env = ParallelRecorder(Seeing(), store, policy_of=lambda agent: agent.split("_")[0])
+        for _ in range(3):
+            env.reset()
+            while env.agents:
+                env.step(dict.fromkeys(env.agents, 0))
+        found = [(len(table), table.codecs) for table in map(store.table, ("red", "blue"))]
+    assert found == [(3, {"obs": dr.Jpeg()}), (4, {})]
+
+
+SECRETS = {
+    "api_key": "hush-1",
+    "backend": {"url": "https://me:hush-2@host", "users": {"hush-3-0123456789": 1}},
+    "account": 98765432101,
+    "pin": 7654.321,
+}
+
+
+class Signed(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
+    def __init__(self, env, signature):
+        gymnasium.utils.RecordConstructorArgs.__init__(self, signature=signature)
+        super().__init__(env)
+
+
+def secret_spec():
+    kwargs = SECRETS | {"size": 5, "gravity": 9.81, "hard": True}
+    return gymnasium.envs.registration.EnvSpec(
+        "Secret-v0", f"{__name__}:Overwriting", kwargs=kwargs, disable_env_checker=True
+    )
+
+
+def assert_no_secret(*contents):
+    for content in contents:
+        assert not any(part in content for part in (b"hush", b"98765432101", b"7654.321"))
+
+
+def recovered(path, target, **arguments):
+    export_dataset(path, target, format="minari")
+    return extra("minari").MinariDataset(target / "data").recover_environment(**arguments).unwrapped
+
+
+def test_no_secret_is_recorded_and_the_other_arguments_are(store, path, tmp_path):
+    env = Recorder(Signed(gymnasium.make(secret_spec()), "hush-4"), store)
+    envs = VectorRecorder(SyncVectorEnv([Overwriting]), store)
+    for recorder, action in ((env, 0), (envs, np.zeros(1, int))):
+        recorder.reset(options=SECRETS | {"client": Exception("hush-5"), "goal": np.ones(2)})
+        recorder.step(action)
+        recorder.close()
+    assert_no_secret(repr(store.episodes()).encode(), *files(path).values())
+    assert [meta["options"]["goal"] for meta in store.episodes()["meta"]] == [[1, 1]] * 2
+    arguments = recovered(path, tmp_path / "out", api_key="mine").arguments
+    assert [arguments[name] for name in ("api_key", "size", "gravity", "hard", "account")] == [
+        *("mine", 5, 9.81, True, "<not recorded>")
+    ]
+
+
+def test_an_ordinary_environment_is_recovered_with_its_text_arguments(store, path, tmp_path):
+    env = Recorder(gymnasium.make("FrozenLake-v1", map_name="8x8", is_slippery=False), store)
+    env.reset()
+    env.step(0)
+    env.close()
+    assert recovered(path, tmp_path / "out").desc.shape == (8, 8)
+
+
+def test_secrets_that_a_store_already_holds_are_not_passed_on(store, path, tmp_path):
+    env = Recorder(Overwriting(), store, meta={"options": SECRETS})
+    store.update_attrs({"env_spec": json.loads(secret_spec().to_json())})
+    env.reset()
+    env.step(0)
+    env.close()
+    (out := tmp_path / "out").mkdir()
+    for name in ("minari", "lerobot", "d4rl", "zarr", "npz", "parquet"):
+        export_dataset(path, out / name, format=name)
+        import_dataset(out / name, tmp_path / name)
+        with dr.open(tmp_path / name) as imported:
+            assert_no_secret(repr([imported.attrs, imported.episodes()]).encode())
+    cli.run("report", path, "-o", out / "report.html")
+    cli.run("show", path, store.episodes()["id"][0], "-o", out / "episode.html")
+    printed = [cli.run(command, path, "--json") for command in ("info", "episodes", "report")]
+    assert_no_secret(*map(str.encode, printed), *files(out).values())

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import click
 import numpy as np
 
 import diskreplay as dr
-from diskreplay.offline import select_episodes
+from diskreplay.offline import redaction, select_episodes
 from diskreplay_cli.output import Facts, as_text, counted, say, table
+from diskreplay_cli.typed_values import NumberLikeText
 
 _LISTED = ("id", "length", "return", "finished", "meta")
 
@@ -27,7 +29,7 @@ def opened(path: str, name: str, version: str | None) -> dr.Store:
 
 def chosen(store: dr.Store, ids: Sequence[int], conditions: Facts) -> Any:
     """The ids that meet the conditions of `select_episodes`, among `ids` if there are any."""
-    found = select_episodes(store, **conditions)
+    found = _selected(store, conditions)
     for episode_id in np.setdiff1d(ids, store.episodes()["id"]).tolist():
         store.episode(episode_id, [])  # Raises.
     return found[np.isin(found, ids)] if ids else found
@@ -37,8 +39,10 @@ def episodes(
     store: dr.Store, conditions: Facts, *, sort: str, descending: bool, limit: int
 ) -> Facts:
     """The first `limit` episodes that meet the conditions of `select_episodes`; 0 is all."""
-    listed = store.episodes()
-    chosen = select_episodes(store, **conditions) if conditions else listed["id"]
+    listed = redaction.episodes(store, store.episodes())
+    chosen = _selected(store, conditions) if conditions else listed["id"]
+    if sort == "return":
+        select_episodes(store, min_return=0)  # Raises for a table without rewards.
     rows = np.flatnonzero(np.isin(listed["id"], chosen))
     keys = listed[sort][rows]
     shown = rows[np.argsort(-keys if descending else keys, kind="stable")][: limit or None]
@@ -61,3 +65,18 @@ def show_episodes(found: Facts) -> None:
     )
     table(_LISTED, rows, left=0)
     say(f"{len(found['episodes']):,} of {counted(found['matching'], 'matching episode')}")
+
+
+def _selected(store: dr.Store, conditions: Facts) -> Any:
+    """`select_episodes`. Refuses to find nothing for 0.50 where episodes have the number 0.5."""
+    for key, value in conditions.get("meta", {}).items():
+        if (
+            isinstance(value, NumberLikeText)
+            and not len(select_episodes(store, meta={key: value}))
+            and len(select_episodes(store, meta={key: value.number}))
+        ):
+            raise click.UsageError(
+                f"No episode has the text {value!r} as {key!r}, but some have the number "
+                f"{value.number!r}. To choose those, write {key}={value.number!r}."
+            )
+    return select_episodes(store, **conditions)

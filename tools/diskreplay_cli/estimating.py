@@ -30,8 +30,14 @@ def of_shapes(
     for name, text in columns.items():
         if (match := _SHAPE.fullmatch(text)) is None:
             raise click.UsageError(f"--column needs a form like obs=uint8:84x84, got {text!r}.")
-        shape = [int(side) for side in match[2].split("x")] if match[2] else []
-        step[name] = np.broadcast_to(np.zeros((), match[1]), shape)
+        try:
+            shape = [int(side) for side in match[2].split("x")] if match[2] else []
+            step[name] = np.broadcast_to(np.zeros((), match[1]), shape)
+        except ValueError as error:
+            raise click.UsageError(
+                f"The shape of --column {name!r} is too large: a step takes at most 256 MiB, in 32 "
+                f"axes, got {text:.60}."
+            ) from error
     return dr.estimate(step, capacity, cache=cache, **writing)
 
 

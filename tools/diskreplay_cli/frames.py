@@ -7,6 +7,8 @@ from typing import Any
 import click
 import numpy as np
 
+from diskreplay_cli.output_files import PICTURE_MARK
+
 _MOST_CHANNELS = 4
 _QUALITY = 85
 _MILLISECONDS_A_FRAME = 50
@@ -17,7 +19,11 @@ _GIF_TRAILER = b";"
 
 def png(rows: Any) -> bytes:
     """Frames side by side."""
-    _image(np.hstack(list(_plain(rows)))).save(file := io.BytesIO(), "PNG")
+    image = _image(np.hstack(list(_plain(rows))))
+    from PIL.PngImagePlugin import PngInfo
+
+    (info := PngInfo()).add_text("Comment", PICTURE_MARK)
+    image.save(file := io.BytesIO(), "PNG", pnginfo=info)
     return file.getvalue()
 
 
@@ -43,7 +49,7 @@ def gif(blocks: Iterable[Any]) -> Iterator[bytes]:
     for number, rows in enumerate(parts):
         first, *rest = map(_image, _plain(rows))
         options = {"append_images": rest, "duration": _MILLISECONDS_A_FRAME}
-        options |= {} if number else {"loop": 0}
+        options |= {} if number else {"loop": 0, "comment": PICTURE_MARK}
         first.save(file := io.BytesIO(), "GIF", save_all=True, **options)
         film = file.getvalue().removesuffix(_GIF_TRAILER)
         yield _without_header(film) if number else film

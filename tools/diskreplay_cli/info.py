@@ -4,6 +4,7 @@ import textwrap
 
 import diskreplay as dr
 from diskreplay import kernels
+from diskreplay.offline import redaction
 from diskreplay.offline.priorities import live_priorities
 from diskreplay_cli.output import Facts, as_text, say, size, table
 
@@ -30,7 +31,7 @@ def facts(store: dr.Store) -> Facts:
         "version": store.version,
         "tables": {
             name: {key: stats[name][key] for key in _TABLE_FACTS}
-            | ({"attrs": attrs} if (attrs := store.table(name).attrs) else {})
+            | ({"attrs": attrs} if (attrs := redaction.table_attrs(store.table(name))) else {})
             for name in stats
         },
         "tags": store.tags,

@@ -4,8 +4,6 @@ import base64
 import itertools
 import json
 import math
-import os
-import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +17,12 @@ Facts = dict[str, Any]
 
 # Rich holds a whole table, and takes long over each cell.
 _MOST_ROWS_LAID_OUT = 1000
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, which is the status for damage."""
+        raise BrokenPipeError
 
 
 def report(facts: Facts, show: Callable[[Facts], None], *, as_json: bool) -> None:
@@ -39,20 +43,6 @@ def as_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def write_file(file: str, pieces: Iterable[bytes]) -> None:
-    """Write all of a file, or leave none. It is not opened until there is a first piece."""
-    pieces = iter(pieces)
-    first = next(pieces)
-    with open(file, "wb") as opened:
-        try:
-            opened.writelines(itertools.chain([first], pieces))
-            opened.flush()
-        except BaseException:
-            if stat.S_ISREG(os.lstat(file).st_mode):  # Not a link, such as /dev/stdout.
-                os.unlink(file)
-            raise
-
-
 def printable(value: object) -> str:
     """`value` as text, with each control character spelled out."""
     if (text := str(value)).isprintable():
@@ -62,7 +52,7 @@ def printable(value: object) -> str:
 
 def say(text: str = "", style: str = "") -> None:
     """Print one line."""
-    Console(soft_wrap=True).print(Text(printable(text), style))
+    _Console(soft_wrap=True).print(Text(printable(text), style))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
@@ -78,9 +68,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: in
         grid.add_column(Text(printable(heading)), justify=justify, overflow="fold")
     for row in first:
         grid.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console()
+    console = _Console()
     # In a pipe nothing is folded, so that each row can be searched for.
-    (console if console.is_terminal else Console(width=10_000)).print(grid)
+    (console if console.is_terminal else _Console(width=10_000)).print(grid)
 
 
 def _long_table(rows: Iterator[Sequence[object]], left: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import diskreplay as dr
-from diskreplay.offline import scanning
+from diskreplay.offline import redaction, scanning
 from diskreplay.offline.duplicates import repeated_episodes
 from diskreplay.offline.images import is_image
 from diskreplay.offline.priorities import live_priorities
@@ -25,7 +25,7 @@ _VALUES_AT_ONCE = 1 << 20
 
 def facts(store: dr.Store) -> Facts:
     """What a table holds, and what is suspicious in it."""
-    stats, episodes = store.stats(), store.episodes()
+    stats, episodes = store.stats(), redaction.episodes(store, store.episodes())
     if not stats["steps"]:
         raise dr.EmptyError(f"{store!r} has no step to report on. Its tables are {store.tables}.")
     columns, warnings = _columns(store, episodes)
@@ -34,6 +34,8 @@ def facts(store: dr.Store) -> Facts:
     if repeats := repeated_episodes(store, episodes):
         shown = ", ".join(map(str, repeats[:10]))
         warnings.append(f"{counted(len(repeats), 'duplicate episode')}, such as {shown}.")
+    if "rewards" not in store.schema and np.isnan(episodes["return"]).any():
+        warnings.append("Returns are unknown, since the table's reward is not called 'rewards'.")
     is_finite = np.isfinite(episodes["return"])
     returns, ids = episodes["return"][is_finite], episodes["id"][is_finite]
     parts = np.array_split(returns, min(len(returns), _POINTS)) if len(returns) else []

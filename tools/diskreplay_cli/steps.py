@@ -10,7 +10,8 @@ import click
 from diskreplay.offline.scanning import StoredEpisode
 from diskreplay_cli import frames
 from diskreplay_cli.leaves import MOST_VALUES_IN_A_TABLE, cell, leaves_of
-from diskreplay_cli.output import counted, json_text, say, table, write_file
+from diskreplay_cli.output import counted, json_text, say, table
+from diskreplay_cli.output_files import write_file
 
 _VALUES_AT_ONCE = 1 << 16
 

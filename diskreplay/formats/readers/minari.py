@@ -20,13 +20,13 @@ from diskreplay.formats.columns import (
 )
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path, flattened, unflattened
+from diskreplay.offline.redaction import SPEC_KEYS
 
 NAMES = {"observations": "obs", "terminations": "terminateds", "truncations": "truncateds"}
 SPACES = {"observations": "observation_space", "actions": "action_space"}
 # Marks an episode of our exports whose truncation the store did not have.
 ADDED_TRUNCATION = "added_truncation"
-# Of the metadata: what is JSON within a text, and what only describes these files.
-SPEC_KEYS = ("env_spec", "eval_env_spec")
+# Of the metadata: what only describes these files.
 _LAYOUT_KEYS = {
     *SPACES.values(),
     *("total_episodes", "total_steps", "dataset_size", "dataset_id"),

@@ -17,8 +17,9 @@ from diskreplay.errors import FormatError, UsageError
 from diskreplay.formats import hdf5
 from diskreplay.formats.columns import OWN_ATTRIBUTE, require
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path, flattened, top_of, unflattened
-from diskreplay.formats.readers.minari import ADDED_TRUNCATION, NAMES, SPEC_KEYS
+from diskreplay.formats.readers.minari import ADDED_TRUNCATION, NAMES
 from diskreplay.formats.writers.pieces import REPEATED_OBS, Export, Leaves, Piece, renamed
+from diskreplay.offline.redaction import SPEC_KEYS, WITHHELD
 
 # The version whose layout is written.
 _MINARI_VERSION = "0.5.3"
@@ -47,12 +48,17 @@ def write(export: Export, target: Path) -> None:
         export.note(REPEATED_OBS)
     if any("%2F" in path for path in first.leaves):
         export.note("Minari cannot have a slash in a key, so it is written as %2F.")
-    attrs, environment = export.store.attrs, export.store.environment
+    attrs, environment = export.attrs, export.store.environment
     spaces = {
         key: json.dumps(_space(columns[name], environment.get(key)))
         for name, key in (("obs", "observation_space"), ("actions", "action_space"))
     }
     specs = {key: attrs[key] for key in SPEC_KEYS if key in attrs} or _registered_spec(export)
+    if WITHHELD in json.dumps(specs):
+        export.note(
+            f"Arguments of the environment that may be secrets are given as {WITHHELD!r}. Pass "
+            "them to recover_environment()."
+        )
     metadata = {
         **{key: attrs[key] for key in _METADATA if key in attrs},
         **{key: json.dumps(spec) for key, spec in specs.items()},

@@ -12,7 +12,7 @@ from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.flattening import flat_episode, flat_path, top_of
-from diskreplay.offline import scanning
+from diskreplay.offline import redaction, scanning
 from diskreplay.segment.paths import shown_path
 from diskreplay.store.store import Store
 
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 class Export:
     """The episodes with these ids, or all, of a table that has some.
 
-    `listed` has the keys of `Store.episodes()`.
+    `listed` has the keys of `Store.episodes()`. It and `attrs` lack what may be a secret.
     """
 
     def __init__(
@@ -50,11 +50,12 @@ class Export:
         self.store = store
         # Where it will be. A writer is given another path, which then takes this one's place.
         self.target = target
-        self.listed = scanning.Listing(store, ids=ids).facts
+        self.listed = redaction.episodes(store, scanning.Listing(store, ids=ids).facts)
+        self.attrs = redaction.table_attrs(store)
         self.schema = scanning.schema_of(store)
         self.all_have_final_obs = bool(self.listed["has_final_obs"].all())
         # What formats have no place for, of the table as a whole.
-        described = {"environment": store.environment, "attrs": store.attrs}
+        described = {"environment": store.environment, "attrs": self.attrs}
         self.own = {key: value for key, value in described.items() if value}
         self.notes: dict[str, None] = {}
         self._progress = progress
@@ -78,7 +79,7 @@ class Export:
         paths = {flat_path(c.keys) for c in binary}
         paths |= {f"next_{path}" for path in paths if top_of(path) == "obs"}
         listing = scanning.Listing(self.store, as_packets, self.listed["id"])
-        facts = listing.facts
+        facts = redaction.episodes(self.store, listing.facts)
         for episode, finished, meta in zip(listing, facts["finished"], facts["meta"], strict=True):
             about = {
                 "meta": meta,

@@ -1,12 +1,12 @@
 """What several commands take."""
 
-import contextlib
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
 import click
+
+from diskreplay_cli import typed_values
 
 store_argument = click.argument("store")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -26,12 +26,8 @@ def pairs(_context: click.Context, _option: click.Parameter, given: list[str]) -
 
 
 def json_pairs(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, Any]:
-    """Like `pairs`, where a value that is not JSON is text."""
-    found: dict[str, Any] = pairs(context, option, given)
-    for name, text in found.items():
-        with contextlib.suppress(ValueError):
-            found[name] = json.loads(text)
-    return found
+    """Like `pairs`, where a value is JSON, or else text."""
+    return {name: typed_values.parsed(text) for name, text in pairs(context, option, given).items()}
 
 
 def names(_context: click.Context, _option: click.Parameter, given: list[str]) -> list[str]:

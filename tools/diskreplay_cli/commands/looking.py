@@ -71,11 +71,15 @@ def show(
 ) -> None:
     """Show the steps of the EPISODE with this id."""
     from diskreplay.offline.scanning import find_episode
-    from diskreplay_cli import browsing, steps
+    from diskreplay_cli import browsing, output_files, steps
     from diskreplay_cli.pages import episode as page
 
     if file is not None and as_json:
         raise click.UsageError("Give either --output or --json.")
+    for target in filter(None, (file, frames)):
+        output_files.check_target(target)
+    if frames is not None and frames == file:
+        raise click.UsageError("--frames and --output need two different files.")
     with stopping.cleanly(), browsing.opened(store, table, version) as opened:
         found = find_episode(opened, episode)
         if frames is not None:
@@ -94,9 +98,11 @@ def show(
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and write no page.")
 def report(store: str, file: str, table: str, version: str | None, as_json: bool) -> None:
     """Write one HTML page with distributions, statistics, episodes, frames and warnings."""
-    from diskreplay_cli import browsing, output, report
+    from diskreplay_cli import browsing, output, output_files, report
     from diskreplay_cli.pages import report as page
 
+    if not as_json:
+        output_files.check_target(file)
     with stopping.cleanly(), browsing.opened(store, table, version) as opened:
         found = report.facts(opened)
         output.report(found, lambda _: page.write(found, file), as_json=as_json)

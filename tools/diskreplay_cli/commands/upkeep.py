@@ -138,6 +138,8 @@ def label(store: str, table: str, is_for_all: bool, as_json: bool, **options: An
     if is_for_all == bool(options["ids"] or options["conditions"]):
         raise click.UsageError("Choose episodes by IDS or by conditions; or else give --all.")
     output.report(curating.label(store, table, **options), curating.show_labelled, as_json=as_json)
+    if not as_json:
+        curating.show_texts(options["entries"])
 
 
 @group.command()

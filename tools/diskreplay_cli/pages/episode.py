@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.offline import redaction
 from diskreplay.offline.scanning import StoredEpisode
 from diskreplay_cli import frames
 from diskreplay_cli.leaves import Leaf, cell, leaves_of, number
-from diskreplay_cli.output import as_text, counted, say, write_file
+from diskreplay_cli.output import as_text, counted, say
+from diskreplay_cli.output_files import write_file
 from diskreplay_cli.pages import markup
 from diskreplay_cli.pages.markup import tag, text
 
@@ -65,7 +67,7 @@ def write(episode: StoredEpisode, file: str) -> None:
 
 
 def _about(episode: StoredEpisode, stride: int) -> Iterator[str]:
-    listed = episode.store.episodes()
+    listed = redaction.episodes(episode.store, episode.store.episodes())
     (row,) = np.flatnonzero(listed["id"] == episode.id)
     facts = [counted(len(episode), "step")]
     facts += [f"return {listed['return'][row]:.6g}"] * ("rewards" in episode.names)

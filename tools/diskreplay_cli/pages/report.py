@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from diskreplay_cli.output import Facts, as_text, counted, say, size, write_file
+from diskreplay_cli.output import Facts, as_text, counted, say, size
+from diskreplay_cli.output_files import write_file
 from diskreplay_cli.pages import markup
 from diskreplay_cli.pages.markup import tag, text
 
