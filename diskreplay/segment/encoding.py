@@ -60,11 +60,16 @@ def stored_arrays(schema: Schema) -> list[StoredArray]:
 
 @dataclass(frozen=True)
 class About:
-    """Whose segment it is. `order` sorts it among the others, should the index be lost."""
+    """Whose segment it is. `order` and `flush` are for a repair, should the index be lost.
+
+    `order` sorts it among the others. A flush's segment has the id of its writer, the number of
+    its commit, and how many segments that commit has.
+    """
 
     index: Index
     table: str
     order: Sequence[int]
+    flush: tuple[str, int, int] | None = None
 
 
 def encode(
@@ -248,6 +253,7 @@ def _attributes(about: About, schema: Schema, records: Array) -> dict[str, objec
         "steps": int(records["length"].sum()),
         "slices": len(records),
         "order": about.order,
+        **({"flush": about.flush} if about.flush else {}),
         "seen": {
             "version": about.index.version,
             "capacity": state.capacity,

@@ -79,8 +79,8 @@ class Backend(Protocol):
     def create_folder(self, folder: str, marker: str) -> None:
         """Make `folder` appear with one empty file in it, unless it holds something already."""
 
-    def touch(self, name: str) -> None:
-        """Make an empty file, which need not survive a power loss."""
+    def touch(self, name: str, data: bytes = b"") -> None:
+        """Make a file without waiting for the disk. A failure may leave only a part of it."""
 
     def copy(self, old: str, new: str) -> None:
         """Durably give a file a second name that nobody else uses. Raises if it is absent."""

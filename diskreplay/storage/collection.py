@@ -143,12 +143,16 @@ def _unlisted(
             is_ours = any(f(final_name) for f in (names.is_segment, names.is_page, names.is_labels))
             if is_ours and name not in needed and names.version_seen(name) < limit:
                 yield name
+    for page in (f"{names.PAGES}/{file}" for file in backend.list(names.HEAD)):
+        if names.is_page(page) and page not in needed and names.version_seen(page) < limit:
+            yield names.spare_copy(page)
 
 
 def _litter(backend: Backend, swept: Index, grace: float) -> Iterator[str]:
     """The head markers, temporary files and staged segments that dead writers have left."""
+    tagged = {tag.version for tag in swept.tags.values()}
     for version in names.numbers_in(backend.list(names.HEAD)):
-        if version < swept.version - 1:
+        if version < swept.version - 1 and version not in tagged:
             yield names.numbered(names.HEAD, version)
     index_files = {}
     if any(map(names.is_temporary, backend.list(names.INDEX))):  # Cheaper than `find`.

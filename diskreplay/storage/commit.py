@@ -101,7 +101,7 @@ class Committer:
 
     def _has_landed(self, commit: Commit, index: Index) -> bool:
         if not commit.attempts:
-            return False
+            return commit.is_in(index)  # A repair may have taken in its segments.
         if commit.writer in index.writers or index.pruned < commit.attempts[0][0]:
             if commit.is_in(index):
                 return True

@@ -39,9 +39,14 @@ class Log:
 
     def publish(self, draft: Index) -> bool:
         """Try to make `draft` the next version. False means "look again", not "it failed"."""
-        name = names.index_file(draft.version)
+        if (head := read_head(self.backend)) >= draft.version:
+            # If that version's index is lost, a commit in its place would undo it unnoticed.
+            if max(versions(self.backend), default=0) < head:
+                load_newest(self.backend)
+            return False
+        name, data = names.index_file(draft.version), index_file.encode(draft)
         try:
-            if not self.backend.create(name, [index_file.encode(draft)]):
+            if not self.backend.create(name, [data]):
                 return False
         except FileNotFoundError:  # A collection took the temporary file for a dead writer's.
             return False
@@ -49,9 +54,11 @@ class Log:
             return False
         self._advance_to(draft)
         # Without this marker, a store whose newest index is lost would pass for an older one.
+        # It holds a copy of the index, from which `repair` restores a newest or a tagged one.
         with contextlib.suppress(OSError):  # The commit has landed, and the next one marks again.
-            self.backend.touch(names.numbered(names.HEAD, draft.version))
-            self.backend.delete(names.numbered(names.HEAD, draft.version - 1))
+            self.backend.touch(names.spare_copy(name), data)
+            if all(tag.version != draft.version - 1 for tag in draft.tags.values()):
+                self.backend.delete(names.numbered(names.HEAD, draft.version - 1))
         return True
 
     def holds(self, version: int, index_id: str) -> bool | None:
@@ -119,7 +126,7 @@ def _foreign_names(backend: Backend) -> list[str]:
 def load_newest(backend: Backend, known: Index | None = None) -> Index:
     """The newest index, which must descend from `known`. That is returned if it still is."""
     # Listed first: a head marker is made after its index, so the next listing must show that index.
-    head = 0 if known else max(names.numbers_in(backend.list(names.HEAD)), default=0)
+    head = 0 if known else read_head(backend)
     older = None
     for _ in range(_LISTING_ATTEMPTS):
         numbers = versions(backend)

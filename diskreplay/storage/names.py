@@ -48,6 +48,12 @@ def index_file(version: int) -> str:
     return numbered(INDEX, version, ".json")
 
 
+def spare_copy(name: str) -> str:
+    """The second copy of an index file or a page. That of an index is its head marker."""
+    file = name.partition("/")[2]
+    return f"{HEAD}/{file if is_page(name) else file.removesuffix('.json')}"
+
+
 def new_segment(version_seen: int) -> str:
     """A fresh segment name that is safe from collection until the horizon passes this version."""
     return numbered(SEGMENTS, version_seen, f"-{unique()}.zarr.zip")

@@ -22,7 +22,8 @@ def write_pages(log: Log, committer: Committer, table: str) -> None:
     for run in runs:
         for start in range(0, len(run), PAGE_SEGMENTS):
             page = Page(run[start : start + PAGE_SEGMENTS], names.new_page(index.version))
-            log.backend.write(page.name, [index_file.encode_page(page.segments)])
+            log.backend.write(page.name, [data := index_file.encode_page(page.segments)])
+            log.backend.touch(names.spare_copy(page.name), data)
             written[page.segments[0]] = page
 
     def change(newest: Index) -> Index:

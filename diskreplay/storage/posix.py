@@ -110,9 +110,13 @@ class PosixBackend:
                 raise
         _sync_folder(self.location)
 
-    def touch(self, name: str) -> None:
+    def touch(self, name: str, data: bytes = b"") -> None:
         with contextlib.suppress(FileExistsError):
-            os.close(_open_new(self._path(name)))
+            descriptor = _open_new(self._path(name))
+            try:
+                _write_whole(descriptor, data)
+            finally:
+                os.close(descriptor)
 
     def copy(self, old: str, new: str) -> None:
         try:
@@ -210,9 +214,7 @@ def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
     try:
         try:
             for piece in _coalesced(pieces):
-                rest = memoryview(piece)
-                while rest:
-                    rest = rest[os.write(descriptor, rest) :]
+                _write_whole(descriptor, piece)
             _sync(descriptor)
         finally:
             os.close(descriptor)  # NFS may report a full disk only here.
@@ -223,6 +225,12 @@ def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
         with contextlib.suppress(OSError):
             os.unlink(path)
         raise
+
+
+def _write_whole(descriptor: int, data: Bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
 
 
 def _coalesced(pieces: Iterable[Bytes]) -> Iterator[Bytes]:

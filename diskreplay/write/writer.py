@@ -416,9 +416,9 @@ class Writer:
                 self.log.backend.delete(batch.written.popitem()[1].file.name)
 
     def _write_segment(self, batch: SealedBatch, table: str, index: Index, lead: int) -> None:
-        about = encoding.About(
-            batch_commit.with_counts(index, batch), table, (index.version, batch.commit.number)
-        )
+        order = index.version, batch.commit.number
+        flush = batch.commit.writer, batch.commit.number, len(batch.buffers)
+        about = encoding.About(batch_commit.with_counts(index, batch), table, order, flush)
         data, entry = encoding.encode_buffer(about, batch.buffers[table])
         entry = entry.renamed(names.new_segment(self.log.index.version + lead))
         try:

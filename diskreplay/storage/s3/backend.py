@@ -93,8 +93,8 @@ class S3Backend:
         if not self.list(folder):
             self._put(f"{folder}/{marker}", b"")
 
-    def touch(self, name: str) -> None:
-        self._put(name, b"")
+    def touch(self, name: str, data: bytes = b"") -> None:
+        self._put(name, data)
 
     def copy(self, old: str, new: str) -> None:
         Upload(self._bucket, self._key(new)).copy(self._object(old))
