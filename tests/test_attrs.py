@@ -66,6 +66,6 @@ def test_a_repair_without_any_index_finds_small_entries_again(store, path):
     store.close()
     for file in [*(path / "index").iterdir(), *(path / "head").glob("*")]:
         file.unlink()
-    cli.run("repair", path, "--apply")
+    cli.run("repair", path, "--apply", "--guess")
     with dr.open(path) as repaired:
         assert repaired.attrs == {"fps": 30}

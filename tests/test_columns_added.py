@@ -274,9 +274,9 @@ def test_a_lost_index_is_rebuilt_with_all_patches_or_none(filled, path, is_whole
     filled.close()
     if not is_whole:
         (path / filled._handle.reader.state.segments[-1].patches[0].name).unlink()
-    for file in (path / "index").iterdir():
+    for file in [*path.glob("index/*"), *path.glob("head/*")]:
         file.unlink()
-    dr.repair(path, apply=True)
+    dr.repair(path, apply=True, guess=True)
     with dr.open(path) as store:
         # The step that was evicted has no new value, so it must not come back with a blank one.
         expected = [[101], [110, 111, 112]] if is_whole else [[1, 1], [1, 1, 1]]

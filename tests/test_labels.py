@@ -134,9 +134,9 @@ def test_damaged_labels_are_named_and_set_aside(filled, path):
 def test_a_lost_index_is_rebuilt_with_the_labels(filled, path):
     for number in range(12):
         filled.update_meta([0], {"a": number})
-    for file in (path / "index").iterdir():
+    for file in [*path.glob("index/*"), *path.glob("head/*")]:
         file.unlink()
-    dr.repair(path, apply=True)
+    dr.repair(path, apply=True, guess=True)
     with dr.open(path) as store:
         assert metas(store)[0] == {"seed": 0, "a": 11}
     assert newest_index(path)["read_features"] == ["labels"]

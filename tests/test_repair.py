@@ -1,4 +1,5 @@
 import shutil
+import threading
 import zipfile
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.rllib import LocalReplayBuffer, MultiAgentBatch
+from diskreplay.storage.posix import PosixBackend
 from faults.episodes import check_store, episode
 from tests import cli
 from tests.helpers import files, newest_index, rows, segment_files, stored
@@ -87,11 +89,36 @@ def test_an_episode_that_loses_its_middle_goes_whole_with_the_tags_that_need_it(
         store.add(rows([t + 10, 0], end="terminateds"), stream=1)
         store.tag(f"after {t}")
     segment_files(path)[1].unlink()
-    assert dr.repair(path, apply=True)["damage"][0]["tags"] == ["after 1", "after 2"]
+    plan = dr.repair(path, apply=True)
+    assert plan["damage"][0]["tags"] == ["after 1", "after 2"]
     store.add(rows([3, 4]))
     store.flush()
     assert (stored(store)[:2], list(store.tags)) == ([[10], [12]], ["after 0"])
     assert dr.verify(path)["ok"]
+    store.delete_episodes(store.episodes()["id"])
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    assert dr.verify(plan["kept_tags"])["ok"]
+    for tag, whole in {"after 1": [[10]], "after 2": [[10], [12]]}.items():
+        with dr.open(plan["kept_tags"], version=tag) as kept:
+            assert stored(kept) == whole
+
+
+def test_a_repair_lands_beside_a_writer_that_keeps_committing(path, three_segments, monkeypatch):
+    flip_in(three_segments[1], "steps/wide/c/0/0", 40)
+    later, real = [30, 31, 32], PosixBackend.create
+
+    def create(backend, name, pieces):
+        if later and threading.current_thread() is threading.main_thread():
+            writer.add_episode(episode(later.pop()))
+            writer.flush()
+        return real(backend, name, pieces)
+
+    with dr.open(path, "a") as writer:
+        monkeypatch.setattr(PosixBackend, "create", create)
+        dr.repair(path, apply=True)
+        assert not later
+    assert numbers(path) == set(range(33)) - {10, 11, 12, 13}
 
 
 def damage_newest_index(path):
@@ -105,6 +132,9 @@ LOSSES = {
     ],
     "the newest": lambda path: max((path / "index").iterdir()).unlink(),
     "the newest's content": damage_newest_index,
+    "all but the index and segments": lambda path: [
+        shutil.rmtree(path / name) for name in ("pages", "head")
+    ],
     "the floor": lambda path: shutil.rmtree(path / "floor"),
     "a page": lambda path: shutil.rmtree(path / "pages"),
 }
@@ -142,7 +172,7 @@ def test_a_lost_index_is_rebuilt_from_the_segments(path, monkeypatch, loss, coll
         with pytest.raises(dr.DiskReplayError):
             dr.open(path, mode)
     assert not dr.verify(path)["ok"]
-    cli.run("repair", path, "--apply")
+    cli.run("repair", path, "--apply", *["--guess"] * loss.endswith("segments"))
     np.testing.assert_equal(content(), expected)
     with dr.open(path, "a") as store:
         assert store.add_episode(rows([1, 2])) > store.episodes()["id"][:-1].max()
@@ -185,7 +215,8 @@ def test_a_rebuild_keeps_out_deleted_episodes_that_the_index_forgot(store, path,
     assert len(newest_index(path)["tables"]["default"]["deleted"]) < 300
     store.add_episode({"obs": [601]})
     store.close()
-    max((path / "index").iterdir()).write_bytes(b"")
-    assert dr.repair(path, apply=True)["rebuilds_index"]
+    for folder in ("index", "head"):
+        max((path / folder).iterdir()).write_bytes(b"")
+    assert dr.repair(path, apply=True, guess=True)["rebuilds_index"]
     with dr.open(path) as repaired:
         assert sorted(stored(repaired)) == [[number] for number in range(1, 602, 2)]

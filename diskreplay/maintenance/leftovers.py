@@ -1,20 +1,28 @@
 """What a store's files say of themselves, and which belong together, once its index is lost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import _memory
-from diskreplay._arrays import Array
+from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError, NewerFormatError
 from diskreplay.maintenance.survey import Damage
-from diskreplay.segment import archive, encoding, patches, timeslices
+from diskreplay.segment import archive, encoding, patches
 from diskreplay.segment.archive import Header
 from diskreplay.segment.schema import Schema
-from diskreplay.storage import features, fields, index_file, labels, names
+from diskreplay.storage import features, fields, index_file, labels
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import LabelFile, Segment
+
+
+class Flush(NamedTuple):
+    """The commit that a flush wrote a segment for, and how many segments that commit has."""
+
+    writer: str
+    number: int
+    segments: int
 
 
 class Described(NamedTuple):
@@ -24,9 +32,10 @@ class Described(NamedTuple):
     header: Header
     schema: Schema
     order: tuple[int, ...]
-    id_limits: tuple[int, int]
-    has_streams: bool
+    episode_ids: Array
+    highest_id: int
     skipped: Array
+    flush: Flush | None = None
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -57,28 +66,24 @@ def described(backend: Backend, name: str) -> Described:
         fields.text(about["of"])
         skipped = archive.header_array(header, data, patches.SKIPPED, np.dtype(np.int64), count)
         entry = Segment(file, 0, count, 0, 0, 0, ())
-        return Described(entry, header, schema, (), (0, 0), False, np.maximum(skipped, 0))
-    records = encoding.records_in(header, data, count)
+        return Described(entry, header, schema, (), NO_INDEXES, 0, np.maximum(skipped, 0))
+    records, flush = encoding.records_in(header, data, count), about.get("flush")
     return Described(
         encoding.entry_for(header, records, schema),
         header,
         schema,
         tuple(map(fields.count, about["order"])),
-        (int((records["first_id"] + records["length"]).max()), int(records["episode_id"].max())),
-        bool((records["previous_episode"] != timeslices.NOT_STREAMED).any()),
+        records["episode_id"].copy(),
+        int(max((records["first_id"] + records["length"]).max(), records["episode_id"].max())),
         np.zeros(count, np.int64),
+        None if flush is None else Flush(fields.text(flush[0]), *map(fields.count, flush[1:])),
     )
 
 
-def newest_schema(files: Sequence[Described], version: int, indexed: object) -> Schema:
-    """That of a table's newest file, or the one that is `indexed` at a later `version`.
-
-    Of a commit's patches, only the last shows that all were written.
-    """
+def newest_schema(files: Sequence[Described]) -> Schema:
+    """That of a table's newest file. Of a commit's patches, only the last shows that all exist."""
     whole = [each for each in files if each.attributes.get("last", True)] or files
-    newest = max(whole, key=lambda each: (each.version, patches.is_patch(each.attributes)))
-    alike = (each.schema for each in files if each.schema.to_json() == indexed)
-    return next(alike, newest.schema) if version > newest.version else newest.schema
+    return max(whole, key=lambda each: (each.version, patches.is_patch(each.attributes))).schema
 
 
 def with_patches(
@@ -108,19 +113,15 @@ def with_patches(
 
 
 def label_files(
-    backend: Backend, store_id: str, damage: list[Damage]
-) -> dict[str, list[LabelFile]]:
-    """Each table's, oldest first. One that took in others comes after them, and so hides them."""
+    backend: Backend, files: Iterable[str], damage: list[Damage]
+) -> list[tuple[LabelFile, labels.Content]]:
+    """Oldest first. One that took in others comes after them, and so hides them."""
     found = []
-    for name in filter(names.is_labels, backend.find(names.LABELS)):
+    for name in files:
         try:
             content = labels.decode(backend.location, name, data := labels.read(backend, name))
         except CorruptionError as error:
             damage.append(Damage(name, error.problem))
             continue
-        if content.store_id == store_id:
-            found.append((content.version, content.table, LabelFile(name, len(data))))
-    tables: dict[str, list[LabelFile]] = {}
-    for _, table, file in sorted(found):
-        tables.setdefault(table, []).append(file)
-    return tables
+        found.append((LabelFile(name, len(data)), content))
+    return sorted(found, key=lambda pair: (pair[1].version, pair[0]))

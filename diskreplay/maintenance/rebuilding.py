@@ -1,150 +1,141 @@
-"""Finds out from the segments alone what a store held.
-
-Beside the live segments there may be evicted ones, the inputs and outputs of merges, and those of
-commits that never landed. Step ids tell which are the same steps.
-"""
+"""Rebuilds a lost index from the newest sound one, and the files that later commits have added."""
 
 import collections
-import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.kernels import spread
-from diskreplay.maintenance import leftovers
+from diskreplay.maintenance import leftovers, ordering
 from diskreplay.maintenance.checks import Checked
+from diskreplay.maintenance.history import History
 from diskreplay.maintenance.leftovers import Described
 from diskreplay.maintenance.losses import Holding
+from diskreplay.maintenance.salvaging import Salvage, Workbench
 from diskreplay.maintenance.survey import Damage
-from diskreplay.read.idmap import IdMap
-from diskreplay.segment import timeslices
-from diskreplay.segment.schema import with_schema
-from diskreplay.segment.stage import MOST_CELLS
-from diskreplay.storage import features, fields, index_file, log, names
+from diskreplay.segment import patches, timeslices
+from diskreplay.segment.schema import Schema, stored_schema, with_schema
+from diskreplay.storage import features, fields, names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.index import Index
+from diskreplay.storage.index import Index, LastCommit
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.restoring import mark
 
 # Far enough past all that was seen that a handle which knew a lost version takes it up.
 _VERSION_GAP = 1000
+# A handle holds two batches of 32 MiB at most, and a step takes a byte at least.
+_MOST_UNFLUSHED_STEPS = 1 << 26
+# A block of ids is twice what its writer has used, and a stage takes an episode id for each step.
+_IDS_RESERVED_PER_USED = 4
 
 
-def outline(backend: Backend) -> tuple[Index, dict[str, list[Described]], list[Damage]]:
-    """An index with all but the segments; each table's segments; and the files that are damaged."""
-    base, schemas, damage = _newest_outline(backend)
-    found = []
-    for name in sorted(f"{names.SEGMENTS}/{each}" for each in backend.list(names.SEGMENTS)):
-        if names.is_segment(name):
-            try:
-                each = leftovers.described(backend, name)
-                _with_facts(Index(each.attributes["store_id"], "", 0), each)  # Raises if malformed.
-                found.append(each)
-            except (*fields.MALFORMED, CorruptionError) as error:
-                damage.append(Damage(name, getattr(error, "problem", str(error))))
+class Rebuilt(NamedTuple):
+    """The rebuilt version; the files that it cannot use; and sentences on what is not known."""
+
+    salvage: Salvage
+    damage: list[Damage]
+    unknown: list[str]
+
+
+def rebuild(bench: Workbench, damaged: Collection[str]) -> Rebuilt:
+    """Changes nothing. The lists of segments in a `damaged` index are not trusted."""
+    backend, history = bench.backend, History(bench.backend, damaged)
+    files = [name for name in history.files if names.is_segment(name) or names.is_labels(name)]
+    new = set(filter(history.may_be_new, files))
+    damage = list(history.damage)
+    found = _segments(backend, history, files, new, damage)
+    unreadable = {each.file: each.problem for each in damage}
     owners = collections.Counter(each.attributes["store_id"] for each in found)
-    index = base or Index(max(owners, key=owners.__getitem__, default=names.unique()), "", 0)
-    files: dict[str, list[Described]] = {}
-    for each in sorted(found, key=lambda each: each.version):
-        if each.attributes["store_id"] == index.store_id:
-            files.setdefault(each.attributes["table"], []).append(each)
-            index = _with_facts(index, each)
-    tables, label_files = {}, leftovers.label_files(backend, index.store_id, damage)
-    for table, own in files.items():
-        schema = leftovers.newest_schema(own, base.version if base else 0, schemas.get(table))
-        tables[table] = leftovers.with_patches(backend.location, own, schema, damage)
-        index = with_schema(index, table, schema)
-    for table in index.tables:
-        own_labels = tuple(label_files.get(table, ()))
-        index = index.with_table(table, replace(index.table(table), labels=own_labels))
-    if label_files:
-        index = replace(
-            index, read_features=features.including(index.read_features, [features.LABELS])
-        )
-    numbers = [names.version_seen(each.entry.file.name) for each in found] + log.versions(backend)
-    numbers += [names.version_seen(name) for own in label_files.values() for name, _ in own]
-    for folder in (names.FLOOR, names.HEAD):
-        numbers += names.numbers_in(backend.list(folder))
-    version = max(numbers, default=0) + _VERSION_GAP
-    return (
-        replace(index, id=names.unique(), version=version, pruned=version, writers={}),
-        tables,
-        damage,
+    base = history.base or Index(max(owners, key=owners.__getitem__, default=names.unique()), "", 0)
+    found = [each for each in found if each.attributes["store_id"] == base.store_id]
+    listed, index = base.files(), base
+    added = [each for each in found if each.entry.file.name not in listed]
+    for each in sorted(added, key=lambda each: each.version):
+        index = _with_facts(index, each)
+    index, label_versions = _with_labels(
+        backend, history, index, filter(names.is_labels, new), damage
     )
 
+    versions_seen = {each.entry.file.name: each.version for each in added} | label_versions
+    last_version = max([history.last_version, *versions_seen.values()])
+    lost_commits = last_version - base.version
+    traces = [name for name, version in versions_seen.items() if version == base.version]
+    is_explained = not lost_commits or (
+        lost_commits == 1 and any(map(history.explains_next_commit, traces))
+    )
+    unknown = _unknown(history, last_version, is_explained=is_explained) if files else []
+    if not is_explained:
+        index = _past_reserved_ids(index, found)
 
-def holdings_from(
-    found: Sequence[Described], checked: Sequence[Checked], deleted: IdRanges
-) -> list[Holding]:
-    """Each step once, with the timeslices of each episode in order and without a hole."""
-    taken, kept = IdMap(), {}
-    # The soundest and the largest first, so that few segments must be written anew.
-    for place in sorted(
-        range(len(found)), key=lambda p: (bool(checked[p].problems), -found[p].entry.steps)
-    ):
-        if (records := checked[place].records) is not None:
-            # Steps that were dead when a column was added have no value in it.
-            records = timeslices.without_first(records, found[place].skipped)
-            records = _without_taken(
-                timeslices.live_part(records, deleted, fields.LARGEST_ID), taken
-            )
-            if len(records):
-                kept[place] = records
-    places = _in_order(sorted(kept, key=lambda place: found[place].order), kept)
-    holdings = []
-    for place, records in zip(places, _after_holes([kept[place] for place in places]), strict=True):
-        entry, steps = found[place].entry, int(records["length"].sum())
-        is_whole = (len(records), steps) == (entry.slices, entry.steps)
-        holdings.append(Holding(checked[place], records, entry.cost, is_whole))
-    return holdings
+    holdings = {}
+    for table in [name for name, state in index.tables.items() if state.schema is not None]:
+        own = [each for each in found if each.attributes["table"] == table]
+        schema = _schema(backend, base, table, own, is_certain=not lost_commits)
+        index = with_schema(index, table, schema)
+        own = leftovers.with_patches(backend.location, own, schema, damage)
+        checked = [bench.check(bench.reader(index, table), each.entry) for each in own]
+        state, deleted = base.table(table), index.table(table).deleted
+        holdings[table] = ordering.holdings_from(own, checked, state, deleted)
+        # It takes two commits, a merge and a sweep, to remove a listed file in good order.
+        may_be_collected = lost_commits > 1
+        holdings[table] += [
+            Holding(Checked(entry, None, {name: unreadable[name]}), timeslices.joined([]), 0)
+            for entry in state.segments
+            for name in unreadable.keys() & {file.name for file in entry.files}
+            if name in history.files or not may_be_collected
+        ]
+
+    numbers = [names.version_seen(name) for name in files]
+    version = max(last_version, *numbers, *names.numbers_in(backend.list(names.FLOOR)), 0)
+    version += _VERSION_GAP
+    writers = {**base.writers, **_flushes(added, version)}
+    # `pruned` tells open handles that the commit which they saw last may be missing from `writers`.
+    index = replace(index, id=names.unique(), version=version, pruned=version, writers=writers)
+    most_live = {} if lost_commits else history.unlisted
+    return Rebuilt(Salvage(bench, index, holdings, most_live), damage, unknown)
 
 
-def _newest_outline(backend: Backend) -> tuple[Index | None, dict[str, Any], list[Damage]]:
-    """The newest readable index and its schemas, with all that older ones know to be deleted."""
-    schemas: dict[str, Any] = {}
-    newest: Index | None = None
-    damage: list[Damage] = []
-    for version in reversed(log.versions(backend)):
-        name = names.index_file(version)
+def _segments(
+    backend: Backend,
+    history: History,
+    files: Iterable[str],
+    new: Collection[str],
+    damage: list[Damage],
+) -> list[Described]:
+    """The segments and patches that the base lists, and those that may have come since."""
+    listed, found = history.base.files() if history.base else set(), []
+    for name in sorted(filter(names.is_segment, {*listed, *(files if history.unlisted else new)})):
         try:
-            content = index_file.unseal(index_file.read(backend, name))
-            own = {name: table["schema"] for name, table in content["tables"].items()}
-            for table in content["tables"].values():
-                table |= {"segments": [], "live": 0, "schema": None}
-            index = index_file.decode(backend, version, index_file.seal(content))
+            each = leftovers.described(backend, name)
+            _with_facts(Index(each.attributes["store_id"], "", 0), each)  # Raises if malformed.
+        except FileNotFoundError:
+            damage.append(Damage(name, "the file is missing"))
         except (*fields.MALFORMED, CorruptionError) as error:
-            if newest is None:
-                damage.append(Damage(name, getattr(error, "problem", str(error))))
-            continue
-        newest, schemas = newest or index, schemas if newest else own
-        for name in index.tables.keys() & newest.tables.keys():
-            if index.store_id == newest.store_id and mark(index, name) == mark(newest, name):
-                state = newest.table(name)
-                deleted = state.deleted.with_ranges(index.table(name).deleted)
-                newest = newest.with_table(name, replace(state, deleted=deleted))
-    return newest, schemas, damage
+            damage.append(Damage(name, getattr(error, "problem", str(error))))
+        else:
+            is_unlisted = each.attributes["table"] in history.unlisted
+            if name in listed or is_unlisted or (name in new and history.fits(each)):
+                found.append(each)
+    # The newest flush has not landed if some of its segments were never written.
+    counts = collections.Counter(each.flush for each in found)
+    newest = max((each.version for each in found), default=0)
+    return [
+        each
+        for each in found
+        if each.flush is None
+        or counts[each.flush] >= each.flush.segments
+        or each.entry.file.name in listed
+        or each.version < newest
+        or history.last_version > each.version + 1
+        or history.base is None
+    ]
 
 
 def _with_facts(index: Index, found: Described) -> Index:
     """`index` with what a segment knows, and the index does not."""
     about, seen = found.attributes, found.attributes["seen"]
     state = index.table(fields.text(about["table"]))
-    # Past the blocks that a writer which is still running has reserved, which grow with use.
-    steps, episodes = (min(3 * limit + 1024, fields.LARGEST_ID) for limit in found.id_limits)
-    if found.has_streams:  # Their stage reserves episode ids by its number of steps.
-        episodes = max(episodes, min(2 * steps, fields.LARGEST_ID))
-    steps = min(steps + 4 * MOST_CELLS, fields.LARGEST_ID)  # And past the lanes of its stages.
-    state = replace(
-        state,
-        schema=about["schema"],
-        holds_items=about["items"] is True,
-        next_step_id=max(state.next_step_id, steps),
-        next_episode_id=max(state.next_episode_id, episodes),
-    )
+    state = replace(state, schema=about["schema"], holds_items=about["items"] is True)
     # A restore brings back what had been deleted before it.
     own_mark = mark(replace(index, attributes=seen["attributes"]), about["table"])
     deleted, is_newer = IdRanges.from_pairs(seen["deleted"]), found.version > index.version
@@ -154,10 +145,10 @@ def _with_facts(index: Index, found: Described) -> Index:
         state = replace(state, deleted=deleted)
     if is_newer:
         state = replace(state, capacity=seen["capacity"] and fields.count(seen["capacity"]))
+        index = replace(index, attributes={**index.attributes, **seen["attributes"]})
+    if found.version >= index.version:  # Its counters include those of its own commit.
         counters = {name: fields.signed(value) for name, value in seen["counters"].items()}
-        index = replace(
-            index, attributes={**index.attributes, **seen["attributes"]}, counters=counters
-        )
+        index = replace(index, counters=counters)
     return replace(
         index.with_table(about["table"], state),
         read_features=features.including(index.read_features, seen.get("read_features", ())),
@@ -165,64 +156,76 @@ def _with_facts(index: Index, found: Described) -> Index:
     )
 
 
-def _without_taken(records: Array, taken: IdMap) -> Array:
-    """The records less the steps that `taken` has, which then has all."""
-    steps = records[records["length"] > 0]
-    if not len(steps) or taken.add(steps["first_id"], steps["length"], 0):
-        return records
-    ids = spread(steps["first_id"], steps["length"])
-    owner = np.arange(len(steps)).repeat(steps["length"])
-    is_new = taken.find(ids) < 0
-    goes_on = is_new[1:] & is_new[:-1] & (owner[1:] == owner[:-1])
-    firsts = np.flatnonzero(is_new & np.append(True, ~goes_on))
-    lasts = np.flatnonzero(is_new & np.append(~goes_on, True))
-    rest = steps[owner[firsts]]
-    rest = timeslices.without_first(rest, ids[firsts] - rest["first_id"])
-    is_cut = rest["length"] > lasts - firsts + 1
-    rest["length"] = lasts - firsts + 1
-    rest["end"][is_cut], rest["has_next_obs"][is_cut] = timeslices.OPEN, False
-    if not len(rest) or not taken.add(rest["first_id"], rest["length"], 0):
-        return rest[:0]
-    return timeslices.joined([rest, records[records["length"] == 0]])
+def _with_labels(
+    backend: Backend, history: History, index: Index, new: Iterable[str], damage: list[Damage]
+) -> tuple[Index, dict[str, int]]:
+    """`index` with the labels that came after the base; and the version that each file knew."""
+    versions = {}
+    for file, content in leftovers.label_files(backend, new, damage):
+        state = index.table(content.table)
+        if content.store_id == index.store_id and state.exists and history.fits_labels(content):
+            index = replace(
+                index.with_table(content.table, replace(state, labels=(*state.labels, file))),
+                read_features=features.including(index.read_features, [features.LABELS]),
+            )
+            versions[file.name] = content.version
+    return index, versions
 
 
-def _by_episode(parts: Sequence[Array]) -> tuple[Array, Array, Array, Array]:
-    """All records sorted by episode and time; their parts; which follow on; and the sorting."""
-    records = timeslices.joined(parts)
-    order = np.lexsort((records["first_step"], records["episode_id"]))
-    records, owners = records[order], np.arange(len(parts)).repeat(list(map(len, parts)))[order]
-    return records, owners, records["episode_id"][1:] == records["episode_id"][:-1], order
+def _unknown(history: History, last_version: int, *, is_explained: bool) -> list[str]:
+    if history.base is None:
+        return [
+            "No index is left, so episodes that were deleted or evicted may come back, as may the "
+            "steps, labels and columns that a restore undid. Tags and large attrs are lost."
+        ]
+    unknown = [
+        f"The list of the segments of table {table!r} is lost, so steps that were evicted, or "
+        "that a restore undid, may come back."
+        for table in history.unlisted
+    ]
+    if not is_explained:
+        first = history.base.version + 1
+        lost = (
+            f"version {first}" if first == last_version else f"versions {first} to {last_version}"
+        )
+        unknown.append(
+            f"No file tells all that {lost} did. The steps, labels and columns that were added "
+            "are kept, but a deletion, a restore, a resize, a tag or a change of attrs is undone."
+        )
+    return unknown
 
 
-def _in_order(places: list[int], kept: Mapping[int, Array]) -> list[int]:
-    """`places`, changed as little as it takes for each episode's timeslices to follow in time."""
-    _, owners, follows, _ = _by_episode([kept[place] for place in places])
-    later: dict[int, set[int]] = {rank: set() for rank in range(len(places))}
-    crossing = follows & (owners[1:] != owners[:-1])
-    for before, after in zip(
-        owners[:-1][crossing].tolist(), owners[1:][crossing].tolist(), strict=True
-    ):
-        later[before].add(after)
-    waits = collections.Counter(after for each in later.values() for after in each)
-    ready, done = [rank for rank in later if not waits[rank]], []
-    while ready:
-        done.append(heapq.heappop(ready))
-        for after in later[done[-1]]:
-            waits[after] -= 1
-            if not waits[after]:
-                heapq.heappush(ready, after)
-    return [places[rank] for rank in (*done, *sorted(later.keys() - set(done)))]
+def _past_reserved_ids(index: Index, found: Sequence[Described]) -> Index:
+    """`index` with ids beyond all that a lost commit can have reserved for a running writer."""
+    for table, state in index.tables.items():
+        used = [each.highest_id for each in found if each.attributes["table"] == table]
+        highest = max(state.next_step_id, state.next_episode_id, *used) + _MOST_UNFLUSHED_STEPS
+        limit = min(_IDS_RESERVED_PER_USED * highest, fields.LARGEST_ID)
+        index = index.with_table(table, replace(state, next_step_id=limit, next_episode_id=limit))
+    return index
 
 
-def _after_holes(parts: Sequence[Array]) -> list[Array]:
-    """Of an episode with a hole, only the end: its start is evicted, and was not yet collected."""
-    records, owners, follows, order = _by_episode(parts)
-    stops = records["first_step"] + records["length"]
-    is_hole = follows & ((stops[:-1] != records["first_step"][1:]) | (owners[:-1] > owners[1:]))
-    is_kept = np.ones(len(records), bool)
-    for hole in np.flatnonzero(is_hole):
-        is_kept[
-            order[records["episode_id"].searchsorted(records["episode_id"][hole]) : hole + 1]
-        ] = False
-    masks = np.split(is_kept, np.cumsum(list(map(len, parts)))[:-1]) if parts else []
-    return [part[mask] for part, mask in zip(parts, masks, strict=True)]
+def _schema(
+    backend: Backend, base: Index, table: str, own: Sequence[Described], *, is_certain: bool
+) -> Schema:
+    """The table's columns after the lost commits."""
+    if base.table(table).schema is None:
+        return leftovers.newest_schema(own)
+    schema, listed = stored_schema(backend.location, base, table), base.files()
+    added = [] if is_certain else [each for each in own if each.entry.file.name not in listed]
+    if any(each.version > base.version for each in added):
+        return leftovers.newest_schema(own)
+    # New columns count only if every segment has them: the change may have lost to a flush.
+    for each in sorted(added, key=lambda each: each.version, reverse=True):
+        if patches.is_patch(each.attributes):
+            lacking: list[Damage] = []
+            leftovers.with_patches(backend.location, own, each.schema, lacking)
+            if not lacking:
+                return each.schema
+    return schema
+
+
+def _flushes(added: Iterable[Described], version: int) -> Mapping[str, LastCommit]:
+    """Marks these segments' commits as landed, so that a running writer does not repeat one."""
+    flushes = sorted(each.flush for each in added if each.flush)
+    return {flush.writer: LastCommit(flush.number, version) for flush in flushes}

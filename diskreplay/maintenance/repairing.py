@@ -1,67 +1,82 @@
 """`diskreplay.repair`."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from diskreplay._arrays import NO_INDEXES, Array
-from diskreplay.errors import CorruptionError, StorageError, reporting
-from diskreplay.maintenance import rebuilding, survey
-from diskreplay.maintenance.leftovers import Described
-from diskreplay.maintenance.losses import Holding, lost_episodes
+from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting
+from diskreplay.maintenance import broken_tags, rebuilding, spare_copies, survey
+from diskreplay.maintenance.salvaging import Salvage, Workbench
 from diskreplay.maintenance.survey import Damage
-from diskreplay.maintenance.verification import verify
-from diskreplay.read.rows import RowReader, uncached_reader
-from diskreplay.segment.schema import stored_schema
-from diskreplay.storage import index_file, log, names
+from diskreplay.maintenance.verification import find_damage
+from diskreplay.storage import features, index_file, log, names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import Committer
-from diskreplay.storage.index import Index, Page, TableState
+from diskreplay.storage.commit import BelowHorizon, Committer, Outdated, refuse_below_horizon
+from diskreplay.storage.index import Index, TableState
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log
-from diskreplay.write import compaction
+
+_INDEX_FOLDERS = (names.INDEX, names.PAGES)
+# Each further attempt checks only the segments that writers have added since the last.
+_ATTEMPTS = 100
 
 
 def repair(
-    path: Location, *, apply: bool = False, storage_options: StorageOptions = None
+    path: Location,
+    *,
+    apply: bool = False,
+    guess: bool = False,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
-    """Plan, and with `apply` make, the changes after which the store is sound. Stop writers first.
+    """Plan, and with `apply` make, the changes after which the store is sound. Writers may go on.
 
-    A lost index is rebuilt from the segments; steps that were dropped, but not yet collected, may
-    then come back. Damaged files are moved to `damaged/` in the store, after the episodes in them
-    that are whole have been copied out.
+    A damaged index is put back from its second copy. Damaged files are moved to `damaged/` in the
+    store, after the episodes in them that are whole have been copied out.
 
-    Returns `needed`, `applied`, `rebuilds_index`, the `steps` that each table has afterwards, and
-    `damage` as in `verify`. The tags in it are removed.
+    If an index is lost together with its copy, it is rebuilt from the last sound one and the
+    segments. Where those cannot tell what was deleted or restored, `apply` needs `guess`.
+
+    Returns `needed`, `applied`, `rebuilds_index`, sentences on what is `unknown`, the `steps` that
+    each table has afterwards, and `damage` as in `verify`. The tags in it are moved, with their
+    whole episodes, to a store of their own: `kept_tags` is its path once that is done.
     """
     backend = backend_for(path, storage_options)
-    with reporting(f"Repairing {backend.location} failed", "Nothing is lost. Try again."):
+    with (
+        reporting(f"Repairing {backend.location} failed", "Nothing is lost. Try again."),
+        contextlib.ExitStack() as readers,
+    ):
         newest_seen = max(log.versions(backend), default=0)
-        damage = verify(path, storage_options=storage_options)["damage"]
-        if not damage:
-            return {
-                "needed": False,
-                "applied": False,
-                "rebuilds_index": False,
-                "steps": {},
-                "damage": [],
-            }
+        if not (found := find_damage(backend)[1]):
+            nothing = dict.fromkeys(("needed", "applied", "rebuilds_index"), False)
+            return nothing | {"unknown": [], "steps": {}, "damage": [], "kept_tags": None}
         if apply:
             _renew_listings(backend)
-        with contextlib.ExitStack() as readers:
-            plan = _Plan(backend, readers, [Damage(**each) for each in damage])
-            if plan.rebuilds:
-                _refuse_if_newer_index(backend, newest_seen)
-            if apply:
-                plan.apply()
+        copies, replaced = dict[str, bytes](), list[Damage]()
+        if any(each.file.startswith(_INDEX_FOLDERS) for each in found):
+            copies, replaced = spare_copies.find(backend)
+        preview = spare_copies.previewing(backend, copies)
+        plan = _Plan(Workbench(preview, readers), find_damage(preview)[1] if copies else found)
+        if plan.rebuilds:
+            _refuse_if_newer_index(backend, newest_seen)
+        if apply and plan.unknown and not guess:
+            raise UsageError(
+                f"The index of {backend.location} cannot be rebuilt for certain, so nothing was "
+                f"changed. {' '.join(plan.unknown)} Put back index/ from a backup; or accept that "
+                "with repair(..., apply=True, guess=True) or `diskreplay repair --apply --guess`."
+            )
+        if apply:
+            _put_back(backend, copies, plan.index)
+            plan.apply()
     return {
         "needed": True,
         "applied": apply,
-        "rebuilds_index": plan.rebuilds,
-        "steps": {table: plan.steps(table) for table in plan.holdings},
-        "damage": [each._asdict() for each in plan.damage.values()],
+        "rebuilds_index": plan.rebuilds or bool(copies),
+        "unknown": plan.unknown,
+        "steps": {table: plan.salvage.steps(table) for table in plan.salvage.holdings},
+        "damage": [each._asdict() for each in (*replaced, *plan.damage.values())],
+        "kept_tags": plan.kept_tags,
     }
 
 
@@ -83,137 +98,139 @@ def _refuse_if_newer_index(backend: Backend, newest_seen: int) -> None:
                 continue
             raise StorageError(
                 f"{backend.location} has a version {version} that the check did not see, so "
-                "nothing was changed. Either a writer is running, or this host's listing of the "
-                "folder was out of date. Stop the writers, and run `diskreplay verify` again."
+                "nothing was changed. Either a writer has just committed, or this host's listing "
+                "of the folder was out of date. Run `diskreplay verify` again."
             )
+
+
+def _put_back(backend: Backend, copies: Mapping[str, bytes], newest: Index) -> None:
+    """The newest index comes last: writers wait for it, and then collect by the others."""
+    features.require_for_writing(backend.location, newest.write_features)
+    for name in sorted(copies, key=lambda name: (name.startswith(names.INDEX), name)):
+        _set_aside(backend, name, newest)
+        backend.create(name, [copies[name]])
+
+
+def _set_aside(backend: Backend, name: str, newest: Index) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        backend.move(name, f"{names.DAMAGED}/{newest.version}/{name}")
+
+
+def _with_ids_of(now: TableState, state: TableState) -> TableState:
+    return replace(
+        state,
+        next_step_id=now.next_step_id,
+        next_episode_id=now.next_episode_id,
+        reservations=now.reservations,
+    )
 
 
 class _Plan:
-    def __init__(
-        self, backend: Backend, readers: contextlib.ExitStack, found: list[Damage]
-    ) -> None:
-        self._backend = backend
-        self.damage = {each.file: each for each in found}
+    """What is left to do once the second copies are put back. `found` is the damage then."""
+
+    def __init__(self, bench: Workbench, found: list[Damage]) -> None:
+        self._bench, self._backend = bench, bench.backend
+        self.unknown: list[str] = []
+        self.kept_tags: str | None = None
+        self._kept_tags: object = None
         index = self._sound_index(found)
         self.rebuilds = index is None
-        described: dict[str, list[Described]] = {}
-        if index is not None:  # These are checked again, and may only have read wrongly once.
-            again = (names.SEGMENTS, names.LABELS, names.PRIORITIES)
-            self.damage = {each.file: each for each in found if not each.file.startswith(again)}
-        else:
-            index, described, unreadable = rebuilding.outline(backend)
-            self.damage |= {each.file: each for each in unreadable}
-        self._index, check = index, survey.full_check(backend)
-        self._readers: dict[str, RowReader] = {}
-        self.holdings: dict[str, list[Holding]] = {}
-        self._lost: dict[str, Array] = {}
-        for table, state in index.tables.items():
-            if state.schema is None:
-                continue
-            schema = stored_schema(backend.location, index, table)
-            reader = self._readers[table] = readers.enter_context(uncached_reader(backend, schema))
-            if self.rebuilds:
-                checked = [check(reader, each.entry) for each in described.get(table, [])]
-                holdings = rebuilding.holdings_from(
-                    described.get(table, []), checked, state.deleted
-                )
-            else:
-                holdings = survey.holdings_of(reader, state, check)
-                checked = [each.checked for each in holdings]
-            self.holdings[table] = holdings
-            lost = lost_episodes(holdings, state.deleted)
-            for file, problem in (pair for each in checked for pair in each.problems.items()):
-                ids = lost.get(file, NO_INDEXES)
-                self.damage[file] = Damage(file, problem, table, ids.tolist())
-                # An item that loses a part goes from the table that has them all, too.
-                for name in {table, table.partition("/")[0] if state.holds_items else table}:
-                    self._lost[name] = np.union1d(self._lost.get(name, NO_INDEXES), ids)
-        self.damage |= {each.file: each for each in survey.damage_to_labels(backend, index)}
-        problems = {file: each.problem for file, each in self.damage.items()}
-        for each in survey.damage_to_tags(backend, index, problems, check):
-            self.damage[each.file] = self.damage.get(each.file, each)._replace(tags=each.tags)
-        self.damage |= {each.file: each for each in survey.damage_to_priorities(backend)}
+        if index is None:
+            rebuilt = rebuilding.rebuild(bench, [each.file for each in found])
+            self.unknown, self._other_damage = rebuilt.unknown, [*found, *rebuilt.damage]
+            self._survey(rebuilt.salvage)
+        else:  # All else is checked again, and may only have read wrongly once.
+            self._other_damage = [each for each in found if each.file == names.FLOOR]
+            self._survey(Salvage(bench, index, bench.holdings(index)))
+        self._is_needed = bool(found)
 
-    def steps(self, table: str) -> int:
-        """The steps that the table will have."""
-        steps = sum(int(self._kept(table, each)["length"].sum()) for each in self.holdings[table])
-        return min(steps, self._index.table(table).capacity or steps)
+    @property
+    def index(self) -> Index:
+        """The version that is repaired."""
+        return self.salvage.index
 
     def apply(self) -> None:
         """Commit first, so that an interruption leaves no listed file out of its place."""
-        backend, index = self._backend, self._index
-        store_log = Log(backend, index)
+        if not self._is_needed:
+            return
+        backend, store_log = self._backend, Log(self._backend, self.index)
         if not names.numbers_in(backend.list(names.FLOOR)):
             # Any floor from the lost one up to the newest version is safe.
-            backend.write(names.numbered(names.FLOOR, index.version - 1), [])
-        tables = {table: self._repaired(store_log, table) for table in self.holdings}
-        broken = {tag for each in self.damage.values() for tag in each.tags}
-
-        def change(newest: Index) -> Index:
-            if newest.id != index.id:
-                raise StorageError(
-                    f"{backend.location} changed during the repair, so it was not applied. Stop "
-                    "its writers, and try again."
-                )
-            tags = {name: tag for name, tag in index.tags.items() if name not in broken}
-            repaired = replace(index, tables={**index.tables, **tables}, tags=tags)
-            return repaired.with_reload_mark()
-
-        # A damaged segment's other files are dropped, and may hold all that is left of episodes.
-        for checked in (each.checked for own in self.holdings.values() for each in own):
-            for name, *_ in checked.entry.files if checked.problems else ():
-                if name not in checked.problems:
-                    with contextlib.suppress(FileNotFoundError, FileExistsError):
-                        backend.copy(name, f"{names.DAMAGED}/{index.version}/{name}")
+            backend.write(names.numbered(names.FLOOR, self.index.version - 1), [])
         if not self.rebuilds:
-            Committer(store_log).commit(change)
-        elif not store_log.publish(change(index)):
+            self._commit_beside_writers(store_log)
+        elif not store_log.publish(self._repaired(self._prepare(), self.index)):
             raise StorageError(f"Another repair of {backend.location} was quicker.")
-        for file in self.damage.keys() - set(names.FOLDERS) - store_log.index.files():
-            with contextlib.suppress(FileNotFoundError):
-                backend.move(file, f"{names.DAMAGED}/{index.version}/{file}")
+        needed = store_log.index.files()
+        for tag in store_log.index.tags.values():
+            with contextlib.suppress(CorruptionError):  # It has been removed since.
+                needed |= log.load_tagged(backend, tag, store_log.index).files()
+                needed.add(names.index_file(tag.version))
+        for file in self.damage.keys() - set(names.FOLDERS) - needed:
+            _set_aside(backend, file, self.index)
+
+    def _survey(self, salvage: Salvage) -> None:
+        self.salvage, backend = salvage, self._backend
+        self.damage = {each.file: each for each in self._other_damage} | salvage.damage
+        problems = {file: each.problem for file, each in salvage.damage.items()}
+        for each in survey.damage_to_tags(backend, self.index, problems, self._bench.check):
+            self.damage[each.file] = self.damage.get(each.file, each)._replace(tags=each.tags)
+        self.damage |= {each.file: each for each in survey.damage_to_priorities(backend)}
+        self._broken_tags = {tag for each in self.damage.values() for tag in each.tags}
+
+    def _commit_beside_writers(self, store_log: Log) -> None:
+        committer, bench = Committer(store_log), self._bench
+        for _ in range(_ATTEMPTS):
+            tables = self._prepare()
+            with contextlib.suppress(Outdated, BelowHorizon):
+                committer.commit(partial(self._repaired, tables))
+                return
+            self._survey(Salvage(bench, store_log.index, bench.holdings(store_log.index)))
+        raise StorageError(
+            f"Writers changed the damaged tables of {self._backend.location} at each of "
+            f"{_ATTEMPTS} attempts, so the repair was not applied. Pause them, and try again."
+        )
+
+    def _prepare(self) -> dict[str, TableState]:
+        """Write all files that the repaired version needs, and return its changed tables."""
+        backend, salvage = self._backend, self.salvage
+        folder = f"{names.DAMAGED}/{self.index.version}"
+        # A damaged segment's other files are dropped, and may hold all that is left of episodes.
+        for checked in (each.checked for own in salvage.holdings.values() for each in own):
+            if checked.problems:
+                sound = {file.name for file in checked.entry.files} - checked.problems.keys()
+                broken_tags.link(backend, sound, folder)
+        tags = {name: self.index.tags[name] for name in self._broken_tags}
+        if tags and tags != self._kept_tags:
+            folder = f"{folder}/tags-{names.unique()}"
+            broken_tags.keep(self._bench, self.index, tags, folder)
+            self._kept_tags, self.kept_tags = tags, backend.under(folder).location
+        return salvage.tables(
+            backend, salvage.holdings if self.rebuilds else salvage.damaged_tables()
+        )
+
+    def _repaired(self, tables: Mapping[str, TableState], newest: Index) -> Index:
+        """Raises unless what was surveyed still holds for `newest`."""
+        seen = self.index
+        if newest.tags != seen.tags:
+            raise Outdated
+        for name, repaired in tables.items():
+            now = newest.table(name)
+            if _with_ids_of(now, seen.table(name)) != now:
+                raise Outdated
+            newest = newest.with_table(name, _with_ids_of(now, repaired))
+        if not self.rebuilds:
+            written = {entry.file.name for state in tables.values() for entry in state.segments}
+            refuse_below_horizon(newest, written - seen.files())
+        return newest.without_tags(self._broken_tags).with_reload_mark()
 
     def _sound_index(self, found: list[Damage]) -> Index | None:
-        if any(
-            each.file.startswith((names.INDEX, names.PAGES)) and not each.tags for each in found
-        ):
+        if any(each.file.startswith(_INDEX_FOLDERS) and not each.tags for each in found):
             return None
-        if names.FLOOR not in self.damage:
-            return log.load_newest(self._backend)
-        version = max(
-            log.versions(self._backend) + names.numbers_in(self._backend.list(names.HEAD))
-        )
+        backend = self._backend
+        if all(each.file != names.FLOOR for each in found):
+            return log.load_newest(backend)
         try:
-            data = index_file.read(self._backend, names.index_file(version))
-            return index_file.decode(self._backend, version, data)
+            return index_file.load(backend, max([log.read_head(backend), *log.versions(backend)]))
         except (FileNotFoundError, CorruptionError):
             return None
-
-    def _kept(self, table: str, holding: Holding) -> Array:
-        lost = self._lost.get(table, NO_INDEXES)
-        return holding.records[~np.isin(holding.records["episode_id"], lost)]
-
-    def _repaired(self, store_log: Log, table: str) -> TableState:
-        state, entries, live = self._index.table(table), [], 0
-        state = replace(state, labels=tuple(f for f in state.labels if f.name not in self.damage))
-        for holding in self.holdings[table]:
-            kept = self._kept(table, holding)
-            if (
-                holding.is_listed_as_is
-                and not holding.checked.problems
-                and len(kept) == len(holding.records)
-            ):
-                entries.append(holding.checked.entry)
-                live += holding.live
-            else:
-                written = compaction.rewrite(
-                    self._readers[table], store_log, self._index, table, kept
-                )
-                entries += written
-                live += sum(entry.cost for entry in written)
-        if not state.holds_items:
-            # So that a writer which still has one of these episodes open cannot add to it.
-            state = replace(
-                state, deleted=state.deleted.with_ids(self._lost.get(table, NO_INDEXES))
-            )
-        return state.with_pages([Page(tuple(entries))], replace(state, live=0).live_after(live))

@@ -40,33 +40,38 @@ def verify(
         _extras.require_zarr_3()
     backend = backend_for(path, storage_options)
     with reporting(f"Verifying {backend.location} failed", "Try again."):
-        try:
-            index = load_newest(backend)
-        except CorruptionError as error:
-            return _report(None, [Damage(error.file, error.problem)])
-        check = _size_check(backend) if quick else survey.full_check(backend, deep=deep)
-        found = {
-            each.file: each
-            for table, state in index.tables.items()
-            if state.schema is not None
-            for each in _damage_to_table(backend, index, table, check, quick=quick)
-        }
-        found |= {each.file: each for each in survey.damage_to_labels(backend, index)}
-        problems = {file: each.problem for file, each in found.items()}
-        tagged = survey.damage_to_tags(backend, index, problems, check)
-        # What was dropped meanwhile may have been collected, which is no damage.
-        try:
-            newest = load_newest(backend, index)
-        except CorruptionError as error:
-            return _report(None, [Damage(error.file, error.problem)])
-        gone = index.files() - newest.files()
-        found = {file: each for file, each in found.items() if file not in gone}
-        for each in tagged:
-            if tags := [tag for tag in each.tags if newest.tags.get(tag) == index.tags[tag]]:
-                found[each.file] = found.get(each.file, each)._replace(tags=tags)
-        return _report(
-            index, [*found.values(), *([] if quick else survey.damage_to_priorities(backend))]
-        )
+        return _report(*find_damage(backend, quick=quick, deep=deep))
+
+
+def find_damage(
+    backend: Backend, *, quick: bool = False, deep: bool = False
+) -> tuple[Index | None, list[Damage]]:
+    """The version that was checked, if its index is sound; and the damaged files."""
+    try:
+        index = load_newest(backend)
+    except CorruptionError as error:
+        return None, [Damage(error.file, error.problem)]
+    check = _size_check(backend) if quick else survey.full_check(backend, deep=deep)
+    found = {
+        each.file: each
+        for table, state in index.tables.items()
+        if state.schema is not None
+        for each in _damage_to_table(backend, index, table, check, quick=quick)
+    }
+    found |= {each.file: each for each in survey.damage_to_labels(backend, index)}
+    problems = {file: each.problem for file, each in found.items()}
+    tagged = survey.damage_to_tags(backend, index, problems, check)
+    # What was dropped meanwhile may have been collected, which is no damage.
+    try:
+        newest = load_newest(backend, index)
+    except CorruptionError as error:
+        return None, [Damage(error.file, error.problem)]
+    gone = index.files() - newest.files()
+    found = {file: each for file, each in found.items() if file not in gone}
+    for each in tagged:
+        if tags := [tag for tag in each.tags if newest.tags.get(tag) == index.tags[tag]]:
+            found[each.file] = found.get(each.file, each)._replace(tags=tags)
+    return index, [*found.values(), *([] if quick else survey.damage_to_priorities(backend))]
 
 
 def _report(index: Index | None, damage: list[Damage]) -> dict[str, Any]:

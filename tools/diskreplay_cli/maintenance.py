@@ -23,13 +23,16 @@ def show_repaired(plan: Facts) -> None:
         say("The store is sound, so there is nothing to repair.")
         return
     _show_damage(plan["damage"])
-    say("Done:" if plan["applied"] else "The plan, which --apply carries out:", "bold")
+    flags = "--apply --guess" if plan["unknown"] else "--apply"
+    say("Done:" if plan["applied"] else f"The plan, which {flags} carries out:", "bold")
     if plan["rebuilds_index"]:
-        say("- Rebuild the index from the segments. Steps that were deleted or evicted last, or")
-        say("  whose commit had not landed, may come back.")
+        say("- Rebuild the index.")
+    for sentence in plan["unknown"]:
+        say(f"  {sentence}")
     say("- Copy out the whole episodes, and move the damaged files to damaged/ in the store.")
     for tag in sorted({tag for each in plan["damage"] for tag in each["tags"]}):
-        say(f"- Remove the tag {tag!r}.")
+        place = plan["kept_tags"] or "a store under damaged/"
+        say(f"- Remove the tag {tag!r}, and keep what is sound of it in {place}.")
     for name, steps in plan["steps"].items():
         say(f"- Leave table {name!r} with {counted(steps, 'step')}.")
 

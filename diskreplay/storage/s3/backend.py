@@ -61,7 +61,7 @@ class S3Backend:
             entry["Key"].removeprefix(self._prefix): FileInfo(
                 entry["Size"], max(_server_time(page) - entry["LastModified"].timestamp(), 0)
             )
-            for page in self._pages(Prefix=self._key(f"{folder}/"))
+            for page in self._pages(Prefix=self._key(f"{folder}/" if folder else ""))
             for entry in page.get("Contents", ())
             if not entry["Key"].endswith("/")
         }

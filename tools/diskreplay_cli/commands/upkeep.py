@@ -35,15 +35,16 @@ def verify(store: str, quick: bool, deep: bool, as_json: bool) -> None:
 
 @group.command()
 @store_argument
-@click.option("--apply", is_flag=True, help="Carry out the plan. Stop all writers first.")
+@click.option("--apply", is_flag=True, help="Carry out the plan.")
+@click.option("--guess", is_flag=True, help="Even if what was deleted or undone may come back.")
 @dry_run_option
 @json_option
-def repair(store: str, apply: bool, dry_run: bool, as_json: bool) -> None:
+def repair(store: str, apply: bool, guess: bool, dry_run: bool, as_json: bool) -> None:
     """Plan how to rebuild a lost index, and to set damaged files aside."""
     import diskreplay as dr
     from diskreplay_cli import maintenance, output
 
-    plan = dr.repair(store, apply=apply and not dry_run)
+    plan = dr.repair(store, apply=apply and not dry_run, guess=guess)
     output.report(plan, maintenance.show_repaired, as_json=as_json)
     sys.exit(FINDING if plan["needed"] and not plan["applied"] else 0)
 
