@@ -69,8 +69,9 @@ class ColumnStats(NamedTuple):
         is_coarse = np.abs(self.mean) * _FLOAT32_EPSILON > _TOLERATED_ERROR * scale
         is_wide = ~self._ends_are_float32() | (np.abs(self.mean) * _FLOAT32_EPSILON > 1)
         dtype = np.float64 if array.dtype == np.float64 or (is_coarse & is_wide).any() else "f4"
-        restored: Array = array.astype(dtype, copy=False) * scale.astype(dtype)
-        return restored + self.mean.astype(dtype)
+        scaled = array.astype(dtype, copy=False) * scale.astype(dtype)
+        restored: Array = scaled + self.mean.astype(dtype)
+        return restored
 
     def _scale(self) -> Array:
         """`std`, or 1 for an element that only rounding errors move, such as a parked joint."""

@@ -1,25 +1,36 @@
 """A sampler's state for drawing by priority."""
 
 import base64
+import contextlib
 from typing import Any
 
 import numpy as np
 
 from diskreplay._arrays import Array, grown, least
+from diskreplay._blocks import spread_in_blocks
 from diskreplay._options import listed
-from diskreplay.errors import EmptyError, UnknownError, UsageError
+from diskreplay.errors import (
+    CorruptionError,
+    EmptyError,
+    StorageError,
+    UnknownError,
+    UsageError,
+    reading_index,
+)
 from diskreplay.read.drawable import Drawable, IntervalChange
 from diskreplay.read.idmap import IdMap
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
-from diskreplay.sampling import delta, snapshot
+from diskreplay.sampling import snapshot
+from diskreplay.sampling.absent import AbsentPriorities
 from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.draws import Drawn, Draws
 from diskreplay.sampling.journal import Added, Journal, Updated
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.sampling.runs import Runs
+from diskreplay.sampling.runs import NO_RUNS, Runs
 from diskreplay.sampling.selectors import Prioritized
 from diskreplay.sampling.snapshot import Snapshot
+from diskreplay.sampling.stored_ids import StoredIds
 from diskreplay.sampling.tree import SumTree
 
 _BLOCK = 1 << 17
@@ -33,7 +44,8 @@ class PrioritizedDraws(Draws):
     """Priorities as they were given, and a tree of the masses of the drawable steps.
 
     A step's *mass* is `(priority + eps) ** alpha`. Both arrays go by the steps' positions. When
-    those change, priorities move over by id.
+    those change, priorities move over by id. Saved priorities outlast their steps' absence: a
+    handle may be behind, and a restore can bring steps back.
 
     One statement assigns priorities and then their entry in the `journal`. So no interrupt
     separates the two, and the saver never sees an entry that has not been applied.
@@ -45,10 +57,12 @@ class PrioritizedDraws(Draws):
         self._ids = IdMap()
         self._values: Array = np.zeros(0)
         self._count = 0
+        self._absent = AbsentPriorities()
+        self._stored_ids = StoredIds(table.source.log.backend, table.name)
         self.highest = 1.0
         self.journal = Journal()
-        # Whether other runs save in the same files, and whether `_ids` came from a snapshot.
-        self._is_shared = self._is_loaded = False
+        # Whether `_ids` came from a snapshot, and not from the table.
+        self._is_loaded = False
         self._is_drawable: Array = np.zeros(0, bool)
         self._tree = SumTree()
         with np.errstate(all="ignore"):
@@ -60,9 +74,9 @@ class PrioritizedDraws(Draws):
         """How many steps have a priority."""
         return self._count
 
-    def start_journal(self, *, shared: bool) -> None:
+    def start_journal(self) -> None:
         """Record the changes from now on."""
-        self.journal, self._is_shared = Journal(is_recording=True), shared
+        self.journal = Journal(is_recording=True)
 
     def follow(self, drawable: Drawable, change: IntervalChange) -> None:
         steps = drawable.steps
@@ -72,11 +86,12 @@ class PrioritizedDraws(Draws):
             self._renumber(steps, start)
         if (count := steps.position_count) > self._count:
             self._values = grown(self._values, count)
-            if steps.schema.priorities is None:
+            first_ids, lengths = steps.id_runs_from(self._count)
+            if steps.schema.priorities is None and not self._absent.may_have(first_ids):
                 self._values[self._count : count] = self.highest
             else:
                 self._fill(steps, self._values, self._count, IdMap())
-            entry = Added(*steps.id_runs_from(self._count), self._first_priority(steps))
+            entry = Added(first_ids, lengths, self._first_priority(steps))
             key = self.journal.next_key(len(entry.lengths), count)
             self._count, self.journal.entries[key] = count, entry
         self._is_drawable = grown(self._is_drawable, self._count)
@@ -140,8 +155,15 @@ class PrioritizedDraws(Draws):
         return self._values.take(positions)
 
     def snapshot(self) -> Snapshot:
-        """All priorities. Its values are not a copy. The saver calls this without any lock."""
-        ids, values, count = self._ids, self._values, self._count
+        """The priorities of the table's steps. Its values are not a copy."""
+        return self._snapshot_of(self._ids, self._values, self._count)
+
+    def complete_delta(self) -> Delta:
+        """A copy of all priorities, with those of absent steps. The saver calls this, unlocked."""
+        ids, values, count, absent = self._ids, self._values, self._count, self._absent
+        return absent.under(self._snapshot_of(ids, values[:count].copy(), count))
+
+    def _snapshot_of(self, ids: IdMap, values: Array, count: int) -> Snapshot:
         first_ids, lengths, numbers = ids.runs
         order = np.flatnonzero(numbers < count)
         order = order[numbers[order].argsort()]
@@ -150,17 +172,18 @@ class PrioritizedDraws(Draws):
         return Snapshot(store_id, first_ids[order], lengths[order], values, self.highest)
 
     def load(self, saved: Snapshot) -> None:
-        """Replace all priorities."""
+        """Replace the priorities of the table's steps. Absent ones keep theirs if it has none."""
         self.checked_highest(np.array([saved.highest]), "Saved priorities")
         ids = IdMap()
         if len(saved.lengths):
             ids.add(saved.first_ids, saved.lengths, 0)
         journal, count = self.journal, len(saved.values)
-        key, entry = journal.next_key(count, count), delta.from_snapshot(saved)
+        absent = self._as_absent(self._absent.runs.without(self._known_runs()))
+        key, entry = journal.next_key(count, count), absent.under(saved)
         (
             self._ids, self._values, self._count, self.highest, self.drawable, self._is_loaded,
-            journal.entries[key], journal.due,
-        ) = ids, saved.values, count, saved.highest, None, True, entry, key  # fmt: skip
+            self._absent, journal.entries[key], journal.due,
+        ) = ids, saved.values, count, saved.highest, None, True, absent, entry, key  # fmt: skip
 
     def state(self, randomness: Randomness) -> Any:
         return base64.b64encode(b"".join(snapshot.encode(self.snapshot()))).decode()
@@ -191,18 +214,45 @@ class PrioritizedDraws(Draws):
         values = np.empty(count)  # The saver may be reading the old array.
         values[:start] = self._values[:start]
         self._fill(steps, values, start, self._ids)
-        known, new = Runs.of(*self.snapshot()[1:3]), Runs.of(*steps.id_map.runs[:2])
-        dropped, added = known.without(new), new.without(known)
-        if self._is_shared and self._is_loaded:
-            # Ids that this handle has never seen may be steps that another has yet to commit.
-            is_older = dropped.stops <= (new.starts[0] if count else 0)
-            dropped = Runs(*(column[is_older] for column in dropped))
+        known, present = self._known_runs(), Runs.of(*steps.id_map.runs[:2])
+        missing, added = known.without(present), present.without(known)
+        dropped, absent = missing, self._absent
+        # Only a new catalog, or steps that have left, can change what is absent.
+        if self.journal.is_recording and (not start or len(missing.starts)):
+            missing = missing.union(absent.runs.without(present))
+            dropped = self._gone_for_good(missing, NO_RUNS if self._is_loaded else known, present)
+            absent = self._as_absent(missing.without(dropped))
         entry = Delta(dropped, Runs.of(added.starts, added.lengths, self._first_priority(steps)))
         journal = self.journal
         key = journal.next_key(len(dropped.starts) + len(added.starts), count)
-        self._ids, self._values, self._count, self._is_loaded, journal.entries[key] = (
-            steps.id_map, values, count, False, entry,
-        )  # fmt: skip
+        (
+            self._ids, self._values, self._count, self._absent, self._is_loaded,
+            journal.entries[key],
+        ) = steps.id_map, values, count, absent, False, entry  # fmt: skip
+
+    def _known_runs(self) -> Runs:
+        known = self.snapshot()
+        return Runs.of(known.first_ids, known.lengths)
+
+    def _gone_for_good(self, missing: Runs, seen: Runs, present: Runs) -> Runs:
+        """Those of the `missing` steps that neither a refresh nor a restore can bring back."""
+        # Steps that this sampler has never seen may be in a writer's buffer, unless they are older.
+        is_older = missing.stops <= (present.starts[0] if len(present.starts) else 0)
+        unseen = Runs(*(column[~is_older] for column in missing)).without(seen)
+        if len((gone := missing.without(unseen)).starts):
+            # A tag can go, or be damaged, while it is read. Then all stay until the next time.
+            log, unreadable = self._table.source.log, (StorageError, CorruptionError)
+            with contextlib.suppress(*unreadable), reading_index(log.backend.location):
+                return gone.without(self._stored_ids.beyond(log.index, self._table.version))
+        return NO_RUNS
+
+    def _as_absent(self, runs: Runs) -> AbsentPriorities:
+        """The priorities that these steps have now."""
+        values, done = np.empty(int(runs.lengths.sum())), 0
+        for ids in spread_in_blocks(runs.starts, runs.lengths, 1, _BLOCK):
+            self._look_up(ids, self._ids, values[done : done + len(ids)])
+            done += len(ids)
+        return AbsentPriorities(runs, values)
 
     def _keeps_positions(self, steps: LiveSteps, start: int) -> bool:
         if steps.position_count < self._count:
@@ -220,10 +270,8 @@ class PrioritizedDraws(Draws):
         for first in range(start, steps.position_count, _BLOCK):
             block = values[first : min(first + _BLOCK, steps.position_count)]
             slice_rows, timesteps = steps.at_positions(np.arange(first, first + len(block)))
-            before = known.find(steps.step_ids(slice_rows, timesteps))
-            is_known = (before >= 0) & (before < self._count)
             block[:] = self.highest
-            block[is_known] = self._values[before[is_known]]
+            is_known = self._look_up(steps.step_ids(slice_rows, timesteps), known, block)
             is_unread = np.isnan(block)  # Saved as the value in the step's own column.
             block[is_unread] = self.highest
             if (path := steps.schema.priorities) is not None:
@@ -233,6 +281,14 @@ class PrioritizedDraws(Draws):
                 block[new] = steps.gather([path], addresses)[0].reshape(-1)
                 given = self.checked_highest(block, "The 'priorities' column")
                 self.highest = max(self.highest, given)
+
+    def _look_up(self, ids: Array, known: IdMap, found: Array) -> Array:
+        """Put into `found` the priorities that these steps have had, and return which had one."""
+        was_absent, positions = self._absent.look_up(ids, found), known.find(ids)
+        is_known = (positions >= 0) & (positions < self._count)
+        found[is_known] = self._values[positions[is_known]]
+        has_priority: Array = is_known | was_absent
+        return has_priority
 
     def _are_live(self, steps: LiveSteps, ids: Array, positions: Array) -> Array:
         unknown = self._table.never_issued(

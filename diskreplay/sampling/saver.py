@@ -86,7 +86,7 @@ class Saver:
                     "path."
                 )
             priorities.load(saved)
-        priorities.start_journal(shared=self._is_shared)
+        priorities.start_journal()
         self._priorities = priorities
         if saved is not None:  # Runs that are always killed must not pile files up.
             self._needs_tidying = True
@@ -270,8 +270,7 @@ class Saver:
 
 def _complete_delta(priorities: PrioritizedDraws, saved: dict[int, Entry]) -> Delta:
     """All priorities from memory, to replace files that are lost or damaged."""
-    snapshot = priorities.snapshot()
-    whole = delta.from_snapshot(snapshot._replace(values=snapshot.values.copy()))
+    whole = priorities.complete_delta()
     # The copy may hold a part of an update that came meanwhile, so add the whole of those.
     entries = priorities.journal.entries.copy()
     later = {key: entry for key, entry in entries.items() if key not in saved}
