@@ -227,3 +227,10 @@ def test_a_nan_is_found_beside_a_camera(store, path, key):
         f"The final obs/{key} of episodes has infinite values.",
     ]
     assert [found["columns"][f"obs/{each}"]["steps"] for each in ("camera", key)] == [20, 100]
+
+
+def test_episodes_that_differ_only_in_text_are_no_duplicates(store, path):
+    for answer in ("yes", "no", "yes"):
+        store.add_episode({"answer": [answer], "rewards": [1]})
+    store.flush()
+    assert "1 duplicate episode, such as 2." in cli.facts("report", path)["warnings"]

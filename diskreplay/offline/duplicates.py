@@ -14,7 +14,7 @@ _BYTES_PER_VALUE = 32 << 10
 
 
 def repeated_episodes(store: Store, episodes: dict[str, Array]) -> list[int]:
-    """The ids of episodes whose values hash as those of an earlier one. Text is not compared."""
+    """The ids of episodes whose values hash as those of an earlier one. Infos are not compared."""
     keys = np.stack([episodes["length"], np.nan_to_num(episodes["return"])], axis=1)
     _, group, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     ids = np.sort(episodes["id"][counts[group.reshape(-1)] > 1])
@@ -22,12 +22,12 @@ def repeated_episodes(store: Store, episodes: dict[str, Array]) -> list[int]:
 
 
 def _repeats(steps: LiveSteps, ids: Array) -> list[int]:
-    """Images and bytes are read only for the episodes that are alike in all other numbers."""
+    """Images, text and bytes are read only for the episodes that are alike in all other numbers."""
     layouts = {p: c.layout for p, c in steps.schema.columns.items() if not c.layout.is_variable}
     images = [path for path, layout in layouts.items() if is_image(layout.dtype, layout.shape)]
-    binary = [path for path, column in steps.schema.columns.items() if column.encoding == "bytes"]
+    variable = [p for p, c in steps.schema.columns.items() if c.encoding in ("text", "bytes")]
     hashes = np.zeros(len(ids), np.uint64)
-    for paths in ([path for path in layouts if path not in images], images + binary):
+    for paths in ([path for path in layouts if path not in images], images + variable):
         if len(ids):
             hashes += _episode_hashes(steps, ids, paths)
             _, group, counts = np.unique(hashes, return_inverse=True, return_counts=True)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import diskreplay as dr
 from bench import footage
-from diskreplay.formats import import_dataset
+from diskreplay.formats import export_dataset, import_dataset
 from tests.cameras import common
 from tests.cameras.common import cameras, each_codec, episode, frames, numbers_of, recorded, step
 from tests.format1 import stock_reader
@@ -47,6 +47,16 @@ def test_video_keeps_its_brightness_over_generations(tmp_path):
             store.flush()
             found = store.episode(0)["obs"]
         assert np.abs((found - given.astype(int)).mean(axis=(0, 1, 2))).max() < 0.25
+
+
+def test_video_keeps_its_brightness_through_a_lerobot_export(path, tmp_path):
+    given = np.full((4, 16, 16, 3), (90, 120, 200), np.uint8)
+    with dr.open(path, "a", codecs={"obs": dr.Video()}) as store:
+        store.add_episode({"obs": {"images": {"top": given}}, "actions": np.zeros((4, 2))})
+    export_dataset(path, tmp_path / "out", format="lerobot")
+    import_dataset(tmp_path / "out", tmp_path / "back", codecs={"obs/images": None})
+    with dr.open(path) as store, dr.open(tmp_path / "back") as back:
+        np.testing.assert_equal(back.episode(0)["obs"], store.episode(0)["obs"])
 
 
 @pytest.mark.parametrize("codec", [dr.Jpeg(94), dr.Jpeg(100), dr.Video(0), dr.Video(51)], ids=repr)

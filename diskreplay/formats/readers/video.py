@@ -11,6 +11,7 @@ from diskreplay import _extras
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
+from diskreplay.segment.frames.h264 import has_our_colours, to_frame
 
 # In seconds. Further ahead than this, seeking is quicker than decoding.
 _NEAR = 2.0
@@ -86,4 +87,6 @@ class VideoFile:
         picture: Any = self._current
         if picture.is_corrupt or (picture.height, picture.width, 3) != self.shape:
             raise FormatError(f"The frame at {picture.time:.3f} s of {self.file} is damaged.")
+        if has_our_colours(picture):
+            return to_frame(picture, is_grey=False)
         return self._reformatter.reformat(picture, format="rgb24").to_ndarray()

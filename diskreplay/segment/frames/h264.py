@@ -20,6 +20,9 @@ _PARAMETERS = "keyint=infinite:scenecut=0:bframes=0:cabac=0:weightp=0:log=-1"
 # Up to here, smoothing the edges of blocks changes next to nothing, and slows decoding by a tenth.
 _HIGHEST_CRF_UNSMOOTHED = 23
 _COLOURS = {"colorspace": "smpte170m", "color_range": "tv"}
+# FFmpeg's numbers: for no matrix, for which it assumes BT.601, and for BT.601's two names.
+_BT601_MATRICES = (2, 5, 6)
+_FULL_RANGE = 2
 _GREYS = {"color_range": "pc"}
 
 
@@ -114,7 +117,15 @@ class _Converter:
         )
 
 
-def _to_frame(picture: Any, *, is_grey: bool) -> Array:
+def has_our_colours(picture: Any) -> bool:
+    """Whether `to_frame` converts this picture of any video to RGB rightly."""
+    is_even = not (picture.height % 2 or picture.width % 2)
+    is_bt601 = picture.colorspace in _BT601_MATRICES and picture.color_range != _FULL_RANGE
+    return picture.format.name == "yuv420p" and is_even and is_bt601
+
+
+def to_frame(picture: Any, *, is_grey: bool) -> Array:
+    """The pixels of a decoded picture."""
     planes = [
         np.frombuffer(plane, np.uint8).reshape(plane.height, plane.line_size)
         for plane in picture.planes
@@ -148,4 +159,4 @@ class _Decoder:
             if [self._picture.height, self._picture.width] != self._sides:
                 raise ValueError(f"a picture has {decoded[0].width}x{decoded[0].height} pixels")
         self._given = pictures
-        return _to_frame(self._picture, is_grey=self._is_grey)
+        return to_frame(self._picture, is_grey=self._is_grey)
