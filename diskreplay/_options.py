@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import re
+import reprlib
 import sys
 import warnings
 from collections.abc import Iterable, Sequence, Set
@@ -24,6 +25,8 @@ _MOST_NAMES = 100_000
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 3, 80, 80
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
@@ -68,7 +71,7 @@ def choice(name: str, value: T, allowed: Sequence[T]) -> T:
 def instance(name: str, value: object, kind: type | UnionType, expected: str) -> None:
     """Raise unless `value` is of that kind."""
     if not isinstance(value, kind):
-        raise WrongTypeError(f"{name} must be {expected}, got {value!r:.80}.")
+        raise WrongTypeError(f"{name} must be {expected}, got {brief(value)}.")
 
 
 def seed(value: object) -> int:
@@ -102,10 +105,10 @@ def name_list(name: str, value: object) -> list[str]:
     is_iterable = isinstance(value, Iterable) and not isinstance(value, str)
     names = list(itertools.islice(value, _MOST_NAMES + 1)) if is_iterable else None  # type: ignore[call-overload]
     if names is None or not all(isinstance(item, str) for item in names):
-        raise WrongTypeError(f"{name} must be a list of names, got {value!r:.80}.")
+        raise WrongTypeError(f"{name} must be a list of names, got {brief(value)}.")
     if len(names) > _MOST_NAMES:
         raise UsageError(
-            f"{name} can have at most {_MOST_NAMES:,} names, and {value!r:.80} has more."
+            f"{name} can have at most {_MOST_NAMES:,} names, and {brief(value)} has more."
         )
     return names
 
@@ -160,6 +163,11 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def brief(value: object) -> str:
+    """The start of a value's repr, for a message. A whole one can take minutes, or all memory."""
+    return _BRIEF.repr(value)[:80]
 
 
 def listed(names: Sequence[object], most: int = 20) -> str:

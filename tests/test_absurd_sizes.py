@@ -66,7 +66,7 @@ def test_endless_and_vast_values_are_refused_under_ulimit(path):
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     for value in (itertools.count(), Wrapping(), loop, dicts, zeros, [range(10**10)]):
         with pytest.raises(dr.SchemaError, match="'x'"):
-            store.add_episode({"x": value})
+            store.add({"x": value, "terminateds": [True]})
     texts = ["a" * 999] * 10**6
     for value in (loop, zeros, np.broadcast_to(0, 10**9), np.zeros((10**9, 0)), texts):
         with pytest.raises(dr.SchemaError, match="meta"):
@@ -75,7 +75,7 @@ def test_endless_and_vast_values_are_refused_under_ulimit(path):
     for value in (np.broadcast_to(0, 10**9), zeros):
         with pytest.raises(dr.SchemaError, match="'x' does not fit in memory"):
             store.add_episode({"x": value})
-    for names in (itertools.count(), itertools.repeat("x")):
+    for names in (itertools.count(), itertools.repeat("x"), zeros):
         with pytest.raises(dr.DiskReplayError, match="columns"):
             dr.Sampler(store, columns=names)
     """

@@ -1,5 +1,6 @@
 """Gymnasium spaces as JSON, and their values in the stored form."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,9 @@ def stored(space: Any, value: Any, count: int | None = None) -> Any:
     array = np.array(from_tensor(value))
     shape = space.shape if count is None else (count, *space.shape)
     cast = converted(array, _dtype_of(space))
-    if array.size != np.prod(shape) or not (cast.dtype.kind == "f" or np.array_equal(cast, array)):
+    if array.size != math.prod(shape) or not (
+        cast.dtype.kind == "f" or np.array_equal(cast, array)
+    ):
         raise SchemaError(f"{array!r:.80} is not a value of the space {space}.")
     if not has_axes_of(array, shape):
         raise SchemaError(
@@ -96,7 +99,7 @@ def converted(array: Any, dtype: np.dtype[Any]) -> Any:
 def has_axes_of(array: Any, shape: tuple[int, ...]) -> bool:
     """Whether it has that shape, but for axes of size 1 and for last axes that are flattened."""
     own, wanted = ([size for size in each if size != 1] for each in (array.shape, shape))
-    return bool(array.size == np.prod(shape)) and own[:-1] == wanted[: max(len(own) - 1, 0)]
+    return bool(array.size == math.prod(shape)) and own[:-1] == wanted[: max(len(own) - 1, 0)]
 
 
 def _dtype_of(space: Any) -> np.dtype[Any]:

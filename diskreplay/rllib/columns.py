@@ -152,6 +152,8 @@ def _as_array(name: str, value: Any) -> Any:
         return objects(value, len(value))
     try:
         array = as_array(value)
+    except MemoryError as error:
+        raise SchemaError(f"{name!r} does not fit in memory ({error}). Pass fewer rows.") from error
     except ValueError as error:
         raise SchemaError(f"{name!r} is ragged ({error}). Every step needs one shape.") from error
     if isinstance(value, list):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from diskreplay._arrays import Array, as_array, innermost, objects, require_memory
+from diskreplay._options import brief
 from diskreplay.errors import SchemaError
 from diskreplay.segment import json_values, precision
 from diskreplay.segment.codecs import BytesCodec, Codec, NumberCodec, TextCodec
@@ -151,7 +152,7 @@ class Column:
             if isinstance(value, np.ndarray) and value.ndim == 0:
                 value = value.item()
             if not isinstance(value, str):
-                raise SchemaError(f"{self.label} holds text, got {value!r:.60}. Pass a str.")
+                raise SchemaError(f"{self.label} holds text, got {brief(value)}. Pass a str.")
             return _within_limit(self.label, _dumps(value))
         array = value if type(value) is np.ndarray else numeric(self.label, value)
         if array.shape != self.layout.shape:
@@ -265,7 +266,7 @@ def numeric(label: str, value: object) -> Array:
             else "A column holds numbers of up to 64 bits, booleans, or one str or bytes a step."
         )
         raise SchemaError(
-            f"{label} should hold numbers, got {first!r:.60} ({array.dtype}). {remedy}"
+            f"{label} should hold numbers, got {brief(first)} ({array.dtype}). {remedy}"
         )
     if isinstance(value, list):
         precision.refuse_rounded_integers(label, value, array)
@@ -317,7 +318,7 @@ def _as_bytes(label: str, value: object) -> bytes:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, bytes | bytearray | memoryview):
-        raise SchemaError(f"{label} holds bytes, got {value!r:.60}. Pass one bytes value a step.")
+        raise SchemaError(f"{label} holds bytes, got {brief(value)}. Pass one bytes value a step.")
     if (size := memoryview(value).nbytes) > fields.LARGEST_STEP:
         raise SchemaError(f"{label} has a value of {size:,} bytes, and the most is 256 MiB.")
     return value if type(value) is bytes else memoryview(value).tobytes()

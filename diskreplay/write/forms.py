@@ -1,11 +1,10 @@
 """The forms in which steps are added, and the rules that their lengths and flags must meet."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.segment.schema import Columns, Schema, row_count
 
@@ -58,7 +57,9 @@ def has_no_rows(given: Any) -> bool:
     if isinstance(given, Mapping | tuple):
         parts = list(given.values() if isinstance(given, Mapping) else given)
         return bool(parts) and all(map(has_no_rows, parts))
-    return not given if isinstance(given, list) else np.shape(from_tensor(given))[:1] == (0,)
+    if hasattr(given, "shape"):
+        return tuple(given.shape[:1]) == (0,)
+    return isinstance(given, Sized) and not isinstance(given, str | bytes) and not given
 
 
 def _common_length(schema: Schema, columns: Columns) -> int:
