@@ -53,8 +53,16 @@ class FinalObsGuard:
         return self._suspect_leaves <= self._safe_leaves
 
 
-class _CopyFinalObs(gymnasium.Wrapper):
+class _CopyFinalObs:
+    """No `gymnasium.Wrapper`, which would refuse an environment that only acts like an `Env`."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = self._env.step(action)
         obs = copy.deepcopy(obs) if terminated or truncated else obs
         return obs, reward, terminated, truncated, info

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import json
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -412,6 +413,16 @@ def test_no_secret_is_recorded_and_the_other_arguments_are(store, path, tmp_path
     assert [arguments[name] for name in ("api_key", "size", "gravity", "hard", "account")] == [
         *("mine", 5, 9.81, True, "<not recorded>")
     ]
+
+
+def test_secrets_among_the_registered_arguments_are_not_exported(store, path, tmp_path):
+    with mock.patch.dict(gymnasium.registry, {"Secret-v0": secret_spec()}):
+        env = Recorder(gymnasium.make("Secret-v0", client=object()), store)
+        env.reset()
+        env.step(0)
+        env.close()
+        assert recovered(path, tmp_path / "out").arguments["size"] == 5
+    assert_no_secret(*files(tmp_path).values())
 
 
 def test_an_ordinary_environment_is_recovered_with_its_text_arguments(store, path, tmp_path):

@@ -19,6 +19,7 @@ from diskreplay.formats.columns import OWN_ATTRIBUTE, require
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path, flattened, top_of, unflattened
 from diskreplay.formats.readers.minari import ADDED_TRUNCATION, NAMES
 from diskreplay.formats.writers.pieces import REPEATED_OBS, Export, Leaves, Piece, renamed
+from diskreplay.offline import redaction
 from diskreplay.offline.redaction import SPEC_KEYS, WITHHELD
 
 # The version whose layout is written.
@@ -98,7 +99,7 @@ def _registered_spec(export: Export) -> dict[str, Any]:
         export.note(f"Gymnasium has no {name!r} here, so Minari cannot recover the environment.")
         return {}
     export.note(f"The environment is given as {name!r} with its default arguments.")
-    return {"env_spec": json.loads(spec.to_json())}
+    return {"env_spec": redaction.spec(json.loads(spec.to_json()))}
 
 
 def _write_episode(group: Any, number: int, pieces: Iterable[Piece], export: Export) -> None:
