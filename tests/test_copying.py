@@ -14,7 +14,7 @@ from diskreplay.rllib import ReplayBuffer, SampleBatch
 from tests import cli
 from tests.cameras import common as cameras
 from tests.formats.common import held, plain
-from tests.helpers import episode, everything, files, newest_index, stored
+from tests.helpers import episode, everything, files, newest_index, run_python, stored
 
 
 @pytest.fixture
@@ -101,6 +101,45 @@ def test_a_failed_copy_leaves_nothing(filled, tmp_path, options, told):
     with pytest.raises((dr.DiskReplayError, ZeroDivisionError), match=told):
         dr.copy(filled, tmp_path / "copy", **options)
     assert not (tmp_path / "copy").exists()
+
+
+def test_a_killed_copy_passes_for_no_store_and_can_be_run_again(filled, tmp_path):
+    code = "dr.copy(sys.argv[1], sys.argv[2], progress=lambda _: os._exit(0))"
+    run_python(code, filled, target := tmp_path / "copy")
+    for use in (dr.open, dr.verify, lambda path: dr.open(path, "a")):
+        with pytest.raises(dr.StoreNotFoundError, match="run the copy again"):
+            use(target)
+    dr.copy(filled, target)
+    assert len(dr.open(target)) == len(dr.open(filled))
+
+
+def test_a_copy_outlasts_a_writer_that_keeps_collecting(store, path, tmp_path, monkeypatch):
+    monkeypatch.setattr("diskreplay.write.compaction._MOST_MERGED", 1)
+    reported = []
+
+    def replace_all(steps):
+        reported.append(steps)
+        for _ in range(3):
+            store.add_episode({"obs": [len(reported)]})
+            store.flush()
+        store.resize(3)
+        dr.gc(path, grace=0)
+
+    replace_all(0)
+    dr.copy(path, tmp_path / "copy", progress=replace_all)
+    store.refresh()
+    assert (stored(dr.open(tmp_path / "copy")), sum(reported), store.tags) == ([[2]] * 3, 3, {})
+
+
+def test_a_copy_keeps_out_writers_that_cannot_count_for_its_limiter(store, path, tmp_path):
+    for table in (store, store.table("other")):
+        table.add_episode({"obs": [0]})
+        dr.RateLimiter(table, samples_per_step=1, min_steps=1, slack=8)
+    store.flush()
+    dr.copy(path, tmp_path / "copy", table="default")
+    index = newest_index(tmp_path / "copy")
+    assert index["write_features"] == ["counting"]
+    assert "other" not in str(index)
 
 
 def test_a_copy_overwrites_nothing(filled, tmp_path):

@@ -13,25 +13,36 @@ import numpy as np
 from diskreplay import _options
 from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageError, reporting
 from diskreplay.maintenance import transcribing
+from diskreplay.maintenance.waste import Inspector
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.selection import column_names
 from diskreplay.sampling import delta
 from diskreplay.sampling.chain import Chain
+from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.delta_file import Header
 from diskreplay.segment.frames.options import Codecs, checked_codecs
 from diskreplay.segment.paths import leaves
 from diskreplay.segment.schema import Schema, with_schema
-from diskreplay.storage import features, labels, log, names
+from diskreplay.storage import counting, features, labels, log, names, state_tags
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import Committer, refuse_below_horizon
-from diskreplay.storage.index import COPIED, REPAIRED, Index, LabelFile, Page, TableState
+from diskreplay.storage.commit import Committer, clear_up, refuse_below_horizon
+from diskreplay.storage.index import (
+    COPIED,
+    COPYING,
+    REPAIRED,
+    Index,
+    LabelFile,
+    Page,
+    TableState,
+    table_of,
+)
 from diskreplay.storage.locations import Location, StorageOptions, backend_for, is_url
 from diskreplay.storage.log import Log
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, ENVIRONMENT, Store, handle_of
 
 # The attributes that tell what happened to the source, and not what it holds.
-_HISTORY = ("deleted/", "imported/", "restored/", REPAIRED)
+_HISTORY = ("deleted/", "imported/", "restored/", REPAIRED, COPYING)
 _SPACES = {"obs": "observation_space", "actions": "action_space"}
 
 
@@ -69,28 +80,92 @@ def copy(
     choice = transcribing.Choice(ids, column_names(columns), checked_codecs(codecs))
     options = [storage_options if is_url(each) else None for each in (source, target)]
     backend = backend_for(target, options[1] if any(options) else storage_options)
-    chosen = DEFAULT_TABLE if table is None else table
-    with open_store(
-        source, table=chosen, version=version, cache=0, storage_options=options[0]
-    ) as root:
-        if Path(backend.location).is_relative_to(root.path):
-            raise UsageError(
-                f"The copy {backend.location} lies within its source. Put it elsewhere."
-            )
-        if chosen not in root.tables and (table is not None or choice.is_made):
-            raise UnknownError(
-                f"{root.path} has no table {chosen!r}. Name one of {_options.listed(root.tables)}."
-            )
-        parts = [
-            _Table(root.table(name), choice if name == chosen else transcribing.EVERYTHING)
-            for name in (root.tables if table is None else [table])
-        ]
-        with (
-            reporting(f"Copying to {backend.location} failed", "It holds no step. Try again."),
-            _new_store(backend, handle_of(root).index.store_id) as new,
-        ):
-            _fill(new, handle_of(root).index, parts, progress or (lambda _: None))
-        return {"version": root.version, "tables": {each.name: each.counts for each in parts}}
+    counter = _Progress(progress or (lambda _: None))
+
+    def attempt(version: int | str | None) -> dict[str, Any]:
+        chosen = DEFAULT_TABLE if table is None else table
+        with open_store(
+            source, table=chosen, version=version, cache=0, storage_options=options[0]
+        ) as root:
+            counter.begin_again()
+            return _copy(root, backend, table, choice, counter.advance)
+
+    try:
+        return attempt(version)
+    except GoneError:
+        if version is not None:
+            raise
+    # Only now, since a tag changes the source, which a copy otherwise only reads.
+    with _newest_held(backend_for(source, options[0])) as tag:
+        return attempt(tag)
+
+
+def _copy(
+    root: Store,
+    backend: Backend,
+    table: str | None,
+    choice: transcribing.Choice,
+    progress: Callable[[int], object],
+) -> dict[str, Any]:
+    chosen, index = handle_of(root).name, handle_of(root).index
+    if Path(backend.location).is_relative_to(root.path):
+        raise UsageError(f"The copy {backend.location} lies within its source. Put it elsewhere.")
+    if chosen not in root.tables and (table is not None or choice.is_made):
+        raise UnknownError(
+            f"{root.path} has no table {chosen!r}. Name one of {_options.listed(root.tables)}."
+        )
+    parts = [
+        _Table(root.table(name), choice if name == chosen else transcribing.EVERYTHING)
+        for name in (root.tables if table is None else [table])
+    ]
+    if root.version != index.version:  # A handle moves on if files are gone at its first read.
+        raise _collected(root.path)
+    with (
+        reporting(f"Copying to {backend.location} failed", "It holds no step. Try again."),
+        _new_store(backend, index.store_id) as new,
+    ):
+        _fill(new, index, parts, progress)
+    return {"version": root.version, "tables": {each.name: each.counts for each in parts}}
+
+
+class _Progress:
+    """Reports each step once, even if the copy has to begin again."""
+
+    def __init__(self, report: Callable[[int], object]) -> None:
+        self._report, self._written, self._reported = report, 0, 0
+
+    def begin_again(self) -> None:
+        self._written = 0
+
+    def advance(self, steps: int) -> None:
+        self._written += steps
+        if self._written > self._reported:
+            self._report(self._written - self._reported)
+            self._reported = self._written
+
+
+@contextlib.contextmanager
+def _newest_held(source: Backend) -> Iterator[str | None]:
+    """A tag that keeps the newest version's files meanwhile; None if the source is read-only."""
+    tag, committer = state_tags.new_name(), Committer(Log(source, log.load_newest(source)))
+    try:
+        committer.commit(lambda index: index.with_tag(tag, ()))
+    except OSError:
+        is_tagged = False
+    else:
+        is_tagged = True
+    try:
+        yield tag if is_tagged else None
+    finally:
+        if is_tagged:
+            clear_up(source, lambda index: index.without_tags([tag]), f"The tag {tag!r} of a copy")
+
+
+def _collected(location: str) -> GoneError:
+    return GoneError(
+        f"A writer of {location} collected files of this version before they were copied. Tag "
+        "the store, and copy that version."
+    )
 
 
 class _Table:
@@ -112,9 +187,12 @@ class _Table:
             capacity=old.capacity,
             next_step_id=old.next_step_id,
             next_episode_id=old.next_episode_id,
-            reservations=old.reservations,
+            # No writer of the source will flush into the copy.
+            reservations=tuple(each._replace(stored=each.stop) for each in old.reservations),
         )
         draft = draft.with_table(self.name, empty)
+        if counting.is_counted(draft, self.name):
+            draft = counting.started(draft, self.name)  # Writers that cannot count must stay out.
         if self._old is None or self._new is None:
             return draft
         draft = self._without_stale_spaces(with_schema(draft, self.name, self._new), self._new)
@@ -129,10 +207,7 @@ class _Table:
         except CorruptionError as error:
             if error.file in log.load_newest(source).files():
                 raise
-            raise GoneError(
-                f"A writer of {source.location} collected files before they were copied. Tag the "
-                "store, and copy that version."
-            ) from error
+            raise _collected(source.location) from error
         page = Page(tuple(entries))
         state = draft.table(self.name).with_pages([page], min(page.kept, old.live))
         for own in filter(None, self._labels):
@@ -140,8 +215,9 @@ class _Table:
             backend.write(name := names.new_labels(draft.version), data)
             state = replace(state, labels=(*state.labels, LabelFile(name, len(data[0]))))
         needed = features.including(draft.read_features, [features.LABELS] * bool(state.labels))
-        _copy_priorities(source, backend, self.name, draft.store_id)
-        return replace(draft.with_table(self.name, state), read_features=needed)
+        draft = replace(draft.with_table(self.name, state), read_features=needed)
+        _copy_priorities(source, backend, draft, self.name)
+        return draft
 
     def _survey(self, steps: LiveSteps) -> tuple[dict[str, int], list[labels.Labels]]:
         ids = self._choice.episodes
@@ -166,7 +242,7 @@ class _Table:
 
 @contextlib.contextmanager
 def _new_store(backend: Backend, store_id: str) -> Iterator[Log]:
-    """An empty store, as a killed copy also leaves one. After an error it is empty, or gone."""
+    """An empty store, which nobody can open until it is filled. After an error it holds no file."""
     is_new = not is_url(backend.location) and not os.path.lexists(backend.location)
     log.create_if_absent(backend, store_id)
     new = Log(backend, log.load_newest(backend))
@@ -175,8 +251,11 @@ def _new_store(backend: Backend, store_id: str) -> Iterator[Log]:
             f"{backend.location} is a store already. Choose a new folder; or, to add to that store "
             "under new ids, use `diskreplay import`."
         )
-    _delete_files(backend, [names.PRIORITIES])
+    was_empty_store = COPYING not in new.index.attributes
     try:
+        if was_empty_store:
+            Committer(new).commit(lambda index: index.with_attribute(COPYING, True))
+        _delete_files(backend, [names.PRIORITIES])
         yield new
     except BaseException:
         with contextlib.suppress(OSError):  # What stays, a collection removes.
@@ -184,7 +263,14 @@ def _new_store(backend: Backend, store_id: str) -> Iterator[Log]:
                 _delete_files(backend, [names.SEGMENTS, names.LABELS, names.PRIORITIES])
                 if is_new:
                     shutil.rmtree(backend.location)
+                elif was_empty_store:
+                    Committer(new).commit(_unmarked)
         raise
+
+
+def _unmarked(index: Index) -> Index:
+    attributes = {name: value for name, value in index.attributes.items() if name != COPYING}
+    return replace(index, attributes=attributes)
 
 
 def _fill(new: Log, old: Index, tables: list[_Table], progress: Callable[[int], object]) -> None:
@@ -192,9 +278,10 @@ def _fill(new: Log, old: Index, tables: list[_Table], progress: Callable[[int], 
     attributes = {
         name: value
         for name, value in old.attributes.items()
-        if name.partition("/")[2] not in left_out and not name.startswith(_HISTORY)
+        if table_of(name) not in left_out and not name.startswith(_HISTORY)
     }
-    draft = replace(new.index, attributes=attributes, counters=old.counters, batches=1)
+    counters = {name: n for name, n in old.counters.items() if table_of(name) not in left_out}
+    draft = replace(new.index, attributes=attributes, counters=counters, batches=1)
     draft = draft.with_attribute(COPIED, names.unique())
     for each in tables:
         draft = each.written(draft, new.backend, progress)
@@ -208,12 +295,18 @@ def _fill(new: Log, old: Index, tables: list[_Table], progress: Callable[[int], 
     Committer(new).commit(change)
 
 
-def _copy_priorities(source: Backend, target: Backend, table: str, store_id: str) -> None:
+def _copy_priorities(source: Backend, target: Backend, draft: Index, table: str) -> None:
+    """Only those of the steps that `draft` has."""
+    inspector = Inspector(target)
     for run in source.list(names.PRIORITIES):
         folder = f"{names.PRIORITIES}/{run}/{names.folder_for(table)}"
         if (saved := Chain(source, folder).load()[1]) is not None:
-            header = Header(1, names.unique(), names.unique(), saved.highest, store_id, saved.name)
-            Chain(target, folder).write(1, header, delta.from_snapshot(saved))
+            whole = delta.from_snapshot(saved)
+            left_out = Delta(dropped=whole.added.without(inspector.live_steps(draft, table)))
+            header = Header(
+                1, names.unique(), names.unique(), saved.highest, draft.store_id, saved.name
+            )
+            Chain(target, folder).write(1, header, delta.merged([whole, left_out]))
 
 
 def _delete_files(backend: Backend, folders: Iterable[str]) -> None:

@@ -1,37 +1,53 @@
 """`compact` and `gc`, which writers also do as they go; and `freeable`, what they would free."""
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
 from diskreplay import _options
 from diskreplay.errors import CorruptionError, reporting
+from diskreplay.maintenance.waste import Inspector, TableWaste, last_outdated_index
+from diskreplay.sampling.chain import Chain
+from diskreplay.sampling.runs import Runs
 from diskreplay.storage import collection, deletions, names, paging
 from diskreplay.storage.commit import Committer
-from diskreplay.storage.index import TableState
+from diskreplay.storage.index import Index, LabelFile
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.storage.reclaiming import Reclaimer, is_disk_full
-from diskreplay.write import compaction
+from diskreplay.write import compaction, label_pruning
+
+T = TypeVar("T")
 
 
 def compact(
     path: Location, *, dry_run: bool = False, storage_options: StorageOptions = None
 ) -> dict[str, Any]:
-    """Merge small segments, and drop evicted and deleted steps from them. Safe while writers run.
+    """Merge small segments, and drop all that can no longer be read. Safe while writers run.
 
-    Returns `segments_before` and `segments_after`. The old files stay until they are collected.
+    That is evicted and deleted steps with their labels and saved priorities, and the old values of
+    replaced columns, labels and attrs. Returns `segments_before` and `segments_after`. The old
+    files stay until they are collected.
     """
     backend = backend_for(path, storage_options)
     remedy = "Nothing is lost. Try again, after `gc` if the disk is full."
     with reporting(f"Compacting {backend.location} failed", remedy):
-        log = Log(backend, load_newest(backend))
-        committer, tables = Committer(log), log.index.tables
-        before = after = sum(len(state.segments) for state in tables.values())
-        for table, state in tables.items():
-            for run in compaction.all_runs(state):
-                if dry_run or _merged(log, committer, table, run):
-                    after -= len(run) - any(entry.kept for entry in run)
+        log, inspector = Log(backend, load_newest(backend)), Inspector(backend)
+        committer, before, after = Committer(log), 0, 0
+        for table in log.index.tables:
+            index, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
+            while not (dry_run or label_pruning.commit(log, committer, index, table, labels)):
+                index, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
+            for run in compaction.full_runs(index.table(table)):
+                is_due = len(run) > 1 or run[0].file.name in waste.by_segment
+                is_merged = is_due and (dry_run or _merged(log, committer, table, run))
+                before += len(run)
+                after += any(entry.kept for entry in run) if is_merged else len(run)
             if not dry_run:
                 paging.write_pages(log, committer, table)
+                for chain, in_use, _ in _wasteful_priorities(log, inspector, table):
+                    chain.keep_only(in_use)
         if not dry_run and any(map(deletions.is_long, log.index.tables.values())):
             committer.commit(deletions.without_needless)
     return {"segments_before": before, "segments_after": after}
@@ -54,7 +70,7 @@ def gc(
         log = Log(backend, load_newest(backend))
         sizes = _sizes(log)
         try:
-            files = collection.collect(log, Committer(log), seconds, dry_run=dry_run)
+            files = _collect(log, seconds, dry_run=dry_run)
         except OSError as error:
             if not is_disk_full(error):
                 raise
@@ -67,7 +83,7 @@ def freeable(path: Location, *, storage_options: StorageOptions = None) -> dict[
     """The bytes of a store that its live steps do not need, by what frees them. Changes nothing.
 
     Returns `gc_bytes`, which `gc` deletes now; `grace_bytes`, which it leaves for the default grace
-    period; `compact_bytes`, about what dropped steps take in files that also hold live ones; and
+    period; `compact_bytes`, about what `compact` drops from files that are still needed; and
     `tag_bytes`, which only tags need.
     """
     backend = backend_for(path, storage_options)
@@ -75,16 +91,20 @@ def freeable(path: Location, *, storage_options: StorageOptions = None) -> dict[
         log = Log(backend, load_newest(backend))
         sizes = _sizes(log)  # First, or a segment that is written meanwhile would count as tagged.
         due, dropped = (
-            set(collection.collect(log, Committer(log), grace, dry_run=True))
-            for grace in (collection.GRACE_SECONDS, 0)
+            set(_collect(log, grace, dry_run=True)) for grace in (collection.GRACE_SECONDS, 0)
         )
-    index = log.index
-    segments = {name for name in sizes if names.is_segment(name)}
-    tagged = segments - index.files() - dropped if index.tags else set()
+        index, inspector, compactable = log.index, Inspector(backend), 0
+        for table in index.tables:
+            _, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
+            compactable += sum(waste.by_segment.values())
+            compactable += sum(max(file.size - len(data), 1) for file, data in labels.items())
+            compactable += sum(size for *_, size in _wasteful_priorities(log, inspector, table))
+    listable = {name for name in sizes if names.is_segment(name) or names.is_labels(name)}
+    tagged = listable - index.files() - dropped if index.tags else set()
     return {
         "gc_bytes": sum(sizes.get(name, 0) for name in due),
         "grace_bytes": sum(sizes.get(name, 0) for name in dropped - due),
-        "compact_bytes": sum(map(_dropped_within_segments, index.tables.values())),
+        "compact_bytes": compactable,
         "tag_bytes": sum(sizes[name] for name in tagged),
     }
 
@@ -93,18 +113,49 @@ def _sizes(log: Log) -> dict[str, int]:
     return {n: f.size for folder in names.FOLDERS for n, f in log.backend.find(folder).items()}
 
 
-def _dropped_within_segments(state: TableState) -> int:
-    budgets, total = state.budgets(), 0
-    for entry in (entry for run in compaction.all_runs(state) for entry in run):
-        dropped = entry.cost - min(entry.kept, budgets[entry.file.name])
-        total += entry.data_bytes * dropped // max(entry.cost, 1)
-    return total
+def _at_newest(log: Log, look: Callable[[Index], T]) -> T:
+    """Call `look` with the newest version, and again if files were collected under it."""
+    while True:
+        index = log.refresh()
+        try:
+            return look(index)
+        except CorruptionError as error:
+            newest = log.refresh()
+            if error.file not in index.files() - newest.files() and newest.tags == index.tags:
+                raise
+
+
+def _inspected(
+    log: Log, inspector: Inspector, table: str, index: Index
+) -> tuple[Index, TableWaste, dict[LabelFile, bytes]]:
+    waste = inspector.waste(index, table)
+    return index, waste, label_pruning.pruned_files(log.backend, index, table, waste.has_episodes)
+
+
+def _wasteful_priorities(
+    log: Log, inspector: Inspector, table: str
+) -> Iterator[tuple[Chain, Runs, int]]:
+    """The runs' folders that have needless bytes, the ids that each must keep, and those bytes."""
+    backend = log.backend
+    for run in backend.list(names.PRIORITIES):
+        chain = Chain(backend, f"{names.PRIORITIES}/{run}/{names.folder_for(table)}")
+        # A damaged tag may hold any step. `verify` reports that, and damaged priorities too.
+        with contextlib.suppress(CorruptionError, PermissionError):
+            if chain.spans():
+                in_use = _at_newest(log, partial(inspector.steps_in_use, table=table))
+                if size := chain.needless_bytes(in_use):
+                    yield chain, in_use, size
+
+
+def _collect(log: Log, grace: float, *, dry_run: bool = False) -> list[str]:
+    outdated = last_outdated_index(log.backend, log.refresh())
+    return collection.collect(log, Committer(log), grace, dry_run=dry_run, outdated=outdated)
 
 
 def _collect_on_a_full_disk(log: Log, grace: float) -> list[str]:
     """Make room for the sweep by deleting first what needs none."""
     reclaimer = Reclaimer(log)
-    planned = set(collection.collect(log, Committer(log), grace, dry_run=True))
+    planned = set(_collect(log, grace, dry_run=True))
     files = [name for name in reclaimer.deletable(reclaimer.dropped()).sizes if name in planned]
     files += [n for n in planned if n.startswith(names.STAGING) or names.is_temporary(n)]
     if files:
@@ -114,7 +165,7 @@ def _collect_on_a_full_disk(log: Log, grace: float) -> list[str]:
     else:
         return []
     try:
-        return files + collection.collect(log, Committer(log), grace)
+        return files + _collect(log, grace)
     except OSError as error:
         if not (files and is_disk_full(error)):
             raise

@@ -16,7 +16,7 @@ from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
-from diskreplay.storage.log import load_newest
+from diskreplay.storage.log import load_newest, require_finished
 
 
 def verify(
@@ -51,6 +51,7 @@ def find_damage(
         index = load_newest(backend)
     except CorruptionError as error:
         return None, [Damage(error.file, error.problem)]
+    require_finished(backend.location, index)
     check = _size_check(backend) if quick else survey.full_check(backend, deep=deep)
     found = {
         each.file: each

@@ -99,6 +99,10 @@ class RowReader:
         self._placement.remove(names)
         self._files.forget([file.name for each in placed for file in each.entry.files])
 
+    def close_files(self) -> None:
+        """Close the files of all attached segments. Reading opens them again."""
+        self._files.forget([f.name for each in self.segments.values() for f in each.entry.files])
+
     def stored_sizes(self, path: str) -> tuple[int, int]:
         """The raw bytes of a column's steps, and its bytes on disk, in the attached segments."""
         shards = [

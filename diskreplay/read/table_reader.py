@@ -138,7 +138,9 @@ class TableReader:
         return True
 
     def release(self) -> None:
-        """Free the memory."""
+        """Free the memory, and close the files."""
+        if self._rows is not None:
+            self._rows.close_files()
         self._rows = self._follower = self._index = self._added = None
         self._labels, self._is_half_changed = LabelReader(self.source.log.backend), False
 
@@ -157,6 +159,8 @@ class TableReader:
     def _row_reader(self, index: Index) -> RowReader:
         schema, source = self._schema_at(index) or _NO_COLUMNS, self.source
         if self._rows is None or self._rows.schema.to_json() != schema.to_json():
+            if self._rows is not None:
+                self._rows.close_files()
             self._rows = RowReader(source.log.backend.location, schema, source.files, source.cache)
         return self._rows
 

@@ -5,6 +5,7 @@ no priority, so any process may merge while another saves or reads.
 """
 
 import contextlib
+import math
 import os
 import re
 import time
@@ -18,6 +19,7 @@ from diskreplay.errors import CorruptionError, ReadOnlyError, StorageError
 from diskreplay.sampling import delta, delta_file
 from diskreplay.sampling.delta import Block, Delta
 from diskreplay.sampling.delta_file import Header
+from diskreplay.sampling.runs import Runs
 from diskreplay.sampling.snapshot import Snapshot
 from diskreplay.storage import fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
@@ -150,6 +152,41 @@ class Chain:
             if not self.write(1 if total.is_complete else group[0].span.first, header, total):
                 return
 
+    def needless_bytes(self, in_use: Runs) -> int:
+        """About how many bytes hold priorities that were dropped, or are of other ids."""
+        if (saved := self.load()[1]) is None:
+            return 0
+        current = Runs.of(saved.first_ids, saved.lengths)
+        kept, total = current.without(current.without(in_use)), 0
+        for span in self.spans():
+            with contextlib.suppress(FileNotFoundError):  # A merge has replaced it.
+                file, changes = self._read(span)
+                count, gone = changes.added.lengths.sum(), changes.added.without(kept).lengths.sum()
+                for ids, _ in changes.updates():
+                    count, gone = count + len(ids), gone + (kept.find(ids) < 0).sum()
+                total += math.ceil(file.size * gone / max(count, 1))
+        return total
+
+    def keep_only(self, in_use: Runs) -> None:
+        """Replace all files by one that has only these ids' priorities. A live run saves on."""
+        while files := self.files():
+            last = files[-1].header
+            try:
+                deltas = [self._read(file.span)[1] for file in files]
+            except FileNotFoundError:  # A merge has replaced it.
+                continue
+            listed, _ = delta.priorities_after(deltas)
+            header = files[0].header._replace(
+                number=last.number + 1,
+                id=f"{last.id.partition('@')[0]}@{last_run_number(last)}",
+                series=last.series or names.unique(),
+                highest=last.highest,
+            )
+            kept = delta.merged([*deltas, Delta(dropped=listed.without(in_use))])
+            if self.write(header.number, header, kept):
+                self._delete_replaced()
+                return
+
     def _delete_replaced(self) -> list[SaveFile]:
         """Delete the files that merged or complete ones replace. Returns `files()`."""
         spans, files = self.spans(), self.files()
@@ -230,6 +267,12 @@ class Chain:
             self.name(span),
             problem,
         )
+
+
+def last_run_number(header: Header) -> int:
+    """The number of the last save up to this one that a run made, and not `Chain.keep_only`."""
+    number = header.id.partition("@")[2]
+    return int(number) if number.isdecimal() else header.number
 
 
 def damaged_files(backend: Backend) -> Iterator[tuple[str, str]]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from diskreplay import _lifecycle, _threads
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting, storage_error
 from diskreplay.sampling import delta, journal
-from diskreplay.sampling.chain import Chain, SaveFile
+from diskreplay.sampling.chain import Chain, SaveFile, last_run_number
 from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.delta_file import Header
 from diskreplay.sampling.journal import Entry
@@ -232,7 +232,7 @@ class Saver:
                 raise
         if newest < self._number:
             files = []
-        elif newest > self._number and not self._is_shared:
+        elif files and last_run_number(files[-1].header) > self._number and not self._is_shared:
             # A save of ours that ended in an error may be there all the same.
             self.is_taken_over = not files[-1].header.id.startswith(self._token)
         if self.is_taken_over:

@@ -44,8 +44,20 @@ def with_reservation(
 ) -> tuple[Reservation, ...]:
     """A table's list, after more step ids were reserved."""
     if reservations and (reservations[-1].stop, reservations[-1].writer) == (new.start, new.writer):
-        return *reservations[:-1], new._replace(start=reservations[-1].start)
+        stored = reservations[-1].stored if new.stored == new.start else new.stored
+        return *reservations[:-1], new._replace(start=reservations[-1].start, stored=stored)
     return (*reservations, new)[-_RESERVATIONS_KEPT:]
+
+
+def with_stored(reservations: Sequence[Reservation], stop: int) -> tuple[Reservation, ...]:
+    """A table's list, after a flush whose step ids end at `stop`. A writer's ids only rise."""
+    writers = {each.writer for each in reservations if each.start < stop <= each.stop}
+    return tuple(
+        each._replace(stored=max(each.stored, min(stop, each.stop)))
+        if each.writer in writers
+        else each
+        for each in reservations
+    )
 
 
 def agree(ours: Sequence[Reservation], theirs: Sequence[Reservation]) -> bool:
@@ -61,6 +73,8 @@ def agree(ours: Sequence[Reservation], theirs: Sequence[Reservation]) -> bool:
 def reservations_from_json(content: Iterable[Sequence[object]]) -> tuple[Reservation, ...]:
     """Raises one of `fields.MALFORMED` if the content is not sound."""
     return tuple(
-        Reservation(fields.count(start), fields.count(stop), fields.text(writer))
-        for start, stop, writer in content
+        Reservation(
+            fields.count(start), fields.count(stop), fields.text(writer), fields.count(stored)
+        )
+        for start, stop, writer, stored in content
     )[-_RESERVATIONS_KEPT:]

@@ -52,11 +52,13 @@ def collect(
     *,
     dry_run: bool = False,
     litter_grace: float = 0.0,
+    outdated: int = 0,
     warn: Callable[..., None] = logger.warning,
 ) -> list[str]:
     """Commit a sweep, and delete what it leaves behind. Returns the names.
 
-    Temporary and staged files are kept for `litter_grace` if that is longer than `grace`.
+    Temporary and staged files are kept for `litter_grace` if that is longer than `grace`. The
+    indexes up to the version `outdated` go after the grace period, even if they are recent ones.
     """
     backend = store_log.backend
     past = _read_past(backend, store_log.refresh(), grace)
@@ -73,7 +75,8 @@ def collect(
         swept = committer.commit(change)
     if swept.sweep != swept.version:
         return []  # Its reply was lost, and others have committed since.
-    floor = swept.sweep - INDEXES_KEPT
+    past_grace = past.old_version - 1 if grace else swept.sweep - 1
+    floor = max(swept.sweep - INDEXES_KEPT, min(outdated, past_grace))
     if not dry_run:
         log.raise_floor(backend, floor)
     garbage = [

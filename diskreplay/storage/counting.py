@@ -11,10 +11,15 @@ _PREFIX = "#added/"
 
 def started(index: Index, table: str) -> Index:
     """`index` with the table's steps counted from now on, if they are not yet."""
-    if _PREFIX + table in index.counters and features.COUNTING in index.write_features:
+    if is_counted(index, table) and features.COUNTING in index.write_features:
         return index
     needed = features.including(index.write_features, [features.COUNTING])
     return replace(index, counters={_PREFIX + table: 0, **index.counters}, write_features=needed)
+
+
+def is_counted(index: Index, table: str) -> bool:
+    """Whether the table's steps are counted."""
+    return _PREFIX + table in index.counters
 
 
 def added(index: Index, table: str) -> int:
@@ -24,6 +29,6 @@ def added(index: Index, table: str) -> int:
 
 def with_added(index: Index, table: str, steps: int) -> Index:
     """For a commit of more steps."""
-    if _PREFIX + table not in index.counters:
+    if not is_counted(index, table):
         return index
     return replace(index, counters={**index.counters, _PREFIX + table: added(index, table) + steps})

@@ -15,6 +15,17 @@ from diskreplay.storage.segment import SegmentFile
 REPAIRED = "repaired"
 # A copy has the `store_id` of its source, since its ids mean the same. This tells the two apart.
 COPIED = "copied"
+# Only in a store that a copy is filling, or was when it was killed.
+COPYING = "copying"
+
+
+def table_of(key: str) -> str:
+    """The table that an attribute or a counter belongs to, if there is a table of that name.
+
+    A table's keys are `<kind>/<table>`, and `limiter/<name>/<table>`.
+    """
+    kind, _, rest = key.partition("/")
+    return rest.partition("/")[2] if kind == "limiter" else rest
 
 
 class Segment(NamedTuple):
@@ -87,11 +98,15 @@ class LabelFile(NamedTuple):
 
 
 class Reservation(NamedTuple):
-    """The step ids from `start` up to `stop` were reserved by the writer with this random name."""
+    """The step ids from `start` up to `stop` were reserved by the writer with this random name.
+
+    No step with an id below `stored` is still waiting in a handle to be flushed.
+    """
 
     start: int
     stop: int
     writer: str
+    stored: int
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from diskreplay.errors import (
 )
 from diskreplay.storage import ancestry, index_file, names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.index import Index, Tag
+from diskreplay.storage.index import COPYING, Index, Tag
 
 # A listing can miss a name that is being renamed, or show one that is being deleted.
 _LISTING_ATTEMPTS = 50
@@ -94,8 +94,11 @@ class DraftLog(Log):
         return is_next
 
 
-def create_if_absent(backend: Backend, store_id: str = "") -> None:
-    """Make an empty store, unless there is one. Several processes may do so at once."""
+def create_if_absent(backend: Backend, copy_of: str = "") -> None:
+    """Make an empty store, unless there is one. Several processes may do so at once.
+
+    With the id of a store that it is to be a copy of, it counts as unfinished until that is done.
+    """
     if versions(backend):
         backend.check_writable()
         return
@@ -114,8 +117,18 @@ def create_if_absent(backend: Backend, store_id: str = "") -> None:
     backend.check_writable()
     backend.create_folder(names.FLOOR, os.path.basename(names.numbered(names.FLOOR, 0)))
     if read_floor(backend) == 0:
-        first = Index(store_id=store_id or names.unique(), id=names.unique(), version=1)
+        first = Index(store_id=copy_of or names.unique(), id=names.unique(), version=1)
+        first = first.with_attribute(COPYING, True) if copy_of else first
         backend.create(names.index_file(1), [index_file.encode(first)])
+
+
+def require_finished(location: str, index: Index) -> None:
+    """Raise if the store is what an unfinished copy has left, which would pass for an empty one."""
+    if COPYING in index.attributes and not index.tables:
+        raise StoreNotFoundError(
+            f"{location} is not a store yet: a copy into it is still running, or was cut short. "
+            "Wait for it, or run the copy again."
+        )
 
 
 def _foreign_names(backend: Backend) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from diskreplay.storage import features
-from diskreplay.storage.index import Index
+from diskreplay.storage.index import Index, table_of
 
 T = TypeVar("T")
 
@@ -56,10 +56,8 @@ def restored(index: Index, old: Index, tables: Collection[str]) -> Index:
 
     def merged(now: Mapping[str, T], then: Mapping[str, T]) -> dict[str, T]:
         def goes_back(key: str) -> bool:
-            # A table's keys are `<kind>/<table>`, and `limiter/<name>/<table>`.
-            kind, _, rest = key.partition("/")
-            table = rest.partition("/")[2] if kind == "limiter" else rest
-            return table in tables if kind == "attrs" or table in states else is_whole
+            table = table_of(key)
+            return table in tables if key.startswith("attrs/") or table in states else is_whole
 
         kept = {key: value for key, value in now.items() if not goes_back(key)}
         return kept | {key: value for key, value in then.items() if goes_back(key)}

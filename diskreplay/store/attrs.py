@@ -10,14 +10,14 @@ from diskreplay.errors import UsageError
 from diskreplay.segment.column import to_json
 from diskreplay.storage.index import Index
 
-_PREFIX = "attrs/"
+PREFIX = "attrs/"
 # Every commit writes them again.
 _LARGEST = 256 << 10
 
 
 def of(index: Index, table: str) -> dict[str, Any]:
     """A copy of the table's attrs."""
-    found = index.attributes.get(_PREFIX + table)
+    found = index.attributes.get(PREFIX + table)
     return copy.deepcopy(found) if isinstance(found, dict) else {}
 
 
@@ -39,4 +39,4 @@ def updated(index: Index, table: str, entries: Mapping[str, Any]) -> Index:
             f"The attrs of table {table!r} would take more than {_LARGEST >> 10} KiB as JSON. "
             "That is the most, since every commit repeats them. Use a column, or episodes' meta."
         )
-    return index.with_attribute(_PREFIX + table, merged)
+    return index.with_attribute(PREFIX + table, merged)

@@ -72,19 +72,22 @@ def _merged(steps: LiveSteps, seen: Index, new: Labels) -> tuple[Sequence[LabelF
     files, data = steps.labels.files, labels.encode(seen, steps.table, new, unfinished)
     if (kept := labels.kept_apart(files, len(data))) < len(files):
         try:
-            data = labels.encode(seen, steps.table, *_still_needed(steps, kept, new))
+            data = labels.encode(seen, steps.table, *_still_needed(steps, seen, kept, new))
         except UsageError:  # Together they are too large.
             kept = len(files)
     return files, kept, data
 
 
-def _still_needed(steps: LiveSteps, start: int, new: Labels) -> tuple[Labels, list[int]]:
+def _still_needed(
+    steps: LiveSteps, seen: Index, start: int, new: Labels
+) -> tuple[Labels, list[int]]:
     """Of the files from `start` on, and `new`: the labels, and the episodes that may grow."""
     layers = steps.labels.layers(start)
     found = labels.combined([*(layer.labels for layer in layers), new])
     rows = steps.find_episodes(ids := np.fromiter(found, np.int64))
     live, rows = ids[rows >= 0], rows[rows >= 0]
-    gone = {n for layer in layers for n in layer.unfinished} & (found.keys() - set(live.tolist()))
+    evicted = np.setdiff1d(ids[~seen.table(steps.table).deleted.contains(ids)], live)
+    gone = {n for layer in layers for n in layer.unfinished}.intersection(evicted.tolist())
     unfinished = sorted(gone)[-_MOST_AWAITED:] + live[~steps.are_finished(rows)].tolist()
     return {n: found[n] for n in [*live.tolist(), *unfinished]}, unfinished
 

@@ -87,6 +87,7 @@ def open(
         if mode == "a":
             log.create_if_absent(backend)
         index = log.load_newest(backend) if version is None else log.load_version(backend, version)
+    log.require_finished(backend.location, index)
     store_log, writer = log.Log(backend, index), None
     if mode == "a":
         features.require_for_writing(backend.location, index.write_features)

@@ -17,7 +17,7 @@ from diskreplay.segment.stage import LANE, STREAM, Ending, Grid, Stage, next_lan
 from diskreplay.segment.tails import NEW_STREAM, NO_META, Tail, Tails, exact_rows
 from diskreplay.storage import names
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import Log
+from diskreplay.storage.log import DraftLog, Log
 from diskreplay.write import ids
 
 _NUMBER = Layout(np.dtype(np.int64), (), 1)
@@ -404,7 +404,10 @@ class Appender:
         """
         steps, episodes = self.step_ids.wanted(steps), self.episode_ids.wanted(episodes)
         if steps or episodes:
-            state = ids.reserve(self._commit, self._table, self._name, steps, episodes)
+            is_draft = isinstance(self._log, DraftLog)
+            state = ids.reserve(
+                self._commit, self._table, self._name, steps, episodes, is_draft=is_draft
+            )
             if not (
                 self.step_ids.adjoins(steps, state.next_step_id)
                 and self.episode_ids.adjoins(episodes, state.next_episode_id)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from diskreplay.segment.basis import basis_of
 from diskreplay.segment.schema import with_schema
-from diskreplay.storage import counting
+from diskreplay.storage import ancestry, counting
 from diskreplay.storage.commit import Outdated, refuse_below_horizon
 from diskreplay.storage.index import Index
 from diskreplay.write.pending import SealedBatch
@@ -38,7 +38,10 @@ def with_batch(batch: SealedBatch, index: Index) -> Index:
     index = with_tables(batch, index)
     refuse_below_horizon(index, (entry.file.name for entry in batch.written.values()))
     for table, entry in batch.written.items():
-        index = index.with_table(table, index.table(table).with_segment(entry))
+        state, records = index.table(table).with_segment(entry), batch.buffers[table].records
+        stop = int(((records["first_id"] + records["length"]) * (records["length"] > 0)).max())
+        stored = ancestry.with_stored(state.reservations, stop)
+        index = index.with_table(table, replace(state, reservations=stored))
         index = counting.with_added(index, table, entry.steps)
     return replace(with_counts(index, batch), batches=index.batches + 1)
 

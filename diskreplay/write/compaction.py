@@ -56,7 +56,8 @@ def due_run(state: TableState, most_raw_bytes: float) -> Run:
     budgets = state.budgets()
     for segment in all_segments:
         live = min(segment.kept, budgets[segment.file.name])
-        if segment.dead > live and segment.raw_bytes <= most_raw_bytes:
+        is_mostly_waste = segment.dead > live or _is_mostly_replaced(segment)
+        if is_mostly_waste and segment.raw_bytes <= most_raw_bytes:
             return [segment]
     return ()
 
@@ -78,18 +79,6 @@ def full_runs(state: TableState) -> list[list[Segment]]:
             total = _weight(segment)
         runs[-1].append(segment)
     return runs
-
-
-def all_runs(state: TableState) -> list[Run]:
-    """The runs whose merging leaves the fewest files, and no dead step."""
-    budgets = state.budgets()
-    return [
-        run
-        for run in full_runs(state)
-        if len(run) > 1
-        or run[0].dead
-        or (budgets[run[0].file.name] < run[0].cost and not state.holds_items)
-    ]
 
 
 def merge(
@@ -170,6 +159,14 @@ def repacked(
         return reader.gather_stored({path: packed["slice_address"][start:stop]})[path]
 
     return packed, step_rows, slice_rows
+
+
+def _is_mostly_replaced(segment: Segment) -> bool:
+    """Whether the old values of replaced columns take more of its files than all that is read."""
+    if not segment.patches:
+        return False
+    used = segment.data_bytes + sum(file.header_end - file.header_start for file in segment.files)
+    return segment.size > max(2 * used, _SMALLEST_FULL_WEIGHT)
 
 
 def _full_weight(segment_count: float, table_weight: float) -> int:

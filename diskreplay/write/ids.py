@@ -55,15 +55,19 @@ FEWEST_STAGED_EPISODES = 512
 
 
 def reserve(
-    commit: CommitFunction, table: str, writer: str, steps: int, episodes: int
+    commit: CommitFunction, table: str, writer: str, steps: int, episodes: int, *, is_draft: bool
 ) -> TableState:
-    """Reserve this many more ids. They end at the next ids of the table that is returned."""
+    """Reserve this many more ids. They end at the next ids of the table that is returned.
+
+    The steps of a draft are committed without a flush, and no sampler sees them before.
+    """
     attempts: list[TableState] = []
 
     def change(index: Index) -> Index:
         state = index.table(table)
         if steps:
-            new = Reservation(state.next_step_id, state.next_step_id + steps, writer)
+            start, stop = state.next_step_id, state.next_step_id + steps
+            new = Reservation(start, stop, writer, stop if is_draft else start)
             state = replace(state, reservations=ancestry.with_reservation(state.reservations, new))
         attempts.append(
             replace(

@@ -12,8 +12,9 @@ from diskreplay.storage import collection, deletions, paging
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, TableState
 from diskreplay.storage.log import Log
+from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.reclaiming import Reclaimer
-from diskreplay.write import compaction, rates
+from diskreplay.write import compaction, label_pruning, rates
 from diskreplay.write.room import Room
 
 # The writer of every so many batches takes a turn, so that writers seldom do the same work.
@@ -54,6 +55,8 @@ class Upkeep:
         self._next_forecast = self._began + _SECONDS_BEFORE_A_FORECAST
         self._sweep, self._swept_at = log.index.sweep, self._began
         self._knows_sweep_time = False
+        # By table: its deleted episodes and its segments when its labels were last pruned.
+        self._pruned_at: dict[str, tuple[IdRanges, set[str]]] = {}
 
     def committed(self, index: Index, *, busy: bool) -> None:
         """After this writer's batch became `index`: take a turn, if it is this writer's."""
@@ -134,6 +137,7 @@ class Upkeep:
         for table in self._log.index.tables:
             self._compact(table)
             paging.write_pages(self._log, self._committer, table)
+            self._prune_labels(table)
         if any(map(deletions.is_long, self._log.index.tables.values())):
             self._committer.commit(deletions.without_needless)
 
@@ -163,6 +167,27 @@ class Upkeep:
                 if error.file in self._log.refresh().files():
                     self._warn("Compaction is held up: %s", error)
                 return
+
+    def _prune_labels(self, table: str) -> None:
+        """That reads all labels, so it waits for a deletion, or until half the segments are new."""
+        index = self._log.index
+        if not (state := index.table(table)).labels:
+            return
+        segments = {entry.file.name for entry in state.segments}
+        deleted, known = self._pruned_at.get(table, (None, set()))
+        if deleted == state.deleted and (
+            state.capacity is None or 2 * len(known & segments) >= len(known)
+        ):
+            return
+        may_be_live = label_pruning.in_listed_segments(state)
+        try:
+            pruned = label_pruning.pruned_files(self._log.backend, index, table, may_be_live)
+        except CorruptionError as error:
+            if error.file in self._log.refresh().files():
+                self._warn("Pruning labels is held up: %s", error)
+            return
+        if label_pruning.commit(self._log, self._committer, index, table, pruned):
+            self._pruned_at[table] = state.deleted, segments
 
     def _has_room_to_merge(self, run: compaction.Run) -> bool:
         """A merge can wait, so it must not take the space that the next commit needs."""

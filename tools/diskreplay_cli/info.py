@@ -13,7 +13,7 @@ _WIDEST_ATTR = 100
 _FREEABLE = {
     "gc_bytes": ("Dropped files", "gc"),
     "grace_bytes": ("Dropped files in their grace period", "gc --grace 0"),
-    "compact_bytes": ("Dropped steps beside live ones", "compact, then gc"),
+    "compact_bytes": ("Dropped data beside live data", "compact, then gc"),
     "tag_bytes": ("Files that only tags need", "tag --delete, then gc"),
 }
 _KERNELS = {

@@ -102,7 +102,11 @@ def _check(path: Path, promised: _Promised) -> None:
     if promised.states is None:
         return
     copy = path.with_name("copy")
-    has_copy = any((copy / "index").glob("*.json"))
+    try:
+        dr.open(copy).close()
+        has_copy = True
+    except dr.StoreNotFoundError:  # It is not whole yet.
+        has_copy = False
     for place, states in [(path, promised.states), *[(copy, _COPIED)] * has_copy]:
         with dr.open(place) as store:
             if (found := state_of(store)) not in states:
@@ -111,7 +115,7 @@ def _check(path: Path, promised: _Promised) -> None:
             raise WrongDataError(report["damage"])
 
 
-_COPIED = [State(frozenset(), None, None), State(frozenset({1, 2, 3}), 3, 2)]
+_COPIED = [State(frozenset({1, 2, 3}), 3, 2)]
 SCENARIO = Scenario(_Promised, _life, _check)
 
 

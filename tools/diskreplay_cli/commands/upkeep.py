@@ -54,7 +54,7 @@ def repair(store: str, apply: bool, guess: bool, dry_run: bool, as_json: bool) -
 @dry_run_option
 @json_option
 def compact(store: str, dry_run: bool, as_json: bool) -> None:
-    """Merge small segments, and drop evicted and deleted steps from them."""
+    """Merge small segments, and drop all that was evicted, deleted or replaced."""
     import diskreplay as dr
     from diskreplay_cli import maintenance, output
 
