@@ -3,12 +3,13 @@
 import contextlib
 import pickle
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import episode, newest_index, start_python, wait_until
+from tests.helpers import episode, newest_index, run_python, start_python, wait_until
 
 STEP = {"obs": 0.0, "next_obs": 0.0, "terminateds": False}
 COLLECTOR = """
@@ -83,9 +84,12 @@ def test_both_sides_stop_at_the_slack_and_older_steps_do_not_count(location):
         def draw():
             return allowed(lambda: learner.wait_to_sample(8, 0))
 
-        assert (draw(), add(), draw(), add(), draw()) == (0, 20, 10, 20, 10)
+        assert (add(), draw(), add(), draw()) == (20, 10, 20, 10)
         assert pickle.loads(pickle.dumps(learner)).stats() == {"steps": 40, "samples": 160}
-        assert dr.RateLimiter(reader, 1, slack=1, name="new").stats() == {"steps": 0, "samples": 0}
+        assert dr.RateLimiter(reader, 1, slack=1, name="new").stats() == {
+            "steps": 540,
+            "samples": 0,
+        }
         with pytest.raises(ValueError, match="Give all its users the same"):
             dr.RateLimiter(reader, 5, min_steps=10, slack=40)
 
@@ -107,6 +111,85 @@ def test_one_handle_can_be_both_sides_whatever_is_evicted_or_restored(path):
         assert limiter.stats() == {"steps": 0, "samples": 0}
         store.restore("after")
         assert limiter.stats() == counts
+
+
+def test_a_learner_that_comes_after_the_steps_draws_on_them(store, path):
+    store.add_episode({"obs": np.zeros(101), "terminateds": np.zeros(100, bool)})
+    store.flush()
+    with dr.open(path) as reader:
+        learner, collector = (dr.RateLimiter(h, 4, min_steps=10, slack=40) for h in (reader, store))
+        assert allowed(lambda: learner.wait_to_sample(8, 0)) == (4 * 90 + 40) // 8
+        assert allowed(lambda: collector.wait_to_add(0), lambda: store.add_step(STEP)) == 20
+
+
+def test_a_collector_that_joins_owes_nothing_for_prefilled_steps(store, path):
+    store.add_episode({"obs": np.zeros(1001), "terminateds": np.zeros(1000, bool)})
+    limiter = dr.RateLimiter(store, 4, min_steps=10, slack=40)
+    limiter.wait_to_sample(40, 0)
+    assert allowed(lambda: limiter.wait_to_add(0), lambda: store.add_step(STEP)) == 10
+    assert allowed(lambda: limiter.wait_to_sample(8, 0)) == 10
+
+
+LEARNER = """
+    limiter = dr.RateLimiter(dr.open(sys.argv[1]), 8, slack=1000)
+    for _ in range(5):
+        limiter.wait_to_sample(1, 0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "counted"), [("close", 5), ("drop", 5), ("exit", 5), ("kill", 8)]
+)
+def test_a_learner_that_ends_is_charged_what_it_drew(store, path, ending, counted):
+    store.add_episode(episode(range(9)))
+    observer = dr.RateLimiter(store, 8, slack=1000)
+    if ending in ("exit", "kill"):
+        run_python(LEARNER + "    os._exit(0)" * (ending == "kill"), path)
+    else:
+        limiter = dr.RateLimiter(reader := dr.open(path), 8, slack=1000)
+        for _ in range(5):
+            limiter.wait_to_sample(1, 0)
+        if ending == "close":
+            reader.close()
+        else:
+            del limiter
+    assert observer.stats()["samples"] == counted
+
+
+@pytest.mark.parametrize("has_limiter", [False, True])
+def test_collectors_go_on_until_a_waiting_sampler_can_draw(store, path, has_limiter):
+    collector = dr.RateLimiter(store, 1, slack=4)
+    with dr.open(path) as reader:
+        sampler = dr.Sampler(reader, dr.Windows(10, pad=None))
+        learner = dr.RateLimiter(reader, 1, slack=4) if has_limiter else None
+        for added in (4, 4, 4, 0):
+            assert allowed(lambda: collector.wait_to_add(0), lambda: store.add_step(STEP)) == added
+            with contextlib.suppress(TimeoutError):
+                sampler.wait(1, 0)
+        learner = learner or dr.RateLimiter(reader, 1, slack=4)
+        assert (len(sampler), allowed(lambda: learner.wait_to_sample(1, 0))) == (3, 16)
+
+
+def test_a_sampler_that_only_looks_on_does_not_lift_a_learners_limit(store, path):
+    limiter = dr.RateLimiter(store, 1, slack=4)
+    store.add_step(STEP)
+    limiter.wait_to_sample(1, 0)
+    allowed(lambda: limiter.wait_to_add(0), lambda: store.add_step(STEP))
+    with dr.open(path) as reader, pytest.raises(TimeoutError):
+        dr.Sampler(reader).wait(100, 0)
+    assert not allowed(lambda: limiter.wait_to_add(0), lambda: store.add_step(STEP))
+
+
+def test_a_wait_ends_once_a_full_table_has_turned_over_in_vain(path):
+    def add_instead(seconds):
+        store.add_episode(episode(range(4)))
+
+    with (
+        dr.open(path, "a", capacity=6) as store,
+        mock.patch("diskreplay.sampling.waiting.time.sleep", add_instead),
+        pytest.raises(ValueError, match="can draw only 4 of its 6"),
+    ):
+        dr.Sampler(store, dr.Windows(2, pad=None)).wait(5)
 
 
 @pytest.mark.heavy

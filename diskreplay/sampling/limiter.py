@@ -5,42 +5,30 @@ them, so that it commits seldom, and several learners cannot pass the limit toge
 """
 
 import math
-import os
-import threading
-from collections.abc import Callable
+import multiprocessing.util
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from diskreplay import _options, _threads
-from diskreplay.errors import UsageError, corruption, reporting
+from diskreplay import _options
+from diskreplay.errors import UsageError, reporting
 from diskreplay.sampling import waiting
-from diskreplay.storage import counting, fields, names, restoring
-from diskreplay.storage.commit import Change, Committer
+from diskreplay.sampling.lease import Lease
+from diskreplay.sampling.ledger import Account, Ledger, Settings
+from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index
+from diskreplay.store.handle import Handle
 from diskreplay.store.store import Store, handle_of
 
 # Of the slack: the most that a learner leases beyond its need, and that a collector holds back.
 _SHARE_UNSEEN = 0.5
 
 
-class _Settings(NamedTuple):
-    samples_per_step: float
-    min_steps: int
-    slack: float
-
-
-class _Counts(NamedTuple):
-    """Since the name was first used."""
-
-    steps: int
-    samples: int
-
-
 class RateLimiter:
     """Keeps learners and collectors at a ratio of samples to added steps, through the store alone.
 
-    With the steps that were added since its name was first used, the samples stay within `slack` of
-    `samples_per_step * (steps - min_steps)`. Each process makes its own, with the same arguments.
+    The samples stay within `slack` of `samples_per_step * (steps - min_steps)`. Each process makes
+    its own, with the same arguments. Steps that were there when its name was first used count until
+    a collector first calls `wait_to_add`, and from then on only as far as they were drawn on.
 
     Args:
         store: The table. A learner's handle may have mode "r", but needs the right to write there.
@@ -60,7 +48,7 @@ class RateLimiter:
         name: str = "default",
     ) -> None:
         self._store, self._handle = store, handle_of(store)
-        self._settings = settings = _Settings(
+        self._settings = settings = Settings(
             _options.real("samples_per_step", samples_per_step),
             _options.whole("min_steps", min_steps),
             _options.real("slack", slack),
@@ -71,14 +59,17 @@ class RateLimiter:
                 f"be added. Got {samples_per_step} and {slack}."
             )
         self._name = _options.label("name", name)
-        self._attribute = f"limiter/{names.escaped(name)}/{self._handle.name}"
+        self._account = Account.named(self._handle.location, self._handle.name, self._name)
         self._handle.require_open()
         self._handle.refuse_items()
         waiting.refuse_pinned(self._handle)
-        self._process = 0
-        self._restored = restoring.mark(self._handle.index, self._handle.name)
+        self._lease = Lease(self._handle.source.log, self._account)
+        self._parsed: tuple[Index, Ledger] | None = None
         self._flush()
         self._commit(self._registered)
+        # The rest of the lease goes back with the handle, with this object, or at exit.
+        self._handle.keep_saved(self._lease)
+        multiprocessing.util.Finalize(self, self._lease.flush, exitpriority=100)
 
     def wait_to_sample(self, n: int, timeout: float | None = None) -> None:
         """Return once `n` more steps may be drawn, and count them as drawn.
@@ -94,7 +85,7 @@ class RateLimiter:
                 f"for it. The slack must be at least {(n + ratio) / 2:g}."
             )
         self._handle.require_open()
-        if not self._take(n):
+        if not self._lease.take(n):
             told = partial(self._told, f"{n:,} more samples are not allowed yet")
             waiting.until(self._handle, partial(self._lease_and_take, n), seconds, told)
 
@@ -106,6 +97,8 @@ class RateLimiter:
         """
         seconds, (ratio, _, slack) = waiting.checked_timeout(timeout), self._settings
         self._handle.writer()
+        if not self._ledger().has_collector:
+            self._commit(self._with_collector)
         if self._unflushed() * ratio >= _SHARE_UNSEEN * slack:
             self._flush()
         if not self._may_add():
@@ -117,64 +110,37 @@ class RateLimiter:
         """The committed `steps`, and the `samples` that learners have drawn or are about to."""
         self._handle.require_open()
         self._handle.source.gate.run(self._handle.source.refresh)
-        return self._counts(self._current())._asdict()
+        ledger = self._ledger()
+        return {"steps": ledger.steps, "samples": ledger.samples}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(RateLimiter, **self._settings._asdict(), name=self._name), (self._store,)
 
-    def _notice_fork(self) -> None:
-        """A forked child has neither its parent's lease, nor its place among the committers."""
-        if self._process != os.getpid():
-            self._lock, self._committer = threading.RLock(), Committer(self._handle.source.log)
-            self._process, self._lease = os.getpid(), 0
-
-    def _take(self, n: int) -> bool:
-        self._notice_fork()
-        with self._lock:
-            restored = restoring.mark(self._handle.source.log.index, self._handle.name)
-            if restored != self._restored:
-                self._restored, self._lease = restored, 0
-            self._lease -= n * (is_enough := self._lease >= n)
-        return is_enough
-
     def _lease_and_take(self, n: int) -> bool:
         self._flush()
-        if self._take(n):
+        lease, leased = self._lease, 0
+        if lease.take(n):
             return True
-        leased = 0
 
         def change(index: Index) -> Index:
             nonlocal leased
-            index, missing = self._registered(index), n - self._lease
-            most = max(missing, int(_SHARE_UNSEEN * self._settings.slack))
-            leased = min(self._allowed(index), most)
+            index, missing = self._registered(index), n - lease.left
+            ledger = self._account.ledger(index)
+            # Leases grow with use, so a kill wastes no more samples than the process has drawn.
+            wanted = max(missing, min(lease.taken, int(_SHARE_UNSEEN * self._settings.slack)))
+            leased = min(ledger.samples_left, wanted)
             if leased < missing or missing <= 0:
                 leased = 0
                 return index
-            own = index.attributes[self._attribute]
-            return index.with_attribute(self._attribute, own | {"samples": own["samples"] + leased})
+            return self._account.updated(index, samples=ledger.samples + leased)
 
-        if self._allowed(self._current()) >= n - self._lease:
+        if self._ledger().samples_left >= n - lease.left:
             self._commit(change)
-            with self._lock:
-                self._lease += leased
-        return self._take(n)
-
-    def _allowed(self, index: Index) -> int:
-        """How many more samples may be leased."""
-        (ratio, min_steps, slack), (steps, samples) = self._settings, self._counts(index)
-        if steps < min_steps or not index.table(self._handle.name).live:
-            return 0
-        return math.floor(ratio * (steps - min_steps) + slack) - samples
+            lease.left += leased
+        return lease.take(n)
 
     def _may_add(self) -> bool:
-        (ratio, min_steps, slack), index = self._settings, self._current()
-        steps, samples = self._counts(index)
-        unflushed, live = self._unflushed(), index.table(self._handle.name).live
-        # Nothing is drawn from an empty table, so waiting for samples would never end.
-        return (
-            ratio * (steps + unflushed + 1 - min_steps) <= samples + slack or not live + unflushed
-        )
+        return self._ledger().allows_step(self._unflushed())
 
     def _unflushed(self) -> int:
         return self._handle.reader.unflushed(self._handle.source.now()).step_count
@@ -183,50 +149,69 @@ class RateLimiter:
         if self._handle.session.writer is not None and self._unflushed():
             self._store.flush()
 
-    def _current(self) -> Index:
-        """The handle's version. After a restore to before its first use, it begins again."""
-        index = self._handle.source.log.index
-        return index if self._attribute in index.attributes else self._commit(self._registered)
-
-    def _counts(self, index: Index) -> _Counts:
-        try:
-            own = index.attributes[self._attribute]
-            steps = counting.added(index, self._handle.name) - fields.count(own["start"])
-            return _Counts(steps, fields.count(own["samples"]))
-        except fields.MALFORMED as error:
-            problem = f"the counts of the limiter {self._name!r} are malformed"
-            raise corruption(
-                self._handle.location, names.index_file(index.version), problem
-            ) from error
+    def _ledger(self) -> Ledger:
+        """At the handle's version. After a restore to before its first use, it begins again."""
+        index, parsed = self._handle.source.log.index, self._parsed
+        if parsed is None or parsed[0] is not index:
+            if self._account.key not in index.attributes:
+                index = self._commit(self._registered)
+            self._parsed = parsed = index, self._account.ledger(index)
+        return parsed[1]
 
     def _registered(self, index: Index) -> Index:
-        settings, table = self._settings._asdict(), self._handle.name
-        index = counting.started(index, table)
-        if self._attribute not in index.attributes:
-            own = settings | {"start": counting.added(index, table), "samples": 0}
-            return index.with_attribute(self._attribute, own)
-        self._counts(index)
-        if (
-            stored := {key: index.attributes[self._attribute].get(key) for key in settings}
-        ) != settings:
+        index = self._account.opened(index, self._settings)
+        if (stored := self._account.ledger(index).settings) != self._settings:
             raise UsageError(
-                f"The limiter {self._name!r} has {stored}, got {settings}. Give all its users the "
-                "same, or choose another name."
+                f"The limiter {self._name!r} has {stored._asdict()}, got "
+                f"{self._settings._asdict()}. Give all its users the same, or choose another name."
             )
         return index
 
+    def _with_collector(self, index: Index) -> Index:
+        index = self._registered(index)
+        if (ledger := self._account.ledger(index)).has_collector:
+            return index
+        earlier_steps = ledger.earlier_steps_drawn_on
+        return self._account.updated(index, has_collector=True, earlier_steps=earlier_steps)
+
     def _commit(self, change: Change) -> Index:
-        self._notice_fork()
-        writer = self._handle.session.writer
-        commit: Callable[[], Index] = partial(self._committer.commit, change)
-        with reporting(f"A commit to {self._handle.location} failed", "Try again."):
-            return (
-                _threads.uninterrupted(commit) if writer is None else writer.commit_in_flush(change)
-            )
+        return _commit(self._handle, self._lease, change)
 
     def _told(self, what: str) -> str:
-        steps, samples = self._counts(self._current())
+        ledger = self._ledger()
         return (
-            f"{what}: the limiter {self._name!r} has counted {steps:,} steps and {samples:,} "
-            "samples. Check that the other side is running, and that min_steps is enough to draw."
+            f"{what}: the limiter {self._name!r} has counted {ledger.steps:,} steps and "
+            f"{ledger.samples:,} samples. Check that the other side is running."
         )
+
+
+def let_collectors_on(handle: Handle) -> None:
+    """For a sampler that waits for steps: allow more where a limiter holds collectors for its sake.
+
+    That is a limiter which this handle uses, or which no learner has drawn on yet. The further
+    steps count, so learners catch up with them.
+    """
+    if handle.session.settings.pinned:
+        return
+    log = handle.source.log
+    own = {each.account: each for each in handle.session.savers if isinstance(each, Lease)}
+
+    def change(account: Account, index: Index) -> Index:
+        if account.key not in index.attributes:
+            return index
+        ledger = account.ledger(index)
+        awaits_this_learner = account in own or not ledger.samples
+        if not ledger.has_collector or ledger.allows_step(0) or not awaits_this_learner:
+            return index
+        more = math.ceil(ledger.settings.slack / ledger.settings.samples_per_step)
+        return account.updated(index, needed_steps=ledger.steps + more)
+
+    for account in Account.all_in(index := log.index, handle.location, handle.name):
+        if change(account, index) is not index:
+            _commit(handle, own.get(account) or Lease(log, account), partial(change, account))
+
+
+def _commit(handle: Handle, lease: Lease, change: Change) -> Index:
+    writer = handle.session.writer
+    with reporting(f"A commit to {handle.location} failed", "Try again."):
+        return lease.commit(change) if writer is None else writer.commit_in_flush(change)

@@ -1,7 +1,6 @@
 """A sampler's state for drawing by priority."""
 
 import base64
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,7 @@ import numpy as np
 from diskreplay._arrays import Array, grown, least
 from diskreplay._blocks import spread_in_blocks
 from diskreplay._options import listed
-from diskreplay.errors import (
-    CorruptionError,
-    EmptyError,
-    StorageError,
-    UnknownError,
-    UsageError,
-    reading_index,
-)
+from diskreplay.errors import EmptyError, UnknownError, UsageError, ignoring_os_errors
 from diskreplay.read.drawable import Drawable, IntervalChange
 from diskreplay.read.idmap import IdMap
 from diskreplay.read.live_steps import LiveSteps
@@ -241,9 +233,9 @@ class PrioritizedDraws(Draws):
         unseen = Runs(*(column[~is_older] for column in missing)).without(seen)
         if len((gone := missing.without(unseen)).starts):
             # A tag can go, or be damaged, while it is read. Then all stay until the next time.
-            log, unreadable = self._table.source.log, (StorageError, CorruptionError)
-            with contextlib.suppress(*unreadable), reading_index(log.backend.location):
-                return gone.without(self._stored_ids.beyond(log.index, self._table.version))
+            with ignoring_os_errors():
+                index = self._table.source.log.index
+                return gone.without(self._stored_ids.beyond(index, self._table.version))
         return NO_RUNS
 
     def _as_absent(self, runs: Runs) -> AbsentPriorities:

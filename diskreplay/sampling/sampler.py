@@ -12,7 +12,7 @@ from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.kernels import spread
 from diskreplay.read.drawable import Drawable
 from diskreplay.read.selection import column_names
-from diskreplay.sampling import limits, resuming, waiting
+from diskreplay.sampling import limiter, limits, resuming, waiting
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.batches import View, own_keys
 from diskreplay.sampling.epoch import Epoch
@@ -126,15 +126,26 @@ class Sampler:
     def wait(self, steps: int, timeout: float | None = None) -> None:
         """Return once that many steps can be drawn, or raise `TimeoutError` after some seconds.
 
-        It moves the handle to the newest version, as `refresh` does.
+        It moves the handle to the newest version, as `refresh` does. Collectors that a
+        `RateLimiter` holds back for this learner may go on until there are enough.
         """
         steps, seconds = _options.whole("steps", steps), waiting.checked_timeout(timeout)
-        handle = self._batcher.handle
+        handle, turnover = self._batcher.handle, waiting.Turnover()
 
         def is_done() -> bool:
             if (capacity := handle.capacity) is not None and steps > capacity:
                 raise UsageError(f"A table of capacity {capacity:,} never has {steps:,} steps.")
-            return len(self) >= steps
+            if (drawable := len(self)) >= steps:
+                return True
+            # A sampler of some episodes only may be waiting for those.
+            if capacity and self._batcher.engine.among is None and turnover.is_complete(handle):
+                raise UsageError(
+                    f"All steps of the full table {handle.name!r} have been replaced, and still "
+                    f"{self._batcher.view} can draw only {drawable:,} of its {capacity:,}. Wait "
+                    f"for fewer than {steps:,}, or raise the capacity."
+                )
+            limiter.let_collectors_on(handle)
+            return False
 
         def told() -> str:
             return f"only {len(self):,} of {steps:,} steps can be drawn."

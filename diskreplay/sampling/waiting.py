@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 
 from diskreplay import _options
+from diskreplay._arrays import Array
 from diskreplay.errors import UsageError, WaitError
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.store.handle import Handle
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
@@ -33,6 +35,27 @@ def until(
         refuse_pinned(handle)
         pause = min(max(_PAUSE_SHARE * waited, _FIRST_PAUSE), _LONGEST_PAUSE)
         time.sleep(min(pause, timeout - waited))
+
+
+class Turnover:
+    """Tells when all steps that a full table had have gone, so that more waiting is in vain."""
+
+    def __init__(self) -> None:
+        # The id of the newest step when the table was first seen full.
+        self._newest: Array | None = None
+
+    def is_complete(self, handle: Handle) -> bool:
+        """Whether the table is full, and has only steps that came since it was first seen so."""
+        return handle.read(self._look, handle.capacity)
+
+    def _look(self, steps: LiveSteps, capacity: int | None) -> bool:
+        if steps.count != capacity:
+            self._newest = None
+            return False
+        if self._newest is None:
+            rows, first, counts = steps.runs()
+            self._newest = steps.step_ids(rows[-1:], (first + counts - 1)[-1:])
+        return not steps.are_live(steps.id_map.find(self._newest)).item()
 
 
 def refuse_pinned(handle: Handle) -> None:
