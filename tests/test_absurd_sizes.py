@@ -150,14 +150,12 @@ def test_an_absurd_batch_of_an_rllib_buffer():
 
 def test_more_ranks_than_steps(store):
     store.add_episode(episode(range(4)))
-    order = dr.Sampler(store, selector=dr.Shuffled(), seed=1).sample(200)["ids"].tolist()
-    for rank in (0, 7, 19):
-        sampler = dr.Sampler(store, selector=dr.Shuffled(rank=rank, world_size=20), seed=1)
-        assert [*sampler.sample(3)["ids"], *sampler.sample(7)["ids"]] == order[rank::20]
     sampler = dr.Sampler(store, selector=dr.Shuffled(rank=999_999, world_size=10**6), seed=1)
-    assert len(sampler.sample(256)["ids"]) == 256
+    assert list(sampler.epoch(1)) == []
+    with pytest.raises(dr.EmptyError, match="None of the 3 drawable steps belongs"):
+        sampler.sample(1)
     with pytest.raises(dr.DiskReplayError, match="1,000,000 epochs"):
-        sampler.sample(10**6)
+        dr.Sampler(store, selector=dr.Shuffled()).sample(3 * 10**6)
 
 
 def test_huge_numbers_that_mean_to_the_end_cost_nothing(store):

@@ -147,16 +147,51 @@ def test_an_epoch_skips_what_is_deleted_and_leaves_out_what_is_new(filled):
     assert set(sampler.sample(36)["obs"]) == left | {500}
 
 
-@pytest.mark.parametrize("world_size", [2, 3, 100])
-def test_ranks_share_each_epoch(filled, world_size):
-    whole = dr.Sampler(filled, selector=dr.Shuffled(), seed=4)
-    order = whole.sample(70 * world_size)["ids"]
+def ranks_of(stores, *view):
+    selectors = (dr.Shuffled(rank=rank, world_size=len(stores)) for rank in range(len(stores)))
+    return [dr.Sampler(store, *view, selector=next(selectors), seed=4) for store in stores]
+
+
+@pytest.mark.parametrize("view", [dr.Transitions(), dr.Windows(2, pad=None, stride=2)])
+@pytest.mark.parametrize("world_size", [2, 3, 7])
+def test_ranks_share_each_epoch(filled, world_size, view):
     shares = []
-    for rank in range(world_size):
-        sampler = dr.Sampler(filled, selector=dr.Shuffled(rank=rank, world_size=world_size), seed=4)
-        assert sampler.sample(70)["ids"].tolist() == order[rank::world_size].tolist()
-        shares += ids_of(sampler.epoch(8))
-    assert sorted(np.concatenate(shares)) == whole.ids().tolist()
+    for sampler in ranks_of([filled] * world_size, view):
+        share = sorted(np.concatenate(ids_of(sampler.epoch(8))))
+        early, state = sampler.sample(1)["ids"], json.dumps(sampler.state_dict())
+        sampler.sample(2)
+        sampler.load_state_dict(json.loads(state))
+        assert sorted([*early, *sampler.sample(2 * len(share) - 1)["ids"]]) == sorted(2 * share)
+        shares += share
+    assert sorted(shares) == sampler.ids().tolist()
+
+
+@pytest.mark.parametrize("change", ["add", "evict", "delete"])
+def test_ranks_at_other_versions_share_no_step(filled, path, change):
+    filled.flush()
+    with dr.open(path) as earlier:
+        if change == "delete":
+            filled.delete_episodes([3])
+        else:
+            filled.resize(70 if change == "evict" else None)
+            filled.add_episode(episode([500, 501], actions=[0]))
+        ranks = ranks_of([earlier, filled])
+        first, second = (set(rank.sample(200)["ids"]) for rank in ranks)
+        assert first.isdisjoint(second)
+        assert first | second >= set(ranks[0].ids()) & set(ranks[1].ids())
+        assert [set(next(rank.epoch(99))["ids"]) for rank in ranks] == [first, second]
+
+
+def test_a_rank_of_an_earlier_release_ends_its_epoch_as_it_began_it(filled):
+    whole = dr.Sampler(filled, selector=dr.Shuffled(), seed=4)
+    order, state = whole.sample(70)["ids"], whole.state_dict()
+    del state["loader"]
+    state["options"] |= {"rank": 1, "world_size": 2}
+    state["selector"]["cursor"] = 11
+    rank = ranks_of([filled] * 2)[1]
+    rank.load_state_dict(state)
+    rank.load_state_dict(rank.state_dict())
+    assert rank.sample(30)["ids"].tolist() == order[11::2].tolist()
 
 
 @pytest.mark.parametrize("selector", SELECTORS)

@@ -25,7 +25,7 @@ def edits_of(index: Index, table: str) -> Edits:
 
 def hold_the_same_steps(old: Index, new: Index) -> bool:
     """Whether all tables read alike at both versions, whatever files their steps are in."""
-    return old.batches == new.batches and all(
+    return (old.store_id, old.batches) == (new.store_id, new.batches) and all(
         old.table(name).live == state.live and edits_of(old, name) == edits_of(new, name)
         for name, state in new.tables.items()
     )

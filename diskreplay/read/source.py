@@ -132,11 +132,11 @@ class Source:
                 self.log.refresh()
             self._last_look = time.monotonic()
 
-    def move_to(self, index: Index) -> None:
-        """With the gate: read this version, even if it is older. For a handle that only reads."""
-        is_older, self.log.index = index.version < self.log.index.version, index
-        if is_older:
-            self.release()
+    def move_on_to(self, index: Index) -> bool:
+        """Read this version if it is newer, and say so. For a handle that only reads."""
+        if is_newer := index.version > self.log.index.version:
+            self.log.index = index
+        return is_newer
 
     def release(self) -> None:
         """With the gate: close the files, and free the readers' memory."""
@@ -179,8 +179,7 @@ class Source:
                 raise
             return
         # Without a catalog there is nothing to relocate, as in a copy that has not read yet.
-        if not self._is_pinned and hold_the_same_steps(index, newest):
-            self.move_to(newest)
+        if not self._is_pinned and hold_the_same_steps(index, newest) and self.move_on_to(newest):
             return
         raise GoneError(
             f"Steps of version {index.version} of {backend.location} are gone: they were evicted "

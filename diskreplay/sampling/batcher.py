@@ -51,8 +51,8 @@ class Batcher:
         self.has_seed = has_seed
         self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self.is_closed = False
-        self._columns, self.extras = columns, extras
-        self._episode_ids = episode_ids
+        self.columns, self.extras = columns, extras
+        self.episode_ids = episode_ids
         self._ahead: ReadAhead | None = None
         # The table's edits when reading ahead began. After another edit, those batches are stale.
         self._ahead_edits: Edits | None = None
@@ -84,10 +84,10 @@ class Batcher:
     def check_arguments(self) -> None:
         """Raise if they do not suit the table."""
         handle = self.handle
-        if self._episode_ids is not None:
+        if self.episode_ids is not None:
             seen = handle.read(lambda steps: steps.episode_id_limit)
             reserved = handle.reader.state.next_episode_id
-            if len(unknown := handle.reader.never_issued(self._episode_ids, seen, reserved)):
+            if len(unknown := handle.reader.never_issued(self.episode_ids, seen, reserved)):
                 raise UnknownError(
                     f"Table {handle.name!r} has no episode with id {listed(unknown.tolist(), 5)}. "
                     "episodes()['id'] has the live ones."
@@ -109,7 +109,7 @@ class Batcher:
         handle = self.handle
         where = f"Table {handle.name!r} of {handle.location}"
         if live := drawable.steps.count:
-            among = "" if self._episode_ids is None else " in the given episodes"
+            among = "" if self.episode_ids is None else " in the given episodes"
             groups = ""
             if isinstance(draws := self.engine.draws, WeightedDraws) and self.engine.among:
                 among, groups = f"{among} with a share", f" {draws.groups_told(drawable.steps)}"
@@ -237,7 +237,7 @@ class Batcher:
 
     def _start(self, randomness: Randomness) -> None:
         self._batches: BatchReader | None = None
-        self.engine = Engine(self.handle, self.selector, randomness, self._episode_ids)
+        self.engine = Engine(self.handle, self.selector, randomness, self.episode_ids)
 
     def _batch_reader(self, schema: Schema | None) -> BatchReader | None:
         """None while the table has no columns."""
@@ -249,7 +249,7 @@ class Batcher:
             self._batches = BatchReader(
                 schema,
                 self.view,
-                self._columns,
+                self.columns,
                 self.extras,
                 weighted=weighted,
                 among=self.engine.among,

@@ -1,17 +1,18 @@
 """A sampler's state for drawing uniformly, and for drawing shuffled."""
 
-import base64
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import Drawable, IntervalChange
-from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.epoch import Epoch, IdRuns, decoded_runs, encoded_runs
 from diskreplay.sampling.limits import refuse_many_epochs
 from diskreplay.sampling.randomness import SHUFFLED, Randomness
 from diskreplay.sampling.selectors import Shuffled
+from diskreplay.sampling.shares import Share
 from diskreplay.storage import fields
 
 # The timeslices and the timesteps of some steps; and their positions, if those are at hand.
@@ -49,7 +50,7 @@ class Draws:
 
 
 class ShuffledDraws(Draws):
-    """The epochs form one endless order, of which this sampler takes every `world_size`-th step."""
+    """Draws the rank's share of the steps, in one epoch after another."""
 
     def __init__(self, selector: Shuffled) -> None:
         self._selector = selector
@@ -62,15 +63,17 @@ class ShuffledDraws(Draws):
         self._stride = drawable.stride
 
     def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
-        refuse_many_epochs(count, self._selector.world_size, drawable.total)
         epoch, found = self._own_epoch(randomness), []
         while count:
             if epoch is None or not epoch.left:
-                cursor = self._selector.rank if epoch is None else epoch.cursor - epoch.size
-                # With more ranks than steps, whole epochs have no place for this rank.
-                skipped, cursor = divmod(cursor, drawable.total)
-                number = skipped + (0 if epoch is None else self._number + 1)
-                epoch = self._begin(drawable.id_runs(), number, cursor, randomness)
+                number = 0 if epoch is None else self._number + 1
+                epoch = self._begin(drawable.id_runs(), number, randomness)
+                if not epoch.size:
+                    raise EmptyError(
+                        f"None of the {drawable.total:,} drawable steps belongs to "
+                        f"{self._selector}. Add steps, or use Uniform()."
+                    )
+                refuse_many_epochs(count, epoch.size)
             found.append(epoch.take_drawable(drawable, count))
             count -= len(found[-1][0])
         slice_rows, timesteps = map(np.concatenate, zip(*found, strict=True))
@@ -87,27 +90,33 @@ class ShuffledDraws(Draws):
     def state(self, randomness: Randomness) -> Any:
         if (epoch := self._own_epoch(randomness)) is None:
             return None
-        runs = base64.b64encode(np.array(epoch.runs, "<i8").tobytes()).decode()
-        return {"number": self._number, "cursor": epoch.cursor, "runs": runs}
+        # Earlier releases, whose ranks took turns in one order, must not take this for their own.
+        is_share = self._selector.world_size > epoch.step
+        place = {"share_cursor" if is_share else "cursor": epoch.cursor}
+        return {"number": self._number, **place, "runs": encoded_runs(epoch.runs)}
 
     def restore(self, state: Mapping[str, Any] | None, randomness: Randomness) -> None:
         if state is None:
             self._epoch = None
             return
-        first_ids, counts = np.frombuffer(base64.b64decode(state["runs"]), "<i8").reshape(2, -1)
-        if (counts <= 0).any():
-            raise ValueError("its epoch has an empty run of steps")
-        number = fields.count(state["number"])
-        self._begin((first_ids, counts), number, fields.count(state["cursor"]), randomness)
+        runs, number = decoded_runs(state["runs"]), fields.count(state["number"])
+        is_share = "share_cursor" in state
+        cursor = fields.count(state["share_cursor" if is_share else "cursor"])
+        self._begin(runs, number, randomness, takes_turns=not is_share).go_back_to(cursor)
 
     def _own_epoch(self, randomness: Randomness) -> Epoch | None:
         """A forked child does not go on with its parent's epoch."""
         return self._epoch if self._lineage == randomness.lineage else None
 
     def _begin(
-        self, runs: tuple[Array, Array], number: int, cursor: int, randomness: Randomness
+        self, runs: IdRuns, number: int, randomness: Randomness, *, takes_turns: bool = False
     ) -> Epoch:
-        generator, step = randomness.generator_for(SHUFFLED, number), self._selector.world_size
-        epoch = Epoch(runs, self._stride, generator, cursor=cursor, step=step)
+        rank, world_size = self._selector.rank, self._selector.world_size
+        generator = randomness.generator_for(SHUFFLED, number)
+        if takes_turns or world_size == 1:
+            epoch = Epoch(runs, self._stride, generator, step=world_size)
+        else:
+            share = Share.of(rank, world_size, randomness.seed)
+            epoch = Epoch(runs, self._stride, generator, share)
         self._epoch, self._number, self._lineage = epoch, number, randomness.lineage
         return epoch

@@ -41,9 +41,9 @@ def refuse_large_batch(draws: int, steps: float, size: float) -> None:
     )
 
 
-def refuse_many_epochs(draws: int, world_size: int, drawable: int) -> None:
+def refuse_many_epochs(draws: int, drawable: int) -> None:
     """Raise if a shuffled batch would begin so many epochs that shuffling them takes minutes."""
-    if (epochs := min(draws, draws * world_size // drawable)) > MOST_EPOCHS_PER_BATCH:
+    if (epochs := draws // drawable) > MOST_EPOCHS_PER_BATCH:
         raise UsageError(
             f"A shuffled batch of {draws:,} would run through {epochs:,} epochs of {drawable:,} "
             f"steps, and the most is {MOST_EPOCHS_PER_BATCH:,}. Take fewer, or use Uniform()."

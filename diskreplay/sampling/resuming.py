@@ -9,6 +9,7 @@ from diskreplay._options import listed
 from diskreplay.errors import UsageError
 from diskreplay.sampling.batches import View
 from diskreplay.sampling.engine import Engine
+from diskreplay.sampling.progress import LoaderProgress
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Selector, Shuffled, Weighted, named_shares
 from diskreplay.storage import ancestry, fields
@@ -25,6 +26,7 @@ def state_of(engine: Engine, view: View) -> dict[str, Any]:
         "reservations": list(map(list, engine.handle.reader.state.reservations)),
         "random": engine.randomness.state(),
         "selector": engine.draws.state(engine.randomness),
+        "loader": engine.progress.to_json(),
     }
 
 
@@ -33,6 +35,7 @@ def restore(engine: Engine, view: View, state: Mapping[str, Any]) -> None:
     try:
         _refuse_foreign(engine, view, state)
         randomness = Randomness.from_state(state["random"])
+        progress = LoaderProgress.from_json(state["loader"]) if "loader" in state else None
         engine.draws.restore(state["selector"], randomness)
     except UsageError:
         raise
@@ -42,6 +45,8 @@ def restore(engine: Engine, view: View, state: Mapping[str, Any]) -> None:
         ) from error
     randomness.is_copy = engine.randomness.is_copy
     engine.randomness = randomness
+    if progress is not None:
+        engine.progress, engine.is_progress_loaded = progress, True
     if engine.saver is not None:
         engine.saver.changed()
 
@@ -82,14 +87,16 @@ def _refuse_foreign(engine: Engine, view: View, state: Mapping[str, Any]) -> Non
             )
     if unknown := [name for name in saved_options if name not in own_options]:
         raise UsageError(f"This state has the option {listed(unknown)}. Upgrade diskreplay.")
-    if state["selector"] is not None and list(state["table"]) != _table_of(engine):
+    loader_runs = state["loader"]["runs"] if "loader" in state else None
+    has_ids = state["selector"] is not None or loader_runs is not None
+    if has_ids and list(state["table"]) != _table_of(engine):
         raise UsageError(
             "This state is of another store or table, where its step ids mean other steps. "
             "Open the store that it was taken from, or a copy of that."
         )
     saved_ids = ancestry.reservations_from_json(state.get("reservations", ()))
     own_ids = engine.handle.reader.state.reservations
-    if state["selector"] is not None and not ancestry.agree(saved_ids, own_ids):
+    if has_ids and not ancestry.agree(saved_ids, own_ids):
         raise UsageError(
             "This state is of a copy of this store, and each has had other steps added since, so "
             "its step ids mean other steps here. Open the store that it was taken from."

@@ -18,6 +18,7 @@ from diskreplay.sampling.batches import View, own_keys
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform, Weighted
+from diskreplay.sampling.shares import Share
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
 from diskreplay.store.store import Store, handle_of
@@ -168,15 +169,15 @@ class Sampler:
         `Shuffled`, a rank gets only its share; with `Prioritized`, all `weights` are 1.
         """
         batcher, batch_size = self._batcher, _options.whole("batch_size", batch_size, 1)
-        share = batcher.selector if isinstance(batcher.selector, Shuffled) else Shuffled()
+        ranks = batcher.selector if isinstance(batcher.selector, Shuffled) else Shuffled()
 
         def begin(drawable: Drawable) -> tuple[Epoch, np.random.Generator]:
             batcher.require_steps(drawable)
             randomness = batcher.engine.randomness
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
             randomness.epoch_calls += 1
-            runs, stride = drawable.id_runs(), drawable.stride
-            epoch = Epoch(runs, stride, generator, cursor=share.rank, step=share.world_size)
+            share = Share.of(ranks.rank, ranks.world_size, randomness.seed)
+            epoch = Epoch(drawable.id_runs(), drawable.stride, generator, share)
             return epoch, np.random.default_rng([int(generator.integers(2**63)), share.rank])
 
         epoch, for_goals = batcher.read(begin)
@@ -193,7 +194,10 @@ class Sampler:
         self._batcher.read(self._batcher.update, ids, values)
 
     def state_dict(self) -> dict[str, Any]:
-        """What resumes this stream of batches, priorities included, as a JSON dict."""
+        """What resumes this stream of batches, priorities included, as a JSON dict.
+
+        It also holds how far a `BatchDataset` over this sampler has come.
+        """
         batcher = self._batcher
         if batcher.engine.priorities is not None and batcher.handle.session.writer is not None:
             # Draws by priority depend on the order of the steps, which must be as after a flush.

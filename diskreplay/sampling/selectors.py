@@ -61,8 +61,9 @@ class Shuffled:
     An epoch's steps are fixed when it begins; one that is evicted before its turn is skipped.
 
     Args:
-        rank: Which of the `world_size` disjoint shares of each epoch to draw.
-        world_size: The number of samplers, which need a common seed and version of the store.
+        rank: Which of the `world_size` disjoint shares of the steps to draw. A step's id and the
+            seed decide its share, so ranks need not see the same version of the store.
+        world_size: The number of samplers, which need a common seed.
     """
 
     rank: int = 0

@@ -1,0 +1,219 @@
+"""Plans a `BatchDataset`'s epochs, in the process that trains. Workers only carry the plans out."""
+
+import collections
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay._arrays import Array
+from diskreplay.errors import EmptyError, UsageError
+from diskreplay.integrations import _torch_ranks
+from diskreplay.offline.mixture import Mixture, draw_with, samplers_of
+from diskreplay.read.drawable import Drawable
+from diskreplay.sampling.batcher import Batcher
+from diskreplay.sampling.epoch import Epoch, IdRuns
+from diskreplay.sampling.progress import LoaderProgress
+from diskreplay.sampling.sampler import Sampler, batcher_of
+from diskreplay.sampling.selectors import Shuffled, Weighted
+from diskreplay.sampling.shares import Share
+
+# A worker that was ended early never asks for its plan, so only so many are kept waiting.
+_MOST_WAITING_PLANS = 16
+
+
+class Plan(NamedTuple):
+    """One rank's batches of one epoch. `order` has its steps, unless groups or sources decide."""
+
+    start: LoaderProgress
+    seed: int
+    rank: int
+    order: Epoch | None
+    # Whether other ranks wait for each of this one's batches.
+    is_in_lockstep: bool
+
+    def batch(self, source: Sampler | Mixture, number: int) -> dict[str, Any] | None:
+        """The rank's batch of this number. None if all its steps are gone."""
+        start, size = self.start, self.start.batch_size
+        generator = _generator(self.seed, start.epoch, number * start.world_size + self.rank)
+        if isinstance(source, Mixture):
+            return draw_with(source, size, generator)
+        batcher = batcher_of(source)
+        if self.order is None:
+            return batcher.read(batcher.draw_with, size, generator)
+        if isinstance(batcher.selector, Shuffled):
+            edges = (self._first_place(self.order.size, each) for each in (number, number + 1))
+            places = np.arange(*edges)
+        else:
+            places = generator.integers(self.order.size, size=size)
+        batch = batcher.read(batcher.get_drawable, self.order.ids_at(places), generator)
+        if batch is not None or not self.is_in_lockstep:
+            return batch
+        if not isinstance(batcher.selector, Shuffled):
+            return batcher.read(batcher.draw_with, size, generator)
+        raise EmptyError(
+            f"All steps of a batch of rank {self.rank} were evicted or deleted from "
+            f"{batcher.handle.location} during the epoch, and the other ranks would wait for it. "
+            "Use Uniform(), or open a tagged `version`."
+        )
+
+    def _first_place(self, steps: int, number: int) -> int:
+        """Batches are full but for the last few, which evenly share what the rank is short of."""
+        size, count = self.start.batch_size, self.start.batch_count
+        missing = max(count * size - steps, 0)
+        short = 1 if missing < size else min(math.ceil(2 * missing / size), count)
+        short_before = max(number - (count - short), 0)
+        return number * size - short_before * missing // short
+
+
+class Epochs:
+    """Counts a dataset's epochs, and keeps the samplers' states up to date with them."""
+
+    def __init__(self, source: Sampler | Mixture, batch_size: int) -> None:
+        self.source = source
+        self.samplers = samplers_of(source) if isinstance(source, Mixture) else [source]
+        self._batch_size = batch_size
+        # None before its first epoch.
+        self._next: LoaderProgress | None = None
+        # Each with its loader, and the workers that have yet to ask for it.
+        self._waiting: collections.deque[tuple[object, set[int], Plan]]
+        self._waiting = collections.deque(maxlen=_MOST_WAITING_PLANS)
+        self._current: LoaderProgress | None = None
+
+    @property
+    def batchers(self) -> list[Batcher]:
+        """Those of the samplers."""
+        return list(map(batcher_of, self.samplers))
+
+    def rank(self) -> tuple[int, int]:
+        """The rank and the number of ranks. The process group may be made after the dataset."""
+        batcher = self.batchers[0]
+        if isinstance(selector := batcher.selector, Shuffled) and selector.world_size > 1:
+            return selector.rank, selector.world_size
+        rank, world_size = _torch_ranks.group_rank() or (0, 1)
+        if isinstance(selector, Shuffled) and world_size > 1 and not batcher.has_seed:
+            raise UsageError("Ranks are disjoint only with a common seed. Give the sampler one.")
+        return rank, world_size
+
+    def batch_count(self) -> int:
+        """How many batches each rank would get of an epoch that began now."""
+        batcher = self.batchers[0]
+        if not isinstance(batcher.selector, Shuffled):
+            return self._count_with_replacement(len(self.source))
+        runs, stride = batcher.read(lambda drawable: (drawable.id_runs(), drawable.stride))
+        return self._count_of_shares(runs, stride)
+
+    def go_to(self, epoch: int) -> None:
+        """Make this the next epoch. If a loaded state is in the middle of it, go on from there."""
+        if (start := self._take_next()).epoch != epoch:
+            start = LoaderProgress(epoch)
+        self._next, self._current = start, None
+        self._record(start)
+
+    def plan_for(self, loader: object, worker: int, workers: int) -> Plan:
+        """The plan that this loader's workers are beginning. The first to ask has it made."""
+        for entry in self._waiting:
+            if entry[0] == loader and worker in entry[1]:
+                entry[1].remove(worker)
+                if not entry[1]:
+                    self._waiting.remove(entry)
+                return entry[2]
+        plan = self._begin()
+        if others := set(range(workers)) - {worker}:
+            self._waiting.append((loader, others, plan))
+        return plan
+
+    def note_read(self, epoch: int, batches: int) -> None:
+        """The first `batches` of this epoch are not to come again after a restart."""
+        current = self._current
+        if current is not None and current.epoch == epoch and batches > current.batches_done:
+            self._current = current = current._replace(batches_done=batches)
+            self._record(current if batches < current.batch_count else LoaderProgress(epoch + 1))
+
+    def _take_next(self) -> LoaderProgress:
+        """Where the next epoch begins. A state that was loaded since the last one decides."""
+        batcher = self.batchers[0]
+        engine = batcher.engine
+        if engine.is_progress_loaded:
+            engine.is_progress_loaded, self._next = False, engine.progress
+        elif self._next is None:
+            # Without a seed, a dataset that is made anew for each epoch must not repeat the last.
+            following = engine.progress.epoch + bool(engine.progress.batches_done)
+            self._next = LoaderProgress(0 if batcher.has_seed else following)
+        return self._next
+
+    def _record(self, progress: LoaderProgress) -> None:
+        """A state that was loaded in the middle of an epoch stays, for the next one."""
+        if not (batchers := self.batchers)[0].engine.is_progress_loaded:
+            for batcher in batchers:
+                batcher.engine.progress, batcher.engine.is_progress_loaded = progress, False
+
+    def _begin(self) -> Plan:
+        batcher, start, (rank, world_size) = self.batchers[0], self._take_next(), self.rank()
+        seed, cut = batcher.engine.randomness.seed, (self._batch_size, world_size)
+        if start.batches_done and (start.batch_size, start.world_size) != cut:
+            start = LoaderProgress(start.epoch + 1)  # Its batches would be others.
+        runs, stride, count = self._steps(start)
+        agreed, done = count, start.batches_done
+        if world_size > 1:  # A rank with fewer batches would leave the others waiting for it.
+            question = "epoch", start.epoch, cut
+            agreed, done = _torch_ranks.first_answer(self.batchers, question, (count, done))
+        order = None
+        if runs is not None:
+            order = self._order(runs, stride, start.epoch, agreed if agreed < count else None)
+        is_shuffled = isinstance(batcher.selector, Shuffled)
+        if order is not None and is_shuffled and order.size < agreed:
+            raise UsageError(
+                f"Rank {rank} has {order.size:,} steps of {batcher.handle.location}, too few for "
+                f"the {agreed:,} batches of the other ranks. Call refresh() in each rank."
+            )
+        start = LoaderProgress(start.epoch, done, agreed, *cut, runs if is_shuffled else None)
+        self._next, self._current = LoaderProgress(start.epoch + 1), start
+        self._record(start if done else LoaderProgress(start.epoch))
+        is_in_lockstep = world_size > 1 and _torch_ranks.group_rank() is not None
+        return Plan(start._replace(runs=None), seed, rank, order, is_in_lockstep)
+
+    def _steps(self, start: LoaderProgress) -> tuple[IdRuns | None, int, int]:
+        """The epoch's steps if they are fixed, their stride, and this rank's count of batches."""
+        batcher, resumed_count = self.batchers[0], start.batch_count * bool(start.batches_done)
+        if isinstance(self.source, Mixture):
+            return None, 1, resumed_count or max(self.batch_count(), 1)
+
+        def look(drawable: Drawable) -> tuple[IdRuns, int, int]:
+            batcher.require_steps(drawable)
+            return drawable.id_runs(), drawable.stride, drawable.total
+
+        runs, stride, total = batcher.read(look)
+        if not isinstance(batcher.selector, Shuffled):
+            count = resumed_count or self._count_with_replacement(total)
+            return None if isinstance(batcher.selector, Weighted) else runs, stride, count
+        return start.runs or runs, stride, resumed_count or self._count_of_shares(runs, stride)
+
+    def _order(self, runs: IdRuns, stride: int, epoch: int, most_batches: int | None) -> Epoch:
+        """A rank that has more steps than the others' batches hold leaves out its newest ones."""
+        batcher = self.batchers[0]
+        generator = _generator(batcher.engine.randomness.seed, epoch)
+        if not isinstance(batcher.selector, Shuffled):
+            return Epoch(runs, stride, generator)
+        most = None if most_batches is None else most_batches * self._batch_size
+        return Epoch(runs, stride, generator, self._share(), most=most)
+
+    def _share(self) -> Share:
+        return Share.of(*self.rank(), self.batchers[0].engine.randomness.seed)
+
+    def _count_with_replacement(self, steps: int) -> int:
+        return math.ceil(steps / (self._batch_size * self.rank()[1]))
+
+    def _count_of_shares(self, runs: IdRuns, stride: int) -> int:
+        """Enough batches for the largest share, but none that the smallest cannot fill."""
+        sizes: Array = self._share().all_sizes(runs[0] // stride, runs[1])
+        if sizes.any() and not sizes.all():
+            raise UsageError(
+                f"{sizes.sum():,} steps cannot be shared among {len(sizes):,} ranks: one would get "
+                "none. Add steps, or use Uniform()."
+            )
+        return min(math.ceil(sizes.max() / self._batch_size), int(sizes.min()))
+
+
+def _generator(seed: int, *key: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))

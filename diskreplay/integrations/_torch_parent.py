@@ -1,0 +1,120 @@
+"""Lets a `DataLoader`'s workers call the process that started them.
+
+A loader tells its dataset nothing when an epoch begins, and persistent workers keep their copies
+for good. So workers ask, through a Unix socket in a private folder, and a thread answers.
+"""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Client, Listener
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from diskreplay import _extras, _lifecycle
+from diskreplay.errors import UsageError
+from diskreplay.storage import names
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = _extras.require("torch", "torch")
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_BACKLOG = 1024
+
+
+class InParent(Generic[T]):
+    """Holds an object whose original, and not a worker's copy, is to answer the worker's calls."""
+
+    def __init__(self, local: T) -> None:
+        self.local = local
+        self._process: int | None = os.getpid()
+        # The socket of the last process that copied this, and the name that it has there.
+        self._address, self._name = "", names.unique()
+        _lifecycle.call_before_fork(self, InParent._expect_workers)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether this is a worker's copy."""
+        return self._process != os.getpid() and torch.utils.data.get_worker_info() is not None
+
+    def call(self, method: Callable[..., R], *arguments: Any) -> R:
+        """Return or raise what `method(original, *arguments)` does."""
+        if not self.is_remote:
+            return method(self.local, *arguments)
+        try:
+            with Client(self._address, "AF_UNIX") as connection:
+                connection.send((self._name, method, arguments))
+                result: R
+                result, error = connection.recv()
+        except (OSError, EOFError) as failure:
+            raise UsageError(
+                f"A worker cannot reach the process that made its dataset, at {self._address!r}. "
+                "Give the DataLoader the dataset itself, or use num_workers=0."
+            ) from failure
+        if error is not None:
+            raise error
+        return result
+
+    def __getstate__(self) -> tuple[T, str, str]:
+        self._expect_workers()
+        return self.local, self._address, self._name
+
+    def __setstate__(self, state: tuple[T, str, str]) -> None:
+        (self.local, self._address, self._name), self._process = state, None
+        _lifecycle.call_before_fork(self, InParent._expect_workers)
+
+    def _expect_workers(self) -> None:
+        """Before a copy is made. A copy that is no worker's becomes an original itself."""
+        if not self.is_remote:
+            if self._process != os.getpid():
+                self._process, self._name = os.getpid(), names.unique()
+            self._address = _server.offer(self._name, self)
+
+
+class _Server:
+    """One for the process, like that by which torch passes tensors. Its thread mostly sleeps."""
+
+    def __init__(self) -> None:
+        self._originals: weakref.WeakValueDictionary[str, InParent[Any]]
+        self._originals = weakref.WeakValueDictionary()
+        self._listener: Listener | None = None
+        self._lock = threading.RLock()
+        _lifecycle.call_in_child(self, _Server._forget)
+
+    def offer(self, name: str, original: InParent[Any]) -> str:
+        """Answer calls for `name` while `original` exists. Returns the socket's address."""
+        with self._lock:
+            self._originals[name] = original
+            if self._listener is None:
+                listener = Listener(family="AF_UNIX", backlog=_BACKLOG)
+                threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
+                self._listener = listener
+            return str(self._listener.address)
+
+    def _serve(self, listener: Listener) -> None:
+        while True:
+            # A loader may end a worker in the middle of its call.
+            with contextlib.suppress(OSError, EOFError), listener.accept() as connection:
+                connection.send(self._answer(*connection.recv()))
+
+    def _answer(
+        self, name: str, method: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> tuple[Any, Exception | None]:
+        try:
+            return method(self._originals[name].local, *arguments), None
+        except Exception as error:  # The worker raises it.
+            return None, error
+
+    def _forget(self) -> None:
+        """A child that kept the socket open would wait on it for ever once its parent has died."""
+        if self._listener is not None:
+            self._listener.close()
+        self._listener, self._lock = None, threading.RLock()
+
+
+_server = _Server()
