@@ -1,14 +1,18 @@
 """A read-only TorchRL storage over a store."""
 
+import collections
+import json
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from diskreplay import _extras, _nested, _options
-from diskreplay.errors import ReadOnlyError
+from diskreplay.errors import ReadOnlyError, UsageError
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.sampler import Sampler, batcher_of
-from diskreplay.sampling.selectors import Uniform
+from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
 from diskreplay.sampling.transitions import Transitions, spans_of
 from diskreplay.sampling.windows import Windows
 from diskreplay.segment.schema import TERMINATEDS
@@ -29,6 +33,9 @@ _IN_NEXT = {"rewards": "reward", "terminateds": "terminated", "truncateds": "tru
 _WEIGHTS = ("weights", "priority_weight")
 # TorchRL needs a limit, and only writing would use it.
 _ANY_SIZE = 2**62
+# Priorities may come back by index after so many more draws, while evictions shift the indexes.
+_DRAWS_REMEMBERED = 64
+_STATE_FILE = "sampler.json"
 
 
 class SamplerStorage(data.Storage):
@@ -36,8 +43,9 @@ class SamplerStorage(data.Storage):
 
     Entries are TensorDicts in TorchRL's layout: `observation` and `action`, and under `next` the
     `observation`, `reward`, `terminated`, `truncated` and `done`. Other keys keep their names.
-    Windows have the dimension "time". TorchRL's default sampler draws by this one's selector.
-    Give the `ReplayBuffer` `collate_fn=storage.collate`.
+    Windows have the dimension "time". TorchRL's default sampler draws by this one's selector, and
+    its other samplers need `Uniform`. With `Prioritized`, the buffer's `update_tensordict_priority`
+    and `update_priority` reach the sampler. Give the `ReplayBuffer` `collate_fn=storage.collate`.
     """
 
     def __init__(self, sampler: Sampler) -> None:
@@ -45,13 +53,27 @@ class SamplerStorage(data.Storage):
         self._sampler = sampler
         # The indexes of the last draw, and its batch, which was read before they could shift.
         self._drawn: tuple[Any, dict[str, Any]] | None = None
+        # The indexes and the ids of the last prioritized draws.
+        self._recent: collections.deque[Any] = collections.deque(maxlen=_DRAWS_REMEMBERED)
+        self._buffers: list[Any] = []
         super().__init__(_ANY_SIZE)
+
+    def attach(self, buffer: Any) -> None:
+        """A `ReplayBuffer` calls this when it is made. From then on its updates come here."""
+        super().attach(buffer)
+        self._buffers.append(buffer)
+        # A buffer passes updates only to TorchRL's own tree, and silently drops them otherwise.
+        if isinstance(batcher_of(self._sampler).selector, Prioritized):
+            buffer.update_priority = self._update_by_index
+            if isinstance(buffer, data.TensorDictReplayBuffer):
+                buffer.update_tensordict_priority = partial(self._update_from_batch, buffer)
 
     def get(self, index: Any) -> Any:
         """The entries at an index, a slice, or a list or tensor of indexes."""
         drawn, self._drawn = self._drawn, None
         if drawn and isinstance(index, torch.Tensor) and torch.equal(index.cpu(), drawn[0]):
             return self._entries(drawn[1])
+        self._refuse_other_samplers()
         if isinstance(index, slice):
             index = range(len(self))[index]
         ranks = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
@@ -83,11 +105,23 @@ class SamplerStorage(data.Storage):
         return bool(0 <= item < len(self))
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing: the steps are in the store."""
-        return {}
+        """The sampler's state, priorities included. The steps are in the store."""
+        return {"sampler": self._sampler.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Nothing: the steps are in the store."""
+        """Go on from a `state_dict()`. Those of earlier releases are empty."""
+        if state_dict:
+            self._sampler.load_state_dict(state_dict["sampler"])
+
+    def dumps(self, path: Any) -> None:
+        """Write `state_dict()` into a folder, for the buffer's `dumps`."""
+        Path(path).mkdir(parents=True, exist_ok=True)
+        Path(path, _STATE_FILE).write_text(json.dumps(self.state_dict()))
+
+    def loads(self, path: Any) -> None:
+        """Go on from what `dumps` wrote."""
+        if (file := Path(path, _STATE_FILE)).exists():
+            self.load_state_dict(json.loads(file.read_text()))
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -106,10 +140,48 @@ class SamplerStorage(data.Storage):
                 index = torch.from_numpy(drawable.ranks_of(*drawable.find(batch["ids"])[:2]))
             if batcher.engine.priorities is not None:
                 batch["priority_weight"] = batch["weights"]
+                self._recent.appendleft((index.clone(), batch["ids"].copy()))
             return index, self._with_spans(drawable, batch)
 
         self._drawn = drawn = batcher.read(draw)
         return drawn[0]
+
+    def _refuse_other_samplers(self) -> None:
+        selector = batcher_of(self._sampler).selector
+        for theirs in (type(buffer.sampler) for buffer in self._buffers):
+            is_alike = theirs is data.SamplerWithoutReplacement and selector == Shuffled()
+            if not (selector == Uniform() or is_alike or issubclass(theirs, data.RandomSampler)):
+                raise UsageError(
+                    f"TorchRL's {theirs.__name__} chooses the steps itself, so {selector} would "
+                    "have no effect. Leave `sampler` out of the buffer, or use Uniform()."
+                )
+
+    def _update_from_batch(self, buffer: Any, data: Any) -> None:
+        """As in TorchRL, a window gets the greatest of its steps' errors. Padding has none."""
+        ids, errors = data.get("ids", None), data.get(buffer.priority_key, None)
+        if ids is None or errors is None:
+            raise UsageError(
+                f"To update priorities, a batch needs its 'ids' and {buffer.priority_key!r}, but "
+                f"it has {_options.listed(list(data.keys()))}. Pass it after the loss has run."
+            )
+        errors = errors.detach().reshape(ids.numel(), -1).amax(dim=1).cpu()
+        mask = data.get(("collector", "mask"), torch.ones_like(ids, dtype=torch.bool))
+        mask = mask.reshape(-1).cpu()
+        distinct, rows = ids.reshape(-1).cpu()[mask].unique(return_inverse=True)
+        greatest = errors.new_zeros(len(distinct))
+        greatest.scatter_reduce_(0, rows, errors[mask], "amax", include_self=False)
+        self._sampler.update_priorities(distinct, greatest)
+
+    def _update_by_index(self, index: Any, priority: Any) -> None:
+        """The indexes of a recent draw mean its steps, wherever those are now."""
+        index, batcher = torch.as_tensor(index).cpu().reshape(-1), batcher_of(self._sampler)
+        ids = next((ids for drawn, ids in list(self._recent) if torch.equal(drawn, index)), None)
+        if ids is None:
+            ids = batcher.read(batcher.ids_at, index.numpy())
+        priority = torch.as_tensor(priority).reshape(-1)
+        self._sampler.update_priorities(
+            ids, priority.expand(len(ids)) if len(priority) == 1 else priority
+        )
 
     def _with_spans(self, drawable: Drawable, batch: dict[str, Any]) -> dict[str, Any]:
         view = batcher_of(self._sampler).view

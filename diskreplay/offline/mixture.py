@@ -1,6 +1,5 @@
 """`Mixture`."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
@@ -15,7 +14,7 @@ from diskreplay.errors import EmptyError, SchemaError, UsageError
 from diskreplay.sampling.batches import META
 from diskreplay.sampling.limits import MOST_PREFETCHED, batch_size
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
-from diskreplay.segment.basis import Basis
+from diskreplay.segment.basis import Basis, basis_of
 from diskreplay.segment.schema import REWARDS, check_priorities
 
 # By source: the call that draws its rows.
@@ -65,15 +64,16 @@ class Mixture:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
         counts, owed = self._counts(batch_size("n", n))
         while True:
-            with contextlib.ExitStack() as undo:  # Or a shuffled sampler would skip those rows.
-                for batcher in map(batcher_of, self._samplers):
-                    undo.callback(batcher.read(batcher.checkpoint))
-                bases = self._bases()
-                batch = self._drawn(counts, beta)
-                if self._bases() == bases:
-                    undo.pop_all()
+            checkpoints = [each.read(each.checkpoint) for each in map(batcher_of, self._samplers)]
+            is_kept = False
+            try:
+                bases, batch = self._bases(), self._drawn(counts, beta)
+                if is_kept := self._bases() == bases:
                     self._owed = owed
                     return batch
+            finally:  # Or a shuffled sampler's epoch would skip those rows.
+                for put_back in () if is_kept else checkpoints:
+                    put_back()
 
     def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
         """Endless batches, as `Sampler.batches` gives them.
@@ -128,7 +128,10 @@ class Mixture:
 
     def _bases(self) -> list[Basis]:
         """After a relabelling or a restore amid a draw, sources may disagree on a step's values."""
-        return [batcher_of(sampler).edits().basis for sampler in self._samplers]
+        handles = [batcher_of(sampler).handle for sampler in self._samplers]
+        if len({(handle.location, handle.name) for handle in handles}) == len(handles):
+            return []
+        return [basis_of(handle.index, handle.name) for handle in handles]
 
     def _joined_consistently(self, draws: _Draws) -> dict[str, Any]:
         while True:
@@ -140,7 +143,7 @@ class Mixture:
         weighted = any(map(_is_prioritized, self._samplers))
         batches = {}
         # A source that has no row this time still has its say in the keys and the dtypes.
-        for source in np.flatnonzero(self._shares).tolist():
+        for source in self._shares.nonzero()[0].tolist():
             batcher = batcher_of(self._samplers[source])
             try:
                 batch = draws[source]() if source in draws else batcher.read(batcher.no_rows)
@@ -167,9 +170,13 @@ class Mixture:
 
     def _refuse_differences(self, batches: Mapping[int, dict[str, Any]]) -> None:
         arrays = {source: _by_path(batch) for source, batch in batches.items()}
+        forms = {source: _forms(own) for source, own in arrays.items()}
         # Sources whose arrays are alike need only one comparison.
-        distinct = {_forms(own): source for source, own in reversed(arrays.items())}
-        for first, second in itertools.combinations(sorted(distinct.values()), 2):
+        distinct: list[int] = []
+        for source, own in forms.items():
+            if all(own != forms[other] for other in distinct):
+                distinct.append(source)
+        for first, second in itertools.combinations(distinct, 2):
             for path in {**arrays[first], **arrays[second]}:
                 if difference := _difference(
                     path, arrays[first].get(path), arrays[second].get(path)
@@ -245,15 +252,18 @@ def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> dict[
     return mixture._joined(draws)  # noqa: SLF001
 
 
-def _by_path(node: Any, path: str = "") -> dict[str, Array]:
-    if not isinstance(node, dict | tuple):
-        return {} if node is None else {path[1:]: node}
-    children = node.items() if isinstance(node, dict) else enumerate(node)
-    return {p: a for key, child in children for p, a in _by_path(child, f"{path}/{key}").items()}
+def _by_path(node: Any, prefix: str = "") -> dict[str, Array]:
+    arrays = {}
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(child, np.ndarray):
+            arrays[f"{prefix}{key}"] = child
+        elif child is not None:
+            arrays |= _by_path(child, f"{prefix}{key}/")
+    return arrays
 
 
-def _forms(arrays: Mapping[str, Array]) -> frozenset[object]:
-    return frozenset((path, array.shape[1:], array.dtype) for path, array in arrays.items())
+def _forms(arrays: Mapping[str, Array]) -> dict[str, object]:
+    return {path: (array.shape[1:], array.dtype) for path, array in arrays.items()}
 
 
 def _difference(path: str, first: Array | None, second: Array | None) -> tuple[str, ...]:

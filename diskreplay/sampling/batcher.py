@@ -77,10 +77,6 @@ class Batcher:
         result: T = self.handle.source.read(self._with_drawable, action, arguments)
         return result
 
-    def edits(self) -> Edits:
-        """Those of the table, as the handle sees it now. It needs no gate."""
-        return edits_of(self.handle.index, self.handle.name)
-
     def check_arguments(self) -> None:
         """Raise if they do not suit the table."""
         handle = self.handle
@@ -166,10 +162,14 @@ class Batcher:
 
     def at_ranks(self, drawable: Drawable, ranks: Array) -> Batch:
         """The batch for the steps at these places among the drawable ones, oldest first."""
+        return self.get(drawable, self.ids_at(drawable, ranks))
+
+    def ids_at(self, drawable: Drawable, ranks: Array) -> Array:
+        """The ids of the steps at these places."""
         if len(outside := ranks[(ranks < -drawable.total) | (ranks >= drawable.total)]):
             raise IndexError(f"{drawable.total:,} steps can be drawn, got the index {outside[0]}.")
         steps = drawable.at_ranks(ranks % max(drawable.total, 1))
-        return self.get(drawable, drawable.steps.step_ids(*steps))
+        return drawable.steps.step_ids(*steps)
 
     def next_of(
         self, drawable: Drawable, epoch: Epoch, count: int, generator: Generator
@@ -207,7 +207,7 @@ class Batcher:
 
     def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
         """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
-        edits = self.edits()
+        edits = edits_of(self.handle.source.now()[0], self.handle.name)
         is_current = last is self._ahead and edits == self._ahead_edits
         if last is not None and is_current and not last.is_inherited:
             return last

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import episode, extra
+from tests.helpers import episode, everything, extra
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("default")]
 
 
-def buffer_of(sampler, size=64):
+def buffer_of(sampler, size=64, /, **more):
     storage = extra("diskreplay.integrations.torchrl").SamplerStorage(sampler)
     options = {"storage": storage, "batch_size": size, "collate_fn": storage.collate}
-    return extra("torchrl.data").TensorDictReplayBuffer(**options)
+    return extra("torchrl.data").TensorDictReplayBuffer(**options, **more)
 
 
 def value_is_the_observation():
@@ -94,3 +94,56 @@ def test_the_storage_follows_a_store_that_grows_and_evicts(path):
         for first, live in ((0, {0, 1, 2}), (10, {2, 10, 11, 12})):
             store.add_episode(episode(range(first, first + 4)))
             assert (len(buffer), set(buffer.sample()["observation"].tolist())) == (len(live), live)
+
+
+EXACT = dr.Prioritized(alpha=1, beta=1, eps=0)
+
+
+def priorities(sampler):
+    """If the least is 1."""
+    return (1 / everything(sampler)["weights"]).round().tolist()
+
+
+@pytest.mark.parametrize("call", ["update_tensordict_priority", "update_priority"])
+def test_the_buffers_updates_reach_their_steps_after_an_eviction(path, call):
+    with dr.open(path, "a", capacity=4) as store:
+        store.add_episode(episode([9, 1, 2, 3, 0]))
+        buffer = buffer_of(sampler := dr.Sampler(store, selector=EXACT, seed=0))
+        batch = buffer.sample()
+        batch["td_error"] = batch["observation"][:, None]
+        store.add_episode(episode([7, 0]))
+        arguments = [batch["index"], batch["td_error"]] if call == "update_priority" else [batch]
+        getattr(buffer, call)(*arguments)
+        assert priorities(sampler) == [1, 2, 3, 1]
+        buffer.update_priority(3, 5.0)
+        assert priorities(sampler) == [1, 2, 3, 5]
+        with pytest.raises(ValueError, match="needs its 'ids' and 'td_error'"):
+            buffer.update_tensordict_priority(buffer.sample())
+
+
+def test_a_window_gets_the_greatest_error_of_its_steps(store):
+    store.add_episode(episode([2, 4, 1, 0]))
+    sampler = dr.Sampler(store, dr.Windows(2, pad="right"), EXACT, seed=0)
+    batch = (buffer := buffer_of(sampler, priority_key="error")).sample()
+    batch["error"] = batch["observation"].where(batch["mask"], 99)
+    buffer.update_tensordict_priority(batch)
+    assert priorities(sampler) == [4, 4, 1]
+
+
+def test_a_buffers_checkpoint_holds_the_priorities(store, tmp_path):
+    store.add_episode(episode(range(4)))
+    samplers = [dr.Sampler(store, selector=EXACT) for _ in range(3)]
+    samplers[0].update_priorities([1, 2], [2, 3])
+    first, second, third = map(buffer_of, samplers)
+    second.load_state_dict(first.state_dict())
+    first.dumps(tmp_path / "buffer")
+    third.loads(tmp_path / "buffer")
+    assert list(map(priorities, samplers)) == [[1, 2, 3]] * 3
+
+
+@pytest.mark.parametrize("selector", [EXACT, dr.Weighted("episode")])
+def test_a_selector_that_another_sampler_would_ignore_is_refused(store, selector):
+    store.add_episode(episode(range(4)))
+    theirs = extra("torchrl.data").SamplerWithoutReplacement()
+    with pytest.raises(ValueError, match="would have no effect"):
+        buffer_of(dr.Sampler(store, selector=selector), 2, sampler=theirs).sample()
