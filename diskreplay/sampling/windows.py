@@ -82,7 +82,7 @@ class _Group(NamedTuple):
     offsets: Array
     paths: list[str]
     next_paths: list[str]
-    # True for parts of `obs` with offsets of their own, which go one further than the steps do.
+    # True for parts of `obs` whose own offsets look ahead. Those go one further than steps do.
     reaches_final_obs: bool
 
 
@@ -240,7 +240,8 @@ def _groups(view: Windows, schema: Schema, columns: Selection) -> list[_Group]:
     reach_of: dict[tuple[bool, str], tuple[bytes, bool]] = {}
     for keys, offsets in sorted(given, key=lambda each: len(each[0])):  # So a part's own win.
         parts = [(keys[0] == NEXT_OBS, path) for path in leaves(part_at(schema.readable, keys))]
-        reach_of |= dict.fromkeys(parts, (np.array(offsets, np.int64).tobytes(), keys[0] == OBS))
+        reach = np.array(offsets, np.int64).tobytes(), keys[0] == OBS and max(offsets) > 0
+        reach_of |= dict.fromkeys(parts, reach)
     members: dict[tuple[bytes, bool], tuple[list[str], list[str]]] = {}
     for is_next, paths in ((False, columns.paths), (True, columns.next_paths)):
         for path in paths:
