@@ -75,3 +75,16 @@ def test_a_state_loads_into_a_copy_unless_its_ids_differ_there(path, tmp_path, c
         sampler.load_state_dict(common)
         with pytest.raises(ValueError, match="other steps added"):
             sampler.load_state_dict(state_of(other))
+
+
+def test_priorities_in_a_folder_of_their_own_are_refused_there_too(path, tmp_path):
+    selector = dr.Prioritized(name="run", path=tmp_path / "priorities")
+    add_and_close(path, [0])
+    shutil.copytree(path, twin := tmp_path / "twin")
+    add_and_close(path, [10])
+    add_and_close(twin, [20])
+    for _ in range(2):
+        with dr.Sampler(dr.open(path), selector=selector) as sampler:
+            sampler.update_priorities(sampler.ids(), [1, 9])
+    with pytest.raises(ValueError, match="other steps added"):
+        dr.Sampler(dr.open(twin), selector=selector)

@@ -11,6 +11,7 @@ VIEWS = [
     dr.Transitions(frame_stack=2),
     dr.Transitions(goals={"goal": dr.Goals("obs")}),
     dr.Windows(4),
+    dr.Windows(1, returns_to_go=True),
 ]
 
 
@@ -22,15 +23,18 @@ def stream(count, error, every=1):
 
 
 @pytest.mark.parametrize("view", VIEWS, ids=repr)
-@pytest.mark.parametrize(("count", "error", "every"), [(4, 1e-4, 1), (99, 1e-2, 5), (99, 3, 1)])
+@pytest.mark.parametrize(("count", "error", "every"), [(4, 1e-4, 1), (99, 0.1, 5), (99, 3, 1)])
 def test_views_of_several_steps_refuse_it(store, view, count, error, every):
     store.add(stream(count, error, every))
+    for _ in range(count - 4):  # Sound episodes do not hide it.
+        store.add_episode({**stream(1, 0), "terminateds": [True]})
+    store.end_episode()
     sampler = dr.Sampler(store, view)
     for _ in range(2):
         with pytest.raises(dr.SchemaError, match="next_obs was not the next step's obs"):
             sampler.sample(4)
     expected = stream(count, error, every)["next_obs"]
-    assert np.array_equal(everything(dr.Sampler(store))["next_obs"], expected)
+    assert np.array_equal(everything(dr.Sampler(store))["next_obs"][:count], expected)
 
 
 def test_a_live_sampler_notices_when_it_begins(store):

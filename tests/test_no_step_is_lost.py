@@ -198,8 +198,12 @@ class TwoWriters(RuleBasedStateMachine):
     def restore(self, who, pick):
         self.flush(who)
         name = sorted(self.tags)[pick % len(self.tags)]
-        self.writers[who].store.restore(name)
-        self.table, self.tags["before-restore"] = self.tags[name], self.table
+        store, before = self.writers[who].store, self.table
+        version, self.table = store.restore(name), self.tags[name]
+        if store.tags["before-restore"] == version - 1:
+            self.tags["before-restore"] = before
+        else:  # Only a restore that changes nothing may leave the undo where it is.
+            assert self.table == before
 
     @rule(damage=st.sampled_from(["emptied", "cut short", "deleted"]), flusher=st.none() | handles)
     def damage_the_index_and_repair(self, damage, flusher):

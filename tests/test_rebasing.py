@@ -180,3 +180,30 @@ def test_streams_that_never_go_on_keep_no_observation(path, add):
         step(0, 1)
         step(1, 5)
         assert store.episodes()["evicted"].tolist()[-2:] == [1, 0]
+
+
+def test_an_end_that_is_not_flushed_stays_in_its_table(store, collector):
+    collector.end_episode()
+    store.add_column("x", double)
+    collector.flush()
+    assert (set_aside(store), store.episodes()["finished"].tolist()) == ([], [True])
+
+
+def test_a_table_that_its_own_restore_has_removed_keeps_its_capacity(store, path):
+    store.tag("empty")
+    with dr.open(path, "a", capacity=2) as run:
+        run.add_episode(episode([0, 1]))
+        run.restore("empty")
+        run.add(rows([0, 1, 2, 3]))
+        assert (len(run), run.capacity) == (2, 2)
+
+
+def test_a_store_that_the_program_has_deleted_does_not_fail_its_exit(path):
+    code = """
+        import shutil
+        dr.open(sys.argv[1], "a").add_episode({"obs": [1, 2]})
+        shutil.rmtree(sys.argv[1])
+    """
+    with start_python(code, path, stderr=subprocess.PIPE) as process:
+        assert "There is no store" in process.communicate()[1]
+    assert process.returncode == 0

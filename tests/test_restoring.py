@@ -279,3 +279,31 @@ def test_a_restore_that_follows_a_repair_renews_the_catalog(path):
         store.add_episode(numbered(5, 3))
         store.flush()
         assert everything(sampler)["obs"].tolist() == [100, 101, 102, 500, 501, 502]
+
+
+def test_each_run_can_undo_its_own_restore_however_often_it_restores(path):
+    with dr.open(path, "a", table="a") as first, dr.open(path, "a", table="b") as second:
+        for run, tag in [(first, "start a"), (second, "start b")]:
+            run.tag(tag)  # Before its table exists.
+            run.add_episode(numbered(1, 1))
+            run.flush()
+        first.refresh()
+        assert len(first.table("b")) == 1  # Looking does not make it its own.
+        for _ in range(2):
+            first.restore("start a")
+        second.refresh()
+        assert (len(first), len(second)) == (0, 1)
+        second.restore("start b")
+        for run in (first, second):
+            run.restore("before-restore")
+        assert stored(first) == stored(second) == [[100]]
+
+
+def test_a_handle_on_no_table_tags_and_restores_them_all(store, path):
+    with dr.open(path, "a", table="a") as run:
+        run.add_episode(numbered(0, 1))
+        run.flush()
+        store.tag("v1")
+        run.add_episode(numbered(1, 1))
+    store.restore("v1")
+    assert stored(store.table("a")) == [[0]]

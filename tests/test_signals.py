@@ -439,3 +439,28 @@ def test_a_child_that_is_terminated_as_it_is_forked_dies_and_its_parent_does_not
                 print(child.exitcode)
     """
     assert ending_of(code, path) == (0, ["-15"] * 20, [])
+
+
+def test_a_later_handler_that_calls_ours_decides_how_the_program_ends(path):
+    code = """
+        store = dr.open(sys.argv[1], "a", flush_every=None)
+        add(store, 0)
+        earlier = signal.signal(signal.SIGTERM, lambda *given: earlier(*given))
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(3)
+    """
+    assert ending_of(code, path) == (3, [], [0])
+
+
+@pytest.mark.parametrize("returned", ["earlier", "signal.SIG_DFL"])
+def test_a_signal_that_was_borrowed_is_handled_again(path, returned):
+    code = f"""
+        import hashlib, subprocess
+        store = dr.open(sys.argv[1], "a", flush_every=None)
+        earlier = signal.signal(signal.SIGTERM, print)
+        signal.signal(signal.SIGTERM, {returned})
+        add(store, 0)
+        subprocess.Popen(["sh", "-c", "sleep 0.1; kill $PPID"])
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
+    """
+    assert ending_of(code, path) == (-signal.SIGTERM, [], [0])

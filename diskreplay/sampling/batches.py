@@ -77,7 +77,9 @@ class BatchReader:
         keys = (name.removeprefix(metas.PREFIX) for name in extras if name not in kind.extras)
         self._metas = {key: metas.MetaKey(key) for key in keys}
         self._has_episode_ids = EPISODE_IDS in names
-        is_one_step = self.steps_per_draw == 1 and getattr(view, "n_step", 1) == 1
+        reads_ahead = view.n_step > 1 if isinstance(view, Transitions) else view.returns_to_go
+        reads_ahead |= not {"returns_to_go", "next_actions"}.isdisjoint(extras)
+        is_one_step = self.steps_per_draw == 1 and not reads_ahead
         self._fragmentation = None if is_one_step else FragmentationCheck(view, among)
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:

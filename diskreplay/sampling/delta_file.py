@@ -13,7 +13,8 @@ from diskreplay._arrays import Array
 from diskreplay.sampling import delta, snapshot
 from diskreplay.sampling.delta import Block, Delta
 from diskreplay.sampling.runs import Runs
-from diskreplay.storage import fields, index_file
+from diskreplay.storage import ancestry, fields, index_file
+from diskreplay.storage.index import Reservation
 
 _FORMAT = 2
 _ZSTD = Zstd(level=1)
@@ -34,6 +35,8 @@ class Header(NamedTuple):
     # Only a complete save has these.
     store_id: str | None = None
     name: str = ""
+    # The table's, where the file lies outside the store, and so may meet a copy that has diverged.
+    reservations: tuple[Reservation, ...] = ()
 
 
 def encode(header: Header, changes: Delta) -> Iterator[bytes]:
@@ -41,6 +44,8 @@ def encode(header: Header, changes: Delta) -> Iterator[bytes]:
     content = {"format": _FORMAT, **header._asdict()}
     if not changes.is_complete:
         del content["store_id"], content["name"]
+    if not header.reservations:
+        del content["reservations"]
     runs = map(_encode_runs, (changes.dropped, changes.added))
     blocks = (_encode_table(np.diff(ids, prepend=0), values) for ids, values in changes.updates())
     return snapshot.framed(content, itertools.chain(runs, blocks))
@@ -59,6 +64,8 @@ def decode(data: bytes, number: int) -> tuple[Header, Delta]:
     if not 0 <= (highest := float(content["highest"])) < np.inf:
         raise ValueError("its highest priority is negative or not finite")
     header = Header(number, fields.text(content["id"]), fields.text(content["series"]), highest)
+    reservations = ancestry.reservations_from_json(content.get("reservations", ()))
+    header = header._replace(reservations=reservations)
     if is_complete := "store_id" in content:
         store_id, name = fields.text(content["store_id"]), fields.text(content["name"])
         header = header._replace(store_id=store_id, name=name)

@@ -18,6 +18,7 @@ from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weigh
 from diskreplay.sampling.weighting import WeightedDraws
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
+from diskreplay.storage.index import Reservation
 from diskreplay.storage.locations import backend_for
 from diskreplay.store.handle import Handle
 
@@ -122,9 +123,12 @@ class Engine:
             else:
                 write()
 
-        saver = Saver(
-            chain, session.source.log.index.store_id, selector.name, with_room, shared=shared
-        )
+        reader, store_id = self.handle.reader, session.source.log.index.store_id
+
+        def reservations() -> tuple[Reservation, ...]:
+            return () if selector.path is None else reader.state.reservations
+
+        saver = Saver(chain, store_id, selector.name, with_room, reservations, shared=shared)
         saver.start(priorities)
         self.saver = saver
         self.handle.keep_saved(saver)

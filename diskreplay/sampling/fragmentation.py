@@ -11,17 +11,20 @@ from diskreplay.errors import SchemaError
 from diskreplay.read.drawable import Among
 from diskreplay.read.live_steps import LiveSteps
 
-_EPISODES_EXAMINED = 64
-# So many cuts after a single step are no resets, however far the observations differ.
-_FEWEST_SINGLE_STEPS = 32
 # Cuts that are further apart cost a view little.
 _LONGEST_SCRAP = 32
-# No reset moves an observation so little: a share of what the step itself moved it, or an amount.
-_SMALL_SHARE, _SMALL_AMOUNT = 0.05, 1e-3
+# The share of the steps that may lie in scraps which no reset explains.
+_TOLERATED_SHARE = 0.05
+# So many cuts after a single step are no resets, however far the observations differ.
+_FEWEST_SINGLE_STEPS = 32
+_CUTS_EXAMINED = 64
+# A reset moves an observation by more than this share of what the step before moved it. Among only
+# a few cuts, chance could pass the larger one.
+_SLIGHT, _SLIGHT_AMONG_FEW, _FEW_CUTS = 0.2, 0.01, 16
 
 
 class FragmentationCheck:
-    """Looks at the newest episodes, and again whenever there are an eighth more."""
+    """Looks at all episodes, and again whenever there are an eighth more."""
 
     def __init__(self, view: object, among: Among | None) -> None:
         self._view, self._among = view, among
@@ -29,14 +32,14 @@ class FragmentationCheck:
         self._next_count = 0
 
     def check(self, steps: LiveSteps) -> None:
-        """Raise if most of them were cut off by something that cannot have been a reset."""
+        """Raise if many steps were cut off by something that cannot have been a reset."""
         count = steps.episode_count
         if steps is self._steps and count < self._next_count:
             return
-        rows = np.arange(max(count - _EPISODES_EXAMINED, 0), count)
-        rows = rows[steps.find_episodes(steps.episode_ids(rows)) >= 0]
+        first, stop = steps.bounds(np.arange(count))
+        (rows,) = (first < stop).nonzero()
         rows = rows if self._among is None else rows[self._among(steps, rows)]
-        if cause := _cause(steps, rows):
+        if cause := _cause(steps, rows, _TOLERATED_SHARE * (stop - first)[rows].sum()):
             raise SchemaError(
                 f"{self._view} needs consecutive steps, but the episodes of table {steps.table!r} "
                 f"were cut wherever a step's next_obs was not the next step's obs, and {cause}. "
@@ -47,15 +50,25 @@ class FragmentationCheck:
         self._steps, self._next_count = steps, count + count // 8 + 1
 
 
-def _cause(steps: LiveSteps, rows: Array) -> str:
+def _cause(steps: LiveSteps, rows: Array, tolerated_steps: float) -> str:
+    def are_scraps(episodes: Array) -> Array:
+        is_short: Array = steps.bounds(episodes)[1] <= _LONGEST_SCRAP
+        return is_short & ~steps.are_finished(episodes)
+
+    if np.count_nonzero(are_scraps(rows)) < 2:
+        return ""
     before = steps.previous_episodes(rows)
     after, before = rows[before >= 0], before[before >= 0]
+    is_cut = are_scraps(before) & steps.has_final_obs(before)
+    after, before = after[is_cut], before[is_cut]
     lengths = steps.bounds(before)[1]
-    is_cut = ~steps.are_finished(before) & steps.has_final_obs(before) & (lengths <= _LONGEST_SCRAP)
-    if np.count_nonzero(is_cut & (lengths == 1)) >= max(_FEWEST_SINGLE_STEPS, len(rows) / 2):
-        return "that is at nearly every step"
-    fewest = max(2, len(after) / 2)
-    if is_cut.sum() >= fewest and _are_slight(steps, before[is_cut], after[is_cut]).sum() >= fewest:
+    if np.count_nonzero(lengths == 1) >= max(_FEWEST_SINGLE_STEPS, tolerated_steps):
+        return "that is often after a single step"
+    if len(before) < 2 or lengths.sum() < tolerated_steps:
+        return ""
+    examined = slice(None, None, -(-len(before) // _CUTS_EXAMINED))
+    are_slight = _are_slight(steps, before[examined], after[examined])
+    if are_slight.sum() >= max(2, 2 / 3 * len(are_slight)):
         return "the two differ only slightly, as under a running normaliser"
     return ""
 
@@ -77,5 +90,5 @@ def _are_slight(steps: LiveSteps, before: Array, after: Array) -> Array:
             continue
         with np.errstate(all="ignore"):
             moved, jumped = (abs(next_obs - other).max(axis=1) for other in (obs, given))
-        are_slight &= jumped <= np.maximum(_SMALL_SHARE * moved, _SMALL_AMOUNT)
+        are_slight &= jumped <= moved * (_SLIGHT if len(before) >= _FEW_CUTS else _SLIGHT_AMONG_FEW)
     return are_slight

@@ -18,7 +18,8 @@ from diskreplay.sampling.delta import Delta
 from diskreplay.sampling.delta_file import Header
 from diskreplay.sampling.journal import Entry
 from diskreplay.sampling.priorities import PrioritizedDraws
-from diskreplay.storage import names
+from diskreplay.storage import ancestry, names
+from diskreplay.storage.index import Reservation
 
 _SHORTEST_PAUSE = 1.0
 # Saves that fail take at most a twentieth of the time.
@@ -34,6 +35,7 @@ class Saver:
 
     With `shared`, other runs may save in the same folder, and the last update of a step counts.
     `with_room(write)` calls `write`, and again if the disk was full and it could free space.
+    `reservations()` gives those that the files are to record, and to agree with.
     In a forked child, a saver does nothing.
     """
 
@@ -43,13 +45,14 @@ class Saver:
         store_id: str,
         name: str,
         with_room: Callable[[Callable[[], None]], None],
+        reservations: Callable[[], tuple[Reservation, ...]],
         *,
         shared: bool,
     ) -> None:
         self.where = chain.where
         # True once another run has saved in an unshared folder. This saver then saves no more.
         self.is_taken_over = False
-        self._chain, self._with_room = chain, with_room
+        self._chain, self._with_room, self._reservations = chain, with_room, reservations
         self._store_id, self._name, self._is_shared = store_id, name, shared
         # None before `start` and after `close`.
         self._priorities: PrioritizedDraws | None = None
@@ -79,11 +82,13 @@ class Saver:
         with reporting(f"Priorities cannot be saved in {self.where}", remedy):
             self._chain.prepare()
             self._number, saved = self._chain.load()
+            recorded = [file.header.reservations for file in self._chain.files()[-1:]]
         if saved is not None:
-            if saved.store_id != self._store_id:
+            has_diverged = not all(ancestry.agree(each, self._reservations()) for each in recorded)
+            if saved.store_id != self._store_id or has_diverged:
                 raise UsageError(
-                    f"{self.where} holds the priorities of another store. Choose another name or "
-                    "path."
+                    f"{self.where} holds the priorities of another store, or of a copy that has "
+                    "had other steps added. Choose another name or path."
                 )
             priorities.load(saved)
         priorities.start_journal()
@@ -208,6 +213,7 @@ class Saver:
             highest, series = max(highest, files[-1].header.highest), files[-1].header.series
         save_id, series = f"{self._token}{self._attempts:x}", series or names.unique()
         header = Header(number, save_id, series, highest, self._store_id, self._name)
+        header = header._replace(reservations=self._reservations())
         if not self._chain.write(number, header, changes):
             return False
         # If others have merged and deleted this number, the write made it again, and is void.

@@ -214,7 +214,7 @@ _NO_TABLE = TableState()
 class Tag(NamedTuple):
     """A named version. The id guards against a version number that was made twice.
 
-    `tables` are those that its maker had open, which a restore takes back. None named means all.
+    `tables` are those that a restore takes back. With none named, it takes all.
     """
 
     version: int

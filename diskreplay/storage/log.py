@@ -144,7 +144,9 @@ def load_newest(backend: Backend, known: Index | None = None) -> Index:
     for _ in range(_LISTING_ATTEMPTS):
         numbers = versions(backend)
         if not numbers:
-            if head or _has_segments(backend):
+            # After a store was deleted, its writer may have put a segment there.
+            is_deleted = known is not None and not backend.list(names.FLOOR)
+            if head or (_has_segments(backend) and not is_deleted):
                 if versions(backend):
                     continue
                 raise corruption(backend.location, names.INDEX, "it holds no index file")

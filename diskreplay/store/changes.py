@@ -21,7 +21,7 @@ from diskreplay.storage.index import Index, Page, Tag
 from diskreplay.storage.log import Log, load_tagged
 from diskreplay.storage.segment import SegmentFile
 from diskreplay.store import attrs, staging
-from diskreplay.store.handle import Handle
+from diskreplay.store.handle import DEFAULT_TABLE, Handle
 from diskreplay.store.session import Session
 from diskreplay.write.writer import Writer
 
@@ -99,9 +99,9 @@ def update_attrs(handle: Handle, entries: Mapping[str, object]) -> None:
     )
 
 
-def tag(handle: Handle, name: str, *, may_move: bool) -> int:
-    """Name the newest version, for the tables that are open, and return its number."""
-    writer, tables = handle.session.require_writer(), list(handle.tables)
+def tag(handle: Handle, name: str, chosen: list[str] | None, *, may_move: bool) -> int:
+    """Name the newest version, for the chosen tables or the handle's, and return its number."""
+    writer, own = handle.session.require_writer(), handle.own_tables()
 
     def change(index: Index) -> Index:
         if name in index.tags and not may_move:
@@ -109,7 +109,12 @@ def tag(handle: Handle, name: str, *, may_move: bool) -> int:
                 f"The tag {name!r} already names version {index.tags[name].version}. Choose "
                 "another name, or pass replace=True."
             )
-        return index.with_tag(name, tables)
+        existing = restoring.existing_tables(index)
+        if chosen is not None:
+            _require_tables(chosen, existing | own)
+        # `open(path, "a")` is also the way in to a store whose tables all have other names.
+        is_way_in = own == {DEFAULT_TABLE} and existing and DEFAULT_TABLE not in existing
+        return index.with_tag(name, chosen or (existing if is_way_in else own))
 
     version = writer.flush_and_commit(change).tags[name].version
     writer.forget_stages()  # So that the same adds after a restore give the same batches.
@@ -132,28 +137,31 @@ def tagged_tables(handle: Handle, name: str) -> list[str]:
     tag = _tag_called(index, name)
     with reading_index(handle.location):
         old = load_tagged(handle.session.backend, tag, index)
-    return sorted(restoring.tagged_tables(index, old, tag.tables))
+    return sorted(restoring.tagged_tables(index, old, tag))
 
 
 def restore(handle: Handle, name: str, chosen: list[str] | None) -> int:
     """Make tables hold what they held at a tag, and return the new version's number."""
     writer, backend = handle.session.require_writer(), handle.session.backend
-    opened = set(handle.tables)
+    own, is_undo = handle.own_tables(), name == restoring.UNDO_TAG
 
-    def change(tag: Tag, old: Index, index: Index) -> Index:
+    def change(tag: Tag, old: Index, open_episodes: Mapping[str, Array], index: Index) -> Index:
         # Only while the tag stands are its files sure to be there.
         if index.tags.get(name) != tag:
             raise Outdated
-        return restoring.restored(index, old, _tables_to_restore(index, old, name, opened, chosen))
+        tables = _tables_to_restore(index, old, name, own, chosen)
+        return restoring.restored(index, old, tables, open_episodes)
 
     while True:
         writer.refresh()
+        if is_undo:
+            name = restoring.undo_tag_of(writer.log.index, chosen or own)
         tag = _tag_called(writer.log.index, name)
         try:
             with reading_index(backend.location):
                 old = load_tagged(backend, tag, writer.log.index)
-            _require_files(backend, old)
-            return writer.flush_and_commit(partial(change, tag, old)).version
+            open_episodes = _open_episodes(backend, old)
+            return writer.flush_and_commit(partial(change, tag, old, open_episodes)).version
         except (Outdated, CorruptionError, GoneError):
             writer.refresh()
             if writer.log.index.tags.get(name) == tag:
@@ -161,25 +169,29 @@ def restore(handle: Handle, name: str, chosen: list[str] | None) -> int:
 
 
 def _tables_to_restore(
-    index: Index, old: Index, tag: str, opened: set[str], chosen: list[str] | None
+    index: Index, old: Index, tag: str, own: set[str], chosen: list[str] | None
 ) -> set[str]:
     """The chosen ones; or else the tag's and the handle's, which leaves other runs' alone."""
-    existing = restoring.tagged_tables(index, old, ())
+    existing = restoring.existing_tables(index, old)
+    tagged = restoring.tagged_tables(index, old, index.tags[tag])
     if chosen is not None:
-        if unknown := [name for name in chosen if name not in existing]:
-            raise UnknownError(
-                f"There is no table {listed(unknown)}, now or at the tag {tag!r}. The tables are: "
-                f"{listed(sorted(existing))}."
-            )
+        _require_tables(chosen, existing | tagged)
         return set(chosen)
-    tagged, own = restoring.tagged_tables(index, old, index.tags[tag].tables), opened & existing
+    own = own & existing
     if own and own.isdisjoint(tagged):
         raise UsageError(
             f"The tag {tag!r} was made for table {listed(sorted(tagged))}, and this handle is on "
             f"{listed(sorted(own))}, so it may be another run's tag. Nothing was changed. Give "
             "each run tags of its own, or name what should go back: restore(tag, tables=[...])."
         )
-    return tagged | opened
+    return tagged if restoring.is_undo_tag(tag) else tagged | own
+
+
+def _require_tables(names: list[str], known: set[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise UnknownError(
+            f"There is no table {listed(unknown)}. The tables are: {listed(sorted(known))}."
+        )
 
 
 def restore_from_copy(handle: Handle, saved: Handle) -> None:
@@ -217,9 +229,13 @@ def _tag_called(index: Index, name: str) -> Tag:
     return index.tags[name]
 
 
-def _require_files(backend: Backend, index: Index) -> None:
-    """Raise unless the segments of this version are there."""
+def _open_episodes(backend: Backend, index: Index) -> dict[str, Array]:
+    """Reading them also shows that the version's files are there."""
+
+    def unfinished(steps: LiveSteps) -> Array:
+        rows = np.arange(steps.episode_count)
+        return steps.episode_ids(rows[~steps.are_finished(rows)])
+
     source = Source(Log(backend, index), 0, follow=None, is_pinned=True)
     with contextlib.closing(source.files):
-        for name in index.tables:
-            TableReader(source, name).read(lambda steps: None)
+        return {name: TableReader(source, name).read(unfinished) for name in index.tables}

@@ -18,6 +18,8 @@ from diskreplay.write.table_writer import TableWriter, with_capacity
 
 T = TypeVar("T")
 
+DEFAULT_TABLE = "default"
+
 
 @dataclass(frozen=True)
 class _Table:
@@ -84,12 +86,18 @@ class Handle:
         if self._is_closed or self.session.writer is None:
             self.require_open()
             self.session.require_writer()
+        self.session.written_tables.add(self.name)
         return self._table.writer  # type: ignore[return-value]
 
     def writer_of(self, name: str) -> TableWriter:
         """The writer of any table of the session."""
         self.writer()
+        self.session.written_tables.add(name)
         return (self.tables.get(name) or self.other(name).tables[name]).writer  # type: ignore[return-value]
+
+    def own_tables(self) -> set[str]:
+        """Its table, the one that the store was opened on, and those changed since."""
+        return {self.name, (self.root or self).name, *self.session.written_tables}
 
     def refuse_items(self) -> None:
         """Raise if this is a table of items."""

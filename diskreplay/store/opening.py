@@ -98,7 +98,5 @@ def open(
     except BaseException:
         session.source.files.close()
         raise
-    if signal_numbers is None:
-        signal_numbers = signals.by_default() if mode == "a" else []
     signals.watch(session, signal_numbers)
     return store

@@ -56,6 +56,7 @@ class Session:
         self.source = Source(log, settings.cache, settings.follow, settings.pinned)
         self.source.adder = self.writer = writer
         self.savers: weakref.WeakSet[Saver] = weakref.WeakSet()
+        self.written_tables: set[str] = set()
         self._read_only_reason = 'was opened with mode "r". Open it with mode "a" to change it'
         _lifecycle.call_in_child(self, Session.become_copy)
 

@@ -1,8 +1,11 @@
-def relay(number: int, descriptor: int) -> None:
-    """Write the signal's number to a pipe, before its Python handler, until that is replaced."""
+def relay(number: int, descriptor: int, seconds: int) -> None:
+    """Write the signal's number to a pipe, before its Python handler, until that is replaced.
 
-def wait(descriptor: int, seconds: int) -> int:
-    """Read a number from the pipe. Unless it is 0, the process dies of it after `seconds`.
+    The deadline after a signal becomes at least `seconds`.
+    """
+
+def wait(descriptor: int) -> int:
+    """Read a number from the pipe. Unless it is 0, the process dies of it at the deadline.
 
     Neither needs the GIL.
     """

@@ -29,12 +29,15 @@ cdef extern from *:
         python_handler(number);
     }
 
-    static void start_relaying(int number, int descriptor) {
+    static void start_relaying(int number, int descriptor, int seconds) {
         struct sigaction action;
         sigaction(number, NULL, &action);
         relaying_process = getpid();
         relay_descriptor = descriptor;
-        if (action.sa_handler != on_signal) python_handler = action.sa_handler;
+        if (seconds_left < seconds) seconds_left = seconds;
+        if (!python_handler) python_handler = action.sa_handler;
+        /* It is ours already, or other C code has taken the signal. */
+        if (action.sa_handler != python_handler) return;
         action.sa_handler = on_signal;
         sigaction(number, &action, NULL);
     }
@@ -45,31 +48,28 @@ cdef extern from *:
         return NULL;
     }
 
-    static int wait_for_signal(int descriptor, int seconds) {
+    static int wait_for_signal(int descriptor) {
         char number = 0;
         pthread_t thread;
         while (read(descriptor, &number, 1) < 0 && errno == EINTR) {}
-        if (number) {
-            if (seconds_left < seconds) seconds_left = seconds;
-            pthread_create(&thread, NULL, count_down, (void *)(intptr_t)number);
-        }
+        if (number) pthread_create(&thread, NULL, count_down, (void *)(intptr_t)number);
         return number;
     }
     """
     int seconds_left
     void die_of(int number)
-    void start_relaying(int number, int descriptor)
-    int wait_for_signal(int descriptor, int seconds) nogil
+    void start_relaying(int number, int descriptor, int seconds)
+    int wait_for_signal(int descriptor) nogil
 
 
-def relay(int number, int descriptor):
-    start_relaying(number, descriptor)
+def relay(int number, int descriptor, int seconds):
+    start_relaying(number, descriptor, seconds)
 
 
-def wait(int descriptor, int seconds):
+def wait(int descriptor):
     cdef int number
     with nogil:
-        number = wait_for_signal(descriptor, seconds)
+        number = wait_for_signal(descriptor)
     return number
 
 

@@ -43,7 +43,7 @@ def checked(flush_on: object) -> list[int]:
     return list(dict.fromkeys(numbers))
 
 
-def by_default() -> list[int]:
+def _by_default() -> list[int]:
     """Those of SIGTERM and SIGHUP that we handle already, or that nothing does and we can."""
     return [
         number
@@ -60,16 +60,26 @@ def _has_default_action(number: int) -> bool:
     return action[0] is None
 
 
-def watch(session: Session, numbers: Iterable[int]) -> None:
-    """Flush `session` on these signals, until `forget`."""
-    for number in numbers:
+def watch(session: Session, asked: Iterable[int] | None) -> None:
+    """Flush `session` on these signals, or on the default ones, until `forget`."""
+    writer = session.writer
+    for number in (_by_default() if writer else []) if asked is None else asked:
         handler = signal.getsignal(number)
         if not isinstance(handler, _Handler):
             _handlers.append(handler := _Handler(number))
             signal.signal(number, handler)
-            if handler.is_fatal:
-                _watchdog.watch(number)
+        handler.is_asked_for |= asked is not None
         handler.add(session)
+        handler.arm()
+        if writer is not None:
+            writer.before_batch = _arm_all
+
+
+def _arm_all() -> None:
+    """A framework may have borrowed a signal, and put back our handler or the default action."""
+    if _threads.is_main():
+        for handler in list(_handlers):
+            handler.arm()
 
 
 def forget(session: Session) -> None:
@@ -107,6 +117,7 @@ class _Handler:
         self.number = number
         self._earlier = signal.getsignal(number)
         self.is_fatal = number in SIGNALS and self._earlier is signal.SIG_DFL
+        self.is_asked_for = False
         _lifecycle.call_in_child(self, _Handler._forget_all)
 
     @property
@@ -123,11 +134,23 @@ class _Handler:
             if store.savers is session.savers or not store.exists():
                 self._stores_by_savers.pop(id(store.savers), None)
 
+    def arm(self) -> None:
+        """Stand in for the default action, with the watchdog, unless another handler does."""
+        if self.is_fatal and self.stores and _threads.is_main():
+            if _has_default_action(self.number):
+                signal.signal(self.number, self)
+            installed: object = signal.getsignal(self.number)
+            if installed is self:
+                _watchdog.watch(self.number, is_asked_for=self.is_asked_for)
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier
+        installed: object = signal.getsignal(number)
+        # A later handler that calls ours would have found nothing to call, and so not have died.
+        is_passed_on = installed is not self and self.is_fatal and not self.is_asked_for
         if _threads.is_in_uninterrupted():  # At exit, where a commit has no thread of its own.
             at_safe_point(partial(self, number, frame))
-        elif earlier is signal.SIG_IGN:
+        elif earlier is signal.SIG_IGN or is_passed_on:
             self._flush()
         elif earlier is signal.default_int_handler:  # It does no harm in the middle of a call.
             call_each([self._flush, partial(earlier, number, frame)])
@@ -138,7 +161,8 @@ class _Handler:
         else:
             if self.is_fatal:
                 _watchdog.flush_begins()
-            self._flush_and_die(self.stores)
+            # First without the gates, which a stalled read may hold.
+            call_each([self._flush, partial(self._flush_and_die, self.stores)])
 
     def uninstall_if_idle(self) -> None:
         """Put the earlier handler back. Where that cannot be done, this one only passes on."""

@@ -17,11 +17,12 @@ from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.store import attrs, changes, labelling, queries
 from diskreplay.store.columns import add_column
-from diskreplay.store.handle import Handle
+from diskreplay.store.handle import DEFAULT_TABLE, Handle
 from diskreplay.store.schema import column_specs
 from diskreplay.store.session import Session, Settings
 
-DEFAULT_TABLE = "default"
+__all__ = ["DEFAULT_TABLE", "ENVIRONMENT", "Store", "handle_of", "reader_at", "start"]
+
 # With a table's name, the attribute that describes its environment.
 ENVIRONMENT = "environment/"
 
@@ -179,30 +180,28 @@ class Store:
         steps = None if capacity is None else _options.whole("capacity", capacity, 1)
         changes.resize(self._handle, steps)
 
-    def tag(self, name: str, *, replace: bool = False) -> int:
+    def tag(self, name: str, *, replace: bool = False, tables: Iterable[str] | None = None) -> int:
         """Flush, and name the newest version for `open(version=name)`. Returns its number.
 
-        With `replace`, a tag of that name is moved.
+        With `replace`, a tag of that name is moved. `tables` are those that `restore` will take
+        back: by default this handle's own, and any that it has changed.
         """
         self._handle.require_open()
         name, replace = _options.label("tag", name), _options.flag("replace", replace)
-        return changes.tag(self._handle, name, may_move=replace)
+        return changes.tag(self._handle, name, _table_names(tables), may_move=replace)
 
     def restore(self, tag: str, *, tables: Iterable[str] | None = None) -> int:
         """Flush, and make tables hold what they held at a tag. Returns the new version.
 
-        By default those are the `tagged_tables`, and those that this handle has open, so another
+        By default those are the `tagged_tables`, and this handle's own as in `tag`, so another
         run's table stays as it is. Columns, meta, attrs and capacities go back too. The version
         until now gets the tag "before-restore", and restoring that undoes this.
         """
         self._handle.require_open()
-        if isinstance(tables, str):
-            raise WrongTypeError(f"tables must be a list of names, such as [{tables!r:.80}].")
-        chosen = None if tables is None else [_options.label("table", name) for name in tables]
-        return changes.restore(self._handle, _options.label("tag", tag), chosen)
+        return changes.restore(self._handle, _options.label("tag", tag), _table_names(tables))
 
     def tagged_tables(self, tag: str) -> list[str]:
-        """The tables that a tag stands for: those that were open in the handle which made it."""
+        """The tables that a tag was made for. See `tag`."""
         self._handle.require_open()
         return changes.tagged_tables(self._handle, _options.label("tag", tag))
 
@@ -290,6 +289,12 @@ class Store:
         handle, log = self._handle, self._handle.source.log
         handle.require_open()
         return reader_at, (log.backend, log.index, handle.session.settings, handle.name)
+
+
+def _table_names(tables: Iterable[str] | None) -> list[str] | None:
+    if isinstance(tables, str):
+        raise WrongTypeError(f"tables must be a list of names, such as [{tables!r:.80}].")
+    return None if tables is None else [_options.label("table", name) for name in tables]
 
 
 def handle_of(store: object) -> Handle:

@@ -20,7 +20,7 @@ except ImportError:  # Installed without a C compiler.
 
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _SECONDS_FOR_THE_HANDLER = 0.5
-_SECONDS_FOR_THE_GIL = 5
+_SECONDS_FOR_THE_GIL = 10
 # What Slurm and Kubernetes allow by default before they kill.
 _SECONDS_FOR_A_FLUSH = 30
 
@@ -33,10 +33,13 @@ class Watchdog:
         self._pipe: tuple[int, int] | None = None
         self._is_flushing = False
 
-    def watch(self, number: int) -> None:
-        """After a handler was installed for one of `SIGNALS`, in place of the default."""
+    def watch(self, number: int, *, is_asked_for: bool) -> None:
+        """While our handler has the place of the default action of one of `SIGNALS`.
+
+        A program that has asked for the flush waits longer for the GIL.
+        """
         # A container's first process does not die of a signal that it leaves unhandled.
-        if signal_relay is None or os.getpid() == 1:
+        if signal_relay is None or os.getpid() == 1 or self._is_flushing:
             return
         if self._pipe is None:
             with ignoring_os_errors():  # Out of descriptors, the handler has to do alone.
@@ -45,7 +48,8 @@ class Watchdog:
                 if not _threads.start(lambda: self._serve(pipe)):
                     self.forget()
         if self._pipe is not None:
-            signal_relay.relay(number, self._pipe[1])
+            seconds = _SECONDS_FOR_A_FLUSH if is_asked_for else _SECONDS_FOR_THE_GIL
+            signal_relay.relay(number, self._pipe[1], seconds)
 
     def flush_begins(self) -> None:
         """For the handler, which then ends the process itself."""
@@ -65,7 +69,7 @@ class Watchdog:
         _close(pipe or ())
 
     def _serve(self, pipe: tuple[int, int]) -> None:
-        if not (number := signal_relay.wait(pipe[0], _SECONDS_FOR_THE_GIL)):
+        if not (number := signal_relay.wait(pipe[0])):
             _close(pipe)
             return
         time.sleep(_SECONDS_FOR_THE_HANDLER)

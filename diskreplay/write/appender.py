@@ -250,17 +250,21 @@ class Appender:
         if tail.is_open and not tail.length:  # It was to go on with an episode that is gone.
             tail = NEW_STREAM
         elif tail.is_open:
-            record = timeslices.blank(1)
-            record["episode_id"], record["first_step"] = tail.episode_id, tail.length
-            record["reward_sum"], record["end"] = tail.reward_sum, timeslices.FINISHED
-            record["first_id"] = self.step_ids.next
-            record["previous_episode"] = tail.previous_episode
-            nothing = {path: each.layout.empty(0) for path, each in self.schema.columns.items()}
-            self._buffer(nothing, record, tail.meta)
+            self.finish_episode(tail)
             tail = Tail(tail.episode_id)
         elif next_meta in (None, tail.meta):
             return
         self._tails = self._tails.with_changes({stream: tail._replace(meta=next_meta or NO_META)})
+
+    def finish_episode(self, tail: Tail) -> None:
+        """Buffer the record without steps that finishes an episode at this tail."""
+        record = timeslices.blank(1)
+        record["episode_id"], record["first_step"] = tail.episode_id, tail.length
+        record["reward_sum"], record["end"] = tail.reward_sum, timeslices.FINISHED
+        record["first_id"] = self.step_ids.next
+        record["previous_episode"] = tail.previous_episode
+        nothing = {path: each.layout.empty(0) for path, each in self.schema.columns.items()}
+        self._buffer(nothing, record, tail.meta)
 
     def _extend_stage(
         self, columns: Columns, first_stream: int, width: int, count: int, *, is_vector: bool

@@ -59,5 +59,5 @@ def set_aside_messages(batch: SealedBatch, location: str) -> list[str]:
         f"no longer fit there. They are stored in table {table!r} of {location}: read them with "
         "store.table(name), and add them again as they should be."
         for table, target in batch.targets.items()
-        if target.cause
+        if target.cause and batch.buffers[table].steps.count
     ]

@@ -143,8 +143,9 @@ class Pending:
                 return batch
             buffers, targets = dict(batch.buffers), dict(batch.targets)
             for table in moved.keys() & buffers.keys():
-                buffers[new_names[table]] = buffers.pop(table)
-                targets[new_names[table]] = targets.pop(table).set_aside(cause)
+                buffer, target = buffers.pop(table), targets.pop(table).set_aside(cause)
+                if any(each.steps.count for each in moved[table]):
+                    buffers[new_names[table]], targets[new_names[table]] = buffer, target
             return batch.with_buffers(buffers, targets)
 
         self.sealed, self.rewrites = tuple(map(changed, self.sealed)), self.rewrites + 1

@@ -19,6 +19,7 @@ from diskreplay.errors import CorruptionError
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.source import Source
 from diskreplay.read.table_reader import TableReader
+from diskreplay.segment import timeslices
 from diskreplay.segment.basis import basis_of, change_since
 from diskreplay.segment.buffer import Buffer
 from diskreplay.segment.schema import Schema, stored_schema
@@ -116,6 +117,11 @@ def _rebase_table(
                 next_obs=() if has_no_step else next_obs
             )
     draft.append(table, Appender.rebase, schema, index, changed)
+    if set_aside and not is_restored:
+        for tail in _ended_without_steps(set_aside):
+            if not index.table(table).deleted.contains(np.array([tail.episode_id])).any():
+                draft.append(table, Appender.finish_episode, tail)
+        draft.seal(committer)
 
 
 class _Episodes:
@@ -181,6 +187,16 @@ def _first_unflushed_steps(buffers: Sequence[Buffer], tails: Collection[Tail]) -
         records = buffer.records[::-1]
         starts |= zip(records["episode_id"].tolist(), records["first_step"].tolist(), strict=True)
     return starts
+
+
+def _ended_without_steps(buffers: Sequence[Buffer]) -> list[Tail]:
+    """Where the episodes stand that these buffers only finish. All their steps are committed."""
+    records = timeslices.joined([buffer.records for buffer in buffers])
+    with_steps = records["episode_id"][records["length"] > 0]
+    return [
+        Tail(int(each["episode_id"]), is_open=True, length=int(each["first_step"]))
+        for each in records[~np.isin(records["episode_id"], with_steps)]
+    ]
 
 
 def _episodes_in(buffers: Sequence[Buffer]) -> set[int]:

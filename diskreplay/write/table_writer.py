@@ -215,6 +215,10 @@ class TableWriter:
             self._schema = self._advice = None
         if appender is not None and stored is not None:
             self._schema = appender.schema
+        before = self._followed_at.table(self.name)
+        before = before if before.exists or appender is None else appender.table_state
+        if before.capacity is not None and not index.table(self.name).exists:
+            self._asked_capacity = before.capacity  # A restore has removed the table.
         self._followed_at = index
 
     def open_appender(self, schema: Schema) -> None:

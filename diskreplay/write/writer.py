@@ -76,6 +76,8 @@ class Writer:
         self.pending = Pending()
         # By table: what else a flush has to commit.
         self.after_flush: dict[str, Callable[[], None]] = {}
+        # Called before the first add since a flush.
+        self.before_batch: Callable[[], None] = lambda: None
         self.stats = WriterStats()
         self._real = real
         self._flush_every = flush_every
@@ -267,6 +269,7 @@ class Writer:
         if self._refusal:
             raise StorageError(f"{self._refusal} This call added nothing.")
         if not self._is_flush_arranged():
+            self.before_batch()
             self._look_for_new_columns()
         while True:
             try:
@@ -357,8 +360,7 @@ class Writer:
                 return
             except Outdated:
                 self.rebase()
-                last = batches[-1].commit.number
-                batches = [each for each in self.pending.sealed if each.commit.number <= last]
+                batches = self.pending.sealed
 
     def _store_each(self, batches: Sequence[SealedBatch]) -> None:
         for batch in batches:

@@ -28,9 +28,7 @@ def tag(path: str, name: str | None, *, delete: bool, replace: bool, dry_run: bo
         if delete:
             store.untag(name)
         else:
-            for table_name in store.tables:  # A tag stands for the tables that are open.
-                store.table(table_name)
-            store.tag(name, replace=replace)
+            store.tag(name, replace=replace, tables=store.tables)
         return {"tags": store.tags}
 
 
