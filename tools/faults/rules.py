@@ -78,8 +78,8 @@ _GUARDS = [
     (
         "a_tag_that_loses",
         "store/changes.py",
-        "index.with_tag(name, tables)",
-        "replace(index, tags=vars(handle).setdefault('first', index.with_tag(name, tables).tags))",
+        "index.with_tag(name, chosen or (existing if is_way_in else own))",
+        "replace(index, tags=vars(handle).setdefault('first', index.with_tag(name, own).tags))",
     ),
     ("a_tag_checks", _LOG, "if index.id != tag.index_id:", "if False:"),
     (
