@@ -23,7 +23,7 @@ def state_of(engine: Engine, view: View) -> dict[str, Any]:
         "format": _FORMAT,
         "options": _options_of(view, engine.selector),
         "table": _table_of(engine),
-        "reservations": list(map(list, engine.handle.reader.state.reservations)),
+        "reservations": ancestry.owners_as_json(engine.handle.reader.state.reservations),
         "random": engine.randomness.state(),
         "selector": engine.draws.state(engine.randomness),
         "loader": engine.progress.to_json(),

@@ -70,6 +70,11 @@ def agree(ours: Sequence[Reservation], theirs: Sequence[Reservation]) -> bool:
     )
 
 
+def owners_as_json(reservations: Iterable[Reservation]) -> list[list[object]]:
+    """All that `agree` needs of them, which no flush changes."""
+    return [list(each._replace(stored=each.start)) for each in reservations]
+
+
 def reservations_from_json(content: Iterable[Sequence[object]]) -> tuple[Reservation, ...]:
     """Raises one of `fields.MALFORMED` if the content is not sound."""
     return tuple(
