@@ -1,4 +1,4 @@
-"""`compact` and `gc`, much of which writers also do as they go; and `freeable`, what they would free."""
+"""`compact` and `gc`; and `freeable`, what they would free."""
 
 import contextlib
 from collections.abc import Callable, Iterator
