@@ -50,16 +50,19 @@ class Writer:
     unflushed: dict = field(default_factory=dict)
 
 
-def contents(store):
+def contents(store, is_set_aside=False):
     """The steps by obs. Each episode must be consecutive steps of a stream, and add up."""
     found, listed = {}, store.episodes()
-    for episode_id, total, meta in zip(listed["id"], listed["return"], listed["meta"], strict=True):
+    keys = ("id", "return", "meta", "evicted")
+    for episode_id, total, meta, earlier in zip(*map(listed.get, keys), strict=True):
         episode = store.episode(episode_id)
         obs = episode.pop("obs").tolist()
         assert obs == list(range(obs[0], obs[0] + len(obs)))
         assert episode.pop("next_obs").tolist() == [each + 1 for each in obs]
         assert not episode.pop("terminateds")[:-1].any()
-        assert total == episode["rewards"].sum()
+        # The rest of an episode that was set aside keeps its timesteps, and the return so far.
+        assert earlier == 0 or is_set_aside
+        assert earlier or total == episode["rewards"].sum()
         for row, each in enumerate(obs):
             assert each not in found
             found[each] = Step({name: episode[name][row] for name in episode}, meta.get("label"))
@@ -127,6 +130,17 @@ class TwoWriters(RuleBasedStateMachine):
             step = Step({name: values[name][row] for name in values})
             writer.unflushed[each] = step, self.table.revision
 
+    @rule(who=handles, method=st.sampled_from(["add", "add_step"]), data=st.data())
+    def change_beside_an_episode_that_is_partly_flushed(self, who, method, data):
+        """Single rules seldom come in this order."""
+        self.add(who, 0, 1, method, is_last=False)
+        self.flush(who)
+        self.add(who, 0, 2, method, is_last=False)
+        changes = [(self.delete, 0), (self.restore, 0), (self.restore, 1), (self.label, 0)]
+        changes += [(self.add_column, "x"), (self.add_column, "rewards")]
+        change, argument = changes[data.draw(st.integers(0, len(changes) - 1))]
+        change(1 - who, argument)
+
     @rule(who=handles)
     def flush(self, who):
         writer, message = self.writers[who], ""
@@ -136,7 +150,7 @@ class TwoWriters(RuleBasedStateMachine):
             message = str(error)
         with dr.open(self.path) as reader:
             named = [name for name in reader.tables if repr(name) in message and name != "default"]
-            moved = {o: s for name in named for o, s in contents(reader.table(name)).items()}
+            moved = {o: s for name in named for o, s in contents(reader.table(name), True).items()}
             stored = contents(reader)
         assert moved.keys() <= writer.unflushed.keys()
         for obs, (step, revision) in writer.unflushed.items():
@@ -263,10 +277,9 @@ class TwoWriters(RuleBasedStateMachine):
     def check_store(self, path):
         with dr.open(path) as reader:
             assert contents(reader) == self.table.steps
-            others = (contents(reader.table(name)) for name in reader.tables if name != "default")
-            assert values_of(dict(itertools.chain(*map(dict.items, others)))) == values_of(
-                self.set_aside
-            )
+            others = [reader.table(name) for name in reader.tables if name != "default"]
+            moved = {obs: step for each in others for obs, step in contents(each, True).items()}
+            assert values_of(moved) == values_of(self.set_aside)
 
 
 TestNoStepIsLost = TwoWriters.TestCase

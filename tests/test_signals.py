@@ -8,7 +8,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.offline import Mixture
-from tests.helpers import episode, run_python, start_python, stored
+from tests.helpers import episode, extra, run_python, start_python, stored
 from tests.sweeping import Sweep
 
 ADD = """
@@ -405,6 +405,7 @@ def test_a_pool_of_collectors_keeps_every_step(path, tmp_path, method):
     ],
 )
 def test_a_process_that_is_stuck_in_c_code_still_dies(path, stuck, steps):
+    extra("diskreplay.store.signal_relay")
     code = f"""
         import hashlib, subprocess
         store = dr.open(sys.argv[1], "a", flush_every=None)
@@ -417,6 +418,7 @@ def test_a_process_that_is_stuck_in_c_code_still_dies(path, stuck, steps):
 
 
 def test_a_flush_that_hangs_does_not_keep_the_process_alive(path):
+    extra("diskreplay.store.signal_relay")
     code = """
         from diskreplay.store import watchdog
         watchdog._SECONDS_FOR_A_FLUSH = watchdog._SECONDS_FOR_THE_GIL = 1
@@ -429,6 +431,7 @@ def test_a_flush_that_hangs_does_not_keep_the_process_alive(path):
 
 
 def test_a_child_that_is_terminated_as_it_is_forked_dies_and_its_parent_does_not(path):
+    extra("diskreplay.store.signal_relay")
     code = """
         import multiprocessing, warnings
         warnings.simplefilter("ignore")
@@ -454,6 +457,7 @@ def test_a_later_handler_that_calls_ours_decides_how_the_program_ends(path):
 
 @pytest.mark.parametrize("returned", ["earlier", "signal.SIG_DFL"])
 def test_a_signal_that_was_borrowed_is_handled_again(path, returned):
+    extra("diskreplay.store.signal_relay")
     code = f"""
         import hashlib, subprocess
         store = dr.open(sys.argv[1], "a", flush_every=None)
