@@ -118,10 +118,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
     def __init__(
         self, sampler: Sampler | Mixture, batch_size: int, transform: Transform | None = None
     ) -> None:
-        self._transform, batch_size = (
-            _checked(transform),
-            _options.whole("batch_size", batch_size, 1),
-        )
+        self._transform = _checked(transform)
+        batch_size = _options.whole("batch_size", batch_size, 1)
         epochs = Epochs(sampler, batch_size)
         for batcher in epochs.batchers:
             if isinstance(batcher.selector, Prioritized):
