@@ -69,6 +69,10 @@ class UnknownError(UsageError, KeyError):
     __str__ = Exception.__str__
 
 
+class OtherRunError(UsageError):
+    """A replay buffer would train on, evict or cut the steps of a run that it does not share."""
+
+
 class WaitError(DiskReplayError, TimeoutError):
     """A wait for other processes has run out of time."""
 

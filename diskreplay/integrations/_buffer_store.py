@@ -1,158 +1,304 @@
-"""The store behind a training library's replay buffer."""
+"""The store behind a training library's replay buffer.
+
+Until its first add a buffer only looks: at the steps that it was loaded with, or else at its path.
+That add joins the table's run, or is refused, and takes the table back to loaded steps.
+"""
 
 import inspect
 import multiprocessing.util
-import weakref
-from functools import cached_property
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from types import FrameType
+from typing import Any, ClassVar, NoReturn
 
-from diskreplay import _lifecycle, _options
+from diskreplay import _options
 from diskreplay._temporary import TemporaryFolder
-from diskreplay.errors import StoreNotFoundError
-from diskreplay.maintenance.copying import copy
+from diskreplay.errors import OtherRunError, SetAsideError, StoreNotFoundError
+from diskreplay.integrations import _action_scale
+from diskreplay.integrations._action_scale import NORMALIZED, ActionScale
+from diskreplay.integrations._buffer_place import Place
+from diskreplay.integrations._going_back import Saved, branch, go_back
+from diskreplay.integrations._joining import Joining, is_filled_by_buffer, refuse_filled
+from diskreplay.storage import runs
 from diskreplay.storage.index import Index
-from diskreplay.store import changes
+from diskreplay.storage.log import Log
 from diskreplay.store.frozen import Frozen
-from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
+from diskreplay.store.membership import Membership, flush_members_at
+from diskreplay.store.store import Store, handle_of
 
-# In the table's attrs: bounded actions are stored between -1 and 1.
-NORMALIZED = "actions_normalized"
 
-# The store's path, unless that is temporary, and its files.
-Saved = tuple[str | None, Frozen]
+@dataclass
+class Model:
+    """What a buffer knows of the model that it serves.
 
-_opened: weakref.WeakSet["BufferStore"] = weakref.WeakSet()
+    `reference` gives the model, for as long as it has this buffer. `note` is a dict that its
+    checkpoints hold. That has the `path` that was given, and whether it `is_new_path`; then the
+    `location` and the `folder` within it where the steps went, and that store's `store_id`.
+    """
+
+    reference: Callable[[], Any]
+    was_loaded: bool = False
+    has_taken_steps: bool = False
+    note: dict[str, Any] = field(default_factory=dict)
 
 
 class BufferStore:
-    """A base class. Pickles of SB3's buffers hold `_path` and `_cache`."""
+    """A base class."""
 
-    _path: str | None
-    _cache: int | str | None
+    # The cached properties that go with `store`.
+    _DERIVED: ClassVar[tuple[str, ...]] = ("store", "_log", "_scale")
+
+    _place: Place
+    # The steps that it was loaded with, until its first add.
+    _saved: Saved | None = None
     _folder: TemporaryFolder | None = None
-    _normalizes_actions = True
+    # The id of the run that it has joined, and the last version that was seen to have that run.
+    _run_id: str | None = None
+    _checked_index: Index | None = None
+    _is_writing = False
 
     @cached_property
     def store(self) -> Store:
-        """Its table. The first use opens it, so that loading a model does not."""
-        if self._path is None:
-            self._folder = self._folder or TemporaryFolder()
-        path = self._folder.path if self._folder else self._path or ""
-        _flush_others(path)
-        store = open_store(path, "a", cache=self._cache)
-        if self._folder:
-            writer = handle_of(store).session.require_writer()
-            multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
-        (wanted, slack), stored = self._wanted_capacity(), store.capacity
-        if not len(store):
-            if self._path is not None and self._is_resuming():
-                _options.warn(
-                    f"This run has taken steps before, but {store.path} is empty. If its buffer "
-                    "is elsewhere, give an absolute path."
-                )
-            store.resize(wanted)
-            store.update_attrs({NORMALIZED: self._normalizes_actions})
-        elif stored is None or abs(stored - wanted) > slack:
-            _options.warn(
-                f"{store.path} keeps its capacity of {stored}, though the buffer's is {wanted:,}. "
-                "To change it, call the buffer's store.resize()."
-            )
-        if self._normalizes_actions:
-            _warn_of_other_scale(store)
-        _opened.add(self)
-        return store
+        """Its table, opened at the first use. A loaded buffer's is the saved one until an add."""
+        if self._saved is not None:
+            return self._saved.open()
+        if self._place.location is not None:
+            flush_members_at(location := self._locate())
+            self._refuse_lost_steps(location)
+            return self._place.open(location)
+        return self._open_temporary()
 
     def flush(self) -> None:
         """On return, all that was added survives a power loss."""
         if "store" in vars(self):
             self.store.flush()
 
-    def _wanted_capacity(self) -> tuple[int, float]:
-        """In steps, and by how many a store's may differ without a warning."""
+    def close(self) -> None:
+        """Flush, close the store, and let other runs have it. The next use opens it again."""
+        if "store" in vars(self):
+            self.store.close()
+        self._forget_store()
+
+    # What each library's buffer tells.
+
+    def _model(self) -> Model | None:
         raise NotImplementedError
 
-    def _is_resuming(self) -> bool:
-        """Whether the model that is using it has taken steps before."""
+    def _model_actions(self) -> tuple[Any, bool | None]:
+        """The action space, and whether the model normalizes it. Each is None if unknown."""
         raise NotImplementedError
 
-    def _saved(self) -> Saved:
-        frozen = Frozen(self.store, self._folder)
-        return None if self._folder else self.store.path, frozen
+    def _must_repeat(self) -> bool:
+        """Whether it may have a seed, and has several environments that take turns."""
+        raise NotImplementedError
 
-    def _load(self, saved: Saved, replaced: "BufferStore | None") -> None:
-        """Before `store` is open. No store is changed but that of the buffer which it replaces."""
-        (origin, frozen), own = saved, getattr(replaced, "_path", None)
-        path, self._folder = own or origin, None
-        if path is not None and (problem := _make_hold(path, saved, may_change=own is not None)):
-            _options.warn(f"{path} {problem}, so the buffer is loaded into a temporary folder.")
-            path = None
-        if path is None:
-            self._folder = TemporaryFolder()
-            copy(frozen.store.path, self._folder.path, version=frozen.tag)
-        self._path = path
+    def _joining(self, store: Store) -> Joining:
+        """The terms on which it joins the table's run."""
+        raise NotImplementedError
+
+    def _locate(self) -> str:
+        """The store's path: where the model's checkpoint says that its steps went, if they did."""
+        location, model = self._place.location or "", self._model()
+        if model is None or "store_id" not in (note := model.note):
+            return location
+        # The working directory's comes first, for a project that was moved or copied.
+        for candidate in (base + note["folder"] for base in (location, note["location"])):
+            index = self._place.index_at(candidate)
+            if index is not None and index.store_id == note["store_id"]:
+                return str(candidate)
+        return location + str(note["folder"])
+
+    # What they call.
+
+    def _before_add(self) -> None:
+        if not self._is_writing:
+            self._begin_writing()
+        self._require_run()
+
+    def _require_run(self) -> None:
+        """Raise if another run has the table. Call it after a draw, which may have refreshed."""
+        if (index := self._log.index) is self._checked_index:
+            return
+        if self._is_writing:
+            if _is_superseded(self._place.table, self._run_id, index):
+                self._refuse_superseded()
+        elif self._is_new_models() and is_filled_by_buffer(index, self._place.table):
+            refuse_filled(self.store.path, self._place.table)
+        self._checked_index = index
+
+    @cached_property
+    def _log(self) -> Log:
+        return handle_of(self.store).source.log
+
+    @cached_property
+    def _scale(self) -> ActionScale | None:
+        space, normalizes = self._model_actions()
+        if normalizes is None:
+            return None
+        resumes = self._resumes()
+        return _action_scale.conversion(self.store, space, normalizes=normalizes, resumes=resumes)
+
+    def _save(self) -> Saved:
+        if self._saved is not None:
+            return self._saved
+        frozen = Frozen(self.store, self._folder, self._place.table)
+        self._require_run()
+        return Saved(None if self._folder else self.store.path, frozen, self._place.table)
+
+    def _forget_store(self) -> None:
+        for name in self._DERIVED:
+            vars(self).pop(name, None)
+        self._is_writing, self._checked_index = False, None
+
+    def _begin_writing(self) -> None:
+        """Join the table's run, and take the table back to loaded steps. A refusal changes none."""
+        model = self._model()  # First, since a loaded buffer takes over its model's place.
+        saved, place, first_attrs = self._saved, self._place, self._first_attrs()
+        if saved is None:
+            self._join(store := self.store, None, first_attrs)
+        else:
+            self._folder = None
+            if place.location is None:
+                options = {**place.open_options, "table": saved.table}
+                self._place = place = replace(place, open_options=options)
+                self._folder = TemporaryFolder()
+            location = self._folder.path if self._folder else self._locate()
+            saved = branch(saved, place, location)
+            store = self._open_temporary() if self._folder else place.open(location)
+            try:
+                self._join(store, saved, first_attrs)
+            except BaseException:
+                store.close()
+                raise
+        self._saved = None
+        self._forget_store()
+        self.store, self._is_writing = store, True
+        # Otherwise the clock would decide the order of the steps, and so a seed's batches.
+        handle_of(store).session.require_writer().is_repeatable = self._must_repeat()
+        if model is not None and place.location is not None:
+            self._note_location(model.note)
+
+    def _first_attrs(self) -> dict[str, Any]:
+        """For a table that has none of these yet."""
+        normalizes, scale = self._model_actions()[1], self._scale
+        if normalizes is None:
+            return {}
+        return {NORMALIZED: normalizes if scale is None else scale.is_table_normalized}
+
+    def _join(self, store: Store, saved: Saved | None, first_attrs: dict[str, Any]) -> None:
+        handle, model, terms = handle_of(store), self._model(), self._joining(store)
+        if self._folder is not None:  # No other run knows of it.
+            store.resize(terms.capacity)
+            store.update_attrs(first_attrs | store.attrs)
+            self._run_id = None
+            return
+        membership = Membership(handle, partial(_is_in_a_call, model))
+        run_id, cuts = terms.join(membership, handle, saved, self._run_id, first_attrs)
+        membership.leave_when_dropped(self)
+        is_superseded = partial(_is_superseded, handle.name, run_id)
+        self._run_id, handle.session.require_writer().fences[handle.name] = run_id, is_superseded
+
+        def check(index: Index) -> None:
+            if is_superseded(index):
+                raise _superseded_error(store, "Nothing was changed.")
+
+        if saved is not None and cuts:
+            go_back(handle, saved, check)
+        terms.set_capacity(handle)
+
+    def _note_location(self, note: dict[str, Any]) -> None:
+        location, base = self.store.path, self._place.location or ""
+        if location != note.get("location", "") + note.get("folder", ""):
+            note["location"], note["folder"] = base, location.removeprefix(base)
+        note["store_id"] = handle_of(self.store).index.store_id
+        note.pop("is_new_path", None)
+
+    def _open_temporary(self) -> Store:
+        self._folder = self._folder or TemporaryFolder()
+        store = self._place.open(self._folder.path)
+        writer = handle_of(store).session.require_writer()
+        multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
+        return store
+
+    def _resumes(self) -> bool:
+        model = self._model()
+        is_loaded = self._saved is not None or (model is not None and model.was_loaded)
+        return self._place.resume or is_loaded
+
+    def _is_new_models(self) -> bool:
+        """Whether it serves a model that has no right to another run's steps."""
+        may_go_on = self._resumes() or self._place.shared or self._run_id is not None
+        return self._model() is not None and not may_go_on
+
+    def _refuse_superseded(self) -> NoReturn:
+        where_steps_are = "All that it has added is stored."
+        try:
+            self.store.flush()
+        except SetAsideError as error:
+            where_steps_are = str(error)
+        raise _superseded_error(self.store, where_steps_are)
+
+    def _refuse_lost_steps(self, location: str) -> None:
+        """For a model that has taken steps, and expects them at `location`."""
+        model = self._model()
+        if model is None or not model.has_taken_steps or model.note.get("is_new_path"):
+            return
+        index = self._place.index_at(location)
+        if index is not None and index.table(self._place.table).schema is not None:
+            return
+        if self._place.is_relative:
+            raise StoreNotFoundError(
+                f"This run has taken steps before, but its relative path {self._place.path!r} "
+                f"leads to {location}, which has none. Run it from its first working directory, "
+                "or give the buffer an absolute path. With a new one, it starts empty."
+            )
+        _options.warn(f"This run has taken steps before, but {location} is empty.")
+
+
+def note_for(place: Place, earlier: object) -> dict[str, Any]:
+    """A model's note, given the one in the checkpoint that it was loaded from, if any."""
+    if not isinstance(earlier, dict):
+        return {"path": place.path}
+    if earlier.get("path") == place.path:
+        return dict(earlier)
+    return {"path": place.path, "is_new_path": True}
 
 
 def calling(kind: type) -> Any:
     """The nearest object of that kind whose method has led here, or None.
 
-    Neither SB3 nor RLlib tells a buffer which model it is for.
+    Neither SB3 nor RLlib tells a buffer which model it is for. Use this only to read the model's
+    settings: the caller may be a callback that merely looks at some other buffer.
     """
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), kind):
+    callers = _objects_in_calls(inspect.currentframe())
+    return next((caller for caller in callers if isinstance(caller, kind)), None)
+
+
+def _objects_in_calls(frame: FrameType | None) -> Iterator[Any]:
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self")
         frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
 
 
-def _warn_of_other_scale(store: Store) -> None:
-    space = store.environment.get("action_space", {})
-    is_other = space.get("type") == "Box" and (space["low"], space["high"]) != (-1, 1)
-    if is_other and not store.attrs.get(NORMALIZED):
-        _options.warn(
-            f"{store.path} has actions from {space['low']} to {space['high']}, but this algorithm "
-            "takes and adds actions from -1 to 1. Scale them with add_column, and then call "
-            f"update_attrs({{{NORMALIZED!r}: True}})."
-        )
+def _is_in_a_call(model: Model | None) -> bool:
+    """Whether the model is training right now: in another thread, or around a callback."""
+    if model is None or (owner := model.reference()) is None:
+        return False
+    frames = sys._current_frames().values()  # noqa: SLF001
+    return any(caller is owner for frame in frames for caller in _objects_in_calls(frame))
 
 
-def _flush_others(path: str) -> None:
-    """A buffer that is being replaced would commit later anyway."""
-    for buffer in list(_opened):
-        store = vars(buffer).get("store")
-        if store and store.path == path and not handle_of(store).is_closed:
-            buffer.flush()
+def _is_superseded(table: str, run_id: str | None, index: Index) -> bool:
+    run = runs.run_of(index, table)
+    return run_id is not None and run is not None and run.id != run_id
 
 
-def _make_hold(path: str, saved: Saved, *, may_change: bool) -> str | None:
-    """Make the store at `path` hold the saved steps, or say why it cannot."""
-    origin, frozen = saved
-    _flush_others(path)
-    now, then = _index_at(path), handle_of(frozen.store).index
-    if now is not None and (path, now.store_id) == (origin, then.store_id):
-        steps = {(index.batches, index.table(DEFAULT_TABLE).live) for index in (now, then)}
-        if len(steps) == 1:
-            return None
-    if not may_change:
-        return "no longer holds just what was saved"
-    if now is None:
-        try:
-            copy(frozen.store.path, path, version=frozen.tag)
-        except OSError as error:
-            return f"cannot be written ({error})"
-    elif now.store_id == then.store_id:
-        with open_store(path, "a", cache=0) as store:
-            changes.restore_from_copy(handle_of(store), handle_of(frozen.store))
-        _lifecycle.log.warning(
-            "%s was taken back to a saved buffer, without its later steps.", path
-        )
-    else:
-        return "holds another store than the saved one"
-    return None
-
-
-def _index_at(path: str) -> Index | None:
-    try:
-        with open_store(path, cache=0) as store:
-            return handle_of(store).index
-    except StoreNotFoundError:
-        return None
+def _superseded_error(store: Store, outcome: str) -> OtherRunError:
+    return OtherRunError(
+        f"Another run has taken over table {handle_of(store).name!r} of {store.path}, so this one "
+        "can neither add to it nor train on it. Give each run a path of its own, or give both "
+        f"buffers shared=True. {outcome}"
+    )

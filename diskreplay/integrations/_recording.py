@@ -10,6 +10,7 @@ from diskreplay import _options
 from diskreplay._arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.integrations import _spaces
+from diskreplay.integrations._action_scale import NORMALIZED, has_own_scale
 from diskreplay.offline import redaction
 from diskreplay.segment.json_values import in_json_types
 from diskreplay.storage.index import Index
@@ -38,6 +39,12 @@ class Recording:
 
         def change(index: Index) -> Index:
             if attribute not in index.attributes:
+                if has_own_scale(action_space) and attrs.of(index, handle.name).get(NORMALIZED):
+                    raise SchemaError(
+                        f"Table {handle.name!r} has a model's actions, which go from -1 to 1, and "
+                        f"this environment's are of {action_space}. Record into another table, "
+                        "or record before the model adds its first step."
+                    )
                 if first_attrs and attrs.fit(
                     merged := {**first_attrs, **attrs.of(index, handle.name)}
                 ):

@@ -1,24 +1,31 @@
 """Replay buffers for Stable-Baselines3's DQN, SAC and TD3."""
 
+import warnings
+import weakref
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import _extras, _nested, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
-from diskreplay.integrations._buffer_store import BufferStore, calling
+from diskreplay.integrations import _sb3_layout
+from diskreplay.integrations._buffer_place import OPEN_OPTIONS, Place, for_checkpoints
+from diskreplay.integrations._buffer_store import BufferStore, Model, calling, note_for
 from diskreplay.integrations._frame_stacks import FrameStacks
-from diskreplay.integrations._recording import as_json
+from diskreplay.integrations._going_back import Saved
+from diskreplay.integrations._joining import Joining
 from diskreplay.integrations._spaces import has_axes_of
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.goals import GoalPlan, Goals
 from diskreplay.sampling.limits import MOST_FRAMES
+from diskreplay.sampling.limits import batch_size as checked_batch_size
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.transitions import Transitions
-from diskreplay.storage.locations import Location, backend_for
+from diskreplay.storage.locations import Location
+from diskreplay.store.store import Store
 
 if TYPE_CHECKING:
     from stable_baselines3 import her
@@ -41,21 +48,51 @@ __all__ = ["DiskHerReplayBuffer", "DiskReplayBuffer"]
 _STACKS = "frame_stack"
 # SB3 rounds a size down to a multiple of the number of environments.
 _ROUNDING = 0.01
+# The attributes that a pickle leaves out, besides those that go with the store.
+_OF_THIS_PROCESS = (
+    "env", "_stacks", "_place", "_saved", "_folder", "_owner",
+    "_run_id", "_checked_index", "_is_writing",
+)  # fmt: skip
+# The model's attribute for `Model.note`. SB3 saves and loads all of a model's attributes.
+_NOTE = "_diskreplay"
+
+# SB3 says so of any custom buffer, just before it makes one. These take n_steps from the model.
+warnings.filterwarnings(
+    "ignore", r"`n_steps=\d+` is ignored because a custom `\w+` \(`Disk(Her)?ReplayBuffer`\)"
+)
+
+
+class _Settings(NamedTuple):
+    """What a model's buffer was made with, which one that is loaded into the model takes over."""
+
+    place: Place
+    n_steps: int
+    was_loaded: bool
+    has_taken_steps: bool
+
+
+# The models that a buffer has seen. None is for one whose own buffer was of another class.
+_models: weakref.WeakKeyDictionary[Any, _Settings | None] = weakref.WeakKeyDictionary()
 
 
 class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     """Pass it as `replay_buffer_class`, with these `replay_buffer_kwargs`.
 
     Args:
-        path: The store's folder, whose steps a later run goes on with. None is a temporary one.
+        path: The store's folder or URL. None is a temporary folder.
         cache: As in `diskreplay.open`.
+        resume: Let a new model go on with the steps of another model's run, which has ended.
+        shared: Let several live runs add to the store, and train on each other's steps.
         handle_timeout_termination: Tell time limits from terminal states.
-        n_steps: The most steps that a transition spans.
-        gamma: The model's discount, which `n_steps` above 1 needs.
+        n_steps: The most steps that a transition spans, if the model's `n_steps` is 1.
+        gamma: The discount within them, for a buffer without a model.
         frame_stack: That of `VecFrameStack`, to store each frame once.
+        **open_options: The others of `diskreplay.open`, such as `table`, `codecs` or `flush_on`.
     """
 
-    _frame_stack = 1  # The first release's pickles have none.
+    _DERIVED = (*BufferStore._DERIVED, "pos", "full", "_samplers", "_fill", "_layout")  # noqa: SLF001
+
+    _owner: Model | None = None
 
     def __init__(
         self,
@@ -72,6 +109,9 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         n_steps: int = 1,
         gamma: float | None = None,
         frame_stack: int = 1,
+        resume: bool = False,
+        shared: bool = False,
+        **open_options: Any,
     ) -> None:
         # Not the parent's, which would allocate the arrays. Observations are stored once anyway.
         buffers.BaseBuffer.__init__(
@@ -81,12 +121,16 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         self.buffer_size = max(buffer_size // n_envs, 1)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        if gamma is None and n_steps != 1:
-            raise UsageError("n_steps needs the model's gamma. Add it to replay_buffer_kwargs.")
-        self._view = Transitions() if gamma is None else Transitions(n_step=n_steps, gamma=gamma)
+        self._n_steps = _options.whole("n_steps", n_steps, 1)
+        self._gamma = None if gamma is None else _options.real("gamma", gamma, 1)
         self._frame_stack = _options.whole("frame_stack", frame_stack, 1, MOST_FRAMES)
-        self._path, self._cache = None if path is None else backend_for(path).location, cache
+        self._place = Place.checked(path, resume, shared, {"cache": cache, **open_options})
         self._seed = np.random.randint(2**31)  # The model's `seed` has set that generator.
+        model = calling(off_policy.OffPolicyAlgorithm)
+        if model is not None and model.replay_buffer is None:
+            self._register_with(model)
+        elif model is None and gamma is None and n_steps != 1:
+            raise UsageError("Without a model, n_steps needs the discount. Pass gamma too.")
 
     @cached_property
     def pos(self) -> int:
@@ -103,6 +147,10 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         """SB3 marks a reset here. That changes nothing, since the next observation shows it."""
         return {}
 
+    def size(self) -> int:
+        """The steps of each environment that it draws from."""
+        return min(len(self.store) // self.n_envs, int(self.buffer_size))
+
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step of each environment."""
         ended = np.asarray(done, bool)
@@ -110,9 +158,11 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         if self.handle_timeout_termination:
             for env in ended.nonzero()[0]:
                 timed_out[env] = infos[env].get("TimeLimit.truncated", False)
-        obs, next_obs = self._shaped(obs), self._shaped(next_obs)
+        obs, next_obs = self._shaped(obs, self.n_envs), self._shaped(next_obs, self.n_envs)
+        restarted: list[int] = []
         if self._frame_stack > 1:
-            obs, next_obs = self._newest_frames(obs, next_obs, ended)
+            fill = self._fill or self._stacks.fill_of(obs)
+            obs, next_obs = self._stacks.add(obs, next_obs, ended, fill, restarted.append)
         actions = np.asarray(action, self._maybe_cast_dtype(self.action_space.dtype))
         columns = {
             "obs": obs,
@@ -123,6 +173,13 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             "truncateds": timed_out,
             **self._kept_of(infos),
         }
+        self._before_add()
+        if self._frame_stack > 1:
+            self._begin_stacks(fill, restarted)
+        if self._scale is not None:
+            columns["actions"] = self._scale.to_table(columns["actions"])
+        if self._layout is not None:
+            columns = _sb3_layout.as_recorded(columns, infos, self._layout)
         pos, full = (self.pos + 1) % self.buffer_size, self.full
         if self.n_envs == 1:
             self.store.add_step({name: _first_row(each) for name, each in columns.items()})
@@ -132,56 +189,193 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw transitions uniformly. A `VecNormalize` normalises them with its present figures."""
-        batch = self._draw(batch_size)
+        n_steps, gamma = self._n_steps_and_gamma()
+        sampler = self._sampler(n_steps, gamma, env)
+        batch = self._draw(sampler, checked_batch_size("batch_size", batch_size), env)
+        self._require_run()
         if self._frame_stack > 1:
             batch |= {name: self._stacks.joined(batch[name]) for name in ("obs", "next_obs")}
+        if self._scale is not None:
+            batch["actions"] = self._scale.to_model(batch["actions"])
         arrays = {
             "observations": self._normalize_obs(batch["obs"], env),
             "actions": batch["actions"],
             "next_observations": self._normalize_obs(batch["next_obs"], env),
             "dones": batch["terminateds"][:, None].astype(np.float32),
-            "rewards": self._normalize_reward(batch["rewards"][:, None], env),
+            "rewards": batch["rewards"][:, None],
         }
-        if self._view.n_step > 1:
+        if "spans" not in batch:
+            arrays["rewards"] = self._normalize_reward(arrays["rewards"], env)
+        if n_steps > 1:
             arrays["discounts"] = batch["discounts"][:, None]
         is_dict = isinstance(self.obs_shape, dict)
         kind = buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples
         return kind(**self._tensors(arrays))
 
+    def close(self) -> None:
+        """Flush, close the store, and let other runs have it. The next add begins new episodes."""
+        super().close()
+        self.__dict__.pop("_stacks", None)
+
     def reset(self) -> None:
         """Delete every step."""
+        self._before_add()
         self.store.delete_episodes(self.store.episodes()["id"])
         self.__dict__.pop("_stacks", None)
         buffers.BaseBuffer.reset(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """For `save_replay_buffer`: the options, and the compressed files as they are now."""
-        saved = self._saved()
-        own = ("store", "pos", "full", "env", "_sampler", "_stacks", "_fill", "_folder")
-        state = {name: value for name, value in vars(self).items() if name not in own}
-        return state | {"saved": saved}
+        saved = self._save()
+        n_steps, gamma = self._n_steps_and_gamma()
+        left_out = (*self._DERIVED, *_OF_THIS_PROCESS)
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
+        options = {**self._place.open_options, "table": saved.table}
+        place = replace(self._place, location=saved.origin, open_options=options)
+        return state | {
+            "_n_steps": n_steps,
+            "_gamma": gamma,
+            "place": place.plain_values(),
+            "saved": (saved.origin, saved.frozen),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Under `load_replay_buffer`, the store at the model's path gets the saved steps."""
-        saved, model = state.pop("saved"), calling(off_policy.OffPolicyAlgorithm)
-        self.__dict__.update({name: state[name] for name in state.keys() - {"pos", "full"}})
+        """It draws from the saved steps, and changes no store until its first add."""
+        if "place" not in state:
+            state = _upgraded(state)
+        self._place = Place.checked(**state.pop("place"))
+        origin, frozen = state.pop("saved")
+        self._saved = Saved(origin, frozen, self._place.table)
+        self.__dict__.update(state)
         self._seed = np.random.randint(2**31)
-        self._load(saved, getattr(model, "replay_buffer", None))
+        # This may be `load_replay_buffer`, or a callback that only looks. `_model` tells later.
+        if (model := calling(off_policy.OffPolicyAlgorithm)) is not None:
+            if isinstance(replaced := model.replay_buffer, DiskReplayBuffer):
+                replaced._model()  # noqa: SLF001
+            _models.setdefault(model, None)
 
-    def _is_resuming(self) -> bool:
-        model = calling(off_policy.OffPolicyAlgorithm)
-        return model is not None and model.num_timesteps > self.n_envs
+    def _register_with(self, model: Any) -> None:
+        """For the buffer that a model is making."""
+        earlier_note, has_taken_steps = getattr(model, _NOTE, None), model.num_timesteps > 0
+        was_loaded = has_taken_steps or earlier_note is not None
+        if not was_loaded:  # A checkpoint must go on loading. The model's own values count.
+            self._refuse_other_values(model)
+        setattr(model, _NOTE, note_for(self._place, earlier_note))
+        model.replay_buffer_kwargs = for_checkpoints(model.replay_buffer_kwargs)
+        settings = _Settings(self._place, self._n_steps, was_loaded, has_taken_steps)
+        _models[model] = settings
+        self._serve(model, settings)
 
-    def _wanted_capacity(self) -> tuple[int, float]:
-        wanted = self.buffer_size * self.n_envs
-        return wanted, max(_ROUNDING * wanted, self.n_envs)
+    def _refuse_other_values(self, model: Any) -> None:
+        """A default of one step, the model's or the buffer's, gives way to the other's."""
+        pairs: dict[str, tuple[Any, Any]] = {}
+        if min(self._n_steps, model.n_steps) > 1:
+            pairs["n_steps"] = self._n_steps, model.n_steps
+        if max(self._n_steps, model.n_steps) > 1:
+            pairs["gamma"] = self._gamma, model.gamma
+        for name, (own, models) in pairs.items():
+            if own not in (None, models):
+                raise UsageError(
+                    f"replay_buffer_kwargs has {name}={own}, and the model has {name}={models}. "
+                    "Leave it out of replay_buffer_kwargs: the buffer takes the model's."
+                )
+
+    def _model(self) -> Model | None:
+        """The model whose `replay_buffer` this is."""
+        has_left = self._owner is not None and self._owner.reference() is None
+        if has_left or (self._owner is None and not self._is_writing):
+            caller = calling(off_policy.OffPolicyAlgorithm)
+            candidates = [*_models] if caller is None else [caller, *_models]
+            model = next((other for other in candidates if other.replay_buffer is self), None)
+            if model is not None:
+                self._serve(model, self._settings_in(model))
+        return self._owner
+
+    def _settings_in(self, model: Any) -> _Settings:
+        """For a buffer that was put into a model: by `load_replay_buffer`, or by the user."""
+        if self._saved is not None and (known := _models.get(model)) is not None:
+            return known
+        # A loaded buffer changes only the store at its model's own path.
+        place = self._place if self._saved is None else _place_in_arguments(model)
+        has_taken_steps = model.num_timesteps > self.n_envs  # It counts a step before its add.
+        setattr(model, _NOTE, note_for(place, getattr(model, _NOTE, None)))
+        settings = _Settings(place, self._n_steps, has_taken_steps, has_taken_steps)
+        _models[model] = settings
+        return settings
+
+    def _serve(self, model: Any, settings: _Settings) -> None:
+        model_reference, own_reference = weakref.ref(model), weakref.ref(self)
+
+        def reference() -> Any:
+            owner = model_reference()
+            return owner if owner is not None and owner.replay_buffer is own_reference() else None
+
+        self._place, self._n_steps = settings.place, settings.n_steps
+        if model.n_steps > 1:
+            self._n_steps = model.n_steps
+        self._gamma = model.gamma
+        note = getattr(model, _NOTE)
+        self._owner = Model(reference, settings.was_loaded, settings.has_taken_steps, note)
+
+    def _owning_model(self) -> Any:
+        """The SB3 model itself, or None."""
+        if self._owner is not None and (model := self._owner.reference()) is not None:
+            return model
+        return None if (owner := self._model()) is None else owner.reference()
+
+    def _n_steps_and_gamma(self) -> tuple[int, float]:
+        """The model's as they are now, since a callback may change them."""
+        if (model := self._owning_model()) is not None:
+            return model.n_steps if model.n_steps > 1 else self._n_steps, model.gamma
+        return self._n_steps, 1.0 if self._gamma is None else self._gamma
+
+    def _joining(self, store: Store) -> Joining:
+        capacity = self.buffer_size * self.n_envs
+        slack = max(_ROUNDING * capacity, self.n_envs)
+        return Joining(self._place.shared, self._resumes(), capacity, slack, draws_newest=True)
+
+    def _model_actions(self) -> tuple[Any, bool]:
+        return self.action_space, True
+
+    def _must_repeat(self) -> bool:
+        model = self._owning_model()
+        return bool(self.n_envs > 1) and (model is None or model.seed is not None)
 
     @cached_property
-    def _sampler(self) -> Sampler:
-        if self._fill is None and self._frame_stack > 1:
-            raise EmptyError(f"{self.store.path} is empty. Add steps first.")
-        view = replace(self._view, frame_stack=self._frame_stack, fill=self._fill or "edge")
-        return Sampler(self.store, view, seed=self._seed)
+    def _samplers(self) -> dict[tuple[int, float, bool], Sampler]:
+        """The one in use, under the settings that it was made for."""
+        return {}
+
+    def _sampler(self, n_steps: int, gamma: float, env: Any) -> Sampler:
+        # Such an environment clips each reward, so the store's sum of them is of no use.
+        sums_itself = n_steps > 1 and env is not None and env.norm_reward
+        key = n_steps, gamma if n_steps > 1 else 1.0, sums_itself
+        if key not in self._samplers:
+            if self._fill is None and self._frame_stack > 1:
+                raise EmptyError(f"{self.store.path} is empty. Add steps first.")
+            view = Transitions(
+                n_step=n_steps,
+                gamma=key[1],
+                frame_stack=self._frame_stack,
+                fill=self._fill or "edge",
+            )
+            self._samplers.clear()
+            extras = ["spans"] * sums_itself
+            self._samplers[key] = Sampler(self.store, view, extras=extras, seed=self._seed)
+            self._seed += 1
+        return self._samplers[key]
+
+    @cached_property
+    def _layout(self) -> dict[str, Any] | None:
+        """The columns of a table that a recorder or an import has made, if ours differ."""
+        schema, has_infos = self.store.schema, bool(self._kept_of([]))
+        shape = self.obs_shape if self._frame_stack == 1 else None
+        is_ours = _sb3_layout.is_sb3s(schema, shape, self._action_spec, has_infos=has_infos)
+        return None if is_ours else schema
+
+    @property
+    def _action_spec(self) -> tuple[Any, tuple[int]]:
+        return self._maybe_cast_dtype(self.action_space.dtype), (self.action_dim,)
 
     @cached_property
     def _fill(self) -> Any:
@@ -202,19 +396,45 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         spaces = getattr(self.observation_space, "spaces", self.observation_space)
         return FrameStacks(self._frame_stack, _nested.mapped(axis, spaces))
 
-    def _newest_frames(self, obs: Any, next_obs: Any, ended: Array) -> tuple[Any, Any]:
-        fill = self._fill or self._stacks.fill_of(obs)
-        frames = self._stacks.add(obs, next_obs, ended, fill, self.store.end_episode)
+    def _begin_stacks(self, fill: str, restarted: list[int]) -> None:
+        for env in restarted:
+            self.store.end_episode(env)
         if self._fill is None:
             self.store.update_attrs({_STACKS: {"size": self._frame_stack, "fill": fill}})
             self._fill = fill
-        return frames
 
     def _kept_of(self, infos: Any) -> dict[str, Any]:
         return {}
 
-    def _draw(self, count: int) -> dict[str, Any]:
-        return self._sampler.sample(count)
+    def _draw(self, sampler: Sampler, count: int, env: Any) -> dict[str, Any]:
+        batch: dict[str, Any] = batcher_of(sampler).read(self._read, sampler, count, env)
+        if self._layout is not None:
+            batch = _sb3_layout.as_sb3s(batch, self._action_spec)
+            if self._frame_stack == 1:
+                batch |= {name: self._shaped(batch[name], count) for name in ("obs", "next_obs")}
+        return batch
+
+    def _read(self, drawable: Drawable, sampler: Sampler, count: int, env: Any) -> dict[str, Any]:
+        """All that a batch needs of the store, at one version."""
+        batcher, size = batcher_of(sampler), self.buffer_size * self.n_envs
+        if drawable.total <= size:
+            batch = batcher.sample(drawable, count, None)
+        else:  # A table may keep more steps than `buffer_size`, as a collector's does.
+            generator = batcher.engine.randomness.generator
+            batch = batcher.at_ranks(drawable, generator.integers(-size, 0, count))
+        if "spans" in batch:
+            batch["rewards"] = self._normalized_sums(drawable, batch["ids"], batch["spans"], env)
+        return batch
+
+    def _normalized_sums(self, drawable: Drawable, ids: Array, spans: Array, env: Any) -> Array:
+        """The discounted sums of these transitions' rewards, each of which is normalised first."""
+        steps, (slice_rows, first, _) = drawable.steps, drawable.find(ids)
+        ahead, gamma = np.arange(spans.max()), self._n_steps_and_gamma()[1]
+        rows, timesteps, is_own = steps.around(slice_rows, first, ahead, first, first + spans)
+        (rewards,) = steps.gather([steps.schema.rewards or ""], steps.addresses(rows, timesteps))
+        terms = self._normalize_reward(rewards.reshape(is_own.shape), env) * gamma**ahead
+        sums: Array = np.where(is_own, terms, 0).sum(axis=1).astype(np.float32)
+        return sums
 
     def _tensors(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """`_nested.mapped` without its checks, since this runs in every training step."""
@@ -223,9 +443,9 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             for name, each in arrays.items()
         }
 
-    def _shaped(self, obs: Any) -> Any:
+    def _shaped(self, obs: Any, count: int) -> Any:
         def leaf(value: Any, space: Any, shape: tuple[int, ...]) -> Any:
-            array, shape = np.asarray(value, space.dtype), (self.n_envs, *shape)
+            array, shape = np.asarray(value, space.dtype), (count, *shape)
             if array.shape != shape and not has_axes_of(array, shape):
                 raise SchemaError(
                     f"Observations of the space {space} need the shape {shape}, got {array.shape}. "
@@ -242,7 +462,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
 
 
 class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
-    """In place of `HerReplayBuffer`, with its arguments, and `path` and `cache`.
+    """In place of `HerReplayBuffer`, with its arguments and `DiskReplayBuffer`'s for the store.
 
     Episodes that are still running, or have lost their first steps, are drawn from too.
     """
@@ -265,10 +485,22 @@ class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
         *,
         path: Location | None = None,
         cache: int | str | None = None,
+        resume: bool = False,
+        shared: bool = False,
+        **open_options: Any,
     ) -> None:
+        Place.checked(path, resume, shared, open_options)  # It refuses the parent's other options.
         usual = device, n_envs, optimize_memory_usage, handle_timeout_termination
         super().__init__(
-            buffer_size, observation_space, action_space, *usual, path=path, cache=cache
+            buffer_size,
+            observation_space,
+            action_space,
+            *usual,
+            path=path,
+            cache=cache,
+            resume=resume,
+            shared=shared,
+            **open_options,
         )
         strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
         strategy = _options.choice(
@@ -281,22 +513,23 @@ class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
 
     def truncate_last_trajectory(self) -> None:
         """Finish the episodes that are running."""
-        for stream in range(self.n_envs):
-            self.store.end_episode(stream)
+        if self._is_writing:  # A loaded buffer continues none.
+            for stream in range(self.n_envs):
+                self.store.end_episode(stream)
+
+    def _refuse_other_values(self, model: Any) -> None:
+        _refuse_several_steps(model.n_steps)
 
     def _kept_of(self, infos: Any) -> dict[str, Any]:
-        if not self.copy_info_dict:
-            return {}
-        kept = ({k: v for k, v in info.items() if k != "terminal_observation"} for info in infos)
-        return {"infos": list(map(as_json, kept))}
+        return {"infos": _sb3_layout.stored_infos(infos)} if self.copy_info_dict else {}
 
-    def _draw(self, count: int) -> dict[str, Any]:
+    def _draw(self, sampler: Sampler, count: int, env: Any) -> dict[str, Any]:
         """The last rows get a goal that was reached, and the environment's reward for that."""
-        batch, batcher = super()._draw(count), batcher_of(self._sampler)
+        _refuse_several_steps(self._n_steps_and_gamma()[0])
+        batch = super()._draw(sampler, count, env)
         if not (relabelled := int(self.her_ratio * count)):
             return batch
-        rows = slice(count - relabelled, count)
-        goals = batcher.read(self._goals_for, batch["ids"][rows])
+        rows, goals = slice(count - relabelled, count), batch["new_goals"]
         batch["obs"]["desired_goal"][rows] = batch["next_obs"]["desired_goal"][rows] = goals
         infos = [
             {
@@ -310,15 +543,51 @@ class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
         batch["rewards"][rows] = np.ravel(rewards)
         return batch
 
-    def _goals_for(self, drawable: Drawable, ids: Array) -> Any:
+    def _read(self, drawable: Drawable, sampler: Sampler, count: int, env: Any) -> dict[str, Any]:
+        batch = super()._read(drawable, sampler, count, env)
+        if relabelled := int(self.her_ratio * count):
+            batch["new_goals"] = self._goals_for(drawable, sampler, batch["ids"][-relabelled:])
+        return batch
+
+    def _goals_for(self, drawable: Drawable, sampler: Sampler, ids: Array) -> Any:
         steps, (slice_rows, timesteps, _) = drawable.steps, drawable.find(ids)
         if self.goal_selection_strategy.name == "EPISODE":  # That is the future of its start.
             timesteps = steps.bounds(steps.episodes_of(slice_rows))[0]
             slice_rows = steps.locate(slice_rows, timesteps)
         goal = Goals("obs/achieved_goal", final=float(self.goal_selection_strategy.name == "FINAL"))
         plan = GoalPlan({"goal": goal}, steps.schema)
-        chances = plan.chances(batcher_of(self._sampler).engine.randomness.generator, len(ids))
+        chances = plan.chances(batcher_of(sampler).engine.randomness.generator, len(ids))
         return plan.read(drawable, slice_rows, timesteps, chances)["goal"]
+
+
+def _place_in_arguments(model: Any) -> Place:
+    """For a model that has made none of our buffers, as one that was saved with its buffer."""
+    kind, arguments = model.replay_buffer_class, model.replay_buffer_kwargs
+    if kind is None or not issubclass(kind, DiskReplayBuffer):
+        return Place(None, None)
+    options = {name: arguments[name] for name in OPEN_OPTIONS if name in arguments}
+    return Place.checked(arguments.get("path"), True, arguments.get("shared", False), options)
+
+
+def _refuse_several_steps(n_steps: int) -> None:
+    if n_steps > 1:
+        raise UsageError(
+            f"Hindsight replay relabels single steps, and the model has n_steps={n_steps}. Set "
+            "that to 1."
+        )
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """The state in a pickle of version 1.0 or 1.1."""
+    view, origin, options = state["_view"], state["saved"][0], {"cache": state["_cache"]}
+    left_out = ("_view", "_path", "_cache", "pos", "full")
+    return {
+        "_frame_stack": 1,
+        **{name: value for name, value in state.items() if name not in left_out},
+        "_n_steps": view.n_step,
+        "_gamma": view.gamma,
+        "place": {"path": origin, "resume": False, "shared": False, "open_options": options},
+    }
 
 
 def _first_row(column: Any) -> Any:

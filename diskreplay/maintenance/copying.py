@@ -108,7 +108,8 @@ def _copy(
     progress: Callable[[int], object],
 ) -> dict[str, Any]:
     chosen, index = handle_of(root).name, handle_of(root).index
-    if Path(backend.location).is_relative_to(root.path):
+    place = Path(backend.location)
+    if place.is_relative_to(root.path) and place.parent != Path(root.path, names.TRIALS):
         raise UsageError(f"The copy {backend.location} lies within its source. Put it elsewhere.")
     if chosen not in root.tables and (table is not None or choice.is_made):
         raise UnknownError(

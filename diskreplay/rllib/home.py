@@ -5,19 +5,30 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from diskreplay import _lifecycle
+from diskreplay import _lifecycle, _options
 from diskreplay._gate import Gate, at_safe_point
 from diskreplay._temporary import TemporaryFolder
-from diskreplay.errors import WrongTypeError
+from diskreplay.errors import OtherRunError, WrongTypeError
 from diskreplay.rllib.arguments import ATTRIBUTE, Arguments, with_arguments
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.storage import state_tags
+from diskreplay.storage import names, runs, state_tags
+from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen
+from diskreplay.store.membership import Membership
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import handle_of
+from diskreplay.store.store import DEFAULT_TABLE, handle_of
 
 _FOLLOW_SECONDS = 1.0
+_OPEN_OPTIONS = (
+    "cache",
+    "capacity_check",
+    "flush_every",
+    "flush_on",
+    "follow",
+    "grace",
+    "storage_options",
+)
 _homes: weakref.WeakSet["Home"] = weakref.WeakSet()
 
 
@@ -25,25 +36,39 @@ class Home:
     """An open store, which all the policies of a buffer share."""
 
     def __init__(
-        self, path: Location | None, seed: int | None, kind: str, arguments: Arguments
+        self,
+        path: Location | None,
+        seed: int | None,
+        kind: str,
+        arguments: Arguments,
+        open_options: Mapping[str, Any],
     ) -> None:
+        if unknown := [name for name in open_options if name not in _OPEN_OPTIONS]:
+            raise WrongTypeError(
+                f"{kind} has no argument {_options.listed(unknown)}. Of diskreplay.open's, it "
+                f"takes {_options.listed(_OPEN_OPTIONS)}."
+            )
         self.randomness = Randomness.from_seed(seed)
         self.folder = TemporaryFolder() if path is None else None
         self.before_flush: dict[str, Callable[[], None]] = {}
         # For buffers of episodes, whose calls each make several calls of the store. It comes first.
         self.episodes_gate = Gate()
         if self.folder is None:
-            self.store = open_store(path or "", "a", follow=_FOLLOW_SECONDS)
+            self.store = open_store(path or "", "a", **{"follow": _FOLLOW_SECONDS, **open_options})
             # A buffer that was dropped without `close` may still hold steps.
             for earlier in list(_homes):
                 if earlier.store.path == self.store.path and earlier.is_writing:
                     earlier.flush()
             _homes.add(self)
         else:
-            self.store = open_store(self.folder.path, "a", flush_every=None)
+            unsaved: dict[str, Any] = {"flush_every": None, "flush_on": ()}
+            self.store = open_store(self.folder.path, "a", **{**unsaved, **open_options})
         self.handle = handle_of(self.store)
         self.session, self.source = self.handle.session, self.handle.source
         self._writer = self.session.require_writer()
+        # It joins at its first add. Naming one path is how handles say that they share.
+        self._membership = Membership(self.handle)
+        self._has_to_join = self.folder is None
         if self.folder is not None:
             multiprocessing.util.Finalize(self, self._writer.abandon, exitpriority=200)
             if self._writer.upkeep is not None:
@@ -75,6 +100,30 @@ class Home:
         """Add to counters, in the commit of the steps so far."""
         if (writer := self.session.writer) is not None:
             writer.count(more)
+
+    def before_add(self) -> None:
+        """Make this handle known to those that might otherwise replace its items by a state."""
+        if self._has_to_join:
+            self.session.require_writer()
+            self._membership.join(_with_shared_run)
+            self._membership.leave_when_dropped(self)
+            self._has_to_join = False
+
+    def before_replacing(self) -> Callable[[Index], None]:
+        """Flush this process's handles. Returns a check that no other process is adding."""
+        self.flush()
+        self._membership.look(listens=lambda _: True)
+
+        def check(index: Index) -> None:
+            if live := self._membership.live_processes(index):
+                raise OtherRunError(
+                    f"Another buffer ({live[0]}) is adding to {self.store.path}, and set_state "
+                    "would cut its items. Nothing was changed. Load the state into a buffer with "
+                    "a path of its own, or close the other buffer first."
+                )
+
+        check(self.source.log.index)
+        return check
 
     def flush_at_exit(self) -> None:
         """After an add: a store that outlives the process needs more than its writer's flush."""
@@ -123,6 +172,10 @@ class Home:
     def _is_in_a_call(self) -> bool:
         """Whether a signal handler has interrupted a call of the buffer."""
         return self.session.is_in_a_call() or self.episodes_gate.is_held_here()
+
+
+def _with_shared_run(index: Index) -> tuple[Index, runs.Run]:
+    return index, runs.run_of(index, DEFAULT_TABLE) or runs.Run(names.unique(), True, {})
 
 
 class OnDisk:

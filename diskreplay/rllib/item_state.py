@@ -107,7 +107,6 @@ def restore(
 ) -> None:
     """Replace all that these tables hold, and set `counters`, in one commit."""
     loads = [_Load(table, state) for table, state in states]
-    home.flush()
     new_counters = dict(counters or {})
     names = [table.name for table, _ in states]
 

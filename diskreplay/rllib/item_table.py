@@ -206,6 +206,7 @@ def add_items(
     stored = [table.stored_form(items, first) for table, items, first in additions]
     for table, items, _ in additions:
         counts = {**counts, **table.counts_for(items.costs)}
+    home.before_add()
     writing.add_items(home.handle.writer_of, stored, home.options["capacity"], counts)
     for table, _, priorities in additions:
         table.added(priorities)

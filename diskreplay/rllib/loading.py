@@ -8,6 +8,7 @@ from typing import Any
 from diskreplay import _options
 from diskreplay.errors import UsageError
 from diskreplay.rllib.home import Home
+from diskreplay.storage import restoring
 from diskreplay.storage.index import Index
 from diskreplay.store.store import Store
 from diskreplay.store.transaction import transaction
@@ -16,9 +17,15 @@ from diskreplay.store.transaction import transaction
 def replacing(
     home: Home, tables: Collection[str], counters: Mapping[str, int]
 ) -> AbstractContextManager[Store]:
-    """A transaction that replaces these tables and those under them, and sets `counters`."""
+    """A transaction that replaces these tables and those under them, and sets `counters`.
+
+    The version until then gets the tag "before-restore".
+    """
+    check = home.before_replacing()
 
     def change(index: Index) -> Index:
+        check(index)
+        index = restoring.with_undo_tag(index, index.tables)
         old = {n: t.emptied() for n, t in index.tables.items() if n.partition("/")[0] in tables}
         return replace(
             index, tables={**index.tables, **old}, counters={**index.counters, **counters}

@@ -49,6 +49,7 @@ class LocalReplayBuffer(OnDisk):
         buffer_size: A deprecated name for `capacity`.
         path: The store's folder. With None it is a temporary one, removed on `close`.
         seed: Makes the draws repeatable.
+        **open_options: Those of `diskreplay.open`, but for `table` and `codecs`.
     """
 
     _newest: ClassVar[weakref.ref["LocalReplayBuffer"] | None] = None
@@ -72,6 +73,7 @@ class LocalReplayBuffer(OnDisk):
         *,
         path: Location | None = None,
         seed: int | None = None,
+        **open_options: Any,
     ) -> None:
         shards = _options.whole("num_shards", num_shards, 1)
         capacity = renamed("buffer_size", buffer_size, capacity)
@@ -105,7 +107,7 @@ class LocalReplayBuffer(OnDisk):
             "replay_burn_in": (replay_burn_in, burn_in),
             "replay_zero_init_states": (replay_zero_init_states, bool(replay_zero_init_states)),
         }
-        self._home = Home(path, seed, "LocalReplayBuffer", arguments)
+        self._home = Home(path, seed, "LocalReplayBuffer", arguments, open_options)
         options = self._home.options
         self.capacity: int = options["capacity"]
         self.replay_mode: str = options["replay_mode"]

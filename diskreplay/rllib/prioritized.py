@@ -29,13 +29,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         *,
         path: Location | None = None,
         seed: int | None = None,
+        **open_options: Any,
     ) -> None:
         capacity = renamed("size", size, capacity)
         arguments = {
             "capacity": (capacity, _options.whole("capacity", capacity, 1)),
             "alpha": (alpha, _options.real("alpha", alpha)),
         }
-        self._home = Home(path, seed, "PrioritizedReplayBuffer", arguments)
+        self._home = Home(path, seed, "PrioritizedReplayBuffer", arguments, open_options)
         self._table = ItemTable(self._home, DEFAULT_TABLE, self._home.options["alpha"])
 
     def add(self, item: Any, weight: float | None = None) -> None:

@@ -26,6 +26,7 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
         size: A deprecated name for `capacity`.
         path: The store's folder. With None it is a temporary one, removed on `close`.
         seed: Makes the draws repeatable.
+        **open_options: Those of `diskreplay.open`, but for `table` and `codecs`.
     """
 
     _table: ItemTable
@@ -37,10 +38,11 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
         *,
         path: Location | None = None,
         seed: int | None = None,
+        **open_options: Any,
     ) -> None:
         capacity = renamed("size", size, capacity)
         arguments = {"capacity": (capacity, _options.whole("capacity", capacity, 1))}
-        self._home = Home(path, seed, "ReplayBuffer", arguments)
+        self._home = Home(path, seed, "ReplayBuffer", arguments, open_options)
         self._table = ItemTable(self._home, DEFAULT_TABLE, None)
 
     @property

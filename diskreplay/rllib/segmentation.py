@@ -39,6 +39,7 @@ class _Segmentation(OnDisk):
         episode_weighting: Weighting = "length",
         path: Location | None = None,
         seed: int | None = None,
+        **open_options: Any,
     ) -> None:
         self.max_seq_len = _options.whole("max_seq_len", max_seq_len, 1, limits.LONGEST_WINDOW - 1)
         self._weighting = _options.choice(
@@ -48,7 +49,7 @@ class _Segmentation(OnDisk):
             "capacity": (capacity, _options.whole("capacity", capacity, 1)),
             "max_ep_len": (max_ep_len, _options.whole("max_ep_len", max_ep_len, 1)),
         }
-        self._home = Home(path, seed, self._kind, arguments)
+        self._home = Home(path, seed, self._kind, arguments, open_options)
         self.capacity: int = self._home.options["capacity"]
         self.max_ep_len: int = self._home.options["max_ep_len"]
         self._start()
@@ -69,6 +70,7 @@ class _Segmentation(OnDisk):
         batches = sorted((each for each in batches if each[1].count), key=lambda each: each[0].name)
         checked = [table.cut(batch, self.max_ep_len) for table, batch in batches]
         for (table, batch), pieces in zip(batches, checked, strict=True):
+            self._home.before_add()
             table.add(pieces)
             self._home.count({f"{table.name}/added_count": batch.count})
             self._home.flush_at_exit()
@@ -93,7 +95,6 @@ class _Segmentation(OnDisk):
         for table, state in states:
             refuse_other_capacity(state, self.capacity, len(entry(state, "_storage")))
             counters |= {f"{table.name}/{name}": whole_entry(state, name) for name in _COUNTERS}
-        home.flush()
         with replacing(home, [table.name for table, _ in states], counters) as draft:
             for table, state in states:
                 new = EpisodeTable(draft, table.name, self.capacity, home.randomness)
@@ -117,6 +118,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
             equally likely, as RLlib does.
         path: The store's folder. With None it is a temporary one, removed on `close`.
         seed: Makes the draws repeatable.
+        **open_options: Those of `diskreplay.open`, but for `table` and `codecs`.
     """
 
     _kind = "SegmentationBuffer"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from diskreplay._arrays import Array, are_in
-from diskreplay.errors import UsageError
+from diskreplay.errors import UsageError, reporting
 from diskreplay.read.drawable import Among, Bounds, Drawable
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.chain import Chain
@@ -103,15 +103,26 @@ class Engine:
 
         return undo
 
-    def start_saving(self, *, shared: bool = False) -> None:
+    def load_saved(self, name: str) -> None:
+        """Take the priorities that a run has saved in the store, and write nothing."""
+        folder = f"{names.PRIORITIES}/{self._folder_of(name)}"
+        with reporting(f"Reading priorities in {self.handle.location} failed", "Try again."):
+            saved = Chain(self.handle.session.backend, folder).load()[1]
+        if saved is not None and self.priorities is not None:
+            self.priorities.load(saved)
+
+    def start_saving(self, name: str | None = None, *, shared: bool = False) -> None:
         """Load the selector's saved priorities, if it has a name, and save them from now on.
 
-        With `shared`, runs that save under one name merge their updates.
+        `name` is for a selector that has none. With `shared`, runs that save under one name merge
+        their updates.
         """
         selector, priorities, session = self.selector, self.priorities, self.handle.session
-        if not isinstance(selector, Prioritized) or priorities is None or selector.name is None:
+        if not isinstance(selector, Prioritized) or priorities is None:
             return
-        folder = f"{names.folder_for(selector.name)}/{names.folder_for(self.handle.name)}"
+        if (name := name or selector.name) is None:
+            return
+        folder = self._folder_of(name)
         if selector.path is None:
             chain = Chain(session.backend, f"{names.PRIORITIES}/{folder}")
         else:
@@ -128,7 +139,10 @@ class Engine:
         def reservations() -> tuple[Reservation, ...]:
             return () if selector.path is None else reader.state.reservations
 
-        saver = Saver(chain, store_id, selector.name, with_room, reservations, shared=shared)
+        saver = Saver(chain, store_id, name, with_room, reservations, shared=shared)
         saver.start(priorities)
         self.saver = saver
         self.handle.keep_saved(saver)
+
+    def _folder_of(self, name: str) -> str:
+        return f"{names.folder_for(name)}/{names.folder_for(self.handle.name)}"

@@ -59,14 +59,14 @@ class Committer:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._id = names.unique()
+        self.id = names.unique()
         self._count = 0
         self._lock = threading.RLock()
 
     def begin(self) -> Commit:
         """The identity of the next commit."""
         self._count += 1
-        return Commit(self._id, self._count)
+        return Commit(self.id, self._count)
 
     def commit(
         self, change: Change, retrying: Callable[[Callable[[], Index]], Index] = operator.call

@@ -14,6 +14,8 @@ LABELS = "labels"
 HEAD = "head"
 STAGING = "staging"
 DAMAGED = "damaged"
+# Not part of the store: it has the stores of a sweep's further trials.
+TRIALS = "trials"
 FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES, PAGES, LABELS, HEAD, STAGING, DAMAGED)
 
 TEMPORARY = ".tmp-"

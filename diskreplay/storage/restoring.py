@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from diskreplay._arrays import Array
-from diskreplay.storage import features, fields
+from diskreplay.storage import features, fields, runs
 from diskreplay.storage.index import Index, Tag, table_of
 from diskreplay.storage.ranges import IdRanges
 
@@ -86,6 +86,8 @@ def restored(
 
     def merged(now: Mapping[str, T], then: Mapping[str, T]) -> dict[str, T]:
         def goes_back(key: str) -> bool:
+            if key.startswith(f"{runs.KIND}/"):
+                return False
             table = table_of(key)
             return table in tables if key.startswith("attrs/") or table in states else is_whole
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,13 +13,12 @@ from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageErr
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.source import Source
 from diskreplay.read.table_reader import TableReader
-from diskreplay.storage import deletions, restoring, segment
+from diskreplay.storage import deletions, restoring
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Change, Outdated
-from diskreplay.storage.index import Index, Page, Tag
+from diskreplay.storage.index import Index, Tag
 from diskreplay.storage.log import Log, load_tagged
-from diskreplay.storage.segment import SegmentFile
-from diskreplay.store import attrs, staging
+from diskreplay.store import attrs
 from diskreplay.store.handle import DEFAULT_TABLE, Handle
 from diskreplay.store.session import Session
 from diskreplay.write.writer import Writer
@@ -192,35 +190,6 @@ def _require_tables(names: list[str], known: set[str]) -> None:
         raise UnknownError(
             f"There is no table {listed(unknown)}. The tables are: {listed(sorted(known))}."
         )
-
-
-def restore_from_copy(handle: Handle, saved: Handle) -> None:
-    """Make a table hold the steps that it has in an earlier copy of its store."""
-    writer, name, folder = handle.writer().writer, handle.name, staging.new_folder()
-    backend, source, old = writer.log.backend, saved.session.backend, saved.index
-    then = old.table(name)
-    files = {f"{folder}/{file.name}": file for entry in then.segments for file in entry.files}
-
-    def change(copies: Mapping[str, str], index: Index) -> Index:
-        def moved(file: SegmentFile) -> SegmentFile:
-            return file._replace(name=copies[f"{folder}/{file.name}"])
-
-        entries = tuple(
-            entry._replace(file=moved(entry.file), patches=tuple(map(moved, entry.patches)))
-            for entry in then.segments
-        )
-        table = replace(
-            then.with_pages([Page(entries)], then.live), labels=index.table(name).labels
-        )
-        return restoring.restored(index, index.with_table(name, table), [name])
-
-    try:
-        with writer.reporting("Nothing was changed."):
-            for staged, file in files.items():
-                backend.write(staged, list(segment.whole_file(source, file)))
-        staging.commit(writer, list(files), change)
-    finally:
-        staging.discard(backend, folder)
 
 
 def _tag_called(index: Index, name: str) -> Tag:

@@ -1,6 +1,6 @@
 """One table's uncommitted rows, and how checked input is added to them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from diskreplay.storage.log import DraftLog, Log
 from diskreplay.write import ids
 
 _NUMBER = Layout(np.dtype(np.int64), (), 1)
+# A repeatable writer's stage waits for no clock, so these bound what a kill loses, and its memory.
+_REPEATABLE_LANE_LENGTH, _REPEATABLE_STAGE_BYTES = 64, 32 << 20
 _NO_ROWS = Rows({}, 0, 0)
 _FIRST_ROW, _LAST_ROW = np.array([0]), np.array([-1])
 
@@ -52,10 +54,12 @@ class Appender:
         log: Log,
         commit: ids.CommitFunction,
         metas: Mapping[int, str],
+        is_repeatable: Callable[[], bool],
     ) -> None:
         self._table = table
         self._log = log
         self._commit = commit
+        self._is_repeatable = is_repeatable
         # For its reservations of ids.
         self._name = names.unique()[:8]
         self.buffer = Buffer.empty(schema)
@@ -118,12 +122,14 @@ class Appender:
         self.buffer = self.buffer.with_rows(self.buffer.steps.copy(), self.buffer.slices.copy())
         self._staged, self._grid = self._staged.copy(), self._grid and self._grid.copy()
 
-    def take_buffer(self) -> Buffer | None:
-        """All rows since the last call, if there are any."""
-        self.close_stage(ends_buffer=True)
+    def take_buffer(self, keeps_stage: bool) -> Buffer | None:
+        """All rows since the last call, or all but the staged ones, if there are any."""
+        if not keeps_stage:
+            self.close_stage(ends_buffer=True)
         if not self.buffer.slices.count:
             return None
-        self._tails = self._tails.bounded(self._log.index.table(self._table).capacity)
+        if self._grid is None:  # A stage goes on from the tails that it began with.
+            self._tails = self._tails.bounded(self._log.index.table(self._table).capacity)
         full, self.buffer = self.buffer, self.buffer.successor(self.schema)
         return full
 
@@ -300,11 +306,14 @@ class Appender:
         """Its arrays are new, since a read may still be using those of the last one."""
         (last_grid, last_count), schema = self._last_stage, self.schema
         first_ids = self.step_ids.next, self.episode_ids.next
-        length = next_lane_length(last_grid, width)
-        self._grid = grid = Grid(schema, *first_ids, self._deleted, has_next_obs, is_vector, length)
         columns = [*schema.columns.values(), *(schema.next_obs.values() if has_next_obs else ())]
         layouts = {column.path: column.layout for column in columns}
         self._staged_bytes = counted_bytes(columns) + 2 * _NUMBER.row_bytes
+        length = next_lane_length(last_grid, width)
+        if self._is_repeatable():
+            fitting = _REPEATABLE_STAGE_BYTES // (self._staged_bytes * width)
+            length = max(min(length, _REPEATABLE_LANE_LENGTH, fitting), 1)
+        self._grid = grid = Grid(schema, *first_ids, self._deleted, has_next_obs, is_vector, length)
         room = LARGEST_RESERVE // self._staged_bytes
         if not schema.lossy:  # Or else a stage soon is that large, and growing it takes long.
             room = min(2 * last_count + width, room)

@@ -171,10 +171,10 @@ class Pending:
         """Add to counters."""
         self.counts = {**self.counts, **{n: self.counts.get(n, 0) + more[n] for n in more}}
 
-    def seal(self, committer: Committer) -> None:
-        """Make a batch of all that is not in one yet."""
+    def seal(self, committer: Committer, keeps_stages: bool = False) -> None:
+        """Make a batch of all that is not in one yet, or of all but the staged steps."""
         self.forget_landed()
-        taken = {table: self.append(table, Appender.take_buffer) for table in self.appenders}
+        taken = {t: self.append(t, Appender.take_buffer, keeps_stages) for t in self.appenders}
         buffers = {table: buffer for table, buffer in taken.items() if buffer is not None}
         if buffers or self.counts:
             is_full = self.size >= BATCH_BYTES

@@ -227,7 +227,15 @@ class TableWriter:
         if self.name not in writer.pending.appenders:
             _try_encoders(schema)
             index = writer.log.index
-            appender = Appender(self.name, schema, index, writer.log, writer.commit_ids, metas)
+            appender = Appender(
+                self.name,
+                schema,
+                index,
+                writer.log,
+                writer.commit_ids,
+                metas,
+                lambda: writer.is_repeatable,
+            )
             writer.change(Pending.add_appender, self.name, appender)
 
     def _add(self, given: object, form: _Form, method: Callable[..., T], *arguments: Any) -> T:

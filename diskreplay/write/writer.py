@@ -78,6 +78,11 @@ class Writer:
         self.after_flush: dict[str, Callable[[], None]] = {}
         # Called before the first add since a flush.
         self.before_batch: Callable[[], None] = lambda: None
+        # By table: whether another run has it at a version. Its rows are then set aside.
+        self.fences: dict[str, Callable[[Index], bool]] = {}
+        # If set, only adds and `flush` decide where steps of streams that take turns are grouped,
+        # and so in which order they are stored. Background commits leave the stages open.
+        self.is_repeatable = False
         self.stats = WriterStats()
         self._real = real
         self._flush_every = flush_every
@@ -91,6 +96,8 @@ class Writer:
         self.upkeep = None if real else Upkeep(log, self._committer, grace)
         # The value of `pending.seals` at which a flush was last arranged.
         self._arranged_at = -1
+        # Whether the last sealing has left stages open, and no add has come since.
+        self._has_kept_stages = False
         self._last_commit_seconds = 0.0
         self._failure: Exception | None = None
         # Where steps were set aside, until a call has raised it.
@@ -99,6 +106,11 @@ class Writer:
         self._refusal = ""
         self._refuge: Writer | None = None
         self._is_changing = self._is_abandoned = self._is_closed = False
+
+    @property
+    def id(self) -> str:
+        """The key in `Index.writers` that has its last commit of steps."""
+        return self._batch_committer.id
 
     def add(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action`, which may `change` what is pending, with the gate; a commit will follow.
@@ -115,7 +127,7 @@ class Writer:
             started = time.perf_counter()
             with self.reporting(_NOTHING_ADDED):
                 self._store_all(pending.sealed)  # Not the one that is full now, if it gets sealed.
-            self.gate.run(self._seal, BATCH_BYTES)
+            self.gate.run(self._seal, BATCH_BYTES, self.is_repeatable)
             self._flush_full_batches_soon()
             self.stats.wait_seconds += time.perf_counter() - started
         result: T = self.gate.run(self._add, action, arguments)
@@ -167,6 +179,9 @@ class Writer:
 
     def rebase(self) -> None:
         """Let the unflushed rows follow the changes up to the handle's version. See `rebasing`."""
+        if fenced := self._fenced_tables(self.pending.sealed, self.log.index):
+            cause = "another run took their table over"
+            self.gate.run(self.change, Pending.set_aside, fenced, self.log.index, cause)
         if rebasing.is_due(self.pending, self.log.index):
             self.gate.run(self.change, rebasing.rebase, self.log, self._batch_committer)
 
@@ -268,7 +283,8 @@ class Writer:
             raise closed_error(self.log.backend.location)
         if self._refusal:
             raise StorageError(f"{self._refusal} This call added nothing.")
-        if not self._is_flush_arranged():
+        if not self._is_flush_arranged() or self._has_kept_stages:
+            self._has_kept_stages = False
             self.before_batch()
             self._look_for_new_columns()
         while True:
@@ -304,7 +320,7 @@ class Writer:
     def _flush_in_background(self, least_bytes: int = 0) -> None:
         try:
             known = len(self._unreported)
-            self._flush(least_bytes)
+            self._flush(least_bytes, keeps_stages=self.is_repeatable)
             for message in self._unreported[known:]:  # No call may follow that would raise it.
                 _lifecycle.log.warning("%s", message)
         except Exception as error:  # The next add raises it.
@@ -314,24 +330,27 @@ class Writer:
                 delay = max(self._flush_every, _SHORTEST_RETRY)
                 self._when_due.schedule(self._flush_in_background, delay)
 
-    def _flush(self, least_bytes: int = 0) -> None:
+    def _flush(self, least_bytes: int = 0, *, keeps_stages: bool = False) -> None:
         if self._is_abandoned:
             return
         # Earlier batches first, so that flushes which fail do not pile them up.
         self._store_all(self.pending.sealed)
-        self.gate.run(self._seal, least_bytes)
+        self.gate.run(self._seal, least_bytes, keeps_stages)
         self._store_all(self.pending.sealed)
         self._failure = None
         for action in list(self.after_flush.values()):
             action()
         self.gate.run(self._forget_landed)
 
-    def _seal(self, least_bytes: int) -> None:
+    def _seal(self, least_bytes: int, keeps_stages: bool) -> None:
         pending = self.pending
         # A change for nothing would make an interrupted add begin again, at every flush of a timer.
         is_due = pending.size or pending.counts or self._is_flush_arranged()
         if is_due and pending.size >= least_bytes:
-            self.change(Pending.seal, self._batch_committer)
+            self.change(Pending.seal, self._batch_committer, keeps_stages)
+            if keeps_stages and any(appender.stage for appender in self.pending.appenders.values()):
+                self._has_kept_stages = True
+                self.added()  # A flush is still owed.
 
     def _forget_landed(self) -> None:
         if self.pending.sealed:
@@ -394,7 +413,7 @@ class Writer:
                     tables = batch_commit.with_tables(batch, seen)
                     for table in batch.buffers.keys() - batch.written.keys():
                         self._write_segment(batch, table, tables, lead)
-                written, change = time.perf_counter(), partial(batch_commit.with_batch, batch)
+                written, change = time.perf_counter(), partial(self._with_batch, batch)
                 index = self.with_room(partial(self._batch_committer.finish, batch.commit, change))
                 break
             except BelowHorizon:
@@ -411,6 +430,20 @@ class Writer:
         self.stats.commit_seconds += time.perf_counter() - started
         if self.upkeep is not None:
             self.upkeep.committed(index, busy=batch.is_full)
+
+    def _with_batch(self, batch: SealedBatch, index: Index) -> Index:
+        if self._fenced_tables([batch], index):
+            raise Outdated
+        return batch_commit.with_batch(batch, index)
+
+    def _fenced_tables(self, batches: Sequence[SealedBatch], index: Index) -> list[str]:
+        """Those that another run has, and for which these batches have uncommitted rows."""
+        return [
+            table
+            for table, is_fenced in self.fences.items()
+            if any(table in batch.buffers and not batch.commit.is_in(index) for batch in batches)
+            and is_fenced(index)
+        ]
 
     def _discard_segments(self, batch: SealedBatch) -> None:
         while batch.written:

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import pickle
 import shutil
+import signal
 import time
 from collections import Counter
 
@@ -13,8 +15,9 @@ import pytest
 import diskreplay as dr
 from diskreplay.diagnostics import check_memory_leaks
 from tests import cli
-from tests.helpers import ROOT, extra, start_python
+from tests.helpers import ROOT, extra, files, start_python
 from tests.integrations.test_ray import ray  # noqa: F401
+from tests.integrations.test_sb3 import recorded
 from tests.test_docs import program
 
 pytestmark = [
@@ -38,8 +41,8 @@ def config_of(name, env="CartPole-v1"):
     return config.env_runners(num_env_runners=0).rl_module(model_config=SMALL).debugging(seed=0)
 
 
-def dqn(path, **options):
-    buffer = {"type": NAME, "path": str(path), "capacity": 100}
+def dqn(path, buffer_options=(), **options):
+    buffer = {"type": NAME, "path": str(path), "capacity": 100} | dict(buffer_options)
     options = {"num_steps_sampled_before_learning_starts": 20} | options
     return config_of("DQN").training(replay_buffer_config=buffer, **options)
 
@@ -187,6 +190,130 @@ def test_a_state_takes_steps_and_priorities_back(path, is_temporary):
         assert set(places(other.sample(50))) == {(2, 3)}
 
 
+def test_a_state_changes_no_store_until_an_add_which_can_be_undone(path):
+    buffer = filled(path=path, alpha=1)
+    buffer.update_priorities([float(place == (2, 3)) for place in places(buffer.sample(2000))])
+    state = pickle.loads(pickle.dumps(buffer.get_state()))
+    buffer.add(list(fragments(0, [30])))
+    buffer.close()
+    before, other = files(path), type(buffer)(path=path, alpha=1)
+    assert len(other.sample(5)) == 5
+    other.set_state(state)
+    drawn = places(other.sample(50))
+    other.update_priorities([9.0] * 50)
+    assert (len(other), set(drawn), files(path)) == (41, {(2, 3)}, before)
+    other.add(list(fragments(0, [1])))
+    assert set(places(other.sample(99))) == {(2, 3), (0, 0)}
+    other.close()
+    assert (len(dr.open(path)), len(dr.open(path, version="before-restore"))) == (42, 71)
+    assert set(places(type(buffer)(path=path, alpha=1).sample(99))) == {(2, 3), (0, 0)}
+
+
+def test_a_resumed_buffer_gets_its_capacity_unless_that_would_evict(path):
+    filled(path=path, capacity=50).close()
+    with pytest.raises(dr.CapacityError, match="holds 41 steps"):
+        filled(path=path, capacity=9, resume=True)
+    assert len(filled(path=path, capacity=70, resume=True)) == 70
+
+
+def test_sac_draws_recorded_actions_in_its_own_scale(store, path):
+    recorded(store, "Pendulum-v1", [np.float32([2])] * 3).close()
+    store.resize(99)
+
+    def on_disk(algorithm, **_):
+        algorithm.local_replay_buffer = ours().DiskEpisodeReplayBuffer(99, path=path)
+
+    config = config_of("SAC", "Pendulum-v1").callbacks(on_algorithm_init=on_disk)
+    algorithm = config.training(replay_buffer_config={"capacity": 1}).build_algo()
+    buffer = algorithm.local_replay_buffer
+    assert {each.get_actions(0).item() for each in buffer.sample(9)} == {1}
+    buffer.add(episodes := algorithm.env_runner.sample(num_timesteps=1))
+    action = episodes[0].get_actions(0).item()
+    assert buffer.store.episode(buffer.store.episodes()["id"][-1])["actions"].item() == 2 * action
+    assert {each.get_actions(0).item() for each in buffer.sample(99)} == {1, action}
+    algorithm.stop()
+
+
+def test_a_relative_path_is_found_again_or_refused(tmp_path, monkeypatch):
+    (tmp_path / "first").mkdir()
+    monkeypatch.chdir(tmp_path / "first")
+    algorithm = dqn("replay").build_algo()
+    algorithm.train()
+    saved = algorithm.save_to_path(tmp_path / "checkpoint")
+    monkeypatch.chdir(tmp_path)
+    again = type(algorithm).from_checkpoint(saved)
+    again.train()
+    assert len(again.local_replay_buffer) == 80
+    rebuilt = dqn("replay").build_algo()
+    rebuilt.restore_from_path(saved)
+    with pytest.raises(dr.StoreNotFoundError, match="relative path 'replay'"):
+        rebuilt.train()
+
+
+def test_each_trial_of_a_sweep_has_its_own_steps_also_after_a_restore(path, tmp_path):
+    tune, gymnasium = extra("ray.tune"), extra("gymnasium")
+    (marks := tmp_path / "marks").mkdir()
+
+    def marked_cartpole(options):
+        """Each observation tells its trial."""
+        space, mark = gymnasium.spaces.Box(-np.inf, np.inf, (5,)), options["mark"]
+        env = gymnasium.make("CartPole-v1")
+        return gymnasium.wrappers.TransformObservation(env, lambda o: np.float32([mark, *o]), space)
+
+    def report(algorithm, result, **_):
+        buffer, mark = algorithm.local_replay_buffer, algorithm.config.env_config["mark"]
+        drawn = {each.get_observations(0)[0].item() for each in buffer.sample(300)}
+        result |= {"drawn": sorted(drawn), "steps": len(buffer), "store": buffer.store.path}
+        if algorithm.iteration == 2 and not (marks / str(mark)).exists():
+            (marks / str(mark)).touch()
+            # Steps that no iteration's end flushes, and then a pre-emption.
+            buffer.add(algorithm.env_runner.sample(num_timesteps=7))
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    tune.register_env("marked", marked_cartpole)
+    config = dqn(path, {"capacity": 1000}).callbacks(on_train_result=report)
+    config.environment("marked", env_config={"mark": tune.grid_search([1, 2])})
+    run = tune.RunConfig(
+        "sweep",
+        str(tmp_path),
+        stop={"training_iteration": 3},
+        checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
+        verbose=0,
+    )
+    assert len(tune.Tuner("DQN", param_space=config, run_config=run).fit().errors) == 2
+    results = tune.Tuner.restore(str(tmp_path / "sweep"), "DQN", resume_errored=True).fit()
+    assert not results.errors
+    assert str(path) in [result.metrics["store"] for result in results]
+    for result in results:
+        mark = result.config["env_config"]["mark"]
+        assert (result.metrics["drawn"], result.metrics["steps"]) == ([mark], 4 * 40 + 7)
+        with dr.open(result.metrics["store"]) as store:
+            assert len(store) == 4 * 40 + 7
+        algorithm = config.algo_class.from_checkpoint(result.checkpoint.path)
+        assert algorithm.local_replay_buffer.store.path == result.metrics["store"]
+        algorithm.stop()
+
+
+def test_trials_that_are_functions_each_begin_with_a_copy_of_a_recording(store, path, tmp_path):
+    recorded(store, "CartPole-v1", [0, 1, 0]).close()
+    store.resize(100)
+    tune, config = extra("ray.tune"), dqn(path)
+
+    def train(options):
+        algorithm = config.build_algo()
+        for _ in range(options["iterations"]):
+            algorithm.train()
+        return {"steps": len(algorithm.local_replay_buffer)}
+
+    space = {"iterations": tune.grid_search([1, 2])}
+    run = tune.RunConfig(storage_path=str(tmp_path), verbose=0)
+    results = tune.Tuner(train, param_space=space, run_config=run).fit()
+    assert sorted(result.metrics["steps"] for result in results) == [43, 83]
+    dr.gc(path, grace=0)
+    assert (len(dr.open(path)), dr.verify(path)["ok"]) == (3, True)
+    assert sorted(len(dr.open(each)) for each in (path / "trials").iterdir()) == [43, 83]
+
+
 def test_dqn_trains_with_priorities_ranges_metrics_and_checkpoints(path, tmp_path):
     algorithm = dqn(path, n_step=(1, 4)).env_runners(num_envs_per_env_runner=2).build_algo()
     assert not path.exists()
@@ -223,7 +350,9 @@ def test_a_killed_run_resumes_with_its_steps_and_priorities(path):
     with start_python(code, path) as process:
         assert "stored\n" in process.stdout
         process.kill()
-    algorithm = dqn(path).build_algo()
+    with pytest.raises(dr.errors.OtherRunError, match="resume=True"):
+        dqn(path).build_algo().train()
+    algorithm = dqn(path, {"resume": True}).build_algo()
     episodes = algorithm.local_replay_buffer.sample(300)
     assert len(algorithm.local_replay_buffer) == 100
     assert len({each.get_extra_model_outputs("weights", 0) for each in episodes}) > 9

@@ -2,13 +2,14 @@
 
 import pickle
 import shutil
+import time
 
 import gymnasium
 import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import assert_frequencies, extra, files, start_python
+from tests.helpers import assert_frequencies, extra, files, start_python, wait_until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("default")]
 
@@ -67,7 +68,7 @@ def short_cartpole():
 )
 def test_sb3_samples_what_its_own_buffer_would_and_trains(name, make, envs, normalize, n_steps):
     theirs = model_on(name, make, envs, normalize=normalize, n_steps=n_steps)
-    ours = model_on(name, make, envs, normalize=normalize, **on_disk(n_steps=n_steps, gamma=0.99))
+    ours = model_on(name, make, envs, normalize=normalize, n_steps=n_steps, **on_disk())
     for model in (ours, theirs):
         batch = distinct_transitions(model)
         if n_steps > 1:  # After termination ours has a discount of 0, which `dones` makes moot.
@@ -87,11 +88,10 @@ def test_sb3_saves_and_loads_its_buffer(path, tmp_path):
     loaded = type(model).load(tmp_path / "model")
     assert distinct_transitions(loaded) == saved
     loaded.load_replay_buffer(file)
-    assert (loaded.replay_buffer.store.path, distinct_transitions(loaded)) == (str(path), saved)
+    assert distinct_transitions(loaded) == saved
     model.learn(20, reset_num_timesteps=False).replay_buffer.store.close()
     shutil.rmtree(path)
-    with pytest.warns(UserWarning, match="temporary folder"):
-        assert pickle.loads(file.read_bytes()).size() == 60
+    assert pickle.loads(file.read_bytes()).size() == 60
     assert not path.exists()
     model.load_replay_buffer(file)
     assert distinct_transitions(model) == saved
@@ -107,8 +107,7 @@ def test_runs_that_branch_from_a_saved_buffer_keep_to_their_own_paths(tmp_path):
     first, file = model_at("first").learn(20), tmp_path / "buffer.pkl"
     first.save_replay_buffer(file)
     first.learn(20).replay_buffer.flush()
-    with pytest.warns(UserWarning, match="no longer holds just what was saved"):
-        assert pickle.loads(file.read_bytes()).size() == 20
+    assert pickle.loads(file.read_bytes()).size() == 20
     for name, steps in (("a", 4), ("b", 8), ("a", 12)):
         branch = model_at(name)
         branch.load_replay_buffer(file)
@@ -116,14 +115,118 @@ def test_runs_that_branch_from_a_saved_buffer_keep_to_their_own_paths(tmp_path):
     assert [len(dr.open(tmp_path / name)) for name in ("first", "a", "b")] == [40, 32, 28]
 
 
-def test_recorded_actions_of_another_scale_give_a_warning(store, path):
-    env = extra("diskreplay.integrations.gymnasium").Recorder(gymnasium.make("Pendulum-v1"), store)
-    env.reset()
-    env.step(np.float32([2]))
-    store.resize(9)
-    model = extra("stable_baselines3").SAC("MlpPolicy", env, buffer_size=9, **on_disk(path))
-    with pytest.warns(UserWarning, match="from -2.0 to 2.0"):
-        model.replay_buffer.size()
+def recorded(store, name, actions):
+    env = extra("diskreplay.integrations.gymnasium").Recorder(gymnasium.make(name), store)
+    env.reset(seed=0)
+    for action in actions:
+        env.step(action)
+    return env
+
+
+@pytest.mark.parametrize("by_recorder", [True, False])
+def test_recorded_actions_are_drawn_in_sb3s_scale_and_new_ones_stored_in_theirs(
+    store, path, by_recorder
+):
+    if by_recorder:
+        recorded(store, "Pendulum-v1", [np.float32([2])] * 3)
+    else:
+        columns = {"obs": np.zeros((4, 3)), "actions": np.full((3, 1), 2.0), "rewards": np.ones(3)}
+        store.add_episode(columns | {"terminateds": [False, False, True]})
+    store.flush()
+    model = extra("stable_baselines3").SAC("MlpPolicy", "Pendulum-v1", **on_disk(path))
+    buffer = model.replay_buffer
+    assert set(buffer.sample(9).actions.ravel().tolist()) == {1}
+    buffer.add(np.zeros((1, 3)), np.ones((1, 3)), np.float32([[-0.25]]), [0], [True], [{}])
+    assert set(buffer.sample(99).actions.ravel().tolist()) == {1, -0.25}
+    assert set(dr.Sampler(buffer.store).sample(99)["actions"].ravel().tolist()) == {2, -0.5}
+    assert model.learn(104)._n_updates
+
+
+def test_actions_whose_scale_cannot_be_told_are_refused(store, path):
+    store.add_episode({"obs": np.zeros((2, 3)), "actions": [[0.5]], "rewards": [0.0]})
+    store.flush()
+    model = extra("stable_baselines3").SAC("MlpPolicy", "Pendulum-v1", **on_disk(path))
+    with pytest.raises(dr.SchemaError, match="actions_normalized"):
+        model.learn(1)
+    store.update_attrs({"actions_normalized": False})
+    model.replay_buffer.close()
+    assert model.replay_buffer.sample(1).actions.item() == 0.25
+
+
+def test_a_recorder_adds_no_actions_of_another_scale_to_a_models(path):
+    sac = extra("stable_baselines3").SAC("MlpPolicy", "Pendulum-v1", **on_disk(path))
+    with pytest.raises(dr.SchemaError, match="from -1 to 1"):
+        recorded(sac.learn(1).replay_buffer.store, "Pendulum-v1", [])
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1"])
+def test_a_collectors_table_keeps_its_capacity_and_only_buffer_size_steps_are_drawn(path, name):
+    with dr.open(path, "a", capacity=10_000, flush_every=None) as store:
+        recorded(store, name, [0])
+        sb3 = extra("stable_baselines3")
+        model = sb3.DQN("MlpPolicy", name, buffer_size=8, learning_starts=8, **on_disk(path))
+        buffer = model.learn(40).replay_buffer
+        newest = dr.Sampler(buffer.store)
+        expected = newest.get(newest.ids()[-8:])["obs"].reshape(8, -1).tolist()
+        assert set(map(tuple, buffer.sample(999).observations.tolist())) == {*map(tuple, expected)}
+        buffer.close()
+    with dr.open(path) as store:
+        assert (len(store), store.capacity) == (41, 10_000)
+
+
+def test_a_resumed_runs_table_grows_with_buffer_size_and_never_loses_steps_to_it(path):
+    def capacity_after(size):
+        sb3 = extra("stable_baselines3")
+        model = sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=size, **on_disk(path, resume=True))
+        return model.learn(40).replay_buffer.store.capacity, model.replay_buffer.size()
+
+    assert list(map(capacity_after, (30, 99, 10))) == [(30, 30), (99, 70), (99, 10)]
+
+
+def test_vec_normalize_clips_each_reward_of_several_steps():
+    def rewards(**options):
+        vec = extra("stable_baselines3.common.vec_env")
+        env = vec.VecNormalize(vec.DummyVecEnv([short_cartpole]), clip_reward=0.125)
+        sb3 = extra("stable_baselines3")
+        model = sb3.DQN("MlpPolicy", env, buffer_size=99, n_steps=3, gamma=0.5, seed=0, **options)
+        return set(model.learn(40).replay_buffer.sample(999, env).rewards.ravel().tolist())
+
+    assert rewards(**on_disk()) == rewards() == {0.125, 0.1875, 0.21875}
+
+
+def test_n_steps_and_gamma_are_the_models(tmp_path):
+    def longest_return(model):
+        return model.replay_buffer.sample(999).rewards.max().item()
+
+    for conflict in ({"gamma": 0.9}, {"n_steps": 2}):
+        with pytest.raises(ValueError, match="the model has"):
+            model_on("DQN", short_cartpole, 1, n_steps=3, gamma=0.5, **on_disk(**conflict))
+    model = model_on("DQN", short_cartpole, 1, gamma=0.5, **on_disk(n_steps=3, gamma=0.5))
+    assert longest_return(model) == 1.75
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    loaded = type(model).load(tmp_path / "model", gamma=1.0, n_steps=4)
+    loaded.load_replay_buffer(tmp_path / "buffer")
+    assert longest_return(loaded) == 4
+
+
+def test_a_seeded_run_of_several_environments_repeats_whenever_it_commits(tmp_path):
+    def run(name, flush_every):
+        def pause(*_):
+            time.sleep(0.002 if flush_every else 0)
+            return True
+
+        options = on_disk(tmp_path / name, flush_every=flush_every)
+        model = model_on("DQN", short_cartpole, 3, 0, train_freq=40, **options).learn(1200, pause)
+        batch = model.replay_buffer.sample(99)
+        return model.replay_buffer, [batch.observations.tolist(), batch.next_observations.tolist()]
+
+    (often, batch), (_, expected) = run("often", 0.01), run("never", None)
+    assert batch == expected
+    assert len(often.store) == 999
+    wait_until(lambda: often.store.stats()["buffered_steps"] <= 3 * 64)
+    often.close()
+    assert dr.verify(tmp_path / "often")["ok"]
 
 
 def test_a_killed_sb3_run_resumes_with_its_buffer(path):
@@ -136,7 +239,8 @@ def test_a_killed_sb3_run_resumes_with_its_buffer(path):
     """
     with start_python(code, path) as process:
         assert process.wait() == -9
-    assert model_on("DQN", short_cartpole, 1, **on_disk(path)).replay_buffer.size() == 120
+    model = model_on("DQN", short_cartpole, 1, **on_disk(path, resume=True))
+    assert model.replay_buffer.size() == 120
 
 
 def test_loading_a_model_never_touches_the_store(path, tmp_path):
@@ -177,9 +281,17 @@ def test_after_a_preemption_the_usual_calls_roll_the_buffer_back_in_place(path, 
     dr.gc(path, grace=0)
     model = extra("stable_baselines3").DQN.load(tmp_path / "model", short_cartpole())
     model.load_replay_buffer(tmp_path / "buffer")
-    assert (model.replay_buffer.store.path, len(dr.open(path))) == (str(path), 64)
     assert distinct_transitions(model) == distinct_transitions(model_on("DQN", short_cartpole, 2))
+    assert (model.replay_buffer.size(), len(dr.open(path))) == (32, 1000)
+    add_one_step(model)
+    model.replay_buffer.close()
+    assert (len(dr.open(path)), len(dr.open(path, version="before-restore"))) == (66, 1000)
     assert dr.verify(path)["ok"]
+
+
+def add_one_step(model):
+    obs, each = np.zeros((model.replay_buffer.n_envs, 4)), np.zeros(model.replay_buffer.n_envs)
+    model.replay_buffer.add(obs, obs, each, each, each, [{}] * len(each))
 
 
 def test_loading_a_buffer_leaves_the_other_tables_and_their_writers_alone(path, tmp_path):
@@ -192,9 +304,11 @@ def test_loading_a_buffer_leaves_the_other_tables_and_their_writers_alone(path, 
         model.learn(100, reset_num_timesteps=False)
         scores.add_step({"score": 2.0, "terminateds": False})
         model.load_replay_buffer(tmp_path / "buffer")
+        add_one_step(model)
+        model.replay_buffer.flush()
         scores.add_step({"score": 3.0, "terminateds": False})
     with dr.open(path) as store:
-        assert len(store) == 64
+        assert len(store) == 66
         assert store.table("scores").episodes()["length"].tolist() == [3]
 
 

@@ -15,9 +15,15 @@ from hypothesis import strategies as st
 
 import diskreplay as dr
 from diskreplay import rllib
-from diskreplay.rllib import MultiAgentBatch, PrioritizedReplayBuffer, ReplayBuffer
+from diskreplay.rllib import (
+    LocalReplayBuffer,
+    MultiAgentBatch,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+    SegmentationBuffer,
+)
 from tests import cli
-from tests.helpers import run_python
+from tests.helpers import run_python, start_python
 
 
 def item(number, rows=1):
@@ -411,3 +417,52 @@ def test_the_tag_of_a_killed_process_goes_at_the_next_open(path):
     assert len(cli.facts("info", path)["tags"]) == 1
     ReplayBuffer(path=path).close()
     assert cli.facts("info", path)["tags"] == {}
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, LocalReplayBuffer, SegmentationBuffer])
+def test_loading_a_state_can_be_undone(path, kind):
+    def add(buffer):
+        episode = {"obs": [1], "actions": [0], "rewards": [1.0], "terminateds": [True]}
+        (buffer.add_batch if kind is LocalReplayBuffer else buffer.add)(episode)
+
+    def entries(buffer):
+        stats = buffer.stats()
+        return stats.get("policy_default_policy", stats)["num_entries"]
+
+    with kind(path=path) as buffer, kind(path=path) as other:
+        add(buffer)
+        state = buffer.get_state()
+        add(buffer)
+        add(other)
+        buffer.set_state(state)
+        assert entries(buffer) == 1
+    cli.run("restore", path, "before-restore")
+    with kind(path=path) as buffer:
+        assert entries(buffer) == 3
+        add(buffer)
+        assert entries(buffer) == 4
+
+
+def test_a_state_cuts_no_live_process_and_sigterm_keeps_its_items_and_priorities(path):
+    code = """
+        from diskreplay.rllib import PrioritizedReplayBuffer
+        buffer = PrioritizedReplayBuffer(path=sys.argv[1], flush_every=None)
+        for number in range(2):
+            buffer.add({"obs": [number]})
+        buffer.update_priorities([1], [4])
+        print(flush=True)
+        time.sleep(60)
+    """
+    with PrioritizedReplayBuffer(path=path) as buffer:
+        state = buffer.get_state()
+        with start_python(code, path) as process:
+            process.stdout.readline()
+            try:
+                with pytest.raises(dr.errors.OtherRunError, match=f"process {process.pid}"):
+                    buffer.set_state(state)
+            finally:
+                process.terminate()
+        with PrioritizedReplayBuffer(path=path) as later:
+            assert weights(later) == {0: 1, 1: 0.25}
+        buffer.set_state(state)
+        assert len(buffer) == 0

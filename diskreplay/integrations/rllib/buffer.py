@@ -1,8 +1,10 @@
 """The replay buffer for DQN and SAC."""
 
+import weakref
 from abc import ABCMeta
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,23 @@ from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, PrioritizedEpiso
 
 from diskreplay import _options
 from diskreplay._arrays import from_tensor
-from diskreplay.errors import UsageError
-from diskreplay.integrations._buffer_store import BufferStore, calling
+from diskreplay.errors import OtherRunError, UsageError
+from diskreplay.integrations._action_scale import ActionScale
+from diskreplay.integrations._buffer_place import Place, for_checkpoints
+from diskreplay.integrations._buffer_store import BufferStore, Model, calling, note_for
+from diskreplay.integrations._going_back import Saved
+from diskreplay.integrations._joining import Joining
+from diskreplay.integrations.rllib import trials
 from diskreplay.integrations.rllib.drawing import Drawn, EpisodeDraws
 from diskreplay.integrations.rllib.fragments import Joiner
+from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Uniform
-from diskreplay.storage.locations import Location, backend_for
-from diskreplay.store.store import handle_of
+from diskreplay.storage.locations import Location
+from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 
+# The config's attribute for `Model.note`. A checkpoint holds all of its config's attributes.
+_NOTE = "_diskreplay"
+_PRIORITIES = "rllib"
 _COUNTS = ("_num_timesteps_added", "_num_episodes_evicted", "sampled_timesteps")
 # As in R2D2, a sequence's priority is mostly its largest error, and for the rest its mean one.
 _SHARE_OF_LARGEST = 0.9
@@ -49,15 +60,20 @@ class DiskEpisodeReplayBuffer(
     """Name it as the `type` in `replay_buffer_config`, whose other entries are these arguments.
 
     Args:
-        capacity: The most steps that it keeps. A store that has steps keeps its own.
-        path: The store's folder, whose steps and priorities a later run goes on with. None is a
-            temporary one.
+        capacity: The most steps that it keeps.
+        path: The store's folder or URL. None is a temporary folder. Under Tune, the first trial
+            has it, and each further one `trials/<its name>` within it.
+        resume: Let a new algorithm go on with the steps and priorities of a run that has ended.
+        shared: Let several live runs add to the store, and train on each other's steps.
         alpha: How much priorities count. 0 is uniform, as RLlib's `EpisodeReplayBuffer`.
         beta: How much of the bias the weights correct, unless `sample` is told.
         cache: As in `diskreplay.open`.
         batch_size_B: The default of `sample`.
         metrics_num_episodes_for_smoothing: The window of the metrics that are means.
+        **open_options: The others of `diskreplay.open`, such as `table`, `codecs` or `flush_on`.
     """
+
+    _DERIVED = (*BufferStore._DERIVED, "_joiner", "_draws", "_episode_count")  # noqa: SLF001
 
     def __init__(
         self,
@@ -69,6 +85,9 @@ class DiskEpisodeReplayBuffer(
         cache: int | str | None = None,
         batch_size_B: int = 16,  # noqa: N803
         metrics_num_episodes_for_smoothing: int = 100,
+        resume: bool = False,
+        shared: bool = False,
+        **open_options: Any,
     ) -> None:
         # Not the parent's, which would allocate two trees.
         EpisodeReplayBuffer.__init__(
@@ -77,13 +96,17 @@ class DiskEpisodeReplayBuffer(
             batch_size_B=batch_size_B,
             metrics_num_episodes_for_smoothing=metrics_num_episodes_for_smoothing,
         )
-        self._path, self._cache = None if path is None else backend_for(path).location, cache
-        self._selector = Prioritized(alpha=alpha, beta=beta, name="rllib")
+        self._selector = Prioritized(alpha=alpha, beta=beta)
         self._seed = np.random.randint(2**31)  # The algorithm's `seed` has set that generator.
         self._last: Drawn | None = None
         self._spaces: dict[str, Any] = {}
         algorithm = calling(Algorithm)
-        self._normalizes_actions = algorithm is not None and algorithm.config.normalize_actions
+        self._trial = None if algorithm is None else trials.trial_of(algorithm)
+        working_directory = "" if self._trial is None else self._trial.working_directory
+        options = {"cache": cache, **open_options}
+        self._place = Place.checked(path, resume, shared, options, working_directory)
+        self._algorithm = weakref.ref(algorithm) if algorithm is not None else lambda: None
+        self._note: dict[str, Any] = {}
         if algorithm is not None:
             if alpha and algorithm.config.num_learners > 1:
                 raise UsageError(
@@ -91,6 +114,12 @@ class DiskEpisodeReplayBuffer(
                     "sample's, so priorities would go to the wrong steps. Set alpha to 0."
                 )
             algorithm.callbacks.append(_Flush())
+            config = vars(algorithm.config)  # The config itself is frozen by now.
+            earlier_note = config.get(_NOTE) if self._trial is None else None
+            config[_NOTE] = self._note = note_for(self._place, earlier_note)
+            config["replay_buffer_config"] = for_checkpoints(
+                config.get("replay_buffer_config") or {}
+            )
 
     def add(self, episodes: Any) -> None:
         """Add fragments of episodes. Each continues the one with its `id_`, if its `t` goes on."""
@@ -98,10 +127,11 @@ class DiskEpisodeReplayBuffer(
         for fragment in fragments:
             _options.instance("episodes", fragment, SingleAgentEpisode, "SingleAgentEpisodes")
         fragments = list(filter(len, fragments))
-        steps, before = sum(map(len, fragments)), (len(self), self._episode_count)
-        begun = sum(map(self._joiner.add, fragments))
         for fragment in fragments[-1:]:
             self._spaces = {n: getattr(fragment, n) for n in ("observation_space", "action_space")}
+            self._before_add()
+        steps, before = sum(map(len, fragments)), (len(self), self._episode_count)
+        begun = sum(map(self._joiner.add, fragments))
         evicted = max(before[0] + steps - len(self), 0)
         self._episode_count = self._count_episodes() if evicted else before[1] + begun
         evicted_episodes = max(before[1] + begun - self._episode_count, 0)
@@ -148,6 +178,7 @@ class DiskEpisodeReplayBuffer(
             drawn = draws.sequences(count, length, lookback, beta, with_outputs=True)
         else:
             raise UsageError(f"Sequences for a recurrent module need n_step=1, got {n_step}.")
+        self._require_run()
         # Lengths, since a learner's connectors change the episodes.
         self._last = drawn._replace(episodes=list(map(len, drawn.episodes)))
         self.sampled_timesteps += (steps := sum(self._last.episodes))
@@ -179,6 +210,8 @@ class DiskEpisodeReplayBuffer(
             errors = np.where(counts, errors, 0)
             mean = errors.sum(axis=1) / np.maximum(counts.sum(axis=1), 1)
             errors = _SHARE_OF_LARGEST * errors.max(axis=1) + (1 - _SHARE_OF_LARGEST) * mean
+        if self._saved is None:  # They are saved in the store, which is then this run's.
+            self._before_add()
         self._draws.chooser.update_priorities(self._last.ids, errors)
         self._last = None
 
@@ -192,25 +225,27 @@ class DiskEpisodeReplayBuffer(
 
     def get_state(self) -> dict[str, Any]:
         """Its counts, priorities and steps. A pickle of that holds the compressed files."""
+        saved = self._save()
         return {name: getattr(self, name) for name in _COUNTS} | {
-            "saved": self._saved(),
+            "saved": (saved.origin, saved.frozen),
+            "table": saved.table,
             "burn_in": self._draws.burn_in,
             "sampler": self._draws.chooser.state_dict() if self._selector.alpha else None,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Make the store at its path hold just what a state holds."""
+        """Draw from a state's steps. The store at its path goes back to them at the next add."""
         if "saved" not in state:
             raise UsageError("This is not the state of a DiskEpisodeReplayBuffer.")
-        self.close()
+        super().close()
+        self._last = None
         origin, frozen = state["saved"]
-        self._load((origin if self._path else None, frozen), self)
+        self._saved = Saved(origin, frozen, state.get("table", DEFAULT_TABLE))
         for name in _COUNTS:
             setattr(self, name, state[name])
         if state["sampler"] is not None and self._selector.alpha:
             self._draws.set_burn_in(state["burn_in"])
-            self._draws.chooser.load_state_dict(state["sampler"])
-            self.flush()
+            self._draws.load(state["sampler"])
 
     def flush(self) -> None:
         """On return, its steps and priorities survive a power loss."""
@@ -219,21 +254,21 @@ class DiskEpisodeReplayBuffer(
             self._draws.chooser.flush()
 
     def close(self) -> None:
-        """Flush, and close the store. The next use opens it again."""
-        if "store" in vars(self):
-            self.store.close()
-        for name in ("store", "_joiner", "_draws", "_episode_count"):
-            self.__dict__.pop(name, None)
+        """Flush, close the store, and let other runs have it. The next use opens it again."""
+        if self._saved is None:  # Otherwise it holds nothing open, and has priorities to keep.
+            super().close()
         self._last = None
 
     @cached_property
     def _joiner(self) -> Joiner:
-        return Joiner(self.store)
+        return Joiner(self.store, self._scale)
 
     @cached_property
     def _draws(self) -> EpisodeDraws:
         selector = self._selector if self._selector.alpha else Uniform()
-        return EpisodeDraws(self.store, selector, self._seed)
+        adapt = partial(_with_models_actions, self._scale)
+        prepare = _save_priorities if self._is_writing else _load_priorities
+        return EpisodeDraws(self.store, selector, self._seed, adapt, prepare)
 
     @cached_property
     def _episode_count(self) -> int:
@@ -242,11 +277,78 @@ class DiskEpisodeReplayBuffer(
     def _count_episodes(self) -> int:
         return handle_of(self.store).read(lambda steps: len(steps.live_episodes()))
 
-    def _is_resuming(self) -> bool:
-        return bool(getattr(calling(Algorithm), "iteration", 0))
+    def _model(self) -> Model | None:
+        if (algorithm := self._algorithm()) is None:
+            return None
+        has_taken_steps = algorithm.iteration > 0
+        return Model(self._algorithm, has_taken_steps, has_taken_steps, self._note)
 
-    def _wanted_capacity(self) -> tuple[int, float]:
-        return self.capacity, 0
+    def _model_actions(self) -> tuple[Any, bool | None]:
+        if (algorithm := self._algorithm()) is None:
+            return None, None
+        return algorithm.spaces[DEFAULT_MODULE_ID][1], algorithm.config.normalize_actions
+
+    def _must_repeat(self) -> bool:
+        if (algorithm := self._algorithm()) is None or (config := algorithm.config).seed is None:
+            return False
+        return bool(max(config.num_env_runners, config.num_envs_per_env_runner) > 1)
+
+    def _own_trial(self) -> trials.Trial | None:
+        """None unless it needs a store apart from those of a sweep's other trials."""
+        return None if self._place.shared or self._place.location is None else self._trial
+
+    def _locate(self) -> str:
+        if (trial := self._own_trial()) is None:
+            return super()._locate()
+        return trial.locate(self._place, resumes=self._resumes(), is_loaded=self._saved is not None)
+
+    def _joining(self, store: Store) -> Joining:
+        terms = Joining(self._place.shared, self._resumes(), self.capacity, 0)
+        if (trial := self._own_trial()) is None:
+            return terms
+        return replace(
+            terms,
+            trial=trial.id,
+            sweep=trial.sweep,
+            replaces=trial.is_first and trial.owns(store, self._place),
+        )
+
+    def _begin_writing(self) -> None:
+        draws = vars(self).get("_draws")
+        keeps_priorities = draws is not None and self._saved is not None and self._selector.alpha
+        state = draws.chooser.state_dict() if draws is not None and keeps_priorities else None
+        if self._own_trial() is None:
+            super()._begin_writing()
+        else:
+            self._begin_as_trial()
+        if draws is not None:
+            self._draws.set_burn_in(draws.burn_in)
+        if state is not None:
+            self._draws.load(state)
+
+    def _begin_as_trial(self) -> None:
+        """Trials that start together all find `path` free. Those that lose it locate anew."""
+        try:
+            super()._begin_writing()
+        except OtherRunError:
+            if self._saved is None:
+                super().close()
+            super()._begin_writing()
+
+
+def _with_models_actions(scale: ActionScale | None, batch: dict[str, Any]) -> dict[str, Any]:
+    return batch if scale is None else batch | {"actions": scale.to_model(batch["actions"])}
+
+
+def _load_priorities(chooser: Sampler) -> None:
+    batcher = batcher_of(chooser)
+    batcher.read(lambda _: batcher.engine.load_saved(_PRIORITIES))
+
+
+def _save_priorities(chooser: Sampler) -> None:
+    """As shared ones, so that the last save of a run that was replaced does not end the saving."""
+    batcher = batcher_of(chooser)
+    batcher.read(lambda _: batcher.engine.start_saving(_PRIORITIES, shared=True))
 
 
 def _for_all_owners(**figures: float) -> dict[str, Any]:

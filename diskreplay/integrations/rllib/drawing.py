@@ -1,6 +1,6 @@
 """Drawn steps as the short episodes that RLlib's learners take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,7 +33,8 @@ class Drawn(NamedTuple):
 class EpisodeDraws:
     """One sampler chooses the steps and has their priorities. Others read around them.
 
-    `adapt` changes each batch that is read. `sampler_options` go to the one that chooses.
+    `adapt` changes each batch that is read. `sampler_options` go to the one that chooses, and
+    `prepare` is called with it before its first draw.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class EpisodeDraws:
         selector: Uniform | Prioritized,
         seed: int,
         adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+        prepare: Callable[[Sampler], object] = bool,
         **sampler_options: Any,
     ) -> None:
         self.burn_in = 0
@@ -51,15 +53,25 @@ class EpisodeDraws:
         self._make_chooser = partial(
             Sampler, store, selector=selector, columns=["episode_ids"], seed=seed, **sampler_options
         )
+        self._prepare = prepare
         self.chooser = self._make_chooser()
+        prepare(self.chooser)
         self._readers: dict[tuple[Transitions | Windows, bool], Sampler] = {}
 
     def set_burn_in(self, steps: int) -> None:
         """Choose only steps that have so many more after them."""
         if steps != self.burn_in:
-            self.chooser.close()  # The next one loads the priorities that this saves.
+            state = self.chooser.state_dict()
+            self.chooser.close()
             view = Windows(steps + 1, pad=None) if steps else Transitions()
             self.chooser, self.burn_in = self._make_chooser(view=view), steps
+            self._prepare(self.chooser)
+            self.load(state)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Take the priorities and the generator of a chooser whose step ids mean the same steps."""
+        taken = {name: state[name] for name in ("random", "selector")}
+        self.chooser.load_state_dict(self.chooser.state_dict() | taken)
 
     def transitions(
         self, count: int, n_step: Any, gamma: float, beta: float | None, *, with_outputs: bool

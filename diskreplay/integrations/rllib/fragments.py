@@ -9,6 +9,7 @@ from ray.rllib.utils.spaces.space_utils import batch as stacked
 
 from diskreplay import _nested
 from diskreplay.errors import SchemaError
+from diskreplay.integrations._action_scale import ActionScale
 from diskreplay.integrations._recording import as_json
 from diskreplay.integrations.rllib.drawing import OUTPUTS, TIMESTEP
 from diskreplay.store.store import Store
@@ -24,8 +25,8 @@ class _Tail(NamedTuple):
 class Joiner:
     """Gives each running episode a stream of the store."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._added = store, 0
+    def __init__(self, store: Store, scale: ActionScale | None) -> None:
+        self._store, self._scale, self._added = store, scale, 0
         self._tails: OrderedDict[str, _Tail] = OrderedDict()
         self._free: list[int] = []
         self._columns = set(store.schema)
@@ -66,6 +67,8 @@ class Joiner:
             "terminateds": is_last & bool(fragment.is_terminated),
             "truncateds": is_last & bool(fragment.is_truncated),
         }
+        if self._scale is not None:
+            columns["actions"] = self._scale.to_table(columns["actions"])
         wanted = self._columns or {TIMESTEP, OUTPUTS}
         if Columns.STATE_OUT in fragment.extra_model_outputs and OUTPUTS not in wanted:
             raise SchemaError(

@@ -16,7 +16,7 @@ from ray.rllib.utils.minibatch_utils import MiniBatchRayDataIterator
 
 from diskreplay import _options
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.integrations._buffer_store import NORMALIZED
+from diskreplay.integrations._action_scale import NORMALIZED, conversion
 from diskreplay.integrations._spaces import has_axes_of
 from diskreplay.integrations.rllib.drawing import EpisodeDraws
 from diskreplay.sampling.selectors import Uniform
@@ -87,6 +87,9 @@ class _Feed:
         )
         is_normalized = config.actions_in_input_normalized or store.attrs.get(NORMALIZED)
         is_raw = config.normalize_actions and not is_normalized
+        scale = None
+        if store.attrs.get(NORMALIZED) and not config.normalize_actions:
+            scale = conversion(store, action_space, normalizes=False, resumes=True)
         if config.get("beta", 1) and "rewards" not in store.schema:  # BC is MARWIL with beta 0.
             raise SchemaError(
                 f"This algorithm needs the column 'rewards', but {store.path} has only "
@@ -98,7 +101,7 @@ class _Feed:
             for name in ("obs", "next_obs"):
                 batch[name] = _in_space(name, batch[name], observation_space, shape, scale=False)
             actions = _in_space("actions", batch["actions"], action_space, shape, scale=is_raw)
-            return batch | {"actions": actions}
+            return batch | {"actions": actions if scale is None else scale.to_model(actions)}
 
         self._draws = EpisodeDraws(store, Uniform(), seed, adapt, episodes=episodes)
         self._draws.spaces = {"observation_space": observation_space, "action_space": action_space}

@@ -46,6 +46,11 @@ def _found_keys(values: Mapping[str, str], handle: str) -> Keys:
     return _known_keys.get(handle) or Keys(values, handle)
 
 
+def without_keys(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's `storage_options` without the credentials."""
+    return {name: value for name, value in given.items() if name not in _KEYS}
+
+
 @dataclass(frozen=True)
 class S3Options:
     """Checked `storage_options`. None leaves one to the environment of the requesting process."""

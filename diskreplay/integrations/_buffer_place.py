@@ -1,0 +1,107 @@
+"""Where a training library's replay buffer keeps its steps, and with which options."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from diskreplay import _options
+from diskreplay.errors import StoreNotFoundError, WrongTypeError, reading_index
+from diskreplay.storage.index import Index
+from diskreplay.storage.locations import Location, backend_for, is_url
+from diskreplay.storage.log import load_newest
+from diskreplay.storage.s3.options import without_keys
+from diskreplay.store.opening import open as open_store
+from diskreplay.store.store import DEFAULT_TABLE, Store
+
+# The buffer sets the others itself.
+OPEN_OPTIONS = sorted(
+    inspect.signature(open_store).parameters.keys() - {"path", "mode", "capacity", "version"}
+)
+_SHARED_FOLLOW_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Place:
+    """A buffer's checked arguments. `path` is as it was given, and `location` absolute."""
+
+    path: str | None
+    location: str | None
+    resume: bool = False
+    shared: bool = False
+    open_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def checked(
+        cls,
+        path: Location | None,
+        resume: object,
+        shared: object,
+        open_options: Mapping[str, Any],
+        working_directory: str = "",
+    ) -> Self:
+        """From a user's arguments. A relative path is resolved now, so `chdir` is harmless."""
+        if unknown := [name for name in open_options if name not in OPEN_OPTIONS]:
+            raise WrongTypeError(
+                f"The buffer has no argument {_options.listed(unknown)}. Of diskreplay.open's, it "
+                f"takes {_options.listed(OPEN_OPTIONS)}."
+            )
+        _options.label("table", open_options.get("table", DEFAULT_TABLE))
+        flags = _options.flag("resume", resume), _options.flag("shared", shared)
+        if path is None:
+            return cls(None, None, *flags, open_options)
+        location = backend_for(path, open_options.get("storage_options")).location
+        if _is_relative(text := os.fsdecode(path)) and working_directory:
+            location = backend_for(os.path.join(working_directory, text)).location
+        return cls(text, location, *flags, open_options)
+
+    @property
+    def table(self) -> str:
+        """The table's name."""
+        return str(self.open_options.get("table", DEFAULT_TABLE))
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether the path names another folder in another working directory."""
+        return self.path is not None and _is_relative(self.path)
+
+    @property
+    def storage_options(self) -> Any:
+        """As in `diskreplay.open`."""
+        return self.open_options.get("storage_options")
+
+    def open(self, location: str) -> Store:
+        """The table, for writing. `location` is its own, one within that, or a temporary one."""
+        defaults: dict[str, Any] = {"follow": _SHARED_FOLLOW_SECONDS} if self.shared else {}
+        if self.location is None:
+            defaults = {"flush_on": ()}  # Nobody would read what was saved.
+        return open_store(location, "a", **{**defaults, **self.open_options})
+
+    def index_at(self, location: str) -> Index | None:
+        """The newest version of the store there, if there is one. It writes nothing."""
+        try:
+            with reading_index(location):
+                return load_newest(backend_for(location, self.storage_options))
+        except StoreNotFoundError:
+            return None
+
+    def plain_values(self) -> dict[str, Any]:
+        """The arguments of `checked`, for a pickle. The table itself has its codecs."""
+        options = for_checkpoints(self.open_options)
+        options.pop("codecs", None)
+        if options.get("flush_on") is not None:
+            options["flush_on"] = list(map(int, options["flush_on"]))
+        flags = {"resume": self.resume, "shared": self.shared}
+        return {"path": self.location, **flags, "open_options": options}
+
+
+def for_checkpoints(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A buffer's arguments without credentials, since checkpoints hold them and get passed on."""
+    if not (storage_options := arguments.get("storage_options")):
+        return dict(arguments)
+    return {**arguments, "storage_options": without_keys(storage_options)}
+
+
+def _is_relative(path: str) -> bool:
+    return not is_url(path) and not os.path.isabs(os.path.expanduser(path))
