@@ -9,10 +9,10 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import NO_INDEXES, Array
 from diskreplay.errors import FormatError
-from diskreplay.formats import blocks
+from diskreplay.formats import blocks, images
 from diskreplay.formats.choices import FLAGS, Choices, how_to_map
 from diskreplay.formats.columns import Columns
-from diskreplay.formats.flattening import with_infos
+from diskreplay.formats.flattening import flattened, unflattened, with_infos
 from diskreplay.formats.naming import Naming
 from diskreplay.segment.schema import like_terminateds
 from diskreplay.storage.index import Index
@@ -42,6 +42,8 @@ class Assembler:
         self._progress = progress
         self._streams = itertools.count()
         self._open: dict[tuple[str, Hashable], int] = {}
+        self._looks_for_images = True
+        self._found_images: images.ImageFiles | None = None
 
     def note(self, text: str) -> None:
         """Tell the user, once, of something that was assumed or left out."""
@@ -52,6 +54,13 @@ class Assembler:
         writer = handle_of(self._draft).writer_of(self._name(table))
         writer.advise = self.note
         return writer
+
+    def image_files(
+        self, kinds: Mapping[str, images.Kind], paths: Mapping[str, str]
+    ) -> images.ImageFiles:
+        """For a source that declares its images. In any other, they are found by their content."""
+        self._looks_for_images = False
+        return images.ImageFiles(kinds, paths, self.writer(), self.note)
 
     def note_if_no_final_obs(self, columns: Columns) -> None:
         """Say what it means that a flat source has no next observations."""
@@ -89,7 +98,7 @@ class Assembler:
 
     def keep_own(self, own: Mapping[str, Any]) -> None:
         """Keep both, as one of our exports has them. Its episodes' meta stays as it is."""
-        self._noted = {}
+        self._noted, self._looks_for_images = {}, False
         self.describe(own.get("environment", {}))
         self.keep_attrs(own.get("attrs", {}))
 
@@ -214,7 +223,30 @@ class Assembler:
             )
         if "rewards" in block and block["rewards"].shape[1:] == (1,):
             block["rewards"] = block["rewards"][:, 0]
-        self._store(self._name(table), key, block, {**self._noted, **meta}, is_last=is_last)
+        meta = {**self._noted, **meta}
+        for part, is_last_part in _marking_last(self._with_frames(block) if not table else [block]):
+            self._store(self._name(table), key, part, meta, is_last=is_last and is_last_part)
+
+    def _with_frames(self, block: Columns) -> Iterator[Columns]:
+        """The block with frames in place of image files, in parts that stay small when decoded."""
+        if self._looks_for_images:
+            kinds = {
+                path: images.kind_of(repr(path), file)
+                for path, leaf in flattened(block).items()
+                if (file := images.first_file(leaf))
+            }
+            self._found_images = self.image_files(kinds, {path: path for path in kinds})
+        if not (found := self._found_images) or not found.kinds:
+            yield block
+            return
+        leaves, count = flattened(block), blocks.row_count(block, "a block", obs_may_be_longer=True)
+        for rows in blocks.slices(count, found.row_bytes):
+            part = {
+                p: leaf[rows.start : rows.stop + len(leaf) - count] for p, leaf in leaves.items()
+            }
+            for path in found.kinds.keys() & part.keys():
+                part[path] = found.rows(path, list(map(images.unpadded, part[path])), "the source")
+            yield unflattened(part)
 
     def _store(
         self, name: str, key: Hashable, block: Columns, meta: Mapping[str, Any], *, is_last: bool

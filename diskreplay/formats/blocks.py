@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
-from diskreplay.formats import sizes
+from diskreplay.formats import images, sizes
 from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import Columns
 
@@ -106,15 +106,19 @@ def _text_bytes(leaf: Any) -> int:
         return 0
     characters = leaf.dtype.itemsize // (4 if leaf.dtype.kind == "U" else 1)
     if leaf.dtype.kind in "OT" and length(leaf) > _TEXTS_LOOKED_AT:
-        characters = sum(len(str(row)) for row in leaf[:_TEXTS_LOOKED_AT]) // _TEXTS_LOOKED_AT
+        rows = leaf[:_TEXTS_LOOKED_AT]
+        characters = sum(getattr(row, "nbytes", len(str(row))) for row in rows) // len(rows)
     return int(_BYTES_PER_TEXT + _BYTES_PER_CHARACTER * characters)
 
 
 def _read(column: Any, start: int, stop: int) -> Any:
     def rows(leaf: Any) -> Array:
         block = np.asarray(leaf[start:stop])
-        if block.dtype.kind in "OS" and block.size and isinstance(block.flat[0], bytes):
-            return objects((text.decode() for text in block), len(block))
+        if block.dtype.kind in "OS" and block.size:
+            if images.first_file(cells := block.reshape(-1)):
+                return objects(map(images.unpadded, cells), len(cells)).reshape(block.shape)
+            if isinstance(cells[0], bytes):
+                return objects(map(bytes.decode, cells), len(cells)).reshape(block.shape)
         return block.astype(object) if block.dtype.kind in "TU" else block
 
     return _nested.mapped(rows, column)

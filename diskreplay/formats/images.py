@@ -1,7 +1,8 @@
 """Columns of JPEG or PNG files, and the codec that a source's frames are stored with."""
 
+import contextlib
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +11,15 @@ from diskreplay import _extras, _options, _parallel
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError, is_alarm
 from diskreplay.formats import sizes
-from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.flattening import keys_of
 from diskreplay.segment.frames.choice import frame_codec
 from diskreplay.segment.frames.codec import FrameCodec, is_frame_shape
 from diskreplay.segment.frames.options import Jpeg, Lossy
 from diskreplay.segment.paths import path_of, shown_path
+from diskreplay.write.table_writer import TableWriter
 
+_JPEG_START, _JPEG_END, _PNG_START = b"\xff\xd8\xff", b"\xff\xd9", b"\x89PNG"
+_SMALLEST_FILE = 64
 _GREY_MODES = ("L", "1")
 # The byte of a PNG that has the bits of a channel.
 _PNG_DEPTH = 24
@@ -34,6 +37,27 @@ class Kind(NamedTuple):
     def row_bytes(self) -> int:
         """Of one image, decoded."""
         return int(np.prod(self.shape)) * self.dtype.itemsize
+
+
+def first_file(rows: Array) -> bytes | None:
+    """The first row that is not blank, if it is a JPEG or PNG file.
+
+    A row may be a binary string, or bytes as uint8, and may be padded.
+    """
+    are_bytes = rows.dtype == np.uint8 and rows.ndim > 1 and rows.shape[2:] in ((), (1,))
+    if not are_bytes and rows.dtype.kind not in "OSV":
+        return None
+    first = next((file for file in map(unpadded, rows) if file.strip(b"\0")), b"")
+    is_image = first.startswith((_JPEG_START, _PNG_START)) and len(first) >= _SMALLEST_FILE
+    return first if is_image else None
+
+
+def unpadded(row: Any) -> bytes:
+    """A row's bytes, up to the end of its JPEG. A PNG's reader ignores what follows its end."""
+    file = np.asarray(row).tobytes() if isinstance(row, bytes | np.ndarray | np.void) else b""
+    if file.startswith(_JPEG_START):
+        return b"".join(file.rpartition(_JPEG_END)[:2]) or file.rstrip(b"\0")
+    return file
 
 
 def kind_of(label: str, file: bytes, channels: int | None = None) -> Kind:
@@ -66,15 +90,16 @@ def decoded(label: str, files: Sequence[Any], kind: Kind) -> Array:
                 f"but the column has {kind.dtype} of shape {kind.shape}. All must be alike."
             )
         mode = _MODES_BY_CHANNELS[(*kind.shape, 1)[2]] if kind.dtype == np.uint8 else image.mode
-        frames[row] = np.asarray(image.convert(mode)).reshape(kind.shape)
+        with _refusing_damage(label):
+            frames[row] = np.asarray(image.convert(mode)).reshape(kind.shape)
 
     _parallel.mapped(decode, range(len(files)))
     return frames
 
 
-def codec_for(path: str, assembler: Assembler, default: Lossy) -> Lossy | None:
+def codec_for(path: str, writer: TableWriter, default: Lossy) -> Lossy | None:
     """What the frames at a path are stored with: as the table or the user has it, or `default`."""
-    writer, keys = assembler.writer(), keys_of(path)
+    keys = keys_of(path)
     if writer.schema is not None:
         return codec.options if (codec := writer.schema.lossy.get(path_of(keys))) else None
     for depth in range(len(keys), 0, -1):
@@ -91,10 +116,14 @@ class ImageFiles:
     """
 
     def __init__(
-        self, kinds: Mapping[str, Kind], paths: Mapping[str, str], assembler: Assembler
+        self,
+        kinds: Mapping[str, Kind],
+        paths: Mapping[str, str],
+        writer: TableWriter,
+        note: Callable[[str], None],
     ) -> None:
         self.row_bytes = sum(kind.row_bytes for kind in kinds.values())
-        self._kinds, self._note = kinds, assembler.note
+        self.kinds, self._note = kinds, note
         # A next observation is stored in the column of the observation.
         stored = {
             n: paths[n].replace("next_obs", "obs", paths[n].startswith("next_obs")) for n in kinds
@@ -104,10 +133,10 @@ class ImageFiles:
             for name, kind in kinds.items()
             if kind.is_jpeg
             and is_frame_shape(kind.shape)
-            and codec_for(stored[name], assembler, Jpeg()) == Jpeg()
+            and codec_for(stored[name], writer, Jpeg()) == Jpeg()
         }
         offered = {path_of(keys_of(stored[name])): codec for name, codec in self._codecs.items()}
-        taken = assembler.writer().take_packets(offered)
+        taken = writer.take_packets(offered)
         self._codecs = {
             n: c for n, c in self._codecs.items() if path_of(keys_of(stored[n])) in taken
         }
@@ -117,7 +146,7 @@ class ImageFiles:
 
     def rows(self, name: str, files: Sequence[bytes], where: str) -> Array:
         """What is added for these files: packets or pixels."""
-        label, kind = f"{name!r} in {where}", self._kinds[name]
+        label, kind = f"{name!r} in {where}", self.kinds[name]
         if (codec := self._codecs.get(name)) is None:
             return decoded(label, files, kind)
 
@@ -133,13 +162,18 @@ class ImageFiles:
 
 
 def _opened(label: str, file: bytes) -> Any:
+    pillow = _extras.require("PIL.Image", "images")
+    with _refusing_damage(label):
+        return pillow.open(io.BytesIO(file), formats=["JPEG", "PNG"])
+
+
+@contextlib.contextmanager
+def _refusing_damage(label: str) -> Iterator[None]:
     try:
-        return _extras.require("PIL.Image", "images").open(
-            io.BytesIO(file), formats=["JPEG", "PNG"]
-        )
+        yield
     except OSError as error:
         if is_alarm(error):
             raise
         raise FormatError(
-            f"An image of {label} is neither JPEG nor PNG. Leave it out with drop= or --drop."
+            f"An image of {label} is no whole JPEG or PNG file. Leave it out with drop= or --drop."
         ) from error

@@ -122,7 +122,7 @@ class _Dataset:
                 kinds = {
                     n: images.kind_of(f"{n!r} in {where}", each[0]) for n, each in files.items()
                 }
-                self._images = images.ImageFiles(kinds, self._paths, self._assembler)
+                self._images = self._assembler.image_files(kinds, self._paths)
             for rows in blocks.slices(blocks.length(part), frame_bytes + self._images.row_bytes):
                 leaves = _nested.rows_of(part, rows)
                 leaves |= {n: self._images.rows(n, each[rows], where) for n, each in files.items()}
@@ -232,7 +232,7 @@ class _Dataset:
         if self._paths.get("next.done") == "terminateds" and not self._own:
             assembler.note("`next.done` became `terminateds`, though it may mark any end.")
         for name in self._cameras:
-            codec = images.codec_for(self._paths[name], assembler, Video())
+            codec = images.codec_for(self._paths[name], assembler.writer(), Video())
             assembler.note(
                 f"The video {name!r} was decoded, and "
                 + (f"encoded once as {codec}." if codec else "stored without further loss.")

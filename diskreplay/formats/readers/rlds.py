@@ -121,7 +121,7 @@ class _Dataset:
                 for name, feature in self._steps.items()
                 if feature.kind == "image"
             }
-            self._images = images.ImageFiles(kinds, self._paths, self._assembler)
+            self._images = self._assembler.image_files(kinds, self._paths)
         row_bytes = self._images.row_bytes + sum(f.row_bytes for f in self._steps.values())
         for rows in blocks.slices(count, row_bytes):
             leaves = {}

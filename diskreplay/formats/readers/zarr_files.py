@@ -21,18 +21,8 @@ from diskreplay.formats.files import open_zip
 from diskreplay.segment.codecs import content_size
 
 # Some codecs would unpickle the chunks that they are given.
-_SAFE_CODECS = {
-    "blosc",
-    "zstd",
-    "zlib",
-    "gzip",
-    "lz4",
-    "bz2",
-    "lzma",
-    "delta",
-    "shuffle",
-    "vlen-utf8",
-}
+_SAFE_CODECS = {"blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma", "delta", "shuffle"}
+_ANY_LENGTH_CODECS = {"vlen-utf8", "vlen-bytes"}
 _IMAGE_CODECS = {
     f"imagecodecs_{name}": f"{name}_decode" for name in ("jpegxl", "jpeg2k", "jpeg", "png")
 }
@@ -88,7 +78,7 @@ class Files:
             leaf = _Images(self, path, about)
         else:
             # The shape of a chunk of text does not tell its size.
-            if "vlen-utf8" in (codecs := _safe_codecs(f"{path!r} in {self._source}", about)):
+            if _ANY_LENGTH_CODECS & (codecs := _safe_codecs(f"{path!r} in {self._source}", about)):
                 for name in (name for name in self._sizes if name.startswith(f"{path}/")):
                     if not name.endswith((*_ARRAY_DOCUMENTS, ".zattrs", "/")):
                         size = _decoded_size(codecs, self.content(name))
@@ -134,7 +124,7 @@ def _safe_codecs(label: str, about: dict[str, Any]) -> set[str]:
     """The names of an array's codecs, in either version of Zarr."""
     used = {c["id"] for c in [about.get("compressor"), *(about.get("filters") or ())] if c}
     used |= {"pickle"} if "pickle" in json.dumps(about.get("codecs", ())) else set()
-    if unknown := used - _SAFE_CODECS:
+    if unknown := used - _SAFE_CODECS - _ANY_LENGTH_CODECS:
         raise FormatError(
             f"{label} uses the codec {unknown.pop()!r}, which is not read. Recompress it with "
             "Blosc, or leave it out with drop= or --drop."
