@@ -307,3 +307,36 @@ def test_a_handle_on_no_table_tags_and_restores_them_all(store, path):
         run.add_episode(numbered(1, 1))
     store.restore("v1")
     assert stored(store.table("a")) == [[0]]
+
+
+@pytest.mark.parametrize("use", ["label", "way in"])
+def test_a_table_that_another_run_adds_to_is_not_taken_for_ones_own(store, path, use):
+    store.add_episode(numbered(0, 1))
+    store.flush()
+    with dr.open(path, "a") as root:
+        run = root.table("eval")
+        run.add_episode(numbered(5, 1))
+        run.tag("a")
+        store.add_episode(numbered(1, 1))
+        store.flush()
+        if use == "label":
+            root.update_meta([0], {"seen": True})
+            with pytest.raises(ValueError, match="another writer has added steps"):
+                run.restore("a")
+        else:
+            run.restore("a")
+    store.refresh()
+    assert stored(store) == [[0], [100]]
+
+
+def test_a_restore_of_a_later_tag_moves_the_undo_though_it_changes_nothing(store):
+    store.tag("a")
+    store.add_episode(numbered(0, 1))
+    store.restore("a")
+    store.add_episode(numbered(1, 1))
+    store.tag("b")
+    store.restore("b")
+    store.restore("before-restore")
+    assert stored(store) == [[100]]
+    with pytest.raises(ValueError, match="made and removed by restore"):
+        store.tag("before-restore/mine")

@@ -102,6 +102,7 @@ def restored(
     undo_tag = index.tags.get(undo_tag_of(index, tables))
     is_repeat = (
         undo_tag is not None
+        and undo_tag.version >= old.version
         and set(tables) <= set(undo_tag.tables)
         and all(states[name] == index.table(name) for name in tables)
         and all(attributes.get(f"attrs/{n}") == index.attributes.get(f"attrs/{n}") for n in tables)

@@ -99,7 +99,10 @@ def update_attrs(handle: Handle, entries: Mapping[str, object]) -> None:
 
 def tag(handle: Handle, name: str, chosen: list[str] | None, *, may_move: bool) -> int:
     """Name the newest version, for the chosen tables or the handle's, and return its number."""
-    writer, own = handle.session.require_writer(), handle.own_tables()
+    writer = handle.session.require_writer()
+    own = {handle.name, *writer.pending.appenders}
+    if name != restoring.UNDO_TAG and restoring.is_undo_tag(name):
+        raise UsageError(f"Tags such as {name!r} are made and removed by restore. Choose another.")
 
     def change(index: Index) -> Index:
         if name in index.tags and not may_move:
@@ -111,8 +114,8 @@ def tag(handle: Handle, name: str, chosen: list[str] | None, *, may_move: bool) 
         if chosen is not None:
             _require_tables(chosen, existing | own)
         # `open(path, "a")` is also the way in to a store whose tables all have other names.
-        is_way_in = own == {DEFAULT_TABLE} and existing and DEFAULT_TABLE not in existing
-        return index.with_tag(name, chosen or (existing if is_way_in else own))
+        has_no_table = own == {DEFAULT_TABLE} and existing and DEFAULT_TABLE not in existing
+        return index.with_tag(name, chosen or (existing if has_no_table else own))
 
     version = writer.flush_and_commit(change).tags[name].version
     writer.forget_stages()  # So that the same adds after a restore give the same batches.
@@ -141,13 +144,16 @@ def tagged_tables(handle: Handle, name: str) -> list[str]:
 def restore(handle: Handle, name: str, chosen: list[str] | None) -> int:
     """Make tables hold what they held at a tag, and return the new version's number."""
     writer, backend = handle.session.require_writer(), handle.session.backend
-    own, is_undo = handle.own_tables(), name == restoring.UNDO_TAG
+    own, is_undo = {handle.name, *handle.session.written_tables}, name == restoring.UNDO_TAG
 
     def change(tag: Tag, old: Index, open_episodes: Mapping[str, Array], index: Index) -> Index:
         # Only while the tag stands are its files sure to be there.
         if index.tags.get(name) != tag:
             raise Outdated
         tables = _tables_to_restore(index, old, name, own, chosen)
+        if chosen is None:
+            inferred = tables - restoring.tagged_tables(index, old, tag) - {handle.name}
+            _refuse_other_writers_steps(index, old, name, inferred, writer)
         return restoring.restored(index, old, tables, open_episodes)
 
     while True:
@@ -183,6 +189,26 @@ def _tables_to_restore(
             "each run tags of its own, or name what should go back: restore(tag, tables=[...])."
         )
     return tagged if restoring.is_undo_tag(tag) else tagged | own
+
+
+def _refuse_other_writers_steps(
+    index: Index, old: Index, tag: str, tables: set[str], writer: Writer
+) -> None:
+    """A table that the handle has merely changed may be another run's."""
+    own_names = {appender.name for appender in writer.pending.appenders.values()}
+    for table in sorted(tables):
+        then = {(each.start, each.stored) for each in old.table(table).reservations}
+        if any(
+            each.writer not in own_names
+            and each.stored > each.start
+            and (each.start, each.stored) not in then
+            for each in index.table(table).reservations
+        ):
+            raise UsageError(
+                f"This handle has changed table {table!r}, but the tag {tag!r} was not made for "
+                "it, and another writer has added steps to it since. Nothing was changed. Name "
+                "what should go back: restore(tag, tables=[...])."
+            )
 
 
 def _require_tables(names: list[str], known: set[str]) -> None:

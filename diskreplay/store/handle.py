@@ -95,10 +95,6 @@ class Handle:
         self.session.written_tables.add(name)
         return (self.tables.get(name) or self.other(name).tables[name]).writer  # type: ignore[return-value]
 
-    def own_tables(self) -> set[str]:
-        """Its table, the one that the store was opened on, and those changed since."""
-        return {self.name, (self.root or self).name, *self.session.written_tables}
-
     def refuse_items(self) -> None:
         """Raise if this is a table of items."""
         if self.reader.state.holds_items:

@@ -1,6 +1,7 @@
 """`flush_on`: a signal first flushes some stores, and then does what it would have done."""
 
 import ctypes
+import itertools
 import os
 import signal
 import weakref
@@ -26,7 +27,7 @@ def checked(flush_on: object) -> list[int]:
     example = "flush_on must be a list of signals, such as [signal.SIGTERM]"
     if not isinstance(flush_on, Iterable) or isinstance(flush_on, str | bytes):
         raise WrongTypeError(f"{example}, got {flush_on!r:.80}.")
-    numbers = list(flush_on)
+    numbers = list(itertools.islice(flush_on, signal.NSIG))
     for number in numbers:
         if isinstance(number, bool) or not isinstance(number, int):
             raise WrongTypeError(f"{example}, got {number!r:.80} in it.")
@@ -146,11 +147,14 @@ class _Handler:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier
         installed: object = signal.getsignal(number)
-        # A later handler that calls ours would have found nothing to call, and so not have died.
-        is_passed_on = installed is not self and self.is_fatal and not self.is_asked_for
+        is_called_by_later_handler = installed is not self
         if _threads.is_in_uninterrupted():  # At exit, where a commit has no thread of its own.
             at_safe_point(partial(self, number, frame))
-        elif earlier is signal.SIG_IGN or is_passed_on:
+        elif earlier is signal.SIG_IGN:
+            self._flush()
+        elif is_called_by_later_handler and self.is_fatal and not self.is_asked_for:
+            # That handler may mean to end the program itself, or may leave that to the earlier one.
+            _watchdog.start_deadline(number)
             self._flush()
         elif earlier is signal.default_int_handler:  # It does no harm in the middle of a call.
             call_each([self._flush, partial(earlier, number, frame)])

@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay import _options
 from diskreplay._arrays import Array
-from diskreplay.errors import UnknownError, WrongTypeError
+from diskreplay.errors import UnknownError, UsageError, WrongTypeError
 from diskreplay.read.selection import column_names
 from diskreplay.segment.frames.options import Codecs, Lossy, checked_codecs
 from diskreplay.segment.paths import shown_path
@@ -184,7 +184,7 @@ class Store:
         """Flush, and name the newest version for `open(version=name)`. Returns its number.
 
         With `replace`, a tag of that name is moved. `tables` are those that `restore` will take
-        back: by default this handle's own, and any that it has changed.
+        back: by default this one, and any other that this handle has added steps to.
         """
         self._handle.require_open()
         name, replace = _options.label("tag", name), _options.flag("replace", replace)
@@ -193,9 +193,9 @@ class Store:
     def restore(self, tag: str, *, tables: Iterable[str] | None = None) -> int:
         """Flush, and make tables hold what they held at a tag. Returns the new version.
 
-        By default those are the `tagged_tables`, and this handle's own as in `tag`, so another
-        run's table stays as it is. Columns, meta, attrs and capacities go back too. The version
-        until now gets the tag "before-restore", and restoring that undoes this.
+        By default those are the `tagged_tables`, this one, and any other that this handle has
+        changed. So another run's table stays as it is. Columns, meta, attrs and capacities go back
+        too. The version until now gets the tag "before-restore", and restoring that undoes this.
         """
         self._handle.require_open()
         return changes.restore(self._handle, _options.label("tag", tag), _table_names(tables))
@@ -292,9 +292,11 @@ class Store:
 
 
 def _table_names(tables: Iterable[str] | None) -> list[str] | None:
-    if isinstance(tables, str):
-        raise WrongTypeError(f"tables must be a list of names, such as [{tables!r:.80}].")
-    return None if tables is None else [_options.label("table", name) for name in tables]
+    if tables is None:
+        return None
+    if not (names := _options.name_list("tables", tables)):
+        raise UsageError("tables is empty. Name at least one, or leave it out.")
+    return [_options.label("table", name) for name in names]
 
 
 def handle_of(store: object) -> Handle:

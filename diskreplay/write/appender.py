@@ -61,7 +61,7 @@ class Appender:
         self._commit = commit
         self._is_repeatable = is_repeatable
         # For its reservations of ids.
-        self._name = names.unique()[:8]
+        self.name = names.unique()[:8]
         self.buffer = Buffer.empty(schema)
         # While there is a stage, both blocks begin with its ids.
         self.step_ids, self.episode_ids = ids.FIRST_STEP_IDS, ids.FIRST_EPISODE_IDS
@@ -419,7 +419,7 @@ class Appender:
         if steps or episodes:
             is_draft = isinstance(self._log, DraftLog)
             state = ids.reserve(
-                self._commit, self._table, self._name, steps, episodes, is_draft=is_draft
+                self._commit, self._table, self.name, steps, episodes, is_draft=is_draft
             )
             if not (
                 self.step_ids.adjoins(steps, state.next_step_id)

@@ -28,7 +28,7 @@ def tag(path: str, name: str | None, *, delete: bool, replace: bool, dry_run: bo
         if delete:
             store.untag(name)
         else:
-            store.tag(name, replace=replace, tables=store.tables)
+            store.tag(name, replace=replace, tables=store.tables or None)
         return {"tags": store.tags}
 
 
@@ -102,7 +102,7 @@ def restore(path: str, tag: str, chosen: Sequence[str], *, dry_run: bool) -> Fac
         version = now.version
     if not dry_run:
         with dr.open(path, "a") as store:
-            version = store.restore(tag, tables=going_back)
+            version = store.restore(tag, tables=going_back or None)
     return {
         "tag": tag,
         "version": version,

@@ -78,7 +78,7 @@ _GUARDS = [
     (
         "a_tag_that_loses",
         "store/changes.py",
-        "index.with_tag(name, chosen or (existing if is_way_in else own))",
+        "index.with_tag(name, chosen or (existing if has_no_table else own))",
         "replace(index, tags=vars(handle).setdefault('first', index.with_tag(name, own).tags))",
     ),
     ("a_tag_checks", _LOG, "if index.id != tag.index_id:", "if False:"),
