@@ -41,6 +41,11 @@ def test_a_filter_tells_a_version_from_a_number(filled):
         assert [episode["id"] for episode in found] == [expected]
 
 
+def test_a_part_of_the_observation_is_no_reward(path):
+    fill(path, [{"obs": {"r": [1, 2], "score": [1, 2]}}])
+    assert cli.facts("episodes", path)["episodes"][0]["return"] == 0
+
+
 @pytest.mark.parametrize(
     "columns", [{"reward": [1, 2]}, {"r": [1, 2]}, {"Score": [1, 2]}, {"next": {"reward": [1, 2]}}]
 )

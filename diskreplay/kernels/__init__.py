@@ -53,5 +53,4 @@ set_intervals = _module.set_intervals
 set_leaves = _module.set_leaves
 spread = _module.spread
 walk = _module.walk
-# An editable install keeps a build from before this kernel until it is installed again.
-yuv_to_rgb = _module.yuv_to_rgb if hasattr(_module, "yuv_to_rgb") else plain.yuv_to_rgb
+yuv_to_rgb = _module.yuv_to_rgb

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from diskreplay._arrays import Array, objects
-from diskreplay.segment.reward_names import snake_case
+from diskreplay._words import snake_case
 from diskreplay.store.store import Store
 
 # In place of a value. Left out, an argument would silently get its default.

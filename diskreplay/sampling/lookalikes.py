@@ -7,8 +7,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from diskreplay._options import listed
+from diskreplay._words import snake_case
 from diskreplay.errors import SchemaError
-from diskreplay.segment.reward_names import MENTIONS_REWARD, REWARD, snake_case
+from diskreplay.segment.reward_names import is_reward, stands_for_rewards
 from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
 
 # These match names in `snake_case`.
@@ -37,7 +38,7 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
         words = snake_case(top)
         if _FLAG.fullmatch(words) or (words in _SHORT_FLAGS and schema.terminateds is None):
             remedies[name] = "flags as 'terminateds' and 'truncateds'"
-        elif REWARD.fullmatch(words) or (lacks_rewards and MENTIONS_REWARD.fullmatch(words)):
+        elif stands_for_rewards(top) if lacks_rewards else is_reward(top):
             if REWARDS not in names:
                 remedies[name] = "the reward as 'rewards'"
         elif words == "next" or _preceding(top, schema.tree):
@@ -54,7 +55,7 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
 def refuse_for_zero_rewards(columns: Collection[str]) -> None:
     """Raise if a table without `rewards` has them under another name."""
     for name in () if REWARDS in columns else columns:
-        if REWARD.fullmatch(words := snake_case(name)) or MENTIONS_REWARD.fullmatch(words):
+        if stands_for_rewards(name):
             raise SchemaError(
                 f"The table has {name!r} but no 'rewards', so all rewards would be 0. Call "
                 f"store.add_column('rewards', lambda episode: episode[{name!r}])."
