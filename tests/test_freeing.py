@@ -6,6 +6,7 @@ import zipfile
 import numpy as np
 import psutil
 import pytest
+import zstandard
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
@@ -207,3 +208,41 @@ def test_no_change_leaves_a_descriptor_open(filled, path):
                 change()
                 names = {os.path.relpath(name, path) for name in open_files()}
                 assert names <= reader._handle.index.files()
+
+
+def holds_compressed(path, text):
+    """Whether any file has the text, plainly or in a zstd frame."""
+    magic, decompressor = b"\x28\xb5\x2f\xfd", zstandard.ZstdDecompressor()
+    return holds(path, text) or any(
+        text.encode() in decompressor.decompressobj().decompress(magic + frame)
+        for data in files(path).values()
+        for frame in data.split(magic)[1:]
+    )
+
+
+@pytest.mark.parametrize("as_label", [False, True])
+def test_meta_that_was_replaced(store, path, tmp_path, as_label):
+    store.add_episode(episode([0, 1, 2]), meta={"key": "" if as_label else "SECRET", "seed": 3})
+    store.add_episode(episode([3, 4, 5]), meta={"key": "other"})
+    first = store.episodes()["id"][:1]
+    long = os.urandom(20_000).hex()  # Keeps this file of labels apart from the next.
+    store.update_meta(first, {"long": long} | ({"key": "SECRET"} if as_label else {}))
+    store.update_meta(first, {"key": None})
+    assert holds_compressed(path, "SECRET")
+    dr.copy(path, tmp_path / "copy")
+    assert free(path)
+    for each in (path, tmp_path / "copy"):
+        assert not holds_compressed(each, "SECRET")
+        with dr.open(each) as found:
+            metas = list(found.episodes()["meta"])
+        assert metas == [{"key": None, "seed": 3, "long": long}, {"key": "other"}]
+
+
+def test_a_restore_brings_back_meta_that_compact_dropped(store, path):
+    episode_id = store.add_episode(episode([0, 1, 2]), meta={"key": "old"})
+    store.tag("before")
+    store.update_meta([episode_id], {"key": "new"})
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    store.restore("before")
+    assert list(store.episodes()["meta"]) == [{"key": "old"}]

@@ -200,7 +200,13 @@ class _Table:
         source, entries = self._handle.session.backend, []
         try:
             for data, entry in transcribing.segments(
-                source, self._index, self.name, self._choice, self._new, draft
+                source,
+                self._index,
+                self.name,
+                self._choice,
+                self._new,
+                draft,
+                labels.combined(self._labels),
             ):
                 entries.append(entry.renamed(names.new_segment(draft.version)))
                 backend.write(entries[-1].file.name, data)
@@ -212,7 +218,7 @@ class _Table:
         page = Page(tuple(entries))
         state = draft.table(self.name).with_pages([page], min(page.kept, old.live))
         for own in filter(None, self._labels):
-            data = [labels.encode(replace(draft, version=len(state.labels)), self.name, own)]
+            data = [labels.encode(draft, self.name, own)]
             backend.write(name := names.new_labels(draft.version), data)
             state = replace(state, labels=(*state.labels, LabelFile(name, len(data[0]))))
         needed = features.including(draft.read_features, [features.LABELS] * bool(state.labels))
@@ -225,8 +231,12 @@ class _Table:
         rows = steps.live_episodes() if ids is None else steps.require_episodes(ids)
         first, stop = steps.bounds(rows)
         kept = set(steps.episode_ids(rows).tolist())
-        layers = (layer.labels for layer in steps.labels.layers())
-        own = [{n: layer[n] for n in kept & layer.keys()} for layer in layers]
+        # No entry is in two of them, so a repair need not know their order.
+        own: list[labels.Labels] = []
+        for layer in (each.labels for each in reversed(steps.labels.layers())):
+            chosen = {n: layer[n] for n in kept & layer.keys()}
+            shown = labels.without_replaced(chosen, labels.combined(own))
+            own.insert(0, {n: entries for n, entries in shown.items() if entries})
         return {"steps": int((stop - first).sum()), "episodes": len(rows)}, own
 
     def _without_stale_spaces(self, draft: Index, new: Schema) -> Index:

@@ -16,6 +16,7 @@ from diskreplay.storage.index import Index, LabelFile
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.storage.reclaiming import Reclaimer, is_disk_full
+from diskreplay.storage.restoring import mark
 from diskreplay.write import compaction, label_pruning
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def compact(
     """Merge small segments, and drop all that can no longer be read. Safe while writers run.
 
     That is evicted and deleted steps with their labels and saved priorities, and the old values of
-    replaced columns, labels and attrs. Returns `segments_before` and `segments_after`. The old
+    replaced columns, meta and attrs. Returns `segments_before` and `segments_after`. The old
     files stay until they are collected.
     """
     backend = backend_for(path, storage_options)
@@ -41,7 +42,9 @@ def compact(
                 index, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
             for run in compaction.full_runs(index.table(table)):
                 is_due = len(run) > 1 or run[0].file.name in waste.by_segment
-                is_merged = is_due and (dry_run or _merged(log, committer, table, run))
+                is_merged = is_due and (
+                    dry_run or _merged(log, committer, table, run, index, waste)
+                )
                 before += len(run)
                 after += any(entry.kept for entry in run) if is_merged else len(run)
             if not dry_run:
@@ -172,12 +175,21 @@ def _collect_on_a_full_disk(log: Log, grace: float) -> list[str]:
     return files + _collect_on_a_full_disk(log, grace)
 
 
-def _merged(log: Log, committer: Committer, table: str, run: compaction.Run) -> bool:
+def _merged(
+    log: Log,
+    committer: Committer,
+    table: str,
+    run: compaction.Run,
+    inspected: Index,
+    waste: TableWaste,
+) -> bool:
     index = log.refresh()
+    # Only a restore takes labels back, and then the meta that they hid is needed again.
+    labels = waste.labels if mark(index, table) == mark(inspected, table) else None
     if not set(run) <= set(index.table(table).segments):
         return False
     try:
-        return compaction.merge(log, committer, index, table, run, lambda: None)
+        return compaction.merge(log, committer, index, table, run, lambda: None, labels)
     except CorruptionError as error:
         if error.file in log.refresh().files():
             raise

@@ -18,6 +18,7 @@ from diskreplay.segment.paths import leaves, pruned
 from diskreplay.segment.schema import TERMINATEDS, Schema, stored_schema
 from diskreplay.storage.backend import Backend, Bytes
 from diskreplay.storage.index import Index, Segment
+from diskreplay.storage.labels import Labels
 from diskreplay.write import compaction
 
 # Of the frames that are decoded for one segment.
@@ -64,7 +65,13 @@ def schema_for(old: Schema, choice: Choice) -> Schema:
 
 
 def segments(
-    backend: Backend, index: Index, table: str, choice: Choice, schema: Schema, draft: Index
+    backend: Backend,
+    index: Index,
+    table: str,
+    choice: Choice,
+    schema: Schema,
+    draft: Index,
+    labels: Labels,
 ) -> Iterator[tuple[list[Bytes], Segment]]:
     """The bytes and the entry of each segment of the copy, whose index is `draft`."""
     state, old = index.table(table), stored_schema(backend.location, index, table)
@@ -85,13 +92,18 @@ def segments(
                 records["reward_sum"] = 0
             for own in _pieces(records, _FRAME_BYTES // max(old.row_bytes(recoded), 1) + 1):
                 about = encoding.About(draft, table, (0, next(numbers)))
-                yield _encoded(about, schema, reader, own, recoded)
+                yield _encoded(about, schema, reader, own, recoded, labels)
 
 
 def _encoded(
-    about: encoding.About, schema: Schema, reader: RowReader, records: Array, recoded: list[str]
+    about: encoding.About,
+    schema: Schema,
+    reader: RowReader,
+    records: Array,
+    recoded: list[str],
+    labels: Labels,
 ) -> tuple[list[Bytes], Segment]:
-    packed, step_rows, slice_rows = compaction.repacked(reader, records)
+    packed, step_rows, slice_rows = compaction.repacked(reader, records, labels)
     steps, slices = {}, {}
     for path in recoded:
         column, needed = schema.columns[path], packed["has_next_obs"]

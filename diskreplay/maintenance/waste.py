@@ -9,25 +9,28 @@ import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.read.rows import uncached_reader
 from diskreplay.sampling.runs import Runs
 from diskreplay.segment import encoding, patches, timeslices
 from diskreplay.segment.archive import Header
 from diskreplay.segment.schema import Schema, stored_schema
-from diskreplay.storage import fields, index_file, log, names
+from diskreplay.storage import fields, index_file, labels, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
 from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT
+from diskreplay.write import compaction
 
 # The attributes that hold what users gave. Segments and old indexes have copies of them.
 _USERS_ATTRIBUTES = (attrs.PREFIX, ENVIRONMENT)
 
 
 class TableWaste(NamedTuple):
-    """About the needless bytes of each segment that has some; and the table's live records."""
+    """About the needless bytes of each segment that has some; the live records; the labels."""
 
     by_segment: dict[str, int]
     live: Array
+    labels: labels.Labels
 
     def has_episodes(self, ids: Array) -> Array:
         """For each episode id, whether it is live."""
@@ -42,18 +45,21 @@ class Inspector:
         self._headers: dict[object, tuple[list[Header], Array]] = {}
 
     def waste(self, index: Index, table: str) -> TableWaste:
-        """Dropped steps, the old values of replaced columns, and copies of replaced attrs."""
+        """Dropped steps, the old values of replaced columns and meta, and copies of replaced attrs."""
         state, by_segment, parts = index.table(table), {}, self._live_records(index, table)
+        given = labels.load(self._backend, state.labels)
         for entry, live in zip(state.segments, parts, strict=True):
             headers, records = self._headers[entry.files]
             schema = stored_schema(self._backend.location, index, table) if entry.patches else None
             size = _replaced_bytes(headers, schema) if schema else 0
             size += sum(_outdated_bytes(each.attributes.get("seen"), index) for each in headers)
+            if not given.keys().isdisjoint(live["episode_id"].tolist()):
+                size += self._replaced_meta_bytes(index, table, entry, given)
             if (dropped := entry.steps - int(live["length"].sum())) or len(live) < len(records):
                 size += max(entry.data_bytes * dropped // max(entry.steps, 1), 1)
             if size:
                 by_segment[entry.file.name] = size
-        return TableWaste(by_segment, timeslices.joined(parts))
+        return TableWaste(by_segment, timeslices.joined(parts), given)
 
     def steps_in_use(self, newest: Index, table: str) -> Runs:
         """The ids of the steps that are live, that a tag holds, or that a writer may yet commit."""
@@ -73,6 +79,14 @@ class Inspector:
         live = timeslices.joined(self._live_records(index, table))
         live = live[live["length"] > 0]
         return Runs.of(live["first_id"], live["length"])
+
+    def _replaced_meta_bytes(
+        self, index: Index, table: str, entry: Segment, given: labels.Labels
+    ) -> int:
+        schema = stored_schema(self._backend.location, index, table)
+        with uncached_reader(self._backend, schema) as reader:
+            (records,) = reader.attach([entry])
+            return compaction.metas_without_replaced(reader, records, given)[1]
 
     def _live_records(self, index: Index, table: str) -> list[Array]:
         state = index.table(table)

@@ -79,6 +79,19 @@ def combined(layers: Iterable[Labels]) -> Labels:
     return found
 
 
+def without_replaced(earlier: Labels, later: Labels) -> Labels:
+    """`earlier` less the entries that `later` replaces. An episode may be left with none."""
+    return earlier | {
+        n: {key: value for key, value in earlier[n].items() if key not in later[n]}
+        for n in earlier.keys() & later.keys()
+    }
+
+
+def load(backend: Backend, files: Iterable[LabelFile]) -> Labels:
+    """What all of a table's files say together."""
+    return combined(decode(backend.location, name, read(backend, name)).labels for name, _ in files)
+
+
 def kept_apart(files: Sequence[LabelFile], size: int) -> int:
     """How many of the files an update of this size leaves as they are. It takes in the others."""
     count = len(files)

@@ -10,10 +10,12 @@ from diskreplay.kernels import spread
 from diskreplay.read.rows import RowReader, uncached_reader
 from diskreplay.segment import encoding, timeslices
 from diskreplay.segment.basis import basis_of
-from diskreplay.segment.schema import stored_schema
+from diskreplay.segment.column import to_json
+from diskreplay.segment.schema import META, stored_schema
 from diskreplay.storage import names
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, Segment, TableState
+from diskreplay.storage.labels import Labels
 from diskreplay.storage.log import Log
 
 # A merged segment is built in memory, so it grows only to about this weight.
@@ -82,11 +84,18 @@ def full_runs(state: TableState) -> list[list[Segment]]:
 
 
 def merge(
-    log: Log, committer: Committer, index: Index, table: str, run: Run, pause: Callable[[], None]
+    log: Log,
+    committer: Committer,
+    index: Index,
+    table: str,
+    run: Run,
+    pause: Callable[[], None],
+    labels: Labels | None = None,
 ) -> bool:
     """Replace `run` by one segment. False if the table changed so that it could not be.
 
-    `pause` is called between blocks of rows.
+    `pause` is called between blocks of rows. With the `labels` of `index`, the meta that they
+    replace is dropped too.
     """
     state, backend = index.table(table), log.backend
     budgets = state.budgets()
@@ -95,7 +104,7 @@ def merge(
             timeslices.live_part(records, state.deleted, budgets[entry.file.name])
             for entry, records in zip(run, reader.attach(run), strict=True)
         ]
-        merged = rewrite(reader, log, index, table, timeslices.joined(parts), pause)
+        merged = rewrite(reader, log, index, table, timeslices.joined(parts), pause, labels)
     replaced = {entry.file.name: () for entry in run} | {run[0].file.name: merged}
     landed = []
 
@@ -125,6 +134,7 @@ def rewrite(
     table: str,
     records: Array,
     pause: Callable[[], None] = lambda: None,
+    labels: Labels | None = None,
 ) -> tuple[Segment, ...]:
     """Write the segment for records at `reader`'s addresses; none if there are no records."""
     if not len(records):
@@ -132,14 +142,16 @@ def rewrite(
     (first_file,) = reader.files_at(records["slice_address"][:1])
     order = reader.segments[first_file].header.attributes["order"]
     about = encoding.About(index, table, order)
-    data, entry = encoding.encode(about, reader.schema, *repacked(reader, records, pause))
+    data, entry = encoding.encode(
+        about, reader.schema, *repacked(reader, records, labels or {}, pause)
+    )
     entry = entry.renamed(names.new_segment(max(log.index.version, index.version)))
     log.backend.write(entry.file.name, data)
     return (entry,)
 
 
 def repacked(
-    reader: RowReader, records: Array, pause: Callable[[], None] = lambda: None
+    reader: RowReader, records: Array, labels: Labels, pause: Callable[[], None] = lambda: None
 ) -> tuple[Array, encoding.RowSource, encoding.RowSource]:
     """Records at `reader`'s addresses as a segment of their own has them, and its rows."""
     stops = records["length"].cumsum()
@@ -156,9 +168,25 @@ def repacked(
         return reader.gather_to_copy(path, addresses)
 
     def slice_rows(path: str, start: int, stop: int) -> Array:
+        if path == META:
+            return metas_without_replaced(reader, packed[start:stop], labels)[0]
         return reader.gather_stored({path: packed["slice_address"][start:stop]})[path]
 
     return packed, step_rows, slice_rows
+
+
+def metas_without_replaced(reader: RowReader, records: Array, labels: Labels) -> tuple[Array, int]:
+    """The records' meta as JSON, less the entries that labels hide; and the size of those."""
+    ids, addresses = records["episode_id"].tolist(), records["slice_address"]
+    documents, size = reader.gather_stored({META: addresses})[META], 0
+    if places := [place for place, episode in enumerate(ids) if episode in labels]:
+        for place, meta in zip(places, reader.gather([META], addresses[places])[0], strict=True):
+            kept = {key: value for key, value in meta.items() if key not in labels[ids[place]]}
+            if len(kept) < len(meta):
+                shorter = to_json("meta", kept)
+                size += max(len(documents[place]) - len(shorter), 1)
+                documents[place] = shorter
+    return documents, size
 
 
 def _is_mostly_replaced(segment: Segment) -> bool:

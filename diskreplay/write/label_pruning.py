@@ -42,9 +42,7 @@ def pruned_files(
     for file, layer in reversed(layers.items()):
         ids = np.fromiter(layer.labels, np.int64)
         ids = ids[(may_be_live(ids) | np.isin(ids, unfinished)) & ~state.deleted.contains(ids)]
-        kept = {episode: layer.labels[episode] for episode in ids.tolist()}
-        for episode in kept.keys() & later.keys():
-            kept[episode] = {k: v for k, v in kept[episode].items() if k not in later[episode]}
+        kept = labels.without_replaced({n: layer.labels[n] for n in ids.tolist()}, later)
         if kept != layer.labels:
             awaited = [episode for episode in layer.unfinished if episode in kept]
             kept = {episode: entries for episode, entries in kept.items() if entries}
