@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import diskreplay as dr
+from diskreplay.formats import import_dataset
 from tests import cli
 from tests.helpers import episode, files, rows, stored
 
@@ -177,3 +178,31 @@ def test_a_flush_that_failed_on_the_damage_is_stored_once(curated, path):
     dr.repair(path, apply=True, guess=True)
     flush(curated)
     assert stored(curated) == stored(dr.open(path)) == [[0], [20], [40], [30]]
+
+
+def test_a_copy_is_rebuilt_with_its_labels_attrs_and_capacities(curated, path, tmp_path):
+    curated.update_meta([2], {"long": os.urandom(20_000).hex(), "good": False})
+    curated.update_meta([2], {"good": True})
+    curated.update_attrs({"fps": 30})
+    curated.resize(50)
+    flush(curated.table("other", capacity=7))
+    dr.copy(path, target := tmp_path / "copy")
+    sound = content(target)
+    lose_with_its_copy(target)
+    with pytest.raises(ValueError, match="A copy loses its large attrs"):
+        dr.repair(target, apply=True)
+    dr.repair(target, apply=True, guess=True)
+    assert content(target) == sound
+    with dr.open(target) as store:
+        assert (store.attrs, store.capacity, store.table("other").capacity) == ({"fps": 30}, 50, 7)
+
+
+def test_the_segments_of_an_import_do_not_explain_its_commit(curated, path, tmp_path):
+    curated.update_attrs({"fps": 30})
+    for name in ("one", "two"):
+        curated.table(name).add_episode(episode([1, 2]))
+    curated.flush()
+    import_dataset(path, target := tmp_path / "imported")
+    lose_with_its_copy(target)
+    with pytest.raises(ValueError, match="an import its attrs"):
+        dr.repair(target, apply=True)

@@ -86,7 +86,8 @@ class History:
         An update that lost a race leaves its file, with the labels that it took in.
         """
         base, seen, table = self.base, self._indexes.get(content.version), content.table
-        if base is None or content.version >= base.version:
+        # Only a copy gives a new table labels at once. Version 1.1 numbered those from 0.
+        if base is None or content.version >= base.version or table not in base.tables:
             return True
         return seen is not None and (seen.table(table).labels, basis_of(seen, table)) == (
             base.table(table).labels,

@@ -17,7 +17,7 @@ from diskreplay.segment import patches, timeslices
 from diskreplay.segment.schema import Schema, stored_schema, with_schema
 from diskreplay.storage import features, fields, names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.index import Index, LastCommit
+from diskreplay.storage.index import COPIED, Index, LastCommit
 from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.restoring import mark
 
@@ -51,7 +51,7 @@ def rebuild(bench: Workbench, damaged: Collection[str]) -> Rebuilt:
     listed, index = base.files(), base
     added = [each for each in found if each.entry.file.name not in listed]
     for each in sorted(added, key=lambda each: each.version):
-        index = _with_facts(index, each)
+        index = _with_facts(index, each, is_copied=_is_copied(base, each))
     index, label_versions = _with_labels(
         backend, history, index, filter(names.is_labels, new), damage
     )
@@ -60,6 +60,9 @@ def rebuild(bench: Workbench, damaged: Collection[str]) -> Rebuilt:
     last_version = max([history.last_version, *versions_seen.values()])
     lost_commits = last_version - base.version
     traces = [name for name, version in versions_seen.items() if version == base.version]
+    # The commit of a copy or of a transaction does more than its files tell.
+    if any(_is_copied(base, each) or each.attributes.get("staged") for each in added):
+        traces = []
     is_explained = not lost_commits or (
         lost_commits == 1 and any(map(history.explains_next_commit, traces))
     )
@@ -131,14 +134,23 @@ def _segments(
     ]
 
 
-def _with_facts(index: Index, found: Described) -> Index:
-    """`index` with what a segment knows, and the index does not."""
+def _is_copied(base: Index, found: Described) -> bool:
+    """Whether the segment belongs to a copy that filled the store after `base`."""
+    return not base.tables and COPIED in found.attributes["seen"]["attributes"]
+
+
+def _with_facts(index: Index, found: Described, *, is_copied: bool = False) -> Index:
+    """`index` with what a segment knows, and the index does not.
+
+    A copy's segments know what their own commit sets, and others only what came before it.
+    """
     about, seen = found.attributes, found.attributes["seen"]
     state = index.table(fields.text(about["table"]))
     state = replace(state, schema=about["schema"], holds_items=about["items"] is True)
     # A restore brings back what had been deleted before it.
     own_mark = mark(replace(index, attributes=seen["attributes"]), about["table"])
-    deleted, is_newer = IdRanges.from_pairs(seen["deleted"]), found.version > index.version
+    deleted = IdRanges.from_pairs(seen["deleted"])
+    is_newer = is_copied or found.version > index.version
     if own_mark == mark(index, about["table"]):
         state = replace(state, deleted=state.deleted.with_ranges(deleted))
     elif is_newer:
@@ -190,7 +202,8 @@ def _unknown(history: History, last_version: int, *, is_explained: bool) -> list
         )
         unknown.append(
             f"No file tells all that {lost} did. The steps, labels and columns that were added "
-            "are kept, but a deletion, a restore, a resize, a tag or a change of attrs is undone."
+            "are kept, but a deletion, a restore, a resize, a tag or a change of attrs is undone. "
+            "A copy loses its large attrs and its empty tables, and an import its attrs and spaces."
         )
     return unknown
 

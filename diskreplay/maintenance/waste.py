@@ -45,7 +45,7 @@ class Inspector:
         self._headers: dict[object, tuple[list[Header], Array]] = {}
 
     def waste(self, index: Index, table: str) -> TableWaste:
-        """Dropped steps, the old values of replaced columns and meta, and copies of replaced attrs."""
+        """Dropped steps, and the old values of replaced columns, meta and attrs."""
         state, by_segment, parts = index.table(table), {}, self._live_records(index, table)
         given = labels.load(self._backend, state.labels)
         for entry, live in zip(state.segments, parts, strict=True):

@@ -63,13 +63,15 @@ class About:
     """Whose segment it is. `order` and `flush` are for a repair, should the index be lost.
 
     `order` sorts it among the others. A flush's segment has the id of its writer, the number of
-    its commit, and how many segments that commit has.
+    its commit, and how many segments that commit has. A transaction's is `staged`: its commit
+    also changes what no segment tells.
     """
 
     index: Index
     table: str
     order: Sequence[int]
     flush: tuple[str, int, int] | None = None
+    staged: bool = False
 
 
 def encode(
@@ -254,6 +256,7 @@ def _attributes(about: About, schema: Schema, records: Array) -> dict[str, objec
         "slices": len(records),
         "order": about.order,
         **({"flush": about.flush} if about.flush else {}),
+        **({"staged": True} if about.staged else {}),
         "seen": {
             "version": about.index.version,
             "capacity": state.capacity,

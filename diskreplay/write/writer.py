@@ -453,7 +453,8 @@ class Writer:
     def _write_segment(self, batch: SealedBatch, table: str, index: Index, lead: int) -> None:
         order = index.version, batch.commit.number
         flush = batch.commit.writer, batch.commit.number, len(batch.buffers)
-        about = encoding.About(batch_commit.with_counts(index, batch), table, order, flush)
+        counted = batch_commit.with_counts(index, batch)
+        about = encoding.About(counted, table, order, flush, staged=self._real is not None)
         data, entry = encoding.encode_buffer(about, batch.buffers[table])
         entry = entry.renamed(names.new_segment(self.log.index.version + lead))
         try:
