@@ -1,6 +1,7 @@
 """Commands change no value, overwrite no foreign file, and exit with 1 only for a finding."""
 
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -22,20 +23,32 @@ def filled(path):
 
 
 def test_a_label_comes_back_as_it_was_typed(filled):
-    texts = ["1.10", "12e45", "1e999", "1e-999", "007", "-0", "0.12345678901234567890", "a b"]
-    values = {text: text for text in texts} | {"1.1": 1.1, "2.0": 2.0, "-3": -3, "3e-4": 3e-4}
-    values |= {"0.00001": 1e-5, "true": True, '"1"': "1", "[1.50]": [1.5], "9" * 30: 10**30 - 1}
+    values = {text: text for text in ("007", "a b", "1.2.3")}
+    values |= {"1.1": 1.1, "2.0": 2.0, "-3": -3, "3e-4": 3e-4, "0.00001": 1e-5, "true": True}
+    values |= {'"1"': "1", '[1.5,"1.10"]': [1.5, "1.10"], "9" * 30: 10**30 - 1}
     flags = [f"--set={number}={text}" for number, text in enumerate(values)]
     cli.run("label", filled, 0, *flags)
     meta = cli.facts("episodes", filled)["episodes"][0]["meta"]
     assert repr([meta[str(n)] for n in range(len(values))]) == repr(list(values.values()))
-    assert "would become inf" in cli.run("label", filled, 0, "--set", "v=[1e999]", status=2)
+    assert '"1.10" for the text' in cli.run("label", filled, 0, "--set", "v=[1.10,2]", status=2)
+
+
+@pytest.mark.parametrize("text", ["0.50", "12e45", "1e999", "inf", ".5", "0.12345678901234567890"])
+def test_a_label_that_may_be_text_or_a_number_is_refused_with_both_spellings(filled, text):
+    message = cli.run("label", filled, 0, "--set", f"v={text}", status=2)
+    spellings = re.search(r"Write (\S+) for that number, or '(\S+)' for the text", message).groups()
+    with dr.open(filled) as store:
+        assert "v" not in store.episodes()["meta"][0]
+        for spelling, expected in zip(spellings, (float(text), text), strict=True):
+            cli.run("label", filled, 0, "--set", spelling)
+            store.refresh()
+            assert store.episodes()["meta"][0]["v"] == expected
 
 
 def test_a_filter_tells_a_version_from_a_number(filled):
     cli.run("label", filled, 0, "--set", "v=1.1")
     assert "write v=1.1" in cli.run("episodes", filled, "--meta", "v=1.10", status=2)
-    cli.run("label", filled, 1, "--set", "v=1.10")
+    cli.run("label", filled, 1, "--set", 'v="1.10"')
     for text, expected in (("1.1", 0), ("1.10", 1)):
         found = cli.facts("episodes", filled, "--meta", f"v={text}")["episodes"]
         assert [episode["id"] for episode in found] == [expected]

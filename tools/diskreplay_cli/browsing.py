@@ -77,6 +77,6 @@ def _selected(store: dr.Store, conditions: Facts) -> Any:
         ):
             raise click.UsageError(
                 f"No episode has the text {value!r} as {key!r}, but some have the number "
-                f"{value.number!r}. To choose those, write {key}={value.number!r}."
+                f"{as_text(value.number)}. To choose those, write {key}={as_text(value.number)}."
             )
     return select_episodes(store, **conditions)

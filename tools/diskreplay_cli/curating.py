@@ -8,7 +8,6 @@ import numpy as np
 import diskreplay as dr
 from diskreplay_cli import browsing
 from diskreplay_cli.output import Facts, counted, say, table
-from diskreplay_cli.typed_values import NumberLikeText
 
 
 def tag(path: str, name: str | None, *, delete: bool, replace: bool, dry_run: bool) -> Facts:
@@ -70,13 +69,6 @@ def label(
         with dr.open(path, "a", table=name) as store:
             store.update_meta(chosen, entries)
     return {"episodes": chosen.tolist(), "dry_run": dry_run}
-
-
-def show_texts(entries: Facts) -> None:
-    """Say which values are text, though they look like numbers."""
-    for key, value in entries.items():
-        if isinstance(value, NumberLikeText):
-            say(f"{key} is the text {value!r}. For a number, write {key}={value.number!r}.")
 
 
 def show_labelled(found: Facts) -> None:

@@ -30,6 +30,17 @@ def json_pairs(context: click.Context, option: click.Parameter, given: list[str]
     return {name: typed_values.parsed(text) for name, text in pairs(context, option, given).items()}
 
 
+def unambiguous_pairs(
+    context: click.Context, option: click.Parameter, given: list[str]
+) -> dict[str, Any]:
+    """Like `json_pairs`, for values that will be stored: none may be either text or a number."""
+    found = json_pairs(context, option, given)
+    for name, value in found.items():
+        if isinstance(value, typed_values.NumberLikeText):
+            raise value.refusal(f"{name}=")
+    return found
+
+
 def names(_context: click.Context, _option: click.Parameter, given: list[str]) -> list[str]:
     """The callback of a flag that takes names with commas between them, any number of times."""
     return [name for each in given for name in each.split(",")]

@@ -10,9 +10,9 @@ from diskreplay_cli.commands.flags import (
     dry_run_option,
     filter_options,
     json_option,
-    json_pairs,
     store_argument,
     table_option,
+    unambiguous_pairs,
 )
 
 group = click.Group()
@@ -123,7 +123,7 @@ def delete(store: str, ids: tuple[int, ...], table: str, dry_run: bool, as_json:
     "entries",
     multiple=True,
     required=True,
-    callback=json_pairs,
+    callback=unambiguous_pairs,
     metavar="KEY=VALUE",
     help="JSON, or text.",
 )
@@ -139,8 +139,6 @@ def label(store: str, table: str, is_for_all: bool, as_json: bool, **options: An
     if is_for_all == bool(options["ids"] or options["conditions"]):
         raise click.UsageError("Choose episodes by IDS or by conditions; or else give --all.")
     output.report(curating.label(store, table, **options), curating.show_labelled, as_json=as_json)
-    if not as_json:
-        curating.show_texts(options["entries"])
 
 
 @group.command()
