@@ -177,9 +177,48 @@ def test_values_that_a_column_is_too_coarse_for_are_refused(store, method, wrap,
     values = [wrap(start + 0.05 * t) for t in range(4)]
     with pytest.raises(dr.SchemaError, match=r"too coarse.* pass np\.float"):
         add_all(store, method, values)
-    exact = np.array([wrap(0), values[0]]).tolist()[: 1 + (method not in ("add", "add_episode"))]
-    assert stored(store, "x") == [exact]
+    before = np.array([wrap(0), values[0]], dtype)[: 1 + (method not in ("add", "add_episode"))]
+    assert stored(store, "x") == [before.tolist()]
     add_all(store, method, np.array(values, dtype))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", ["obs", "rewards", "x"])
+def test_a_value_that_only_looks_like_a_time_is_rounded(store, method, name):
+    add_all(store, method, np.float32([[0, 0]]), name)
+    for volume in (5e8 + 1, 3e9 + 7, 1.2e9 + 7, 1.3e9 + 1, 1.7e12 + 1):
+        add_all(store, method, [[0.1, volume]], name)
+    assert len(store) == 6
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("wrap", [float, lambda latitude: [0.5, latitude]])
+@pytest.mark.parametrize(("noisy", "close"), [(0, 2), (1, 2), (200, 100)])
+def test_coordinates_that_keep_becoming_equal_are_refused(store, method, wrap, noisy, close):
+    add_all(store, method, np.float32([wrap(0)]))
+    noise = np.random.default_rng(0).random(noisy).tolist()
+    noise[100:101] = [value + 1e-9 for value in noise[99:100]]  # By chance.
+    if noise:
+        add_all(store, method, list(map(wrap, noise)))
+    with pytest.raises(dr.SchemaError, match=r"48\.858.* would both become"):
+        add_all(store, method, [wrap(48.85837009 + 1e-6 * step) for step in range(close)])
+
+
+def test_an_added_column_does_not_round_coordinates_to_its_first_dtype(store):
+    store.add_episode({"obs": [0, 1]})
+    store.add_episode({"obs": [2, 3]})
+    values = {0: np.float32([1, 1]), 2: [48.85837009, 48.85837109]}
+    with pytest.raises(dr.SchemaError, match="would both become"):
+        store.add_column("x", lambda own: values[own["obs"][0]])
+
+
+@pytest.mark.parametrize("count", [2, 16])
+def test_clocks_of_several_environments_are_refused(store, count):
+    flags, starts = np.zeros(count, bool), 1.7e9 + 86400.0 * np.arange(count)
+    store.add_vector_step({"obs": np.zeros(count, "f4"), "terminateds": flags})
+    store.add_vector_step({"obs": starts, "terminateds": flags})
+    with pytest.raises(dr.SchemaError, match="would both become"):
+        store.add_vector_step({"obs": starts + 1, "terminateds": flags})
 
 
 def test_a_clock_that_begins_after_many_large_values_is_refused(store):

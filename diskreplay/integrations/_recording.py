@@ -32,7 +32,8 @@ class Recording:
         self.handle = handle = handle_of(store)
         self.store = store
         # Copies, which stay as they are described even if the program changes a space's dtype.
-        self.observation_space, self.action_space = copy.deepcopy((observation_space, action_space))
+        self.stored_obs = _spaces.Converter("obs", copy.deepcopy(observation_space))
+        self.stored_actions = _spaces.Converter("actions", copy.deepcopy(action_space))
         spaces = {"observation_space": observation_space, "action_space": action_space}
         described = {name: _spaces.to_json(space) for name, space in spaces.items()}
         attribute = ENVIRONMENT + handle.name

@@ -8,6 +8,9 @@ import numpy as np
 from diskreplay import _extras
 from diskreplay._arrays import from_tensor
 from diskreplay.errors import SchemaError
+from diskreplay.segment import precision
+from diskreplay.segment.column import label_of
+from diskreplay.segment.paths import Keys
 
 spaces = _extras.require("gymnasium.spaces", "gymnasium")
 
@@ -60,27 +63,51 @@ def from_json(content: dict[str, Any]) -> Any:
     return getattr(spaces, kind)(**options)
 
 
-def stored(space: Any, value: Any, count: int | None = None) -> Any:
-    """A copy of a value, or of a batch of `count`, with the space's nesting, shapes and dtypes."""
-    if isinstance(space, spaces.Dict):
-        return {name: stored(each, value[name], count) for name, each in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(stored(each, part, count) for each, part in zip(space, value, strict=True))
-    if isinstance(space, spaces.Text):
-        return value if count is None else np.array(value, object)
-    array = np.array(from_tensor(value))
-    shape = space.shape if count is None else (count, *space.shape)
-    cast = converted(array, _dtype_of(space))
-    if array.size != math.prod(shape) or not (
-        cast.dtype.kind == "f" or np.array_equal(cast, array)
-    ):
-        raise SchemaError(f"{array!r:.80} is not a value of the space {space}.")
-    if not has_axes_of(array, shape):
-        raise SchemaError(
-            f"The space {space} needs the shape {shape}, got {array.shape}. Make the environment "
-            "declare the shape that it gives."
-        )
-    return cast.reshape(shape)
+class Converter:
+    """Gives one environment's successive values of a column their stored form."""
+
+    def __init__(self, name: str, space: Any) -> None:
+        self._name, self._space = name, space
+        self._guards: dict[tuple[Keys, tuple[int, ...]], precision.RoundingGuard] = {}
+
+    def __call__(self, value: Any, count: int | None = None) -> Any:
+        """A copy of a value, or of a batch of `count`, as the space nests, shapes and types it."""
+        return self._part((self._name,), self._space, value, count)
+
+    def _part(self, keys: Keys, space: Any, value: Any, count: int | None) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {k: self._part((*keys, k), each, value[k], count) for k, each in space.items()}
+        if isinstance(space, spaces.Tuple):
+            parts = enumerate(zip(space, value, strict=True))
+            return tuple(self._part((*keys, n), each, part, count) for n, (each, part) in parts)
+        if isinstance(space, spaces.Text):
+            return value if count is None else np.array(value, object)
+        array = np.array(from_tensor(value))
+        shape = space.shape if count is None else (count, *space.shape)
+        cast = converted(array, _dtype_of(space))
+        if array.size != math.prod(shape) or not (
+            cast.dtype.kind == "f" or np.array_equal(cast, array)
+        ):
+            raise SchemaError(f"{array!r:.80} is not a value of the space {space}.")
+        if not has_axes_of(array, shape):
+            raise SchemaError(
+                f"The space {space} needs the shape {shape}, got {array.shape}. Make the "
+                "environment declare the shape that it gives."
+            )
+        if array.itemsize > cast.itemsize and cast.dtype in precision.COARSE_FROM and array.size:
+            self._refuse_clock(keys, array, cast.dtype)
+        return cast.reshape(shape)
+
+    def _refuse_clock(self, keys: Keys, array: Any, dtype: np.dtype[Any]) -> None:
+        if (size := precision.peak(array)) < precision.COARSE_FROM[dtype]:
+            return
+        if (key := (keys, array.shape)) not in self._guards:
+            remedy = (
+                "Declare the space with dtype=np.float64 and record into another table, or "
+                f"subtract an offset. If the rounding does no harm, make the values {dtype}"
+            )
+            self._guards[key] = precision.RoundingGuard(label_of(keys), dtype, remedy)
+        self._guards[key].check_step(array.astype(np.float64), size)
 
 
 def converted(array: Any, dtype: np.dtype[Any]) -> Any:

@@ -71,7 +71,7 @@ class Recorder(gymnasium.Wrapper):
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
         self._recording.begin(0, self.meta, seed=seed, options=redacted_options(options))
-        self._obs = _spaces.stored(self._recording.observation_space, obs)
+        self._obs = self._recording.stored_obs(obs)
         return obs, info
 
     def step(self, action: Any) -> Any:
@@ -79,11 +79,11 @@ class Recorder(gymnasium.Wrapper):
         if self._obs is None:
             raise UsageError(_NOT_RESET)
         recording = self._recording
-        stored_action = _spaces.stored(recording.action_space, action)
+        stored_action = recording.stored_actions(action)
         is_reset = any(wrapper.autoreset for wrapper in self._autoresets)
         obs, self._obs = self._obs, _UNKNOWN
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
-        next_obs = _spaces.stored(recording.observation_space, next_obs)
+        next_obs = recording.stored_obs(next_obs)
         if is_reset or obs is _UNKNOWN:
             recording.begin(0, self.meta)
         else:
@@ -128,7 +128,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         mask = given.pop("reset_mask", np.ones(count, bool))
         earlier, self._obs = self._obs, _UNKNOWN
         obs, infos = self.env.reset(seed=seed, options=options)
-        stored_obs = _spaces.stored(self._recording.observation_space, obs, count)
+        stored_obs = self._recording.stored_obs(obs, count)
         base, places = self.env.unwrapped, np.flatnonzero(mask).tolist()
         is_known = earlier is not None and earlier is not _UNKNOWN
         if is_known and not (_is_standard(base) or _is_ale(base)):
@@ -147,11 +147,11 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         if self._obs is None:
             raise UsageError(_NOT_RESET)
         recording, count = self._recording, self.num_envs
-        stored_actions = _spaces.stored(recording.action_space, actions, count)
+        stored_actions = recording.stored_actions(actions, count)
         obs, self._obs = self._obs, _UNKNOWN
         step = self._final_obs.step if self._mode == "SAME_STEP" else self.env.step
         result = new_obs, _, terminateds, truncateds, _ = step(actions)
-        new_obs = _spaces.stored(recording.observation_space, new_obs, count)
+        new_obs = recording.stored_obs(new_obs, count)
         ended = np.logical_or(terminateds, truncateds)
         if obs is _UNKNOWN:
             beginning = np.ones(count, bool)
@@ -175,7 +175,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         next_obs = _nested.mapped(np.copy, next_obs) if len(reset) else next_obs
         lacks_final_obs = np.zeros(count, bool)
         for place in reset.tolist():
-            final = _spaces.stored(recording.observation_space, infos["final_obs"][place])
+            final = recording.stored_obs(infos["final_obs"][place])
             before, after_reset = _nested.rows_of(obs, place), _nested.rows_of(next_obs, place)
             lacks_final_obs[place] = not self._final_obs.is_intact(before, final, after_reset)
             _nested.mapped(

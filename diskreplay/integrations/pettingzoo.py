@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from diskreplay import _extras, _options
 from diskreplay.errors import UsageError
-from diskreplay.integrations import _spaces
 from diskreplay.integrations._recording import Recording, as_json, checked_meta
 from diskreplay.storage import names
 from diskreplay.store.store import Store, handle_of
@@ -69,15 +68,14 @@ class ParallelRecorder(utils.BaseParallelWrapper):
                 "could not be recorded. Pass an action for each of env.agents."
             )
         acting = {
-            agent: _spaces.stored(self._recordings[agent].action_space, actions[agent])
-            for agent in self._obs
+            agent: self._recordings[agent].stored_actions(actions[agent]) for agent in self._obs
         }
         self._is_moving = True
         result = observations, rewards, terminations, truncations, infos = self.env.step(actions)
         for agent, action in acting.items():
             recording, next_obs = self._recordings[agent], observations.get(agent)
             if next_obs is not None:
-                next_obs = _spaces.stored(recording.observation_space, next_obs)
+                next_obs = recording.stored_obs(next_obs)
             more: dict[str, Any] = {"env_step": self._env_step}
             more |= {"infos": as_json(infos.get(agent, {}))} if self._has_infos else {}
             flags = terminations.get(agent, False), truncations.get(agent, False)
@@ -110,7 +108,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             recording = self._recordings[agent]
             if agent not in self._obs:
                 recording.begin(0, self.meta, agent=agent, **self._game)
-            self._obs[agent] = _spaces.stored(recording.observation_space, observations[agent])
+            self._obs[agent] = recording.stored_obs(observations[agent])
 
     def _table(self, name: str) -> Store:
         """A policy's table, with the store's capacity and codecs unless it has its own."""

@@ -1,6 +1,7 @@
 """One column's values: from what users pass to what is stored, and back."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -65,12 +66,15 @@ class Column:
         self._plain_scalars = _plain_scalars(dtype) if self._raw_shape == () else {}
         is_narrow = dtype in precision.COARSE_FROM
         self._guard = precision.RoundingGuard(self.label, dtype) if is_narrow else None
-        # A velocity that dies away may round to 0. A probability or a p-value may not.
-        self._may_underflow = self.keys[0] in precision.FLOAT32_NAMES
+        # A velocity may round to 0, or to the one before. A p-value or a latitude may not.
+        self._collapse_guard = None
+        if is_narrow and self.keys[0] not in precision.FLOAT32_NAMES:
+            size = math.prod(self.layout.shape)
+            self._collapse_guard = precision.CollapseGuard(self.label, dtype, size)
         self._coarse_from = precision.COARSE_FROM.get(dtype, 0.0)
         self._largest = float(np.finfo(dtype).max) if is_narrow else 0.0
         self._smallest = float(np.finfo(dtype).tiny) if is_narrow else 0.0
-        if is_narrow and not self._may_underflow:
+        if self._collapse_guard is not None:
             self._plain_scalars = {bool: True, dtype.type: True} if self._plain_scalars else {}
 
     @property
@@ -138,12 +142,17 @@ class Column:
             bound is True or -bound < given < bound
         ):
             return value
-        elif isinstance(value, float) and self._guard is not None and self._raw_shape == ():
-            if self._smallest <= (size := abs(value)) < self._coarse_from or not size:
-                return value
-            if self._coarse_from <= size < self._largest:
+        elif (
+            isinstance(value, float)
+            and self._guard is not None
+            and self._raw_shape == ()
+            and (self._smallest <= (size := abs(value)) < self._largest or not size)
+        ):
+            if size >= self._coarse_from:
                 self._guard.check_step(value, size)
-                return value
+            if self._collapse_guard is not None:
+                self._collapse_guard.check_number(float(value))
+            return value
         if self.encoding == "json":
             return to_json(self.label, value)
         if self.encoding == "bytes":
@@ -175,8 +184,14 @@ class Column:
             return self._cast_keeping_meaning(array)
         size = precision.peak(array)
         cast = array.astype(dtype) if size < self._largest else self._cast_keeping_meaning(array)
-        if not self._may_underflow:
+        if self._collapse_guard is not None:
             precision.refuse_underflow(self.label, array, cast)
+            if not one_step:
+                self._collapse_guard.check_rows(array)
+            elif array.ndim:
+                self._collapse_guard.check_array(array)
+            else:
+                self._collapse_guard.check_number(float(array))
         if size < self._coarse_from:
             return cast
         if one_step:

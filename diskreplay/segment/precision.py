@@ -1,11 +1,12 @@
 """Decides when numbers may be rounded to a narrower float, and refuses where that does harm.
 
-Rounding is harmless for most values, so only two signs count: a value looks like a Unix time, or
-large values mostly change by less than the narrower dtype's spacing.
+Rounding is harmless for most values, and any two noisy ones may become equal by chance. So a column
+refuses only where distinct successive values become equal, and most changes are as fine as that.
 """
 
 import collections
 import functools
+import math
 import operator
 from typing import Any
 
@@ -24,10 +25,15 @@ COARSE_FROM: dict[np.dtype[Any], float] = {np.dtype("f2"): 64.0, np.dtype("f4"):
 _LEAST_CHANGE = 1e-4
 # Where the years 2001 to 2038 begin and end: in seconds, and in milli-, micro- and nanoseconds.
 _UNIX_TIME_EDGES = np.outer([1, 1e3, 1e6, 1e9], [1e9, 2.0**31]).ravel()
-_FIRST_UNIX_TIME = _UNIX_TIME_EDGES.item(0)
 _RECENT_STEPS = 8
 # Float64 holds every integer below this.
 _EXACT_INTEGERS = 2.0**53
+# Changes below this share of a value are taken for the noise of float64 arithmetic.
+_LEAST_RELATIVE_CHANGE = 1e-10
+# Each change that is kept excuses one that is lost, up to this many.
+_MOST_CREDIT = 16
+# Arrays that have lost no change lately are looked at only once in so many steps.
+_STEPS_UNWATCHED = 61
 
 
 def needs_float64(rows: Array) -> bool:
@@ -65,16 +71,21 @@ def refuse_rounded_integers(label: str, given: Any, array: Array) -> None:
 
 def refuse_underflow(label: str, values: Array, rounded: Array) -> None:
     """Raise if a value that is not 0 has been rounded to 0."""
-    if np.count_nonzero(rounded) != np.count_nonzero(values):
+    if rounded.size != np.count_nonzero(rounded) != np.count_nonzero(values):
         value = values[(rounded == 0) & (values != 0)].item(0)
-        raise _too_coarse(label, rounded.dtype, f"{value!r} would become 0. Store its logarithm")
+        raise _too_coarse(
+            label,
+            rounded.dtype,
+            f"{value!r} would become 0. Store its logarithm, {_or_widen(rounded.dtype)}",
+        )
 
 
 class RoundingGuard:
-    """Sees the large values that are rounded into one column, and refuses where that does harm."""
+    """Sees the large values that are rounded into one column, and refuses those like a clock's."""
 
-    def __init__(self, label: str, dtype: np.dtype[Any]) -> None:
+    def __init__(self, label: str, dtype: np.dtype[Any], remedy: str = "") -> None:
         self._label = label
+        self._remedy = remedy or f"Subtract an offset, such as the start time, {_or_widen(dtype)}"
         self._dtype = dtype
         self._coarse = COARSE_FROM[dtype]
         self._epsilon = float(np.finfo(dtype).eps)
@@ -83,7 +94,7 @@ class RoundingGuard:
 
     def check_step(self, value: Any, size: float) -> None:
         """Check one step's number or array, whose `peak` is `size`. Most pass a quick test."""
-        if size < _FIRST_UNIX_TIME:
+        if size < math.inf:
             changes = abs(value - self._recent[-1]) if self._recent else 0.0
             are_small = (changes >= _LEAST_CHANGE) & (changes < size * self._epsilon)
             if are_small is False or not np.count_nonzero(are_small & (abs(value) >= self._coarse)):
@@ -103,28 +114,100 @@ class RoundingGuard:
 
     def _check(self, rows: Array, earlier: list[Any]) -> None:
         history = np.concatenate([earlier, rows]) if earlier else rows
-        is_clock = _are_unix_times(rows).all(axis=0)
-        loses_changes = _changes(history[-len(rows) - 1 :], self._dtype)[1].any(axis=0)
-        if loses_changes.any():
-            is_clock |= loses_changes & _mostly_lost(history, self._dtype)
-        if not is_clock.any():
+        latest = history[-len(rows) - 1 :]
+        if not (is_lost := _changes(latest, self._dtype)[1]).any():
             return
-        harmed = is_clock & (rows.astype(self._dtype) != rows)
+        rounded = latest.astype(self._dtype)
+        harmed = is_lost & (rounded[1:] == rounded[:-1]) & _mostly_lost(history, self._dtype)
         if harmed.any():
-            value = rows[harmed].item(-1)
-            raise _too_coarse(
-                self._label,
-                self._dtype,
-                f"{value!r} would become {float(self._dtype.type(value))!r}, and values close "
-                "together would become equal. Subtract an offset, such as the start time",
-            )
+            raise _collapsing(self._label, self._dtype, latest, harmed, self._remedy)
+
+
+class CollapseGuard:
+    """Sees the values that are rounded into one column, and refuses those that keep becoming equal.
+
+    Values that settle, with each change a little smaller than the one before, may be rounded.
+    """
+
+    def __init__(self, label: str, dtype: np.dtype[Any], size: int) -> None:
+        self._label, self._dtype = label, dtype
+        self._epsilon = float(np.finfo(dtype).eps)
+        # For each element. The more there are, the likelier one loses its first change by chance.
+        self._credit: Any = min(size // 4, _MOST_CREDIT)
+        # The changes of a number that were kept, and are not yet in the credit.
+        self._kept = 0
+        self._before_last: Any = math.nan
+        self._last: Any = math.nan
+        # Steps of arrays: since a change was lost, and until the next is looked at.
+        self._clean = self._unwatched = 0
+
+    def check_number(self, value: float) -> None:
+        """Check one step of a column of single numbers."""
+        change, size = abs(value - self._last), abs(value)
+        if change > size * self._epsilon:
+            self._kept += 1
+        elif change > size * _LEAST_RELATIVE_CHANGE:
+            self.check_rows(np.array([value]))
+            return
+        self._before_last, self._last = self._last, value
+
+    def check_array(self, value: Array) -> None:
+        """Check one step's array."""
+        if self._unwatched:
+            self._unwatched -= 1
+            if self._unwatched < 2:
+                self._before_last, self._last = self._last, value.copy()
+            return
+        self._clean = 0 if self.check_rows(value[None]) else self._clean + 1
+        if self._clean >= _MOST_CREDIT:
+            self._unwatched = _STEPS_UNWATCHED - 1
+
+    def check_rows(self, rows: Array) -> bool:
+        """Check the values of one or more steps. Returns whether a change was lost."""
+        history = np.empty((len(rows) + 2, *rows.shape[1:]))
+        history[0], history[1], history[2:] = self._before_last, self._last, rows
+        with np.errstate(all="ignore"):
+            rounded, changes = history[1:].astype(self._dtype), abs(history[1:] - history[:-1])
+            before, changes, sizes = changes[:-1], changes[1:], abs(history[2:])
+            is_lost = (rounded[1:] == rounded[:-1]) & (changes > sizes * _LEAST_RELATIVE_CHANGE)
+            is_kept = changes > sizes * self._epsilon
+        credit = np.minimum(self._credit + self._kept, _MOST_CREDIT)
+        if loses := bool(is_lost.any()):
+            is_lost &= ~((changes < before) & (changes > before / 16))
+            gains = (is_kept.astype(np.int64) - is_lost).cumsum(axis=0)
+            credits = gains + np.minimum(credit, _MOST_CREDIT - np.maximum.accumulate(gains))
+            if (harmed := is_lost & (credits <= 0)).any():
+                remedy = f"Subtract an offset, {_or_widen(self._dtype)}"
+                raise _collapsing(self._label, self._dtype, history[1:], harmed, remedy)
+            self._credit = credits[-1].copy()
+        else:
+            self._credit = credit + is_kept.sum(axis=0)
+        self._kept = self._unwatched = 0
+        self._before_last, self._last = (
+            history[-2:].copy() if rows.ndim > 1 else history[-2:].tolist()
+        )
+        return loses
+
+
+def _collapsing(
+    label: str, dtype: np.dtype[Any], rows: Array, harmed: Array, remedy: str
+) -> SchemaError:
+    """`harmed` says where a row becomes equal to the next."""
+    first, second = rows[:-1][harmed].item(0), rows[1:][harmed].item(0)
+    problem = f"{first!r} and {second!r} would both become {float(dtype.type(first))!r}"
+    return _too_coarse(label, dtype, f"{problem}. {remedy}")
 
 
 def _too_coarse(label: str, dtype: np.dtype[Any], problem: str) -> SchemaError:
     return SchemaError(
-        f"{label} has dtype {dtype} in this table, which is too coarse for these values: "
-        f"{problem}, or use a table whose first add has np.float64 values. If the rounding does "
-        f"no harm, pass np.{dtype} values."
+        f"{label} has dtype {dtype} in this table, which is too coarse for these values: {problem}."
+    )
+
+
+def _or_widen(dtype: np.dtype[Any]) -> str:
+    return (
+        "or use a table whose first add has np.float64 values. If the rounding does no harm, pass "
+        f"np.{dtype} values"
     )
 
 

@@ -449,3 +449,21 @@ def test_secrets_that_a_store_already_holds_are_not_passed_on(store, path, tmp_p
     cli.run("show", path, store.episodes()["id"][0], "-o", out / "episode.html")
     printed = [cli.run(command, path, "--json") for command in ("info", "episodes", "report")]
     assert_no_secret(*map(str.encode, printed), *files(out).values())
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_clock_in_a_float32_space_is_refused(store, is_vector):
+    times = itertools.count(1.7e9)
+    if is_vector:
+        envs = SyncVectorEnv([Overwriting] * 2)
+        envs = gymnasium.wrappers.vector.TransformObservation(
+            envs, lambda _: np.array([[1e6], [0]]) + next(times)
+        )
+        env, action = VectorRecorder(envs, store), np.zeros(2, int)
+    else:
+        env = gymnasium.wrappers.TransformObservation(Overwriting(), lambda _: [next(times)], None)
+        env, action = Recorder(env, store), 0
+    env.reset()
+    with pytest.raises(dr.SchemaError, match=r"would both become.*dtype=np\.float64"):
+        env.step(action)
+    assert not len(store)
