@@ -26,6 +26,7 @@ _LEAST_CHANGE = 1e-4
 # Where the years 2001 to 2038 begin and end: in seconds, and in milli-, micro- and nanoseconds.
 _UNIX_TIME_EDGES = np.outer([1, 1e3, 1e6, 1e9], [1e9, 2.0**31]).ravel()
 _RECENT_STEPS = 8
+_MOST_ENVIRONMENTS = 4096
 # Float64 holds every integer below this.
 _EXACT_INTEGERS = 2.0**53
 # Changes below this share of a value are taken for the noise of float64 arithmetic.
@@ -91,6 +92,8 @@ class RoundingGuard:
         self._epsilon = float(np.finfo(dtype).eps)
         # The last rows that were accepted.
         self._recent: collections.deque[Any] = collections.deque(maxlen=_RECENT_STEPS)
+        # The last call's rows, if they had Unix times. Each may be another environment's.
+        self._times: Array | None = None
 
     def check_step(self, value: Any, size: float) -> None:
         """Check one step's number or array, whose `peak` is `size`. Most pass a quick test."""
@@ -104,6 +107,9 @@ class RoundingGuard:
 
     def check_rows(self, rows: Array) -> None:
         """Check the values of one or more steps, none of which overflows."""
+        has_times = 1 < len(rows) <= _MOST_ENVIRONMENTS and _are_unix_times(rows).all(axis=0).any()
+        if has_times and self._times is not None and self._times.shape == rows.shape:
+            self._check_environments(np.stack([self._times, rows]))
         if len(rows) >= _RECENT_STEPS:
             self._check(rows[:1], list(self._recent))
             self._check(rows, [])
@@ -111,6 +117,15 @@ class RoundingGuard:
         else:
             self._check(rows, list(self._recent))
             self._recent.extend(rows.copy())
+        self._times = rows.copy() if has_times else None
+
+    def _check_environments(self, steps: Array) -> None:
+        """Two vector steps, in which the environments' clocks may be far apart."""
+        (is_change,), (is_lost,) = _changes(steps, self._dtype)
+        before, after = steps.astype(self._dtype)
+        harmed = is_lost & (before == after) & (2 * is_lost.sum(axis=0) > is_change.sum(axis=0))
+        if harmed.any():
+            raise _collapsing(self._label, self._dtype, steps, harmed[None], self._remedy)
 
     def _check(self, rows: Array, earlier: list[Any]) -> None:
         history = np.concatenate([earlier, rows]) if earlier else rows
