@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from typing import Any
 from unittest import mock
 
 KEYS = {"aws_access_key_id": "testkey", "aws_secret_access_key": "testsecret"}
+# Ray remembers the token of a process's first cluster, so a second one must have the same.
+_RAY_TOKEN = secrets.token_hex(32)
 # Keeps the user's own AWS settings, and the instance metadata service, out of reach.
 NO_AWS = {
     "AWS_CONFIG_FILE": os.devnull,
@@ -54,6 +57,7 @@ def ray_cluster(cpus: int) -> Iterator[Any]:
         settings = {
             "HOME": home,
             "TMPDIR": home,
+            "RAY_AUTH_TOKEN": _RAY_TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
             # The only way to have its servers bind to loopback, on Linux too.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
