@@ -14,6 +14,7 @@ from diskreplay.formats.choices import FLAGS, Choices, how_to_map
 from diskreplay.formats.columns import Columns
 from diskreplay.formats.flattening import flattened, unflattened, with_infos
 from diskreplay.formats.naming import Naming
+from diskreplay.offline import redaction
 from diskreplay.segment.schema import like_terminateds
 from diskreplay.storage.index import Index
 from diskreplay.store import attrs
@@ -107,6 +108,8 @@ class Assembler:
         new = {ENVIRONMENT + table: each for table, each in self._environments.items()}
         for name in new.keys() - index.attributes.keys():
             index = index.with_attribute(name, new[name])
+        for table in self._environments:
+            index = redaction.without_screening(index, table)
         for table, entries in self._attrs.items():
             for key, value in entries.items():
                 if (own := attrs.of(index, table)).get(key, value) != value:

@@ -1,7 +1,7 @@
 """What the recorders of environments share."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,10 @@ class Recording:
         observation_space: Any,
         action_space: Any,
         first_attrs: Mapping[str, Any] = {},
+        choices: Collection[str] = (),
     ) -> None:
         self.handle = handle = handle_of(store)
-        self.store = store
+        self.store, self._choices = store, choices
         # Copies, which stay as they are described even if the program changes a space's dtype.
         self.stored_obs = _spaces.Converter("obs", copy.deepcopy(observation_space))
         self.stored_actions = _spaces.Converter("actions", copy.deepcopy(action_space))
@@ -39,6 +40,7 @@ class Recording:
         attribute = ENVIRONMENT + handle.name
 
         def change(index: Index) -> Index:
+            index = redaction.with_screening(index, handle.name, first_attrs, choices)
             if attribute not in index.attributes:
                 if has_own_scale(action_space) and attrs.of(index, handle.name).get(NORMALIZED):
                     raise SchemaError(
@@ -80,6 +82,10 @@ class Recording:
         row |= {} if next_obs is None else {"next_obs": next_obs}
         self.store.add_step(row, self.first_stream + stream)
 
+    def redacted(self, options: Mapping[str, Any] | None) -> Any:
+        """The options of a reset, as an episode's meta may hold them."""
+        return redaction.options(as_json(options, "options"), self._choices)
+
     def flush(self) -> None:
         """Flush, unless the store was closed, which flushed it."""
         if not self.handle.is_closed:
@@ -95,11 +101,6 @@ def checked_meta(meta: Mapping[str, Any] | None) -> dict[str, Any]:
 def as_json(value: Any, label: str = "'infos'") -> Any:
     """A value in JSON's types. What has none becomes its repr, so that recording goes on."""
     return in_json_types(label, value, lenient=True)
-
-
-def redacted_options(options: Mapping[str, Any] | None) -> Any:
-    """The options of a reset, as an episode's meta may hold them."""
-    return redaction.options(as_json(options, "options"))
 
 
 def stored_rewards(rewards: Any) -> Any:

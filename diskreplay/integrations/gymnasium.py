@@ -1,20 +1,19 @@
 """Wrappers that record Gymnasium environments into a store."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from diskreplay import _extras, _nested
 from diskreplay.errors import UnknownError, UsageError
-from diskreplay.integrations import _spaces
+from diskreplay.integrations import _choices, _spaces
 from diskreplay.integrations._final_obs import FinalObsGuard
 from diskreplay.integrations._recording import (
     Recording,
     as_json,
     checked_meta,
-    redacted_options,
     stored_rewards,
 )
 from diskreplay.offline import redaction
@@ -45,9 +44,10 @@ class Recorder(gymnasium.Wrapper):
     """Adds each step to `store`: `obs`, `actions`, float32 `rewards`, both flags and `infos`.
 
     A reset finishes the open episode, and its seed and options go into the next one's `meta`.
-    Values that may be secrets, such as text, are withheld from those options and from the
-    environment's arguments. `close` flushes the store, and leaves it open. `infos=False` leaves the
-    infos out. Each episode also gets what the attribute `meta` has when it begins.
+    Values that may be secrets, such as text that the environment's code does not name, are withheld
+    from those options and from the environment's arguments. `close` flushes the store, and leaves
+    it open. `infos=False` leaves the infos out. Each episode also gets what the attribute `meta`
+    has when it begins.
 
     After a `step` that raised, as on Ctrl-C, it is not known where the next one starts. That one is
     left out, and a new episode begins where it ends.
@@ -59,9 +59,8 @@ class Recorder(gymnasium.Wrapper):
         super().__init__(env)
         self.meta = checked_meta(meta)
         env_id = getattr(env.unwrapped.spec, "id", None)
-        self._recording = Recording(
-            store, env_id, env.observation_space, env.action_space, _spec_of(env)
-        )
+        spaces, choices = (env.observation_space, env.action_space), _choices.of(env)
+        self._recording = Recording(store, env_id, *spaces, _spec_of(env, choices), choices)
         self._has_infos = infos
         self._obs: Any = None
         self._autoresets = _wrappers_in(env, gymnasium.wrappers.Autoreset)
@@ -70,7 +69,7 @@ class Recorder(gymnasium.Wrapper):
         """Reset the environment."""
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
-        self._recording.begin(0, self.meta, seed=seed, options=redacted_options(options))
+        self._recording.begin(0, self.meta, seed=seed, options=self._recording.redacted(options))
         self._obs = self._recording.stored_obs(obs)
         return obs, info
 
@@ -116,7 +115,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         self._mode = gymnasium.vector.AutoresetMode(mode).name
         env_id = getattr(base.spec, "id", None)
         spaces = envs.single_observation_space, envs.single_action_space
-        self._recording = Recording(store, env_id, *spaces)
+        self._recording = Recording(store, env_id, *spaces, choices=_choices.of(envs))
         self._has_infos = infos
         self._obs: Any = None
         self._is_resetting = np.zeros(envs.num_envs, bool)
@@ -134,7 +133,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         if is_known and not (_is_standard(base) or _is_ale(base)):
             # It may know no mask, as Gymnasium's own CartPoleVectorEnv does not.
             places = sorted({*places, *_changed_rows(earlier, stored_obs, count)})
-        own_options = redacted_options(given or None)
+        own_options = self._recording.redacted(given or None)
         for place, seeds in zip(places, _seeds_of(base, seed, places), strict=True):
             self._recording.begin(place, self.meta, **seeds, options=own_options)
             self._is_resetting[place] = False
@@ -250,11 +249,11 @@ def _info_of(infos: Mapping[Any, Any], place: int) -> dict[Any, Any]:
     }
 
 
-def _spec_of(env: Any) -> dict[str, Any]:
+def _spec_of(env: Any, choices: Collection[str]) -> dict[str, Any]:
     """How Gymnasium would make the environment again, as attrs; nothing if JSON cannot say that."""
     if (spec := env.spec) is None:
         return {}
     try:
-        return {"env_spec": redaction.spec(json.loads(spec.to_json()))}
+        return {"env_spec": redaction.spec(json.loads(spec.to_json()), choices)}
     except (TypeError, ValueError):
         return {}

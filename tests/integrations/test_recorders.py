@@ -433,12 +433,75 @@ def test_an_ordinary_environment_is_recovered_with_its_text_arguments(store, pat
     assert recovered(path, tmp_path / "out").desc.shape == (8, 8)
 
 
-def test_secrets_that_a_store_already_holds_are_not_passed_on(store, path, tmp_path):
-    env = Recorder(Overwriting(), store, meta={"options": SECRETS})
-    store.update_attrs({"env_spec": json.loads(secret_spec().to_json())})
-    env.reset()
-    env.step(0)
+GOALS = {"open the door": 0, "stack_3": 1}
+
+
+class Configured(Overwriting):
+    def __init__(self, reward_type="dense", login="hunter2", **arguments):
+        super().__init__(**arguments, is_sparse=reward_type == "sparse", login=login)
+
+    def reset(self, *, seed=None, options=None):
+        self.goal = GOALS.get((options or {}).get("goal"))
+        return super().reset(seed=seed)
+
+
+@pytest.fixture
+def configured():
+    spec = gymnasium.envs.registration.EnvSpec(
+        "Configured-v0", f"{__name__}:Configured", kwargs={"task": "lift"}, disable_env_checker=True
+    )
+    with mock.patch.dict(gymnasium.registry, {spec.id: spec}):
+        yield spec
+
+
+def record_a_step(env, **options):
+    env.reset(options=options)
+    env.step(np.zeros(env.action_space.shape, int))
     env.close()
+
+
+def test_ordinary_settings_are_recorded_and_passed_on(store, path, tmp_path, configured):
+    numbers = {"level_id": 12345, "max_steps": 65536, "has_key": 1, "limit": 2**63 - 1}
+    options = numbers | {"goal": "open the door", "start_key": [1, 2]}
+    env = gymnasium.make(configured.id, reward_type="sparse", **numbers)
+    record_a_step(Recorder(env, store), **options)
+    record_a_step(VectorRecorder(gymnasium.make_vec(configured.id, 1, "async"), store), **options)
+    record_a_step(Recorder(Configured(), store, meta={"options": {"goal": "My own 1st"}}))
+    shown = [episode["meta"]["options"] for episode in cli.facts("episodes", path)["episodes"]]
+    assert shown == [options, options, {"goal": "My own 1st"}]
+    export_dataset(path, tmp_path / "zarr", format="zarr")
+    import_dataset(tmp_path / "zarr", tmp_path / "back")
+    with dr.open(tmp_path / "back") as back:
+        assert back.attrs["env_spec"]["kwargs"] == env.spec.kwargs
+
+
+def test_an_environment_is_recovered_with_its_own_choices(store, path, tmp_path, configured):
+    record_a_step(Recorder(gymnasium.make(configured.id, reward_type="sparse"), store))
+    arguments = recovered(path, tmp_path / "out").arguments
+    assert (arguments["is_sparse"], arguments["task"]) == (True, "lift")
+
+
+def test_a_secret_is_no_choice_even_in_code_or_a_registration(store, path, configured):
+    secrets = ["hunter2", "SECRET", "sk-abc123", "sk-abc", "https://me:pw@host", "xKqPzRtwLm"]
+    configured.kwargs |= {"login": "hunter2", "others": secrets, "password": "lift"}
+    record_a_step(Recorder(gymnasium.make(configured.id, word="swordfish"), store), a=secrets)
+    kept = store.attrs["env_spec"]["kwargs"]
+    assert kept["login"] == kept["word"] == kept["password"] == "<not recorded>"
+    assert {*kept["others"], *store.episodes()["meta"][0]["options"]["a"]} == {"<not recorded>"}
+
+
+@pytest.mark.parametrize("then", ["nothing", "recorded into", "imported"])
+def test_secrets_that_a_store_already_holds_are_not_passed_on(store, path, tmp_path, then):
+    with mock.patch("diskreplay.offline.redaction.with_screening", lambda index, *_: index):
+        env = Recorder(Overwriting(), store, meta={"options": SECRETS})  # As version 1.1 did.
+    store.update_attrs({"env_spec": json.loads(secret_spec().to_json())})
+    record_a_step(env)
+    if then == "recorded into":
+        record_a_step(Recorder(Overwriting(), store))
+    if then == "imported":
+        with dr.open(tmp_path / "new", "a") as new:
+            record_a_step(Recorder(Overwriting(), new))
+        import_dataset(path, path := tmp_path / "new")
     (out := tmp_path / "out").mkdir()
     for name in ("minari", "lerobot", "d4rl", "zarr", "npz", "parquet"):
         export_dataset(path, out / name, format=name)
