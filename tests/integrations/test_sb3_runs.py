@@ -204,7 +204,8 @@ def test_a_relative_path_is_found_from_another_working_directory(tmp_path, monke
     monkeypatch.chdir(first)
     saved(dqn("replay").learn(20), tmp_path).replay_buffer.close()
     monkeypatch.chdir(tmp_path)
-    assert loaded(tmp_path).learn(4).replay_buffer.size() == 24
+    with loaded(tmp_path).learn(4).replay_buffer.store as store:
+        assert len(store) == 24
     branch = loaded(tmp_path, replay_buffer_kwargs={"path": "new"})
     assert branch.learn(4).replay_buffer.size() == 4
     moved = first.rename(tmp_path / "moved")
