@@ -76,6 +76,8 @@ def write_rows(
 ) -> None:
     """Write a dataset's rows from `start` on. Row 0 makes it."""
     dtype = _extras.require("h5py", "hdf5").string_dtype() if leaf.dtype.kind == "O" else leaf.dtype
+    if leaf.dtype.kind == "O" and any("\0" in text for text in leaf.flat):
+        raise FormatError(f"HDF5 cannot hold the NUL in a text of {path!r}. Export to Parquet.")
     if len(leaf) == total_rows:  # One call is quicker, which counts where episodes are short.
         group.create_dataset(path, data=leaf, dtype=dtype, **options)
         return

@@ -62,9 +62,12 @@ class Recording:
             return index
 
         self.first_stream = handle.writer().new_streams()
-        table_id = handle.session.require_writer().commit(change).attributes[attribute].get("id")
+        index = handle.session.require_writer().commit(change)
+        specs = attrs.of(index, handle.name).get("env_spec"), first_attrs.get("env_spec")
+        tables, ours = (_settings(redaction.spec(spec, choices)) for spec in specs)
+        is_same = index.attributes[attribute].get("id") == env_id and tables in (None, ours)
         # Where a table mixes environments, the episodes of the later ones say so themselves.
-        self.own_meta = {} if table_id == env_id else {"env_id": env_id}
+        self.own_meta = {} if is_same else {"env_id": env_id}
 
     def begin(self, stream: int, users: Mapping[str, Any], **more: object) -> None:
         """Finish the stream's episode, if it is open. The next has this meta, less what is None."""
@@ -106,3 +109,11 @@ def as_json(value: Any, label: str = "'infos'") -> Any:
 def stored_rewards(rewards: Any) -> Any:
     """One reward or several, as float32."""
     return _spaces.converted(np.asarray(from_tensor(rewards)), np.dtype(np.float32))
+
+
+def _settings(spec: Any) -> Any:
+    """What decides an environment's steps, of the JSON of its spec."""
+    if not isinstance(spec, dict):
+        return None
+    arguments = {**(spec.get("kwargs") or {}), "render_mode": None}
+    return arguments, spec.get("max_episode_steps"), spec.get("additional_wrappers")

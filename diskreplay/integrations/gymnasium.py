@@ -1,5 +1,6 @@
 """Wrappers that record Gymnasium environments into a store."""
 
+import dataclasses
 import json
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,8 @@ __all__ = ["Recorder", "VectorRecorder", "spaces_of"]
 _NOT_RESET = "A recorded environment needs reset() before step()."
 # In place of the observation, while a call may have moved the environment unrecorded.
 _UNKNOWN = object()
+# What `make_vec` puts among a spec's arguments that is not for the environment.
+_OF_MAKE_VEC = ("num_envs", "vectorization_mode", "vector_kwargs", "disable_env_checker")
 
 
 def spaces_of(store: Store) -> tuple[Any, Any]:
@@ -60,7 +63,7 @@ class Recorder(gymnasium.Wrapper):
         self.meta = checked_meta(meta)
         env_id = getattr(env.unwrapped.spec, "id", None)
         spaces, choices = (env.observation_space, env.action_space), _choices.of(env)
-        self._recording = Recording(store, env_id, *spaces, _spec_of(env, choices), choices)
+        self._recording = Recording(store, env_id, *spaces, _as_attrs(env.spec, choices), choices)
         self._has_infos = infos
         self._obs: Any = None
         self._autoresets = _wrappers_in(env, gymnasium.wrappers.Autoreset)
@@ -115,7 +118,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         self._mode = gymnasium.vector.AutoresetMode(mode).name
         env_id = getattr(base.spec, "id", None)
         spaces = envs.single_observation_space, envs.single_action_space
-        self._recording = Recording(store, env_id, *spaces, choices=_choices.of(envs))
+        choices = _choices.of(envs)
+        self._recording = Recording(store, env_id, *spaces, _shared_spec(envs, choices), choices)
         self._has_infos = infos
         self._obs: Any = None
         self._is_resetting = np.zeros(envs.num_envs, bool)
@@ -249,9 +253,28 @@ def _info_of(infos: Mapping[Any, Any], place: int) -> dict[Any, Any]:
     }
 
 
-def _spec_of(env: Any, choices: Collection[str]) -> dict[str, Any]:
-    """How Gymnasium would make the environment again, as attrs; nothing if JSON cannot say that."""
-    if (spec := env.spec) is None:
+def _shared_spec(envs: Any, choices: Collection[str]) -> dict[str, Any]:
+    """The spec that all its environments share, as attrs; nothing if that is not known."""
+    if envs is not envs.unwrapped:  # A spec cannot hold wrappers of vector environments.
+        return {}
+    if isinstance(envs, gymnasium.vector.SyncVectorEnv):
+        first, *others = (_as_attrs(env.spec, choices) for env in envs.envs)
+        return first if all(other == first for other in others) else {}
+    # The vector environments of other packages, such as ALE, may differ from their single ones.
+    is_gymnasiums = type(envs).__module__.startswith("gymnasium.")
+    if envs.spec is None or "wrappers" in envs.spec.kwargs or not is_gymnasiums:
+        return {}
+    kwargs = {key: value for key, value in envs.spec.kwargs.items() if key not in _OF_MAKE_VEC}
+    limit = kwargs.pop("max_episode_steps", envs.spec.max_episode_steps)
+    limit = None if limit == -1 else limit
+    return _as_attrs(
+        dataclasses.replace(envs.spec, kwargs=kwargs, max_episode_steps=limit), choices
+    )
+
+
+def _as_attrs(spec: Any, choices: Collection[str]) -> dict[str, Any]:
+    """How Gymnasium would make an environment again; nothing if JSON cannot say that."""
+    if spec is None:
         return {}
     try:
         return {"env_spec": redaction.spec(json.loads(spec.to_json()), choices)}

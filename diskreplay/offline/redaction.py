@@ -56,6 +56,15 @@ def spec(given: Any, choices: Collection[str] = ()) -> Any:
     return redacted
 
 
+def lacks_settings(redacted: Any) -> bool:
+    """Whether a value was withheld that, unlike a password, may change what an environment does."""
+    if isinstance(redacted, dict):
+        redacted = [v for k, v in redacted.items() if not _SECRET_NAMES.fullmatch(snake_case(k))]
+    if isinstance(redacted, list):
+        return any(map(lacks_settings, redacted))
+    return bool(redacted == WITHHELD)
+
+
 def with_screening(index: Index, table: str, attrs: Any, choices: Collection[str]) -> Index:
     """`index` with the note that a recorder screens these first `attrs`, and what it adds."""
     first, kept = _screening(index, table)

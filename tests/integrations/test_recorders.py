@@ -409,19 +409,33 @@ def test_no_secret_is_recorded_and_the_other_arguments_are(store, path, tmp_path
         recorder.close()
     assert_no_secret(repr(store.episodes()).encode(), *files(path).values())
     assert [meta["options"]["goal"] for meta in store.episodes()["meta"]] == [[1, 1]] * 2
-    arguments = recovered(path, tmp_path / "out", api_key="mine").arguments
-    assert [arguments[name] for name in ("api_key", "size", "gravity", "hard", "account")] == [
-        *("mine", 5, 9.81, True, "<not recorded>")
+    arguments = store.attrs["env_spec"]["kwargs"]
+    assert [arguments[name] for name in ("size", "gravity", "hard", "account")] == [
+        *(5, 9.81, True, "<not recorded>")
     ]
+    with pytest.raises(ValueError, match="cannot be recovered"):
+        recovered(path, tmp_path / "out")
 
 
-def test_secrets_among_the_registered_arguments_are_not_exported(store, path, tmp_path):
+def test_an_environment_is_recovered_once_its_key_is_passed(store, path, tmp_path):
+    spec = secret_spec()
+    spec.kwargs = {"api_key": "hush-1", "size": 5}
+    Recorder(gymnasium.make(spec), store).close()
+    store.add_episode({"obs": np.zeros((2, 1)), "actions": [0]})
+    store.flush()
+    arguments = recovered(path, tmp_path / "out", api_key="mine").arguments
+    assert arguments == {"api_key": "mine", "size": 5}
+    assert_no_secret(*files(tmp_path).values())
+
+
+def test_the_registered_arguments_never_stand_in_for_unknown_ones(store, path, tmp_path):
     with mock.patch.dict(gymnasium.registry, {"Secret-v0": secret_spec()}):
-        env = Recorder(gymnasium.make("Secret-v0", client=object()), store)
+        env = Recorder(gymnasium.make("Secret-v0", size=6, client=object()), store)
         env.reset()
         env.step(0)
         env.close()
-        assert recovered(path, tmp_path / "out").arguments["size"] == 5
+        with pytest.raises(ValueError, match="cannot be recovered"):
+            recovered(path, tmp_path / "out")
     assert_no_secret(*files(tmp_path).values())
 
 

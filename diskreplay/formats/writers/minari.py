@@ -1,6 +1,5 @@
 """Writes a dataset folder in Minari's HDF5 form. Frames stay lossless."""
 
-import importlib.util
 import itertools
 import json
 import os
@@ -22,19 +21,20 @@ from diskreplay.formats.writers.pieces import REPEATED_OBS, Export, Leaves, Piec
 from diskreplay.offline import redaction
 from diskreplay.offline.redaction import SPEC_KEYS, WITHHELD
 
-# The version whose layout is written.
-_MINARI_VERSION = "0.5.3"
+# The oldest versions that read an export. Before 0.5.4, all frames were taken for JPEG files.
+_VERSION, _VERSION_WITH_FRAMES = "0.5.3", "0.5.4"
 _ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
 # The attrs that Minari knows.
+_LISTS = ("author", "author_email", "requirements")
 _METADATA = (
-    *("description", "algorithm_name", "author", "author_email", "code_permalink", "requirements"),
+    *("description", "algorithm_name", "code_permalink"),
     *("ref_min_score", "ref_max_score", "num_episodes_average_score"),
 )
 
 
 def write(export: Export, target: Path) -> None:
     """The spaces are those that were recorded, or else the widest for the values."""
-    about = {"dataset_id": _dataset_id(export.target), "minari_version": _MINARI_VERSION}
+    dataset_id = _dataset_id(export.target)
     (file := target / "data/main_data.hdf5").parent.mkdir(parents=True)
     pieces = export.pieces()
     first = next(pieces)
@@ -54,16 +54,13 @@ def write(export: Export, target: Path) -> None:
         key: json.dumps(_space(columns[name], environment.get(key)))
         for name, key in (("obs", "observation_space"), ("actions", "action_space"))
     }
-    specs = {key: attrs[key] for key in SPEC_KEYS if key in attrs} or _registered_spec(export)
-    if WITHHELD in json.dumps(specs):
-        export.note(
-            f"Arguments of the environment that may be secrets are given as {WITHHELD!r}. Pass "
-            "them to recover_environment()."
-        )
+    has_frames = any(leaf.dtype == np.uint8 and leaf.ndim > 2 for leaf in first.leaves.values())
     metadata = {
-        **{key: attrs[key] for key in _METADATA if key in attrs},
-        **{key: json.dumps(spec) for key, spec in specs.items()},
-        **about,
+        **{key: attrs[key] for key in (*_METADATA, *_LISTS) if key in attrs},
+        **{key: [attrs[key]] for key in _LISTS if isinstance(attrs.get(key), str)},
+        **{key: json.dumps(spec) for key, spec in _specs(export).items()},
+        "dataset_id": dataset_id,
+        "minari_version": _VERSION_WITH_FRAMES if has_frames else _VERSION,
         **spaces,
         "total_episodes": len(export.listed["id"]),
         "total_steps": int(export.listed["length"].sum()),
@@ -89,17 +86,17 @@ def _dataset_id(target: Path) -> str:
     return name
 
 
-def _registered_spec(export: Export) -> dict[str, Any]:
-    """For a table that knows only the id of its environment."""
-    if not isinstance(name := export.store.environment.get("id"), str):
+def _specs(export: Export) -> dict[str, Any]:
+    """None unless they are known to be right: Minari raises where it has none."""
+    specs = {key: export.attrs[key] for key in SPEC_KEYS if key in export.attrs}
+    is_mixed = any("env_id" in meta for meta in export.listed["meta"])
+    is_missing = export.store.environment.get("id") and not specs
+    if is_missing or is_mixed or redaction.lacks_settings(specs):
+        export.note("No whole spec fits all episodes, so Minari cannot recover the environment.")
         return {}
-    is_installed = importlib.util.find_spec("gymnasium") is not None
-    spec = _extras.require("gymnasium", "gymnasium").registry.get(name) if is_installed else None
-    if spec is None or callable(spec.entry_point):
-        export.note(f"Gymnasium has no {name!r} here, so Minari cannot recover the environment.")
-        return {}
-    export.note(f"The environment is given as {name!r} with its default arguments.")
-    return {"env_spec": redaction.spec(json.loads(spec.to_json()))}
+    if WITHHELD in json.dumps(specs):
+        export.note(f"Secrets are given as {WITHHELD!r}. Pass them to recover_environment().")
+    return specs
 
 
 def _write_episode(group: Any, number: int, pieces: Iterable[Piece], export: Export) -> None:
@@ -186,21 +183,10 @@ def _space(column: Any, recorded: Any) -> dict[str, Any]:
         widest = {"type": "Text", "min_length": 0, "max_length": 1 << 22, "charset": ""}
         return dict(recorded) if recorded.get("type") == "Text" else widest
     if _shape_of(recorded) != shape:
-        limits = np.iinfo(dtype) if dtype.kind in "iu" else None
-        low, high = (
-            (limits.min, limits.max)
-            if limits
-            else (0, 1)
-            if dtype.kind == "b"
-            else (-np.inf, np.inf)
-        )
-        recorded = {
-            "type": "Box",
-            "dtype": dtype.name,
-            "shape": list(shape),
-            "low": low,
-            "high": high,
-        }
+        low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+        if dtype.kind in "iu":
+            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        recorded = {"type": "Box", "dtype": dtype.name, "shape": shape, "low": low, "high": high}
     if recorded["type"] != "Box":
         return dict(recorded)
     bounds = {end: np.array(recorded[end], recorded["dtype"]) for end in ("low", "high")}
