@@ -59,6 +59,7 @@ servers: $(VENV)/.has-package
 	command -v chromium >/dev/null || tools/servers/install-chromium.sh
 	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
 	test -e .cache/lerobot/ready || tools/servers/install-lerobot.sh
+	test -e .cache/lerobot-av/ready || tools/servers/install-lerobot-av.sh $(BIN)/python
 	test -e .cache/d3rlpy/ready || tools/servers/install-d3rlpy.sh $(BIN)/python
 
 lint: $(VENV)/.has-lint

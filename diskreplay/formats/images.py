@@ -97,7 +97,7 @@ def decoded(label: str, files: Sequence[Any], kind: Kind) -> Array:
     return frames
 
 
-def codec_for(path: str, writer: TableWriter, default: Lossy) -> Lossy | None:
+def codec_for(path: str, writer: TableWriter, default: Lossy | None) -> Lossy | None:
     """What the frames at a path are stored with: as the table or the user has it, or `default`."""
     keys = keys_of(path)
     if writer.schema is not None:

@@ -68,6 +68,7 @@ def import_dataset(
         axes: What the arrays' first axes count: "time", "episode,time" or "time,env". It is needed
             only where their shapes leave a doubt.
         max_episode_steps: For flat arrays: also end an episode, as truncated, after so many steps.
+            For LeRobot: `next.done` is a time limit in an episode of so many steps.
         ignore_terminals: For flat arrays: terminals end no episode, as in D4RL's AntMaze.
         keep_last_row: For RLDS: the row with `is_last` is a step, not the final observation.
         codecs: As in `diskreplay.open`, for `table`. Another store's columns keep their codecs and

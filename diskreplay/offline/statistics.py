@@ -20,6 +20,7 @@ from diskreplay.store.store import Store, handle_of
 _VALUES_AT_ONCE = 1 << 20
 # More of lossy frames is read at once, so that groups are decoded side by side.
 _FRAME_BYTES_AT_ONCE = 32 << 20
+_SAMPLED_VALUES, _FEWEST_SAMPLED_ROWS, _MOST_SAMPLED_ROWS = 1 << 22, 64, 1 << 18
 _NO_QUANTILES = np.zeros(0)
 
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
@@ -88,6 +89,55 @@ class ColumnStats(NamedTuple):
         with np.errstate(over="ignore"):
             found: Array = (np.float32(self.min) == self.min) & (np.float32(self.max) == self.max)
         return found
+
+
+class RunningStats:
+    """Of rows of numbers that are seen only once, as they pass.
+
+    Quantiles are exact up to 2**22 values and 2**18 rows, and then go by a random sample of rows.
+    """
+
+    def __init__(self) -> None:
+        self._moments = _no_moments(0)
+        self._sample: list[Array] = []
+        self._seen = self._sampled = 0
+        self._share = 1.0
+
+    def add(self, rows: Array) -> None:
+        """Take some more rows into account."""
+        if not self._seen:
+            self._moments = _no_moments(rows.shape[1])
+        with np.errstate(all="ignore"):
+            _accumulate(self._moments, rows)
+        self._keep(rows, self._share)
+        fitting = max(_SAMPLED_VALUES // rows.shape[1], _FEWEST_SAMPLED_ROWS)
+        while self._sampled > min(fitting, _MOST_SAMPLED_ROWS):
+            sample, self._sample, self._sampled = np.concatenate(self._sample), [], 0
+            self._share /= 2
+            self._keep(sample, 0.5)
+
+    def result(self, shares: Sequence[float]) -> ColumnStats:
+        """With a quantile for each share."""
+        moments, sample = self._moments.copy(), np.concatenate(self._sample, dtype=np.float64)
+        sample.sort(axis=0)  # NaN comes last.
+        places = np.outer(shares, np.maximum((sample == sample).sum(axis=0) - 1, 0))
+        below, above = (
+            np.take_along_axis(sample, rounded(places).astype(int), 0)
+            for rounded in (np.floor, np.ceil)
+        )
+        with np.errstate(all="ignore"):
+            _finish(moments)
+            quantiles = np.where(below == above, below, below + (above - below) * (places % 1))
+        steps, mean, std, least, most = moments
+        return ColumnStats(steps, mean, std, least, most, quantiles)
+
+    def _keep(self, rows: Array, share: float) -> None:
+        self._seen += len(rows)
+        if share < 1:
+            rows = rows[np.random.default_rng(self._seen).random(len(rows)) < share]
+        if len(rows):
+            self._sample.append(rows.copy())
+            self._sampled += len(rows)
 
 
 def _suit_float32(mean: Array, scale: Array) -> bool:
@@ -219,9 +269,8 @@ def _by_pixel(images: Array, axes: tuple[int, int]) -> Array:
 def _of_blocks(
     blocks: Callable[[], Iterator[Array]], shape: tuple[int, ...], shares: Array
 ) -> ColumnStats:
-    moments = np.zeros((5, int(np.prod(shape))))
-    steps, _, _, least, most = moments
-    least[:] = most[:] = np.nan
+    moments = _no_moments(math.prod(shape))
+    steps = moments[0]
     # A step of many values is taken in parts, which bounds the temporary arrays.
     parts = [slice(at, at + _VALUES_AT_ONCE) for at in range(0, len(steps), _VALUES_AT_ONCE)]
     with np.errstate(all="ignore"):
@@ -233,6 +282,13 @@ def _of_blocks(
         quantiles = exact_quantiles(blocks, steps, shares).reshape(len(shares), *shape)
     steps, mean, std, least, most = (each.reshape(shape) for each in moments)
     return ColumnStats(steps, mean, std, least, most, quantiles)
+
+
+def _no_moments(width: int) -> Array:
+    """Rows for the count, the mean, the sum of squares, the least value and the greatest."""
+    moments = np.zeros((5, width))
+    moments[3:] = np.nan
+    return moments
 
 
 def _accumulate(moments: Array, block: Array) -> None:

@@ -15,9 +15,9 @@ from minari.data_collector import EpisodeBuffer
 
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
-from diskreplay.integrations.gymnasium import Recorder, spaces_of
+from diskreplay.integrations.gymnasium import Recorder, VectorRecorder, spaces_of
 from tests.cameras.common import frames, numbers_of
-from tests.formats.common import episode, fill, held, plain
+from tests.formats.common import column, episode, fill, held, plain
 from tests.formats.test_samples import SAMPLES
 from tests.helpers import ROOT, unavailable
 
@@ -66,6 +66,89 @@ def test_minari_recovers_a_recorded_environment_and_replays_an_episode(path, dat
         outcomes += [recovered.step(int(action)) for action in theirs.actions]
         assert [each[0] for each in outcomes] == theirs.observations.tolist()
         assert theirs.infos["prob"][1:].tolist() == [info["prob"] for info in ours["infos"]]
+
+
+def record(path, env, steps=6):
+    is_vector = isinstance(env, gym.vector.VectorEnv)
+    with dr.open(path, "a") as store:
+        env = (VectorRecorder if is_vector else Recorder)(env, store)
+        env.reset(seed=0)
+        for _ in range(steps):
+            if np.any(env.step(env.action_space.sample())[2:4]) and not is_vector:
+                env.reset()
+        env.close()
+
+
+def exported_to_minari(path, datasets, name="ours-v0", **options):
+    export_dataset(path, datasets / name, format="minari", **options)
+    return minari.load_dataset(name)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "vector_entry_point"])
+def test_minari_recovers_one_of_a_vector_of_environments(path, datasets, mode):
+    record(
+        path, gym.make_vec("CartPole-v1", 2, mode, max_episode_steps=4, sutton_barto_reward=True)
+    )
+    env = exported_to_minari(path, datasets).recover_environment()
+    env.reset()
+    assert [env.step(n % 2)[1:4:2] for n in range(4)] == [(0, False)] * 3 + [(0, True)]
+
+
+def pendulum(gravity):
+    return gym.make("Pendulum-v1", g=gravity)
+
+
+@pytest.mark.parametrize(
+    "makers",
+    [
+        [lambda: pendulum(np.float32(3))],
+        [lambda: pendulum(3.0), lambda: pendulum(4.0)],
+        [lambda: gym.vector.SyncVectorEnv([lambda: pendulum(3.0), lambda: pendulum(4.0)])],
+        [lambda: gym.wrappers.vector.ClipReward(gym.make_vec("Pendulum-v1", 2), -1, 1)],
+    ],
+    ids=["not JSON", "two runs", "two in a vector", "a vector's wrapper"],
+)
+def test_minari_recovers_no_environment_rather_than_another(path, datasets, makers):
+    for make in makers:
+        record(path, make())
+    with pytest.raises(ValueError, match="cannot be recovered"):
+        exported_to_minari(path, datasets).recover_environment()
+
+
+def test_minari_samples_filters_splits_and_combines_exports(path, datasets, tmp_path):
+    for mode in (None, "ansi"):
+        record(path, gym.make("Taxi-v4", max_episode_steps=4, render_mode=mode))
+    with dr.open(path, "a") as store:
+        store.update_attrs({"author": "Ada", "author_email": ["ada@example.org"]})
+    dataset, ours = exported_to_minari(path, datasets), held(path)
+    for theirs in dataset.sample_episodes(4):
+        assert theirs.observations[1:].tolist() == ours[theirs.id]["next_obs"].tolist()
+        assert theirs.rewards.tolist() == ours[theirs.id]["rewards"].tolist()
+    short = dataset.filter_episodes(lambda each: len(each) < 4)
+    assert (short.episode_indices.tolist(), short.total_steps) == ([1, 3], 4)
+    assert sum(each.total_steps for each in minari.split_dataset(dataset, [3, 1], seed=0)) == 12
+    both = minari.combine_datasets([short, exported_to_minari(path, datasets, "b-v0")], "both-v0")
+    assert both.recover_environment().spec.max_episode_steps == 4
+    assert both.storage.metadata["author"] == {"Ada"}
+    import_dataset(datasets / "both-v0", back := tmp_path / "back")
+    for name in ("obs", "next_obs", "actions", "rewards"):
+        assert column(back, name) == column(path, name)[1::2] + column(path, name)
+
+
+def test_an_export_with_frames_names_a_minari_that_reads_them(path, datasets):
+    fill(path, [columns := episode(2, obs=lambda _, rows: frames(range(rows), (32, 48, 3)))])
+    dataset = exported_to_minari(path, datasets)
+    assert dataset.minari_version == "0.5.4"
+    both = minari.combine_datasets([dataset, dataset], "both-v0")
+    assert np.array_equal(both[1].observations, columns["obs"])
+
+
+@pytest.mark.parametrize("format", ["minari", "d4rl"])
+def test_text_that_hdf5_cannot_hold_is_refused(tmp_path, path, format):
+    fill(path, [episode(2) | {"said": ["a", "b\0c"]}])
+    with pytest.raises(dr.DiskReplayError, match="NUL in a text of 'said'"):
+        export_dataset(path, tmp_path / "out", format=format)
+    assert not (tmp_path / "out").exists()
 
 
 def test_minari_sees_the_end_of_an_episode_that_no_flag_ends(store, path, datasets, tmp_path):
@@ -194,23 +277,64 @@ for name in ("meta", "data"):
 
 CAMERAS = {"video": dr.Video(keyframe_every=4), "jpeg": dr.Jpeg(), "exact": None}
 LOADING = """
+import torch
+from lerobot.configs import NormalizationMode
+from lerobot.datasets import dataset_tools as tools
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from lerobot.processor import NormalizerProcessorStep, TransitionKey
+from lerobot.utils.feature_utils import dataset_to_policy_features
 from torch.utils.data import DataLoader
 
-chunks = {"action": [0, 0.05]}
-for backend in ("pyav", "torchcodec"):
-    dataset = LeRobotDataset(
-        "ours/any", sys.argv[1], delta_timestamps=chunks, video_backend=backend, return_uint8=True
-    )
+def keep(label, dataset):
     (batch,) = DataLoader(dataset, len(dataset), shuffle=True)
     order = batch["index"].argsort().numpy()
-    found |= {f"{backend} {key}": np.array(values)[order] for key, values in batch.items()}
-found |= {f"mean {key}": stats["mean"] for key, stats in dataset.meta.stats.items()}
+    found.update({f"{label} {key}": np.array(values)[order] for key, values in batch.items()})
+    features = dataset_to_policy_features(dataset.meta.features)
+    for mode in ("MEAN_STD", "QUANTILES"):
+        modes = {feature.type: NormalizationMode[mode] for feature in features.values()}
+        step = NormalizerProcessorStep(features, modes, dataset.meta.stats)
+        obs = {key: batch[key] for key in features if key != "action"}
+        obs = {k: v / 255 if v.dtype == torch.uint8 else v for k, v in obs.items()}
+        normalized = step({TransitionKey.OBSERVATION: obs})[TransitionKey.OBSERVATION]
+        found.update({f"{label} {mode} {key}": value for key, value in normalized.items()})
+
+for backend in ("pyav", "torchcodec"):
+    options = {"video_backend": backend, "return_uint8": True}
+    chunks = {"action": [0, 0.05]}
+    keep(backend, LeRobotDataset("ours/any", "out", delta_timestamps=chunks, **options))
+    long = LeRobotDataset("ours/long", "long", **options)
+    found[f"long {backend}"] = [long[row]["observation.image"] for row in range(-12, 0)]
+
+# LeRobot's tools fail on a feature of several axes, also in datasets that it recorded itself.
+dataset = LeRobotDataset("ours/any", "flat")
 found["names"] = dataset.meta.features["observation.state"]["names"]
+keep("deleted", tools.delete_episodes(dataset, [1], "deleted"))
+splits = tools.split_dataset(dataset, {"train": [0, 1], "test": [2]}, "split")
+keep("split", splits["test"])
+last = LeRobotDataset("ours/last", "last")
+keep("merged", tools.merge_datasets([last, dataset], "ours/merged", "merged"))
+
+for root in ("out", "flat"):
+    dataset = LeRobotDataset("ours/any", root)
+    resumed = LeRobotDataset.resume("ours/any", root)
+    for row in range(5, 14):
+        step = {key: np.array(value) for key, value in dataset[row].items()}
+        frame = {
+            key: step[key].transpose(1, 2, 0) if key in dataset.meta.camera_keys else
+            step[key].astype(feature["dtype"]).reshape(feature["shape"])
+            for key, feature in dataset.meta.features.items()
+            if key != "timestamp" and not key.endswith("index")
+        }
+        resumed.add_frame(frame | {"task": "again"})
+    resumed.save_episode()
+    resumed.finalize()
+keep("resumed", LeRobotDataset("ours/any", "out"))
+resumed = LeRobotDataset("ours/any", "flat")
+keep("resumed and deleted", tools.delete_episodes(resumed, [0, 1], "both"))
 """
 
 
-def robot(path):
+def robot(path, *, has_grid=True):
     """Its first episode has lost its start, in the middle of a group of frames."""
     codecs = {f"obs/images/{name}": codec for name, codec in CAMERAS.items()}
     with dr.open(path, "a", codecs=codecs, capacity=31) as store:
@@ -218,37 +342,133 @@ def robot(path):
         for first, length, task in [(0, 11, "pick"), (100, 9, "öffne"), (200, 17, "pick")]:
             numbers = np.arange(first, first + length)
             images = dict.fromkeys(CAMERAS, frames(numbers, (32, 48, 3)))
+            images["first"] = images["exact"].transpose(0, 3, 1, 2)
             obs = {"images": images, "state": np.float32([numbers, numbers / 2]).T}
             columns = {"obs": obs, "actions": np.float32([-numbers, numbers]).T}
-            more = {"rewards": np.float32(numbers), "terminateds": numbers == numbers[-1]}
-            store.add_episode(columns | more | {"grid": np.ones((length, 2, 3))}, {"task": task})
+            more = {"rewards": np.float32(numbers), "terminateds": np.isin(numbers, (10, 216))}
+            more["truncateds"] = np.isin(numbers, (108, 216))
+            more |= {"grid": np.ones((length, 2, 3))} if has_grid else {}
+            store.add_episode(columns | more, {"task": task})
             store.flush()
-    return [*range(6, 11), *range(100, 109), *range(200, 217)]
 
 
-@pytest.mark.heavy
-def test_lerobot_loads_an_export_with_the_right_frame_at_every_step(tmp_path, path):
-    numbers = robot(path)
-    export_dataset(path, tmp_path / "out", format="lerobot")
-    found, ours = run_peer(LOADING, tmp_path / "out"), held(path)
-    for backend in ("pyav", "torchcodec"):
-        batch = {key.removeprefix(f"{backend} "): values for key, values in found.items()}
-        assert batch["observation.state"].tolist() == [[n, n / 2] for n in numbers]
-        assert batch["action"][:, 0].tolist() == [[-n, n] for n in numbers]
-        assert batch["action_is_pad"][:, 1].tolist() == [n in (10, 108, 216) for n in numbers]
-        assert batch["next.done"].tolist() == [n in (10, 108, 216) for n in numbers]
-        assert batch["next.reward"].tolist() == numbers
-        assert batch["grid"].shape == (31, 2, 3)
-        assert batch["task"].tolist() == ["öffne" if n // 100 == 1 else "pick" for n in numbers]
-        for name in CAMERAS:
-            theirs = batch[f"observation.images.{name}"].transpose(0, 2, 3, 1)
-            theirs = theirs if theirs.dtype == np.uint8 else np.round(theirs * 255)
-            assert numbers_of(theirs, (32, 48, 3)) == numbers
-            own = np.concatenate([each["obs"]["images"][name] for each in ours])
-            assert abs(theirs - own.astype(int)).mean() <= (1.5 if name == "video" else 0)
-    assert found["mean action"] == pytest.approx([-np.mean(numbers), np.mean(numbers)])
-    assert found["mean observation.images.video"].shape == (3, 1, 1)
+NUMBERS = [range(6, 11), range(100, 109), range(200, 217)]
+# At 1.3 frames a second, these end where float32 is far coarser than LeRobot's tolerance.
+LONG = 6000
+
+
+@pytest.fixture(scope="module")
+def used(tmp_path_factory):
+    """What LeRobot got from exports in `LOADING`, and the folder of all datasets."""
+    folder = tmp_path_factory.mktemp("lerobot")
+    robot(folder / "store")
+    export_dataset(folder / "store", folder / "out", format="lerobot")
+    robot(folder / "without grid", has_grid=False)
+    export_dataset(folder / "without grid", folder / "flat", format="lerobot")
+    with dr.open(folder / "without grid") as store:
+        last = store.episodes()["id"][-1:]
+    export_dataset(folder / "without grid", folder / "last", format="lerobot", episodes=last)
+    with dr.open(folder / "slow", "a", codecs={"obs": dr.Video()}) as store:
+        store.update_attrs({"fps": 1.3})
+        for length in (5, LONG):
+            store.add_episode({"obs": frames(np.arange(length) % 1000)})
+    export_dataset(folder / "slow", folder / "long", format="lerobot")
+    return run_peer(LOADING, folder / "out"), folder
+
+
+def with_lerobot(test):
+    return pytest.mark.heavy(pytest.mark.xdist_group("lerobot")(test))
+
+
+def batch_of(found, label):
+    return {key.removeprefix(f"{label} "): values for key, values in found.items()}
+
+
+def pixels_of(batch, camera):
+    pixels = batch[f"observation.images.{camera}"].transpose(0, 2, 3, 1)
+    return pixels if pixels.dtype == np.uint8 else np.round(pixels * 255)
+
+
+@with_lerobot
+@pytest.mark.parametrize("backend", ["pyav", "torchcodec"])
+def test_lerobot_loads_an_export_with_the_right_frame_at_every_step(used, backend):
+    found, folder = used
+    batch, ours = batch_of(found, backend), held(folder / "store")
+    numbers = np.concatenate(NUMBERS).tolist()
+    assert batch["observation.state"].tolist() == [[n, n / 2] for n in numbers]
+    assert batch["action"][:, 0].tolist() == [[-n, n] for n in numbers]
+    assert batch["action_is_pad"][:, 1].tolist() == [n in (10, 108, 216) for n in numbers]
+    assert batch["next.done"].tolist() == [n in (10, 108, 216) for n in numbers]
+    assert batch["next.truncated"].tolist() == [n == 108 for n in numbers]
+    assert batch["next.reward"].tolist() == numbers
+    assert batch["grid"].shape == (31, 2, 3)
+    assert batch["task"].tolist() == ["öffne" if n // 100 == 1 else "pick" for n in numbers]
+    for name in CAMERAS:
+        own = np.concatenate([each["obs"]["images"][name] for each in ours]).astype(int)
+        assert abs(pixels_of(batch, name) - own).mean() <= (1.5 if name == "video" else 0)
+    assert np.array_equal(pixels_of(batch, "first"), pixels_of(batch, "exact"))
     assert found["names"].tolist() == ["n", "half"]
+    last = numbers_of(found[f"long {backend}"].transpose(0, 2, 3, 1))
+    assert last == [row % 1000 for row in range(LONG - 12, LONG)]
+
+
+@with_lerobot
+@pytest.mark.parametrize(
+    ("label", "episodes"),
+    {
+        "pyav": [0, 1, 2],
+        "deleted": [0, 2],
+        "split": [2],
+        "merged": [2, 0, 1, 2],
+        "resumed": [0, 1, 2, 1],
+        "resumed and deleted": [2, 1],
+    }.items(),
+)
+def test_lerobots_tools_keep_the_frames_and_the_normalising(used, label, episodes):
+    batch, numbers = batch_of(used[0], label), [n for each in episodes for n in NUMBERS[each]]
+    assert batch["observation.state"][:, 0].tolist() == numbers
+    state = batch["MEAN_STD observation.state"]
+    assert [*state.mean(axis=0), *state.std(axis=0)] == pytest.approx([0, 0, 1, 1], abs=1e-4)
+    state = batch["QUANTILES observation.state"]
+    assert [state.min(), state.max()] == pytest.approx([-1, 1], abs=0.03)
+    for name in [*CAMERAS, "first"]:
+        assert numbers_of(pixels_of(batch, name), (32, 48, 3)) == numbers
+        pixels = batch[f"MEAN_STD observation.images.{name}"]
+        assert pixels.mean(axis=(0, 2, 3)) == pytest.approx([0] * 3, abs=0.05)
+        assert pixels.std(axis=(0, 2, 3)) == pytest.approx([1] * 3, abs=0.05)
+
+
+@with_lerobot
+@pytest.mark.parametrize(
+    ("name", "episodes"), {"out": [0, 1, 2, 1], "merged": [2, 0, 1, 2]}.items()
+)
+def test_what_lerobot_made_of_an_export_can_be_imported(used, path, name, episodes):
+    import_dataset(used[1] / name, path)
+    for ours, number in zip(held(path), episodes, strict=True):
+        assert numbers_of(ours["obs"]["images"]["video"], (32, 48, 3)) == list(NUMBERS[number])
+        assert ours["terminateds"][-1] == (number != 1)
+
+
+def test_a_table_with_only_time_limits_has_next_done(tmp_path, path):
+    fill(path, [{"obs": np.zeros((2, 2)), "truncateds": [0.0, 1.0]}])
+    export_dataset(path, tmp_path / "out", format="lerobot")
+    assert pyarrow.parquet.read_table(tmp_path / "out/data")["next.done"].to_pylist() == [0, 1]
+    import_dataset(tmp_path / "out", back := tmp_path / "back")
+    assert (column(back, "terminateds"), column(back, "truncateds")) == ([[0, 0]], [[0, 1]])
+
+
+def test_lerobots_statistics_of_many_episodes_and_of_a_long_one(tmp_path, path):
+    random = np.random.default_rng(0)
+    states = [random.normal(5, 2, (length, 2)) for length in [1] * 260 + [300_000]]
+    states[-1][7, 0] = np.nan
+    export_dataset(fill(path, [{"obs": s} for s in states]), tmp_path / "out", format="lerobot")
+    listed = pyarrow.parquet.read_table(tmp_path / "out/meta/episodes")
+    means = listed["stats/observation.state/mean"].to_pylist()
+    np.testing.assert_allclose(means, [np.nanmean(each, axis=0) for each in states])
+    stats = json.loads((tmp_path / "out/meta/stats.json").read_text())["observation.state"]
+    rows = np.concatenate(states)
+    np.testing.assert_allclose(stats["std"], np.nanstd(rows, axis=0))
+    np.testing.assert_allclose(stats["q10"], np.nanquantile(rows, 0.1, axis=0), atol=0.03)
 
 
 def test_an_export_for_lerobot_comes_back_with_the_same_frames(tmp_path, path):

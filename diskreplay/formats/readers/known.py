@@ -49,7 +49,7 @@ def _each_file(read: _Reader) -> _Reader:
 
 
 FORMATS = {
-    "lerobot": Format(lerobot.read),
+    "lerobot": Format(lerobot.read, (*_NAMED, "max_episode_steps")),
     "rlds": Format(rlds.read, (*_NAMED, "keep_last_row")),
     "minari": Format(minari.read),
     "rllib": Format(rllib.read_json),

@@ -1,19 +1,23 @@
 """Reads LeRobot datasets of versions 2 and 3: rows in Parquet, and cameras in MP4s beside them."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested, _options
+from diskreplay import _extras, _nested, _options
+from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks, images, sizes
 from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.choices import how_to_map
 from diskreplay.formats.columns import OWN_META, Columns
 from diskreplay.formats.files import data_files
 from diskreplay.formats.flattening import keys_of
@@ -23,6 +27,8 @@ from diskreplay.segment.frames.options import Video
 from diskreplay.segment.paths import shown_path
 
 INFO = "meta/info.json"
+# GR00T's names for the parts of the state and of the action.
+MODALITY = "meta/modality.json"
 # Where our exports keep what the format has no place for.
 OWN_FILE = "meta/diskreplay.json"
 NAMES = {
@@ -33,6 +39,9 @@ NAMES = {
 }
 # These say where a row belongs, as episodes and their meta do in a store.
 PLACES = ("frame_index", "episode_index", "index", "task_index")
+# So many episodes seldom share the greatest length by chance.
+_TIES_OF_A_TIME_LIMIT = 5
+_TERMINALS = ("next.terminated", "terminated", "is_terminal")
 _NO_NAME = "__index_level_0__"
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 
@@ -46,30 +55,50 @@ def read(source: Path, assembler: Assembler) -> None:
             assembler.note(f"{missing:,} episodes that the metadata lists have no rows here.")
 
 
+def is_annotation(name: str, *, has_modality: bool) -> bool:
+    """Whether GR00T takes this feature's numbers for indexes into the table of tasks."""
+    return name.startswith("annotation." if has_modality else "annotation.human.")
+
+
 class _Dataset:
     def __init__(self, root: Path, assembler: Assembler) -> None:
         self._root, self._assembler = root, assembler
         self._info = info = sizes.json_file(root / INFO)
         if not re.match(r"v[23]\.", version := str(info.get("codebase_version"))):
             raise FormatError(f"{root} is LeRobot {version:.20}. Convert it to v2 or v3 first.")
+        if (form := info.get("storage_format") or "lerobot") != "lerobot":
+            raise FormatError(
+                f"{root} is a LeRobot dataset in the {str(form).title():.20} storage format, which "
+                "is not read. Import its default form, with Parquet and MP4 files."
+            )
         self.files = [file for file in data_files(root / "data") if file.suffix == ".parquet"]
         if not self.files:
             raise FormatError(f"{root / 'data'} holds no Parquet file. Download those too.")
         self._tasks = _tasks(root / "meta")
         self.unread, self._done = _episodes(root / "meta"), set[int]()
+        self._lengths = Counter(about.get("length", 0) for about in self.unread.values())
         self._own = sizes.json_file(root / OWN_FILE) if (root / OWN_FILE).is_file() else {}
+        self._modality = sizes.json_file(root / MODALITY) if (root / MODALITY).is_file() else {}
+        # Exports of release 1.1 have only terminals in `next.done`, and no tasks for annotations.
+        self._is_old_export = bool(self._own) and "metas" not in self._own
+        self._truncated_terminals = set(self._own.get("truncated_terminals", ()))
+        self._ignores_gaps = assembler.naming.is_dropped("frame_index")
         features = info["features"]
-        stored = [n for n in arrow.parquet_schema(self.files[0]).names if n not in PLACES]
+        columns = (arrow.parquet_schema(file).names for file in self.files)
+        stored = list(dict.fromkeys(n for names in columns for n in names if n not in PLACES))
         cameras = [name for name, about in features.items() if about["dtype"] == "video"]
-        names = [name for name in stored if name not in cameras] + list(
-            filter(self._has_video, cameras)
-        )
+        names = [*(n for n in stored if n not in cameras), *filter(self._has_video, cameras)]
         self._usual = self._own.get("paths") or _usual_paths(names, features, assembler)
         if self._own and "timestamp" not in self._usual:
             names.remove("timestamp")
         self._paths = assembler.naming.paths(names, self._usual, root)
         self._cameras = [name for name in cameras if name in self._paths]
         self._videos: dict[str, VideoFile] = {}
+        is_settled = "terminateds" in assembler.choices.mapping or self._is_old_export
+        dones = (n for n in ("next.done", "done") if self._paths.get(n) == "terminateds")
+        self._done_name = None if is_settled else next(dones, None)
+        if self._done_name is None or {"truncateds", *_TERMINALS} & set(self._paths.values()):
+            assembler.choices.refuse_cuts("LeRobot")
         self._images: images.ImageFiles | None = None
         self._describe()
 
@@ -78,20 +107,32 @@ class _Dataset:
             video.close()
 
     def read_file(self, file: Path) -> None:
-        places = _nested.joined(
-            [block for _, block in arrow.parquet_blocks(file, PLACES.__contains__)] or [{}],
-            str(file),
-        )
-        if not places:
+        parquet = _extras.require("pyarrow.parquet", "parquet")
+        if not (count := parquet.read_metadata(file).num_rows):
             return
+        if missing := self._paths.keys() - {*parquet.read_schema(file).names, *self._cameras}:
+            raise FormatError(
+                f"{file} lacks {_options.listed(sorted(missing))}, which other files have. Leave "
+                "that out with drop= or --drop."
+            )
+        indexes = [block for _, block in arrow.parquet_blocks(file, PLACES.__contains__)]
+        places = _nested.joined(indexes or [{}], str(file))
+        if "episode_index" not in places:
+            places["episode_index"] = self._episode_numbers(file, count)
         numbers = places["episode_index"].reshape(-1)
         spans = blocks.pieces(np.append(numbers[1:] != numbers[:-1], True))
         rows = _Rows(arrow.parquet_blocks(file, lambda n: n in self._paths or n == "timestamp"))
         for start, stop in spans:
             number, own = int(numbers[start]), _nested.rows_of(places, slice(start, stop))
-            if number in self._done or (np.diff(own.get("frame_index", [0]), axis=0) <= 0).any():
+            strides = np.diff(own.get("frame_index", [0]), axis=0)
+            if number in self._done or (strides <= 0).any():
                 raise FormatError(
                     f"The rows of episode {number} in {file} are apart or out of order."
+                )
+            if (strides > 1).any() and not self._ignores_gaps:
+                raise FormatError(
+                    f"The frame_index of episode {number} in {file} skips rows. If each row leads "
+                    'to the next all the same, pass drop="frame_index" or --drop frame_index.'
                 )
             self._done.add(number)
             about = self.unread.pop(number, {})
@@ -100,6 +141,23 @@ class _Dataset:
             where = f"episode {number} of {self._root}"
             parts = self._blocks(rows.take(stop - start), number, about, stop - start, where)
             self._assembler.episode_in_blocks(parts, self._meta(number, about, own))
+
+    def _episode_numbers(self, file: Path, count: int) -> Array:
+        """For a file whose rows do not say which episode they are of."""
+        lengths = self._lengths_by_file[file]
+        if sum(lengths.values()) != count:
+            raise FormatError(
+                f"{file} has no episode_index, and {count:,} rows where the metadata lists "
+                f"{sum(lengths.values()):,}. Add that column, or download meta/ again."
+            )
+        return np.repeat(list(lengths), list(lengths.values()))
+
+    @functools.cached_property
+    def _lengths_by_file(self) -> dict[Path, dict[int, int]]:
+        lengths = defaultdict[Path, dict[int, int]](dict)
+        for number, about in sorted(self.unread.items()):
+            lengths[self._file(None, number, about)][number] = about["length"]
+        return lengths
 
     def _blocks(
         self,
@@ -110,7 +168,7 @@ class _Dataset:
         where: str,
     ) -> Iterator[Columns]:
         cameras = {name: self._camera(name, number, about, count) for name in self._cameras}
-        frame_bytes = sum(int(np.prod(video.shape)) for video, _, _ in cameras.values())
+        frame_bytes = sum(video.frame_bytes for video, _, _ in cameras.values())
         is_first = True
         for part in parts:
             files = {
@@ -133,8 +191,57 @@ class _Dataset:
                         else video.at(start + leaves["timestamp"].reshape(-1).astype(np.float64))
                     )
                 is_first = False
-                kept = {name: _checked(name, leaves[name], where) for name in self._paths}
-                yield self._assembler.naming.columns(kept, self._usual, where)
+                kept = {name: self._column(name, leaves[name], where) for name in self._paths}
+                columns = self._assembler.naming.columns(kept, self._usual, where)
+                yield columns | self._flags(columns, number, count)
+
+    def _column(self, name: str, column: Any, where: str) -> Any:
+        for leaf in _nested.leaves(column):
+            # Lists that differ in length, or have gaps, come as Python's objects.
+            if leaf.dtype.kind == "O" and not all(isinstance(row, str | bytes) for row in leaf):
+                raise FormatError(
+                    f"{name!r} in {where} has empty rows, lists of text, or rows of different "
+                    f"shapes. Leave it out with drop= or --drop {name}."
+                )
+        is_integer = isinstance(column, np.ndarray) and column.dtype.kind in "iu"
+        if is_integer and is_annotation(name, has_modality=bool(self._modality)):
+            indexes = column.reshape(len(column)).tolist()
+            if self._is_old_export or not self._tasks.keys() >= set(indexes):
+                raise FormatError(
+                    f"{name!r} in {where} indexes tasks that the dataset lacks. Import the "
+                    f"original dataset, or leave it out with drop= or --drop {name}."
+                )
+            return objects(map(self._tasks.get, indexes), len(column))
+        return np.moveaxis(column, -1, 1) if name in self._own.get("channels_first", ()) else column
+
+    def _flags(self, columns: Columns, number: int, count: int) -> Columns:
+        """Tell terminals from time limits, both of which LeRobot marks as done."""
+        if self._done_name is None:
+            return {}
+        done = blocks.flags("terminateds", columns["terminateds"])
+        if "truncateds" in columns:
+            cut = blocks.flags("truncateds", columns["truncateds"])
+            is_both = number in self._truncated_terminals
+            return {"terminateds": done & ~cut, "truncateds": done if is_both else cut}
+        if self._own:
+            return {}
+        for name in (name for name in _TERMINALS if name in columns):
+            terminal = blocks.flags(name, columns[name])
+            return {"terminateds": terminal, "truncateds": done & ~terminal}
+        unsuccessful = done & ~np.ravel(columns.get("next.success", False)).astype(bool)
+        if limit := self._assembler.choices.max_episode_steps:
+            cut = unsuccessful & (count >= limit)
+            return {"terminateds": done & ~cut, "truncateds": cut}
+        is_tied = self._lengths[count] >= _TIES_OF_A_TIME_LIMIT and count == max(self._lengths)
+        if is_tied and unsuccessful.any() and "rewards" in columns:
+            raise FormatError(
+                f"{self._lengths[count]:,} episodes of {self._root} stop at {count:,} steps and "
+                f"none is longer, so its last rows may be time limits. If they are, pass "
+                f"max_episode_steps={count} or --max-episode-steps {count}; if they are "
+                f"terminal, {how_to_map('terminateds', self._done_name)}."
+            )
+        self._assembler.note(f"{self._done_name!r} is taken to mark only terminal states.")
+        return {}
 
     def _camera(
         self, name: str, number: int, about: Mapping[str, Any], count: int
@@ -143,29 +250,50 @@ class _Dataset:
 
         If it has, the rows' timestamps are not needed. In some datasets they are a frame late.
         """
-        file = self._video_file(name, number, about)
+        file, video = self._file(name, number, about), self._videos.get(name)
+        start = about.get(f"videos/{name}/from_timestamp")
+        if start is None and "{episode_index" not in self._info["video_path"]:
+            raise FormatError(
+                f"The metadata of {self._root} does not say where episode {number} is in the "
+                f"videos. Download meta/ again, or pass --drop {name}."
+            )
         if not file.is_file():
             raise FormatError(f"There is no {file}. Download it, or pass --drop {name}.")
-        if name not in self._videos or self._videos[name].file != file:
-            if name in self._videos:
-                self._videos.pop(name).close()
-            self._videos[name] = VideoFile(file)
-        video = self._videos[name]
-        if (start := about.get(f"videos/{name}/from_timestamp")) is None:
+        if video is None or video.file != file:
+            video = self._open(name, file)
+        if start is None:
             return video, video.start if video.count == count else 0.0, video.count == count
-        seconds = about[f"videos/{name}/to_timestamp"] - start
-        return video, start, round(seconds / video.period) == count
+        video.span = _, stop = start, about[f"videos/{name}/to_timestamp"]
+        return video, start, round((stop - start) / video.period) == count
 
-    def _video_file(self, name: str, number: int, about: Mapping[str, Any]) -> Path:
+    def _open(self, name: str, file: Path) -> VideoFile:
+        """In place of the camera's earlier file. The first one decides how frames are stored."""
+        if earlier := self._videos.get(name):
+            earlier.close()
+        video = self._videos[name] = VideoFile(file)
+        if earlier and earlier.is_deep != video.is_deep:
+            raise FormatError(f"{file} has another bit depth than others. Pass --drop {name}.")
+        default = None if video.is_deep else Video()
+        codec = images.codec_for(self._paths[name], self._assembler.writer(), default)
+        video.gives_uint16 = video.is_deep and codec is None
+        self._assembler.note(
+            f"The video {name!r} was decoded to {16 if video.gives_uint16 else 8} bits, and "
+            + (f"encoded once as {codec}." if codec else "stored without further loss.")
+        )
+        return video
+
+    def _file(self, camera: str | None, number: int, about: Mapping[str, Any]) -> Path:
+        """That of an episode's video, or without a camera that of its rows."""
+        group = f"videos/{camera}" if camera else "data"
+        template = self._info["video_path" if camera else "data_path"]
         fields = {
-            "video_key": name,
+            "video_key": camera,
             "episode_index": number,
             "episode_chunk": number // (self._info.get("chunks_size") or 1000),
-            **{key: about.get(f"videos/{name}/{key}", 0) for key in ("chunk_index", "file_index")},
+            **{key: about.get(f"{group}/{key}", 0) for key in ("chunk_index", "file_index")},
         }
         # Not `str.format`, whose fields can reach into objects.
-        path = _FIELD.sub(lambda f: format(fields[f[1]], f[2] or ""), self._info["video_path"])
-        return _inside(self._root, path)
+        return _inside(self._root, _FIELD.sub(lambda f: format(fields[f[1]], f[2] or ""), template))
 
     def _has_video(self, name: str) -> bool:
         feature, note = self._info["features"][name], self._assembler.note
@@ -177,7 +305,7 @@ class _Dataset:
             note(f"{name!r} is a video of quantized depths, and was left out.")
             return False
         listed = self.unread or {0: {}}
-        if not any(self._video_file(name, *episode).is_file() for episode in listed.items()):
+        if not any(self._file(name, *episode).is_file() for episode in listed.items()):
             note(f"The camera {name!r} is declared but has no files, and was left out.")
             return False
         return True
@@ -198,8 +326,9 @@ class _Dataset:
         tasks = [[step, self._tasks.get(int(indexes[step]))] for step in steps]
         meta: dict[str, Any] = {"episode_index": number}
         meta |= {k: v for k, v in about.items() if not re.match(r"length$|dataset_|.*/", k)}
-        if about.get(OWN_META):
-            meta = dict(json.loads(about[OWN_META]))
+        exported = self._own.get("metas", {}).get(str(number))
+        if exported is not None or about.get(OWN_META):
+            meta = dict(json.loads(about[OWN_META]) if exported is None else exported)
             # LeRobot's tools may have changed the tasks since the export.
             if tasks == [[0, str(meta.get("task", ""))], *meta.get("task_changes", ())]:
                 return meta
@@ -227,16 +356,9 @@ class _Dataset:
                 and about["dtype"] not in ("image", "video")
             }
             attrs = {key: self._info.get(key) for key in ("fps", "robot_type")} | {"names": names}
+            attrs["modality"] = self._modality
             assembler.keep_attrs({key: value for key, value in attrs.items() if value})
         assembler.note_if_no_final_obs({})
-        if self._paths.get("next.done") == "terminateds" and not self._own:
-            assembler.note("`next.done` became `terminateds`, though it may mark any end.")
-        for name in self._cameras:
-            codec = images.codec_for(self._paths[name], assembler.writer(), Video())
-            assembler.note(
-                f"The video {name!r} was decoded, and "
-                + (f"encoded once as {codec}." if codec else "stored without further loss.")
-            )
 
 
 class _Rows:
@@ -259,8 +381,8 @@ def _usual_paths(
     names: list[str], features: Mapping[str, Any], assembler: Assembler
 ) -> dict[str, str]:
     """Dots nest, except after another feature's name: `action.speed` may lie beside `action`."""
-    paths = {"actions": "actions"} | NAMES
-    paths |= {"reward": "rewards"} | dict.fromkeys(["is_terminal", "done"], "terminateds")
+    paths = {"actions": "actions"} | NAMES | {"reward": "rewards", "truncated": "truncateds"}
+    paths |= dict.fromkeys(["done", *_TERMINALS], "terminateds")
     for name in names:
         top, *keys = name.split(".")
         depth = next(n for n in itertools.count() if ".".join([top, *keys[:n]]) in names)
@@ -305,14 +427,3 @@ def _inside(root: Path, path: str) -> Path:
 
 def _is_image(column: Any) -> bool:
     return isinstance(column, dict) and column.keys() == {"bytes", "path"}
-
-
-def _checked(name: str, column: Any, where: str) -> Any:
-    """Lists that differ in length, or have gaps, come as Python's objects."""
-    for leaf in _nested.leaves(column):
-        if leaf.dtype.kind == "O" and not all(isinstance(row, str | bytes) for row in leaf):
-            raise FormatError(
-                f"{name!r} in {where} has empty rows, lists of text, or rows of different shapes. "
-                f"Leave it out with drop= or --drop {name}."
-            )
-    return column

@@ -1,7 +1,7 @@
 """A table's columns as LeRobot's features: their names, their stored form and their statistics."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,23 +10,23 @@ from diskreplay import _extras, _parallel
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path
-from diskreplay.formats.readers.lerobot import NAMES, PLACES
+from diskreplay.formats.readers.lerobot import NAMES, PLACES, is_annotation
 from diskreplay.formats.writers.pieces import Export, Leaves, refuse_names
 from diskreplay.offline import scanning
 from diskreplay.offline.images import is_image
-from diskreplay.offline.statistics import column_stats
+from diskreplay.offline.statistics import RunningStats
 from diskreplay.segment.column import Column
 from diskreplay.segment.frames.codec import is_frame_shape
 from diskreplay.segment.frames.options import Video
-from diskreplay.segment.paths import part_at, shown_path
+from diskreplay.segment.paths import shown_path
 
 _TOP_NAMES = {ours: name for name, ours in NAMES.items()} | {"obs": "observation"}
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-# The statistics of images go by about this many frames.
-_FRAMES_LOOKED_AT = 5000
+# As in LeRobot, the statistics of images go by a sample of frames, and of each side's pixels.
+_FRAMES_OF_A_DATASET, _FEWEST_OF_AN_EPISODE, _PIXELS = 5000, 3, 64
 _MOST_AXES = 5
-# In seconds: LeRobot's default, for how far a row's time may be from its frame's.
-_TOLERANCE = 1e-4
+# Up to this frame, float32 rounds a time by at most a quarter of the time between frames.
+_MOST_FRAMES = 1 << 22
 
 
 class Feature(NamedTuple):
@@ -48,16 +48,34 @@ class Feature(NamedTuple):
         lossy = self.column.lossy
         return lossy is not None and (self.kind == "video" or not isinstance(lossy.options, Video))
 
+    @property
+    def is_channels_first(self) -> bool:
+        """Whether the table's frames are (channels, height, width), unlike an image file."""
+        return self.is_visual and not is_frame_shape(self.column.layout.shape)
+
+    def frames(self, rows: Array) -> Array:
+        """Its decoded frames, as (frames, height, width, channels)."""
+        frames = rows.reshape(*rows.shape[:3], -1)
+        return np.moveaxis(frames, 1, -1) if self.is_channels_first else frames
+
     def stored(self, rows: Array) -> Array:
         """Its rows for the Parquet file. An image is a file."""
         if self.kind != "image" or self.takes_packets:
             return rows
-        return objects(_parallel.mapped(_png, list(rows)), len(rows))
+        return objects(_parallel.mapped(_png, list(self.frames(rows))), len(rows))
 
 
 def of(export: Export, fps: float) -> list[Feature]:
     """A feature for each column."""
-    found = [_feature(column) for column in export.schema.columns.values()]
+    columns, has_modality = export.schema.columns, "modality" in export.attrs
+    found = [_feature(column, has_modality=has_modality) for column in columns.values()]
+    if "truncateds" in columns and "terminateds" not in columns:
+        found.append(_feature(columns["truncateds"])._replace(name="next.done", path="terminateds"))
+    if export.listed["length"].max() > _MOST_FRAMES and any(f.kind == "video" for f in found):
+        raise FormatError(
+            f"LeRobot cannot find the frames of an episode of over {_MOST_FRAMES:,} steps. Choose "
+            "the others with episodes= or --episodes."
+        )
     # LeRobot finds frames by `timestamp`, so that must count frames.
     if any(each.name == "timestamp" for each in found):
         is_regular = _is_regular(export, fps)
@@ -73,12 +91,6 @@ def of(export: Export, fps: float) -> list[Feature]:
     return found
 
 
-def time_dtype(export: Export, fps: float) -> str:
-    """LeRobot's own, unless that is too coarse for the longest episode."""
-    longest = np.float32(export.listed["length"].max() / fps)
-    return "float32" if np.spacing(longest) < _TOLERANCE else "float64"
-
-
 def declared(features: list[Feature], export: Export, fps: float) -> dict[str, Any]:
     """As `info.json` lists them."""
     names = export.store.attrs.get("names")
@@ -88,6 +100,7 @@ def declared(features: list[Feature], export: Export, fps: float) -> dict[str, A
         own = names.get(shown_path(each.column.keys)) if isinstance(names, Mapping) else None
         about = found[each.name] = {"dtype": each.kind, "shape": shape or [1], "names": own}
         if each.is_visual:
+            shape = [*shape[1:], shape[0]] if each.is_channels_first else shape
             about |= {"shape": [*shape, 1][:3], "names": ["height", "width", "channels"]}
         if each.kind == "video":
             video = dict(zip(("height", "width", "channels"), shape, strict=True))
@@ -95,7 +108,7 @@ def declared(features: list[Feature], export: Export, fps: float) -> dict[str, A
             about["info"] = {f"video.{key}": value for key, value in video.items()} | {
                 "has_audio": False
             }
-    dtypes = {"timestamp": time_dtype(export, fps)} | dict.fromkeys(PLACES, "int64")
+    dtypes = {"timestamp": "float32"} | dict.fromkeys(PLACES, "int64")
     return found | {
         name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in dtypes.items()
     }
@@ -127,37 +140,36 @@ def as_table(features: list[Feature], leaves: Leaves) -> Any:
     return pyarrow.table(arrays)
 
 
-def stats(features: list[Feature], export: Export) -> dict[str, Any]:
-    """What LeRobot's policies normalise by. Images count from 0 to 1, with channels first."""
-    ids, lengths = export.listed["id"], export.listed["length"]
-    some = slice(None, None, max(int(lengths.sum()) // _FRAMES_LOOKED_AT, 1))
-    found = {}
-    for each in (each for each in features if each.kind != "string"):
-        keys, is_visual = each.column.keys, each.is_visual
-        shares = {} if is_visual else _QUANTILES
-        own = part_at(
-            column_stats(
-                export.store,
-                [shown_path(keys)],
-                episodes=ids[some] if is_visual else ids,
-                quantiles=list(shares.values()),
-                per_channel=is_visual,
-            ),
-            keys,
-        )
-        values = {name: getattr(own, name) for name in ("min", "max", "mean", "std")}
-        values |= dict(zip(shares, own.quantiles, strict=True))
-        found[each.name] = {
-            name: (value.reshape(-1, 1, 1) / 255 if is_visual else np.atleast_1d(value)).tolist()
-            for name, value in values.items()
-        } | {"count": [int(lengths[some if is_visual else slice(None)].sum())]}
+def sampled_pixels(
+    episode: scanning.StoredEpisode, features: list[Feature], total_steps: int
+) -> Iterator[Leaves]:
+    """Some pixels of some of an episode's frames, from 0 to 1."""
+    count = max(len(episode) * _FRAMES_OF_A_DATASET // total_steps, _FEWEST_OF_AN_EPISODE)
+    parts = {part.keys: part for part in episode.parts()}
+    for camera in (each for each in features if each.is_visual):
+        for row in np.unique(np.linspace(0, len(episode) - 1, count, dtype=int)).tolist():
+            frames = camera.frames(episode.read_part(row, row + 1, parts[camera.column.keys]))
+            stride = max(max(frames.shape) // _PIXELS, 1)
+            yield {camera.name: frames[:, ::stride, ::stride] / np.float32(255)}
+
+
+def stats(running: Mapping[str, RunningStats], features: list[Feature], steps: int) -> Any:
+    """What LeRobot's policies normalise by. Images have their channels first."""
+    found, cameras = {}, {each.name for each in features if each.is_visual}
+    for name, feature_stats in running.items():
+        result = feature_stats.result(list(_QUANTILES.values()))
+        values = {key: getattr(result, key) for key in ("min", "max", "mean", "std")}
+        values |= dict(zip(_QUANTILES, result.quantiles, strict=True))
+        shape = (-1, 1, 1) if name in cameras else (-1,)
+        found[name] = {k: v.reshape(shape).tolist() for k, v in values.items()} | {"count": [steps]}
     return found
 
 
-def _feature(column: Column) -> Feature:
+def _feature(column: Column, *, has_modality: bool = False) -> Feature:
     (top, *below), layout = flat_path(column.keys).split("/"), column.layout
     kind = "string" if layout.is_variable else layout.dtype.name
-    if column.lossy or (is_frame_shape(layout.shape) and is_image(layout.dtype, layout.shape)):
+    is_frame = is_frame_shape(layout.shape) or layout.shape[:-2] in ((1,), (3,))
+    if column.lossy or (is_frame and is_image(layout.dtype, layout.shape)):
         # An MP4 would show the padding of an odd side, and players differ on grey ones.
         is_plain = layout.shape[2:] == (3,) and not (layout.shape[0] % 2 or layout.shape[1] % 2)
         kind = (
@@ -173,26 +185,30 @@ def _feature(column: Column) -> Feature:
         return Feature(INFOS_AS_TEXT, INFOS_AS_TEXT, column, kind)
     if top == "obs" and not below:
         below = ["image" if kind in ("video", "image") else "state"]
-    return Feature(
-        ".".join([_TOP_NAMES.get(top, top), *below]), flat_path(column.keys), column, kind
-    )
+    name = ".".join([_TOP_NAMES.get(top, top), *below])
+    is_index = is_annotation(name, has_modality=has_modality)
+    if is_index and layout.dtype.kind in "iu":
+        raise FormatError(
+            f"{column.label} indexes tasks whose texts the table lacks, so GR00T would get other "
+            "instructions. Import its dataset again, which keeps the texts."
+        )
+    kind = "int64" if is_index and kind == "string" else kind
+    return Feature(name, flat_path(column.keys), column, kind)
 
 
 def _is_regular(export: Export, fps: float) -> bool:
     """Whether the table's `timestamp` is the one that would be written."""
-    dtype = time_dtype(export, fps)
     for episode in scanning.Listing(export.store, ids=export.listed["id"]):
         for start, stop in episode.block_bounds():
             own = episode.read(start, stop, ["timestamp"])["timestamp"]
-            if own.dtype != dtype or not np.array_equal(
-                own, (np.arange(start, stop) / fps).astype(dtype)
-            ):
+            written = np.float32(np.arange(start, stop) / fps)
+            if own.dtype != written.dtype or not np.array_equal(own, written):
                 return False
     return True
 
 
 def _png(frame: Array) -> bytes:
-    pixels = frame if frame.shape[2:] == (3,) else frame.reshape(frame.shape[:2])
+    pixels = frame if frame.shape[2] == 3 else frame[..., 0]
     _extras.require("PIL.Image", "images").fromarray(pixels).save(
         file := io.BytesIO(), "PNG", compress_level=1
     )

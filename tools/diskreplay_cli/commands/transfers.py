@@ -51,9 +51,7 @@ codec_option = click.option(
     help="Leave out these names or patterns.",
 )
 @click.option("--axes", help='What the first axes count: "time", "episode,time" or "time,env".')
-@click.option(
-    "--max-episode-steps", type=int, help="For flat arrays: also cut after so many steps."
-)
+@click.option("--max-episode-steps", type=int, help="For flat arrays and LeRobot: the time limit.")
 @click.option("--ignore-terminals", is_flag=True, help="For flat arrays: terminals cut no episode.")
 @click.option("--keep-last-row", is_flag=True, help="For RLDS: the row with is_last is a step.")
 @codec_option

@@ -1,0 +1,148 @@
+"""What LeRobot's rows mean: where episodes end, how they end, and what GR00T's columns say."""
+
+import json
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import diskreplay as dr
+from diskreplay.formats import export_dataset, import_dataset
+from tests import cli
+from tests.formats.common import column, fill, held, plain
+from tests.formats.test_samples import SAMPLES, copy_of
+
+TASKS = ["valid", "pick the pear", "pick the salt"]
+
+
+def dataset(root, episodes, **files):
+    """Of version 2. Each episode's columns are added to an action and a reward."""
+    (root / "data").mkdir(parents=True)
+    (root / "meta").mkdir()
+    for number, columns in enumerate(episodes):
+        count = len(next(iter(columns.values())))
+        usual = {
+            "episode_index": [number] * count,
+            "action": range(count),
+            "next.reward": [1.0] * count,
+        }
+        pyarrow.parquet.write_table(pyarrow.table(usual | columns), root / f"data/{number}.parquet")
+    lines = {
+        "episodes": [
+            {"episode_index": number, "length": len(next(iter(columns.values())))}
+            for number, columns in enumerate(episodes)
+        ],
+        "tasks": [{"task_index": number, "task": task} for number, task in enumerate(TASKS)],
+    }
+    for name, rows in lines.items():
+        (root / f"meta/{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for name, content in ({"info": {"codebase_version": "v2.1", "features": {}}} | files).items():
+        (root / f"meta/{name}.json").write_text(json.dumps(content))
+    return root
+
+
+def last(length, is_set=True):
+    return [False] * (length - 1) + [is_set]
+
+
+def endings(path):
+    return [(each["terminateds"][-1], each["truncateds"][-1]) for each in held(path)]
+
+
+@pytest.mark.parametrize(
+    ("done", "other", "marks_limits"),
+    [
+        ("next.done", "next.truncated", True),
+        ("done", "truncated", True),
+        ("next.done", "is_terminal", False),
+    ],
+)
+def test_a_time_limit_is_no_terminal(tmp_path, path, done, other, marks_limits):
+    episodes = [{done: last(2), other: last(2, cut == marks_limits)} for cut in (True, False)]
+    import_dataset(dataset(tmp_path / "source", episodes), path)
+    assert endings(path) == [(False, True), (True, False)]
+
+
+def test_many_episodes_of_the_greatest_length_need_a_word_on_time_limits(tmp_path, path):
+    source = dataset(tmp_path / "source", [{"next.done": last(n)} for n in (2, 3, 3, 3, 3, 3)])
+    told = cli.run("import", source, path, status=2)
+    assert not path.exists()
+    assert "--max-episode-steps 3" in " ".join(told.split())
+    cli.run("import", source, path, "--max-episode-steps", 3)
+    assert endings(path) == [(True, False)] + [(False, True)] * 5
+    cli.run("import", source, tmp_path / "other", "--map", "terminateds=next.done")
+    assert all(flags[-1] for flags in column(tmp_path / "other", "terminateds"))
+
+
+def test_a_success_at_the_time_limit_is_terminal(tmp_path, path):
+    episodes = [{"next.done": last(3), "next.success": last(3, won)} for won in (True, False)]
+    import_dataset(dataset(tmp_path / "source", episodes), path, max_episode_steps=3)
+    assert endings(path) == [(True, False), (False, True)]
+
+
+def without_indexes(source, names):
+    for file in (source / "data").rglob("*.parquet"):
+        pyarrow.parquet.write_table(pyarrow.parquet.read_table(file).drop_columns(names), file)
+    return file
+
+
+@pytest.mark.parametrize("name", ["lerobot_v2", "lerobot_v3"])
+@pytest.mark.parametrize("others", [[], ["frame_index", "index", "task_index"]])
+def test_the_metadata_tells_the_episodes_of_rows_without_indexes(tmp_path, path, name, others):
+    without_indexes(source := copy_of(name, tmp_path), ["episode_index", *others])
+    import_dataset(source, path)
+    import_dataset(SAMPLES / name, whole := tmp_path / "whole")
+    for ours, expected in zip(held(path), held(whole), strict=True):
+        assert plain(ours | {"meta": None}) == plain(expected | {"meta": None})
+
+
+def test_rows_that_nothing_assigns_to_episodes_are_refused(tmp_path, path):
+    file = without_indexes(source := copy_of("lerobot_v3", tmp_path), ["episode_index"])
+    pyarrow.parquet.write_table(pyarrow.parquet.read_table(file).slice(1), file)
+    with pytest.raises(dr.DiskReplayError, match="9 rows where the metadata lists 10"):
+        import_dataset(source, path)
+
+
+@pytest.mark.parametrize(
+    ("episodes", "name"),
+    [([{"frame_index": [0, 1, 50]}], "frame_index"), ([{"a": [0]}, {"a": [0], "b": [1]}], "b")],
+    ids=["missing rows", "a column of a later file"],
+)
+def test_what_is_missing_is_refused_until_it_is_dropped(tmp_path, path, episodes, name):
+    with pytest.raises(dr.DiskReplayError, match=f"{name}.*--drop"):
+        import_dataset(source := dataset(tmp_path / "source", episodes), path)
+    import_dataset(source, path, drop=name)
+    assert len(held(path)) == len(episodes)
+
+
+def test_the_lance_form_is_named(tmp_path, path):
+    info = {"codebase_version": "v3.0", "storage_format": "lance"}
+    with pytest.raises(dr.DiskReplayError, match="in the Lance storage format"):
+        import_dataset(dataset(tmp_path / "source", [], info=info), path)
+
+
+def test_gr00ts_annotations_keep_their_texts(tmp_path, path):
+    names, modality = (
+        ["annotation.task", "annotation.human.validity"],
+        {"state": {"arm": {"end": 7}}},
+    )
+    episodes = [{"task_index": [n, n], names[0]: [n, 1], names[1]: [0, 0]} for n in (2, 1)]
+    import_dataset(dataset(tmp_path / "source", episodes, modality=modality), path)
+    assert column(path, names[0]) == [[TASKS[2], TASKS[1]], [TASKS[1]] * 2]
+    export_dataset(path, out := tmp_path / "out", format="lerobot")
+    tasks = pyarrow.parquet.read_table(out / "meta/tasks.parquet")["task"]
+    rows = pyarrow.parquet.read_table(out / "data")
+    for name in names:
+        assert tasks.take(rows[name]).to_pylist() == np.ravel(column(path, name)).tolist()
+    assert json.loads((out / "meta/modality.json").read_text()) == modality
+    import_dataset(out, tmp_path / "back")
+    assert plain(held(tmp_path / "back")) == plain(held(path))
+
+
+def test_annotations_without_their_texts_are_refused(tmp_path, path):
+    columns = {"annotation.human.validity": [7]}
+    with pytest.raises(dr.DiskReplayError, match="indexes tasks that the dataset lacks"):
+        import_dataset(dataset(tmp_path / "source", [columns]), path)
+    with pytest.raises(dr.DiskReplayError, match="Import its dataset again"):
+        export_dataset(fill(path, [columns]), tmp_path / "out", format="lerobot")
