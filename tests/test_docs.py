@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import ROOT, start_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their examples need a server, and run where that is started.
 ELSEWHERE = ("ray.md", "rllib.md", "s3.md")
 
