@@ -53,7 +53,7 @@ def unpack(label: str, text: str | bytes) -> Any:
             raise ValueError(
                 "it is no pickle, but perhaps the pyarrow.serialize form of early 2019"
             )
-        return _finished(_Unpickler(io.BytesIO(data)).load())
+        return plain_data(data)
     except _TooLarge:
         raise SchemaError(
             f"{label} unpacks to more than {LARGEST_PIECE >> 20} MiB, which is the most. Pack "
@@ -63,6 +63,11 @@ def unpack(label: str, text: str | bytes) -> Any:
         raise SchemaError(
             f"{label} is packed, but is not plain NumPy data: {error!s:.200}. None of it was run."
         ) from error
+
+
+def plain_data(pickled: bytes) -> Any:
+    """The arrays, numbers and containers in a pickle. Raises if it holds anything else."""
+    return _finished(_Unpickler(io.BytesIO(pickled)).load())
 
 
 class _TooLarge(Exception):  # noqa: N818
@@ -120,6 +125,7 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy.core.numeric", "_frombuffer"): _from_buffer,
     ("ray.cloudpickle.cloudpickle_fast", "_numpy_frombuffer"): _from_buffer,
     ("collections", "OrderedDict"): dict,
+    ("builtins", "set"): set,
 }
 
 

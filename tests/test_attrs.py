@@ -55,7 +55,10 @@ def test_an_import_adds_entries_but_replaces_none(store, path, tmp_path):
     with dr.open(tmp_path / "target", "a") as target:
         target.update_attrs({"fps": 15})
     store.flush()
-    assert any("keep their 'fps'" in n for n in import_dataset(path, tmp_path / "target")["notes"])
+    with pytest.raises(dr.DiskReplayError, match="'fps' is 30, but table 'default' has 15"):
+        import_dataset(path, tmp_path / "target")
+    notes = import_dataset(path, tmp_path / "target", ignore_attrs=True)["notes"]
+    assert any("keep their 'fps'" in note for note in notes)
     table = cli.facts("info", tmp_path / "target")["tables"]["default"]
     assert table["attrs"] == {"fps": 15, "robot": "arm"}
 

@@ -14,7 +14,7 @@ from diskreplay.formats.files import open_zip, start_of
 ZARR_ROOTS = (".zgroup", "zarr.json")
 # What is not read from within an archive, as text, `.npy` and a Zarr at its root are.
 _NEEDS_A_FOLDER = re.compile(
-    r"\.(npz|h5|hdf5|parquet|arrow)$|\.tfrecord|\$store\$|/\.zgroup$|/zarr\.json$|(^|/)floor/"
+    r"\.(npz|h5|hdf5|parquet|arrow|msgpack)$|\.tfrecord|\.array_record|\$store\$|/\.zgroup$|/zarr\.json$|(^|/)floor/"
 )
 
 

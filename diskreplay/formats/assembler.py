@@ -1,6 +1,7 @@
 """Makes episodes of whatever a reader finds, a block of rows at a time."""
 
 import itertools
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 
 from diskreplay import _nested
 from diskreplay._arrays import NO_INDEXES, Array
-from diskreplay.errors import FormatError
+from diskreplay.errors import CapacityError, FormatError
 from diskreplay.formats import blocks, images
 from diskreplay.formats.choices import FLAGS, Choices, how_to_map
-from diskreplay.formats.columns import Columns
+from diskreplay.formats.columns import HAS_NEXT_OBS, Columns
+from diskreplay.formats.fingerprints import Fingerprints
 from diskreplay.formats.flattening import flattened, unflattened, with_infos
 from diskreplay.formats.naming import Naming
 from diskreplay.offline import redaction
@@ -20,6 +22,13 @@ from diskreplay.storage.index import Index
 from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of
 from diskreplay.write.table_writer import EpisodePart, TableWriter
+
+# Attrs that tell where a dataset comes from, and nothing of what its values mean.
+_PROVENANCE = re.compile(
+    r"(config)?name|description|citation|licen[cs]e|redistributioninfo|requirements|code_permalink"
+    r"|(.*_)?(version|date|seed)|(algorithm|author|created|dataset|total|num|ref)(_.*)?",
+    re.IGNORECASE,
+)
 
 
 class Assembler:
@@ -30,15 +39,21 @@ class Assembler:
     """
 
     def __init__(
-        self, draft: Store, source: str, choices: Choices, progress: Callable[[int], object]
+        self,
+        draft: Store,
+        source: str,
+        choices: Choices,
+        progress: Callable[[int], object],
+        fingerprints: Fingerprints,
     ) -> None:
-        self._noted = {"source": source}
+        self._is_export = False
+        self._source, self._fingerprints = source, fingerprints
         self.notes: dict[str, None] = {}
         self.counts: dict[str, dict[str, int]] = {}
         self.choices = choices
         self.naming = Naming(choices, self.note)
         self._environments: dict[str, Mapping[str, Any]] = {}
-        self._attrs: dict[str, dict[str, Any]] = {}
+        self._attrs: list[tuple[str, Mapping[str, Any]]] = []
         self._draft = draft
         self._progress = progress
         self._streams = itertools.count()
@@ -95,29 +110,52 @@ class Assembler:
 
     def keep_attrs(self, entries: Mapping[str, Any], table: str | None = None) -> None:
         """Keep what the source says of itself."""
-        self._attrs.setdefault(self._name(table), {}).update(entries)
+        self._attrs.append((self._name(table), entries))
+        self._with_attrs(handle_of(self._draft).index, *self._attrs[-1])  # To refuse early.
 
     def keep_own(self, own: Mapping[str, Any]) -> None:
         """Keep both, as one of our exports has them. Its episodes' meta stays as it is."""
-        self._noted, self._looks_for_images = {}, False
+        self.choices.refuse_cuts("an export")
+        self._is_export, self._looks_for_images = True, False
         self.describe(own.get("environment", {}))
         self.keep_attrs(own.get("attrs", {}))
 
-    def with_descriptions(self, index: Index) -> Index:
-        """`index` with all that was to be kept, but for what the tables have already."""
+    def checked(self, index: Index) -> Index:
+        """`index` with all that was to be kept. Raises unless its tables can take the steps."""
+        for name, counts in self.counts.items():
+            table = index.table(name)
+            lost = table.live + counts["steps"] - table.live_after(counts["steps"])
+            if lost > table.live * self.choices.evict:
+                raise CapacityError(
+                    f"Table {name!r} has {table.live:,} steps of at most {table.capacity:,}, and "
+                    f"the source has {counts['steps']:,}. Call store.resize, or use another table. "
+                    "If only the older steps must go, pass evict=True or --evict."
+                )
+            if lost:
+                self.note(f"The oldest {lost:,} steps of table {name!r} were evicted.")
         new = {ENVIRONMENT + table: each for table, each in self._environments.items()}
         for name in new.keys() - index.attributes.keys():
             index = index.with_attribute(name, new[name])
-        for table in self._environments:
-            index = redaction.without_screening(index, table)
-        for table, entries in self._attrs.items():
-            for key, value in entries.items():
-                if (own := attrs.of(index, table)).get(key, value) != value:
-                    self.note(f"The table's attrs keep their {key!r}; the source has another.")
-                elif not attrs.fit(own | {key: value}):
-                    self.note(f"The source's {key!r} is too large for attrs, and was left out.")
-                else:
-                    index = attrs.updated(index, table, {key: value})
+        for name in self._environments:
+            index = redaction.without_screening(index, name)
+        for name, entries in self._attrs:
+            index = self._with_attrs(index, name, entries)
+        return index
+
+    def _with_attrs(self, index: Index, table: str, entries: Mapping[str, Any]) -> Index:
+        for key, value in entries.items():
+            if (kept := attrs.of(index, table)).get(key, value) != value:
+                if not (self.choices.ignore_attrs or _PROVENANCE.fullmatch(key)):
+                    raise FormatError(
+                        f"The source's {key!r} is {value!r:.300}, but table {table!r} has "
+                        f"{kept[key]!r:.300}. Import it into another table; or, if its values "
+                        "mean the same, pass ignore_attrs=True or --ignore-attrs."
+                    )
+                self.note(f"The table's attrs keep their {key!r}; the source has another.")
+            elif not attrs.fit(kept | {key: value}):
+                self.note(f"The source's {key!r} is too large for attrs, and was left out.")
+            else:
+                index = attrs.updated(index, table, {key: value})
         return index
 
     def episode(
@@ -163,14 +201,9 @@ class Assembler:
         self, columns: Columns, where: str, stops: Array = NO_INDEXES, metas: Iterable[Any] = ()
     ) -> None:
         """Episodes one after another, which end at their flags, and before the rows in `stops`."""
-        count = blocks.row_count(columns, where)
-        stops = np.asarray(stops, np.int64)
-        if len(stops) and not (
-            stops[0] >= 0 and stops[-1] <= count and (np.diff(stops) >= 0).all()
-        ):
-            raise FormatError(
-                f"In {where}, the episodes' ends do not rise within its {count:,} rows."
-            )
+        blocks.check_stops(
+            stops := np.asarray(stops, np.int64), blocks.row_count(columns, where), where
+        )
         stream, later_metas, start = object(), iter(metas), 0
         meta: Mapping[str, Any] = next(later_metas, {})
         for block in map(blocks.with_flags, blocks.of(columns, where)):
@@ -226,7 +259,10 @@ class Assembler:
             )
         if "rewards" in block and block["rewards"].shape[1:] == (1,):
             block["rewards"] = block["rewards"][:, 0]
-        meta = {**self._noted, **meta}
+        if not self._is_export:
+            meta = {"source": self._source, **meta}
+        elif HAS_NEXT_OBS in block and not block.pop(HAS_NEXT_OBS)[-1]:
+            block.pop("next_obs", None)
         for part, is_last_part in _marking_last(self._with_frames(block) if not table else [block]):
             self._store(self._name(table), key, part, meta, is_last=is_last and is_last_part)
 
@@ -266,6 +302,7 @@ class Assembler:
             counts["unfinished"] -= 1
         steps = blocks.row_count(block, "the source", obs_may_be_longer=True)
         counts["steps"] += steps
+        self._fingerprints.add(name, part.stream, block, steps, is_last=is_last)
         self._progress(steps)
 
     def _name(self, table: str | None) -> str:

@@ -28,7 +28,7 @@ def of(columns: Columns, where: str, *, obs_may_be_longer: bool = False) -> Iter
     for start in range(0, count, size):
         stop = min(start + size, count)
         yield {
-            name: _read(column, start, stop + (name == "obs" and has_final_obs))
+            name: _read(name, column, start, stop + (name == "obs" and has_final_obs))
             for name, column in columns.items()
         }
 
@@ -64,6 +64,12 @@ def row_count(columns: Columns, where: str, *, obs_may_be_longer: bool = False) 
     return count
 
 
+def check_stops(stops: Array, count: int, where: str) -> None:
+    """Raise unless these can be the rows after each episode."""
+    if (np.diff(stops.astype(np.int64), prepend=0, append=count) < 0).any():
+        raise FormatError(f"In {where}, the episodes' ends do not rise within its {count:,} rows.")
+
+
 def flags(name: str, column: Array) -> Array:
     """A new array of booleans. Raises unless the column has a 0 or a 1 for each step."""
     if column.size != len(column) or not np.isin(column, (0, 1)).all():
@@ -92,6 +98,17 @@ def pieces(is_last: Array) -> list[tuple[int, int]]:
     return list(itertools.pairwise([0, *stops.tolist(), len(is_last)]))
 
 
+def texts(name: str, cells: Any) -> Array:
+    """Binary strings as text. Raises unless they are UTF-8."""
+    try:
+        return objects(map(bytes.decode, cells), len(cells))
+    except UnicodeDecodeError as error:
+        raise FormatError(
+            f"{name!r} holds {error.object!r:.40}, which is no text in UTF-8. Save it as that, or "
+            "leave it out with drop= or --drop."
+        ) from error
+
+
 def _rows_at_once(columns: Columns, where: str) -> int:
     """Raises if one step is too large."""
     row_bytes = {name: sum(map(sizes.row_bytes, _nested.leaves(c))) for name, c in columns.items()}
@@ -111,14 +128,14 @@ def _text_bytes(leaf: Any) -> int:
     return int(_BYTES_PER_TEXT + _BYTES_PER_CHARACTER * characters)
 
 
-def _read(column: Any, start: int, stop: int) -> Any:
+def _read(name: str, column: Any, start: int, stop: int) -> Any:
     def rows(leaf: Any) -> Array:
         block = np.asarray(leaf[start:stop])
         if block.dtype.kind in "OS" and block.size:
             if images.first_file(cells := block.reshape(-1)):
                 return objects(map(images.unpadded, cells), len(cells)).reshape(block.shape)
             if isinstance(cells[0], bytes):
-                return objects(map(bytes.decode, cells), len(cells)).reshape(block.shape)
+                return texts(name, cells).reshape(block.shape)
         return block.astype(object) if block.dtype.kind in "TU" else block
 
     return _nested.mapped(rows, column)

@@ -10,11 +10,12 @@ from diskreplay.errors import UsageError, WrongTypeError
 FLAGS = ("terminateds", "truncateds")
 # The roles that may have several parts, and those that only tell episodes apart.
 NESTED_ROLES = ("obs", "next_obs", "actions")
-KEY_ROLES = ("episode", "step")
+KEY_ROLES = ("episode", "step", "env")
 ROLES = (*NESTED_ROLES, "rewards", *FLAGS, *KEY_ROLES)
 TIME, EPISODE_TIME, TIME_ENV = AXES = ("time", "episode,time", "time,env")
-FURTHER_CUTS = ("max_episode_steps", "ignore_terminals")
 IF_STEPS = 'If every row is a step, pass axes="time" or --axes time.'
+# These are about the store, so they go with any source.
+_OF_STORE = ("again", "evict", "ignore_attrs")
 
 Names = str | Sequence[str]
 
@@ -26,9 +27,13 @@ class Choices:
     mapping: Mapping[str, list[str]]
     drop: list[str]
     axes: str | None
+    gaps: str | None
     max_episode_steps: int | None
-    ignore_terminals: bool
-    keep_last_row: bool
+    ignore_terminals: bool | None
+    keep_last_row: bool | None
+    again: bool
+    evict: bool
+    ignore_attrs: bool
 
     @classmethod
     def checked(
@@ -36,9 +41,9 @@ class Choices:
         mapping: Mapping[str, Names] | None,
         drop: Names,
         axes: str | None,
+        gaps: str | None,
         max_episode_steps: int | None,
-        ignore_terminals: bool,
-        keep_last_row: bool,
+        **flags: Any,
     ) -> "Choices":
         """Raises for an argument of the wrong form."""
         _options.instance("mapping", mapping, Mapping | None, 'a dict such as {"obs": "states"}')
@@ -50,14 +55,14 @@ class Choices:
             {r: _patterns(f"The mapping of {r!r}", names) for r, names in (mapping or {}).items()},
             _patterns("drop", drop),
             _options.choice("axes", axes, [None, *AXES]),
+            _options.choice("gaps", gaps, [None, "split", "join"]),
             max_episode_steps,
-            _options.flag("ignore_terminals", ignore_terminals),
-            _options.flag("keep_last_row", keep_last_row),
+            **{n: None if value is None else _options.flag(n, value) for n, value in flags.items()},  # type: ignore[arg-type]
         )
 
     def in_use(self) -> list[str]:
         """The arguments that were given, and the key roles that are mapped."""
-        given = [each.name for each in fields(self) if getattr(self, each.name)]
+        given = [f.name for f in fields(self) if getattr(self, f.name) and f.name not in _OF_STORE]
         return given + [role for role in KEY_ROLES if role in self.mapping]
 
     def refuse_cuts(self, layout: str, *heeded: str) -> None:

@@ -28,7 +28,6 @@ USUAL_NAMES = FLAT_NAMES | {
     **dict.fromkeys(["truncated", "truncations", "timeout"], "truncateds"),
     **dict.fromkeys(DONE_NAMES, "terminateds"),
 }
-EPISODE_NAMES = ("episode", "episodes", "episode_id", "episode_ids", "episode_index", "traj_id")
 # Beside observations, these are often a simulator's states. So they count only without those.
 STATE_NAMES = {
     **dict.fromkeys(["state", "states"], "obs"),
@@ -40,6 +39,8 @@ MOST_VALUES_IN_META = 1000
 OWN_ATTRIBUTE = "diskreplay"
 # The column in which they keep each episode's meta, where the format is a table.
 OWN_META = "episode_meta"
+# The column that is false where their `next_obs` only repeats `obs`, for want of a final one.
+HAS_NEXT_OBS = "has_next_obs"
 
 
 class Mapped:

@@ -12,6 +12,12 @@ from diskreplay.formats.readers import dopamine, hdf5, lerobot, minari, rlds, rl
 
 _REMARKS = ("#", "//", "```")
 _RLLIB_NAMES = {"eps_id", "new_obs"}
+_NOT_READ = {
+    "*.array_record*": "TensorFlow Datasets in ArrayRecord files, which are not read. Prepare it "
+    "with file_format='tfrecord', or run `tfds convert_format`.",
+    "replay/checkpoint.msgpack": "an Orbax checkpoint of Dopamine's JAX replay buffer, which is "
+    "not read. Load it with Dopamine, and save its transitions as .npz.",
+}
 
 
 def detect(source: Path) -> str:
@@ -26,6 +32,9 @@ def detect(source: Path) -> str:
         return "zarr"
     if not (files := data_files(source)):
         raise FormatError(f"{source} holds no file.")
+    for pattern, told in _NOT_READ.items():
+        if any(file.match(pattern) for file in files) and not any(map(rlds.is_shard, files)):
+            raise FormatError(f"{source} is {told}")
     if any(map(rlds.is_shard, files)):
         return "rlds"
     if any(map(dopamine.is_checkpoint, files)):

@@ -61,8 +61,15 @@ def refuse_pointers(source: Path) -> None:
 def open_zip(file: Path) -> Iterator[zipfile.ZipFile]:
     """An archive whose members can be read a little at a time."""
     with zipfile.ZipFile(file) as archive:
-        # zipfile bounds the output of deflate, but not that of bzip2 and LZMA, which pack tighter.
+        # Zarr overwrites a member by adding another of its name.
+        is_zarr = any(name.endswith((".zgroup", "zarr.json")) for name in archive.namelist())
         for each in archive.infolist():
+            if archive.getinfo(each.filename) is not each and not (each.is_dir() or is_zarr):
+                raise FormatError(
+                    f"{file} has two members called {each.filename!r}, and only the last would be "
+                    "read. Unpack it so that each gets a name of its own, or remove the stale one."
+                )
+            # zipfile bounds the output of deflate, but not of bzip2 and LZMA, which pack tighter.
             if each.file_size > max(LARGEST_PIECE, each.compress_size * _BEST_RATIO_OF_DEFLATE):
                 raise FormatError(
                     f"{each.filename!r} in {file} unpacks from {each.compress_size:,} bytes to "

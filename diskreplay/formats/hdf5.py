@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -54,10 +55,13 @@ def attributes(node: Any, assembler: Assembler) -> dict[str, Any]:
     """A node's attributes, as JSON."""
     found = {}
     for name, value in node.attrs.items():
-        found[name] = as_json(value)
-        if len(str(found[name])) > _LONGEST_ATTRIBUTE and name != OWN_ATTRIBUTE:
+        text = json.dumps(value := as_json(value), ensure_ascii=False)
+        if re.search("[\\ud800-\\udfff]", text):
+            assembler.note(f"The attribute {name!r} is no text in UTF-8, and was left out.")
+        elif len(text) > _LONGEST_ATTRIBUTE and name != OWN_ATTRIBUTE:
             assembler.note(f"The long attribute {name!r} was left out.")
-            del found[name]
+        else:
+            found[name] = value
     return found
 
 
@@ -65,7 +69,7 @@ def as_json(value: Any) -> Any:
     """What h5py has read, in JSON's types."""
 
     def as_text(other: object) -> str:
-        return other.decode("utf-8", "replace") if isinstance(other, bytes) else str(other)
+        return other.decode("utf-8", "surrogateescape") if isinstance(other, bytes) else str(other)
 
     plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     return json.loads(json.dumps(plain, default=as_text))

@@ -20,6 +20,7 @@ from diskreplay.errors import (
 from diskreplay.formats import archives, detecting, files
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import Choices
+from diskreplay.formats.fingerprints import Fingerprints
 from diskreplay.formats.readers import known, stores
 from diskreplay.offline import scanning
 from diskreplay.segment.frames.options import Codecs
@@ -32,6 +33,7 @@ from diskreplay.store.transaction import transaction
 _STORE = "diskreplay"
 # With a digest of the content, the attribute that remembers an import.
 _IMPORTED = "imported/"
+_EPISODES = "/episodes"
 
 
 def import_dataset(
@@ -43,11 +45,14 @@ def import_dataset(
     mapping: Mapping[str, str | Sequence[str]] | None = None,
     drop: str | Sequence[str] = (),
     axes: str | None = None,
+    gaps: str | None = None,
     max_episode_steps: int | None = None,
-    ignore_terminals: bool = False,
-    keep_last_row: bool = False,
+    ignore_terminals: bool | None = None,
+    keep_last_row: bool | None = None,
     codecs: Codecs | None = None,
     again: bool = False,
+    evict: bool = False,
+    ignore_attrs: bool = False,
     progress: Callable[[int], object] | None = None,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
@@ -63,24 +68,30 @@ def import_dataset(
         format: By default it is detected.
         table: Where the steps go. Policies and a store's other tables keep their own names.
         mapping: The source's arrays or columns for "obs", "next_obs", "actions", "rewards",
-            "terminateds", "truncateds", "episode" and "step", where they do not have usual names.
+            "terminateds", "truncateds", "episode", "step" and "env", if they lack usual names.
         drop: Names or patterns of the arrays or columns to leave out.
         axes: What the arrays' first axes count: "time", "episode,time" or "time,env". It is needed
             only where their shapes leave a doubt.
-        max_episode_steps: For flat arrays: also end an episode, as truncated, after so many steps.
+        gaps: Where a row may not follow the one before, as when step numbers skip: "split" ends the
+            episode there, and "join" goes on. It is needed only where the source leaves a doubt.
+        max_episode_steps: For arrays and Dopamine: end an episode, as truncated, after so many.
             For LeRobot: `next.done` is a time limit in an episode of so many steps.
-        ignore_terminals: For flat arrays: terminals end no episode, as in D4RL's AntMaze.
-        keep_last_row: For RLDS: the row with `is_last` is a step, not the final observation.
+        ignore_terminals: For flat arrays whose terminals follow one another, as in D4RL's AntMaze:
+            leave out the rows that repeat a terminal. If False, each is an episode of one step.
+        keep_last_row: For RLDS: whether the row with `is_last` is a step, or only the final
+            observation. It is needed only where such a row has a reward.
         codecs: As in `diskreplay.open`, for `table`. Another store's columns keep their codecs and
             their bytes, and videos become `Video()`, unless this names others; None is lossless.
-        again: Import it even if the same content has been imported before.
+        again: Import it even if the same content, or a part of it, has been imported before.
+        evict: Let a table with a capacity drop its oldest steps to make room.
+        ignore_attrs: Import it even if its attrs, such as `fps`, contradict the table's.
         progress: Called with the number of steps that were just added.
         storage_options: As in `diskreplay.open`, for the source and the store if they are URLs.
     """
     _options.choice("format", format, [None, *known.FORMATS, _STORE])
-    choices = Choices.checked(
-        mapping, drop, axes, max_episode_steps, ignore_terminals, keep_last_row
-    )
+    flags = {"ignore_terminals": ignore_terminals, "keep_last_row": keep_last_row}
+    flags |= {"again": again, "evict": evict, "ignore_attrs": ignore_attrs}
+    choices = Choices.checked(mapping, drop, axes, gaps, max_episode_steps, **flags)
     with contextlib.ExitStack() as stack:
         found = _source(source, format, stack, storage_options)
         known.refuse_others(choices, found.kind)
@@ -93,19 +104,12 @@ def import_dataset(
             open_store(store, "a", table=table, storage_options=options, codecs=codecs)
         )
         try:
-            assembler = _add(found, target, choices, progress, again=again)
+            assembler = _add(found, target, choices, progress)
         except BaseException:
             _remove_if_unused(target, is_new)
             raise
-        for name, counts in assembler.counts.items():
-            if len(own := target.table(name)) == own.capacity:
-                assembler.note(
-                    f"Table {name!r} is at its capacity, so its oldest steps were evicted."
-                )
-            if counts["unfinished"]:
-                assembler.note(
-                    "No flag ends the unfinished episodes, so they have no returns-to-go."
-                )
+    if any(counts["unfinished"] for counts in assembler.counts.values()):
+        assembler.note("No flag ends the unfinished episodes, so they have no returns-to-go.")
     return {"format": found.kind, "tables": assembler.counts, "notes": list(assembler.notes)}
 
 
@@ -171,12 +175,7 @@ def _store_source(root: Store) -> _Source:
 
 
 def _add(
-    source: _Source,
-    target: Store,
-    choices: Choices,
-    progress: Callable[[int], object] | None,
-    *,
-    again: bool,
+    source: _Source, target: Store, choices: Choices, progress: Callable[[int], object] | None
 ) -> Assembler:
     @functools.cache
     def mark() -> str:
@@ -184,14 +183,18 @@ def _add(
         digest.update(_reading(source.location, source.kind, lambda: b"".join(source.digests)))
         return _IMPORTED + digest.hexdigest()[:32]
 
-    def unless_imported(index: Index) -> Index:
-        if mark() in index.attributes and not again:
+    def refuse_repeat(content: str, earlier: str | None) -> None:
+        if earlier is not None and not choices.again:
             raise UsageError(
-                f"The content of {source.location} was imported before, as "
-                f"{index.attributes[mark()]!r}. To add it a second time, pass again=True or "
+                f"{content} of {source.location} was imported before, as {earlier!r}. Import only "
+                "what is new, or into another table. To add it a second time, pass again=True or "
                 "--again."
             )
-        return index.with_attribute(mark(), os.path.basename(source.location))
+
+    def with_marks(index: Index) -> Index:
+        refuse_repeat("The content", index.attributes.get(mark()))
+        index = assembler.checked(index).with_attribute(mark(), name)
+        return index.with_attribute(mark() + _EPISODES, fingerprints.remembered(name))
 
     def report(steps: int) -> None:
         try:
@@ -201,19 +204,20 @@ def _add(
             raise _CallersError(error) from None
 
     # The digest takes a pass over the source. It comes first only if it could refuse the import.
-    before = handle_of(target).index
-    if not again and any(name.startswith(_IMPORTED) for name in before.attributes):
-        unless_imported(before)
-    with transaction(
-        target, lambda index: assembler.with_descriptions(unless_imported(index))
-    ) as draft:
-        assembler = Assembler(draft, os.path.basename(source.location), choices, report)
+    name, before = os.path.basename(source.location), handle_of(target).index.attributes
+    marks = {key: value for key, value in before.items() if key.startswith(_IMPORTED)}
+    if marks and not choices.again:
+        refuse_repeat("The content", marks.get(mark()))
+    fingerprints = Fingerprints([marks[key] for key in marks if key.endswith(_EPISODES)])
+    with transaction(target, with_marks) as draft:
+        assembler = Assembler(draft, name, choices, report, fingerprints)
         source.read(assembler)
         if not assembler.counts:
             raise EmptyError(f"{source.location} holds no step.")
-        if assembler.writer().codecs and (name := handle_of(target).name) not in assembler.counts:
+        refuse_repeat("A part", fingerprints.repeated_source())
+        if assembler.writer().codecs and (table := handle_of(target).name) not in assembler.counts:
             raise UsageError(
-                f"codecs is for table {name!r}, but the steps go to "
+                f"codecs is for table {table!r}, but the steps go to "
                 f"{_options.listed(list(assembler.counts))}. Name one of those as `table`."
             )
         mark()  # Not while the commit waits for it.

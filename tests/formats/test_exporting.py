@@ -195,10 +195,7 @@ def test_only_some_episodes_have_a_final_observation(tmp_path, path, format):
     notes = export_dataset(source, tmp_path / "out", format=format)["notes"]
     assert "final observation" in notes[0]
     import_dataset(tmp_path / "out", path)
-    expected = held(source)
-    if format not in ("minari", "parquet"):
-        del expected[0]["next_obs"]
-    assert plain(held(path)) == plain(expected)
+    assert plain(held(path)) == plain(held(source))
 
 
 @pytest.mark.parametrize("format", FORMATS)

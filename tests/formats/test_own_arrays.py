@@ -95,7 +95,7 @@ def test_episodes_without_flags(save, path, more, mapping):
 
 def test_an_id_may_come_again_only_if_flags_end_the_episodes(tmp_path, path):
     arrays = {"obs": STATES, "actions": ACTIONS, "episode": [0, 0, 1, 0, 0]}
-    with pytest.raises(dr.DiskReplayError, match="do not lie together"):
+    with pytest.raises(dr.DiskReplayError, match="ids come again"):
         import_dataset(npz(tmp_path / "a", arrays), path)
     import_dataset(npz(tmp_path / "a", arrays | {"done": [0, 1, 1, 0, 1]}), path)
     assert column(path, "actions") == [[1, 0], [2], [3, 1]]
@@ -217,7 +217,7 @@ def test_groups_that_are_named_like_a_librarys(tmp_path, path, group):
     [
         ({"gain": [1, 2]}, {"rewards": "gain"}, "lengths do not agree"),
         ({"is_done": ENDS}, None, "--map terminateds=is_done"),
-        ({"run": [0] * 5, "n": [1, 0, 2, 3, 4]}, {"episode": "run", "step": "n"}, "in order"),
+        ({"run": [0] * 5, "n": [1, 0, 2, 3, 4]}, {"episode": "run", "step": "n"}, "--gaps"),
     ],
 )
 def test_what_does_not_fit_is_explained(tmp_path, path, more, mapping, told):
@@ -255,16 +255,6 @@ def walks(tmp_path, **flags):
     return hdf5(tmp_path / "a.hdf5", arrays | {"terminals": [0, 1, 1, 1, 0, 1, 1, 0]} | flags)
 
 
-def test_terminals_that_only_mark_a_goal(tmp_path, path):
-    source = walks(tmp_path, timeouts=[0, 0, 0, 1, 0, 0, 0, 1])
-    assert "--ignore-terminals" in notes(import_dataset(source, tmp_path / "default"))
-    assert len(held(tmp_path / "default")) == 6
-    cli.run("import", source, path, "--ignore-terminals")
-    assert column(path, "actions") == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert column(path, "terminals") == [[0, 1, 1, 1], [0, 1, 1, 0]]
-    assert column(path, "terminateds") == [[0, 0, 0, 1], [0, 0, 0, 0]]
-
-
 def test_a_step_limit_where_there_are_no_timeouts(tmp_path, path):
     source = walks(tmp_path, terminals=[0, 1, 0, 0, 0, 0, 0, 1])
     assert "--max-episode-steps" in notes(import_dataset(source, tmp_path / "default"))
@@ -273,11 +263,10 @@ def test_a_step_limit_where_there_are_no_timeouts(tmp_path, path):
     assert column(path, "truncateds") == [[0, 0], [0, 0, 1], [0, 0, 0]]
 
 
-def test_ignoring_the_only_ends_needs_a_step_limit(tmp_path, path):
-    with pytest.raises(dr.DiskReplayError, match="--max-episode-steps"):
-        import_dataset(walks(tmp_path), path, ignore_terminals=True)
+def test_repeated_terminals_do_not_restart_a_step_limit(tmp_path, path):
     import_dataset(walks(tmp_path), path, ignore_terminals=True, max_episode_steps=4)
-    assert column(path, "actions") == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert column(path, "actions") == [[0, 1], [4, 5], [7]]
+    assert column(path, "truncateds")[-1] == [True]
 
 
 CHUNK = {

@@ -12,8 +12,9 @@ from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import EPISODE_TIME, FLAGS, TIME
-from diskreplay.formats.columns import EPISODE_NAMES, Columns, rows_between
+from diskreplay.formats.columns import Columns, Mapped, rows_between
 from diskreplay.formats.flattening import flattened, top_of, unflattened
+from diskreplay.formats.readers import flat
 
 _LENGTHS = ("lengths", "length", "episode_lengths", "ep_lengths", "seq_lens", "traj_lengths")
 _MASKS = ("mask", "masks", "valid", "valids")
@@ -57,7 +58,8 @@ def read(
     columns: Columns, axes: str, where: str, assembler: Assembler, meta: Mapping[str, Any]
 ) -> None:
     """The actions' shape says how many steps there are."""
-    assembler.choices.refuse_cuts(f'axes="{axes}"', "axes", *["episode"] * (axes != EPISODE_TIME))
+    if axes == EPISODE_TIME:
+        assembler.choices.refuse_cuts(f'axes="{axes}"', "axes")
     lead = next(_nested.leaves(columns.get("actions", columns))).shape[:2]
     longer = (lead[0], lead[-1] + 1) if axes == EPISODE_TIME else (lead[0] + 1, lead[-1])
     steps, per_episode = {}, {}
@@ -145,28 +147,11 @@ def _read_environments(
     count, width = lead
     if blocks.length(columns) > count:
         assembler.note("The last row of `obs` belongs to no step, and was left out.")
-    assembler.note_if_no_final_obs(columns)
-    mapped = assembler.naming.key("episode", {path: path for path in flattened(columns)}, where)
-    named = mapped or next((n for n in ("episode_starts", *EPISODE_NAMES) if n in columns), None)
-    latest: dict[int, tuple[str, int, Any]] = {}
-    begun = np.zeros(width, np.int64)
-    for block in blocks.of(rows_between(columns, 0, count), where):
-        shape = blocks.length(block), width
-        numbers = flattened(block)[named].reshape(shape) if named else np.zeros(shape, int)
-        if named == "episode_starts":
-            numbers = begun + (numbers != 0).cumsum(axis=0)
-            begun = numbers[-1]
-        keys = [(where, env, number) for row in numbers.tolist() for env, number in enumerate(row)]
-        assembler.keyed(_nested.mapped(_merged_axes, block), keys, partial(_env_meta, meta))
-        for key in keys if named else ():
-            if latest.setdefault(key[1], key) != key:
-                assembler.finish(latest[key[1]])
-                latest[key[1]] = key
 
+    def merged(leaf: Any, rows: range) -> Array:
+        steps = np.asarray(leaf[rows.start // width : -(-rows.stop // width)])
+        return steps.reshape(-1, *leaf.shape[2:])[rows.start % width :][: len(rows)]
 
-def _merged_axes(leaf: Array) -> Array:
-    return leaf.reshape(-1, *leaf.shape[2:])
-
-
-def _env_meta(meta: Mapping[str, Any], key: tuple[str, int, Any]) -> dict[str, Any]:
-    return {**meta, "env": key[1]}
+    total, envs = count * width, np.tile(np.arange(width, dtype=np.int32), count)
+    columns = _nested.mapped(lambda leaf: Mapped(range(total), partial(merged, leaf)), columns)
+    flat.Rows(columns, total, where, assembler, envs).read(meta, is_group=bool(meta))

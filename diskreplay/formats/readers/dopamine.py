@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import _packed
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, npy, sizes
@@ -36,7 +37,8 @@ class _Run:
     start: int
     stop: int
     padding: int
-    has_time_limits: bool
+    # The add numbers of the episodes' last rows, which Dopamine lists since April 2022.
+    ends: set[int] | None
     meta: dict[str, Any]
 
     def leaves(self) -> dict[str, Any]:
@@ -97,8 +99,12 @@ def _checkpoint(
         raise FormatError(f"The add_count of {where} does not agree with its invalid_range.")
     spans = [(cursor, capacity)] * (added >= capacity) + [(0, cursor)]
     parts = [rows_between(leaves, *span) for span in spans]
-    has_time_limits = "episode_end_indices" in files
-    return _Run(parts, max(added - capacity, 0), added, stack - 1, has_time_limits, meta)
+    start, ends = max(added - capacity, 0), None
+    if file := files.get("episode_end_indices"):
+        with gzip.open(file) as stream:
+            rows = _packed.plain_data(stream.read(_packed.LARGEST_PIECE))
+        ends = {start + (int(row) - start) % capacity for row in rows}
+    return _Run(parts, start, added, stack - 1, ends, meta)
 
 
 def _extend(run: _Run, later: _Run) -> bool:
@@ -106,13 +112,13 @@ def _extend(run: _Run, later: _Run) -> bool:
     if not run.start <= later.start <= run.stop <= later.stop or not run.stop:
         return False
     own, leaves, shared = run.leaves(), later.leaves(), run.stop - later.start
-    if own.keys() != leaves.keys():
+    if own.keys() != leaves.keys() or (run.ends is None) != (later.ends is None):
         return False
     for name in _BASICS[1:]:
         if not np.array_equal(own[name][later.start - run.start :], leaves[name][:shared]):
             return False
     run.parts.append(rows_between(leaves, shared, later.stop - later.start))
-    run.stop = later.stop
+    run.stop, run.ends = later.stop, None if run.ends is None else run.ends | (later.ends or set())
     return True
 
 
@@ -120,42 +126,49 @@ def _read_run(run: _Run, where: str, assembler: Assembler) -> None:
     leaves = run.leaves()
     if run.start:
         assembler.note("The ring has wrapped, so its oldest episode may lack its start.")
-    is_blank, is_terminal = np.ones((2, run.stop - run.start), bool)
+    is_set = {name: np.zeros(run.stop - run.start, bool) for name in _BASICS}
     start = 0
     for block in blocks.of({name: leaves[name] for name in _BASICS}, where):
         rows = slice(start, start := start + blocks.length(block))
-        is_terminal[rows] = block["terminal"] != 0
-        for leaf in block.values():
-            is_blank[rows] &= ~leaf.reshape(len(leaf), -1).any(axis=1)
+        for name, leaf in block.items():
+            is_set[name][rows] = leaf.reshape(len(leaf), -1).any(axis=1)
     del leaves["terminal"]
     columns = assembler.naming.columns(leaves, USUAL_NAMES, where, "obs", "actions")
-    for start, stop, is_cut in _episodes(run, is_blank, is_terminal, where):
-        if is_cut:
-            assembler.note("Where blank rows follow no terminal, the episode was cut short.")
-        flags = end_flags(stop - start, terminated=is_terminal[stop - 1], truncated=is_cut)
-        assembler.episode(
-            rows_between(columns, start, stop) | flags, run.meta, where, finished=False
-        )
+    for start, stop, is_over in _episodes(run, is_set, assembler.choices.max_episode_steps, where):
+        terminal = is_set["terminal"][stop - 1]
+        flags = end_flags(stop - start, terminated=terminal, truncated=is_over and not terminal)
+        steps = rows_between(columns, start, stop) | flags
+        assembler.episode(steps, run.meta, where, finished=False)
 
 
 def _episodes(
-    run: _Run, is_blank: Array, is_terminal: Array, where: str
+    run: _Run, is_set: dict[str, Array], limit: int | None, where: str
 ) -> Iterator[tuple[int, int, bool]]:
-    """The start and the stop of each, and whether a time limit ended it."""
-    count, padding = len(is_blank), run.padding
-    stops = dict.fromkeys((np.flatnonzero(is_terminal) + 1).tolist(), False)
-    # Only a pickle lists the time limits. But their padding shows them too.
-    if run.has_time_limits and padding:
-        edges = np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2)
-        gaps = edges[(edges[:, 1] - edges[:, 0] >= padding) & (edges[:, 0] > 0), 0]
-        stops = dict.fromkeys(gaps.tolist(), True) | stops
+    """The start and the stop of each, and whether it is over."""
+    is_blank, padding = ~np.any(list(is_set.values()), axis=0), run.padding
+    stops = set((np.flatnonzero(is_set["terminal"]) + 1).tolist())
+    stops |= {end - run.start + 1 for end in run.ends or () if end < run.stop}
     start = int(np.append(is_blank[:padding], False).argmin())
-    for stop, is_cut in sorted(({count: False} | stops).items()):
-        if start < stop:
-            yield start, stop, is_cut
-        start = stop + padding
-        if not is_blank[stop:start].all():
+    if run.ends is None and padding:
+        # From January 2021 to April 2022, only its padding shows a time limit. That is clear,
+        # unless the environment has blank observations of its own.
+        edges = np.flatnonzero(np.diff(is_blank[start:], prepend=False, append=False)) + start
+        gaps = {first for first, last in edges.reshape(-1, 2).tolist() if last - first >= padding}
+        if np.count_nonzero(~is_set["observation"][start:]) == padding * len(gaps):
+            stops |= gaps
+        elif not limit and (doubtful := gaps - stops):
             raise FormatError(
-                f"In {where}, an episode is not followed by the {padding} blank rows that a stack "
-                f"of {padding + 1} frames has. Put the checkpoint's invalid_range file beside it."
+                f"In {where}, the blank rows from {min(doubtful):,} on may be steps, or follow a "
+                "time limit. Pass the run's step limit, which is 27000 for Dopamine's Atari, as "
+                "max_episode_steps= or --max-episode-steps."
             )
+    for end in sorted({*stops, len(is_blank)}):
+        while start < end:
+            stop = min(end, start + limit) if limit else end
+            yield start, stop, stop in stops or stop - start == limit
+            if not is_blank[stop : (start := stop + padding)].all():
+                raise FormatError(
+                    f"In {where}, an episode is not followed by the {padding} blank rows that a "
+                    f"stack of {padding + 1} frames has. Put the checkpoint's invalid_range file "
+                    "beside it, and check any max_episode_steps."
+                )

@@ -4,14 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from diskreplay._arrays import Array
-from diskreplay.formats import blocks, hdf5
+from diskreplay.formats import hdf5
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import TIME
-from diskreplay.formats.columns import FLAT_NAMES, OWN_ATTRIBUTE, Columns
+from diskreplay.formats.columns import FLAT_NAMES, OWN_ATTRIBUTE
 from diskreplay.formats.files import data_files, in_natural_order, start_of
 from diskreplay.formats.flattening import top_of
-from diskreplay.formats.readers import arrays, batched
+from diskreplay.formats.readers import arrays
 from diskreplay.segment.schema import like_terminateds
 
 # ManiSkill has `obs`, or no observations.
@@ -72,43 +70,12 @@ def read_d4rl(source: Path, assembler: Assembler) -> None:
     """Flat arrays, cut by `terminals` and `timeouts`."""
     with hdf5.opened(source) as root:
         leaves, where = hdf5.datasets(root, assembler.naming.opening), str(source)
-        is_own = "episode_metas" in leaves
-        metas = json.loads(leaves.pop("episode_metas")[()]) if is_own else ()
-        if is_own:
-            assembler.keep_own(json.loads(root.attrs.get(OWN_ATTRIBUTE, "{}")))
-        stops = arrays.stated_stops(leaves, where, assembler)
-        columns = assembler.naming.columns(
-            leaves, FLAT_NAMES, where, "obs", "actions", "terminateds"
-        )
-        is_flat = is_own or len(columns["terminateds"].shape) == 1
-        if (axes := batched.axes_of(columns, where, assembler, has_stops=is_flat)) != TIME:
-            batched.read(columns, axes, where, assembler, {})
+        if (metas := leaves.pop("episode_metas", None)) is None:
+            arrays.read(leaves, where, assembler, {}, is_one_of_many=False)
             return
-        if not is_own and stops is None:
-            _note_doubtful_ends(columns, where, assembler)
-        arrays.read_flat(columns, len(columns["terminateds"]), where, assembler, stops, metas)
-
-
-def _note_doubtful_ends(columns: Columns, where: str, assembler: Assembler) -> None:
-    if "truncateds" not in columns and not assembler.choices.max_episode_steps:
-        assembler.note(
-            "There are no timeouts, so only terminals end episodes; they may be time limits. If "
-            "the environment was also reset at a step limit, pass it as max_episode_steps= or "
-            "--max-episode-steps."
-        )
-    flags = map(
-        blocks.ends,
-        map(blocks.with_flags, blocks.of({"terminateds": columns["terminateds"]}, where)),
-    )
-    if not assembler.choices.ignore_terminals and any(map(_has_a_run, flags)):
-        assembler.note(
-            "Terminals follow one another, and each ends an episode. If they only mark a goal, as "
-            "in AntMaze, pass ignore_terminals=True or --ignore-terminals."
-        )
-
-
-def _has_a_run(flags: Array) -> bool:
-    return bool((flags[1:] & flags[:-1]).any())
+        assembler.keep_own(json.loads(root.attrs.get(OWN_ATTRIBUTE, "{}")))
+        columns = assembler.naming.columns(leaves, FLAT_NAMES, where)
+        assembler.flat(columns, where, metas=json.loads(metas[()]))
 
 
 def _groups(parent: Any) -> dict[str, Any]:

@@ -26,7 +26,7 @@ _Reader = Callable[[Path, Assembler], None]
 
 _NAMED = ("mapping", "drop")
 _LOG = (*_NAMED, *KEY_ROLES)
-_FLAT = (*_LOG, "axes", "max_episode_steps", "ignore_terminals")
+_FLAT = (*_LOG, "axes", "gaps", "max_episode_steps", "ignore_terminals")
 
 
 class Format(NamedTuple):
@@ -54,7 +54,7 @@ FORMATS = {
     "minari": Format(minari.read),
     "rllib": Format(rllib.read_json),
     "rllib-parquet": Format(rllib.read_parquet),
-    "dopamine": Format(dopamine.read),
+    "dopamine": Format(dopamine.read, (*_NAMED, "max_episode_steps")),
     "d4rl": Format(_each_file(hdf5.read_d4rl), _FLAT),
     "d3rlpy": Format(_each_file(d3rlpy.read)),
     "robomimic": Format(_each_file(demos.read_robomimic)),

@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, npy, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FURTHER_CUTS, IF_STEPS
+from diskreplay.formats.choices import IF_STEPS, KEY_ROLES
 from diskreplay.formats.columns import (
     OWN_ATTRIBUTE,
     USUAL_NAMES,
@@ -55,14 +55,12 @@ def _read_file(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None
 
 
 def _read_own(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
-    assembler.choices.refuse_cuts("an export", *FURTHER_CUTS)
     stops, metas = sizes.pop_whole(leaves, "episode_ends"), leaves.pop("episode_metas")
     own = sizes.pop_whole(leaves, OWN_ATTRIBUTE)[0] if OWN_ATTRIBUTE in leaves else "{}"
     assembler.keep_own(json.loads(own))
     columns = assembler.naming.columns(leaves, {}, where)
     texts = (metas[row : row + 1][0] for row in range(len(metas)))
-    count = blocks.row_count(columns, where)
-    arrays.read_flat(columns, count, where, assembler, stops, map(json.loads, texts))
+    assembler.flat(columns, where, stops, map(json.loads, texts))
 
 
 def _read_imitation(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
@@ -85,7 +83,7 @@ def _read_imitation(leaves: dict[str, Any], where: str, assembler: Assembler) ->
 def _is_like_ogbench(leaves: dict[str, Any], assembler: Assembler) -> bool:
     """It has `terminals`, but neither rewards nor anything else that tells of an episode's end."""
     ours = {USUAL_NAMES.get(name, name) for name in leaves} | assembler.choices.mapping.keys()
-    others = {"rewards", "next_obs", "next_states", "truncateds", "episode_ends", "episode", "step"}
+    others = {"rewards", "next_obs", "next_states", "truncateds", "episode_ends", *KEY_ROLES}
     is_left_alone = set(assembler.choices.in_use()) <= {"mapping", "drop"}
     is_flat = "terminals" in leaves and leaves["terminals"].shape[1:] in ((), (1,))
     return is_flat and is_left_alone and ours.isdisjoint(others)

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay import _nested
+from diskreplay.errors import FormatError
 from diskreplay.formats import arrow
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.columns import OWN_ATTRIBUTE, OWN_META, Columns
+from diskreplay.formats.columns import HAS_NEXT_OBS, OWN_ATTRIBUTE, OWN_META, Columns
 from diskreplay.formats.files import data_files
 from diskreplay.formats.flattening import top_of
 from diskreplay.formats.readers import logs
@@ -25,7 +26,6 @@ def read(source: Path, assembler: Assembler) -> None:
     if OWN_META not in first[1]:
         logs.read_columns(blocks, assembler)
         return
-    assembler.choices.refuse_cuts("an export")
     about = arrow.parquet_schema(data_files(source)[0]).metadata or {}
     assembler.keep_own(json.loads(about.get(OWN_ATTRIBUTE.encode(), "{}")))
     _read_own(blocks, assembler)
@@ -42,12 +42,19 @@ def _read_own(blocks: Iterable[tuple[str, Columns]], assembler: Assembler) -> No
 
 def _own_pieces(blocks: Iterable[tuple[str, Columns]]) -> Iterator[tuple[tuple[int, str], Columns]]:
     """Rows of one episode at a time, with its number and what its first row says of it."""
-    episode = (0, "")
+    episode, following = (0, ""), (0, 0)
     for _, block in blocks:
         starts = np.flatnonzero(block["timestep"] == 0).tolist()
         for start, stop in itertools.pairwise(sorted({0, *starts, len(block["timestep"])})):
-            if block["timestep"][start] == 0:
-                episode = (episode[0] + 1, block[OWN_META][start])
+            ids, steps = block["episode_id"][start:stop], block["timestep"][start:stop]
+            if steps[0] == 0:
+                episode, following = (episode[0] + 1, block[OWN_META][start]), (ids[0], 0)
+            if ((ids != following[0]) | (steps != following[1] + np.arange(len(steps)))).any():
+                raise FormatError(
+                    "Rows of this export were removed or reordered. To import it as a log, remove "
+                    f"the column {OWN_META!r}, and the rows whose {HAS_NEXT_OBS!r} is false."
+                )
+            following = ids[0], steps[-1] + 1
             yield episode, _nested.rows_of(block, slice(start, stop))
 
 

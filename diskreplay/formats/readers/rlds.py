@@ -21,6 +21,7 @@ from diskreplay.formats.readers.tfds import Feature
 _NAMES = {"observation": "obs", "action": "actions", "reward": "rewards"}
 _BOUNDS = ("is_first", "is_last", "is_terminal")
 _INSTRUCTION = re.compile(r"(observation/)?(natural_)?(language_)?instruction")
+_KEEP_IT = "To keep it as a step, pass keep_last_row=True or --keep-last-row"
 _ATTRS = ("name", "version", "configName", "description", "citation", "redistributionInfo")
 
 
@@ -91,6 +92,8 @@ class _Dataset:
 
     def read_episode(self, example: Mapping[str, Any], split: str, where: str) -> None:
         assembler = self._assembler
+        if self._images is None:  # Until a step has been read.
+            self._steps = {name: f.as_found(example) for name, f in self._steps.items()}
         values = {name: feature.values(example) for name, feature in self._steps.items()}
         if len(lengths := set(map(len, values.values()))) > 1:
             told = _options.listed([f"{name} {len(rows)}" for name, rows in values.items()])
@@ -104,7 +107,7 @@ class _Dataset:
         has_final_obs = is_over and not assembler.choices.keep_last_row
         count, meta = rows - has_final_obs, {**self._meta(example), "split": split}
         if has_final_obs:
-            meta |= self._last_reward(values)
+            meta |= self._last_reward(values, where)
         else:
             assembler.note_if_no_final_obs({})
         terminal = bool(is_terminal[count - 1 :].any())
@@ -137,23 +140,25 @@ class _Dataset:
             columns = self._assembler.naming.columns(leaves, _NAMES, where)
             yield columns | {n: flag[rows] for n, flag in flags.items() if n not in columns}
 
-    def _last_reward(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _last_reward(self, values: Mapping[str, Any], where: str) -> dict[str, Any]:
         """By the specification, the last row has no reward. Many datasets put theirs there."""
-        note = self._assembler.note
-        note(
-            "A row with `is_last` is only the final observation. To keep it as a step, with its "
-            "action and reward, pass keep_last_row=True or --keep-last-row."
-        )
-        for name in (name for name, path in self._paths.items() if path == "rewards"):
+        self._assembler.note(f"A row with `is_last` is only the final observation. {_KEEP_IT}.")
+        for name in (name for name, path in self._paths.items() if top_of(path) == "rewards"):
             if (reward := self._steps[name].decoded(values[name][-1:])).any():
-                note("Some such rows have a reward. No return has it; meta's `last_reward` does.")
+                if self._assembler.choices.keep_last_row is None:
+                    raise FormatError(
+                        f"In {where}, the row with `is_last` has the reward {reward[0]}, though "
+                        f"RLDS has only a final observation there. {_KEEP_IT}. If that reward is "
+                        "no step's, pass keep_last_row=False or --no-keep-last-row."
+                    )
                 return {"last_reward": reward[0].tolist()}
         return {}
 
     def _meta(self, example: Mapping[str, Any]) -> dict[str, Any]:
         found = {}
         for path, feature in self._of_episode.items():
-            if feature.kind in ("image", "other") or np.prod(feature.shape) > MOST_VALUES_IN_META:
+            kind = feature.as_found(example).kind
+            if kind not in ("tensor", "text") or np.prod(feature.shape) > MOST_VALUES_IN_META:
                 self._assembler.note(f"The episodes' {path!r} does not fit meta, and was left out.")
             elif len(rows := feature.values(example)):
                 found[path] = feature.decoded(rows[:1]).tolist()[0]

@@ -151,8 +151,8 @@ def _add(
         _ids(batch[name], count) if name in batch else [None] * count
         for name in ("eps_id", "agent_index" if "agent_index" in batch else "agent_id")
     ]
-    if _MARK_OF_TODAY in batch and "next_obs" in columns:
-        ids.append(gaps.runs_of(list(zip(*ids, strict=True)), columns))
+    if "t" in columns or "next_obs" in columns:
+        ids.append(gaps.runs_of([(policy, *key) for key in zip(*ids, strict=True)], columns))
     if count:
         assembler.keyed(columns, list(zip(*ids, strict=True)), _meta, table=policy)
 

@@ -44,21 +44,26 @@ class Pieces:
 
 
 class Gaps:
-    """With a limit of rows a file, the recorder can leave steps out. Observations show where."""
+    """A recorder can leave steps out, or restart with the same ids. `t` or observations show it."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
-        # By episode: the gaps so far, and a hash of the observation that its last step led to.
+        # By episode: the gaps so far, and the `t`, or a hash of the `obs`, that is to come next.
         self._ends: dict[object, tuple[int, int]] = {}
 
     def runs_of(self, ids: Sequence[object], columns: Columns) -> list[int]:
         """For each row, how many gaps its episode has had before it."""
         found = []
-        obs, following = (map(hash, _exact_rows(columns[name])) for name in ("obs", "next_obs"))
+        if "t" in columns:
+            obs, following = columns["t"].tolist(), (columns["t"] + 1).tolist()
+        else:
+            obs, following = (map(hash, _exact_rows(columns[name])) for name in ("obs", "next_obs"))
         for name, own, led_to in zip(ids, obs, following, strict=True):
             gaps, expected = self._ends.get(name, (0, own))
             if expected != own:
-                self._note("The recorder left steps out. What follows a gap is another episode.")
+                self._note(
+                    "Where the recorder left steps out, or restarted, another episode begins."
+                )
             found.append(gaps + (expected != own))
             self._ends[name] = found[-1], led_to
         return found

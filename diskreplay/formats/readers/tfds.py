@@ -14,7 +14,7 @@ import numpy as np
 from diskreplay import _extras
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
-from diskreplay.formats import sizes
+from diskreplay.formats import blocks, images, sizes
 from diskreplay.formats.flattening import flat_path
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
@@ -42,7 +42,7 @@ _ENCODED = ("bytes", "zlib")
 class Feature(NamedTuple):
     """One leaf of `features.json`. `key` is its name in an example.
 
-    Its `kind` is "tensor", "text", "image", or "other" for what has no fixed shape.
+    Its `kind` is "tensor", "text", "bytes", "image", or "other" for what has no fixed shape.
     """
 
     key: str
@@ -69,10 +69,20 @@ class Feature(NamedTuple):
             )
         return flat.astype(self.dtype).reshape(-1, *self.shape)
 
+    def as_found(self, example: Mapping[str, Any]) -> "Feature":
+        """TFDS declares text, binary data and image files alike as strings."""
+        if self.kind == "text":
+            try:
+                list(map(bytes.decode, rows := self.values(example)))
+            except UnicodeDecodeError:
+                is_image = images.first_file(objects(rows, len(rows)))
+                return self._replace(kind="image" if is_image else "bytes")
+        return self
+
     def decoded(self, rows: Any) -> Array:
         """Some of its `values`, unless it is an image."""
-        if self.kind == "text":
-            return objects((each.decode("utf-8", "backslashreplace") for each in rows), len(rows))
+        if self.kind in ("text", "bytes"):
+            return blocks.texts(self.key, rows) if self.kind == "text" else objects(rows, len(rows))
         if self.encoding not in _ENCODED:
             return np.asarray(rows)
         if self.encoding == "zlib":

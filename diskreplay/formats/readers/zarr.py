@@ -6,10 +6,10 @@ from typing import Any
 
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FLAGS, FURTHER_CUTS
+from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import OWN_ATTRIBUTE, USUAL_NAMES, renamed
 from diskreplay.formats.flattening import top_of
-from diskreplay.formats.readers import arrays, zarr_files
+from diskreplay.formats.readers import arrays, flat, zarr_files
 
 _ENDS, _DATA = "meta/episode_ends", "data/"
 _NOT_OBSERVED = {"actions", "rewards", *FLAGS}
@@ -31,15 +31,20 @@ def read(source: Path, assembler: Assembler) -> None:
         if not prefix:
             arrays.read(leaves, where, assembler, {}, is_one_of_many=False)
             return
-        assembler.choices.refuse_cuts("diffusion_policy", *FURTHER_CUTS)
+        assembler.choices.refuse_cuts(
+            "diffusion_policy", "max_episode_steps", "ignore_terminals", "gaps"
+        )
         stops = sizes.pop_whole(leaves, _ENDS)
         own: Any = files.root.attrs.get(OWN_ATTRIBUTE, {})
         if own:
             assembler.keep_own(own)
         usual = own.get("paths", {"action": "actions"}) if own else _usual_names(leaves, assembler)
         columns = assembler.naming.columns(leaves, usual, where)
-        count = blocks.row_count(columns, where)
-        arrays.read_flat(columns, count, where, assembler, stops, own.get("metas", ()))
+        if own:
+            assembler.flat(columns, where, stops, own["metas"])
+        else:
+            count = blocks.row_count(columns, where)
+            flat.Rows(columns | {"episode_ends": stops}, count, where, assembler).read({})
 
 
 def _usual_names(leaves: dict[str, Any], assembler: Assembler) -> dict[str, str]:

@@ -23,9 +23,12 @@ def write(export: Export, target: Path) -> None:
             is_last = np.zeros(length := len(leaves["rewards"]), bool)
             first, last = stops.searchsorted([start, start + length], "right")
             is_last[stops[first:last] - start - 1] = True
-            if (unflagged := is_last & ~(leaves["terminateds"] | leaves["truncateds"])).any():
+            if (is_last & ~(leaves["terminateds"] | leaves["truncateds"])).any():
                 export.note("Episodes that no flag ends were given a timeout.")
-            leaves["truncateds"] |= unflagged
+            # D4RL's loader skips a step that has a timeout, and d3rlpy refuses one with both flags.
+            if (leaves["terminateds"] & leaves["truncateds"]).any():
+                export.note("A step that is terminal and truncated was given no timeout.")
+            leaves["truncateds"] = is_last & ~leaves["terminateds"]
             for path, leaf in renamed(leaves, FLAT_NAMES).items():
                 chunks = chunk_shape(leaf, stops[-1])
                 hdf5.write_rows(

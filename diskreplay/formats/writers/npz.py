@@ -11,6 +11,7 @@ from typing import IO
 import numpy as np
 
 from diskreplay._arrays import Array
+from diskreplay.errors import FormatError
 from diskreplay.formats.columns import OWN_ATTRIBUTE
 from diskreplay.formats.writers import pieces
 from diskreplay.formats.writers.pieces import Export, Leaves, refuse_names
@@ -55,6 +56,8 @@ class _Spool:
         if not self.is_text:
             self._file.write(rows.tobytes())
             return
+        if any(text.endswith("\0") for text in rows):
+            raise FormatError("NumPy would drop the NUL at the end of a text. Export to Parquet.")
         self._width = max(self._width, max(map(len, rows)))
         self._file.write(json.dumps(rows.tolist()).encode() + b"\n")
 

@@ -8,14 +8,7 @@ import numpy as np
 
 from diskreplay import _extras
 from diskreplay.formats.columns import OWN_ATTRIBUTE, OWN_META
-from diskreplay.formats.writers.pieces import (
-    REPEATED_OBS,
-    Export,
-    Leaves,
-    Piece,
-    joined,
-    refuse_names,
-)
+from diskreplay.formats.writers.pieces import Export, Leaves, Piece, joined, refuse_names
 
 # Encoding takes some 16 bytes for each value that a column has in a row group.
 _VALUES_PER_GROUP = 1 << 22
@@ -26,7 +19,7 @@ def write(export: Export, target: Path) -> None:
     pyarrow, parquet = (_extras.require(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
     with contextlib.ExitStack() as stack:
         writer = None
-        for _, leaves in joined(map(_with_places, export.pieces())):
+        for _, leaves in joined(_with_places(piece, export) for piece in export.pieces()):
             arrays, fields = [], []
             for path, leaf in leaves.items():
                 flat = pyarrow.array(leaf.reshape(-1))
@@ -46,11 +39,9 @@ def write(export: Export, target: Path) -> None:
                 pyarrow.Table.from_arrays(arrays, schema=schema),
                 row_group_size=max(_VALUES_PER_GROUP // widest, 1),
             )
-    if not export.all_have_final_obs:
-        export.note(REPEATED_OBS)
 
 
-def _with_places(piece: Piece) -> Leaves:
+def _with_places(piece: Piece, export: Export) -> Leaves:
     timesteps = np.arange(piece.rows.start, piece.rows.stop)
     own = np.full(len(timesteps), "", object)
     own[0] = "" if piece.rows.start else json.dumps(piece.own)
@@ -60,4 +51,4 @@ def _with_places(piece: Piece) -> Leaves:
         OWN_META: own,
     }
     refuse_names(piece.leaves, *added)
-    return added | piece.leaves
+    return added | export.with_known_next_obs(piece)

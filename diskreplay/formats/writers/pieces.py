@@ -11,6 +11,7 @@ from diskreplay import _nested, _options
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats.choices import FLAGS
+from diskreplay.formats.columns import HAS_NEXT_OBS
 from diskreplay.formats.flattening import flat_episode, flat_path, top_of
 from diskreplay.offline import redaction, scanning
 from diskreplay.segment.paths import shown_path
@@ -95,16 +96,21 @@ class Export:
                 self._progress(stop - start)
 
     def blocks(self) -> Iterator[tuple[int, Leaves]]:
-        """For a flat format, which has next observations for all steps or for none."""
+        """For a flat format. It has next observations unless no episode has a final one."""
+        if not self.listed["finished"].all():
+            self.note("This format does not mark unfinished episodes.")
+        if self.listed["has_final_obs"].any():
+            return joined(map(self.with_known_next_obs, self.pieces()))
+        return joined(without(piece.leaves, ["next_obs"]) for piece in self.pieces())
 
-        def kept(piece: Piece) -> Leaves:
-            if piece.own["has_final_obs"] and not self.all_have_final_obs:
-                self.note("Some episodes lack their final observation, so all were left out.")
-            if not piece.own["finished"]:
-                self.note("This format does not mark unfinished episodes.")
-            return piece.leaves if self.all_have_final_obs else without(piece.leaves, ["next_obs"])
-
-        return joined(map(kept, self.pieces()))
+    def with_known_next_obs(self, piece: Piece) -> Leaves:
+        """Its leaves. If the table lacks a final observation, one more marks the real ones."""
+        refuse_names(piece.leaves, HAS_NEXT_OBS)
+        if self.all_have_final_obs or "next_obs" not in map(top_of, piece.leaves):
+            return piece.leaves
+        self.note(f"{REPEATED_OBS} There {HAS_NEXT_OBS!r} is false.")
+        is_last = np.arange(piece.rows.start, piece.rows.stop) == piece.length - 1
+        return piece.leaves | {HAS_NEXT_OBS: ~is_last | piece.own["has_final_obs"]}
 
     def with_rewards_and_flags(self, leaves: Leaves) -> Leaves:
         """For a format that needs them."""

@@ -51,11 +51,24 @@ codec_option = click.option(
     help="Leave out these names or patterns.",
 )
 @click.option("--axes", help='What the first axes count: "time", "episode,time" or "time,env".')
-@click.option("--max-episode-steps", type=int, help="For flat arrays and LeRobot: the time limit.")
-@click.option("--ignore-terminals", is_flag=True, help="For flat arrays: terminals cut no episode.")
-@click.option("--keep-last-row", is_flag=True, help="For RLDS: the row with is_last is a step.")
+@click.option("--gaps", help='Where rows may not follow each other: "split" or "join".')
+@click.option(
+    "--max-episode-steps", type=int, help="For arrays, Dopamine and LeRobot: the time limit."
+)
+@click.option(
+    "--ignore-terminals/--no-ignore-terminals",
+    default=None,
+    help="For flat arrays: whether rows that repeat a terminal are left out.",
+)
+@click.option(
+    "--keep-last-row/--no-keep-last-row",
+    default=None,
+    help="For RLDS: whether the row with is_last is a step.",
+)
 @codec_option
-@click.option("--again", is_flag=True, help="Even if it was imported before.")
+@click.option("--again", is_flag=True, help="Even if it, or a part, was imported before.")
+@click.option("--evict", is_flag=True, help="Let a full table drop its oldest steps.")
+@click.option("--ignore-attrs", is_flag=True, help="Even if its attrs contradict the table's.")
 @table_option
 @json_option
 def import_(

@@ -1,0 +1,248 @@
+"""Arrays with a row for each step: which rows follow one another, and where episodes end."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay import _nested
+from diskreplay._arrays import Array
+from diskreplay.errors import FormatError
+from diskreplay.formats import blocks, sizes
+from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.choices import FLAGS, KEY_ROLES, how_to_map
+from diskreplay.formats.columns import Columns, rows_between
+from diskreplay.formats.flattening import flattened
+
+_USUAL_KEYS = {
+    "episode": r"(episode|ep|traj|trajectory)s?(_?(ids?|idx|index))?",
+    "step": r"t|(time_?)?steps?|(step|frame)_?(idx|index)",
+    "env": r"(env|worker)s?(_?(ids?|idx|index))?",
+}
+_USUAL_TIME_LIMIT = 1000
+_LIMIT = "If the environment has a step limit, pass max_episode_steps= or --max-episode-steps."
+
+
+class Rows:
+    """Finds the episodes, or raises where they are in doubt.
+
+    Its arrays have an entry for each row, in `_order`, in which each environment's lie together.
+    """
+
+    def __init__(
+        self, columns: Columns, count: int, where: str, assembler: Assembler, envs: Any = None
+    ) -> None:
+        self._where, self._assembler, self._choices = where, assembler, assembler.choices
+        ends, starts = (columns.pop(name, None) for name in ("episode_ends", "episode_starts"))
+        self._columns = columns = assembler.rows_only(columns, count)
+        blocks.row_count(columns, where)
+        ids, steps, own_envs = map(self._key, KEY_ROLES)
+        self._envs = envs = own_envs if envs is None and ends is None else envs
+        keys = [k for k in (ids if self._choices.gaps == "join" else None, envs) if k is not None]
+        self._order: Any = np.lexsort(keys) if keys else slice(None)
+        self._terminal, self._timeout = (self._flag(name, count) for name in FLAGS)
+        # Besides flags: what finishes an episode, and what breaks it off unfinished.
+        self._finishes, self._breaks = np.zeros((2, count), bool)
+        if envs is not None:
+            self._breaks = _is_last_of_run(envs[self._order])
+        if ends is not None:
+            self._finishes = _marks(ends, 1, count, where)[self._order]
+        elif starts is not None:
+            self._finishes = np.roll(_marks(starts, 0, count, where)[self._order], -1)
+            self._finishes &= ~self._breaks
+        self._is_marked = any(each is not None for each in (ends, starts, ids, steps))
+        self._cut_by_keys(*(None if key is None else key[self._order] for key in (ids, steps)))
+        if not self._is_marked and envs is None and {"obs", "next_obs"} <= columns.keys():
+            self._cut_at_jumps()
+        has_flags = not columns.keys().isdisjoint(FLAGS) or self._choices.max_episode_steps
+        if ends is None and envs is None:
+            # The last episode is unfinished only where flags end all the others.
+            self._finishes[-1:] = not has_flags or (self._finishes & ~self._flags()).any()
+
+    def has_cuts(self, *, at_flags: bool) -> bool:
+        """Whether the rows are of more than one episode."""
+        cuts = self._finishes | self._breaks | (self._flags() & at_flags)
+        return bool(cuts[:-1].any() or self._choices.max_episode_steps)
+
+    def read(
+        self, meta: Mapping[str, Any], *, is_group: bool = False, is_d4rl: bool = False
+    ) -> None:
+        """A group holds whole episodes. `meta` is for those, or for one that is all the rows."""
+        self._assembler.note_if_no_final_obs(self._columns)
+        self._finishes[-1:] |= is_group and self._envs is None
+        meta = meta if is_group or (self._finishes.sum() == 1 and self._finishes[-1]) else {}
+        is_left_out = self._check_terminals(is_d4rl=is_d4rl)
+        if limit := self._choices.max_episode_steps:
+            self._cut_at_limit(limit)
+        if isinstance(self._order, slice) and not (self._breaks | is_left_out).any():
+            stops = np.flatnonzero(self._finishes) + 1
+            self._assembler.flat(self._columns, self._where, stops, itertools.repeat(meta))
+            return
+        is_last, start = self._finishes | self._breaks | self._flags(), 0
+        numbers, is_finished, is_kept = map(
+            self._in_file_order, (is_last.cumsum() - is_last, self._finishes, ~is_left_out)
+        )
+        for block in blocks.of(self._columns, self._where):
+            rows = start + np.flatnonzero(is_kept[start : start + blocks.length(block)])
+            envs = [None] * len(rows) if self._envs is None else self._envs[rows].tolist()
+            keys = list(zip(envs, numbers[rows].tolist(), itertools.repeat(self._where)))
+            steps = _nested.rows_of(block, rows - start)
+            self._assembler.keyed(
+                steps, keys, lambda k: meta if k[0] is None else {**meta, "env": k[0]}
+            )
+            for key in itertools.compress(keys, is_finished[rows]):
+                self._assembler.finish(key)
+            start += blocks.length(block)
+
+    def _key(self, role: str) -> Any:
+        """The array that is mapped to a role, or else one of a usual name whose values fit."""
+        leaves = flattened(self._columns)
+        if (leaf := self._assembler.naming.key(role, leaves, self._where)) is not None:
+            if leaf.shape[1:] not in ((), (1,)):
+                raise FormatError(f"{role!r} needs one value a row, got the shape {leaf.shape}.")
+            return _values(role, leaf)
+        for name, leaf in leaves.items():
+            is_usual = re.fullmatch(_USUAL_KEYS[role], name, re.IGNORECASE)
+            if is_usual and leaf.shape[1:] in ((), (1,)):
+                values = _values(name, leaf)
+                if (values != values[:1]).any() and (role != "step" or _counts_time(name, values)):
+                    return values
+        return None
+
+    def _flag(self, name: str, count: int) -> Any:
+        leaf = self._columns.get(name, np.zeros(count, bool))
+        return blocks.flags(name, sizes.whole(name, leaf))[self._order]
+
+    def _flags(self) -> Any:
+        return self._terminal | self._timeout
+
+    def _cut_by_keys(self, ids: Array | None, steps: Array | None) -> None:
+        goes_on = np.append(~self._breaks[:-1], False)[: len(self._breaks)]
+        if steps is not None and len(steps):
+            rises = np.append(np.diff(steps if steps.dtype.kind == "f" else steps.astype(int)), 0)
+            # A first step may follow another, unless later steps repeat too.
+            has_repeats = (goes_on & (rises == 0) & (steps > steps.min())).any()
+            is_restart = np.roll(steps == steps.min(), -1) & ((rises < 0) | ~has_repeats)
+            self._finishes |= goes_on & is_restart
+        if ids is not None:
+            lasts = _is_last_of_run(ids) | self._breaks
+            runs = list(zip(self._breaks[::-1].cumsum()[::-1][lasts], ids[lasts], strict=True))
+            if len(set(runs)) < len(runs):
+                self._settle("episodes' ids come again, and one changes", lasts & goes_on)
+            self._finishes |= lasts & goes_on
+        if steps is not None and len(steps):
+            goes_on &= ~(self._finishes | self._flags())
+            if len(usual := rises[goes_on & (rises > 0)]) or (goes_on & (rises < 0)).any():
+                doubtful = goes_on & ((rises <= 0) | (rises > _largest_rise(usual)))
+                self._breaks |= self._settle("the step skips, repeats or goes back", doubtful)
+
+    def _settle(self, reason: str, doubtful: Array) -> Any:
+        """Of the rows that may not have led to the following one, those that end an episode."""
+        doubtful = doubtful & ~(self._finishes | self._flags())
+        if doubtful.any() and self._choices.gaps is None:
+            raise FormatError(
+                f"In {self._where}, {reason} after row {self._in_file_order(doubtful).argmax():,}. "
+                "If an episode ends at such places, pass gaps='split' or --gaps split; if its rows "
+                "do follow each other, gaps='join' or --gaps join; and if environments take turns, "
+                f"{how_to_map('env')}."
+            )
+        return doubtful & (self._choices.gaps == "split")
+
+    def _cut_at_jumps(self) -> None:
+        """Where most rows jump in spite of flags, `next_obs` is no copy of the next `obs`."""
+        count, jumps, self._is_marked = len(self._breaks), [], True
+        pairs = {
+            "obs": rows_between(self._columns["obs"], 1, count),
+            "next_obs": rows_between(self._columns["next_obs"], 0, count - 1),
+        }
+        for block in blocks.of(pairs, self._where):
+            differs = _nested.mapped(_differ, block["obs"], block["next_obs"])
+            jumps.append(np.any(list(_nested.leaves(differs)), axis=0))
+        found = np.concatenate([*jumps, [False]])[:count] & (unflagged := ~self._flags())
+        is_rare = 2 * found.sum() < unflagged.sum() or unflagged.all()
+        if found.any() and self._choices.gaps != "join" and (is_rare or self._choices.gaps):
+            self._assembler.note("An episode ends where next_obs is not the next obs.")
+            self._finishes |= found
+
+    def _check_terminals(self, *, is_d4rl: bool) -> Any:
+        """Raises where they leave the episodes in doubt. Returns which rows are left out."""
+        choices, terminals, count = self._choices, self._terminal.sum(), len(self._terminal)
+        is_repeat = self._terminal.copy()
+        is_repeat[1:] &= (self._terminal & ~(self._timeout | self._finishes | self._breaks))[:-1]
+        is_repeat[:1] = False
+        are_goals = 3 * (repeats := is_repeat.sum()) >= max(terminals, 4) and terminals < count
+        if are_goals and choices.ignore_terminals is None and (is_d4rl or self._timeout.any()):
+            raise FormatError(
+                f"In {self._where}, {repeats:,} of {terminals:,} terminals follow another, as in "
+                "AntMaze, where every row near the goal has one. To leave those rows out, pass "
+                "ignore_terminals=True or --ignore-terminals. To keep each as an episode of one "
+                "step, as D4RL's loader does, pass ignore_terminals=False or --no-ignore-terminals."
+            )
+        if choices.ignore_terminals:
+            self._assembler.note(
+                f"{repeats:,} rows that repeat a terminal were left out. If terminals end no "
+                "episode at all, drop them instead."
+            )
+        is_told = self._is_marked or self._finishes.any() or choices.max_episode_steps
+        if not (is_told or choices.gaps) and self._columns.keys() & FLAGS == {"terminateds"}:
+            if not terminals and count > (1 if is_d4rl else _USUAL_TIME_LIMIT):
+                raise FormatError(
+                    f"{self._where} has no timeouts, and no terminal in {count:,} rows. {_LIMIT} "
+                    "If it was never reset, pass gaps='join' or --gaps join."
+                )
+            if is_d4rl:
+                self._assembler.note(f"There are no timeouts, so only terminals cut. {_LIMIT}")
+        return is_repeat & bool(choices.ignore_terminals)
+
+    def _cut_at_limit(self, limit: int) -> None:
+        terminal = self._terminal & (not self._choices.ignore_terminals)
+        for start, stop in blocks.pieces(terminal | self._timeout | self._finishes | self._breaks):
+            self._timeout[start + limit - 1 : stop : limit] = True
+        flags = map(self._in_file_order, (self._terminal, self._timeout & ~self._terminal))
+        self._columns |= dict(zip(FLAGS, flags, strict=True))
+
+    def _in_file_order(self, values: Array) -> Array:
+        (restored := np.empty_like(values))[self._order] = values
+        return restored
+
+
+def _values(name: str, leaf: Any) -> Array:
+    values = sizes.whole(name, leaf).reshape(-1)
+    return values.astype(str) if values.dtype.kind in "OS" else values
+
+
+def _counts_time(name: str, values: Array) -> bool:
+    """A float may as well be a temperature. A clock falls only to where it began."""
+    if values.dtype.kind != "f" or (name.lower() != "t" and not (values % 1).any()):
+        return values.dtype.kind in "iuf"
+    return bool((values[1:][np.diff(values) < 0] == values[0]).all() and values[0] == values.min())
+
+
+def _largest_rise(rises: Array) -> Any:
+    """By which a step may follow another: the least of numbers, or a tick of a steady clock."""
+    if not (rises % 1).any():
+        return rises.min(initial=np.iinfo(int).max)
+    tick = np.median(rises)
+    return 1.5 * tick if np.isclose(rises, tick, 0.05, 0).mean() > 0.5 else np.inf
+
+
+def _is_last_of_run(values: Array) -> Array:
+    return np.append(values[1:] != values[:-1], True)[: len(values)]
+
+
+def _differ(first: Array, second: Array) -> Any:
+    if first.shape != second.shape:  # Image files may be padded to other lengths.
+        return np.zeros(len(first), bool)
+    is_nan = (first != first) & (second != second)
+    return ((first != second) & ~is_nan).reshape(len(first), -1).any(axis=1)
+
+
+def _marks(leaf: Any, shift: int, count: int, where: str) -> Any:
+    """A flag for each row, from such flags or from rows' numbers that are `shift` too high."""
+    marks = sizes.whole("The episodes' ends", leaf).reshape(-1)
+    if len(marks) == count and np.isin(marks, (0, 1)).all():
+        return marks != 0
+    blocks.check_stops(marks, count, where)
+    return np.isin(np.arange(shift, count + shift), marks)

@@ -1,0 +1,233 @@
+"""No import joins rows that did not follow each other. Observation 2 never led to 101."""
+
+import gzip
+import pickle
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.formats import import_dataset
+from tests import cli
+from tests.formats.common import column, held
+from tests.formats.test_importing import MakesFolder, hdf5, lines, written
+from tests.formats.test_own_arrays import npz
+from tests.helpers import everything
+
+
+def saved(tmp_path, obs, **more):
+    return npz(tmp_path / "a", {"obs": obs, "actions": np.zeros(len(obs))} | more)
+
+
+def refusal(source, path, **options):
+    with pytest.raises(dr.DiskReplayError) as raised:
+        import_dataset(source, path, **options)
+    assert not path.exists()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"timestep": [0, 1, 0, 1]},
+        {"timestep": [1.0, 2.0, 1.0, 2.0], "done": [0, 0, 0, 0]},
+        {"Step": np.uint8([[0], [4], [0], [4]])},
+        {"t": [0.0, 0.05, 0.0, 0.05]},
+        {"episode": [0, 0, 0, 0], "t": [0, 1, 0, 1]},
+        {"env_id": [0, 0, 1, 1], "done": [0, 0, 0, 1]},
+        {"next_obs": [2, 3, 102, 103], "terminals": [0, 0, 0, 1], "obs": [1, 2, 101, 102]},
+    ],
+)
+def test_what_shows_a_restart_ends_the_episode(tmp_path, path, more):
+    arrays = {"obs": [1, 2, 101, 102], "actions": np.zeros(4)} | more
+    import_dataset(npz(tmp_path / "a", arrays), path)
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+    assert all(name in held(path)[0] for name in more.keys() - {"done", "terminals"})
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"t": [20.5, 18.25, 19.0, 31.0]},
+        {"t": [0.0, 0.3, 0.4, 2.5]},
+        {"t": [0.0, 0.101, 0.2, 0.299]},
+        {"timestep": [0.02] * 4},
+        {"step": [8, 12, 16, 20]},
+        {"env": ["ant"] * 4},
+    ],
+)
+def test_what_shows_no_end_is_only_a_column(tmp_path, path, more):
+    import_dataset(saved(tmp_path, [1, 2, 3, 4], **more), path)
+    assert all(column(path, name) == [values] for name, values in more.items())
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"timestep": [0, 1, 50, 51]},
+        {"timestep": [5, 9, 6, 10]},
+        {"t": [0.0, 0.1, 5.0, 5.1]},
+        {"episode": [7, 7, 7, 7], "step": [0, 1, 50, 51], "done": [0, 0, 0, 1]},
+    ],
+)
+def test_steps_that_skip_or_go_back_need_an_option(tmp_path, path, more):
+    source = saved(tmp_path, [1, 2, 101, 102], **more)
+    assert "after row 1. If an episode ends at such places, pass gaps=" in refusal(source, path)
+    cli.run("import", source, path, "--gaps", "split")
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+    assert not held(path)[0]["finished"]
+    import_dataset(source, tmp_path / "joined", gaps="join")
+    assert column(tmp_path / "joined", "obs") == [[1, 2, 101, 102]]
+
+
+@pytest.mark.parametrize("name", ["env", "worker_id", "who"])
+@pytest.mark.parametrize("ids", [[0, 1] * 3, ["b", "a"] * 3])
+def test_environments_that_take_turns(tmp_path, path, name, ids):
+    more = {name: ids, "done": [0, 0, 1, 0, 0, 0], "t": [0, 0, 1, 1, 0, 2]}
+    source, flags = saved(tmp_path, [1, 101, 2, 102, 11, 103], **more), []
+    if name == "who":
+        assert "--map env=NAME" in refusal(source, path)
+        flags = ["--map", "env=who"]
+    cli.run("import", source, path, *flags)
+    found = sorted((e["obs"].tolist(), e["meta"]["env"], e["finished"]) for e in held(path))
+    assert found == [
+        ([1, 2], ids[0], True),
+        ([11], ids[0], False),
+        ([101, 102, 103], ids[1], False),
+    ]
+
+
+def test_ids_that_come_again(tmp_path, path):
+    source = saved(tmp_path, [1, 2, 11, 12, 101], episode=[0, 0, 1, 1, 0])
+    assert "--gaps split" in refusal(source, path)
+    import_dataset(source, path, gaps="split")
+    assert column(path, "obs") == [[1, 2], [11, 12], [101]]
+    import_dataset(source, tmp_path / "joined", gaps="join")
+    assert sorted(column(tmp_path / "joined", "obs")) == [[1, 2, 101], [11, 12]]
+
+
+def test_steps_cut_each_environment_of_a_vector(tmp_path, path):
+    obs = np.array([[1, 11], [2, 12], [101, 13]])
+    arrays = {"obs": obs, "actions": obs, "timestep": [[0, 0], [1, 1], [0, 2]]}
+    import_dataset(npz(tmp_path / "a", arrays), path, axes="time,env")
+    assert sorted(column(path, "obs")) == [[1, 2], [11, 12, 13], [101]]
+
+
+def d4rl(tmp_path, terminals, **more):
+    rows = np.arange(len(terminals), dtype=np.float32)
+    arrays = {"observations": rows, "actions": rows, "rewards": np.float32(terminals)}
+    return hdf5(tmp_path / "a.hdf5", arrays | {"terminals": terminals} | more)
+
+
+def test_d4rl_without_any_end_needs_an_option(tmp_path, path):
+    source = d4rl(tmp_path, [0] * 6)
+    assert "--max-episode-steps" in refusal(source, path)
+    import_dataset(source, path, max_episode_steps=3)
+    assert column(path, "obs") == [[0, 1, 2], [3, 4, 5]]
+    import_dataset(source, tmp_path / "walk", gaps="join")
+    assert column(tmp_path / "walk", "obs") == [[0, 1, 2, 3, 4, 5]]
+
+
+def test_d4rls_next_observations_show_its_resets(tmp_path, path):
+    import_dataset(d4rl(tmp_path, [0] * 6, next_observations=np.float32([1, 2, 9, 4, 5, 9])), path)
+    assert column(path, "obs") == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "episodes"),
+    [
+        (["--ignore-terminals"], [[0, 1], [4, 5], [7]]),
+        (["--no-ignore-terminals"], [[0, 1], [2], [3], [4, 5], [6], [7]]),
+    ],
+)
+def test_no_target_of_antmaze_bootstraps_through_the_goal(tmp_path, path, flags, episodes):
+    source = d4rl(tmp_path, [0, 1, 1, 1, 0, 1, 1, 0], timeouts=[0, 0, 0, 1, 0, 0, 0, 1])
+    assert flags[0] in refusal(source, path)
+    cli.run("import", source, path, *flags)
+    assert column(path, "obs") == episodes
+    batch = everything(dr.Sampler(dr.open(path)))
+    assert (batch["discounts"] == 0).tolist() == (batch["rewards"] == 1).tolist()
+
+
+def test_antmazes_whole_walks_have_no_terminals(tmp_path, path):
+    source = d4rl(tmp_path, [0, 1, 1, 1, 0, 1, 1, 0], timeouts=[0, 0, 0, 1, 0, 0, 0, 1])
+    import_dataset(source, path, drop="terminals")
+    assert column(path, "obs") == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize("more", [{}, {"t": [0, 1]}])
+def test_an_rllib_run_that_restarts_in_a_new_file(tmp_path, path, more):
+    (folder := tmp_path / "out").mkdir()
+    for first in (1, 101):
+        obs = {"obs": [first, first + 1], "new_obs": [first + 1, first + 2]}
+        batch = {"type": "SampleBatch", "eps_id": [0, 0], "actions": [0, 0], "dones": [False] * 2}
+        written(folder / f"{first}.json", lines([batch | obs | more]))
+    import_dataset(folder, path)
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+
+
+@pytest.mark.parametrize("form", ["{name}_{number}", "{name}/{number}", "ep{number}_{name}"])
+@pytest.mark.parametrize("save", [npz, hdf5])
+def test_numbered_arrays_are_episodes(tmp_path, path, save, form):
+    episodes = {10: [101, 102, 103], 2: [1, 2]}
+    arrays = {
+        form.format(name=name, number=number): obs
+        for number, obs in episodes.items()
+        for name in ("states", "actions")
+    }
+    import_dataset(save(tmp_path / "a", arrays | {"seed": 3}), path)
+    assert column(path, "obs") == [[1, 2], [101, 102, 103]]
+
+
+def test_numbered_arrays_may_be_the_parts_of_vectors(tmp_path, path):
+    arrays = {f"{name}_{n}": [n, n + 5] for name in ("obs", "action") for n in range(2)}
+    source = npz(tmp_path / "a", arrays)
+    assert "--map actions=action" in refusal(source, path)
+    import_dataset(source, path, mapping={"actions": "action"})
+    assert column(path, "obs") == [[0, 5], [1, 6]]
+    import_dataset(source, tmp_path / "parts", mapping={"obs": "obs_*", "actions": "action_*"})
+    assert held(tmp_path / "parts")[0]["obs"]["obs_1"].tolist() == [1, 6]
+
+
+def checkpoint(folder, obs, stack, ends=None, added=None, protocol=4):
+    """The last row is terminal, and an action is 0 where the observation is."""
+    obs, added = np.uint8(obs), added or len(obs)
+    arrays = {"$store$_observation": obs, "$store$_action": obs, "$store$_reward": 0.0 * obs}
+    arrays |= {"$store$_terminal": np.arange(len(obs)) == (added - 1) % len(obs)}
+    arrays |= {"add_count": added, "invalid_range": (added + np.arange(-1, stack)) % len(obs)}
+    for name, array in arrays.items():
+        with gzip.open(folder / f"{name}_ckpt.0.gz", "wb") as file:
+            np.save(file, array)
+    if ends is not None:
+        content = gzip.compress(pickle.dumps(ends, protocol))
+        (folder / "episode_end_indices_ckpt.0.gz").write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ([1, 2, 101, 102], 1, {np.int64(1), np.int64(3)}),
+        ([102, 1, 2, 101], 1, {np.int64(2), np.int64(0)}, 9, 3),
+        ([0, 0, 0, 1, 2, 0, 0, 0, 101, 102], 4),
+    ],
+    ids=["a stack of one", "wrapped, from Python 3.7", "2021"],
+)
+def test_dopamines_time_limits(tmp_path, tmp_path_factory, path, arguments):
+    import_dataset(checkpoint(tmp_path_factory.mktemp("run"), *arguments), path)
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+    assert column(path, "truncateds") == [[0, 1], [0, 0]]
+
+
+def test_dopamines_blank_frames_may_be_steps(tmp_path_factory, path):
+    obs = [0, 1, 0, 0, 2, 0, 101]
+    source = checkpoint(tmp_path_factory.mktemp("run"), obs, 2)
+    assert "--max-episode-steps" in refusal(source, path)
+    import_dataset(source, path, max_episode_steps=4)
+    import_dataset(checkpoint(source, obs, 2, {4, 6}), path, table="listed")
+    assert column(path, "obs") == column(path, "obs", "listed") == [[1, 0, 0, 2], [101]]
+
+
+def test_dopamines_list_of_ends_is_not_run(tmp_path, tmp_path_factory, path):
+    refusal(checkpoint(tmp_path_factory.mktemp("run"), [1], 1, MakesFolder(tmp_path / "ran")), path)
+    assert not (tmp_path / "ran").exists()
