@@ -56,3 +56,9 @@ def test_resets_without_a_flag_and_rare_cuts_are_drawn(store, error, every):
     store.add(stream(500, error, every))
     batch = everything(dr.Sampler(store, dr.Transitions(n_step=3, gamma=1)))
     assert batch["rewards"][: every + 1].tolist() == [*[3] * (every - 2), 2, 1, 3]
+
+
+def test_a_long_view_refuses_cuts_that_a_short_one_can_bear(store):
+    store.add(stream(500, 1e-4, 50))
+    with pytest.raises(dr.SchemaError, match="running normaliser"):
+        dr.Sampler(store, dr.Windows(64)).sample(1)

@@ -444,20 +444,16 @@ def test_a_child_that_is_terminated_as_it_is_forked_dies_and_its_parent_does_not
     assert ending_of(code, path) == (0, ["-15"] * 20, [])
 
 
-@pytest.mark.parametrize(("seconds", "status"), [(0, 3), (60, -signal.SIGTERM)])
-def test_a_later_handler_that_calls_ours_gets_time_to_end_the_program(path, seconds, status):
-    extra("diskreplay.store.signal_relay")
-    code = f"""
-        from diskreplay.store import watchdog
-        watchdog._SECONDS_FOR_A_FLUSH = {1 if seconds else 30}
+def test_a_later_handler_that_calls_ours_decides_how_the_program_ends(path):
+    code = """
         store = dr.open(sys.argv[1], "a", flush_every=None)
         add(store, 0)
         earlier = signal.signal(signal.SIGTERM, lambda *given: earlier(*given))
         signal.raise_signal(signal.SIGTERM)
-        time.sleep({seconds})
+        add(store, 1), store.flush()
         os._exit(3)
     """
-    assert ending_of(code, path) == (status, [], [0])
+    assert ending_of(code, path) == (3, [], [0, 1])
 
 
 @pytest.mark.parametrize("returned", ["earlier", "signal.SIG_DFL"])

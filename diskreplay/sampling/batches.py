@@ -77,10 +77,12 @@ class BatchReader:
         keys = (name.removeprefix(metas.PREFIX) for name in extras if name not in kind.extras)
         self._metas = {key: metas.MetaKey(key) for key in keys}
         self._has_episode_ids = EPISODE_IDS in names
-        reads_ahead = view.n_step > 1 if isinstance(view, Transitions) else view.returns_to_go
-        reads_ahead |= not {"returns_to_go", "next_actions"}.isdisjoint(extras)
-        is_one_step = self.steps_per_draw == 1 and not reads_ahead
-        self._fragmentation = None if is_one_step else FragmentationCheck(view, among)
+        reads_on = isinstance(view, Windows) and view.returns_to_go
+        reads_on |= not {"returns_to_go", "next_actions"}.isdisjoint(extras)
+        reach = max(self.steps_per_draw, view.n_step if isinstance(view, Transitions) else 1)
+        self._fragmentation = (
+            FragmentationCheck(view, reach, among) if reach > 1 or reads_on else None
+        )
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
         """The batch for these drawable steps."""

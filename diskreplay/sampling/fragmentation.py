@@ -11,7 +11,7 @@ from diskreplay.errors import SchemaError
 from diskreplay.read.drawable import Among
 from diskreplay.read.live_steps import LiveSteps
 
-# Cuts that are further apart cost a view little.
+# Cuts that are further apart, and further than a view reaches, cost it little.
 _LONGEST_SCRAP = 32
 # The share of the steps that may lie in scraps which no reset explains.
 _TOLERATED_SHARE = 0.05
@@ -26,8 +26,8 @@ _SLIGHT, _SLIGHT_AMONG_FEW, _FEW_CUTS = 0.2, 0.01, 16
 class FragmentationCheck:
     """Looks at all episodes, and again whenever there are an eighth more."""
 
-    def __init__(self, view: object, among: Among | None) -> None:
-        self._view, self._among = view, among
+    def __init__(self, view: object, reach: int, among: Among | None) -> None:
+        self._view, self._among, self._longest = view, among, max(_LONGEST_SCRAP, 2 * reach)
         self._steps: LiveSteps | None = None
         self._next_count = 0
 
@@ -39,7 +39,8 @@ class FragmentationCheck:
         first, stop = steps.bounds(np.arange(count))
         (rows,) = (first < stop).nonzero()
         rows = rows if self._among is None else rows[self._among(steps, rows)]
-        if cause := _cause(steps, rows, _TOLERATED_SHARE * (stop - first)[rows].sum()):
+        tolerated_steps = _TOLERATED_SHARE * (stop - first)[rows].sum()
+        if cause := _cause(steps, rows, self._longest, tolerated_steps):
             raise SchemaError(
                 f"{self._view} needs consecutive steps, but the episodes of table {steps.table!r} "
                 f"were cut wherever a step's next_obs was not the next step's obs, and {cause}. "
@@ -50,9 +51,9 @@ class FragmentationCheck:
         self._steps, self._next_count = steps, count + count // 8 + 1
 
 
-def _cause(steps: LiveSteps, rows: Array, tolerated_steps: float) -> str:
+def _cause(steps: LiveSteps, rows: Array, longest_scrap: int, tolerated_steps: float) -> str:
     def are_scraps(episodes: Array) -> Array:
-        is_short: Array = steps.bounds(episodes)[1] <= _LONGEST_SCRAP
+        is_short: Array = steps.bounds(episodes)[1] <= longest_scrap
         return is_short & ~steps.are_finished(episodes)
 
     if np.count_nonzero(are_scraps(rows)) < 2:
@@ -85,10 +86,11 @@ def _are_slight(steps: LiveSteps, before: Array, after: Array) -> Array:
         if not are_slight.any():  # This spares most tables the reading of their frames.
             break
         obs, next_obs, given = steps.gather([path], addresses)[0].reshape(3, len(before), -1)
-        if obs.dtype.kind != "f":
+        if obs.dtype.kind == "O":
             are_slight &= (next_obs == given).all(axis=1)
             continue
         with np.errstate(all="ignore"):
+            next_obs = next_obs.astype(np.result_type(next_obs, np.float32))
             moved, jumped = (abs(next_obs - other).max(axis=1) for other in (obs, given))
         are_slight &= jumped <= moved * (_SLIGHT if len(before) >= _FEW_CUTS else _SLIGHT_AMONG_FEW)
     return are_slight

@@ -153,8 +153,7 @@ class _Handler:
         elif earlier is signal.SIG_IGN:
             self._flush()
         elif is_called_by_later_handler and self.is_fatal and not self.is_asked_for:
-            # That handler may mean to end the program itself, or may leave that to the earlier one.
-            _watchdog.start_deadline(number)
+            # The program handles the signal itself, and may need time to end, or may go on.
             self._flush()
         elif earlier is signal.default_int_handler:  # It does no harm in the middle of a call.
             call_each([self._flush, partial(earlier, number, frame)])

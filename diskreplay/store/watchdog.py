@@ -57,12 +57,6 @@ class Watchdog:
         if signal_relay is not None:
             signal_relay.set_seconds_left(_SECONDS_FOR_A_FLUSH)
 
-    def start_deadline(self, number: int) -> None:
-        """For a signal that was not relayed: die of it in the time that a flush gets."""
-        if self._pipe is not None and not self._is_flushing:
-            self.flush_begins()
-            os.write(self._pipe[1], bytes([number]))
-
     def stop(self) -> None:
         """Once none of the handlers is installed any more."""
         pipe, self._pipe = self._pipe, None
