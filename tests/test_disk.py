@@ -181,7 +181,7 @@ def test_every_kind_of_commit_makes_room_on_a_full_disk(path, monkeypatch, tmp_p
             with writer(path) as other:
                 add(other, [9])
         elif action == "import":
-            import_dataset(tmp_path / "more.npz", path)
+            import_dataset(tmp_path / "more.npz", path, evict=True)
         elif action == "tag":
             store.tag("last")
             expected = [5, 6, 7, 8]

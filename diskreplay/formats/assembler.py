@@ -100,7 +100,7 @@ class Assembler:
 
         found = kept("", columns) or {}
         # What the steps need, or the user has named, is left to be refused for its length.
-        needed = {"obs", *self.choices.mapping} & (columns.keys() - found.keys())
+        needed = {"obs", "rewards", *FLAGS, *self.choices.mapping} & (columns.keys() - found.keys())
         return found | {name: columns[name] for name in needed}
 
     def describe(self, environment: Mapping[str, Any], table: str | None = None) -> None:

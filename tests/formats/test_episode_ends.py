@@ -113,6 +113,26 @@ def test_steps_cut_each_environment_of_a_vector(tmp_path, path):
     assert sorted(column(path, "obs")) == [[1, 2], [11, 12, 13], [101]]
 
 
+@pytest.mark.parametrize("name", ["done", "timeouts", "rewards"])
+@pytest.mark.parametrize("axes", ["time", "time,env", "episode,time"])
+def test_flags_and_rewards_that_do_not_fit_are_not_left_out(tmp_path, path, name, axes):
+    arrays = {"obs": np.ones((3, 4)), "actions": np.ones((3, 4)), name: np.zeros((2, 4))}
+    assert "drop" in refusal(npz(tmp_path / "a", arrays), path, axes=axes)
+
+
+@pytest.mark.parametrize("save", [npz, hdf5])
+def test_a_single_flag_is_the_last_steps(tmp_path, path, save):
+    import_dataset(save(tmp_path / "a", {"obs": [1, 2, 3], "actions": [0, 0], "done": True}), path)
+    assert column(path, "terminateds") == [[False, True]]
+
+
+def test_rllibs_equal_observations_may_be_integers_and_floats(tmp_path, path):
+    step = {"type": "SampleBatch", "eps_id": [0], "actions": [0]}
+    steps = [step | {"obs": [0.5], "new_obs": [1]}, step | {"obs": [1.0], "new_obs": [1.5]}]
+    import_dataset(written(tmp_path / "out.json", lines(steps)), path)
+    assert column(path, "obs") == [[0.5, 1]]
+
+
 def d4rl(tmp_path, terminals, **more):
     rows = np.arange(len(terminals), dtype=np.float32)
     arrays = {"observations": rows, "actions": rows, "rewards": np.float32(terminals)}

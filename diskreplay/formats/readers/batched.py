@@ -11,7 +11,7 @@ from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import EPISODE_TIME, FLAGS, TIME
+from diskreplay.formats.choices import EPISODE_TIME, FLAGS, NESTED_ROLES, TIME
 from diskreplay.formats.columns import Columns, Mapped, rows_between
 from diskreplay.formats.flattening import flattened, top_of, unflattened
 from diskreplay.formats.readers import flat
@@ -66,13 +66,13 @@ def read(
     for path, leaf in flattened(columns).items():
         if len(lead) == 2 and leaf.shape[:2] in (lead, *[longer] * (top_of(path) == "obs")):
             steps[path] = leaf
-        elif top_of(path) in ("obs", "next_obs", "actions"):
+        elif axes == EPISODE_TIME and leaf.shape == lead[:1] and top_of(path) not in NESTED_ROLES:
+            per_episode[path] = sizes.whole(path, leaf).tolist()
+        elif top_of(path) in (*NESTED_ROLES, "rewards", *FLAGS):
             raise FormatError(
                 f"{path!r} in {where} has the shape {leaf.shape}, which does not begin with the "
                 f"axes {axes} of the actions. Choose other axes, or drop it."
             )
-        elif axes == EPISODE_TIME and leaf.shape[:1] == lead[:1] and len(leaf.shape) == 1:
-            per_episode[path] = sizes.whole(path, leaf).tolist()
         else:
             assembler.note(f"{path!r} has no row for each step, and was left out.")
     if axes == EPISODE_TIME:

@@ -13,7 +13,7 @@ from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, KEY_ROLES, how_to_map
-from diskreplay.formats.columns import Columns, rows_between
+from diskreplay.formats.columns import Columns, last_row_flag, rows_between
 from diskreplay.formats.flattening import flattened
 
 _USUAL_KEYS = {
@@ -36,6 +36,9 @@ class Rows:
     ) -> None:
         self._where, self._assembler, self._choices = where, assembler, assembler.choices
         ends, starts = (columns.pop(name, None) for name in ("episode_ends", "episode_starts"))
+        for name in columns.keys() & FLAGS:  # A single flag is that of the last row.
+            if getattr(flag := columns[name], "shape", None) in ((), (1,)):
+                columns[name] = last_row_flag(count, bool(flag[:][0] if flag.shape else flag[()]))
         self._columns = columns = assembler.rows_only(columns, count)
         blocks.row_count(columns, where)
         ids, steps, own_envs = map(self._key, KEY_ROLES)

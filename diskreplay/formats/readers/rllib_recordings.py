@@ -57,7 +57,8 @@ class Gaps:
         if "t" in columns:
             obs, following = columns["t"].tolist(), (columns["t"] + 1).tolist()
         else:
-            obs, following = (map(hash, _exact_rows(columns[name])) for name in ("obs", "next_obs"))
+            both = (_nested.mapped(_in_one_dtype, columns[name]) for name in ("obs", "next_obs"))
+            obs, following = (map(hash, _exact_rows(column)) for column in both)
         for name, own, led_to in zip(ids, obs, following, strict=True):
             gaps, expected = self._ends.get(name, (0, own))
             if expected != own:
@@ -129,6 +130,11 @@ def _compared_rows(files: Sequence[Path]) -> Iterator[tuple[Any, ...]]:
                 yield from _exact_rows(block)
         else:
             yield from (tuple(map(row.get, _COMPARED)) for _, row, _ in records.json_lines(file))
+
+
+def _in_one_dtype(leaf: Array) -> Array:
+    """JSON gives equal observations as integers in one line, and as floats in another."""
+    return leaf.astype(np.float32) if leaf.dtype.kind in "if" else leaf
 
 
 def _exact_rows(column: Any) -> Iterator[tuple[Any, ...]]:
