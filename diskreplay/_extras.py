@@ -17,6 +17,22 @@ def require(module: str, extra: str) -> Any:
         ) from error
 
 
+class _OnFirstUse:
+    """Stands for a module of an extra, in code that uses it throughout."""
+
+    def __init__(self, module: str, extra: str) -> None:
+        self._module, self._extra = module, extra
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Tools that inspect a module's contents must import nothing.
+            raise AttributeError(name)
+        return getattr(require(self._module, self._extra), name)
+
+
+pyarrow = _OnFirstUse("pyarrow", "parquet")
+compute = _OnFirstUse("pyarrow.compute", "parquet")
+
+
 def require_zarr_3() -> None:
     """Raise if another package has put Zarr 2 in its place, to which sound files look damaged."""
     version = importlib.import_module("zarr").__version__

@@ -22,6 +22,11 @@ def parquet_blocks(
     source: Path, is_wanted: Callable[[str], bool] = lambda _: True
 ) -> Iterator[tuple[str, Columns]]:
     """Each file's name, with the rows of its wanted columns a block at a time."""
+    return ((name, as_columns(batch)) for name, batch in parquet_batches(source, is_wanted))
+
+
+def parquet_batches(source: Path, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    """The same as record batches."""
     parquet = _extras.require("pyarrow.parquet", "parquet")
     for file in data_files(source):
         with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as opened:
@@ -32,7 +37,7 @@ def parquet_blocks(
             # Stored sizes say little: a dictionary can encode a frame in a few bytes.
             row_bytes = max(next(_batches(opened, 1, names)).nbytes, mean_row_bytes, 1)
             for batch in _batches(opened, min(max(_BLOCK_BYTES // row_bytes, 1), 65_536), names):
-                yield name_in(source, file), as_columns(batch)
+                yield name_in(source, file), batch
 
 
 def parquet_schema(file: Path) -> Any:
@@ -62,8 +67,25 @@ def as_columns(batch: Any) -> Columns:
 
 def is_list(kind: Any) -> bool:
     """Whether an Arrow type is one of its lists."""
-    kinds = _extras.require("pyarrow", "parquet").types
+    kinds = _extras.pyarrow.types
     return bool(kinds.is_list(kind) or kinds.is_large_list(kind) or kinds.is_fixed_size_list(kind))
+
+
+def is_number(kind: Any) -> bool:
+    """Whether an Arrow type is one of integers, floats or booleans."""
+    kinds = _extras.pyarrow.types
+    return bool(kinds.is_integer(kind) or kinds.is_floating(kind) or kinds.is_boolean(kind))
+
+
+def unnested(values: Any) -> tuple[Any, list[int]]:
+    """What lists hold, and their lengths, as far down as those are all the same."""
+    sizes = []
+    while is_list(values.type) and len(values) and not values.null_count:
+        if np.ptp(lengths := values.value_lengths().to_numpy()):
+            break
+        values = values.flatten()
+        sizes.append(int(lengths[0]))
+    return values, sizes
 
 
 def _batches(opened: Any, rows: int, names: list[str]) -> Iterator[Any]:
@@ -74,35 +96,23 @@ def _batches(opened: Any, rows: int, names: list[str]) -> Iterator[Any]:
 
 
 def _as_array(field: Any, column: Any) -> Any:
-    pyarrow = _extras.require("pyarrow", "parquet")
     column = column.combine_chunks() if hasattr(column, "chunks") else column
-    shape = _declared_shape(field)
+    shape = declared_shape(field)
     column = getattr(column, "storage", column)
-    kinds, rows = pyarrow.types, len(column)
-    if kinds.is_struct(column.type) and not column.null_count:
+    rows = len(column)
+    if _extras.pyarrow.types.is_struct(column.type) and not column.null_count:
         return {
             own.name: _as_array(own, child)
             for own, child in zip(column.type, column.flatten(), strict=True)
         }
-    values, sizes = column, []
-    while is_list(values.type):
-        lengths = np.unique(values.value_lengths().to_numpy(zero_copy_only=False))
-        if values.null_count or len(lengths) != 1:
-            break
-        sizes.append(int(lengths[0]))
-        values = values.flatten()
-    is_number = (
-        kinds.is_integer(values.type)
-        or kinds.is_floating(values.type)
-        or kinds.is_boolean(values.type)
-    )
-    if not is_number or values.null_count:
+    values, sizes = unnested(column)
+    if not is_number(values.type) or values.null_count:
         return objects(column.to_pylist(), rows)
     array: Array = values.to_numpy(zero_copy_only=False)
     return array.reshape(rows, *(sizes if shape is None else shape))
 
 
-def _declared_shape(field: Any) -> list[int] | None:
+def declared_shape(field: Any) -> list[int] | None:
     """Of a tensor that is stored flat: by us, by Minari, by Ray, or as Arrow's own type."""
     metadata = field.metadata or {}
     if b"shape" in metadata:

@@ -1,9 +1,8 @@
 """What Parquet and Arrow files say of their sizes, checked before any value is decoded."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from diskreplay import _extras
 from diskreplay._packed import LARGEST_PIECE
@@ -16,9 +15,6 @@ _VALUE_BYTES = {
     **dict.fromkeys(["INT32", "FLOAT"], 4),
     **dict.fromkeys(["INT64", "DOUBLE"], 8),
 }
-# In Thrift's compact protocol: the types of fields, and the two fields of a page's header.
-_INTEGERS, _BINARY, _STRUCT = (4, 5, 6), 8, 12
-_UNCOMPRESSED_SIZE, _COMPRESSED_SIZE = 2, 3
 
 
 def check_parquet(file: Path, metadata: Any, names: Sequence[str]) -> int:
@@ -38,8 +34,9 @@ def check_parquet(file: Path, metadata: Any, names: Sequence[str]) -> int:
             label = f"{column.path!r} in {file}"
             sizes.check_step(label, step_bytes[column.path])
             # A mean can hide one huge row among many small ones.
-            if chunk.total_uncompressed_size > LARGEST_PIECE:
-                sizes.check_piece(f"A page of {label}", _largest_page(file, chunk))
+            unpacked = chunk.total_uncompressed_size
+            if sizes.is_packed_too_tightly(unpacked, chunk.total_compressed_size):
+                sizes.check_piece(f"A row group of {label}", unpacked)
             if size > LARGEST_PIECE and _is_ragged(chunk, group.num_rows):
                 raise FormatError(
                     f"{label} has {size:,} bytes in {group.num_rows:,} lists that differ in "
@@ -60,7 +57,7 @@ def _fixed_bytes(kind: Any) -> int:
     """The least that a value of an Arrow type takes."""
     kind = getattr(kind, "storage_type", kind)
     if not kind.num_fields:
-        is_primitive = _extras.require("pyarrow", "parquet").types.is_primitive(kind)
+        is_primitive = _extras.pyarrow.types.is_primitive(kind)
         return max(int(kind.bit_width) // 8, 1) if is_primitive and str(kind) != "null" else 0
     if hasattr(kind, "value_type"):
         return int(getattr(kind, "list_size", 0)) * _fixed_bytes(kind.value_type)
@@ -82,36 +79,3 @@ def _is_ragged(chunk: Any, rows: int) -> bool:
     nulls = known.null_count
     # Either the nulls are values in the lists, or they are whole rows.
     return bool(chunk.num_values % rows and (chunk.num_values - nulls) % max(rows - nulls, 1))
-
-
-def _largest_page(file: Path, chunk: Any) -> int:
-    """A text lies in one page, which is decompressed whole. pyarrow does not tell their sizes."""
-    start = chunk.dictionary_page_offset or chunk.data_page_offset
-    largest = 0
-    with file.open("rb") as stream:
-        stream.seek(start)
-        while stream.tell() < start + chunk.total_compressed_size:
-            header = _thrift_integers(stream)
-            largest = max(largest, header[_UNCOMPRESSED_SIZE])
-            stream.seek(header[_COMPRESSED_SIZE], os.SEEK_CUR)
-    return largest
-
-
-def _thrift_integers(stream: IO[bytes]) -> dict[int, int]:
-    """Read a struct, and return its integers, none of which is negative, by their field ids."""
-    found, field = {}, 0
-    while head := stream.read(1)[0]:
-        step, kind = divmod(head, 16)
-        field = field + step if step else _varint(stream) >> 1
-        if kind in _INTEGERS:
-            found[field] = _varint(stream) >> 1
-        elif kind == _BINARY:
-            stream.seek(_varint(stream), os.SEEK_CUR)
-        elif kind == _STRUCT:
-            _thrift_integers(stream)
-    return found
-
-
-def _varint(stream: IO[bytes]) -> int:
-    byte = stream.read(1)[0]
-    return byte if byte < 128 else byte - 128 + (_varint(stream) << 7)

@@ -210,11 +210,25 @@ class Assembler:
             ends = blocks.ends(block)
             ends[stops[(stops > start) & (stops <= start + len(ends))] - start - 1] = True
             start += len(ends)
-            for first, last in blocks.pieces(ends):
-                piece = _nested.rows_of(block, slice(first, last))
-                self._add(None, stream, piece, meta, is_last=ends[last - 1])
-                if ends[last - 1]:
-                    meta = next(later_metas, {})
+            own = [meta, *(next(later_metas, {}) for _ in range(ends.sum()))]
+            self.in_a_row(stream, block, ends, own)
+            meta = own[-1]
+
+    def in_a_row(
+        self, key: Hashable, block: Columns, ends: Array, metas: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Episodes in a row. The first goes on with that of `key`, and the last may stay open."""
+        pieces = blocks.pieces(ends)
+        for number, (start, stop) in enumerate(pieces):
+            # The first has shown whether there are images, which take decoding.
+            is_plain = self._found_images is not None and not self._found_images.kinds
+            if not (is_plain and 0 < number < len(pieces) - 1):
+                piece = _nested.rows_of(block, slice(start, stop))
+                self._add(None, key, piece, metas[number], is_last=ends[stop - 1])
+            elif number == 1:
+                inner = _nested.rows_of(block, slice(start, pieces[-1][0]))
+                stops = np.flatnonzero(ends[start:-1]) + 1
+                self._add_many(self._prepared(inner), stops, metas[1 : len(pieces) - 1])
 
     def keyed(
         self,
@@ -251,6 +265,24 @@ class Assembler:
         *,
         is_last: bool,
     ) -> None:
+        block = self._prepared(block)
+        if not self._is_export:
+            meta = {"source": self._source, **meta}
+        elif HAS_NEXT_OBS in block and not block.pop(HAS_NEXT_OBS)[-1]:
+            block.pop("next_obs", None)
+        for part, is_last_part in _marking_last(self._with_frames(block) if not table else [block]):
+            self._store(self._name(table), key, part, meta, is_last=is_last and is_last_part)
+
+    def _add_many(self, block: Columns, stops: Array, metas: Sequence[Mapping[str, Any]]) -> None:
+        """Finished episodes in one add, which is far quicker where they are short."""
+        self.writer().add_episodes(block, stops, [{"source": self._source, **m} for m in metas])
+        self._fingerprints.add_many(self._name(None), block, stops)
+        counts = self.counts[self._name(None)]
+        counts["episodes"] += len(stops)
+        counts["steps"] += stops.item(-1)
+        self._progress(stops.item(-1))
+
+    def _prepared(self, block: Columns) -> Columns:
         block = with_infos(block)
         if "terminateds" not in block and (alike := like_terminateds(block)):
             raise FormatError(
@@ -259,12 +291,7 @@ class Assembler:
             )
         if "rewards" in block and block["rewards"].shape[1:] == (1,):
             block["rewards"] = block["rewards"][:, 0]
-        if not self._is_export:
-            meta = {"source": self._source, **meta}
-        elif HAS_NEXT_OBS in block and not block.pop(HAS_NEXT_OBS)[-1]:
-            block.pop("next_obs", None)
-        for part, is_last_part in _marking_last(self._with_frames(block) if not table else [block]):
-            self._store(self._name(table), key, part, meta, is_last=is_last and is_last_part)
+        return block
 
     def _with_frames(self, block: Columns) -> Iterator[Columns]:
         """The block with frames in place of image files, in parts that stay small when decoded."""

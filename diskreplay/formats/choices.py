@@ -26,6 +26,8 @@ class Choices:
 
     mapping: Mapping[str, list[str]]
     drop: list[str]
+    encoding: str | None
+    decimal: str | None
     axes: str | None
     gaps: str | None
     max_episode_steps: int | None
@@ -40,6 +42,8 @@ class Choices:
         cls,
         mapping: Mapping[str, Names] | None,
         drop: Names,
+        encoding: str | None,
+        decimal: str | None,
         axes: str | None,
         gaps: str | None,
         max_episode_steps: int | None,
@@ -54,6 +58,8 @@ class Choices:
         return cls(
             {r: _patterns(f"The mapping of {r!r}", names) for r, names in (mapping or {}).items()},
             _patterns("drop", drop),
+            None if encoding is None else _encoding(encoding),
+            _options.choice("decimal", decimal, [None, ".", ","]),
             _options.choice("axes", axes, [None, *AXES]),
             _options.choice("gaps", gaps, [None, "split", "join"]),
             max_episode_steps,
@@ -82,6 +88,15 @@ class Choices:
 def how_to_map(role: str, name: str = "NAME") -> str:
     """For a message: the argument and the flag that map a role."""
     return f"mapping={{{role!r}: {name if name == 'NAME' else repr(name)}}} or --map {role}={name}"
+
+
+def _encoding(name: str) -> str:
+    _options.instance("encoding", name, str, "a name such as 'cp1252'")
+    try:
+        "a".encode(name)
+    except LookupError as error:
+        raise UsageError(f"encoding must be a name such as 'cp1252', got {name!r:.80}.") from error
+    return name
 
 
 def _patterns(label: str, given: Any) -> list[str]:

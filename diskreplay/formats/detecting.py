@@ -1,5 +1,6 @@
 """Tells a source's format from what is in it."""
 
+import io
 import json
 import zipfile
 from pathlib import Path
@@ -7,10 +8,10 @@ from pathlib import Path
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, sizes
 from diskreplay.formats.archives import ZARR_ROOTS
-from diskreplay.formats.files import data_files, start_of, texts
+from diskreplay.formats.files import data_files, is_zip, start_of, texts
 from diskreplay.formats.readers import dopamine, hdf5, lerobot, minari, rlds, rllib_recordings
 
-_REMARKS = ("#", "//", "```")
+_REMARKS = (b"#", b"//", b"```")
 _RLLIB_NAMES = {"eps_id", "new_obs"}
 _NOT_READ = {
     "*.array_record*": "TensorFlow Datasets in ArrayRecord files, which are not read. Prepare it "
@@ -20,7 +21,7 @@ _NOT_READ = {
 }
 
 
-def detect(source: Path) -> str:
+def detect(source: Path, encoding: str | None) -> str:
     """The name of the format. Raises for one that is not read."""
     if (source / "index").is_dir() and (source / "floor").is_dir():
         return "diskreplay"
@@ -48,7 +49,7 @@ def detect(source: Path) -> str:
         names = set(arrow.parquet_schema(file).names)
         is_rllib = names >= _RLLIB_NAMES or names == {rllib_recordings.ITEM}
         return "rllib-parquet" if is_rllib else "parquet"
-    if start.startswith(b"PK"):
+    if is_zip(file):
         with zipfile.ZipFile(file) as archive:
             members = archive.namelist()
         if set(ZARR_ROOTS) & set(members):
@@ -59,30 +60,26 @@ def detect(source: Path) -> str:
             return "npz"
         if "[Content_Types].xml" in members:
             raise FormatError(f"{source} is a spreadsheet. Save it as CSV.")
-    return _text_format(source)
+    return _text_format(source, encoding)
 
 
-def _text_format(source: Path) -> str:
-    for name, text in texts(source, sizes.LONGEST_JSON_LINE):
-        line = next((line for line in text if line.strip()), "").strip()
-        if "\0" in line or line.startswith("\u20ac"):  # How a pickle's first byte decodes.
-            raise FormatError(
-                f"{name} is of no format that can be imported. Pickles are never read. If it is "
-                "text, save it as UTF-8."
-            )
-        if not line:
+def _text_format(source: Path, encoding: str | None) -> str:
+    for name, pieces in texts(source, encoding, sizes.LONGEST_JSON_LINE):
+        lines = (line.strip() for _, piece in pieces for line in io.BytesIO(piece))
+        if not (
+            line := next((each for each in lines if each and not each.startswith(_REMARKS)), b"")
+        ):
             raise FormatError(f"{name} is empty.")
-        while line.startswith(_REMARKS):  # What follows them tells the format.
-            line = next((line for line in text if line.strip()), "").strip()
-        if not line.startswith(("{", "[")):
+        if b"\0" in line:
+            raise FormatError(f"{name} is of no format that can be imported.")
+        if not line.startswith((b"{", b"[")):
             return "csv"
         try:
-            keys = set(json.loads(line))
-        except (ValueError, TypeError, RecursionError):
+            keys = set(json.loads(line)) if line.startswith(b"{") else set()
+        except (ValueError, RecursionError):
             return "jsonl"  # Whose reader says what is wrong.
-        return (
-            "rllib"
-            if keys >= _RLLIB_NAMES or "policy_batches" in keys or '"SampleBatch"' in line[:200]
-            else "jsonl"
+        is_rllib = (
+            keys >= _RLLIB_NAMES or "policy_batches" in keys or b'"SampleBatch"' in line[:200]
         )
+        return "rllib" if is_rllib else "jsonl"
     raise FormatError(f"{source} holds no file.")

@@ -3,21 +3,24 @@
 import contextlib
 import gzip
 import io
+import json
 import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import chardet
+import numpy as np
 
 from diskreplay._packed import LARGEST_PIECE
 from diskreplay.errors import FormatError
+from diskreplay.formats import sizes
 
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
 _LFS_POINTER = b"version https://git-lfs"
-_LOOKED_AT = 1 << 20
-_BEST_RATIO_OF_DEFLATE = 1032
+_PIECE_CHARACTERS = 8 << 20
+
+# Whole lines in UTF-8, after the number of the first.
+Pieces = Iterator[tuple[int, bytes]]
 
 
 def in_natural_order(name: object) -> list[Any]:
@@ -48,6 +51,11 @@ def start_of(file: Path, size: int = 8) -> bytes:
         return opened.read(size)
 
 
+def is_zip(file: Path) -> bool:
+    """Whether it begins as a ZIP archive does, with a member or without."""
+    return start_of(file, 4) in (b"PK\3\4", b"PK\5\6")
+
+
 def refuse_pointers(source: Path) -> None:
     """Raise if Git has left a placeholder where a file of the source should be."""
     for file in data_files(source):
@@ -70,7 +78,7 @@ def open_zip(file: Path) -> Iterator[zipfile.ZipFile]:
                     "read. Unpack it so that each gets a name of its own, or remove the stale one."
                 )
             # zipfile bounds the output of deflate, but not of bzip2 and LZMA, which pack tighter.
-            if each.file_size > max(LARGEST_PIECE, each.compress_size * _BEST_RATIO_OF_DEFLATE):
+            if sizes.is_packed_too_tightly(each.file_size, each.compress_size):
                 raise FormatError(
                     f"{each.filename!r} in {file} unpacks from {each.compress_size:,} bytes to "
                     f"{each.file_size:,}, and the most that is read in one piece is "
@@ -79,12 +87,12 @@ def open_zip(file: Path) -> Iterator[zipfile.ZipFile]:
         yield archive
 
 
-def texts(source: Path, longest_line: int) -> Iterator[tuple[str, Iterator[str]]]:
-    """The name and the lines of each file, or of each member of a ZIP; gzip is undone."""
+def texts(source: Path, encoding: str | None, longest_line: int) -> Iterator[tuple[str, Pieces]]:
+    """The name and the text of each file, or of each member of a ZIP; gzip is undone."""
     for file in data_files(source):
         whole = name_in(source, file)
         with contextlib.ExitStack() as stack:
-            if start_of(file, 2) != b"PK":
+            if not is_zip(file):
                 opener: Any = gzip.open if start_of(file, 2) == b"\x1f\x8b" else open
                 members: dict[str, Any] = {whole: stack.enter_context(opener(file, "rb"))}
             else:
@@ -93,29 +101,34 @@ def texts(source: Path, longest_line: int) -> Iterator[tuple[str, Iterator[str]]
                 names.sort(key=in_natural_order)
                 members = {f"{name} in {whole}": archive.open(name) for name in names}
             for name, member in members.items():
-                text = io.TextIOWrapper(member, _encoding(member), newline="")
-                try:
-                    yield name, _lines(name, stack.enter_context(text), longest_line)
-                except UnicodeDecodeError as error:
-                    raise FormatError(
-                        f"{file} mixes encodings ({error}). Save it as UTF-8."
-                    ) from error
+                own = encoding or json.detect_encoding(member.peek(4))  # By its byte order mark.
+                with io.TextIOWrapper(member, own, newline="") as text:
+                    yield name, _pieces(name, text, longest_line)
 
 
-def _lines(name: str, text: IO[str], longest: int) -> Iterator[str]:
-    """The lines of a text. One of more than `longest` characters is refused, and never held."""
-    for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
-        if len(line) > longest:
-            raise FormatError(
-                f"line {number:,} of {name} has more than {longest:,} characters, which is the "
-                "most. Save it with a line for each step, or for each small batch."
-            )
-        yield line
+def _pieces(name: str, text: IO[str], longest: int) -> Pieces:
+    """A line of more than `longest` characters is refused, and never held."""
+    line = 1
+    try:
+        while piece := text.read(min(_PIECE_CHARACTERS, longest)):
+            end = "\n" if "\n" in piece else "\r"
+            begun = len(piece) - piece.rfind(end) - 1
+            if begun + len(rest := text.readline(longest + 1)) > longest:
+                raise FormatError(
+                    f"line {line + piece.count(end):,} of {name} has more than {longest:,} "
+                    "characters, which is the most. Save it with a line for each step or batch."
+                )
+            yield line, (encoded := (piece + rest).rstrip("\x1a").encode())
+            line += line_ends(encoded)
+    except UnicodeDecodeError as error:
+        raise FormatError(
+            f"{name} is not text in {error.encoding}: it has the bytes "
+            f"{error.object[max(error.start - 12, 0) : error.end + 8]!r}. Name its encoding, as in "
+            "encoding='cp1252' or --encoding cp1252. If it is no text, it is of no format that can "
+            "be imported. Pickles are never read."
+        ) from error
 
 
-def _encoding(member: IO[bytes]) -> str:
-    start = member.read(_LOOKED_AT)
-    member.seek(0)
-    found = chardet.detect(start, max_bytes=_LOOKED_AT, include_encodings=_ENCODINGS)["encoding"]
-    # An ASCII start says nothing of the rest. None means control characters, and no UTF-8.
-    return "utf-8" if found == "ascii" else found or "cp1252"
+def line_ends(text: bytes) -> int:
+    """How many lines end in it."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n"))) or text.count(b"\r")

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import _nested
+from diskreplay._arrays import Array
 from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import Columns
 from diskreplay.formats.flattening import flattened, top_of
@@ -45,6 +47,13 @@ class Fingerprints:
             self._longest = heapq.nlargest(_EPISODES_REMEMBERED, {*self._longest, fingerprint})
         else:
             self._open[stream] = start + count, checksums
+
+    def add_many(self, table: str, block: Columns, stops: Array) -> None:
+        """Whole episodes. Unless there was an earlier import, only the longest matter."""
+        lengths = np.diff(stops, prepend=0)
+        for each in lengths.argsort()[0 if self._earlier else -_EPISODES_REMEMBERED :]:
+            rows = _nested.rows_of(block, slice(stops[each] - lengths[each], stops[each]))
+            self.add(table, -1, rows, lengths.item(each), is_last=True)
 
     def remembered(self, source: str) -> dict[str, Any]:
         """The longest episodes, which another source is least likely to have by chance."""

@@ -44,6 +44,8 @@ def import_dataset(
     table: str = DEFAULT_TABLE,
     mapping: Mapping[str, str | Sequence[str]] | None = None,
     drop: str | Sequence[str] = (),
+    encoding: str | None = None,
+    decimal: str | None = None,
     axes: str | None = None,
     gaps: str | None = None,
     max_episode_steps: int | None = None,
@@ -70,6 +72,8 @@ def import_dataset(
         mapping: The source's arrays or columns for "obs", "next_obs", "actions", "rewards",
             "terminateds", "truncateds", "episode", "step" and "env", if they lack usual names.
         drop: Names or patterns of the arrays or columns to leave out.
+        encoding: That of CSV or JSON, if it is not UTF-8 and has no byte order mark.
+        decimal: The decimal mark of CSV, "." or ",". The other may stand between thousands.
         axes: What the arrays' first axes count: "time", "episode,time" or "time,env". It is needed
             only where their shapes leave a doubt.
         gaps: Where a row may not follow the one before, as when step numbers skip: "split" ends the
@@ -91,9 +95,11 @@ def import_dataset(
     _options.choice("format", format, [None, *known.FORMATS, _STORE])
     flags = {"ignore_terminals": ignore_terminals, "keep_last_row": keep_last_row}
     flags |= {"again": again, "evict": evict, "ignore_attrs": ignore_attrs}
-    choices = Choices.checked(mapping, drop, axes, gaps, max_episode_steps, **flags)
+    choices = Choices.checked(
+        mapping, drop, encoding, decimal, axes, gaps, max_episode_steps, **flags
+    )
     with contextlib.ExitStack() as stack:
-        found = _source(source, format, stack, storage_options)
+        found = _source(source, format, encoding, stack, storage_options)
         known.refuse_others(choices, found.kind)
         options = None if is_url(source) and not is_url(store) else storage_options
         location = backend_for(store, options).location
@@ -125,6 +131,7 @@ class _Source(NamedTuple):
 def _source(
     given: Location,
     kind: str | None,
+    encoding: str | None,
     stack: contextlib.ExitStack,
     options: StorageOptions,
 ) -> _Source:
@@ -142,7 +149,7 @@ def _source(
     location = str(path.resolve())
     path = _reading(location, "a ZIP", lambda: stack.enter_context(archives.unpacked(path)))
     with _explaining_pointers(path):
-        kind = kind or _reading(location, "a dataset", lambda: detecting.detect(path))
+        kind = kind or _reading(location, "a dataset", lambda: detecting.detect(path, encoding))
     if kind == _STORE:
         root = stack.enter_context(open_store(path, cache=scanning.CACHE_BYTES))
         return _store_source(root)._replace(location=location)

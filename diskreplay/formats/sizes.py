@@ -18,6 +18,7 @@ LONGEST_JSON_LINE = 128 << 20
 LONGEST_CSV_ROW = 32 << 20
 MOST_CSV_CELLS = 100_000
 _MOST_ROWS = 10**10
+_BEST_RATIO_OF_DEFLATE = 1032
 
 
 def check_array(label: str, leaf: Any, chunk_shape: Sequence[int] | None = None) -> None:
@@ -61,6 +62,11 @@ def check_piece(label: str, size: int) -> None:
             f"{label} takes at least {size:,} bytes, and the most that is read in one piece is "
             f"{LARGEST_PIECE >> 20} MiB. Write the source again in smaller parts."
         )
+
+
+def is_packed_too_tightly(size: int, packed_size: int) -> bool:
+    """Whether a little of it, which a decompressor takes at once, may unpack to too much."""
+    return size > max(LARGEST_PIECE, packed_size * _BEST_RATIO_OF_DEFLATE)
 
 
 def whole(name: str, leaf: Any) -> Array:

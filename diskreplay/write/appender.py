@@ -182,6 +182,25 @@ class Appender:
             self._tails = self._tails.with_changes({part.stream: NEW_STREAM})
         return tail.episode_id
 
+    def add_episodes(self, columns: Columns, stops: Array, metas: Array) -> None:
+        """Add finished episodes, as `add_episode` would one by one. Each ends before its stop."""
+        self.close_stage()
+        schema, count, lasts = self.schema, row_count(columns), stops - 1
+        if schema.has_next_obs(columns):
+            jumps = cutting.obs_jump(schema, columns, np.arange(count - 1), np.arange(1, count))
+            lasts = np.union1d(jumps.nonzero()[0], lasts)
+        self._reserve(count, len(stops))
+        first_id, episodes = self.take_episode_ids(len(stops)), stops.searchsorted(lasts, "right")
+        records = self._records_up_to(lasts, columns)
+        records["episode_id"] = first_id + episodes
+        records["first_step"] = records["address"] - np.append(0, stops)[episodes]
+        records["jumps"], sums = records["first_step"] > 0, records["reward_sum"]
+        for later in np.flatnonzero(records["jumps"]).tolist():
+            sums[later] = sums.item(later) + sums.item(later - 1)
+        ends = cutting.end_flags(schema, columns, slice(0, count)).take(stops - 1)
+        records["end"][lasts + 1 == stops[episodes]] = np.maximum(ends, timeslices.FINISHED)
+        self._buffer(columns, records, metas[episodes])
+
     def add_items(self, columns: Columns, lengths: Array, costs: Array, item_ids: Array) -> None:
         """Add timeslices that are never cut."""
         self._reserve(row_count(columns), 0)

@@ -35,6 +35,13 @@ def episode(schema: Schema, given: object) -> Columns:
     return columns
 
 
+def episodes(schema: Schema, given: object) -> Columns:
+    """Whole episodes one after another, whose ends the caller knows."""
+    columns = schema.check_rows(given)
+    _common_length(schema, columns)
+    return columns
+
+
 def rows(schema: Schema, given: object) -> Columns:
     """Rows of one stream, or one row of each of many."""
     columns = schema.check_rows(given)

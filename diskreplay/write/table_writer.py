@@ -1,14 +1,14 @@
 """The writing interface: checks what is added to a table, whole, before anything changes."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._arrays import Array, objects
 from diskreplay._lifecycle import log
 from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
 from diskreplay.segment.column import lossy_column, to_json
@@ -120,6 +120,11 @@ class TableWriter:
         arguments = to_json("meta", meta or {}), may_jump, part
         method = Appender.add_episode
         return cast(int, self.writer.add(self._add, columns, forms.episode, method, *arguments))
+
+    def add_episodes(self, columns: object, stops: Array, metas: Sequence[object]) -> None:
+        """Many finished episodes in one call. Only a row before one of `stops` may have a flag."""
+        texts = objects((to_json("meta", meta) for meta in metas), len(metas))
+        self.writer.add(self._add, columns, forms.episodes, Appender.add_episodes, stops, texts)
 
     def add(self, columns: object, stream: object) -> None:
         """See `Store.add`."""

@@ -174,7 +174,7 @@ SOURCES = {
     ),
     "parquet text among many": (
         partial(parquet, obs=lambda size: pa.array(["b"] * 998 + ["a" * size])),
-        "A page of 'obs'",
+        "A row group of 'obs'",
     ),
     "minari arrow": (partial(minari, kind="arrow"), "bytes a step"),
     "minari parquet": (partial(minari, kind="parquet"), "bytes a step"),
@@ -191,7 +191,7 @@ def test_a_source_past_a_limit_is_refused(tmp_path, path, monkeypatch, name):
     """With the limits, and the sizes that pass them, about a thousand times smaller."""
     for module in (
         "_packed",
-        *(f"formats.{m}" for m in ("sizes", "arrow_sizes", "files", "readers.zarr_files")),
+        *(f"formats.{m}" for m in ("sizes", "arrow_sizes", "readers.zarr_files")),
     ):
         monkeypatch.setattr(f"diskreplay.{module}.LARGEST_PIECE", 1 << 19)
     for limit in ("LARGEST_STEP", "LONGEST_JSON_LINE", "LONGEST_CSV_ROW"):

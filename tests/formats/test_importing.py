@@ -158,51 +158,11 @@ def test_large_integers_stay_exact(tmp_path, path, form, first):
     assert column(path, "actions") == [[1, 2, 0]]
 
 
-def test_large_integers_beside_fractions_are_noted(tmp_path, path):
-    file = written(tmp_path / "log", csv([[*ROWS[0], 2**60 + 1], [*ROWS[1], 0.5]], [*NAMES, "ns"]))
-    assert any("rounded to float64" in note for note in import_dataset(file, path)["notes"])
-
-
 def test_lists_of_objects_are_kept_as_text(tmp_path, path):
     calls = [[], [{"tool": "grep", "hits": 2}], [{"tool": "é"}, {"tool": "ls"}]]
     rows = [{"episode": 0, "obs": [1, 2], "action": 1, "calls": each} for each in calls]
     import_dataset(written(tmp_path / "log", lines(rows)), path)
     assert list(map(json.loads, column(path, "calls")[0])) == calls
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("word", ["é", "größer", "5 €"])
-def test_a_texts_encoding(tmp_path, path, encoding, word):
-    text = csv([[*row, word if row is ROWS[0] else "a"] for row in ROWS], [*NAMES, "note"])
-    import_dataset(written(tmp_path / "log", text.encode(encoding)), path)
-    assert column(path, "note")[0] == [word, "a"]
-
-
-def test_a_null_in_a_list_is_noted(tmp_path, path):
-    file = written(tmp_path / "log", lines([{"obs": [None, 1], "action": 1, "done": True}]))
-    assert any("kept as NaN" in note for note in import_dataset(file, path)["notes"])
-    np.testing.assert_equal(column(path, "obs"), [[[np.nan, 1]]])
-
-
-@pytest.mark.parametrize(
-    ("header", "first", "second", "lengths", "is_noted"),
-    [
-        ("episode", "0", "0", [2], True),
-        ("done", "0", "1", [2], True),
-        ("episode", "0", "1", [1, 1], False),
-        ("episode,done", "0,1", "0,1", [1, 1], False),
-        ("episode,t", "0,0", "0,1", [2], False),
-    ],
-)
-def test_an_episode_that_may_be_of_two_runs_is_noted(
-    tmp_path, path, header, first, second, lengths, is_noted
-):
-    (logs := tmp_path / "logs").mkdir()
-    for name, cells in (("a.csv", first), ("b.csv", second)):
-        (logs / name).write_text(f"obs,action,reward,{header}\n1,2,3,{cells}\n")
-    notes = import_dataset(logs, path)["notes"]
-    assert dr.open(path).episodes()["length"].tolist() == lengths
-    assert any("one file into another" in note for note in notes) == is_noted
 
 
 @pytest.mark.parametrize("kind", ["csv", "gzip", "zips", "one zip", "parquet"])
@@ -219,8 +179,8 @@ def test_runs_are_told_apart_though_their_files_have_one_name(tmp_path, path, ki
                 archive.writestr(member, text)
         else:
             (folder / "log").write_bytes(gzip.compress(text) if kind == "gzip" else text)
-    notes = import_dataset(tmp_path / "logs", path)["notes"]
-    assert any("one file into another" in note for note in notes)
+    with pytest.raises(dr.DiskReplayError, match="a new file begins"):
+        import_dataset(tmp_path / "logs", path)
 
 
 def transitions(path):
@@ -255,7 +215,9 @@ def test_a_logs_final_rows_go_to_their_own_episodes(
     for start in range(0, len(rows), rows_per_file):
         (folder / f"{start}.jsonl").write_text("\n".join(rows[start : start + rows_per_file]))
     path = tmp_path_factory.mktemp("store")
-    import_dataset(folder, path, mapping={"truncateds": "!limit" if is_inverted else "limit"})
+    gaps = "join" if "step" not in keys and len(rows) > rows_per_file else None
+    mapping = {"truncateds": "!limit" if is_inverted else "limit"}
+    import_dataset(folder, path, mapping=mapping, gaps=gaps)
     flags = [[False] * (length - 1) + [end != "final row"] for length, end in episodes]
     assert column(path, "truncateds") == flags
     assert transitions(path) == expected
@@ -266,11 +228,11 @@ def test_a_logs_final_rows_go_to_their_own_episodes(
     [
         ("episode,obs,action,reward 0,0,, 0,1,1,1 0,2,1,1", "up by one row"),
         ("episode,t,obs,action,reward 0,0,0,, 0,1,1,1,1 0,2,2,1,1", "up by one row"),
-        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,2,2,1,1", "A row of episode 0"),
+        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,2,2,1,1", "line 3 of log has no action"),
         ("episode,obs,action,reward 0,0,1,1 0,2,, 0,1,1,1", "put it there"),
-        ("episode,obs,action,reward 0,0,1,1 0,1,, 1,10,1,1 0,5,1,1 1,15,1,1", "several runs"),
-        ("t,obs,action,reward 5,5,1,1 6,6,1,1 0,10,, 1,11,1,1", "Row 3 has no action"),
-        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,0,5,1,1 0,1,6,,", "twice.*one by one"),
+        ("episode,obs,action,reward 0,0,1,1 0,1,, 1,10,1,1 0,5,1,1 1,15,1,1", "gaps=.split"),
+        ("t,obs,action,reward 5,5,1,1 6,6,1,1 0,10,, 1,11,1,1", "line 4 of"),
+        ("episode,t,obs,action,reward 0,0,0,1,1 0,1,1,, 0,0,5,1,1 0,1,6,,", "twice.*gaps=.split"),
     ],
 )
 def test_an_earlier_row_without_an_action_is_no_final_observation(tmp_path, path, text, message):
@@ -283,26 +245,6 @@ def test_a_final_row_may_lack_its_step_number_or_repeat_the_last(tmp_path, path,
     text = f"episode,t,obs,action,reward\n0,{step},7,,\n0,1,6,1,1\n0,0,5,1,1\n"
     import_dataset(written(tmp_path / "log", text), path)
     assert transitions(path) == [(5, 6), (6, 7)]
-
-
-def test_what_a_final_row_has_besides_its_observation_is_kept_or_noted(tmp_path, path):
-    text = "t,obs,action,reward,terminated\n0,0,1,0,0\n1,1,1,0,0\n9,2,,100,1\n"
-    notes = " ".join(import_dataset(written(tmp_path / "log", text), path)["notes"])
-    assert column(path, "terminateds") == [[False, True]]
-    assert all(words in notes for words in ("step before it", "rewards up by one row", "gaps"))
-
-
-def test_an_empty_next_observation_is_noted(tmp_path, path):
-    text = "obs,action,reward,next_obs,done\n0,1,1,1,0\n1,1,1,,1\n"
-    notes = import_dataset(written(tmp_path / "log", text), path)["notes"]
-    assert any("'next_obs' has NaN" in note for note in notes)
-
-
-def test_a_final_observation_from_another_file_is_noted(tmp_path, path):
-    (logs := tmp_path / "logs").mkdir()
-    for name, row in (("a.csv", "0,1,1,1"), ("b.csv", "100,,,")):
-        (logs / name).write_text(f"obs,action,reward,truncated\n{row}\n")
-    assert any("one file into another" in note for note in import_dataset(logs, path)["notes"])
 
 
 def test_actions_may_be_words(tmp_path, path):
@@ -319,7 +261,7 @@ def test_a_row_without_an_action_is_the_final_observation(tmp_path, path):
 @pytest.mark.parametrize(
     ("content", "told"),
     [
-        (csv([*ROWS, ROWS[0]]), "step 0 twice"),
+        (csv([*ROWS, ROWS[0]]), "step number twice, in line 2 of log and line 7"),
         (csv([*ROWS, [11, 0, 1, 1, 1, "", 1]]), "'reward' is empty in line 7"),
         (csv([*ROWS, [11, 0, 1, 1, 1, "much", 1]]), "line 7"),
         (csv([*ROWS, [11, 0, 1, 1, 1, 1, 2]]), "0 or 1"),
@@ -328,7 +270,7 @@ def test_a_row_without_an_action_is_the_final_observation(tmp_path, path):
         (LOGS["JSON Lines"][1][:-9], "line 5"),
         (csv([*ROWS, [11, 0, "n/a", 1, 1, 1, 1]]), "'obs_0' is 'n/a' in line 7"),
         (csv([[1, 0, 1, 1, "#REF!", 1, 1], *ROWS]), "'action' in line 2"),
-        (csv([[1, 0, 1, 1, 1, "(3.5)", 1]]), "plain number, got '.3.5.'"),
+        (csv([[1, 0, 1, 1, 1, "(3.5)", 1]]), "plain number.* got '.3.5.'"),
         (lines({"t": 0, "obs": [x, 1], "action": 1} for x in ["n/a", 1, 2]), "'obs' in line 1"),
         ("# Run 7\n" + LOGS["JSON Lines"][1], "line 1 .* '# Run 7'"),
         ("```json\n" + LOGS["JSON Lines"][1], "line 1 .* '```json'"),

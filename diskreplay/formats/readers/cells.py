@@ -1,120 +1,204 @@
-"""Turns the cells of a log's columns into arrays."""
+"""Gives a log's columns their types. Arrow's casts read the numbers."""
 
+import bisect
+import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array, objects
+from diskreplay._arrays import Array
+from diskreplay._extras import compute, pyarrow
 from diskreplay.errors import FormatError
-from diskreplay.formats.readers.records import Place
+from diskreplay.formats import arrow
 
-_WORDS = {
-    **dict.fromkeys(["true", "yes", "wahr", "vrai"], 1.0),
-    **dict.fromkeys(["false", "no", "falsch", "faux"], 0.0),
-}
-_ABSENT = {"na", "n/a", "#n/a", "null", "none", "-"}
-_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?")
-# A spreadsheet's negative number, which must not pass for a tuple of a positive one.
-_IN_BRACKETS = re.compile(r"\([\d.]+\)")
-_COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_TRUE, _FALSE = ["true", "yes", "wahr", "vrai", "1"], ["false", "no", "falsch", "faux", "0"]
+_ABSENT = ["", "na", "n/a", "#n/a", "null", "none", "-"]
+_LIKE_NUMBERS = re.compile(r"[-+\u2212\[(\s.,]*\d[-+\u2212\d\s.,'eE\[\]()]*")
+_PLAIN = {"string": "string", "binary": "large_binary", "decimal": "float64"}
+_OTHER_MARK = {".": ",", ",": "."}
+# A cast that fails is slow, so it is tried on a few cells first.
+_LOOKED_AT = 25
+# From here on, float64 does not have every integer.
+_FIRST_INEXACT = 2**53
 
 
 class Cells:
-    """The numbers of one log. What its commas mean is known at the end."""
+    """The numbers of one log. Without `decimal`, what its marks mean is known only at the end."""
 
-    def __init__(self) -> None:
-        # A value with a comma that may mark thousands; and whether another shows that it does not.
-        self._doubtful: tuple[str, Place] | None = None
-        self._has_decimal_commas = self._has_decimal_points = False
+    def __init__(self, decimal: str | None) -> None:
+        self._decimal = decimal
+        # The marks that some cell shows to be decimal; a cell in which a mark may stand between
+        # thousands; and the marks that are in doubt even without the other.
+        self._sure: set[str] = set()
+        self._doubtful: dict[str, str] = {}
+        self._suspect = {","}
 
-    def numbers(self, name: str, cells: Sequence[Any], places: Sequence[Place]) -> Array:
-        """Float64 rows, which are NaN where a cell is empty."""
-        values = []
-        for cell, where in zip(cells, places, strict=True):
-            try:
-                values.append(self.number(cell, where))
-            except (ValueError, TypeError, OverflowError) as error:
-                wanted = "a list of numbers" if isinstance(cell, list) else "a plain number"
-                raise FormatError(
-                    f"{name!r} in {where} should be {wanted}, got {cell!r:.60}."
-                ) from error
-        shapes = [np.shape(value) if isinstance(value, np.ndarray) else () for value in values]
-        shape = next(
-            (own for own, value in zip(shapes, values, strict=True) if value is not None), ()
-        )
-        for own, value, where in zip(shapes, values, places, strict=True):
-            if value is not None and own != shape:
-                raise FormatError(f"{name!r} in {where} has shape {own}, but elsewhere {shape}.")
-        absent = np.full(shape, np.nan)
-        return np.array([absent if value is None else value for value in values], np.float64)
-
-    def refuse_doubtful_commas(self) -> None:
-        """Call it at the end."""
-        if self._doubtful and (self._has_decimal_points or not self._has_decimal_commas):
-            raise FormatError(
-                f"The comma of {self._doubtful[0]!r} in {self._doubtful[1]} may mark decimals or "
-                "thousands. Save the numbers with decimal points, and with no other marks."
-            )
-
-    def number(self, cell: Any, where: Place) -> Any:
-        """A float or an array of them; None if the cell is empty."""
-        if isinstance(cell, list):
-            return np.array(cell, np.float64)
-        if not isinstance(cell, str):
-            return None if cell is None else float(cell)
-        text = cell.strip().replace("\u2212", "-")
-        if not text or text.lower() in _ABSENT:
+    def numbers(self, cells: Any, where: Callable[[int], str]) -> Any:
+        """The numbers, booleans or lists of them that texts are; None if one is no such thing."""
+        if len(cells) > _LOOKED_AT and self._read(cells[:_LOOKED_AT]) is None:
             return None
-        if _IN_BRACKETS.fullmatch(text):
-            raise ValueError(text)
-        if text[0] in "[(":
-            items = re.sub(
-                r"(?<=[\d.\]])\s+(?=[-+\d\[])", ",", text.replace("(", "[").replace(")", "]")
+        found = self._read(cells)
+        for mark in _OTHER_MARK if found and found.type == "double" and not self._decimal else ():
+            self._weigh(mark, cells, where)
+        return found
+
+    def first_slip(self, texts: Array) -> int:
+        """The row at which `numbers` fails."""
+        cells, rows = pyarrow.array(texts), range(len(texts) - 1)
+        return bisect.bisect_left(rows, True, key=lambda row: self._read(cells[: row + 1]) is None)
+
+    def refuse_doubtful_marks(self) -> None:
+        """Call it at the end."""
+        for mark, cell in self._doubtful.items():
+            is_beside_other = _OTHER_MARK[mark] in {*self._sure, *self._doubtful}
+            if is_beside_other or mark in self._suspect - self._sure:
+                raise FormatError(
+                    f"The {mark!r} of {cell} may mark decimals or thousands. Name the log's "
+                    "decimal mark: decimal=',' or decimal='.', or --decimal , or --decimal ."
+                )
+
+    def _read(self, cells: Any) -> Any:
+        if not self._decimal and (found := cast(cells)) is not None:
+            return found
+        cells = trimmed(cells)
+        if str(cells.drop_null()[:1].to_pylist()).startswith(("['[", "['(")):
+            return _lists(cells)
+        if self._decimal:
+            mark = _OTHER_MARK[self._decimal]
+            is_grouped = compute.match_substring_regex(
+                cells, rf"^\D?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{self._decimal}\d*)?$"
             )
-            return np.array(
-                json.loads(re.sub(r"\.(?!\d)", ".0", items).lower().replace("nan", "NaN")),
-                np.float64,
-            )
-        if _DECIMAL_COMMA.fullmatch(text):
-            if _COULD_BE_THOUSANDS.fullmatch(text):
-                self._doubtful = self._doubtful or (text, where)
-            else:
-                self._has_decimal_commas = True
-            return float(text.replace(",", "."))
-        if "_" in text:
-            raise ValueError(text)
-        self._has_decimal_points |= "." in text
-        return _WORDS[text.lower()] if text.lower() in _WORDS else float(text)
+            cells = compute.if_else(is_grouped, compute.replace_substring(cells, mark, ""), cells)
+        return _scalars(
+            cells if self._decimal == "." else compute.replace_substring(cells, ",", ".")
+        )
+
+    def _weigh(self, mark: str, cells: Any, where: Callable[[int], str]) -> None:
+        """See whether the column shows the mark to be decimal, or leaves it in doubt."""
+        if ord(mark) not in cells.buffers()[2].to_pybytes():
+            return
+        for some in (cells[:_LOOKED_AT], cells):
+            marked = some.filter(has_mark := compute.match_substring(some, mark))
+            pattern = rf"^\s*\D?[1-9]\d{{0,2}}\{mark}\d{{3}}\s*$"
+            if compute.match_substring_regex(marked, pattern).false_count:
+                self._sure.add(mark)
+                return
+        if len(marked):
+            row = compute.index(has_mark, True).as_py()
+            self._doubtful.setdefault(mark, f"{marked[0].as_py()!r} in {where(row)}")
+            # No program writes 1.250 beside 980 unless the point is for thousands.
+            if has_mark.false_count and compute.ends_with(marked, "0").true_count:
+                self._suspect.add(mark)
 
 
-def holds_numbers(cells: Sequence[Any]) -> bool:
-    """Whether the first cell that is not empty is a number, or a list of them."""
-    has_empty_lists = False
-    for cell in cells:
-        try:
-            number = Cells().number(cell, Place(""))
-        except (ValueError, TypeError, OverflowError):
-            return False
-        if number is not None and np.size(number):
-            return True
-        has_empty_lists |= number is not None
-    return not has_empty_lists
+def are_mostly_numbers(texts: Array) -> bool:
+    """Whether words in this column are slips. Those such as "yes" do not count as numbers."""
+    return 2 * sum(map(bool, map(_LIKE_NUMBERS.fullmatch, texts))) > sum(map(bool, texts))
 
 
-def holds_mostly_numbers(cells: Sequence[Any]) -> bool:
-    """Whether text in this column is a slip. Words such as "yes" do not count as numbers."""
-    numbers = sum(bool(re.search(r"\d", str(cell))) and holds_numbers([cell]) for cell in cells)
-    return 2 * numbers > sum(cell is not None for cell in cells)
+def has_large(numbers: Any) -> bool:
+    """Whether one is so large that float64 has only some of the integers around it."""
+    ends = compute.min_max(numbers).as_py().values()
+    return any(abs(end or 0) >= _FIRST_INEXACT for end in ends)
 
 
-def as_text(cells: Sequence[Any]) -> Array:
-    """Cells that are no numbers. What is neither text nor bytes becomes its JSON."""
-    if any(isinstance(cell, bytes) for cell in cells):
-        return objects((cell or b"" for cell in cells), len(cells))
-    texts = (
-        c if isinstance(c, str) else "" if c is None else json.dumps(c, default=str) for c in cells
+def trimmed(cells: Any) -> Any:
+    """Texts without the spaces around them; null where nothing else is left."""
+    cells = compute.utf8_trim_whitespace(cells)
+    return compute.if_else(compute.equal(cells, ""), None, cells)
+
+
+def of_values(values: list[Any]) -> Any:
+    """Python's values as numbers, booleans or lists of them, if they are; or else as text."""
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        if holds_numbers((column := pyarrow.array(values)).type):
+            return column
+    texts = as_text(values)
+    return (set(map(type, values)) <= {int, type(None)} and cast(texts)) or texts
+
+
+def plain(field: Any, column: Any) -> Any:
+    """A column in one piece, and of one type for all text and one for all bytes."""
+    column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    column = getattr(column, "storage", column)
+    if (shape := arrow.declared_shape(field)) is not None and not column.null_count:
+        column = arrow.unnested(column)[0]
+        for size in reversed(shape):
+            column = pyarrow.FixedSizeListArray.from_arrays(column, size)
+    column = column.dictionary_decode() if pyarrow.types.is_dictionary(column.type) else column
+    own = str(column.type).removeprefix("large_").removeprefix("fixed_size_")
+    return next(
+        (column.cast(kind) for name, kind in _PLAIN.items() if own.startswith(name)), column
     )
-    return objects(texts, len(cells))
+
+
+def holds_numbers(kind: Any) -> bool:
+    """Whether an Arrow type is one of numbers, or of lists of them. Nulls may be either."""
+    if arrow.is_list(kind):
+        return holds_numbers(kind.value_type)
+    return arrow.is_number(kind) or kind == "null"
+
+
+def as_text(values: list[Any]) -> Any:
+    """What is not text already becomes its JSON."""
+    texts = (
+        json.dumps(value, default=str) if isinstance(value, list | dict | int | float) else value
+        for value in values
+    )
+    return pyarrow.array([None if text is None else str(text) for text in texts], "string")
+
+
+def cast(cells: Any, kinds: tuple[str, ...] = ("int64", "uint64", "float64")) -> Any:
+    """None if a text is no plain number, or an integer that would be rounded."""
+    for kind in kinds:
+        with contextlib.suppress(pyarrow.ArrowInvalid):
+            cells[:_LOOKED_AT].cast(kind)
+            found = cells.cast(kind)
+            if kind == "float64" and has_large(found):
+                large = cells.filter(
+                    compute.greater_equal(compute.abs(found), float(_FIRST_INEXACT))
+                )
+                return (
+                    None if compute.match_substring_regex(large, r"^\D?\d+$").true_count else found
+                )
+            return found
+    return None
+
+
+def _scalars(cells: Any) -> Any:
+    """Also as people type them."""
+    if (found := cast(cells)) is not None:
+        return found
+    cells = compute.utf8_lower(compute.replace_substring(cells, "\u2212", "-"))
+    cells = compute.if_else(compute.is_in(cells, pyarrow.array(_ABSENT)), None, cells)
+    if (found := cast(compute.utf8_ltrim(cells, "+"))) is not None:
+        return found
+    places = compute.index_in(cells, pyarrow.array(_TRUE + _FALSE))
+    return compute.less(places, len(_TRUE)) if places.null_count == cells.null_count else None
+
+
+def _lists(cells: Any) -> Any:
+    """As JSON, Python or NumPy print them. "(3.5)" is no tuple, but an accountant's negative."""
+    is_tuple = compute.and_(compute.starts_with(cells, "("), compute.match_substring(cells, ","))
+    if is_tuple.true_count:
+        cells = compute.replace_substring(compute.replace_substring(cells, "(", "["), ")", "]")
+    if compute.and_(compute.starts_with(cells, "["), compute.ends_with(cells, "]")).false_count:
+        return None
+    first = cells.drop_null()[0].as_py()
+    return _split(compute.replace_substring(cells, ",", " "), len(first) - len(first.lstrip("[")))
+
+
+def _split(cells: Any, depth: int) -> Any:
+    cells = compute.ascii_trim(cells, "[] \t\r\n")
+    if depth == 1:
+        parts = compute.ascii_split_whitespace(cells)
+        items = _scalars(parts.flatten())
+    else:
+        parts = compute.split_pattern(cells, "]" * (depth - 1))
+        items = _split(parts.flatten(), depth - 1)
+    if items is None or items.null_count == len(items):
+        return None
+    return pyarrow.ListArray.from_arrays(np.asarray(parts.offsets), items, mask=parts.is_null())

@@ -25,8 +25,9 @@ from diskreplay.formats.readers import (
 _Reader = Callable[[Path, Assembler], None]
 
 _NAMED = ("mapping", "drop")
-_LOG = (*_NAMED, *KEY_ROLES)
-_FLAT = (*_LOG, "axes", "gaps", "max_episode_steps", "ignore_terminals")
+_LOG = (*_NAMED, *KEY_ROLES, "gaps")
+_TEXT_LOG = (*_LOG, "encoding", "decimal")
+_FLAT = (*_LOG, "axes", "max_episode_steps", "ignore_terminals")
 
 
 class Format(NamedTuple):
@@ -62,8 +63,8 @@ FORMATS = {
     "hdf5": Format(_each_file(hdf5.read), _FLAT),
     "zarr": Format(zarr.read, _FLAT),
     "npz": Format(npz.read, _FLAT),
-    "csv": Format(logs.read_csv, _LOG),
-    "jsonl": Format(logs.read_json_lines, _LOG),
+    "csv": Format(logs.read_csv, _TEXT_LOG),
+    "jsonl": Format(logs.read_json_lines, _TEXT_LOG),
     "parquet": Format(parquet.read, _LOG),
 }
 

@@ -1,288 +1,304 @@
-"""Reads logs with a row a step: CSV, JSON Lines and Parquet.
+"""Reads logs with a row a step: CSV, JSON Lines and Parquet."""
 
-Rows may come in any order, and a column's type shows only at the end. So they first go into a
-temporary store, and only their episodes and step numbers stay in memory.
-"""
-
-import json
+import itertools
+import operator
+import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
+from diskreplay import _nested, _parallel
 from diskreplay._arrays import Array
+from diskreplay._extras import pyarrow
 from diskreplay.errors import FormatError
-from diskreplay.formats import blocks
+from diskreplay.formats import arrow, blocks
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FLAGS
+from diskreplay.formats.choices import FLAGS, KEY_ROLES, NESTED_ROLES
 from diskreplay.formats.columns import Columns
+from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.readers import cells, records
-from diskreplay.formats.readers.integers import Integers
-from diskreplay.formats.readers.records import Place, Record, plain_name
-from diskreplay.formats.readers.roles import Roles
-from diskreplay.formats.readers.timeline import Timeline
-from diskreplay.sampling.sampler import Sampler
-from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import Store
+from diskreplay.formats.readers.records import Block, Places
+from diskreplay.formats.readers.roles import LIKE_ENV, Roles
+from diskreplay.formats.readers.spill import Spill
+from diskreplay.formats.readers.timeline import Rows, Steps, Timeline
 
-_BLOCK_CHARACTERS = 1 << 21
-_CELLS_LOOKED_AT = 25
-# Floats even where all are whole, unless floats would round them.
+# In CSV and JSON, these are floats even where all are integers, unless floats would round them.
 _MEASURES = ("obs", "next_obs", "rewards")
-
-# Where each row is, and each column's cells.
-_Block = tuple[Sequence[Place], Mapping[str, Any]]
+_TEXT = np.dtype(object)
+_ROWS_LOOKED_AT = 100
 
 
 def read_csv(source: Path, assembler: Assembler) -> None:
     """With any usual delimiter, and decimal points or commas."""
-    is_known = Roles(assembler.choices).is_known
-    _read(_in_blocks(records.csv_rows(source, is_known, assembler.note)), assembler)
+    encoding, is_known = assembler.choices.encoding, Roles(assembler.choices).is_known
+    _read("csv", lambda: records.csv_blocks(source, encoding, is_known, assembler.note), assembler)
 
 
 def read_json_lines(source: Path, assembler: Assembler) -> None:
     """Nested objects become columns with dotted names."""
-    rows = ((where, _dotted(row, where), size) for where, row, size in records.json_lines(source))
-    _read(_in_blocks(rows), assembler)
+    _read("json", lambda: records.json_blocks(source, assembler.choices.encoding), assembler)
 
 
-def read_columns(parts: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
-    """Blocks of Parquet, each with the name of its file."""
-    flat = ((Place(name), _dotted(block, Place(name))) for name, block in parts)
-    _read((([file] * len(next(iter(block.values()))), block) for file, block in flat), assembler)
+def read_parquet(source: Path, assembler: Assembler) -> None:
+    """Numbers keep their dtypes."""
+
+    def parse() -> Iterator[Block]:
+        last_file, count = "", 0
+        for file, batch in arrow.parquet_batches(source, lambda _: True):
+            last_file, count = file, len(batch) + (count if file == last_file else 0)
+            places = Places(file, range(count - len(batch) + 1, count + 1), "row")
+            yield places, pyarrow.Table.from_batches([batch])
+
+    _read("parquet", parse, assembler)
 
 
-def _dotted(row: Mapping[str, Any], where: Place, prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in row.items():
-        name = prefix + plain_name(key)
-        if name in ("info", "infos") and not any(
-            isinstance(v, np.ndarray) for v in _nested.leaves(value)
-        ):
-            value = json.dumps(value)
-        more = _dotted(value, where, f"{name}.") if isinstance(value, Mapping) else {name: value}
-        if twice := more.keys() & found.keys():
-            raise FormatError(
-                f"{where} has {twice.pop()!r} twice, in other letter case. Rename one."
-            )
-        found |= more
-    return found
-
-
-def _in_blocks(rows: Iterator[Record]) -> Iterator[_Block]:
+def _read(kind: str, parse: Callable[[], Iterator[Block]], assembler: Assembler) -> None:
+    """If a column turns out to be text only in some blocks, all are read again."""
+    texts: set[str] = set()
     while True:
-        block, size = [], 0
-        while size < _BLOCK_CHARACTERS and (row := next(rows, None)) is not None:
-            block.append(row)
-            size += row[2] + 20
-        if not block:
-            return
-        names = dict.fromkeys(name for _, values, _ in block for name in values)
-        yield (
-            [row[0] for row in block],
-            {name: [row[1].get(name) for row in block] for name in names},
-        )
+        with tempfile.TemporaryDirectory(prefix="diskreplay-") as folder:
+            log = _Log(kind, Spill(folder), texts, assembler)
+            parsed = (block for block in parse() if len(block[1]))
+            if (block := next(parsed, None)) is None:
+                return
+            is_taken = True
+            while block is not None and is_taken:  # The next block is parsed meanwhile.
+                jobs = [partial(log.take, *block), partial(next, parsed, None)]
+                is_taken, block = _parallel.mapped(operator.call, jobs)
+            if is_taken:
+                return log.hand_over()
 
 
-def _read(parts: Iterable[_Block], assembler: Assembler) -> None:
-    with (
-        tempfile.TemporaryDirectory(prefix="diskreplay-") as folder,
-        open_store(folder, "a", cache="128MB", capacity_check="off") as spill,
-    ):
-        log = _Log(spill, assembler)
-        for places, block in parts:
-            log.take(places, block)
-        if len(spill):
-            log.hand_over()
+def _named(table: Any, places: Places) -> dict[str, Any]:
+    """Its columns under plain names, with dots between the levels of nested ones."""
+    while any(map(pyarrow.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    columns = {}
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if (name := records.plain_name(field.name)) in columns:
+            raise FormatError(f"{places.file} has {name!r} twice, in any letter case. Rename one.")
+        columns[name] = cells.plain(field, column)
+    for name in [name[:-6] for name in columns if name.endswith(".bytes")]:
+        if columns.pop(f"{name}.path", None) is not None:  # An image, as Hugging Face stores it.
+            columns[name] = columns.pop(f"{name}.bytes")
+    return columns
 
 
 class _Log:
-    def __init__(self, spill: Store, assembler: Assembler) -> None:
-        self._spill, self._roles, self._assembler = spill, Roles(assembler.choices), assembler
-        self._cells = cells.Cells()
+    def __init__(self, kind: str, spill: Spill, texts: set[str], assembler: Assembler) -> None:
+        self._kind, self._spill, self._texts, self._assembler = kind, spill, texts, assembler
+        self._roles, self._cells = Roles(assembler.choices), cells.Cells(assembler.choices.decimal)
         self._by_role: dict[str, list[str]] = {}
-        self._is_numeric: dict[str, bool] = {}
-        self._integers = Integers((), assembler.note)
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._timeline: Timeline
+        self._role_of: dict[str, str | None] = {}
+        self._numeric: set[str] = set()
+        # For each block: which rows have no action, no next observation, no step number.
+        self._lacks: list[Array] = []
 
-    def take(self, places: Sequence[Place], block: Mapping[str, Any]) -> None:
-        block = {name: own for name, own in block.items() if not self._roles.is_dropped(name)}
+    def take(self, places: Places, table: Any) -> bool:
+        """False if a column has to be read again as text."""
+        given = {n: c for n, c in _named(table, places).items() if not self._roles.is_dropped(n)}
         if not self._by_role:
-            self._begin(block)
-            self._timeline = Timeline(self._by_role, places[0], self._assembler.note)
-        if new := block.keys() - self._is_numeric.keys():
-            raise FormatError(
-                f"{new.pop()!r} first comes near {places[0]}. Every row needs the same columns."
-            )
-        given = {name: block.get(name, [None] * len(places)) for name in self._is_numeric}
-        arrays = {name: self._array(name, column, places) for name, column in given.items()}
-        by_role = self._by_role
-        is_final = np.logical_and.reduce([_is_absent(arrays[name]) for name in by_role["actions"]])
-        for role, names in by_role.items():
-            needed = np.ones(len(places), bool) if role in ("obs", "episode") else ~is_final
-            for name in names:
-                empty = [
-                    row
-                    for row in np.flatnonzero(_is_absent(arrays[name]) & needed).tolist()
-                    if str(given[name][row]).lower() != "nan" or role in (*FLAGS, "step")
-                ]
-                if empty and role != "next_obs":  # A terminal step may have none.
-                    cell = given[name][empty[0]]
-                    told = repr(cell) if isinstance(cell, str) and cell else "empty"
-                    raise FormatError(
-                        f"{name!r} is {told} in {places[empty[0]]}. Fill it in, or remove the row."
-                    )
-                if arrays[name].dtype.kind == "f" and np.isnan(arrays[name][needed]).any():
-                    self._assembler.note(f"{name!r} has NaN or null values, which are kept as NaN.")
-        if any(np.nan_to_num(arrays[name][is_final]).any() for name in by_role.get("rewards", ())):
-            self._assembler.note(
-                "Rewards in the rows of final observations were left out. If a row's reward is for "
-                "arriving there, move the rewards up by one row."
-            )
-        rests = {
-            name: self._integers.remainders(name, given[name], arrays[name], ~is_final)
-            for name in self._integers.names
+            self._by_role = self._roles.assign(list(given))
+            self._role_of = dict.fromkeys(given)
+            self._role_of |= {name: role for role, own in self._by_role.items() for name in own}
+        for name in given.keys() - self._role_of.keys():
+            if given[name].null_count < len(table):
+                raise FormatError(
+                    f"{name!r} first comes near {places.of(0)}. Every row needs the same columns; "
+                    "or leave it out with drop= or --drop."
+                )
+        given = {name: given.get(name, pyarrow.nulls(len(table))) for name in self._role_of}
+        typed = _parallel.mapped(lambda name: self._typed(name, given[name], places), list(given))
+        columns = dict(zip(given, typed, strict=True))
+        if self._numeric & self._texts:
+            return False
+        gaps = {name: self._spill.gaps(name, column, places) for name, column in columns.items()}
+        lacks = {
+            role: np.logical_and.reduce([gaps[name][1] for name in self._by_role.get(role, ())])
+            for role in ("actions", "next_obs", "step")
         }
-        self._place_in_time(places, arrays, rests, is_final)
-        spilled = {f"_{name}": array for name, array in arrays.items()}
-        self._spill.add_episode(spilled | {f"+{name}": rest for name, rest in rests.items()})
+        for name, role in self._role_of.items():
+            is_empty = gaps[name][0] | (gaps[name][1] & (role in (*KEY_ROLES, *FLAGS)))
+            is_empty &= ~(lacks["actions"] & (role not in ("obs", "episode", "env")))
+            is_empty &= ~(lacks["next_obs"] & (role == "next_obs"))
+            if role and is_empty.any():
+                told = given[name][row := int(is_empty.argmax())].as_py()
+                raise FormatError(
+                    f"{name!r} is {'empty' if told is None else repr(told):.60} in {places.of(row)}"
+                    ". Fill it in, remove the row, or leave the column out with drop= or --drop."
+                )
+            if is_empty.any():
+                self._spill.dtypes[name].add(np.dtype(float))
+        self._lacks.append(np.array(np.broadcast_arrays(*lacks.values())))
+        self._spill.add(columns, places)
+        return True
+
+    def _typed(self, name: str, column: Any, places: Places) -> Any:
+        """In JSON and Parquet, text stays text unless it has a role."""
+        role, may_be_numbers = self._role_of[name], name not in self._texts
+        if column.null_count == len(column) or column.type == "large_binary":
+            return column
+        if column.type != "string":
+            if not (may_be_numbers and cells.holds_numbers(column.type)):
+                column = cells.as_text(column.to_pylist())
+        elif may_be_numbers and role == "episode":
+            column = cells.cast(column, ("int64",)) or column  # As floats, 1.1 and 1.10 are one.
+        elif may_be_numbers and (role or self._kind == "csv"):
+            column = self._cells.numbers(column, places.of) or column
+        (self._texts if column.type == "string" else self._numeric).add(name)
+        return cells.trimmed(column) if column.type == "string" and self._kind == "csv" else column
+
+    def _refuse_slips(self) -> None:
+        """Raise for text where numbers belong, or among them."""
+        spill = self._spill
+        some = np.unique(np.linspace(0, spill.starts[-1] - 1, _ROWS_LOOKED_AT).astype(int))
+        for name, role in self._role_of.items():
+            if name not in self._texts or role in (None, "episode", "env"):
+                continue
+            may_be_text = role in NESTED_ROLES and (len(self._by_role[role]) == 1 or "." in name)
+            if not may_be_text or cells.are_mostly_numbers(spill.read({name: _TEXT}, some)[name]):
+                row = self._cells.first_slip(texts := spill.column(name))
+                raise FormatError(
+                    f"{name!r} in {spill.where(row)} should be a plain number, or a list of them, "
+                    f"got {texts[row]!r:.60}. If there are marks between thousands, name the "
+                    "decimal mark, as in decimal=',' or --decimal ,"
+                )
 
     def hand_over(self) -> None:
-        self._cells.refuse_doubtful_commas()
-        sampler = Sampler(self._spill)
-        ids = sampler.ids()
-        row_bytes = sum(int(np.prod(shape)) * 8 for shape in self._shapes.values()) + 64
-        for number, run in enumerate(self._timeline.runs()):
-            key, length = (number, run.key), len(run.rows) - run.has_final_obs
-            for part in blocks.slices(length, row_bytes):
-                batch = sampler.get(ids[run.rows[part.start : part.stop + run.has_final_obs]])
-                count = part.stop - part.start
-                late = run.late_flags if part.stop == length else []
-                self._assembler.keyed(self._columns(batch, count, late), [key] * count, _meta)
-            if run.has_final_obs or not set(FLAGS) & self._by_role.keys():
-                self._assembler.finish(key)
-
-    def _begin(self, block: Mapping[str, Any]) -> None:
-        by_role = self._by_role = self._roles.assign(list(block))
+        """Give the assembler all steps, in time order."""
+        self._refuse_slips()
+        self._cells.refuse_doubtful_marks()
+        spill, by_role = self._spill, self._by_role
         told = "; ".join(f"{role} = {', '.join(names)}" for role, names in by_role.items())
         self._assembler.note(f"Columns: {told}.")
-        numeric = {name for role in ("rewards", "step", *FLAGS) for name in by_role.get(role, ())}
-        numeric |= {
-            name
-            for role in ("obs", "next_obs")
-            if len(by_role.get(role, ())) > 1
-            for name in by_role[role]
+        steps = self._steps()
+        if not steps.has_next.any():
+            self._assembler.note_if_no_final_obs({})
+        if "done" in by_role.get("terminateds", [""])[0]:  # It is set at time limits too.
+            steps.flags[:, 0] &= ~steps.flags[:, 1]
+        # An add has next observations throughout or not at all, and can leave only its last open.
+        breaks = steps.is_cut | np.append(np.diff(steps.has_next), True)
+        streams = np.cumsum(steps.is_cut) - steps.is_cut
+        for part in blocks.slices(len(steps.rows), spill.row_bytes + 64):
+            own = Steps(*(each[part] for each in steps))
+            block = self._columns(own.rows)
+            if "next_obs" not in by_role and own.has_next.any():
+                block["next_obs"] = self._joined("obs", own.following)
+            block |= {name: own.flags[:, n] for n, name in enumerate(FLAGS) if name in by_role}
+            for start, stop in blocks.pieces(breaks[part]):
+                piece = _nested.rows_of(block, slice(start, stop))
+                if not own.has_next[start]:
+                    piece.pop("next_obs", None)
+                ends = own.is_finished[start:stop]
+                ids = own.ids[start:stop][np.append(ends[:-1], True)]
+                metas = [{} if each is None else {"episode": each} for each in ids]
+                self._assembler.in_a_row(streams[part][start], piece, ends, metas)
+
+    def _steps(self) -> Steps:
+        spill, choices = self._spill, self._assembler.choices
+        is_final, lacks_next, lacks_step = np.hstack(self._lacks)
+        names, count = {role: own[0] for role, own in self._by_role.items()}, len(is_final)
+        if "rewards" in names and len(finals := np.flatnonzero(is_final)):
+            for row in finals[np.nan_to_num(self._joined("rewards", finals)).nonzero()[0]]:
+                raise FormatError(
+                    f"{spill.where(row)} has a reward but no action. If a row's reward is for "
+                    "arriving there, move the rewards up by one row; or else remove this one."
+                )
+        flags, steps = np.zeros((count, len(FLAGS)), bool), np.full(count, np.nan)
+        for place, flag in enumerate(FLAGS):
+            if flag in names:
+                blocks.flags(flag, (values := spill.column(names[flag], float))[~is_final])
+                flags[:, place] = values.ravel() == (not self._roles.is_inverted(flag, names[flag]))
+        if "step" in names and not lacks_step.all():
+            numbers = spill.column(names["step"]).ravel()[~lacks_step]
+            steps[~lacks_step] = numbers - numbers.min()  # So that float64 tells nanoseconds apart.
+            if (steps % 1 > 0).any() and "step" not in choices.mapping:
+                names["time"] = names.pop("step")
+        episodes, envs, ids = np.zeros(count, int), np.zeros(count, int), np.full(count, None)
+        if "episode" in names:
+            episodes, ids = _numbered(spill.column(names["episode"]))
+        others = self._labels(is_final)
+        for name in self._by_role.get("env", ()):
+            # Unless it is mapped, text is only a reason for doubt: it may be the agent's input.
+            if "env" in choices.mapping or (name in others and name not in self._texts):
+                envs = _paired(envs, _numbered(spill.column(name))[0])
+        is_new_file = [a.file != b.file for a, b in itertools.pairwise(spill.places)]
+        files = np.repeat(np.cumsum([0, *is_new_file]), np.diff(spill.starts))
+        rows = Rows(
+            np.arange(count),
+            _paired(episodes, envs),
+            envs,
+            ids,
+            steps,
+            files,
+            is_final,
+            lacks_next,
+            flags,
+        )
+        return Timeline(rows, names, choices.gaps, spill.where).steps(others, self._leads_on)
+
+    def _labels(self, is_final: Array) -> dict[str, Array]:
+        """The columns that may tell environments or runs apart: of texts, or of whole numbers."""
+        names = (n for n, role in self._role_of.items() if role in (None, "env"))
+        found = {name: self._spill.column(name) for name in filter(LIKE_ENV.fullmatch, names)}
+        return {
+            name: values
+            for name, values in found.items()
+            if values.ndim == 1 and (values.dtype == _TEXT or (values[~is_final] % 1 == 0).all())
         }
-        numeric |= {
-            name
-            for role in ("obs", "next_obs", "actions")
-            for name in by_role.get(role, ())
-            if cells.holds_mostly_numbers(block[name][:_CELLS_LOOKED_AT])
-        }
-        untyped = []
-        for name, column in block.items():
-            is_typed = _is_typed(column)
-            is_id = name in by_role.get("episode", ())
-            self._is_numeric[name] = not is_id and (
-                name in numeric or is_typed or cells.holds_numbers(column)
-            )
-            if self._is_numeric[name] and not is_typed:
-                untyped.append(name)
-            elif not is_typed and not is_id and any(map(_holds_objects, column)):
-                self._assembler.note(f"{name!r} has lists of objects, and is kept as JSON text.")
-        self._integers = Integers(untyped, self._assembler.note)
 
-    def _array(self, name: str, column: Any, places: Sequence[Place]) -> Array:
-        if not self._is_numeric[name]:
-            return cells.as_text(column.tolist() if isinstance(column, np.ndarray) else column)
-        array: Array = column if _is_typed(column) else self._cells.numbers(name, column, places)
-        shape = self._shapes.setdefault(name, array.shape[1:])
-        if array.shape[1:] != shape and _is_absent(array).all():
-            return np.full((len(array), *shape), np.nan)
-        return array
+    def _leads_on(self, rows: Array, following: Array) -> Array:
+        found = np.ones(len(rows), bool)
+        for part in blocks.slices(len(rows), self._spill.row_bytes):
+            pair = self._joined("next_obs", rows[part]), self._joined("obs", following[part])
+            for one, other in zip(*map(_nested.leaves, pair), strict=True):
+                found[part] &= (one == other).reshape(len(one), -1).all(axis=1)
+        return found
 
-    def _place_in_time(
-        self,
-        places: Sequence[Place],
-        arrays: Mapping[str, Array],
-        rests: Mapping[str, Array],
-        is_final: Array,
-    ) -> None:
-        names = {role: own[-1] for role, own in self._by_role.items()}
-        columns = {role: arrays[names[role]] for role in names.keys() & {"episode", "step"}}
-        for role in names.keys() & set(FLAGS):
-            values = arrays[names[role]].reshape(len(places), -1)[:, 0]
-            columns[role] = values == (not self._roles.is_inverted(role, names[role]))
-        step_rests = rests.get(names.get("step", ""), np.zeros(len(places)))
-        self._timeline.take(places, columns, step_rests, is_final)
+    def _columns(self, rows: Array) -> Columns:
+        """All but the flags. A time is kept too, and step numbers across which rows were joined."""
+        spill, roles = self._spill, [r for r in self._by_role if r not in KEY_ROLES]
+        columns = {role: self._joined(role, rows) for role in roles if role not in FLAGS}
+        others = {n: spill.dtype([n]) for n, role in self._role_of.items() if role in (None, "env")}
+        for name in self._by_role.get("step", ()):
+            if spill.dtype([name]).kind == "f" or self._assembler.choices.gaps == "join":
+                others[name] = spill.dtype([name])
+        found = spill.read(others, rows) if others else {}
+        return columns | {f"source_{n}" if n in roles else n: each for n, each in found.items()}
 
-    def _columns(self, batch: Mapping[str, Array], count: int, last_flags: list[str]) -> Columns:
-        """Our columns for `count` steps. One more row gives their next observations."""
-        rows, others = len(batch["ids"]), dict.fromkeys(self._is_numeric)
-        columns: Columns = {}
-        for role, names in self._by_role.items():
-            length = rows if role == "obs" else count
-            parts = self._typed(batch, names, length, prefers_floats=role in _MEASURES)
-            others = {name: None for name in others if name not in names}
-            joined = (
-                parts[0]
-                if len(parts) == 1
-                else np.hstack([part.reshape(length, -1) for part in parts])
-            )
-            if role in FLAGS and self._roles.is_inverted(role, names[0]):
-                joined = 1 - joined
-            if role in last_flags:
-                joined[-1] = 1
-            if role not in ("episode", "step"):
-                columns[role] = joined
-        if rows > count:
-            columns.setdefault("next_obs", columns["obs"][1:])
-            columns["obs"] = columns["obs"][:-1]
-        if (
-            "truncateds" in columns
-            and "terminateds" in columns
-            and self._by_role["terminateds"][0].rstrip("s").endswith("done")
-        ):
-            columns["terminateds"] = (columns["terminateds"] != 0) & (columns["truncateds"] == 0)
-        for name in others:
-            (columns[f"source_{name}" if name in columns else name],) = self._typed(
-                batch, [name], count
-            )
-        return columns
-
-    def _typed(
-        self,
-        batch: Mapping[str, Array],
-        names: Sequence[str],
-        count: int,
-        *,
-        prefers_floats: bool = False,
-    ) -> list[Array]:
-        """The first rows of columns that are joined into one."""
-        arrays = [batch[f"_{name}"][:count] for name in names]
-        rests = (batch[f"+{name}"][:count] for name in names)
-        return self._integers.typed(names, arrays, rests, prefers_floats=prefers_floats)
+    def _joined(self, role: str, rows: Array) -> Any:
+        """The role's columns as one vector; or as its parts, if one is text or an image."""
+        spill, names = self._spill, self._by_role[role]
+        dtype_of = partial(
+            spill.dtype, prefers_floats=role in _MEASURES and self._kind != "parquet"
+        )
+        if len(names) > 1 and dtype_of(names) == _TEXT:
+            parts = spill.read({name: dtype_of([name]) for name in names}, rows)
+            return {re.sub(r"^(next[._])?[^.]*\.|^next_", "", n): part for n, part in parts.items()}
+        arrays = list(spill.read(dict.fromkeys(names, dtype_of(names)), rows).values())
+        return np.hstack([a.reshape(len(rows), -1) for a in arrays]) if names[1:] else arrays[0]
 
 
-def _is_typed(column: Any) -> bool:
-    """Whether it came with a dtype, and not as cells."""
-    return isinstance(column, np.ndarray) and column.dtype.kind != "O"
+def _numbered(values: Array) -> tuple[Array, Array]:
+    """For each row, the place of its id in natural order, and that id."""
+    encoded = pyarrow.array(values.ravel()).dictionary_encode()
+    own = encoded.dictionary.to_pylist()
+    own, order = (own, None) if values.dtype.kind in "iu" else ([*map(_id, own)], in_natural_order)
+    places = {each: place for place, each in enumerate(sorted(set(own), key=order))}
+    indexes = encoded.indices.to_numpy()
+    return np.array([places[each] for each in own])[indexes], np.array(own, object)[indexes]
 
 
-def _is_absent(array: Array) -> Array:
-    absent = ~array.astype(bool) if array.dtype.kind == "O" else array != array
-    return np.asarray(absent.reshape(len(array), -1).all(axis=1))
+def _paired(first: Array, second: Array) -> Array:
+    """A number for each pair of numbers, in their order."""
+    return np.asarray(first * (second.max() + 1) + second)
 
 
-def _holds_objects(cell: Any) -> bool:
-    return isinstance(cell, list) and any(
-        isinstance(each, dict) or _holds_objects(each) for each in cell
-    )
-
-
-def _meta(key: tuple[int, Any]) -> dict[str, Any]:
-    return {} if key[1] is None else {"episode": key[1]}
+def _id(value: Any) -> int | str:
+    """A spreadsheet may have saved 7 as 7.0."""
+    whole = re.fullmatch(r"(-?\d{1,29})([.,]00?)?", str(value))
+    return int(whole[1]) if whole else str(value)

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,20 +19,13 @@ from diskreplay.formats.readers import logs
 
 def read(source: Path, assembler: Assembler) -> None:
     """A file, or a folder of parts."""
-    blocks = arrow.parquet_blocks(source)
-    if (first := next(blocks, None)) is None:
+    schema = arrow.parquet_schema(data_files(source)[0])
+    if OWN_META not in schema.names:
+        logs.read_parquet(source, assembler)
         return
-    blocks = itertools.chain([first], blocks)
-    if OWN_META not in first[1]:
-        logs.read_columns(blocks, assembler)
-        return
-    about = arrow.parquet_schema(data_files(source)[0]).metadata or {}
-    assembler.keep_own(json.loads(about.get(OWN_ATTRIBUTE.encode(), "{}")))
-    _read_own(blocks, assembler)
-
-
-def _read_own(blocks: Iterable[tuple[str, Columns]], assembler: Assembler) -> None:
-    for (_, own_json), pieces in itertools.groupby(_own_pieces(blocks), lambda piece: piece[0]):
+    assembler.keep_own(json.loads((schema.metadata or {}).get(OWN_ATTRIBUTE.encode(), "{}")))
+    pieces_by_episode = itertools.groupby(_own_pieces(source), lambda piece: piece[0])
+    for (_, own_json), pieces in pieces_by_episode:
         own = json.loads(own_json)
         steps = (
             _own_steps(rows, assembler, has_next_obs=own["has_final_obs"]) for _, rows in pieces
@@ -40,10 +33,10 @@ def _read_own(blocks: Iterable[tuple[str, Columns]], assembler: Assembler) -> No
         assembler.episode_in_blocks(steps, own["meta"], finished=own["finished"])
 
 
-def _own_pieces(blocks: Iterable[tuple[str, Columns]]) -> Iterator[tuple[tuple[int, str], Columns]]:
+def _own_pieces(source: Path) -> Iterator[tuple[tuple[int, str], Columns]]:
     """Rows of one episode at a time, with its number and what its first row says of it."""
     episode, following = (0, ""), (0, 0)
-    for _, block in blocks:
+    for _, block in arrow.parquet_blocks(source):
         starts = np.flatnonzero(block["timestep"] == 0).tolist()
         for start, stop in itertools.pairwise(sorted({0, *starts, len(block["timestep"])})):
             ids, steps = block["episode_id"][start:stop], block["timestep"][start:stop]

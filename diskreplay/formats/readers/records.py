@@ -1,169 +1,274 @@
-"""The rows of CSV and JSON Lines files, as people and spreadsheets save them."""
+"""CSV and JSON Lines as Arrow tables, a few megabytes at a time.
 
-import collections
+pyarrow parses them. A piece that it refuses or would change goes to Python's `csv` or `json`, which
+take short rows, NaN and integers of any size, and tell the line of an error.
+"""
+
+import contextlib
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from diskreplay import _extras
+from diskreplay._arrays import Array
+from diskreplay._extras import compute, pyarrow
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
-from diskreplay.formats.files import texts
-
-
-class Place(NamedTuple):
-    """Where a row is. It prints as messages say it."""
-
-    file: str
-    within: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.within} {self.file}".lstrip()
-
-
-# Where it is, its values by name, and its size in characters.
-Record = tuple[Place, dict[str, Any], int]
+from diskreplay.formats.files import Pieces, line_ends, texts
+from diskreplay.formats.readers import cells
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
-_BRACKET, _COMMA, _ARRAY_END = map(re.compile, (r"\[\s*", r"\s*,\s*", r"\s*\]"))
+_INFOS = ("info", "infos")
+
+
+class Places(NamedTuple):
+    """Where the rows of a block are in their file."""
+
+    file: str
+    numbers: Sequence[int] | Array
+    unit: str = "line"
+
+    def of(self, row: int) -> str:
+        """As messages say it."""
+        return f"{self.unit} {self.numbers[row]:,} of {self.file}"
+
+
+Block = tuple[Places, Any]
 
 
 def plain_name(name: str) -> str:
     """A column's name whatever its letter case and spacing."""
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip("\ufeff").strip().lower())
 
 
-def json_lines(source: Path) -> Iterator[Record]:
-    """One object a line, with empty lines skipped; or a file that is one array of objects."""
-    for name, text in texts(source, sizes.LONGEST_JSON_LINE):
-        for number, line in enumerate(text, 1):
-            if not (line := line.strip("\ufeff\x1a \t\r\n")):
-                continue
-            where = Place(name, f"line {number:,} of")
-            if line.startswith("["):
-                yield from _array_items(name, itertools.chain([line, "\n"], text))
-                break
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise FormatError(
-                    f"{where} is not one whole JSON object ({error}): {line!r:.40}"
-                ) from error
-            if not isinstance(record, dict):
-                raise FormatError(f"{where} must be one JSON object, got {line:.40}.")
-            yield where, record, len(line)
+def json_lines(source: Path) -> Iterator[tuple[str, dict[str, Any], int]]:
+    """Each object, after its place and before its size in bytes."""
+    for name, line, text in _json_pieces(source, None):
+        places, records = _records(name, line, text)
+        for row, record in enumerate(records):
+            yield places.of(row), record, len(text) // len(records)
 
 
-def _array_items(name: str, lines: Iterable[str]) -> Iterator[Record]:
-    """Its text is held whole, but only one of its objects."""
-    held = io.StringIO()
-    for line in lines:
-        if held.tell() + held.write(line) > sizes.LONGEST_JSON_LINE:
-            raise FormatError(
-                f"The JSON array in {name} has more than {sizes.LONGEST_JSON_LINE:,} characters, "
-                "which is the most. Save it with one object a line."
-            )
-    text, decoder, end = held.getvalue().rstrip("\x1a \t\r\n"), json.JSONDecoder(), 0
-    held.close()
-    for number in itertools.count(1):
-        where = Place(name, f"item {number:,} of the JSON array in")
-        if _ARRAY_END.fullmatch(text, end or 1):
-            return
-        if (before := (_COMMA if end else _BRACKET).match(text, end)) is None:
-            raise FormatError(f"Before {where}, it is cut short, or goes on after its end.")
-        try:
-            record, end = decoder.raw_decode(text, before.end())
-        except (ValueError, RecursionError) as error:
-            raise FormatError(f"{where} is not one whole JSON object ({error}).") from error
-        if not isinstance(record, dict):
-            raise FormatError(f"{where} must be an object, got {record!r:.40}.")
-        yield where, record, end - before.end()
+def json_blocks(source: Path, encoding: str | None) -> Iterator[Block]:
+    """Of one object a line, or of a file that is one array of objects."""
+    for name, line, text in _json_pieces(source, encoding):
+        if (table := _json_table(text)) is None:
+            places, records = _records(name, line, text)
+            yield places, pyarrow.table(_json_columns(records))
+        elif len(table) == line_ends(text) + (not text.endswith((b"\n", b"\r"))):
+            yield Places(name, range(line, line + len(table))), table
+        else:
+            numbers = [n for n, each in enumerate(text.splitlines(), line) if each.strip()]
+            yield Places(name, np.resize(numbers, len(table))), table
 
 
-def csv_rows(
-    source: Path, is_known: Callable[[str], bool], note: Callable[[str], None]
-) -> Iterator[Record]:
-    """The header is the first line that has the most names which `is_known`."""
-    csv.field_size_limit(max(csv.field_size_limit(), sizes.LONGEST_CSV_ROW))
-    for name, text in texts(source, sizes.LONGEST_CSV_ROW):
-        start = list(itertools.islice(text, _LINES_ABOVE_HEADER))
-        known, above, delimiter = max(
-            (
-                (sum(map(is_known, _names(line, each))), -number, each)
-                for number, line in enumerate(start)
-                for each in _DELIMITERS
-            ),
-            default=(0, 0, ","),
-        )
-        if known < 2:
-            first = next((line.strip() for line in start if line.strip()), "")
-            raise FormatError(
-                f"No line at the top of {name} names the columns for the observation and the "
-                f"action; the first has {first!r:.200}. Give it a header, or map its names, as in "
-                "mapping={'obs': 'x,y', 'actions': 'a'} or --map obs=x,y --map actions=a."
-            )
-        header = _names(start[-above], delimiter)
-        if any(
-            line.strip(_DELIMITERS + " \r\n") and not line.startswith("sep=")
-            for line in start[:-above]
-        ):
+def _json_pieces(source: Path, encoding: str | None) -> Iterator[tuple[str, int, bytes]]:
+    """An array is one piece."""
+    for name, pieces in texts(source, encoding, sizes.LONGEST_JSON_LINE):
+        for line, text in pieces:
+            for _, more in pieces if line == 1 and text.lstrip().startswith(b"[") else ():
+                if len(text := text + more) > sizes.LONGEST_JSON_LINE:
+                    raise FormatError(
+                        f"The JSON array in {name} has more than {sizes.LONGEST_JSON_LINE:,} "
+                        "bytes, which is the most. Save it with one object a line."
+                    )
+            yield name, line, text
+
+
+def _json_table(text: bytes) -> Any:
+    """None if pyarrow refuses the text, or would change a value."""
+    parser = _extras.require("pyarrow.json", "parquet")
+    try:
+        first = json.loads(io.BytesIO(text).readline()) if text.startswith(b"{") else {}
+        # Or else it would take some texts for times.
+        strings = {key: pyarrow.string() for key, value in first.items() if isinstance(value, str)}
+        options = parser.ParseOptions(explicit_schema=pyarrow.schema(strings))
+        table = parser.read_json(pyarrow.py_buffer(text), parse_options=options)
+        table.validate()
+    except (ValueError, RecursionError):
+        return None
+    has_infos = any(plain_name(name) in _INFOS for name in table.column_names)
+    return table if not has_infos and all(map(_is_exact, table.columns)) else None
+
+
+def _is_exact(column: Any) -> bool:
+    """Whether pyarrow cannot have rounded an integer, parsed a time, or filled up an object."""
+    if pyarrow.types.is_struct(column.type):
+        return all(map(_is_exact, column.flatten()))
+    while pyarrow.types.is_list(column.type):
+        column = compute.list_flatten(column)
+    if column.type == "double":
+        return not cells.has_large(column)
+    return str(column.type) in ("int64", "bool", "string", "null")
+
+
+def _records(name: str, line: int, text: bytes) -> tuple[Places, list[dict[str, Any]]]:
+    if line == 1 and text.lstrip().startswith(b"["):
+        records = _parsed(text, f"The JSON array in {name}")
+        places = Places(name, range(1, len(records) + 1), "item")
+    else:
+        lines = {n: each for n, each in enumerate(text.splitlines(), line) if each.strip()}
+        places = Places(name, list(lines))
+        records = [_parsed(each, f"line {n:,} of {name}") for n, each in lines.items()]
+    for row in (row for row, record in enumerate(records) if not isinstance(record, dict)):
+        raise FormatError(f"{places.of(row)} must be one JSON object, got {records[row]!r:.40}.")
+    return places, records
+
+
+def _parsed(text: bytes, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        start = text[:40].decode(errors="ignore")
+        raise FormatError(f"{where} is not one whole JSON value ({error}): {start!r}") from error
+
+
+def _json_columns(records: list[Any], prefix: str = "") -> dict[str, Any]:
+    """Nested objects become columns with dotted names."""
+    columns = {}
+    for key in dict.fromkeys(itertools.chain.from_iterable(records)):
+        name, values = prefix + key, [record.get(key) for record in records]
+        if plain_name(name) in _INFOS:
+            columns[name] = pyarrow.array(map(json.dumps, values))
+        elif set(map(type, values)) - {type(None)} == {dict}:
+            columns |= _json_columns([value or {} for value in values], f"{name}.")
+        else:
+            columns[name] = cells.of_values(values)
+    return columns
+
+
+def csv_blocks(
+    source: Path, encoding: str | None, is_known: Callable[[str], bool], note: Callable[[str], None]
+) -> Iterator[Block]:
+    """Columns of text. The header is the first line that has the most names which `is_known`."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * sizes.LONGEST_CSV_ROW))
+    for name, pieces in texts(source, encoding, sizes.LONGEST_CSV_ROW):
+        text = next(pieces, (1, b""))[1]
+        top = list(itertools.islice(_lines(text), _LINES_ABOVE_HEADER))
+        above, delimiter, header = _header(name, top, is_known)
+        if any(line.strip(_DELIMITERS + " \r\n") and line[:4] != "sep=" for line in top[:above]):
             note("The lines above the header were skipped.")
-        uses = collections.Counter(filter(None, header))
-        if repeated := [each for each, count in uses.items() if count > 1]:
-            raise FormatError(f"The header of {name} has {repeated[0]!r} twice. Rename one.")
-        below = itertools.chain(start[1 - above :], text)
-        for number, cells in _rows(name, below, delimiter, 1 - above):
-            cells = [cell.strip().strip("\x1a") for cell in cells]
-            if not any(cells) or cells == ["```"] or list(map(plain_name, cells)) == header:
-                continue
-            where = Place(name, f"line {number:,} of")
-            pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
-            if any(cell for key, cell in pairs[1:] if not key):
-                raise FormatError(
-                    f"{where} has a cell under no column's name. If numbers have decimal commas, "
-                    "separate the cells with semicolons."
-                )
-            yield (
-                where,
-                {key or "index": cell or None for key, cell in pairs if key or cell},
-                sum(map(len, cells)),
-            )
+        below = above + 2, text[len("".join(top[: above + 1]).encode()) :]
+        for places, table in _tables(name, itertools.chain([below], pieces), delimiter, header):
+            yield _under_names(places, table, header)
 
 
-def _rows(
-    name: str, lines: Iterable[str], delimiter: str, lines_above: int
-) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row, with the number of its last line. Quotes can join many lines."""
-    first = last = lines_above + 1
-    size = 0
-
-    def counted() -> Iterator[str]:
-        nonlocal last, size
-        for number, line in enumerate(lines, first):
-            last, size = number, size + len(line)
-            if size > sizes.LONGEST_CSV_ROW:
-                raise FormatError(
-                    f"The row from line {first:,} of {name} has more than "
-                    f"{sizes.LONGEST_CSV_ROW:,} characters, which is the most. Look for a quote "
-                    "that is not closed."
-                )
-            yield line
-
-    for cells in csv.reader(counted(), delimiter=delimiter, skipinitialspace=True):
-        if len(cells) > sizes.MOST_CSV_CELLS:
-            raise FormatError(
-                f"line {last:,} of {name} has {len(cells):,} cells, and the most is "
-                f"{sizes.MOST_CSV_CELLS:,}. Put the numbers of a column in one cell, as a list."
-            )
-        yield last, cells
-        first, size = last + 1, 0
+def _header(
+    name: str, top: list[str], is_known: Callable[[str], bool]
+) -> tuple[int, str, list[str]]:
+    """How many lines are above it, its delimiter, and its names."""
+    candidates = [
+        (above, each, list(map(plain_name, next(_rows([line], each))[: sizes.MOST_CSV_CELLS])))
+        for above, line in enumerate(top)
+        if any(map(str.isalpha, line.replace("e", "")))
+        for each in _DELIMITERS
+    ]
+    best = max(candidates, key=lambda each: sum(map(is_known, each[2])), default=(0, ",", []))
+    if sum(map(is_known, best[2])) < 2:
+        first = next((line.strip() for line in top if line.strip()), "")
+        raise FormatError(
+            f"No line at the top of {name} names the columns for the observation and the action; "
+            f"the first has {first!r:.200}. Give it a header, or map its names, as in "
+            "mapping={'obs': 'x,y', 'actions': 'a'} or --map obs=x,y --map actions=a."
+        )
+    return best
 
 
-def _names(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    return list(map(plain_name, cells[: sizes.MOST_CSV_CELLS]))
+def _tables(name: str, pieces: Pieces, delimiter: str, header: list[str]) -> Iterator[Block]:
+    """A row whose quotes are open at the end of a piece is held for the next."""
+    held, start = b"", 0
+    for line, piece in pieces:
+        # The empty line is a row only if no quote is open.
+        text = b"".join([held, piece, b"\n" if piece.endswith(b"\n") else b"\n\n"])
+        if not held and (table := _csv_table(text, delimiter, len(header))) is not None:
+            yield Places(name, range(line, line + len(table))), table
+            continue
+        start, lines = start if held else line, list(_lines(held + piece))
+        reader, rows, ends = _rows([*lines, "\n"], delimiter), [], [0]
+        for row in reader:
+            if len(row) > sizes.MOST_CSV_CELLS or "".join(row[len(header) :]).strip():
+                _refuse_cells(f"line {start + ends[-1]:,} of {name}", len(row))
+            rows.append(row[: len(header)] + [""] * (len(header) - len(row)))
+            ends.append(reader.line_num)
+        columns = [
+            pyarrow.array([c or None for c in own[:-1]], "string")
+            for own in zip(*rows, strict=True)
+        ]
+        yield Places(name, np.add(ends[:-2], start)), pyarrow.table(columns, header)
+        held, start = "".join(lines[ends[-2] :]).encode(), start + ends[-2]
+        if len(held) > sizes.LONGEST_CSV_ROW:
+            break
+    if held:
+        raise FormatError(
+            f"The row from line {start:,} of {name} has a quote that is not closed, or not within "
+            f"{sizes.LONGEST_CSV_ROW:,} bytes, which is the most. Close the quote."
+        )
+
+
+def _csv_table(text: bytes, delimiter: str, width: int) -> Any:
+    """None unless each line is one row, of this many cells or none."""
+    has_quotes = b'"' in text
+    parser, names = _extras.require("pyarrow.csv", "parquet"), list(map(str, range(width)))
+    with contextlib.suppress(pyarrow.ArrowInvalid):
+        table = parser.read_csv(
+            pyarrow.py_buffer(text),
+            parser.ReadOptions(column_names=names),
+            parser.ParseOptions(
+                delimiter=delimiter, newlines_in_values=has_quotes, ignore_empty_lines=False
+            ),
+            parser.ConvertOptions(
+                column_types=dict.fromkeys(names, pyarrow.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
+        )
+        # After a space, it takes quotes for text.
+        is_padded = (compute.any(compute.starts_with(each, " ")).as_py() for each in table.columns)
+        if len(table) == line_ends(text) and not (has_quotes and any(is_padded)):
+            return table[:-1]
+    return None
+
+
+def _under_names(places: Places, table: Any, header: list[str]) -> Block:
+    """Without empty rows and repeated headers. A first column without a name is an index."""
+    is_filler = np.ones(len(table), bool)
+    for name, column in zip(header, table.columns, strict=True):
+        if is_filler.any():
+            words = compute.utf8_lower(compute.utf8_trim(column.fill_null(""), " \t`\ufeff"))
+            fillers = pyarrow.array(["", name, name.replace("_", " "), name.replace("_", "-")])
+            is_filler &= compute.is_in(words, fillers).to_numpy()
+    if is_filler.any():
+        table = table.filter(~is_filler)
+        places = places._replace(numbers=np.compress(~is_filler, places.numbers))
+    names = [name or "index" for name in header]
+    for place in reversed([place for place, name in enumerate(header) if not name]):
+        filled = np.flatnonzero(cells.trimmed(table[place].combine_chunks()).is_valid())
+        if len(filled) and place:
+            _refuse_cells(places.of(filled[0]), place + 1)
+        if not len(filled):
+            table, _ = table.remove_column(place), names.pop(place)
+    return places, table.rename_columns(names)
+
+
+def _refuse_cells(where: str, count: int) -> None:
+    raise FormatError(
+        f"{where} has {count:,} cells, which is more than the header has names for. If numbers "
+        "have decimal commas, separate the cells with semicolons."
+    )
+
+
+def _lines(text: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
+
+
+def _rows(lines: Iterable[str], delimiter: str) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)

@@ -9,19 +9,28 @@ from diskreplay.errors import FormatError
 from diskreplay.formats.choices import NESTED_ROLES, Choices, how_to_map
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.readers.records import plain_name
+from diskreplay.segment.reward_names import stands_for_rewards
 
 _STATE = r"(obs|observations?|states?|state_features?)"
+# LeRobot and TorchRL put what an action has led to under "next".
+_RESULT = r"(next[./])?"
 # A number or a dotted key may follow those of the first three, each for one part.
 _USUAL = {
     "obs": _STATE,
-    "next_obs": rf"(next|new)_?{_STATE}",
+    "next_obs": rf"(next|new)[_./]?{_STATE}",
     "actions": r"(actions?|acts?)",
-    "rewards": r"rewards?|rews?",
-    "terminateds": r"terminateds?|terminals?|terminations?|is_terminal|dones?|not_(terminal|done)",
-    "truncateds": r"truncateds?|truncations?|timeouts?",
+    "rewards": rf"{_RESULT}(rewards?|rews?)",
+    "terminateds": rf"{_RESULT}(terminateds?|terminations?|(is_|not_)?terminals?|(not_)?dones?)",
+    "truncateds": rf"{_RESULT}(truncateds?|truncations?|timeouts?)",
     "episode": r"episode|episode_?id|eps?_id|episode_index|mdp_id|traj(ectory)?_id",
-    "step": r"sequence_number|transition_number|t|time_?step|step|step_(id|index|number)",
+    "step": r"(sequence|transition)_number|t|time_?step|step|step_(id|index|number)|frame_index",
+    "env": r"(env|environment|worker)(_?(id|idx|index|num|number))?",
 }
+# A column that may tell environments or runs apart, or may be plain data.
+LIKE_ENV = re.compile(
+    r"(.*\.)?(env(ironment)?|worker|actor|agent|rank|run|seed|trial|session|ep(isode)?|rollout"
+    r"|traj(ectory)?)(_?(id|idx|index|num|number|name))?"
+)
 _PART = r"(_?\d+|\[\d+\]|[./].+)?"
 # Where no column has such a name, a word may follow too; but not one of these.
 _WORD = r"_(?!(log_?)?(p|probs?|probability)$|(mask|dist_inputs|logits|value|time(stamp)?|id)$)\w+"
@@ -39,7 +48,7 @@ class Roles:
 
     def is_dropped(self, name: str) -> bool:
         """Whether the column is to be left out. One that is mapped stays."""
-        names = name, re.sub(rf"^(next|new)_(?={_STATE})", "", name)
+        names = name, re.sub(rf"^(next|new)[_./](?={_STATE})", "", name)
         found = [each for each in self._drops if any(_matches(own, each) for own in names)]
         for pattern in found:
             self._unused_drops.pop(pattern, None)
@@ -73,7 +82,8 @@ class Roles:
             )
             if role == "step":  # ReAgent has a `step` that is no step number.
                 matching = sorted(matching, key=lambda name: not name.endswith("_number"))[:1]
-            if len({re.sub(_PART + "$", "", name, count=1) for name in matching}) > 1:
+            stems = {re.sub(_PART + "$", "", name, count=1) for name in matching}
+            if len(stems if role in NESTED_ROLES else matching) > 1 and role != "env":
                 raise FormatError(
                     f"Any of {matching} could be {role!r}. Choose, as in "
                     f"{how_to_map(role, matching[0])}."
@@ -89,8 +99,13 @@ class Roles:
                     f"No column has a usual name for {role!r}; there are {_options.listed(names)}. "
                     f"Name it, as in {how_to_map(role)}."
                 )
+        for name in () if "rewards" in found else filter(stands_for_rewards, free):
+            raise FormatError(
+                f"No column has a usual name for the rewards. If {name!r} has them, pass "
+                f"{how_to_map('rewards', name)}; or else leave it out with drop= or --drop."
+            )
         for role, own in found.items():
-            if len(own) > 1 and role not in NESTED_ROLES:
+            if len(own) > 1 and role not in (*NESTED_ROLES, "env"):
                 raise FormatError(f"{role!r} takes one column, got {own}.")
         return found
 

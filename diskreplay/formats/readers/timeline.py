@@ -1,159 +1,199 @@
 """Puts a log's rows in time order, and finds where its episodes end."""
 
-import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
-from diskreplay.formats import blocks
 from diskreplay.formats.choices import FLAGS, how_to_map
-from diskreplay.formats.files import in_natural_order
-from diskreplay.formats.readers.integers import FIRST_INEXACT
-from diskreplay.formats.readers.records import Place
+
+_LeadsOn = Callable[[Array, Array], Array]
+_REUSE = "If a run restarts and uses its ids again, pass gaps='split' or --gaps split."
 
 
-class Run(NamedTuple):
-    """Rows that follow each other. Without a final observation, flags may cut them further."""
+class Rows(NamedTuple):
+    """What tells the order of a log's rows. Files, environments and episodes are numbered.
 
-    key: int | str | None
-    rows: Array
-    has_final_obs: bool
-    # The flags that the last step takes from the row of its final observation.
-    late_flags: list[str]
+    `steps` is NaN where a row has none, and `flags` has a column for each of `FLAGS`.
+    """
 
-
-class _Rows(NamedTuple):
-    """Episodes and files are numbered as they come. `flags` has a column for each of `FLAGS`."""
-
+    numbers: Array
     episodes: Array
+    envs: Array
+    ids: Array
     steps: Array
     files: Array
     is_final: Array
+    lacks_next: Array
     flags: Array
+
+    def sorted(self, *within: Array) -> "Rows":
+        """By episode, and within each by these, the last first."""
+        order = np.lexsort((*within, self.episodes))
+        return Rows(*(each[order] for each in self))
+
+
+class Steps(NamedTuple):
+    """The rows that are steps, in time order. An episode that `is_cut` stays unfinished."""
+
+    rows: Array
+    following: Array
+    ids: Array
+    flags: Array
+    has_next: Array
+    is_finished: Array
+    is_cut: Array
 
 
 class Timeline:
-    """For a log that has columns of these `roles`, and begins at `start`."""
+    """For a log with columns of these `roles`.
 
-    def __init__(self, roles: Collection[str], start: Place, note: Callable[[str], None]) -> None:
-        self._roles, self._start, self._note = roles, start, note
-        # Step numbers count from here, so that float64 tells nanoseconds apart.
-        self._origin: int | None = None
-        self._episode_numbers: dict[Any, int] = {}
-        self._file_numbers: dict[str, int] = {}
-        self._blocks: list[_Rows] = []
+    An unmapped "time" is checked, but orders nothing, since a `t` of fractions can be anything.
+    """
 
-    def take(
-        self, places: Sequence[Place], columns: Mapping[str, Array], rests: Array, is_final: Array
+    def __init__(
+        self, rows: Rows, roles: Collection[str], gaps: str | None, where: Callable[[int], str]
     ) -> None:
-        """A block's episodes, steps and flags, by role. `rests` is what its steps are short by."""
-        count, files = len(places), self._file_numbers
-        episodes, steps = np.zeros(count, np.int64), np.zeros(count)
-        if "episode" in columns:
-            numbers = self._episode_numbers
-            episodes[:] = [numbers.setdefault(_key(c), len(numbers)) for c in columns["episode"]]
-        if "step" in columns:
-            if self._origin is None:
-                first = np.nan_to_num(columns["step"].flat[0])
-                self._origin = int(first) if abs(first) >= FIRST_INEXACT else 0
-            steps = _offsets(columns["step"], self._origin) + rests
-        own = np.array([files.setdefault(place.file, len(files)) for place in places], np.int32)
-        flags = np.column_stack([columns.get(name, np.zeros(count, bool)) for name in FLAGS])
-        self._blocks.append(_Rows(episodes, steps, own, is_final, flags))
+        self._roles, self._gaps, self._where = roles, gaps, where
+        is_sorted = "episode" in roles and "step" in roles
+        self.rows = rows.sorted(*((rows.is_final, rows.steps) if is_sorted else ()))
+        if is_sorted and (twice := self._goes_on() & self._goes_back()).any():
+            if gaps != "split":
+                raise FormatError(
+                    f"An episode has one step number twice, {self._at(twice)}. Remove one. {_REUSE}"
+                )
+            self.rows = rows.sorted()
 
-    def runs(self) -> Iterator[Run]:
-        """All rows. Raises first if their order, or what they belong to, is in doubt."""
-        rows = _Rows(*map(np.concatenate, zip(*self._blocks, strict=True)))
-        keys, order = list(self._episode_numbers) or [None], np.arange(len(rows.steps))
-        if "episode" in self._roles:
-            ranks = np.argsort(sorted(range(len(keys)), key=lambda n: in_natural_order(keys[n])))
-            # Without step numbers, an episode's rows keep their order.
-            within = (rows.is_final, rows.steps) if "step" in self._roles else ()
-            order = np.lexsort((*within, ranks[rows.episodes]))
-            rows = _Rows(*(each[order] for each in rows))
-        for start, stop in blocks.pieces(np.append(self._cuts(rows, keys), True)):
-            has_final_obs, late = bool(rows.is_final[stop - 1]), []
-            if has_final_obs and rows.flags[stop - 1].any() and not rows.flags[stop - 2].any():
-                self._note("A flag in a final observation's row was given to the step before it.")
-                late = list(itertools.compress(FLAGS, rows.flags[stop - 1]))
-            yield Run(keys[rows.episodes[start]], order[start:stop], has_final_obs, late)
+    def steps(self, others: Mapping[str, Array], leads_on: _LeadsOn) -> Steps:
+        """Raises where it is in doubt whether one row led to the next.
 
-    def _cuts(self, rows: _Rows, keys: list[Any]) -> Array:
-        """For each row but the last, whether a run ends with it."""
-        cuts: Array = (np.diff(rows.episodes) != 0) | rows.is_final[:-1]
-        flag_cuts = rows.flags[:-1].any(axis=1) & ~rows.is_final[1:]
-        if "step" in self._roles:
-            cuts |= self._restarts(rows, np.where(cuts, np.nan, np.diff(rows.steps)), keys)
-        elif np.diff(rows.files)[~cuts & ~flag_cuts].any():
-            self._note(
-                "Episodes were taken to go on from one file into another. If each file is a run "
-                "of its own, import them one by one."
-            )
-        if rows.is_final.any():
-            self._check_final_rows(rows, keys)
-            self._note("A row without an action is its episode's final observation.")
-            # Or the first observation of the next episode would pass for a flagged step's next.
-            return np.logical_or(cuts, flag_cuts)
-        if {"episode", "step", *FLAGS}.isdisjoint(self._roles):
-            raise FormatError(
-                f"Nothing tells episodes apart, from {self._start} on. Map a column to "
-                f"'episode' or 'terminateds', as in {how_to_map('episode')}."
-            )
-        if "next_obs" not in self._roles:
-            self._note(
-                "There are no final observations, so a last step is a transition only if it is "
-                "terminal."
-            )
-        return cuts
+        `others` are columns that may tell runs apart, and `leads_on` says whether rows have the
+        observations of some other rows as their next ones.
+        """
+        rows, ends = self.rows, np.append(self._ends(others, leads_on), True)
+        own = np.flatnonzero(~rows.is_final)
+        after, flags = np.minimum(own + 1, len(ends) - 1), rows.flags[own]
+        has_final = rows.is_final[after] & ~ends[own]
+        is_last = ends[own] | has_final
+        late = has_final & ~flags.any(axis=1)  # Then the final observation's flags count.
+        flags[late] = rows.flags[after[late]]
+        has_next = has_final[is_last][np.cumsum(is_last) - is_last]
+        if "next_obs" in self._roles:
+            has_next = ~rows.lacks_next[own]
+            for row in rows.numbers[own[~has_next & ~is_last]]:
+                raise FormatError(
+                    f"The next observation is empty in {self._where(row)}, though the episode goes "
+                    "on. Fill it in, or leave the column out with drop= or --drop."
+                )
+        is_over = has_final | flags.any(axis=1) | set(FLAGS).isdisjoint(self._roles)
+        ending = has_next, is_last & is_over, is_last & ~is_over
+        return Steps(rows.numbers[own], rows.numbers[after], rows.ids[own], flags, *ending)
 
-    def _restarts(self, rows: _Rows, distances: Array, keys: list[Any]) -> Array:
-        """Where the step numbers begin again. A final observation may repeat the last one."""
-        restarts: Array = (distances <= 0) & ~rows.is_final[1:]
-        if "episode" in self._roles and restarts.any():
-            row = int(np.argmax(restarts))
-            raise FormatError(
-                f"Episode {keys[rows.episodes[row]]!r} has step "
-                f"{rows.steps[row] + (self._origin or 0):g} twice. Remove one; or if each file is "
-                "a run of its own, import them one by one."
-            )
-        if restarts.any() and (rows.steps[1:][restarts] > np.nanmin(rows.steps) + 1).any():
-            raise FormatError(
-                "The rows are out of order, and no column tells episodes apart. Map one with "
-                f"{how_to_map('episode')}."
-            )
-        if len(np.unique(distances[distances > 0])) > 1:
-            self._note(
-                "Step numbers have gaps. The rows around a gap were taken to follow each other."
-            )
-        return restarts
+    def _ends(self, others: Mapping[str, Array], leads_on: _LeadsOn) -> Array:
+        rows = self.rows
+        ends = ~self._goes_on() | (rows.flags[:-1].any(axis=1) & ~rows.is_final[1:])
+        if "episode" not in self._roles:
+            is_first = rows.steps[1:] == np.fmin.reduce(rows.steps)
+            ends |= self._goes_back() & is_first & ~rows.is_final[1:]
+        if {"episode", "step", "time", *FLAGS}.isdisjoint(self._roles) and not rows.is_final.any():
+            if not rows.files.any() and self._gaps is None:
+                raise FormatError(
+                    f"Nothing tells episodes apart, from {self._where(0)} on. Map a column to "
+                    f"'episode' or 'terminateds', as in {how_to_map('episode')}. If the file is "
+                    "one episode, pass gaps='split' or --gaps split."
+                )
+            ends |= (np.diff(rows.files) != 0) & (self._gaps != "join")
+        for reason, doubtful in self._doubts(ends, others).items() if self._gaps != "join" else ():
+            doubtful &= ~ends
+            if "next_obs" in self._roles and len(at := np.flatnonzero(doubtful)):
+                doubtful[at] = ~leads_on(rows.numbers[at], rows.numbers[at + 1])
+            if doubtful.any() and self._gaps is None:
+                raise FormatError(
+                    f"One row may not have led to the next, {self._at(doubtful)}: {reason}. If an "
+                    "episode ends at such places, pass gaps='split' or --gaps split; if it goes "
+                    "on, gaps='join' or --gaps join."
+                )
+            ends |= doubtful
+        self._check_final_rows(ends)
+        return np.asarray(ends)
 
-    def _check_final_rows(self, rows: _Rows, keys: list[Any]) -> None:
+    def _goes_on(self) -> Array:
+        """For each row but the last, whether the following one can be of its episode."""
+        return np.asarray((np.diff(self.rows.episodes) == 0) & ~self.rows.is_final[:-1])
+
+    def _goes_back(self) -> Array:
+        """A time may repeat, and a final observation may have the last step's number."""
+        distances = np.diff(self.rows.steps)
+        repeats = (distances == 0) & ~self.rows.is_final[1:] & ("step" in self._roles)
+        return np.asarray((distances < 0) | repeats)
+
+    def _doubts(self, ends: Array, others: Mapping[str, Array]) -> dict[str, Array]:
+        """By reason, the rows that may not have led to the following one."""
+        rows, has_steps = self.rows, "step" in self._roles
+        how_to_sort = f"{how_to_map('episode')}, and likewise 'step'"
+        doubts = {
+            f"the steps go back (to sort the rows, pass {how_to_sort})": self._goes_back(),
+            "steps are missing": _skips(np.diff(rows.steps), ~ends, has_steps),
+        }
+        if not has_steps:
+            doubts["a new file begins"] = np.diff(rows.files) != 0
+            if "episode" in self._roles:
+                doubts["the episode's id comes back after others"] = self._is_out_of_turn(ends)
+        for name, values in () if has_steps and "episode" in self._roles else others.items():
+            reason = f"{name!r} changes (if it tells runs apart, pass {how_to_map('env', name)})"
+            doubts[reason] = (
+                values[rows.numbers[1:]] != values[rows.numbers[:-1]]
+            ) & ~rows.is_final[1:]
+        return doubts
+
+    def _is_out_of_turn(self, ends: Array) -> Array:
+        """Whether an episode comes back other than as it does when environments take turns.
+
+        Then each has one step at a time, and no other has two while it waits.
+        """
+        rows = self.rows
+        # Where each row is among the steps of its environment, and where its episode goes on.
+        order = np.lexsort((rows.numbers, rows.envs))
+        places = np.empty_like(order)
+        places[order] = np.cumsum(~rows.is_final[order]) - 1
+        pairs = np.flatnonzero(~ends & ~rows.is_final[1:])
+        following = np.full(len(places) + 1, len(places))
+        following[places[pairs]] = places[pairs + 1]
+        soonest = np.minimum.accumulate(following[::-1])[::-1]
+        waits = np.diff(places) > 1 - rows.is_final[1:]
+        had_two = np.append(False, (np.diff(places) == 1) & ~ends)[:-1]
+        stop = places[1:] + rows.is_final[1:]
+        is_overtaken = soonest[places[:-1] + 1] < stop
+        return np.asarray(waits & (is_overtaken | had_two))
+
+    def _check_final_rows(self, ends: Array) -> None:
         """Anywhere else, such a row could be a reset's, or a step's that has lost its action."""
-        goes_on = np.diff(rows.episodes) == 0
-        is_in_place = np.append(False, goes_on & ~rows.is_final[:-1] & ~(np.diff(rows.steps) < 0))
-        if "episode" in self._roles:
-            is_in_place[:-1] &= ~goes_on
-        if len(misplaced := np.flatnonzero(rows.is_final & ~is_in_place)):
-            key = keys[rows.episodes[misplaced[0]]]
-            row = f"Row {misplaced[0] + 1:,}" if key is None else f"A row of episode {key!r}"
+        rows = self.rows
+        # Where steps are missing before it, it goes with them.
+        follows = ~ends | (self._goes_on() & (np.diff(rows.steps) > 0))
+        is_in_place = np.append(False, follows & ~self._goes_back())
+        if "episode" in self._roles and self._gaps != "split":
+            is_in_place[:-1] &= np.diff(rows.episodes) != 0
+        if len(misplaced := rows.numbers[rows.is_final & ~is_in_place]):
             raise FormatError(
-                f"{row} has no action, but does not follow its episode's last step. If it is the "
-                "final observation, put it there, with the next step number or none. If it is the "
-                "first, move the actions, rewards and flags up by one row. If the log holds "
-                "several runs, import them one by one."
+                f"{self._where(misplaced[0])} has no action, but does not follow its episode's "
+                "last step. If it is the final observation, put it there, with the next step "
+                "number or none. If it is the first, move the actions, rewards and flags up by one "
+                f"row. {_REUSE}"
             )
 
-
-def _offsets(numbers: Array, origin: int) -> Array:
-    signed = numbers.view(np.int64) if numbers.dtype == np.uint64 else numbers
-    start = np.array(origin).astype(signed.dtype) if origin else 0
-    return np.asarray(signed - start, np.float64)
+    def _at(self, marks: Array) -> str:
+        first, second = self.rows.numbers[np.argmax(marks) :][:2]
+        return f"in {self._where(first)} and {self._where(second)}"
 
 
-def _key(text: str) -> int | str:
-    """An episode's name. A spreadsheet may have saved 7 as 7.0."""
-    whole, _, fraction = text.replace(",", ".").partition(".")
-    return int(whole) if whole.isdecimal() and len(whole) < 30 and not fraction.strip("0") else text
+def _skips(distances: Array, is_inside: Array, are_numbers: bool) -> Array:
+    """Where step numbers rise by more than elsewhere, or a steady clock by more than one tick."""
+    if not len(rises := distances[is_inside & (distances > 0)]):
+        return np.zeros(len(distances), bool)
+    if are_numbers and not (rises % 1).any():
+        return np.asarray(distances > (rises.min() if len(rises) > 1 else 1))
+    tick = np.median(rises)
+    return np.asarray((distances > 1.5 * tick) & (np.isclose(rises, tick, 0.05, 0).mean() > 0.5))

@@ -50,6 +50,8 @@ codec_option = click.option(
     metavar="NAME,...",
     help="Leave out these names or patterns.",
 )
+@click.option("--encoding", help="Of CSV or JSON that is not UTF-8, such as cp1252.")
+@click.option("--decimal", help='The decimal mark of CSV: "." or ",".')
 @click.option("--axes", help='What the first axes count: "time", "episode,time" or "time,env".')
 @click.option("--gaps", help='Where rows may not follow each other: "split" or "join".')
 @click.option(
