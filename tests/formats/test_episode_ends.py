@@ -106,6 +106,18 @@ def test_ids_that_come_again(tmp_path, path):
     assert sorted(column(tmp_path / "joined", "obs")) == [[1, 2, 101], [11, 12]]
 
 
+def test_steps_show_whether_an_id_is_used_again(tmp_path, path):
+    arrays = {"episode": [0, 0, 1, 0], "done": [0, 0, 1, 0]}
+    assert "--gaps join" in refusal(saved(tmp_path, [1, 2, 11, 3], t=[0, 1, 0, 2], **arrays), path)
+    import_dataset(saved(tmp_path, [1, 2, 11, 101], t=[0, 1, 0, 0], **arrays), path)
+    assert column(path, "obs") == [[1, 2], [11], [101]]
+
+
+def test_environments_that_take_turns_unnamed_are_refused(tmp_path, path):
+    source = saved(tmp_path, [1, 101, 2, 102], timestep=[0, 0, 1, 1], done=[0, 0, 1, 1])
+    assert "--map env=NAME" in refusal(source, path)
+
+
 def test_steps_cut_each_environment_of_a_vector(tmp_path, path):
     obs = np.array([[1, 11], [2, 12], [101, 13]])
     arrays = {"obs": obs, "actions": obs, "timestep": [[0, 0], [1, 1], [0, 2]]}
@@ -131,6 +143,19 @@ def test_rllibs_equal_observations_may_be_integers_and_floats(tmp_path, path):
     steps = [step | {"obs": [0.5], "new_obs": [1]}, step | {"obs": [1.0], "new_obs": [1.5]}]
     import_dataset(written(tmp_path / "out.json", lines(steps)), path)
     assert column(path, "obs") == [[0.5, 1]]
+
+
+def test_steps_cut_an_entry_of_the_first_axis(tmp_path, path):
+    obs = np.array([[1, 2, 101], [11, 12, 13]])
+    arrays = {"obs": obs, "actions": obs, "timestep": [[0, 1, 0], [0, 1, 2]]}
+    import_dataset(npz(tmp_path / "a", arrays), path, axes="episode,time")
+    assert column(path, "obs") == [[1, 2], [101], [11, 12, 13]]
+
+
+def test_a_group_whose_next_observations_never_match_stays_whole(tmp_path, path):
+    arrays = {"ep_0/obs": [1.0, 2, 3], "ep_0/next_obs": [2.1, 3.1, 4.1], "ep_0/actions": [0] * 3}
+    import_dataset(hdf5(tmp_path / "a.h5", arrays), path)
+    assert column(path, "obs") == [[1, 2, 3]]
 
 
 def d4rl(tmp_path, terminals, **more):

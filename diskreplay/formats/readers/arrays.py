@@ -43,14 +43,15 @@ def read(
     count = blocks.length(next(_nested.leaves(steps)))
     if blocks.length(obs := columns.get("obs", ())) == count + 1:
         columns["obs"] = rows_between(obs, 0, count)
-    rows = flat.Rows(columns, count, where, assembler)
+    rows = flat.Rows(columns, count, where, assembler, is_group=is_one_of_many)
     if blocks.length(obs) == count + 1:
-        if not rows.has_cuts(at_flags=not is_one_of_many):
+        has_cuts = rows.is_last(at_flags=not is_one_of_many)[:-1].any()
+        if not (has_cuts or assembler.choices.max_episode_steps):
             assembler.episode(assembler.rows_only(columns, count) | {"obs": obs}, meta, where)
             return
         # What follows an episode's last row is the next one's first.
         assembler.note("The last row of `obs` belongs to no step, and was left out.")
-    rows.read(meta, is_group=is_one_of_many, is_d4rl="terminals" in leaves)
+    rows.read(meta, is_d4rl="terminals" in leaves)
 
 
 def named(leaves: Mapping[str, Any], where: str, assembler: Assembler, *needs: str) -> Columns:

@@ -59,7 +59,7 @@ def read(
 ) -> None:
     """The actions' shape says how many steps there are."""
     if axes == EPISODE_TIME:
-        assembler.choices.refuse_cuts(f'axes="{axes}"', "axes")
+        assembler.choices.refuse_cuts(f'axes="{axes}"', "axes", "gaps")
     lead = next(_nested.leaves(columns.get("actions", columns))).shape[:2]
     longer = (lead[0], lead[-1] + 1) if axes == EPISODE_TIME else (lead[0] + 1, lead[-1])
     steps, per_episode = {}, {}
@@ -96,7 +96,11 @@ def _read_row(
         flag: (np.arange(count) == count - 1) & bool(own.pop(flag)) for flag in FLAGS if flag in own
     }
     meta = {**meta, **{k: v.decode() if isinstance(v, bytes) else v for k, v in own.items()}}
-    for start, stop in blocks.pieces(blocks.ends(columns)[:count]):
+    rows = flat.Rows(rows_between(columns, 0, count), count, where, assembler, is_group=True)
+    if rows.is_reordered:
+        rows.read(meta)
+        return
+    for start, stop in blocks.pieces(rows.is_last()):
         if start:
             assembler.note("Rows that follow a flag, and are no padding, are further episodes.")
         # Before the last, what follows an end may be its final observation or a reset's.
@@ -154,4 +158,4 @@ def _read_environments(
 
     total, envs = count * width, np.tile(np.arange(width, dtype=np.int32), count)
     columns = _nested.mapped(lambda leaf: Mapped(range(total), partial(merged, leaf)), columns)
-    flat.Rows(columns, total, where, assembler, envs).read(meta, is_group=bool(meta))
+    flat.Rows(columns, total, where, assembler, envs, is_group=True).read(meta)

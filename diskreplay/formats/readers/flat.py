@@ -28,12 +28,21 @@ _LIMIT = "If the environment has a step limit, pass max_episode_steps= or --max-
 class Rows:
     """Finds the episodes, or raises where they are in doubt.
 
+    A group is rows that the source has set apart, as one or more whole episodes.
     Its arrays have an entry for each row, in `_order`, in which each environment's lie together.
     """
 
     def __init__(
-        self, columns: Columns, count: int, where: str, assembler: Assembler, envs: Any = None
+        self,
+        columns: Columns,
+        count: int,
+        where: str,
+        assembler: Assembler,
+        envs: Any = None,
+        *,
+        is_group: bool = False,
     ) -> None:
+        self._is_group = is_group
         self._where, self._assembler, self._choices = where, assembler, assembler.choices
         ends, starts = (columns.pop(name, None) for name in ("episode_ends", "episode_starts"))
         for name in columns.keys() & FLAGS:  # A single flag is that of the last row.
@@ -45,6 +54,7 @@ class Rows:
         self._envs = envs = own_envs if envs is None and ends is None else envs
         keys = [k for k in (ids if self._choices.gaps == "join" else None, envs) if k is not None]
         self._order: Any = np.lexsort(keys) if keys else slice(None)
+        self.is_reordered = bool(keys)
         self._terminal, self._timeout = (self._flag(name, count) for name in FLAGS)
         # Besides flags: what finishes an episode, and what breaks it off unfinished.
         self._finishes, self._breaks = np.zeros((2, count), bool)
@@ -62,28 +72,26 @@ class Rows:
         has_flags = not columns.keys().isdisjoint(FLAGS) or self._choices.max_episode_steps
         if ends is None and envs is None:
             # The last episode is unfinished only where flags end all the others.
-            self._finishes[-1:] = not has_flags or (self._finishes & ~self._flags()).any()
+            self._finishes[-1:] = (
+                is_group or not has_flags or (self._finishes & ~self._flags()).any()
+            )
 
-    def has_cuts(self, *, at_flags: bool) -> bool:
-        """Whether the rows are of more than one episode."""
-        cuts = self._finishes | self._breaks | (self._flags() & at_flags)
-        return bool(cuts[:-1].any() or self._choices.max_episode_steps)
+    def is_last(self, *, at_flags: bool = True) -> Any:
+        """Whether each row ends an episode."""
+        return self._finishes | self._breaks | (self._flags() & at_flags)
 
-    def read(
-        self, meta: Mapping[str, Any], *, is_group: bool = False, is_d4rl: bool = False
-    ) -> None:
-        """A group holds whole episodes. `meta` is for those, or for one that is all the rows."""
+    def read(self, meta: Mapping[str, Any], *, is_d4rl: bool = False) -> None:
+        """`meta` is for a group's episodes, or for one that is all the rows."""
         self._assembler.note_if_no_final_obs(self._columns)
-        self._finishes[-1:] |= is_group and self._envs is None
-        meta = meta if is_group or (self._finishes.sum() == 1 and self._finishes[-1]) else {}
+        meta = meta if self._is_group or (self._finishes.sum() == 1 and self._finishes[-1]) else {}
         is_left_out = self._check_terminals(is_d4rl=is_d4rl)
         if limit := self._choices.max_episode_steps:
             self._cut_at_limit(limit)
-        if isinstance(self._order, slice) and not (self._breaks | is_left_out).any():
+        if not (self.is_reordered or (self._breaks | is_left_out).any()):
             stops = np.flatnonzero(self._finishes) + 1
             self._assembler.flat(self._columns, self._where, stops, itertools.repeat(meta))
             return
-        is_last, start = self._finishes | self._breaks | self._flags(), 0
+        is_last, start = self.is_last(), 0
         numbers, is_finished, is_kept = map(
             self._in_file_order, (is_last.cumsum() - is_last, self._finishes, ~is_left_out)
         )
@@ -105,7 +113,7 @@ class Rows:
         if (leaf := self._assembler.naming.key(role, leaves, self._where)) is not None:
             if leaf.shape[1:] not in ((), (1,)):
                 raise FormatError(f"{role!r} needs one value a row, got the shape {leaf.shape}.")
-            return _values(role, leaf)
+            return _values(role, leaf) if len(leaf) else None
         for name, leaf in leaves.items():
             is_usual = re.fullmatch(_USUAL_KEYS[role], name, re.IGNORECASE)
             if is_usual and leaf.shape[1:] in ((), (1,)):
@@ -123,19 +131,19 @@ class Rows:
 
     def _cut_by_keys(self, ids: Array | None, steps: Array | None) -> None:
         goes_on = np.append(~self._breaks[:-1], False)[: len(self._breaks)]
-        if steps is not None and len(steps):
-            rises = np.append(np.diff(steps if steps.dtype.kind == "f" else steps.astype(int)), 0)
-            # A first step may follow another, unless later steps repeat too.
-            has_repeats = (goes_on & (rises == 0) & (steps > steps.min())).any()
-            is_restart = np.roll(steps == steps.min(), -1) & ((rises < 0) | ~has_repeats)
-            self._finishes |= goes_on & is_restart
+        before_first = goes_on & (steps is not None and np.roll(steps == steps.min(), -1))
         if ids is not None:
             lasts = _is_last_of_run(ids) | self._breaks
             runs = list(zip(self._breaks[::-1].cumsum()[::-1][lasts], ids[lasts], strict=True))
-            if len(set(runs)) < len(runs):
+            # An id may come again if its steps begin anew each time.
+            if len(set(runs)) < len(runs) and not before_first[lasts & goes_on].all():
                 self._settle("episodes' ids come again, and one changes", lasts & goes_on)
             self._finishes |= lasts & goes_on
-        if steps is not None and len(steps):
+        if steps is not None:
+            rises = np.append(np.diff(steps if steps.dtype.kind == "f" else steps.astype(int)), 0)
+            # A first step may follow another, unless later steps repeat too.
+            has_repeats = (goes_on & ~self._finishes & (rises == 0) & ~before_first).any()
+            self._finishes |= before_first & ((rises < 0) | ~has_repeats)
             goes_on &= ~(self._finishes | self._flags())
             if len(usual := rises[goes_on & (rises > 0)]) or (goes_on & (rises < 0)).any():
                 doubtful = goes_on & ((rises <= 0) | (rises > _largest_rise(usual)))
@@ -154,7 +162,7 @@ class Rows:
         return doubtful & (self._choices.gaps == "split")
 
     def _cut_at_jumps(self) -> None:
-        """Where most rows jump in spite of flags, `next_obs` is no copy of the next `obs`."""
+        """Where most rows jump, though flags or groups tell the episodes, the jumps do not."""
         count, jumps, self._is_marked = len(self._breaks), [], True
         pairs = {
             "obs": rows_between(self._columns["obs"], 1, count),
@@ -164,7 +172,7 @@ class Rows:
             differs = _nested.mapped(_differ, block["obs"], block["next_obs"])
             jumps.append(np.any(list(_nested.leaves(differs)), axis=0))
         found = np.concatenate([*jumps, [False]])[:count] & (unflagged := ~self._flags())
-        is_rare = 2 * found.sum() < unflagged.sum() or unflagged.all()
+        is_rare = 2 * found.sum() < unflagged.sum() or (unflagged.all() and not self._is_group)
         if found.any() and self._choices.gaps != "join" and (is_rare or self._choices.gaps):
             self._assembler.note("An episode ends where next_obs is not the next obs.")
             self._finishes |= found
