@@ -66,6 +66,8 @@ def test_what_shows_no_end_is_only_a_column(tmp_path, path, more):
     [
         {"timestep": [0, 1, 50, 51]},
         {"timestep": [5, 9, 6, 10]},
+        {"infos/timestep": [0, 1, 50, 51]},
+        {"run": [3, 3, 4, 4]},
         {"t": [0.0, 0.1, 5.0, 5.1]},
         {"episode": [7, 7, 7, 7], "step": [0, 1, 50, 51], "done": [0, 0, 0, 1]},
     ],

@@ -12,6 +12,7 @@ import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from tests.formats.common import column, fill, held, plain
 from tests.formats.test_importing import hdf5
+from tests.formats.test_merging import STEPS, rlds
 from tests.formats.test_own_arrays import npz
 
 
@@ -84,6 +85,12 @@ def test_image_files_in_other_layouts(tmp_path, path, layout):
         cells[:] = np.array(files, object)
     import_dataset(source, path)
     assert column(path, "obs") == [pixels(files[:3])]
+    assert column(path, "next_obs") == [pixels(files[1:])]
+
+
+def test_image_files_among_the_strings_of_rlds(tmp_path, path):
+    files = files_of("JPEG", 3)
+    import_dataset(rlds(tmp_path / "rlds", STEPS | {"observation": files}), path)
     assert column(path, "next_obs") == [pixels(files[1:])]
 
 

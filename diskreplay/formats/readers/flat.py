@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,8 @@ from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, KEY_ROLES, how_to_map
 from diskreplay.formats.columns import Columns, last_row_flag, rows_between
 from diskreplay.formats.flattening import flattened
+from diskreplay.formats.readers import roles, timeline
 
-_USUAL_KEYS = {
-    "episode": r"(episode|ep|traj|trajectory)s?(_?(ids?|idx|index))?",
-    "step": r"t|(time_?)?steps?|(step|frame)_?(idx|index)",
-    "env": r"(env|worker)s?(_?(ids?|idx|index))?",
-}
 _USUAL_TIME_LIMIT = 1000
 _LIMIT = "If the environment has a step limit, pass max_episode_steps= or --max-episode-steps."
 
@@ -69,6 +65,12 @@ class Rows:
         self._cut_by_keys(*(None if key is None else key[self._order] for key in (ids, steps)))
         if not self._is_marked and envs is None and {"obs", "next_obs"} <= columns.keys():
             self._cut_at_jumps()
+        for name, values in self._changing(roles.LIKE_ENV.pattern):
+            if (ids is None or steps is None) and not (
+                values.dtype.kind == "f" and (values % 1).any()
+            ):
+                changes = _is_last_of_run(values[self._order]) & ~self._breaks
+                self._breaks |= self._settle(f"{name!r} changes", np.append(changes[:-1], False))
         has_flags = not columns.keys().isdisjoint(FLAGS) or self._choices.max_episode_steps
         if ends is None and envs is None:
             # The last episode is unfinished only where flags end all the others.
@@ -114,13 +116,19 @@ class Rows:
             if leaf.shape[1:] not in ((), (1,)):
                 raise FormatError(f"{role!r} needs one value a row, got the shape {leaf.shape}.")
             return _values(role, leaf) if len(leaf) else None
-        for name, leaf in leaves.items():
-            is_usual = re.fullmatch(_USUAL_KEYS[role], name, re.IGNORECASE)
-            if is_usual and leaf.shape[1:] in ((), (1,)):
+        found = self._changing(rf"(infos?\.)?({roles.USUAL[role]})((?<!t)s)?")
+        return next((v for name, v in found if role != "step" or _counts_time(name, v)), None)
+
+    def _changing(self, pattern: str) -> Iterator[tuple[str, Array]]:
+        """The arrays with such a name that have one value a row, and not always the same."""
+        for name, leaf in flattened(self._columns).items():
+            if re.fullmatch(pattern, name.lower().replace("/", ".")) and leaf.shape[1:] in (
+                (),
+                (1,),
+            ):
                 values = _values(name, leaf)
-                if (values != values[:1]).any() and (role != "step" or _counts_time(name, values)):
-                    return values
-        return None
+                if (values != values[:1]).any():
+                    yield name, values
 
     def _flag(self, name: str, count: int) -> Any:
         leaf = self._columns.get(name, np.zeros(count, bool))
@@ -145,8 +153,8 @@ class Rows:
             has_repeats = (goes_on & ~self._finishes & (rises == 0) & ~before_first).any()
             self._finishes |= before_first & ((rises < 0) | ~has_repeats)
             goes_on &= ~(self._finishes | self._flags())
-            if len(usual := rises[goes_on & (rises > 0)]) or (goes_on & (rises < 0)).any():
-                doubtful = goes_on & ((rises <= 0) | (rises > _largest_rise(usual)))
+            if rises[goes_on].any():
+                doubtful = goes_on & ((rises <= 0) | timeline.skips(rises, goes_on, True))
                 self._breaks |= self._settle("the step skips, repeats or goes back", doubtful)
 
     def _settle(self, reason: str, doubtful: Array) -> Any:
@@ -229,14 +237,6 @@ def _counts_time(name: str, values: Array) -> bool:
     if values.dtype.kind != "f" or (name.lower() != "t" and not (values % 1).any()):
         return values.dtype.kind in "iuf"
     return bool((values[1:][np.diff(values) < 0] == values[0]).all() and values[0] == values.min())
-
-
-def _largest_rise(rises: Array) -> Any:
-    """By which a step may follow another: the least of numbers, or a tick of a steady clock."""
-    if not (rises % 1).any():
-        return rises.min(initial=np.iinfo(int).max)
-    tick = np.median(rises)
-    return 1.5 * tick if np.isclose(rises, tick, 0.05, 0).mean() > 0.5 else np.inf
 
 
 def _is_last_of_run(values: Array) -> Array:

@@ -15,7 +15,7 @@ _STATE = r"(obs|observations?|states?|state_features?)"
 # LeRobot and TorchRL put what an action has led to under "next".
 _RESULT = r"(next[./])?"
 # A number or a dotted key may follow those of the first three, each for one part.
-_USUAL = {
+USUAL = {
     "obs": _STATE,
     "next_obs": rf"(next|new)[_./]?{_STATE}",
     "actions": r"(actions?|acts?)",
@@ -56,7 +56,7 @@ class Roles:
 
     def is_known(self, name: str) -> bool:
         """Whether a column of this name would have a role."""
-        is_usual = any(_is_usual(name, role) or _has_word(name, role) for role in _USUAL)
+        is_usual = any(_is_usual(name, role) or _has_word(name, role) for role in USUAL)
         return is_usual or self._is_mapped(name)
 
     def assign(self, names: Sequence[str]) -> dict[str, list[str]]:
@@ -76,7 +76,7 @@ class Roles:
         twins = [f"next_{name}" for name in found.get("obs", ())]
         if twins and set(twins) <= set(free) and "next_obs" not in found:
             found["next_obs"] = twins
-        for role in (role for role in _USUAL if role not in found):
+        for role in (role for role in USUAL if role not in found):
             matching = sorted(
                 (name for name in free if _is_usual(name, role)), key=in_natural_order
             )
@@ -124,7 +124,7 @@ def _no_such(pattern: str, names: Sequence[str]) -> FormatError:
 
 
 def _has_word(name: str, role: str) -> bool:
-    return role in NESTED_ROLES and re.fullmatch(f"({_USUAL[role]}){_WORD}", name) is not None
+    return role in NESTED_ROLES and re.fullmatch(f"({USUAL[role]}){_WORD}", name) is not None
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -135,4 +135,4 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _is_usual(name: str, role: str) -> bool:
     parts = _PART if role in NESTED_ROLES else ""
-    return re.fullmatch(f"({_USUAL[role]}){parts}", name) is not None
+    return re.fullmatch(f"({USUAL[role]}){parts}", name) is not None

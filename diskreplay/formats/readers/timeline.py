@@ -135,7 +135,7 @@ class Timeline:
         how_to_sort = f"{how_to_map('episode')}, and likewise 'step'"
         doubts = {
             f"the steps go back (to sort the rows, pass {how_to_sort})": self._goes_back(),
-            "steps are missing": _skips(np.diff(rows.steps), ~ends, has_steps),
+            "steps are missing": skips(np.diff(rows.steps), ~ends, has_steps),
         }
         if not has_steps:
             doubts["a new file begins"] = np.diff(rows.files) != 0
@@ -189,7 +189,7 @@ class Timeline:
         return f"in {self._where(first)} and {self._where(second)}"
 
 
-def _skips(distances: Array, is_inside: Array, are_numbers: bool) -> Array:
+def skips(distances: Array, is_inside: Array, are_numbers: bool) -> Array:
     """Where step numbers rise by more than elsewhere, or a steady clock by more than one tick."""
     if not len(rises := distances[is_inside & (distances > 0)]):
         return np.zeros(len(distances), bool)
