@@ -68,6 +68,12 @@ DOUBTFUL = {
     "one missing row": ("t,obs,action 0,1,0 2,101,0", "missing", [[1], [101]]),
     "missing before the final row": (f"{ES} 0,0,1,0 0,1,2,0 0,9,101,", "missing", [[1, 2]]),
     "missing ticks": ("t,obs,action .1,1,0 .2,2,0 .3,3,0 .7,9,0", "missing", [[1, 2, 3], [9]]),
+    "unnamed environments": ("t,obs,action 0,1,0 0,101,0", "go back", [[1], [101]]),
+    "back after a flag": (
+        "t,obs,action,timeout 0,1,0,0 1,2,0,0 2,3,0,1 1,9,0,1",
+        "go back",
+        [[1, 2, 3], [9]],
+    ),
     "times fall": ("episode,t,obs,action 0,.5,1,0 0,.2,101,0", "go back", [[1], [101]]),
     "no flag ends a file": ("obs,action,timeout 1,0,0 | 101,0,1", "new file", [[1], [101]]),
     "reused by an environment": (
@@ -258,6 +264,20 @@ def test_json_values_keep_their_types(tmp_path, path, more):
     for name, values in (VALUES | more).items():
         own = found[{"action": "actions", "next.reward": "rewards"}.get(name, name)].tolist()
         assert repr(own) == repr([0.5, 2.0] if "reward" in name else values)
+
+
+def test_an_observations_numbers_may_have_quotes(tmp_path, path):
+    row = {"obs": ["1.5", "2"], "action": "3", "done": "true"}
+    import_dataset(written(tmp_path / "log", lines([row])), path)
+    assert (column(path, "obs"), column(path, "actions")) == ([[[1.5, 2]]], [[3]])
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl"])
+def test_empty_lists_stay_empty(tmp_path, path, form):
+    text = lines([{"t": 0, "obs": 1, "action": 0, "calls": []}])
+    text = "t,obs,action,calls\n0,1,0,[]" if form == "csv" else text
+    import_dataset(written(tmp_path / "log", text), path)
+    assert column(path, "calls") == [["[]"]]
 
 
 @pytest.mark.parametrize("obs", [None, [None, 1], [[1, None]], {"a": None, "b": 1}])

@@ -16,7 +16,7 @@ from diskreplay.formats import arrow
 
 _TRUE, _FALSE = ["true", "yes", "wahr", "vrai", "1"], ["false", "no", "falsch", "faux", "0"]
 _ABSENT = ["", "na", "n/a", "#n/a", "null", "none", "-"]
-_LIKE_NUMBERS = re.compile(r"[-+\u2212\[(\s.,]*\d[-+\u2212\d\s.,'eE\[\]()]*")
+_LIKE_NUMBERS = re.compile(r"""[-+\u2212\[(\s.,"]*\d[-+\u2212\d\s.,"'eE\[\]()]*""")
 _PLAIN = {"string": "string", "binary": "large_binary", "decimal": "float64"}
 _OTHER_MARK = {".": ",", ",": "."}
 # A cast that fails is slow, so it is tried on a few cells first.
@@ -114,7 +114,7 @@ def trimmed(cells: Any) -> Any:
 def of_values(values: list[Any]) -> Any:
     """Python's values as numbers, booleans or lists of them, if they are; or else as text."""
     with contextlib.suppress(ValueError, TypeError, OverflowError):
-        if holds_numbers((column := pyarrow.array(values)).type):
+        if holds_numbers(column := pyarrow.array(values)):
             return column
     texts = as_text(values)
     return (set(map(type, values)) <= {int, type(None)} and cast(texts)) or texts
@@ -135,11 +135,11 @@ def plain(field: Any, column: Any) -> Any:
     )
 
 
-def holds_numbers(kind: Any) -> bool:
-    """Whether an Arrow type is one of numbers, or of lists of them. Nulls may be either."""
-    if arrow.is_list(kind):
-        return holds_numbers(kind.value_type)
-    return arrow.is_number(kind) or kind == "null"
+def holds_numbers(column: Any) -> bool:
+    """Whether it has numbers, or lists of them that are not all empty. Nulls may be numbers."""
+    while arrow.is_list(column.type):
+        column = column.flatten()
+    return len(column) > 0 and (arrow.is_number(column.type) or column.type == "null")
 
 
 def as_text(values: list[Any]) -> Any:
@@ -193,6 +193,8 @@ def _lists(cells: Any) -> Any:
 
 def _split(cells: Any, depth: int) -> Any:
     cells = compute.ascii_trim(cells, "[] \t\r\n")
+    if compute.equal(cells, "").true_count:
+        return None
     if depth == 1:
         parts = compute.ascii_split_whitespace(cells)
         items = _scalars(parts.flatten())

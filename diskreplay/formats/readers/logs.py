@@ -13,7 +13,7 @@ import numpy as np
 
 from diskreplay import _nested, _parallel
 from diskreplay._arrays import Array
-from diskreplay._extras import pyarrow
+from diskreplay._extras import compute, pyarrow
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks
 from diskreplay.formats.assembler import Assembler
@@ -142,13 +142,16 @@ class _Log:
         role, may_be_numbers = self._role_of[name], name not in self._texts
         if column.null_count == len(column) or column.type == "large_binary":
             return column
-        if column.type != "string":
-            if not (may_be_numbers and cells.holds_numbers(column.type)):
-                column = cells.as_text(column.to_pylist())
-        elif may_be_numbers and role == "episode":
-            column = cells.cast(column, ("int64",)) or column  # As floats, 1.1 and 1.10 are one.
-        elif may_be_numbers and (role or self._kind == "csv"):
-            column = self._cells.numbers(column, places.of) or column
+        if column.type != "string" and not (may_be_numbers and cells.holds_numbers(column)):
+            column = cells.as_text(column.to_pylist())
+        if column.type == "string" and may_be_numbers:
+            if role == "episode":  # As floats, 1.1 and 1.10 would be one.
+                column = cells.cast(column, ("int64",)) or column
+            elif self._kind == "csv":
+                column = self._cells.numbers(column, places.of) or column
+            elif role:  # Some programs put quotes around the numbers of a list, too.
+                unquoted = compute.replace_substring(column, '"', "")
+                column = self._cells.numbers(unquoted, places.of) or column
         (self._texts if column.type == "string" else self._numeric).add(name)
         return cells.trimmed(column) if column.type == "string" and self._kind == "csv" else column
 
@@ -164,8 +167,8 @@ class _Log:
                 row = self._cells.first_slip(texts := spill.column(name))
                 raise FormatError(
                     f"{name!r} in {spill.where(row)} should be a plain number, or a list of them, "
-                    f"got {texts[row]!r:.60}. If there are marks between thousands, name the "
-                    "decimal mark, as in decimal=',' or --decimal ,"
+                    f"got {texts[row]!r:.60}. Correct it, or use drop= or --drop. If it has marks "
+                    "between thousands, name the decimal mark, as in decimal=',' or --decimal ,"
                 )
 
     def hand_over(self) -> None:

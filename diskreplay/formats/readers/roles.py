@@ -86,7 +86,7 @@ class Roles:
             if len(stems if role in NESTED_ROLES else matching) > 1 and role != "env":
                 raise FormatError(
                     f"Any of {matching} could be {role!r}. Choose, as in "
-                    f"{how_to_map(role, matching[0])}."
+                    f"{how_to_map(role, max(matching, key=lambda name: 'next' in name))}."
                 )
             found |= {role: matching} if matching else {}
         for role in (role for role in ("obs", "actions") if role not in found):

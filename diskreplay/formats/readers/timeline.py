@@ -93,10 +93,13 @@ class Timeline:
 
     def _ends(self, others: Mapping[str, Array], leads_on: _LeadsOn) -> Array:
         rows = self.rows
-        ends = ~self._goes_on() | (rows.flags[:-1].any(axis=1) & ~rows.is_final[1:])
+        is_flagged = rows.flags[:-1].any(axis=1) & ~rows.is_final[1:]
+        ends = ~self._goes_on() | is_flagged
         if "episode" not in self._roles:
+            # Steps that stay at the first, or go back only part of the way, suggest several runs.
+            falls = self._goes_on() & (np.diff(rows.steps) < 0) & ~rows.is_final[1:]
             is_first = rows.steps[1:] == np.fmin.reduce(rows.steps)
-            ends |= self._goes_back() & is_first & ~rows.is_final[1:]
+            ends[falls] = (is_first | (is_flagged & ("time" in self._roles)))[falls]
         if {"episode", "step", "time", *FLAGS}.isdisjoint(self._roles) and not rows.is_final.any():
             if not rows.files.any() and self._gaps is None:
                 raise FormatError(
@@ -116,7 +119,7 @@ class Timeline:
                     "on, gaps='join' or --gaps join."
                 )
             ends |= doubtful
-        self._check_final_rows(ends)
+        self._check_final_rows(ends := ends | is_flagged)
         return np.asarray(ends)
 
     def _goes_on(self) -> Array:
