@@ -271,7 +271,7 @@ def test_a_row_without_an_action_is_the_final_observation(tmp_path, path):
         (csv([*ROWS, [11, 0, "n/a", 1, 1, 1, 1]]), "'obs_0' is 'n/a' in line 7"),
         (csv([[1, 0, 1, 1, "#REF!", 1, 1], *ROWS]), "'action' in line 2"),
         (csv([[1, 0, 1, 1, 1, "(3.5)", 1]]), "plain number.* got '.3.5.'"),
-        (lines({"t": 0, "obs": [x, 1], "action": 1} for x in ["n/a", 1, 2]), "'obs' in line 1"),
+        (lines({"t": 0, "obs": [x, 1], "action": 1} for x in ["n/a", 1, 2]), "'obs' .*in line 1"),
         ("# Run 7\n" + LOGS["JSON Lines"][1], "line 1 .* '# Run 7'"),
         ("```json\n" + LOGS["JSON Lines"][1], "line 1 .* '```json'"),
         (json.dumps([{"obs": 1, "action": 1}], indent=1)[:-1], "JSON array"),

@@ -45,6 +45,7 @@ def refusal(source, path, **options):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr("diskreplay.formats.files._PIECE_CHARACTERS", 60)
+    monkeypatch.setattr("diskreplay.formats.readers.records._SMALLEST_BLOCK_BYTES", 0)
     monkeypatch.setattr("diskreplay.formats.blocks._BLOCK_BYTES", 600)
 
 
@@ -172,6 +173,7 @@ def test_a_vector_environments_log(tmp_path_factory, lengths, keys, has_final_ro
         (f'{E} 0,"[1,2]",0 0,"[1]",0', "line 3 of 0 does not have the shape (2,)"),
     ],
 )
+@pytest.mark.usefixtures("small_pieces")
 def test_what_no_option_settles_is_explained(tmp_path, path, text, told):
     assert told in refusal(log(tmp_path, text), path)
 

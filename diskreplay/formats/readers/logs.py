@@ -1,6 +1,5 @@
 """Reads logs with a row a step: CSV, JSON Lines and Parquet."""
 
-import itertools
 import operator
 import re
 import tempfile
@@ -50,7 +49,7 @@ def read_parquet(source: Path, assembler: Assembler) -> None:
         last_file, count = "", 0
         for file, batch in arrow.parquet_batches(source, lambda _: True):
             last_file, count = file, len(batch) + (count if file == last_file else 0)
-            places = Places(file, range(count - len(batch) + 1, count + 1), "row")
+            places = Places.in_file(file, np.arange(count - len(batch), count) + 1, "row")
             yield places, pyarrow.Table.from_batches([batch])
 
     _read("parquet", parse, assembler)
@@ -62,7 +61,7 @@ def _read(kind: str, parse: Callable[[], Iterator[Block]], assembler: Assembler)
     while True:
         with tempfile.TemporaryDirectory(prefix="diskreplay-") as folder:
             log = _Log(kind, Spill(folder), texts, assembler)
-            parsed = (block for block in parse() if len(block[1]))
+            parsed = records.merged(parse())
             if (block := next(parsed, None)) is None:
                 return
             is_taken = True
@@ -80,7 +79,9 @@ def _named(table: Any, places: Places) -> dict[str, Any]:
     columns = {}
     for field, column in zip(table.schema, table.columns, strict=True):
         if (name := records.plain_name(field.name)) in columns:
-            raise FormatError(f"{places.file} has {name!r} twice, in any letter case. Rename one.")
+            raise FormatError(
+                f"{places.files[0]} has {name!r} twice, in any letter case. Rename one."
+            )
         columns[name] = cells.plain(field, column)
     for name in [name[:-6] for name in columns if name.endswith(".bytes")]:
         if columns.pop(f"{name}.path", None) is not None:  # An image, as Hugging Face stores it.
@@ -229,8 +230,8 @@ class _Log:
             # Unless it is mapped, text is only a reason for doubt: it may be the agent's input.
             if "env" in choices.mapping or (name in others and name not in self._texts):
                 envs = _paired(envs, _numbered(spill.column(name))[0])
-        is_new_file = [a.file != b.file for a, b in itertools.pairwise(spill.places)]
-        files = np.repeat(np.cumsum([0, *is_new_file]), np.diff(spill.starts))
+        files = np.concatenate([places.files for places in spill.places])
+        files = np.append(0, np.cumsum(files[1:] != files[:-1]))
         rows = Rows(
             np.arange(count),
             _paired(episodes, envs),

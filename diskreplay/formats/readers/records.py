@@ -26,22 +26,45 @@ from diskreplay.formats.readers import cells
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_SMALLEST_BLOCK_BYTES = 2 << 20
 _INFOS = ("info", "infos")
 
 
 class Places(NamedTuple):
-    """Where the rows of a block are in their file."""
+    """Where the rows of a block are. Each has its file, its number there, and what that counts."""
 
-    file: str
-    numbers: Sequence[int] | Array
-    unit: str = "line"
+    files: Array
+    numbers: Array
+    units: Array
+
+    @classmethod
+    def in_file(cls, file: str, numbers: Sequence[int] | Array, unit: str = "line") -> "Places":
+        """For rows of one file."""
+        files, units = (np.broadcast_to(np.array(t, object), len(numbers)) for t in (file, unit))
+        return cls(files, np.asarray(numbers), units)
 
     def of(self, row: int) -> str:
         """As messages say it."""
-        return f"{self.unit} {self.numbers[row]:,} of {self.file}"
+        return f"{self.units[row]} {self.numbers[row]:,} of {self.files[row]}"
 
 
 Block = tuple[Places, Any]
+
+
+def merged(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Without empty blocks, and with small ones joined, since each takes time for each column."""
+    filled = (block for block in blocks if len(block[1]))
+    for _, alike in itertools.groupby(filled, lambda block: block[1].schema):
+        for first in alike:
+            group, size = [first], first[1].get_total_buffer_size()
+            while size < _SMALLEST_BLOCK_BYTES and (block := next(alike, None)) is not None:
+                group.append(block)
+                size += block[1].get_total_buffer_size()
+            places, tables = zip(*group, strict=True)
+            joined = (
+                Places(*map(np.concatenate, zip(*places, strict=True))) if group[1:] else first[0]
+            )
+            yield joined, pyarrow.concat_tables(tables)
 
 
 def plain_name(name: str) -> str:
@@ -64,10 +87,10 @@ def json_blocks(source: Path, encoding: str | None) -> Iterator[Block]:
             places, records = _records(name, line, text)
             yield places, pyarrow.table(_json_columns(records))
         elif len(table) == line_ends(text) + (not text.endswith((b"\n", b"\r"))):
-            yield Places(name, range(line, line + len(table))), table
+            yield Places.in_file(name, line + np.arange(len(table))), table
         else:
             numbers = [n for n, each in enumerate(text.splitlines(), line) if each.strip()]
-            yield Places(name, np.resize(numbers, len(table))), table
+            yield Places.in_file(name, np.resize(numbers, len(table))), table
 
 
 def _json_pieces(source: Path, encoding: str | None) -> Iterator[tuple[str, int, bytes]]:
@@ -113,10 +136,10 @@ def _is_exact(column: Any) -> bool:
 def _records(name: str, line: int, text: bytes) -> tuple[Places, list[dict[str, Any]]]:
     if line == 1 and text.lstrip().startswith(b"["):
         records = _parsed(text, f"The JSON array in {name}")
-        places = Places(name, range(1, len(records) + 1), "item")
+        places = Places.in_file(name, range(1, len(records) + 1), "item")
     else:
         lines = {n: each for n, each in enumerate(text.splitlines(), line) if each.strip()}
-        places = Places(name, list(lines))
+        places = Places.in_file(name, list(lines))
         records = [_parsed(each, f"line {n:,} of {name}") for n, each in lines.items()]
     for row in (row for row, record in enumerate(records) if not isinstance(record, dict)):
         raise FormatError(f"{places.of(row)} must be one JSON object, got {records[row]!r:.40}.")
@@ -189,7 +212,7 @@ def _tables(name: str, pieces: Pieces, delimiter: str, header: list[str]) -> Ite
         # The empty line is a row only if no quote is open.
         text = b"".join([held, piece, b"\n" if piece.endswith(b"\n") else b"\n\n"])
         if not held and (table := _csv_table(text, delimiter, len(header))) is not None:
-            yield Places(name, range(line, line + len(table))), table
+            yield Places.in_file(name, line + np.arange(len(table))), table
             continue
         start, lines = start if held else line, list(_lines(held + piece))
         reader, rows, ends = _rows([*lines, "\n"], delimiter), [], [0]
@@ -202,7 +225,7 @@ def _tables(name: str, pieces: Pieces, delimiter: str, header: list[str]) -> Ite
             pyarrow.array([c or None for c in own[:-1]], "string")
             for own in zip(*rows, strict=True)
         ]
-        yield Places(name, np.add(ends[:-2], start)), pyarrow.table(columns, header)
+        yield Places.in_file(name, np.add(ends[:-2], start)), pyarrow.table(columns, header)
         held, start = "".join(lines[ends[-2] :]).encode(), start + ends[-2]
         if len(held) > sizes.LONGEST_CSV_ROW:
             break
@@ -248,7 +271,7 @@ def _under_names(places: Places, table: Any, header: list[str]) -> Block:
             is_filler &= compute.is_in(words, fillers).to_numpy()
     if is_filler.any():
         table = table.filter(~is_filler)
-        places = places._replace(numbers=np.compress(~is_filler, places.numbers))
+        places = Places(*(each[~is_filler] for each in places))
     names = [name or "index" for name in header]
     for place in reversed([place for place, name in enumerate(header) if not name]):
         filled = np.flatnonzero(cells.trimmed(table[place].combine_chunks()).is_valid())
