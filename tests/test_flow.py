@@ -73,7 +73,7 @@ def test_a_wait_that_could_never_end_is_refused(store, path):
         dr.RateLimiter(store, 4, slack=10).wait_to_sample(100)
 
 
-def test_both_sides_stop_at_the_slack_and_prefilled_steps_do_not_count(location):
+def test_both_sides_stop_at_the_slack_and_prefilled_steps_count_up_to_min_steps(location):
     with dr.open(location, "a", flush_every=None) as store, dr.open(location) as reader:
         store.add_episode({"obs": np.zeros(501), "terminateds": np.zeros(500, bool)})
         collector, learner = (dr.RateLimiter(h, 4, min_steps=10, slack=40) for h in (store, reader))
@@ -84,10 +84,10 @@ def test_both_sides_stop_at_the_slack_and_prefilled_steps_do_not_count(location)
         def draw():
             return allowed(lambda: learner.wait_to_sample(8, 0))
 
-        assert (add(), draw(), add(), draw()) == (20, 10, 20, 10)
+        assert (add(), draw(), add(), draw()) == (10, 10, 20, 10)
         assert pickle.loads(pickle.dumps(learner)).stats() == {"steps": 40, "samples": 160}
         assert dr.RateLimiter(reader, 1, slack=1, name="new").stats() == {
-            "steps": 540,
+            "steps": 530,
             "samples": 0,
         }
         with pytest.raises(ValueError, match="Give all its users the same"):

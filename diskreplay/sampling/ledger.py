@@ -25,8 +25,8 @@ class Ledger(NamedTuple):
     # The steps that were added since its name was first used, and the samples that were leased.
     new_steps: int
     samples: int
-    # The steps from before then that count too. Once it `has_collector`, they are only those that
-    # learners have drawn on, so a prefilled table neither holds collectors up nor frees learners.
+    # The steps from before then that count too. Once it `has_collector`, they are `min_steps` or
+    # those drawn on, so a prefilled table neither holds collectors up nor frees learners.
     earlier_steps: int
     has_collector: bool
     # Up to this many steps collectors never wait, because a learner cannot draw yet.
@@ -56,10 +56,10 @@ class Ledger(NamedTuple):
 
     @property
     def earlier_steps_drawn_on(self) -> int:
-        """How many of the earlier steps the samples so far are worth."""
+        """How many of the earlier steps the samples so far are worth; at least `min_steps`."""
         ratio, min_steps, _ = self.settings
         worth = math.ceil(min_steps + self.samples / ratio) if self.samples else 0
-        return min(max(worth - self.new_steps, 0), self.earlier_steps)
+        return min(max(worth - self.new_steps, min_steps), self.earlier_steps)
 
 
 class Account(NamedTuple):

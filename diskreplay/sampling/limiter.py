@@ -28,7 +28,7 @@ class RateLimiter:
 
     The samples stay within `slack` of `samples_per_step * (steps - min_steps)`. Each process makes
     its own, with the same arguments. Steps that were there when its name was first used count until
-    a collector first calls `wait_to_add`, and from then on only as far as they were drawn on.
+    a collector first calls `wait_to_add`, and then up to `min_steps`, or as far as they were drawn.
 
     Args:
         store: The table. A learner's handle may have mode "r", but needs the right to write there.
