@@ -221,6 +221,11 @@ def test_normalizing_keeps_small_differences(store, values):
     assert restored.tolist() == pytest.approx(values.tolist(), abs=1e-3 * stats.std)
 
 
+def test_a_small_float64_signal_beside_a_large_one_is_scaled(store):
+    store.add_episode({"x": (values := np.array([[0, 0], [1, 1e-7]]))})
+    assert column_stats(store)["x"].normalize(values)[1].tolist() == pytest.approx([1, 1])
+
+
 def test_normalizing_refuses_integers_that_float64_cannot_tell_apart(store):
     store.add_episode({"x": (times := np.int64([2**60, 2**60 + 1]))})
     with pytest.raises(dr.SchemaError, match="Subtract an origin"):
@@ -232,6 +237,7 @@ def test_normalizing_refuses_integers_that_float64_cannot_tell_apart(store):
     [
         np.float64([0, 1e-17, 0, -1e-17]),
         np.float32([0, 8.7e-8, 0, -8.7e-8]),
+        np.float32([0, 2e-7, 0, -2e-7]),
         np.float32([1.5, 1.5000002, 1.5, 1.4999998]),
     ],
 )
