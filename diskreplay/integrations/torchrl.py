@@ -1,6 +1,7 @@
 """A read-only TorchRL storage over a store."""
 
 import collections
+import dataclasses
 import json
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diskreplay import _extras, _nested, _options
+from diskreplay._arrays import Array
 from diskreplay.errors import ReadOnlyError, UsageError
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.sampler import Sampler, batcher_of
@@ -38,6 +40,21 @@ _DRAWS_REMEMBERED = 64
 _STATE_FILE = "sampler.json"
 
 
+@dataclasses.dataclass
+class _Draw:
+    """A prioritized draw: the steps that its indexes meant."""
+
+    indexes: Array
+    ids: Array
+    is_updated: bool = False
+
+    def ids_of(self, indexes: Array) -> Array:
+        """-1 for an index that it lacks."""
+        order = self.indexes.argsort()
+        rows = order[self.indexes.searchsorted(indexes, sorter=order) % len(order)]
+        return np.where(self.indexes[rows] == indexes, self.ids[rows], -1)
+
+
 class SamplerStorage(data.Storage):
     """Index i is the i-th of the steps that the sampler can draw now, oldest first.
 
@@ -53,8 +70,8 @@ class SamplerStorage(data.Storage):
         self._sampler = sampler
         # The indexes of the last draw, and its batch, which was read before they could shift.
         self._drawn: tuple[Any, dict[str, Any]] | None = None
-        # The indexes and the ids of the last prioritized draws.
-        self._recent: collections.deque[Any] = collections.deque(maxlen=_DRAWS_REMEMBERED)
+        # Newest first.
+        self._recent: collections.deque[_Draw] = collections.deque(maxlen=_DRAWS_REMEMBERED)
         self._buffers: list[Any] = []
         super().__init__(_ANY_SIZE)
 
@@ -140,7 +157,7 @@ class SamplerStorage(data.Storage):
                 index = torch.from_numpy(drawable.ranks_of(*drawable.find(batch["ids"])[:2]))
             if batcher.engine.priorities is not None:
                 batch["priority_weight"] = batch["weights"]
-                self._recent.appendleft((index.clone(), batch["ids"].copy()))
+                self._recent.appendleft(_Draw(index.numpy().copy(), batch["ids"].copy()))
             return index, self._with_spans(drawable, batch)
 
         self._drawn = drawn = batcher.read(draw)
@@ -173,15 +190,35 @@ class SamplerStorage(data.Storage):
         self._sampler.update_priorities(distinct, greatest)
 
     def _update_by_index(self, index: Any, priority: Any) -> None:
-        """The indexes of a recent draw mean its steps, wherever those are now."""
-        index, batcher = torch.as_tensor(index).cpu().reshape(-1), batcher_of(self._sampler)
-        ids = next((ids for drawn, ids in list(self._recent) if torch.equal(drawn, index)), None)
-        if ids is None:
-            ids = batcher.read(batcher.ids_at, index.numpy())
+        ids = self._ids_meant_by(torch.as_tensor(index).cpu().reshape(-1).numpy())
         priority = torch.as_tensor(priority).reshape(-1)
         self._sampler.update_priorities(
             ids, priority.expand(len(ids)) if len(priority) == 1 else priority
         )
+
+    def _ids_meant_by(self, indexes: Array) -> Array:
+        """Indexes from recent draws mean the steps that were drawn, wherever those are now."""
+        recent, batcher = list(self._recent), batcher_of(self._sampler)
+        draws = [draw for draw in recent if np.array_equal(draw.indexes, indexes)][:1]
+        if not draws:
+            whole = [draw for draw in recent if np.isin(indexes, draw.indexes).all()]
+            draws = [draw for draw in whole if not draw.is_updated] or whole[:1]
+            draws = draws or [draw for draw in recent if not draw.is_updated]
+        ids = np.full(len(indexes), -1)
+        for draw in draws:
+            found = draw.ids_of(indexes)
+            if len(unclear := indexes[(ids >= 0) & (found >= 0) & (ids != found)]):
+                raise UsageError(
+                    f"Index {unclear[0]} has meant several steps in recent batches, as steps were "
+                    "evicted. No priority was changed. Use update_tensordict_priority(batch), or "
+                    "the sampler's update_priorities with the batch's 'ids'."
+                )
+            ids = np.maximum(ids, found)
+        if (is_undrawn := ids < 0).any():
+            ids[is_undrawn] = batcher.read(batcher.ids_at, indexes[is_undrawn])
+        for draw in draws:
+            draw.is_updated = True
+        return ids
 
     def _with_spans(self, drawable: Drawable, batch: dict[str, Any]) -> dict[str, Any]:
         view = batcher_of(self._sampler).view

@@ -115,10 +115,20 @@ def test_the_buffers_updates_reach_their_steps_after_an_eviction(path, call):
         arguments = [batch["index"], batch["td_error"]] if call == "update_priority" else [batch]
         getattr(buffer, call)(*arguments)
         assert priorities(sampler) == [1, 2, 3, 1]
-        buffer.update_priority(3, 5.0)
-        assert priorities(sampler) == [1, 2, 3, 5]
+        buffer.update_priority(batch["index"][batch["observation"] == 3][:1], 5.0)
+        assert priorities(sampler) == [1, 2, 5, 1]
         with pytest.raises(ValueError, match="needs its 'ids' and 'td_error'"):
             buffer.update_tensordict_priority(buffer.sample())
+
+
+def test_an_index_that_has_meant_two_steps_is_refused(path):
+    with dr.open(path, "a", capacity=1) as store:
+        buffer = buffer_of(dr.Sampler(store, selector=EXACT))
+        for first in (1, 2):
+            store.add_episode(episode([first, 0]))
+            batch = buffer.sample()
+        with pytest.raises(ValueError, match="has meant several steps"):
+            buffer.update_priority(batch["index"][:1], 5.0)
 
 
 def test_a_window_gets_the_greatest_error_of_its_steps(store):
