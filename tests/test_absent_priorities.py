@@ -88,3 +88,21 @@ def test_priorities_go_once_no_tag_holds_their_steps(path):
         store.untag("old")
         add(store, sampler, [7, 8])
         assert sorted(stock_reader.priorities_of(path, "run", "default").values()) == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("then", "expected"), [("look", [4, 5]), ("flush", [2, 3]), ("update", [7, 3])]
+)
+def test_a_loaded_state_is_saved_only_once_the_run_goes_on(store, then, expected):
+    with dr.Sampler(store, selector=RUN) as sampler:
+        add(store, sampler, [2, 3])
+        state = sampler.state_dict()
+        sampler.update_priorities([0, 1], [4, 5])
+    with dr.Sampler(store, selector=RUN) as sampler:
+        sampler.load_state_dict(state)
+        sampler.sample(4)
+        if then == "flush":
+            sampler.flush()
+        elif then == "update":
+            sampler.update_priorities([0], [7])
+    assert saved(store) == expected

@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay.errors import EmptyError, UsageError
 from diskreplay.integrations import _torch_ranks
+from diskreplay.integrations._torch_delivery import Delivery
 from diskreplay.offline.mixture import Mixture, draw_with, samplers_of
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.batcher import Batcher
@@ -72,13 +73,21 @@ class Epochs:
     def __init__(self, source: Sampler | Mixture, batch_size: int) -> None:
         self.source = source
         self.samplers = samplers_of(source) if isinstance(source, Mixture) else [source]
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         # None before its first epoch.
         self._next: LoaderProgress | None = None
         # Each with its loader, and the workers that have yet to ask for it.
         self._waiting: collections.deque[tuple[object, set[int], Plan]]
         self._waiting = collections.deque(maxlen=_MOST_WAITING_PLANS)
         self._current: LoaderProgress | None = None
+        # That of the current epoch, if workers read it.
+        self._delivery: Delivery | None = None
+        self._batches_per_epoch = 0
+        for batcher in self.batchers:
+            batcher.engine.loaders.datasets.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_delivery": None}
 
     @property
     def batchers(self) -> list[Batcher]:
@@ -97,6 +106,12 @@ class Epochs:
 
     def batch_count(self) -> int:
         """How many batches each rank would get of an epoch that began now."""
+        start = self.batchers[0].engine.loaders.loaded_for(self) or self._next
+        if start is not None and start.batches_done and self._is_cut_alike(start):
+            return start.batch_count - start.batches_done
+        return self._count_of_whole_epoch()
+
+    def _count_of_whole_epoch(self) -> int:
         batcher = self.batchers[0]
         if not isinstance(batcher.selector, Shuffled):
             return self._count_with_replacement(len(self.source))
@@ -108,10 +123,20 @@ class Epochs:
         if (start := self._take_next()).epoch != epoch:
             start = LoaderProgress(epoch)
         self._next, self._current = start, None
-        self._record(start)
+        self._follow(None)
+        self._record()
 
-    def plan_for(self, loader: object, worker: int, workers: int) -> Plan:
-        """The plan that this loader's workers are beginning. The first to ask has it made."""
+    def plan_here(self) -> Plan:
+        """The plan of an epoch that is read without workers."""
+        plan = self._begin()
+        self._follow(None)
+        return plan
+
+    def plan_for(self, loader: tuple[int, int], worker: int, is_direct: bool) -> Plan:
+        """The plan that this loader's workers are beginning. The first to ask has it made.
+
+        `loader` and `is_direct` are as for a `Delivery`.
+        """
         for entry in self._waiting:
             if entry[0] == loader and worker in entry[1]:
                 entry[1].remove(worker)
@@ -119,48 +144,91 @@ class Epochs:
                     self._waiting.remove(entry)
                 return entry[2]
         plan = self._begin()
-        if others := set(range(workers)) - {worker}:
+        numbers = range(plan.start.batches_done, plan.start.batch_count)
+        self._follow(Delivery(loader, numbers, is_direct, self._record))
+        if others := set(range(loader[1])) - {worker}:
             self._waiting.append((loader, others, plan))
         return plan
 
-    def note_read(self, epoch: int, batches: int) -> None:
-        """The first `batches` of this epoch are not to come again after a restart."""
-        current = self._current
-        if current is not None and current.epoch == epoch and batches > current.batches_done:
-            self._current = current = current._replace(batches_done=batches)
-            self._record(current if batches < current.batch_count else LoaderProgress(epoch + 1))
+    def note_read(self, epoch: int, number: int, is_empty: bool) -> None:
+        """This batch has been read. Without workers, it is handed out at once."""
+        if (current := self._current) is None or current.epoch != epoch:
+            return
+        if self._delivery is not None:
+            self._delivery.note_read(number, is_empty)
+        elif number >= current.batches_done:
+            self._current = current._replace(batches_done=number + 1)
+            self._record()
+
+    def progress(self) -> LoaderProgress | None:
+        """Where a restart is to go on. None before the first epoch."""
+        if (known := self._known_progress()) is None and self._current is not None:
+            raise UsageError(
+                f"It is not known which batches of epoch {self._current.epoch} the DataLoader's "
+                "workers have delivered: it wraps the dataset, has a batch_size or in_order=False, "
+                "or whole batches were evicted or deleted. Take the state between epochs or after "
+                "set_epoch(), or use num_workers=0."
+            )
+        return known
+
+    def batches_so_far(self) -> int:
+        """About how many batches all epochs have had."""
+        known = self._known_progress() or LoaderProgress()
+        return known.epoch * self._batches_per_epoch + known.batches_done
+
+    def _known_progress(self) -> LoaderProgress | None:
+        if (current := self._current) is None:
+            return self._next
+        done = current.batches_done if self._delivery is None else self._delivery.batches_done()
+        if done is None:
+            return None
+        if 0 < done < current.batch_count:
+            return current._replace(batches_done=done)
+        return LoaderProgress(current.epoch + bool(done), batch_size=self.batch_size)
+
+    def _follow(self, delivery: Delivery | None) -> None:
+        if self._delivery is not None:
+            self._delivery.stop()
+        self._delivery = delivery
 
     def _take_next(self) -> LoaderProgress:
         """Where the next epoch begins. A state that was loaded since the last one decides."""
         batcher = self.batchers[0]
-        engine = batcher.engine
-        if engine.is_progress_loaded:
-            engine.is_progress_loaded, self._next = False, engine.progress
+        loaders = batcher.engine.loaders
+        if (loaded := loaders.loaded_for(self)) is not None:
+            self._next, self._current = loaded, None
         elif self._next is None:
             # Without a seed, a dataset that is made anew for each epoch must not repeat the last.
-            following = engine.progress.epoch + bool(engine.progress.batches_done)
+            following = loaders.last.epoch + bool(loaders.last.batches_done)
             self._next = LoaderProgress(0 if batcher.has_seed else following)
+        for each in self.batchers:
+            each.engine.loaders.datasets.add(self)  # A copy has new samplers.
+            if loaded is not None:
+                each.engine.loaders.loaded = None
         return self._next
 
-    def _record(self, progress: LoaderProgress) -> None:
-        """A state that was loaded in the middle of an epoch stays, for the next one."""
-        if not (batchers := self.batchers)[0].engine.is_progress_loaded:
-            for batcher in batchers:
-                batcher.engine.progress, batcher.engine.is_progress_loaded = progress, False
+    def _record(self) -> None:
+        """Leave the progress with the samplers, which may outlive the dataset."""
+        if (known := self._known_progress()) is not None:
+            for batcher in self.batchers:
+                batcher.engine.loaders.last = known
+
+    def _is_cut_alike(self, start: LoaderProgress) -> bool:
+        return (start.batch_size, start.world_size) == (self.batch_size, self.rank()[1])
 
     def _begin(self) -> Plan:
         batcher, start, (rank, world_size) = self.batchers[0], self._take_next(), self.rank()
-        seed, cut = batcher.engine.randomness.seed, (self._batch_size, world_size)
-        if start.batches_done and (start.batch_size, start.world_size) != cut:
+        seed, cut = batcher.engine.randomness.seed, (self.batch_size, world_size)
+        if start.batches_done and not self._is_cut_alike(start):
             start = LoaderProgress(start.epoch + 1)  # Its batches would be others.
         runs, stride, count = self._steps(start)
         agreed, done = count, start.batches_done
         if world_size > 1:  # A rank with fewer batches would leave the others waiting for it.
-            question = "epoch", start.epoch, cut
-            agreed, done = _torch_ranks.first_answer(self.batchers, question, (count, done))
+            answers = _torch_ranks.all_answers(self.batchers, ("epoch", cut), (count, done))
+            agreed, done = map(min, zip(*answers, strict=True))
         order = None
         if runs is not None:
-            order = self._order(runs, stride, start.epoch, agreed if agreed < count else None)
+            order = self._order(runs, stride, start.epoch, agreed)
         is_shuffled = isinstance(batcher.selector, Shuffled)
         if order is not None and is_shuffled and order.size < agreed:
             raise UsageError(
@@ -169,7 +237,7 @@ class Epochs:
             )
         start = LoaderProgress(start.epoch, done, agreed, *cut, runs if is_shuffled else None)
         self._next, self._current = LoaderProgress(start.epoch + 1), start
-        self._record(start if done else LoaderProgress(start.epoch))
+        self._batches_per_epoch = agreed
         is_in_lockstep = world_size > 1 and _torch_ranks.group_rank() is not None
         return Plan(start._replace(runs=None), seed, rank, order, is_in_lockstep)
 
@@ -177,7 +245,7 @@ class Epochs:
         """The epoch's steps if they are fixed, their stride, and this rank's count of batches."""
         batcher, resumed_count = self.batchers[0], start.batch_count * bool(start.batches_done)
         if isinstance(self.source, Mixture):
-            return None, 1, resumed_count or max(self.batch_count(), 1)
+            return None, 1, resumed_count or max(self._count_of_whole_epoch(), 1)
 
         def look(drawable: Drawable) -> tuple[IdRuns, int, int]:
             batcher.require_steps(drawable)
@@ -189,20 +257,20 @@ class Epochs:
             return None if isinstance(batcher.selector, Weighted) else runs, stride, count
         return start.runs or runs, stride, resumed_count or self._count_of_shares(runs, stride)
 
-    def _order(self, runs: IdRuns, stride: int, epoch: int, most_batches: int | None) -> Epoch:
+    def _order(self, runs: IdRuns, stride: int, epoch: int, batches: int) -> Epoch:
         """A rank that has more steps than the others' batches hold leaves out its newest ones."""
         batcher = self.batchers[0]
         generator = _generator(batcher.engine.randomness.seed, epoch)
         if not isinstance(batcher.selector, Shuffled):
             return Epoch(runs, stride, generator)
-        most = None if most_batches is None else most_batches * self._batch_size
+        most = batches * self.batch_size if batches < self._count_of_shares(runs, stride) else None
         return Epoch(runs, stride, generator, self._share(), most=most)
 
     def _share(self) -> Share:
         return Share.of(*self.rank(), self.batchers[0].engine.randomness.seed)
 
     def _count_with_replacement(self, steps: int) -> int:
-        return math.ceil(steps / (self._batch_size * self.rank()[1]))
+        return math.ceil(steps / (self.batch_size * self.rank()[1]))
 
     def _count_of_shares(self, runs: IdRuns, stride: int) -> int:
         """Enough batches for the largest share, but none that the smallest cannot fill."""
@@ -212,7 +280,7 @@ class Epochs:
                 f"{sizes.sum():,} steps cannot be shared among {len(sizes):,} ranks: one would get "
                 "none. Add steps, or use Uniform()."
             )
-        return min(math.ceil(sizes.max() / self._batch_size), int(sizes.min()))
+        return min(math.ceil(sizes.max() / self.batch_size), int(sizes.min()))
 
 
 def _generator(seed: int, *key: int) -> np.random.Generator:

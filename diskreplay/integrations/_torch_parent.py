@@ -5,15 +5,18 @@ for good. So workers ask, through a Unix socket in a private folder, and a threa
 """
 
 import contextlib
+import multiprocessing
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Client, Listener
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from diskreplay import _extras, _lifecycle
 from diskreplay.errors import UsageError
+from diskreplay.integrations._torch_delivery import note_starting_loader
 from diskreplay.storage import names
 
 if TYPE_CHECKING:
@@ -25,6 +28,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _BACKLOG = 1024
+_CONNECTION_ERRORS = (OSError, EOFError, multiprocessing.AuthenticationError)
 
 
 class InParent(Generic[T]):
@@ -47,11 +51,11 @@ class InParent(Generic[T]):
         if not self.is_remote:
             return method(self.local, *arguments)
         try:
-            with Client(self._address, "AF_UNIX") as connection:
+            with Client(self._address, "AF_UNIX", _authkey()) as connection:
                 connection.send((self._name, method, arguments))
                 result: R
                 result, error = connection.recv()
-        except (OSError, EOFError) as failure:
+        except _CONNECTION_ERRORS as failure:
             raise UsageError(
                 f"A worker cannot reach the process that made its dataset, at {self._address!r}. "
                 "Give the DataLoader the dataset itself, or use num_workers=0."
@@ -74,6 +78,7 @@ class InParent(Generic[T]):
             if self._process != os.getpid():
                 self._process, self._name = os.getpid(), names.unique()
             self._address = _server.offer(self._name, self)
+            note_starting_loader()
 
 
 class _Server:
@@ -91,7 +96,7 @@ class _Server:
         with self._lock:
             self._originals[name] = original
             if self._listener is None:
-                listener = Listener(family="AF_UNIX", backlog=_BACKLOG)
+                listener = Listener(family="AF_UNIX", backlog=_BACKLOG, authkey=_authkey())
                 threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
                 self._listener = listener
             return str(self._listener.address)
@@ -99,22 +104,30 @@ class _Server:
     def _serve(self, listener: Listener) -> None:
         while True:
             # A loader may end a worker in the middle of its call.
-            with contextlib.suppress(OSError, EOFError), listener.accept() as connection:
-                connection.send(self._answer(*connection.recv()))
+            with contextlib.suppress(*_CONNECTION_ERRORS), listener.accept() as connection:
+                connection.send_bytes(self._answer(connection.recv_bytes()))
 
-    def _answer(
-        self, name: str, method: Callable[..., Any], arguments: tuple[Any, ...]
-    ) -> tuple[Any, Exception | None]:
+    def _answer(self, request: bytes) -> bytes:
+        """A pickled result and error. Whatever fails, the worker raises it, and this goes on."""
         try:
-            return method(self._originals[name].local, *arguments), None
-        except Exception as error:  # The worker raises it.
-            return None, error
+            name, method, arguments = ForkingPickler.loads(request)
+            result = method(self._originals[name].local, *arguments)
+            return bytes(ForkingPickler.dumps((result, None)))
+        except Exception as error:
+            try:
+                return bytes(ForkingPickler.dumps((None, error)))
+            except Exception:
+                return bytes(ForkingPickler.dumps((None, RuntimeError(repr(error)))))
 
     def _forget(self) -> None:
         """A child that kept the socket open would wait on it for ever once its parent has died."""
         if self._listener is not None:
             self._listener.close()
         self._listener, self._lock = None, threading.RLock()
+
+
+def _authkey() -> bytes:
+    return multiprocessing.current_process().authkey
 
 
 _server = _Server()

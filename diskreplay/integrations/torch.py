@@ -53,9 +53,9 @@ class StepDataset(torch.utils.data.Dataset):
         self._first_ids, counts, self._stride = batcher.read(lambda d: (*d.id_runs(), d.stride))
         self._starts = np.append(0, counts.cumsum())
         self._versions = WorkerVersions([sampler])
+        # The count and the hash of each rank's steps, once they were compared.
+        self._steps_in_ranks: list[Any] = []
         self._fits_other_ranks = False
-        # The count and the hash of the steps in the first rank that has asked for its length.
-        self._first_ranks: list[Any] | None = None
 
     def __len__(self) -> int:
         # A DistributedSampler asks for it, and by then there is a process group.
@@ -88,11 +88,13 @@ class StepDataset(torch.utils.data.Dataset):
         (breaks,) = np.diff(shifts, prepend=shifts[:1] - 1).nonzero()
         runs = np.array([self._first_ids[breaks], self._starts[breaks]])
         own = [count, hashlib.sha256(runs.tobytes()).hexdigest()]
-        self._first_ranks = self._first_ranks or _torch_ranks.first_answer([batcher], "steps", own)
-        if self._first_ranks != own:
+        self._steps_in_ranks = self._steps_in_ranks or _torch_ranks.all_answers(
+            [batcher], "steps", own
+        )
+        if others := [steps for steps in self._steps_in_ranks if steps != own]:
             raise UsageError(
                 f"This rank's dataset has {count:,} steps of {batcher.handle.location}, and "
-                f"another rank's has {self._first_ranks[0]:,} that are not the same. Open one "
+                f"another rank's has {others[0][0]:,} that are not the same. Open one "
                 "tagged `version` in all ranks, or use a BatchDataset, whose ranks need not agree."
             )
         self._fits_other_ranks = True
@@ -107,7 +109,8 @@ class BatchDataset(torch.utils.data.IterableDataset):
     share the epoch, and get equally many batches. The batches depend on the sampler's seed and on
     the epoch, but not on the number of workers, which divide the store's cache budget.
 
-    After the sampler's `load_state_dict`, it goes on with the first batch that had not been read.
+    After the sampler's `load_state_dict`, it goes on with the first batch that the loader had not
+    handed out. Until then, its length is that of the rest of that epoch.
 
     Args:
         sampler: It may not be prioritized, and a mixture's must draw with replacement.
@@ -142,9 +145,9 @@ class BatchDataset(torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         if (info := torch.utils.data.get_worker_info()) is None:
-            return self._batches(self._epochs.local.plan_for(None, 0, 1), 0, 1)
+            return self._batches(self._epochs.local.plan_here(), 0, 1)
         loader = info.seed - info.id, info.num_workers
-        plan = self._epochs.call(Epochs.plan_for, loader, info.id, info.num_workers)
+        plan = self._epochs.call(Epochs.plan_for, loader, info.id, info.dataset is self)
         self._versions.begin(info.num_workers)
         return self._batches(plan, info.id, info.num_workers)
 
@@ -152,7 +155,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
         start, source = plan.start, self._epochs.local.source
         for number in range(start.batches_done + worker, start.batch_count, workers):
             batch = self._versions.read(partial(plan.batch, source, number))
-            self._epochs.call(Epochs.note_read, start.epoch, number + 1)
+            self._epochs.call(Epochs.note_read, start.epoch, number, batch is None)
             if batch is not None:
                 yield batch if self._transform is None else self._transform(batch)
 

@@ -11,7 +11,7 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.chain import Chain
 from diskreplay.sampling.draws import Draws, ShuffledDraws
 from diskreplay.sampling.priorities import PrioritizedDraws
-from diskreplay.sampling.progress import LoaderProgress
+from diskreplay.sampling.progress import Loaders
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.saver import Saver
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted
@@ -52,9 +52,7 @@ class Engine:
         elif isinstance(selector, Weighted):
             self.draws = WeightedDraws(selector)
         self.saver: Saver | None = None
-        # That of the last data loader; or that of a loaded state, until a loader goes on from it.
-        self.progress = LoaderProgress()
-        self.is_progress_loaded = False
+        self.loaders = Loaders()
         self.handle = handle
         self.selector = selector
         self._episode_ids = episode_ids

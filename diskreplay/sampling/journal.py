@@ -47,6 +47,8 @@ class Journal:
         # The key of the last entry that needs a save. Entries that only add steps need none,
         # because a reopened sampler would give those steps the same priorities.
         self.due = 0
+        # The key of the last loaded state. It needs a save only once the run goes on from it.
+        self.loaded = 0
         # A key counts the rows of all entries so far. Those up to `_start` are saved or merged.
         self._start = self._end = 0
 

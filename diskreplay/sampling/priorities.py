@@ -174,7 +174,7 @@ class PrioritizedDraws(Draws):
         key, entry = journal.next_key(count, count), absent.under(saved)
         (
             self._ids, self._values, self._count, self.highest, self.drawable, self._is_loaded,
-            self._absent, journal.entries[key], journal.due,
+            self._absent, journal.entries[key], journal.loaded,
         ) = ids, saved.values, count, saved.highest, None, True, absent, entry, key  # fmt: skip
 
     def state(self, randomness: Randomness) -> Any:

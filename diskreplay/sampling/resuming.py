@@ -26,7 +26,7 @@ def state_of(engine: Engine, view: View) -> dict[str, Any]:
         "reservations": ancestry.owners_as_json(engine.handle.reader.state.reservations),
         "random": engine.randomness.state(),
         "selector": engine.draws.state(engine.randomness),
-        "loader": engine.progress.to_json(),
+        "loader": engine.loaders.progress().to_json(),
     }
 
 
@@ -46,9 +46,7 @@ def restore(engine: Engine, view: View, state: Mapping[str, Any]) -> None:
     randomness.is_copy = engine.randomness.is_copy
     engine.randomness = randomness
     if progress is not None:
-        engine.progress, engine.is_progress_loaded = progress, True
-    if engine.saver is not None:
-        engine.saver.changed()
+        engine.loaders.loaded = engine.loaders.last = progress
 
 
 def _options_of(view: View, selector: Selector) -> dict[str, Any]:

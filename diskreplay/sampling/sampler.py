@@ -112,7 +112,8 @@ class Sampler:
         A batch is drawn from the steps and priorities of `prefetch` rounds before, and timing never
         changes it. Batches that were read and not taken are put back before `sample`, `state_dict`
         or another iterator's turn, so none is skipped. They are also put back once the handle has
-        seen a deletion, a relabelling, new meta, a resize or a restore.
+        seen a deletion, a relabelling, new meta, a resize or a restore. Adds put none back, so a
+        batch may hold steps that have been evicted since it was drawn.
         """
         self._batcher.require_open()
         n = limits.batch_size("n", n)
@@ -210,7 +211,10 @@ class Sampler:
         return batcher.read(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()` of a sampler with the same view and kind of selector."""
+        """Go on from a `state_dict()` of a sampler with the same view and kind of selector.
+
+        Named priorities on disk stay as they are until the next `update_priorities` or `flush`.
+        """
         batcher = self._batcher
 
         def load(drawable: Drawable) -> None:
@@ -236,14 +240,15 @@ class Sampler:
         """
         self._batcher.require_open()
         if (saver := self._batcher.engine.saver) is not None:
+            saver.keep_loaded()
             saver.flush()
 
     def close(self) -> None:
         """Save named priorities, and end this sampler. The store stays open."""
         batcher = self._batcher
         if batcher.handle.session.is_in_a_call():  # As in a signal handler. That call ends first.
-            if not batcher.is_closed:
-                self.flush()
+            if not batcher.is_closed and batcher.engine.saver is not None:
+                batcher.engine.saver.flush()
             at_safe_point(self.close)
             return
         if batcher.engine.saver is not None:

@@ -129,6 +129,13 @@ class Saver:
             finally:
                 self._failure, self._has_reported_takeover = None, self.is_taken_over
 
+    def keep_loaded(self) -> None:
+        """Let the next save include a loaded state, though no update has followed it."""
+        if (priorities := self._active()) is not None and (
+            priorities.journal.loaded > self._saved_key
+        ):
+            self._is_changed = True
+
     def finish(self) -> None:
         """Flush, and leave the files tidy. A takeover that was reported is not raised again."""
         if self._has_reported_takeover:

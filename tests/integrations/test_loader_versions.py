@@ -147,10 +147,63 @@ def test_a_resumed_epoch_repeats_no_step_though_the_store_has_grown(store, optio
     loader = loader_of(resumed := shuffled(store), **options)
     resumed.load_state_dict(sampler.state_dict())
     loader.dataset.set_epoch(0)
-    late, read_ahead = values(loader), 2 * 2 * options.get("num_workers", 0)
-    assert set(late) <= set(range(100)) - set(early)
-    assert len(late) >= 94 - read_ahead
-    assert len(values(loader)) == 110
+    assert len(loader) == 47
+    assert sorted(early + values(loader)) == list(range(100))
+    assert (len(loader), len(values(loader))) == (55, 110)
+
+
+@pytest.mark.parametrize("options", [FORKED, PERSISTENT], ids=str)
+def test_a_state_counts_only_the_batches_that_workers_have_delivered(store, options):
+    def rest():
+        (resumed := shuffled(store)).load_state_dict(sampler.state_dict())
+        return values(loader_of(resumed))
+
+    add(store, 0)
+    loader = loader_of(sampler := shuffled(store), **options)
+    for _ in range(2):
+        early = []
+        for batch in itertools.islice(loader, 4):
+            early += values([batch])
+            assert sorted(early + rest()) == list(range(10))
+        assert len(rest()) == 2
+    values(loader)
+    assert len(rest()) == 10
+
+
+def test_a_state_is_refused_while_delivered_batches_cannot_be_counted(store):
+    add(store, 0)
+    data, dataset = extra("torch").utils.data, loader_of(sampler := shuffled(store)).dataset
+    batches = iter(data.DataLoader(data.ChainDataset([dataset]), None, **FORKED))
+    next(batches)
+    with pytest.raises(ValueError, match="between epochs"):
+        sampler.state_dict()
+    list(batches)
+    assert sampler.state_dict()["loader"]["epoch"] == 1
+
+
+def test_an_evaluation_leaves_the_training_position_in_the_state(store):
+    add(store, 0, 20)
+    sampler, resumed = shuffled(store), shuffled(store)
+    evaluation, training = loader_of(sampler, 10), loader_of(sampler)
+    early = values(itertools.islice(training, 4))
+    values(evaluation)
+    resumed.load_state_dict(sampler.state_dict())
+    evaluation, training = loader_of(resumed, 10), loader_of(resumed)
+    assert len(values(evaluation)) == 20
+    assert sorted(early + values(training)) == list(range(20))
+
+
+def test_workers_raise_an_error_that_cannot_be_pickled_and_the_next_ones_work(store, monkeypatch):
+    def fail():
+        raise ValueError(lambda: None)
+
+    add(store, 0)
+    loader = loader_of(shuffled(store), timeout=60, **FORKED)
+    with monkeypatch.context() as patch:
+        patch.setattr("diskreplay.integrations._torch_ranks.group_rank", fail)
+        with pytest.raises(RuntimeError, match="lambda"):
+            next(iter(loader))
+    assert len(values(loader)) == 10
 
 
 def test_an_unseeded_dataset_that_is_made_for_each_epoch_gives_other_batches(store):
@@ -176,17 +229,22 @@ def test_ranks_with_uneven_shares_get_equally_many_batches(store, ranks, size):
 
 RANK = """
     import json, torch
+    from unittest import mock
     from diskreplay.integrations.torch import BatchDataset, StepDataset
     rank, found = int(sys.argv[3]), []
     store = dr.open(sys.argv[1], version=["earlier", "later"][rank])
     torch.distributed.init_process_group("gloo", sys.argv[2], rank=rank, world_size=2)
     dataset = BatchDataset(dr.Sampler(store, selector=dr.Shuffled(), seed=0), 10)
     loader = torch.utils.data.DataLoader(dataset, None, num_workers=rank)
-    for first_rank in (0, 1):
-        for turn in (first_rank, 1 - first_rank):
-            if turn == rank:
-                found.append([batch["ids"].tolist() for batch in loader])
-            torch.distributed.barrier()
+    if rank == 0:  # It looks alone, and need not wait long for the test's sake.
+        with mock.patch("diskreplay.integrations._torch_ranks._PATIENCE_SECONDS", 0.01):
+            next(iter(loader)), len(StepDataset(dr.Sampler(store)))
+    torch.distributed.barrier()
+    found.append([batch["ids"].tolist() for batch in loader])
+    later = dr.open(sys.argv[1], version="later")
+    dataset = BatchDataset(dr.Sampler(later, selector=dr.Shuffled(), seed=0), 10)
+    found.append([batch["ids"].tolist() for batch in dataset])
+    assert len(StepDataset(dr.Sampler(later))) == 106
     try:
         torch.utils.data.DistributedSampler(StepDataset(dr.Sampler(store)))
         is_refused = False
@@ -208,8 +266,8 @@ def test_distributed_ranks_at_other_versions_stay_disjoint_and_in_step(
         store.tag(tag)
     ranks = [start_python(RANK, path, (tmp_path / "meet").as_uri(), rank) for rank in range(2)]
     epochs, refusals = zip(*(json.loads(rank.communicate()[0]) for rank in ranks), strict=True)
-    for batches, steps, shares in zip((5, 6), (100, 103), zip(*epochs, strict=True), strict=True):
+    for batches, steps, shares in zip((5, 6), (100, 106), zip(*epochs, strict=True), strict=True):
         assert list(map(len, shares)) == [batches, batches]
         drawn = sorted(np.concatenate([*shares[0], *shares[1]]))
         assert (drawn[:100], len(drawn), len(set(drawn))) == (list(range(100)), steps, steps)
-    assert sorted(refusals) == [False, True]
+    assert refusals == (True, True)

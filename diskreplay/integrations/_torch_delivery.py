@@ -1,0 +1,94 @@
+"""Tells how many batches a `DataLoader` with workers has handed to the training loop.
+
+Only the loader's iterator knows: workers read ahead, and their batches are collated, unpickled and
+pinned before their turn. No dataset is told of the iterator, so it is looked for on the call stack
+while it starts its workers. Where torch's internals are not as expected, the count is unknown.
+"""
+
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+# By the base seed and the number of workers, which is all that a worker knows of its loader.
+_iterators: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+_COUNTS = ("_num_yielded", "_rcvd_idx", "_send_idx", "_sampler_iter")
+
+
+def note_starting_loader() -> None:
+    """Remember the iterator that is starting a worker in this thread, if there is one."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname == "_MultiProcessingDataLoaderIter.__init__":
+            fields = vars(iterator := frame.f_locals["self"])
+            _iterators[fields.get("_base_seed"), fields.get("_num_workers")] = iterator
+            return
+        frame = frame.f_back
+
+
+class Delivery:
+    """Follows one epoch of one loader.
+
+    Args:
+        loader: Its base seed and its number of workers.
+        numbers: Those of the epoch's batches.
+        is_direct: Whether the loader was given the dataset itself, and no wrapper.
+        at_end: Called when the loader's iterator is dropped.
+    """
+
+    def __init__(
+        self, loader: tuple[int, int], numbers: range, is_direct: bool, at_end: Callable[[], None]
+    ) -> None:
+        self._numbers, self._workers = numbers, loader[1]
+        self._empty: set[int] = set()
+        # The iterator's attributes. Holding those does not keep it from ending its workers.
+        self._fields: dict[str, Any] = {}
+        # Persistent workers keep their iterator, which replaces this object for each epoch.
+        self._epoch_mark: object = None
+        self._finalizer: Any = None
+        if (iterator := _iterators.get(loader)) is not None:
+            self._fields = vars(iterator)
+            self._finalizer = weakref.finalize(iterator, self._end, at_end)
+            self._finalizer.atexit = False
+        is_plain = self._fields.get("_in_order", True) and not self._fields.get("_auto_collation")
+        self._is_countable = is_direct and is_plain
+
+    def note_read(self, number: int, is_empty: bool) -> None:
+        """A worker has read this batch. An empty one is not handed on."""
+        self._epoch_mark = self._epoch_mark or self._fields.get("_sampler_iter")
+        if is_empty:
+            self._empty.add(number)
+
+    def batches_done(self) -> int | None:
+        """The number before which all batches were handed out, and after which none; or None."""
+        fields, numbers = self._fields, self._numbers
+        if not fields.keys() >= set(_COUNTS):
+            return None
+        has_begun_again = self._epoch_mark not in (None, fields["_sampler_iter"])
+        if has_begun_again or 0 < fields["_send_idx"] <= fields["_rcvd_idx"]:
+            return numbers.stop
+        if not (count := fields["_num_yielded"]):
+            return numbers.start
+        if not self._is_countable:
+            return None
+        if not (empty := self._empty.copy()):
+            return numbers.start + int(count)
+        # Workers take turns, so one that has left a batch out is ahead of the others.
+        full = [number for number in numbers if number not in empty]
+        shares = [
+            [number for number in numbers[worker :: self._workers] if number not in empty]
+            for worker in range(self._workers)
+        ]
+        turns = itertools.chain.from_iterable(itertools.zip_longest(*shares))
+        handed_out = sorted([number for number in turns if number is not None][:count])
+        return handed_out[-1] + 1 if handed_out == full[:count] else None
+
+    def stop(self) -> None:
+        """Another epoch has begun."""
+        if self._finalizer is not None:
+            self._finalizer.detach()
+
+    def _end(self, at_end: Callable[[], None]) -> None:
+        self._fields = {name: self._fields[name] for name in _COUNTS if name in self._fields}
+        at_end()
