@@ -105,13 +105,10 @@ class Epochs:
         return rank, world_size
 
     def batch_count(self) -> int:
-        """How many batches each rank would get of an epoch that began now."""
-        start = self.batchers[0].engine.loaders.loaded_for(self) or self._next
-        if start is not None and start.batches_done and self._is_cut_alike(start):
-            return start.batch_count - start.batches_done
-        return self._count_of_whole_epoch()
+        """How many batches each rank would get of a whole epoch that began now.
 
-    def _count_of_whole_epoch(self) -> int:
+        That holds after a resume too, since trainers ask once and use the answer for every epoch.
+        """
         batcher = self.batchers[0]
         if not isinstance(batcher.selector, Shuffled):
             return self._count_with_replacement(len(self.source))
@@ -245,7 +242,7 @@ class Epochs:
         """The epoch's steps if they are fixed, their stride, and this rank's count of batches."""
         batcher, resumed_count = self.batchers[0], start.batch_count * bool(start.batches_done)
         if isinstance(self.source, Mixture):
-            return None, 1, resumed_count or max(self._count_of_whole_epoch(), 1)
+            return None, 1, resumed_count or max(self.batch_count(), 1)
 
         def look(drawable: Drawable) -> tuple[IdRuns, int, int]:
             batcher.require_steps(drawable)

@@ -110,7 +110,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
     the epoch, but not on the number of workers, which divide the store's cache budget.
 
     After the sampler's `load_state_dict`, it goes on with the first batch that the loader had not
-    handed out. Until then, its length is that of the rest of that epoch.
+    handed out. Its length is always that of a whole epoch.
 
     Args:
         sampler: It may not be prioritized, and a mixture's must draw with replacement.

@@ -147,7 +147,7 @@ def test_a_resumed_epoch_repeats_no_step_though_the_store_has_grown(store, optio
     loader = loader_of(resumed := shuffled(store), **options)
     resumed.load_state_dict(sampler.state_dict())
     loader.dataset.set_epoch(0)
-    assert len(loader) == 47
+    assert len(loader) == 55
     assert sorted(early + values(loader)) == list(range(100))
     assert (len(loader), len(values(loader))) == (55, 110)
 
