@@ -8,7 +8,7 @@ import inspect
 import multiprocessing.util
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import FrameType
 from typing import Any, ClassVar, NoReturn
@@ -16,12 +16,12 @@ from typing import Any, ClassVar, NoReturn
 from diskreplay import _options
 from diskreplay._temporary import TemporaryFolder
 from diskreplay.errors import OtherRunError, SetAsideError, StoreNotFoundError
-from diskreplay.integrations import _action_scale
+from diskreplay.integrations import _action_scale, _notes
 from diskreplay.integrations._action_scale import NORMALIZED, ActionScale
 from diskreplay.integrations._buffer_place import Place
 from diskreplay.integrations._going_back import Saved, branch, go_back
 from diskreplay.integrations._joining import Joining, is_filled_by_buffer, refuse_filled
-from diskreplay.storage import runs
+from diskreplay.storage import restoring, runs
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.store.frozen import Frozen
@@ -33,15 +33,11 @@ from diskreplay.store.store import Store, handle_of
 class Model:
     """What a buffer knows of the model that it serves.
 
-    `reference` gives the model, for as long as it has this buffer. `note` is a dict that its
-    checkpoints hold. That has the `path` that was given, and whether it `is_new_path`; then the
-    `location` and the `folder` within it where the steps went, and that store's `store_id`.
+    `reference` gives the model, for as long as it has this buffer. Its checkpoints hold `note`.
     """
 
     reference: Callable[[], Any]
-    was_loaded: bool = False
-    has_taken_steps: bool = False
-    note: dict[str, Any] = field(default_factory=dict)
+    note: _notes.Note
 
 
 class BufferStore:
@@ -101,16 +97,49 @@ class BufferStore:
     def _locate(self) -> str:
         """The store's path: where the model's checkpoint says that its steps went, if they did."""
         location, model = self._place.location or "", self._model()
-        if model is None or "store_id" not in (note := model.note):
+        if model is None:
+            return location
+        note = model.note
+        if "location" not in note and not note["folder"]:
             return location
         # The working directory's comes first, for a project that was moved or copied.
-        for candidate in (base + note["folder"] for base in (location, note["location"])):
-            index = self._place.index_at(candidate)
-            if index is not None and index.store_id == note["store_id"]:
+        for base in (location, note.get("location", location)):
+            index = self._place.index_at(candidate := base + note["folder"])
+            if index is not None and _notes.is_among(note["lineages"], index, self._place.table):
                 return str(candidate)
-        return location + str(note["folder"])
+        return location + str(note["folder"]) if "location" in note else location
 
     # What they call.
+
+    def _stored_steps(self) -> int:
+        """How many the table holds. Asking makes no store."""
+        if "store" not in vars(self) and self._saved is None:
+            self._model()  # It may bring another place.
+            if self._place.location is not None:
+                if self._place.index_at(location := self._locate()) is None:
+                    self._refuse_lost_steps(location)
+                    return 0
+        count = len(self.store)
+        if self._is_writing:
+            self._require_run()
+        return count
+
+    def _delete_steps(self) -> None:
+        """Empty the table. The steps until now stay under the tag "before-restore"."""
+        saved = self._saved
+        self._before_add()
+        handle = handle_of(self.store)
+        if not len(ids := self.store.episodes()["id"]):
+            return
+        # If it has just gone back, the tag already has all that the table held.
+        mark = restoring.mark(handle.index, handle.name)
+        if saved is None or mark == restoring.mark(saved.index, handle.name):
+            self.store.flush()
+            handle.writer().writer.commit(partial(restoring.with_undo_tag, tables=[handle.name]))
+        self.store.delete_episodes(ids)
+
+    def _lineages(self) -> list[str]:
+        return [] if (model := self._model()) is None else list(model.note["lineages"])
 
     def _before_add(self) -> None:
         if not self._is_writing:
@@ -124,7 +153,7 @@ class BufferStore:
         if self._is_writing:
             if _is_superseded(self._place.table, self._run_id, index):
                 self._refuse_superseded()
-        elif self._is_new_models() and is_filled_by_buffer(index, self._place.table):
+        elif self._is_other_models(index):
             refuse_filled(self.store.path, self._place.table)
         self._checked_index = index
 
@@ -137,7 +166,7 @@ class BufferStore:
         space, normalizes = self._model_actions()
         if normalizes is None:
             return None
-        resumes = self._resumes()
+        resumes = self._model() is None or self._may_go_on(self._log.index)
         return _action_scale.conversion(self.store, space, normalizes=normalizes, resumes=resumes)
 
     def _save(self) -> Saved:
@@ -194,7 +223,7 @@ class BufferStore:
             store.update_attrs(first_attrs | store.attrs)
             self._run_id = None
             return
-        membership = Membership(handle, partial(_is_in_a_call, model))
+        membership = Membership(handle, partial(_is_busy, model), may_replace=model is not None)
         run_id, cuts = terms.join(membership, handle, saved, self._run_id, first_attrs)
         membership.leave_when_dropped(self)
         is_superseded = partial(_is_superseded, handle.name, run_id)
@@ -207,13 +236,13 @@ class BufferStore:
         if saved is not None and cuts:
             go_back(handle, saved, check)
         terms.set_capacity(handle)
+        flush_members_at(handle.location)  # So that those which it has replaced know at once.
 
-    def _note_location(self, note: dict[str, Any]) -> None:
+    def _note_location(self, note: _notes.Note) -> None:
         location, base = self.store.path, self._place.location or ""
-        if location != note.get("location", "") + note.get("folder", ""):
+        if "location" not in note or location != note["location"] + note["folder"]:
             note["location"], note["folder"] = base, location.removeprefix(base)
-        note["store_id"] = handle_of(self.store).index.store_id
-        note.pop("is_new_path", None)
+        note["lineages"] = [_notes.lineage_of(self._log.index, self._place.table)]
 
     def _open_temporary(self) -> Store:
         self._folder = self._folder or TemporaryFolder()
@@ -222,15 +251,14 @@ class BufferStore:
         multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
         return store
 
-    def _resumes(self) -> bool:
-        model = self._model()
-        is_loaded = self._saved is not None or (model is not None and model.was_loaded)
-        return self._place.resume or is_loaded
+    def _may_go_on(self, index: Index) -> bool:
+        is_loaded = self._saved is not None
+        return is_loaded or self._joining(self.store).may_go_on(index, self._place.table)
 
-    def _is_new_models(self) -> bool:
-        """Whether it serves a model that has no right to another run's steps."""
-        may_go_on = self._resumes() or self._place.shared or self._run_id is not None
-        return self._model() is not None and not may_go_on
+    def _is_other_models(self, index: Index) -> bool:
+        """Whether it serves a model that has no right to the table's steps."""
+        is_filled = is_filled_by_buffer(index, self._place.table)
+        return is_filled and self._model() is not None and not self._may_go_on(index)
 
     def _refuse_superseded(self) -> NoReturn:
         where_steps_are = "All that it has added is stored."
@@ -241,36 +269,36 @@ class BufferStore:
         raise _superseded_error(self.store, where_steps_are)
 
     def _refuse_lost_steps(self, location: str) -> None:
-        """For a model that has taken steps, and expects them at `location`."""
-        model = self._model()
-        if model is None or not model.has_taken_steps or model.note.get("is_new_path"):
+        """Raise if the model has added steps before, and `location` has never seen any."""
+        model, place = self._model(), self._place
+        is_noted = model is not None and "location" in model.note
+        if not is_noted and _notes.UNNOTED not in self._lineages():
             return
-        index = self._place.index_at(location)
-        if index is not None and index.table(self._place.table).schema is not None:
+        index = place.index_at(location)
+        if index and (runs.run_of(index, place.table) or index.table(place.table).schema):
             return
-        if self._place.is_relative:
+        if place.is_relative:
             raise StoreNotFoundError(
-                f"This run has taken steps before, but its relative path {self._place.path!r} "
-                f"leads to {location}, which has none. Run it from its first working directory, "
-                "or give the buffer an absolute path. With a new one, it starts empty."
+                f"This run has taken steps before, but its relative path {place.path!r} leads to "
+                f"{location}, which has none. Run it from its first working directory, or give "
+                "the buffer an absolute path. With a new one, it starts empty."
             )
+        if is_noted:
+            raise StoreNotFoundError(
+                f"This run has taken steps before, but {location} has none. Nothing was changed. "
+                "Put its store back there, or give the buffer the path that the store has now, or "
+                "load a saved buffer. To start empty, give the buffer a new path."
+            )
+        # Such a checkpoint does not tell whether its path is the same, so this may be a branch.
         _options.warn(f"This run has taken steps before, but {location} is empty.")
-
-
-def note_for(place: Place, earlier: object) -> dict[str, Any]:
-    """A model's note, given the one in the checkpoint that it was loaded from, if any."""
-    if not isinstance(earlier, dict):
-        return {"path": place.path}
-    if earlier.get("path") == place.path:
-        return dict(earlier)
-    return {"path": place.path, "is_new_path": True}
 
 
 def calling(kind: type) -> Any:
     """The nearest object of that kind whose method has led here, or None.
 
-    Neither SB3 nor RLlib tells a buffer which model it is for. Use this only to read the model's
-    settings: the caller may be a callback that merely looks at some other buffer.
+    Neither SB3 nor RLlib tells a buffer which model it is for. The caller may be a callback that
+    merely looks at some other buffer, so a buffer serves the model only if that has it, or is
+    making its first one.
     """
     callers = _objects_in_calls(inspect.currentframe())
     return next((caller for caller in callers if isinstance(caller, kind)), None)
@@ -283,9 +311,14 @@ def _objects_in_calls(frame: FrameType | None) -> Iterator[Any]:
         frame = frame.f_back
 
 
-def _is_in_a_call(model: Model | None) -> bool:
-    """Whether the model is training right now: in another thread, or around a callback."""
-    if model is None or (owner := model.reference()) is None:
+def _is_busy(model: Model | None) -> bool:
+    """Whether the model is training right now: in another thread, or around a callback.
+
+    Without a model, nothing tells that a buffer's work is over.
+    """
+    if model is None:
+        return True
+    if (owner := model.reference()) is None:
         return False
     frames = sys._current_frames().values()  # noqa: SLF001
     return any(caller is owner for frame in frames for caller in _objects_in_calls(frame))
@@ -297,8 +330,14 @@ def _is_superseded(table: str, run_id: str | None, index: Index) -> bool:
 
 
 def _superseded_error(store: Store, outcome: str) -> OtherRunError:
+    handle = handle_of(store)
+    if (undo_tag := restoring.undo_tag_of(handle.index, [handle.name])) in handle.index.tags:
+        outcome += (
+            " If the other run went back to a saved buffer, the later steps are under the tag "
+            f"{undo_tag!r}, and `diskreplay restore {store.path} {undo_tag}` brings them back."
+        )
     return OtherRunError(
-        f"Another run has taken over table {handle_of(store).name!r} of {store.path}, so this one "
+        f"Another run has taken over table {handle.name!r} of {store.path}, so this one "
         "can neither add to it nor train on it. Give each run a path of its own, or give both "
         f"buffers shared=True. {outcome}"
     )

@@ -1,12 +1,13 @@
 """The rules by which a replay buffer may begin to add to a table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 from diskreplay import _options
 from diskreplay.errors import CapacityError, OtherRunError
+from diskreplay.integrations import _notes
 from diskreplay.integrations._action_scale import NORMALIZED
 from diskreplay.integrations._going_back import Saved
 from diskreplay.storage import names, runs
@@ -26,7 +27,8 @@ class Joining:
 
     Attributes:
         is_shared: It may add beside other buffers that say so too.
-        resumes: It may go on with the steps of a run that has ended.
+        resumes: It may go on with the steps of any run that has ended.
+        lineages: Those in its model's note, whose steps it may go on with anyway.
         capacity: The steps that it is to draw from.
         slack: By how many steps the table's capacity may differ and still count as that.
         draws_newest: It can keep to the newest steps of a larger table.
@@ -37,6 +39,7 @@ class Joining:
 
     is_shared: bool
     resumes: bool
+    lineages: Sequence[str]
     capacity: int
     slack: float
     draws_newest: bool = False
@@ -64,16 +67,19 @@ class Joining:
 
         def change(index: Index) -> tuple[Index, Run]:
             run = runs.run_of(index, table)
+            is_own = run is not None and run.id == earlier_id
+            lineage = self._lineage(index, table, saved, is_own=is_own)
             if saved is not None and cuts(index):
                 _refuse_other_store(index, run, saved, handle.location)
             if not self.replaces:
-                is_own = run is not None and run.id == earlier_id
-                self._check(membership, handle, index, cuts=cuts(index), is_own=is_own)
+                is_entitled = is_own or saved is not None or self.may_go_on(index, table)
+                self._check(membership, handle, index, cuts=cuts(index), is_entitled=is_entitled)
             if saved is None:
                 self._refuse_eviction(index, handle)
             if run is None or not (run.is_shared and self.is_shared) or cuts(index):
                 run = _successor(run, index, table)._replace(is_shared=self.is_shared)
             run = run._replace(trial=self.trial or run.trial, sweep=self.sweep or run.sweep)
+            run = run._replace(lineage=lineage)
             if saved is not None and saved.is_copied:
                 run = run._replace(source_id=saved.index.store_id)
             if not index.table(table).exists:
@@ -84,9 +90,15 @@ class Joining:
                 index = attrs.updated(index, table, {**first_attrs, **attrs.of(index, table)})
             return index, run
 
-        membership.look(listens=partial(self._depends_on_unseen, table, cuts))
+        membership.look(listens=partial(self._depends_on_unseen, table, cuts, saved))
         membership.join(change)
         return outcomes[-1]
+
+    def may_go_on(self, index: Index, table: str) -> bool:
+        """Whether it has a right to the steps that other buffers have added to the table."""
+        run = runs.run_of(index, table)
+        shares = self.is_shared and run is not None and run.is_shared
+        return self.resumes or shares or _notes.is_among(self.lineages, index, table)
 
     def set_capacity(self, handle: Handle) -> None:
         """Give the table this capacity, unless someone else chose one, or steps would go."""
@@ -109,13 +121,25 @@ class Joining:
                 f"buffer's is {self.capacity:,}. To change it, call the buffer's store.resize()."
             )
 
-    def _depends_on_unseen(self, table: str, cuts: Callable[[Index], bool], index: Index) -> bool:
+    def _lineage(self, index: Index, table: str, saved: Saved | None, *, is_own: bool) -> str:
+        """The table's if it goes on with those steps. A branch or another model begins its own."""
+        run, lineage = runs.run_of(index, table), _notes.lineage_of(index, table)
+        is_other_trials = run is not None and self.trial not in (None, run.trial)
+        is_branch = is_other_trials or (saved is not None and saved.is_copied)
+        goes_on = is_own or (self.replaces and run is not None) or self.may_go_on(index, table)
+        if lineage is not None and goes_on and not is_branch:
+            return lineage
+        return self.lineages[-1] if self.lineages else names.unique()
+
+    def _depends_on_unseen(
+        self, table: str, cuts: Callable[[Index], bool], saved: Saved | None, index: Index
+    ) -> bool:
         """Whether it matters if members on other hosts are alive. Often `_check` refuses anyway."""
         if self.replaces or (run := runs.run_of(index, table)) is None:
             return False
         if run.is_shared and (self.is_shared or cuts(index)):
             return False
-        return self.resumes or self.is_shared
+        return saved is not None or self.may_go_on(index, table)
 
     def _fits(self, capacity: int | None) -> bool:
         return capacity is not None and abs(capacity - self.capacity) <= self.slack
@@ -138,7 +162,7 @@ class Joining:
             )
 
     def _check(
-        self, membership: Membership, handle: Handle, index: Index, *, cuts: bool, is_own: bool
+        self, membership: Membership, handle: Handle, index: Index, *, cuts: bool, is_entitled: bool
     ) -> None:
         run, where = runs.run_of(index, handle.name), _where(handle.location, handle.name)
         live, unseen = membership.live_processes(index), membership.unseen_members(index)
@@ -156,8 +180,7 @@ class Joining:
                 f"close its buffer, or {_OWN_PATH}. To train on each other's steps, give both "
                 "buffers shared=True."
             )
-        may_go_on = self.resumes or self.is_shared or is_own
-        if not may_go_on and (unseen or is_filled_by_buffer(index, handle.name)):
+        if not is_entitled and (unseen or is_filled_by_buffer(index, handle.name)):
             refuse_filled(handle.location, handle.name)
 
 
@@ -168,11 +191,11 @@ def is_filled_by_buffer(index: Index, table: str) -> bool:
 
 
 def refuse_filled(location: str, table: str) -> NoReturn:
-    """For a new model at a table that another has filled."""
+    """For a model at a table that another has filled."""
     raise OtherRunError(
-        f"Another model's run has filled {_where(location, table)}, and this model has taken "
-        f"no steps. Nothing was changed. Either {_OWN_PATH}, or pass the buffer resume=True to "
-        "go on with those steps."
+        f"Another model's run has filled {_where(location, table)}, and this model comes from "
+        f"none of that run's checkpoints. Nothing was changed. Either {_OWN_PATH}, or pass the "
+        "buffer resume=True to go on with those steps."
     )
 
 

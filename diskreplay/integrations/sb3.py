@@ -1,10 +1,11 @@
 """Replay buffers for Stable-Baselines3's DQN, SAC and TD3."""
 
+import copy
 import warnings
 import weakref
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from diskreplay import _extras, _nested, _options
 from diskreplay._arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
 from diskreplay.integrations import _sb3_layout
+from diskreplay.integrations._action_scale import ActionScale
 from diskreplay.integrations._buffer_place import OPEN_OPTIONS, Place, for_checkpoints
-from diskreplay.integrations._buffer_store import BufferStore, Model, calling, note_for
+from diskreplay.integrations._buffer_store import BufferStore, Model, calling
 from diskreplay.integrations._frame_stacks import FrameStacks
 from diskreplay.integrations._going_back import Saved
 from diskreplay.integrations._joining import Joining
+from diskreplay.integrations._notes import note_for
 from diskreplay.integrations._spaces import has_axes_of
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.goals import GoalPlan, Goals
@@ -67,8 +70,6 @@ class _Settings(NamedTuple):
 
     place: Place
     n_steps: int
-    was_loaded: bool
-    has_taken_steps: bool
 
 
 # The models that a buffer has seen. None is for one whose own buffer was of another class.
@@ -81,7 +82,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     Args:
         path: The store's folder or URL. None is a temporary folder.
         cache: As in `diskreplay.open`.
-        resume: Let a new model go on with the steps of another model's run, which has ended.
+        resume: Let the model go on with the steps of another model's run, which has ended.
         shared: Let several live runs add to the store, and train on each other's steps.
         handle_timeout_termination: Tell time limits from terminal states.
         n_steps: The most steps that a transition spans, if the model's `n_steps` is 1.
@@ -93,6 +94,8 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     _DERIVED = (*BufferStore._DERIVED, "pos", "full", "_samplers", "_fill", "_layout")  # noqa: SLF001
 
     _owner: Model | None = None
+    # Only then is it known that its actions are between -1 and 1. A pickle keeps this.
+    _has_served_model = False
 
     def __init__(
         self,
@@ -135,12 +138,12 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     @cached_property
     def pos(self) -> int:
         """Where SB3's own buffer would put the next step."""
-        return int(len(self.store) // self.n_envs % self.buffer_size)
+        return int(self._stored_steps() // self.n_envs % self.buffer_size)
 
     @cached_property
     def full(self) -> bool:
         """Whether it holds all that it can."""
-        return bool(len(self.store) // self.n_envs >= self.buffer_size)
+        return bool(self._stored_steps() // self.n_envs >= self.buffer_size)
 
     @cached_property
     def dones(self) -> dict[int, bool]:
@@ -149,7 +152,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
 
     def size(self) -> int:
         """The steps of each environment that it draws from."""
-        return min(len(self.store) // self.n_envs, int(self.buffer_size))
+        return min(self._stored_steps() // self.n_envs, int(self.buffer_size))
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step of each environment."""
@@ -176,8 +179,8 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         self._before_add()
         if self._frame_stack > 1:
             self._begin_stacks(fill, restarted)
-        if self._scale is not None:
-            columns["actions"] = self._scale.to_table(columns["actions"])
+        if self._scale is not None and (scale := self._models_scale()) is not None:
+            columns["actions"] = scale.to_table(columns["actions"])
         if self._layout is not None:
             columns = _sb3_layout.as_recorded(columns, infos, self._layout)
         pos, full = (self.pos + 1) % self.buffer_size, self.full
@@ -195,8 +198,8 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         self._require_run()
         if self._frame_stack > 1:
             batch |= {name: self._stacks.joined(batch[name]) for name in ("obs", "next_obs")}
-        if self._scale is not None:
-            batch["actions"] = self._scale.to_model(batch["actions"])
+        if self._scale is not None and (scale := self._models_scale()) is not None:
+            batch["actions"] = scale.to_model(batch["actions"])
         arrays = {
             "observations": self._normalize_obs(batch["obs"], env),
             "actions": batch["actions"],
@@ -218,11 +221,18 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         self.__dict__.pop("_stacks", None)
 
     def reset(self) -> None:
-        """Delete every step."""
-        self._before_add()
-        self.store.delete_episodes(self.store.episodes()["id"])
+        """Delete every step. Restoring the store's tag "before-restore" brings them back."""
+        self._delete_steps()
         self.__dict__.pop("_stacks", None)
         buffers.BaseBuffer.reset(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A buffer of its own, which goes on in a temporary folder or at its model's path."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        state = copy.deepcopy(self.__getstate__(), memo)
+        state["place"]["path"] = None
+        twin.__setstate__(state)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """For `save_replay_buffer`: the options, and the compressed files as they are now."""
@@ -257,12 +267,12 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     def _register_with(self, model: Any) -> None:
         """For the buffer that a model is making."""
         earlier_note, has_taken_steps = getattr(model, _NOTE, None), model.num_timesteps > 0
-        was_loaded = has_taken_steps or earlier_note is not None
-        if not was_loaded:  # A checkpoint must go on loading. The model's own values count.
+        if earlier_note is None and not has_taken_steps:
+            # A checkpoint must go on loading, and there the model's own values count.
             self._refuse_other_values(model)
-        setattr(model, _NOTE, note_for(self._place, earlier_note))
+        setattr(model, _NOTE, note_for(self._place, earlier_note, has_taken_steps=has_taken_steps))
         model.replay_buffer_kwargs = for_checkpoints(model.replay_buffer_kwargs)
-        settings = _Settings(self._place, self._n_steps, was_loaded, has_taken_steps)
+        settings = _Settings(self._place, self._n_steps)
         _models[model] = settings
         self._serve(model, settings)
 
@@ -284,12 +294,21 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         """The model whose `replay_buffer` this is."""
         has_left = self._owner is not None and self._owner.reference() is None
         if has_left or (self._owner is None and not self._is_writing):
-            caller = calling(off_policy.OffPolicyAlgorithm)
-            candidates = [*_models] if caller is None else [caller, *_models]
-            model = next((other for other in candidates if other.replay_buffer is self), None)
-            if model is not None:
-                self._serve(model, self._settings_in(model))
+            self._find_model()
         return self._owner
+
+    def _find_model(self) -> None:
+        caller = calling(off_policy.OffPolicyAlgorithm)
+        candidates = [*_models] if caller is None else [caller, *_models]
+        model = next((other for other in candidates if other.replay_buffer is self), None)
+        if model is not None:
+            self._serve(model, self._settings_in(model))
+
+    def _models_scale(self) -> ActionScale | None:
+        """Without a model, actions go in and come out as they are, since their scale is unknown."""
+        if not self._has_served_model:
+            self._find_model()
+        return self._scale if self._has_served_model else None
 
     def _settings_in(self, model: Any) -> _Settings:
         """For a buffer that was put into a model: by `load_replay_buffer`, or by the user."""
@@ -298,8 +317,9 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         # A loaded buffer changes only the store at its model's own path.
         place = self._place if self._saved is None else _place_in_arguments(model)
         has_taken_steps = model.num_timesteps > self.n_envs  # It counts a step before its add.
-        setattr(model, _NOTE, note_for(place, getattr(model, _NOTE, None)))
-        settings = _Settings(place, self._n_steps, has_taken_steps, has_taken_steps)
+        earlier_note = getattr(model, _NOTE, None)
+        setattr(model, _NOTE, note_for(place, earlier_note, has_taken_steps=has_taken_steps))
+        settings = _Settings(place, self._n_steps)
         _models[model] = settings
         return settings
 
@@ -314,8 +334,10 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         if model.n_steps > 1:
             self._n_steps = model.n_steps
         self._gamma = model.gamma
-        note = getattr(model, _NOTE)
-        self._owner = Model(reference, settings.was_loaded, settings.has_taken_steps, note)
+        self._owner, self._has_served_model = Model(reference, getattr(model, _NOTE)), True
+        vars(self).pop("_scale", None)
+        if self._is_writing and self._place.location is not None:
+            self._note_location(self._owner.note)
 
     def _owning_model(self) -> Any:
         """The SB3 model itself, or None."""
@@ -332,7 +354,11 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     def _joining(self, store: Store) -> Joining:
         capacity = self.buffer_size * self.n_envs
         slack = max(_ROUNDING * capacity, self.n_envs)
-        return Joining(self._place.shared, self._resumes(), capacity, slack, draws_newest=True)
+        rights = self._place.shared, self._place.resume, self._lineages()
+        return Joining(*rights, capacity, slack, draws_newest=True)
+
+    def _first_attrs(self) -> dict[str, Any]:
+        return super()._first_attrs() if self._has_served_model else {}
 
     def _model_actions(self) -> tuple[Any, bool]:
         return self.action_space, True
@@ -566,7 +592,8 @@ def _place_in_arguments(model: Any) -> Place:
     if kind is None or not issubclass(kind, DiskReplayBuffer):
         return Place(None, None)
     options = {name: arguments[name] for name in OPEN_OPTIONS if name in arguments}
-    return Place.checked(arguments.get("path"), True, arguments.get("shared", False), options)
+    flags = arguments.get("resume", False), arguments.get("shared", False)
+    return Place.checked(arguments.get("path"), *flags, options)
 
 
 def _refuse_several_steps(n_steps: int) -> None:

@@ -24,7 +24,8 @@ class Run(NamedTuple):
     Whoever takes the table over gives it a new `id`, by which the earlier members learn that they
     must stop. `members` go by their key in `Index.writers`. One that is killed stays listed, and
     holds nobody up. Under Tune it is a `trial` of a `sweep`. `capacity` is the one that it gave
-    the table, and `source_id` that of the store whose saved steps it began with.
+    the table, and `source_id` that of the store whose saved steps it began with. `lineage` stays
+    when a run is resumed, and the checkpoints of its model name it.
     """
 
     id: str
@@ -34,6 +35,7 @@ class Run(NamedTuple):
     capacity: int | None = None
     source_id: str | None = None
     sweep: str | None = None
+    lineage: str | None = None
 
 
 def run_of(index: Index, table: str) -> Run | None:
@@ -49,7 +51,8 @@ def run_of(index: Index, table: str) -> Run | None:
         if note["copy"] != index.attributes.get(COPIED):
             members = {}  # They add to the store that this one was copied from.
         trial = None if note["trial"] is None else str(note["trial"])
-        optional = trial, note["capacity"], note["source"], note["sweep"]
+        lineage = None if note.get("lineage") is None else str(note["lineage"])
+        optional = trial, note["capacity"], note["source"], note["sweep"], lineage
         return Run(str(note["id"]), bool(note["shared"]), members, *optional)
     except (*fields.MALFORMED, AttributeError):
         return None
@@ -64,6 +67,7 @@ def with_run(index: Index, table: str, run: Run) -> Index:
         "trial": run.trial,
         "capacity": run.capacity,
         "sweep": run.sweep,
+        "lineage": run.lineage,
         "source": run.source_id,
         "copy": index.attributes.get(COPIED),
     }

@@ -2,7 +2,7 @@
 
 | The other buffer's process | It counts as adding |
 |---|---|
-| Is this one | Only while its model is in a call. Between calls it gives way. |
+| Is this one | While it is open. But between its calls, one model gives way to another. |
 | Is on this host | While that process runs, and has not closed the buffer |
 | Is elsewhere | If it commits again within twice the usual time between commits |
 
@@ -10,6 +10,7 @@ The last row can miss a run that pauses. That run is then fenced off: its commit
 table, and its buffer refuses to go on. So no step's safety rests on a clock.
 """
 
+import gc
 import hashlib
 import os
 import time
@@ -37,11 +38,17 @@ _members_here: dict[str, "Membership"] = {}
 class Membership:
     """One handle's part in the run of a table, from `join` until the handle is closed.
 
-    `is_busy` tells whether its model is in a call.
+    If it `may_replace` members in this process, that is only those whose `is_busy` says no.
     """
 
-    def __init__(self, handle: Handle, is_busy: Callable[[], bool] = bool) -> None:
-        self.is_busy = is_busy
+    def __init__(
+        self,
+        handle: Handle,
+        is_busy: Callable[[], bool] = lambda: True,
+        *,
+        may_replace: bool = False,
+    ) -> None:
+        self.is_busy, self._may_replace = is_busy, may_replace
         self._handle, self._writer = handle, handle.session.require_writer()
         self._process, self._pid = _processes.own_name(), os.getpid()
         self._path_digest = hashlib.sha256(ascii(handle.location).encode()).hexdigest()[:12]
@@ -57,6 +64,9 @@ class Membership:
         flush_members_at(self._handle.location)
         self._writer.refresh()
         self._heard = set()
+        others = self._others(self._writer.log.index)
+        if any(w in _members_here and self._is_adding(w, m) for w, m in others.items()):
+            gc.collect()  # A buffer that was dropped leaves only when it is collected.
         index = self._writer.log.index
         if (unseen := self.unseen_members(index)) and listens(index):
             with reading_index(self._handle.location):
@@ -159,7 +169,8 @@ class Membership:
     def _is_adding(self, writer: str, member: Member) -> bool:
         is_running = self._is_running(member)
         if is_running and member.process == self._process:
-            return (other := _members_here.get(writer)) is not None and other.is_busy()
+            other = _members_here.get(writer)
+            return other is not None and (not self._may_replace or other.is_busy())
         return writer in self._heard if is_running is None else is_running
 
     def _listen_to(self, members: Mapping[str, Member]) -> set[str]:

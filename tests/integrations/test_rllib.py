@@ -246,6 +246,10 @@ def test_a_relative_path_is_found_again_or_refused(tmp_path, monkeypatch):
     assert len(again.local_replay_buffer) == 80
     rebuilt = dqn("replay").build_algo()
     rebuilt.restore_from_path(saved)
+    assert len(rebuilt.local_replay_buffer) == 80
+    again.local_replay_buffer.close()
+    (tmp_path / "first").rename(tmp_path / "moved")
+    rebuilt.restore_from_path(saved)
     with pytest.raises(dr.StoreNotFoundError, match="relative path 'replay'"):
         rebuilt.train()
 
@@ -292,6 +296,10 @@ def test_each_trial_of_a_sweep_has_its_own_steps_also_after_a_restore(path, tmp_
         algorithm = config.algo_class.from_checkpoint(result.checkpoint.path)
         assert algorithm.local_replay_buffer.store.path == result.metrics["store"]
         algorithm.stop()
+        algorithm = dqn(path).environment("marked", env_config={"mark": mark}).build_algo()
+        algorithm.restore(result.checkpoint.path)
+        assert algorithm.local_replay_buffer.store.path == result.metrics["store"]
+        algorithm.stop()
 
 
 def test_trials_that_are_functions_each_begin_with_a_copy_of_a_recording(store, path, tmp_path):
@@ -332,7 +340,7 @@ def test_dqn_trains_with_priorities_ranges_metrics_and_checkpoints(path, tmp_pat
     assert again.train()["training_iteration"] == 5
     again.local_replay_buffer.close()
     shutil.rmtree(path)
-    with pytest.warns(UserWarning, match="has taken steps before"):
+    with pytest.raises(dr.StoreNotFoundError, match="has taken steps before"):
         again.train()
     again.stop()
 
@@ -358,6 +366,27 @@ def test_a_killed_run_resumes_with_its_steps_and_priorities(path):
     assert len({each.get_extra_model_outputs("weights", 0) for each in episodes}) > 9
     assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
     algorithm.stop()
+
+
+def test_a_callback_may_look_and_a_checkpoint_resumes_only_its_own_steps(path, tmp_path):
+    def look(algorithm, **_):
+        buffer = ours().DiskEpisodeReplayBuffer()
+        buffer.set_state(algorithm.local_replay_buffer.get_state())
+        buffer.sample(2)
+
+    first = dqn(path).callbacks(on_train_result=look).build_algo()
+    callbacks = list(first.callbacks)
+    first.train()
+    assert first.callbacks == callbacks
+    checkpoint = first.save_to_path(tmp_path / "checkpoint")
+    first.local_replay_buffer.close()
+    moved = path.rename(tmp_path / "moved")
+    (second := dqn(path).build_algo()).train()
+    with pytest.raises(dr.errors.OtherRunError, match="resume=True"):
+        type(first).from_checkpoint(checkpoint).train()
+    (resumed := dqn(moved).build_algo()).restore_from_path(checkpoint)
+    resumed.train()
+    assert (len(resumed.local_replay_buffer), len(second.local_replay_buffer)) == (80, 40)
 
 
 def test_a_config_that_went_through_a_dict_as_in_tune_works(path):

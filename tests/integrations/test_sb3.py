@@ -142,6 +142,21 @@ def test_recorded_actions_are_drawn_in_sb3s_scale_and_new_ones_stored_in_theirs(
     assert model.learn(104)._n_updates
 
 
+def test_a_buffer_converts_actions_only_once_it_has_a_model(store, path):
+    recorded(store, "Pendulum-v1", [np.float32([2])]).close()
+    store.flush()
+    env, obs = gymnasium.make("Pendulum-v1"), np.zeros((1, 3))
+    buffer = on_disk()["replay_buffer_class"](
+        99, env.observation_space, env.action_space, path=path
+    )
+    buffer.add(obs, obs, np.float32([[2]]), [0], [True], [{}])
+    assert set(dr.Sampler(buffer.store).sample(99)["actions"].ravel().tolist()) == {2}
+    assert set(buffer.sample(99).actions.ravel().tolist()) == {2}
+    model = extra("stable_baselines3").SAC("MlpPolicy", env, buffer_size=1)
+    model.replay_buffer = buffer
+    assert model.learn(1).replay_buffer.sample(99).actions.max() == 1
+
+
 def test_actions_whose_scale_cannot_be_told_are_refused(store, path):
     store.add_episode({"obs": np.zeros((2, 3)), "actions": [[0.5]], "rewards": [0.0]})
     store.flush()
@@ -259,8 +274,13 @@ def test_loading_a_model_never_touches_the_store(path, tmp_path):
     shutil.rmtree(path)
     model = load(tmp_path / "model", short_cartpole())
     assert not path.exists()
-    with pytest.warns(UserWarning, match="has taken steps before"):
-        model.learn(4, reset_num_timesteps=False)
+    for call in (model.replay_buffer.size, lambda: model.learn(4, reset_num_timesteps=False)):
+        with pytest.raises(dr.StoreNotFoundError, match="give the buffer a new path"):
+            call()
+    branch = load(tmp_path / "model", short_cartpole(), **on_disk(tmp_path / "new"))
+    assert branch.replay_buffer.size() == 0
+    assert not (path.exists() or (tmp_path / "new").exists())
+    assert branch.learn(4).replay_buffer.size() == 4
 
 
 def test_after_a_preemption_the_usual_calls_roll_the_buffer_back_in_place(path, tmp_path):

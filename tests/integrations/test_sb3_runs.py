@@ -1,6 +1,7 @@
 """Several runs of Stable-Baselines3 at one path: resuming, sharing, looking and going back."""
 
 import contextlib
+import copy
 import gc
 import json
 import os
@@ -65,6 +66,60 @@ def test_a_new_model_goes_on_with_anothers_steps_only_if_it_says_so(path, tmp_pa
     assert dqn(path, resume=True).learn(20).replay_buffer.size() == 40
     assert loaded(tmp_path).learn(20).replay_buffer.size() == 60
     assert dqn(path, table="other").learn(8).replay_buffer.size() == 8
+
+
+def test_a_checkpoint_resumes_its_own_steps_wherever_they_are_and_no_others(path, tmp_path):
+    saved(dqn(path).learn(20), tmp_path).replay_buffer.close()
+    moved = path.rename(tmp_path / "moved")
+    dqn(path).learn(8).replay_buffer.close()
+    dqn(moved, table="other").learn(8).replay_buffer.close()
+    for model in (
+        loaded(tmp_path),
+        loaded(tmp_path, **on_disk(moved, table="other")),
+        dqn(path, shared=True),
+    ):
+        for call in (model.replay_buffer.sample, model.learn):
+            with pytest.raises(OtherRunError, match="resume=True"):
+                call(4)
+    assert loaded(tmp_path, **on_disk(moved)).learn(4).replay_buffer.size() == 24
+
+
+def test_an_untrained_checkpoint_resumes_only_the_model_that_was_saved(path, tmp_path):
+    (original := dqn(path)).save(tmp_path / "model")
+    loaded(tmp_path).learn(8).replay_buffer.close()
+    with pytest.raises(OtherRunError, match="resume=True"):
+        loaded(tmp_path).learn(4)
+    shutil.rmtree(path)
+    original.learn(8)
+    assert [loaded(tmp_path).learn(4).replay_buffer.size() for _ in range(2)] == [12, 16]
+
+
+def test_a_model_that_another_in_its_process_replaces_stops_at_once(path, tmp_path):
+    first = more(saved(dqn(path, flush_every=None).learn(20), tmp_path), 20)
+    second = more(loaded(tmp_path, with_buffer=True), 4)
+    buffer = first.replay_buffer
+    for call in (buffer.size, lambda: buffer.sample(1), lambda: first.learn(4)):
+        with pytest.raises(OtherRunError, match="before-restore"):
+            call()
+    assert len(second.replay_buffer.store.tables) == 1
+    assert (stored(path), stored(path, version="before-restore")) == (24, 40)
+
+
+def test_copies_leave_an_open_buffer_alone_and_reset_can_be_undone(path):
+    model = dqn(path).learn(20)
+    twin, pickled = copy.deepcopy(model.replay_buffer), pickle.dumps(model.replay_buffer)
+    more(model, 20)
+    twin.reset()
+    with pytest.raises(OtherRunError, match="would cut its steps"):
+        pickle.loads(pickled).reset()
+    assert (twin.size(), more(model, 4).replay_buffer.size()) == (0, 44)
+    model.replay_buffer.reset()
+    assert (stored(path), stored(path, version="before-restore")) == (0, 44)
+    more(model, 8).replay_buffer.close()
+    (bare := pickle.loads(pickled)).reset()
+    assert (bare.size(), stored(path, version="before-restore")) == (0, 8)
+    with pytest.raises(OtherRunError, match="is adding"):
+        dqn(path, resume=True).learn(4)
 
 
 def test_a_live_run_in_another_process_is_neither_joined_nor_cut(path, tmp_path):
@@ -163,7 +218,12 @@ def test_a_run_that_was_taken_over_stops_and_keeps_its_last_steps_apart(path):
     paused.replay_buffer.flush()
     with pytest.raises(OtherRunError, match="resume=True"):
         dqn(path).learn(4)
-    with mock.patch("diskreplay.store.membership._SILENT_SECONDS", 0):
+    with (
+        mock.patch("diskreplay.store.membership._SILENT_SECONDS", 0),
+        mock.patch.dict(
+            "diskreplay.store.membership._members_here", clear=True
+        ),  # It is elsewhere.
+    ):
         successor = more(dqn(path, resume=True), 8)
     paused.learn(4)
     with pytest.raises(dr.SchemaError, match="another run took their table over"):
@@ -220,10 +280,10 @@ def test_a_run_on_s3_goes_back_and_its_checkpoints_hold_no_keys(url, tmp_path):
     keys = {
         name.lower(): os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
     }
-    more(saved(dqn(url, storage_options=keys).learn(20), tmp_path), 20)
+    more(saved(dqn(url, storage_options=keys).learn(20), tmp_path), 20).replay_buffer.close()
     with zipfile.ZipFile(tmp_path / "model.zip") as archive:
         assert b"aws_secret" not in archive.read("data") + (tmp_path / "buffer.pkl").read_bytes()
-    more(loaded(tmp_path, with_buffer=True), 4)
+    more(loaded(tmp_path, with_buffer=True), 4).replay_buffer.close()
     assert (stored(url), stored(url, version="before-restore")) == (24, 40)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.algorithms import Algorithm
-from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core import DEFAULT_AGENT_ID, DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
@@ -19,11 +18,12 @@ from diskreplay import _options
 from diskreplay._arrays import from_tensor
 from diskreplay.errors import OtherRunError, UsageError
 from diskreplay.integrations._action_scale import ActionScale
-from diskreplay.integrations._buffer_place import Place, for_checkpoints
-from diskreplay.integrations._buffer_store import BufferStore, Model, calling, note_for
+from diskreplay.integrations._buffer_place import Place
+from diskreplay.integrations._buffer_store import BufferStore, Model, calling
 from diskreplay.integrations._going_back import Saved
 from diskreplay.integrations._joining import Joining
-from diskreplay.integrations.rllib import trials
+from diskreplay.integrations._notes import Note, note_for
+from diskreplay.integrations.rllib import hooks, trials
 from diskreplay.integrations.rllib.drawing import Drawn, EpisodeDraws
 from diskreplay.integrations.rllib.fragments import Joiner
 from diskreplay.sampling.sampler import Sampler, batcher_of
@@ -31,20 +31,10 @@ from diskreplay.sampling.selectors import Prioritized, Uniform
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 
-# The config's attribute for `Model.note`. A checkpoint holds all of its config's attributes.
-_NOTE = "_diskreplay"
 _PRIORITIES = "rllib"
 _COUNTS = ("_num_timesteps_added", "_num_episodes_evicted", "sampled_timesteps")
 # As in R2D2, a sequence's priority is mostly its largest error, and for the rest its mean one.
 _SHARE_OF_LARGEST = 0.9
-
-
-class _Flush(RLlibCallback):
-    """So that no checkpoint is ahead of the buffer, and since Tune ends a trial by a kill."""
-
-    def on_train_result(self, *, algorithm: Any, **others: Any) -> None:
-        if isinstance(buffer := algorithm.local_replay_buffer, DiskEpisodeReplayBuffer):
-            buffer.flush()
 
 
 class _SearchableByName(ABCMeta):
@@ -63,7 +53,7 @@ class DiskEpisodeReplayBuffer(
         capacity: The most steps that it keeps.
         path: The store's folder or URL. None is a temporary folder. Under Tune, the first trial
             has it, and each further one `trials/<its name>` within it.
-        resume: Let a new algorithm go on with the steps and priorities of a run that has ended.
+        resume: Let the algorithm go on with the steps and priorities of a run that has ended.
         shared: Let several live runs add to the store, and train on each other's steps.
         alpha: How much priorities count. 0 is uniform, as RLlib's `EpisodeReplayBuffer`.
         beta: How much of the bias the weights correct, unless `sample` is told.
@@ -101,25 +91,17 @@ class DiskEpisodeReplayBuffer(
         self._last: Drawn | None = None
         self._spaces: dict[str, Any] = {}
         algorithm = calling(Algorithm)
-        self._trial = None if algorithm is None else trials.trial_of(algorithm)
-        working_directory = "" if self._trial is None else self._trial.working_directory
+        self._trial: trials.Trial | None = None
+        trial = None if algorithm is None else trials.trial_of(algorithm)
+        working_directory = "" if trial is None else trial.working_directory
         options = {"cache": cache, **open_options}
         self._place = Place.checked(path, resume, shared, options, working_directory)
-        self._algorithm = weakref.ref(algorithm) if algorithm is not None else lambda: None
-        self._note: dict[str, Any] = {}
+        self._maker = weakref.ref(algorithm) if algorithm is not None else lambda: None
+        self._owner: Model | None = None
         if algorithm is not None:
-            if alpha and algorithm.config.num_learners > 1:
-                raise UsageError(
-                    "With several learners, RLlib returns errors in another order than the "
-                    "sample's, so priorities would go to the wrong steps. Set alpha to 0."
-                )
-            algorithm.callbacks.append(_Flush())
-            config = vars(algorithm.config)  # The config itself is frozen by now.
-            earlier_note = config.get(_NOTE) if self._trial is None else None
-            config[_NOTE] = self._note = note_for(self._place, earlier_note)
-            config["replay_buffer_config"] = for_checkpoints(
-                config.get("replay_buffer_config") or {}
-            )
+            hooks.install(algorithm)  # Now, since a restore may come before the buffer's first use.
+            if algorithm.local_replay_buffer is None:
+                self._refuse_several_learners(algorithm)
 
     def add(self, episodes: Any) -> None:
         """Add fragments of episodes. Each continues the one with its `id_`, if its `t` goes on."""
@@ -217,7 +199,7 @@ class DiskEpisodeReplayBuffer(
 
     def get_num_timesteps(self, module_id: str | None = None) -> int:
         """How many steps it holds."""
-        return len(self.store)
+        return self._stored_steps()
 
     def get_num_episodes(self, module_id: str | None = None) -> int:
         """How many episodes it holds."""
@@ -278,10 +260,47 @@ class DiskEpisodeReplayBuffer(
         return handle_of(self.store).read(lambda steps: len(steps.live_episodes()))
 
     def _model(self) -> Model | None:
-        if (algorithm := self._algorithm()) is None:
-            return None
-        has_taken_steps = algorithm.iteration > 0
-        return Model(self._algorithm, has_taken_steps, has_taken_steps, self._note)
+        """The algorithm whose `local_replay_buffer` this is. Another may only look at it."""
+        if self._owner is None and not self._is_writing:
+            self._serve(self._maker() or calling(Algorithm))
+        return self._owner
+
+    def _algorithm(self) -> Any:
+        return None if (model := self._model()) is None else model.reference()
+
+    def _serve(self, algorithm: Any) -> None:
+        if self._owner is not None or algorithm is None:
+            return
+        if algorithm.local_replay_buffer is not self:
+            return
+        self._refuse_several_learners(algorithm)
+        hooks.install(algorithm)
+        self._trial = trials.trial_of(algorithm)
+        note = note_for(self._place, None, has_taken_steps=algorithm.iteration > 0)
+        self._owner = Model(weakref.ref(algorithm), note)
+
+    def _refuse_several_learners(self, algorithm: Any) -> None:
+        if self._selector.alpha and algorithm.config.num_learners > 1:
+            raise UsageError(
+                "With several learners, RLlib returns errors in another order than the sample's, "
+                "so priorities would go to the wrong steps. Set alpha to 0."
+            )
+
+    def _note_to_save(self, algorithm: Any) -> Note:
+        self._serve(algorithm)
+        trial_id = None if self._trial is None else self._trial.id
+        return (self._owner.note if self._owner else {}) | {"trial": trial_id}
+
+    def _restore_note(self, algorithm: Any, earlier: Note | None) -> None:
+        """A buffer that has added keeps its steps through a restore, as RLlib's own do."""
+        self._serve(algorithm)
+        if self._owner is None or self._is_writing:
+            return
+        self.close()
+        note = note_for(self._place, earlier, has_taken_steps=algorithm.iteration > 0)
+        if self._trial is not None and note.get("trial") != self._trial.id:
+            note.pop("location", None)  # Tune may give a trial another one's checkpoint.
+        self._owner.note = note
 
     def _model_actions(self) -> tuple[Any, bool | None]:
         if (algorithm := self._algorithm()) is None:
@@ -295,15 +314,16 @@ class DiskEpisodeReplayBuffer(
 
     def _own_trial(self) -> trials.Trial | None:
         """None unless it needs a store apart from those of a sweep's other trials."""
-        return None if self._place.shared or self._place.location is None else self._trial
+        is_apart = not self._place.shared and self._place.location is not None
+        return None if self._model() is None or not is_apart else self._trial
 
     def _locate(self) -> str:
         if (trial := self._own_trial()) is None:
             return super()._locate()
-        return trial.locate(self._place, resumes=self._resumes(), is_loaded=self._saved is not None)
+        return trial.locate(self._place, self._lineages(), is_loaded=self._saved is not None)
 
     def _joining(self, store: Store) -> Joining:
-        terms = Joining(self._place.shared, self._resumes(), self.capacity, 0)
+        terms = Joining(self._place.shared, self._place.resume, self._lineages(), self.capacity, 0)
         if (trial := self._own_trial()) is None:
             return terms
         return replace(

@@ -6,12 +6,14 @@ The first trial to add has `path` itself, as a run outside Tune does. Each furth
 
 import os
 import weakref
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray import tune
 
 from diskreplay import _processes
+from diskreplay.integrations import _notes
 from diskreplay.integrations._buffer_place import Place
 from diskreplay.integrations._joining import is_filled_by_buffer
 from diskreplay.maintenance.copying import copy
@@ -37,7 +39,7 @@ class Trial(NamedTuple):
     working_directory: str
     is_first: bool
 
-    def locate(self, place: Place, *, resumes: bool, is_loaded: bool) -> str:
+    def locate(self, place: Place, lineages: Collection[str], *, is_loaded: bool) -> str:
         """Where its steps are, or will be. If it begins with those at `path`, it copies them."""
         base, table = place.location or "", place.table
         own = f"{base}/{names.TRIALS}/{names.folder_for(self.id)}"
@@ -48,6 +50,7 @@ class Trial(NamedTuple):
         run, is_filled = runs.run_of(index, table), is_filled_by_buffer(index, table)
         if run is not None and run.trial == self.id:
             return base
+        resumes = place.resume or is_loaded or _notes.is_among(lineages, index, table)
         # Version 1.1 noted no run, and had a path for each trial.
         is_earlier_own = run is None and is_filled and resumes and not place.resume
         if is_earlier_own or (run is None and not index.table(table).live):
