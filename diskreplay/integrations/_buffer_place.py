@@ -13,7 +13,7 @@ from diskreplay.storage.locations import Location, backend_for, is_url
 from diskreplay.storage.log import load_newest
 from diskreplay.storage.s3.options import without_keys
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.store import DEFAULT_TABLE, Store
+from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 
 # The buffer sets the others itself.
 OPEN_OPTIONS = sorted(
@@ -76,7 +76,9 @@ class Place:
         defaults: dict[str, Any] = {"follow": _SHARED_FOLLOW_SECONDS} if self.shared else {}
         if self.location is None:
             defaults = {"flush_on": ()}  # Nobody would read what was saved.
-        return open_store(location, "a", **{**defaults, **self.open_options})
+        store = open_store(location, "a", **{**defaults, **self.open_options})
+        handle_of(store).session.require_writer().is_buffers = True
+        return store
 
     def index_at(self, location: str) -> Index | None:
         """The newest version of the store there, if there is one. It writes nothing."""

@@ -113,12 +113,11 @@ class BufferStore:
 
     def _stored_steps(self) -> int:
         """How many the table holds. Asking makes no store."""
-        if "store" not in vars(self) and self._saved is None:
-            self._model()  # It may bring another place.
-            if self._place.location is not None:
-                if self._place.index_at(location := self._locate()) is None:
-                    self._refuse_lost_steps(location)
-                    return 0
+        if "store" not in vars(self) and self._saved is None and self._place.location is not None:
+            location = self._locate()
+            if self._place.index_at(location) is None:
+                self._refuse_lost_steps(location)
+                return 0
         count = len(self.store)
         if self._is_writing:
             self._require_run()
@@ -236,7 +235,7 @@ class BufferStore:
         if saved is not None and cuts:
             go_back(handle, saved, check)
         terms.set_capacity(handle)
-        flush_members_at(handle.location)  # So that those which it has replaced know at once.
+        membership.tell_replaced()
 
     def _note_location(self, note: _notes.Note) -> None:
         location, base = self.store.path, self._place.location or ""

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from diskreplay import _lifecycle
-from diskreplay.errors import UsageError
+from diskreplay.errors import OtherRunError, UsageError
 from diskreplay.integrations._buffer_place import Place
 from diskreplay.maintenance.copying import copy
-from diskreplay.storage import restoring, segment
+from diskreplay.storage import ancestry, restoring, segment
 from diskreplay.storage.index import COPIED, Index, Page
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.segment import SegmentFile
@@ -15,6 +15,7 @@ from diskreplay.store import attrs, staging
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.handle import Handle
 from diskreplay.store.store import Store, handle_of
+from diskreplay.write import signatures
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,20 @@ def branch(saved: Saved, place: Place, location: str) -> Saved:
     return saved
 
 
+def refuse_cutting_collectors(saved: Saved, location: str, index: Index) -> None:
+    """Raise if a writer that is no buffer has added since the save, and may not have ended."""
+    writers = ancestry.writers_since(saved.index, index, saved.table)
+    if index.attributes.get(COPIED) != saved.index.attributes.get(COPIED):  # They add to another.
+        writers -= {each.writer for each in saved.index.table(saved.table).reservations}
+    if process := next(filter(None, map(signatures.live_collector, sorted(writers))), None):
+        raise OtherRunError(
+            f"Another writer ({process}) has added to table {saved.table!r} of {location} since "
+            "the buffer was saved, and going back would cut its steps. Nothing was changed. End "
+            "that process first, or do not load a buffer, or give this run a path of its own, to "
+            "which the loaded steps are copied."
+        )
+
+
 def go_back(handle: Handle, saved: Saved, check: Callable[[Index], None]) -> None:
     """Replace the table's steps by the saved ones in one commit, unless `check` refuses it.
 
@@ -82,6 +97,7 @@ def go_back(handle: Handle, saved: Saved, check: Callable[[Index], None]) -> Non
             return file._replace(name=copies[f"{folder}/{file.name}"])
 
         check(index)
+        refuse_cutting_collectors(saved, handle.location, index)
         entries = tuple(
             entry._replace(file=moved(entry.file), patches=tuple(map(moved, entry.patches)))
             for entry in then.segments

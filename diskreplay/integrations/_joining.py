@@ -9,7 +9,7 @@ from diskreplay import _options
 from diskreplay.errors import CapacityError, OtherRunError
 from diskreplay.integrations import _notes
 from diskreplay.integrations._action_scale import NORMALIZED
-from diskreplay.integrations._going_back import Saved
+from diskreplay.integrations._going_back import Saved, refuse_cutting_collectors
 from diskreplay.storage import names, runs
 from diskreplay.storage.index import Index
 from diskreplay.storage.runs import Run
@@ -71,6 +71,7 @@ class Joining:
             lineage = self._lineage(index, table, saved, is_own=is_own)
             if saved is not None and cuts(index):
                 _refuse_other_store(index, run, saved, handle.location)
+                refuse_cutting_collectors(saved, handle.location, index)
             if not self.replaces:
                 is_entitled = is_own or saved is not None or self.may_go_on(index, table)
                 self._check(membership, handle, index, cuts=cuts(index), is_entitled=is_entitled)

@@ -335,7 +335,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             self._n_steps = model.n_steps
         self._gamma = model.gamma
         self._owner, self._has_served_model = Model(reference, getattr(model, _NOTE)), True
-        vars(self).pop("_scale", None)
+        self.__dict__.pop("_scale", None)
         if self._is_writing and self._place.location is not None:
             self._note_location(self._owner.note)
 

@@ -110,7 +110,7 @@ class Home:
             self._has_to_join = False
 
     def before_replacing(self) -> Callable[[Index], None]:
-        """Flush this process's handles. Returns a check that no other process is adding."""
+        """Flush this process's handles. Returns a check that no other one is adding."""
         self.flush()
         self._membership.look(listens=lambda _: True)
 

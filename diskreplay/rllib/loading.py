@@ -8,10 +8,12 @@ from typing import Any
 from diskreplay import _options
 from diskreplay.errors import UsageError
 from diskreplay.rllib.home import Home
-from diskreplay.storage import restoring
+from diskreplay.storage import ancestry, restoring
 from diskreplay.storage.index import Index
+from diskreplay.storage.log import load_version
 from diskreplay.store.store import Store
 from diskreplay.store.transaction import transaction
+from diskreplay.write import signatures
 
 
 def replacing(
@@ -19,19 +21,33 @@ def replacing(
 ) -> AbstractContextManager[Store]:
     """A transaction that replaces these tables and those under them, and sets `counters`.
 
-    The version until then gets the tag "before-restore".
+    The version until then gets the tag "before-restore", unless it has only an earlier state.
     """
     check = home.before_replacing()
+    log = home.source.log
+    undo_tag = log.index.tags.get(restoring.UNDO_TAG)
+    undone = None if undo_tag is None else load_version(log.backend, restoring.UNDO_TAG)
 
     def change(index: Index) -> Index:
         check(index)
-        index = restoring.with_undo_tag(index, index.tables)
+        is_same_tag = index.tags.get(restoring.UNDO_TAG) == undo_tag
+        if undone is None or not is_same_tag or _has_own_items(index, undone):
+            index = restoring.with_undo_tag(index, index.tables)
         old = {n: t.emptied() for n, t in index.tables.items() if n.partition("/")[0] in tables}
         return replace(
             index, tables={**index.tables, **old}, counters={**index.counters, **counters}
         )
 
     return transaction(home.store, change)
+
+
+def _has_own_items(index: Index, old: Index) -> bool:
+    """Whether an add or a restore has come since `old`. States come in drafts."""
+    return any(
+        restoring.mark(index, table) != restoring.mark(old, table)
+        or not all(map(signatures.is_draft, ancestry.writers_since(old, index, table)))
+        for table in index.tables
+    )
 
 
 def entry(state: object, name: str) -> Any:

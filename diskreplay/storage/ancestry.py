@@ -60,6 +60,16 @@ def with_stored(reservations: Sequence[Reservation], stop: int) -> tuple[Reserva
     )
 
 
+def writers_since(old: Index, index: Index, table: str) -> set[str]:
+    """The names of those that have stored steps in the table since the version `old`."""
+    then = {(each.start, each.stored) for each in old.table(table).reservations}
+    return {
+        each.writer
+        for each in index.table(table).reservations
+        if each.stored > each.start and (each.start, each.stored) not in then
+    }
+
+
 def agree(ours: Sequence[Reservation], theirs: Sequence[Reservation]) -> bool:
     """False if two writers have had the same step id, which then names two different steps."""
     others = set(theirs).difference(ours)

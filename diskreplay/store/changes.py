@@ -13,7 +13,7 @@ from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageErr
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.source import Source
 from diskreplay.read.table_reader import TableReader
-from diskreplay.storage import deletions, restoring
+from diskreplay.storage import ancestry, deletions, restoring
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Change, Outdated
 from diskreplay.storage.index import Index, Tag
@@ -197,13 +197,7 @@ def _refuse_other_writers_steps(
     """A table that the handle has merely changed may be another run's."""
     own_names = {appender.name for appender in writer.pending.appenders.values()}
     for table in sorted(tables):
-        then = {(each.start, each.stored) for each in old.table(table).reservations}
-        if any(
-            each.writer not in own_names
-            and each.stored > each.start
-            and (each.start, each.stored) not in then
-            for each in index.table(table).reservations
-        ):
+        if ancestry.writers_since(old, index, table) - own_names:
             raise UsageError(
                 f"This handle has changed table {table!r}, but the tag {tag!r} was not made for "
                 "it, and another writer has added steps to it since. Nothing was changed. Name "

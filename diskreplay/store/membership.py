@@ -107,6 +107,13 @@ class Membership:
         _lifecycle.call_at_exit(self.leave)
         return index
 
+    def tell_replaced(self) -> None:
+        """Move this process's other buffers on the store to the newest version, and so its run."""
+        store_id = self._handle.index.store_id
+        for other in list(_members_here.values()):
+            if other is not self and other.is_at(self._handle.location, store_id):
+                other.flush_steps()
+
     def leave_when_dropped(self, buffer: object) -> None:
         """Leave once nothing refers to `buffer` any more."""
 
@@ -136,9 +143,10 @@ class Membership:
             return isinstance(error, SetAsideError)
         return True
 
-    def is_at(self, location: str) -> bool:
-        """Whether this is its store."""
-        return self._handle.location == location
+    def is_at(self, location: str, store_id: str | None = None) -> bool:
+        """Whether this is its store. The id tells it from a later one at that path."""
+        own_id = self._writer.log.index.store_id
+        return self._handle.location == location and store_id in (None, own_id)
 
     # The handle calls the next three, as it does for a sampler's priorities.
 

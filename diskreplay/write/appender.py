@@ -15,7 +15,6 @@ from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema, row_count
 from diskreplay.segment.stage import LANE, STREAM, Ending, Grid, Stage, next_lane_length
 from diskreplay.segment.tails import NEW_STREAM, NO_META, Tail, Tails, exact_rows
-from diskreplay.storage import names
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import DraftLog, Log
 from diskreplay.write import ids
@@ -55,13 +54,14 @@ class Appender:
         commit: ids.CommitFunction,
         metas: Mapping[int, str],
         is_repeatable: Callable[[], bool],
+        name: str,
     ) -> None:
         self._table = table
         self._log = log
         self._commit = commit
         self._is_repeatable = is_repeatable
         # For its reservations of ids.
-        self.name = names.unique()[:8]
+        self.name = name
         self.buffer = Buffer.empty(schema)
         # While there is a stage, both blocks begin with its ids.
         self.step_ids, self.episode_ids = ids.FIRST_STEP_IDS, ids.FIRST_EPISODE_IDS

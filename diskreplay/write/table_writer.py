@@ -240,6 +240,7 @@ class TableWriter:
                 writer.commit_ids,
                 metas,
                 lambda: writer.is_repeatable,
+                writer.new_appender_name(),
             )
             writer.change(Pending.add_appender, self.name, appender)
 

@@ -37,7 +37,7 @@ from diskreplay.storage.commit import BelowHorizon, Change, Committer, Outdated
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.log import Log, create_if_absent, load_newest
-from diskreplay.write import batch_commit, ids, rebasing
+from diskreplay.write import batch_commit, ids, rebasing, signatures
 from diskreplay.write.appender import Appender
 from diskreplay.write.pending import BATCH_BYTES, Pending, SealedBatch
 from diskreplay.write.upkeep import Upkeep
@@ -83,6 +83,8 @@ class Writer:
         # If set, only adds and `flush` decide where steps of streams that take turns are grouped,
         # and so in which order they are stored. Background commits leave the stages open.
         self.is_repeatable = False
+        # If set, a table's run tells whether it is alive, so its reservations need not.
+        self.is_buffers = False
         self.stats = WriterStats()
         self._real = real
         self._flush_every = flush_every
@@ -111,6 +113,17 @@ class Writer:
     def id(self) -> str:
         """The key in `Index.writers` that has its last commit of steps."""
         return self._batch_committer.id
+
+    def new_appender_name(self) -> str:
+        """The name under which one of its appenders reserves ids."""
+        if self._real is not None:
+            return signatures.for_draft()
+        return signatures.for_buffer() if self.is_buffers else signatures.for_collector(self)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it will commit no more steps."""
+        return self._is_closed
 
     def add(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action`, which may `change` what is pending, with the gate; a commit will follow.

@@ -279,7 +279,8 @@ def test_loading_a_model_never_touches_the_store(path, tmp_path):
             call()
     branch = load(tmp_path / "model", short_cartpole(), **on_disk(tmp_path / "new"))
     assert branch.replay_buffer.size() == 0
-    assert not (path.exists() or (tmp_path / "new").exists())
+    assert not path.exists()
+    assert not (tmp_path / "new").exists()
     assert branch.learn(4).replay_buffer.size() == 4
 
 

@@ -154,6 +154,35 @@ def test_a_live_run_in_another_process_is_neither_joined_nor_cut(path, tmp_path)
         assert len(store) == 60
 
 
+def test_going_back_cuts_a_collectors_steps_only_once_it_has_ended(path, tmp_path):
+    saved(dqn(path).learn(20), tmp_path).replay_buffer.close()
+    step = {"obs": [0.0] * 4, "next_obs": [0.0] * 4, "actions": [0], "rewards": 0.0}
+    step |= {"terminateds": True, "truncateds": False}
+    code = f"""
+        with dr.open(sys.argv[1], "a") as store:
+            store.add_step({step})
+            store.flush()
+            print(flush=True)
+            time.sleep(600)
+    """
+    old = loaded(tmp_path, with_buffer=True)
+    with start_python(code, path) as process:
+        try:
+            process.stdout.readline()
+            before = files(path)
+            with pytest.raises(OtherRunError, match=f"process {process.pid}.*would cut its steps"):
+                old.learn(4)
+            assert files(path) == before
+        finally:
+            process.kill()
+    with dr.open(path, "a") as store:
+        store.add_step(step)
+        store.flush()
+        with pytest.raises(OtherRunError, match=f"process {os.getpid()}"):
+            old.learn(4)
+    assert more(old, 4).replay_buffer.size() == 24
+
+
 def test_a_callback_that_loads_an_old_buffer_changes_nothing(path, tmp_path):
     model, sizes = more(saved(dqn(path).learn(20), tmp_path), 20), set()
 

@@ -398,7 +398,10 @@ def test_indexes_go_on_from_a_state_that_another_handle_loaded(path):
         PrioritizedReplayBuffer(path=path) as two,
     ):
         state = one.get_state()
-        two.add(item(5), 1)
+        one.add(item(5), 1)
+        one.flush()
+        two.flush()
+        assert len(weights(two)) == 2
         one.set_state(state)
         two.flush()
         indexes = list(weights(two))
@@ -434,13 +437,26 @@ def test_loading_a_state_can_be_undone(path, kind):
         state = buffer.get_state()
         add(buffer)
         add(other)
+        with pytest.raises(dr.errors.OtherRunError, match="close the other buffer"):
+            buffer.set_state(state)
+        other.close()
         buffer.set_state(state)
         assert entries(buffer) == 1
+    for _ in range(2):  # The second time, it is the undo that has brought the items.
+        with kind(path=path) as buffer:
+            buffer.set_state(state)
+        cli.run("restore", path, "before-restore")
+        with kind(path=path) as buffer:
+            assert entries(buffer) == 3
+    add(kind(path=path))  # It is dropped without `close`.
+    with kind(path=path) as buffer:
+        assert entries(buffer) == 4
+        buffer.set_state(state)
+        add(buffer)
+        buffer.set_state(state)
     cli.run("restore", path, "before-restore")
     with kind(path=path) as buffer:
-        assert entries(buffer) == 3
-        add(buffer)
-        assert entries(buffer) == 4
+        assert entries(buffer) == 2
 
 
 def test_a_state_cuts_no_live_process_and_sigterm_keeps_its_items_and_priorities(path):

@@ -1,0 +1,53 @@
+"""The names under which writers reserve step ids. They tell who has added to a table."""
+
+import weakref
+from typing import Protocol
+
+from diskreplay import _processes
+from diskreplay.storage import names
+
+_DRAFT = "draft-"
+
+
+class _Closable(Protocol):
+    @property
+    def is_closed(self) -> bool: ...
+
+
+_collectors_here: weakref.WeakValueDictionary[str, _Closable] = weakref.WeakValueDictionary()
+
+
+def for_buffer() -> str:
+    """For a training library's buffer. Versions 1.0 and 1.1 gave every writer such a name."""
+    return names.unique()[:8]
+
+
+def for_draft() -> str:
+    """For a transaction, which ends with its one commit."""
+    return _DRAFT + for_buffer()
+
+
+def for_collector(writer: _Closable) -> str:
+    """For any other writer. The name has its process."""
+    name = f"{for_buffer()}@{_processes.own_name()}"
+    _collectors_here[name] = writer
+    return name
+
+
+def is_draft(name: str) -> bool:
+    """Whether the name is a transaction's."""
+    return name.startswith(_DRAFT)
+
+
+def live_collector(name: str) -> str | None:
+    """For a message: the process of this writer, if it is a collector that may not have ended."""
+    if not (process := name.partition("@")[2]):
+        return None
+    if process == _processes.own_name():
+        writer = _collectors_here.get(name)
+        is_running: bool | None = writer is not None and not writer.is_closed
+    else:
+        is_running = _processes.is_running(process)
+    if is_running is None:
+        return "a process on another host"
+    return f"process {process.split('-')[1]}" if is_running else None
