@@ -44,7 +44,7 @@ def _host() -> str:
     """Equal for the processes that see each other's ids. Containers may share a host name."""
     parts = [platform.node()]
     with contextlib.suppress(OSError):  # Only Linux has these.
-        parts.append(os.readlink("/proc/self/ns/pid"))
+        parts.append(str(os.stat("/proc/self/ns/pid").st_ino))
         parts.append(Path("/etc/machine-id").read_text())
     return _digest(parts)
 

@@ -7,6 +7,7 @@ from diskreplay import _processes
 from diskreplay.storage import names
 
 _DRAFT = "draft-"
+_UNKNOWN = "unknown"
 
 
 class _Closable(Protocol):
@@ -29,7 +30,7 @@ def for_draft() -> str:
 
 def for_collector(writer: _Closable) -> str:
     """For any other writer. The name has its process."""
-    name = f"{for_buffer()}@{_processes.own_name()}"
+    name = f"{for_buffer()}@{_own_process()}"
     _collectors_here[name] = writer
     return name
 
@@ -43,7 +44,7 @@ def live_collector(name: str) -> str | None:
     """For a message: the process of this writer, if it is a collector that may not have ended."""
     if not (process := name.partition("@")[2]):
         return None
-    if process == _processes.own_name():
+    if process == _own_process() != _UNKNOWN:
         writer = _collectors_here.get(name)
         is_running: bool | None = writer is not None and not writer.is_closed
     else:
@@ -51,3 +52,11 @@ def live_collector(name: str) -> str | None:
     if is_running is None:
         return "a process on another host"
     return f"process {process.split('-')[1]}" if is_running else None
+
+
+def _own_process() -> str:
+    """Adding must also work in a sandbox without /proc. Such a writer never counts as ended."""
+    try:
+        return _processes.own_name()
+    except OSError:
+        return _UNKNOWN
