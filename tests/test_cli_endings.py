@@ -76,7 +76,7 @@ def test_an_export_cleans_up_and_dies_of_the_signal(filled, tmp_path, number, ho
 def test_an_import_cleans_up_and_dies_of_the_signal(tmp_path, path):
     (log := tmp_path / "log.csv").write_text("episode,obs,action\n1,0,0\n1,1,1\n")
     where, environment = (
-        "diskreplay.formats.readers.logs._meta",
+        "diskreplay.formats.readers.logs._paired",
         ENVIRONMENT | {"TMPDIR": str(tmp_path)},
     )
     assert signalled(where, signal.SIGTERM, "import", log, path, env=environment) == -signal.SIGTERM

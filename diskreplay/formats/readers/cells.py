@@ -38,10 +38,10 @@ class Cells:
 
     def numbers(self, cells: Any, where: Callable[[int], str]) -> Any:
         """The numbers, booleans or lists of them that texts are; None if one is no such thing."""
-        if len(cells) > _LOOKED_AT and self._read(cells[:_LOOKED_AT]) is None:
-            return None
-        found = self._read(cells)
-        for mark in _OTHER_MARK if found and found.type == "double" and not self._decimal else ():
+        found, marks = None if self._decimal else cast(cells), "."
+        if found is None and self._read(cells[:_LOOKED_AT]) is not None:
+            found, marks = self._read(cells), ".,"
+        for mark in marks if found and found.type == "double" and not self._decimal else ():
             self._weigh(mark, cells, where)
         return found
 
@@ -61,8 +61,6 @@ class Cells:
                 )
 
     def _read(self, cells: Any) -> Any:
-        if not self._decimal and (found := cast(cells)) is not None:
-            return found
         cells = trimmed(cells)
         if str(cells.drop_null()[:1].to_pylist()).startswith(("['[", "['(")):
             return _lists(cells)
@@ -78,8 +76,6 @@ class Cells:
 
     def _weigh(self, mark: str, cells: Any, where: Callable[[int], str]) -> None:
         """See whether the column shows the mark to be decimal, or leaves it in doubt."""
-        if ord(mark) not in cells.buffers()[2].to_pybytes():
-            return
         for some in (cells[:_LOOKED_AT], cells):
             marked = some.filter(has_mark := compute.match_substring(some, mark))
             pattern = rf"^\s*\D?[1-9]\d{{0,2}}\{mark}\d{{3}}\s*$"

@@ -209,8 +209,13 @@ def _tables(name: str, pieces: Pieces, delimiter: str, header: list[str]) -> Ite
     """A row whose quotes are open at the end of a piece is held for the next."""
     held, start = b"", 0
     for line, piece in pieces:
+        if len(held) > sizes.LONGEST_CSV_ROW:
+            break
+        if held and b'"' not in piece:
+            held += piece
+            continue
         # The empty line is a row only if no quote is open.
-        text = b"".join([held, piece, b"\n" if piece.endswith(b"\n") else b"\n\n"])
+        text = piece + (b"\n" if piece.endswith(b"\n") else b"\n\n")
         if not held and (table := _csv_table(text, delimiter, len(header))) is not None:
             yield Places.in_file(name, line + np.arange(len(table))), table
             continue
@@ -227,8 +232,6 @@ def _tables(name: str, pieces: Pieces, delimiter: str, header: list[str]) -> Ite
         ]
         yield Places.in_file(name, np.add(ends[:-2], start)), pyarrow.table(columns, header)
         held, start = "".join(lines[ends[-2] :]).encode(), start + ends[-2]
-        if len(held) > sizes.LONGEST_CSV_ROW:
-            break
     if held:
         raise FormatError(
             f"The row from line {start:,} of {name} has a quote that is not closed, or not within "
