@@ -198,7 +198,8 @@ def test_a_time_is_stored(tmp_path, path):
         ("1", ["1,250", "2,125"], ",", [1.25, 2.125]),
         ("0,5", ["1,250", "980"], None, [1.25, 980]),
         ("0.5", ["1.250", "980"], None, [1.25, 980]),
-        ("1", ["1.250", "2.000"], None, [1.25, 2]),
+        ("1", ["1.250", "2.000"], ".", [1.25, 2]),
+        ("1", ["1.251", "980", "2.345"], ",", [1251, 980, 2345]),
     ],
 )
 def test_marks_for_decimals_and_thousands(tmp_path, path, obs, rewards, decimal, expected):
@@ -268,10 +269,36 @@ def test_json_values_keep_their_types(tmp_path, path, more):
         assert repr(own) == repr([0.5, 2.0] if "reward" in name else values)
 
 
-def test_an_observations_numbers_may_have_quotes(tmp_path, path):
-    row = {"obs": ["1.5", "2"], "action": "3", "done": "true"}
-    import_dataset(written(tmp_path / "log", lines([row])), path)
-    assert (column(path, "obs"), column(path, "actions")) == ([[[1.5, 2]]], [[3]])
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+@pytest.mark.parametrize("texts", ["007 1.10", "Yes No", "1 2 none", "42 17 x+1", "[1] [2]"])
+def test_typed_text_stays_text(tmp_path, path, form, texts):
+    rows = [{"episode": 0, "obs": text, "action": text, "reward": "2"} for text in texts.split()]
+    written(tmp_path / "log", lines(rows))
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "log")
+    import_dataset(tmp_path / "log", path)
+    assert column(path, "obs") == column(path, "actions") == [texts.split()]
+    assert column(path, "rewards") == [[2] * len(rows)]
+
+
+@pytest.mark.parametrize("count", [2, 9])
+@pytest.mark.usefixtures("small_pieces")
+def test_a_word_among_typed_numbers_is_refused(tmp_path, path, count):
+    rows = [{"episode": 0, "obs": obs, "action": 0} for obs in [*range(count), "oops"]]
+    assert "got 'oops'" in refusal(written(tmp_path / "log", lines(rows)), path)
+
+
+def test_between_commas_a_point_is_decimal(tmp_path, path):
+    import_dataset(log(tmp_path, f"{E} 0,1.250,0 0,0,0 0,2.500,0"), path)
+    assert column(path, "obs") == [[1.25, 0, 2.5]]
+
+
+@pytest.mark.parametrize("cell", ["[0,5 -1,5]", "[0,5, -1,5]", "(0,5 -1,5)"])
+def test_decimal_commas_in_a_list(tmp_path, path, cell):
+    source = written(tmp_path / "log", f"episode;obs;action\n0;{cell};[1,2]")
+    assert "--decimal" in refusal(source, path)
+    import_dataset(source, path, decimal=",")
+    assert (column(path, "obs"), column(path, "actions")) == ([[[0.5, -1.5]]], [[[1, 2]]])
 
 
 @pytest.mark.parametrize("form", ["csv", "jsonl"])

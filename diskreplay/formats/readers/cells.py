@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from diskreplay._extras import compute, pyarrow
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow
 
+MIXED = "large_string"
 _TRUE, _FALSE = ["true", "yes", "wahr", "vrai", "1"], ["false", "no", "falsch", "faux", "0"]
 _ABSENT = ["", "na", "n/a", "#n/a", "null", "none", "-"]
 _LIKE_NUMBERS = re.compile(r"""[-+\u2212\[(\s.,"]*\d[-+\u2212\d\s.,"'eE\[\]()]*""")
@@ -28,8 +29,8 @@ _FIRST_INEXACT = 2**53
 class Cells:
     """The numbers of one log. Without `decimal`, what its marks mean is known only at the end."""
 
-    def __init__(self, decimal: str | None) -> None:
-        self._decimal = decimal
+    def __init__(self, decimal: str | None, delimiters: Set[str]) -> None:
+        self._decimal, self._delimiters = decimal, delimiters
         # The marks that some cell shows to be decimal; a cell in which a mark may stand between
         # thousands; and the marks that are in doubt even without the other.
         self._sure: set[str] = set()
@@ -63,7 +64,11 @@ class Cells:
     def _read(self, cells: Any) -> Any:
         cells = trimmed(cells)
         if str(cells.drop_null()[:1].to_pylist()).startswith(("['[", "['(")):
-            return _lists(cells)
+            # In [0,5 1,5], spaces separate the numbers, so the commas are something else.
+            is_spaced = compute.match_substring_regex(cells, r"\d,?\s+[-+\x{2212}]?\d")
+            if not compute.match_substring_regex(cells.filter(is_spaced), r"\d,\d").true_count:
+                return _lists(cells, ",", _scalars)
+            return _lists(cells, ", ", self._read) if self._decimal else None
         if self._decimal:
             mark = _OTHER_MARK[self._decimal]
             is_grouped = compute.match_substring_regex(
@@ -85,8 +90,8 @@ class Cells:
         if len(marked):
             row = compute.index(has_mark, True).as_py()
             self._doubtful.setdefault(mark, f"{marked[0].as_py()!r} in {where(row)}")
-            # No program writes 1.250 beside 980 unless the point is for thousands.
-            if has_mark.false_count and compute.ends_with(marked, "0").true_count:
+            # Where a point is for thousands, semicolons separate cells, and commas do not.
+            if ";" in self._delimiters or (has_mark.false_count and self._delimiters != {","}):
                 self._suspect.add(mark)
 
 
@@ -108,12 +113,14 @@ def trimmed(cells: Any) -> Any:
 
 
 def of_values(values: list[Any]) -> Any:
-    """Python's values as numbers, booleans or lists of them, if they are; or else as text."""
+    """Python's values as numbers, booleans or lists of them, if they are; or else as text.
+
+    Where their types differ, the text has the type `MIXED`.
+    """
     with contextlib.suppress(ValueError, TypeError, OverflowError):
-        if holds_numbers(column := pyarrow.array(values)):
-            return column
+        return column if holds_numbers(column := pyarrow.array(values)) else as_text(values)
     texts = as_text(values)
-    return (set(map(type, values)) <= {int, type(None)} and cast(texts)) or texts
+    return (set(map(type, values)) <= {int, type(None)} and cast(texts)) or texts.cast(MIXED)
 
 
 def plain(field: Any, column: Any) -> Any:
@@ -176,7 +183,7 @@ def _scalars(cells: Any) -> Any:
     return compute.less(places, len(_TRUE)) if places.null_count == cells.null_count else None
 
 
-def _lists(cells: Any) -> Any:
+def _lists(cells: Any, separator: str, read: Callable[[Any], Any]) -> Any:
     """As JSON, Python or NumPy print them. "(3.5)" is no tuple, but an accountant's negative."""
     is_tuple = compute.and_(compute.starts_with(cells, "("), compute.match_substring(cells, ","))
     if is_tuple.true_count:
@@ -184,19 +191,20 @@ def _lists(cells: Any) -> Any:
     if compute.and_(compute.starts_with(cells, "["), compute.ends_with(cells, "]")).false_count:
         return None
     first = cells.drop_null()[0].as_py()
-    return _split(compute.replace_substring(cells, ",", " "), len(first) - len(first.lstrip("[")))
+    depth = len(first) - len(first.lstrip("["))
+    return _split(compute.replace_substring(cells, separator, " "), depth, read)
 
 
-def _split(cells: Any, depth: int) -> Any:
+def _split(cells: Any, depth: int, read: Callable[[Any], Any]) -> Any:
     cells = compute.ascii_trim(cells, "[] \t\r\n")
     if compute.equal(cells, "").true_count:
         return None
     if depth == 1:
         parts = compute.ascii_split_whitespace(cells)
-        items = _scalars(parts.flatten())
+        items = read(parts.flatten())
     else:
         parts = compute.split_pattern(cells, "]" * (depth - 1))
-        items = _split(parts.flatten(), depth - 1)
+        items = _split(parts.flatten(), depth - 1, read)
     if items is None or items.null_count == len(items):
         return None
     return pyarrow.ListArray.from_arrays(np.asarray(parts.offsets), items, mask=parts.is_null())

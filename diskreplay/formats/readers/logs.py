@@ -3,7 +3,7 @@
 import operator
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,9 @@ _ROWS_LOOKED_AT = 100
 def read_csv(source: Path, assembler: Assembler) -> None:
     """With any usual delimiter, and decimal points or commas."""
     encoding, is_known = assembler.choices.encoding, Roles(assembler.choices).is_known
-    _read("csv", lambda: records.csv_blocks(source, encoding, is_known, assembler.note), assembler)
+    delimiters: set[str] = set()
+    parse = partial(records.csv_blocks, source, encoding, is_known, assembler.note, delimiters)
+    _read("csv", parse, assembler, delimiters)
 
 
 def read_json_lines(source: Path, assembler: Assembler) -> None:
@@ -55,12 +57,18 @@ def read_parquet(source: Path, assembler: Assembler) -> None:
     _read("parquet", parse, assembler)
 
 
-def _read(kind: str, parse: Callable[[], Iterator[Block]], assembler: Assembler) -> None:
+def _read(
+    kind: str,
+    parse: Callable[[], Iterator[Block]],
+    assembler: Assembler,
+    delimiters: Set[str] = frozenset(),
+) -> None:
     """If a column turns out to be text only in some blocks, all are read again."""
     texts: set[str] = set()
     while True:
         with tempfile.TemporaryDirectory(prefix="diskreplay-") as folder:
-            log = _Log(kind, Spill(folder), texts, assembler)
+            numbers = cells.Cells(assembler.choices.decimal, delimiters)
+            log = _Log(kind, Spill(folder), texts, numbers, assembler)
             parsed = records.merged(parse())
             if (block := next(parsed, None)) is None:
                 return
@@ -90,12 +98,16 @@ def _named(table: Any, places: Places) -> dict[str, Any]:
 
 
 class _Log:
-    def __init__(self, kind: str, spill: Spill, texts: set[str], assembler: Assembler) -> None:
+    def __init__(
+        self, kind: str, spill: Spill, texts: set[str], numbers: cells.Cells, assembler: Assembler
+    ) -> None:
         self._kind, self._spill, self._texts, self._assembler = kind, spill, texts, assembler
-        self._roles, self._cells = Roles(assembler.choices), cells.Cells(assembler.choices.decimal)
+        self._roles, self._cells = Roles(assembler.choices), numbers
         self._by_role: dict[str, list[str]] = {}
         self._role_of: dict[str, str | None] = {}
         self._numeric: set[str] = set()
+        # The columns of JSON or Parquet in which not all values are typed as text.
+        self._with_numbers: set[str] = set()
         # For each block: which rows have no action, no next observation, no step number.
         self._lacks: list[Array] = []
 
@@ -113,6 +125,9 @@ class _Log:
                     "or leave it out with drop= or --drop."
                 )
         given = {name: given.get(name, pyarrow.nulls(len(table))) for name in self._role_of}
+        if self._kind == "json":
+            mixed = (field.name for field in table.schema if field.type == cells.MIXED)
+            self._with_numbers.update(map(records.plain_name, mixed))
         typed = _parallel.mapped(lambda name: self._typed(name, given[name], places), list(given))
         columns = dict(zip(given, typed, strict=True))
         if self._numeric & self._texts:
@@ -139,37 +154,48 @@ class _Log:
         return True
 
     def _typed(self, name: str, column: Any, places: Places) -> Any:
-        """In JSON and Parquet, text stays text unless it has a role."""
         role, may_be_numbers = self._role_of[name], name not in self._texts
         if column.null_count == len(column) or column.type == "large_binary":
             return column
-        if column.type != "string" and not (may_be_numbers and cells.holds_numbers(column)):
+        if holds_numbers := cells.holds_numbers(column):
+            self._with_numbers.add(name)
+        if column.type != "string" and not (may_be_numbers and holds_numbers):
             column = cells.as_text(column.to_pylist())
-        if column.type == "string" and may_be_numbers:
+        if column.type == "string" and may_be_numbers and not self._stays_text(name):
             if role == "episode":  # As floats, 1.1 and 1.10 would be one.
                 column = cells.cast(column, ("int64",)) or column
             elif self._kind == "csv":
                 column = self._cells.numbers(column, places.of) or column
-            elif role:  # Some programs put quotes around the numbers of a list, too.
+            else:  # Some programs put quotes around the numbers of a list, too.
                 unquoted = compute.replace_substring(column, '"', "")
                 column = self._cells.numbers(unquoted, places.of) or column
         (self._texts if column.type == "string" else self._numeric).add(name)
         return cells.trimmed(column) if column.type == "string" and self._kind == "csv" else column
+
+    def _stays_text(self, name: str) -> bool:
+        """JSON and Parquet have types. Text is read as numbers only where no text can be meant."""
+        role = self._role_of[name]
+        is_typed = role is None or (role in NESTED_ROLES and name not in self._with_numbers)
+        return is_typed and self._kind != "csv"
 
     def _refuse_slips(self) -> None:
         """Raise for text where numbers belong, or among them."""
         spill = self._spill
         some = np.unique(np.linspace(0, spill.starts[-1] - 1, _ROWS_LOOKED_AT).astype(int))
         for name, role in self._role_of.items():
-            if name not in self._texts or role in (None, "episode", "env"):
+            if (
+                name not in self._texts
+                or role in (None, "episode", "env")
+                or self._stays_text(name)
+            ):
                 continue
             may_be_text = role in NESTED_ROLES and (len(self._by_role[role]) == 1 or "." in name)
             if not may_be_text or cells.are_mostly_numbers(spill.read({name: _TEXT}, some)[name]):
                 row = self._cells.first_slip(texts := spill.column(name))
                 raise FormatError(
                     f"{name!r} in {spill.where(row)} should be a plain number, or a list of them, "
-                    f"got {texts[row]!r:.60}. Correct it, or use drop= or --drop. If it has marks "
-                    "between thousands, name the decimal mark, as in decimal=',' or --decimal ,"
+                    f"got {texts[row]!r:.60}. Correct it, or use drop= or --drop. If it has commas "
+                    "within numbers, name the decimal mark, as in decimal=',' or --decimal ,"
                 )
 
     def hand_over(self) -> None:

@@ -169,14 +169,22 @@ def _json_columns(records: list[Any], prefix: str = "") -> dict[str, Any]:
 
 
 def csv_blocks(
-    source: Path, encoding: str | None, is_known: Callable[[str], bool], note: Callable[[str], None]
+    source: Path,
+    encoding: str | None,
+    is_known: Callable[[str], bool],
+    note: Callable[[str], None],
+    delimiters: set[str],
 ) -> Iterator[Block]:
-    """Columns of text. The header is the first line that has the most names which `is_known`."""
+    """Columns of text. The header is the first line that has the most names which `is_known`.
+
+    Each file's delimiter is added to `delimiters`.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * sizes.LONGEST_CSV_ROW))
     for name, pieces in texts(source, encoding, sizes.LONGEST_CSV_ROW):
         text = next(pieces, (1, b""))[1]
         top = list(itertools.islice(_lines(text), _LINES_ABOVE_HEADER))
         above, delimiter, header = _header(name, top, is_known)
+        delimiters.add(delimiter)
         if any(line.strip(_DELIMITERS + " \r\n") and line[:4] != "sep=" for line in top[:above]):
             note("The lines above the header were skipped.")
         below = above + 2, text[len("".join(top[: above + 1]).encode()) :]
