@@ -349,3 +349,13 @@ def check_round_trip(path, values):
         sampler.update_priorities(batch["ids"][:1], [two])
         assert everything(sampler)["weights"].tolist() == [0.25, 1, 0.25]
     assert SampleBatch(x=[one, two])["x"].tolist() == [0.5, 2]
+
+
+def test_a_spring_that_comes_to_rest_in_a_float32_column_is_not_refused(store):
+    position = speed = 0.0
+    store.add_step({"position": np.float32(0), "terminateds": False})
+    for _ in range(1000):
+        speed += 0.05 * (1 - position - speed)
+        position += 0.05 * speed
+        store.add_step({"position": position, "terminateds": False})
+    assert store.episode(0)["position"][-1] == 1

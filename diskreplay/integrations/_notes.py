@@ -26,7 +26,8 @@ UNNOTED = "unnoted"
 def note_for(place: Place, earlier: Note | None, *, has_taken_steps: bool) -> Note:
     """A model's note, given the one in the checkpoint that it was loaded from, if any.
 
-    Each load adds a lineage, so that two models from one untrained checkpoint are two runs.
+    Two models from one untrained checkpoint are two runs, so each gets a lineage of its own. A
+    trained one keeps its lineage at a new path, so that it can start there again after a kill.
     """
     given = {"path": place.path, "table": place.table}
     if earlier is None:
@@ -34,6 +35,9 @@ def note_for(place: Place, earlier: Note | None, *, has_taken_steps: bool) -> No
     note = {"folder": "", **earlier, **given}
     if any(earlier[name] != value for name, value in given.items()):
         note.pop("location", None)
+    is_moved = "location" in earlier and "location" not in note
+    if has_taken_steps and is_moved:
+        return note
     return note | {"lineages": [*earlier["lineages"], names.unique()]}
 
 

@@ -80,9 +80,9 @@ class ColumnStats(NamedTuple):
         is_float32 = (self._ends_are_float32() | np.isnan(self.min)).all()
         epsilon = _FLOAT32_EPSILON if is_float32 else float(np.finfo(np.float64).eps)
         sizes = np.maximum(np.abs(self.min), np.abs(self.max))
-        # Errors around 0 are left by the neighbours' arithmetic, on sizes up to an angle's.
-        largest = min(np.max(sizes, where=np.isfinite(sizes), initial=0), math.pi)
-        noise_around_zero = max(4 * epsilon * largest, _LEAST_STD)
+        # Errors around 0 are left by the neighbours' arithmetic, on sizes of about 1 at most.
+        largest = min(np.max(sizes, where=np.isfinite(sizes), initial=0), 1.0)
+        noise_around_zero = max(2 * epsilon * largest, _LEAST_STD)
         with np.errstate(invalid="ignore"):
             noise_around_mean = np.minimum(4 * epsilon * np.abs(self.mean), _WIDEST_NOISE)
             is_noise = (self.max - self.min <= noise_around_mean) | (self.std < noise_around_zero)

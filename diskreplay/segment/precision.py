@@ -33,6 +33,8 @@ _EXACT_INTEGERS = 2.0**53
 _LEAST_RELATIVE_CHANGE = 1e-10
 # Each change that is kept excuses one that is lost, up to this many.
 _MOST_CREDIT = 16
+# As shares of a value: a change that is a jump, and a way that is far.
+_JUMP, _FAR = 0.1, 0.01
 # Arrays that have lost no change lately are looked at only once in so many steps.
 _STEPS_UNWATCHED = 61
 
@@ -141,7 +143,8 @@ class RoundingGuard:
 class CollapseGuard:
     """Sees the values that are rounded into one column, and refuses those that keep becoming equal.
 
-    Values that settle, with each change a little smaller than the one before, may be rounded.
+    Values that settle, with each change a little smaller than the one before, may be rounded. So
+    may those that have come far since their last jump, as a spring that comes to rest has.
     """
 
     def __init__(self, label: str, dtype: np.dtype[Any], size: int) -> None:
@@ -151,6 +154,7 @@ class CollapseGuard:
         self._credit: Any = min(size // 4, _MOST_CREDIT)
         # The changes of a number that were kept, and are not yet in the credit.
         self._kept = 0
+        self._after_jump: Any = math.nan
         self._before_last: Any = math.nan
         self._last: Any = math.nan
         # Steps of arrays: since a change was lost, and until the next is looked at.
@@ -159,6 +163,8 @@ class CollapseGuard:
     def check_number(self, value: float) -> None:
         """Check one step of a column of single numbers."""
         change, size = abs(value - self._last), abs(value)
+        if not change <= size * _JUMP:  # The first change is NaN.
+            self._after_jump = value
         if change > size * self._epsilon:
             self._kept += 1
         elif change > size * _LEAST_RELATIVE_CHANGE:
@@ -171,6 +177,9 @@ class CollapseGuard:
         if self._unwatched:
             self._unwatched -= 1
             if self._unwatched < 2:
+                with np.errstate(all="ignore"):  # A jump over many steps must be larger.
+                    has_jumped = abs(value - self._last) > abs(value) / 2
+                self._after_jump = np.where(has_jumped, value, self._after_jump)
                 self._before_last, self._last = self._last, value.copy()
             return
         self._clean = 0 if self.check_rows(value[None]) else self._clean + 1
@@ -186,6 +195,7 @@ class CollapseGuard:
             before, changes, sizes = changes[:-1], changes[1:], abs(history[2:])
             is_lost = (rounded[1:] == rounded[:-1]) & (changes > sizes * _LEAST_RELATIVE_CHANGE)
             is_kept = changes > sizes * self._epsilon
+            is_lost &= ~self._have_come_far(history[2:], ~(changes <= sizes * _JUMP))
         credit = np.minimum(self._credit + self._kept, _MOST_CREDIT)
         if loses := bool(is_lost.any()):
             is_lost &= ~((changes < before) & (changes > before / 16))
@@ -202,6 +212,16 @@ class CollapseGuard:
             history[-2:].copy() if rows.ndim > 1 else history[-2:].tolist()
         )
         return loses
+
+    def _have_come_far(self, rows: Array, jumps: Array) -> Array:
+        """Whether each value is far from the one after its element's last jump."""
+        starts = np.concatenate([np.broadcast_to(self._after_jump, (1, *rows.shape[1:])), rows])
+        places = np.arange(1, len(starts)).reshape(-1, *[1] * (rows.ndim - 1))
+        starts = np.take_along_axis(starts, np.maximum.accumulate(places * jumps), axis=0)
+        if len(starts):
+            self._after_jump = starts[-1].copy()
+        are_far: Array = abs(rows - starts) > _FAR * abs(rows)
+        return are_far
 
 
 def _collapsing(

@@ -325,3 +325,13 @@ def test_sigterm_at_any_moment_loses_no_step_while_another_process_looks(path, t
     assert report["steps"] == sorted(set(report["steps"]))
     assert report["looks"] >= 20
     assert dr.verify(path)["ok"]
+
+
+@pytest.mark.parametrize("with_buffer", [False, True])
+def test_a_checkpoint_starts_again_where_it_was_killed_before_its_next_one(
+    path, tmp_path, with_buffer
+):
+    saved(dqn(path).learn(20), tmp_path).replay_buffer.close()
+    options = on_disk(tmp_path / "new")
+    more(loaded(tmp_path, with_buffer=with_buffer, **options), 8).replay_buffer.close()
+    assert more(loaded(tmp_path, **options), 4).replay_buffer.size() == 12 + 20 * with_buffer
