@@ -201,7 +201,7 @@ def _add(
     def with_marks(index: Index) -> Index:
         refuse_repeat("The content", index.attributes.get(mark()))
         index = assembler.checked(index).with_attribute(mark(), name)
-        return index.with_attribute(mark() + _EPISODES, fingerprints.remembered(name))
+        return index.with_attribute(mark() + _EPISODES, remembered)
 
     def report(steps: int) -> None:
         try:
@@ -227,7 +227,8 @@ def _add(
                 f"codecs is for table {table!r}, but the steps go to "
                 f"{_options.listed(list(assembler.counts))}. Name one of those as `table`."
             )
-        mark()  # Not while the commit waits for it.
+        mark()  # Not while the commit waits for them.
+        remembered = fingerprints.remembered(name)
     return assembler
 
 

@@ -53,6 +53,26 @@ def test_a_source_that_has_grown_is_not_added_twice(tmp_path, path, kind, first_
     assert len(dr.open(path)) == first_steps + 24
 
 
+def random_log(target, seed, kinds, length, part=slice(None)):
+    """A part of 200 episodes. The last 60 are alike in all logs, as those of a trained policy."""
+    obs = np.random.default_rng(seed).integers(kinds, size=(200, length))
+    obs[140:] = 0
+    obs = obs[part].ravel()
+    done = np.arange(len(obs)) % length == length - 1
+    return npz(target, {"obs": obs, "action": obs % 2, "done": done})
+
+
+@pytest.mark.parametrize(("kinds", "length"), [(8, 1), (3, 2), (1000, 20)])
+def test_an_overlap_is_told_from_chance(tmp_path, path, kinds, length):
+    import_dataset(random_log(tmp_path / "a", 0, kinds, length, slice(20, None)), path)
+    for part in (slice(70), slice(90, None), slice(50, 100), slice(None)):
+        with pytest.raises(dr.DiskReplayError, match="A part"):
+            import_dataset(random_log(tmp_path / "b", 0, kinds, length, part), path)
+    for seed in (1, 2, 3):
+        import_dataset(random_log(tmp_path / "b", seed, kinds, length), path)
+    assert len(dr.open(path)) == 780 * length
+
+
 def test_runs_may_share_an_episode(tmp_path, path):
     for run in (1, 2):
         episodes = [episode(9), episode(4, run), episode(3, 10 + run)]
