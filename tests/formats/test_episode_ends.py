@@ -154,10 +154,105 @@ def test_steps_cut_an_entry_of_the_first_axis(tmp_path, path):
     assert column(path, "obs") == [[1, 2], [101], [11, 12, 13]]
 
 
-def test_a_group_whose_next_observations_never_match_stays_whole(tmp_path, path):
+def test_a_group_whose_next_observations_never_match_needs_an_option(tmp_path, path):
     arrays = {"ep_0/obs": [1.0, 2, 3], "ep_0/next_obs": [2.1, 3.1, 4.1], "ep_0/actions": [0] * 3}
-    import_dataset(hdf5(tmp_path / "a.h5", arrays), path)
+    source = hdf5(tmp_path / "a.h5", arrays)
+    assert "not the next obs" in refusal(source, path)
+    import_dataset(source, path, gaps="join")
     assert column(path, "obs") == [[1, 2, 3]]
+
+
+@pytest.fixture(params=["npz", "jsonl"])
+def table(request, tmp_path):
+    """Saves four rows, with more columns, as arrays or as a log."""
+
+    def save(more):
+        columns = {"obs": [1, 2, 101, 102], "actions": [0] * 4, "terminated": [0, 0, 0, 1]} | more
+        columns = {name: values for name, values in columns.items() if values}
+        if request.param == "npz":
+            return npz(tmp_path / "a", columns)
+        rows = [{name: own[row] for name, own in columns.items()} for row in range(4)]
+        return written(tmp_path / "log", lines(rows))
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"is_truncated": [0, 1, 0, 0]},
+        {"done": [0, 1, 0, 1]},
+        {"done": [0, 1, 0, 1], "time_outs": [0, 1, 0, 0]},
+        {"done": [0, 1, 0, 1], "terminated": None, "TimeLimit.truncated": [0, 1, 0, 0]},
+        {"is_last": [0, 1, 0, 1]},
+        {"episode_start": [1, 0, 1, 0]},
+        {"episode_step": [0, 1, 0, 1]},
+        {"next_obs": [2, 3, 102, 103]},
+        {"next_obs": [2, 3, 102, 103], "env": [0] * 4},
+    ],
+)
+def test_an_end_under_another_name_is_no_terminal(table, path, more):
+    import_dataset(table(more), path)
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+    assert column(path, "terminateds") == [[0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"t": [20.5, 21.5, 20.5, 21.5]},
+        {"t": [20, 21, 20, 21]},
+        {"timestep": [0.01, 0.02, 0.01, 0.02]},
+        {"time": [0.0, 0.1, 0.0, 0.1]},
+        {"global_step": [0, 1, 50, 51]},
+        {"hit_time_limit": [0, 1, 0, 0]},
+        {"reset": [1, 0, 1, 0]},
+        {"episode_length": [9, 9, 2, 2]},
+        {"game_ids": [0, 0, 1, 1]},
+        {"episode": [0] * 4, "step": [0, 1, 2, 3], "run": [0, 0, 1, 1]},
+        {"episode": [0, 0, 0, 1], "next_obs": [2, 3, 102, 103], "obs": [1, 2, 101, 102]},
+    ],
+)
+def test_a_column_that_disagrees_with_the_cuts_is_a_doubt(tmp_path, table, path, more):
+    source = table(more)
+    assert "--gaps split" in refusal(source, path)
+    import_dataset(source, path, gaps="split")
+    assert column(path, "obs")[0] == [1, 2]
+    import_dataset(source, tmp_path / "joined", gaps="join")
+    assert column(tmp_path / "joined", "obs")[0][:3] == [1, 2, 101]
+
+
+def test_shuffled_tuples_are_not_chained(table, path):
+    source = table({"next_obs": [7, 8, 9, 10]})
+    assert "not the next obs" in refusal(source, path)
+    import_dataset(source, path, gaps="split")
+    assert column(path, "next_obs") == [[7], [8], [9], [10]]
+
+
+def test_milliseconds_may_be_rounded(table, path):
+    import_dataset(table({"t": [0, 33, 67, 100]}), path)
+    assert column(path, "obs") == [[1, 2, 101, 102]]
+
+
+def test_a_time_limit_in_a_logs_infos(tmp_path, path):
+    infos = [{"TimeLimit.truncated": True}, {}]
+    rows = [{"obs": 1, "action": 0, "done": True, "info": each} for each in infos]
+    import_dataset(written(tmp_path / "log", lines(rows)), path)
+    assert (column(path, "terminateds"), column(path, "truncateds")) == ([[0], [1]], [[1], [0]])
+
+
+def test_lengths_end_episodes(tmp_path, path):
+    assert "adds up to 3" in refusal(saved(tmp_path, [1, 2, 101, 102], traj_lengths=[1, 2]), path)
+    import_dataset(saved(tmp_path, [1, 2, 101, 102], traj_lengths=[2, 2]), path)
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+
+
+def test_a_demonstration_with_a_gap(tmp_path, path):
+    arrays = {"obs/x": [1, 2, 101], "actions": [0] * 3, "timestep": [0, 1, 50]}
+    source = hdf5(tmp_path / "a.h5", {f"data/demo_0/{n}": own for n, own in arrays.items()})
+    assert "--gaps split" in refusal(source, path)
+    import_dataset(source, path, gaps="split")
+    assert column(path, "timestep") == [[0, 1], [50]]
 
 
 def d4rl(tmp_path, terminals, **more):

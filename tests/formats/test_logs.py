@@ -374,7 +374,7 @@ def test_many_short_episodes_are_stored_as_if_added_one_by_one(tmp_path, path):
             columns["truncateds"] = ends & (number % 2 == 1)
             store.add_episode(columns, meta={"source": "log", "episode": number})
             rows += [r | {"episode": number} for r in pa.table(columns).to_pylist()]
-    import_dataset(written(tmp_path / "log", lines(rows)), path)
+    import_dataset(written(tmp_path / "log", lines(rows)), path, gaps="join")
     assert plain(held(path)) == plain(held(tmp_path / "added"))
     with dr.open(path) as ours, dr.open(tmp_path / "added") as added:
         assert ours.episodes()["return"].tolist() == added.episodes()["return"].tolist()

@@ -34,7 +34,7 @@ def save(request, tmp_path):
 STATES, ACTIONS, REWARDS, ENDS = ARRAYS.values()
 HOME_MADE = {"x": STATES, "next_x": STATES + 1, "expert": ACTIONS, "gain": REWARDS, "alive": ~ENDS}
 FLAGS = ["--map", "obs=x", "--map", "actions=expert", "--map", "rewards=gain"]
-FLAGS += ["--map", "terminateds=!alive"]
+FLAGS += ["--map", "terminateds=!alive", "--gaps", "join"]
 
 
 def notes(report):
@@ -303,7 +303,7 @@ def test_one_file_with_two_of_dreamers_episodes(tmp_path, path, more, drop):
     ("more", "options"),
     [
         ({"discount": 0.99}, {}),
-        ({"discount": np.ones(5), "next_obs": STATES}, {}),
+        ({"discount": np.ones(5), "next_obs": np.roll(STATES, -1, axis=0)}, {}),
         ({"discount": np.ones(5)}, {"axes": "time"}),
     ],
 )

@@ -10,8 +10,8 @@ from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import KEY_ROLES, TIME, how_to_map
 from diskreplay.formats.columns import DONE_NAMES, STATE_NAMES, USUAL_NAMES, Columns, rows_between
-from diskreplay.formats.flattening import top_of
-from diskreplay.formats.readers import batched, dreamer, flat
+from diskreplay.formats.flattening import flattened, top_of
+from diskreplay.formats.readers import batched, dreamer, flat, roles
 
 # Such as `states_0` and `episode_0/states`.
 _NUMBERED = (r"(?P<name>.+?)[_/]?(?P<number>\d+)", r"[a-z_]*(?P<number>\d+)[_/](?P<name>.+)")
@@ -60,6 +60,9 @@ def named(leaves: Mapping[str, Any], where: str, assembler: Assembler, *needs: s
     usual = USUAL_NAMES if has_obs else USUAL_NAMES | STATE_NAMES
     columns = assembler.naming.columns(leaves, usual, where, *needs)
     sources = {path: name for name, path in assembler.naming.paths(leaves, usual, where).items()}
+    for path, leaf in flattened(columns).items():
+        if "truncateds" not in columns and roles.is_like(roles.USUAL["truncateds"], path):
+            columns["truncateds"], sources["truncateds"] = leaf, path
     # `done` marks any end. With one of the two flags, it tells the other.
     if sources.get("terminateds", "").endswith(DONE_NAMES) and "truncateds" in sources:
         done, known, other = "terminateds", "truncateds", "terminateds"

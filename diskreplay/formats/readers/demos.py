@@ -5,12 +5,22 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from diskreplay import _nested
 from diskreplay.formats import blocks, hdf5, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.columns import MOST_VALUES_IN_META, Columns, Mapped, last_row_flag
+from diskreplay.formats.choices import FLAGS
+from diskreplay.formats.columns import (
+    MOST_VALUES_IN_META,
+    Columns,
+    Mapped,
+    last_row_flag,
+    rows_between,
+)
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import flattened, top_of, unflattened
+from diskreplay.formats.readers import flat, roles
 
 _MANISKILL_NAMES = {"terminated": "terminateds", "truncated": "truncateds"}
 # Where these do not fit the steps of only some demonstrations, the file is damaged.
@@ -43,7 +53,7 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
             meta = hdf5.attributes(root["data"][name], assembler) | meta | {"name": name}
             if masks:
                 meta["masks"] = [mask for mask, names in masks.items() if name in names]
-            assembler.episode(columns, meta, f"{name} of {source}")
+            _add(columns, meta, f"{name} of {source}", assembler)
 
 
 def read_maniskill(source: Path, assembler: Assembler) -> None:
@@ -54,7 +64,24 @@ def read_maniskill(source: Path, assembler: Assembler) -> None:
     assembler.describe({"id": about.get("env_info", {}).get("env_id"), **about})
     with hdf5.opened(source) as root:
         for name, columns, meta in _demos(root, _MANISKILL_NAMES, assembler):
-            assembler.episode(columns, metas.get(name, {}) | meta, f"{name} of {source}")
+            _add(columns, metas.get(name, {}) | meta, f"{name} of {source}", assembler)
+
+
+def _add(columns: Columns, meta: Mapping[str, Any], where: str, assembler: Assembler) -> None:
+    """One episode, unless its steps have gaps. These tools go on recording after a flag."""
+    count = blocks.length(columns["actions"])
+    flags = "|".join((*FLAGS, roles.LIKE_LAST))
+    steps = {p: leaf for p, leaf in flattened(columns).items() if not roles.is_like(flags, p)}
+    is_last = np.zeros(count, bool)
+    if count and all(blocks.length(leaf) >= count for leaf in steps.values()):
+        rows = rows_between(unflattened(steps), 0, count)
+        is_last = flat.Rows(rows, count, where, assembler, is_group=True).is_last()
+    if not is_last[:-1].any():
+        assembler.episode(columns, meta, where)
+        return
+    for start, stop in blocks.pieces(is_last):
+        # The last piece keeps the final observation.
+        assembler.episode(rows_between(columns, start, stop + (stop == count)), meta, where)
 
 
 def _demos(

@@ -1,7 +1,7 @@
 """Arrays with a row for each step: which rows follow one another, and where episodes end."""
 
 import itertools
-import re
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +13,7 @@ from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, KEY_ROLES, how_to_map
-from diskreplay.formats.columns import Columns, last_row_flag, rows_between
+from diskreplay.formats.columns import Columns, last_row_flag
 from diskreplay.formats.flattening import flattened
 from diskreplay.formats.readers import roles, timeline
 
@@ -41,12 +41,14 @@ class Rows:
         self._is_group = is_group
         self._where, self._assembler, self._choices = where, assembler, assembler.choices
         ends, starts = (columns.pop(name, None) for name in ("episode_ends", "episode_starts"))
+        if ends is None and starts is None:
+            ends = _ends_by_lengths(columns, count, where)
         for name in columns.keys() & FLAGS:  # A single flag is that of the last row.
             if getattr(flag := columns[name], "shape", None) in ((), (1,)):
                 columns[name] = last_row_flag(count, bool(flag[:][0] if flag.shape else flag[()]))
         self._columns = columns = assembler.rows_only(columns, count)
         blocks.row_count(columns, where)
-        ids, steps, own_envs = map(self._key, KEY_ROLES)
+        (_, ids), (step_name, steps), (_, own_envs) = map(self._key, KEY_ROLES)
         self._envs = envs = own_envs if envs is None and ends is None else envs
         keys = [k for k in (ids if self._choices.gaps == "join" else None, envs) if k is not None]
         self._order: Any = np.lexsort(keys) if keys else slice(None)
@@ -61,16 +63,16 @@ class Rows:
         elif starts is not None:
             self._finishes = np.roll(_marks(starts, 0, count, where)[self._order], -1)
             self._finishes &= ~self._breaks
-        self._is_marked = any(each is not None for each in (ends, starts, ids, steps))
-        self._cut_by_keys(*(None if key is None else key[self._order] for key in (ids, steps)))
-        if not self._is_marked and envs is None and {"obs", "next_obs"} <= columns.keys():
+        others = {n: v[self._order] for n, v in self._changing(timeline.HINTS) if n != step_name}
+        marked, doubts = timeline.hints(others, ~self.is_last()[:-1])
+        self._finishes[:-1] |= marked & ~self._breaks[:-1]
+        self._is_marked = marked.any() or any(k is not None for k in (ends, starts, ids, steps))
+        ids, steps = (None if key is None else key[self._order] for key in (ids, steps))
+        self._cut_by_keys(ids, steps, step_name)
+        if {"obs", "next_obs"} <= columns.keys() and self._choices.gaps != "join":
             self._cut_at_jumps()
-        for name, values in self._changing(roles.LIKE_ENV.pattern):
-            if (ids is None or steps is None) and not (
-                values.dtype.kind == "f" and (values % 1).any()
-            ):
-                changes = _is_last_of_run(values[self._order]) & ~self._breaks
-                self._breaks |= self._settle(f"{name!r} changes", np.append(changes[:-1], False))
+        for reason, doubtful in doubts.items():
+            self._breaks |= self._settle(reason, np.append(doubtful, False) & ~self._breaks)
         has_flags = not columns.keys().isdisjoint(FLAGS) or self._choices.max_episode_steps
         if ends is None and envs is None:
             # The last episode is unfinished only where flags end all the others.
@@ -109,23 +111,20 @@ class Rows:
                 self._assembler.finish(key)
             start += blocks.length(block)
 
-    def _key(self, role: str) -> Any:
-        """The array that is mapped to a role, or else one of a usual name whose values fit."""
+    def _key(self, role: str) -> tuple[str, Any]:
+        """The array that is mapped to a role, or else one that fits, with its usual name."""
         leaves = flattened(self._columns)
         if (leaf := self._assembler.naming.key(role, leaves, self._where)) is not None:
             if leaf.shape[1:] not in ((), (1,)):
                 raise FormatError(f"{role!r} needs one value a row, got the shape {leaf.shape}.")
-            return _values(role, leaf) if len(leaf) else None
+            return "", _values(role, leaf) if len(leaf) else None
         found = self._changing(rf"(infos?\.)?({roles.USUAL[role]})((?<!t)s)?")
-        return next((v for name, v in found if role != "step" or _counts_time(name, v)), None)
+        return next((each for each in found if role != "step" or _counts_time(*each)), ("", None))
 
     def _changing(self, pattern: str) -> Iterator[tuple[str, Array]]:
         """The arrays with such a name that have one value a row, and not always the same."""
         for name, leaf in flattened(self._columns).items():
-            if re.fullmatch(pattern, name.lower().replace("/", ".")) and leaf.shape[1:] in (
-                (),
-                (1,),
-            ):
+            if roles.is_like(pattern, name) and leaf.shape[1:] in ((), (1,)):
                 values = _values(name, leaf)
                 if (values != values[:1]).any():
                     yield name, values
@@ -137,9 +136,13 @@ class Rows:
     def _flags(self) -> Any:
         return self._terminal | self._timeout
 
-    def _cut_by_keys(self, ids: Array | None, steps: Array | None) -> None:
+    def _cut_by_keys(self, ids: Array | None, steps: Array | None, step_name: str) -> None:
         goes_on = np.append(~self._breaks[:-1], False)[: len(self._breaks)]
-        before_first = goes_on & (steps is not None and np.roll(steps == steps.min(), -1))
+        are_numbers, before_first = True, np.zeros_like(goes_on)
+        if steps is not None:
+            are_numbers = not step_name or timeline.is_step_number(step_name, steps)
+            is_first = timeline.is_start(steps, are_numbers, self._choices.gaps)
+            before_first = goes_on & np.roll(is_first, -1)
         if ids is not None:
             lasts = _is_last_of_run(ids) | self._breaks
             runs = list(zip(self._breaks[::-1].cumsum()[::-1][lasts], ids[lasts], strict=True))
@@ -154,7 +157,7 @@ class Rows:
             self._finishes |= before_first & ((rises < 0) | ~has_repeats)
             goes_on &= ~(self._finishes | self._flags())
             if rises[goes_on].any():
-                doubtful = goes_on & ((rises <= 0) | timeline.skips(rises, goes_on, True))
+                doubtful = goes_on & ((rises <= 0) | timeline.skips(rises, goes_on, are_numbers))
                 self._breaks |= self._settle("the step skips, repeats or goes back", doubtful)
 
     def _settle(self, reason: str, doubtful: Array) -> Any:
@@ -170,20 +173,19 @@ class Rows:
         return doubtful & (self._choices.gaps == "split")
 
     def _cut_at_jumps(self) -> None:
-        """Where most rows jump, though flags or groups tell the episodes, the jumps do not."""
-        count, jumps, self._is_marked = len(self._breaks), [], True
-        pairs = {
-            "obs": rows_between(self._columns["obs"], 1, count),
-            "next_obs": rows_between(self._columns["next_obs"], 0, count - 1),
-        }
-        for block in blocks.of(pairs, self._where):
-            differs = _nested.mapped(_differ, block["obs"], block["next_obs"])
-            jumps.append(np.any(list(_nested.leaves(differs)), axis=0))
-        found = np.concatenate([*jumps, [False]])[:count] & (unflagged := ~self._flags())
-        is_rare = 2 * found.sum() < unflagged.sum() or (unflagged.all() and not self._is_group)
-        if found.any() and self._choices.gaps != "join" and (is_rare or self._choices.gaps):
-            self._assembler.note("An episode ends where next_obs is not the next obs.")
-            self._finishes |= found
+        """Where ids or steps tell the episodes, or most rows jump, a jump is only a doubt."""
+        pair = {name: self._columns[name] for name in ("obs", "next_obs")}
+        sums = [_checksums(**block) for block in blocks.of(pair, self._where)]
+        obs, following = np.hstack([np.zeros((2, 0), np.uint32), *sums])[:, self._order]
+        is_inside = ~self.is_last()[:-1]
+        jumps = np.append((obs[1:] != following[:-1]) & is_inside, False)[: len(obs)]
+        is_only_sign = not (self._flags().any() or self._is_group)
+        if self._is_marked or not (is_only_sign or timeline.are_resets(jumps, is_inside)):
+            self._breaks |= self._settle(timeline.JUMP, jumps)
+        elif jumps.any():
+            self._assembler.note(f"An episode ends where {timeline.JUMP}.")
+            self._finishes |= jumps
+        self._is_marked = True
 
     def _check_terminals(self, *, is_d4rl: bool) -> Any:
         """Raises where they leave the episodes in doubt. Returns which rows are left out."""
@@ -227,27 +229,49 @@ class Rows:
         return restored
 
 
+def _ends_by_lengths(columns: Columns, count: int, where: str) -> Array | None:
+    """From an array of the episodes' lengths, if there is one."""
+    for name, leaf in columns.items():
+        if roles.is_like(roles.LIKE_LENGTH, name) and len(getattr(leaf, "shape", ())) == 1:
+            if (stops := sizes.whole(name, leaf).cumsum())[-1:].tolist() == [count]:
+                return stops
+            if 1 < len(stops) < count and columns.keys().isdisjoint(FLAGS):
+                raise FormatError(
+                    f"In {where}, {name!r} adds up to {stops[-1]}, but there are {count:,} rows. "
+                    "Correct it, or leave it out with drop= or --drop."
+                )
+    return None
+
+
 def _values(name: str, leaf: Any) -> Array:
     values = sizes.whole(name, leaf).reshape(-1)
     return values.astype(str) if values.dtype.kind in "OS" else values
 
 
 def _counts_time(name: str, values: Array) -> bool:
-    """A float may as well be a temperature. A clock falls only to where it began."""
-    if values.dtype.kind != "f" or (name.lower() != "t" and not (values % 1).any()):
-        return values.dtype.kind in "iuf"
-    return bool((values[1:][np.diff(values) < 0] == values[0]).all() and values[0] == values.min())
+    """What is no step number may as well be a temperature. A clock is lowest where it begins."""
+    if values.dtype.kind not in "iuf":
+        return False
+    return timeline.is_step_number(name, values) or values.min() in (0, values[0])
 
 
 def _is_last_of_run(values: Array) -> Array:
     return np.append(values[1:] != values[:-1], True)[: len(values)]
 
 
-def _differ(first: Array, second: Array) -> Any:
-    if first.shape != second.shape:  # Image files may be padded to other lengths.
-        return np.zeros(len(first), bool)
-    is_nan = (first != first) & (second != second)
-    return ((first != second) & ~is_nan).reshape(len(first), -1).any(axis=1)
+def _checksums(obs: Any, next_obs: Any) -> Any:
+    """One for each row of both, so that rows far apart can be compared."""
+    sums: Any = np.zeros((2, blocks.length(obs)), np.uint32)
+    ours, theirs = flattened({"": obs}), flattened({"": next_obs})
+    for pair in ((ours[path], theirs[path]) for path in ours.keys() & theirs.keys()):
+        if pair[0].shape != pair[1].shape:  # Image files may be padded to other lengths.
+            continue
+        both = np.stack(pair).reshape(sums.size, -1)
+        if both.dtype.kind == "f":  # Equal numbers get equal bytes.
+            both = np.where(np.isnan(both), np.nan, both + 0)
+        rows: Any = (repr(r.tolist()).encode() for r in both) if both.dtype.kind in "OT" else both
+        sums = 31 * sums + np.fromiter(map(zlib.crc32, rows), np.uint32).reshape(2, -1)
+    return sums
 
 
 def _marks(leaf: Any, shift: int, count: int, where: str) -> Any:

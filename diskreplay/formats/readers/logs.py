@@ -19,9 +19,9 @@ from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, KEY_ROLES, NESTED_ROLES
 from diskreplay.formats.columns import Columns
 from diskreplay.formats.files import in_natural_order
-from diskreplay.formats.readers import cells, records
+from diskreplay.formats.readers import cells, records, timeline
 from diskreplay.formats.readers.records import Block, Places
-from diskreplay.formats.readers.roles import LIKE_ENV, Roles
+from diskreplay.formats.readers.roles import TIME_LIMIT, Roles, is_like
 from diskreplay.formats.readers.spill import Spill
 from diskreplay.formats.readers.timeline import Rows, Steps, Timeline
 
@@ -108,7 +108,9 @@ class _Log:
         self._numeric: set[str] = set()
         # The columns of JSON or Parquet in which not all values are typed as text.
         self._with_numbers: set[str] = set()
-        # For each block: which rows have no action, no next observation, no step number.
+        self._has_time = False
+        # For each block: which rows have no action, no next observation, no step number;
+        # and which have a time limit in their infos.
         self._lacks: list[Array] = []
 
     def take(self, places: Places, table: Any) -> bool:
@@ -141,6 +143,7 @@ class _Log:
             is_empty = gaps[name][0] | (gaps[name][1] & (role in (*KEY_ROLES, *FLAGS)))
             is_empty &= ~(lacks["actions"] & (role not in ("obs", "episode", "env")))
             is_empty &= ~(lacks["next_obs"] & (role == "next_obs"))
+            is_empty &= not (role and is_like(TIME_LIMIT, name))
             if role and is_empty.any():
                 told = given[name][row := int(is_empty.argmax())].as_py()
                 raise FormatError(
@@ -149,7 +152,7 @@ class _Log:
                 )
             if is_empty.any():
                 self._spill.dtypes[name].add(np.dtype(float))
-        self._lacks.append(np.array(np.broadcast_arrays(*lacks.values())))
+        self._lacks.append(np.array(np.broadcast_arrays(*lacks.values(), _time_limits(columns))))
         self._spill.add(columns, places)
         return True
 
@@ -210,6 +213,8 @@ class _Log:
             self._assembler.note_if_no_final_obs({})
         if "done" in by_role.get("terminateds", [""])[0]:  # It is set at time limits too.
             steps.flags[:, 0] &= ~steps.flags[:, 1]
+        elif "done" in by_role.get("truncateds", [""])[0]:
+            steps.flags[:, 1] &= ~steps.flags[:, 0]
         # An add has next observations throughout or not at all, and can leave only its last open.
         breaks = steps.is_cut | np.append(np.diff(steps.has_next), True)
         streams = np.cumsum(steps.is_cut) - steps.is_cut
@@ -230,7 +235,7 @@ class _Log:
 
     def _steps(self) -> Steps:
         spill, choices = self._spill, self._assembler.choices
-        is_final, lacks_next, lacks_step = np.hstack(self._lacks)
+        is_final, lacks_next, lacks_step, is_at_limit = np.hstack(self._lacks)
         names, count = {role: own[0] for role, own in self._by_role.items()}, len(is_final)
         if "rewards" in names and len(finals := np.flatnonzero(is_final)):
             for row in finals[np.nan_to_num(self._joined("rewards", finals)).nonzero()[0]]:
@@ -241,21 +246,27 @@ class _Log:
         flags, steps = np.zeros((count, len(FLAGS)), bool), np.full(count, np.nan)
         for place, flag in enumerate(FLAGS):
             if flag in names:
-                blocks.flags(flag, (values := spill.column(names[flag], float))[~is_final])
+                values = spill.column(names[flag], float)
+                if is_like(TIME_LIMIT, names[flag]):
+                    values = np.nan_to_num(values)
+                blocks.flags(flag, values[~is_final])
                 flags[:, place] = values.ravel() == (not self._roles.is_inverted(flag, names[flag]))
+        if "truncateds" not in names and is_at_limit.any():
+            flags[:, 1], self._by_role["truncateds"] = is_at_limit, ["TimeLimit.truncated"]
         if "step" in names and not lacks_step.all():
             numbers = spill.column(names["step"]).ravel()[~lacks_step]
-            steps[~lacks_step] = numbers - numbers.min()  # So that float64 tells nanoseconds apart.
-            if (steps % 1 > 0).any() and "step" not in choices.mapping:
-                names["time"] = names.pop("step")
+            # So that float64 tells nanoseconds apart, and only what was 0 is 0.
+            steps[~lacks_step] = numbers - numbers.min() + (numbers.min() != 0)
+            if not ("step" in choices.mapping or timeline.is_step_number(names["step"], numbers)):
+                names["time"], self._has_time = names.pop("step"), True
         episodes, envs, ids = np.zeros(count, int), np.zeros(count, int), np.full(count, None)
         if "episode" in names:
             episodes, ids = _numbered(spill.column(names["episode"]))
-        others = self._labels(is_final)
         for name in self._by_role.get("env", ()):
             # Unless it is mapped, text is only a reason for doubt: it may be the agent's input.
-            if "env" in choices.mapping or (name in others and name not in self._texts):
-                envs = _paired(envs, _numbered(spill.column(name))[0])
+            values = spill.column(name)
+            if "env" in choices.mapping or (values.ndim == 1 and timeline.are_whole(values)):
+                envs = _paired(envs, _numbered(values)[0])
         files = np.concatenate([places.files for places in spill.places])
         files = np.append(0, np.cumsum(files[1:] != files[:-1]))
         rows = Rows(
@@ -269,24 +280,23 @@ class _Log:
             lacks_next,
             flags,
         )
-        return Timeline(rows, names, choices.gaps, spill.where).steps(others, self._leads_on)
+        return Timeline(rows, names, choices.gaps, spill.where).steps(self._hints(), self._leads_on)
 
-    def _labels(self, is_final: Array) -> dict[str, Array]:
-        """The columns that may tell environments or runs apart: of texts, or of whole numbers."""
+    def _hints(self) -> dict[str, Array]:
+        """The columns that have no say in the order, but may tell where episodes end."""
         names = (n for n, role in self._role_of.items() if role in (None, "env"))
-        found = {name: self._spill.column(name) for name in filter(LIKE_ENV.fullmatch, names)}
-        return {
-            name: values
-            for name, values in found.items()
-            if values.ndim == 1 and (values.dtype == _TEXT or (values[~is_final] % 1 == 0).all())
-        }
+        wanted = (n for n in names if is_like(timeline.HINTS, n) and not self._spill.shapes.get(n))
+        return {name: self._spill.column(name) for name in wanted}
 
     def _leads_on(self, rows: Array, following: Array) -> Array:
         found = np.ones(len(rows), bool)
         for part in blocks.slices(len(rows), self._spill.row_bytes):
             pair = self._joined("next_obs", rows[part]), self._joined("obs", following[part])
-            for one, other in zip(*map(_nested.leaves, pair), strict=True):
-                found[part] &= (one == other).reshape(len(one), -1).all(axis=1)
+            for one, other in zip(*map(_nested.leaves, pair), strict=False):
+                if one.shape != other.shape:
+                    continue
+                is_same = (one == other) | ((one != one) & (other != other))
+                found[part] &= is_same.reshape(len(one), -1).all(axis=1)
         return found
 
     def _columns(self, rows: Array) -> Columns:
@@ -294,8 +304,9 @@ class _Log:
         spill, roles = self._spill, [r for r in self._by_role if r not in KEY_ROLES]
         columns = {role: self._joined(role, rows) for role in roles if role not in FLAGS}
         others = {n: spill.dtype([n]) for n, role in self._role_of.items() if role in (None, "env")}
+        gaps = self._assembler.choices.gaps
         for name in self._by_role.get("step", ()):
-            if spill.dtype([name]).kind == "f" or self._assembler.choices.gaps == "join":
+            if self._has_time or spill.dtype([name]).kind == "f" or gaps == "join":
                 others[name] = spill.dtype([name])
         found = spill.read(others, rows) if others else {}
         return columns | {f"source_{n}" if n in roles else n: each for n, each in found.items()}
@@ -311,6 +322,15 @@ class _Log:
             return {re.sub(r"^(next[._])?[^.]*\.|^next_", "", n): part for n, part in parts.items()}
         arrays = list(spill.read(dict.fromkeys(names, dtype_of(names)), rows).values())
         return np.hstack([a.reshape(len(rows), -1) for a in arrays]) if names[1:] else arrays[0]
+
+
+def _time_limits(columns: dict[str, Any]) -> Any:
+    """The rows with Gym's flag in their infos, which are text by now."""
+    for name in ("info", "infos"):
+        if name in columns and columns[name].type == "string":
+            found = compute.match_substring_regex(columns[name], r"TimeLimit.truncated.: ?[tT]rue")
+            return np.asarray(found.fill_null(False))
+    return False
 
 
 def _numbered(values: Array) -> tuple[Array, Array]:

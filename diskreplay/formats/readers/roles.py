@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from diskreplay import _options
 from diskreplay.errors import FormatError
-from diskreplay.formats.choices import NESTED_ROLES, Choices, how_to_map
+from diskreplay.formats.choices import FLAGS, NESTED_ROLES, Choices, how_to_map
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.readers.records import plain_name
 from diskreplay.segment.reward_names import stands_for_rewards
@@ -14,6 +14,8 @@ from diskreplay.segment.reward_names import stands_for_rewards
 _STATE = r"(obs|observations?|states?|state_features?)"
 # LeRobot and TorchRL put what an action has led to under "next".
 _RESULT = r"(next[./])?"
+# Gym sets it only in the rows where it is true.
+TIME_LIMIT = r"(infos?[./])?timelimit[._]truncated"
 # A number or a dotted key may follow those of the first three, each for one part.
 USUAL = {
     "obs": _STATE,
@@ -21,15 +23,30 @@ USUAL = {
     "actions": r"(actions?|acts?)",
     "rewards": rf"{_RESULT}(rewards?|rews?)",
     "terminateds": rf"{_RESULT}(terminateds?|terminations?|(is_|not_)?terminals?|(not_)?dones?)",
-    "truncateds": rf"{_RESULT}(truncateds?|truncations?|timeouts?)",
+    "truncateds": rf"{_RESULT}((is_)?trunc(ated|ation)?s?|time_?outs?)|{TIME_LIMIT}",
     "episode": r"episode|episode_?id|eps?_id|episode_index|mdp_id|traj(ectory)?_id",
-    "step": r"(sequence|transition)_number|t|time_?step|step|step_(id|index|number)|frame_index",
+    "step": r"(sequence|transition)_number|t|(episode_|time_?)?step|step_(id|idx|index|number)"
+    r"|frame_index",
     "env": r"(env|environment|worker)(_?(id|idx|index|num|number))?",
 }
+_EPISODE = r"(ep(isode)?|rollout|traj(ectory)?|game)"
+_NUMBER = r"(_?(id|idx|index|num|number|name|count)s?)?"
 # A column that may tell environments or runs apart, or may be plain data.
-LIKE_ENV = re.compile(
-    r"(.*\.)?(env(ironment)?|worker|actor|agent|rank|run|seed|trial|session|ep(isode)?|rollout"
-    r"|traj(ectory)?)(_?(id|idx|index|num|number|name))?"
+LIKE_ENV = (
+    rf"(.*\.)?(env(ironment)?|worker|actor|agent|player|rank|run|seed|trial|session|{_EPISODE})"
+    + _NUMBER
+)
+# Columns without a role that say where episodes begin or end, and those that only may.
+FIRST, LAST = rf"is_first|{_EPISODE}_starts?", rf"is_last|{_EPISODE}_end"
+LIKE_FIRST = rf"(.*\.)?(is_|{_EPISODE}_)?(first|start|begin|new|reset)s?(_step)?|new_{_EPISODE}"
+LIKE_LAST = (
+    rf"(.*\.)?(is_|{_EPISODE}_)?(last|final|end(ed)?|over|done|finished)s?(_step)?"
+    r"|.*(trunc|time_?limit|timed?_?out).*"
+)
+LIKE_LENGTH = rf"(.*\.)?({_EPISODE}_?len(gth)?s?|lengths)"
+LIKE_COUNTER = (
+    rf"(infos?\.)?(({_EPISODE}|env|global|total|elapsed|sim|wall|num|n)_)?"
+    rf"((time_?)?steps?|time(stamp)?s?|frames?|ticks?){_NUMBER}"
 )
 _PART = r"(_?\d+|\[\d+\]|[./].+)?"
 # Where no column has such a name, a word may follow too; but not one of these.
@@ -81,7 +98,10 @@ class Roles:
                 (name for name in free if _is_usual(name, role)), key=in_natural_order
             )
             if role == "step":  # ReAgent has a `step` that is no step number.
-                matching = sorted(matching, key=lambda name: not name.endswith("_number"))[:1]
+                matching = sorted(matching, key=lambda n: (not n.endswith("_number"), n == "t"))[:1]
+            if role in FLAGS:  # `done` marks any end, and Gym's flag repeats one of our own.
+                plain = [n for n in matching if "done" not in n and not is_like(TIME_LIMIT, n)]
+                matching = plain or matching
             stems = {re.sub(_PART + "$", "", name, count=1) for name in matching}
             if len(stems if role in NESTED_ROLES else matching) > 1 and role != "env":
                 raise FormatError(
@@ -89,6 +109,9 @@ class Roles:
                     f"{how_to_map(role, max(matching, key=lambda name: 'next' in name))}."
                 )
             found |= {role: matching} if matching else {}
+        dones = [n for n in free if "done" in n and _is_usual(n, "terminateds")]
+        if dones and not any("done" in name for name in found["terminateds"]):
+            found.setdefault("truncateds", dones[:1])
         for role in (role for role in ("obs", "actions") if role not in found):
             found[role] = sorted((n for n in free if _has_word(n, role)), key=in_natural_order)
             twins = [f"next_{name}" for name in found[role] if role == "obs"]
@@ -117,6 +140,11 @@ class Roles:
 
     def _is_mapped(self, name: str) -> bool:
         return any(_matches(name, each.lstrip("!")) for own in self._given.values() for each in own)
+
+
+def is_like(pattern: str, name: str) -> bool:
+    """In any letter case, and with slashes or dots between the name's levels."""
+    return re.fullmatch(pattern, name.lower().replace("/", ".")) is not None
 
 
 def _no_such(pattern: str, names: Sequence[str]) -> FormatError:
