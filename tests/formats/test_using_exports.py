@@ -2,13 +2,13 @@
 
 import h5py
 import numpy as np
-import pandas as pd
 import pytest
 
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from tests.formats.common import column, fill, held, plain
 from tests.formats.test_training_side import run_peer
+from tests.helpers import extra
 from tests.integrations.test_d3rlpy import run
 
 
@@ -65,28 +65,30 @@ def test_d3rlpy_trains_on_a_d4rl_export(source, tmp_path):
     assert np.isfinite(losses).all()
 
 
-@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+@pytest.mark.parametrize("suffix", ["npz", pytest.param("parquet", marks=pytest.mark.heavy)])
 def test_a_column_marks_the_real_next_observations(source, tmp_path, suffix):
     export_dataset(source, file := tmp_path / f"out.{suffix}")
-    data = dict(np.load(file)) if suffix == "npz" else pd.read_parquet(file)
+    data = dict(np.load(file)) if suffix == "npz" else extra("pandas").read_parquet(file)
     obs, following = (np.stack(data[name])[:, 0] for name in ("obs", "next_obs"))
     assert obs[~np.asarray(data["has_next_obs"])].tolist() == [42, 52]
     assert (following == obs + 1).tolist() == data["has_next_obs"].tolist()
 
 
+@pytest.mark.heavy
 def test_pandas_groups_filters_and_saves_a_parquet_export(source, tmp_path, path):
     export_dataset(source, tmp_path / "out.parquet")
-    frame = pd.read_parquet(tmp_path / "out.parquet")
+    frame = extra("pandas").read_parquet(tmp_path / "out.parquet")
     returns = frame.groupby("episode_id")["rewards"].transform("sum")
     frame[returns > 100].to_parquet(tmp_path / "best.parquet", index=False)
     import_dataset(tmp_path / "best.parquet", path)
     assert plain(held(path)) == plain(held(source)[3:])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("edit", ["without first rows", "without middle rows", "shuffled"])
 def test_a_parquet_export_whose_rows_were_edited_gives_no_wrong_step(source, tmp_path, path, edit):
     export_dataset(source, tmp_path / "out.parquet")
-    frame = pd.read_parquet(tmp_path / "out.parquet")
+    frame = extra("pandas").read_parquet(tmp_path / "out.parquet")
     kept = frame["timestep"] != int(edit == "without middle rows")
     edited = frame.sample(frac=1, random_state=0) if edit == "shuffled" else frame[kept]
     edited.to_parquet(tmp_path / "edited.parquet", index=False)
