@@ -29,7 +29,7 @@ def write_video(file, pictures, pix_fmt="yuv420p", matrix=2, color_range=0):
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(file, "w") as container:
         stream = container.add_stream("libx264", 10, {"qp": "0"}, pix_fmt=pix_fmt)
-        stream.height, stream.width = SIDES
+        stream.codec_context.height, stream.codec_context.width = SIDES
         stream.codec_context.colorspace, stream.codec_context.color_range = matrix, color_range
         dtype = np.dtype("<u2" if "10" in pix_fmt else "u1")
         for values in pictures:
