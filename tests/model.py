@@ -257,8 +257,17 @@ class Table:
         self.buffered, self.staged = [], []
 
     def delete(self, episode):
+        """Its steps that are not flushed begin another episode."""
         episode.deleted = True
         self.close_stage()
+        if moved := [step for step in self.buffered if step.episode is episode]:
+            rest = Episode(is_streamed=True)
+            for step in moved:
+                step.join(rest)
+            rest.finished = episode.finished
+            self.tails = {s: rest if tail is episode else tail for s, tail in self.tails.items()}
+            for later in episodes_of(self.buffered):
+                later.previous = rest if later.previous is episode else later.previous
         self.commit([])
 
     def resize(self, capacity):

@@ -246,3 +246,21 @@ def test_a_restore_brings_back_meta_that_compact_dropped(store, path):
     dr.gc(path, grace=0)
     store.restore("before")
     assert list(store.episodes()["meta"]) == [{"key": "old"}]
+
+
+def test_a_reader_that_stays_never_sees_meta_without_a_replaced_value(store, path):
+    store.add_episode({"obs": [0, 1]}, {"who": "ann", "take": 1})
+    store.flush()
+    early = dr.open(path, cache=0)
+    store.update_meta([0], {"who": "bob"})
+    late = dr.open(path, cache=0)
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    for reader in (early, late):
+        reader._handle.source.files.close()
+    assert list(late.episodes()["meta"][0].items()) == [("who", "bob"), ("take", 1)]
+    assert early.episode(0)["obs"].tolist() == [0, 1]
+    with pytest.raises(dr.errors.GoneError, match="meta of episode 0"):
+        early.episodes()
+    early.refresh()
+    assert early.episodes()["meta"][0] == {"who": "bob", "take": 1}

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from diskreplay._arrays import Array
-from diskreplay.errors import reporting
+from diskreplay.errors import GoneError, reporting
 from diskreplay.storage import labels
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import LabelFile
@@ -15,6 +15,8 @@ class LabelReader:
 
     def __init__(self, backend: Backend) -> None:
         self.files: Sequence[LabelFile] = ()
+        # The rows come from a later version, whose labels may have had values in them set to null.
+        self.is_behind_rows = False
         self._backend = backend
         self._contents: dict[str, bytes | labels.Content] = {}
 
@@ -24,7 +26,7 @@ class LabelReader:
             with reporting(f"Reading from {self._backend.location} failed", "Try again."):
                 known = self._contents
                 contents = {n: known.get(n) or labels.read(self._backend, n) for n, _ in files}
-            self.files, self._contents = files, contents
+            self.files, self._contents, self.is_behind_rows = files, contents, False
 
     def layers(self, start: int = 0) -> list[labels.Content]:
         """What each file holds from this one on, oldest first."""
@@ -39,6 +41,15 @@ class LabelReader:
     def apply(self, episode_ids: Array, metas: Array) -> None:
         """Merge their entries into these episodes' fresh dicts."""
         ids = episode_ids.tolist()
+        erased = [[k for k in meta if meta[k] is None] for meta in metas if self.is_behind_rows]
+        for episode_id, keys in zip(ids, erased, strict=False):
+            known = {key for layer in self.layers() for key in layer.labels.get(episode_id, ())}
+            if not known.issuperset(keys):
+                raise GoneError(
+                    f"The meta of episode {episode_id} in {self._backend.location} may have been "
+                    "replaced and collected since this version. Call refresh(), or tag the version "
+                    "that you need."
+                )
         for layer in self.layers():
             for meta, entries in zip(metas, map(layer.labels.get, ids), strict=True):
                 for key, value in entries.items() if entries else ():

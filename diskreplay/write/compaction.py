@@ -176,14 +176,14 @@ def repacked(
 
 
 def metas_without_replaced(reader: RowReader, records: Array, labels: Labels) -> tuple[Array, int]:
-    """The records' meta as JSON, less the entries that labels hide; and the size of those."""
+    """The records' meta as JSON, with null for the values that labels hide; and their size."""
     ids, addresses = records["episode_id"].tolist(), records["slice_address"]
     documents, size = reader.gather_stored({META: addresses})[META], 0
     if places := [place for place, episode in enumerate(ids) if episode in labels]:
         for place, meta in zip(places, reader.gather([META], addresses[places])[0], strict=True):
-            kept = {key: value for key, value in meta.items() if key not in labels[ids[place]]}
-            if len(kept) < len(meta):
-                shorter = to_json("meta", kept)
+            hidden = [key for key in meta if key in labels[ids[place]] and meta[key] is not None]
+            if hidden:
+                shorter = to_json("meta", meta | dict.fromkeys(hidden))
                 size += max(len(documents[place]) - len(shorter), 1)
                 documents[place] = shorter
     return documents, size

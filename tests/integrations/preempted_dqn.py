@@ -14,6 +14,7 @@ from unittest import mock
 
 import gymnasium
 import numpy as np
+import torch
 from stable_baselines3 import DQN
 
 import diskreplay as dr
@@ -74,6 +75,7 @@ def observations(path):
 
 def main(path, folder):
     folder, fork = Path(folder), multiprocessing.get_context("fork")
+    torch.set_num_threads(1)  # OpenMP hangs in a child once its threads have run in the parent.
     DQN("MlpPolicy", "CartPole-v1", buffer_size=200).learn(104)  # Torch imports more at first.
     is_learning, is_over, looks = folder / "learning", folder / "over", fork.RawValue("q")
     looker = fork.Process(target=look, args=(folder, is_over, looks), daemon=True)
