@@ -207,3 +207,12 @@ def test_a_store_that_the_program_has_deleted_does_not_fail_its_exit(path):
     with start_python(code, path, stderr=subprocess.PIPE) as process:
         assert "There is no store" in process.communicate()[1]
     assert process.returncode == 0
+
+
+def test_a_capacity_that_another_handle_has_lifted_stays_lifted(store, path):
+    store.resize(2)
+    with dr.open(path, "a") as other:
+        store.resize(None)
+        other.refresh()
+        other.add(rows([0, 1, 2, 3]))
+        assert (len(other), other.capacity) == (3, None)

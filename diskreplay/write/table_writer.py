@@ -59,6 +59,7 @@ class TableWriter:
         self._followed_at = writer.log.index
         # The capacity that a new table was opened with, until the index has the table.
         self._asked_capacity: int | None = None
+        self._opened_capacity: int | None = None
         # The index at which there was last seen to be room, and whether the estimate is final.
         self._checked_at: Index | None = None
         self._estimate_is_sound = False
@@ -88,6 +89,7 @@ class TableWriter:
 
     def ask_capacity(self, capacity: int) -> None:
         """Give the table this capacity if it is new, at the next commit."""
+        self._opened_capacity = capacity
         if not self.state.exists:
             self._asked_capacity = capacity
             self.writer.after_flush[self.name] = self._store_capacity
@@ -221,9 +223,10 @@ class TableWriter:
         if appender is not None and stored is not None:
             self._schema = appender.schema
         before = self._followed_at.table(self.name)
-        before = before if before.exists or appender is None else appender.table_state
-        if before.capacity is not None and not index.table(self.name).exists:
-            self._asked_capacity = before.capacity  # A restore has removed the table.
+        before = before if before.schema or appender is None else appender.table_state
+        is_removed = before.schema is not None and not index.table(self.name).exists
+        if is_removed and before.capacity == self._opened_capacity:  # By a restore.
+            self._asked_capacity = self._opened_capacity
         self._followed_at = index
 
     def open_appender(self, schema: Schema) -> None:
