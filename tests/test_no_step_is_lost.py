@@ -226,9 +226,13 @@ class TwoWriters(RuleBasedStateMachine):
         newest.unlink()
         if damage != "deleted":
             newest.write_bytes(data[: len(data) // 2 if damage == "cut short" else 0])
-        if flusher is not None and self.writers[flusher].unflushed:
+        if flusher is not None and (writer := self.writers[flusher]).unflushed:
+            # A handle that has this very version in memory builds on that, and so mends the store.
+            if damage == "cut short" and writer.store.version == int(newest.stem):
+                self.flush(flusher)
+                return
             with pytest.raises(dr.CorruptionError):
-                self.writers[flusher].store.flush()
+                writer.store.flush()
         assert dr.repair(self.path, apply=True)["applied"]
 
     @rule()
