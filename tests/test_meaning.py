@@ -359,3 +359,10 @@ def test_a_spring_that_comes_to_rest_in_a_float32_column_is_not_refused(store):
         position += 0.05 * speed
         store.add_step({"position": position, "terminateds": False})
     assert store.episode(0)["position"][-1] == 1
+
+
+def test_coordinates_are_refused_after_an_episode_nearby(store):
+    store.add_episode({"x": np.float32([48])})
+    store.add_episode({"x": [48.0, 48.0]})
+    with pytest.raises(dr.SchemaError, match="would both become"):
+        store.add_episode({"x": (48.6 + np.arange(1000) * 1e-6).tolist()})

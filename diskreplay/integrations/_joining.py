@@ -126,16 +126,16 @@ class Joining:
         """That of the steps which it goes on with. Another trial or model begins its own."""
         run, lineage = runs.run_of(index, table), _notes.lineage_of(index, table)
         is_other_trials = run is not None and self.trial not in (None, run.trial)
-        if saved is not None and self.trial is None:
+        origin = saved and _notes.lineage_of(saved.index, saved.table)
+        if saved is not None and origin and self.trial is None:
             # The checkpoints that were saved with these steps must find them again after a kill.
-            return _notes.lineage_of(saved.index, saved.table) or self._new_lineage()
+            if saved.is_copied:
+                return _notes.branch_of(origin)
+            return lineage if lineage and _notes.descends(lineage, origin) else origin
         is_branch = is_other_trials or (saved is not None and saved.is_copied)
         goes_on = is_own or (self.replaces and run is not None) or self.may_go_on(index, table)
         if lineage is not None and goes_on and not is_branch:
             return lineage
-        return self._new_lineage()
-
-    def _new_lineage(self) -> str:
         return self.lineages[-1] if self.lineages else names.unique()
 
     def _depends_on_unseen(

@@ -27,7 +27,7 @@ def note_for(place: Place, earlier: Note | None, *, has_taken_steps: bool) -> No
     """A model's note, given the one in the checkpoint that it was loaded from, if any.
 
     Two models from one untrained checkpoint are two runs, so each gets a lineage of its own. A
-    trained one keeps its lineage at a new path, so that it can start there again after a kill.
+    trained one branches at a new path, so that it can start there again after a kill.
     """
     given = {"path": place.path, "table": place.table}
     if earlier is None:
@@ -36,9 +36,18 @@ def note_for(place: Place, earlier: Note | None, *, has_taken_steps: bool) -> No
     if any(earlier[name] != value for name, value in given.items()):
         note.pop("location", None)
     is_moved = "location" in earlier and "location" not in note
-    if has_taken_steps and is_moved:
-        return note
-    return note | {"lineages": [*earlier["lineages"], names.unique()]}
+    new = branch_of(earlier["lineages"][-1]) if has_taken_steps and is_moved else names.unique()
+    return note | {"lineages": [*earlier["lineages"], new]}
+
+
+def branch_of(lineage: str) -> str:
+    """A new lineage, which the checkpoints of this one may go on with, but not other branches'."""
+    return f"{lineage}>{names.unique()}"
+
+
+def descends(lineage: str, ancestor: str) -> bool:
+    """Whether it is that lineage, or a branch of it at any depth."""
+    return f"{lineage}>".startswith(f"{ancestor}>")
 
 
 def lineage_of(index: Index, table: str) -> str | None:
@@ -52,4 +61,6 @@ def lineage_of(index: Index, table: str) -> str | None:
 def is_among(lineages: Collection[str], index: Index, table: str) -> bool:
     """Whether a model with these lineages may take the table's steps for its own."""
     lineage = lineage_of(index, table)
-    return lineage is not None and (lineage in lineages or lineage.partition("/")[0] in lineages)
+    if lineage is None:
+        return False
+    return lineage.partition("/")[0] in lineages or any(descends(lineage, n) for n in lineages)

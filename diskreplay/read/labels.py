@@ -15,8 +15,8 @@ class LabelReader:
 
     def __init__(self, backend: Backend) -> None:
         self.files: Sequence[LabelFile] = ()
-        # The rows come from a later version, whose labels may have had values in them set to null.
-        self.is_behind_rows = False
+        # Those of a later version whose rows are read: the values that they hide may be null there.
+        self._later = labels.Labels()
         self._backend = backend
         self._contents: dict[str, bytes | labels.Content] = {}
 
@@ -26,7 +26,13 @@ class LabelReader:
             with reporting(f"Reading from {self._backend.location} failed", "Try again."):
                 known = self._contents
                 contents = {n: known.get(n) or labels.read(self._backend, n) for n, _ in files}
-            self.files, self._contents, self.is_behind_rows = files, contents, False
+            self.files, self._contents, self._later = files, contents, {}
+
+    def note_later(self, files: Sequence[LabelFile]) -> None:
+        """Before rows are read from a later version, which has these files."""
+        if files != self.files:
+            with reporting(f"Reading from {self._backend.location} failed", "Try again."):
+                self._later = labels.combined([self._later, labels.load(self._backend, files)])
 
     def layers(self, start: int = 0) -> list[labels.Content]:
         """What each file holds from this one on, oldest first."""
@@ -41,10 +47,9 @@ class LabelReader:
     def apply(self, episode_ids: Array, metas: Array) -> None:
         """Merge their entries into these episodes' fresh dicts."""
         ids = episode_ids.tolist()
-        erased = [[k for k in meta if meta[k] is None] for meta in metas if self.is_behind_rows]
-        for episode_id, keys in zip(ids, erased, strict=False):
-            known = {key for layer in self.layers() for key in layer.labels.get(episode_id, ())}
-            if not known.issuperset(keys):
+        for episode_id, meta in zip(ids, metas, strict=True) if self._later else ():
+            erased = {key for key in self._later.get(episode_id, ()) if meta.get(key, 0) is None}
+            if erased.difference(*(layer.labels.get(episode_id, ()) for layer in self.layers())):
                 raise GoneError(
                     f"The meta of episode {episode_id} in {self._backend.location} may have been "
                     "replaced and collected since this version. Call refresh(), or tag the version "

@@ -133,8 +133,8 @@ class TableReader:
         later = stored_schema(rows.location, newest, self.name)
         if not all(rows.schema.has_alike(later, path) for path in rows.schema.columns):
             return False  # The values of a column that was replaced since are gone.
+        self._labels.note_later(newest.table(self.name).labels)
         self._is_relocated = True
-        self._labels.is_behind_rows |= newest.table(self.name).labels != self._labels.files
         self._change(relocation.relocate, self._follower.catalog, rows, newest.table(self.name))
         return True
 

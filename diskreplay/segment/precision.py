@@ -33,8 +33,8 @@ _EXACT_INTEGERS = 2.0**53
 _LEAST_RELATIVE_CHANGE = 1e-10
 # Each change that is kept excuses one that is lost, up to this many.
 _MOST_CREDIT = 16
-# As shares of a value: a change that is a jump, and a way that is far.
-_JUMP, _FAR = 0.1, 0.01
+# This share of a value is far, and a single change that goes so far is a jump.
+_FAR = 0.01
 # Arrays that have lost no change lately are looked at only once in so many steps.
 _STEPS_UNWATCHED = 61
 
@@ -163,7 +163,7 @@ class CollapseGuard:
     def check_number(self, value: float) -> None:
         """Check one step of a column of single numbers."""
         change, size = abs(value - self._last), abs(value)
-        if not change <= size * _JUMP:  # The first change is NaN.
+        if not change <= size * _FAR:  # The first change is NaN.
             self._after_jump = value
         if change > size * self._epsilon:
             self._kept += 1
@@ -195,7 +195,7 @@ class CollapseGuard:
             before, changes, sizes = changes[:-1], changes[1:], abs(history[2:])
             is_lost = (rounded[1:] == rounded[:-1]) & (changes > sizes * _LEAST_RELATIVE_CHANGE)
             is_kept = changes > sizes * self._epsilon
-            is_lost &= ~self._have_come_far(history[2:], ~(changes <= sizes * _JUMP))
+            is_lost &= ~self._have_come_far(history[2:], ~(changes <= sizes * _FAR))
         credit = np.minimum(self._credit + self._kept, _MOST_CREDIT)
         if loses := bool(is_lost.any()):
             is_lost &= ~((changes < before) & (changes > before / 16))

@@ -23,6 +23,7 @@ from diskreplay.segment.schema import (
     stored_schema,
     with_schema,
 )
+from diskreplay.storage import restoring
 from diskreplay.storage.commit import Outdated
 from diskreplay.storage.index import Index, TableState
 from diskreplay.write import forms
@@ -223,9 +224,11 @@ class TableWriter:
         if appender is not None and stored is not None:
             self._schema = appender.schema
         before = self._followed_at.table(self.name)
-        before = before if before.schema or appender is None else appender.table_state
-        is_removed = before.schema is not None and not index.table(self.name).exists
-        if is_removed and before.capacity == self._opened_capacity:  # By a restore.
+        before = before if before.exists or appender is None else appender.table_state
+        mark = restoring.mark(index, self.name)
+        is_restored = mark != restoring.mark(self._followed_at, self.name)
+        is_removed = is_restored and not index.table(self.name).exists
+        if is_removed and before.capacity == self._opened_capacity:
             self._asked_capacity = self._opened_capacity
         self._followed_at = index
 

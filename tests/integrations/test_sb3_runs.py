@@ -335,3 +335,15 @@ def test_a_checkpoint_starts_again_where_it_was_killed_before_its_next_one(
     options = on_disk(tmp_path / "new")
     more(loaded(tmp_path, with_buffer=with_buffer, **options), 8).replay_buffer.close()
     assert more(loaded(tmp_path, **options), 4).replay_buffer.size() == 12 + 20 * with_buffer
+
+
+@pytest.mark.parametrize("with_buffer", [False, True])
+def test_two_branches_of_one_checkpoint_are_two_runs(path, tmp_path, with_buffer):
+    saved(dqn(path).learn(20), tmp_path).replay_buffer.close()
+    places = [on_disk(tmp_path / name) for name in "bc"]
+    branches = [more(loaded(tmp_path, with_buffer=with_buffer, **place), 8) for place in places]
+    branches[0].save(tmp_path / "model")
+    for branch in branches:
+        branch.replay_buffer.close()
+    with pytest.raises(OtherRunError, match="resume=True"):
+        more(loaded(tmp_path, **places[1]), 4)
