@@ -12,8 +12,6 @@ from tests.helpers import unavailable
 
 # No test may reach AWS, whatever URL it opens.
 os.environ.update(local.NO_AWS)
-# A shell starts background jobs with Ctrl-C ignored.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 _prefixes = itertools.count()
 
 settings.register_profile(
@@ -29,6 +27,12 @@ settings.register_profile(
     "thorough", settings.get_profile("quick"), derandomize=False, max_examples=800
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_runtest_setup():
+    """A shell starts background jobs with Ctrl-C ignored, and Tune leaves its own handlers."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
 
 
 @pytest.fixture
