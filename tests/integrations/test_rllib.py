@@ -191,6 +191,7 @@ def test_a_state_takes_steps_and_priorities_back(path, is_temporary):
 
 
 def test_a_state_changes_no_store_until_an_add_which_can_be_undone(path):
+    np.random.seed(0)  # Seeds the buffers. With `eps`, a priority of 0 is drawn now and then.
     buffer = filled(path=path, alpha=1)
     buffer.update_priorities([float(place == (2, 3)) for place in places(buffer.sample(2000))])
     state = pickle.loads(pickle.dumps(buffer.get_state()))
