@@ -74,7 +74,8 @@ def endless(tmp_path_factory, request):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_size_of_blocks_changes_no_export(endless, tmp_path, format):
-    whole = export_dataset(endless, tmp_path / "whole", format=format)
+    options = {"format": format, "repeat_final_obs": True}
+    whole = export_dataset(endless, tmp_path / "whole", **options)
     import_dataset(tmp_path / "whole", tmp_path / "expected")
     with (
         blocks_of(4),
@@ -82,7 +83,7 @@ def test_the_size_of_blocks_changes_no_export(endless, tmp_path, format):
         mock.patch("diskreplay.formats.arrow._BLOCK_BYTES", 500),
         mock.patch("diskreplay.formats.blocks._BLOCK_BYTES", 5000),
     ):
-        assert export_dataset(endless, tmp_path / "parts", format=format) == whole
+        assert export_dataset(endless, tmp_path / "parts", **options) == whole
         import_dataset(tmp_path / "parts", tmp_path / "got")
     got = held(tmp_path / "got")
     assert plain(got) == plain(held(tmp_path / "expected"))

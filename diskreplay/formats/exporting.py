@@ -33,6 +33,7 @@ def export_dataset(
     table: str = DEFAULT_TABLE,
     episodes: Any = None,
     version: int | str | None = None,
+    repeat_final_obs: bool = False,
     progress: Callable[[int], object] | None = None,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
@@ -40,12 +41,15 @@ def export_dataset(
 
     `format` is "minari", "lerobot", "d4rl", "zarr", "npz" or "parquet"; by default the target's
     suffix tells. `episodes` limits it to some ids, and `version` is as in `diskreplay.open`.
+    Minari needs every final observation, so a non-terminal episode that lacks its own is refused,
+    unless `repeat_final_obs` lets the observation before it stand in.
     Returns the `format`, the `steps`, the `episodes`, and `notes` on what the format cannot keep.
     """
     if is_url(target):
         raise UsageError("An export needs a local target, got a URL. Upload it afterwards.")
     path = Path(target).expanduser().absolute()
     kind = _options.choice("format", format or _BY_SUFFIX.get(path.suffix), list(_WRITERS)) or ""
+    _options.flag("repeat_final_obs", repeat_final_obs)
     staging.refuse_existing(path)
     with (
         open_store(
@@ -65,7 +69,9 @@ def export_dataset(
         ids = None if episodes is None else _options.id_array("episodes", episodes)
         if ids is not None and not len(ids):
             raise EmptyError("`episodes` is empty, so there is nothing to export.")
-        export = Export(source, ids, path, progress or (lambda _: None))
+        export = Export(
+            source, ids, path, progress or (lambda _: None), repeat_final_obs=repeat_final_obs
+        )
         if len(source.tables) > 1:
             export.note(f"Only table {table!r} was exported.")
         try:

@@ -57,7 +57,8 @@ def stores(tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_round_trip_keeps_values_and_dtypes(stores, tmp_path, path, format, kind):
-    report = export_dataset(stores[kind], tmp_path / "out", format=format)
+    repeats = (format, kind) == ("minari", "no final obs")
+    report = export_dataset(stores[kind], tmp_path / "out", format=format, repeat_final_obs=repeats)
     assert import_dataset(tmp_path / "out", path)["format"] == format
     expected = held(stores[kind])
     assert report["episodes"] == len(expected)
@@ -82,6 +83,16 @@ def test_minari_reads_its_export(stores, tmp_path, monkeypatch, kind):
         got = [theirs.actions, theirs.rewards, theirs.terminations, theirs.truncations]
         names = ["actions", "rewards", "terminateds", "truncateds"]
         assert plain(got) == plain([ours[name] for name in names])
+
+
+def test_minari_gets_no_invented_observation_to_bootstrap_from(stores, tmp_path):
+    source, target = stores["no final obs"], tmp_path / "out"
+    with dr.open(source) as store:
+        first, truncated, last = store.episodes()["id"]
+    with pytest.raises(dr.DiskReplayError, match=f"Episode {truncated} is not terminal"):
+        export_dataset(source, target, format="minari")
+    assert not list(tmp_path.iterdir())
+    assert export_dataset(source, target, format="minari", episodes=[first, last])["steps"] == 7
 
 
 def test_h5py_reads_a_d4rl_export(stores, tmp_path):

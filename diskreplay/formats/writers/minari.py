@@ -101,10 +101,18 @@ def _specs(export: Export) -> dict[str, Any]:
 
 def _write_episode(group: Any, number: int, pieces: Iterable[Piece], export: Export) -> None:
     led_to, infos = Leaves(), dict[str, tuple[Any, ...]]()
-    for _, length, rows, given, own in pieces:
+    for episode_id, length, rows, given, own in pieces:
         leaves = export.with_rewards_and_flags(given)
         led_to = _join_observations(leaves, led_to)
         if rows.stop == length:
+            # No learner bootstraps from the observation after a terminal step.
+            if not (own["has_final_obs"] or leaves["terminateds"][-1] or export.repeat_final_obs):
+                raise FormatError(
+                    f"Episode {episode_id} is not terminal and has no final observation, which "
+                    "Minari needs. Nothing was written. Export other episodes, or as d4rl or "
+                    "parquet. To repeat the observation before it, which makes the last transition "
+                    "wrong, pass repeat_final_obs=True or --repeat-final-obs."
+                )
             if not (leaves["terminateds"][-1] or leaves["truncateds"][-1]):
                 # Readers such as d3rlpy join all episodes, and then cut at the flags.
                 export.note("Episodes that no flag ends were given a truncation.")

@@ -46,9 +46,16 @@ class Export:
     """
 
     def __init__(
-        self, store: Store, ids: Array | None, target: Path, progress: Callable[[int], object]
+        self,
+        store: Store,
+        ids: Array | None,
+        target: Path,
+        progress: Callable[[int], object],
+        *,
+        repeat_final_obs: bool,
     ) -> None:
         self.store = store
+        self.repeat_final_obs = repeat_final_obs
         # Where it will be. A writer is given another path, which then takes this one's place.
         self.target = target
         self.listed = redaction.episodes(store, scanning.Listing(store, ids=ids).facts)

@@ -93,9 +93,20 @@ def import_(
 @ids_option
 @filter_options
 @version_option
+@click.option(
+    "--repeat-final-obs",
+    is_flag=True,
+    help="For Minari: repeat the last observation where the final one is unknown.",
+)
 @json_option
 def export(
-    store: str, target: str, format: str | None, table: str, as_json: bool, **choice: Any
+    store: str,
+    target: str,
+    format: str | None,
+    table: str,
+    repeat_final_obs: bool,
+    as_json: bool,
+    **choice: Any,
 ) -> None:
     """Write a table, or some of its episodes, to a new file or folder."""
     from diskreplay.formats import export_dataset
@@ -104,7 +115,13 @@ def export(
     with stopping.cleanly(), converting.progress("Exporting") as progress:
         options = converting.chosen(store, table, **choice)
         found = export_dataset(
-            store, target, format=format, table=table, progress=progress, **options
+            store,
+            target,
+            format=format,
+            table=table,
+            repeat_final_obs=repeat_final_obs,
+            progress=progress,
+            **options,
         )
     output.report(found, converting.show_exported, as_json=as_json)
 
