@@ -9,9 +9,8 @@ from pathlib import Path
 
 from diskreplay._options import size_text
 from diskreplay.errors import FormatError
-from diskreplay.formats.files import open_zip, start_of
+from diskreplay.formats.files import ZARR_ROOTS, open_zip, start_of
 
-ZARR_ROOTS = (".zgroup", "zarr.json")
 # What is not read from within an archive, as text, `.npy` and a Zarr at its root are.
 _NEEDS_A_FOLDER = re.compile(
     r"\.(npz|h5|hdf5|parquet|arrow|msgpack)$|\.tfrecord|\.array_record|\$store\$|/\.zgroup$|/zarr\.json$|(^|/)floor/"

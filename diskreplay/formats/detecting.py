@@ -7,8 +7,7 @@ from pathlib import Path
 
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, sizes
-from diskreplay.formats.archives import ZARR_ROOTS
-from diskreplay.formats.files import data_files, is_zip, start_of, texts
+from diskreplay.formats.files import ZARR_ROOTS, data_files, is_zip, start_of, texts
 from diskreplay.formats.readers import dopamine, hdf5, lerobot, minari, rlds, rllib_recordings
 
 _REMARKS = (b"#", b"//", b"```")

@@ -16,6 +16,7 @@ from diskreplay._packed import LARGEST_PIECE
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 
+ZARR_ROOTS = (".zgroup", "zarr.json")
 _LFS_POINTER = b"version https://git-lfs"
 _PIECE_CHARACTERS = 8 << 20
 
@@ -70,7 +71,7 @@ def open_zip(file: Path) -> Iterator[zipfile.ZipFile]:
     """An archive whose members can be read a little at a time."""
     with zipfile.ZipFile(file) as archive:
         # Zarr overwrites a member by adding another of its name.
-        is_zarr = any(name.endswith((".zgroup", "zarr.json")) for name in archive.namelist())
+        is_zarr = any(name.endswith(ZARR_ROOTS) for name in archive.namelist())
         for each in archive.infolist():
             if archive.getinfo(each.filename) is not each and not (each.is_dir() or is_zarr):
                 raise FormatError(

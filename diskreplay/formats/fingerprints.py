@@ -94,7 +94,7 @@ class Fingerprints:
         return None
 
     def _episodes(self) -> tuple[Array, Array, Array]:
-        """Each one's length and checksum, and how often the source has it."""
+        """Each episode's length and checksum, and how often the source has that episode."""
         unfinished = [n for steps, own in self._open.values() for n in (steps, sum(own.values()))]
         lengths, checksums = np.array(self._finished + array("q", unfinished)).reshape(-1, 2).T
         _, kinds, counts = np.unique(checksums, return_inverse=True, return_counts=True)

@@ -43,10 +43,10 @@ class Cells:
         if found is None and self._read(cells[:_LOOKED_AT]) is not None:
             found, marks = self._read(cells), ".,"
         for mark in marks if found and found.type == "double" and not self._decimal else ():
-            self._weigh(mark, cells, where)
+            self._record_mark(mark, cells, where)
         return found
 
-    def first_slip(self, texts: Array) -> int:
+    def first_non_number(self, texts: Array) -> int:
         """The row at which `numbers` fails."""
         cells, rows = pyarrow.array(texts), range(len(texts) - 1)
         return bisect.bisect_left(rows, True, key=lambda row: self._read(cells[: row + 1]) is None)
@@ -79,7 +79,7 @@ class Cells:
             cells if self._decimal == "." else compute.replace_substring(cells, ",", ".")
         )
 
-    def _weigh(self, mark: str, cells: Any, where: Callable[[int], str]) -> None:
+    def _record_mark(self, mark: str, cells: Any, where: Callable[[int], str]) -> None:
         """See whether the column shows the mark to be decimal, or leaves it in doubt."""
         for some in (cells[:_LOOKED_AT], cells):
             marked = some.filter(has_mark := compute.match_substring(some, mark))
@@ -96,7 +96,7 @@ class Cells:
 
 
 def are_mostly_numbers(texts: Array) -> bool:
-    """Whether words in this column are slips. Those such as "yes" do not count as numbers."""
+    """Whether words in this column are typos. Words such as "yes" do not count as numbers."""
     return 2 * sum(map(bool, map(_LIKE_NUMBERS.fullmatch, texts))) > sum(map(bool, texts))
 
 

@@ -194,7 +194,7 @@ class _Log:
                 continue
             may_be_text = role in NESTED_ROLES and (len(self._by_role[role]) == 1 or "." in name)
             if not may_be_text or cells.are_mostly_numbers(spill.read({name: _TEXT}, some)[name]):
-                row = self._cells.first_slip(texts := spill.column(name))
+                row = self._cells.first_non_number(texts := spill.column(name))
                 raise FormatError(
                     f"{name!r} in {spill.where(row)} should be a plain number, or a list of them, "
                     f"got {texts[row]!r:.60}. Correct it, or use drop= or --drop. If it has commas "
