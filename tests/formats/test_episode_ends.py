@@ -270,6 +270,29 @@ def test_d4rl_without_any_end_needs_an_option(tmp_path, path):
     assert column(tmp_path / "walk", "obs") == [[0, 1, 2, 3, 4, 5]]
 
 
+def test_d4rl_with_a_longer_walk_than_any_of_its_limits_needs_an_option(tmp_path, path):
+    source = d4rl(tmp_path, np.isin(np.arange(1500), [99, 1499]))
+    assert "no terminal in 1,400 rows" in refusal(source, path)
+    import_dataset(source, path, max_episode_steps=1000)
+    assert list(map(len, column(path, "obs"))) == [100, 1000, 400]
+
+
+@pytest.mark.parametrize("flag", ["terminals", "terminated"])
+def test_observations_show_a_reset_that_no_flag_marks(tmp_path, path, flag):
+    def walks(*lengths):
+        obs = np.concatenate([np.c_[np.arange(n), np.ones(n)] / 10 for n in lengths])
+        ends = np.concatenate([np.arange(n) == (n - 1 if n < 50 else -1) for n in lengths])
+        arrays = {"observations": obs, "actions": obs[:, 0], "rewards": obs[:, 0], flag: ends}
+        return hdf5(tmp_path / "a.hdf5", arrays)
+
+    source = walks(30, 50, 40, 20)
+    assert "after row 79 `obs` leaps" in refusal(source, path)
+    import_dataset(source, path, max_episode_steps=50)
+    assert list(map(len, column(path, "obs"))) == [30, 50, 40, 20]
+    import_dataset(walks(30, 49, 40, 20), tmp_path / "all terminal")
+    assert list(map(len, column(tmp_path / "all terminal", "obs"))) == [30, 49, 40, 20]
+
+
 def test_d4rls_next_observations_show_its_resets(tmp_path, path):
     import_dataset(d4rl(tmp_path, [0] * 6, next_observations=np.float32([1, 2, 9, 4, 5, 9])), path)
     assert column(path, "obs") == [[0, 1, 2], [3, 4, 5]]

@@ -101,6 +101,9 @@ CLEAR = {
     "every fourth frame": ("t,obs,action 0,1,0 4,2,0 8,3,0 0,11,0", [[1, 2, 3], [11]]),
     "a file an episode": ("obs,action 1,0 2,0 | 11,0", [[1, 2], [11]]),
     "next_obs agrees": ("obs,action,next_obs,done 1,0,2,0 | 2,0,3,1", [[1, 2]]),
+    "next_obs alone": ("obs,action,next_obs 1,0,2 2,0,3 11,0,12", [[1, 2], [11]]),
+    "episodes of one step": ("t,obs,action 0,1,0 0,11,0 1,12,0", [[1], [11, 12]]),
+    "random starts": ("step,obs,action,done 70,1,0,1 40,11,0,1 9,21,0,1", [[1], [11], [21]]),
     "first column PK": (f"PK,{E} 7,0,1,0", [[1]]),
 }
 

@@ -257,7 +257,6 @@ def walks(tmp_path, **flags):
 
 def test_a_step_limit_where_there_are_no_timeouts(tmp_path, path):
     source = walks(tmp_path, terminals=[0, 1, 0, 0, 0, 0, 0, 1])
-    assert "--max-episode-steps" in notes(import_dataset(source, tmp_path / "default"))
     cli.run("import", source, path, "--max-episode-steps", 3)
     assert column(path, "actions") == [[0, 1], [2, 3, 4], [5, 6, 7]]
     assert column(path, "truncateds") == [[0, 0], [0, 0, 1], [0, 0, 0]]

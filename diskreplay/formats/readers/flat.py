@@ -12,20 +12,21 @@ from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FLAGS, KEY_ROLES, how_to_map
+from diskreplay.formats.choices import FLAGS, KEY_ROLES
 from diskreplay.formats.columns import Columns, last_row_flag
 from diskreplay.formats.flattening import flattened
-from diskreplay.formats.readers import roles, timeline
+from diskreplay.formats.readers import boundaries, roles
+from diskreplay.formats.readers.boundaries import changes, precedes_first_step
 
+# No task of D4RL has a longer one.
 _USUAL_TIME_LIMIT = 1000
-_LIMIT = "If the environment has a step limit, pass max_episode_steps= or --max-episode-steps."
 
 
 class Rows:
-    """Finds the episodes, or raises where they are in doubt.
+    """Finds the episodes in `count` rows, or raises where they are in doubt.
 
-    A group is rows that the source has set apart, as one or more whole episodes.
-    Its arrays have an entry for each row, in `_order`, in which each environment's lie together.
+    A *group* is rows that the source has set apart, as one or more whole episodes.
+    The attributes have an entry for each row, in `_order`, where an environment's lie together.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class Rows:
         *,
         is_group: bool = False,
     ) -> None:
-        self._is_group = is_group
+        self._is_group, self._count = is_group, count
         self._where, self._assembler, self._choices = where, assembler, assembler.choices
         ends, starts = (columns.pop(name, None) for name in ("episode_ends", "episode_starts"))
         if ends is None and starts is None:
@@ -48,37 +49,30 @@ class Rows:
                 columns[name] = last_row_flag(count, bool(flag[:][0] if flag.shape else flag[()]))
         self._columns = columns = assembler.rows_only(columns, count)
         blocks.row_count(columns, where)
-        (_, ids), (step_name, steps), (_, own_envs) = map(self._key, KEY_ROLES)
-        self._envs = envs = own_envs if envs is None and ends is None else envs
+        (_, ids), (step_name, steps), (_, env_column) = map(self._key, KEY_ROLES)
+        self._envs = envs = env_column if envs is None and ends is None else envs
         keys = [k for k in (ids if self._choices.gaps == "join" else None, envs) if k is not None]
         self._order: Any = np.lexsort(keys) if keys else slice(None)
         self.is_reordered = bool(keys)
-        self._terminal, self._timeout = (self._flag(name, count) for name in FLAGS)
-        # Besides flags: what finishes an episode, and what breaks it off unfinished.
+        self._terminal, self._timeout = map(self._flag, FLAGS)
+        # Besides flags: the rows that finish an episode, and those that break one off unfinished.
         self._finishes, self._breaks = np.zeros((2, count), bool)
         if envs is not None:
-            self._breaks = _is_last_of_run(envs[self._order])
+            self._breaks = changes(envs[self._order])
         if ends is not None:
             self._finishes = _marks(ends, 1, count, where)[self._order]
         elif starts is not None:
             self._finishes = np.roll(_marks(starts, 0, count, where)[self._order], -1)
             self._finishes &= ~self._breaks
-        others = {n: v[self._order] for n, v in self._changing(timeline.HINTS) if n != step_name}
-        marked, doubts = timeline.hints(others, ~self.is_last()[:-1])
-        self._finishes[:-1] |= marked & ~self._breaks[:-1]
-        self._is_marked = marked.any() or any(k is not None for k in (ends, starts, ids, steps))
+        has_ids = any(each is not None for each in (ends, starts, ids))
+        self._shows_resets = has_ids or steps is not None or "next_obs" in columns
         ids, steps = (None if key is None else key[self._order] for key in (ids, steps))
-        self._cut_by_keys(ids, steps, step_name)
-        if {"obs", "next_obs"} <= columns.keys() and self._choices.gaps != "join":
-            self._cut_at_jumps()
-        for reason, doubtful in doubts.items():
-            self._breaks |= self._settle(reason, np.append(doubtful, False) & ~self._breaks)
+        self._cut(ids, step_name, steps, has_ids=has_ids)
         has_flags = not columns.keys().isdisjoint(FLAGS) or self._choices.max_episode_steps
         if ends is None and envs is None:
             # The last episode is unfinished only where flags end all the others.
-            self._finishes[-1:] = (
-                is_group or not has_flags or (self._finishes & ~self._flags()).any()
-            )
+            has_unflagged_end = (self._finishes & ~self._flags()).any()
+            self._finishes[-1:] = is_group or not has_flags or has_unflagged_end
 
     def is_last(self, *, at_flags: bool = True) -> Any:
         """Whether each row ends an episode."""
@@ -88,7 +82,8 @@ class Rows:
         """`meta` is for a group's episodes, or for one that is all the rows."""
         self._assembler.note_if_no_final_obs(self._columns)
         meta = meta if self._is_group or (self._finishes.sum() == 1 and self._finishes[-1]) else {}
-        is_left_out = self._check_terminals(is_d4rl=is_d4rl)
+        is_left_out = self._repeated_terminals(is_d4rl=is_d4rl)
+        self._refuse_hidden_resets(is_d4rl=is_d4rl)
         if limit := self._choices.max_episode_steps:
             self._cut_at_limit(limit)
         if not (self.is_reordered or (self._breaks | is_left_out).any()):
@@ -129,93 +124,123 @@ class Rows:
                 if (values != values[:1]).any():
                     yield name, values
 
-    def _flag(self, name: str, count: int) -> Any:
-        leaf = self._columns.get(name, np.zeros(count, bool))
+    def _flag(self, name: str) -> Any:
+        leaf = self._columns.get(name, np.zeros(self._count, bool))
         return blocks.flags(name, sizes.whole(name, leaf))[self._order]
 
     def _flags(self) -> Any:
         return self._terminal | self._timeout
 
-    def _cut_by_keys(self, ids: Array | None, steps: Array | None, step_name: str) -> None:
-        goes_on = np.append(~self._breaks[:-1], False)[: len(self._breaks)]
-        are_numbers, before_first = True, np.zeros_like(goes_on)
-        if steps is not None:
-            are_numbers = not step_name or timeline.is_step_number(step_name, steps)
-            is_first = timeline.is_start(steps, are_numbers, self._choices.gaps)
-            before_first = goes_on & np.roll(is_first, -1)
+    def _cut(
+        self, ids: Array | None, step_name: str, steps: Array | None, *, has_ids: bool
+    ) -> None:
+        are_step_numbers = steps is not None and (
+            not step_name or boundaries.is_step_number(step_name, steps)
+        )
         if ids is not None:
-            lasts = _is_last_of_run(ids) | self._breaks
-            runs = list(zip(self._breaks[::-1].cumsum()[::-1][lasts], ids[lasts], strict=True))
-            # An id may come again if its steps begin anew each time.
-            if len(set(runs)) < len(runs) and not before_first[lasts & goes_on].all():
-                self._settle("episodes' ids come again, and one changes", lasts & goes_on)
-            self._finishes |= lasts & goes_on
-        if steps is not None:
-            rises = np.append(np.diff(steps if steps.dtype.kind == "f" else steps.astype(int)), 0)
-            # A first step may follow another, unless later steps repeat too.
-            has_repeats = (goes_on & ~self._finishes & (rises == 0) & ~before_first).any()
-            self._finishes |= before_first & ((rises < 0) | ~has_repeats)
-            goes_on &= ~(self._finishes | self._flags())
-            if rises[goes_on].any():
-                doubtful = goes_on & ((rises <= 0) | timeline.skips(rises, goes_on, are_numbers))
-                self._breaks |= self._settle("the step skips, repeats or goes back", doubtful)
+            self._cut_by_ids(ids, steps, are_step_numbers=are_step_numbers)
+        is_last = self.is_last()
+        is_last[-1:] = True
+        jumps, matches = self._compare_observations()
+        hints = self._changing(boundaries.HINT_NAMES)
+        evidence = boundaries.Evidence(
+            is_last,
+            precedes_final=np.zeros(self._count, bool),
+            has_ids=has_ids,
+            has_flags=self._flags().any() or self._is_group,
+            steps=steps,
+            are_step_numbers=are_step_numbers,
+            hints={name: values[self._order] for name, values in hints if name != step_name},
+            jumps=jumps,
+            matches=matches,
+            doubts={},
+        )
+        ends, splits = boundaries.find(evidence, self._assembler, self._locate)
+        self._finishes |= ends
+        self._breaks |= splits
 
-    def _settle(self, reason: str, doubtful: Array) -> Any:
-        """Of the rows that may not have led to the following one, those that end an episode."""
-        doubtful = doubtful & ~(self._finishes | self._flags())
-        if doubtful.any() and self._choices.gaps is None:
-            raise FormatError(
-                f"In {self._where}, {reason} after row {self._in_file_order(doubtful).argmax():,}. "
-                "If an episode ends at such places, pass gaps='split' or --gaps split; if its rows "
-                "do follow each other, gaps='join' or --gaps join; and if environments take turns, "
-                f"{how_to_map('env')}."
-            )
-        return doubtful & (self._choices.gaps == "split")
+    def _cut_by_ids(self, ids: Array, steps: Array | None, *, are_step_numbers: bool) -> None:
+        """An id may come again if flags end its episodes, or if its steps begin anew each time."""
+        ends_run, envs = changes(ids) | self._breaks, self._breaks.cumsum() - self._breaks
+        runs = list(zip(envs[ends_run], ids[ends_run], strict=True))
+        ends = ends_run & ~self._breaks
+        ends[-1:] = False
+        doubtful = ends & ~self.is_last()
+        restarts = steps is not None and precedes_first_step(steps, are_step_numbers)[ends].all()
+        if len(set(runs)) < len(runs) and doubtful.any() and not (restarts or self._choices.gaps):
+            raise boundaries.doubt_error("episodes' ids come again", self._locate(doubtful))
+        self._finishes |= ends
 
-    def _cut_at_jumps(self) -> None:
-        """Where ids or steps tell the episodes, or most rows jump, a jump is only a doubt."""
+    def _locate(self, marked: Array) -> str:
+        return f"in {self._where} after row {self._in_file_order(marked).argmax():,}"
+
+    def _compare_observations(self) -> tuple[Array, Array]:
+        """The rows whose `next_obs` is not the next row's `obs`, and those where it is."""
+        if not {"obs", "next_obs"} <= self._columns.keys() or self._choices.gaps == "join":
+            return np.zeros(self._count, bool), np.zeros(self._count, bool)
         pair = {name: self._columns[name] for name in ("obs", "next_obs")}
-        sums = [_checksums(**block) for block in blocks.of(pair, self._where)]
-        obs, following = np.hstack([np.zeros((2, 0), np.uint32), *sums])[:, self._order]
-        is_inside = ~self.is_last()[:-1]
-        jumps = np.append((obs[1:] != following[:-1]) & is_inside, False)[: len(obs)]
-        is_only_sign = not (self._flags().any() or self._is_group)
-        if self._is_marked or not (is_only_sign or timeline.are_resets(jumps, is_inside)):
-            self._breaks |= self._settle(timeline.JUMP, jumps)
-        elif jumps.any():
-            self._assembler.note(f"An episode ends where {timeline.JUMP}.")
-            self._finishes |= jumps
-        self._is_marked = True
+        checksums = [_checksums(**block) for block in blocks.of(pair, self._where)]
+        obs, next_obs = np.hstack([np.zeros((2, 0), np.uint32), *checksums])[:, self._order]
+        jumps = np.roll(obs, -1) != next_obs
+        return jumps, ~jumps & (next_obs != 0)  # 0 is for rows in which nothing can be compared.
 
-    def _check_terminals(self, *, is_d4rl: bool) -> Any:
-        """Raises where they leave the episodes in doubt. Returns which rows are left out."""
-        choices, terminals, count = self._choices, self._terminal.sum(), len(self._terminal)
-        is_repeat = self._terminal.copy()
-        is_repeat[1:] &= (self._terminal & ~(self._timeout | self._finishes | self._breaks))[:-1]
-        is_repeat[:1] = False
-        are_goals = 3 * (repeats := is_repeat.sum()) >= max(terminals, 4) and terminals < count
-        if are_goals and choices.ignore_terminals is None and (is_d4rl or self._timeout.any()):
+    def _repeated_terminals(self, *, is_d4rl: bool) -> Any:
+        """The rows that `ignore_terminals` leaves out. Raises if the user has to choose."""
+        ignores, terminals = self._choices.ignore_terminals, self._terminal.sum()
+        goes_on = ~(self._timeout | self._finishes | self._breaks)
+        is_repeat = self._terminal & np.append(False, self._terminal & goes_on)[:-1]
+        repeats = is_repeat.sum()
+        are_goals = 3 * repeats >= max(terminals, 4) and terminals < self._count
+        if are_goals and ignores is None and (is_d4rl or self._timeout.any()):
             raise FormatError(
                 f"In {self._where}, {repeats:,} of {terminals:,} terminals follow another, as in "
                 "AntMaze, where every row near the goal has one. To leave those rows out, pass "
                 "ignore_terminals=True or --ignore-terminals. To keep each as an episode of one "
                 "step, as D4RL's loader does, pass ignore_terminals=False or --no-ignore-terminals."
             )
-        if choices.ignore_terminals:
+        if ignores:
             self._assembler.note(
                 f"{repeats:,} rows that repeat a terminal were left out. If terminals end no "
                 "episode at all, drop them instead."
             )
-        is_told = self._is_marked or self._finishes.any() or choices.max_episode_steps
-        if not (is_told or choices.gaps) and self._columns.keys() & FLAGS == {"terminateds"}:
-            if not terminals and count > (1 if is_d4rl else _USUAL_TIME_LIMIT):
-                raise FormatError(
-                    f"{self._where} has no timeouts, and no terminal in {count:,} rows. {_LIMIT} "
-                    "If it was never reset, pass gaps='join' or --gaps join."
-                )
-            if is_d4rl:
-                self._assembler.note(f"There are no timeouts, so only terminals cut. {_LIMIT}")
-        return is_repeat & bool(choices.ignore_terminals)
+        return is_repeat & bool(ignores)
+
+    def _refuse_hidden_resets(self, *, is_d4rl: bool) -> None:
+        """Where only terminals end episodes, raise if a time limit seems to have ended others."""
+        is_settled = self._choices.max_episode_steps or self._choices.gaps == "join"
+        is_shown = self._shows_resets or self._finishes.any()
+        if is_settled or is_shown or self._columns.keys() & FLAGS != {"terminateds"}:
+            return
+        longest = max(stop - start for start, stop in blocks.pieces(self.is_last()))
+        has_terminal = self._terminal.any()
+        if is_d4rl:
+            is_too_long = longest > (_USUAL_TIME_LIMIT if has_terminal else 1)
+        else:  # Other programs' flags often mark time limits too, and episodes may be long.
+            is_too_long = longest > _USUAL_TIME_LIMIT and not has_terminal
+        if is_too_long:
+            reason = f"no terminal in {longest:,} rows"
+        elif (resets := self._looks_like_reset()).any():
+            reason = f"after row {resets.argmax():,} `obs` leaps as it does after a terminal"
+        else:
+            return
+        raise FormatError(
+            f"{self._where} has no timeouts, and {reason}. If the environment has a step limit, "
+            "pass max_episode_steps= or --max-episode-steps. If only terminals reset it, pass "
+            "gaps='join' or --gaps join."
+        )
+
+    def _looks_like_reset(self) -> Any:
+        """The rows without a terminal after which a smooth `obs` moves as far as at resets."""
+        obs, is_last = self._columns.get("obs", {}), self.is_last()[:-1]
+        is_vector = hasattr(obs, "dtype") and obs.dtype.kind == "f" and len(obs.shape) <= 2
+        if not is_vector or self.is_reordered or not 0 < is_last.sum() < len(is_last) / 10:
+            return np.zeros(0, bool)
+        moves = np.empty(len(is_last))
+        for rows in blocks.slices(len(moves), sizes.row_bytes(obs)):
+            differences = np.diff(obs[rows.start : rows.stop + 1], axis=0)
+            moves[rows] = np.abs(differences).reshape(len(differences), -1).sum(axis=1)
+        of_reset, of_step = np.median(moves[is_last]), np.quantile(moves[~is_last], 0.9)
+        return ~is_last & (moves > max(of_reset / 2, 4 * of_step)) & (of_reset > 4 * of_step)
 
     def _cut_at_limit(self, limit: int) -> None:
         terminal = self._terminal & (not self._choices.ignore_terminals)
@@ -252,11 +277,7 @@ def _counts_time(name: str, values: Array) -> bool:
     """What is no step number may as well be a temperature. A clock is lowest where it begins."""
     if values.dtype.kind not in "iuf":
         return False
-    return timeline.is_step_number(name, values) or values.min() in (0, values[0])
-
-
-def _is_last_of_run(values: Array) -> Array:
-    return np.append(values[1:] != values[:-1], True)[: len(values)]
+    return boundaries.is_step_number(name, values) or values.min() in (0, values[0])
 
 
 def _checksums(obs: Any, next_obs: Any) -> Any:

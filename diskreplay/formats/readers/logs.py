@@ -19,7 +19,7 @@ from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, KEY_ROLES, NESTED_ROLES
 from diskreplay.formats.columns import Columns
 from diskreplay.formats.files import in_natural_order
-from diskreplay.formats.readers import cells, records, timeline
+from diskreplay.formats.readers import boundaries, cells, records
 from diskreplay.formats.readers.records import Block, Places
 from diskreplay.formats.readers.roles import TIME_LIMIT, Roles, is_like
 from diskreplay.formats.readers.spill import Spill
@@ -209,24 +209,24 @@ class _Log:
         told = "; ".join(f"{role} = {', '.join(names)}" for role, names in by_role.items())
         self._assembler.note(f"Columns: {told}.")
         steps = self._steps()
-        if not steps.has_next.any():
+        if not steps.has_next_obs.any():
             self._assembler.note_if_no_final_obs({})
         if "done" in by_role.get("terminateds", [""])[0]:  # It is set at time limits too.
             steps.flags[:, 0] &= ~steps.flags[:, 1]
         elif "done" in by_role.get("truncateds", [""])[0]:
             steps.flags[:, 1] &= ~steps.flags[:, 0]
         # An add has next observations throughout or not at all, and can leave only its last open.
-        breaks = steps.is_cut | np.append(np.diff(steps.has_next), True)
+        breaks = steps.is_cut | np.append(np.diff(steps.has_next_obs), True)
         streams = np.cumsum(steps.is_cut) - steps.is_cut
         for part in blocks.slices(len(steps.rows), spill.row_bytes + 64):
             own = Steps(*(each[part] for each in steps))
             block = self._columns(own.rows)
-            if "next_obs" not in by_role and own.has_next.any():
-                block["next_obs"] = self._joined("obs", own.following)
+            if "next_obs" not in by_role and own.has_next_obs.any():
+                block["next_obs"] = self._joined("obs", own.next_rows)
             block |= {name: own.flags[:, n] for n, name in enumerate(FLAGS) if name in by_role}
             for start, stop in blocks.pieces(breaks[part]):
                 piece = _nested.rows_of(block, slice(start, stop))
-                if not own.has_next[start]:
+                if not own.has_next_obs[start]:
                     piece.pop("next_obs", None)
                 ends = own.is_finished[start:stop]
                 ids = own.ids[start:stop][np.append(ends[:-1], True)]
@@ -257,7 +257,7 @@ class _Log:
             numbers = spill.column(names["step"]).ravel()[~lacks_step]
             # So that float64 tells nanoseconds apart, and only what was 0 is 0.
             steps[~lacks_step] = numbers - numbers.min() + (numbers.min() != 0)
-            if not ("step" in choices.mapping or timeline.is_step_number(names["step"], numbers)):
+            if not ("step" in choices.mapping or boundaries.is_step_number(names["step"], numbers)):
                 names["time"], self._has_time = names.pop("step"), True
         episodes, envs, ids = np.zeros(count, int), np.zeros(count, int), np.full(count, None)
         if "episode" in names:
@@ -265,7 +265,7 @@ class _Log:
         for name in self._by_role.get("env", ()):
             # Unless it is mapped, text is only a reason for doubt: it may be the agent's input.
             values = spill.column(name)
-            if "env" in choices.mapping or (values.ndim == 1 and timeline.are_whole(values)):
+            if "env" in choices.mapping or (values.ndim == 1 and boundaries.are_whole(values)):
                 envs = _paired(envs, _numbered(values)[0])
         files = np.concatenate([places.files for places in spill.places])
         files = np.append(0, np.cumsum(files[1:] != files[:-1]))
@@ -280,15 +280,19 @@ class _Log:
             lacks_next,
             flags,
         )
-        return Timeline(rows, names, choices.gaps, spill.where).steps(self._hints(), self._leads_on)
+        return Timeline(rows, names, self._assembler, spill.where).steps(
+            self._hints(), self._leads_to
+        )
 
     def _hints(self) -> dict[str, Array]:
         """The columns that have no say in the order, but may tell where episodes end."""
         names = (n for n, role in self._role_of.items() if role in (None, "env"))
-        wanted = (n for n in names if is_like(timeline.HINTS, n) and not self._spill.shapes.get(n))
+        wanted = (
+            n for n in names if is_like(boundaries.HINT_NAMES, n) and not self._spill.shapes.get(n)
+        )
         return {name: self._spill.column(name) for name in wanted}
 
-    def _leads_on(self, rows: Array, following: Array) -> Array:
+    def _leads_to(self, rows: Array, following: Array) -> Array:
         found = np.ones(len(rows), bool)
         for part in blocks.slices(len(rows), self._spill.row_bytes):
             pair = self._joined("next_obs", rows[part]), self._joined("obs", following[part])
