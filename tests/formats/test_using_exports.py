@@ -72,6 +72,7 @@ def test_a_column_marks_the_real_next_observations(source, tmp_path, suffix):
     obs, following = (np.stack(data[name])[:, 0] for name in ("obs", "next_obs"))
     assert obs[~np.asarray(data["has_next_obs"])].tolist() == [42, 52]
     assert (following == obs + 1).tolist() == data["has_next_obs"].tolist()
+    assert obs[np.isnan(following)].tolist() == [42]
 
 
 @pytest.mark.heavy

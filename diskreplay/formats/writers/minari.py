@@ -17,7 +17,7 @@ from diskreplay.formats import hdf5
 from diskreplay.formats.columns import OWN_ATTRIBUTE, require
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path, flattened, top_of, unflattened
 from diskreplay.formats.readers.minari import ADDED_TRUNCATION, NAMES
-from diskreplay.formats.writers.pieces import REPEATED_OBS, Export, Leaves, Piece, renamed
+from diskreplay.formats.writers.pieces import Export, Leaves, Piece, renamed
 from diskreplay.offline import redaction
 from diskreplay.offline.redaction import SPEC_KEYS, WITHHELD
 
@@ -46,7 +46,7 @@ def write(export: Export, target: Path) -> None:
         for number, (_, own) in enumerate(episodes):
             _write_episode(root.create_group(f"episode_{number}"), number, own, export)
     if not export.all_have_final_obs:
-        export.note(REPEATED_OBS)
+        export.note("Where a final observation is unknown, the one before it is repeated.")
     if any("%2F" in path for path in first.leaves):
         export.note("Minari cannot have a slash in a key, so it is written as %2F.")
     attrs, environment = export.attrs, export.store.environment

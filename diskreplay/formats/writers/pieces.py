@@ -18,8 +18,8 @@ from diskreplay.segment.paths import shown_path
 from diskreplay.store.store import Store
 
 BLOCK_BYTES = 16 << 20
-REPEATED_OBS = "Where a final observation is unknown, the one before it is repeated."
 _CHUNK_BYTES = 1 << 20
+_BLANKS = {"f": np.nan, "O": ""}
 # What Python takes for an array or a text, besides its values.
 _OBJECT_BYTES = 200
 
@@ -111,13 +111,22 @@ class Export:
         return joined(without(piece.leaves, ["next_obs"]) for piece in self.pieces())
 
     def with_known_next_obs(self, piece: Piece) -> Leaves:
-        """Its leaves. If the table lacks a final observation, one more marks the real ones."""
+        """Its leaves. If the table lacks a final observation, one more leaf marks the real ones.
+
+        An unknown one is blank, so that no reader takes it for real. After a terminal step the one
+        before it stays, since learners multiply its value by 0, which would not cancel a NaN.
+        """
         refuse_names(piece.leaves, HAS_NEXT_OBS)
         if self.all_have_final_obs or "next_obs" not in map(top_of, piece.leaves):
             return piece.leaves
-        self.note(f"{REPEATED_OBS} There {HAS_NEXT_OBS!r} is false.")
+        self.note(f"Where a final observation is unknown, {HAS_NEXT_OBS!r} is false.")
         is_last = np.arange(piece.rows.start, piece.rows.stop) == piece.length - 1
-        return piece.leaves | {HAS_NEXT_OBS: ~is_last | piece.own["has_final_obs"]}
+        leaves = piece.leaves | {HAS_NEXT_OBS: (is_known := ~is_last | piece.own["has_final_obs"])}
+        if not (is_known[-1] or leaves.get("terminateds", [False])[-1]):
+            for path in [path for path in leaves if top_of(path) == "next_obs"]:
+                leaves[path] = leaves[path].copy()
+                leaves[path][-1] = _BLANKS.get(leaves[path].dtype.kind, 0)
+        return leaves
 
     def with_rewards_and_flags(self, leaves: Leaves) -> Leaves:
         """For a format that needs them."""
