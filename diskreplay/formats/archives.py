@@ -9,10 +9,10 @@ from pathlib import Path
 
 from diskreplay._options import size_text
 from diskreplay.errors import FormatError
-from diskreplay.formats.files import ZARR_ROOTS, open_zip, start_of
+from diskreplay.formats.files import ZARR_ROOTS, is_zip, open_zip
 
 # What is not read from within an archive, as text, `.npy` and a Zarr at its root are.
-_NEEDS_A_FOLDER = re.compile(
+NEEDS_A_FOLDER = re.compile(
     r"\.(npz|h5|hdf5|parquet|arrow|msgpack)$|\.tfrecord|\.array_record|\$store\$|/\.zgroup$|/zarr\.json$|(^|/)floor/"
 )
 
@@ -21,10 +21,10 @@ _NEEDS_A_FOLDER = re.compile(
 def unpacked(source: Path) -> Iterator[Path]:
     """The source itself; or, if it is such a ZIP, what it holds, in a temporary folder."""
     with contextlib.ExitStack() as stack:
-        if source.is_file() and start_of(source, 4) == b"PK\3\4":
+        if source.is_file() and is_zip(source):
             with open_zip(source) as archive:
                 names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
-                if set(ZARR_ROOTS).isdisjoint(names) and any(map(_NEEDS_A_FOLDER.search, names)):
+                if set(ZARR_ROOTS).isdisjoint(names) and any(map(NEEDS_A_FOLDER.search, names)):
                     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="diskreplay-"))
                     _check_room(source, sum(each.file_size for each in archive.infolist()), folder)
                     archive.extractall(folder, names)

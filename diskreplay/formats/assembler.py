@@ -1,6 +1,7 @@
 """Makes episodes of whatever a reader finds, a block of rows at a time."""
 
 import itertools
+import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,9 +27,12 @@ from diskreplay.write.table_writer import EpisodePart, TableWriter
 # Attrs that tell where a dataset comes from, and nothing of what its values mean.
 _PROVENANCE = re.compile(
     r"(config)?name|description|citation|licen[cs]e|redistributioninfo|requirements|code_permalink"
-    r"|(.*_)?(version|date|seed)|(algorithm|author|created|dataset|total|num|ref)(_.*)?",
+    r"|(.*_)?(version|date|seed|timestamp)|(algorithm|author|created|total|ref)(_.*)?"
+    r"|dataset(_(id|name|size|path))?|(num|n)_(episodes|demos|traj|samples|steps|frames).*",
     re.IGNORECASE,
 )
+# The arguments of a robomimic or ManiSkill environment that say what an action means.
+_CONTROLS = ("control_freq", "controller_configs", "control_mode")
 
 
 class Assembler:
@@ -53,6 +57,7 @@ class Assembler:
         self.choices = choices
         self.naming = Naming(choices, self.note)
         self._environments: dict[str, Mapping[str, Any]] = {}
+        self._controls: dict[str, Any] = {}
         self._attrs: list[tuple[str, Mapping[str, Any]]] = []
         self._draft = draft
         self._progress = progress
@@ -104,9 +109,16 @@ class Assembler:
         return found | {name: columns[name] for name in needed}
 
     def describe(self, environment: Mapping[str, Any], table: str | None = None) -> None:
-        """Keep what the source says of its environment."""
-        if environment:
-            self._environments[self._name(table)] = environment
+        """Keep what the source says of its environment; of several files, what all agree on."""
+        if not environment:
+            return
+        earlier = self._environments.get(name := self._name(table), environment)
+        stored = handle_of(self._draft).index.attributes.get(ENVIRONMENT + name, {})
+        controls = _controls(environment)
+        for key, kept in (_controls(stored) | self._controls).items():
+            self._refuse_conflict(name, key, controls.get(key, kept), kept)
+        self._controls |= controls
+        self._environments[name] = {k: v for k, v in earlier.items() if environment.get(k) == v}
 
     def keep_attrs(self, entries: Mapping[str, Any], table: str | None = None) -> None:
         """Keep what the source says of itself."""
@@ -145,18 +157,21 @@ class Assembler:
     def _with_attrs(self, index: Index, table: str, entries: Mapping[str, Any]) -> Index:
         for key, value in entries.items():
             if (kept := attrs.of(index, table)).get(key, value) != value:
-                if not (self.choices.ignore_attrs or _PROVENANCE.fullmatch(key)):
-                    raise FormatError(
-                        f"The source's {key!r} is {value!r:.300}, but table {table!r} has "
-                        f"{kept[key]!r:.300}. Import it into another table; or, if its values "
-                        "mean the same, pass ignore_attrs=True or --ignore-attrs."
-                    )
+                self._refuse_conflict(table, key, value, kept[key])
                 self.note(f"The table's attrs keep their {key!r}; the source has another.")
             elif not attrs.fit(kept | {key: value}):
                 self.note(f"The source's {key!r} is too large for attrs, and was left out.")
             else:
                 index = attrs.updated(index, table, {key: value})
         return index
+
+    def _refuse_conflict(self, table: str, key: str, value: Any, kept: Any) -> None:
+        if value != kept and not (self.choices.ignore_attrs or _PROVENANCE.fullmatch(key)):
+            raise FormatError(
+                f"The source's {key!r} is {value!r:.300}, but table {table!r} has {kept!r:.300}. "
+                "Import it into another table; or, if its values mean the same, pass "
+                "ignore_attrs=True or --ignore-attrs."
+            )
 
     def episode(
         self, columns: Columns, meta: Mapping[str, Any], where: str, *, finished: bool = True
@@ -334,6 +349,12 @@ class Assembler:
 
     def _name(self, table: str | None) -> str:
         return handle_of(self._draft).name if table is None else table
+
+
+def _controls(environment: Mapping[str, Any]) -> dict[str, Any]:
+    about = environment.get("env_args") or environment.get("env_info") or {}
+    arguments = (json.loads(about) if isinstance(about, str) else about).get("env_kwargs") or {}
+    return {key: arguments[key] for key in _CONTROLS if key in arguments}
 
 
 def _marking_last(parts: Iterable[Columns]) -> Iterator[tuple[Columns, bool]]:

@@ -1,7 +1,7 @@
 """A source's columns before they are read: their names, and leaves that are sliced lazily."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay import _nested
 from diskreplay._arrays import Array
 from diskreplay.errors import FormatError
+from diskreplay.formats.flattening import top_of
 
 Columns = dict[str, Any]
 FLAT_NAMES = {
@@ -88,11 +89,11 @@ def rows_between(column: Any, start: int, stop: int) -> Any:
     return _nested.mapped(lambda leaf: Mapped(leaf, rows=range(len(leaf))[start:stop]), column)
 
 
-def end_flags(count: int, *, terminated: bool, truncated: bool) -> Columns:
-    """Both flags of an episode of `count` steps."""
+def end_flags(count: int, *, is_terminal: bool, is_over: bool = True) -> Columns:
+    """Both flags of an episode of `count` steps. One that is over otherwise was truncated."""
     return {
-        "terminateds": last_row_flag(count, terminated),
-        "truncateds": last_row_flag(count, truncated),
+        "terminateds": last_row_flag(count, is_terminal),
+        "truncateds": last_row_flag(count, is_over and not is_terminal),
     }
 
 
@@ -111,6 +112,11 @@ def renamed(columns: Columns, names: Mapping[str, str]) -> Columns:
             taken.add(ours)
             new[name] = ours
     return {new.get(name, name): column for name, column in columns.items()}
+
+
+def our_names(names: Iterable[str]) -> set[str]:
+    """What the top levels of these names usually stand for."""
+    return {USUAL_NAMES.get(top, top) for top in map(top_of, names)}
 
 
 def require(columns: Mapping[str, Any], where: object, *names: str) -> None:

@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow, sizes
+from diskreplay.formats import archives, arrow, sizes
 from diskreplay.formats.files import ZARR_ROOTS, data_files, is_zip, start_of, texts
 from diskreplay.formats.readers import dopamine, hdf5, lerobot, minari, rlds, rllib_recordings
 
@@ -39,12 +39,14 @@ def detect(source: Path, encoding: str | None) -> str:
         return "rlds"
     if any(map(dopamine.is_checkpoint, files)):
         return "dopamine"
-    if any(file.suffix == ".npz" for file in files):
+    # A small file of one kind, such as statistics, may lie beside episodes of the other.
+    arrays = [file for file in files if file.suffix in (".npz", ".h5", ".hdf5")]
+    file = max(arrays, key=lambda file: file.stat().st_size, default=files[0])
+    if file.suffix == ".npz":
         return "npz"
-    file = next((f for f in files if f.suffix in (".h5", ".hdf5")), files[0])
-    if (start := start_of(file)).startswith(b"\x89HDF"):
+    if hdf5.is_hdf5(file):
         return hdf5.layout_of(file)
-    if start.startswith(b"PAR1"):
+    if start_of(file).startswith(b"PAR1"):
         names = set(arrow.parquet_schema(file).names)
         is_rllib = names >= _RLLIB_NAMES or names == {rllib_recordings.ITEM}
         return "rllib-parquet" if is_rllib else "parquet"
@@ -57,6 +59,8 @@ def detect(source: Path, encoding: str | None) -> str:
             return "zarr"
         if any(name.endswith(".npy") for name in members):
             return "npz"
+        if source.is_dir() and any(map(archives.NEEDS_A_FOLDER.search, members)):
+            raise FormatError(f"{source} holds ZIPs. Import {file} itself, or unpack them all.")
         if "[Content_Types].xml" in members:
             raise FormatError(f"{source} is a spreadsheet. Save it as CSV.")
     return _text_format(source, encoding)

@@ -4,8 +4,10 @@ import contextlib
 import gzip
 import io
 import json
+import posixpath
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +20,10 @@ from diskreplay.formats import sizes
 
 ZARR_ROOTS = (".zgroup", "zarr.json")
 _LFS_POINTER = b"version https://git-lfs"
+# Folders, hidden files, and what Spark, Delta Lake, Python and macOS leave among the data.
+_NO_DATA = re.compile(
+    r"/$|(^|/)(\.(?!/)|__MACOSX/|__pycache__/|_temporary/|_\w*(log|metadata)/|_[^./]*$)"
+)
 _PIECE_CHARACTERS = 8 << 20
 
 # Whole lines in UTF-8, after the number of the first.
@@ -34,11 +40,8 @@ def data_files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source]
     found = (file for file in source.rglob("*") if file.is_file())
-    parts = {file: file.relative_to(source).parts for file in found}
-    return sorted(
-        (f for f in parts if not any(p.startswith((".", "_")) for p in parts[f])),
-        key=in_natural_order,
-    )
+    kept = (file for file in found if not _NO_DATA.search(name_in(source, file)))
+    return sorted(kept, key=in_natural_order)
 
 
 def name_in(source: Path, file: Path) -> str:
@@ -72,8 +75,9 @@ def open_zip(file: Path) -> Iterator[zipfile.ZipFile]:
     with zipfile.ZipFile(file) as archive:
         # Zarr overwrites a member by adding another of its name.
         is_zarr = any(name.endswith(ZARR_ROOTS) for name in archive.namelist())
+        counts = Counter(map(posixpath.normpath, archive.namelist()))
         for each in archive.infolist():
-            if archive.getinfo(each.filename) is not each and not (each.is_dir() or is_zarr):
+            if counts[posixpath.normpath(each.filename)] > 1 and not (each.is_dir() or is_zarr):
                 raise FormatError(
                     f"{file} has two members called {each.filename!r}, and only the last would be "
                     "read. Unpack it so that each gets a name of its own, or remove the stale one."
@@ -98,7 +102,7 @@ def texts(source: Path, encoding: str | None, longest_line: int) -> Iterator[tup
                 members: dict[str, Any] = {whole: stack.enter_context(opener(file, "rb"))}
             else:
                 archive = stack.enter_context(open_zip(file))
-                names = [n for n in archive.namelist() if not re.search(r"(^|/)[._]|/$", n)]
+                names = [n for n in archive.namelist() if not _NO_DATA.search(n)]
                 names.sort(key=in_natural_order)
                 members = {f"{name} in {whole}": archive.open(name) for name in names}
             for name, member in members.items():

@@ -1,4 +1,4 @@
-"""Columns of JPEG or PNG files, and the codec that a source's frames are stored with."""
+"""Columns of image files, and the codec that a source's frames are stored with."""
 
 import contextlib
 import io
@@ -40,7 +40,7 @@ class Kind(NamedTuple):
 
 
 def first_file(rows: Array) -> bytes | None:
-    """The first row that is not blank, if it is a JPEG or PNG file.
+    """The first row that is not blank, if it is a JPEG, PNG or WebP file.
 
     A row may be a binary string, or bytes as uint8, and may be padded.
     """
@@ -48,8 +48,8 @@ def first_file(rows: Array) -> bytes | None:
     if not are_bytes and rows.dtype.kind not in "OSV":
         return None
     first = next((file for file in map(unpadded, rows) if file.strip(b"\0")), b"")
-    is_image = first.startswith((_JPEG_START, _PNG_START)) and len(first) >= _SMALLEST_FILE
-    return first if is_image else None
+    is_image = first.startswith((_JPEG_START, _PNG_START)) or first[8:15] == b"WEBPVP8"
+    return first if is_image and len(first) >= _SMALLEST_FILE else None
 
 
 def unpadded(row: Any) -> bytes:
@@ -82,14 +82,14 @@ def decoded(label: str, files: Sequence[Any], kind: Kind) -> Array:
 
     def decode(row: int) -> None:
         image = _opened(label, bytes(files[row]))
-        if image.size != kind.shape[1::-1] or image.mode.startswith("I") != (
-            kind.dtype != np.uint8
-        ):
+        is_deep, channels = image.mode.startswith("I"), (*kind.shape, 1)[2]
+        loses_colour = channels == 1 and image.mode.startswith("RGB")
+        if image.size != kind.shape[1::-1] or is_deep != (kind.dtype != np.uint8) or loses_colour:
             raise FormatError(
                 f"An image of {label} has {image.width} x {image.height} pixels ({image.mode}), "
                 f"but the column has {kind.dtype} of shape {kind.shape}. All must be alike."
             )
-        mode = _MODES_BY_CHANNELS[(*kind.shape, 1)[2]] if kind.dtype == np.uint8 else image.mode
+        mode = image.mode if is_deep else _MODES_BY_CHANNELS[channels]
         with _refusing_damage(label):
             frames[row] = np.asarray(image.convert(mode)).reshape(kind.shape)
 
@@ -164,7 +164,7 @@ class ImageFiles:
 def _opened(label: str, file: bytes) -> Any:
     pillow = _extras.require("PIL.Image", "images")
     with _refusing_damage(label):
-        return pillow.open(io.BytesIO(file), formats=["JPEG", "PNG"])
+        return pillow.open(io.BytesIO(file), formats=["JPEG", "PNG", "WEBP"])
 
 
 @contextlib.contextmanager
@@ -175,5 +175,5 @@ def _refusing_damage(label: str) -> Iterator[None]:
         if is_alarm(error):
             raise
         raise FormatError(
-            f"An image of {label} is no whole JPEG or PNG file. Leave it out with drop= or --drop."
+            f"An image of {label} is no whole image file. Leave it out with drop= or --drop."
         ) from error

@@ -396,3 +396,77 @@ def test_dopamines_blank_frames_may_be_steps(tmp_path_factory, path):
 def test_dopamines_list_of_ends_is_not_run(tmp_path, tmp_path_factory, path):
     refusal(checkpoint(tmp_path_factory.mktemp("run"), [1], 1, MakesFolder(tmp_path / "ran")), path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_dopamine_without_a_list_of_ends_marks_time_limits_as_terminal(tmp_path_factory, path):
+    source = checkpoint(tmp_path_factory.mktemp("run"), [1, 2, 101, 102], 1)
+    import_dataset(source, path, max_episode_steps=2)
+    assert column(path, "truncateds") == [[0, 1], [0, 1]]
+
+
+def test_rllibs_infos_tell_time_limits(tmp_path, path):
+    batch = {"type": "SampleBatch", "eps_id": [0, 1], "obs": [1, 2], "actions": [0, 0]}
+    batch |= {"dones": [True, True], "infos": [{"TimeLimit.truncated": True}, {}]}
+    import_dataset(written(tmp_path / "out.json", lines([batch])), path)
+    assert (column(path, "terminateds"), column(path, "truncateds")) == ([[0], [1]], [[1], [0]])
+
+
+def test_imitations_time_limits(tmp_path, path):
+    arrays = {"obs": np.arange(5), "acts": [0] * 3, "indices": [2], "terminal": [True, True]}
+    import_dataset(npz(tmp_path / "a", arrays), path, max_episode_steps=2)
+    assert column(path, "terminateds") == [[0, 0], [1]]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"discount": [1, 0, 1, 0], "action": [0, 5, 6, 7]},
+        {"discount": [1, 1, 1, 1]},
+        {"is_first": [1, 0, 1, 0], "reward": [1, 1, 1, 1]},
+        {"is_first": [1, 0, 1, 0], "is_last": [0, 1, 0, 1]},
+    ],
+)
+def test_steps_are_not_shifted_for_having_dreamers_names(tmp_path, path, more):
+    arrays = {"observation": [1, 2, 101, 102], "action": [4, 5, 6, 7], "reward": [0, 1, 0, 1]}
+    source = npz(tmp_path / "a", arrays | {"done": [0, 1, 0, 1]} | more)
+    assert "--axes time" in refusal(source, path)
+    import_dataset(source, path, axes="time")
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+
+
+@pytest.mark.parametrize("form", ["{name}_{number}", "robot{number}/{name}"])
+def test_numbered_agents_are_no_episodes(tmp_path, path, form):
+    arrays = {
+        form.format(name=name, number=number): np.full((4, width), number)
+        for name, width in {"obs": 3, "action": 2}.items()
+        for number in range(2)
+    }
+    source = hdf5(tmp_path / "a.h5", arrays | {"done": [0, 1, 0, 1]})
+    assert "may be agents" in refusal(source, path)
+    patterns = (form.format(name=name, number="*") for name in ("obs", "action"))
+    import_dataset(source, path, mapping=dict(zip(("obs", "actions"), patterns, strict=True)))
+    assert column(path, "terminateds") == [[0, 1], [0, 1]]
+
+
+def test_an_episodes_name_may_go_on_after_its_number(tmp_path, path):
+    groups = {"ep_0": [1, 2], "ep_1_success": [101, 102]}
+    arrays = {f"{g}/{name}": obs for g, obs in groups.items() for name in ("obs", "actions")}
+    import_dataset(hdf5(tmp_path / "a.h5", arrays), path)
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+
+
+def test_early_d3rlpy_has_each_reward_a_row_late(tmp_path, path):
+    arrays = {"observations": [1, 2, 3, 101, 102], "actions": [4, 5, 0, 6, 0]}
+    arrays |= {"rewards": [0, 7, 8, 0, 9], "terminals": [0, 0, 1, 0, 0], "discrete_action": True}
+    import_dataset(hdf5(tmp_path / "a.h5", arrays | {"episode_terminals": [0, 0, 1, 0, 1]}), path)
+    assert column(path, "next_obs") == [[2, 3], [102]]
+    assert column(path, "actions") == [[4, 5], [6]]
+    assert column(path, "rewards") == [[7, 8], [9]]
+    assert column(path, "terminateds") == [[0, 1], [0]]
+
+
+def test_ogbenchs_compact_form(tmp_path, path):
+    arrays = {"observations": [1, 2, 3, 101, 102, 103], "actions": [0] * 6}
+    arrays |= {"terminals": [0, 1, 1] * 2, "valids": [1, 1, 0] * 2}
+    import_dataset(npz(tmp_path / "a", arrays), path)
+    assert column(path, "next_obs") == [[2, 3], [102, 103]]

@@ -117,3 +117,16 @@ def test_an_exports_bytes_come_back_as_bytes(tmp_path, path):
     export_dataset(source, tmp_path / "a.npz")
     import_dataset(tmp_path / "a.npz", path)
     assert plain(held(path)) == plain(held(source))
+
+
+def test_a_grey_first_frame_takes_no_colour_from_the_others(tmp_path, path):
+    files = [*files_of("PNG", 1, (16, 24)), *files_of("PNG", 1)]
+    source = hdf5(tmp_path / "a.h5", {"obs": padded(files), "actions": [0, 0]})
+    with pytest.raises(dr.DiskReplayError, match="All must be alike"):
+        import_dataset(source, path)
+
+
+def test_webp_files_become_frames(tmp_path, path):
+    files = files_of("WEBP")
+    import_dataset(hdf5(tmp_path / "a.h5", {"obs": padded(files), "actions": [0] * 4}), path)
+    assert np.array_equal(held(path)[0]["obs"], pixels(files))

@@ -353,7 +353,10 @@ def test_types_and_quotes_go_on_across_pieces(tmp_path, path):
     assert np.hstack(column(path, "actions")).tolist() == [*range(10), 0.5]
 
 
-@pytest.mark.parametrize("cell", [bytes, lambda file: {"bytes": file, "path": None}])
+@pytest.mark.parametrize(
+    "cell",
+    [bytes, lambda file: np.frombuffer(file, np.uint8), lambda file: {"bytes": file, "path": None}],
+)
 def test_image_files_in_parquet_become_frames(tmp_path, path, cell):
     files = [io.BytesIO() for _ in range(4)]
     for level, file in enumerate(files):

@@ -158,7 +158,9 @@ def rlds(folder, *episodes):
         entries, is_last = b"", [False] * (len(steps["action"]) - 1) + [True]
         for name, rows in (steps | {"is_last": is_last}).items():
             dtype, feature = "bool", field(3, field(1, bytes(is_last)))
-            if isinstance(rows[0], bytes):
+            if name in ("is_first", "is_terminal"):
+                feature = field(3, field(1, bytes(rows)))
+            elif isinstance(rows[0], bytes):
                 dtype, feature = "string", field(1, b"".join(field(1, row) for row in rows))
             elif name != "is_last":
                 dtype, feature = "float32", field(2, field(1, np.float32(rows).tobytes()))
@@ -183,6 +185,59 @@ def test_a_reward_in_the_last_row_of_rlds_needs_an_option(tmp_path, path, flag, 
     assert flag in refusal(source, path)
     cli.run("import", source, path, flag)
     assert column(path, "rewards")[1] == rewards
+
+
+@pytest.mark.parametrize("name", ["is_first", "is_terminal"])
+def test_a_bound_within_an_episode_of_rlds_is_refused(tmp_path, path, name):
+    steps = {"observation": [1, 2, 3, 4], "action": [0] * 4, name: [0, 1, 0, 0]}
+    source = rlds(tmp_path / "source", steps)
+    assert f"--drop {name}" in refusal(source, path)
+    import_dataset(source, path, drop=name)
+    assert column(path, "obs") == [[1, 2, 3]]
+
+
+def demos(file, first, **attrs):
+    file.parent.mkdir(exist_ok=True)
+    arrays = {"data/demo_0/obs": [first, first + 1], "data/demo_0/actions": [0, 0]}
+    with h5py.File(hdf5(file, arrays), "a") as root:
+        root["data"].attrs.update({name: json.dumps(value) for name, value in attrs.items()})
+    return file
+
+
+def test_demonstrations_with_another_controller(tmp_path, path):
+    first, second = (
+        demos(tmp_path / f"both/{hz}.h5", hz, env_args={"env_kwargs": {"control_freq": hz}})
+        for hz in (20, 10)
+    )
+    assert "'control_freq' is 20" in refusal(tmp_path / "both", path)
+    import_dataset(first, path)
+    with pytest.raises(dr.DiskReplayError, match="'control_freq' is 10"):
+        import_dataset(second, path)
+    import_dataset(second, path, ignore_attrs=True)
+    assert column(path, "obs") == [[20, 21], [10, 11]]
+
+
+def test_each_file_of_libero_has_its_own_task(tmp_path, path):
+    for number, task in enumerate(["open it", "shut it"]):
+        about = {"language_instruction": task}
+        demos(tmp_path / f"suite/{number}.hdf5", number, problem_info=about, shared=1)
+    import_dataset(tmp_path / "suite", path)
+    assert [each["meta"]["task"] for each in held(path)] == ["open it", "shut it"]
+    with dr.open(path) as store:
+        assert store.environment == {"shared": "1"}
+
+
+def test_no_file_of_a_folder_is_skipped(tmp_path, path):
+    folder = tmp_path / "demos"
+    for number, name in enumerate(["_first.h5", "second.h5"]):
+        demos(folder / name, 10 * number)
+    written(folder / "_SUCCESS", "")
+    np.savez(folder / "stats.npz", mean=0)
+    written(folder / "third.h5", "version https://git-lfs.github.com/spec/v1")
+    assert "git lfs pull" in refusal(folder, path)
+    (folder / "third.h5").unlink()
+    import_dataset(folder, path)
+    assert column(path, "obs") == [[0, 1], [10, 11]]
 
 
 def test_a_binary_string_of_tfds_stays_bytes(tmp_path, path):

@@ -1,16 +1,23 @@
 """Named arrays of no particular tool, from `.npz`, HDF5 or Zarr: where do their episodes end?"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from diskreplay import _nested
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import KEY_ROLES, TIME, how_to_map
-from diskreplay.formats.columns import DONE_NAMES, STATE_NAMES, USUAL_NAMES, Columns, rows_between
-from diskreplay.formats.flattening import flattened, top_of
+from diskreplay.formats.choices import FLAGS, KEY_ROLES, TIME, how_to_map
+from diskreplay.formats.columns import (
+    DONE_NAMES,
+    STATE_NAMES,
+    USUAL_NAMES,
+    Columns,
+    our_names,
+    rows_between,
+)
+from diskreplay.formats.flattening import flattened
 from diskreplay.formats.readers import batched, dreamer, flat, roles
 
 # Such as `states_0` and `episode_0/states`.
@@ -56,8 +63,7 @@ def read(
 
 def named(leaves: Mapping[str, Any], where: str, assembler: Assembler, *needs: str) -> Columns:
     """By any of the names that people give these arrays."""
-    has_obs = any(USUAL_NAMES.get(top, top) == "obs" for top in map(top_of, leaves))
-    usual = USUAL_NAMES if has_obs else USUAL_NAMES | STATE_NAMES
+    usual = USUAL_NAMES if "obs" in our_names(leaves) else USUAL_NAMES | STATE_NAMES
     columns = assembler.naming.columns(leaves, usual, where, *needs)
     sources = {path: name for name, path in assembler.naming.paths(leaves, usual, where).items()}
     for path, leaf in flattened(columns).items():
@@ -75,6 +81,18 @@ def named(leaves: Mapping[str, Any], where: str, assembler: Assembler, *needs: s
             assembler.note(f"`{other}` is {sources[done]!r} where {sources[known]!r} is not set.")
             columns[other] = ends * (others.reshape(ends.shape) == 0)
     return columns
+
+
+def leave_out(others: Collection[str], where: str, assembler: Assembler) -> None:
+    """Note what lies beside numbered episodes. Raises for rewards or flags that all may share."""
+    for name in (name for name in others if not assembler.naming.is_dropped(name)):
+        if our_names([name]) & {"rewards", *FLAGS}:
+            raise FormatError(
+                f"In {where}, {name!r} has no number, so the numbered parts may be agents and not "
+                "episodes. If they are agents, map patterns such as 'obs_*' or 'robot*/obs' to "
+                f"'obs' and 'actions'. Otherwise pass drop={name!r} or --drop {name}."
+            )
+        assembler.note(f"{name!r} is no episode, and was left out.")
 
 
 def _by_numbers(leaves: Columns, where: str, assembler: Assembler) -> dict[int, Columns]:
@@ -101,7 +119,6 @@ def _by_numbers(leaves: Columns, where: str, assembler: Assembler) -> dict[int, 
                 f"{how_to_map('actions', min(names[0] & actions))} for episodes, or "
                 "patterns such as 'obs_*' and 'action_*' for parts."
             )
-        for name in others:
-            assembler.note(f"{name!r} is no episode, and was left out.")
+        leave_out(others, where, assembler)
         return episodes
     return {}

@@ -12,7 +12,7 @@ import numpy as np
 from diskreplay._arrays import Array
 from diskreplay._extras import compute, pyarrow
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow
+from diskreplay.formats import arrow, images
 
 MIXED = "large_string"
 _TRUE, _FALSE = ["true", "yes", "wahr", "vrai", "1"], ["false", "no", "falsch", "faux", "0"]
@@ -132,6 +132,9 @@ def plain(field: Any, column: Any) -> Any:
         for size in reversed(shape):
             column = pyarrow.FixedSizeListArray.from_arrays(column, size)
     column = column.dictionary_decode() if pyarrow.types.is_dictionary(column.type) else column
+    are_bytes = arrow.is_list(column.type) and column.type.value_type == "uint8"
+    if are_bytes and not column.null_count and images.first_file(np.array([column[0].values])):
+        return pyarrow.array((np.asarray(row.values).tobytes() for row in column), "large_binary")
     own = str(column.type).removeprefix("large_").removeprefix("fixed_size_")
     return next(
         (column.cast(kind) for name, kind in _PLAIN.items() if own.startswith(name)), column

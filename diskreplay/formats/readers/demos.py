@@ -1,5 +1,6 @@
 """Reads HDF5 with a group for each demonstration: robomimic's layout, and ManiSkill's."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -34,7 +35,10 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
         masks = {
             name: set(map(bytes.decode, sizes.whole(name, own))) for name, own in lists.items()
         }
-        assembler.describe(hdf5.attributes(root["data"], assembler))
+        assembler.describe(about := hdf5.attributes(root["data"], assembler))
+        # LIBERO has a file for each task.
+        task = json.loads(about.get("problem_info", "{}")).get("language_instruction")
+        of_file = {"task": "".join(task).strip('"'), "file": source.name} if task else {}
         for name, columns, meta in _demos(root["data"], {}, assembler):
             count = blocks.length(columns["actions"])
             if "dones" in columns and "terminateds" not in columns:
@@ -50,7 +54,7 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
                     "Rows were kept as they are. In LIBERO, obs[t] was recorded after actions[t]."
                 )
                 assembler.note_if_no_final_obs(columns)
-            meta = hdf5.attributes(root["data"][name], assembler) | meta | {"name": name}
+            meta = of_file | hdf5.attributes(root["data"][name], assembler) | meta | {"name": name}
             if masks:
                 meta["masks"] = [mask for mask, names in masks.items() if name in names]
             _add(columns, meta, f"{name} of {source}", assembler)

@@ -22,11 +22,16 @@ from diskreplay.formats import blocks, npy, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.columns import USUAL_NAMES, Joined, end_flags, require, rows_between
 from diskreplay.formats.files import data_files
+from diskreplay.formats.readers.flat import USUAL_TIME_LIMIT
 
 _STORE = "$store$_"
 _FILE = re.compile(r"(?P<name>.+)_ckpt\.(?P<number>\d+)\.gz")
 _BASICS = ("observation", "action", "reward", "terminal")
 _USUAL_STACK = 4
+_NAME_THE_LIMIT = (
+    "Pass the run's step limit, which is 27000 for Dopamine's Atari, as max_episode_steps= or "
+    "--max-episode-steps."
+)
 
 
 @dataclass
@@ -134,18 +139,21 @@ def _read_run(run: _Run, where: str, assembler: Assembler) -> None:
             is_set[name][rows] = leaf.reshape(len(leaf), -1).any(axis=1)
     del leaves["terminal"]
     columns = assembler.naming.columns(leaves, USUAL_NAMES, where, "obs", "actions")
-    for start, stop, is_over in _episodes(run, is_set, assembler.choices.max_episode_steps, where):
-        terminal = is_set["terminal"][stop - 1]
-        flags = end_flags(stop - start, terminated=terminal, truncated=is_over and not terminal)
+    limit = assembler.choices.max_episode_steps
+    for start, stop, is_over in _episodes(run, is_set, assembler, where):
+        # Before 2021, Dopamine marked a time limit as terminal.
+        terminal = is_set["terminal"][stop - 1] and (run.ends is not None or stop - start != limit)
+        flags = end_flags(stop - start, is_terminal=terminal, is_over=is_over)
         steps = rows_between(columns, start, stop) | flags
         assembler.episode(steps, run.meta, where, finished=False)
 
 
 def _episodes(
-    run: _Run, is_set: dict[str, Array], limit: int | None, where: str
+    run: _Run, is_set: dict[str, Array], assembler: Assembler, where: str
 ) -> Iterator[tuple[int, int, bool]]:
     """The start and the stop of each, and whether it is over."""
     is_blank, padding = ~np.any(list(is_set.values()), axis=0), run.padding
+    limit = assembler.choices.max_episode_steps
     stops = set((np.flatnonzero(is_set["terminal"]) + 1).tolist())
     stops |= {end - run.start + 1 for end in run.ends or () if end < run.stop}
     start = int(np.append(is_blank[:padding], False).argmin())
@@ -159,9 +167,18 @@ def _episodes(
         elif not limit and (doubtful := gaps - stops):
             raise FormatError(
                 f"In {where}, the blank rows from {min(doubtful):,} on may be steps, or follow a "
-                "time limit. Pass the run's step limit, which is 27000 for Dopamine's Atari, as "
-                "max_episode_steps= or --max-episode-steps."
+                f"time limit. {_NAME_THE_LIMIT}"
             )
+    elif run.ends is None:  # With a stack of one, nothing shows a time limit.
+        if not (limit or stops) and len(is_blank) > USUAL_TIME_LIMIT:
+            raise FormatError(
+                f"{where} has no terminal in {len(is_blank):,} rows. {_NAME_THE_LIMIT}"
+            )
+        if limit and run.start:
+            assembler.note(
+                "The rows up to the first terminal were left out: their step is unknown."
+            )
+            start = min(stops, default=len(is_blank))
     for end in sorted({*stops, len(is_blank)}):
         while start < end:
             stop = min(end, start + limit) if limit else end

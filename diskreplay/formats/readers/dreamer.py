@@ -58,11 +58,33 @@ def is_chunk(leaves: Mapping[str, Any]) -> bool:
     firsts = _firsts(leaves)
     if not len(firsts) or firsts[0]:
         return True
+    if not _are_blank(leaves["action"], firsts):
+        return True
+    return len(firsts) > 1 and _are_blank(leaves["action"], firsts[1:] - 1)
 
-    def are_blank(rows: Array) -> bool:
-        return not any(np.any(leaves["action"][row : row + 1]) for row in rows)
 
-    return not are_blank(firsts) or (len(firsts) > 1 and are_blank(firsts[1:] - 1))
+def _check_layout(leaves: Mapping[str, Any], where: str, *, as_chunk: bool) -> None:
+    """Raise if arrays that only have these layouts' names seem to have a step in every row."""
+    count, firsts = len(leaves["action"]), _firsts(leaves)
+    is_first = np.isin(np.arange(count), firsts)
+    is_end = np.zeros(count, bool)
+    for name in {"done", "discount", *_BOUNDS[1:]} & leaves.keys():
+        if leaves[name].shape in ((count,), (count, 1)):
+            is_end |= (sizes.whole(name, leaves[name]).ravel() == 0) == (name == "discount")
+    # Where first rows are marked, programs also draw the dummy action at random.
+    has_random_dummies = "is_first" in leaves or "step_type" in leaves
+    dummy_actions = np.flatnonzero(is_end) if as_chunk else firsts[: int(not has_random_dummies)]
+    is_inside = ~is_first & ~np.append(is_first[1:], True)
+    reasons = {
+        "a first row has a reward": not _are_blank(leaves.get("reward", ()), firsts),
+        "a row that should have no action has one": not _are_blank(leaves["action"], dummy_actions),
+        "an episode ends between first rows": (is_end & is_inside).any(),
+    }
+    for reason in (reason for reason, holds in reasons.items() if holds):
+        raise FormatError(
+            f"{where} has the names of Dreamer's files, whose rewards are a row late, but "
+            f"{reason}. {IF_STEPS} Otherwise save zeros in the rows that are dummies."
+        )
 
 
 def read_with_dummy_rows(
@@ -70,6 +92,7 @@ def read_with_dummy_rows(
 ) -> None:
     """One episode; or several, if `is_first` or `step_type` says where they begin."""
     assembler.choices.refuse_cuts("Dreamer")
+    _check_layout(leaves, where, as_chunk=False)
     assembler.note(
         f"Each episode's first action and reward are dummies, and were left out. {IF_STEPS}"
     )
@@ -88,7 +111,7 @@ def read_with_dummy_rows(
             np.all(last["is_terminal"] if "is_terminal" in last else last.get("discount", 1) == 0)
         )
         is_over = bool(np.all(last.get("step_type", 2) == 2))
-        flags = end_flags(stop - start - 1, terminated=terminal, truncated=is_over and not terminal)
+        flags = end_flags(stop - start - 1, is_terminal=terminal, is_over=is_over)
         assembler.episode(
             steps | flags | {n: steps[n] for n in flags if n in steps},
             meta,
@@ -117,6 +140,10 @@ def read_chunks(files: Sequence[Path], assembler: Assembler) -> None:
             steps |= {"terminateds": terminal[now + 1], "truncateds": (last & ~terminal)[now + 1]}
             keys = [(chain[0], number) for number in numbers[now].tolist()]
             assembler.keyed(steps, keys, lambda _, name=file.name: {"file": name})  # type: ignore[misc]
+
+
+def _are_blank(leaf: Any, rows: Array) -> bool:
+    return not any(np.nan_to_num(leaf[row : row + 1]).any() for row in rows)
 
 
 def _firsts(leaves: Mapping[str, Any]) -> Array:
@@ -148,6 +175,8 @@ def _blocks_of(chain: Sequence[Path], assembler: Assembler) -> Iterator[tuple[Pa
     for file in chain:
         with npy.members(file, assembler) as leaves:
             require(leaves, file, "is_first")
+            if not (is_chunk_name(file) or "stepid" in leaves):
+                _check_layout(leaves, str(file), as_chunk=True)
             count = len(leaves["is_first"])
             # Early versions save all the room that a chunk has.
             if (found := _CHUNK_NAME.fullmatch(file.name)) and int(found["length"]) > count:

@@ -19,7 +19,7 @@ from diskreplay.formats.readers import boundaries, roles
 from diskreplay.formats.readers.boundaries import changes, precedes_first_step
 
 # No task of D4RL has a longer one.
-_USUAL_TIME_LIMIT = 1000
+USUAL_TIME_LIMIT = 1000
 
 
 class Rows:
@@ -214,9 +214,9 @@ class Rows:
         longest = max(stop - start for start, stop in blocks.pieces(self.is_last()))
         has_terminal = self._terminal.any()
         if is_d4rl:
-            is_too_long = longest > (_USUAL_TIME_LIMIT if has_terminal else 1)
+            is_too_long = longest > (USUAL_TIME_LIMIT if has_terminal else 1)
         else:  # Other programs' flags often mark time limits too, and episodes may be long.
-            is_too_long = longest > _USUAL_TIME_LIMIT and not has_terminal
+            is_too_long = longest > USUAL_TIME_LIMIT and not has_terminal
         if is_too_long:
             reason = f"no terminal in {longest:,} rows"
         elif (resets := self._looks_like_reset()).any():

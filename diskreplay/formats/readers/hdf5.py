@@ -1,5 +1,6 @@
 """Tells the layouts of HDF5 apart, and reads D4RL's and those of no particular tool."""
 
+import fnmatch
 import json
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,18 @@ from diskreplay.segment.schema import like_terminateds
 
 # ManiSkill has `obs`, or no observations.
 _OTHER_OBS = {"observations", "observation", "states", "state"}
+# The attributes of a flat file that say what its values mean. Others may be one episode's.
+_MEANINGS = ("fps", "names")
 
 
 def files_in(source: Path) -> list[Path]:
-    """The file itself if it is HDF5, or those of a folder that are."""
-    return [file for file in data_files(source) if start_of(file, 4) == b"\x89HDF"]
+    """Those of a folder's files that are HDF5, or should be by their names."""
+    return [file for file in data_files(source) if is_hdf5(file)]
+
+
+def is_hdf5(file: Path) -> bool:
+    """Whether it is named like HDF5, or begins like it."""
+    return file.suffix in (".h5", ".hdf5") or start_of(file, 4) == b"\x89HDF"
 
 
 def layout_of(file: Path) -> str:
@@ -50,16 +58,17 @@ def read(source: Path, assembler: Assembler) -> None:
     with hdf5.opened(source) as root:
         parent = root["data"] if list(root) == ["data"] and hasattr(root["data"], "keys") else root
         groups = _numbered_groups(parent)
-        mapped = set(map(top_of, assembler.choices.mapping.get("actions", ())))
+        mapped = map(top_of, assembler.choices.mapping.get("actions", ()))
         others = parent.keys() - groups.keys()
-        if not groups or any("action" in name.lower() or name in mapped for name in others):
+        is_mapped_at_top = any(fnmatch.filter(parent, pattern) for pattern in mapped)
+        if not groups or is_mapped_at_top or any("action" in name.lower() for name in others):
             leaves = hdf5.datasets(parent, assembler.naming.opening)
             meta = hdf5.attributes(root, assembler) | {"file": source.name}
+            assembler.keep_attrs({key: meta[key] for key in _MEANINGS if key in meta})
             arrays.read(leaves, str(source), assembler, meta, is_one_of_many=False)
             return
         assembler.keep_attrs(hdf5.attributes(root, assembler) | hdf5.attributes(parent, assembler))
-        for name in others:
-            assembler.note(f"{name!r} is no episode, and was left out.")
+        arrays.leave_out(sorted(others), str(source), assembler)
         for name, group in groups.items():
             leaves = hdf5.datasets(group, assembler.naming.opening)
             meta = hdf5.attributes(group, assembler) | {"name": name}
@@ -84,4 +93,7 @@ def _groups(parent: Any) -> dict[str, Any]:
 
 
 def _numbered_groups(parent: Any) -> dict[str, Any]:
-    return {name: group for name, group in _groups(parent).items() if name[-1].isdecimal()}
+    """Those whose names end in a number, and others with the same members, as `ep_2_failed`."""
+    groups = _groups(parent)
+    members = {frozenset(group) for name, group in groups.items() if name[-1].isdecimal()}
+    return {name: group for name, group in groups.items() if frozenset(group) in members}

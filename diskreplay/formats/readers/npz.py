@@ -15,7 +15,9 @@ from diskreplay.formats.columns import (
     OWN_ATTRIBUTE,
     USUAL_NAMES,
     Columns,
+    end_flags,
     last_row_flag,
+    our_names,
     rows_between,
 )
 from diskreplay.formats.files import data_files
@@ -64,25 +66,28 @@ def _read_own(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
 
 
 def _read_imitation(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
-    assembler.choices.refuse_cuts("imitation")
+    assembler.choices.refuse_cuts("imitation", "max_episode_steps")
     bounds = [0, *sizes.pop_whole(leaves, "indices").tolist(), len(leaves["acts"])]
     terminal = sizes.pop_whole(leaves, "terminal")
     columns = assembler.naming.columns(leaves, USUAL_NAMES, where, "obs", "actions")
     obs = columns.pop("obs")
     if blocks.length(obs) != bounds[-1] + len(terminal) or len(terminal) != len(bounds) - 1:
         raise FormatError(f"In {where}, obs must have one row more for each episode than acts.")
-    assembler.note("`terminal` became `terminateds`, though imitation sets it for time limits too.")
+    if not (limit := assembler.choices.max_episode_steps):
+        assembler.note("`terminal` became `terminateds`. max_episode_steps tells time limits.")
     columns = assembler.rows_only(columns, bounds[-1])
     for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
         steps = rows_between(columns, start, stop)
         steps["obs"] = rows_between(obs, start + number, stop + number + 1)
         steps["terminateds"] = last_row_flag(stop - start, bool(terminal[number]))
+        if limit:
+            steps |= end_flags(stop - start, is_terminal=terminal[number] and stop - start < limit)
         assembler.episode(steps, {}, f"episode {number} of {where}")
 
 
 def _is_like_ogbench(leaves: dict[str, Any], assembler: Assembler) -> bool:
     """It has `terminals`, but neither rewards nor anything else that tells of an episode's end."""
-    ours = {USUAL_NAMES.get(name, name) for name in leaves} | assembler.choices.mapping.keys()
+    ours = our_names(leaves) | assembler.choices.mapping.keys()
     others = {"rewards", "next_obs", "next_states", "truncateds", "episode_ends", *KEY_ROLES}
     is_left_alone = set(assembler.choices.in_use()) <= {"mapping", "drop"}
     is_flat = "terminals" in leaves and leaves["terminals"].shape[1:] in ((), (1,))
@@ -93,10 +98,10 @@ def _read_ogbench(columns: Columns, where: str, assembler: Assembler) -> None:
     assembler.note(
         f"As in OGBench, a row with `terminals` is only the final observation. {IF_STEPS}"
     )
-    ends, count = (
-        np.flatnonzero(sizes.pop_whole(columns, "terminateds")) + 1,
-        blocks.length(columns["actions"]),
-    )
+    is_final = sizes.pop_whole(columns, "terminateds").ravel() != 0
+    if "valids" in columns:  # In the compact form, `terminals` marks the last step too.
+        is_final &= sizes.pop_whole(columns, "valids").ravel() == 0
+    ends, count = np.flatnonzero(is_final) + 1, blocks.length(columns["actions"])
     for start, stop in itertools.pairwise([0, *ends.tolist(), count]):
         is_whole = stop in ends
         steps = {

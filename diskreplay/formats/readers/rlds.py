@@ -72,7 +72,8 @@ class _Dataset:
                 f"The features.json of {folder} declares no `steps`, as RLDS has them. If it is "
                 "from TensorFlow Datasets before 4.5, write it again with a later version."
             )
-        self._bounds = {name: steps.pop(name) for name in _BOUNDS if name in steps}
+        bounds = {name: steps.pop(name) for name in _BOUNDS if name in steps}
+        self._bounds = {n: f for n, f in bounds.items() if not assembler.naming.is_dropped(n)}
         self._instruction = next(
             (f for n, f in steps.items() if f.kind == "text" and _INSTRUCTION.fullmatch(n)), None
         )
@@ -99,10 +100,18 @@ class _Dataset:
             told = _options.listed([f"{name} {len(rows)}" for name, rows in values.items()])
             raise FormatError(f"In {where}, the features' lengths do not agree: {told}. Drop some.")
         rows = lengths.pop()
-        is_last, is_terminal = (
+        is_first, is_last, is_terminal = (
             self._bounds[name].values(example) if name in self._bounds else np.zeros(rows, bool)
-            for name in _BOUNDS[1:]
+            for name in _BOUNDS
         )
+        # Rows may stay terminal up to the end, and many datasets mark only the last but one.
+        misplaced = is_first[1:], is_last[:-1], is_terminal[:-2] > is_terminal[1:-1]
+        for name, is_misplaced in zip(_BOUNDS, misplaced, strict=True):
+            if is_misplaced.any():
+                raise FormatError(
+                    f"In {where}, `{name}` is set within the episode. If its rows follow each "
+                    f"other all the same, pass drop={name!r} or --drop {name}."
+                )
         is_over = bool(is_last[-1:].any())
         has_final_obs = is_over and not assembler.choices.keep_last_row
         count, meta = rows - has_final_obs, {**self._meta(example), "split": split}
@@ -111,7 +120,7 @@ class _Dataset:
         else:
             assembler.note_if_no_final_obs({})
         terminal = bool(is_terminal[count - 1 :].any())
-        flags = end_flags(count, terminated=terminal, truncated=is_over and not terminal)
+        flags = end_flags(count, is_terminal=terminal, is_over=is_over)
         parts = self._blocks(values, flags, count, has_final_obs, where) if count else ()
         assembler.episode_in_blocks(parts, meta)
 

@@ -12,6 +12,7 @@ from diskreplay._arrays import objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks, sizes
 from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import Columns
 from diskreplay.formats.files import data_files
 from diskreplay.formats.flattening import flattened
@@ -141,9 +142,15 @@ def _add(
             assembler.note(f"{name!r} has no row for each step, and was left out.")
         else:
             columns[name] = _column(name, value, where)
-    if "dones" in columns and "terminateds" not in columns:
-        assembler.note("`dones` became `terminateds`, though RLlib set it for time limits too.")
+    has_only_dones = "dones" in columns and columns.keys().isdisjoint(FLAGS)
     columns = assembler.naming.columns(flattened(columns), _NAMES, where, "obs", "actions")
+    if has_only_dones and "terminateds" in columns and "infos" in columns:
+        done = blocks.flags("terminateds", columns["terminateds"])
+        infos = (info if isinstance(info, dict) else {} for info in columns["infos"])
+        at_limit = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        columns |= {"terminateds": done & ~at_limit, "truncateds": done & at_limit}
+    elif has_only_dones and "terminateds" in columns:
+        assembler.note("`dones` became `terminateds`, and no infos tell time limits apart.")
     if "rewards" in columns and columns["rewards"].dtype.kind != "f":
         columns["rewards"] = columns["rewards"].astype(np.float64)
     count = blocks.length(columns["actions"])
