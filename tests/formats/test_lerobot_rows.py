@@ -1,11 +1,13 @@
 """What LeRobot's rows mean: where episodes end, how they end, and what GR00T's columns say."""
 
+import io
 import json
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
@@ -27,7 +29,8 @@ def dataset(root, episodes, **files):
             "action": range(count),
             "next.reward": [1.0] * count,
         }
-        pyarrow.parquet.write_table(pyarrow.table(usual | columns), root / f"data/{number}.parquet")
+        kept = {name: rows for name, rows in (usual | columns).items() if rows is not None}
+        pyarrow.parquet.write_table(pyarrow.table(kept), root / f"data/{number}.parquet")
     lines = {
         "episodes": [
             {"episode_index": number, "length": len(next(iter(columns.values())))}
@@ -55,6 +58,8 @@ def endings(path):
     [
         ("next.done", "next.truncated", True),
         ("done", "truncated", True),
+        ("next.done", "next.timeout", True),
+        ("next.done", "TimeLimit.truncated", True),
         ("next.done", "is_terminal", False),
     ],
 )
@@ -62,6 +67,47 @@ def test_a_time_limit_is_no_terminal(tmp_path, path, done, other, marks_limits):
     episodes = [{done: last(2), other: last(2, cut == marks_limits)} for cut in (True, False)]
     import_dataset(dataset(tmp_path / "source", episodes), path)
     assert endings(path) == [(False, True), (True, False)]
+
+
+def test_a_terminal_at_the_time_limit_stays_one(tmp_path, path):
+    flags = dict.fromkeys(["next.done", "next.terminated", "next.truncated"], last(2))
+    import_dataset(dataset(tmp_path / "source", [flags]), path)
+    assert endings(path) == [(True, True)]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"frame_index": [0, 1, 50, 51]},
+        {"timestamp": [0, 0.1, 5, 5.1]},
+        {"next.done": [False, True, False, True]},
+        {"next.truncated": [False, True, False, False]},
+    ],
+)
+def test_a_doubt_within_an_episode_needs_an_option(tmp_path, path, columns):
+    source = dataset(tmp_path / "source", [columns | {"task_index": [1, 1, 2, 2]}])
+    with pytest.raises(dr.DiskReplayError, match=r"after row 1.*--gaps split"):
+        import_dataset(source, path)
+    import_dataset(source, path, gaps="split")
+    assert column(path, "actions") == [[0, 1], [2, 3]]
+    assert [each["meta"]["task"] for each in held(path)] == TASKS[1:]
+    import_dataset(source, tmp_path / "joined", gaps="join")
+    assert column(tmp_path / "joined", "actions") == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "actions"),
+    [({"next.done": [False, True, True]}, [[0, 1, 2]]), ({"is_first": [1, 0, 1]}, [[0, 1], [2]])],
+)
+def test_what_leaves_no_doubt_within_an_episode(tmp_path, path, columns, actions):
+    import_dataset(dataset(tmp_path / "source", [columns]), path)
+    assert column(path, "actions") == actions
+
+
+@pytest.mark.parametrize("name", ["reward", "next_reward", "next.rewards", "Reward"])
+def test_rewards_under_other_names(tmp_path, path, name):
+    import_dataset(dataset(tmp_path / "source", [{name: [2.0], "next.reward": None}]), path)
+    assert column(path, "rewards") == [[2]]
 
 
 def test_many_episodes_of_the_greatest_length_need_a_word_on_time_limits(tmp_path, path):
@@ -104,16 +150,12 @@ def test_rows_that_nothing_assigns_to_episodes_are_refused(tmp_path, path):
         import_dataset(source, path)
 
 
-@pytest.mark.parametrize(
-    ("episodes", "name"),
-    [([{"frame_index": [0, 1, 50]}], "frame_index"), ([{"a": [0]}, {"a": [0], "b": [1]}], "b")],
-    ids=["missing rows", "a column of a later file"],
-)
-def test_what_is_missing_is_refused_until_it_is_dropped(tmp_path, path, episodes, name):
-    with pytest.raises(dr.DiskReplayError, match=f"{name}.*--drop"):
-        import_dataset(source := dataset(tmp_path / "source", episodes), path)
-    import_dataset(source, path, drop=name)
-    assert len(held(path)) == len(episodes)
+def test_a_column_of_a_later_file_is_refused_until_it_is_dropped(tmp_path, path):
+    source = dataset(tmp_path / "source", [{"a": [0]}, {"a": [0], "b": [1]}])
+    with pytest.raises(dr.DiskReplayError, match=r"'b'.*--drop"):
+        import_dataset(source, path)
+    import_dataset(source, path, drop="b")
+    assert len(held(path)) == 2
 
 
 def test_the_lance_form_is_named(tmp_path, path):
@@ -138,6 +180,41 @@ def test_gr00ts_annotations_keep_their_texts(tmp_path, path):
     assert json.loads((out / "meta/modality.json").read_text()) == modality
     import_dataset(out, tmp_path / "back")
     assert plain(held(tmp_path / "back")) == plain(held(path))
+
+
+def test_gr00ts_original_keys_follow_their_features(tmp_path, path):
+    modality = {"state": {"arm": {"original_key": "state"}}}
+    modality["annotation"] = {"human.task": {"original_key": "said"}}
+    import_dataset(
+        dataset(tmp_path / "in", [{"state": [0.5], "said": [2]}], modality=modality), path
+    )
+    export_dataset(path, out := tmp_path / "out", format="lerobot")
+    exported = json.loads((out / "meta/modality.json").read_text())
+    (row,) = pyarrow.parquet.read_table(out / "data").to_pylist()
+    tasks = pyarrow.parquet.read_table(out / "meta/tasks.parquet")["task"].to_pylist()
+    assert row[exported["state"]["arm"]["original_key"]] == 0.5
+    assert tasks[row[exported["annotation"]["human.task"]["original_key"]]] == TASKS[2]
+
+
+def test_annotations_that_lerobots_tools_have_left_behind_are_refused(tmp_path, path):
+    columns = {"task_index": [2], "annotation.human.action.task_description": [1]}
+    with pytest.raises(dr.DiskReplayError, match="name another task"):
+        import_dataset(source := dataset(tmp_path / "source", [columns]), path)
+    import_dataset(source, path, drop="annotation.*")
+    assert held(path)[0]["meta"]["task"] == TASKS[2]
+
+
+@pytest.mark.parametrize(
+    "convert", [lambda x: np.uint16(x) * 256, lambda x: np.float32(x).transpose(0, 3, 1, 2) / 255]
+)
+def test_a_camera_of_another_dtype_is_exported_as_a_camera(tmp_path, path, convert):
+    frames = np.random.default_rng(0).integers(0, 256, (2, 16, 20, 3), np.uint8)
+    fill(path, [{"obs": {"images": {"top": convert(frames)}}, "actions": [0, 0]}])
+    export_dataset(path, out := tmp_path / "out", format="lerobot")
+    features = json.loads((out / "meta/info.json").read_text())["features"]
+    assert features["observation.images.top"]["dtype"] == "image"
+    files = pyarrow.parquet.read_table(out / "data")["observation.images.top"].to_pylist()
+    assert np.array_equal([Image.open(io.BytesIO(each["bytes"])) for each in files], frames)
 
 
 def test_annotations_without_their_texts_are_refused(tmp_path, path):

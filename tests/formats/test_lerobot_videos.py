@@ -189,3 +189,11 @@ def test_the_video_tests_pass_on_the_pyav_that_lerobot_pins(tmp_path):
     settings = os.environ | {"PYTHONPATH": str(LEROBOTS_PYAV), "HYPOTHESIS_PROFILE": "brief"}
     command = [sys.executable, "-c", program, "-q", "-p", "no:cacheprovider", *chosen, *tests]
     subprocess.run(command, check=True, cwd=ROOT, env=settings)
+
+
+def test_two_rows_never_get_one_frame(tmp_path):
+    write_video(dataset(root := tmp_path / "in", [3], spans=[4]), [(16, 128, 128)] * 4)
+    rows = pyarrow.table({"episode_index": [0] * 3, "timestamp": [0.0, 0.0, 0.1]})
+    pyarrow.parquet.write_table(rows, root / "data/0.parquet")
+    with pytest.raises(dr.DiskReplayError, match="Two rows have the frame"):
+        imported(root)

@@ -303,7 +303,7 @@ for backend in ("pyav", "torchcodec"):
     chunks = {"action": [0, 0.05]}
     keep(backend, LeRobotDataset("ours/any", "out", delta_timestamps=chunks, **options))
     long = LeRobotDataset("ours/long", "long", **options)
-    found[f"long {backend}"] = [long[row]["observation.image"] for row in range(-12, 0)]
+    found[f"long {backend}"] = [long[row]["observation.image"] for row in range(-1, -241, -20)]
 
 # LeRobot's tools fail on a feature of several axes, also in datasets that it recorded itself.
 dataset = LeRobotDataset("ours/any", "flat")
@@ -354,6 +354,7 @@ def robot(path, *, has_grid=True):
 
 NUMBERS = [range(6, 11), range(100, 109), range(200, 217)]
 # At 1.3 frames a second, these end where float32 is far coarser than LeRobot's tolerance.
+# They are read backwards, so that each takes a seek.
 LONG = 6000
 
 
@@ -409,7 +410,7 @@ def test_lerobot_loads_an_export_with_the_right_frame_at_every_step(used, backen
     assert np.array_equal(pixels_of(batch, "first"), pixels_of(batch, "exact"))
     assert found["names"].tolist() == ["n", "half"]
     last = numbers_of(found[f"long {backend}"].transpose(0, 2, 3, 1))
-    assert last == [row % 1000 for row in range(LONG - 12, LONG)]
+    assert last == [row % 1000 for row in range(LONG - 1, LONG - 241, -20)]
 
 
 @with_lerobot

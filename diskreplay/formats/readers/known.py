@@ -50,7 +50,7 @@ def _each_file(read: _Reader) -> _Reader:
 
 
 FORMATS = {
-    "lerobot": Format(lerobot.read, (*_NAMED, "max_episode_steps")),
+    "lerobot": Format(lerobot.read, (*_NAMED, "max_episode_steps", "gaps")),
     "rlds": Format(rlds.read, (*_NAMED, "keep_last_row")),
     "minari": Format(minari.read),
     "rllib": Format(rllib.read_json),

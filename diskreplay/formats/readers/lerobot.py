@@ -17,11 +17,11 @@ from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks, images, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import how_to_map
+from diskreplay.formats.choices import FLAGS, how_to_map
 from diskreplay.formats.columns import OWN_META, Columns
 from diskreplay.formats.files import data_files
 from diskreplay.formats.flattening import keys_of
-from diskreplay.formats.readers import records
+from diskreplay.formats.readers import boundaries, records, roles
 from diskreplay.formats.readers.video import VideoFile
 from diskreplay.segment.frames.options import Video
 from diskreplay.segment.paths import shown_path
@@ -41,7 +41,8 @@ NAMES = {
 PLACES = ("frame_index", "episode_index", "index", "task_index")
 # So many episodes seldom share the greatest length by chance.
 _TIES_OF_A_TIME_LIMIT = 5
-_TERMINALS = ("next.terminated", "terminated", "is_terminal")
+_TERMINALS = ("next.terminated", "terminated", "is_terminal", "terminal", "terminals")
+_DESCRIPTION = "annotation.human.action.task_description"
 _NO_NAME = "__index_level_0__"
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 
@@ -55,9 +56,18 @@ def read(source: Path, assembler: Assembler) -> None:
             assembler.note(f"{missing:,} episodes that the metadata lists have no rows here.")
 
 
-def is_annotation(name: str, *, has_modality: bool) -> bool:
+def is_annotation(name: str, modality: Mapping[str, Any]) -> bool:
     """Whether GR00T takes this feature's numbers for indexes into the table of tasks."""
-    return name.startswith("annotation." if has_modality else "annotation.human.")
+    entries = modality.get("annotation", {}).values()
+    is_listed = any((entry or {}).get("original_key") == name for entry in entries)
+    return is_listed or name.startswith("annotation." if modality else "annotation.human.")
+
+
+def feature_name(path: str) -> str:
+    """What an export calls the column at a path."""
+    top, *below = path.split("/")
+    top_names = {ours: name for name, ours in NAMES.items()} | {"obs": "observation"}
+    return ".".join([top_names.get(top, top), *below])
 
 
 class _Dataset:
@@ -82,7 +92,6 @@ class _Dataset:
         # Exports of release 1.1 have only terminals in `next.done`, and no tasks for annotations.
         self._is_old_export = bool(self._own) and "metas" not in self._own
         self._truncated_terminals = set(self._own.get("truncated_terminals", ()))
-        self._ignores_gaps = assembler.naming.is_dropped("frame_index")
         features = info["features"]
         columns = (arrow.parquet_schema(file).names for file in self.files)
         stored = list(dict.fromkeys(n for names in columns for n in names if n not in PLACES))
@@ -98,7 +107,7 @@ class _Dataset:
         dones = (n for n in ("next.done", "done") if self._paths.get(n) == "terminateds")
         self._done_name = None if is_settled else next(dones, None)
         if self._done_name is None or {"truncateds", *_TERMINALS} & set(self._paths.values()):
-            assembler.choices.refuse_cuts("LeRobot")
+            assembler.choices.refuse_cuts("LeRobot", "gaps")
         self._images: images.ImageFiles | None = None
         self._describe()
 
@@ -115,32 +124,79 @@ class _Dataset:
                 f"{file} lacks {_options.listed(sorted(missing))}, which other files have. Leave "
                 "that out with drop= or --drop."
             )
-        indexes = [block for _, block in arrow.parquet_blocks(file, PLACES.__contains__)]
-        places = _nested.joined(indexes or [{}], str(file))
+        marks = [block for _, block in arrow.parquet_blocks(file, self._tells_place)]
+        places = _nested.joined(marks or [{}], str(file))
         if "episode_index" not in places:
             places["episode_index"] = self._episode_numbers(file, count)
-        numbers = places["episode_index"].reshape(-1)
-        spans = blocks.pieces(np.append(numbers[1:] != numbers[:-1], True))
-        rows = _Rows(arrow.parquet_blocks(file, lambda n: n in self._paths or n == "timestamp"))
-        for start, stop in spans:
-            number, own = int(numbers[start]), _nested.rows_of(places, slice(start, stop))
-            strides = np.diff(own.get("frame_index", [0]), axis=0)
-            if number in self._done or (strides <= 0).any():
-                raise FormatError(
-                    f"The rows of episode {number} in {file} are apart or out of order."
-                )
-            if (strides > 1).any() and not self._ignores_gaps:
-                raise FormatError(
-                    f"The frame_index of episode {number} in {file} skips rows. If each row leads "
-                    'to the next all the same, pass drop="frame_index" or --drop frame_index.'
-                )
-            self._done.add(number)
-            about = self.unread.pop(number, {})
-            if about.get("length", stop - start) != stop - start:
-                self._assembler.note("Some episodes have another length than the metadata says.")
-            where = f"episode {number} of {self._root}"
-            parts = self._blocks(rows.take(stop - start), number, about, stop - start, where)
-            self._assembler.episode_in_blocks(parts, self._meta(number, about, own))
+        parts = arrow.parquet_blocks(file, lambda name: name in self._paths or name == "timestamp")
+        rows = _Rows(block for _, block in parts)
+        for start, stop in blocks.pieces(boundaries.changes(places["episode_index"].reshape(-1))):
+            self._read_episode(rows, _nested.rows_of(places, slice(start, stop)), file)
+
+    def _tells_place(self, name: str) -> bool:
+        """Whether a feature says which episode and task a row is of, or may end an episode."""
+        if name not in self._paths:
+            return name in (*PLACES, "timestamp")
+        is_hint = roles.is_like(boundaries.HINT_NAMES, name) or self._paths[name] in FLAGS
+        return is_hint or name == _DESCRIPTION
+
+    def _read_episode(self, rows: "_Rows", places: Columns, file: Path) -> None:
+        number, count = int(places["episode_index"].flat[0]), len(places["episode_index"])
+        where = f"episode {number} of {self._root}"
+        if number in self._done or (np.diff(places.get("frame_index", [0]), axis=0) <= 0).any():
+            raise FormatError(f"The rows of episode {number} in {file} are apart or out of order.")
+        self._done.add(number)
+        about = self.unread.pop(number, {})
+        if about.get("length", count) != count:
+            self._assembler.note("Some episodes have another length than the metadata says.")
+        described = places.pop(_DESCRIPTION, np.zeros(0)).ravel()
+        is_index = described.dtype.kind in "iu" and "task_index" in places
+        if is_index and not self._modality and (described != places["task_index"].ravel()).any():
+            raise FormatError(
+                f"The annotations of {where} name another task than its rows, and {MODALITY} is "
+                "missing. LeRobot's tools do that when they renumber tasks. Import the original "
+                "dataset, or pass drop='annotation.*' or --drop 'annotation.*'."
+            )
+        ends, splits = self._inner_ends(places, count, where)
+        steps = _Rows(self._blocks(rows.take(count), number, about, count, where))
+        for start, stop in blocks.pieces(ends | splits):
+            meta = self._meta(number, about, _nested.rows_of(places, slice(start, stop)))
+            is_finished = not splits[stop - 1]
+            self._assembler.episode_in_blocks(steps.take(stop - start), meta, finished=is_finished)
+
+    def _inner_ends(self, places: Columns, count: int, where: str) -> tuple[Array, Array]:
+        """`boundaries.find` within one of the dataset's episodes."""
+        nowhere = np.zeros(count, bool)
+        if self._own:
+            return nowhere, nowhere
+        hints = {n: c.ravel() for n, c in places.items() if getattr(c, "size", 0) == count}
+        timestamps = hints.pop("timestamp", None)
+        frame_indexes, doubts = hints.pop("frame_index", None), {}
+        for name in [name for name in hints if name not in self._paths]:
+            del hints[name]
+        for name in list(hints):
+            is_flag = self._paths[name] in FLAGS
+            if is_flag or roles.is_like(roles.LIKE_LAST, name):
+                # Recorders go on for some rows after a flag, which then stays set.
+                is_set = hints[name] == 1
+                hints[name] = is_set & ~np.logical_and.accumulate(is_set[::-1])[::-1]
+            if is_flag:
+                doubts[f"{name!r} is set within the episode"] = hints.pop(name)
+        evidence = boundaries.Evidence(
+            is_last=np.arange(count) == count - 1,
+            precedes_final=nowhere,
+            has_ids=True,
+            has_flags=True,
+            steps=timestamps if frame_indexes is None else frame_indexes,
+            are_step_numbers=frame_indexes is not None,
+            hints=hints,
+            jumps=nowhere,
+            matches=nowhere,
+            doubts=doubts,
+        )
+        return boundaries.find(
+            evidence, self._assembler, lambda rows: f"in {where} after row {rows.argmax():,}"
+        )
 
     def _episode_numbers(self, file: Path, count: int) -> Array:
         """For a file whose rows do not say which episode they are of."""
@@ -204,7 +260,7 @@ class _Dataset:
                     f"shapes. Leave it out with drop= or --drop {name}."
                 )
         is_integer = isinstance(column, np.ndarray) and column.dtype.kind in "iu"
-        if is_integer and is_annotation(name, has_modality=bool(self._modality)):
+        if is_integer and is_annotation(name, self._modality):
             indexes = column.reshape(len(column)).tolist()
             if self._is_old_export or not self._tasks.keys() >= set(indexes):
                 raise FormatError(
@@ -219,15 +275,15 @@ class _Dataset:
         if self._done_name is None:
             return {}
         done = blocks.flags("terminateds", columns["terminateds"])
+        cut = blocks.flags("truncateds", columns.get("truncateds", np.zeros_like(done)))
+        for name in (name for name in _TERMINALS if name in columns and not self._own):
+            terminal = blocks.flags(name, columns[name])
+            return {"terminateds": terminal, "truncateds": cut | (done & ~terminal)}
         if "truncateds" in columns:
-            cut = blocks.flags("truncateds", columns["truncateds"])
             is_both = number in self._truncated_terminals
             return {"terminateds": done & ~cut, "truncateds": done if is_both else cut}
         if self._own:
             return {}
-        for name in (name for name in _TERMINALS if name in columns):
-            terminal = blocks.flags(name, columns[name])
-            return {"terminateds": terminal, "truncateds": done & ~terminal}
         unsuccessful = done & ~np.ravel(columns.get("next.success", False)).astype(bool)
         if limit := self._assembler.choices.max_episode_steps:
             cut = unsuccessful & (count >= limit)
@@ -324,6 +380,11 @@ class _Dataset:
         indexes = places.get("task_index", np.zeros(0)).reshape(-1)
         steps = np.flatnonzero(np.diff(indexes, prepend=-1)).tolist()
         tasks = [[step, self._tasks.get(int(indexes[step]))] for step in steps]
+        if self._tasks and any(task is None for _, task in tasks):
+            raise FormatError(
+                f"Episode {number} of {self._root} has a task_index that its table of tasks lacks. "
+                "Download meta/ again."
+            )
         meta: dict[str, Any] = {"episode_index": number}
         meta |= {k: v for k, v in about.items() if not re.match(r"length$|dataset_|.*/", k)}
         exported = self._own.get("metas", {}).get(str(number))
@@ -356,20 +417,25 @@ class _Dataset:
                 and about["dtype"] not in ("image", "video")
             }
             attrs = {key: self._info.get(key) for key in ("fps", "robot_type")} | {"names": names}
-            attrs["modality"] = self._modality
+            # An export may call a feature otherwise than this dataset does.
+            attrs["modality"] = json.loads(json.dumps(self._modality), object_hook=self._renamed)
             assembler.keep_attrs({key: value for key, value in attrs.items() if value})
         assembler.note_if_no_final_obs({})
 
+    def _renamed(self, entry: dict[str, Any]) -> dict[str, Any]:
+        path = self._paths.get(str(entry.get("original_key")))
+        return entry if path is None else entry | {"original_key": feature_name(path)}
+
 
 class _Rows:
-    """A file's blocks, handed out by numbers of rows."""
+    """Blocks of rows, handed out by numbers of rows."""
 
-    def __init__(self, parts: Iterator[tuple[str, Columns]]) -> None:
+    def __init__(self, parts: Iterator[Columns]) -> None:
         self._parts, self._rest = parts, Columns()
 
     def take(self, count: int) -> Iterator[Columns]:
         while count:
-            block = self._rest if blocks.length(self._rest) else next(self._parts)[1]
+            block = self._rest if blocks.length(self._rest) else next(self._parts)
             taken, self._rest = (
                 _nested.rows_of(block, s) for s in (slice(count), slice(count, None))
             )
@@ -381,9 +447,11 @@ def _usual_paths(
     names: list[str], features: Mapping[str, Any], assembler: Assembler
 ) -> dict[str, str]:
     """Dots nest, except after another feature's name: `action.speed` may lie beside `action`."""
-    paths = {"actions": "actions"} | NAMES | {"reward": "rewards", "truncated": "truncateds"}
-    paths |= dict.fromkeys(["done", *_TERMINALS], "terminateds")
+    paths = {"actions": "actions"} | NAMES | dict.fromkeys(["done", *_TERMINALS], "terminateds")
     for name in names:
+        for role in ("rewards", "truncateds"):
+            if roles.is_like(rf"(next_|complementary_info\.)?({roles.USUAL[role]})", name):
+                paths[name] = role
         top, *keys = name.split(".")
         depth = next(n for n in itertools.count() if ".".join([top, *keys[:n]]) in names)
         if top in ("observation", "action") and depth:

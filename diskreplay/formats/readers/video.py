@@ -54,7 +54,8 @@ class VideoFile:
         self.period = 1 / float(stream.average_rate or stream.guessed_rate)
         self.is_deep = self.gives_uint16 = first.format.components[0].bits > 8
         self._reformatter = av.video.reformatter.VideoReformatter()
-        self._current, self._following = None, first
+        self._current: Any = None
+        self._following, self._last_time = first, None
         self.frame_bytes = height * width * (6 if self.is_deep else 3)
 
     def at(self, times: Array) -> Array:
@@ -62,6 +63,12 @@ class VideoFile:
         frames = []
         for time in times.tolist():
             self._go_to(time)
+            if self._current.time == self._last_time:
+                raise FormatError(
+                    f"Two rows have the frame at {time:.3f} s of {self.file}, so their timestamps "
+                    "or its frame rate are wrong. Leave this camera out with drop= or --drop."
+                )
+            self._last_time = self._current.time
             frames.append(self._pixels(self._current))
         return np.stack(frames)
 

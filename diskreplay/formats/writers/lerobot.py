@@ -17,7 +17,7 @@ from diskreplay.formats.flattening import flattened
 from diskreplay.formats.readers.lerobot import INFO, MODALITY, OWN_FILE
 from diskreplay.formats.writers import lerobot_features
 from diskreplay.formats.writers.lerobot_features import Feature
-from diskreplay.formats.writers.mp4 import Mp4
+from diskreplay.formats.writers.mp4 import Mp4, timestamps
 from diskreplay.formats.writers.pieces import Export, Leaves, Piece, joined
 from diskreplay.offline import scanning
 from diskreplay.offline.statistics import RunningStats
@@ -168,7 +168,7 @@ class _Files:
                 leaves[feature.name] = feature.stored(given[feature.path])
         self._rows += len(frames)
         return leaves | {
-            "timestamp": (frames / self._fps).astype(np.float32),
+            "timestamp": timestamps(frames, self._fps),
             "frame_index": frames,
             "episode_index": np.full(len(frames), number),
             "index": np.arange(self._rows - len(frames), self._rows),

@@ -10,7 +10,8 @@ from diskreplay import _extras, _parallel
 from diskreplay._arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path
-from diskreplay.formats.readers.lerobot import NAMES, PLACES, is_annotation
+from diskreplay.formats.readers.lerobot import PLACES, feature_name, is_annotation
+from diskreplay.formats.writers.mp4 import timestamps
 from diskreplay.formats.writers.pieces import Export, Leaves, refuse_names
 from diskreplay.offline import scanning
 from diskreplay.offline.images import is_image
@@ -20,13 +21,12 @@ from diskreplay.segment.frames.codec import is_frame_shape
 from diskreplay.segment.frames.options import Video
 from diskreplay.segment.paths import shown_path
 
-_TOP_NAMES = {ours: name for name, ours in NAMES.items()} | {"obs": "observation"}
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 # As in LeRobot, the statistics of images go by a sample of frames, and of each side's pixels.
 _FRAMES_OF_A_DATASET, _FEWEST_OF_AN_EPISODE, _PIXELS = 5000, 3, 64
 _MOST_AXES = 5
 # Up to this frame, float32 rounds a time by at most a quarter of the time between frames.
-_MOST_FRAMES = 1 << 22
+_MOST_FRAMES = 1 << 21
 
 
 class Feature(NamedTuple):
@@ -54,7 +54,15 @@ class Feature(NamedTuple):
         return self.is_visual and not is_frame_shape(self.column.layout.shape)
 
     def frames(self, rows: Array) -> Array:
-        """Its decoded frames, as (frames, height, width, channels)."""
+        """Its decoded frames, as uint8 of shape (frames, height, width, channels)."""
+        if rows.dtype.kind == "f" and not ((rows >= 0) & (rows <= 1)).all():
+            raise FormatError(
+                f"{self.column.label} has floats outside 0 to 1, so it is no camera for LeRobot. "
+                "Store it as uint8, with add_column(..., replace=True)."
+            )
+        if rows.dtype != np.uint8:
+            levels = rows * 255 if rows.dtype.kind == "f" else rows / 256
+            rows = np.minimum(np.round(levels), 255).astype(np.uint8)
         frames = rows.reshape(*rows.shape[:3], -1)
         return np.moveaxis(frames, 1, -1) if self.is_channels_first else frames
 
@@ -67,10 +75,13 @@ class Feature(NamedTuple):
 
 def of(export: Export, fps: float) -> list[Feature]:
     """A feature for each column."""
-    columns, has_modality = export.schema.columns, "modality" in export.attrs
-    found = [_feature(column, has_modality=has_modality) for column in columns.values()]
+    columns, modality = export.schema.columns, export.attrs.get("modality", {})
+    found = [_feature(column, modality) for column in columns.values()]
+    for each in (f for f in found if f.is_visual and f.column.layout.dtype != np.uint8):
+        export.note(f"LeRobot's cameras have 8 bits, so {each.column.label} was rounded to those.")
     if "truncateds" in columns and "terminateds" not in columns:
-        found.append(_feature(columns["truncateds"])._replace(name="next.done", path="terminateds"))
+        done = _feature(columns["truncateds"], modality)
+        found.append(done._replace(name="next.done", path="terminateds"))
     if export.listed["length"].max() > _MOST_FRAMES and any(f.kind == "video" for f in found):
         raise FormatError(
             f"LeRobot cannot find the frames of an episode of over {_MOST_FRAMES:,} steps. Choose "
@@ -165,11 +176,14 @@ def stats(running: Mapping[str, RunningStats], features: list[Feature], steps: i
     return found
 
 
-def _feature(column: Column, *, has_modality: bool = False) -> Feature:
-    (top, *below), layout = flat_path(column.keys).split("/"), column.layout
+def _feature(column: Column, modality: Mapping[str, Any]) -> Feature:
+    path, layout = flat_path(column.keys), column.layout
     kind = "string" if layout.is_variable else layout.dtype.name
     is_frame = is_frame_shape(layout.shape) or layout.shape[:-2] in ((1,), (3,))
-    if column.lossy or (is_frame and is_image(layout.dtype, layout.shape)):
+    # Other dtypes may as well be grids or depths, so their name and their channels must tell.
+    is_deep = layout.dtype.kind == "f" or layout.dtype == np.uint16
+    is_rgb = len(layout.shape) == 3 and 3 in layout.shape[::2] and path.startswith("obs/image")
+    if column.lossy or (is_frame and is_image(layout.dtype, layout.shape)) or (is_deep and is_rgb):
         # An MP4 would show the padding of an odd side, and players differ on grey ones.
         is_plain = layout.shape[2:] == (3,) and not (layout.shape[0] % 2 or layout.shape[1] % 2)
         kind = (
@@ -183,26 +197,28 @@ def _feature(column: Column, *, has_modality: bool = False) -> Feature:
         )
     if column.encoding == "json":
         return Feature(INFOS_AS_TEXT, INFOS_AS_TEXT, column, kind)
-    if top == "obs" and not below:
-        below = ["image" if kind in ("video", "image") else "state"]
-    name = ".".join([_TOP_NAMES.get(top, top), *below])
-    is_index = is_annotation(name, has_modality=has_modality)
+    name = feature_name(path)
+    if name == "observation":
+        name += ".image" if kind in ("video", "image") else ".state"
+    is_index = is_annotation(name, modality)
     if is_index and layout.dtype.kind in "iu":
         raise FormatError(
             f"{column.label} indexes tasks whose texts the table lacks, so GR00T would get other "
             "instructions. Import its dataset again, which keeps the texts."
         )
     kind = "int64" if is_index and kind == "string" else kind
-    return Feature(name, flat_path(column.keys), column, kind)
+    return Feature(name, path, column, kind)
 
 
 def _is_regular(export: Export, fps: float) -> bool:
-    """Whether the table's `timestamp` is the one that would be written."""
+    """Whether the table's `timestamp` is the one that would be written, but for its rounding."""
     for episode in scanning.Listing(export.store, ids=export.listed["id"]):
         for start, stop in episode.block_bounds():
             own = episode.read(start, stop, ["timestamp"])["timestamp"]
-            written = np.float32(np.arange(start, stop) / fps)
-            if own.dtype != written.dtype or not np.array_equal(own, written):
+            written = timestamps(np.arange(start, stop), fps)
+            if (own.dtype, own.shape) != (written.dtype, written.shape) or not np.allclose(
+                own, written, rtol=2**-23, atol=0
+            ):
                 return False
     return True
 

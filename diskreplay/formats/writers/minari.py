@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import string
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -188,7 +189,12 @@ def _space(column: Any, recorded: Any) -> dict[str, Any]:
         }
     shape, dtype = column.shape[1:], column.dtype
     if dtype.kind == "O":
-        widest = {"type": "Text", "min_length": 0, "max_length": 1 << 22, "charset": ""}
+        widest = {
+            "type": "Text",
+            "min_length": 0,
+            "max_length": 1 << 22,
+            "charset": string.printable,
+        }
         return dict(recorded) if recorded.get("type") == "Text" else widest
     if _shape_of(recorded) != shape:
         low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)

@@ -9,7 +9,18 @@ from typing import Any
 import numpy as np
 
 from diskreplay import _extras
+from diskreplay._arrays import Array
 from diskreplay.segment.frames.h264 import H264Codec
+
+
+def timestamps(frames: Array | int, fps: float) -> Array:
+    """The times of an episode's frames in float32, as LeRobot has them.
+
+    Late ones are rounded up, since torchcodec cannot seek to a frame that is shown too early.
+    """
+    exact = np.divide(frames, fps)
+    nearest = np.float32(exact)
+    return np.where(nearest < exact - 1e-5, np.nextafter(nearest, np.float32(np.inf)), nearest)
 
 
 class Mp4:
@@ -47,7 +58,7 @@ class Mp4:
             self._stream.time_base = 1 / Fraction(self._fps).limit_denominator(1001)
             self._container.start_encoding()  # This divides the time base, to 0.1 ms or less.
         packet, tick = self._av.Packet(picture), self._stream.time_base
-        offset = np.float32((self.count - self._episode_start) / self._fps)
+        offset = timestamps(self.count - self._episode_start, self._fps)
         packet.stream, packet.time_base = self._stream, tick
         packet.pts = packet.dts = round((self._episode_start / self._fps + float(offset)) / tick)
         packet.duration = round((self.count + 1) / self._fps / tick) - packet.pts
