@@ -54,4 +54,9 @@ def _own_pieces(source: Path) -> Iterator[tuple[tuple[int, str], Columns]]:
 def _own_steps(rows: Columns, assembler: Assembler, *, has_next_obs: bool) -> Columns:
     dropped = {OWN_META, "episode_id", "timestep", *(() if has_next_obs else ["next_obs"])}
     leaves = {path: leaf for path, leaf in rows.items() if top_of(path) not in dropped}
+    for path in (path for path in leaves if top_of(path) == "next_obs"):
+        # pandas saves the NaN of an unknown final observation as null, which gives objects.
+        obs = rows[path.removeprefix("next_")]
+        if leaves[path].dtype.kind == "O" and obs.dtype.kind == "f":
+            leaves[path] = np.array(leaves[path].tolist(), obs.dtype).reshape(obs.shape)
     return assembler.naming.columns(leaves, {}, "the source")
