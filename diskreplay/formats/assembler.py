@@ -264,11 +264,11 @@ class Assembler:
                 piece = _nested.rows_of(block, rows[first:last])
                 self._add(table, key, piece, meta_of(key), is_last=ends[rows[last - 1]])
 
-    def finish(self, key: Hashable) -> None:
+    def finish(self, key: Hashable, table: str | None = None) -> None:
         """The source says that this episode of `keyed` rows is over, if no flag has."""
-        name = self._name(None)
+        name = self._name(table)
         if (stream := self._open.pop((name, key), None)) is not None:
-            self._draft.end_episode(stream)
+            self._draft.table(name).end_episode(stream)
             self.counts[name]["unfinished"] -= 1
 
     def _add(

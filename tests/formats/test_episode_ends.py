@@ -407,8 +407,11 @@ def test_dopamine_without_a_list_of_ends_marks_time_limits_as_terminal(tmp_path_
 def test_rllibs_infos_tell_time_limits(tmp_path, path):
     batch = {"type": "SampleBatch", "eps_id": [0, 1], "obs": [1, 2], "actions": [0, 0]}
     batch |= {"dones": [True, True], "infos": [{"TimeLimit.truncated": True}, {}]}
-    import_dataset(written(tmp_path / "out.json", lines([batch])), path)
-    assert (column(path, "terminateds"), column(path, "truncateds")) == ([[0], [1]], [[1], [0]])
+    both = {"type": "MultiAgentBatch", "policy_batches": {"p": batch}}
+    import_dataset(written(tmp_path / "out.json", lines([batch, both])), path)
+    for table in ("default", "p"):
+        assert column(path, "terminateds", table) == [[0], [1]]
+        assert all(each["finished"] for each in held(path, table))
 
 
 def test_imitations_time_limits(tmp_path, path):

@@ -144,24 +144,26 @@ def _add(
             columns[name] = _column(name, value, where)
     has_only_dones = "dones" in columns and columns.keys().isdisjoint(FLAGS)
     columns = assembler.naming.columns(flattened(columns), _NAMES, where, "obs", "actions")
-    if has_only_dones and "terminateds" in columns and "infos" in columns:
-        done = blocks.flags("terminateds", columns["terminateds"])
-        infos = (info if isinstance(info, dict) else {} for info in columns["infos"])
-        at_limit = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-        columns |= {"terminateds": done & ~at_limit, "truncateds": done & at_limit}
-    elif has_only_dones and "terminateds" in columns:
-        assembler.note("`dones` became `terminateds`, and no infos tell time limits apart.")
     if "rewards" in columns and columns["rewards"].dtype.kind != "f":
         columns["rewards"] = columns["rewards"].astype(np.float64)
-    count = blocks.length(columns["actions"])
+    count = blocks.row_count(columns, where)
     ids = [
         _ids(batch[name], count) if name in batch else [None] * count
         for name in ("eps_id", "agent_index" if "agent_index" in batch else "agent_id")
     ]
     if "t" in columns or "next_obs" in columns:
         ids.append(gaps.runs_of([(policy, *key) for key in zip(*ids, strict=True)], columns))
-    if count:
-        assembler.keyed(columns, list(zip(*ids, strict=True)), _meta, table=policy)
+    at_limit = np.zeros(count, bool)
+    if has_only_dones and "terminateds" in columns:
+        assembler.note("`dones` became `terminateds`, except where `infos` show a time limit.")
+        for row, info in enumerate(columns.get("infos", ())):
+            at_limit[row] = isinstance(info, dict) and info.get("TimeLimit.truncated", False)
+        columns["terminateds"] = blocks.flags("terminateds", columns["terminateds"]) & ~at_limit
+    keys = list(zip(*ids, strict=True))
+    for rows in itertools.starmap(slice, blocks.pieces(at_limit) if count else ()):
+        assembler.keyed(_nested.rows_of(columns, rows), keys[rows], _meta, table=policy)
+        if at_limit[rows][-1]:
+            assembler.finish(keys[rows][-1], policy)
 
 
 def _ids(value: Any, count: int) -> list[Any]:
