@@ -22,13 +22,13 @@ _idle: list[_threads.Worker] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> list[R]:
+def mapped(function: Callable[[T], R], items: Sequence[T], thread_count: int = 0) -> list[R]:
     """`function` of each item, each of which should take a good part of a millisecond.
 
-    Work that waits rather than computes says how many `threads` it can use.
+    Work that waits rather than computes says how many threads it can use.
     No thread works after the call has ended.
     """
-    if len(items) < 2 or threads == 1:
+    if len(items) < 2 or thread_count == 1:
         return list(map(function, items))
     results: list[Any] = [None] * len(items)
     errors: list[BaseException] = []
@@ -49,7 +49,7 @@ def mapped(function: Callable[[T], R], items: Sequence[T], threads: int = 0) -> 
             errors.append(error)
             waiting.clear()
 
-    count = min(threads or min(all_cores(), _MOST_THREADS), len(items)) - 1
+    count = min(thread_count or min(all_cores(), _MOST_THREADS), len(items)) - 1
     helpers, workers = [_threads.Task(help_out) for _ in range(count)], []
 
     def stop() -> None:

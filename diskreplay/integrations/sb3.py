@@ -386,8 +386,8 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
                 fill=self._fill or "edge",
             )
             self._samplers.clear()
-            extras = ["spans"] * sums_itself
-            self._samplers[key] = Sampler(self.store, view, extras=extras, seed=self._seed)
+            extra_keys = ["spans"] * sums_itself
+            self._samplers[key] = Sampler(self.store, view, extras=extra_keys, seed=self._seed)
             self._seed += 1
         return self._samplers[key]
 

@@ -71,11 +71,11 @@ class Cache:
             yield layout.empty(rows)
             return
         try:
-            memory = self._scratch.pop()
+            scratch = self._scratch.pop()
         except IndexError:
-            memory = np.empty(SCRATCH_BYTES, np.uint8)
-        yield np.ndarray((rows, *layout.shape), layout.dtype, memory.data)
-        self._scratch.append(memory)
+            scratch = np.empty(SCRATCH_BYTES, np.uint8)
+        yield np.ndarray((rows, *layout.shape), layout.dtype, scratch.data)
+        self._scratch.append(scratch)
 
     @contextlib.contextmanager
     def not_admitting(self) -> Iterator[None]:
