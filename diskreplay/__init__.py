@@ -9,14 +9,14 @@ from diskreplay.errors import (
     SchemaError,
     StoreNotFoundError,
 )
+from diskreplay.maintenance.cleanup import compact, freeable, gc
 from diskreplay.maintenance.copying import copy
 from diskreplay.maintenance.estimating import estimate
 from diskreplay.maintenance.repairing import repair
-from diskreplay.maintenance.tidying import compact, freeable, gc
 from diskreplay.maintenance.verification import verify
 from diskreplay.offline.priorities import saved_priorities
 from diskreplay.sampling.goals import Goals
-from diskreplay.sampling.limiter import RateLimiter
+from diskreplay.sampling.rate_limiter import RateLimiter
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform, Weighted
 from diskreplay.sampling.transitions import Transitions

@@ -59,7 +59,7 @@ def test_priorities_come_back_with_a_restore_and_with_its_undo(path, capacity, r
         return dr.Sampler(store, selector=RUN)
 
     with (
-        mock.patch("diskreplay.read.following.DEAD_STEPS_KEPT", 0),
+        mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", 0),
         dr.open(path, "a", capacity=capacity) as store,
     ):
         sampler = dr.Sampler(store, selector=RUN)
@@ -76,7 +76,7 @@ def test_priorities_come_back_with_a_restore_and_with_its_undo(path, capacity, r
 
 def test_priorities_go_once_no_tag_holds_their_steps(path):
     with (
-        mock.patch("diskreplay.read.following.DEAD_STEPS_KEPT", 0),
+        mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", 0),
         dr.open(path, "a", capacity=2) as store,
     ):
         sampler = dr.Sampler(store, selector=RUN)

@@ -102,12 +102,12 @@ class StoreMachine(RuleBasedStateMachine):
     )
     def begin(self, capacity, cache, dead_steps, chosen):
         self.patches = [
-            mock.patch("diskreplay.read.following.DEAD_STEPS_KEPT", dead_steps),
+            mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", dead_steps),
             mock.patch("diskreplay.write.compaction._MOST_MERGED", 3),
             mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
-            mock.patch("diskreplay.read.seeking._FEW", 1),
+            mock.patch("diskreplay.read.timestep_index._FEW", 1),
             # A stage also ends when a lane or a block of ids does, which test_streams.py covers.
-            mock.patch("diskreplay.segment.stage._SHORTEST_LANE", 1024),
+            mock.patch("diskreplay.memtable.stage._SHORTEST_LANE", 1024),
             mock.patch("diskreplay.write.ids.FIRST_STEP_IDS", Block(1 << 30)),
             mock.patch("diskreplay.write.ids.FIRST_EPISODE_IDS", Block(1 << 30)),
             # Few descriptors, so that collected files are soon out of reach.

@@ -167,7 +167,7 @@ def test_steps_that_others_add_meanwhile_stop_it(filled, path, seconds):
         return own["obs"]
 
     with (
-        mock.patch("diskreplay.store.columns._SECONDS_BETWEEN_LOOKS", seconds),
+        mock.patch("diskreplay.store.add_column._SECONDS_BETWEEN_LOOKS", seconds),
         pytest.raises(dr.SchemaError, match=r"column 'x' was not written .* steps were added"),
     ):
         filled.add_column("x", compute)
@@ -203,7 +203,8 @@ def test_other_changes_meanwhile(filled, path, moment, act, expected):
 
     def add():
         with mock.patch(
-            "diskreplay.store.staging.commit", lambda *given: meddle("committing") or commit(*given)
+            "diskreplay.store.uncommitted_files.commit",
+            lambda *given: meddle("committing") or commit(*given),
         ):
             filled.add_column("x", lambda own: meddle("computing") or double(own))
 

@@ -19,7 +19,7 @@ from tests.helpers import files, reading_by_os_pread, segment_files
 @pytest.fixture
 def tagged(tmp_path, monkeypatch):
     """A store whose tag has an index, a page and a segment that nothing else needs."""
-    monkeypatch.setattr("diskreplay.storage.collection.INDEXES_KEPT", 1)
+    monkeypatch.setattr("diskreplay.storage.garbage_collection.INDEXES_KEPT", 1)
     monkeypatch.setattr("diskreplay.storage.paging.PAGE_SEGMENTS", 1)
     monkeypatch.setattr("diskreplay.storage.posix._sync", lambda _: None)
     with dr.open(path := tmp_path / "original", "a") as store:

@@ -74,7 +74,7 @@ def test_some_episodes_and_columns_of_a_version(filled, tmp_path):
 @pytest.mark.parametrize("old", [None, *cameras.CODECS], ids=str)
 def test_codecs(path, tmp_path, old, new, frame_bytes):
     cameras.recorded(path, old, 9, 10, 7, capacity=23)
-    with mock.patch("diskreplay.maintenance.transcribing._FRAME_BYTES", frame_bytes):
+    with mock.patch("diskreplay.maintenance.rewrite_segments._FRAME_BYTES", frame_bytes):
         dr.copy(path, tmp_path / "copy", codecs={"obs/camera": new})
     ours, theirs = cameras.cameras(tmp_path / "copy"), cameras.cameras(path)
     assert ours.keys() == theirs.keys()

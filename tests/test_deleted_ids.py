@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import diskreplay as dr
 from diskreplay.storage import deletions, index_file
-from diskreplay.storage.ranges import IdRanges
+from diskreplay.storage.id_ranges import IdRanges
 from tests.helpers import newest_index
 
 ID_SETS = st.sets(st.integers(0, 24))

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diskreplay.kernels import spread
-from diskreplay.sampling import delta, delta_file
-from diskreplay.sampling.delta import Delta
-from diskreplay.sampling.runs import Runs
+from diskreplay.sampling.priorities import delta, delta_file
+from diskreplay.sampling.priorities.delta import Delta
+from diskreplay.sampling.priorities.id_runs import Runs
 
 ids, values = st.integers(0, 15), st.sampled_from([0.0, 0.1, 2.0, np.nan])
 changes = st.tuples(

@@ -14,9 +14,9 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
+from diskreplay.storage.early_deletion import Reclaimer
 from diskreplay.storage.log import Log, load_newest
 from diskreplay.storage.posix import PosixBackend
-from diskreplay.storage.reclaiming import Reclaimer
 from diskreplay.write import compaction
 from tests import cli
 from tests.disks import Clock, SmallDisk, bytes_under
@@ -137,7 +137,7 @@ def test_the_check_counts_dropped_files_at_the_measured_rate(path, clock, monkey
 def test_a_writer_collects_sooner_rather_than_fail(
     path, clock, monkeypatch, quota, indexes_kept, recwarn
 ):
-    monkeypatch.setattr("diskreplay.storage.collection.INDEXES_KEPT", indexes_kept)
+    monkeypatch.setattr("diskreplay.storage.garbage_collection.INDEXES_KEPT", indexes_kept)
     disk, held = SmallDisk(monkeypatch, path, 1_500_000, quota=quota), []
     with writer(path) as store:
         for number in range(40):
@@ -266,7 +266,7 @@ def test_making_room_spares_tags_and_what_another_writer_is_committing(path, mon
 
 def test_an_index_below_the_floor_does_not_show_that_a_file_was_committed(path, monkeypatch):
     """A stalled writer makes such an index, and then commits the same segment again."""
-    monkeypatch.setattr("diskreplay.storage.collection.INDEXES_KEPT", 1)
+    monkeypatch.setattr("diskreplay.storage.garbage_collection.INDEXES_KEPT", 1)
     real, calls = PosixBackend.create, []
 
     def create(backend, name, pieces):
@@ -364,7 +364,7 @@ def test_a_failed_merge_is_logged_by_the_users_thread_and_stops_no_collection(pa
 
 @pytest.mark.parametrize("interrupt", [False, True])
 def test_a_signal_during_the_last_merge_leaves_it_whole(path, monkeypatch, interrupt):
-    monkeypatch.setattr("diskreplay._threads.Background.schedule", lambda *_: None)
+    monkeypatch.setattr("diskreplay._runtime.threads.Background.schedule", lambda *_: None)
     store, handled, main = writer(path, None), threading.Event(), threading.get_ident()
     add(store, range(8))
 

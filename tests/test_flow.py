@@ -186,7 +186,7 @@ def test_a_wait_ends_once_a_full_table_has_turned_over_in_vain(path):
 
     with (
         dr.open(path, "a", capacity=6) as store,
-        mock.patch("diskreplay.sampling.waiting.time.sleep", add_instead),
+        mock.patch("diskreplay.sampling.polling.time.sleep", add_instead),
         pytest.raises(ValueError, match="can draw only 4 of its 6"),
     ):
         dr.Sampler(store, dr.Windows(2, pad=None)).wait(5)

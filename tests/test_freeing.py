@@ -10,7 +10,7 @@ import zstandard
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
-from diskreplay.sampling.chain import Chain
+from diskreplay.sampling.priorities.save_folder import Chain
 from diskreplay.storage.locations import backend_for
 from tests.helpers import episode, everything, files, rows, segment_files, wait_until
 

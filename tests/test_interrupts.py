@@ -12,7 +12,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay import kernels
-from diskreplay.read.arena import Arena
+from diskreplay.read.cache.arena import Arena
 from diskreplay.segment.codecs import NumberCodec
 from tests.helpers import episode, everything, run_python, stored, wait_until
 from tests.sweeping import Sweep, interrupt, traced
@@ -134,7 +134,7 @@ def test_no_decoding_thread_outlives_an_interrupt_of_the_wait_for_it(store, path
     sampler = dr.Sampler(dr.open(path), columns=["obs"])
     with (
         mock.patch.object(NumberCodec, "decode", decode),
-        mock.patch("diskreplay._parallel.all_cores", return_value=2),
+        mock.patch("diskreplay._runtime.parallel.all_cores", return_value=2),
         pytest.raises(KeyboardInterrupt),
     ):
         traced(interrupt_the_wait, lambda: everything(sampler))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay import _memory
+from diskreplay._util import memory
 from diskreplay.offline import column_stats
 from tests.helpers import run_python
 
@@ -98,6 +98,6 @@ def test_an_ancestors_memory_high_is_the_limit(monkeypatch, tmp_path):
     files = {"own": "0::/job/step", "job/step/memory.high": "max", "job/memory.high": "500000000"}
     for name, text in (files | {"job/memory.max": "600000000"}).items():
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(_memory, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
     assert ram_limit() == 500_000_000

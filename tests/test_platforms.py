@@ -103,12 +103,12 @@ def test_only_cold_reads_are_announced_to_the_disk(store, path, monkeypatch, hid
 def test_a_store_works_with_the_calls_that_macos_has(path, full_sync_works):
     code = """
         import errno, fcntl, mmap, pathlib
-        from diskreplay import _memory
+        from diskreplay._util import memory
 
         for name in ("posix_fadvise", "preadv", "sched_getaffinity", "RWF_NOWAIT"):
             vars(os).pop(name, None)
         vars(mmap).pop("MADV_HUGEPAGE", None)
-        _memory._CGROUPS = pathlib.Path(sys.argv[1], "absent")
+        memory._CGROUPS = pathlib.Path(sys.argv[1], "absent")
         sys.platform, fcntl.F_FULLFSYNC, calls, fsync = "darwin", 51, set(), os.fsync
 
         def full_sync(descriptor, command):

@@ -10,16 +10,16 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.rllib import ReplayBuffer
-from diskreplay.storage import collection, commit, log
+from diskreplay.storage import commit, garbage_collection, log
+from diskreplay.storage.early_deletion import Reclaimer
 from diskreplay.storage.locations import backend_for
 from diskreplay.storage.posix import PosixBackend
-from diskreplay.storage.reclaiming import Reclaimer
 from tests.helpers import newest_index, segment_files, stored
 
 
 @pytest.fixture(autouse=True)
 def short_memory(monkeypatch):
-    monkeypatch.setattr("diskreplay.storage.collection.INDEXES_KEPT", 1)
+    monkeypatch.setattr("diskreplay.storage.garbage_collection.INDEXES_KEPT", 1)
     monkeypatch.setattr("diskreplay.write.upkeep.BATCHES_PER_TURN", 1000)
 
 
@@ -274,7 +274,7 @@ def test_a_transaction_lands_although_each_copy_outlasts_the_grace_period(path, 
 
     with ReplayBuffer(path=path) as buffer, ReplayBuffer() as source:
         source.add({"obs": [2]}, None)
-        monkeypatch.setattr(collection, "_litter", lambda *_: ())
+        monkeypatch.setattr(garbage_collection, "_litter", lambda *_: ())
         monkeypatch.setattr(PosixBackend, "copy", slowly)
         buffer.set_state(source.get_state())
     assert (numbers(path), len(names)) == ([2], 2)
@@ -284,7 +284,7 @@ def test_a_stalled_collector_spares_what_came_after_its_sweep(path):
     add(path, 1)
     with once("list", "segments", before=lambda: add(path, 2)):
         store_log = log.Log(backend_for(path), log.load_newest(backend_for(path)))
-        collection.collect(store_log, commit.Committer(store_log), 0)
+        garbage_collection.collect(store_log, commit.Committer(store_log), 0)
     assert numbers(path) == [1, 2]
 
 
@@ -368,7 +368,10 @@ def test_a_merge_gives_way_to_a_deletion(store, path):
 
 def test_saved_priorities_under_a_number_that_was_passed_do_not_count(store, path, monkeypatch):
     def rival():
-        with mock.patch("diskreplay.sampling.saver._savers", set()), dr.open(path) as other:
+        with (
+            mock.patch("diskreplay.sampling.priorities.saver._savers", set()),
+            dr.open(path) as other,
+        ):
             theirs = dr.Sampler(other, selector=selector)
             for priority in range(2, 8):
                 theirs.update_priorities([0], [priority])
@@ -376,7 +379,7 @@ def test_saved_priorities_under_a_number_that_was_passed_do_not_count(store, pat
             theirs.close()
         assert not list(path.glob("priorities/*/*/000000000001.bin"))  # It has been merged.
 
-    monkeypatch.setattr("diskreplay.sampling.chain._SPARE_BYTES", 0)
+    monkeypatch.setattr("diskreplay.sampling.priorities.save_folder._SPARE_BYTES", 0)
     add(path, 1)
     store.refresh()
     selector = dr.Prioritized(name="run")

@@ -19,7 +19,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.rllib import PrioritizedReplayBuffer, SampleBatch
-from diskreplay.sampling import snapshot
+from diskreplay.sampling.priorities import snapshot
 from diskreplay.storage.locations import backend_for
 from diskreplay.storage.posix import PosixBackend
 from tests.format1 import stock_reader
@@ -31,13 +31,13 @@ FOLDER = "priorities/run/default"
 
 @pytest.fixture(autouse=True)
 def _no_background_saves():
-    with mock.patch("diskreplay.sampling.saver._SHORTEST_PAUSE", 3600):
+    with mock.patch("diskreplay.sampling.priorities.saver._SHORTEST_PAUSE", 3600):
         yield
 
 
 @pytest.fixture
 def early_merges():
-    with mock.patch("diskreplay.sampling.chain._FAN_IN", 3):
+    with mock.patch("diskreplay.sampling.priorities.save_folder._FAN_IN", 3):
         yield
 
 
@@ -188,8 +188,8 @@ def test_what_is_loaded_is_what_was_in_memory(path, has_column):
         handle.add(steps(count, **own), chance.randrange(3))
 
     with (
-        mock.patch("diskreplay.read.following.DEAD_STEPS_KEPT", 20),
-        mock.patch("diskreplay.sampling.journal._SPARE_ROWS", 200),
+        mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", 20),
+        mock.patch("diskreplay.sampling.priorities.journal._SPARE_ROWS", 200),
         dr.open(path, "a", capacity=60, flush_every=None) as store,
         dr.open(path, "a", flush_every=None) as other,
     ):
@@ -380,7 +380,10 @@ def fail(create):
 def test_the_journal_stays_small_while_saves_fail(store):
     fill(store, 1000)
     sampler, generator = dr.Sampler(store, selector=RUN), np.random.default_rng(0)
-    with mock.patch("diskreplay.sampling.journal._SPARE_ROWS", 4000), around("create", fail):
+    with (
+        mock.patch("diskreplay.sampling.priorities.journal._SPARE_ROWS", 4000),
+        around("create", fail),
+    ):
         tracemalloc.start()
         for turn in range(200):
             sampler.update_priorities(generator.choice(1000, 1000), generator.random(1000))
@@ -560,7 +563,7 @@ def test_saves_are_merged_in_a_place_of_their_own(location, tmp_path):
 def test_background_saves_follow_one_another(store):
     fill(store, 1)
     with (
-        mock.patch("diskreplay.sampling.saver._SHORTEST_PAUSE", 0.01),
+        mock.patch("diskreplay.sampling.priorities.saver._SHORTEST_PAUSE", 0.01),
         dr.Sampler(store, selector=RUN) as sampler,
     ):
         for priority in (2, 3, 4):

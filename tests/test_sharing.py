@@ -107,7 +107,7 @@ def test_with_pages_a_commit_stays_small_and_a_refresh_reads_only_what_is_new(
 
 @pytest.mark.heavy
 def test_long_training_keeps_files_index_and_disk_bounded(path, monkeypatch):
-    monkeypatch.setattr("diskreplay.storage.collection.INDEXES_KEPT", 10)
+    monkeypatch.setattr("diskreplay.storage.garbage_collection.INDEXES_KEPT", 10)
     for run in range(60):
         with dr.open(path, "a", capacity=400, grace=0) as store:
             add(store, range(run * 7, run * 7 + 7))

@@ -330,7 +330,7 @@ def test_a_checkpoint_sees_only_flushed_steps_and_whole_calls(path):
 def test_a_signal_in_an_add_ends_the_process_while_another_thread_closes(path):
     code = """
         import faulthandler, threading, time
-        from diskreplay.sampling.saver import Saver
+        from diskreplay.sampling.priorities.saver import Saver
 
         faulthandler.dump_traceback_later(60, exit=True)
         store = dr.open(sys.argv[1], "a", flush_every=None, flush_on=[signal.SIGTERM])

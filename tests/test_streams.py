@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import diskreplay as dr
-from diskreplay.read.idmap import IdMap
+from diskreplay.read.id_map import IdMap
 from diskreplay.segment.codecs import NumberCodec
 from diskreplay.write.ids import Block
 from tests import model
@@ -187,7 +187,7 @@ def test_a_store_is_the_same_whether_or_not_it_was_read(program, with_next_obs, 
     folder = Path(tempfile.mkdtemp())
     with (
         mock.patch.multiple(
-            "diskreplay.segment.stage", _FIRST_LANE_LENGTH=lane_length, _SHORTEST_LANE=1
+            "diskreplay.memtable.stage", _FIRST_LANE_LENGTH=lane_length, _SHORTEST_LANE=1
         ),
         mock.patch.multiple(
             "diskreplay.write.ids",

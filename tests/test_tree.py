@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import diskreplay as dr
-from diskreplay._blocks import spread_in_blocks
-from diskreplay.sampling.tree import SumTree
+from diskreplay.kernels.blockwise import spread_in_blocks
+from diskreplay.sampling.priorities.tree import SumTree
 from tests.helpers import everything
 
 masses = st.sampled_from([0.0, 1.0, 2.0**-20, 3.0, 2.0**20])

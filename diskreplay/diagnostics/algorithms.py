@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from diskreplay import _extras
+from diskreplay._util import extras
 from diskreplay.diagnostics.leaks import Check
 from diskreplay.errors import UsageError
 
@@ -51,7 +51,7 @@ def _policy_checks(algorithm: Any) -> list[Check]:
     module, batch = algorithm.env_runner.module, _module_input(algorithm)
     episodes = _episodes(algorithm)
     if algorithm.local_replay_buffer is not None:
-        buffer = _extras.require("ray.rllib.utils.replay_buffers", "rllib").EpisodeReplayBuffer()
+        buffer = extras.require("ray.rllib.utils.replay_buffers", "rllib").EpisodeReplayBuffer()
         buffer.add(episodes)
         episodes = _draw(algorithm, buffer)
 

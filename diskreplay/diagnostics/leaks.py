@@ -14,9 +14,9 @@ import numpy as np
 import psutil
 from scipy.stats import linregress
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import WrongTypeError
-from diskreplay.read.cache import cached_bytes
+from diskreplay.read.cache.chunk_cache import cached_bytes
 
 _FRAMES = 20
 # Each frame that is traced adds about as much time as the code itself takes. Three are enough to
@@ -75,10 +75,10 @@ def find_leaks(
     """
     if not callable(code):
         raise WrongTypeError(f"code must be a function, got {code!r:.60}.")
-    repeats = _options.whole("repeats", repeats, 2)
+    repeats = validation.whole("repeats", repeats, 2)
     trials, warmup = (
-        _options.whole("max_num_trials", max_num_trials, 1),
-        _options.whole("warmup", warmup),
+        validation.whole("max_num_trials", max_num_trials, 1),
+        validation.whole("warmup", warmup),
     )
     if repeats >= _SCREENED_FROM_REPEATS and not tracemalloc.is_tracing():
         screening = {"screening": repeats}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested, _options
+from diskreplay._util import nested, validation
 from diskreplay.diagnostics import algorithms
 from diskreplay.diagnostics.leaks import Check, Suspect, find_leaks
 from diskreplay.errors import UsageError
@@ -43,7 +43,7 @@ def check_memory_leaks(
     """
     wanted = [to_check] if isinstance(to_check, str) else list(to_check or ())
     for name in wanted:
-        _options.choice("to_check", name, CATEGORIES)
+        validation.choice("to_check", name, CATEGORIES)
     target = _Target(algorithm)
     present = [name for name in CATEGORIES if getattr(target, name) is not None]
     if not wanted:
@@ -51,8 +51,8 @@ def check_memory_leaks(
     if missing := [name for name in wanted or CATEGORIES if name not in present]:
         hint = f" {algorithms.LOCAL_ENV}" if target.is_rllib and "env" in missing else ""
         raise UsageError(
-            f"This {type(algorithm).__name__} has no {_options.listed(missing)} to check; it has "
-            f"{_options.listed(present)}.{hint}"
+            f"This {type(algorithm).__name__} has no {validation.listed(missing)} to check; it has "
+            f"{validation.listed(present)}.{hint}"
         )
     own_checks = target.own_checks
     checks = [
@@ -115,7 +115,7 @@ class _Target:
         """One observation, stacked `count` times."""
         if self._space is None:
             raise UsageError(f"Checking {category!r} needs an observation_space, on it or on env.")
-        return _nested.mapped(lambda leaf: np.stack([leaf] * count), self._space.sample())
+        return nested.mapped(lambda leaf: np.stack([leaf] * count), self._space.sample())
 
 
 def _env_checks(target: _Target) -> list[Check]:
@@ -156,7 +156,7 @@ def _dummy_batch(target: _Target, count: int) -> SampleBatch:
         dict.fromkeys(("terminateds", "truncateds", "dones"), flags),
         obs=obs,
         new_obs=obs,
-        actions=_nested.mapped(lambda leaf: np.stack([leaf] * count), action),
+        actions=nested.mapped(lambda leaf: np.stack([leaf] * count), action),
         rewards=np.zeros(count, np.float32),
     )
 
@@ -164,7 +164,7 @@ def _dummy_batch(target: _Target, count: int) -> SampleBatch:
 def _model_checks(target: _Target) -> list[Check]:
     model, obs, torch = target.model, target.observations(1, "model"), sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module):
-        obs = _nested.mapped(lambda leaf: torch.as_tensor(leaf).float(), obs)
+        obs = nested.mapped(lambda leaf: torch.as_tensor(leaf).float(), obs)
     takes_dict = target.is_rllib or hasattr(model, "obs_space")
     return [("a forward pass", lambda: model({"obs": obs} if takes_dict else obs), 400)]
 

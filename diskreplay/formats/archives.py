@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from diskreplay._options import size_text
+from diskreplay._util.validation import size_text
 from diskreplay.errors import FormatError
 from diskreplay.formats.files import ZARR_ROOTS, is_zip, open_zip
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array, objects
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array, objects
 from diskreplay.formats import arrow_sizes
 from diskreplay.formats.columns import Columns
 from diskreplay.formats.files import data_files, name_in
@@ -27,7 +27,7 @@ def parquet_blocks(
 
 def parquet_batches(source: Path, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
     """The same as record batches."""
-    parquet = _extras.require("pyarrow.parquet", "parquet")
+    parquet = extras.require("pyarrow.parquet", "parquet")
     for file in data_files(source):
         with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as opened:
             if not opened.metadata.num_rows:
@@ -42,15 +42,15 @@ def parquet_batches(source: Path, is_wanted: Callable[[str], bool]) -> Iterator[
 
 def parquet_schema(file: Path) -> Any:
     """Its Arrow schema."""
-    return _extras.require("pyarrow.parquet", "parquet").read_schema(file)
+    return extras.require("pyarrow.parquet", "parquet").read_schema(file)
 
 
 def whole_table(parts: list[Path]) -> Columns:
     """All rows of these Parquet or Arrow files."""
-    datasets, kind = _extras.require("pyarrow.dataset", "parquet"), parts[0].suffix[1:]
+    datasets, kind = extras.require("pyarrow.dataset", "parquet"), parts[0].suffix[1:]
     for file in parts:
         if kind == "parquet":
-            metadata = _extras.require("pyarrow.parquet", "parquet").read_metadata(file)
+            metadata = extras.require("pyarrow.parquet", "parquet").read_metadata(file)
             arrow_sizes.check_parquet(file, metadata, parquet_schema(file).names)
         else:
             arrow_sizes.check_arrow(file, datasets.dataset(str(file), format=kind))
@@ -67,13 +67,13 @@ def as_columns(batch: Any) -> Columns:
 
 def is_list(kind: Any) -> bool:
     """Whether an Arrow type is one of its lists."""
-    kinds = _extras.pyarrow.types
+    kinds = extras.pyarrow.types
     return bool(kinds.is_list(kind) or kinds.is_large_list(kind) or kinds.is_fixed_size_list(kind))
 
 
 def is_number(kind: Any) -> bool:
     """Whether an Arrow type is one of integers, floats or booleans."""
-    kinds = _extras.pyarrow.types
+    kinds = extras.pyarrow.types
     return bool(kinds.is_integer(kind) or kinds.is_floating(kind) or kinds.is_boolean(kind))
 
 
@@ -100,7 +100,7 @@ def _as_array(field: Any, column: Any) -> Any:
     shape = declared_shape(field)
     column = getattr(column, "storage", column)
     rows = len(column)
-    if _extras.pyarrow.types.is_struct(column.type) and not column.null_count:
+    if extras.pyarrow.types.is_struct(column.type) and not column.null_count:
         return {
             own.name: _as_array(own, child)
             for own, child in zip(column.type, column.flatten(), strict=True)

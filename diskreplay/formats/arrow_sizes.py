@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from diskreplay import _extras
-from diskreplay._packed import LARGEST_PIECE
+from diskreplay._util import extras
+from diskreplay._util.packed_arrays import LARGEST_PIECE
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 
@@ -57,7 +57,7 @@ def _fixed_bytes(kind: Any) -> int:
     """The least that a value of an Arrow type takes."""
     kind = getattr(kind, "storage_type", kind)
     if not kind.num_fields:
-        is_primitive = _extras.pyarrow.types.is_primitive(kind)
+        is_primitive = extras.pyarrow.types.is_primitive(kind)
         return max(int(kind.bit_width) // 8, 1) if is_primitive and str(kind) != "null" else 0
     if hasattr(kind, "value_type"):
         return int(getattr(kind, "list_size", 0)) * _fixed_bytes(kind.value_type)

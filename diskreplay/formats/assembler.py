@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay._util import nested
+from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import CapacityError, FormatError
 from diskreplay.formats import blocks, images
 from diskreplay.formats.choices import FLAGS, Choices, how_to_map
@@ -238,10 +238,10 @@ class Assembler:
             # The first has shown whether there are images, which take decoding.
             is_plain = self._found_images is not None and not self._found_images.kinds
             if not (is_plain and 0 < number < len(pieces) - 1):
-                piece = _nested.rows_of(block, slice(start, stop))
+                piece = nested.rows_of(block, slice(start, stop))
                 self._add(None, key, piece, metas[number], is_last=ends[stop - 1])
             elif number == 1:
-                inner = _nested.rows_of(block, slice(start, pieces[-1][0]))
+                inner = nested.rows_of(block, slice(start, pieces[-1][0]))
                 stops = np.flatnonzero(ends[start:-1]) + 1
                 self._add_many(self._prepared(inner), stops, metas[1 : len(pieces) - 1])
 
@@ -261,7 +261,7 @@ class Assembler:
         ends = blocks.ends(block)
         for key, rows in rows_by_key.items():
             for first, last in blocks.pieces(ends[rows]):
-                piece = _nested.rows_of(block, rows[first:last])
+                piece = nested.rows_of(block, rows[first:last])
                 self._add(table, key, piece, meta_of(key), is_last=ends[rows[last - 1]])
 
     def finish(self, key: Hashable, table: str | None = None) -> None:

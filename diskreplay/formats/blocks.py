@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array, objects
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import images, sizes
 from diskreplay.formats.choices import FLAGS
@@ -42,13 +42,13 @@ def slices(count: int, row_bytes: int) -> Iterator[slice]:
 def length(column: Any) -> int:
     """The rows of its longest leaf. A single value has -1."""
     return max(
-        (int(leaf.shape[0]) if leaf.shape else -1 for leaf in _nested.leaves(column)), default=0
+        (int(leaf.shape[0]) if leaf.shape else -1 for leaf in nested.leaves(column)), default=0
     )
 
 
 def row_count(columns: Columns, where: str, *, obs_may_be_longer: bool = False) -> int:
     """Raises unless all leaves agree on it."""
-    lengths = {name: {length(leaf) for leaf in _nested.leaves(c)} for name, c in columns.items()}
+    lengths = {name: {length(leaf) for leaf in nested.leaves(c)} for name, c in columns.items()}
     count = min(itertools.chain(*lengths.values()), default=0)
     for name, own in lengths.items():
         if own - {count} and not (name == "obs" and obs_may_be_longer and own == {count + 1}):
@@ -111,9 +111,9 @@ def texts(name: str, cells: Any) -> Array:
 
 def _rows_at_once(columns: Columns, where: str) -> int:
     """Raises if one step is too large."""
-    row_bytes = {name: sum(map(sizes.row_bytes, _nested.leaves(c))) for name, c in columns.items()}
+    row_bytes = {name: sum(map(sizes.row_bytes, nested.leaves(c))) for name, c in columns.items()}
     sizes.check_columns(where, row_bytes)
-    text_bytes = sum(map(_text_bytes, _nested.leaves(columns)))
+    text_bytes = sum(map(_text_bytes, nested.leaves(columns)))
     return max(_BLOCK_BYTES // max(sum(row_bytes.values()) + text_bytes, 1), 1)
 
 
@@ -138,4 +138,4 @@ def _read(name: str, column: Any, start: int, stop: int) -> Any:
                 return texts(name, cells).reshape(block.shape)
         return block.astype(object) if block.dtype.kind in "TU" else block
 
-    return _nested.mapped(rows, column)
+    return nested.mapped(rows, column)

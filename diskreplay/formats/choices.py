@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import UsageError, WrongTypeError
 
 FLAGS = ("terminateds", "truncateds")
@@ -50,20 +50,23 @@ class Choices:
         **flags: Any,
     ) -> "Choices":
         """Raises for an argument of the wrong form."""
-        _options.instance("mapping", mapping, Mapping | None, 'a dict such as {"obs": "states"}')
+        validation.instance("mapping", mapping, Mapping | None, 'a dict such as {"obs": "states"}')
         for role in mapping or ():
-            _options.choice("Each key of the mapping", role, ROLES)
+            validation.choice("Each key of the mapping", role, ROLES)
         if max_episode_steps is not None:
-            max_episode_steps = _options.whole("max_episode_steps", max_episode_steps, 1)
+            max_episode_steps = validation.whole("max_episode_steps", max_episode_steps, 1)
         return cls(
             {r: _patterns(f"The mapping of {r!r}", names) for r, names in (mapping or {}).items()},
             _patterns("drop", drop),
             None if encoding is None else _encoding(encoding),
-            _options.choice("decimal", decimal, [None, ".", ","]),
-            _options.choice("axes", axes, [None, *AXES]),
-            _options.choice("gaps", gaps, [None, "split", "join"]),
+            validation.choice("decimal", decimal, [None, ".", ","]),
+            validation.choice("axes", axes, [None, *AXES]),
+            validation.choice("gaps", gaps, [None, "split", "join"]),
             max_episode_steps,
-            **{n: None if value is None else _options.flag(n, value) for n, value in flags.items()},  # type: ignore[arg-type]
+            **{
+                n: None if value is None else validation.flag(n, value)
+                for n, value in flags.items()
+            },  # type: ignore[arg-type]
         )
 
     def in_use(self) -> list[str]:
@@ -91,7 +94,7 @@ def how_to_map(role: str, name: str = "NAME") -> str:
 
 
 def _encoding(name: str) -> str:
-    _options.instance("encoding", name, str, "a name such as 'cp1252'")
+    validation.instance("encoding", name, str, "a name such as 'cp1252'")
     try:
         "a".encode(name)
     except LookupError as error:

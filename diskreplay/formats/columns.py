@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats.flattening import top_of
 
@@ -86,7 +86,7 @@ class Joined:
 
 def rows_between(column: Any, start: int, stop: int) -> Any:
     """Some rows of each leaf, still unread."""
-    return _nested.mapped(lambda leaf: Mapped(leaf, rows=range(len(leaf))[start:stop]), column)
+    return nested.mapped(lambda leaf: Mapped(leaf, rows=range(len(leaf))[start:stop]), column)
 
 
 def end_flags(count: int, *, is_terminal: bool, is_over: bool = True) -> Columns:

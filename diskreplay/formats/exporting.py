@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import EmptyError, FormatError, GoneError, UsageError, reporting
 from diskreplay.formats import staging
 from diskreplay.formats.writers import d4rl, lerobot, minari, npz, parquet, zarr
@@ -48,8 +48,8 @@ def export_dataset(
     if is_url(target):
         raise UsageError("An export needs a local target, got a URL. Upload it afterwards.")
     path = Path(target).expanduser().absolute()
-    kind = _options.choice("format", format or _BY_SUFFIX.get(path.suffix), list(_WRITERS)) or ""
-    _options.flag("repeat_final_obs", repeat_final_obs)
+    kind = validation.choice("format", format or _BY_SUFFIX.get(path.suffix), list(_WRITERS)) or ""
+    validation.flag("repeat_final_obs", repeat_final_obs)
     staging.refuse_existing(path)
     with (
         open_store(
@@ -64,9 +64,9 @@ def export_dataset(
         handle_of(source).refuse_items()
         if not len(source):
             raise EmptyError(
-                f"Table {table!r} is empty. The tables are: {_options.listed(source.tables)}."
+                f"Table {table!r} is empty. The tables are: {validation.listed(source.tables)}."
             )
-        ids = None if episodes is None else _options.id_array("episodes", episodes)
+        ids = None if episodes is None else validation.id_array("episodes", episodes)
         if ids is not None and not len(ids):
             raise EmptyError("`episodes` is empty, so there is nothing to export.")
         export = Export(

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from diskreplay._packed import LARGEST_PIECE
+from diskreplay._util.packed_arrays import LARGEST_PIECE
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
 from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import Columns
 from diskreplay.formats.flattening import flattened, top_of
@@ -61,7 +61,7 @@ class Fingerprints:
         if self._earlier:
             for rows in parts:
                 self.add(
-                    table, -1, _nested.rows_of(block, rows), rows.stop - rows.start, is_last=True
+                    table, -1, nested.rows_of(block, rows), rows.stop - rows.start, is_last=True
                 )
             return
         seed, leaves = zlib.crc32(ascii(table).encode()), _compared(block).values()

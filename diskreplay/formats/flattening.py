@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array, objects
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.segment.column import to_json
 from diskreplay.segment.paths import Keys
@@ -35,7 +35,7 @@ def flat_episode(columns: Mapping[str, Any], schema: Schema) -> dict[str, Array]
     if INFOS in columns and any(column.encoding == "json" for column in schema.columns.values()):
         columns = _converted(columns, INFOS, INFOS_AS_TEXT, partial(to_json, INFOS))
     if OBS in columns and NEXT_OBS not in columns:
-        columns[NEXT_OBS] = _nested.mapped(
+        columns[NEXT_OBS] = nested.mapped(
             lambda obs: None if obs is None else np.concatenate([obs[1:], obs[-1:]]), columns[OBS]
         )
     leaves = flattened(columns)

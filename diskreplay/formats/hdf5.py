@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 from diskreplay.formats.assembler import Assembler
@@ -24,7 +24,7 @@ _LONGEST_ATTRIBUTE = 10_000
 @contextlib.contextmanager
 def opened(file: Path) -> Iterator[Any]:
     """The file, read only. Refused if any part of it lies in another file."""
-    h5py = _extras.require("h5py", "hdf5")
+    h5py = extras.require("h5py", "hdf5")
     with h5py.File(file, "r", rdcc_nbytes=CHUNK_CACHE_BYTES) as root:
 
         def outside(name: str, link: Any) -> str | None:
@@ -79,7 +79,7 @@ def write_rows(
     group: Any, path: str, leaf: Array, start: int, total_rows: int, **options: Any
 ) -> None:
     """Write a dataset's rows from `start` on. Row 0 makes it."""
-    dtype = _extras.require("h5py", "hdf5").string_dtype() if leaf.dtype.kind == "O" else leaf.dtype
+    dtype = extras.require("h5py", "hdf5").string_dtype() if leaf.dtype.kind == "O" else leaf.dtype
     if leaf.dtype.kind == "O" and any("\0" in text for text in leaf.flat):
         raise FormatError(f"HDF5 cannot hold the NUL in a text of {path!r}. Export to Parquet.")
     if len(leaf) == total_rows:  # One call is quicker, which counts where episodes are short.

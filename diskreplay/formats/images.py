@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _extras, _options, _parallel
-from diskreplay._arrays import Array, objects
+from diskreplay._runtime import parallel
+from diskreplay._util import extras, validation
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError, is_alarm
 from diskreplay.formats import sizes
 from diskreplay.formats.flattening import keys_of
@@ -93,7 +94,7 @@ def decoded(label: str, files: Sequence[Any], kind: Kind) -> Array:
         with _refusing_damage(label):
             frames[row] = np.asarray(image.convert(mode)).reshape(kind.shape)
 
-    _parallel.mapped(decode, range(len(files)))
+    parallel.mapped(decode, range(len(files)))
     return frames
 
 
@@ -141,7 +142,7 @@ class ImageFiles:
             n: c for n, c in self._codecs.items() if path_of(keys_of(stored[n])) in taken
         }
         if self._codecs:
-            names = _options.listed([paths[name] for name in self._codecs])
+            names = validation.listed([paths[name] for name in self._codecs])
             self._note(f"The JPEGs of {names} keep their bytes, as dr.Jpeg() columns.")
 
     def rows(self, name: str, files: Sequence[bytes], where: str) -> Array:
@@ -158,11 +159,11 @@ class ImageFiles:
                 return codec.encode_group(decoded(label, [file], kind))[0]
             return file
 
-        return objects(_parallel.mapped(packet, files), len(files))
+        return objects(parallel.mapped(packet, files), len(files))
 
 
 def _opened(label: str, file: bytes) -> Any:
-    pillow = _extras.require("PIL.Image", "images")
+    pillow = extras.require("PIL.Image", "images")
     with _refusing_damage(label):
         return pillow.open(io.BytesIO(file), formats=["JPEG", "PNG", "WEBP"])
 

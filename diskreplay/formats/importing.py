@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import (
     DiskReplayError,
     EmptyError,
@@ -92,7 +92,7 @@ def import_dataset(
         progress: Called with the number of steps that were just added.
         storage_options: As in `diskreplay.open`, for the source and the store if they are URLs.
     """
-    _options.choice("format", format, [None, *known.FORMATS, _STORE])
+    validation.choice("format", format, [None, *known.FORMATS, _STORE])
     flags = {"ignore_terminals": ignore_terminals, "keep_last_row": keep_last_row}
     flags |= {"again": again, "evict": evict, "ignore_attrs": ignore_attrs}
     choices = Choices.checked(
@@ -225,7 +225,7 @@ def _add(
         if assembler.writer().codecs and (table := handle_of(target).name) not in assembler.counts:
             raise UsageError(
                 f"codecs is for table {table!r}, but the steps go to "
-                f"{_options.listed(list(assembler.counts))}. Name one of those as `table`."
+                f"{validation.listed(list(assembler.counts))}. Name one of those as `table`."
             )
         mark()  # Not while the commit waits for them.
         remembered = fingerprints.remembered(name)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
+from diskreplay._util.validation import listed
 from diskreplay.errors import DiskReplayError, FormatError
 from diskreplay.formats.choices import FLAGS, KEY_ROLES, NESTED_ROLES, Choices, how_to_map
 from diskreplay.formats.columns import Columns, Mapped, renamed
@@ -82,7 +82,7 @@ class Naming:
         for role in (role for role in needs if role not in map(top_of, paths.values())):
             raise FormatError(
                 f"{where} has no array with a usual name for {role!r}; it has "
-                f"{_options.listed(list(paths), _MOST_LISTED)}. Name one, as in {how_to_map(role)}."
+                f"{listed(list(paths), _MOST_LISTED)}. Name one, as in {how_to_map(role)}."
             )
         return paths
 
@@ -119,7 +119,7 @@ class Naming:
                 raise _no_such(pattern, names, where)
             found |= dict.fromkeys(sorted(own, key=in_natural_order))
         if len(found) != 1 and role not in NESTED_ROLES:
-            raise FormatError(f"{role!r} takes one array, got {_options.listed(list(found))}.")
+            raise FormatError(f"{role!r} takes one array, got {listed(list(found))}.")
         return list(found)
 
 
@@ -153,5 +153,5 @@ def _parts(names: Sequence[str]) -> list[str]:
 def _no_such(pattern: str, names: Collection[str], where: object) -> FormatError:
     return FormatError(
         f"No array of {where} is called {pattern!r}. There are: "
-        f"{_options.listed(list(names), _MOST_LISTED)}."
+        f"{listed(list(names), _MOST_LISTED)}."
     )

@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from diskreplay import _memory
-from diskreplay._arrays import Array
+from diskreplay._util import memory
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 from diskreplay.formats.assembler import Assembler
@@ -73,7 +73,7 @@ def _whole_array(
     label: str, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Array:
     """A single value; or an array in Fortran order, each row of which is spread over all of it."""
-    size, most = math.prod(shape) * dtype.itemsize, _memory.memory_limit() // 4
+    size, most = math.prod(shape) * dtype.itemsize, memory.memory_limit() // 4
     if size > most:
         raise FormatError(
             f"{label} is in Fortran order, so its {size:,} bytes would be read whole, and the most "

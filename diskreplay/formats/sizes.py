@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
-from diskreplay._packed import LARGEST_PIECE
+from diskreplay._util.arrays import Array
+from diskreplay._util.packed_arrays import LARGEST_PIECE
 from diskreplay.errors import FormatError
 from diskreplay.storage.fields import LARGEST_STEP
 

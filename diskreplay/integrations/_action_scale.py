@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.integrations import _spaces
 from diskreplay.sampling.sampler import Sampler

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from diskreplay import _options
+from diskreplay._util import validation
+from diskreplay._util.validation import listed
 from diskreplay.errors import StoreNotFoundError, WrongTypeError, reading_index
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location, backend_for, is_url
@@ -44,11 +45,11 @@ class Place:
         """From a user's arguments. A relative path is resolved now, so `chdir` is harmless."""
         if unknown := [name for name in open_options if name not in OPEN_OPTIONS]:
             raise WrongTypeError(
-                f"The buffer has no argument {_options.listed(unknown)}. Of diskreplay.open's, it "
-                f"takes {_options.listed(OPEN_OPTIONS)}."
+                f"The buffer has no argument {listed(unknown)}. Of diskreplay.open's, it "
+                f"takes {listed(OPEN_OPTIONS)}."
             )
-        _options.label("table", open_options.get("table", DEFAULT_TABLE))
-        flags = _options.flag("resume", resume), _options.flag("shared", shared)
+        validation.label("table", open_options.get("table", DEFAULT_TABLE))
+        flags = validation.flag("resume", resume), validation.flag("shared", shared)
         if path is None:
             return cls(None, None, *flags, open_options)
         location = backend_for(path, open_options.get("storage_options")).location

@@ -13,19 +13,19 @@ from functools import cached_property, partial
 from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
-from diskreplay import _options
-from diskreplay._temporary import TemporaryFolder
+from diskreplay._runtime.temporary_folders import TemporaryFolder
+from diskreplay._util import validation
 from diskreplay.errors import OtherRunError, SetAsideError, StoreNotFoundError
 from diskreplay.integrations import _action_scale, _notes
 from diskreplay.integrations._action_scale import NORMALIZED, ActionScale
 from diskreplay.integrations._buffer_place import Place
 from diskreplay.integrations._going_back import Saved, branch, go_back
 from diskreplay.integrations._joining import Joining, is_filled_by_buffer, refuse_filled
-from diskreplay.storage import restoring, runs
+from diskreplay.storage import restoring, training_runs
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.store.frozen import Frozen
-from diskreplay.store.membership import Membership, flush_members_at
+from diskreplay.store.live_buffers import Membership, flush_members_at
 from diskreplay.store.store import Store, handle_of
 
 
@@ -274,7 +274,7 @@ class BufferStore:
         if not is_noted and _notes.UNNOTED not in self._lineages():
             return
         index = place.index_at(location)
-        if index and (runs.run_of(index, place.table) or index.table(place.table).schema):
+        if index and (training_runs.run_of(index, place.table) or index.table(place.table).schema):
             return
         if place.is_relative:
             raise StoreNotFoundError(
@@ -289,7 +289,7 @@ class BufferStore:
                 "load a saved buffer. To start empty, give the buffer a new path."
             )
         # Such a checkpoint does not tell whether its path is the same, so this may be a branch.
-        _options.warn(f"This run has taken steps before, but {location} is empty.")
+        validation.warn(f"This run has taken steps before, but {location} is empty.")
 
 
 def calling(kind: type) -> Any:
@@ -324,7 +324,7 @@ def _is_busy(model: Model | None) -> bool:
 
 
 def _is_superseded(table: str, run_id: str | None, index: Index) -> bool:
-    run = runs.run_of(index, table)
+    run = training_runs.run_of(index, table)
     return run_id is not None and run is not None and run.id != run_id
 
 

@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from diskreplay import _extras
+from diskreplay._util import extras
 
 if TYPE_CHECKING:
     import gymnasium
 else:
-    gymnasium = _extras.require("gymnasium", "gymnasium")
+    gymnasium = extras.require("gymnasium", "gymnasium")
 
 _WORD = r"([a-z]{1,16}|[A-Z][a-z]{2,15}(?:[A-Z][a-z]{2,15}){0,3}|[A-Z]{1,3})"
 # Such as "3", "v2", "8x8" and "2d", but not "hunter2".

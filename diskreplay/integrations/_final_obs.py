@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay import _extras, _nested
+from diskreplay._util import extras, nested
 
 if TYPE_CHECKING:
     import gymnasium
 else:
-    gymnasium = _extras.require("gymnasium", "gymnasium")
+    gymnasium = extras.require("gymnasium", "gymnasium")
 
 
 class FinalObsGuard:
@@ -44,7 +44,7 @@ class FinalObsGuard:
         """Whether one environment's `final` observation is known to be what its step gave."""
         if self._is_local:
             return True
-        trees = map(_nested.leaves, (before, final, after_reset))
+        trees = map(nested.leaves, (before, final, after_reset))
         for number, (old, own, new) in enumerate(zip(*trees, strict=True)):
             if not np.ndim(own) or not np.array_equal(own, new, equal_nan=True):
                 self._safe_leaves.add(number)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
 
 
@@ -23,7 +23,7 @@ class FrameStacks:
 
     def fill_of(self, obs: Any) -> str:
         """What these first stacks of episodes are padded with."""
-        frames = list(_nested.leaves(self._apart(obs)))
+        frames = list(nested.leaves(self._apart(obs)))
         return "edge" if any(each[:, :-1].any() for each in frames) else "zero"
 
     def add(
@@ -31,7 +31,7 @@ class FrameStacks:
     ) -> tuple[Any, Any]:
         """The newest frames of both. It calls `begin` for each environment that was reset."""
         stacks = self._apart(obs), self._apart(next_obs)
-        before, after = (list(_nested.leaves(each)) for each in stacks)
+        before, after = (list(nested.leaves(each)) for each in stacks)
         if not all(_same(a[:, 1:], b[:, :-1]) for a, b in zip(before, after, strict=True)):
             raise self._refusal("a next observation is not the observation with one more frame")
         for env in range(len(ended)):
@@ -42,7 +42,7 @@ class FrameStacks:
                 begin(env)
             if not ended[env]:
                 self._awaited[env] = [each[env].copy() for each in after]
-        newest, next_newest = (_nested.rows_of(each, np.s_[:, -1]) for each in stacks)
+        newest, next_newest = (nested.rows_of(each, np.s_[:, -1]) for each in stacks)
         return newest, next_newest
 
     def joined(self, stacks: Any) -> Any:
@@ -53,7 +53,7 @@ class FrameStacks:
                 return frames.reshape(len(frames), -1, *frames.shape[3:])
             return np.moveaxis(frames, 1, -2).reshape(len(frames), *frames.shape[2:-1], -1)
 
-        return _nested.mapped(leaf, stacks, self._axes)
+        return nested.mapped(leaf, stacks, self._axes)
 
     def _apart(self, obs: Any) -> Any:
         """Each leaf as `(environments, size, *frame)`."""
@@ -65,7 +65,7 @@ class FrameStacks:
                 return stacks.reshape(len(stacks), self._size, -1, *stacks.shape[2:])
             return np.moveaxis(stacks.reshape(*stacks.shape[:-1], self._size, -1), -2, 1)
 
-        return _nested.mapped(leaf, obs, self._axes)
+        return nested.mapped(leaf, obs, self._axes)
 
     def _refusal(self, problem: str) -> SchemaError:
         return SchemaError(

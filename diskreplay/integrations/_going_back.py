@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from diskreplay import _lifecycle
+from diskreplay._runtime import lifecycle
 from diskreplay.errors import OtherRunError, UsageError
 from diskreplay.integrations._buffer_place import Place
 from diskreplay.maintenance.copying import copy
@@ -11,11 +11,11 @@ from diskreplay.storage import ancestry, restoring, segment
 from diskreplay.storage.index import COPIED, Index, Page
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.segment import SegmentFile
-from diskreplay.store import attrs, staging
+from diskreplay.store import attrs, uncommitted_files
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.handle import Handle
 from diskreplay.store.store import Store, handle_of
-from diskreplay.write import signatures
+from diskreplay.write import writer_names
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def refuse_cutting_collectors(saved: Saved, location: str, index: Index) -> None
     writers = ancestry.writers_since(saved.index, index, saved.table)
     if index.attributes.get(COPIED) != saved.index.attributes.get(COPIED):  # They add to another.
         writers -= {each.writer for each in saved.index.table(saved.table).reservations}
-    if process := next(filter(None, map(signatures.live_collector, sorted(writers))), None):
+    if process := next(filter(None, map(writer_names.live_collector, sorted(writers))), None):
         raise OtherRunError(
             f"Another writer ({process}) has added to table {saved.table!r} of {location} since "
             "the buffer was saved, and going back would cut its steps. Nothing was changed. End "
@@ -87,7 +87,7 @@ def go_back(handle: Handle, saved: Saved, check: Callable[[Index], None]) -> Non
 
     The version until then gets the tag "before-restore".
     """
-    writer, name, folder = handle.writer().writer, handle.name, staging.new_folder()
+    writer, name, folder = handle.writer().writer, handle.name, uncommitted_files.new_folder()
     backend, source = writer.log.backend, handle_of(saved.frozen.store).session.backend
     then = saved.index.table(name)
     files = {f"{folder}/{file.name}": file for entry in then.segments for file in entry.files}
@@ -112,8 +112,8 @@ def go_back(handle: Handle, saved: Saved, check: Callable[[Index], None]) -> Non
         with writer.reporting("Nothing was changed."):
             for staged, file in files.items():
                 backend.write(staged, list(segment.whole_file(source, file)))
-        staging.commit(writer, list(files), change)
+        uncommitted_files.commit(writer, list(files), change)
     finally:
-        staging.discard(backend, folder)
+        uncommitted_files.discard(backend, folder)
     message = "%s went back to a saved buffer. Its later steps are under the tag %r."
-    _lifecycle.log.warning(message, handle.location, restoring.UNDO_TAG)
+    lifecycle.log.warning(message, handle.location, restoring.UNDO_TAG)

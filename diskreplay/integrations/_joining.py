@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import CapacityError, OtherRunError
 from diskreplay.integrations import _notes
 from diskreplay.integrations._action_scale import NORMALIZED
 from diskreplay.integrations._going_back import Saved, refuse_cutting_collectors
-from diskreplay.storage import names, runs
+from diskreplay.storage import names, training_runs
 from diskreplay.storage.index import Index
-from diskreplay.storage.runs import Run
+from diskreplay.storage.training_runs import Run
 from diskreplay.store import attrs
 from diskreplay.store.handle import Handle
-from diskreplay.store.membership import Membership
+from diskreplay.store.live_buffers import Membership
 from diskreplay.store.store import ENVIRONMENT
 
 _OWN_PATH = "give this run a path of its own"
@@ -66,7 +66,7 @@ class Joining:
             return saved is not None and not saved.is_held_by(handle.location, index)
 
         def change(index: Index) -> tuple[Index, Run]:
-            run = runs.run_of(index, table)
+            run = training_runs.run_of(index, table)
             is_own = run is not None and run.id == earlier_id
             lineage = self._lineage(index, table, saved, is_own=is_own)
             if saved is not None and cuts(index):
@@ -97,7 +97,7 @@ class Joining:
 
     def may_go_on(self, index: Index, table: str) -> bool:
         """Whether it has a right to the steps that other buffers have added to the table."""
-        run = runs.run_of(index, table)
+        run = training_runs.run_of(index, table)
         shares = self.is_shared and run is not None and run.is_shared
         return self.resumes or shares or _notes.is_among(self.lineages, index, table)
 
@@ -106,25 +106,25 @@ class Joining:
         writer, table = handle.writer().writer, handle.name
 
         def change(index: Index) -> Index:
-            state, run = index.table(table), runs.run_of(index, table)
+            state, run = index.table(table), training_runs.run_of(index, table)
             if run is None or self._fits(state.capacity):
                 return index
             if state.exists and not self._may_resize(run, state.capacity, state.live):
                 return index
             index = index.with_table(table, state.with_capacity(self.capacity))
-            return runs.with_run(index, table, run._replace(capacity=self.capacity))
+            return training_runs.with_run(index, table, run._replace(capacity=self.capacity))
 
         stored = writer.commit(change).table(table).capacity
         is_larger = stored is None or stored > self.capacity
         if not self._fits(stored) and not (is_larger and self.draws_newest):
-            _options.warn(
+            validation.warn(
                 f"{handle.location} keeps the capacity that it was given, {stored}, though the "
                 f"buffer's is {self.capacity:,}. To change it, call the buffer's store.resize()."
             )
 
     def _lineage(self, index: Index, table: str, saved: Saved | None, *, is_own: bool) -> str:
         """That of the steps which it goes on with. Another trial or model begins its own."""
-        run, lineage = runs.run_of(index, table), _notes.lineage_of(index, table)
+        run, lineage = training_runs.run_of(index, table), _notes.lineage_of(index, table)
         is_other_trials = run is not None and self.trial not in (None, run.trial)
         origin = saved and _notes.lineage_of(saved.index, saved.table)
         if saved is not None and origin and self.trial is None:
@@ -142,7 +142,7 @@ class Joining:
         self, table: str, cuts: Callable[[Index], bool], saved: Saved | None, index: Index
     ) -> bool:
         """Whether it matters if members on other hosts are alive. Often `_check` refuses anyway."""
-        if self.replaces or (run := runs.run_of(index, table)) is None:
+        if self.replaces or (run := training_runs.run_of(index, table)) is None:
             return False
         if run.is_shared and (self.is_shared or cuts(index)):
             return False
@@ -157,7 +157,7 @@ class Joining:
         return self.capacity > capacity or (live <= self.capacity and not self.is_shared)
 
     def _refuse_eviction(self, index: Index, handle: Handle) -> None:
-        state, run = index.table(handle.name), runs.run_of(index, handle.name)
+        state, run = index.table(handle.name), training_runs.run_of(index, handle.name)
         is_buffers = (
             run is not None and state.capacity is not None and run.capacity == state.capacity
         )
@@ -171,7 +171,7 @@ class Joining:
     def _check(
         self, membership: Membership, handle: Handle, index: Index, *, cuts: bool, is_entitled: bool
     ) -> None:
-        run, where = runs.run_of(index, handle.name), _where(handle.location, handle.name)
+        run, where = training_runs.run_of(index, handle.name), _where(handle.location, handle.name)
         live, unseen = membership.live_processes(index), membership.unseen_members(index)
         if run is not None and self.trial is not None and run.trial not in (None, self.trial):
             raise OtherRunError(f"The trial {run.trial!r:.40} has {where}. Try again.")
@@ -193,7 +193,7 @@ class Joining:
 
 def is_filled_by_buffer(index: Index, table: str) -> bool:
     """Whether a model's buffer has added steps to the table, rather than only a recording."""
-    has_run = runs.run_of(index, table) is not None
+    has_run = training_runs.run_of(index, table) is not None
     return bool(index.table(table).live) and (has_run or _is_of_earlier_buffer(index, table))
 
 

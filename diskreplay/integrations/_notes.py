@@ -14,7 +14,7 @@ from collections.abc import Collection
 from typing import Any
 
 from diskreplay.integrations._buffer_place import Place
-from diskreplay.storage import names, runs
+from diskreplay.storage import names, training_runs
 from diskreplay.storage.index import Index
 
 Note = dict[str, Any]
@@ -52,7 +52,7 @@ def descends(lineage: str, ancestor: str) -> bool:
 
 def lineage_of(index: Index, table: str) -> str | None:
     """None for a table that has neither steps nor a run."""
-    run = runs.run_of(index, table)
+    run = training_runs.run_of(index, table)
     if run is not None and run.lineage is not None:
         return run.lineage
     return f"{UNNOTED}/{index.store_id}" if index.table(table).live else None

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay import _extras, _options
-from diskreplay._arrays import Array
+from diskreplay._util import extras, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import GoneError, SchemaError, UnknownError
 from diskreplay.formats.flattening import flat_episode
 from diskreplay.offline import scanning
-from diskreplay.read.selection import Selection
-from diskreplay.segment.basis import basis_of
+from diskreplay.read.column_selection import Selection
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
+from diskreplay.segment.schema_changes import basis_of
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
@@ -25,7 +25,7 @@ from diskreplay.store.store import Store, handle_of, reader_at
 if TYPE_CHECKING:
     import ray.data as ray_data
 else:
-    ray_data = _extras.require("ray.data", "ray")
+    ray_data = extras.require("ray.data", "ray")
 
 # What a row says of its episode as a whole.
 ABOUT = ("episode_id", "meta", "finished", "has_final_obs")
@@ -49,7 +49,7 @@ class EpisodeSource(ray_data.Datasource):
             chosen = Selection.named(schema, names)
             if taken := [each for each in chosen.trees if each in ABOUT]:
                 raise SchemaError(
-                    f"Rows have their own {_options.listed(taken)}. Leave that out of `columns`."
+                    f"Rows have their own {validation.listed(taken)}. Leave that out of `columns`."
                 )
             self._step_bytes = schema.row_bytes([*chosen.paths, *chosen.next_paths])
         self._listed = handle.read(queries.episodes_with_extents)
@@ -73,7 +73,7 @@ class EpisodeSource(ray_data.Datasource):
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[Any]:
         """Runs of whole episodes, with about equally many steps."""
-        metadata = _extras.require("ray.data.block", "ray").BlockMetadata
+        metadata = extras.require("ray.data.block", "ray").BlockMetadata
         lengths, tasks = self._listed["length"], []
         shares = (lengths.cumsum() - lengths) * parallelism // max(lengths.sum(), 1)
         for rows in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(shares)) + 1):
@@ -92,8 +92,8 @@ def in_object_store(options: StorageOptions) -> Callable[[], StorageOptions]:
     """A way for tasks to get the options. A dataset's plan, which can be saved, has no keys."""
     if options is None:
         return lambda: None
-    reference = _extras.require("ray", "ray").put(dict(options))
-    return lambda: _extras.require("ray", "ray").get(reference)
+    reference = extras.require("ray", "ray").put(dict(options))
+    return lambda: extras.require("ray", "ray").get(reference)
 
 
 def _with_both_observations(schema: Schema, names: Collection[str]) -> list[str]:
@@ -159,8 +159,8 @@ def _origin(store: Store) -> object:
 
 
 def _block(listed: _Listed, episodes: list[dict[str, Array]]) -> Any:
-    pyarrow = _extras.require("pyarrow", "ray")
-    tensors = _extras.require("ray.data.extensions", "ray").ArrowVariableShapedTensorArray
+    pyarrow = extras.require("pyarrow", "ray")
+    tensors = extras.require("ray.data.extensions", "ray").ArrowVariableShapedTensorArray
     about = listed["id"], list(map(json.dumps, listed["meta"])), *map(listed.get, ABOUT[2:])
     columns = dict(zip(ABOUT, about, strict=True))
     for path, leaf in episodes[0].items():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _extras, _nested
+from diskreplay._util import extras, nested
 from diskreplay.errors import SchemaError
 from diskreplay.formats import arrow
 from diskreplay.formats.flattening import unflattened, with_infos
@@ -14,7 +14,7 @@ from diskreplay.integrations._ray_reading import ABOUT, in_object_store
 from diskreplay.segment.schema import NEXT_OBS
 from diskreplay.storage import names
 from diskreplay.storage.locations import StorageOptions
-from diskreplay.store import staging, transaction
+from diskreplay.store import transaction, uncommitted_files
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import Store, handle_of
 from diskreplay.store.transaction import Prepared
@@ -23,7 +23,7 @@ from diskreplay.write.table_writer import WHOLE, EpisodePart
 if TYPE_CHECKING:
     import ray.data as ray_data
 else:
-    ray_data = _extras.require("ray.data", "ray")
+    ray_data = extras.require("ray.data", "ray")
 
 
 class _Written(NamedTuple):
@@ -42,7 +42,7 @@ class EpisodeSink(ray_data.Datasink):
         self._open: Callable[[], Store] = lambda: open_store(
             path, "a", table=table, storage_options=fetched(), codecs=codecs
         )
-        self._folder = staging.new_folder()
+        self._folder = uncommitted_files.new_folder()
         self._written: list[_Written] = []
 
     def write_all(self, dataset: Any, store: Store) -> dict[str, int]:
@@ -53,7 +53,7 @@ class EpisodeSink(ray_data.Datasink):
             store.refresh()
             transaction.commit(store, [each.prepared for each in written])
         finally:
-            staging.discard(handle_of(store).session.backend, self._folder)
+            uncommitted_files.discard(handle_of(store).session.backend, self._folder)
         return {
             "episodes": sum(each.episodes for each in written),
             "steps": sum(each.steps for each in written),
@@ -78,7 +78,7 @@ class EpisodeSink(ray_data.Datasink):
 
 
 def _rows(block: Any) -> Iterator[dict[str, Any]]:
-    accessor = _extras.require("ray.data.block", "ray").BlockAccessor.for_block
+    accessor = extras.require("ray.data.block", "ray").BlockAccessor.for_block
     table = accessor(block).to_arrow()
     # Ray gives Arrow's lists as Python's, in which a float64 would pass for a float32.
     lists = [field.name for field in table.schema if arrow.is_list(field.type)]
@@ -102,7 +102,7 @@ def _add(draft: Store, row: dict[str, Any], stream: int) -> int:
         handle_of(draft).writer().add_episode(columns, _meta(about.get("meta")), part)
     except SchemaError as error:
         raise SchemaError(f"Each row must be one whole episode, and one is not: {error}") from error
-    return min(map(len, _nested.leaves(columns)))
+    return min(map(len, nested.leaves(columns)))
 
 
 def _meta(given: object) -> object:

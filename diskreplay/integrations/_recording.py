@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import from_tensor
+from diskreplay._util import validation
+from diskreplay._util.arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.integrations import _spaces
 from diskreplay.integrations._action_scale import NORMALIZED, has_own_scale
@@ -97,7 +97,7 @@ class Recording:
 
 def checked_meta(meta: Mapping[str, Any] | None) -> dict[str, Any]:
     """A recorder's own copy of its argument."""
-    _options.instance("meta", meta, Mapping | None, 'a dict such as {"task": "push"}')
+    validation.instance("meta", meta, Mapping | None, 'a dict such as {"task": "push"}')
     return dict(meta or {})
 
 

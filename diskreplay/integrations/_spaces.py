@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import from_tensor
+from diskreplay._util import extras
+from diskreplay._util.arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.segment import precision
 from diskreplay.segment.column import label_of
 from diskreplay.segment.paths import Keys
 
-spaces = _extras.require("gymnasium.spaces", "gymnasium")
+spaces = extras.require("gymnasium.spaces", "gymnasium")
 
 
 def to_json(space: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, UsageError
 from diskreplay.integrations import _torch_ranks
 from diskreplay.integrations._torch_delivery import Delivery
@@ -14,10 +14,10 @@ from diskreplay.offline.mixture import Mixture, draw_with, samplers_of
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.epoch import Epoch, IdRuns
-from diskreplay.sampling.progress import LoaderProgress
+from diskreplay.sampling.loader_progress import LoaderProgress
+from diskreplay.sampling.rank_shares import Share
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Shuffled, Weighted
-from diskreplay.sampling.shares import Share
 
 # A worker that was ended early never asks for its plan, so only so many are kept waiting.
 _MOST_WAITING_PLANS = 16

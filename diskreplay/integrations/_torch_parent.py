@@ -14,7 +14,8 @@ from multiprocessing.connection import Client, Listener
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from diskreplay import _extras, _lifecycle
+from diskreplay._runtime import lifecycle
+from diskreplay._util import extras
 from diskreplay.errors import UsageError
 from diskreplay.integrations._torch_delivery import note_starting_loader
 from diskreplay.storage import names
@@ -22,7 +23,7 @@ from diskreplay.storage import names
 if TYPE_CHECKING:
     import torch
 else:
-    torch = _extras.require("torch", "torch")
+    torch = extras.require("torch", "torch")
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,7 +40,7 @@ class InParent(Generic[T]):
         self._process: int | None = os.getpid()
         # The socket of the last process that copied this, and the name that it has there.
         self._address, self._name = "", names.unique()
-        _lifecycle.call_before_fork(self, InParent._expect_workers)
+        lifecycle.call_before_fork(self, InParent._expect_workers)
 
     @property
     def is_remote(self) -> bool:
@@ -70,7 +71,7 @@ class InParent(Generic[T]):
 
     def __setstate__(self, state: tuple[T, str, str]) -> None:
         (self.local, self._address, self._name), self._process = state, None
-        _lifecycle.call_before_fork(self, InParent._expect_workers)
+        lifecycle.call_before_fork(self, InParent._expect_workers)
 
     def _expect_workers(self) -> None:
         """Before a copy is made. A copy that is no worker's becomes an original itself."""
@@ -89,7 +90,7 @@ class _Server:
         self._originals = weakref.WeakValueDictionary()
         self._listener: Listener | None = None
         self._lock = threading.RLock()
-        _lifecycle.call_in_child(self, _Server._forget)
+        lifecycle.call_in_child(self, _Server._forget)
 
     def offer(self, name: str, original: InParent[Any]) -> str:
         """Answer calls for `name` while `original` exists. Returns the socket's address."""

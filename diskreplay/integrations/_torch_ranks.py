@@ -12,14 +12,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from diskreplay import _extras
+from diskreplay._util import extras
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.selectors import Shuffled
 
 if TYPE_CHECKING:
     import torch
 else:
-    torch = _extras.require("torch", "torch")
+    torch = extras.require("torch", "torch")
 
 _PATIENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.005

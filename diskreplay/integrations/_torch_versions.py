@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from diskreplay.errors import GoneError, reading_index
 from diskreplay.integrations._torch_parent import InParent
-from diskreplay.read.edits import Edits, edits_of
+from diskreplay.read.edit_detection import Edits, edits_of
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import load_newest

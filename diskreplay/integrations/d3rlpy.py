@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from diskreplay import _extras, _nested, _options
-from diskreplay._arrays import Array
+from diskreplay._util import extras, nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, GoneError, ReadOnlyError, SchemaError
 from diskreplay.offline.statistics import column_stats
+from diskreplay.read.column_selection import column_names
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.selection import column_names
-from diskreplay.sampling import lookalikes
+from diskreplay.sampling import misnamed_columns
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
@@ -22,7 +22,7 @@ from diskreplay.store.store import Store, handle_of
 if TYPE_CHECKING:
     import d3rlpy
 else:
-    d3rlpy = _extras.require("d3rlpy", "d3rlpy")
+    d3rlpy = extras.require("d3rlpy", "d3rlpy")
 
 __all__ = ["DiskReplayBuffer"]
 
@@ -55,7 +55,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         self, store: Store, *, episodes: Any = None, obs: Sequence[str] = ("obs",)
     ) -> None:
         self._store, self._handle = store, handle_of(store)
-        chosen = None if episodes is None else _options.id_array("episodes", episodes)
+        chosen = None if episodes is None else validation.id_array("episodes", episodes)
         self._ids, self._first, lengths, self._is_terminal, is_finished = self._handle.read(
             _extents, chosen
         )
@@ -73,7 +73,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
             store, Transitions(), columns=self._columns, extras=["next_actions"]
         )
         self._obs_keys = self._handle.read(lambda steps: steps.schema.keys_of(obs))
-        lookalikes.refuse_for_zero_rewards(store.schema)
+        misnamed_columns.refuse_for_zero_rewards(store.schema)
         self._windows: dict[int, Sampler] = {}
         first = self._episode(0)
         signatures = first.observation_signature, first.action_signature, first.reward_signature
@@ -117,7 +117,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         """Transitions, drawn with NumPy's global generator, which `d3rlpy.seed` sets."""
         places, indexes, ids = self._draw(batch_size, self._stops)
         batch, is_terminal = self._sampler.get(ids), self._are_terminal(places, indexes)
-        for leaf in filter(_is_array, _nested.leaves(batch["next_obs"])):
+        for leaf in filter(_is_array, nested.leaves(batch["next_obs"])):
             leaf[is_terminal] = 0
         found = {
             "observations": self._observations(batch["obs"], 1, np.float32),
@@ -182,7 +182,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
 
     def _observations(self, tree: Any, axes: int, dtype: Any) -> Any:
         """In the order in which they were named."""
-        leaves = _nested.leaves(tuple(reduce(getitem, keys[1:], tree) for keys in self._obs_keys))
+        leaves = nested.leaves(tuple(reduce(getitem, keys[1:], tree) for keys in self._obs_keys))
         arrays = [np.asarray(_with_axis(each, axes), dtype) for each in filter(_is_array, leaves)]
         return arrays if len(arrays) > 1 else arrays[0]
 

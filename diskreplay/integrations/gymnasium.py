@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay import _extras, _nested
+from diskreplay._util import extras, nested
 from diskreplay.errors import UnknownError, UsageError
 from diskreplay.integrations import _choices, _spaces
 from diskreplay.integrations._final_obs import FinalObsGuard
@@ -23,7 +23,7 @@ from diskreplay.store.store import Store
 if TYPE_CHECKING:
     import gymnasium
 else:
-    gymnasium = _extras.require("gymnasium", "gymnasium")
+    gymnasium = extras.require("gymnasium", "gymnasium")
 
 __all__ = ["Recorder", "VectorRecorder", "spaces_of"]
 
@@ -175,13 +175,13 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         recording, count = self._recording, self.num_envs
         next_obs, rewards, terminateds, truncateds, infos = result
         reset = np.flatnonzero(ended & (self._mode == "SAME_STEP"))
-        next_obs = _nested.mapped(np.copy, next_obs) if len(reset) else next_obs
+        next_obs = nested.mapped(np.copy, next_obs) if len(reset) else next_obs
         lacks_final_obs = np.zeros(count, bool)
         for place in reset.tolist():
             final = recording.stored_obs(infos["final_obs"][place])
-            before, after_reset = _nested.rows_of(obs, place), _nested.rows_of(next_obs, place)
+            before, after_reset = nested.rows_of(obs, place), nested.rows_of(next_obs, place)
             lacks_final_obs[place] = not self._final_obs.is_intact(before, final, after_reset)
-            _nested.mapped(
+            nested.mapped(
                 lambda leaf, value, row=place: leaf.__setitem__(row, value), next_obs, final
             )
         columns = {"obs": obs, "next_obs": next_obs, "actions": actions}
@@ -227,7 +227,7 @@ def _seeds_of(base: Any, seed: Any, places: list[int]) -> list[dict[str, Any]]:
 
 def _changed_rows(old: Any, new: Any, count: int) -> list[int]:
     changed = np.zeros(count, bool)
-    for before, after in zip(_nested.leaves(old), _nested.leaves(new), strict=True):
+    for before, after in zip(nested.leaves(old), nested.leaves(new), strict=True):
         differs = (before != after) & ((before == before) | (after == after))
         changed |= differs.reshape(count, -1).any(axis=1)
     return list(np.flatnonzero(changed).tolist())

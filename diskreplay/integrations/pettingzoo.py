@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from diskreplay import _extras, _options
+from diskreplay._util import extras, validation
 from diskreplay.errors import UsageError
 from diskreplay.integrations._recording import Recording, as_json, checked_meta
 from diskreplay.storage import names
@@ -12,7 +12,7 @@ from diskreplay.store.store import Store, handle_of
 if TYPE_CHECKING:
     from pettingzoo import utils
 else:
-    utils = _extras.require("pettingzoo.utils", "pettingzoo")
+    utils = extras.require("pettingzoo.utils", "pettingzoo")
 
 __all__ = ["ParallelRecorder"]
 
@@ -64,7 +64,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             self._leave_all()
         if idle := [agent for agent in self._obs if agent not in actions]:
             raise UsageError(
-                f"Agent {_options.listed(idle)} is in the game but has no action, so its reward "
+                f"Agent {validation.listed(idle)} is in the game but has no action, so its reward "
                 "could not be recorded. Pass an action for each of env.agents."
             )
         acting = {

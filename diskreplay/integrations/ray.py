@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from diskreplay import _extras, _options
+from diskreplay._util import extras, validation
 from diskreplay.integrations._ray_reading import EpisodeSource
 from diskreplay.integrations._ray_writing import EpisodeSink
-from diskreplay.read.selection import column_names
+from diskreplay.read.column_selection import column_names
 from diskreplay.segment.frames.options import Codecs
 from diskreplay.storage.locations import Location, StorageOptions
 from diskreplay.store.opening import open as open_store
@@ -14,7 +14,7 @@ from diskreplay.store.store import DEFAULT_TABLE, handle_of
 
 __all__ = ["read_episodes", "write_episodes"]
 
-ray_data = _extras.require("ray.data", "ray")
+ray_data = extras.require("ray.data", "ray")
 
 
 def read_episodes(
@@ -33,7 +33,7 @@ def read_episodes(
     `override_num_blocks` is the number of tasks, which get about equally many steps.
     """
     if override_num_blocks is not None:
-        override_num_blocks = _options.whole("override_num_blocks", override_num_blocks, 1)
+        override_num_blocks = validation.whole("override_num_blocks", override_num_blocks, 1)
     with open_store(
         path, table=table, version=version, cache=0, storage_options=storage_options
     ) as store:
@@ -55,7 +55,7 @@ def write_episodes(
     write files, so one that is retried adds nothing twice. `codecs` is as in
     `diskreplay.open`. Returns the `episodes` and `steps`.
     """
-    _options.instance("dataset", dataset, ray_data.Dataset, "a ray.data.Dataset")
+    validation.instance("dataset", dataset, ray_data.Dataset, "a ray.data.Dataset")
     with open_store(
         path, "a", table=table, storage_options=storage_options, codecs=codecs
     ) as store:

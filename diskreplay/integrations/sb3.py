@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from diskreplay import _extras, _nested, _options
-from diskreplay._arrays import Array
+from diskreplay._util import extras, nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
 from diskreplay.integrations import _sb3_layout
 from diskreplay.integrations._action_scale import ActionScale
@@ -22,9 +22,9 @@ from diskreplay.integrations._joining import Joining
 from diskreplay.integrations._notes import note_for
 from diskreplay.integrations._spaces import has_axes_of
 from diskreplay.read.drawable import Drawable
+from diskreplay.sampling.batch_limits import MOST_FRAMES
+from diskreplay.sampling.batch_limits import batch_size as checked_batch_size
 from diskreplay.sampling.goals import GoalPlan, Goals
-from diskreplay.sampling.limits import MOST_FRAMES
-from diskreplay.sampling.limits import batch_size as checked_batch_size
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.storage.locations import Location
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from stable_baselines3.common import off_policy_algorithm as off_policy
 else:
     her, buffers, off_policy, preprocessing = (
-        _extras.require(f"stable_baselines3.{module}", "sb3")
+        extras.require(f"stable_baselines3.{module}", "sb3")
         for module in (
             "her",
             "common.buffers",
@@ -124,9 +124,9 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         self.buffer_size = max(buffer_size // n_envs, 1)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self._n_steps = _options.whole("n_steps", n_steps, 1)
-        self._gamma = None if gamma is None else _options.real("gamma", gamma, 1)
-        self._frame_stack = _options.whole("frame_stack", frame_stack, 1, MOST_FRAMES)
+        self._n_steps = validation.whole("n_steps", n_steps, 1)
+        self._gamma = None if gamma is None else validation.real("gamma", gamma, 1)
+        self._frame_stack = validation.whole("frame_stack", frame_stack, 1, MOST_FRAMES)
         self._place = Place.checked(path, resume, shared, {"cache": cache, **open_options})
         self._seed = np.random.randint(2**31)  # The model's `seed` has set that generator.
         model = calling(off_policy.OffPolicyAlgorithm)
@@ -420,7 +420,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             return 0 if is_image and preprocessing.is_image_space_channels_first(space) else -1
 
         spaces = getattr(self.observation_space, "spaces", self.observation_space)
-        return FrameStacks(self._frame_stack, _nested.mapped(axis, spaces))
+        return FrameStacks(self._frame_stack, nested.mapped(axis, spaces))
 
     def _begin_stacks(self, fill: str, restarted: list[int]) -> None:
         for env in restarted:
@@ -529,11 +529,11 @@ class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
             **open_options,
         )
         strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
-        strategy = _options.choice(
+        strategy = validation.choice(
             "goal_selection_strategy", strategy, ("future", "final", "episode")
         )
         self.goal_selection_strategy = her.GoalSelectionStrategy[strategy.upper()]
-        self.n_sampled_goal = _options.whole("n_sampled_goal", n_sampled_goal)
+        self.n_sampled_goal = validation.whole("n_sampled_goal", n_sampled_goal)
         self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
         self.env, self.copy_info_dict = env, copy_info_dict
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay import _extras, _nested, _options
-from diskreplay._arrays import Array, objects
+from diskreplay._util import extras, nested, validation
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.integrations import _torch_ranks
 from diskreplay.integrations._torch_epochs import Epochs, Plan
@@ -22,7 +22,7 @@ from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
 if TYPE_CHECKING:
     import torch
 else:
-    torch = _extras.require("torch", "torch")
+    torch = extras.require("torch", "torch")
 
 __all__ = ["BatchDataset", "StepDataset"]
 
@@ -70,14 +70,14 @@ class StepDataset(torch.utils.data.Dataset):
     def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
         if (info := torch.utils.data.get_worker_info()) and not self._versions.has_begun:
             self._versions.begin(info.num_workers)
-        places = _options.id_array("The indexes", indexes)
+        places = validation.id_array("The indexes", indexes)
         if len(outside := places[(places < -len(self)) | (places >= len(self))]):
             raise IndexError(f"This dataset has {len(self):,} steps, got the index {outside[0]}.")
         runs = self._starts.searchsorted(places := places % len(self), "right") - 1
         ids = self._first_ids[runs] + (places - self._starts[runs]) * self._stride
         batch = self._versions.read(partial(self._sampler.get, ids))
-        batch = _nested.mapped(lambda each: _collatable(each, len(ids)), batch)
-        items = [_nested.rows_of(batch, row) for row in range(len(ids))]
+        batch = nested.mapped(lambda each: _collatable(each, len(ids)), batch)
+        items = [nested.rows_of(batch, row) for row in range(len(ids))]
         return items if self._transform is None else list(map(self._transform, items))
 
     def _require_same_steps_in_ranks(self) -> None:
@@ -122,7 +122,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
         self, sampler: Sampler | Mixture, batch_size: int, transform: Transform | None = None
     ) -> None:
         self._transform = _checked(transform)
-        batch_size = _options.whole("batch_size", batch_size, 1)
+        batch_size = validation.whole("batch_size", batch_size, 1)
         epochs = Epochs(sampler, batch_size)
         for batcher in epochs.batchers:
             if isinstance(batcher.selector, Prioritized):
@@ -138,7 +138,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Go on with this epoch. Otherwise epochs count themselves."""
-        self._epochs.call(Epochs.go_to, _options.whole("epoch", epoch))
+        self._epochs.call(Epochs.go_to, validation.whole("epoch", epoch))
 
     def __len__(self) -> int:
         return self._epochs.call(Epochs.batch_count)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay import _extras, _nested, _options
-from diskreplay._arrays import Array
+from diskreplay._util import extras, nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import ReadOnlyError, UsageError
 from diskreplay.read.drawable import Drawable
 from diskreplay.sampling.sampler import Sampler, batcher_of
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torchrl import data
 else:
     data, tensordict, torch = (
-        _extras.require(module, "torchrl") for module in ("torchrl.data", "tensordict", "torch")
+        extras.require(module, "torchrl") for module in ("torchrl.data", "tensordict", "torch")
     )
 
 __all__ = ["SamplerStorage"]
@@ -66,7 +66,7 @@ class SamplerStorage(data.Storage):
     """
 
     def __init__(self, sampler: Sampler) -> None:
-        _options.instance("sampler", sampler, Sampler, "a Sampler")
+        validation.instance("sampler", sampler, Sampler, "a Sampler")
         self._sampler = sampler
         # The indexes of the last draw, and its batch, which was read before they could shift.
         self._drawn: tuple[Any, dict[str, Any]] | None = None
@@ -179,7 +179,7 @@ class SamplerStorage(data.Storage):
         if ids is None or errors is None:
             raise UsageError(
                 f"To update priorities, a batch needs its 'ids' and {buffer.priority_key!r}, but "
-                f"it has {_options.listed(list(data.keys()))}. Pass it after the loss has run."
+                f"it has {validation.listed(list(data.keys()))}. Pass it after the loss has run."
             )
         errors = errors.detach().reshape(ids.numel(), -1).amax(dim=1).cpu()
         mask = data.get(("collector", "mask"), torch.ones_like(ids, dtype=torch.bool))
@@ -263,7 +263,7 @@ def _mark_sequences(batch: dict[str, Any], following: dict[str, Any], has_weight
         following["truncated"] = following.get("truncated", False) | is_cut
     is_first[:, 1:] |= mask[:, 1:] & ~mask[:, :-1]
     for name in batch.keys() & {"ids", "episode_ids", "meta", *_WEIGHTS * has_weights}:
-        batch[name] = _nested.mapped(lambda v: v[:, None].repeat(mask.shape[1], 1), batch[name])
+        batch[name] = nested.mapped(lambda v: v[:, None].repeat(mask.shape[1], 1), batch[name])
     batch |= {"is_init": is_first[..., None], "collector": {"mask": mask}}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from zstandard import ZstdCompressor
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 
 # In a table of chunks: the slot of a chunk that is not cached.
 ABSENT = 2**32 - 1

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageError, reporting
-from diskreplay.maintenance import transcribing
-from diskreplay.maintenance.waste import Inspector
+from diskreplay.maintenance import rewrite_segments
+from diskreplay.maintenance.dead_data import Inspector
+from diskreplay.read.column_selection import column_names
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.selection import column_names
-from diskreplay.sampling import delta
-from diskreplay.sampling.chain import Chain
-from diskreplay.sampling.delta import Delta
-from diskreplay.sampling.delta_file import Header
+from diskreplay.sampling.priorities import delta
+from diskreplay.sampling.priorities.delta import Delta
+from diskreplay.sampling.priorities.delta_file import Header
+from diskreplay.sampling.priorities.save_folder import Chain
 from diskreplay.segment.frames.options import Codecs, checked_codecs
 from diskreplay.segment.paths import leaves
 from diskreplay.segment.schema import Schema, with_schema
-from diskreplay.storage import counting, features, labels, log, names, state_tags
+from diskreplay.storage import features, labels, log, names, state_tags, step_count
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer, clear_up, refuse_below_horizon
 from diskreplay.storage.index import (
@@ -76,8 +76,8 @@ def copy(
         progress: Called with the number of steps that were just written.
         storage_options: As in `open`, for those of the two that are URLs.
     """
-    ids = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
-    choice = transcribing.Choice(ids, column_names(columns), checked_codecs(codecs))
+    ids = None if episodes is None else np.unique(validation.id_array("episodes", episodes))
+    choice = rewrite_segments.Choice(ids, column_names(columns), checked_codecs(codecs))
     options = [storage_options if is_url(each) else None for each in (source, target)]
     backend = backend_for(target, options[1] if any(options) else storage_options)
     counter = _Progress(progress or (lambda _: None))
@@ -104,7 +104,7 @@ def _copy(
     root: Store,
     backend: Backend,
     table: str | None,
-    choice: transcribing.Choice,
+    choice: rewrite_segments.Choice,
     progress: Callable[[int], object],
 ) -> dict[str, Any]:
     chosen, index = handle_of(root).name, handle_of(root).index
@@ -113,10 +113,10 @@ def _copy(
         raise UsageError(f"The copy {backend.location} lies within its source. Put it elsewhere.")
     if chosen not in root.tables and (table is not None or choice.is_made):
         raise UnknownError(
-            f"{root.path} has no table {chosen!r}. Name one of {_options.listed(root.tables)}."
+            f"{root.path} has no table {chosen!r}. Name one of {validation.listed(root.tables)}."
         )
     parts = [
-        _Table(root.table(name), choice if name == chosen else transcribing.EVERYTHING)
+        _Table(root.table(name), choice if name == chosen else rewrite_segments.EVERYTHING)
         for name in (root.tables if table is None else [table])
     ]
     if root.version != index.version:  # A handle moves on if files are gone at its first read.
@@ -172,13 +172,13 @@ def _collected(location: str) -> GoneError:
 class _Table:
     """One table of the source. Making it checks the choice."""
 
-    def __init__(self, store: Store, choice: transcribing.Choice) -> None:
+    def __init__(self, store: Store, choice: rewrite_segments.Choice) -> None:
         self._handle, self._choice = handle_of(store), choice
         self.name, self._index = self._handle.name, self._handle.index
         if choice.is_made:
             self._handle.refuse_items()
         self._old = self._handle.schema
-        self._new = self._old and transcribing.schema_for(self._old, choice)
+        self._new = self._old and rewrite_segments.schema_for(self._old, choice)
         self.counts, self._labels = self._handle.read(self._survey)
 
     def written(self, draft: Index, backend: Backend, progress: Callable[[int], object]) -> Index:
@@ -192,14 +192,14 @@ class _Table:
             reservations=tuple(each._replace(stored=each.stop) for each in old.reservations),
         )
         draft = draft.with_table(self.name, empty)
-        if counting.is_counted(draft, self.name):
-            draft = counting.started(draft, self.name)  # Writers that cannot count must stay out.
+        if step_count.is_counted(draft, self.name):
+            draft = step_count.started(draft, self.name)  # Writers that cannot count must stay out.
         if self._old is None or self._new is None:
             return draft
         draft = self._without_stale_spaces(with_schema(draft, self.name, self._new), self._new)
         source, entries = self._handle.session.backend, []
         try:
-            for data, entry in transcribing.segments(
+            for data, entry in rewrite_segments.segments(
                 source,
                 self._index,
                 self.name,

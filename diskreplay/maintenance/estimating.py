@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from diskreplay import _memory, _options
+from diskreplay._util import memory, validation
 from diskreplay.errors import EmptyError, reporting
 from diskreplay.segment.schema import Schema
-from diskreplay.storage import collection
+from diskreplay.storage import garbage_collection
 from diskreplay.store.store import Store, handle_of
-from diskreplay.write import rates
+from diskreplay.write import disk_forecast
 from diskreplay.write.capacity import StepSize, most_batch_bytes, most_buffered_bytes, ram_needed
 
 _SLICES_PER_STEP = 0.005
 _SECONDS_PER_COMMIT = 5.0
-_NO_RATE = rates.Rate(0, 0)
+_NO_RATE = disk_forecast.Rate(0, 0)
 # Of a rate or a grace period, so that their product stays a number.
 _LARGEST = 1e12
 
@@ -35,8 +35,8 @@ def estimate(
     Returns `raw_bytes`; `disk_bytes`, of which `dropped_bytes` are dropped files at a rate of
     `bytes_per_second` (both 0 if no rate is known); `ram_bytes`; and this process's `ram_limit`.
     """
-    steps = _options.whole("capacity", capacity, 1)
-    _options.instance("like", like, Store | Mapping, "an opened store, or one step as a dict")
+    steps = validation.whole("capacity", capacity, 1)
+    validation.instance("like", like, Store | Mapping, "an opened store, or one step as a dict")
     if isinstance(like, Store):
         reader = handle_of(like).reader
         if (schema := reader.schema) is None or (
@@ -46,10 +46,10 @@ def estimate(
     else:
         schema = Schema.infer(like, one_step=True)
         size = StepSize(schema.step_bytes, schema.step_bytes, _SLICES_PER_STEP, rough=True)
-    buffers = _memory.default_cache() if cache is None else _options.byte_count("cache", cache)
-    seconds = _grace_of(like) if grace is None else _options.real("grace", grace, _LARGEST)
+    buffers = memory.default_cache() if cache is None else validation.byte_count("cache", cache)
+    seconds = _grace_of(like) if grace is None else validation.real("grace", grace, _LARGEST)
     if steps_per_second is not None:
-        speed = _options.real("steps_per_second", steps_per_second, _LARGEST)
+        speed = validation.real("steps_per_second", steps_per_second, _LARGEST)
         rate = _rate_at(schema, size, speed)
     else:
         rate = _measured_rate(like) if isinstance(like, Store) else _NO_RATE
@@ -62,24 +62,24 @@ def estimate(
         "ram_bytes": round(
             ram_needed(schema, size, steps, buffers + most_buffered_bytes(schema), prioritized=True)
         ),
-        "ram_limit": _memory.memory_limit(),
+        "ram_limit": memory.memory_limit(),
     }
 
 
 def _grace_of(like: object) -> float:
     writer = handle_of(like).session.writer if isinstance(like, Store) else None
-    return writer.upkeep.grace if writer and writer.upkeep else collection.GRACE_SECONDS
+    return writer.upkeep.grace if writer and writer.upkeep else garbage_collection.GRACE_SECONDS
 
 
-def _rate_at(schema: Schema, size: StepSize, steps_per_second: float) -> rates.Rate:
+def _rate_at(schema: Schema, size: StepSize, steps_per_second: float) -> disk_forecast.Rate:
     most_steps = most_batch_bytes(schema) / max(size.raw, 1)
     steps_per_commit = min(steps_per_second * _SECONDS_PER_COMMIT, most_steps)
-    return rates.Rate(steps_per_second * size.disk, steps_per_commit * size.disk)
+    return disk_forecast.Rate(steps_per_second * size.disk, steps_per_commit * size.disk)
 
 
-def _measured_rate(store: Store) -> rates.Rate:
+def _measured_rate(store: Store) -> disk_forecast.Rate:
     handle = handle_of(store)
     with reporting(f"Measuring how fast {store.path} was written failed", "Try again."):
-        return rates.measure(handle.session.backend, handle.source.log.index).get(
+        return disk_forecast.measure(handle.session.backend, handle.source.log.index).get(
             handle.name, _NO_RATE
         )

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting
-from diskreplay.maintenance import broken_tags, rebuilding, spare_copies, survey
+from diskreplay.maintenance import broken_tags, rebuild_index, spare_copies, survey
 from diskreplay.maintenance.salvaging import Salvage, Workbench
 from diskreplay.maintenance.survey import Damage
 from diskreplay.maintenance.verification import find_damage
@@ -136,7 +136,7 @@ class _Plan:
         index = self._sound_index(found)
         self.rebuilds = index is None
         if index is None:
-            rebuilt = rebuilding.rebuild(bench, [each.file for each in found])
+            rebuilt = rebuild_index.rebuild(bench, [each.file for each in found])
             self.unknown, self._other_damage = rebuilt.unknown, [*found, *rebuilt.damage]
             self._survey(rebuilt.salvage)
         else:  # All else is checked again, and may only have read wrongly once.

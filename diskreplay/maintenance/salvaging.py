@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array
-from diskreplay.maintenance import checks, survey
-from diskreplay.maintenance.checks import Checked
-from diskreplay.maintenance.losses import Holding, lost_episodes
+from diskreplay._util.arrays import NO_INDEXES, Array
+from diskreplay.maintenance import segment_checks, survey
+from diskreplay.maintenance.lost_episodes import Holding, lost_episodes
+from diskreplay.maintenance.segment_checks import Checked
 from diskreplay.maintenance.survey import Damage
-from diskreplay.read.rows import RowReader, uncached_reader
+from diskreplay.read.row_reader import RowReader, uncached_reader
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
@@ -39,7 +39,7 @@ class Workbench:
         """A `survey.Check` of every chunk."""
         reader = self._reader_for(reader.schema)
         if (key := (reader, entry.files)) not in self._checked:
-            self._checked[key] = checks.check_fully(self.backend, reader, entry, deep=False)
+            self._checked[key] = segment_checks.check_fully(self.backend, reader, entry, deep=False)
         return self._checked[key]._replace(entry=entry)
 
     def holdings(self, index: Index) -> dict[str, list[Holding]]:

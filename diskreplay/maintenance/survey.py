@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from diskreplay.errors import CorruptionError
-from diskreplay.maintenance import checks
-from diskreplay.maintenance.checks import Checked
-from diskreplay.maintenance.losses import Holding
-from diskreplay.read.rows import RowReader, uncached_reader
-from diskreplay.sampling import chain
+from diskreplay.maintenance import segment_checks
+from diskreplay.maintenance.lost_episodes import Holding
+from diskreplay.maintenance.segment_checks import Checked
+from diskreplay.read.row_reader import RowReader, uncached_reader
+from diskreplay.sampling.priorities import save_folder
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import labels, log
@@ -91,9 +91,9 @@ def damage_to_labels(backend: Backend, index: Index) -> list[Damage]:
 
 def damage_to_priorities(backend: Backend) -> Iterator[Damage]:
     """The saved priorities that cannot be loaded."""
-    return (Damage(file, problem) for file, problem in chain.damaged_files(backend))
+    return (Damage(file, problem) for file, problem in save_folder.damaged_files(backend))
 
 
 def full_check(backend: Backend, *, deep: bool = False) -> Check:
     """The check of every chunk."""
-    return lambda reader, entry: checks.check_fully(backend, reader, entry, deep=deep)
+    return lambda reader, entry: segment_checks.check_fully(backend, reader, entry, deep=deep)

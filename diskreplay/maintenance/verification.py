@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from diskreplay import _extras
+from diskreplay._util import extras
 from diskreplay.errors import CorruptionError, UsageError, reporting
-from diskreplay.maintenance import checks, survey
-from diskreplay.maintenance.checks import Checked
-from diskreplay.maintenance.losses import lost_episodes
+from diskreplay.maintenance import segment_checks, survey
+from diskreplay.maintenance.lost_episodes import lost_episodes
+from diskreplay.maintenance.segment_checks import Checked
 from diskreplay.maintenance.survey import Check, Damage
-from diskreplay.read.following import Mismatch, count_live
-from diskreplay.read.rows import RowReader, uncached_reader
+from diskreplay.read.catalog_updater import Mismatch, count_live
+from diskreplay.read.row_reader import RowReader, uncached_reader
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import names
@@ -37,7 +37,7 @@ def verify(
     if quick and deep:
         raise UsageError("A check is either quick or deep. Leave one out.")
     if deep:
-        _extras.require_zarr_3()
+        extras.require_zarr_3()
     backend = backend_for(path, storage_options)
     with reporting(f"Verifying {backend.location} failed", "Try again."):
         return _report(*find_damage(backend, quick=quick, deep=deep))
@@ -111,7 +111,7 @@ def _damage_to_table(
         holdings = survey.holdings_of(reader, state, check)
         problems = {file: p for each in holdings for file, p in each.checked.problems.items()}
         if quick and problems:
-            holdings = survey.holdings_of(reader, state, checks.check_header)
+            holdings = survey.holdings_of(reader, state, segment_checks.check_header)
     if problems:
         lost = lost_episodes(holdings, state.deleted)
         return [

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from diskreplay._arrays import Array
-from diskreplay._blocks import spread_in_blocks
+from diskreplay._util.arrays import Array
+from diskreplay.kernels.blockwise import spread_in_blocks
 from diskreplay.offline.images import is_image
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.store.store import Store, handle_of

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array
-from diskreplay._gate import Gate, reading
+from diskreplay._runtime.locks import Gate, reading
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
-from diskreplay.sampling.batches import META
-from diskreplay.sampling.limits import MOST_PREFETCHED, batch_size
+from diskreplay.sampling.batch_limits import MOST_PREFETCHED, batch_size
+from diskreplay.sampling.batch_reader import META
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
-from diskreplay.segment.basis import Basis, basis_of
 from diskreplay.segment.schema import REWARDS, check_priorities
+from diskreplay.segment.schema_changes import Basis, basis_of
 
 # By source: the call that draws its rows.
 _Draws = Mapping[int, Callable[[], dict[str, Any]]]
@@ -39,11 +39,11 @@ class Mixture:
     """
 
     def __init__(self, samplers: Sequence[Sampler], shares: Sequence[float] | None = None) -> None:
-        _options.instance("samplers", samplers, Iterable, "a list of samplers")
+        validation.instance("samplers", samplers, Iterable, "a list of samplers")
         self._samplers = list(samplers)
         for sampler in self._samplers:
             batcher_of(sampler, "Each of samplers")
-        sizes = _options.real_array(
+        sizes = validation.real_array(
             "shares", [1] * len(self._samplers) if shares is None else shares
         )
         check_priorities("shares", sizes)
@@ -83,7 +83,7 @@ class Mixture:
         sizes = batch_size("n", n) * self._shares
         counts = sizes.round().astype(np.int64)
         if not np.allclose(sizes, counts, rtol=0, atol=1e-9):
-            _options.whole("prefetch", prefetch, 0, MOST_PREFETCHED)
+            validation.whole("prefetch", prefetch, 0, MOST_PREFETCHED)
             return (self.sample(n) for _ in itertools.count())
         draws = {
             source: self._samplers[source].batches(count, prefetch=prefetch).__next__
@@ -165,7 +165,7 @@ class Mixture:
             ones = {"weights": np.ones(count, np.float32)} if weighted else {}
             batches[source] = ones | batch | {"sources": np.full(count, source)}
         self._refuse_differences(batches)
-        joined: dict[str, Any] = _nested.joined(list(batches.values()), "The samplers' keys")
+        joined: dict[str, Any] = nested.joined(list(batches.values()), "The samplers' keys")
         return joined
 
     def _refuse_differences(self, batches: Mapping[int, dict[str, Any]]) -> None:
@@ -216,8 +216,8 @@ class Mixture:
     @reading
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()` of a mixture of the same samplers."""
-        _options.instance("state", state, Mapping, "what state_dict() returned")
-        owed: Array = _options.real_array("state['owed']", state.get("owed", ()))
+        validation.instance("state", state, Mapping, "what state_dict() returned")
+        owed: Array = validation.real_array("state['owed']", state.get("owed", ()))
         lengths = {len(owed), len(state.get("samplers", ())), len(self._samplers)}
         if len(lengths) > 1 or not np.isfinite(owed).all():
             raise UsageError(

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array
-from diskreplay._blocks import spread_in_blocks
+from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import reporting
+from diskreplay.kernels.blockwise import spread_in_blocks
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.sampling.chain import Chain
-from diskreplay.sampling.snapshot import Snapshot
+from diskreplay.sampling.priorities.save_folder import Chain
+from diskreplay.sampling.priorities.snapshot import Snapshot
 from diskreplay.storage import names
 from diskreplay.store.store import Store, handle_of
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 
 _MOST_COUNTERS = 1 << 23
 

@@ -11,8 +11,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from diskreplay._arrays import Array, objects
-from diskreplay._words import snake_case
+from diskreplay._util.arrays import Array, objects
+from diskreplay._util.spelling import snake_case
 from diskreplay.storage.index import Index
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
+from diskreplay.read.column_selection import Selection
 from diskreplay.read.live_steps import BLANK, LiveSteps
-from diskreplay.read.selection import Selection
 from diskreplay.segment.paths import Keys, part_at, shown_path
 from diskreplay.segment.schema import NEXT_OBS, Schema
 from diskreplay.storage.index import Segment
@@ -103,7 +103,7 @@ class Listing:
 
 def find_episode(store: Store, episode_id: int) -> StoredEpisode:
     """Raises unless it is live."""
-    ids = np.array([_options.whole("id", episode_id, -(2**60))])
+    ids = np.array([validation.whole("id", episode_id, -(2**60))])
 
     def facts(steps: LiveSteps) -> dict[str, Array]:
         rows = steps.require_episodes(ids)

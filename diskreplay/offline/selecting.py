@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._util import validation as validate
+from diskreplay._util.arrays import Array
 from diskreplay.errors import WrongTypeError
 from diskreplay.segment.reward_names import require_returns
 from diskreplay.store.store import Store, handle_of
@@ -46,11 +46,11 @@ def select_episodes(
                 require_returns(schema)
             chosen &= (low <= episodes[name]) & (episodes[name] <= high)
     if finished is not None:
-        chosen &= episodes["finished"] == _options.flag("finished", finished)
+        chosen &= episodes["finished"] == validate.flag("finished", finished)
     if callable(meta):
         chosen[chosen] = [bool(meta(each)) for each in episodes["meta"][chosen]]
     elif meta is not None:
-        _options.instance("meta", meta, Mapping, "a dict or a function")
+        validate.instance("meta", meta, Mapping, "a dict or a function")
         # As it would be stored, where a tuple or an array becomes a list.
         wanted = json.loads(json.dumps(dict(meta), default=lambda each: np.asarray(each).tolist()))
         chosen[chosen] = [
@@ -67,8 +67,8 @@ def split_episodes(store: Store, validation: float = 0.1, *, seed: int = 0) -> t
     for validation with the chance `validation`, so a small store may have none.
     """
     handle_of(store)
-    share, ids = _options.real("validation", validation, 1), store.episodes()["id"]
-    key = _mixed(np.array([_options.seed(seed) % 2**64], np.uint64))
+    share, ids = validate.real("validation", validation, 1), store.episodes()["id"]
+    key = _mixed(np.array([validate.seed(seed) % 2**64], np.uint64))
     is_held_out = (_mixed(ids.astype(np.uint64) + key) >> 11) < share * 2**53
     return ids[~is_held_out], ids[is_held_out]
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array, as_array
-from diskreplay._blocks import spread_in_blocks
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array, as_array
 from diskreplay.errors import EmptyError, SchemaError
+from diskreplay.kernels.blockwise import spread_in_blocks
 from diskreplay.offline.images import pixel_axes
 from diskreplay.offline.quantiles import exact_quantiles
+from diskreplay.read.column_selection import Selection, column_names
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.selection import Selection, column_names
 from diskreplay.segment.paths import leaves, nest, part_at, shown_path
 from diskreplay.store.store import Store, handle_of
 
@@ -177,11 +177,14 @@ def column_stats(
     """
     handle = handle_of(store)
     shares = np.array(
-        [_options.real("quantiles", each, 1) for each in _options.vector("quantiles", quantiles)]
+        [
+            validation.real("quantiles", each, 1)
+            for each in validation.vector("quantiles", quantiles)
+        ]
     )
     names = column_names(columns)
-    ids = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
-    return handle.read(_of_table, names, ids, shares, _options.flag("per_channel", per_channel))
+    ids = None if episodes is None else np.unique(validation.id_array("episodes", episodes))
+    return handle.read(_of_table, names, ids, shares, validation.flag("per_channel", per_channel))
 
 
 def leaf_stats(store: Store, path: str, ids: Array | None = None) -> ColumnStats:
@@ -217,8 +220,8 @@ def _of_table(
         keys = [column.keys for path, column in schema.columns.items() if path in real]
         nested = [shown_path(each) for each in keys if len(each) > 1]
         raise SchemaError(
-            f"There is no column of numbers {_options.listed(unknown)}. Choose from "
-            f"{_options.listed([*known, *nested])}."
+            f"There is no column of numbers {validation.listed(unknown)}. Choose from "
+            f"{validation.listed([*known, *nested])}."
         )
 
     def of_column(path: str) -> ColumnStats | None:

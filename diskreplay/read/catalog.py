@@ -23,13 +23,13 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay._util.arrays import NO_INDEXES, Array, distinct, grown
 from diskreplay.kernels import spread
-from diskreplay.read.idmap import IdMap
-from diskreplay.read.interleaving import Interleaving
+from diskreplay.memtable.buffer import BUFFERED_STEPS, STAGED_STEPS
+from diskreplay.read.id_map import IdMap
+from diskreplay.read.lane_positions import Interleaving
 from diskreplay.segment import timeslices
-from diskreplay.segment.buffer import BUFFERED_STEPS, STAGED_STEPS
-from diskreplay.storage.ranges import IdRanges
+from diskreplay.storage.id_ranges import IdRanges
 
 _CHANGES_KEPT = 64
 # Python sorts this many before NumPy has begun.

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._arrays import NO_INDEXES, Array, grown
+from diskreplay._util.arrays import NO_INDEXES, Array, grown
 from diskreplay.errors import CorruptionError, corruption
-from diskreplay.read.cache import SCRATCH_BYTES, Cache
+from diskreplay.read.cache.chunk_cache import SCRATCH_BYTES, Cache
+from diskreplay.read.cache.slab import STR_OVERHEAD, Slab
 from diskreplay.read.placement import Placed, Placement
-from diskreplay.read.slab import STR_OVERHEAD, Slab
 from diskreplay.segment import codecs, shard
 from diskreplay.segment.archive import Shard
 from diskreplay.segment.column import from_json

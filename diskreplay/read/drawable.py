@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
-from diskreplay._blocks import spread_in_blocks
+from diskreplay._util.arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay.kernels.blockwise import spread_in_blocks
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.live_steps import LiveSteps
 

@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from diskreplay import _parallel, kernels
-from diskreplay._arrays import Array
+from diskreplay import kernels
+from diskreplay._runtime import parallel
+from diskreplay._util.arrays import Array
 from diskreplay.kernels.plain import Region
 from diskreplay.read import packets
-from diskreplay.read.cache import Cache
+from diskreplay.read.cache.chunk_cache import Cache
+from diskreplay.read.cache.slab import Slab
 from diskreplay.read.column_reader import ColumnReader
 from diskreplay.read.packets import Gather, Group, PacketSearch
 from diskreplay.read.placement import Placed
-from diskreplay.read.slab import Slab
 from diskreplay.segment.column import Column
 from diskreplay.segment.frames.codec import FrameCodec
 
@@ -73,7 +74,7 @@ def gather_frames(
     others = {path: addresses for path, addresses in wanted.items() if path not in readers}
     found |= packets.search(searches, gather, others)
     groups = [(misses[path], group) for path, each in searches.items() for group in each.groups()]
-    _parallel.mapped(lambda pair: _decode(*pair), groups, _parallel.all_cores())
+    parallel.mapped(lambda pair: _decode(*pair), groups, parallel.all_cores())
     cache.decoded_chunks += sum(len(group.packets) for _, group in groups)
     if misses and cache.is_admitting:
         cache.provide_for([miss.reader.slab for miss in misses.values()])

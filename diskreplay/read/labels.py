@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import GoneError, reporting
 from diskreplay.storage import labels
 from diskreplay.storage.backend import Backend

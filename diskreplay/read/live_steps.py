@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._arrays import NO_INDEXES, Array, objects
-from diskreplay._options import listed
+from diskreplay._util.arrays import NO_INDEXES, Array, objects
+from diskreplay._util.validation import listed
 from diskreplay.errors import UnknownError
 from diskreplay.kernels import spread
 from diskreplay.read.catalog import Catalog
-from diskreplay.read.chains import Chains, chains_of
-from diskreplay.read.idmap import IdMap
+from diskreplay.read.episode_links import Chains, chains_of
+from diskreplay.read.id_map import IdMap
 from diskreplay.read.labels import LabelReader
-from diskreplay.read.rows import RowReader
-from diskreplay.read.seeking import Shortcuts
+from diskreplay.read.row_reader import RowReader
+from diskreplay.read.timestep_index import Shortcuts
 from diskreplay.segment.schema import META
 from diskreplay.segment.timeslices import OPEN, TERMINATED
 

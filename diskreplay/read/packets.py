@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array, distinct, objects
+from diskreplay._util.arrays import Array, distinct, objects
 from diskreplay.kernels import spread
 from diskreplay.read.column_reader import ColumnReader
 from diskreplay.segment.frames.codec import FrameCodec

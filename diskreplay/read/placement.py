@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, objects
+from diskreplay._util.arrays import NO_INDEXES, Array, objects
 from diskreplay.segment.archive import Header
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.segment.patches import Layers

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.read.catalog import Catalog
-from diskreplay.read.rows import RowReader
+from diskreplay.read.row_reader import RowReader
 from diskreplay.segment import timeslices
 from diskreplay.storage.index import TableState
 

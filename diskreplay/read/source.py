@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from diskreplay._gate import Gate
+from diskreplay._runtime.locks import Gate
 from diskreplay.errors import CorruptionError, GoneError, closed_error, reading_index
-from diskreplay.read.cache import Cache
-from diskreplay.read.edits import hold_the_same_steps
-from diskreplay.segment.unflushed import Unflushed
+from diskreplay.memtable.unflushed import Unflushed
+from diskreplay.read.cache.chunk_cache import Cache
+from diskreplay.read.edit_detection import hold_the_same_steps
 from diskreplay.storage import names
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log, load_newest

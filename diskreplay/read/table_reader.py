@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.read import relocation
+from diskreplay.read.catalog_updater import Follower
 from diskreplay.read.drawable import Among, Bounds, Drawable
-from diskreplay.read.following import Follower
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.rows import RowReader
+from diskreplay.read.row_reader import RowReader
 from diskreplay.read.source import Moment, Outdated, Source
 from diskreplay.segment.schema import Schema, stored_schema
-from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage import restoring
 from diskreplay.storage.index import COPIED, Index, TableState
 

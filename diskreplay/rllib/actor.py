@@ -8,11 +8,12 @@ from typing import Any
 
 import psutil
 
-from diskreplay import _extras, _processes, _temporary
+from diskreplay._runtime import processes, temporary_folders
+from diskreplay._util import extras
 from diskreplay.rllib.local import LocalReplayBuffer
 from diskreplay.storage.locations import Location
 
-ray = _extras.require("ray", "ray")
+ray = extras.require("ray", "ray")
 
 
 class ReplayActor(LocalReplayBuffer):
@@ -63,20 +64,22 @@ def _own_folder() -> Path:
     """
     parents = psutil.Process().parents()
     raylet = next((process for process in parents if process.name() == "raylet"), parents[0])
-    node = _processes.name_of(raylet.pid)
-    _temporary.remove_orphans()
-    pattern = _temporary.folder_named("actor-*", node)
+    node = processes.name_of(raylet.pid)
+    temporary_folders.remove_orphans()
+    pattern = temporary_folders.folder_named("actor-*", node)
     for folder in pattern.parent.glob(pattern.name):
         if _is_dead(folder.stem.rpartition("-")[2]):
             shutil.rmtree(folder, ignore_errors=True)
-    folder = _temporary.folder_named(f"actor-{ray.get_runtime_context().get_actor_id()}", node)
+    folder = temporary_folders.folder_named(
+        f"actor-{ray.get_runtime_context().get_actor_id()}", node
+    )
     folder.mkdir(0o700, exist_ok=True)
     return folder
 
 
 def _is_dead(actor_id: str) -> bool:
     """Whether Ray will never restart it. Ray's public call for this needs the dashboard."""
-    actor = _extras.require("ray._private.state", "ray").actors(actor_id)
+    actor = extras.require("ray._private.state", "ray").actors(actor_id)
     return not actor or actor["State"] == "DEAD"
 
 

@@ -4,7 +4,7 @@ import tempfile
 import warnings
 from typing import Any
 
-from diskreplay import _memory, _options
+from diskreplay._util import memory, validation
 from diskreplay.rllib import packing
 from diskreplay.rllib.sample_batch import as_batch
 from diskreplay.segment.schema import Schema
@@ -20,7 +20,7 @@ def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None =
     Above 100% of either it raises `CapacityError`, above 20% it gives a `CapacityWarning`, and
     otherwise it logs a line. Buffers check themselves, so they need no call of this.
     """
-    batch, count = as_batch(item), _options.real("num_items", num_items)
+    batch, count = as_batch(item), validation.real("num_items", num_items)
     costs, parts = packing.one_item(batch)
     schemas = [Schema.infer(part.columns, items=True) for part in parts.values()]
     sizes = [
@@ -34,7 +34,7 @@ def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None =
     name = (
         f"a buffer of {count:,.0f} items of {batch.count:,} steps and {batch.size_bytes():,} bytes"
     )
-    guard = Guard(backend, name, "raise", _memory.default_cache())
+    guard = Guard(backend, name, "raise", memory.default_cache())
     size, capacity = StepSize(disk, raw, slices, rough=False), round(count * batch.count)
     guard.check(schemas[0], TableState(), capacity, size, writes=True, prioritized=True)
 

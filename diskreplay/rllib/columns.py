@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested, _options, _packed
-from diskreplay._arrays import Array, as_array, objects
+from diskreplay._util import nested, packed_arrays, validation
+from diskreplay._util.arrays import Array, as_array, objects
+from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError, UnknownError
 from diskreplay.segment.precision import refuse_rounded_integers
 
@@ -31,12 +32,12 @@ _STATE_IN = re.compile(r"state_in_[0-9]+")
 def as_column(name: str, value: Any) -> Any:
     """An array, or arrays nested in dicts and tuples. May share memory with `value`."""
     if name == SEQ_LENS:
-        return _options.id_array(SEQ_LENS, value).astype(np.int32)
+        return validation.id_array(SEQ_LENS, value).astype(np.int32)
     if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biufc":
         return value
     if name == "infos" and isinstance(value, tuple):
         value = list(value)
-    return _nested.mapped(lambda leaf: _as_array(name, leaf), value)
+    return nested.mapped(lambda leaf: _as_array(name, leaf), value)
 
 
 def is_per_sequence(name: str, columns: Columns) -> bool:
@@ -56,13 +57,13 @@ def step_names(columns: Columns) -> list[str]:
 
 def length(column: Any) -> int:
     """The number of rows of a column that may be nested."""
-    return len(next(_nested.leaves(column), ()))
+    return len(next(nested.leaves(column), ()))
 
 
 def row_count(columns: Columns) -> int:
     """The number of rows of the per-step columns, padding included."""
     for name in (*step_names(columns), RETURNS_TO_GO):
-        for leaf in _nested.leaves(columns.get(name, ())):
+        for leaf in nested.leaves(columns.get(name, ())):
             return len(leaf)
     return int(np.sum(columns.get(SEQ_LENS, 0)))
 
@@ -79,7 +80,7 @@ def check_lengths(columns: Columns) -> None:
     for name, column in columns.items():
         per_sequence = is_per_sequence(name, columns)
         expected = len(columns[SEQ_LENS]) if per_sequence else rows
-        for leaf in _nested.leaves(column):
+        for leaf in nested.leaves(column):
             if len(leaf) < expected or (len(leaf) > expected and name != RETURNS_TO_GO):
                 raise SchemaError(
                     f"{name!r} has {len(leaf)} rows, but needs one for each of the {expected} "
@@ -90,7 +91,7 @@ def check_lengths(columns: Columns) -> None:
     is_padded = len(lengths) and rows % len(lengths) == 0 and lengths.max() <= rows // len(lengths)
     if lengths.min(initial=1) < 1 or not (lengths.sum() == rows or is_padded):
         raise SchemaError(
-            f"seq_lens ({_options.listed(lengths.tolist(), 8)}) must be above 0, and either add up "
+            f"seq_lens ({listed(lengths.tolist(), 8)}) must be above 0, and either add up "
             f"to the {rows} rows or fit into equal shares of them."
         )
 
@@ -101,7 +102,7 @@ def refuse_mixed_padding(rows: Array, sequences: Array, seq_lens: Array) -> None
         return
     padded = rows[0] // sequences[0]
     if (rows != sequences * padded).any() or seq_lens.max() > padded:
-        lengths = _options.listed(np.unique(rows / sequences).tolist(), 5)
+        lengths = listed(np.unique(rows / sequences).tolist(), 5)
         raise SchemaError(
             f"Padded batches must agree on the padded length, but have {lengths} rows per "
             f"sequence, and up to {seq_lens.max()} steps."
@@ -138,8 +139,8 @@ def last_rows_of_episodes(columns: Columns, key: str | None = None) -> Array:
         return ends
     needed = {None: ("eps_id", *FLAGS), "eps_id": ("eps_id",), "dones": FLAGS}[key]
     raise UnknownError(
-        f"Telling episodes apart needs one of the columns {_options.listed(needed)}, and this "
-        f"batch has {_options.listed(list(columns.keys()))}."
+        f"Telling episodes apart needs one of the columns {listed(needed)}, and this "
+        f"batch has {listed(list(columns.keys()))}."
     )
 
 
@@ -166,10 +167,14 @@ def _as_array(name: str, value: Any) -> Any:
 def _unpacked(name: str, value: Any) -> Any:
     """Decompress observations that RLlib packed, as a whole column or row by row."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSU" and value.ndim < 2:
-        return _unpacked(name, value.tolist()) if any(map(_packed.is_packed, value.flat)) else value
-    if _packed.is_packed(value):
-        return _packed.unpack(repr(name), value)
-    if isinstance(value, list) and value and _packed.is_packed(value[0]):
-        rows = [_packed.unpack(repr(name), row) for row in value]
-        return _nested.mapped(lambda *leaves: np.array(leaves), *rows)
+        return (
+            _unpacked(name, value.tolist())
+            if any(map(packed_arrays.is_packed, value.flat))
+            else value
+        )
+    if packed_arrays.is_packed(value):
+        return packed_arrays.unpack(repr(name), value)
+    if isinstance(value, list) and value and packed_arrays.is_packed(value[0]):
+        rows = [packed_arrays.unpack(repr(name), row) for row in value]
+        return nested.mapped(lambda *leaves: np.array(leaves), *rows)
     return value

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import EmptyError
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.rllib.fragments import UNFINISHED, Fragments, Piece
 from diskreplay.rllib.sample_batch import SampleBatch, wrap_columns
-from diskreplay.sampling.batches import BatchReader
-from diskreplay.sampling.limits import refuse_large_batch
+from diskreplay.sampling.batch_limits import refuse_large_batch
+from diskreplay.sampling.batch_reader import BatchReader
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.windows import Windows
-from diskreplay.store import changes, queries
+from diskreplay.store import edits, queries
 from diskreplay.store.store import Store, handle_of
 
 _FEWEST_DELETED_AT_ONCE = 16
@@ -93,7 +93,7 @@ class EpisodeTable:
         self.fragments.delete_spent()
         self.live()
         if self._replaced:
-            changes.delete_episodes(self._handle, choose)
+            edits.delete_episodes(self._handle, choose)
             self._replaced, self._version = set(), -1
 
     def sample(self, count: int, length: int, by_length: bool) -> SampleBatch:

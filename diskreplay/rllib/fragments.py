@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array
-from diskreplay._lifecycle import log
+from diskreplay._runtime.lifecycle import log
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns, slicing
 from diskreplay.rllib.sample_batch import SampleBatch, wrap_columns
 from diskreplay.segment.schema import Schema
 from diskreplay.storage.index import Index
-from diskreplay.store import changes
+from diskreplay.store import edits
 from diskreplay.store.store import Store, handle_of
 
 UNFINISHED = "/unfinished"
@@ -94,7 +94,7 @@ class Fragments:
         for start, stop in itertools.pairwise(bounds):
             key = None if keys is None else keys.item(start)
             t = batch["t"].item(start) if has_times else None
-            rows = _nested.rows_of(steps, slice(start, stop))
+            rows = nested.rows_of(steps, slice(start, stop))
             before = lengths.get(key, sum(each.length for each in self._before(key, t, rows)))
             if before + stop - start > longest:
                 self.release(key)  # It can never be stored, and would hold up the next episode.
@@ -127,7 +127,7 @@ class Fragments:
         """The whole episode that `piece` ends, and the fragments that went into it."""
         ids = [fragment.id for fragment in self.waiting[piece.key]]
         parts = [*map(self.store.episode, ids), piece.rows]
-        return _nested.joined(parts, "The fragments' columns"), ids
+        return nested.joined(parts, "The fragments' columns"), ids
 
     def release(self, key: Hashable) -> None:
         """Stop waiting for the end of an episode."""
@@ -158,7 +158,7 @@ class Fragments:
     def delete_spent(self) -> None:
         """Commit the deletion of what no longer waits."""
         if len(ids := np.array(sorted(self.spent), np.int64)):
-            changes.delete_episodes(self._handle, lambda steps: ids[steps.find_episodes(ids) >= 0])
+            edits.delete_episodes(self._handle, lambda steps: ids[steps.find_episodes(ids) >= 0])
             self.spent.clear()
 
     def _before(self, key: Hashable, t: int | None, rows: dict[str, Any]) -> list[_Fragment]:
@@ -194,7 +194,7 @@ def _may_lead_to(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
         first = begins[:1].astype(ends.dtype)
         return np.array_equal(ends[-1:], first, equal_nan=ends.dtype.kind == "f")
 
-    return all(_nested.leaves(_nested.mapped(is_same, next_obs, later["obs"])))
+    return all(nested.leaves(nested.mapped(is_same, next_obs, later["obs"])))
 
 
 def _stored_columns(batch: SampleBatch) -> dict[str, Any]:
@@ -204,7 +204,7 @@ def _stored_columns(batch: SampleBatch) -> dict[str, Any]:
     if missing := [n for n in ("obs", "actions", "rewards", "terminateds") if n not in steps]:
         raise SchemaError(
             f"Episodes need 'obs', 'actions', 'rewards', and 'terminateds' or 'dones', but this "
-            f"batch lacks {_options.listed(missing)}."
+            f"batch lacks {validation.listed(missing)}."
         )
     if np.shape(steps["rewards"])[1:] not in ((), (1,)):
         raise SchemaError(f"'rewards' must be one number a step, got {steps['rewards'].shape[1:]}.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, grown
+from diskreplay._util.arrays import NO_INDEXES, Array, grown
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.rllib.summary import Summary
 

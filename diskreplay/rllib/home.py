@@ -5,17 +5,18 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from diskreplay import _lifecycle, _options
-from diskreplay._gate import Gate, at_safe_point
-from diskreplay._temporary import TemporaryFolder
+from diskreplay._runtime import lifecycle
+from diskreplay._runtime.locks import Gate, at_safe_point
+from diskreplay._runtime.temporary_folders import TemporaryFolder
+from diskreplay._util import validation
 from diskreplay.errors import OtherRunError, WrongTypeError
 from diskreplay.rllib.arguments import ATTRIBUTE, Arguments, with_arguments
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.storage import names, runs, state_tags
+from diskreplay.storage import names, state_tags, training_runs
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen
-from diskreplay.store.membership import Membership
+from diskreplay.store.live_buffers import Membership
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, handle_of
 
@@ -45,8 +46,8 @@ class Home:
     ) -> None:
         if unknown := [name for name in open_options if name not in _OPEN_OPTIONS]:
             raise WrongTypeError(
-                f"{kind} has no argument {_options.listed(unknown)}. Of diskreplay.open's, it "
-                f"takes {_options.listed(_OPEN_OPTIONS)}."
+                f"{kind} has no argument {validation.listed(unknown)}. Of diskreplay.open's, it "
+                f"takes {validation.listed(_OPEN_OPTIONS)}."
             )
         self.randomness = Randomness.from_seed(seed)
         self.folder = TemporaryFolder() if path is None else None
@@ -128,7 +129,7 @@ class Home:
     def flush_at_exit(self) -> None:
         """After an add: a store that outlives the process needs more than its writer's flush."""
         if self.folder is None:
-            _lifecycle.call_at_exit(self.flush)
+            lifecycle.call_at_exit(self.flush)
 
     def flush(self) -> None:
         """Commit, save, and see what other handles have committed."""
@@ -167,15 +168,17 @@ class Home:
         self._writer.flush()
         for table in self._writer.pending.appenders:
             self._writer.give_back_episode_ids(table)
-        _lifecycle.cancel_at_exit(self.flush)
+        lifecycle.cancel_at_exit(self.flush)
 
     def _is_in_a_call(self) -> bool:
         """Whether a signal handler has interrupted a call of the buffer."""
         return self.session.is_in_a_call() or self.episodes_gate.is_held_here()
 
 
-def _with_shared_run(index: Index) -> tuple[Index, runs.Run]:
-    return index, runs.run_of(index, DEFAULT_TABLE) or runs.Run(names.unique(), True, {})
+def _with_shared_run(index: Index) -> tuple[Index, training_runs.Run]:
+    return index, training_runs.run_of(index, DEFAULT_TABLE) or training_runs.Run(
+        names.unique(), True, {}
+    )
 
 
 class OnDisk:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError, SchemaError
+from diskreplay.read.column_selection import Selection
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.selection import Selection
 from diskreplay.read.table_reader import TableReader
 from diskreplay.rllib.packing import ITEM_ROWS, OWN, POLICIES, RETURNS, SEQUENCES
 from diskreplay.segment.schema import ITEM_PRIORITY, Schema

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay._util import validation
+from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import UsageError
 from diskreplay.rllib import packing
 from diskreplay.rllib.hits import Hits
@@ -24,7 +24,7 @@ from diskreplay.rllib.item_table import (
 )
 from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.sample_batch import Batch, as_batch
-from diskreplay.sampling.snapshot import Snapshot
+from diskreplay.sampling.priorities.snapshot import Snapshot
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.store import Store, handle_of
 from diskreplay.write.items import Items, add_items
@@ -124,7 +124,7 @@ class _Load:
     def __init__(self, table: ItemTable, state: Any) -> None:
         self._table, self._state = table, state
         self._items = entry(state, "_storage")
-        _options.instance("state['_storage']", self._items, Sequence, "a list of batches")
+        validation.instance("state['_storage']", self._items, Sequence, "a list of batches")
         count = len(self._items)
         cursor = min(whole_entry(state, "_next_idx"), count)
         self._places = np.roll(np.arange(count), -cursor)
@@ -139,7 +139,7 @@ class _Load:
         self._priorities, self._highest = None, 1.0
         if table.alpha is not None:
             self._priorities = _priorities(state, count, table.alpha)[self._places]
-            self._highest = _options.real("state['max_priority']", entry(state, "max_priority"))
+            self._highest = validation.real("state['max_priority']", entry(state, "max_priority"))
             table.check_priorities(np.append(self._priorities, self._highest))
 
     def add_to(self, draft: Store) -> dict[str, int]:
@@ -182,9 +182,9 @@ class _Load:
 def _priorities(state: Mapping[str, Any], count: int, alpha: float) -> Array:
     """The priorities as they were given; in a state of RLlib's own, only the tree has them."""
     if "priorities" in state:
-        priorities = _options.real_array("state['priorities']", state["priorities"])
+        priorities = validation.real_array("state['priorities']", state["priorities"])
     else:
-        tree = _options.real_array("state['sum_segment_tree']", entry(state, "sum_segment_tree"))
+        tree = validation.real_array("state['sum_segment_tree']", entry(state, "sum_segment_tree"))
         priorities = tree[len(tree) // 2 :][:count] ** (1 / alpha if alpha else 0)
     if len(priorities) != count:
         raise UsageError(f"This state has {count:,} items, but {len(priorities):,} priorities.")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
+from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError
 from diskreplay.read.drawable import Drawable
 from diskreplay.rllib import packing
@@ -15,8 +15,8 @@ from diskreplay.rllib.home import Home
 from diskreplay.rllib.item_reader import ItemReader, ids_of, rows_of
 from diskreplay.rllib.sample_batch import Batch, SampleBatch
 from diskreplay.rllib.summary import Summary
-from diskreplay.sampling.engine import Engine
-from diskreplay.sampling.limits import refuse_large_batch
+from diskreplay.sampling.batch_limits import refuse_large_batch
+from diskreplay.sampling.selector_state import Engine
 from diskreplay.sampling.selectors import Prioritized, Uniform
 from diskreplay.write import items as writing
 from diskreplay.write.items import Items
@@ -152,7 +152,7 @@ class ItemTable:
         never |= (ids >= unissued.start) & (ids < unissued.stop)
         if never.any() and (never := never & (self.current().steps.find_episodes(ids) < 0)).any():
             raise UnknownError(
-                f"No item has had the index {_options.listed(indexes[never].tolist(), 5)}. Pass a "
+                f"No item has had the index {listed(indexes[never].tolist(), 5)}. Pass a "
                 "batch's 'batch_indexes'. No priority was changed."
             )
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import UsageError
 from diskreplay.rllib.home import Home
 from diskreplay.storage import ancestry, restoring
@@ -13,7 +13,7 @@ from diskreplay.storage.index import Index
 from diskreplay.storage.log import load_version
 from diskreplay.store.store import Store
 from diskreplay.store.transaction import transaction
-from diskreplay.write import signatures
+from diskreplay.write import writer_names
 
 
 def replacing(
@@ -45,7 +45,7 @@ def _has_own_items(index: Index, old: Index) -> bool:
     """Whether an add or a restore has come since `old`. States come in drafts."""
     return any(
         restoring.mark(index, table) != restoring.mark(old, table)
-        or not all(map(signatures.is_draft, ancestry.writers_since(old, index, table)))
+        or not all(map(writer_names.is_draft, ancestry.writers_since(old, index, table)))
         for table in index.tables
     )
 
@@ -59,7 +59,7 @@ def entry(state: object, name: str) -> Any:
 
 def whole_entry(state: object, name: str) -> int:
     """One of the counters in a state."""
-    return _options.whole(f"state[{name!r}]", entry(state, name))
+    return validation.whole(f"state[{name!r}]", entry(state, name))
 
 
 def refuse_other_capacity(state: Mapping[str, Any], capacity: int, needed: int) -> None:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
-from diskreplay._gate import reading
+from diskreplay._runtime.locks import reading
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns, item_state, lockstep, packing, sequences
 from diskreplay.rllib.arguments import CAPACITY, default, renamed
@@ -75,12 +75,12 @@ class LocalReplayBuffer(OnDisk):
         seed: int | None = None,
         **open_options: Any,
     ) -> None:
-        shards = _options.whole("num_shards", num_shards, 1)
+        shards = validation.whole("num_shards", num_shards, 1)
         capacity = renamed("buffer_size", buffer_size, capacity)
-        own_capacity = _options.whole("capacity", capacity, 1) // shards
-        mode = _options.choice("replay_mode", replay_mode, ("independent", "lockstep"))
-        length = _options.whole("replay_sequence_length", replay_sequence_length, 1)
-        burn_in = _options.whole("replay_burn_in", replay_burn_in)
+        own_capacity = validation.whole("capacity", capacity, 1) // shards
+        mode = validation.choice("replay_mode", replay_mode, ("independent", "lockstep"))
+        length = validation.whole("replay_sequence_length", replay_sequence_length, 1)
+        burn_in = validation.whole("replay_burn_in", replay_burn_in)
         if not own_capacity:
             raise UsageError(
                 f"A capacity of {capacity} leaves nothing for each of {shards} shards."
@@ -90,15 +90,15 @@ class LocalReplayBuffer(OnDisk):
                 f"replay_burn_in ({burn_in}) must be below replay_sequence_length ({length}), "
                 "which includes it."
             )
-        self.replay_starts = _options.whole("learning_starts", learning_starts) // shards
-        batch_size = _options.whole("replay_batch_size", replay_batch_size, 1)
-        self.prioritized_replay_beta = _options.real(
+        self.replay_starts = validation.whole("learning_starts", learning_starts) // shards
+        batch_size = validation.whole("replay_batch_size", replay_batch_size, 1)
+        self.prioritized_replay_beta = validation.real(
             "prioritized_replay_beta", prioritized_replay_beta
         )
-        self.prioritized_replay_eps = _options.real(
+        self.prioritized_replay_eps = validation.real(
             "prioritized_replay_eps", prioritized_replay_eps
         )
-        alpha = _options.real("prioritized_replay_alpha", prioritized_replay_alpha)
+        alpha = validation.real("prioritized_replay_alpha", prioritized_replay_alpha)
         arguments = {
             "capacity": (capacity, own_capacity),
             "alpha": (prioritized_replay_alpha, alpha),
@@ -128,7 +128,7 @@ class LocalReplayBuffer(OnDisk):
 
     @num_added.setter
     def num_added(self, steps: int) -> None:
-        steps = _options.whole("num_added", steps)
+        steps = validation.whole("num_added", steps)
         self._gate.run(lambda: self._home.count({_NUM_ADDED: steps - self.num_added}))
 
     @property
@@ -156,8 +156,8 @@ class LocalReplayBuffer(OnDisk):
         if self.num_added < self.replay_starts or not (tables := self._used_tables()):
             return None
         with self._timers["replay"].running():
-            count = _options.whole("replay_batch_size", self.replay_batch_size)
-            beta = _options.real("prioritized_replay_beta", self.prioritized_replay_beta)
+            count = validation.whole("replay_batch_size", self.replay_batch_size)
+            beta = validation.real("prioritized_replay_beta", self.prioritized_replay_beta)
             drawn = {policy: each.sample(count, beta) for policy, each in tables.items()}
             if isinstance(together := drawn.get(_ALL_POLICIES), MultiAgentBatch):
                 return together
@@ -169,17 +169,17 @@ class LocalReplayBuffer(OnDisk):
         with self._timers["update_priorities"].running():
             tables = self._used_tables()
             updates: list[tuple[ItemTable, Array, Array]] = []
-            _options.instance("prio_dict", prio_dict, Mapping, "a dict with an entry a policy")
+            validation.instance("prio_dict", prio_dict, Mapping, "a dict with an entry a policy")
             for policy, pair in prio_dict.items():
                 if not isinstance(pair, tuple | list) or len(pair) != 2:
                     raise UsageError(f"Expected (batch_indexes, td_errors), got {pair!r:.60}.")
                 indexes, errors = pair
                 if policy not in tables:
-                    known = _options.listed(list(tables))
+                    known = validation.listed(list(tables))
                     raise UnknownError(f"There is no policy {policy!r}. The policies are: {known}.")
-                priorities = abs(_options.real_array("td_errors", errors))
+                priorities = abs(validation.real_array("td_errors", errors))
                 priorities += self.prioritized_replay_eps
-                indexes = _options.id_array("batch_indexes", indexes)
+                indexes = validation.id_array("batch_indexes", indexes)
                 tables[policy].check_update(indexes, priorities)
                 updates.append((tables[policy], indexes, priorities))
             for table, indexes, priorities in updates:
@@ -200,7 +200,7 @@ class LocalReplayBuffer(OnDisk):
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit. Policies that it lacks are dropped."""
         num_added, states = whole_entry(state, "num_added"), entry(state, "replay_buffers")
-        _options.instance("state['replay_buffers']", states, Mapping, "a dict of states")
+        validation.instance("state['replay_buffers']", states, Mapping, "a dict of states")
         for name in _ITEM_LAYOUT:
             if state.get(name, own := self._home.options[name]) != own:
                 raise UsageError(f"This state has {name}={state[name]!r}, and this buffer {own!r}.")
@@ -277,7 +277,7 @@ class LocalReplayBuffer(OnDisk):
             real_rows = is_real.reshape(len(rows), -1).sum(axis=1)
         priorities = None
         if "weights" in batch:
-            weights = _options.real_array("weights", batch["weights"])
+            weights = validation.real_array("weights", batch["weights"])
             priorities = weights.reshape(len(rows), -1).sum(axis=1) / real_rows
         return packing.plain_items(costs, Cut(batch, rows, np.ones_like(rows))), priorities
 

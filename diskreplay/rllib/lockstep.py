@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.rllib import columns
 from diskreplay.rllib.columns import Columns
@@ -58,7 +58,7 @@ def cut(
     cuts = {}
     for number, (policy, batch) in enumerate(batches.items()):
         is_own = policies == number
-        rows = _nested.rows_of(batch, order[is_own] - sum(sizes[:number]))
+        rows = nested.rows_of(batch, order[is_own] - sum(sizes[:number]))
         if "unroll_id" not in rows:
             rows["unroll_id"] = np.full(counts[policy], next_unroll_id())
         cuts[policy] = rows, np.bincount(step_of_row[is_own] // k, minlength=len(env_steps))
@@ -68,8 +68,8 @@ def cut(
 def _check(policy: str, batch: Columns) -> None:
     if missing := [key for key in _KEYS if key not in batch]:
         raise SchemaError(
-            f"Lockstep slicing needs the columns {_options.listed(_KEYS)}, but policy {policy!r} "
-            f"lacks {_options.listed(missing)}."
+            f"Lockstep slicing needs the columns {validation.listed(_KEYS)}, but policy {policy!r} "
+            f"lacks {validation.listed(missing)}."
         )
     if "seq_lens" in batch:
         raise SchemaError(

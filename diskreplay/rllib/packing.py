@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.kernels import spread
 from diskreplay.rllib import columns
@@ -35,7 +35,7 @@ class Cut(NamedTuple):
 
 def table_for(policy: object) -> str:
     """The table, or the part of a table's name, for a policy."""
-    return urllib.parse.quote(_options.label("A policy id", policy), safe="")
+    return urllib.parse.quote(validation.label("A policy id", policy), safe="")
 
 
 def policy_of(table: str) -> str:
@@ -113,7 +113,7 @@ def _plain_batch(parts: Mapping[str, Part], name: str) -> SampleBatch:
         # An item's further returns would lie beside the next item's steps.
         stored = parts[name + RETURNS].lengths
         kept = spread(stored.cumsum() - stored, parts[name].lengths)
-        arrays[columns.RETURNS_TO_GO] = _nested.rows_of(arrays[columns.RETURNS_TO_GO], kept)
+        arrays[columns.RETURNS_TO_GO] = nested.rows_of(arrays[columns.RETURNS_TO_GO], kept)
     if name + SEQUENCES in parts:
         rows, sequences = parts[name].lengths, parts[name + SEQUENCES].lengths
         columns.refuse_mixed_padding(rows[rows > 0], sequences[rows > 0], arrays["seq_lens"])

@@ -4,8 +4,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._gate import reading
+from diskreplay._runtime.locks import reading
+from diskreplay._util import validation
 from diskreplay.errors import UsageError
 from diskreplay.rllib.arguments import CAPACITY, default, renamed
 from diskreplay.rllib.home import Home
@@ -33,15 +33,15 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> None:
         capacity = renamed("size", size, capacity)
         arguments = {
-            "capacity": (capacity, _options.whole("capacity", capacity, 1)),
-            "alpha": (alpha, _options.real("alpha", alpha)),
+            "capacity": (capacity, validation.whole("capacity", capacity, 1)),
+            "alpha": (alpha, validation.real("alpha", alpha)),
         }
         self._home = Home(path, seed, "PrioritizedReplayBuffer", arguments, open_options)
         self._table = ItemTable(self._home, DEFAULT_TABLE, self._home.options["alpha"])
 
     def add(self, item: Any, weight: float | None = None) -> None:
         """Add a copy of a batch as one item, with priority `weight`, or else the highest so far."""
-        priorities = None if weight is None else _options.real_array("weight", weight)
+        priorities = None if weight is None else validation.real_array("weight", weight)
         if priorities is not None and len(priorities) != 1:
             raise UsageError(f"weight is one number for the whole item, got {len(priorities)}.")
         self._add(item, priorities)
@@ -53,7 +53,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         Plain batches get, in each row, their item's importance weight as `weights` and its serial
         number as `batch_indexes`.
         """
-        count, beta = _options.whole("num_items", num_items), _options.real("beta", beta)
+        count, beta = validation.whole("num_items", num_items), validation.real("beta", beta)
         return self._table.sample(count, beta)
 
     @reading
@@ -63,8 +63,11 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         The last of a repeated index wins. An evicted item is skipped, and counted in
         `stats(debug=True)["stale_updates"]`.
         """
-        _options.instance("idxes", idxes, list | np.ndarray, "a list or an array")
-        update = _options.id_array("idxes", idxes), _options.real_array("priorities", priorities)
+        validation.instance("idxes", idxes, list | np.ndarray, "a list or an array")
+        update = (
+            validation.id_array("idxes", idxes),
+            validation.real_array("priorities", priorities),
+        )
         self._table.check_update(*update)
         self._table.update(*update)
 

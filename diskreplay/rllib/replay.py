@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
-from diskreplay._gate import reading
+from diskreplay._runtime.locks import reading
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
 from diskreplay.rllib import item_state, packing
 from diskreplay.rllib.arguments import CAPACITY, renamed
 from diskreplay.rllib.home import Home, OnDisk
@@ -41,7 +41,7 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
         **open_options: Any,
     ) -> None:
         capacity = renamed("size", size, capacity)
-        arguments = {"capacity": (capacity, _options.whole("capacity", capacity, 1))}
+        arguments = {"capacity": (capacity, validation.whole("capacity", capacity, 1))}
         self._home = Home(path, seed, "ReplayBuffer", arguments, open_options)
         self._table = ItemTable(self._home, DEFAULT_TABLE, None)
 
@@ -57,7 +57,7 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
     @reading
     def sample(self, num_items: int) -> Batch:
         """Draw items uniformly, with replacement, and join them."""
-        return self._table.sample(_options.whole("num_items", num_items), 0)
+        return self._table.sample(validation.whole("num_items", num_items), 0)
 
     @reading
     def stats(self, debug: bool = False) -> dict[str, Any]:

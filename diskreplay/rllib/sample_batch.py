@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError, UnknownError, UsageError, WrongTypeError
 from diskreplay.rllib import columns, lockstep, slicing
 
@@ -62,7 +62,7 @@ class SampleBatch(dict[str, Any]):
         if "_initial_inputs" in kwargs:
             self._initial_inputs = kwargs.pop("_initial_inputs")
         for arg in args:
-            _options.instance("A batch", arg, Iterable, "a dict of columns")
+            validation.instance("A batch", arg, Iterable, "a dict of columns")
         given = dict(*(arg.items() if hasattr(arg, "items") else arg for arg in args), **kwargs)
         for name, value in given.items():
             if not isinstance(name, str):
@@ -86,18 +86,18 @@ class SampleBatch(dict[str, Any]):
 
     def size_bytes(self) -> int:
         """The size of all arrays."""
-        leaves = _nested.leaves(self)
+        leaves = nested.leaves(self)
         return sum(x.nbytes if hasattr(x, "nbytes") else sys.getsizeof(x) for x in leaves)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """A dict for each step. Per-sequence columns are left out."""
         steps = slicing.without_padding(self)
         per_step = {n: c for n, c in steps.items() if not columns.is_per_sequence(n, steps)}
-        return (_nested.rows_of(per_step, row) for row in range(self.count))
+        return (nested.rows_of(per_step, row) for row in range(self.count))
 
     def copy(self, shallow: bool = False) -> "SampleBatch":
         """A batch with copies of the arrays, or with `shallow` the same arrays."""
-        return wrap_columns(self if shallow else _nested.mapped(copy.deepcopy, self))
+        return wrap_columns(self if shallow else nested.mapped(copy.deepcopy, self))
 
     def slice(self, start: int, end: int) -> "SampleBatch":
         """The steps from `start` up to `end`, without padding.
@@ -108,7 +108,7 @@ class SampleBatch(dict[str, Any]):
 
     def timeslices(self, k: int) -> list["SampleBatch"]:
         """Consecutive pieces of `k` steps, which may span episodes. The last may be short."""
-        k, steps = _options.whole("k", k, 1), slicing.without_padding(self)
+        k, steps = validation.whole("k", k, 1), slicing.without_padding(self)
         starts = range(0, self.count, k)
         return [wrap_columns(slicing.take_steps(steps, start, start + k)) for start in starts]
 
@@ -183,12 +183,12 @@ class MultiAgentBatch:
     """A `SampleBatch` for each policy, and the number of environment steps that they came from."""
 
     def __init__(self, policy_batches: Mapping[str, Any], env_steps: int) -> None:
-        _options.instance("policy_batches", policy_batches, Mapping, "a dict of batches")
+        validation.instance("policy_batches", policy_batches, Mapping, "a dict of batches")
         self.policy_batches = {
             policy: batch if type(batch) is SampleBatch else _as_sample_batch(batch)
             for policy, batch in policy_batches.items()
         }
-        self.count = _options.whole("env_steps", env_steps)
+        self.count = validation.whole("env_steps", env_steps)
 
     def env_steps(self) -> int:
         """The same as `count`."""
@@ -211,7 +211,7 @@ class MultiAgentBatch:
 
         Each policy needs `eps_id`, `t` and `agent_index`. A piece omits policies without rows.
         """
-        env_steps, cuts = lockstep.cut(self.policy_batches, _options.whole("k", k, 1))
+        env_steps, cuts = lockstep.cut(self.policy_batches, validation.whole("k", k, 1))
         pieces = [MultiAgentBatch({}, count) for count in env_steps]
         for policy, (steps, lengths) in cuts.items():
             for piece, length, stop in zip(pieces, lengths, lengths.cumsum(), strict=True):
@@ -264,7 +264,7 @@ def concat_samples(samples: Iterable[Any]) -> Batch:
 
     Of several batches, `returns_to_go` keeps only the rows that belong to steps.
     """
-    _options.instance("samples", samples, Iterable, "a list of batches")
+    validation.instance("samples", samples, Iterable, "a list of batches")
     batches = list(map(as_batch, samples))
     plain = [batch for batch in batches if isinstance(batch, SampleBatch)]
     if len(plain) == len(batches):
@@ -308,9 +308,9 @@ def _concatenate(batches: Sequence[SampleBatch]) -> SampleBatch:
     parts: Sequence[Mapping[str, Any]] = batches
     if len(batches) > 1:
         parts = list(map(slicing.without_extra_returns, batches))
-    joined = wrap_columns(_nested.joined(parts, "The batches' columns"))
+    joined = wrap_columns(nested.joined(parts, "The batches' columns"))
     for name in joined:
-        _nested.mapped(partial(_refuse_mixed_dtypes, name), *(batch[name] for batch in batches))
+        nested.mapped(partial(_refuse_mixed_dtypes, name), *(batch[name] for batch in batches))
     if "seq_lens" in joined:
         rows = np.array(list(map(columns.row_count, batches)))
         sequences = np.array([len(batch["seq_lens"]) for batch in batches])
@@ -324,5 +324,5 @@ def _refuse_mixed_dtypes(name: str, *arrays: Array) -> None:
     if len(dtypes) > 1 and any(array.dtype.kind != "S" for array in arrays):
         raise SchemaError(
             f"The column {name!r} must have one dtype in all batches, got "
-            f"{_options.listed(sorted(dtypes))}. Convert it with astype() before joining them."
+            f"{validation.listed(sorted(dtypes))}. Convert it with astype() before joining them."
         )

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
-from diskreplay import _options
-from diskreplay._gate import Gate, at_safe_point, reading
+from diskreplay._runtime.locks import Gate, at_safe_point, reading
+from diskreplay._util import validation
 from diskreplay.errors import WrongTypeError
 from diskreplay.rllib import packing
 from diskreplay.rllib.arguments import default
@@ -15,7 +15,7 @@ from diskreplay.rllib.home import Home, OnDisk
 from diskreplay.rllib.indexing import Indexed
 from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.sample_batch import MultiAgentBatch, SampleBatch, as_batch, as_multi_agent
-from diskreplay.sampling import limits
+from diskreplay.sampling import batch_limits
 from diskreplay.storage.locations import Location
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.store import DEFAULT_TABLE
@@ -41,13 +41,15 @@ class _Segmentation(OnDisk):
         seed: int | None = None,
         **open_options: Any,
     ) -> None:
-        self.max_seq_len = _options.whole("max_seq_len", max_seq_len, 1, limits.LONGEST_WINDOW - 1)
-        self._weighting = _options.choice(
+        self.max_seq_len = validation.whole(
+            "max_seq_len", max_seq_len, 1, batch_limits.LONGEST_WINDOW - 1
+        )
+        self._weighting = validation.choice(
             "episode_weighting", episode_weighting, ("length", "uniform")
         )
         arguments = {
-            "capacity": (capacity, _options.whole("capacity", capacity, 1)),
-            "max_ep_len": (max_ep_len, _options.whole("max_ep_len", max_ep_len, 1)),
+            "capacity": (capacity, validation.whole("capacity", capacity, 1)),
+            "max_ep_len": (max_ep_len, validation.whole("max_ep_len", max_ep_len, 1)),
         }
         self._home = Home(path, seed, self._kind, arguments, open_options)
         self.capacity: int = self._home.options["capacity"]
@@ -137,7 +139,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
 
         `returns_to_go` has one more entry: the return after the window's last step.
         """
-        count = limits.batch_size("batch_size", batch_size, 0)
+        count = batch_limits.batch_size("batch_size", batch_size, 0)
         batch = self._table.sample(count, self.max_seq_len, self._weighting == "length")
         self._home.count({f"{self._table.name}/sampled_count": count})
         return batch
@@ -230,7 +232,9 @@ class MultiAgentSegmentationBuffer(_Segmentation):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit. Policies that it lacks are dropped."""
-        _options.instance("state['buffers']", entry(state, "buffers"), Mapping, "a dict of states")
+        validation.instance(
+            "state['buffers']", entry(state, "buffers"), Mapping, "a dict of states"
+        )
         states = dict.fromkeys(self.buffers, _EMPTY) | dict(state["buffers"])
         self._restore([(self._table(policy), states[policy]) for policy in states])
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.kernels import spread
 from diskreplay.rllib import columns, slicing
 from diskreplay.rllib.columns import Columns
 from diskreplay.rllib.sample_batch import SampleBatch, wrap_columns
-from diskreplay.sampling.limits import refuse_large_batch
+from diskreplay.sampling.batch_limits import refuse_large_batch
 
 
 def timeslice_along_seq_lens_with_overlap(
@@ -35,11 +35,13 @@ def timeslice_along_seq_lens_with_overlap(
             first row.
     """
     batch = SampleBatch(sample_batch)
-    lengths = batch.get("seq_lens") if seq_lens is None else _options.id_array("seq_lens", seq_lens)
+    lengths = (
+        batch.get("seq_lens") if seq_lens is None else validation.id_array("seq_lens", seq_lens)
+    )
     if lengths is None or not len(lengths):
         raise SchemaError("Slicing needs seq_lens, as an argument or a column, and got none.")
-    padded = _options.whole("zero_pad_max_seq_len", zero_pad_max_seq_len)
-    burn_in = _options.whole("pre_overlap", pre_overlap)
+    padded = validation.whole("zero_pad_max_seq_len", zero_pad_max_seq_len)
+    burn_in = validation.whole("pre_overlap", pre_overlap)
     joined, rows, _ = cut(batch, lengths, padded, burn_in, zero_states=bool(zero_init_states))
     return [
         wrap_columns(slicing.select(joined, slice(start, stop), np.array([number])))
@@ -95,14 +97,14 @@ def cut(
         for name in filter(columns.is_state_in, steps)
     }
     dropped = {"seq_lens", *states, *(name.replace("_in_", "_out_") for name in states)}
-    found = {n: _nested.mapped(gather, column) for n, column in steps.items() if n not in dropped}
+    found = {n: nested.mapped(gather, column) for n, column in steps.items() if n not in dropped}
     found |= states | {"seq_lens": (lengths + burn_in).astype(np.int32)}
     return wrap_columns(found), rows, ~is_filler
 
 
 def _row_bytes(steps: Columns) -> int:
     per_step = {name: steps[name] for name in columns.step_names(steps)}
-    return sum(leaf[:1].nbytes for leaf in _nested.leaves(per_step))
+    return sum(leaf[:1].nbytes for leaf in nested.leaves(per_step))
 
 
 def _state_in(steps: Columns, name: str, first_rows: Array, earliest: Array, zero: bool) -> Any:
@@ -117,7 +119,7 @@ def _state_in(steps: Columns, name: str, first_rows: Array, earliest: Array, zer
             states[(first_rows == 0) & (earliest == 0)] = leaf[0]
         return states
 
-    states = _nested.mapped(initial, steps[name])
+    states = nested.mapped(initial, steps[name])
     if not zero and (inside := first_rows > earliest).any():
         slicing.assign(states, inside, slicing.state_before(steps, name, first_rows[inside]))
     return states
@@ -127,7 +129,7 @@ def _check_lengths(lengths: Array, count: int, padded: int, burn_in: int) -> Non
     if lengths.min() < 1 or lengths.sum() > count:
         raise SchemaError(
             f"seq_lens must be above 0 and add up to at most the batch's {count} steps, got "
-            f"{_options.listed(lengths.tolist(), 8)}."
+            f"{validation.listed(lengths.tolist(), 8)}."
         )
     if padded and burn_in + lengths.max() > padded:
         raise UsageError(

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.kernels import spread
 from diskreplay.rllib import columns
@@ -15,7 +15,7 @@ from diskreplay.rllib.columns import Columns
 def select(batch: Columns, rows: Array | slice, sequences: Array) -> dict[str, Any]:
     """The per-step columns at `rows`, and the per-sequence columns at `sequences`."""
     return {
-        name: _nested.rows_of(column, sequences if columns.is_per_sequence(name, batch) else rows)
+        name: nested.rows_of(column, sequences if columns.is_per_sequence(name, batch) else rows)
         for name, column in batch.items()
     }
 
@@ -32,7 +32,7 @@ def without_extra_returns(batch: Columns) -> Columns:
     """The columns without the rows of `returns_to_go` that come after the last step."""
     if columns.RETURNS_TO_GO not in batch:
         return batch
-    returns = _nested.rows_of(batch[columns.RETURNS_TO_GO], slice(columns.row_count(batch)))
+    returns = nested.rows_of(batch[columns.RETURNS_TO_GO], slice(columns.row_count(batch)))
     return {**batch, columns.RETURNS_TO_GO: returns}
 
 
@@ -41,7 +41,7 @@ def take_steps(batch: Columns, start: int, stop: int) -> Columns:
     start, stop, _ = slice(start, stop).indices(columns.row_count(batch))
     rows = slice(start, max(start, stop))
     if "seq_lens" not in batch:
-        return {name: _nested.rows_of(column, rows) for name, column in batch.items()}
+        return {name: nested.rows_of(column, rows) for name, column in batch.items()}
     stops = batch["seq_lens"].cumsum()
     starts = stops - batch["seq_lens"]
     lengths = np.minimum(stops, stop) - np.maximum(starts, start)
@@ -62,9 +62,9 @@ def state_before(batch: Columns, state_in: str, rows: Array | int) -> Any:
             f"Beginning a sequence at another step needs {state_out!r}, for the {state_in!r} "
             "there. Add that column."
         )
-    return _nested.rows_of(batch[state_out], rows - 1)
+    return nested.rows_of(batch[state_out], rows - 1)
 
 
 def assign(column: Any, rows: Array | int, values: Any) -> None:
     """`column[rows] = values`, for a column that may be nested."""
-    _nested.mapped(lambda leaf, new: leaf.__setitem__(rows, new), column, values)
+    nested.mapped(lambda leaf, new: leaf.__setitem__(rows, new), column, values)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 
 _VALUES_KEPT = 1000
 _TIMES_KEPT = 10

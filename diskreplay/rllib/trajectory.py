@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array, from_tensor, objects
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array, from_tensor, objects
+from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns
 from diskreplay.rllib.lockstep import next_unroll_id
@@ -32,7 +33,7 @@ class Trajectory:
     """
 
     def __init__(self, buffer_size: int | None = None) -> None:
-        self.buffer_size = _options.whole("buffer_size", buffer_size or 1000, 1)
+        self.buffer_size = validation.whole("buffer_size", buffer_size or 1000, 1)
         self.env_id: Any = None
         self.agent_id: Any = None
         self.policy_id: Any = None
@@ -106,21 +107,21 @@ class Trajectory:
         return batch
 
     def _checked_copy(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        _options.instance("values", values, Mapping, "a dict")
+        validation.instance("values", values, Mapping, "a dict")
         if "unroll_id" in values:
             raise SchemaError("A trajectory adds 'unroll_id' itself. Rename your column.")
         if self._shapes is not None and values.keys() != self._shapes.keys():
             raise UnknownError(
-                f"Every row needs the columns of the first, {_options.listed(list(self._shapes))}; "
-                f"got {_options.listed(list(values))}."
+                f"Every row needs the columns of the first, {listed(list(self._shapes))}; "
+                f"got {listed(list(values))}."
             )
         if not (values.keys() >= set(_REQUIRED) and values.keys() & set(columns.FLAGS)):
             raise SchemaError(
-                f"A row needs {_options.listed(_REQUIRED)}, and 'dones' or 'terminateds'; got "
-                f"{_options.listed(list(values))}."
+                f"A row needs {listed(_REQUIRED)}, and 'dones' or 'terminateds'; got "
+                f"{listed(list(values))}."
             )
         row = {name: _copied(value) for name, value in values.items()}
-        shapes = {n: None if n == "infos" else _nested.mapped(np.shape, v) for n, v in row.items()}
+        shapes = {n: None if n == "infos" else nested.mapped(np.shape, v) for n, v in row.items()}
         for name, shape in (self._shapes or {}).items():
             if shapes[name] != shape and name != "infos":
                 raise SchemaError(
@@ -143,7 +144,7 @@ class Trajectory:
 
 
 def _copied(value: Any) -> Any:
-    return _nested.mapped(lambda leaf: copy.deepcopy(from_tensor(leaf)), value)
+    return nested.mapped(lambda leaf: copy.deepcopy(from_tensor(leaf)), value)
 
 
 def _stacked(name: str, values: list[Any]) -> Any:
@@ -155,4 +156,4 @@ def _stacked(name: str, values: list[Any]) -> Any:
             return array.astype(np.float32)
         return array
 
-    return objects(values, len(values)) if name == "infos" else _nested.mapped(stack, *values)
+    return objects(values, len(values)) if name == "infos" else nested.mapped(stack, *values)

@@ -7,21 +7,21 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.random import Generator
 
-from diskreplay._arrays import NO_INDEXES, Array
-from diskreplay._options import listed
+from diskreplay._util.arrays import NO_INDEXES, Array
+from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
 from diskreplay.read.drawable import Drawable
-from diskreplay.read.edits import Edits, edits_of
-from diskreplay.sampling.batches import WEIGHTS, BatchReader, Plan, View
+from diskreplay.read.edit_detection import Edits, edits_of
+from diskreplay.sampling.batch_limits import refuse_large_batch
+from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, Plan, View
 from diskreplay.sampling.draws import Drawn
-from diskreplay.sampling.engine import Engine
 from diskreplay.sampling.epoch import Epoch
-from diskreplay.sampling.limits import refuse_large_batch
-from diskreplay.sampling.priorities import PrioritizedDraws
+from diskreplay.sampling.priorities.prioritized_draws import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
+from diskreplay.sampling.selector_state import Engine
 from diskreplay.sampling.selectors import Prioritized, Selector
-from diskreplay.sampling.weighting import WeightedDraws
+from diskreplay.sampling.weighted_draws import WeightedDraws
 from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import Drawable, IntervalChange
+from diskreplay.sampling.batch_limits import refuse_many_epochs
 from diskreplay.sampling.epoch import Epoch, IdRuns, decoded_runs, encoded_runs
-from diskreplay.sampling.limits import refuse_many_epochs
 from diskreplay.sampling.randomness import SHUFFLED, Randomness
+from diskreplay.sampling.rank_shares import Share
 from diskreplay.sampling.selectors import Shuffled
-from diskreplay.sampling.shares import Share
 from diskreplay.storage import fields
 
 # The timeslices and the timesteps of some steps; and their positions, if those are at hand.

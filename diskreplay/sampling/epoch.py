@@ -4,9 +4,9 @@ import base64
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.read.drawable import Drawable
-from diskreplay.sampling.shares import Share, mixed
+from diskreplay.sampling.rank_shares import Share, mixed
 
 _BLOCK = 1 << 14
 _ROUNDS = 8

@@ -6,7 +6,7 @@ the two were normalised apart or the rows are in no order, the view would give s
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.read.drawable import Among
 from diskreplay.read.live_steps import LiveSteps

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
 from diskreplay.read.drawable import Drawable
-from diskreplay.sampling.limits import MOST_GOALS
+from diskreplay.sampling.batch_limits import MOST_GOALS
 from diskreplay.segment.paths import leaves, nest, part_at
 from diskreplay.segment.schema import OBS, Schema
 
@@ -47,13 +47,13 @@ class Goals:
         given = {kind: getattr(self, kind) for kind in _KINDS}
         if self.future is None:
             given["future"] = float(not (self.current or self.random or self.final))
-        shares = {kind: _options.real(kind, share, 1) for kind, share in given.items()}
+        shares = {kind: validation.real(kind, share, 1) for kind, share in given.items()}
         if not math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
             raise UsageError(f"The shares of Goals must add up to 1, got {shares}.")
-        discount = None if self.discount is None else _options.real("discount", self.discount, 1)
+        discount = None if self.discount is None else validation.real("discount", self.discount, 1)
         if discount == 1:
             raise UsageError("discount must be below 1. For the last observation, use final=.")
-        vars(self).update(shares, column=_options.label("column", self.column), discount=discount)
+        vars(self).update(shares, column=validation.label("column", self.column), discount=discount)
 
 
 def checked_goals(goals: object) -> dict[str, Goals] | None:
@@ -72,7 +72,7 @@ def checked_goals(goals: object) -> dict[str, Goals] | None:
             f'goals must be a dict such as {{"goal": Goals("obs")}}, got {goals!r:.80}.'
         )
     if len(set(keys := goal_keys(goals))) < len(keys):
-        raise UsageError(f"The goals need distinct keys, but would add {_options.listed(keys)}.")
+        raise UsageError(f"The goals need distinct keys, but would add {validation.listed(keys)}.")
     return dict(sorted(goals.items())) or None
 
 

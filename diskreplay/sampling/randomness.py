@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _lifecycle, _options
+from diskreplay._runtime import lifecycle
+from diskreplay._util import validation
 from diskreplay.storage import fields
 
 _DRAWS, SHUFFLED, EPOCH_CALLS = range(3)
@@ -21,13 +22,13 @@ class Randomness:
 
     def __init__(self, seed: int, lineage: tuple[int, ...] = ()) -> None:
         self._begin(seed, lineage)
-        _lifecycle.call_before_fork(self, Randomness._count_copy)
-        _lifecycle.call_in_child(self, Randomness._become_copy)
+        lifecycle.call_before_fork(self, Randomness._count_copy)
+        lifecycle.call_in_child(self, Randomness._become_copy)
 
     @classmethod
     def from_seed(cls, seed: int | None) -> "Randomness":
         """For a user's `seed`, which it checks. With None, each call gives other streams."""
-        return cls(secrets.randbits(128) if seed is None else _options.seed(seed))
+        return cls(secrets.randbits(128) if seed is None else validation.seed(seed))
 
     def generator_for(self, purpose: int, number: int) -> np.random.Generator:
         """The same stream for the same arguments, and another for any others."""

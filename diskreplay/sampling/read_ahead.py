@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from diskreplay import _threads
-from diskreplay._gate import reentry_error
+from diskreplay._runtime import threads
+from diskreplay._runtime.locks import reentry_error
 from diskreplay.read.source import Moment, Source
 
 Batch = dict[str, Any]
@@ -36,7 +36,7 @@ class ReadAhead:
         # By count: the moment at which each batch was asked for, until it is drawn.
         self._moments: dict[int, Moment] = {}
         self._is_working = self._is_recalled = False
-        self._waiter = _threads.Waiter()
+        self._waiter = threads.Waiter()
 
     @property
     def is_inherited(self) -> bool:
@@ -50,7 +50,7 @@ class ReadAhead:
         wanted = self._taken + depth + 1
         self._moments.update(dict.fromkeys(range(self._wanted, wanted), self._source.now()))
         self._wanted = wanted
-        if not self._is_working and not _threads.start(lambda: self._gate.read(self._work)):
+        if not self._is_working and not threads.start(lambda: self._gate.read(self._work)):
             return None
         self._waiter.wait_until(
             lambda: (

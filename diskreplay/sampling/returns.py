@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from diskreplay._arrays import NO_INDEXES, Array, distinct, grown
-from diskreplay._options import listed
+from diskreplay._util.arrays import NO_INDEXES, Array, distinct, grown
+from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError
 from diskreplay.kernels import spread
 from diskreplay.read.live_steps import LiveSteps

@@ -5,20 +5,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
-from diskreplay._gate import at_safe_point
+from diskreplay._runtime.locks import at_safe_point
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.kernels import spread
+from diskreplay.read.column_selection import column_names
 from diskreplay.read.drawable import Drawable
-from diskreplay.read.selection import column_names
-from diskreplay.sampling import limiter, limits, resuming, waiting
+from diskreplay.sampling import batch_limits, polling, rate_limiter, sampler_state
+from diskreplay.sampling.batch_reader import View, own_keys
 from diskreplay.sampling.batcher import Batcher
-from diskreplay.sampling.batches import View, own_keys
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
+from diskreplay.sampling.rank_shares import Share
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform, Weighted
-from diskreplay.sampling.shares import Share
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
 from diskreplay.store.store import Store, handle_of
@@ -68,14 +68,14 @@ class Sampler:
         seed: int | None = None,
     ) -> None:
         handle_of(store)
-        _options.instance("view", view, View, "Transitions(...) or Windows(...)")
-        _options.instance(
+        validation.instance("view", view, View, "Transitions(...) or Windows(...)")
+        validation.instance(
             "selector", selector, Selector, "Uniform(), Prioritized(), Shuffled() or Weighted(...)"
         )
         if seed is None and isinstance(selector, Shuffled) and selector.world_size > 1:
             raise UsageError("Ranks are disjoint only with a common seed. Pass seed= to each.")
         randomness = Randomness.from_seed(seed)
-        allowed = None if episodes is None else np.unique(_options.id_array("episodes", episodes))
+        allowed = None if episodes is None else np.unique(validation.id_array("episodes", episodes))
         names, has_seed = column_names(columns), seed is not None
         more = tuple(column_names(extras, "extras") or ())
         # Raises for unknown extras, even while the table has no columns to bind the view to.
@@ -99,11 +99,11 @@ class Sampler:
 
         `beta` overrides that of a `Prioritized` selector.
         """
-        if type(n) is not int or not 0 < n <= limits.MOST_BATCH_STEPS:
-            n = limits.batch_size("n", n)
+        if type(n) is not int or not 0 < n <= batch_limits.MOST_BATCH_STEPS:
+            n = batch_limits.batch_size("n", n)
         if beta is not None:
             self._batcher.require_priorities("beta")
-            beta = _options.real("beta", beta)
+            beta = validation.real("beta", beta)
         return self._batcher.read(self._batcher.sample, n, beta)
 
     def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
@@ -116,14 +116,14 @@ class Sampler:
         batch may hold steps that have been evicted since it was drawn.
         """
         self._batcher.require_open()
-        n = limits.batch_size("n", n)
-        prefetch = _options.whole("prefetch", prefetch, 0, limits.MOST_PREFETCHED)
+        n = batch_limits.batch_size("n", n)
+        prefetch = validation.whole("prefetch", prefetch, 0, batch_limits.MOST_PREFETCHED)
         self._batcher.refuse_large(n * (prefetch + 1))
         return self._batches_of(n, prefetch)
 
     def get(self, ids: Any) -> dict[str, Any]:
         """The batch for the given drawable steps. Goals are drawn anew."""
-        return self._batcher.read(self._batcher.get, _options.id_array("ids", ids))
+        return self._batcher.read(self._batcher.get, validation.id_array("ids", ids))
 
     def wait(self, steps: int, timeout: float | None = None) -> None:
         """Return once that many steps can be drawn, or raise `TimeoutError` after some seconds.
@@ -131,8 +131,8 @@ class Sampler:
         It moves the handle to the newest version, as `refresh` does. Collectors that a
         `RateLimiter` holds back for this learner may go on until there are enough.
         """
-        steps, seconds = _options.whole("steps", steps), waiting.checked_timeout(timeout)
-        handle, turnover = self._batcher.handle, waiting.Turnover()
+        steps, seconds = validation.whole("steps", steps), polling.checked_timeout(timeout)
+        handle, turnover = self._batcher.handle, polling.Turnover()
 
         def is_done() -> bool:
             if (capacity := handle.capacity) is not None and steps > capacity:
@@ -146,13 +146,13 @@ class Sampler:
                     f"{self._batcher.view} can draw only {drawable:,} of its {capacity:,}. Wait "
                     f"for fewer than {steps:,}, or raise the capacity."
                 )
-            limiter.let_collectors_on(handle)
+            rate_limiter.let_collectors_on(handle)
             return False
 
         def told() -> str:
             return f"only {len(self):,} of {steps:,} steps can be drawn."
 
-        waiting.until(handle, is_done, seconds, told)
+        polling.until(handle, is_done, seconds, told)
 
     def ids(self) -> Array:
         """The ids of all drawable steps, oldest first."""
@@ -169,7 +169,7 @@ class Sampler:
         The last batch may be short. A step that is evicted before its turn is skipped. With
         `Shuffled`, a rank gets only its share; with `Prioritized`, all `weights` are 1.
         """
-        batcher, batch_size = self._batcher, _options.whole("batch_size", batch_size, 1)
+        batcher, batch_size = self._batcher, validation.whole("batch_size", batch_size, 1)
         ranks = batcher.selector if isinstance(batcher.selector, Shuffled) else Shuffled()
 
         def begin(drawable: Drawable) -> tuple[Epoch, np.random.Generator]:
@@ -206,7 +206,7 @@ class Sampler:
 
         def state(drawable: Drawable) -> dict[str, Any]:
             batcher.recall()
-            return resuming.state_of(batcher.engine, batcher.view)
+            return sampler_state.state_of(batcher.engine, batcher.view)
 
         return batcher.read(state)
 
@@ -221,7 +221,7 @@ class Sampler:
             batcher.recall()
             if batcher.engine.saver is not None:
                 batcher.engine.saver.check_before_change()
-            resuming.restore(batcher.engine, batcher.view, state)
+            sampler_state.restore(batcher.engine, batcher.view, state)
 
         batcher.read(load)
         len(self)  # Steps that the state lacks get their priorities now, not at the next draw.
@@ -282,7 +282,7 @@ class Sampler:
 
 def checked_update(ids: Any, priorities: Any) -> tuple[Array, Array]:
     """The arguments of `update_priorities`, as flat arrays of one length."""
-    ids, values = _options.id_array("ids", ids), _options.real_array("priorities", priorities)
+    ids, values = validation.id_array("ids", ids), validation.real_array("priorities", priorities)
     if len(ids) != len(values):
         raise UsageError(
             f"Got {len(ids)} ids, but {len(values)} priorities. Pass one priority per id."

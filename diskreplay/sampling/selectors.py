@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import UsageError
-from diskreplay.sampling import metas
-from diskreplay.sampling.limits import MOST_RANKS
+from diskreplay.sampling import meta_values
+from diskreplay.sampling.batch_limits import MOST_RANKS
 from diskreplay.segment.column import to_json
 from diskreplay.storage.locations import Location, backend_for
 
@@ -46,10 +46,10 @@ class Prioritized:
         if self.path is not None and self.name is None:
             raise UsageError("path is where named priorities are saved. Pass a name too.")
         vars(self).update(
-            alpha=_options.real("alpha", self.alpha),
-            beta=_options.real("beta", self.beta),
-            eps=_options.real("eps", self.eps),
-            name=None if self.name is None else _options.label("name", self.name),
+            alpha=validation.real("alpha", self.alpha),
+            beta=validation.real("beta", self.beta),
+            eps=validation.real("eps", self.eps),
+            name=None if self.name is None else validation.label("name", self.name),
             path=None if self.path is None else backend_for(self.path).location,
         )
 
@@ -71,8 +71,8 @@ class Shuffled:
 
     def __post_init__(self) -> None:
         vars(self).update(
-            rank=_options.whole("rank", self.rank),
-            world_size=_options.whole("world_size", self.world_size, 1, MOST_RANKS),
+            rank=validation.whole("rank", self.rank),
+            world_size=validation.whole("world_size", self.world_size, 1, MOST_RANKS),
         )
         if self.rank >= self.world_size:
             raise UsageError(
@@ -96,14 +96,16 @@ class Weighted:
     shares: Mapping[Any, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        if _options.label("by", self.by) != "episode" and not self.by.startswith(metas.PREFIX):
+        if validation.label("by", self.by) != "episode" and not self.by.startswith(
+            meta_values.PREFIX
+        ):
             raise UsageError(f'by must be "episode" or such as "meta/task", got {self.by!r}.')
         if self.shares is None:
             return
-        _options.instance("shares", self.shares, Mapping, 'a dict such as {"push": 2, "lift": 1}')
-        shares = {name: _options.real(f"shares[{name!r}]", s) for name, s in self.shares.items()}
+        validation.instance("shares", self.shares, Mapping, 'a dict such as {"push": 2, "lift": 1}')
+        shares = {name: validation.real(f"shares[{name!r}]", s) for name, s in self.shares.items()}
         if self.by == "episode":
-            shares = {_options.whole("An episode's id", name): s for name, s in shares.items()}
+            shares = {validation.whole("An episode's id", name): s for name, s in shares.items()}
         vars(self).update(shares=shares)
         if not any(share for _, share in named_shares(self)):
             raise UsageError(f"At least one of the shares must be above 0, got {shares}.")

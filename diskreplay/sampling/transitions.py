@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
+from diskreplay.read.column_selection import Selection
 from diskreplay.read.live_steps import BLANK, LiveSteps
-from diskreplay.read.selection import Selection
-from diskreplay.sampling import limits, lookalikes
+from diskreplay.sampling import batch_limits, misnamed_columns
 from diskreplay.sampling.goals import Goals, checked_goals, goal_keys
 from diskreplay.sampling.returns import ReturnsToGo
 from diskreplay.segment.paths import nest
@@ -52,10 +52,12 @@ class Transitions:
 
     def __post_init__(self) -> None:
         vars(self).update(
-            n_step=_options.whole("n_step", self.n_step, 1),
-            gamma=_options.real("gamma", self.gamma, 1),
-            frame_stack=_options.whole("frame_stack", self.frame_stack, 1, limits.MOST_FRAMES),
-            fill=_options.choice("fill", self.fill, ("edge", "zero")),
+            n_step=validation.whole("n_step", self.n_step, 1),
+            gamma=validation.real("gamma", self.gamma, 1),
+            frame_stack=validation.whole(
+                "frame_stack", self.frame_stack, 1, batch_limits.MOST_FRAMES
+            ),
+            fill=validation.choice("fill", self.fill, ("edge", "zero")),
             goals=checked_goals(self.goals),
         )
 
@@ -183,7 +185,7 @@ class TransitionPlan:
         counts = spans_of(self._view, steps, slice_rows, timesteps)
         longest = int(counts.max(initial=1))
         # Only now, because a huge n_step costs no more than the rest of the episode.
-        limits.refuse_large_batch(len(timesteps), longest, longest * self._reward_bytes)
+        batch_limits.refuse_large_batch(len(timesteps), longest, longest * self._reward_bytes)
         # A row for each transition. One that is shorter repeats its last step: [7, 8, 8].
         ahead = np.arange(longest + 1)
         span_slices, spans, is_own = steps.around(
@@ -216,7 +218,7 @@ def _actions(schema: Schema, chosen: Selection) -> Selection:
     if _ACTIONS not in schema.tree:
         raise SchemaError(
             f"next_actions needs the column 'actions', but the table has only "
-            f"{_options.listed(list(schema.tree))}."
+            f"{validation.listed(list(schema.tree))}."
         )
     return (
         chosen.only([_ACTIONS]) if _ACTIONS in chosen.trees else Selection.named(schema, [_ACTIONS])
@@ -235,13 +237,13 @@ def _check_columns(view: Transitions, schema: Schema, names: Sequence[str]) -> N
     if view.frame_stack > 1 and not schema.obs:
         raise SchemaError(
             f"frame_stack stacks the column 'obs', but the table has only "
-            f"{_options.listed(list(schema.tree))}. Store observations as 'obs' and 'next_obs', "
+            f"{validation.listed(list(schema.tree))}. Store observations as 'obs' and 'next_obs', "
             "or leave frame_stack out."
         )
     if view.frame_stack > 1:
-        lookalikes.refuse_for_frame_stack(schema, names)
+        misnamed_columns.refuse_for_frame_stack(schema, names)
     if view.n_step > 1:
-        lookalikes.refuse_for_n_step(schema, names, view.n_step)
+        misnamed_columns.refuse_for_n_step(schema, names, view.n_step)
 
 
 def _has_one_reward_with_axes(schema: Schema) -> bool:

@@ -6,14 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
-from diskreplay.read.chains import Chains
+from diskreplay.read.column_selection import Selection
 from diskreplay.read.drawable import Among
+from diskreplay.read.episode_links import Chains
 from diskreplay.read.live_steps import BLANK, LiveSteps
-from diskreplay.read.selection import Selection
-from diskreplay.sampling.limits import LONGEST_WINDOW
+from diskreplay.sampling.batch_limits import LONGEST_WINDOW
 from diskreplay.sampling.returns import ReturnsToGo
 from diskreplay.segment.paths import leaves, part_at
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
@@ -57,15 +57,15 @@ class Windows:
 
     def __post_init__(self) -> None:
         vars(self).update(
-            length=_options.whole("length", self.length, 1, LONGEST_WINDOW),
-            pad=_options.choice("pad", self.pad, ("left", "right", None)),
-            fill=_options.choice("fill", self.fill, ("zero", "edge")),
-            burn_in=_options.whole("burn_in", self.burn_in, 0, LONGEST_WINDOW),
-            stride=_options.whole("stride", self.stride, 1),
+            length=validation.whole("length", self.length, 1, LONGEST_WINDOW),
+            pad=validation.choice("pad", self.pad, ("left", "right", None)),
+            fill=validation.choice("fill", self.fill, ("zero", "edge")),
+            burn_in=validation.whole("burn_in", self.burn_in, 0, LONGEST_WINDOW),
+            stride=validation.whole("stride", self.stride, 1),
             offsets=_checked_offsets(self.offsets),
-            returns_to_go=_options.flag("returns_to_go", self.returns_to_go),
-            gamma=_options.real("gamma", self.gamma, 1),
-            across_episodes=_options.flag("across_episodes", self.across_episodes),
+            returns_to_go=validation.flag("returns_to_go", self.returns_to_go),
+            gamma=validation.real("gamma", self.gamma, 1),
+            across_episodes=validation.flag("across_episodes", self.across_episodes),
         )
         if self.across_episodes:
             vars(self).update(pad=None)
@@ -271,5 +271,5 @@ def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:
             raise UsageError(f"{label} can have at most {LONGEST_WINDOW:,} steps, got more.")
         if not is_list or not len(steps):
             raise UsageError(f"{label} must be a list of at least one step, got {steps!r:.80}.")
-        checked[name] = tuple(_options.whole(label, step, -(2**60)) for step in steps)
+        checked[name] = tuple(validation.whole(label, step, -(2**60)) for step in steps)
     return checked

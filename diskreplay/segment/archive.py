@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import corruption
 from diskreplay.segment import shard
 from diskreplay.segment.codecs import Codec, NumberCodec

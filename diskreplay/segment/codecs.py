@@ -11,8 +11,9 @@ import numpy as np
 from numcodecs import VLenBytes, VLenUTF8, zstd
 from zstandard import ZstdCompressor
 
-from diskreplay import _parallel, kernels
-from diskreplay._arrays import Array
+from diskreplay import kernels
+from diskreplay._runtime import parallel
+from diskreplay._util.arrays import Array
 from diskreplay.kernels.plain import RAW_FRAME_SIZES
 from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields
@@ -167,7 +168,7 @@ def _compress(chunks: Any, level: int) -> tuple[Bytes, list[int]]:
     # Small chunks get no threads, since most of their time goes where the GIL is held.
     size = len(chunks) if len(chunks[0]) < _LARGE_CHUNK else max(_TASK_BYTES // len(chunks[0]), 1)
     tasks = [chunks[start : start + size] for start in range(0, len(chunks), size)]
-    results = _parallel.mapped(encode, tasks)
+    results = parallel.mapped(encode, tasks)
     frames = [frame for result in results for frame in result]
     return b"".join(frames), list(map(len, frames))
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay._arrays import Array, as_array, innermost, objects, require_memory
-from diskreplay._options import brief
+from diskreplay._util.arrays import Array, as_array, innermost, objects, require_memory
+from diskreplay._util.validation import brief
 from diskreplay.errors import SchemaError
 from diskreplay.segment import json_values, precision
 from diskreplay.segment.codecs import BytesCodec, Codec, NumberCodec, TextCodec

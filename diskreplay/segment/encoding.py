@@ -9,18 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array, objects
+from diskreplay._util.arrays import Array
 from diskreplay.errors import corruption
 from diskreplay.segment import archive, patches, shard, timeslices
 from diskreplay.segment.archive import ArrayToWrite, Header
-from diskreplay.segment.buffer import Buffer
 from diskreplay.segment.column import Column
 from diskreplay.segment.schema import META, Schema
 from diskreplay.storage import fields
 from diskreplay.storage.backend import Bytes, RangeReader
+from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.index_file import FORMAT
-from diskreplay.storage.ranges import IdRanges
 
 _BLOCK_BYTES = 8 << 20
 _MOST_EPISODE_RANGES = 8
@@ -78,14 +77,14 @@ def encode(
     about: About, schema: Schema, records: Array, step_rows: RowSource, slice_rows: RowSource
 ) -> tuple[list[Bytes], Segment]:
     """The bytes of a segment, and its entry for the index, which has no name yet."""
-    needs_next_obs = _needs_next_obs(records)
+    has_next_obs = needs_next_obs(records)
     header_arrays = {f"slices/{field}": records[field] for field in _FIELDS}
-    header_arrays["slices/has_next_obs"] = needs_next_obs
+    header_arrays["slices/has_next_obs"] = has_next_obs
     if schema.holds_items:
         header_arrays["slices/cost"] = records["cost"]
     if (records["previous_episode"] != timeslices.NOT_STREAMED).any():
         header_arrays["slices/previous_episode"] = records["previous_episode"]
-    arrays = _arrays(stored_arrays(schema), records, needs_next_obs, step_rows, slice_rows)
+    arrays = _arrays(stored_arrays(schema), records, has_next_obs, step_rows, slice_rows)
     data, header = archive.encode(arrays, header_arrays, _attributes(about, schema, records))
     return data, entry_for(header, records, schema)
 
@@ -120,27 +119,6 @@ def entry_for(header: Header, records: Array, schema: Schema) -> Segment:
         sum(place.size for place in header.shards.values()),
         int(records["cost"].sum()) or steps,
         IdRanges.covering(records["episode_id"], _MOST_EPISODE_RANGES).bounds,
-    )
-
-
-def encode_buffer(about: About, buffer: Buffer) -> tuple[list[Bytes], Segment]:
-    """The segment for all that is in `buffer`."""
-    records = timeslices.merged(buffer.records)
-    slice_rows = records["slice_address"] - buffer.first_slice_address
-    steps, slices = dict(buffer.steps.arrays), dict(buffer.slices.arrays)
-    for path, column in buffer.schema.columns.items():
-        if (codec := column.frame_codec) is not None:
-            steps[path] = codec.encode_runs(steps[path], records["length"])
-            if path in slices:
-                rows, frames = slice_rows[_needs_next_obs(records)], slices[path]
-                slices[path] = objects([b""] * buffer.slices.count, buffer.slices.count)
-                slices[path][rows] = codec.encode_runs(frames[rows], np.ones_like(rows))
-    return encode(
-        about,
-        buffer.schema,
-        records,
-        lambda path, start, stop: steps[path][start:stop],
-        lambda path, start, stop: slices[path][slice_rows[start:stop]],
     )
 
 
@@ -226,14 +204,14 @@ def records_in(header: Header, data: bytes, count: int) -> Array:
 def _arrays(
     stored: Sequence[StoredArray],
     records: Array,
-    needs_next_obs: Array,
+    has_next_obs: Array,
     step_rows: RowSource,
     slice_rows: RowSource,
 ) -> dict[str, ArrayToWrite]:
     def needed_slice_rows(array: StoredArray, path: str, start: int, stop: int) -> Array:
         rows = slice_rows(path, start, stop)
         if path != META:
-            rows[~needs_next_obs[start:stop]] = array.column.blank
+            rows[~has_next_obs[start:stop]] = array.column.blank
         return rows
 
     return {
@@ -287,7 +265,7 @@ def _to_write(array: StoredArray, rows: int, read: RowSource) -> ArrayToWrite:
     return ArrayToWrite(array.column.codec, rows, blocks())
 
 
-def _needs_next_obs(records: Array) -> Array:
+def needs_next_obs(records: Array) -> Array:
     """Whether each led to a known observation that no later one of `records` begins with."""
     order = np.argsort(records["episode_id"], kind="stable")
     before, after = order[:-1], order[1:]

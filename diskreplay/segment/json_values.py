@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import from_tensor
+from diskreplay._util.arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.storage import fields
 

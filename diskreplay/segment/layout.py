@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
-from diskreplay._cached import cached_property
+from diskreplay._util.arrays import Array
+from diskreplay._util.cached_property import cached_property
 
 
 @dataclass(frozen=True)

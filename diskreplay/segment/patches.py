@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import corruption
 from diskreplay.segment.archive import Header
 from diskreplay.segment.schema import Schema

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array, from_tensor
+from diskreplay._util.arrays import Array, from_tensor
 from diskreplay.errors import SchemaError
 
 # Learners expect float32 under these names. RLlib calls the next observation `new_obs`.

@@ -2,7 +2,7 @@
 
 import re
 
-from diskreplay._words import snake_case
+from diskreplay._util.spelling import snake_case
 from diskreplay.errors import SchemaError
 from diskreplay.segment.paths import shown_path
 from diskreplay.segment.schema import OBS, Schema

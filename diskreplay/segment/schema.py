@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from diskreplay._arrays import Array
-from diskreplay._cached import cached_property
-from diskreplay._options import listed, stored_name
+from diskreplay._util.arrays import Array
+from diskreplay._util.cached_property import cached_property
+from diskreplay._util.validation import listed, stored_name
 from diskreplay.errors import SchemaError, UsageError, corruption
 from diskreplay.segment import column_json
 from diskreplay.segment.column import (

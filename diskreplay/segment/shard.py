@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.segment.codecs import CRC32C, LITTLE_ENDIAN, Codec, crc32c
 from diskreplay.segment.layout import raw_size
 from diskreplay.storage.backend import Bytes

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diskreplay._arrays import Array
-from diskreplay.storage.ranges import IdRanges
+from diskreplay._util.arrays import Array
+from diskreplay.storage.id_ranges import IdRanges
 
 # A record's `end`: not ended; truncated, or ended by a call; ended in a terminal state.
 OPEN, FINISHED, TERMINATED = 0, 1, 2

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.storage.file_ranges import FileRanges
 
 Bytes = bytes | memoryview

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from diskreplay import _lifecycle
+from diskreplay._runtime import lifecycle
 from diskreplay.errors import StrandedError
 from diskreplay.storage import features, names
 from diskreplay.storage.backend import Backend
@@ -130,7 +130,7 @@ def clear_up(backend: Backend, change: Change, what: str) -> None:
     except FileNotFoundError:  # The store is gone.
         pass
     except OSError as error:
-        _lifecycle.log.warning("%s stays in %s: %s", what, backend.location, error)
+        lifecycle.log.warning("%s stays in %s: %s", what, backend.location, error)
 
 
 def _next_version(index: Index, commit: Commit) -> Index:

@@ -8,10 +8,10 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.storage import fields
+from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, TableState
-from diskreplay.storage.ranges import IdRanges
 
 # Forgetting makes every handle read its catalogs anew, so it waits for this many ranges.
 FEWEST_FORGOTTEN = 256

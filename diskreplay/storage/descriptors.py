@@ -18,8 +18,9 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from diskreplay import _parallel, kernels
-from diskreplay._arrays import Array
+from diskreplay import kernels
+from diskreplay._runtime import parallel
+from diskreplay._util.arrays import Array
 from diskreplay.errors import ignoring_os_errors
 from diskreplay.storage.file_ranges import FileRanges
 
@@ -190,7 +191,7 @@ def pread_all(opened: Sequence[int], ranges: FileRanges) -> Array:
             descriptors[part], offsets[part], sizes[part], data, starts[part]
         )
 
-    return np.concatenate(_parallel.mapped(read, range(0, len(sizes) or 1, _RANGES_PER_TASK)))
+    return np.concatenate(parallel.mapped(read, range(0, len(sizes) or 1, _RANGES_PER_TASK)))
 
 
 def close(descriptor: int) -> None:

@@ -6,7 +6,7 @@ it, or to `write_features` if only writers do. Later commits keep both lists.
 
 from collections.abc import Iterable
 
-from diskreplay._options import listed
+from diskreplay._util.validation import listed
 from diskreplay.errors import NewerFormatError
 
 ENCODINGS = frozenset({"bytes", "h264", "jpeg"})

@@ -1,6 +1,6 @@
 """Checks of the values in a store's JSON, which is not trusted."""
 
-from diskreplay._options import LARGEST_COUNT
+from diskreplay._util.validation import LARGEST_COUNT
 
 # Limits that keep a hostile store from taking all memory. Real ones are far below them.
 LARGEST_JSON = 32 << 20

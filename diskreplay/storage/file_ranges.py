@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from diskreplay._arrays import Array, objects
+from diskreplay._util.arrays import Array, objects
 
 
 class FileRanges(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from diskreplay._cached import cached_property
+from diskreplay._util.cached_property import cached_property
 from diskreplay.storage import names
-from diskreplay.storage.ranges import IdRanges
+from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
 
 # When this attribute changes, handles read everything anew: after a repair or a restore, and when

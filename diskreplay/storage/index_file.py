@@ -11,8 +11,8 @@ from diskreplay.errors import NewerFormatError, StorageError, corruption
 from diskreplay.storage import ancestry, features, fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.storage.fields import MALFORMED, count, signed, text
+from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, LabelFile, LastCommit, Page, Segment, TableState, Tag
-from diskreplay.storage.ranges import IdRanges
 from diskreplay.storage.segment import SegmentFile
 
 FORMAT = 1

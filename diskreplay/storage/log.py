@@ -8,7 +8,7 @@ import contextlib
 import os
 from dataclasses import replace
 
-from diskreplay._options import listed
+from diskreplay._util.validation import listed
 from diskreplay.errors import (
     CorruptionError,
     StoreNotFoundError,

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import corruption, ignoring_os_errors, is_alarm
 from diskreplay.storage import descriptors
 from diskreplay.storage.descriptors import Descriptors, in_halves, pread_all, with_descriptors

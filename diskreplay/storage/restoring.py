@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from diskreplay._arrays import Array
-from diskreplay.storage import features, fields, runs
+from diskreplay._util.arrays import Array
+from diskreplay.storage import features, fields, training_runs
+from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, Tag, table_of
-from diskreplay.storage.ranges import IdRanges
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ def restored(
 
     def merged(now: Mapping[str, T], then: Mapping[str, T]) -> dict[str, T]:
         def goes_back(key: str) -> bool:
-            if key.startswith(f"{runs.KIND}/"):
+            if key.startswith(f"{training_runs.KIND}/"):
                 return False
             table = table_of(key)
             return table in tables if key.startswith("attrs/") or table in states else is_whole

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import UsageError
 from diskreplay.segment.column import to_json
 from diskreplay.storage.index import Index
@@ -23,7 +23,7 @@ def of(index: Index, table: str) -> dict[str, Any]:
 
 def checked(entries: object) -> dict[str, Any]:
     """A user's entries in JSON's types."""
-    _options.instance("entries", entries, Mapping, 'a dict such as {"fps": 30}')
+    validation.instance("entries", entries, Mapping, 'a dict such as {"fps": 30}')
     return dict(json.loads(to_json("attrs", entries)))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from diskreplay._temporary import TemporaryFolder
+from diskreplay._runtime.temporary_folders import TemporaryFolder
 from diskreplay.errors import UsageError
 from diskreplay.storage import index_file, labels, names, segment, state_tags
 from diskreplay.storage.backend import Backend

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from diskreplay._gate import at_safe_point
+from diskreplay._runtime.locks import at_safe_point
 from diskreplay.errors import UsageError
 from diskreplay.read.table_reader import TableReader
 from diskreplay.segment.frames.options import Codecs

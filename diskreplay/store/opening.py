@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Literal
 
-from diskreplay import _memory, _options
+from diskreplay._util import memory, validation
 from diskreplay.errors import UsageError, reporting
 from diskreplay.segment.frames.options import Codecs, checked_codecs
-from diskreplay.storage import collection, features, log
+from diskreplay.storage import features, garbage_collection, log
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.store import signals
 from diskreplay.store.handle import Handle
@@ -29,7 +29,7 @@ def open(
     cache: int | str | None = None,
     flush_every: float | None = 5.0,
     storage_options: StorageOptions = None,
-    grace: float = collection.GRACE_SECONDS,
+    grace: float = garbage_collection.GRACE_SECONDS,
     flush_on: Iterable[int] | None = None,
     codecs: Codecs | None = None,
 ) -> Store:
@@ -61,25 +61,27 @@ def open(
         codecs: The columns of frames to store with loss, such as `{"obs/wrist": Video()}`. They are
             stored with the table at its first add, and other ones are refused after that.
     """
-    _options.choice("mode", mode, ("r", "a"))
-    _options.label("table", table)
+    validation.choice("mode", mode, ("r", "a"))
+    validation.label("table", table)
     if capacity is not None:
-        capacity = _options.whole("capacity", capacity, 1)
+        capacity = validation.whole("capacity", capacity, 1)
     if version is not None:
         if mode != "r" or follow is not None:
             raise UsageError(
                 'version opens the store as it was, so it needs mode "r" and no follow.'
             )
-        version = version if isinstance(version, str) else _options.whole("version", version)
+        version = version if isinstance(version, str) else validation.whole("version", version)
     never = flush_every is None or flush_every == math.inf
-    seconds = None if never else _options.real("flush_every", flush_every)
-    grace = _options.real("grace", grace)
+    seconds = None if never else validation.real("flush_every", flush_every)
+    grace = validation.real("grace", grace)
     chosen = checked_codecs(codecs)
     signal_numbers = None if flush_on is None else signals.checked(flush_on)
     settings = Settings(
-        cache=_memory.default_cache() if cache is None else _options.byte_count("cache", cache),
-        capacity_check=_options.choice("capacity_check", capacity_check, ("raise", "warn", "off")),
-        follow=None if follow is None else _options.real("follow", follow),
+        cache=memory.default_cache() if cache is None else validation.byte_count("cache", cache),
+        capacity_check=validation.choice(
+            "capacity_check", capacity_check, ("raise", "warn", "off")
+        ),
+        follow=None if follow is None else validation.real("follow", follow),
         pinned=version is not None,
     )
     backend = backend_for(path, storage_options)

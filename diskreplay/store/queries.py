@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import UnknownError
+from diskreplay.read.column_selection import Selection
 from diskreplay.read.live_steps import BLANK, LiveSteps
-from diskreplay.read.selection import Selection
 from diskreplay.segment.paths import shown_path
 from diskreplay.segment.reward_names import misnamed_reward
 from diskreplay.segment.schema import NEXT_OBS

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from diskreplay import _lifecycle
-from diskreplay._gate import call_each
+from diskreplay._runtime import lifecycle
+from diskreplay._runtime.locks import call_each
 from diskreplay.errors import ReadOnlyError, closed_error
 from diskreplay.read.source import Source
 from diskreplay.storage.log import Log
@@ -58,7 +58,7 @@ class Session:
         self.savers: weakref.WeakSet[Saver] = weakref.WeakSet()
         self.written_tables: set[str] = set()
         self._read_only_reason = 'was opened with mode "r". Open it with mode "a" to change it'
-        _lifecycle.call_in_child(self, Session.become_copy)
+        lifecycle.call_in_child(self, Session.become_copy)
 
     def require_writer(self) -> Writer:
         """The writer. Raises if there is none."""

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import FrameType
 
-from diskreplay import _lifecycle, _threads
-from diskreplay._gate import at_safe_point, call_each
+from diskreplay._runtime import lifecycle, threads
+from diskreplay._runtime.locks import at_safe_point, call_each
 from diskreplay.errors import DiskReplayError, SetAsideError, UsageError, WrongTypeError
 from diskreplay.store.session import Session, flush_all
 from diskreplay.store.watchdog import SIGNALS, Watchdog
@@ -36,7 +36,7 @@ def checked(flush_on: object) -> list[int]:
         for name in _UNCATCHABLE:
             if number == signal.Signals[name]:
                 raise UsageError(f"{example}. Nothing can be flushed on {name}: leave it out.")
-    if numbers and not _threads.is_main():
+    if numbers and not threads.is_main():
         raise UsageError(
             "flush_on installs signal handlers, which only the main thread can do. Open the store "
             "there; other threads can then use it."
@@ -50,7 +50,7 @@ def _by_default() -> list[int]:
         number
         for number in SIGNALS
         if isinstance(signal.getsignal(number), _Handler)
-        or (_threads.is_main() and _has_default_action(number))
+        or (threads.is_main() and _has_default_action(number))
     ]
 
 
@@ -78,7 +78,7 @@ def watch(session: Session, asked: Iterable[int] | None) -> None:
 
 def _arm_all() -> None:
     """A framework may have borrowed a signal, and put back our handler or the default action."""
-    if _threads.is_main():
+    if threads.is_main():
         for handler in list(_handlers):
             handler.arm()
 
@@ -119,7 +119,7 @@ class _Handler:
         self._earlier = signal.getsignal(number)
         self.is_fatal = number in SIGNALS and self._earlier is signal.SIG_DFL
         self.is_asked_for = False
-        _lifecycle.call_in_child(self, _Handler._forget_all)
+        lifecycle.call_in_child(self, _Handler._forget_all)
 
     @property
     def stores(self) -> list[_Watched]:
@@ -137,7 +137,7 @@ class _Handler:
 
     def arm(self) -> None:
         """Stand in for the default action, with the watchdog, unless another handler does."""
-        if self.is_fatal and self.stores and _threads.is_main():
+        if self.is_fatal and self.stores and threads.is_main():
             if _has_default_action(self.number):
                 signal.signal(self.number, self)
             installed: object = signal.getsignal(self.number)
@@ -148,7 +148,7 @@ class _Handler:
         earlier = self._earlier
         installed: object = signal.getsignal(number)
         is_called_by_later_handler = installed is not self
-        if _threads.is_in_uninterrupted():  # At exit, where a commit has no thread of its own.
+        if threads.is_in_uninterrupted():  # At exit, where a commit has no thread of its own.
             at_safe_point(partial(self, number, frame))
         elif earlier is signal.SIG_IGN:
             self._flush()
@@ -170,7 +170,7 @@ class _Handler:
     def uninstall_if_idle(self) -> None:
         """Put the earlier handler back. Where that cannot be done, this one only passes on."""
         installed: object = signal.getsignal(self.number)
-        if not self.stores and installed is self and _threads.is_main():
+        if not self.stores and installed is self and threads.is_main():
             signal.signal(self.number, self._earlier or signal.SIG_DFL)
             _handlers.remove(self)
         if not any(each.is_fatal and signal.getsignal(each.number) == each for each in _handlers):
@@ -227,6 +227,6 @@ def _save_or_log(store: _Watched) -> None:
     try:
         flush_all(store.writer, store.savers)
     except SetAsideError as error:
-        _lifecycle.log.warning("%s", error)
+        lifecycle.log.warning("%s", error)
     except DiskReplayError:  # It must not come out of whatever call the signal interrupts.
-        _lifecycle.log.exception("diskreplay could not flush %s", store.location)
+        lifecycle.log.exception("diskreplay could not flush %s", store.location)

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import UnknownError, UsageError, WrongTypeError
-from diskreplay.read.selection import column_names
+from diskreplay.read.column_selection import column_names
 from diskreplay.segment.frames.options import Codecs, Lossy, checked_codecs
 from diskreplay.segment.paths import shown_path
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
-from diskreplay.store import attrs, changes, labelling, queries
-from diskreplay.store.columns import add_column
+from diskreplay.store import attrs, edits, queries, update_meta
+from diskreplay.store.add_column import add_column
 from diskreplay.store.handle import DEFAULT_TABLE, Handle
 from diskreplay.store.schema import column_specs
 from diskreplay.store.session import Session, Settings
@@ -67,7 +67,7 @@ class Store:
 
     def begin_episode(self, meta: Mapping[str, Any], stream: int | str = 0) -> None:
         """Like `end_episode`, and the stream's next episode gets this JSON dict as its `meta`."""
-        _options.instance("meta", meta, Mapping, 'a dict such as {"task": "push"}')
+        validation.instance("meta", meta, Mapping, 'a dict such as {"task": "push"}')
         self._handle.writer().end_episode(stream, meta)
 
     def flush(self) -> None:
@@ -101,8 +101,8 @@ class Store:
         `capacity` and `codecs` are as in `open`. Closing the result leaves this handle open.
         """
         self._handle.require_open()
-        other = self._handle.other(_options.label("table", name))
-        steps = None if capacity is None else _options.whole("capacity", capacity, 1)
+        other = self._handle.other(validation.label("table", name))
+        steps = None if capacity is None else validation.whole("capacity", capacity, 1)
         return start(other, steps, checked_codecs(codecs))
 
     def episodes(self) -> dict[str, Array]:
@@ -119,14 +119,14 @@ class Store:
 
         `columns` may name parts, such as "obs/state".
         """
-        episode_id, names = _options.whole("id", id, -(2**60)), column_names(columns)
+        episode_id, names = validation.whole("id", id, -(2**60)), column_names(columns)
         return self._handle.read(queries.episode, episode_id, names)
 
     def delete_episodes(self, ids: Any) -> None:
         """Flush, and delete these live episodes in one commit: all of them, or none."""
         self._handle.require_open()
-        chosen = _options.id_array("ids", ids)
-        changes.delete_episodes(self._handle, lambda _: chosen)
+        chosen = validation.id_array("ids", ids)
+        edits.delete_episodes(self._handle, lambda _: chosen)
 
     def add_column(
         self,
@@ -155,7 +155,7 @@ class Store:
         self._handle.require_open()
         if not callable(compute):
             raise WrongTypeError(f"compute must be a function of an episode, got {compute!r:.80}.")
-        name, replace = _options.label("name", name), _options.flag("replace", replace)
+        name, replace = validation.label("name", name), validation.flag("replace", replace)
         add_column(self._handle, name, compute, column_names(columns), progress, replace=replace)
 
     def update_meta(
@@ -166,19 +166,19 @@ class Store:
         Its keys replace those there. A list has a dict for each id.
         """
         self._handle.require_open()
-        chosen = _options.id_array("ids", [ids] if np.ndim(ids) == 0 else ids)
-        labelling.update_meta(self._handle, labelling.checked(chosen, entries))
+        chosen = validation.id_array("ids", [ids] if np.ndim(ids) == 0 else ids)
+        update_meta.update_meta(self._handle, update_meta.checked(chosen, entries))
 
     def update_attrs(self, entries: Mapping[str, Any]) -> None:
         """Flush, and merge a JSON dict into `attrs` in one commit. Its keys replace those there."""
         self._handle.require_open()
-        changes.update_attrs(self._handle, attrs.checked(entries))
+        edits.update_attrs(self._handle, attrs.checked(entries))
 
     def resize(self, capacity: int | None) -> None:
         """Flush, and change the capacity in one commit. None removes the limit."""
         self._handle.require_open()
-        steps = None if capacity is None else _options.whole("capacity", capacity, 1)
-        changes.resize(self._handle, steps)
+        steps = None if capacity is None else validation.whole("capacity", capacity, 1)
+        edits.resize(self._handle, steps)
 
     def tag(self, name: str, *, replace: bool = False, tables: Iterable[str] | None = None) -> int:
         """Flush, and name the newest version for `open(version=name)`. Returns its number.
@@ -187,8 +187,8 @@ class Store:
         back: by default this one, and any other that this handle has added steps to.
         """
         self._handle.require_open()
-        name, replace = _options.label("tag", name), _options.flag("replace", replace)
-        return changes.tag(self._handle, name, _table_names(tables), may_move=replace)
+        name, replace = validation.label("tag", name), validation.flag("replace", replace)
+        return edits.tag(self._handle, name, _table_names(tables), may_move=replace)
 
     def restore(self, tag: str, *, tables: Iterable[str] | None = None) -> int:
         """Flush, and make tables hold what they held at a tag. Returns the new version.
@@ -198,17 +198,17 @@ class Store:
         too. The version until now gets the tag "before-restore", and restoring that undoes this.
         """
         self._handle.require_open()
-        return changes.restore(self._handle, _options.label("tag", tag), _table_names(tables))
+        return edits.restore(self._handle, validation.label("tag", tag), _table_names(tables))
 
     def tagged_tables(self, tag: str) -> list[str]:
         """The tables that a tag was made for. See `tag`."""
         self._handle.require_open()
-        return changes.tagged_tables(self._handle, _options.label("tag", tag))
+        return edits.tagged_tables(self._handle, validation.label("tag", tag))
 
     def untag(self, name: str) -> None:
         """Remove a tag."""
         self._handle.require_open()
-        changes.untag(self._handle.session, _options.label("tag", name))
+        edits.untag(self._handle.session, validation.label("tag", name))
 
     def stats(self) -> dict[str, Any]:
         """Counts, bytes raw and on disk, cache use and timings, as a JSON dict."""
@@ -294,9 +294,9 @@ class Store:
 def _table_names(tables: Iterable[str] | None) -> list[str] | None:
     if tables is None:
         return None
-    if not (names := _options.name_list("tables", tables)):
+    if not (names := validation.name_list("tables", tables)):
         raise UsageError("tables is empty. Name at least one, or leave it out.")
-    return [_options.label("table", name) for name in names]
+    return [validation.label("table", name) for name in names]
 
 
 def handle_of(store: object) -> Handle:
@@ -317,7 +317,7 @@ def start(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
         tables = store.tables
         if name not in tables and name != DEFAULT_TABLE and handle.source.follow is None:
             raise UnknownError(
-                f"{store.path} has no table {name!r}. Its tables are: {_options.listed(tables)}."
+                f"{store.path} has no table {name!r}. Its tables are: {validation.listed(tables)}."
             )
         handle.read(lambda steps: None)
     return store

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from diskreplay.errors import SchemaError
 from diskreplay.segment.schema import Schema, with_schema
-from diskreplay.storage import counting
+from diskreplay.storage import step_count
 from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, Page, Segment, TableState
 from diskreplay.storage.log import DraftLog
-from diskreplay.store import staging
+from diskreplay.store import uncommitted_files
 from diskreplay.store.handle import Handle
 from diskreplay.store.session import Session
 from diskreplay.store.store import Store, handle_of
@@ -32,13 +32,13 @@ def transaction(store: Store, first: Change) -> Iterator[Store]:
     `first` is applied before that, in the same commit. After an error in the block the store is
     as it was, except that some ids were reserved.
     """
-    folder = staging.new_folder()
+    folder = uncommitted_files.new_folder()
     try:
         with drafting(store, folder) as draft:
             yield draft
             commit(store, [prepared(draft, folder)], first)
     finally:
-        staging.discard(handle_of(store).session.backend, folder)
+        uncommitted_files.discard(handle_of(store).session.backend, folder)
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def commit(store: Store, drafts: Sequence[Prepared], first: Change = lambda inde
         return replace(index, batches=index.batches + 1)
 
     files = [f"{folder}/{e.file.name}" for folder, _, twin in twins for e in twin.segments]
-    staging.commit(writer, files, change)
+    uncommitted_files.commit(writer, files, change)
     if writer.upkeep is not None:
         writer.upkeep.request(busy=True)
 
@@ -103,5 +103,5 @@ def _appended(index: Index, name: str, twin: TableState, entries: list[Segment])
         )
     added = Page(tuple(entries))
     pages, live = [*state.pages, added], state.live_after(added.kept)
-    index = counting.with_added(index, name, added.kept)
+    index = step_count.with_added(index, name, added.kept)
     return index.with_table(name, state.with_pages(pages, live))

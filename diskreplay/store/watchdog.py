@@ -10,7 +10,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from diskreplay import _threads
+from diskreplay._runtime import threads
 from diskreplay.errors import ignoring_os_errors
 
 try:
@@ -45,7 +45,7 @@ class Watchdog:
             with ignoring_os_errors():  # Out of descriptors, the handler has to do alone.
                 self._pipe = pipe = os.pipe()
                 os.set_blocking(pipe[1], False)
-                if not _threads.start(lambda: self._serve(pipe)):
+                if not threads.start(lambda: self._serve(pipe)):
                     self.forget()
         if self._pipe is not None:
             seconds = _SECONDS_FOR_A_FLUSH if is_asked_for else _SECONDS_FOR_THE_GIL

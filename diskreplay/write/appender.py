@@ -6,15 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._arrays import NO_INDEXES, Array, objects
-from diskreplay.segment import cutting, timeslices
-from diskreplay.segment.basis import Basis, basis_of
-from diskreplay.segment.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows, counted_bytes
-from diskreplay.segment.cutting import Cutter
+from diskreplay._util.arrays import NO_INDEXES, Array, objects
+from diskreplay.memtable import cutting
+from diskreplay.memtable.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows, counted_bytes
+from diskreplay.memtable.cutting import Cutter
+from diskreplay.memtable.stage import LANE, STREAM, Ending, Grid, Stage, next_lane_length
+from diskreplay.memtable.tails import NEW_STREAM, NO_META, Tail, Tails, exact_rows
+from diskreplay.segment import timeslices
 from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema, row_count
-from diskreplay.segment.stage import LANE, STREAM, Ending, Grid, Stage, next_lane_length
-from diskreplay.segment.tails import NEW_STREAM, NO_META, Tail, Tails, exact_rows
+from diskreplay.segment.schema_changes import Basis, basis_of
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import DraftLog, Log
 from diskreplay.write import ids

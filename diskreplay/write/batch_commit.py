@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from diskreplay.segment.basis import basis_of
 from diskreplay.segment.schema import with_schema
-from diskreplay.storage import ancestry, counting
+from diskreplay.segment.schema_changes import basis_of
+from diskreplay.storage import ancestry, step_count
 from diskreplay.storage.commit import Outdated, refuse_below_horizon
 from diskreplay.storage.index import Index
 from diskreplay.write.pending import SealedBatch
@@ -42,7 +42,7 @@ def with_batch(batch: SealedBatch, index: Index) -> Index:
         stop = int(((records["first_id"] + records["length"]) * (records["length"] > 0)).max())
         stored = ancestry.with_stored(state.reservations, stop)
         index = index.with_table(table, replace(state, reservations=stored))
-        index = counting.with_added(index, table, entry.steps)
+        index = step_count.with_added(index, table, entry.steps)
     return replace(with_counts(index, batch), batches=index.batches + 1)
 
 

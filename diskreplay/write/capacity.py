@@ -5,21 +5,21 @@ from typing import Literal
 
 import numpy as np
 
-from diskreplay import _memory
-from diskreplay._lifecycle import log
-from diskreplay._options import size_text, warn
+from diskreplay._runtime.lifecycle import log
+from diskreplay._util import memory
+from diskreplay._util.validation import size_text, warn
 from diskreplay.errors import CapacityError, CapacityWarning, reporting
+from diskreplay.memtable.buffer import counted_bytes
+from diskreplay.memtable.cutting import Cutter
+from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.segment import shard, timeslices
-from diskreplay.segment.buffer import counted_bytes
-from diskreplay.segment.cutting import Cutter
 from diskreplay.segment.schema import Columns, Schema, row_count
-from diskreplay.segment.unflushed import Unflushed
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.early_deletion import Reclaimer
 from diskreplay.storage.index import TableState
 from diskreplay.storage.log import Log, load_newest, versions
-from diskreplay.storage.reclaiming import Reclaimer
+from diskreplay.write.disk_space import MOST_DROPPED_SHARE
 from diskreplay.write.pending import BATCH_BYTES
-from diskreplay.write.room import MOST_DROPPED_SHARE
 from diskreplay.write.upkeep import Forecast, Upkeep
 
 CapacityCheck = Literal["raise", "warn", "off"]
@@ -130,7 +130,7 @@ class Guard:
         def ram_for(steps: int) -> float:
             return ram_needed(schema, size, steps, buffers, prioritized=prioritized)
 
-        free, ram_limit = self._backend.free_bytes(), _memory.memory_limit()
+        free, ram_limit = self._backend.free_bytes(), memory.memory_limit()
         disk, ram = capacity * size.disk, ram_for(capacity)
         to_write = max(disk - state.disk_bytes, 0) if writes and free is not None else 0
         free_text = "no limit" if free is None else f"{size_text(free)} free"

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.kernels import spread
-from diskreplay.read.rows import RowReader, uncached_reader
+from diskreplay.read.row_reader import RowReader, uncached_reader
 from diskreplay.segment import encoding, timeslices
-from diskreplay.segment.basis import basis_of
 from diskreplay.segment.column import to_json
 from diskreplay.segment.schema import META, stored_schema
+from diskreplay.segment.schema_changes import basis_of
 from diskreplay.storage import names
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, Segment, TableState

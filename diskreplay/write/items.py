@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import CapacityError, SchemaError
 from diskreplay.segment.schema import Columns, Schema, row_count, with_schema
 from diskreplay.storage.index import Index

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from diskreplay._arrays import Array
-from diskreplay.segment.basis import basis_of
+from diskreplay._util.arrays import Array
+from diskreplay.segment.schema_changes import basis_of
 from diskreplay.storage import labels, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import BelowHorizon, Committer, Outdated, refuse_below_horizon
+from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, LabelFile, TableState
 from diskreplay.storage.log import Log
-from diskreplay.storage.ranges import IdRanges
 
 # Says for each episode id whether it may be live.
 MayBeLive = Callable[[Array], Array]

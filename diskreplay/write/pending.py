@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
-from diskreplay.segment.basis import Basis, basis_of
-from diskreplay.segment.buffer import Buffer
+from diskreplay.memtable.buffer import Buffer
+from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.segment.schema import Schema
-from diskreplay.segment.unflushed import Unflushed
+from diskreplay.segment.schema_changes import Basis, basis_of
 from diskreplay.storage import names
 from diskreplay.storage.commit import Commit, Committer, Outdated
 from diskreplay.storage.index import Index, Segment, TableState

@@ -13,17 +13,17 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from diskreplay import _threads
-from diskreplay._arrays import NO_INDEXES, Array
+from diskreplay._runtime import threads
+from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError
+from diskreplay.memtable.buffer import Buffer
+from diskreplay.memtable.tails import NO_META, Tail, comparable_part
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.source import Source
 from diskreplay.read.table_reader import TableReader
 from diskreplay.segment import timeslices
-from diskreplay.segment.basis import basis_of, change_since
-from diskreplay.segment.buffer import Buffer
 from diskreplay.segment.schema import Schema, stored_schema
-from diskreplay.segment.tails import NO_META, Tail, comparable_part
+from diskreplay.segment.schema_changes import basis_of, change_since
 from diskreplay.segment.timeslices import FIRST_ON_STREAM
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index
@@ -217,4 +217,4 @@ def _stored_returns(log: Log, index: Index, table: str, episodes: set[int]) -> d
         with contextlib.closing(source.files):
             return TableReader(source, table).read(returns)
 
-    return _threads.uninterrupted(read) if episodes else {}
+    return threads.uninterrupted(read) if episodes else {}

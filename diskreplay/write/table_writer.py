@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array, objects
-from diskreplay._lifecycle import log
+from diskreplay._runtime.lifecycle import log
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
 from diskreplay.segment.column import lossy_column, to_json
 from diskreplay.segment.frames.codec import FrameCodec
@@ -26,10 +26,10 @@ from diskreplay.segment.schema import (
 from diskreplay.storage import restoring
 from diskreplay.storage.commit import Outdated
 from diskreplay.storage.index import Index, TableState
-from diskreplay.write import forms
-from diskreplay.write.advice import CodecAdvice
+from diskreplay.write import input_checks
 from diskreplay.write.appender import WHOLE, Appender, EpisodePart
 from diskreplay.write.capacity import Guard, StepSize
+from diskreplay.write.codec_advice import CodecAdvice
 from diskreplay.write.pending import Pending
 from diskreplay.write.writer import Writer
 
@@ -122,29 +122,35 @@ class TableWriter:
         may_jump = isinstance(columns, Mapping) and NEXT_OBS in columns
         arguments = to_json("meta", meta or {}), may_jump, part
         method = Appender.add_episode
-        return cast(int, self.writer.add(self._add, columns, forms.episode, method, *arguments))
+        return cast(
+            int, self.writer.add(self._add, columns, input_checks.episode, method, *arguments)
+        )
 
     def add_episodes(self, columns: object, stops: Array, metas: Sequence[object]) -> None:
         """Many finished episodes in one call. Only a row before one of `stops` may have a flag."""
         texts = objects((to_json("meta", meta) for meta in metas), len(metas))
-        self.writer.add(self._add, columns, forms.episodes, Appender.add_episodes, stops, texts)
+        self.writer.add(
+            self._add, columns, input_checks.episodes, Appender.add_episodes, stops, texts
+        )
 
     def add(self, columns: object, stream: object) -> None:
         """See `Store.add`."""
         number = _stream_number(stream)
-        if not forms.has_no_rows(columns):
-            self.writer.add(self._add, columns, forms.rows, Appender.add_rows, number)
+        if not input_checks.has_no_rows(columns):
+            self.writer.add(self._add, columns, input_checks.rows, Appender.add_rows, number)
 
     def add_step(self, row: object, stream: object) -> None:
         """See `Store.add_step`."""
-        self.writer.add(self._add, row, forms.step, Appender.add_step, _stream_number(stream))
+        self.writer.add(
+            self._add, row, input_checks.step, Appender.add_step, _stream_number(stream)
+        )
 
     def add_vector_step(self, columns: object, skip: object, first_stream: int = 0) -> None:
         """See `Store.add_vector_step`."""
         skipped = None if skip is None else _skip_mask(skip)
 
         def form(schema: Schema, given: object) -> Columns:
-            checked = forms.rows(schema, given)
+            checked = input_checks.rows(schema, given)
             if skipped is not None and len(skipped) != row_count(checked):
                 raise UsageError(
                     f"skip must have an entry for each of the {row_count(checked)} environments, "
@@ -159,7 +165,7 @@ class TableWriter:
                 checked = {path: values[envs] for path, values in checked.items()}
             appender.add_vector_step(checked, first_stream, width, envs)
 
-        if not forms.has_no_rows(columns):
+        if not input_checks.has_no_rows(columns):
             self.writer.add(self._add, columns, form, add)
 
     def end_episode(self, stream: object, next_meta: Mapping[str, object] | None = None) -> None:
@@ -176,7 +182,7 @@ class TableWriter:
 
     def new_streams(self) -> int:
         """The first of 2**32 streams that nobody else uses."""
-        return _options.LARGEST_COUNT // 2 + (next(self._recorders) << 32)
+        return validation.LARGEST_COUNT // 2 + (next(self._recorders) << 32)
 
     def unissued_episode_ids(self) -> range:
         """Those that this handle has reserved for items, and not given out."""
@@ -288,7 +294,7 @@ class TableWriter:
 
     def _checked(self, schema: Schema, given: object, form: _Form) -> Columns:
         columns = form(schema, given)
-        if form is forms.episode:
+        if form is input_checks.episode:
             count, capacity = row_count(columns), self.capacity
             if capacity is not None and count > capacity:
                 raise CapacityError(
@@ -302,7 +308,7 @@ class TableWriter:
         self.writer.refresh()
         if self.schema is not None:
             return self._declared()
-        schema, name = Schema.infer(given, one_step=form is forms.step), self.name
+        schema, name = Schema.infer(given, one_step=form is input_checks.step), self.name
         chosen = schema.codecs_by_path(self.codecs)
         lossy = {
             p: lossy_column(schema.columns[p].keys, c).as_stored() for p, c in self._encoded.items()
@@ -368,25 +374,25 @@ def _try_encoders(schema: Schema) -> None:
 
 
 def _stream_number(stream: object) -> int:
-    if type(stream) is int and 0 <= stream <= _options.LARGEST_COUNT:
+    if type(stream) is int and 0 <= stream <= validation.LARGEST_COUNT:
         return stream
     if isinstance(stream, str):
         # Hashed, so that no name is kept, and negative, so that it equals no numbered stream.
         # Among a million open streams, two collide with a chance of 1e-7.
         return ~(str.__hash__(stream) % (1 << 63))
-    return _options.whole("stream", stream)
+    return validation.whole("stream", stream)
 
 
 def _skip_mask(skip: object) -> Array:
-    mask = _options.vector("skip", skip)
+    mask = validation.vector("skip", skip)
     if mask.dtype != bool:
         raise WrongTypeError(f"skip must hold booleans, one an environment, got {mask.dtype}.")
     return mask
 
 
 def _measure(schema: Schema, columns: Columns, form: _Form) -> StepSize:
-    if form is forms.step:
+    if form is input_checks.step:
         dtypes = {path: column.layout.dtype for path, column in schema.columns.items()}
         columns = {path: np.array([columns[path]], dtype) for path, dtype in dtypes.items()}
-    slices = 1 / row_count(columns) if form is forms.episode else _GUESSED_SLICES_PER_STEP
+    slices = 1 / row_count(columns) if form is input_checks.episode else _GUESSED_SLICES_PER_STEP
     return StepSize.of_rows(schema, columns, slices)

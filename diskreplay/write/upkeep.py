@@ -6,16 +6,16 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from diskreplay import _lifecycle, _threads
+from diskreplay._runtime import lifecycle, threads
 from diskreplay.errors import CorruptionError
-from diskreplay.storage import collection, deletions, paging
+from diskreplay.storage import deletions, garbage_collection, paging
 from diskreplay.storage.commit import Committer
+from diskreplay.storage.early_deletion import Reclaimer
+from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, TableState
 from diskreplay.storage.log import Log
-from diskreplay.storage.ranges import IdRanges
-from diskreplay.storage.reclaiming import Reclaimer
-from diskreplay.write import compaction, label_pruning, rates
-from diskreplay.write.room import Room
+from diskreplay.write import compaction, disk_forecast, label_pruning
+from diskreplay.write.disk_space import Room
 
 # The writer of every so many batches takes a turn, so that writers seldom do the same work.
 BATCHES_PER_TURN = 8
@@ -47,7 +47,7 @@ class Upkeep:
         self.forecast: Forecast | None = None
         self._log = log
         self._committer = committer
-        self._background = _threads.Background()
+        self._background = threads.Background()
         self._failures: collections.deque[str] = collections.deque(maxlen=_FAILURES_KEPT)
         self._is_due = self._is_busy = self._is_ending = self._is_cancelled = False
         self._is_forecast_due = False
@@ -77,7 +77,7 @@ class Upkeep:
     def request(self, *, busy: bool) -> None:
         """Take a turn soon."""
         self._is_due, self._is_busy = True, busy
-        _lifecycle.call_at_exit(self.finish)
+        lifecycle.call_at_exit(self.finish)
         if not self._is_ending:
             self._background.schedule(self._work, 0)
 
@@ -88,7 +88,7 @@ class Upkeep:
                 message = self._failures.popleft()
             except IndexError:
                 return
-            _lifecycle.log.warning("%s", message)
+            lifecycle.log.warning("%s", message)
 
     def finish(self) -> None:
         """Do the quick part of what is due, and stop."""
@@ -98,7 +98,7 @@ class Upkeep:
             self._background.stop()
             self._take_turn()
 
-        _threads.uninterrupted(last_turn)
+        threads.uninterrupted(last_turn)
         self.log_failures()
 
     def cancel(self) -> None:
@@ -119,7 +119,7 @@ class Upkeep:
             for job in (self._tidy_tables, self._collect_if_due):
                 self._attempt(job)
         if not self._is_due or self._is_cancelled:
-            _lifecycle.cancel_at_exit(self.finish)
+            lifecycle.cancel_at_exit(self.finish)
 
     def _attempt(self, job: Callable[[], None]) -> None:
         try:
@@ -199,21 +199,24 @@ class Upkeep:
     def _collect_if_due(self) -> None:
         index = self._log.index
         self._note_sweep(index)
-        is_due = index.version - index.sweep >= collection.INDEXES_KEPT or self._is_sweep_overdue()
+        is_due = (
+            index.version - index.sweep >= garbage_collection.INDEXES_KEPT
+            or self._is_sweep_overdue()
+        )
         if not is_due and not self._knows_sweep_time:
             # Or writers that each live for a moment would never find a sweep overdue.
-            ages = collection.index_ages(self._log.backend)
+            ages = garbage_collection.index_ages(self._log.backend)
             age = next((ages[version] for version in ages if version >= index.sweep), 0.0)
             self._swept_at, self._knows_sweep_time = time.monotonic() - age, True
             is_due = self._is_sweep_overdue()
         if is_due:
             self._swept_at, self._knows_sweep_time = time.monotonic(), True
             # A short grace is for readers. Staged files may be those of a running import.
-            collection.collect(
+            garbage_collection.collect(
                 self._log,
                 self._committer,
                 self.grace,
-                litter_grace=collection.GRACE_SECONDS,
+                litter_grace=garbage_collection.GRACE_SECONDS,
                 warn=self._warn,
             )
             self._sweep = self._log.index.sweep
@@ -224,7 +227,7 @@ class Upkeep:
             self._knows_sweep_time = True
 
     def _is_sweep_overdue(self) -> bool:
-        return time.monotonic() - self._swept_at >= collection.sweep_period(self.grace)
+        return time.monotonic() - self._swept_at >= garbage_collection.sweep_period(self.grace)
 
     def _make_forecast(self) -> None:
         backend, index = self._log.backend, self._log.index
@@ -233,7 +236,7 @@ class Upkeep:
         room = free + Reclaimer(self._log).dropped().bytes
         full = [
             (rate, index.table(name).disk_bytes)
-            for name, rate in rates.measure(backend, index).items()
+            for name, rate in disk_forecast.measure(backend, index).items()
             if _is_full(index.table(name))
         ]
         if full:

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from diskreplay import _lifecycle, _threads
-from diskreplay._gate import Gate, reentry_error
+from diskreplay._runtime import lifecycle, threads
+from diskreplay._runtime.locks import Gate, reentry_error
 from diskreplay.errors import (
     ReadOnlyError,
     SetAsideError,
@@ -30,6 +30,7 @@ from diskreplay.errors import (
     reporting,
     storage_error,
 )
+from diskreplay.memtable.encoding import encode_buffer
 from diskreplay.segment import encoding
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
@@ -37,7 +38,7 @@ from diskreplay.storage.commit import BelowHorizon, Change, Committer, Outdated
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.log import Log, create_if_absent, load_newest
-from diskreplay.write import batch_commit, ids, rebasing, signatures
+from diskreplay.write import batch_commit, ids, rebasing, writer_names
 from diskreplay.write.appender import Appender
 from diskreplay.write.pending import BATCH_BYTES, Pending, SealedBatch
 from diskreplay.write.upkeep import Upkeep
@@ -90,11 +91,11 @@ class Writer:
         self._flush_every = flush_every
         self._process = os.getpid()
         self._commit_gate = Gate()
-        self._worker = _threads.Worker()
+        self._worker = threads.Worker()
         self._committer = Committer(log)
         # Batches have a writer id of their own, so no other commit can pass over a failed one.
         self._batch_committer = Committer(log)
-        self._when_due, self._when_full = _threads.Background(), _threads.Background()
+        self._when_due, self._when_full = threads.Background(), threads.Background()
         self.upkeep = None if real else Upkeep(log, self._committer, grace)
         # The value of `pending.seals` at which a flush was last arranged.
         self._arranged_at = -1
@@ -117,8 +118,8 @@ class Writer:
     def new_appender_name(self) -> str:
         """The name under which one of its appenders reserves ids."""
         if self._real is not None:
-            return signatures.for_draft()
-        return signatures.for_buffer() if self.is_buffers else signatures.for_collector(self)
+            return writer_names.for_draft()
+        return writer_names.for_buffer() if self.is_buffers else writer_names.for_collector(self)
 
     @property
     def is_closed(self) -> bool:
@@ -175,10 +176,10 @@ class Writer:
             self._flush_full_batches_soon()
         if self._is_flush_arranged():
             return
-        if _lifecycle.has_exited():
+        if lifecycle.has_exited():
             self.flush()
             return
-        _lifecycle.call_at_exit(self.flush)
+        lifecycle.call_at_exit(self.flush)
         if self._flush_every is not None:
             pause = max(self._flush_every, _PAUSE_PER_COMMIT_SECOND * self._last_commit_seconds)
             self._when_due.schedule(self._flush_in_background, pause)
@@ -214,7 +215,7 @@ class Writer:
 
     def commit_in_flush(self, change: Change) -> Index:
         """`commit`, for a caller that reports the storage's errors itself."""
-        return _threads.uninterrupted(partial(self._committer.commit, change, self.with_room))
+        return threads.uninterrupted(partial(self._committer.commit, change, self.with_room))
 
     def commit_ids(self, change: Change, remedy: str = _NOTHING_ADDED) -> Index:
         """`commit`, but a transaction's ids are reserved in the real store."""
@@ -250,7 +251,7 @@ class Writer:
 
     def write_files(self, write: Callable[[], object], size: int = 0) -> None:
         """`with_room`, from any thread. For the files that a later `commit` will list."""
-        _threads.uninterrupted(partial(self.with_room, write, size))
+        threads.uninterrupted(partial(self.with_room, write, size))
 
     def reporting(self, remedy: str) -> AbstractContextManager[None]:
         """Turn the storage's own errors into ours."""
@@ -289,7 +290,7 @@ class Writer:
         self._commit_gate.run(lambda: None)  # Wait for a commit that has begun.
         if self.upkeep is not None:
             self.upkeep.cancel()
-        _lifecycle.cancel_at_exit(self.flush)
+        lifecycle.cancel_at_exit(self.flush)
 
     def _add(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         if self._is_closed:
@@ -335,10 +336,10 @@ class Writer:
             known = len(self._unreported)
             self._flush(least_bytes, keeps_stages=self.is_repeatable)
             for message in self._unreported[known:]:  # No call may follow that would raise it.
-                _lifecycle.log.warning("%s", message)
+                lifecycle.log.warning("%s", message)
         except Exception as error:  # The next add raises it.
             self._failure = error
-            _lifecycle.log.warning("A commit to %s failed: %s", self.log.backend.location, error)
+            lifecycle.log.warning("A commit to %s failed: %s", self.log.backend.location, error)
             if self._flush_every is not None:
                 delay = max(self._flush_every, _SHORTEST_RETRY)
                 self._when_due.schedule(self._flush_in_background, delay)
@@ -369,9 +370,9 @@ class Writer:
         if self.pending.sealed:
             self.change(Pending.forget_landed)
         if not self._owes_a_flush():
-            _lifecycle.cancel_at_exit(self.flush)
+            lifecycle.cancel_at_exit(self.flush)
             if self._owes_a_flush():  # A signal handler has just added something.
-                _lifecycle.call_at_exit(self.flush)
+                lifecycle.call_at_exit(self.flush)
 
     def _owes_a_flush(self) -> bool:
         return bool(self.pending.sealed) or self._is_flush_arranged()
@@ -468,7 +469,7 @@ class Writer:
         flush = batch.commit.writer, batch.commit.number, len(batch.buffers)
         counted = batch_commit.with_counts(index, batch)
         about = encoding.About(counted, table, order, flush, staged=self._real is not None)
-        data, entry = encoding.encode_buffer(about, batch.buffers[table])
+        data, entry = encode_buffer(about, batch.buffers[table])
         entry = entry.renamed(names.new_segment(self.log.index.version + lead))
         try:
             self.with_room(partial(self.log.backend.write, entry.file.name, data), entry.file.size)

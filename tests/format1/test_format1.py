@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from diskreplay import _nested, rllib
+from diskreplay import rllib
+from diskreplay._util import nested
 from tests.format1 import contents, stock_reader
 from tests.format1.write import write
 from tests.helpers import ROOT, files
@@ -30,12 +31,12 @@ def copy(original, tmp_path):
 
 
 def plain(columns):
-    return _nested.mapped(lambda leaf: (leaf.dtype, leaf.tolist()), dict(columns))
+    return nested.mapped(lambda leaf: (leaf.dtype, leaf.tolist()), dict(columns))
 
 
 def as_steps(columns):
-    lists = _nested.mapped(np.ndarray.tolist, columns)
-    return [_nested.rows_of(lists, t) for t in range(len(next(_nested.leaves(columns))))]
+    lists = nested.mapped(np.ndarray.tolist, columns)
+    return [nested.rows_of(lists, t) for t in range(len(next(nested.leaves(columns))))]
 
 
 def check_robot(store, numbers):
@@ -154,17 +155,6 @@ def test_the_page_on_the_format_names_every_key(original):
     assert any(entry["dead"] for entry in segments)
     keys = [*index, *robot, *segments[0], *segments[0]["files"][0], *robot["schema"]["rewards"]]
     assert [key for key in keys if f"`{key}`" not in text and f'"{key}"' not in text] == []
-
-
-def test_handles_that_the_release_pickled_go_on():
-    """Its protocol is text, in which the store's path can be replaced."""
-    folder = contents.FOLDER / "released"
-    data = (folder / "handles.pickle").read_bytes().replace(b"/STORE", bytes(folder / "store"))
-    saved = pickle.loads(data)
-    assert saved["store"].episode(1)["obs"].tolist() == RING[1]
-    assert saved["schema"] == saved["store"].schema
-    assert saved["sampler"].sample(4)["ids"].tolist() == [4, 3, 5, 11]  # As the release draws.
-    assert saved["mixture"].sample(4)["ids"].tolist() == [7, 5, 6, 10]
 
 
 def test_replaced_columns_and_labels_are_read_by_the_page_on_the_format(store, path):

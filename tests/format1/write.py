@@ -16,7 +16,7 @@ def write(folder):
         mock.patch("diskreplay.write.upkeep.BATCHES_PER_TURN", 1000),
         mock.patch("diskreplay.write.compaction._MOST_MERGED", 1),
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 2),
-        mock.patch("diskreplay.storage.collection.INDEXES_KEPT", 1),
+        mock.patch("diskreplay.storage.garbage_collection.INDEXES_KEPT", 1),
     ):
         _items(folder)
         _episodes(folder)

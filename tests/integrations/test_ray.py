@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import diskreplay as dr
-from diskreplay import _nested
+from diskreplay._util import nested
 from faults.episodes import check_store, episode
 from servers import local
 from tests.helpers import ROOT, files, rows, run_python, unavailable, wait_until
@@ -121,7 +121,7 @@ def test_a_copy_through_ray_data_is_exact(data, store, path, tmp_path):
         columns = {"half": np.ones((count, 1), np.float16), "text": ["é\0"] * count, "infos": infos}
         flags = {"terminateds": np.arange(count) == count - 1}
         store.add_episode({"obs": obs, **columns, **flags}, {"seed": [number]})
-    store.add({"obs": _nested.rows_of(obs, slice(5)), **columns, "terminateds": [False] * 5})
+    store.add({"obs": nested.rows_of(obs, slice(5)), **columns, "terminateds": [False] * 5})
     store.flush()
     dataset = data.read_episodes(path, override_num_blocks=3).map(lambda row: row)
     assert data.write_episodes(dataset, tmp_path / "copy") == {"episodes": 5, "steps": 17}
@@ -130,7 +130,7 @@ def test_a_copy_through_ray_data_is_exact(data, store, path, tmp_path):
         listed = opened.episodes()
         return sorted(
             repr(
-                (meta, finished, _nested.mapped(lambda a: (a.dtype, a.tolist()), opened.episode(n)))
+                (meta, finished, nested.mapped(lambda a: (a.dtype, a.tolist()), opened.episode(n)))
             )
             for n, meta, finished in zip(*map(listed.get, ("id", "meta", "finished")), strict=True)
         )

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from pettingzoo import ParallelEnv
 
 import diskreplay as dr
-from diskreplay import _nested
+from diskreplay._util import nested
 from diskreplay.formats import export_dataset, import_dataset
 from diskreplay.integrations.gymnasium import Recorder, VectorRecorder, spaces_of
 from diskreplay.integrations.pettingzoo import ParallelRecorder
@@ -78,7 +78,7 @@ def assert_stored(path, logs):
             seed, steps = expected[found["obs"]["place"][0].tobytes()]
             assert meta.get("seed") == seed
             np.testing.assert_equal(
-                [_nested.rows_of(found, t) for t in range(len(found["rewards"]))], steps
+                [nested.rows_of(found, t) for t in range(len(found["rewards"]))], steps
             )
         assert (~episodes["finished"]).sum() <= len(logs)
 

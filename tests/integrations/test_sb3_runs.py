@@ -143,7 +143,7 @@ def test_a_live_run_in_another_process_is_neither_joined_nor_cut(path, tmp_path)
                     model.learn(4)
             assert files(path) == before
             shutil.copytree(path, tmp_path / "copy")
-            with mock.patch("diskreplay.store.membership._SILENT_SECONDS", 0):
+            with mock.patch("diskreplay.store.live_buffers._SILENT_SECONDS", 0):
                 assert dqn(tmp_path / "copy", resume=True).learn(4).replay_buffer.size() == 64
         finally:
             process.kill()
@@ -248,9 +248,9 @@ def test_a_run_that_was_taken_over_stops_and_keeps_its_last_steps_apart(path):
     with pytest.raises(OtherRunError, match="resume=True"):
         dqn(path).learn(4)
     with (
-        mock.patch("diskreplay.store.membership._SILENT_SECONDS", 0),
+        mock.patch("diskreplay.store.live_buffers._SILENT_SECONDS", 0),
         mock.patch.dict(
-            "diskreplay.store.membership._members_here", clear=True
+            "diskreplay.store.live_buffers._members_here", clear=True
         ),  # It is elsewhere.
     ):
         successor = more(dqn(path, resume=True), 8)

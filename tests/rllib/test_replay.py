@@ -70,7 +70,7 @@ def test_multi_agent_items_of_two_handles_agree_with_a_list(actions, dead_steps)
     committed, buffered = [], []
     with (
         tempfile.TemporaryDirectory() as path,
-        mock.patch("diskreplay.read.following.DEAD_STEPS_KEPT", dead_steps),
+        mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", dead_steps),
     ):
         buffer, rival = ReplayBuffer(10, path=path), ReplayBuffer(10, path=path)
         for number, action in enumerate([*actions, "look", "reopen", "look"]):

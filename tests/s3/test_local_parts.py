@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import diskreplay as dr
 from diskreplay.storage.posix_reading import PosixRangeReader
-from diskreplay.storage.s3.cached_reading import CachedRangeReader
-from diskreplay.storage.s3.disk_cache import DiskCache
+from diskreplay.storage.remote.cached_reading import CachedRangeReader
+from diskreplay.storage.remote.disk_cache import DiskCache
 from tests.helpers import read_pieces, run_python
 
 CONTENTS = {str(n): np.random.default_rng(n).bytes(n * 130_001) for n in range(7)}

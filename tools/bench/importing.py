@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench.timing import Result, against, medians, seconds
-from diskreplay import _extras
+from diskreplay._util import extras
 from diskreplay.formats import import_dataset
 
 _ROWS = 200_000
@@ -34,7 +34,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
 def logs(folder: Path) -> Iterator[Result | str]:
     """The whole import into a new store, synced; and then ten times the rows."""
     for form, reader in (("csv", "csv"), ("jsonl", "json")):
-        read = getattr(_extras.require(f"pyarrow.{reader}", "parquet"), f"read_{reader}")
+        read = getattr(extras.require(f"pyarrow.{reader}", "parquet"), f"read_{reader}")
         small, large, store = (folder / name for name in (f"a.{form}", f"b.{form}", "imported"))
         for label, shape in _SHAPES.items():
             _write(small, _ROWS, **shape)

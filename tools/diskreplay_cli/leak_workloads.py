@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import diskreplay as dr
-from diskreplay import _extras
+from diskreplay._util import extras
 from diskreplay.errors import UsageError
 from diskreplay.rllib import LocalReplayBuffer
 
@@ -78,7 +78,7 @@ class _RllibWorkload(_Workload):
 
 def rllib_algorithm(name: str, config: Mapping[str, Any]) -> Any:
     """One of RLlib's own. By default all of it is in this process, where leaks can be seen."""
-    known = _extras.require("ray.rllib.algorithms.registry", "rllib").ALGORITHMS
+    known = extras.require("ray.rllib.algorithms.registry", "rllib").ALGORITHMS
     if name not in known:
         raise UsageError(f"RLlib has no algorithm {name!r}. It has {', '.join(known)}.")
     return known[name]()[1].update_from_dict({"num_env_runners": 0, **config}).build_algo()

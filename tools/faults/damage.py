@@ -68,7 +68,7 @@ def _make(path: Path) -> None:
     with (
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
         mock.patch("diskreplay.write.compaction._MOST_MERGED", 1),
-        mock.patch("diskreplay.storage.collection.INDEXES_KEPT", 2),
+        mock.patch("diskreplay.storage.garbage_collection.INDEXES_KEPT", 2),
     ):
         dr.compact(path)
         dr.gc(path, grace=0)

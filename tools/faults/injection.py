@@ -46,8 +46,8 @@ def run(folder: Path, scenario: Scenario, every: int = 1) -> dict[str, int]:
     """Inject at each `every`-th call. Returns how many calls and cases there were."""
     with (
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
-        mock.patch("diskreplay.storage.collection.INDEXES_KEPT", 2),
-        mock.patch("diskreplay.sampling.saver._SHORTEST_PAUSE", 3600),
+        mock.patch("diskreplay.storage.garbage_collection.INDEXES_KEPT", 2),
+        mock.patch("diskreplay.sampling.priorities.saver._SHORTEST_PAUSE", 3600),
         mock.patch.object(logging.getLogger("diskreplay"), "disabled", True),
         warnings.catch_warnings(action="ignore", category=dr.CapacityWarning),  # After ENOSPC.
     ):

@@ -33,7 +33,7 @@ def run(paths: Sequence[str], kills: int, seed: int = 0) -> dict[str, int]:
 
     with (
         tempfile.TemporaryFile("a+b") as acknowledged,
-        mock.patch("diskreplay.storage.collection.INDEXES_KEPT", 20),
+        mock.patch("diskreplay.storage.garbage_collection.INDEXES_KEPT", 20),
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 2),
     ):
         readers = [started(_read, stop, batches, follow) for follow in (0.01, 0.3)]

@@ -11,8 +11,10 @@ from pathlib import Path
 from faults.episodes import WrongDataError
 
 _ROOT = Path(__file__).parents[2]
-_LOG, _COMMIT, _COLLECTION = (f"storage/{name}.py" for name in ("log", "commit", "collection"))
-_WRITER, _RECLAIMING = "write/writer.py", "storage/reclaiming.py"
+_LOG, _COMMIT, _COLLECTION = "storage/log.py", "storage/commit.py", "storage/garbage_collection.py"
+    f"storage/{name}.py" for name in ("log", "commit", "garbage_collection")
+)
+_WRITER, _RECLAIMING = "write/writer.py", "storage/early_deletion.py"
 _PYTEST = [sys.executable, "-B", "-m", "pytest", "-p", "timeout", "tests/test_protocol.py", "-xq"]
 # Importing them would take most of each run.
 _NO_PLUGINS = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -65,7 +67,7 @@ _GUARDS = [
     ("a_page_below", "storage/paging.py", "if newest.horizon > index.version:", "if False:"),
     (
         "a_transaction_below",
-        "store/staging.py",
+        "store/uncommitted_files.py",
         "refuse_below_horizon(index, copies.values())",
         "pass",
     ),
@@ -77,7 +79,7 @@ _GUARDS = [
     ("an_unreadable_tag", _COLLECTION, "name, error)\n            return", "name, error)"),
     (
         "a_tag_that_loses",
-        "store/changes.py",
+        "store/edits.py",
         "index.with_tag(name, chosen or (existing if has_no_table else own))",
         "replace(index, tags=vars(handle).setdefault('first', index.with_tag(name, own).tags))",
     ),
@@ -91,7 +93,7 @@ _GUARDS = [
     ("a_lost_newest", _LOG, " or numbers[-1] < head", ""),
     (
         "saved_priorities_under",
-        "sampling/saver.py",
+        "sampling/priorities/saver.py",
         "self._chain.newest_number() > number",
         "False",
     ),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from diskreplay import _nested
+from diskreplay._util import nested
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
@@ -47,7 +47,7 @@ def read(
         batched.read(columns, axes, where, assembler, meta if is_one_of_many else {})
         return
     steps = columns.get("actions", {n: c for n, c in columns.items() if n != "episode_ends"})
-    count = blocks.length(next(_nested.leaves(steps)))
+    count = blocks.length(next(nested.leaves(steps)))
     if blocks.length(obs := columns.get("obs", ())) == count + 1:
         columns["obs"] = rows_between(obs, 0, count)
     rows = flat.Rows(columns, count, where, assembler, is_group=is_one_of_many)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
@@ -24,14 +24,14 @@ def axes_of(columns: Columns, where: str, assembler: Assembler, *, has_stops: bo
     """As the user says, or as the shapes prove. Raises if they only suggest two axes."""
     if assembler.choices.axes or has_stops or not {"obs", "actions"} <= columns.keys():
         return assembler.choices.axes or TIME
-    obs, actions = ([leaf.shape for leaf in _nested.leaves(columns[n])] for n in ("obs", "actions"))
+    obs, actions = ([leaf.shape for leaf in nested.leaves(columns[n])] for n in ("obs", "actions"))
     if len(lead := actions[0][:2]) < 2 or lead[1] == 1 or any(a[:2] != lead for a in actions):
         return TIME
     (outer, inner), leads = lead, {shape[:2] for shape in obs}
     longer = {(outer, inner + 1), (outer + 1, inner)}
     outcomes = {n: columns[n] for n in ("rewards", *FLAGS) if n in columns}
     wide = {
-        n: {leaf.shape[:2] for leaf in _nested.leaves(c)} & {lead, *longer}
+        n: {leaf.shape[:2] for leaf in nested.leaves(c)} & {lead, *longer}
         for n, c in outcomes.items()
     }
     are_vectors = all(len(shape) == 2 for shape in obs + actions if shape[:2] in (lead, *longer))
@@ -60,7 +60,7 @@ def read(
     """The actions' shape says how many steps there are."""
     if axes == EPISODE_TIME:
         assembler.choices.refuse_cuts(f'axes="{axes}"', "axes", "gaps")
-    lead = next(_nested.leaves(columns.get("actions", columns))).shape[:2]
+    lead = next(nested.leaves(columns.get("actions", columns))).shape[:2]
     longer = (lead[0], lead[-1] + 1) if axes == EPISODE_TIME else (lead[0] + 1, lead[-1])
     steps, per_episode = {}, {}
     for path, leaf in flattened(columns).items():
@@ -132,7 +132,7 @@ def _unpadded_length(
                 assembler.note(f"Each episode was cut where its {name!r} ends.")
                 return count
     count = int(ends.argmax()) + 1
-    outcomes = _nested.leaves((columns.get("actions", ()), columns.get("rewards", ())))
+    outcomes = nested.leaves((columns.get("actions", ()), columns.get("rewards", ())))
     is_blank = not any(leaf[count:].any() for leaf in outcomes)
     # Padding is zeros, or repeats the flag. One more flag could also be an episode of one step.
     if ends[:-1].any() and (is_blank or (ends[count:].all() and count < len(ends) - 1)):
@@ -157,5 +157,5 @@ def _read_environments(
         return steps.reshape(-1, *leaf.shape[2:])[rows.start % width :][: len(rows)]
 
     total, envs = count * width, np.tile(np.arange(width, dtype=np.int32), count)
-    columns = _nested.mapped(lambda leaf: Mapped(range(total), partial(merged, leaf)), columns)
+    columns = nested.mapped(lambda leaf: Mapped(range(total), partial(merged, leaf)), columns)
     flat.Rows(columns, total, where, assembler, envs, is_group=True).read(meta)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
-from diskreplay._extras import compute, pyarrow
+from diskreplay._util.arrays import Array
+from diskreplay._util.extras import compute, pyarrow
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, images
 

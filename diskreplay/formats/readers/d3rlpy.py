@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, hdf5, sizes
 from diskreplay.formats.assembler import Assembler

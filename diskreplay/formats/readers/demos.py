@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
+from diskreplay._util import nested
 from diskreplay.formats import blocks, hdf5, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS
@@ -102,7 +102,7 @@ def _demos(
                 continue
             leaves = hdf5.datasets(group, assembler.naming.opening)
             columns = assembler.naming.columns(leaves, usual, where, "actions")
-            yield name, flattened(columns), len(next(_nested.leaves(columns["actions"])))
+            yield name, flattened(columns), len(next(nested.leaves(columns["actions"])))
 
     # All must get the same columns, and one demonstration's lengths can agree by chance.
     fitting, unfit = set[str](), set[str]()

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _packed
-from diskreplay._arrays import Array
+from diskreplay._util import packed_arrays
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, npy, sizes
 from diskreplay.formats.assembler import Assembler
@@ -107,7 +107,7 @@ def _checkpoint(
     start, ends = max(added - capacity, 0), None
     if file := files.get("episode_end_indices"):
         with gzip.open(file) as stream:
-            rows = _packed.plain_data(stream.read(_packed.LARGEST_PIECE))
+            rows = packed_arrays.plain_data(stream.read(packed_arrays.LARGEST_PIECE))
         ends = {start + (int(row) - start) % capacity for row in rows}
     return _Run(parts, start, added, stack - 1, ends, meta)
 

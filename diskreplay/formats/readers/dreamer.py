@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, npy, sizes
 from diskreplay.formats.assembler import Assembler
@@ -128,15 +128,15 @@ def read_chunks(files: Sequence[Path], assembler: Assembler) -> None:
         held: Columns | None = None
         episode = 0
         for file, block in _blocks_of(chain, assembler):
-            rows = block if held is None else _nested.joined([held, block], f"The arrays of {file}")
-            held = _nested.rows_of(rows, slice(-1, None))
+            rows = block if held is None else nested.joined([held, block], f"The arrays of {file}")
+            held = nested.rows_of(rows, slice(-1, None))
             first, last, terminal = (blocks.flags(name, rows.pop(name)) for name in _BOUNDS)
             last |= terminal
             numbers = episode + (first[1:] | last[:-1]).cumsum()
             (now,) = (~first[1:] & ~last[:-1]).nonzero()
             episode = numbers[-1] if len(numbers) else episode
-            steps = {n: _nested.rows_of(c, now + (n == "rewards")) for n, c in rows.items()}
-            steps["next_obs"] = _nested.rows_of(rows["obs"], now + 1)
+            steps = {n: nested.rows_of(c, now + (n == "rewards")) for n, c in rows.items()}
+            steps["next_obs"] = nested.rows_of(rows["obs"], now + 1)
             steps |= {"terminateds": terminal[now + 1], "truncateds": (last & ~terminal)[now + 1]}
             keys = [(chain[0], number) for number in numbers[now].tolist()]
             assembler.keyed(steps, keys, lambda _, name=file.name: {"file": name})  # type: ignore[misc]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested
-from diskreplay._arrays import Array
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
@@ -98,7 +98,7 @@ class Rows:
             rows = start + np.flatnonzero(is_kept[start : start + blocks.length(block)])
             envs = [None] * len(rows) if self._envs is None else self._envs[rows].tolist()
             keys = list(zip(envs, numbers[rows].tolist(), itertools.repeat(self._where)))
-            steps = _nested.rows_of(block, rows - start)
+            steps = nested.rows_of(block, rows - start)
             self._assembler.keyed(
                 steps, keys, lambda k: meta if k[0] is None else {**meta, "env": k[0]}
             )

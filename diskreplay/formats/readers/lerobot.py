@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras, _nested, _options
-from diskreplay._arrays import Array, objects
+from diskreplay._util import extras, nested, validation
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks, images, sizes
 from diskreplay.formats.assembler import Assembler
@@ -116,22 +116,22 @@ class _Dataset:
             video.close()
 
     def read_file(self, file: Path) -> None:
-        parquet = _extras.require("pyarrow.parquet", "parquet")
+        parquet = extras.require("pyarrow.parquet", "parquet")
         if not (count := parquet.read_metadata(file).num_rows):
             return
         if missing := self._paths.keys() - {*parquet.read_schema(file).names, *self._cameras}:
             raise FormatError(
-                f"{file} lacks {_options.listed(sorted(missing))}, which other files have. Leave "
+                f"{file} lacks {validation.listed(sorted(missing))}, which other files have. Leave "
                 "that out with drop= or --drop."
             )
         marks = [block for _, block in arrow.parquet_blocks(file, self._tells_place)]
-        places = _nested.joined(marks or [{}], str(file))
+        places = nested.joined(marks or [{}], str(file))
         if "episode_index" not in places:
             places["episode_index"] = self._episode_numbers(file, count)
         parts = arrow.parquet_blocks(file, lambda name: name in self._paths or name == "timestamp")
         rows = _Rows(block for _, block in parts)
         for start, stop in blocks.pieces(boundaries.changes(places["episode_index"].reshape(-1))):
-            self._read_episode(rows, _nested.rows_of(places, slice(start, stop)), file)
+            self._read_episode(rows, nested.rows_of(places, slice(start, stop)), file)
 
     def _tells_place(self, name: str) -> bool:
         """Whether a feature says which episode and task a row is of, or may end an episode."""
@@ -160,7 +160,7 @@ class _Dataset:
         ends, splits = self._inner_ends(places, count, where)
         steps = _Rows(self._blocks(rows.take(count), number, about, count, where))
         for start, stop in blocks.pieces(ends | splits):
-            meta = self._meta(number, about, _nested.rows_of(places, slice(start, stop)))
+            meta = self._meta(number, about, nested.rows_of(places, slice(start, stop)))
             is_finished = not splits[stop - 1]
             self._assembler.episode_in_blocks(steps.take(stop - start), meta, finished=is_finished)
 
@@ -238,7 +238,7 @@ class _Dataset:
                 }
                 self._images = self._assembler.image_files(kinds, self._paths)
             for rows in blocks.slices(blocks.length(part), frame_bytes + self._images.row_bytes):
-                leaves = _nested.rows_of(part, rows)
+                leaves = nested.rows_of(part, rows)
                 leaves |= {n: self._images.rows(n, each[rows], where) for n, each in files.items()}
                 for name, (video, start, is_frame_a_row) in cameras.items():
                     leaves[name] = (
@@ -252,7 +252,7 @@ class _Dataset:
                 yield columns | self._flags(columns, number, count)
 
     def _column(self, name: str, column: Any, where: str) -> Any:
-        for leaf in _nested.leaves(column):
+        for leaf in nested.leaves(column):
             # Lists that differ in length, or have gaps, come as Python's objects.
             if leaf.dtype.kind == "O" and not all(isinstance(row, str | bytes) for row in leaf):
                 raise FormatError(
@@ -437,7 +437,7 @@ class _Rows:
         while count:
             block = self._rest if blocks.length(self._rest) else next(self._parts)
             taken, self._rest = (
-                _nested.rows_of(block, s) for s in (slice(count), slice(count, None))
+                nested.rows_of(block, s) for s in (slice(count), slice(count, None))
             )
             count -= blocks.length(taken)
             yield taken
@@ -462,7 +462,7 @@ def _usual_paths(
         observed = [n for n in names if kinds[n] in ("image", "video") or n == "state"]
         paths |= {name: f"obs/{name}" for name in observed} | {"observation": "obs"}
         if observed and "obs" not in assembler.choices.mapping:
-            assembler.note(f"{_options.listed(observed)} became the parts of `obs`.")
+            assembler.note(f"{validation.listed(observed)} became the parts of `obs`.")
     return paths
 
 
@@ -484,7 +484,7 @@ def _table(source: Path) -> Iterator[dict[str, Any]]:
     if source.exists():
         for _, block in arrow.parquet_blocks(source, lambda name: not name.startswith("stats/")):
             for row in range(blocks.length(block)):
-                yield _nested.mapped(lambda leaf, row=row: leaf[row : row + 1].tolist()[0], block)
+                yield nested.mapped(lambda leaf, row=row: leaf[row : row + 1].tolist()[0], block)
 
 
 def _inside(root: Path, path: str) -> Path:

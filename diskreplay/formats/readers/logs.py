@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested, _parallel
-from diskreplay._arrays import Array
-from diskreplay._extras import compute, pyarrow
+from diskreplay._runtime import parallel
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
+from diskreplay._util.extras import compute, pyarrow
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks
 from diskreplay.formats.assembler import Assembler
@@ -75,7 +76,7 @@ def _read(
             is_taken = True
             while block is not None and is_taken:  # The next block is parsed meanwhile.
                 jobs = [partial(log.take, *block), partial(next, parsed, None)]
-                is_taken, block = _parallel.mapped(operator.call, jobs)
+                is_taken, block = parallel.mapped(operator.call, jobs)
             if is_taken:
                 return log.hand_over()
 
@@ -130,7 +131,7 @@ class _Log:
         if self._kind == "json":
             mixed = (field.name for field in table.schema if field.type == cells.MIXED)
             self._with_numbers.update(map(records.plain_name, mixed))
-        typed = _parallel.mapped(lambda name: self._typed(name, given[name], places), list(given))
+        typed = parallel.mapped(lambda name: self._typed(name, given[name], places), list(given))
         columns = dict(zip(given, typed, strict=True))
         if self._numeric & self._texts:
             return False
@@ -225,7 +226,7 @@ class _Log:
                 block["next_obs"] = self._joined("obs", own.next_rows)
             block |= {name: own.flags[:, n] for n, name in enumerate(FLAGS) if name in by_role}
             for start, stop in blocks.pieces(breaks[part]):
-                piece = _nested.rows_of(block, slice(start, stop))
+                piece = nested.rows_of(block, slice(start, stop))
                 if not own.has_next_obs[start]:
                     piece.pop("next_obs", None)
                 ends = own.is_finished[start:stop]
@@ -296,7 +297,7 @@ class _Log:
         found = np.ones(len(rows), bool)
         for part in blocks.slices(len(rows), self._spill.row_bytes):
             pair = self._joined("next_obs", rows[part]), self._joined("obs", following[part])
-            for one, other in zip(*map(_nested.leaves, pair), strict=False):
+            for one, other in zip(*map(nested.leaves, pair), strict=False):
                 if one.shape != other.shape:
                     continue
                 is_same = (one == other) | ((one != one) & (other != other))

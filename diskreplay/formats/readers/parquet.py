@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay import _nested
+from diskreplay._util import nested
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow
 from diskreplay.formats.assembler import Assembler
@@ -48,7 +48,7 @@ def _own_pieces(source: Path) -> Iterator[tuple[tuple[int, str], Columns]]:
                     f"the column {OWN_META!r}, and the rows whose {HAS_NEXT_OBS!r} is false."
                 )
             following = ids[0], steps[-1] + 1
-            yield episode, _nested.rows_of(block, slice(start, stop))
+            yield episode, nested.rows_of(block, slice(start, stop))
 
 
 def _own_steps(rows: Columns, assembler: Assembler, *, has_next_obs: bool) -> Columns:

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array
-from diskreplay._extras import compute, pyarrow
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
+from diskreplay._util.extras import compute, pyarrow
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 from diskreplay.formats.files import Pieces, line_ends, texts
@@ -108,7 +108,7 @@ def _json_pieces(source: Path, encoding: str | None) -> Iterator[tuple[str, int,
 
 def _json_table(text: bytes) -> Any:
     """None if pyarrow refuses the text, or would change a value."""
-    parser = _extras.require("pyarrow.json", "parquet")
+    parser = extras.require("pyarrow.json", "parquet")
     try:
         first = json.loads(io.BytesIO(text).readline()) if text.startswith(b"{") else {}
         # Or else it would take some texts for times.
@@ -250,7 +250,7 @@ def _tables(name: str, pieces: Pieces, delimiter: str, header: list[str]) -> Ite
 def _csv_table(text: bytes, delimiter: str, width: int) -> Any:
     """None unless each line is one row, of this many cells or none."""
     has_quotes = b'"' in text
-    parser, names = _extras.require("pyarrow.csv", "parquet"), list(map(str, range(width)))
+    parser, names = extras.require("pyarrow.csv", "parquet"), list(map(str, range(width)))
     with contextlib.suppress(pyarrow.ArrowInvalid):
         table = parser.read_csv(
             pyarrow.py_buffer(text),

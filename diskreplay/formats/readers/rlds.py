@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _options
-from diskreplay._arrays import Array
+from diskreplay._util import validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, images, sizes
 from diskreplay.formats.assembler import Assembler
@@ -37,7 +37,7 @@ def read(source: Path, assembler: Assembler) -> None:
     if len(folders) != 1:
         raise FormatError(
             f"{source} must hold the .tfrecord files of one dataset, but has them in: "
-            f"{_options.listed(folders)}. Import each of these folders."
+            f"{validation.listed(folders)}. Import each of these folders."
         )
     folder = shards[0].parent
     if not (folder / "features.json").is_file():
@@ -97,7 +97,7 @@ class _Dataset:
             self._steps = {name: f.as_found(example) for name, f in self._steps.items()}
         values = {name: feature.values(example) for name, feature in self._steps.items()}
         if len(lengths := set(map(len, values.values()))) > 1:
-            told = _options.listed([f"{name} {len(rows)}" for name, rows in values.items()])
+            told = validation.listed([f"{name} {len(rows)}" for name, rows in values.items()])
             raise FormatError(f"In {where}, the features' lengths do not agree: {told}. Drop some.")
         rows = lengths.pop()
         is_first, is_last, is_terminal = (

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _nested, _packed
-from diskreplay._arrays import objects
+from diskreplay._util import nested, packed_arrays
+from diskreplay._util.arrays import objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks, sizes
 from diskreplay.formats.assembler import Assembler
@@ -79,7 +79,7 @@ def read_parquet(source: Path, assembler: Assembler) -> None:
         ):
             block.pop("type", None)
             for rows in _small_parts(block):
-                _add(_nested.rows_of(block, rows), None, where, assembler, gaps)
+                _add(nested.rows_of(block, rows), None, where, assembler, gaps)
 
 
 def _without_repeats(source: Path, names: Collection[str], assembler: Assembler) -> list[Path]:
@@ -107,18 +107,18 @@ def _read_items(source: Path, assembler: Assembler) -> None:
 
 def _small_parts(block: Columns) -> Iterator[slice]:
     """Runs of rows that stay small when they are unpacked."""
-    leaves = list(_nested.leaves(block))
+    leaves = list(nested.leaves(block))
     row_bytes = np.zeros(len(leaves[0]), np.int64)
     for leaf in leaves:
         if leaf.dtype.kind == "O":
-            row_bytes += [min(_unpacked_size(row), _packed.LARGEST_PIECE) for row in leaf]
+            row_bytes += [min(_unpacked_size(row), packed_arrays.LARGEST_PIECE) for row in leaf]
     parts = (row_bytes.cumsum() - row_bytes) // _BYTES_AT_ONCE
     starts = (np.flatnonzero(np.diff(parts)) + 1).tolist()
     return map(slice, [0, *starts], [*starts, len(parts)])
 
 
 def _unpacked_size(value: Any) -> int:
-    return _packed.unpacked_size(value) if _packed.is_packed(value) else 0
+    return packed_arrays.unpacked_size(value) if packed_arrays.is_packed(value) else 0
 
 
 def _add(
@@ -137,7 +137,7 @@ def _add(
         if (
             batch_columns.is_per_sequence(name, batch)
             or value is None
-            or (np.isscalar(value) and not _packed.is_packed(value))
+            or (np.isscalar(value) and not packed_arrays.is_packed(value))
         ):
             assembler.note(f"{name!r} has no row for each step, and was left out.")
         else:
@@ -161,34 +161,37 @@ def _add(
         columns["terminateds"] = blocks.flags("terminateds", columns["terminateds"]) & ~at_limit
     keys = list(zip(*ids, strict=True))
     for rows in itertools.starmap(slice, blocks.pieces(at_limit) if count else ()):
-        assembler.keyed(_nested.rows_of(columns, rows), keys[rows], _meta, table=policy)
+        assembler.keyed(nested.rows_of(columns, rows), keys[rows], _meta, table=policy)
         if at_limit[rows][-1]:
             assembler.finish(keys[rows][-1], policy)
 
 
 def _ids(value: Any, count: int) -> list[Any]:
-    ids = _packed.unpack("An id", value) if _packed.is_packed(value) else value
+    ids = packed_arrays.unpack("An id", value) if packed_arrays.is_packed(value) else value
     return list(np.broadcast_to(ids, count).tolist())
 
 
 def _column(name: str, value: Any, where: str) -> Any:
     label = f"{name!r} in {where}"
-    if _packed.is_packed(value):
-        value = _packed.unpack(label, value)
+    if packed_arrays.is_packed(value):
+        value = packed_arrays.unpack(label, value)
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
         value = value.tolist()
     if name == "infos":
         rows = (
-            [_nested.rows_of(value, row) for row in range(batch_columns.length(value))]
+            [nested.rows_of(value, row) for row in range(batch_columns.length(value))]
             if isinstance(value, dict)
             else value
         )
         return objects((row or {} for row in rows), len(rows))
     if isinstance(value, list) and value:
         sizes.check_piece(label, sum(map(_unpacked_size, value)))
-        rows = [_packed.unpack(label, row) if _packed.is_packed(row) else row for row in value]
-        return _nested.mapped(lambda *leaves: _array(label, list(leaves)), *rows, label=label)
-    return _nested.mapped(lambda leaf: _array(label, leaf), value)
+        rows = [
+            packed_arrays.unpack(label, row) if packed_arrays.is_packed(row) else row
+            for row in value
+        ]
+        return nested.mapped(lambda *leaves: _array(label, list(leaves)), *rows, label=label)
+    return nested.mapped(lambda leaf: _array(label, leaf), value)
 
 
 def _array(label: str, value: Any) -> Any:

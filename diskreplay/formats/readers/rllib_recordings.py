@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras, _nested
-from diskreplay._arrays import Array, objects
+from diskreplay._util import extras, nested
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow
 from diskreplay.formats.columns import Columns
@@ -57,7 +57,7 @@ class Gaps:
         if "t" in columns:
             obs, following = columns["t"].tolist(), (columns["t"] + 1).tolist()
         else:
-            both = (_nested.mapped(_in_one_dtype, columns[name]) for name in ("obs", "next_obs"))
+            both = (nested.mapped(_in_one_dtype, columns[name]) for name in ("obs", "next_obs"))
             obs, following = (map(hash, _exact_rows(column)) for column in both)
         for name, own, led_to in zip(ids, obs, following, strict=True):
             gaps, expected = self._ends.get(name, (0, own))
@@ -81,7 +81,7 @@ def unpacked(item: bytes, where: str) -> dict[str, Any]:
         values = np.frombuffer(node[b"data"], node[b"type"])
         return values.reshape(node[b"shape"]) if node[b"nd"] else values[0]
 
-    state = _extras.require("msgpack", "msgpack").unpackb(
+    state = extras.require("msgpack", "msgpack").unpackb(
         item, object_hook=array, strict_map_key=False
     )
     if not isinstance(state, dict) or "observations" not in state:
@@ -95,10 +95,10 @@ def steps_of(state: Mapping[str, Any]) -> Columns:
     infos, is_last = state["infos"], np.arange(count) == count - 1
     outputs = state.get("extra_model_outputs") or {}
     return {
-        "obs": _nested.rows_of(obs, slice(-1)),
+        "obs": nested.rows_of(obs, slice(-1)),
         "actions": _rows(state["actions"]),
         "rewards": _rows(state["rewards"]),
-        "new_obs": _nested.rows_of(obs, slice(1, None)),
+        "new_obs": nested.rows_of(obs, slice(1, None)),
         "terminateds": is_last & bool(state["is_terminated"]),
         "truncateds": is_last & bool(state["is_truncated"]),
         "infos": objects((_plain(each or {}) for each in infos["data"][-count:]), count),
@@ -138,15 +138,15 @@ def _in_one_dtype(leaf: Array) -> Array:
 
 
 def _exact_rows(column: Any) -> Iterator[tuple[Any, ...]]:
-    for row in zip(*_nested.leaves(column), strict=True):
+    for row in zip(*nested.leaves(column), strict=True):
         yield tuple(v.tobytes() if isinstance(v, np.ndarray | np.generic) else v for v in row)
 
 
 def _rows(buffer: Mapping[str, Any]) -> Any:
     """A buffer begins with `lookback` rows of the piece before."""
     if buffer["finalized"]:
-        return _nested.rows_of(_with_tuples(buffer["data"]), slice(buffer["lookback"], None))
-    return _nested.mapped(_stacked, *map(_with_tuples, buffer["data"][buffer["lookback"] :]))
+        return nested.rows_of(_with_tuples(buffer["data"]), slice(buffer["lookback"], None))
+    return nested.mapped(_stacked, *map(_with_tuples, buffer["data"][buffer["lookback"] :]))
 
 
 def _stacked(*rows: Any) -> Array:

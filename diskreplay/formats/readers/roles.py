@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from diskreplay import _options
+from diskreplay._util.validation import listed
 from diskreplay.errors import FormatError
 from diskreplay.formats.choices import FLAGS, NESTED_ROLES, Choices, how_to_map
 from diskreplay.formats.files import in_natural_order
@@ -119,7 +119,7 @@ class Roles:
                 found.setdefault("next_obs", twins)
             if not found[role] or any(map(_OTHER_STEP.search, found[role])):
                 raise FormatError(
-                    f"No column has a usual name for {role!r}; there are {_options.listed(names)}. "
+                    f"No column has a usual name for {role!r}; there are {listed(names)}. "
                     f"Name it, as in {how_to_map(role)}."
                 )
         for name in () if "rewards" in found else filter(stands_for_rewards, free):
@@ -148,7 +148,7 @@ def is_like(pattern: str, name: str) -> bool:
 
 
 def _no_such(pattern: str, names: Sequence[str]) -> FormatError:
-    return FormatError(f"No column is called {pattern!r}. There are: {_options.listed(names)}.")
+    return FormatError(f"No column is called {pattern!r}. There are: {listed(names)}.")
 
 
 def _has_word(name: str, role: str) -> bool:

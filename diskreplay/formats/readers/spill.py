@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._arrays import Array
-from diskreplay._extras import pyarrow
+from diskreplay._util.arrays import Array
+from diskreplay._util.extras import pyarrow
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow
 from diskreplay.formats.readers import cells

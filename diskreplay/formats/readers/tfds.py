@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array, objects
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, images, sizes
 from diskreplay.formats.flattening import flat_path
@@ -138,7 +138,7 @@ def _check(where: str, data: bytes, checksum: int) -> None:
 def _example_class() -> Any:
     """In a pool of its own, since TensorFlow may be in the process too."""
     descriptor_pb2, descriptor_pool, message_factory, text_format = (
-        _extras.require(f"google.protobuf.{name}", "rlds")
+        extras.require(f"google.protobuf.{name}", "rlds")
         for name in ("descriptor_pb2", "descriptor_pool", "message_factory", "text_format")
     )
     pool = descriptor_pool.DescriptorPool()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, how_to_map

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 from diskreplay.segment.frames.h264 import has_our_colours, to_frame
@@ -32,7 +32,7 @@ class VideoFile:
     """
 
     def __init__(self, file: Path) -> None:
-        av = _extras.require("av", "video")
+        av = extras.require("av", "video")
         self.file, self.span = file, (-np.inf, np.inf)
         with contextlib.ExitStack() as stack:
             # Given a name or a free choice of format, FFmpeg could be led to other files or hosts.

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras, _parallel
-from diskreplay._arrays import Array
-from diskreplay._packed import LARGEST_PIECE
+from diskreplay._runtime import parallel
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
+from diskreplay._util.packed_arrays import LARGEST_PIECE
 from diskreplay.errors import FormatError
 from diskreplay.formats import sizes
 from diskreplay.formats.columns import Mapped
@@ -41,7 +42,7 @@ class Files:
     def __init__(self, source: Path, stack: contextlib.ExitStack) -> None:
         import zarr
 
-        _extras.require_zarr_3()
+        extras.require_zarr_3()
         self._source = source
         if source.is_dir():
             found = filter(Path.is_file, source.rglob("*"))
@@ -101,7 +102,7 @@ class _Images:
                 f"The chunks of {path!r} are not whole images. Recompress it with Blosc."
             )
         decoder = _IMAGE_CODECS[about["compressor"]["id"]]
-        self._decode = getattr(_extras.require("imagecodecs", "imagecodecs"), decoder)
+        self._decode = getattr(extras.require("imagecodecs", "imagecodecs"), decoder)
         self._files, self._prefix = files, f"{path}/"
         self._suffix = (about.get("dimension_separator", ".") + "0") * (len(self.shape) - 1)
 
@@ -114,7 +115,7 @@ class _Images:
         chunks = np.empty((len(numbers), *self.chunks), self.dtype)
         contents = [self._files.content(f"{self._prefix}{n}{self._suffix}") for n in numbers]
         # Given `out`, a decoder refuses an image of another size before it decodes it.
-        _parallel.mapped(
+        parallel.mapped(
             lambda n: self._decode(contents[n], out=chunks[n].squeeze()), range(len(numbers))
         )
         return chunks.reshape(-1, *self.shape[1:])[own.start % size :][: len(own)]

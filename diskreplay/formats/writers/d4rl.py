@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay import _extras
+from diskreplay._util import extras
 from diskreplay.formats import hdf5
 from diskreplay.formats.columns import FLAT_NAMES, OWN_ATTRIBUTE, require
 from diskreplay.formats.flattening import unflattened
@@ -15,7 +15,7 @@ from diskreplay.formats.writers.pieces import Export, chunk_shape, refuse_names,
 def write(export: Export, target: Path) -> None:
     """An episode that no flag ends gets a timeout, by which D4RL's readers cut."""
     stops = export.listed["length"].cumsum()
-    with _extras.require("h5py", "hdf5").File(target, "w") as root:
+    with extras.require("h5py", "hdf5").File(target, "w") as root:
         for start, block in export.blocks():
             leaves = export.with_rewards_and_flags(block)
             require(unflattened(leaves), "The table", "obs", "actions")

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats.flattening import flattened
 from diskreplay.formats.readers.lerobot import INFO, MODALITY, OWN_FILE
@@ -139,7 +139,7 @@ class _Files:
         self._unlisted.append(episode)
         if len(self._unlisted) < _EPISODES_AT_ONCE and self._rows < self.steps:
             return
-        table = _extras.require("pyarrow", "parquet").Table.from_pylist(self._unlisted)
+        table = extras.require("pyarrow", "parquet").Table.from_pylist(self._unlisted)
         self._listing = self._listing or _parquet_writer(self._root / _EPISODES_PATH, table)
         self._listing.write_table(table)
         self._unlisted.clear()
@@ -225,7 +225,7 @@ def _place(number: int) -> dict[str, Any]:
 
 def _parquet_writer(file: Path, like: Any) -> Any:
     file.parent.mkdir(parents=True, exist_ok=True)
-    return _extras.require("pyarrow.parquet", "parquet").ParquetWriter(file, like.schema)
+    return extras.require("pyarrow.parquet", "parquet").ParquetWriter(file, like.schema)
 
 
 def _write_tasks(file: Path, tasks: list[str]) -> None:
@@ -233,6 +233,6 @@ def _write_tasks(file: Path, tasks: list[str]) -> None:
     index = {"name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
     metadata = {"pandas": json.dumps({"index_columns": ["task"], "columns": [index]})}
     columns = {"task_index": range(len(tasks)), "task": tasks}
-    table = _extras.require("pyarrow", "parquet").table(columns, metadata=metadata)
+    table = extras.require("pyarrow", "parquet").table(columns, metadata=metadata)
     with _parquet_writer(file, table) as writer:
         writer.write_table(table)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _extras, _parallel
-from diskreplay._arrays import Array, objects
+from diskreplay._runtime import parallel
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path
 from diskreplay.formats.readers.lerobot import PLACES, feature_name, is_annotation
@@ -70,7 +71,7 @@ class Feature(NamedTuple):
         """Its rows for the Parquet file. An image is a file."""
         if self.kind != "image" or self.takes_packets:
             return rows
-        return objects(_parallel.mapped(_png, list(self.frames(rows))), len(rows))
+        return objects(parallel.mapped(_png, list(self.frames(rows))), len(rows))
 
 
 def of(export: Export, fps: float) -> list[Feature]:
@@ -134,7 +135,7 @@ def paths(features: list[Feature], export: Export) -> dict[str, str]:
 
 def as_table(features: list[Feature], leaves: Leaves) -> Any:
     """Stored rows, by their features' names, in the types that LeRobot's datasets have."""
-    pyarrow = _extras.require("pyarrow", "parquet")
+    pyarrow = extras.require("pyarrow", "parquet")
     images, arrays = {each.name for each in features if each.kind == "image"}, {}
     for name, leaf in leaves.items():
         array = pyarrow.array(leaf.reshape(-1))
@@ -225,7 +226,7 @@ def _is_regular(export: Export, fps: float) -> bool:
 
 def _png(frame: Array) -> bytes:
     pixels = frame if frame.shape[2] == 3 else frame[..., 0]
-    _extras.require("PIL.Image", "images").fromarray(pixels).save(
+    extras.require("PIL.Image", "images").fromarray(pixels).save(
         file := io.BytesIO(), "PNG", compress_level=1
     )
     return file.getvalue()

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError, UsageError
 from diskreplay.formats import hdf5
 from diskreplay.formats.columns import OWN_ATTRIBUTE, require
@@ -40,7 +40,7 @@ def write(export: Export, target: Path) -> None:
     pieces = export.pieces()
     first = next(pieces)
     require(columns := unflattened(first.leaves), "The table", "obs", "actions")
-    with _extras.require("h5py", "hdf5").File(file, "w", track_order=True) as root:
+    with extras.require("h5py", "hdf5").File(file, "w", track_order=True) as root:
         episodes = itertools.groupby(
             itertools.chain([first], pieces), lambda piece: piece.episode_id
         )

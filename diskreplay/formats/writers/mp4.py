@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
 from diskreplay.segment.frames.h264 import H264Codec
 
 
@@ -33,7 +33,7 @@ class Mp4:
     def __init__(self, file: Path, codec: H264Codec, fps: float) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         self.count = self.size = self._episode_start = 0
-        self._av, self._codec, self._fps = _extras.require("av", "video"), codec, fps
+        self._av, self._codec, self._fps = extras.require("av", "video"), codec, fps
         self._container = self._av.open(str(file), "w", format="mp4")
         self._stream: Any = None
 

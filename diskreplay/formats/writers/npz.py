@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from diskreplay._arrays import Array
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats.columns import OWN_ATTRIBUTE
 from diskreplay.formats.writers import pieces

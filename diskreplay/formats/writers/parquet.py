@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay import _extras
+from diskreplay._util import extras
 from diskreplay.formats.columns import OWN_ATTRIBUTE, OWN_META
 from diskreplay.formats.writers.pieces import Export, Leaves, Piece, joined, refuse_names
 
@@ -16,7 +16,7 @@ _VALUES_PER_GROUP = 1 << 22
 
 def write(export: Export, target: Path) -> None:
     """Tensors are flat lists with their shape."""
-    pyarrow, parquet = (_extras.require(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    pyarrow, parquet = (extras.require(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
     with contextlib.ExitStack() as stack:
         writer = None
         for _, leaves in joined(_with_places(piece, export) for piece in export.pieces()):

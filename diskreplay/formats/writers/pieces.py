@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array, objects
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import HAS_NEXT_OBS
@@ -83,7 +83,7 @@ class Export:
             "The bytes of {} are written as text, in base64.": binary,
         }.items():
             if own:
-                self.note(note.format(_options.listed([shown_path(c.keys) for c in own])))
+                self.note(note.format(validation.listed([shown_path(c.keys) for c in own])))
         paths = {flat_path(c.keys) for c in binary}
         paths |= {f"next_{path}" for path in paths if top_of(path) == "obs"}
         listing = scanning.Listing(self.store, as_packets, self.listed["id"])
@@ -97,7 +97,7 @@ class Export:
             for start, stop in episode.block_bounds():
                 # Without stored next observations, the last row's is the `obs` of one more row.
                 read = episode.read(start, stop + (not episode.has_final_obs))
-                leaves = _nested.rows_of(flat_episode(read, self.schema), slice(stop - start))
+                leaves = nested.rows_of(flat_episode(read, self.schema), slice(stop - start))
                 leaves |= {path: _in_base64(leaves[path]) for path in paths}
                 yield Piece(episode.id, len(episode), slice(start, stop), leaves, about)
                 self._progress(stop - start)
@@ -147,7 +147,7 @@ def joined(pieces: Iterator[Leaves]) -> Iterator[tuple[int, Leaves]]:
             size += sum(_size(leaf) + _OBJECT_BYTES for leaf in leaves.values())
         if not parts:
             return
-        yield start, (block := _nested.joined(parts, "The columns"))
+        yield start, (block := nested.joined(parts, "The columns"))
         start += len(next(iter(block.values())))
 
 

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import numcodecs
 
-from diskreplay import _extras, _threads
-from diskreplay._arrays import Array
+from diskreplay._runtime import threads
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats.columns import OWN_ATTRIBUTE
 from diskreplay.formats.flattening import top_of
@@ -25,7 +26,7 @@ def write(export: Export, target: Path) -> None:
     """Every array lies right under `data`, since diffusion_policy takes no groups there."""
     import zarr
 
-    _extras.require_zarr_3()
+    extras.require_zarr_3()
     stops = export.listed["length"].cumsum()
     compressor = numcodecs.Blosc("zstd", 3)
     arrays: dict[str, Any] = {}
@@ -92,4 +93,4 @@ def _whole_zarr_call(call: Callable[[], T]) -> T:
             sync(wait_for_other_writes())
             raise
 
-    return _threads.uninterrupted(whole)
+    return threads.uninterrupted(whole)

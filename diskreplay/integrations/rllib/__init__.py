@@ -1,8 +1,8 @@
 """For the algorithms of RLlib's new API stack: a replay buffer, and offline data."""
 
-from diskreplay import _extras
+from diskreplay._util import extras
 
-_extras.require("ray.rllib", "rllib")
+extras.require("ray.rllib", "rllib")
 
 from diskreplay.integrations.rllib.buffer import DiskEpisodeReplayBuffer  # noqa: E402
 from diskreplay.integrations.rllib.offline import DiskOfflineData  # noqa: E402

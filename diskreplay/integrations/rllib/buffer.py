@@ -14,8 +14,8 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, PrioritizedEpisodeReplayBuffer
 
-from diskreplay import _options
-from diskreplay._arrays import from_tensor
+from diskreplay._util import validation
+from diskreplay._util.arrays import from_tensor
 from diskreplay.errors import OtherRunError, UsageError
 from diskreplay.integrations._action_scale import ActionScale
 from diskreplay.integrations._buffer_place import Place
@@ -82,7 +82,7 @@ class DiskEpisodeReplayBuffer(
         # Not the parent's, which would allocate two trees.
         EpisodeReplayBuffer.__init__(
             self,
-            _options.whole("capacity", capacity, 1),
+            validation.whole("capacity", capacity, 1),
             batch_size_B=batch_size_B,
             metrics_num_episodes_for_smoothing=metrics_num_episodes_for_smoothing,
         )
@@ -107,7 +107,7 @@ class DiskEpisodeReplayBuffer(
         """Add fragments of episodes. Each continues the one with its `id_`, if its `t` goes on."""
         fragments = force_list(episodes)
         for fragment in fragments:
-            _options.instance("episodes", fragment, SingleAgentEpisode, "SingleAgentEpisodes")
+            validation.instance("episodes", fragment, SingleAgentEpisode, "SingleAgentEpisodes")
         fragments = list(filter(len, fragments))
         for fragment in fragments[-1:]:
             self._spaces = {n: getattr(fragment, n) for n in ("observation_space", "action_space")}
@@ -147,7 +147,7 @@ class DiskEpisodeReplayBuffer(
 
         They have one step each, or with `batch_length_T` up to that many.
         """
-        count = _options.whole("num_items", num_items or batch_size_B or self.batch_size_B, 1)
+        count = validation.whole("num_items", num_items or batch_size_B or self.batch_size_B, 1)
         if not sample_episodes:
             raise UsageError("This buffer gives only episodes. For arrays, use a Sampler.")
         draws, length = self._draws, batch_length_T or 1
@@ -156,7 +156,7 @@ class DiskEpisodeReplayBuffer(
             outputs = include_extra_model_outputs
             drawn = draws.transitions(count, n_step or 1, gamma, beta, with_outputs=outputs)
         elif n_step in (None, 1):
-            draws.set_burn_in(_options.whole("min_batch_length_T", min_batch_length_T))
+            draws.set_burn_in(validation.whole("min_batch_length_T", min_batch_length_T))
             drawn = draws.sequences(count, length, lookback, beta, with_outputs=True)
         else:
             raise UsageError(f"Sequences for a recurrent module need n_step=1, got {n_step}.")

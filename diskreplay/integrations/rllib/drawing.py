@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from diskreplay import _nested, _options
-from diskreplay._arrays import Array
+from diskreplay._util import nested, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, UsageError
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.selectors import Prioritized, Uniform
@@ -79,7 +79,7 @@ class EpisodeDraws:
         """One-step episodes. A pair as `n_step` is a range, which leaves out its end."""
         self.set_burn_in(0)
         low, high = n_step if isinstance(n_step, Sequence) else (n_step, n_step)
-        low, high = _options.whole("n_step", low, 1), _options.whole("n_step", high, low)
+        low, high = validation.whole("n_step", low, 1), validation.whole("n_step", high, low)
         chosen, wanted = (
             self._choose(count, beta),
             self._random.integers(low, max(high, low + 1), count),
@@ -149,7 +149,7 @@ class EpisodeDraws:
         def listed(column: Any, indexes: Sequence[Any] = places) -> list[Any]:
             if isinstance(column, np.ndarray):
                 return [column[index] for index in indexes]
-            return [_nested.rows_of(column, index) for index in indexes]
+            return [nested.rows_of(column, index) for index in indexes]
 
         return SingleAgentEpisode(
             observations=listed(batch["obs"]) + listed(batch["next_obs"], places[-1:]),

@@ -7,7 +7,7 @@ import numpy as np
 from ray.rllib.core import Columns
 from ray.rllib.utils.spaces.space_utils import batch as stacked
 
-from diskreplay import _nested
+from diskreplay._util import nested
 from diskreplay.errors import SchemaError
 from diskreplay.integrations._action_scale import ActionScale
 from diskreplay.integrations._recording import as_json
@@ -40,7 +40,7 @@ class Joiner:
         if is_new:
             self._store.end_episode(stream)
         if len(fragment) == 1:
-            self._store.add_step(_nested.rows_of(columns, 0), stream)
+            self._store.add_step(nested.rows_of(columns, 0), stream)
         else:
             self._store.add(columns, stream)
         self._columns, self._added = set(columns), self._added + len(fragment)
@@ -60,8 +60,8 @@ class Joiner:
         """Those that a table which was recorded otherwise has, or else all but `infos`."""
         obs, is_last = _arrays(fragment.get_observations()), np.arange(len(fragment))[::-1] == 0
         columns = {
-            "obs": _nested.rows_of(obs, slice(-1)),
-            "next_obs": _nested.rows_of(obs, slice(1, None)),
+            "obs": nested.rows_of(obs, slice(-1)),
+            "next_obs": nested.rows_of(obs, slice(1, None)),
             "actions": _arrays(fragment.get_actions()),
             "rewards": np.asarray(fragment.get_rewards(), np.float32),
             "terminateds": is_last & bool(fragment.is_terminated),

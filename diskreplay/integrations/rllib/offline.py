@@ -14,7 +14,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils import flatten_dict, force_list
 from ray.rllib.utils.minibatch_utils import MiniBatchRayDataIterator
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.integrations._action_scale import NORMALIZED, conversion
 from diskreplay.integrations._spaces import has_axes_of
@@ -93,7 +93,7 @@ class _Feed:
         if config.get("beta", 1) and "rewards" not in store.schema:  # BC is MARWIL with beta 0.
             raise SchemaError(
                 f"This algorithm needs the column 'rewards', but {store.path} has only "
-                f"{_options.listed(list(store.schema))}. Add it with add_column, or use BC."
+                f"{validation.listed(list(store.schema))}. Add it with add_column, or use BC."
             )
 
         def adapt(batch: dict[str, Any]) -> dict[str, Any]:

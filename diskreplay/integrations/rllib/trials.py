@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from ray import tune
 
-from diskreplay import _processes
+from diskreplay._runtime import processes
 from diskreplay.integrations import _notes
 from diskreplay.integrations._buffer_place import Place
 from diskreplay.integrations._joining import is_filled_by_buffer
 from diskreplay.maintenance.copying import copy
-from diskreplay.storage import names, runs
+from diskreplay.storage import names, training_runs
 from diskreplay.storage.index import Index
 from diskreplay.store.store import Store, handle_of
 
@@ -47,7 +47,7 @@ class Trial(NamedTuple):
             return base
         if (at_own := place.index_at(own)) is not None and at_own.tables:
             return own
-        run, is_filled = runs.run_of(index, table), is_filled_by_buffer(index, table)
+        run, is_filled = training_runs.run_of(index, table), is_filled_by_buffer(index, table)
         if run is not None and run.trial == self.id:
             return base
         resumes = place.resume or is_loaded or _notes.is_among(lineages, index, table)
@@ -61,16 +61,16 @@ class Trial(NamedTuple):
 
     def owns(self, store: Store, place: Place) -> bool:
         """Whether no other trial can have a right to this table."""
-        run = runs.run_of(handle_of(store).index, place.table)
+        run = training_runs.run_of(handle_of(store).index, place.table)
         return store.path != place.location or (run is not None and run.trial == self.id)
 
     def _begins_with(self, index: Index, place: Place, *, resumes: bool) -> bool:
         """A recording is for every trial; an earlier run's steps, for those that resume."""
         if not index.table(place.table).live:
             return False
-        if (run := runs.run_of(index, place.table)) is None or run.trial is None:
+        if (run := training_runs.run_of(index, place.table)) is None or run.trial is None:
             return resumes or not is_filled_by_buffer(index, place.table)
-        is_running = any(_processes.is_running(member.process) for member in run.members.values())
+        is_running = any(processes.is_running(member.process) for member in run.members.values())
         return place.resume and not (run.sweep == self.sweep or is_running)
 
 

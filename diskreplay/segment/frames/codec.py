@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from diskreplay import _parallel
-from diskreplay._arrays import Array, objects
+from diskreplay._runtime import parallel
+from diskreplay._util.arrays import Array, objects
 from diskreplay.segment.frames.options import Lossy
 
 LONGEST_SIDE = 8192
@@ -49,7 +49,7 @@ class FrameCodec(ABC):
             for stop, length in zip(stops, lengths.tolist(), strict=True)
             for start in range(stop - length, stop, self.group_size)
         ]
-        encoded = _parallel.mapped(self.encode_group, groups, _parallel.all_cores())
+        encoded = parallel.mapped(self.encode_group, groups, parallel.all_cores())
         return objects((packet for group in encoded for packet in group), int(lengths.sum()))
 
     def try_encoding(self) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras, kernels
-from diskreplay._arrays import Array
+from diskreplay import kernels
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
 from diskreplay.errors import MissingExtraError
 from diskreplay.segment.frames import h264_packets
 from diskreplay.segment.frames.codec import FrameCodec
@@ -93,7 +94,7 @@ class H264Codec(FrameCodec):
 
 
 def _pyav(codec: str) -> Any:
-    av = _extras.require("av", "video")
+    av = extras.require("av", "video")
     if codec not in av.codecs_available:
         raise MissingExtraError(f"This build of PyAV lacks {codec}. Install its wheel from PyPI.")
     return av

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _extras
-from diskreplay._arrays import Array
+from diskreplay._util import extras
+from diskreplay._util.arrays import Array
 from diskreplay.errors import is_alarm
 from diskreplay.segment.frames.codec import FrameCodec
 from diskreplay.segment.frames.options import Jpeg
@@ -26,11 +26,11 @@ class JpegCodec(FrameCodec):
 
     def encode_group(self, frames: Array) -> list[bytes]:
         frame = frames[0].reshape(self.shape[:2]) if self.is_grey else frames[0]
-        image = _extras.require("PIL.Image", "video").fromarray(frame)
+        image = extras.require("PIL.Image", "video").fromarray(frame)
         # With `optimize`, Pillow fails unless the whole file fits its buffer, and noise does not.
         # So only files that are sure to fit are optimized. Those gain the most from it.
         plain = self._encoded(image, optimize=False)
-        buffer_bytes = _extras.require("PIL.ImageFile", "video").MAXBLOCK
+        buffer_bytes = extras.require("PIL.ImageFile", "video").MAXBLOCK
         return [self._encoded(image, optimize=True) if 2 * len(plain) < buffer_bytes else plain]
 
     def begins_group(self, packet: bytes) -> bool:
@@ -41,7 +41,7 @@ class JpegCodec(FrameCodec):
         # Other libraries tell Pillow, for the whole process, to fill in what a file lacks.
         if not packet.endswith(_END_OF_IMAGE):
             raise ValueError("a JPEG is cut short")
-        opened = _extras.require("PIL.JpegImagePlugin", "video").JpegImageFile
+        opened = extras.require("PIL.JpegImagePlugin", "video").JpegImageFile
         try:
             image = opened(io.BytesIO(packet))  # Reads only the header.
             if (image.size, image.mode) != expected:

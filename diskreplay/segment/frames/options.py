@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import WrongTypeError
 
 _LONGEST_GROUP = 256
@@ -20,7 +20,7 @@ class Jpeg:
     quality: int = 90
 
     def __post_init__(self) -> None:
-        vars(self).update(quality=_options.whole("quality", self.quality, 1, 100))
+        vars(self).update(quality=validation.whole("quality", self.quality, 1, 100))
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,10 @@ class Video:
 
     def __post_init__(self) -> None:
         vars(self).update(
-            crf=_options.whole("crf", self.crf, 0, 51),
-            keyframe_every=_options.whole("keyframe_every", self.keyframe_every, 1, _LONGEST_GROUP),
+            crf=validation.whole("crf", self.crf, 0, 51),
+            keyframe_every=validation.whole(
+                "keyframe_every", self.keyframe_every, 1, _LONGEST_GROUP
+            ),
         )
 
 
@@ -57,5 +59,5 @@ def checked_codecs(codecs: object) -> Codecs:
             f'codecs must be a dict such as {{"obs/wrist": dr.Video()}}, got {codecs!r:.80}.'
         )
     for name, codec in codecs.items():
-        _options.instance(f"codecs[{name!r}]", codec, Lossy | None, "Video(), Jpeg() or None")
+        validation.instance(f"codecs[{name!r}]", codec, Lossy | None, "Video(), Jpeg() or None")
     return dict(codecs)

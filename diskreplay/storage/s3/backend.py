@@ -12,9 +12,9 @@ from typing import Any
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage import names
 from diskreplay.storage.backend import Bytes, FileInfo, RangeReader
+from diskreplay.storage.remote.cached_reading import CachedRangeReader
+from diskreplay.storage.remote.disk_cache import DiskCache
 from diskreplay.storage.s3.bucket import Bucket
-from diskreplay.storage.s3.cached_reading import CachedRangeReader
-from diskreplay.storage.s3.disk_cache import DiskCache
 from diskreplay.storage.s3.options import S3Options
 from diskreplay.storage.s3.reading import S3RangeReader, body_of
 from diskreplay.storage.s3.upload import Upload

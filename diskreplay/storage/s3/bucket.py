@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from diskreplay import _extras, _threads
+from diskreplay._runtime import threads
+from diskreplay._util import extras
 from diskreplay.errors import StorageError, StoreNotFoundError
 from diskreplay.storage.s3.options import S3Options
 
@@ -48,8 +49,8 @@ class _Connection:
     """One process's client. Without credentials its requests are unsigned, for a public bucket."""
 
     def __init__(self, options: S3Options) -> None:
-        botocore = _extras.require("botocore", "s3")
-        sessions = _extras.require("botocore.session", "s3")
+        botocore = extras.require("botocore", "s3")
+        sessions = extras.require("botocore.session", "s3")
         loader = _prepared_loader()
         session = sessions.Session(profile=options.profile_name)
         session.register_component("data_loader", loader)
@@ -59,7 +60,7 @@ class _Connection:
         self.lacks_credentials = self._credentials is None and not options.anonymous
         self.attempts: int | None = session.get_config_variable("max_attempts")
         self.process = os.getpid()
-        config = _extras.require("botocore.config", "s3").Config(
+        config = extras.require("botocore.config", "s3").Config(
             signature_version=botocore.UNSIGNED if self._credentials is None else None,
             retries={"mode": "standard", "total_max_attempts": 1},
             connect_timeout=_CONNECT_SECONDS,
@@ -133,13 +134,13 @@ class Bucket:
         return result
 
     def _attempt(self, send: Callable[[Any], T]) -> T | _Failure:
-        errors = _extras.require("botocore.exceptions", "s3")
+        errors = extras.require("botocore.exceptions", "s3")
         transient = (
             TryAgain,
             errors.ConnectionError,
             errors.HTTPClientError,
             errors.IncompleteReadError,
-            _extras.require("urllib3.exceptions", "s3").HTTPError,
+            extras.require("urllib3.exceptions", "s3").HTTPError,
         )
         connection, _this_thread.is_requesting = None, True
         try:
@@ -185,9 +186,9 @@ def off_main_thread(action: Callable[[], T]) -> T:
     So no signal handler runs inside botocore, or while one of its locks is held. A request that is
     left behind may still arrive, as one that the network has delayed may.
     """
-    if not _threads.is_main():
+    if not threads.is_main():
         return action()
-    task = _threads.Task(action)
+    task = threads.Task(action)
     return task.result() if task.start() else action()
 
 
@@ -211,7 +212,7 @@ def _prepared_loader() -> Any:
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if name.partition(".")[0] in ("botocore", "urllib3") and isinstance(logger, logging.Logger):
             vars(logger)["isEnabledFor"] = functools.partial(_is_enabled, logger.isEnabledFor)
-    return _extras.require("botocore.loaders", "s3").create_loader()
+    return extras.require("botocore.loaders", "s3").create_loader()
 
 
 def _is_enabled(usual: Callable[[int], bool], level: int) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from diskreplay import _options
+from diskreplay._util import validation
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.storage import names
 
@@ -68,8 +68,8 @@ class S3Options:
         """From a user's dict."""
         if unknown := [name for name in given if name not in _TYPES]:
             raise UsageError(
-                f"storage_options has no {_options.listed(unknown)}. Choose from "
-                f"{_options.listed(list(_TYPES))}."
+                f"storage_options has no {validation.listed(unknown)}. Choose from "
+                f"{validation.listed(list(_TYPES))}."
             )
         options = {name: value for name, value in given.items() if value is not None}
         for name, value in options.items():
@@ -90,7 +90,7 @@ class S3Options:
         if "cache_dir" in options:
             options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))
         if "cache_size" in options:
-            options["cache_size"] = _options.byte_count("cache_size", options["cache_size"])
+            options["cache_size"] = validation.byte_count("cache_size", options["cache_size"])
         return cls(Keys(keys, names.unique()), **options)
 
     def cache_folder(self) -> str:
@@ -103,4 +103,4 @@ class S3Options:
         if self.cache_size is not None:
             return self.cache_size
         name = "DISKREPLAY_CACHE_SIZE"
-        return _options.byte_count(name, os.getenv(name) or _CACHE_BYTES)
+        return validation.byte_count(name, os.getenv(name) or _CACHE_BYTES)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import _parallel
-from diskreplay._arrays import Array
+from diskreplay._runtime import parallel
+from diskreplay._util.arrays import Array
 from diskreplay.errors import StorageError
 from diskreplay.storage.file_ranges import FileRanges
 from diskreplay.storage.s3.bucket import CONNECTIONS, Bucket, TryAgain, off_main_thread
@@ -63,7 +63,7 @@ class S3RangeReader:
 
         try:
             if spans:  # As one task, so that a Ctrl-C waits for none of the requests.
-                off_main_thread(lambda: _parallel.mapped(fetch, spans, threads=CONNECTIONS))
+                off_main_thread(lambda: parallel.mapped(fetch, spans, thread_count=CONNECTIONS))
         finally:
             is_awaited = False
         return counts

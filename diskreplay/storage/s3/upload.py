@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from diskreplay import _parallel
+from diskreplay._runtime import parallel
 from diskreplay.storage import names
 from diskreplay.storage.s3.bucket import Bucket, TryAgain
 
@@ -95,7 +95,7 @@ class Upload:
 
         is_done = False
         try:
-            parts = _parallel.mapped(send_from, range(0, size, part_size), _PARTS_AT_ONCE)
+            parts = parallel.mapped(send_from, range(0, size, part_size), _PARTS_AT_ONCE)
             arguments = upload | self._condition | {"MultipartUpload": {"Parts": parts}}
             is_done = self._publish(lambda s3: s3.complete_multipart_upload(**arguments))
         finally:

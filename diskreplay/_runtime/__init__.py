@@ -1,0 +1,1 @@
+"""Locks, threads and processes that stay correct across signals, forks and exit."""

@@ -1,0 +1,1 @@
+"""Helpers for arrays, arguments and optional packages, which know nothing of a store."""

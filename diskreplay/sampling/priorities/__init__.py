@@ -1,0 +1,1 @@
+"""Drawing by priority: the sum tree, and the files in which priorities are saved."""
