@@ -23,7 +23,7 @@ test: $(VENV)/.has-test
 # The quick tests of reading and drawing on the kernels' NumPy twins, as where there is no compiler.
 test-twins:
 	DISKREPLAY_KERNELS=numpy $(MAKE) test TESTS="--ignore=tests/formats \
-		--ignore-glob='tests/test_cli*' --ignore=tests/test_leaks.py --ignore=tests/test_report.py"
+		--ignore=tests/commands --ignore=tests/diagnostics"
 
 # The kernels' tests, and those that give them damaged stores, under GCC's sanitizers.
 test-sanitized: $(VENV)/.has-test
@@ -33,7 +33,7 @@ test-sanitized: $(VENV)/.has-test
 	LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		DISKREPLAY_KERNELS=compiled $(BIN)/pytest -q -n 2 --import-mode append \
 		-o pythonpath="$(SANITIZED) . tools" -m "not heavy and not soak" \
-		tests/test_kernels.py tests/test_cache.py tests/test_hostile.py
+		tests/kernels/test_kernels.py tests/read/test_cache.py tests/storage/test_hostile.py
 
 # The quick tests, with the README's examples among them, on conda-forge's newest Python.
 # For a new Python, pip compiles some packages: h5py needs HDF5, and -O1 saves time.

@@ -68,7 +68,7 @@ class Clock:
         # So that a flush returns only when the upkeep that it began is done.
         background = SimpleNamespace(schedule=lambda action, _: action(), stop=lambda: None)
         threads = SimpleNamespace(Background=lambda: background, uninterrupted=lambda call: call())
-        monkeypatch.setattr("diskreplay.write.upkeep._threads", threads)
+        monkeypatch.setattr("diskreplay.write.upkeep.threads", threads)
 
     def sleep(self, seconds):
         for folder in ("index", "segments", "staging"):

@@ -463,7 +463,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         return sums
 
     def _tensors(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """`_nested.mapped` without its checks, since this runs in every training step."""
+        """`nested.mapped` without its checks, since this runs in every training step."""
         return {
             name: self._tensors(each) if isinstance(each, dict) else self.to_torch(each, copy=False)
             for name, each in arrays.items()

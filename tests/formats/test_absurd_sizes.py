@@ -190,7 +190,7 @@ SOURCES = {
 def test_a_source_past_a_limit_is_refused(tmp_path, path, monkeypatch, name):
     """With the limits, and the sizes that pass them, about a thousand times smaller."""
     for module in (
-        "_packed",
+        "_util.packed_arrays",
         *(f"formats.{m}" for m in ("sizes", "arrow_sizes", "readers.zarr_files")),
     ):
         monkeypatch.setattr(f"diskreplay.{module}.LARGEST_PIECE", 1 << 19)

@@ -16,10 +16,10 @@ from minari.data_collector import EpisodeBuffer
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from diskreplay.integrations.gymnasium import Recorder, VectorRecorder, spaces_of
-from tests.cameras.common import frames, numbers_of
 from tests.formats.common import column, episode, fill, held, plain
 from tests.formats.test_samples import SAMPLES
 from tests.helpers import ROOT, unavailable
+from tests.segment.frames.common import frames, numbers_of
 
 PEERS = ROOT / ".cache/lerobot"
 

@@ -12,10 +12,17 @@ from faults.episodes import WrongDataError
 
 _ROOT = Path(__file__).parents[2]
 _LOG, _COMMIT, _COLLECTION = "storage/log.py", "storage/commit.py", "storage/garbage_collection.py"
-    f"storage/{name}.py" for name in ("log", "commit", "garbage_collection")
-)
 _WRITER, _RECLAIMING = "write/writer.py", "storage/early_deletion.py"
-_PYTEST = [sys.executable, "-B", "-m", "pytest", "-p", "timeout", "tests/test_protocol.py", "-xq"]
+_PYTEST = [
+    sys.executable,
+    "-B",
+    "-m",
+    "pytest",
+    "-p",
+    "timeout",
+    "tests/storage/test_protocol.py",
+    "-xq",
+]
 # Importing them would take most of each run.
 _NO_PLUGINS = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 

@@ -8,7 +8,7 @@ import pytest
 import diskreplay as dr
 from diskreplay.storage.locations import backend_for
 from faults.episodes import check_store, episode
-from tests.s3.proxy import admin, error
+from tests.storage.s3.proxy import admin, error
 
 pytestmark = pytest.mark.heavy
 

@@ -14,10 +14,18 @@ from hypothesis import strategies as st
 import diskreplay as dr
 from bench import footage
 from diskreplay.formats import export_dataset, import_dataset
-from tests.cameras import common
-from tests.cameras.common import cameras, each_codec, episode, frames, numbers_of, recorded, step
 from tests.format1 import stock_reader
 from tests.helpers import ROOT, newest_index, run_python, start_python, stock_zarr_arrays
+from tests.segment.frames import common
+from tests.segment.frames.common import (
+    cameras,
+    each_codec,
+    episode,
+    frames,
+    numbers_of,
+    recorded,
+    step,
+)
 
 
 @each_codec
@@ -354,7 +362,7 @@ def test_a_column_that_hardly_shrinks_gets_advice_once(tmp_path, caplog):
 _RECORDING = """
     import psutil
     sys.path.insert(0, sys.argv[3])
-    from tests.cameras.common import frames
+    from tests.segment.frames.common import frames
     shape, steps = (480, 640, 3), int(sys.argv[2])
     frames([0], shape)
     before, peak = psutil.Process().memory_info().rss, 0

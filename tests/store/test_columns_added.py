@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import diskreplay as dr
 from tests import cli
-from tests.cameras import common as cameras
 from tests.helpers import (
     episode,
     everything,
@@ -22,6 +21,7 @@ from tests.helpers import (
     start_python,
     stored,
 )
+from tests.segment.frames import common as cameras
 
 
 @pytest.fixture
@@ -194,7 +194,7 @@ def merge_and_collect(other):
 )
 def test_other_changes_meanwhile(filled, path, moment, act, expected):
     filled.tag("now")
-    pending, commit = [act], dr.store.staging.commit
+    pending, commit = [act], dr.store.uncommitted_files.commit
 
     def meddle(when):
         if when == moment and pending:

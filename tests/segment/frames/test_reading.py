@@ -20,8 +20,16 @@ from diskreplay.offline import column_stats
 from diskreplay.rllib import ReplayBuffer, SampleBatch
 from diskreplay.segment.frames import h264
 from tests import cli
-from tests.cameras.common import SHAPE, cameras, each_codec, episode, frames, numbers_of, recorded
 from tests.helpers import everything, extra
+from tests.segment.frames.common import (
+    SHAPE,
+    cameras,
+    each_codec,
+    episode,
+    frames,
+    numbers_of,
+    recorded,
+)
 from tests.sweeping import Sweep, interrupt
 
 VIEWS = [

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.s3.proxy import serving
+from tests.storage.s3.proxy import serving
 
 
 @pytest.fixture

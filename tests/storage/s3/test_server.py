@@ -23,7 +23,7 @@ from faults.episodes import check_batch, check_store, episode
 from servers.local import KEYS
 from tests import cli
 from tests.helpers import ROOT, extra, files, run_python
-from tests.s3.proxy import admin, error
+from tests.storage.s3.proxy import admin, error
 from tests.test_docs import program
 
 pytestmark = pytest.mark.heavy

@@ -13,8 +13,8 @@ import diskreplay as dr
 from diskreplay.segment.frames.codec import FrameCodec
 from diskreplay.segment.frames.h264 import H264Codec
 from diskreplay.storage import index_file
-from tests.cameras.common import cameras, each_codec, episode, frames, recorded
 from tests.helpers import newest_index, segment_files, stock_zarr_arrays
+from tests.segment.frames.common import cameras, each_codec, episode, frames, recorded
 
 
 def write_forged(path, codec, forge):

@@ -12,9 +12,9 @@ from diskreplay.integrations.gymnasium import Recorder, spaces_of
 from diskreplay.offline import split_episodes
 from diskreplay.rllib import ReplayBuffer, SampleBatch
 from tests import cli
-from tests.cameras import common as cameras
 from tests.formats.common import held, plain
 from tests.helpers import episode, everything, files, newest_index, run_python, stored
+from tests.segment.frames import common as cameras
 
 
 @pytest.fixture

@@ -239,8 +239,8 @@ def test_a_save_of_the_first_release_is_built_on_and_that_release_is_locked_out(
 
 
 KILLED = """
-    from diskreplay.sampling import chain
-    chain._FAN_IN = 3
+    from diskreplay.sampling.priorities import save_folder
+    save_folder._FAN_IN = 3
     store = dr.open(sys.argv[1])
     sampler = dr.Sampler(store, selector=dr.Prioritized(name="run"))
     for turn in range(int(sys.argv[2]) + 1, 10**9):
