@@ -278,7 +278,7 @@ class StoreMachine(RuleBasedStateMachine):
                 self.flush()
                 self.tidy(compact=compact_first, collect=False)
             self.tidy(compact=True, collect=True)
-            reader._handle.source.files.close()
+            reader._handle.store_reader.files.close()
             sampler.load_state_dict(state)
             assert pickle.dumps((sampler.get(sampler.ids()), reader.episodes())) == before
 

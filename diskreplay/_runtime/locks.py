@@ -25,13 +25,13 @@ T = TypeVar("T")
 _deferred: dict[int, list[Callable[[], object]]] = {}
 
 
-class Gate:
+class SignalSafeLock:
     """Lets one thread through at a time. In a forked child it is open."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._may_be_reading = False
-        lifecycle.call_in_child(self, Gate._open)
+        lifecycle.call_in_child(self, SignalSafeLock._open)
 
     def run(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` with the lock. It may itself be inside another call."""
@@ -63,7 +63,7 @@ class Gate:
         _deferred.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gate, ()
+        return SignalSafeLock, ()
 
     def _hold(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         with self._lock:
@@ -79,24 +79,24 @@ class Gate:
         return result
 
 
-_HOLD, _READ = Gate._hold.__code__, Gate._read.__code__  # noqa: SLF001
+_HOLD, _READ = SignalSafeLock._hold.__code__, SignalSafeLock._read.__code__  # noqa: SLF001
 
 
-class _Gated(Protocol):
+class _Locked(Protocol):
     @property
-    def _gate(self) -> Gate: ...
+    def _lock(self) -> SignalSafeLock: ...
 
 
-G = TypeVar("G", bound=_Gated)
+G = TypeVar("G", bound=_Locked)
 
 
 def reading(method: Callable[Concatenate[G, P], T]) -> Callable[Concatenate[G, P], T]:
-    """Make each call of a method a `read` of its object's `_gate`."""
+    """Make each call of a method a `read` of its object's `_lock`."""
 
     @functools.wraps(method)
     def call(self: G, /, *arguments: P.args, **options: P.kwargs) -> T:
         action = functools.partial(method, **options) if options else method
-        return self._gate.read(action, self, *arguments)
+        return self._lock.read(action, self, *arguments)
 
     return call
 
@@ -128,7 +128,7 @@ def _run_deferred() -> None:
         call_each(_deferred.pop(_thread.get_ident(), []))
 
 
-def _gates_in(method: CodeType) -> Iterator[Gate]:
+def _gates_in(method: CodeType) -> Iterator[SignalSafeLock]:
     """The gate of each call of `method` that this thread is in."""
     frame: FrameType | None = sys._getframe()  # noqa: SLF001
     while frame is not None:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from diskreplay._runtime.locks import Gate
+from diskreplay._runtime.locks import SignalSafeLock
 from diskreplay.errors import ReadOnlyError
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ T = TypeVar("T")
 _LONGEST_WAIT = 0.1
 _WORKER_IDLE_SECONDS = 10.0
 
-_without_threads = Gate()
+_without_threads = SignalSafeLock()
 
 
 def start(action: Callable[[], object]) -> bool:

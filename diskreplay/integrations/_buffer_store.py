@@ -158,7 +158,7 @@ class BufferStore:
 
     @cached_property
     def _log(self) -> Log:
-        return handle_of(self.store).source.log
+        return handle_of(self.store).store_reader.log
 
     @cached_property
     def _scale(self) -> ActionScale | None:

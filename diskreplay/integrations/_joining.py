@@ -12,7 +12,7 @@ from diskreplay.integrations._action_scale import NORMALIZED
 from diskreplay.integrations._going_back import Saved, refuse_cutting_collectors
 from diskreplay.storage import names, training_runs
 from diskreplay.storage.index import Index
-from diskreplay.storage.training_runs import Run
+from diskreplay.storage.training_runs import TrainingRun
 from diskreplay.store import attrs
 from diskreplay.store.handle import Handle
 from diskreplay.store.live_buffers import Membership
@@ -65,7 +65,7 @@ class Joining:
         def cuts(index: Index) -> bool:
             return saved is not None and not saved.is_held_by(handle.location, index)
 
-        def change(index: Index) -> tuple[Index, Run]:
+        def change(index: Index) -> tuple[Index, TrainingRun]:
             run = training_runs.run_of(index, table)
             is_own = run is not None and run.id == earlier_id
             lineage = self._lineage(index, table, saved, is_own=is_own)
@@ -151,7 +151,7 @@ class Joining:
     def _fits(self, capacity: int | None) -> bool:
         return capacity is not None and abs(capacity - self.capacity) <= self.slack
 
-    def _may_resize(self, run: Run, capacity: int | None, live: int) -> bool:
+    def _may_resize(self, run: TrainingRun, capacity: int | None, live: int) -> bool:
         if capacity is None or run.capacity != capacity:
             return False
         return self.capacity > capacity or (live <= self.capacity and not self.is_shared)
@@ -214,14 +214,16 @@ def _is_of_earlier_buffer(index: Index, table: str) -> bool:
     return is_marked and not (is_recorded or is_imported)
 
 
-def _successor(run: Run | None, index: Index, table: str) -> Run:
+def _successor(run: TrainingRun | None, index: Index, table: str) -> TrainingRun:
     if run is not None:
         return run._replace(id=names.unique(), members={})
     is_buffers = _is_of_earlier_buffer(index, table)
-    return Run(names.unique(), False, {}, None, index.table(table).capacity if is_buffers else None)
+    return TrainingRun(
+        names.unique(), False, {}, None, index.table(table).capacity if is_buffers else None
+    )
 
 
-def _refuse_other_store(index: Index, run: Run | None, saved: Saved, location: str) -> None:
+def _refuse_other_store(index: Index, run: TrainingRun | None, saved: Saved, location: str) -> None:
     if saved.index.store_id not in (index.store_id, run and run.source_id):
         raise OtherRunError(
             f"{location} holds another store than the one that the loaded buffer was saved from. "

@@ -13,9 +13,9 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import GoneError, SchemaError, UnknownError
 from diskreplay.formats.flattening import flat_episode
 from diskreplay.offline import scanning
-from diskreplay.read.column_selection import Selection
+from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
-from diskreplay.segment.schema_changes import basis_of
+from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
@@ -46,7 +46,7 @@ class EpisodeSource(ray_data.Datasource):
         name, index, names, self._step_bytes = handle.name, handle.index, list[str](), 0
         if (schema := handle.reader.schema) is not None:
             names = _with_both_observations(schema, schema.tree if columns is None else columns)
-            chosen = Selection.named(schema, names)
+            chosen = ColumnSelection.named(schema, names)
             if taken := [each for each in chosen.trees if each in ABOUT]:
                 raise SchemaError(
                     f"Rows have their own {validation.listed(taken)}. Leave that out of `columns`."
@@ -155,7 +155,7 @@ def _episodes(
 def _origin(store: Store) -> object:
     """While this stays, a step's values do."""
     handle = handle_of(store)
-    return handle.index.store_id, basis_of(handle.index, handle.name)
+    return handle.index.store_id, generation_of(handle.index, handle.name)
 
 
 def _block(listed: _Listed, episodes: list[dict[str, Array]]) -> Any:

@@ -11,7 +11,7 @@ from diskreplay.errors import EmptyError, UsageError
 from diskreplay.integrations import _torch_ranks
 from diskreplay.integrations._torch_delivery import Delivery
 from diskreplay.offline.mixture import Mixture, draw_with, samplers_of
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.epoch import Epoch, IdRuns
 from diskreplay.sampling.loader_progress import LoaderProgress
@@ -244,7 +244,7 @@ class Epochs:
         if isinstance(self.source, Mixture):
             return None, 1, resumed_count or max(self.batch_count(), 1)
 
-        def look(drawable: Drawable) -> tuple[IdRuns, int, int]:
+        def look(drawable: DrawableSteps) -> tuple[IdRuns, int, int]:
             batcher.require_steps(drawable)
             return drawable.id_runs(), drawable.stride, drawable.total
 

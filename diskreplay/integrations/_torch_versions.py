@@ -71,9 +71,9 @@ class WorkerVersions:
     def begin(self, workers: int) -> None:
         """In a worker: take its share of the cache, and all that the parent has added so far."""
         for handle in self._parent.local.handles:
-            session, source = handle.session, handle.source
-            session.settings, source.follow = replace(session.settings, follow=None), None
-            source.cache.set_budget(session.settings.cache // workers)
+            session, store_reader = handle.session, handle.store_reader
+            session.settings, store_reader.follow = replace(session.settings, follow=None), None
+            store_reader.cache.set_budget(session.settings.cache // workers)
         self._settled_in = os.getpid()
         self._parent.call(ParentVersions.flush)
         self._move_to(self._parent.call(ParentVersions.current))
@@ -105,5 +105,7 @@ class WorkerVersions:
     def _move_to(self, indexes: Sequence[Index | None]) -> bool:
         """Returns whether any handle has moved on."""
         pairs = zip(self._parent.local.handles, indexes, strict=True)
-        moved = [handle.source.move_on_to(index) for handle, index in pairs if index is not None]
+        moved = [
+            handle.store_reader.move_on_to(index) for handle, index in pairs if index is not None
+        ]
         return any(moved)

@@ -21,7 +21,7 @@ from diskreplay.integrations._going_back import Saved
 from diskreplay.integrations._joining import Joining
 from diskreplay.integrations._notes import note_for
 from diskreplay.integrations._spaces import has_axes_of
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batch_limits import MOST_FRAMES
 from diskreplay.sampling.batch_limits import batch_size as checked_batch_size
 from diskreplay.sampling.goals import GoalPlan, Goals
@@ -440,7 +440,9 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
                 batch |= {name: self._shaped(batch[name], count) for name in ("obs", "next_obs")}
         return batch
 
-    def _read(self, drawable: Drawable, sampler: Sampler, count: int, env: Any) -> dict[str, Any]:
+    def _read(
+        self, drawable: DrawableSteps, sampler: Sampler, count: int, env: Any
+    ) -> dict[str, Any]:
         """All that a batch needs of the store, at one version."""
         batcher, size = batcher_of(sampler), self.buffer_size * self.n_envs
         if drawable.total <= size:
@@ -452,7 +454,9 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             batch["rewards"] = self._normalized_sums(drawable, batch["ids"], batch["spans"], env)
         return batch
 
-    def _normalized_sums(self, drawable: Drawable, ids: Array, spans: Array, env: Any) -> Array:
+    def _normalized_sums(
+        self, drawable: DrawableSteps, ids: Array, spans: Array, env: Any
+    ) -> Array:
         """The discounted sums of these transitions' rewards, each of which is normalised first."""
         steps, (slice_rows, first, _) = drawable.steps, drawable.find(ids)
         ahead, gamma = np.arange(spans.max()), self._n_steps_and_gamma()[1]
@@ -569,13 +573,15 @@ class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
         batch["rewards"][rows] = np.ravel(rewards)
         return batch
 
-    def _read(self, drawable: Drawable, sampler: Sampler, count: int, env: Any) -> dict[str, Any]:
+    def _read(
+        self, drawable: DrawableSteps, sampler: Sampler, count: int, env: Any
+    ) -> dict[str, Any]:
         batch = super()._read(drawable, sampler, count, env)
         if relabelled := int(self.her_ratio * count):
             batch["new_goals"] = self._goals_for(drawable, sampler, batch["ids"][-relabelled:])
         return batch
 
-    def _goals_for(self, drawable: Drawable, sampler: Sampler, ids: Array) -> Any:
+    def _goals_for(self, drawable: DrawableSteps, sampler: Sampler, ids: Array) -> Any:
         steps, (slice_rows, timesteps, _) = drawable.steps, drawable.find(ids)
         if self.goal_selection_strategy.name == "EPISODE":  # That is the future of its start.
             timesteps = steps.bounds(steps.episodes_of(slice_rows))[0]

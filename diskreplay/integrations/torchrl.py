@@ -12,7 +12,7 @@ import numpy as np
 from diskreplay._util import extras, nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import ReadOnlyError, UsageError
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
 from diskreplay.sampling.transitions import Transitions, spans_of
@@ -147,7 +147,7 @@ class SamplerStorage(data.Storage):
         """What TorchRL's default sampler calls for its indexes."""
         batcher = batcher_of(self._sampler)
 
-        def draw(drawable: Drawable) -> tuple[Any, dict[str, Any]]:
+        def draw(drawable: DrawableSteps) -> tuple[Any, dict[str, Any]]:
             batcher.require_steps(drawable)
             if isinstance(batcher.selector, Uniform):  # So that TorchRL's generator decides.
                 index = torch.randint(drawable.total, (batch_size,), generator=self._rng)
@@ -220,7 +220,7 @@ class SamplerStorage(data.Storage):
             draw.is_updated = True
         return ids
 
-    def _with_spans(self, drawable: Drawable, batch: dict[str, Any]) -> dict[str, Any]:
+    def _with_spans(self, drawable: DrawableSteps, batch: dict[str, Any]) -> dict[str, Any]:
         view = batcher_of(self._sampler).view
         if isinstance(view, Transitions) and view.n_step > 1:
             spans = spans_of(view, drawable.steps, *drawable.find(batch["ids"])[:2])

@@ -184,7 +184,7 @@ def _merged(
     log: Log,
     committer: Committer,
     table: str,
-    run: compaction.Run,
+    run: compaction.TrainingRun,
     inspected: Index,
     waste: TableWaste,
 ) -> bool:

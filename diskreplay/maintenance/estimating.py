@@ -80,6 +80,6 @@ def _rate_at(schema: Schema, size: StepSize, steps_per_second: float) -> disk_fo
 def _measured_rate(store: Store) -> disk_forecast.Rate:
     handle = handle_of(store)
     with reporting(f"Measuring how fast {store.path} was written failed", "Try again."):
-        return disk_forecast.measure(handle.session.backend, handle.source.log.index).get(
+        return disk_forecast.measure(handle.session.backend, handle.store_reader.log.index).get(
             handle.name, _NO_RATE
         )

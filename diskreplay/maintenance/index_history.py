@@ -10,7 +10,7 @@ from diskreplay.maintenance.orphan_files import Described
 from diskreplay.maintenance.survey import Damage
 from diskreplay.segment import patches
 from diskreplay.segment.schema import stored_schema
-from diskreplay.segment.schema_changes import basis_of
+from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import fields, index_file, labels, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Commit
@@ -89,9 +89,9 @@ class History:
         # Only a copy gives a new table labels at once. Version 1.1 numbered those from 0.
         if base is None or content.version >= base.version or table not in base.tables:
             return True
-        return seen is not None and (seen.table(table).labels, basis_of(seen, table)) == (
+        return seen is not None and (seen.table(table).labels, generation_of(seen, table)) == (
             base.table(table).labels,
-            basis_of(base, table),
+            generation_of(base, table),
         )
 
     def _read(self, version: int, is_distrusted: bool) -> None:

@@ -13,7 +13,7 @@ from diskreplay.maintenance.survey import Damage
 from diskreplay.maintenance.verification import find_damage
 from diskreplay.storage import features, index_file, log, names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import BelowHorizon, Committer, Outdated, refuse_below_horizon
+from diskreplay.storage.commit import BelowHorizon, CommitConflict, Committer, refuse_below_horizon
 from diskreplay.storage.index import Index, TableState
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log
@@ -182,7 +182,7 @@ class _Plan:
         committer, bench = Committer(store_log), self._bench
         for _ in range(_ATTEMPTS):
             tables = self._prepare()
-            with contextlib.suppress(Outdated, BelowHorizon):
+            with contextlib.suppress(CommitConflict, BelowHorizon):
                 committer.commit(partial(self._repaired, tables))
                 return
             self._survey(Salvage(bench, store_log.index, bench.holdings(store_log.index)))
@@ -213,11 +213,11 @@ class _Plan:
         """Raises unless what was surveyed still holds for `newest`."""
         seen = self.index
         if newest.tags != seen.tags:
-            raise Outdated
+            raise CommitConflict
         for name, repaired in tables.items():
             now = newest.table(name)
             if _with_ids_of(now, seen.table(name)) != now:
-                raise Outdated
+                raise CommitConflict
             newest = newest.with_table(name, _with_ids_of(now, repaired))
         if not self.rebuilds:
             written = {entry.file.name for state in tables.values() for entry in state.segments}

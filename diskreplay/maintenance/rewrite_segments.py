@@ -91,12 +91,12 @@ def segments(
             if schema.rewards is None:
                 records["reward_sum"] = 0
             for own in _pieces(records, _FRAME_BYTES // max(old.row_bytes(recoded), 1) + 1):
-                about = encoding.About(draft, table, (0, next(numbers)))
+                about = encoding.SegmentOrigin(draft, table, (0, next(numbers)))
                 yield _encoded(about, schema, reader, own, recoded, labels)
 
 
 def _encoded(
-    about: encoding.About,
+    about: encoding.SegmentOrigin,
     schema: Schema,
     reader: RowReader,
     records: Array,

@@ -5,12 +5,12 @@ import numpy as np
 from diskreplay._util.arrays import objects
 from diskreplay.memtable.buffer import Buffer
 from diskreplay.segment import timeslices
-from diskreplay.segment.encoding import About, encode, needs_next_obs
+from diskreplay.segment.encoding import SegmentOrigin, encode, needs_next_obs
 from diskreplay.storage.backend import Bytes
 from diskreplay.storage.index import Segment
 
 
-def encode_buffer(about: About, buffer: Buffer) -> tuple[list[Bytes], Segment]:
+def encode_buffer(about: SegmentOrigin, buffer: Buffer) -> tuple[list[Bytes], Segment]:
     """The segment for all that is in `buffer`."""
     records = timeslices.merged(buffer.records)
     slice_rows = records["slice_address"] - buffer.first_slice_address

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay._runtime.locks import Gate, reading
+from diskreplay._runtime.locks import SignalSafeLock, reading
 from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
@@ -15,7 +15,7 @@ from diskreplay.sampling.batch_limits import MOST_PREFETCHED, batch_size
 from diskreplay.sampling.batch_reader import META
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
 from diskreplay.segment.schema import REWARDS, check_priorities
-from diskreplay.segment.schema_changes import Basis, basis_of
+from diskreplay.segment.schema_changes import Generation, generation_of
 
 # By source: the call that draws its rows.
 _Draws = Mapping[int, Callable[[], dict[str, Any]]]
@@ -54,10 +54,10 @@ class Mixture:
         self._shares = sizes / sizes.sum()
         self._owed = np.zeros(len(sizes))
         # Keeps other threads and `flush_on`'s handlers from between the samplers' calls.
-        self._gate = Gate()
+        self._lock = SignalSafeLock()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _gate=Gate())  # The first release's pickles have none.
+        vars(self).update(state, _lock=SignalSafeLock())  # The first release's pickles have none.
 
     @reading
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Mixture:
             if count
         }
         # The first is drawn as by `sample`, which puts all rows back if a source cannot draw.
-        take = partial(self._gate.read, self._joined_consistently, draws)
+        take = partial(self._lock.read, self._joined_consistently, draws)
         return (take() if k else self.sample(n) for k in itertools.count())
 
     def __len__(self) -> int:
@@ -126,12 +126,12 @@ class Mixture:
             }
         )
 
-    def _bases(self) -> list[Basis]:
+    def _bases(self) -> list[Generation]:
         """After a relabelling or a restore amid a draw, sources may disagree on a step's values."""
         handles = [batcher_of(sampler).handle for sampler in self._samplers]
         if len({(handle.location, handle.name) for handle in handles}) == len(handles):
             return []
-        return [basis_of(handle.index, handle.name) for handle in handles]
+        return [generation_of(handle.index, handle.name) for handle in handles]
 
     def _joined_consistently(self, draws: _Draws) -> dict[str, Any]:
         while True:

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
-from diskreplay.read.column_selection import Selection
+from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.segment.paths import Keys, part_at, shown_path
 from diskreplay.segment.schema import NEXT_OBS, Schema
@@ -134,7 +134,7 @@ def _with_packets(
     paths: Sequence[str], steps: LiveSteps, episode_id: int, names: list[str], timesteps: range
 ) -> dict[str, Any]:
     addresses, following = queries.step_addresses(steps, episode_id, timesteps)
-    selection = Selection.named(steps.schema, names)
+    selection = ColumnSelection.named(steps.schema, names)
     found, next_found = (
         steps.gather_each({path: where for path in own if path not in paths})
         for own, where in ((selection.paths, addresses), (selection.next_paths, following))

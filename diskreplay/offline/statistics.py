@@ -12,7 +12,7 @@ from diskreplay.errors import EmptyError, SchemaError
 from diskreplay.kernels.blockwise import spread_in_blocks
 from diskreplay.offline.images import pixel_axes
 from diskreplay.offline.quantiles import exact_quantiles
-from diskreplay.read.column_selection import Selection, column_names
+from diskreplay.read.column_selection import ColumnSelection, column_names
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.paths import leaves, nest, part_at, shown_path
 from diskreplay.store.store import Store, handle_of
@@ -229,7 +229,7 @@ def _of_table(
             _of_runs(steps, path, runs, shares, per_channel=per_channel) if path in real else None
         )
 
-    chosen = Selection.named(schema, known if names is None else names)
+    chosen = ColumnSelection.named(schema, known if names is None else names)
     return {name: nest(tree, of_column) for name, tree in chosen.trees.items()}
 
 

@@ -18,14 +18,14 @@ from diskreplay.segment.schema import META
 from diskreplay.storage import names
 from diskreplay.storage.index import REPAIRED, Index, TableState
 
-__all__ = ["Follower", "Mismatch", "count_live"]
+__all__ = ["CatalogUpdater", "Mismatch", "count_live"]
 
 # A catalog is made anew when it holds more dead steps than this, and than a quarter of the live
 # ones; while a stage is filling, half.
 DEAD_STEPS_KEPT = 16_384
 
 
-class Follower:
+class CatalogUpdater:
     """One catalog, which has the committed timeslices, then the buffered, then the staged ones.
 
     When one of those parts gains timeslices, the parts after it are dropped and appended again.

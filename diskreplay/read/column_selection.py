@@ -14,7 +14,7 @@ from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 Arrays = dict[str, Array]
 
 
-class Selection:
+class ColumnSelection:
     """The `trees` of some top-level names, and the `paths` of their columns.
 
     The leaves of `next_obs` are paths of `obs`, which are read at other addresses. Those are the
@@ -33,7 +33,7 @@ class Selection:
     @classmethod
     def named(
         cls, schema: Schema, names: Iterable[str], *, next_obs_follows: bool = False
-    ) -> "Selection":
+    ) -> "ColumnSelection":
         """Raises unless each name is a column or a path in one.
 
         A bare `next_obs` has the parts that are named of `obs`, or else all. If it
@@ -46,11 +46,13 @@ class Selection:
             parts[NEXT_OBS] = [*parts[OBS], *filter(None, parts.get(NEXT_OBS, ()))]
         return cls(schema, {n: pruned(schema.readable[n], below) for n, below in parts.items()})
 
-    def only(self, names: Collection[str]) -> "Selection":
+    def only(self, names: Collection[str]) -> "ColumnSelection":
         """What it has of these top-level names."""
-        return Selection(self._schema, {n: tree for n, tree in self.trees.items() if n in names})
+        return ColumnSelection(
+            self._schema, {n: tree for n, tree in self.trees.items() if n in names}
+        )
 
-    def without(self, names: Collection[str]) -> "Selection":
+    def without(self, names: Collection[str]) -> "ColumnSelection":
         """All but these top-level names."""
         return self.only(self.trees.keys() - set(names))
 

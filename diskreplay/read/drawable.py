@@ -36,7 +36,7 @@ class IntervalChange(NamedTuple):
     """Runs of positions that have become drawable, or no longer are: starts, and counts of strides.
 
     The steps from position `renumbered_from` on have new positions, and count as new. It is 0 in a
-    `Drawable`'s first change, and after a bound fell.
+    `DrawableSteps`'s first change, and after a bound fell.
     """
 
     starts: Array
@@ -44,7 +44,7 @@ class IntervalChange(NamedTuple):
     renumbered_from: int | None
 
 
-class Drawable:
+class DrawableSteps:
     """The drawable steps of `steps`. A step's *rank* counts them in the order of the timeslices.
 
     Intervals count in strides: unit u is timestep `u * stride`. Both their ends only ever rise.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from diskreplay.segment.schema_changes import Basis, basis_of
+from diskreplay.segment.schema_changes import Generation, generation_of
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import REPAIRED, Index, LabelFile
 
@@ -10,7 +10,7 @@ from diskreplay.storage.index import REPAIRED, Index, LabelFile
 class Edits(NamedTuple):
     """Equal for two versions if only adds, their evictions and merges lie between them."""
 
-    basis: Basis
+    generation: Generation
     deleted: IdRanges
     labels: tuple[LabelFile, ...]
     capacity: int | None
@@ -20,7 +20,9 @@ class Edits(NamedTuple):
 def edits_of(index: Index, table: str) -> Edits:
     """The relabellings, restores, deletions, labels, resizes and repairs up to this version."""
     state, reload_mark = index.table(table), index.attributes.get(REPAIRED)
-    return Edits(basis_of(index, table), state.deleted, state.labels, state.capacity, reload_mark)
+    return Edits(
+        generation_of(index, table), state.deleted, state.labels, state.capacity, reload_mark
+    )
 
 
 def hold_the_same_steps(old: Index, new: Index) -> bool:

@@ -15,7 +15,7 @@ from diskreplay.read.catalog import Catalog
 from diskreplay.segment.timeslices import NOT_STREAMED
 
 
-class Chains(NamedTuple):
+class EpisodeLinks(NamedTuple):
     """By episode row. Steps are usable up to `stop`, and `ahead` more follow, up to a limit.
 
     The next of those has the timestep `next_first`, in the timeslice `next_slice`.
@@ -36,7 +36,7 @@ class Chains(NamedTuple):
         return kernels.chase(ranges, episodes, slice_rows, timesteps, length)
 
 
-def chains_of(catalog: Catalog, stop: Array, allowed: Array, most_ahead: int) -> Chains:
+def chains_of(catalog: Catalog, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
     """Among the `allowed` episodes, whose steps are usable up to `stop`.
 
     It takes a pass over the timeslices.
@@ -68,6 +68,6 @@ def chains_of(catalog: Catalog, stop: Array, allowed: Array, most_ahead: int) ->
         ahead[short], reached[short] = ahead[short] + ahead[reached[short]], reached[reached[short]]
     starts = np.full(count + 1, -1)
     starts[live], following = first_slices, following[:-1]
-    return Chains(
+    return EpisodeLinks(
         catalog, stop, np.minimum(ahead[:-1], most_ahead), starts[following], first[following]
     )

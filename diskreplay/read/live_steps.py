@@ -15,7 +15,7 @@ from diskreplay._util.validation import listed
 from diskreplay.errors import UnknownError
 from diskreplay.kernels import spread
 from diskreplay.read.catalog import Catalog
-from diskreplay.read.episode_links import Chains, chains_of
+from diskreplay.read.episode_links import EpisodeLinks, chains_of
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.row_reader import RowReader
@@ -42,7 +42,7 @@ class LiveSteps:
     """One table, as `TableReader.read` passes it to its action. Use it only in there.
 
     A later read passes the same object for as long as episode rows keep their meaning. Slice rows
-    and positions can change between reads; a `Drawable` follows them.
+    and positions can change between reads; a `DrawableSteps` follows them.
     """
 
     def __init__(self, table: str, catalog: Catalog, rows: RowReader, labels: LabelReader) -> None:
@@ -161,7 +161,7 @@ class LiveSteps:
         """The row of the live episode that came before each on its stream, or -1."""
         return self.find_episodes(self._episodes.previous.take(episode_rows))
 
-    def chains(self, stop: Array, allowed: Array, most_ahead: int) -> Chains:
+    def chains(self, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
         """Which episode follows which, until the next change. See `chains_of`."""
         return chains_of(self._catalog, stop, allowed, most_ahead)
 

@@ -7,12 +7,12 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.read import relocation
-from diskreplay.read.catalog_updater import Follower
-from diskreplay.read.drawable import Among, Bounds, Drawable
+from diskreplay.read.catalog_updater import CatalogUpdater
+from diskreplay.read.drawable import Among, Bounds, DrawableSteps
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.row_reader import RowReader
-from diskreplay.read.source import Moment, Outdated, Source
+from diskreplay.read.store_reader import Moment, StoreReader, VersionChanged
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import restoring
 from diskreplay.storage.index import COPIED, Index, TableState
@@ -26,30 +26,30 @@ _NOTHING = Unflushed()
 class TableReader:
     """One table, as one handle sees it: what is committed, and then what the handle has added."""
 
-    def __init__(self, source: Source, name: str) -> None:
-        self.source = source
+    def __init__(self, store_reader: StoreReader, name: str) -> None:
+        self.store_reader = store_reader
         self.name = name
         # As an index has it, and parsed.
         self._schema: tuple[object, Schema | None] = None, None
-        self._labels = LabelReader(source.log.backend)
+        self._labels = LabelReader(store_reader.log.backend)
         self._rows: RowReader | None = None
-        self._follower: Follower | None = None
+        self._follower: CatalogUpdater | None = None
         # What the follower has seen: an index, and `Additions.rows_of` the table.
         self._index: Index | None = None
         self._added: object = None
         self._rewrites = 0
         self._is_relocated = self._is_half_changed = False
-        source.readers.add(self)
+        store_reader.readers.add(self)
 
     @property
     def state(self) -> TableState:
         """What the handle's newest index says of the table."""
-        return self.source.log.index.table(self.name)
+        return self.store_reader.log.index.table(self.name)
 
     @property
     def schema(self) -> Schema | None:
         """The columns, once a first add has fixed them."""
-        return self._schema_at(self.source.log.index)
+        return self._schema_at(self.store_reader.log.index)
 
     def unflushed(self, moment: Moment) -> Unflushed:
         """The handle's own rows that are not committed at that moment."""
@@ -58,7 +58,7 @@ class TableReader:
 
     def live_count(self) -> int:
         """How many steps are live, or what the items cost. It needs no gate, and no segment."""
-        moment = self.source.now()
+        moment = self.store_reader.now()
         state, unflushed = moment[0].table(self.name), self.unflushed(moment)
         kept = unflushed.kept_buffered(state.deleted) + unflushed.kept_staged(state.deleted)
         return state.live_after(kept)
@@ -69,7 +69,7 @@ class TableReader:
         It is called again if files were collected under it, so it must change nothing until it has
         read all that it needs.
         """
-        return self.source.read(lambda: action(self.current(), *arguments))
+        return self.store_reader.read(lambda: action(self.current(), *arguments))
 
     # The rest is for a caller that has the gate.
 
@@ -79,22 +79,23 @@ class TableReader:
             try:
                 return self._catch_up().steps
             except CorruptionError as error:
-                self.source.recover(error)
+                self.store_reader.recover(error)
 
     def retry_at_this_version(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Read steps that are already chosen. Raises `Outdated` if they must be chosen again."""
+        """Read steps that are already chosen. Raises `VersionChanged` if they must be chosen
+        again."""
         while True:
             try:
                 return action(*arguments)
             except CorruptionError as error:
-                self.source.recover(error)
-                if self.version != self.source.log.index.version:
-                    raise Outdated from None
+                self.store_reader.recover(error)
+                if self.version != self.store_reader.log.index.version:
+                    raise VersionChanged from None
 
-    def drawable(self, bounds: Bounds, among: Among | None) -> Drawable:
+    def drawable(self, bounds: Bounds, among: Among | None) -> DrawableSteps:
         """A new set of the steps that `current` last returned, within these bounds."""
         follower = self._follower or self._catch_up()
-        return Drawable(follower.catalog, follower.steps, bounds, among)
+        return DrawableSteps(follower.catalog, follower.steps, bounds, among)
 
     @property
     def version(self) -> int:
@@ -117,7 +118,7 @@ class TableReader:
 
     def never_issued(self, ids: Array, seen_limit: int, reserved_limit: int) -> Array:
         """Those of `ids` that were never given out, unlike those of evicted or deleted steps."""
-        index = self.source.log.index
+        index = self.store_reader.log.index
         is_cut = COPIED in index.attributes or restoring.mark(index, self.name) is not None
         may_have_lost_newest = self.state.deleted or self.state.capacity is not None or is_cut
         limit = reserved_limit if may_have_lost_newest else seen_limit
@@ -143,13 +144,13 @@ class TableReader:
         if self._rows is not None:
             self._rows.close_files()
         self._rows = self._follower = self._index = self._added = None
-        self._labels, self._is_half_changed = LabelReader(self.source.log.backend), False
+        self._labels, self._is_half_changed = LabelReader(self.store_reader.log.backend), False
 
     def _schema_at(self, index: Index) -> Schema | None:
         (known, schema), stored = self._schema, index.table(self.name).schema
         if stored is not known:
             if stored != known:
-                location = self.source.log.backend.location
+                location = self.store_reader.log.backend.location
                 schema = None if stored is None else stored_schema(location, index, self.name)
             self._schema = stored, schema
         return schema
@@ -158,17 +159,19 @@ class TableReader:
         return (self._follower or self._catch_up()).rows
 
     def _row_reader(self, index: Index) -> RowReader:
-        schema, source = self._schema_at(index) or _NO_COLUMNS, self.source
+        schema, store_reader = self._schema_at(index) or _NO_COLUMNS, self.store_reader
         if self._rows is None or self._rows.schema.to_json() != schema.to_json():
             if self._rows is not None:
                 self._rows.close_files()
-            self._rows = RowReader(source.log.backend.location, schema, source.files, source.cache)
+            self._rows = RowReader(
+                store_reader.log.backend.location, schema, store_reader.files, store_reader.cache
+            )
         return self._rows
 
-    def _catch_up(self) -> Follower:
+    def _catch_up(self) -> CatalogUpdater:
         if self._is_half_changed:
             self.release()
-        index, additions = moment = self.source.moment_to_read()
+        index, additions = moment = self.store_reader.moment_to_read()
         follower, added = self._follower, additions and additions.rows_of(self.name)
         if follower and index is self._index and added is self._added:
             return follower
@@ -184,7 +187,7 @@ class TableReader:
         self._labels.follow(index.table(self.name).labels)
         arguments = index, self.unflushed(moment)
         if follower is None or not self._change(follower.update, *arguments):
-            follower = self._change(Follower, self.name, rows, self._labels, *arguments)
+            follower = self._change(CatalogUpdater, self.name, rows, self._labels, *arguments)
         self._index, self._added, self._is_relocated, self._follower = index, added, False, follower
         return follower
 

@@ -11,7 +11,7 @@ from diskreplay.segment.schema import Schema
 from diskreplay.storage.index import TableState
 from diskreplay.storage.locations import Location, backend_for
 from diskreplay.write import items
-from diskreplay.write.capacity import Guard, StepSize
+from diskreplay.write.capacity import CapacityGuard, StepSize
 
 
 def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None = None) -> None:
@@ -34,7 +34,7 @@ def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None =
     name = (
         f"a buffer of {count:,.0f} items of {batch.count:,} steps and {batch.size_bytes():,} bytes"
     )
-    guard = Guard(backend, name, "raise", memory.default_cache())
+    guard = CapacityGuard(backend, name, "raise", memory.default_cache())
     size, capacity = StepSize(disk, raw, slices, rough=False), round(count * batch.count)
     guard.check(schemas[0], TableState(), capacity, size, writes=True, prioritized=True)
 

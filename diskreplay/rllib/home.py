@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from diskreplay._runtime import lifecycle
-from diskreplay._runtime.locks import Gate, at_safe_point
+from diskreplay._runtime.locks import SignalSafeLock, at_safe_point
 from diskreplay._runtime.temporary_folders import TemporaryFolder
 from diskreplay._util import validation
 from diskreplay.errors import OtherRunError, WrongTypeError
@@ -53,7 +53,7 @@ class Home:
         self.folder = TemporaryFolder() if path is None else None
         self.before_flush: dict[str, Callable[[], None]] = {}
         # For buffers of episodes, whose calls each make several calls of the store. It comes first.
-        self.episodes_gate = Gate()
+        self.episodes_gate = SignalSafeLock()
         if self.folder is None:
             self.store = open_store(path or "", "a", **{"follow": _FOLLOW_SECONDS, **open_options})
             # A buffer that was dropped without `close` may still hold steps.
@@ -65,7 +65,7 @@ class Home:
             unsaved: dict[str, Any] = {"flush_every": None, "flush_on": ()}
             self.store = open_store(self.folder.path, "a", **{**unsaved, **open_options})
         self.handle = handle_of(self.store)
-        self.session, self.source = self.handle.session, self.handle.source
+        self.session, self.store_reader = self.handle.session, self.handle.store_reader
         self._writer = self.session.require_writer()
         # It joins at its first add. Naming one path is how handles say that they share.
         self._membership = Membership(self.handle)
@@ -94,7 +94,7 @@ class Home:
         """A counter over all handles and runs."""
         writer = self.session.writer
         # One statement without a call, so that no flush comes between the two.
-        pending, index = writer and writer.pending, self.source.log.index
+        pending, index = writer and writer.pending, self.store_reader.log.index
         return pending.counter(name, index) if pending else index.counters.get(name, 0)
 
     def count(self, more: Mapping[str, int]) -> None:
@@ -123,7 +123,7 @@ class Home:
                     "a path of its own, or close the other buffer first."
                 )
 
-        check(self.source.log.index)
+        check(self.store_reader.log.index)
         return check
 
     def flush_at_exit(self) -> None:
@@ -141,7 +141,7 @@ class Home:
             return
         for action in list(self.before_flush.values()):
             action()
-        self.source.gate.run(self._flush_and_give_back_ids)
+        self.store_reader.lock.run(self._flush_and_give_back_ids)
         self.session.save_all()
 
     def frozen(self) -> Frozen:
@@ -175,8 +175,8 @@ class Home:
         return self.session.is_in_a_call() or self.episodes_gate.is_held_here()
 
 
-def _with_shared_run(index: Index) -> tuple[Index, training_runs.Run]:
-    return index, training_runs.run_of(index, DEFAULT_TABLE) or training_runs.Run(
+def _with_shared_run(index: Index) -> tuple[Index, training_runs.TrainingRun]:
+    return index, training_runs.run_of(index, DEFAULT_TABLE) or training_runs.TrainingRun(
         names.unique(), True, {}
     )
 
@@ -189,8 +189,8 @@ class OnDisk:
     _owns_home = True
 
     @property
-    def _gate(self) -> Gate:
-        return self._home.source.gate
+    def _lock(self) -> SignalSafeLock:
+        return self._home.store_reader.lock
 
     @property
     def path(self) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError, SchemaError
-from diskreplay.read.column_selection import Selection
+from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
 from diskreplay.rllib.packing import ITEM_ROWS, OWN, POLICIES, RETURNS, SEQUENCES
@@ -31,7 +31,7 @@ def rows_of(steps: LiveSteps, ids: Array) -> Array:
 class _PartTable(NamedTuple):
     reader: TableReader
     schema: Schema
-    selection: Selection
+    selection: ColumnSelection
 
 
 class ItemReader:
@@ -111,7 +111,7 @@ class ItemReader:
                     )
 
     def _known_tables(self) -> dict[str, _PartTable]:
-        index, own = self.handle.source.log.index, self.handle.name
+        index, own = self.handle.store_reader.log.index, self.handle.name
         if index is not self._index:
             for name in index.tables:
                 suffix = name.removeprefix(own)
@@ -120,7 +120,7 @@ class ItemReader:
                     if (schema := reader.schema) is not None:
                         names = [column for column in schema.tree if column != ITEM_PRIORITY]
                         self._tables[suffix] = _PartTable(
-                            reader, schema, Selection.named(schema, names)
+                            reader, schema, ColumnSelection.named(schema, names)
                         )
             self._index = index
         return self._tables

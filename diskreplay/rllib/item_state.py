@@ -66,7 +66,7 @@ class SavedItems(Indexed[Batch]):
         return packing.as_one_batch(self._read(self.rows[place : place + 1]))
 
     def _read(self, rows: Array) -> Items:
-        return self.reader.handle.source.read(self.reader.read, self.steps, rows)
+        return self.reader.handle.store_reader.read(self.reader.read, self.steps, rows)
 
 
 def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def restore(
         for load in loads:
             new_counters |= load.add_to(draft)
     for load in loads:
-        home.source.gate.read(load.finish)
+        home.store_reader.lock.read(load.finish)
     home.flush()
 
 
@@ -151,7 +151,7 @@ class _Load:
             count, cost = len(items.costs), cost + int(items.costs.sum())
             refuse_other_capacity(self._state, table.capacity, cost)
             priorities = None if self._priorities is None else self._priorities[done : done + count]
-            stored = table.home.source.gate.read(table.stored_form, items, priorities)
+            stored = table.home.store_reader.lock.read(table.stored_form, items, priorities)
             ItemReader(handle).refuse_other_kinds(items)
             add_items(handle.writer_of, [stored], table.capacity, {})
             if not done:

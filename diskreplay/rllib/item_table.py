@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.rllib import packing
 from diskreplay.rllib.hits import Hits
 from diskreplay.rllib.home import Home
@@ -55,11 +55,11 @@ class ItemTable:
         """One of this table's counters."""
         return self.home.counter(f"{self.name}/{name}")
 
-    def current(self) -> Drawable:
+    def current(self) -> DrawableSteps:
         """The live items, with all their parts at one version."""
         self.handle.require_open()
         while True:
-            drawable = self.home.source.retry_if_collected(
+            drawable = self.home.store_reader.retry_if_collected(
                 self.engine.current, lambda _: self.reader
             )
             if self.reader.update_parts():
@@ -116,7 +116,7 @@ class ItemTable:
 
     def sample(self, count: int, beta: float) -> Batch:
         """Draw items, and join them."""
-        return self.home.source.retry_if_collected(self._sample, count, beta)
+        return self.home.store_reader.retry_if_collected(self._sample, count, beta)
 
     def _sample(self, count: int, beta: float) -> Batch:
         drawable = self.current()

@@ -24,7 +24,7 @@ def replacing(
     The version until then gets the tag "before-restore", unless it has only an earlier state.
     """
     check = home.before_replacing()
-    log = home.source.log
+    log = home.store_reader.log
     undo_tag = log.index.tags.get(restoring.UNDO_TAG)
     undone = None if undo_tag is None else load_version(log.backend, restoring.UNDO_TAG)
 

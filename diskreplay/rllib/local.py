@@ -123,18 +123,18 @@ class LocalReplayBuffer(OnDisk):
     @property
     def num_added(self) -> int:
         """The environment steps ever added."""
-        self._home.source.now()  # Looks for new commits, if that is due.
+        self._home.store_reader.now()  # Looks for new commits, if that is due.
         return self._home.counter(_NUM_ADDED)
 
     @num_added.setter
     def num_added(self, steps: int) -> None:
         steps = validation.whole("num_added", steps)
-        self._gate.run(lambda: self._home.count({_NUM_ADDED: steps - self.num_added}))
+        self._lock.run(lambda: self._home.count({_NUM_ADDED: steps - self.num_added}))
 
     @property
     def replay_buffers(self) -> dict[str, PrioritizedReplayBuffer]:
         """The buffer of each policy that has items; in lockstep mode, one under "__all__"."""
-        return {policy: self._buffers[policy] for policy in self._gate.read(self._used_tables)}
+        return {policy: self._buffers[policy] for policy in self._lock.read(self._used_tables)}
 
     def add_batch(self, batch: Any) -> None:
         """Cut a copy of a batch into items, and add those of all policies in one commit."""
@@ -207,7 +207,7 @@ class LocalReplayBuffer(OnDisk):
         if states and (list(states) == [_ALL_POLICIES]) != (self.replay_mode == "lockstep"):
             raise UsageError(f"This state is not of replay_mode {self.replay_mode!r}.")
         states = dict.fromkeys(self.replay_buffers, item_state.EMPTY) | dict(states)
-        tables = [(self._gate.read(self._table, p), states[p]) for p in states]
+        tables = [(self._lock.read(self._table, p), states[p]) for p in states]
         item_state.restore(self._home, tables, {_NUM_ADDED: num_added})
 
     def get_host(self) -> str:
@@ -226,7 +226,7 @@ class LocalReplayBuffer(OnDisk):
         return self.replay()
 
     def _used_tables(self) -> dict[str, ItemTable]:
-        tables = self._home.source.now()[0].tables
+        tables = self._home.store_reader.now()[0].tables
         used = [
             n
             for n in tables

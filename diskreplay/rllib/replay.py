@@ -67,7 +67,7 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot, whose items stay on disk."""
         frozen = self._home.frozen()
-        return self._gate.read(item_state.state_of, self._table, frozen)
+        return self._lock.read(item_state.state_of, self._table, frozen)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit."""
@@ -85,8 +85,8 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
             rows, _ = drawable.at_ranks(np.array([min(place, drawable.total - 1)]))
             return packing.as_one_batch(self._table.reader.read(drawable.steps, rows))
 
-        return self._home.source.retry_if_collected(read)
+        return self._home.store_reader.retry_if_collected(read)
 
     def _add(self, item: Any, priorities: Array | None) -> None:
         items = packing.one_item(as_batch(item))
-        self._gate.read(add_items, self._home, [(self._table, items, priorities)], {})
+        self._lock.read(add_items, self._home, [(self._table, items, priorities)], {})

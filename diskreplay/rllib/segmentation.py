@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
-from diskreplay._runtime.locks import Gate, at_safe_point, reading
+from diskreplay._runtime.locks import SignalSafeLock, at_safe_point, reading
 from diskreplay._util import validation
 from diskreplay.errors import WrongTypeError
 from diskreplay.rllib import packing
@@ -57,7 +57,7 @@ class _Segmentation(OnDisk):
         self._start()
 
     @property
-    def _gate(self) -> Gate:
+    def _lock(self) -> SignalSafeLock:
         return self._home.episodes_gate
 
     def _start(self) -> None:
@@ -65,7 +65,7 @@ class _Segmentation(OnDisk):
 
     def _open_table(self, name: str) -> EpisodeTable:
         table = EpisodeTable(self._home.store, name, self.capacity, self._home.randomness)
-        self._home.before_flush[name] = partial(self._gate.read, table.delete_replaced)
+        self._home.before_flush[name] = partial(self._lock.read, table.delete_replaced)
         return table
 
     def _add(self, batches: Sequence[tuple[EpisodeTable, SampleBatch]]) -> None:
@@ -131,7 +131,7 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
 
         Fragments are joined by `eps_id`, and an episode is drawn only once it has ended.
         """
-        self._gate.read(self._add, [(self._table, _plain(batch))])
+        self._lock.read(self._add, [(self._table, _plain(batch))])
 
     @reading
     def sample(self, batch_size: int) -> SampleBatch:
@@ -166,11 +166,11 @@ class SegmentationBuffer(_Segmentation, Indexed[SampleBatch]):
 
     def close(self) -> None:
         """Flush and close. An unfinished episode is kept only if it has an `eps_id`."""
-        if self._gate.is_held_here():  # The call that a signal handler interrupts must end first.
+        if self._lock.is_held_here():  # The call that a signal handler interrupts must end first.
             self.flush()
             at_safe_point(self.close)
             return
-        self._gate.read(self._table.fragments.hand_over)
+        self._lock.read(self._table.fragments.hand_over)
         super().close()
 
     @reading
@@ -210,7 +210,7 @@ class MultiAgentSegmentationBuffer(_Segmentation):
     def add(self, batch: Any) -> None:
         """Add a copy of each policy's rows, after checking those of all."""
         batches = as_multi_agent(batch).policy_batches
-        self._gate.read(
+        self._lock.read(
             self._add, [(self._table(policy), rows) for policy, rows in batches.items()]
         )
 

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.read.edit_detection import Edits, edits_of
 from diskreplay.sampling.batch_limits import refuse_large_batch
 from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, Plan, View
@@ -73,8 +73,8 @@ class Batcher:
         return self.engine.priorities
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Like `TableReader.read`, but `action` gets the current `Drawable`."""
-        result: T = self.handle.source.read(self._with_drawable, action, arguments)
+        """Like `TableReader.read`, but `action` gets the current `DrawableSteps`."""
+        result: T = self.handle.store_reader.read(self._with_drawable, action, arguments)
         return result
 
     def check_arguments(self) -> None:
@@ -98,7 +98,7 @@ class Batcher:
         if (batches := self._batches or self._batch_reader(self.handle.reader.schema)) is not None:
             refuse_large_batch(draws, batches.steps_per_draw, batches.bytes_per_draw)
 
-    def require_steps(self, drawable: Drawable) -> None:
+    def require_steps(self, drawable: DrawableSteps) -> None:
         """Raise unless there is a step to draw."""
         if drawable.total:
             return
@@ -114,17 +114,19 @@ class Batcher:
                 "transition needs its next observation, an unpadded window its full length, and "
                 f"returns-to-go a finished episode.{groups}"
             )
-        others = [name for name, state in handle.source.log.index.tables.items() if state.live]
+        others = [
+            name for name, state in handle.store_reader.log.index.tables.items() if state.live
+        ]
         hint = f" These tables have steps: {listed(others)}." if others else ""
         raise EmptyError(f"{where} is empty. Add steps, or refresh() to see new ones.{hint}")
 
-    def sample(self, drawable: Drawable, count: int, beta: float | None) -> Batch:
+    def sample(self, drawable: DrawableSteps, count: int, beta: float | None) -> Batch:
         """See `Sampler.sample`."""
         if self._ahead is not None:
             self.recall()
         return self._draw(drawable, count, beta)
 
-    def get(self, drawable: Drawable, ids: Array, generator: Generator | None = None) -> Batch:
+    def get(self, drawable: DrawableSteps, ids: Array, generator: Generator | None = None) -> Batch:
         """See `Sampler.get`. Goals are drawn with `generator`, or else with the sampler's own."""
         if generator is None and self._batches is not None and self._batches.goals is not None:
             self.recall()
@@ -140,18 +142,20 @@ class Batcher:
         self.refuse_large(len(ids))
         return self._batch(drawable, (slice_rows, timesteps, None), None, generator)
 
-    def get_drawable(self, drawable: Drawable, ids: Array, generator: Generator) -> Batch | None:
+    def get_drawable(
+        self, drawable: DrawableSteps, ids: Array, generator: Generator
+    ) -> Batch | None:
         """The batch for those of these steps that can still be drawn, if any."""
         is_drawable = drawable.find(ids)[2]
         return self.get(drawable, ids[is_drawable], generator) if is_drawable.any() else None
 
-    def no_rows(self, drawable: Drawable) -> Batch:
+    def no_rows(self, drawable: DrawableSteps) -> Batch:
         """A batch without rows, for its keys, shapes and dtypes. It draws nothing."""
         batch = self.get(drawable, NO_INDEXES, np.random.default_rng(0))
         self.counts["batches"] -= 1
         return batch
 
-    def draw_with(self, drawable: Drawable, count: int, generator: Generator) -> Batch:
+    def draw_with(self, drawable: DrawableSteps, count: int, generator: Generator) -> Batch:
         """A batch that depends only on `generator`: by groups if it has those, or else uniform."""
         self.require_steps(drawable)
         if isinstance(draws := self.engine.draws, WeightedDraws):
@@ -160,11 +164,11 @@ class Batcher:
             drawn = drawable.at_ranks(generator.integers(drawable.total, size=count))
         return self._batch(drawable, (*drawn, None), None, generator)
 
-    def at_ranks(self, drawable: Drawable, ranks: Array) -> Batch:
+    def at_ranks(self, drawable: DrawableSteps, ranks: Array) -> Batch:
         """The batch for the steps at these places among the drawable ones, oldest first."""
         return self.get(drawable, self.ids_at(drawable, ranks))
 
-    def ids_at(self, drawable: Drawable, ranks: Array) -> Array:
+    def ids_at(self, drawable: DrawableSteps, ranks: Array) -> Array:
         """The ids of the steps at these places."""
         if len(outside := ranks[(ranks < -drawable.total) | (ranks >= drawable.total)]):
             raise IndexError(f"{drawable.total:,} steps can be drawn, got the index {outside[0]}.")
@@ -172,7 +176,7 @@ class Batcher:
         return drawable.steps.step_ids(*steps)
 
     def next_of(
-        self, drawable: Drawable, epoch: Epoch, count: int, generator: Generator
+        self, drawable: DrawableSteps, epoch: Epoch, count: int, generator: Generator
     ) -> Batch | None:
         """The epoch's next batch; None at its end."""
         self.refuse_large(min(count, epoch.left))
@@ -185,7 +189,7 @@ class Batcher:
             epoch.go_back_to(cursor)
             raise
 
-    def update(self, drawable: Drawable, ids: Array, priorities: Array) -> None:
+    def update(self, drawable: DrawableSteps, ids: Array, priorities: Array) -> None:
         """See `Sampler.update_priorities`."""
         draws, saver = self.require_priorities("update_priorities"), self.engine.saver
         if saver is not None:
@@ -196,18 +200,18 @@ class Batcher:
         if saver is not None:
             saver.changed()
 
-    def check_update(self, drawable: Drawable, ids: Array, priorities: Array) -> None:
+    def check_update(self, drawable: DrawableSteps, ids: Array, priorities: Array) -> None:
         """Raise what `update` would."""
         self.require_priorities("update_priorities").check(drawable.steps, ids, priorities)
 
-    def checkpoint(self, drawable: Drawable) -> Callable[[], None]:
+    def checkpoint(self, drawable: DrawableSteps) -> Callable[[], None]:
         """A way to put back the draws that follow."""
         self.recall()
-        return functools.partial(self.handle.source.gate.run, self.engine.checkpoint())
+        return functools.partial(self.handle.store_reader.lock.run, self.engine.checkpoint())
 
     def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
         """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
-        edits = edits_of(self.handle.source.now()[0], self.handle.name)
+        edits = edits_of(self.handle.store_reader.now()[0], self.handle.name)
         is_current = last is self._ahead and edits == self._ahead_edits
         if last is not None and is_current and not last.is_inherited:
             return last
@@ -216,10 +220,12 @@ class Batcher:
             self.recall()
             self._ahead_edits = edits
             draw = functools.partial(self._with_drawable, self._draw, (count, None))
-            self._ahead = ReadAhead(self.handle.source, lambda: self.engine.checkpoint(), draw)
+            self._ahead = ReadAhead(
+                self.handle.store_reader, lambda: self.engine.checkpoint(), draw
+            )
             return self._ahead
 
-        return self.handle.source.gate.read(start)
+        return self.handle.store_reader.lock.read(start)
 
     def recall(self) -> None:
         """With the gate: put back the batches that were read ahead and not taken."""
@@ -263,7 +269,7 @@ class Batcher:
         self.require_open()
         return action(self.engine.current(self._plan), *arguments)
 
-    def _draw(self, drawable: Drawable, count: int, beta: float | None) -> Batch:
+    def _draw(self, drawable: DrawableSteps, count: int, beta: float | None) -> Batch:
         self.require_steps(drawable)
         self.refuse_large(count)
         draws = self.engine.draws
@@ -276,7 +282,7 @@ class Batcher:
 
     def _batch(
         self,
-        drawable: Drawable,
+        drawable: DrawableSteps,
         drawn: Drawn,
         beta: float | None,
         generator: Generator | None = None,

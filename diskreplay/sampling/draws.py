@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError
-from diskreplay.read.drawable import Drawable, IntervalChange
+from diskreplay.read.drawable import DrawableSteps, IntervalChange
 from diskreplay.sampling.batch_limits import refuse_many_epochs
 from diskreplay.sampling.epoch import Epoch, IdRuns, decoded_runs, encoded_runs
 from diskreplay.sampling.randomness import SHUFFLED, Randomness
@@ -24,12 +24,12 @@ class Draws:
 
     # The steps that the state agrees with. It is None during every change of that state, so after
     # one that was cut short, the engine begins anew.
-    drawable: Drawable | None = None
+    drawable: DrawableSteps | None = None
 
-    def follow(self, drawable: Drawable, change: IntervalChange) -> None:
+    def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
         """Apply a change of the drawable steps."""
 
-    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
+    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> Drawn:
         """`count` steps. There is at least one to draw from."""
         shares = randomness.generator.random(count)  # A third of the time of `integers`.
         shares *= drawable.total
@@ -59,10 +59,10 @@ class ShuffledDraws(Draws):
         self._number = 0
         self._lineage: tuple[int, ...] = ()
 
-    def follow(self, drawable: Drawable, change: IntervalChange) -> None:
+    def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
         self._stride = drawable.stride
 
-    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
+    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> Drawn:
         epoch, found = self._own_epoch(randomness), []
         while count:
             if epoch is None or not epoch.left:

@@ -5,7 +5,7 @@ import base64
 import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.rank_shares import Share, mixed
 
 _BLOCK = 1 << 14
@@ -69,7 +69,7 @@ class Epoch:
         """How many of its places this pass has still to take."""
         return len(range(self.cursor, self.size, self.step))
 
-    def take_drawable(self, drawable: Drawable, most: int) -> tuple[Array, Array]:
+    def take_drawable(self, drawable: DrawableSteps, most: int) -> tuple[Array, Array]:
         """The timeslices and timesteps of the next steps that can still be drawn."""
         found = [(NO_INDEXES, NO_INDEXES)]
         while most and self.left:

@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batch_limits import MOST_GOALS
 from diskreplay.segment.paths import leaves, nest, part_at
 from diskreplay.segment.schema import OBS, Schema
@@ -113,7 +113,7 @@ class GoalPlan:
         return generator.random((2, len(self._trees), count))
 
     def read(
-        self, drawable: Drawable, slice_rows: Array, timesteps: Array, chances: Array
+        self, drawable: DrawableSteps, slice_rows: Array, timesteps: Array, chances: Array
     ) -> dict[str, Any]:
         """The keys for these drawable steps."""
         steps = drawable.steps

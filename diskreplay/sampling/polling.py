@@ -29,7 +29,7 @@ def until(
     started = time.monotonic()
     while True:
         handle.require_open()
-        handle.source.gate.run(handle.source.refresh)
+        handle.store_reader.lock.run(handle.store_reader.refresh)
         if is_done():
             return
         if (waited := time.monotonic() - started) >= timeout:

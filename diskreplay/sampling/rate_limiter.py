@@ -63,7 +63,7 @@ class RateLimiter:
         self._handle.require_open()
         self._handle.refuse_items()
         polling.refuse_pinned(self._handle)
-        self._lease = Lease(self._handle.source.log, self._account)
+        self._lease = Lease(self._handle.store_reader.log, self._account)
         self._parsed: tuple[Index, Ledger] | None = None
         self._flush()
         self._commit(self._registered)
@@ -109,7 +109,7 @@ class RateLimiter:
     def stats(self) -> dict[str, int]:
         """The committed `steps`, and the `samples` that learners have drawn or are about to."""
         self._handle.require_open()
-        self._handle.source.gate.run(self._handle.source.refresh)
+        self._handle.store_reader.lock.run(self._handle.store_reader.refresh)
         ledger = self._ledger()
         return {"steps": ledger.steps, "samples": ledger.samples}
 
@@ -143,7 +143,7 @@ class RateLimiter:
         return self._ledger().allows_step(self._unflushed())
 
     def _unflushed(self) -> int:
-        return self._handle.reader.unflushed(self._handle.source.now()).step_count
+        return self._handle.reader.unflushed(self._handle.store_reader.now()).step_count
 
     def _flush(self) -> None:
         if self._handle.session.writer is not None and self._unflushed():
@@ -151,7 +151,7 @@ class RateLimiter:
 
     def _ledger(self) -> Ledger:
         """At the handle's version. After a restore to before its first use, it begins again."""
-        index, parsed = self._handle.source.log.index, self._parsed
+        index, parsed = self._handle.store_reader.log.index, self._parsed
         if parsed is None or parsed[0] is not index:
             if self._account.key not in index.attributes:
                 index = self._commit(self._registered)
@@ -193,7 +193,7 @@ def let_collectors_on(handle: Handle) -> None:
     """
     if handle.session.settings.pinned:
         return
-    log = handle.source.log
+    log = handle.store_reader.log
     own = {each.account: each for each in handle.session.savers if isinstance(each, Lease)}
 
     def change(account: Account, index: Index) -> Index:

@@ -7,7 +7,7 @@ from typing import Any
 
 from diskreplay._runtime import threads
 from diskreplay._runtime.locks import reentry_error
-from diskreplay.read.source import Moment, Source
+from diskreplay.read.store_reader import Moment, StoreReader
 
 Batch = dict[str, Any]
 Undo = Callable[[], None]
@@ -22,10 +22,10 @@ class ReadAhead:
     """
 
     def __init__(
-        self, source: Source, checkpoint: Callable[[], Undo], draw: Callable[[], Batch]
+        self, store_reader: StoreReader, checkpoint: Callable[[], Undo], draw: Callable[[], Batch]
     ) -> None:
-        self._source = source
-        self._gate = source.gate
+        self._store_reader = store_reader
+        self._lock = store_reader.lock
         self._checkpoint = checkpoint
         self._draw = draw
         self._process = os.getpid()
@@ -45,12 +45,12 @@ class ReadAhead:
 
     def take(self, depth: int) -> Batch | None:
         """The next batch, behind which `depth` more are drawn. None if the caller must draw it."""
-        if self._gate.is_held_here():
+        if self._lock.is_held_here():
             raise reentry_error()
         wanted = self._taken + depth + 1
-        self._moments.update(dict.fromkeys(range(self._wanted, wanted), self._source.now()))
+        self._moments.update(dict.fromkeys(range(self._wanted, wanted), self._store_reader.now()))
         self._wanted = wanted
-        if not self._is_working and not threads.start(lambda: self._gate.read(self._work)):
+        if not self._is_working and not threads.start(lambda: self._lock.read(self._work)):
             return None
         self._waiter.wait_until(
             lambda: (
@@ -85,7 +85,7 @@ class ReadAhead:
         while self._is_wanted():
             undo, moment = self._checkpoint(), self._moments.pop(self._drawn)
             try:
-                batch: Batch | BaseException = self._source.read_at(moment, self._draw)
+                batch: Batch | BaseException = self._store_reader.read_at(moment, self._draw)
             except BaseException as error:  # `take` raises it, in its turn.
                 batch = error
             self._ready.append((undo, batch))

@@ -11,7 +11,7 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.kernels import spread
 from diskreplay.read.column_selection import column_names
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling import batch_limits, polling, rate_limiter, sampler_state
 from diskreplay.sampling.batch_reader import View, own_keys
 from diskreplay.sampling.batcher import Batcher
@@ -157,7 +157,7 @@ class Sampler:
     def ids(self) -> Array:
         """The ids of all drawable steps, oldest first."""
 
-        def ids(drawable: Drawable) -> Array:
+        def ids(drawable: DrawableSteps) -> Array:
             first_ids, counts = drawable.id_runs()
             return spread(first_ids, counts, drawable.stride)
 
@@ -172,7 +172,7 @@ class Sampler:
         batcher, batch_size = self._batcher, validation.whole("batch_size", batch_size, 1)
         ranks = batcher.selector if isinstance(batcher.selector, Shuffled) else Shuffled()
 
-        def begin(drawable: Drawable) -> tuple[Epoch, np.random.Generator]:
+        def begin(drawable: DrawableSteps) -> tuple[Epoch, np.random.Generator]:
             batcher.require_steps(drawable)
             randomness = batcher.engine.randomness
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
@@ -204,7 +204,7 @@ class Sampler:
             # Draws by priority depend on the order of the steps, which must be as after a flush.
             batcher.handle.writer().regroup()
 
-        def state(drawable: Drawable) -> dict[str, Any]:
+        def state(drawable: DrawableSteps) -> dict[str, Any]:
             batcher.recall()
             return sampler_state.state_of(batcher.engine, batcher.view)
 
@@ -217,7 +217,7 @@ class Sampler:
         """
         batcher = self._batcher
 
-        def load(drawable: Drawable) -> None:
+        def load(drawable: DrawableSteps) -> None:
             batcher.recall()
             if batcher.engine.saver is not None:
                 batcher.engine.saver.check_before_change()
@@ -253,7 +253,7 @@ class Sampler:
             return
         if batcher.engine.saver is not None:
             batcher.engine.saver.finish()
-        batcher.handle.source.gate.run(batcher.release)
+        batcher.handle.store_reader.lock.run(batcher.release)
 
     def __len__(self) -> int:
         return int(self._batcher.read(lambda drawable: drawable.total))

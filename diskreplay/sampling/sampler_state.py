@@ -69,7 +69,7 @@ def _as_json(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _table_of(engine: Engine) -> list[str]:
-    return [engine.handle.source.log.index.store_id, engine.handle.name]
+    return [engine.handle.store_reader.log.index.store_id, engine.handle.name]
 
 
 def _refuse_foreign(engine: Engine, view: View, state: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array, are_in
 from diskreplay.errors import UsageError, reporting
-from diskreplay.read.drawable import Among, Bounds, Drawable
+from diskreplay.read.drawable import Among, Bounds, DrawableSteps
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.draws import Draws, ShuffledDraws
 from diskreplay.sampling.loader_progress import Loaders
@@ -61,7 +61,7 @@ class Engine:
         # Those that `draws.drawable` goes by, if labels decide which steps can be drawn.
         self._labels: object = () if has_shares else None
 
-    def current(self, make_bounds: Callable[[Schema], Bounds | None]) -> Drawable:
+    def current(self, make_bounds: Callable[[Schema], Bounds | None]) -> DrawableSteps:
         """The drawable steps, up to date. `make_bounds` gives None while there is no schema."""
         if self.priorities is not None and self.randomness.is_copy:
             raise UsageError(
@@ -132,7 +132,7 @@ class Engine:
             else:
                 write()
 
-        reader, store_id = self.handle.reader, session.source.log.index.store_id
+        reader, store_id = self.handle.reader, session.store_reader.log.index.store_id
 
         def reservations() -> tuple[Reservation, ...]:
             return () if selector.path is None else reader.state.reservations

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
-from diskreplay.read.column_selection import Selection
+from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.sampling import batch_limits, misnamed_columns
 from diskreplay.sampling.goals import Goals, checked_goals, goal_keys
@@ -63,7 +63,7 @@ class Transitions:
 
 
 class TransitionPlan:
-    """Reads transitions. `names` are those that `Selection.named` takes."""
+    """Reads transitions. `names` are those that `ColumnSelection.named` takes."""
 
     stride, spans_episodes = 1, False
     extras = ("timesteps", "returns_to_go", "spans", "next_actions")
@@ -71,7 +71,7 @@ class TransitionPlan:
     def __init__(
         self, view: Transitions, schema: Schema, names: Sequence[str], extras: Collection[str]
     ) -> None:
-        chosen = Selection.named(schema, names, next_obs_follows=True)
+        chosen = ColumnSelection.named(schema, names, next_obs_follows=True)
         _check_columns(view, schema, names)
         self._view = view
         self._has_obs = bool(schema.obs)
@@ -213,7 +213,7 @@ def spans_of(view: Transitions, steps: LiveSteps, slice_rows: Array, timesteps: 
     return counts
 
 
-def _actions(schema: Schema, chosen: Selection) -> Selection:
+def _actions(schema: Schema, chosen: ColumnSelection) -> ColumnSelection:
     """The parts that are read of them, or else all."""
     if _ACTIONS not in schema.tree:
         raise SchemaError(
@@ -221,7 +221,9 @@ def _actions(schema: Schema, chosen: Selection) -> Selection:
             f"{validation.listed(list(schema.tree))}."
         )
     return (
-        chosen.only([_ACTIONS]) if _ACTIONS in chosen.trees else Selection.named(schema, [_ACTIONS])
+        chosen.only([_ACTIONS])
+        if _ACTIONS in chosen.trees
+        else ColumnSelection.named(schema, [_ACTIONS])
     )
 
 

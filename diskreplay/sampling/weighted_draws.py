@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError
-from diskreplay.read.drawable import Drawable
+from diskreplay.read.drawable import DrawableSteps
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import meta_values
 from diskreplay.sampling.draws import Drawn, Draws
@@ -44,7 +44,7 @@ class WeightedDraws(Draws):
         # Once drawing has begun, a group may lose its steps. Before, its name may be a mistake.
         self._has_begun = False
 
-    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
+    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> Drawn:
         """`count` steps."""
         return *self.draw_with(drawable, count, randomness.generator), None
 
@@ -53,7 +53,7 @@ class WeightedDraws(Draws):
         self._has_begun = True
 
     def draw_with(
-        self, drawable: Drawable, count: int, generator: np.random.Generator
+        self, drawable: DrawableSteps, count: int, generator: np.random.Generator
     ) -> tuple[Array, Array]:
         """The timeslices and the timesteps of `count` steps."""
         if (now := (drawable, drawable.revision, drawable.steps.labels.files)) != self._made_for:
@@ -80,7 +80,7 @@ class WeightedDraws(Draws):
         values = names if self._key is None else [self._key.values[n] for n in names]
         return f"By {self._selector.by!r}, the groups are {validation.listed(values)}."
 
-    def _grouped(self, drawable: Drawable) -> _Groups:
+    def _grouped(self, drawable: DrawableSteps) -> _Groups:
         steps, (slice_rows, counts) = drawable.steps, drawable.counts_by_slice()
         if self._key is not None:
             self._key.require(steps)

@@ -9,9 +9,9 @@ import numpy as np
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
-from diskreplay.read.column_selection import Selection
+from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.drawable import Among
-from diskreplay.read.episode_links import Chains
+from diskreplay.read.episode_links import EpisodeLinks
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.sampling.batch_limits import LONGEST_WINDOW
 from diskreplay.sampling.returns import ReturnsToGo
@@ -87,7 +87,7 @@ class _Group(NamedTuple):
 
 
 class WindowPlan:
-    """Reads windows. `names` are those that `Selection.named` takes."""
+    """Reads windows. `names` are those that `ColumnSelection.named` takes."""
 
     spans_episodes = False
     extras = ("step_ids", "masks")
@@ -95,7 +95,7 @@ class WindowPlan:
     def __init__(
         self, view: Windows, schema: Schema, names: Sequence[str], extras: Collection[str]
     ) -> None:
-        self._columns = Selection.named(schema, names)
+        self._columns = ColumnSelection.named(schema, names)
         _check_columns(view, schema, self._columns)
         self.stride = view.stride
         self._view = view
@@ -192,7 +192,7 @@ class AcrossPlan(WindowPlan):
     spans_episodes = True
     # No window reaches into another episode than these.
     among: Among | None = None
-    _chains: tuple[object, Chains] | None = None
+    _chains: tuple[object, EpisodeLinks] | None = None
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         """See `Bounds`."""
@@ -215,7 +215,7 @@ class AcrossPlan(WindowPlan):
         batch |= {"mask": np.ones_like(is_first), "timesteps": reached, "is_first": is_first}
         return batch | ({"step_ids": steps.step_ids(rows, reached)} if self._has_step_ids else {})
 
-    def _chains_of(self, steps: LiveSteps) -> Chains:
+    def _chains_of(self, steps: LiveSteps) -> EpisodeLinks:
         now = steps, steps.revision, steps.labels.files
         if self._chains is None or self._chains[0] != now:
             rows = np.arange(steps.episode_count)
@@ -225,13 +225,13 @@ class AcrossPlan(WindowPlan):
         return self._chains[1]
 
 
-def _check_columns(view: Windows, schema: Schema, columns: Selection) -> None:
+def _check_columns(view: Windows, schema: Schema, columns: ColumnSelection) -> None:
     shifted = [keys[0] for keys in schema.keys_of(view.offsets or ())]
     if NEXT_OBS in shifted and NEXT_OBS not in columns.trees:
         raise UsageError("offsets names 'next_obs', which comes only if columns names it too.")
 
 
-def _groups(view: Windows, schema: Schema, columns: Selection) -> list[_Group]:
+def _groups(view: Windows, schema: Schema, columns: ColumnSelection) -> list[_Group]:
     """One for each distinct list of offsets. The window's own comes last, even without columns."""
     start = (1 - view.length if view.pad == "left" else 0) - view.burn_in
     window = np.arange(start, start + view.burn_in + view.length).tobytes(), False

@@ -58,7 +58,7 @@ def stored_arrays(schema: Schema) -> list[StoredArray]:
 
 
 @dataclass(frozen=True)
-class About:
+class SegmentOrigin:
     """Whose segment it is. `order` and `flush` are for a repair, should the index be lost.
 
     `order` sorts it among the others. A flush's segment has the id of its writer, the number of
@@ -74,7 +74,11 @@ class About:
 
 
 def encode(
-    about: About, schema: Schema, records: Array, step_rows: RowSource, slice_rows: RowSource
+    about: SegmentOrigin,
+    schema: Schema,
+    records: Array,
+    step_rows: RowSource,
+    slice_rows: RowSource,
 ) -> tuple[list[Bytes], Segment]:
     """The bytes of a segment, and its entry for the index, which has no name yet."""
     has_next_obs = needs_next_obs(records)
@@ -90,7 +94,7 @@ def encode(
 
 
 def encode_patch(
-    about: About,
+    about: SegmentOrigin,
     schema: Schema,
     paths: Collection[str],
     records: Array,
@@ -222,7 +226,7 @@ def _arrays(
     }
 
 
-def _attributes(about: About, schema: Schema, records: Array) -> dict[str, object]:
+def _attributes(about: SegmentOrigin, schema: Schema, records: Array) -> dict[str, object]:
     state = about.index.table(about.table)
     return {
         "format": FORMAT,

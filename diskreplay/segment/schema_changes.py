@@ -10,23 +10,25 @@ from diskreplay.storage import restoring
 from diskreplay.storage.index import Index
 
 
-class Basis(NamedTuple):
+class Generation(NamedTuple):
     """A table's columns, and its last restore. Adding steps or deleting them changes neither."""
 
     schema: Mapping[str, Any] | None
     restored: object
 
 
-def basis_of(index: Index, table: str) -> Basis:
+def generation_of(index: Index, table: str) -> Generation:
     """That of a table at this version."""
-    return Basis(index.table(table).schema, restoring.mark(index, table))
+    return Generation(index.table(table).schema, restoring.mark(index, table))
 
 
-def change_since(basis: Basis, index: Index, table: str) -> str:
+def change_since(generation: Generation, index: Index, table: str) -> str:
     """For a message: what has happened to the table, which has another basis now."""
-    now = basis_of(index, table)
-    if now.restored != basis.restored or basis.schema is None or now.schema is None:
+    now = generation_of(index, table)
+    if now.restored != generation.restored or generation.schema is None or now.schema is None:
         return f"table {table!r} was restored to an earlier version"
-    old, new = (Schema.from_json(each or {}, items=False) for each in (basis.schema, now.schema))
+    old, new = (
+        Schema.from_json(each or {}, items=False) for each in (generation.schema, now.schema)
+    )
     names = [shown_path(c.keys) for p, c in new.columns.items() if not new.has_alike(old, p)]
     return f"the column {listed(names)} of table {table!r} was added or replaced"

@@ -25,7 +25,7 @@ _LONGEST_PAUSE = 0.25
 _jitter = random.SystemRandom()
 
 
-class Outdated(Exception):  # noqa: N818
+class CommitConflict(Exception):  # noqa: N818
     """Raised by a change that no longer fits the store, and has to be worked out again."""
 
 

@@ -18,7 +18,7 @@ class Member(NamedTuple):
     version: int
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     """One run, or several that said `shared=True`.
 
     Whoever takes the table over gives it a new `id`, by which the earlier members learn that they
@@ -38,7 +38,7 @@ class Run(NamedTuple):
     lineage: str | None = None
 
 
-def run_of(index: Index, table: str) -> Run | None:
+def run_of(index: Index, table: str) -> TrainingRun | None:
     """None if no buffer has added to the table, or if the note cannot be read."""
     note: Any = index.attributes.get(f"{KIND}/{table}")
     if note is None:
@@ -53,12 +53,12 @@ def run_of(index: Index, table: str) -> Run | None:
         trial = None if note["trial"] is None else str(note["trial"])
         lineage = None if note.get("lineage") is None else str(note["lineage"])
         optional = trial, note["capacity"], note["source"], note["sweep"], lineage
-        return Run(str(note["id"]), bool(note["shared"]), members, *optional)
+        return TrainingRun(str(note["id"]), bool(note["shared"]), members, *optional)
     except (*fields.MALFORMED, AttributeError):
         return None
 
 
-def with_run(index: Index, table: str, run: Run) -> Index:
+def with_run(index: Index, table: str, run: TrainingRun) -> Index:
     """`index` with this as the table's run."""
     note = {
         "id": run.id,

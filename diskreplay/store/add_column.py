@@ -17,15 +17,15 @@ import numpy as np
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import CorruptionError, EmptyError, GoneError, SchemaError, StorageError
-from diskreplay.read.column_selection import Selection
-from diskreplay.read.source import Source
+from diskreplay.read.column_selection import ColumnSelection
+from diskreplay.read.store_reader import StoreReader
 from diskreplay.read.table_reader import TableReader
 from diskreplay.segment import encoding, patches, timeslices
 from diskreplay.segment.archive import Header
 from diskreplay.segment.schema import with_schema
-from diskreplay.segment.schema_changes import basis_of, change_since
+from diskreplay.segment.schema_changes import change_since, generation_of
 from diskreplay.storage import names
-from diskreplay.storage.commit import Outdated
+from diskreplay.storage.commit import CommitConflict
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.log import Log
 from diskreplay.store import computed_values, uncommitted_files
@@ -59,12 +59,12 @@ def add_column(
     if not (total := index.table(handle.name).live):
         raise EmptyError(f"Table {handle.name!r} has no step to compute {name!r} for. Add some.")
     with contextlib.ExitStack() as stack:
-        source = Source(Log(backend, index), _CACHE_BYTES, follow=None, is_pinned=True)
-        stack.callback(source.release)
+        store_reader = StoreReader(Log(backend, index), _CACHE_BYTES, follow=None, is_pinned=True)
+        stack.callback(store_reader.release)
         stack.callback(uncommitted_files.discard, backend, folder)
-        reader = TableReader(source, handle.name)
+        reader = TableReader(store_reader, handle.name)
         schema, bounds = reader.read(lambda steps: (steps.schema, computed_values.bounds_of(steps)))
-        Selection.named(schema, columns or ())
+        ColumnSelection.named(schema, columns or ())
         keys = computed_values.keys_for(schema, name, replace=replace)
         if any(schema.columns[path].keys[: len(keys)] == keys for path in schema.lossy):
             validation.warn(
@@ -113,7 +113,7 @@ class _Patcher:
         self._writer, self._table = handle.writer().writer, handle.name
         self._name, self._values, self._folder = name, values, folder
         self._backend = self._writer.log.backend
-        self._basis = basis_of(base, self._table)
+        self._generation = generation_of(base, self._table)
         self._checked = {entry.file for entry in base.table(self._table).segments}
         self._looked_at = time.monotonic()
         # By a segment's name: its entry with the patch, which has its name in the folder.
@@ -147,7 +147,7 @@ class _Patcher:
 
     def _write_and_commit(self) -> None:
         while True:
-            with self._skipping_collected(), contextlib.suppress(Outdated):
+            with self._skipping_collected(), contextlib.suppress(CommitConflict):
                 entries = (index := self._newest()).table(self._table).segments
                 if not entries:
                     raise self.conflict("steps were dropped from it")
@@ -166,8 +166,8 @@ class _Patcher:
         return self._unchanged(self._writer.log.index)
 
     def _unchanged(self, index: Index) -> Index:
-        if basis_of(index, self._table) != self._basis:
-            raise self.conflict(change_since(self._basis, index, self._table))
+        if generation_of(index, self._table) != self._generation:
+            raise self.conflict(change_since(self._generation, index, self._table))
         return index
 
     @contextlib.contextmanager
@@ -194,7 +194,7 @@ class _Patcher:
         stops = found.records["first_step"] + found.records["length"]
         sums = self._values.reward_sums(found.places, stops) if schema.rewards in paths else None
         data, header = encoding.encode_patch(
-            encoding.About(with_schema(index, self._table, schema), self._table, ()),
+            encoding.SegmentOrigin(with_schema(index, self._table, schema), self._table, ()),
             schema,
             paths,
             found.records,
@@ -219,7 +219,7 @@ class _Patcher:
         state, new = self._unchanged(index).table(self._table), {}
         for entry in state.segments:
             if entry.file.name not in self._patched or self._staged(entry) not in copies:
-                raise Outdated
+                raise CommitConflict
             *earlier, own = (patched := self._patched[entry.file.name]).patches
             files = *earlier, own._replace(name=copies[self._staged(entry)])
             new[entry.file.name] = [patched._replace(dead=entry.dead, patches=files)]

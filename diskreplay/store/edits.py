@@ -11,11 +11,11 @@ from diskreplay._util.arrays import Array
 from diskreplay._util.validation import listed
 from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageError, reading_index
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.source import Source
+from diskreplay.read.store_reader import StoreReader
 from diskreplay.read.table_reader import TableReader
 from diskreplay.storage import ancestry, deletions, restoring
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import Change, Outdated
+from diskreplay.storage.commit import Change, CommitConflict
 from diskreplay.storage.index import Index, Tag
 from diskreplay.storage.log import Log, load_tagged
 from diskreplay.store import attrs
@@ -30,20 +30,20 @@ def delete_episodes(handle: Handle, choose: Callable[[LiveSteps], Array]) -> Non
     handle.refuse_items()
     while True:
         writer.flush()
-        handle.source.refresh()
-        with contextlib.suppress(Outdated):
+        handle.store_reader.refresh()
+        with contextlib.suppress(CommitConflict):
             if (change := _plan_deletion(handle, choose)) is not None:
                 _after_dropping_steps(writer, writer.commit(change))
             return
 
 
 def _plan_deletion(handle: Handle, choose: Callable[[LiveSteps], Array]) -> Change | None:
-    with contextlib.suppress(Outdated):
+    with contextlib.suppress(CommitConflict):
         return handle.read(_deletion, handle.reader, choose)
     # Another thread has added rows since the flush, and may never pause. So read without them.
-    source = Source(handle.source.log, 0, follow=0, is_pinned=False)
-    with contextlib.closing(source.files):
-        reader = TableReader(source, handle.name)
+    store_reader = StoreReader(handle.store_reader.log, 0, follow=0, is_pinned=False)
+    with contextlib.closing(store_reader.files):
+        reader = TableReader(store_reader, handle.name)
         return reader.read(_deletion, reader, choose)
 
 
@@ -51,7 +51,7 @@ def _deletion(
     steps: LiveSteps, reader: TableReader, choose: Callable[[LiveSteps], Array]
 ) -> Change | None:
     if (seen := reader.committed_state()) is None:
-        raise Outdated
+        raise CommitConflict
     if not len(ids := np.unique(choose(steps))):
         return None
     rows = steps.require_episodes(ids)
@@ -64,7 +64,7 @@ def _deletion(
     def change(index: Index) -> Index:
         state = index.table(reader.name)
         if (state.live, state.deleted, state.segments) != (seen.live, seen.deleted, seen.segments):
-            raise Outdated
+            raise CommitConflict
         return deletions.with_deleted(index, reader.name, ids, unfinished, lost)
 
     return change
@@ -149,7 +149,7 @@ def restore(handle: Handle, name: str, chosen: list[str] | None) -> int:
     def change(tag: Tag, old: Index, open_episodes: Mapping[str, Array], index: Index) -> Index:
         # Only while the tag stands are its files sure to be there.
         if index.tags.get(name) != tag:
-            raise Outdated
+            raise CommitConflict
         tables = _tables_to_restore(index, old, name, own, chosen)
         if chosen is None:
             inferred = tables - restoring.tagged_tables(index, old, tag) - {handle.name}
@@ -166,7 +166,7 @@ def restore(handle: Handle, name: str, chosen: list[str] | None) -> int:
                 old = load_tagged(backend, tag, writer.log.index)
             open_episodes = _open_episodes(backend, old)
             return writer.flush_and_commit(partial(change, tag, old, open_episodes)).version
-        except (Outdated, CorruptionError, GoneError):
+        except (CommitConflict, CorruptionError, GoneError):
             writer.refresh()
             if writer.log.index.tags.get(name) == tag:
                 raise
@@ -225,6 +225,6 @@ def _open_episodes(backend: Backend, index: Index) -> dict[str, Array]:
         rows = np.arange(steps.episode_count)
         return steps.episode_ids(rows[~steps.are_finished(rows)])
 
-    source = Source(Log(backend, index), 0, follow=None, is_pinned=True)
-    with contextlib.closing(source.files):
-        return {name: TableReader(source, name).read(unfinished) for name in index.tables}
+    store_reader = StoreReader(Log(backend, index), 0, follow=None, is_pinned=True)
+    with contextlib.closing(store_reader.files):
+        return {name: TableReader(store_reader, name).read(unfinished) for name in index.tables}

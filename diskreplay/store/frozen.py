@@ -63,7 +63,7 @@ class Frozen:
 
         A pickler keeps every bytes object that it has written alive, but no number.
         """
-        log = handle_of(self.store).source.log
+        log = handle_of(self.store).store_reader.log
         tables = {
             name: state.with_pages([Page(state.segments)], state.live)
             for name, state in log.index.tables.items()

@@ -13,7 +13,7 @@ from diskreplay.segment.schema import Schema, refuse_items
 from diskreplay.storage.index import Index
 from diskreplay.store import signals
 from diskreplay.store.session import Saver, Session
-from diskreplay.write.capacity import Guard, StepSize
+from diskreplay.write.capacity import CapacityGuard, StepSize
 from diskreplay.write.table_writer import TableWriter, with_capacity
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class _Table:
 
     reader: TableReader
     writer: TableWriter | None
-    guard: Guard
+    guard: CapacityGuard
 
 
 class Handle:
@@ -35,7 +35,7 @@ class Handle:
 
     def __init__(self, session: Session, name: str, root: "Handle | None" = None) -> None:
         self.session = session
-        self.source = session.source
+        self.store_reader = session.store_reader
         self.name = name
         self.location = session.backend.location
         self.root = root
@@ -49,12 +49,12 @@ class Handle:
     @property
     def is_closed(self) -> bool:
         """Whether it, or its session, was closed."""
-        return self._is_closed or self.source.is_closed
+        return self._is_closed or self.store_reader.is_closed
 
     @property
     def index(self) -> Index:
         """The version that it is at, after a look for new commits if one is due."""
-        return self.source.log.index if self.is_closed else self.source.now()[0]
+        return self.store_reader.log.index if self.is_closed else self.store_reader.now()[0]
 
     @property
     def schema(self) -> Schema | None:
@@ -73,7 +73,7 @@ class Handle:
 
     def require_open(self) -> None:
         """Raise if it is closed."""
-        if self._is_closed or self.source.is_closed:
+        if self._is_closed or self.store_reader.is_closed:
             raise UsageError(f"This handle on {self.location} is closed. Open the store again.")
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -102,7 +102,7 @@ class Handle:
 
     def ask_capacity(self, capacity: int) -> None:
         """Have this capacity, if the table is new. Raises if it has another."""
-        with_capacity(self.source.log.index, self.name, capacity)
+        with_capacity(self.store_reader.log.index, self.name, capacity)
         if self.session.writer is not None:
             self.writer().ask_capacity(capacity)
 
@@ -115,7 +115,7 @@ class Handle:
 
     def check_capacity(self, capacity: int | None, *, prioritized: bool = False) -> None:
         """Estimate the table at `capacity`, by what is stored or else by what is unflushed."""
-        schema, moment = self.reader.schema, self.source.now()
+        schema, moment = self.reader.schema, self.store_reader.now()
         if schema is None or capacity is None:
             return
         state = moment[0].table(self.name)
@@ -135,7 +135,7 @@ class Handle:
 
     def close(self) -> None:
         """See `Store.close`."""
-        if self._is_closed or (self.root and self.source.is_closed):
+        if self._is_closed or (self.root and self.store_reader.is_closed):
             return
         session, writer = self.session, self.session.writer
         if session.is_in_a_call():  # The call that a signal handler interrupts must end first.
@@ -149,7 +149,7 @@ class Handle:
         if writer is not None and self.root is None:
             # Not with the source's gate: a signal handler inside an add may be waiting for that.
             writer.close()
-        self.source.gate.run(self._release)
+        self.store_reader.lock.run(self._release)
         if self.root is None:
             signals.forget(session)
             if writer is not None:
@@ -166,6 +166,6 @@ class Handle:
 
 def _table(session: Session, name: str) -> _Table:
     settings, label = session.settings, f"table {name!r} of {session.backend.location}"
-    guard = Guard(session.backend, label, settings.capacity_check, settings.cache)
+    guard = CapacityGuard(session.backend, label, settings.capacity_check, settings.cache)
     writer = None if session.writer is None else TableWriter(session.writer, name, guard)
-    return _Table(TableReader(session.source, name), writer, guard)
+    return _Table(TableReader(session.store_reader, name), writer, guard)

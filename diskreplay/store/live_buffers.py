@@ -23,7 +23,7 @@ from diskreplay.errors import SetAsideError, StoreNotFoundError, reading_index
 from diskreplay.storage import garbage_collection, state_tags, training_runs
 from diskreplay.storage.commit import clear_up
 from diskreplay.storage.index import Index
-from diskreplay.storage.training_runs import Member, Run
+from diskreplay.storage.training_runs import Member, TrainingRun
 from diskreplay.store.handle import Handle
 
 _SILENT_SECONDS = 10.0
@@ -86,7 +86,7 @@ class Membership:
         """Those whose processes cannot be seen from here."""
         return {w: m for w, m in self._others(index).items() if self._is_running(m) is None}
 
-    def join(self, change: Callable[[Index], tuple[Index, Run]]) -> Index:
+    def join(self, change: Callable[[Index], tuple[Index, TrainingRun]]) -> Index:
         """Commit `change`, which may refuse, and become a member of the run that it returns."""
         table, own_id = self._handle.name, self._writer.id
 

@@ -98,7 +98,7 @@ def open(
     try:
         store = start(Handle(session, table), capacity, chosen)
     except BaseException:
-        session.source.files.close()
+        session.store_reader.files.close()
         raise
     signals.watch(session, signal_numbers)
     return store

@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.errors import UnknownError
-from diskreplay.read.column_selection import Selection
+from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.segment.paths import shown_path
 from diskreplay.segment.reward_names import misnamed_reward
@@ -47,7 +47,9 @@ def episode(
     `next_obs` comes if it is known for the last of the steps that are read.
     """
     addresses, following = step_addresses(steps, episode_id, timesteps)
-    selection = Selection.named(steps.schema, steps.schema.readable if names is None else names)
+    selection = ColumnSelection.named(
+        steps.schema, steps.schema.readable if names is None else names
+    )
     if following[-1] == BLANK and selection.next_paths:
         selection = selection.without([NEXT_OBS])
     wanted = dict.fromkeys(selection.paths, addresses)
@@ -74,8 +76,8 @@ def step_addresses(
 
 def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
     """See `Store.stats`."""
-    reader, cache, writer = handle.reader, handle.source.cache, handle.session.writer
-    index, _ = moment = handle.source.now()
+    reader, cache, writer = handle.reader, handle.store_reader.cache, handle.session.writer
+    index, _ = moment = handle.store_reader.now()
     state = index.table(handle.name)
     return {
         "version": index.version,

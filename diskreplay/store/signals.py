@@ -98,7 +98,7 @@ class _Watched:
 
     def __init__(self, session: Session) -> None:
         self.location, self.savers = session.backend.location, session.savers
-        self.source = weakref.ref(session.source)
+        self.store_reader = weakref.ref(session.store_reader)
         self._writer = session.writer and weakref.ref(session.writer)
 
     @property
@@ -106,7 +106,7 @@ class _Watched:
         return self._writer() if self._writer else None
 
     def exists(self) -> bool:
-        return bool(self.source() or self.writer or self.savers)
+        return bool(self.store_reader() or self.writer or self.savers)
 
 
 class _Handler:
@@ -193,9 +193,9 @@ class _Handler:
                 partial(_save, first),
                 partial(self._flush_and_die, rest),
             ]
-            for part in (first.writer, first.source()):
+            for part in (first.writer, first.store_reader()):
                 if part is not None:
-                    steps = [partial(part.gate.run, call_each, steps)]
+                    steps = [partial(part.lock.run, call_each, steps)]
             call_each(steps)
             return
         installed = signal.signal(self.number, signal.SIG_DFL)

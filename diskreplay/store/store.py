@@ -89,7 +89,7 @@ class Store:
     def refresh(self) -> None:
         """Move to the newest version. A handle opened at a `version` stays there."""
         self._handle.require_open()
-        self._handle.source.gate.run(self._handle.source.refresh)
+        self._handle.store_reader.lock.run(self._handle.store_reader.refresh)
         if (writer := self._handle.session.writer) is not None:
             writer.rebase()
 
@@ -286,7 +286,7 @@ class Store:
         return f"<diskreplay.Store {self.path!r}, table {handle.name!r}, {mode}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        handle, log = self._handle, self._handle.source.log
+        handle, log = self._handle, self._handle.store_reader.log
         handle.require_open()
         return reader_at, (log.backend, log.index, handle.session.settings, handle.name)
 
@@ -315,7 +315,7 @@ def start(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
         handle.ask_capacity(capacity)
     if handle.session.writer is None:
         tables = store.tables
-        if name not in tables and name != DEFAULT_TABLE and handle.source.follow is None:
+        if name not in tables and name != DEFAULT_TABLE and handle.store_reader.follow is None:
             raise UnknownError(
                 f"{store.path} has no table {name!r}. Its tables are: {validation.listed(tables)}."
             )

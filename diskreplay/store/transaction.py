@@ -47,14 +47,16 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
     real = handle_of(store)
     real_writer = real.session.require_writer()
     real_writer.flush()
-    real.source.refresh()
-    base = real.source.log.index
+    real.store_reader.refresh()
+    base = real.store_reader.log.index
     twins = {name: replace(state.emptied(), labels=()) for name, state in base.tables.items()}
-    log = DraftLog(real.source.log, real.session.backend.under(folder), replace(base, tables=twins))
+    log = DraftLog(
+        real.store_reader.log, real.session.backend.under(folder), replace(base, tables=twins)
+    )
     writer = Writer(log, None, real=real_writer)
     session = Session(log, replace(real.session.settings, follow=None), writer)
     # Errors and warnings name the store, and a draft's files are not worth keeping copies of.
-    session.backend, session.source.files = real.session.backend, log.backend.range_reader()
+    session.backend, session.store_reader.files = real.session.backend, log.backend.range_reader()
     draft = Store(Handle(session, real.name))
     handle_of(draft).ask_codecs(real.writer().codecs)
     try:
@@ -67,7 +69,7 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
 def prepared(draft: Store, folder: str) -> Prepared:
     """Close a draft, and say what it has written."""
     draft.close()
-    tables = handle_of(draft).source.log.index.tables
+    tables = handle_of(draft).store_reader.log.index.tables
     return Prepared(folder, {name: twin for name, twin in tables.items() if twin.segments})
 
 

@@ -13,9 +13,9 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.column import to_json
-from diskreplay.segment.schema_changes import basis_of
+from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import features, labels, names
-from diskreplay.storage.commit import BelowHorizon, Outdated, refuse_below_horizon
+from diskreplay.storage.commit import BelowHorizon, CommitConflict, refuse_below_horizon
 from diskreplay.storage.index import Index, LabelFile
 from diskreplay.storage.labels import Labels
 from diskreplay.store.handle import Handle
@@ -55,7 +55,7 @@ def update_meta(handle: Handle, new: Labels) -> None:
         file = LabelFile(names.new_labels(seen.version + lead), len(data))
         with writer.reporting("Nothing was changed."), contextlib.suppress(FileNotFoundError):
             writer.write_files(partial(writer.log.backend.write, file.name, [data]), len(data))
-            with contextlib.suppress(Outdated, BelowHorizon):
+            with contextlib.suppress(CommitConflict, BelowHorizon):
                 change = partial(_with_labels, seen, table, files, (*files[:kept], file))
                 index = writer.commit_in_flush(change)
                 if writer.upkeep is not None:
@@ -96,8 +96,8 @@ def _with_labels(
     seen: Index, table: str, old: Sequence[LabelFile], new: tuple[LabelFile, ...], index: Index
 ) -> Index:
     state = index.table(table)
-    if state.labels != tuple(old) or basis_of(index, table) != basis_of(seen, table):
-        raise Outdated
+    if state.labels != tuple(old) or generation_of(index, table) != generation_of(seen, table):
+        raise CommitConflict
     refuse_below_horizon(index, [new[-1].name])
     return replace(
         index.with_table(table, replace(state, labels=new)),

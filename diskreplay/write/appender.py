@@ -15,7 +15,7 @@ from diskreplay.memtable.tails import NEW_STREAM, NO_META, Tail, Tails, exact_ro
 from diskreplay.segment import timeslices
 from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema, row_count
-from diskreplay.segment.schema_changes import Basis, basis_of
+from diskreplay.segment.schema_changes import Generation, generation_of
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import DraftLog, Log
 from diskreplay.write import ids
@@ -77,10 +77,10 @@ class Appender:
         self.table_state = index.table(table)
         # No tail and no unflushed row is in one of these episodes.
         self._deleted = self.table_state.deleted
-        self._begin_with(schema, basis_of(index, table)._replace(schema=schema.to_json()))
+        self._begin_with(schema, generation_of(index, table)._replace(schema=schema.to_json()))
 
-    def _begin_with(self, schema: Schema, basis: Basis) -> None:
-        self.schema, self.basis = schema, basis
+    def _begin_with(self, schema: Schema, generation: Generation) -> None:
+        self.schema, self.generation = schema, generation
         # The last stage's grid and size, from which the next one's are guessed.
         self._last_stage: tuple[Grid | None, int] = None, 0
         self._text = [path for path, column in schema.columns.items() if column.layout.is_variable]
@@ -101,16 +101,16 @@ class Appender:
     def is_behind(self, index: Index) -> bool:
         """Whether the table has other columns there, or was restored, or has lost episodes."""
         deleted = index.table(self._table).deleted
-        return self.basis != basis_of(index, self._table) or deleted != self._deleted
+        return self.generation != generation_of(index, self._table) or deleted != self._deleted
 
     def rebase(self, schema: Schema, index: Index, tails: Mapping[int, Tail]) -> None:
         """Go on from `index`, with these tails. It has no stage, and on a new basis no rows."""
-        state, basis = index.table(self._table), basis_of(index, self._table)
+        state, generation = index.table(self._table), generation_of(index, self._table)
         self._tails, self._deleted = Tails(tails), state.deleted
         self.table_state = self.table_state if state.schema is None else state
-        if basis != self.basis:
+        if generation != self.generation:
             self.buffer = self.buffer.successor(schema)
-            self._begin_with(schema, basis)
+            self._begin_with(schema, generation)
 
     def draft(self) -> "Appender":
         """A copy that shares the arrays, and writes only past the rows that this one has."""

@@ -3,24 +3,25 @@
 from dataclasses import replace
 
 from diskreplay.segment.schema import with_schema
-from diskreplay.segment.schema_changes import basis_of
+from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import ancestry, step_count
-from diskreplay.storage.commit import Outdated, refuse_below_horizon
+from diskreplay.storage.commit import CommitConflict, refuse_below_horizon
 from diskreplay.storage.index import Index
 from diskreplay.write.pending import SealedBatch
 
 
 def with_tables(batch: SealedBatch, index: Index) -> Index:
-    """`index` with the tables that the batch makes. Raises `Outdated` if it needs a rebase."""
+    """`index` with the tables that the batch makes. Raises `CommitConflict` if it needs a
+    rebase."""
     for table, buffer in batch.buffers.items():
-        state, (basis, like, _) = index.table(table), batch.targets[table]
-        if basis is not None and (
-            basis_of(index, table) != basis
+        state, (generation, like, _) = index.table(table), batch.targets[table]
+        if generation is not None and (
+            generation_of(index, table) != generation
             or (state.deleted and state.deleted.contains(buffer.records["episode_id"]).any())
         ):
-            raise Outdated
+            raise CommitConflict
         records = buffer.records
-        if state.schema is None or basis is None:
+        if state.schema is None or generation is None:
             state = replace(
                 state,
                 capacity=state.capacity if state.exists else like.capacity,

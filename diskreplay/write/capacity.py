@@ -101,7 +101,7 @@ class StepSize:
         return cls(disk if large else min(disk, raw), raw, slices, rough=not large)
 
 
-class Guard:
+class CapacityGuard:
     """Checks one handle's table. Each kind of warning comes once."""
 
     def __init__(self, backend: Backend, name: str, mode: CapacityCheck, cache: int) -> None:

@@ -11,7 +11,7 @@ from diskreplay.read.row_reader import RowReader, uncached_reader
 from diskreplay.segment import encoding, timeslices
 from diskreplay.segment.column import to_json
 from diskreplay.segment.schema import META, stored_schema
-from diskreplay.segment.schema_changes import basis_of
+from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import names
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index, Segment, TableState
@@ -32,14 +32,14 @@ _SMALLEST_FULL_WEIGHT = 64 << 10
 # And since a segment's file stays until its last step is evicted, none gets a larger share.
 _LARGEST_SHARE = 1 / 16
 
-Run = Sequence[Segment]
+TrainingRun = Sequence[Segment]
 
 
 class Cancelled(Exception):  # noqa: N818
     """Raised by a merge's `pause` to end it."""
 
 
-def due_run(state: TableState, most_raw_bytes: float) -> Run:
+def due_run(state: TableState, most_raw_bytes: float) -> TrainingRun:
     """Neighbours that are worth merging now, if there are any."""
     all_segments, full = state.segments, FULL_WEIGHT
     if state.capacity is not None:
@@ -88,7 +88,7 @@ def merge(
     committer: Committer,
     index: Index,
     table: str,
-    run: Run,
+    run: TrainingRun,
     pause: Callable[[], None],
     labels: Labels | None = None,
 ) -> bool:
@@ -115,7 +115,7 @@ def merge(
             now.segments[first : first + len(run)] == tuple(run)
             and now.deleted == state.deleted
             # A restore can make steps live again that were left out as evicted.
-            and basis_of(newest, table) == basis_of(index, table)
+            and generation_of(newest, table) == generation_of(index, table)
             and all(names.version_seen(entry.file.name) >= newest.horizon for entry in merged)
         )
         return newest.with_table(table, now.with_replaced(replaced)) if landed[-1] else newest
@@ -141,7 +141,7 @@ def rewrite(
         return ()
     (first_file,) = reader.files_at(records["slice_address"][:1])
     order = reader.segments[first_file].header.attributes["order"]
-    about = encoding.About(index, table, order)
+    about = encoding.SegmentOrigin(index, table, order)
     data, entry = encoding.encode(
         about, reader.schema, *repacked(reader, records, labels or {}, pause)
     )

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from diskreplay._util.arrays import Array
-from diskreplay.segment.schema_changes import basis_of
+from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import labels, names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import BelowHorizon, Committer, Outdated, refuse_below_horizon
+from diskreplay.storage.commit import BelowHorizon, CommitConflict, Committer, refuse_below_horizon
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, LabelFile, TableState
 from diskreplay.storage.log import Log
@@ -66,12 +66,12 @@ def commit(
     def change(newest: Index) -> Index:
         state = newest.table(table)
         # A restore can make episodes live again.
-        if state.labels != old or basis_of(newest, table) != basis_of(index, table):
-            raise Outdated
+        if state.labels != old or generation_of(newest, table) != generation_of(index, table):
+            raise CommitConflict
         refuse_below_horizon(newest, (file.name for file in written.values()))
         return newest.with_table(table, replace(state, labels=new))
 
-    with contextlib.suppress(Outdated, BelowHorizon, FileNotFoundError):
+    with contextlib.suppress(CommitConflict, BelowHorizon, FileNotFoundError):
         for file, replacement in written.items():
             log.backend.write(replacement.name, [pruned[file]])
         committer.commit(change)

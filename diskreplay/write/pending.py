@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 from diskreplay.memtable.buffer import Buffer
 from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.segment.schema import Schema
-from diskreplay.segment.schema_changes import Basis, basis_of
+from diskreplay.segment.schema_changes import Generation, generation_of
 from diskreplay.storage import names
-from diskreplay.storage.commit import Commit, Committer, Outdated
+from diskreplay.storage.commit import Commit, CommitConflict, Committer
 from diskreplay.storage.index import Index, Segment, TableState
 from diskreplay.write.appender import Appender
 
@@ -22,13 +22,13 @@ _LONGEST_STEM = 950
 
 
 class Target(NamedTuple):
-    """Where a buffer's rows go, which holds only while the table has this `basis`.
+    """Where a buffer's rows go, which holds only while the table has this `generation`.
 
     If the table has no columns, the commit makes it, `like` that one. A table for steps that were
     set aside has no basis, since nobody else knows of it; `cause` tells the user why it is there.
     """
 
-    basis: Basis | None
+    generation: Generation | None
     like: TableState
     cause: str = ""
 
@@ -89,7 +89,7 @@ class Pending:
     def unflushed(self, table: str, index: Index) -> Unflushed:
         """The table's rows that `index` does not have; none while they await a rebase."""
         appender = self.appenders.get(table)
-        if appender is None or appender.basis != basis_of(index, table):
+        if appender is None or appender.generation != generation_of(index, table):
             return Unflushed()
         buffers = self.sealed_buffers(table, index)
         if appender.buffer.slices.count:
@@ -126,7 +126,7 @@ class Pending:
         def changed(batch: SealedBatch) -> SealedBatch:
             if table not in batch.buffers or batch.commit.is_in(index):
                 return batch
-            target = batch.targets[table]._replace(basis=basis_of(index, table))
+            target = batch.targets[table]._replace(generation=generation_of(index, table))
             buffers = {**batch.buffers, table: rewritten(batch.buffers[table])}
             return batch.with_buffers(buffers, {**batch.targets, table: target})
 
@@ -156,7 +156,7 @@ class Pending:
     ) -> T:
         """`append`, of input that fits `schema`. Raises if a rebase has replaced that."""
         if self.appenders[table].schema is not schema:
-            raise Outdated
+            raise CommitConflict
         return self.append(table, method, *arguments)
 
     def append(self, table: str, method: Callable[..., T], *arguments: Any) -> T:
@@ -179,7 +179,7 @@ class Pending:
         if buffers or self.counts:
             is_full = self.size >= BATCH_BYTES
             appenders = {table: self.appenders[table] for table in buffers}
-            targets = {table: Target(a.basis, a.table_state) for table, a in appenders.items()}
+            targets = {table: Target(a.generation, a.table_state) for table, a in appenders.items()}
             self.sealed += (SealedBatch(committer.begin(), buffers, targets, self.counts, is_full),)
         self.counts, self.size, self.seals = {}, 0, self.seals + 1
 

@@ -19,11 +19,11 @@ from diskreplay.errors import CorruptionError
 from diskreplay.memtable.buffer import Buffer
 from diskreplay.memtable.tails import NO_META, Tail, comparable_part
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.read.source import Source
+from diskreplay.read.store_reader import StoreReader
 from diskreplay.read.table_reader import TableReader
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import Schema, stored_schema
-from diskreplay.segment.schema_changes import basis_of, change_since
+from diskreplay.segment.schema_changes import change_since, generation_of
 from diskreplay.segment.timeslices import FIRST_ON_STREAM
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index
@@ -51,7 +51,7 @@ def rebase(draft: Pending, log: Log, committer: Committer) -> None:
         misfits = [name for name, each in draft.appenders.items() if each.schema.holds_items]
     moved: dict[str, list[Buffer]] = {}
     if misfits:
-        cause = change_since(draft.appenders[misfits[0]].basis, index, misfits[0])
+        cause = change_since(draft.appenders[misfits[0]].generation, index, misfits[0])
         draft.seal(committer)
         moved = draft.set_aside(misfits, index, cause)
     for table in behind:
@@ -74,11 +74,11 @@ def _rebase_table(
     schema: Schema,
     set_aside: Sequence[Buffer],
 ) -> None:
-    appender, basis = draft.appenders[table], basis_of(index, table)
+    appender, generation = draft.appenders[table], generation_of(index, table)
     buffers, tails = [*draft.sealed_buffers(table, index), appender.buffer], appender.tails()
     starts = _first_unflushed_steps(buffers, tails.values())
     continued = {episode for episode, timestep in starts.items() if timestep}
-    is_restored = basis.restored != appender.basis.restored
+    is_restored = generation.restored != appender.generation.restored
 
     # These episodes lack steps that came before the unflushed ones, so they cannot go on.
     ids = np.fromiter(starts, np.int64)
@@ -103,7 +103,7 @@ def _rebase_table(
         returns=returns | dict.fromkeys(renamed, 0.0),
         linkable=unflushed if is_restored else None,
     )
-    if basis != appender.basis or not broken.isdisjoint(unflushed):
+    if generation != appender.generation or not broken.isdisjoint(unflushed):
         draft.seal(committer)
         draft.rewrite(table, index, episodes.in_buffer)
     changed: dict[int, Tail] = {}
@@ -213,8 +213,8 @@ def _stored_returns(log: Log, index: Index, table: str, episodes: set[int]) -> d
         return dict.fromkeys(episodes, 0.0) | dict(zip(ids[rows >= 0].tolist(), sums, strict=True))
 
     def read() -> dict[int, float]:
-        source = Source(Log(log.backend, index), 0, follow=None, is_pinned=False)
-        with contextlib.closing(source.files):
-            return TableReader(source, table).read(returns)
+        store_reader = StoreReader(Log(log.backend, index), 0, follow=None, is_pinned=False)
+        with contextlib.closing(store_reader.files):
+            return TableReader(store_reader, table).read(returns)
 
     return threads.uninterrupted(read) if episodes else {}

@@ -24,11 +24,11 @@ from diskreplay.segment.schema import (
     with_schema,
 )
 from diskreplay.storage import restoring
-from diskreplay.storage.commit import Outdated
+from diskreplay.storage.commit import CommitConflict
 from diskreplay.storage.index import Index, TableState
 from diskreplay.write import input_checks
 from diskreplay.write.appender import WHOLE, Appender, EpisodePart
-from diskreplay.write.capacity import Guard, StepSize
+from diskreplay.write.capacity import CapacityGuard, StepSize
 from diskreplay.write.codec_advice import CodecAdvice
 from diskreplay.write.pending import Pending
 from diskreplay.write.writer import Writer
@@ -45,7 +45,7 @@ _GUESSED_SLICES_PER_STEP = 0.001
 class TableWriter:
     """One table of a handle that writes: its schema, its capacity, and the ways to add to it."""
 
-    def __init__(self, writer: Writer, name: str, guard: Guard) -> None:
+    def __init__(self, writer: Writer, name: str, guard: CapacityGuard) -> None:
         self.name = name
         self.writer = writer
         # What the table was opened with, and where advice on codecs goes.
@@ -94,7 +94,7 @@ class TableWriter:
         if not self.state.exists:
             self._asked_capacity = capacity
             self.writer.after_flush[self.name] = self._store_capacity
-            self.writer.gate.run(self.writer.added)
+            self.writer.lock.run(self.writer.added)
 
     def take_packets(self, offered: Mapping[str, FrameCodec]) -> list[str]:
         """Before a draft's first add: take packets in place of these columns' frames.
@@ -178,7 +178,7 @@ class TableWriter:
         writer = self.writer
         stage = (appender := writer.pending.appenders.get(self.name)) and appender.stage
         if stage and stage.grid.lane_count > 1:
-            writer.gate.run(writer.change, Pending.append, self.name, Appender.close_stage)
+            writer.lock.run(writer.change, Pending.append, self.name, Appender.close_stage)
 
     def new_streams(self) -> int:
         """The first of 2**32 streams that nobody else uses."""
@@ -217,7 +217,7 @@ class TableWriter:
     def estimate_again(self) -> None:
         """After a flush: improve on the rough estimate, if this handle has added to the table."""
         if self._checked_at is not None and self.schema is not None:
-            self.writer.gate.run(self.check_fit, self.schema, self.capacity, None)
+            self.writer.lock.run(self.check_fit, self.schema, self.capacity, None)
 
     def follow_changes(self) -> None:
         """Before an add: follow deletions, restores and changes of columns. Hold the gate."""
@@ -268,7 +268,7 @@ class TableWriter:
         except SchemaError:
             writer.refresh()  # The input may have a column that another handle has just added.
             if self.state.schema != self._followed_at.table(self.name).schema:
-                raise Outdated from None
+                raise CommitConflict from None
             raise
         if writer.log.index is not self._checked_at:
             if (asked := self.forget_asked_capacity()) is not None:

@@ -189,7 +189,7 @@ class Upkeep:
         if label_pruning.commit(self._log, self._committer, index, table, pruned):
             self._pruned_at[table] = state.deleted, segments
 
-    def _has_room_to_merge(self, run: compaction.Run) -> bool:
+    def _has_room_to_merge(self, run: compaction.TrainingRun) -> bool:
         """A merge can wait, so it must not take the space that the next commit needs."""
         size = sum(entry.size * entry.kept // max(entry.cost, 1) for entry in run)
         self.room.prepare(size)

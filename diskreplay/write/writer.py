@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from diskreplay._runtime import lifecycle, threads
-from diskreplay._runtime.locks import Gate, reentry_error
+from diskreplay._runtime.locks import SignalSafeLock, reentry_error
 from diskreplay.errors import (
     ReadOnlyError,
     SetAsideError,
@@ -34,7 +34,7 @@ from diskreplay.memtable.encoding import encode_buffer
 from diskreplay.segment import encoding
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import BelowHorizon, Change, Committer, Outdated
+from diskreplay.storage.commit import BelowHorizon, Change, CommitConflict, Committer
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.log import Log, create_if_absent, load_newest
@@ -73,7 +73,7 @@ class Writer:
         self, log: Log, flush_every: float | None, grace: float = 0.0, real: "Writer | None" = None
     ) -> None:
         self.log = log
-        self.gate = Gate()
+        self.lock = SignalSafeLock()
         self.pending = Pending()
         # By table: what else a flush has to commit.
         self.after_flush: dict[str, Callable[[], None]] = {}
@@ -90,7 +90,7 @@ class Writer:
         self._real = real
         self._flush_every = flush_every
         self._process = os.getpid()
-        self._commit_gate = Gate()
+        self._commit_gate = SignalSafeLock()
         self._worker = threads.Worker()
         self._committer = Committer(log)
         # Batches have a writer id of their own, so no other commit can pass over a failed one.
@@ -141,15 +141,15 @@ class Writer:
             started = time.perf_counter()
             with self.reporting(_NOTHING_ADDED):
                 self._store_all(pending.sealed)  # Not the one that is full now, if it gets sealed.
-            self.gate.run(self._seal, BATCH_BYTES, self.is_repeatable)
+            self.lock.run(self._seal, BATCH_BYTES, self.is_repeatable)
             self._flush_full_batches_soon()
             self.stats.wait_seconds += time.perf_counter() - started
-        result: T = self.gate.run(self._add, action, arguments)
+        result: T = self.lock.run(self._add, action, arguments)
         return result
 
     def count(self, more: Mapping[str, int]) -> None:
         """Add to counters, in the commit of the rows so far."""
-        self.gate.run(self._add, self.change, (Pending.count, more))
+        self.lock.run(self._add, self.change, (Pending.count, more))
 
     def change(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` with a draft of `pending`, and keep the result. Hold the gate.
@@ -195,9 +195,9 @@ class Writer:
         """Let the unflushed rows follow the changes up to the handle's version. See `rebasing`."""
         if fenced := self._fenced_tables(self.pending.sealed, self.log.index):
             cause = "another run took their table over"
-            self.gate.run(self.change, Pending.set_aside, fenced, self.log.index, cause)
+            self.lock.run(self.change, Pending.set_aside, fenced, self.log.index, cause)
         if rebasing.is_due(self.pending, self.log.index):
-            self.gate.run(self.change, rebasing.rebase, self.log, self._batch_committer)
+            self.lock.run(self.change, rebasing.rebase, self.log, self._batch_committer)
 
     def commit(self, change: Change) -> Index:
         """Commit a change that adds no steps. It runs on another thread, without the gate."""
@@ -211,7 +211,7 @@ class Writer:
             self.flush()
             return self.commit(change)
 
-        return self.gate.run(both)
+        return self.lock.run(both)
 
     def commit_in_flush(self, change: Change) -> Index:
         """`commit`, for a caller that reports the storage's errors itself."""
@@ -230,12 +230,12 @@ class Writer:
     def forget_stages(self) -> None:
         """Let streams that take turns be stored from here on as a new writer would store them."""
         for table in self.pending.appenders:
-            self.gate.run(self.change, Pending.append, table, Appender.forget_stages)
+            self.lock.run(self.change, Pending.append, table, Appender.forget_stages)
 
     def give_back_episode_ids(self, table: str) -> None:
         """Let the next writer continue from this one's last episode id."""
         if table in self.pending.appenders:
-            unused = self.gate.run(self.change, Pending.append, table, Appender.give_up_episode_ids)
+            unused = self.lock.run(self.change, Pending.append, table, Appender.give_up_episode_ids)
             commit = partial(self.commit_ids, remedy="All steps are stored.")
             ids.give_back_episodes(commit, table, unused)
 
@@ -265,7 +265,7 @@ class Writer:
             self._is_closed = True
             self.flush()  # What a signal handler has added during that one.
 
-        self.gate.run(flush_and_refuse)
+        self.lock.run(flush_and_refuse)
         for table, appender in self.pending.appenders.items():
             # A stage reserves many more than it uses, which would leave a wide gap.
             if appender.episode_ids.is_wasteful and not self._is_abandoned:
@@ -304,7 +304,9 @@ class Writer:
         while True:
             try:
                 result = action(*arguments)
-            except Outdated:  # The table got other columns, against which the input is checked.
+            except (
+                CommitConflict
+            ):  # The table got other columns, against which the input is checked.
                 continue
             self.added()
             return result
@@ -349,12 +351,12 @@ class Writer:
             return
         # Earlier batches first, so that flushes which fail do not pile them up.
         self._store_all(self.pending.sealed)
-        self.gate.run(self._seal, least_bytes, keeps_stages)
+        self.lock.run(self._seal, least_bytes, keeps_stages)
         self._store_all(self.pending.sealed)
         self._failure = None
         for action in list(self.after_flush.values()):
             action()
-        self.gate.run(self._forget_landed)
+        self.lock.run(self._forget_landed)
 
     def _seal(self, least_bytes: int, keeps_stages: bool) -> None:
         pending = self.pending
@@ -391,7 +393,7 @@ class Writer:
             try:
                 self._worker.run(partial(self._commit_gate.run, self._store_each, batches))
                 return
-            except Outdated:
+            except CommitConflict:
                 self.rebase()
                 batches = self.pending.sealed
 
@@ -417,7 +419,7 @@ class Writer:
         return f"{steps:,} unflushed steps are now in the store {self.log.backend.location}."
 
     def _store(self, batch: SealedBatch) -> None:
-        """Raises `Outdated` if the batch needs a rebase first."""
+        """Raises `CommitConflict` if the batch needs a rebase first."""
         started, lead = time.perf_counter(), 0
         while True:
             seen = self.log.index
@@ -434,7 +436,7 @@ class Writer:
                 batch.written.clear()
                 # The horizon has passed the files' names. Name the next ones for a later version.
                 lead = 2 * (self.log.index.version - seen.version)
-            except Outdated:
+            except CommitConflict:
                 self._discard_segments(batch)
                 raise
         self._unreported += batch_commit.set_aside_messages(batch, self.log.backend.location)
@@ -447,7 +449,7 @@ class Writer:
 
     def _with_batch(self, batch: SealedBatch, index: Index) -> Index:
         if self._fenced_tables([batch], index):
-            raise Outdated
+            raise CommitConflict
         return batch_commit.with_batch(batch, index)
 
     def _fenced_tables(self, batches: Sequence[SealedBatch], index: Index) -> list[str]:
@@ -468,7 +470,7 @@ class Writer:
         order = index.version, batch.commit.number
         flush = batch.commit.writer, batch.commit.number, len(batch.buffers)
         counted = batch_commit.with_counts(index, batch)
-        about = encoding.About(counted, table, order, flush, staged=self._real is not None)
+        about = encoding.SegmentOrigin(counted, table, order, flush, staged=self._real is not None)
         data, entry = encode_buffer(about, batch.buffers[table])
         entry = entry.renamed(names.new_segment(self.log.index.version + lead))
         try:

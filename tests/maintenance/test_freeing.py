@@ -257,7 +257,7 @@ def test_a_reader_that_stays_never_sees_meta_without_a_replaced_value(store, pat
     dr.compact(path)
     dr.gc(path, grace=0)
     for reader in (early, late):
-        reader._handle.source.files.close()
+        reader._handle.store_reader.files.close()
     assert list(late.episodes()["meta"][0].items()) == [("who", "bob"), ("take", 1)]
     assert early.episode(0)["obs"].tolist() == [0, 1]
     with pytest.raises(dr.errors.GoneError, match="meta of episode 0"):

@@ -132,7 +132,7 @@ def test_a_read_that_fails_takes_no_room_from_the_cache(folder):
 )
 def test_rows_are_right_whatever_the_cache_has_seen(folder, budget, clock, phases):
     with dr.open(folder, cache=budget) as store:
-        store._handle.source.cache._now = clock
+        store._handle.store_reader.cache._now = clock
         for first, count, kind in phases:
             table = store.table("other") if first % 2 else store
             columns = [None, ["wide"], ["narrow"]][kind]

@@ -362,7 +362,7 @@ def test_sigterm_is_handled_by_default_only_for_writers_that_leave_it_alone(path
         is_handled(mode="a"), is_handled(mode="a", flush_on=()), is_handled(mode="r")
         faulthandler.register(signal.SIGTERM), is_handled(mode="a")
         faulthandler.unregister(signal.SIGTERM)
-        source = weakref.ref(dr.open(sys.argv[1], "a")._handle.source)
+        source = weakref.ref(dr.open(sys.argv[1], "a")._handle.store_reader)
         gc.collect()
         print(source(), flush=True)
         add(dr.open(sys.argv[1], "a"), 7)  # Its handle is dropped.

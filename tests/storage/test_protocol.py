@@ -174,7 +174,7 @@ def test_a_writer_that_keeps_losing_among_many_still_lands(store, path, monkeypa
     real, losses = log.Log.publish, iter(range(8))
 
     def publish(own, draft):
-        if own is store._handle.source.log and next(losses, None) is not None:
+        if own is store._handle.store_reader.log and next(losses, None) is not None:
             dr.gc(path, grace=0)
         return real(own, draft)
 

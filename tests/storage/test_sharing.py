@@ -27,7 +27,7 @@ def tidy(path, *readers):
     dr.compact(path)
     dr.gc(path, grace=0)
     for reader in readers:  # As on NFS, where an open descriptor does not keep a file.
-        reader._handle.source.files.close()
+        reader._handle.store_reader.files.close()
 
 
 @pytest.fixture

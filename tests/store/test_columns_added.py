@@ -221,7 +221,7 @@ def test_a_reader_that_stays_never_mixes_versions(filled, path):
     def collect():
         dr.compact(path)
         dr.gc(path, grace=0)
-        reader._handle.source.files.close()
+        reader._handle.store_reader.files.close()
 
     with dr.open(path, cache=0) as reader:
         filled.add_column("x", double)

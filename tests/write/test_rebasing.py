@@ -122,7 +122,7 @@ def test_setting_aside_in_the_background_is_logged_and_raised(store, path, caplo
     store.add_episode(episode([0, 1]))
     store.flush()
     late = dr.open(path, "a", flush_every=0.01)
-    with late._handle.session.writer.gate._lock:  # So that the flush comes after the change.
+    with late._handle.session.writer.lock._lock:  # So that the flush comes after the change.
         late.add_episode(episode([30, 31]))
         store.add_column("x", double)
     wait_until(lambda: "stored in table 'default.set-aside-" in caplog.text)

@@ -9,7 +9,7 @@ from diskreplay._util.arrays import Array, grown, least
 from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, ignoring_os_errors
 from diskreplay.kernels.blockwise import spread_in_blocks
-from diskreplay.read.drawable import Drawable, IntervalChange
+from diskreplay.read.drawable import DrawableSteps, IntervalChange
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
@@ -50,7 +50,7 @@ class PrioritizedDraws(Draws):
         self._values: Array = np.zeros(0)
         self._count = 0
         self._absent = AbsentPriorities()
-        self._stored_ids = StoredIds(table.source.log.backend, table.name)
+        self._stored_ids = StoredIds(table.store_reader.log.backend, table.name)
         self.highest = 1.0
         self.journal = Journal()
         # Whether `_ids` came from a snapshot, and not from the table.
@@ -70,7 +70,7 @@ class PrioritizedDraws(Draws):
         """Record the changes from now on."""
         self.journal = Journal(is_recording=True)
 
-    def follow(self, drawable: Drawable, change: IntervalChange) -> None:
+    def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
         steps = drawable.steps
         if change.renumbered_from is not None:
             start = min(change.renumbered_from, self._count)
@@ -92,7 +92,7 @@ class PrioritizedDraws(Draws):
             self._is_drawable[positions] = is_drawable = ~self._is_drawable.take(positions)
             self._tree.set(positions, self._masses(positions) * is_drawable)
 
-    def draw(self, drawable: Drawable, count: int, randomness: Randomness) -> Drawn:
+    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> Drawn:
         if not self._tree.total:
             raise EmptyError(
                 f"All {drawable.total:,} drawable steps have priority 0, so none can be drawn. "
@@ -160,7 +160,7 @@ class PrioritizedDraws(Draws):
         order = np.flatnonzero(numbers < count)
         order = order[numbers[order].argsort()]
         lengths = np.minimum(lengths, count - numbers)
-        store_id, values = self._table.source.log.index.store_id, values[:count]
+        store_id, values = self._table.store_reader.log.index.store_id, values[:count]
         return Snapshot(store_id, first_ids[order], lengths[order], values, self.highest)
 
     def load(self, saved: Snapshot) -> None:
@@ -234,7 +234,7 @@ class PrioritizedDraws(Draws):
         if len((gone := missing.without(unseen)).starts):
             # A tag can go, or be damaged, while it is read. Then all stay until the next time.
             with ignoring_os_errors():
-                index = self._table.source.log.index
+                index = self._table.store_reader.log.index
                 return gone.without(self._stored_ids.beyond(index, self._table.version))
         return NO_RUNS
 

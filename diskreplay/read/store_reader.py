@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from diskreplay._runtime.locks import Gate
+from diskreplay._runtime.locks import SignalSafeLock
 from diskreplay.errors import CorruptionError, GoneError, closed_error, reading_index
 from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.read.cache.chunk_cache import Cache
@@ -17,7 +17,7 @@ from diskreplay.storage.log import Log, load_newest
 T = TypeVar("T")
 
 
-class Outdated(Exception):  # noqa: N818
+class VersionChanged(Exception):  # noqa: N818
     """The handle has moved to a newer version in the middle of a read, which must begin again."""
 
 
@@ -58,8 +58,8 @@ class Relocatable(Protocol):
         """Forget all that it has read."""
 
 
-class Source:
-    """Reads take its `gate`, and adds never do. So an add does not wait while chunks are decoded.
+class StoreReader:
+    """Reads take its `lock`, and adds never do. So an add does not wait while chunks are decoded.
 
     `follow` is the seconds between looks for new commits. A handle that `is_pinned` never moves.
     """
@@ -67,7 +67,7 @@ class Source:
     def __init__(self, log: Log, cache_bytes: int, follow: float | None, is_pinned: bool) -> None:
         self.log = log
         self.follow = follow
-        self.gate = Gate()
+        self.lock = SignalSafeLock()
         self.cache = Cache(cache_bytes)
         self.files = log.backend.range_reader(repeated=True)
         self.adder: Adder | None = None
@@ -85,7 +85,7 @@ class Source:
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` with the gate, and again whenever files were collected under it."""
-        result: T = self.gate.read(self.retry_if_collected, action, *arguments)
+        result: T = self.lock.read(self.retry_if_collected, action, *arguments)
         self.has_settled = True
         return result
 
@@ -96,7 +96,7 @@ class Source:
                 return action(*arguments)
             except CorruptionError as error:
                 self.recover(error)
-            except Outdated:
+            except VersionChanged:
                 continue
 
     def read_at(self, moment: Moment, action: Callable[[], T]) -> T:
