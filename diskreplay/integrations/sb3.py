@@ -448,7 +448,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         if drawable.total <= size:
             batch = batcher.sample(drawable, count, None)
         else:  # A table may keep more steps than `buffer_size`, as a collector's does.
-            generator = batcher.engine.randomness.generator
+            generator = batcher.selector_state.randomness.generator
             batch = batcher.at_ranks(drawable, generator.integers(-size, 0, count))
         if "spans" in batch:
             batch["rewards"] = self._normalized_sums(drawable, batch["ids"], batch["spans"], env)
@@ -588,7 +588,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
             slice_rows = steps.locate(slice_rows, timesteps)
         goal = Goals("obs/achieved_goal", final=float(self.goal_selection_strategy.name == "FINAL"))
         plan = GoalPlan({"goal": goal}, steps.schema)
-        chances = plan.chances(batcher_of(sampler).engine.randomness.generator, len(ids))
+        chances = plan.chances(batcher_of(sampler).selector_state.randomness.generator, len(ids))
         return plan.read(drawable, slice_rows, timesteps, chances)["goal"]
 
 

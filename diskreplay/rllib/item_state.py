@@ -87,7 +87,7 @@ def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:
         "added_items": count,
         "capacity": table.capacity,
     }
-    if (draws := table.engine.priorities) is None:
+    if (draws := table.selector_state.priorities) is None:
         return state
     ids = items.steps.step_ids(items.rows, np.zeros_like(items.rows))
     positions = table.current().steps.id_map.find(ids)
@@ -164,14 +164,14 @@ class _Load:
     def finish(self) -> None:
         """After the commit: forget the priorities and the draws of the old items."""
         table = self._table
-        if table.engine.priorities is not None:
-            table.engine.priorities.load(
+        if table.selector_state.priorities is not None:
+            table.selector_state.priorities.load(
                 Snapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), self._highest)
             )
         table.hits = Hits()
         table.current()
-        if table.engine.saver is not None:
-            table.engine.saver.changed()
+        if table.selector_state.saver is not None:
+            table.selector_state.saver.changed()
 
     def _blocks(self) -> Iterator[Items]:
         if isinstance(self._items, SavedItems):

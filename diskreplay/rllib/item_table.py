@@ -16,7 +16,7 @@ from diskreplay.rllib.item_reader import ItemReader, ids_of, rows_of
 from diskreplay.rllib.sample_batch import Batch, SampleBatch
 from diskreplay.rllib.summary import Summary
 from diskreplay.sampling.batch_limits import refuse_large_batch
-from diskreplay.sampling.selector_state import Engine
+from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Uniform
 from diskreplay.write import items as writing
 from diskreplay.write.items import Items
@@ -47,8 +47,8 @@ class ItemTable:
         self._base = self.counter(BASE)
         saved_as = "rllib" if home.folder is None else None
         selector = Uniform() if alpha is None else Prioritized(alpha=alpha, eps=0, name=saved_as)
-        self.engine = Engine(self.handle, selector, home.randomness)
-        self.engine.start_saving(shared=True)
+        self.selector_state = SelectorState(self.handle, selector, home.randomness)
+        self.selector_state.start_saving(shared=True)
         self.current()
 
     def counter(self, name: str) -> int:
@@ -60,7 +60,7 @@ class ItemTable:
         self.handle.require_open()
         while True:
             drawable = self.home.store_reader.retry_if_collected(
-                self.engine.current, lambda _: self.reader
+                self.selector_state.current, lambda _: self.reader
             )
             if self.reader.update_parts():
                 self.hits.follow(drawable.steps, self.counter(ITEMS) - drawable.total)
@@ -74,7 +74,7 @@ class ItemTable:
             # Another handle has loaded a state, and indexes go on from that.
             writer.give_back_episode_ids(self.name)
         self._base = base
-        if (draws := self.engine.priorities) is not None:
+        if (draws := self.selector_state.priorities) is not None:
             if priorities is None:
                 priorities = np.full(len(items.costs), draws.highest)
             self.check_priorities(priorities)
@@ -83,7 +83,7 @@ class ItemTable:
 
     def check_priorities(self, priorities: Array) -> None:
         """Raise unless all are finite and above 0."""
-        if len(priorities) and (draws := self.engine.priorities) is not None:
+        if len(priorities) and (draws := self.selector_state.priorities) is not None:
             least = _LEAST_MASS ** (1 / max(self.alpha or 0, 1))
             if not priorities.min() >= least:
                 bad = priorities[~(priorities >= least)][0]
@@ -108,7 +108,7 @@ class ItemTable:
 
     def added(self, priorities: Array | None) -> None:
         """After items were added with these first priorities."""
-        draws, saver = self.engine.priorities, self.engine.saver
+        draws, saver = self.selector_state.priorities, self.selector_state.saver
         if priorities is not None and draws is not None and priorities.max() > draws.highest:
             draws.highest = float(priorities.max())
             if saver is not None:
@@ -126,10 +126,10 @@ class ItemTable:
             raise EmptyError(f"The buffer at {self.home.store.path} is empty. Add items first.")
         steps = drawable.steps
         refuse_large_batch(count, *self.reader.mean_size(steps, drawable.total))
-        rows, _, positions = self.engine.draws.draw(drawable, count, self.home.randomness)
+        rows, _, positions = self.selector_state.draws.draw(drawable, count, self.home.randomness)
         items = self.reader.read(steps, rows)
         batch = packing.as_one_batch(items)
-        draws = self.engine.priorities
+        draws = self.selector_state.priorities
         if draws is not None and positions is not None and isinstance(batch, SampleBatch):
             lengths = items.parts[packing.OWN].lengths
             indexes = ids_of(steps, rows) - self.counter(BASE)
@@ -144,8 +144,8 @@ class ItemTable:
         if len(indexes) != len(priorities):
             raise UsageError(f"Got {len(indexes)} indexes, but {len(priorities)} priorities.")
         self.check_priorities(priorities)
-        if self.engine.saver is not None:
-            self.engine.saver.check_before_change()
+        if self.selector_state.saver is not None:
+            self.selector_state.saver.check_before_change()
         ids = indexes + self.counter(BASE)
         unissued = self.handle.writer().unissued_episode_ids()
         never = (indexes < 0) | (ids >= self.handle.reader.state.next_episode_id)
@@ -158,7 +158,7 @@ class ItemTable:
 
     def update(self, indexes: Array, priorities: Array) -> None:
         """Set checked priorities, skipping evicted items."""
-        steps, draws = self.current().steps, self.engine.priorities
+        steps, draws = self.current().steps, self.selector_state.priorities
         rows = rows_of(steps, indexes + self.counter(BASE))
         if draws is None or not len(rows):
             return
@@ -173,8 +173,8 @@ class ItemTable:
         before[order[repeats + 1]] = after[order[repeats]]
         self.reprioritized.push(after - before)
         draws.update(steps, steps.step_ids(*first_steps), priorities)
-        if self.engine.saver is not None:
-            self.engine.saver.changed()
+        if self.selector_state.saver is not None:
+            self.selector_state.saver.changed()
 
     def stats(self, debug: bool) -> dict[str, Any]:
         """See `ReplayBuffer.stats`."""

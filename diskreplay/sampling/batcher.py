@@ -19,7 +19,7 @@ from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.priorities.prioritized_draws import PrioritizedDraws
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
-from diskreplay.sampling.selector_state import Engine
+from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Selector
 from diskreplay.sampling.weighted_draws import WeightedDraws
 from diskreplay.segment.schema import Schema
@@ -66,11 +66,11 @@ class Batcher:
 
     def require_priorities(self, what: str) -> PrioritizedDraws:
         """Raises, with `what` as the one who needs them, if the selector has none."""
-        if self.engine.priorities is None:
+        if self.selector_state.priorities is None:
             raise WrongTypeError(
                 f"{what} needs a Prioritized selector, and this sampler has {self.selector}."
             )
-        return self.engine.priorities
+        return self.selector_state.priorities
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
         """Like `TableReader.read`, but `action` gets the current `DrawableSteps`."""
@@ -107,7 +107,10 @@ class Batcher:
         if live := drawable.steps.count:
             among = "" if self.episode_ids is None else " in the given episodes"
             groups = ""
-            if isinstance(draws := self.engine.draws, WeightedDraws) and self.engine.among:
+            if (
+                isinstance(draws := self.selector_state.draws, WeightedDraws)
+                and self.selector_state.among
+            ):
                 among, groups = f"{among} with a share", f" {draws.groups_told(drawable.steps)}"
             raise EmptyError(
                 f"{where} has {live:,} steps, but none{among} that {self.view} can draw. A "
@@ -158,7 +161,7 @@ class Batcher:
     def draw_with(self, drawable: DrawableSteps, count: int, generator: Generator) -> Batch:
         """A batch that depends only on `generator`: by groups if it has those, or else uniform."""
         self.require_steps(drawable)
-        if isinstance(draws := self.engine.draws, WeightedDraws):
+        if isinstance(draws := self.selector_state.draws, WeightedDraws):
             drawn = draws.draw_with(drawable, count, generator)
         else:
             drawn = drawable.at_ranks(generator.integers(drawable.total, size=count))
@@ -191,7 +194,7 @@ class Batcher:
 
     def update(self, drawable: DrawableSteps, ids: Array, priorities: Array) -> None:
         """See `Sampler.update_priorities`."""
-        draws, saver = self.require_priorities("update_priorities"), self.engine.saver
+        draws, saver = self.require_priorities("update_priorities"), self.selector_state.saver
         if saver is not None:
             saver.check_before_change()
         skipped = draws.update(drawable.steps, ids, priorities)
@@ -207,7 +210,9 @@ class Batcher:
     def checkpoint(self, drawable: DrawableSteps) -> Callable[[], None]:
         """A way to put back the draws that follow."""
         self.recall()
-        return functools.partial(self.handle.store_reader.lock.run, self.engine.checkpoint())
+        return functools.partial(
+            self.handle.store_reader.lock.run, self.selector_state.checkpoint()
+        )
 
     def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
         """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
@@ -221,7 +226,7 @@ class Batcher:
             self._ahead_edits = edits
             draw = functools.partial(self._with_drawable, self._draw, (count, None))
             self._ahead = ReadAhead(
-                self.handle.store_reader, lambda: self.engine.checkpoint(), draw
+                self.handle.store_reader, lambda: self.selector_state.checkpoint(), draw
             )
             return self._ahead
 
@@ -235,15 +240,17 @@ class Batcher:
 
     def release(self) -> None:
         """With the gate: save, close, and let go of the priorities and all else that has grown."""
-        if self.engine.saver is not None:
-            self.engine.saver.close()
+        if self.selector_state.saver is not None:
+            self.selector_state.saver.close()
         self.is_closed = True
         self.recall()
-        self._start(self.engine.randomness)
+        self._start(self.selector_state.randomness)
 
     def _start(self, randomness: Randomness) -> None:
         self._batches: BatchReader | None = None
-        self.engine = Engine(self.handle, self.selector, randomness, self.episode_ids)
+        self.selector_state = SelectorState(
+            self.handle, self.selector, randomness, self.episode_ids
+        )
 
     def _batch_reader(self, schema: Schema | None) -> BatchReader | None:
         """None while the table has no columns."""
@@ -258,7 +265,7 @@ class Batcher:
                 self.columns,
                 self.extras,
                 weighted=weighted,
-                among=self.engine.among,
+                among=self.selector_state.among,
             )
         return self._batches
 
@@ -267,15 +274,17 @@ class Batcher:
 
     def _with_drawable(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         self.require_open()
-        return action(self.engine.current(self._plan), *arguments)
+        return action(self.selector_state.current(self._plan), *arguments)
 
     def _draw(self, drawable: DrawableSteps, count: int, beta: float | None) -> Batch:
         self.require_steps(drawable)
         self.refuse_large(count)
-        draws = self.engine.draws
+        draws = self.selector_state.draws
         place = draws.place()
         try:
-            return self._batch(drawable, draws.draw(drawable, count, self.engine.randomness), beta)
+            return self._batch(
+                drawable, draws.draw(drawable, count, self.selector_state.randomness), beta
+            )
         except BaseException:  # Or a shuffled epoch would skip those steps.
             draws.go_back_to(place)
             raise
@@ -293,9 +302,11 @@ class Batcher:
         retrying = self.handle.reader.retry_at_this_version
         batch = retrying(batches.read, steps, slice_rows, timesteps)
         if (goals := batches.goals) is not None:
-            chances = goals.chances(generator or self.engine.randomness.generator, len(timesteps))
+            chances = goals.chances(
+                generator or self.selector_state.randomness.generator, len(timesteps)
+            )
             batch |= retrying(goals.read, drawable, slice_rows, timesteps, chances)
-        if (priorities := self.engine.priorities) is not None:
+        if (priorities := self.selector_state.priorities) is not None:
             if positions is None:
                 positions = steps.positions_of(slice_rows, timesteps)
             batch[WEIGHTS] = priorities.weights(positions, beta).astype(np.float32)

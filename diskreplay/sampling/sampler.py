@@ -83,12 +83,12 @@ class Sampler:
         recipe = _Recipe(store, view, selector, names, allowed, randomness, has_seed, more)
         self.__setstate__(recipe)
         self._batcher.check_arguments()
-        self._batcher.engine.start_saving()
+        self._batcher.selector_state.start_saving()
         len(self)  # Loads the table and the priorities.
 
     def __getstate__(self) -> _Recipe:
         self._batcher.require_open()
-        return self._recipe._replace(randomness=self._batcher.engine.randomness)
+        return self._recipe._replace(randomness=self._batcher.selector_state.randomness)
 
     def __setstate__(self, recipe: _Recipe) -> None:
         self._recipe = recipe = _Recipe(*recipe)  # An earlier release's pickle lacks some fields.
@@ -140,7 +140,11 @@ class Sampler:
             if (drawable := len(self)) >= steps:
                 return True
             # A sampler of some episodes only may be waiting for those.
-            if capacity and self._batcher.engine.among is None and turnover.is_complete(handle):
+            if (
+                capacity
+                and self._batcher.selector_state.among is None
+                and turnover.is_complete(handle)
+            ):
                 raise UsageError(
                     f"All steps of the full table {handle.name!r} have been replaced, and still "
                     f"{self._batcher.view} can draw only {drawable:,} of its {capacity:,}. Wait "
@@ -174,7 +178,7 @@ class Sampler:
 
         def begin(drawable: DrawableSteps) -> tuple[Epoch, np.random.Generator]:
             batcher.require_steps(drawable)
-            randomness = batcher.engine.randomness
+            randomness = batcher.selector_state.randomness
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
             randomness.epoch_calls += 1
             share = Share.of(ranks.rank, ranks.world_size, randomness.seed)
@@ -200,13 +204,16 @@ class Sampler:
         It also holds how far a `BatchDataset` over this sampler has come.
         """
         batcher = self._batcher
-        if batcher.engine.priorities is not None and batcher.handle.session.writer is not None:
+        if (
+            batcher.selector_state.priorities is not None
+            and batcher.handle.session.writer is not None
+        ):
             # Draws by priority depend on the order of the steps, which must be as after a flush.
             batcher.handle.writer().regroup()
 
         def state(drawable: DrawableSteps) -> dict[str, Any]:
             batcher.recall()
-            return sampler_state.state_of(batcher.engine, batcher.view)
+            return sampler_state.state_of(batcher.selector_state, batcher.view)
 
         return batcher.read(state)
 
@@ -219,9 +226,9 @@ class Sampler:
 
         def load(drawable: DrawableSteps) -> None:
             batcher.recall()
-            if batcher.engine.saver is not None:
-                batcher.engine.saver.check_before_change()
-            sampler_state.restore(batcher.engine, batcher.view, state)
+            if batcher.selector_state.saver is not None:
+                batcher.selector_state.saver.check_before_change()
+            sampler_state.restore(batcher.selector_state, batcher.view, state)
 
         batcher.read(load)
         len(self)  # Steps that the state lacks get their priorities now, not at the next draw.
@@ -239,7 +246,7 @@ class Sampler:
         It may be called from a signal handler, whatever call that interrupts.
         """
         self._batcher.require_open()
-        if (saver := self._batcher.engine.saver) is not None:
+        if (saver := self._batcher.selector_state.saver) is not None:
             saver.keep_loaded()
             saver.flush()
 
@@ -247,12 +254,12 @@ class Sampler:
         """Save named priorities, and end this sampler. The store stays open."""
         batcher = self._batcher
         if batcher.handle.session.is_in_a_call():  # As in a signal handler. That call ends first.
-            if not batcher.is_closed and batcher.engine.saver is not None:
-                batcher.engine.saver.flush()
+            if not batcher.is_closed and batcher.selector_state.saver is not None:
+                batcher.selector_state.saver.flush()
             at_safe_point(self.close)
             return
-        if batcher.engine.saver is not None:
-            batcher.engine.saver.finish()
+        if batcher.selector_state.saver is not None:
+            batcher.selector_state.saver.finish()
         batcher.handle.store_reader.lock.run(batcher.release)
 
     def __len__(self) -> int:

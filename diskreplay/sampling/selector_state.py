@@ -32,7 +32,7 @@ class _NoSteps:
         return steps.bounds(episode_rows)
 
 
-class Engine:
+class SelectorState:
     """Draws steps of one table. Except for saving, the caller is in a read of the source."""
 
     def __init__(

@@ -386,7 +386,7 @@ def test_a_merge_keeps_the_priority_of_an_item_that_this_handle_had_not_seen(pat
     early.update_priorities([0], [4])
     late.update_priorities(own, [2])
     early.close()
-    late._table.engine.saver.flush()  # As a background save would, before it has refreshed.
+    late._table.selector_state.saver.flush()  # As a background save would, before it has refreshed.
     late.close()
     with PrioritizedReplayBuffer(path=path) as buffer:
         assert weights(buffer) == {0: 0.5, own[0]: 1}

@@ -362,13 +362,13 @@ def _with_models_actions(scale: ActionScale | None, batch: dict[str, Any]) -> di
 
 def _load_priorities(chooser: Sampler) -> None:
     batcher = batcher_of(chooser)
-    batcher.read(lambda _: batcher.engine.load_saved(_PRIORITIES))
+    batcher.read(lambda _: batcher.selector_state.load_saved(_PRIORITIES))
 
 
 def _save_priorities(chooser: Sampler) -> None:
     """As shared ones, so that the last save of a run that was replaced does not end the saving."""
     batcher = batcher_of(chooser)
-    batcher.read(lambda _: batcher.engine.start_saving(_PRIORITIES, shared=True))
+    batcher.read(lambda _: batcher.selector_state.start_saving(_PRIORITIES, shared=True))
 
 
 def _for_all_owners(**figures: float) -> dict[str, Any]:

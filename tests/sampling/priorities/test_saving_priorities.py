@@ -578,8 +578,8 @@ def test_a_closed_saver_lets_go_of_the_priorities(store):
     sampler = dr.Sampler(store, selector=RUN)
     sampler.update_priorities([0], [2])
     saver, priorities = (
-        sampler._batcher.engine.saver,
-        weakref.ref(sampler._batcher.engine.priorities),
+        sampler._batcher.selector_state.saver,
+        weakref.ref(sampler._batcher.selector_state.priorities),
     )
     sampler.close()
     del sampler
