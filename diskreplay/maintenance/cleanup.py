@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from diskreplay._util import validation
 from diskreplay.errors import CorruptionError, reporting
 from diskreplay.maintenance.dead_data import Inspector, TableWaste, last_outdated_index
-from diskreplay.sampling.priorities.id_runs import Runs
-from diskreplay.sampling.priorities.save_folder import Chain
+from diskreplay.sampling.priorities.id_ranges import IdRanges
+from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.storage import deletions, garbage_collection, names, paging
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.early_deletion import Reclaimer, is_disk_full
@@ -138,11 +138,11 @@ def _inspected(
 
 def _wasteful_priorities(
     log: Log, inspector: Inspector, table: str
-) -> Iterator[tuple[Chain, Runs, int]]:
+) -> Iterator[tuple[SaveFolder, IdRanges, int]]:
     """The runs' folders that have needless bytes, the ids that each must keep, and those bytes."""
     backend = log.backend
     for run in backend.list(names.PRIORITIES):
-        chain = Chain(backend, f"{names.PRIORITIES}/{run}/{names.folder_for(table)}")
+        chain = SaveFolder(backend, f"{names.PRIORITIES}/{run}/{names.folder_for(table)}")
         # A damaged tag may hold any step. `verify` reports that, and damaged priorities too.
         with contextlib.suppress(CorruptionError, PermissionError):
             if chain.spans():

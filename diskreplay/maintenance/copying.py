@@ -18,8 +18,8 @@ from diskreplay.read.column_selection import column_names
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.priorities import delta
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.delta_file import Header
-from diskreplay.sampling.priorities.save_folder import Chain
+from diskreplay.sampling.priorities.delta_file import SaveHeader
+from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.segment.frames.options import Codecs, checked_codecs
 from diskreplay.segment.paths import leaves
 from diskreplay.segment.schema import Schema, with_schema
@@ -311,13 +311,13 @@ def _copy_priorities(source: Backend, target: Backend, draft: Index, table: str)
     inspector = Inspector(target)
     for run in source.list(names.PRIORITIES):
         folder = f"{names.PRIORITIES}/{run}/{names.folder_for(table)}"
-        if (saved := Chain(source, folder).load()[1]) is not None:
+        if (saved := SaveFolder(source, folder).load()[1]) is not None:
             whole = delta.from_snapshot(saved)
             left_out = Delta(dropped=whole.added.without(inspector.live_steps(draft, table)))
-            header = Header(
+            header = SaveHeader(
                 1, names.unique(), names.unique(), saved.highest, draft.store_id, saved.name
             )
-            Chain(target, folder).write(1, header, delta.merged([whole, left_out]))
+            SaveFolder(target, folder).write(1, header, delta.merged([whole, left_out]))
 
 
 def _delete_files(backend: Backend, folders: Iterable[str]) -> None:

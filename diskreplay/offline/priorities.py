@@ -8,8 +8,8 @@ from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import reporting
 from diskreplay.kernels.blockwise import spread_in_blocks
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.sampling.priorities.save_folder import Chain
-from diskreplay.sampling.priorities.snapshot import Snapshot
+from diskreplay.sampling.priorities.save_folder import SaveFolder
+from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.storage import names
 from diskreplay.store.store import Store, handle_of
 
@@ -38,18 +38,18 @@ def live_priorities(store: Store) -> Iterator[tuple[str, Array]]:
         yield saved.name, saved.values[:kept]
 
 
-def _runs(store: Store) -> Iterator[Snapshot]:
+def _runs(store: Store) -> Iterator[PrioritySnapshot]:
     handle = handle_of(store)
     handle.require_open()
     backend, table = handle.session.backend, names.folder_for(handle.name)
     with reporting(f"Reading the priorities in {store.path} failed", "Try again."):
         for run in sorted(backend.list(names.PRIORITIES)):
-            _, saved = Chain(backend, f"{names.PRIORITIES}/{run}/{table}").load()
+            _, saved = SaveFolder(backend, f"{names.PRIORITIES}/{run}/{table}").load()
             if saved is not None:
                 yield saved
 
 
-def _live_blocks(store: Store, saved: Snapshot) -> Iterator[tuple[Array, Array, Array]]:
+def _live_blocks(store: Store, saved: PrioritySnapshot) -> Iterator[tuple[Array, Array, Array]]:
     """The live ones among the saved steps: their positions in the table, ids and priorities."""
     done = 0
     for ids in spread_in_blocks(saved.first_ids, saved.lengths, 1, _IDS_AT_ONCE):

@@ -24,7 +24,7 @@ from diskreplay.rllib.item_table import (
 )
 from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.rllib.sample_batch import Batch, as_batch
-from diskreplay.sampling.priorities.snapshot import Snapshot
+from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.store import Store, handle_of
 from diskreplay.write.items import Items, add_items
@@ -166,7 +166,7 @@ class _Load:
         table = self._table
         if table.selector_state.priorities is not None:
             table.selector_state.priorities.load(
-                Snapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), self._highest)
+                PrioritySnapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), self._highest)
             )
         table.hits = Hits()
         table.current()

@@ -11,8 +11,8 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.draws import Draws, ShuffledDraws
 from diskreplay.sampling.loader_progress import Loaders
 from diskreplay.sampling.priorities.prioritized_draws import PrioritizedDraws
-from diskreplay.sampling.priorities.save_folder import Chain
-from diskreplay.sampling.priorities.saver import Saver
+from diskreplay.sampling.priorities.save_folder import SaveFolder
+from diskreplay.sampling.priorities.saver import PrioritySaver
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted
 from diskreplay.sampling.weighted_draws import WeightedDraws
@@ -51,7 +51,7 @@ class SelectorState:
             self.draws = ShuffledDraws(selector)
         elif isinstance(selector, Weighted):
             self.draws = WeightedDraws(selector)
-        self.saver: Saver | None = None
+        self.saver: PrioritySaver | None = None
         self.loaders = Loaders()
         self.handle = handle
         self.selector = selector
@@ -105,7 +105,7 @@ class SelectorState:
         """Take the priorities that a run has saved in the store, and write nothing."""
         folder = f"{names.PRIORITIES}/{self._folder_of(name)}"
         with reporting(f"Reading priorities in {self.handle.location} failed", "Try again."):
-            saved = Chain(self.handle.session.backend, folder).load()[1]
+            saved = SaveFolder(self.handle.session.backend, folder).load()[1]
         if saved is not None and self.priorities is not None:
             self.priorities.load(saved)
 
@@ -122,9 +122,9 @@ class SelectorState:
             return
         folder = self._folder_of(name)
         if selector.path is None:
-            chain = Chain(session.backend, f"{names.PRIORITIES}/{folder}")
+            chain = SaveFolder(session.backend, f"{names.PRIORITIES}/{folder}")
         else:
-            chain = Chain(backend_for(selector.path), folder)
+            chain = SaveFolder(backend_for(selector.path), folder)
 
         def with_room(write: Callable[[], None]) -> None:
             if selector.path is None and (writer := session.writer) is not None:
@@ -137,7 +137,7 @@ class SelectorState:
         def reservations() -> tuple[Reservation, ...]:
             return () if selector.path is None else reader.state.reservations
 
-        saver = Saver(chain, store_id, name, with_room, reservations, shared=shared)
+        saver = PrioritySaver(chain, store_id, name, with_room, reservations, shared=shared)
         saver.start(priorities)
         self.saver = saver
         self.handle.keep_saved(saver)

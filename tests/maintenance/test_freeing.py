@@ -10,7 +10,7 @@ import zstandard
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
-from diskreplay.sampling.priorities.save_folder import Chain
+from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.storage.locations import backend_for
 from tests.helpers import episode, everything, files, rows, segment_files, wait_until
 
@@ -48,7 +48,7 @@ def holds(path, text):
 
 def saved_ids(path):
     """All ids that any file of the run has a priority for."""
-    chain, found = Chain(backend_for(path), "priorities/run/default"), set()
+    chain, found = SaveFolder(backend_for(path), "priorities/run/default"), set()
     for span in chain.spans():
         changes = chain._read(span)[1]
         found.update(*map(range, changes.added.starts, changes.added.stops))

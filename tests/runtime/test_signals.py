@@ -330,14 +330,14 @@ def test_a_checkpoint_sees_only_flushed_steps_and_whole_calls(path):
 def test_a_signal_in_an_add_ends_the_process_while_another_thread_closes(path):
     code = """
         import faulthandler, threading, time
-        from diskreplay.sampling.priorities.saver import Saver
+        from diskreplay.sampling.priorities.saver import PrioritySaver
 
         faulthandler.dump_traceback_later(60, exit=True)
         store = dr.open(sys.argv[1], "a", flush_every=None, flush_on=[signal.SIGTERM])
         add(store, 0)
         sampler = dr.Sampler(store, selector=dr.Prioritized(name="run"))
         has_flushed, is_adding = threading.Event(), threading.Event()
-        Saver.finish = lambda self: (has_flushed.set(), is_adding.wait())
+        PrioritySaver.finish = lambda self: (has_flushed.set(), is_adding.wait())
 
         class Slow(Signalling):
             def __array__(self, *_, **__):

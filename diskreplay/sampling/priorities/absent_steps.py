@@ -8,14 +8,14 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.sampling.priorities import delta
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.id_runs import NO_RUNS, Runs
-from diskreplay.sampling.priorities.snapshot import Snapshot
+from diskreplay.sampling.priorities.id_ranges import NO_RANGES, IdRanges
+from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 
 
 class AbsentPriorities(NamedTuple):
     """`values` has a priority for each id of `runs`, in their order. It is never changed."""
 
-    runs: Runs = NO_RUNS
+    runs: IdRanges = NO_RANGES
     values: Array = np.zeros(0)
 
     def may_have(self, first_ids: Array | Sequence[int]) -> bool:
@@ -32,7 +32,7 @@ class AbsentPriorities(NamedTuple):
         found[has_priority] = self.values[ids[has_priority] + shifts[rows[has_priority]]]
         return has_priority
 
-    def under(self, present: Snapshot) -> Delta:
+    def under(self, present: PrioritySnapshot) -> Delta:
         """The delta that replaces all priorities by `present`, and by these where it has none."""
         if not len(self.values):
             return delta.from_snapshot(present)

@@ -9,13 +9,13 @@ import numpy as np
 from diskreplay._util import memory
 from diskreplay._util.arrays import Array
 from diskreplay.kernels.blockwise import spread_in_blocks
-from diskreplay.sampling.priorities.id_runs import NO_RUNS, Runs
-from diskreplay.sampling.priorities.snapshot import Snapshot
+from diskreplay.sampling.priorities.id_ranges import NO_RANGES, IdRanges
+from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 
 BLOCK_ROWS = 1 << 16
 
 # Rising ids, at least one and at most `BLOCK_ROWS`, and their priorities.
-Block = tuple[Array, Array]
+UpdateBlock = tuple[Array, Array]
 
 
 class Delta(NamedTuple):
@@ -29,17 +29,17 @@ class Delta(NamedTuple):
     {1: 7.0, 2: 1.0, 3: 9.0}. NaN stands for the step's value in the `priorities` column.
     """
 
-    dropped: Runs = NO_RUNS
-    added: Runs = NO_RUNS
-    updates: Callable[[], Iterable[Block]] = tuple
+    dropped: IdRanges = NO_RANGES
+    added: IdRanges = NO_RANGES
+    updates: Callable[[], Iterable[UpdateBlock]] = tuple
     is_complete: bool = False
 
 
-def from_snapshot(snapshot: Snapshot) -> Delta:
+def from_snapshot(snapshot: PrioritySnapshot) -> Delta:
     """The delta that replaces all priorities. It does not copy the snapshot's values."""
     first_ids, lengths, values = snapshot.first_ids, snapshot.lengths, snapshot.values
 
-    def updates() -> Iterator[Block]:
+    def updates() -> Iterator[UpdateBlock]:
         order, places = first_ids.argsort(), lengths.cumsum() - lengths
         return zip(
             spread_in_blocks(first_ids[order], lengths[order], 1, BLOCK_ROWS),
@@ -47,10 +47,10 @@ def from_snapshot(snapshot: Snapshot) -> Delta:
             strict=True,
         )
 
-    return Delta(added=Runs.of(first_ids, lengths), updates=updates, is_complete=True)
+    return Delta(added=IdRanges.of(first_ids, lengths), updates=updates, is_complete=True)
 
 
-def in_blocks(parts: Sequence[Block]) -> Iterator[Block]:
+def in_blocks(parts: Sequence[UpdateBlock]) -> Iterator[UpdateBlock]:
     """Updates in any order, as rising blocks. The last of a repeated id wins."""
     if not parts:
         return
@@ -68,7 +68,7 @@ def merged(deltas: Sequence[Delta]) -> Delta:
     return total._replace(updates=lambda: _interleaved([updates() for updates in sources]))
 
 
-def priorities_after(deltas: Sequence[Delta]) -> tuple[Runs, Array]:
+def priorities_after(deltas: Sequence[Delta]) -> tuple[IdRanges, Array]:
     """The ids that have a priority after these deltas, and the priorities in that order."""
     total, sources = _combined(deltas)
     runs = total.added
@@ -78,20 +78,22 @@ def priorities_after(deltas: Sequence[Delta]) -> tuple[Runs, Array]:
         values, shifts = runs.values.repeat(runs.lengths), runs.lengths.cumsum() - runs.stops
         # Where samplers share a folder, one can update a step that another has dropped. Such ids
         # are added to the runs, and the loop starts again.
-        unlisted = NO_RUNS
+        unlisted = NO_RANGES
         for ids, priorities in (block for updates in sources for block in updates()):
             if (rows := runs.find(ids)).min() >= 0:
                 values[ids + shifts[rows]] = priorities
             else:
-                unlisted = unlisted.union(Runs.of(ids, np.ones_like(ids)))
+                unlisted = unlisted.union(IdRanges.of(ids, np.ones_like(ids)))
         if not len(unlisted.starts):
             return runs, values
         runs = runs.union(unlisted)
 
 
-def _combined(deltas: Sequence[Delta]) -> tuple[Delta, Sequence[Callable[[], Iterator[Block]]]]:
+def _combined(
+    deltas: Sequence[Delta],
+) -> tuple[Delta, Sequence[Callable[[], Iterator[UpdateBlock]]]]:
     """The deltas' sum without updates; and each one's updates that still count, oldest first."""
-    dropped, added, sources = NO_RUNS, NO_RUNS, []
+    dropped, added, sources = NO_RANGES, NO_RANGES, []
     for delta in reversed(deltas):
         sources.append(partial(_kept_updates, delta, dropped))
         added = delta.added.without(dropped).union(added)
@@ -101,13 +103,13 @@ def _combined(deltas: Sequence[Delta]) -> tuple[Delta, Sequence[Callable[[], Ite
     return Delta(dropped, added), sources[::-1]
 
 
-def _kept_updates(delta: Delta, dropped_later: Runs) -> Iterator[Block]:
+def _kept_updates(delta: Delta, dropped_later: IdRanges) -> Iterator[UpdateBlock]:
     for ids, values in delta.updates():
         if (is_kept := dropped_later.find(ids) < 0).any():
             yield ids[is_kept], values[is_kept]
 
 
-def _interleaved(streams: list[Iterator[Block]]) -> Iterator[Block]:
+def _interleaved(streams: list[Iterator[UpdateBlock]]) -> Iterator[UpdateBlock]:
     """Merge streams of rising blocks, holding one block of each. The later stream wins an id."""
     heads = {stream: block for stream in streams if (block := next(stream, None))}
     while heads:

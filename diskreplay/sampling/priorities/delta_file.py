@@ -11,8 +11,8 @@ from numcodecs import Zstd
 
 from diskreplay._util.arrays import Array
 from diskreplay.sampling.priorities import delta, snapshot
-from diskreplay.sampling.priorities.delta import Block, Delta
-from diskreplay.sampling.priorities.id_runs import Runs
+from diskreplay.sampling.priorities.delta import Delta, UpdateBlock
+from diskreplay.sampling.priorities.id_ranges import IdRanges
 from diskreplay.storage import ancestry, fields, index_file
 from diskreplay.storage.index import Reservation
 
@@ -23,7 +23,7 @@ _TABLE_START = struct.Struct("<II")
 _MOST_RUNS = 1 << 27
 
 
-class Header(NamedTuple):
+class SaveHeader(NamedTuple):
     """A file's first line."""
 
     # The number of the newest save that it holds, and the random id of that save.
@@ -39,7 +39,7 @@ class Header(NamedTuple):
     reservations: tuple[Reservation, ...] = ()
 
 
-def encode(header: Header, changes: Delta) -> Iterator[bytes]:
+def encode(header: SaveHeader, changes: Delta) -> Iterator[bytes]:
     """The pieces of the file."""
     content = {"format": _FORMAT, **header._asdict()}
     if not changes.is_complete:
@@ -51,19 +51,19 @@ def encode(header: Header, changes: Delta) -> Iterator[bytes]:
     return snapshot.framed(content, itertools.chain(runs, blocks))
 
 
-def decode(data: bytes, number: int) -> tuple[Header, Delta]:
+def decode(data: bytes, number: int) -> tuple[SaveHeader, Delta]:
     """Raises one of `fields.MALFORMED` on damage, and so may reading the delta's updates."""
     header_size = data.find(b"\n") + 1
     content = index_file.unseal(data[:header_size])
     if content["format"] != _FORMAT:
         whole = snapshot.decode(data)
-        header = Header(number, "", "", whole.highest, whole.store_id, whole.name)
+        header = SaveHeader(number, "", "", whole.highest, whole.store_id, whole.name)
         return header, delta.from_snapshot(whole)
     if content["number"] != number:
         raise ValueError(f"it holds save {content['number']!r:.20}")
     if not 0 <= (highest := float(content["highest"])) < np.inf:
         raise ValueError("its highest priority is negative or not finite")
-    header = Header(number, fields.text(content["id"]), fields.text(content["series"]), highest)
+    header = SaveHeader(number, fields.text(content["id"]), fields.text(content["series"]), highest)
     reservations = ancestry.reservations_from_json(content.get("reservations", ()))
     header = header._replace(reservations=reservations)
     if is_complete := "store_id" in content:
@@ -74,12 +74,12 @@ def decode(data: bytes, number: int) -> tuple[Header, Delta]:
     return header, Delta(_decode_runs(dropped), _decode_runs(added), updates, is_complete)
 
 
-class _Table(NamedTuple):
+class _EncodedTable(NamedTuple):
     rows: int
     frame: memoryview
 
 
-def _encode_runs(runs: Runs) -> bytes:
+def _encode_runs(runs: IdRanges) -> bytes:
     return _encode_table(runs.starts - np.append(0, runs.stops)[:-1], runs.lengths, runs.values)
 
 
@@ -92,18 +92,18 @@ def _encode_table(*columns: Array) -> bytes:
     return _TABLE_START.pack(rows, len(frame)) + frame
 
 
-def _split(body: memoryview) -> Iterator[_Table]:
+def _split(body: memoryview) -> Iterator[_EncodedTable]:
     while len(body) >= _TABLE_START.size:
         rows, size = _TABLE_START.unpack_from(body)
         if (stop := _TABLE_START.size + size) > len(body):
             break
-        yield _Table(rows, body[_TABLE_START.size : stop])
+        yield _EncodedTable(rows, body[_TABLE_START.size : stop])
         body = body[stop:]
     if len(body):
         raise ValueError("a table reaches past its end")
 
 
-def _decode_table(table: _Table, columns: int, most_rows: int) -> tuple[Array, Array]:
+def _decode_table(table: _EncodedTable, columns: int, most_rows: int) -> tuple[Array, Array]:
     """The table's integer columns, and its last column, the priorities."""
     planes = np.zeros((columns, 8, fields.count(table.rows, most_rows)), np.uint8)
     if table.rows:
@@ -120,15 +120,15 @@ def _decode_table(table: _Table, columns: int, most_rows: int) -> tuple[Array, A
     return numbers.view("<i8"), values
 
 
-def _decode_runs(table: _Table) -> Runs:
+def _decode_runs(table: _EncodedTable) -> IdRanges:
     (gaps, lengths), values = _decode_table(table, 3, _MOST_RUNS)
     if not lengths.all():
         raise ValueError("it has a run of no ids")
     stops = (gaps + lengths).cumsum()
-    return Runs(stops - lengths, stops, values)
+    return IdRanges(stops - lengths, stops, values)
 
 
-def _decode_blocks(tables: list[_Table]) -> Iterator[Block]:
+def _decode_blocks(tables: list[_EncodedTable]) -> Iterator[UpdateBlock]:
     last = -1
     for table in tables:
         (differences,), values = _decode_table(table, 2, delta.BLOCK_ROWS)

@@ -9,21 +9,21 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.sampling.priorities import delta
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.id_runs import Runs
+from diskreplay.sampling.priorities.id_ranges import IdRanges
 
 # A row is an id and a priority, 16 bytes. An entry's Python objects take about this many rows.
 _OVERHEAD_ROWS_PER_ENTRY = 32
 _SPARE_ROWS = 1 << 20
 
 
-class Updated(NamedTuple):
+class UpdatedSteps(NamedTuple):
     """One call's new priorities."""
 
     ids: Array
     values: Array
 
 
-class Added(NamedTuple):
+class AddedSteps(NamedTuple):
     """Runs of new steps, which all got `value`."""
 
     first_ids: Array | Sequence[int]
@@ -31,7 +31,7 @@ class Added(NamedTuple):
     value: float
 
 
-Entry = Updated | Added | Delta
+JournalEntry = UpdatedSteps | AddedSteps | Delta
 
 
 class Journal:
@@ -42,7 +42,7 @@ class Journal:
     """
 
     def __init__(self, *, is_recording: bool = False) -> None:
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, JournalEntry] = {}
         self.is_recording = is_recording
         # The key of the last entry that needs a save. Entries that only add steps need none,
         # because a reopened sampler would give those steps the same priorities.
@@ -79,7 +79,7 @@ class Journal:
         self.is_recording, self.entries = False, {}
 
 
-def as_delta(entries: Mapping[int, Entry]) -> Delta:
+def as_delta(entries: Mapping[int, JournalEntry]) -> Delta:
     """What these entries of a journal add up to."""
     deltas: list[Delta] = []
     in_order = (entries[key] for key in sorted(entries))
@@ -92,13 +92,13 @@ def as_delta(entries: Mapping[int, Entry]) -> Delta:
     return delta.merged(deltas)
 
 
-def _joined(entries: Sequence[Entry]) -> Delta:
-    """One delta for consecutive `Updated` and `Added` entries, which add no step twice."""
-    updates = [entry for entry in entries if isinstance(entry, Updated)]
+def _joined(entries: Sequence[JournalEntry]) -> Delta:
+    """One delta for consecutive `UpdatedSteps` and `AddedSteps` entries, which add no step twice."""
+    updates = [entry for entry in entries if isinstance(entry, UpdatedSteps)]
     joined = Delta(updates=lambda: delta.in_blocks(updates))
-    if not (added := [entry for entry in entries if isinstance(entry, Added)]):
+    if not (added := [entry for entry in entries if isinstance(entry, AddedSteps)]):
         return joined
     first_ids, lengths, values = zip(*added, strict=True)
     run_values = np.repeat(values, list(map(len, lengths)))
-    runs = Runs.of(np.concatenate(first_ids), np.concatenate(lengths), run_values)
+    runs = IdRanges.of(np.concatenate(first_ids), np.concatenate(lengths), run_values)
     return joined._replace(added=runs)

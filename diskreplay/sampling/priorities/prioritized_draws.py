@@ -17,9 +17,9 @@ from diskreplay.sampling.draws import Drawn, Draws
 from diskreplay.sampling.priorities import snapshot
 from diskreplay.sampling.priorities.absent_steps import AbsentPriorities
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.id_runs import NO_RUNS, Runs
-from diskreplay.sampling.priorities.journal import Added, Journal, Updated
-from diskreplay.sampling.priorities.snapshot import Snapshot
+from diskreplay.sampling.priorities.id_ranges import NO_RANGES, IdRanges
+from diskreplay.sampling.priorities.journal import AddedSteps, Journal, UpdatedSteps
+from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.sampling.priorities.stored_ids import StoredIds
 from diskreplay.sampling.priorities.tree import SumTree
 from diskreplay.sampling.randomness import Randomness
@@ -83,7 +83,7 @@ class PrioritizedDraws(Draws):
                 self._values[self._count : count] = self.highest
             else:
                 self._fill(steps, self._values, self._count, IdMap())
-            entry = Added(first_ids, lengths, self._first_priority(steps))
+            entry = AddedSteps(first_ids, lengths, self._first_priority(steps))
             key = self.journal.next_key(len(entry.lengths), count)
             self._count, self.journal.entries[key] = count, entry
         self._is_drawable = grown(self._is_drawable, self._count)
@@ -123,7 +123,7 @@ class PrioritizedDraws(Draws):
         drawable = positions if all_drawable else positions[self._is_drawable[positions]]
         highest, journal = max(self.highest, float(highest)), self.journal
         key = journal.next_key(len(ids), self._count)
-        entry = Updated(ids.copy(), priorities.copy()) if journal.is_recording else _UNRECORDED
+        entry = UpdatedSteps(ids.copy(), priorities.copy()) if journal.is_recording else _UNRECORDED
         followed, self.drawable = self.drawable, None
         self._values[positions], self.highest, journal.entries[key], journal.due = (
             priorities, highest, entry, key,
@@ -146,7 +146,7 @@ class PrioritizedDraws(Draws):
         """The priorities of these steps."""
         return self._values.take(positions)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> PrioritySnapshot:
         """The priorities of the table's steps. Its values are not a copy."""
         return self._snapshot_of(self._ids, self._values, self._count)
 
@@ -155,15 +155,15 @@ class PrioritizedDraws(Draws):
         ids, values, count, absent = self._ids, self._values, self._count, self._absent
         return absent.under(self._snapshot_of(ids, values[:count].copy(), count))
 
-    def _snapshot_of(self, ids: IdMap, values: Array, count: int) -> Snapshot:
+    def _snapshot_of(self, ids: IdMap, values: Array, count: int) -> PrioritySnapshot:
         first_ids, lengths, numbers = ids.runs
         order = np.flatnonzero(numbers < count)
         order = order[numbers[order].argsort()]
         lengths = np.minimum(lengths, count - numbers)
         store_id, values = self._table.store_reader.log.index.store_id, values[:count]
-        return Snapshot(store_id, first_ids[order], lengths[order], values, self.highest)
+        return PrioritySnapshot(store_id, first_ids[order], lengths[order], values, self.highest)
 
-    def load(self, saved: Snapshot) -> None:
+    def load(self, saved: PrioritySnapshot) -> None:
         """Replace the priorities of the table's steps. Absent ones keep theirs if it has none."""
         self.checked_highest(np.array([saved.highest]), "Saved priorities")
         ids = IdMap()
@@ -206,15 +206,17 @@ class PrioritizedDraws(Draws):
         values = np.empty(count)  # The saver may be reading the old array.
         values[:start] = self._values[:start]
         self._fill(steps, values, start, self._ids)
-        known, present = self._known_runs(), Runs.of(*steps.id_map.runs[:2])
+        known, present = self._known_runs(), IdRanges.of(*steps.id_map.runs[:2])
         missing, added = known.without(present), present.without(known)
         dropped, absent = missing, self._absent
         # Only a new catalog, or steps that have left, can change what is absent.
         if self.journal.is_recording and (not start or len(missing.starts)):
             missing = missing.union(absent.runs.without(present))
-            dropped = self._gone_for_good(missing, NO_RUNS if self._is_loaded else known, present)
+            dropped = self._gone_for_good(missing, NO_RANGES if self._is_loaded else known, present)
             absent = self._as_absent(missing.without(dropped))
-        entry = Delta(dropped, Runs.of(added.starts, added.lengths, self._first_priority(steps)))
+        entry = Delta(
+            dropped, IdRanges.of(added.starts, added.lengths, self._first_priority(steps))
+        )
         journal = self.journal
         key = journal.next_key(len(dropped.starts) + len(added.starts), count)
         (
@@ -222,23 +224,23 @@ class PrioritizedDraws(Draws):
             journal.entries[key],
         ) = steps.id_map, values, count, absent, False, entry  # fmt: skip
 
-    def _known_runs(self) -> Runs:
+    def _known_runs(self) -> IdRanges:
         known = self.snapshot()
-        return Runs.of(known.first_ids, known.lengths)
+        return IdRanges.of(known.first_ids, known.lengths)
 
-    def _gone_for_good(self, missing: Runs, seen: Runs, present: Runs) -> Runs:
+    def _gone_for_good(self, missing: IdRanges, seen: IdRanges, present: IdRanges) -> IdRanges:
         """Those of the `missing` steps that neither a refresh nor a restore can bring back."""
         # Steps that this sampler has never seen may be in a writer's buffer, unless they are older.
         is_older = missing.stops <= (present.starts[0] if len(present.starts) else 0)
-        unseen = Runs(*(column[~is_older] for column in missing)).without(seen)
+        unseen = IdRanges(*(column[~is_older] for column in missing)).without(seen)
         if len((gone := missing.without(unseen)).starts):
             # A tag can go, or be damaged, while it is read. Then all stay until the next time.
             with ignoring_os_errors():
                 index = self._table.store_reader.log.index
                 return gone.without(self._stored_ids.beyond(index, self._table.version))
-        return NO_RUNS
+        return NO_RANGES
 
-    def _as_absent(self, runs: Runs) -> AbsentPriorities:
+    def _as_absent(self, runs: IdRanges) -> AbsentPriorities:
         """The priorities that these steps have now."""
         values, done = np.empty(int(runs.lengths.sum())), 0
         for ids in spread_in_blocks(runs.starts, runs.lengths, 1, _BLOCK):

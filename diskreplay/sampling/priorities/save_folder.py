@@ -17,10 +17,10 @@ import numpy as np
 from diskreplay._util import memory
 from diskreplay.errors import CorruptionError, ReadOnlyError, StorageError
 from diskreplay.sampling.priorities import delta, delta_file
-from diskreplay.sampling.priorities.delta import Block, Delta
-from diskreplay.sampling.priorities.delta_file import Header
-from diskreplay.sampling.priorities.id_runs import Runs
-from diskreplay.sampling.priorities.snapshot import Snapshot
+from diskreplay.sampling.priorities.delta import Delta, UpdateBlock
+from diskreplay.sampling.priorities.delta_file import SaveHeader
+from diskreplay.sampling.priorities.id_ranges import IdRanges
+from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.storage import fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 
@@ -34,7 +34,7 @@ _BYTES_PER_STEP = 12
 _SPARE_BYTES = 1 << 16
 
 
-class Span(NamedTuple):
+class SaveSpan(NamedTuple):
     """The first and the last save that a file holds."""
 
     first: int
@@ -44,31 +44,31 @@ class Span(NamedTuple):
 class SaveFile(NamedTuple):
     """What is remembered of a file that has been read or written."""
 
-    span: Span
-    header: Header
+    span: SaveSpan
+    header: SaveHeader
     size: int
 
 
-class Chain:
+class SaveFolder:
     """One run's folder of saves. A save and a merge may run at the same time."""
 
     def __init__(self, backend: Backend, folder: str) -> None:
         self.where = f"{backend.location}/{folder}"
         self._backend = backend
         self._folder = folder
-        self._known: dict[Span, SaveFile] = {}
+        self._known: dict[SaveSpan, SaveFile] = {}
         self._process = os.getpid()
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[SaveSpan]:
         """The files that are there now."""
         matches = filter(None, map(_NAME.fullmatch, self._backend.list(self._folder)))
-        return sorted(Span(int(match[1]), int(match[2] or match[1])) for match in matches)
+        return sorted(SaveSpan(int(match[1]), int(match[2] or match[1])) for match in matches)
 
     def newest_number(self) -> int:
         """The number of the newest save, or 0."""
         return max((span.last for span in self.spans()), default=0)
 
-    def name(self, span: Span) -> str:
+    def name(self, span: SaveSpan) -> str:
         """The file's name in the backend."""
         suffix = ".bin" if span.first == span.last else f"-{span.last:012d}.merged"
         return names.numbered(self._folder, span.first, suffix)
@@ -77,11 +77,11 @@ class Chain:
         """The files that add up to the newest save, oldest first. Reads each only once."""
         return self._walk_with_retries(self._file_for)
 
-    def load(self) -> tuple[int, Snapshot | None]:
+    def load(self) -> tuple[int, PrioritySnapshot | None]:
         """The newest save's number, and the priorities, in which NaN means as in `Delta`."""
-        deltas: dict[Span, Delta] = {}
+        deltas: dict[SaveSpan, Delta] = {}
 
-        def read(span: Span) -> SaveFile:
+        def read(span: SaveSpan) -> SaveFile:
             if span not in deltas:
                 _, deltas[span] = self._read(span)
             return self._file_for(span)
@@ -93,7 +93,7 @@ class Chain:
         except MemoryError as error:
             raise StorageError(f"The priorities in {self.where} are too many: {error}.") from error
         base, highest = files[0].header, np.fmax.reduce(values, initial=files[-1].header.highest)
-        saved = Snapshot(
+        saved = PrioritySnapshot(
             base.store_id or "", runs.starts, runs.lengths, values, float(highest), base.name
         )
         return files[-1].span.last, saved
@@ -110,9 +110,9 @@ class Chain:
             self._backend.create(probe, [])
         self._backend.delete(probe)
 
-    def write(self, first: int, header: Header, changes: Delta) -> bool:
+    def write(self, first: int, header: SaveHeader, changes: Delta) -> bool:
         """Durably make the file of the saves `first` to `header.number`. False if another did."""
-        span, sizes = Span(first, header.number), []
+        span, sizes = SaveSpan(first, header.number), []
 
         def pieces() -> Iterator[bytes]:
             for piece in delta_file.encode(header, changes):
@@ -152,11 +152,11 @@ class Chain:
             if not self.write(1 if total.is_complete else group[0].span.first, header, total):
                 return
 
-    def needless_bytes(self, in_use: Runs) -> int:
+    def needless_bytes(self, in_use: IdRanges) -> int:
         """About how many bytes hold priorities that were dropped, or are of other ids."""
         if (saved := self.load()[1]) is None:
             return 0
-        current = Runs.of(saved.first_ids, saved.lengths)
+        current = IdRanges.of(saved.first_ids, saved.lengths)
         kept, total = current.without(current.without(in_use)), 0
         for span in self.spans():
             with contextlib.suppress(FileNotFoundError):  # A merge has replaced it.
@@ -167,7 +167,7 @@ class Chain:
                 total += math.ceil(file.size * gone / max(count, 1))
         return total
 
-    def keep_only(self, in_use: Runs) -> None:
+    def keep_only(self, in_use: IdRanges) -> None:
         """Replace all files by one that has only these ids' priorities. A live run saves on."""
         while files := self.files():
             last = files[-1].header
@@ -206,7 +206,7 @@ class Chain:
                 self._known.pop(span, None)
         return files
 
-    def _walk_with_retries(self, read: Callable[[Span], SaveFile]) -> list[SaveFile]:
+    def _walk_with_retries(self, read: Callable[[SaveSpan], SaveFile]) -> list[SaveFile]:
         """A merge can hide files from a listing or delete listed ones, so look again."""
         spans, pauses = self.spans(), list(PAUSES_IF_DAMAGED)
         for _ in range(_LISTING_ATTEMPTS):
@@ -222,31 +222,31 @@ class Chain:
                     time.sleep(pauses.pop(0))
         raise StorageError(f"The files in {self.where} keep disappearing.")
 
-    def _walk(self, spans: list[Span], read: Callable[[Span], SaveFile]) -> list[SaveFile]:
+    def _walk(self, spans: list[SaveSpan], read: Callable[[SaveSpan], SaveFile]) -> list[SaveFile]:
         """From the newest save back to a complete one, by the files that reach back furthest."""
         files: list[SaveFile] = []
         wanted = max((span.last for span in spans), default=0)
         while spans and not (files and files[-1].header.store_id is not None):
             holders = (span for span in spans if span.first <= wanted <= span.last)
             # A merge leaves the newest save as it is, so that one must be there by itself.
-            span = next(holders, None) if files else Span(wanted, wanted)
+            span = next(holders, None) if files else SaveSpan(wanted, wanted)
             if span is None or span not in spans:
-                raise self._damaged(Span(wanted, wanted), "it is missing")
+                raise self._damaged(SaveSpan(wanted, wanted), "it is missing")
             files.append(read(span))
             if files[-1].header.series not in ("", files[0].header.series):
                 raise self._damaged(span, "it does not belong with the later files")
             wanted = span.first - 1
         return files[::-1]
 
-    def _file_for(self, span: Span) -> SaveFile:
+    def _file_for(self, span: SaveSpan) -> SaveFile:
         return self._known.get(span) or self._read(span)[0]
 
-    def _read(self, span: Span) -> tuple[SaveFile, Delta]:
+    def _read(self, span: SaveSpan) -> tuple[SaveFile, Delta]:
         data = self._backend.read(self.name(span), memory.memory_limit())
         with self._decoding(span):
             header, changes = delta_file.decode(data, span.last)
 
-        def updates() -> Iterator[Block]:
+        def updates() -> Iterator[UpdateBlock]:
             with self._decoding(span):
                 yield from changes.updates()
 
@@ -254,13 +254,13 @@ class Chain:
         return file, changes._replace(updates=updates)
 
     @contextlib.contextmanager
-    def _decoding(self, span: Span) -> Iterator[None]:
+    def _decoding(self, span: SaveSpan) -> Iterator[None]:
         try:
             yield
         except fields.MALFORMED as error:
             raise self._damaged(span, str(error)) from error
 
-    def _damaged(self, span: Span, problem: str) -> CorruptionError:
+    def _damaged(self, span: SaveSpan, problem: str) -> CorruptionError:
         return CorruptionError(
             f"{self._backend.location}/{self.name(span)} is damaged: {problem}. Restore it from a "
             "copy, or delete its folder to begin with default priorities.",
@@ -269,8 +269,8 @@ class Chain:
         )
 
 
-def last_run_number(header: Header) -> int:
-    """The number of the last save up to this one that a run made, and not `Chain.keep_only`."""
+def last_run_number(header: SaveHeader) -> int:
+    """The number of the last save up to this one that a run made, and not `SaveFolder.keep_only`."""
     number = header.id.partition("@")[2]
     return int(number) if number.isdecimal() else header.number
 
@@ -278,7 +278,7 @@ def last_run_number(header: Header) -> int:
 def damaged_files(backend: Backend) -> Iterator[tuple[str, str]]:
     """Each file of a store's priorities that cannot be loaded, and why."""
     for folder in sorted({name.rpartition("/")[0] for name in backend.find(names.PRIORITIES)}):
-        chain = Chain(backend, folder)
+        chain = SaveFolder(backend, folder)
         try:
             chain.load()
         except CorruptionError as error:

@@ -14,10 +14,10 @@ from diskreplay._runtime import lifecycle, threads
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting, storage_error
 from diskreplay.sampling.priorities import delta, journal
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.delta_file import Header
-from diskreplay.sampling.priorities.journal import Entry
+from diskreplay.sampling.priorities.delta_file import SaveHeader
+from diskreplay.sampling.priorities.journal import JournalEntry
 from diskreplay.sampling.priorities.prioritized_draws import PrioritizedDraws
-from diskreplay.sampling.priorities.save_folder import Chain, SaveFile, last_run_number
+from diskreplay.sampling.priorities.save_folder import SaveFile, SaveFolder, last_run_number
 from diskreplay.storage import ancestry, names
 from diskreplay.storage.index import Reservation
 
@@ -27,10 +27,10 @@ _PAUSE_PER_FAILING_SECOND = 20
 # A merge that does not fit on the disk must not fill it again after every save.
 _PAUSE_AFTER_FAILED_MERGE = 60.0
 
-_savers: weakref.WeakSet["Saver"] = weakref.WeakSet()
+_savers: weakref.WeakSet["PrioritySaver"] = weakref.WeakSet()
 
 
-class Saver:
+class PrioritySaver:
     """Saves a sampler's priorities: in the background after a change, on `flush`, and at exit.
 
     With `shared`, other runs may save in the same folder, and the last update of a step counts.
@@ -41,7 +41,7 @@ class Saver:
 
     def __init__(
         self,
-        chain: Chain,
+        chain: SaveFolder,
         store_id: str,
         name: str,
         with_room: Callable[[Callable[[], None]], None],
@@ -219,7 +219,7 @@ class Saver:
         if not changes.is_complete:
             highest, series = max(highest, files[-1].header.highest), files[-1].header.series
         save_id, series = f"{self._token}{self._attempts:x}", series or names.unique()
-        header = Header(number, save_id, series, highest, self._store_id, self._name)
+        header = SaveHeader(number, save_id, series, highest, self._store_id, self._name)
         header = header._replace(reservations=self._reservations())
         if not self._chain.write(number, header, changes):
             return False
@@ -281,7 +281,7 @@ class Saver:
                 raise
 
 
-def _complete_delta(priorities: PrioritizedDraws, saved: dict[int, Entry]) -> Delta:
+def _complete_delta(priorities: PrioritizedDraws, saved: dict[int, JournalEntry]) -> Delta:
     """All priorities from memory, to replace files that are lost or damaged."""
     whole = priorities.complete_delta()
     # The copy may hold a part of an update that came meanwhile, so add the whole of those.

@@ -13,7 +13,7 @@ from diskreplay.storage import fields, index_file
 _FORMAT = 1
 
 
-class Snapshot(NamedTuple):
+class PrioritySnapshot(NamedTuple):
     """All priorities: `first_ids` [8, 2] and `lengths` [2, 1] give `values` to ids 8, 9 and 2."""
 
     store_id: str
@@ -25,7 +25,7 @@ class Snapshot(NamedTuple):
     name: str = ""
 
 
-def encode(snapshot: Snapshot) -> Iterator[bytes]:
+def encode(snapshot: PrioritySnapshot) -> Iterator[bytes]:
     """The pieces of the encoded form."""
     header = {
         "format": _FORMAT,
@@ -38,7 +38,7 @@ def encode(snapshot: Snapshot) -> Iterator[bytes]:
     return framed(header, [runs, snapshot.values.astype("<f8", copy=False).tobytes()])
 
 
-def decode(data: bytes) -> Snapshot:
+def decode(data: bytes) -> PrioritySnapshot:
     """Raises one of `fields.MALFORMED` on damage."""
     header_size = data.find(b"\n") + 1
     header = index_file.unseal(data[:header_size])
@@ -59,7 +59,7 @@ def decode(data: bytes) -> Snapshot:
     if not (values.min(initial=0) >= 0 and 0 <= highest < np.inf):
         raise ValueError("it holds a priority that is negative or not finite")
     store_id, name = fields.text(header["store_id"]), fields.text(header["name"])
-    return Snapshot(store_id, first_ids, lengths, values, highest, name)
+    return PrioritySnapshot(store_id, first_ids, lengths, values, highest, name)
 
 
 def framed(header: object, body: Iterable[bytes]) -> Iterator[bytes]:
