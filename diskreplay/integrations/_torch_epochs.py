@@ -13,9 +13,9 @@ from diskreplay.integrations._torch_delivery import Delivery
 from diskreplay.offline.mixture import Mixture, draw_with, samplers_of
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batcher import Batcher
-from diskreplay.sampling.epoch import Epoch, IdRuns
+from diskreplay.sampling.epoch import Epoch, IdRanges
 from diskreplay.sampling.loader_progress import LoaderProgress
-from diskreplay.sampling.rank_shares import Share
+from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Shuffled, Weighted
 
@@ -23,7 +23,7 @@ from diskreplay.sampling.selectors import Shuffled, Weighted
 _MOST_WAITING_PLANS = 16
 
 
-class Plan(NamedTuple):
+class EpochPlan(NamedTuple):
     """One rank's batches of one epoch. `order` has its steps, unless groups or sources decide."""
 
     start: LoaderProgress
@@ -77,7 +77,7 @@ class Epochs:
         # None before its first epoch.
         self._next: LoaderProgress | None = None
         # Each with its loader, and the workers that have yet to ask for it.
-        self._waiting: collections.deque[tuple[object, set[int], Plan]]
+        self._waiting: collections.deque[tuple[object, set[int], EpochPlan]]
         self._waiting = collections.deque(maxlen=_MOST_WAITING_PLANS)
         self._current: LoaderProgress | None = None
         # That of the current epoch, if workers read it.
@@ -123,13 +123,13 @@ class Epochs:
         self._follow(None)
         self._record()
 
-    def plan_here(self) -> Plan:
+    def plan_here(self) -> EpochPlan:
         """The plan of an epoch that is read without workers."""
         plan = self._begin()
         self._follow(None)
         return plan
 
-    def plan_for(self, loader: tuple[int, int], worker: int, is_direct: bool) -> Plan:
+    def plan_for(self, loader: tuple[int, int], worker: int, is_direct: bool) -> EpochPlan:
         """The plan that this loader's workers are beginning. The first to ask has it made.
 
         `loader` and `is_direct` are as for a `Delivery`.
@@ -213,7 +213,7 @@ class Epochs:
     def _is_cut_alike(self, start: LoaderProgress) -> bool:
         return (start.batch_size, start.world_size) == (self.batch_size, self.rank()[1])
 
-    def _begin(self) -> Plan:
+    def _begin(self) -> EpochPlan:
         batcher, start, (rank, world_size) = self.batchers[0], self._take_next(), self.rank()
         seed, cut = batcher.selector_state.randomness.seed, (self.batch_size, world_size)
         if start.batches_done and not self._is_cut_alike(start):
@@ -236,15 +236,15 @@ class Epochs:
         self._next, self._current = LoaderProgress(start.epoch + 1), start
         self._batches_per_epoch = agreed
         is_in_lockstep = world_size > 1 and _torch_ranks.group_rank() is not None
-        return Plan(start._replace(runs=None), seed, rank, order, is_in_lockstep)
+        return EpochPlan(start._replace(runs=None), seed, rank, order, is_in_lockstep)
 
-    def _steps(self, start: LoaderProgress) -> tuple[IdRuns | None, int, int]:
+    def _steps(self, start: LoaderProgress) -> tuple[IdRanges | None, int, int]:
         """The epoch's steps if they are fixed, their stride, and this rank's count of batches."""
         batcher, resumed_count = self.batchers[0], start.batch_count * bool(start.batches_done)
         if isinstance(self.source, Mixture):
             return None, 1, resumed_count or max(self.batch_count(), 1)
 
-        def look(drawable: DrawableSteps) -> tuple[IdRuns, int, int]:
+        def look(drawable: DrawableSteps) -> tuple[IdRanges, int, int]:
             batcher.require_steps(drawable)
             return drawable.id_runs(), drawable.stride, drawable.total
 
@@ -254,7 +254,7 @@ class Epochs:
             return None if isinstance(batcher.selector, Weighted) else runs, stride, count
         return start.runs or runs, stride, resumed_count or self._count_of_shares(runs, stride)
 
-    def _order(self, runs: IdRuns, stride: int, epoch: int, batches: int) -> Epoch:
+    def _order(self, runs: IdRanges, stride: int, epoch: int, batches: int) -> Epoch:
         """A rank that has more steps than the others' batches hold leaves out its newest ones."""
         batcher = self.batchers[0]
         generator = _generator(batcher.selector_state.randomness.seed, epoch)
@@ -263,13 +263,13 @@ class Epochs:
         most = batches * self.batch_size if batches < self._count_of_shares(runs, stride) else None
         return Epoch(runs, stride, generator, self._share(), most=most)
 
-    def _share(self) -> Share:
-        return Share.of(*self.rank(), self.batchers[0].selector_state.randomness.seed)
+    def _share(self) -> RankShare:
+        return RankShare.of(*self.rank(), self.batchers[0].selector_state.randomness.seed)
 
     def _count_with_replacement(self, steps: int) -> int:
         return math.ceil(steps / (self.batch_size * self.rank()[1]))
 
-    def _count_of_shares(self, runs: IdRuns, stride: int) -> int:
+    def _count_of_shares(self, runs: IdRanges, stride: int) -> int:
         """Enough batches for the largest share, but none that the smallest cannot fill."""
         sizes: Array = self._share().all_sizes(runs[0] // stride, runs[1])
         if sizes.any() and not sizes.all():

@@ -12,7 +12,7 @@ from diskreplay._util import extras, nested, validation
 from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.integrations import _torch_ranks
-from diskreplay.integrations._torch_epochs import Epochs, Plan
+from diskreplay.integrations._torch_epochs import EpochPlan, Epochs
 from diskreplay.integrations._torch_parent import InParent
 from diskreplay.integrations._torch_versions import WorkerVersions
 from diskreplay.offline.mixture import Mixture
@@ -151,7 +151,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
         self._versions.begin(info.num_workers)
         return self._batches(plan, info.id, info.num_workers)
 
-    def _batches(self, plan: Plan, worker: int, workers: int) -> Iterator[Any]:
+    def _batches(self, plan: EpochPlan, worker: int, workers: int) -> Iterator[Any]:
         start, source = plan.start, self._epochs.local.source
         for number in range(start.batches_done + worker, start.batch_count, workers):
             batch = self._versions.read(partial(plan.batch, source, number))

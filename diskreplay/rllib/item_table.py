@@ -126,7 +126,7 @@ class ItemTable:
             raise EmptyError(f"The buffer at {self.home.store.path} is empty. Add items first.")
         steps = drawable.steps
         refuse_large_batch(count, *self.reader.mean_size(steps, drawable.total))
-        rows, _, positions = self.selector_state.draws.draw(drawable, count, self.home.randomness)
+        rows, _, positions = self.selector_state.picker.draw(drawable, count, self.home.randomness)
         items = self.reader.read(steps, rows)
         batch = packing.as_one_batch(items)
         draws = self.selector_state.priorities

@@ -12,7 +12,7 @@ from diskreplay.sampling import meta_values
 from diskreplay.sampling.fragmentation import FragmentationCheck
 from diskreplay.sampling.goals import GoalPlan
 from diskreplay.sampling.transitions import TransitionPlan, Transitions
-from diskreplay.sampling.windows import AcrossPlan, WindowPlan, Windows
+from diskreplay.sampling.windows import AcrossEpisodesPlan, WindowPlan, Windows
 from diskreplay.segment.schema import NEXT_OBS, Schema
 
 IDS = "ids"
@@ -23,7 +23,7 @@ META = "meta"
 View = Transitions | Windows
 
 
-class Plan(Bounds, Protocol):
+class ViewPlan(Bounds, Protocol):
     """A view, bound to a table's schema and to the columns that are wanted.
 
     It is made from `(view, schema, names, extras)`. Its `own_keys(view)` are the keys that it adds,
@@ -65,8 +65,8 @@ class BatchReader:
                 f"keys. Leave it out, as with columns=[{listed(rest)}]."
             )
         self.schema = schema
-        self.plan: Plan = kind(view, schema, stored, [n for n in extras if n in kind.extras])
-        if isinstance(self.plan, AcrossPlan):
+        self.plan: ViewPlan = kind(view, schema, stored, [n for n in extras if n in kind.extras])
+        if isinstance(self.plan, AcrossEpisodesPlan):
             self.plan.among = among
         goals = view.goals if isinstance(view, Transitions) else None
         self.goals = GoalPlan(goals, schema) if goals else None
@@ -117,4 +117,4 @@ def own_keys(view: View, extras: Sequence[str], *, weighted: bool) -> list[str]:
 def _kind_of(view: View) -> Any:
     if isinstance(view, Transitions):
         return TransitionPlan
-    return AcrossPlan if view.across_episodes else WindowPlan
+    return AcrossEpisodesPlan if view.across_episodes else WindowPlan

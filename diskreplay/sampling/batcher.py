@@ -13,15 +13,15 @@ from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeErr
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.read.edit_detection import Edits, edits_of
 from diskreplay.sampling.batch_limits import refuse_large_batch
-from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, Plan, View
-from diskreplay.sampling.draws import Drawn
+from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, View, ViewPlan
+from diskreplay.sampling.draws import PickedSteps
 from diskreplay.sampling.epoch import Epoch
-from diskreplay.sampling.priorities.prioritized_draws import PrioritizedDraws
+from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
 from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Selector
-from diskreplay.sampling.weighted_draws import WeightedDraws
+from diskreplay.sampling.weighted_draws import WeightedPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
 
@@ -64,7 +64,7 @@ class Batcher:
             raise UsageError("This sampler is closed. Make a new one.")
         self.handle.require_open()
 
-    def require_priorities(self, what: str) -> PrioritizedDraws:
+    def require_priorities(self, what: str) -> PrioritizedPicker:
         """Raises, with `what` as the one who needs them, if the selector has none."""
         if self.selector_state.priorities is None:
             raise WrongTypeError(
@@ -108,7 +108,7 @@ class Batcher:
             among = "" if self.episode_ids is None else " in the given episodes"
             groups = ""
             if (
-                isinstance(draws := self.selector_state.draws, WeightedDraws)
+                isinstance(draws := self.selector_state.picker, WeightedPicker)
                 and self.selector_state.among
             ):
                 among, groups = f"{among} with a share", f" {draws.groups_told(drawable.steps)}"
@@ -161,7 +161,7 @@ class Batcher:
     def draw_with(self, drawable: DrawableSteps, count: int, generator: Generator) -> Batch:
         """A batch that depends only on `generator`: by groups if it has those, or else uniform."""
         self.require_steps(drawable)
-        if isinstance(draws := self.selector_state.draws, WeightedDraws):
+        if isinstance(draws := self.selector_state.picker, WeightedPicker):
             drawn = draws.draw_with(drawable, count, generator)
         else:
             drawn = drawable.at_ranks(generator.integers(drawable.total, size=count))
@@ -269,7 +269,7 @@ class Batcher:
             )
         return self._batches
 
-    def _plan(self, schema: Schema) -> Plan | None:
+    def _plan(self, schema: Schema) -> ViewPlan | None:
         return None if (batches := self._batch_reader(schema)) is None else batches.plan
 
     def _with_drawable(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
@@ -279,7 +279,7 @@ class Batcher:
     def _draw(self, drawable: DrawableSteps, count: int, beta: float | None) -> Batch:
         self.require_steps(drawable)
         self.refuse_large(count)
-        draws = self.selector_state.draws
+        draws = self.selector_state.picker
         place = draws.place()
         try:
             return self._batch(
@@ -292,7 +292,7 @@ class Batcher:
     def _batch(
         self,
         drawable: DrawableSteps,
-        drawn: Drawn,
+        drawn: PickedSteps,
         beta: float | None,
         generator: Generator | None = None,
     ) -> Batch:

@@ -9,17 +9,17 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import DrawableSteps, IntervalChange
 from diskreplay.sampling.batch_limits import refuse_many_epochs
-from diskreplay.sampling.epoch import Epoch, IdRuns, decoded_runs, encoded_runs
+from diskreplay.sampling.epoch import Epoch, IdRanges, decode_id_ranges, encode_id_ranges
 from diskreplay.sampling.randomness import SHUFFLED, Randomness
-from diskreplay.sampling.rank_shares import Share
+from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.selectors import Shuffled
 from diskreplay.storage import fields
 
 # The timeslices and the timesteps of some steps; and their positions, if those are at hand.
-Drawn = tuple[Array, Array, Array | None]
+PickedSteps = tuple[Array, Array, Array | None]
 
 
-class Draws:
+class Picker:
     """Draws uniformly, which needs no state. The other selectors build on it."""
 
     # The steps that the state agrees with. It is None during every change of that state, so after
@@ -29,7 +29,7 @@ class Draws:
     def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
         """Apply a change of the drawable steps."""
 
-    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> Drawn:
+    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         """`count` steps. There is at least one to draw from."""
         shares = randomness.generator.random(count)  # A third of the time of `integers`.
         shares *= drawable.total
@@ -49,7 +49,7 @@ class Draws:
         """Change all, or raise one of `fields.MALFORMED` and change nothing."""
 
 
-class ShuffledDraws(Draws):
+class ShuffledPicker(Picker):
     """Draws the rank's share of the steps, in one epoch after another."""
 
     def __init__(self, selector: Shuffled) -> None:
@@ -62,7 +62,7 @@ class ShuffledDraws(Draws):
     def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
         self._stride = drawable.stride
 
-    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> Drawn:
+    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         epoch, found = self._own_epoch(randomness), []
         while count:
             if epoch is None or not epoch.left:
@@ -93,13 +93,13 @@ class ShuffledDraws(Draws):
         # Earlier releases, whose ranks took turns in one order, must not take this for their own.
         is_share = self._selector.world_size > epoch.step
         place = {"share_cursor" if is_share else "cursor": epoch.cursor}
-        return {"number": self._number, **place, "runs": encoded_runs(epoch.runs)}
+        return {"number": self._number, **place, "runs": encode_id_ranges(epoch.runs)}
 
     def restore(self, state: Mapping[str, Any] | None, randomness: Randomness) -> None:
         if state is None:
             self._epoch = None
             return
-        runs, number = decoded_runs(state["runs"]), fields.count(state["number"])
+        runs, number = decode_id_ranges(state["runs"]), fields.count(state["number"])
         is_share = "share_cursor" in state
         cursor = fields.count(state["share_cursor" if is_share else "cursor"])
         self._begin(runs, number, randomness, takes_turns=not is_share).go_back_to(cursor)
@@ -109,14 +109,14 @@ class ShuffledDraws(Draws):
         return self._epoch if self._lineage == randomness.lineage else None
 
     def _begin(
-        self, runs: IdRuns, number: int, randomness: Randomness, *, takes_turns: bool = False
+        self, runs: IdRanges, number: int, randomness: Randomness, *, takes_turns: bool = False
     ) -> Epoch:
         rank, world_size = self._selector.rank, self._selector.world_size
         generator = randomness.generator_for(SHUFFLED, number)
         if takes_turns or world_size == 1:
             epoch = Epoch(runs, self._stride, generator, step=world_size)
         else:
-            share = Share.of(rank, world_size, randomness.seed)
+            share = RankShare.of(rank, world_size, randomness.seed)
             epoch = Epoch(runs, self._stride, generator, share)
         self._epoch, self._number, self._lineage = epoch, number, randomness.lineage
         return epoch

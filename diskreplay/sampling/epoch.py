@@ -6,21 +6,21 @@ import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.read.drawable import DrawableSteps
-from diskreplay.sampling.rank_shares import Share, mixed
+from diskreplay.sampling.rank_shares import RankShare, mixed
 
 _BLOCK = 1 << 14
 _ROUNDS = 8
 
 # The first id of each run of steps, and how many it has. They are a stride apart.
-IdRuns = tuple[Array, Array]
+IdRanges = tuple[Array, Array]
 
 
-def encoded_runs(runs: IdRuns) -> str:
+def encode_id_ranges(runs: IdRanges) -> str:
     """For a saved state."""
     return base64.b64encode(np.array(runs, "<i8").tobytes()).decode()
 
 
-def decoded_runs(text: str) -> IdRuns:
+def decode_id_ranges(text: str) -> IdRanges:
     """Raises one of `fields.MALFORMED` if `text` is not sound."""
     first_ids, counts = np.frombuffer(base64.b64decode(text), "<i8").reshape(2, -1)
     if (counts <= 0).any():
@@ -37,10 +37,10 @@ class Epoch:
 
     def __init__(
         self,
-        runs: IdRuns,
+        runs: IdRanges,
         stride: int,
         generator: np.random.Generator,
-        share: Share | None = None,
+        share: RankShare | None = None,
         *,
         most: int | None = None,
         step: int = 1,

@@ -5,14 +5,14 @@ from functools import partial
 
 from diskreplay._runtime import threads
 from diskreplay.errors import ignoring_os_errors
-from diskreplay.sampling.limiter_ledger import Account
+from diskreplay.sampling.limiter_ledger import LimiterAccount
 from diskreplay.storage import restoring
 from diskreplay.storage.commit import Change, Committer
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 
 
-class Lease:
+class SampleLease:
     """One process's lease. A handle treats it as a saver, so what is left goes back when it ends.
 
     It takes no lock, which a signal handler could find held: `left` changes in single statements.
@@ -23,7 +23,7 @@ class Lease:
     taken: int
     _restored: object
 
-    def __init__(self, log: Log, account: Account) -> None:
+    def __init__(self, log: Log, account: LimiterAccount) -> None:
         self.account = account
         self._log = log
         self._begin()

@@ -10,7 +10,7 @@ from diskreplay.storage.index import Index
 _PREFIX = "limiter/"
 
 
-class Settings(NamedTuple):
+class LimiterSettings(NamedTuple):
     """The checked arguments of a `RateLimiter`."""
 
     samples_per_step: float
@@ -18,10 +18,10 @@ class Settings(NamedTuple):
     slack: float
 
 
-class Ledger(NamedTuple):
+class LimiterLedger(NamedTuple):
     """One limiter at one version."""
 
-    settings: Settings
+    settings: LimiterSettings
     # The steps that were added since its name was first used, and the samples that were leased.
     new_steps: int
     samples: int
@@ -62,7 +62,7 @@ class Ledger(NamedTuple):
         return min(max(worth - self.new_steps, min_steps), self.earlier_steps)
 
 
-class Account(NamedTuple):
+class LimiterAccount(NamedTuple):
     """Names one limiter of one table. `key` is that of its attribute in the index."""
 
     location: str
@@ -80,7 +80,7 @@ class Account(NamedTuple):
         keys = (key for key in index.attributes if key.startswith(_PREFIX))
         return [cls(location, table, key) for key in keys if key.split("/", 2)[2:] == [table]]
 
-    def opened(self, index: Index, settings: Settings) -> Index:
+    def opened(self, index: Index, settings: LimiterSettings) -> Index:
         """`index` with this limiter, which begins to count unless it is there."""
         index = step_count.started(index, self.table)
         if self.key in index.attributes:
@@ -89,15 +89,15 @@ class Account(NamedTuple):
         counts = {"start": start, "samples": 0, "earlier_steps": live}
         return index.with_attribute(self.key, settings._asdict() | counts)
 
-    def ledger(self, index: Index) -> Ledger:
+    def ledger(self, index: Index) -> LimiterLedger:
         """What `index` says of it."""
         try:
             entry = index.attributes[self.key]
             ratio, slack = float(entry["samples_per_step"]), float(entry["slack"])
             if not 0 < ratio <= slack < math.inf:
                 raise ValueError("its ratio or its slack is out of range")
-            return Ledger(
-                Settings(ratio, fields.count(entry["min_steps"]), slack),
+            return LimiterLedger(
+                LimiterSettings(ratio, fields.count(entry["min_steps"]), slack),
                 new_steps=step_count.added(index, self.table) - fields.count(entry["start"]),
                 samples=fields.count(entry["samples"]),
                 earlier_steps=fields.count(entry.get("earlier_steps", 0)),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
 from diskreplay.errors import UsageError
-from diskreplay.sampling.epoch import IdRuns, decoded_runs, encoded_runs
+from diskreplay.sampling.epoch import IdRanges, decode_id_ranges, encode_id_ranges
 from diskreplay.storage import fields
 
 
@@ -21,20 +21,22 @@ class LoaderProgress(NamedTuple):
     batch_count: int = 0
     batch_size: int = 0
     world_size: int = 0
-    runs: IdRuns | None = None
+    runs: IdRanges | None = None
 
     def to_json(self) -> dict[str, Any]:
         """What `from_json` takes."""
-        return self._asdict() | {"runs": self.runs and encoded_runs(self.runs)}
+        return self._asdict() | {"runs": self.runs and encode_id_ranges(self.runs)}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         """Raises one of `fields.MALFORMED` if `saved` is not sound."""
         counts = {name: fields.count(saved[name]) for name in cls._fields if name != "runs"}
-        return cls(**counts, runs=None if saved["runs"] is None else decoded_runs(saved["runs"]))
+        return cls(
+            **counts, runs=None if saved["runs"] is None else decode_id_ranges(saved["runs"])
+        )
 
 
-class Dataset(Protocol):
+class EpochCounter(Protocol):
     """What counts one dataset's epochs."""
 
     batch_size: int
@@ -46,11 +48,11 @@ class Dataset(Protocol):
         """About how many batches all its epochs have had."""
 
 
-class Loaders:
+class LoaderRegistry:
     """The datasets over one sampler, and whose progress the sampler's state holds."""
 
     def __init__(self) -> None:
-        self.datasets: weakref.WeakSet[Dataset] = weakref.WeakSet()
+        self.datasets: weakref.WeakSet[EpochCounter] = weakref.WeakSet()
         # That of a loaded state, until a dataset goes on from it.
         self.loaded: LoaderProgress | None = None
         # The last that any dataset has reported, which outlasts the dataset.
@@ -69,7 +71,7 @@ class Loaders:
             )
         return found[0] if found else self.last
 
-    def loaded_for(self, dataset: Dataset) -> LoaderProgress | None:
+    def loaded_for(self, dataset: EpochCounter) -> LoaderProgress | None:
         """The loaded progress, unless its batch size shows that it is another dataset's."""
         loaded, sizes = self.loaded, {each.batch_size for each in self.datasets}
         is_anothers = loaded is not None and loaded.batch_size in sizes - {dataset.batch_size}

@@ -14,7 +14,7 @@ from diskreplay._util.arrays import Array
 _MIXERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """One rank's steps. `key` is the same for all ranks."""
 
     rank: int

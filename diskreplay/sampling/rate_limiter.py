@@ -12,8 +12,8 @@ from typing import Any
 from diskreplay._util import validation
 from diskreplay.errors import UsageError, reporting
 from diskreplay.sampling import polling
-from diskreplay.sampling.limiter_lease import Lease
-from diskreplay.sampling.limiter_ledger import Account, Ledger, Settings
+from diskreplay.sampling.limiter_lease import SampleLease
+from diskreplay.sampling.limiter_ledger import LimiterAccount, LimiterLedger, LimiterSettings
 from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index
 from diskreplay.store.handle import Handle
@@ -48,7 +48,7 @@ class RateLimiter:
         name: str = "default",
     ) -> None:
         self._store, self._handle = store, handle_of(store)
-        self._settings = settings = Settings(
+        self._settings = settings = LimiterSettings(
             validation.real("samples_per_step", samples_per_step),
             validation.whole("min_steps", min_steps),
             validation.real("slack", slack),
@@ -59,12 +59,12 @@ class RateLimiter:
                 f"be added. Got {samples_per_step} and {slack}."
             )
         self._name = validation.label("name", name)
-        self._account = Account.named(self._handle.location, self._handle.name, self._name)
+        self._account = LimiterAccount.named(self._handle.location, self._handle.name, self._name)
         self._handle.require_open()
         self._handle.refuse_items()
         polling.refuse_pinned(self._handle)
-        self._lease = Lease(self._handle.store_reader.log, self._account)
-        self._parsed: tuple[Index, Ledger] | None = None
+        self._lease = SampleLease(self._handle.store_reader.log, self._account)
+        self._parsed: tuple[Index, LimiterLedger] | None = None
         self._flush()
         self._commit(self._registered)
         # The rest of the lease goes back with the handle, with this object, or at exit.
@@ -149,7 +149,7 @@ class RateLimiter:
         if self._handle.session.writer is not None and self._unflushed():
             self._store.flush()
 
-    def _ledger(self) -> Ledger:
+    def _ledger(self) -> LimiterLedger:
         """At the handle's version. After a restore to before its first use, it begins again."""
         index, parsed = self._handle.store_reader.log.index, self._parsed
         if parsed is None or parsed[0] is not index:
@@ -194,9 +194,9 @@ def let_collectors_on(handle: Handle) -> None:
     if handle.session.settings.pinned:
         return
     log = handle.store_reader.log
-    own = {each.account: each for each in handle.session.savers if isinstance(each, Lease)}
+    own = {each.account: each for each in handle.session.savers if isinstance(each, SampleLease)}
 
-    def change(account: Account, index: Index) -> Index:
+    def change(account: LimiterAccount, index: Index) -> Index:
         if account.key not in index.attributes:
             return index
         ledger = account.ledger(index)
@@ -206,12 +206,12 @@ def let_collectors_on(handle: Handle) -> None:
         more = math.ceil(ledger.settings.slack / ledger.settings.samples_per_step)
         return account.updated(index, needed_steps=ledger.steps + more)
 
-    for account in Account.all_in(index := log.index, handle.location, handle.name):
+    for account in LimiterAccount.all_in(index := log.index, handle.location, handle.name):
         if change(account, index) is not index:
-            _commit(handle, own.get(account) or Lease(log, account), partial(change, account))
+            _commit(handle, own.get(account) or SampleLease(log, account), partial(change, account))
 
 
-def _commit(handle: Handle, lease: Lease, change: Change) -> Index:
+def _commit(handle: Handle, lease: SampleLease, change: Change) -> Index:
     writer = handle.session.writer
     with reporting(f"A commit to {handle.location} failed", "Try again."):
         return lease.commit(change) if writer is None else writer.commit_in_flush(change)

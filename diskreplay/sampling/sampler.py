@@ -17,7 +17,7 @@ from diskreplay.sampling.batch_reader import View, own_keys
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
-from diskreplay.sampling.rank_shares import Share
+from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform, Weighted
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
@@ -181,7 +181,7 @@ class Sampler:
             randomness = batcher.selector_state.randomness
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
             randomness.epoch_calls += 1
-            share = Share.of(ranks.rank, ranks.world_size, randomness.seed)
+            share = RankShare.of(ranks.rank, ranks.world_size, randomness.seed)
             epoch = Epoch(drawable.id_runs(), drawable.stride, generator, share)
             return epoch, np.random.default_rng([int(generator.integers(2**63)), share.rank])
 

@@ -25,7 +25,7 @@ def state_of(selector_state: SelectorState, view: View) -> dict[str, Any]:
         "table": _table_of(selector_state),
         "reservations": ancestry.owners_as_json(selector_state.handle.reader.state.reservations),
         "random": selector_state.randomness.state(),
-        "selector": selector_state.draws.state(selector_state.randomness),
+        "selector": selector_state.picker.state(selector_state.randomness),
         "loader": selector_state.loaders.progress().to_json(),
     }
 
@@ -36,7 +36,7 @@ def restore(selector_state: SelectorState, view: View, state: Mapping[str, Any])
         _refuse_foreign(selector_state, view, state)
         randomness = Randomness.from_state(state["random"])
         progress = LoaderProgress.from_json(state["loader"]) if "loader" in state else None
-        selector_state.draws.restore(state["selector"], randomness)
+        selector_state.picker.restore(state["selector"], randomness)
     except UsageError:
         raise
     except fields.MALFORMED as error:

@@ -8,14 +8,14 @@ from diskreplay._util.arrays import Array, are_in
 from diskreplay.errors import UsageError, reporting
 from diskreplay.read.drawable import Among, Bounds, DrawableSteps
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.sampling.draws import Draws, ShuffledDraws
-from diskreplay.sampling.loader_progress import Loaders
-from diskreplay.sampling.priorities.prioritized_draws import PrioritizedDraws
+from diskreplay.sampling.draws import Picker, ShuffledPicker
+from diskreplay.sampling.loader_progress import LoaderRegistry
+from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
 from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.sampling.priorities.saver import PrioritySaver
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted
-from diskreplay.sampling.weighted_draws import WeightedDraws
+from diskreplay.sampling.weighted_draws import WeightedPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
 from diskreplay.storage.index import Reservation
@@ -43,16 +43,16 @@ class SelectorState:
         episode_ids: Array | None = None,
     ) -> None:
         self.randomness = randomness
-        self.draws = Draws()
-        self.priorities: PrioritizedDraws | None = None
+        self.picker = Picker()
+        self.priorities: PrioritizedPicker | None = None
         if isinstance(selector, Prioritized):
-            self.draws = self.priorities = PrioritizedDraws(selector, handle.reader)
+            self.picker = self.priorities = PrioritizedPicker(selector, handle.reader)
         elif isinstance(selector, Shuffled):
-            self.draws = ShuffledDraws(selector)
+            self.picker = ShuffledPicker(selector)
         elif isinstance(selector, Weighted):
-            self.draws = WeightedDraws(selector)
+            self.picker = WeightedPicker(selector)
         self.saver: PrioritySaver | None = None
-        self.loaders = Loaders()
+        self.loaders = LoaderRegistry()
         self.handle = handle
         self.selector = selector
         self._episode_ids = episode_ids
@@ -68,30 +68,30 @@ class SelectorState:
                 "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
                 "updates. Sample in the process that updates priorities (num_workers=0)."
             )
-        reader, drawable = self.handle.reader, self.draws.drawable
+        reader, drawable = self.handle.reader, self.picker.drawable
         steps = reader.current()
         if self._labels is not None and self._labels is not steps.labels.files:
-            self.draws.drawable = drawable = None
+            self.picker.drawable = drawable = None
             self._labels = steps.labels.files
         if drawable is None or drawable.steps is not steps:
             drawable = reader.drawable(make_bounds(steps.schema) or _NoSteps(), self.among)
         if drawable.revision != steps.revision and steps.schema.columns:
-            self.draws.drawable = None
-            self.draws.follow(drawable, drawable.update())
-            self.draws.drawable = drawable
+            self.picker.drawable = None
+            self.picker.follow(drawable, drawable.update())
+            self.picker.drawable = drawable
         return drawable
 
     def _among(self, steps: LiveSteps, episode_rows: Array) -> Array:
         found = np.ones(len(episode_rows), bool)
         if self._episode_ids is not None:
             found &= are_in(steps.episode_ids(episode_rows), self._episode_ids)
-        if isinstance(self.draws, WeightedDraws):
-            found &= self.draws.shares_of(steps, episode_rows) > 0
+        if isinstance(self.picker, WeightedPicker):
+            found &= self.picker.shares_of(steps, episode_rows) > 0
         return found
 
     def checkpoint(self) -> Callable[[], None]:
         """A way to undo the draws that follow. In a forked child it does nothing."""
-        generator, draws = self.randomness.generator, self.draws
+        generator, draws = self.randomness.generator, self.picker
         bits, place = generator.bit_generator.state, draws.place()
 
         def undo() -> None:

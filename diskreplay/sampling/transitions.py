@@ -110,7 +110,7 @@ class TransitionPlan:
         return first, stop
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
-        """See `Plan`."""
+        """See `ViewPlan`."""
         view, obs = self._view, steps.addresses(slice_rows, timesteps)
         wanted = dict.fromkeys(self._of_first.paths, obs)
         if view.n_step == 1:

@@ -10,7 +10,7 @@ from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import meta_values
-from diskreplay.sampling.draws import Drawn, Draws
+from diskreplay.sampling.draws import PickedSteps, Picker
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Weighted, named_shares
 
@@ -29,7 +29,7 @@ class _Groups(NamedTuple):
     ranks: Array
 
 
-class WeightedDraws(Draws):
+class WeightedPicker(Picker):
     """Draws a group, and then one of its steps. Neither depends on how steps lie in files."""
 
     def __init__(self, selector: Weighted) -> None:
@@ -44,7 +44,7 @@ class WeightedDraws(Draws):
         # Once drawing has begun, a group may lose its steps. Before, its name may be a mistake.
         self._has_begun = False
 
-    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> Drawn:
+    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         """`count` steps."""
         return *self.draw_with(drawable, count, randomness.generator), None
 

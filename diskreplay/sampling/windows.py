@@ -132,7 +132,7 @@ class WindowPlan:
         return first, stop
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
-        """See `Plan`. Padding is located at the nearest live step, and then blanked if need be."""
+        """See `ViewPlan`. Padding is located at the nearest live step, and then blanked if need be."""
         episode_rows = steps.episodes_of(slice_rows)
         first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
         wanted, next_wanted = dict[str, Array](), dict[str, Array]()
@@ -186,7 +186,7 @@ class WindowPlan:
         return np.where(is_known | (has_final & (past_end == 0)), addresses, BLANK)
 
 
-class AcrossPlan(WindowPlan):
+class AcrossEpisodesPlan(WindowPlan):
     """Reads windows that go on across episodes."""
 
     spans_episodes = True
@@ -201,7 +201,7 @@ class AcrossPlan(WindowPlan):
         return first, np.maximum(stop - (self._view.length - 1), first)
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
-        """See `Plan`."""
+        """See `ViewPlan`."""
         chains, columns = self._chains_of(steps), self._columns
         rows, reached, is_first = chains.windows(slice_rows, timesteps, self._view.length)
         is_first[:, 0] = timesteps == 0

@@ -13,7 +13,7 @@ from diskreplay.read.drawable import DrawableSteps, IntervalChange
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
-from diskreplay.sampling.draws import Drawn, Draws
+from diskreplay.sampling.draws import PickedSteps, Picker
 from diskreplay.sampling.priorities import snapshot
 from diskreplay.sampling.priorities.absent_steps import AbsentPriorities
 from diskreplay.sampling.priorities.delta import Delta
@@ -32,7 +32,7 @@ _LARGEST_MASS = 1e280
 _UNRECORDED = Delta()
 
 
-class PrioritizedDraws(Draws):
+class PrioritizedPicker(Picker):
     """Priorities as they were given, and a tree of the masses of the drawable steps.
 
     A step's *mass* is `(priority + eps) ** alpha`. Both arrays go by the steps' positions. When
@@ -92,7 +92,7 @@ class PrioritizedDraws(Draws):
             self._is_drawable[positions] = is_drawable = ~self._is_drawable.take(positions)
             self._tree.set(positions, self._masses(positions) * is_drawable)
 
-    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> Drawn:
+    def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         if not self._tree.total:
             raise EmptyError(
                 f"All {drawable.total:,} drawable steps have priority 0, so none can be drawn. "

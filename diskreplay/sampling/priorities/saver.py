@@ -16,7 +16,7 @@ from diskreplay.sampling.priorities import delta, journal
 from diskreplay.sampling.priorities.delta import Delta
 from diskreplay.sampling.priorities.delta_file import SaveHeader
 from diskreplay.sampling.priorities.journal import JournalEntry
-from diskreplay.sampling.priorities.prioritized_draws import PrioritizedDraws
+from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
 from diskreplay.sampling.priorities.save_folder import SaveFile, SaveFolder, last_run_number
 from diskreplay.storage import ancestry, names
 from diskreplay.storage.index import Reservation
@@ -55,7 +55,7 @@ class PrioritySaver:
         self._chain, self._with_room, self._reservations = chain, with_room, reservations
         self._store_id, self._name, self._is_shared = store_id, name, shared
         # None before `start` and after `close`.
-        self._priorities: PrioritizedDraws | None = None
+        self._priorities: PrioritizedPicker | None = None
         self._process = os.getpid()
         # A save's id is this token and the count of attempts.
         self._token, self._attempts = names.unique(), 0
@@ -70,7 +70,7 @@ class PrioritySaver:
         self._save_lock, self._merge_lock = threading.RLock(), threading.RLock()
         self._saves, self._merges = threads.Background(), threads.Background()
 
-    def start(self, priorities: PrioritizedDraws) -> None:
+    def start(self, priorities: PrioritizedPicker) -> None:
         """Check that saving will work, and load into `priorities` what was saved before."""
         if not self._is_shared:
             # A sampler that was dropped without `close` may still owe its last save.
@@ -157,7 +157,7 @@ class PrioritySaver:
             # Not awaited: a background save that is logging may need a lock that the caller holds.
             threads.start(self._saves.stop)
 
-    def _active(self) -> PrioritizedDraws | None:
+    def _active(self) -> PrioritizedPicker | None:
         return self._priorities if os.getpid() == self._process else None
 
     def _save_in_background(self) -> None:
@@ -181,7 +181,7 @@ class PrioritySaver:
         priorities = self._active()
         return priorities is not None and not self.is_taken_over and self._is_due(priorities)
 
-    def _is_due(self, priorities: PrioritizedDraws) -> bool:
+    def _is_due(self, priorities: PrioritizedPicker) -> bool:
         return self._is_changed or self._found_damage or priorities.journal.due > self._saved_key
 
     def _save(self) -> None:
@@ -200,11 +200,11 @@ class PrioritySaver:
         if self._needs_tidying and time.monotonic() >= self._no_merge_before:
             self._merges.schedule(self._tidy, 0)
 
-    def _write(self, priorities: PrioritizedDraws) -> None:
+    def _write(self, priorities: PrioritizedPicker) -> None:
         while not self._try_to_write(priorities):
             pass
 
-    def _try_to_write(self, priorities: PrioritizedDraws) -> bool:
+    def _try_to_write(self, priorities: PrioritizedPicker) -> bool:
         """Write the next file. False if another has taken its number."""
         found_damage = self._found_damage
         files = self._files_to_build_on(priorities)
@@ -234,7 +234,7 @@ class PrioritySaver:
             self._needs_tidying = True
         return True
 
-    def _files_to_build_on(self, priorities: PrioritizedDraws) -> list[SaveFile]:
+    def _files_to_build_on(self, priorities: PrioritizedPicker) -> list[SaveFile]:
         """The saved files; none if some are lost. Raises if they have become another run's."""
         try:
             files = [] if self.is_taken_over else self._chain.files()
@@ -281,7 +281,7 @@ class PrioritySaver:
                 raise
 
 
-def _complete_delta(priorities: PrioritizedDraws, saved: dict[int, JournalEntry]) -> Delta:
+def _complete_delta(priorities: PrioritizedPicker, saved: dict[int, JournalEntry]) -> Delta:
     """All priorities from memory, to replace files that are lost or damaged."""
     whole = priorities.complete_delta()
     # The copy may hold a part of an update that came meanwhile, so add the whole of those.
