@@ -14,14 +14,14 @@ from diskreplay.read.drawable import DrawableSteps
 from diskreplay.read.edit_detection import Edits, edits_of
 from diskreplay.sampling.batch_limits import refuse_large_batch
 from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, View, ViewPlan
-from diskreplay.sampling.draws import PickedSteps
 from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.picker import PickedSteps
 from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
 from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Selector
-from diskreplay.sampling.weighted_draws import WeightedPicker
+from diskreplay.sampling.weighted_picker import WeightedPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
 

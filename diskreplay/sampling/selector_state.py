@@ -8,14 +8,14 @@ from diskreplay._util.arrays import Array, are_in
 from diskreplay.errors import UsageError, reporting
 from diskreplay.read.drawable import Among, Bounds, DrawableSteps
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.sampling.draws import Picker, ShuffledPicker
 from diskreplay.sampling.loader_progress import LoaderRegistry
+from diskreplay.sampling.picker import Picker, ShuffledPicker
 from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
 from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.sampling.priorities.saver import PrioritySaver
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted
-from diskreplay.sampling.weighted_draws import WeightedPicker
+from diskreplay.sampling.weighted_picker import WeightedPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
 from diskreplay.storage.index import Reservation

@@ -13,7 +13,7 @@ from diskreplay.read.drawable import DrawableSteps, IntervalChange
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
-from diskreplay.sampling.draws import PickedSteps, Picker
+from diskreplay.sampling.picker import PickedSteps, Picker
 from diskreplay.sampling.priorities import snapshot
 from diskreplay.sampling.priorities.absent_steps import AbsentPriorities
 from diskreplay.sampling.priorities.delta import Delta

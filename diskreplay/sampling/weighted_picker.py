@@ -10,7 +10,7 @@ from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import meta_values
-from diskreplay.sampling.draws import PickedSteps, Picker
+from diskreplay.sampling.picker import PickedSteps, Picker
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Weighted, named_shares
 
