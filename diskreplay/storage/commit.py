@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
 
 from diskreplay._runtime import lifecycle
 from diskreplay.errors import StrandedError
@@ -14,6 +15,8 @@ from diskreplay.storage import features, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, LastCommit
 from diskreplay.storage.log import Log, load_newest
+
+T = TypeVar("T")
 
 # Given the newest index, returns the changed one, or the same object if there is nothing to do.
 # It is called again at every attempt, so what it checks holds for the version that it becomes.
@@ -37,6 +40,31 @@ def refuse_below_horizon(index: Index, files: Iterable[str]) -> None:
     """For a change that adds these files."""
     if any(names.version_seen(name) < index.horizon for name in files):
         raise BelowHorizon
+
+
+def retry_with_new_names(
+    log: Log,
+    write_and_commit: Callable[[Index, int], T],
+    *,
+    catch_up: Callable[[], object] | None = None,
+    also_on: tuple[type[Exception], ...] = (),
+) -> T:
+    """Call `write_and_commit(seen, lead)` until it raises neither `BelowHorizon` nor `also_on`.
+
+    `seen` is the newest index in `log`, after a call of `catch_up` if one is given.
+    `write_and_commit` names its new files for a version that is `lead` ahead of the newest one.
+    The lead is 0 at first. After a failure it is twice the number of versions that appeared during
+    the failed attempt, so that even a slow writer gets ahead of a horizon that keeps rising.
+    """
+    lead, retried_errors = 0, (BelowHorizon, *also_on)
+    while True:
+        if catch_up is not None:
+            catch_up()
+        seen = log.index
+        try:
+            return write_and_commit(seen, lead)
+        except retried_errors:
+            lead = 2 * (log.index.version - seen.version)
 
 
 @dataclass

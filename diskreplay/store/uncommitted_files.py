@@ -7,7 +7,7 @@ from functools import partial
 from diskreplay._runtime import parallel
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import BelowHorizon, refuse_below_horizon
+from diskreplay.storage.commit import refuse_below_horizon, retry_with_new_names
 from diskreplay.storage.index import Index
 from diskreplay.write.writer import Writer
 
@@ -38,16 +38,12 @@ def commit(
         refuse_below_horizon(index, copies.values())
         return change(copies, index)
 
+    def copy_and_commit(seen: Index, lead: int) -> None:
+        writer.write_files(partial(copy, seen.version + lead))
+        writer.flush_and_commit(checked_change)
+
     with writer.reporting("Try again."):
-        lead = 0
-        while True:
-            version = log.refresh().version
-            writer.write_files(partial(copy, version + lead))
-            with contextlib.suppress(BelowHorizon):
-                writer.flush_and_commit(checked_change)
-                return
-            # The horizon has passed the copies' names. Name the next ones for a later version.
-            lead = 2 * (log.index.version - version)
+        retry_with_new_names(log, copy_and_commit, catch_up=log.refresh)
 
 
 def discard(backend: Backend, folder: str) -> None:

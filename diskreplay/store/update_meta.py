@@ -1,6 +1,5 @@
 """`Store.update_meta`."""
 
-import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +14,12 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.column import to_json
 from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import features, labels, names
-from diskreplay.storage.commit import BelowHorizon, CommitConflict, refuse_below_horizon
+from diskreplay.storage.commit import (
+    BelowHorizon,
+    CommitConflict,
+    refuse_below_horizon,
+    retry_with_new_names,
+)
 from diskreplay.storage.index import Index, LabelFile
 from diskreplay.storage.labels import Labels
 from diskreplay.store.handle import Handle
@@ -46,23 +50,27 @@ def update_meta(handle: Handle, new: Labels) -> None:
     """Merge checked entries into the meta of live episodes."""
     writer, table = handle.writer().writer, handle.name
     handle.refuse_items()
-    lead = 0
-    while new:
+    if not new:
+        return
+
+    def catch_up() -> None:
         writer.flush()
         writer.refresh()
-        seen = writer.log.index
+
+    def write_and_commit(seen: Index, lead: int) -> None:
         files, kept, data = handle.read(_merged, seen, new)
         file = LabelFile(names.new_labels(seen.version + lead), len(data))
-        with writer.reporting("Nothing was changed."), contextlib.suppress(FileNotFoundError):
-            writer.write_files(partial(writer.log.backend.write, file.name, [data]), len(data))
-            with contextlib.suppress(CommitConflict, BelowHorizon):
+        with writer.reporting("Nothing was changed."):
+            try:
+                writer.write_files(partial(writer.log.backend.write, file.name, [data]), len(data))
                 change = partial(_with_labels, seen, table, files, (*files[:kept], file))
                 index = writer.commit_in_flush(change)
-                if writer.upkeep is not None:
-                    writer.upkeep.committed(index, busy=False)
-                return
-        # The horizon may have passed its name. Name the next one for a later version.
-        lead = 2 * (writer.log.index.version - seen.version)
+            except FileNotFoundError as error:  # GC deleted the file while it was being written.
+                raise BelowHorizon from error
+            if writer.upkeep is not None:
+                writer.upkeep.committed(index, busy=False)
+
+    retry_with_new_names(writer.log, write_and_commit, catch_up=catch_up, also_on=(CommitConflict,))
 
 
 def _merged(steps: LiveSteps, seen: Index, new: Labels) -> tuple[Sequence[LabelFile], int, bytes]:

@@ -34,7 +34,13 @@ from diskreplay.memtable.encoding import encode_buffer
 from diskreplay.segment import encoding
 from diskreplay.storage import names
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import BelowHorizon, Change, CommitConflict, Committer
+from diskreplay.storage.commit import (
+    BelowHorizon,
+    Change,
+    CommitConflict,
+    Committer,
+    retry_with_new_names,
+)
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.log import Log, create_if_absent, load_newest
@@ -420,9 +426,10 @@ class Writer:
 
     def _store(self, batch: SealedBatch) -> None:
         """Raises `CommitConflict` if the batch needs a rebase first."""
-        started, lead = time.perf_counter(), 0
-        while True:
-            seen = self.log.index
+        started = time.perf_counter()
+
+        def write_and_commit(seen: Index, lead: int) -> tuple[Index, float]:
+            """Return the index that holds the commit, and the time when the files were written."""
             try:
                 # A repair trusts the newest file's columns, so none may have stale ones.
                 if not batch.commit.is_in(seen):
@@ -431,14 +438,15 @@ class Writer:
                         self._write_segment(batch, table, tables, lead)
                 written, change = time.perf_counter(), partial(self._with_batch, batch)
                 index = self.with_room(partial(self._batch_committer.finish, batch.commit, change))
-                break
             except BelowHorizon:
                 batch.written.clear()
-                # The horizon has passed the files' names. Name the next ones for a later version.
-                lead = 2 * (self.log.index.version - seen.version)
+                raise
             except CommitConflict:
                 self._discard_segments(batch)
                 raise
+            return index, written
+
+        index, written = retry_with_new_names(self.log, write_and_commit)
         self._unreported += batch_commit.set_aside_messages(batch, self.log.backend.location)
         batch.has_landed = True
         self._last_commit_seconds = time.perf_counter() - written
