@@ -153,10 +153,10 @@ class ImageFiles:
 
         def packet(file: bytes) -> bytes:
             try:
-                next(codec.decode_group([file], [0]))
+                next(codec.decode_gop([file], [0]))
             except ValueError:
                 self._note(f"Some images of {name!r} are unlike the first, and were encoded again.")
-                return codec.encode_group(decoded(label, [file], kind))[0]
+                return codec.encode_gop(decoded(label, [file], kind))[0]
             return file
 
         return objects(parallel.mapped(packet, files), len(files))

@@ -12,7 +12,7 @@ from diskreplay.errors import CorruptionError
 from diskreplay.read.row_reader import uncached_reader
 from diskreplay.sampling.priorities.id_ranges import IdRanges
 from diskreplay.segment import encoding, patches, timeslices
-from diskreplay.segment.archive import Header
+from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import fields, index_file, labels, log, names
 from diskreplay.storage.backend import Backend
@@ -42,7 +42,7 @@ class Inspector:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._headers: dict[object, tuple[list[Header], Array]] = {}
+        self._headers: dict[object, tuple[list[SegmentHeader], Array]] = {}
 
     def waste(self, index: Index, table: str) -> TableWaste:
         """Dropped steps, and the old values of replaced columns, meta and attrs."""
@@ -134,11 +134,11 @@ def _as_dict(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _replaced_bytes(headers: Sequence[Header], schema: Schema) -> int:
+def _replaced_bytes(headers: Sequence[SegmentHeader], schema: Schema) -> int:
     """The size of the arrays of steps that the table's columns are no longer read from."""
     total = 0
     for header in headers:
-        used = {f"steps/{path}" for path in patches.held_by(header, schema)}
+        used = {f"steps/{path}" for path in patches.columns_in_file(header, schema)}
         arrays = {name for name in header.shards if name.startswith("steps/")}
         total += sum(max(header.shards[name].size, 1) for name in arrays - used)
     return total

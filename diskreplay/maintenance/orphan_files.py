@@ -10,7 +10,7 @@ from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError, NewerFormatError
 from diskreplay.maintenance.survey import Damage
 from diskreplay.segment import archive, encoding, patches
-from diskreplay.segment.archive import Header
+from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import features, fields, index_file, labels
 from diskreplay.storage.backend import Backend
@@ -29,7 +29,7 @@ class Described(NamedTuple):
     """A segment or a patch, by its own account. `skipped` is as a patch's header has it."""
 
     entry: Segment
-    header: Header
+    header: SegmentHeader
     schema: Schema
     order: tuple[int, ...]
     episode_ids: Array
@@ -97,12 +97,12 @@ def with_patches(
     for each in (each for each in files if not patches.is_patch(each.attributes)):
         name, own, skipped = each.entry.file.name, {}, each.skipped
         for patch in by_segment.get(name, ()):
-            if (held := patches.held_by(patch.header, schema)) and len(patch.skipped) == len(
-                skipped
-            ):
+            if (held := patches.columns_in_file(patch.header, schema)) and len(
+                patch.skipped
+            ) == len(skipped):
                 own[frozenset(held)], skipped = patch.header, np.maximum(skipped, patch.skipped)
         try:
-            patches.layered(location, [each.header, *own.values()], schema)
+            patches.apply_patches(location, [each.header, *own.values()], schema)
         except CorruptionError:
             problem = "it has other columns than the table had last; it may have been dropped"
             damage.append(Damage(name, problem, each.attributes["table"]))

@@ -130,7 +130,9 @@ def _encoded(
 
 
 def _stored(column: Column, frames: Array, lengths: Array) -> Array:
-    return frames if column.frame_codec is None else column.frame_codec.encode_runs(frames, lengths)
+    return (
+        frames if column.frame_codec is None else column.frame_codec.encode_ranges(frames, lengths)
+    )
 
 
 def _pieces(records: Array, most_steps: int) -> Iterator[Array]:

@@ -33,10 +33,10 @@ def counted_bytes(columns: Iterable[Column]) -> int:
 
 
 @dataclass(slots=True)
-class Rows:
+class RowArrays:
     """The first `count` rows of some named arrays. Those rows never change.
 
-    A longer `Rows` shares the arrays while they have room, so filling its new rows leaves this one
+    A longer `RowArrays` shares the arrays while they have room, so filling its new rows leaves this one
     as it was.
     """
 
@@ -45,25 +45,25 @@ class Rows:
     allocated: int
 
     @classmethod
-    def empty(cls, layouts: Mapping[str, Layout], allocated: int = 0) -> "Rows":
+    def empty(cls, layouts: Mapping[str, Layout], allocated: int = 0) -> "RowArrays":
         """No rows yet."""
         return cls(
             {name: layout.empty(allocated) for name, layout in layouts.items()}, 0, allocated
         )
 
-    def extended(self, more: int) -> "Rows":
+    def extended(self, more: int) -> "RowArrays":
         """With `more` rows, which the caller fills."""
         count = self.count + more
         roomy = self if count <= self.allocated else self.copy(max(count, 2 * self.allocated))
-        return Rows(roomy.arrays, count, roomy.allocated)
+        return RowArrays(roomy.arrays, count, roomy.allocated)
 
-    def copy(self, allocated: int = 0) -> "Rows":
+    def copy(self, allocated: int = 0) -> "RowArrays":
         """The same rows in arrays of their own."""
         allocated, arrays = max(allocated, self.count), {}
         for name, old in self.arrays.items():
             arrays[name] = np.empty((allocated, *old.shape[1:]), old.dtype)
             arrays[name][: self.count] = old[: self.count]
-        return Rows(arrays, self.count, allocated)
+        return RowArrays(arrays, self.count, allocated)
 
 
 @dataclass(slots=True)
@@ -75,8 +75,8 @@ class Buffer:
     """
 
     schema: Schema
-    steps: Rows
-    slices: Rows
+    steps: RowArrays
+    slices: RowArrays
     first_address: int = BUFFERED_STEPS
     first_slice_address: int = BUFFERED_SLICES
     # What it counts against the capacity: its steps, or the costs of its items.
@@ -90,7 +90,7 @@ class Buffer:
         steps = {path: column.layout for path, column in schema.columns.items()}
         slices = {path: column.layout for path, column in schema.slice_columns.items()}
         slices[RECORDS] = Layout(timeslices.RECORD, (), 1)
-        return cls(schema, Rows.empty(steps, allocated), Rows.empty(slices))
+        return cls(schema, RowArrays.empty(steps, allocated), RowArrays.empty(slices))
 
     def successor(self, schema: Schema) -> "Buffer":
         """The empty buffer whose addresses come after this one's."""
@@ -105,10 +105,10 @@ class Buffer:
 
     def with_records(self, records: Array) -> "Buffer":
         """The same steps under other records. It cannot grow."""
-        slices = Rows({**self.slices.arrays, RECORDS: records}, len(records), len(records))
+        slices = RowArrays({**self.slices.arrays, RECORDS: records}, len(records), len(records))
         return replace(self, slices=slices, _dead=(IdRanges(), 0, 0))
 
-    def with_rows(self, steps: Rows, slices: Rows, more_cost: int = 0) -> "Buffer":
+    def with_rows(self, steps: RowArrays, slices: RowArrays, more_cost: int = 0) -> "Buffer":
         """This buffer with rows that begin like its own."""
         addresses = self.first_address, self.first_slice_address
         return Buffer(self.schema, steps, slices, *addresses, self.cost + more_cost, self._dead)

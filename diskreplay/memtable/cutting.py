@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._util.arrays import Array, grown, objects
 from diskreplay.kernels import spread
-from diskreplay.memtable.stage import LANE, STREAM, Grid, Stage
+from diskreplay.memtable.stage import LANE, STREAM, LaneGrid, Stage
 from diskreplay.memtable.tails import NEW_STREAM, NO_META, TAIL, Tail, exact_rows
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import Columns, Schema
@@ -17,7 +17,7 @@ _NO_RECORDS = timeslices.blank(0)
 _FIRST_PLACE = np.zeros(1, np.int64)
 
 
-class Cut(NamedTuple):
+class CutTimeslices(NamedTuple):
     """The records of some rows of a stage, in the order of their first rows.
 
     A record's `address` is its first cell, and its `slice_address` its last row.
@@ -35,7 +35,7 @@ class Cut(NamedTuple):
 class Cutter:
     """Follows one stage. However its rows are divided among calls, the steps get the same ids."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: LaneGrid) -> None:
         self.grid = grid
         self.row_count = self.episode_count = 0
         self._ending_count = 0
@@ -46,7 +46,7 @@ class Cutter:
         self._metas: dict[int, str] = {}
         self._next_metas: dict[int, str] = {}
 
-    def advance(self, stage: Stage) -> Cut:
+    def advance(self, stage: Stage) -> CutTimeslices:
         """Cut the rows that are new since the last call."""
         start, columns = self.row_count, stage.rows.arrays
         rows = slice(start, stage.rows.count)
@@ -54,7 +54,7 @@ class Cutter:
         closings = self._apply_endings(stage, ends)
         self.row_count = stage.rows.count
         if not len(ends):
-            return Cut(_NO_RECORDS, NO_META, None, closings)
+            return CutTimeslices(_NO_RECORDS, NO_META, None, closings)
 
         # A *place* indexes the new rows, sorted by lane and then by time. Rows in the lanes
         # [0, 1, 0, 1, 0] have the `order` [0, 2, 4, 1, 3]. Each lane's first place is in `heads`.
@@ -78,7 +78,9 @@ class Cutter:
             if order is not None:
                 before[order[1:]] = start + order[:-1]
             before[head_rows - start] = latest["slice_address"]
-            jumps = obs_jump(self.grid.schema, columns, np.maximum(before, 0), own) & (before >= 0)
+            jumps = obs_discontinuities(self.grid.schema, columns, np.maximum(before, 0), own) & (
+                before >= 0
+            )
             begins |= jumps if order is None else jumps.take(order)
         records, firsts, lasts = _continue_lanes(latest, heads, begins)
         first_rows = head_rows if firsts is heads else rows_at(firsts)
@@ -98,7 +100,7 @@ class Cutter:
             by_age = first_rows.argsort()
             records = records.take(by_age)
             step_rows = rows_at(spread(firsts.take(by_age), records["length"]))
-        return Cut(records, self._metas_of(records), step_rows, closings)
+        return CutTimeslices(records, self._metas_of(records), step_rows, closings)
 
     def advance_by_one(self, stage: Stage) -> float | None:
         """`advance`, if all that is new is one step inside the episode of the only lane.
@@ -224,7 +226,7 @@ def end_flags(schema: Schema, columns: Columns, rows: slice) -> Array:
     return ends
 
 
-def obs_jump(schema: Schema, columns: Columns, before: Array, after: Array) -> Array:
+def obs_discontinuities(schema: Schema, columns: Columns, before: Array, after: Array) -> Array:
     """Whether the observation of each row `after` is not the one that the row `before` led to."""
     jumps = np.zeros(len(after), bool)
     for path, next_column in schema.next_obs.items():

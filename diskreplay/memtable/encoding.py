@@ -17,11 +17,11 @@ def encode_buffer(about: SegmentOrigin, buffer: Buffer) -> tuple[list[Bytes], Se
     steps, slices = dict(buffer.steps.arrays), dict(buffer.slices.arrays)
     for path, column in buffer.schema.columns.items():
         if (codec := column.frame_codec) is not None:
-            steps[path] = codec.encode_runs(steps[path], records["length"])
+            steps[path] = codec.encode_ranges(steps[path], records["length"])
             if path in slices:
                 rows, frames = slice_rows[needs_next_obs(records)], slices[path]
                 slices[path] = objects([b""] * buffer.slices.count, buffer.slices.count)
-                slices[path][rows] = codec.encode_runs(frames[rows], np.ones_like(rows))
+                slices[path][rows] = codec.encode_ranges(frames[rows], np.ones_like(rows))
     return encode(
         about,
         buffer.schema,

@@ -13,7 +13,7 @@ Ids and timeslices therefore do not depend on when, or whether, the steps are re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from diskreplay.memtable.buffer import Rows
+from diskreplay.memtable.buffer import RowArrays
 from diskreplay.memtable.tails import Tails
 from diskreplay.segment.schema import Schema
 from diskreplay.storage.id_ranges import IdRanges
@@ -37,11 +37,11 @@ class LaneGroup:
     first_lane: int
     width: int
     # No lane has more steps than this.
-    calls: int = 0
+    step_count: int = 0
 
 
 @dataclass(eq=False)
-class Grid:
+class LaneGrid:
     """A stage's ids and lanes. Drafts share it, so after an interrupted add it may overcount."""
 
     schema: Schema
@@ -56,7 +56,7 @@ class Grid:
     # By their first stream.
     groups: dict[int, LaneGroup] = field(default_factory=dict)
 
-    def take_turn(self, first_stream: int, width: int) -> LaneGroup | None:
+    def count_step(self, first_stream: int, width: int) -> LaneGroup | None:
         """Count a step of each of these streams. None if they do not fit."""
         group = self.groups.get(first_stream)
         if group is None:
@@ -65,26 +65,26 @@ class Grid:
                 return None
             self.lane_count += width
             group = self.groups[first_stream] = LaneGroup(first_lane, width)
-        elif group.width != width or (group.calls >= self.lane_length and self.lane_count > 1):
+        elif group.width != width or (group.step_count >= self.lane_length and self.lane_count > 1):
             return None
-        group.calls += 1
+        group.step_count += 1
         return group
 
-    def copy(self) -> "Grid":
+    def copy(self) -> "LaneGrid":
         """One whose counts are its own."""
         return replace(self, groups={first: replace(each) for first, each in self.groups.items()})
 
-    def most_calls(self) -> int:
+    def most_steps(self) -> int:
         """No lane has more steps than this."""
-        return max((group.calls for group in self.groups.values()), default=0)
+        return max((group.step_count for group in self.groups.values()), default=0)
 
     def _has_room_for(self, lanes: int) -> bool:
         # A lane may outgrow its length for as long as it is the only one.
-        has_outgrown = self.lane_count == 1 and self.most_calls() > self.lane_length
+        has_outgrown = self.lane_count == 1 and self.most_steps() > self.lane_length
         return not has_outgrown and (self.lane_count + lanes) * self.lane_length <= MOST_CELLS
 
 
-class Ending(NamedTuple):
+class ExplicitEnding(NamedTuple):
     """The episode of this row was finished by a call, which may have set the next one's meta."""
 
     row: int
@@ -94,17 +94,19 @@ class Ending(NamedTuple):
 class Stage(NamedTuple):
     """Steps that are not yet in a buffer. `tails` are the streams' before their first row here."""
 
-    grid: Grid
-    rows: Rows
-    endings: tuple[Ending, ...]
+    grid: LaneGrid
+    rows: RowArrays
+    endings: tuple[ExplicitEnding, ...]
     tails: Tails
 
 
-def next_lane_length(last: Grid | None, width: int) -> int:
+def next_lane_length(last: LaneGrid | None, width: int) -> int:
     """For a stage that begins with `width` lanes: room for twice what the last one needed."""
     length = _FIRST_LANE_LENGTH if last is None else last.lane_length
     if last is not None and last.groups:
-        mean = sum(group.calls * group.width for group in last.groups.values()) // last.lane_count
-        wanted = min(2 * last.most_calls(), _MOST_CELLS_PER_STEP * mean)
+        mean = (
+            sum(group.step_count * group.width for group in last.groups.values()) // last.lane_count
+        )
+        wanted = min(2 * last.most_steps(), _MOST_CELLS_PER_STEP * mean)
         length = max(wanted, length // 2, _SHORTEST_LANE)
     return max(min(length, MOST_CELLS // max(width, _FEWEST_LANES)), 1)

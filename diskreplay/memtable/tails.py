@@ -170,12 +170,12 @@ class _AnyLeaf:
         return True
 
 
-def comparable_part(row: ExactRow, old: Schema, new: Schema) -> ExactRow:
+def exact_row_for_schema(row: ExactRow, old: Schema, new: Schema) -> ExactRow:
     """An observation after a change of columns. New and replaced leaves match anything."""
     if not row or old is new:
         return row
     leaves = zip(old.obs, row if isinstance(row, tuple) else [row], strict=True)
-    unchanged = {path: leaf for path, leaf in leaves if new.has_alike(old, path)}
+    unchanged = {path: leaf for path, leaf in leaves if new.has_same_column(old, path)}
     if not unchanged:
         return ()
     if len(new.obs) == 1 and not new.columns[new.obs[0]].layout.is_variable:

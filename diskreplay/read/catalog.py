@@ -426,7 +426,7 @@ class Catalog:
         low, high = self.at_positions(np.array([ends.min(), ends.max()]))[0]
         candidates = np.arange(low, high + 1)
         last_ids = slices.id0[candidates] + slices.stop[candidates] - 1
-        homes, steps_left = timeslices.holding(records, last_ids)
+        homes, steps_left = timeslices.locate_ids(records, last_ids)
         inside = steps_left > 0
         moved: Array = candidates[inside]
         homes = homes[inside]

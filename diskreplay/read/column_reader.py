@@ -12,7 +12,7 @@ from diskreplay.read.cache.chunk_cache import SCRATCH_BYTES, Cache
 from diskreplay.read.cache.slab import STR_OVERHEAD, Slab
 from diskreplay.read.placement import Placed, Placement
 from diskreplay.segment import codecs, shard
-from diskreplay.segment.archive import Shard
+from diskreplay.segment.archive import ShardLocation
 from diskreplay.segment.column import from_json
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.storage import segment
@@ -169,7 +169,7 @@ class ColumnReader:
                 raise self.damaged(address, error) from error
             self._extents[first : first + len(sizes)] = np.stack([offsets + place.offset, sizes], 1)
 
-    def _shards(self, placed: Placed) -> list[tuple[int, int, Shard]]:
+    def _shards(self, placed: Placed) -> list[tuple[int, int, ShardLocation]]:
         """The first address, the rows and the place of each shard that holds this column."""
         return [
             (placed.first_address(array), rows, placed.header.shards[array.name])

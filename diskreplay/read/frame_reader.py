@@ -86,7 +86,7 @@ def gather_frames(
 def _decode(miss: _Miss, group: Group) -> None:
     wanted, place = miss.addresses[group.wanted] - group.start, group.wanted.start
     try:
-        for frame in miss.reader.codec.decode_group(group.packets, wanted.tolist()):
+        for frame in miss.reader.codec.decode_gop(group.packets, wanted.tolist()):
             for row in miss.places[miss.edges[place] : miss.edges[place + 1]].tolist():
                 miss.out[row] = frame
             place += 1

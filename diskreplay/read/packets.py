@@ -33,7 +33,7 @@ class PacketSearch:
         self.column = column
         self._codec = codec
         self._addresses = addresses
-        self._lowest = np.maximum(addresses - codec.group_size + 1, column.floors(addresses))
+        self._lowest = np.maximum(addresses - codec.gop_size + 1, column.floors(addresses))
         self._in_chunk = np.maximum(addresses - addresses % codec.chunk_rows, self._lowest)
         self._packets: dict[int, bytes] = {}
         self._keyframes = np.zeros(1, np.int64)
@@ -50,7 +50,7 @@ class PacketSearch:
     def add(self, addresses: Array, packets: Array) -> None:
         """Take what was read."""
         self._packets.update(zip(addresses.tolist(), packets, strict=True))
-        are_keyframes = np.fromiter(map(self._codec.begins_group, packets), bool, len(packets))
+        are_keyframes = np.fromiter(map(self._codec.begins_gop, packets), bool, len(packets))
         self._keyframes = np.sort(np.append(self._keyframes, addresses[are_keyframes]))
 
     def groups(self) -> Iterator[Group]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array, objects
-from diskreplay.segment.archive import Header
+from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.encoding import StoredArray
-from diskreplay.segment.patches import Layers
+from diskreplay.segment.patches import PatchedSegment
 from diskreplay.storage.file_ranges import FileRanges
 from diskreplay.storage.index import Segment
 
@@ -17,7 +17,7 @@ class Placed(NamedTuple):
     """A segment with addresses: its steps from `start`, then its timeslices' rows, up to `stop`."""
 
     entry: Segment
-    header: Header
+    header: SegmentHeader
     # By path: the patch that holds a column.
     patches: Mapping[str, str]
     start: int
@@ -53,7 +53,7 @@ class Placement:
         # The start and the stop of each free range below `end`.
         self._gaps: list[tuple[int, int]] = []
 
-    def add(self, entries: Sequence[Segment], layers: Sequence[Layers]) -> list[Placed]:
+    def add(self, entries: Sequence[Segment], layers: Sequence[PatchedSegment]) -> list[Placed]:
         """Place segments, at addresses that rise in the order given."""
         sizes = [(self._aligned(entry.steps), self._aligned(entry.slices)) for entry in entries]
         start = self._take(sum(map(sum, sizes)))

@@ -21,7 +21,7 @@ def relocate(catalog: Catalog, reader: RowReader, newest: TableState) -> None:
     first, counts = catalog.live_ranges(np.arange(slices.count))
     (live,) = counts.nonzero()
     if len(records):
-        homes, steps_left = timeslices.holding(records, slices.id0[live] + first[live])
+        homes, steps_left = timeslices.locate_ids(records, slices.id0[live] + first[live])
         spare = steps_left - counts[live]
         is_whole = spare >= 0
         _move(catalog, live[is_whole], homes[is_whole], spare[is_whole] > 0, records)

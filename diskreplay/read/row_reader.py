@@ -76,7 +76,7 @@ class RowReader:
         new = {
             entry.file.name: (
                 entry,
-                encoding.checked_layers(self.location, entry, own, self.schema),
+                encoding.checked_patched_segment(self.location, entry, own, self.schema),
             )
             for entry, (own, _) in zip(entries, headers, strict=True)
             if entry.file.name not in self.segments

@@ -132,7 +132,7 @@ class TableReader:
         if newest.table(self.name).schema is None:
             return False
         later = stored_schema(rows.location, newest, self.name)
-        if not all(rows.schema.has_alike(later, path) for path in rows.schema.columns):
+        if not all(rows.schema.has_same_column(later, path) for path in rows.schema.columns):
             return False  # The values of a column that was replaced since are gone.
         self._labels.note_later(newest.table(self.name).labels)
         self._is_relocated = True

@@ -39,7 +39,7 @@ class ArrayToWrite(NamedTuple):
     blocks: Iterable[Array]
 
 
-class Shard(NamedTuple):
+class ShardLocation(NamedTuple):
     """Where an array's shard lies in the file, and the array's size before compression."""
 
     offset: int
@@ -48,12 +48,12 @@ class Shard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Header:
+class SegmentHeader:
     """A segment's header, checked."""
 
     file: SegmentFile
     attributes: Mapping[str, Any]
-    shards: Mapping[str, Shard]
+    shards: Mapping[str, ShardLocation]
 
 
 class _Pieces:
@@ -86,10 +86,10 @@ def encode(
     arrays: Mapping[str, ArrayToWrite],
     header_arrays: Mapping[str, Array],
     attributes: Mapping[str, object],
-) -> tuple[list[Bytes], Header]:
+) -> tuple[list[Bytes], SegmentHeader]:
     """A segment's bytes and header, with no name yet. `header_arrays` are flat and not empty."""
     buffer: Any = _Pieces()
-    shards: dict[str, Shard] = {}
+    shards: dict[str, ShardLocation] = {}
     with zipfile.ZipFile(buffer, "w") as archive:
         for group in _groups([*arrays, *header_arrays]):
             archive.writestr(_entry(f"{group}/zarr.json"), _GROUP_JSON)
@@ -113,7 +113,7 @@ def encode(
     file = SegmentFile(
         "", buffer.tell(), crc, header_start, header_end - len(root), header_end, header_crc
     )
-    return list(buffer.by_start.values()), Header(file, described, shards)
+    return list(buffer.by_start.values()), SegmentHeader(file, described, shards)
 
 
 def describe(name: str, data: bytes) -> SegmentFile:
@@ -135,7 +135,7 @@ def describe(name: str, data: bytes) -> SegmentFile:
 
 def read_headers(
     reader: RangeReader, location: str, files: Sequence[SegmentFile]
-) -> Iterator[tuple[Header, bytes]]:
+) -> Iterator[tuple[SegmentHeader, bytes]]:
     """Each file's header, with its bytes for `header_array`."""
     group: list[SegmentFile] = []
     sizes: list[int] = []
@@ -159,7 +159,9 @@ def read_headers(
             group, sizes = [], []
 
 
-def header_array(header: Header, data: bytes, path: str, dtype: np.dtype[Any], rows: int) -> Array:
+def header_array(
+    header: SegmentHeader, data: bytes, path: str, dtype: np.dtype[Any], rows: int
+) -> Array:
     """One of the arrays in the header. Raises ValueError if it is not as described."""
     place = header.shards.get(path)
     if (
@@ -175,7 +177,7 @@ def header_array(header: Header, data: bytes, path: str, dtype: np.dtype[Any], r
     return array
 
 
-def parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
+def parse_header(location: str, file: SegmentFile, data: bytes) -> SegmentHeader:
     """The header that these bytes are."""
     if zlib.crc32(data) != file.header_crc:
         raise corruption(location, file.name, "its header fails the checksum in the index")
@@ -183,25 +185,26 @@ def parse_header(location: str, file: SegmentFile, data: bytes) -> Header:
         root = json.loads(data[file.root_start - file.header_start :])
         attributes = root["attributes"]["diskreplay"]
         shards = {
-            path: Shard(*map(fields.count, place)) for path, place in attributes["shards"].items()
+            path: ShardLocation(*map(fields.count, place))
+            for path, place in attributes["shards"].items()
         }
     except fields.MALFORMED as error:
         raise corruption(location, file.name, f"its header is malformed ({error!r})") from error
     if any(place.offset + place.size > file.root_start for place in shards.values()):
         raise corruption(location, file.name, "a shard lies outside the file")
-    return Header(file, attributes, shards)
+    return SegmentHeader(file, attributes, shards)
 
 
 def _write_array(
     archive: zipfile.ZipFile, buffer: _Pieces, path: str, source: ArrayToWrite
-) -> Shard:
-    place = Shard(0, 0, 0)
+) -> ShardLocation:
+    place = ShardLocation(0, 0, 0)
     if source.rows:
         key = "/".join([path, "c", *"0" * (1 + len(source.codec.layout.shape))])
         with archive.open(_entry(key), "w", force_zip64=True) as entry:
             start = buffer.tell()
             raw_size = shard.write_shard(source.codec, source.blocks, entry.write)
-            place = Shard(start, buffer.tell() - start, raw_size)
+            place = ShardLocation(start, buffer.tell() - start, raw_size)
     metadata = shard.array_metadata(source.codec, source.rows)
     archive.writestr(_entry(f"{path}/zarr.json"), json.dumps(metadata, separators=(",", ":")))
     return place

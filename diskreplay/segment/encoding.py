@@ -12,7 +12,7 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.errors import corruption
 from diskreplay.segment import archive, patches, shard, timeslices
-from diskreplay.segment.archive import ArrayToWrite, Header
+from diskreplay.segment.archive import ArrayToWrite, SegmentHeader
 from diskreplay.segment.column import Column
 from diskreplay.segment.schema import META, Schema
 from diskreplay.storage import fields
@@ -101,14 +101,14 @@ def encode_patch(
     rows: tuple[RowSource, RowSource],
     header_arrays: Mapping[str, Array],
     own: Mapping[str, object],
-) -> tuple[list[Bytes], Header]:
+) -> tuple[list[Bytes], SegmentHeader]:
     """A patch with these columns, for the segment that has `records`. `own` are more attributes."""
     stored = [array for array in stored_arrays(schema) if array.path in paths]
     arrays = _arrays(stored, records, records["has_next_obs"], *rows)
     return archive.encode(arrays, header_arrays, {**_attributes(about, schema, records), **own})
 
 
-def entry_for(header: Header, records: Array, schema: Schema) -> Segment:
+def entry_for(header: SegmentHeader, records: Array, schema: Schema) -> Segment:
     """What the index says of a segment. Its `raw_bytes` leave out lossy frames.
 
     So they tell the work of merging it, which copies packets without decoding them.
@@ -128,12 +128,12 @@ def entry_for(header: Header, records: Array, schema: Schema) -> Segment:
 
 def read_records(
     reader: RangeReader, location: str, segments: Sequence[Segment]
-) -> list[tuple[list[Header], Array]]:
+) -> list[tuple[list[SegmentHeader], Array]]:
     """Each segment's headers and records, whose addresses count from 0. Reads no step data."""
     read = archive.read_headers(reader, location, [f for entry in segments for f in entry.files])
     found = []
     for entry in segments:
-        headers: list[Header] = []
+        headers: list[SegmentHeader] = []
         for header, data in itertools.islice(read, len(entry.files)):
             try:
                 if not headers:
@@ -149,18 +149,18 @@ def read_records(
     return found
 
 
-def _records_of(entry: Segment, header: Header, data: bytes) -> Array:
+def _records_of(entry: Segment, header: SegmentHeader, data: bytes) -> Array:
     records = records_in(header, data, entry.slices)
     if (records["length"].sum(), records["cost"].sum() or entry.steps) != (entry.steps, entry.cost):
         raise ValueError(f"its timeslices do not describe its {entry.steps} steps")
     return records
 
 
-def checked_layers(
-    location: str, entry: Segment, headers: Sequence[Header], schema: Schema
-) -> patches.Layers:
+def checked_patched_segment(
+    location: str, entry: Segment, headers: Sequence[SegmentHeader], schema: Schema
+) -> patches.PatchedSegment:
     """Raises unless the segment has a shard of a fitting size for each array of `schema`."""
-    header, files = layers = patches.layered(location, headers, schema)
+    header, files = layers = patches.apply_patches(location, headers, schema)
     if ("slices/cost" in header.shards) != schema.holds_items:
         raise corruption(location, entry.file.name, "its columns are not those in the index")
     for array in stored_arrays(schema):
@@ -177,7 +177,7 @@ def checked_layers(
     return layers
 
 
-def records_in(header: Header, data: bytes, count: int) -> Array:
+def records_in(header: SegmentHeader, data: bytes, count: int) -> Array:
     """The records in a header. Raises ValueError if they are not sound."""
     columns = {
         field: archive.header_array(

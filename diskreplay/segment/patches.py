@@ -11,7 +11,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.errors import corruption
-from diskreplay.segment.archive import Header
+from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import fields
 
@@ -20,21 +20,23 @@ SKIPPED = "slices/skipped"
 REWARD_SUM = "slices/reward_sum"
 
 
-class Layers(NamedTuple):
+class PatchedSegment(NamedTuple):
     """A segment's files as one. `files` has the patch that holds a column, by its path."""
 
-    header: Header
+    header: SegmentHeader
     files: Mapping[str, str]
 
 
-def layered(location: str, headers: Sequence[Header], schema: Schema) -> Layers:
+def apply_patches(
+    location: str, headers: Sequence[SegmentHeader], schema: Schema
+) -> PatchedSegment:
     """Raises unless they have all columns of `schema`. The first is the segment's own."""
     base = headers[0]
     if len(headers) == 1 and base.attributes.get("schema") == schema.to_json():
-        return Layers(base, {})
+        return PatchedSegment(base, {})
     shards, files, missing = dict(base.shards), {}, set(schema.columns)
     for header in reversed(headers):
-        for path in missing & held_by(header, schema):
+        for path in missing & columns_in_file(header, schema):
             missing.remove(path)
             if header is not base:
                 files[path] = header.file.name
@@ -44,17 +46,17 @@ def layered(location: str, headers: Sequence[Header], schema: Schema) -> Layers:
     for header in headers[1:]:
         if header.attributes.get("of") != base.file.name:
             raise corruption(location, header.file.name, "it belongs to another segment")
-    return Layers(Header(base.file, base.attributes, shards), files)
+    return PatchedSegment(SegmentHeader(base.file, base.attributes, shards), files)
 
 
-def held_by(header: Header, schema: Schema) -> set[str]:
+def columns_in_file(header: SegmentHeader, schema: Schema) -> set[str]:
     """The paths of the columns of `schema` that this file has."""
     try:
         own = Schema.from_json(header.attributes["schema"], items=schema.holds_items)
     except fields.MALFORMED:
         return set()
     stored = (path for path in schema.columns if f"steps/{path}" in header.shards)
-    return {path for path in stored if schema.has_alike(own, path)}
+    return {path for path in stored if schema.has_same_column(own, path)}
 
 
 def is_patch(attributes: Mapping[str, Any]) -> bool:

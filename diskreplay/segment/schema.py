@@ -151,7 +151,7 @@ class Schema:
         in_order = [columns[path] for path in leaves(tree)]
         return Schema(tree, _within_limits_for_writing(in_order), items=False)
 
-    def has_alike(self, other: "Schema", path: str) -> bool:
+    def has_same_column(self, other: "Schema", path: str) -> bool:
         """Whether `other` has this column too, stored alike and of the same revision."""
         if (theirs := other.columns.get(path)) is None:
             return False

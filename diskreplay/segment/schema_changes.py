@@ -30,5 +30,5 @@ def change_since(generation: Generation, index: Index, table: str) -> str:
     old, new = (
         Schema.from_json(each or {}, items=False) for each in (generation.schema, now.schema)
     )
-    names = [shown_path(c.keys) for p, c in new.columns.items() if not new.has_alike(old, p)]
+    names = [shown_path(c.keys) for p, c in new.columns.items() if not new.has_same_column(old, p)]
     return f"the column {listed(names)} of table {table!r} was added or replaced"

@@ -27,7 +27,7 @@ STORED = np.dtype(
 )
 # What `address` and `slice_address` count depends on where a record comes from:
 #   checked input        its first row, and its last row
-#   a `Cut`              its first cell, and its last row in the stage
+#   a `CutTimeslices`              its first cell, and its last row in the stage
 #   a segment's header   the row of its first step, and its own row
 #   a buffer or reader   the addresses of those two rows
 RECORD = np.dtype(
@@ -84,7 +84,7 @@ def merged(records: Array) -> Array:
     return result
 
 
-def holding(records: Array, ids: Array) -> tuple[Array, Array]:
+def locate_ids(records: Array, ids: Array) -> tuple[Array, Array]:
     """For each step id, the one of `records` that has it, and how many steps it has from there on.
 
     That count is 0 or less where none has the id. `records` is not empty, and each has steps.

@@ -21,7 +21,7 @@ from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.store_reader import StoreReader
 from diskreplay.read.table_reader import TableReader
 from diskreplay.segment import encoding, patches, timeslices
-from diskreplay.segment.archive import Header
+from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.schema import with_schema
 from diskreplay.segment.schema_changes import change_since, generation_of
 from diskreplay.storage import names
@@ -100,7 +100,7 @@ def _computed(compute: Callable[[dict[str, Any]], Any], episode: dict[str, Any])
 class _Found(NamedTuple):
     """A segment's headers and records; and for each of those, what `Computed.places` gives."""
 
-    headers: list[Header]
+    headers: list[SegmentHeader]
     records: Array
     places: Array
     skipped: Array
@@ -207,8 +207,12 @@ class _Patcher:
         with self._writer.reporting("Nothing was changed."):
             self._writer.write_files(write, header.file.size)
         base, *earlier = found.headers
-        headers = [base, *(each for each in earlier if patches.held_by(each, schema)), header]
-        layers = patches.layered(self._backend.location, headers, schema)
+        headers = [
+            base,
+            *(each for each in earlier if patches.columns_in_file(each, schema)),
+            header,
+        ]
+        layers = patches.apply_patches(self._backend.location, headers, schema)
         patched = encoding.entry_for(layers.header, found.records, schema)
         return patched._replace(patches=tuple(each.file for each in headers[1:]))
 

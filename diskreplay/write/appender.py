@@ -8,9 +8,16 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._util.arrays import NO_INDEXES, Array, objects
 from diskreplay.memtable import cutting
-from diskreplay.memtable.buffer import LARGEST_RESERVE, RECORDS, Buffer, Rows, counted_bytes
+from diskreplay.memtable.buffer import LARGEST_RESERVE, RECORDS, Buffer, RowArrays, counted_bytes
 from diskreplay.memtable.cutting import Cutter
-from diskreplay.memtable.stage import LANE, STREAM, Ending, Grid, Stage, next_lane_length
+from diskreplay.memtable.stage import (
+    LANE,
+    STREAM,
+    ExplicitEnding,
+    LaneGrid,
+    Stage,
+    next_lane_length,
+)
 from diskreplay.memtable.tails import NEW_STREAM, NO_META, Tail, Tails, exact_rows
 from diskreplay.segment import timeslices
 from diskreplay.segment.layout import Layout, raw_size
@@ -23,7 +30,7 @@ from diskreplay.write import ids
 _NUMBER = Layout(np.dtype(np.int64), (), 1)
 # A repeatable writer's stage waits for no clock, so these bound what a kill loses, and its memory.
 _REPEATABLE_LANE_LENGTH, _REPEATABLE_STAGE_BYTES = 64, 32 << 20
-_NO_ROWS = Rows({}, 0, 0)
+_NO_ROWS = RowArrays({}, 0, 0)
 _FIRST_ROW, _LAST_ROW = np.array([0]), np.array([-1])
 
 
@@ -43,7 +50,7 @@ class Appender:
 
     Methods that change anything are called on a `draft`. They give its attributes new values, and
     never alter the old ones, so the appender that it was made from stays as it was. Only the
-    counts of the stage's `Grid` are shared.
+    counts of the stage's `LaneGrid` are shared.
     """
 
     def __init__(
@@ -69,9 +76,9 @@ class Appender:
         # What all rows so far have counted towards batches.
         self.added_bytes = 0
         self._tails = Tails({stream: Tail(meta=meta) for stream, meta in metas.items()})
-        self._grid: Grid | None = None
+        self._grid: LaneGrid | None = None
         self._staged = _NO_ROWS
-        self._endings: tuple[Ending, ...] = ()
+        self._endings: tuple[ExplicitEnding, ...] = ()
         self._staged_bytes = 0
         # The table as it last was with columns, in case a restore removes it under unflushed rows.
         self.table_state = index.table(table)
@@ -82,7 +89,7 @@ class Appender:
     def _begin_with(self, schema: Schema, generation: Generation) -> None:
         self.schema, self.generation = schema, generation
         # The last stage's grid and size, from which the next one's are guessed.
-        self._last_stage: tuple[Grid | None, int] = None, 0
+        self._last_stage: tuple[LaneGrid | None, int] = None, 0
         self._text = [path for path, column in schema.columns.items() if column.layout.is_variable]
         self._step_bytes = counted_bytes(schema.columns.values())
         self._slice_bytes = counted_bytes(schema.next_obs.values()) + timeslices.RECORD.itemsize
@@ -161,7 +168,9 @@ class Appender:
         schema, count = self.schema, row_count(columns)
         lasts = np.array([count - 1])
         if may_jump:
-            jumps = cutting.obs_jump(schema, columns, np.arange(count - 1), np.arange(1, count))
+            jumps = cutting.obs_discontinuities(
+                schema, columns, np.arange(count - 1), np.arange(1, count)
+            )
             lasts = np.append(jumps.nonzero(), lasts)
         self._reserve(count, 1)
         if not (continues := (tail := self._tails.get(part.stream)).is_open):
@@ -188,7 +197,9 @@ class Appender:
         self.close_stage()
         schema, count, lasts = self.schema, row_count(columns), stops - 1
         if schema.has_next_obs(columns):
-            jumps = cutting.obs_jump(schema, columns, np.arange(count - 1), np.arange(1, count))
+            jumps = cutting.obs_discontinuities(
+                schema, columns, np.arange(count - 1), np.arange(1, count)
+            )
             lasts = np.union1d(jumps.nonzero()[0], lasts)
         self._reserve(count, len(stops))
         first_id, episodes = self.take_episode_ids(len(stops)), stops.searchsorted(lasts, "right")
@@ -217,7 +228,7 @@ class Appender:
         ends = cutting.end_flags(schema, columns, slice(0, count))
         is_last = ends > 0
         if schema.has_next_obs(columns):
-            is_last[:-1] |= cutting.obs_jump(
+            is_last[:-1] |= cutting.obs_discontinuities(
                 schema, columns, np.arange(count - 1), np.arange(1, count)
             )
         is_last[-1] = True
@@ -270,7 +281,7 @@ class Appender:
         staged = self._staged
         streams = staged.arrays[STREAM][: staged.count] if staged.count else NO_INDEXES
         if len(own_rows := np.flatnonzero(streams == stream)):
-            self._endings += (Ending(own_rows.item(-1), next_meta),)
+            self._endings += (ExplicitEnding(own_rows.item(-1), next_meta),)
             return
         tail = self._tails.get(stream)
         if tail.is_open and not tail.length:  # It was to go on with an episode that is gone.
@@ -309,11 +320,11 @@ class Appender:
             ):
                 self.close_stage()
                 continue
-            if (group := grid.take_turn(first_stream, width)) is None:
+            if (group := grid.count_step(first_stream, width)) is None:
                 self.close_stage()
                 continue
             # Any row may turn out to begin an episode.
-            cells = (group.first_lane + width - 1) * grid.lane_length + group.calls
+            cells = (group.first_lane + width - 1) * grid.lane_length + group.step_count
             rows = self._staged.count + count
             if cells > self.step_ids.at_hand or rows > self.episode_ids.at_hand:
                 self._reserve(cells, max(2 * rows, ids.FEWEST_STAGED_EPISODES))
@@ -322,7 +333,7 @@ class Appender:
             self._staged = self._staged.extended(count)
             return group.first_lane
 
-    def _open_stage(self, has_next_obs: bool, is_vector: bool, width: int) -> Grid:
+    def _open_stage(self, has_next_obs: bool, is_vector: bool, width: int) -> LaneGrid:
         """Its arrays are new, since a read may still be using those of the last one."""
         (last_grid, last_count), schema = self._last_stage, self.schema
         first_ids = self.step_ids.next, self.episode_ids.next
@@ -333,11 +344,13 @@ class Appender:
         if self._is_repeatable():
             fitting = _REPEATABLE_STAGE_BYTES // (self._staged_bytes * width)
             length = max(min(length, _REPEATABLE_LANE_LENGTH, fitting), 1)
-        self._grid = grid = Grid(schema, *first_ids, self._deleted, has_next_obs, is_vector, length)
+        self._grid = grid = LaneGrid(
+            schema, *first_ids, self._deleted, has_next_obs, is_vector, length
+        )
         room = LARGEST_RESERVE // self._staged_bytes
         if not schema.lossy:  # Or else a stage soon is that large, and growing it takes long.
             room = min(2 * last_count + width, room)
-        self._staged = Rows.empty(layouts | {LANE: _NUMBER, STREAM: _NUMBER}, room)
+        self._staged = RowArrays.empty(layouts | {LANE: _NUMBER, STREAM: _NUMBER}, room)
         return grid
 
     def close_stage(self, *, ends_buffer: bool = False) -> None:
@@ -351,7 +364,7 @@ class Appender:
             if ends_buffer and rows is None and not self.buffer.steps.count:
                 # They are all that it gets, and in order. Copying frames would hold up a recording.
                 arrays = {path: stage.rows.arrays[path] for path in self.schema.columns}
-                steps = Rows(arrays, stage.rows.count, stage.rows.count)
+                steps = RowArrays(arrays, stage.rows.count, stage.rows.count)
                 self._buffer_slices(steps, stage.rows.arrays, records, metas)
             else:
                 self._buffer(stage.rows.arrays, records, metas, rows)
@@ -410,7 +423,7 @@ class Appender:
         self._buffer_slices(steps, columns, records, metas)
 
     def _buffer_slices(
-        self, steps: Rows, columns: Columns, records: Array, metas: Array | str
+        self, steps: RowArrays, columns: Columns, records: Array, metas: Array | str
     ) -> None:
         """The rest of `_buffer`, once `steps` has the buffer's rows and then the new ones."""
         buffer, schema, stops = self.buffer, self.schema, records["length"].cumsum()

@@ -60,10 +60,8 @@ class StepSize:
                 raw_size, size = shard.measure(column.codec, rows)
             else:
                 # A keyframe is shared by a whole group, so the last frame fills the first one up.
-                filled = rows.take(
-                    range(max(count, min(codec.group_size, _FILLED))), 0, mode="clip"
-                )
-                packets = codec.encode_runs(filled, np.array([len(filled)]))
+                filled = rows.take(range(max(count, min(codec.gop_size, _FILLED))), 0, mode="clip")
+                packets = codec.encode_ranges(filled, np.array([len(filled)]))
                 raw_size, size = rows.nbytes, sum(map(len, packets)) * count // len(filled)
             # On a few rows, the overhead of a chunk would outweigh the data.
             disk += min(size, int(1.02 * raw_size))

@@ -17,7 +17,7 @@ from diskreplay._runtime import threads
 from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import CorruptionError
 from diskreplay.memtable.buffer import Buffer
-from diskreplay.memtable.tails import NO_META, Tail, comparable_part
+from diskreplay.memtable.tails import NO_META, Tail, exact_row_for_schema
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.store_reader import StoreReader
 from diskreplay.read.table_reader import TableReader
@@ -86,7 +86,7 @@ def _rebase_table(
     broken |= continued if is_restored else set()
     broken |= starts.keys() & _episodes_in(set_aside)
     returns: dict[int, float] = {}
-    if schema.rewards and not schema.has_alike(appender.schema, schema.rewards):
+    if schema.rewards and not schema.has_same_column(appender.schema, schema.rewards):
         try:
             returns = _stored_returns(log, index, table, continued - broken)
         except CorruptionError:  # Damage to other steps must not keep these from being stored.
@@ -111,7 +111,7 @@ def _rebase_table(
         if tail.is_open and tail.episode_id in broken and tail.episode_id not in kept:
             changed[stream] = Tail()
         else:
-            next_obs = comparable_part(tail.next_obs, appender.schema, schema)
+            next_obs = exact_row_for_schema(tail.next_obs, appender.schema, schema)
             has_no_step = tail.episode_id in broken and tail.episode_id not in unflushed
             changed[stream] = episodes.in_tail(tail)._replace(
                 next_obs=() if has_no_step else next_obs

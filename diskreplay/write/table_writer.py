@@ -105,7 +105,9 @@ class TableWriter:
         if (schema := self.schema) is None:
             self._encoded = offered
             return list(offered)
-        alike = [path for path, codec in schema.lossy.items() if codec.is_like(offered.get(path))]
+        alike = [
+            path for path, codec in schema.lossy.items() if codec.has_same_format(offered.get(path))
+        ]
         self._schema = schema.with_columns({p: schema.columns[p].as_stored() for p in alike})
         return alike
 

@@ -62,6 +62,6 @@ class Mp4:
         packet.stream, packet.time_base = self._stream, tick
         packet.pts = packet.dts = round((self._episode_start / self._fps + float(offset)) / tick)
         packet.duration = round((self.count + 1) / self._fps / tick) - packet.pts
-        packet.is_keyframe = self._codec.begins_group(picture)
+        packet.is_keyframe = self._codec.begins_gop(picture)
         self._container.mux(packet)
         self.count, self.size = self.count + 1, self.size + len(picture)

@@ -29,43 +29,43 @@ class FrameCodec(ABC):
     # In a schema's JSON, and among the index's features.
     name: ClassVar[str]
 
-    def __init__(self, options: Lossy, shape: tuple[int, ...], group_size: int) -> None:
+    def __init__(self, options: Lossy, shape: tuple[int, ...], gop_size: int) -> None:
         self.options = options
         self.shape = shape
-        self.group_size = group_size
+        self.gop_size = gop_size
         self.is_grey = shape[2:] != (3,)
         # Of the packets. A group then lies in at most two chunks.
-        self.chunk_rows = 1 << (group_size - 1).bit_length()
+        self.chunk_rows = 1 << (gop_size - 1).bit_length()
 
-    def is_like(self, other: "FrameCodec | None") -> bool:
+    def has_same_format(self, other: "FrameCodec | None") -> bool:
         """Whether the other's packets are as this one's would be."""
         return other is not None and (other.options, other.shape) == (self.options, self.shape)
 
-    def encode_runs(self, frames: Array, lengths: Array) -> Array:
+    def encode_ranges(self, frames: Array, lengths: Array) -> Array:
         """A packet for each frame. They are runs of these lengths, and each begins a group."""
         stops = lengths.cumsum().tolist()
         groups = [
-            frames[start : min(start + self.group_size, stop)]
+            frames[start : min(start + self.gop_size, stop)]
             for stop, length in zip(stops, lengths.tolist(), strict=True)
-            for start in range(stop - length, stop, self.group_size)
+            for start in range(stop - length, stop, self.gop_size)
         ]
-        encoded = parallel.mapped(self.encode_group, groups, parallel.all_cores())
+        encoded = parallel.mapped(self.encode_gop, groups, parallel.all_cores())
         return objects((packet for group in encoded for packet in group), int(lengths.sum()))
 
     def try_encoding(self) -> None:
         """Raise if this machine cannot encode. After it, encoding imports nothing."""
-        self.encode_group(np.zeros((1, *self.shape), np.uint8))
+        self.encode_gop(np.zeros((1, *self.shape), np.uint8))
 
     @abstractmethod
-    def encode_group(self, frames: Array) -> list[bytes]:
-        """A packet for each of at most `group_size` frames."""
+    def encode_gop(self, frames: Array) -> list[bytes]:
+        """A packet for each of at most `gop_size` frames."""
 
     @abstractmethod
-    def begins_group(self, packet: bytes) -> bool:
+    def begins_gop(self, packet: bytes) -> bool:
         """Whether it can be decoded without the packets before it."""
 
     @abstractmethod
-    def decode_group(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
+    def decode_gop(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
         """The frames at the rising places `wanted`. Raises ValueError on damage.
 
         Packets that were joined, from a keyframe on, count as one, which gives the last frame.

@@ -40,7 +40,7 @@ class H264Codec(FrameCodec):
         # By their last keyframe. A pass over an episode goes on where its last block ended.
         self._idle: dict[bytes, _Decoder] = {}
 
-    def encode_group(self, frames: Array) -> list[bytes]:
+    def encode_gop(self, frames: Array) -> list[bytes]:
         av = _pyav("libx264")
         encoder, converter = av.CodecContext.create("libx264", "w"), _Converter(av)
         encoder.height, encoder.width = self._sides
@@ -55,20 +55,20 @@ class H264Codec(FrameCodec):
             picture.pts = number
             (packet,) = encoder.encode(picture)
             packets.append(h264_packets.trimmed(bytes(packet)))
-        return h264_packets.pictures(packets, self._sides, self.group_size)
+        return h264_packets.pictures(packets, self._sides, self.gop_size)
 
-    def begins_group(self, packet: bytes) -> bool:
+    def begins_gop(self, packet: bytes) -> bool:
         return h264_packets.is_keyframe(packet)
 
     def pictures_in(self, packet: bytes) -> list[bytes]:
         """The packets that were joined into this one, or itself."""
-        if not self.begins_group(packet):
+        if not self.begins_gop(packet):
             return [packet]
-        return h264_packets.pictures([packet], self._sides, self.group_size)
+        return h264_packets.pictures([packet], self._sides, self.gop_size)
 
-    def decode_group(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
+    def decode_gop(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
         av, (height, width) = _pyav("h264"), self.shape[:2]
-        pictures = h264_packets.pictures(packets, self._sides, self.group_size)
+        pictures = h264_packets.pictures(packets, self._sides, self.gop_size)
         decoder = self._idle.pop(pictures[0], None) or self._any_decoder(av)
         for place in wanted:
             try:

@@ -21,10 +21,10 @@ class JpegCodec(FrameCodec):
     name = "jpeg"
 
     def __init__(self, options: Jpeg, shape: tuple[int, ...]) -> None:
-        super().__init__(options, shape, group_size=1)
+        super().__init__(options, shape, gop_size=1)
         self._quality = options.quality
 
-    def encode_group(self, frames: Array) -> list[bytes]:
+    def encode_gop(self, frames: Array) -> list[bytes]:
         frame = frames[0].reshape(self.shape[:2]) if self.is_grey else frames[0]
         image = extras.require("PIL.Image", "video").fromarray(frame)
         # With `optimize`, Pillow fails unless the whole file fits its buffer, and noise does not.
@@ -33,10 +33,10 @@ class JpegCodec(FrameCodec):
         buffer_bytes = extras.require("PIL.ImageFile", "video").MAXBLOCK
         return [self._encoded(image, optimize=True) if 2 * len(plain) < buffer_bytes else plain]
 
-    def begins_group(self, packet: bytes) -> bool:
+    def begins_gop(self, packet: bytes) -> bool:
         return True
 
-    def decode_group(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
+    def decode_gop(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
         (packet,), expected = packets, (self.shape[1::-1], "L" if self.is_grey else "RGB")
         # Other libraries tell Pillow, for the whole process, to fill in what a file lacks.
         if not packet.endswith(_END_OF_IMAGE):

@@ -19,7 +19,7 @@ from tests.segment.frames.common import cameras, each_codec, episode, frames, re
 
 def write_forged(path, codec, forge):
     """Two episodes in one segment, with sound checksums. `forge` changes the first's packets."""
-    encode = FrameCodec.encode_runs
+    encode = FrameCodec.encode_ranges
 
     def forging(self, rows, lengths):
         packets = encode(self, rows, lengths)
@@ -28,7 +28,7 @@ def write_forged(path, codec, forge):
         return packets
 
     with (
-        mock.patch.object(FrameCodec, "encode_runs", forging),
+        mock.patch.object(FrameCodec, "encode_ranges", forging),
         dr.open(path, "a", codecs={"obs/camera": codec}, flush_every=None) as store,
     ):
         store.add_episode(episode(0, 8))
@@ -54,7 +54,7 @@ def with_row(row, change):
 
 
 def other_video(shape):
-    return H264Codec(dr.Video(), shape).encode_group(np.zeros((1, *shape), np.uint8))[0]
+    return H264Codec(dr.Video(), shape).encode_gop(np.zeros((1, *shape), np.uint8))[0]
 
 
 def claiming_16000_pixels(keyframe):

@@ -102,7 +102,7 @@ def test_cached_frames_are_not_decoded_again_until_their_segment_goes(path, code
 
 def test_groups_are_decoded_in_as_many_threads_as_there_are_cores(path):
     recorded(path, dr.Video(), 48)
-    together, decode = threading.Barrier(6, timeout=60), h264.H264Codec.decode_group
+    together, decode = threading.Barrier(6, timeout=60), h264.H264Codec.decode_gop
 
     def waiting(*arguments):
         together.wait()
@@ -110,7 +110,7 @@ def test_groups_are_decoded_in_as_many_threads_as_there_are_cores(path):
 
     with (
         mock.patch("os.sched_getaffinity", return_value=range(6), create=True),
-        mock.patch.object(h264.H264Codec, "decode_group", waiting),
+        mock.patch.object(h264.H264Codec, "decode_gop", waiting),
         dr.open(path) as store,
     ):
         assert numbers_of(store.episode(0, ["obs"])["obs"]["camera"]) == list(range(48))
