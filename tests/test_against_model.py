@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import diskreplay as dr
-from diskreplay.write.ids import Block
+from diskreplay.write.ids import IdBlock
 from tests import model
 
 small = st.integers(1, 4)
@@ -108,8 +108,8 @@ class StoreMachine(RuleBasedStateMachine):
             mock.patch("diskreplay.read.timestep_index._FEW", 1),
             # A stage also ends when a lane or a block of ids does, which test_streams.py covers.
             mock.patch("diskreplay.memtable.stage._SHORTEST_LANE", 1024),
-            mock.patch("diskreplay.write.ids.FIRST_STEP_IDS", Block(1 << 30)),
-            mock.patch("diskreplay.write.ids.FIRST_EPISODE_IDS", Block(1 << 30)),
+            mock.patch("diskreplay.write.ids.FIRST_STEP_IDS", IdBlock(1 << 30)),
+            mock.patch("diskreplay.write.ids.FIRST_EPISODE_IDS", IdBlock(1 << 30)),
             # Few descriptors, so that collected files are soon out of reach.
             mock.patch("resource.getrlimit", few_descriptors),
         ]

@@ -179,9 +179,9 @@ def test_the_peak_does_not_grow_with_the_length(tmp_path):
         for module in (arrow, blocks, scanning):
             module._BLOCK_BYTES = 1_000_000
         pieces.BLOCK_BYTES = 1_000_000
-        writer.BATCH_BYTES = pending.BATCH_BYTES = scanning.CACHE_BYTES = 1_000_000
+        writer.FULL_COMMIT_BYTES = pending.FULL_COMMIT_BYTES = scanning.CACHE_BYTES = 1_000_000
         statistics._VALUES_AT_ONCE = 100_000
-        upkeep.Upkeep.request = lambda *_, **__: None  # It would merge the small batches.
+        upkeep.Upkeep.request_turn = lambda *_, **__: None  # It would merge the small batches.
 
         def peak(job):
             if not (child := os.fork()):

@@ -80,7 +80,7 @@ class TwoWriters(RuleBasedStateMachine):
         self.path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store")
         stack.enter_context(mock.patch.object(os, "fsync"))
         # No commit may come from the background while an index is being damaged.
-        stack.enter_context(mock.patch("diskreplay.write.upkeep.Upkeep.request"))
+        stack.enter_context(mock.patch("diskreplay.write.upkeep.Upkeep.request_turn"))
         self.table, self.set_aside, self.tags = Table(), {}, {}
         self.numbers, self.next_obs = itertools.count(1), {}
         self.writers = [self.open(number) for number in range(2)]

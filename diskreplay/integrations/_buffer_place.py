@@ -78,7 +78,7 @@ class Place:
         if self.location is None:
             defaults = {"flush_on": ()}  # Nobody would read what was saved.
         store = open_store(location, "a", **{**defaults, **self.open_options})
-        handle_of(store).session.require_writer().is_buffers = True
+        handle_of(store).session.require_writer().serves_replay_buffer = True
         return store
 
     def index_at(self, location: str) -> Index | None:

@@ -40,7 +40,7 @@ def compact(
             index, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
             while not (dry_run or label_pruning.commit(log, committer, index, table, labels)):
                 index, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
-            for run in compaction.full_runs(index.table(table)):
+            for run in compaction.full_size_merges(index.table(table)):
                 is_due = len(run) > 1 or run[0].file.name in waste.by_segment
                 is_merged = is_due and (
                     dry_run or _merged(log, committer, table, run, index, waste)
@@ -184,7 +184,7 @@ def _merged(
     log: Log,
     committer: Committer,
     table: str,
-    run: compaction.TrainingRun,
+    run: compaction.AdjacentSegments,
     inspected: Index,
     waste: TableWaste,
 ) -> bool:

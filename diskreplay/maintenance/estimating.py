@@ -9,11 +9,11 @@ from diskreplay.segment.schema import Schema
 from diskreplay.storage import garbage_collection
 from diskreplay.store.store import Store, handle_of
 from diskreplay.write import disk_forecast
-from diskreplay.write.capacity import StepSize, most_batch_bytes, most_buffered_bytes, ram_needed
+from diskreplay.write.capacity import StepSize, full_commit_bytes, most_buffered_bytes, ram_needed
 
 _SLICES_PER_STEP = 0.005
 _SECONDS_PER_COMMIT = 5.0
-_NO_RATE = disk_forecast.Rate(0, 0)
+_NO_RATE = disk_forecast.WriteRate(0, 0)
 # Of a rate or a grace period, so that their product stays a number.
 _LARGEST = 1e12
 
@@ -71,13 +71,13 @@ def _grace_of(like: object) -> float:
     return writer.upkeep.grace if writer and writer.upkeep else garbage_collection.GRACE_SECONDS
 
 
-def _rate_at(schema: Schema, size: StepSize, steps_per_second: float) -> disk_forecast.Rate:
-    most_steps = most_batch_bytes(schema) / max(size.raw, 1)
+def _rate_at(schema: Schema, size: StepSize, steps_per_second: float) -> disk_forecast.WriteRate:
+    most_steps = full_commit_bytes(schema) / max(size.raw, 1)
     steps_per_commit = min(steps_per_second * _SECONDS_PER_COMMIT, most_steps)
-    return disk_forecast.Rate(steps_per_second * size.disk, steps_per_commit * size.disk)
+    return disk_forecast.WriteRate(steps_per_second * size.disk, steps_per_commit * size.disk)
 
 
-def _measured_rate(store: Store) -> disk_forecast.Rate:
+def _measured_rate(store: Store) -> disk_forecast.WriteRate:
     handle = handle_of(store)
     with reporting(f"Measuring how fast {store.path} was written failed", "Try again."):
         return disk_forecast.measure(handle.session.backend, handle.store_reader.log.index).get(

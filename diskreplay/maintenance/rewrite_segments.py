@@ -77,7 +77,7 @@ def segments(
     state, old = index.table(table), stored_schema(backend.location, index, table)
     recoded = [p for p, c in schema.columns.items() if not _is_stored_alike(c, old.columns[p])]
     budgets, numbers = state.budgets(), itertools.count()
-    for run in compaction.full_runs(state):
+    for run in compaction.full_size_merges(state):
         with uncached_reader(backend, old) as reader:
             parts = [
                 timeslices.live_part(records, state.deleted, budgets[entry.file.name])

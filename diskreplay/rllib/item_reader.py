@@ -13,7 +13,7 @@ from diskreplay.rllib.packing import ITEM_ROWS, OWN, POLICIES, RETURNS, SEQUENCE
 from diskreplay.segment.schema import ITEM_PRIORITY, Schema
 from diskreplay.storage.index import Index
 from diskreplay.store.handle import Handle
-from diskreplay.write.items import Items, Part
+from diskreplay.write.items import ItemPart, Items
 
 
 def ids_of(steps: LiveSteps, rows: Array) -> Array:
@@ -70,7 +70,7 @@ class ItemReader:
                 other_rows = rows_of(other, ids)
                 if (found := other_rows >= 0).any():
                     columns, lengths = self._part(suffix, other, other_rows[found])
-                    parts[suffix] = Part(columns, np.zeros_like(other_rows))
+                    parts[suffix] = ItemPart(columns, np.zeros_like(other_rows))
                     parts[suffix].lengths[found] = lengths
             self._refuse_incomplete(parts)
         return Items(steps.costs(rows), parts)
@@ -125,11 +125,11 @@ class ItemReader:
             self._index = index
         return self._tables
 
-    def _part(self, suffix: str, steps: LiveSteps, rows: Array) -> Part:
+    def _part(self, suffix: str, steps: LiveSteps, rows: Array) -> ItemPart:
         addresses, lengths = steps.item_addresses(rows)
-        return Part(self._tables[suffix].selection.read(steps, addresses), lengths)
+        return ItemPart(self._tables[suffix].selection.read(steps, addresses), lengths)
 
-    def _refuse_incomplete(self, parts: dict[str, Part]) -> None:
+    def _refuse_incomplete(self, parts: dict[str, ItemPart]) -> None:
         own = parts[OWN]
         if ITEM_ROWS in own.columns:
             found = sum(

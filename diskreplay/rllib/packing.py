@@ -17,7 +17,7 @@ from diskreplay.kernels import spread
 from diskreplay.rllib import columns
 from diskreplay.rllib.sample_batch import Batch, MultiAgentBatch, SampleBatch, wrap_columns
 from diskreplay.segment.schema import ITEM_PRIORITY
-from diskreplay.write.items import Items, Part
+from diskreplay.write.items import ItemPart, Items
 
 # In the parts of `Items` made here, these are added to the name of the buffer's table.
 OWN, SEQUENCES, RETURNS, POLICIES = "", "/sequences", "/returns", "/policies/"
@@ -59,13 +59,13 @@ def plain_items(costs: Array, cut: Cut) -> Items:
     batch, rows, sequences = cut
     if reserved := [name for name in (ITEM_PRIORITY, ITEM_ROWS) if name in batch]:
         raise SchemaError(f"The buffer needs the column name {reserved[0]!r} itself. Rename yours.")
-    parts = {OWN: Part({name: batch[name] for name in columns.step_names(batch)}, rows)}
+    parts = {OWN: ItemPart({name: batch[name] for name in columns.step_names(batch)}, rows)}
     if per_sequence := {n: c for n, c in batch.items() if columns.is_per_sequence(n, batch)}:
-        parts[SEQUENCES] = Part(per_sequence, sequences)
+        parts[SEQUENCES] = ItemPart(per_sequence, sequences)
     if (returns := batch.get(columns.RETURNS_TO_GO)) is not None:
         lengths = rows.copy()
         lengths[-1] += columns.length(returns) - rows.sum()
-        parts[RETURNS] = Part({columns.RETURNS_TO_GO: returns}, lengths)
+        parts[RETURNS] = ItemPart({columns.RETURNS_TO_GO: returns}, lengths)
     return Items(costs, parts)
 
 
@@ -77,13 +77,13 @@ def multi_agent_items(costs: Array, cuts: Mapping[str, Cut]) -> Items:
         for kind, part in plain_items(costs, cut).parts.items()
     }
     rows = sum((part.lengths for part in parts.values()), np.zeros_like(costs))
-    return Items(costs, {OWN: Part({ITEM_ROWS: rows}, np.ones_like(costs)), **parts})
+    return Items(costs, {OWN: ItemPart({ITEM_ROWS: rows}, np.ones_like(costs)), **parts})
 
 
 def with_priorities(items: Items, priorities: Array) -> Items:
     """The items with their first priorities, which are committed with them."""
     own, lengths = items.parts[OWN]
-    part = Part({**own, ITEM_PRIORITY: priorities.repeat(lengths)}, lengths)
+    part = ItemPart({**own, ITEM_PRIORITY: priorities.repeat(lengths)}, lengths)
     return Items(items.costs, {**items.parts, OWN: part})
 
 
@@ -104,7 +104,7 @@ def _whole(batch: SampleBatch) -> Cut:
     )
 
 
-def _plain_batch(parts: Mapping[str, Part], name: str) -> SampleBatch:
+def _plain_batch(parts: Mapping[str, ItemPart], name: str) -> SampleBatch:
     arrays: dict[str, Any] = {**parts[name].columns}
     for kind in (SEQUENCES, RETURNS):
         if name + kind in parts:

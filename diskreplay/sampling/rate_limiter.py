@@ -214,4 +214,4 @@ def let_collectors_on(handle: Handle) -> None:
 def _commit(handle: Handle, lease: SampleLease, change: Change) -> Index:
     writer = handle.session.writer
     with reporting(f"A commit to {handle.location} failed", "Try again."):
-        return lease.commit(change) if writer is None else writer.commit_in_flush(change)
+        return lease.commit(change) if writer is None else writer.commit_unwrapped(change)

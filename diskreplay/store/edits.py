@@ -87,7 +87,7 @@ def resize(handle: Handle, capacity: int | None) -> None:
 
 def _after_dropping_steps(writer: Writer, index: Index) -> None:
     if writer.upkeep is not None:
-        writer.upkeep.changed(index)
+        writer.upkeep.after_edit(index)
 
 
 def update_attrs(handle: Handle, entries: Mapping[str, object]) -> None:

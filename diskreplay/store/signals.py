@@ -73,7 +73,7 @@ def watch(session: Session, asked: Iterable[int] | None) -> None:
         handler.add(session)
         handler.arm()
         if writer is not None:
-            writer.before_batch = _arm_all
+            writer.before_first_add = _arm_all
 
 
 def _arm_all() -> None:

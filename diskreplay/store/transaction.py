@@ -88,7 +88,7 @@ def commit(store: Store, drafts: Sequence[Prepared], first: Change = lambda inde
     files = [f"{folder}/{e.file.name}" for folder, _, twin in twins for e in twin.segments]
     uncommitted_files.commit(writer, files, change)
     if writer.upkeep is not None:
-        writer.upkeep.request(busy=True)
+        writer.upkeep.request_turn(busy=True)
 
 
 def _appended(index: Index, name: str, twin: TableState, entries: list[Segment]) -> Index:

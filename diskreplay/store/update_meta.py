@@ -64,11 +64,11 @@ def update_meta(handle: Handle, new: Labels) -> None:
             try:
                 writer.write_files(partial(writer.log.backend.write, file.name, [data]), len(data))
                 change = partial(_with_labels, seen, table, files, (*files[:kept], file))
-                index = writer.commit_in_flush(change)
+                index = writer.commit_unwrapped(change)
             except FileNotFoundError as error:  # GC deleted the file while it was being written.
                 raise BelowHorizon from error
             if writer.upkeep is not None:
-                writer.upkeep.committed(index, busy=False)
+                writer.upkeep.after_commit(index, busy=False)
 
     retry_with_new_names(writer.log, write_and_commit, catch_up=catch_up, also_on=(CommitConflict,))
 

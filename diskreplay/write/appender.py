@@ -146,7 +146,7 @@ class Appender:
         self.close_stage()
         self._last_stage = None, 0
 
-    def give_up_episode_ids(self) -> ids.Block:
+    def give_up_episode_ids(self) -> ids.IdBlock:
         """The ids that are reserved and unused, none of which will be given out any more."""
         self.close_stage()
         unused = self.episode_ids

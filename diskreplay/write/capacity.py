@@ -19,7 +19,7 @@ from diskreplay.storage.early_deletion import Reclaimer
 from diskreplay.storage.index import TableState
 from diskreplay.storage.log import Log, load_newest, versions
 from diskreplay.write.disk_space import MOST_DROPPED_SHARE
-from diskreplay.write.pending import BATCH_BYTES
+from diskreplay.write.pending import FULL_COMMIT_BYTES
 from diskreplay.write.upkeep import Forecast, Upkeep
 
 CapacityCheck = Literal["raise", "warn", "off"]
@@ -215,14 +215,14 @@ class CapacityGuard:
             warn(message, CapacityWarning)
 
 
-def most_batch_bytes(schema: Schema) -> int:
+def full_commit_bytes(schema: Schema) -> int:
     """The raw size of the steps in a full batch."""
-    return BATCH_BYTES * schema.step_bytes // counted_bytes(schema.columns.values())
+    return FULL_COMMIT_BYTES * schema.step_bytes // counted_bytes(schema.columns.values())
 
 
 def most_buffered_bytes(schema: Schema) -> int:
     """The memory that a writer's buffers take at most."""
-    return most_batch_bytes(schema) * _BATCHES_IN_MEMORY
+    return full_commit_bytes(schema) * _BATCHES_IN_MEMORY
 
 
 def ram_needed(

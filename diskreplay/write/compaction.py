@@ -32,14 +32,14 @@ _SMALLEST_FULL_WEIGHT = 64 << 10
 # And since a segment's file stays until its last step is evicted, none gets a larger share.
 _LARGEST_SHARE = 1 / 16
 
-TrainingRun = Sequence[Segment]
+AdjacentSegments = Sequence[Segment]
 
 
 class Cancelled(Exception):  # noqa: N818
     """Raised by a merge's `pause` to end it."""
 
 
-def due_run(state: TableState, most_raw_bytes: float) -> TrainingRun:
+def next_due_merge(state: TableState, most_raw_bytes: float) -> AdjacentSegments:
     """Neighbours that are worth merging now, if there are any."""
     all_segments, full = state.segments, FULL_WEIGHT
     if state.capacity is not None:
@@ -71,7 +71,7 @@ def expected_merges(commit_bytes: float, table_bytes: float) -> tuple[int, float
     return merges, full if merges else commit_bytes
 
 
-def full_runs(state: TableState) -> list[list[Segment]]:
+def full_size_merges(state: TableState) -> list[list[Segment]]:
     """All segments, in runs that each make one of full size."""
     runs, total = list[list[Segment]](), FULL_WEIGHT
     for segment in state.segments:
@@ -88,7 +88,7 @@ def merge(
     committer: Committer,
     index: Index,
     table: str,
-    run: TrainingRun,
+    run: AdjacentSegments,
     pause: Callable[[], None],
     labels: Labels | None = None,
 ) -> bool:

@@ -15,7 +15,7 @@ _SHORTEST_MEASUREMENT = 1.0
 _VERSIONS_SAMPLED = 16
 
 
-class Rate(NamedTuple):
+class WriteRate(NamedTuple):
     """The bytes on disk that all writers add to a table, without those that merges rewrite."""
 
     per_second: float
@@ -31,7 +31,7 @@ class Rate(NamedTuple):
         return (1 + merges) * written + (2 + merges) * segment_bytes
 
 
-def measure(backend: Backend, newest: Index) -> dict[str, Rate]:
+def measure(backend: Backend, newest: Index) -> dict[str, WriteRate]:
     """The rate of each table that the last commits added to; none if they took under a second.
 
     It goes by the times of the index files, so it also holds for writers that have ended.
@@ -65,7 +65,7 @@ def measure(backend: Backend, newest: Index) -> dict[str, Rate]:
         return {}
     commits_per_second = (last.batches - first.batches) / seconds
     return {
-        name: Rate(commits_per_second * size / len(batches), size / len(batches))
+        name: WriteRate(commits_per_second * size / len(batches), size / len(batches))
         for name, size in added.items()
         if size
     }

@@ -28,7 +28,7 @@ class Shortage(NamedTuple):
     free: int | None
 
 
-class Room:
+class DiskSpaceKeeper:
     """For any thread but the main one. It runs inside commits, so it neither logs nor warns.
 
     A failure to make room is given to `failed`, and the write is tried all the same.

@@ -12,7 +12,7 @@ from diskreplay.storage.index import Index, Reservation, TableState
 CommitFunction = Callable[[Change], Index]
 
 
-class Block(NamedTuple):
+class IdBlock(NamedTuple):
     """The ids from `next` to `stop` are this handle's to give out. It has given out `used`."""
 
     smallest: int
@@ -38,18 +38,18 @@ class Block(NamedTuple):
         """Whether `count` more ids up to `stop` continue these."""
         return not count or stop - count == self.stop
 
-    def with_reserved(self, count: int, stop: int) -> "Block":
+    def with_reserved(self, count: int, stop: int) -> "IdBlock":
         """After `count` ids up to `stop` were reserved. What was left is kept if they adjoin."""
         if self.adjoins(count, stop):
             return self._replace(stop=self.stop + count)
         return self._replace(next=stop - count, stop=stop)
 
-    def after(self, count: int) -> "Block":
+    def after(self, count: int) -> "IdBlock":
         """After the next `count` ids were given out."""
-        return Block(self.smallest, self.next + count, self.stop, self.used + count)
+        return IdBlock(self.smallest, self.next + count, self.stop, self.used + count)
 
 
-FIRST_STEP_IDS, FIRST_EPISODE_IDS = Block(smallest=1024), Block(smallest=64)
+FIRST_STEP_IDS, FIRST_EPISODE_IDS = IdBlock(smallest=1024), IdBlock(smallest=64)
 # A stage needs an episode id at hand for each row. This many last as long as the first step ids.
 FEWEST_STAGED_EPISODES = 512
 
@@ -83,7 +83,7 @@ def reserve(
     return attempts[-1]
 
 
-def give_back_episodes(commit: CommitFunction, table: str, unused: Block) -> None:
+def give_back_episodes(commit: CommitFunction, table: str, unused: IdBlock) -> None:
     """Let the next writer continue from this one's last episode id, unless another is past it."""
 
     def change(index: Index) -> Index:

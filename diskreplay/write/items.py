@@ -16,11 +16,11 @@ from diskreplay.segment.schema import Columns, Schema, row_count, with_schema
 from diskreplay.storage.index import Index
 from diskreplay.write.appender import Appender
 from diskreplay.write.capacity import StepSize
-from diskreplay.write.pending import Pending
+from diskreplay.write.pending import PendingWrites
 from diskreplay.write.table_writer import TableWriter
 
 
-class Part(NamedTuple):
+class ItemPart(NamedTuple):
     """The rows that items have in one table, joined.
 
     With the `lengths` [2, 0, 1], the first item has two rows, the second none, and the third one.
@@ -34,7 +34,7 @@ class Items(NamedTuple):
     """Items, and their parts by table. Every item has rows in the first."""
 
     costs: Array
-    parts: Mapping[str, Part]
+    parts: Mapping[str, ItemPart]
 
 
 def add_items(
@@ -92,7 +92,7 @@ def _checked(
 
 
 def _append(
-    draft: Pending,
+    draft: PendingWrites,
     groups: Sequence[Items],
     checked: Mapping[str, tuple[Schema, Columns]],
     counts: Mapping[str, int],

@@ -16,12 +16,12 @@ from diskreplay.write.appender import Appender
 T = TypeVar("T")
 
 # One batch of this size is being committed while the next one fills.
-BATCH_BYTES = 32 << 20
+FULL_COMMIT_BYTES = 32 << 20
 # With its suffix, the name of a table of steps that were set aside is still one that can be opened.
 _LONGEST_STEM = 950
 
 
-class Target(NamedTuple):
+class TargetTable(NamedTuple):
     """Where a buffer's rows go, which holds only while the table has this `generation`.
 
     If the table has no columns, the commit makes it, `like` that one. A table for steps that were
@@ -32,31 +32,33 @@ class Target(NamedTuple):
     like: TableState
     cause: str = ""
 
-    def set_aside(self, cause: str) -> "Target":
+    def set_aside(self, cause: str) -> "TargetTable":
         """A new table, which evicts nothing."""
-        return Target(None, replace(self.like, capacity=None), cause)
+        return TargetTable(None, replace(self.like, capacity=None), cause)
 
 
 @dataclass
-class SealedBatch:
+class PendingCommit:
     """Buffers that no longer grow, and that one commit will store, however often it is tried."""
 
     commit: Commit
     buffers: Mapping[str, Buffer]
-    targets: Mapping[str, Target]
+    targets: Mapping[str, TargetTable]
     counts: Mapping[str, int]
     is_full: bool
     # These belong to whoever holds the commit gate.
     written: dict[str, Segment] = field(default_factory=dict)
     has_landed: bool = False
 
-    def with_buffers(self, buffers: Mapping[str, Buffer], targets: Mapping[str, Target]) -> Self:
+    def with_buffers(
+        self, buffers: Mapping[str, Buffer], targets: Mapping[str, TargetTable]
+    ) -> Self:
         """The same commit, of other buffers."""
         return type(self)(self.commit, buffers, targets, self.counts, self.is_full)
 
 
 @dataclass(slots=True)
-class Pending:
+class PendingWrites:
     """The sealed batches, oldest first, and then an appender for each table.
 
     The one that a writer holds never changes. A change is made to a `draft`, which takes its place
@@ -64,7 +66,7 @@ class Pending:
     readers need no lock.
     """
 
-    sealed: tuple[SealedBatch, ...] = ()
+    sealed: tuple[PendingCommit, ...] = ()
     appenders: dict[str, Appender] = field(default_factory=dict)
     # To be added to the index's counters, in the commit of the next batch.
     counts: Mapping[str, int] = field(default_factory=dict)
@@ -91,18 +93,18 @@ class Pending:
         appender = self.appenders.get(table)
         if appender is None or appender.generation != generation_of(index, table):
             return Unflushed()
-        buffers = self.sealed_buffers(table, index)
+        buffers = self.pending_buffers(table, index)
         if appender.buffer.slices.count:
             buffers.append(appender.buffer)
         return Unflushed(buffers, appender.stage)
 
-    def sealed_buffers(self, table: str, index: Index) -> list[Buffer]:
+    def pending_buffers(self, table: str, index: Index) -> list[Buffer]:
         """Those of the table that `index` does not have, oldest first."""
         return [batch.buffers[table] for batch in self._not_in(index) if table in batch.buffers]
 
-    def draft(self, *, own_arrays: bool) -> "Pending":
+    def draft(self, *, own_arrays: bool) -> "PendingWrites":
         """A copy for the methods below. Without `own_arrays`, one can be in use at a time."""
-        draft = Pending(
+        draft = PendingWrites(
             self.sealed,
             self.appenders.copy(),
             self.counts,
@@ -121,9 +123,9 @@ class Pending:
         self.appenders.setdefault(table, appender)
 
     def rewrite(self, table: str, index: Index, rewritten: Callable[[Buffer], Buffer]) -> None:
-        """Replace each of `sealed_buffers`, in order, by one that fits the table in `index`."""
+        """Replace each of `pending_buffers`, in order, by one that fits the table in `index`."""
 
-        def changed(batch: SealedBatch) -> SealedBatch:
+        def changed(batch: PendingCommit) -> PendingCommit:
             if table not in batch.buffers or batch.commit.is_in(index):
                 return batch
             target = batch.targets[table]._replace(generation=generation_of(index, table))
@@ -133,12 +135,12 @@ class Pending:
         self.sealed, self.rewrites = tuple(map(changed, self.sealed)), self.rewrites + 1
 
     def set_aside(self, tables: Iterable[str], index: Index, cause: str) -> dict[str, list[Buffer]]:
-        """Send these tables' `sealed_buffers` to new tables, and return those buffers."""
-        moved = {table: self.sealed_buffers(table, index) for table in tables}
+        """Send these tables' `pending_buffers` to new tables, and return those buffers."""
+        moved = {table: self.pending_buffers(table, index) for table in tables}
         suffix = f".set-aside-{names.unique()[:8]}"
         new_names = {table: table[:_LONGEST_STEM] + suffix for table in moved}
 
-        def changed(batch: SealedBatch) -> SealedBatch:
+        def changed(batch: PendingCommit) -> PendingCommit:
             if batch.commit.is_in(index):
                 return batch
             buffers, targets = dict(batch.buffers), dict(batch.targets)
@@ -177,16 +179,20 @@ class Pending:
         taken = {t: self.append(t, Appender.take_buffer, keeps_stages) for t in self.appenders}
         buffers = {table: buffer for table, buffer in taken.items() if buffer is not None}
         if buffers or self.counts:
-            is_full = self.size >= BATCH_BYTES
+            is_full = self.size >= FULL_COMMIT_BYTES
             appenders = {table: self.appenders[table] for table in buffers}
-            targets = {table: Target(a.generation, a.table_state) for table, a in appenders.items()}
-            self.sealed += (SealedBatch(committer.begin(), buffers, targets, self.counts, is_full),)
+            targets = {
+                table: TargetTable(a.generation, a.table_state) for table, a in appenders.items()
+            }
+            self.sealed += (
+                PendingCommit(committer.begin(), buffers, targets, self.counts, is_full),
+            )
         self.counts, self.size, self.seals = {}, 0, self.seals + 1
 
     def forget_landed(self) -> None:
         """Let go of the batches that are committed."""
         self.sealed = tuple(batch for batch in self.sealed if not batch.has_landed)
 
-    def _not_in(self, index: Index) -> Sequence[SealedBatch]:
+    def _not_in(self, index: Index) -> Sequence[PendingCommit]:
         # The index decides: a commit can land before, or without, its writer hearing of it.
         return self.sealed and [batch for batch in self.sealed if not batch.commit.is_in(index)]

@@ -29,15 +29,15 @@ from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.write.appender import Appender
-from diskreplay.write.pending import Pending
+from diskreplay.write.pending import PendingWrites
 
 
-def is_due(pending: Pending, index: Index) -> bool:
+def is_due(pending: PendingWrites, index: Index) -> bool:
     """Whether `index` has a change that some table's appender has not followed."""
     return any(appender.is_behind(index) for appender in pending.appenders.values())
 
 
-def rebase(draft: Pending, log: Log, committer: Committer) -> None:
+def rebase(draft: PendingWrites, log: Log, committer: Committer) -> None:
     """Make all unflushed rows, and the streams' tails, fit the newest version that `log` has."""
     draft.forget_landed()
     index = log.index
@@ -66,7 +66,7 @@ def _schema_now(appender: Appender, log: Log, index: Index, table: str) -> Schem
 
 
 def _rebase_table(
-    draft: Pending,
+    draft: PendingWrites,
     log: Log,
     committer: Committer,
     index: Index,
@@ -75,7 +75,7 @@ def _rebase_table(
     set_aside: Sequence[Buffer],
 ) -> None:
     appender, generation = draft.appenders[table], generation_of(index, table)
-    buffers, tails = [*draft.sealed_buffers(table, index), appender.buffer], appender.tails()
+    buffers, tails = [*draft.pending_buffers(table, index), appender.buffer], appender.tails()
     starts = _first_unflushed_steps(buffers, tails.values())
     continued = {episode for episode, timestep in starts.items() if timestep}
     is_restored = generation.restored != appender.generation.restored

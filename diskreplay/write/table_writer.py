@@ -30,7 +30,7 @@ from diskreplay.write import input_checks
 from diskreplay.write.appender import WHOLE, Appender, EpisodePart
 from diskreplay.write.capacity import CapacityGuard, StepSize
 from diskreplay.write.codec_advice import CodecAdvice
-from diskreplay.write.pending import Pending
+from diskreplay.write.pending import PendingWrites
 from diskreplay.write.writer import Writer
 
 __all__ = ["WHOLE", "EpisodePart", "TableWriter", "with_capacity"]
@@ -180,7 +180,7 @@ class TableWriter:
         writer = self.writer
         stage = (appender := writer.pending.appenders.get(self.name)) and appender.stage
         if stage and stage.grid.lane_count > 1:
-            writer.lock.run(writer.change, Pending.append, self.name, Appender.close_stage)
+            writer.lock.run(writer.change, PendingWrites.append, self.name, Appender.close_stage)
 
     def new_streams(self) -> int:
         """The first of 2**32 streams that nobody else uses."""
@@ -256,7 +256,7 @@ class TableWriter:
                 lambda: writer.is_repeatable,
                 writer.new_appender_name(),
             )
-            writer.change(Pending.add_appender, self.name, appender)
+            writer.change(PendingWrites.add_appender, self.name, appender)
 
     def _add(self, given: object, form: _Form, method: Callable[..., T], *arguments: Any) -> T:
         writer = self.writer
@@ -283,14 +283,16 @@ class TableWriter:
             self.open_appender(schema)
         if (advice := self._advice) is not None and not advice.see(columns, self.advise):
             self._advice = None
-        append = Pending.append_checked
+        append = PendingWrites.append_checked
         result: T = writer.change(append, schema, self.name, method, columns, *arguments)
         return result
 
     def _end_episode(self, stream: int, next_meta: str | None) -> None:
         self.follow_changes()
         if self.name in self.writer.pending.appenders:
-            self.writer.change(Pending.append, self.name, Appender.end_episode, stream, next_meta)
+            self.writer.change(
+                PendingWrites.append, self.name, Appender.end_episode, stream, next_meta
+            )
         elif next_meta is not None:
             self._first_metas[stream] = next_meta
 
@@ -347,7 +349,9 @@ class TableWriter:
     def _store_capacity(self) -> None:
         if (asked := self._asked_capacity) is not None:
             try:
-                self.writer.commit_in_flush(partial(with_capacity, table=self.name, capacity=asked))
+                self.writer.commit_unwrapped(
+                    partial(with_capacity, table=self.name, capacity=asked)
+                )
             except CapacityError:  # Another writer has made the table, so trying again is no use.
                 self.forget_asked_capacity()
                 raise

@@ -15,10 +15,10 @@ from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, TableState
 from diskreplay.storage.log import Log
 from diskreplay.write import compaction, disk_forecast, label_pruning
-from diskreplay.write.disk_space import Room
+from diskreplay.write.disk_space import DiskSpaceKeeper
 
 # The writer of every so many batches takes a turn, so that writers seldom do the same work.
-BATCHES_PER_TURN = 8
+COMMITS_PER_TURN = 8
 # Larger merges wait while the writer is busy or closing, unless segments pile up.
 _QUICK_RAW_BYTES = 64 << 20
 _MANY_SEGMENTS = 256
@@ -43,7 +43,7 @@ class Upkeep:
 
     def __init__(self, log: Log, committer: Committer, grace: float) -> None:
         self.grace = grace
-        self.room = Room(log, self._failed)
+        self.room = DiskSpaceKeeper(log, self._failed)
         self.forecast: Forecast | None = None
         self._log = log
         self._committer = committer
@@ -58,23 +58,23 @@ class Upkeep:
         # By table: its deleted episodes and its segments when its labels were last pruned.
         self._pruned_at: dict[str, tuple[IdRanges, set[str]]] = {}
 
-    def committed(self, index: Index, *, busy: bool) -> None:
+    def after_commit(self, index: Index, *, busy: bool) -> None:
         """After this writer's batch became `index`: take a turn, if it is this writer's."""
         self._is_busy = busy
         self._note_sweep(index)
-        if index.batches % BATCHES_PER_TURN == 0 or self._is_sweep_overdue():
-            self.request(busy=busy)
+        if index.batches % COMMITS_PER_TURN == 0 or self._is_sweep_overdue():
+            self.request_turn(busy=busy)
         now = time.monotonic()
         if now >= self._next_forecast and any(map(_is_full, index.tables.values())):
             self._is_forecast_due, self._next_forecast = True, now + (now - self._began)
             self._background.schedule(self._work, 0)
 
-    def changed(self, index: Index) -> None:
+    def after_edit(self, index: Index) -> None:
         """After a commit that added no steps became `index`, and may have dropped some."""
         if any(map(deletions.is_long, index.tables.values())):
-            self.request(busy=self._is_busy)
+            self.request_turn(busy=self._is_busy)
 
-    def request(self, *, busy: bool) -> None:
+    def request_turn(self, *, busy: bool) -> None:
         """Take a turn soon."""
         self._is_due, self._is_busy = True, busy
         lifecycle.call_at_exit(self.finish)
@@ -143,11 +143,11 @@ class Upkeep:
 
     def _compact(self, table: str) -> None:
         # Counted, because others' commits could keep this writer merging for good.
-        for _ in range(BATCHES_PER_TURN):
+        for _ in range(COMMITS_PER_TURN):
             index = self._log.index
             state = index.table(table)
             can_wait = self._is_busy and len(state.segments) < _MANY_SEGMENTS
-            run = compaction.due_run(
+            run = compaction.next_due_merge(
                 state, _QUICK_RAW_BYTES if can_wait or self._is_ending else math.inf
             )
             if not run or not self._has_room_to_merge(run):
@@ -189,7 +189,7 @@ class Upkeep:
         if label_pruning.commit(self._log, self._committer, index, table, pruned):
             self._pruned_at[table] = state.deleted, segments
 
-    def _has_room_to_merge(self, run: compaction.TrainingRun) -> bool:
+    def _has_room_to_merge(self, run: compaction.AdjacentSegments) -> bool:
         """A merge can wait, so it must not take the space that the next commit needs."""
         size = sum(entry.size * entry.kept // max(entry.cost, 1) for entry in run)
         self.room.prepare(size)

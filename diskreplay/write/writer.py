@@ -44,9 +44,9 @@ from diskreplay.storage.commit import (
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.log import Log, create_if_absent, load_newest
-from diskreplay.write import batch_commit, ids, rebasing, writer_names
+from diskreplay.write import ids, index_change, rebasing, writer_names
 from diskreplay.write.appender import Appender
-from diskreplay.write.pending import BATCH_BYTES, Pending, SealedBatch
+from diskreplay.write.pending import FULL_COMMIT_BYTES, PendingCommit, PendingWrites
 from diskreplay.write.upkeep import Upkeep
 
 T = TypeVar("T")
@@ -80,18 +80,18 @@ class Writer:
     ) -> None:
         self.log = log
         self.lock = SignalSafeLock()
-        self.pending = Pending()
+        self.pending = PendingWrites()
         # By table: what else a flush has to commit.
         self.after_flush: dict[str, Callable[[], None]] = {}
         # Called before the first add since a flush.
-        self.before_batch: Callable[[], None] = lambda: None
+        self.before_first_add: Callable[[], None] = lambda: None
         # By table: whether another run has it at a version. Its rows are then set aside.
         self.fences: dict[str, Callable[[Index], bool]] = {}
         # If set, only adds and `flush` decide where steps of streams that take turns are grouped,
         # and so in which order they are stored. Background commits leave the stages open.
         self.is_repeatable = False
         # If set, a table's run tells whether it is alive, so its reservations need not.
-        self.is_buffers = False
+        self.serves_replay_buffer = False
         self.stats = WriterStats()
         self._real = real
         self._flush_every = flush_every
@@ -100,7 +100,7 @@ class Writer:
         self._worker = threads.Worker()
         self._committer = Committer(log)
         # Batches have a writer id of their own, so no other commit can pass over a failed one.
-        self._batch_committer = Committer(log)
+        self._step_committer = Committer(log)
         self._when_due, self._when_full = threads.Background(), threads.Background()
         self.upkeep = None if real else Upkeep(log, self._committer, grace)
         # The value of `pending.seals` at which a flush was last arranged.
@@ -119,13 +119,17 @@ class Writer:
     @property
     def id(self) -> str:
         """The key in `Index.writers` that has its last commit of steps."""
-        return self._batch_committer.id
+        return self._step_committer.id
 
     def new_appender_name(self) -> str:
         """The name under which one of its appenders reserves ids."""
         if self._real is not None:
             return writer_names.for_draft()
-        return writer_names.for_buffer() if self.is_buffers else writer_names.for_collector(self)
+        return (
+            writer_names.for_buffer()
+            if self.serves_replay_buffer
+            else writer_names.for_collector(self)
+        )
 
     @property
     def is_closed(self) -> bool:
@@ -143,11 +147,11 @@ class Writer:
             raise storage_error(failure, what, _NOTHING_ADDED)
         if self._unreported:
             self._report_set_aside(" This call added nothing.")
-        if (pending := self.pending).size >= BATCH_BYTES:
+        if (pending := self.pending).size >= FULL_COMMIT_BYTES:
             started = time.perf_counter()
             with self.reporting(_NOTHING_ADDED):
                 self._store_all(pending.sealed)  # Not the one that is full now, if it gets sealed.
-            self.lock.run(self._seal, BATCH_BYTES, self.is_repeatable)
+            self.lock.run(self._seal, FULL_COMMIT_BYTES, self.is_repeatable)
             self._flush_full_batches_soon()
             self.stats.wait_seconds += time.perf_counter() - started
         result: T = self.lock.run(self._add, action, arguments)
@@ -155,7 +159,7 @@ class Writer:
 
     def count(self, more: Mapping[str, int]) -> None:
         """Add to counters, in the commit of the rows so far."""
-        self.lock.run(self._add, self.change, (Pending.count, more))
+        self.lock.run(self._add, self.change, (PendingWrites.count, more))
 
     def change(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` with a draft of `pending`, and keep the result. Hold the gate.
@@ -178,7 +182,7 @@ class Writer:
     def added(self) -> None:
         """After a change that needs a commit: see to it that one will follow. Hold the gate."""
         pending = self.pending
-        if pending.size >= BATCH_BYTES:
+        if pending.size >= FULL_COMMIT_BYTES:
             self._flush_full_batches_soon()
         if self._is_flush_arranged():
             return
@@ -201,14 +205,14 @@ class Writer:
         """Let the unflushed rows follow the changes up to the handle's version. See `rebasing`."""
         if fenced := self._fenced_tables(self.pending.sealed, self.log.index):
             cause = "another run took their table over"
-            self.lock.run(self.change, Pending.set_aside, fenced, self.log.index, cause)
+            self.lock.run(self.change, PendingWrites.set_aside, fenced, self.log.index, cause)
         if rebasing.is_due(self.pending, self.log.index):
-            self.lock.run(self.change, rebasing.rebase, self.log, self._batch_committer)
+            self.lock.run(self.change, rebasing.rebase, self.log, self._step_committer)
 
     def commit(self, change: Change) -> Index:
         """Commit a change that adds no steps. It runs on another thread, without the gate."""
         with self.reporting("It may have landed: call refresh() to see."):
-            return self.commit_in_flush(change)
+            return self.commit_unwrapped(change)
 
     def flush_and_commit(self, change: Change) -> Index:
         """Flush, and then `commit`, with no other thread's add in between."""
@@ -219,14 +223,14 @@ class Writer:
 
         return self.lock.run(both)
 
-    def commit_in_flush(self, change: Change) -> Index:
+    def commit_unwrapped(self, change: Change) -> Index:
         """`commit`, for a caller that reports the storage's errors itself."""
         return threads.uninterrupted(partial(self._committer.commit, change, self.with_room))
 
     def commit_ids(self, change: Change, remedy: str = _NOTHING_ADDED) -> Index:
         """`commit`, but a transaction's ids are reserved in the real store."""
         with self.reporting(remedy):
-            return (self._real or self).commit_in_flush(change)
+            return (self._real or self).commit_unwrapped(change)
 
     def refresh(self) -> None:
         """Move to the newest version."""
@@ -236,12 +240,14 @@ class Writer:
     def forget_stages(self) -> None:
         """Let streams that take turns be stored from here on as a new writer would store them."""
         for table in self.pending.appenders:
-            self.lock.run(self.change, Pending.append, table, Appender.forget_stages)
+            self.lock.run(self.change, PendingWrites.append, table, Appender.forget_stages)
 
     def give_back_episode_ids(self, table: str) -> None:
         """Let the next writer continue from this one's last episode id."""
         if table in self.pending.appenders:
-            unused = self.lock.run(self.change, Pending.append, table, Appender.give_up_episode_ids)
+            unused = self.lock.run(
+                self.change, PendingWrites.append, table, Appender.give_up_episode_ids
+            )
             commit = partial(self.commit_ids, remedy="All steps are stored.")
             ids.give_back_episodes(commit, table, unused)
 
@@ -305,7 +311,7 @@ class Writer:
             raise StorageError(f"{self._refusal} This call added nothing.")
         if not self._is_flush_arranged() or self._has_kept_stages:
             self._has_kept_stages = False
-            self.before_batch()
+            self.before_first_add()
             self._look_for_new_columns()
         while True:
             try:
@@ -334,7 +340,7 @@ class Writer:
             messages, self._unreported = self._unreported, []
             raise SetAsideError(" ".join(messages) + more)
 
-    def _replace_pending(self, before: Pending, draft: Pending) -> bool:
+    def _replace_pending(self, before: PendingWrites, draft: PendingWrites) -> bool:
         # One statement without a call, so no handler can run between the check and the swap.
         self.pending, is_done = (draft, True) if self.pending is before else (self.pending, False)
         return is_done
@@ -369,14 +375,14 @@ class Writer:
         # A change for nothing would make an interrupted add begin again, at every flush of a timer.
         is_due = pending.size or pending.counts or self._is_flush_arranged()
         if is_due and pending.size >= least_bytes:
-            self.change(Pending.seal, self._batch_committer, keeps_stages)
+            self.change(PendingWrites.seal, self._step_committer, keeps_stages)
             if keeps_stages and any(appender.stage for appender in self.pending.appenders.values()):
                 self._has_kept_stages = True
                 self.added()  # A flush is still owed.
 
     def _forget_landed(self) -> None:
         if self.pending.sealed:
-            self.change(Pending.forget_landed)
+            self.change(PendingWrites.forget_landed)
         if not self._owes_a_flush():
             lifecycle.cancel_at_exit(self.flush)
             if self._owes_a_flush():  # A signal handler has just added something.
@@ -390,9 +396,9 @@ class Writer:
         return self._arranged_at == self.pending.seals
 
     def _flush_full_batches_soon(self) -> None:
-        self._when_full.schedule(partial(self._flush_in_background, BATCH_BYTES), 0)
+        self._when_full.schedule(partial(self._flush_in_background, FULL_COMMIT_BYTES), 0)
 
-    def _store_all(self, batches: Sequence[SealedBatch]) -> None:
+    def _store_all(self, batches: Sequence[PendingCommit]) -> None:
         while not all(batch.has_landed for batch in batches):
             if self._commit_gate.is_held_here():  # As from a finalizer. It would wait for itself.
                 raise reentry_error()
@@ -403,7 +409,7 @@ class Writer:
                 self.rebase()
                 batches = self.pending.sealed
 
-    def _store_each(self, batches: Sequence[SealedBatch]) -> None:
+    def _store_each(self, batches: Sequence[PendingCommit]) -> None:
         for batch in batches:
             if batch.has_landed or self._is_abandoned:
                 continue
@@ -417,14 +423,14 @@ class Writer:
             self._unreported.append(f"{self._refusal} {self._refuge.take_in(batch)}")
             batch.has_landed = True
 
-    def take_in(self, batch: SealedBatch) -> str:
+    def take_in(self, batch: PendingCommit) -> str:
         """Commit another writer's batch to this store, and say where its steps are."""
         targets = {table: target.set_aside("") for table, target in batch.targets.items()}
-        self._store(SealedBatch(self._batch_committer.begin(), batch.buffers, targets, {}, False))
+        self._store(PendingCommit(self._step_committer.begin(), batch.buffers, targets, {}, False))
         steps = sum(buffer.steps.count for buffer in batch.buffers.values())
         return f"{steps:,} unflushed steps are now in the store {self.log.backend.location}."
 
-    def _store(self, batch: SealedBatch) -> None:
+    def _store(self, batch: PendingCommit) -> None:
         """Raises `CommitConflict` if the batch needs a rebase first."""
         started = time.perf_counter()
 
@@ -433,11 +439,11 @@ class Writer:
             try:
                 # A repair trusts the newest file's columns, so none may have stale ones.
                 if not batch.commit.is_in(seen):
-                    tables = batch_commit.with_tables(batch, seen)
+                    tables = index_change.with_tables(batch, seen)
                     for table in batch.buffers.keys() - batch.written.keys():
                         self._write_segment(batch, table, tables, lead)
                 written, change = time.perf_counter(), partial(self._with_batch, batch)
-                index = self.with_room(partial(self._batch_committer.finish, batch.commit, change))
+                index = self.with_room(partial(self._step_committer.finish, batch.commit, change))
             except BelowHorizon:
                 batch.written.clear()
                 raise
@@ -447,20 +453,20 @@ class Writer:
             return index, written
 
         index, written = retry_with_new_names(self.log, write_and_commit)
-        self._unreported += batch_commit.set_aside_messages(batch, self.log.backend.location)
+        self._unreported += index_change.set_aside_messages(batch, self.log.backend.location)
         batch.has_landed = True
         self._last_commit_seconds = time.perf_counter() - written
         self.stats.commits += 1
         self.stats.commit_seconds += time.perf_counter() - started
         if self.upkeep is not None:
-            self.upkeep.committed(index, busy=batch.is_full)
+            self.upkeep.after_commit(index, busy=batch.is_full)
 
-    def _with_batch(self, batch: SealedBatch, index: Index) -> Index:
+    def _with_batch(self, batch: PendingCommit, index: Index) -> Index:
         if self._fenced_tables([batch], index):
             raise CommitConflict
-        return batch_commit.with_batch(batch, index)
+        return index_change.with_batch(batch, index)
 
-    def _fenced_tables(self, batches: Sequence[SealedBatch], index: Index) -> list[str]:
+    def _fenced_tables(self, batches: Sequence[PendingCommit], index: Index) -> list[str]:
         """Those that another run has, and for which these batches have uncommitted rows."""
         return [
             table
@@ -469,15 +475,15 @@ class Writer:
             and is_fenced(index)
         ]
 
-    def _discard_segments(self, batch: SealedBatch) -> None:
+    def _discard_segments(self, batch: PendingCommit) -> None:
         while batch.written:
             with ignoring_os_errors():  # A collection takes it later.
                 self.log.backend.delete(batch.written.popitem()[1].file.name)
 
-    def _write_segment(self, batch: SealedBatch, table: str, index: Index, lead: int) -> None:
+    def _write_segment(self, batch: PendingCommit, table: str, index: Index, lead: int) -> None:
         order = index.version, batch.commit.number
         flush = batch.commit.writer, batch.commit.number, len(batch.buffers)
-        counted = batch_commit.with_counts(index, batch)
+        counted = index_change.with_counts(index, batch)
         about = encoding.SegmentOrigin(counted, table, order, flush, staged=self._real is not None)
         data, entry = encode_buffer(about, batch.buffers[table])
         entry = entry.renamed(names.new_segment(self.log.index.version + lead))

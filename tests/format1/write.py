@@ -13,7 +13,7 @@ from tests.format1 import contents
 
 def write(folder):
     with (
-        mock.patch("diskreplay.write.upkeep.BATCHES_PER_TURN", 1000),
+        mock.patch("diskreplay.write.upkeep.COMMITS_PER_TURN", 1000),
         mock.patch("diskreplay.write.compaction._MOST_MERGED", 1),
         mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 2),
         mock.patch("diskreplay.storage.garbage_collection.INDEXES_KEPT", 1),

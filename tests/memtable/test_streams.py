@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import diskreplay as dr
 from diskreplay.read.id_map import IdMap
 from diskreplay.segment.codecs import NumberCodec
-from diskreplay.write.ids import Block
+from diskreplay.write.ids import IdBlock
 from tests import model
 from tests.format1 import stock_reader
 from tests.helpers import everything, wait_until
@@ -191,11 +191,11 @@ def test_a_store_is_the_same_whether_or_not_it_was_read(program, with_next_obs, 
         ),
         mock.patch.multiple(
             "diskreplay.write.ids",
-            FIRST_STEP_IDS=Block(1),
-            FIRST_EPISODE_IDS=Block(1),
+            FIRST_STEP_IDS=IdBlock(1),
+            FIRST_EPISODE_IDS=IdBlock(1),
             FEWEST_STAGED_EPISODES=1,
         ),
-        mock.patch("diskreplay.write.upkeep.BATCHES_PER_TURN", 1000),
+        mock.patch("diskreplay.write.upkeep.COMMITS_PER_TURN", 1000),
     ):
         read, unread = (Program(folder / name, with_next_obs) for name in ("read", "unread"))
         selector, columns = dr.Prioritized(alpha=1, beta=1, eps=0), [*model.BLANK, "episode_ids"]

@@ -264,16 +264,16 @@ def test_children_forked_beside_a_thread_that_reads_ahead_can_draw(store, path):
 def test_a_handler_that_raises_during_the_flush_stops_neither_it_nor_the_signal(path, error):
     code = f"""
         import contextlib
-        from diskreplay.write.pending import Pending
+        from diskreplay.write.pending import PendingWrites
         store = dr.open(sys.argv[1], "a", flush_every=None, flush_on=[signal.SIGTERM])
         add(store, 0)
-        seal = Pending.seal
+        seal = PendingWrites.seal
 
         def raise_once(*_):
-            Pending.seal = seal
+            PendingWrites.seal = seal
             raise {error}
 
-        Pending.seal = raise_once
+        PendingWrites.seal = raise_once
         with contextlib.suppress(BaseException):
             signal.raise_signal(signal.SIGTERM)
     """

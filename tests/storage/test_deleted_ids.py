@@ -160,7 +160,7 @@ def test_a_store_that_forgets_reads_like_one_that_does_not(steps):
             twin = _Twin(stack.enter_context(tempfile.TemporaryDirectory()))
             for patch in (
                 mock.patch("diskreplay.storage.deletions.FEWEST_FORGOTTEN", fewest_forgotten),
-                mock.patch("diskreplay.write.upkeep.Upkeep.request"),
+                mock.patch("diskreplay.write.upkeep.Upkeep.request_turn"),
                 mock.patch.object(os, "fsync"),
             ):
                 stack.enter_context(patch)

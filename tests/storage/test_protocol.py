@@ -20,7 +20,7 @@ from tests.helpers import newest_index, segment_files, stored
 @pytest.fixture(autouse=True)
 def short_memory(monkeypatch):
     monkeypatch.setattr("diskreplay.storage.garbage_collection.INDEXES_KEPT", 1)
-    monkeypatch.setattr("diskreplay.write.upkeep.BATCHES_PER_TURN", 1000)
+    monkeypatch.setattr("diskreplay.write.upkeep.COMMITS_PER_TURN", 1000)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def tidy(path, *readers):
 
 @pytest.fixture
 def no_upkeep(monkeypatch):
-    monkeypatch.setattr("diskreplay.write.upkeep.Upkeep.committed", lambda *_, **__: None)
+    monkeypatch.setattr("diskreplay.write.upkeep.Upkeep.after_commit", lambda *_, **__: None)
 
 
 def test_a_reader_draws_the_same_batches_after_its_rows_have_moved(store, path):

@@ -355,7 +355,7 @@ def test_info_shows_what_can_be_freed(path, clock):
 
 def test_a_failed_merge_is_logged_by_the_users_thread_and_stops_no_collection(path, clock, caplog):
     with writer(path, 1, grace=0) as store:
-        with mock.patch.object(compaction, "due_run", side_effect=OSError("no good")):
+        with mock.patch.object(compaction, "next_due_merge", side_effect=OSError("no good")):
             add(store, range(3), clock)
         assert len(dropped_files(path)) == 0
     assert "no good" in caplog.text

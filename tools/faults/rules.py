@@ -52,7 +52,7 @@ _GUARDS = [
     ("files_stay", _COLLECTION, "needed = swept.files() | past.files", "needed = swept.files()"),
     (
         "a_segment_below",
-        "write/batch_commit.py",
+        "write/index_change.py",
         "refuse_below_horizon(index, (entry",
         "(index, (entry",
     ),
@@ -61,8 +61,8 @@ _GUARDS = [
     (
         "a_failed_batch",
         _WRITER,
-        "_batch_committer = Committer(log)",
-        "_batch_committer = self._committer",
+        "_step_committer = Committer(log)",
+        "_step_committer = self._committer",
     ),
     (
         "a_batch_that_landed",

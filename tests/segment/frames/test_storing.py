@@ -211,7 +211,7 @@ def test_a_store_is_copied_exactly_in_blocks_that_cut_its_groups(path, tmp_path)
     recorded(path, dr.Video(), 30)
     with (
         mock.patch("diskreplay.offline.scanning._BLOCK_BYTES", 1000),
-        mock.patch("diskreplay.write.writer.BATCH_BYTES", 1500),
+        mock.patch("diskreplay.write.writer.FULL_COMMIT_BYTES", 1500),
     ):
         import_dataset(path, tmp_path / "copy")
     assert len(list(stock_zarr_arrays(tmp_path / "copy"))) > 2

@@ -7,10 +7,10 @@ from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import ancestry, step_count
 from diskreplay.storage.commit import CommitConflict, refuse_below_horizon
 from diskreplay.storage.index import Index
-from diskreplay.write.pending import SealedBatch
+from diskreplay.write.pending import PendingCommit
 
 
-def with_tables(batch: SealedBatch, index: Index) -> Index:
+def with_tables(batch: PendingCommit, index: Index) -> Index:
     """`index` with the tables that the batch makes. Raises `CommitConflict` if it needs a
     rebase."""
     for table, buffer in batch.buffers.items():
@@ -34,7 +34,7 @@ def with_tables(batch: SealedBatch, index: Index) -> Index:
     return index
 
 
-def with_batch(batch: SealedBatch, index: Index) -> Index:
+def with_batch(batch: PendingCommit, index: Index) -> Index:
     """The change itself, once the segments are written."""
     index = with_tables(batch, index)
     refuse_below_horizon(index, (entry.file.name for entry in batch.written.values()))
@@ -47,13 +47,13 @@ def with_batch(batch: SealedBatch, index: Index) -> Index:
     return replace(with_counts(index, batch), batches=index.batches + 1)
 
 
-def with_counts(index: Index, batch: SealedBatch) -> Index:
+def with_counts(index: Index, batch: PendingCommit) -> Index:
     """`index` with what the batch adds to counters."""
     counted = {name: index.counters.get(name, 0) + more for name, more in batch.counts.items()}
     return replace(index, counters={**index.counters, **counted})
 
 
-def set_aside_messages(batch: SealedBatch, location: str) -> list[str]:
+def set_aside_messages(batch: PendingCommit, location: str) -> list[str]:
     """Tells the user where each table's steps are that did not go where they were added."""
     return [
         f"{batch.buffers[table].steps.count:,} steps were not flushed yet when {target.cause}, and "
