@@ -112,7 +112,7 @@ class Epochs:
         batcher = self.batchers[0]
         if not isinstance(batcher.selector, Shuffled):
             return self._count_with_replacement(len(self.source))
-        runs, stride = batcher.read(lambda drawable: (drawable.id_runs(), drawable.stride))
+        runs, stride = batcher.read(lambda drawable: (drawable.id_ranges(), drawable.stride))
         return self._count_of_shares(runs, stride)
 
     def go_to(self, epoch: int) -> None:
@@ -246,7 +246,7 @@ class Epochs:
 
         def look(drawable: DrawableSteps) -> tuple[IdRanges, int, int]:
             batcher.require_steps(drawable)
-            return drawable.id_runs(), drawable.stride, drawable.total
+            return drawable.id_ranges(), drawable.stride, drawable.total
 
         runs, stride, total = batcher.read(look)
         if not isinstance(batcher.selector, Shuffled):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from diskreplay.errors import GoneError, reading_index
 from diskreplay.integrations._torch_parent import InParent
-from diskreplay.read.edit_detection import Edits, edits_of
+from diskreplay.read.edit_detection import EditState, edit_state_of
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import load_newest
@@ -22,7 +22,7 @@ class ParentVersions:
     def __init__(self, samplers: Sequence[Sampler]) -> None:
         self._samplers = samplers
         # By sampler: its table's edits, and the version at which they were first seen.
-        self._edits: dict[int, tuple[Edits, int]] = {}
+        self._edits: dict[int, tuple[EditState, int]] = {}
 
     @property
     def handles(self) -> list[Handle]:
@@ -45,7 +45,7 @@ class ParentVersions:
         """The current version of each table that may have been edited since the given one."""
         found: list[Index | None] = []
         for place, (handle, index) in enumerate(zip(self.handles, self.current(), strict=True)):
-            edits = edits_of(index, handle.name)
+            edits = edit_state_of(index, handle.name)
             if place not in self._edits or self._edits[place][0] != edits:
                 self._edits[place] = edits, index.version
             found.append(index if versions[place] < self._edits[place][1] else None)
@@ -98,7 +98,7 @@ class WorkerVersions:
         for handle in self._parent.local.handles:
             with reading_index(handle.location):
                 newest = load_newest(handle.session.backend, own := handle.index)
-            is_alike = edits_of(newest, handle.name) == edits_of(own, handle.name)
+            is_alike = edit_state_of(newest, handle.name) == edit_state_of(own, handle.name)
             found.append(newest if is_alike and newest.store_id == own.store_id else None)
         return found
 
@@ -106,6 +106,6 @@ class WorkerVersions:
         """Returns whether any handle has moved on."""
         pairs = zip(self._parent.local.handles, indexes, strict=True)
         moved = [
-            handle.store_reader.move_on_to(index) for handle, index in pairs if index is not None
+            handle.store_reader.advance_to(index) for handle, index in pairs if index is not None
         ]
         return any(moved)

@@ -50,7 +50,7 @@ class StepDataset(torch.utils.data.Dataset):
                 "effect. Use a BatchDataset for Weighted, and sampler.batches() for Prioritized."
             )
         self._sampler, self._transform = sampler, _checked(transform)
-        self._first_ids, counts, self._stride = batcher.read(lambda d: (*d.id_runs(), d.stride))
+        self._first_ids, counts, self._stride = batcher.read(lambda d: (*d.id_ranges(), d.stride))
         self._starts = np.append(0, counts.cumsum())
         self._versions = WorkerVersions([sampler])
         # The count and the hash of each rank's steps, once they were compared.

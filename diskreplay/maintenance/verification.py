@@ -8,7 +8,7 @@ from diskreplay.maintenance import segment_checks, survey
 from diskreplay.maintenance.lost_episodes import lost_episodes
 from diskreplay.maintenance.segment_checks import Checked
 from diskreplay.maintenance.survey import Check, Damage
-from diskreplay.read.catalog_updater import Mismatch, count_live
+from diskreplay.read.catalog_updater import CatalogMismatch, count_live
 from diskreplay.read.row_reader import RowReader, uncached_reader
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import stored_schema
@@ -121,7 +121,7 @@ def _damage_to_table(
     try:
         live = count_live(timeslices.joined([each.records for each in holdings]))
         if not (quick or state.holds_items or live == state.live):
-            raise Mismatch(f"{live} steps are live, not {state.live}")
-    except Mismatch as error:
+            raise CatalogMismatch(f"{live} steps are live, not {state.live}")
+    except CatalogMismatch as error:
         return [Damage(names.index_file(index.version), f"in table {table!r}, {error}", table)]
     return []

@@ -37,7 +37,7 @@ def _repeats(steps: LiveSteps, ids: Array) -> list[int]:
 
 def _episode_hashes(steps: LiveSteps, ids: Array, paths: list[str]) -> Array:
     """For each of the sorted `ids`, the sum of its steps' hashes."""
-    slice_rows, first, counts = steps.runs(steps.require_episodes(ids))
+    slice_rows, first, counts = steps.step_ranges(steps.require_episodes(ids))
     row_bytes, stops = steps.schema.row_bytes(paths) + first.itemsize, counts.cumsum()
     row_bytes += _BYTES_PER_VALUE * sum(steps.schema.columns[p].layout.is_variable for p in paths)
     places = ids.searchsorted(steps.episode_ids(steps.episodes_of(slice_rows)))

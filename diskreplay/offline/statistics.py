@@ -235,7 +235,7 @@ def _of_table(
 
 def _live_runs(steps: LiveSteps, ids: Array | None) -> tuple[Array, Array]:
     """The first address and the length of each run of live steps."""
-    runs = steps.runs(None if ids is None else steps.require_episodes(np.sort(ids)))
+    runs = steps.step_ranges(None if ids is None else steps.require_episodes(np.sort(ids)))
     if not len(runs.counts):
         raise EmptyError(f"There is no step in table {steps.table!r} to take statistics of.")
     return steps.addresses(runs.slice_rows, runs.first), runs.counts

@@ -27,7 +27,7 @@ from diskreplay._util.arrays import NO_INDEXES, Array, distinct, grown
 from diskreplay.kernels import spread
 from diskreplay.memtable.buffer import BUFFERED_STEPS, STAGED_STEPS
 from diskreplay.read.id_map import IdMap
-from diskreplay.read.lane_positions import Interleaving
+from diskreplay.read.lane_positions import LanePositions
 from diskreplay.segment import timeslices
 from diskreplay.storage.id_ranges import IdRanges
 
@@ -36,11 +36,11 @@ _CHANGES_KEPT = 64
 _FEW_ROWS = 16
 
 
-class Mismatch(Exception):  # noqa: N818
+class CatalogMismatch(Exception):  # noqa: N818
     """Records that cannot follow what the catalog holds."""
 
 
-class Truncation(NamedTuple):
+class CatalogTruncation(NamedTuple):
     """At `revision`, the timeslices from `slice_row` on were dropped, and their positions."""
 
     revision: int
@@ -63,7 +63,7 @@ class _Arrays:
         return np.arange(self.count - more, self.count)
 
 
-class Slices(_Arrays):
+class SliceArrays(_Arrays):
     """A row for each timeslice, which holds the timesteps from `first` up to `stop`."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Slices(_Arrays):
         self.has_next_obs = self.jumps = np.zeros(0, bool)
 
 
-class Episodes(_Arrays):
+class EpisodeArrays(_Arrays):
     """A row for each episode, whose live timesteps are those from `first` up to `stop`."""
 
     def __init__(self) -> None:
@@ -92,11 +92,11 @@ class Episodes(_Arrays):
 
 
 class Catalog:
-    """What is live in one table, and where it is. After a `Mismatch` it is of no further use."""
+    """What is live in one table, and where. After a `CatalogMismatch` it is of no use."""
 
     def __init__(self) -> None:
-        self.slices = Slices()
-        self.episodes = Episodes()
+        self.slices = SliceArrays()
+        self.episodes = EpisodeArrays()
         # From step ids to positions, and from episode ids to rows.
         self.step_ids = IdMap()
         self.episode_ids = IdMap()
@@ -110,7 +110,7 @@ class Catalog:
             maxlen=_CHANGES_KEPT
         )
         # Revisions and positions rise along the list. Rows can repeat, since a timeslice may grow.
-        self._truncations: list[Truncation] = []
+        self._truncations: list[CatalogTruncation] = []
         # The timeslices before this row are dead.
         self._front = 0
 
@@ -126,7 +126,7 @@ class Catalog:
         rows = distinct(np.concatenate(changes))
         return rows[: rows.searchsorted(self.slices.count)]
 
-    def truncation_since(self, revision: int) -> Truncation | None:
+    def truncation_since(self, revision: int) -> CatalogTruncation | None:
         """The deepest one since then, if there was any."""
         later = bisect.bisect_left(self._truncations, (revision,))
         return self._truncations[later] if later < len(self._truncations) else None
@@ -142,7 +142,7 @@ class Catalog:
             if len(new):
                 lengths = new["length"]
                 if not self.step_ids.add(new["first_id"], lengths, self.positions):
-                    raise Mismatch("a step id is used twice")
+                    raise CatalogMismatch("a step id is used twice")
                 self._append_slices(new, self.positions + lengths.cumsum() - lengths)
         finished = self.episode_ids.find(records["episode_id"][~has_steps])
         if len(finished := finished[finished >= 0]):
@@ -155,7 +155,7 @@ class Catalog:
         slices, episodes, last = self.slices, self.episodes, self.slices.count - 1
         episode, t = slices.episode.item(last), slices.stop.item(last)
         if not self.step_ids.add_one(slices.id0.item(last) + t, length, self.positions):
-            raise Mismatch("a step id is used twice")
+            raise CatalogMismatch("a step id is used twice")
         slices.stop[last] = episodes.stop[episode] = t + length
         slices.slice_address[last], episodes.reward_sum[episode] = slice_address, reward_sum
         slices.next_obs_address[last] = slice_address if slices.has_next_obs.item(last) else 0
@@ -163,12 +163,12 @@ class Catalog:
         self.live += length
         self._changed([last])
 
-    def append_interleaved(self, records: Array, rows: Array, first_id: int) -> Interleaving:
+    def append_interleaved(self, records: Array, rows: Array, first_id: int) -> LanePositions:
         """Add the next `rows` of a stage with several lanes, each episode's to one timeslice."""
         slices, episodes = self.slices, self.episodes
-        if (staged := self.step_ids.interleaving) is None:
-            staged = Interleaving(slices.count, self.positions, first_id)
-            self.step_ids.interleaving = staged
+        if (staged := self.step_ids.lane_positions) is None:
+            staged = LanePositions(slices.count, self.positions, first_id)
+            self.step_ids.lane_positions = staged
         cells, lengths = records["address"] - STAGED_STEPS, records["length"]
         episode_rows = self._episode_rows_for(records)
         slice_rows = episodes.last_slice.take(episode_rows)
@@ -222,7 +222,7 @@ class Catalog:
         self._front = min(self._front, first_row)
         while self._truncations and self._truncations[-1].position >= self.positions:
             self._truncations.pop()
-        self._truncations.append(Truncation(self.revision, first_row, self.positions))
+        self._truncations.append(CatalogTruncation(self.revision, first_row, self.positions))
         self._changed(previous)
 
     def delete(self, deleted: IdRanges) -> None:
@@ -282,7 +282,7 @@ class Catalog:
 
     def at_positions(self, positions: Array) -> tuple[Array, Array]:
         """The timeslice and the timestep of each position."""
-        slices, staged = self.slices, self.step_ids.interleaving
+        slices, staged = self.slices, self.step_ids.lane_positions
         count = slices.count if staged is None else max(staged.first_slice, 1)
         slice_rows, timesteps = kernels.find_ranges(
             slices.position, slices.first, 0, count, positions
@@ -297,7 +297,7 @@ class Catalog:
         """The inverse of `at_positions`."""
         positions: Array = self.slices.position.take(slice_rows) + timesteps
         positions -= self.slices.first.take(slice_rows)
-        if (staged := self.step_ids.interleaving) is not None:
+        if (staged := self.step_ids.lane_positions) is not None:
             staged.by_row(positions)
         return positions
 
@@ -372,7 +372,7 @@ class Catalog:
         previous = np.where(leads, episodes.last_slice[grouped], np.roll(members, 1))
         linked = previous >= 0
         if (slices.stop[previous[linked]] != slices.first[members[linked]]).any():
-            raise Mismatch("a timeslice does not begin where the one before it ends")
+            raise CatalogMismatch("a timeslice does not begin where the one before it ends")
         slices.previous[members], slices.next[rows] = previous, -1
         slices.next[previous[linked]] = members[linked]
         episodes.first[grouped[~linked]] = slices.first[members[~linked]]
@@ -422,7 +422,7 @@ class Catalog:
         slices, first_ids = self.slices, records["first_id"]
         ends = self.step_ids.find(np.concatenate([first_ids, first_ids + known - 1]))
         if (ends < 0).any():
-            raise Mismatch("a step has changed its id")
+            raise CatalogMismatch("a step has changed its id")
         low, high = self.at_positions(np.array([ends.min(), ends.max()]))[0]
         candidates = np.arange(low, high + 1)
         last_ids = slices.id0[candidates] + slices.stop[candidates] - 1

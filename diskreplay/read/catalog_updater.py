@@ -9,7 +9,7 @@ from diskreplay.memtable.buffer import STAGED_SLICES, STAGED_STEPS, Buffer
 from diskreplay.memtable.cutting import Cutter
 from diskreplay.memtable.stage import Stage
 from diskreplay.memtable.unflushed import Unflushed
-from diskreplay.read.catalog import Catalog, Mismatch
+from diskreplay.read.catalog import Catalog, CatalogMismatch
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.row_reader import RowReader
@@ -18,7 +18,7 @@ from diskreplay.segment.schema import META
 from diskreplay.storage import names
 from diskreplay.storage.index import REPAIRED, Index, TableState
 
-__all__ = ["CatalogUpdater", "Mismatch", "count_live"]
+__all__ = ["CatalogMismatch", "CatalogUpdater", "count_live"]
 
 # A catalog is made anew when it holds more dead steps than this, and than a quarter of the live
 # ones; while a stage is filling, half.
@@ -46,8 +46,10 @@ class CatalogUpdater:
             catalog.append(self._committed_records(state, unflushed, None))
             self._committed_count = catalog.slices.count
             if not self._append_unflushed(state, unflushed):
-                raise Mismatch(f"{catalog.live} steps are live, which is not what the index says")
-        except Mismatch as error:
+                raise CatalogMismatch(
+                    f"{catalog.live} steps are live, which is not what the index says"
+                )
+        except CatalogMismatch as error:
             file = names.index_file(index.version)
             raise corruption(rows.location, file, f"in table {table!r}, {error}") from error
         rows.detach(rows.segments.keys() - {entry.file.name for entry in state.segments})
@@ -77,7 +79,7 @@ class CatalogUpdater:
                 self._committed_count, self._next_slice_address = catalog.slices.count, 0
                 self._staged = None
             is_sound = self._append_unflushed(state, unflushed)
-        except Mismatch:  # As when all that was known is evicted, and more besides.
+        except CatalogMismatch:  # As when all that was known is evicted, and more besides.
             return False
         if not is_sound or self._has_too_many_dead(2):
             return False
@@ -200,7 +202,7 @@ class _StageFollower:
 
 
 def count_live(records: Array) -> int:
-    """The steps in a table's live records. Raises `Mismatch` unless those fit together."""
+    """The steps in a table's live records. Raises `CatalogMismatch` unless those fit together."""
     catalog = Catalog()
     catalog.append(records)
     return catalog.live

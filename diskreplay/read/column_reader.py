@@ -8,9 +8,9 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._util.arrays import NO_INDEXES, Array, grown
 from diskreplay.errors import CorruptionError, corruption
-from diskreplay.read.cache.chunk_cache import SCRATCH_BYTES, Cache
+from diskreplay.read.cache.chunk_cache import SCRATCH_BYTES, ChunkCache
 from diskreplay.read.cache.slab import STR_OVERHEAD, Slab
-from diskreplay.read.placement import Placed, Placement
+from diskreplay.read.placement import PlacedSegment, Placement
 from diskreplay.segment import codecs, shard
 from diskreplay.segment.archive import ShardLocation
 from diskreplay.segment.column import from_json
@@ -19,7 +19,7 @@ from diskreplay.storage import segment
 from diskreplay.storage.backend import Bytes, RangeReader
 
 
-class Piece(NamedTuple):
+class DecodeTask(NamedTuple):
     """Missing chunks that fit the scratch memory, and where their rows go once they are decoded."""
 
     column: "ColumnReader"
@@ -44,7 +44,7 @@ class ColumnReader:
         arrays: Sequence[StoredArray],
         placement: Placement,
         files: RangeReader,
-        cache: Cache,
+        cache: ChunkCache,
     ) -> None:
         self.arrays = arrays
         self._location = location
@@ -59,11 +59,11 @@ class ColumnReader:
         # A row a chunk: its offset in the file and its size, which is 0 until first use.
         self._extents: Array = np.zeros((0, 2), np.int64)
 
-    def attach(self, placed: Sequence[Placed]) -> None:
+    def attach(self, placed: Sequence[PlacedSegment]) -> None:
         """Count these segments towards the column's share of the cache."""
         self._count(placed, 1)
 
-    def detach(self, placed: Sequence[Placed]) -> None:
+    def detach(self, placed: Sequence[PlacedSegment]) -> None:
         """Forget all about these segments, whose addresses will be used again."""
         self._count(placed, -1)
         shift = self.slab.shift
@@ -71,7 +71,7 @@ class ColumnReader:
             self.slab.forget(each.start, each.stop)
             self._extents[each.start >> shift : each.stop >> shift] = 0
 
-    def rows_in(self, placed: Placed) -> int:
+    def rows_in(self, placed: PlacedSegment) -> int:
         """How many rows the column has in a segment."""
         return sum(array.rows_in(placed.entry) for array in self.arrays)
 
@@ -99,7 +99,9 @@ class ColumnReader:
                 raise self.damaged(address, error) from error
         raise self.damaged(addresses.max(), "its rows are not JSON")
 
-    def plan(self, out: Array, addresses: Array, missing: Array, now: int | None) -> list[Piece]:
+    def plan(
+        self, out: Array, addresses: Array, missing: Array, now: int | None
+    ) -> list[DecodeTask]:
         """How to fill the `missing` places of `out`. With the time `now`, some are to be cached."""
         slab = self.slab
         chunks, edges, places, rows = kernels.group(addresses, missing, slab.shift)
@@ -114,11 +116,13 @@ class ColumnReader:
                 own = slice(*kept.searchsorted((part.start, part.stop)))
                 admitted = kept[own] - first, slots[own]
             pieces.append(
-                Piece(self, chunks[part], extents[part], own_rows, places[wanted], out, *admitted)
+                DecodeTask(
+                    self, chunks[part], extents[part], own_rows, places[wanted], out, *admitted
+                )
             )
         return pieces
 
-    def decode(self, piece: Piece, frames: Bytes) -> None:
+    def decode(self, piece: DecodeTask, frames: Bytes) -> None:
         """Fill a piece's places and slots. Several threads may do that at once."""
         layout, sizes = self._column.layout, piece.extents[:, 1]
         with self._cache.scratch(layout, len(sizes) * layout.chunk_rows) as decoded:
@@ -169,7 +173,7 @@ class ColumnReader:
                 raise self.damaged(address, error) from error
             self._extents[first : first + len(sizes)] = np.stack([offsets + place.offset, sizes], 1)
 
-    def _shards(self, placed: Placed) -> list[tuple[int, int, ShardLocation]]:
+    def _shards(self, placed: PlacedSegment) -> list[tuple[int, int, ShardLocation]]:
         """The first address, the rows and the place of each shard that holds this column."""
         return [
             (placed.first_address(array), rows, placed.header.shards[array.name])
@@ -177,7 +181,7 @@ class ColumnReader:
             if (rows := array.rows_in(placed.entry))
         ]
 
-    def _count(self, placed: Sequence[Placed], sign: int) -> None:
+    def _count(self, placed: Sequence[PlacedSegment], sign: int) -> None:
         slab, layout = self.slab, self._column.layout
         for each in placed:
             for _, rows, place in self._shards(each):

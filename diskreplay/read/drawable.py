@@ -14,10 +14,10 @@ from diskreplay.read.live_steps import LiveSteps
 _POSITIONS_AT_ONCE = 1 << 17
 
 # Which of some episode rows may be drawn from.
-Among = Callable[[LiveSteps, Array], Array]
+EpisodeFilter = Callable[[LiveSteps, Array], Array]
 
 
-class Bounds(Protocol):
+class DrawBounds(Protocol):
     """Which steps can be drawn: those within the bounds whose timesteps `stride` divides."""
 
     stride: int
@@ -52,7 +52,7 @@ class DrawableSteps:
     """
 
     def __init__(
-        self, catalog: Catalog, steps: LiveSteps, rule: Bounds, among: Among | None
+        self, catalog: Catalog, steps: LiveSteps, rule: DrawBounds, among: EpisodeFilter | None
     ) -> None:
         self.steps = steps
         self.stride = rule.stride
@@ -132,7 +132,7 @@ class DrawableSteps:
         inside = (self._first.take(rows) <= units) & (units < self._stop.take(rows))
         return rows, timesteps, inside & (positions >= 0) & (rest == 0)
 
-    def id_runs(self) -> tuple[Array, Array]:
+    def id_ranges(self) -> tuple[Array, Array]:
         """All drawable ids, in the order of their ranks: first ids, and counts of strides."""
         rows = slice(self._front, self._count)
         counts = self._stop[rows] - self._first[rows]
@@ -145,10 +145,10 @@ class DrawableSteps:
         (rows,) = counts.nonzero()
         return rows + self._front, counts.take(rows)
 
-    def toggled(self, change: IntervalChange) -> Iterator[Array]:
+    def changed_positions(self, change: IntervalChange) -> Iterator[Array]:
         """The positions of the steps that `change` made drawable or no longer so, in blocks."""
         for positions in spread_in_blocks(*change[:2], self.stride, _POSITIONS_AT_ONCE):
-            if (staged := self._catalog.step_ids.interleaving) is not None:
+            if (staged := self._catalog.step_ids.lane_positions) is not None:
                 staged.by_row(positions)
             yield positions
 

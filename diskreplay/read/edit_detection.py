@@ -7,7 +7,7 @@ from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import REPAIRED, Index, LabelFile
 
 
-class Edits(NamedTuple):
+class EditState(NamedTuple):
     """Equal for two versions if only adds, their evictions and merges lie between them."""
 
     generation: Generation
@@ -17,10 +17,10 @@ class Edits(NamedTuple):
     reload_mark: object
 
 
-def edits_of(index: Index, table: str) -> Edits:
+def edit_state_of(index: Index, table: str) -> EditState:
     """The relabellings, restores, deletions, labels, resizes and repairs up to this version."""
     state, reload_mark = index.table(table), index.attributes.get(REPAIRED)
-    return Edits(
+    return EditState(
         generation_of(index, table), state.deleted, state.labels, state.capacity, reload_mark
     )
 
@@ -28,6 +28,6 @@ def edits_of(index: Index, table: str) -> Edits:
 def hold_the_same_steps(old: Index, new: Index) -> bool:
     """Whether all tables read alike at both versions, whatever files their steps are in."""
     return (old.store_id, old.batches) == (new.store_id, new.batches) and all(
-        old.table(name).live == state.live and edits_of(old, name) == edits_of(new, name)
+        old.table(name).live == state.live and edit_state_of(old, name) == edit_state_of(new, name)
         for name, state in new.tables.items()
     )

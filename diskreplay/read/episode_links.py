@@ -36,7 +36,7 @@ class EpisodeLinks(NamedTuple):
         return kernels.chase(ranges, episodes, slice_rows, timesteps, length)
 
 
-def chains_of(catalog: Catalog, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
+def link_episodes(catalog: Catalog, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
     """Among the `allowed` episodes, whose steps are usable up to `stop`.
 
     It takes a pass over the timeslices.

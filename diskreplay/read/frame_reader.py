@@ -8,11 +8,11 @@ from diskreplay._runtime import parallel
 from diskreplay._util.arrays import Array
 from diskreplay.kernels.plain import Region
 from diskreplay.read import packets
-from diskreplay.read.cache.chunk_cache import Cache
+from diskreplay.read.cache.chunk_cache import ChunkCache
 from diskreplay.read.cache.slab import Slab
 from diskreplay.read.column_reader import ColumnReader
-from diskreplay.read.packets import Gather, Group, PacketSearch
-from diskreplay.read.placement import Placed
+from diskreplay.read.packets import Gather, GopPackets, PacketSearch
+from diskreplay.read.placement import PlacedSegment
 from diskreplay.segment.column import Column
 from diskreplay.segment.frames.codec import FrameCodec
 
@@ -25,11 +25,11 @@ class FrameReader:
         self.stored = stored
         self.slab = Slab(column)
 
-    def attach(self, placed: Sequence[Placed]) -> None:
+    def attach(self, placed: Sequence[PlacedSegment]) -> None:
         """Count these segments towards the column's share of the cache."""
         self.slab.chunks_needed += sum(map(self.stored.rows_in, placed))
 
-    def detach(self, placed: Sequence[Placed]) -> None:
+    def detach(self, placed: Sequence[PlacedSegment]) -> None:
         """Forget the frames of these segments."""
         self.slab.chunks_needed -= sum(map(self.stored.rows_in, placed))
         for each in placed:
@@ -55,7 +55,7 @@ def gather_frames(
     wanted: Mapping[str, Array],
     regions: Sequence[Region],
     gather: Gather,
-    cache: Cache,
+    cache: ChunkCache,
 ) -> dict[str, Array]:
     """The rows at each path's addresses: frames where it has a reader, or else as `gather` gives.
 
@@ -83,7 +83,7 @@ def gather_frames(
     return found
 
 
-def _decode(miss: _Miss, group: Group) -> None:
+def _decode(miss: _Miss, group: GopPackets) -> None:
     wanted, place = miss.addresses[group.wanted] - group.start, group.wanted.start
     try:
         for frame in miss.reader.codec.decode_gop(group.packets, wanted.tolist()):

@@ -4,7 +4,7 @@ import numpy as np
 
 from diskreplay import kernels
 from diskreplay._util.arrays import Array, grown
-from diskreplay.read.lane_positions import Interleaving
+from diskreplay.read.lane_positions import LanePositions
 
 _LOWEST = np.iinfo(np.int64).min
 _NO_RUNS = np.zeros((0, 3), np.int64)
@@ -14,21 +14,21 @@ class IdMap:
     """Runs of consecutive ids that map to consecutive numbers. One stream makes one long run.
 
     The run `(first 70, stop 73, shift -66)` maps the ids 70, 71 and 72 to 4, 5 and 6. The steps of
-    an `interleaving` form no such runs, and have the highest numbers.
+    an `lane_positions` form no such runs, and have the highest numbers.
     """
 
     def __init__(self, runs: Array = _NO_RUNS) -> None:
-        self.interleaving: Interleaving | None = None
+        self.lane_positions: LanePositions | None = None
         # Rows of first id, stop id and (number - id), sorted. The first row catches lower ids.
         self._runs: Array = np.concatenate([[[_LOWEST, _LOWEST, 0]], runs])
         self._count = len(self._runs)
 
     @property
-    def runs(self) -> tuple[Array, Array, Array]:
+    def ranges(self) -> tuple[Array, Array, Array]:
         """Each run's first id, length and first number."""
         firsts, stops, shifts = self._runs[1 : self._count].T.copy()
         runs = firsts, stops - firsts, firsts + shifts
-        if (staged := self.interleaving) is None:
+        if (staged := self.lane_positions) is None:
             return runs
         ids = staged.ids_from(0)
         singles = ids, np.ones_like(ids), staged.first_position + np.arange(len(ids))
@@ -38,7 +38,7 @@ class IdMap:
     @property
     def id_limit(self) -> int:
         """One more than the highest id."""
-        staged_limit = 0 if self.interleaving is None else self.interleaving.id_limit
+        staged_limit = 0 if self.lane_positions is None else self.lane_positions.id_limit
         return max(int(self._runs[self._count - 1, 1]), staged_limit)
 
     def below(self, number: int) -> "IdMap":
@@ -78,6 +78,6 @@ class IdMap:
     def find(self, ids: Array) -> Array:
         """The number of each id, or -1."""
         numbers = kernels.map_runs(self._runs[: self._count], ids)
-        if (staged := self.interleaving) is not None:
+        if (staged := self.lane_positions) is not None:
             numbers = np.maximum(numbers, staged.find(ids))
         return numbers

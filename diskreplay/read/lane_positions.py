@@ -5,7 +5,7 @@ import numpy as np
 from diskreplay._util.arrays import NO_INDEXES, Array, grown
 
 
-class Interleaving:
+class LanePositions:
     """Maps between a stage's cells and its rows, as the rows arrive.
 
     A timeslice's cells are consecutive, and so are its ids and addresses. But positions go by row,

@@ -15,11 +15,11 @@ from diskreplay._util.validation import listed
 from diskreplay.errors import UnknownError
 from diskreplay.kernels import spread
 from diskreplay.read.catalog import Catalog
-from diskreplay.read.episode_links import EpisodeLinks, chains_of
+from diskreplay.read.episode_links import EpisodeLinks, link_episodes
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.row_reader import RowReader
-from diskreplay.read.timestep_index import Shortcuts
+from diskreplay.read.timestep_index import TimestepIndex
 from diskreplay.segment.schema import META
 from diskreplay.segment.timeslices import OPEN, TERMINATED
 
@@ -30,7 +30,7 @@ _HERE = np.zeros(1, np.int64)
 _SEARCHED_PER_LINK = 256
 
 
-class StepRuns(NamedTuple):
+class StepRanges(NamedTuple):
     """Run i is `counts[i]` steps of the timeslice `slice_rows[i]`, from timestep `first[i]` on."""
 
     slice_rows: Array
@@ -54,7 +54,7 @@ class LiveSteps:
         self.gather_to_copy = rows.gather_to_copy
         self.scan = rows.scan
         self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
-        self._shortcuts = Shortcuts(catalog)
+        self._shortcuts = TimestepIndex(catalog)
 
     @property
     def count(self) -> int:
@@ -161,9 +161,9 @@ class LiveSteps:
         """The row of the live episode that came before each on its stream, or -1."""
         return self.find_episodes(self._episodes.previous.take(episode_rows))
 
-    def chains(self, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
-        """Which episode follows which, until the next change. See `chains_of`."""
-        return chains_of(self._catalog, stop, allowed, most_ahead)
+    def episode_links(self, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
+        """Which episode follows which, until the next change. See `link_episodes`."""
+        return link_episodes(self._catalog, stop, allowed, most_ahead)
 
     # Steps
 
@@ -195,7 +195,7 @@ class LiveSteps:
         """The addresses of these steps."""
         return kernels.add_at(self._slices.address0, slice_rows, timesteps)
 
-    def outcomes(
+    def next_obs_addresses(
         self, slice_rows: Array, timesteps: Array, addresses: Array
     ) -> tuple[Array, Array]:
         """Where the observation is that each step led to, and the flat indexes of terminal steps.
@@ -212,7 +212,7 @@ class LiveSteps:
         is_terminal = self.are_terminated(slices.episode.take(rows))
         return following, lasts[is_terminal & (slices.next.take(rows) < 0)]
 
-    def next_steps(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
+    def next_step_addresses(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
         """The address of the step that was taken at each one's next observation, or `BLANK`."""
         slices = self._slices
         following, lasts = kernels.following(
@@ -253,7 +253,7 @@ class LiveSteps:
 
     # Runs of steps
 
-    def runs(self, episode_rows: Array | None = None) -> StepRuns:
+    def step_ranges(self, episode_rows: Array | None = None) -> StepRanges:
         """All live steps, oldest first; or those of distinct live episodes, by episode and time."""
         slices = self._slices
         if episode_rows is None:
@@ -279,14 +279,14 @@ class LiveSteps:
         rows = np.concatenate(found)
         return self._live_runs(rows[np.lexsort((rows, np.concatenate(places)))])
 
-    def runs_between(self, episode_row: int, timesteps: range) -> StepRuns:
+    def step_ranges_between(self, episode_row: int, timesteps: range) -> StepRanges:
         """Some live steps of one episode."""
-        rows, first, counts = self.runs(np.array([episode_row]))
+        rows, first, counts = self.step_ranges(np.array([episode_row]))
         stop, first = np.minimum(first + counts, timesteps.stop), np.maximum(first, timesteps.start)
         (inside,) = (first < stop).nonzero()
-        return StepRuns(rows[inside], first[inside], (stop - first)[inside])
+        return StepRanges(rows[inside], first[inside], (stop - first)[inside])
 
-    def run_addresses(self, runs: StepRuns) -> Array:
+    def range_addresses(self, runs: StepRanges) -> Array:
         """The addresses of all steps of the runs, joined."""
         return spread(self.addresses(runs.slice_rows, runs.first), runs.counts)
 
@@ -317,9 +317,9 @@ class LiveSteps:
         live[live.copy()] = timesteps >= self._catalog.live_ranges(slice_rows)[0]
         return live
 
-    def id_runs_from(self, position: int) -> tuple[Sequence[int] | Array, Sequence[int] | Array]:
+    def id_ranges_from(self, position: int) -> tuple[Sequence[int] | Array, Sequence[int] | Array]:
         """The ids of the steps from this position on: the first id and the length of each run."""
-        slices, staged = self._slices, self.id_map.interleaving
+        slices, staged = self._slices, self.id_map.lane_positions
         last = slices.count - 1
         if staged is None and (offset := position - slices.position.item(last)) >= 0:
             first_id = slices.id0.item(last) + slices.first.item(last) + offset
@@ -337,5 +337,5 @@ class LiveSteps:
     def _final_obs(self, episode_rows: Array) -> Array:
         return self._slices.next_obs_address.take(self._episodes.last_slice.take(episode_rows))
 
-    def _live_runs(self, slice_rows: Array) -> StepRuns:
-        return StepRuns(slice_rows, *self._catalog.live_ranges(slice_rows))
+    def _live_runs(self, slice_rows: Array) -> StepRanges:
+        return StepRanges(slice_rows, *self._catalog.live_ranges(slice_rows))

@@ -14,7 +14,7 @@ from diskreplay.segment.frames.codec import FrameCodec
 Gather = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 
-class Group(NamedTuple):
+class GopPackets(NamedTuple):
     """The `packets` from the keyframe at `start` on, and which of the addresses are `wanted`."""
 
     start: int
@@ -53,7 +53,7 @@ class PacketSearch:
         are_keyframes = np.fromiter(map(self._codec.begins_gop, packets), bool, len(packets))
         self._keyframes = np.sort(np.append(self._keyframes, addresses[are_keyframes]))
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[GopPackets]:
         """Once all is read. Raises if a frame has no keyframe."""
         starts = self._starts()
         if len(lost := self._addresses[starts < self._lowest]):
@@ -62,7 +62,7 @@ class PacketSearch:
         for first, stop in itertools.pairwise(edges):
             addresses = range(starts.item(first), self._addresses.item(stop - 1) + 1)
             packets = [self._packets[address] for address in addresses]
-            yield Group(addresses.start, packets, slice(first, stop))
+            yield GopPackets(addresses.start, packets, slice(first, stop))
 
     def joined_packets(self) -> Array:
         """For each address, one packet that needs no other."""

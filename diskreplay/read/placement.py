@@ -13,7 +13,7 @@ from diskreplay.storage.file_ranges import FileRanges
 from diskreplay.storage.index import Segment
 
 
-class Placed(NamedTuple):
+class PlacedSegment(NamedTuple):
     """A segment with addresses: its steps from `start`, then its timeslices' rows, up to `stop`."""
 
     entry: Segment
@@ -43,7 +43,7 @@ class Placement:
     """
 
     def __init__(self, alignment: int) -> None:
-        self.segments: dict[str, Placed] = {}
+        self.segments: dict[str, PlacedSegment] = {}
         self.end = alignment
         self._alignment = alignment
         self._starts = NO_INDEXES
@@ -53,13 +53,15 @@ class Placement:
         # The start and the stop of each free range below `end`.
         self._gaps: list[tuple[int, int]] = []
 
-    def add(self, entries: Sequence[Segment], layers: Sequence[PatchedSegment]) -> list[Placed]:
+    def add(
+        self, entries: Sequence[Segment], layers: Sequence[PatchedSegment]
+    ) -> list[PlacedSegment]:
         """Place segments, at addresses that rise in the order given."""
         sizes = [(self._aligned(entry.steps), self._aligned(entry.slices)) for entry in entries]
         start = self._take(sum(map(sum, sizes)))
         place, placed = int(self._starts.searchsorted(start)), {}
         for entry, own, (steps, slices) in zip(entries, layers, sizes, strict=True):
-            placed[entry.file.name] = Placed(
+            placed[entry.file.name] = PlacedSegment(
                 entry, *own, start, start + steps, start + steps + slices
             )
             start += steps + slices
@@ -86,7 +88,7 @@ class Placement:
         found: list[str] = self._names[self._places_of(addresses)].tolist()
         return found
 
-    def placed_at(self, addresses: Array) -> list[Placed]:
+    def placed_at(self, addresses: Array) -> list[PlacedSegment]:
         """The segment that holds each address."""
         return [self.segments[name] for name in self.names_at(addresses)]
 

@@ -11,10 +11,10 @@ from diskreplay._runtime import parallel
 from diskreplay._util.arrays import Array
 from diskreplay.kernels.plain import Region
 from diskreplay.read import packets
-from diskreplay.read.cache.chunk_cache import Cache
-from diskreplay.read.column_reader import ColumnReader, Piece
+from diskreplay.read.cache.chunk_cache import ChunkCache
+from diskreplay.read.column_reader import ColumnReader, DecodeTask
 from diskreplay.read.frame_reader import FrameReader, gather_frames
-from diskreplay.read.placement import Placed, Placement
+from diskreplay.read.placement import PlacedSegment, Placement
 from diskreplay.segment import encoding
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.segment.schema import Schema
@@ -30,7 +30,9 @@ _FEWEST_SHARED_BYTES = 1 << 20
 class RowReader:
     """Reads the columns of one table by path: from the attached segments, and from `regions`."""
 
-    def __init__(self, location: str, schema: Schema, files: RangeReader, cache: Cache) -> None:
+    def __init__(
+        self, location: str, schema: Schema, files: RangeReader, cache: ChunkCache
+    ) -> None:
         self.location = location
         self.schema = schema
         # The rows that are not committed yet, in the arrays in which the writer has them.
@@ -58,7 +60,7 @@ class RowReader:
         self._readers += self._frames.values()
 
     @property
-    def segments(self) -> dict[str, Placed]:
+    def segments(self) -> dict[str, PlacedSegment]:
         """The segments that can be read, by name."""
         return self._placement.segments
 
@@ -173,7 +175,7 @@ class RowReader:
         cache = self._cache
         if admits := cache.is_admitting:
             cache.provide_for([column.slab for column in misses])
-        pieces: dict[str | None, list[Piece]] = {}  # Those that lie in the same files.
+        pieces: dict[str | None, list[DecodeTask]] = {}  # Those that lie in the same files.
         for column, miss in misses.items():
             if admits:
                 column.slab.cover(self._placement.end)
@@ -186,7 +188,7 @@ class RowReader:
         if admits and (texts := [each.slab for each in misses if each.slab.layout.is_variable]):
             cache.provide_for(texts)  # Only now are their sizes known.
 
-    def _decode(self, pieces: Sequence[Piece]) -> None:
+    def _decode(self, pieces: Sequence[DecodeTask]) -> None:
         addresses = np.concatenate([each.chunks << each.column.slab.shift for each in pieces])
         extents = np.concatenate([each.extents for each in pieces])
         ranges = self._placement.ranges_at(addresses, extents, pieces[0].column.patched)
@@ -211,4 +213,4 @@ class RowReader:
 def uncached_reader(backend: Backend, schema: Schema) -> Iterator[RowReader]:
     """For merges and checks: a reader that shares nothing with a handle's."""
     with contextlib.closing(backend.range_reader()) as files:
-        yield RowReader(backend.location, schema, files, Cache(0))
+        yield RowReader(backend.location, schema, files, ChunkCache(0))

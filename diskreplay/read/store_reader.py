@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 from diskreplay._runtime.locks import SignalSafeLock
 from diskreplay.errors import CorruptionError, GoneError, closed_error, reading_index
 from diskreplay.memtable.unflushed import Unflushed
-from diskreplay.read.cache.chunk_cache import Cache
+from diskreplay.read.cache.chunk_cache import ChunkCache
 from diskreplay.read.edit_detection import hold_the_same_steps
 from diskreplay.storage import names
 from diskreplay.storage.index import Index
@@ -21,7 +21,7 @@ class VersionChanged(Exception):  # noqa: N818
     """The handle has moved to a newer version in the middle of a read, which must begin again."""
 
 
-class Additions(Protocol):
+class WriterSnapshot(Protocol):
     """All that a handle had added at one moment. It never changes."""
 
     # Higher at each later moment.
@@ -36,16 +36,16 @@ class Additions(Protocol):
         """The table's rows that `index` does not have."""
 
 
-class Adder(Protocol):
+class WriterAccess(Protocol):
     """The writing side, of which readers see only this."""
 
     @property
-    def pending(self) -> Additions:
+    def pending(self) -> WriterSnapshot:
         """What it has added so far."""
 
 
 # All that a read sees: a version, and what the handle had added then, if it writes.
-Moment = tuple[Index, Additions | None]
+ReadPoint = tuple[Index, WriterSnapshot | None]
 
 
 class Relocatable(Protocol):
@@ -68,9 +68,9 @@ class StoreReader:
         self.log = log
         self.follow = follow
         self.lock = SignalSafeLock()
-        self.cache = Cache(cache_bytes)
+        self.cache = ChunkCache(cache_bytes)
         self.files = log.backend.range_reader(repeated=True)
-        self.adder: Adder | None = None
+        self.writer: WriterAccess | None = None
         self.readers: weakref.WeakSet[Relocatable] = weakref.WeakSet()
         self.is_closed = False
         # False only while a store is being opened, when any version will do.
@@ -80,7 +80,7 @@ class StoreReader:
         # Collected files whose rows have been looked for in newer ones.
         self._searched: set[str] = set()
         # The moment of a `read_at`; and the version and the revision that reads have reached.
-        self._held: Moment | None = None
+        self._held: ReadPoint | None = None
         self._version = self._revision = 0
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -99,7 +99,7 @@ class StoreReader:
             except VersionChanged:
                 continue
 
-    def read_at(self, moment: Moment, action: Callable[[], T]) -> T:
+    def read_at(self, moment: ReadPoint, action: Callable[[], T]) -> T:
         """With the gate: let `action` see an earlier moment, unless other reads are past it."""
         index, additions = moment
         if additions and index.version >= self._version and additions.revision >= self._revision:
@@ -109,18 +109,20 @@ class StoreReader:
         finally:
             self._held = None
 
-    def now(self) -> Moment:
+    def latest_point(self) -> ReadPoint:
         """The present, after a look for new commits if one is due. It needs no gate."""
         if self.is_closed:
             raise closed_error(self.log.backend.location)
         if self.follow is not None and time.monotonic() - self._last_look >= self.follow:
             self.refresh()
         # One statement without a call, so that no flush comes between the two.
-        return self.log.index, None if self.adder is None else self.adder.pending
+        return self.log.index, None if self.writer is None else self.writer.pending
 
-    def moment_to_read(self) -> Moment:
+    def point_to_read(self) -> ReadPoint:
         """With the gate: what this read sees. It is never older than what the last one saw."""
-        index, additions = moment = self._held if self._held and self.adder else self.now()
+        index, additions = moment = (
+            self._held if self._held and self.writer else self.latest_point()
+        )
         if additions:
             self._version, self._revision = index.version, additions.revision
         return moment
@@ -132,7 +134,7 @@ class StoreReader:
                 self.log.refresh()
             self._last_look = time.monotonic()
 
-    def move_on_to(self, index: Index) -> bool:
+    def advance_to(self, index: Index) -> bool:
         """Read this version if it is newer, and say so. For a handle that only reads."""
         if is_newer := index.version > self.log.index.version:
             self.log.index = index
@@ -161,7 +163,7 @@ class StoreReader:
         is_tagged = index.id in {tag.index_id for tag in newest.tags.values()}
         if error.file in newest.files() or (is_tagged and error.file in index.files()):
             raise error
-        moves = self.follow is not None or self.adder is not None or not self.has_settled
+        moves = self.follow is not None or self.writer is not None or not self.has_settled
         if moves and not self._is_pinned:
             self.refresh()
             if error.file in self.log.index.files():
@@ -179,7 +181,7 @@ class StoreReader:
                 raise
             return
         # Without a catalog there is nothing to relocate, as in a copy that has not read yet.
-        if not self._is_pinned and hold_the_same_steps(index, newest) and self.move_on_to(newest):
+        if not self._is_pinned and hold_the_same_steps(index, newest) and self.advance_to(newest):
             return
         raise GoneError(
             f"Steps of version {index.version} of {backend.location} are gone: they were evicted "

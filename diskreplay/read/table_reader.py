@@ -8,11 +8,11 @@ from diskreplay.errors import CorruptionError
 from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.read import relocation
 from diskreplay.read.catalog_updater import CatalogUpdater
-from diskreplay.read.drawable import Among, Bounds, DrawableSteps
+from diskreplay.read.drawable import DrawableSteps, DrawBounds, EpisodeFilter
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.row_reader import RowReader
-from diskreplay.read.store_reader import Moment, StoreReader, VersionChanged
+from diskreplay.read.store_reader import ReadPoint, StoreReader, VersionChanged
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import restoring
 from diskreplay.storage.index import COPIED, Index, TableState
@@ -34,7 +34,7 @@ class TableReader:
         self._labels = LabelReader(store_reader.log.backend)
         self._rows: RowReader | None = None
         self._follower: CatalogUpdater | None = None
-        # What the follower has seen: an index, and `Additions.rows_of` the table.
+        # What the follower has seen: an index, and `WriterSnapshot.rows_of` the table.
         self._index: Index | None = None
         self._added: object = None
         self._rewrites = 0
@@ -51,14 +51,14 @@ class TableReader:
         """The columns, once a first add has fixed them."""
         return self._schema_at(self.store_reader.log.index)
 
-    def unflushed(self, moment: Moment) -> Unflushed:
+    def unflushed(self, moment: ReadPoint) -> Unflushed:
         """The handle's own rows that are not committed at that moment."""
         index, additions = moment
         return _NOTHING if additions is None else additions.unflushed(self.name, index)
 
     def live_count(self) -> int:
         """How many steps are live, or what the items cost. It needs no gate, and no segment."""
-        moment = self.store_reader.now()
+        moment = self.store_reader.latest_point()
         state, unflushed = moment[0].table(self.name), self.unflushed(moment)
         kept = unflushed.kept_buffered(state.deleted) + unflushed.kept_staged(state.deleted)
         return state.live_after(kept)
@@ -92,7 +92,7 @@ class TableReader:
                 if self.version != self.store_reader.log.index.version:
                     raise VersionChanged from None
 
-    def drawable(self, bounds: Bounds, among: Among | None) -> DrawableSteps:
+    def drawable(self, bounds: DrawBounds, among: EpisodeFilter | None) -> DrawableSteps:
         """A new set of the steps that `current` last returned, within these bounds."""
         follower = self._follower or self._catch_up()
         return DrawableSteps(follower.catalog, follower.steps, bounds, among)
@@ -171,7 +171,7 @@ class TableReader:
     def _catch_up(self) -> CatalogUpdater:
         if self._is_half_changed:
             self.release()
-        index, additions = moment = self.store_reader.moment_to_read()
+        index, additions = moment = self.store_reader.point_to_read()
         follower, added = self._follower, additions and additions.rows_of(self.name)
         if follower and index is self._index and added is self._added:
             return follower

@@ -10,7 +10,7 @@ _UNSORTED_SHARE = 1 / 16
 _FEW = 32
 
 
-class Order(NamedTuple):
+class SliceOrder(NamedTuple):
     """Timeslices, sorted by the *keys* of their first steps, which count over all episodes.
 
     An episode has the keys from its `bases` to its `last_keys`. What came later is not among them.
@@ -22,14 +22,14 @@ class Order(NamedTuple):
     last_keys: Array = NO_INDEXES
 
 
-class Shortcuts:
-    """Keeps an `Order` of most of a catalog's timeslices."""
+class TimestepIndex:
+    """Keeps an `SliceOrder` of most of a catalog's timeslices."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._made = Order(), -1
+        self._made = SliceOrder(), -1
 
-    def order(self) -> Order:
+    def order(self) -> SliceOrder:
         """It is empty while episodes have hardly more than a timeslice each."""
         catalog, count = self._catalog, self._catalog.slices.count
         if count - catalog.episodes.count <= _FEW:
@@ -41,12 +41,14 @@ class Shortcuts:
         return self._made[0]
 
 
-_NO_ORDER = Order()
+_NO_ORDER = SliceOrder()
 
 
-def _sorted(catalog: Catalog) -> Order:
+def _sorted(catalog: Catalog) -> SliceOrder:
     slices, episodes = catalog.slices, catalog.episodes
     stops, owners = episodes.stop[: episodes.count], slices.episode[: slices.count]
     last_keys, rows = stops.cumsum() - 1, owners.argsort(kind="stable")
     bases = last_keys + 1 - stops
-    return Order(bases.take(owners.take(rows)) + slices.first.take(rows), rows, bases, last_keys)
+    return SliceOrder(
+        bases.take(owners.take(rows)) + slices.first.take(rows), rows, bases, last_keys
+    )

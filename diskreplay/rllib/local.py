@@ -123,7 +123,7 @@ class LocalReplayBuffer(OnDisk):
     @property
     def num_added(self) -> int:
         """The environment steps ever added."""
-        self._home.store_reader.now()  # Looks for new commits, if that is due.
+        self._home.store_reader.latest_point()  # Looks for new commits, if that is due.
         return self._home.counter(_NUM_ADDED)
 
     @num_added.setter
@@ -226,7 +226,7 @@ class LocalReplayBuffer(OnDisk):
         return self.replay()
 
     def _used_tables(self) -> dict[str, ItemTable]:
-        tables = self._home.store_reader.now()[0].tables
+        tables = self._home.store_reader.latest_point()[0].tables
         used = [
             n
             for n in tables

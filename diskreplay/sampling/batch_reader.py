@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from diskreplay._util.arrays import Array
 from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.read.drawable import Among, Bounds
+from diskreplay.read.drawable import DrawBounds, EpisodeFilter
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import meta_values
 from diskreplay.sampling.fragmentation import FragmentationCheck
@@ -23,7 +23,7 @@ META = "meta"
 View = Transitions | Windows
 
 
-class ViewPlan(Bounds, Protocol):
+class ViewPlan(DrawBounds, Protocol):
     """A view, bound to a table's schema and to the columns that are wanted.
 
     It is made from `(view, schema, names, extras)`. Its `own_keys(view)` are the keys that it adds,
@@ -52,7 +52,7 @@ class BatchReader:
         extras: Sequence[str] = (),
         *,
         weighted: bool = False,
-        among: Among | None = None,
+        among: EpisodeFilter | None = None,
     ) -> None:
         kind, own = _kind_of(view), own_keys(view, extras, weighted=weighted)
         names = list(schema.tree) if columns is None else columns

@@ -11,7 +11,7 @@ from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
 from diskreplay.read.drawable import DrawableSteps
-from diskreplay.read.edit_detection import Edits, edits_of
+from diskreplay.read.edit_detection import EditState, edit_state_of
 from diskreplay.sampling.batch_limits import refuse_large_batch
 from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, View, ViewPlan
 from diskreplay.sampling.epoch import Epoch
@@ -55,7 +55,7 @@ class Batcher:
         self.episode_ids = episode_ids
         self._ahead: ReadAhead | None = None
         # The table's edits when reading ahead began. After another edit, those batches are stale.
-        self._ahead_edits: Edits | None = None
+        self._ahead_edits: EditState | None = None
         self._start(randomness)
 
     def require_open(self) -> None:
@@ -216,7 +216,7 @@ class Batcher:
 
     def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
         """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
-        edits = edits_of(self.handle.store_reader.now()[0], self.handle.name)
+        edits = edit_state_of(self.handle.store_reader.latest_point()[0], self.handle.name)
         is_current = last is self._ahead and edits == self._ahead_edits
         if last is not None and is_current and not last.is_inherited:
             return last

@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
-from diskreplay.read.drawable import Among
+from diskreplay.read.drawable import EpisodeFilter
 from diskreplay.read.live_steps import LiveSteps
 
 # Cuts that are further apart, and further than a view reaches, cost it little.
@@ -26,7 +26,7 @@ _SLIGHT, _SLIGHT_AMONG_FEW, _FEW_CUTS = 0.2, 0.01, 16
 class FragmentationCheck:
     """Looks at all episodes, and again whenever there are an eighth more."""
 
-    def __init__(self, view: object, reach: int, among: Among | None) -> None:
+    def __init__(self, view: object, reach: int, among: EpisodeFilter | None) -> None:
         self._view, self._among, self._longest = view, among, max(_LONGEST_SCRAP, 2 * reach)
         self._steps: LiveSteps | None = None
         self._next_count = 0
@@ -80,7 +80,7 @@ def _are_slight(steps: LiveSteps, before: Array, after: Array) -> Array:
     last_obs = steps.addresses(*last)
     first = steps.bounds(after)[0]
     first_obs = steps.addresses(steps.locate(steps.last_slices(after), first), first)
-    addresses = np.concatenate([last_obs, steps.outcomes(*last, last_obs)[0], first_obs])
+    addresses = np.concatenate([last_obs, steps.next_obs_addresses(*last, last_obs)[0], first_obs])
     are_slight = np.ones(len(before), bool)
     for path in sorted(steps.schema.obs, key=lambda path: steps.schema.row_bytes([path])):
         if not are_slight.any():  # This spares most tables the reading of their frames.

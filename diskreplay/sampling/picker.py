@@ -67,7 +67,7 @@ class ShuffledPicker(Picker):
         while count:
             if epoch is None or not epoch.left:
                 number = 0 if epoch is None else self._number + 1
-                epoch = self._begin(drawable.id_runs(), number, randomness)
+                epoch = self._begin(drawable.id_ranges(), number, randomness)
                 if not epoch.size:
                     raise EmptyError(
                         f"None of the {drawable.total:,} drawable steps belongs to "

@@ -55,7 +55,7 @@ class Turnover:
             self._newest = None
             return False
         if self._newest is None:
-            rows, first, counts = steps.runs()
+            rows, first, counts = steps.step_ranges()
             self._newest = steps.step_ids(rows[-1:], (first + counts - 1)[-1:])
         return not steps.are_live(steps.id_map.find(self._newest)).item()
 

@@ -143,7 +143,7 @@ class RateLimiter:
         return self._ledger().allows_step(self._unflushed())
 
     def _unflushed(self) -> int:
-        return self._handle.reader.unflushed(self._handle.store_reader.now()).step_count
+        return self._handle.reader.unflushed(self._handle.store_reader.latest_point()).step_count
 
     def _flush(self) -> None:
         if self._handle.session.writer is not None and self._unflushed():

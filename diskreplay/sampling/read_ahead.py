@@ -7,7 +7,7 @@ from typing import Any
 
 from diskreplay._runtime import threads
 from diskreplay._runtime.locks import reentry_error
-from diskreplay.read.store_reader import Moment, StoreReader
+from diskreplay.read.store_reader import ReadPoint, StoreReader
 
 Batch = dict[str, Any]
 Undo = Callable[[], None]
@@ -34,7 +34,7 @@ class ReadAhead:
         # Counts of batches since the start. The thread draws until `_drawn` is `_wanted`.
         self._taken = self._wanted = self._drawn = 0
         # By count: the moment at which each batch was asked for, until it is drawn.
-        self._moments: dict[int, Moment] = {}
+        self._moments: dict[int, ReadPoint] = {}
         self._is_working = self._is_recalled = False
         self._waiter = threads.Waiter()
 
@@ -48,7 +48,9 @@ class ReadAhead:
         if self._lock.is_held_here():
             raise reentry_error()
         wanted = self._taken + depth + 1
-        self._moments.update(dict.fromkeys(range(self._wanted, wanted), self._store_reader.now()))
+        self._moments.update(
+            dict.fromkeys(range(self._wanted, wanted), self._store_reader.latest_point())
+        )
         self._wanted = wanted
         if not self._is_working and not threads.start(lambda: self._lock.read(self._work)):
             return None

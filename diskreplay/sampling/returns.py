@@ -50,7 +50,9 @@ class ReturnsToGo:
     def _compute(self, steps: LiveSteps, episode_rows: Array) -> None:
         first, stop = steps.bounds(episode_rows)
         lengths = stop - first
-        (rewards,) = steps.gather(self._rewards, steps.run_addresses(steps.runs(episode_rows)))
+        (rewards,) = steps.gather(
+            self._rewards, steps.range_addresses(steps.step_ranges(episode_rows))
+        )
         start, count = self._count, self._count + len(rewards)
         self._values = grown(self._values, count)
         self._values[start:count] = _discounted_sums(rewards, lengths, self._gamma)

@@ -162,7 +162,7 @@ class Sampler:
         """The ids of all drawable steps, oldest first."""
 
         def ids(drawable: DrawableSteps) -> Array:
-            first_ids, counts = drawable.id_runs()
+            first_ids, counts = drawable.id_ranges()
             return spread(first_ids, counts, drawable.stride)
 
         return self._batcher.read(ids)
@@ -182,7 +182,7 @@ class Sampler:
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
             randomness.epoch_calls += 1
             share = RankShare.of(ranks.rank, ranks.world_size, randomness.seed)
-            epoch = Epoch(drawable.id_runs(), drawable.stride, generator, share)
+            epoch = Epoch(drawable.id_ranges(), drawable.stride, generator, share)
             return epoch, np.random.default_rng([int(generator.integers(2**63)), share.rank])
 
         epoch, for_goals = batcher.read(begin)

@@ -6,7 +6,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array, are_in
 from diskreplay.errors import UsageError, reporting
-from diskreplay.read.drawable import Among, Bounds, DrawableSteps
+from diskreplay.read.drawable import DrawableSteps, DrawBounds, EpisodeFilter
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.loader_progress import LoaderRegistry
 from diskreplay.sampling.picker import Picker, ShuffledPicker
@@ -57,11 +57,13 @@ class SelectorState:
         self.selector = selector
         self._episode_ids = episode_ids
         has_shares = isinstance(selector, Weighted) and selector.shares is not None
-        self.among: Among | None = self._among if has_shares or episode_ids is not None else None
+        self.among: EpisodeFilter | None = (
+            self._among if has_shares or episode_ids is not None else None
+        )
         # Those that `draws.drawable` goes by, if labels decide which steps can be drawn.
         self._labels: object = () if has_shares else None
 
-    def current(self, make_bounds: Callable[[Schema], Bounds | None]) -> DrawableSteps:
+    def current(self, make_bounds: Callable[[Schema], DrawBounds | None]) -> DrawableSteps:
         """The drawable steps, up to date. `make_bounds` gives None while there is no schema."""
         if self.priorities is not None and self.randomness.is_copy:
             raise UsageError(

@@ -100,7 +100,7 @@ class TransitionPlan:
         return ["discounts", *goal_keys(view.goals)]
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """See `Bounds`."""
+        """See `DrawBounds`."""
         first, stop = steps.bounds(episode_rows, with_next_obs=self._has_obs)
         if self._view.frame_stack > 1:
             # A stack is padded only at timestep 0. After an eviction, steps may lack older frames.
@@ -120,7 +120,7 @@ class TransitionPlan:
         else:
             last, counts, powers = self._span(steps, slice_rows, timesteps, wanted)
             discounts = powers.take(counts).astype(np.float32)
-        next_obs, terminal = steps.outcomes(*last)
+        next_obs, terminal = steps.next_obs_addresses(*last)
         if len(terminal):
             discounts[terminal] = 0
         if self._obs.next_paths:
@@ -170,7 +170,7 @@ class TransitionPlan:
             returns = self._returns.at(steps, steps.episodes_of(slice_rows), timesteps[:, None])
             found["returns_to_go"] = returns[:, 0]
         if self._next_actions is not None:
-            addresses = steps.next_steps(*last)
+            addresses = steps.next_step_addresses(*last)
             found["next_actions"] = self._next_actions.read(steps, addresses)[_ACTIONS]
         return found
 

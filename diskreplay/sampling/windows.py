@@ -10,7 +10,7 @@ from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.read.column_selection import ColumnSelection
-from diskreplay.read.drawable import Among
+from diskreplay.read.drawable import EpisodeFilter
 from diskreplay.read.episode_links import EpisodeLinks
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.sampling.batch_limits import LONGEST_WINDOW
@@ -123,7 +123,7 @@ class WindowPlan:
         return ["mask", "timesteps", *more]
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """See `Bounds`."""
+        """See `DrawBounds`."""
         first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
         if self._view.pad is None:
             stop -= self._view.length - 1
@@ -147,7 +147,7 @@ class WindowPlan:
             own = np.where(mask, addresses, BLANK) if is_padded else addresses
             wanted |= dict.fromkeys(group.paths, own)
             if group.next_paths:
-                following = steps.outcomes(rows, nearest, addresses)[0]
+                following = steps.next_obs_addresses(rows, nearest, addresses)[0]
                 following = np.where(mask, following, BLANK) if is_padded else following
                 next_wanted |= dict.fromkeys(group.next_paths, following)
         batch = self._columns.read_each(steps, wanted, next_wanted)
@@ -178,7 +178,7 @@ class WindowPlan:
             return addresses
         past_end = timesteps[:, None] + offsets - stop[:, None]
         # Past the end, the nearest step is the last one, whose outcome is the final observation.
-        final = steps.outcomes(rows, nearest, addresses)[0]
+        final = steps.next_obs_addresses(rows, nearest, addresses)[0]
         has_final = (past_end >= 0) & (final != BLANK)
         addresses = np.where(has_final, final, addresses)
         if self._view.fill == "edge":
@@ -191,11 +191,11 @@ class AcrossEpisodesPlan(WindowPlan):
 
     spans_episodes = True
     # No window reaches into another episode than these.
-    among: Among | None = None
+    among: EpisodeFilter | None = None
     _chains: tuple[object, EpisodeLinks] | None = None
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """See `Bounds`."""
+        """See `DrawBounds`."""
         chains, first = self._chains_of(steps), steps.bounds(episode_rows)[0]
         stop = chains.stop.take(episode_rows) + chains.ahead.take(episode_rows)
         return first, np.maximum(stop - (self._view.length - 1), first)
@@ -206,7 +206,11 @@ class AcrossEpisodesPlan(WindowPlan):
         rows, reached, is_first = chains.windows(slice_rows, timesteps, self._view.length)
         is_first[:, 0] = timesteps == 0
         addresses = steps.addresses(rows, reached)
-        following = steps.outcomes(rows, reached, addresses)[0] if columns.next_paths else addresses
+        following = (
+            steps.next_obs_addresses(rows, reached, addresses)[0]
+            if columns.next_paths
+            else addresses
+        )
         batch = columns.read_each(
             steps,
             dict.fromkeys(columns.paths, addresses),
@@ -221,7 +225,7 @@ class AcrossEpisodesPlan(WindowPlan):
             rows = np.arange(steps.episode_count)
             stop = steps.bounds(rows, with_next_obs=self._needs_next_obs)[1]
             allowed = np.ones(len(rows), bool) if self.among is None else self.among(steps, rows)
-            self._chains = now, steps.chains(stop, allowed, self._view.length - 1)
+            self._chains = now, steps.episode_links(stop, allowed, self._view.length - 1)
         return self._chains[1]
 
 

@@ -55,7 +55,7 @@ def _deletion(
     if not len(ids := np.unique(choose(steps))):
         return None
     rows = steps.require_episodes(ids)
-    unfinished, runs = ids[~steps.are_finished(rows)], steps.runs(rows)
+    unfinished, runs = ids[~steps.are_finished(rows)], steps.step_ranges(rows)
     lost: collections.Counter[str] = collections.Counter()
     files = reader.files_at(steps.addresses(runs.slice_rows, runs.first))
     for file, count in zip(files, runs.counts.tolist(), strict=True):

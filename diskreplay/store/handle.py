@@ -54,7 +54,9 @@ class Handle:
     @property
     def index(self) -> Index:
         """The version that it is at, after a look for new commits if one is due."""
-        return self.store_reader.log.index if self.is_closed else self.store_reader.now()[0]
+        return (
+            self.store_reader.log.index if self.is_closed else self.store_reader.latest_point()[0]
+        )
 
     @property
     def schema(self) -> Schema | None:
@@ -115,7 +117,7 @@ class Handle:
 
     def check_capacity(self, capacity: int | None, *, prioritized: bool = False) -> None:
         """Estimate the table at `capacity`, by what is stored or else by what is unflushed."""
-        schema, moment = self.reader.schema, self.store_reader.now()
+        schema, moment = self.reader.schema, self.store_reader.latest_point()
         if schema is None or capacity is None:
             return
         state = moment[0].table(self.name)

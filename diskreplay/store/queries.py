@@ -65,10 +65,10 @@ def step_addresses(
     timesteps = live if timesteps is None else timesteps
     if not live.start <= timesteps.start < timesteps.stop <= live.stop:
         raise UnknownError(f"Episode {episode_id} has lost steps.")
-    runs = steps.runs_between(rows.item(), timesteps)
-    addresses = steps.run_addresses(runs)
+    runs = steps.step_ranges_between(rows.item(), timesteps)
+    addresses = steps.range_addresses(runs)
     following, lasts = addresses + 1, runs.counts.cumsum() - 1
-    following[lasts] = steps.outcomes(
+    following[lasts] = steps.next_obs_addresses(
         runs.slice_rows, runs.first + runs.counts - 1, addresses[lasts]
     )[0]
     return addresses, following
@@ -77,7 +77,7 @@ def step_addresses(
 def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
     """See `Store.stats`."""
     reader, cache, writer = handle.reader, handle.store_reader.cache, handle.session.writer
-    index, _ = moment = handle.store_reader.now()
+    index, _ = moment = handle.store_reader.latest_point()
     state = index.table(handle.name)
     return {
         "version": index.version,

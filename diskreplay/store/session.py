@@ -55,7 +55,7 @@ class Session:
         self.backend = log.backend
         self.settings = settings
         self.store_reader = StoreReader(log, settings.cache, settings.follow, settings.pinned)
-        self.store_reader.adder = self.writer = writer
+        self.store_reader.writer = self.writer = writer
         self.savers: weakref.WeakSet[Saver] = weakref.WeakSet()
         self.written_tables: set[str] = set()
         self._read_only_reason = 'was opened with mode "r". Open it with mode "a" to change it'
@@ -86,7 +86,7 @@ class Session:
 
     def drop_writer(self) -> None:
         """From now on, only read."""
-        self.store_reader.adder = self.writer = None
+        self.store_reader.writer = self.writer = None
 
     def become_copy(self) -> None:
         """Give up writing: the unflushed rows belong to the handle that this one is a copy of."""

@@ -22,7 +22,7 @@ _REFUSED_BYTES_PER_CHUNK = 256
 _UNKNOWN = -1
 _LAST_TIME = 2**32 - 1
 
-_caches: weakref.WeakSet["Cache"] = weakref.WeakSet()
+_caches: weakref.WeakSet["ChunkCache"] = weakref.WeakSet()
 
 
 def cached_bytes() -> int:
@@ -30,7 +30,7 @@ def cached_bytes() -> int:
     return sum(cache.used_bytes for cache in list(_caches))
 
 
-class Cache:
+class ChunkCache:
     """Divides the budget among the slabs that are read.
 
     A slab gets room for its whole column while there is any. After that, one whose chunks keep

@@ -78,7 +78,7 @@ class PrioritizedPicker(Picker):
             self._renumber(steps, start)
         if (count := steps.position_count) > self._count:
             self._values = grown(self._values, count)
-            first_ids, lengths = steps.id_runs_from(self._count)
+            first_ids, lengths = steps.id_ranges_from(self._count)
             if steps.schema.priorities is None and not self._absent.may_have(first_ids):
                 self._values[self._count : count] = self.highest
             else:
@@ -88,7 +88,7 @@ class PrioritizedPicker(Picker):
             self._count, self.journal.entries[key] = count, entry
         self._is_drawable = grown(self._is_drawable, self._count)
         self._tree.make_room(self._count)
-        for positions in drawable.toggled(change):
+        for positions in drawable.changed_positions(change):
             self._is_drawable[positions] = is_drawable = ~self._is_drawable.take(positions)
             self._tree.set(positions, self._masses(positions) * is_drawable)
 
@@ -156,7 +156,7 @@ class PrioritizedPicker(Picker):
         return absent.under(self._snapshot_of(ids, values[:count].copy(), count))
 
     def _snapshot_of(self, ids: IdMap, values: Array, count: int) -> PrioritySnapshot:
-        first_ids, lengths, numbers = ids.runs
+        first_ids, lengths, numbers = ids.ranges
         order = np.flatnonzero(numbers < count)
         order = order[numbers[order].argsort()]
         lengths = np.minimum(lengths, count - numbers)
@@ -206,7 +206,7 @@ class PrioritizedPicker(Picker):
         values = np.empty(count)  # The saver may be reading the old array.
         values[:start] = self._values[:start]
         self._fill(steps, values, start, self._ids)
-        known, present = self._known_runs(), IdRanges.of(*steps.id_map.runs[:2])
+        known, present = self._known_runs(), IdRanges.of(*steps.id_map.ranges[:2])
         missing, added = known.without(present), present.without(known)
         dropped, absent = missing, self._absent
         # Only a new catalog, or steps that have left, can change what is absent.
