@@ -1,5 +1,6 @@
 """Makes episodes of whatever a reader finds, a block of rows at a time."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -118,7 +119,10 @@ class Assembler:
         for key, kept in (_controls(stored) | self._controls).items():
             self._refuse_conflict(name, key, controls.get(key, kept), kept)
         self._controls |= controls
-        self._environments[name] = {k: v for k, v in earlier.items() if environment.get(k) == v}
+        shared = {key: value for key, value in earlier.items() if environment.get(key) == value}
+        if self._controls and not _controls(shared):  # Later imports are checked against them.
+            shared["env_args"] = {"env_kwargs": self._controls}
+        self._environments[name] = shared
 
     def keep_attrs(self, entries: Mapping[str, Any], table: str | None = None) -> None:
         """Keep what the source says of itself."""
@@ -351,9 +355,16 @@ class Assembler:
         return handle_of(self._draft).name if table is None else table
 
 
+def json_object(value: Any) -> Mapping[str, Any]:
+    """A source's attribute that should be a JSON object, or its text. Any other gives nothing."""
+    with contextlib.suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    return value if isinstance(value, Mapping) else {}
+
+
 def _controls(environment: Mapping[str, Any]) -> dict[str, Any]:
-    about = environment.get("env_args") or environment.get("env_info") or {}
-    arguments = (json.loads(about) if isinstance(about, str) else about).get("env_kwargs") or {}
+    about = json_object(environment.get("env_args") or environment.get("env_info"))
+    arguments = json_object(about.get("env_kwargs"))
     return {key: arguments[key] for key in _CONTROLS if key in arguments}
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 from diskreplay.errors import FormatError
@@ -39,9 +40,10 @@ def detect(source: Path, encoding: str | None) -> str:
         return "rlds"
     if any(map(dopamine.is_checkpoint, files)):
         return "dopamine"
-    # A small file of one kind, such as statistics, may lie beside episodes of the other.
+    # A file of one kind, such as statistics or a model, may lie beside episodes of the other.
     arrays = [file for file in files if file.suffix in (".npz", ".h5", ".hdf5")]
-    file = max(arrays, key=lambda file: file.stat().st_size, default=files[0])
+    counts = Counter(file.suffix for file in arrays)
+    file = max(arrays, key=lambda f: (counts[f.suffix], f.stat().st_size), default=files[0])
     if file.suffix == ".npz":
         return "npz"
     if hdf5.is_hdf5(file):

@@ -20,10 +20,8 @@ from diskreplay.formats import sizes
 
 ZARR_ROOTS = (".zgroup", "zarr.json")
 _LFS_POINTER = b"version https://git-lfs"
-# Folders, hidden files, and what Spark, Delta Lake, Python and macOS leave among the data.
-_NO_DATA = re.compile(
-    r"/$|(^|/)(\.(?!/)|__MACOSX/|__pycache__/|_temporary/|_\w*(log|metadata)/|_[^./]*$)"
-)
+# Folders; and names with a dot or an underscore first, which Spark and Arrow skip too.
+_NO_DATA = re.compile(r"/$|(^|/)(\.(?!/)|_)")
 _PIECE_CHARACTERS = 8 << 20
 
 # Whole lines in UTF-8, after the number of the first.
@@ -42,6 +40,14 @@ def data_files(source: Path) -> list[Path]:
     found = (file for file in source.rglob("*") if file.is_file())
     kept = (file for file in found if not _NO_DATA.search(name_in(source, file)))
     return sorted(kept, key=in_natural_order)
+
+
+def skipped_files(source: Path) -> list[str]:
+    """The names that `data_files` skips for an underscore, though they end as its own do."""
+    suffixes = {file.suffix for file in data_files(source)} - {""}
+    files = source.rglob("*") if source.is_dir() else ()
+    names = (name_in(source, file) for file in files if file.suffix in suffixes)
+    return sorted(name for name in names if re.search(r"(^|/)_(?!_|temporary/)", name))
 
 
 def name_in(source: Path, file: Path) -> str:

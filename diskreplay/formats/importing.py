@@ -155,6 +155,8 @@ def _source(
         return _store_source(root)._replace(location=location)
 
     def read(assembler: Assembler) -> None:
+        if skipped := files.skipped_files(path):
+            assembler.note(f"Names that begin with _ were left out: {validation.listed(skipped)}.")
         with _explaining_pointers(path):
             _reading(location, kind, lambda: known.FORMATS[kind].read(path, assembler))
 

@@ -286,11 +286,33 @@ def test_observations_show_a_reset_that_no_flag_marks(tmp_path, path, flag):
         return hdf5(tmp_path / "a.hdf5", arrays)
 
     source = walks(30, 50, 40, 20)
-    assert "after row 79 `obs` leaps" in refusal(source, path)
+    assert "`obs` leaps every 50 rows" in refusal(source, path)
     import_dataset(source, path, max_episode_steps=50)
     assert list(map(len, column(path, "obs"))) == [30, 50, 40, 20]
     import_dataset(walks(30, 49, 40, 20), tmp_path / "all terminal")
     assert list(map(len, column(tmp_path / "all terminal", "obs"))) == [30, 49, 40, 20]
+
+
+@pytest.mark.parametrize("flag", ["terminated", "done"])
+def test_a_logs_observations_show_a_time_limit(tmp_path, path, flag):
+    rows = [{"obs": [t % 20 / 10, 1], "action": 0, flag: t == 84} for t in range(85)]
+    source = written(tmp_path / "log", lines(rows))
+    if flag == "terminated":  # `done` would be set at a time limit too.
+        assert "`obs` leaps every 20 rows" in refusal(source, path)
+    import_dataset(source, path, gaps="split")
+    assert list(map(len, column(path, "obs"))) == ([85] if flag == "done" else [20] * 4 + [5])
+
+
+def test_lengths_cut_no_environments_that_take_turns(tmp_path, path):
+    more = {"env": [0, 1, 0, 1], "done": [0, 0, 1, 1], "episode_lengths": [2, 2]}
+    import_dataset(saved(tmp_path, [1, 101, 2, 102], **more), path)
+    assert column(path, "obs") == [[1, 2], [101, 102]]
+
+
+def test_a_part_of_an_observation_is_no_hint(tmp_path, path):
+    arrays = {"player": [12, 15], "dealer": [3, 3], "action": [1, 0], "done": [0, 1]}
+    import_dataset(npz(tmp_path / "a", arrays), path, mapping={"obs": ["player", "dealer"]})
+    assert column(path, "actions") == [[1, 0]]
 
 
 def test_d4rls_next_observations_show_its_resets(tmp_path, path):
@@ -427,6 +449,7 @@ def test_imitations_time_limits(tmp_path, path):
         {"discount": [1, 1, 1, 1]},
         {"is_first": [1, 0, 1, 0], "reward": [1, 1, 1, 1]},
         {"is_first": [1, 0, 1, 0], "is_last": [0, 1, 0, 1]},
+        {"is_first": [1, 0, 1, 0], "done": [0, 0, 0, 0]},
     ],
 )
 def test_steps_are_not_shifted_for_having_dreamers_names(tmp_path, path, more):
@@ -452,7 +475,7 @@ def test_numbered_agents_are_no_episodes(tmp_path, path, form):
 
 
 def test_an_episodes_name_may_go_on_after_its_number(tmp_path, path):
-    groups = {"ep_0": [1, 2], "ep_1_success": [101, 102]}
+    groups = {"ep_0": [1, 2], "ep_1_success": [101, 102], "norm_stats": [0, 1]}
     arrays = {f"{g}/{name}": obs for g, obs in groups.items() for name in ("obs", "actions")}
     import_dataset(hdf5(tmp_path / "a.h5", arrays), path)
     assert column(path, "obs") == [[1, 2], [101, 102]]

@@ -104,6 +104,18 @@ def test_what_leaves_no_doubt_within_an_episode(tmp_path, path, columns, actions
     assert column(path, "actions") == actions
 
 
+def test_each_part_of_a_split_episode_has_its_own_length(tmp_path, path):
+    source = dataset(tmp_path / "source", [{"next.done": last(2) * 2}])
+    import_dataset(source, path, gaps="split", max_episode_steps=3)
+    assert endings(path) == [(True, False)] * 2
+
+
+def test_an_inverted_flag_is_no_doubt(tmp_path, path):
+    source = dataset(tmp_path / "source", [{"alive": [True, True, False]}])
+    import_dataset(source, path, mapping={"terminateds": "!alive"})
+    assert column(path, "terminateds") == [last(3)]
+
+
 @pytest.mark.parametrize("name", ["reward", "next_reward", "next.rewards", "Reward"])
 def test_rewards_under_other_names(tmp_path, path, name):
     import_dataset(dataset(tmp_path / "source", [{name: [2.0], "next.reward": None}]), path)

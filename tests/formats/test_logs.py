@@ -75,7 +75,7 @@ DOUBTFUL = {
         "go back",
         [[1, 2, 3], [9]],
     ),
-    "times fall": ("episode,t,obs,action 0,.5,1,0 0,.2,101,0", "go back", [[1], [101]]),
+    "times fall": ("episode,t,obs,action 0,.1,1,0 0,.5,2,0 0,.2,9,0", "go back", [[1, 2], [9]]),
     "no flag ends a file": ("obs,action,timeout 1,0,0 | 101,0,1", "new file", [[1], [101]]),
     "reused by an environment": (
         f"env,{E} 0,0,1,0 0,0,2,0 0,1,6,0 0,0,9,0",
@@ -104,6 +104,7 @@ CLEAR = {
     "next_obs alone": ("obs,action,next_obs 1,0,2 2,0,3 11,0,12", [[1, 2], [11]]),
     "episodes of one step": ("t,obs,action 0,1,0 0,11,0 1,12,0", [[1], [11, 12]]),
     "random starts": ("step,obs,action,done 70,1,0,1 40,11,0,1 9,21,0,1", [[1], [11], [21]]),
+    "t is a temperature": ("episode,t,obs,action 0,20.5,1,0 0,19.5,2,0 0,22.1,3,0", [[1, 2, 3]]),
     "first column PK": (f"PK,{E} 7,0,1,0", [[1]]),
 }
 

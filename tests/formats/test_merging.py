@@ -217,6 +217,15 @@ def test_demonstrations_with_another_controller(tmp_path, path):
     assert column(path, "obs") == [[20, 21], [10, 11]]
 
 
+def test_the_controller_of_several_tasks_is_remembered(tmp_path, path):
+    for first, (name, hz) in enumerate({"a/lift": 20, "a/can": 20, "b/can": 10}.items()):
+        arguments = {"env_name": name, "env_kwargs": {"control_freq": hz}}
+        demos(tmp_path / f"{name}.h5", first, env_args=arguments, problem_info="no object")
+    import_dataset(tmp_path / "a", path)
+    with pytest.raises(dr.DiskReplayError, match="'control_freq' is 10"):
+        import_dataset(tmp_path / "b", path)
+
+
 def test_each_file_of_libero_has_its_own_task(tmp_path, path):
     for number, task in enumerate(["open it", "shut it"]):
         about = {"language_instruction": task}
@@ -227,16 +236,17 @@ def test_each_file_of_libero_has_its_own_task(tmp_path, path):
         assert store.environment == {"shared": "1"}
 
 
-def test_no_file_of_a_folder_is_skipped(tmp_path, path):
+def test_no_file_of_a_folder_is_skipped_without_a_word(tmp_path, path):
     folder = tmp_path / "demos"
-    for number, name in enumerate(["_first.h5", "second.h5"]):
+    for number, name in enumerate(["first.h5", "second.h5", "_backup.h5"]):
         demos(folder / name, 10 * number)
     written(folder / "_SUCCESS", "")
     np.savez(folder / "stats.npz", mean=0)
     written(folder / "third.h5", "version https://git-lfs.github.com/spec/v1")
     assert "git lfs pull" in refusal(folder, path)
     (folder / "third.h5").unlink()
-    import_dataset(folder, path)
+    notes = " ".join(import_dataset(folder, path)["notes"])
+    assert all(name in notes for name in ("_backup.h5", "stats.npz"))
     assert column(path, "obs") == [[0, 1], [10, 11]]
 
 

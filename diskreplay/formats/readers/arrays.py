@@ -58,7 +58,7 @@ def read(
             return
         # What follows an episode's last row is the next one's first.
         assembler.note("The last row of `obs` belongs to no step, and was left out.")
-    rows.read(meta, is_d4rl="terminals" in leaves)
+    rows.read(meta, leaves.keys())
 
 
 def named(leaves: Mapping[str, Any], where: str, assembler: Assembler, *needs: str) -> Columns:

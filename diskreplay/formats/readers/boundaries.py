@@ -5,12 +5,13 @@ the gap between its row and the next.
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
+from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import how_to_map
 from diskreplay.formats.readers import roles
@@ -21,6 +22,7 @@ HINT_NAMES = "|".join(
     (roles.LIKE_ENV, roles.LIKE_FIRST, roles.LIKE_LAST, roles.LIKE_LENGTH, roles.LIKE_COUNTER)
 )
 _JUMP = "next_obs is not the next obs"
+_SHORTEST_TIME_LIMIT = 10
 
 
 class Evidence(NamedTuple):
@@ -52,12 +54,16 @@ class Evidence(NamedTuple):
 
 
 def find(
-    evidence: Evidence, assembler: Assembler, locate: Callable[[Array], str]
+    evidence: Evidence,
+    assembler: Assembler,
+    locate: Callable[[Array], str],
+    *,
+    has_envs: bool = True,
 ) -> tuple[Array, Array]:
     """The further rows that end an episode, and those where `gaps="split"` breaks one off.
 
     Raises for a doubtful row, unless the user has passed `gaps`. `locate` says where the first of
-    some marked rows is in the source.
+    some marked rows is in the source, and `has_envs` whether its format can map environments.
     """
     gaps, goes_on = assembler.choices.gaps, ~evidence.is_last
     has_next_step = goes_on & ~evidence.precedes_final
@@ -83,17 +89,18 @@ def find(
     for reason, rows in doubts.items():
         doubtful = rows & goes_on & ~evidence.matches
         if doubtful.any() and gaps is None:
-            raise doubt_error(reason, locate(doubtful))
+            raise doubt_error(reason, locate(doubtful), has_envs=has_envs)
         splits |= doubtful
     return ends, splits
 
 
-def doubt_error(reason: str, place: str) -> FormatError:
+def doubt_error(reason: str, place: str, *, has_envs: bool = True) -> FormatError:
     """The refusal of a row that may not have led to the next one."""
+    if_envs = f"; and if environments take turns, {how_to_map('env')}" if has_envs else ""
     return FormatError(
         f"A row may not have led to the next: {reason}, {place}. If an episode ends at such "
         "places, pass gaps='split' or --gaps split; if its rows do follow each other, gaps='join' "
-        f"or --gaps join; and if environments take turns, {how_to_map('env')}."
+        f"or --gaps join{if_envs}."
     )
 
 
@@ -102,6 +109,50 @@ def is_step_number(name: str, values: Array) -> bool:
     if not are_whole(values):
         return False
     return not is_like(r"(.*\.)?t", name) or values.min() in (0, 1) or abs(values[0] / 1e9) > 1
+
+
+def counts_time(name: str, values: Array) -> bool:
+    """Whether a step column counts steps, or is a clock, which is lowest where it begins.
+
+    Otherwise it may as well be a temperature.
+    """
+    if values.dtype.kind not in "iuf":
+        return False
+    return is_step_number(name, values) or values.min() in (0, values[0])
+
+
+def hidden_time_limit(obs: Any, is_last: Array) -> int | None:
+    """The number of steps after each of which a smooth `obs` leaps, as at a reset; or None.
+
+    `obs` is a leaf in time order. Only vectors of floats are looked at.
+    """
+    is_vector = hasattr(obs, "dtype") and obs.dtype.kind == "f" and len(obs.shape) <= 2
+    goes_on = ~is_last[:-1]
+    if not is_vector or goes_on.sum() < 2 * _SHORTEST_TIME_LIMIT:
+        return None
+    moves = np.empty(len(goes_on))
+    for rows in blocks.slices(len(moves), sizes.row_bytes(obs)):
+        differences = np.diff(obs[rows.start : rows.stop + 1], axis=0)
+        moves[rows] = np.abs(differences).reshape(len(differences), -1).sum(axis=1)
+    usual_move = np.quantile(moves[goes_on], 0.9)
+    if not goes_on.all() and np.median(moves[~goes_on]) <= usual_move:
+        return None  # The known resets do not show either.
+    moves, steps = moves[goes_on], steps_since_end(is_last)[:-1][goes_on]
+    # The largest leaps may come after several time limits in a row.
+    longest = np.unique(steps[np.argsort(moves)[-5:]])
+    divisors = np.arange(_SHORTEST_TIME_LIMIT, longest.max() + 1)
+    for limit in divisors[(longest[:, None] % divisors == 0).any(axis=0)].tolist():
+        leaps = moves[steps % limit == 0]
+        # A few large moves may be collisions, so they must be much larger.
+        if np.quantile(leaps, 0.25) > (1.5 if len(leaps) > 3 else 4) * usual_move:
+            return int(limit)
+    return None
+
+
+def steps_since_end(is_last: Array) -> Array:
+    """How many steps its episode has had with each row, from 1."""
+    counts = np.arange(1, len(is_last) + 1)
+    return counts - np.append(0, np.maximum.accumulate(counts * is_last)[:-1])
 
 
 def are_whole(values: Array) -> bool:

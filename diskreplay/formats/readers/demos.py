@@ -1,6 +1,5 @@
 """Reads HDF5 with a group for each demonstration: robomimic's layout, and ManiSkill's."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from diskreplay._util import nested
 from diskreplay.formats import blocks, hdf5, sizes
-from diskreplay.formats.assembler import Assembler
+from diskreplay.formats.assembler import Assembler, json_object
 from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import (
     MOST_VALUES_IN_META,
@@ -37,7 +36,7 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
         }
         assembler.describe(about := hdf5.attributes(root["data"], assembler))
         # LIBERO has a file for each task.
-        task = json.loads(about.get("problem_info", "{}")).get("language_instruction")
+        task = json_object(about.get("problem_info")).get("language_instruction")
         of_file = {"task": "".join(task).strip('"'), "file": source.name} if task else {}
         for name, columns, meta in _demos(root["data"], {}, assembler):
             count = blocks.length(columns["actions"])

@@ -20,8 +20,8 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, npy, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import IF_STEPS
-from diskreplay.formats.columns import Columns, end_flags, require, rows_between
+from diskreplay.formats.choices import FLAGS, IF_STEPS
+from diskreplay.formats.columns import USUAL_NAMES, Columns, end_flags, require, rows_between
 from diskreplay.formats.flattening import top_of
 
 _CHUNK_NAME = re.compile(r"\d{8}T\d{6}F\d+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
@@ -68,12 +68,16 @@ def _check_layout(leaves: Mapping[str, Any], where: str, *, as_chunk: bool) -> N
     count, firsts = len(leaves["action"]), _firsts(leaves)
     is_first = np.isin(np.arange(count), firsts)
     is_end = np.zeros(count, bool)
-    for name in {"done", "discount", *_BOUNDS[1:]} & leaves.keys():
-        if leaves[name].shape in ((count,), (count, 1)):
+    for name in leaves:
+        is_flag = name in ("discount", "is_last") or USUAL_NAMES.get(name, name) in FLAGS
+        if is_flag and leaves[name].shape in ((count,), (count, 1)):
             is_end |= (sizes.whole(name, leaves[name]).ravel() == 0) == (name == "discount")
     # Where first rows are marked, programs also draw the dummy action at random.
     has_random_dummies = "is_first" in leaves or "step_type" in leaves
-    dummy_actions = np.flatnonzero(is_end) if as_chunk else firsts[: int(not has_random_dummies)]
+    if as_chunk:
+        dummy_actions = np.union1d(np.flatnonzero(is_end), firsts[firsts > 0] - 1)
+    else:
+        dummy_actions = firsts[:0] if has_random_dummies else firsts
     is_inside = ~is_first & ~np.append(is_first[1:], True)
     reasons = {
         "a first row has a reward": not _are_blank(leaves.get("reward", ()), firsts),

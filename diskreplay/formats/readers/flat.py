@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FLAGS, KEY_ROLES
-from diskreplay.formats.columns import Columns, last_row_flag
-from diskreplay.formats.flattening import flattened
+from diskreplay.formats.choices import FLAGS, KEY_ROLES, NESTED_ROLES
+from diskreplay.formats.columns import DONE_NAMES, Columns, last_row_flag
+from diskreplay.formats.flattening import flattened, top_of
 from diskreplay.formats.readers import boundaries, roles
 from diskreplay.formats.readers.boundaries import changes, precedes_first_step
 
@@ -42,14 +42,20 @@ class Rows:
         self._is_group, self._count = is_group, count
         self._where, self._assembler, self._choices = where, assembler, assembler.choices
         ends, starts = (columns.pop(name, None) for name in ("episode_ends", "episode_starts"))
+        by_lengths = None
         if ends is None and starts is None:
-            ends = _ends_by_lengths(columns, count, where)
+            by_lengths = _ends_by_lengths(columns, count, where)
         for name in columns.keys() & FLAGS:  # A single flag is that of the last row.
             if getattr(flag := columns[name], "shape", None) in ((), (1,)):
                 columns[name] = last_row_flag(count, bool(flag[:][0] if flag.shape else flag[()]))
         self._columns = columns = assembler.rows_only(columns, count)
         blocks.row_count(columns, where)
         (_, ids), (step_name, steps), (_, env_column) = map(self._key, KEY_ROLES)
+        # Lengths tell no ends where environments take turns.
+        if by_lengths is not None and (
+            env_column is None or np.isin(np.flatnonzero(changes(env_column)) + 1, by_lengths).all()
+        ):
+            ends = by_lengths
         self._envs = envs = env_column if envs is None and ends is None else envs
         keys = [k for k in (ids if self._choices.gaps == "join" else None, envs) if k is not None]
         self._order: Any = np.lexsort(keys) if keys else slice(None)
@@ -78,12 +84,15 @@ class Rows:
         """Whether each row ends an episode."""
         return self._finishes | self._breaks | (self._flags() & at_flags)
 
-    def read(self, meta: Mapping[str, Any], *, is_d4rl: bool = False) -> None:
-        """`meta` is for a group's episodes, or for one that is all the rows."""
+    def read(self, meta: Mapping[str, Any], source_names: Collection[str] = ()) -> None:
+        """Add the episodes. `meta` is for a group's episodes, or for one that is all the rows.
+
+        `source_names` are the arrays' own names, which tell what their flags mean.
+        """
         self._assembler.note_if_no_final_obs(self._columns)
         meta = meta if self._is_group or (self._finishes.sum() == 1 and self._finishes[-1]) else {}
-        is_left_out = self._repeated_terminals(is_d4rl=is_d4rl)
-        self._refuse_hidden_resets(is_d4rl=is_d4rl)
+        is_left_out = self._repeated_terminals(is_d4rl="terminals" in source_names)
+        self._refuse_hidden_resets(source_names)
         if limit := self._choices.max_episode_steps:
             self._cut_at_limit(limit)
         if not (self.is_reordered or (self._breaks | is_left_out).any()):
@@ -114,12 +123,14 @@ class Rows:
                 raise FormatError(f"{role!r} needs one value a row, got the shape {leaf.shape}.")
             return "", _values(role, leaf) if len(leaf) else None
         found = self._changing(rf"(infos?\.)?({roles.USUAL[role]})((?<!t)s)?")
-        return next((each for each in found if role != "step" or _counts_time(*each)), ("", None))
+        fitting = (pair for pair in found if role != "step" or boundaries.counts_time(*pair))
+        return next(fitting, ("", None))
 
     def _changing(self, pattern: str) -> Iterator[tuple[str, Array]]:
         """The arrays with such a name that have one value a row, and not always the same."""
         for name, leaf in flattened(self._columns).items():
-            if roles.is_like(pattern, name) and leaf.shape[1:] in ((), (1,)):
+            is_plain = top_of(name) not in NESTED_ROLES and leaf.shape[1:] in ((), (1,))
+            if is_plain and roles.is_like(pattern, name):
                 values = _values(name, leaf)
                 if (values != values[:1]).any():
                     yield name, values
@@ -205,42 +216,27 @@ class Rows:
             )
         return is_repeat & bool(ignores)
 
-    def _refuse_hidden_resets(self, *, is_d4rl: bool) -> None:
+    def _refuse_hidden_resets(self, source_names: Collection[str]) -> None:
         """Where only terminals end episodes, raise if a time limit seems to have ended others."""
         is_settled = self._choices.max_episode_steps or self._choices.gaps == "join"
         is_shown = self._shows_resets or self._finishes.any()
         if is_settled or is_shown or self._columns.keys() & FLAGS != {"terminateds"}:
             return
         longest = max(stop - start for start, stop in blocks.pieces(self.is_last()))
-        has_terminal = self._terminal.any()
-        if is_d4rl:
+        has_terminal, limit = self._terminal.any(), None
+        if "terminals" in source_names:
             is_too_long = longest > (USUAL_TIME_LIMIT if has_terminal else 1)
-        else:  # Other programs' flags often mark time limits too, and episodes may be long.
+        else:  # Outside D4RL, episodes may be long.
             is_too_long = longest > USUAL_TIME_LIMIT and not has_terminal
-        if is_too_long:
-            reason = f"no terminal in {longest:,} rows"
-        elif (resets := self._looks_like_reset()).any():
-            reason = f"after row {resets.argmax():,} `obs` leaps as it does after a terminal"
-        else:
-            return
-        raise FormatError(
-            f"{self._where} has no timeouts, and {reason}. If the environment has a step limit, "
-            "pass max_episode_steps= or --max-episode-steps. If only terminals reset it, pass "
-            "gaps='join' or --gaps join."
-        )
-
-    def _looks_like_reset(self) -> Any:
-        """The rows without a terminal after which a smooth `obs` moves as far as at resets."""
-        obs, is_last = self._columns.get("obs", {}), self.is_last()[:-1]
-        is_vector = hasattr(obs, "dtype") and obs.dtype.kind == "f" and len(obs.shape) <= 2
-        if not is_vector or self.is_reordered or not 0 < is_last.sum() < len(is_last) / 10:
-            return np.zeros(0, bool)
-        moves = np.empty(len(is_last))
-        for rows in blocks.slices(len(moves), sizes.row_bytes(obs)):
-            differences = np.diff(obs[rows.start : rows.stop + 1], axis=0)
-            moves[rows] = np.abs(differences).reshape(len(differences), -1).sum(axis=1)
-        of_reset, of_step = np.median(moves[is_last]), np.quantile(moves[~is_last], 0.9)
-        return ~is_last & (moves > max(of_reset / 2, 4 * of_step)) & (of_reset > 4 * of_step)
+        if not (self.is_reordered or any(name in source_names for name in DONE_NAMES)):
+            limit = boundaries.hidden_time_limit(self._columns.get("obs"), self.is_last())
+        if is_too_long or limit:
+            reason = f"`obs` leaps every {limit:,}" if limit else f"no terminal in {longest:,}"
+            raise FormatError(
+                f"{self._where} has no timeouts, and {reason} rows. If the environment has a step "
+                "limit, pass max_episode_steps= or --max-episode-steps. If only terminals reset "
+                "it, pass gaps='join' or --gaps join."
+            )
 
     def _cut_at_limit(self, limit: int) -> None:
         terminal = self._terminal & (not self._choices.ignore_terminals)
@@ -271,13 +267,6 @@ def _ends_by_lengths(columns: Columns, count: int, where: str) -> Array | None:
 def _values(name: str, leaf: Any) -> Array:
     values = sizes.whole(name, leaf).reshape(-1)
     return values.astype(str) if values.dtype.kind in "OS" else values
-
-
-def _counts_time(name: str, values: Array) -> bool:
-    """What is no step number may as well be a temperature. A clock is lowest where it begins."""
-    if values.dtype.kind not in "iuf":
-        return False
-    return boundaries.is_step_number(name, values) or values.min() in (0, values[0])
 
 
 def _checksums(obs: Any, next_obs: Any) -> Any:

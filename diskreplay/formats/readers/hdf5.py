@@ -93,7 +93,8 @@ def _groups(parent: Any) -> dict[str, Any]:
 
 
 def _numbered_groups(parent: Any) -> dict[str, Any]:
-    """Those whose names end in a number, and others with the same members, as `ep_2_failed`."""
+    """Those whose names end in a number, and others like them, such as `ep_2_failed`."""
     groups = _groups(parent)
     members = {frozenset(group) for name, group in groups.items() if name[-1].isdecimal()}
-    return {name: group for name, group in groups.items() if frozenset(group) in members}
+    numbered = (name for name in groups if any(map(str.isdecimal, name)))
+    return {name: groups[name] for name in numbered if frozenset(groups[name]) in members}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from diskreplay.errors import FormatError, UsageError
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import KEY_ROLES, Choices
+from diskreplay.formats.files import data_files
 from diskreplay.formats.readers import (
     d3rlpy,
     demos,
@@ -43,6 +44,8 @@ def _each_file(read: _Reader) -> _Reader:
     def read_all(source: Path, assembler: Assembler) -> None:
         if not (files := hdf5.files_in(source) if source.is_dir() else [source]):
             raise FormatError(f"{source} holds no HDF5 file.")
+        if others := [file.name for file in data_files(source) if file.suffix == ".npz"]:
+            assembler.note(f"Files that are no HDF5, such as {others[0]!r}, were left out.")
         for file in files:
             read(file, assembler)
 

@@ -17,10 +17,10 @@ from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks, images, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FLAGS, how_to_map
+from diskreplay.formats.choices import FLAGS, NESTED_ROLES, how_to_map
 from diskreplay.formats.columns import OWN_META, Columns
 from diskreplay.formats.files import data_files
-from diskreplay.formats.flattening import keys_of
+from diskreplay.formats.flattening import keys_of, top_of
 from diskreplay.formats.readers import boundaries, records, roles
 from diskreplay.formats.readers.video import VideoFile
 from diskreplay.segment.frames.options import Video
@@ -137,8 +137,9 @@ class _Dataset:
         """Whether a feature says which episode and task a row is of, or may end an episode."""
         if name not in self._paths:
             return name in (*PLACES, "timestamp")
-        is_hint = roles.is_like(boundaries.HINT_NAMES, name) or self._paths[name] in FLAGS
-        return is_hint or name == _DESCRIPTION
+        is_hint = roles.is_like(f"(?!({roles.LIKE_ENV})$)({boundaries.HINT_NAMES})", name)
+        is_plain = top_of(self._paths[name]) not in NESTED_ROLES
+        return (is_hint and is_plain) or self._paths[name] in FLAGS or name == _DESCRIPTION
 
     def _read_episode(self, rows: "_Rows", places: Columns, file: Path) -> None:
         number, count = int(places["episode_index"].flat[0]), len(places["episode_index"])
@@ -161,8 +162,9 @@ class _Dataset:
         steps = _Rows(self._blocks(rows.take(count), number, about, count, where))
         for start, stop in blocks.pieces(ends | splits):
             meta = self._meta(number, about, nested.rows_of(places, slice(start, stop)))
-            is_finished = not splits[stop - 1]
-            self._assembler.episode_in_blocks(steps.take(stop - start), meta, finished=is_finished)
+            length, is_finished = stop - start, not splits[stop - 1]
+            parts = (part | self._flags(part, number, length) for part in steps.take(length))
+            self._assembler.episode_in_blocks(parts, meta, finished=is_finished)
 
     def _inner_ends(self, places: Columns, count: int, where: str) -> tuple[Array, Array]:
         """`boundaries.find` within one of the dataset's episodes."""
@@ -178,7 +180,7 @@ class _Dataset:
             is_flag = self._paths[name] in FLAGS
             if is_flag or roles.is_like(roles.LIKE_LAST, name):
                 # Recorders go on for some rows after a flag, which then stays set.
-                is_set = hints[name] == 1
+                is_set = hints[name] == (not self._assembler.choices.inverts(self._paths[name]))
                 hints[name] = is_set & ~np.logical_and.accumulate(is_set[::-1])[::-1]
             if is_flag:
                 doubts[f"{name!r} is set within the episode"] = hints.pop(name)
@@ -195,7 +197,10 @@ class _Dataset:
             doubts=doubts,
         )
         return boundaries.find(
-            evidence, self._assembler, lambda rows: f"in {where} after row {rows.argmax():,}"
+            evidence,
+            self._assembler,
+            lambda rows: f"in {where} after row {rows.argmax():,}",
+            has_envs=False,
         )
 
     def _episode_numbers(self, file: Path, count: int) -> Array:
@@ -248,8 +253,7 @@ class _Dataset:
                     )
                 is_first = False
                 kept = {name: self._column(name, leaves[name], where) for name in self._paths}
-                columns = self._assembler.naming.columns(kept, self._usual, where)
-                yield columns | self._flags(columns, number, count)
+                yield self._assembler.naming.columns(kept, self._usual, where)
 
     def _column(self, name: str, column: Any, where: str) -> Any:
         for leaf in nested.leaves(column):

@@ -1,5 +1,6 @@
 """Reads logs with a row a step: CSV, JSON Lines and Parquet."""
 
+import math
 import operator
 import re
 import tempfile
@@ -259,7 +260,11 @@ class _Log:
             # So that float64 tells nanoseconds apart, and only what was 0 is 0.
             steps[~lacks_step] = numbers - numbers.min() + (numbers.min() != 0)
             if not ("step" in choices.mapping or boundaries.is_step_number(names["step"], numbers)):
-                names["time"], self._has_time = names.pop("step"), True
+                name, self._has_time = names.pop("step"), True
+                if boundaries.counts_time(name, numbers):
+                    names["time"] = name
+                else:
+                    steps[:] = np.nan
         episodes, envs, ids = np.zeros(count, int), np.zeros(count, int), np.full(count, None)
         if "episode" in names:
             episodes, ids = _numbered(spill.column(names["episode"]))
@@ -281,9 +286,13 @@ class _Log:
             lacks_next,
             flags,
         )
-        return Timeline(rows, names, self._assembler, spill.where).steps(
-            self._hints(), self._leads_to
-        )
+        shows_resets = {"episode", "step", "truncateds", "next_obs"} & self._by_role.keys()
+        has_only_terminals = "terminateds" in names and "done" not in names["terminateds"]
+        may_lack_limits = has_only_terminals and not (shows_resets or is_final.any())
+        has_vectors = spill.dtype(self._by_role["obs"]).kind == "f"
+        obs = partial(self._joined, "obs") if may_lack_limits and has_vectors else None
+        timeline = Timeline(rows, names, self._assembler, spill.where)
+        return timeline.steps(self._hints(), self._leads_to, obs)
 
     def _hints(self) -> dict[str, Array]:
         """The columns that have no say in the order, but may tell where episodes end."""
@@ -326,7 +335,11 @@ class _Log:
             parts = spill.read({name: dtype_of([name]) for name in names}, rows)
             return {re.sub(r"^(next[._])?[^.]*\.|^next_", "", n): part for n, part in parts.items()}
         arrays = list(spill.read(dict.fromkeys(names, dtype_of(names)), rows).values())
-        return np.hstack([a.reshape(len(rows), -1) for a in arrays]) if names[1:] else arrays[0]
+        return (
+            np.hstack([a.reshape(len(a), math.prod(a.shape[1:])) for a in arrays])
+            if names[1:]
+            else arrays[0]
+        )
 
 
 def _time_limits(columns: dict[str, Any]) -> Any:

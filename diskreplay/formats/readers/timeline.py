@@ -1,7 +1,7 @@
 """Puts a log's rows in time order, and tells its steps from its final observations."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,12 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, how_to_map
+from diskreplay.formats.columns import Mapped
 from diskreplay.formats.readers import boundaries
 from diskreplay.formats.readers.boundaries import changes, rises
+
+_LeadsTo = Callable[[Array, Array], Array]
+_ReadObs = Callable[[Array], Any]
 
 _IF_REUSED = "If a run restarts and uses its ids again, pass gaps='split' or --gaps split."
 
@@ -84,12 +88,13 @@ class Timeline:
                     + _IF_REUSED
                 )
 
-    def steps(self, hints: Mapping[str, Array], leads_to: Callable[[Array, Array], Array]) -> Steps:
+    def steps(self, hints: Mapping[str, Array], leads_to: _LeadsTo, obs: _ReadObs | None) -> Steps:
         """Raises where it is in doubt whether one row led to the next.
 
-        `leads_to` says whether the `next_obs` of some rows are the `obs` of some others.
+        `leads_to` says whether the `next_obs` of some rows are the `obs` of some others. `obs`
+        reads some rows' observations, if the log's flags may lack its time limits.
         """
-        rows, ends = self._rows, self._ends(hints, leads_to)
+        rows, ends = self._rows, self._ends(hints, leads_to, obs)
         self._check_final_rows(ends)
         steps = np.flatnonzero(~rows.is_final)
         after, flags = np.minimum(steps + 1, len(ends) - 1), rows.flags[steps]
@@ -109,7 +114,7 @@ class Timeline:
         endings = has_next_obs, is_last & is_over, is_last & ~is_over
         return Steps(rows.numbers[steps], rows.numbers[after], rows.ids[steps], flags, *endings)
 
-    def _ends(self, hints: Mapping[str, Array], leads_to: Callable[[Array, Array], Array]) -> Array:
+    def _ends(self, hints: Mapping[str, Array], leads_to: _LeadsTo, obs: _ReadObs | None) -> Array:
         rows, roles = self._rows, self._roles
         is_last = ~rows.may_go_on | (rows.flags.any(axis=1) & ~rows.precedes_final)
         if "step" in roles and "episode" not in roles and self._gaps is None:
@@ -125,6 +130,9 @@ class Timeline:
         doubts = {} if "step" in roles else {"a new file begins": changes(rows.files)}
         if "episode" in roles and "step" not in roles:
             doubts["the episode's id comes back after others"] = self._is_out_of_turn(is_last)
+        if obs and (limit := boundaries.hidden_time_limit(Mapped(rows.numbers, obs), is_last)):
+            at_limit = boundaries.steps_since_end(is_last) % limit == 0
+            doubts[f"`obs` leaps every {limit:,} rows, as at a time limit"] = at_limit
         evidence = boundaries.Evidence(
             is_last,
             rows.precedes_final,
