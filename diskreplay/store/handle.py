@@ -1,16 +1,18 @@
 """What is behind a `Store`, for the rest of the library: one table of a session."""
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from diskreplay._runtime.locks import at_safe_point
-from diskreplay.errors import UsageError
+from diskreplay.errors import UsageError, reading_index
 from diskreplay.read.table_reader import TableReader
 from diskreplay.segment.frames.options import Codecs
 from diskreplay.segment.schema import Schema, refuse_items
-from diskreplay.storage.index import Index
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.index import Index, Segment
+from diskreplay.storage.log import load_newest
 from diskreplay.store import signals
 from diskreplay.store.session import Saver, Session
 from diskreplay.write.capacity import CapacityGuard, StepSize
@@ -69,6 +71,16 @@ class Handle:
         writer = self._table.writer if self.session.writer else None
         return self.reader.state.capacity if writer is None else writer.capacity
 
+    @property
+    def backend(self) -> Backend:
+        """The folder or bucket that holds the store's files."""
+        return self.session.backend
+
+    @property
+    def segments(self) -> Sequence[Segment]:
+        """The table's segments in the handle's index. It does not look for new commits."""
+        return self.reader.state.segments
+
     def other(self, name: str) -> "Handle":
         """A new handle on a table of the same session."""
         return Handle(self.session, name, self.root or self)
@@ -96,6 +108,30 @@ class Handle:
         self.writer()
         self.session.written_tables.add(name)
         return (self.tables.get(name) or self.other(name).tables[name]).writer  # type: ignore[return-value]
+
+    def flush_if_writing(self) -> None:
+        """Commit the unflushed rows of all the session's tables. Does nothing if it only reads."""
+        if (writer := self.session.writer) is not None:
+            writer.flush()
+
+    def become_worker(self, worker_count: int) -> None:
+        """Prepare this copy of a handle for use in one of a data loader's worker processes.
+
+        The handle stops following new commits, so that only `move_on_to` changes its version, and
+        keeps an equal share of the cache budget.
+        """
+        self.session.settings = replace(self.session.settings, follow=None)
+        self.store_reader.follow = None
+        self.store_reader.cache.set_budget(self.session.settings.cache // worker_count)
+
+    def load_newest_index(self) -> Index:
+        """Return the store's newest index, without moving the handle to it."""
+        with reading_index(self.location):
+            return load_newest(self.backend, self.index)
+
+    def move_on_to(self, index: Index) -> bool:
+        """Move a handle that only reads to `index` if that is newer. Returns whether it moved."""
+        return self.store_reader.move_on_to(index)
 
     def refuse_items(self) -> None:
         """Raise if this is a table of items."""
