@@ -44,7 +44,7 @@ class EpisodeSource(ray_data.Datasource):
         handle, path = handle_of(store), store.path
         handle.refuse_items()
         name, index, names, self._step_bytes = handle.name, handle.index, list[str](), 0
-        if (schema := handle.reader.schema) is not None:
+        if (schema := handle.schema) is not None:
             names = _with_both_observations(schema, schema.tree if columns is None else columns)
             chosen = ColumnSelection.named(schema, names)
             if taken := [each for each in chosen.trees if each in ABOUT]:

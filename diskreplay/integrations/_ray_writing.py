@@ -53,7 +53,7 @@ class EpisodeSink(ray_data.Datasink):
             store.refresh()
             transaction.commit(store, [each.prepared for each in written])
         finally:
-            uncommitted_files.discard(handle_of(store).session.backend, self._folder)
+            uncommitted_files.discard(handle_of(store).backend, self._folder)
         return {
             "episodes": sum(each.episodes for each in written),
             "steps": sum(each.steps for each in written),

@@ -84,7 +84,7 @@ class Epochs:
         self._delivery: Delivery | None = None
         self._batches_per_epoch = 0
         for batcher in self.batchers:
-            batcher.selector_state.loaders.datasets.add(self)
+            batcher.loaders.register(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_delivery": None}
@@ -191,7 +191,7 @@ class Epochs:
     def _take_next(self) -> LoaderProgress:
         """Where the next epoch begins. A state that was loaded since the last one decides."""
         batcher = self.batchers[0]
-        loaders = batcher.selector_state.loaders
+        loaders = batcher.loaders
         if (loaded := loaders.loaded_for(self)) is not None:
             self._next, self._current = loaded, None
         elif self._next is None:
@@ -199,23 +199,23 @@ class Epochs:
             following = loaders.last.epoch + bool(loaders.last.batches_done)
             self._next = LoaderProgress(0 if batcher.has_seed else following)
         for each in self.batchers:
-            each.selector_state.loaders.datasets.add(self)  # A copy has new samplers.
+            each.loaders.register(self)  # A copy has new samplers.
             if loaded is not None:
-                each.selector_state.loaders.loaded = None
+                each.loaders.forget_loaded()
         return self._next
 
     def _record(self) -> None:
         """Leave the progress with the samplers, which may outlive the dataset."""
         if (known := self._known_progress()) is not None:
             for batcher in self.batchers:
-                batcher.selector_state.loaders.last = known
+                batcher.loaders.record(known)
 
     def _is_cut_alike(self, start: LoaderProgress) -> bool:
         return (start.batch_size, start.world_size) == (self.batch_size, self.rank()[1])
 
     def _begin(self) -> EpochPlan:
         batcher, start, (rank, world_size) = self.batchers[0], self._take_next(), self.rank()
-        seed, cut = batcher.selector_state.randomness.seed, (self.batch_size, world_size)
+        seed, cut = batcher.seed, (self.batch_size, world_size)
         if start.batches_done and not self._is_cut_alike(start):
             start = LoaderProgress(start.epoch + 1)  # Its batches would be others.
         runs, stride, count = self._steps(start)
@@ -257,14 +257,14 @@ class Epochs:
     def _order(self, runs: IdRanges, stride: int, epoch: int, batches: int) -> Epoch:
         """A rank that has more steps than the others' batches hold leaves out its newest ones."""
         batcher = self.batchers[0]
-        generator = _generator(batcher.selector_state.randomness.seed, epoch)
+        generator = _generator(batcher.seed, epoch)
         if not isinstance(batcher.selector, Shuffled):
             return Epoch(runs, stride, generator)
         most = batches * self.batch_size if batches < self._count_of_shares(runs, stride) else None
         return Epoch(runs, stride, generator, self._share(), most=most)
 
     def _share(self) -> RankShare:
-        return RankShare.of(*self.rank(), self.batchers[0].selector_state.randomness.seed)
+        return RankShare.of(*self.rank(), self.batchers[0].seed)
 
     def _count_with_replacement(self, steps: int) -> int:
         return math.ceil(steps / (self.batch_size * self.rank()[1]))

@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
-from diskreplay.errors import GoneError, reading_index
+from diskreplay.errors import GoneError
 from diskreplay.integrations._torch_parent import InParent
 from diskreplay.read.edit_detection import EditState, edit_state_of
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import load_newest
 from diskreplay.store.handle import Handle
 
 T = TypeVar("T")
@@ -32,8 +30,7 @@ class ParentVersions:
     def flush(self) -> None:
         """Workers see only what is committed."""
         for handle in self.handles:
-            if (writer := handle.session.writer) is not None:
-                writer.flush()
+            handle.flush_if_writing()
 
     def current(self) -> list[Index]:
         """The versions that the handles are at. Raises if a sampler is closed."""
@@ -71,9 +68,7 @@ class WorkerVersions:
     def begin(self, workers: int) -> None:
         """In a worker: take its share of the cache, and all that the parent has added so far."""
         for handle in self._parent.local.handles:
-            session, store_reader = handle.session, handle.store_reader
-            session.settings, store_reader.follow = replace(session.settings, follow=None), None
-            store_reader.cache.set_budget(session.settings.cache // workers)
+            handle.become_worker(workers)
         self._settled_in = os.getpid()
         self._parent.call(ParentVersions.flush)
         self._move_to(self._parent.call(ParentVersions.current))
@@ -96,8 +91,7 @@ class WorkerVersions:
         """After a collection, such a version has the same values for the steps that it keeps."""
         found: list[Index | None] = []
         for handle in self._parent.local.handles:
-            with reading_index(handle.location):
-                newest = load_newest(handle.session.backend, own := handle.index)
+            own, newest = handle.index, handle.load_newest_index()
             is_alike = edit_state_of(newest, handle.name) == edit_state_of(own, handle.name)
             found.append(newest if is_alike and newest.store_id == own.store_id else None)
         return found

@@ -97,7 +97,7 @@ class SamplerStorage(data.Storage):
         ranks = np.flatnonzero(ranks) if ranks.dtype == bool else ranks.astype(np.int64)
         batcher = batcher_of(self._sampler)
         batch = batcher.read(lambda d: self._with_spans(d, batcher.at_ranks(d, ranks.ravel())))
-        if batcher.selector_state.priorities is not None:
+        if batcher.is_prioritized:
             del batch["weights"]  # These steps were not drawn by priority.
         found = self._entries(batch)
         return (
@@ -155,7 +155,7 @@ class SamplerStorage(data.Storage):
             else:
                 batch = batcher.sample(drawable, batch_size, None)
                 index = torch.from_numpy(drawable.ranks_of(*drawable.find(batch["ids"])[:2]))
-            if batcher.selector_state.priorities is not None:
+            if batcher.is_prioritized:
                 batch["priority_weight"] = batch["weights"]
                 self._recent.appendleft(_Draw(index.numpy().copy(), batch["ids"].copy()))
             return index, self._with_spans(drawable, batch)
@@ -237,7 +237,7 @@ class SamplerStorage(data.Storage):
             following["terminated"] = np.zeros(axes, bool)
         if is_sequence:
             shape = axes
-            _mark_sequences(batch, following, batcher.selector_state.priorities is not None)
+            _mark_sequences(batch, following, batcher.is_prioritized)
         if flags := [following[name] for name in ("terminated", "truncated") if name in following]:
             following["done"] = np.logical_or.reduce(flags)
         following = {k: v[..., None] if v.ndim == len(axes) else v for k, v in following.items()}

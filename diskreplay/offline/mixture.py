@@ -292,4 +292,4 @@ def _have_one_scale(first: np.dtype[Any], second: np.dtype[Any]) -> bool:
 
 
 def _is_prioritized(sampler: Sampler) -> bool:
-    return batcher_of(sampler).selector_state.priorities is not None
+    return batcher_of(sampler).is_prioritized

@@ -41,7 +41,7 @@ def live_priorities(store: Store) -> Iterator[tuple[str, Array]]:
 def _runs(store: Store) -> Iterator[PrioritySnapshot]:
     handle = handle_of(store)
     handle.require_open()
-    backend, table = handle.session.backend, names.folder_for(handle.name)
+    backend, table = handle.backend, names.folder_for(handle.name)
     with reporting(f"Reading the priorities in {store.path} failed", "Try again."):
         for run in sorted(backend.list(names.PRIORITIES)):
             _, saved = SaveFolder(backend, f"{names.PRIORITIES}/{run}/{table}").load()

@@ -118,7 +118,7 @@ def _episodes(
 ) -> Iterator[StoredEpisode]:
     schema = schema_of(store)
     stored, has_obs = list(schema.tree), bool(schema.obs)
-    rows_per_block = _rows_per_block(schema, handle_of(store).reader.state.segments, as_packets)
+    rows_per_block = _rows_per_block(schema, handle_of(store).segments, as_packets)
     for number, first, length, has_final_obs in zip(
         facts["id"], facts["evicted"], facts["length"], facts["has_final_obs"], strict=True
     ):

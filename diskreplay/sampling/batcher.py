@@ -15,6 +15,7 @@ from diskreplay.read.edit_detection import EditState, edit_state_of
 from diskreplay.sampling.batch_limits import refuse_large_batch
 from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, View, ViewPlan
 from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.loader_progress import LoaderRegistry
 from diskreplay.sampling.picker import PickedSteps
 from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
 from diskreplay.sampling.randomness import Randomness
@@ -57,6 +58,21 @@ class Batcher:
         # The table's edits when reading ahead began. After another edit, those batches are stale.
         self._ahead_edits: EditState | None = None
         self._start(randomness)
+
+    @property
+    def is_prioritized(self) -> bool:
+        """Whether the selector is `Prioritized`."""
+        return self.selector_state.priorities is not None
+
+    @property
+    def seed(self) -> int:
+        """The user's seed, or the random one that stands in for it, or that of a loaded state."""
+        return self.selector_state.randomness.seed
+
+    @property
+    def loaders(self) -> LoaderRegistry:
+        """The data loaders' datasets that draw from this sampler, and their progress."""
+        return self.selector_state.loaders
 
     def require_open(self) -> None:
         """Raise if it, or its store, is closed."""

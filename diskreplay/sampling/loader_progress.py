@@ -58,6 +58,18 @@ class LoaderRegistry:
         # The last that any dataset has reported, which outlasts the dataset.
         self.last = LoaderProgress()
 
+    def register(self, dataset: EpochCounter) -> None:
+        """Include this dataset in `progress` for as long as it lives."""
+        self.datasets.add(dataset)
+
+    def record(self, progress: LoaderProgress) -> None:
+        """Remember a dataset's progress, so that it outlasts the dataset."""
+        self.last = progress
+
+    def forget_loaded(self) -> None:
+        """Note that a dataset has resumed from the loaded progress."""
+        self.loaded = None
+
     def progress(self) -> LoaderProgress:
         """That of the dataset which has come furthest, so that an evaluation's does not count."""
         if self.loaded is not None:
