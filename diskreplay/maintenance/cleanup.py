@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from diskreplay._util import validation
 from diskreplay.errors import CorruptionError, reporting
 from diskreplay.maintenance.dead_data import Inspector, TableWaste, last_outdated_index
-from diskreplay.sampling.priorities.id_ranges import IdRanges
+from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.storage import deletions, garbage_collection, names, paging
 from diskreplay.storage.commit import Committer
@@ -138,7 +138,7 @@ def _inspected(
 
 def _wasteful_priorities(
     log: Log, inspector: Inspector, table: str
-) -> Iterator[tuple[SaveFolder, IdRanges, int]]:
+) -> Iterator[tuple[SaveFolder, RangeMap, int]]:
     """The runs' folders that have needless bytes, the ids that each must keep, and those bytes."""
     backend = log.backend
     for run in backend.list(names.PRIORITIES):

@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.read.row_reader import uncached_reader
-from diskreplay.sampling.priorities.id_ranges import IdRanges
+from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.segment import encoding, patches, timeslices
 from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.schema import Schema, stored_schema
@@ -61,24 +61,24 @@ class Inspector:
                 by_segment[entry.file.name] = size
         return TableWaste(by_segment, timeslices.joined(parts), given)
 
-    def steps_in_use(self, newest: Index, table: str) -> IdRanges:
+    def steps_in_use(self, newest: Index, table: str) -> RangeMap:
         """The ids of the steps that are live, that a tag holds, or that a writer may yet commit."""
         state = newest.table(table)
         pending = [
             (each.stored, each.stop) for each in state.reservations if each.stored < each.stop
         ]
         starts, stops = np.array([*pending, (state.next_step_id, fields.LARGEST_ID + 1)]).T
-        in_use = IdRanges.of(starts, stops - starts)
+        in_use = RangeMap.of(starts, stops - starts)
         tagged = (log.load_tagged(self._backend, tag, newest) for tag in newest.tags.values())
         for index in (newest, *tagged):
             in_use = in_use.union(self.live_steps(index, table))
         return in_use
 
-    def live_steps(self, index: Index, table: str) -> IdRanges:
+    def live_steps(self, index: Index, table: str) -> RangeMap:
         """The ids of the steps that are live at one version."""
         live = timeslices.joined(self._live_records(index, table))
         live = live[live["length"] > 0]
-        return IdRanges.of(live["first_id"], live["length"])
+        return RangeMap.of(live["first_id"], live["length"])
 
     def _replaced_meta_bytes(
         self, index: Index, table: str, entry: Segment, given: labels.Labels

@@ -8,14 +8,14 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.sampling.priorities import delta
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.id_ranges import NO_RANGES, IdRanges
+from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 
 
 class AbsentPriorities(NamedTuple):
     """`values` has a priority for each id of `runs`, in their order. It is never changed."""
 
-    runs: IdRanges = NO_RANGES
+    runs: RangeMap = NO_RANGES
     values: Array = np.zeros(0)
 
     def may_have(self, first_ids: Array | Sequence[int]) -> bool:

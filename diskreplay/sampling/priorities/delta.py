@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay._util import memory
 from diskreplay._util.arrays import Array
 from diskreplay.kernels.blockwise import spread_in_blocks
-from diskreplay.sampling.priorities.id_ranges import NO_RANGES, IdRanges
+from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 
 BLOCK_ROWS = 1 << 16
@@ -29,8 +29,8 @@ class Delta(NamedTuple):
     {1: 7.0, 2: 1.0, 3: 9.0}. NaN stands for the step's value in the `priorities` column.
     """
 
-    dropped: IdRanges = NO_RANGES
-    added: IdRanges = NO_RANGES
+    dropped: RangeMap = NO_RANGES
+    added: RangeMap = NO_RANGES
     updates: Callable[[], Iterable[UpdateBlock]] = tuple
     is_complete: bool = False
 
@@ -47,7 +47,7 @@ def from_snapshot(snapshot: PrioritySnapshot) -> Delta:
             strict=True,
         )
 
-    return Delta(added=IdRanges.of(first_ids, lengths), updates=updates, is_complete=True)
+    return Delta(added=RangeMap.of(first_ids, lengths), updates=updates, is_complete=True)
 
 
 def in_blocks(parts: Sequence[UpdateBlock]) -> Iterator[UpdateBlock]:
@@ -68,7 +68,7 @@ def merged(deltas: Sequence[Delta]) -> Delta:
     return total._replace(updates=lambda: _interleaved([updates() for updates in sources]))
 
 
-def priorities_after(deltas: Sequence[Delta]) -> tuple[IdRanges, Array]:
+def priorities_after(deltas: Sequence[Delta]) -> tuple[RangeMap, Array]:
     """The ids that have a priority after these deltas, and the priorities in that order."""
     total, sources = _combined(deltas)
     runs = total.added
@@ -83,7 +83,7 @@ def priorities_after(deltas: Sequence[Delta]) -> tuple[IdRanges, Array]:
             if (rows := runs.find(ids)).min() >= 0:
                 values[ids + shifts[rows]] = priorities
             else:
-                unlisted = unlisted.union(IdRanges.of(ids, np.ones_like(ids)))
+                unlisted = unlisted.union(RangeMap.of(ids, np.ones_like(ids)))
         if not len(unlisted.starts):
             return runs, values
         runs = runs.union(unlisted)
@@ -103,7 +103,7 @@ def _combined(
     return Delta(dropped, added), sources[::-1]
 
 
-def _kept_updates(delta: Delta, dropped_later: IdRanges) -> Iterator[UpdateBlock]:
+def _kept_updates(delta: Delta, dropped_later: RangeMap) -> Iterator[UpdateBlock]:
     for ids, values in delta.updates():
         if (is_kept := dropped_later.find(ids) < 0).any():
             yield ids[is_kept], values[is_kept]

@@ -12,7 +12,7 @@ from numcodecs import Zstd
 from diskreplay._util.arrays import Array
 from diskreplay.sampling.priorities import delta, snapshot
 from diskreplay.sampling.priorities.delta import Delta, UpdateBlock
-from diskreplay.sampling.priorities.id_ranges import IdRanges
+from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.storage import ancestry, fields, index_file
 from diskreplay.storage.index import Reservation
 
@@ -79,7 +79,7 @@ class _EncodedTable(NamedTuple):
     frame: memoryview
 
 
-def _encode_runs(runs: IdRanges) -> bytes:
+def _encode_runs(runs: RangeMap) -> bytes:
     return _encode_table(runs.starts - np.append(0, runs.stops)[:-1], runs.lengths, runs.values)
 
 
@@ -120,12 +120,12 @@ def _decode_table(table: _EncodedTable, columns: int, most_rows: int) -> tuple[A
     return numbers.view("<i8"), values
 
 
-def _decode_runs(table: _EncodedTable) -> IdRanges:
+def _decode_runs(table: _EncodedTable) -> RangeMap:
     (gaps, lengths), values = _decode_table(table, 3, _MOST_RUNS)
     if not lengths.all():
         raise ValueError("it has a run of no ids")
     stops = (gaps + lengths).cumsum()
-    return IdRanges(stops - lengths, stops, values)
+    return RangeMap(stops - lengths, stops, values)
 
 
 def _decode_blocks(tables: list[_EncodedTable]) -> Iterator[UpdateBlock]:

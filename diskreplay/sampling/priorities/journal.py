@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.sampling.priorities import delta
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.id_ranges import IdRanges
+from diskreplay.sampling.priorities.range_map import RangeMap
 
 # A row is an id and a priority, 16 bytes. An entry's Python objects take about this many rows.
 _OVERHEAD_ROWS_PER_ENTRY = 32
@@ -93,12 +93,12 @@ def as_delta(entries: Mapping[int, JournalEntry]) -> Delta:
 
 
 def _joined(entries: Sequence[JournalEntry]) -> Delta:
-    """One delta for consecutive `UpdatedSteps` and `AddedSteps` entries, which add no step twice."""
+    """One delta for consecutive entries of updated and added steps, which add no step twice."""
     updates = [entry for entry in entries if isinstance(entry, UpdatedSteps)]
     joined = Delta(updates=lambda: delta.in_blocks(updates))
     if not (added := [entry for entry in entries if isinstance(entry, AddedSteps)]):
         return joined
     first_ids, lengths, values = zip(*added, strict=True)
     run_values = np.repeat(values, list(map(len, lengths)))
-    runs = IdRanges.of(np.concatenate(first_ids), np.concatenate(lengths), run_values)
+    runs = RangeMap.of(np.concatenate(first_ids), np.concatenate(lengths), run_values)
     return joined._replace(added=runs)

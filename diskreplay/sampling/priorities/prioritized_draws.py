@@ -17,8 +17,8 @@ from diskreplay.sampling.picker import PickedSteps, Picker
 from diskreplay.sampling.priorities import snapshot
 from diskreplay.sampling.priorities.absent_steps import AbsentPriorities
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.id_ranges import NO_RANGES, IdRanges
 from diskreplay.sampling.priorities.journal import AddedSteps, Journal, UpdatedSteps
+from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.sampling.priorities.stored_ids import StoredIds
 from diskreplay.sampling.priorities.tree import SumTree
@@ -206,7 +206,7 @@ class PrioritizedPicker(Picker):
         values = np.empty(count)  # The saver may be reading the old array.
         values[:start] = self._values[:start]
         self._fill(steps, values, start, self._ids)
-        known, present = self._known_runs(), IdRanges.of(*steps.id_map.ranges[:2])
+        known, present = self._known_runs(), RangeMap.of(*steps.id_map.ranges[:2])
         missing, added = known.without(present), present.without(known)
         dropped, absent = missing, self._absent
         # Only a new catalog, or steps that have left, can change what is absent.
@@ -215,7 +215,7 @@ class PrioritizedPicker(Picker):
             dropped = self._gone_for_good(missing, NO_RANGES if self._is_loaded else known, present)
             absent = self._as_absent(missing.without(dropped))
         entry = Delta(
-            dropped, IdRanges.of(added.starts, added.lengths, self._first_priority(steps))
+            dropped, RangeMap.of(added.starts, added.lengths, self._first_priority(steps))
         )
         journal = self.journal
         key = journal.next_key(len(dropped.starts) + len(added.starts), count)
@@ -224,15 +224,15 @@ class PrioritizedPicker(Picker):
             journal.entries[key],
         ) = steps.id_map, values, count, absent, False, entry  # fmt: skip
 
-    def _known_runs(self) -> IdRanges:
+    def _known_runs(self) -> RangeMap:
         known = self.snapshot()
-        return IdRanges.of(known.first_ids, known.lengths)
+        return RangeMap.of(known.first_ids, known.lengths)
 
-    def _gone_for_good(self, missing: IdRanges, seen: IdRanges, present: IdRanges) -> IdRanges:
+    def _gone_for_good(self, missing: RangeMap, seen: RangeMap, present: RangeMap) -> RangeMap:
         """Those of the `missing` steps that neither a refresh nor a restore can bring back."""
         # Steps that this sampler has never seen may be in a writer's buffer, unless they are older.
         is_older = missing.stops <= (present.starts[0] if len(present.starts) else 0)
-        unseen = IdRanges(*(column[~is_older] for column in missing)).without(seen)
+        unseen = RangeMap(*(column[~is_older] for column in missing)).without(seen)
         if len((gone := missing.without(unseen)).starts):
             # A tag can go, or be damaged, while it is read. Then all stay until the next time.
             with ignoring_os_errors():
@@ -240,7 +240,7 @@ class PrioritizedPicker(Picker):
                 return gone.without(self._stored_ids.beyond(index, self._table.version))
         return NO_RANGES
 
-    def _as_absent(self, runs: IdRanges) -> AbsentPriorities:
+    def _as_absent(self, runs: RangeMap) -> AbsentPriorities:
         """The priorities that these steps have now."""
         values, done = np.empty(int(runs.lengths.sum())), 0
         for ids in spread_in_blocks(runs.starts, runs.lengths, 1, _BLOCK):

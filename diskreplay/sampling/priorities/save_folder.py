@@ -19,7 +19,7 @@ from diskreplay.errors import CorruptionError, ReadOnlyError, StorageError
 from diskreplay.sampling.priorities import delta, delta_file
 from diskreplay.sampling.priorities.delta import Delta, UpdateBlock
 from diskreplay.sampling.priorities.delta_file import SaveHeader
-from diskreplay.sampling.priorities.id_ranges import IdRanges
+from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.storage import fields, names
 from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
@@ -152,11 +152,11 @@ class SaveFolder:
             if not self.write(1 if total.is_complete else group[0].span.first, header, total):
                 return
 
-    def needless_bytes(self, in_use: IdRanges) -> int:
+    def needless_bytes(self, in_use: RangeMap) -> int:
         """About how many bytes hold priorities that were dropped, or are of other ids."""
         if (saved := self.load()[1]) is None:
             return 0
-        current = IdRanges.of(saved.first_ids, saved.lengths)
+        current = RangeMap.of(saved.first_ids, saved.lengths)
         kept, total = current.without(current.without(in_use)), 0
         for span in self.spans():
             with contextlib.suppress(FileNotFoundError):  # A merge has replaced it.
@@ -167,7 +167,7 @@ class SaveFolder:
                 total += math.ceil(file.size * gone / max(count, 1))
         return total
 
-    def keep_only(self, in_use: IdRanges) -> None:
+    def keep_only(self, in_use: RangeMap) -> None:
         """Replace all files by one that has only these ids' priorities. A live run saves on."""
         while files := self.files():
             last = files[-1].header
@@ -270,7 +270,7 @@ class SaveFolder:
 
 
 def last_run_number(header: SaveHeader) -> int:
-    """The number of the last save up to this one that a run made, and not `SaveFolder.keep_only`."""
+    """The number of the last save up to this one that a run made, and not `keep_only`."""
     number = header.id.partition("@")[2]
     return int(number) if number.isdecimal() else header.number
 

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from diskreplay.sampling.priorities.id_ranges import NO_RANGES, IdRanges
+from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
 from diskreplay.segment import encoding
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment, Tag
@@ -18,9 +18,9 @@ class StoredIds:
         self._backend = backend
         self._table = table
         self._tagged: dict[Tag, tuple[Segment, ...]] = {}
-        self._by_segment: dict[str, IdRanges] = {}
+        self._by_segment: dict[str, RangeMap] = {}
 
-    def beyond(self, known: Index, version: int) -> IdRanges:
+    def beyond(self, known: Index, version: int) -> RangeMap:
         """At least the steps of each tag, and of the newest version unless that is `version`.
 
         `known` is any index of the store, whose pages need not be read again.
@@ -47,14 +47,14 @@ class StoredIds:
             headers = encoding.read_records(files, self._backend.location, segments)
         for segment, (_, records) in zip(segments, headers, strict=True):
             with_steps = records[records["length"] > 0]
-            runs = IdRanges.of(with_steps["first_id"], with_steps["length"])
+            runs = RangeMap.of(with_steps["first_id"], with_steps["length"])
             self._by_segment[segment.file.name] = runs
 
 
-def _covered_by(parts: list[IdRanges]) -> IdRanges:
+def _covered_by(parts: list[RangeMap]) -> RangeMap:
     """The union of sets that may overlap, as a merged segment does with its tagged sources."""
     starts, stops, _ = map(np.concatenate, zip(NO_RANGES, *parts, strict=True))
     order = starts.argsort()
     stops = np.maximum.accumulate(stops[order])
     starts = np.maximum(starts[order], np.append(0, stops)[:-1])
-    return IdRanges.of(starts[starts < stops], (stops - starts)[starts < stops])
+    return RangeMap.of(starts[starts < stops], (stops - starts)[starts < stops])

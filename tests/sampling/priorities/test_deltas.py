@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from diskreplay.kernels import spread
 from diskreplay.sampling.priorities import delta, delta_file
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.id_ranges import IdRanges
+from diskreplay.sampling.priorities.range_map import RangeMap
 
 ids, values = st.integers(0, 15), st.sampled_from([0.0, 0.1, 2.0, np.nan])
 changes = st.tuples(
@@ -25,7 +25,7 @@ HEADER = delta_file.SaveHeader(1, "id", "series", 1.0, "store", "name")
 
 def runs_of(mapping):
     steps = np.array(list(mapping), np.int64)
-    return IdRanges.of(steps, np.ones_like(steps), np.array(list(mapping.values())))
+    return RangeMap.of(steps, np.ones_like(steps), np.array(list(mapping.values())))
 
 
 def delta_of(dropped, added, updates, is_complete):
@@ -67,7 +67,7 @@ def block(steps, priorities):
         (Delta(updates=lambda: [block([1, 1], [1, 1])]), "do not rise"),
         (Delta(updates=lambda: [block([2], [1]), block([1], [1])]), "do not rise"),
         (Delta(updates=lambda: [block([2, 1], [1, 1])]), "too large"),
-        (Delta(added=IdRanges(np.array([3]), np.array([3]), np.ones(1))), "no ids"),
+        (Delta(added=RangeMap(np.array([3]), np.array([3]), np.ones(1))), "no ids"),
     ],
 )
 def test_nonsense_with_a_good_checksum_is_refused(change, problem):
