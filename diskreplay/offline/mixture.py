@@ -56,9 +56,6 @@ class Mixture:
         # Keeps other threads and `flush_on`'s handlers from between the samplers' calls.
         self._lock = SignalSafeLock()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=SignalSafeLock())  # The first release's pickles have none.
-
     @reading
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
