@@ -99,7 +99,5 @@ class WorkerVersions:
     def _move_to(self, indexes: Sequence[Index | None]) -> bool:
         """Returns whether any handle has moved on."""
         pairs = zip(self._parent.local.handles, indexes, strict=True)
-        moved = [
-            handle.store_reader.advance_to(index) for handle, index in pairs if index is not None
-        ]
+        moved = [handle.advance_to(index) for handle, index in pairs if index is not None]
         return any(moved)

@@ -117,7 +117,7 @@ class Handle:
     def become_worker(self, worker_count: int) -> None:
         """Prepare this copy of a handle for use in one of a data loader's worker processes.
 
-        The handle stops following new commits, so that only `move_on_to` changes its version, and
+        The handle stops following new commits, so that only `advance_to` changes its version, and
         keeps an equal share of the cache budget.
         """
         self.session.settings = replace(self.session.settings, follow=None)
@@ -129,9 +129,9 @@ class Handle:
         with reading_index(self.location):
             return load_newest(self.backend, self.index)
 
-    def move_on_to(self, index: Index) -> bool:
+    def advance_to(self, index: Index) -> bool:
         """Move a handle that only reads to `index` if that is newer. Returns whether it moved."""
-        return self.store_reader.move_on_to(index)
+        return self.store_reader.advance_to(index)
 
     def refuse_items(self) -> None:
         """Raise if this is a table of items."""
