@@ -19,7 +19,7 @@ from diskreplay.formats.fingerprints import Fingerprints
 from diskreplay.formats.flattening import flattened, unflattened, with_infos
 from diskreplay.formats.naming import Naming
 from diskreplay.offline import redaction
-from diskreplay.segment.schema import like_terminateds
+from diskreplay.segment.lookalike_names import like_terminateds
 from diskreplay.storage.index import Index
 from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of

@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay._util import validation as validate
 from diskreplay._util.arrays import Array
 from diskreplay.errors import WrongTypeError
-from diskreplay.segment.reward_names import require_returns
+from diskreplay.segment.missing_rewards import require_returns
 from diskreplay.store.store import Store, handle_of
 
 _ABSENT = object()

@@ -3,27 +3,18 @@
 The store takes them for plain data, so `Transitions` reads them at the first step only.
 """
 
-import re
 from collections.abc import Collection, Sequence
 
-from diskreplay._util.spelling import snake_case
 from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError
-from diskreplay.segment.reward_names import is_reward, stands_for_rewards
+from diskreplay.segment.lookalike_names import (
+    is_end_flag,
+    is_next_value,
+    is_reward,
+    present_name,
+    stands_for_rewards,
+)
 from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
-
-# These match names in `snake_case`.
-_OBSERVATION = re.compile(r"o|s|obs?|obses|observations?|states?")
-_NEXT = re.compile(
-    r"(next|new|nxt)_?(?P<a>.+)|(?P<b>.+?)_?(next|new|prime|tp1|t1|t_1|p|'|2|_)|n_?(?P<c>obs|s)"
-)
-_FLAG = re.compile(
-    r"((next|is|not|non|episode)_?)?"
-    r"(dones?|terminals?|terminateds?|terminations?|truncs?|truncateds?|truncations?|time_?outs?"
-    r"|time_?limit_truncated|continues?|discount)(_(t|tp1|n|float|no_max))?|is_last"
-)
-# Beside `terminateds`, these more likely mean something else.
-_SHORT_FLAGS = ("d", "term", "terms", "cont", "last")
 
 
 def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None:
@@ -35,13 +26,12 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
     for name, top in _top_level(schema, names).items():
         if top in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
             continue
-        words = snake_case(top)
-        if _FLAG.fullmatch(words) or (words in _SHORT_FLAGS and schema.terminateds is None):
+        if is_end_flag(top, has_terminateds=schema.terminateds is not None):
             remedies[name] = "flags as 'terminateds' and 'truncateds'"
         elif stands_for_rewards(top) if lacks_rewards else is_reward(top):
             if REWARDS not in names:
                 remedies[name] = "the reward as 'rewards'"
-        elif words == "next" or _preceding(top, schema.tree):
+        elif is_next_value(top, schema.tree):
             remedies[name] = "observations as 'obs' and 'next_obs', in a dict if they have parts"
     if remedies:
         raise SchemaError(
@@ -67,7 +57,7 @@ def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
     unstacked = [
         name
         for name, top in _top_level(schema, names).items()
-        if top != NEXT_OBS and _preceding(top, schema.tree) == OBS
+        if top != NEXT_OBS and present_name(top, schema.tree) == OBS
     ]
     if unstacked:
         raise SchemaError(
@@ -78,25 +68,6 @@ def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
 
 def _top_level(schema: Schema, names: Sequence[str]) -> dict[str, str]:
     return {name: str(keys[0]) for name, keys in zip(names, schema.keys_of(names), strict=True)}
-
-
-def _preceding(name: str, columns: Collection[str]) -> str | None:
-    """What `name` seems to be the next value of: "obs" for "obs_tp1". It need not be a column."""
-    if (match := _NEXT.fullmatch(words := snake_case(name))) is None:
-        return None
-    base = match["a"] or match["b"] or match["c"]
-    is_observation = _OBSERVATION.fullmatch(base) is not None
-    others = {snake_case(column): column for column in columns if column != name}
-    # "camera2" is another camera, and "state_2" one of a series if there is a "state_3".
-    is_numbered = words.endswith("2") and not others.keys().isdisjoint(words[:-1] + n for n in "03")
-    if is_numbered or not (is_observation or re.search("next|nxt|tp1", words)):
-        return None
-    for partner in (base, f"{base}_t", f"{base}_1", f"{base}1"):
-        if partner in others:
-            return others[partner]
-    if is_observation:
-        return OBS if len(words) > 2 else None  # Alone, "o2" and "ns" could be anything.
-    return base if _OBSERVATION.fullmatch(base.partition("_")[0]) else None
 
 
 def _advice_to_leave_out(names: Sequence[str], unwanted: Collection[str]) -> str:

@@ -22,6 +22,7 @@ from diskreplay.segment.column import (
     numeric,
 )
 from diskreplay.segment.frames.options import Codecs, Lossy
+from diskreplay.segment.lookalike_names import LIKE_TERMINATEDS, LIKE_TRUNCATEDS
 from diskreplay.segment.paths import Keys, Tree, grafted, keys_by_name, leaves, part_at, shown_path
 from diskreplay.segment.precision import needs_float64
 from diskreplay.storage import features, fields, names
@@ -49,14 +50,6 @@ _MOST_COLUMNS = 10_000
 _MOST_PARTS = 100_000
 # Of all paths together. The index and each segment's header repeat them, and must stay readable.
 _LONGEST_PATHS = 2 << 20
-_LIKE_TERMINATEDS = frozenset(
-    {"done", "dones", "is_done", "terminal", "terminals", "is_terminal", "terminated"}
-    | {"is_terminated", "termination", "terminations", "terminateds", "episode_terminals"}
-)
-_LIKE_TRUNCATEDS = frozenset(
-    {"truncated", "is_truncated", "truncation", "truncations", "truncateds"}
-    | {"timeout", "timeouts", "time_out", "time_outs"}
-)
 
 
 class Schema:
@@ -94,7 +87,7 @@ class Schema:
         self._json = _as_json(tree, self.columns)
         if self.step_bytes > fields.LARGEST_STEP:
             raise SchemaError(f"A step can have at most 256 MiB, got {self.step_bytes:,} bytes.")
-        lookalikes = _LIKE_TRUNCATEDS.intersection(map(str.lower, tree))
+        lookalikes = LIKE_TRUNCATEDS.intersection(map(str.lower, tree))
         self._has_truncation_lookalike = self.truncateds is None and bool(lookalikes)
         self._input_columns = [*columns, *self.next_obs.values()]
         self._input_paths = [column.path for column in self._input_columns]
@@ -104,7 +97,7 @@ class Schema:
         """The schema that a table's first input fixes."""
         given = _as_mapping(given)
         if TERMINATEDS not in given and not items:
-            _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
+            _refuse_lookalikes(given, TERMINATEDS, LIKE_TERMINATEDS)
         if NEXT_OBS in given and OBS not in given and not items:
             raise SchemaError("Got 'next_obs' without 'obs'. Pass both, or call it 'obs'.")
         inference = _Inference(one_step=one_step, items=items)
@@ -227,7 +220,7 @@ class Schema:
                 f"end; got {listed(list(self.tree))}. Without flags, use add_episode."
             )
         if self._has_truncation_lookalike:
-            _refuse_lookalikes(self.tree, TRUNCATEDS, _LIKE_TRUNCATEDS)
+            _refuse_lookalikes(self.tree, TRUNCATEDS, LIKE_TRUNCATEDS)
 
     def _check(self, given: object, convert: Callable[[Column, object], Any]) -> dict[str, Any]:
         given = _as_mapping(given)
@@ -249,7 +242,7 @@ class Schema:
 
     def _wrong_names(self, given: Mapping[Any, object]) -> SchemaError:
         if TERMINATEDS not in given and not self.holds_items:
-            _refuse_lookalikes(given, TERMINATEDS, _LIKE_TERMINATEDS)
+            _refuse_lookalikes(given, TERMINATEDS, LIKE_TERMINATEDS)
         names_given = [name for name in given if not (name == NEXT_OBS and self.obs)]
         return _wrong_keys("This table", list(self.tree), names_given)
 
@@ -310,11 +303,6 @@ def check_priorities(label: str, priorities: Array | float) -> None:
     bad = ~((priorities >= 0) & np.isfinite(priorities))
     if bad.any():
         raise SchemaError(f"{label} must be finite and 0 or more, got {priorities[bad][0]}.")
-
-
-def like_terminateds(names: Iterable[str]) -> list[str]:
-    """Those that a table cannot have without `terminateds`, since they look like it."""
-    return [name for name in names if name.lower() in _LIKE_TERMINATEDS]
 
 
 class _Inference:

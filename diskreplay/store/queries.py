@@ -9,8 +9,8 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import UnknownError
 from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import BLANK, LiveSteps
+from diskreplay.segment.missing_rewards import misnamed_reward
 from diskreplay.segment.paths import shown_path
-from diskreplay.segment.reward_names import misnamed_reward
 from diskreplay.segment.schema import NEXT_OBS
 from diskreplay.store.handle import Handle
 from diskreplay.write.writer import WriterStats

@@ -11,7 +11,7 @@ from diskreplay.formats.columns import FLAT_NAMES, OWN_ATTRIBUTE
 from diskreplay.formats.files import data_files, in_natural_order, start_of
 from diskreplay.formats.flattening import top_of
 from diskreplay.formats.readers import arrays
-from diskreplay.segment.schema import like_terminateds
+from diskreplay.segment.lookalike_names import like_terminateds
 
 # ManiSkill has `obs`, or no observations.
 _OTHER_OBS = {"observations", "observation", "states", "state"}

@@ -9,7 +9,7 @@ from diskreplay.errors import FormatError
 from diskreplay.formats.choices import FLAGS, NESTED_ROLES, Choices, how_to_map
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.readers.records import plain_name
-from diskreplay.segment.reward_names import stands_for_rewards
+from diskreplay.segment.lookalike_names import stands_for_rewards
 
 _STATE = r"(obs|observations?|states?|state_features?)"
 # LeRobot and TorchRL put what an action has led to under "next".
