@@ -20,8 +20,8 @@ from diskreplay.formats import sizes
 
 ZARR_ROOTS = (".zgroup", "zarr.json")
 _LFS_POINTER = b"version https://git-lfs"
-# Folders; and names with a dot or an underscore first, which Spark and Arrow skip too.
-_NO_DATA = re.compile(r"/$|(^|/)(\.(?!/)|_)")
+# Folders, notes, and names with a dot or an underscore first, which Spark and Arrow skip too.
+_NO_DATA = re.compile(r"/$|(^|/)(\.(?!/)|_|(README|LICENSE)(\.md|\.txt)?$)")
 _PIECE_CHARACTERS = 8 << 20
 
 # Whole lines in UTF-8, after the number of the first.

@@ -270,8 +270,10 @@ def test_d4rl_without_any_end_needs_an_option(tmp_path, path):
     assert column(tmp_path / "walk", "obs") == [[0, 1, 2, 3, 4, 5]]
 
 
-def test_d4rl_with_a_longer_walk_than_any_of_its_limits_needs_an_option(tmp_path, path):
-    source = d4rl(tmp_path, np.isin(np.arange(1500), [99, 1499]))
+@pytest.mark.parametrize("flag", ["terminals", "terminated"])
+def test_a_longer_walk_than_any_limit_of_d4rl_needs_an_option(tmp_path, path, flag):
+    rows = np.arange(1500.0)
+    source = saved(tmp_path, rows, rewards=rows, **{flag: np.isin(rows, [99, 1499])})
     assert "no terminal in 1,400 rows" in refusal(source, path)
     import_dataset(source, path, max_episode_steps=1000)
     assert list(map(len, column(path, "obs"))) == [100, 1000, 400]
@@ -301,6 +303,11 @@ def test_a_logs_observations_show_a_time_limit(tmp_path, path, flag):
         assert "`obs` leaps every 20 rows" in refusal(source, path)
     import_dataset(source, path, gaps="split")
     assert list(map(len, column(path, "obs"))) == ([85] if flag == "done" else [20] * 4 + [5])
+
+
+def test_next_obs_may_have_more_bits_than_obs(tmp_path, path):
+    source = saved(tmp_path, np.float32([0.1, 0.2]), next_obs=[0.2, 0.3], done=[0, 1])
+    assert import_dataset(source, path)["tables"]["default"]["episodes"] == 1
 
 
 def test_lengths_cut_no_environments_that_take_turns(tmp_path, path):

@@ -128,6 +128,12 @@ def test_a_log_without_a_doubt_needs_no_option(tmp_path, path, name, form):
     assert column(path, "obs") == CLEAR[name][1]
 
 
+def test_a_readme_is_no_part_of_a_log(tmp_path, path):
+    written((source := log(tmp_path, f"{E} 0,1,0")) / "README.md", "# Runs")
+    import_dataset(source, path)
+    assert column(path, "obs") == [[1]]
+
+
 def test_the_command_settles_doubts(tmp_path, path):
     text = "agent;t;obs;action;say\n1;0;1.250;0;да\n2;0;0,5;0;a\n1;1;2;0;b\n1;7;3;0;c\n"
     options = ["--gaps", "join", "--encoding", "cp1251", "--decimal", ",", "--map", "env=agent"]

@@ -126,9 +126,8 @@ def hidden_time_limit(obs: Any, is_last: Array) -> int | None:
 
     `obs` is a leaf in time order. Only vectors of floats are looked at.
     """
-    is_vector = hasattr(obs, "dtype") and obs.dtype.kind == "f" and len(obs.shape) <= 2
     goes_on = ~is_last[:-1]
-    if not is_vector or goes_on.sum() < 2 * _SHORTEST_TIME_LIMIT:
+    if not is_vector(obs) or goes_on.sum() < 2 * _SHORTEST_TIME_LIMIT:
         return None
     moves = np.empty(len(goes_on))
     for rows in blocks.slices(len(moves), sizes.row_bytes(obs)):
@@ -149,10 +148,15 @@ def hidden_time_limit(obs: Any, is_last: Array) -> int | None:
     return None
 
 
+def is_vector(column: Any) -> bool:
+    """Whether a column is one leaf, with a float or a vector of floats in each row."""
+    return hasattr(column, "dtype") and column.dtype.kind == "f" and len(column.shape) <= 2
+
+
 def steps_since_end(is_last: Array) -> Array:
     """How many steps its episode has had with each row, from 1."""
     counts = np.arange(1, len(is_last) + 1)
-    return counts - np.append(0, np.maximum.accumulate(counts * is_last)[:-1])
+    return np.asarray(counts - np.append(0, np.maximum.accumulate(counts * is_last)[:-1]))
 
 
 def are_whole(values: Array) -> bool:

@@ -223,13 +223,16 @@ class Rows:
         if is_settled or is_shown or self._columns.keys() & FLAGS != {"terminateds"}:
             return
         longest = max(stop - start for start, stop in blocks.pieces(self.is_last()))
-        has_terminal, limit = self._terminal.any(), None
-        if "terminals" in source_names:
-            is_too_long = longest > (USUAL_TIME_LIMIT if has_terminal else 1)
-        else:  # Outside D4RL, episodes may be long.
-            is_too_long = longest > USUAL_TIME_LIMIT and not has_terminal
-        if not (self.is_reordered or any(name in source_names for name in DONE_NAMES)):
-            limit = boundaries.hidden_time_limit(self._columns.get("obs"), self.is_last())
+        obs, limit = self._columns.get("obs"), None
+        # A flag called `done` marks time limits too. Games that show frames have long episodes.
+        may_lack_limits = boundaries.is_vector(obs) and set(DONE_NAMES).isdisjoint(source_names)
+        is_d4rl, has_terminal = "terminals" in source_names, self._terminal.any()
+        if has_terminal:
+            is_too_long = longest > USUAL_TIME_LIMIT and (is_d4rl or may_lack_limits)
+        else:
+            is_too_long = longest > (1 if is_d4rl else USUAL_TIME_LIMIT)
+        if may_lack_limits and not self.is_reordered:
+            limit = boundaries.hidden_time_limit(obs, self.is_last())
         if is_too_long or limit:
             reason = f"`obs` leaps every {limit:,}" if limit else f"no terminal in {longest:,}"
             raise FormatError(
@@ -276,7 +279,9 @@ def _checksums(obs: Any, next_obs: Any) -> Any:
     for pair in ((ours[path], theirs[path]) for path in ours.keys() & theirs.keys()):
         if pair[0].shape != pair[1].shape:  # Image files may be padded to other lengths.
             continue
-        both = np.stack(pair).reshape(sums.size, -1)
+        are_floats = all(leaf.dtype.kind == "f" for leaf in pair)
+        narrowest = min((leaf.dtype for leaf in pair), key=lambda dtype: dtype.itemsize)
+        both = np.stack(pair, dtype=narrowest if are_floats else None).reshape(sums.size, -1)
         if both.dtype.kind == "f":  # Equal numbers get equal bytes.
             both = np.where(np.isnan(both), np.nan, both + 0)
         rows: Any = (repr(r.tolist()).encode() for r in both) if both.dtype.kind in "OT" else both
