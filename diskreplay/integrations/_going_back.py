@@ -106,7 +106,7 @@ def go_back(handle: Handle, saved: Saved, check: Callable[[Index], None]) -> Non
             then.with_pages([Page(entries)], then.live), labels=index.table(name).labels
         )
         old = attrs.updated(index.with_table(name, table), name, attrs.of(saved.index, name))
-        return restoring.restored(index, old, [name])
+        return restoring.with_restored_tables(index, old, [name])
 
     try:
         with writer.reporting("Nothing was changed."):

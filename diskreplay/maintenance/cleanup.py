@@ -51,8 +51,8 @@ def compact(
                 paging.write_pages(log, committer, table)
                 for chain, in_use, _ in _wasteful_priorities(log, inspector, table):
                     chain.keep_only(in_use)
-        if not dry_run and any(map(deletions.is_long, log.index.tables.values())):
-            committer.commit(deletions.without_needless)
+        if not dry_run and any(map(deletions.has_many_deleted_ranges, log.index.tables.values())):
+            committer.commit(deletions.without_needless_ids)
     return {"segments_before": before, "segments_after": after}
 
 
@@ -153,7 +153,7 @@ def _wasteful_priorities(
 
 def _collect(log: Log, grace: float, *, dry_run: bool = False) -> list[str]:
     outdated = last_outdated_index(log.backend, log.refresh())
-    return garbage_collection.collect(
+    return garbage_collection.collect_garbage(
         log, Committer(log), grace, dry_run=dry_run, outdated=outdated
     )
 
@@ -168,7 +168,7 @@ def _collect_on_a_full_disk(log: Log, grace: float) -> list[str]:
         reclaimer.delete(files)
     elif planned:
         files = reclaimer.delete_indexes(
-            1, garbage_collection.witnesses(log.backend, log.index, grace)
+            1, garbage_collection.witness_versions(log.backend, log.index, grace)
         )
     else:
         return []

@@ -25,7 +25,7 @@ from diskreplay.segment.paths import leaves
 from diskreplay.segment.schema import Schema, with_schema
 from diskreplay.storage import features, labels, log, names, state_tags, step_count
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import Committer, clear_up, refuse_below_horizon
+from diskreplay.storage.commit import Committer, commit_cleanup, refuse_below_horizon
 from diskreplay.storage.index import (
     COPIED,
     COPYING,
@@ -159,7 +159,9 @@ def _newest_held(source: Backend) -> Iterator[str | None]:
         yield tag if is_tagged else None
     finally:
         if is_tagged:
-            clear_up(source, lambda index: index.without_tags([tag]), f"The tag {tag!r} of a copy")
+            commit_cleanup(
+                source, lambda index: index.without_tags([tag]), f"The tag {tag!r} of a copy"
+            )
 
 
 def _collected(location: str) -> GoneError:
@@ -193,7 +195,9 @@ class _Table:
         )
         draft = draft.with_table(self.name, empty)
         if step_count.is_counted(draft, self.name):
-            draft = step_count.started(draft, self.name)  # Writers that cannot count must stay out.
+            draft = step_count.with_counting(
+                draft, self.name
+            )  # Writers that cannot count must stay out.
         if self._old is None or self._new is None:
             return draft
         draft = self._without_stale_spaces(with_schema(draft, self.name, self._new), self._new)

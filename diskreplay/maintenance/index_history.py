@@ -80,7 +80,7 @@ class History:
             return False
         return patches.is_patch(about) or base.table(table).schema in (None, about["schema"])
 
-    def fits_labels(self, content: labels.Content) -> bool:
+    def fits_labels(self, content: labels.LabelFileContent) -> bool:
         """Whether labels that may be new could be committed after the base.
 
         An update that lost a race leaves its file, with the labels that it took in.

@@ -114,7 +114,7 @@ def with_patches(
 
 def label_files(
     backend: Backend, files: Iterable[str], damage: list[Damage]
-) -> list[tuple[LabelFile, labels.Content]]:
+) -> list[tuple[LabelFile, labels.LabelFileContent]]:
     """Oldest first. One that took in others comes after them, and so hides them."""
     found = []
     for name in files:

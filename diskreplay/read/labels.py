@@ -18,7 +18,7 @@ class LabelReader:
         # Those of a later version whose rows are read: the values that they hide may be null there.
         self._later = labels.Labels()
         self._backend = backend
-        self._contents: dict[str, bytes | labels.Content] = {}
+        self._contents: dict[str, bytes | labels.LabelFileContent] = {}
 
     def follow(self, files: Sequence[LabelFile]) -> None:
         """Go by these files from now on. If one cannot be read, nothing changes."""
@@ -34,7 +34,7 @@ class LabelReader:
             with reporting(f"Reading from {self._backend.location} failed", "Try again."):
                 self._later = labels.combined([self._later, labels.load(self._backend, files)])
 
-    def layers(self, start: int = 0) -> list[labels.Content]:
+    def layers(self, start: int = 0) -> list[labels.LabelFileContent]:
         """What each file holds from this one on, oldest first."""
         found = []
         for name, _ in self.files[start:]:

@@ -82,10 +82,10 @@ class LimiterAccount(NamedTuple):
 
     def opened(self, index: Index, settings: LimiterSettings) -> Index:
         """`index` with this limiter, which begins to count unless it is there."""
-        index = step_count.started(index, self.table)
+        index = step_count.with_counting(index, self.table)
         if self.key in index.attributes:
             return index
-        start, live = step_count.added(index, self.table), index.table(self.table).live
+        start, live = step_count.steps_added(index, self.table), index.table(self.table).live
         counts = {"start": start, "samples": 0, "earlier_steps": live}
         return index.with_attribute(self.key, settings._asdict() | counts)
 
@@ -98,7 +98,7 @@ class LimiterAccount(NamedTuple):
                 raise ValueError("its ratio or its slack is out of range")
             return LimiterLedger(
                 LimiterSettings(ratio, fields.count(entry["min_steps"]), slack),
-                new_steps=step_count.added(index, self.table) - fields.count(entry["start"]),
+                new_steps=step_count.steps_added(index, self.table) - fields.count(entry["start"]),
                 samples=fields.count(entry["samples"]),
                 earlier_steps=fields.count(entry.get("earlier_steps", 0)),
                 has_collector=bool(entry.get("has_collector")),

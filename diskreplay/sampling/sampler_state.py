@@ -94,7 +94,7 @@ def _refuse_foreign(selector_state: SelectorState, view: View, state: Mapping[st
         )
     saved_ids = ancestry.reservations_from_json(state.get("reservations", ()))
     own_ids = selector_state.handle.reader.state.reservations
-    if has_ids and not ancestry.agree(saved_ids, own_ids):
+    if has_ids and not ancestry.reservations_agree(saved_ids, own_ids):
         raise UsageError(
             "This state is of a copy of this store, and each has had other steps added since, so "
             "its step ids mean other steps here. Open the store that it was taken from."

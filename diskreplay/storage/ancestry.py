@@ -35,7 +35,10 @@ def _descends(index: Index, known: Index) -> bool:
     return (
         index.version >= known.version
         and (has_commit or index.pruned >= known.version)
-        and all(agree(t.reservations, index.table(n).reservations) for n, t in known.tables.items())
+        and all(
+            reservations_agree(t.reservations, index.table(n).reservations)
+            for n, t in known.tables.items()
+        )
     )
 
 
@@ -70,7 +73,7 @@ def writers_since(old: Index, index: Index, table: str) -> set[str]:
     }
 
 
-def agree(ours: Sequence[Reservation], theirs: Sequence[Reservation]) -> bool:
+def reservations_agree(ours: Sequence[Reservation], theirs: Sequence[Reservation]) -> bool:
     """False if two writers have had the same step id, which then names two different steps."""
     others = set(theirs).difference(ours)
     return not any(

@@ -56,7 +56,8 @@ def retry_with_new_names(
     The lead is 0 at first. After a failure it is twice the number of versions that appeared during
     the failed attempt, so that even a slow writer gets ahead of a horizon that keeps rising.
     """
-    lead, retried_errors = 0, (BelowHorizon, *also_on)
+    retried_errors: tuple[type[Exception], ...] = (BelowHorizon, *also_on)
+    lead = 0
     while True:
         if catch_up is not None:
             catch_up()
@@ -148,7 +149,7 @@ class Committer:
         return False
 
 
-def clear_up(backend: Backend, change: Change, what: str) -> None:
+def commit_cleanup(backend: Backend, change: Change, what: str) -> None:
     """Commit the removal of `what`, which does no harm if it stays.
 
     It has a log of its own, so a finalizer may call it while any lock is held.

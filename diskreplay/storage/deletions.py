@@ -33,15 +33,15 @@ def with_deleted(
     return _with_note(index, table, state, may_grow)
 
 
-def is_long(state: TableState) -> bool:
+def has_many_deleted_ranges(state: TableState) -> bool:
     """Whether the table lists so many deleted episodes that forgetting some may be worth it."""
     return state.deleted.range_count > FEWEST_FORGOTTEN
 
 
-def without_needless(index: Index) -> Index:
+def without_needless_ids(index: Index) -> Index:
     """A change that forgets the ids that no longer matter, if they are half of a long list."""
     for table, state in index.tables.items():
-        if not is_long(state):
+        if not has_many_deleted_ranges(state):
             continue
         may_grow = _may_grow(index, table)
         # Without `dead` steps, a segment has deleted ones only among those that are evicted.

@@ -23,7 +23,7 @@ def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-class Dropped(NamedTuple):
+class DroppedSegments(NamedTuple):
     """The size of each file in `segments/` that neither `newest` nor its tags list."""
 
     newest: Index
@@ -48,7 +48,7 @@ class Reclaimer:
         self._last_listed: dict[str, int] = {}
         self._once_committed: set[str] = set()
 
-    def dropped(self) -> Dropped:
+    def dropped(self) -> DroppedSegments:
         """The segments that are dropped or not committed yet. Empty while a tag is unreadable."""
         index = self._log.refresh()
         needed = index.files()
@@ -56,15 +56,15 @@ class Reclaimer:
             for tag in index.tags.values():
                 needed |= log.load_tagged(self._backend, tag, index).files()
         except CorruptionError:  # Each collection reports it.
-            return Dropped(index, {})
+            return DroppedSegments(index, {})
         sizes = {
             name: info.size
             for name, info in self._backend.find(names.SEGMENTS).items()
             if name not in needed and names.is_segment(name.removesuffix(names.PARTIAL))
         }
-        return Dropped(index, sizes)
+        return DroppedSegments(index, sizes)
 
-    def deletable(self, dropped: Dropped, horizon: int = 0) -> Dropped:
+    def deletable(self, dropped: DroppedSegments, horizon: int = 0) -> DroppedSegments:
         """The dropped files that no writer can commit any more, in the order of dropping.
 
         If raising the horizon to `horizon` adds some, and there is room to commit, it is raised.
@@ -87,7 +87,7 @@ class Reclaimer:
                 if not is_disk_full(error):
                     raise
         in_order = sorted(sizes.keys() - committable, key=self._last_version)
-        return Dropped(index, {name: sizes[name] for name in in_order})
+        return DroppedSegments(index, {name: sizes[name] for name in in_order})
 
     def delete(self, files: Collection[str]) -> None:
         """Delete files that `deletable` gave."""
@@ -121,7 +121,7 @@ class Reclaimer:
     def _last_version(self, name: str) -> int:
         return self._last_listed.get(name, names.version_seen(name))
 
-    def _read_old_indexes(self, dropped: Dropped) -> None:
+    def _read_old_indexes(self, dropped: DroppedSegments) -> None:
         index, sizes = dropped
         last_listed = {name: last for name, last in self._last_listed.items() if name in sizes}
         listed_in: dict[str, int] = {}

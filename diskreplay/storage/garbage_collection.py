@@ -35,17 +35,17 @@ class _Past(NamedTuple):
     files: set[str]
 
 
-def sweep_period(grace: float) -> float:
+def gc_interval(grace: float) -> float:
     """The seconds after which writers collect again."""
     return max(grace / _SWEEPS_PER_GRACE, _SHORTEST_SWEEP_PERIOD)
 
 
-def longest_stay(grace: float) -> float:
+def longest_deletion_delay(grace: float) -> float:
     """The most seconds for which a dropped file stays while writers keep committing."""
-    return grace + grace / _SWEEPS_PER_GRACE + sweep_period(grace)
+    return grace + grace / _SWEEPS_PER_GRACE + gc_interval(grace)
 
 
-def collect(
+def collect_garbage(
     store_log: Log,
     committer: Committer,
     grace: float,
@@ -67,16 +67,16 @@ def collect(
         is_idle = grace == 0 or past.old_version == index.version
         horizon = index.version + 1 if is_idle else past.old_version
         index = state_tags.without_orphans(index)
-        return replace(index, sweep=index.version + 1, horizon=max(horizon, index.horizon))
+        return replace(index, gc_version=index.version + 1, horizon=max(horizon, index.horizon))
 
     if dry_run:
         swept = replace(change(store_log.index), version=store_log.index.version + 1)
     else:
         swept = committer.commit(change)
-    if swept.sweep != swept.version:
+    if swept.gc_version != swept.version:
         return []  # Its reply was lost, and others have committed since.
-    past_grace = past.old_version - 1 if grace else swept.sweep - 1
-    floor = max(swept.sweep - INDEXES_KEPT, min(outdated, past_grace))
+    past_grace = past.old_version - 1 if grace else swept.gc_version - 1
+    floor = max(swept.gc_version - INDEXES_KEPT, min(outdated, past_grace))
     if not dry_run:
         log.raise_floor(backend, floor)
     garbage = [
@@ -105,7 +105,7 @@ def old_indexes(backend: Backend, newest: Index, floor: int, spared: Collection[
     return [names.index_file(version) for version in old if version not in kept]
 
 
-def witnesses(backend: Backend, newest: Index, grace: float) -> set[int]:
+def witness_versions(backend: Backend, newest: Index, grace: float) -> set[int]:
     """The old versions that a collection keeps, so that the next one can date the versions."""
     return _read_past(backend, newest, grace).witnesses
 

@@ -245,7 +245,7 @@ class Index:
     tags: Mapping[str, Tag] = field(default_factory=dict)
     writers: Mapping[str, LastCommit] = field(default_factory=dict)
     pruned: int = 0
-    sweep: int = 0
+    gc_version: int = 0
     horizon: int = 0
     batches: int = 0
     read_features: tuple[str, ...] = ()

@@ -50,7 +50,10 @@ def encode(index: Index) -> bytes:
             "tables": {name: _table_json(table) for name, table in index.tables.items()},
             "tags": {name: tag._asdict() for name, tag in index.tags.items()},
             "writers": index.writers,
-            **{name: getattr(index, name) for name in _COUNTS},
+            "pruned": index.pruned,
+            "sweep": index.gc_version,
+            "horizon": index.horizon,
+            "batches": index.batches,
             "attributes": index.attributes,
             "counters": index.counters,
         }
@@ -114,7 +117,7 @@ def decode(backend: Backend, version: int, data: bytes, known: Index | None = No
                 writer: LastCommit(*map(count, last)) for writer, last in content["writers"].items()
             },
             pruned=pruned,
-            sweep=sweep,
+            gc_version=sweep,
             horizon=horizon,
             batches=batches,
             read_features=tuple(content["read_features"]),

@@ -20,7 +20,7 @@ _SMALLEST_KEPT_APART = 16 << 10
 _GROWTH = 2
 
 
-class Content(NamedTuple):
+class LabelFileContent(NamedTuple):
     """A file. Its `version` orders it among the others, should the index be lost.
 
     `unfinished` episodes were so when last seen: evicted, they may come back with more steps.
@@ -57,7 +57,7 @@ def read(backend: Backend, name: str) -> bytes:
         raise corruption(backend.location, name, "the file is missing") from error
 
 
-def decode(location: str, name: str, data: bytes) -> Content:
+def decode(location: str, name: str, data: bytes) -> LabelFileContent:
     """What the file of that name holds."""
     try:
         content, labels = index_file.unseal(data), Labels()
@@ -66,7 +66,9 @@ def decode(location: str, name: str, data: bytes) -> Content:
             labels |= {fields.count(n, fields.LARGEST_ID): own for n in ids}
         store_id, table = fields.text(content["store_id"]), fields.text(content["table"])
         unfinished = [fields.count(n, fields.LARGEST_ID) for n in content["open"]]
-        return Content(store_id, table, fields.count(content["version"]), labels, unfinished)
+        return LabelFileContent(
+            store_id, table, fields.count(content["version"]), labels, unfinished
+        )
     except fields.MALFORMED as error:
         raise corruption(location, name, index_file.problem_of(error)) from error
 
@@ -92,7 +94,7 @@ def load(backend: Backend, files: Iterable[LabelFile]) -> Labels:
     return combined(decode(backend.location, name, read(backend, name)).labels for name, _ in files)
 
 
-def kept_apart(files: Sequence[LabelFile], size: int) -> int:
+def count_files_left_unmerged(files: Sequence[LabelFile], size: int) -> int:
     """How many of the files an update of this size leaves as they are. It takes in the others."""
     count = len(files)
     while count and (last := files[count - 1].size) <= max(_GROWTH * size, _SMALLEST_KEPT_APART):

@@ -64,7 +64,7 @@ def is_undo_tag(name: str) -> bool:
     return name.partition("/")[0] == UNDO_TAG
 
 
-def restored(
+def with_restored_tables(
     index: Index, old: Index, tables: Collection[str], open_episodes: Mapping[str, Array] = {}
 ) -> Index:
     """`index` with these tables as they are in `old`. Other tables stay, and so do the tags.

@@ -9,7 +9,7 @@ from diskreplay.storage.index import Index
 _PREFIX = "#added/"
 
 
-def started(index: Index, table: str) -> Index:
+def with_counting(index: Index, table: str) -> Index:
     """`index` with the table's steps counted from now on, if they are not yet."""
     if is_counted(index, table) and features.COUNTING in index.write_features:
         return index
@@ -22,7 +22,7 @@ def is_counted(index: Index, table: str) -> bool:
     return _PREFIX + table in index.counters
 
 
-def added(index: Index, table: str) -> int:
+def steps_added(index: Index, table: str) -> int:
     """The steps since then."""
     return index.counters[_PREFIX + table]
 
@@ -31,4 +31,6 @@ def with_added(index: Index, table: str, steps: int) -> Index:
     """For a commit of more steps."""
     if not is_counted(index, table):
         return index
-    return replace(index, counters={**index.counters, _PREFIX + table: added(index, table) + steps})
+    return replace(
+        index, counters={**index.counters, _PREFIX + table: steps_added(index, table) + steps}
+    )

@@ -10,7 +10,7 @@ from diskreplay.storage.index import COPIED, Index
 KIND = "run"
 
 
-class Member(NamedTuple):
+class RunMember(NamedTuple):
     """A handle that adds for the run: its process, a digest of its path, and when it joined."""
 
     process: str
@@ -30,7 +30,7 @@ class TrainingRun(NamedTuple):
 
     id: str
     is_shared: bool
-    members: Mapping[str, Member]
+    members: Mapping[str, RunMember]
     trial: str | None = None
     capacity: int | None = None
     source_id: str | None = None
@@ -45,7 +45,7 @@ def run_of(index: Index, table: str) -> TrainingRun | None:
         return None
     try:
         members = {
-            str(writer): Member(str(process), str(digest), int(version))
+            str(writer): RunMember(str(process), str(digest), int(version))
             for writer, (process, digest, version) in note["members"].items()
         }
         if note["copy"] != index.attributes.get(COPIED):

@@ -154,7 +154,7 @@ def restore(handle: Handle, name: str, chosen: list[str] | None) -> int:
         if chosen is None:
             inferred = tables - restoring.tagged_tables(index, old, tag) - {handle.name}
             _refuse_other_writers_steps(index, old, name, inferred, writer)
-        return restoring.restored(index, old, tables, open_episodes)
+        return restoring.with_restored_tables(index, old, tables, open_episodes)
 
     while True:
         writer.refresh()

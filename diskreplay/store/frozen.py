@@ -11,7 +11,7 @@ from diskreplay._runtime.temporary_folders import TemporaryFolder
 from diskreplay.errors import UsageError
 from diskreplay.storage import index_file, labels, names, segment, state_tags
 from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import clear_up
+from diskreplay.storage.commit import commit_cleanup
 from diskreplay.storage.index import Index, Page
 from diskreplay.storage.log import load_version
 from diskreplay.store.opening import open as open_store
@@ -115,7 +115,7 @@ def _as_number(data: bytes) -> int:
 
 
 def _untag(backend: Backend, tag: str) -> None:
-    clear_up(backend, partial(_without_tag, tag), f"The tag {tag!r}")
+    commit_cleanup(backend, partial(_without_tag, tag), f"The tag {tag!r}")
 
 
 def _without_tag(tag: str, index: Index) -> Index:

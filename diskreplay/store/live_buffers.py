@@ -21,9 +21,9 @@ from functools import partial
 from diskreplay._runtime import lifecycle, processes, threads
 from diskreplay.errors import SetAsideError, StoreNotFoundError, reading_index
 from diskreplay.storage import garbage_collection, state_tags, training_runs
-from diskreplay.storage.commit import clear_up
+from diskreplay.storage.commit import commit_cleanup
 from diskreplay.storage.index import Index
-from diskreplay.storage.training_runs import Member, TrainingRun
+from diskreplay.storage.training_runs import RunMember, TrainingRun
 from diskreplay.store.handle import Handle
 
 _SILENT_SECONDS = 10.0
@@ -82,7 +82,7 @@ class Membership:
             if self._is_adding(writer, member)
         ]
 
-    def unseen_members(self, index: Index) -> dict[str, Member]:
+    def unseen_members(self, index: Index) -> dict[str, RunMember]:
         """Those whose processes cannot be seen from here."""
         return {w: m for w, m in self._others(index).items() if self._is_running(m) is None}
 
@@ -93,7 +93,7 @@ class Membership:
         def joined(index: Index) -> Index:
             index, run = change(index)
             kept = [(w, m) for w, m in run.members.items() if self._is_running(m) is not False]
-            own = own_id, Member(self._process, self._path_digest, index.version + 1)
+            own = own_id, RunMember(self._process, self._path_digest, index.version + 1)
             members = dict([*kept, own][-_MOST_MEMBERS:])
             replaced = [
                 m.process for w, m in self.unseen_members(index).items() if w not in run.members
@@ -165,25 +165,25 @@ class Membership:
                 training_runs.without_member, table=self._handle.name, writer=self._writer.id
             )
             backend = self._writer.log.backend
-            threads.uninterrupted(partial(clear_up, backend, change, "The note of a buffer"))
+            threads.uninterrupted(partial(commit_cleanup, backend, change, "The note of a buffer"))
 
-    def _others(self, index: Index) -> dict[str, Member]:
+    def _others(self, index: Index) -> dict[str, RunMember]:
         run = training_runs.run_of(index, self._handle.name)
         return {w: m for w, m in run.members.items() if w != self._writer.id} if run else {}
 
-    def _is_running(self, member: Member) -> bool | None:
+    def _is_running(self, member: RunMember) -> bool | None:
         is_running = processes.is_running(member.process)
         # Under another path, it may add to this store, or to the folder that this was copied from.
         return None if is_running and member.path_digest != self._path_digest else is_running
 
-    def _is_adding(self, writer: str, member: Member) -> bool:
+    def _is_adding(self, writer: str, member: RunMember) -> bool:
         is_running = self._is_running(member)
         if is_running and member.process == self._process:
             other = _members_here.get(writer)
             return other is not None and (not self._may_replace or other.is_busy())
         return writer in self._heard if is_running is None else is_running
 
-    def _listen_to(self, members: Mapping[str, Member]) -> set[str]:
+    def _listen_to(self, members: Mapping[str, RunMember]) -> set[str]:
         """Those that commit again. Ages are by the storage's clock."""
         log = self._writer.log
 

@@ -78,7 +78,7 @@ def _merged(steps: LiveSteps, seen: Index, new: Labels) -> tuple[Sequence[LabelF
     rows = steps.require_episodes(ids := np.fromiter(new, np.int64))
     unfinished = ids[~steps.are_finished(rows)].tolist()
     files, data = steps.labels.files, labels.encode(seen, steps.table, new, unfinished)
-    if (kept := labels.kept_apart(files, len(data))) < len(files):
+    if (kept := labels.count_files_left_unmerged(files, len(data))) < len(files):
         try:
             data = labels.encode(seen, steps.table, *_still_needed(steps, seen, kept, new))
         except UsageError:  # Together they are too large.

@@ -27,7 +27,9 @@ class WriteRate(NamedTuple):
             return 0
         merges, segment_bytes = compaction.expected_merges(self.per_commit, table_bytes)
         # Collections only follow commits, files go whole, and the oldest one is partly evicted.
-        written = self.per_second * garbage_collection.longest_stay(grace) + self.per_commit
+        written = (
+            self.per_second * garbage_collection.longest_deletion_delay(grace) + self.per_commit
+        )
         return (1 + merges) * written + (2 + merges) * segment_bytes
 
 

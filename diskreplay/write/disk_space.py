@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from diskreplay.storage import garbage_collection
-from diskreplay.storage.early_deletion import Dropped, Reclaimer, is_disk_full
+from diskreplay.storage.early_deletion import DroppedSegments, Reclaimer, is_disk_full
 from diskreplay.storage.log import Log
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class DiskSpaceKeeper:
         self._reclaimer.delete_indexes(_SPARE_INDEXES if size else 1)
         return self._delete(self._reclaimer.dropped(), math.inf, version if size else 0)
 
-    def _delete(self, dropped: Dropped, wanted: float, horizon: int = 0) -> bool:
+    def _delete(self, dropped: DroppedSegments, wanted: float, horizon: int = 0) -> bool:
         if not dropped.sizes:
             return False
         # Older indexes may be gone, so only the horizon tells that such files were committed.

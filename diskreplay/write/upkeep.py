@@ -53,7 +53,7 @@ class Upkeep:
         self._is_forecast_due = False
         self._began = time.monotonic()
         self._next_forecast = self._began + _SECONDS_BEFORE_A_FORECAST
-        self._sweep, self._swept_at = log.index.sweep, self._began
+        self._sweep, self._swept_at = log.index.gc_version, self._began
         self._knows_sweep_time = False
         # By table: its deleted episodes and its segments when its labels were last pruned.
         self._pruned_at: dict[str, tuple[IdRanges, set[str]]] = {}
@@ -71,7 +71,7 @@ class Upkeep:
 
     def after_edit(self, index: Index) -> None:
         """After a commit that added no steps became `index`, and may have dropped some."""
-        if any(map(deletions.is_long, index.tables.values())):
+        if any(map(deletions.has_many_deleted_ranges, index.tables.values())):
             self.request_turn(busy=self._is_busy)
 
     def request_turn(self, *, busy: bool) -> None:
@@ -138,8 +138,8 @@ class Upkeep:
             self._compact(table)
             paging.write_pages(self._log, self._committer, table)
             self._prune_labels(table)
-        if any(map(deletions.is_long, self._log.index.tables.values())):
-            self._committer.commit(deletions.without_needless)
+        if any(map(deletions.has_many_deleted_ranges, self._log.index.tables.values())):
+            self._committer.commit(deletions.without_needless_ids)
 
     def _compact(self, table: str) -> None:
         # Counted, because others' commits could keep this writer merging for good.
@@ -200,34 +200,34 @@ class Upkeep:
         index = self._log.index
         self._note_sweep(index)
         is_due = (
-            index.version - index.sweep >= garbage_collection.INDEXES_KEPT
+            index.version - index.gc_version >= garbage_collection.INDEXES_KEPT
             or self._is_sweep_overdue()
         )
         if not is_due and not self._knows_sweep_time:
             # Or writers that each live for a moment would never find a sweep overdue.
             ages = garbage_collection.index_ages(self._log.backend)
-            age = next((ages[version] for version in ages if version >= index.sweep), 0.0)
+            age = next((ages[version] for version in ages if version >= index.gc_version), 0.0)
             self._swept_at, self._knows_sweep_time = time.monotonic() - age, True
             is_due = self._is_sweep_overdue()
         if is_due:
             self._swept_at, self._knows_sweep_time = time.monotonic(), True
             # A short grace is for readers. Staged files may be those of a running import.
-            garbage_collection.collect(
+            garbage_collection.collect_garbage(
                 self._log,
                 self._committer,
                 self.grace,
                 litter_grace=garbage_collection.GRACE_SECONDS,
                 warn=self._warn,
             )
-            self._sweep = self._log.index.sweep
+            self._sweep = self._log.index.gc_version
 
     def _note_sweep(self, index: Index) -> None:
-        if index.sweep > self._sweep:
-            self._sweep, self._swept_at = index.sweep, time.monotonic()
+        if index.gc_version > self._sweep:
+            self._sweep, self._swept_at = index.gc_version, time.monotonic()
             self._knows_sweep_time = True
 
     def _is_sweep_overdue(self) -> bool:
-        return time.monotonic() - self._swept_at >= garbage_collection.sweep_period(self.grace)
+        return time.monotonic() - self._swept_at >= garbage_collection.gc_interval(self.grace)
 
     def _make_forecast(self) -> None:
         backend, index = self._log.backend, self._log.index

@@ -134,7 +134,7 @@ class _Twin:
         elif action == "compact":
             dr.compact(self.path)
         elif action == "forget":
-            store._handle.session.writer.commit(deletions.without_needless)
+            store._handle.session.writer.commit(deletions.without_needless_ids)
         elif action == "flush":
             store.flush()
         else:

@@ -284,7 +284,7 @@ def test_a_stalled_collector_spares_what_came_after_its_sweep(path):
     add(path, 1)
     with once("list", "segments", before=lambda: add(path, 2)):
         store_log = log.Log(backend_for(path), log.load_newest(backend_for(path)))
-        garbage_collection.collect(store_log, commit.Committer(store_log), 0)
+        garbage_collection.collect_garbage(store_log, commit.Committer(store_log), 0)
     assert numbers(path) == [1, 2]
 
 

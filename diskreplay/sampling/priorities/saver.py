@@ -84,7 +84,9 @@ class PrioritySaver:
             self._number, saved = self._chain.load()
             recorded = [file.header.reservations for file in self._chain.files()[-1:]]
         if saved is not None:
-            has_diverged = not all(ancestry.agree(each, self._reservations()) for each in recorded)
+            has_diverged = not all(
+                ancestry.reservations_agree(each, self._reservations()) for each in recorded
+            )
             if saved.store_id != self._store_id or has_diverged:
                 raise UsageError(
                     f"{self.where} holds the priorities of another store, or of a copy that has "
