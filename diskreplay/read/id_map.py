@@ -63,7 +63,7 @@ class IdMap:
         joined[:, 1] = tail[np.append(begins[1:], True), 1]
         count = keep + len(joined)
         runs = grown(self._runs, count)
-        # In one statement: after an interrupt, priorities still find their steps through this.
+        # Atomic (see _runtime/atomic.py): after an interrupt, priorities still find their steps.
         runs[keep:count], self._runs, self._count = joined, runs, count
         return True
 

@@ -115,7 +115,7 @@ class StoreReader:
             raise closed_error(self.log.backend.location)
         if self.follow is not None and time.monotonic() - self._last_look >= self.follow:
             self.refresh()
-        # One statement without a call, so that no flush comes between the two.
+        # Atomic (see _runtime/atomic.py), so that no flush comes between the two.
         return self.log.index, None if self.writer is None else self.writer.pending
 
     def point_to_read(self) -> ReadPoint:

@@ -93,7 +93,7 @@ class Home:
     def counter(self, name: str) -> int:
         """A counter over all handles and runs."""
         writer = self.session.writer
-        # One statement without a call, so that no flush comes between the two.
+        # Atomic (see _runtime/atomic.py), so that no flush comes between the two.
         pending, index = writer and writer.pending, self.store_reader.log.index
         return pending.counter(name, index) if pending else index.counters.get(name, 0)
 

@@ -15,7 +15,7 @@ from diskreplay.storage.log import Log
 class SampleLease:
     """One process's lease. A handle treats it as a saver, so what is left goes back when it ends.
 
-    It takes no lock, which a signal handler could find held: `left` changes in single statements.
+    It takes no lock, which a signal handler could find held: `left` changes atomically.
     """
 
     # The samples that it still has, and those that this process has drawn.
@@ -31,6 +31,7 @@ class SampleLease:
     def take(self, count: int) -> bool:
         """Use up this many samples, if as many are left."""
         self._forget_if_void()
+        # Atomic (see _runtime/atomic.py): the check and the subtraction must not be separated.
         self.left -= count * (is_enough := self.left >= count)
         self.taken += count * is_enough
         return is_enough
@@ -43,6 +44,7 @@ class SampleLease:
     def flush(self) -> None:
         """Give back what is left. If that fails, those samples stay counted, as after a kill."""
         self._forget_if_void()
+        # Atomic (see _runtime/atomic.py), so that no sample is both taken and given back.
         left, self.left, restored = self.left, 0, self._restored
 
         def change(index: Index) -> Index:

@@ -94,7 +94,8 @@ class ReadAhead:
             self._drawn += 1
 
     def _is_wanted(self) -> bool:
-        # One statement, so that `take` cannot want more unseen while it finds this one working.
+        # Atomic (see _runtime/atomic.py). Otherwise `take` could ask for another batch just after
+        # the comparison, still see `_is_working`, and rely on a thread that is about to stop.
         self._is_working = self._drawn < self._wanted and not self._is_recalled
         self._waiter.wake()
         return self._is_working

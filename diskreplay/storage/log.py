@@ -8,6 +8,7 @@ import contextlib
 import os
 from dataclasses import replace
 
+from diskreplay._runtime import atomic
 from diskreplay._util.validation import listed
 from diskreplay.errors import (
     CorruptionError,
@@ -70,8 +71,9 @@ class Log:
         return None if read_floor(self.backend) >= version else _has_id(data, index_id)
 
     def _advance_to(self, index: Index) -> Index:
-        # One statement without a call, which no other thread and no signal handler can split.
-        self.index = index if index.version > self.index.version else self.index
+        # Another thread or a signal handler may advance too, and the version must never fall.
+        while index.version > (current := self.index).version:
+            atomic.compare_and_set(self, "index", current, index)
         return self.index
 
 
@@ -89,9 +91,8 @@ class DraftLog(Log):
     def publish(self, draft: Index) -> bool:
         """Keep `draft` in memory, under the real version."""
         kept = replace(draft, version=self._real.index.version)
-        # One statement without a call, so that of two drafts with one parent only one is kept.
-        self.index, is_next = (kept, True) if draft.parent == self.index.id else (self.index, False)
-        return is_next
+        parent = self.index  # Of two drafts with the same parent, only one may be kept.
+        return draft.parent == parent.id and atomic.compare_and_set(self, "index", parent, kept)
 
 
 def create_if_absent(backend: Backend, copy_of: str = "") -> None:

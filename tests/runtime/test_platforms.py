@@ -128,6 +128,21 @@ def test_a_store_works_with_the_calls_that_macos_has(path, full_sync_works):
     assert run_python(code, path, full_sync_works) == ("[51]\n" if full_sync_works else "[0, 51]\n")
 
 
+@pytest.mark.parametrize("has_gil", [False, True])
+def test_a_free_threaded_python_is_refused_unless_its_gil_is_on(has_gil):
+    code = """
+        for name in [name for name in sys.modules if name.startswith("diskreplay")]:
+            del sys.modules[name]
+        sys._is_gil_enabled = lambda: sys.argv[1] == "True"
+        try:
+            import diskreplay
+        except ImportError as error:
+            print(error)
+    """
+    printed = run_python(code, has_gil)
+    assert printed == "" if has_gil else re.search("needs the GIL.*PYTHON_GIL=1", printed)
+
+
 def test_a_store_is_sound_beside_zarr_2_and_its_numcodecs(path):
     code = """
     import numcodecs, pytest, zarr, zstandard

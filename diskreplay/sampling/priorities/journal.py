@@ -37,7 +37,7 @@ JournalEntry = UpdatedSteps | AddedSteps | Delta
 class Journal:
     """Unsaved changes by rising key. The sampler adds and the saver removes them, without a lock.
 
-    The sampler gets a key from `next_key`. Then one statement, which no interrupt can split,
+    The sampler gets a key from `next_key`. Then one atomic statement (_runtime/atomic.py)
     first changes the priorities and then sets `entries[key]`.
     """
 

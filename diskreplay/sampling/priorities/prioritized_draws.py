@@ -85,6 +85,7 @@ class PrioritizedPicker(Picker):
                 self._fill(steps, self._values, self._count, IdMap())
             entry = AddedSteps(first_ids, lengths, self._first_priority(steps))
             key = self.journal.next_key(len(entry.lengths), count)
+            # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
             self._count, self.journal.entries[key] = count, entry
         self._is_drawable = grown(self._is_drawable, self._count)
         self._tree.make_room(self._count)
@@ -125,6 +126,7 @@ class PrioritizedPicker(Picker):
         key = journal.next_key(len(ids), self._count)
         entry = UpdatedSteps(ids.copy(), priorities.copy()) if journal.is_recording else _UNRECORDED
         followed, self.drawable = self.drawable, None
+        # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
         self._values[positions], self.highest, journal.entries[key], journal.due = (
             priorities, highest, entry, key,
         )  # fmt: skip
@@ -172,6 +174,7 @@ class PrioritizedPicker(Picker):
         journal, count = self.journal, len(saved.values)
         absent = self._as_absent(self._absent.runs.without(self._known_runs()))
         key, entry = journal.next_key(count, count), absent.under(saved)
+        # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
         (
             self._ids, self._values, self._count, self.highest, self.drawable, self._is_loaded,
             self._absent, journal.entries[key], journal.loaded,
@@ -219,6 +222,7 @@ class PrioritizedPicker(Picker):
         )
         journal = self.journal
         key = journal.next_key(len(dropped.starts) + len(added.starts), count)
+        # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
         (
             self._ids, self._values, self._count, self._absent, self._is_loaded,
             journal.entries[key],
