@@ -1,4 +1,10 @@
-"""public_api.txt is a promise: its lines may gain optional arguments, and more may be added."""
+"""public_api.txt pins the names, flags and keys that the manual's guides and examples show.
+
+Its lines may gain optional arguments, and more may be added. Any other name can change, and the
+generated reference only has to follow.
+"""
+
+import re
 
 import pytest
 
@@ -11,6 +17,25 @@ PINNED = (ROOT / "tests/public_api.txt").read_text().splitlines()
 MODULES = [*surface.LIGHT, *(pytest.param(n, marks=pytest.mark.heavy) for n in surface.HEAVY)]
 
 
+def words_in_the_manuals_code():
+    pages = {ROOT / "README.md", *(ROOT / "docs").glob("*.md")}
+    pages -= {ROOT / "docs/api.md", ROOT / "docs/architecture.md"}
+    texts = (page.read_text() for page in pages)
+    code = [span for text in texts for _, span in re.findall(r"(`+)(.+?)\1", text, re.DOTALL)]
+    code += [example.read_text() for example in (ROOT / "docs/examples").glob("*.py")]
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+def shown(entries):
+    """The entries whose names the manual has in its code."""
+    words = words_in_the_manuals_code()
+    return sorted(
+        entry.name + entry.rest
+        for entry in entries
+        if entry.name.rpartition(".")[2] in words or entry.name.endswith("__")
+    )
+
+
 def pinned(prefix):
     return [line.removeprefix(prefix) for line in PINNED if line.startswith(prefix)]
 
@@ -19,8 +44,7 @@ def pinned(prefix):
 @pytest.mark.parametrize("module", MODULES)
 def test_names_and_signatures_are_as_pinned_and_as_in_the_reference(module):
     extra(module)
-    entries = list(surface.entries(module))
-    assert sorted(each.name + each.rest for each in entries) == pinned(f"{module}:")
+    assert shown(surface.entries(module)) == pinned(f"{module}:")
     assert page.module_section(module) in (ROOT / "docs/api.md").read_text(), "python -m reference"
 
 
