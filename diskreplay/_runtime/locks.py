@@ -1,18 +1,22 @@
-"""A handle's lock, and what may happen while the thread that holds it runs a signal handler.
+"""`SignalSafeLock`: a lock that stays correct when its holder runs a signal handler.
 
-A handler runs on the main thread, between any two calls, so a re-entrant lock lets it in. Writes
-are made to allow that. Reads are not, and one that begins inside another is refused.
+A handler runs on the main thread between any two calls, possibly while that thread holds a lock.
+The lock is re-entrant, so the handler does not deadlock, but finds another call half done. Writes
+are designed for that, and use `run`. Reads are not, and use `read`, which refuses to nest. Work
+that must wait until the interrupted call has ended goes through `at_safe_point`.
 
-Calls go through methods, not `with` blocks: Ctrl-C can keep a Python `__exit__` from running.
+Two details protect against Ctrl-C, which can raise between any two calls as well:
+- Callers pass a function instead of using `with`, since a Python `__exit__` might never run.
+- "This thread is inside a call" and "a read is under way" are known only from the state of locks
+  written in C. `with` always releases such a lock, whereas a boolean or a counter could stay set.
 """
 
 import _thread
 import contextlib
 import functools
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from diskreplay._runtime import lifecycle
@@ -21,80 +25,79 @@ from diskreplay.errors import ReentryError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# For each thread that has any: what to do once it holds no gate.
+# Every lock that exists, by its `id`.
+_all_locks: "weakref.WeakValueDictionary[int, SignalSafeLock]" = weakref.WeakValueDictionary()
+# By thread id: the actions that wait until that thread holds no lock.
 _deferred: dict[int, list[Callable[[], object]]] = {}
 
 
 class SignalSafeLock:
-    """Lets one thread through at a time. In a forked child it is open."""
+    """A re-entrant lock that is taken by calling `run` or `read`.
+
+    A forked child finds it unlocked, and so does whoever unpickles it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._may_be_reading = False
-        lifecycle.call_in_child(self, SignalSafeLock._open)
+        # A flag that is locked during a `read`. Only the holder of `_lock` touches it.
+        self._reading = threading.Lock()
+        _all_locks[id(self)] = self
+        lifecycle.call_in_child(self, SignalSafeLock._reset_in_child)
 
     def run(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Call `action` with the lock. It may itself be inside another call."""
+        """Return `action(*arguments)`, called with the lock held. Calls may nest."""
         try:
-            return self._hold(action, arguments)
+            return self._hold(action, arguments, False)
         finally:
             if _deferred:
                 _run_deferred()
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Like `run`, but raise if this thread is inside another `read`."""
+        """Like `run`, but raise `ReentryError` if this thread is inside a `read` of this lock."""
         try:
-            result: T = self._hold(self._read, (action, arguments))
-            return result
+            return self._hold(action, arguments, True)
         finally:
             if _deferred:
                 _run_deferred()
 
     def is_held_here(self) -> bool:
-        """Whether the calling thread is inside a `run` or a `read`.
-
-        The stack tells. A counter would be wrong for a moment, and for good after a Ctrl-C then.
-        """
-        return self in _gates_in(_HOLD)
-
-    def _open(self) -> None:
-        """In a child, the thread that held the lock is gone, as if it had been interrupted."""
-        self._lock, self._may_be_reading = threading.RLock(), False
-        _deferred.clear()
+        """Whether the calling thread holds the lock. A thread that still waits has done nothing."""
+        # `threading.Condition` asks an `RLock` in the same way. There is no public method.
+        is_owned: bool = self._lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
+        return is_owned
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SignalSafeLock, ()
 
-    def _hold(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _hold(self, action: Callable[..., T], arguments: tuple[Any, ...], is_read: bool) -> T:
         with self._lock:
-            return action(*arguments)
+            if not is_read:
+                return action(*arguments)
+            if self._reading.locked():
+                raise reentry_error()
+            with self._reading:
+                return action(*arguments)
 
-    def _read(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        # The flag only saves looking at the stack, so it does no harm if it is left set.
-        if self._may_be_reading and list(_gates_in(_READ)).count(self) > 1:
-            raise reentry_error()
-        self._may_be_reading = True
-        result = action(*arguments)
-        self._may_be_reading = False
-        return result
+    def _reset_in_child(self) -> None:
+        """Unlock after a fork. The thread that held the lock is gone, as if it were interrupted."""
+        self._lock = threading.RLock()
+        self._reading = threading.Lock()
+        _deferred.clear()
 
 
-_HOLD, _READ = SignalSafeLock._hold.__code__, SignalSafeLock._read.__code__  # noqa: SLF001
-
-
-class _Locked(Protocol):
+class _HasLock(Protocol):
     @property
     def _lock(self) -> SignalSafeLock: ...
 
 
-G = TypeVar("G", bound=_Locked)
+Owner = TypeVar("Owner", bound=_HasLock)
 
 
-def reading(method: Callable[Concatenate[G, P], T]) -> Callable[Concatenate[G, P], T]:
-    """Make each call of a method a `read` of its object's `_lock`."""
+def reading(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
+    """Decorate a method so that every call runs inside `self._lock.read`."""
 
     @functools.wraps(method)
-    def call(self: G, /, *arguments: P.args, **options: P.kwargs) -> T:
+    def call(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> T:
         action = functools.partial(method, **options) if options else method
         return self._lock.read(action, self, *arguments)
 
@@ -102,13 +105,13 @@ def reading(method: Callable[Concatenate[G, P], T]) -> Callable[Concatenate[G, P
 
 
 def at_safe_point(action: Callable[[], object]) -> None:
-    """Call `action` as soon as this thread holds no gate, which may be now."""
+    """Call `action` on this thread as soon as it holds no `SignalSafeLock`, possibly now."""
     _deferred.setdefault(_thread.get_ident(), []).append(action)
     _run_deferred()
 
 
 def call_each(actions: Sequence[Callable[[], object]]) -> None:
-    """Call them in order. One that raises does not cost the later ones their turn."""
+    """Call all `actions` in order, even if some raise. The last exception then propagates."""
     with contextlib.ExitStack() as stack:
         for action in reversed(actions):
             stack.callback(action)
@@ -124,14 +127,13 @@ def reentry_error() -> ReentryError:
 
 
 def _run_deferred() -> None:
-    if not any(_gates_in(_HOLD)):
-        call_each(_deferred.pop(_thread.get_ident(), []))
+    """Call this thread's deferred actions, unless the thread still holds a lock."""
+    thread_id = _thread.get_ident()
+    if thread_id in _deferred and not _is_any_lock_held_here():
+        call_each(_deferred.pop(thread_id, []))
 
 
-def _gates_in(method: CodeType) -> Iterator[SignalSafeLock]:
-    """The gate of each call of `method` that this thread is in."""
-    frame: FrameType | None = sys._getframe()  # noqa: SLF001
-    while frame is not None:
-        if frame.f_code is method:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
+def _is_any_lock_held_here() -> bool:
+    # `valuerefs` makes a copy, so other threads may create locks meanwhile.
+    locks = (reference() for reference in _all_locks.valuerefs())
+    return any(lock is not None and lock.is_held_here() for lock in locks)
