@@ -26,7 +26,8 @@ T = TypeVar("T")
 def compare_and_set(owner: object, name: str, expected: T, new: T) -> bool:
     """Set the instance attribute `name` to `new` if it still is the object `expected`, atomically.
 
-    Returns whether the attribute was set.
+    Returns whether the attribute was set. Using `__dict__` makes CPython look up all attributes of
+    `owner` a little more slowly from then on, which matters on a hot path.
     """
     state = owner.__dict__  # `getattr` and `setattr` would be calls.
     state[name], is_set = (new, True) if state[name] is expected else (state[name], False)
