@@ -70,6 +70,11 @@ class Batcher:
         return self.selector_state.randomness.seed
 
     @property
+    def generator(self) -> Generator:
+        """The sampler's own random generator, whose position its `state_dict` saves."""
+        return self.selector_state.randomness.generator
+
+    @property
     def loaders(self) -> LoaderRegistry:
         """The data loaders' datasets that draw from this sampler, and their progress."""
         return self.selector_state.loaders
@@ -92,6 +97,14 @@ class Batcher:
         """Like `TableReader.read`, but `action` gets the current `DrawableSteps`."""
         result: T = self.handle.store_reader.read(self._with_drawable, action, arguments)
         return result
+
+    def load_saved_priorities(self, name: str) -> None:
+        """Take over the priorities that are saved in the store under `name`, and write nothing."""
+        self.read(lambda _: self.selector_state.load_saved(name))
+
+    def start_saving_priorities(self, name: str, *, shared: bool) -> None:
+        """Load the priorities that are saved under `name`, and save them there from now on."""
+        self.read(lambda _: self.selector_state.start_saving(name, shared=shared))
 
     def check_arguments(self) -> None:
         """Raise if they do not suit the table."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from diskreplay._util.arrays import Array, are_in
+from diskreplay._util.arrays import NO_INDEXES, Array, are_in
 from diskreplay.errors import UsageError, reporting
 from diskreplay.read.drawable import DrawableSteps, DrawBounds, EpisodeFilter
 from diskreplay.read.live_steps import LiveSteps
@@ -13,6 +13,7 @@ from diskreplay.sampling.picker import Picker, ShuffledPicker
 from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
 from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.sampling.priorities.saver import PrioritySaver
+from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted
 from diskreplay.sampling.weighted_picker import WeightedPicker
@@ -102,6 +103,18 @@ class SelectorState:
                 draws.go_back_to(place)
 
         return undo
+
+    def raise_highest_priority(self, priority: float) -> None:
+        """Make `priority` the highest so far, which new steps get, unless that is higher."""
+        if self.priorities is not None and priority > self.priorities.highest:
+            self.priorities.highest = priority
+            if self.saver is not None:
+                self.saver.changed()
+
+    def forget_priorities(self, highest: float) -> None:
+        """Drop all priorities, so that each step gets its first priority again."""
+        if self.priorities is not None:
+            self.priorities.load(PrioritySnapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), highest))
 
     def load_saved(self, name: str) -> None:
         """Take the priorities that a run has saved in the store, and write nothing."""

@@ -1,7 +1,7 @@
 """What is behind a `Store`, for the rest of the library: one table of a session."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -38,6 +38,12 @@ class Handle:
     def __init__(self, session: Session, name: str, root: "Handle | None" = None) -> None:
         self.session = session
         self.store_reader = session.store_reader
+        # The parts of the session that code outside this folder may use. They are attributes rather
+        # than methods, because replay buffers use them in every add and every sample.
+        self.log = session.store_reader.log
+        self.read_lock = session.store_reader.lock
+        self.retry_if_collected = session.store_reader.retry_if_collected
+        self.require_writer = session.require_writer
         self.name = name
         self.location = session.backend.location
         self.root = root
@@ -81,6 +87,21 @@ class Handle:
         """The table's segments in the handle's index. It does not look for new commits."""
         return self.reader.state.segments
 
+    @property
+    def is_writing(self) -> bool:
+        """False if the store was opened to read, once it is closed, and in a forked child."""
+        return self.session.writer is not None
+
+    @property
+    def next_episode_id(self) -> int:
+        """The first episode id of the table that no writer has reserved."""
+        return self.reader.state.next_episode_id
+
+    @property
+    def catalog_version(self) -> int:
+        """The version of the index that the table's last read saw."""
+        return self.reader.version
+
     def other(self, name: str) -> "Handle":
         """A new handle on a table of the same session."""
         return Handle(self.session, name, self.root or self)
@@ -108,6 +129,42 @@ class Handle:
         self.writer()
         self.session.written_tables.add(name)
         return (self.tables.get(name) or self.other(name).tables[name]).writer  # type: ignore[return-value]
+
+    def reader_of(self, name: str) -> TableReader:
+        """Return the reader of any table of the session."""
+        return self.other(name).reader
+
+    def counter(self, name: str) -> int:
+        """Return a counter of the store, including what this session has not committed yet."""
+        writer = self.session.writer
+        # Atomic (see _runtime/atomic.py), so that no flush comes between the two.
+        pending, index = writer and writer.pending, self.log.index
+        return pending.counter(name, index) if pending else index.counters.get(name, 0)
+
+    def add_to_counters(self, increments: Mapping[str, int]) -> None:
+        """Add to counters, in the commit of the rows so far. Does nothing if it only reads."""
+        if (writer := self.session.writer) is not None:
+            writer.count(increments)
+
+    def serve_replay_buffer(self) -> None:
+        """Mark the writer as a training run's, whose liveness the table's run then records."""
+        self.require_writer().serves_replay_buffer = True
+
+    def set_repeatable(self, is_repeatable: bool) -> None:
+        """Choose whether the stored order of interleaved streams is kept independent of timing."""
+        self.require_writer().is_repeatable = is_repeatable
+
+    def fence(self, is_taken_over: Callable[[Index], bool]) -> None:
+        """Set this table's rows aside if their commit finds that another run has taken it over."""
+        self.require_writer().fences[self.name] = is_taken_over
+
+    def save_all(self) -> None:
+        """Flush the session's rows and named priorities. A signal handler may call this."""
+        self.session.save_all()
+
+    def is_in_a_call(self) -> bool:
+        """Return whether this thread holds one of the session's locks, as a handler may find."""
+        return self.session.is_in_a_call()
 
     def flush_if_writing(self) -> None:
         """Commit the unflushed rows of all the session's tables. Does nothing if it only reads."""
