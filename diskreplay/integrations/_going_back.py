@@ -7,10 +7,10 @@ from diskreplay._runtime import lifecycle
 from diskreplay.errors import OtherRunError, UsageError
 from diskreplay.integrations._buffer_place import Place
 from diskreplay.maintenance.copying import copy
-from diskreplay.storage import ancestry, restoring, segment
+from diskreplay.storage import ancestry, restoring, segment_file
 from diskreplay.storage.index import COPIED, Index, Page
 from diskreplay.storage.locations import is_url
-from diskreplay.storage.segment import SegmentFile
+from diskreplay.storage.segment_file import SegmentFile
 from diskreplay.store import attrs, uncommitted_files
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.handle import Handle
@@ -111,7 +111,7 @@ def go_back(handle: Handle, saved: Saved, check: Callable[[Index], None]) -> Non
     try:
         with writer.reporting("Nothing was changed."):
             for staged, file in files.items():
-                backend.write(staged, list(segment.whole_file(source, file)))
+                backend.write(staged, list(segment_file.whole_file(source, file)))
         uncommitted_files.commit(writer, list(files), change)
     finally:
         uncommitted_files.discard(backend, folder)

@@ -12,10 +12,10 @@ from diskreplay.errors import CorruptionError
 from diskreplay.kernels.plain import rows_differ
 from diskreplay.read.row_reader import RowReader
 from diskreplay.segment.encoding import StoredArray, stored_arrays
-from diskreplay.storage import segment
+from diskreplay.storage import segment_file
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Segment
-from diskreplay.storage.segment import SegmentFile
+from diskreplay.storage.segment_file import SegmentFile
 
 _BLOCK_BYTES = 8 << 20
 # Enough for several groups, which are decoded side by side.
@@ -54,7 +54,7 @@ def check_fully(backend: Backend, reader: RowReader, entry: Segment, *, deep: bo
     for file in (file for file in entry.files if file.name not in problems):
         try:
             crc = 0
-            for piece in segment.whole_file(backend, file):
+            for piece in segment_file.whole_file(backend, file):
                 crc = zlib.crc32(piece, crc)
             if crc != file.crc:
                 problems[file.name] = "it fails its checksum, outside its chunks"
@@ -110,7 +110,7 @@ def _zarr_difference(backend: Backend, reader: RowReader, entry: Segment, file: 
     import zarr
 
     with tempfile.NamedTemporaryFile(prefix="diskreplay-") as copy:
-        copy.writelines(segment.whole_file(backend, file))
+        copy.writelines(segment_file.whole_file(backend, file))
         copy.flush()
         for (name, path, column, _), start, addresses in _blocks(reader, entry):
             if reader.segments[entry.file.name].file_of(path) != file.name:

@@ -15,7 +15,7 @@ from diskreplay.segment import codecs, shard
 from diskreplay.segment.archive import ShardLocation
 from diskreplay.segment.column import from_json
 from diskreplay.segment.encoding import StoredArray
-from diskreplay.storage import segment
+from diskreplay.storage import segment_file
 from diskreplay.storage.backend import Bytes, RangeReader
 
 
@@ -157,7 +157,7 @@ class ColumnReader:
             for placed in map(self._placement.segments.__getitem__, names)
             for address, rows, place in self._shards(placed)
         ]
-        tables = segment.read_ranges(
+        tables = segment_file.read_ranges(
             self._files,
             self._location,
             [name for name, *_ in shards],

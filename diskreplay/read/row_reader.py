@@ -18,7 +18,7 @@ from diskreplay.read.placement import PlacedSegment, Placement
 from diskreplay.segment import encoding
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.segment.schema import Schema
-from diskreplay.storage import segment
+from diskreplay.storage import segment_file
 from diskreplay.storage.backend import Backend, RangeReader
 from diskreplay.storage.index import Segment
 
@@ -192,7 +192,7 @@ class RowReader:
         addresses = np.concatenate([each.chunks << each.column.slab.shift for each in pieces])
         extents = np.concatenate([each.extents for each in pieces])
         ranges = self._placement.ranges_at(addresses, extents, pieces[0].column.patched)
-        segment.fill(self._files, self.location, ranges)
+        segment_file.fill(self._files, self.location, ranges)
         self._cache.decoded_chunks += len(addresses)
         self._cache.bytes_read += len(ranges.data)
         stops = itertools.accumulate(len(each.chunks) for each in pieces[:-1])

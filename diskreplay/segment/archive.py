@@ -21,7 +21,7 @@ from diskreplay.segment.codecs import Codec, NumberCodec
 from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields
 from diskreplay.storage.backend import Bytes, RangeReader
-from diskreplay.storage.segment import SegmentFile, read_ranges
+from diskreplay.storage.segment_file import SegmentFile, read_ranges
 
 _ZIP_ENTRY_HEADER = 30
 _HEADERS_AT_ONCE = 128

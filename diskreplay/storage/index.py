@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from diskreplay._util.cached_property import cached_property
 from diskreplay.storage import names
 from diskreplay.storage.id_ranges import IdRanges
-from diskreplay.storage.segment import SegmentFile
+from diskreplay.storage.segment_file import SegmentFile
 
 # When this attribute changes, handles read everything anew: after a repair or a restore, and when
 # deleted ids are forgotten.

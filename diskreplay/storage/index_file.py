@@ -13,7 +13,7 @@ from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.storage.fields import MALFORMED, count, signed, text
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, LabelFile, LastCommit, Page, Segment, TableState, Tag
-from diskreplay.storage.segment import SegmentFile
+from diskreplay.storage.segment_file import SegmentFile
 
 FORMAT = 1
 

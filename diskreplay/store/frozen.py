@@ -9,7 +9,7 @@ from typing import Any
 
 from diskreplay._runtime.temporary_folders import TemporaryFolder
 from diskreplay.errors import UsageError
-from diskreplay.storage import index_file, labels, names, segment, state_tags
+from diskreplay.storage import index_file, labels, names, segment_file, state_tags
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import commit_cleanup
 from diskreplay.storage.index import Index, Page
@@ -75,7 +75,7 @@ class Frozen:
         yield _as_number(index_file.encode(index))
         for table in index.tables.values():
             for file in (file for entry in table.segments for file in entry.files):
-                yield from _file_pieces(file.name, segment.whole_file(log.backend, file))
+                yield from _file_pieces(file.name, segment_file.whole_file(log.backend, file))
             for name, _ in table.labels:
                 yield from _file_pieces(name, [labels.read(log.backend, name)])
 
