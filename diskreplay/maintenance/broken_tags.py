@@ -9,6 +9,7 @@ from diskreplay.maintenance.salvaging import Salvage, Workbench
 from diskreplay.storage import index_file, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
+from diskreplay.storage.readable_backend import ReadableBackend
 
 
 def keep(bench: Workbench, newest: Index, broken: Collection[str], folder: str) -> None:
@@ -44,5 +45,5 @@ def link(backend: Backend, files: Iterable[str], folder: str) -> None:
             backend.copy(name, f"{folder}/{name}")
 
 
-def _all_files(backend: Backend) -> set[str]:
+def _all_files(backend: ReadableBackend) -> set[str]:
     return {*backend.find(names.SEGMENTS), *backend.find(names.LABELS)}

@@ -15,8 +15,8 @@ from diskreplay.segment import encoding, patches, timeslices
 from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import fields, index_file, labels, log, names
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
+from diskreplay.storage.readable_backend import ReadableBackend
 from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT
 from diskreplay.write import compaction
@@ -40,7 +40,7 @@ class TableWaste(NamedTuple):
 class Inspector:
     """Reads each segment's header only once, for any number of versions of one store."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: ReadableBackend) -> None:
         self._backend = backend
         self._headers: dict[object, tuple[list[SegmentHeader], Array]] = {}
 
@@ -105,7 +105,7 @@ class Inspector:
         self._headers |= dict(zip((entry.files for entry in entries), found, strict=True))
 
 
-def last_outdated_index(backend: Backend, newest: Index) -> int:
+def last_outdated_index(backend: ReadableBackend, newest: Index) -> int:
     """The highest untagged version whose index has attrs that were replaced since, or 0."""
     tagged = {tag.version for tag in newest.tags.values()}
     for version in reversed(log.versions(backend)):

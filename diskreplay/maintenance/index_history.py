@@ -12,9 +12,9 @@ from diskreplay.segment import patches
 from diskreplay.segment.schema import stored_schema
 from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import fields, index_file, labels, log, names
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.index import Index
+from diskreplay.storage.readable_backend import ReadableBackend
 from diskreplay.storage.restoring import mark
 
 
@@ -25,7 +25,7 @@ class History:
     file is among the `distrusted` ones. It gives the number of live steps of each.
     """
 
-    def __init__(self, backend: Backend, distrusted: Collection[str]) -> None:
+    def __init__(self, backend: ReadableBackend, distrusted: Collection[str]) -> None:
         self.base: Index | None = None
         self.unlisted: dict[str, int] = {}
         self.damage: list[Damage] = []

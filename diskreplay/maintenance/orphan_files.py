@@ -13,8 +13,8 @@ from diskreplay.segment import archive, encoding, patches
 from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import features, fields, index_file, labels
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import LabelFile, Segment
+from diskreplay.storage.readable_backend import ReadableBackend
 
 
 class Flush(NamedTuple):
@@ -48,7 +48,7 @@ class Described(NamedTuple):
         return fields.count(self.attributes["seen"]["version"])
 
 
-def described(backend: Backend, name: str) -> Described:
+def described(backend: ReadableBackend, name: str) -> Described:
     """Raises one of `fields.MALFORMED`, or a `CorruptionError`, if the file is damaged."""
     data = backend.read(name, memory.memory_limit() // 2)
     file = archive.describe(name, data)
@@ -113,7 +113,7 @@ def with_patches(
 
 
 def label_files(
-    backend: Backend, files: Iterable[str], damage: list[Damage]
+    backend: ReadableBackend, files: Iterable[str], damage: list[Damage]
 ) -> list[tuple[LabelFile, labels.LabelFileContent]]:
     """Oldest first. One that took in others comes after them, and so hides them."""
     found = []

@@ -16,9 +16,9 @@ from diskreplay.maintenance.survey import Damage
 from diskreplay.segment import patches, timeslices
 from diskreplay.segment.schema import Schema, stored_schema, with_schema
 from diskreplay.storage import features, fields, names
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import COPIED, Index, LastCommit
+from diskreplay.storage.readable_backend import ReadableBackend
 from diskreplay.storage.restoring import mark
 
 # Far enough past all that was seen that a handle which knew a lost version takes it up.
@@ -99,7 +99,7 @@ def rebuild(bench: Workbench, damaged: Collection[str]) -> Rebuilt:
 
 
 def _segments(
-    backend: Backend,
+    backend: ReadableBackend,
     history: History,
     files: Iterable[str],
     new: Collection[str],
@@ -169,7 +169,11 @@ def _with_facts(index: Index, found: Described, *, is_copied: bool = False) -> I
 
 
 def _with_labels(
-    backend: Backend, history: History, index: Index, new: Iterable[str], damage: list[Damage]
+    backend: ReadableBackend,
+    history: History,
+    index: Index,
+    new: Iterable[str],
+    damage: list[Damage],
 ) -> tuple[Index, dict[str, int]]:
     """`index` with the labels that came after the base; and the version that each file knew."""
     versions = {}
@@ -219,7 +223,7 @@ def _past_reserved_ids(index: Index, found: Sequence[Described]) -> Index:
 
 
 def _schema(
-    backend: Backend, base: Index, table: str, own: Sequence[Described], *, is_certain: bool
+    backend: ReadableBackend, base: Index, table: str, own: Sequence[Described], *, is_certain: bool
 ) -> Schema:
     """The table's columns after the lost commits."""
     if base.table(table).schema is None:

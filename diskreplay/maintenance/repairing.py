@@ -17,6 +17,7 @@ from diskreplay.storage.commit import BelowHorizon, CommitConflict, Committer, r
 from diskreplay.storage.index import Index, TableState
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log
+from diskreplay.storage.readable_backend import ReadableBackend
 
 _INDEX_FOLDERS = (names.INDEX, names.PAGES)
 # Each further attempt checks only the segments that writers have added since the last.
@@ -87,7 +88,7 @@ def _renew_listings(backend: Backend) -> None:
         backend.delete(probe)
 
 
-def _refuse_if_newer_index(backend: Backend, newest_seen: int) -> None:
+def _refuse_if_newer_index(backend: ReadableBackend, newest_seen: int) -> None:
     """Rebuilding would undo that index's deletions. So ask by name too, which needs no listing."""
     marks = names.numbers_in(backend.list(names.HEAD))
     for version in {newest_seen + 1, *marks, *log.versions(backend)}:

@@ -16,9 +16,10 @@ from diskreplay.segment.column import Column, infer_column
 from diskreplay.segment.frames.options import Codecs
 from diskreplay.segment.paths import leaves, pruned
 from diskreplay.segment.schema import TERMINATEDS, Schema, stored_schema
-from diskreplay.storage.backend import Backend, Bytes
+from diskreplay.storage.backend import Bytes
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.labels import Labels
+from diskreplay.storage.readable_backend import ReadableBackend
 from diskreplay.write import compaction
 
 # Of the frames that are decoded for one segment.
@@ -65,7 +66,7 @@ def schema_for(old: Schema, choice: Choice) -> Schema:
 
 
 def segments(
-    backend: Backend,
+    backend: ReadableBackend,
     index: Index,
     table: str,
     choice: Choice,

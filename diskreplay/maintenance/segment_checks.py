@@ -13,8 +13,8 @@ from diskreplay.kernels.plain import rows_differ
 from diskreplay.read.row_reader import RowReader
 from diskreplay.segment.encoding import StoredArray, stored_arrays
 from diskreplay.storage import segment_file
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Segment
+from diskreplay.storage.readable_backend import ReadableBackend
 from diskreplay.storage.segment_file import SegmentFile
 
 _BLOCK_BYTES = 8 << 20
@@ -41,7 +41,9 @@ def check_header(reader: RowReader, entry: Segment) -> Checked:
         return Checked(entry, None, {error.file: error.problem})
 
 
-def check_fully(backend: Backend, reader: RowReader, entry: Segment, *, deep: bool) -> Checked:
+def check_fully(
+    backend: ReadableBackend, reader: RowReader, entry: Segment, *, deep: bool
+) -> Checked:
     """Decode every chunk, and compare each file with its checksum; with `deep`, with zarr too."""
     checked = check_header(reader, entry)
     if checked.records is None:
@@ -106,7 +108,9 @@ def _unreadable(
         yield from _unreadable(reader, path, addresses[half:], chunk_rows)
 
 
-def _zarr_difference(backend: Backend, reader: RowReader, entry: Segment, file: SegmentFile) -> str:
+def _zarr_difference(
+    backend: ReadableBackend, reader: RowReader, entry: Segment, file: SegmentFile
+) -> str:
     import zarr
 
     with tempfile.NamedTemporaryFile(prefix="diskreplay-") as copy:

@@ -7,9 +7,10 @@ from diskreplay.errors import CorruptionError
 from diskreplay.maintenance.survey import Damage
 from diskreplay.storage import fields, index_file, log, names
 from diskreplay.storage.backend import Backend
+from diskreplay.storage.readable_backend import ReadableBackend
 
 
-def find(backend: Backend) -> tuple[dict[str, bytes], list[Damage]]:
+def find(backend: ReadableBackend) -> tuple[dict[str, bytes], list[Damage]]:
     """The sound bytes of the files that have a copy, by name; and what is wrong with each file.
 
     It looks at the newest index, at the tagged ones, and at the pages of all those.
@@ -45,13 +46,13 @@ def find(backend: Backend) -> tuple[dict[str, bytes], list[Damage]]:
     return copies, damage
 
 
-def previewing(backend: Backend, copies: Mapping[str, bytes]) -> Backend:
+def previewing(backend: ReadableBackend, copies: Mapping[str, bytes]) -> Backend:
     """The store as it will read once the copies are put back."""
     return cast(Backend, _Preview(backend, copies))
 
 
 class _Preview:
-    def __init__(self, backend: Backend, copies: Mapping[str, bytes]) -> None:
+    def __init__(self, backend: ReadableBackend, copies: Mapping[str, bytes]) -> None:
         self._backend, self._copies = backend, copies
 
     def __getattr__(self, name: str) -> Any:

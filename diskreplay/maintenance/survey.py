@@ -14,6 +14,7 @@ from diskreplay.segment.schema import stored_schema
 from diskreplay.storage import labels, log
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment, TableState
+from diskreplay.storage.readable_backend import ReadableBackend
 
 Check = Callable[[RowReader, Segment], Checked]
 
@@ -42,7 +43,7 @@ def holdings_of(reader: RowReader, state: TableState, check: Check) -> list[Hold
 
 
 def damage_to_tags(
-    backend: Backend, newest: Index, problems: dict[str, str], check: Check
+    backend: ReadableBackend, newest: Index, problems: dict[str, str], check: Check
 ) -> list[Damage]:
     """The damaged files that tags need. Those of `newest` are in `problems`, and not read again."""
     problems = dict.fromkeys(newest.files(), "") | problems
@@ -70,7 +71,7 @@ def damage_to_tags(
     return [Damage(file, problems[file], tags=tags[file]) for file in sorted(tags)]
 
 
-def label_problem(backend: Backend, name: str) -> str:
+def label_problem(backend: ReadableBackend, name: str) -> str:
     """What is wrong with a file of labels, if anything."""
     try:
         labels.decode(backend.location, name, labels.read(backend, name))
@@ -79,7 +80,7 @@ def label_problem(backend: Backend, name: str) -> str:
     return ""
 
 
-def damage_to_labels(backend: Backend, index: Index) -> list[Damage]:
+def damage_to_labels(backend: ReadableBackend, index: Index) -> list[Damage]:
     """The files of labels that cannot be read."""
     return [
         Damage(name, problem, table)
@@ -94,6 +95,6 @@ def damage_to_priorities(backend: Backend) -> Iterator[Damage]:
     return (Damage(file, problem) for file, problem in save_folder.damaged_files(backend))
 
 
-def full_check(backend: Backend, *, deep: bool = False) -> Check:
+def full_check(backend: ReadableBackend, *, deep: bool = False) -> Check:
     """The check of every chunk."""
     return lambda reader, entry: segment_checks.check_fully(backend, reader, entry, deep=deep)

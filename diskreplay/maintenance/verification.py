@@ -17,6 +17,7 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import load_newest, require_finished
+from diskreplay.storage.readable_backend import ReadableBackend
 
 
 def verify(
@@ -84,7 +85,7 @@ def _report(index: Index | None, damage: list[Damage]) -> dict[str, Any]:
     }
 
 
-def _size_check(backend: Backend) -> Check:
+def _size_check(backend: ReadableBackend) -> Check:
     found = backend.find(names.SEGMENTS)
 
     def check(reader: RowReader, entry: Segment) -> Checked:
@@ -100,7 +101,7 @@ def _size_check(backend: Backend) -> Check:
 
 
 def _damage_to_table(
-    backend: Backend, index: Index, table: str, check: Check, *, quick: bool
+    backend: ReadableBackend, index: Index, table: str, check: Check, *, quick: bool
 ) -> list[Damage]:
     state = index.table(table)
     try:

@@ -16,7 +16,8 @@ from diskreplay.segment.archive import ShardLocation
 from diskreplay.segment.column import from_json
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.storage import segment_file
-from diskreplay.storage.backend import Bytes, RangeReader
+from diskreplay.storage.backend import Bytes
+from diskreplay.storage.readable_backend import RangeReader
 
 
 class DecodeTask(NamedTuple):

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from diskreplay._util.arrays import Array
 from diskreplay.errors import GoneError, reporting
 from diskreplay.storage import labels
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import LabelFile
+from diskreplay.storage.readable_backend import ReadableBackend
 
 
 class LabelReader:
     """Fetches files at once, since they may be collected later, and parses them when needed."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: ReadableBackend) -> None:
         self.files: Sequence[LabelFile] = ()
         # Those of a later version whose rows are read: the values that they hide may be null there.
         self._later = labels.Labels()

@@ -19,8 +19,8 @@ from diskreplay.segment import encoding
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import segment_file
-from diskreplay.storage.backend import Backend, RangeReader
 from diskreplay.storage.index import Segment
+from diskreplay.storage.readable_backend import RangeReader, ReadableBackend
 
 _PIECES_PER_FETCH = 32
 # Less than this is decoded before another thread could begin to help.
@@ -210,7 +210,7 @@ class RowReader:
 
 
 @contextlib.contextmanager
-def uncached_reader(backend: Backend, schema: Schema) -> Iterator[RowReader]:
+def uncached_reader(backend: ReadableBackend, schema: Schema) -> Iterator[RowReader]:
     """For merges and checks: a reader that shares nothing with a handle's."""
     with contextlib.closing(backend.range_reader()) as files:
         yield RowReader(backend.location, schema, files, ChunkCache(0))

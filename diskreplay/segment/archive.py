@@ -20,7 +20,8 @@ from diskreplay.segment import shard
 from diskreplay.segment.codecs import Codec, NumberCodec
 from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields
-from diskreplay.storage.backend import Bytes, RangeReader
+from diskreplay.storage.backend import Bytes
+from diskreplay.storage.readable_backend import RangeReader
 from diskreplay.storage.segment_file import SegmentFile, read_ranges
 
 _ZIP_ENTRY_HEADER = 30

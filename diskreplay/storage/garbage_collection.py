@@ -11,10 +11,10 @@ from typing import NamedTuple
 from diskreplay._runtime.lifecycle import log as logger
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import index_file, log, names, state_tags
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
+from diskreplay.storage.readable_backend import ReadableBackend
 
 GRACE_SECONDS = 300.0
 INDEXES_KEPT = 100
@@ -90,7 +90,7 @@ def collect_garbage(
     return garbage
 
 
-def index_ages(backend: Backend) -> dict[int, float]:
+def index_ages(backend: ReadableBackend) -> dict[int, float]:
     """The seconds since each index file was written, by its version, rising."""
     files = backend.find(names.INDEX)
     file_names = (name.removeprefix(f"{names.INDEX}/") for name in files)
@@ -98,19 +98,21 @@ def index_ages(backend: Backend) -> dict[int, float]:
     return {version: files[names.index_file(version)].age for version in versions}
 
 
-def old_indexes(backend: Backend, newest: Index, floor: int, spared: Collection[int]) -> list[str]:
+def old_indexes(
+    backend: ReadableBackend, newest: Index, floor: int, spared: Collection[int]
+) -> list[str]:
     """The index files up to `floor` whose versions are neither tagged nor `spared`."""
     kept = set(spared) | {tag.version for tag in newest.tags.values()}
     old = (version for version in log.versions(backend) if version <= floor)
     return [names.index_file(version) for version in old if version not in kept]
 
 
-def witness_versions(backend: Backend, newest: Index, grace: float) -> set[int]:
+def witness_versions(backend: ReadableBackend, newest: Index, grace: float) -> set[int]:
     """The old versions that a collection keeps, so that the next one can date the versions."""
     return _read_past(backend, newest, grace).witnesses
 
 
-def _read_past(backend: Backend, newest: Index, grace: float) -> _Past:
+def _read_past(backend: ReadableBackend, newest: Index, grace: float) -> _Past:
     all_ages = index_ages(backend) if grace else {}
     ages = {version: age for version, age in all_ages.items() if version <= newest.version}
     old_version = max((version for version, age in ages.items() if age >= grace), default=0)
@@ -127,7 +129,7 @@ def _read_past(backend: Backend, newest: Index, grace: float) -> _Past:
 
 
 def _unlisted(
-    backend: Backend, swept: Index, past: _Past, grace: float, warn: Callable[..., None]
+    backend: ReadableBackend, swept: Index, past: _Past, grace: float, warn: Callable[..., None]
 ) -> Iterator[str]:
     """The segments, pages and labels below the horizon that no kept version lists."""
     needed = swept.files() | past.files
@@ -151,7 +153,7 @@ def _unlisted(
             yield names.spare_copy(page)
 
 
-def _litter(backend: Backend, swept: Index, grace: float) -> Iterator[str]:
+def _litter(backend: ReadableBackend, swept: Index, grace: float) -> Iterator[str]:
     """The head markers, temporary files and staged segments that dead writers have left."""
     tagged = {tag.version for tag in swept.tags.values()}
     for version in names.numbers_in(backend.list(names.HEAD)):

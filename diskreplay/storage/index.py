@@ -268,14 +268,6 @@ class Index:
         pages, labels = self.pages(), (f.name for each in self.tables.values() for f in each.labels)
         return {page.name for page in pages if page.name}.union(labels, *(p.files for p in pages))
 
-    def with_all_fields(self) -> "Index":
-        """A pickle of an earlier release may have segments as tuples that lack the newer fields."""
-        tables = dict(self.tables)
-        for name, table in tables.items():
-            pages = (Page(tuple(Segment(*s) for s in p.segments), p.name) for p in table.pages)
-            tables[name] = replace(table, pages=tuple(pages))
-        return replace(self, tables=tables)
-
     def with_attribute(self, name: str, value: object) -> "Index":
         """The store with one JSON attribute replaced or added."""
         return replace(self, attributes={**self.attributes, name: value})

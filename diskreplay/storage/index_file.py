@@ -9,10 +9,10 @@ from typing import Any
 
 from diskreplay.errors import NewerFormatError, StorageError, corruption
 from diskreplay.storage import ancestry, features, fields, names
-from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
 from diskreplay.storage.fields import MALFORMED, count, signed, text
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, LabelFile, LastCommit, Page, Segment, TableState, Tag
+from diskreplay.storage.readable_backend import PAUSES_IF_DAMAGED, ReadableBackend
 from diskreplay.storage.segment_file import SegmentFile
 
 FORMAT = 1
@@ -71,7 +71,7 @@ def encode_page(segments: Sequence[Segment]) -> bytes:
     return seal(list(map(_segment_json, segments)))
 
 
-def read(backend: Backend, name: str) -> bytes:
+def read(backend: ReadableBackend, name: str) -> bytes:
     """Sealed JSON; of a file that is too large, only enough to tell. Raises if it is absent."""
     data = backend.read(name, fields.LARGEST_JSON + 1)
     for pause in PAUSES_IF_DAMAGED:
@@ -83,7 +83,9 @@ def read(backend: Backend, name: str) -> bytes:
     return data
 
 
-def decode(backend: Backend, version: int, data: bytes, known: Index | None = None) -> Index:
+def decode(
+    backend: ReadableBackend, version: int, data: bytes, known: Index | None = None
+) -> Index:
     """The index in the file for `version`. Reads the pages that `known` lacks."""
     pages = {page.name: page for page in known.pages()} if known else {}
     named: set[str] = set()
@@ -129,12 +131,12 @@ def decode(backend: Backend, version: int, data: bytes, known: Index | None = No
         raise corruption(backend.location, names.index_file(version), problem_of(error)) from error
 
 
-def load(backend: Backend, version: int, known: Index | None = None) -> Index:
+def load(backend: ReadableBackend, version: int, known: Index | None = None) -> Index:
     """`read` and `decode`. The file may be a stalled writer's, which only the floor tells."""
     return decode(backend, version, read(backend, names.index_file(version)), known)
 
 
-def _read_page(backend: Backend, name: str) -> Page:
+def _read_page(backend: ReadableBackend, name: str) -> Page:
     try:
         return Page(tuple(map(_segment, unseal(read(backend, name)))), name)
     except FileNotFoundError as error:

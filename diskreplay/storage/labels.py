@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from diskreplay.errors import UsageError, corruption
 from diskreplay.storage import fields, index_file
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, LabelFile
+from diskreplay.storage.readable_backend import ReadableBackend
 
 # By episode id: the entries that replace those of its meta. Episodes may share one dict.
 Labels = dict[int, Mapping[str, Any]]
@@ -49,7 +49,7 @@ def encode(index: Index, table: str, labels: Labels, unfinished: Sequence[int] =
     return data
 
 
-def read(backend: Backend, name: str) -> bytes:
+def read(backend: ReadableBackend, name: str) -> bytes:
     """A file's bytes."""
     try:
         return index_file.read(backend, name)
@@ -89,7 +89,7 @@ def without_replaced(earlier: Labels, later: Labels) -> Labels:
     }
 
 
-def load(backend: Backend, files: Iterable[LabelFile]) -> Labels:
+def load(backend: ReadableBackend, files: Iterable[LabelFile]) -> Labels:
     """What all of a table's files say together."""
     return combined(decode(backend.location, name, read(backend, name)).labels for name, _ in files)
 

@@ -19,6 +19,7 @@ from diskreplay.errors import (
 from diskreplay.storage import ancestry, index_file, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import COPYING, Index, Tag
+from diskreplay.storage.readable_backend import ReadableBackend
 
 # A listing can miss a name that is being renamed, or show one that is being deleted.
 _LISTING_ATTEMPTS = 50
@@ -27,16 +28,35 @@ _IF_A_DATASET = "If it is another tool's dataset, make a store of it with `diskr
 _LITTER = {"lost+found", ".DS_Store", ".gitkeep"}
 
 
-class Log:
-    """The versions of one store. `index` is the newest seen so far. Safe for threads."""
+class ReadableLog:
+    """Follows the versions of one store. Safe for threads.
 
-    def __init__(self, backend: Backend, index: Index) -> None:
+    Attributes:
+        backend: Where the store's files are.
+        index: The newest index that has been seen so far.
+    """
+
+    def __init__(self, backend: ReadableBackend, index: Index) -> None:
         self.backend = backend
         self.index = index
 
     def refresh(self) -> Index:
         """Load the newest version into `index`, and return it."""
         return self._advance_to(load_newest(self.backend, self.index))
+
+    def _advance_to(self, index: Index) -> Index:
+        # One statement without a call, which no other thread and no signal handler can split.
+        self.index = index if index.version > self.index.version else self.index
+        return self.index
+
+
+class Log(ReadableLog):
+    """Follows the versions of one store, and can publish the next version."""
+
+    backend: Backend
+
+    def __init__(self, backend: Backend, index: Index) -> None:
+        super().__init__(backend, index)
 
     def publish(self, draft: Index) -> bool:
         """Try to make `draft` the next version. False means "look again", not "it failed"."""
@@ -69,12 +89,6 @@ class Log:
         except FileNotFoundError:
             data = b""
         return None if read_floor(self.backend) >= version else _has_id(data, index_id)
-
-    def _advance_to(self, index: Index) -> Index:
-        # Another thread or a signal handler may advance too, and the version must never fall.
-        while index.version > (current := self.index).version:
-            atomic.compare_and_set(self, "index", current, index)
-        return self.index
 
 
 class DraftLog(Log):
@@ -132,12 +146,12 @@ def require_finished(location: str, index: Index) -> None:
         )
 
 
-def _foreign_names(backend: Backend) -> list[str]:
+def _foreign_names(backend: ReadableBackend) -> list[str]:
     unknown = set(backend.list("")).difference(names.FOLDERS, _LITTER)
     return sorted(name for name in unknown if not names.is_temporary(name))
 
 
-def load_newest(backend: Backend, known: Index | None = None) -> Index:
+def load_newest(backend: ReadableBackend, known: Index | None = None) -> Index:
     """The newest index, which must descend from `known`. That is returned if it still is."""
     # Listed first: a head marker is made after its index, so the next listing must show that index.
     head = 0 if known else read_head(backend)
@@ -182,7 +196,7 @@ def load_newest(backend: Backend, known: Index | None = None) -> Index:
     raise corruption(backend.location, names.INDEX, "its newest index file is missing")
 
 
-def load_version(backend: Backend, version: int | str) -> Index:
+def load_version(backend: ReadableBackend, version: int | str) -> Index:
     """The store as it was at a version number or a tag."""
     newest = load_newest(backend)
     while True:
@@ -194,7 +208,7 @@ def load_version(backend: Backend, version: int | str) -> Index:
                 raise
 
 
-def _load_version(backend: Backend, version: int | str, newest: Index) -> Index:
+def _load_version(backend: ReadableBackend, version: int | str, newest: Index) -> Index:
     tags = newest.tags
     if isinstance(version, str):
         if version not in tags:
@@ -222,7 +236,7 @@ def _load_version(backend: Backend, version: int | str, newest: Index) -> Index:
     )
 
 
-def load_tagged(backend: Backend, tag: Tag, known: Index) -> Index:
+def load_tagged(backend: ReadableBackend, tag: Tag, known: Index) -> Index:
     """The version that a tag names."""
     name = names.index_file(tag.version)
     try:
@@ -234,12 +248,12 @@ def load_tagged(backend: Backend, tag: Tag, known: Index) -> Index:
     return index
 
 
-def read_head(backend: Backend) -> int:
+def read_head(backend: ReadableBackend) -> int:
     """The highest version that is marked as committed, or 0."""
     return max(names.numbers_in(backend.list(names.HEAD)), default=0)
 
 
-def read_floor(backend: Backend) -> int:
+def read_floor(backend: ReadableBackend) -> int:
     """The version up to which index files may have been collected."""
     return _floor_markers(backend)[-1]
 
@@ -256,19 +270,19 @@ def raise_floor(backend: Backend, floor: int) -> None:
     backend.sync(names.FLOOR)
 
 
-def versions(backend: Backend) -> list[int]:
+def versions(backend: ReadableBackend) -> list[int]:
     """The numbers of the index files, rising."""
     return names.numbers_in(backend.list(names.INDEX), ".json")
 
 
-def _floor_markers(backend: Backend) -> list[int]:
+def _floor_markers(backend: ReadableBackend) -> list[int]:
     for _ in range(_LISTING_ATTEMPTS):
         if markers := names.numbers_in(backend.list(names.FLOOR)):
             return markers
     raise corruption(backend.location, names.FLOOR, "it holds no marker")
 
 
-def _has_segments(backend: Backend) -> bool:
+def _has_segments(backend: ReadableBackend) -> bool:
     folder = names.SEGMENTS
     return any(names.is_segment(f"{folder}/{file}") for file in backend.list(folder))
 

@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from diskreplay.errors import StorageError
 from diskreplay.storage import names, posix_reading
-from diskreplay.storage.backend import Bytes, FileInfo
+from diskreplay.storage.backend import Bytes
 from diskreplay.storage.descriptors import with_descriptors
 from diskreplay.storage.posix_reading import PosixRangeReader
+from diskreplay.storage.readable_backend import FileInfo
 
 _SMALL_PIECE = 1 << 16
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL

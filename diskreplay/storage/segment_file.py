@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from diskreplay.errors import DiskReplayError, corruption, is_alarm, storage_error
-from diskreplay.storage.backend import Backend, RangeReader
 from diskreplay.storage.file_ranges import FileRanges
+from diskreplay.storage.readable_backend import RangeReader, ReadableBackend
 
 _BLOCK_BYTES = 1 << 20
 
@@ -55,7 +55,7 @@ def fill(reader: RangeReader, location: str, ranges: FileRanges) -> None:
         fill(reader, location, ranges)
 
 
-def whole_file(backend: Backend, file: SegmentFile) -> Iterator[bytes]:
+def whole_file(backend: ReadableBackend, file: SegmentFile) -> Iterator[bytes]:
     """A segment as the storage itself has it, a block at a time."""
     with contextlib.closing(backend.range_reader()) as reader:
         for start in range(0, file.size, _BLOCK_BYTES):

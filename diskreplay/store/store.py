@@ -325,6 +325,6 @@ def start(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
 
 def reader_at(backend: Backend, index: Index, settings: Settings, table: str) -> Store:
     """A copy of a handle that was at this index."""
-    session = Session(Log(backend, index.with_all_fields()), settings)
+    session = Session(Log(backend, index), settings)
     session.become_copy()
     return Store(Handle(session, table))

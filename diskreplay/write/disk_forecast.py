@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import garbage_collection, index_file
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index
+from diskreplay.storage.readable_backend import ReadableBackend
 from diskreplay.write import compaction
 
 _SHORTEST_MEASUREMENT = 1.0
@@ -33,7 +33,7 @@ class WriteRate(NamedTuple):
         return (1 + merges) * written + (2 + merges) * segment_bytes
 
 
-def measure(backend: Backend, newest: Index) -> dict[str, WriteRate]:
+def measure(backend: ReadableBackend, newest: Index) -> dict[str, WriteRate]:
     """The rate of each table that the last commits added to; none if they took under a second.
 
     It goes by the times of the index files, so it also holds for writers that have ended.
@@ -73,7 +73,7 @@ def measure(backend: Backend, newest: Index) -> dict[str, WriteRate]:
     }
 
 
-def _indexes(backend: Backend, versions: list[int], newest: Index) -> list[Index]:
+def _indexes(backend: ReadableBackend, versions: list[int], newest: Index) -> list[Index]:
     found = []
     for version in versions:
         with contextlib.suppress(FileNotFoundError, CorruptionError):  # It was collected.

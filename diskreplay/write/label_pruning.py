@@ -9,11 +9,11 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import labels, names
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.commit import BelowHorizon, CommitConflict, Committer, refuse_below_horizon
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, LabelFile, TableState
 from diskreplay.storage.log import Log
+from diskreplay.storage.readable_backend import ReadableBackend
 
 # Says for each episode id whether it may be live.
 MayBeLive = Callable[[Array], Array]
@@ -25,7 +25,7 @@ def in_listed_segments(state: TableState) -> MayBeLive:
 
 
 def pruned_files(
-    backend: Backend, index: Index, table: str, may_be_live: MayBeLive
+    backend: ReadableBackend, index: Index, table: str, may_be_live: MayBeLive
 ) -> dict[LabelFile, bytes]:
     """New bytes for each file that has needless labels; empty if none of its labels is needed.
 

@@ -22,7 +22,8 @@ from diskreplay.sampling.priorities.delta_file import SaveHeader
 from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.storage import fields, names
-from diskreplay.storage.backend import PAUSES_IF_DAMAGED, Backend
+from diskreplay.storage.backend import Backend
+from diskreplay.storage.readable_backend import PAUSES_IF_DAMAGED
 
 _NAME = re.compile(r"([0-9]{12})(?:\.bin|-([0-9]{12})\.merged)")
 _LISTING_ATTEMPTS = 50

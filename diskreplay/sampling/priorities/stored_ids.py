@@ -6,15 +6,15 @@ import numpy as np
 
 from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
 from diskreplay.segment import encoding
-from diskreplay.storage.backend import Backend
 from diskreplay.storage.index import Index, Segment, Tag
 from diskreplay.storage.log import load_newest, load_tagged
+from diskreplay.storage.readable_backend import ReadableBackend
 
 
 class StoredIds:
     """The step ids in the segments of one table. Each tag and each segment is read only once."""
 
-    def __init__(self, backend: Backend, table: str) -> None:
+    def __init__(self, backend: ReadableBackend, table: str) -> None:
         self._backend = backend
         self._table = table
         self._tagged: dict[Tag, tuple[Segment, ...]] = {}

@@ -8,9 +8,9 @@ import numpy as np
 
 from diskreplay._runtime.lifecycle import log
 from diskreplay._util.arrays import Array
-from diskreplay.storage.backend import RangeReader
 from diskreplay.storage.descriptors import Descriptors, in_halves, pread_all
 from diskreplay.storage.file_ranges import FileRanges
+from diskreplay.storage.readable_backend import RangeReader
 from diskreplay.storage.remote import disk_cache
 from diskreplay.storage.remote.disk_cache import BLOCK_BYTES, BLOCK_SHIFT, DATA_START, DiskCache
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage import names
-from diskreplay.storage.backend import Bytes, FileInfo, RangeReader
+from diskreplay.storage.backend import Bytes
+from diskreplay.storage.readable_backend import FileInfo, RangeReader
 from diskreplay.storage.remote.cached_reading import CachedRangeReader
 from diskreplay.storage.remote.disk_cache import DiskCache
 from diskreplay.storage.s3.bucket import Bucket
