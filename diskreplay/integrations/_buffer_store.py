@@ -235,7 +235,7 @@ class BufferStore:
         if saved is not None and cuts:
             go_back(handle, saved, check)
         terms.set_capacity(handle)
-        membership.tell_replaced()
+        membership.refresh_other_buffers()
 
     def _note_location(self, note: _notes.Note) -> None:
         location, base = self.store.path, self._place.location or ""

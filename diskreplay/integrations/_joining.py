@@ -91,7 +91,9 @@ class Joining:
                 index = attrs.updated(index, table, {**first_attrs, **attrs.of(index, table)})
             return index, run
 
-        membership.look(listens=partial(self._depends_on_unseen, table, cuts, saved))
+        membership.find_active_members(
+            should_wait=partial(self._depends_on_unseen, table, cuts, saved)
+        )
         membership.join(change)
         return outcomes[-1]
 

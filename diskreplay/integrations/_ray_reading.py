@@ -19,7 +19,7 @@ from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.session import Settings
+from diskreplay.store.session import OpenOptions
 from diskreplay.store.store import Store, handle_of, reader_at
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ else:
 ABOUT = ("episode_id", "meta", "finished", "has_final_obs")
 
 _BLOCK_BYTES = 32 << 20
-_SETTINGS = Settings(cache=16 << 20, capacity_check="off", follow=None, pinned=True)
+_SETTINGS = OpenOptions(cache=16 << 20, capacity_check="off", follow=None, pinned=True)
 
 _Listed = dict[str, Array]
 

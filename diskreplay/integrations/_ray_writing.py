@@ -17,7 +17,7 @@ from diskreplay.storage.locations import StorageOptions
 from diskreplay.store import transaction, uncommitted_files
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import Store, handle_of
-from diskreplay.store.transaction import Prepared
+from diskreplay.store.transaction import PreparedDraft
 from diskreplay.write.table_writer import WHOLE, EpisodePart
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class _Written(NamedTuple):
     task: int
     episodes: int
     steps: int
-    prepared: Prepared
+    prepared: PreparedDraft
 
 
 class EpisodeSink(ray_data.Datasink):

@@ -113,7 +113,7 @@ class Home:
     def before_replacing(self) -> Callable[[Index], None]:
         """Flush this process's handles. Returns a check that no other one is adding."""
         self.flush()
-        self._membership.look(listens=lambda _: True)
+        self._membership.find_active_members(should_wait=lambda _: True)
 
         def check(index: Index) -> None:
             if live := self._membership.live_processes(index):

@@ -55,7 +55,7 @@ class Membership:
         # The members on other hosts that `look` has seen commit.
         self._heard: set[str] = set()
 
-    def look(self, *, listens: Callable[[Index], bool]) -> None:
+    def find_active_members(self, *, should_wait: Callable[[Index], bool]) -> None:
         """Flush this process's other buffers on the table, and move to the newest version.
 
         If it `listens` at that version, wait until a member on another host commits, or all have
@@ -68,7 +68,7 @@ class Membership:
         if any(w in _members_here and self._is_adding(w, m) for w, m in others.items()):
             gc.collect()  # A buffer that was dropped leaves only when it is collected.
         index = self._writer.log.index
-        if (unseen := self.unseen_members(index)) and listens(index):
+        if (unseen := self.unseen_members(index)) and should_wait(index):
             with reading_index(self._handle.location):
                 self._heard = self._listen_to(unseen)
 
@@ -107,7 +107,7 @@ class Membership:
         lifecycle.call_at_exit(self.leave)
         return index
 
-    def tell_replaced(self) -> None:
+    def refresh_other_buffers(self) -> None:
         """Move this process's other buffers on the store to the newest version, and so its run."""
         store_id = self._handle.index.store_id
         for other in list(_members_here.values()):

@@ -11,7 +11,7 @@ from diskreplay.storage import features, garbage_collection, log
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.store import signals
 from diskreplay.store.handle import Handle
-from diskreplay.store.session import Session, Settings
+from diskreplay.store.session import OpenOptions, Session
 from diskreplay.store.store import DEFAULT_TABLE, Store, start
 from diskreplay.write.capacity import CapacityCheck
 from diskreplay.write.writer import Writer
@@ -76,7 +76,7 @@ def open(
     grace = validation.real("grace", grace)
     chosen = checked_codecs(codecs)
     signal_numbers = None if flush_on is None else signals.checked(flush_on)
-    settings = Settings(
+    settings = OpenOptions(
         cache=memory.default_cache() if cache is None else validation.byte_count("cache", cache),
         capacity_check=validation.choice(
             "capacity_check", capacity_check, ("raise", "warn", "off")

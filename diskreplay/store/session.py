@@ -15,7 +15,7 @@ from diskreplay.write.writer import Writer
 
 
 @dataclass(frozen=True)
-class Settings:
+class OpenOptions:
     """The checked options of `open` that a copy of the handle keeps."""
 
     cache: int
@@ -51,7 +51,7 @@ class Session:
     that flushes in the middle of a read.
     """
 
-    def __init__(self, log: Log, settings: Settings, writer: Writer | None = None) -> None:
+    def __init__(self, log: Log, settings: OpenOptions, writer: Writer | None = None) -> None:
         self.backend = log.backend
         self.settings = settings
         self.store_reader = StoreReader(log, settings.cache, settings.follow, settings.pinned)

@@ -19,7 +19,7 @@ from diskreplay.store import attrs, edits, queries, update_meta
 from diskreplay.store.add_column import add_column
 from diskreplay.store.handle import DEFAULT_TABLE, Handle
 from diskreplay.store.schema import column_specs
-from diskreplay.store.session import Session, Settings
+from diskreplay.store.session import OpenOptions, Session
 
 __all__ = ["DEFAULT_TABLE", "ENVIRONMENT", "Store", "handle_of", "reader_at", "start"]
 
@@ -323,7 +323,7 @@ def start(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
     return store
 
 
-def reader_at(backend: Backend, index: Index, settings: Settings, table: str) -> Store:
+def reader_at(backend: Backend, index: Index, settings: OpenOptions, table: str) -> Store:
     """A copy of a handle that was at this index."""
     session = Session(Log(backend, index), settings)
     session.become_copy()

@@ -18,7 +18,7 @@ from diskreplay.store.store import Store, handle_of
 from diskreplay.write.writer import Writer
 
 
-class Prepared(NamedTuple):
+class PreparedDraft(NamedTuple):
     """Tables whose segments wait in a folder."""
 
     folder: str
@@ -66,14 +66,16 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
         draft.close()
 
 
-def prepared(draft: Store, folder: str) -> Prepared:
+def prepared(draft: Store, folder: str) -> PreparedDraft:
     """Close a draft, and say what it has written."""
     draft.close()
     tables = handle_of(draft).store_reader.log.index.tables
-    return Prepared(folder, {name: twin for name, twin in tables.items() if twin.segments})
+    return PreparedDraft(folder, {name: twin for name, twin in tables.items() if twin.segments})
 
 
-def commit(store: Store, drafts: Sequence[Prepared], first: Change = lambda index: index) -> None:
+def commit(
+    store: Store, drafts: Sequence[PreparedDraft], first: Change = lambda index: index
+) -> None:
     """Apply `first`, and append the drafts in this order, in one commit."""
     writer = handle_of(store).session.require_writer()
     twins = [(folder, *table) for folder, tables in drafts for table in tables.items()]
