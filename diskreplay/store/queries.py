@@ -1,7 +1,7 @@
 """What users read from a table without a sampler: episodes and statistics."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,10 +10,24 @@ from diskreplay.errors import UnknownError
 from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.segment.missing_rewards import misnamed_reward
-from diskreplay.segment.paths import shown_path
-from diskreplay.segment.schema import NEXT_OBS
+from diskreplay.segment.paths import nest, shown_path
+from diskreplay.segment.schema import NEXT_OBS, Schema
 from diskreplay.store.handle import Handle
 from diskreplay.write.writer import WriterStats
+
+
+class ColumnSpec(NamedTuple):
+    """A column's dtype, and the shape of one step. Text and `infos` have the dtype `object`."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+def column_specs(schema: Schema) -> dict[str, Any]:
+    """Return `Store.schema`: a `ColumnSpec` for each column, nested as the columns are."""
+    layouts = {path: column.layout for path, column in schema.columns.items()}
+    specs = {path: ColumnSpec(layout.dtype, layout.shape) for path, layout in layouts.items()}
+    return {name: nest(node, specs.__getitem__) for name, node in schema.tree.items()}
 
 
 def episodes(steps: LiveSteps, rows: Array | None = None) -> dict[str, Array]:

@@ -18,7 +18,6 @@ from diskreplay.storage.log import Log
 from diskreplay.store import attrs, edits, queries, update_meta
 from diskreplay.store.add_column import add_column
 from diskreplay.store.handle import DEFAULT_TABLE, Handle
-from diskreplay.store.schema import column_specs
 from diskreplay.store.session import OpenOptions, Session
 
 __all__ = ["DEFAULT_TABLE", "ENVIRONMENT", "Store", "handle_of", "reader_at", "start"]
@@ -233,7 +232,7 @@ class Store:
     @property
     def schema(self) -> dict[str, Any]:
         """Each column's `dtype` and `shape` a step, nested as given; empty before the first add."""
-        return column_specs(schema) if (schema := self._handle.schema) else {}
+        return queries.column_specs(schema) if (schema := self._handle.schema) else {}
 
     @property
     def codecs(self) -> dict[str, Lossy]:
