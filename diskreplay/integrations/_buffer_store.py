@@ -24,7 +24,7 @@ from diskreplay.integrations._joining import Joining, is_filled_by_buffer, refus
 from diskreplay.storage import restoring, training_runs
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
-from diskreplay.store.frozen import Frozen
+from diskreplay.store.frozen import FrozenStore
 from diskreplay.store.live_buffers import Membership, flush_members_at
 from diskreplay.store.store import Store, handle_of
 
@@ -171,7 +171,7 @@ class BufferStore:
     def _save(self) -> Saved:
         if self._saved is not None:
             return self._saved
-        frozen = Frozen(self.store, self._folder, self._place.table)
+        frozen = FrozenStore(self.store, self._folder, self._place.table)
         self._require_run()
         return Saved(None if self._folder else self.store.path, frozen, self._place.table)
 

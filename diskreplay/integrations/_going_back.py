@@ -12,7 +12,7 @@ from diskreplay.storage.index import COPIED, Index, Page
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.segment_file import SegmentFile
 from diskreplay.store import attrs, uncommitted_files
-from diskreplay.store.frozen import Frozen
+from diskreplay.store.frozen import FrozenStore
 from diskreplay.store.handle import Handle
 from diskreplay.store.store import Store, handle_of
 from diskreplay.write import writer_names
@@ -23,7 +23,7 @@ class Saved:
     """A buffer's steps as they were. `origin` is the store's path, unless that was temporary."""
 
     origin: str | None
-    frozen: Frozen
+    frozen: FrozenStore
     table: str
     # Whether the store that is to hold them has just been made from them.
     is_copied: bool = False

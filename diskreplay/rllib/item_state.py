@@ -9,9 +9,8 @@ from diskreplay._util import validation
 from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.errors import UsageError
 from diskreplay.rllib import packing
-from diskreplay.rllib.hits import Hits
-from diskreplay.rllib.home import Home
-from diskreplay.rllib.indexing import Indexed
+from diskreplay.rllib.disk_sequence import Indexed
+from diskreplay.rllib.draw_counts import Hits
 from diskreplay.rllib.item_reader import ItemReader
 from diskreplay.rllib.item_table import (
     ADDED,
@@ -22,10 +21,11 @@ from diskreplay.rllib.item_table import (
     WRAPPED_ITEMS,
     ItemTable,
 )
-from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
+from diskreplay.rllib.rllib_store import RllibStore
 from diskreplay.rllib.sample_batch import Batch, as_batch
+from diskreplay.rllib.state_loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
-from diskreplay.store.frozen import Frozen
+from diskreplay.store.frozen import FrozenStore
 from diskreplay.store.store import Store, handle_of
 from diskreplay.write.items import Items, add_items
 
@@ -37,7 +37,7 @@ EMPTY = {"_storage": (), "priorities": (), "max_priority": 1.0, **dict.fromkeys(
 class SavedItems(Indexed[Batch]):
     """The items of a state, read from disk on demand, in the order of RLlib's slots."""
 
-    def __init__(self, frozen: Frozen, name: str) -> None:
+    def __init__(self, frozen: FrozenStore, name: str) -> None:
         self._frozen = frozen
         self.reader = ItemReader(handle_of(frozen.store).other(name))
         self.steps = self.reader.handle.reader.current()
@@ -69,7 +69,7 @@ class SavedItems(Indexed[Batch]):
         return self.reader.handle.store_reader.read(self.reader.read, self.steps, rows)
 
 
-def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:
+def state_of(table: ItemTable, frozen: FrozenStore) -> dict[str, Any]:
     """See `ReplayBuffer.get_state`. The caller is in a read of the source's gate."""
     items = SavedItems(frozen, table.name)
     added, wrapped, sampled, count = (
@@ -103,7 +103,9 @@ def state_of(table: ItemTable, frozen: Frozen) -> dict[str, Any]:
 
 
 def restore(
-    home: Home, states: Sequence[tuple[ItemTable, Any]], counters: Mapping[str, int] | None = None
+    home: RllibStore,
+    states: Sequence[tuple[ItemTable, Any]],
+    counters: Mapping[str, int] | None = None,
 ) -> None:
     """Replace all that these tables hold, and set `counters`, in one commit."""
     loads = [_Load(table, state) for table, state in states]

@@ -10,11 +10,11 @@ from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.rllib import packing
-from diskreplay.rllib.hits import Hits
-from diskreplay.rllib.home import Home
+from diskreplay.rllib.draw_counts import Hits
 from diskreplay.rllib.item_reader import ItemReader, ids_of, rows_of
+from diskreplay.rllib.recent_stats import Summary
+from diskreplay.rllib.rllib_store import RllibStore
 from diskreplay.rllib.sample_batch import Batch, SampleBatch
-from diskreplay.rllib.summary import Summary
 from diskreplay.sampling.batch_limits import refuse_large_batch
 from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Uniform
@@ -34,7 +34,7 @@ _LEAST_MASS = 1e-300
 class ItemTable:
     """Items under one table's name. The caller is in a read of the source's gate."""
 
-    def __init__(self, home: Home, name: str, alpha: float | None) -> None:
+    def __init__(self, home: RllibStore, name: str, alpha: float | None) -> None:
         self.home = home
         self.name = name
         self.capacity: int = home.options["capacity"]
@@ -195,7 +195,7 @@ class ItemTable:
 
 
 def add_items(
-    home: Home,
+    home: RllibStore,
     additions: Sequence[tuple[ItemTable, Items, Array | None]],
     counts: Mapping[str, int],
 ) -> None:

@@ -13,15 +13,15 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError, UnknownError, UsageError
 from diskreplay.rllib import columns, item_state, lockstep, packing, sequences
 from diskreplay.rllib.arguments import CAPACITY, default, renamed
-from diskreplay.rllib.home import Home, OnDisk
 from diskreplay.rllib.item_table import ITEMS, ItemTable, add_items
-from diskreplay.rllib.loading import entry, whole_entry
 from diskreplay.rllib.packing import Cut
 from diskreplay.rllib.prioritized import PrioritizedReplayBuffer
+from diskreplay.rllib.recent_stats import Timer
+from diskreplay.rllib.rllib_store import OnDisk, RllibStore
 from diskreplay.rllib.sample_batch import MultiAgentBatch, SampleBatch, as_multi_agent, wrap_columns
-from diskreplay.rllib.summary import Timer
+from diskreplay.rllib.state_loading import entry, whole_entry
 from diskreplay.storage.locations import Location
-from diskreplay.store.frozen import Frozen
+from diskreplay.store.frozen import FrozenStore
 from diskreplay.write.items import Items
 
 _ALL_POLICIES = "__all__"
@@ -107,7 +107,7 @@ class LocalReplayBuffer(OnDisk):
             "replay_burn_in": (replay_burn_in, burn_in),
             "replay_zero_init_states": (replay_zero_init_states, bool(replay_zero_init_states)),
         }
-        self._home = Home(path, seed, "LocalReplayBuffer", arguments, open_options)
+        self._home = RllibStore(path, seed, "LocalReplayBuffer", arguments, open_options)
         options = self._home.options
         self.capacity: int = options["capacity"]
         self.replay_mode: str = options["replay_mode"]
@@ -244,7 +244,7 @@ class LocalReplayBuffer(OnDisk):
             self._home.count({_NUM_ADDED: env_steps})
 
     @reading
-    def _states_of_policies(self, frozen: Frozen) -> dict[str, Any]:
+    def _states_of_policies(self, frozen: FrozenStore) -> dict[str, Any]:
         tables = self._used_tables()
         return {p: item_state.state_of(each, frozen) for p, each in tables.items()}
 

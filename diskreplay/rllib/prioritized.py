@@ -8,9 +8,9 @@ from diskreplay._runtime.locks import reading
 from diskreplay._util import validation
 from diskreplay.errors import UsageError
 from diskreplay.rllib.arguments import CAPACITY, default, renamed
-from diskreplay.rllib.home import Home
 from diskreplay.rllib.item_table import ItemTable
 from diskreplay.rllib.replay import ReplayBuffer
+from diskreplay.rllib.rllib_store import RllibStore
 from diskreplay.rllib.sample_batch import Batch
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
@@ -36,7 +36,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "capacity": (capacity, validation.whole("capacity", capacity, 1)),
             "alpha": (alpha, validation.real("alpha", alpha)),
         }
-        self._home = Home(path, seed, "PrioritizedReplayBuffer", arguments, open_options)
+        self._home = RllibStore(path, seed, "PrioritizedReplayBuffer", arguments, open_options)
         self._table = ItemTable(self._home, DEFAULT_TABLE, self._home.options["alpha"])
 
     def add(self, item: Any, weight: float | None = None) -> None:

@@ -10,9 +10,9 @@ from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.rllib import item_state, packing
 from diskreplay.rllib.arguments import CAPACITY, renamed
-from diskreplay.rllib.home import Home, OnDisk
-from diskreplay.rllib.indexing import Indexed
+from diskreplay.rllib.disk_sequence import Indexed
 from diskreplay.rllib.item_table import ItemTable, add_items
+from diskreplay.rllib.rllib_store import OnDisk, RllibStore
 from diskreplay.rllib.sample_batch import Batch, as_batch
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
@@ -42,7 +42,7 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
     ) -> None:
         capacity = renamed("size", size, capacity)
         arguments = {"capacity": (capacity, validation.whole("capacity", capacity, 1))}
-        self._home = Home(path, seed, "ReplayBuffer", arguments, open_options)
+        self._home = RllibStore(path, seed, "ReplayBuffer", arguments, open_options)
         self._table = ItemTable(self._home, DEFAULT_TABLE, None)
 
     @property

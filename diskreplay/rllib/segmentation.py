@@ -9,15 +9,15 @@ from diskreplay._util import validation
 from diskreplay.errors import WrongTypeError
 from diskreplay.rllib import packing
 from diskreplay.rllib.arguments import default
+from diskreplay.rllib.disk_sequence import Indexed
 from diskreplay.rllib.episode_table import EpisodeTable, read_episode
 from diskreplay.rllib.fragments import UNFINISHED
-from diskreplay.rllib.home import Home, OnDisk
-from diskreplay.rllib.indexing import Indexed
-from diskreplay.rllib.loading import entry, refuse_other_capacity, replacing, whole_entry
+from diskreplay.rllib.rllib_store import OnDisk, RllibStore
 from diskreplay.rllib.sample_batch import MultiAgentBatch, SampleBatch, as_batch, as_multi_agent
+from diskreplay.rllib.state_loading import entry, refuse_other_capacity, replacing, whole_entry
 from diskreplay.sampling import batch_limits
 from diskreplay.storage.locations import Location
-from diskreplay.store.frozen import Frozen
+from diskreplay.store.frozen import FrozenStore
 from diskreplay.store.store import DEFAULT_TABLE
 
 Weighting = Literal["length", "uniform"]
@@ -51,7 +51,7 @@ class _Segmentation(OnDisk):
             "capacity": (capacity, validation.whole("capacity", capacity, 1)),
             "max_ep_len": (max_ep_len, validation.whole("max_ep_len", max_ep_len, 1)),
         }
-        self._home = Home(path, seed, self._kind, arguments, open_options)
+        self._home = RllibStore(path, seed, self._kind, arguments, open_options)
         self.capacity: int = self._home.options["capacity"]
         self.max_ep_len: int = self._home.options["max_ep_len"]
         self._start()
@@ -81,10 +81,10 @@ class _Segmentation(OnDisk):
     def _states_of(self, tables: Sequence[EpisodeTable]) -> list[dict[str, Any]]:
         for table in tables:
             table.delete_replaced()  # Other threads may have added more since the flush.
-        frozen = Frozen(self._home.store, self._home.folder)
+        frozen = FrozenStore(self._home.store, self._home.folder)
         return [self._state_of(table, frozen) for table in tables]
 
-    def _state_of(self, table: EpisodeTable, frozen: Frozen) -> dict[str, Any]:
+    def _state_of(self, table: EpisodeTable, frozen: FrozenStore) -> dict[str, Any]:
         return {
             "_storage": _SavedEpisodes(frozen, table.name, None),
             "_unfinished": _SavedEpisodes(frozen, table.name + UNFINISHED, table.fragments.ids()),
@@ -260,7 +260,7 @@ class MultiAgentSegmentationBuffer(_Segmentation):
 class _SavedEpisodes(Indexed[SampleBatch]):
     """The episodes of a state, read from disk on demand."""
 
-    def __init__(self, frozen: Frozen, table: str, ids: list[int] | None) -> None:
+    def __init__(self, frozen: FrozenStore, table: str, ids: list[int] | None) -> None:
         self._frozen, self._table = frozen, table
         if ids is None:
             exists = table in frozen.store.tables

@@ -21,7 +21,7 @@ _PIECE_BYTES = 1 << 15
 _CACHE = 16_000_000
 
 
-class Frozen:
+class FrozenStore:
     """A tag keeps the files for as long as this object lives. A pickle of it holds them all."""
 
     store: Store
@@ -50,7 +50,7 @@ class Frozen:
         """A counter as it was."""
         return handle_of(self.store).index.counters.get(name, 0)
 
-    def __deepcopy__(self, memo: object) -> "Frozen":
+    def __deepcopy__(self, memo: object) -> "FrozenStore":
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -97,8 +97,8 @@ class Frozen:
         self.store = open_store(os.path.dirname(os.path.dirname(self._file)), cache=_CACHE)
 
 
-def _arriving() -> Frozen:
-    frozen = Frozen.__new__(Frozen)
+def _arriving() -> FrozenStore:
+    frozen = FrozenStore.__new__(FrozenStore)
     frozen.folder = TemporaryFolder()
     return frozen
 

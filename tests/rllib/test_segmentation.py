@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 
 import diskreplay as dr
 from diskreplay.rllib import MultiAgentBatch, MultiAgentSegmentationBuffer, SegmentationBuffer
-from diskreplay.rllib.home import Home
+from diskreplay.rllib.rllib_store import RllibStore
 from tests import cli
 from tests.helpers import run_python
 
@@ -167,7 +167,7 @@ def test_a_state_keeps_a_tail_without_an_id():
 
 def test_a_multi_agent_state_loads_though_a_thread_adds_meanwhile(monkeypatch):
     steps = {"obs": [0], "actions": [0], "rewards": [1], "terminateds": [True]}
-    flush = Home.flush
+    flush = RllibStore.flush
 
     def flush_and_add(home):
         flush(home)
@@ -177,7 +177,7 @@ def test_a_multi_agent_state_loads_though_a_thread_adds_meanwhile(monkeypatch):
     with MultiAgentSegmentationBuffer(2, 2, 10) as buffer, monkeypatch.context() as patch:
         buffer.add(steps)
         buffer.add(steps)
-        patch.setattr(Home, "flush", flush_and_add)
+        patch.setattr(RllibStore, "flush", flush_and_add)
         state = buffer.get_state()
         patch.undo()
         buffer.set_state(state)

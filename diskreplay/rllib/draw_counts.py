@@ -4,7 +4,7 @@ import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array, grown
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.rllib.summary import Summary
+from diskreplay.rllib.recent_stats import Summary
 
 _GONE = -1
 

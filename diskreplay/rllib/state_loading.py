@@ -7,7 +7,7 @@ from typing import Any
 
 from diskreplay._util import validation
 from diskreplay.errors import UsageError
-from diskreplay.rllib.home import Home
+from diskreplay.rllib.rllib_store import RllibStore
 from diskreplay.storage import ancestry, restoring
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import load_version
@@ -17,7 +17,7 @@ from diskreplay.write import writer_names
 
 
 def replacing(
-    home: Home, tables: Collection[str], counters: Mapping[str, int]
+    home: RllibStore, tables: Collection[str], counters: Mapping[str, int]
 ) -> AbstractContextManager[Store]:
     """A transaction that replaces these tables and those under them, and sets `counters`.
 

@@ -15,7 +15,7 @@ from diskreplay.sampling.randomness import Randomness
 from diskreplay.storage import names, state_tags, training_runs
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location
-from diskreplay.store.frozen import Frozen
+from diskreplay.store.frozen import FrozenStore
 from diskreplay.store.live_buffers import Membership
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, handle_of
@@ -30,10 +30,10 @@ _OPEN_OPTIONS = (
     "grace",
     "storage_options",
 )
-_homes: weakref.WeakSet["Home"] = weakref.WeakSet()
+_homes: weakref.WeakSet["RllibStore"] = weakref.WeakSet()
 
 
-class Home:
+class RllibStore:
     """An open store, which all the policies of a buffer share."""
 
     def __init__(
@@ -144,10 +144,10 @@ class Home:
         self.store_reader.lock.run(self._flush_and_give_back_ids)
         self.session.save_all()
 
-    def frozen(self) -> Frozen:
+    def frozen(self) -> FrozenStore:
         """Flush, and keep the store as it is now."""
         self.flush()
-        return Frozen(self.store, self.folder)
+        return FrozenStore(self.store, self.folder)
 
     def close(self) -> None:
         """Flush and close; or give up a temporary store."""
@@ -184,7 +184,7 @@ def _with_shared_run(index: Index) -> tuple[Index, training_runs.TrainingRun]:
 class OnDisk:
     """What every buffer has because it lives in a store."""
 
-    _home: Home
+    _home: RllibStore
     # The buffer of one policy leaves the store to the buffer of all.
     _owns_home = True
 
