@@ -92,7 +92,7 @@ def state_of(table: ItemTable, frozen: FrozenStore) -> dict[str, Any]:
     ids = items.steps.step_ids(items.rows, np.zeros_like(items.rows))
     positions = table.current().steps.id_map.find(ids)
     priorities = np.full(len(positions), draws.highest)
-    priorities[positions >= 0] = draws.values_at(positions[positions >= 0])
+    priorities[positions >= 0] = draws.priorities_of(ids[positions >= 0])
     masses = priorities**table.alpha
     return state | {
         "priorities": priorities,

@@ -1,6 +1,7 @@
 """A sampler's state for drawing by priority."""
 
 import base64
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from diskreplay.sampling.priorities.stored_ids import StoredIds
 from diskreplay.sampling.priorities.tree import SumTree
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Prioritized
+from diskreplay.sampling.step_values import StepValues
 
 _BLOCK = 1 << 17
 _UNCHANGED = "No priority was changed."
@@ -35,8 +37,8 @@ _UNRECORDED = Delta()
 class PrioritizedPicker(Picker):
     """Priorities as they were given, and a tree of the masses of the drawable steps.
 
-    A step's *mass* is `(priority + eps) ** alpha`. Both arrays go by the steps' positions. When
-    those change, priorities move over by id. Saved priorities outlast their steps' absence: a
+    A step's *mass* is `(priority + eps) ** alpha`. The tree goes by the steps' positions, and
+    the priorities by their ids. Saved priorities outlast their steps' absence: a
     handle may be behind, and a restore can bring steps back.
 
     One statement assigns priorities and then their entry in the `journal`. So no interrupt
@@ -47,7 +49,7 @@ class PrioritizedPicker(Picker):
         self._selector = selector
         self._table = table
         self._ids = IdMap()
-        self._values: Array = np.zeros(0)
+        self._values = StepValues(np.float64, np.nan)
         self._count = 0
         self._absent = AbsentPriorities()
         self._stored_ids = StoredIds(table.store_reader.log.backend, table.name)
@@ -77,12 +79,11 @@ class PrioritizedPicker(Picker):
             self._clear_tree_from(start)
             self._renumber(steps, start)
         if (count := steps.position_count) > self._count:
-            self._values = grown(self._values, count)
             first_ids, lengths = steps.id_ranges_from(self._count)
             if steps.schema.priorities is None and not self._absent.may_have(first_ids):
-                self._values[self._count : count] = self.highest
+                self._values.fill(first_ids, lengths, self.highest)
             else:
-                self._fill(steps, self._values, self._count, IdMap())
+                self._fill(steps, self._count, self._count, IdMap())
             entry = AddedSteps(first_ids, lengths, self._first_priority(steps))
             key = self.journal.next_key(len(entry.lengths), count)
             # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
@@ -91,7 +92,8 @@ class PrioritizedPicker(Picker):
         self._tree.make_room(self._count)
         for positions in drawable.changed_positions(change):
             self._is_drawable[positions] = is_drawable = ~self._is_drawable.take(positions)
-            self._tree.set(positions, self._masses(positions) * is_drawable)
+            masses = self._masses(self._values.get(steps.step_ids(*steps.at_positions(positions))))
+            self._tree.set(positions, masses * is_drawable)
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         if not self._tree.total:
@@ -121,16 +123,19 @@ class PrioritizedPicker(Picker):
             live = self._are_live(steps, ids, positions)
             ids, positions, priorities = ids[live], positions[live], priorities[live]
             highest = priorities.max(initial=0)
-        drawable = positions if all_drawable else positions[self._is_drawable[positions]]
         highest, journal = max(self.highest, float(highest)), self.journal
         key = journal.next_key(len(ids), self._count)
         entry = UpdatedSteps(ids.copy(), priorities.copy()) if journal.is_recording else _UNRECORDED
+        slots = self._values.slots(ids)
         followed, self.drawable = self.drawable, None
         # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
-        self._values[positions], self.highest, journal.entries[key], journal.due = (
+        self._values.array[slots], self.highest, journal.entries[key], journal.due = (
             priorities, highest, entry, key,
         )  # fmt: skip
-        self._tree.set(drawable, self._masses(drawable))
+        if not all_drawable:
+            is_drawable = self._is_drawable[positions]
+            positions, priorities = positions[is_drawable], priorities[is_drawable]
+        self._tree.set(positions, self._masses(priorities))
         self.drawable = followed
         return given - len(ids)
 
@@ -144,26 +149,31 @@ class PrioritizedPicker(Picker):
         """What these steps weigh in the tree."""
         return self._tree.masses(positions)
 
-    def values_at(self, positions: Array) -> Array:
+    def priorities_of(self, ids: Array) -> Array:
         """The priorities of these steps."""
-        return self._values.take(positions)
+        return self._values.get(ids)
 
     def snapshot(self) -> PrioritySnapshot:
-        """The priorities of the table's steps. Its values are not a copy."""
+        """The priorities of the table's steps."""
         return self._snapshot_of(self._ids, self._values, self._count)
 
     def complete_delta(self) -> Delta:
         """A copy of all priorities, with those of absent steps. The saver calls this, unlocked."""
-        ids, values, count, absent = self._ids, self._values, self._count, self._absent
-        return absent.under(self._snapshot_of(ids, values[:count].copy(), count))
+        while True:
+            values = self._values
+            drop_count = values.drop_count
+            current, ids, count, absent = self._values, self._ids, self._count, self._absent
+            present = self._snapshot_of(ids, current, count)
+            if current is values and values.drop_count == drop_count:
+                return absent.under(present)
 
-    def _snapshot_of(self, ids: IdMap, values: Array, count: int) -> PrioritySnapshot:
-        first_ids, lengths, numbers = ids.ranges
-        order = np.flatnonzero(numbers < count)
-        order = order[numbers[order].argsort()]
-        lengths = np.minimum(lengths, count - numbers)
-        store_id, values = self._table.store_reader.log.index.store_id, values[:count]
-        return PrioritySnapshot(store_id, first_ids[order], lengths[order], values, self.highest)
+    def _snapshot_of(self, ids: IdMap, values: StepValues, count: int) -> PrioritySnapshot:
+        first_ids, lengths = _ranges_below(ids, count)
+        priorities = np.empty(count)
+        for step_ids, block in _blocks_of(first_ids, lengths, priorities):
+            block[:] = values.get(step_ids)
+        store_id = self._table.store_reader.log.index.store_id
+        return PrioritySnapshot(store_id, first_ids, lengths, priorities, self.highest)
 
     def load(self, saved: PrioritySnapshot) -> None:
         """Replace the priorities of the table's steps. Absent ones keep theirs if it has none."""
@@ -171,6 +181,10 @@ class PrioritizedPicker(Picker):
         ids = IdMap()
         if len(saved.lengths):
             ids.add(saved.first_ids, saved.lengths, 0)
+        values = StepValues(np.float64, np.nan)
+        values.reserve(saved.first_ids, saved.lengths)
+        for step_ids, block in _blocks_of(saved.first_ids, saved.lengths, saved.values):
+            values.set(step_ids, block)
         journal, count = self.journal, len(saved.values)
         absent = self._as_absent(self._absent.runs.without(self._known_runs()))
         key, entry = journal.next_key(count, count), absent.under(saved)
@@ -178,7 +192,7 @@ class PrioritizedPicker(Picker):
         (
             self._ids, self._values, self._count, self.highest, self.drawable, self._is_loaded,
             self._absent, journal.entries[key], journal.loaded,
-        ) = ids, saved.values, count, saved.highest, None, True, absent, entry, key  # fmt: skip
+        ) = ids, values, count, saved.highest, None, True, absent, entry, key  # fmt: skip
 
     def state(self, randomness: Randomness) -> Any:
         return base64.b64encode(b"".join(snapshot.encode(self.snapshot()))).decode()
@@ -186,9 +200,8 @@ class PrioritizedPicker(Picker):
     def restore(self, state: Any, randomness: Randomness) -> None:
         self.load(snapshot.decode(base64.b64decode(state)))
 
-    def _masses(self, positions: Array) -> Array:
-        masses = self._values.take(positions)
-        masses += self._selector.eps
+    def _masses(self, priorities: Array) -> Array:
+        masses: Array = priorities + self._selector.eps
         masses **= self._selector.alpha
         return masses
 
@@ -206,10 +219,10 @@ class PrioritizedPicker(Picker):
             self._ids = steps.id_map
             return
         count = steps.position_count
-        values = np.empty(count)  # The saver may be reading the old array.
-        values[:start] = self._values[:start]
-        self._fill(steps, values, start, self._ids)
         known, present = self._known_runs(), RangeMap.of(*steps.id_map.ranges[:2])
+        self._values.reserve(present.starts, present.lengths)
+        first_unknown = start if self._is_loaded else _first_position_outside(known, steps)
+        self._fill(steps, start, first_unknown, self._ids)
         missing, added = known.without(present), present.without(known)
         dropped, absent = missing, self._absent
         # Only a new catalog, or steps that have left, can change what is absent.
@@ -223,14 +236,14 @@ class PrioritizedPicker(Picker):
         journal = self.journal
         key = journal.next_key(len(dropped.starts) + len(added.starts), count)
         # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
-        (
-            self._ids, self._values, self._count, self._absent, self._is_loaded,
-            journal.entries[key],
-        ) = steps.id_map, values, count, absent, False, entry  # fmt: skip
+        self._ids, self._count, self._absent, self._is_loaded, journal.entries[key] = (
+            steps.id_map, count, absent, False, entry,
+        )  # fmt: skip
+        if len(missing.starts):
+            self._values.keep_only(present.starts, present.lengths)
 
     def _known_runs(self) -> RangeMap:
-        known = self.snapshot()
-        return RangeMap.of(known.first_ids, known.lengths)
+        return RangeMap.of(*_ranges_below(self._ids, self._count))
 
     def _gone_for_good(self, missing: RangeMap, seen: RangeMap, present: RangeMap) -> RangeMap:
         """Those of the `missing` steps that neither a refresh nor a restore can bring back."""
@@ -246,10 +259,9 @@ class PrioritizedPicker(Picker):
 
     def _as_absent(self, runs: RangeMap) -> AbsentPriorities:
         """The priorities that these steps have now."""
-        values, done = np.empty(int(runs.lengths.sum())), 0
-        for ids in spread_in_blocks(runs.starts, runs.lengths, 1, _BLOCK):
-            self._look_up(ids, self._ids, values[done : done + len(ids)])
-            done += len(ids)
+        values = np.empty(int(runs.lengths.sum()))
+        for ids, block in _blocks_of(runs.starts, runs.lengths, values):
+            self._look_up(ids, self._ids, block)
         return AbsentPriorities(runs, values)
 
     def _keeps_positions(self, steps: LiveSteps, start: int) -> bool:
@@ -263,13 +275,16 @@ class PrioritizedPicker(Picker):
         """What a new step gets, as the journal says it: NaN if the step has its own."""
         return self.highest if steps.schema.priorities is None else np.nan
 
-    def _fill(self, steps: LiveSteps, values: Array, start: int, known: IdMap) -> None:
+    def _fill(self, steps: LiveSteps, start: int, first_unknown: int, known: IdMap) -> None:
         """Give the steps from position `start` on their known priorities, or their first ones."""
         for first in range(start, steps.position_count, _BLOCK):
-            block = values[first : min(first + _BLOCK, steps.position_count)]
-            slice_rows, timesteps = steps.at_positions(np.arange(first, first + len(block)))
-            block[:] = self.highest
-            is_known = self._look_up(steps.step_ids(slice_rows, timesteps), known, block)
+            stop = min(first + _BLOCK, steps.position_count)
+            if stop <= first_unknown:
+                continue
+            block = np.full(stop - first, self.highest)
+            slice_rows, timesteps = steps.at_positions(np.arange(first, stop))
+            ids = steps.step_ids(slice_rows, timesteps)
+            is_known = self._look_up(ids, known, block)
             is_unread = np.isnan(block)  # Saved as the value in the step's own column.
             block[is_unread] = self.highest
             if (path := steps.schema.priorities) is not None:
@@ -279,12 +294,13 @@ class PrioritizedPicker(Picker):
                 block[new] = steps.gather([path], addresses)[0].reshape(-1)
                 given = self.checked_highest(block, "The 'priorities' column")
                 self.highest = max(self.highest, given)
+            self._values.set(ids, block)
 
     def _look_up(self, ids: Array, known: IdMap, found: Array) -> Array:
         """Put into `found` the priorities that these steps have had, and return which had one."""
         was_absent, positions = self._absent.look_up(ids, found), known.find(ids)
         is_known = (positions >= 0) & (positions < self._count)
-        found[is_known] = self._values[positions[is_known]]
+        found[is_known] = self._values.get(ids[is_known])
         has_priority: Array = is_known | was_absent
         return has_priority
 
@@ -308,3 +324,30 @@ class PrioritizedPicker(Picker):
         bad = priorities[place]
         expected = f"at most {self._largest:.3g}" if 0 < bad < np.inf else "finite and 0 or more"
         raise UsageError(f"{label} must be {expected}, got {bad} at index {place}. {_UNCHANGED}")
+
+
+def _ranges_below(id_map: IdMap, count: int) -> tuple[Array, Array]:
+    """Return the ids at the positions below `count`, in that order, as first ids and lengths."""
+    first_ids, lengths, first_positions = id_map.ranges
+    order = np.flatnonzero(first_positions < count)
+    order = order[first_positions[order].argsort()]
+    return first_ids[order], np.minimum(lengths, count - first_positions)[order]
+
+
+def _first_position_outside(known: RangeMap, steps: LiveSteps) -> int:
+    """Return the lowest position of a step that `known` lacks, or else the number of positions."""
+    if not len(known.starts):
+        return 0
+    first_ids, lengths, first_positions = steps.id_map.ranges
+    rows = known.find(first_ids)
+    known_lengths = np.where(rows >= 0, known.stops[rows] - first_ids, 0)
+    positions = (first_positions + known_lengths)[known_lengths < lengths]
+    return int(positions.min(initial=steps.position_count))
+
+
+def _blocks_of(first_ids: Array, lengths: Array, values: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield the ids of these ranges a block at a time, each with its part of `values` as a view."""
+    done = 0
+    for ids in spread_in_blocks(first_ids, lengths, 1, _BLOCK):
+        yield ids, values[done : done + len(ids)]
+        done += len(ids)
