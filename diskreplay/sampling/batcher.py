@@ -17,7 +17,7 @@ from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, View, ViewPla
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.loader_progress import LoaderRegistry
 from diskreplay.sampling.picker import PickedSteps
-from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
+from diskreplay.sampling.priorities.prioritized_picker import PrioritizedPicker
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
 from diskreplay.sampling.selector_state import SelectorState

@@ -10,7 +10,7 @@ from diskreplay.read.drawable import DrawableSteps, DrawBounds, EpisodeFilter
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.loader_progress import LoaderRegistry
 from diskreplay.sampling.picker import Picker, ShuffledPicker
-from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
+from diskreplay.sampling.priorities.prioritized_picker import PrioritizedPicker
 from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.sampling.priorities.saver import PrioritySaver
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot

@@ -16,7 +16,7 @@ from diskreplay.sampling.priorities import delta, journal
 from diskreplay.sampling.priorities.delta import Delta
 from diskreplay.sampling.priorities.delta_file import SaveHeader
 from diskreplay.sampling.priorities.journal import JournalEntry
-from diskreplay.sampling.priorities.prioritized_draws import PrioritizedPicker
+from diskreplay.sampling.priorities.prioritized_picker import PrioritizedPicker
 from diskreplay.sampling.priorities.save_folder import SaveFile, SaveFolder, last_run_number
 from diskreplay.storage import ancestry, names
 from diskreplay.storage.index import Reservation
