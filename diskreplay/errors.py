@@ -1,6 +1,7 @@
 """Every error derives from `DiskReplayError`, and from the built-in type a caller would expect."""
 
 import contextlib
+import dis
 import io
 from collections.abc import Iterator
 
@@ -123,8 +124,31 @@ def storage_error(cause: Exception, what: str, remedy: str) -> StorageError:
 
 
 def is_alarm(error: BaseException) -> bool:
-    """Whether a signal handler has raised it, as a timeout's does. The system's have an errno."""
-    return isinstance(error, TimeoutError) and error.errno is None
+    """Whether `error` is the program's own timeout, rather than a failure of the storage.
+
+    Programs limit the time of a call with a SIGALRM handler that raises `TimeoutError`. That error
+    surfaces in whatever code is running, and is an `OSError`. So code that catches `OSError` must
+    ask this function, and let an alarm through unchanged.
+
+    Two kinds of `TimeoutError` are failures of the storage: the operating system's, which has an
+    errno, and a socket's.
+    """
+    return isinstance(error, TimeoutError) and error.errno is None and not _is_socket_timeout(error)
+
+
+def _is_socket_timeout(error: TimeoutError) -> bool:
+    """Whether the C code of `socket` or `ssl` raised `error`.
+
+    Their timeouts have no errno and no class of their own, and their messages end in "timed out".
+    A signal handler may use the same words, but its error starts at a `raise` statement.
+    """
+    traceback = error.__traceback__
+    if traceback is None or not str(error).endswith("timed out"):
+        return False
+    while traceback.tb_next is not None:
+        traceback = traceback.tb_next
+    failed_instruction = traceback.tb_frame.f_code.co_code[traceback.tb_lasti]
+    return dis.opname[failed_instruction] != "RAISE_VARARGS"
 
 
 @contextlib.contextmanager

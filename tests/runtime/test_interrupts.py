@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import shutil
+import signal
+import socket
 import threading
 import time
 from unittest import mock
@@ -12,8 +14,10 @@ import pytest
 
 import diskreplay as dr
 from diskreplay import kernels
+from diskreplay.errors import StorageError
 from diskreplay.read.cache.arena import Arena
 from diskreplay.segment.codecs import NumberCodec
+from diskreplay.storage.posix import PosixBackend
 from tests.helpers import episode, everything, run_python, stored, wait_until
 from tests.sweeping import Sweep, interrupt, traced
 
@@ -162,3 +166,44 @@ def test_an_alarms_timeout_is_not_taken_for_a_failure_of_the_storage(store, path
             break
         assert raised is TimeoutError or sweep.was_dropped
     assert point > 100
+
+
+def wait_for_a_silent_peer(seconds):
+    ours, peer = socket.socketpair()
+    with ours, peer:
+        ours.settimeout(seconds)
+        ours.recv(1)
+
+
+def test_a_sockets_timeout_is_a_failure_of_the_storage(store, path):
+    with (
+        mock.patch.object(PosixBackend, "list", lambda *_: wait_for_a_silent_peer(0.01)),
+        pytest.raises(StorageError, match=r"Opening .* failed: timed out") as caught,
+    ):
+        dr.open(path)
+    assert type(caught.value.__cause__) is TimeoutError
+
+
+@pytest.mark.parametrize("arguments", [(), ("too slow",), ("timed out",)])
+def test_an_alarm_during_a_wait_on_a_socket_comes_out_as_itself(store, path, arguments):
+    error = TimeoutError(*arguments)
+
+    def time_out(*_):
+        raise error
+
+    def wait_for_the_alarm(*_):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        wait_for_a_silent_peer(30)
+
+    earlier_handler = signal.signal(signal.SIGALRM, time_out)
+    earlier_timer = signal.getitimer(signal.ITIMER_REAL)
+    try:
+        with (
+            mock.patch.object(PosixBackend, "list", wait_for_the_alarm),
+            pytest.raises(TimeoutError) as caught,
+        ):
+            dr.open(path)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *earlier_timer)
+        signal.signal(signal.SIGALRM, earlier_handler)
+    assert caught.value is error
