@@ -1,9 +1,14 @@
-"""Every error derives from `DiskReplayError`, and from the built-in type a caller would expect."""
+"""The library's exceptions, and helpers that turn an `OSError` into one of them.
+
+Every error derives from `DiskReplayError`, and from the built-in type a caller would expect.
+"""
 
 import contextlib
 import dis
 import io
 from collections.abc import Iterator
+
+_RAISE_OPCODE = bytes([dis.opmap["RAISE_VARARGS"]])
 
 
 class DiskReplayError(Exception):
@@ -99,7 +104,7 @@ class CapacityWarning(UserWarning):
 
 
 def corruption(location: str, file: str, problem: str) -> CorruptionError:
-    """The error for a damaged file, worded the same everywhere."""
+    """Return the error for a damaged file, worded the same everywhere."""
     return CorruptionError(
         f"{location}/{file} is damaged: {problem}. Restore it from a copy, or run `diskreplay "
         "repair`.",
@@ -109,12 +114,12 @@ def corruption(location: str, file: str, problem: str) -> CorruptionError:
 
 
 def closed_error(location: str) -> UsageError:
-    """The error for a call on a store that was closed."""
+    """Return the error for a call on a store that was closed."""
     return UsageError(f"The store {location} is closed. Open it again.")
 
 
 def storage_error(cause: Exception, what: str, remedy: str) -> StorageError:
-    """Our error for a failure of the storage, with its errno."""
+    """Wrap `cause` in a `StorageError` with its errno, that reads "what: reason. remedy"."""
     reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else cause
     message = f"{what}: {str(reason).rstrip('.')}. {remedy}"
     number = getattr(cause, "errno", None)
@@ -147,13 +152,14 @@ def _is_socket_timeout(error: TimeoutError) -> bool:
         return False
     while traceback.tb_next is not None:
         traceback = traceback.tb_next
-    failed_instruction = traceback.tb_frame.f_code.co_code[traceback.tb_lasti]
-    return dis.opname[failed_instruction] != "RAISE_VARARGS"
+    bytecode = traceback.tb_frame.f_code.co_code
+    is_raise_statement = bytecode.startswith(_RAISE_OPCODE, traceback.tb_lasti)
+    return not is_raise_statement
 
 
 @contextlib.contextmanager
 def ignoring_os_errors() -> Iterator[None]:
-    """For calls that may fail without harm. It lets an alarm through."""
+    """Suppress any `OSError` but an alarm. This is for calls that may fail without harm."""
     try:
         yield
     except OSError as error:
@@ -162,13 +168,16 @@ def ignoring_os_errors() -> Iterator[None]:
 
 
 def reading_index(location: str) -> contextlib.AbstractContextManager[None]:
-    """`reporting`, for a look at a store's newest version."""
+    """Like `reporting`, with the message for a failure to read a store's index."""
     return reporting(f"Reading the index of {location} failed", "Try again.")
 
 
 @contextlib.contextmanager
 def reporting(what: str, remedy: str) -> Iterator[None]:
-    """Turn the storage's own errors into a `StorageError`."""
+    """Turn an `OSError` into a `StorageError` that says `what` failed, and gives a `remedy`.
+
+    The library's own errors and alarms pass unchanged.
+    """
     try:
         yield
     except OSError as error:

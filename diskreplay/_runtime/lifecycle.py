@@ -1,4 +1,8 @@
-"""What happens to open handles at a fork and at exit. A commit calls this, so it takes no lock."""
+"""Callbacks for forks and for the exit of the process, which open handles register.
+
+Commits call into this module, and a signal handler may be waiting for a commit. So nothing here
+takes a lock.
+"""
 
 import ctypes
 import logging
@@ -15,36 +19,40 @@ T = TypeVar("T")
 
 log = logging.getLogger("diskreplay")
 
-# Objects, under their id and the method to call.
-_Hooks = weakref.WeakValueDictionary[tuple[int, Callable[[Any], None]], Any]
+# Maps (id(owner), method) to the owner. An entry disappears with its owner.
+_ForkHooks = weakref.WeakValueDictionary[tuple[int, Callable[[Any], None]], Any]
 
-_before_fork: _Hooks = weakref.WeakValueDictionary()
-_in_child: _Hooks = weakref.WeakValueDictionary()
+_before_fork: _ForkHooks = weakref.WeakValueDictionary()
+_in_child: _ForkHooks = weakref.WeakValueDictionary()
+# The actions to call at exit, as an ordered set.
 _at_exit: dict[Callable[[], None], None] = {}
 _exit_hook: "multiprocessing.util.Finalize[None] | None" = None
 
 
 def call_before_fork(owner: T, method: Callable[[T], None]) -> None:
-    """Call `method` before every fork, for as long as `owner` exists."""
+    """Call `method(owner)` before every fork, for as long as `owner` exists."""
     _before_fork[id(owner), method] = owner
 
 
 def call_in_child(owner: T, method: Callable[[T], None]) -> None:
-    """Call `method` in every forked child, for as long as `owner` exists."""
+    """Call `method(owner)` in every forked child, for as long as `owner` exists."""
     _in_child[id(owner), method] = owner
 
 
 def call_at_exit(action: Callable[[], None]) -> None:
-    """Call `action` when this process, and no child of it, ends normally. Keeps its owner alive."""
+    """Call `action` when this process ends normally. Forked children do not inherit the action.
+
+    Unlike the fork hooks, this holds a strong reference: a bound method keeps its object alive.
+    """
     global _exit_hook
     _at_exit[action] = None
     if not has_exited() and (_exit_hook is None or not _exit_hook.still_active()):
         # Unlike atexit, this also runs at the end of a multiprocessing.Process.
-        _exit_hook = multiprocessing.util.Finalize(None, _call_all, exitpriority=100)
+        _exit_hook = multiprocessing.util.Finalize(None, _call_exit_actions, exitpriority=100)
 
 
 def cancel_at_exit(action: Callable[[], None]) -> None:
-    """Undo `call_at_exit`."""
+    """Undo `call_at_exit`, if `action` is registered."""
     _at_exit.pop(action, None)
 
 
@@ -53,45 +61,53 @@ def has_exited() -> bool:
     return multiprocessing.util.is_exiting()
 
 
-def _call_all() -> None:
-    called, has_failed = set(), False
+def _call_exit_actions() -> None:
+    """Call each exit action once, including any that are registered meanwhile."""
+    called: set[Callable[[], None]] = set()
+    has_failed = False
     while waiting := [action for action in list(_at_exit) if action not in called]:
-        called.add(waiting[0])
+        action = waiting[0]
+        called.add(action)
         try:
-            waiting[0]()
-        except SetAsideError as error:
+            action()
+        except SetAsideError as error:  # The steps are stored, and the message says where.
             log.warning("%s", error)
-        except StoreNotFoundError as error:  # The program has deleted it.
+        except StoreNotFoundError as error:  # The program has deleted the store.
             log.warning("diskreplay could not flush at exit. %s", error)
         except Exception:  # The other handles must still get their turn.
             log.exception("diskreplay could not flush at exit; what was not flushed is lost")
             has_failed = True
     if has_failed:
-        _fail_at_end()
+        _exit_with_failure_status()
 
 
-def _fail_at_end() -> None:
+def _exit_with_failure_status() -> None:
     """Make the exit status 1, which an exit handler can do only by ending the process itself."""
-    if multiprocessing.parent_process() is not None:  # It ends by `os._exit`, and runs no C hook.
+    if multiprocessing.parent_process() is not None:
+        # A multiprocessing child ends by `os._exit`, so a C exit hook would never run.
         sys.stdout.flush()
         os._exit(1)
-    # C's exit hooks run after Python's, and after its files are closed.
+    # Register `_exit(1)` as a C exit hook. Those run last, so Python's other exit handlers still
+    # run, and its files are closed.
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
-def _call_hooks(hooks: _Hooks) -> None:
-    # `valuerefs` copies in one call, whatever other threads add meanwhile.
+def _call_fork_hooks(hooks: _ForkHooks) -> None:
+    # `valuerefs` makes a copy, so other threads may register hooks meanwhile.
     for reference in hooks.valuerefs():
         if (owner := reference()) is not None:
-            reference.key[1](owner)
+            _, method = reference.key
+            method(owner)
 
 
-def _begin_child() -> None:
+def _after_fork_in_child() -> None:
     global _exit_hook
     _exit_hook = None
     _at_exit.clear()
-    _call_hooks(_in_child)
+    _call_fork_hooks(_in_child)
 
 
-os.register_at_fork(before=lambda: _call_hooks(_before_fork), after_in_child=_begin_child)
+os.register_at_fork(
+    before=lambda: _call_fork_hooks(_before_fork), after_in_child=_after_fork_in_child
+)

@@ -1,4 +1,4 @@
-"""Spreads work that releases the GIL over a few threads."""
+"""A parallel `map` for work that releases the GIL, such as decoding chunks or copying files."""
 
 import collections
 import os
@@ -11,23 +11,25 @@ from diskreplay._util import memory
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_THREADS = 4
+_DEFAULT_MAX_THREADS = 4
 # Beyond this, threads that decode frames mostly wait for the GIL.
-_MOST_CORES = 32
+_MAX_CORES = 32
 # glibc maps 72 MB for each thread that allocates, which counts against `ulimit -v`.
 _ADDRESS_SPACE_FOR_THREADS = 512 << 20
-# Starting a thread takes as long as a small read, so one waits a moment for the next call.
+# Starting a thread takes as long as a small read, so idle threads linger for the next call.
 _IDLE_SECONDS = 0.005
 
-_idle: list[threads.Worker] = []
-os.register_at_fork(after_in_child=_idle.clear)
+_idle_workers: list[threads.Worker] = []
+os.register_at_fork(after_in_child=_idle_workers.clear)
 
 
 def mapped(function: Callable[[T], R], items: Sequence[T], thread_count: int = 0) -> list[R]:
-    """`function` of each item, each of which should take a good part of a millisecond.
+    """Return `[function(item) for item in items]`, computed by this thread and a few helpers.
 
-    Work that waits rather than computes says how many threads it can use.
-    No thread works after the call has ended.
+    Each item should take a good part of a millisecond, or threads do not pay. By default there is
+    a thread for each core, up to four. Work that waits for I/O can set a higher `thread_count`.
+    If `function` raises, the remaining items are skipped. No helper is still working when this call
+    returns or raises.
     """
     if len(items) < 2 or thread_count == 1:
         return list(map(function, items))
@@ -35,25 +37,26 @@ def mapped(function: Callable[[T], R], items: Sequence[T], thread_count: int = 0
     errors: list[BaseException] = []
     waiting = collections.deque(enumerate(items))
 
-    def work() -> None:
+    def work_through_items() -> None:
         while True:
             try:
-                place, item = waiting.popleft()
+                position, item = waiting.popleft()
             except IndexError:
                 return
-            results[place] = function(item)
+            results[position] = function(item)
 
-    def help_out() -> None:
+    def work_as_helper() -> None:
         try:
-            work()
+            work_through_items()
         except BaseException as error:  # The caller raises it, once all threads have stopped.
             errors.append(error)
             waiting.clear()
 
-    count = min(thread_count or min(all_cores(), _MOST_THREADS), len(items)) - 1
-    helpers, workers = [threads.Task(help_out) for _ in range(count)], []
+    helper_count = min(thread_count or min(all_cores(), _DEFAULT_MAX_THREADS), len(items)) - 1
+    helpers = [threads.Task(work_as_helper) for _ in range(helper_count)]
+    workers: list[threads.Worker] = []
 
-    def stop() -> None:
+    def stop_helpers() -> None:
         waiting.clear()
         for helper in helpers:
             helper.cancel()
@@ -61,29 +64,31 @@ def mapped(function: Callable[[T], R], items: Sequence[T], thread_count: int = 0
     try:
         try:
             for helper in helpers:
-                workers.append(_worker())
-                workers[-1].submit(helper.run)  # Without a thread, the caller does it all.
-            work()
+                workers.append(_take_worker())
+                workers[-1].submit(helper.run)  # If no thread starts, this one does the work.
+            work_through_items()
         finally:
-            stop()
+            stop_helpers()
     finally:
-        stop()  # Again, in case Ctrl-C ended that wait.
-    _idle.extend(workers)
+        stop_helpers()  # Again, in case Ctrl-C interrupted the first call while it waited.
+    _idle_workers.extend(workers)
     if errors:
         raise errors[0]
     return results
 
 
-def _worker() -> threads.Worker:
+def _take_worker() -> threads.Worker:
+    """Return an idle worker, or a new one."""
     try:
-        return _idle.pop()
+        return _idle_workers.pop()
     except IndexError:
         return threads.Worker(_IDLE_SECONDS)
 
 
 def all_cores() -> int:
-    """How many threads to use for long computations."""
-    if (left := memory.address_space_left()) is not None and left < _ADDRESS_SPACE_FOR_THREADS:
+    """Return how many threads long computations should use: 1 if address space is short."""
+    bytes_left = memory.address_space_left()
+    if bytes_left is not None and bytes_left < _ADDRESS_SPACE_FOR_THREADS:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_CORES)
+    return min(cores or 1, _MAX_CORES)

@@ -1,4 +1,8 @@
-"""Temporary folders. Each is named for a process, so that a later one can clear up after a kill."""
+"""Temporary folders that do not pile up when processes are killed.
+
+A folder's name ends with the name of the process that owns it. A later process can thus tell that
+the owner is gone, and remove the folder.
+"""
 
 import multiprocessing.util
 import re
@@ -9,11 +13,14 @@ from pathlib import Path
 from diskreplay._runtime import processes
 
 _PREFIX = "diskreplay-"
-_FOLDER = re.compile(rf"{_PREFIX}\w+(?:-\w+)?\.({processes.NAME})")
+_FOLDER_NAME = re.compile(rf"{_PREFIX}\w+(?:-\w+)?\.({processes.NAME})")
 
 
 class TemporaryFolder:
-    """Removed when nothing refers to it any more, or at exit, but never by a forked child."""
+    """A new folder at `path`, removed when this object is garbage collected or the process exits.
+
+    A forked child never removes it.
+    """
 
     def __init__(self) -> None:
         remove_orphans()
@@ -22,12 +29,13 @@ class TemporaryFolder:
 
 
 def folder_named(label: str, owner: str) -> Path:
-    """Where a folder belongs that may stay for as long as the process `owner` runs."""
+    """Return the path for a folder that may stay for as long as the process named `owner` runs."""
     return Path(tempfile.gettempdir(), f"{_PREFIX}{label}.{owner}")
 
 
 def remove_orphans() -> None:
-    """Remove the folders whose process has ended. Other users' folders refuse that, and stay."""
+    """Remove the folders whose process has ended. Folders that we may not remove stay."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        if (match := _FOLDER.fullmatch(folder.name)) and processes.is_running(match[1]) is False:
+        match = _FOLDER_NAME.fullmatch(folder.name)
+        if match and processes.is_running(match[1]) is False:
             shutil.rmtree(folder, ignore_errors=True)

@@ -3,6 +3,14 @@
 `threading`'s `Thread`, `Event` and `Condition` are written in Python. An interrupt inside one can
 leave its lock held or come out as another error, and a handler that uses it again can hang. So
 these are built on `_thread` and `SimpleQueue`, whose calls happen whole or not at all.
+
+| Name | Use |
+|---|---|
+| `Waiter` | Wait for a condition, in place of `threading.Event` |
+| `Task` | Make one call in another thread and get its result, like a future |
+| `uninterrupted` | Make a call off the main thread and wait, so that no signal can interrupt it |
+| `Worker` | The same, on a thread that is reused |
+| `Background` | Make a call after a delay, without waiting |
 """
 
 import _thread
@@ -20,20 +28,25 @@ from diskreplay.errors import ReadOnlyError
 
 T = TypeVar("T")
 
-# A wait wakes this often: to see if it has been forked, and to run the handler of a signal that
-# the system gave to another thread.
+# A waiting thread wakes at least this often, in seconds: to see whether the process has forked,
+# and to run the handler of a signal that the system delivered to another thread.
 _LONGEST_WAIT = 0.1
 _WORKER_IDLE_SECONDS = 10.0
 
-_without_threads = SignalSafeLock()
+# Held while an `uninterrupted` call runs on the calling thread because no thread could be started.
+_fallback_lock = SignalSafeLock()
 
 
 def start(action: Callable[[], object]) -> bool:
-    """Run `action` in a daemon thread. False if there is none to be had: at exit, or at a limit."""
+    """Run `action` in a new daemon thread.
+
+    Returns False if no thread can be started, as at exit or at the system's limit.
+    """
     try:
         _thread.start_new_thread(action, ())
     except RuntimeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:  # A signal's handler raised it.
+        # A deeper Python frame means that a signal handler raised this, not `start_new_thread`.
+        if error.__traceback__ and error.__traceback__.tb_next:
             raise
         return False
     return True
@@ -49,17 +62,17 @@ class Waiter:
 
     def __init__(self) -> None:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._process = os.getpid()
+        self._pid = os.getpid()
 
     def wake(self) -> None:
-        """After a change: have the condition looked at again."""
+        """Make the waiting thread check its condition again. Call this after changing the state."""
         if self._wakeups.empty():
             self._wakeups.put(None)
 
     def wait_until(self, condition: Callable[[], object]) -> None:
-        """Return once `condition()` is true."""
+        """Return once `condition()` is true. Raises in a forked child, where nobody makes it so."""
         while not condition():
-            if os.getpid() != self._process:
+            if os.getpid() != self._pid:
                 raise ReadOnlyError(
                     "The process was forked in the middle of this call, and only the parent can "
                     "finish it. Open the store in this process."
@@ -67,13 +80,13 @@ class Waiter:
             self.sleep(_LONGEST_WAIT)
 
     def sleep(self, seconds: float) -> None:
-        """Return after `wake`, or after this long."""
+        """Return when `wake` is called, or after `seconds` at the latest."""
         with contextlib.suppress(queue.Empty):
             self._wakeups.get(timeout=seconds)
 
 
 class Task(Generic[T]):
-    """One call, that another thread makes."""
+    """One call of `action`, which another thread makes and this thread can await or cancel."""
 
     _result: T
 
@@ -84,18 +97,18 @@ class Task(Generic[T]):
         self._waiter = Waiter()
 
     def start(self) -> bool:
-        """Begin in a new thread. False if none can be started."""
+        """Make the call in a new thread. Returns False if no thread can be started."""
         return start(self.run)
 
     def result(self) -> T:
-        """Wait, and return or raise what the call did."""
+        """Wait for the call to end, and return its result or raise its exception."""
         self._waiter.wait_until(lambda: self._has_ended)
         if self._error is None:
             return self._result
         try:
             raise self._error
         finally:
-            self._error = None  # Or its traceback would keep the caller's objects alive.
+            self._error = None  # Otherwise its traceback would keep the caller's objects alive.
 
     def cancel(self) -> None:
         """Keep the call from beginning. If it has begun, wait until it ends."""
@@ -118,39 +131,45 @@ class Task(Generic[T]):
 def uninterrupted(action: Callable[[], T]) -> T:
     """Call `action` where no signal handler and no Ctrl-C can come into the middle of it.
 
-    It must need no lock that the main thread may hold, which rules out a handle's, and logging.
-    After a Ctrl-C it has either run whole or not at all; only a second one leaves it running.
-    Where no thread can be had, it runs here, and a handler's call in the middle of it is refused.
+    Handlers run only on the main thread, so from there the call moves to a new thread while the
+    main thread waits. `action` must therefore need no lock that the main thread may hold. That
+    rules out a handle's locks, and logging.
+
+    After a Ctrl-C, `action` has run either whole or not at all. Only a second Ctrl-C leaves it
+    running. If no thread can be started, `action` runs on this thread after all, and a signal
+    handler that calls `uninterrupted` in the middle of it gets a `ReentryError`.
     """
     return _run_elsewhere(action, start) if is_main() else action()
 
 
 def is_in_uninterrupted() -> bool:
-    """Whether this thread is inside an `uninterrupted` call that could get no other."""
-    return _without_threads.is_held_here()
+    """Whether this thread is running an `uninterrupted` call itself, for lack of threads."""
+    return _fallback_lock.is_held_here()
 
 
-def _run_elsewhere(action: Callable[[], T], begin: Callable[[Callable[[], None]], bool]) -> T:
+def _run_elsewhere(action: Callable[[], T], submit: Callable[[Callable[[], None]], bool]) -> T:
+    """Hand `action` to a thread with `submit`, and wait. If `submit` returns False, run it here."""
     task = Task(action)
     try:
-        return task.result() if begin(task.run) else _without_threads.read(action)
+        return task.result() if submit(task.run) else _fallback_lock.read(action)
     except BaseException:
         task.cancel()
         raise
 
 
 class Worker:
-    """Like `uninterrupted`, but calls that follow one another get the same thread.
+    """Like `uninterrupted`, but consecutive calls share a thread, which ends when it has been idle.
 
-    glibc keeps freed memory for each thread, so large work on ever new ones takes much more of it.
+    glibc keeps freed memory for each thread, so large work on ever new threads uses more memory.
     """
 
     def __init__(self, idle_seconds: float = _WORKER_IDLE_SECONDS) -> None:
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._waiter = Waiter()
         self._idle_seconds = idle_seconds
-        # The process in which a thread will still look at `_calls`.
-        self._listens_in: int | None = None
+        # The id of the process whose thread is sure to look at `_calls` again, if there is one. It
+        # is not a boolean, because a forked child inherits this object but not the thread.
+        self._serving_pid: int | None = None
 
     def run(self, action: Callable[[], T]) -> T:
         """Call `action` on the worker's thread, and wait."""
@@ -162,10 +181,10 @@ class Worker:
         self._waiter.wake()
 
     def submit(self, call: Callable[[], None]) -> bool:
-        """Have `call` made, without waiting. False if there is no thread to be had."""
+        """Queue `call` without waiting for it. Returns False if no thread can be started."""
         self._calls.append(call)
         self._waiter.wake()
-        if self._listens_in == os.getpid() or start(self._serve):
+        if self._serving_pid == os.getpid() or start(self._serve):
             return True
         try:
             self._calls.remove(call)
@@ -174,21 +193,27 @@ class Worker:
         return False
 
     def _serve(self) -> None:
+        """Make the queued calls on this thread, until none has come for `_idle_seconds`."""
         while True:
-            self._listens_in, last = os.getpid(), time.monotonic()
-            while not self._calls and time.monotonic() - last < self._idle_seconds:
+            self._serving_pid = os.getpid()
+            idle_since = time.monotonic()
+            while not self._calls and time.monotonic() - idle_since < self._idle_seconds:
                 self._waiter.sleep(self._idle_seconds)
-            self._listens_in = None  # Before the last look, so that no call goes unseen.
+            # Clear this before the last look at the queue. A call that is submitted in between then
+            # starts a new thread, and cannot go unseen.
+            self._serving_pid = None
             try:
                 call = self._calls.popleft()
             except IndexError:
                 return
-            self._listens_in = os.getpid()
+            self._serving_pid = os.getpid()
             call()
-            del call
+            del call  # An idle thread must not keep the call's objects alive.
 
 
-class _Timer:
+class _ScheduledCall:
+    """A call that `Background` will make at `due`, a time of `time.monotonic`."""
+
     def __init__(self, due: float) -> None:
         self.due = due
         self.is_waiting = True
@@ -203,36 +228,43 @@ class Background:
     """Runs a scheduled action in a thread that exists only while something is scheduled.
 
     The thread keeps the action's owner alive, so a handle that is dropped without `close` still
-    gets its work done, and can be collected afterwards.
+    gets its work done, and is freed afterwards.
     """
 
     def __init__(self) -> None:
-        self._timer: _Timer | None = None
+        self._scheduled: _ScheduledCall | None = None
+        # Held while an action runs, so that `stop` can wait for it.
         self._running = threading.RLock()
         self._is_stopped = False
 
     def schedule(self, action: Callable[[], None], delay: float) -> None:
-        """Begin `action` within `delay` seconds, if a thread can be had. It handles its errors."""
-        earlier, timer = self._timer, _Timer(time.monotonic() + delay)
-        if self._is_stopped or (earlier and earlier.is_waiting and earlier.due <= timer.due):
+        """Start `action` after `delay` seconds, unless a call is already due by then.
+
+        A call that is due later is cancelled. Nothing is scheduled if no thread can be started.
+        `action` must handle its own errors.
+        """
+        earlier = self._scheduled
+        call = _ScheduledCall(time.monotonic() + delay)
+        if self._is_stopped or (earlier and earlier.is_waiting and earlier.due <= call.due):
             return
-        if start(lambda: self._run(timer, action)):
-            self._timer = timer
+        if start(lambda: self._run(call, action)):
+            self._scheduled = call
             if earlier is not None:
                 earlier.cancel()
 
     def stop(self) -> None:
-        """Drop what is scheduled, now and later, and wait for what is running."""
+        """Cancel the scheduled call, ignore future ones, and wait for a running call to end."""
         self._is_stopped = True
-        if self._timer is not None:
-            self._timer.cancel()
+        if self._scheduled is not None:
+            self._scheduled.cancel()
         with self._running:
             pass
 
-    def _run(self, timer: _Timer, action: Callable[[], None]) -> None:
-        while timer.is_waiting and (left := timer.due - time.monotonic()) > 0:
-            timer.waiter.sleep(min(left, 3600))
+    def _run(self, call: _ScheduledCall, action: Callable[[], None]) -> None:
+        while call.is_waiting and (seconds_left := call.due - time.monotonic()) > 0:
+            call.waiter.sleep(min(seconds_left, 3600))
         with self._running:
-            is_wanted, timer.is_waiting = timer.is_waiting, False
+            # Atomic (see _runtime/atomic.py), so that a `cancel` is either seen or too late.
+            is_wanted, call.is_waiting = call.is_waiting, False
             if is_wanted and not self._is_stopped:
                 action()

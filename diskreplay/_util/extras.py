@@ -7,7 +7,7 @@ from diskreplay.errors import MissingExtraError
 
 
 def require(module: str, extra: str) -> Any:
-    """The module, or an error that names the extra which brings it."""
+    """Import and return `module`, or raise an error that names the pip extra that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -17,8 +17,8 @@ def require(module: str, extra: str) -> Any:
         ) from error
 
 
-class _OnFirstUse:
-    """Stands for a module of an extra, in code that uses it throughout."""
+class _LazyModule:
+    """A stand-in for an optional module, which imports it when an attribute is first used."""
 
     def __init__(self, module: str, extra: str) -> None:
         self._module, self._extra = module, extra
@@ -29,12 +29,12 @@ class _OnFirstUse:
         return getattr(require(self._module, self._extra), name)
 
 
-pyarrow = _OnFirstUse("pyarrow", "parquet")
-compute = _OnFirstUse("pyarrow.compute", "parquet")
+pyarrow = _LazyModule("pyarrow", "parquet")
+compute = _LazyModule("pyarrow.compute", "parquet")
 
 
 def require_zarr_3() -> None:
-    """Raise if another package has put Zarr 2 in its place, to which sound files look damaged."""
+    """Raise if another package has downgraded Zarr to version 2, which cannot read our files."""
     version = importlib.import_module("zarr").__version__
     if int(version.partition(".")[0]) < 3:
         raise MissingExtraError(

@@ -15,7 +15,7 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def memory_limit() -> int:
-    """The least of the machine's RAM, the cgroup limits, Slurm's allocation and `ulimit`.
+    """Return the least of the machine's RAM, the cgroup limits, Slurm's allocation and `ulimit`.
 
     psutil alone reports the host's RAM, which a container or a job may not use.
     """
@@ -24,14 +24,14 @@ def memory_limit() -> int:
 
 
 def default_cache() -> int:
-    """A tenth of the memory, at most 4 GiB."""
+    """Return the default cache budget in bytes: a tenth of the memory limit, at most 4 GiB."""
     return min(memory_limit() // 10, 4 << 30)
 
 
 def address_space_left() -> int | None:
-    """The bytes that `ulimit -v` and `ulimit -d` still let this process map; None without them.
+    """Return the bytes that `ulimit -v` and `ulimit -d` still let this process map, or None.
 
-    They count what is mapped, used or not: libraries, stacks and other handles' caches too.
+    Those limits count what is mapped, used or not: libraries, stacks and other handles' caches too.
     """
     if not (ulimits := _ulimits()):
         return None
@@ -42,28 +42,34 @@ def address_space_left() -> int | None:
 
 
 def _ulimits() -> dict[int, int]:
-    soft = {k: resource.getrlimit(k)[0] for k in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    """Return the soft limits on memory that are set, by their `resource` constant."""
+    kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA
+    soft = {kind: resource.getrlimit(kind)[0] for kind in kinds}
     return {kind: limit for kind, limit in soft.items() if limit != resource.RLIM_INFINITY}
 
 
 def _cgroup_limits() -> Iterator[int]:
-    for line in _text(_CGROUPS).splitlines():
+    """Yield the memory limits of this process's cgroups and of all their ancestors."""
+    for line in _read_text_or_empty(_CGROUPS).splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers:
+        if not controllers:  # cgroups v2
             # Above memory.high a process is not killed, but throttled until it all but stops.
             root, files = _CGROUP_ROOT, ["memory.max", "memory.high"]
-        elif "memory" in controllers.split(","):
+        elif "memory" in controllers.split(","):  # cgroups v1
             root, files = _CGROUP_ROOT / "memory", ["memory.limit_in_bytes"]
         else:
             continue
-        own = Path(group.lstrip("/"))
-        for folder, file in itertools.product((own, *own.parents), files):
-            if (limit := _text(root / folder / file).strip()).isdigit():
+        group_path = Path(group.lstrip("/"))
+        for folder, file in itertools.product((group_path, *group_path.parents), files):
+            if (limit := _read_text_or_empty(root / folder / file).strip()).isdigit():
                 yield int(limit)
 
 
 def _slurm_limits() -> Iterator[int]:
-    # Slurm sets its limit on an ancestor cgroup, which a container can hide. 0 means all memory.
+    """Yield the memory that Slurm gave the job on this node, if its variables name an amount.
+
+    Slurm enforces the limit on an ancestor cgroup, which a container can hide. 0 means all memory.
+    """
     if megabytes := (
         _slurm_number("MEM_PER_NODE")
         or _slurm_number("MEM_PER_GPU") * _slurm_gpus()
@@ -73,7 +79,7 @@ def _slurm_limits() -> Iterator[int]:
 
 
 def _slurm_gpus() -> int:
-    """The job's GPUs on this node. Failing that, those on all its nodes, which are no fewer."""
+    """Return the job's number of GPUs on this node, or else on all nodes, as an upper bound."""
     ids = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("SLURM_STEP_GPUS")
     return (
         _slurm_number("GPUS_ON_NODE")
@@ -84,12 +90,12 @@ def _slurm_gpus() -> int:
 
 
 def _slurm_number(name: str) -> int:
-    """0 if it is not set. A count of GPUs may follow their type, as in "a100:2"."""
+    """Return the number in `SLURM_<name>`, or 0. It may follow a GPU type, as in "a100:2"."""
     value = os.environ.get(f"SLURM_{name}", "").rpartition(":")[2]
     return int(value) if value.isdecimal() else 0
 
 
-def _text(path: Path) -> str:
+def _read_text_or_empty(path: Path) -> str:
     with ignoring_os_errors():  # No such file means no such limit.
         return path.read_text()
     return ""

@@ -1,7 +1,8 @@
-"""RLlib's packed columns: a pickle, compressed by LZ4, in base64.
+"""Safely unpacks RLlib's *packed* columns, which are pickles, compressed by LZ4, in base64.
 
-The pickle is never handed to NumPy, and nothing that it names is imported. Its few allowed names
-stand for our own builders, which only ever make arrays of plain values.
+The pickles come from datasets, so they are not trusted. Nothing that a pickle names is imported,
+and NumPy's own unpickling code never runs. The few allowed names stand for the builders in this
+file, which only ever make arrays of plain values.
 """
 
 import base64
@@ -18,12 +19,13 @@ from diskreplay.errors import SchemaError
 
 # The magic number of an LZ4 frame, in base64.
 _PREFIX = "BCJNG"
-# The most that is decompressed in one piece, here and in any other source.
+# The most bytes that are decompressed at once, here and by the readers of other formats.
 LARGEST_PIECE = 512 << 20
-# An LZ4 frame's header has at most 19 bytes.
+# An LZ4 frame's header has at most 19 bytes, which these characters of base64 cover.
 _HEADER_CHARACTERS = 28
+# LZ4 never compresses by more than this factor.
 _BEST_RATIO = 256
-_COUNTED_AT_ONCE = 64 << 10
+_BYTES_PER_COUNTING_STEP = 64 << 10
 
 
 def is_packed(value: object) -> bool:
@@ -34,21 +36,21 @@ def is_packed(value: object) -> bool:
 
 
 def unpacked_size(text: str | bytes) -> int:
-    """The bytes that a packed text says that it holds; 0 if it does not say."""
-    frame = extras.require("lz4.frame", "lz4")
+    """Return the unpacked size in bytes that the header of `text` claims, or 0 if it has none."""
+    lz4_frame = extras.require("lz4.frame", "lz4")
     try:
         return int(
-            frame.get_frame_info(base64.b64decode(text[:_HEADER_CHARACTERS]))["content_size"]
+            lz4_frame.get_frame_info(base64.b64decode(text[:_HEADER_CHARACTERS]))["content_size"]
         )
-    except (ValueError, RuntimeError):  # `unpack` tells what is wrong with it.
+    except (ValueError, RuntimeError):  # `unpack` will report what is wrong with the text.
         return 0
 
 
 def unpack(label: str, text: str | bytes) -> Any:
-    """The arrays, lists, dicts and tuples in a packed text."""
-    frame = extras.require("lz4.frame", "lz4")
+    """Return the arrays, lists, dicts and tuples in a packed text. Errors call it `label`."""
+    lz4_frame = extras.require("lz4.frame", "lz4")
     try:
-        data = _decompressed(frame, text)
+        data = _decompressed(lz4_frame, text)
         if not data.startswith(b"\x80"):
             raise ValueError(
                 "it is no pickle, but perhaps the pyarrow.serialize form of early 2019"
@@ -66,29 +68,33 @@ def unpack(label: str, text: str | bytes) -> Any:
 
 
 def plain_data(pickled: bytes) -> Any:
-    """The arrays, numbers and containers in a pickle. Raises if it holds anything else."""
-    return _finished(_Unpickler(io.BytesIO(pickled)).load())
+    """Return the arrays, numbers and containers in a pickle. Raises if it holds anything else."""
+    return _with_real_arrays(_RestrictedUnpickler(io.BytesIO(pickled)).load())
 
 
 class _TooLarge(Exception):  # noqa: N818
     """A packed text holds more than `LARGEST_PIECE`."""
 
 
-def _decompressed(frame: Any, text: str | bytes) -> bytes:
+def _decompressed(lz4_frame: Any, text: str | bytes) -> bytes:
+    """Return the pickle in `text`. Raises `_TooLarge` before it would take too much memory."""
     if unpacked_size(text) > LARGEST_PIECE:
         raise _TooLarge
     data = base64.b64decode(text)
-    # A header need not tell the size, or the truth. So count first, unless it cannot be too much.
+    # A header may omit the size, or lie. So if the result could be too large, first decompress in
+    # small steps and only count the bytes.
     if len(data) * _BEST_RATIO > LARGEST_PIECE:
-        counter, size = frame.LZ4FrameDecompressor(), 0
-        for start in range(0, len(data), _COUNTED_AT_ONCE):
-            size += len(counter.decompress(data[start : start + _COUNTED_AT_ONCE]))
+        counter, size = lz4_frame.LZ4FrameDecompressor(), 0
+        for start in range(0, len(data), _BYTES_PER_COUNTING_STEP):
+            size += len(counter.decompress(data[start : start + _BYTES_PER_COUNTING_STEP]))
             if size > LARGEST_PIECE:
                 raise _TooLarge
-    return bytes(frame.decompress(data))
+    return bytes(lz4_frame.decompress(data))
 
 
-class _Dtype:
+class _PickledDtype:
+    """Stands in for `np.dtype` in a pickle. It accepts only plain dtypes, which have no fields."""
+
     def __init__(self, code: str, *flags: object) -> None:
         if not isinstance(code, str) or code[:1] not in tuple("biufcUSO") or not code[1:].isdigit():
             raise ValueError(f"it has the dtype {code!r:.40}")
@@ -98,7 +104,9 @@ class _Dtype:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class _Array:
+class _PickledArray:
+    """Stands in for `np.ndarray` in a pickle, which creates an array empty and then fills it."""
+
     def __init__(self, *placeholders: object) -> None:
         self.array: Array = np.zeros(0)
 
@@ -107,20 +115,21 @@ class _Array:
         self.array = _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
 
 
-def _from_buffer(data: Any, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> Array:
+def _from_buffer(data: Any, dtype: _PickledDtype, shape: tuple[int, ...], order: Any) -> Array:
     if dtype.dtype.kind == "O":
-        return objects(map(_finished, data), len(data)).reshape(shape)
+        return objects(map(_with_real_arrays, data), len(data)).reshape(shape)
     return np.frombuffer(data, dtype.dtype).reshape(shape, order=order).copy()
 
 
-def _scalar(dtype: _Dtype, data: bytes) -> Any:
+def _scalar(dtype: _PickledDtype, data: bytes) -> Any:
     return _from_buffer(data, dtype, (), "C")[()]
 
 
+# By module and name: what is called in place of each global that a pickle may ask for.
 _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("numpy", "dtype"): _Dtype,
-    ("numpy", "ndarray"): _Array,
-    ("numpy.core.multiarray", "_reconstruct"): _Array,
+    ("numpy", "dtype"): _PickledDtype,
+    ("numpy", "ndarray"): _PickledArray,
+    ("numpy.core.multiarray", "_reconstruct"): _PickledArray,
     ("numpy.core.multiarray", "scalar"): _scalar,
     ("numpy.core.numeric", "_frombuffer"): _from_buffer,
     ("ray.cloudpickle.cloudpickle_fast", "_numpy_frombuffer"): _from_buffer,
@@ -129,7 +138,7 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         builder = _BUILDERS.get((module.replace("numpy._core", "numpy.core"), name))
         if builder is None:
@@ -138,9 +147,10 @@ class _Unpickler(pickle.Unpickler):
         return lambda *arguments: builder(*arguments)
 
 
-def _finished(value: Any) -> Any:
-    if isinstance(value, _Array):
+def _with_real_arrays(value: Any) -> Any:
+    """Return `value` with each `_PickledArray` in it replaced by its array."""
+    if isinstance(value, _PickledArray):
         return value.array
     if isinstance(value, dict):
-        return {key: _finished(item) for key, item in value.items()}
-    return type(value)(map(_finished, value)) if isinstance(value, list | tuple) else value
+        return {key: _with_real_arrays(item) for key, item in value.items()}
+    return type(value)(map(_with_real_arrays, value)) if isinstance(value, list | tuple) else value

@@ -176,8 +176,11 @@ def wait_for_a_silent_peer(seconds):
 
 
 def test_a_sockets_timeout_is_a_failure_of_the_storage(store, path):
+    def time_out(*_):
+        wait_for_a_silent_peer(0.01)
+
     with (
-        mock.patch.object(PosixBackend, "list", lambda *_: wait_for_a_silent_peer(0.01)),
+        mock.patch.object(PosixBackend, "list", time_out),
         pytest.raises(StorageError, match=r"Opening .* failed: timed out") as caught,
     ):
         dr.open(path)
