@@ -10,20 +10,25 @@ from diskreplay.storage.backend import Bytes
 from diskreplay.storage.index import Segment
 
 
-def encode_buffer(about: SegmentOrigin, buffer: Buffer) -> tuple[list[Bytes], Segment]:
-    """The segment for all that is in `buffer`."""
+def encode_buffer(origin: SegmentOrigin, buffer: Buffer) -> tuple[list[Bytes], Segment]:
+    """Return the bytes of a segment with all that is in `buffer`, and its entry for the index."""
     records = timeslices.merged(buffer.records)
+    # Merging dropped some records. This is the row in `buffer.slices` of each that remains.
     slice_rows = records["slice_address"] - buffer.first_slice_address
     steps, slices = dict(buffer.steps.arrays), dict(buffer.slices.arrays)
     for path, column in buffer.schema.columns.items():
-        if (codec := column.frame_codec) is not None:
+        if (codec := column.frame_codec) is not None:  # Replace the frames with their packets.
             steps[path] = codec.encode_ranges(steps[path], records["length"])
             if path in slices:
-                rows, frames = slice_rows[needs_next_obs(records)], slices[path]
+                # Each observation after a timeslice is a keyframe of its own. Only those that the
+                # segment stores are encoded.
+                needed_rows, frames = slice_rows[needs_next_obs(records)], slices[path]
                 slices[path] = objects([b""] * buffer.slices.count, buffer.slices.count)
-                slices[path][rows] = codec.encode_ranges(frames[rows], np.ones_like(rows))
+                slices[path][needed_rows] = codec.encode_ranges(
+                    frames[needed_rows], np.ones_like(needed_rows)
+                )
     return encode(
-        about,
+        origin,
         buffer.schema,
         records,
         lambda path, start, stop: steps[path][start:stop],

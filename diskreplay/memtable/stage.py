@@ -1,13 +1,21 @@
-"""Single steps, in the order in which they were added, until they are regrouped by episode.
+"""The stage: single steps in the order of adding, until they are regrouped into timeslices.
 
-Streams take turns, but a timeslice needs consecutive ids. So each stream gets a *lane* of ids, and
-a step's *cell*, its id less the stage's first, is known as soon as it is added. With lanes of 4:
+`add_step` and `add_vector_step` only copy a step to the stage's next row, which is cheap. Streams
+take turns there, but a timeslice needs consecutive step ids. So each stream gets a *lane*: a range
+of ids that is set aside for it. A step takes the next id in its stream's lane, and that id less the
+stage's first id is the step's *cell*. With lanes of length 4:
 
     row      0  1  2  3  4
     stream   a  b  a  b  a
+    lane     0  1  0  1  0
     cell     0  4  1  5  2      a has the cells 0 to 3, and b those from 4 to 7
 
-Ids and timeslices therefore do not depend on when, or whether, the steps are read.
+If the stage's first id is 100, stream a has the steps 100 to 102, and b has 104 and 105. The ids of
+cells that stay empty, here 103, are never used. A step's id is thus fixed when it is added, and
+does not depend on when, or whether, the step is read.
+
+When a step does not fit, the writer *closes* the stage: it cuts the rows into timeslices
+(`cutting.py`), moves those to the buffer, and opens a new stage.
 """
 
 from dataclasses import dataclass, field, replace
@@ -18,50 +26,83 @@ from diskreplay.memtable.tails import Tails
 from diskreplay.segment.schema import Schema
 from diskreplay.storage.id_ranges import IdRanges
 
-# The arrays that a stage has besides the columns and their next observations.
+# The keys of two more arrays in `Stage.rows`, which hold each row's lane and stream.
 LANE, STREAM = "/lane", "/stream"
 
+# The lane length of a table's first stage, and the least that later stages shrink it to.
 _FIRST_LANE_LENGTH = 1024
 _SHORTEST_LANE = 16
-# A reader takes 4 bytes for each.
+# The limit on the cells of a stage with several lanes. A reader needs 4 bytes for each cell.
 MOST_CELLS = 1 << 23
+# Lanes are kept so short that this many fit into `MOST_CELLS`, since more streams may turn up.
 _FEWEST_LANES = 64
-# Cells that stay empty are ids that are never used. This bounds them where streams differ in speed.
+# An empty cell is an id that is never used. Where one stream is much faster than the others, this
+# limits a lane's length to a multiple of the mean number of steps in a lane.
 _MOST_CELLS_PER_STEP = 8
 
 
 @dataclass(slots=True)
 class LaneGroup:
-    """The lanes of one stream, or of the streams of a vector environment."""
+    """Neighbouring lanes that fill together: one stream's, or those of a vector environment.
+
+    Attributes:
+        first_lane: The number of the group's first lane.
+        width: The number of lanes, which is that of the streams.
+        step_count: How many adds were made to the group. No lane has more steps than this, but a
+            lane has fewer if its environment skipped some vector steps.
+    """
 
     first_lane: int
     width: int
-    # No lane has more steps than this.
     step_count: int = 0
 
 
 @dataclass(eq=False)
 class LaneGrid:
-    """A stage's ids and lanes. Drafts share it, so after an interrupted add it may overcount."""
+    """Which ids a stage gives out, and how they are divided into lanes.
+
+    Step k of lane n has the cell `n * lane_length + k`.
+
+    The counters here are the only part of a stage that changes in place. An add works on a draft of
+    the writer's state, which shares this object, so an add that is interrupted may leave a step
+    counted that has no row. That is harmless: the counters are only upper bounds, and a step's cell
+    follows from the rows before it.
+
+    Attributes:
+        schema: The table's columns.
+        first_step_id: The id of cell 0.
+        first_episode_id: The id of the first episode that begins in this stage. Later episodes
+            get the following ids, in the order of their first rows.
+        deleted: The episodes that were deleted before the stage was opened. None of its steps
+            belongs to one of them.
+        has_next_obs: Whether the rows came with `next_obs`. All rows of a stage agree in this.
+        is_vector: Whether the rows came from `add_vector_step`. All rows agree in this too.
+        lane_length: The number of cells in a lane. A stage's only lane may outgrow it.
+        lane_count: The number of lanes that were given out so far.
+        groups: The lane groups, by the number of their first stream.
+    """
 
     schema: Schema
     first_step_id: int
     first_episode_id: int
-    # None of its steps belongs to one of these episodes.
     deleted: IdRanges
     has_next_obs: bool
     is_vector: bool
     lane_length: int
     lane_count: int = 0
-    # By their first stream.
     groups: dict[int, LaneGroup] = field(default_factory=dict)
 
     def count_step(self, first_stream: int, width: int) -> LaneGroup | None:
-        """Count a step of each of these streams. None if they do not fit."""
+        """Count one step for each of the `width` streams from `first_stream` on.
+
+        Returns their lane group, which is made on their first step. Returns None, and counts
+        nothing, if the step needs a new stage: the lanes are full, there is no room for more lanes,
+        or the group had another width before.
+        """
         group = self.groups.get(first_stream)
         if group is None:
             first_lane = self.lane_count
-            if first_lane and not self._has_room_for(width):
+            if first_lane and not self._has_room_for(width):  # The first group always fits.
                 return None
             self.lane_count += width
             group = self.groups[first_stream] = LaneGroup(first_lane, width)
@@ -71,28 +112,43 @@ class LaneGrid:
         return group
 
     def copy(self) -> "LaneGrid":
-        """One whose counts are its own."""
-        return replace(self, groups={first: replace(each) for first, each in self.groups.items()})
+        """Return a copy that shares no counters with this grid."""
+        groups = {first_stream: replace(group) for first_stream, group in self.groups.items()}
+        return replace(self, groups=groups)
 
     def most_steps(self) -> int:
-        """No lane has more steps than this."""
+        """Return an upper bound on the number of steps in any one lane."""
         return max((group.step_count for group in self.groups.values()), default=0)
 
-    def _has_room_for(self, lanes: int) -> bool:
-        # A lane may outgrow its length for as long as it is the only one.
+    def _has_room_for(self, more_lanes: int) -> bool:
+        """Whether this many lanes can be added after the present ones."""
+        # An only lane that has outgrown its length has used the cells of the next lane.
         has_outgrown = self.lane_count == 1 and self.most_steps() > self.lane_length
-        return not has_outgrown and (self.lane_count + lanes) * self.lane_length <= MOST_CELLS
+        return not has_outgrown and (self.lane_count + more_lanes) * self.lane_length <= MOST_CELLS
 
 
 class ExplicitEnding(NamedTuple):
-    """The episode of this row was finished by a call, which may have set the next one's meta."""
+    """The end of an episode that a call such as `end_episode` gave, rather than a row's flag.
+
+    Attributes:
+        row: The stream's last row in the stage at the time of the call.
+        next_meta: The JSON meta of the stream's next episode; None if the call gave none.
+    """
 
     row: int
     next_meta: str | None
 
 
 class Stage(NamedTuple):
-    """Steps that are not yet in a buffer. `tails` are the streams' before their first row here."""
+    """A snapshot of the steps that are not yet in a buffer.
+
+    Attributes:
+        grid: The ids and lanes. All snapshots of one stage have the same grid object.
+        rows: The steps in the order of adding. There is an array for each column, for each leaf of
+            `next_obs` if the rows have it, and for `LANE` and `STREAM`.
+        endings: The episodes that calls have ended, in the order of the calls.
+        tails: Where each stream stood before its first row in this stage.
+    """
 
     grid: LaneGrid
     rows: RowArrays
@@ -100,13 +156,19 @@ class Stage(NamedTuple):
     tails: Tails
 
 
-def next_lane_length(last: LaneGrid | None, width: int) -> int:
-    """For a stage that begins with `width` lanes: room for twice what the last one needed."""
-    length = _FIRST_LANE_LENGTH if last is None else last.lane_length
-    if last is not None and last.groups:
-        mean = (
-            sum(group.step_count * group.width for group in last.groups.values()) // last.lane_count
+def next_lane_length(last_grid: LaneGrid | None, width: int) -> int:
+    """Choose the lane length of a new stage whose first add has `width` streams.
+
+    Short lanes close the stage often, and long lanes waste ids. So the aim is twice the steps of
+    the last stage's fullest lane, but the length at most halves from one stage to the next, unless
+    `MOST_CELLS` demands it. `last_grid` is None for a first stage.
+    """
+    length = _FIRST_LANE_LENGTH if last_grid is None else last_grid.lane_length
+    if last_grid is not None and last_grid.groups:
+        mean_steps = (
+            sum(group.step_count * group.width for group in last_grid.groups.values())
+            // last_grid.lane_count
         )
-        wanted = min(2 * last.most_steps(), _MOST_CELLS_PER_STEP * mean)
-        length = max(wanted, length // 2, _SHORTEST_LANE)
+        wanted_length = min(2 * last_grid.most_steps(), _MOST_CELLS_PER_STEP * mean_steps)
+        length = max(wanted_length, length // 2, _SHORTEST_LANE)
     return max(min(length, MOST_CELLS // max(width, _FEWEST_LANES)), 1)
