@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from diskreplay.errors import StorageError
 from diskreplay.storage import names, posix_reading
 from diskreplay.storage.backend import Bytes
-from diskreplay.storage.descriptors import with_descriptors
+from diskreplay.storage.descriptors import retry_on_shortage
 from diskreplay.storage.posix_reading import PosixRangeReader
 from diskreplay.storage.readable_backend import FileInfo
 
@@ -159,7 +159,7 @@ class PosixBackend:
         """The time by the clock that stamps the files, which may be a server's."""
         probe = _temporary_in(self._path(names.INDEX))
         try:
-            descriptor = with_descriptors(os.open, probe, _NEW_FILE, 0o666)
+            descriptor = retry_on_shortage(os.open, probe, _NEW_FILE, 0o666)
         except OSError:  # Whoever cannot write deletes nothing either.
             return time.time()
         try:
@@ -204,10 +204,10 @@ def _is_at(path: str, file: os.stat_result) -> bool:
 
 def _open_new(path: str) -> int:
     try:
-        return with_descriptors(os.open, path, _NEW_FILE, 0o666)
+        return retry_on_shortage(os.open, path, _NEW_FILE, 0o666)
     except FileNotFoundError:
         _make_folder(os.path.dirname(path))
-        return with_descriptors(os.open, path, _NEW_FILE, 0o666)
+        return retry_on_shortage(os.open, path, _NEW_FILE, 0o666)
 
 
 def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
@@ -264,7 +264,7 @@ def _sync(descriptor: int) -> None:
 
 
 def _sync_folder(path: str) -> None:
-    descriptor = with_descriptors(os.open, path, os.O_RDONLY)
+    descriptor = retry_on_shortage(os.open, path, os.O_RDONLY)
     try:
         _sync(descriptor)
     except OSError as error:

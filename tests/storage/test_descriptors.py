@@ -107,7 +107,7 @@ def reader(tmp_path, monkeypatch):
     for name in NAMES:
         (tmp_path / name).write_text(name)
     with contextlib.closing(PosixRangeReader(str(tmp_path))) as opened:
-        opened._open.limit = 4
+        opened._open_files.limit = 4
         yield opened
 
 
@@ -145,7 +145,7 @@ def test_files_that_are_taken_at_any_line_of_a_read_are_not_closed_under_it(read
     strangers = []
 
     def take_and_reuse_numbers():
-        reader._open.close_if_idle(seconds=0)
+        reader._open_files.close_if_idle(seconds=0)
         strangers.extend(os.open("/dev/zero", os.O_RDONLY) for _ in range(4))
 
     for _ in at_each_event(
@@ -160,7 +160,7 @@ def test_files_that_are_taken_at_any_line_of_a_read_are_not_closed_under_it(read
 
 def test_a_read_that_begins_at_any_line_of_the_taking_keeps_its_files(reader, tmp_path):
     """The read has its descriptors in hand, and uses them only once the taking has ended."""
-    table, held = reader._open, {}
+    table, held = reader._open_files, {}
 
     def begin_read():
         table._is_reading = True
@@ -189,11 +189,13 @@ def test_an_interrupt_at_any_call_leaks_one_at_most(reader, monkeypatch, has_roo
 
     def action():
         read_rightly(reader, NAMES[1:])
-        reader._open.close_if_idle(0)
+        reader._open_files.close_if_idle(0)
 
     before, rounds = psutil.Process().num_fds(), 0
     for _ in at_each_event(prepare, action, interrupt, {"call"}):
-        assert all(os.pread(n, 1, 0) == name.encode() for name, n in reader._open.by_name.items())
+        assert all(
+            os.pread(n, 1, 0) == name.encode() for name, n in reader._open_files.by_name.items()
+        )
         read_rightly(reader, NAMES)
         reader.close()
         now = psutil.Process().num_fds()

@@ -1,1 +1,1 @@
-"""The backend for S3, and its cache on the local disk."""
+"""The backend for S3 and compatible servers. Only this package imports botocore."""

@@ -7,17 +7,18 @@ import posixpath
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage import names
 from diskreplay.storage.backend import Bytes
 from diskreplay.storage.readable_backend import FileInfo, RangeReader
-from diskreplay.storage.remote.cached_reading import CachedRangeReader
-from diskreplay.storage.remote.disk_cache import DiskCache
-from diskreplay.storage.s3.bucket import Bucket
+from diskreplay.storage.remote.cached_reading import with_disk_cache
+from diskreplay.storage.remote.joined_reading import JoiningRangeReader
+from diskreplay.storage.s3.bucket import CONNECTIONS, Bucket
 from diskreplay.storage.s3.options import S3Options
-from diskreplay.storage.s3.reading import S3RangeReader, body_of
+from diskreplay.storage.s3.reading import fetch_range, read_body
 from diskreplay.storage.s3.upload import Upload
 
 SCHEME = "s3://"
@@ -68,7 +69,7 @@ class S3Backend:
         }
 
     def read(self, name: str, most: int) -> bytes:
-        return self._bucket.request(lambda s3: body_of(s3.get_object(**self._object(name)), most))
+        return self._bucket.request(lambda s3: read_body(s3.get_object(**self._object(name)), most))
 
     def under(self, folder: str) -> "S3Backend":
         return S3Backend(self._bucket, self._key(folder))
@@ -77,10 +78,11 @@ class S3Backend:
         self._check_conditional_puts(names.INDEX if self.list(names.INDEX) else "")
 
     def range_reader(self, *, repeated: bool = False) -> RangeReader:
-        remote, options = S3RangeReader(self._bucket, self._prefix), self._bucket.options
-        if not repeated or not (budget := options.cache_bytes()):
+        remote = JoiningRangeReader(partial(fetch_range, self._bucket, self._prefix), CONNECTIONS)
+        if not repeated:
             return remote
-        return CachedRangeReader(remote, DiskCache(options.cache_folder(), budget), self.location)
+        options = self._bucket.options
+        return with_disk_cache(remote, self.location, options.cache_dir, options.cache_size)
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         self._check_conditional_puts(posixpath.dirname(name))

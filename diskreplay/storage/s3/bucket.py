@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from diskreplay._runtime import threads
 from diskreplay._util import extras
 from diskreplay.errors import StorageError, StoreNotFoundError
+from diskreplay.storage.remote.off_main_thread import off_main_thread
 from diskreplay.storage.s3.options import S3Options
 
 T = TypeVar("T")
@@ -178,18 +178,6 @@ class Bucket:
                 "AWS_PROFILE, or pass storage_options. A pickled handle carries no keys."
             )
         return OSError(failure.errno, failure.text)
-
-
-def off_main_thread(action: Callable[[], T]) -> T:
-    """Call `action` in any thread but the main one. A Ctrl-C ends only the wait for it.
-
-    So no signal handler runs inside botocore, or while one of its locks is held. A request that is
-    left behind may still arrive, as one that the network has delayed may.
-    """
-    if not threads.is_main():
-        return action()
-    task = threads.Task(action)
-    return task.result() if task.start() else action()
 
 
 def _refusal(connection: _Connection | None, reply: Any) -> _Failure:

@@ -2,7 +2,6 @@
 
 import multiprocessing.context
 import os
-import tempfile
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ _TYPES: dict[str, Any] = {
     "cache_dir": str | os.PathLike,
     "cache_size": str | int | float,
 }
-_CACHE_BYTES = 20 * 10**9
 
 _known_keys: weakref.WeakValueDictionary[str, "Keys"] = weakref.WeakValueDictionary()
 
@@ -92,15 +90,3 @@ class S3Options:
         if "cache_size" in options:
             options["cache_size"] = validation.byte_count("cache_size", options["cache_size"])
         return cls(Keys(keys, names.unique()), **options)
-
-    def cache_folder(self) -> str:
-        """The cache's folder. The default is not in the home folder, which is often remote."""
-        default = os.path.join(tempfile.gettempdir(), f"diskreplay-cache-{os.getuid()}")
-        return self.cache_dir or os.path.expanduser(os.getenv("DISKREPLAY_CACHE_DIR") or default)
-
-    def cache_bytes(self) -> int:
-        """The most that the cache folder may hold."""
-        if self.cache_size is not None:
-            return self.cache_size
-        name = "DISKREPLAY_CACHE_SIZE"
-        return validation.byte_count(name, os.getenv(name) or _CACHE_BYTES)

@@ -48,7 +48,7 @@ actions = st.sampled_from(["read"] * 5 + ["forget", "distrust", "close"])
 def test_readers_that_share_a_cache_read_what_is_there_within_its_size(remote, budget, steps):
     with tempfile.TemporaryDirectory() as folder:
         readers = [reader(remote, folder, budget) for _ in range(3)]
-        readers[0]._open.limit = 4
+        readers[0]._open_files.limit = 4
         for number, action, wanted in steps:
             own, (names, offsets, sizes) = readers[number], zip(*wanted, strict=True)
             if action == "read":
@@ -59,7 +59,7 @@ def test_readers_that_share_a_cache_read_what_is_there_within_its_size(remote, b
             else:
                 own.forget(names) if action == "forget" else own.distrust(names[0])
             assert used(folder) <= budget
-            assert len(readers[0]._open.by_name) <= 4
+            assert len(readers[0]._open_files.by_name) <= 4
 
 
 def test_a_full_cache_keeps_what_is_in_use_and_evicts_what_is_not(remote, tmp_path):
@@ -98,7 +98,10 @@ def test_a_cache_that_is_deleted_while_in_use_begins_anew_within_its_size(remote
     for start in range(0, 700_000, 30_000):
         expected = [CONTENTS[name][start : start + 30_000] for name in names]
         assert read_pieces(own, names, [start] * 6, [30_000] * 6) == expected
-        assert sum(os.fstat(each).st_blocks * 512 for each in own._open.by_name.values()) <= 900_000
+        assert (
+            sum(os.fstat(each).st_blocks * 512 for each in own._open_files.by_name.values())
+            <= 900_000
+        )
         if start == 0:
             shutil.rmtree(folder)
     assert (used(folder) > 0, caplog.text) == (True, "")
