@@ -92,6 +92,10 @@ class Assembler:
                 "transition only if it is terminal."
             )
 
+    def note_no_rows(self, name: str) -> None:
+        """Say that an array was left out for its length."""
+        self.note(f"{name!r} has no row for each step, and was left out.")
+
     def rows_only(self, columns: Columns, count: int) -> Columns:
         """The leaves that have a row a step. The user is told of the others."""
 
@@ -101,7 +105,7 @@ class Assembler:
                 return {key: child for key, child in children.items() if child is not None} or None
             if isinstance(node, tuple) or blocks.length(node) == count:
                 return node
-            self.note(f"{path[:-1]!r} has no row for each step, and was left out.")
+            self.note_no_rows(path[:-1])
             return None
 
         found = kept("", columns) or {}

@@ -50,7 +50,7 @@ def read(
     count = blocks.length(next(nested.leaves(steps)))
     if blocks.length(obs := columns.get("obs", ())) == count + 1:
         columns["obs"] = rows_between(obs, 0, count)
-    rows = flat.Rows(columns, count, where, assembler, is_group=is_one_of_many)
+    rows = flat.FlatRows(columns, count, where, assembler, is_group=is_one_of_many)
     if blocks.length(obs) == count + 1:
         has_cuts = rows.is_last(at_flags=not is_one_of_many)[:-1].any()
         if not (has_cuts or assembler.choices.max_episode_steps):

@@ -74,7 +74,7 @@ def read(
                 f"axes {axes} of the actions. Choose other axes, or drop it."
             )
         else:
-            assembler.note(f"{path!r} has no row for each step, and was left out.")
+            assembler.note_no_rows(path)
     if axes == EPISODE_TIME:
         assembler.note(f"The first axis was taken to count {lead[0]:,} episodes.")
         for number in range(lead[0]):
@@ -96,7 +96,7 @@ def _read_row(
         flag: (np.arange(count) == count - 1) & bool(own.pop(flag)) for flag in FLAGS if flag in own
     }
     meta = {**meta, **{k: v.decode() if isinstance(v, bytes) else v for k, v in own.items()}}
-    rows = flat.Rows(rows_between(columns, 0, count), count, where, assembler, is_group=True)
+    rows = flat.FlatRows(rows_between(columns, 0, count), count, where, assembler, is_group=True)
     if rows.is_reordered:
         rows.read(meta)
         return
@@ -158,4 +158,4 @@ def _read_environments(
 
     total, envs = count * width, np.tile(np.arange(width, dtype=np.int32), count)
     columns = nested.mapped(lambda leaf: Mapped(range(total), partial(merged, leaf)), columns)
-    flat.Rows(columns, total, where, assembler, envs, is_group=True).read(meta)
+    flat.FlatRows(columns, total, where, assembler, envs, is_group=True).read(meta)

@@ -78,7 +78,7 @@ def _add(columns: Columns, meta: Mapping[str, Any], where: str, assembler: Assem
     is_last = np.zeros(count, bool)
     if count and all(blocks.length(leaf) >= count for leaf in steps.values()):
         rows = rows_between(unflattened(steps), 0, count)
-        is_last = flat.Rows(rows, count, where, assembler, is_group=True).is_last()
+        is_last = flat.FlatRows(rows, count, where, assembler, is_group=True).is_last()
     if not is_last[:-1].any():
         assembler.episode(columns, meta, where)
         return
@@ -132,5 +132,5 @@ def _as_meta(leaves: Mapping[str, Any], assembler: Assembler) -> dict[str, Any]:
             assembler.note(f"{top_of(path)!r} has no row for each step, and went to the meta.")
             found[path] = hdf5.as_json(leaf[()])
         else:
-            assembler.note(f"{path!r} has no row for each step, and was left out.")
+            assembler.note_no_rows(path)
     return found

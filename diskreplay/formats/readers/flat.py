@@ -22,7 +22,7 @@ from diskreplay.formats.readers.boundaries import changes, precedes_first_step
 USUAL_TIME_LIMIT = 1000
 
 
-class Rows:
+class FlatRows:
     """Finds the episodes in `count` rows, or raises where they are in doubt.
 
     A *group* is rows that the source has set apart, as one or more whole episodes.

@@ -129,7 +129,7 @@ class _Dataset:
         if "episode_index" not in places:
             places["episode_index"] = self._episode_numbers(file, count)
         parts = arrow.parquet_blocks(file, lambda name: name in self._paths or name == "timestamp")
-        rows = _Rows(block for _, block in parts)
+        rows = _RowStream(block for _, block in parts)
         for start, stop in blocks.pieces(boundaries.changes(places["episode_index"].reshape(-1))):
             self._read_episode(rows, nested.rows_of(places, slice(start, stop)), file)
 
@@ -141,7 +141,7 @@ class _Dataset:
         is_plain = top_of(self._paths[name]) not in NESTED_ROLES
         return (is_hint and is_plain) or self._paths[name] in FLAGS or name == _DESCRIPTION
 
-    def _read_episode(self, rows: "_Rows", places: Columns, file: Path) -> None:
+    def _read_episode(self, rows: "_RowStream", places: Columns, file: Path) -> None:
         number, count = int(places["episode_index"].flat[0]), len(places["episode_index"])
         where = f"episode {number} of {self._root}"
         if number in self._done or (np.diff(places.get("frame_index", [0]), axis=0) <= 0).any():
@@ -159,7 +159,7 @@ class _Dataset:
                 "dataset, or pass drop='annotation.*' or --drop 'annotation.*'."
             )
         ends, splits = self._inner_ends(places, count, where)
-        steps = _Rows(self._blocks(rows.take(count), number, about, count, where))
+        steps = _RowStream(self._blocks(rows.take(count), number, about, count, where))
         for start, stop in blocks.pieces(ends | splits):
             meta = self._meta(number, about, nested.rows_of(places, slice(start, stop)))
             length, is_finished = stop - start, not splits[stop - 1]
@@ -431,7 +431,7 @@ class _Dataset:
         return entry if path is None else entry | {"original_key": feature_name(path)}
 
 
-class _Rows:
+class _RowStream:
     """Blocks of rows, handed out by numbers of rows."""
 
     def __init__(self, parts: Iterator[Columns]) -> None:

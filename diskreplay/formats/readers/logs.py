@@ -25,7 +25,7 @@ from diskreplay.formats.readers import boundaries, cells, records
 from diskreplay.formats.readers.records import Block, Places
 from diskreplay.formats.readers.roles import TIME_LIMIT, Roles, is_like
 from diskreplay.formats.readers.spill import Spill
-from diskreplay.formats.readers.timeline import Rows, Steps, Timeline
+from diskreplay.formats.readers.timeline import LogRows, LogSteps, Timeline
 
 # In CSV and JSON, these are floats even where all are integers, unless floats would round them.
 _MEASURES = ("obs", "next_obs", "rewards")
@@ -221,7 +221,7 @@ class _Log:
         breaks = steps.is_cut | np.append(np.diff(steps.has_next_obs), True)
         streams = np.cumsum(steps.is_cut) - steps.is_cut
         for part in blocks.slices(len(steps.rows), spill.row_bytes + 64):
-            own = Steps(*(each[part] for each in steps))
+            own = LogSteps(*(each[part] for each in steps))
             block = self._columns(own.rows)
             if "next_obs" not in by_role and own.has_next_obs.any():
                 block["next_obs"] = self._joined("obs", own.next_rows)
@@ -235,7 +235,7 @@ class _Log:
                 metas = [{} if each is None else {"episode": each} for each in ids]
                 self._assembler.in_a_row(streams[part][start], piece, ends, metas)
 
-    def _steps(self) -> Steps:
+    def _steps(self) -> LogSteps:
         spill, choices = self._spill, self._assembler.choices
         is_final, lacks_next, lacks_step, is_at_limit = np.hstack(self._lacks)
         names, count = {role: own[0] for role, own in self._by_role.items()}, len(is_final)
@@ -275,7 +275,7 @@ class _Log:
                 envs = _paired(envs, _numbered(values)[0])
         files = np.concatenate([places.files for places in spill.places])
         files = np.append(0, np.cumsum(files[1:] != files[:-1]))
-        rows = Rows(
+        rows = LogRows(
             np.arange(count),
             _paired(episodes, envs),
             envs,

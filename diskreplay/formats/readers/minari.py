@@ -78,6 +78,20 @@ def read(source: Path, assembler: Assembler) -> None:
         assembler.episode(columns, meta, where, finished=own.get("finished", True))
 
 
+def space_shape(space: Mapping[str, Any]) -> tuple[int, ...] | None:
+    """The shape of a space's values, or None if they are no arrays."""
+    match space.get("type"):
+        case "Box":
+            return tuple(space["shape"])
+        case "Discrete":
+            return ()
+        case "MultiDiscrete":
+            return tuple(np.shape(space["nvec"]))
+        case "MultiBinary":
+            return tuple(np.ravel(space["n"]).tolist())
+    return None
+
+
 def _describe(about: Mapping[str, Any], spaces: Mapping[str, Any], assembler: Assembler) -> None:
     if OWN_ATTRIBUTE in about:
         assembler.keep_own(about[OWN_ATTRIBUTE])
@@ -133,9 +147,7 @@ def _decoded(space: Mapping[str, Any], column: Any, assembler: Assembler) -> Any
             _decoded(own, each, assembler)
             for own, each in zip(space["subspaces"], parts, strict=True)
         )
-    shape = tuple(space.get("shape", column.shape[1:]))
-    if space["type"] in ("MultiDiscrete", "MultiBinary"):
-        shape = np.shape(space["nvec"]) if "nvec" in space else tuple(np.ravel(space["n"]).tolist())
+    shape = space_shape(space) or column.shape[1:]
     if space["type"] == "Box" and (
         column.dtype.kind == "O" or np.prod(column.shape[1:]) != np.prod(shape)
     ):

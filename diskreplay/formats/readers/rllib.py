@@ -139,7 +139,7 @@ def _add(
             or value is None
             or (np.isscalar(value) and not packed_arrays.is_packed(value))
         ):
-            assembler.note(f"{name!r} has no row for each step, and was left out.")
+            assembler.note_no_rows(name)
         else:
             columns[name] = _column(name, value, where)
     has_only_dones = "dones" in columns and columns.keys().isdisjoint(FLAGS)

@@ -19,7 +19,7 @@ _ReadObs = Callable[[Array], Any]
 _IF_REUSED = "If a run restarts and uses its ids again, pass gaps='split' or --gaps split."
 
 
-class Rows(NamedTuple):
+class LogRows(NamedTuple):
     """What tells the order of a log's rows. Files, environments and episodes are numbered.
 
     `numbers` counts the rows as the log has them, and `ids` has the log's own names for episodes.
@@ -37,10 +37,10 @@ class Rows(NamedTuple):
     lacks_next_obs: Array
     flags: Array
 
-    def sorted(self, *keys: Array) -> "Rows":
+    def sorted(self, *keys: Array) -> "LogRows":
         """By episode, and within an episode by these keys, of which the last counts most."""
         order = np.lexsort((*keys, self.episodes))
-        return Rows(*(column[order] for column in self))
+        return LogRows(*(column[order] for column in self))
 
     @property
     def precedes_final(self) -> Array:
@@ -53,7 +53,7 @@ class Rows(NamedTuple):
         return ~changes(self.episodes) & ~self.is_final
 
 
-class Steps(NamedTuple):
+class LogSteps(NamedTuple):
     """The rows that are steps, in time order. An episode that `is_cut` stays unfinished."""
 
     rows: Array
@@ -72,7 +72,11 @@ class Timeline:
     """
 
     def __init__(
-        self, rows: Rows, roles: Collection[str], assembler: Assembler, where: Callable[[int], str]
+        self,
+        rows: LogRows,
+        roles: Collection[str],
+        assembler: Assembler,
+        where: Callable[[int], str],
     ) -> None:
         self._roles, self._assembler, self._where = roles, assembler, where
         self._gaps, self._rows = assembler.choices.gaps, rows.sorted()
@@ -88,7 +92,9 @@ class Timeline:
                     + _IF_REUSED
                 )
 
-    def steps(self, hints: Mapping[str, Array], leads_to: _LeadsTo, obs: _ReadObs | None) -> Steps:
+    def steps(
+        self, hints: Mapping[str, Array], leads_to: _LeadsTo, obs: _ReadObs | None
+    ) -> LogSteps:
         """Raises where it is in doubt whether one row led to the next.
 
         `leads_to` says whether the `next_obs` of some rows are the `obs` of some others. `obs`
@@ -112,7 +118,7 @@ class Timeline:
                 )
         is_over = has_final_row | flags.any(axis=1) | set(FLAGS).isdisjoint(self._roles)
         endings = has_next_obs, is_last & is_over, is_last & ~is_over
-        return Steps(rows.numbers[steps], rows.numbers[after], rows.ids[steps], flags, *endings)
+        return LogSteps(rows.numbers[steps], rows.numbers[after], rows.ids[steps], flags, *endings)
 
     def _ends(self, hints: Mapping[str, Array], leads_to: _LeadsTo, obs: _ReadObs | None) -> Array:
         rows, roles = self._rows, self._roles

@@ -44,7 +44,7 @@ def read(source: Path, assembler: Assembler) -> None:
             assembler.flat(columns, where, stops, own["metas"])
         else:
             count = blocks.row_count(columns, where)
-            flat.Rows(columns | {"episode_ends": stops}, count, where, assembler).read({})
+            flat.FlatRows(columns | {"episode_ends": stops}, count, where, assembler).read({})
 
 
 def _usual_names(leaves: dict[str, Any], assembler: Assembler) -> dict[str, str]:

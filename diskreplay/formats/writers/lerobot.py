@@ -18,7 +18,7 @@ from diskreplay.formats.readers.lerobot import INFO, MODALITY, OWN_FILE
 from diskreplay.formats.writers import lerobot_features
 from diskreplay.formats.writers.lerobot_features import Feature
 from diskreplay.formats.writers.mp4 import Mp4, timestamps
-from diskreplay.formats.writers.pieces import Export, Leaves, Piece, joined
+from diskreplay.formats.writers.pieces import EpisodePiece, Export, Leaves, joined
 from diskreplay.offline import scanning
 from diskreplay.offline.statistics import RunningStats
 from diskreplay.segment.frames.h264 import H264Codec
@@ -95,7 +95,7 @@ class _Files:
         self._unlisted: list[dict[str, Any]] = []
         self._listing: Any = None
 
-    def write(self, episodes: Iterator[Iterable[Piece]]) -> None:
+    def write(self, episodes: Iterator[Iterable[EpisodePiece]]) -> None:
         for number, first in enumerate(episodes):
             file = self._root / _DATA_PATH.format(**_place(number))
             with contextlib.ExitStack() as stack:
@@ -112,7 +112,11 @@ class _Files:
             video.close()
 
     def _rows_of_file(
-        self, first: Iterable[Piece], later: Iterator[Iterable[Piece]], number: int, file: Path
+        self,
+        first: Iterable[EpisodePiece],
+        later: Iterator[Iterable[EpisodePiece]],
+        number: int,
+        file: Path,
     ) -> Iterator[Leaves]:
         for pieces in itertools.chain([first], later):
             about = {f"data/{key}": value for key, value in _place(number).items()}
@@ -144,7 +148,7 @@ class _Files:
         self._listing.write_table(table)
         self._unlisted.clear()
 
-    def _rows_of_piece(self, piece: Piece, about: dict[str, Any]) -> Leaves:
+    def _rows_of_piece(self, piece: EpisodePiece, about: dict[str, Any]) -> Leaves:
         number, frames = len(self.metas), np.arange(piece.rows.start, piece.rows.stop)
         starts, tasks = self._tasks_of(piece.own["meta"])
         steps = frames + self._export.listed["evicted"][number]
@@ -199,7 +203,12 @@ class _Files:
         return [step for step, _ in changes], [str(task) for _, task in changes]
 
     def _add_video(
-        self, name: str, codec: H264Codec, packets: Array, piece: Piece, about: dict[str, Any]
+        self,
+        name: str,
+        codec: H264Codec,
+        packets: Array,
+        piece: EpisodePiece,
+        about: dict[str, Any],
     ) -> None:
         number, video = self._videos.get(name, (-1, None))
         if video is None or (not piece.rows.start and video.size >= _VIDEO_MB << 20):

@@ -17,8 +17,8 @@ from diskreplay.errors import FormatError, UsageError
 from diskreplay.formats import hdf5
 from diskreplay.formats.columns import OWN_ATTRIBUTE, require
 from diskreplay.formats.flattening import INFOS_AS_TEXT, flat_path, flattened, top_of, unflattened
-from diskreplay.formats.readers.minari import ADDED_TRUNCATION, NAMES
-from diskreplay.formats.writers.pieces import Export, Leaves, Piece, renamed
+from diskreplay.formats.readers.minari import ADDED_TRUNCATION, NAMES, space_shape
+from diskreplay.formats.writers.pieces import EpisodePiece, Export, Leaves, renamed
 from diskreplay.offline import redaction
 from diskreplay.offline.redaction import SPEC_KEYS, WITHHELD
 
@@ -100,7 +100,7 @@ def _specs(export: Export) -> dict[str, Any]:
     return specs
 
 
-def _write_episode(group: Any, number: int, pieces: Iterable[Piece], export: Export) -> None:
+def _write_episode(group: Any, number: int, pieces: Iterable[EpisodePiece], export: Export) -> None:
     led_to, infos = Leaves(), dict[str, tuple[Any, ...]]()
     for episode_id, length, rows, given, own in pieces:
         leaves = export.with_rewards_and_flags(given)
@@ -196,7 +196,7 @@ def _space(column: Any, recorded: Any) -> dict[str, Any]:
             "charset": string.printable,
         }
         return dict(recorded) if recorded.get("type") == "Text" else widest
-    if _shape_of(recorded) != shape:
+    if space_shape(recorded) != shape:
         low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
         if dtype.kind in "iu":
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -205,16 +205,3 @@ def _space(column: Any, recorded: Any) -> dict[str, Any]:
         return dict(recorded)
     bounds = {end: np.array(recorded[end], recorded["dtype"]) for end in ("low", "high")}
     return {**recorded, **{end: np.broadcast_to(b, shape).tolist() for end, b in bounds.items()}}
-
-
-def _shape_of(space: Mapping[str, Any]) -> tuple[int, ...] | None:
-    match space.get("type"):
-        case "Box":
-            return tuple(space["shape"])
-        case "Discrete":
-            return ()
-        case "MultiDiscrete":
-            return tuple(np.shape(space["nvec"]))
-        case "MultiBinary":
-            return tuple(np.ravel(space["n"]).tolist())
-    return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay._util import extras
 from diskreplay.formats.columns import OWN_ATTRIBUTE, OWN_META
-from diskreplay.formats.writers.pieces import Export, Leaves, Piece, joined, refuse_names
+from diskreplay.formats.writers.pieces import EpisodePiece, Export, Leaves, joined, refuse_names
 
 # Encoding takes some 16 bytes for each value that a column has in a row group.
 _VALUES_PER_GROUP = 1 << 22
@@ -41,7 +41,7 @@ def write(export: Export, target: Path) -> None:
             )
 
 
-def _with_places(piece: Piece, export: Export) -> Leaves:
+def _with_places(piece: EpisodePiece, export: Export) -> Leaves:
     timesteps = np.arange(piece.rows.start, piece.rows.stop)
     own = np.full(len(timesteps), "", object)
     own[0] = "" if piece.rows.start else json.dumps(piece.own)

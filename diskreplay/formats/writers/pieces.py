@@ -26,7 +26,7 @@ _OBJECT_BYTES = 200
 Leaves = dict[str, Array]
 
 
-class Piece(NamedTuple):
+class EpisodePiece(NamedTuple):
     """Some `rows` of an episode of `length` steps. `own` is what formats have no place for.
 
     Without a final observation, the one before it repeats.
@@ -72,7 +72,7 @@ class Export:
         """Tell the user, once, of something that the format cannot keep."""
         self.notes[text] = None
 
-    def pieces(self, as_packets: Sequence[str] = ()) -> Iterator[Piece]:
+    def pieces(self, as_packets: Sequence[str] = ()) -> Iterator[EpisodePiece]:
         """All steps. The lossy columns in `as_packets` are not decoded."""
         columns = [c for path, c in self.schema.columns.items() if path not in as_packets]
         binary = [c for c in columns if c.encoding == "bytes"]
@@ -99,7 +99,7 @@ class Export:
                 read = episode.read(start, stop + (not episode.has_final_obs))
                 leaves = nested.rows_of(flat_episode(read, self.schema), slice(stop - start))
                 leaves |= {path: _in_base64(leaves[path]) for path in paths}
-                yield Piece(episode.id, len(episode), slice(start, stop), leaves, about)
+                yield EpisodePiece(episode.id, len(episode), slice(start, stop), leaves, about)
                 self._progress(stop - start)
 
     def blocks(self) -> Iterator[tuple[int, Leaves]]:
@@ -110,7 +110,7 @@ class Export:
             return joined(map(self.with_known_next_obs, self.pieces()))
         return joined(without(piece.leaves, ["next_obs"]) for piece in self.pieces())
 
-    def with_known_next_obs(self, piece: Piece) -> Leaves:
+    def with_known_next_obs(self, piece: EpisodePiece) -> Leaves:
         """Its leaves. If the table lacks a final observation, one more leaf marks the real ones.
 
         An unknown one is blank, so that no reader takes it for real. After a terminal step the one
