@@ -71,7 +71,7 @@ class StepValues:
         return self.array.take(slots, axis=0)  # Slot -1 is the last row, which has the default.
 
     def set(self, ids: Array, values: Any) -> None:
-        """Give each id its value, or all ids one value. Of a repeated id's, the last counts."""
+        """Give each id its value, or all ids one value. A repeated id gets its last value."""
         if not len(ids):
             return
         slots = kernels.map_runs(self._table, ids)
@@ -117,9 +117,10 @@ class StepValues:
         kept_rows = self._rows_for(block_ids[is_kept], block_slots[is_kept])
         table = _joined(np.concatenate([_EMPTY_TABLE, kept_rows]))
         free_blocks = np.sort(np.concatenate([self._free_blocks, block_slots[~is_kept]]))
-        # One statement, so that an interrupt cannot leave a block both in use and free.
+        last_row = table[-1].tolist()
+        # Atomic (see _runtime/atomic.py), so that no block is ever both in use and free.
         self._table, self._last_row, self._free_blocks, self.drop_count = (
-            table, table[-1].tolist(), free_blocks, self.drop_count + 1,
+            table, last_row, free_blocks, self.drop_count + 1,
         )  # fmt: skip
 
     def _blocks_of(self, first_ids: Array, lengths: Array) -> Array:
@@ -145,9 +146,10 @@ class StepValues:
         end = np.concatenate([self._table[unchanged:], new_rows])
         end = _joined(end[end[:, 0].argsort(kind="stable")])
         table = np.concatenate([self._table[:unchanged], end])
-        # One statement, so that an interrupt cannot leave a block both in use and free.
+        last_row = table[-1].tolist()
+        # Atomic (see _runtime/atomic.py), so that no block is ever both in use and free.
         self._table, self._last_row, self._free_blocks, self._slot_limit = (
-            table, table[-1].tolist(), free_blocks, slot_limit,
+            table, last_row, free_blocks, slot_limit,
         )  # fmt: skip
 
     def _grow_to(self, slot_count: int) -> None:

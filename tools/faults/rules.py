@@ -101,7 +101,7 @@ _GUARDS = [
     (
         "saved_priorities_under",
         "sampling/priorities/saver.py",
-        "self._chain.newest_number() > number",
+        "self._folder.newest_number() > header.number",
         "False",
     ),
     ("reclaiming_spares_a_segment", _RECLAIMING, "(name) >= index.horizon", "(name) < 0"),

@@ -21,12 +21,15 @@ UpdateBlock = tuple[Array, Array]
 class Delta(NamedTuple):
     """A change to priorities, in three parts. Applying it twice is the same as applying it once.
 
-    1. The ids in `dropped` lose their priorities; all ids do, if it `is_complete`.
-    2. The ids in `added` that have no priority get that of their run.
-    3. The ids in `updates()`, whose blocks rise, get the priorities given there.
+    1. The ids in `dropped` lose their priorities; all ids do, if the delta `is_complete`.
+    2. The ids in `added` that have no priority get the value of their range.
+    3. The ids in `updates()` get the priorities given there. The ids rise from block to block.
 
     Dropping {0}, adding {1, 2, 3} at 1.0 and updating 3 to 9.0 turns {0: 5.0, 1: 7.0} into
     {1: 7.0, 2: 1.0, 3: 9.0}. NaN stands for the step's value in the `priorities` column.
+
+    `updates` is a function so that the blocks can be decoded or merged one at a time, and read
+    more than once.
     """
 
     dropped: RangeMap = NO_RANGES
@@ -36,91 +39,107 @@ class Delta(NamedTuple):
 
 
 def from_snapshot(snapshot: PrioritySnapshot) -> Delta:
-    """The delta that replaces all priorities. It does not copy the snapshot's values."""
+    """Return the delta that replaces all priorities by the snapshot's, without copying them."""
     first_ids, lengths, values = snapshot.first_ids, snapshot.lengths, snapshot.values
 
     def updates() -> Iterator[UpdateBlock]:
-        order, places = first_ids.argsort(), lengths.cumsum() - lengths
-        return zip(
-            spread_in_blocks(first_ids[order], lengths[order], 1, BLOCK_ROWS),
-            map(values.take, spread_in_blocks(places[order], lengths[order], 1, BLOCK_ROWS)),
-            strict=True,
-        )
+        order = first_ids.argsort()
+        offsets = lengths.cumsum() - lengths  # Where each range's priorities start in `values`.
+        id_blocks = spread_in_blocks(first_ids[order], lengths[order], 1, BLOCK_ROWS)
+        index_blocks = spread_in_blocks(offsets[order], lengths[order], 1, BLOCK_ROWS)
+        return zip(id_blocks, map(values.take, index_blocks), strict=True)
 
     return Delta(added=RangeMap.of(first_ids, lengths), updates=updates, is_complete=True)
 
 
 def in_blocks(parts: Sequence[UpdateBlock]) -> Iterator[UpdateBlock]:
-    """Updates in any order, as rising blocks. The last of a repeated id wins."""
+    """Sort updates by id, and yield them in blocks. The last update of a repeated id wins."""
     if not parts:
         return
     ids, values = map(np.concatenate, zip(*parts, strict=True))
     order = ids.argsort(kind="stable")
-    order = order[np.diff(ids[order], append=-1) != 0]
+    is_last_of_its_id = np.diff(ids[order], append=-1) != 0
+    order = order[is_last_of_its_id]
     for start in range(0, len(order), BLOCK_ROWS):
         rows = order[start : start + BLOCK_ROWS]
         yield ids[rows], values[rows]
 
 
 def merged(deltas: Sequence[Delta]) -> Delta:
-    """One delta that does what these do in turn. Its updates are merged as they are read."""
-    total, sources = _combined(deltas)
-    return total._replace(updates=lambda: _interleaved([updates() for updates in sources]))
+    """Return one delta that does what these do in turn. Its updates are merged as they are read."""
+    total, all_updates = _combine_ranges(deltas)
+    return total._replace(updates=lambda: _merge_sorted([updates() for updates in all_updates]))
 
 
 def priorities_after(deltas: Sequence[Delta]) -> tuple[RangeMap, Array]:
-    """The ids that have a priority after these deltas, and the priorities in that order."""
-    total, sources = _combined(deltas)
-    runs = total.added
+    """Apply the deltas to nothing. Return the ids with a priority, and their priorities in order.
+
+    Raises MemoryError if the priorities would not fit into memory.
+    """
+    total, all_updates = _combine_ranges(deltas)
+    ranges = total.added
     while True:
-        if 8 * (count := runs.lengths.sum(dtype=np.float64)) > memory.memory_limit():
+        count = ranges.lengths.sum(dtype=np.float64)
+        if 8 * count > memory.memory_limit():
             raise MemoryError(f"{count:,.0f} priorities do not fit into memory")
-        values, shifts = runs.values.repeat(runs.lengths), runs.lengths.cumsum() - runs.stops
+        values = ranges.values.repeat(ranges.lengths)
+        # An id plus the shift of its range is its index in `values`.
+        shifts = ranges.lengths.cumsum() - ranges.stops
         # Where samplers share a folder, one can update a step that another has dropped. Such ids
-        # are added to the runs, and the loop starts again.
+        # are added to the ranges, and the loop starts again.
         unlisted = NO_RANGES
-        for ids, priorities in (block for updates in sources for block in updates()):
-            if (rows := runs.find(ids)).min() >= 0:
+        for ids, priorities in (block for updates in all_updates for block in updates()):
+            rows = ranges.find(ids)
+            if rows.min() >= 0:
                 values[ids + shifts[rows]] = priorities
             else:
                 unlisted = unlisted.union(RangeMap.of(ids, np.ones_like(ids)))
         if not len(unlisted.starts):
-            return runs, values
-        runs = runs.union(unlisted)
+            return ranges, values
+        ranges = ranges.union(unlisted)
 
 
-def _combined(
+def _combine_ranges(
     deltas: Sequence[Delta],
 ) -> tuple[Delta, Sequence[Callable[[], Iterator[UpdateBlock]]]]:
-    """The deltas' sum without updates; and each one's updates that still count, oldest first."""
-    dropped, added, sources = NO_RANGES, NO_RANGES, []
+    """Add up what the deltas drop and add, and keep their updates apart.
+
+    Returns the sum as a delta without updates; and for each delta, oldest first, a function that
+    yields its updates of the ids that no later delta drops. The deltas before the last complete
+    one do not count.
+    """
+    dropped, added, all_updates = NO_RANGES, NO_RANGES, []
     for delta in reversed(deltas):
-        sources.append(partial(_kept_updates, delta, dropped))
+        all_updates.append(partial(_kept_updates, delta, dropped))
         added = delta.added.without(dropped).union(added)
         if delta.is_complete:
-            return Delta(added=added, is_complete=True), sources[::-1]
+            return Delta(added=added, is_complete=True), all_updates[::-1]
         dropped = dropped.union(delta.dropped)
-    return Delta(dropped, added), sources[::-1]
+    return Delta(dropped, added), all_updates[::-1]
 
 
 def _kept_updates(delta: Delta, dropped_later: RangeMap) -> Iterator[UpdateBlock]:
+    """Yield the delta's updates without those of the ids in `dropped_later`."""
     for ids, values in delta.updates():
-        if (is_kept := dropped_later.find(ids) < 0).any():
+        is_kept = dropped_later.find(ids) < 0
+        if is_kept.any():
             yield ids[is_kept], values[is_kept]
 
 
-def _interleaved(streams: list[Iterator[UpdateBlock]]) -> Iterator[UpdateBlock]:
-    """Merge streams of rising blocks, holding one block of each. The later stream wins an id."""
-    heads = {stream: block for stream in streams if (block := next(stream, None))}
+def _merge_sorted(inputs: list[Iterator[UpdateBlock]]) -> Iterator[UpdateBlock]:
+    """Merge inputs whose ids rise, holding one block of each. The later input wins an id."""
+    heads = {blocks: block for blocks in inputs if (block := next(blocks, None))}
     while heads:
-        limit, taken = min(ids[-1] for ids, _ in heads.values()), []
-        for stream, (ids, values) in list(heads.items()):
+        # No block that is still unread can have an id up to this one.
+        limit = min(ids[-1] for ids, _ in heads.values())
+        taken = []
+        for blocks, (ids, values) in list(heads.items()):
             cut = ids.searchsorted(limit, "right")
             taken.append((ids[:cut], values[:cut]))
             if cut < len(ids):
-                heads[stream] = ids[cut:], values[cut:]
-            elif block := next(stream, None):
-                heads[stream] = block
+                heads[blocks] = ids[cut:], values[cut:]
+            elif block := next(blocks, None):
+                heads[blocks] = block
             else:
-                del heads[stream]
+                del heads[blocks]
         yield from in_blocks(taken)

@@ -1,4 +1,9 @@
-"""A file of saved priorities: a header and a delta. docs/format.md describes it."""
+"""Encodes and decodes a file of saved priorities, which holds a header and a `Delta`.
+
+The header is a line of JSON. Then come *tables*, which here are compressed columns of 8-byte
+numbers: one for the dropped ranges, one for the added ranges, and one for each block of updates.
+Ids are stored as differences, which compress well. docs/format.md has the details.
+"""
 
 import functools
 import itertools
@@ -18,84 +23,102 @@ from diskreplay.storage.index import Reservation
 
 _FORMAT = 2
 _ZSTD = Zstd(level=1)
-# A table begins with its number of rows and the size of its frame.
+# A table begins with its number of rows and the size of its compressed bytes.
 _TABLE_START = struct.Struct("<II")
-_MOST_RUNS = 1 << 27
+# A file that claims more ranges than this counts as damaged.
+_MOST_RANGES = 1 << 27
 
 
 class SaveHeader(NamedTuple):
-    """A file's first line."""
+    """A file's first line. The names of the fields are the stored keys.
 
-    # The number of the newest save that it holds, and the random id of that save.
+    Attributes:
+        number: The number of the newest save that the file holds.
+        id: The random id of that save, by which a saver recognizes its own file.
+        series: A random name that is the same in all files that build on one complete save.
+            It is empty in format 1.
+        highest: The highest priority so far.
+        store_id: The store that the priorities belong to. Only a complete save has it.
+        name: The name that the priorities are saved under. Only a complete save has it.
+        reservations: The table's reservations of ids, if the file lies outside the store. They
+            tell the store from a copy that has since given the same ids to other steps.
+    """
+
     number: int
     id: str
-    # Random, and the same in all files that build on one complete save. Empty in format 1.
     series: str
     highest: float
-    # Only a complete save has these.
     store_id: str | None = None
     name: str = ""
-    # The table's, where the file lies outside the store, and so may meet a copy that has diverged.
     reservations: tuple[Reservation, ...] = ()
 
 
 def encode(header: SaveHeader, changes: Delta) -> Iterator[bytes]:
-    """The pieces of the file."""
+    """Yield the bytes of the file, one table at a time."""
     content = {"format": _FORMAT, **header._asdict()}
     if not changes.is_complete:
         del content["store_id"], content["name"]
     if not header.reservations:
         del content["reservations"]
-    runs = map(_encode_runs, (changes.dropped, changes.added))
+    ranges = map(_encode_ranges, (changes.dropped, changes.added))
     blocks = (_encode_table(np.diff(ids, prepend=0), values) for ids, values in changes.updates())
-    return snapshot.framed(content, itertools.chain(runs, blocks))
+    return snapshot.with_header_and_checksum(content, itertools.chain(ranges, blocks))
 
 
 def decode(data: bytes, number: int) -> tuple[SaveHeader, Delta]:
-    """Raises one of `fields.MALFORMED` on damage, and so may reading the delta's updates."""
+    """Decode a file of either format, whose name says that its newest save is `number`.
+
+    Damage raises one of `fields.MALFORMED`: either here, or when the delta's updates are read.
+    """
     header_size = data.find(b"\n") + 1
     content = index_file.unseal(data[:header_size])
     if content["format"] != _FORMAT:
-        whole = snapshot.decode(data)
-        header = SaveHeader(number, "", "", whole.highest, whole.store_id, whole.name)
-        return header, delta.from_snapshot(whole)
+        saved = snapshot.decode(data)
+        header = SaveHeader(number, "", "", saved.highest, saved.store_id, saved.name)
+        return header, delta.from_snapshot(saved)
     if content["number"] != number:
         raise ValueError(f"it holds save {content['number']!r:.20}")
-    if not 0 <= (highest := float(content["highest"])) < np.inf:
+    highest = float(content["highest"])
+    if not 0 <= highest < np.inf:
         raise ValueError("its highest priority is negative or not finite")
     header = SaveHeader(number, fields.text(content["id"]), fields.text(content["series"]), highest)
     reservations = ancestry.reservations_from_json(content.get("reservations", ()))
     header = header._replace(reservations=reservations)
-    if is_complete := "store_id" in content:
+    is_complete = "store_id" in content
+    if is_complete:
         store_id, name = fields.text(content["store_id"]), fields.text(content["name"])
         header = header._replace(store_id=store_id, name=name)
-    dropped, added, *blocks = _split(snapshot.checked_body(data, header_size))
-    updates = functools.partial(_decode_blocks, blocks)
-    return header, Delta(_decode_runs(dropped), _decode_runs(added), updates, is_complete)
+    dropped, added, *blocks = _split_tables(snapshot.checked_body(data, header_size))
+    updates = functools.partial(_decode_updates, blocks)
+    return header, Delta(_decode_ranges(dropped), _decode_ranges(added), updates, is_complete)
 
 
 class _EncodedTable(NamedTuple):
     rows: int
-    frame: memoryview
+    compressed: memoryview
 
 
-def _encode_runs(runs: RangeMap) -> bytes:
-    return _encode_table(runs.starts - np.append(0, runs.stops)[:-1], runs.lengths, runs.values)
+def _encode_ranges(ranges: RangeMap) -> bytes:
+    """Encode each range as the gap after the range before it, its length, and its value."""
+    gaps = ranges.starts - np.append(0, ranges.stops)[:-1]
+    return _encode_table(gaps, ranges.lengths, ranges.values)
 
 
 def _encode_table(*columns: Array) -> bytes:
-    """Columns of 8-byte numbers, byte-shuffled so that zeros and exponents compress."""
+    """Encode columns of 8-byte numbers, byte-shuffled so that zeros and exponents compress."""
     rows = len(columns[0])
     words = np.array([column.view(np.int64) for column in columns], "<i8")
     planes = words.view(np.uint8).reshape(len(columns), rows, 8).transpose(0, 2, 1)
-    frame: bytes = _ZSTD.encode(planes.tobytes()) if rows else b""
-    return _TABLE_START.pack(rows, len(frame)) + frame
+    compressed: bytes = _ZSTD.encode(planes.tobytes()) if rows else b""
+    return _TABLE_START.pack(rows, len(compressed)) + compressed
 
 
-def _split(body: memoryview) -> Iterator[_EncodedTable]:
+def _split_tables(body: memoryview) -> Iterator[_EncodedTable]:
+    """Yield the tables of a file's body, still compressed."""
     while len(body) >= _TABLE_START.size:
         rows, size = _TABLE_START.unpack_from(body)
-        if (stop := _TABLE_START.size + size) > len(body):
+        stop = _TABLE_START.size + size
+        if stop > len(body):
             break
         yield _EncodedTable(rows, body[_TABLE_START.size : stop])
         body = body[stop:]
@@ -104,11 +127,11 @@ def _split(body: memoryview) -> Iterator[_EncodedTable]:
 
 
 def _decode_table(table: _EncodedTable, columns: int, most_rows: int) -> tuple[Array, Array]:
-    """The table's integer columns, and its last column, the priorities."""
+    """Return the table's integer columns, and its last column, which holds priorities."""
     planes = np.zeros((columns, 8, fields.count(table.rows, most_rows)), np.uint8)
     if table.rows:
         try:
-            _ZSTD.decode(table.frame, planes.reshape(-1))
+            _ZSTD.decode(table.compressed, planes.reshape(-1))
         except RuntimeError as error:
             raise ValueError(f"a table does not decode ({error})") from error
     words = planes.transpose(0, 2, 1).copy().view("<u8").reshape(columns, table.rows)
@@ -120,20 +143,21 @@ def _decode_table(table: _EncodedTable, columns: int, most_rows: int) -> tuple[A
     return numbers.view("<i8"), values
 
 
-def _decode_runs(table: _EncodedTable) -> RangeMap:
-    (gaps, lengths), values = _decode_table(table, 3, _MOST_RUNS)
+def _decode_ranges(table: _EncodedTable) -> RangeMap:
+    (gaps, lengths), values = _decode_table(table, 3, _MOST_RANGES)
     if not lengths.all():
         raise ValueError("it has a run of no ids")
     stops = (gaps + lengths).cumsum()
     return RangeMap(stops - lengths, stops, values)
 
 
-def _decode_blocks(tables: list[_EncodedTable]) -> Iterator[UpdateBlock]:
-    last = -1
+def _decode_updates(tables: list[_EncodedTable]) -> Iterator[UpdateBlock]:
+    """Decode one block at a time, and check that the ids rise through all of them."""
+    last_id = -1
     for table in tables:
         (differences,), values = _decode_table(table, 2, delta.BLOCK_ROWS)
-        if not table.rows or differences[0] <= last or not differences[1:].all():
+        if not table.rows or differences[0] <= last_id or not differences[1:].all():
             raise ValueError("its ids do not rise")
         ids = differences.cumsum()
-        last = ids[-1]
+        last_id = ids[-1]
         yield ids, values

@@ -1,4 +1,7 @@
-"""Priorities by step id, and their form in a sampler's state or a file of format 1."""
+"""All priorities of a sampler at one moment, and their encoded form.
+
+That form is format 1. A sampler's `state_dict()` holds it, and so do old files of saved priorities.
+"""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,19 +17,26 @@ _FORMAT = 1
 
 
 class PrioritySnapshot(NamedTuple):
-    """All priorities: `first_ids` [8, 2] and `lengths` [2, 1] give `values` to ids 8, 9 and 2."""
+    """A priority for each id of some ranges, which can be in any order.
+
+    `first_ids` [8, 2] and `lengths` [2, 1] give the three `values` to the ids 8, 9 and 2.
+
+    Attributes:
+        store_id: The store whose steps these are.
+        highest: The highest priority so far, which new steps get.
+        name: The name that the priorities are saved under. A folder's name may hold only its start.
+    """
 
     store_id: str
     first_ids: Array
     lengths: Array
     values: Array
     highest: float
-    # The name that they are saved under, of which a folder's name may hold only a part.
     name: str = ""
 
 
 def encode(snapshot: PrioritySnapshot) -> Iterator[bytes]:
-    """The pieces of the encoded form."""
+    """Yield the bytes of the snapshot in format 1."""
     header = {
         "format": _FORMAT,
         "store_id": snapshot.store_id,
@@ -34,25 +44,26 @@ def encode(snapshot: PrioritySnapshot) -> Iterator[bytes]:
         "runs": len(snapshot.lengths),
         "highest": snapshot.highest,
     }
-    runs = np.array([snapshot.first_ids, snapshot.lengths], "<i8").tobytes()
-    return framed(header, [runs, snapshot.values.astype("<f8", copy=False).tobytes()])
+    ranges = np.array([snapshot.first_ids, snapshot.lengths], "<i8").tobytes()
+    values = snapshot.values.astype("<f8", copy=False).tobytes()
+    return with_header_and_checksum(header, [ranges, values])
 
 
 def decode(data: bytes) -> PrioritySnapshot:
-    """Raises one of `fields.MALFORMED` on damage."""
+    """Decode and check what `encode` wrote. Raises one of `fields.MALFORMED` on damage."""
     header_size = data.find(b"\n") + 1
     header = index_file.unseal(data[:header_size])
     if header["format"] != _FORMAT:
         raise ValueError(f"it has format {header['format']!r:.20}, which needs a newer diskreplay")
     body = checked_body(data, header_size)
-    runs_size = 16 * fields.count(header["runs"], len(body) // 16)
-    first_ids, lengths = np.frombuffer(body[:runs_size], "<i8").reshape(2, -1)
-    values = np.frombuffer(body[runs_size:], "<f8")
+    ranges_size = 16 * fields.count(header["runs"], len(body) // 16)
+    first_ids, lengths = np.frombuffer(body[:ranges_size], "<i8").reshape(2, -1)
+    values = np.frombuffer(body[ranges_size:], "<f8")
     if (
         (lengths <= 0).any()
         or lengths.sum(dtype=np.float64) != len(values)
-        or (first_ids.view("<u8") >= fields.LARGEST_ID).any()
-        or (len(lengths) and not IdMap().add(first_ids, lengths, 0))
+        or (first_ids.view("<u8") >= fields.LARGEST_ID).any()  # A negative id counts as huge.
+        or (len(lengths) and not IdMap().add(first_ids, lengths, 0))  # The ranges overlap.
     ):
         raise ValueError("its ids do not match its priorities")
     highest = float(np.max([header["highest"], values.max(initial=0)]))
@@ -62,8 +73,8 @@ def decode(data: bytes) -> PrioritySnapshot:
     return PrioritySnapshot(store_id, first_ids, lengths, values, highest, name)
 
 
-def framed(header: object, body: Iterable[bytes]) -> Iterator[bytes]:
-    """The layout of both formats: a line of sealed JSON, the body, and the body's CRC-32."""
+def with_header_and_checksum(header: object, body: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the layout of both formats: a line of checksummed JSON, the body, and its CRC-32."""
     yield index_file.seal(header)
     crc = 0
     for piece in body:
@@ -73,7 +84,7 @@ def framed(header: object, body: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def checked_body(data: bytes, header_size: int) -> memoryview:
-    """The body of what `framed` wrote. Raises ValueError on damage."""
+    """Return the body of what `with_header_and_checksum` wrote. Raises ValueError on damage."""
     body = memoryview(data)[header_size:-4]
     if zlib.crc32(body).to_bytes(4, "little") != data[-4:]:
         raise ValueError("it fails its checksum")

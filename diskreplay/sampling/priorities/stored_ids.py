@@ -1,4 +1,7 @@
-"""Finds the steps that a handle can still come to see, by a refresh or by a restore."""
+"""Finds the steps that a handle can still come to see, by a refresh or by a restore.
+
+The saved priorities of those steps have to be kept, even while the sampler does not see them.
+"""
 
 import contextlib
 
@@ -12,49 +15,57 @@ from diskreplay.storage.readable_backend import ReadableBackend
 
 
 class StoredIds:
-    """The step ids in the segments of one table. Each tag and each segment is read only once."""
+    """Reads the step ids in the segments of one table. It reads each tag and segment only once."""
 
     def __init__(self, backend: ReadableBackend, table: str) -> None:
         self._backend = backend
         self._table = table
-        self._tagged: dict[Tag, tuple[Segment, ...]] = {}
-        self._by_segment: dict[str, RangeMap] = {}
+        self._segments_by_tag: dict[Tag, tuple[Segment, ...]] = {}
+        self._ids_by_segment: dict[str, RangeMap] = {}
 
-    def beyond(self, known: Index, version: int) -> RangeMap:
-        """At least the steps of each tag, and of the newest version unless that is `version`.
+    def in_other_versions(self, any_index: Index, own_version: int) -> RangeMap:
+        """Return the ids in the segments of every tag, and of the newest version.
 
-        `known` is any index of the store, whose pages need not be read again.
+        The newest version is left out if it is `own_version`. The result may include steps that
+        are dead in those versions. `any_index` is an index of the store that is already loaded;
+        it saves reading its pages again.
         """
-        newest = load_newest(self._backend, known)
-        self._tagged = {tag: self._segments_of(tag, newest) for tag in newest.tags.values()}
-        versions = [*self._tagged.values()]
-        if newest.version != version:
-            versions.append(newest.table(self._table).segments)
-        segments = {segment.file.name: segment for own in versions for segment in own}
-        self._read([segments[name] for name in segments.keys() - self._by_segment.keys()])
-        self._by_segment = {name: self._by_segment[name] for name in segments}
-        return _covered_by(list(self._by_segment.values()))
+        newest = load_newest(self._backend, any_index)
+        self._segments_by_tag = {
+            tag: self._segments_of(tag, newest) for tag in newest.tags.values()
+        }
+        segment_lists = list(self._segments_by_tag.values())
+        if newest.version != own_version:
+            segment_lists.append(newest.table(self._table).segments)
+        segments = {segment.file.name: segment for listed in segment_lists for segment in listed}
+        self._read_ids([segments[name] for name in segments.keys() - self._ids_by_segment.keys()])
+        # Forget the segments that none of these versions lists any more.
+        self._ids_by_segment = {name: self._ids_by_segment[name] for name in segments}
+        return _union_of_all(list(self._ids_by_segment.values()))
 
     def _segments_of(self, tag: Tag, newest: Index) -> tuple[Segment, ...]:
-        if tag in self._tagged:
-            return self._tagged[tag]
+        if tag in self._segments_by_tag:
+            return self._segments_by_tag[tag]
         return load_tagged(self._backend, tag, newest).table(self._table).segments
 
-    def _read(self, segments: list[Segment]) -> None:
+    def _read_ids(self, segments: list[Segment]) -> None:
+        """Read the records of these segments, and remember their ids."""
         if not segments:
             return
         with contextlib.closing(self._backend.range_reader()) as files:
-            headers = encoding.read_records(files, self._backend.location, segments)
-        for segment, (_, records) in zip(segments, headers, strict=True):
+            headers_and_records = encoding.read_records(files, self._backend.location, segments)
+        for segment, (_, records) in zip(segments, headers_and_records, strict=True):
             with_steps = records[records["length"] > 0]
-            runs = RangeMap.of(with_steps["first_id"], with_steps["length"])
-            self._by_segment[segment.file.name] = runs
+            ids = RangeMap.of(with_steps["first_id"], with_steps["length"])
+            self._ids_by_segment[segment.file.name] = ids
 
 
-def _covered_by(parts: list[RangeMap]) -> RangeMap:
-    """The union of sets that may overlap, as a merged segment does with its tagged sources."""
-    starts, stops, _ = map(np.concatenate, zip(NO_RANGES, *parts, strict=True))
+def _union_of_all(sets: list[RangeMap]) -> RangeMap:
+    """Return the union of the sets. They may overlap, as a merged segment and its inputs do."""
+    starts, stops, _ = map(np.concatenate, zip(NO_RANGES, *sets, strict=True))
     order = starts.argsort()
+    # Let each range start where all earlier ones have stopped, which may leave it empty.
     stops = np.maximum.accumulate(stops[order])
     starts = np.maximum(starts[order], np.append(0, stops)[:-1])
-    return RangeMap.of(starts[starts < stops], (stops - starts)[starts < stops])
+    has_ids = starts < stops
+    return RangeMap.of(starts[has_ids], (stops - starts)[has_ids])

@@ -10,7 +10,7 @@ _CACHE_LINE = 64
 
 
 class SumTree:
-    """With a fan-out of 2 in place of 8:
+    """A tree of sums and a tree of minima over the same leaves. With a fan-out of 2, not 8:
 
         sums     1 0 2 1 0 0 3 1   the leaves       minima
                   1   3   0   4                      1   1  inf  1   the least mass above 0
@@ -21,6 +21,7 @@ class SumTree:
     """
 
     def __init__(self) -> None:
+        # The levels, from the leaves up to the root. The minima start one level above the leaves.
         self._sums: tuple[Array, ...] = (np.zeros(0),)
         self._minima: tuple[Array, ...] = ()
         self.make_room(1)
@@ -36,15 +37,15 @@ class SumTree:
         return float(self._minima[-1].item(0))
 
     def make_room(self, size: int) -> None:
-        """Have at least `size` leaves. New ones have no mass."""
+        """Grow the tree to at least `size` leaves. New leaves have no mass."""
         old_sums, old_minima = self._sums, self._minima
         if size <= len(old_sums[0]):
             return
-        counts = [max(size, len(old_sums[0]) * 5 // 4, FAN_OUT)]
-        while counts[-1] > 1:
-            counts.append(-(-counts[-1] // FAN_OUT))
-        sums = tuple(map(_zeros, counts))
-        minima = tuple(map(_zeros, counts[1:]))
+        level_sizes = [max(size, len(old_sums[0]) * 5 // 4, FAN_OUT)]
+        while level_sizes[-1] > 1:
+            level_sizes.append(-(-level_sizes[-1] // FAN_OUT))
+        sums = tuple(map(_zeroed_level, level_sizes))
+        minima = tuple(map(_zeroed_level, level_sizes[1:]))
         for level in minima:
             level[:] = np.inf
         for old, new in (
@@ -57,20 +58,20 @@ class SumTree:
         self._sums, self._minima = sums, minima
 
     def masses(self, leaves: Array) -> Array:
-        """The mass of each of `leaves`."""
+        """Return the mass of each of `leaves`."""
         return self._sums[0].take(leaves)
 
     def set(self, leaves: Array, masses: Array) -> None:
-        """Give leaves finite masses of 0 or more. Of a repeated leaf's, the last counts."""
+        """Give leaves finite masses of 0 or more. A repeated leaf gets its last mass."""
         kernels.set_leaves(self._sums, self._minima, leaves, masses)
 
     def draw(self, count: int, generator: np.random.Generator) -> Array:
-        """Leaves, each with a chance in proportion to its mass. The total must be above 0."""
+        """Draw `count` leaves in proportion to their masses. The total must be above 0."""
         return kernels.descend(self._sums, generator.random(count))
 
 
-def _zeros(count: int) -> Array:
-    """A level of at least `count` nodes, in which each node's children share a cache line."""
+def _zeroed_level(count: int) -> Array:
+    """Return a level of at least `count` nodes, aligned so that siblings share a cache line."""
     size = -(-count // FAN_OUT) * FAN_OUT
     memory = np.zeros(size + FAN_OUT)
     start = -memory.ctypes.data % _CACHE_LINE // memory.itemsize

@@ -441,7 +441,7 @@ def test_a_save_that_lands_after_its_error_hides_no_later_update(store, path, la
 
 
 @pytest.mark.parametrize("harm", ["first missing", "middle missing", "misnamed", "foreign"])
-def test_a_broken_chain_is_damage_which_repair_sets_aside(store, path, harm):
+def test_a_broken_series_of_saves_is_damage_which_repair_sets_aside(store, path, harm):
     fill(store, 3)
     for name in ("other", "run"):
         with dr.Sampler(store, selector=dr.Prioritized(name=name)) as sampler:
