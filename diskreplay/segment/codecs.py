@@ -1,4 +1,8 @@
-"""How a column's chunks become bytes, and back. The bytes of one chunk are its *frame*."""
+"""The lossless codecs, which turn chunks of rows into bytes and back.
+
+Each codec works on many chunks in one call. Their encoded bytes are joined into one buffer, which
+goes along with the size of each encoded chunk. The formats are standard Zarr v3 codecs.
+"""
 
 import functools
 import itertools
@@ -9,7 +13,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 from numcodecs import VLenBytes, VLenUTF8, zstd
-from zstandard import ZstdCompressor
+from zstandard import ZstdCompressor, ZstdError, frame_content_size
 
 from diskreplay import kernels
 from diskreplay._runtime import parallel
@@ -22,23 +26,27 @@ from diskreplay.storage.backend import Bytes
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CRC32C = {"name": "crc32c"}
 
+# Our usual zstd level, and the level for data that hardly compresses. A chunk at a negative level
+# decodes several times faster, so the usual level must save a worthwhile share of the bytes.
 _LEVEL = 1
-# A chunk at a negative level decodes several times faster, so a small saving is not worth having.
 _FAST_LEVEL = -100
 _WORTHWHILE_SAVING = 0.15
+# At most this many chunks are compressed on trial to choose the level.
 _TRIAL_CHUNKS = 4
+# Chunks of this size or more are compressed in threads, in tasks of about `_TASK_BYTES`.
 _LARGE_CHUNK = 16 << 10
 _TASK_BYTES = 1 << 20
 
 _ZSTD = {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": True}}
+# See `_decompress`. It is random, so that no stored data ends with it on purpose.
 _CANARY = secrets.token_bytes(8)
 _UTF8, _BYTES = VLenUTF8(), VLenBytes()
 
 
 class Codec(ABC):
-    """Encodes and decodes the chunks of one layout. Safe for threads."""
+    """Encodes and decodes the chunks of arrays with one layout. Several threads may share it."""
 
-    # What fills up the last chunk.
+    # The value of the rows that fill up an array's last chunk.
     padding: object = 0
 
     def __init__(self, layout: Layout) -> None:
@@ -51,44 +59,54 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
-        """The joined frames of contiguous rows that fill whole chunks, and each frame's size."""
+        """Return the joined encoded chunks of `rows`, and the size of each.
+
+        `rows` must be contiguous, and fill whole chunks.
+        """
 
     @abstractmethod
-    def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
-        """Decode joined frames into `out`, which has a chunk each. Raises ValueError on damage."""
+    def decode(self, encoded: Bytes, sizes: Array, out: Array) -> None:
+        """Decode joined chunks, which have these `sizes`, into `out`.
+
+        `out` must be contiguous, and have room for exactly those chunks. Raises ValueError on
+        damage.
+        """
 
     @abstractmethod
     def zarr_codecs(self) -> list[Any]:
-        """The Zarr v3 codecs with which other programs decode a frame."""
+        """Return the Zarr v3 codecs with which other programs decode a chunk."""
 
 
 class NumberCodec(Codec):
-    """Little-endian numbers, compressed by zstd."""
+    """Stores a chunk as little-endian numbers, compressed by zstd."""
 
     def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
         chunk_bytes = self.layout.chunk_rows * self.layout.row_bytes
         chunks = rows.reshape(-1).view(np.uint8).reshape(-1, chunk_bytes)
         level = _choose_level(chunks)
         if level == _FAST_LEVEL and chunk_bytes in RAW_FRAME_SIZES and chunk_bytes < _LARGE_CHUNK:
-            # The compressor would take four times as long to save nothing.
-            frames = kernels.raw_frames(chunks)
-            return frames.reshape(-1).data, [frames.shape[1]] * len(frames)
+            # Wrap the chunks in zstd's format without compressing them. The compressor would
+            # take four times as long, and save nothing.
+            encoded = kernels.raw_frames(chunks)
+            return encoded.reshape(-1).data, [encoded.shape[1]] * len(encoded)
         return _compress(chunks, level)
 
-    def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
+    def decode(self, encoded: Bytes, sizes: Array, out: Array) -> None:
         content = out.reshape(-1).view(np.uint8)
-        if _decodes_joined_frames():
-            _decompress(frames, content)
+        if _can_decode_joined_chunks():
+            _decompress(encoded, content)
             return
-        for frame, chunk in zip(split(frames, sizes), content.reshape(len(sizes), -1), strict=True):
-            _decompress(frame, chunk)
+        for encoded_chunk, chunk in zip(
+            split(encoded, sizes), content.reshape(len(sizes), -1), strict=True
+        ):
+            _decompress(encoded_chunk, chunk)
 
     def zarr_codecs(self) -> list[Any]:
         return [LITTLE_ENDIAN, _ZSTD]
 
 
 class TextCodec(Codec):
-    """A count of strings, then each one's length and UTF-8, compressed by zstd."""
+    """Stores a chunk as its count of strings, then each string's length and UTF-8, all in zstd."""
 
     padding, data_type = "", "string"
 
@@ -96,12 +114,14 @@ class TextCodec(Codec):
         chunks = list(map(_UTF8.encode, rows.reshape(-1, self.layout.chunk_rows)))
         return _compress(chunks, _choose_level(chunks))
 
-    def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
+    def decode(self, encoded: Bytes, sizes: Array, out: Array) -> None:
         count = self.layout.chunk_rows
         largest = (count + 1) * (fields.LARGEST_TEXT + 4)
-        for chunk, frame in zip(out.reshape(len(sizes), -1), split(frames, sizes), strict=True):
-            content = np.empty(fields.count(content_size(frame), largest), np.uint8)
-            _decompress(frame, content)
+        for chunk, encoded_chunk in zip(
+            out.reshape(len(sizes), -1), split(encoded, sizes), strict=True
+        ):
+            content = np.empty(fields.count(content_size(encoded_chunk), largest), np.uint8)
+            _decompress(encoded_chunk, content)
             if int.from_bytes(content[:4].tobytes(), "little") != count:
                 raise ValueError(f"a chunk does not hold {count} texts")
             chunk[:] = _UTF8.decode(content)
@@ -111,19 +131,27 @@ class TextCodec(Codec):
 
 
 class BytesCodec(Codec):
-    """A count of values, then each one's length and bytes, and a checksum. No compression."""
+    """Stores a chunk as its count of values, each value's length and bytes, and a checksum.
+
+    Nothing is compressed.
+    """
 
     padding, data_type = b"", "bytes"
 
     def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
-        chunks = [bytes(_BYTES.encode(each)) for each in rows.reshape(-1, self.layout.chunk_rows)]
-        frames = b"".join(part for chunk in chunks for part in (chunk, crc32c(chunk)))
-        return frames, [len(chunk) + 4 for chunk in chunks]
+        chunks = [
+            bytes(_BYTES.encode(values)) for values in rows.reshape(-1, self.layout.chunk_rows)
+        ]
+        encoded = b"".join(part for chunk in chunks for part in (chunk, crc32c(chunk)))
+        return encoded, [len(chunk) + 4 for chunk in chunks]
 
-    def decode(self, frames: Bytes, sizes: Array, out: Array) -> None:
+    def decode(self, encoded: Bytes, sizes: Array, out: Array) -> None:
         count = self.layout.chunk_rows
-        for chunk, frame in zip(out.reshape(len(sizes), -1), split(frames, sizes), strict=True):
-            if crc32c(content := bytes(frame[:-4])) != frame[-4:]:
+        for chunk, encoded_chunk in zip(
+            out.reshape(len(sizes), -1), split(encoded, sizes), strict=True
+        ):
+            content, checksum = bytes(encoded_chunk[:-4]), encoded_chunk[-4:]
+            if crc32c(content) != checksum:
                 raise ValueError("a chunk fails its checksum")
             if int.from_bytes(content[:4], "little") != count:
                 raise ValueError(f"a chunk does not hold {count} values")
@@ -134,60 +162,80 @@ class BytesCodec(Codec):
 
 
 def crc32c(data: bytes) -> bytes:
-    """The checksum that Zarr's codec of that name appends."""
+    """Return the four bytes of checksum that Zarr's codec "crc32c" appends to `data`."""
     return int(google_crc32c.value(data)).to_bytes(4, "little")
 
 
-def split(frames: Bytes, sizes: Array) -> list[Bytes]:
-    """Joined frames, one by one."""
-    return [frames[start:stop] for start, stop in itertools.pairwise([0, *sizes.cumsum().tolist()])]
+def split(encoded: Bytes, sizes: Array) -> list[Bytes]:
+    """Split joined encoded chunks, which have these `sizes`, into a list."""
+    return [
+        encoded[start:stop] for start, stop in itertools.pairwise([0, *sizes.cumsum().tolist()])
+    ]
 
 
-def content_size(frame: Bytes) -> int:
-    """The size that a zstd frame's header declares (RFC 8878, section 3.1.1.1)."""
-    flags = int.from_bytes(frame[4:5], "little")
-    is_single = flags >> 5 & 1
-    start, width = 6 - is_single + (0, 1, 2, 4)[flags & 3], (is_single, 2, 4, 8)[flags >> 6]
-    return int.from_bytes(frame[start : start + width], "little") + 256 * (width == 2)
+def content_size(encoded: Bytes) -> int:
+    """Return the decoded size that a zstd header declares, so that it can be checked first.
+
+    Returns 0 if the header declares no size or is invalid. The decoder then reports the damage.
+    """
+    try:
+        return max(frame_content_size(encoded), 0)
+    except ZstdError:
+        return 0
 
 
 def _choose_level(chunks: Any) -> int:
+    """Choose zstd's level for these chunks of bytes, by compressing a few of them."""
     if len(chunks) == 1:
         return _LEVEL
-    trial = chunks[:: len(chunks) // _TRIAL_CHUNKS + 1]
-    compressed = sum(map(len, map(ZstdCompressor(_LEVEL).compress, trial)))
-    saving = 1 - compressed / sum(map(len, trial))
+    trial_chunks = chunks[:: len(chunks) // _TRIAL_CHUNKS + 1]
+    compressed_size = sum(map(len, map(ZstdCompressor(_LEVEL).compress, trial_chunks)))
+    saving = 1 - compressed_size / sum(map(len, trial_chunks))
     return _LEVEL if saving >= _WORTHWHILE_SAVING else _FAST_LEVEL
 
 
 def _compress(chunks: Any, level: int) -> tuple[Bytes, list[int]]:
+    """Compress each chunk of bytes by itself. Returns the joined results and their sizes."""
+
     def encode(task: Any) -> list[bytes]:
-        # Not by numcodecs, which sets up a new context for each chunk: that takes 8 to 20 us.
+        # numcodecs is not used here: it sets up a context for each chunk, which takes 8 to 20 us.
         return list(map(ZstdCompressor(level, write_checksum=True).compress, task))
 
-    # Small chunks get no threads, since most of their time goes where the GIL is held.
-    size = len(chunks) if len(chunks[0]) < _LARGE_CHUNK else max(_TASK_BYTES // len(chunks[0]), 1)
-    tasks = [chunks[start : start + size] for start in range(0, len(chunks), size)]
-    results = parallel.mapped(encode, tasks)
-    frames = [frame for result in results for frame in result]
-    return b"".join(frames), list(map(len, frames))
+    # Small chunks make a single task. Threads would not help, as most of their time holds the GIL.
+    chunks_per_task = (
+        len(chunks) if len(chunks[0]) < _LARGE_CHUNK else max(_TASK_BYTES // len(chunks[0]), 1)
+    )
+    tasks = [
+        chunks[start : start + chunks_per_task] for start in range(0, len(chunks), chunks_per_task)
+    ]
+    encoded_by_task = parallel.mapped(encode, tasks)
+    encoded = [encoded_chunk for task_result in encoded_by_task for encoded_chunk in task_result]
+    return b"".join(encoded), list(map(len, encoded))
 
 
 @functools.cache
-def _decodes_joined_frames() -> bool:
-    """Installing Zarr 2 puts an older numcodecs in place of ours, which takes one frame a call."""
+def _can_decode_joined_chunks() -> bool:
+    """Whether numcodecs decodes several joined zstd chunks in one call.
+
+    Installing Zarr 2 replaces our numcodecs with an older version, which needs a call for each
+    chunk.
+    """
     try:
         return len(zstd.decompress(2 * ZstdCompressor().compress(b"1"))) == 2
     except RuntimeError:
         return False
 
 
-def _decompress(frames: Bytes, out: Array) -> None:
-    # zstd refuses content that is too long for `out`. The canary catches content that is too short.
+def _decompress(encoded: Bytes, out: Array) -> None:
+    """Decompress into the byte array `out`. Raises ValueError unless the data fills it exactly.
+
+    zstd itself refuses data that is too long for `out`. To notice data that is too short, a canary
+    is written to the end of `out` first, and the data must overwrite it.
+    """
     end = out[-len(_CANARY) :].data
     end[:] = _CANARY[: len(end)]
     try:
-        zstd.decompress(frames, out)
+        zstd.decompress(encoded, out)
     except RuntimeError as error:
         raise ValueError(f"a chunk does not decode ({error})") from error
     if end == _CANARY:
