@@ -46,13 +46,10 @@ def flat_episode(columns: Mapping[str, Any], schema: Schema) -> dict[str, Array]
 
 def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
     """The leaves of nested columns, by their paths."""
-    if not isinstance(node, dict | tuple):
-        return {} if node is None else {prefix[:-1]: node}
-    children = node.items() if isinstance(node, dict) else enumerate(node)
     return {
-        path: leaf
-        for key, child in children
-        for path, leaf in flattened(child, f"{prefix}{flat_path([key])}/").items()
+        (prefix + "".join(f"{flat_path([key])}/" for key in keys))[:-1]: leaf
+        for keys, leaf in nested.keyed_leaves(node)
+        if leaf is not None
     }
 
 
