@@ -1,4 +1,9 @@
-"""One column's values: from what users pass to what is stored, and back."""
+"""One column of a table, and the conversion of its values from what users pass to what is stored.
+
+A column's first values fix its dtype and shape (`infer_column`). Later values are cast to that
+dtype only if they keep their meaning. Floats may be rounded, unless `precision.py` finds that the
+rounding does harm.
+"""
 
 import json
 import math
@@ -20,16 +25,18 @@ from diskreplay.segment.layout import Layout
 from diskreplay.segment.paths import Keys, path_of
 from diskreplay.storage import fields
 
-# "text" and "json" columns both hold a JSON document a row; in "text" it is always a string.
+# A "raw" column holds numbers, and a "bytes" column one bytes value in each row. "text" and "json"
+# columns both hold a JSON document in each row; in "text" that document is always a string.
 Encoding = Literal["raw", "text", "json", "bytes"]
 
 MOST_AXES = 32
 MOST_CHUNK_ROWS = 1024
+# The most bytes in a chunk of several rows, and the row size from which a row may be an image.
 _VECTOR_CHUNK_BYTES = 3072
 _IMAGE_CHUNK_BYTES = 65536
 _SMALLEST_IMAGE = 1024
 TEXT_LAYOUT = Layout(np.dtype(object), (), 32)
-# A value may be as large as an image, and is not compressed along with its neighbours.
+# A bytes value may be as large as an image, and is not compressed, so each is a chunk of its own.
 BYTES_LAYOUT = Layout(np.dtype(object), (), 1)
 _CODECS: Mapping[Encoding, Callable[[Layout], Codec]] = {
     "raw": NumberCodec,
@@ -43,12 +50,21 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 @dataclass
 class Column:
-    """One leaf of a schema. With the `keys` ("obs", "arm"), its `path` is obs/arm.
+    """One leaf of a schema.
 
-    Its `label` for messages is 'obs'['arm'].
+    A lossy column has two forms. Users add and read frames, and this is the form that a schema
+    holds. Segments hold packets, and `as_stored` returns that form.
 
-    A `lossy` column has two forms: frames, which users add and read, and packets, which are stored.
-    A column that was added or replaced later has a random `revision`, which its values bear.
+    Attributes:
+        keys: The keys that lead to the column, such as ("obs", "arm").
+        layout: The dtype and shape of a step, and the rows in a chunk.
+        encoding: What a row holds; see `Encoding`.
+        lossy: The codec that turns frames into packets; None for a lossless column.
+        revision: Empty for a column of the table's first add. A column that was added or replaced
+            later has a random string, which tells its files from those of a column it replaced.
+        codec: The lossless codec for the column's chunks.
+        path: The column's name in segments and inside the library, such as "obs/arm".
+        label: The column's name in error messages, such as 'obs'['arm'].
     """
 
     keys: Keys
@@ -62,11 +78,14 @@ class Column:
         self.codec = _CODECS[self.encoding](self.layout)
         self.label = label_of(self.keys)
         self.path = path_of(self.keys)
+        # The rest serves the checks of input. `_raw_shape` is None unless the column has numbers.
         self._raw_shape = self.layout.shape if self.encoding == "raw" else None
-        self._plain_scalars = _plain_scalars(dtype) if self._raw_shape == () else {}
+        self._unchecked_scalars = _unchecked_scalars(dtype) if self._raw_shape == () else {}
+        # Only float16 and float32 columns round their input, and so need guards.
         is_narrow = dtype in precision.COARSE_FROM
-        self._guard = precision.RoundingGuard(self.label, dtype) if is_narrow else None
-        # A velocity may round to 0, or to the one before. A p-value or a latitude may not.
+        self._rounding_guard = precision.RoundingGuard(self.label, dtype) if is_narrow else None
+        # Observations, actions and rewards get no second guard: a velocity may round to 0, or to
+        # the value before it. In another column, such as a p-value or a latitude, that is a loss.
         self._collapse_guard = None
         if is_narrow and self.keys[0] not in precision.FLOAT32_NAMES:
             size = math.prod(self.layout.shape)
@@ -74,28 +93,30 @@ class Column:
         self._coarse_from = precision.COARSE_FROM.get(dtype, 0.0)
         self._largest = float(np.finfo(dtype).max) if is_narrow else 0.0
         self._smallest = float(np.finfo(dtype).tiny) if is_narrow else 0.0
-        if self._collapse_guard is not None:
-            self._plain_scalars = {bool: True, dtype.type: True} if self._plain_scalars else {}
+        if self._collapse_guard is not None:  # That guard must see every float that is rounded.
+            self._unchecked_scalars = (
+                {bool: True, dtype.type: True} if self._unchecked_scalars else {}
+            )
 
     @property
     def blank(self) -> object:
-        """What a padded row holds."""
+        """The stored value of a row that holds nothing, such as padding."""
         return {"text": '""', "json": "{}"}.get(self.encoding, self.codec.padding)
 
     @property
     def frame_codec(self) -> FrameCodec | None:
-        """What turns its rows into packets, if they are frames that have yet to be encoded."""
+        """The lossy codec if the rows are frames; None if they are packets or lossless."""
         return self.lossy if self.encoding == "raw" else None
 
     def as_stored(self) -> "Column":
-        """The column that segments hold: this one, or that of its packets."""
+        """Return the column as segments hold it: itself, or for a lossy column its packets."""
         if self.lossy is None:
             return self
         layout = replace(BYTES_LAYOUT, chunk_rows=self.lossy.chunk_rows)
         return replace(self, layout=layout, encoding="bytes")
 
     def with_codec(self, options: Lossy) -> "Column":
-        """The same values, stored with loss. Raises unless they are frames."""
+        """Return a lossy column for the same values. Raises SchemaError unless they are frames."""
         dtype, shape = self.layout.dtype, self.layout.shape
         if dtype != np.uint8 or not is_frame_shape(shape):
             got = self.encoding if self.layout.is_variable else f"{dtype} of shape {shape}"
@@ -109,21 +130,24 @@ class Column:
         return lossy_column(self.keys, frame_codec(options, shape))
 
     def rows(self, value: object) -> Array:
-        """`value`, which has a leading axis, in the stored form. May share its memory."""
-        try:
-            return self._rows(value)
-        except MemoryError as error:
-            raise _out_of_memory(self.label, error) from error
+        """Check `value`, which has a leading time axis, and return it in the stored form.
 
-    def _rows(self, value: object) -> Array:
+        The result may share memory with `value`. Raises SchemaError if the value does not fit.
+        """
+        try:
+            return self._convert_rows(value)
+        except MemoryError as error:
+            raise _out_of_memory_error(self.label, error) from error
+
+    def _convert_rows(self, value: object) -> Array:
         if self.encoding != "raw":
-            items = _items(self.label, value)
+            items = _as_list(self.label, value)
             return objects(map(self.row, items), len(items))
         array = numeric(self.label, value)
         if array.ndim == 0:
-            raise SchemaError(_no_time_axis(self.label))
+            raise SchemaError(_no_time_axis_message(self.label))
         if array.shape[1:] != self.layout.shape and len(array):
-            raise self._wrong_shape(array.shape[1:])
+            raise self._wrong_shape_error(array.shape[1:])
         if len(array) > fields.MOST_STEPS:
             raise SchemaError(
                 f"{self.label} has {len(array):,} rows, and one call takes at most "
@@ -133,23 +157,30 @@ class Column:
         return self._cast(array, one_step=False)
 
     def row(self, value: object) -> object:
-        """One step's `value` in the stored form. May share its memory."""
-        given: Any = value
+        """Check one step's `value`, and return what to assign to a row of the column's array.
+
+        The result may be `value` itself, or share memory with it. Raises SchemaError if the value
+        does not fit.
+        """
+        # Every `add_step` calls this for every column. So three fast paths come first, which make
+        # no array: an array that is right already, a scalar that needs no check, and a Python float
+        # in the normal range of a narrower column, which only the guards need to see.
+        untyped: Any = value
         if type(value) is np.ndarray:
-            if given.dtype is self.layout.dtype and given.shape == self._raw_shape:
+            if untyped.dtype is self.layout.dtype and untyped.shape == self._raw_shape:
                 return value
-        elif (bound := self._plain_scalars.get(type(value))) and (
-            bound is True or -bound < given < bound
+        elif (bound := self._unchecked_scalars.get(type(value))) and (
+            bound is True or -bound < untyped < bound
         ):
             return value
         elif (
             isinstance(value, float)
-            and self._guard is not None
+            and self._rounding_guard is not None
             and self._raw_shape == ()
-            and (self._smallest <= (size := abs(value)) < self._largest or not size)
+            and (self._smallest <= (magnitude := abs(value)) < self._largest or not magnitude)
         ):
-            if size >= self._coarse_from:
-                self._guard.check_step(value, size)
+            if magnitude >= self._coarse_from:
+                self._rounding_guard.check_step(value, magnitude)
             if self._collapse_guard is not None:
                 self._collapse_guard.check_number(float(value))
             return value
@@ -165,25 +196,30 @@ class Column:
             return _within_limit(self.label, _dumps(value))
         array = value if type(value) is np.ndarray else numeric(self.label, value)
         if array.shape != self.layout.shape:
-            raise self._wrong_shape(array.shape)
+            raise self._wrong_shape_error(array.shape)
         if array.dtype == self.layout.dtype:
             return array
         return self._cast(numeric(self.label, array) if array is value else array, one_step=True)
 
-    def _wrong_shape(self, shape: tuple[int, ...]) -> SchemaError:
+    def _wrong_shape_error(self, shape: tuple[int, ...]) -> SchemaError:
         return SchemaError(
             f"{self.label} has shape {self.layout.shape} a step in this table, got {shape}. "
             "Reshape it, or use another table."
         )
 
     def _cast(self, array: Array, *, one_step: bool) -> Array:
+        """Cast numbers to the column's dtype. Floats that are rounded must also pass the guards."""
         dtype = self.layout.dtype
         if array.dtype == dtype or not array.size:
             return array.astype(dtype, copy=False)
-        if self._guard is None or array.dtype.kind != "f" or array.itemsize < dtype.itemsize:
+        if (
+            self._rounding_guard is None
+            or array.dtype.kind != "f"
+            or array.itemsize < dtype.itemsize
+        ):
             return self._cast_keeping_meaning(array)
-        size = precision.peak(array)
-        cast = array.astype(dtype) if size < self._largest else self._cast_keeping_meaning(array)
+        peak = precision.peak(array)
+        cast = array.astype(dtype) if peak < self._largest else self._cast_keeping_meaning(array)
         if self._collapse_guard is not None:
             precision.refuse_underflow(self.label, array, cast)
             if not one_step:
@@ -192,12 +228,12 @@ class Column:
                 self._collapse_guard.check_array(array)
             else:
                 self._collapse_guard.check_number(float(array))
-        if size < self._coarse_from:
+        if peak < self._coarse_from:
             return cast
         if one_step:
-            self._guard.check_step(array, size)
+            self._rounding_guard.check_step(array, peak)
         else:
-            self._guard.check_rows(array)
+            self._rounding_guard.check_rows(array)
         return cast
 
     def _cast_keeping_meaning(self, array: Array) -> Array:
@@ -211,17 +247,22 @@ class Column:
 
 
 def lossy_column(keys: Keys, codec: FrameCodec) -> Column:
-    """A column of frames. Each is cached by itself."""
+    """Return a lossy column of frames. A chunk is one row, so each frame is cached by itself."""
     return Column(keys, Layout(np.dtype(np.uint8), codec.shape, 1), "raw", codec)
 
 
 def label_of(keys: Keys) -> str:
-    """The name of a nested column as Python would index it, with control characters escaped."""
+    """Return a column's name for messages: as Python would index it, with escapes as in `repr`."""
     return repr(keys[0]) + "".join(f"[{key!r}]" for key in keys[1:])
 
 
 def infer_column(keys: Keys, value: object, *, one_step: bool, is_rewards: bool) -> Column:
-    """The column whose first values are `value`."""
+    """Return the column at `keys` whose first values are `value`.
+
+    With `one_step`, `value` has no time axis. Numbers keep their dtype, with two exceptions that
+    become float32: Python floats under one of `precision.FLOAT32_NAMES`, unless they need float64;
+    and rewards that are integers or booleans.
+    """
     label = label_of(keys)
     first = innermost(value)[0]
     if isinstance(first, np.ndarray) and first.dtype.kind in "SUTO" and first.size:
@@ -232,10 +273,10 @@ def infer_column(keys: Keys, value: object, *, one_step: bool, is_rewards: bool)
         return Column(keys, BYTES_LAYOUT, "bytes")
     array = numeric(label, value)
     if array.ndim == 0 and not one_step:
-        raise SchemaError(_no_time_axis(label))
+        raise SchemaError(_no_time_axis_message(label))
     dtype = array.dtype.newbyteorder("=")
-    python_floats = dtype == np.float64 and type(first) in (float, int, bool)
-    if python_floats and keys[0] in precision.FLOAT32_NAMES:
+    are_python_floats = dtype == np.float64 and type(first) in (float, int, bool)
+    if are_python_floats and keys[0] in precision.FLOAT32_NAMES:
         is_wide = precision.needs_float64(array[None] if one_step else array)
         dtype = np.dtype(np.float64 if is_wide else np.float32)
     elif is_rewards and dtype.kind in "biu":
@@ -244,7 +285,7 @@ def infer_column(keys: Keys, value: object, *, one_step: bool, is_rewards: bool)
 
 
 def number_column(keys: Keys, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Column:
-    """A column whose steps have this dtype and shape."""
+    """Return a column of numbers whose steps have this dtype and shape, and choose its chunks."""
     label = label_of(keys)
     if len(shape) > MOST_AXES:
         raise SchemaError(f"{label} has {len(shape)} axes a step, and the most is 32. Reshape it.")
@@ -254,26 +295,27 @@ def number_column(keys: Keys, dtype: np.dtype[Any], shape: tuple[int, ...]) -> C
             f"{label} has shape {shape} a step, which is {row_bytes:,} bytes; a column takes 1 "
             "byte to 256 MiB a step. Leave it out, or split it."
         )
-    # Neighbouring frames are alike, so images gain from large chunks. Vectors only read slower.
+    # Neighbouring images are alike, so they compress better in large chunks. For vectors, large
+    # chunks would only make reads slower. The rows of a chunk are rounded down to a power of two.
     is_image = row_bytes >= _SMALLEST_IMAGE and (len(shape) > 1 or dtype.itemsize == 1)
-    fitting = (_IMAGE_CHUNK_BYTES if is_image else _VECTOR_CHUNK_BYTES) // row_bytes
-    chunk_rows = min(1 << max(fitting.bit_length() - 1, 0), MOST_CHUNK_ROWS)
+    rows_that_fit = (_IMAGE_CHUNK_BYTES if is_image else _VECTOR_CHUNK_BYTES) // row_bytes
+    chunk_rows = min(1 << max(rows_that_fit.bit_length() - 1, 0), MOST_CHUNK_ROWS)
     return Column(keys, Layout(np.dtype(dtype.name), shape, chunk_rows))
 
 
 def numeric(label: str, value: object) -> Array:
-    """`value` as an array of numbers."""
+    """Return `value` as an array of numbers, or raise a SchemaError that names it by `label`."""
     if isinstance(value, np.ma.MaskedArray):
         raise SchemaError(f"{label} is a masked array, whose mask would be lost. Pass .filled().")
     try:
         array = as_array(value)
     except MemoryError as error:
-        raise _out_of_memory(label, error) from error
+        raise _out_of_memory_error(label, error) from error
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(
             f"{label} is ragged, or not an array ({error}). Every step needs the same shape."
         ) from error
-    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # "gG" are long doubles.
         first = array.flat[0] if array.size else None
         remedy = (
             "Pass a dict of arrays, not a list of dicts; only 'infos' takes those."
@@ -289,7 +331,7 @@ def numeric(label: str, value: object) -> Array:
 
 
 def to_json(label: str, value: object) -> str:
-    """JSON for a value made of dicts, lists, text and numbers. Arrays become lists."""
+    """Return the JSON for a value made of dicts, lists, text and numbers. Arrays become lists."""
     if type(value) is dict and not value:
         return "{}"
     plain = json_values.in_json_types(label, value)
@@ -303,7 +345,10 @@ def to_json(label: str, value: object) -> str:
 
 
 def from_json(documents: Array) -> Array:
-    """Fresh Python values for an array of JSON documents. Raises ValueError on damage."""
+    """Parse an array of JSON documents into an object array of new Python values.
+
+    Raises ValueError on damage. The documents are joined, so that the parser is called only once.
+    """
     try:
         parsed = json.loads(f"[{','.join(documents.flat)}]")
     except RecursionError as error:
@@ -313,23 +358,28 @@ def from_json(documents: Array) -> Array:
     return objects(parsed, len(parsed)).reshape(documents.shape)
 
 
-def _plain_scalars(dtype: np.dtype[Any]) -> dict[type, float]:
-    """The scalar types that need no check: True for any value, or a limit on `abs(value)`."""
-    found: dict[type, float] = {bool: True}
+def _unchecked_scalars(dtype: np.dtype[Any]) -> dict[type, float]:
+    """Return the types of scalar that a column of `dtype` takes without further checks.
+
+    Each type maps to True if any value will do, or else to a bound that `abs(value)` must be below.
+    """
+    bounds: dict[type, float] = {bool: True}
     if dtype.kind == "f":
-        found[float] = found[np.float64] = precision.COARSE_FROM.get(dtype, True)
+        bounds[float] = bounds[np.float64] = precision.COARSE_FROM.get(dtype, True)
     elif dtype.kind == "i":
-        found[int] = np.iinfo(dtype).max
-    return found | {dtype.type: True}
+        bounds[int] = np.iinfo(dtype).max
+    return bounds | {dtype.type: True}
 
 
 def _within_limit(label: str, document: str) -> str:
+    """Return the JSON document, or raise SchemaError if it is too long to store."""
     if len(document) > fields.LARGEST_TEXT:
         raise json_values.too_large(label)
     return document
 
 
 def _as_bytes(label: str, value: object) -> bytes:
+    """Return one step's value of a bytes column as `bytes`, or raise SchemaError."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, bytes | bytearray | memoryview):
@@ -339,7 +389,8 @@ def _as_bytes(label: str, value: object) -> bytes:
     return value if type(value) is bytes else memoryview(value).tobytes()
 
 
-def _items(label: str, value: object) -> list[Any]:
+def _as_list(label: str, value: object) -> list[Any]:
+    """Return the steps' values of a column of text, JSON or bytes as a list."""
     if isinstance(value, np.ndarray) and value.ndim:
         return list(value)
     if not isinstance(value, list | tuple):
@@ -349,12 +400,12 @@ def _items(label: str, value: object) -> list[Any]:
     return list(value)
 
 
-def _out_of_memory(label: str, error: MemoryError) -> SchemaError:
+def _out_of_memory_error(label: str, error: MemoryError) -> SchemaError:
     reason = f" ({error})" if str(error) else ""
     return SchemaError(f"{label} does not fit in memory{reason}. Pass it to add() in parts.")
 
 
-def _no_time_axis(label: str) -> str:
+def _no_time_axis_message(label: str) -> str:
     return (
         f"{label} is a single value, but needs one row a step. Use add_step for one step; and "
         "pass steps as a list or an array, because a tuple means nested columns."
@@ -362,18 +413,21 @@ def _no_time_axis(label: str) -> str:
 
 
 def cast_keeping_meaning(array: Array, dtype: np.dtype[Any]) -> Array | None:
-    """The values as `dtype`; None if more than the rounding of floats would change them."""
-    source, target = array.dtype.kind, dtype.kind
-    if (source == "c" and target != "c") or (source == "f" and target in "iu"):
+    """Return the values as `dtype`; None if that changes them by more than a float's rounding.
+
+    Floats never become integers, and complex numbers never become real, whatever their values.
+    """
+    source_kind, target_kind = array.dtype.kind, dtype.kind
+    if (source_kind == "c" and target_kind != "c") or (source_kind == "f" and target_kind in "iu"):
         return None
-    if source in "iu" and target in "iu":
+    if source_kind in "iu" and target_kind in "iu":
         limits = np.iinfo(dtype)
         fits = limits.min <= int(array.min()) and int(array.max()) <= limits.max
         return array.astype(dtype) if fits else None
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
-        if source in "fc" and target in "fc":  # Rounding is fine; overflow is not.
-            kept = np.isinf(cast) == np.isinf(array)
+        if source_kind in "fc" and target_kind in "fc":  # Rounding is fine; overflow is not.
+            is_kept = np.isinf(cast) == np.isinf(array)
         else:
-            kept = (cast.real.astype(array.dtype) == array) & np.isfinite(cast)
-    return cast if kept.all() else None
+            is_kept = (cast.real.astype(array.dtype) == array) & np.isfinite(cast)
+    return cast if is_kept.all() else None

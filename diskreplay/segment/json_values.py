@@ -1,4 +1,4 @@
-"""Users' infos, meta and attrs in JSON's types, within limits that every reader can take."""
+"""Converts users' infos, meta and attrs to JSON's types, within limits that any reader can take."""
 
 import math
 from collections.abc import Mapping
@@ -10,31 +10,38 @@ from diskreplay._util.arrays import from_tensor
 from diskreplay.errors import SchemaError
 from diskreplay.storage import fields
 
-# Readers parse and copy a value by recursion, from any depth of their own.
+# Readers parse and copy a value by recursion, and may already be deep in their own call stack.
 _DEEPEST = 100
-_SMALL_TYPES = frozenset({type(None), bool, int, float})
-# The least that an entry of a list or a dict takes: one digit and a comma.
+# Values of these types are kept as they are, without a call of `convert`.
+_SCALAR_TYPES = frozenset({type(None), bool, int, float})
+# The fewest characters that an entry of a list or a dict takes: one digit and a comma.
 _ENTRY_CHARACTERS = 2
 
 
 def in_json_types(label: str, value: object, *, lenient: bool = False) -> Any:
-    """A copy made of dicts, lists, text, numbers and None. Arrays become lists.
+    """Return a copy of `value` that has only dicts, lists, text, numbers and None.
 
-    If `lenient`, keys become text and any other value becomes its repr. Otherwise those raise.
+    Tuples, arrays and tensors become lists. If `lenient`, keys that are not text become text, and a
+    value that JSON cannot hold becomes its repr. Otherwise both raise SchemaError. `label` names
+    the value in error messages.
     """
-    return _Converter(label, lenient).convert(value, 0)
+    return _JsonConverter(label, lenient).convert(value, 0)
 
 
 def too_large(label: str) -> SchemaError:
-    """The error for a value whose JSON is longer than `fields.LARGEST_TEXT`."""
+    """Return the error for a value whose JSON is longer than `fields.LARGEST_TEXT`."""
     return SchemaError(
         f"{label} has a value that is too long as JSON: the most is 4 MiB. Store large arrays as "
         "columns of their own, or give a recorder infos=False."
     )
 
 
-class _Converter:
-    """Counts characters before it copies, since lists that repeat a list can be vast."""
+class _JsonConverter:
+    """Converts one value, and keeps count of the least number of characters that its JSON needs.
+
+    It stops as soon as that count passes the limit, and does not wait for the JSON. A small object,
+    such as a list that holds the same list many times, can stand for a vast document.
+    """
 
     __slots__ = ("_characters_left", "_is_lenient", "_label")
 
@@ -43,6 +50,7 @@ class _Converter:
         self._characters_left = fields.LARGEST_TEXT
 
     def convert(self, value: Any, depth: int) -> Any:
+        """Return `value` in JSON's types. It lies within `depth` lists and dicts."""
         if depth > _DEEPEST:
             raise SchemaError(
                 f"{self._label} contains itself, or is nested too deeply: the most is {_DEEPEST} "
@@ -52,18 +60,19 @@ class _Converter:
         if type(value) is dict:
             return self._convert_dict(value, depth)
         if isinstance(value, str):
-            self._count(len(value))
+            self._spend(len(value))
             return value
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, list | tuple):
-            self._count(_ENTRY_CHARACTERS * len(value))
+            self._spend(_ENTRY_CHARACTERS * len(value))
             return [
-                item if type(item) in _SMALL_TYPES else self.convert(item, depth) for item in value
+                item if type(item) in _SCALAR_TYPES else self.convert(item, depth) for item in value
             ]
         if isinstance(value, Mapping):
             return self._convert_dict(value, depth)
         value = from_tensor(value)
+        # JSON has no long doubles, dates or durations.
         if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gGMm":
             # An array with no elements still becomes a list for each row.
             entries = value.size or math.prod(filter(None, value.shape))
@@ -82,8 +91,8 @@ class _Converter:
         for key, item in value.items():
             name = key if isinstance(key, str) else self._key_as_text(key)
             characters += len(name) + _ENTRY_CHARACTERS
-            converted[name] = item if type(item) in _SMALL_TYPES else self.convert(item, depth)
-        self._count(characters)
+            converted[name] = item if type(item) in _SCALAR_TYPES else self.convert(item, depth)
+        self._spend(characters)
         return converted
 
     def _key_as_text(self, key: object) -> str:
@@ -94,7 +103,8 @@ class _Converter:
             )
         return str(key)
 
-    def _count(self, characters: int) -> None:
+    def _spend(self, characters: int) -> None:
+        """Count these characters against the limit, and raise if it is passed."""
         self._characters_left -= characters
         if self._characters_left < 0:
             raise too_large(self._label)

@@ -12,7 +12,13 @@ from diskreplay._util.cached_property import cached_property
 
 @dataclass(frozen=True)
 class Layout:
-    """`shape` is that of one row. The dtype `object` means one `str` or `bytes` a row."""
+    """How the rows of one array are stored.
+
+    Attributes:
+        dtype: The type of the values. `object` means one `str` or `bytes` in each row.
+        shape: The shape of one row.
+        chunk_rows: The number of rows in a chunk, which is the unit that is compressed and read.
+    """
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -25,18 +31,18 @@ class Layout:
 
     @cached_property
     def row_bytes(self) -> int:
-        """The size of a row in an array; for an object, that of its pointer."""
+        """The size of a row in an array. For a string or bytes, that is the size of a pointer."""
         return self.dtype.itemsize * math.prod(self.shape)
 
     def chunks_for(self, rows: int) -> int:
-        """How many chunks hold `rows` rows."""
+        """Return how many chunks are needed for `rows` rows."""
         return -(-rows // self.chunk_rows)
 
     def empty(self, rows: int) -> Array:
-        """An array for `rows` rows, not yet filled."""
+        """Return an uninitialized array of `rows` rows."""
         return np.empty((rows, *self.shape), self.dtype)
 
 
 def raw_size(rows: Array) -> int:
-    """The bytes of `rows` before compression."""
+    """Return the size of `rows` before compression. Strings and bytes count by their lengths."""
     return sum(map(len, rows)) if rows.dtype.kind == "O" else rows.nbytes

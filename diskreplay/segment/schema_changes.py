@@ -1,4 +1,4 @@
-"""Detects a change of columns, or a restore, since some version of a table."""
+"""Detects a schema change or a restore since some version of a table."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,24 +11,41 @@ from diskreplay.storage.index import Index
 
 
 class Generation(NamedTuple):
-    """A table's columns, and its last restore. Adding steps or deleting them changes neither."""
+    """A table's schema and its last restore. Adding or deleting steps changes neither.
+
+    Unflushed rows belong to the generation in which they were added, and must be adapted before
+    they can be committed to another.
+
+    Attributes:
+        schema: The schema's JSON; None while the table has no columns.
+        restored: A value that changes with each restore of the table; None before the first.
+    """
 
     schema: Mapping[str, Any] | None
     restored: object
 
 
 def generation_of(index: Index, table: str) -> Generation:
-    """That of a table at this version."""
+    """Return the table's generation at the version of `index`."""
     return Generation(index.table(table).schema, restoring.mark(index, table))
 
 
 def change_since(generation: Generation, index: Index, table: str) -> str:
-    """For a message: what has happened to the table, which has another basis now."""
-    now = generation_of(index, table)
-    if now.restored != generation.restored or generation.schema is None or now.schema is None:
+    """Say, for an error message, why the table at `index` is no longer in this generation."""
+    current = generation_of(index, table)
+    if (
+        current.restored != generation.restored
+        or generation.schema is None
+        or current.schema is None
+    ):
         return f"table {table!r} was restored to an earlier version"
     old, new = (
-        Schema.from_json(each or {}, items=False) for each in (generation.schema, now.schema)
+        Schema.from_json(stored or {}, items=False)
+        for stored in (generation.schema, current.schema)
     )
-    names = [shown_path(c.keys) for p, c in new.columns.items() if not new.has_same_column(old, p)]
-    return f"the column {listed(names)} of table {table!r} was added or replaced"
+    changed = [
+        shown_path(column.keys)
+        for path, column in new.columns.items()
+        if not new.has_same_column(old, path)
+    ]
+    return f"the column {listed(changed)} of table {table!r} was added or replaced"

@@ -1,4 +1,7 @@
-"""One Zarr shard: the frames of an array's chunks, then a table of their offsets and sizes."""
+"""A Zarr shard, which holds one array: its encoded chunks, and then a table that locates them.
+
+The table has an offset and a size for each chunk, as two 64-bit integers, and ends with a CRC32C.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -11,18 +14,19 @@ from diskreplay.storage.backend import Bytes
 
 
 def write_shard(codec: Codec, blocks: Iterable[Array], write: Callable[[Bytes], object]) -> int:
-    """Write the shard for `blocks`, all but the last of which are whole chunks.
+    """Encode an array as a shard, and pass the shard's bytes to `write`, piece by piece.
 
-    Returns the size of the rows before compression.
+    `blocks` are the array's rows in order. Every block but the last must fill whole chunks. Returns
+    the size of the rows before compression.
     """
     sizes: list[int] = []
     raw_bytes = 0
     for block in blocks:
         raw_bytes += raw_size(block)
         for rows in _in_whole_chunks(codec, block):
-            frames, frame_sizes = codec.encode(rows)
-            sizes += frame_sizes
-            write(frames)
+            encoded, chunk_sizes = codec.encode(rows)
+            sizes += chunk_sizes
+            write(encoded)
     table = np.empty((len(sizes), 2), "<u8")
     table[:, 1] = sizes
     table[:, 0] = table[:, 1].cumsum() - table[:, 1]
@@ -31,34 +35,37 @@ def write_shard(codec: Codec, blocks: Iterable[Array], write: Callable[[Bytes], 
 
 
 def measure(codec: Codec, rows: Array) -> tuple[int, int]:
-    """The size of `rows` before compression, and that of their shard."""
-    pieces: list[Bytes] = []
-    return write_shard(codec, [rows], pieces.append), sum(map(len, pieces))
+    """Return the size of `rows` before compression, and the size of a shard that holds them."""
+    written: list[Bytes] = []
+    return write_shard(codec, [rows], written.append), sum(map(len, written))
 
 
 def table_size(chunks: int) -> int:
-    """The bytes at the end of a shard that locate its chunks."""
+    """Return the size of the table at the end of a shard with this many chunks."""
     return 16 * chunks + 4
 
 
 def parse_table(data: bytes, shard_size: int) -> tuple[Array, Array]:
-    """The offset in the shard and the size of each chunk. Raises ValueError on damage."""
+    """Return each chunk's offset in the shard, and its size, from the bytes of the table.
+
+    Raises ValueError if the table is damaged.
+    """
     if crc32c(data[:-4]) != data[-4:]:
         raise ValueError("a shard's table of chunks fails its checksum")
     offsets, sizes = np.frombuffer(data[:-4], "<i8").reshape(-1, 2).T
-    room = shard_size - len(data)
+    bytes_before_table = shard_size - len(data)
     if (
         (offsets < 0).any()
         or (sizes <= 0).any()
-        or (sizes > room - offsets).any()
-        or sizes.sum() > room
+        or (sizes > bytes_before_table - offsets).any()
+        or sizes.sum() > bytes_before_table
     ):
         raise ValueError("a chunk lies outside its shard")
     return offsets, sizes
 
 
 def array_metadata(codec: Codec, rows: int) -> dict[str, object]:
-    """The Zarr v3 description of an array that is stored as one shard."""
+    """Return the Zarr v3 description of an array of `rows` rows that is stored as one shard."""
     layout = codec.layout
     sharding = {
         "chunk_shape": [layout.chunk_rows, *layout.shape],
@@ -81,13 +88,16 @@ def array_metadata(codec: Codec, rows: int) -> dict[str, object]:
 
 
 def _in_whole_chunks(codec: Codec, block: Array) -> list[Array]:
-    """The whole chunks of a block, and the last, which Zarr stores padded to full size."""
+    """Return the block as up to two contiguous arrays that each fill whole chunks.
+
+    Rows that do not fill a last chunk are padded, because Zarr stores every chunk at full size.
+    """
     layout = codec.layout
     whole_rows = len(block) // layout.chunk_rows * layout.chunk_rows
-    parts = [np.ascontiguousarray(block[:whole_rows])] if whole_rows else []
+    arrays = [np.ascontiguousarray(block[:whole_rows])] if whole_rows else []
     if whole_rows < len(block):
-        last = layout.empty(layout.chunk_rows)
-        last[: len(block) - whole_rows] = block[whole_rows:]
-        last[len(block) - whole_rows :] = codec.padding
-        parts.append(last)
-    return parts
+        last_chunk = layout.empty(layout.chunk_rows)
+        last_chunk[: len(block) - whole_rows] = block[whole_rows:]
+        last_chunk[len(block) - whole_rows :] = codec.padding
+        arrays.append(last_chunk)
+    return arrays

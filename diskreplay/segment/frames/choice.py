@@ -1,4 +1,4 @@
-"""Which codec a column has: by the user's options, or by a schema's JSON."""
+"""Makes a lossy column's codec, from the user's options or from a schema's JSON."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,12 +12,12 @@ OPTIONS_BY_NAME: Mapping[str, type[Lossy]] = {JpegCodec.name: Jpeg, H264Codec.na
 
 
 def frame_codec(options: Lossy, shape: tuple[int, ...]) -> FrameCodec:
-    """For frames of a shape that `is_frame_shape`."""
+    """Return the codec that `options` choose, for a shape that `is_frame_shape` allows."""
     return JpegCodec(options, shape) if isinstance(options, Jpeg) else H264Codec(options, shape)
 
 
 def stored_frame_codec(node: Mapping[str, Any], shape: tuple[int, ...]) -> FrameCodec:
-    """That of a column in a schema. Raises one of `fields.MALFORMED` if it is not sound."""
+    """Return the codec for a column's JSON. Raises one of `fields.MALFORMED` if that is invalid."""
     codec = frame_codec(OPTIONS_BY_NAME[node["encoding"]](**node["settings"]), shape)
     expected = "uint8", codec.chunk_rows
     if not is_frame_shape(shape) or (node["dtype"], node["chunk_rows"]) != expected:

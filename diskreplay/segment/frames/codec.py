@@ -1,4 +1,4 @@
-"""What all lossy codecs do. A *group* is a keyframe, and the frames that need it."""
+"""The base class of the lossy codecs. The package's docstring defines packets and GOPs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -14,19 +14,26 @@ LONGEST_SIDE = 8192
 
 
 def is_frame_shape(shape: Sequence[int]) -> bool:
-    """Whether a step is one grey or RGB frame, with its channels last."""
+    """Whether a step of this shape is one grey or RGB frame, with its channels last."""
     has_sides = len(shape) >= 2 and 0 < min(shape[:2]) <= max(shape[:2]) <= LONGEST_SIDE
     return has_sides and tuple(shape[2:]) in ((), (1,), (3,))
 
 
 class FrameCodec(ABC):
-    """Encodes and decodes uint8 frames of one `shape`. Safe for threads.
+    """Encodes and decodes uint8 frames of one shape. Several threads may share it.
 
     A keyframe's packet depends on nothing but its frame. So the `next_obs` that ends a timeslice
     decodes to exactly the `obs` that begins the next one, though they are encoded apart.
+
+    Attributes:
+        name: The codec's name in a schema's JSON, and among the index's features.
+        options: The user's choice of codec and quality.
+        shape: The shape of one frame.
+        gop_size: The most frames in a GOP.
+        is_grey: Whether the frames have one channel.
+        chunk_rows: The number of packets in a chunk of a segment.
     """
 
-    # In a schema's JSON, and among the index's features.
     name: ClassVar[str]
 
     def __init__(self, options: Lossy, shape: tuple[int, ...], gop_size: int) -> None:
@@ -34,39 +41,47 @@ class FrameCodec(ABC):
         self.shape = shape
         self.gop_size = gop_size
         self.is_grey = shape[2:] != (3,)
-        # Of the packets. A group then lies in at most two chunks.
+        # The next power of two, so that a GOP lies in at most two chunks.
         self.chunk_rows = 1 << (gop_size - 1).bit_length()
 
     def has_same_format(self, other: "FrameCodec | None") -> bool:
-        """Whether the other's packets are as this one's would be."""
+        """Whether `other` has the same options and shape, so that its packets can be taken over."""
         return other is not None and (other.options, other.shape) == (self.options, self.shape)
 
     def encode_ranges(self, frames: Array, lengths: Array) -> Array:
-        """A packet for each frame. They are runs of these lengths, and each begins a group."""
+        """Return an object array with a packet for each frame. GOPs are encoded in parallel.
+
+        `lengths` divides the frames into consecutive ranges, such as timeslices. Each range begins
+        with a keyframe.
+        """
         stops = lengths.cumsum().tolist()
-        groups = [
+        gops = [
             frames[start : min(start + self.gop_size, stop)]
             for stop, length in zip(stops, lengths.tolist(), strict=True)
             for start in range(stop - length, stop, self.gop_size)
         ]
-        encoded = parallel.mapped(self.encode_gop, groups, parallel.all_cores())
-        return objects((packet for group in encoded for packet in group), int(lengths.sum()))
+        packets_by_gop = parallel.mapped(self.encode_gop, gops, parallel.all_cores())
+        return objects(
+            (packet for gop_packets in packets_by_gop for packet in gop_packets), int(lengths.sum())
+        )
 
     def try_encoding(self) -> None:
-        """Raise if this machine cannot encode. After it, encoding imports nothing."""
+        """Encode a blank frame, which raises if this machine cannot. Later calls import nothing."""
         self.encode_gop(np.zeros((1, *self.shape), np.uint8))
 
     @abstractmethod
     def encode_gop(self, frames: Array) -> list[bytes]:
-        """A packet for each of at most `gop_size` frames."""
+        """Return a packet for each of at most `gop_size` frames. The first is a keyframe."""
 
     @abstractmethod
     def begins_gop(self, packet: bytes) -> bool:
-        """Whether it can be decoded without the packets before it."""
+        """Whether the packet can be decoded without the packets before it."""
 
     @abstractmethod
     def decode_gop(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
-        """The frames at the rising places `wanted`. Raises ValueError on damage.
+        """Yield the frames of one GOP's packets at the rising indexes `wanted`.
 
-        Packets that were joined, from a keyframe on, count as one, which gives the last frame.
+        The first packet may be several that were joined, from the keyframe on, because a merge
+        dropped the GOP's first steps. It counts as one packet, and gives the last of its frames.
+        Raises ValueError on damage.
         """

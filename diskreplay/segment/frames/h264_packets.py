@@ -1,73 +1,89 @@
-"""The form of our H.264 packets, which is checked before a decoder sees them (ITU-T H.264, 7.3).
+"""Checks the form of our H.264 packets before a decoder sees them (ITU-T H.264, section 7.3).
 
-A packet is NAL units, each after a start code. A keyframe's are the two parameter sets and one
-slice. Any other picture's is one slice, which refers only to earlier pictures of its group.
+A packet is a series of NAL units, each after a start code. A keyframe's packet has the sequence
+parameter set, the picture parameter set and one slice. Any other picture's packet is one slice,
+which refers only to earlier pictures of its GOP. "Slice" is H.264's term here, and no timeslice.
 """
 
 from collections.abc import Sequence
 
-_START = b"\0\0\1"
+_START_CODE = b"\0\0\1"
+# The types of NAL unit that we store.
 _SLICE, _KEY_SLICE, _SEQUENCE_SET, _PICTURE_SET = 1, 5, 7, 8
-_KEYFRAME = [_SEQUENCE_SET, _PICTURE_SET, _KEY_SLICE]
+_KEYFRAME_UNITS = [_SEQUENCE_SET, _PICTURE_SET, _KEY_SLICE]
 _HIGH_PROFILES = (100, 244)
-_BLOCK_SIDE = 16
+_MACROBLOCK_SIDE = 16
+# All the fields that we check lie within this many bytes at the start of a unit.
 _HEADER_BYTES = 24
 
 
 def trimmed(packet: bytes) -> bytes:
-    """An encoder's packet, without the 600 bytes in which x264 describes its settings."""
-    units = [unit.rstrip(b"\0") for unit in packet.split(_START)[1:]]
-    return b"".join(_START + unit for unit in units if _type(unit) in (*_KEYFRAME, _SLICE))
+    """Return an encoder's packet without the 600 bytes in which x264 describes its settings."""
+    units = [unit.rstrip(b"\0") for unit in packet.split(_START_CODE)[1:]]
+    return b"".join(
+        _START_CODE + unit for unit in units if _unit_type(unit) in (*_KEYFRAME_UNITS, _SLICE)
+    )
 
 
 def is_keyframe(packet: bytes) -> bool:
-    """Whether it begins like one."""
-    return packet.startswith(_START) and _type(packet[3:4]) == _SEQUENCE_SET
+    """Whether the packet begins with a sequence parameter set, as a keyframe does."""
+    return packet.startswith(_START_CODE) and _unit_type(packet[3:4]) == _SEQUENCE_SET
 
 
-def pictures(packets: Sequence[bytes], sides: Sequence[int], most: int) -> list[bytes]:
-    """A group's packets, with a first one that is several joined taken apart.
+def pictures(packets: Sequence[bytes], sides: Sequence[int], most_pictures: int) -> list[bytes]:
+    """Return one packet for each picture of a GOP, splitting a first packet that joins several.
 
-    Raises ValueError unless they are at most `most` pictures of that size, in their order. FFmpeg
-    would allocate what a header claims, and paint over a missing picture.
+    Raises ValueError unless the packets are a keyframe and the pictures after it, in order, with
+    the height and width `sides`, and at most `most_pictures` in all. Without this check, FFmpeg
+    would allocate whatever size a header claims, and paint over a missing picture.
     """
-    units = packets[0].split(_START, len(_KEYFRAME) + most)[1:]
-    found = [_START.join([b"", *units[:3]]), *(_START + unit for unit in units[3:]), *packets[1:]]
-    if list(map(_type, units[:3])) != _KEYFRAME or len(found) > most:
-        raise ValueError(f"a group is not a keyframe and up to {most - 1} other pictures")
-    number_bits = _check_sequence(_Bits(units[0]), sides)
-    for number, packet in enumerate(found[1:], 1):
-        if packet.rfind(_START) != 0 or _type(packet[3:4]) != _SLICE:
+    units = packets[0].split(_START_CODE, len(_KEYFRAME_UNITS) + most_pictures)[1:]
+    picture_packets = [
+        _START_CODE.join([b"", *units[:3]]),
+        *(_START_CODE + unit for unit in units[3:]),
+        *packets[1:],
+    ]
+    if list(map(_unit_type, units[:3])) != _KEYFRAME_UNITS or len(picture_packets) > most_pictures:
+        raise ValueError(f"a group is not a keyframe and up to {most_pictures - 1} other pictures")
+    number_bits = _check_sequence_set(_BitReader(units[0]), sides)
+    for number, packet in enumerate(picture_packets[1:], 1):
+        if packet.rfind(_START_CODE) != 0 or _unit_type(packet[3:4]) != _SLICE:
             raise ValueError("a video packet is not one picture")
-        header = _Bits(packet[3 : 3 + _HEADER_BYTES])
-        for _ in ("first block", "type", "parameter set"):
+        header = _BitReader(packet[3 : 3 + _HEADER_BYTES])
+        for _ in range(3):  # Skip the first macroblock, the slice's type and its parameter set.
             header.golomb()
         if header.take(number_bits) != number % (1 << number_bits):
             raise ValueError("a group's pictures are out of order")
-    return found
+    return picture_packets
 
 
-class _Bits:
-    """The fields at the start of a unit."""
+class _BitReader:
+    """Reads the bit fields at the start of a NAL unit, one after another."""
 
     def __init__(self, unit: bytes) -> None:
+        # Skip the unit's type, and remove the bytes that keep start codes out of its content.
         content = unit[1:_HEADER_BYTES].replace(b"\0\0\3", b"\0\0")
-        self._value, self._left = int.from_bytes(content), 8 * len(content)
+        self._value, self._bits_left = int.from_bytes(content), 8 * len(content)
 
     def take(self, count: int) -> int:
-        if count > self._left:
+        """Read an unsigned number of `count` bits."""
+        if count > self._bits_left:
             raise ValueError("a video packet's header is cut short")
-        self._left -= count
-        field, self._value = divmod(self._value, 1 << self._left)
+        self._bits_left -= count
+        field, self._value = divmod(self._value, 1 << self._bits_left)
         return field
 
     def golomb(self) -> int:
-        zeros = self._left - self._value.bit_length()
+        """Read an unsigned number in Exp-Golomb code: n zeros, and then n + 1 bits."""
+        zeros = self._bits_left - self._value.bit_length()
         return self.take(2 * zeros + 1) - 1
 
 
-def _check_sequence(bits: _Bits, sides: Sequence[int]) -> int:
-    """Returns how many bits a picture's number has."""
+def _check_sequence_set(bits: _BitReader, sides: Sequence[int]) -> int:
+    """Raise ValueError unless a sequence parameter set is one that we write for these `sides`.
+
+    Returns the number of bits with which a slice gives its picture's number.
+    """
     profile, _constraints_and_level, _id = bits.take(8), bits.take(16), bits.golomb()
     chroma, extra_depth = bits.golomb(), bits.golomb() + bits.golomb()
     _lossless, has_matrices, number_bits = bits.take(1), bits.take(1), 4 + bits.golomb()
@@ -76,10 +92,13 @@ def _check_sequence(bits: _Bits, sides: Sequence[int]) -> int:
     is_plain = chroma <= 1 and is_progressive and not (extra_depth or has_matrices)
     if profile not in _HIGH_PROFILES or order_type != 2 or not is_plain:
         raise ValueError("a keyframe has parameters that are never written")
-    if [rows, columns] != [-(-side // _BLOCK_SIDE) for side in sides]:
-        raise ValueError(f"a keyframe has {columns * _BLOCK_SIDE}x{rows * _BLOCK_SIDE} pixels")
+    if [rows, columns] != [-(-side // _MACROBLOCK_SIDE) for side in sides]:
+        raise ValueError(
+            f"a keyframe has {columns * _MACROBLOCK_SIDE}x{rows * _MACROBLOCK_SIDE} pixels"
+        )
     return number_bits
 
 
-def _type(unit: bytes) -> int:
+def _unit_type(unit: bytes) -> int:
+    """Return the type of a NAL unit from its first byte; 0 if it has none."""
     return int.from_bytes(unit[:1]) & 0b11111

@@ -1,4 +1,4 @@
-"""Frames as JPEG files, through Pillow."""
+"""Stores frames as JPEG files, through Pillow."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _END_OF_IMAGE = b"\xff\xd9"
 
 
 class JpegCodec(FrameCodec):
-    """Every frame is a group of its own."""
+    """Each packet is a whole JPEG file, so every frame is a keyframe and a GOP of its own."""
 
     name = "jpeg"
 
@@ -29,21 +29,28 @@ class JpegCodec(FrameCodec):
         image = extras.require("PIL.Image", "video").fromarray(frame)
         # With `optimize`, Pillow fails unless the whole file fits its buffer, and noise does not.
         # So only files that are sure to fit are optimized. Those gain the most from it.
-        plain = self._encoded(image, optimize=False)
+        unoptimized = self._encoded(image, optimize=False)
         buffer_bytes = extras.require("PIL.ImageFile", "video").MAXBLOCK
-        return [self._encoded(image, optimize=True) if 2 * len(plain) < buffer_bytes else plain]
+        return [
+            self._encoded(image, optimize=True)
+            if 2 * len(unoptimized) < buffer_bytes
+            else unoptimized
+        ]
 
     def begins_gop(self, packet: bytes) -> bool:
         return True
 
     def decode_gop(self, packets: Sequence[bytes], wanted: Sequence[int]) -> Iterator[Array]:
-        (packet,), expected = packets, (self.shape[1::-1], "L" if self.is_grey else "RGB")
-        # Other libraries tell Pillow, for the whole process, to fill in what a file lacks.
+        (packet,) = packets
+        height, width = self.shape[:2]
+        expected = (width, height), "L" if self.is_grey else "RGB"
+        # Pillow may not notice a truncated file: other libraries tell it, for the whole process, to
+        # fill in what a file lacks.
         if not packet.endswith(_END_OF_IMAGE):
             raise ValueError("a JPEG is cut short")
-        opened = extras.require("PIL.JpegImagePlugin", "video").JpegImageFile
+        open_jpeg = extras.require("PIL.JpegImagePlugin", "video").JpegImageFile
         try:
-            image = opened(io.BytesIO(packet))  # Reads only the header.
+            image = open_jpeg(io.BytesIO(packet))  # Reads only the header.
             if (image.size, image.mode) != expected:
                 raise ValueError(f"a JPEG is {image.mode} of {image.width}x{image.height} pixels")
             pixels = image.tobytes()
@@ -54,5 +61,6 @@ class JpegCodec(FrameCodec):
         yield np.frombuffer(pixels, np.uint8).reshape(self.shape)
 
     def _encoded(self, image: Any, *, optimize: bool) -> bytes:
-        image.save(file := io.BytesIO(), "JPEG", quality=self._quality, optimize=optimize)
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=self._quality, optimize=optimize)
         return file.getvalue()

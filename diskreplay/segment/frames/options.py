@@ -1,4 +1,7 @@
-"""The codecs as users choose them. Pickles name this module."""
+"""The options by which users choose a lossy codec.
+
+Saved pickles name this module and its classes, so they must not be moved or renamed.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 from diskreplay._util import validation
 from diskreplay.errors import WrongTypeError
 
-_LONGEST_GROUP = 256
+_LONGEST_GOP = 256
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,18 @@ class Video:
     def __post_init__(self) -> None:
         vars(self).update(
             crf=validation.whole("crf", self.crf, 0, 51),
-            keyframe_every=validation.whole(
-                "keyframe_every", self.keyframe_every, 1, _LONGEST_GROUP
-            ),
+            keyframe_every=validation.whole("keyframe_every", self.keyframe_every, 1, _LONGEST_GOP),
         )
 
 
 Lossy = Jpeg | Video
-# By the name of a column or of a part. None is lossless.
+# The `codecs` argument: the options for each named column, or dict or tuple of columns. None means
+# lossless.
 Codecs = Mapping[str, Lossy | None]
 
 
 def checked_codecs(codecs: object) -> Codecs:
-    """The `codecs` argument, for which None is no choice."""
+    """Check a user's `codecs` argument, and return it as a new dict. None gives an empty dict."""
     if codecs is None:
         return {}
     if not isinstance(codecs, Mapping) or not all(isinstance(name, str) for name in codecs):
