@@ -15,7 +15,7 @@ priority so far.
 
 import base64
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,17 @@ _LARGEST_MASS = 1e280
 _UNRECORDED = Delta()
 
 
+class _NewestSteps(NamedTuple):
+    """The steps from `first_position` on all got one priority, and keep it until they are drawable.
+
+    Most steps become drawable just after they are added. This saves looking up their priorities.
+    """
+
+    first_position: int
+    priority: float
+    mass: float
+
+
 class PrioritizedPicker(Picker):
     """The state of the `Prioritized` selector.
 
@@ -76,9 +87,11 @@ class PrioritizedPicker(Picker):
         self._is_loaded = False
         self._absent = AbsentPriorities()
         self._stored_ids = StoredIds(table.store_reader.log.backend, table.name)
-        # These two go by position.
-        self._is_drawable: Array = np.zeros(0, bool)
+        # These two go by position. `_is_drawable` has a spare last entry that stays False, so that
+        # the position -1 of an unknown id reads as not drawable.
+        self._is_drawable: Array = np.zeros(1, bool)
         self._tree = SumTree()
+        self._newest: _NewestSteps | None = None
         with np.errstate(all="ignore"):
             largest = np.float64(_LARGEST_MASS) ** (1 / max(np.float64(selector.alpha), 1))
         self._largest_priority = float(largest) - selector.eps
@@ -97,30 +110,26 @@ class PrioritizedPicker(Picker):
         steps = drawable.steps
         if change.renumbered_from is not None:
             start = min(change.renumbered_from, self._count)
+            self._newest = None
             self._clear_tree_from(start)
             self._renumber(steps, start)
-        count = steps.position_count
-        if count > self._count:
-            first_ids, lengths = steps.id_ranges_from(self._count)
-            if steps.schema.priorities is None and not self._absent.may_overlap(first_ids):
-                self._priorities.fill(first_ids, lengths, self.highest)
-            else:
-                self._assign_priorities(steps, self._count, self._count, IdMap())
-            entry: JournalEntry = _UNRECORDED
-            if self.journal.is_recording:
-                entry = AddedSteps(first_ids, lengths, self._first_priority(steps))
-            key = self.journal.next_key(len(lengths), count)
-            # Atomic (see _runtime/atomic.py): the known steps and the journal change together.
-            self._count, self.journal.entries[key] = count, entry
-        if self._count > len(self._is_drawable):
-            self._is_drawable = grown(self._is_drawable, self._count)
+        if steps.position_count > self._count:
+            self._add_new_steps(steps)
+        if self._count >= len(self._is_drawable):
+            self._is_drawable = grown(self._is_drawable, self._count + 1)
         self._tree.make_room(self._count)
         # Each of these steps has either become drawable, or stopped being so.
         for positions in drawable.changed_positions(change):
             is_drawable = ~self._is_drawable.take(positions)
             self._is_drawable[positions] = is_drawable
-            ids = steps.step_ids(*steps.at_positions(positions))
-            self._tree.set(positions, self._masses(self._priorities.get(ids)) * is_drawable)
+            newest = self._newest
+            # On booleans, `a <= b` says that a implies b.
+            if newest is not None and least(is_drawable <= (positions >= newest.first_position)):
+                masses = np.where(is_drawable, newest.mass, 0.0)
+            else:
+                ids = steps.step_ids(*steps.at_positions(positions))
+                masses = self._masses(self._priorities.get(ids)) * is_drawable
+            self._tree.set(positions, masses)
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         """Draw `count` steps with replacement, each in proportion to its mass."""
@@ -152,8 +161,9 @@ class PrioritizedPicker(Picker):
             return 0
         highest = self.checked_highest(priorities, "priorities")
         positions = steps.id_map.find(ids)
-        are_all_drawable = least(positions) >= 0 and least(self._is_drawable.take(positions))
+        are_all_drawable = least(self._is_drawable.take(positions))
         if not are_all_drawable:
+            self._newest = None
             is_live = self._are_live(steps, ids, positions)
             ids, positions, priorities = ids[is_live], positions[is_live], priorities[is_live]
             highest = float(priorities.max(initial=0))
@@ -285,10 +295,33 @@ class PrioritizedPicker(Picker):
         store_id = self._table.store_reader.log.index.store_id
         return PrioritySnapshot(store_id, first_ids, lengths, values, self.highest)
 
+    def _add_new_steps(self, steps: LiveSteps) -> None:
+        """Give the steps after the known ones their first priorities, and make them known."""
+        start, count = self._count, steps.position_count
+        first_ids, lengths = steps.id_ranges_from(start)
+        if steps.schema.priorities is not None or self._absent.may_overlap(first_ids):
+            self._newest = None
+            self._assign_priorities(steps, start, start, IdMap())
+        else:
+            if 1 < len(lengths) == count - start:
+                # Each range is a single id, as after a step of a vector environment.
+                self._priorities.set(np.asarray(first_ids), self.highest)
+            else:
+                self._priorities.fill(first_ids, lengths, self.highest)
+            if self._newest is None or self._newest.priority != self.highest:
+                mass = self._masses(np.array([self.highest])).item()
+                self._newest = _NewestSteps(start, self.highest, mass)
+        entry: JournalEntry = _UNRECORDED
+        if self.journal.is_recording:
+            entry = AddedSteps(first_ids, lengths, self._first_priority(steps))
+        key = self.journal.next_key(len(lengths), count)
+        # Atomic (see _runtime/atomic.py): the known steps and the journal change together.
+        self._count, self.journal.entries[key] = count, entry
+
     def _clear_tree_from(self, start: int) -> None:
         """Make all positions from `start` on undrawable, and take their mass out of the tree."""
         if not start:
-            self._tree, self._is_drawable = SumTree(), np.zeros(0, bool)
+            self._tree, self._is_drawable = SumTree(), np.zeros(1, bool)
             return
         positions = start + np.flatnonzero(self._is_drawable[start:])
         self._is_drawable[start:] = False
