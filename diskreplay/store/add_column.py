@@ -1,7 +1,14 @@
-"""`Store.add_column`: a patch for each segment, and one commit that lists them all.
+"""`Store.add_column`: compute a column for all live steps, and store it in one commit.
 
-The values are computed at one version. Others may merge, evict and delete meanwhile: a segment that
-is new at the commit gets its patch then. Only steps that were added have no values.
+Segments never change, so each gets a *patch*: a further file that holds only the new column.
+
+1. Read every live episode at one fixed version, and call the user's `compute` on it. The results
+   wait in temporary files, by episode and timestep (`computed_values.py`).
+2. Write a patch for each segment of the newest version, as an uncommitted file.
+3. Commit the patches together with the new schema. If the segments have changed, go back to 2.
+
+Other handles may merge, evict and delete meanwhile, since the values do not depend on which segment
+holds a step. But steps that were added meanwhile have no values, and then the call fails.
 """
 
 import contextlib
@@ -29,15 +36,17 @@ from diskreplay.storage.commit import CommitConflict
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.log import Log
 from diskreplay.store import computed_values, uncommitted_files
-from diskreplay.store.computed_values import Compute, Computed
+from diskreplay.store.computed_values import Compute, ComputedValues
 from diskreplay.store.handle import Handle
 
+# Called with the number of steps that were just computed.
 Progress = Callable[[int], object]
 
 _CACHE_BYTES = 64_000_000
-# So that a run of hours does not learn only at its end that others are writing.
+# How often to look for other writers, so that hours of computing do not fail only at their end.
 _SECONDS_BETWEEN_LOOKS = 5.0
-# A collection without any grace takes staged files too, but the values are still at hand.
+# Garbage collection with no grace period deletes uncommitted patches too. We still have the values,
+# so we can write the patches again.
 _ATTEMPTS_IF_COLLECTED = 3
 
 
@@ -50,42 +59,50 @@ def add_column(
     *,
     replace: bool,
 ) -> None:
-    """See `Store.add_column`."""
+    """Compute the column `name` and commit it. `Store.add_column` explains the arguments."""
     writer = handle.writer().writer
     writer.flush()
     writer.refresh()
     handle.refuse_items()
-    index, backend, folder = writer.log.index, writer.log.backend, uncommitted_files.new_folder()
-    if not (total := index.table(handle.name).live):
+    index, backend = writer.log.index, writer.log.backend
+    step_count = index.table(handle.name).live
+    if not step_count:
         raise EmptyError(f"Table {handle.name!r} has no step to compute {name!r} for. Add some.")
-    with contextlib.ExitStack() as stack:
+    folder = uncommitted_files.new_folder()
+    with contextlib.ExitStack() as cleanup:
+        # A reader of our own stays at this version, while the handle moves on.
         store_reader = StoreReader(Log(backend, index), _CACHE_BYTES, follow=None, is_pinned=True)
-        stack.callback(store_reader.release)
-        stack.callback(uncommitted_files.discard, backend, folder)
+        cleanup.callback(store_reader.release)
+        cleanup.callback(uncommitted_files.discard, backend, folder)
         reader = TableReader(store_reader, handle.name)
-        schema, bounds = reader.read(lambda steps: (steps.schema, computed_values.bounds_of(steps)))
-        ColumnSelection.named(schema, columns or ())
-        keys = computed_values.keys_for(schema, name, replace=replace)
+        schema, episodes = reader.read(
+            lambda steps: (steps.schema, computed_values.live_episode_bounds(steps))
+        )
+        ColumnSelection.named(schema, columns or ())  # Raises for a name that the table lacks.
+        keys = computed_values.target_keys(schema, name, replace=replace)
         if any(schema.columns[path].keys[: len(keys)] == keys for path in schema.lossy):
             validation.warn(
                 f"The new frames of {name!r} are stored without loss, which takes much more space. "
                 "To give them a codec, copy the store with `codecs`."
             )
-        values = Computed(schema, keys, **bounds)
-        stack.callback(values.close)
+        values = ComputedValues(schema, keys, episodes)
+        cleanup.callback(values.close)
         patcher = _Patcher(handle, name, index, values, folder)
-        with _showing(name, total, progress) as advance:
-            for _ in bounds["ids"]:
+        with _progress_callback(name, step_count, progress) as report_progress:
+            for _ in episodes.ids:
                 try:
-                    episode, has_final_row = reader.read(values.read_next, columns)
+                    episode, has_final_row = reader.read(values.read_next_episode, columns)
                 except GoneError:
-                    raise patcher.conflict("steps were dropped from it") from None
-                advance(values.append(_computed(compute, episode), has_final_row=has_final_row))
-                patcher.look_if_due()
+                    raise patcher.conflict_error("steps were dropped from it") from None
+                result = _call_compute(compute, episode)
+                computed_steps = values.append(result, has_final_row=has_final_row)
+                report_progress(computed_steps)
+                patcher.check_for_conflicts_if_due()
         patcher.commit()
 
 
-def _computed(compute: Callable[[dict[str, Any]], Any], episode: dict[str, Any]) -> Any:
+def _call_compute(compute: Compute, episode: dict[str, Any]) -> Any:
+    """Return `compute(episode)`, and add advice to its error if it missed `next_obs`."""
     try:
         return compute(episode)
     except KeyError as error:
@@ -97,45 +114,64 @@ def _computed(compute: Callable[[dict[str, Any]], Any], episode: dict[str, Any])
         raise
 
 
-class _Found(NamedTuple):
-    """A segment's headers and records; and for each of those, what `Computed.places` gives."""
+class _SegmentToPatch(NamedTuple):
+    """What we have read of a segment. The arrays have an entry for each of its timeslices."""
 
+    # The header of the segment's own file, and then those of its earlier patches.
     headers: list[SegmentHeader]
     records: Array
-    places: Array
+    # The timeslice's episode, as an index into the episodes of `ComputedValues`.
+    episode_indexes: Array
+    # How many of the timeslice's first steps have no value. They are dead, and get blanks.
     skipped: Array
 
 
 class _Patcher:
-    def __init__(
-        self, handle: Handle, name: str, base: Index, values: Computed, folder: str
-    ) -> None:
-        self._writer, self._table = handle.writer().writer, handle.name
-        self._name, self._values, self._folder = name, values, folder
-        self._backend = self._writer.log.backend
-        self._generation = generation_of(base, self._table)
-        self._checked = {entry.file for entry in base.table(self._table).segments}
-        self._looked_at = time.monotonic()
-        # By a segment's name: its entry with the patch, which has its name in the folder.
-        self._patched: dict[str, Segment] = {}
-        # Those whose patch says that it is the last. It tells a repair that all others were there.
-        self._marked: set[str] = set()
+    """Writes the computed `values` as patches into `folder`, and commits them.
 
-    def conflict(self, cause: str) -> SchemaError:
+    `base` is the index at which the values are computed.
+    """
+
+    def __init__(
+        self, handle: Handle, name: str, base: Index, values: ComputedValues, folder: str
+    ) -> None:
+        self._writer = handle.writer().writer
+        self._backend = self._writer.log.backend
+        self._table = handle.name
+        self._column_name = name
+        self._values = values
+        self._folder = folder
+        self._generation = generation_of(base, self._table)
+        # The files of the segments that are known to hold no live step without a value.
+        self._checked_files = {entry.file for entry in base.table(self._table).segments}
+        self._checked_at = time.monotonic()
+        # By segment name: the segment's index entry with the new patch appended. The patch still
+        # has the name that it has in `folder`.
+        self._patched_entries: dict[str, Segment] = {}
+        # The names of the segments whose patch is marked as the last. That patch is copied into the
+        # store after all others, so a repair that finds it knows that the others were there.
+        self._marked_last: set[str] = set()
+
+    def conflict_error(self, cause: str) -> SchemaError:
+        """Return the error for another handle's change that makes the values unusable."""
         return SchemaError(
-            f"The column {self._name!r} was not written to table {self._table!r}, since {cause} "
-            "meanwhile. Nothing was changed. Stop its other writers, and try again."
+            f"The column {self._column_name!r} was not written to table {self._table!r}, since "
+            f"{cause} meanwhile. Nothing was changed. Stop its other writers, and try again."
         )
 
-    def look_if_due(self) -> None:
-        if time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
-            with self._skipping_collected():
-                for entry in (index := self._newest()).table(self._table).segments:
-                    if entry.file not in self._checked:
-                        self._find(index, entry)
-            self._looked_at = time.monotonic()
+    def check_for_conflicts_if_due(self) -> None:
+        """Every few seconds, raise if the table has got new steps, a new schema or a restore."""
+        if time.monotonic() - self._checked_at < _SECONDS_BETWEEN_LOOKS:
+            return
+        with self._ignoring_deleted_segments():
+            index = self._newest_index()
+            for entry in index.table(self._table).segments:
+                if entry.file not in self._checked_files:
+                    self._read_and_check(index, entry)
+        self._checked_at = time.monotonic()
 
     def commit(self) -> None:
+        """Write and commit the patches. Write them again if garbage collection deletes them."""
         for attempt in range(1, _ATTEMPTS_IF_COLLECTED + 1):
             try:
                 self._write_and_commit()
@@ -143,124 +179,165 @@ class _Patcher:
             except StorageError as error:
                 if error.errno != errno.ENOENT or attempt == _ATTEMPTS_IF_COLLECTED:
                     raise
-                self._patched.clear()
+                self._patched_entries.clear()
 
     def _write_and_commit(self) -> None:
+        """Write the patches that the newest segments lack, and commit. Repeat after a conflict."""
         while True:
-            with self._skipping_collected(), contextlib.suppress(CommitConflict):
-                entries = (index := self._newest()).table(self._table).segments
+            with self._ignoring_deleted_segments(), contextlib.suppress(CommitConflict):
+                index = self._newest_index()
+                entries = index.table(self._table).segments
                 if not entries:
-                    raise self.conflict("steps were dropped from it")
+                    raise self.conflict_error("steps were dropped from it")
                 for entry in entries:
-                    name, is_last = entry.file.name, entry is entries[-1]
-                    if name not in self._patched or is_last != (name in self._marked):
-                        self._patched[name] = self._patch(index, entry, is_last=is_last)
-                        self._marked = self._marked | {name} if is_last else self._marked - {name}
-                staged = [self._staged(entry) for entry in entries]
-                uncommitted_files.commit(self._writer, staged, self._change)
+                    self._ensure_patch(index, entry, is_last=entry is entries[-1])
+                patch_paths = [self._patch_path(entry) for entry in entries]
+                uncommitted_files.commit(self._writer, patch_paths, self._with_patches)
                 return
 
-    def _newest(self) -> Index:
+    def _newest_index(self) -> Index:
+        """Flush, and return the newest index. Raises if the table has another generation there."""
         self._writer.flush()
         self._writer.refresh()
-        return self._unchanged(self._writer.log.index)
-
-    def _unchanged(self, index: Index) -> Index:
-        if generation_of(index, self._table) != self._generation:
-            raise self.conflict(change_since(self._generation, index, self._table))
+        index = self._writer.log.index
+        self._require_same_generation(index)
         return index
 
+    def _require_same_generation(self, index: Index) -> None:
+        if generation_of(index, self._table) != self._generation:
+            raise self.conflict_error(change_since(self._generation, index, self._table))
+
     @contextlib.contextmanager
-    def _skipping_collected(self) -> Iterator[None]:
+    def _ignoring_deleted_segments(self) -> Iterator[None]:
+        """End the block quietly if it cannot read a file that the store no longer needs."""
         try:
             yield
         except CorruptionError as error:
-            if error.file in self._newest().files():
+            if error.file in self._newest_index().files():
                 raise
 
-    def _find(self, index: Index, entry: Segment) -> _Found:
-        """Raises if it has live steps that have no values."""
+    def _read_and_check(self, index: Index, entry: Segment) -> _SegmentToPatch:
+        """Read a segment's headers and records. Raises if one of its live steps has no value."""
         with contextlib.closing(self._backend.range_reader()) as files:
             ((headers, records),) = encoding.read_records(files, self._backend.location, [entry])
         state = index.table(self._table)
         live = timeslices.live_part(records, state.deleted, state.budgets()[entry.file.name])
-        if self._values.places(live)[1].any():
-            raise self.conflict("steps were added to it")
-        self._checked.add(entry.file)
-        return _Found(headers, records, *self._values.places(records))
+        _, live_steps_without_value = self._values.locate(live)
+        if live_steps_without_value.any():
+            raise self.conflict_error("steps were added to it")
+        self._checked_files.add(entry.file)
+        return _SegmentToPatch(headers, records, *self._values.locate(records))
 
-    def _patch(self, index: Index, entry: Segment, *, is_last: bool) -> Segment:
-        found, schema, paths = self._find(index, entry), self._values.schema, self._values.paths
-        stops = found.records["first_step"] + found.records["length"]
-        sums = self._values.reward_sums(found.places, stops) if schema.rewards in paths else None
+    def _ensure_patch(self, index: Index, entry: Segment, *, is_last: bool) -> None:
+        """Write a patch for the segment, unless it has one whose mark as the last is right."""
+        name = entry.file.name
+        if name in self._patched_entries and is_last == (name in self._marked_last):
+            return
+        self._patched_entries[name] = self._write_patch(index, entry, is_last=is_last)
+        if is_last:
+            self._marked_last.add(name)
+        else:
+            self._marked_last.discard(name)
+
+    def _write_patch(self, index: Index, entry: Segment, *, is_last: bool) -> Segment:
+        """Write a segment's patch into the folder, and return its index entry with that patch."""
+        segment = self._read_and_check(index, entry)
+        schema, paths = self._values.schema, self._values.paths
+        reward_sums = None
+        if schema.rewards in paths:  # New rewards also replace the running sums in the records.
+            stops = segment.records["first_step"] + segment.records["length"]
+            reward_sums = self._values.reward_sums(segment.episode_indexes, stops)
         data, header = encoding.encode_patch(
             encoding.SegmentOrigin(with_schema(index, self._table, schema), self._table, ()),
             schema,
             paths,
-            found.records,
-            (partial(self._step_rows, found), partial(self._slice_rows, found)),
-            patches.header_arrays(found.skipped, sums),
+            segment.records,
+            (partial(self._step_rows, segment), partial(self._next_obs_rows, segment)),
+            patches.header_arrays(segment.skipped, reward_sums),
             {"of": entry.file.name, "last": is_last},
         )
         header = replace(header, file=header.file._replace(name=names.new_segment(index.version)))
         write = partial(self._backend.write, f"{self._folder}/{header.file.name}", data)
         with self._writer.reporting("Nothing was changed."):
             self._writer.write_files(write, header.file.size)
-        base, *earlier = found.headers
-        headers = [
-            base,
-            *(each for each in earlier if patches.columns_in_file(each, schema)),
-            header,
-        ]
-        layers = patches.apply_patches(self._backend.location, headers, schema)
-        patched = encoding.entry_for(layers.header, found.records, schema)
-        return patched._replace(patches=tuple(each.file for each in headers[1:]))
 
-    def _staged(self, entry: Segment) -> str:
-        return f"{self._folder}/{self._patched[entry.file.name].patches[-1].name}"
+        # An earlier patch is dropped once all of its columns have been replaced.
+        base_header, *earlier_patches = segment.headers
+        patch_headers = [old for old in earlier_patches if patches.columns_in_file(old, schema)]
+        patch_headers.append(header)
+        patched = patches.apply_patches(
+            self._backend.location, [base_header, *patch_headers], schema
+        )
+        new_entry = encoding.entry_for(patched.header, segment.records, schema)
+        return new_entry._replace(patches=tuple(patch.file for patch in patch_headers))
 
-    def _change(self, copies: Mapping[str, str], index: Index) -> Index:
-        state, new = self._unchanged(index).table(self._table), {}
+    def _patch_path(self, entry: Segment) -> str:
+        """Return the path of the uncommitted patch that we wrote for a segment."""
+        return f"{self._folder}/{self._patched_entries[entry.file.name].patches[-1].name}"
+
+    def _with_patches(self, final_names: Mapping[str, str], index: Index) -> Index:
+        """Return `index` with the new schema and the patches, under their `final_names`.
+
+        Raises `CommitConflict` if `index` has a segment whose patch is not among them.
+        """
+        self._require_same_generation(index)
+        state = index.table(self._table)
+        replacements = {}
         for entry in state.segments:
-            if entry.file.name not in self._patched or self._staged(entry) not in copies:
+            patched = self._patched_entries.get(entry.file.name)
+            if patched is None or self._patch_path(entry) not in final_names:
                 raise CommitConflict
-            *earlier, own = (patched := self._patched[entry.file.name]).patches
-            files = *earlier, own._replace(name=copies[self._staged(entry)])
-            new[entry.file.name] = [patched._replace(dead=entry.dead, patches=files)]
-        index = index.with_table(self._table, state.with_replaced(new))
+            *earlier_patches, new_patch = patched.patches
+            new_patch = new_patch._replace(name=final_names[self._patch_path(entry)])
+            replacements[entry.file.name] = [
+                patched._replace(dead=entry.dead, patches=(*earlier_patches, new_patch))
+            ]
+        index = index.with_table(self._table, state.with_replaced(replacements))
         index = with_schema(index, self._table, self._values.schema)
         return replace(index, batches=index.batches + 1)
 
-    def _step_rows(self, found: _Found, path: str, start: int, stop: int) -> Array:
-        rows, records = self._blank(path, stop - start), found.records
-        firsts = np.maximum(records["address"] + found.skipped, start)
+    def _step_rows(self, segment: _SegmentToPatch, path: str, start: int, stop: int) -> Array:
+        """Return a column's values for the segment's rows from `start` up to `stop`."""
+        rows = self._blank_rows(path, stop - start)
+        records = segment.records
+        # For each timeslice: the requested rows for which it has values.
+        firsts = np.maximum(records["address"] + segment.skipped, start)
         stops = np.minimum(records["address"] + records["length"], stop)
-        shifts = records["first_step"] - records["address"]
+        row_to_timestep = records["first_step"] - records["address"]
         for n in np.flatnonzero(firsts < stops).tolist():
-            own = self._values.rows(
-                path, found.places[n], firsts[n] + shifts[n], stops[n] + shifts[n]
+            rows[firsts[n] - start : stops[n] - start] = self._values.rows(
+                path,
+                segment.episode_indexes[n],
+                firsts[n] + row_to_timestep[n],
+                stops[n] + row_to_timestep[n],
             )
-            rows[firsts[n] - start : stops[n] - start] = own
         return rows
 
-    def _slice_rows(self, found: _Found, path: str, start: int, stop: int) -> Array:
-        rows, records = self._blank(path, stop - start), found.records[start:stop]
-        needed = records["has_next_obs"] & (found.skipped[start:stop] < records["length"])
-        for n in np.flatnonzero(needed).tolist():
-            after = records["first_step"][n] + records["length"][n]
-            own = self._values.rows(path, found.places[start + n], after, after + 1)
-            rows[n : n + len(own)] = own
+    def _next_obs_rows(self, segment: _SegmentToPatch, path: str, start: int, stop: int) -> Array:
+        """Return the observation after each of the segment's timeslices from `start` to `stop`."""
+        rows = self._blank_rows(path, stop - start)
+        records = segment.records[start:stop]
+        has_values = segment.skipped[start:stop] < records["length"]
+        for n in np.flatnonzero(records["has_next_obs"] & has_values).tolist():
+            timestep = records["first_step"][n] + records["length"][n]
+            episode_index = segment.episode_indexes[start + n]
+            row_if_any = self._values.rows(path, episode_index, timestep, timestep + 1)
+            rows[n : n + len(row_if_any)] = row_if_any
         return rows
 
-    def _blank(self, path: str, count: int) -> Array:
-        rows = (column := self._values.schema.columns[path]).layout.empty(count)
+    def _blank_rows(self, path: str, count: int) -> Array:
+        column = self._values.schema.columns[path]
+        rows = column.layout.empty(count)
         rows[:] = column.blank
         return rows
 
 
 @contextlib.contextmanager
-def _showing(name: str, total: int, progress: Progress | None) -> Iterator[Progress]:
-    """Without a callback, a bar on standard error, where that is a terminal or a notebook."""
+def _progress_callback(name: str, total: int, progress: Progress | None) -> Iterator[Progress]:
+    """Yield the user's `progress`, or else a callback that advances a bar on standard error.
+
+    The bar shows only in a terminal or a notebook.
+    """
     if progress is not None:
         yield progress
         return

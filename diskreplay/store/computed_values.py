@@ -1,10 +1,15 @@
-"""For `add_column`: where the column goes, and its values, which wait in temporary files."""
+"""The values that `add_column` has computed, which wait in temporary files until they are stored.
+
+Values are appended episode by episode, and read back by episode and timestep. The new "column" may
+be a dict of columns. Its *keys* say where it goes among the table's nested columns, such as
+`("obs", "embedding")`.
+"""
 
 import array
 import contextlib
 import tempfile
-from collections.abc import Callable, Mapping
-from typing import IO, Any
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +22,11 @@ from diskreplay.segment.paths import Keys, keys_by_name, leaves, part_at
 from diskreplay.segment.schema import NEXT_OBS, OBS, PRIORITIES, TERMINATEDS, TRUNCATEDS, Schema
 from diskreplay.store import queries
 
+# The user's function, from an episode to its values.
 Compute = Callable[[dict[str, Any]], Any]
 
-_FIXED = {
+# The columns that cannot be added or replaced, each with the reason for the error message.
+_RESERVED_COLUMNS = {
     **dict.fromkeys(
         [TERMINATEDS, TRUNCATEDS], "says where episodes end. Give other flags another name"
     ),
@@ -28,21 +35,26 @@ _FIXED = {
 }
 
 
-def keys_for(schema: Schema, name: str, *, replace: bool) -> Keys:
-    """Where the column of this name goes. Raises if it cannot be added, or replaced."""
-    known, parts = keys_by_name(schema.tree), name.split("/")
-    if (top := name if name in known else parts[0]) in _FIXED:
-        raise SchemaError(f"The column {top!r} {_FIXED[top]}.")
-    if (name in known) != replace:
+def target_keys(schema: Schema, name: str, *, replace: bool) -> Keys:
+    """Return the keys for a name such as "obs/embedding". Raises if no column can go there."""
+    existing = keys_by_name(schema.tree)
+    parts = name.split("/")
+    top_name = name if name in existing else parts[0]
+    if top_name in _RESERVED_COLUMNS:
+        raise SchemaError(f"The column {top_name!r} {_RESERVED_COLUMNS[top_name]}.")
+    if name in existing:
+        if not replace:
+            raise SchemaError(
+                f"The table has a column {name!r} already. Pass replace=True, or another name."
+            )
+        return existing[name]
+    if replace:
         raise SchemaError(
-            f"The table has no column {name!r} to replace. It has {listed(list(known))}."
-            if replace
-            else f"The table has a column {name!r} already. Pass replace=True, or another name."
+            f"The table has no column {name!r} to replace. It has {listed(list(existing))}."
         )
-    if name in known:
-        return known[name]
-    depth = max(n for n in range(len(parts)) if not n or "/".join(parts[:n]) in known)
-    parent = known["/".join(parts[:depth])] if depth else ()
+    # The parent is the longest prefix of the name that exists, or else the top level.
+    depth = max((n for n in range(1, len(parts)) if "/".join(parts[:n]) in existing), default=0)
+    parent = existing["/".join(parts[:depth])] if depth else ()
     if not isinstance(part_at(schema.tree, parent), dict):
         raise SchemaError(
             f"{label_of(parent)} is no dict of columns, so it cannot get the part {name!r}. "
@@ -53,104 +65,143 @@ def keys_for(schema: Schema, name: str, *, replace: bool) -> Keys:
     return *parent, *parts[depth:]
 
 
-class Computed:
-    """The values of the part at `keys`, for the live steps of some episodes. Close it at the end.
+class EpisodeBounds(NamedTuple):
+    """Episodes' ids, and for each the range of its live timesteps, from `first` up to `stop`."""
 
-    `schema` is the table's with that part, from the first episode on. A part of `obs` has one more
-    row for an episode whose final observation is known.
+    ids: Array
+    first: Array
+    stop: Array
+
+
+def live_episode_bounds(steps: LiveSteps) -> EpisodeBounds:
+    """Return the ids and bounds of all live episodes."""
+    rows = steps.live_episodes()
+    first, stop = steps.bounds(rows)
+    return EpisodeBounds(steps.episode_ids(rows), first, stop)
+
+
+class ComputedValues:
+    """The values for the columns at `keys`, for the live steps of `episodes`.
+
+    Call `read_next_episode` and `append` for each episode in turn, and `close` at the end. An
+    *episode index* is a position in `episodes`. If the columns are part of `obs`, an episode whose
+    final observation is known has one more row, for that observation.
+
+    Attributes:
+        schema: The table's schema. It includes the new columns after the first `append`.
+        paths: The paths of the new columns, after the first `append`.
     """
 
-    def __init__(self, schema: Schema, keys: Keys, ids: Array, first: Array, stop: Array) -> None:
-        self.schema, self.paths = schema, list[str]()
+    def __init__(self, schema: Schema, keys: Keys, episodes: EpisodeBounds) -> None:
+        self.schema = schema
+        self.paths: list[str] = []
         self._keys = keys
-        self._order = ids.argsort()
-        self._ids, self._first, self._stop = ids, first, stop
-        # For each episode: where its rows begin, and where they end.
-        self._starts = [0]
-        # For the rewards: each episode's sum before each of its steps, and after the last.
-        self._sums: list[Array] = []
-        self._spools: dict[str, _Spool] = {}
-        self._files = contextlib.ExitStack()
-        self.close = self._files.close
+        self._ids, self._first, self._stop = episodes
+        self._order_by_id = self._ids.argsort()
+        # Episode `n` has the rows from `_row_offsets[n]` up to `_row_offsets[n + 1]` in each file.
+        self._row_offsets = [0]
+        # Only if the rewards are computed: for each episode, the sums of its first 0, 1, 2, ...
+        # live rewards.
+        self._cumulative_rewards: list[Array] = []
+        self._files_by_path: dict[str, _ColumnFile] = {}
+        self._open_files = contextlib.ExitStack()
 
-    def read_next(self, steps: LiveSteps, names: list[str] | None) -> tuple[dict[str, Any], bool]:
-        """The next episode, and whether its values need a row for the final observation."""
-        episode_id = self._ids.item(len(self._starts) - 1)
-        addresses, following = queries.step_addresses(steps, episode_id, None)
-        if self._keys[0] == OBS and (following[:-1] != addresses[1:]).any():
+    def close(self) -> None:
+        """Close the temporary files, which deletes them."""
+        self._open_files.close()
+
+    def read_next_episode(
+        self, steps: LiveSteps, names: list[str] | None
+    ) -> tuple[dict[str, Any], bool]:
+        """Read the columns `names` of the first episode that has no values yet.
+
+        Also returns whether the episode's values need a row for the final observation.
+        """
+        episode_id = self._ids.item(len(self._row_offsets) - 1)
+        addresses, next_obs_addresses = queries.step_addresses(steps, episode_id, None)
+        is_obs = self._keys[0] == OBS
+        if is_obs and (next_obs_addresses[:-1] != addresses[1:]).any():
             raise SchemaError(
                 f"In episode {episode_id}, a next_obs is not the next step's obs, so a part of "
                 "'obs' cannot be computed for it. Add a column beside 'obs'."
             )
-        has_final_row = self._keys[0] == OBS and following[-1] != BLANK
+        has_final_row = is_obs and next_obs_addresses[-1] != BLANK
         return queries.episode(steps, episode_id, names), bool(has_final_row)
 
     def append(self, values: object, *, has_final_row: bool) -> int:
-        """Take the next episode's values, and return its number of steps."""
-        place = len(self._starts) - 1
-        count = int(self._stop[place] - self._first[place])
-        where = f"For episode {self._ids[place]}"
+        """Check and keep the next episode's values, and return its number of live steps."""
+        episode_index = len(self._row_offsets) - 1
+        step_count = int(self._stop[episode_index] - self._first[episode_index])
+        row_count = step_count + 1 if has_final_row else step_count
+        where = f"For episode {self._ids[episode_index]}"
         if values is None:
             raise SchemaError(f"{where}, compute returned None. Return a row for each step.")
         try:
-            if not place:
-                self._begin(values)
-            checked = self.schema.check_part(self._keys, values)
+            if episode_index == 0:
+                self._create_columns(values)
+            rows_by_path = self.schema.check_part(self._keys, values)
         except SchemaError as error:
             raise SchemaError(f"{where}: {error}") from error
-        for path, rows in checked.items():
-            if len(rows) != count + has_final_row:
-                more = " and one for its final observation" * has_final_row
+        for path, rows in rows_by_path.items():
+            if len(rows) != row_count:
+                final_row = " and one for its final observation" if has_final_row else ""
                 raise SchemaError(
                     f"{where}, {self.schema.columns[path].label} needs a row for each of its "
-                    f"{count:,} steps{more}, got {len(rows):,}."
+                    f"{step_count:,} steps{final_row}, got {len(rows):,}."
                 )
-            self._spools[path].append(rows)
-        if (rewards := checked.get(self.schema.rewards or "")) is not None:
+            self._files_by_path[path].append(rows)
+        rewards = rows_by_path.get(self.schema.rewards or "")
+        if rewards is not None:
             with np.errstate(all="ignore"):
-                each = rewards.reshape(count, -1).sum(axis=1, dtype=np.float64)
-                self._sums.append(np.append(0, each.cumsum()))
-        self._starts.append(self._starts[-1] + count + has_final_row)
-        return count
+                step_rewards = rewards.reshape(step_count, -1).sum(axis=1, dtype=np.float64)
+                self._cumulative_rewards.append(np.append(0, step_rewards.cumsum()))
+        self._row_offsets.append(self._row_offsets[-1] + row_count)
+        return step_count
 
-    def places(self, records: Array) -> tuple[Array, Array]:
-        """Each timeslice's episode, and how many of its first steps have no value.
+    def locate(self, records: Array) -> tuple[Array, Array]:
+        """Return each timeslice's episode index, and how many of its first steps have no value.
 
-        That is all of them if the episode is not among these, or did not have all these steps.
+        If the episode is not among ours, or the timeslice reaches beyond the episode's `stop`, all
+        of its steps count as having no value, and the episode index may be another episode's.
         """
-        found = self._ids.searchsorted(records["episode_id"], sorter=self._order)
-        places = self._order.take(found, mode="clip")
-        is_known = self._ids[places] == records["episode_id"]
-        is_known &= records["first_step"] + records["length"] <= self._stop[places]
-        skipped = np.clip(self._first[places] - records["first_step"], 0, records["length"])
-        return places, np.where(is_known, skipped, records["length"])
+        sorted_positions = self._ids.searchsorted(records["episode_id"], sorter=self._order_by_id)
+        indexes = self._order_by_id.take(sorted_positions, mode="clip")
+        is_covered = self._ids[indexes] == records["episode_id"]
+        is_covered &= records["first_step"] + records["length"] <= self._stop[indexes]
+        skipped = np.clip(self._first[indexes] - records["first_step"], 0, records["length"])
+        return indexes, np.where(is_covered, skipped, records["length"])
 
-    def rows(self, path: str, place: int, start: int, stop: int) -> Array:
-        """The values of an episode from timestep `start` up to `stop`, or as far as it has any."""
-        shift = self._starts[place] - self._first.item(place)
-        return self._spools[path].read(start + shift, min(stop + shift, self._starts[place + 1]))
+    def rows(self, path: str, episode_index: int, start: int, stop: int) -> Array:
+        """Return an episode's values from timestep `start` up to `stop`, or to where they end."""
+        timestep_to_row = self._row_offsets[episode_index] - self._first.item(episode_index)
+        stop_row = min(stop + timestep_to_row, self._row_offsets[episode_index + 1])
+        return self._files_by_path[path].read(start + timestep_to_row, stop_row)
 
-    def reward_sums(self, places: Array, timesteps: Array) -> Array:
-        """The sum of each of these episodes' values before a timestep, if they are the rewards."""
-        counts = np.clip(timesteps - self._first[places], 0, (self._stop - self._first)[places])
-        pairs = zip(places.tolist(), counts.tolist(), strict=True)
-        return np.array([self._sums[place][count] for place, count in pairs])
+    def reward_sums(self, episode_indexes: Array, timesteps: Array) -> Array:
+        """Return, for each episode, the sum of its computed rewards before the given timestep."""
+        lengths = (self._stop - self._first)[episode_indexes]
+        counts = np.clip(timesteps - self._first[episode_indexes], 0, lengths)
+        pairs = zip(episode_indexes.tolist(), counts.tolist(), strict=True)
+        return np.array([self._cumulative_rewards[episode][count] for episode, count in pairs])
 
-    def _begin(self, values: object) -> None:
+    def _create_columns(self, values: object) -> None:
+        """Infer the new columns from the first episode's values, and open a file for each."""
         self.schema = self.schema.with_part(self._keys, values)
         self.paths = leaves(part_at(self.schema.tree, self._keys))
         for path in self.paths:
-            file = self._files.enter_context(tempfile.TemporaryFile(prefix="diskreplay-"))  # noqa: SIM115
-            self._spools[path] = _Spool(self.schema.columns[path], file)
+            file = self._open_files.enter_context(tempfile.TemporaryFile(prefix="diskreplay-"))  # noqa: SIM115
+            self._files_by_path[path] = _ColumnFile(self.schema.columns[path], file)
 
 
-class _Spool:
-    """One column's rows in a file."""
+class _ColumnFile:
+    """One column's rows, back to back in a file. All rows are appended before any is read."""
 
     def __init__(self, column: Column, file: IO[bytes]) -> None:
-        self._layout, self._file, self._is_text = column.layout, file, column.encoding != "bytes"
-        # Where each row begins, if their sizes vary.
-        self._starts = array.array("q", [0])
+        self._layout = column.layout
+        self._file = file
+        # Only for rows of variable size: whether they are `str`, and where each begins in the file.
+        self._is_text = column.encoding != "bytes"
+        self._byte_offsets = array.array("q", [0])
 
     def append(self, rows: Array) -> None:
         if not self._layout.is_variable:
@@ -158,20 +209,15 @@ class _Spool:
             return
         for row in rows:
             size = self._file.write(row.encode() if self._is_text else row)
-            self._starts.append(self._starts[-1] + size)
+            self._byte_offsets.append(self._byte_offsets[-1] + size)
 
     def read(self, start: int, stop: int) -> Array:
-        layout, bounds = self._layout, self._starts[start : stop + 1]
-        self._file.seek(bounds[0] if layout.is_variable else start * layout.row_bytes)
+        layout = self._layout
         if not layout.is_variable:
+            self._file.seek(start * layout.row_bytes)
             data = self._file.read((stop - start) * layout.row_bytes)
             return np.frombuffer(data, layout.dtype).reshape(-1, *layout.shape)
-        rows = map(self._file.read, np.diff(bounds).tolist())
+        offsets = self._byte_offsets[start : stop + 1]
+        self._file.seek(offsets[0])
+        rows = map(self._file.read, np.diff(offsets).tolist())
         return objects(map(bytes.decode, rows) if self._is_text else rows, stop - start)
-
-
-def bounds_of(steps: LiveSteps) -> Mapping[str, Array]:
-    """The arguments of `Computed` for all live episodes."""
-    rows = steps.live_episodes()
-    first, stop = steps.bounds(rows)
-    return {"ids": steps.episode_ids(rows), "first": first, "stop": stop}

@@ -1,13 +1,18 @@
-"""Which buffers are adding to a table, found without a lock that a kill could leave behind.
+"""Finds out which replay buffers (for SB3 or RLlib) are still adding to a table.
 
-| The other buffer's process | It counts as adding |
+Two training runs must not fill one table by accident. A lock file cannot ensure that, since a
+killed run would leave it behind. Instead, the index lists the *members* of a table's run: the
+handles that add for it, each with the name of its process. A killed member stays listed, so a new
+buffer has to judge which members are still active:
+
+| The member's process | The member counts as active |
 |---|---|
-| Is this one | While it is open. But between its calls, one model gives way to another. |
+| Is this one | While its buffer is open. But a model that is not busy gives way to another model. |
 | Is on this host | While that process runs, and has not closed the buffer |
-| Is elsewhere | If it commits again within twice the usual time between commits |
+| Cannot be seen | If it commits again within twice the usual time between commits |
 
-The last row can miss a run that pauses. That run is then fenced off: its commits go to another
-table, and its buffer refuses to go on. So no step's safety rests on a clock.
+The last row can miss a run that pauses. That run is then *fenced off*: its commits go to another
+table, and its buffer refuses to go on. So the safety of steps never depends on a clock.
 """
 
 import gc
@@ -26,19 +31,24 @@ from diskreplay.storage.index import Index
 from diskreplay.storage.training_runs import RunMember, TrainingRun
 from diskreplay.store.handle import Handle
 
+# A member whose process cannot be seen counts as dead after this long without a commit.
 _SILENT_SECONDS = 10.0
 _POLL_SECONDS = 0.2
-# Every commit repeats the list, and members that are killed on other hosts never leave it.
-_MOST_MEMBERS = 64
+# The list of members is limited, since every commit writes it again, and members that are killed
+# on other hosts never leave it.
+_MAX_MEMBERS = 64
 
-# This process's members, by their writers' ids.
+# The members in this process, by the id of their writer.
 _members_here: dict[str, "Membership"] = {}
 
 
 class Membership:
-    """One handle's part in the run of a table, from `join` until the handle is closed.
+    """One handle's membership in a table's run, from `join` until it leaves or the handle closes.
 
-    If it `may_replace` members in this process, that is only those whose `is_busy` says no.
+    Args:
+        handle: The buffer's handle, which must have a writer.
+        is_busy: Tells other members of this process whether this buffer's model is in use.
+        may_replace: Members of this process that are not busy do not count as active.
     """
 
     def __init__(
@@ -48,77 +58,101 @@ class Membership:
         *,
         may_replace: bool = False,
     ) -> None:
-        self.is_busy, self._may_replace = is_busy, may_replace
-        self._handle, self._writer = handle, handle.session.require_writer()
-        self._process, self._pid = processes.own_name(), os.getpid()
+        self.is_busy = is_busy
+        self._may_replace = may_replace
+        self._handle = handle
+        self._writer = handle.session.require_writer()
+        self._process = processes.own_name()
+        self._pid = os.getpid()
         self._path_digest = hashlib.sha256(ascii(handle.location).encode()).hexdigest()[:12]
-        # The members on other hosts that `look` has seen commit.
-        self._heard: set[str] = set()
+        # The writer ids of the unseen members that committed during `find_active_members`.
+        self._seen_committing: set[str] = set()
 
     def find_active_members(self, *, should_wait: Callable[[Index], bool]) -> None:
-        """Flush this process's other buffers on the table, and move to the newest version.
+        """Gather the facts from which `live_processes` tells which other members are active.
 
-        If it `listens` at that version, wait until a member on another host commits, or all have
-        been silent for long enough. That takes no time once they have been dead for some seconds.
+        This flushes this process's buffers on the store, and moves to the newest index. If there
+        are unseen members and `should_wait(index)` is true, it then waits until one of them
+        commits, or all have been silent for long enough. There is no wait if they died a while ago.
         """
         flush_members_at(self._handle.location)
         self._writer.refresh()
-        self._heard = set()
-        others = self._others(self._writer.log.index)
-        if any(w in _members_here and self._is_adding(w, m) for w, m in others.items()):
-            gc.collect()  # A buffer that was dropped leaves only when it is collected.
+        self._seen_committing = set()
+        others = self._other_members(self._writer.log.index)
+        if any(
+            writer_id in _members_here and self._is_active(writer_id, member)
+            for writer_id, member in others.items()
+        ):
+            gc.collect()  # A buffer that the program dropped leaves only when Python frees it.
         index = self._writer.log.index
-        if (unseen := self.unseen_members(index)) and should_wait(index):
+        unseen = self.unseen_members(index)
+        if unseen and should_wait(index):
             with reading_index(self._handle.location):
-                self._heard = self._listen_to(unseen)
+                self._seen_committing = self._wait_for_commits(unseen)
 
     def live_processes(self, index: Index) -> list[str]:
-        """For a message: the processes in which other buffers are known to be adding."""
+        """Describe the process of each other member that is known to be active, for a message."""
         return [
             f"process {member.process.split('-')[1]}"
             if self._is_running(member)
             else "a process on another host"
-            for writer, member in self._others(index).items()
-            if self._is_adding(writer, member)
+            for writer_id, member in self._other_members(index).items()
+            if self._is_active(writer_id, member)
         ]
 
     def unseen_members(self, index: Index) -> dict[str, RunMember]:
-        """Those whose processes cannot be seen from here."""
-        return {w: m for w, m in self._others(index).items() if self._is_running(m) is None}
+        """Return the other members of which we cannot see whether they run, by writer id."""
+        return {
+            writer_id: member
+            for writer_id, member in self._other_members(index).items()
+            if self._is_running(member) is None
+        }
 
     def join(self, change: Callable[[Index], tuple[Index, TrainingRun]]) -> Index:
-        """Commit `change`, which may refuse, and become a member of the run that it returns."""
+        """Become a member in one commit, and return the new index.
+
+        `change` gets the newest index. It returns a changed index and the run to join, or raises
+        to refuse. The same commit drops the members that are known to be dead.
+        """
         table, own_id = self._handle.name, self._writer.id
 
-        def joined(index: Index) -> Index:
+        def with_membership(index: Index) -> Index:
             index, run = change(index)
-            kept = [(w, m) for w, m in run.members.items() if self._is_running(m) is not False]
-            own = own_id, RunMember(self._process, self._path_digest, index.version + 1)
-            members = dict([*kept, own][-_MOST_MEMBERS:])
+            kept = [
+                (writer_id, member)
+                for writer_id, member in run.members.items()
+                if self._is_running(member) is not False
+            ]
+            new_member = RunMember(self._process, self._path_digest, index.version + 1)
+            members = dict([*kept, (own_id, new_member)][-_MAX_MEMBERS:])
+            # Unseen members that `change` has dropped from the run count as killed.
             replaced = [
-                m.process for w, m in self.unseen_members(index).items() if w not in run.members
+                member.process
+                for writer_id, member in self.unseen_members(index).items()
+                if writer_id not in run.members
             ]
             index = state_tags.without_orphans(index, replaced)
             return training_runs.with_run(index, table, run._replace(members=members))
 
-        index = self._writer.commit(joined)
+        index = self._writer.commit(with_membership)
         _members_here[own_id] = self
         self._handle.keep_saved(self)
         lifecycle.call_at_exit(self.leave)
         return index
 
     def refresh_other_buffers(self) -> None:
-        """Move this process's other buffers on the store to the newest version, and so its run."""
+        """Refresh and flush this process's other buffers on the store, so they see a takeover."""
         store_id = self._handle.index.store_id
         for other in list(_members_here.values()):
             if other is not self and other.is_at(self._handle.location, store_id):
                 other.flush_steps()
 
     def leave_when_dropped(self, buffer: object) -> None:
-        """Leave once nothing refers to `buffer` any more."""
+        """Leave the run once nothing refers to `buffer` any more."""
 
         def leave() -> None:
-            # A flush is safe anywhere on the main thread. Another may be one that it waits for.
+            # A finalizer can run on any thread. The main thread may flush at any point, but another
+            # thread may be the very one that the flush has to wait for.
             if threads.is_main():
                 self.leave()
             else:
@@ -127,14 +161,17 @@ class Membership:
         weakref.finalize(buffer, leave).atexit = False
 
     def leave(self) -> None:
-        """Flush, and let other runs have the table."""
+        """Flush, and leave the run so that others can have the table. Stay if the flush fails."""
         if self.flush_steps():
             self.close()
 
     def flush_steps(self) -> bool:
-        """Flush for a buffer that may have no caller left. False if the writer must retry."""
+        """Flush the session, and log storage errors, since the buffer may have no caller left.
+
+        Returns False if the steps are still unflushed, so that the writer must try again.
+        """
         try:
-            self._writer.refresh()  # Or a flush would write into a folder that the user removed.
+            self._writer.refresh()  # So that we do not write into a store that the user removed.
             self._handle.session.save_all()
         except StoreNotFoundError:
             return True
@@ -144,22 +181,25 @@ class Membership:
         return True
 
     def is_at(self, location: str, store_id: str | None = None) -> bool:
-        """Whether this is its store. The id tells it from a later one at that path."""
+        """Whether this member's store is at `location`, and has `store_id` if that is given.
+
+        The id tells the store from a later one at the same path.
+        """
         own_id = self._writer.log.index.store_id
         return self._handle.location == location and store_id in (None, own_id)
 
-    # The handle calls the next three, as it does for a sampler's priorities.
+    # The next three methods make this a `Saver`, so that closing the handle leaves the run.
 
     def flush(self) -> None:
-        """It has nothing to save."""
+        """Do nothing: a membership has no state to save."""
 
     def finish(self) -> None:
-        """It has nothing to tidy."""
+        """Do nothing: a membership has no files to tidy."""
 
     def close(self) -> None:
-        """Leave the run."""
-        is_own = self._pid == os.getpid()  # A forked child is no member.
-        if _members_here.pop(self._writer.id, None) is not None and is_own:
+        """Commit the removal of this member from the run, if it has joined."""
+        is_same_process = self._pid == os.getpid()  # A forked child is no member.
+        if _members_here.pop(self._writer.id, None) is not None and is_same_process:
             lifecycle.cancel_at_exit(self.leave)
             change = partial(
                 training_runs.without_member, table=self._handle.name, writer=self._writer.id
@@ -167,44 +207,60 @@ class Membership:
             backend = self._writer.log.backend
             threads.uninterrupted(partial(commit_cleanup, backend, change, "The note of a buffer"))
 
-    def _others(self, index: Index) -> dict[str, RunMember]:
+    def _other_members(self, index: Index) -> dict[str, RunMember]:
         run = training_runs.run_of(index, self._handle.name)
-        return {w: m for w, m in run.members.items() if w != self._writer.id} if run else {}
+        members = run.members if run else {}
+        return {
+            writer_id: member
+            for writer_id, member in members.items()
+            if writer_id != self._writer.id
+        }
 
     def _is_running(self, member: RunMember) -> bool | None:
+        """Return whether the member's process runs, or None if that does not tell us enough."""
         is_running = processes.is_running(member.process)
-        # Under another path, it may add to this store, or to the folder that this was copied from.
+        # A running member that opened another path may be adding to this store under another name,
+        # or to the folder that this store was copied from. Only its commits can tell.
         return None if is_running and member.path_digest != self._path_digest else is_running
 
-    def _is_adding(self, writer: str, member: RunMember) -> bool:
+    def _is_active(self, writer_id: str, member: RunMember) -> bool:
+        """Return whether another member counts as active, by the table at the top of this file."""
         is_running = self._is_running(member)
         if is_running and member.process == self._process:
-            other = _members_here.get(writer)
+            other = _members_here.get(writer_id)
             return other is not None and (not self._may_replace or other.is_busy())
-        return writer in self._heard if is_running is None else is_running
+        if is_running is None:
+            return writer_id in self._seen_committing
+        return is_running
 
-    def _listen_to(self, members: Mapping[str, RunMember]) -> set[str]:
-        """Those that commit again. Ages are by the storage's clock."""
+    def _wait_for_commits(self, members: Mapping[str, RunMember]) -> set[str]:
+        """Wait until some of `members` commit again, and return their writer ids.
+
+        Returns none once their newest commit is `_SILENT_SECONDS` old, by the storage's clock.
+        """
         log = self._writer.log
 
-        def last_commits() -> dict[str, int]:
+        def last_commit_versions() -> dict[str, int]:
             writers = log.refresh().writers
             return {
-                w: writers[w].version if w in writers else m.version for w, m in members.items()
+                writer_id: writers[writer_id].version if writer_id in writers else member.version
+                for writer_id, member in members.items()
             }
 
-        before = last_commits()
+        before = last_commit_versions()
         age = garbage_collection.index_ages(log.backend).get(max(before.values()), _SILENT_SECONDS)
         deadline = time.monotonic() + _SILENT_SECONDS - max(age, 0)
         while time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-            if heard := {w for w, version in last_commits().items() if version > before[w]}:
-                return heard
+            now = last_commit_versions()
+            committers = {writer_id for writer_id in now if now[writer_id] > before[writer_id]}
+            if committers:
+                return committers
         return set()
 
 
 def flush_members_at(location: str) -> None:
-    """Commit what this process's buffers have added there, as one that is being replaced has."""
+    """Flush this process's buffers on the store at `location`, such as one being replaced."""
     for member in list(_members_here.values()):
         if member.is_at(location):
             member.flush_steps()

@@ -1,4 +1,4 @@
-"""`diskreplay.open`."""
+"""`diskreplay.open`: checks the arguments, loads the index, and builds a session and a handle."""
 
 import math
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.store import signals
 from diskreplay.store.handle import Handle
 from diskreplay.store.session import OpenOptions, Session
-from diskreplay.store.store import DEFAULT_TABLE, Store, start
+from diskreplay.store.store import DEFAULT_TABLE, Store, open_table
 from diskreplay.write.capacity import CapacityCheck
 from diskreplay.write.writer import Writer
 
@@ -71,10 +71,10 @@ def open(
                 'version opens the store as it was, so it needs mode "r" and no follow.'
             )
         version = version if isinstance(version, str) else validation.whole("version", version)
-    never = flush_every is None or flush_every == math.inf
-    seconds = None if never else validation.real("flush_every", flush_every)
+    is_never_due = flush_every is None or flush_every == math.inf
+    flush_seconds = None if is_never_due else validation.real("flush_every", flush_every)
     grace = validation.real("grace", grace)
-    chosen = checked_codecs(codecs)
+    table_codecs = checked_codecs(codecs)
     signal_numbers = None if flush_on is None else signals.checked(flush_on)
     settings = OpenOptions(
         cache=memory.default_cache() if cache is None else validation.byte_count("cache", cache),
@@ -90,13 +90,14 @@ def open(
             log.create_if_absent(backend)
         index = log.load_newest(backend) if version is None else log.load_version(backend, version)
     log.require_finished(backend.location, index)
-    store_log, writer = log.Log(backend, index), None
+    store_log = log.Log(backend, index)
+    writer = None
     if mode == "a":
         features.require_for_writing(backend.location, index.write_features)
-        writer = Writer(store_log, seconds, grace)
+        writer = Writer(store_log, flush_seconds, grace)
     session = Session(store_log, settings, writer)
     try:
-        store = start(Handle(session, table), capacity, chosen)
+        store = open_table(Handle(session, table), capacity, table_codecs)
     except BaseException:
         session.store_reader.files.close()
         raise

@@ -1,4 +1,4 @@
-"""What users read from a table without a sampler: episodes and statistics."""
+"""What users read from a table without a sampler: its columns, episodes and statistics."""
 
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ def column_specs(schema: Schema) -> dict[str, Any]:
 
 
 def episodes(steps: LiveSteps, rows: Array | None = None) -> dict[str, Array]:
-    """See `Store.episodes`. With `rows`, only those."""
+    """Return `Store.episodes`, for all live episodes or only for the given episode `rows`."""
     rows = steps.live_episodes() if rows is None else rows
     first, stop = steps.bounds(rows)
     are_returns_unknown = len(rows) and misnamed_reward(steps.schema)
@@ -46,7 +46,7 @@ def episodes(steps: LiveSteps, rows: Array | None = None) -> dict[str, Array]:
 
 
 def episodes_with_extents(steps: LiveSteps, ids: Array | None = None) -> dict[str, Array]:
-    """`episodes`, or those with these ids, and whether each `has_final_obs`."""
+    """Like `episodes`, with the further key "has_final_obs", and optionally only for some `ids`."""
     rows = steps.live_episodes()
     if ids is not None:
         rows = rows[np.isin(rows, steps.require_episodes(ids))]
@@ -56,49 +56,60 @@ def episodes_with_extents(steps: LiveSteps, ids: Array | None = None) -> dict[st
 def episode(
     steps: LiveSteps, episode_id: int, names: list[str] | None, timesteps: range | None = None
 ) -> dict[str, Any]:
-    """See `Store.episode`. With `timesteps`, only those, which must all be live.
+    """Return `Store.episode`: the columns `names`, or all, of an episode's live steps.
 
-    `next_obs` comes if it is known for the last of the steps that are read.
+    `timesteps` narrows that to some steps, which must all be live. The result includes `next_obs`
+    only if it is known for the last step that is read.
     """
-    addresses, following = step_addresses(steps, episode_id, timesteps)
+    addresses, next_obs_addresses = step_addresses(steps, episode_id, timesteps)
     selection = ColumnSelection.named(
         steps.schema, steps.schema.readable if names is None else names
     )
-    if following[-1] == BLANK and selection.next_paths:
+    if next_obs_addresses[-1] == BLANK and selection.next_paths:
         selection = selection.without([NEXT_OBS])
-    wanted = dict.fromkeys(selection.paths, addresses)
-    return selection.read_each(steps, wanted, dict.fromkeys(selection.next_paths, following))
+    return selection.read_each(
+        steps,
+        dict.fromkeys(selection.paths, addresses),
+        dict.fromkeys(selection.next_paths, next_obs_addresses),
+    )
 
 
 def step_addresses(
     steps: LiveSteps, episode_id: int, timesteps: range | None
 ) -> tuple[Array, Array]:
-    """Those of an episode's live steps, or of some; and of the observations that they led to."""
+    """Return the addresses of an episode's live steps, and the addresses of their `next_obs`.
+
+    `timesteps` narrows that to some steps. A `next_obs` that is not known has the address `BLANK`.
+    """
     rows = steps.require_episodes(np.array([episode_id]))
-    live = range(*(bound.item() for bound in steps.bounds(rows)))
+    first, stop = steps.bounds(rows)
+    live = range(first.item(), stop.item())
     timesteps = live if timesteps is None else timesteps
     if not live.start <= timesteps.start < timesteps.stop <= live.stop:
         raise UnknownError(f"Episode {episode_id} has lost steps.")
-    runs = steps.step_ranges_between(rows.item(), timesteps)
-    addresses = steps.range_addresses(runs)
-    following, lasts = addresses + 1, runs.counts.cumsum() - 1
-    following[lasts] = steps.next_obs_addresses(
-        runs.slice_rows, runs.first + runs.counts - 1, addresses[lasts]
+    ranges = steps.step_ranges_between(rows.item(), timesteps)
+    addresses = steps.range_addresses(ranges)
+    # Within a timeslice, a step's `next_obs` is the next row. Only the last steps need a look-up.
+    next_obs_addresses = addresses + 1
+    lasts = ranges.counts.cumsum() - 1
+    next_obs_addresses[lasts] = steps.next_obs_addresses(
+        ranges.slice_rows, ranges.first + ranges.counts - 1, addresses[lasts]
     )[0]
-    return addresses, following
+    return addresses, next_obs_addresses
 
 
 def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
-    """See `Store.stats`."""
+    """Return `Store.stats` for the table of `handle`, whose live steps are `steps`."""
     reader, cache, writer = handle.reader, handle.store_reader.cache, handle.session.writer
-    index, _ = moment = handle.store_reader.latest_point()
+    point = handle.store_reader.latest_point()
+    index, _ = point
     state = index.table(handle.name)
     return {
         "version": index.version,
         "steps": steps.count,
         "episodes": len(steps.live_episodes()),
         "capacity": handle.capacity,
-        "buffered_steps": reader.unflushed(moment).step_count,
+        "buffered_steps": reader.unflushed(point).step_count,
         "segments": len(state.segments),
         "timeslices": sum(entry.slices for entry in state.segments),
         "raw_bytes": steps.schema.raw_bytes(state.segments),
@@ -113,13 +124,14 @@ def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
 
 
 def _column_stats(steps: LiveSteps, handle: Handle) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
+    """Return the dtype, shape, sizes and any lossy codec of each column, by its path."""
+    by_path: dict[str, dict[str, Any]] = {}
     for path, column in steps.schema.columns.items():
         raw_bytes, disk_bytes = handle.reader.stored_sizes(path)
-        found[shown_path(column.keys)] = {
+        by_path[shown_path(column.keys)] = {
             "dtype": column.layout.dtype.name if column.encoding == "raw" else column.encoding,
             "shape": list(column.layout.shape),
             "raw_bytes": raw_bytes,
             "disk_bytes": disk_bytes,
         } | ({"codec": repr(column.lossy.options)} if column.lossy else {})
-    return found
+    return by_path

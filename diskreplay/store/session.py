@@ -1,4 +1,4 @@
-"""An opened store, which joins the reading side and the writing side for all its tables."""
+"""`Session`: the state of one `diskreplay.open` call, shared by the handles on all its tables."""
 
 import weakref
 from collections.abc import Iterable
@@ -16,7 +16,10 @@ from diskreplay.write.writer import Writer
 
 @dataclass(frozen=True)
 class OpenOptions:
-    """The checked options of `open` that a copy of the handle keeps."""
+    """The checked options of `open` that a pickled copy of the handle keeps.
+
+    `cache` is in bytes, and `pinned` says that the store was opened at a `version`.
+    """
 
     cache: int
     capacity_check: CapacityCheck
@@ -25,30 +28,41 @@ class OpenOptions:
 
 
 class Saver(Protocol):
-    """A sampler's named priorities."""
+    """State besides the steps that is saved and closed together with a handle.
+
+    This is mainly a sampler's named priorities. A rate limiter's lease and a replay buffer's
+    membership in a run use it too, to give back what they hold.
+    """
 
     def flush(self) -> None:
-        """Save them."""
+        """Save the state. A signal handler may call this."""
 
     def finish(self) -> None:
-        """Save them, and tidy their files."""
+        """Save the state and tidy its files, before the handle closes."""
 
     def close(self) -> None:
-        """Finish, and save no more."""
+        """Finish, and save nothing from now on."""
 
 
 def flush_all(writer: Writer | None, savers: Iterable[Saver]) -> None:
-    """Flush each of them, also after one has failed."""
+    """Flush the writer and then each saver, even if some of them raise."""
     parts: list[Writer | Saver] = [writer] if writer else []
     call_each([part.flush for part in (*parts, *savers)])
 
 
 class Session:
-    """In a forked child it becomes a reader of what the parent had committed.
+    """An opened store: its reading side, and unless it is read-only, its writing side.
 
-    Each side has a gate. Whoever needs both takes that of `store_reader` first, as a signal handler
-    does
-    that flushes in the middle of a read.
+    In a forked child the session loses its writer, and reads what the parent had committed.
+
+    Lock order: take the store reader's lock before the writer's. That is the order in which a
+    signal handler gets them when it flushes in the middle of a read.
+
+    Attributes:
+        store_reader: The index, the cache and the lock that the readers of all tables share.
+        writer: Buffers and commits the rows of all tables. None if the session only reads.
+        savers: The savers of all the session's handles.
+        written_tables: The tables whose writer has been asked for. `restore` takes these back too.
     """
 
     def __init__(self, log: Log, settings: OpenOptions, writer: Writer | None = None) -> None:
@@ -62,8 +76,8 @@ class Session:
         lifecycle.call_in_child(self, Session.become_copy)
 
     def require_writer(self) -> Writer:
-        """The writer. Raises if there is none."""
-        writer = self.writer  # First, since a close by a signal handler takes it away.
+        """Return the writer. Raises if the session is closed, or only reads."""
+        writer = self.writer  # Read this first: a signal handler may close and drop the writer.
         if self.store_reader.is_closed:
             raise closed_error(self.backend.location)
         if writer is None:
@@ -71,25 +85,25 @@ class Session:
         return writer
 
     def is_in_a_call(self) -> bool:
-        """Whether this thread holds a gate, as a signal handler may find."""
+        """Whether this thread holds either lock, as in a signal handler that interrupted a call."""
         writer = self.writer
         return self.store_reader.lock.is_held_here() or bool(writer and writer.lock.is_held_here())
 
     def save_all(self) -> None:
-        """Flush the steps and the named priorities. It works in the middle of any call."""
+        """Flush the steps and the named priorities. This is safe in the middle of any call."""
         flush_all(self.writer, self.savers)
 
     def close(self) -> None:
-        """With the gate of `store_reader`: free the memory, and refuse further reads."""
+        """Free the memory and refuse further reads. The caller holds the store reader's lock."""
         self.store_reader.is_closed = True
         self.store_reader.release()
 
     def drop_writer(self) -> None:
-        """From now on, only read."""
+        """Forget the writer, so that the session only reads from now on."""
         self.store_reader.writer = self.writer = None
 
     def become_copy(self) -> None:
-        """Give up writing: the unflushed rows belong to the handle that this one is a copy of."""
+        """Become read-only after a fork or unpickling. Unflushed rows belong to the original."""
         self.drop_writer()
         self.store_reader.has_settled = True
         self._read_only_reason = (

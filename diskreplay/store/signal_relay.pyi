@@ -1,17 +1,17 @@
 def relay(number: int, descriptor: int, seconds: int) -> None:
-    """Write the signal's number to a pipe, before its Python handler, until that is replaced.
+    """Install a C handler that writes the signal's number to a pipe, and then notifies Python.
 
-    The deadline after a signal becomes at least `seconds`.
+    It stays until another handler is installed. The countdown becomes at least `seconds` long.
     """
 
 def wait(descriptor: int) -> int:
-    """Read a number from the pipe. Unless it is 0, the process dies of it at the deadline.
+    """Return the next signal number from the pipe. Unless it is 0, start the countdown.
 
-    Neither needs the GIL.
+    When the countdown ends, the process dies of that signal. Neither wait needs the GIL.
     """
 
 def set_seconds_left(seconds: int) -> None:
-    """Move that deadline."""
+    """Set the time that remains on the countdown."""
 
 def die(number: int) -> None:
-    """End the process by a signal, from any thread."""
+    """Send this process the signal, with its default action restored. Any thread may call this."""

@@ -1,4 +1,7 @@
-"""The handle that users hold."""
+"""`Store`, the public class. Its methods check their arguments, and delegate the work.
+
+The rest of the library calls `handle_of(store)`, and works with the `Handle` behind the store.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,9 +23,9 @@ from diskreplay.store.add_column import add_column
 from diskreplay.store.handle import DEFAULT_TABLE, Handle
 from diskreplay.store.session import OpenOptions, Session
 
-__all__ = ["DEFAULT_TABLE", "ENVIRONMENT", "Store", "handle_of", "reader_at", "start"]
+__all__ = ["DEFAULT_TABLE", "ENVIRONMENT", "Store", "handle_of", "open_table", "reader_at"]
 
-# With a table's name, the attribute that describes its environment.
+# The index attribute `ENVIRONMENT + table` describes the environment that the table recorded.
 ENVIRONMENT = "environment/"
 
 
@@ -77,9 +80,9 @@ class Store:
         handle = self._handle
         handle.require_open()
         if handle.session.writer is not None:
-            table = handle.writer()
-            table.writer.flush()
-            table.estimate_again()
+            table_writer = handle.writer()
+            table_writer.writer.flush()
+            table_writer.estimate_again()
 
     def close(self) -> None:
         """Flush, and close this handle's samplers and tables. If that fails, it stays open."""
@@ -101,8 +104,9 @@ class Store:
         """
         self._handle.require_open()
         other = self._handle.other(validation.label("table", name))
-        steps = None if capacity is None else validation.whole("capacity", capacity, 1)
-        return start(other, steps, checked_codecs(codecs))
+        if capacity is not None:
+            capacity = validation.whole("capacity", capacity, 1)
+        return open_table(other, capacity, checked_codecs(codecs))
 
     def episodes(self) -> dict[str, Array]:
         """A row for each live episode, oldest first.
@@ -124,8 +128,8 @@ class Store:
     def delete_episodes(self, ids: Any) -> None:
         """Flush, and delete these live episodes in one commit: all of them, or none."""
         self._handle.require_open()
-        chosen = validation.id_array("ids", ids)
-        edits.delete_episodes(self._handle, lambda _: chosen)
+        episode_ids = validation.id_array("ids", ids)
+        edits.delete_episodes(self._handle, lambda _: episode_ids)
 
     def add_column(
         self,
@@ -165,8 +169,8 @@ class Store:
         Its keys replace those there. A list has a dict for each id.
         """
         self._handle.require_open()
-        chosen = validation.id_array("ids", [ids] if np.ndim(ids) == 0 else ids)
-        update_meta.update_meta(self._handle, update_meta.checked(chosen, entries))
+        episode_ids = validation.id_array("ids", [ids] if np.ndim(ids) == 0 else ids)
+        update_meta.update_meta(self._handle, update_meta.checked_labels(episode_ids, entries))
 
     def update_attrs(self, entries: Mapping[str, Any]) -> None:
         """Flush, and merge a JSON dict into `attrs` in one commit. Its keys replace those there."""
@@ -176,8 +180,9 @@ class Store:
     def resize(self, capacity: int | None) -> None:
         """Flush, and change the capacity in one commit. None removes the limit."""
         self._handle.require_open()
-        steps = None if capacity is None else validation.whole("capacity", capacity, 1)
-        edits.resize(self._handle, steps)
+        if capacity is not None:
+            capacity = validation.whole("capacity", capacity, 1)
+        edits.resize(self._handle, capacity)
 
     def tag(self, name: str, *, replace: bool = False, tables: Iterable[str] | None = None) -> int:
         """Flush, and name the newest version for `open(version=name)`. Returns its number.
@@ -239,7 +244,10 @@ class Store:
         """The codec of each lossy column, by its path; empty before the first add."""
         if (schema := self._handle.schema) is None:
             return {}
-        return {shown_path(schema.columns[p].keys): c.options for p, c in schema.lossy.items()}
+        return {
+            shown_path(schema.columns[path].keys): codec.options
+            for path, codec in schema.lossy.items()
+        }
 
     @property
     def tables(self) -> list[str]:
@@ -259,8 +267,8 @@ class Store:
     @property
     def environment(self) -> dict[str, Any]:
         """The `id`, `observation_space` and `action_space` that were recorded, as JSON; or {}."""
-        found = self._handle.index.attributes.get(ENVIRONMENT + self._handle.name)
-        return copy.deepcopy(found) if isinstance(found, dict) else {}
+        recorded = self._handle.index.attributes.get(ENVIRONMENT + self._handle.name)
+        return copy.deepcopy(recorded) if isinstance(recorded, dict) else {}
 
     def __len__(self) -> int:
         self._handle.require_open()
@@ -281,7 +289,8 @@ class Store:
 
     def __repr__(self) -> str:
         handle = self._handle
-        mode = "closed" if handle.is_closed else "writing" if handle.session.writer else "reading"
+        open_mode = "writing" if handle.session.writer else "reading"
+        mode = "closed" if handle.is_closed else open_mode
         return f"<diskreplay.Store {self.path!r}, table {handle.name!r}, {mode}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -291,22 +300,27 @@ class Store:
 
 
 def _table_names(tables: Iterable[str] | None) -> list[str] | None:
+    """Check the `tables` argument of `tag` and `restore`."""
     if tables is None:
         return None
-    if not (names := validation.name_list("tables", tables)):
+    names = validation.name_list("tables", tables)
+    if not names:
         raise UsageError("tables is empty. Name at least one, or leave it out.")
     return [validation.label("table", name) for name in names]
 
 
 def handle_of(store: object) -> Handle:
-    """The library's way in to a store. Raises unless a user's `store` argument is one."""
+    """Return the `Handle` behind a user's `store` argument. Raises if that is no `Store`."""
     if not isinstance(store, Store):
         raise WrongTypeError(f"store must be what diskreplay.open returns, got {store!r:.80}.")
     return store._handle  # noqa: SLF001
 
 
-def start(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
-    """Check what a table was opened with, and load its catalog if the handle only reads."""
+def open_table(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
+    """Return the `Store` for a new handle, after applying the requested capacity and codecs.
+
+    If the handle only reads, this also checks that the table exists, and loads its catalog.
+    """
     store, name = Store(handle), handle.name
     if codecs:
         handle.ask_codecs(codecs)
@@ -323,7 +337,7 @@ def start(handle: Handle, capacity: int | None, codecs: Codecs) -> Store:
 
 
 def reader_at(backend: Backend, index: Index, settings: OpenOptions, table: str) -> Store:
-    """A copy of a handle that was at this index."""
+    """Return a read-only `Store` on `table` at `index`. Unpickling a `Store` calls this."""
     session = Session(Log(backend, index), settings)
     session.become_copy()
     return Store(Handle(session, table))

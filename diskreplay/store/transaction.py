@@ -1,4 +1,14 @@
-"""Adding any amount, to any tables, from any processes, in one commit and in bounded memory."""
+"""Transactions: add any amount, to any tables, from any processes, in one commit.
+
+Steps are added to a *draft*: a `Store` that starts with empty versions of the real store's tables.
+A draft flushes as usual, so its memory stays bounded. But its segments are uncommitted files, and
+its index exists only in memory. At the end, one real commit appends the draft's segments.
+
+    with transaction(store, first=lambda index: index) as draft:
+        draft.add_episode(...)
+
+With several processes, each uses `drafting` and `prepared`, and one passes all results to `commit`.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +29,7 @@ from diskreplay.write.writer import Writer
 
 
 class PreparedDraft(NamedTuple):
-    """Tables whose segments wait in a folder."""
+    """What a closed draft has written: the states of its tables, whose segments are in `folder`."""
 
     folder: str
     tables: Mapping[str, TableState]
@@ -27,10 +37,10 @@ class PreparedDraft(NamedTuple):
 
 @contextlib.contextmanager
 def transaction(store: Store, first: Change) -> Iterator[Store]:
-    """A handle on empty twins of the store's tables. At the end, what it added is appended to them.
+    """Yield a draft of `store`, and commit what was added to the draft when the block ends.
 
-    `first` is applied before that, in the same commit. After an error in the block the store is
-    as it was, except that some ids were reserved.
+    The same commit applies the change `first` before it appends the steps. After an error in the
+    block the store is as it was, except that some ids were reserved.
     """
     folder = uncommitted_files.new_folder()
     try:
@@ -43,20 +53,25 @@ def transaction(store: Store, first: Change) -> Iterator[Store]:
 
 @contextlib.contextmanager
 def drafting(store: Store, folder: str) -> Iterator[Store]:
-    """A handle on empty twins of the store's tables, which writes only into `folder`."""
+    """Yield a draft of `store` that writes its files into `folder`. This commits none of them."""
     real = handle_of(store)
     real_writer = real.session.require_writer()
     real_writer.flush()
     real.store_reader.refresh()
     base = real.store_reader.log.index
-    twins = {name: replace(state.emptied(), labels=()) for name, state in base.tables.items()}
+    empty_tables = {
+        name: replace(state.emptied(), labels=()) for name, state in base.tables.items()
+    }
     log = DraftLog(
-        real.store_reader.log, real.session.backend.under(folder), replace(base, tables=twins)
+        real.store_reader.log,
+        real.session.backend.under(folder),
+        replace(base, tables=empty_tables),
     )
     writer = Writer(log, None, real=real_writer)
     session = Session(log, replace(real.session.settings, follow=None), writer)
-    # Errors and warnings name the store, and a draft's files are not worth keeping copies of.
-    session.backend, session.store_reader.files = real.session.backend, log.backend.range_reader()
+    session.backend = real.session.backend  # So that errors and warnings name the real store.
+    # Read without the disk cache: a draft's files are not worth keeping copies of.
+    session.store_reader.files = log.backend.range_reader()
     draft = Store(Handle(session, real.name))
     handle_of(draft).ask_codecs(real.writer().codecs)
     try:
@@ -67,45 +82,62 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
 
 
 def prepared(draft: Store, folder: str) -> PreparedDraft:
-    """Close a draft, and say what it has written."""
+    """Close a draft, which flushes it, and return a picklable description of its segments."""
     draft.close()
     tables = handle_of(draft).store_reader.log.index.tables
-    return PreparedDraft(folder, {name: twin for name, twin in tables.items() if twin.segments})
+    return PreparedDraft(folder, {name: state for name, state in tables.items() if state.segments})
 
 
 def commit(
     store: Store, drafts: Sequence[PreparedDraft], first: Change = lambda index: index
 ) -> None:
-    """Apply `first`, and append the drafts in this order, in one commit."""
+    """Apply the change `first` and append the segments of the `drafts` in order, in one commit."""
     writer = handle_of(store).session.require_writer()
-    twins = [(folder, *table) for folder, tables in drafts for table in tables.items()]
+    draft_tables = [
+        (draft.folder, name, state) for draft in drafts for name, state in draft.tables.items()
+    ]
 
-    def change(copies: Mapping[str, str], index: Index) -> Index:
+    def change(final_names: Mapping[str, str], index: Index) -> Index:
         index = first(index)
-        for folder, name, twin in twins:
-            entries = [e.renamed(copies[f"{folder}/{e.file.name}"]) for e in twin.segments]
-            index = _appended(index, name, twin, entries)
+        for folder, name, state in draft_tables:
+            entries = [
+                entry.renamed(final_names[f"{folder}/{entry.file.name}"])
+                for entry in state.segments
+            ]
+            index = _with_appended(index, name, state, entries)
         return replace(index, batches=index.batches + 1)
 
-    files = [f"{folder}/{e.file.name}" for folder, _, twin in twins for e in twin.segments]
+    files = [
+        f"{folder}/{entry.file.name}"
+        for folder, _, state in draft_tables
+        for entry in state.segments
+    ]
     uncommitted_files.commit(writer, files, change)
     if writer.upkeep is not None:
         writer.upkeep.request_turn(busy=True)
 
 
-def _appended(index: Index, name: str, twin: TableState, entries: list[Segment]) -> Index:
-    if (state := index.table(name)).schema is None:
+def _with_appended(
+    index: Index, name: str, draft_state: TableState, entries: list[Segment]
+) -> Index:
+    """Return `index` with the segments `entries` appended to a table, evicting what must go.
+
+    A table that has no schema yet gets the draft's, and the draft's capacity if that is set.
+    """
+    state = index.table(name)
+    if state.schema is None:
         index = with_schema(
-            index, name, Schema.from_json(twin.schema or {}, items=twin.holds_items)
+            index, name, Schema.from_json(draft_state.schema or {}, items=draft_state.holds_items)
         )
         state = index.table(name)
-        state = state if twin.capacity is None else state.with_capacity(twin.capacity)
-    if (state.schema, state.holds_items) != (twin.schema, twin.holds_items):
+        state = state if draft_state.capacity is None else state.with_capacity(draft_state.capacity)
+    if (state.schema, state.holds_items) != (draft_state.schema, draft_state.holds_items):
         raise SchemaError(
             f"Another writer or task has meanwhile given table {name!r} other columns, shapes, "
             "dtypes or codecs. Nothing was added; make them agree, or use another table."
         )
     added = Page(tuple(entries))
-    pages, live = [*state.pages, added], state.live_after(added.kept)
+    pages = [*state.pages, added]
+    live = state.live_after(added.kept)
     index = step_count.with_added(index, name, added.kept)
     return index.with_table(name, state.with_pages(pages, live))

@@ -1,4 +1,9 @@
-"""Files that wait in a folder of their own, for as long as the work on one commit takes."""
+"""Segments and patches that take long to write, and that one commit will add to the store.
+
+A segment's name contains a version, and garbage collection (GC) may delete an unlisted segment once
+the GC horizon has passed that version. Long work would lose that race. So it writes its files into
+a folder of their own, and they are copied to fresh segment names only just before the commit.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,31 +20,33 @@ _COPIES_AT_ONCE = 16
 
 
 def new_folder() -> str:
-    """Collection leaves it alone for a day after anything was last written anywhere in it."""
+    """Return the name of a new folder, which GC spares until a day after the last write in it."""
     return f"{names.STAGING}/{names.unique()}"
 
 
 def commit(
     writer: Writer, files: Sequence[str], change: Callable[[Mapping[str, str], Index], Index]
 ) -> None:
-    """Give staged files the names of segments, and commit a change that is told each one's.
+    """Copy uncommitted `files` to fresh segment names, and commit `change(final_names, index)`.
 
-    The last file gets its name only once all others have theirs.
+    `final_names` maps each of `files` to the name of its copy. The last file is copied only after
+    all others, so its presence proves that they were copied.
     """
-    log, copies = writer.log, dict[str, str]()
+    log = writer.log
+    final_names: dict[str, str] = {}
 
-    def copy(version: int) -> None:
-        copies.update({file: names.new_segment(version) for file in files})
-        pairs = [*copies.items()]
-        for own in (pairs[:-1], pairs[-1:]):
-            parallel.mapped(lambda pair: log.backend.copy(*pair), own, _COPIES_AT_ONCE)
+    def copy_files(version: int) -> None:
+        final_names.update({file: names.new_segment(version) for file in files})
+        pairs = [*final_names.items()]
+        for round_of_pairs in (pairs[:-1], pairs[-1:]):
+            parallel.mapped(lambda pair: log.backend.copy(*pair), round_of_pairs, _COPIES_AT_ONCE)
 
     def checked_change(index: Index) -> Index:
-        refuse_below_horizon(index, copies.values())
-        return change(copies, index)
+        refuse_below_horizon(index, final_names.values())
+        return change(final_names, index)
 
     def copy_and_commit(seen: Index, lead: int) -> None:
-        writer.write_files(partial(copy, seen.version + lead))
+        writer.write_files(partial(copy_files, seen.version + lead))
         writer.flush_and_commit(checked_change)
 
     with writer.reporting("Try again."):
@@ -47,11 +54,13 @@ def commit(
 
 
 def discard(backend: Backend, folder: str) -> None:
-    """Delete what is left in such a folder. What cannot be, a collection removes."""
+    """Delete a folder from `new_folder` with its files. If that fails, GC removes them later."""
     with contextlib.suppress(OSError):
         for name in backend.find(folder):
             backend.delete(name)
-        # No file has these names: deleting one removes the empty folders above it.
-        for name in (folder, *(f"{folder}/{each}" for each in backend.list(folder))):
+        # Backends cannot delete a folder. But deleting a file, even one that does not exist,
+        # removes the empty folders above it.
+        subfolders = [f"{folder}/{child}" for child in backend.list(folder)]
+        for name in (folder, *subfolders):
             backend.delete(f"{name}/{names.SEGMENTS}/none")
             backend.delete(f"{name}/none")

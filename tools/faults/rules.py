@@ -75,7 +75,7 @@ _GUARDS = [
     (
         "a_transaction_below",
         "store/uncommitted_files.py",
-        "refuse_below_horizon(index, copies.values())",
+        "refuse_below_horizon(index, final_names.values())",
         "pass",
     ),
     ("a_stalled_collector", _COLLECTION, " and names.version_seen(name) < limit", ""),
@@ -87,8 +87,8 @@ _GUARDS = [
     (
         "a_tag_that_loses",
         "store/edits.py",
-        "index.with_tag(name, chosen or (existing if has_no_table else own))",
-        "replace(index, tags=vars(handle).setdefault('first', index.with_tag(name, own).tags))",
+        "index.with_tag(name, tables or default_tables)",
+        "replace(index, tags=vars(handle).setdefault('first', index.with_tag(name, own_tables).tags))",
     ),
     ("a_tag_checks", _LOG, "if index.id != tag.index_id:", "if False:"),
     (
