@@ -102,6 +102,21 @@ class Handle:
         """The version of the index that the table's last read saw."""
         return self.reader.version
 
+    @property
+    def gc_grace_seconds(self) -> float | None:
+        """The grace period of the writer's garbage collection; None if the handle does no GC."""
+        writer = self.session.writer
+        return writer.upkeep.grace if writer and writer.upkeep else None
+
+    def measure_stored_steps(self) -> tuple[Schema, StepSize] | None:
+        """Return the table's schema and the size of a committed step; None if it has no such step.
+
+        It does not look for new commits.
+        """
+        schema = self.reader.schema
+        size = None if schema is None else StepSize.of_table(schema, self.reader.state)
+        return None if schema is None or size is None else (schema, size)
+
     def other(self, name: str) -> "Handle":
         """A new handle on a table of the same session."""
         return Handle(self.session, name, self.root or self)
