@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay._util import nested
 from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import SchemaError
 from diskreplay.kernels import spread
@@ -49,7 +50,7 @@ def schema_for(old: Schema, choice: Choice) -> Schema:
     tree: Any = pruned(old.tree, stored)
     if not (paths := leaves(tree)):
         raise SchemaError(f"columns must name at least one stored column, got {choice.columns}.")
-    if _has_gap(tree):
+    if None in nested.leaves(tree):
         raise SchemaError("A copy cannot leave out some members of a tuple. Name all of it.")
     if old.terminateds is not None:  # Or exports and learners would bootstrap past terminal states.
         paths = leaves(tree := pruned(old.tree, [*stored, (TERMINATEDS,)]))
@@ -148,11 +149,6 @@ def _pieces(records: Array, most_steps: int) -> Iterator[Array]:
         records = timeslices.without_first(records[count - 1 :], taken)
     if len(records):
         yield records
-
-
-def _has_gap(node: Any) -> bool:
-    children = node.values() if isinstance(node, dict) else node if isinstance(node, tuple) else ()
-    return node is None or any(map(_has_gap, children))
 
 
 def _lossless(column: Column) -> Column:
