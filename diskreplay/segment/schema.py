@@ -17,7 +17,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay._util.cached_property import cached_property
-from diskreplay._util.validation import listed, stored_name
+from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError, UsageError, corruption
 from diskreplay.segment import column_json
 from diskreplay.segment.column import (
@@ -33,6 +33,14 @@ from diskreplay.segment.frames.options import Codecs, Lossy
 from diskreplay.segment.lookalike_names import LIKE_TERMINATEDS, LIKE_TRUNCATEDS
 from diskreplay.segment.paths import Keys, Tree, grafted, keys_by_name, leaves, part_at, shown_path
 from diskreplay.segment.precision import needs_float64
+from diskreplay.segment.schema_inference import (
+    DEEPEST_NESTING,
+    MOST_COLUMNS,
+    SchemaInference,
+    text_keys,
+    within_limits,
+    within_limits_for_writing,
+)
 from diskreplay.storage import features, fields, names
 from diskreplay.storage.index import Index, Segment
 
@@ -51,15 +59,6 @@ META = "/meta"
 # Input that a schema has checked: the values of each column, by its path. If the input came with
 # `next_obs`, the paths of the columns in `Schema.next_obs` are there too.
 Columns = Mapping[str, Any]
-
-_DEEPEST = 32
-_LONGEST_PATH = 4096
-_MOST_COLUMNS = 10_000
-# This counts the columns, and also the dicts and tuples around them.
-_MOST_PARTS = 100_000
-# The length of all paths together. The index and each segment's header repeat the paths, and must
-# stay within the sizes that readers accept.
-_LONGEST_PATHS = 2 << 20
 
 
 class Schema:
@@ -126,10 +125,10 @@ class Schema:
             _refuse_lookalikes(values, TERMINATEDS, LIKE_TERMINATEDS)
         if NEXT_OBS in values and OBS not in values and not items:
             raise SchemaError("Got 'next_obs' without 'obs'. Pass both, or call it 'obs'.")
-        inference = _SchemaInference(one_step=one_step, items=items)
-        stored_names = [key for key in _text_keys((), values) if items or key != NEXT_OBS]
+        inference = SchemaInference(one_step=one_step, items=items)
+        stored_names = [key for key in text_keys((), values) if items or key != NEXT_OBS]
         tree = {name: inference.tree((name,), values[name]) for name in stored_names}
-        schema = cls(tree, _within_limits_for_writing(inference.columns), items=items)
+        schema = cls(tree, within_limits_for_writing(inference.columns), items=items)
         if schema.obs and NEXT_OBS in values:
             return _with_obs_widened(schema, values, one_step=one_step)
         return schema
@@ -140,19 +139,19 @@ class Schema:
         columns: list[Column] = []
 
         def walk(keys: Keys, node: Mapping[str, Any]) -> Tree:
-            fields.count(len(keys), _DEEPEST)
+            fields.count(len(keys), DEEPEST_NESTING)
             if "dict" in node:
                 return {key: walk((*keys, key), child) for key, child in node["dict"].items()}
             if "tuple" in node:
                 return tuple(
                     walk((*keys, index), child) for index, child in enumerate(node["tuple"])
                 )
-            fields.count(len(columns), _MOST_COLUMNS)
+            fields.count(len(columns), MOST_COLUMNS)
             columns.append(column_json.decode(keys, node))
             return columns[-1].path
 
         tree = {key: walk((key,), node) for key, node in content.items()}
-        return cls(tree, _within_limits(columns), items=items)
+        return cls(tree, within_limits(columns), items=items)
 
     def to_json(self) -> dict[str, Any]:
         """Return the schema as the index and the segments hold it. Do not change the result."""
@@ -167,7 +166,7 @@ class Schema:
 
         The part's columns are inferred from `rows`, and get a new revision.
         """
-        inference, revision = _SchemaInference(one_step=False, items=False), names.unique()
+        inference, revision = SchemaInference(one_step=False, items=False), names.unique()
         tree = grafted(self.tree, keys, inference.tree(keys, rows))
         if not inference.columns:
             raise SchemaError(f"{label_of(keys)} must have at least one array, got {rows!r}.")
@@ -175,7 +174,7 @@ class Schema:
             column.path: replace(column, revision=revision) for column in inference.columns
         }
         in_order = [columns[path] for path in leaves(tree)]
-        return Schema(tree, _within_limits_for_writing(in_order), items=False)
+        return Schema(tree, within_limits_for_writing(in_order), items=False)
 
     def has_same_column(self, other: "Schema", path: str) -> bool:
         """Whether `other` also has our column `path`, stored alike and of the same revision."""
@@ -367,45 +366,6 @@ def check_priorities(label: str, priorities: Array | float) -> None:
         raise SchemaError(f"{label} must be finite and 0 or more, got {priorities[bad][0]}.")
 
 
-class _SchemaInference:
-    """Walks through the first values of a table or a part, and collects their `columns`."""
-
-    def __init__(self, *, one_step: bool, items: bool) -> None:
-        self.columns: list[Column] = []
-        self._one_step, self._items = one_step, items
-        self._part_count = 0
-
-    def tree(self, keys: Keys, value: object) -> Tree:
-        """Return the tree for the first values of the part at `keys`, and collect its columns."""
-        if len(keys) > _DEEPEST:
-            raise SchemaError(f"{label_of(keys[:1])} is nested more than {_DEEPEST} deep.")
-        # This is checked on the way: a dict that repeats another dict can stand for vastly many.
-        self._part_count += 1
-        if len(self.columns) >= _MOST_COLUMNS or self._part_count > _MOST_PARTS:
-            raise SchemaError(
-                f"A table has 1 to {_MOST_COLUMNS:,} columns, and {label_of(keys[:1])} makes more. "
-                "Join some of them into arrays."
-            )
-        is_infos = keys == (INFOS,) and (
-            isinstance(value, Mapping) if self._one_step else _holds_dicts(value)
-        )
-        if is_infos or (self._items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
-            column = Column(keys, TEXT_LAYOUT, "json")
-        elif isinstance(value, Mapping):
-            return {key: self.tree((*keys, key), value[key]) for key in _text_keys(keys, value)}
-        elif isinstance(value, tuple):
-            return tuple(self.tree((*keys, index), item) for index, item in enumerate(value))
-        else:
-            is_rewards = keys == (REWARDS,)
-            column = infer_column(keys, value, one_step=self._one_step, is_rewards=is_rewards)
-        if self._items and column.encoding == "bytes":
-            raise SchemaError(
-                f"{label_of(keys)} holds bytes, which a batch cannot. Pass text or uint8."
-            )
-        self.columns.append(column)
-        return column.path
-
-
 def _with_obs_widened(schema: Schema, values: Mapping[str, object], *, one_step: bool) -> Schema:
     """Return the schema with dtypes for `obs` that also hold the first input's `next_obs`.
 
@@ -447,24 +407,6 @@ def _as_mapping(values: object) -> Mapping[Any, object]:
     return values
 
 
-def _holds_dicts(value: object) -> bool:
-    """Whether `value` is a sequence with a dict or None in it, like several steps' infos."""
-    is_sequence = isinstance(value, list | tuple) or (
-        isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim == 1
-    )
-    items: Any = value
-    return is_sequence and any(item is None or isinstance(item, Mapping) for item in items)
-
-
-def _text_keys(keys: Keys, value: Mapping[Any, object]) -> list[str]:
-    """Return the keys of the dict at `keys`. Raises unless each can be stored as a name."""
-    for key in value:
-        if not isinstance(key, str):
-            where = f" under {label_of(keys)}" if keys else ""
-            raise SchemaError(f"Column names must be text, got {key!r:.40}{where}. Use str().")
-    return [stored_name("The column name", key) for key in value]
-
-
 def _refuse_lookalikes(
     values: Mapping[Any, object], right_name: str, lookalikes: frozenset[str]
 ) -> None:
@@ -475,26 +417,6 @@ def _refuse_lookalikes(
                 f"Got {name!r} but no {right_name!r}, so episodes would run into each other. "
                 "Rename it: 'terminateds' is for terminal states, and 'truncateds' for time limits."
             )
-
-
-def _within_limits(columns: list[Column]) -> list[Column]:
-    """Return `columns`, or raise SchemaError if no schema may have them, not even a stored one."""
-    if not 0 < len(columns) <= _MOST_COLUMNS:
-        raise SchemaError(f"A table has 1 to {_MOST_COLUMNS:,} columns, got {len(columns)}.")
-    for column in columns:
-        if len(column.path) > _LONGEST_PATH:
-            raise SchemaError(f"The name {column.label:.60}... is too long. Shorten it.")
-    return columns
-
-
-def _within_limits_for_writing(columns: list[Column]) -> list[Column]:
-    """Like `_within_limits`, with one more limit that only new columns must meet."""
-    if (length := sum(len(column.path) for column in columns)) > _LONGEST_PATHS:
-        raise SchemaError(
-            f"The paths of all columns can have {_LONGEST_PATHS:,} characters, got {length:,}. "
-            "Shorten the names."
-        )
-    return _within_limits(columns)
 
 
 def _flatten(keys: Keys, node: Tree, value: object, leaf_values: list[object]) -> None:
