@@ -1,4 +1,10 @@
-"""What is behind a `Store`, for the rest of the library: one table of a session."""
+"""`Handle`: one table of an opened store, as the rest of the library sees it.
+
+Users hold a `Store`. Library code gets the handle behind it with `handle_of(store)`, and then:
+
+    handle.read(lambda steps: steps.count)  # Reads through a `LiveSteps`, with the lock held.
+    handle.writer().add_step(row, stream)   # Adds through the `TableWriter`.
+"""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -24,8 +30,8 @@ DEFAULT_TABLE = "default"
 
 
 @dataclass(frozen=True)
-class _Table:
-    """What all handles on one table of a session share."""
+class _SharedTable:
+    """What all of a session's handles on the same table share."""
 
     reader: TableReader
     writer: TableWriter | None
@@ -33,7 +39,18 @@ class _Table:
 
 
 class Handle:
-    """Leads to a table's `reader` and `writer`. Closing the first handle closes the session."""
+    """Access to one table of a session. A session can have many handles, also on the same table.
+
+    The *root* handle is the one that `diskreplay.open` made, and `other` makes the rest.
+    Closing the root closes the session. Closing another handle flushes, and closes its own savers.
+
+    Attributes:
+        name: The table's name.
+        location: The store's path or URL.
+        reader: The table's reader.
+        root: The session's root handle, or None if this handle is the root.
+        tables: The reader and writer of each table used so far. All handles share this dict.
+    """
 
     def __init__(self, session: Session, name: str, root: "Handle | None" = None) -> None:
         self.session = session
@@ -47,33 +64,35 @@ class Handle:
         self.name = name
         self.location = session.backend.location
         self.root = root
-        self.tables: dict[str, _Table] = root.tables if root else {}
-        self._table = self.tables.get(name) or self.tables.setdefault(name, _table(session, name))
+        self.tables: dict[str, _SharedTable] = root.tables if root else {}
+        if name not in self.tables:  # If two threads get here, `setdefault` keeps the first table.
+            self.tables.setdefault(name, _new_shared_table(session, name))
+        self._table = self.tables[name]
         self.reader = self._table.reader
-        # These are closed with this handle.
+        # The savers that close with this handle. For the root, those are all of the session's.
         self._savers: weakref.WeakSet[Saver] = weakref.WeakSet() if root else session.savers
         self._is_closed = False
 
     @property
     def is_closed(self) -> bool:
-        """Whether it, or its session, was closed."""
+        """Whether this handle or its session was closed."""
         return self._is_closed or self.store_reader.is_closed
 
     @property
     def index(self) -> Index:
-        """The version that it is at, after a look for new commits if one is due."""
-        return (
-            self.store_reader.log.index if self.is_closed else self.store_reader.latest_point()[0]
-        )
+        """The index that the handle is at, after a look for new commits if `follow` is due."""
+        if self.is_closed:
+            return self.store_reader.log.index
+        return self.store_reader.latest_point()[0]
 
     @property
     def schema(self) -> Schema | None:
-        """The table's columns at that version, once a first add has fixed them."""
+        """The table's schema in `index`, or None before the table's first add."""
         return None if self.index.table(self.name).schema is None else self.reader.schema
 
     @property
     def capacity(self) -> int | None:
-        """The most steps that may be live."""
+        """The most steps that may be live, or None. It may be requested but not committed yet."""
         writer = self._table.writer if self.session.writer else None
         return self.reader.state.capacity if writer is None else writer.capacity
 
@@ -118,21 +137,26 @@ class Handle:
         return None if schema is None or size is None else (schema, size)
 
     def other(self, name: str) -> "Handle":
-        """A new handle on a table of the same session."""
+        """Return a new handle on a table of the same session."""
         return Handle(self.session, name, self.root or self)
 
     def require_open(self) -> None:
-        """Raise if it is closed."""
+        """Raise if this handle or its session is closed."""
         if self._is_closed or self.store_reader.is_closed:
             raise UsageError(f"This handle on {self.location} is closed. Open the store again.")
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
-        """See `TableReader.read`."""
+        """Return `action(steps, *arguments)`, where `steps` is the table's `LiveSteps`.
+
+        The lock is held meanwhile. `action` is called again if garbage collection deletes a file
+        that it needs.
+        """
         self.require_open()
         return self.reader.read(action, *arguments)
 
     def writer(self) -> TableWriter:
-        """Raises if the handle is closed, or only reads."""
+        """Return the table's writer. Raises if the handle is closed, or only reads."""
+        # Every add comes through here, so the calls that raise are made only when one will.
         if self._is_closed or self.session.writer is None:
             self.require_open()
             self.session.require_writer()
@@ -140,10 +164,11 @@ class Handle:
         return self._table.writer  # type: ignore[return-value]
 
     def writer_of(self, name: str) -> TableWriter:
-        """The writer of any table of the session."""
-        self.writer()
+        """Return the writer of any table of the session."""
+        self.writer()  # Raises unless this handle can write.
         self.session.written_tables.add(name)
-        return (self.tables.get(name) or self.other(name).tables[name]).writer  # type: ignore[return-value]
+        table = self.tables.get(name) or self.other(name).tables[name]
+        return table.writer  # type: ignore[return-value]
 
     def reader_of(self, name: str) -> TableReader:
         """Return the reader of any table of the session."""
@@ -206,31 +231,35 @@ class Handle:
         return self.store_reader.advance_to(index)
 
     def refuse_items(self) -> None:
-        """Raise if this is a table of items."""
+        """Raise if the table holds items, such as RLlib's batches, rather than episodes."""
         if self.reader.state.holds_items:
             refuse_items(self.location, self.name)
 
     def ask_capacity(self, capacity: int) -> None:
-        """Have this capacity, if the table is new. Raises if it has another."""
-        with_capacity(self.store_reader.log.index, self.name, capacity)
+        """Request a capacity for a new table. Raises if the table exists with another capacity."""
+        with_capacity(self.store_reader.log.index, self.name, capacity)  # Only for its check.
         if self.session.writer is not None:
             self.writer().ask_capacity(capacity)
 
     def ask_codecs(self, codecs: Codecs) -> None:
-        """Have these codecs, if the table is new. Raises if it has others."""
+        """Request codecs for a new table. Raises if the table exists with other codecs."""
         if (schema := self.reader.schema) is not None:
             schema.check_codecs(self.name, codecs)
         if self.session.writer is not None:
             self.writer().codecs = codecs
 
     def check_capacity(self, capacity: int | None, *, prioritized: bool = False) -> None:
-        """Estimate the table at `capacity`, by what is stored or else by what is unflushed."""
-        schema, moment = self.reader.schema, self.store_reader.latest_point()
+        """Warn or raise, as `capacity_check` says, if a full table would not fit disk or memory.
+
+        The size of a step is estimated from the stored steps, or else from the unflushed ones.
+        """
+        schema = self.reader.schema
+        point = self.store_reader.latest_point()
         if schema is None or capacity is None:
             return
-        state = moment[0].table(self.name)
+        state = point[0].table(self.name)
         size = StepSize.of_table(schema, state) or StepSize.of_unflushed(
-            self.reader.unflushed(moment)
+            self.reader.unflushed(point)
         )
         if size is not None:
             writes = self.session.writer is not None
@@ -239,16 +268,17 @@ class Handle:
             )
 
     def keep_saved(self, saver: Saver) -> None:
-        """Have these priorities saved on a signal, and closed with this handle."""
+        """Have `saver` flushed on a signal, and closed together with this handle."""
         self.session.savers.add(saver)
         self._savers.add(saver)
 
     def close(self) -> None:
-        """See `Store.close`."""
+        """Flush, and close the savers. The root also closes the session. See `Store.close`."""
         if self._is_closed or (self.root and self.store_reader.is_closed):
             return
         session, writer = self.session, self.session.writer
-        if session.is_in_a_call():  # The call that a signal handler interrupts must end first.
+        if session.is_in_a_call():
+            # A signal handler has interrupted another call. Flush now, and close when that ends.
             session.save_all()
             at_safe_point(self.close)
             return
@@ -257,7 +287,8 @@ class Handle:
         for saver in list(self._savers):  # All are saved before any is closed.
             saver.finish()
         if writer is not None and self.root is None:
-            # Not with the source's gate: a signal handler inside an add may be waiting for that.
+            # Do this without the store reader's lock. `close` waits for the writer's lock, whose
+            # holder may be running a signal handler that waits for the reader's.
             writer.close()
         self.store_reader.lock.run(self._release)
         if self.root is None:
@@ -267,6 +298,7 @@ class Handle:
                 session.drop_writer()
 
     def _release(self) -> None:
+        """Close the savers and mark the handle closed. The caller holds the store reader's lock."""
         for saver in list(self._savers):
             saver.close()
         if self.root is None:
@@ -274,8 +306,9 @@ class Handle:
         self._is_closed = True
 
 
-def _table(session: Session, name: str) -> _Table:
-    settings, label = session.settings, f"table {name!r} of {session.backend.location}"
+def _new_shared_table(session: Session, name: str) -> _SharedTable:
+    settings = session.settings
+    label = f"table {name!r} of {session.backend.location}"
     guard = CapacityGuard(session.backend, label, settings.capacity_check, settings.cache)
     writer = None if session.writer is None else TableWriter(session.writer, name, guard)
-    return _Table(TableReader(session.store_reader, name), writer, guard)
+    return _SharedTable(TableReader(session.store_reader, name), writer, guard)

@@ -32,8 +32,8 @@ def filled(store):
     return store
 
 
-def double(own):
-    return own["obs"] * 2
+def double(ep):
+    return ep["obs"] * 2
 
 
 def test_only_the_new_column_is_written_and_all_else_stays(location):
@@ -44,9 +44,12 @@ def test_only_the_new_column_is_written_and_all_else_stays(location):
         store.tag("before")
         frames, size, seen, counts = cameras.cameras(location), store.stats()["disk_bytes"], [], []
 
-        def compute(own):
-            seen.append(list(own["obs"]))
-            return {"n": own["obs"]["state"] + 0.5, "word": list(map(str, own["obs"]["state"]))}
+        def compute(ep):
+            seen.append(list(ep["obs"]))
+            return {
+                "n": ep["obs"]["state"] + 0.5,
+                "word": list(map(str, ep["obs"]["state"])),
+            }
 
         store.add_column("extra", compute, columns=["obs/state"], progress=counts.append)
         assert (seen, counts) == ([["state"]] * 2, [40, 50])
@@ -69,7 +72,7 @@ def test_new_rewards_reach_returns_and_running_samplers_but_no_tag(filled, path)
     ahead = samplers[0].batches(50, prefetch=4)
     assert next(ahead)["rewards"].max() == 3
     assert [len(everything(each)["ids"]) for each in samplers] == [5] * 4
-    filled.add_column("rewards", lambda own: own["obs"] + 100, replace=True)
+    filled.add_column("rewards", lambda ep: ep["obs"] + 100, replace=True)
     assert next(ahead)["rewards"].min() > 100
     for sampler, key in zip(samplers, ["rewards", "returns_to_go"] * 2, strict=True):
         assert everything(sampler)[key].ravel().tolist() == [201, 101, 333, 223, 112]
@@ -94,8 +97,8 @@ def test_a_part_of_obs_gets_its_next_observations(tmp_path_factory, lengths, cap
             start += length
             store.flush()
 
-        def compute(own):
-            return -np.append(own["obs"]["x"], own["next_obs"]["x"][-1])
+        def compute(ep):
+            return -np.append(ep["obs"]["x"], ep["next_obs"]["x"][-1])
 
         store.add_column("obs/y", compute)
         for _ in range(2):
@@ -107,23 +110,38 @@ def test_a_part_of_obs_gets_its_next_observations(tmp_path_factory, lengths, cap
             store.refresh()
 
 
-def fails_at_the_second(own):
-    return own["obs"] if len(own["obs"]) == 2 else 1 / 0
+def fails_at_the_second(ep):
+    return ep["obs"] if len(ep["obs"]) == 2 else 1 / 0
 
 
 @pytest.mark.parametrize(
     ("name", "compute", "options", "told"),
     [
-        ("x", lambda own: own["obs"][:2], {}, "episode 1, 'x' needs a row for each of its 3 steps"),
-        ("x", lambda own: np.eye(len(own["obs"])), {}, r"episode 1: 'x' has shape \(2,\)"),
-        ("x", lambda own: None, {}, "returned None"),
-        ("x", lambda own: {}, {}, "at least one array"),
+        (
+            "x",
+            lambda ep: ep["obs"][:2],
+            {},
+            "episode 1, 'x' needs a row for each of its 3 steps",
+        ),
+        (
+            "x",
+            lambda ep: np.eye(len(ep["obs"])),
+            {},
+            r"episode 1: 'x' has shape \(2,\)",
+        ),
+        ("x", lambda ep: None, {}, "returned None"),
+        ("x", lambda ep: {}, {}, "at least one array"),
         ("x", fails_at_the_second, {}, "division by zero"),
         ("x", [1, 2], {}, "must be a function"),
         ("x", double, {"columns": ["nothing"]}, "no column 'nothing'"),
         ("x", double, {"replace": True}, "no column 'x' to replace"),
         ("rewards", double, {}, "replace=True"),
-        ("rewards", lambda own: ["a"] * len(own["obs"]), {"replace": True}, "rewards"),
+        (
+            "rewards",
+            lambda ep: ["a"] * len(ep["obs"]),
+            {"replace": True},
+            "rewards",
+        ),
         ("obs", double, {"replace": True}, "one for its final observation"),
         ("obs/x", double, {}, "'obs' is no dict"),
         ("terminateds", double, {"replace": True}, "where episodes end"),
@@ -138,10 +156,10 @@ def test_a_failure_changes_nothing(filled, path, name, compute, options, told):
     assert files(path) == before
 
 
-def test_a_part_of_obs_is_refused_where_observations_jump(store):
+def test_a_part_of_obs_is_refused_at_a_discontinuity(store):
     store.add_episode({"obs": {"x": [0, 5]}, "next_obs": {"x": [1, 6]}})
     with pytest.raises(dr.SchemaError, match="not the next step's obs"):
-        store.add_column("obs/y", lambda own: np.zeros(3))
+        store.add_column("obs/y", lambda ep: np.zeros(3))
 
 
 def test_later_adds_need_the_column_and_streams_keep_their_meta(filled):
@@ -159,12 +177,12 @@ def test_later_adds_need_the_column_and_streams_keep_their_meta(filled):
 def test_steps_that_others_add_meanwhile_stop_it(filled, path, seconds):
     calls = []
 
-    def compute(own):
+    def compute(ep):
         if not calls:
             with dr.open(path, "a") as other:
                 other.add_episode(episode([20, 21]))
-        calls.append(own)
-        return own["obs"]
+        calls.append(ep)
+        return ep["obs"]
 
     with (
         mock.patch("diskreplay.store.add_column._SECONDS_BETWEEN_LOOKS", seconds),
@@ -175,7 +193,7 @@ def test_steps_that_others_add_meanwhile_stop_it(filled, path, seconds):
     assert ("x" in filled.schema, len(filled)) == (False, 6)
 
 
-def merge_and_collect(other):
+def merge_and_run_gc(other):
     dr.compact(other.path)
     dr.gc(other.path, grace=0)
 
@@ -184,7 +202,7 @@ def merge_and_collect(other):
 @pytest.mark.parametrize(
     ("act", "expected"),
     [
-        (merge_and_collect, [[0, 2], [20, 22, 24]]),
+        (merge_and_run_gc, [[0, 2], [20, 22, 24]]),
         (lambda other: other.delete_episodes([0]), [[20, 22, 24]]),
         (lambda other: other.resize(2), [[22, 24]]),
         (lambda other: other.update_meta([0], {"a": 1}), [[0, 2], [20, 22, 24]]),
@@ -206,7 +224,7 @@ def test_other_changes_meanwhile(filled, path, moment, act, expected):
             "diskreplay.store.uncommitted_files.commit",
             lambda *given: meddle("committing") or commit(*given),
         ):
-            filled.add_column("x", lambda own: meddle("computing") or double(own))
+            filled.add_column("x", lambda ep: meddle("computing") or double(ep))
 
     if isinstance(expected, str):
         with pytest.raises(dr.SchemaError, match=f"column 'x' was not written .*{expected}"):
@@ -218,7 +236,7 @@ def test_other_changes_meanwhile(filled, path, moment, act, expected):
 
 
 def test_a_reader_that_stays_never_mixes_versions(filled, path):
-    def collect():
+    def run_gc():
         dr.compact(path)
         dr.gc(path, grace=0)
         reader._handle.store_reader.files.close()
@@ -227,11 +245,11 @@ def test_a_reader_that_stays_never_mixes_versions(filled, path):
         filled.add_column("x", double)
         filled.add_episode(episode([20, 21], x=np.float32([40])))
         filled.flush()
-        collect()
+        run_gc()
         assert ("x" in reader.episode(0), stored(reader, "rewards")[0]) == (False, [1, 1])
         filled.add_column("rewards", double, replace=True)
         filled.delete_episodes(filled.episodes()["id"][-1:])
-        collect()
+        run_gc()
         with pytest.raises(OSError, match="are gone"):
             reader.episode(0)
         reader.refresh()
@@ -240,7 +258,7 @@ def test_a_reader_that_stays_never_mixes_versions(filled, path):
 
 def test_a_replaced_patch_is_collected(filled, path):
     for factor in (2, 3, 4):
-        filled.add_column("x", lambda own, n=factor: own["obs"] * n, replace=factor > 2)
+        filled.add_column("x", lambda ep, n=factor: ep["obs"] * n, replace=factor > 2)
     dr.gc(path, grace=0)
     assert (len(segment_files(path)), stored(filled, "x")[0]) == (4, [0, 4])
 
@@ -271,7 +289,7 @@ def test_a_damaged_patch_is_named_and_costs_only_its_episodes(filled, path, dama
 def test_a_lost_index_is_rebuilt_with_all_patches_or_none(filled, path, is_whole):
     filled.resize(4)
     filled.resize(None)
-    filled.add_column("rewards", lambda own: own["obs"] + 100, replace=True)
+    filled.add_column("rewards", lambda ep: ep["obs"] + 100, replace=True)
     filled.close()
     if not is_whole:
         (path / filled._handle.reader.state.segments[-1].patches[0].name).unlink()
@@ -330,10 +348,10 @@ def test_lossless_frames_in_place_of_lossy_ones_are_announced(path):
     with dr.open(path, "a", codecs={"camera": dr.Jpeg()}) as store:
         store.add_episode({"camera": np.zeros((2, 16, 16, 3), np.uint8)})
         with pytest.warns(UserWarning, match="'camera' are stored without loss"):
-            store.add_column("camera", lambda own: own["camera"] + 1, replace=True)
+            store.add_column("camera", lambda ep: ep["camera"] + 1, replace=True)
 
 
 def test_a_missing_next_obs_is_explained(store):
     store.add_episode({"obs": [0, 1], "actions": [0, 0]})
     with pytest.raises(KeyError, match="its final observation is stored"):
-        store.add_column("x", lambda own: own["next_obs"])
+        store.add_column("x", lambda ep: ep["next_obs"])

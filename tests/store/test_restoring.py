@@ -68,7 +68,7 @@ def test_all_tables_and_all_about_them_go_back_and_forth(location):
         store.delete_episodes([1])
         store.add_episode(numbered(3))
         store.resize(7)
-        store.add_column("x", lambda own: own["obs"])
+        store.add_column("x", lambda ep: ep["obs"])
         store.update_meta([2], {"a": 1})
         store.update_attrs({"fps": 2})
         store.table("new", capacity=9).add_episode(numbered(4))
@@ -201,8 +201,8 @@ def test_readers_must_know_a_restore_that_takes_a_tables_columns_away(store, pat
 
 def test_an_item_of_rllib_is_kept_with_all_its_parts(path):
     def item(number, policies):
-        own = {"obs": [number] * 2, "eps_id": [number] * 2, "t": [0, 1], "agent_index": [0, 0]}
-        return MultiAgentBatch({policy: SampleBatch(own) for policy in policies}, 2)
+        columns = {"obs": [number] * 2, "eps_id": [number] * 2, "t": [0, 1], "agent_index": [0, 0]}
+        return MultiAgentBatch({policy: SampleBatch(columns) for policy in policies}, 2)
 
     options = {"learning_starts": 0, "replay_batch_size": 50, "replay_sequence_length": 2}
     buffer = LocalReplayBuffer(capacity=100, replay_mode="lockstep", path=path, **options)
