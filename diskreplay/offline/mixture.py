@@ -250,6 +250,7 @@ def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> dict[
 
 
 def _by_path(node: Any, prefix: str = "") -> dict[str, Array]:
+    """Return a batch's arrays by path. It runs for every batch, so it does without `nested`."""
     arrays = {}
     for key, child in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(child, np.ndarray):
