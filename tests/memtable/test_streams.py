@@ -69,16 +69,18 @@ def test_reading_commits_nothing(path):
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 99)), max_size=60), st.randoms())
-def test_many_runs_of_ids_are_found_as_a_dict_finds_them(gaps_and_lengths, chance):
+def test_many_ranges_of_ids_are_found_as_a_dict_finds_them(gaps_and_lengths, chance):
     stops = np.cumsum([5, *map(sum, gaps_and_lengths)])[1:].tolist()
-    runs = [range(stop - n, stop) for stop, (_, n) in zip(stops, gaps_and_lengths, strict=True)]
-    chance.shuffle(runs)
+    id_ranges = [
+        range(stop - n, stop) for stop, (_, n) in zip(stops, gaps_and_lengths, strict=True)
+    ]
+    chance.shuffle(id_ranges)
     id_map, twin, ids = IdMap(), {}, np.array([-(2**63), *range(-3, 13_000), 2**63 - 1])
-    for run in runs:
-        assert id_map.add(np.array([run.start]), np.array([len(run)]), len(twin))
-        twin |= zip(run, itertools.count(len(twin)), strict=False)
+    for id_range in id_ranges:
+        assert id_map.add(np.array([id_range.start]), np.array([len(id_range)]), len(twin))
+        twin |= zip(id_range, itertools.count(len(twin)), strict=False)
         id_map.find(ids[:99])
-    assert id_map.find(ids).tolist() == [twin.get(each, -1) for each in ids.tolist()]
+    assert id_map.find(ids).tolist() == [twin.get(step_id, -1) for step_id in ids.tolist()]
 
 
 def test_ids_stay_dense_enough(path):
@@ -107,7 +109,7 @@ def test_the_order_of_episodes_on_a_stream_survives_merges_and_eviction(path):
     assert previous == {2: 0, 3: 1, 4: 2, 5: 3, 6: -2}
 
 
-endings = st.sampled_from(["on"] * 5 + ["terminated", "truncated", "jump"])
+endings = st.sampled_from(["on"] * 5 + ["terminated", "truncated", "discontinuity"])
 streams = st.integers(0, 2)
 calls = st.one_of(
     *[st.tuples(st.just("step"), streams, endings)] * 3,
@@ -119,7 +121,7 @@ calls = st.one_of(
 
 
 class Program:
-    """Runs calls on a store and on the slow twin. The rival only takes ids."""
+    """Makes each call on a store and on the model. The rival is a writer that only reserves ids."""
 
     def __init__(self, path, with_next_obs):
         self.store = dr.open(path, "a", flush_every=None)
@@ -209,8 +211,8 @@ def test_a_store_is_the_same_whether_or_not_it_was_read(program, with_next_obs, 
     stored = list(timeslices_in(folder / "read"))
     assert stored == list(timeslices_in(folder / "unread"))
     previous = {}
-    for each in stored:
-        previous |= zip(each["episode_id"], each["previous_episode"], strict=True)
+    for arrays in stored:
+        previous |= zip(arrays["episode_id"], arrays["previous_episode"], strict=True)
     for episode in model.episodes_of(read.model.live):
         if episode.id is not None and (episode.previous is None or episode.previous.id is not None):
             assert previous[episode.id] == (episode.previous.id if episode.previous else -1)

@@ -1,4 +1,4 @@
-"""Frames that tell which they are, even after lossy compression."""
+"""Test frames that show their own numbers, which can be read even after lossy compression."""
 
 import functools
 
@@ -18,16 +18,16 @@ _BITS = 12
 def frames(numbers, shape=SHAPE):
     """A moving scene, whose top rows spell each frame's number in black and white."""
     numbers = np.asarray(numbers)
-    found = _scene(*shape[:2])[numbers % 64].copy()
+    images = _scene(*shape[:2])[numbers % 64].copy()
     bits = numbers[:, None] >> (np.arange(shape[1]) * _BITS // shape[1]) & 1
-    found[:, :4] = 255 * bits[:, None, :, None]
-    return found if shape[2:] == (3,) else found[..., 0].reshape(-1, *shape)
+    images[:, :4] = 255 * bits[:, None, :, None]
+    return images if shape[2:] == (3,) else images[..., 0].reshape(-1, *shape)
 
 
-def numbers_of(found, shape=SHAPE):
+def numbers_of(images, shape=SHAPE):
     """The inverse of `frames`, with any leading axes."""
-    leading = found.shape[: found.ndim - len(shape)]
-    lines = found.reshape(-1, *shape[:2], *(shape[2:] or (1,)))[:, 1].mean(axis=-1)
+    leading = images.shape[: images.ndim - len(shape)]
+    lines = images.reshape(-1, *shape[:2], *(shape[2:] or (1,)))[:, 1].mean(axis=-1)
     middles = (2 * np.arange(_BITS) + 1) * shape[1] // (2 * _BITS)
     return ((lines[:, middles] > 128) << np.arange(_BITS)).sum(axis=1).reshape(leading).tolist()
 
@@ -37,7 +37,7 @@ def obs(numbers):
 
 
 def episode(first, length):
-    """Its last observation is the final one."""
+    """Return an episode of the frames from `first` on. Its last observation is the final one."""
     return {"obs": obs(range(first, first + length + 1)), "actions": np.arange(length)}
 
 
@@ -47,7 +47,7 @@ def step(number, *, ends=False):
 
 
 def recorded(location, codec, *lengths, **options):
-    """A store whose episode n begins with frame 100 n."""
+    """Write a store with episodes of these lengths. Episode n begins with frame 100 * n."""
     with dr.open(location, "a", codecs={"obs/camera": codec}, **options) as store:
         for number, length in enumerate(lengths):
             store.add_episode(episode(100 * number, length))
@@ -55,16 +55,18 @@ def recorded(location, codec, *lengths, **options):
 
 
 def cameras(location, **options):
-    """The bytes of each live frame, by its number. Next observations must agree with them."""
-    found = {}
+    """Return the bytes of each live frame by its number, and check that `next_obs` has the same."""
+    bytes_by_number = {}
     with dr.open(location, cache=0, **options) as store:
         for episode_id in store.episodes()["id"]:
             columns = store.episode(episode_id)
-            for each in filter(None, map(columns.get, ("obs", "next_obs"))):
-                assert numbers_of(each["camera"]) == each["state"].tolist()
-                for number, frame in zip(each["state"].tolist(), each["camera"], strict=True):
-                    assert found.setdefault(number, frame.tobytes()) == frame.tobytes()
-    return found
+            for observation in filter(None, map(columns.get, ("obs", "next_obs"))):
+                assert numbers_of(observation["camera"]) == observation["state"].tolist()
+                for number, frame in zip(
+                    observation["state"].tolist(), observation["camera"], strict=True
+                ):
+                    assert bytes_by_number.setdefault(number, frame.tobytes()) == frame.tobytes()
+    return bytes_by_number
 
 
 @functools.cache

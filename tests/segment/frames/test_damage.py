@@ -1,4 +1,4 @@
-"""A damaged or forged packet is a CorruptionError, and costs only its own episode."""
+"""A damaged or forged packet is a CorruptionError, and loses only its own episode."""
 
 import errno
 import io
@@ -18,7 +18,7 @@ from tests.segment.frames.common import cameras, each_codec, episode, frames, re
 
 
 def write_forged(path, codec, forge):
-    """Two episodes in one segment, with sound checksums. `forge` changes the first's packets."""
+    """Write two episodes with valid checksums. `forge` changes the first episode's packets."""
     encode = FrameCodec.encode_ranges
 
     def forging(self, rows, lengths):
@@ -43,7 +43,7 @@ def assert_costs_the_first_episode(path):
         assert raised.value.file == f"segments/{segment_files(path)[0].name}"
         assert store.episode(0, ["obs/state"])["obs"]["state"].tolist() == list(range(8))
         second = list(map(bytes, store.episode(1)["obs"]["camera"]))
-    assert [each["episodes"] for each in dr.verify(path)["damage"]] == [[0]]
+    assert [damage["episodes"] for damage in dr.verify(path)["damage"]] == [[0]]
     dr.repair(path, apply=True)
     assert list(cameras(path).values())[:8] == second
     assert dr.verify(path, deep=True)["ok"]
@@ -58,7 +58,7 @@ def other_video(shape):
 
 
 def claiming_16000_pixels(keyframe):
-    """With a sequence parameter set for pictures of 1,000 by 1,000 blocks, and 16 references."""
+    """Give a keyframe a sequence parameter set for 1,000 by 1,000 blocks, and 16 references."""
     bits = (
         f"{100:08b}{62:016b}" + "1 010 1 1 0 0 1 011 000010001 0" + f"{1000:019b}" * 2 + "1 1 0 0 1"
     )

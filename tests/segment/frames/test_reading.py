@@ -60,7 +60,7 @@ def test_batches_are_those_of_a_lossless_copy(location, tmp_path, codec, cache):
 
 @pytest.fixture
 def decoded():
-    """Each packet that is given to FFmpeg."""
+    """A list that collects each packet that FFmpeg is given."""
     av, seen = extra("av"), []
     packet = av.Packet
     with mock.patch.object(av, "Packet", lambda data: seen.append(data) or packet(data)):
@@ -80,7 +80,7 @@ def test_a_pass_in_small_blocks_decodes_each_frame_once(path, tmp_path, decoded)
     recorded(path, dr.Video(keyframe_every=32), 40)
     with mock.patch("diskreplay.offline.scanning._BLOCK_BYTES", 9000):
         export_dataset(path, tmp_path / "all.npz")
-    assert len(decoded) <= 41 + 3  # Where a block has two groups, their decoders may swap.
+    assert len(decoded) <= 41 + 3  # Where a block has two GOPs, their decoders may swap.
 
 
 @each_codec
@@ -100,7 +100,7 @@ def test_cached_frames_are_not_decoded_again_until_their_segment_goes(path, code
             assert numbers_of(everything(sampler)["next_obs"]["camera"]) == expected
 
 
-def test_groups_are_decoded_in_as_many_threads_as_there_are_cores(path):
+def test_gops_are_decoded_in_as_many_threads_as_there_are_cores(path):
     recorded(path, dr.Video(), 48)
     together, decode = threading.Barrier(6, timeout=60), h264.H264Codec.decode_gop
 

@@ -131,7 +131,7 @@ ACTIONS = st.one_of(
     st.sampled_from([*common.CODECS, dr.Video(keyframe_every=3)]), st.lists(ACTIONS, max_size=14)
 )
 def test_a_flushed_frame_never_changes(codec, actions):
-    """The twin is what each frame was when it was first seen after a flush."""
+    """Each frame must stay what it was when it was first read after a flush."""
     first_seen, upcoming = {}, {0: 0, 1: 1000, "whole": 2000}
 
     def check(location):
@@ -152,8 +152,8 @@ def test_a_flushed_frame_never_changes(codec, actions):
                 upcoming[stream] += count + ends
                 continue
             if action == "episode":
-                length, jumps = arguments
-                now = upcoming["whole"] + np.arange(length) * (1 + jumps)
+                length, has_discontinuities = arguments
+                now = upcoming["whole"] + np.arange(length) * (1 + has_discontinuities)
                 columns = {"obs": common.obs(now), "next_obs": common.obs(now + 1)}
                 store.add_episode(columns | {"actions": now, "terminateds": now < 0})
                 upcoming["whole"] += 20
@@ -192,7 +192,7 @@ def packets(path):
     return [row for arrays in stock_zarr_arrays(path) for row in arrays["steps/obs/camera"]]
 
 
-def test_merging_within_a_group_joins_the_packets_that_the_first_frame_needs(path, tmp_path):
+def test_merging_within_a_gop_joins_the_packets_that_the_first_frame_needs(path, tmp_path):
     recorded(path, dr.Video(), 20, 5)
     before, rows = cameras(path), packets(path)
     with dr.open(path, "a") as store:
@@ -207,7 +207,7 @@ def test_merging_within_a_group_joins_the_packets_that_the_first_frame_needs(pat
     assert np.uint8(stock[0]["steps"][0]["obs"]["camera"]).tobytes() == before[11]
 
 
-def test_a_store_is_copied_exactly_in_blocks_that_cut_its_groups(path, tmp_path):
+def test_a_store_is_copied_exactly_in_blocks_that_cut_its_gops(path, tmp_path):
     recorded(path, dr.Video(), 30)
     with (
         mock.patch("diskreplay.offline.scanning._BLOCK_BYTES", 1000),
