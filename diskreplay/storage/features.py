@@ -1,4 +1,4 @@
-"""Named additions to the format, which a diskreplay that lacks one must refuse, never misread.
+"""Named additions to the format. A diskreplay that lacks one must refuse the store.
 
 The commit that first uses a feature adds its name to the index's `read_features` if readers need
 it, or to `write_features` if only writers do. Later commits keep both lists.
@@ -9,13 +9,21 @@ from collections.abc import Iterable
 from diskreplay._util.validation import listed
 from diskreplay.errors import NewerFormatError
 
+# A column has this encoding.
 ENCODINGS = frozenset({"bytes", "h264", "jpeg"})
-COLUMNS, COUNTING, LABELS, RESTORE = "columns", "counting", "labels", "restore"
+# A column was added or replaced after steps were stored.
+COLUMNS = "columns"
+# A table's steps are counted, which every writer must keep up. See step_count.py.
+COUNTING = "counting"
+# A table has label files. See labels.py.
+LABELS = "labels"
+# A table was restored to an earlier version. See restoring.py.
+RESTORE = "restore"
 KNOWN = ENCODINGS | {COLUMNS, COUNTING, LABELS, RESTORE}
 
 
 def including(names: Iterable[str], more: Iterable[str]) -> tuple[str, ...]:
-    """One of the index's lists, with further names."""
+    """Return a list of features with `more` added, sorted and without repeats."""
     return tuple(sorted({*names, *more}))
 
 

@@ -1,4 +1,4 @@
-"""A set of ids, kept as ranges."""
+"""A set of ids that is stored compactly, as ranges."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ class IdRanges:
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[Sequence[object]]) -> "IdRanges":
-        """From a store's JSON. Raises one of `fields.MALFORMED` if it is not sound."""
+        """Parse `[start, stop]` pairs from a store's JSON. Raises one of `fields.MALFORMED`."""
         bounds = tuple(fields.count(bound) for start, stop in pairs for bound in (start, stop))
         if any(low >= high for low, high in itertools.pairwise(bounds)):
             raise ValueError("its ranges of ids are out of order")
@@ -30,16 +30,17 @@ class IdRanges:
 
     @classmethod
     def covering(cls, ids: Array, most_ranges: int) -> "IdRanges":
-        """A set with all of `ids`. The smallest gaps are filled, to stay within `most_ranges`."""
+        """Return a superset of `ids`: the smallest gaps are filled to stay within `most_ranges`."""
         ids = np.unique(ids)
         gaps = np.diff(ids)
-        (cuts,) = (gaps > 1).nonzero()
-        cuts = np.sort(cuts[np.argsort(-gaps[cuts])[: most_ranges - 1]])
-        starts, stops = ids[np.append(0, cuts + 1)], ids[np.append(cuts, -1)] + 1
+        (open_gaps,) = (gaps > 1).nonzero()
+        open_gaps = np.sort(open_gaps[np.argsort(-gaps[open_gaps])[: most_ranges - 1]])
+        starts = ids[np.append(0, open_gaps + 1)]
+        stops = ids[np.append(open_gaps, -1)] + 1
         return cls(tuple(np.stack([starts, stops], axis=1).ravel().tolist()))
 
     def pairs(self) -> list[tuple[int, int]]:
-        """Each range's start and stop."""
+        """Return the start and the stop of each range."""
         return list(zip(self.bounds[::2], self.bounds[1::2], strict=True))
 
     def __bool__(self) -> bool:
@@ -47,12 +48,12 @@ class IdRanges:
 
     @property
     def range_count(self) -> int:
-        """How many ranges it has."""
+        """The number of ranges."""
         return len(self.bounds) // 2
 
     @property
     def id_count(self) -> int:
-        """How many ids it has."""
+        """The number of ids."""
         return sum(self.bounds[1::2]) - sum(self.bounds[::2])
 
     @cached_property
@@ -60,30 +61,32 @@ class IdRanges:
         return np.array(self.bounds, np.int64)
 
     def contains(self, ids: Array) -> Array:
-        """For each id, whether it is in the set."""
+        """Return for each id whether it is in the set."""
         inside: Array = self._array.searchsorted(ids, "right") % 2 == 1
         return inside
 
     def widened(self, most_ranges: int) -> "IdRanges":
-        """The set with its smallest gaps filled, to stay within `most_ranges`."""
+        """Return a superset in which the smallest gaps are filled to stay within `most_ranges`."""
         gaps = self._array[1:-1].reshape(-1, 2)
-        kept = np.sort(np.argsort(gaps[:, 0] - gaps[:, 1])[: most_ranges - 1])
-        return IdRanges((*self.bounds[:1], *gaps[kept].ravel().tolist(), *self.bounds[-1:]))
+        open_gaps = np.sort(np.argsort(gaps[:, 0] - gaps[:, 1])[: most_ranges - 1])
+        return IdRanges((*self.bounds[:1], *gaps[open_gaps].ravel().tolist(), *self.bounds[-1:]))
 
     def last(self, count: int) -> "IdRanges":
-        """Its highest ranges, up to a `count` of at least 1."""
+        """Return the highest `count` ranges. `count` must be at least 1."""
         return IdRanges(self.bounds[-2 * count :])
 
     def overlapping(self, other: "IdRanges") -> "IdRanges":
-        """Those of its ranges that share an id with `other`, whole."""
-        pairs, other_bounds = self._array.reshape(-1, 2), np.array(other.bounds, np.int64)
-        before = other_bounds.searchsorted(pairs[:, 0], "right")
-        # Either a range starts inside `other`, or a bound of `other` lies inside the range.
-        overlaps = (before % 2 == 1) | (other_bounds.searchsorted(pairs[:, 1]) > before)
+        """Return each whole range of this set that shares an id with `other`."""
+        pairs = self._array.reshape(-1, 2)
+        other_bounds = np.array(other.bounds, np.int64)
+        bounds_up_to_start = other_bounds.searchsorted(pairs[:, 0], "right")
+        starts_inside_other = bounds_up_to_start % 2 == 1
+        contains_a_bound = other_bounds.searchsorted(pairs[:, 1]) > bounds_up_to_start
+        overlaps = starts_inside_other | contains_a_bound
         return IdRanges(tuple(pairs[overlaps].ravel().tolist()))
 
     def with_ranges(self, *others: "IdRanges") -> "IdRanges":
-        """The union of the sets."""
+        """Return the union of this set and the others."""
         bounds: list[int] = []
         for start, stop in sorted(pair for ids in (self, *others) for pair in ids.pairs()):
             if bounds and start <= bounds[-1]:
@@ -93,8 +96,10 @@ class IdRanges:
         return IdRanges(tuple(bounds))
 
     def with_ids(self, ids: Array) -> "IdRanges":
-        """The set with `ids` added."""
-        new = np.unique(ids[~self.contains(ids)])
-        # A bound that two ranges share is where they join.
-        bounds, uses = np.unique(np.concatenate([self._array, new, new + 1]), return_counts=True)
+        """Return this set with `ids` added."""
+        new_ids = np.unique(ids[~self.contains(ids)])
+        # Each new id is a range of its own. Where two ranges touch, their shared bound is dropped.
+        bounds, uses = np.unique(
+            np.concatenate([self._array, new_ids, new_ids + 1]), return_counts=True
+        )
         return IdRanges(tuple(bounds[uses == 1].tolist()))

@@ -1,4 +1,4 @@
-"""From a user's path to the backend that serves it."""
+"""Chooses the backend for a user's path or URL."""
 
 import os
 import re
@@ -13,17 +13,17 @@ from diskreplay.storage.s3.backend import SCHEME, S3Backend
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
-# `pathlib` turns the two slashes of a URL into one.
+# This also matches `s3:/`, because `pathlib` turns the two slashes of a URL into one.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://|(s3):/")
 
 
 def is_url(path: object) -> bool:
-    """Whether this is meant as a URL, of whatever kind."""
+    """Whether `path` is meant as a URL, of whatever scheme."""
     return isinstance(path, str | os.PathLike) and _URL.match(os.fsdecode(path)) is not None
 
 
 def backend_for(path: object, storage_options: StorageOptions = None) -> Backend:
-    """The backend for an S3 URL or a folder. The path is resolved now, so `chdir` is harmless."""
+    """Return the backend for an S3 URL or a folder, whose path is made absolute now."""
     if not isinstance(path, str | os.PathLike):
         raise WrongTypeError(f"path must be a str or a Path, got {path!r}.")
     if not isinstance(storage_options, Mapping | None):

@@ -18,13 +18,17 @@ from diskreplay.storage.descriptors import retry_on_shortage
 from diskreplay.storage.posix_reading import PosixRangeReader
 from diskreplay.storage.readable_backend import FileInfo
 
-_SMALL_PIECE = 1 << 16
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+_SMALL_PIECE_BYTES = 1 << 16
+_NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_NO_HARD_LINK_ERRNOS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
 class PosixBackend:
-    """Files under one folder. A hard link publishes a file, because it cannot replace one."""
+    """The `Backend` for the files under one folder.
+
+    `create` writes a temporary file and hard-links it to its name. Unlike a rename, a link fails if
+    the name exists.
+    """
 
     def __init__(self, root: str) -> None:
         self.location = root
@@ -37,18 +41,21 @@ class PosixBackend:
         while folders:
             parent = folders.pop()
             try:
-                inside = posix_reading.statuses(self._path(parent))
-            except PermissionError:  # Another user may keep a folder within it private.
+                entries = posix_reading.statuses(self._path(parent))
+            except PermissionError:  # Another user's private subfolder is skipped.
                 if parent == folder:
                     raise
                 continue
-            for name, status in inside.items():
+            for name, status in entries.items():
                 if stat.S_ISDIR(status.st_mode):
                     folders.append(os.path.join(parent, name))
                 else:
                     files[os.path.join(parent, name)] = status
-        now = self._now() if files else 0
-        return {name: FileInfo(s.st_size, max(now - s.st_mtime, 0)) for name, s in files.items()}
+        now = self._storage_time() if files else 0
+        return {
+            name: FileInfo(status.st_size, max(now - status.st_mtime, 0))
+            for name, status in files.items()
+        }
 
     def read(self, name: str, most: int) -> bytes:
         return posix_reading.read_whole(self.location, name, most)
@@ -58,17 +65,18 @@ class PosixBackend:
 
     def check_writable(self) -> None:
         folder = self._path(names.INDEX) if self.list(names.INDEX) else self.location
-        first, second = _temporary_in(folder), _temporary_in(folder)
+        first, second = _temporary_path_in(folder), _temporary_path_in(folder)
         os.close(_open_new(first))
         try:
             _link(first, second)
         except OSError as error:
-            if error.errno in _NO_LINKS:
+            if error.errno in _NO_HARD_LINK_ERRNOS:
                 raise StorageError(
                     f"The file system of {self.location} has no hard links, which commits need. "
                     'Open the store with mode "r", or write to another file system or to S3.'
                 ) from error
-            if not isinstance(error, FileNotFoundError):  # A collection removed it.
+            # FileNotFoundError only means that garbage collection deleted the probe.
+            if not isinstance(error, FileNotFoundError):
                 raise
         finally:
             _unlink(first)
@@ -79,7 +87,8 @@ class PosixBackend:
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         path = self._path(name)
-        # A host that lists the folder meanwhile would remember a partial size under the name.
+        # Write under another name first. Otherwise a host that lists the folder meanwhile would
+        # cache a partial size under the final name.
         _write_synced(path + names.PARTIAL, pieces)
         _rename(path + names.PARTIAL, path)
         _sync_folder(os.path.dirname(path))
@@ -87,26 +96,26 @@ class PosixBackend:
     def create(self, name: str, pieces: Iterable[Bytes]) -> bool:
         path = self._path(name)
         folder = os.path.dirname(path)
-        # In the same folder: some file systems cannot link across folders.
-        draft = _temporary_in(folder)
-        _write_synced(draft, pieces)
+        # The temporary file is in the same folder, as some file systems cannot link across folders.
+        temporary = _temporary_path_in(folder)
+        _write_synced(temporary, pieces)
         try:
-            _link(draft, path)
+            _link(temporary, path)
         except FileExistsError:
             return False
         finally:
-            _unlink(draft)
+            _unlink(temporary)
         _sync_folder(folder)
         return True
 
     def create_folder(self, folder: str, marker: str) -> None:
-        draft = _temporary_in(self.location)
-        _write_synced(os.path.join(draft, marker), [])
-        _sync_folder(draft)
+        temporary = _temporary_path_in(self.location)
+        _write_synced(os.path.join(temporary, marker), [])
+        _sync_folder(temporary)
         try:
-            _rename(draft, self._path(folder))
+            _rename(temporary, self._path(folder))
         except OSError as error:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
             if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
                 raise
         _sync_folder(self.location)
@@ -123,7 +132,7 @@ class PosixBackend:
         try:
             self._link_or_rename(_link, old, new)
         except OSError as error:
-            if error.errno not in (errno.EXDEV, *_NO_LINKS):
+            if error.errno not in (errno.EXDEV, *_NO_HARD_LINK_ERRNOS):
                 raise
             # Some file systems link only within a folder.
             self.write(new, [self.read(old, sys.maxsize)])
@@ -137,30 +146,35 @@ class PosixBackend:
     def delete(self, name: str) -> None:
         _unlink(self._path(name))
         if name.startswith(names.STAGING):
-            with contextlib.suppress(OSError):  # It is not empty yet.
-                while (name := os.path.dirname(name)) != names.STAGING:
-                    os.rmdir(self._path(name))
+            # Remove the parent folders below `staging/` too, up to the first that is not empty.
+            with contextlib.suppress(OSError):
+                folder = os.path.dirname(name)
+                while folder != names.STAGING:
+                    os.rmdir(self._path(folder))
+                    folder = os.path.dirname(folder)
 
     def free_bytes(self) -> int | None:
         folder = self.location
-        while not os.path.isdir(folder):
+        while not os.path.isdir(folder):  # The store's folder may not exist yet.
             folder = os.path.dirname(folder)
         usage = shutil.disk_usage(folder)
         return usage.free if usage.free or usage.total else None  # Some FUSE mounts report no size.
 
     def _link_or_rename(self, call: Callable[[str, str], None], old: str, new: str) -> None:
+        """Apply `_link` or `_rename` to two names in the store, and make the new name durable."""
         folder = os.path.dirname(self._path(new))
         if not os.path.isdir(folder):
             _make_folder(folder)
         call(self._path(old), self._path(new))
         _sync_folder(folder)
 
-    def _now(self) -> float:
-        """The time by the clock that stamps the files, which may be a server's."""
-        probe = _temporary_in(self._path(names.INDEX))
+    def _storage_time(self) -> float:
+        """Return the time by the clock that stamps the files, which may be a server's clock."""
+        probe = _temporary_path_in(self._path(names.INDEX))
         try:
-            descriptor = retry_on_shortage(os.open, probe, _NEW_FILE, 0o666)
-        except OSError:  # Whoever cannot write deletes nothing either.
+            descriptor = retry_on_shortage(os.open, probe, _NEW_FILE_FLAGS, 0o666)
+        except OSError:
+            # The local clock will do: a process that cannot write cannot delete by age either.
             return time.time()
         try:
             return os.fstat(descriptor).st_mtime
@@ -172,30 +186,31 @@ class PosixBackend:
         return os.path.join(self.location, name)
 
 
-def _temporary_in(folder: str) -> str:
+def _temporary_path_in(folder: str) -> str:
     return os.path.join(folder, names.TEMPORARY + names.unique())
 
 
 def _link(old: str, new: str) -> None:
-    """`os.link`. After a lost reply NFS repeats the call, which then fails on our own link."""
+    """Like `os.link`, but safe when NFS repeats the call and then fails on our own link."""
     try:
         os.link(old, new)
     except FileExistsError:
-        if posix_reading.link_count(old) < 2 or not _is_at(new, posix_reading.status(old)):
+        if posix_reading.link_count(old) < 2 or not _is_same_file(new, posix_reading.status(old)):
             raise
 
 
 def _rename(old: str, new: str) -> None:
-    """`os.rename`. After a lost reply NFS repeats the call, which then finds `old` gone."""
-    ours = posix_reading.status(old)
+    """Like `os.rename`, but safe when NFS repeats the call and then finds `old` gone."""
+    moved_file = posix_reading.status(old)
     try:
         os.rename(old, new)
     except FileNotFoundError:
-        if not _is_at(new, ours):
+        if not _is_same_file(new, moved_file):
             raise
 
 
-def _is_at(path: str, file: os.stat_result) -> bool:
+def _is_same_file(path: str, file: os.stat_result) -> bool:
+    """Whether `path` exists and is the file that has this status."""
     try:
         return os.path.samestat(posix_reading.status(path), file)
     except FileNotFoundError:
@@ -203,18 +218,23 @@ def _is_at(path: str, file: os.stat_result) -> bool:
 
 
 def _open_new(path: str) -> int:
+    """Create a file that must not exist yet, and its missing folders. Return its descriptor."""
     try:
-        return retry_on_shortage(os.open, path, _NEW_FILE, 0o666)
+        return retry_on_shortage(os.open, path, _NEW_FILE_FLAGS, 0o666)
     except FileNotFoundError:
         _make_folder(os.path.dirname(path))
-        return retry_on_shortage(os.open, path, _NEW_FILE, 0o666)
+        return retry_on_shortage(os.open, path, _NEW_FILE_FLAGS, 0o666)
 
 
 def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
+    """Write a new file and sync its content. If that fails, the file is deleted.
+
+    Raises FileNotFoundError if the write fails because another host has deleted the file.
+    """
     descriptor = _open_new(path)
     try:
         try:
-            for piece in _coalesced(pieces):
+            for piece in _with_small_pieces_joined(pieces):
                 _write_whole(descriptor, piece)
             _sync(descriptor)
         finally:
@@ -222,21 +242,22 @@ def _write_synced(path: str, pieces: Iterable[Bytes]) -> None:
     except BaseException as error:
         if isinstance(error, OSError) and posix_reading.is_deleted(path, error):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from error
-        # After a failed fsync the data may be gone, whatever a second one says.
+        # After a failed fsync the data may be lost even if a second fsync succeeds, so start over.
         with contextlib.suppress(OSError):
             os.unlink(path)
         raise
 
 
 def _write_whole(descriptor: int, data: Bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(descriptor, rest) :]
+    """Write all of `data`, of which one `os.write` may take only a part."""
+    unwritten = memoryview(data)
+    while unwritten:
+        unwritten = unwritten[os.write(descriptor, unwritten) :]
 
 
-def _coalesced(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
-    """Small pieces joined, because each write may be a round trip to a server."""
-    for is_small, group in itertools.groupby(pieces, lambda piece: len(piece) < _SMALL_PIECE):
+def _with_small_pieces_joined(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
+    """Join consecutive small pieces, because each write may be a round trip to a server."""
+    for is_small, group in itertools.groupby(pieces, lambda piece: len(piece) < _SMALL_PIECE_BYTES):
         if is_small:
             yield b"".join(group)
         else:
@@ -244,19 +265,22 @@ def _coalesced(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
 
 
 def _make_folder(path: str) -> None:
+    """Durably create a folder and its missing parents. The folder may exist already."""
     parent = os.path.dirname(path)
     if not os.path.isdir(parent):
         _make_folder(parent)
     try:
         os.mkdir(path)
     except FileExistsError:
-        posix_reading.listing(parent)  # Another host made it, and this one may still miss it.
+        # Another host made the folder. A listing makes this host forget that it was missing.
+        posix_reading.listing(parent)
     _sync_folder(parent)
 
 
 def _sync(descriptor: int) -> None:
+    """Wait until an open file or folder is on the disk."""
     if hasattr(fcntl, "F_FULLFSYNC"):
-        # macOS stops at the drive's cache otherwise. Some file systems refuse this call.
+        # On macOS, `fsync` stops at the drive's cache. Some file systems refuse this stronger call.
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return

@@ -1,20 +1,27 @@
-"""The count of all steps that were committed to a table, which is kept once someone needs it."""
+"""A running count of the steps that are committed to a table, which rate limiters go by.
+
+A table has no count until `with_counting` is committed. From then on each commit of steps raises
+the count, and neither eviction nor deletion lowers it.
+"""
 
 from dataclasses import replace
 
 from diskreplay.storage import features
 from diskreplay.storage.index import Index
 
-# With a table's name, the counter. Those of RLlib's buffers begin with an escaped name.
+# The counter is `#added/<table>`. The counters of RLlib's buffers begin with an escaped name, which
+# has no "#", so the two kinds cannot collide.
 _PREFIX = "#added/"
 
 
 def with_counting(index: Index, table: str) -> Index:
-    """`index` with the table's steps counted from now on, if they are not yet."""
+    """Return `index` with the table's steps counted from now on, unless they already are."""
     if is_counted(index, table) and features.COUNTING in index.write_features:
         return index
-    needed = features.including(index.write_features, [features.COUNTING])
-    return replace(index, counters={_PREFIX + table: 0, **index.counters}, write_features=needed)
+    write_features = features.including(index.write_features, [features.COUNTING])
+    return replace(
+        index, counters={_PREFIX + table: 0, **index.counters}, write_features=write_features
+    )
 
 
 def is_counted(index: Index, table: str) -> bool:
@@ -23,12 +30,12 @@ def is_counted(index: Index, table: str) -> bool:
 
 
 def steps_added(index: Index, table: str) -> int:
-    """The steps since then."""
+    """Return how many steps were committed to the table since counting began."""
     return index.counters[_PREFIX + table]
 
 
 def with_added(index: Index, table: str, steps: int) -> Index:
-    """For a commit of more steps."""
+    """Return `index` with the table's count raised by `steps`, if the table is counted."""
     if not is_counted(index, table):
         return index
     return replace(

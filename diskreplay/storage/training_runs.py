@@ -1,4 +1,4 @@
-"""What the index notes about the training run whose replay buffer fills a table."""
+"""Records in the index which training run's replay buffer fills a table."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 from diskreplay.storage import fields
 from diskreplay.storage.index import COPIED, Index
 
-# The attribute is `run/<table>`. It tells of the present, so a restore leaves it alone.
+# The record is the attribute `run/<table>`. It describes the present, so a restore leaves it alone.
 KIND = "run"
 
 
 class RunMember(NamedTuple):
-    """A handle that adds for the run: its process, a digest of its path, and when it joined."""
+    """A handle that adds steps for a training run.
+
+    Attributes:
+        process: The name of its process, as `_runtime/processes.py` makes it.
+        path_digest: A digest of the path under which it opened the store.
+        version: The version at which it joined the run.
+    """
 
     process: str
     path_digest: str
@@ -19,13 +25,19 @@ class RunMember(NamedTuple):
 
 
 class TrainingRun(NamedTuple):
-    """One run, or several that said `shared=True`.
+    """The training run that fills a table, or several runs that all said `shared=True`.
 
-    Whoever takes the table over gives it a new `id`, by which the earlier members learn that they
-    must stop. `members` go by their key in `Index.writers`. One that is killed stays listed, and
-    holds nobody up. Under Tune it is a `trial` of a `sweep`. `capacity` is the one that it gave
-    the table, and `source_id` that of the store whose saved steps it began with. `lineage` stays
-    when a run is resumed, and the checkpoints of its model name it.
+    Attributes:
+        id: A random id. A run that takes the table over sets a new id, by which the earlier members
+            learn that they must stop.
+        is_shared: Whether it said `shared=True`.
+        members: The handles that add for the run, by their keys in `Index.writers`. A member that
+            is killed stays listed, but blocks nobody.
+        trial: Under Ray Tune, the trial that this run is.
+        capacity: The capacity that the run gave the table.
+        source_id: The id of the store whose saved steps the run began with.
+        sweep: Under Ray Tune, the sweep that the trial belongs to.
+        lineage: An id that stays the same when the run is resumed. Its model's checkpoints name it.
     """
 
     id: str
@@ -39,7 +51,7 @@ class TrainingRun(NamedTuple):
 
 
 def run_of(index: Index, table: str) -> TrainingRun | None:
-    """None if no buffer has added to the table, or if the note cannot be read."""
+    """Return the table's run; None if no buffer has added to it, or the record is unreadable."""
     note: Any = index.attributes.get(f"{KIND}/{table}")
     if note is None:
         return None
@@ -49,17 +61,23 @@ def run_of(index: Index, table: str) -> TrainingRun | None:
             for writer, (process, digest, version) in note["members"].items()
         }
         if note["copy"] != index.attributes.get(COPIED):
-            members = {}  # They add to the store that this one was copied from.
-        trial = None if note["trial"] is None else str(note["trial"])
-        lineage = None if note.get("lineage") is None else str(note["lineage"])
-        optional = trial, note["capacity"], note["source"], note["sweep"], lineage
-        return TrainingRun(str(note["id"]), bool(note["shared"]), members, *optional)
-    except (*fields.MALFORMED, AttributeError):
+            members = {}  # This store is a copy, and the members add to the original.
+        return TrainingRun(
+            id=str(note["id"]),
+            is_shared=bool(note["shared"]),
+            members=members,
+            trial=None if note["trial"] is None else str(note["trial"]),
+            capacity=note["capacity"],
+            source_id=note["source"],
+            sweep=note["sweep"],
+            lineage=None if note.get("lineage") is None else str(note["lineage"]),
+        )
+    except fields.MALFORMED:
         return None
 
 
 def with_run(index: Index, table: str, run: TrainingRun) -> Index:
-    """`index` with this as the table's run."""
+    """Return `index` with `run` as the table's run."""
     note = {
         "id": run.id,
         "shared": run.is_shared,
@@ -75,8 +93,9 @@ def with_run(index: Index, table: str, run: TrainingRun) -> Index:
 
 
 def without_member(index: Index, table: str, writer: str) -> Index:
-    """`index` after this handle has stopped adding."""
-    if (run := run_of(index, table)) is None or writer not in run.members:
+    """Return `index` with this writer removed from the members of the table's run."""
+    run = run_of(index, table)
+    if run is None or writer not in run.members:
         return index
     members = {other: member for other, member in run.members.items() if other != writer}
     return with_run(index, table, run._replace(members=members))

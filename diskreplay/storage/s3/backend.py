@@ -23,13 +23,16 @@ from diskreplay.storage.s3.upload import Upload
 
 SCHEME = "s3://"
 
-_BUCKET = re.compile(r"[A-Za-z0-9._-]{3,255}")
-# A collection may remove the probe between its two puts.
+_BUCKET_NAME = re.compile(r"[A-Za-z0-9._-]{3,255}")
+# Garbage collection may delete a probe object between its two puts, so one probe proves nothing.
 _PROBES = 3
 
 
 class S3Backend:
-    """Objects under one prefix. A conditional put publishes one, because it cannot replace one."""
+    """The `Backend` for the objects under one prefix.
+
+    `create` is a conditional put (If-None-Match), which fails if the key exists.
+    """
 
     def __init__(self, bucket: Bucket, prefix: str) -> None:
         self._bucket = bucket
@@ -38,11 +41,11 @@ class S3Backend:
 
     @classmethod
     def at(cls, url: str, options: Mapping[str, Any]) -> "S3Backend":
-        """The backend for a user's URL. Makes no request."""
+        """Return the backend for a user's URL and `storage_options`, without making a request."""
         bucket, _, prefix = url.removeprefix(SCHEME).partition("/")
         parts = prefix.rstrip("/").split("/") if prefix.strip("/") else []
-        # A secret key may have a slash, so the URL is not repeated.
-        if not _BUCKET.fullmatch(bucket) or {"", ".", ".."} & set(parts) or "?" in prefix:
+        # The message does not repeat the URL, because the user may have put a secret key into it.
+        if not _BUCKET_NAME.fullmatch(bucket) or {"", ".", ".."} & set(parts) or "?" in prefix:
             raise UsageError(
                 'An S3 URL is s3://bucket/prefix, without "?" or empty, "." or ".." parts. Keys '
                 "and the endpoint go into the AWS settings, or into storage_options."
@@ -50,26 +53,28 @@ class S3Backend:
         return cls(Bucket(bucket, S3Options.checked(options)), "/".join(parts))
 
     def list(self, folder: str) -> list[str]:
-        start = self._key(f"{folder}/") if folder else self._prefix
-        listed = {
-            (entry.get("Key") or entry["Prefix"])[len(start) :].removesuffix("/")
-            for page in self._pages(Prefix=start, Delimiter="/")
+        key_prefix = self._key(f"{folder}/") if folder else self._prefix
+        entries = {
+            (entry.get("Key") or entry["Prefix"])[len(key_prefix) :].removesuffix("/")
+            for page in self._listing_pages(Prefix=key_prefix, Delimiter="/")
             for entry in (*page.get("Contents", ()), *page.get("CommonPrefixes", ()))
         }
-        return sorted(listed - {""})
+        return sorted(entries - {""})
 
     def find(self, folder: str) -> dict[str, FileInfo]:
         return {
             entry["Key"].removeprefix(self._prefix): FileInfo(
                 entry["Size"], max(_server_time(page) - entry["LastModified"].timestamp(), 0)
             )
-            for page in self._pages(Prefix=self._key(f"{folder}/" if folder else ""))
+            for page in self._listing_pages(Prefix=self._key(f"{folder}/" if folder else ""))
             for entry in page.get("Contents", ())
             if not entry["Key"].endswith("/")
         }
 
     def read(self, name: str, most: int) -> bytes:
-        return self._bucket.request(lambda s3: read_body(s3.get_object(**self._object(name)), most))
+        return self._bucket.request(
+            lambda s3: read_body(s3.get_object(**self._object_arguments(name)), most)
+        )
 
     def under(self, folder: str) -> "S3Backend":
         return S3Backend(self._bucket, self._key(folder))
@@ -100,18 +105,18 @@ class S3Backend:
         self._put(name, data)
 
     def copy(self, old: str, new: str) -> None:
-        Upload(self._bucket, self._key(new)).copy(self._object(old))
+        Upload(self._bucket, self._key(new)).copy(self._object_arguments(old))
 
     def move(self, old: str, new: str) -> None:
         self.copy(old, new)
         self.delete(old)
 
     def sync(self, folder: str) -> None:
-        """An object is durable once it can be seen."""
+        """Do nothing: an object is durable as soon as it is visible."""
 
     def delete(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):  # Some servers raise it, although S3 does not.
-            self._bucket.request(lambda s3: s3.delete_object(**self._object(name)))
+        with contextlib.suppress(FileNotFoundError):  # Some servers report a missing key.
+            self._bucket.request(lambda s3: s3.delete_object(**self._object_arguments(name)))
 
     def free_bytes(self) -> None:
         return None
@@ -120,6 +125,10 @@ class S3Backend:
         return Upload(self._bucket, self._key(name), if_absent=if_absent).put(data)
 
     def _check_conditional_puts(self, folder: str) -> None:
+        """Raise unless the server honours conditional puts. A success is remembered.
+
+        The test puts a temporary object into `folder` twice, and the second put must be refused.
+        """
         if self._bucket.has_conditional_puts:
             return
         for _ in range(_PROBES):
@@ -130,7 +139,8 @@ class S3Backend:
             except OSError as error:
                 if error.errno != errno.ENOTSUP:
                     raise
-                self._put(probe, b"")  # If this is refused too, the condition is not to blame.
+                # If a plain put is refused too, raise that error: the condition is not to blame.
+                self._put(probe, b"")
             self.delete(probe)
             if self._bucket.has_conditional_puts:
                 return
@@ -140,7 +150,8 @@ class S3Backend:
             "another server."
         )
 
-    def _pages(self, **query: str) -> Iterator[dict[str, Any]]:
+    def _listing_pages(self, **query: str) -> Iterator[dict[str, Any]]:
+        """Yield each reply of a listing, which the server may split over several requests."""
         while True:
             page = self._bucket.request(
                 lambda s3: s3.list_objects_v2(Bucket=self._bucket.name, **query)
@@ -153,10 +164,12 @@ class S3Backend:
     def _key(self, name: str) -> str:
         return self._prefix + name
 
-    def _object(self, name: str) -> dict[str, Any]:
+    def _object_arguments(self, name: str) -> dict[str, Any]:
+        """Return the arguments by which botocore's calls name this file."""
         return {"Bucket": self._bucket.name, "Key": self._key(name)}
 
 
 def _server_time(reply: Mapping[str, Any]) -> float:
+    """Return the server's time of a reply, or the local time if the reply has no date."""
     date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
     return email.utils.parsedate_to_datetime(date).timestamp() if date else time.time()

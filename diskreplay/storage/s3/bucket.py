@@ -1,8 +1,7 @@
-"""Requests to one bucket: retries, renewal of credentials, and errors that leak no keys."""
+"""Sends requests to one bucket, with retries, renewal of credentials, and errors without keys."""
 
 import errno
 import functools
-import logging
 import os
 import random
 import threading
@@ -13,20 +12,25 @@ from typing import Any, NamedTuple, TypeVar
 from diskreplay._util import extras
 from diskreplay.errors import StorageError, StoreNotFoundError
 from diskreplay.storage.remote.off_main_thread import off_main_thread
+from diskreplay.storage.s3 import log_silencing
 from diskreplay.storage.s3.options import S3Options
 
 T = TypeVar("T")
 
+# The most requests that one read sends at once.
 CONNECTIONS = 32
 
-_CONNECT_SECONDS, _READ_SECONDS = 10, 30
+_CONNECT_SECONDS = 10
+_READ_SECONDS = 30
 _ATTEMPTS = 9
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-# A time-out, a conditional put that met another, and "slow down".
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 5.0
+# A timeout, a conditional put that collided with another put, and "slow down".
 _TRANSIENT_STATUSES = (408, 409, 429)
 _TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest")
-# Credentials that have expired give 400 or 403, and the reply to a HEAD has no code to go by.
+# Expired credentials give 400 or 403. Only the status can tell, since a HEAD's reply has no code.
 _CREDENTIAL_STATUSES = (400, 401, 403)
+# The errno by which callers recognise each HTTP status. Any other status becomes EIO.
 _ERRNOS = {
     403: errno.EACCES,
     404: errno.ENOENT,
@@ -36,30 +40,36 @@ _ERRNOS = {
     501: errno.ENOTSUP,
 }
 
+# Not the global generator, whose stream belongs to the user.
 _jitter = random.SystemRandom()
-# While its `is_requesting` is true, botocore and urllib3 log nothing in that thread.
-_this_thread = threading.local()
 
 
 class TryAgain(Exception):  # noqa: N818
-    """Raised inside a request whose reply is inconclusive, so that it is sent again."""
+    """Raised inside a request whose reply is inconclusive, so that the request is sent again."""
 
 
-class _Connection:
-    """One process's client. Without credentials its requests are unsigned, for a public bucket."""
+class _S3Connection:
+    """One process's botocore client. Without credentials it sends unsigned requests.
+
+    Attributes:
+        client: The S3 client. Its own retries are off, because `Bucket.request` does the retrying.
+        lacks_credentials: No credentials were found, although the user did not ask for `anonymous`.
+        max_attempts: The number of attempts that the user's AWS settings ask for, if any.
+        process_id: The process that made the client. A forked child must not share its sockets.
+    """
 
     def __init__(self, options: S3Options) -> None:
         botocore = extras.require("botocore", "s3")
         sessions = extras.require("botocore.session", "s3")
-        loader = _prepared_loader()
+        loader = _set_up_botocore()
         session = sessions.Session(profile=options.profile_name)
         session.register_component("data_loader", loader)
-        if keys := list(options.keys.values.values()):
-            session.set_credentials(*keys)
+        if options.keys.values:
+            session.set_credentials(*options.keys.values.values())
         self._credentials = None if options.anonymous else session.get_credentials()
         self.lacks_credentials = self._credentials is None and not options.anonymous
-        self.attempts: int | None = session.get_config_variable("max_attempts")
-        self.process = os.getpid()
+        self.max_attempts: int | None = session.get_config_variable("max_attempts")
+        self.process_id = os.getpid()
         config = extras.require("botocore.config", "s3").Config(
             signature_version=botocore.UNSIGNED if self._credentials is None else None,
             retries={"mode": "standard", "total_max_attempts": 1},
@@ -75,7 +85,7 @@ class _Connection:
         )
 
     def without_keys(self, text: str) -> str:
-        """`text`, with stars for the credentials."""
+        """Return `text` with stars in place of the credentials."""
         # Read through `vars`, because the properties may refresh the credentials, and fail.
         attributes = vars(self._credentials) if self._credentials else {}
         for name in ("access_key", "secret_key", "token"):
@@ -85,10 +95,19 @@ class _Connection:
         return text
 
 
-class _Failure(NamedTuple):
-    """A failed attempt. It keeps no exception, because that may refer to a reply with a key."""
+class _FailedAttempt(NamedTuple):
+    """A failed attempt. It holds no exception, because an exception may refer to a secret key.
 
-    connection: _Connection | None
+    Attributes:
+        connection: The connection that was used; None if connecting failed.
+        errno: The errno of the `OSError` to raise.
+        text: The message.
+        is_transient: Whether sending the request again may succeed.
+        status: The HTTP status; 0 if there was no reply.
+        code: S3's name for the error, such as "NoSuchBucket".
+    """
+
+    connection: _S3Connection | None
     errno: int
     text: str
     is_transient: bool
@@ -97,75 +116,90 @@ class _Failure(NamedTuple):
 
 
 class Bucket:
-    """Sends requests to a bucket. Safe for threads, forks and pickle: each process reconnects."""
+    """Sends requests to a bucket. Safe for threads, forks and pickle: each process reconnects.
+
+    Attributes:
+        name: The bucket's name.
+        options: The user's `storage_options`.
+        has_conditional_puts: True once the server has been seen to refuse a conditional put of a
+            key that exists.
+        takes_md5: False once the server has refused an MD5 checksum and accepted a CRC32.
+    """
 
     def __init__(self, name: str, options: S3Options) -> None:
         self.name = name
         self.options = options
-        # True once the server has refused a conditional put of a key that exists.
         self.has_conditional_puts = False
         self.takes_md5 = True
-        # One for each process, because a fork may copy a lock that is held.
+        # Guards connecting. Each process id has its own, because a fork may copy a held lock.
         self._locks: dict[int, threading.Lock] = {}
-        self._connection: _Connection | None = None
+        self._connection: _S3Connection | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bucket, (self.name, self.options)
 
     def request(self, send: Callable[[Any], T]) -> T:
-        """Call `send(client)`, and retry transient failures. Any other becomes an `OSError`.
+        """Return `send(client)`. Transient failures are retried, and others raise an `OSError`.
 
-        After a refusal, the credentials are looked up anew, once.
+        If the server refuses the credentials, they are looked up anew, once.
         """
         attempt, has_renewed = 1, False
-        while isinstance(result := off_main_thread(lambda: self._attempt(send)), _Failure):
+        while True:
+            result = off_main_thread(lambda: self._attempt(send))
+            if not isinstance(result, _FailedAttempt):
+                return result
             connection = result.connection
             if result.is_transient:
-                if attempt >= ((connection and connection.attempts) or _ATTEMPTS):
+                configured_attempts = connection.max_attempts if connection else None
+                if attempt >= (configured_attempts or _ATTEMPTS):
                     raise OSError(result.errno, f"{result.text} ({attempt} attempts)")
                 time.sleep(_jitter.uniform(0.5, 1) * min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
                 attempt += 1
             elif result.status in _CREDENTIAL_STATUSES and not has_renewed:
                 has_renewed = True
-                if self._connection is connection:  # Unless another thread was quicker.
+                if self._connection is connection:  # Unless another thread has reconnected.
                     self._connection = None
             else:
-                raise self._error(result)
-        return result
+                raise self._final_error(result)
 
-    def _attempt(self, send: Callable[[Any], T]) -> T | _Failure:
+    def _attempt(self, send: Callable[[Any], T]) -> T | _FailedAttempt:
+        """Call `send(client)` once, and return its result or a description of its failure."""
         errors = extras.require("botocore.exceptions", "s3")
-        transient = (
+        transient_errors = (
             TryAgain,
             errors.ConnectionError,
             errors.HTTPClientError,
             errors.IncompleteReadError,
             extras.require("urllib3.exceptions", "s3").HTTPError,
         )
-        connection, _this_thread.is_requesting = None, True
+        connection = None
+        log_silencing.this_thread.is_silenced = True
         try:
             connection = self._connect()
             return send(connection.client)
         except errors.ClientError as error:
-            failure = _refusal(connection, error.response)
-        except transient as error:
-            failure = _Failure(connection, errno.EIO, str(error), is_transient=True)
+            failure = _failure_from_reply(connection, error.response)
+        except transient_errors as error:
+            failure = _FailedAttempt(connection, errno.EIO, str(error), is_transient=True)
         except (errors.BotoCoreError, ValueError) as error:
-            failure = _Failure(connection, errno.EINVAL, str(error), is_transient=False)
+            failure = _FailedAttempt(connection, errno.EINVAL, str(error), is_transient=False)
         finally:
-            _this_thread.is_requesting = False
+            log_silencing.this_thread.is_silenced = False
         if connection is None:
             return failure
         return failure._replace(text=connection.without_keys(failure.text))
 
-    def _connect(self) -> _Connection:
-        with self._locks.setdefault(process := os.getpid(), threading.Lock()):
+    def _connect(self) -> _S3Connection:
+        """Return this process's connection, making it if there is none."""
+        process_id = os.getpid()
+        with self._locks.setdefault(process_id, threading.Lock()):
             connection = self._connection
-            if connection is None or connection.process != process:
-                connection = self._connection = _Connection(self.options)
+            if connection is None or connection.process_id != process_id:
+                connection = self._connection = _S3Connection(self.options)
         return connection
 
-    def _error(self, failure: _Failure) -> OSError:
+    def _final_error(self, failure: _FailedAttempt) -> OSError:
+        """Return the exception to raise for a failure that will not be retried."""
         if failure.code == "NoSuchBucket":
             return StoreNotFoundError(
                 f"There is no bucket {self.name!r}. Make it, or check its name and endpoint."
@@ -180,28 +214,26 @@ class Bucket:
         return OSError(failure.errno, failure.text)
 
 
-def _refusal(connection: _Connection | None, reply: Any) -> _Failure:
+def _failure_from_reply(connection: _S3Connection | None, reply: Any) -> _FailedAttempt:
+    """Classify an error reply of the server."""
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    code, message = map(reply.get("Error", {}).get, ("Code", "Message"))
+    details = reply.get("Error", {})
+    code, message = details.get("Code"), details.get("Message")
     text = f"{status} {code}: {message}"
     if code == "EntityTooLarge" or "larger than the maximum allowable size" in text:
-        status = 413
+        status = 413  # Servers report an object that is too large in different ways.
     is_transient = status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
     is_transient |= status >= 500 and status not in _ERRNOS
-    return _Failure(connection, _ERRNOS.get(status, errno.EIO), text, is_transient, status, code)
+    return _FailedAttempt(
+        connection, _ERRNOS.get(status, errno.EIO), text, is_transient, status, code
+    )
 
 
 @functools.cache
-def _prepared_loader() -> Any:
-    """One loader for all clients, because reading S3's description is most of a client's cost."""
-    # These loggers repeat keys and tokens, so they are silenced during our requests. A filter would
-    # do that too, but `isEnabledFor` runs first and may take logging's lock. A flush from a signal
-    # handler that has interrupted `setLevel` or `getLogger` would then deadlock.
-    for name, logger in list(logging.root.manager.loggerDict.items()):
-        if name.partition(".")[0] in ("botocore", "urllib3") and isinstance(logger, logging.Logger):
-            vars(logger)["isEnabledFor"] = functools.partial(_is_enabled, logger.isEnabledFor)
+def _set_up_botocore() -> Any:
+    """Once per process: wrap the loggers, and return a data loader for all clients to share.
+
+    Loading the description of S3's API is most of the cost of making a client.
+    """
+    log_silencing.wrap_loggers()
     return extras.require("botocore.loaders", "s3").create_loader()
-
-
-def _is_enabled(usual: Callable[[int], bool], level: int) -> bool:
-    return not getattr(_this_thread, "is_requesting", False) and usual(level)
