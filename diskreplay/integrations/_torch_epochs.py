@@ -236,7 +236,7 @@ class Epochs:
         self._next, self._current = LoaderProgress(start.epoch + 1), start
         self._batches_per_epoch = agreed
         is_in_lockstep = world_size > 1 and _torch_ranks.group_rank() is not None
-        return EpochPlan(start._replace(runs=None), seed, rank, order, is_in_lockstep)
+        return EpochPlan(start._replace(id_ranges=None), seed, rank, order, is_in_lockstep)
 
     def _steps(self, start: LoaderProgress) -> tuple[IdRanges | None, int, int]:
         """The epoch's steps if they are fixed, their stride, and this rank's count of batches."""
@@ -252,7 +252,7 @@ class Epochs:
         if not isinstance(batcher.selector, Shuffled):
             count = resumed_count or self._count_with_replacement(total)
             return None if isinstance(batcher.selector, Weighted) else runs, stride, count
-        return start.runs or runs, stride, resumed_count or self._count_of_shares(runs, stride)
+        return start.id_ranges or runs, stride, resumed_count or self._count_of_shares(runs, stride)
 
     def _order(self, runs: IdRanges, stride: int, epoch: int, batches: int) -> Epoch:
         """A rank that has more steps than the others' batches hold leaves out its newest ones."""
@@ -261,7 +261,7 @@ class Epochs:
         if not isinstance(batcher.selector, Shuffled):
             return Epoch(runs, stride, generator)
         most = batches * self.batch_size if batches < self._count_of_shares(runs, stride) else None
-        return Epoch(runs, stride, generator, self._share(), most=most)
+        return Epoch(runs, stride, generator, self._share(), max_size=most)
 
     def _share(self) -> RankShare:
         return RankShare.of(*self.rank(), self.batchers[0].seed)
@@ -271,7 +271,7 @@ class Epochs:
 
     def _count_of_shares(self, runs: IdRanges, stride: int) -> int:
         """Enough batches for the largest share, but none that the smallest cannot fill."""
-        sizes: Array = self._share().all_sizes(runs[0] // stride, runs[1])
+        sizes: Array = self._share().sizes_of_all_ranks(runs[0] // stride, runs[1])
         if sizes.any() and not sizes.all():
             raise UsageError(
                 f"{sizes.sum():,} steps cannot be shared among {len(sizes):,} ranks: one would get "

@@ -1,4 +1,8 @@
-"""One key of the episodes' meta, read once for each episode."""
+"""Caches the value that each episode has for one key of its meta.
+
+An episode's meta is stored as JSON, which is too slow to parse at every draw. The extras
+"meta/KEY" and the selector `Weighted("meta/KEY")` look values up here instead.
+"""
 
 import json
 from collections.abc import Sequence
@@ -17,47 +21,59 @@ PREFIX = "meta/"
 _UNREAD = -1
 
 
-def identity_of(value: Any) -> str:
-    """The same for JSON values that are equal, such as 1 and 1.0."""
-    return json.dumps(json.loads(json.dumps(value), parse_float=_whole_if_so), sort_keys=True)
+def canonical_json(value: Any) -> str:
+    """Return JSON text that is the same for equal values, such as 1 and 1.0."""
+    return json.dumps(json.loads(json.dumps(value), parse_float=_int_if_whole), sort_keys=True)
 
 
 class MetaKey:
-    """Its distinct `values`, of which each episode has one. Without the key, that is None.
+    """One meta key: its distinct values, and which of them each episode has.
 
-    It starts anew when it is shown another `LiveSteps`, or one with other labels.
+    Values are numbered in the order in which they are first seen. An episode that lacks the key has
+    the value None. Each episode's meta is read once. All is read again when the caller passes
+    another `LiveSteps`, or when the table's label files (the results of `update_meta`) change.
+
+    Attributes:
+        values: The distinct values, by number. It keeps those of episodes that have since died.
+        canonical_texts: The `canonical_json` of each value.
     """
 
     def __init__(self, key: str) -> None:
         self._key = key
-        self._forget()
+        self._clear()
 
-    def _forget(self) -> None:
+    def _clear(self) -> None:
         self.values: list[Any] = []
-        self.identities: list[str] = []
-        self._numbers: dict[str, int] = {}
-        self._forms: set[tuple[np.dtype[Any], tuple[int, ...]]] = set()
-        self._array: tuple[object, Array] = None, NO_INDEXES
-        # By episode row: the number of its value. And what that was last brought up to.
-        self._of_episodes = NO_INDEXES
-        self._seen: tuple[LiveSteps | None, Sequence[LabelFile], int] = None, (), 0
+        self.canonical_texts: list[str] = []
+        self._number_by_text: dict[str, int] = {}
+        # The distinct dtypes and shapes that the values have as arrays.
+        self._layouts: set[tuple[np.dtype[Any], tuple[int, ...]]] = set()
+        # A cache key, and `values` as one array.
+        self._cached_array: tuple[object, Array] = None, NO_INDEXES
+        # For each episode row, the number of its value, or `_UNREAD`.
+        self._number_by_episode = NO_INDEXES
+        # The steps, label files and catalog revision that `_number_by_episode` is up to date with.
+        self._read_from: tuple[LiveSteps | None, Sequence[LabelFile], int] = None, (), 0
 
-    def numbers(self, steps: LiveSteps) -> Array:
-        """For each live episode's row, the index of its value. Other rows may have -1."""
-        seen, labels, revision = self._seen
-        is_same = seen is steps and labels is steps.labels.files
-        if not is_same or revision != steps.revision:
-            self._seen = None, (), 0
-            if not is_same:
-                self._forget()
-            self._read(steps, steps.episodes_changed_since(revision) if is_same else None)
-            self._seen = steps, steps.labels.files, steps.revision
-        return self._of_episodes
+    def value_numbers(self, steps: LiveSteps) -> Array:
+        """Return the number of each episode's value, by episode row. Dead episodes may have -1."""
+        last_steps, last_label_files, last_revision = self._read_from
+        is_cache_valid = last_steps is steps and last_label_files is steps.labels.files
+        if not is_cache_valid or last_revision != steps.revision:
+            # If an exception ends this update halfway, the next call starts from scratch.
+            self._read_from = None, (), 0
+            if is_cache_valid:
+                self._read_metas(steps, steps.episodes_changed_since(last_revision))
+            else:
+                self._clear()
+                self._read_metas(steps, None)
+            self._read_from = steps, steps.labels.files, steps.revision
+        return self._number_by_episode
 
     def require(self, steps: LiveSteps) -> None:
-        """Raise if no episode has had the key."""
-        self.numbers(steps)
-        if self.values == [None]:
+        """Update the cache, and raise if no episode that it has seen has the key."""
+        self.value_numbers(steps)
+        if self.values == [None]:  # The key may be there all the same, with the value None.
             keys = {key: None for meta in steps.metas(steps.live_episodes()) for key in meta}
             if self._key not in keys:
                 raise SchemaError(
@@ -65,47 +81,73 @@ class MetaKey:
                     f"are: {listed(list(keys))}."
                 )
 
-    def of(self, steps: LiveSteps, episode_rows: Array) -> Array:
-        """These episodes' values: numbers if all live ones have such in one shape, or objects."""
-        self.require(steps)
-        # Values of several forms may come to have one, when episodes go.
-        now = len(self.values), steps.revision if len(self._forms) > 1 else 0
-        if self._array[0] != now:
-            values = self.values
-            if len(self._forms) > 1:
-                live = set(self._of_episodes.take(steps.live_episodes()).tolist())
-                other = values[min(live, default=0)]
-                values = [each if n in live else other for n, each in enumerate(values)]
-            self._array = now, _as_array(values)
-        found: Array = self._array[1].take(self._of_episodes.take(episode_rows), axis=0)
-        if found.dtype.kind == "O" and any(isinstance(v, dict | list) for v in found):
-            return objects(json.loads(json.dumps(found.tolist())), len(found))
-        return found
+    def values_of(self, steps: LiveSteps, episode_rows: Array) -> Array:
+        """Return these episodes' values, as an array for a batch.
 
-    def _read(self, steps: LiveSteps, rows: Array | None) -> None:
-        self._of_episodes = grown(self._of_episodes, steps.episode_count, _UNREAD)
-        rows = steps.live_episodes() if rows is None else rows[self._of_episodes[rows] == _UNREAD]
+        The array is numeric if the values of all live episodes are numbers of one shape. Otherwise
+        it holds objects.
+        """
+        self.require(steps)
+        # With several layouts, the dtype depends on which episodes are live, so on the revision.
+        has_mixed_layouts = len(self._layouts) > 1
+        cache_key = len(self.values), steps.revision if has_mixed_layouts else 0
+        if self._cached_array[0] != cache_key:
+            values = self._values_without_dead(steps) if has_mixed_layouts else self.values
+            self._cached_array = cache_key, _as_array(values)
+        numbers = self._number_by_episode.take(episode_rows)
+        result: Array = self._cached_array[1].take(numbers, axis=0)
+        if result.dtype.kind == "O" and any(isinstance(value, dict | list) for value in result):
+            # Return deep copies, so that a user who changes a batch does not change the cache.
+            return objects(json.loads(json.dumps(result.tolist())), len(result))
+        return result
+
+    def _values_without_dead(self, steps: LiveSteps) -> list[Any]:
+        """Return `values`, with a live value in place of each that only dead episodes have.
+
+        The numbering stays the same, and dead values no longer affect the dtype or the shape.
+        """
+        live_numbers = set(self._number_by_episode.take(steps.live_episodes()).tolist())
+        stand_in = self.values[min(live_numbers, default=0)]
+        return [
+            value if number in live_numbers else stand_in
+            for number, value in enumerate(self.values)
+        ]
+
+    def _read_metas(self, steps: LiveSteps, changed_rows: Array | None) -> None:
+        """Read the values of the live, unread episodes among `changed_rows`; with None, of all."""
+        self._number_by_episode = grown(self._number_by_episode, steps.episode_count, _UNREAD)
+        if changed_rows is None:
+            rows = steps.live_episodes()
+        else:
+            rows = changed_rows[self._number_by_episode[changed_rows] == _UNREAD]
         first, stop = steps.bounds(rows)
         rows = rows[first < stop]
         for row, meta in zip(rows.tolist(), steps.metas(rows), strict=True):
-            identity = identity_of(value := meta.get(self._key))
-            if (number := self._numbers.setdefault(identity, len(self.values))) == len(self.values):
+            value = meta.get(self._key)
+            text = canonical_json(value)
+            if text not in self._number_by_text:
+                self._number_by_text[text] = len(self.values)
                 self.values.append(value)
-                self.identities.append(identity)
-                self._forms.add(((own := _as_array([value])).dtype, own.shape))
-            self._of_episodes[row] = number
+                self.canonical_texts.append(text)
+                array = _as_array([value])
+                self._layouts.add((array.dtype, array.shape))
+            self._number_by_episode[row] = self._number_by_text[text]
 
 
-def _whole_if_so(text: str) -> float:
-    return int(number) if (number := float(text)).is_integer() else number
+def _int_if_whole(text: str) -> float:
+    """Parse a JSON float, giving an int for such as "1.0"."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _as_array(values: list[Any]) -> Array:
+    """Return a numeric array if one holds all `values` exactly, or else a 1-D array of objects."""
     if len({np.array(value, object).shape for value in values}) == 1:
-        flat = np.array(values, object)
-        if all(isinstance(each, int | float) for each in flat.flat):
-            numbers = np.array(flat.tolist())
-            is_exact = (numbers.astype(object) == flat) | (flat != flat)
+        elements = np.array(values, object)
+        if all(isinstance(element, int | float) for element in elements.flat):
+            numbers = np.array(elements.tolist())
+            is_nan = elements != elements
+            is_exact = (numbers.astype(object) == elements) | is_nan
             if numbers.dtype.kind != "O" and is_exact.all():
                 return numbers
     return objects(values, len(values))

@@ -1,4 +1,8 @@
-"""A sampler's state for drawing uniformly, and for drawing shuffled."""
+"""Pickers choose the steps of a batch. Here are those for `Uniform` and for `Shuffled`.
+
+A selector is only options. Each sampler makes a picker from its selector, and the picker holds what
+changes from draw to draw. See also `weighted_picker.py` and the folder `priorities/`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,108 +19,141 @@ from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.selectors import Shuffled
 from diskreplay.storage import fields
 
-# The timeslices and the timesteps of some steps; and their positions, if those are at hand.
+# The slice rows, timesteps and catalog positions of the picked steps. The positions are None
+# unless the picker had them anyway.
 PickedSteps = tuple[Array, Array, Array | None]
 
 
 class Picker:
-    """Draws uniformly, which needs no state. The other selectors build on it."""
+    """Picks steps uniformly, which needs no state. It is also the base of the other pickers.
 
-    # The steps that the state agrees with. It is None during every change of that state, so after
-    # one that was cut short, the engine begins anew.
+    Attributes:
+        drawable: The drawable steps that the picker's state is up to date with. It is set to None
+            while that state changes. So if an exception interrupts the change, `SelectorState`
+            finds None and rebuilds the drawable steps.
+    """
+
     drawable: DrawableSteps | None = None
 
     def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
-        """Apply a change of the drawable steps."""
+        """Update the picker's state after the drawable steps have changed."""
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
-        """`count` steps. There is at least one to draw from."""
-        shares = randomness.generator.random(count)  # A third of the time of `integers`.
-        shares *= drawable.total
-        return *drawable.at_ranks(shares.astype(np.int64)), None
+        """Pick `count` steps. The caller has checked that at least one step is drawable."""
+        ranks = randomness.generator.random(count)  # This takes a third of the time of `integers`.
+        ranks *= drawable.total
+        return *drawable.at_ranks(ranks.astype(np.int64)), None
 
-    def place(self) -> Any:
-        """Where the draws stand, apart from the generator."""
+    def bookmark(self) -> Any:
+        """Return what `rewind` needs to undo later draws. It leaves out the random generator."""
 
-    def go_back_to(self, place: Any) -> None:
-        """Draw again from an earlier `place`."""
+    def rewind(self, bookmark: Any) -> None:
+        """Undo the draws that were made since `bookmark` was taken."""
 
     def state(self, randomness: Randomness) -> Any:
-        """What `restore` needs, as JSON; None if it does not depend on the store."""
+        """Return the picker's part of a `state_dict()`, as JSON.
+
+        It is None if the picker holds nothing about particular steps. Only then can the state be
+        loaded on another store.
+        """
         return None
 
     def restore(self, state: Any, randomness: Randomness) -> None:
-        """Change all, or raise one of `fields.MALFORMED` and change nothing."""
+        """Load all of a `state`, or raise one of `fields.MALFORMED` and change nothing."""
 
 
 class ShuffledPicker(Picker):
-    """Draws the rank's share of the steps, in one epoch after another."""
+    """Picks each step once in an epoch, and starts a new epoch when that one is used up.
+
+    With several data-parallel ranks, an epoch holds only this rank's share of the steps.
+    """
 
     def __init__(self, selector: Shuffled) -> None:
         self._selector = selector
         self._stride = 1
         self._epoch: Epoch | None = None
-        self._number = 0
-        self._lineage: tuple[int, ...] = ()
+        self._epoch_number = 0
+        # The `Randomness.lineage` of the copy of the sampler that started `_epoch`.
+        self._epoch_lineage: tuple[int, ...] = ()
 
     def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
         self._stride = drawable.stride
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
-        epoch, found = self._own_epoch(randomness), []
+        epoch = self._current_epoch(randomness)
+        parts = []
         while count:
-            if epoch is None or not epoch.left:
-                number = 0 if epoch is None else self._number + 1
-                epoch = self._begin(drawable.id_ranges(), number, randomness)
+            if epoch is None or not epoch.remaining:
+                number = 0 if epoch is None else self._epoch_number + 1
+                epoch = self._start_epoch(drawable.id_ranges(), number, randomness)
                 if not epoch.size:
                     raise EmptyError(
                         f"None of the {drawable.total:,} drawable steps belongs to "
                         f"{self._selector}. Add steps, or use Uniform()."
                     )
                 refuse_many_epochs(count, epoch.size)
-            found.append(epoch.take_drawable(drawable, count))
-            count -= len(found[-1][0])
-        slice_rows, timesteps = map(np.concatenate, zip(*found, strict=True))
+            slice_rows, timesteps = epoch.take_drawable(drawable, count)
+            parts.append((slice_rows, timesteps))
+            count -= len(timesteps)
+        slice_rows, timesteps = map(np.concatenate, zip(*parts, strict=True))
         return slice_rows, timesteps, None
 
-    def place(self) -> Any:
-        return self._epoch, self._number, self._lineage, self._epoch and self._epoch.cursor
+    def bookmark(self) -> Any:
+        cursor = None if self._epoch is None else self._epoch.cursor
+        return self._epoch, self._epoch_number, self._epoch_lineage, cursor
 
-    def go_back_to(self, place: Any) -> None:
-        self._epoch, self._number, self._lineage, cursor = place
+    def rewind(self, bookmark: Any) -> None:
+        self._epoch, self._epoch_number, self._epoch_lineage, cursor = bookmark
         if self._epoch is not None:
-            self._epoch.go_back_to(cursor)
+            self._epoch.move_to(cursor)
 
     def state(self, randomness: Randomness) -> Any:
-        if (epoch := self._own_epoch(randomness)) is None:
+        epoch = self._current_epoch(randomness)
+        if epoch is None:
             return None
-        # Earlier releases, whose ranks took turns in one order, must not take this for their own.
-        is_share = self._selector.world_size > epoch.step
-        place = {"share_cursor" if is_share else "cursor": epoch.cursor}
-        return {"number": self._number, **place, "runs": encode_id_ranges(epoch.runs)}
+        # A "cursor" counts in the order of all steps, and a "share_cursor" in the order of this
+        # rank's share. The keys differ so that a release without shares cannot misread the latter.
+        is_share = self._selector.world_size > epoch.cursor_step
+        return {
+            "number": self._epoch_number,
+            "share_cursor" if is_share else "cursor": epoch.cursor,
+            "runs": encode_id_ranges(epoch.id_ranges),
+        }
 
     def restore(self, state: Mapping[str, Any] | None, randomness: Randomness) -> None:
         if state is None:
             self._epoch = None
             return
-        runs, number = decode_id_ranges(state["runs"]), fields.count(state["number"])
+        id_ranges = decode_id_ranges(state["runs"])
+        number = fields.count(state["number"])
         is_share = "share_cursor" in state
         cursor = fields.count(state["share_cursor" if is_share else "cursor"])
-        self._begin(runs, number, randomness, takes_turns=not is_share).go_back_to(cursor)
+        epoch = self._start_epoch(id_ranges, number, randomness, ranks_take_turns=not is_share)
+        epoch.move_to(cursor)
 
-    def _own_epoch(self, randomness: Randomness) -> Epoch | None:
-        """A forked child does not go on with its parent's epoch."""
-        return self._epoch if self._lineage == randomness.lineage else None
+    def _current_epoch(self, randomness: Randomness) -> Epoch | None:
+        """Return the epoch in progress, if any. A forked child does not continue its parent's."""
+        return self._epoch if self._epoch_lineage == randomness.lineage else None
 
-    def _begin(
-        self, runs: IdRanges, number: int, randomness: Randomness, *, takes_turns: bool = False
+    def _start_epoch(
+        self,
+        id_ranges: IdRanges,
+        number: int,
+        randomness: Randomness,
+        *,
+        ranks_take_turns: bool = False,
     ) -> Epoch:
+        """Make a new epoch over `id_ranges` the current one. The seed and `number` fix its order.
+
+        `ranks_take_turns` finishes an epoch from the saved state of an earlier release. There all
+        ranks shuffled all steps alike, and each took every `world_size`-th step.
+        """
         rank, world_size = self._selector.rank, self._selector.world_size
         generator = randomness.generator_for(SHUFFLED, number)
-        if takes_turns or world_size == 1:
-            epoch = Epoch(runs, self._stride, generator, step=world_size)
+        if ranks_take_turns or world_size == 1:
+            epoch = Epoch(id_ranges, self._stride, generator, cursor_step=world_size)
         else:
             share = RankShare.of(rank, world_size, randomness.seed)
-            epoch = Epoch(runs, self._stride, generator, share)
-        self._epoch, self._number, self._lineage = epoch, number, randomness.lineage
+            epoch = Epoch(id_ranges, self._stride, generator, share)
+        self._epoch, self._epoch_number, self._epoch_lineage = epoch, number, randomness.lineage
         return epoch

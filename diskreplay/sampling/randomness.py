@@ -1,4 +1,4 @@
-"""A sampler's random streams, and how its copies get their own."""
+"""A sampler's random streams, and how each copy of the sampler gets streams of its own."""
 
 import secrets
 from collections.abc import Mapping
@@ -10,33 +10,43 @@ from diskreplay._runtime import lifecycle
 from diskreplay._util import validation
 from diskreplay.storage import fields
 
-_DRAWS, SHUFFLED, EPOCH_CALLS = range(3)
+# The purposes that have separate streams: the sampler's main generator, the epochs of `Shuffled`,
+# and the calls of `Sampler.epoch`. Changing a number changes the batches that a seed gives.
+_MAIN, SHUFFLED, EPOCH_CALLS = range(3)
 
 
 class Randomness:
     """Random streams that depend only on the seed, and on which copy of the sampler this is.
 
-    A parent numbers its forks and pickles: `lineage` (2, 1) is the first copy of the second copy.
-    So workers differ from each other and from the last epoch's, and a rerun repeats them all.
+    Each fork and each pickle makes a copy, and a parent numbers its copies from 1. So a loader's
+    workers differ from each other and from the last epoch's workers, and a rerun repeats them all.
+
+    Attributes:
+        seed: The user's seed, or a random one.
+        generator: The main stream, for drawing steps and goals.
+        lineage: Which copy this is: () is the original, and (2, 1) is the first copy of its second.
+        is_copy: Whether the sampler was made by a fork or by pickle.
+        copies: How many copies have been made of this object.
+        epoch_calls: How often `Sampler.epoch` has been called.
     """
 
     def __init__(self, seed: int, lineage: tuple[int, ...] = ()) -> None:
-        self._begin(seed, lineage)
+        self._reset(seed, lineage)
         lifecycle.call_before_fork(self, Randomness._count_copy)
         lifecycle.call_in_child(self, Randomness._become_copy)
 
     @classmethod
     def from_seed(cls, seed: int | None) -> "Randomness":
-        """For a user's `seed`, which it checks. With None, each call gives other streams."""
+        """Check a user's `seed`, and return its streams. With None, the seed is random."""
         return cls(secrets.randbits(128) if seed is None else validation.seed(seed))
 
     def generator_for(self, purpose: int, number: int) -> np.random.Generator:
-        """The same stream for the same arguments, and another for any others."""
+        """Return a new generator, at the start of the stream that these arguments identify."""
         seeds = np.random.SeedSequence(self.seed, spawn_key=(purpose, number, *self.lineage))
         return np.random.Generator(np.random.PCG64(seeds))
 
     def state(self) -> dict[str, Any]:
-        """What `from_state` needs, as JSON."""
+        """Return what `from_state` needs, as JSON. The 128-bit numbers are hexadecimal text."""
         return {
             "seed": hex(self.seed),
             "lineage": list(self.lineage),
@@ -47,13 +57,13 @@ class Randomness:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Randomness":
-        """Raises one of `fields.MALFORMED` if `state` is not sound."""
+        """Invert `state()`. Raises one of `fields.MALFORMED` if `state` is malformed."""
         restored = cls(int(state["seed"], 16), tuple(map(fields.count, state["lineage"])))
         restored.copies = fields.count(state["copies"])
         restored.epoch_calls = fields.count(state["epoch_calls"])
-        bits: Any = restored.generator.bit_generator.state
-        bits["state"]["state"] = int(state["position"], 16) % 2**128
-        restored.generator.bit_generator.state = bits
+        generator_state: Any = restored.generator.bit_generator.state
+        generator_state["state"]["state"] = int(state["position"], 16) % 2**128
+        restored.generator.bit_generator.state = generator_state
         return restored
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,9 +74,13 @@ class Randomness:
         self.copies += 1
 
     def _become_copy(self) -> None:
-        self._begin(self.seed, (*self.lineage, self.copies))
+        """In a forked child, switch to the streams of the copy that the parent has just counted."""
+        self._reset(self.seed, (*self.lineage, self.copies))
 
-    def _begin(self, seed: int, lineage: tuple[int, ...]) -> None:
-        self.seed, self.lineage, self.is_copy = seed, lineage, bool(lineage)
-        self.copies = self.epoch_calls = 0
-        self.generator = self.generator_for(_DRAWS, 0)
+    def _reset(self, seed: int, lineage: tuple[int, ...]) -> None:
+        self.seed = seed
+        self.lineage = lineage
+        self.is_copy = bool(lineage)
+        self.copies = 0
+        self.epoch_calls = 0
+        self.generator = self.generator_for(_MAIN, 0)

@@ -1,4 +1,17 @@
-"""A sampler's `state_dict`: all that its stream of batches depends on, as JSON."""
+"""Builds and loads a sampler's `state_dict()`: all that its stream of batches depends on, as JSON.
+
+| Key | Holds |
+|---|---|
+| format | The version of this layout |
+| options | The view's and the selector's options, which the loading sampler must match |
+| table | The store's id and the table's name |
+| reservations | Which writer reserved which step ids. It tells diverged copies of a store apart. |
+| random | The `Randomness` |
+| selector | The picker's state: a shuffled epoch, the priorities, or None |
+| loader | The `LoaderProgress` |
+
+States of earlier releases may lack "reservations", "loader", and some of the options.
+"""
 
 import dataclasses
 import json
@@ -13,16 +26,17 @@ from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Selector, Shuffled, Weighted, named_shares
 from diskreplay.storage import ancestry, fields
+from diskreplay.store.handle import Handle
 
 _FORMAT = 1
 
 
 def state_of(selector_state: SelectorState, view: View) -> dict[str, Any]:
-    """The caller holds the source's gate."""
+    """Return the state dict. The caller holds the store reader's lock."""
     return {
         "format": _FORMAT,
         "options": _options_of(view, selector_state.selector),
-        "table": _table_of(selector_state),
+        "table": _table_identity(selector_state.handle),
         "reservations": ancestry.owners_as_json(selector_state.handle.reader.state.reservations),
         "random": selector_state.randomness.state(),
         "selector": selector_state.picker.state(selector_state.randomness),
@@ -31,11 +45,15 @@ def state_of(selector_state: SelectorState, view: View) -> dict[str, Any]:
 
 
 def restore(selector_state: SelectorState, view: View, state: Mapping[str, Any]) -> None:
-    """Load all of a state, or raise and change nothing."""
+    """Load all of a state dict, or raise `UsageError` and change nothing."""
     try:
-        _refuse_foreign(selector_state, view, state)
+        if state["format"] != _FORMAT:
+            raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
+        _refuse_other_options(view, selector_state.selector, state)
+        _refuse_other_table(selector_state.handle, state)
         randomness = Randomness.from_state(state["random"])
         progress = LoaderProgress.from_json(state["loader"]) if "loader" in state else None
+        # This is the first change, and the last thing that can fail.
         selector_state.picker.restore(state["selector"], randomness)
     except UsageError:
         raise
@@ -43,58 +61,69 @@ def restore(selector_state: SelectorState, view: View, state: Mapping[str, Any])
         raise UsageError(
             f"This is not what state_dict() returned ({error!r}). Nothing was changed."
         ) from error
+    # Whether this sampler is a copy does not depend on which sampler saved the state.
     randomness.is_copy = selector_state.randomness.is_copy
     selector_state.randomness = randomness
     if progress is not None:
-        selector_state.loaders.loaded = selector_state.loaders.last = progress
+        selector_state.loaders.load(progress)
 
 
 def _options_of(view: View, selector: Selector) -> dict[str, Any]:
-    share = dataclasses.asdict(selector) if isinstance(selector, Shuffled) else {}
-    if isinstance(selector, Weighted):
-        share = {"by": selector.by, "shares": named_shares(selector)}
+    """Return the options that must match on loading. Those of `Prioritized` may differ."""
     options = {"view": type(view).__name__, **dataclasses.asdict(view)}
-    options |= {"selector": type(selector).__name__, **share}
+    options["selector"] = type(selector).__name__
+    if isinstance(selector, Shuffled):
+        options |= dataclasses.asdict(selector)
+    elif isinstance(selector, Weighted):
+        options |= {"by": selector.by, "shares": named_shares(selector)}
     return _as_json(options)
 
 
 def _default_options(view: View) -> dict[str, Any]:
-    """What a state means by the options that did not exist when it was saved."""
-    defaults = {field.name: field.default for field in dataclasses.fields(view)}
-    return _as_json({n: value for n, value in defaults.items() if value is not dataclasses.MISSING})
+    """Return the view's defaults, which stand in for options that are newer than a saved state."""
+    defaults = {
+        field.name: field.default
+        for field in dataclasses.fields(view)
+        if field.default is not dataclasses.MISSING
+    }
+    return _as_json(defaults)
 
 
 def _as_json(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert to JSON's types, so that a tuple equals the list that it is saved as."""
     return dict(json.loads(json.dumps(options)))
 
 
-def _table_of(selector_state: SelectorState) -> list[str]:
-    return [selector_state.handle.store_reader.log.index.store_id, selector_state.handle.name]
+def _table_identity(handle: Handle) -> list[str]:
+    return [handle.store_reader.log.index.store_id, handle.name]
 
 
-def _refuse_foreign(selector_state: SelectorState, view: View, state: Mapping[str, Any]) -> None:
-    if state["format"] != _FORMAT:
-        raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
-    own_options = _options_of(view, selector_state.selector)
+def _refuse_other_options(view: View, selector: Selector, state: Mapping[str, Any]) -> None:
+    """Raise unless the state was saved by a sampler with these options."""
+    options = _options_of(view, selector)
     saved_options = _default_options(view) | state["options"]
-    for name, own in own_options.items():
-        if (saved := saved_options[name]) != own:
+    for name, value in options.items():
+        saved_value = saved_options[name]
+        if saved_value != value:
             raise UsageError(
-                f"This state is of a sampler with {name}={saved!r}, and this one has {own!r}. "
-                "Make the sampler with the same options."
+                f"This state is of a sampler with {name}={saved_value!r}, and this one has "
+                f"{value!r}. Make the sampler with the same options."
             )
-    if unknown := [name for name in saved_options if name not in own_options]:
+    if unknown := [name for name in saved_options if name not in options]:
         raise UsageError(f"This state has the option {listed(unknown)}. Upgrade diskreplay.")
-    loader_runs = state["loader"]["runs"] if "loader" in state else None
-    has_ids = state["selector"] is not None or loader_runs is not None
-    if has_ids and list(state["table"]) != _table_of(selector_state):
+
+
+def _refuse_other_table(handle: Handle, state: Mapping[str, Any]) -> None:
+    """Raise if the state holds step ids, and those mean other steps in this handle's table."""
+    loader_has_ids = "loader" in state and state["loader"]["runs"] is not None
+    has_step_ids = state["selector"] is not None or loader_has_ids
+    if has_step_ids and list(state["table"]) != _table_identity(handle):
         raise UsageError(
             "This state is of another store or table, where its step ids mean other steps. "
             "Open the store that it was taken from, or a copy of that."
         )
-    saved_ids = ancestry.reservations_from_json(state.get("reservations", ()))
-    own_ids = selector_state.handle.reader.state.reservations
-    if has_ids and not ancestry.reservations_agree(saved_ids, own_ids):
+    saved_reservations = ancestry.reservations_from_json(state.get("reservations", ()))
+    if has_step_ids and not ancestry.reservations_agree(saved_reservations, handle.reader.state.reservations):
         raise UsageError(
             "This state is of a copy of this store, and each has had other steps added since, so "
             "its step ids mean other steps here. Open the store that it was taken from."

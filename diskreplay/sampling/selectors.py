@@ -1,4 +1,8 @@
-"""Which steps a sampler draws. These are only the options; each sampler keeps its own state."""
+"""Selectors: the options that say which steps a sampler draws.
+
+They are immutable, so samplers can share them. What changes from draw to draw is in each sampler's
+`Picker`. As they are frozen dataclasses, they store their checked arguments through `vars(self)`.
+"""
 
 import json
 from collections.abc import Mapping
@@ -96,23 +100,27 @@ class Weighted:
     shares: Mapping[Any, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        if validation.label("by", self.by) != "episode" and not self.by.startswith(
-            meta_values.PREFIX
-        ):
+        by = validation.label("by", self.by)
+        if by != "episode" and not by.startswith(meta_values.PREFIX):
             raise UsageError(f'by must be "episode" or such as "meta/task", got {self.by!r}.')
         if self.shares is None:
             return
         validation.instance("shares", self.shares, Mapping, 'a dict such as {"push": 2, "lift": 1}')
-        shares = {name: validation.real(f"shares[{name!r}]", s) for name, s in self.shares.items()}
+        shares = {
+            group: validation.real(f"shares[{group!r}]", share)
+            for group, share in self.shares.items()
+        }
         if self.by == "episode":
-            shares = {validation.whole("An episode's id", name): s for name, s in shares.items()}
+            shares = {
+                validation.whole("An episode's id", group): share for group, share in shares.items()
+            }
         vars(self).update(shares=shares)
         if not any(share for _, share in named_shares(self)):
             raise UsageError(f"At least one of the shares must be above 0, got {shares}.")
 
 
 def named_shares(selector: Weighted) -> list[tuple[Any, float]]:
-    """Each group that its `shares` name, in JSON's types, with the share."""
+    """Return the selector's `shares` as (group, share) pairs, in JSON's types and a fixed order."""
     pairs = json.loads(to_json("shares", list((selector.shares or {}).items())))
     return sorted(map(tuple, pairs), key=json.dumps)
 
