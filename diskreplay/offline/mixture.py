@@ -61,7 +61,7 @@ class Mixture:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
         counts, owed = self._counts(batch_size("n", n))
         while True:
-            checkpoints = [each.read(each.checkpoint) for each in map(batcher_of, self._samplers)]
+            checkpoints = [each.read(each.prepare_undo) for each in map(batcher_of, self._samplers)]
             is_kept = False
             try:
                 bases, batch = self._bases(), self._drawn(counts, beta)
@@ -143,7 +143,7 @@ class Mixture:
         for source in self._shares.nonzero()[0].tolist():
             batcher = batcher_of(self._samplers[source])
             try:
-                batch = draws[source]() if source in draws else batcher.read(batcher.no_rows)
+                batch = draws[source]() if source in draws else batcher.read(batcher.empty_batch)
             except (EmptyError, SchemaError) as error:
                 raise type(error)(f"In {self._called(source)}: {error}") from error
             added = [

@@ -1,4 +1,4 @@
-"""The limits on what a view reads and on a batch, which turn absurd sizes into quick errors."""
+"""Limits on views and batches, which turn absurd sizes into quick errors."""
 
 from diskreplay._util import validation
 from diskreplay._util.memory import memory_limit
@@ -13,37 +13,39 @@ MOST_BATCH_STEPS = 100_000_000
 MOST_PREFETCHED = 10_000
 MOST_EPOCHS_PER_BATCH = 100_000
 
-# The arrays of timesteps and addresses that go with each step while it is read.
-_WORKING_BYTES = 40
-# Up to here, the limit on memory is not looked up, which would take longer than a small draw.
+# The bytes that a read needs for each step besides its values, for timesteps and addresses.
+_WORKING_BYTES_PER_STEP = 40
+# Batches up to this size always pass: looking up the memory limit takes longer than a small draw.
 _SMALL_BATCH_BYTES = 256 << 20
 
 
 def batch_size(name: str, value: object, least: int = 1) -> int:
-    """A number of draws."""
+    """Check that the user's argument `name` is a valid number of draws, and return it."""
     return validation.whole(name, value, least, MOST_BATCH_STEPS)
 
 
-def refuse_large_batch(draws: int, steps: float, size: float) -> None:
-    """Raise unless a batch can hold `draws` draws that read `steps` steps and `size` bytes each."""
-    if (total := draws * (size + steps * _WORKING_BYTES)) <= _SMALL_BATCH_BYTES:
+def refuse_large_batch(draws: int, steps_per_draw: float, bytes_per_draw: float) -> None:
+    """Raise if a batch of `draws` would read too many steps, or would not fit in memory."""
+    total_bytes = draws * (bytes_per_draw + steps_per_draw * _WORKING_BYTES_PER_STEP)
+    if total_bytes <= _SMALL_BATCH_BYTES:
         return
-    if draws * steps > MOST_BATCH_STEPS:
-        problem = f"{draws * steps:,.0f} steps, and the most is {MOST_BATCH_STEPS:,}"
-    elif total > (memory := memory_limit()):
-        problem = f"{size_text(total)}, and this process may use {size_text(memory)}"
+    if draws * steps_per_draw > MOST_BATCH_STEPS:
+        problem = f"{draws * steps_per_draw:,.0f} steps, and the most is {MOST_BATCH_STEPS:,}"
+    elif total_bytes > (memory := memory_limit()):
+        problem = f"{size_text(total_bytes)}, and this process may use {size_text(memory)}"
     else:
         return
     raise UsageError(
-        f"A batch of {draws:,} with {steps:,.0f} step(s) each would take {problem}. Take fewer at "
-        "once, or read fewer steps or columns for each."
+        f"A batch of {draws:,} with {steps_per_draw:,.0f} step(s) each would take {problem}. Take "
+        "fewer at once, or read fewer steps or columns for each."
     )
 
 
-def refuse_many_epochs(draws: int, drawable: int) -> None:
+def refuse_many_epochs(draws: int, epoch_size: int) -> None:
     """Raise if a shuffled batch would begin so many epochs that shuffling them takes minutes."""
-    if (epochs := draws // drawable) > MOST_EPOCHS_PER_BATCH:
+    epochs = draws // epoch_size
+    if epochs > MOST_EPOCHS_PER_BATCH:
         raise UsageError(
-            f"A shuffled batch of {draws:,} would run through {epochs:,} epochs of {drawable:,} "
+            f"A shuffled batch of {draws:,} would run through {epochs:,} epochs of {epoch_size:,} "
             f"steps, and the most is {MOST_EPOCHS_PER_BATCH:,}. Take fewer, or use Uniform()."
         )

@@ -1,4 +1,11 @@
-"""What is behind a `Sampler`, for the rest of the library."""
+"""The `Batcher`, which does the work behind a user's `Sampler`.
+
+The rest of the library gets at a sampler's batcher with `batcher_of(sampler)`. Methods whose first
+parameter is `drawable` need the store reader's lock and the current drawable steps. `read` supplies
+both, so they are called like this:
+
+    batch = batcher.read(batcher.sample, 256, None)
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -30,9 +37,17 @@ T = TypeVar("T")
 
 
 class Batcher:
-    """Joins a selector's draws with a view's reading. Its arguments have been checked.
+    """Picks steps with a `SelectorState`, and reads their batch with a `BatchReader`.
 
-    Methods that take a `drawable` are actions for `read`.
+    `Sampler` has checked the types of the arguments. `check_arguments` checks that they suit the
+    table.
+
+    Attributes:
+        columns: The columns to read, or None for all.
+        extras: The further keys that the user asked for.
+        episode_ids: The sorted ids of the episodes to draw from, or None for all.
+        has_seed: Whether the user gave a seed.
+        counts: The counters of `Sampler.stats`.
     """
 
     def __init__(
@@ -49,15 +64,17 @@ class Batcher:
         self.handle = handle
         self.view = view
         self.selector = selector
+        self.columns = columns
+        self.extras = extras
+        self.episode_ids = episode_ids
         self.has_seed = has_seed
         self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self.is_closed = False
-        self.columns, self.extras = columns, extras
-        self.episode_ids = episode_ids
-        self._ahead: ReadAhead | None = None
-        # The table's edits when reading ahead began. After another edit, those batches are stale.
-        self._ahead_edits: EditState | None = None
-        self._start(randomness)
+        # What reads ahead for an iterator from `Sampler.batches`. At most one is active.
+        self._read_ahead: ReadAhead | None = None
+        # The table's edit state when that began. After another edit, its batches are stale.
+        self._edits_at_read_ahead: EditState | None = None
+        self._reset(randomness)
 
     @property
     def is_prioritized(self) -> bool:
@@ -80,21 +97,25 @@ class Batcher:
         return self.selector_state.loaders
 
     def require_open(self) -> None:
-        """Raise if it, or its store, is closed."""
+        """Raise if the sampler or its store is closed."""
         if self.is_closed:
             raise UsageError("This sampler is closed. Make a new one.")
         self.handle.require_open()
 
-    def require_priorities(self, what: str) -> PrioritizedPicker:
-        """Raises, with `what` as the one who needs them, if the selector has none."""
+    def require_priorities(self, feature: str) -> PrioritizedPicker:
+        """Return the prioritized picker, or raise an error that says that `feature` needs one."""
         if self.selector_state.priorities is None:
             raise WrongTypeError(
-                f"{what} needs a Prioritized selector, and this sampler has {self.selector}."
+                f"{feature} needs a Prioritized selector, and this sampler has {self.selector}."
             )
         return self.selector_state.priorities
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Like `TableReader.read`, but `action` gets the current `DrawableSteps`."""
+        """Return `action(drawable, *arguments)`, called with the store reader's lock.
+
+        `drawable` is the current `DrawableSteps`. If garbage collection has deleted a file that
+        `action` needs, it may be called again, as with `TableReader.read`.
+        """
         result: T = self.handle.store_reader.read(self._with_drawable, action, arguments)
         return result
 
@@ -107,62 +128,66 @@ class Batcher:
         self.read(lambda _: self.selector_state.start_saving(name, shared=shared))
 
     def check_arguments(self) -> None:
-        """Raise if they do not suit the table."""
+        """Raise if the episode ids, the view, the columns or the selector do not suit the table."""
         handle = self.handle
         if self.episode_ids is not None:
-            seen = handle.read(lambda steps: steps.episode_id_limit)
-            reserved = handle.reader.state.next_episode_id
-            if len(unknown := handle.reader.never_issued(self.episode_ids, seen, reserved)):
+            seen_limit = handle.read(lambda steps: steps.episode_id_limit)
+            reserved_limit = handle.reader.state.next_episode_id
+            unknown = handle.reader.never_issued(self.episode_ids, seen_limit, reserved_limit)
+            if len(unknown):
                 raise UnknownError(
                     f"Table {handle.name!r} has no episode with id {listed(unknown.tolist(), 5)}. "
                     "episodes()['id'] has the live ones."
                 )
         handle.require_open()
-        self._batch_reader(handle.reader.schema)
+        self._reader_for(handle.reader.schema)  # Making the reader checks the view and the columns.
         if isinstance(self.selector, Prioritized):
             handle.check_capacity(handle.capacity, prioritized=True)
 
-    def refuse_large(self, draws: int) -> None:
-        """Raise if a batch of that many draws would be past the limits."""
-        if (batches := self._batches or self._batch_reader(self.handle.reader.schema)) is not None:
-            refuse_large_batch(draws, batches.steps_per_draw, batches.bytes_per_draw)
+    def refuse_large(self, count: int) -> None:
+        """Raise if a batch of `count` drawn steps would read too many steps or bytes."""
+        reader = self._batch_reader or self._reader_for(self.handle.reader.schema)
+        if reader is not None:
+            refuse_large_batch(count, reader.steps_per_draw, reader.bytes_per_draw)
 
     def require_steps(self, drawable: DrawableSteps) -> None:
-        """Raise unless there is a step to draw."""
+        """Raise `EmptyError`, with the likely reason, unless there is a step to draw."""
         if drawable.total:
             return
-        handle = self.handle
-        where = f"Table {handle.name!r} of {handle.location}"
-        if live := drawable.steps.count:
-            among = "" if self.episode_ids is None else " in the given episodes"
+        handle, picker = self.handle, self.selector_state.picker
+        table = f"Table {handle.name!r} of {handle.location}"
+        if live_count := drawable.steps.count:
+            restriction = "" if self.episode_ids is None else " in the given episodes"
             groups = ""
-            if (
-                isinstance(draws := self.selector_state.picker, WeightedPicker)
-                and self.selector_state.among
-            ):
-                among, groups = f"{among} with a share", f" {draws.groups_told(drawable.steps)}"
+            if isinstance(picker, WeightedPicker) and self.selector_state.episode_filter:
+                restriction += " with a share"
+                groups = f" {picker.describe_groups(drawable.steps)}"
             raise EmptyError(
-                f"{where} has {live:,} steps, but none{among} that {self.view} can draw. A "
-                "transition needs its next observation, an unpadded window its full length, and "
-                f"returns-to-go a finished episode.{groups}"
+                f"{table} has {live_count:,} steps, but none{restriction} that {self.view} can "
+                "draw. A transition needs its next observation, an unpadded window its full "
+                f"length, and returns-to-go a finished episode.{groups}"
             )
-        others = [
-            name for name, state in handle.store_reader.log.index.tables.items() if state.live
-        ]
-        hint = f" These tables have steps: {listed(others)}." if others else ""
-        raise EmptyError(f"{where} is empty. Add steps, or refresh() to see new ones.{hint}")
+        tables = handle.store_reader.log.index.tables
+        filled_tables = [name for name, state in tables.items() if state.live]
+        hint = f" These tables have steps: {listed(filled_tables)}." if filled_tables else ""
+        raise EmptyError(f"{table} is empty. Add steps, or refresh() to see new ones.{hint}")
 
     def sample(self, drawable: DrawableSteps, count: int, beta: float | None) -> Batch:
-        """See `Sampler.sample`."""
-        if self._ahead is not None:
-            self.recall()
+        """Draw the sampler's next batch, for `Sampler.sample`."""
+        if self._read_ahead is not None:  # This saves a call on the hot path.
+            self.cancel_read_ahead()
         return self._draw(drawable, count, beta)
 
     def get(self, drawable: DrawableSteps, ids: Array, generator: Generator | None = None) -> Batch:
-        """See `Sampler.get`. Goals are drawn with `generator`, or else with the sampler's own."""
-        if generator is None and self._batches is not None and self._batches.goals is not None:
-            self.recall()
-        if self._batches is None:
+        """Return the batch for these step ids. Raises unless all of them are drawable.
+
+        Goals are drawn with `generator`, or else with the sampler's own.
+        """
+        reader = self._batch_reader
+        if generator is None and reader is not None and reader.goals is not None:
+            # Reading ahead has moved the sampler's generator on, and the goals must not see that.
+            self.cancel_read_ahead()
+        if reader is None:  # The table has no columns yet, so this raises that it is empty.
             self.require_steps(drawable)
         slice_rows, timesteps, is_drawable = drawable.find(ids)
         if not is_drawable.all():
@@ -172,168 +197,196 @@ class Batcher:
                 "has the drawable steps."
             )
         self.refuse_large(len(ids))
-        return self._batch(drawable, (slice_rows, timesteps, None), None, generator)
+        return self._read_batch(drawable, (slice_rows, timesteps, None), None, generator)
 
     def get_drawable(
         self, drawable: DrawableSteps, ids: Array, generator: Generator
     ) -> Batch | None:
-        """The batch for those of these steps that can still be drawn, if any."""
-        is_drawable = drawable.find(ids)[2]
+        """Like `get`, but skip the ids that cannot be drawn. Returns None if that leaves none."""
+        _, _, is_drawable = drawable.find(ids)
         return self.get(drawable, ids[is_drawable], generator) if is_drawable.any() else None
 
-    def no_rows(self, drawable: DrawableSteps) -> Batch:
-        """A batch without rows, for its keys, shapes and dtypes. It draws nothing."""
+    def empty_batch(self, drawable: DrawableSteps) -> Batch:
+        """Return a batch without rows, which shows the keys, shapes and dtypes.
+
+        It does not use the sampler's generator, and is not counted in `stats()`.
+        """
         batch = self.get(drawable, NO_INDEXES, np.random.default_rng(0))
         self.counts["batches"] -= 1
         return batch
 
     def draw_with(self, drawable: DrawableSteps, count: int, generator: Generator) -> Batch:
-        """A batch that depends only on `generator`: by groups if it has those, or else uniform."""
+        """Draw a batch with `generator` in place of the sampler's own, as a loader's workers do.
+
+        A `Weighted` sampler draws by its groups. Any other draws uniformly, with replacement.
+        """
         self.require_steps(drawable)
-        if isinstance(draws := self.selector_state.picker, WeightedPicker):
-            drawn = draws.draw_with(drawable, count, generator)
+        picker = self.selector_state.picker
+        if isinstance(picker, WeightedPicker):
+            slice_rows, timesteps = picker.draw_with(drawable, count, generator)
         else:
-            drawn = drawable.at_ranks(generator.integers(drawable.total, size=count))
-        return self._batch(drawable, (*drawn, None), None, generator)
+            ranks = generator.integers(drawable.total, size=count)
+            slice_rows, timesteps = drawable.at_ranks(ranks)
+        return self._read_batch(drawable, (slice_rows, timesteps, None), None, generator)
 
     def at_ranks(self, drawable: DrawableSteps, ranks: Array) -> Batch:
-        """The batch for the steps at these places among the drawable ones, oldest first."""
+        """Return the batch for the drawable steps of these ranks. See `ids_at`."""
         return self.get(drawable, self.ids_at(drawable, ranks))
 
     def ids_at(self, drawable: DrawableSteps, ranks: Array) -> Array:
-        """The ids of the steps at these places."""
-        if len(outside := ranks[(ranks < -drawable.total) | (ranks >= drawable.total)]):
-            raise IndexError(f"{drawable.total:,} steps can be drawn, got the index {outside[0]}.")
-        steps = drawable.at_ranks(ranks % max(drawable.total, 1))
-        return drawable.steps.step_ids(*steps)
+        """Return the ids of the drawable steps of these ranks: 0 is the oldest, -1 the newest."""
+        out_of_range = ranks[(ranks < -drawable.total) | (ranks >= drawable.total)]
+        if len(out_of_range):
+            raise IndexError(
+                f"{drawable.total:,} steps can be drawn, got the index {out_of_range[0]}."
+            )
+        slice_rows, timesteps = drawable.at_ranks(ranks % max(drawable.total, 1))
+        return drawable.steps.step_ids(slice_rows, timesteps)
 
-    def next_of(
+    def next_epoch_batch(
         self, drawable: DrawableSteps, epoch: Epoch, count: int, generator: Generator
     ) -> Batch | None:
-        """The epoch's next batch; None at its end."""
-        self.refuse_large(min(count, epoch.left))
+        """Return the next batch of `epoch`, or None at its end. `generator` draws the goals."""
+        self.refuse_large(min(count, epoch.remaining))
         cursor = epoch.cursor
         try:
             slice_rows, timesteps = epoch.take_drawable(drawable, count)
-            drawn = slice_rows, timesteps, None
-            return self._batch(drawable, drawn, 0, generator) if len(timesteps) else None
+            if not len(timesteps):
+                return None
+            # Each step comes once, so there is no bias to correct: a beta of 0 gives weights of 1.
+            return self._read_batch(drawable, (slice_rows, timesteps, None), 0, generator)
         except BaseException:
-            epoch.go_back_to(cursor)
+            epoch.move_to(cursor)  # The next call then takes the same steps again.
             raise
 
-    def update(self, drawable: DrawableSteps, ids: Array, priorities: Array) -> None:
-        """See `Sampler.update_priorities`."""
-        draws, saver = self.require_priorities("update_priorities"), self.selector_state.saver
+    def update_priorities(self, drawable: DrawableSteps, ids: Array, priorities: Array) -> None:
+        """Set these steps' priorities, and schedule a save if the priorities are named."""
+        picker = self.require_priorities("update_priorities")
+        saver = self.selector_state.saver
         if saver is not None:
             saver.check_before_change()
-        skipped = draws.update(drawable.steps, ids, priorities)
+        skipped = picker.update(drawable.steps, ids, priorities)
         self.counts["updated_priorities"] += len(ids) - skipped
         self.counts["skipped_updates"] += skipped
         if saver is not None:
             saver.changed()
 
     def check_update(self, drawable: DrawableSteps, ids: Array, priorities: Array) -> None:
-        """Raise what `update` would."""
+        """Raise if `update_priorities` would refuse these arguments. It changes nothing."""
         self.require_priorities("update_priorities").check(drawable.steps, ids, priorities)
 
-    def checkpoint(self, drawable: DrawableSteps) -> Callable[[], None]:
-        """A way to put back the draws that follow."""
-        self.recall()
-        return functools.partial(
-            self.handle.store_reader.lock.run, self.selector_state.checkpoint()
-        )
+    def prepare_undo(self, drawable: DrawableSteps) -> Callable[[], None]:
+        """Return a function that undoes all draws from now on. It takes the lock itself."""
+        self.cancel_read_ahead()
+        undo = self.selector_state.prepare_undo()
+        return functools.partial(self.handle.store_reader.lock.run, undo)
 
-    def read_ahead(self, last: ReadAhead | None, count: int) -> ReadAhead:
-        """`last`, if nothing has recalled it; or else a new one, for batches of `count` steps."""
-        edits = edit_state_of(self.handle.store_reader.latest_point()[0], self.handle.name)
-        is_current = last is self._ahead and edits == self._ahead_edits
-        if last is not None and is_current and not last.is_inherited:
-            return last
+    def read_ahead(self, previous: ReadAhead | None, count: int) -> ReadAhead:
+        """Return the `ReadAhead` from which an iterator takes its next batch of `count` steps.
+
+        That is the iterator's `previous` one, unless it was cancelled, the table has been edited,
+        or the process has forked. Then a new one takes the place of whichever is active.
+        """
+        store_reader = self.handle.store_reader
+        edits = edit_state_of(store_reader.latest_point()[0], self.handle.name)
+        is_current = previous is self._read_ahead and edits == self._edits_at_read_ahead
+        if previous is not None and is_current and not previous.is_inherited:
+            return previous
 
         def start() -> ReadAhead:
-            self.recall()
-            self._ahead_edits = edits
+            self.cancel_read_ahead()
+            self._edits_at_read_ahead = edits
             draw = functools.partial(self._with_drawable, self._draw, (count, None))
-            self._ahead = ReadAhead(
-                self.handle.store_reader, lambda: self.selector_state.checkpoint(), draw
+            # The lambda looks `selector_state` up at each call, because `release` replaces it.
+            self._read_ahead = ReadAhead(
+                store_reader, lambda: self.selector_state.prepare_undo(), draw
             )
-            return self._ahead
+            return self._read_ahead
 
-        return self.handle.store_reader.lock.read(start)
+        return store_reader.lock.read(start)
 
-    def recall(self) -> None:
-        """With the gate: put back the batches that were read ahead and not taken."""
-        if self._ahead is not None:
-            self._ahead.recall()
-            self._ahead = None
+    def cancel_read_ahead(self) -> None:
+        """Undo the draws of batches that were read ahead and not taken. It needs the lock."""
+        if self._read_ahead is not None:
+            self._read_ahead.cancel()
+            self._read_ahead = None
 
     def release(self) -> None:
-        """With the gate: save, close, and let go of the priorities and all else that has grown."""
+        """Save named priorities, close the sampler, and free its memory. It needs the lock."""
         if self.selector_state.saver is not None:
             self.selector_state.saver.close()
         self.is_closed = True
-        self.recall()
-        self._start(self.selector_state.randomness)
+        self.cancel_read_ahead()
+        self._reset(self.selector_state.randomness)
 
-    def _start(self, randomness: Randomness) -> None:
-        self._batches: BatchReader | None = None
+    def _reset(self, randomness: Randomness) -> None:
+        """Give all that grows with the table a new, empty state."""
+        # None until the table has columns.
+        self._batch_reader: BatchReader | None = None
         self.selector_state = SelectorState(
             self.handle, self.selector, randomness, self.episode_ids
         )
 
-    def _batch_reader(self, schema: Schema | None) -> BatchReader | None:
-        """None while the table has no columns."""
+    def _reader_for(self, schema: Schema | None) -> BatchReader | None:
+        """Return the batch reader, made anew if the schema has changed. None without columns."""
         if schema is None or not schema.columns:
             return None
-        if self._batches is None or self._batches.schema is not schema:
+        if self._batch_reader is None or self._batch_reader.schema is not schema:
             self.handle.refuse_items()
-            weighted = isinstance(self.selector, Prioritized)
-            self._batches = BatchReader(
+            self._batch_reader = BatchReader(
                 schema,
                 self.view,
                 self.columns,
                 self.extras,
-                weighted=weighted,
-                among=self.selector_state.among,
+                has_weights=isinstance(self.selector, Prioritized),
+                episode_filter=self.selector_state.episode_filter,
             )
-        return self._batches
+        return self._batch_reader
 
-    def _plan(self, schema: Schema) -> ViewPlan | None:
-        return None if (batches := self._batch_reader(schema)) is None else batches.plan
+    def _plan_for(self, schema: Schema) -> ViewPlan | None:
+        reader = self._reader_for(schema)
+        return None if reader is None else reader.plan
 
     def _with_drawable(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        """Bring the drawable steps up to date, and call `action` with them. It needs the lock."""
         self.require_open()
-        return action(self.selector_state.current(self._plan), *arguments)
+        return action(self.selector_state.current(self._plan_for), *arguments)
 
     def _draw(self, drawable: DrawableSteps, count: int, beta: float | None) -> Batch:
+        """Pick `count` steps with the selector, and read their batch."""
         self.require_steps(drawable)
         self.refuse_large(count)
-        draws = self.selector_state.picker
-        place = draws.place()
+        picker = self.selector_state.picker
+        bookmark = picker.bookmark()
         try:
-            return self._batch(
-                drawable, draws.draw(drawable, count, self.selector_state.randomness), beta
-            )
-        except BaseException:  # Or a shuffled epoch would skip those steps.
-            draws.go_back_to(place)
+            picked = picker.draw(drawable, count, self.selector_state.randomness)
+            return self._read_batch(drawable, picked, beta)
+        except BaseException:
+            # The user never gets these steps, so a shuffled epoch must not count them as taken.
+            picker.rewind(bookmark)
             raise
 
-    def _batch(
+    def _read_batch(
         self,
         drawable: DrawableSteps,
-        drawn: PickedSteps,
+        picked: PickedSteps,
         beta: float | None,
         generator: Generator | None = None,
     ) -> Batch:
-        steps, batches, (slice_rows, timesteps, positions) = drawable.steps, self._batches, drawn
-        if batches is None:
+        """Read the view's keys for the picked steps, and add goals and importance weights.
+
+        A `beta` of None means the selector's, and a `generator` of None the sampler's.
+        """
+        steps, reader = drawable.steps, self._batch_reader
+        slice_rows, timesteps, positions = picked
+        if reader is None:
             raise LookupError("a table without a schema has nothing to read")
+        # If a file has been deleted, retry only the read, so that the same steps are returned.
         retrying = self.handle.reader.retry_at_this_version
-        batch = retrying(batches.read, steps, slice_rows, timesteps)
-        if (goals := batches.goals) is not None:
-            chances = goals.chances(
-                generator or self.selector_state.randomness.generator, len(timesteps)
-            )
+        batch = retrying(reader.read, steps, slice_rows, timesteps)
+        if (goals := reader.goals) is not None:
+            generator = generator or self.selector_state.randomness.generator
+            chances = goals.chances(generator, len(timesteps))
             batch |= retrying(goals.read, drawable, slice_rows, timesteps, chances)
         if (priorities := self.selector_state.priorities) is not None:
             if positions is None:

@@ -15,6 +15,7 @@ from diskreplay.sampling.batch_limits import MOST_GOALS
 from diskreplay.segment.paths import leaves, nest, part_at
 from diskreplay.segment.schema import OBS, Schema
 
+# `kernels.draw_goals` relies on this order.
 _KINDS = ("future", "final", "current", "random")
 
 
@@ -44,10 +45,10 @@ class Goals:
     discount: float | None = None
 
     def __post_init__(self) -> None:
-        given = {kind: getattr(self, kind) for kind in _KINDS}
+        shares = {kind: getattr(self, kind) for kind in _KINDS}
         if self.future is None:
-            given["future"] = float(not (self.current or self.random or self.final))
-        shares = {kind: validation.real(kind, share, 1) for kind, share in given.items()}
+            shares["future"] = float(not (self.current or self.random or self.final))
+        shares = {kind: validation.real(kind, share, 1) for kind, share in shares.items()}
         if not math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
             raise UsageError(f"The shares of Goals must add up to 1, got {shares}.")
         discount = None if self.discount is None else validation.real("discount", self.discount, 1)
@@ -57,7 +58,7 @@ class Goals:
 
 
 def checked_goals(goals: object) -> dict[str, Goals] | None:
-    """The option of a view, sorted by name."""
+    """Check the `goals` option of `Transitions`. Returns it sorted by name, or None if empty."""
     if goals is None:
         return None
     if isinstance(goals, Mapping) and len(goals) > MOST_GOALS:
@@ -66,70 +67,95 @@ def checked_goals(goals: object) -> dict[str, Goals] | None:
             "each step, pass its id to get() several times."
         )
     if not isinstance(goals, Mapping) or not all(
-        isinstance(name, str) and isinstance(each, Goals) for name, each in goals.items()
+        isinstance(name, str) and isinstance(goal, Goals) for name, goal in goals.items()
     ):
         raise WrongTypeError(
             f'goals must be a dict such as {{"goal": Goals("obs")}}, got {goals!r:.80}.'
         )
-    if len(set(keys := goal_keys(goals))) < len(keys):
+    keys = goal_keys(goals)
+    if len(set(keys)) < len(keys):
         raise UsageError(f"The goals need distinct keys, but would add {validation.listed(keys)}.")
     return dict(sorted(goals.items())) or None
 
 
 def goal_keys(goals: Mapping[str, Goals] | None) -> list[str]:
-    """The keys that they add to a batch."""
+    """Return the keys that these goals add to a batch."""
     return [key for name in goals or () for key in (name, f"{name}_distance")]
 
 
 class GoalPlan:
-    """Draws and reads all of a view's goals together. Its arrays have a row for each of them."""
+    """Draws and reads all of a view's named goals together.
+
+    Its arrays have a row for each named goal, in the order of `goals`, and a column for each step.
+
+    Attributes:
+        bytes_per_draw: How many bytes of the batch the goals of one step take.
+    """
 
     def __init__(self, goals: Mapping[str, Goals], schema: Schema) -> None:
-        parts = schema.keys_of([each.column for each in goals.values()])
-        if others := [
-            each.column for each, keys in zip(goals.values(), parts, strict=True) if keys[0] != OBS
-        ]:
-            raise SchemaError(
-                f"A goal is an observation, but {others[0]!r} is no part of 'obs'. Store it there."
-            )
-        self._trees = {
-            name: part_at(schema.tree, keys) for name, keys in zip(goals, parts, strict=True)
-        }
-        # By path: the goals that need it.
-        self._users: dict[str, list[int]] = {}
+        key_paths = schema.keys_of([goal.column for goal in goals.values()])
+        # By the goal's name: the part of `obs` that it consists of, as a tree of column paths.
+        self._trees = {}
+        for (name, goal), keys in zip(goals.items(), key_paths, strict=True):
+            if keys[0] != OBS:
+                raise SchemaError(
+                    f"A goal is an observation, but {goal.column!r} is no part of 'obs'. Store it "
+                    "there."
+                )
+            self._trees[name] = part_at(schema.tree, keys)
+        # By column path: the rows of the goals that include that column.
+        self._rows_by_path: dict[str, list[int]] = {}
         for row, tree in enumerate(self._trees.values()):
             for path in leaves(tree):
-                self._users.setdefault(path, []).append(row)
+                self._rows_by_path.setdefault(path, []).append(row)
         self.bytes_per_draw = schema.row_bytes(leaves(self._trees))
-        shares = np.array([[getattr(each, kind) for kind in _KINDS] for each in goals.values()])
-        # A draw from 0 to 1 that is not below a kind's start is of that kind, or of a later one.
-        ends = shares.cumsum(axis=1)
-        discounts = np.array([[each.discount] for each in goals.values()], np.float64)
-        with np.errstate(divide="ignore"):
-            self._rules = np.hstack([ends[:, :3] / ends[:, 3:], 1 / np.log(discounts)])
+        self._rules = _kernel_rules(list(goals.values()))
 
     def chances(self, generator: np.random.Generator, count: int) -> Array:
-        """All that is random in the goals of `count` steps."""
+        """Draw the random numbers for the goals of `count` steps.
+
+        Each goal gets two: one chooses its kind, and the other its distance or its random step.
+        They are drawn apart from `read`, so that a read that is retried gives the same goals.
+        """
         return generator.random((2, len(self._trees), count))
 
     def read(
         self, drawable: DrawableSteps, slice_rows: Array, timesteps: Array, chances: Array
     ) -> dict[str, Any]:
-        """The keys for these drawable steps."""
+        """Return each goal's observations and distances for these drawable steps."""
         steps = drawable.steps
-        addresses, distances, random, ranks = steps.draw_goals(
+        addresses, distances, random_indexes, random_ranks = steps.draw_goals(
             slice_rows, timesteps, self._rules, chances, drawable.total
         )
-        if len(ranks):
-            addresses.put(random, steps.addresses(*drawable.at_ranks(ranks)))
-        found = steps.gather_each(
+        if len(random_ranks):  # The kernel leaves it to us to find the goals of the kind "random".
+            addresses.put(random_indexes, steps.addresses(*drawable.at_ranks(random_ranks)))
+        # Each column is read once, for just the goals that include it.
+        values = steps.gather_each(
             {
                 path: addresses if len(rows) == len(addresses) else addresses[rows]
-                for path, rows in self._users.items()
+                for path, rows in self._rows_by_path.items()
             }
         )
         batch = {}
         for row, (name, tree) in enumerate(self._trees.items()):
-            batch[name] = nest(tree, lambda p: found[p][self._users[p].index(row)])  # noqa: B023
+            batch[name] = nest(
+                tree,
+                lambda path: values[path][self._rows_by_path[path].index(row)],  # noqa: B023
+            )
             batch[f"{name}_distance"] = distances[row]
         return batch
+
+
+def _kernel_rules(goals: list[Goals]) -> Array:
+    """Return the `rules` of `kernels.draw_goals`: a row of four numbers for each goal.
+
+    The first three are thresholds for a random number from 0 to 1. Below the first, the goal is
+    "future"; from there on "final", then "current", then "random". The fourth is 1 / log(discount),
+    which is NaN without a discount.
+    """
+    shares = np.array([[getattr(goal, kind) for kind in _KINDS] for goal in goals])
+    cumulative_shares = shares.cumsum(axis=1)
+    thresholds = cumulative_shares[:, :3] / cumulative_shares[:, 3:]
+    discounts = np.array([[goal.discount] for goal in goals], np.float64)  # None becomes NaN.
+    with np.errstate(divide="ignore"):
+        return np.hstack([thresholds, 1 / np.log(discounts)])

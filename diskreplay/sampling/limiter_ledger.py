@@ -1,4 +1,12 @@
-"""A rate limiter's settings and counts, as the index holds them, and what they allow."""
+"""A rate limiter's settings and counts as the index stores them, and what those allow.
+
+Each limiter has one entry among the index's attributes. A `LimiterAccount` reads and writes that
+entry, and a `LimiterLedger` is its parsed content. With `target` for
+`samples_per_step * (steps - min_steps)`, the two rules are:
+
+    a learner may lease samples while    samples <= target + slack
+    a collector may add steps while      samples >= target - slack
+"""
 
 import math
 from typing import Any, NamedTuple, Self
@@ -11,7 +19,7 @@ _PREFIX = "limiter/"
 
 
 class LimiterSettings(NamedTuple):
-    """The checked arguments of a `RateLimiter`."""
+    """The checked arguments of a `RateLimiter`. Their names are also keys of its entry."""
 
     samples_per_step: float
     min_steps: int
@@ -19,23 +27,32 @@ class LimiterSettings(NamedTuple):
 
 
 class LimiterLedger(NamedTuple):
-    """One limiter at one version."""
+    """One limiter's counts at one version of the store.
+
+    Attributes:
+        settings: The arguments with which the limiter's name was first used.
+        new_steps: The steps that have been committed since then.
+        samples: The samples that learners have leased, whether or not they have drawn them yet.
+        earlier_steps: How many of the steps from before then count too. At first all that were live
+            do. The first collector cuts this to `earlier_steps_to_keep`, so that a prefilled table
+            neither makes collectors wait nor lets learners run far ahead.
+        has_collector: Whether any process has called `wait_to_add`.
+        needed_steps: Collectors never wait until `steps` has reached this, because a learner is in
+            `Sampler.wait` and cannot draw yet.
+        live_steps: The table's live steps.
+    """
 
     settings: LimiterSettings
-    # The steps that were added since its name was first used, and the samples that were leased.
     new_steps: int
     samples: int
-    # The steps from before then that count too. Once it `has_collector`, they are `min_steps` or
-    # those drawn on, so a prefilled table neither holds collectors up nor frees learners.
     earlier_steps: int
     has_collector: bool
-    # Up to this many steps collectors never wait, because a learner cannot draw yet.
     needed_steps: int
     live_steps: int
 
     @property
     def steps(self) -> int:
-        """All steps that count."""
+        """All steps that count towards the ratio."""
         return self.earlier_steps + self.new_steps
 
     @property
@@ -47,23 +64,34 @@ class LimiterLedger(NamedTuple):
         return math.floor(ratio * (self.steps - min_steps) + slack) - self.samples
 
     def allows_step(self, unflushed: int) -> bool:
-        """Whether a collector that holds so many steps back may add one more."""
-        (ratio, min_steps, slack), steps = self.settings, self.steps + unflushed + 1
+        """Whether a collector that has `unflushed` steps not yet committed may add one more."""
+        ratio, min_steps, slack = self.settings
+        steps_after = self.steps + unflushed + 1
+        is_within_slack = ratio * (steps_after - min_steps) <= self.samples + slack
         # Nothing is drawn from an empty table, so waiting for samples would never end.
-        is_empty = not self.live_steps + unflushed
-        is_due = ratio * (steps - min_steps) <= self.samples + slack
-        return is_due or is_empty or steps <= self.needed_steps
+        is_empty = self.live_steps + unflushed == 0
+        return is_within_slack or is_empty or steps_after <= self.needed_steps
 
     @property
-    def earlier_steps_drawn_on(self) -> int:
-        """How many of the earlier steps the samples so far are worth; at least `min_steps`."""
+    def earlier_steps_to_keep(self) -> int:
+        """How many of the earlier steps go on counting when the first collector arrives.
+
+        That is as many as it takes to justify the samples so far, but at least `min_steps`, and
+        never more than there are.
+        """
         ratio, min_steps, _ = self.settings
-        worth = math.ceil(min_steps + self.samples / ratio) if self.samples else 0
-        return min(max(worth - self.new_steps, min_steps), self.earlier_steps)
+        steps_for_samples = math.ceil(min_steps + self.samples / ratio) if self.samples else 0
+        return min(max(steps_for_samples - self.new_steps, min_steps), self.earlier_steps)
 
 
 class LimiterAccount(NamedTuple):
-    """Names one limiter of one table. `key` is that of its attribute in the index."""
+    """Identifies one limiter of one table, and reads and writes its entry in an index.
+
+    Attributes:
+        location: The store's location, for error messages.
+        table: The table's name.
+        key: The entry's key among the index's attributes: "limiter/NAME/TABLE".
+    """
 
     location: str
     table: str
@@ -71,26 +99,30 @@ class LimiterAccount(NamedTuple):
 
     @classmethod
     def named(cls, location: str, table: str, name: str) -> Self:
-        """That of the limiter which users call `name`."""
+        """Return the account of the limiter that the user calls `name`."""
         return cls(location, table, f"{_PREFIX}{names.escaped(name)}/{table}")
 
     @classmethod
     def all_in(cls, index: Index, location: str, table: str) -> list[Self]:
-        """Those of all limiters that a table has."""
+        """Return the accounts of all limiters that the table has in `index`."""
         keys = (key for key in index.attributes if key.startswith(_PREFIX))
         return [cls(location, table, key) for key in keys if key.split("/", 2)[2:] == [table]]
 
-    def opened(self, index: Index, settings: LimiterSettings) -> Index:
-        """`index` with this limiter, which begins to count unless it is there."""
+    def with_entry(self, index: Index, settings: LimiterSettings) -> Index:
+        """Return `index` with an entry for this limiter. An existing entry stays as it is."""
         index = step_count.with_counting(index, self.table)
         if self.key in index.attributes:
             return index
-        start, live = step_count.steps_added(index, self.table), index.table(self.table).live
-        counts = {"start": start, "samples": 0, "earlier_steps": live}
+        counts = {
+            # The table's count of added steps now. `new_steps` is how far it has risen since.
+            "start": step_count.steps_added(index, self.table),
+            "samples": 0,
+            "earlier_steps": index.table(self.table).live,
+        }
         return index.with_attribute(self.key, settings._asdict() | counts)
 
     def ledger(self, index: Index) -> LimiterLedger:
-        """What `index` says of it."""
+        """Parse the entry in `index`. Raises `CorruptionError` if it is missing or malformed."""
         try:
             entry = index.attributes[self.key]
             ratio, slack = float(entry["samples_per_step"]), float(entry["slack"])
@@ -106,9 +138,9 @@ class LimiterAccount(NamedTuple):
                 live_steps=index.table(self.table).live,
             )
         except fields.MALFORMED as error:
-            file, problem = names.index_file(index.version), f"{self.key!r} is malformed"
-            raise corruption(self.location, file, problem) from error
+            file = names.index_file(index.version)
+            raise corruption(self.location, file, f"{self.key!r} is malformed") from error
 
-    def updated(self, index: Index, **counts: Any) -> Index:
-        """`index` with other values for some of its counts."""
+    def with_counts(self, index: Index, **counts: Any) -> Index:
+        """Return `index` with new values for these keys of the entry."""
         return index.with_attribute(self.key, index.attributes[self.key] | counts)

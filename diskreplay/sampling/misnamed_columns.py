@@ -1,6 +1,8 @@
-"""Columns that mean a reward, a next observation or an episode's end, but have another name.
+"""Refuses to sample where a column's unusual name would silently give wrong data.
 
-The store takes them for plain data, so `Transitions` reads them at the first step only.
+The store knows the meaning of `rewards`, `next_obs`, `terminateds` and `truncateds`. A column such
+as `reward`, `next_state` or `dones` is plain data to it. `Transitions` would read that column at
+the first step only, and would neither sum it, nor take it from the last step, nor stack it.
 """
 
 from collections.abc import Collection, Sequence
@@ -18,20 +20,21 @@ from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNC
 
 
 def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None:
-    """Raise if one of `names` would be of the first step while the rest of a transition is not.
+    """Raise if one of the columns `names` looks like a reward, a next observation or an end flag.
 
-    Another reward beside `rewards` is an extra, and comes as that of the first step.
+    A second reward is allowed if `rewards` is read too. It comes as that of the first step.
     """
-    remedies, lacks_rewards = {}, REWARDS not in schema.tree
-    for name, top in _top_level(schema, names).items():
-        if top in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
+    looks_like_reward = is_reward if REWARDS in schema.tree else stands_for_rewards
+    remedies = {}  # By misnamed column: how the user should store it instead.
+    for name, top_name in _top_level_names(schema, names).items():
+        if top_name in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
             continue
-        if is_end_flag(top, has_terminateds=schema.terminateds is not None):
+        if is_end_flag(top_name, has_terminateds=schema.terminateds is not None):
             remedies[name] = "flags as 'terminateds' and 'truncateds'"
-        elif stands_for_rewards(top) if lacks_rewards else is_reward(top):
+        elif looks_like_reward(top_name):
             if REWARDS not in names:
                 remedies[name] = "the reward as 'rewards'"
-        elif is_next_value(top, schema.tree):
+        elif is_next_value(top_name, schema.tree):
             remedies[name] = "observations as 'obs' and 'next_obs', in a dict if they have parts"
     if remedies:
         raise SchemaError(
@@ -43,8 +46,10 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
 
 
 def refuse_for_zero_rewards(columns: Collection[str]) -> None:
-    """Raise if a table without `rewards` has them under another name."""
-    for name in () if REWARDS in columns else columns:
+    """Raise if a table without `rewards` seems to have its rewards under another name."""
+    if REWARDS in columns:
+        return
+    for name in columns:
         if stands_for_rewards(name):
             raise SchemaError(
                 f"The table has {name!r} but no 'rewards', so all rewards would be 0. Call "
@@ -53,11 +58,11 @@ def refuse_for_zero_rewards(columns: Collection[str]) -> None:
 
 
 def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
-    """Raise if one of `names` is the observation after `obs`, which would not be stacked."""
+    """Raise if one of `names` looks like the next observation, which would not be stacked."""
     unstacked = [
         name
-        for name, top in _top_level(schema, names).items()
-        if top != NEXT_OBS and present_name(top, schema.tree) == OBS
+        for name, top_name in _top_level_names(schema, names).items()
+        if top_name != NEXT_OBS and present_name(top_name, schema.tree) == OBS
     ]
     if unstacked:
         raise SchemaError(
@@ -66,9 +71,11 @@ def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
         )
 
 
-def _top_level(schema: Schema, names: Sequence[str]) -> dict[str, str]:
+def _top_level_names(schema: Schema, names: Sequence[str]) -> dict[str, str]:
+    """Map each name, such as "obs/wrist", to its top-level column, such as "obs"."""
     return {name: str(keys[0]) for name, keys in zip(names, schema.keys_of(names), strict=True)}
 
 
 def _advice_to_leave_out(names: Sequence[str], unwanted: Collection[str]) -> str:
+    """Return the end of an error message, which suggests `columns` without the unwanted ones."""
     return f"pass columns=[{', '.join(repr(name) for name in names if name not in unwanted)}]"

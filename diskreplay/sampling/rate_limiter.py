@@ -1,7 +1,10 @@
-"""`RateLimiter`. Both of its counts are in the index, so each commit keeps them consistent.
+"""`RateLimiter`, which keeps learners and collectors in step through the store's index.
 
-Writers count the steps that they commit. A learner commits a *lease* of samples before it draws
-them, so that it commits seldom, and several learners cannot pass the limit together.
+Both of its counts are in the index, so each commit keeps them consistent. Writers count the steps
+that they commit. A learner commits a *lease* of samples before it draws them, so that it commits
+seldom, and so that several learners cannot pass the limit together.
+
+`limiter_ledger.py` has the counts and the rules, and `limiter_lease.py` a process's lease.
 """
 
 import math
@@ -19,8 +22,9 @@ from diskreplay.storage.index import Index
 from diskreplay.store.handle import Handle
 from diskreplay.store.store import Store, handle_of
 
-# Of the slack: the most that a learner leases beyond its need, and that a collector holds back.
-_SHARE_UNSEEN = 0.5
+# The fraction of the slack that one process may hide from the others: a learner by leasing samples
+# before it needs them, and a collector by not flushing its steps.
+_HIDDEN_FRACTION = 0.5
 
 
 class RateLimiter:
@@ -47,7 +51,8 @@ class RateLimiter:
         slack: float,
         name: str = "default",
     ) -> None:
-        self._store, self._handle = store, handle_of(store)
+        self._store = store
+        self._handle = handle_of(store)
         self._settings = settings = LimiterSettings(
             validation.real("samples_per_step", samples_per_step),
             validation.whole("min_steps", min_steps),
@@ -64,10 +69,11 @@ class RateLimiter:
         self._handle.refuse_items()
         polling.refuse_pinned(self._handle)
         self._lease = SampleLease(self._handle.store_reader.log, self._account)
-        self._parsed: tuple[Index, LimiterLedger] | None = None
+        # The index that was last parsed, and its ledger.
+        self._cached_ledger: tuple[Index, LimiterLedger] | None = None
         self._flush()
-        self._commit(self._registered)
-        # The rest of the lease goes back with the handle, with this object, or at exit.
+        self._commit(self._with_entry)
+        # Unused samples are given back when the handle closes, this object is freed, or at exit.
         self._handle.keep_saved(self._lease)
         multiprocessing.util.Finalize(self, self._lease.flush, exitpriority=100)
 
@@ -77,7 +83,8 @@ class RateLimiter:
         It moves the handle to the newest version whenever it asks the store. After `timeout`
         seconds it raises `TimeoutError`, and counts nothing.
         """
-        n, seconds = validation.whole("n", n, 1), polling.checked_timeout(timeout)
+        n = validation.whole("n", n, 1)
+        seconds = polling.checked_timeout(timeout)
         ratio, _, slack = self._settings
         if n + ratio > 2 * slack:
             raise UsageError(
@@ -86,8 +93,8 @@ class RateLimiter:
             )
         self._handle.require_open()
         if not self._lease.take(n):
-            told = partial(self._told, f"{n:,} more samples are not allowed yet")
-            polling.until(self._handle, partial(self._lease_and_take, n), seconds, told)
+            describe = partial(self._describe_timeout, f"{n:,} more samples are not allowed yet")
+            polling.wait_until(self._handle, partial(self._lease_and_take, n), seconds, describe)
 
     def wait_to_add(self, timeout: float | None = None) -> None:
         """Return once one more step may be added. What is added counts by itself.
@@ -95,16 +102,17 @@ class RateLimiter:
         It flushes before it waits, and before the handle holds back much from the learners. After
         `timeout` seconds it raises `TimeoutError`.
         """
-        seconds, (ratio, _, slack) = polling.checked_timeout(timeout), self._settings
-        self._handle.writer()
+        seconds = polling.checked_timeout(timeout)
+        ratio, _, slack = self._settings
+        self._handle.writer()  # This raises if the handle is closed, or only reads.
         if not self._ledger().has_collector:
             self._commit(self._with_collector)
-        if self._unflushed() * ratio >= _SHARE_UNSEEN * slack:
+        if self._unflushed_steps() * ratio >= _HIDDEN_FRACTION * slack:
             self._flush()
         if not self._may_add():
-            told = partial(self._told, "no more steps are allowed yet")
+            describe = partial(self._describe_timeout, "no more steps are allowed yet")
             self._flush()
-            polling.until(self._handle, self._may_add, seconds, told)
+            polling.wait_until(self._handle, self._may_add, seconds, describe)
 
     def stats(self) -> dict[str, int]:
         """The committed `steps`, and the `samples` that learners have drawn or are about to."""
@@ -117,50 +125,61 @@ class RateLimiter:
         return partial(RateLimiter, **self._settings._asdict(), name=self._name), (self._store,)
 
     def _lease_and_take(self, n: int) -> bool:
-        self._flush()
-        lease, leased = self._lease, 0
+        """Try once to take `n` samples, extending the lease if need be. Returns whether it did."""
+        self._flush()  # This process may be a collector too, and only committed steps count.
+        lease = self._lease
         if lease.take(n):
             return True
+        granted = 0
 
-        def change(index: Index) -> Index:
-            nonlocal leased
-            index, missing = self._registered(index), n - lease.left
+        def extend_lease(index: Index) -> Index:
+            # This is called again if another process commits first. The last call's grant counts.
+            nonlocal granted
+            index = self._with_entry(index)
+            missing = n - lease.left
             ledger = self._account.ledger(index)
             # Leases grow with use, so a kill wastes no more samples than the process has drawn.
-            wanted = max(missing, min(lease.taken, int(_SHARE_UNSEEN * self._settings.slack)))
-            leased = min(ledger.samples_left, wanted)
-            if leased < missing or missing <= 0:
-                leased = 0
+            generous = min(lease.taken, int(_HIDDEN_FRACTION * self._settings.slack))
+            granted = min(ledger.samples_left, max(missing, generous))
+            # Either too little is allowed, or another thread has extended the lease meanwhile.
+            if granted < missing or missing <= 0:
+                granted = 0
                 return index
-            return self._account.updated(index, samples=ledger.samples + leased)
+            return self._account.with_counts(index, samples=ledger.samples + granted)
 
         if self._ledger().samples_left >= n - lease.left:
-            self._commit(change)
-            lease.left += leased
+            self._commit(extend_lease)
+            lease.left += granted
         return lease.take(n)
 
     def _may_add(self) -> bool:
-        return self._ledger().allows_step(self._unflushed())
+        return self._ledger().allows_step(self._unflushed_steps())
 
-    def _unflushed(self) -> int:
+    def _unflushed_steps(self) -> int:
         return self._handle.reader.unflushed(self._handle.store_reader.latest_point()).step_count
 
     def _flush(self) -> None:
-        if self._handle.session.writer is not None and self._unflushed():
+        """Flush the handle if this table has unflushed steps."""
+        if self._handle.session.writer is not None and self._unflushed_steps():
             self._store.flush()
 
     def _ledger(self) -> LimiterLedger:
-        """At the handle's version. After a restore to before its first use, it begins again."""
-        index, parsed = self._handle.store_reader.log.index, self._parsed
-        if parsed is None or parsed[0] is not index:
-            if self._account.key not in index.attributes:
-                index = self._commit(self._registered)
-            self._parsed = parsed = index, self._account.ledger(index)
-        return parsed[1]
+        """Return the counts at the handle's version.
 
-    def _registered(self, index: Index) -> Index:
-        index = self._account.opened(index, self._settings)
-        if (stored := self._account.ledger(index).settings) != self._settings:
+        A restore to before the limiter's first use removes its entry. This then commits a new one.
+        """
+        index, cached = self._handle.store_reader.log.index, self._cached_ledger
+        if cached is None or cached[0] is not index:
+            if self._account.key not in index.attributes:
+                index = self._commit(self._with_entry)
+            self._cached_ledger = cached = index, self._account.ledger(index)
+        return cached[1]
+
+    def _with_entry(self, index: Index) -> Index:
+        """Return `index` with this limiter's entry. Raises if that has other settings."""
+        index = self._account.with_entry(index, self._settings)
+        stored = self._account.ledger(index).settings
+        if stored != self._settings:
             raise UsageError(
                 f"The limiter {self._name!r} has {stored._asdict()}, got "
                 f"{self._settings._asdict()}. Give all its users the same, or choose another name."
@@ -168,50 +187,58 @@ class RateLimiter:
         return index
 
     def _with_collector(self, index: Index) -> Index:
-        index = self._registered(index)
-        if (ledger := self._account.ledger(index)).has_collector:
+        """Return `index` with the note that a collector has arrived, if it is the first."""
+        index = self._with_entry(index)
+        ledger = self._account.ledger(index)
+        if ledger.has_collector:
             return index
-        earlier_steps = ledger.earlier_steps_drawn_on
-        return self._account.updated(index, has_collector=True, earlier_steps=earlier_steps)
+        earlier_steps = ledger.earlier_steps_to_keep
+        return self._account.with_counts(index, has_collector=True, earlier_steps=earlier_steps)
 
     def _commit(self, change: Change) -> Index:
         return _commit(self._handle, self._lease, change)
 
-    def _told(self, what: str) -> str:
+    def _describe_timeout(self, problem: str) -> str:
         ledger = self._ledger()
         return (
-            f"{what}: the limiter {self._name!r} has counted {ledger.steps:,} steps and "
+            f"{problem}: the limiter {self._name!r} has counted {ledger.steps:,} steps and "
             f"{ledger.samples:,} samples. Check that the other side is running."
         )
 
 
-def let_collectors_on(handle: Handle) -> None:
-    """For a sampler that waits for steps: allow more where a limiter holds collectors for its sake.
+def unblock_collectors(handle: Handle) -> None:
+    """Let blocked collectors add more steps, for a learner that is in `Sampler.wait`.
 
-    That is a limiter which this handle uses, or which no learner has drawn on yet. The further
-    steps count, so learners catch up with them.
+    Otherwise the learner would wait for steps while the collectors wait for its samples. This
+    applies to each of the table's limiters that this handle uses, or that has no samples yet. The
+    further steps count like any others, so the learners catch up with them later.
     """
     if handle.session.settings.pinned:
         return
     log = handle.store_reader.log
-    own = {each.account: each for each in handle.session.savers if isinstance(each, SampleLease)}
+    own_leases = {
+        saver.account: saver for saver in handle.session.savers if isinstance(saver, SampleLease)
+    }
 
-    def change(account: LimiterAccount, index: Index) -> Index:
+    def allow_more_steps(account: LimiterAccount, index: Index) -> Index:
         if account.key not in index.attributes:
             return index
         ledger = account.ledger(index)
-        awaits_this_learner = account in own or not ledger.samples
+        awaits_this_learner = account in own_leases or not ledger.samples
         if not ledger.has_collector or ledger.allows_step(0) or not awaits_this_learner:
             return index
-        more = math.ceil(ledger.settings.slack / ledger.settings.samples_per_step)
-        return account.updated(index, needed_steps=ledger.steps + more)
+        slack_in_steps = math.ceil(ledger.settings.slack / ledger.settings.samples_per_step)
+        return account.with_counts(index, needed_steps=ledger.steps + slack_in_steps)
 
-    for account in LimiterAccount.all_in(index := log.index, handle.location, handle.name):
-        if change(account, index) is not index:
-            _commit(handle, own.get(account) or SampleLease(log, account), partial(change, account))
+    index = log.index
+    for account in LimiterAccount.all_in(index, handle.location, handle.name):
+        if allow_more_steps(account, index) is not index:
+            lease = own_leases.get(account) or SampleLease(log, account)
+            _commit(handle, lease, partial(allow_more_steps, account))
 
 
 def _commit(handle: Handle, lease: SampleLease, change: Change) -> Index:
+    """Commit through the handle's writer if it has one, or else through the lease."""
     writer = handle.session.writer
     with reporting(f"A commit to {handle.location} failed", "Try again."):
         return lease.commit(change) if writer is None else writer.commit_unwrapped(change)

@@ -1,4 +1,11 @@
-"""Draws batches in a thread while the caller trains."""
+"""Prefetches batches in a thread while the caller trains, for `Sampler.batches`.
+
+Two promises shape it:
+
+- Timing changes no batch. Each is drawn from the table as it was when `take` requested it.
+- No batch is skipped. If the user turns to another call, `cancel` undoes the draws of the batches
+  that were not taken, so the sampler goes on as if they had never been read.
+"""
 
 import collections
 import os
@@ -14,88 +21,105 @@ Undo = Callable[[], None]
 
 
 class ReadAhead:
-    """Timing changes no batch: each is drawn from the table as it was when `take` asked for it.
+    """A queue of batches, which a short-lived thread fills whenever `take` requests more.
 
-    The thread takes the source's gate before `take` returns, and keeps it until it is done, so the
-    caller's next read or update comes after those draws. Adds need not wait, since they are not
-    seen. `take` holds no lock, which a signal handler or a fork could find held.
+    The thread has the store reader's lock before `take` returns, and keeps it until it has drawn
+    all requested batches. So the caller's next read or priority update comes after those draws.
+    Adds need not wait, because the thread does not see them. `take` itself holds no lock, so a
+    signal handler or a fork cannot find one held.
+
+    Args:
+        store_reader: Supplies the lock, and the table as it was at each request.
+        prepare_undo: Returns a function that undoes the draws which follow.
+        draw: Draws the next batch. It is called with the lock.
     """
 
     def __init__(
-        self, store_reader: StoreReader, checkpoint: Callable[[], Undo], draw: Callable[[], Batch]
+        self, store_reader: StoreReader, prepare_undo: Callable[[], Undo], draw: Callable[[], Batch]
     ) -> None:
         self._store_reader = store_reader
         self._lock = store_reader.lock
-        self._checkpoint = checkpoint
+        self._prepare_undo = prepare_undo
         self._draw = draw
-        self._process = os.getpid()
-        # Each batch or error, after the way to undo its draw.
+        self._process_id = os.getpid()
+        # For each finished draw, oldest first: how to undo it, and its batch or its error.
         self._ready: collections.deque[tuple[Undo, Batch | BaseException]] = collections.deque()
-        # Counts of batches since the start. The thread draws until `_drawn` is `_wanted`.
-        self._taken = self._wanted = self._drawn = 0
-        # By count: the moment at which each batch was asked for, until it is drawn.
-        self._moments: dict[int, ReadPoint] = {}
-        self._is_working = self._is_recalled = False
+        # Counts of batches since the start: `_taken <= _drawn <= _requested`.
+        self._taken = self._drawn = self._requested = 0
+        # For the number of each batch that is yet to be drawn: the store at the time of its request.
+        self._read_points: dict[int, ReadPoint] = {}
+        # Whether a thread has the lock, and will check for further requests before it stops.
+        self._is_working = False
+        self._is_cancelled = False
         self._waiter = threads.Waiter()
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this process is a fork, where the thread is gone and the batches are not ours."""
-        return os.getpid() != self._process
+        """Whether this process is a fork, which lacks the thread and must draw its own batches."""
+        return os.getpid() != self._process_id
 
     def take(self, depth: int) -> Batch | None:
-        """The next batch, behind which `depth` more are drawn. None if the caller must draw it."""
-        if self._lock.is_held_here():
+        """Return the next batch, or raise its error, and have `depth` further batches drawn.
+
+        Returns None if no thread can be started, or after `cancel`. The caller then draws itself.
+        """
+        if self._lock.is_held_here():  # The thread could never get the lock.
             raise reentry_error()
-        wanted = self._taken + depth + 1
-        self._moments.update(
-            dict.fromkeys(range(self._wanted, wanted), self._store_reader.latest_point())
-        )
-        self._wanted = wanted
+        requested = self._taken + depth + 1
+        new_numbers = range(self._requested, requested)
+        self._read_points.update(dict.fromkeys(new_numbers, self._store_reader.latest_point()))
+        self._requested = requested
         if not self._is_working and not threads.start(lambda: self._lock.read(self._work)):
             return None
+        # A ready batch is not enough. The thread must also have the lock or have finished, or the
+        # caller's next update could overtake the draws that were just requested.
         self._waiter.wait_until(
             lambda: (
-                self._is_recalled
-                or (self._ready and (self._is_working or self._drawn >= self._wanted))
+                self._is_cancelled
+                or (self._ready and (self._is_working or self._drawn >= self._requested))
             )
         )
         try:
             _, batch = self._ready.popleft()
-        except IndexError:  # Another thread or a signal handler has recalled it.
+        except IndexError:  # Another thread or a signal handler has called `cancel`.
             return None
         self._taken += 1
         if isinstance(batch, BaseException):
             raise batch
         return batch
 
-    def recall(self) -> None:
-        """Undo the draws that were not taken, and draw no more. The caller holds the gate."""
-        self._is_recalled = True
+    def cancel(self) -> None:
+        """Undo the draws that were not taken, and draw no more. The caller holds the lock."""
+        self._is_cancelled = True
         self._waiter.wake()
         undos = []
         try:
-            while True:  # From the right, so that all of them come after any that `take` gets.
+            # Another thread's `take` may be popping from the left. Popping from the right ensures
+            # that every batch which is undone was drawn after every batch that `take` gets.
+            while True:
                 undos.append(self._ready.pop()[0])
-        except IndexError:
+        except IndexError:  # The queue is empty.
             pass
         finally:
             if undos:
-                undos[-1]()
+                undos[-1]()  # Undoing the oldest draw undoes the later ones too.
 
     def _work(self) -> None:
-        while self._is_wanted():
-            undo, moment = self._checkpoint(), self._moments.pop(self._drawn)
+        """Draw the requested batches. This runs in the thread, with the lock."""
+        while self._keep_working():
+            undo = self._prepare_undo()
+            read_point = self._read_points.pop(self._drawn)
             try:
-                batch: Batch | BaseException = self._store_reader.read_at(moment, self._draw)
-            except BaseException as error:  # `take` raises it, in its turn.
+                batch: Batch | BaseException = self._store_reader.read_at(read_point, self._draw)
+            except BaseException as error:  # `take` raises it when this batch's turn comes.
                 batch = error
             self._ready.append((undo, batch))
             self._drawn += 1
 
-    def _is_wanted(self) -> bool:
+    def _keep_working(self) -> bool:
+        """Decide whether the thread draws another batch, and wake a `take` that is waiting."""
         # Atomic (see _runtime/atomic.py). Otherwise `take` could ask for another batch just after
         # the comparison, still see `_is_working`, and rely on a thread that is about to stop.
-        self._is_working = self._drawn < self._wanted and not self._is_recalled
+        self._is_working = self._drawn < self._requested and not self._is_cancelled
         self._waiter.wake()
         return self._is_working

@@ -1,4 +1,4 @@
-"""The sampler that users hold."""
+"""The public `Sampler`. It checks the user's arguments, and leaves the work to its `Batcher`."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -13,7 +13,7 @@ from diskreplay.kernels import spread
 from diskreplay.read.column_selection import column_names
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling import batch_limits, polling, rate_limiter, sampler_state
-from diskreplay.sampling.batch_reader import View, own_keys
+from diskreplay.sampling.batch_reader import View, added_keys
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
@@ -24,8 +24,8 @@ from diskreplay.sampling.windows import Windows
 from diskreplay.store.store import Store, handle_of
 
 
-class _Recipe(NamedTuple):
-    """The checked arguments, which are all that a copy is made from."""
+class _SamplerArguments(NamedTuple):
+    """A sampler's checked arguments. A pickled sampler holds only these."""
 
     store: Store
     view: View
@@ -34,7 +34,7 @@ class _Recipe(NamedTuple):
     episode_ids: Array | None
     randomness: Randomness
     has_seed: bool
-    extras: tuple[str, ...] = ()
+    extras: tuple[str, ...]
 
 
 class Sampler:
@@ -67,7 +67,7 @@ class Sampler:
         extras: Iterable[str] = (),
         seed: int | None = None,
     ) -> None:
-        handle_of(store)
+        handle_of(store)  # This raises unless `store` is a `Store`.
         validation.instance("view", view, View, "Transitions(...) or Windows(...)")
         validation.instance(
             "selector", selector, Selector, "Uniform(), Prioritized(), Shuffled() or Weighted(...)"
@@ -75,30 +75,53 @@ class Sampler:
         if seed is None and isinstance(selector, Shuffled) and selector.world_size > 1:
             raise UsageError("Ranks are disjoint only with a common seed. Pass seed= to each.")
         randomness = Randomness.from_seed(seed)
-        allowed = None if episodes is None else np.unique(validation.id_array("episodes", episodes))
-        names, has_seed = column_names(columns), seed is not None
-        more = tuple(column_names(extras, "extras") or ())
-        # Raises for unknown extras, even while the table has no columns to bind the view to.
-        own_keys(view, more, weighted=isinstance(selector, Prioritized))
-        recipe = _Recipe(store, view, selector, names, allowed, randomness, has_seed, more)
-        self.__setstate__(recipe)
+        episode_ids = None
+        if episodes is not None:
+            episode_ids = np.unique(validation.id_array("episodes", episodes))
+        arguments = _SamplerArguments(
+            store=store,
+            view=view,
+            selector=selector,
+            columns=column_names(columns),
+            episode_ids=episode_ids,
+            randomness=randomness,
+            has_seed=seed is not None,
+            extras=tuple(column_names(extras, "extras") or ()),
+        )
+        # This raises for unknown extras, even while the table has no columns to bind the view to.
+        added_keys(view, arguments.extras, has_weights=isinstance(selector, Prioritized))
+        self._set_up(arguments)
         self._batcher.check_arguments()
         self._batcher.selector_state.start_saving()
-        len(self)  # Loads the table and the priorities.
+        len(self)  # This loads the table's catalog and the priorities now, not at the first draw.
 
-    def __getstate__(self) -> _Recipe:
+    def __getstate__(self) -> _SamplerArguments:
         self._batcher.require_open()
-        return self._recipe._replace(randomness=self._batcher.selector_state.randomness)
+        # `load_state_dict` may have replaced the random streams since the sampler was made.
+        return self._arguments._replace(randomness=self._batcher.selector_state.randomness)
 
-    def __setstate__(self, recipe: _Recipe) -> None:
-        self._recipe = recipe = _Recipe(*recipe)  # An earlier release's pickle lacks some fields.
-        self._batcher = Batcher(handle_of(recipe.store), *recipe[1:])
+    def __setstate__(self, arguments: _SamplerArguments) -> None:
+        self._set_up(arguments)
+
+    def _set_up(self, arguments: _SamplerArguments) -> None:
+        self._arguments = arguments
+        self._batcher = Batcher(
+            handle_of(arguments.store),
+            arguments.view,
+            arguments.selector,
+            arguments.columns,
+            arguments.episode_ids,
+            arguments.randomness,
+            arguments.has_seed,
+            arguments.extras,
+        )
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps: a dict of fresh arrays, with the steps' `ids`.
 
         `beta` overrides that of a `Prioritized` selector.
         """
+        # The usual argument skips the call to the full check.
         if type(n) is not int or not 0 < n <= batch_limits.MOST_BATCH_STEPS:
             n = batch_limits.batch_size("n", n)
         if beta is not None:
@@ -119,7 +142,8 @@ class Sampler:
         n = batch_limits.batch_size("n", n)
         prefetch = validation.whole("prefetch", prefetch, 0, batch_limits.MOST_PREFETCHED)
         self._batcher.refuse_large(n * (prefetch + 1))
-        return self._batches_of(n, prefetch)
+        # The generator is a method of its own, so that the checks above raise at once.
+        return self._endless_batches(n, prefetch)
 
     def get(self, ids: Any) -> dict[str, Any]:
         """The batch for the given drawable steps. Goals are drawn anew."""
@@ -131,41 +155,42 @@ class Sampler:
         It moves the handle to the newest version, as `refresh` does. Collectors that a
         `RateLimiter` holds back for this learner may go on until there are enough.
         """
-        steps, seconds = validation.whole("steps", steps), polling.checked_timeout(timeout)
-        handle, turnover = self._batcher.handle, polling.Turnover()
+        steps = validation.whole("steps", steps)
+        seconds = polling.checked_timeout(timeout)
+        handle = self._batcher.handle
+        turnover = polling.TurnoverWatch()
 
-        def is_done() -> bool:
-            if (capacity := handle.capacity) is not None and steps > capacity:
+        def has_enough() -> bool:
+            capacity = handle.capacity
+            if capacity is not None and steps > capacity:
                 raise UsageError(f"A table of capacity {capacity:,} never has {steps:,} steps.")
-            if (drawable := len(self)) >= steps:
+            drawable_count = len(self)
+            if drawable_count >= steps:
                 return True
-            # A sampler of some episodes only may be waiting for those.
-            if (
-                capacity
-                and self._batcher.selector_state.among is None
-                and turnover.is_complete(handle)
-            ):
+            # A sampler that draws from only some episodes may still be waiting for those.
+            draws_from_all = self._batcher.selector_state.episode_filter is None
+            if capacity and draws_from_all and turnover.is_complete(handle):
                 raise UsageError(
                     f"All steps of the full table {handle.name!r} have been replaced, and still "
-                    f"{self._batcher.view} can draw only {drawable:,} of its {capacity:,}. Wait "
-                    f"for fewer than {steps:,}, or raise the capacity."
+                    f"{self._batcher.view} can draw only {drawable_count:,} of its {capacity:,}. "
+                    f"Wait for fewer than {steps:,}, or raise the capacity."
                 )
-            rate_limiter.let_collectors_on(handle)
+            rate_limiter.unblock_collectors(handle)
             return False
 
-        def told() -> str:
+        def describe_timeout() -> str:
             return f"only {len(self):,} of {steps:,} steps can be drawn."
 
-        polling.until(handle, is_done, seconds, told)
+        polling.wait_until(handle, has_enough, seconds, describe_timeout)
 
     def ids(self) -> Array:
         """The ids of all drawable steps, oldest first."""
 
-        def ids(drawable: DrawableSteps) -> Array:
+        def all_ids(drawable: DrawableSteps) -> Array:
             first_ids, counts = drawable.id_ranges()
             return spread(first_ids, counts, drawable.stride)
 
-        return self._batcher.read(ids)
+        return self._batcher.read(all_ids)
 
     def epoch(self, batch_size: int) -> Iterator[dict[str, Any]]:
         """Every step that is drawable now, once, in a new random order at each call.
@@ -173,20 +198,27 @@ class Sampler:
         The last batch may be short. A step that is evicted before its turn is skipped. With
         `Shuffled`, a rank gets only its share; with `Prioritized`, all `weights` are 1.
         """
-        batcher, batch_size = self._batcher, validation.whole("batch_size", batch_size, 1)
-        ranks = batcher.selector if isinstance(batcher.selector, Shuffled) else Shuffled()
+        batcher = self._batcher
+        batch_size = validation.whole("batch_size", batch_size, 1)
+        # Other selectors get the whole epoch, as the only rank of the default `Shuffled()` does.
+        shuffled = batcher.selector if isinstance(batcher.selector, Shuffled) else Shuffled()
 
-        def begin(drawable: DrawableSteps) -> tuple[Epoch, np.random.Generator]:
+        def start_epoch(drawable: DrawableSteps) -> tuple[Epoch, np.random.Generator]:
             batcher.require_steps(drawable)
             randomness = batcher.selector_state.randomness
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
             randomness.epoch_calls += 1
-            share = RankShare.of(ranks.rank, ranks.world_size, randomness.seed)
+            share = RankShare.of(shuffled.rank, shuffled.world_size, randomness.seed)
             epoch = Epoch(drawable.id_ranges(), drawable.stride, generator, share)
             return epoch, np.random.default_rng([int(generator.integers(2**63)), share.rank])
 
-        epoch, for_goals = batcher.read(begin)
-        return iter(lambda: batcher.read(batcher.next_of, epoch, batch_size, for_goals), None)
+        epoch, goal_generator = batcher.read(start_epoch)
+
+        def next_batch() -> dict[str, Any] | None:
+            return batcher.read(batcher.next_epoch_batch, epoch, batch_size, goal_generator)
+
+        # Unlike a generator, this iterator can go on after one of its batches has raised.
+        return iter(next_batch, None)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of steps: arrays, lists or tensors of shape `(n,)` or `(n, 1)`.
@@ -196,7 +228,7 @@ class Sampler:
         """
         self._batcher.require_priorities("update_priorities")
         ids, values = checked_update(ids, priorities)
-        self._batcher.read(self._batcher.update, ids, values)
+        self._batcher.read(self._batcher.update_priorities, ids, values)
 
     def state_dict(self) -> dict[str, Any]:
         """What resumes this stream of batches, priorities included, as a JSON dict.
@@ -204,18 +236,16 @@ class Sampler:
         It also holds how far a `BatchDataset` over this sampler has come.
         """
         batcher = self._batcher
-        if (
-            batcher.selector_state.priorities is not None
-            and batcher.handle.session.writer is not None
-        ):
-            # Draws by priority depend on the order of the steps, which must be as after a flush.
+        if batcher.is_prioritized and batcher.handle.session.writer is not None:
+            # Draws by priority depend on the order of the steps. A resumed sampler sees them in
+            # the order in which they were stored, so put the unflushed steps in that order now.
             batcher.handle.writer().regroup()
 
-        def state(drawable: DrawableSteps) -> dict[str, Any]:
-            batcher.recall()
+        def build_state(drawable: DrawableSteps) -> dict[str, Any]:
+            batcher.cancel_read_ahead()
             return sampler_state.state_of(batcher.selector_state, batcher.view)
 
-        return batcher.read(state)
+        return batcher.read(build_state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()` of a sampler with the same view and kind of selector.
@@ -225,7 +255,7 @@ class Sampler:
         batcher = self._batcher
 
         def load(drawable: DrawableSteps) -> None:
-            batcher.recall()
+            batcher.cancel_read_ahead()
             if batcher.selector_state.saver is not None:
                 batcher.selector_state.saver.check_before_change()
             sampler_state.restore(batcher.selector_state, batcher.view, state)
@@ -253,7 +283,8 @@ class Sampler:
     def close(self) -> None:
         """Save named priorities, and end this sampler. The store stays open."""
         batcher = self._batcher
-        if batcher.handle.session.is_in_a_call():  # As in a signal handler. That call ends first.
+        if batcher.handle.session.is_in_a_call():
+            # A signal handler has interrupted another call. Save now, and close when that ends.
             if not batcher.is_closed and batcher.selector_state.saver is not None:
                 batcher.selector_state.saver.flush()
             at_safe_point(self.close)
@@ -273,23 +304,26 @@ class Sampler:
         self.close()
 
     def __repr__(self) -> str:
-        store, view, selector, *_ = self._recipe
+        store, view, selector, *_ = self._arguments
         return f"<diskreplay.Sampler of {store.path!r}, {view}, {selector}>"
 
-    def _batches_of(self, n: int, prefetch: int) -> Generator[dict[str, Any], None, None]:
-        ahead = None
-        # The next draw recalls what is left over: a finalizer that waited for the gate could hang.
+    def _endless_batches(self, n: int, prefetch: int) -> Generator[dict[str, Any], None, None]:
+        # An abandoned iterator does not cancel its read-ahead: that needs the lock, and a finalizer
+        # that waits for a lock can hang. The sampler's next draw cancels it instead.
+        read_ahead = None
         while True:
             self._batcher.require_open()
             if prefetch:
-                ahead = self._batcher.read_ahead(ahead, n)
-            # Without a thread to read ahead, the batches are drawn here.
-            yield (ahead.take(prefetch) if ahead else None) or self.sample(n)
+                read_ahead = self._batcher.read_ahead(read_ahead, n)
+            # `take` gives None if it was cancelled or got no thread; then the batch is drawn here.
+            # No variable holds the batch, so its memory is freed as soon as the user drops it.
+            yield (read_ahead.take(prefetch) if read_ahead else None) or self.sample(n)
 
 
 def checked_update(ids: Any, priorities: Any) -> tuple[Array, Array]:
-    """The arguments of `update_priorities`, as flat arrays of one length."""
-    ids, values = validation.id_array("ids", ids), validation.real_array("priorities", priorities)
+    """Check the arguments of `update_priorities`, and return them as flat arrays of one length."""
+    ids = validation.id_array("ids", ids)
+    values = validation.real_array("priorities", priorities)
     if len(ids) != len(values):
         raise UsageError(
             f"Got {len(ids)} ids, but {len(values)} priorities. Pass one priority per id."
@@ -298,7 +332,7 @@ def checked_update(ids: Any, priorities: Any) -> tuple[Array, Array]:
 
 
 def batcher_of(sampler: object, name: str = "sampler") -> Batcher:
-    """The library's way in to a sampler. Raises unless the user's argument `name` is one."""
+    """Return a sampler's `Batcher`. Raises unless the user's argument `name` is a `Sampler`."""
     if not isinstance(sampler, Sampler):
         raise WrongTypeError(f"{name} must be a Sampler, got {sampler!r:.80}.")
     return sampler._batcher  # noqa: SLF001

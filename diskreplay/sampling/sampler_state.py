@@ -123,7 +123,9 @@ def _refuse_other_table(handle: Handle, state: Mapping[str, Any]) -> None:
             "Open the store that it was taken from, or a copy of that."
         )
     saved_reservations = ancestry.reservations_from_json(state.get("reservations", ()))
-    if has_step_ids and not ancestry.reservations_agree(saved_reservations, handle.reader.state.reservations):
+    if has_step_ids and not ancestry.reservations_agree(
+        saved_reservations, handle.reader.state.reservations
+    ):
         raise UsageError(
             "This state is of a copy of this store, and each has had other steps added since, so "
             "its step ids mean other steps here. Open the store that it was taken from."

@@ -1,4 +1,7 @@
-"""What every kind of sampler shares: the drawable steps, a selector's state, saved priorities."""
+"""The half of a sampler that decides which steps are drawn. It reads no batch.
+
+`Batcher` builds on it, and so do the RLlib buffers' tables of items, which have no view.
+"""
 
 from collections.abc import Callable
 
@@ -24,17 +27,35 @@ from diskreplay.storage.locations import backend_for
 from diskreplay.store.handle import Handle
 
 
-class _NoSteps:
-    """The bounds in a table without a schema."""
+class _WholeEpisodes:
+    """The `DrawBounds` that stand in for a view's while the table has no columns, so no steps."""
 
-    stride, spans_episodes = 1, False
+    stride = 1
+    spans_episodes = False
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         return steps.bounds(episode_rows)
 
 
 class SelectorState:
-    """Draws steps of one table. Except for saving, the caller is in a read of the source."""
+    """One sampler's state for drawing steps from one table.
+
+    The caller holds the store reader's lock, except to start or to use the `saver`.
+
+    Args:
+        handle: The table.
+        selector: Decides the kind of picker.
+        randomness: The sampler's random streams.
+        episode_ids: The sorted ids of the episodes to draw from, or None for all.
+
+    Attributes:
+        picker: Picks the steps, and holds the drawable steps that it is up to date with.
+        priorities: The same object as `picker` if the selector is `Prioritized`, or else None.
+        saver: Saves named priorities in the background. None until `start_saving`.
+        loaders: The progress of data loaders, which is saved with the sampler's state.
+        episode_filter: Says which episodes may be drawn from, given `episode_ids` and the shares of
+            a `Weighted` selector. None if all may.
+    """
 
     def __init__(
         self,
@@ -43,6 +64,8 @@ class SelectorState:
         randomness: Randomness,
         episode_ids: Array | None = None,
     ) -> None:
+        self.handle = handle
+        self.selector = selector
         self.randomness = randomness
         self.picker = Picker()
         self.priorities: PrioritizedPicker | None = None
@@ -54,18 +77,21 @@ class SelectorState:
             self.picker = WeightedPicker(selector)
         self.saver: PrioritySaver | None = None
         self.loaders = LoaderRegistry()
-        self.handle = handle
-        self.selector = selector
         self._episode_ids = episode_ids
         has_shares = isinstance(selector, Weighted) and selector.shares is not None
-        self.among: EpisodeFilter | None = (
-            self._among if has_shares or episode_ids is not None else None
-        )
-        # Those that `draws.drawable` goes by, if labels decide which steps can be drawn.
-        self._labels: object = () if has_shares else None
+        self.episode_filter: EpisodeFilter | None = None
+        if has_shares or episode_ids is not None:
+            self.episode_filter = self._are_allowed
+        # The label files that `picker.drawable` was built from; None if labels do not affect it.
+        # They hold the results of `update_meta`, which can move an episode to a group with no share.
+        self._label_files: object = () if has_shares else None
 
     def current(self, make_bounds: Callable[[Schema], DrawBounds | None]) -> DrawableSteps:
-        """The drawable steps, up to date. `make_bounds` gives None while there is no schema."""
+        """Bring the drawable steps and the picker up to date with the table, and return the steps.
+
+        `make_bounds` is called when the drawable steps must be built from scratch. It returns the
+        view's bounds for a schema, or None if that has no columns.
+        """
         if self.priorities is not None and self.randomness.is_copy:
             raise UsageError(
                 "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
@@ -73,34 +99,41 @@ class SelectorState:
             )
         reader, drawable = self.handle.reader, self.picker.drawable
         steps = reader.current()
-        if self._labels is not None and self._labels is not steps.labels.files:
+        if self._label_files is not None and self._label_files is not steps.labels.files:
             self.picker.drawable = drawable = None
-            self._labels = steps.labels.files
+            self._label_files = steps.labels.files
         if drawable is None or drawable.steps is not steps:
-            drawable = reader.drawable(make_bounds(steps.schema) or _NoSteps(), self.among)
+            bounds = make_bounds(steps.schema) or _WholeEpisodes()
+            drawable = reader.drawable(bounds, self.episode_filter)
         if drawable.revision != steps.revision and steps.schema.columns:
+            # If an exception interrupts the update, the None stays, and the next call rebuilds.
             self.picker.drawable = None
             self.picker.follow(drawable, drawable.update())
             self.picker.drawable = drawable
         return drawable
 
-    def _among(self, steps: LiveSteps, episode_rows: Array) -> Array:
-        found = np.ones(len(episode_rows), bool)
+    def _are_allowed(self, steps: LiveSteps, episode_rows: Array) -> Array:
+        """Return whether each episode is among `episode_ids`, and in a group that has a share."""
+        are_allowed = np.ones(len(episode_rows), bool)
         if self._episode_ids is not None:
-            found &= are_in(steps.episode_ids(episode_rows), self._episode_ids)
+            are_allowed &= are_in(steps.episode_ids(episode_rows), self._episode_ids)
         if isinstance(self.picker, WeightedPicker):
-            found &= self.picker.shares_of(steps, episode_rows) > 0
-        return found
+            are_allowed &= self.picker.shares_of(steps, episode_rows) > 0
+        return are_allowed
 
-    def checkpoint(self) -> Callable[[], None]:
-        """A way to undo the draws that follow. In a forked child it does nothing."""
-        generator, draws = self.randomness.generator, self.picker
-        bits, place = generator.bit_generator.state, draws.place()
+    def prepare_undo(self) -> Callable[[], None]:
+        """Return a function that puts the generator and the picker back to where they are now.
+
+        The function does nothing once the generator has been replaced, as in a forked child.
+        """
+        generator, picker = self.randomness.generator, self.picker
+        generator_state = generator.bit_generator.state
+        bookmark = picker.bookmark()
 
         def undo() -> None:
             if generator is self.randomness.generator:
-                generator.bit_generator.state = bits
-                draws.go_back_to(place)
+                generator.bit_generator.state = generator_state
+                picker.rewind(bookmark)
 
         return undo
 
@@ -117,45 +150,48 @@ class SelectorState:
             self.priorities.load(PrioritySnapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), highest))
 
     def load_saved(self, name: str) -> None:
-        """Take the priorities that a run has saved in the store, and write nothing."""
-        folder = f"{names.PRIORITIES}/{self._folder_of(name)}"
+        """Load the priorities that are saved in the store under `name`, if any. Writes nothing."""
+        path = f"{names.PRIORITIES}/{self._subfolder(name)}"
         with reporting(f"Reading priorities in {self.handle.location} failed", "Try again."):
-            saved = SaveFolder(self.handle.session.backend, folder).load()[1]
-        if saved is not None and self.priorities is not None:
-            self.priorities.load(saved)
+            _, snapshot = SaveFolder(self.handle.backend, path).load()
+        if snapshot is not None and self.priorities is not None:
+            self.priorities.load(snapshot)
 
     def start_saving(self, name: str | None = None, *, shared: bool = False) -> None:
-        """Load the selector's saved priorities, if it has a name, and save them from now on.
+        """Load the priorities that are saved under a name, and save them there from now on.
 
-        `name` is for a selector that has none. With `shared`, runs that save under one name merge
-        their updates.
+        The name is `name`, or else the selector's. Without one, or without priorities, this does
+        nothing. With `shared`, training runs that save under the same name merge their updates.
         """
-        selector, priorities, session = self.selector, self.priorities, self.handle.session
-        if not isinstance(selector, Prioritized) or priorities is None:
+        selector, session, reader = self.selector, self.handle.session, self.handle.reader
+        if not isinstance(selector, Prioritized) or self.priorities is None:
             return
-        if (name := name or selector.name) is None:
+        name = name or selector.name
+        if name is None:
             return
-        folder = self._folder_of(name)
         if selector.path is None:
-            chain = SaveFolder(session.backend, f"{names.PRIORITIES}/{folder}")
+            folder = SaveFolder(session.backend, f"{names.PRIORITIES}/{self._subfolder(name)}")
         else:
-            chain = SaveFolder(backend_for(selector.path), folder)
+            folder = SaveFolder(backend_for(selector.path), self._subfolder(name))
 
         def with_room(write: Callable[[], None]) -> None:
-            if selector.path is None and (writer := session.writer) is not None:
+            """If the store's own disk is full, its writer collects garbage and tries again."""
+            writer = session.writer
+            if selector.path is None and writer is not None:
                 writer.with_room(write)
             else:
                 write()
 
-        reader, store_id = self.handle.reader, session.store_reader.log.index.store_id
-
         def reservations() -> tuple[Reservation, ...]:
+            """Priorities outside the store could meet a diverged copy of it. These detect that."""
             return () if selector.path is None else reader.state.reservations
 
-        saver = PrioritySaver(chain, store_id, name, with_room, reservations, shared=shared)
-        saver.start(priorities)
+        store_id = session.store_reader.log.index.store_id
+        saver = PrioritySaver(folder, store_id, name, with_room, reservations, shared=shared)
+        saver.start(self.priorities)
         self.saver = saver
         self.handle.keep_saved(saver)
 
-    def _folder_of(self, name: str) -> str:
+    def _subfolder(self, name: str) -> str:
+        """Return the relative path for this table's priorities under that name."""
         return f"{names.folder_for(name)}/{names.folder_for(self.handle.name)}"

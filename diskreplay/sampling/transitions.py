@@ -19,6 +19,9 @@ from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNC
 
 _ACTIONS = "actions"
 
+# The slice row, the timestep and the address of each transition's last step.
+_LastSteps = tuple[Array, Array, Array]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Transitions:
@@ -63,94 +66,136 @@ class Transitions:
 
 
 class TransitionPlan:
-    """Reads transitions. `names` are those that `ColumnSelection.named` takes."""
+    """The `ViewPlan` that reads transitions.
 
-    stride, spans_episodes = 1, False
+    A transition *spans* the drawn step and up to `n_step - 1` further steps of its episode:
+
+        obs                        of the first step (with the frames before it, if stacked)
+        rewards                    summed over all steps of the span
+        terminateds, truncateds    of the last step
+        next_obs                   the observation that the last step led to
+        all other columns          of the first step
+
+    `read` works out the addresses for each column, and then reads them all with one gather.
+
+    Args:
+        view: The options.
+        schema: The table's schema.
+        names: The columns, or parts of columns, to read.
+        extras: The wanted keys among this class's `extras`.
+    """
+
+    stride = 1
+    spans_episodes = False
     extras = ("timesteps", "returns_to_go", "spans", "next_actions")
 
     def __init__(
         self, view: Transitions, schema: Schema, names: Sequence[str], extras: Collection[str]
     ) -> None:
-        chosen = ColumnSelection.named(schema, names, next_obs_follows=True)
+        columns = ColumnSelection.named(schema, names, next_obs_follows=True)
         _check_columns(view, schema, names)
         self._view = view
-        self._has_obs = bool(schema.obs)
-        self._obs = chosen.only([OBS, NEXT_OBS] if self._has_obs else [])
-        self._of_last = chosen.only([TERMINATEDS, TRUNCATEDS] if view.n_step > 1 else [])
-        summed = chosen.only([REWARDS] if view.n_step > 1 else [])
-        self._summed = next(iter(summed.paths), None)
-        others = chosen.without(self._obs.trees)
-        self._of_first = others.without([*self._of_last.trees, *summed.trees])
-        obs_bytes = schema.row_bytes([*self._obs.paths, *self._obs.next_paths])
+        self._table_has_obs = bool(schema.obs)
+
+        # Split the columns by where they are read. With an `n_step` of 1, the first step is also
+        # the last, so the reward and the flags are read like any other column.
+        is_multi_step = view.n_step > 1
+        self._obs_columns = columns.only([OBS, NEXT_OBS] if self._table_has_obs else [])
+        self._last_step_columns = columns.only([TERMINATEDS, TRUNCATEDS] if is_multi_step else [])
+        summed_columns = columns.only([REWARDS] if is_multi_step else [])
+        self._summed_reward_path = next(iter(summed_columns.paths), None)
+        other_than_obs = columns.without(self._obs_columns.trees)
+        self._first_step_columns = other_than_obs.without(
+            [*self._last_step_columns.trees, *summed_columns.trees]
+        )
+
+        obs_bytes = schema.row_bytes([*self._obs_columns.paths, *self._obs_columns.next_paths])
         self.steps_per_draw = view.frame_stack if obs_bytes else 1
-        self.bytes_per_draw = schema.row_bytes(others.paths) + view.frame_stack * obs_bytes
-        self._reward_bytes = schema.row_bytes(summed.paths)
+        self.bytes_per_draw = schema.row_bytes(other_than_obs.paths) + view.frame_stack * obs_bytes
+        self._reward_bytes = schema.row_bytes(summed_columns.paths)
+
         # Beside `discounts` of shape (n,), rewards of shape (n, 1) would broadcast to a matrix.
-        has_axes = _has_one_reward_with_axes(schema)
-        self._flattened = {REWARDS, "returns_to_go"} & {*chosen.trees, *extras} if has_axes else ()
+        self._keys_to_flatten: Collection[str] = ()
+        if _has_one_reward_with_axes(schema):
+            self._keys_to_flatten = {REWARDS, "returns_to_go"} & {*columns.trees, *extras}
+
         self._extras = extras
         self._returns = ReturnsToGo(schema, view.gamma) if "returns_to_go" in extras else None
-        self._next_actions = _actions(schema, chosen) if "next_actions" in extras else None
-        if self._next_actions is not None:
+        self._next_actions: ColumnSelection | None = None
+        if "next_actions" in extras:
+            self._next_actions = _action_columns(schema, columns)
             self.bytes_per_draw += schema.row_bytes(self._next_actions.paths)
 
     @staticmethod
-    def own_keys(view: Transitions) -> list[str]:
-        """The keys that it adds to the stored columns, apart from `next_obs`."""
+    def added_keys(view: Transitions) -> list[str]:
+        """Return the keys that this view always adds to the stored columns, but for `next_obs`."""
         return ["discounts", *goal_keys(view.goals)]
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """See `DrawBounds`."""
-        first, stop = steps.bounds(episode_rows, with_next_obs=self._has_obs)
+        """Return each episode's first drawable timestep, and the timestep after its last."""
+        first, stop = steps.bounds(episode_rows, with_next_obs=self._table_has_obs)
         if self._view.frame_stack > 1:
-            # A stack is padded only at timestep 0. After an eviction, steps may lack older frames.
+            # A stack is padded only before timestep 0. If an episode's start was evicted, its
+            # oldest live steps lack their earlier frames, and are left out.
             first += (first > 0) * (self._view.frame_stack - 1)
         if self._returns is not None:
-            stop *= steps.are_finished(episode_rows)
+            stop *= steps.are_finished(episode_rows)  # A stop of 0 leaves the whole episode out.
         return first, stop
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
-        """See `ViewPlan`."""
-        view, obs = self._view, steps.addresses(slice_rows, timesteps)
-        wanted = dict.fromkeys(self._of_first.paths, obs)
+        """Return the transitions that start at these drawable steps."""
+        view, obs_columns = self._view, self._obs_columns
+        first_addresses = steps.addresses(slice_rows, timesteps)
+        addresses_by_path = dict.fromkeys(self._first_step_columns.paths, first_addresses)
         if view.n_step == 1:
-            last, counts = (slice_rows, timesteps, obs), None
+            last_steps = slice_rows, timesteps, first_addresses
+            spans = None
             discounts = np.empty(len(timesteps), np.float32)
-            discounts.fill(view.gamma)
+            discounts.fill(view.gamma)  # This is faster than `np.full`.
         else:
-            last, counts, powers = self._span(steps, slice_rows, timesteps, wanted)
-            discounts = powers.take(counts).astype(np.float32)
-        next_obs, terminal = steps.next_obs_addresses(*last)
-        if len(terminal):
-            discounts[terminal] = 0
-        if self._obs.next_paths:
-            if view.frame_stack > 1:
-                obs = self._stack(steps, slice_rows, timesteps)
-                last_obs = obs if view.n_step == 1 else self._stack(steps, *last[:2])
-                next_obs = np.concatenate([last_obs[:, 1:], next_obs[:, None]], axis=1)
-            for path in self._obs.next_paths:
-                wanted[path] = next_obs
-            # One array for both, because they mostly lie in the same chunks.
-            both = np.concatenate((obs, next_obs))
-            for path in self._obs.paths:
-                wanted[path] = both
+            last_steps, spans, gamma_powers = self._locate_spans(
+                steps, slice_rows, timesteps, addresses_by_path
+            )
+            discounts = gamma_powers.take(spans).astype(np.float32)
+        next_obs_addresses, terminal_indexes = steps.next_obs_addresses(*last_steps)
+        if len(terminal_indexes):
+            discounts[terminal_indexes] = 0
 
-        found = steps.gather_each(wanted)
-        batch = self._of_first.nested(found)
+        if obs_columns.next_paths:  # These include all of `obs_columns.paths`.
+            obs_addresses = first_addresses
+            if view.frame_stack > 1:
+                obs_addresses = last_stack = self._stack_addresses(steps, slice_rows, timesteps)
+                if view.n_step > 1:
+                    last_stack = self._stack_addresses(steps, last_steps[0], last_steps[1])
+                # The next stack is the last step's, moved on by one frame.
+                next_obs_addresses = np.concatenate(
+                    [last_stack[:, 1:], next_obs_addresses[:, None]], axis=1
+                )
+            for path in obs_columns.next_paths:
+                addresses_by_path[path] = next_obs_addresses
+            # `obs` and `next_obs` are one stored column, and mostly lie in the same chunks. So they
+            # are read as one array, whose two halves are separated below.
+            both_addresses = np.concatenate((obs_addresses, next_obs_addresses))
+            for path in obs_columns.paths:
+                addresses_by_path[path] = both_addresses
+
+        values = steps.gather_each(addresses_by_path)
+        batch = self._first_step_columns.nested(values)
         if view.n_step > 1:
-            if self._summed is not None:
-                batch[REWARDS] = _discounted_sum(found[self._summed], powers[:-1])
-            batch |= self._of_last.nested(found)
+            if self._summed_reward_path is not None:
+                rewards = values[self._summed_reward_path]
+                batch[REWARDS] = _discounted_sum(rewards, gamma_powers[:-1])
+            batch |= self._last_step_columns.nested(values)
         count = len(timesteps)
-        if self._obs.paths:
-            batch[OBS] = nest(self._obs.trees[OBS], lambda path: found[path][:count])
-        if self._obs.next_paths:
-            batch[NEXT_OBS] = nest(self._obs.trees[NEXT_OBS], lambda path: found[path][-count:])
+        if obs_columns.paths:
+            batch[OBS] = nest(obs_columns.trees[OBS], lambda path: values[path][:count])
+        if obs_columns.next_paths:
+            batch[NEXT_OBS] = nest(obs_columns.trees[NEXT_OBS], lambda path: values[path][-count:])
         batch["discounts"] = discounts
         if self._extras:
-            batch |= self._read_extras(steps, slice_rows, timesteps, last, counts)
-        for name in self._flattened:
-            batch[name] = batch[name].reshape(count)
+            batch |= self._read_extras(steps, slice_rows, timesteps, last_steps, spans)
+        for key in self._keys_to_flatten:
+            batch[key] = batch[key].reshape(count)
         return batch
 
     def _read_extras(
@@ -158,84 +203,98 @@ class TransitionPlan:
         steps: LiveSteps,
         slice_rows: Array,
         timesteps: Array,
-        last: tuple[Array, Array, Array],
-        counts: Array | None,
+        last_steps: _LastSteps,
+        spans: Array | None,
     ) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        """Return the wanted extras. `spans` is None if `n_step` is 1."""
+        extras: dict[str, Any] = {}
         if "timesteps" in self._extras:
-            found["timesteps"] = timesteps.copy()
+            extras["timesteps"] = timesteps.copy()
         if "spans" in self._extras:
-            found["spans"] = np.ones_like(timesteps) if counts is None else counts
+            extras["spans"] = np.ones_like(timesteps) if spans is None else spans
         if self._returns is not None:
             returns = self._returns.at(steps, steps.episodes_of(slice_rows), timesteps[:, None])
-            found["returns_to_go"] = returns[:, 0]
+            extras["returns_to_go"] = returns[:, 0]
         if self._next_actions is not None:
-            addresses = steps.next_step_addresses(*last)
-            found["next_actions"] = self._next_actions.read(steps, addresses)[_ACTIONS]
-        return found
+            addresses = steps.next_step_addresses(*last_steps)
+            extras["next_actions"] = self._next_actions.read(steps, addresses)[_ACTIONS]
+        return extras
 
-    def _span(
-        self, steps: LiveSteps, slice_rows: Array, timesteps: Array, wanted: dict[str, Array]
-    ) -> tuple[tuple[Array, Array, Array], Array, Array]:
-        """Add to `wanted` the rewards and the flags of transitions of several steps.
+    def _locate_spans(
+        self,
+        steps: LiveSteps,
+        slice_rows: Array,
+        timesteps: Array,
+        addresses_by_path: dict[str, Array],
+    ) -> tuple[_LastSteps, Array, Array]:
+        """Find the steps of n-step transitions, and add to `addresses_by_path` what they need.
 
-        Returns the timeslices, timesteps and addresses of their last steps; how many steps each
-        has; and the powers of gamma up to the most.
+        That is the addresses of all their rewards, and of their last steps' flags.
+
+        Returns:
+            The last step of each transition; how many steps each spans; and the powers of gamma,
+            from 0 up to and including the longest span.
         """
-        counts = spans_of(self._view, steps, slice_rows, timesteps)
-        longest = int(counts.max(initial=1))
-        # Only now, because a huge n_step costs no more than the rest of the episode.
+        spans = spans_of(self._view, steps, slice_rows, timesteps)
+        longest = int(spans.max(initial=1))
+        # The size is checked only now, because a huge `n_step` is cut short by the episodes' ends.
         batch_limits.refuse_large_batch(len(timesteps), longest, longest * self._reward_bytes)
-        # A row for each transition. One that is shorter repeats its last step: [7, 8, 8].
-        ahead = np.arange(longest + 1)
-        span_slices, spans, is_own = steps.around(
-            slice_rows, timesteps, ahead[:-1], timesteps, timesteps + counts
+        # These arrays have a row for each transition. A shorter transition repeats its last step,
+        # as in the timesteps [7, 8, 8], so the last column always has the last step.
+        exponents = np.arange(longest + 1)
+        span_slices, span_timesteps, is_in_span = steps.around(
+            slice_rows, timesteps, exponents[:-1], timesteps, timesteps + spans
         )
-        addresses = steps.addresses(span_slices, spans)
-        if self._summed is not None:
-            wanted[self._summed] = np.where(is_own, addresses, BLANK)
-        last = span_slices[:, -1], spans[:, -1], addresses[:, -1]
-        wanted |= dict.fromkeys(self._of_last.paths, last[2])
-        return last, counts, self._view.gamma**ahead
+        addresses = steps.addresses(span_slices, span_timesteps)
+        if self._summed_reward_path is not None:  # `BLANK` reads as 0, which adds nothing.
+            addresses_by_path[self._summed_reward_path] = np.where(is_in_span, addresses, BLANK)
+        last_addresses = addresses[:, -1]
+        addresses_by_path |= dict.fromkeys(self._last_step_columns.paths, last_addresses)
+        last_steps = span_slices[:, -1], span_timesteps[:, -1], last_addresses
+        return last_steps, spans, self._view.gamma**exponents
 
-    def _stack(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
-        """The addresses of each step's frames. A stack of 3 at timestep 1 has those of 0, 0, 1."""
-        offsets, first = np.arange(1 - self._view.frame_stack, 1), np.zeros_like(timesteps)
-        rows, nearest, is_own = steps.around(slice_rows, timesteps, offsets, first, timesteps + 1)
-        addresses = steps.addresses(rows, nearest)
-        return addresses if self._view.fill == "edge" else np.where(is_own, addresses, BLANK)
+    def _stack_addresses(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
+        """Return the addresses of each step's stack of frames, oldest first.
+
+        A stack of 3 at timestep 1 has the timesteps 0, 0, 1; or with the fill "zero", blank, 0, 1.
+        """
+        offsets = np.arange(1 - self._view.frame_stack, 1)
+        frame_slices, frame_timesteps, is_in_episode = steps.around(
+            slice_rows, timesteps, offsets, np.zeros_like(timesteps), timesteps + 1
+        )
+        addresses = steps.addresses(frame_slices, frame_timesteps)
+        return addresses if self._view.fill == "edge" else np.where(is_in_episode, addresses, BLANK)
 
 
 def spans_of(view: Transitions, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
-    """How many steps each of these transitions spans."""
-    stop = steps.bounds(steps.episodes_of(slice_rows), with_next_obs=bool(steps.schema.obs))[1]
-    counts: Array = np.minimum(stop - timesteps, view.n_step)
-    return counts
+    """Return how many steps the transition from each of these steps spans."""
+    _, stop = steps.bounds(steps.episodes_of(slice_rows), with_next_obs=bool(steps.schema.obs))
+    spans: Array = np.minimum(stop - timesteps, view.n_step)
+    return spans
 
 
-def _actions(schema: Schema, chosen: ColumnSelection) -> ColumnSelection:
-    """The parts that are read of them, or else all."""
+def _action_columns(schema: Schema, columns: ColumnSelection) -> ColumnSelection:
+    """Return what `next_actions` holds: the parts of `actions` in `columns`, or else all parts."""
     if _ACTIONS not in schema.tree:
         raise SchemaError(
             f"next_actions needs the column 'actions', but the table has only "
             f"{validation.listed(list(schema.tree))}."
         )
-    return (
-        chosen.only([_ACTIONS])
-        if _ACTIONS in chosen.trees
-        else ColumnSelection.named(schema, [_ACTIONS])
-    )
+    if _ACTIONS in columns.trees:
+        return columns.only([_ACTIONS])
+    return ColumnSelection.named(schema, [_ACTIONS])
 
 
-def _discounted_sum(rewards: Array, powers: Array) -> Array:
-    """Over the second axis."""
-    discounted = rewards * powers.reshape(-1, *[1] * (rewards.ndim - 2))
+def _discounted_sum(rewards: Array, gamma_powers: Array) -> Array:
+    """Weight rewards of shape (transitions, steps, ...) by step, and sum over the steps."""
+    discounted = rewards * gamma_powers.reshape(-1, *[1] * (rewards.ndim - 2))
     dtype = np.promote_types(rewards.dtype, np.float32)  # Sums overflow float16.
     total: Array = discounted.sum(axis=1).astype(dtype)
     return total
 
 
 def _check_columns(view: Transitions, schema: Schema, names: Sequence[str]) -> None:
+    """Raise if stacking frames or spanning several steps would give wrong data on this table."""
     if view.frame_stack > 1 and not schema.obs:
         raise SchemaError(
             f"frame_stack stacks the column 'obs', but the table has only "
@@ -249,4 +308,5 @@ def _check_columns(view: Transitions, schema: Schema, names: Sequence[str]) -> N
 
 
 def _has_one_reward_with_axes(schema: Schema) -> bool:
+    """Whether a step's reward is a single number with a shape such as (1,) or (1, 1)."""
     return schema.rewards is not None and set(schema.columns[schema.rewards].layout.shape) == {1}

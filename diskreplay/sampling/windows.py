@@ -69,25 +69,45 @@ class Windows:
         )
         if self.across_episodes:
             vars(self).update(pad=None)
-            if given := [n for n in ("burn_in", "offsets", "returns_to_go") if getattr(self, n)]:
-                raise UsageError(
-                    f"{given[0]} goes by one episode, so it cannot be used with across_episodes. "
-                    "For more context, use a greater length."
-                )
+            for option in ("burn_in", "offsets", "returns_to_go"):
+                if getattr(self, option):
+                    raise UsageError(
+                        f"{option} goes by one episode, so it cannot be used with across_episodes. "
+                        "For more context, use a greater length."
+                    )
 
 
-class _Group(NamedTuple):
-    """Columns that are read at the same offsets from the drawn step."""
+class _OffsetGroup(NamedTuple):
+    """Columns that are read at the same offsets from the drawn step.
+
+    Attributes:
+        offsets: The timesteps to read, relative to the drawn step.
+        paths: The columns that are read at those steps.
+        next_paths: The parts of `obs` that are read as `next_obs` of those steps.
+        reaches_final_obs: True for parts of `obs` that have a positive offset in the view's
+            `offsets`. They can reach the observation after an episode's last step.
+    """
 
     offsets: Array
     paths: list[str]
     next_paths: list[str]
-    # True for parts of `obs` whose own offsets look ahead. Those go one further than steps do.
     reaches_final_obs: bool
 
 
 class WindowPlan:
-    """Reads windows. `names` are those that `ColumnSelection.named` takes."""
+    """The `ViewPlan` that reads windows within one episode.
+
+    A window is a list of offsets from the drawn step: [-2, -1, 0] for a length of 3 that is padded
+    on the left. A column that is named in the view's `offsets` has a list of its own. An offset
+    that falls outside the episode's live steps is padding. It is first given the address of the
+    nearest live step, which is the fill "edge". For the fill "zero", that is then made `BLANK`.
+
+    Args:
+        view: The options.
+        schema: The table's schema.
+        names: The columns, or parts of columns, to read.
+        extras: The wanted keys among this class's `extras`.
+    """
 
     spans_episodes = False
     extras = ("step_ids", "masks")
@@ -101,164 +121,214 @@ class WindowPlan:
         self._view = view
         self._needs_next_obs = bool(self._columns.next_paths)
         self._returns = ReturnsToGo(schema, view.gamma) if view.returns_to_go else None
-        self._groups = _groups(view, schema, self._columns)
-        self._has_step_ids = "step_ids" in extras
-        if "masks" in extras and not view.offsets:
-            raise UsageError("'masks' are for the names in offsets. A window's own is `mask`.")
-        masked = (view.offsets or {}) if "masks" in extras else {}
-        self._masked = {
-            name: (np.array(offsets, np.int64), keys[0] == OBS)
-            for (name, offsets), keys in zip(masked.items(), schema.keys_of(masked), strict=True)
-        }
+        self._groups = _offset_groups(view, schema, self._columns)
+        self._wants_step_ids = "step_ids" in extras
+        # For the extra "masks", by name in the view's `offsets`: those, and whether it is in `obs`.
+        self._mask_offsets: dict[str, tuple[Array, bool]] = {}
+        if "masks" in extras:
+            if not view.offsets:
+                raise UsageError("'masks' are for the names in offsets. A window's own is `mask`.")
+            for name, keys in zip(view.offsets, schema.keys_of(view.offsets), strict=True):
+                self._mask_offsets[name] = np.array(view.offsets[name], np.int64), keys[0] == OBS
         self.steps_per_draw = sum(len(group.offsets) for group in self._groups)
         self.bytes_per_draw = sum(
-            len(offsets) * schema.row_bytes([*paths, *next_paths])
-            for offsets, paths, next_paths, _ in self._groups
+            len(group.offsets) * schema.row_bytes([*group.paths, *group.next_paths])
+            for group in self._groups
         )
 
     @staticmethod
-    def own_keys(view: Windows) -> list[str]:
-        """The keys that it adds to the stored columns, apart from `next_obs`."""
-        more = ["returns_to_go"] * view.returns_to_go + ["is_first"] * view.across_episodes
-        return ["mask", "timesteps", *more]
+    def added_keys(view: Windows) -> list[str]:
+        """Return the keys that this view always adds to the stored columns."""
+        keys = ["mask", "timesteps"]
+        if view.returns_to_go:
+            keys.append("returns_to_go")
+        if view.across_episodes:
+            keys.append("is_first")
+        return keys
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """See `DrawBounds`."""
+        """Return each episode's first drawable timestep, and the timestep after its last."""
         first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
-        if self._view.pad is None:
+        if self._view.pad is None:  # The whole window must fit in before the episode's end.
             stop -= self._view.length - 1
         if self._returns is not None:
-            stop *= steps.are_finished(episode_rows)
+            stop *= steps.are_finished(episode_rows)  # A stop of 0 leaves the whole episode out.
         return first, stop
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
-        """See `ViewPlan`. Padding is located at the nearest live step, and then blanked if need be."""
+        """Return the windows around these drawable steps."""
         episode_rows = steps.episodes_of(slice_rows)
         first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
-        wanted, next_wanted = dict[str, Array](), dict[str, Array]()
+        addresses_by_path: dict[str, Array] = {}
+        next_addresses_by_path: dict[str, Array] = {}
         for group in self._groups:
             if group.reaches_final_obs:
-                observations = self._observations_at(steps, slice_rows, timesteps, group.offsets)
-                wanted |= dict.fromkeys(group.paths, observations)
+                addresses = self._obs_addresses(steps, slice_rows, timesteps, group.offsets)
+                addresses_by_path |= dict.fromkeys(group.paths, addresses)
                 continue
-            rows, nearest, mask = steps.around(slice_rows, timesteps, group.offsets, first, stop)
-            is_padded = self._view.fill == "zero" and np.count_nonzero(mask) < mask.size
-            addresses = steps.addresses(rows, nearest)
-            own = np.where(mask, addresses, BLANK) if is_padded else addresses
-            wanted |= dict.fromkeys(group.paths, own)
+            # These have a row for each drawn step, and a column for each offset.
+            window_slices, window_timesteps, mask = steps.around(
+                slice_rows, timesteps, group.offsets, first, stop
+            )
+            needs_zeros = self._view.fill == "zero" and np.count_nonzero(mask) < mask.size
+            addresses = steps.addresses(window_slices, window_timesteps)
+            filled = np.where(mask, addresses, BLANK) if needs_zeros else addresses
+            addresses_by_path |= dict.fromkeys(group.paths, filled)
             if group.next_paths:
-                following = steps.next_obs_addresses(rows, nearest, addresses)[0]
-                following = np.where(mask, following, BLANK) if is_padded else following
-                next_wanted |= dict.fromkeys(group.next_paths, following)
-        batch = self._columns.read_each(steps, wanted, next_wanted)
-        # From here on, `nearest` and `mask` are those of the window, which is the last group.
+                next_addresses, _ = steps.next_obs_addresses(
+                    window_slices, window_timesteps, addresses
+                )
+                if needs_zeros:
+                    next_addresses = np.where(mask, next_addresses, BLANK)
+                next_addresses_by_path |= dict.fromkeys(group.next_paths, next_addresses)
+        batch = self._columns.read_each(steps, addresses_by_path, next_addresses_by_path)
+
+        # The last group is always the window itself, so the loop's variables now describe that.
         if self._returns is not None:
-            batch["returns_to_go"] = self._returns.at(steps, episode_rows, nearest)
-            if is_padded:
+            batch["returns_to_go"] = self._returns.at(steps, episode_rows, window_timesteps)
+            if needs_zeros:
                 batch["returns_to_go"][~mask] = 0
-        batch["mask"], batch["timesteps"] = mask, nearest * mask if is_padded else nearest
-        if self._has_step_ids:
-            batch["step_ids"] = np.where(mask, steps.step_ids(rows, nearest), -1)
-        if self._masked:
+        batch["mask"] = mask
+        batch["timesteps"] = window_timesteps * mask if needs_zeros else window_timesteps
+        if self._wants_step_ids:
+            batch["step_ids"] = np.where(mask, steps.step_ids(window_slices, window_timesteps), -1)
+        if self._mask_offsets:
+            # `obs` goes one timestep further than other columns if the final one is stored.
             obs_stop = steps.bounds(episode_rows)[1] + steps.has_final_obs(episode_rows)
             batch["masks"] = {}
-            for name, (offsets, is_obs) in self._masked.items():
-                times, end = timesteps[:, None] + offsets, obs_stop if is_obs else stop
-                batch["masks"][name] = (first[:, None] <= times) & (times < end[:, None])
+            for name, (offsets, is_obs) in self._mask_offsets.items():
+                wanted = timesteps[:, None] + offsets
+                column_stop = obs_stop if is_obs else stop
+                batch["masks"][name] = (first[:, None] <= wanted) & (wanted < column_stop[:, None])
         return batch
 
-    def _observations_at(
+    def _obs_addresses(
         self, steps: LiveSteps, slice_rows: Array, timesteps: Array, offsets: Array
     ) -> Array:
-        """The addresses of the observations around these steps, final ones included."""
+        """Return the addresses of the observations at `offsets` from these steps.
+
+        An episode's final observation, if it is stored, counts as one timestep after its last step.
+        """
         first, stop = steps.bounds(steps.episodes_of(slice_rows))
-        rows, nearest, is_known = steps.around(slice_rows, timesteps, offsets, first, stop)
-        addresses = steps.addresses(rows, nearest)
-        if np.count_nonzero(is_known) == is_known.size:
+        near_slices, near_timesteps, is_live = steps.around(
+            slice_rows, timesteps, offsets, first, stop
+        )
+        addresses = steps.addresses(near_slices, near_timesteps)
+        if np.count_nonzero(is_live) == is_live.size:
             return addresses
+        # This is 0 exactly at the final observation, and above 0 for the padding after it.
         past_end = timesteps[:, None] + offsets - stop[:, None]
-        # Past the end, the nearest step is the last one, whose outcome is the final observation.
-        final = steps.next_obs_addresses(rows, nearest, addresses)[0]
-        has_final = (past_end >= 0) & (final != BLANK)
-        addresses = np.where(has_final, final, addresses)
+        # Past the end, the nearest live step is the last one, which led to the final observation.
+        final_addresses, _ = steps.next_obs_addresses(near_slices, near_timesteps, addresses)
+        uses_final = (past_end >= 0) & (final_addresses != BLANK)
+        addresses = np.where(uses_final, final_addresses, addresses)
         if self._view.fill == "edge":
             return addresses
-        return np.where(is_known | (has_final & (past_end == 0)), addresses, BLANK)
+        return np.where(is_live | (uses_final & (past_end == 0)), addresses, BLANK)
 
 
 class AcrossEpisodesPlan(WindowPlan):
-    """Reads windows that go on across episodes."""
+    """The `ViewPlan` for `across_episodes`: windows go on into the next episode, without padding.
+
+    Attributes:
+        episode_filter: Says which episodes a window may reach into; None for all. The
+            `BatchReader` sets it.
+    """
 
     spans_episodes = True
-    # No window reaches into another episode than these.
-    among: EpisodeFilter | None = None
-    _chains: tuple[object, EpisodeLinks] | None = None
+    episode_filter: EpisodeFilter | None = None
+    # What the links between episodes were last built from, and those links.
+    _cached_links: tuple[object, EpisodeLinks] | None = None
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """See `DrawBounds`."""
-        chains, first = self._chains_of(steps), steps.bounds(episode_rows)[0]
-        stop = chains.stop.take(episode_rows) + chains.ahead.take(episode_rows)
+        """Return each episode's range of timesteps from which a whole window can be read."""
+        links = self._links(steps)
+        first, _ = steps.bounds(episode_rows)
+        # Where the episode would stop if the steps that follow it were its own.
+        stop = links.stop.take(episode_rows) + links.ahead.take(episode_rows)
         return first, np.maximum(stop - (self._view.length - 1), first)
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
-        """See `ViewPlan`."""
-        chains, columns = self._chains_of(steps), self._columns
-        rows, reached, is_first = chains.windows(slice_rows, timesteps, self._view.length)
-        is_first[:, 0] = timesteps == 0
-        addresses = steps.addresses(rows, reached)
-        following = (
-            steps.next_obs_addresses(rows, reached, addresses)[0]
-            if columns.next_paths
-            else addresses
+        """Return the windows that start at these drawable steps."""
+        columns = self._columns
+        window_slices, window_timesteps, is_first = self._links(steps).windows(
+            slice_rows, timesteps, self._view.length
         )
+        # The links mark only where a window enters another episode, not where it starts in one.
+        is_first[:, 0] = timesteps == 0
+        addresses = next_addresses = steps.addresses(window_slices, window_timesteps)
+        if columns.next_paths:
+            next_addresses, _ = steps.next_obs_addresses(window_slices, window_timesteps, addresses)
         batch = columns.read_each(
             steps,
             dict.fromkeys(columns.paths, addresses),
-            dict.fromkeys(columns.next_paths, following),
+            dict.fromkeys(columns.next_paths, next_addresses),
         )
-        batch |= {"mask": np.ones_like(is_first), "timesteps": reached, "is_first": is_first}
-        return batch | ({"step_ids": steps.step_ids(rows, reached)} if self._has_step_ids else {})
+        batch["mask"] = np.ones_like(is_first)
+        batch["timesteps"] = window_timesteps
+        batch["is_first"] = is_first
+        if self._wants_step_ids:
+            batch["step_ids"] = steps.step_ids(window_slices, window_timesteps)
+        return batch
 
-    def _chains_of(self, steps: LiveSteps) -> EpisodeLinks:
-        now = steps, steps.revision, steps.labels.files
-        if self._chains is None or self._chains[0] != now:
-            rows = np.arange(steps.episode_count)
-            stop = steps.bounds(rows, with_next_obs=self._needs_next_obs)[1]
-            allowed = np.ones(len(rows), bool) if self.among is None else self.among(steps, rows)
-            self._chains = now, steps.episode_links(stop, allowed, self._view.length - 1)
-        return self._chains[1]
+    def _links(self, steps: LiveSteps) -> EpisodeLinks:
+        """Return which episode follows which. That is rebuilt after each change of the table."""
+        # Label files hold the results of `update_meta`, on which the episode filter may depend.
+        inputs = steps, steps.revision, steps.labels.files
+        if self._cached_links is None or self._cached_links[0] != inputs:
+            episode_rows = np.arange(steps.episode_count)
+            _, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
+            if self.episode_filter is None:
+                are_allowed = np.ones(len(episode_rows), bool)
+            else:
+                are_allowed = self.episode_filter(steps, episode_rows)
+            links = steps.episode_links(stop, are_allowed, self._view.length - 1)
+            self._cached_links = inputs, links
+        return self._cached_links[1]
 
 
 def _check_columns(view: Windows, schema: Schema, columns: ColumnSelection) -> None:
-    shifted = [keys[0] for keys in schema.keys_of(view.offsets or ())]
-    if NEXT_OBS in shifted and NEXT_OBS not in columns.trees:
+    """Raise if the view's `offsets` name an unknown column, or `next_obs` while it is not read."""
+    top_names = [keys[0] for keys in schema.keys_of(view.offsets or ())]
+    if NEXT_OBS in top_names and NEXT_OBS not in columns.trees:
         raise UsageError("offsets names 'next_obs', which comes only if columns names it too.")
 
 
-def _groups(view: Windows, schema: Schema, columns: ColumnSelection) -> list[_Group]:
-    """One for each distinct list of offsets. The window's own comes last, even without columns."""
+def _offset_groups(view: Windows, schema: Schema, columns: ColumnSelection) -> list[_OffsetGroup]:
+    """Group the columns by the offsets at which they are read.
+
+    The group with the window's own offsets comes last. It is there even if it has no columns,
+    because `mask` and `timesteps` come from it.
+    """
+    groups: dict[tuple[bytes, bool], _OffsetGroup] = {}
+
+    def group_for(offsets: Array, reaches_final_obs: bool) -> _OffsetGroup:
+        key = offsets.tobytes(), reaches_final_obs
+        return groups.setdefault(key, _OffsetGroup(offsets, [], [], reaches_final_obs))
+
     start = (1 - view.length if view.pad == "left" else 0) - view.burn_in
-    window = np.arange(start, start + view.burn_in + view.length).tobytes(), False
-    given = zip(schema.keys_of(view.offsets or ()), (view.offsets or {}).values(), strict=True)
-    # By column: its offsets as bytes, and whether they reach the final observation.
-    reach_of: dict[tuple[bool, str], tuple[bytes, bool]] = {}
-    for keys, offsets in sorted(given, key=lambda each: len(each[0])):  # So a part's own win.
-        parts = [(keys[0] == NEXT_OBS, path) for path in leaves(part_at(schema.readable, keys))]
-        reach = np.array(offsets, np.int64).tobytes(), keys[0] == OBS and max(offsets) > 0
-        reach_of |= dict.fromkeys(parts, reach)
-    members: dict[tuple[bytes, bool], tuple[list[str], list[str]]] = {}
-    for is_next, paths in ((False, columns.paths), (True, columns.next_paths)):
-        for path in paths:
-            reach = reach_of.get((is_next, path), window)
-            members.setdefault(reach, ([], []))[is_next].append(path)
-    members[window] = members.pop(window, ([], []))
-    return [
-        _Group(np.frombuffer(steps, np.int64), *paths, reaches_final_obs)
-        for (steps, reaches_final_obs), paths in members.items()
-    ]
+    window = group_for(np.arange(start, start + view.burn_in + view.length, dtype=np.int64), False)
+
+    # By whether it is read as `next_obs`, and its path: the group of a column that has `offsets`.
+    named_groups: dict[tuple[bool, str], _OffsetGroup] = {}
+    view_offsets = view.offsets or {}
+    entries = zip(schema.keys_of(view_offsets), view_offsets.values(), strict=True)
+    # Shorter names come first, so that the offsets of "obs/wrist" override those of "obs".
+    for keys, offsets in sorted(entries, key=lambda entry: len(entry[0])):
+        group = group_for(np.array(offsets, np.int64), keys[0] == OBS and max(offsets) > 0)
+        for path in leaves(part_at(schema.readable, keys)):
+            named_groups[keys[0] == NEXT_OBS, path] = group
+
+    for path in columns.paths:
+        named_groups.get((False, path), window).paths.append(path)
+    for path in columns.next_paths:
+        named_groups.get((True, path), window).next_paths.append(path)
+    used = [group for group in groups.values() if group.paths or group.next_paths]
+    return [*(group for group in used if group is not window), window]
 
 
 def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:
+    """Check the `offsets` option, and return it sorted by name, with tuples of ints."""
     if offsets is None:
         return None
     if not isinstance(offsets, Mapping) or not all(isinstance(name, str) for name in offsets):
@@ -269,7 +339,7 @@ def _checked_offsets(offsets: object) -> dict[str, tuple[int, ...]] | None:
     for name in sorted(offsets):
         label, steps = f"offsets[{name!r}]", offsets[name]
         is_list = isinstance(steps, Sequence) or np.ndim(steps) == 1
-        if isinstance(steps, range):  # The `len` of a vast one overflows.
+        if isinstance(steps, range):  # `len` overflows for a huge range, so shorten it first.
             steps = steps[: LONGEST_WINDOW + 1]
         if is_list and len(steps) > LONGEST_WINDOW:
             raise UsageError(f"{label} can have at most {LONGEST_WINDOW:,} steps, got more.")
