@@ -44,9 +44,9 @@ class ReadAhead:
         self._process_id = os.getpid()
         # For each finished draw, oldest first: how to undo it, and its batch or its error.
         self._ready: collections.deque[tuple[Undo, Batch | BaseException]] = collections.deque()
-        # Counts of batches since the start: `_taken <= _drawn <= _requested`.
+        # Counts of batches since the start. The thread draws until `_drawn` is `_requested`.
         self._taken = self._drawn = self._requested = 0
-        # For the number of each batch that is yet to be drawn: the store at the time of its request.
+        # By the number of each batch that is yet to be drawn: the store when it was requested.
         self._read_points: dict[int, ReadPoint] = {}
         # Whether a thread has the lock, and will check for further requests before it stops.
         self._is_working = False

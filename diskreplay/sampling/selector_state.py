@@ -83,7 +83,7 @@ class SelectorState:
         if has_shares or episode_ids is not None:
             self.episode_filter = self._are_allowed
         # The label files that `picker.drawable` was built from; None if labels do not affect it.
-        # They hold the results of `update_meta`, which can move an episode to a group with no share.
+        # They hold the results of `update_meta`, which can move an episode to another group.
         self._label_files: object = () if has_shares else None
 
     def current(self, make_bounds: Callable[[Schema], DrawBounds | None]) -> DrawableSteps:
