@@ -318,7 +318,7 @@ def test_floats_that_numpy_lacks_become_float32(tmp_path, library, dtypes):
     # In another process, because JAX objects to the forks of later tests.
     code = f"""
         import {library} as library
-        from tests.sampling.test_meaning import check_round_trip
+        from tests.sampling.test_names_and_dtypes import check_round_trip
         for name in sys.argv[2:]:
             values = getattr(library, "asarray", np.array)([0.5, 2], dtype=getattr(library, name))
             check_round_trip(f"{{sys.argv[1]}}/{{name}}", values)
