@@ -1,4 +1,4 @@
-"""A `next_obs` that is never quite the next `obs` does not quietly shorten what a view reads."""
+"""Views of several steps refuse a stream that was cut because `next_obs` never quite matched."""
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ VIEWS = [
 
 
 def stream(count, error, every=1):
+    """Random steps, of which each `every`-th has a `next_obs` that is off by `error`."""
     obs = np.random.default_rng(0).normal(size=(count + 1, 3))
     errors = error * (np.arange(count) % every == every - 1)
     columns = {"obs": obs[:-1], "next_obs": obs[1:] + errors[:, None], "rewards": np.ones(count)}
@@ -24,9 +25,9 @@ def stream(count, error, every=1):
 
 @pytest.mark.parametrize("view", VIEWS, ids=repr)
 @pytest.mark.parametrize(("count", "error", "every"), [(4, 1e-4, 1), (99, 0.1, 5), (99, 3, 1)])
-def test_views_of_several_steps_refuse_it(store, view, count, error, every):
+def test_views_of_several_steps_refuse_a_fragmented_stream(store, view, count, error, every):
     store.add(stream(count, error, every))
-    for _ in range(count - 4):  # Sound episodes do not hide it.
+    for _ in range(count - 4):  # Intact episodes do not hide the problem.
         store.add_episode({**stream(1, 0), "terminateds": [True]})
     store.end_episode()
     sampler = dr.Sampler(store, view)
@@ -37,18 +38,18 @@ def test_views_of_several_steps_refuse_it(store, view, count, error, every):
     assert np.array_equal(everything(dr.Sampler(store))["next_obs"][:count], expected)
 
 
-def test_a_live_sampler_notices_when_it_begins(store):
+def test_a_live_sampler_notices_when_the_cuts_begin(store):
     sampler = dr.Sampler(store, dr.Transitions(n_step=3))
 
-    def run(error):
+    def add_and_sample(error):
         steps = stream(20, error)
         for t in range(20):
-            store.add_vector_step({name: each[[t] * 4] for name, each in steps.items()})
+            store.add_vector_step({name: column[[t] * 4] for name, column in steps.items()})
             sampler.sample(1)
 
-    run(0)
+    add_and_sample(0)
     with pytest.raises(dr.SchemaError, match="running normaliser"):
-        run(1e-5)
+        add_and_sample(1e-5)
 
 
 @pytest.mark.parametrize(("error", "every"), [(3, 5), (1e-4, 50)])

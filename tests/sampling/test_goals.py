@@ -1,4 +1,4 @@
-"""Goals. test_against_model.py has their values under any history; here is how often each comes."""
+"""How often each goal is drawn. test_against_model.py checks goals' values after any history."""
 
 import collections
 
@@ -16,7 +16,7 @@ def with_goal(store, goals, **options):
 
 
 def chances_of(goals, ahead):
-    """By distance, for a step whose last known observation is `ahead`."""
+    """The chance of each distance, for a step that is `ahead` steps from its last observation."""
     chances = collections.Counter({0: goals.current, -1: goals.random})
     chances[ahead] += goals.final
     for distance in range(1, ahead + 1):
@@ -85,7 +85,7 @@ def test_goals_are_right_in_episodes_of_many_timeslices(store):
 
 
 @pytest.mark.parametrize(
-    ("make", "told"),
+    ("make", "message"),
     [
         (lambda: dr.Goals("obs", future=0.5), "must add up to 1"),
         (lambda: dr.Goals("obs", random=0.3), "must add up to 1"),
@@ -97,7 +97,7 @@ def test_goals_are_right_in_episodes_of_many_timeslices(store):
         (lambda: dr.Transitions(goals={"goal": dr.Goals("obs/achieved")}), "'obs/achieved'"),
     ],
 )
-def test_what_is_refused(store, make, told):
+def test_bad_goals_are_refused(store, make, message):
     store.add_episode(episode([0, 1]))
-    with pytest.raises(dr.DiskReplayError, match=told):
+    with pytest.raises(dr.DiskReplayError, match=message):
         dr.Sampler(store, make())

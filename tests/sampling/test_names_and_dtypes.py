@@ -13,13 +13,15 @@ METHODS = ["add_episode", "add", "add_step", "add_vector_step"]
 
 
 def add_all(store, method, values, name="x"):
-    """One step for each value: in one call, or in a call each."""
+    """Add a step for each value with the store's `method`, in as few calls as that allows."""
     if method in ("add", "add_episode"):
         getattr(store, method)({name: values, "terminateds": [False] * len(values)})
-    for value in values if method == "add_step" else ():
-        store.add_step({name: value, "terminateds": False})
-    for value in values if method == "add_vector_step" else ():
-        store.add_vector_step({name: [value], "terminateds": [False]})
+    elif method == "add_step":
+        for value in values:
+            store.add_step({name: value, "terminateds": False})
+    else:
+        for value in values:
+            store.add_vector_step({name: [value], "terminateds": [False]})
 
 
 @pytest.mark.parametrize(
@@ -165,8 +167,8 @@ def test_ordinary_floats_are_rounded_into_float32(store, method, name):
     add_all(store, method, values.tolist(), name)
     add_all(store, method, values, name)
     assert store.schema[name].dtype == np.float32
-    found = np.vstack(stored(store, name))[-200:]
-    assert np.array_equal(found, values.astype("f4"), equal_nan=True)
+    last_rows = np.vstack(stored(store, name))[-200:]
+    assert np.array_equal(last_rows, values.astype("f4"), equal_nan=True)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -197,7 +199,7 @@ def test_a_value_that_only_looks_like_a_time_is_rounded(store, method, name):
 def test_coordinates_that_keep_becoming_equal_are_refused(store, method, wrap, noisy, close):
     add_all(store, method, np.float32([wrap(0)]))
     noise = np.random.default_rng(0).random(noisy).tolist()
-    noise[100:101] = [value + 1e-9 for value in noise[99:100]]  # By chance.
+    noise[100:101] = [value + 1e-9 for value in noise[99:100]]  # One close pair, as by chance.
     if noise:
         add_all(store, method, list(map(wrap, noise)))
     with pytest.raises(dr.SchemaError, match=r"48\.858.* would both become"):
@@ -209,7 +211,7 @@ def test_an_added_column_does_not_round_coordinates_to_its_first_dtype(store):
     store.add_episode({"obs": [2, 3]})
     values = {0: np.float32([1, 1]), 2: [48.85837009, 48.85837109]}
     with pytest.raises(dr.SchemaError, match="would both become"):
-        store.add_column("x", lambda own: values[own["obs"][0]])
+        store.add_column("x", lambda steps: values[steps["obs"][0]])
 
 
 @pytest.mark.parametrize("count", [2, 16])
@@ -279,9 +281,11 @@ def test_the_first_obs_gets_a_dtype_that_holds_next_obs_too(store, method, obs, 
     wrap = (lambda value: value) if method == "add_step" else (lambda value: [value])
     row = {"obs": {"a": wrap(obs)}, "next_obs": {"a": wrap(next_obs)}, "terminateds": wrap(True)}
     getattr(store, method)(row)
-    found = store.episode(0)
-    assert found["obs"]["a"].dtype == dtype
-    np.testing.assert_equal([found["obs"]["a"][0], found["next_obs"]["a"][0]], [obs, next_obs])
+    read_back = store.episode(0)
+    assert read_back["obs"]["a"].dtype == dtype
+    np.testing.assert_equal(
+        [read_back["obs"]["a"][0], read_back["next_obs"]["a"][0]], [obs, next_obs]
+    )
 
 
 def test_dones_answers_without_being_a_column():
@@ -299,9 +303,9 @@ def test_an_episode_lists_dones_only_if_it_was_added_with_them():
         buffer.add(steps | {"terminateds": [False, False], "truncateds": [False, True]})
         buffer.add(steps | {"dones": [False, True]})
         restored.set_state(buffer.get_state())
-        for each in (buffer, restored):
-            assert ["dones" in each[0], "dones" in each[1]] == [False, True]
-            assert each[0]["dones"].tolist() == each[1]["dones"].tolist() == [False, True]
+        for episodes in (buffer, restored):
+            assert ["dones" in episodes[0], "dones" in episodes[1]] == [False, True]
+            assert episodes[0]["dones"].tolist() == episodes[1]["dones"].tolist() == [False, True]
 
 
 @pytest.mark.heavy
@@ -328,6 +332,7 @@ def test_floats_that_numpy_lacks_become_float32(tmp_path, library, dtypes):
 
 
 def check_round_trip(path, values):
+    """Store `values`, which are [0.5, 2] in another library's dtype, and check what is read."""
     store = dr.open(path, "a")
     one, two = values[0], values[1]
     store.add(

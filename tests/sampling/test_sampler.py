@@ -1,3 +1,5 @@
+"""`Sampler`: its batches, epochs, ranks, saved states, copies, threads and prefetching."""
+
 import itertools
 import json
 import pickle
@@ -17,6 +19,7 @@ SELECTORS = [dr.Uniform(), dr.Prioritized(), dr.Shuffled()]
 
 @pytest.fixture
 def filled(store):
+    """Ten episodes of 7 steps. Episode i has the observations from 10 * i on."""
     for first in range(0, 100, 10):
         store.add_episode(episode(range(first, first + 8), actions=np.arange(7)))
     return store
@@ -74,17 +77,17 @@ def test_no_ids_give_a_batch_of_no_rows(filled, view):
 
 @pytest.mark.parametrize("selector", SELECTORS)
 def test_a_seed_gives_the_same_batches_whatever_the_cache_and_the_segments(tmp_path, selector):
-    found = []
-    for piece, cache in [(200, None), (7, 0), (31, 4000)]:
-        with dr.open(tmp_path / str(piece), "a") as store:
-            for start in range(0, 200, piece):
-                obs = np.arange(start, min(start + piece, 200))
+    drawn = []
+    for segment_size, cache in [(200, None), (7, 0), (31, 4000)]:
+        with dr.open(tmp_path / str(segment_size), "a") as store:
+            for start in range(0, 200, segment_size):
+                obs = np.arange(start, min(start + segment_size, 200))
                 store.add({"obs": obs, "terminateds": obs % 23 == 22})
                 store.flush()
-        with dr.open(tmp_path / str(piece), cache=cache) as store:
+        with dr.open(tmp_path / str(segment_size), cache=cache) as store:
             sampler = dr.Sampler(store, dr.Windows(5, stride=2), selector, seed=3)
-            found.append([sampler.sample(64)["obs"].tolist() for _ in range(4)])
-    assert found[0] == found[1] == found[2]
+            drawn.append([sampler.sample(64)["obs"].tolist() for _ in range(4)])
+    assert drawn[0] == drawn[1] == drawn[2]
 
 
 @pytest.mark.parametrize("selector", SELECTORS)
@@ -110,20 +113,20 @@ def test_a_state_from_any_point_resumes_the_stream(filled, path, selector):
 
 def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(filled, tmp_path):
     sampler = dr.Sampler(filled, selector=dr.Prioritized(), seed=0)
-    own = sampler.state_dict()
+    original = sampler.state_dict()
     with dr.open(tmp_path / "other", "a") as other:
         foreign = dr.Sampler(other, selector=dr.Prioritized()).state_dict()
     for state, message in [
         (dr.Sampler(filled).state_dict(), "selector='Uniform'"),
         (dr.Sampler(filled, dr.Transitions(n_step=2), dr.Prioritized()).state_dict(), "n_step=2"),
         (foreign, "another store"),
-        (own | {"selector": own["selector"][:-20]}, "not what state_dict"),
+        (original | {"selector": original["selector"][:-20]}, "not what state_dict"),
         ({}, "not what state_dict"),
         (None, "not what state_dict"),
     ]:
         with pytest.raises(dr.DiskReplayError, match=message):
             sampler.load_state_dict(state)
-        assert sampler.state_dict() == own
+        assert sampler.state_dict() == original
 
 
 @pytest.mark.parametrize("selector", SELECTORS)
@@ -148,6 +151,7 @@ def test_an_epoch_skips_what_is_deleted_and_leaves_out_what_is_new(filled):
 
 
 def ranks_of(stores, *view):
+    """Return a shuffled sampler on each store, as the ranks of one data-parallel job."""
     selectors = (dr.Shuffled(rank=rank, world_size=len(stores)) for rank in range(len(stores)))
     return [dr.Sampler(store, *view, selector=next(selectors), seed=4) for store in stores]
 
@@ -229,8 +233,8 @@ def test_returns_of_long_episodes_agree_with_a_loop(store):
     expected = np.zeros_like(rewards)
     for t in reversed(range(rewards.shape[1])):
         expected[:, t] = rewards[:, t] + 0.999 * expected[:, (t + 1) % rewards.shape[1]]
-    for each in rewards:
-        store.add_episode({"rewards": each})
+    for episode_rewards in rewards:
+        store.add_episode({"rewards": episode_rewards})
     batch = everything(dr.Sampler(store, dr.Windows(1, returns_to_go=True, gamma=0.999)))
     assert np.allclose(batch["returns_to_go"].reshape(3, -1), expected, rtol=1e-9, atol=1e-9)
 
@@ -249,7 +253,7 @@ def test_a_pickled_copy_draws_its_own_stream_and_a_prioritized_one_raises(filled
     def streams():
         sampler = dr.Sampler(filled, seed=1)
         copies = [pickle.loads(pickle.dumps(sampler)) for _ in range(2)]
-        return [tuple(each.sample(20)["ids"]) for each in (sampler, *copies)]
+        return [tuple(drawer.sample(20)["ids"]) for drawer in (sampler, *copies)]
 
     assert len(set(streams())) == 3
     assert streams() == streams()
@@ -289,17 +293,18 @@ def test_reading_ahead_skips_no_batch(filled, selector, prefetch):
     plain, ahead = (dr.Sampler(filled, selector=selector, seed=2) for _ in range(2))
     expected = ids_of(plain.sample(16) for _ in range(14))
     batches = ahead.batches(16, prefetch=prefetch)
-    found = [*itertools.islice(batches, 5), ahead.sample(16), next(batches)]
+    taken = [*itertools.islice(batches, 5), ahead.sample(16), next(batches)]
     plain.load_state_dict(ahead.state_dict())
-    found += [next(batches), *itertools.islice(ahead.batches(16), 3), next(batches)]
+    taken += [next(batches), *itertools.islice(ahead.batches(16), 3), next(batches)]
     batches.close()
-    found += [ahead.sample(16), ahead.sample(16)]
-    assert ids_of(found) == expected
+    taken += [ahead.sample(16), ahead.sample(16)]
+    assert ids_of(taken) == expected
     assert ids_of([plain.sample(16)]) == expected[7:8]
     wait_until(lambda: not _threads_in("read_ahead.py"))
 
 
 def _threads_in(file):
+    """Return the stacks of the threads that are running code from this file."""
     stacks = map(traceback.extract_stack, sys._current_frames().values())
     return [stack for stack in stacks if any(frame.filename.endswith(file) for frame in stack)]
 
@@ -308,13 +313,13 @@ def test_timing_changes_no_batch_that_is_read_ahead(tmp_path):
     def run(name, pause):
         with dr.open(tmp_path / name, "a", capacity=40, flush_every=None) as store:
             store.add(rows(range(30)))
-            sampler, found = dr.Sampler(store, selector=dr.Prioritized(), seed=0), []
+            sampler, taken = dr.Sampler(store, selector=dr.Prioritized(), seed=0), []
             for t, batch in zip(range(29, 80), sampler.batches(8), strict=False):
                 time.sleep(pause * (t % 3))
                 store.add(rows([t, t + 1]))
                 sampler.update_priorities(batch["ids"], batch["obs"] % 5)
-                found.append(batch)
-            return ids_of(found)
+                taken.append(batch)
+            return ids_of(taken)
 
     assert run("quick", 0) == run("slow", 0.002)
 
@@ -332,10 +337,8 @@ def test_an_error_while_reading_ahead_reaches_the_caller(store):
 
 def test_many_draws_at_one_version_agree_with_the_first_ones(store):
     store.add({"obs": np.arange(3000), "terminateds": np.arange(3000) % 37 % 5 == 0})
-    used, view = (
-        dr.Sampler(store, dr.Windows(3, pad=None, stride=2)),
-        dr.Windows(3, pad=None, stride=2),
-    )
+    view = dr.Windows(3, pad=None, stride=2)
+    used = dr.Sampler(store, view)
     used.sample(10_000)
     for seed in range(5):
         fresh = dr.Sampler(store, view, seed=seed)

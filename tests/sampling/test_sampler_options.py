@@ -1,4 +1,4 @@
-"""Windows across episodes, extras, `Weighted` and mixtures, and the resuming of them all."""
+"""Windows across episodes, extras, `Weighted` and mixtures; and resuming each from a state."""
 
 import itertools
 import json
@@ -18,6 +18,7 @@ GOALS = dr.Transitions(goals={"goal": dr.Goals("obs", future=0.5, random=0.5, di
 
 @pytest.fixture
 def tasks(store):
+    """Three episodes of 1, 3 and 2 steps, whose meta has a `task` and the first obs as `n`."""
     for obs, task in (([0, 1], "lift"), ([10, 11, 12, 13], "push"), ([20, 21, 22], "lift")):
         store.add_episode(episode(obs, actions=np.int64(obs[:-1]) + 1), {"task": task, "n": obs[0]})
     return store
@@ -52,7 +53,10 @@ def test_no_window_passes_over_a_deleted_episode_of_a_stream(store):
 def test_no_window_or_goal_comes_from_an_episode_that_is_left_out(store, by_shares, is_streamed):
     for first in range(0, 50, 10):
         steps = rows([first, first + 1, first + 2], end="terminateds")
-        store.add(steps) if is_streamed else store.add_episode(steps)
+        if is_streamed:
+            store.add(steps)
+        else:
+            store.add_episode(steps)
     ids = store.episodes()["id"]
     store.update_meta(ids, {"use": True})
     options = (
@@ -62,6 +66,7 @@ def test_no_window_or_goal_comes_from_an_episode_that_is_left_out(store, by_shar
     )
     windows, goals = (dr.Sampler(store, view, **options) for view in (ACROSS, GOALS))
     store.update_meta(ids[[1, 4]], {"use": False})
+    # Episodes that were added whole follow each other as stored, so a window can pass over one.
     skipping = [] if is_streamed else [[0, 1, 20], [1, 20, 21]]
     assert everything(windows)["obs"].tolist() == [*skipping, [20, 21, 30], [21, 30, 31]]
     assert (len(goals), set(goals.sample(999)["goal"] // 10)) == (6, {0, 2, 3})
@@ -75,12 +80,10 @@ def test_meta_is_never_rounded(store, values):
 
 
 def test_the_dtype_of_meta_goes_by_the_live_episodes(tasks):
-    sampler, last = (
-        dr.Sampler(tasks, extras=["meta/n"]),
-        tasks.add_episode(episode([3, 4], actions=[4])),
-    )
+    sampler = dr.Sampler(tasks, extras=["meta/n"])
+    without_meta = tasks.add_episode(episode([3, 4], actions=[4]))
     assert sampler.sample(1)["meta"]["n"].dtype == object
-    tasks.delete_episodes([last])
+    tasks.delete_episodes([without_meta])
     assert sampler.sample(1)["meta"]["n"].dtype == np.int64
 
 
@@ -98,15 +101,15 @@ def test_meta_comes_as_numbers_or_objects_and_follows_labels(tasks):
 
 
 @pytest.mark.parametrize(
-    ("view", "extra", "told"),
+    ("view", "extra", "message"),
     [
         (dr.Transitions(), "step_ids", "Transitions has no extra 'step_ids'"),
         (dr.Windows(2), "masks", "for the names in offsets"),
         (dr.Windows(2), "meta/tsak", "No episode .* has 'tsak' .* 'task'"),
     ],
 )
-def test_extras_that_cannot_be_had(tasks, view, extra, told):
-    with pytest.raises(dr.DiskReplayError, match=told):
+def test_extras_that_are_not_available_are_refused(tasks, view, extra, message):
+    with pytest.raises(dr.DiskReplayError, match=message):
         dr.Sampler(tasks, view, extras=[extra]).sample(1)
 
 
@@ -145,14 +148,14 @@ def test_shares_that_name_no_group_are_refused(tasks):
 
 
 def resumes(make):
-    """Whether a state that is saved amid `batches()` gives the batches that followed."""
+    """Whether a state saved amid `batches()` gives the same next batches. `make` takes a seed."""
     first, second = make(1), make(2)
     batches = first.batches(6, prefetch=3)
     next(batches)
     state, expected = json.dumps(first.state_dict()), list(itertools.islice(batches, 5))
     second.load_state_dict(json.loads(state))
-    found = [second.sample(6), *itertools.islice(second.batches(6), 4)]
-    return pickle.dumps(found) == pickle.dumps(expected)
+    resumed = [second.sample(6), *itertools.islice(second.batches(6), 4)]
+    return pickle.dumps(resumed) == pickle.dumps(expected)
 
 
 @pytest.mark.parametrize("view", [GOALS, ACROSS], ids=["goals", "across"])
@@ -167,7 +170,9 @@ def test_a_state_resumes_exactly(tasks, view, selector):
 def test_a_mixtures_batches_resume_exactly(tasks, shares):
     def make(seed):
         selectors = dr.Weighted("episode"), dr.Prioritized()
-        return Mixture([dr.Sampler(tasks, GOALS, each, seed=seed) for each in selectors], shares)
+        return Mixture(
+            [dr.Sampler(tasks, GOALS, selector, seed=seed) for selector in selectors], shares
+        )
 
     assert resumes(make)
     assert len(make(0)) == 12
@@ -190,7 +195,7 @@ def test_a_state_is_refused_by_other_goals_or_shares(tasks):
 
 
 @pytest.mark.parametrize(
-    ("obs", "fill", "expected", "known"),
+    ("obs", "fill", "expected", "obs_count"),
     [
         ([10, 11, 12, 13], "zero", [0, 10, 11, 12, 13, 0], 4),
         ([10, 11, 12, 13], "edge", [10, 10, 11, 12, 13, 13], 4),
@@ -198,14 +203,18 @@ def test_a_state_is_refused_by_other_goals_or_shares(tasks):
         ([10, 11, 12], "edge", [10, 10, 11, 12, 12, 12], 3),
     ],
 )
-@pytest.mark.parametrize("more", [[], ["next_obs"]])
-def test_offsets_of_obs_reach_the_final_observation(store, obs, fill, expected, known, more):
+@pytest.mark.parametrize("more_columns", [[], ["next_obs"]])
+def test_offsets_of_obs_reach_the_final_observation(
+    store, obs, fill, expected, obs_count, more_columns
+):
     store.add_episode({"obs": {"arm": obs}, "actions": [1, 2, 3]})
     offsets = dict.fromkeys(["obs/arm", "actions"], range(-1, 5))
     view = dr.Windows(5, pad="right", burn_in=1, fill=fill, offsets=offsets)
-    batch = dr.Sampler(store, view, columns=["obs", "actions", *more], extras=["masks"]).get([0])
+    batch = dr.Sampler(
+        store, view, columns=["obs", "actions", *more_columns], extras=["masks"]
+    ).get([0])
     assert batch["obs"]["arm"].tolist() == [expected]
-    assert batch["masks"]["obs/arm"].tolist() == [[0 <= t < known for t in range(-1, 5)]]
+    assert batch["masks"]["obs/arm"].tolist() == [[0 <= t < obs_count for t in range(-1, 5)]]
     assert batch["masks"]["actions"].tolist() == batch["mask"].tolist()
 
 

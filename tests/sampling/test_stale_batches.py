@@ -1,4 +1,4 @@
-"""A batch is of one version, and never of one that its handle has edited since."""
+"""A batch comes from one version of the table, and shows each edit that its handle has made."""
 
 import pickle
 from unittest import mock
@@ -13,6 +13,7 @@ from tests.helpers import episode, everything
 
 @pytest.fixture
 def filled(store):
+    """Episode 0 has observations from 100 on, and 1 from 0 on. The tag "earlier" has only 0."""
     for first in (100, 0):
         store.tag("earlier", replace=True)
         store.add_episode(episode(range(first, first + 31)), {"good": True})
@@ -35,6 +36,7 @@ EDITS = {
         lambda batch: ~batch["meta"]["good"],
     ),
 }
+# The ways to iterate over batches, given a function that makes a sampler.
 ROUTES = {
     "batches": lambda make: make().batches(16),
     "mixture": lambda make: Mixture([make(), make()]).batches(16),
@@ -70,13 +72,13 @@ def test_a_relabelling_between_two_sources_does_not_split_a_mixtures_batch(fille
     assert batch["rewards"].tolist() == [2] * 4
 
 
-def collect(path):
+def compact_and_gc(path):
     dr.compact(path)
     dr.gc(path, grace=0)
 
 
 @pytest.mark.parametrize("edit", [*EDITS, "add"])
-def test_a_copy_does_not_move_to_other_steps_after_a_collection(filled, path, edit):
+def test_a_copy_does_not_move_to_other_steps_after_garbage_collection(filled, path, edit):
     with dr.open(path) as reader:
         pickled = pickle.dumps(dr.Sampler(reader, extras=["meta/good"]))
     if edit == "add":
@@ -86,13 +88,14 @@ def test_a_copy_does_not_move_to_other_steps_after_a_collection(filled, path, ed
     filled.flush()
     for tag in filled.tags:
         filled.untag(tag)
-    collect(path)
+    compact_and_gc(path)
     with pytest.raises(dr.DiskReplayError, match=r"are gone.*refresh\(\)"):
         everything(pickle.loads(pickled))
 
 
 def test_a_copy_reads_the_same_steps_from_merged_files(filled, path):
     filled.untag("earlier")
-    pickled = pickle.dumps(sampler := dr.Sampler(filled))
-    collect(path)
+    sampler = dr.Sampler(filled)
+    pickled = pickle.dumps(sampler)
+    compact_and_gc(path)
     assert np.array_equal(everything(pickle.loads(pickled))["obs"], everything(sampler)["obs"])
