@@ -1,4 +1,4 @@
-"""Estimates of a full table, against the disk and the memory that there is."""
+"""Estimates the disk and RAM that a table will take at its capacity, and warns if it won't fit."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,29 +18,44 @@ from diskreplay.storage.backend import Backend
 from diskreplay.storage.early_deletion import Reclaimer
 from diskreplay.storage.index import TableState
 from diskreplay.storage.log import Log, load_newest, versions
+from diskreplay.write.disk_forecast import DiskForecast
 from diskreplay.write.disk_space import MOST_DROPPED_SHARE
 from diskreplay.write.pending import FULL_COMMIT_BYTES
-from diskreplay.write.upkeep import Forecast, Upkeep
+from diskreplay.write.upkeep import Upkeep
 
 CapacityCheck = Literal["raise", "warn", "off"]
 
+# A table that will take more than this share of the free disk or of the RAM gets a warning.
 _WARNING_SHARE = 0.2
+# A rough estimate raises an error only if it exceeds the disk or the RAM this many times over.
 _ROUGH_ESTIMATE_MARGIN = 10
 _SAMPLE_BYTES = 4 << 20
-# The most frames that a short sample of video is filled up to.
-_FILLED = 8
-# Measured on the arrays of the catalog, a sampler's intervals and the segment tree.
+# A short sample of video is padded to at most this many frames.
+_MOST_PADDED_FRAMES = 8
+# RAM, as measured on the arrays of the catalog, a sampler's intervals and the tree of priorities.
 _BYTES_PER_SLICE = 200
 _BYTES_PER_CHUNK = 24
 _BYTES_PER_PRIORITY = 24
-# The stage, the open buffer, the sealed one and its encoded form.
-_BATCHES_IN_MEMORY = 4
+# A writer holds this many full commits at most: the stage, the buffer that is filling, the pending
+# commit, and the pending commit's encoded form.
+_COMMITS_IN_MEMORY = 4
 _LOW_DISK_BYTES = 256 << 20
+_EARLY_DELETION_REMEDY = (
+    "No step is lost, but a reader that stays at an older version gets an error. Free some "
+    "space, or open the store with a shorter grace."
+)
 
 
 @dataclass(frozen=True)
 class StepSize:
-    """What a step takes on average. `rough` means that it was measured on less than a chunk."""
+    """The average size of one step. In a table of items, it is the size of one unit of cost.
+
+    Attributes:
+        disk: Bytes on disk, after compression.
+        raw: Bytes before compression.
+        slices: Timeslices for each step, which is usually far below 1.
+        rough: Whether it was measured on less than one chunk, and so may be far off.
+    """
 
     disk: float
     raw: float
@@ -49,31 +64,36 @@ class StepSize:
 
     @classmethod
     def of_rows(cls, schema: Schema, columns: Columns, slices: float) -> "StepSize":
-        """Measured by compressing some rows."""
-        count = min(
-            row_count(columns), max(_SAMPLE_BYTES // schema.step_bytes, _chunk_rows(schema))
-        )
-        disk = raw = 0
+        """Measure by compressing the first few megabytes of `columns`. `slices` is passed on."""
+        wanted_rows = max(_SAMPLE_BYTES // schema.step_bytes, _chunk_rows(schema))
+        count = min(row_count(columns), wanted_rows)
+        total_disk = total_raw = 0
         for path, column in schema.columns.items():
             rows = columns[path][:count]
-            if (codec := column.frame_codec) is None:
-                raw_size, size = shard.measure(column.codec, rows)
+            codec = column.frame_codec
+            if codec is None:
+                raw_bytes, disk_bytes = shard.measure(column.codec, rows)
             else:
-                # A keyframe is shared by a whole group, so the last frame fills the first one up.
-                filled = rows.take(range(max(count, min(codec.gop_size, _FILLED))), 0, mode="clip")
-                packets = codec.encode_ranges(filled, np.array([len(filled)]))
-                raw_size, size = rows.nbytes, sum(map(len, packets)) * count // len(filled)
+                # A whole GOP shares the cost of its keyframe, so too few frames would look too
+                # large. Pad a short sample by repeating its last frame.
+                padded_count = max(count, min(codec.gop_size, _MOST_PADDED_FRAMES))
+                padded = rows.take(range(padded_count), 0, mode="clip")
+                packets = codec.encode_ranges(padded, np.array([padded_count]))
+                raw_bytes = rows.nbytes
+                disk_bytes = sum(map(len, packets)) * count // padded_count
             # On a few rows, the overhead of a chunk would outweigh the data.
-            disk += min(size, int(1.02 * raw_size))
-            raw += raw_size
-        return cls(disk / count, raw / count, slices, rough=count < _chunk_rows(schema))
+            total_disk += min(disk_bytes, int(1.02 * raw_bytes))
+            total_raw += raw_bytes
+        return cls(total_disk / count, total_raw / count, slices, rough=count < _chunk_rows(schema))
 
     @classmethod
     def of_unflushed(cls, unflushed: Unflushed) -> "StepSize | None":
-        """Measured on the oldest rows that are not committed, if there are any."""
-        if buffer := next((each for each in unflushed.buffers if each.steps.count), None):
+        """Measure the oldest rows of a memtable. Returns None if it has no steps."""
+        buffer = next((buffer for buffer in unflushed.buffers if buffer.steps.count), None)
+        stage = unflushed.stage
+        if buffer is not None:
             schema, rows, records = buffer.schema, buffer.steps, timeslices.merged(buffer.records)
-        elif stage := unflushed.stage:
+        elif stage is not None:
             schema, rows = stage.grid.schema, stage.rows
             records = Cutter(stage.grid).advance(stage).records
         else:
@@ -81,34 +101,40 @@ class StepSize:
         columns = {path: array[: rows.count] for path, array in rows.arrays.items()}
         return cls.of_rows(schema, columns, len(records) / rows.count)
 
-    def scaled(self, factor: float) -> "StepSize":
-        """The size of `factor` steps."""
-        return StepSize(self.disk * factor, self.raw * factor, self.slices * factor, self.rough)
-
     @classmethod
     def of_table(cls, schema: Schema, state: TableState) -> "StepSize | None":
-        """Measured on what is stored, if anything is."""
-        large = [entry for entry in state.segments if entry.steps >= _chunk_rows(schema)]
-        entries = large or state.segments
-        steps = sum(entry.cost for entry in entries)
+        """Work out the size from the table's segments in the index. None if it has no steps.
+
+        Segments of less than a chunk are mostly overhead, so they only count if all are that small.
+        """
+        large = [segment for segment in state.segments if segment.steps >= _chunk_rows(schema)]
+        segments = large or state.segments
+        steps = sum(segment.cost for segment in segments)
         if not steps:
             return None
-        raw = schema.raw_bytes(entries) / steps
-        disk = sum(entry.data_bytes for entry in entries) / steps
-        slices = sum(entry.slices for entry in entries) / steps
+        raw = schema.raw_bytes(segments) / steps
+        disk = sum(segment.data_bytes for segment in segments) / steps
+        slices = sum(segment.slices for segment in segments) / steps
         return cls(disk if large else min(disk, raw), raw, slices, rough=not large)
+
+    def scaled(self, factor: float) -> "StepSize":
+        """Return the size of `factor` steps."""
+        return StepSize(self.disk * factor, self.raw * factor, self.slices * factor, self.rough)
 
 
 class CapacityGuard:
-    """Checks one handle's table. Each kind of warning comes once."""
+    """Checks one handle's table against the disk and the RAM, and gives each warning only once.
+
+    `mode` is the user's `capacity_check`, and `cache` is the size of the read cache in bytes.
+    """
 
     def __init__(self, backend: Backend, name: str, mode: CapacityCheck, cache: int) -> None:
         self.mode = mode
         self._backend = backend
         self._name = name
-        self._cache = cache
-        self._warned: set[object] = set()
-        self._forecast: Forecast | None = None
+        self._cache_bytes = cache
+        self._given_warnings: set[object] = set()
+        self._reported_forecast: DiskForecast | None = None
 
     def check(
         self,
@@ -120,23 +146,30 @@ class CapacityGuard:
         writes: bool,
         prioritized: bool = False,
     ) -> None:
-        """Raise, warn or log, by how much of the disk or the memory the full table will take."""
+        """Raise, warn or only log, by the share of the disk or RAM that the full table will take.
+
+        The disk and the write buffers count only for a handle that `writes`. With `prioritized`,
+        the RAM includes a priority for each step.
+        """
         if self.mode == "off":
             return
-        buffers = self._cache + (most_buffered_bytes(schema) if writes else 0)
+        buffer_bytes = self._cache_bytes + (most_buffered_bytes(schema) if writes else 0)
 
         def ram_for(steps: int) -> float:
-            return ram_needed(schema, size, steps, buffers, prioritized=prioritized)
+            return ram_needed(schema, size, steps, buffer_bytes, prioritized=prioritized)
 
         free, ram_limit = self._backend.free_bytes(), memory.memory_limit()
         disk, ram = capacity * size.disk, ram_for(capacity)
-        to_write = max(disk - state.disk_bytes, 0) if writes and free is not None else 0
+        disk_to_write = max(disk - state.disk_bytes, 0) if writes and free is not None else 0
         free_text = "no limit" if free is None else f"{size_text(free)} free"
-        is_tight = free is not None and to_write > _WARNING_SHARE * free
-        if is_tight and (dropped := self._dropped_bytes()):
-            free = (free or 0) + dropped
-            free_text += f", and {size_text(dropped)} in dropped files"
-        share = max(to_write / max(free or 0, 1), ram / ram_limit)
+        # Dropped files make way for new ones. Counting them is slow, so do it only if it matters.
+        if free is not None and disk_to_write > _WARNING_SHARE * free:
+            dropped = self._dropped_bytes()
+            if dropped:
+                free += dropped
+                free_text += f", and {size_text(dropped)} in dropped files"
+        usable_disk = free or 0
+        share = max(disk_to_write / max(usable_disk, 1), ram / ram_limit)
         message = (
             f"At its capacity of {capacity:,} steps, {self._name} will take about "
             f"{size_text(disk)} of disk ({free_text}) and {size_text(ram)} of RAM "
@@ -146,13 +179,13 @@ class CapacityGuard:
             log.info("%s", message)
             return
         if share > 1:
-            fits = capacity
-            while fits > 1 and (
-                ram_for(fits) > 0.9 * ram_limit
-                or (to_write and fits * size.disk > 0.9 * (free or 0) + state.disk_bytes)
+            suggested = capacity
+            while suggested > 1 and (
+                ram_for(suggested) > 0.9 * ram_limit
+                or (disk_to_write and suggested * size.disk > 0.9 * usable_disk + state.disk_bytes)
             ):
-                fits = int(float(f"{fits * 0.9:.1e}")) if fits > 100 else fits - 1
-            message += f" A capacity of {fits:,} would fit."
+                suggested = _next_smaller_capacity(suggested)
+            message += f" A capacity of {suggested:,} would fit."
             if self.mode == "raise" and share > (_ROUGH_ESTIMATE_MARGIN if size.rough else 1):
                 raise CapacityError(
                     f"{message} Lower the capacity or the cache, or open the store with "
@@ -160,12 +193,21 @@ class CapacityGuard:
                 )
         self._warn_once(capacity, message)
 
-    def watch(self, state: TableState, capacity: int | None, upkeep: Upkeep | None) -> None:
-        """After a commit, on the user's thread: warn if the disk is, or will be, short."""
+    def warn_about_disk(
+        self, state: TableState, capacity: int | None, upkeep: Upkeep | None
+    ) -> None:
+        """Warn if the disk is short of space, or will be. Call it after a commit.
+
+        It also passes on what `upkeep` has found, whose own thread may neither log nor warn. So
+        call it on the user's thread.
+        """
         if upkeep is not None:
             upkeep.log_failures()
-            self._watch_dropped_files(state, capacity, upkeep)
-        free = None if self.mode == "off" or capacity is not None else self._backend.free_bytes()
+            self._report_forecast(state, capacity, upkeep)
+            self._report_shortage(upkeep)
+        if self.mode == "off" or capacity is not None:
+            return
+        free = self._backend.free_bytes()
         if free is not None and free < max(_LOW_DISK_BYTES, state.disk_bytes // 20):
             self._warn_once(
                 "low disk",
@@ -174,68 +216,93 @@ class CapacityGuard:
             )
 
     def _dropped_bytes(self) -> int:
-        """What a writer deletes when it needs the space."""
+        """Return the size of the dropped files, which a writer deletes when it needs the space."""
         backend = self._backend
         with reporting(f"Measuring {backend.location} failed", "Try again."):
-            if not versions(backend):  # An estimate may be for a store that is yet to be made.
+            if not versions(backend):  # An estimate may be for a store that does not exist yet.
                 return 0
             return Reclaimer(Log(backend, load_newest(backend))).dropped().bytes
 
-    def _watch_dropped_files(self, state: TableState, capacity: int | None, upkeep: Upkeep) -> None:
-        grace, forecast, shortage = upkeep.grace, upkeep.forecast, upkeep.room.worst_shortage
-        remedy = (
-            "No step is lost, but a reader that stays at an older version gets an error. Free some "
-            "space, or open the store with a shorter grace."
+    def _report_forecast(self, state: TableState, capacity: int | None, upkeep: Upkeep) -> None:
+        """Log a new forecast, or warn if it shows that the grace period will be cut short.
+
+        This comes ahead of the shortage, and tells how much space the full grace period needs.
+        """
+        grace, forecast = upkeep.grace, upkeep.forecast
+        is_new = forecast is not self._reported_forecast
+        if self.mode == "off" or not capacity or forecast is None or not is_new:
+            return
+        self._reported_forecast = forecast
+        message = (
+            f"At its capacity of {capacity:,} steps, {self._name} takes "
+            f"{size_text(state.disk_bytes)} of disk. At the measured "
+            f"{size_text(forecast.bytes_per_second)}/s, the store's dropped files will take "
+            f"about {size_text(forecast.dropped_bytes)} more during their grace period of "
+            f"{grace:g} s ({size_text(forecast.available_bytes)} is free for them)."
         )
-        if self.mode != "off" and capacity and forecast and forecast is not self._forecast:
-            self._forecast = forecast
-            message = (
-                f"At its capacity of {capacity:,} steps, {self._name} takes "
-                f"{size_text(state.disk_bytes)} of disk. At the measured "
-                f"{size_text(forecast.bytes_per_second)}/s, the store's dropped files will take "
-                f"about {size_text(forecast.dropped_bytes)} more during their grace period of "
-                f"{grace:g} s ({size_text(forecast.room)} is free for them)."
-            )
-            if forecast.dropped_bytes > MOST_DROPPED_SHARE * forecast.room and grace:
-                self._warn_once("forecast", f"{message} So they will be deleted sooner. {remedy}")
-            else:
-                log.info("%s", message)
-        if shortage is not None and shortage.seconds < grace:
-            free = "" if shortage.free is None else f" ({size_text(shortage.free)} free)"
+        if grace and forecast.dropped_bytes > MOST_DROPPED_SHARE * forecast.available_bytes:
             self._warn_once(
-                "shortage",
-                f"Disk space or quota ran short for {self._backend.location}{free}, so dropped "
-                f"files were deleted after {shortage.seconds:.1f} s of their grace period of "
-                f"{grace:g} s. {remedy}",
+                "forecast", f"{message} So they will be deleted sooner. {_EARLY_DELETION_REMEDY}"
             )
+        else:
+            log.info("%s", message)
+
+    def _report_shortage(self, upkeep: Upkeep) -> None:
+        """Warn if files were deleted within their grace period.
+
+        Unlike the forecast, this also covers quotas, tables without a capacity, and the mode "off".
+        """
+        grace, shortage = upkeep.grace, upkeep.disk_space.worst_shortage
+        if shortage is None or shortage.seconds_dropped >= grace:
+            return
+        free = "" if shortage.free_bytes is None else f" ({size_text(shortage.free_bytes)} free)"
+        self._warn_once(
+            "shortage",
+            f"Disk space or quota ran short for {self._backend.location}{free}, so dropped "
+            f"files were deleted after {shortage.seconds_dropped:.1f} s of their grace period of "
+            f"{grace:g} s. {_EARLY_DELETION_REMEDY}",
+        )
 
     def _warn_once(self, key: object, message: str) -> None:
-        if key not in self._warned:
-            self._warned.add(key)
+        if key not in self._given_warnings:
+            self._given_warnings.add(key)
             warn(message, CapacityWarning)
 
 
 def full_commit_bytes(schema: Schema) -> int:
-    """The raw size of the steps in a full batch."""
+    """Return the raw size of the steps in a full commit.
+
+    That is more than `FULL_COMMIT_BYTES` for lossy columns, whose frames count at a discount.
+    """
     return FULL_COMMIT_BYTES * schema.step_bytes // counted_bytes(schema.columns.values())
 
 
 def most_buffered_bytes(schema: Schema) -> int:
-    """The memory that a writer's buffers take at most."""
-    return full_commit_bytes(schema) * _BATCHES_IN_MEMORY
+    """Return the most RAM that a writer's unflushed rows take."""
+    return full_commit_bytes(schema) * _COMMITS_IN_MEMORY
 
 
 def ram_needed(
-    schema: Schema, size: StepSize, steps: int, buffers: int, *, prioritized: bool
+    schema: Schema, size: StepSize, steps: int, buffer_bytes: int, *, prioritized: bool
 ) -> float:
-    """The catalog and the priorities, and as much of `buffers` as the data can fill."""
-    chunks = sum(1 / column.layout.chunk_rows for column in schema.columns.values())
-    bookkeeping = size.slices * _BYTES_PER_SLICE + chunks * _BYTES_PER_CHUNK
-    bookkeeping += _BYTES_PER_PRIORITY if prioritized else 0
-    return steps * bookkeeping + min(buffers, 2 * steps * size.raw)
+    """Return the RAM that a handle needs for a table of `steps` steps.
+
+    That is the catalog and any priorities, plus as much of `buffer_bytes` (the read cache and the
+    write buffers) as the table's data can fill.
+    """
+    chunks_per_step = sum(1 / column.layout.chunk_rows for column in schema.columns.values())
+    bytes_per_step = size.slices * _BYTES_PER_SLICE + chunks_per_step * _BYTES_PER_CHUNK
+    if prioritized:
+        bytes_per_step += _BYTES_PER_PRIORITY
+    return steps * bytes_per_step + min(buffer_bytes, 2 * steps * size.raw)
+
+
+def _next_smaller_capacity(capacity: int) -> int:
+    """Return about a tenth less, rounded to two significant digits; from 100 down, one less."""
+    return int(float(f"{capacity * 0.9:.1e}")) if capacity > 100 else capacity - 1
 
 
 def _chunk_rows(schema: Schema) -> int:
-    """The rows in a chunk of the widest column, which decides the size."""
+    """Return the rows in a chunk of the widest column, which matters most for a step's size."""
     widest = max(schema.columns.values(), key=lambda column: column.layout.row_bytes)
     return widest.as_stored().layout.chunk_rows

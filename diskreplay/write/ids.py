@@ -1,4 +1,9 @@
-"""Permanent ids, from blocks that a writer reserves in the index."""
+"""Hands out step ids and episode ids, which never change once a row has them.
+
+Each table's entry in the index has two counters, `next_step_id` and `next_episode_id`. A writer
+*reserves* a block of ids by a commit that raises a counter. It then hands those ids out from
+memory, so an add seldom needs a commit. Ids that are reserved and never used leave a harmless gap.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,83 +13,113 @@ from diskreplay.storage import ancestry
 from diskreplay.storage.commit import Change
 from diskreplay.storage.index import Index, Reservation, TableState
 
-# Lands a change in the index.
+# Commits a change to the index, and returns an index that contains the change.
 CommitFunction = Callable[[Change], Index]
 
 
 class IdBlock(NamedTuple):
-    """The ids from `next` to `stop` are this handle's to give out. It has given out `used`."""
+    """The ids from `next` up to `stop`, which this handle has reserved and not yet handed out.
 
-    smallest: int
+    Attributes:
+        min_reservation: The fewest ids that one commit reserves.
+        used: How many ids the handle has handed out so far, from earlier blocks too.
+    """
+
+    min_reservation: int
     next: int = 0
     stop: int = 0
     used: int = 0
 
     @property
-    def at_hand(self) -> int:
-        """How many it can still give out."""
+    def available(self) -> int:
+        """How many ids can be handed out without another reservation."""
         return self.stop - self.next
 
     @property
     def is_wasteful(self) -> bool:
-        """Whether it has more at hand than growing with use explains."""
-        return self.at_hand > max(self.smallest, 3 * self.used)
+        """Whether more ids are left than the normal growth of reservations would explain."""
+        return self.available > max(self.min_reservation, 3 * self.used)
 
-    def wanted(self, count: int) -> int:
-        """How many ids to reserve so that `count` are at hand. Blocks grow with use."""
-        return 0 if count <= self.at_hand else max(self.smallest, 2 * (self.used + count))
+    def reservation_size(self, needed: int) -> int:
+        """How many ids to reserve so that `needed` are available; 0 if they already are.
+
+        Reservations grow with the ids used so far, so a busy writer makes few of them.
+        """
+        if needed <= self.available:
+            return 0
+        return max(self.min_reservation, 2 * (self.used + needed))
 
     def adjoins(self, count: int, stop: int) -> bool:
-        """Whether `count` more ids up to `stop` continue these."""
+        """Whether a reservation of `count` ids that ends at `stop` directly follows this block."""
         return not count or stop - count == self.stop
 
     def with_reserved(self, count: int, stop: int) -> "IdBlock":
-        """After `count` ids up to `stop` were reserved. What was left is kept if they adjoin."""
+        """Return the block after a reservation of `count` ids that ends at `stop`.
+
+        The ids that were left are kept if the new ids adjoin them, and are given up otherwise.
+        """
         if self.adjoins(count, stop):
             return self._replace(stop=self.stop + count)
         return self._replace(next=stop - count, stop=stop)
 
     def after(self, count: int) -> "IdBlock":
-        """After the next `count` ids were given out."""
-        return IdBlock(self.smallest, self.next + count, self.stop, self.used + count)
+        """Return the block that is left after the next `count` ids were handed out."""
+        return IdBlock(self.min_reservation, self.next + count, self.stop, self.used + count)
 
 
-FIRST_STEP_IDS, FIRST_EPISODE_IDS = IdBlock(smallest=1024), IdBlock(smallest=64)
-# A stage needs an episode id at hand for each row. This many last as long as the first step ids.
+# The empty blocks that an appender begins with.
+FIRST_STEP_IDS = IdBlock(min_reservation=1024)
+FIRST_EPISODE_IDS = IdBlock(min_reservation=64)
+# A stage needs an available episode id for each of its rows, and asks for at least this many.
+# The reservation is twice as large, so it lasts as long as the first reservation of step ids.
 FEWEST_STAGED_EPISODES = 512
 
 
 def reserve(
-    commit: CommitFunction, table: str, writer: str, steps: int, episodes: int, *, is_draft: bool
+    commit: CommitFunction,
+    table: str,
+    writer_name: str,
+    step_count: int,
+    episode_count: int,
+    *,
+    is_transaction: bool,
 ) -> TableState:
-    """Reserve this many more ids. They end at the next ids of the table that is returned.
+    """Reserve this many step ids and episode ids, and return the table as that commit left it.
 
-    The steps of a draft are committed without a flush, and no sampler sees them before.
+    The new ids end at the returned table's `next_step_id` and `next_episode_id`.
+
+    The index also notes who reserved the step ids, and up to which id none of them is waiting for
+    a flush. A transaction's ids are all noted that way at once: its steps are committed without a
+    flush, and no sampler sees them before that.
     """
     attempts: list[TableState] = []
 
     def change(index: Index) -> Index:
         state = index.table(table)
-        if steps:
-            start, stop = state.next_step_id, state.next_step_id + steps
-            new = Reservation(start, stop, writer, stop if is_draft else start)
-            state = replace(state, reservations=ancestry.with_reservation(state.reservations, new))
-        attempts.append(
-            replace(
-                state,
-                next_step_id=state.next_step_id + steps,
-                next_episode_id=state.next_episode_id + episodes,
-            )
+        if step_count:
+            start, stop = state.next_step_id, state.next_step_id + step_count
+            reservation = Reservation(start, stop, writer_name, stop if is_transaction else start)
+            reservations = ancestry.with_reservation(state.reservations, reservation)
+            state = replace(state, reservations=reservations)
+        state = replace(
+            state,
+            next_step_id=state.next_step_id + step_count,
+            next_episode_id=state.next_episode_id + episode_count,
         )
-        return index.with_table(table, attempts[-1])
+        attempts.append(state)
+        return index.with_table(table, state)
 
     commit(change)
-    # Only the last attempt can have landed, and the newest index may be past it already.
+    # The index that `commit` returns may already have other writers' later reservations. So use
+    # the last attempt, which is the only one that can have landed.
     return attempts[-1]
 
 
 def give_back_episodes(commit: CommitFunction, table: str, unused: IdBlock) -> None:
-    """Let the next writer continue from this one's last episode id, unless another is past it."""
+    """Return unused episode ids to the table, so that the next writer's ids follow without a gap.
+
+    Does nothing if another writer has reserved episode ids after these.
+    """
 
     def change(index: Index) -> Index:
         state = index.table(table)

@@ -1,4 +1,8 @@
-"""The forms in which steps are added, and the rules that their lengths and flags must meet."""
+"""Checks the user's input for each way of adding steps.
+
+`Schema` checks each column's dtype and shape. The `check_*` functions here add the rules about
+lengths and end flags. Each returns the input as flat columns by path, or raises `SchemaError`.
+"""
 
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -9,69 +13,83 @@ from diskreplay.errors import SchemaError
 from diskreplay.segment.schema import Columns, Schema, row_count
 
 
-def episode(schema: Schema, given: object) -> Columns:
-    """One whole episode, whose `obs` may have a last row for the final observation."""
-    columns = schema.check_rows(given)
-    other = next((path for path in schema.columns if path not in schema.next_obs), None)
-    if other and schema.obs and len(columns[schema.obs[0]]) == len(columns[other]) + 1:
+def check_episode(schema: Schema, user_input: object) -> Columns:
+    """Check one whole episode, of which only the last step may have an end flag.
+
+    `obs` may have one more row than the other columns, which is the final observation. It is then
+    split into `obs` and `next_obs`.
+    """
+    columns = schema.check_rows(user_input)
+    non_obs_path = next((path for path in schema.columns if path not in schema.next_obs), None)
+    if (
+        non_obs_path
+        and schema.obs
+        and len(columns[schema.obs[0]]) == len(columns[non_obs_path]) + 1
+    ):
         if schema.has_next_obs(columns):
             raise SchemaError(
                 "'obs' has one row more than the other columns, so its last row is the final "
                 "observation. Leave out 'next_obs', or that row."
             )
-        _common_length(schema, {path: columns[path] for path in schema.obs})
+        _require_equal_lengths(schema, {path: columns[path] for path in schema.obs})
         for path, next_column in schema.next_obs.items():
-            columns[path], columns[next_column.path] = columns[path][:-1], columns[path][1:]
-    count = _common_length(schema, columns)
+            observations = columns[path]
+            columns[path] = observations[:-1]
+            columns[next_column.path] = observations[1:]
+    count = _require_equal_lengths(schema, columns)
     if not count:
         raise SchemaError("An episode needs at least one step, got columns with no rows.")
     for path in filter(None, (schema.terminateds, schema.truncateds)):
-        if len(early := columns[path][:-1].nonzero()[0]):
+        early_ends = columns[path][:-1].nonzero()[0]
+        if len(early_ends):
             raise SchemaError(
-                f"{schema.columns[path].label} is set at step {early[0]} of {count}, but "
+                f"{schema.columns[path].label} is set at step {early_ends[0]} of {count}, but "
                 "add_episode takes one episode, which only its last step can end. Use add() for "
                 "rows of several episodes."
             )
     return columns
 
 
-def episodes(schema: Schema, given: object) -> Columns:
-    """Whole episodes one after another, whose ends the caller knows."""
-    columns = schema.check_rows(given)
-    _common_length(schema, columns)
+def check_episodes(schema: Schema, user_input: object) -> Columns:
+    """Check whole episodes that lie one after another. The caller knows where each one ends."""
+    columns = schema.check_rows(user_input)
+    _require_equal_lengths(schema, columns)
     return columns
 
 
-def rows(schema: Schema, given: object) -> Columns:
-    """Rows of one stream, or one row of each of many."""
-    columns = schema.check_rows(given)
+def check_stream_rows(schema: Schema, user_input: object) -> Columns:
+    """Check consecutive rows of one stream, or one row for each of many streams."""
+    columns = schema.check_rows(user_input)
     schema.check_stream_flags()
-    _common_length(schema, columns)
+    _require_equal_lengths(schema, columns)
     return columns
 
 
-def step(schema: Schema, given: object) -> Columns:
-    """One step of a stream, without the leading axis."""
-    columns = schema.check_row(given)
+def check_step(schema: Schema, user_input: object) -> Columns:
+    """Check one step of a stream. Its values have no leading axis of rows."""
+    columns = schema.check_row(user_input)
     schema.check_stream_flags()
     return columns
 
 
-def has_no_rows(given: Any) -> bool:
-    """Whether there are columns and all are empty, so that they cannot fix a schema."""
-    if type(given) is np.ndarray:
-        return bool(given.shape[:1] == (0,))
-    if isinstance(given, Mapping | tuple):
-        parts = list(given.values() if isinstance(given, Mapping) else given)
-        return bool(parts) and all(map(has_no_rows, parts))
-    if hasattr(given, "shape"):
-        return tuple(given.shape[:1]) == (0,)
-    return isinstance(given, Sized) and not isinstance(given, str | bytes) and not given
+def has_no_rows(user_input: Any) -> bool:
+    """Whether the input has columns and all are empty. No schema can be inferred from those."""
+    if type(user_input) is np.ndarray:
+        return bool(user_input.shape[:1] == (0,))
+    if isinstance(user_input, Mapping | tuple):
+        children = list(user_input.values() if isinstance(user_input, Mapping) else user_input)
+        return bool(children) and all(map(has_no_rows, children))
+    if hasattr(user_input, "shape"):
+        return tuple(user_input.shape[:1]) == (0,)
+    is_sequence = isinstance(user_input, Sized) and not isinstance(user_input, str | bytes)
+    return is_sequence and not user_input
 
 
-def _common_length(schema: Schema, columns: Columns) -> int:
+def _require_equal_lengths(schema: Schema, columns: Columns) -> int:
+    """Return the number of rows, or raise if the columns differ in it."""
     if len(set(map(len, columns.values()))) > 1:
-        labels = {c.path: c.label for c in (*schema.columns.values(), *schema.next_obs.values())}
+        all_columns = (*schema.columns.values(), *schema.next_obs.values())
+        labels = {column.path: column.label for column in all_columns}
         lengths = ", ".join(f"{labels[path]} {len(rows)}" for path, rows in columns.items())
         raise SchemaError(
             f"Columns must have one row a step, but their lengths differ: {lengths}. Only 'obs' "

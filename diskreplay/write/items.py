@@ -1,7 +1,9 @@
-"""Adding *items*: timeslices that the store never cuts or interprets, each with a cost.
+"""Adds *items*: timeslices that the store never cuts or interprets. RLlib's batches are items.
 
-An item can have a part in several tables, under one episode id. All those tables have the same
-capacity, so a part stays at least as long as the item does in the first table, which has them all.
+An item has a *cost*, which is what it counts against the capacity. Its rows can lie in several
+tables under one episode id, and its rows in one table are a *part*. Every item has a part in the
+first table. All these tables have the same capacity, and the others hold only some of the items,
+so no part is evicted before the item's part in the first table.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +21,12 @@ from diskreplay.write.capacity import StepSize
 from diskreplay.write.pending import PendingWrites
 from diskreplay.write.table_writer import TableWriter
 
+# By table: its schema, and the columns that passed that schema's checks.
+_CheckedParts = Mapping[str, tuple[Schema, Columns]]
+
 
 class ItemPart(NamedTuple):
-    """The rows that items have in one table, joined.
+    """The rows that some items have in one table, concatenated.
 
     With the `lengths` [2, 0, 1], the first item has two rows, the second none, and the third one.
     """
@@ -31,7 +36,7 @@ class ItemPart(NamedTuple):
 
 
 class Items(NamedTuple):
-    """Items, and their parts by table. Every item has rows in the first."""
+    """Some items: the cost of each, and their parts by table. Each has rows in the first table."""
 
     costs: Array
     parts: Mapping[str, ItemPart]
@@ -43,71 +48,84 @@ def add_items(
     capacity: int,
     counts: Mapping[str, int],
 ) -> None:
-    """Add all, and add to the counters, for one commit; or do nothing."""
+    """Add all `groups`, and add `counts` to the store's counters; or raise, and add nothing.
+
+    One commit will store all of it. No two groups may share a table. Tables that have no schema yet
+    are created, with this `capacity`.
+    """
     for items in groups:
-        if (highest := int(items.costs.max())) > capacity:
+        highest_cost = int(items.costs.max())
+        if highest_cost > capacity:
             raise CapacityError(
-                f"An item of {highest:,} steps cannot fit the capacity of {capacity:,}. Cut it "
-                "with timeslices(), or use a larger buffer."
+                f"An item of {highest_cost:,} steps cannot fit the capacity of {capacity:,}. Cut "
+                "it with timeslices(), or use a larger buffer."
             )
     tables = {name: writer_of(name) for items in groups for name in items.parts}
     writer = next(iter(tables.values())).writer
 
-    def add() -> None:
+    def check_and_append() -> None:
         for table in tables.values():
             table.follow_changes()
-        checked = _checked(tables, groups, capacity)
-        if new := {n: schema for n, (schema, _) in checked.items() if tables[n].schema is None}:
-            writer.commit(partial(_with_tables, schemas=new, capacity=capacity))
-            checked = _checked(tables, groups, capacity)  # Another writer may have been quicker.
+        checked = _check_parts(tables, groups, capacity)
+        new_schemas = {
+            name: schema for name, (schema, _) in checked.items() if tables[name].schema is None
+        }
+        if new_schemas:
+            writer.commit(partial(_with_new_tables, schemas=new_schemas, capacity=capacity))
+            # Another writer may have created the tables first, with other schemas.
+            checked = _check_parts(tables, groups, capacity)
         for name, (schema, _) in checked.items():
             tables[name].open_appender(schema)
-        writer.change(_append, groups, checked, counts)
+        writer.change(_append_items, groups, checked, counts)
 
-    writer.add(add)
+    writer.add(check_and_append)
 
 
 def measure(schema: Schema, columns: Columns, costs: Array) -> StepSize:
-    """What these items take for each unit of their cost."""
+    """Return the disk and memory that these items take for each unit of their cost."""
     rows = row_count(columns)
     return StepSize.of_rows(schema, columns, len(costs) / rows).scaled(rows / np.sum(costs))
 
 
-def _checked(
+def _check_parts(
     tables: Mapping[str, TableWriter], groups: Sequence[Items], capacity: int
-) -> dict[str, tuple[Schema, Columns]]:
-    checked: dict[str, tuple[Schema, Columns]] = {}
+) -> _CheckedParts:
+    """Check each part against its table's schema, and that the full table will fit the machine.
+
+    A table that has no schema yet is checked against a schema inferred from its part.
+    """
+    checked = {}
     for costs, parts in groups:
         for name, part in parts.items():
-            schema = tables[name].schema or Schema.infer(part.columns, items=True)
+            table = tables[name]
+            schema = table.schema or Schema.infer(part.columns, items=True)
             if not schema.holds_items:
                 raise SchemaError(f"Table {name!r} holds episodes, not items. Use a new path.")
-            checked[name] = schema, schema.check_rows(part.columns)
-            if tables[name].is_check_due():
-                own_costs = costs[part.lengths > 0]
-                tables[name].check_fit(
-                    schema, capacity, partial(measure, *checked[name], own_costs)
-                )
+            columns = schema.check_rows(part.columns)
+            checked[name] = schema, columns
+            if table.is_fit_check_due():
+                costs_in_table = costs[part.lengths > 0]
+                table.check_fit(schema, capacity, partial(measure, schema, columns, costs_in_table))
     return checked
 
 
-def _append(
-    draft: PendingWrites,
-    groups: Sequence[Items],
-    checked: Mapping[str, tuple[Schema, Columns]],
-    counts: Mapping[str, int],
+def _append_items(
+    draft: PendingWrites, groups: Sequence[Items], checked: _CheckedParts, counts: Mapping[str, int]
 ) -> None:
+    """Buffer the checked parts. An item takes its id from the first table, and has it in all."""
     for costs, parts in groups:
-        first_id = draft.append(next(iter(parts)), Appender.take_episode_ids, len(costs))
+        first_table = next(iter(parts))
+        first_id = draft.update_appender(first_table, Appender.take_episode_ids, len(costs))
         for name, (_, lengths) in parts.items():
             (present,) = lengths.nonzero()
             schema, columns = checked[name]
-            rows = columns, lengths[present], costs[present], first_id + present
-            draft.append_checked(schema, name, Appender.add_items, *rows)
-    draft.count(counts)
+            arguments = columns, lengths[present], costs[present], first_id + present
+            draft.add_checked_rows(schema, name, Appender.add_items, *arguments)
+    draft.add_counts(counts)
 
 
-def _with_tables(index: Index, schemas: Mapping[str, Schema], capacity: int) -> Index:
+def _with_new_tables(index: Index, schemas: Mapping[str, Schema], capacity: int) -> Index:
+    """Return `index` with these schemas and this capacity, for the tables that have no schema."""
     for name, schema in schemas.items():
         if index.table(name).schema is None:
             index = with_schema(index, name, schema)

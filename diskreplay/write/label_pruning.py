@@ -1,4 +1,8 @@
-"""Takes the labels that no episode shows any more out of a table's files of labels."""
+"""Removes the labels that can no longer be read from a table's label files.
+
+*Labels* are the changes that `update_meta` makes to episodes' meta. A table lists its label files
+oldest first, and a value in a later file replaces that key's value in an earlier file.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -15,64 +19,80 @@ from diskreplay.storage.index import Index, LabelFile, TableState
 from diskreplay.storage.log import Log
 from diskreplay.storage.readable_backend import ReadableBackend
 
-# Says for each episode id whether it may be live.
+# Takes episode ids, and returns a mask that is False only for episodes that are surely not live.
 MayBeLive = Callable[[Array], Array]
 
 
 def in_listed_segments(state: TableState) -> MayBeLive:
-    """What the index alone tells of which episodes are live."""
-    return IdRanges().with_ranges(*(IdRanges(each.episodes) for each in state.segments)).contains
+    """Return a test that reads no file: whether an id is in the id ranges of a listed segment."""
+    id_ranges = (IdRanges(segment.episodes) for segment in state.segments)
+    return IdRanges().with_ranges(*id_ranges).contains
 
 
 def pruned_files(
     backend: ReadableBackend, index: Index, table: str, may_be_live: MayBeLive
 ) -> dict[LabelFile, bytes]:
-    """New bytes for each file that has needless labels; empty if none of its labels is needed.
+    """Return new content for each file that has needless labels; b"" if the whole file can go.
 
-    Those are the labels of deleted and evicted episodes, and values that later files replace. An
-    evicted episode that was unfinished keeps its labels, since its writer may add more to it.
+    Needless are the labels of deleted and evicted episodes, and values that later files replace.
+    An evicted episode that was unfinished keeps its labels, since its writer may add more to it.
     """
-    state, pruned = index.table(table), {}
-    layers = {
+    state = index.table(table)
+    contents = {
         file: labels.decode(backend.location, file.name, labels.read(backend, file.name))
         for file in state.labels
     }
-    unfinished = [episode for layer in layers.values() for episode in layer.unfinished]
-    later = labels.Labels()
-    for file, layer in reversed(layers.items()):
-        ids = np.fromiter(layer.labels, np.int64)
-        ids = ids[(may_be_live(ids) | np.isin(ids, unfinished)) & ~state.deleted.contains(ids)]
-        kept = labels.without_replaced({n: layer.labels[n] for n in ids.tolist()}, later)
-        if kept != layer.labels:
-            awaited = [episode for episode in layer.unfinished if episode in kept]
+    unfinished = [episode for content in contents.values() for episode in content.unfinished]
+    pruned = {}
+    later_labels = labels.Labels()
+    for file, content in reversed(contents.items()):
+        ids = np.fromiter(content.labels, np.int64)
+        is_needed = (may_be_live(ids) | np.isin(ids, unfinished)) & ~state.deleted.contains(ids)
+        needed = {episode: content.labels[episode] for episode in ids[is_needed].tolist()}
+        kept = labels.without_replaced(needed, later_labels)
+        if kept != content.labels:
+            kept_unfinished = [episode for episode in content.unfinished if episode in kept]
             kept = {episode: entries for episode, entries in kept.items() if entries}
-            pruned[file] = labels.encode(index, table, kept, awaited) if kept or awaited else b""
-        later = labels.combined([kept, later])
+            if kept or kept_unfinished:
+                pruned[file] = labels.encode(index, table, kept, kept_unfinished)
+            else:
+                pruned[file] = b""
+        later_labels = labels.combined([kept, later_labels])
     return pruned
 
 
 def commit(
     log: Log, committer: Committer, index: Index, table: str, pruned: Mapping[LabelFile, bytes]
 ) -> bool:
-    """Put `pruned_files` in place. False if the table changed so that they could not be."""
+    """Write and commit what `pruned_files` returned for `index`, in place of the old files.
+
+    Returns False, with the table unchanged, if its labels or its generation have changed since
+    `index`, or if garbage collection may have deleted one of the new files.
+    """
     if not pruned:
         return True
-    old, written = index.table(table).labels, {}
-    for file, data in pruned.items():
-        if data:
-            written[file] = LabelFile(names.new_labels(log.index.version), len(data))
-    new = tuple(written.get(file, file) for file in old if file in written or file not in pruned)
+    old_files = index.table(table).labels
+    replacements = {
+        file: LabelFile(names.new_labels(log.index.version), len(data))
+        for file, data in pruned.items()
+        if data
+    }
+    new_files = tuple(
+        replacements.get(file, file)
+        for file in old_files
+        if file in replacements or file not in pruned
+    )
 
     def change(newest: Index) -> Index:
         state = newest.table(table)
-        # A restore can make episodes live again.
-        if state.labels != old or generation_of(newest, table) != generation_of(index, table):
+        # The generation is checked because a restore can make episodes live again.
+        if state.labels != old_files or generation_of(newest, table) != generation_of(index, table):
             raise CommitConflict
-        refuse_below_horizon(newest, (file.name for file in written.values()))
-        return newest.with_table(table, replace(state, labels=new))
+        refuse_below_horizon(newest, (file.name for file in replacements.values()))
+        return newest.with_table(table, replace(state, labels=new_files))
 
     with contextlib.suppress(CommitConflict, BelowHorizon, FileNotFoundError):
-        for file, replacement in written.items():
+        for file, replacement in replacements.items():
             log.backend.write(replacement.name, [pruned[file]])
         committer.commit(change)
         return True

@@ -1,4 +1,11 @@
-"""All that a handle has added and not yet committed, as one immutable value."""
+"""All that a handle has added and not yet committed, as one immutable value.
+
+Rows are first added to their table's `Appender`. A flush then *seals* them: it takes the buffers of
+all tables out of their appenders, and puts them into one `PendingCommit`. That commit is kept, and
+tried again if need be, until it has *landed*, which means that an index contains it.
+
+    add ──► appenders ──seal──► commits ──write and commit──► the store
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,81 +22,109 @@ from diskreplay.write.appender import Appender
 
 T = TypeVar("T")
 
-# One batch of this size is being committed while the next one fills.
+# Once this many bytes were added, they are committed in the background while adding goes on.
 FULL_COMMIT_BYTES = 32 << 20
-# With its suffix, the name of a table of steps that were set aside is still one that can be opened.
-_LONGEST_STEM = 950
+# A table for set-aside steps is named after at most this many characters of the original table's
+# name, so that with its suffix the name is still short enough to be opened.
+_LONGEST_NAME_STEM = 950
 
 
 class TargetTable(NamedTuple):
-    """Where a buffer's rows go, which holds only while the table has this `generation`.
+    """What a pending commit knows about the table that one of its buffers goes to.
 
-    If the table has no columns, the commit makes it, `like` that one. A table for steps that were
-    set aside has no basis, since nobody else knows of it; `cause` tells the user why it is there.
+    Rows that no longer fit the table they were added to are *set aside*: they go to a new table.
+
+    Attributes:
+        generation: The generation that the table must still have for the rows to fit it. None for
+            a table of set-aside steps, which nobody else knows of and so cannot have changed.
+        template: If the table does not exist, the commit creates it with this state's capacity.
+        set_aside_cause: Why the rows were set aside, for the message to the user; else empty.
     """
 
     generation: Generation | None
-    like: TableState
-    cause: str = ""
+    template: TableState
+    set_aside_cause: str = ""
 
-    def set_aside(self, cause: str) -> "TargetTable":
-        """A new table, which evicts nothing."""
-        return TargetTable(None, replace(self.like, capacity=None), cause)
+    def for_set_aside(self, cause: str) -> "TargetTable":
+        """Return the target for setting the rows aside. It has no capacity, and so no eviction."""
+        return TargetTable(None, replace(self.template, capacity=None), cause)
 
 
 @dataclass
 class PendingCommit:
-    """Buffers that no longer grow, and that one commit will store, however often it is tried."""
+    """Buffers that take no more rows, and that one commit will store, however often it is tried.
+
+    Only the thread that holds the commit lock changes `written_segments` and `has_landed`.
+
+    Attributes:
+        commit: The commit's identity, by which an index tells whether it contains the commit.
+        buffers: The rows, by table.
+        targets: The table that each buffer goes to, under the same keys.
+        counts: What the commit adds to the index's counters.
+        is_full: Whether it has `FULL_COMMIT_BYTES`, which is a sign of a busy writer.
+        written_segments: By table, the segment files that are written, so that a retry reuses them.
+        has_landed: Whether the writer has seen the commit succeed.
+    """
 
     commit: Commit
     buffers: Mapping[str, Buffer]
     targets: Mapping[str, TargetTable]
     counts: Mapping[str, int]
     is_full: bool
-    # These belong to whoever holds the commit gate.
-    written: dict[str, Segment] = field(default_factory=dict)
+    written_segments: dict[str, Segment] = field(default_factory=dict)
     has_landed: bool = False
 
     def with_buffers(
         self, buffers: Mapping[str, Buffer], targets: Mapping[str, TargetTable]
     ) -> Self:
-        """The same commit, of other buffers."""
+        """Return a commit with the same identity and other buffers, none of them written yet."""
         return type(self)(self.commit, buffers, targets, self.counts, self.is_full)
 
 
 @dataclass(slots=True)
 class PendingWrites:
-    """The sealed batches, oldest first, and then an appender for each table.
+    """The pending commits, oldest first, followed by the newer rows in each table's appender.
 
-    The one that a writer holds never changes. A change is made to a `draft`, which takes its place
-    in one assignment. So whatever interrupts a change, it has happened whole or not at all, and
-    readers need no lock.
+    The instance that a writer holds never changes. `Writer.change` makes a `draft` of it, calls one
+    of the changing methods on the draft, and swaps the draft in with one assignment. So whatever
+    interrupts a change, it has happened whole or not at all, and readers need no lock.
+
+    Attributes:
+        commits: The sealed rows. A commit that has landed stays here until `forget_landed`.
+        appenders: By table, the rows that are not sealed yet.
+        counts: What the next pending commit will add to the index's counters.
+        unsealed_bytes: About how many bytes were added since the last sealing.
+        seal_count: How often `seal` has been called.
+        revision: Rises with every change, so that a reader can tell which of two values is newer.
+        rewrites: Rises when unflushed rows are moved to other episodes or tables.
     """
 
-    sealed: tuple[PendingCommit, ...] = ()
+    commits: tuple[PendingCommit, ...] = ()
     appenders: dict[str, Appender] = field(default_factory=dict)
-    # To be added to the index's counters, in the commit of the next batch.
     counts: Mapping[str, int] = field(default_factory=dict)
-    # The bytes that are not yet sealed, and how often sealing has happened.
-    size: int = 0
-    seals: int = 0
+    unsealed_bytes: int = 0
+    seal_count: int = 0
     revision: int = 0
-    # How often unflushed rows have been moved to other episodes or tables.
     rewrites: int = 0
 
+    # Reading. These methods may be called on any instance, from any thread.
+
     def counter(self, name: str, index: Index) -> int:
-        """A counter's value, with what `index` does not have yet."""
+        """Return a counter's value in `index`, plus what this handle has added and it lacks."""
         total = index.counters.get(name, 0) + self.counts.get(name, 0)
-        for batch in self._not_in(index):
-            total += batch.counts.get(name, 0)
+        for pending_commit in self._commits_not_in(index):
+            total += pending_commit.counts.get(name, 0)
         return total
 
     def rows_of(self, table: str) -> Appender | None:
-        """What has the table's rows. A change of them makes another."""
+        """Return the table's appender. Readers compare it by identity, to notice new rows."""
         return self.appenders.get(table)
 
     def unflushed(self, table: str, index: Index) -> Unflushed:
-        """The table's rows that `index` does not have; none while they await a rebase."""
+        """Return the table's rows that `index` does not have.
+
+        Returns no rows if the table has another generation in `index`, until they are rebased.
+        """
         appender = self.appenders.get(table)
         if appender is None or appender.generation != generation_of(index, table):
             return Unflushed()
@@ -99,100 +134,132 @@ class PendingWrites:
         return Unflushed(buffers, appender.stage)
 
     def pending_buffers(self, table: str, index: Index) -> list[Buffer]:
-        """Those of the table that `index` does not have, oldest first."""
-        return [batch.buffers[table] for batch in self._not_in(index) if table in batch.buffers]
+        """Return the table's sealed buffers that `index` does not have, oldest first."""
+        commits = self._commits_not_in(index)
+        return [commit.buffers[table] for commit in commits if table in commit.buffers]
+
+    def _commits_not_in(self, index: Index) -> Sequence[PendingCommit]:
+        # Ask the index, and not `has_landed`: a commit can land before its writer hears of it, and
+        # the writer may never hear. The `and` saves making a list in the usual, empty case.
+        return self.commits and [
+            pending for pending in self.commits if not pending.commit.is_in(index)
+        ]
 
     def draft(self, *, own_arrays: bool) -> "PendingWrites":
-        """A copy for the methods below. Without `own_arrays`, one can be in use at a time."""
+        """Return a copy to make a change on.
+
+        A draft writes its new rows into spare room of the arrays that it shares with the original.
+        So if another draft of the same original is still in use, ask for `own_arrays`.
+        """
         draft = PendingWrites(
-            self.sealed,
+            self.commits,
             self.appenders.copy(),
             self.counts,
-            self.size,
-            self.seals,
+            self.unsealed_bytes,
+            self.seal_count,
             self.revision + 1,
             self.rewrites,
         )
         if own_arrays:
             for table in self.appenders:
-                draft.append(table, Appender.unshare)
+                draft.update_appender(table, Appender.unshare)
         return draft
 
+    # Changing. These methods may only be called on a draft.
+
     def add_appender(self, table: str, appender: Appender) -> None:
-        """Give a table its appender, unless it has one."""
+        """Give a table its appender, unless it already has one."""
         self.appenders.setdefault(table, appender)
 
-    def rewrite(self, table: str, index: Index, rewritten: Callable[[Buffer], Buffer]) -> None:
-        """Replace each of `pending_buffers`, in order, by one that fits the table in `index`."""
-
-        def changed(batch: PendingCommit) -> PendingCommit:
-            if table not in batch.buffers or batch.commit.is_in(index):
-                return batch
-            target = batch.targets[table]._replace(generation=generation_of(index, table))
-            buffers = {**batch.buffers, table: rewritten(batch.buffers[table])}
-            return batch.with_buffers(buffers, {**batch.targets, table: target})
-
-        self.sealed, self.rewrites = tuple(map(changed, self.sealed)), self.rewrites + 1
-
-    def set_aside(self, tables: Iterable[str], index: Index, cause: str) -> dict[str, list[Buffer]]:
-        """Send these tables' `pending_buffers` to new tables, and return those buffers."""
-        moved = {table: self.pending_buffers(table, index) for table in tables}
-        suffix = f".set-aside-{names.unique()[:8]}"
-        new_names = {table: table[:_LONGEST_STEM] + suffix for table in moved}
-
-        def changed(batch: PendingCommit) -> PendingCommit:
-            if batch.commit.is_in(index):
-                return batch
-            buffers, targets = dict(batch.buffers), dict(batch.targets)
-            for table in moved.keys() & buffers.keys():
-                buffer, target = buffers.pop(table), targets.pop(table).set_aside(cause)
-                if any(each.steps.count for each in moved[table]):
-                    buffers[new_names[table]], targets[new_names[table]] = buffer, target
-            return batch.with_buffers(buffers, targets)
-
-        self.sealed, self.rewrites = tuple(map(changed, self.sealed)), self.rewrites + 1
-        return moved
-
-    def append_checked(
-        self, schema: Schema, table: str, method: Callable[..., T], *arguments: Any
-    ) -> T:
-        """`append`, of input that fits `schema`. Raises if a rebase has replaced that."""
-        if self.appenders[table].schema is not schema:
-            raise CommitConflict
-        return self.append(table, method, *arguments)
-
-    def append(self, table: str, method: Callable[..., T], *arguments: Any) -> T:
-        """Call a method of the table's appender."""
-        before = self.appenders[table]
-        after = self.appenders[table] = before.draft()
-        result = method(after, *arguments)
-        self.size += after.added_bytes - before.added_bytes
+    def update_appender(self, table: str, method: Callable[..., T], *arguments: Any) -> T:
+        """Call an `Appender` method on a draft of the table's appender, and keep that draft."""
+        original = self.appenders[table]
+        draft = self.appenders[table] = original.draft()
+        result = method(draft, *arguments)
+        self.unsealed_bytes += draft.added_bytes - original.added_bytes
         return result
 
-    def count(self, more: Mapping[str, int]) -> None:
-        """Add to counters."""
-        self.counts = {**self.counts, **{n: self.counts.get(n, 0) + more[n] for n in more}}
+    def add_checked_rows(
+        self, schema: Schema, table: str, method: Callable[..., T], *arguments: Any
+    ) -> T:
+        """Like `update_appender`, for a method that adds rows which were checked against `schema`.
+
+        Raises `CommitConflict` if a rebase has given the appender another schema since that check.
+        `Writer.add` then begins the add again.
+        """
+        if self.appenders[table].schema is not schema:
+            raise CommitConflict
+        return self.update_appender(table, method, *arguments)
+
+    def add_counts(self, increments: Mapping[str, int]) -> None:
+        """Add to counters, in the same commit as the rows that are not sealed yet."""
+        totals = {name: self.counts.get(name, 0) + increments[name] for name in increments}
+        self.counts = {**self.counts, **totals}
 
     def seal(self, committer: Committer, keeps_stages: bool = False) -> None:
-        """Make a batch of all that is not in one yet, or of all but the staged steps."""
+        """Move the unsealed rows and counts of all tables, if any, into a new pending commit.
+
+        With `keeps_stages`, the staged steps stay in their appenders.
+        """
         self.forget_landed()
-        taken = {t: self.append(t, Appender.take_buffer, keeps_stages) for t in self.appenders}
-        buffers = {table: buffer for table, buffer in taken.items() if buffer is not None}
+        buffers, targets = {}, {}
+        for table in self.appenders:
+            buffer = self.update_appender(table, Appender.take_buffer, keeps_stages)
+            if buffer is not None:
+                appender = self.appenders[table]
+                buffers[table] = buffer
+                targets[table] = TargetTable(appender.generation, appender.table_state)
         if buffers or self.counts:
-            is_full = self.size >= FULL_COMMIT_BYTES
-            appenders = {table: self.appenders[table] for table in buffers}
-            targets = {
-                table: TargetTable(a.generation, a.table_state) for table, a in appenders.items()
-            }
-            self.sealed += (
-                PendingCommit(committer.begin(), buffers, targets, self.counts, is_full),
-            )
-        self.counts, self.size, self.seals = {}, 0, self.seals + 1
+            is_full = self.unsealed_bytes >= FULL_COMMIT_BYTES
+            new_commit = PendingCommit(committer.begin(), buffers, targets, self.counts, is_full)
+            self.commits += (new_commit,)
+        self.counts = {}
+        self.unsealed_bytes = 0
+        self.seal_count += 1
 
     def forget_landed(self) -> None:
-        """Let go of the batches that are committed."""
-        self.sealed = tuple(batch for batch in self.sealed if not batch.has_landed)
+        """Drop the commits that have landed, which frees their buffers."""
+        self.commits = tuple(commit for commit in self.commits if not commit.has_landed)
 
-    def _not_in(self, index: Index) -> Sequence[PendingCommit]:
-        # The index decides: a commit can land before, or without, its writer hearing of it.
-        return self.sealed and [batch for batch in self.sealed if not batch.commit.is_in(index)]
+    def rewrite_buffers(
+        self, table: str, index: Index, rewrite: Callable[[Buffer], Buffer]
+    ) -> None:
+        """Pass each of the table's `pending_buffers` through `rewrite`, oldest first.
+
+        The results are taken to fit the generation that the table has in `index`.
+        """
+
+        def rewritten(pending: PendingCommit) -> PendingCommit:
+            if table not in pending.buffers or pending.commit.is_in(index):
+                return pending
+            target = pending.targets[table]._replace(generation=generation_of(index, table))
+            buffers = {**pending.buffers, table: rewrite(pending.buffers[table])}
+            return pending.with_buffers(buffers, {**pending.targets, table: target})
+
+        self.commits = tuple(map(rewritten, self.commits))
+        self.rewrites += 1
+
+    def set_aside(self, tables: Iterable[str], index: Index, cause: str) -> dict[str, list[Buffer]]:
+        """Redirect each table's `pending_buffers` to a new table, and return them by old table.
+
+        If a table's buffers have no steps, and only finish episodes, they get no new table and are
+        just taken out of their commits.
+        """
+        moved = {table: self.pending_buffers(table, index) for table in tables}
+        suffix = f".set-aside-{names.unique()[:8]}"
+
+        def redirected(pending: PendingCommit) -> PendingCommit:
+            if pending.commit.is_in(index):
+                return pending
+            buffers, targets = dict(pending.buffers), dict(pending.targets)
+            for table in moved.keys() & buffers.keys():
+                buffer, target = buffers.pop(table), targets.pop(table)
+                if any(moved_buffer.steps.count for moved_buffer in moved[table]):
+                    new_name = table[:_LONGEST_NAME_STEM] + suffix
+                    buffers[new_name] = buffer
+                    targets[new_name] = target.for_set_aside(cause)
+            return pending.with_buffers(buffers, targets)
+
+        self.commits = tuple(map(redirected, self.commits))
+        self.rewrites += 1
+        return moved

@@ -1,251 +1,276 @@
-"""The compaction, paging and collection that writers do as they go."""
+"""The upkeep that writers do in the background: compaction, paging and garbage collection (GC).
+
+No process is in charge of a store, so its writers take turns. A *turn* merges small segments, moves
+old parts of each table's segment list into page files, prunes labels and the list of deleted
+episodes, and then collects garbage if that is due. A writer takes a turn when its flush is a
+multiple of `COMMITS_PER_TURN` among the flushes of all writers, or when GC is overdue.
+"""
 
 import collections
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 from diskreplay._runtime import lifecycle, threads
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import deletions, garbage_collection, paging
 from diskreplay.storage.commit import Committer
-from diskreplay.storage.early_deletion import Reclaimer
 from diskreplay.storage.id_ranges import IdRanges
-from diskreplay.storage.index import Index, TableState
+from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.write import compaction, disk_forecast, label_pruning
+from diskreplay.write.disk_forecast import DiskForecast
 from diskreplay.write.disk_space import DiskSpaceKeeper
 
-# The writer of every so many batches takes a turn, so that writers seldom do the same work.
+# Only the writer of every so many flushes takes a turn, so that two seldom do the same work.
 COMMITS_PER_TURN = 8
-# Larger merges wait while the writer is busy or closing, unless segments pile up.
-_QUICK_RAW_BYTES = 64 << 20
+# A merge of more raw bytes than this is put off while the writer is closing. It is also put off
+# while the writer is busy, unless the table has `_MANY_SEGMENTS`.
+_QUICK_MERGE_RAW_BYTES = 64 << 20
 _MANY_SEGMENTS = 256
-_SECONDS_BEFORE_A_FORECAST = 2.0
+_SECONDS_BEFORE_FIRST_FORECAST = 2.0
 _FAILURES_KEPT = 16
 
 
-class Forecast(NamedTuple):
-    """What the dropped files of all full tables will take, and the `room` there is for them."""
-
-    bytes_per_second: float
-    dropped_bytes: float
-    room: int
-
-
 class Upkeep:
-    """Works in a thread of its own. A failure here loses nothing, so it is only logged.
+    """One writer's upkeep, which runs in a thread of its own.
 
-    The user's thread does the logging: it may wait for this one from a signal handler, while it
-    holds the lock of `logging`.
+    A failure here loses no data, so it is only logged. The message is queued, and the user's thread
+    logs it in `log_failures`. This thread must not log: a signal handler may be waiting for it
+    while the main thread holds the lock of `logging`.
+
+    Attributes:
+        grace: The seconds for which GC keeps a file after the last index that listed it.
+        disk_space: Deletes such files sooner when the disk is short of space.
+        forecast: The latest prediction of the disk that those files will take, if there is one.
     """
 
     def __init__(self, log: Log, committer: Committer, grace: float) -> None:
         self.grace = grace
-        self.room = DiskSpaceKeeper(log, self._failed)
-        self.forecast: Forecast | None = None
+        self.disk_space = DiskSpaceKeeper(log, self._queue_failure)
+        self.forecast: DiskForecast | None = None
         self._log = log
         self._committer = committer
         self._background = threads.Background()
-        self._failures: collections.deque[str] = collections.deque(maxlen=_FAILURES_KEPT)
-        self._is_due = self._is_busy = self._is_ending = self._is_cancelled = False
+        self._unlogged_failures: collections.deque[str] = collections.deque(maxlen=_FAILURES_KEPT)
+        self._is_turn_due = False
+        # Whether the writer is adding so fast that a large merge would slow it down.
+        self._is_busy = False
+        self._is_finishing = False
+        self._is_cancelled = False
+        self._start_time = time.monotonic()
         self._is_forecast_due = False
-        self._began = time.monotonic()
-        self._next_forecast = self._began + _SECONDS_BEFORE_A_FORECAST
-        self._sweep, self._swept_at = log.index.gc_version, self._began
-        self._knows_sweep_time = False
-        # By table: its deleted episodes and its segments when its labels were last pruned.
-        self._pruned_at: dict[str, tuple[IdRanges, set[str]]] = {}
+        self._next_forecast_time = self._start_time + _SECONDS_BEFORE_FIRST_FORECAST
+        # The version and the time of the last GC by any writer. Until the time is known, the start
+        # of this writer stands in for it.
+        self._last_gc_version = log.index.gc_version
+        self._last_gc_time = self._start_time
+        self._is_gc_time_known = False
+        # By table: its deleted episodes and its segments' names when its labels were last pruned.
+        self._state_at_last_pruning: dict[str, tuple[IdRanges, set[str]]] = {}
 
     def after_commit(self, index: Index, *, busy: bool) -> None:
-        """After this writer's batch became `index`: take a turn, if it is this writer's."""
+        """Schedule the work that is due now that this writer has committed `index`.
+
+        `busy` says that the writer is adding so fast that large merges should wait.
+        """
         self._is_busy = busy
-        self._note_sweep(index)
-        if index.batches % COMMITS_PER_TURN == 0 or self._is_sweep_overdue():
+        self._note_last_gc(index)
+        if index.batches % COMMITS_PER_TURN == 0 or self._is_gc_overdue():
             self.request_turn(busy=busy)
         now = time.monotonic()
-        if now >= self._next_forecast and any(map(_is_full, index.tables.values())):
-            self._is_forecast_due, self._next_forecast = True, now + (now - self._began)
-            self._background.schedule(self._work, 0)
+        if now >= self._next_forecast_time and any(
+            map(disk_forecast.is_full, index.tables.values())
+        ):
+            self._is_forecast_due = True
+            # A forecast reads many index files, so the time between two of them keeps doubling.
+            self._next_forecast_time = now + (now - self._start_time)
+            self._background.schedule(self._do_due_work, 0)
 
     def after_edit(self, index: Index) -> None:
-        """After a commit that added no steps became `index`, and may have dropped some."""
+        """After a commit that may have dropped steps, take a turn if a deleted list is long."""
         if any(map(deletions.has_many_deleted_ranges, index.tables.values())):
             self.request_turn(busy=self._is_busy)
 
     def request_turn(self, *, busy: bool) -> None:
-        """Take a turn soon."""
-        self._is_due, self._is_busy = True, busy
+        """Take a turn soon in the background, or else when the writer closes or Python exits."""
+        self._is_turn_due = True
+        self._is_busy = busy
         lifecycle.call_at_exit(self.finish)
-        if not self._is_ending:
-            self._background.schedule(self._work, 0)
+        if not self._is_finishing:
+            self._background.schedule(self._do_due_work, 0)
 
     def log_failures(self) -> None:
-        """Log what has failed since the last call. For the user's thread."""
+        """Log the failures since the last call. Call it on the user's thread."""
         while True:
             try:
-                message = self._failures.popleft()
+                message = self._unlogged_failures.popleft()
             except IndexError:
                 return
             lifecycle.log.warning("%s", message)
 
     def finish(self) -> None:
-        """Do the quick part of what is due, and stop."""
+        """Stop the background thread, and take a turn that is still due, without large merges."""
 
-        def last_turn() -> None:
-            self._is_ending = True
+        def take_last_turn() -> None:
+            self._is_finishing = True
             self._background.stop()
-            self._take_turn()
+            self._take_turn_if_due()
 
-        threads.uninterrupted(last_turn)
+        threads.uninterrupted(take_last_turn)
         self.log_failures()
 
     def cancel(self) -> None:
-        """Stop, with nothing more written."""
+        """Abandon a running merge, and stop. Nothing more is written after this returns."""
         self._is_cancelled = True
         self.finish()
 
-    def _work(self) -> None:
+    def _do_due_work(self) -> None:
         if self._is_forecast_due:
             self._is_forecast_due = False
-            self._attempt(self._make_forecast)
-        self._take_turn()
+            self._run_job(self._update_forecast)
+        self._take_turn_if_due()
 
-    def _take_turn(self) -> None:
-        if self._is_due and not self._is_cancelled:
-            self._is_due = False
-            # Apart, because a collection is needed most when the others fail on a full disk.
-            for job in (self._tidy_tables, self._collect_if_due):
-                self._attempt(job)
-        if not self._is_due or self._is_cancelled:
+    def _take_turn_if_due(self) -> None:
+        if self._is_turn_due and not self._is_cancelled:
+            self._is_turn_due = False
+            # Two separate jobs, because GC is needed most when the first fails on a full disk.
+            self._run_job(self._tidy_tables)
+            self._run_job(self._collect_garbage_if_due)
+        # Another turn may have been requested meanwhile, and must then still happen at exit.
+        if not self._is_turn_due or self._is_cancelled:
             lifecycle.cancel_at_exit(self.finish)
 
-    def _attempt(self, job: Callable[[], None]) -> None:
+    def _run_job(self, job: Callable[[], None]) -> None:
+        """Call `job`, and queue its error for the log instead of raising it."""
         try:
             job()
         except Exception as error:
-            self._failed(error)
+            self._queue_failure(error)
 
-    def _failed(self, error: Exception) -> None:
-        self._warn("Upkeep of %s failed: %s", self._log.backend.location, error)
+    def _queue_failure(self, error: Exception) -> None:
+        self._queue_warning("Upkeep of %s failed: %s", self._log.backend.location, error)
 
-    def _warn(self, message: str, *values: object) -> None:
-        self._failures.append(message % values)
+    def _queue_warning(self, message: str, *values: object) -> None:
+        self._unlogged_failures.append(message % values)
 
     def _tidy_tables(self) -> None:
+        """Do all of a turn except GC."""
         for table in self._log.index.tables:
             self._compact(table)
             paging.write_pages(self._log, self._committer, table)
-            self._prune_labels(table)
+            self._prune_labels_if_due(table)
         if any(map(deletions.has_many_deleted_ranges, self._log.index.tables.values())):
             self._committer.commit(deletions.without_needless_ids)
 
     def _compact(self, table: str) -> None:
-        # Counted, because others' commits could keep this writer merging for good.
+        """Do the table's due merges, until none is left or one cannot be done now."""
+        # The rounds are limited, since other writers' commits could keep this one merging forever.
         for _ in range(COMMITS_PER_TURN):
             index = self._log.index
             state = index.table(table)
             can_wait = self._is_busy and len(state.segments) < _MANY_SEGMENTS
-            run = compaction.next_due_merge(
-                state, _QUICK_RAW_BYTES if can_wait or self._is_ending else math.inf
-            )
-            if not run or not self._has_room_to_merge(run):
+            most_raw_bytes = _QUICK_MERGE_RAW_BYTES if can_wait or self._is_finishing else math.inf
+            inputs = compaction.next_due_merge(state, most_raw_bytes)
+            if not inputs or not self._make_room_for_merge(inputs):
                 return
-            is_quick = sum(entry.raw_bytes for entry in run) <= _QUICK_RAW_BYTES
-
-            def pause(is_quick: bool = is_quick) -> None:
-                if self._is_cancelled or (self._is_ending and not is_quick):
-                    raise compaction.Cancelled
-
+            is_quick = sum(segment.raw_bytes for segment in inputs) <= _QUICK_MERGE_RAW_BYTES
+            check = partial(self._check_merge_cancelled, is_quick=is_quick)
             try:
-                if not compaction.merge(self._log, self._committer, index, table, run, pause):
+                if not compaction.merge(self._log, self._committer, index, table, inputs, check):
                     return
-            except compaction.Cancelled:
+            except compaction.MergeCancelled:
                 return
             except CorruptionError as error:
-                if error.file in self._log.refresh().files():
-                    self._warn("Compaction is held up: %s", error)
+                if self._is_still_listed(error):
+                    self._queue_warning("Compaction is held up: %s", error)
                 return
 
-    def _prune_labels(self, table: str) -> None:
-        """That reads all labels, so it waits for a deletion, or until half the segments are new."""
+    def _check_merge_cancelled(self, *, is_quick: bool) -> None:
+        """End the running merge after `cancel`, or after `finish` if the merge is a large one."""
+        if self._is_cancelled or (self._is_finishing and not is_quick):
+            raise compaction.MergeCancelled
+
+    def _is_still_listed(self, error: CorruptionError) -> bool:
+        """Whether the newest index lists the unreadable file. If not, GC may have deleted it."""
+        return error.file in self._log.refresh().files()
+
+    def _make_room_for_merge(self, inputs: compaction.AdjacentSegments) -> bool:
+        """Free space for the merged segment if need be, and return whether there is enough.
+
+        A merge can wait, so it must not take the space that the next commit needs.
+        """
+        size = sum(segment.size * segment.kept // max(segment.cost, 1) for segment in inputs)
+        self.disk_space.make_room(size)
+        free_bytes = self._log.backend.free_bytes()
+        return free_bytes is None or free_bytes >= 2 * size
+
+    def _prune_labels_if_due(self, table: str) -> None:
+        """Remove the table's needless labels, if enough has changed since the last time.
+
+        Pruning reads all label files. So it waits until episodes were deleted, or, in a table with
+        a capacity, until more than half of the segments of last time are gone.
+        """
         index = self._log.index
-        if not (state := index.table(table)).labels:
+        state = index.table(table)
+        if not state.labels:
             return
-        segments = {entry.file.name for entry in state.segments}
-        deleted, known = self._pruned_at.get(table, (None, set()))
-        if deleted == state.deleted and (
-            state.capacity is None or 2 * len(known & segments) >= len(known)
+        segment_names = {segment.file.name for segment in state.segments}
+        old_deleted, old_names = self._state_at_last_pruning.get(table, (None, set()))
+        if old_deleted == state.deleted and (
+            state.capacity is None or 2 * len(old_names & segment_names) >= len(old_names)
         ):
             return
         may_be_live = label_pruning.in_listed_segments(state)
         try:
             pruned = label_pruning.pruned_files(self._log.backend, index, table, may_be_live)
         except CorruptionError as error:
-            if error.file in self._log.refresh().files():
-                self._warn("Pruning labels is held up: %s", error)
+            if self._is_still_listed(error):
+                self._queue_warning("Pruning labels is held up: %s", error)
             return
         if label_pruning.commit(self._log, self._committer, index, table, pruned):
-            self._pruned_at[table] = state.deleted, segments
+            self._state_at_last_pruning[table] = state.deleted, segment_names
 
-    def _has_room_to_merge(self, run: compaction.AdjacentSegments) -> bool:
-        """A merge can wait, so it must not take the space that the next commit needs."""
-        size = sum(entry.size * entry.kept // max(entry.cost, 1) for entry in run)
-        self.room.prepare(size)
-        free = self._log.backend.free_bytes()
-        return free is None or free >= 2 * size
-
-    def _collect_if_due(self) -> None:
+    def _collect_garbage_if_due(self) -> None:
+        """Run GC if many versions, or much time, have passed since any writer last ran it."""
         index = self._log.index
-        self._note_sweep(index)
-        is_due = (
-            index.version - index.gc_version >= garbage_collection.INDEXES_KEPT
-            or self._is_sweep_overdue()
-        )
-        if not is_due and not self._knows_sweep_time:
-            # Or writers that each live for a moment would never find a sweep overdue.
+        self._note_last_gc(index)
+        versions_since_gc = index.version - index.gc_version
+        is_due = versions_since_gc >= garbage_collection.INDEXES_KEPT or self._is_gc_overdue()
+        if not is_due and not self._is_gc_time_known:
+            # Date the last GC by its index file. If each writer counted from its own start, writers
+            # that each live for a moment would never find GC overdue.
             ages = garbage_collection.index_ages(self._log.backend)
             age = next((ages[version] for version in ages if version >= index.gc_version), 0.0)
-            self._swept_at, self._knows_sweep_time = time.monotonic() - age, True
-            is_due = self._is_sweep_overdue()
+            self._last_gc_time = time.monotonic() - age
+            self._is_gc_time_known = True
+            is_due = self._is_gc_overdue()
         if is_due:
-            self._swept_at, self._knows_sweep_time = time.monotonic(), True
-            # A short grace is for readers. Staged files may be those of a running import.
+            self._last_gc_time = time.monotonic()
+            self._is_gc_time_known = True
+            # A short grace period is a choice about readers. Uncommitted files keep the default
+            # period, since they may belong to an import that is still running.
             garbage_collection.collect_garbage(
                 self._log,
                 self._committer,
                 self.grace,
                 litter_grace=garbage_collection.GRACE_SECONDS,
-                warn=self._warn,
+                warn=self._queue_warning,
             )
-            self._sweep = self._log.index.gc_version
+            self._last_gc_version = self._log.index.gc_version
 
-    def _note_sweep(self, index: Index) -> None:
-        if index.gc_version > self._sweep:
-            self._sweep, self._swept_at = index.gc_version, time.monotonic()
-            self._knows_sweep_time = True
+    def _note_last_gc(self, index: Index) -> None:
+        """If `index` shows a GC that this writer did not know of, take it to have run just now."""
+        if index.gc_version > self._last_gc_version:
+            self._last_gc_time = time.monotonic()
+            self._last_gc_version = index.gc_version
+            self._is_gc_time_known = True
 
-    def _is_sweep_overdue(self) -> bool:
-        return time.monotonic() - self._swept_at >= garbage_collection.gc_interval(self.grace)
+    def _is_gc_overdue(self) -> bool:
+        return time.monotonic() - self._last_gc_time >= garbage_collection.gc_interval(self.grace)
 
-    def _make_forecast(self) -> None:
-        backend, index = self._log.backend, self._log.index
-        if (free := backend.free_bytes()) is None:
-            return
-        room = free + Reclaimer(self._log).dropped().bytes
-        full = [
-            (rate, index.table(name).disk_bytes)
-            for name, rate in disk_forecast.measure(backend, index).items()
-            if _is_full(index.table(name))
-        ]
-        if full:
-            self.forecast = Forecast(
-                sum(rate.per_second for rate, _ in full),
-                sum(rate.dropped_bytes(size, self.grace) for rate, size in full),
-                room,
-            )
-
-
-def _is_full(state: TableState) -> bool:
-    return state.live == state.capacity
+    def _update_forecast(self) -> None:
+        forecast = disk_forecast.forecast(self._log, self.grace)
+        if forecast is not None:
+            self.forecast = forecast

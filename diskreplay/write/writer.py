@@ -1,78 +1,79 @@
-"""Commits what a handle has added: on `flush`, in the background, and at exit.
+"""Decides when a handle's added rows are committed: on `flush`, on a timer, when full, and at exit.
 
-A flush works at any moment, even from a signal handler in the middle of an add or another flush:
+A flush has two steps, and works at any moment, even from a signal handler that has interrupted an
+add or another flush:
 
-- What is pending is one value, which `change` replaces whole. Sealing it needs only the
-  writer's gate.
-- Storing sealed batches needs only the commit gate. That runs off the main thread, and waits for
-  nothing that the main thread may hold.
+1. *Seal*: move the rows added so far into a pending commit. This needs only the writer's lock,
+   which a signal handler may enter again. All uncommitted rows are one immutable value, which
+   `Writer.change` replaces whole, so the handler never sees half an add.
+2. *Store*: write the segments and commit them. `CommitRunner` does that on another thread, and
+   waits for nothing that the main thread may hold.
 """
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from diskreplay._runtime import lifecycle, threads
-from diskreplay._runtime.locks import SignalSafeLock, reentry_error
+from diskreplay._runtime.locks import SignalSafeLock
 from diskreplay.errors import (
-    ReadOnlyError,
     SetAsideError,
     StorageError,
-    StrandedError,
     closed_error,
     ignoring_os_errors,
     reading_index,
     reporting,
     storage_error,
 )
-from diskreplay.memtable.encoding import encode_buffer
-from diskreplay.segment import encoding
-from diskreplay.storage import names
-from diskreplay.storage.backend import Backend
-from diskreplay.storage.commit import (
-    BelowHorizon,
-    Change,
-    CommitConflict,
-    Committer,
-    retry_with_new_names,
-)
+from diskreplay.storage.commit import Change, CommitConflict, Committer
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import is_url
-from diskreplay.storage.log import Log, create_if_absent, load_newest
-from diskreplay.write import ids, index_change, rebasing, writer_names
+from diskreplay.storage.log import Log, load_newest
+from diskreplay.write import ids, rebasing, writer_names
 from diskreplay.write.appender import Appender
+from diskreplay.write.commit_runner import CommitRunner, WriterStats
 from diskreplay.write.pending import FULL_COMMIT_BYTES, PendingCommit, PendingWrites
 from diskreplay.write.upkeep import Upkeep
 
+__all__ = ["Writer", "WriterStats"]
+
 T = TypeVar("T")
 
-
-_SHORTEST_RETRY = 1.0
-# Under contention commits are slow, and spacing them out is what lets the others through.
+_SHORTEST_RETRY_SECONDS = 1.0
+# The timer waits at least this many times as long as the last commit took. Commits are slow when
+# many writers compete, and spacing them out is what lets the other writers through.
 _PAUSE_PER_COMMIT_SECOND = 4
 _NOTHING_ADDED = (
     "This call added nothing. Earlier steps are still buffered: mend the cause, then call flush()."
 )
 
 
-@dataclass
-class WriterStats:
-    """What a writer has done so far."""
-
-    commits: int = 0
-    commit_seconds: float = 0.0
-    wait_seconds: float = 0.0
-
-
 class Writer:
-    """The writing half of a session, which commits the rows of all its tables together.
+    """The writing half of an opened store. It commits the rows of all its tables together.
 
-    A transaction's writer has a `real` one too, which reserves its ids and makes room for it.
+    Args:
+        log: The store's versions, or a transaction's private ones.
+        flush_every: The seconds from an add until a background flush; None for no timer.
+        grace: The grace period of this writer's garbage collection, in seconds.
+        real: For a transaction's writer, the writer of the real store. That one reserves the ids
+            and makes room on the disk.
+
+    Attributes:
+        lock: Held for every change of `pending`. A thread that also needs the store reader's lock
+            takes that one first.
+        pending: All that is not committed yet. It may be read without the lock.
+        upkeep: Background compaction and GC; None for a transaction.
+        after_flush: By table, a further commit that each flush has to make.
+        before_first_add: Called before the first add after a flush.
+        fences: See `CommitRunner.fences`.
+        is_repeatable: Whether the stored order of steps must not depend on timing. Closing a stage
+            regroups the steps of interleaved streams, and so decides their order. If this is set,
+            background flushes leave the stages open, and only adds and `flush` close them.
+        serves_replay_buffer: Whether it writes for a training library's replay buffer. The index
+            then tracks the training run, so the writer's name need not identify its process.
     """
 
     def __init__(
@@ -81,309 +82,249 @@ class Writer:
         self.log = log
         self.lock = SignalSafeLock()
         self.pending = PendingWrites()
-        # By table: what else a flush has to commit.
         self.after_flush: dict[str, Callable[[], None]] = {}
-        # Called before the first add since a flush.
         self.before_first_add: Callable[[], None] = lambda: None
-        # By table: whether another run has it at a version. Its rows are then set aside.
-        self.fences: dict[str, Callable[[Index], bool]] = {}
-        # If set, only adds and `flush` decide where steps of streams that take turns are grouped,
-        # and so in which order they are stored. Background commits leave the stages open.
         self.is_repeatable = False
-        # If set, a table's run tells whether it is alive, so its reservations need not.
         self.serves_replay_buffer = False
-        self.stats = WriterStats()
-        self._real = real
+        self._real_writer = real
         self._flush_every = flush_every
-        self._process = os.getpid()
-        self._commit_gate = SignalSafeLock()
-        self._worker = threads.Worker()
+        # Makes all commits that add no steps. The runner has a committer of its own.
         self._committer = Committer(log)
-        # Batches have a writer id of their own, so no other commit can pass over a failed one.
-        self._step_committer = Committer(log)
-        self._when_due, self._when_full = threads.Background(), threads.Background()
-        self.upkeep = None if real else Upkeep(log, self._committer, grace)
-        # The value of `pending.seals` at which a flush was last arranged.
-        self._arranged_at = -1
-        # Whether the last sealing has left stages open, and no add has come since.
+        self.upkeep: Upkeep | None = None if real else Upkeep(log, self._committer, grace)
+        store_upkeep = real.upkeep if real else self.upkeep
+        self._runner = CommitRunner(log, store_upkeep, is_transaction=real is not None)
+        self.fences = self._runner.fences
+        self.stats = self._runner.stats
+        # Two background threads: for the timer, and for commits that are full before it rings.
+        self._timed_flush = threads.Background()
+        self._full_flush = threads.Background()
+        # The value of `pending.seal_count` when `arrange_flush` last arranged a flush.
+        self._flush_arranged_at = -1
+        # Whether the last sealing left stages open, and no add has come since.
         self._has_kept_stages = False
-        self._last_commit_seconds = 0.0
-        self._failure: Exception | None = None
-        # Where steps were set aside, until a call has raised it.
-        self._unreported: list[str] = []
-        # Why it takes no more adds; and where its batches go once they cannot go to the store.
-        self._refusal = ""
-        self._refuge: Writer | None = None
-        self._is_changing = self._is_abandoned = self._is_closed = False
+        # The error of a failed background flush, until an add raises it or a flush succeeds.
+        self._background_error: Exception | None = None
+        self._is_in_change = False
+        self._is_closed = False
 
     @property
     def id(self) -> str:
-        """The key in `Index.writers` that has its last commit of steps."""
-        return self._step_committer.id
-
-    def new_appender_name(self) -> str:
-        """The name under which one of its appenders reserves ids."""
-        if self._real is not None:
-            return writer_names.for_draft()
-        return (
-            writer_names.for_buffer()
-            if self.serves_replay_buffer
-            else writer_names.for_collector(self)
-        )
+        """The key under which `Index.writers` notes this writer's last commit of steps."""
+        return self._runner.committer.id
 
     @property
     def is_closed(self) -> bool:
-        """Whether it will commit no more steps."""
+        """Whether `close` has made it refuse all further adds."""
         return self._is_closed
 
-    def add(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Call `action`, which may `change` what is pending, with the gate; a commit will follow.
+    def new_appender_name(self) -> str:
+        """Return a name for a new appender's reservations of ids. See `writer_names`."""
+        if self._real_writer is not None:
+            return writer_names.for_draft()
+        if self.serves_replay_buffer:
+            return writer_names.for_buffer()
+        return writer_names.for_collector(self)
 
-        It first reports a failed background commit, and waits while two batches are full.
+    # Adding
+
+    def add(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Run one add: call `action` with the lock, and arrange for a flush to follow.
+
+        `action` checks the input and calls `change`. If it raises `CommitConflict`, because the
+        table's schema has changed, it is called again.
+
+        Before that, this raises the error of a failed background flush, and any message about steps
+        that were set aside. If the unsealed rows fill a commit, it also waits until the earlier
+        commits have landed, which bounds the memory of a writer that is faster than its storage.
         """
-        if (failure := self._failure) is not None:
-            self._failure = None
+        error = self._background_error
+        if error is not None:
+            self._background_error = None
             what = f"A background commit to {self.log.backend.location} failed"
-            raise storage_error(failure, what, _NOTHING_ADDED)
-        if self._unreported:
-            self._report_set_aside(" This call added nothing.")
-        if (pending := self.pending).size >= FULL_COMMIT_BYTES:
-            started = time.perf_counter()
+            raise storage_error(error, what, _NOTHING_ADDED)
+        if self._runner.unreported_messages:
+            self._raise_if_set_aside(" This call added nothing.")
+        pending = self.pending
+        if pending.unsealed_bytes >= FULL_COMMIT_BYTES:
+            start_time = time.perf_counter()
             with self.reporting(_NOTHING_ADDED):
-                self._store_all(pending.sealed)  # Not the one that is full now, if it gets sealed.
+                # Only the earlier commits, even if another thread seals the full one meanwhile.
+                self._store_commits(pending.commits)
             self.lock.run(self._seal, FULL_COMMIT_BYTES, self.is_repeatable)
-            self._flush_full_batches_soon()
-            self.stats.wait_seconds += time.perf_counter() - started
-        result: T = self.lock.run(self._add, action, arguments)
+            self._schedule_full_flush()
+            self.stats.wait_seconds += time.perf_counter() - start_time
+        result: T = self.lock.run(self._add_with_lock, action, arguments)
         return result
 
-    def count(self, more: Mapping[str, int]) -> None:
-        """Add to counters, in the commit of the rows so far."""
-        self.lock.run(self._add, self.change, (PendingWrites.count, more))
+    def count(self, increments: Mapping[str, int]) -> None:
+        """Add to the store's counters, in the same commit as the rows added so far."""
+        self.lock.run(self._add_with_lock, self.change, (PendingWrites.add_counts, increments))
 
     def change(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Call `action` with a draft of `pending`, and keep the result. Hold the gate.
+        """Call `action` on a draft of `pending`, then make the draft `pending`. Hold the lock.
 
-        It is called again if a signal handler has made a change of its own meanwhile.
+        If `action` raises, `pending` stays as it was. If a signal handler has changed `pending`
+        meanwhile, the draft is dropped, and `action` is called again on a new one.
         """
-        is_nested = self._is_changing
+        is_nested = self._is_in_change
         try:
-            self._is_changing = True
+            self._is_in_change = True
             while True:
                 before = self.pending
-                # The change that this one interrupts will go on writing into the arrays it has.
+                # A nested change needs arrays of its own, because the change that it interrupts
+                # will go on writing into the shared arrays.
                 draft = before.draft(own_arrays=is_nested)
                 result = action(draft, *arguments)
                 if self._replace_pending(before, draft):
                     return result
         finally:
-            self._is_changing = is_nested
+            self._is_in_change = is_nested
 
-    def added(self) -> None:
-        """After a change that needs a commit: see to it that one will follow. Hold the gate."""
+    def arrange_flush(self) -> None:
+        """Make sure that what is pending gets flushed, by the timer or at exit. Hold the lock."""
         pending = self.pending
-        if pending.size >= FULL_COMMIT_BYTES:
-            self._flush_full_batches_soon()
+        if pending.unsealed_bytes >= FULL_COMMIT_BYTES:
+            self._schedule_full_flush()
         if self._is_flush_arranged():
             return
-        if lifecycle.has_exited():
+        if lifecycle.has_exited():  # The exit handlers have run, so nothing would flush later.
             self.flush()
             return
         lifecycle.call_at_exit(self.flush)
         if self._flush_every is not None:
-            pause = max(self._flush_every, _PAUSE_PER_COMMIT_SECOND * self._last_commit_seconds)
-            self._when_due.schedule(self._flush_in_background, pause)
-        self._arranged_at = pending.seals
-
-    def flush(self) -> None:
-        """Commit all that was added before this call."""
-        with self.reporting("The steps are still buffered: mend the cause, then flush() again."):
-            self._flush()
-        self._report_set_aside()
+            least_pause = _PAUSE_PER_COMMIT_SECOND * self._runner.last_commit_seconds
+            self._timed_flush.schedule(
+                self._flush_in_background, max(self._flush_every, least_pause)
+            )
+        self._flush_arranged_at = pending.seal_count
 
     def rebase(self) -> None:
-        """Let the unflushed rows follow the changes up to the handle's version. See `rebasing`."""
-        if fenced := self._fenced_tables(self.pending.sealed, self.log.index):
+        """Make the unflushed rows fit the newest version that the handle has seen.
+
+        Pending commits' rows for fenced tables are set aside. `rebasing` handles other changes.
+        """
+        fenced = self._runner.fenced_tables(self.pending.commits, self.log.index)
+        if fenced:
             cause = "another run took their table over"
             self.lock.run(self.change, PendingWrites.set_aside, fenced, self.log.index, cause)
         if rebasing.is_due(self.pending, self.log.index):
-            self.lock.run(self.change, rebasing.rebase, self.log, self._step_committer)
-
-    def commit(self, change: Change) -> Index:
-        """Commit a change that adds no steps. It runs on another thread, without the gate."""
-        with self.reporting("It may have landed: call refresh() to see."):
-            return self.commit_unwrapped(change)
-
-    def flush_and_commit(self, change: Change) -> Index:
-        """Flush, and then `commit`, with no other thread's add in between."""
-
-        def both() -> Index:
-            self.flush()
-            return self.commit(change)
-
-        return self.lock.run(both)
-
-    def commit_unwrapped(self, change: Change) -> Index:
-        """`commit`, for a caller that reports the storage's errors itself."""
-        return threads.uninterrupted(partial(self._committer.commit, change, self.with_room))
-
-    def commit_ids(self, change: Change, remedy: str = _NOTHING_ADDED) -> Index:
-        """`commit`, but a transaction's ids are reserved in the real store."""
-        with self.reporting(remedy):
-            return (self._real or self).commit_unwrapped(change)
-
-    def refresh(self) -> None:
-        """Move to the newest version."""
-        with reading_index(self.log.backend.location):
-            self.log.refresh()
+            self.lock.run(self.change, rebasing.rebase, self.log, self._runner.committer)
 
     def forget_stages(self) -> None:
-        """Let streams that take turns be stored from here on as a new writer would store them."""
+        """Close all stages, and forget their sizes.
+
+        From here on, the steps of interleaved streams are stored in the order that a new writer
+        would give them.
+        """
         for table in self.pending.appenders:
-            self.lock.run(self.change, PendingWrites.append, table, Appender.forget_stages)
+            self.lock.run(self.change, PendingWrites.update_appender, table, Appender.forget_stages)
 
-    def give_back_episode_ids(self, table: str) -> None:
-        """Let the next writer continue from this one's last episode id."""
-        if table in self.pending.appenders:
-            unused = self.lock.run(
-                self.change, PendingWrites.append, table, Appender.give_up_episode_ids
-            )
-            commit = partial(self.commit_ids, remedy="All steps are stored.")
-            ids.give_back_episodes(commit, table, unused)
-
-    def with_room(self, write: Callable[[], T], size: int = 0) -> T:
-        """Call `write`, and again if collecting files makes room for it. Off the main thread."""
-        if os.getpid() != self._process:  # A child may finish the call that it was forked in.
-            raise ReadOnlyError(
-                f"Only the process that added these steps to {self.log.backend.location} commits "
-                'them, and this is a fork of it. Open the store in this process with mode "a".'
-            )
-        upkeep = self._real.upkeep if self._real else self.upkeep
-        return write() if upkeep is None else upkeep.room.with_room(write, size)
-
-    def write_files(self, write: Callable[[], object], size: int = 0) -> None:
-        """`with_room`, from any thread. For the files that a later `commit` will list."""
-        threads.uninterrupted(partial(self.with_room, write, size))
-
-    def reporting(self, remedy: str) -> AbstractContextManager[None]:
-        """Turn the storage's own errors into ours."""
-        return reporting(f"A commit to {self.log.backend.location} failed", remedy)
-
-    def close(self) -> None:
-        """Commit all that was added, and refuse more."""
-
-        def flush_and_refuse() -> None:
-            self.flush()  # What other threads have added since the caller's flush.
-            self._is_closed = True
-            self.flush()  # What a signal handler has added during that one.
-
-        self.lock.run(flush_and_refuse)
-        for table, appender in self.pending.appenders.items():
-            # A stage reserves many more than it uses, which would leave a wide gap.
-            if appender.episode_ids.is_wasteful and not self._is_abandoned:
-                with contextlib.suppress(StorageError):  # The gap does no harm.
-                    self.give_back_episode_ids(table)
-
-    def refuse_adds(self, reason: str) -> None:
-        """From now on, every add raises. What was added can still be flushed."""
-        self._refusal = reason
-
-    def stop(self) -> None:
-        """End the background work. Call it without the gate."""
-        self._when_due.stop()
-        self._when_full.stop()
-        self._worker.stop()
-        if self.upkeep is not None:
-            self.upkeep.finish()
-
-    def abandon(self) -> None:
-        """Commit nothing more, because the store is about to be removed."""
-        self._is_abandoned = True
-        self._commit_gate.run(lambda: None)  # Wait for a commit that has begun.
-        if self.upkeep is not None:
-            self.upkeep.cancel()
-        lifecycle.cancel_at_exit(self.flush)
-
-    def _add(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _add_with_lock(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         if self._is_closed:
             raise closed_error(self.log.backend.location)
-        if self._refusal:
-            raise StorageError(f"{self._refusal} This call added nothing.")
-        if not self._is_flush_arranged() or self._has_kept_stages:
+        if self._runner.refusal_reason:
+            raise StorageError(f"{self._runner.refusal_reason} This call added nothing.")
+        is_first_since_flush = not self._is_flush_arranged() or self._has_kept_stages
+        if is_first_since_flush:
             self._has_kept_stages = False
             self.before_first_add()
-            self._look_for_new_columns()
+            self._refresh_if_schema_changed()
         while True:
             try:
                 result = action(*arguments)
-            except (
-                CommitConflict
-            ):  # The table got other columns, against which the input is checked.
-                continue
-            self.added()
+            except CommitConflict:
+                continue  # The table has a new schema, so check the input again.
+            self.arrange_flush()
             return result
 
-    def _look_for_new_columns(self) -> None:
-        """Before the first add since a flush, so that steps added after a change fit the table.
+    def _refresh_if_schema_changed(self) -> None:
+        """Move to the newest version if another handle has changed a table's schema.
 
-        On S3 that would hold up the add, so there such steps may be set aside.
+        Steps that are added after such a change are then checked against the new schema. On S3 the
+        request would hold up the add, so it is skipped, and such steps may be set aside later.
         """
-        known, backend = self.log.index, self.log.backend
-        if self._real is None and not is_url(backend.location):
-            with ignoring_os_errors():  # The commit reports them.
-                newest = load_newest(backend, known)
-                if any(t.schema != newest.table(name).schema for name, t in known.tables.items()):
+        current, backend = self.log.index, self.log.backend
+        if self._real_writer is None and not is_url(backend.location):
+            with ignoring_os_errors():  # The commit will report a failing storage.
+                newest = load_newest(backend, current)
+                tables = current.tables.items()
+                if any(state.schema != newest.table(name).schema for name, state in tables):
                     self.log.refresh()
 
-    def _report_set_aside(self, more: str = "") -> None:
-        if self._unreported:
-            # Atomic (see _runtime/atomic.py), so that each message is reported once.
-            messages, self._unreported = self._unreported, []
-            raise SetAsideError(" ".join(messages) + more)
-
     def _replace_pending(self, before: PendingWrites, draft: PendingWrites) -> bool:
-        """Make `draft` the pending writes if they still are `before`, and return whether so."""
+        """Set `pending` to `draft` if it still is `before`, and return whether it was."""
         # Atomic (see _runtime/atomic.py). `compare_and_set` would slow every add by some 7%.
         self.pending, is_done = (draft, True) if self.pending is before else (self.pending, False)
         return is_done
 
-    def _flush_in_background(self, least_bytes: int = 0) -> None:
-        try:
-            known = len(self._unreported)
-            self._flush(least_bytes, keeps_stages=self.is_repeatable)
-            for message in self._unreported[known:]:  # No call may follow that would raise it.
-                lifecycle.log.warning("%s", message)
-        except Exception as error:  # The next add raises it.
-            self._failure = error
-            lifecycle.log.warning("A commit to %s failed: %s", self.log.backend.location, error)
-            if self._flush_every is not None:
-                delay = max(self._flush_every, _SHORTEST_RETRY)
-                self._when_due.schedule(self._flush_in_background, delay)
+    # Flushing
+
+    def flush(self) -> None:
+        """Commit all that was added before this call.
+
+        Raises `SetAsideError` afterwards if some steps had to be stored in another table or store.
+        """
+        with self.reporting("The steps are still buffered: mend the cause, then flush() again."):
+            self._flush()
+        self._raise_if_set_aside()
 
     def _flush(self, least_bytes: int = 0, *, keeps_stages: bool = False) -> None:
-        if self._is_abandoned:
+        """Seal the unsealed rows, if they have `least_bytes`, and store all pending commits."""
+        if self._runner.is_abandoned:
             return
-        # Earlier batches first, so that flushes which fail do not pile them up.
-        self._store_all(self.pending.sealed)
+        # Store the earlier commits before sealing, or every failing flush would add another.
+        self._store_commits(self.pending.commits)
         self.lock.run(self._seal, least_bytes, keeps_stages)
-        self._store_all(self.pending.sealed)
-        self._failure = None
+        self._store_commits(self.pending.commits)
+        self._background_error = None
         for action in list(self.after_flush.values()):
             action()
         self.lock.run(self._forget_landed)
 
+    def _flush_in_background(self, least_bytes: int = 0) -> None:
+        """Flush, and log what `flush` would raise. After an error, the timer tries again."""
+        try:
+            old_count = len(self._runner.unreported_messages)
+            self._flush(least_bytes, keeps_stages=self.is_repeatable)
+            # Log the new messages too, since the user may make no further call that raises them.
+            for message in self._runner.unreported_messages[old_count:]:
+                lifecycle.log.warning("%s", message)
+        except Exception as error:
+            self._background_error = error
+            lifecycle.log.warning("A commit to %s failed: %s", self.log.backend.location, error)
+            if self._flush_every is not None:
+                delay = max(self._flush_every, _SHORTEST_RETRY_SECONDS)
+                self._timed_flush.schedule(self._flush_in_background, delay)
+
+    def _schedule_full_flush(self) -> None:
+        """Begin a background flush now, which seals only rows that fill a commit."""
+        self._full_flush.schedule(partial(self._flush_in_background, FULL_COMMIT_BYTES), 0)
+
     def _seal(self, least_bytes: int, keeps_stages: bool) -> None:
+        """Make a pending commit of the unsealed rows if they have `least_bytes`. Hold the lock."""
         pending = self.pending
-        # A change for nothing would make an interrupted add begin again, at every flush of a timer.
-        is_due = pending.size or pending.counts or self._is_flush_arranged()
-        if is_due and pending.size >= least_bytes:
-            self.change(PendingWrites.seal, self._step_committer, keeps_stages)
+        # Make no change if there is nothing to seal. Every change makes an interrupted add begin
+        # again, so a signal handler that flushes often could keep that add from finishing.
+        has_work = pending.unsealed_bytes or pending.counts or self._is_flush_arranged()
+        if has_work and pending.unsealed_bytes >= least_bytes:
+            self.change(PendingWrites.seal, self._runner.committer, keeps_stages)
             if keeps_stages and any(appender.stage for appender in self.pending.appenders.values()):
                 self._has_kept_stages = True
-                self.added()  # A flush is still owed.
+                self.arrange_flush()  # The staged steps still need one.
+
+    def _store_commits(self, commits: Sequence[PendingCommit]) -> None:
+        """Return once `commits` have landed. If their rows no longer fit, rebase and try again."""
+        while not all(commit.has_landed for commit in commits):
+            try:
+                self._runner.store(commits)
+                return
+            except CommitConflict:
+                self.rebase()
+                commits = self.pending.commits  # The rebase has replaced them.
 
     def _forget_landed(self) -> None:
-        if self.pending.sealed:
+        """Free the landed commits, and cancel the flush at exit if none is owed. Hold the lock."""
+        if self.pending.commits:
             self.change(PendingWrites.forget_landed)
         if not self._owes_a_flush():
             lifecycle.cancel_at_exit(self.flush)
@@ -391,114 +332,107 @@ class Writer:
                 lifecycle.call_at_exit(self.flush)
 
     def _owes_a_flush(self) -> bool:
-        return bool(self.pending.sealed) or self._is_flush_arranged()
+        return bool(self.pending.commits) or self._is_flush_arranged()
 
     def _is_flush_arranged(self) -> bool:
-        """Whether `added` has been called since the last sealing."""
-        return self._arranged_at == self.pending.seals
+        """Whether `arrange_flush` has been called since the last sealing."""
+        return self._flush_arranged_at == self.pending.seal_count
 
-    def _flush_full_batches_soon(self) -> None:
-        self._when_full.schedule(partial(self._flush_in_background, FULL_COMMIT_BYTES), 0)
+    def _raise_if_set_aside(self, suffix: str = "") -> None:
+        """Raise the messages about set-aside steps that the user has not been given yet."""
+        runner = self._runner
+        if runner.unreported_messages:
+            # Atomic (see _runtime/atomic.py), so that each message is reported once.
+            messages, runner.unreported_messages = runner.unreported_messages, []
+            raise SetAsideError(" ".join(messages) + suffix)
 
-    def _store_all(self, batches: Sequence[PendingCommit]) -> None:
-        while not all(batch.has_landed for batch in batches):
-            if self._commit_gate.is_held_here():  # As from a finalizer. It would wait for itself.
-                raise reentry_error()
-            try:
-                self._worker.run(partial(self._commit_gate.run, self._store_each, batches))
-                return
-            except CommitConflict:
-                self.rebase()
-                batches = self.pending.sealed
+    # Commits that add no steps, and their files
 
-    def _store_each(self, batches: Sequence[PendingCommit]) -> None:
-        for batch in batches:
-            if batch.has_landed or self._is_abandoned:
-                continue
-            try:
-                if self._refuge is None:
-                    self._store(batch)
-                    continue
-            except StrandedError as error:
-                self.refuse_adds(str(error))
-                self._refuge = _new_refuge(self.log.backend)
-            self._unreported.append(f"{self._refusal} {self._refuge.take_in(batch)}")
-            batch.has_landed = True
+    def commit(self, change: Change) -> Index:
+        """Commit a change that adds no steps, and return an index that contains it.
 
-    def take_in(self, batch: PendingCommit) -> str:
-        """Commit another writer's batch to this store, and say where its steps are."""
-        targets = {table: target.set_aside("") for table, target in batch.targets.items()}
-        self._store(PendingCommit(self._step_committer.begin(), batch.buffers, targets, {}, False))
-        steps = sum(buffer.steps.count for buffer in batch.buffers.values())
-        return f"{steps:,} unflushed steps are now in the store {self.log.backend.location}."
+        `change` may be called on another thread, and so must not take the writer's lock.
+        """
+        with self.reporting("It may have landed: call refresh() to see."):
+            return self.commit_unwrapped(change)
 
-    def _store(self, batch: PendingCommit) -> None:
-        """Raises `CommitConflict` if the batch needs a rebase first."""
-        started = time.perf_counter()
+    def commit_unwrapped(self, change: Change) -> Index:
+        """Like `commit`, but leave the storage's errors for the caller to wrap with `reporting`."""
+        commit = partial(self._committer.commit, change, self._runner.with_room)
+        return threads.uninterrupted(commit)
 
-        def write_and_commit(seen: Index, lead: int) -> tuple[Index, float]:
-            """Return the index that holds the commit, and the time when the files were written."""
-            try:
-                # A repair trusts the newest file's columns, so none may have stale ones.
-                if not batch.commit.is_in(seen):
-                    tables = index_change.with_tables(batch, seen)
-                    for table in batch.buffers.keys() - batch.written.keys():
-                        self._write_segment(batch, table, tables, lead)
-                written, change = time.perf_counter(), partial(self._with_batch, batch)
-                index = self.with_room(partial(self._step_committer.finish, batch.commit, change))
-            except BelowHorizon:
-                batch.written.clear()
-                raise
-            except CommitConflict:
-                self._discard_segments(batch)
-                raise
-            return index, written
+    def flush_and_commit(self, change: Change) -> Index:
+        """Flush and then `commit`, with no other thread's add in between."""
 
-        index, written = retry_with_new_names(self.log, write_and_commit)
-        self._unreported += index_change.set_aside_messages(batch, self.log.backend.location)
-        batch.has_landed = True
-        self._last_commit_seconds = time.perf_counter() - written
-        self.stats.commits += 1
-        self.stats.commit_seconds += time.perf_counter() - started
+        def run_both() -> Index:
+            self.flush()
+            return self.commit(change)
+
+        return self.lock.run(run_both)
+
+    def commit_ids(self, change: Change, remedy: str = _NOTHING_ADDED) -> Index:
+        """Commit a change of the id counters. A transaction makes it in the real store."""
+        with self.reporting(remedy):
+            return (self._real_writer or self).commit_unwrapped(change)
+
+    def give_back_episode_ids(self, table: str) -> None:
+        """Return the table's unused episode ids, so that the next writer's follow without a gap."""
+        if table in self.pending.appenders:
+            unused = self.lock.run(
+                self.change, PendingWrites.update_appender, table, Appender.give_up_episode_ids
+            )
+            commit = partial(self.commit_ids, remedy="All steps are stored.")
+            ids.give_back_episodes(commit, table, unused)
+
+    def with_room(self, write: Callable[[], T], size: int = 0) -> T:
+        """Call `write`, and again if deleting dropped files makes room. Not for the main thread."""
+        return self._runner.with_room(write, size)
+
+    def write_files(self, write: Callable[[], object], size: int = 0) -> None:
+        """Like `with_room`, but for any thread. Use it for files that a later commit will list."""
+        threads.uninterrupted(partial(self._runner.with_room, write, size))
+
+    def refresh(self) -> None:
+        """Move to the store's newest version."""
+        with reading_index(self.log.backend.location):
+            self.log.refresh()
+
+    def reporting(self, remedy: str) -> AbstractContextManager[None]:
+        """Return a context that turns the storage's errors into ours, with `remedy` as advice."""
+        return reporting(f"A commit to {self.log.backend.location} failed", remedy)
+
+    # Ending
+
+    def refuse_adds(self, reason: str) -> None:
+        """Make every later add raise with this reason. Earlier rows can still be flushed."""
+        self._runner.refusal_reason = reason
+
+    def close(self) -> None:
+        """Commit all that was added, and refuse further adds."""
+
+        def flush_and_refuse() -> None:
+            self.flush()  # Commits what other threads have added since the caller's flush.
+            self._is_closed = True
+            self.flush()  # Commits what a signal handler has added during the flush above.
+
+        self.lock.run(flush_and_refuse)
+        for table, appender in self.pending.appenders.items():
+            # A stage reserves far more episode ids than it uses, which would leave a wide gap.
+            if appender.episode_ids.is_wasteful and not self._runner.is_abandoned:
+                with contextlib.suppress(StorageError):  # The gap does no harm.
+                    self.give_back_episode_ids(table)
+
+    def stop(self) -> None:
+        """End the background work, and wait for it. Do not hold the lock, which that work needs."""
+        self._timed_flush.stop()
+        self._full_flush.stop()
+        self._runner.stop()
         if self.upkeep is not None:
-            self.upkeep.after_commit(index, busy=batch.is_full)
+            self.upkeep.finish()
 
-    def _with_batch(self, batch: PendingCommit, index: Index) -> Index:
-        if self._fenced_tables([batch], index):
-            raise CommitConflict
-        return index_change.with_batch(batch, index)
-
-    def _fenced_tables(self, batches: Sequence[PendingCommit], index: Index) -> list[str]:
-        """Those that another run has, and for which these batches have uncommitted rows."""
-        return [
-            table
-            for table, is_fenced in self.fences.items()
-            if any(table in batch.buffers and not batch.commit.is_in(index) for batch in batches)
-            and is_fenced(index)
-        ]
-
-    def _discard_segments(self, batch: PendingCommit) -> None:
-        while batch.written:
-            with ignoring_os_errors():  # A collection takes it later.
-                self.log.backend.delete(batch.written.popitem()[1].file.name)
-
-    def _write_segment(self, batch: PendingCommit, table: str, index: Index, lead: int) -> None:
-        order = index.version, batch.commit.number
-        flush = batch.commit.writer, batch.commit.number, len(batch.buffers)
-        counted = index_change.with_counts(index, batch)
-        about = encoding.SegmentOrigin(counted, table, order, flush, staged=self._real is not None)
-        data, entry = encode_buffer(about, batch.buffers[table])
-        entry = entry.renamed(names.new_segment(self.log.index.version + lead))
-        try:
-            self.with_room(partial(self.log.backend.write, entry.file.name, data), entry.file.size)
-        except FileNotFoundError:  # Below the horizon it may be collected, and is written again.
-            if names.version_seen(entry.file.name) >= self.log.refresh().horizon:
-                raise
-        batch.written[table] = entry
-
-
-def _new_refuge(backend: Backend) -> Writer:
-    """The writer of a new store inside this one, for steps that cannot join the store's history."""
-    inner = backend.under(f"{names.DAMAGED}/unflushed-{names.unique()}")
-    create_if_absent(inner)
-    return Writer(Log(inner, load_newest(inner)), None)
+    def abandon(self) -> None:
+        """Flush nothing more, not even at exit, because the files are about to be removed."""
+        self._runner.abandon()
+        if self.upkeep is not None:
+            self.upkeep.cancel()
+        lifecycle.cancel_at_exit(self.flush)

@@ -13,6 +13,7 @@ from faults.episodes import WrongDataError
 _ROOT = Path(__file__).parents[2]
 _LOG, _COMMIT, _COLLECTION = "storage/log.py", "storage/commit.py", "storage/garbage_collection.py"
 _WRITER, _RECLAIMING = "write/writer.py", "storage/early_deletion.py"
+_COMMIT_RUNNER = "write/commit_runner.py"
 _PYTEST = [
     sys.executable,
     "-B",
@@ -53,22 +54,22 @@ _GUARDS = [
     (
         "a_segment_below",
         "write/index_change.py",
-        "refuse_below_horizon(index, (entry",
-        "(index, (entry",
+        "refuse_below_horizon(index, (segment",
+        "(index, (segment",
     ),
-    ("a_segment_below", _WRITER, ">= self.log.refresh().horizon:", ">= 0:"),
-    ("a_commit_that_landed", _WRITER, ".finish, batch.commit,", ".commit,"),
+    ("a_segment_below", _COMMIT_RUNNER, ">= self._log.refresh().horizon:", ">= 0:"),
+    ("a_commit_that_landed", _COMMIT_RUNNER, ".finish, pending.commit,", ".commit,"),
     (
         "a_failed_batch",
         _WRITER,
-        "_step_committer = Committer(log)",
-        "_step_committer = self._committer",
+        "self.stats = self._runner.stats",
+        "self.stats = self._runner.stats; self._runner.committer = self._committer",
     ),
     (
         "a_batch_that_landed",
         "write/pending.py",
-        "not batch.commit.is_in(index)",
-        "not batch.has_landed",
+        "not pending.commit.is_in(index)",
+        "not pending.has_landed",
     ),
     ("a_merge_below", "write/compaction.py", ">= newest.horizon", ">= 0"),
     ("a_page_below", "storage/paging.py", "if newest.horizon > index.version:", "if False:"),
@@ -94,7 +95,7 @@ _GUARDS = [
     (
         "a_merge_checks_that",
         "write/compaction.py",
-        "now.segments[first : first + len(run)] == tuple(run)",
+        "listed[first : first + len(inputs)] == tuple(inputs)",
         "True",
     ),
     ("a_lost_newest", _LOG, " or numbers[-1] < head", ""),
