@@ -1,4 +1,10 @@
-"""Tells a store from a copy of it that has gone its own way. Both have the same `store_id`."""
+"""Tells a store from a copy of it that has diverged. Both have the same `store_id`.
+
+If a store's folder is replaced by an old backup, and writers go on from there, version numbers and
+step ids are given out a second time. Two records in the index reveal that: each writer's latest
+commit, and each table's *reservations*, which say which writer got which range of step ids. This
+module keeps the reservations up to date, and compares both records.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,38 +12,41 @@ from diskreplay.errors import StrandedError
 from diskreplay.storage import fields
 from diskreplay.storage.index import Index, Reservation
 
-# Every commit writes them again. What was saved before as many later writers is taken on trust.
+# The list is bounded because every commit writes it again. Ids from older reservations cannot be
+# compared, and are taken on trust.
 _RESERVATIONS_KEPT = 64
 
 
-def require_descendant(location: str, index: Index, known: Index) -> None:
-    """Raise unless `index` is `known` or was made from it, as far as it still tells."""
-    if index.store_id != known.store_id:
+def require_descendant(location: str, index: Index, previous: Index) -> None:
+    """Raise `StrandedError` unless `index` is `previous` or may descend from it."""
+    if index.store_id != previous.store_id:
         problem = "another store than the one that was opened"
-    elif not _descends(index, known):
-        problem = f"a copy of the store without version {known.version}, which this handle has seen"
+    elif not _descends_from(index, previous):
+        version = previous.version
+        problem = f"a copy of the store without version {version}, which this handle has seen"
     else:
         return
     raise StrandedError(f"{location} now holds {problem}. Open it again.")
 
 
-def _descends(index: Index, known: Index) -> bool:
-    """A writer commits only on top of its own last commit.
+def _descends_from(index: Index, previous: Index) -> bool:
+    """Whether `index` can be `previous`, or a later version in the same history.
 
-    So a descendant has the commit that made `known`, or a later one of the same writer, unless it
-    has forgotten all writers up to that version.
+    A writer commits only on top of its own last commit. So a descendant records the commit that
+    made `previous`, or a later commit of the same writer, unless it has dropped its records up to
+    that version.
     """
     has_commit = all(
-        writer in index.writers and index.writers[writer].number >= last.number
-        for writer, last in known.writers.items()
-        if last.version == known.version
+        writer in index.writers and index.writers[writer].number >= last_commit.number
+        for writer, last_commit in previous.writers.items()
+        if last_commit.version == previous.version
     )
     return (
-        index.version >= known.version
-        and (has_commit or index.pruned >= known.version)
+        index.version >= previous.version
+        and (has_commit or index.pruned >= previous.version)
         and all(
-            reservations_agree(t.reservations, index.table(n).reservations)
-            for n, t in known.tables.items()
+            reservations_agree(state.reservations, index.table(name).reservations)
+            for name, state in previous.tables.items()
         )
     )
 
@@ -45,54 +54,71 @@ def _descends(index: Index, known: Index) -> bool:
 def with_reservation(
     reservations: Sequence[Reservation], new: Reservation
 ) -> tuple[Reservation, ...]:
-    """A table's list, after more step ids were reserved."""
-    if reservations and (reservations[-1].stop, reservations[-1].writer) == (new.start, new.writer):
-        stored = reservations[-1].stored if new.stored == new.start else new.stored
-        return *reservations[:-1], new._replace(start=reservations[-1].start, stored=stored)
+    """Return a table's reservations with `new` appended.
+
+    If `new` continues the last reservation, and has the same writer, the two are joined.
+    """
+    if reservations:
+        last = reservations[-1]
+        if last.stop == new.start and last.writer == new.writer:
+            stored = last.stored if new.stored == new.start else new.stored
+            return *reservations[:-1], new._replace(start=last.start, stored=stored)
     return (*reservations, new)[-_RESERVATIONS_KEPT:]
 
 
 def with_stored(reservations: Sequence[Reservation], stop: int) -> tuple[Reservation, ...]:
-    """A table's list, after a flush whose step ids end at `stop`. A writer's ids only rise."""
-    writers = {each.writer for each in reservations if each.start < stop <= each.stop}
-    return tuple(
-        each._replace(stored=max(each.stored, min(stop, each.stop)))
-        if each.writer in writers
-        else each
-        for each in reservations
-    )
+    """Return a table's reservations after a flush whose step ids end at `stop`.
+
+    A writer uses its ids in rising order, so none of that writer's ids below `stop` still waits.
+    """
+    flushing_writers = {
+        reservation.writer
+        for reservation in reservations
+        if reservation.start < stop <= reservation.stop
+    }
+    updated = []
+    for reservation in reservations:
+        if reservation.writer in flushing_writers:
+            stored = max(reservation.stored, min(stop, reservation.stop))
+            reservation = reservation._replace(stored=stored)
+        updated.append(reservation)
+    return tuple(updated)
 
 
 def writers_since(old: Index, index: Index, table: str) -> set[str]:
-    """The names of those that have stored steps in the table since the version `old`."""
-    then = {(each.start, each.stored) for each in old.table(table).reservations}
+    """Return the writers that have stored steps in the table between `old` and `index`."""
+    old_progress = {
+        (reservation.start, reservation.stored) for reservation in old.table(table).reservations
+    }
     return {
-        each.writer
-        for each in index.table(table).reservations
-        if each.stored > each.start and (each.start, each.stored) not in then
+        reservation.writer
+        for reservation in index.table(table).reservations
+        if reservation.stored > reservation.start
+        and (reservation.start, reservation.stored) not in old_progress
     }
 
 
 def reservations_agree(ours: Sequence[Reservation], theirs: Sequence[Reservation]) -> bool:
-    """False if two writers have had the same step id, which then names two different steps."""
-    others = set(theirs).difference(ours)
+    """Return False if the lists give one step id to two writers, and so to two different steps."""
+    only_ours = set(ours).difference(theirs)
+    only_theirs = set(theirs).difference(ours)
     return not any(
-        own.writer != other.writer and own.start < other.stop and other.start < own.stop
-        for own in set(ours).difference(theirs)
-        for other in others
+        our.writer != their.writer and our.start < their.stop and their.start < our.stop
+        for our in only_ours
+        for their in only_theirs
     )
 
 
 def owners_as_json(reservations: Iterable[Reservation]) -> list[list[object]]:
-    """All that `agree` needs of them, which no flush changes."""
-    return [list(each._replace(stored=each.start)) for each in reservations]
+    """Return the reservations as JSON for `reservations_agree`, without what a flush changes."""
+    return [list(reservation._replace(stored=reservation.start)) for reservation in reservations]
 
 
-def reservations_from_json(content: Iterable[Sequence[object]]) -> tuple[Reservation, ...]:
-    """Raises one of `fields.MALFORMED` if the content is not sound."""
+def reservations_from_json(entries: Iterable[Sequence[object]]) -> tuple[Reservation, ...]:
+    """Parse a list of reservations. Raises one of `fields.MALFORMED` if it is malformed."""
     return tuple(
         Reservation(
             fields.count(start), fields.count(stop), fields.text(writer), fields.count(stored)
         )
-        for start, stop, writer, stored in content
+        for start, stop, writer, stored in entries
     )[-_RESERVATIONS_KEPT:]

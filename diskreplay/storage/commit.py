@@ -1,4 +1,13 @@
-"""Commits that land exactly once, whatever fails on the way and whoever else is writing."""
+"""Commits that land exactly once, whatever fails on the way and whoever else is writing.
+
+A commit loads the newest index, applies a `Change` to it, and tries to publish the result as the
+next version. If another writer has taken that version, the commit starts over. A commit has
+*landed* once it is part of the store's history.
+
+An attempt can land although it reports an error, as when a reply is lost. So each writer numbers
+its commits, and `Index.writers` records each writer's latest number. Before every attempt the
+writer looks there to see whether its commit has already landed.
+"""
 
 import operator
 import random
@@ -18,10 +27,12 @@ from diskreplay.storage.log import Log, load_newest
 
 T = TypeVar("T")
 
-# Given the newest index, returns the changed one, or the same object if there is nothing to do.
-# It is called again at every attempt, so what it checks holds for the version that it becomes.
+# A change takes the newest index and returns the changed index, or the same object if there is
+# nothing to do. It is called again at every attempt, so whatever it checks is true of the very
+# version that the commit builds on.
 Change = Callable[[Index], Index]
 
+# The most writers in `Index.writers`. Those whose last commits are oldest are dropped first.
 REMEMBERED_WRITERS = 256
 _LONGEST_PAUSE = 0.25
 # Not the global generator, whose stream belongs to the user.
@@ -29,15 +40,18 @@ _jitter = random.SystemRandom()
 
 
 class CommitConflict(Exception):  # noqa: N818
-    """Raised by a change that no longer fits the store, and has to be worked out again."""
+    """Raised by a change that no longer fits the newest index, and must be prepared again."""
 
 
 class BelowHorizon(Exception):  # noqa: N818
-    """Raised by a change whose new files may have been collected, and need new names."""
+    """Raised by a change whose new files are named for a version below the GC horizon.
+
+    Garbage collection may have deleted those files, so they must be written again under new names.
+    """
 
 
 def refuse_below_horizon(index: Index, files: Iterable[str]) -> None:
-    """For a change that adds these files."""
+    """Raise `BelowHorizon` if a change may not add these new files to `index`."""
     if any(names.version_seen(name) < index.horizon for name in files):
         raise BelowHorizon
 
@@ -70,51 +84,70 @@ def retry_with_new_names(
 
 @dataclass
 class Commit:
-    """One commit's identity, which stays the same over all its attempts."""
+    """One commit's identity, which stays the same over all its attempts.
+
+    Attributes:
+        writer: The id of the `Committer`.
+        number: The position among that committer's commits, from 1.
+        attempts: The version and the id of each index that the commit has tried to publish, oldest
+            first. Attempts that are known to have lost are removed.
+    """
 
     writer: str
     number: int
-    # The version and the id of each index that it has tried to publish.
     attempts: list[tuple[int, str]] = field(default_factory=list)
 
     def is_in(self, index: Index) -> bool:
         """Whether `index` is known to contain this commit."""
-        last = index.writers.get(self.writer)
-        return last is not None and last.number >= self.number
+        last_commit = index.writers.get(self.writer)
+        return last_commit is not None and last_commit.number >= self.number
 
 
 class Committer:
-    """One writer's sequence of commits. A commit that is passed over is never tried again."""
+    """Makes one writer's commits, in order.
+
+    Only the writer's latest number is recorded, so a commit must not be tried again once a later
+    commit has landed: it would seem to have landed too.
+
+    Attributes:
+        id: The writer's random key in `Index.writers`.
+    """
 
     def __init__(self, log: Log) -> None:
         self._log = log
         self.id = names.unique()
-        self._count = 0
+        self._commits_begun = 0
         self._lock = threading.RLock()
 
     def begin(self) -> Commit:
-        """The identity of the next commit."""
-        self._count += 1
-        return Commit(self.id, self._count)
+        """Return the identity of the next commit, which `finish` can then land."""
+        self._commits_begun += 1
+        return Commit(self.id, self._commits_begun)
 
     def commit(
         self, change: Change, retrying: Callable[[Callable[[], Index]], Index] = operator.call
     ) -> Index:
-        """Commit `change`. After an `OSError` it may or may not have landed.
+        """Commit `change`, and return the resulting index.
 
-        `retrying` is given the attempt, and may call it again after an error: it lands only once.
+        After an `OSError` the commit may or may not have landed. To retry such errors, pass
+        `retrying`. It is given a function that tries to land the commit, and may call that function
+        several times: the commit still lands only once.
         """
         with self._lock:
             return retrying(partial(self.finish, self.begin(), change))
 
     def finish(self, commit: Commit, change: Change) -> Index:
-        """Land `commit`, unless it has landed. After an error, calling again is safe."""
+        """Land `commit` unless it has already landed. After an error, calling again is safe.
+
+        Returns an index that contains the commit, or the newest index if `change` had nothing to
+        do.
+        """
         pause = 0.0
         while True:
             started = time.monotonic()
             base = self._log.refresh()
             if self._has_landed(commit, base):
-                # The attempt that made it may have failed before its sync.
+                # The attempt that landed may have failed before it synced the folder.
                 self._log.backend.sync(names.INDEX)
                 return base
             features.require_for_writing(self._log.backend.location, base.write_features)
@@ -125,19 +158,29 @@ class Committer:
             commit.attempts.append((draft.version, draft.id))
             if self._log.publish(draft):
                 return draft
+            # Back off for about as long as an attempt takes, and longer after each further loss.
             pause = min(max(2 * pause, time.monotonic() - started), _LONGEST_PAUSE)
             time.sleep(_jitter.uniform(0, pause))
 
     def _has_landed(self, commit: Commit, index: Index) -> bool:
+        """Whether `commit` is in `index`. Raises `StrandedError` if that can no longer be told.
+
+        Attempts that are known to have lost are removed from `commit.attempts`.
+        """
         if not commit.attempts:
-            return commit.is_in(index)  # A repair may have taken in its segments.
-        if commit.writer in index.writers or index.pruned < commit.attempts[0][0]:
+            # A repair may have found the commit's segments, and committed them in its name.
+            return commit.is_in(index)
+        first_version_tried, _ = commit.attempts[0]
+        # `index.writers` has the answer, unless a record of this commit may have been dropped.
+        if commit.writer in index.writers or index.pruned < first_version_tried:
             if commit.is_in(index):
                 return True
-            # These have lost for good, which a later index may no longer be able to tell.
-            commit.attempts[:] = [each for each in commit.attempts if each[0] > index.version]
+            # The attempts up to this version have lost for good. Forget them now, because a later
+            # index may no longer be able to tell.
+            commit.attempts[:] = [tried for tried in commit.attempts if tried[0] > index.version]
             return False
-        outcomes = {self._log.holds(*attempt) for attempt in commit.attempts}
+        # Look at the index files that were tried. Only if all are other writers' is a retry safe.
+        outcomes = {self._log.version_has_id(*attempt) for attempt in commit.attempts}
         if outcomes != {False}:
             raise StrandedError(
                 f"The outcome of a commit to {self._log.backend.location} is unknown: so many "
@@ -145,14 +188,15 @@ class Committer:
                 "tells. It is not repeated, because that could store it twice. Open the store "
                 "again, and check for its episodes."
             )
-        commit.attempts.clear()  # Each is known to have lost.
+        commit.attempts.clear()
         return False
 
 
 def commit_cleanup(backend: Backend, change: Change, what: str) -> None:
-    """Commit the removal of `what`, which does no harm if it stays.
+    """Commit a change that removes something harmless. A storage error is only logged.
 
-    It has a log of its own, so a finalizer may call it while any lock is held.
+    `what` names the thing for that warning. This function makes its own `Log` and `Committer`, so a
+    finalizer may call it while any lock is held.
     """
     try:
         Committer(Log(backend, load_newest(backend))).commit(change)
@@ -163,6 +207,7 @@ def commit_cleanup(backend: Backend, change: Change, what: str) -> None:
 
 
 def _next_version(index: Index, commit: Commit) -> Index:
+    """Return `index` as the next version, with `commit` recorded as its writer's latest."""
     version = index.version + 1
     writers = {**index.writers, commit.writer: LastCommit(commit.number, version)}
     pruned = index.pruned

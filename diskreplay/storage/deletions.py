@@ -1,7 +1,8 @@
-"""Prunes a table's list of deleted episode ids to those that can still matter.
+"""Records deleted episodes in the index, and forgets their ids once they no longer matter.
 
-An id matters while a listed segment has deleted steps of it, or a writer may add more to it. Only
-an episode that was unfinished when it was deleted can grow, so the index notes those.
+A deleted episode's id matters while a listed segment holds deleted steps of the episode, or while a
+writer may still add steps to it. Only an episode that was unfinished when it was deleted can grow,
+so the index keeps a *note* of those episodes for each table.
 """
 
 import contextlib
@@ -13,20 +14,25 @@ from diskreplay.storage import fields
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, TableState
 
-# Forgetting makes every handle read its catalogs anew, so it waits for this many ranges.
+# Forgetting ids makes every handle rebuild its catalogs, so it waits until this many ranges can go.
 FEWEST_FORGOTTEN = 256
-# No index tells whether a writer is alive, so only a count can bound the unfinished ranges. Past
-# it, a writer that missed the deletion continues its episode, as if the earlier steps were evicted.
+# The index cannot tell whether a writer is alive, so only a fixed limit can bound the unfinished
+# ranges. Once an id is forgotten for this reason, a writer that missed the deletion continues the
+# episode, as if its earlier steps had been evicted.
 MOST_UNFINISHED_RANGES = 4096
 
-# The attribute `deleted/<table>` is the note: {"ids": how many are deleted, "unfinished": ranges}.
+# The note is the attribute `deleted/<table>`:
+# {"ids": how many ids the table lists as deleted, "unfinished": [start, stop] ranges among them}.
 _NOTE_PREFIX = "deleted/"
 
 
 def with_deleted(
     index: Index, table: str, ids: Array, unfinished: Array, lost: Mapping[str, int]
 ) -> Index:
-    """`index` with more deleted episodes, which had `lost` live steps in these segments."""
+    """Return `index` with the episodes `ids` deleted, of which `unfinished` may still grow.
+
+    `lost` says, by file name, how many live steps each segment loses.
+    """
     state = index.table(table)
     may_grow = _may_grow(index, table).with_ids(unfinished)
     state = state.with_deletion(state.deleted.with_ids(ids), lost)
@@ -34,34 +40,39 @@ def with_deleted(
 
 
 def has_many_deleted_ranges(state: TableState) -> bool:
-    """Whether the table lists so many deleted episodes that forgetting some may be worth it."""
+    """Whether the table lists so many deleted episodes that forgetting some may be worthwhile."""
     return state.deleted.range_count > FEWEST_FORGOTTEN
 
 
 def without_needless_ids(index: Index) -> Index:
-    """A change that forgets the ids that no longer matter, if they are half of a long list."""
+    """Return `index` without the deleted ids that no longer matter, if half a long list can go."""
     for table, state in index.tables.items():
         if not has_many_deleted_ranges(state):
             continue
         may_grow = _may_grow(index, table)
-        # Without `dead` steps, a segment has deleted ones only among those that are evicted.
-        in_segments = (IdRanges(segment.episodes) for segment in state.segments if segment.dead)
+        # If a segment has no `dead` steps, any steps of deleted episodes in it are evicted anyway.
+        in_segments_with_dead = (
+            IdRanges(segment.episodes) for segment in state.segments if segment.dead
+        )
         # The last range always stays, so that an empty list means that nothing was ever deleted.
-        kept = state.deleted.overlapping(may_grow.with_ranges(state.deleted.last(1), *in_segments))
-        if state.deleted.range_count - kept.range_count >= max(kept.range_count, FEWEST_FORGOTTEN):
-            index = _with_note(index, table, replace(state, deleted=kept), may_grow)
+        may_matter = may_grow.with_ranges(state.deleted.last(1), *in_segments_with_dead)
+        still_needed = state.deleted.overlapping(may_matter)
+        needless_count = state.deleted.range_count - still_needed.range_count
+        if needless_count >= max(still_needed.range_count, FEWEST_FORGOTTEN):
+            index = _with_note(index, table, replace(state, deleted=still_needed), may_grow)
             # A handle that has not seen a deletion yet can no longer find it in the list.
             index = index.with_reload_mark()
     return index
 
 
 def _may_grow(index: Index, table: str) -> IdRanges:
-    """The deleted episodes that may be unfinished.
+    """Return the ids of the deleted episodes that may be unfinished.
 
     A repair, or an older diskreplay, adds ids without updating the note. Then the note's count of
     ids is wrong, and any deleted episode may be unfinished.
     """
-    deleted, note = index.table(table).deleted, index.attributes.get(_NOTE_PREFIX + table, {})
+    deleted = index.table(table).deleted
+    note = index.attributes.get(_NOTE_PREFIX + table, {})
     with contextlib.suppress(*fields.MALFORMED):
         if note["ids"] == deleted.id_count:
             return IdRanges.from_pairs(note["unfinished"])
@@ -69,7 +80,8 @@ def _may_grow(index: Index, table: str) -> IdRanges:
 
 
 def _with_note(index: Index, table: str, state: TableState, may_grow: IdRanges) -> Index:
-    # Ranges are forgotten whole, so the note need be no finer than they are.
+    """Return `index` with the table in this `state`, and with a note that matches the state."""
+    # Only whole ranges of deleted ids are forgotten, so the note lists whole ranges too.
     unfinished = state.deleted.overlapping(may_grow).last(MOST_UNFINISHED_RANGES)
     note = {"ids": state.deleted.id_count, "unfinished": list(map(list, unfinished.pairs()))}
     return index.with_table(table, state).with_attribute(_NOTE_PREFIX + table, note)

@@ -1,8 +1,11 @@
-"""Deletes dropped files ahead of a collection, which is possible with no byte free.
+"""Deletes dropped files ahead of garbage collection, which works even when the disk is full.
 
-A collection commits a sweep first, so that no writer can still commit what it deletes. A segment
-that neither the newest version nor a tag lists needs no sweep in two cases: its name is below the
-horizon already, or an earlier version listed it: only a restore brings a file back, from a tag.
+Garbage collection first commits a new horizon, so that no writer can still commit a file that it
+deletes. That commit needs free space. But a segment that neither the newest version nor a tag lists
+can be deleted without a commit in two cases:
+
+- Its name is already below the horizon.
+- An earlier version listed it. Only a restore brings such a file back, and only from a tag.
 """
 
 import contextlib
@@ -24,14 +27,14 @@ def is_disk_full(error: OSError) -> bool:
 
 
 class DroppedSegments(NamedTuple):
-    """The size of each file in `segments/` that neither `newest` nor its tags list."""
+    """Files in `segments/` that neither `newest` nor its tags list, with their sizes by name."""
 
     newest: Index
     sizes: dict[str, int]
 
     @property
     def bytes(self) -> int:
-        """Their total size."""
+        """The total size of the files."""
         return sum(self.sizes.values())
 
 
@@ -41,21 +44,27 @@ class Reclaimer:
     def __init__(self, store_log: Log) -> None:
         self._log = store_log
         self._backend = store_log.backend
-        # Not the writer's committer: this one commits between the attempts of the writer's commit.
+        # A committer of its own, because it commits between the attempts of one of the writer's
+        # commits, which would otherwise seem to have landed.
         self._committer = Committer(store_log)
-        # Indexes below this version have been read. The two fields below keep what they told.
-        self._read_below = 0
+        # The old indexes below this version have been read, to fill the next two attributes.
+        self._next_unread_version = 0
+        # For each dropped file, the last version that is known to have listed it.
         self._last_listed: dict[str, int] = {}
+        # The dropped files that a committed version has listed, which no writer will commit again.
         self._once_committed: set[str] = set()
 
     def dropped(self) -> DroppedSegments:
-        """The segments that are dropped or not committed yet. Empty while a tag is unreadable."""
+        """Return the segment files that are not listed: they were dropped, or await a commit.
+
+        While a tagged index cannot be read, the result is empty.
+        """
         index = self._log.refresh()
         needed = index.files()
         try:
             for tag in index.tags.values():
                 needed |= log.load_tagged(self._backend, tag, index).files()
-        except CorruptionError:  # Each collection reports it.
+        except CorruptionError:  # Every garbage collection reports this.
             return DroppedSegments(index, {})
         sizes = {
             name: info.size
@@ -65,9 +74,10 @@ class Reclaimer:
         return DroppedSegments(index, sizes)
 
     def deletable(self, dropped: DroppedSegments, horizon: int = 0) -> DroppedSegments:
-        """The dropped files that no writer can commit any more, in the order of dropping.
+        """Return the part of `dropped` that no writer can commit any more, first dropped first.
 
-        If raising the horizon to `horizon` adds some, and there is room to commit, it is raised.
+        If raising the GC horizon to `horizon` would make more files deletable, and the disk has
+        room for that commit, the horizon is raised.
         """
         features.require_for_writing(self._backend.location, dropped.newest.write_features)
         self._read_old_indexes(dropped)
@@ -80,18 +90,20 @@ class Reclaimer:
         if any(names.version_seen(name) < horizon for name in committable):
             try:
                 self._committer.commit(
-                    lambda now: now if now.horizon >= horizon else replace(now, horizon=horizon)
+                    lambda newest: (
+                        newest if newest.horizon >= horizon else replace(newest, horizon=horizon)
+                    )
                 )
                 return self.deletable(self.dropped())
             except OSError as error:
                 if not is_disk_full(error):
                     raise
-        in_order = sorted(sizes.keys() - committable, key=self._last_version)
-        return DroppedSegments(index, {name: sizes[name] for name in in_order})
+        oldest_first = sorted(sizes.keys() - committable, key=self._last_version_listing)
+        return DroppedSegments(index, {name: sizes[name] for name in oldest_first})
 
     def delete(self, files: Collection[str]) -> None:
-        """Delete files that `deletable` gave."""
-        # The version that dropped them must outlast a power loss, whoever committed it.
+        """Delete files that `deletable` has returned."""
+        # The version that dropped the files must survive a power loss, whoever committed it.
         self._backend.sync(names.INDEX)
         for name in files:
             self._backend.delete(name)
@@ -100,12 +112,16 @@ class Reclaimer:
             self._backend.sync(names.SEGMENTS)
 
     def seconds_dropped(self, name: str) -> float:
-        """For how long, at least, a file that `deletable` gave has been dropped."""
-        ages, last_version = garbage_collection.index_ages(self._backend), self._last_version(name)
+        """Return a lower bound on the seconds since a file from `deletable` was dropped."""
+        ages = garbage_collection.index_ages(self._backend)
+        last_version = self._last_version_listing(name)
         return next((age for version, age in ages.items() if version > last_version), 0.0)
 
     def delete_indexes(self, newest_kept: int, spared: Collection[int] = ()) -> list[str]:
-        """Delete the untagged indexes, but for the newest few and `spared`. Returns the names."""
+        """Delete old index files, and return their names.
+
+        The `newest_kept` newest versions stay, and so do the tagged versions and those in `spared`.
+        """
         index = self._log.refresh()
         features.require_for_writing(self._backend.location, index.write_features)
         floor = index.version - newest_kept
@@ -118,21 +134,24 @@ class Reclaimer:
             self._backend.sync(names.INDEX)
         return files
 
-    def _last_version(self, name: str) -> int:
+    def _last_version_listing(self, name: str) -> int:
+        """Return the last version known to have listed a file, or else the version in its name."""
         return self._last_listed.get(name, names.version_seen(name))
 
     def _read_old_indexes(self, dropped: DroppedSegments) -> None:
+        """Read the old indexes that are still unread, to see which dropped files they list."""
         index, sizes = dropped
         last_listed = {name: last for name, last in self._last_listed.items() if name in sizes}
-        listed_in: dict[str, int] = {}
+        newly_listed: dict[str, int] = {}
         for version in log.versions(self._backend):
-            if self._read_below <= version < index.version:
-                # Skipping a collected or damaged index only makes some files stay for longer.
+            if self._next_unread_version <= version < index.version:
+                # Skipping a deleted or damaged index only makes some files stay for longer.
                 with contextlib.suppress(FileNotFoundError, CorruptionError):
                     files = index_file.load(self._backend, version, index).files()
-                    listed_in |= dict.fromkeys(files & sizes.keys(), version)
-        # At or below the floor, a stalled writer may have made an index that is no commit.
+                    newly_listed |= dict.fromkeys(files & sizes.keys(), version)
+        # An index file at or below the floor may be a stalled writer's, and not a commit.
         floor = log.read_floor(self._backend)
         self._once_committed &= sizes.keys()
-        self._once_committed |= {name for name, version in listed_in.items() if version > floor}
-        self._last_listed, self._read_below = last_listed | listed_in, index.version
+        self._once_committed |= {name for name, version in newly_listed.items() if version > floor}
+        self._last_listed = last_listed | newly_listed
+        self._next_unread_version = index.version

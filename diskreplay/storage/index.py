@@ -1,4 +1,9 @@
-"""The state of a store at one version, as immutable values, and the changes that commits make."""
+"""The index: the state of a whole store at one version, as immutable values.
+
+An `Index` has a `TableState` for each table, which lists the table's `Segment`s, oldest first, in
+`Page`s. The `with_...` methods return changed copies, from which a commit builds the next version.
+index_file.py converts an index to and from JSON.
+"""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,19 +15,21 @@ from diskreplay.storage import names
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.segment_file import SegmentFile
 
-# When this attribute changes, handles read everything anew: after a repair or a restore, and when
-# deleted ids are forgotten.
+# When this attribute of the index changes, handles read everything anew. It is set by a repair, by
+# a restore, and when deleted ids are forgotten.
 REPAIRED = "repaired"
-# A copy has the `store_id` of its source, since its ids mean the same. This tells the two apart.
+# A copy has the `store_id` of the original, because its step ids mean the same steps. This
+# attribute tells the two stores apart.
 COPIED = "copied"
-# Only in a store that a copy is filling, or was when it was killed.
+# This attribute marks a store that a copy is still filling, or was filling when it was killed.
 COPYING = "copying"
 
 
 def table_of(key: str) -> str:
-    """The table that an attribute or a counter belongs to, if there is a table of that name.
+    """Return the table's name in the key of an attribute or a counter.
 
-    A table's keys are `<kind>/<table>`, and `limiter/<name>/<table>`.
+    A table's keys are `<kind>/<table>` and `limiter/<name>/<table>`. Other keys belong to no table,
+    so the caller must check that a table of the returned name exists.
     """
     kind, _, rest = key.partition("/")
     return rest.partition("/")[2] if kind == "limiter" else rest
@@ -31,10 +38,18 @@ def table_of(key: str) -> str:
 class Segment(NamedTuple):
     """A segment as the index lists it.
 
-    `cost` is what it counts against the capacity: its steps, unless they are items with costs of
-    their own. `dead` counts the steps that were deleted while live. `episodes` are the bounds of
-    ranges that cover its episode ids, which tell what is lost if the file is. `patches` are
-    further files, with columns that were added or replaced later.
+    Attributes:
+        file: The segment's main file.
+        steps: The number of its steps, whether live or not.
+        slices: The number of its timeslices.
+        raw_bytes: The size of its steps before compression, without the lossy columns.
+        data_bytes: The size of all its encoded chunks.
+        cost: What it counts against the table's capacity. That is its steps, unless the table holds
+            items, which have costs of their own.
+        episodes: The `IdRanges.bounds` of a set that includes all its episode ids. They tell which
+            episodes are affected if the file is lost.
+        dead: The number of its steps that were deleted while they were live.
+        patches: Further files, with columns that were added or replaced later.
     """
 
     file: SegmentFile
@@ -49,49 +64,53 @@ class Segment(NamedTuple):
 
     @property
     def files(self) -> tuple[SegmentFile, ...]:
-        """Its own, and then its patches."""
+        """The main file, followed by the patches."""
         return self.file, *self.patches
 
     @property
     def size(self) -> int:
-        """Of all its files."""
+        """The total size of the segment's files, in bytes."""
         return sum(file.size for file in self.files) if self.patches else self.file.size
 
     @property
     def kept(self) -> int:
-        """The cost of what was not deleted."""
+        """The segment's cost without its deleted steps. Evicted steps still count."""
         return self.cost - self.dead
 
     def renamed(self, name: str) -> "Segment":
-        """The same segment in another file."""
+        """Return the same segment with another name for its main file."""
         return self._replace(file=self.file._replace(name=name))
 
 
 @dataclass(frozen=True)
 class Page:
-    """Consecutive segments. With a `name`, that file lists them, and the index only names it."""
+    """Consecutive segments of a table.
+
+    If the page has a `name`, the file of that name lists the segments, and the index only refers to
+    that file. Otherwise the page is *inline*: the index file lists the segments itself.
+    """
 
     segments: tuple[Segment, ...]
     name: str = ""
 
     @cached_property
     def kept(self) -> int:
-        """The sum over its segments."""
+        """The sum of `Segment.kept` over the page's segments."""
         return sum(segment.kept for segment in self.segments)
 
     @cached_property
     def disk_bytes(self) -> int:
-        """The size of its segments."""
+        """The total size of the segments' files."""
         return sum(segment.size for segment in self.segments)
 
     @cached_property
     def files(self) -> frozenset[str]:
-        """The names of its segments' files."""
+        """The names of the segments' files, including their patches."""
         return frozenset(file.name for segment in self.segments for file in segment.files)
 
 
 class LabelFile(NamedTuple):
-    """Changes to episodes' meta."""
+    """The name and the size of a file of changes to episodes' meta. See labels.py."""
 
     name: str
     size: int
@@ -100,7 +119,7 @@ class LabelFile(NamedTuple):
 class Reservation(NamedTuple):
     """The step ids from `start` up to `stop` were reserved by the writer with this random name.
 
-    No step with an id below `stored` is still waiting in a handle to be flushed.
+    No step with an id from `start` up to `stored` is still waiting to be flushed.
     """
 
     start: int
@@ -114,7 +133,21 @@ class TableState:
     """One table. Its live steps are the newest `live` steps of `segments` that are not deleted.
 
     Eviction is only that count, so a writer can evict without having read any segment. In a table
-    of items it counts costs, and an item is live only if all of its cost is within it.
+    of items, `live` and `capacity` count costs, and an item is live only if its whole cost is
+    within `live`.
+
+    Attributes:
+        schema: The table's columns as JSON; None before the first add.
+        holds_items: Whether its timeslices are items, which are never cut.
+        capacity: The most steps that may be live; None for no limit.
+        live: The number of live steps.
+        next_step_id: All lower step ids have been reserved by writers.
+        next_episode_id: All lower episode ids have been reserved by writers.
+        deleted: The ids of deleted episodes. deletions.py forgets ids that no longer matter.
+        pages: The segments, oldest first.
+        labels: The label files, oldest first.
+        reservations: The latest reservations of step ids, oldest first. They show whether an id
+            means the same step in a copy of the store. See ancestry.py.
     """
 
     schema: Mapping[str, Any] | None = None
@@ -126,95 +159,111 @@ class TableState:
     deleted: IdRanges = field(default_factory=IdRanges)
     pages: tuple[Page, ...] = ()
     labels: tuple[LabelFile, ...] = ()
-    # The latest ones, oldest first. They show whether an id means the same step in a copy.
     reservations: tuple[Reservation, ...] = ()
 
     @property
     def exists(self) -> bool:
-        """False if at most some ids were reserved for it."""
+        """Whether the table has a schema or a capacity. Reserving ids does not create a table."""
         return self.schema is not None or self.capacity is not None
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
-        """All its segments, oldest first."""
+        """All segments of the table, oldest first."""
         return tuple(itertools.chain.from_iterable(page.segments for page in self.pages))
 
     @cached_property
     def disk_bytes(self) -> int:
-        """The size of the listed segments."""
+        """The total size of the files of the table's segments."""
         return sum(page.disk_bytes for page in self.pages)
 
     def budgets(self) -> dict[str, int]:
-        """For each segment, how many steps would be live from its end backwards."""
-        found, live = {}, self.live
+        """Return, by file name, how much of `live` is left for each segment and the older ones.
+
+        A segment's live steps are its last `budget` steps that are not deleted. For example, with
+        `live` = 25 and three segments of 10 steps, the budgets are 5, 15 and 25, oldest first.
+        """
+        budgets, remaining = {}, self.live
         for segment in reversed(self.segments):
-            found[segment.file.name], live = max(live, 0), live - segment.kept
-        return found
+            budgets[segment.file.name] = max(remaining, 0)
+            remaining -= segment.kept
+        return budgets
 
     def live_after(self, added: int) -> int:
-        """How many steps are live once `added` more have come."""
+        """Return how many steps will be live after `added` more steps are added."""
         total = self.live + added
         return total if self.capacity is None else min(total, self.capacity)
 
     def with_segment(self, segment: Segment) -> "TableState":
-        """The table with one more segment at its end."""
+        """Return the table with a segment appended, and old steps evicted to fit the capacity."""
         return self.with_pages([*self.pages, Page((segment,))], self.live_after(segment.kept))
 
     def with_capacity(self, capacity: int | None) -> "TableState":
-        """The table under another capacity. What was evicted stays evicted."""
+        """Return the table with another capacity. Evicted steps stay evicted."""
         resized = replace(self, capacity=capacity)
         return resized.with_pages(self.pages, resized.live_after(0))
 
     def emptied(self) -> "TableState":
-        """The table with all its steps evicted."""
+        """Return the table with all its steps evicted."""
         return self.with_pages((), 0)
 
     def with_deletion(self, deleted: IdRanges, lost: Mapping[str, int]) -> "TableState":
-        """The table with more deleted episodes, which had `lost` live steps in these segments."""
-        hit = (segment for segment in self.segments if segment.file.name in lost)
-        new = {
-            each.file.name: [each._replace(dead=each.dead + lost[each.file.name])] for each in hit
+        """Return the table after a deletion of episodes.
+
+        `deleted` is the new set of all deleted ids. `lost` says, by file name, how many live steps
+        each segment loses.
+        """
+        replacements = {
+            segment.file.name: [segment._replace(dead=segment.dead + lost[segment.file.name])]
+            for segment in self.segments
+            if segment.file.name in lost
         }
         live = self.live - sum(lost.values())
-        return replace(self, deleted=deleted, live=live).with_replaced(new)
+        return replace(self, deleted=deleted, live=live).with_replaced(replacements)
 
     def with_replaced(self, new: Mapping[str, Sequence[Segment]]) -> "TableState":
-        """The table with other segments, or none, in place of the named ones."""
-        pages = (
-            page
-            if page.files.isdisjoint(new)
-            else Page(
-                tuple(each for old in page.segments for each in new.get(old.file.name, [old]))
-            )
-            for page in self.pages
-        )
+        """Return the table with each segment named in `new` replaced by zero or more segments."""
+        pages = []
+        for page in self.pages:
+            if page.files.isdisjoint(new):
+                pages.append(page)
+            else:  # The page's file no longer matches, so its segments are listed inline.
+                replacements = (new.get(old.file.name, [old]) for old in page.segments)
+                pages.append(Page(tuple(itertools.chain.from_iterable(replacements))))
         return self.with_pages(pages, self.live)
 
     def with_pages(self, pages: Iterable[Page], live: int) -> "TableState":
-        """The table with these pages, less the segments that are wholly evicted."""
+        """Return the table with these pages and this many live steps.
+
+        Segments that are wholly evicted are dropped, and neighbouring inline pages are joined.
+        """
         pages = list(pages)
-        evicted, kept = sum(page.kept for page in pages) - live, list[Page]()
+        to_evict = sum(page.kept for page in pages) - live
+        new_pages: list[Page] = []
         for page in pages:
-            if not kept:
+            if not new_pages:  # All earlier segments were evicted.
                 first = 0
-                while first < len(page.segments) and page.segments[first].kept <= evicted:
-                    evicted -= page.segments[first].kept
+                while first < len(page.segments) and page.segments[first].kept <= to_evict:
+                    to_evict -= page.segments[first].kept
                     first += 1
-                page = Page(page.segments[first:]) if first else page
-            if kept and not kept[-1].name and not page.name:
-                kept[-1] = Page(kept[-1].segments + page.segments)
+                if first:
+                    page = Page(page.segments[first:])
+            if new_pages and not new_pages[-1].name and not page.name:
+                new_pages[-1] = Page(new_pages[-1].segments + page.segments)
             elif page.segments:
-                kept.append(page)
-        return replace(self, pages=tuple(kept), live=live)
+                new_pages.append(page)
+        return replace(self, pages=tuple(new_pages), live=live)
 
 
 _NO_TABLE = TableState()
 
 
 class Tag(NamedTuple):
-    """A named version. The id guards against a version number that was made twice.
+    """A named version, whose files garbage collection keeps.
 
-    `tables` are those that a restore takes back. With none named, it takes all.
+    Attributes:
+        version: The number of the tagged version.
+        index_id: The id of its index, which guards against an index file that was created twice.
+        tables: The tables that a restore of the tag takes back. If empty, it takes back all tables.
     """
 
     version: int
@@ -223,7 +272,7 @@ class Tag(NamedTuple):
 
 
 class LastCommit(NamedTuple):
-    """A writer's latest commit: its own count of it, and the version that it became."""
+    """A writer's latest commit: its `Commit.number`, and the version that it became."""
 
     number: int
     version: int
@@ -231,11 +280,27 @@ class LastCommit(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
-    """A whole store.
+    """The state of a whole store at one version.
 
-    `writers` and `pruned` let a writer find out whether its commit landed. `sweep` is the version
-    that the last collection went by, and no new file may be named below `horizon`. `batches` counts
-    the commits that added or changed steps. `attributes` and `counters` belong to the layers above.
+    Attributes:
+        store_id: The store's random id, which its copies share.
+        id: The random id of this index.
+        version: The number of this index. Each commit adds 1.
+        tables: Each table's state, by name.
+        tags: The tagged versions, by name.
+        writers: The latest commit of each recent writer, by which a writer finds out whether its
+            commit has landed.
+        pruned: The highest version among the commits that were dropped from `writers`.
+        gc_version: The version that the last garbage collection committed, and went by.
+        horizon: The GC horizon. A new file that is named for a lower version may have been deleted,
+            and must not be committed.
+        batches: The number of commits so far that added or changed steps.
+        read_features: The features that a reader must know. See features.py.
+        write_features: The features that a writer must know.
+        attributes: JSON values by name, mostly for the layers above.
+        counters: Whole numbers by name, mostly for the layers above.
+        parent: The id of the index that this one was made from. It is not stored, so it is empty in
+            an index that was read from a file.
     """
 
     store_id: str
@@ -252,39 +317,46 @@ class Index:
     write_features: tuple[str, ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
     counters: Mapping[str, int] = field(default_factory=dict)
-    # The id of the version that this one was made from. Only a draft knows it.
     parent: str = field(default="", compare=False)
 
     def table(self, name: str) -> TableState:
-        """The table called `name`, which is empty if nothing made it yet."""
+        """Return the state of the table `name`, which is empty if there is no such table."""
         return self.tables.get(name, _NO_TABLE)
 
     def pages(self) -> list[Page]:
-        """The pages of all tables."""
+        """Return the pages of all tables."""
         return [page for table in self.tables.values() for page in table.pages]
 
     def files(self) -> set[str]:
-        """All segments, pages and labels that this version needs."""
-        pages, labels = self.pages(), (f.name for each in self.tables.values() for f in each.labels)
-        return {page.name for page in pages if page.name}.union(labels, *(p.files for p in pages))
+        """Return the names of all segment files, page files and label files of this version."""
+        files = {file.name for table in self.tables.values() for file in table.labels}
+        for page in self.pages():
+            files |= page.files
+            if page.name:
+                files.add(page.name)
+        return files
 
     def with_attribute(self, name: str, value: object) -> "Index":
-        """The store with one JSON attribute replaced or added."""
+        """Return the index with one JSON attribute replaced or added."""
         return replace(self, attributes={**self.attributes, name: value})
 
     def with_reload_mark(self) -> "Index":
-        """For a commit that handles cannot follow step by step. The mark never repeats."""
+        """Return the index with a new mark that makes every handle read its tables anew.
+
+        A commit needs the mark if handles cannot follow it by updating their catalogs.
+        """
         return self.with_attribute(REPAIRED, names.unique())
 
     def with_tag(self, name: str, tables: Iterable[str]) -> "Index":
-        """The store with a tag of this very version, which stands for these tables."""
+        """Return the index with a tag that names this very version, for these tables."""
         tag = Tag(self.version, self.id, tuple(sorted(tables)))
         return replace(self, tags={**self.tags, name: tag})
 
     def without_tags(self, removed: Collection[str]) -> "Index":
-        """A copy that has none of these tags."""
-        return replace(self, tags={n: tag for n, tag in self.tags.items() if n not in removed})
+        """Return the index without these tags."""
+        tags = {name: tag for name, tag in self.tags.items() if name not in removed}
+        return replace(self, tags=tags)
 
     def with_table(self, name: str, state: TableState) -> "Index":
-        """The store with one table replaced or added."""
+        """Return the index with one table replaced or added."""
         return replace(self, tables={**self.tables, name: state})

@@ -1,4 +1,8 @@
-"""The index and its pages, as JSON with a checksum."""
+"""Encodes and decodes the files of an index and of its pages.
+
+They are *sealed JSON*, as label files are: the one line `{"crc32":"<checksum>","content":<JSON>}`.
+A file is not trusted, so decoding checks each value, and raises `CorruptionError` for a bad one.
+"""
 
 import json
 import re
@@ -17,28 +21,27 @@ from diskreplay.storage.segment_file import SegmentFile
 
 FORMAT = 1
 
-_ENVELOPE = re.compile(rb'\{"crc32":"([0-9a-f]{8})","content":(.*)\}\n', re.DOTALL)
-_COUNTS = ("pruned", "sweep", "horizon", "batches")
+_SEALED_JSON = re.compile(rb'\{"crc32":"([0-9a-f]{8})","content":(.*)\}\n', re.DOTALL)
 
 
 def seal(content: object) -> bytes:
-    """JSON that holds `content` and the checksum of its text."""
+    """Return `content` as sealed JSON."""
     body = json.dumps(content, separators=(",", ":")).encode()
     return b'{"crc32":"%08x","content":%s}\n' % (zlib.crc32(body), body)
 
 
 def unseal(data: bytes) -> Any:
-    """The content of sealed JSON. Raises ValueError on damage."""
+    """Return the content of sealed JSON. Raises ValueError if it is damaged or too large."""
     if len(data) > fields.LARGEST_JSON:
         raise ValueError(f"it is larger than {fields.LARGEST_JSON:,} bytes")
-    match = _ENVELOPE.fullmatch(data)
+    match = _SEALED_JSON.fullmatch(data)
     if match is None or zlib.crc32(match[2]) != int(match[1], 16):
         raise ValueError("it fails its checksum")
     return json.loads(match[2])
 
 
 def encode(index: Index) -> bytes:
-    """The file for `index`."""
+    """Return the bytes of the file for `index`. The files of its pages are written separately."""
     data = seal(
         {
             "format": FORMAT,
@@ -67,46 +70,54 @@ def encode(index: Index) -> bytes:
 
 
 def encode_page(segments: Sequence[Segment]) -> bytes:
-    """The file for a page."""
+    """Return the bytes of the file for a page with these segments."""
     return seal(list(map(_segment_json, segments)))
 
 
 def read(backend: ReadableBackend, name: str) -> bytes:
-    """Sealed JSON; of a file that is too large, only enough to tell. Raises if it is absent."""
+    """Return the bytes of a file of sealed JSON. Raises FileNotFoundError.
+
+    A file that seems cut short is read again. Of a file that is too large, only enough is read for
+    `unseal` to refuse it.
+    """
     data = backend.read(name, fields.LARGEST_JSON + 1)
     for pause in PAUSES_IF_DAMAGED:
         if data.endswith(b"\n") or len(data) > fields.LARGEST_JSON:
             break
         time.sleep(pause)
-        backend.list(name.rpartition("/")[0])
+        backend.list(name.rpartition("/")[0])  # A listing renews a size that NFS has cached.
         data = backend.read(name, fields.LARGEST_JSON + 1)
     return data
 
 
 def decode(
-    backend: ReadableBackend, version: int, data: bytes, known: Index | None = None
+    backend: ReadableBackend, version: int, data: bytes, previous: Index | None = None
 ) -> Index:
-    """The index in the file for `version`. Reads the pages that `known` lacks."""
-    pages = {page.name: page for page in known.pages()} if known else {}
-    named: set[str] = set()
+    """Return the index in `data`, which was read from the index file of `version`.
 
-    def page_at(name: object) -> Page:
-        if not isinstance(name, str) or not names.is_page(name) or name in named:
+    This reads the files of the index's pages, except for the pages that `previous` has too.
+    """
+    loaded_pages = {page.name: page for page in previous.pages()} if previous else {}
+    page_names_seen: set[str] = set()
+
+    def load_page(name: object) -> Page:
+        if not isinstance(name, str) or not names.is_page(name) or name in page_names_seen:
             raise ValueError(f"{name!r:.80} is not the name of another page")
-        named.add(name)
-        return pages.get(name) or _read_page(backend, name)
+        page_names_seen.add(name)
+        return loaded_pages.get(name) or _read_page(backend, name)
 
     try:
         content = unseal(data)
         _refuse_unknown_format(backend.location, content)
         if content["version"] != version:
             raise ValueError(f"it says that it is version {content['version']!r:.40}")
-        pruned, sweep, horizon, batches = (count(content[name], version) for name in _COUNTS)
         return Index(
             store_id=text(content["store_id"]),
             id=text(content["id"]),
             version=version,
-            tables={name: _table(table, page_at) for name, table in content["tables"].items()},
+            tables={
+                name: _parse_table(table, load_page) for name, table in content["tables"].items()
+            },
             tags={
                 name: Tag(
                     count(tag["version"], version),
@@ -116,12 +127,13 @@ def decode(
                 for name, tag in content["tags"].items()
             },
             writers={
-                writer: LastCommit(*map(count, last)) for writer, last in content["writers"].items()
+                writer: LastCommit(*map(count, last_commit))
+                for writer, last_commit in content["writers"].items()
             },
-            pruned=pruned,
-            gc_version=sweep,
-            horizon=horizon,
-            batches=batches,
+            pruned=count(content["pruned"], version),
+            gc_version=count(content["sweep"], version),
+            horizon=count(content["horizon"], version),
+            batches=count(content["batches"], version),
             read_features=tuple(content["read_features"]),
             write_features=tuple(map(text, content["write_features"])),
             attributes={**content["attributes"]},
@@ -131,14 +143,17 @@ def decode(
         raise corruption(backend.location, names.index_file(version), problem_of(error)) from error
 
 
-def load(backend: ReadableBackend, version: int, known: Index | None = None) -> Index:
-    """`read` and `decode`. The file may be a stalled writer's, which only the floor tells."""
-    return decode(backend, version, read(backend, names.index_file(version)), known)
+def load(backend: ReadableBackend, version: int, previous: Index | None = None) -> Index:
+    """Read and decode the index file of `version`.
+
+    The file may be a stalled writer's and not a commit. Only the floor tells; see log.py.
+    """
+    return decode(backend, version, read(backend, names.index_file(version)), previous)
 
 
 def _read_page(backend: ReadableBackend, name: str) -> Page:
     try:
-        return Page(tuple(map(_segment, unseal(read(backend, name)))), name)
+        return Page(tuple(map(_parse_segment, unseal(read(backend, name)))), name)
     except FileNotFoundError as error:
         raise corruption(backend.location, name, "the file is missing") from error
     except MALFORMED as error:
@@ -146,11 +161,12 @@ def _read_page(backend: ReadableBackend, name: str) -> Page:
 
 
 def problem_of(error: Exception) -> str:
-    """What one of `MALFORMED` says of a file."""
+    """Return, for a message, what an exception in `MALFORMED` says is wrong with a file."""
     return str(error) if type(error) is ValueError else f"it is malformed ({error!r:.200})"
 
 
 def _refuse_unknown_format(location: str, content: Mapping[str, Any]) -> None:
+    """Raise `NewerFormatError` if this diskreplay cannot read the store."""
     if count(content["format"]) != FORMAT:
         raise NewerFormatError(
             f"{location} has format {content['format']}, and this diskreplay reads format "
@@ -160,6 +176,12 @@ def _refuse_unknown_format(location: str, content: Mapping[str, Any]) -> None:
 
 
 def _table_json(table: TableState) -> dict[str, object]:
+    entries: list[dict[str, object]] = []
+    for page in table.pages:
+        if page.name:
+            entries.append({"page": page.name})
+        else:
+            entries.extend(map(_segment_json, page.segments))
     return {
         "schema": table.schema,
         "items": table.holds_items,
@@ -168,11 +190,7 @@ def _table_json(table: TableState) -> dict[str, object]:
         "next_step_id": table.next_step_id,
         "next_episode_id": table.next_episode_id,
         "deleted": table.deleted.pairs(),
-        "segments": [
-            entry
-            for page in table.pages
-            for entry in ([{"page": page.name}] if page.name else map(_segment_json, page.segments))
-        ],
+        "segments": entries,
         **({"labels": table.labels} if table.labels else {}),
         "reservations": table.reservations,
     }
@@ -194,14 +212,15 @@ def _segment_json(segment: Segment) -> dict[str, object]:
     }
 
 
-def _table(content: Mapping[str, Any], page_at: Callable[[object], Page]) -> TableState:
-    pages, inline = [], list[Segment]()
+def _parse_table(content: Mapping[str, Any], load_page: Callable[[object], Page]) -> TableState:
+    pages: list[Page] = []
+    inline: list[Segment] = []
     for entry in content["segments"]:
         if "page" in entry:
-            pages += [Page(tuple(inline)), page_at(entry["page"])]
+            pages += [Page(tuple(inline)), load_page(entry["page"])]
             inline.clear()
         else:
-            inline.append(_segment(entry))
+            inline.append(_parse_segment(entry))
     pages = [page for page in (*pages, Page(tuple(inline))) if page.segments]
     table = TableState(
         schema=content["schema"],
@@ -219,14 +238,15 @@ def _table(content: Mapping[str, Any], page_at: Callable[[object], Page]) -> Tab
         raise ValueError("it lists labels under a name that they cannot have")
     if table.live > sum(page.kept for page in pages) or table.live != table.live_after(0):
         raise ValueError("it counts more live steps than there can be")
-    if any(len(p.files) < sum(1 + len(each.patches) for each in p.segments) for p in pages):
-        raise ValueError("it lists a segment twice")
+    for page in pages:
+        if len(page.files) < sum(1 + len(segment.patches) for segment in page.segments):
+            raise ValueError("it lists a segment twice")
     if pages and table.schema is None:
         raise ValueError("it lists segments for a table without a schema")
     return table
 
 
-def _file(entry: Mapping[str, Any]) -> SegmentFile:
+def _parse_segment_file(entry: Mapping[str, Any]) -> SegmentFile:
     if not names.is_segment(entry["name"]):
         raise ValueError(f"{entry['name']!r:.80} is not the name of a segment")
     file = SegmentFile(
@@ -237,17 +257,17 @@ def _file(entry: Mapping[str, Any]) -> SegmentFile:
     return file
 
 
-def _segment(content: Mapping[str, Any]) -> Segment:
-    file, *patches = map(_file, content["files"])
+def _parse_segment(content: Mapping[str, Any]) -> Segment:
+    file, *patches = map(_parse_segment_file, content["files"])
     steps, cost = count(content["steps"], fields.MOST_STEPS), count(content["cost"])
     return Segment(
-        file,
-        steps,
-        count(content["slices"]),
-        count(content["raw_bytes"]),
-        count(content["data_bytes"]),
-        cost,
-        IdRanges.from_pairs(content["episodes"]).bounds,
-        count(content["dead"], min(steps, cost)),
-        tuple(patches),
+        file=file,
+        steps=steps,
+        slices=count(content["slices"]),
+        raw_bytes=count(content["raw_bytes"]),
+        data_bytes=count(content["data_bytes"]),
+        cost=cost,
+        episodes=IdRanges.from_pairs(content["episodes"]).bounds,
+        dead=count(content["dead"], min(steps, cost)),
+        patches=tuple(patches),
     )

@@ -1,7 +1,8 @@
-"""Files of changes to episodes' meta, which apply on top of what the segments hold.
+"""Label files: changes to episodes' meta, which apply on top of the meta in the segments.
 
-The index lists only their names. An update takes in the latest files until the one before is much
-larger than it, so the list stays short, and an entry is written again only a few times.
+The index lists a table's label files, oldest first, and later files override earlier ones. Each
+`update_meta` writes one new file, into which it merges the newest files until the file before them
+is much larger. So the list stays short, and an entry is written again only a few times.
 """
 
 import json
@@ -13,17 +14,25 @@ from diskreplay.storage import fields, index_file
 from diskreplay.storage.index import Index, LabelFile
 from diskreplay.storage.readable_backend import ReadableBackend
 
-# By episode id: the entries that replace those of its meta. Episodes may share one dict.
+# For each episode id, the entries to add to or replace in its meta. Episodes may share one dict.
 Labels = dict[int, Mapping[str, Any]]
 
-_SMALLEST_KEPT_APART = 16 << 10
-_GROWTH = 2
+# An update merges the last file into its own if that file is at most this large, or at most
+# `_SIZE_RATIO` times as large as the update.
+_ALWAYS_MERGED_BYTES = 16 << 10
+_SIZE_RATIO = 2
 
 
 class LabelFileContent(NamedTuple):
-    """A file. Its `version` orders it among the others, should the index be lost.
+    """What one label file holds.
 
-    `unfinished` episodes were so when last seen: evicted, they may come back with more steps.
+    Attributes:
+        store_id: The id of the store that the file was written for.
+        table: The table whose episodes are labelled.
+        version: The version that its commit built on, which orders the files if the index is lost.
+        labels: The entries for each episode.
+        unfinished: The labelled episodes that were unfinished when last seen. Such an episode keeps
+            its labels after eviction, because its writer may add more steps.
     """
 
     store_id: str
@@ -34,13 +43,16 @@ class LabelFileContent(NamedTuple):
 
 
 def encode(index: Index, table: str, labels: Labels, unfinished: Sequence[int] = ()) -> bytes:
-    """The file for a commit that builds on `index`. Equal entries are written once."""
-    texts = {id(entries): json.dumps(entries) for entries in _distinct(labels.values())}
-    groups: dict[str, tuple[list[int], Mapping[str, Any]]] = {}
+    """Return the label file for a commit that builds on `index`. Equal entries are written once."""
+    # Many episodes often share one dict, which is then converted to JSON only once.
+    distinct_dicts = {id(entries): entries for entries in labels.values()}
+    json_by_dict_id = {dict_id: json.dumps(entries) for dict_id, entries in distinct_dicts.items()}
+    ids_and_entries: dict[str, tuple[list[int], Mapping[str, Any]]] = {}
     for episode_id, entries in labels.items():
-        groups.setdefault(texts[id(entries)], ([], entries))[0].append(episode_id)
-    about = {"store_id": index.store_id, "table": table, "version": index.version}
-    data = index_file.seal(about | {"labels": list(groups.values()), "open": unfinished})
+        episode_ids, _ = ids_and_entries.setdefault(json_by_dict_id[id(entries)], ([], entries))
+        episode_ids.append(episode_id)
+    header = {"store_id": index.store_id, "table": table, "version": index.version}
+    data = index_file.seal(header | {"labels": list(ids_and_entries.values()), "open": unfinished})
     if len(data) > fields.LARGEST_JSON:
         raise UsageError(
             f"These entries take {len(data):,} bytes as JSON, and one call takes at most "
@@ -50,7 +62,7 @@ def encode(index: Index, table: str, labels: Labels, unfinished: Sequence[int] =
 
 
 def read(backend: ReadableBackend, name: str) -> bytes:
-    """A file's bytes."""
+    """Return the bytes of a label file. A missing file raises `CorruptionError`."""
     try:
         return index_file.read(backend, name)
     except FileNotFoundError as error:
@@ -58,52 +70,59 @@ def read(backend: ReadableBackend, name: str) -> bytes:
 
 
 def decode(location: str, name: str, data: bytes) -> LabelFileContent:
-    """What the file of that name holds."""
+    """Parse the bytes of a label file. `location` and `name` are for the error message."""
     try:
-        content, labels = index_file.unseal(data), Labels()
-        for ids, entries in content["labels"]:
-            own = {**entries}
-            labels |= {fields.count(n, fields.LARGEST_ID): own for n in ids}
+        content = index_file.unseal(data)
+        labels = Labels()
+        for episode_ids, entries in content["labels"]:
+            shared_entries = {**entries}
+            for episode_id in episode_ids:
+                labels[fields.count(episode_id, fields.LARGEST_ID)] = shared_entries
         store_id, table = fields.text(content["store_id"]), fields.text(content["table"])
-        unfinished = [fields.count(n, fields.LARGEST_ID) for n in content["open"]]
-        return LabelFileContent(
-            store_id, table, fields.count(content["version"]), labels, unfinished
-        )
+        unfinished = [fields.count(episode_id, fields.LARGEST_ID) for episode_id in content["open"]]
+        version = fields.count(content["version"])
+        return LabelFileContent(store_id, table, version, labels, unfinished)
     except fields.MALFORMED as error:
         raise corruption(location, name, index_file.problem_of(error)) from error
 
 
 def combined(layers: Iterable[Labels]) -> Labels:
-    """Each of them applied after the one before."""
-    found = Labels()
+    """Return the result of applying each set of labels on top of the ones before it."""
+    merged = Labels()
     for layer in layers:
-        found |= {n: {**found[n], **own} if n in found else own for n, own in layer.items()}
-    return found
+        for episode_id, entries in layer.items():
+            if episode_id in merged:
+                entries = {**merged[episode_id], **entries}
+            merged[episode_id] = entries
+    return merged
 
 
 def without_replaced(earlier: Labels, later: Labels) -> Labels:
-    """`earlier` less the entries that `later` replaces. An episode may be left with none."""
+    """Return `earlier` without the entries that `later` replaces, which may leave empty dicts."""
     return earlier | {
-        n: {key: value for key, value in earlier[n].items() if key not in later[n]}
-        for n in earlier.keys() & later.keys()
+        episode_id: {
+            key: value for key, value in earlier[episode_id].items() if key not in later[episode_id]
+        }
+        for episode_id in earlier.keys() & later.keys()
     }
 
 
 def load(backend: ReadableBackend, files: Iterable[LabelFile]) -> Labels:
-    """What all of a table's files say together."""
+    """Read these label files, oldest first, and return their combined labels."""
     return combined(decode(backend.location, name, read(backend, name)).labels for name, _ in files)
 
 
 def count_files_left_unmerged(files: Sequence[LabelFile], size: int) -> int:
-    """How many of the files an update of this size leaves as they are. It takes in the others."""
+    """Return how many of the oldest files an update of `size` bytes leaves. It merges the rest."""
     count = len(files)
-    while count and (last := files[count - 1].size) <= max(_GROWTH * size, _SMALLEST_KEPT_APART):
-        # Half, since taking a group of equal entries apart makes it larger.
-        if (size := size + last) > fields.LARGEST_JSON // 2:
+    while count:
+        last_size = files[count - 1].size
+        if last_size > max(_SIZE_RATIO * size, _ALWAYS_MERGED_BYTES):
+            break
+        size += last_size
+        # Only half the limit, because episodes that shared their entries may no longer do so after
+        # the merge, which makes the file larger than the sum of its inputs.
+        if size > fields.LARGEST_JSON // 2:
             break
         count -= 1
     return count
-
-
-def _distinct(entries: Iterable[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:
-    return {id(each): each for each in entries}.values()

@@ -106,7 +106,8 @@ def read_whole(root: str, name: str, most: int) -> bytes:
     """
 
     def read(descriptor: int) -> bytes:
-        pieces, offset = [], 0
+        pieces: list[bytes] = []
+        offset = 0
         while True:
             size = min(max(offset, _FIRST_READ_BYTES), most - offset)
             piece = os.pread(descriptor, size, offset)

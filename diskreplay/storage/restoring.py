@@ -1,6 +1,7 @@
-"""Makes tables hold what they held at an earlier version, as a new version.
+"""Restores tables to what they held at an earlier version, by committing a new version.
 
-Ids are never given out again, and the version that a restore replaces stays under a tag.
+Step ids and episode ids are never given out again. The version that a restore replaces stays under
+an *undo tag*, so that the restore can itself be undone.
 """
 
 import contextlib
@@ -16,114 +17,139 @@ from diskreplay.storage.index import Index, Tag, table_of
 T = TypeVar("T")
 
 UNDO_TAG = "before-restore"
-# With a table's name: {"version": that of its last restore, "open": ranges that cover the episodes
-# which were unfinished at any restored version}.
-_PREFIX = "restored/"
+# A table's restore mark is the attribute `restored/<table>`: {"version": the version of its last
+# restore, "open": ranges that cover the episodes that were unfinished at any restored version}.
+_MARK_PREFIX = "restored/"
 _MOST_OPEN_RANGES = 64
-# The store of an RLlib class has this attribute. Its tables make sense only together.
-_ONE_BUFFER = "rllib"
+# The store of an RLlib buffer class has this attribute. Its tables make sense only together.
+_RLLIB_ATTRIBUTE = "rllib"
 
 
 def mark(index: Index, table: str) -> object:
-    """What changes with each restore of the table; None before the first."""
-    return index.attributes.get(_PREFIX + table)
+    """Return a value that changes at each restore of the table; None before the first restore."""
+    return index.attributes.get(_MARK_PREFIX + table)
 
 
 def existing_tables(*indexes: Index) -> set[str]:
-    """The tables that exist in any of these versions."""
+    """Return the names of the tables that exist in any of these versions."""
     return {name for index in indexes for name, state in index.tables.items() if state.exists}
 
 
 def tagged_tables(index: Index, old: Index, tag: Tag) -> set[str]:
-    """The tables that a tag of the version `old` stands for."""
-    is_whole = not tag.tables or _ONE_BUFFER in index.attributes
-    return existing_tables(index, old) if is_whole else set(tag.tables)
+    """Return the tables that a restore of `tag` takes back. `old` is the tagged version."""
+    covers_all_tables = not tag.tables or _RLLIB_ATTRIBUTE in index.attributes
+    return existing_tables(index, old) if covers_all_tables else set(tag.tables)
 
 
 def with_undo_tag(index: Index, tables: Collection[str]) -> Index:
-    """For a commit that takes these tables back: tag the version that it builds on.
+    """Return `index` with an undo tag of this very version, before these tables are restored.
 
-    The undo of other tables is not lost with the tag: it stays as `before-restore/<table>`.
+    An earlier undo tag that covers other tables is kept for them, as `before-restore/<table>`.
     """
     tags = {name: tag for name, tag in index.tags.items() if not is_undo_tag(name)}
-    for tag in (tag for name, tag in index.tags.items() if is_undo_tag(name)):
-        if others := tuple(name for name in tag.tables if name not in tables):
-            tags[f"{UNDO_TAG}/{others[0][:900]}"] = tag._replace(tables=others)
+    undo_tags = [tag for name, tag in index.tags.items() if is_undo_tag(name)]
+    for tag in undo_tags:
+        other_tables = tuple(table for table in tag.tables if table not in tables)
+        if other_tables:
+            # The table's name is cut, so that the tag's name stays within the limit for names.
+            tags[f"{UNDO_TAG}/{other_tables[0][:900]}"] = tag._replace(tables=other_tables)
     return replace(index, tags=tags).with_tag(UNDO_TAG, tables)
 
 
 def undo_tag_of(index: Index, tables: Collection[str]) -> str:
-    """The name of the tag that undoes the last restore of any of these tables."""
+    """Return the name of the tag that undoes the last restore of any of these tables."""
     undo_tags = {name: tag for name, tag in index.tags.items() if is_undo_tag(name)}
-    own = [name for name, tag in undo_tags.items() if any(t in tables for t in tag.tables)]
-    return max(own, key=lambda name: undo_tags[name].version, default=UNDO_TAG)
+    matching = [
+        name for name, tag in undo_tags.items() if any(table in tables for table in tag.tables)
+    ]
+    return max(matching, key=lambda name: undo_tags[name].version, default=UNDO_TAG)
 
 
 def is_undo_tag(name: str) -> bool:
-    """Whether a restore has made this tag."""
+    """Whether this is the name of an undo tag."""
     return name.partition("/")[0] == UNDO_TAG
 
 
 def with_restored_tables(
     index: Index, old: Index, tables: Collection[str], open_episodes: Mapping[str, Array] = {}
 ) -> Index:
-    """`index` with these tables as they are in `old`. Other tables stay, and so do the tags.
+    """Return `index` with these tables, their attributes and their counters as they are in `old`.
 
-    `open_episodes` has the ids of those that are unfinished in `old`, by table, where known.
+    Other tables stay as they are, and so do the user's tags. `open_episodes` has, by table, the ids
+    of the episodes that are unfinished in `old`, where they are known.
     """
     states = dict(index.tables)
     for name in tables:
-        now, then = index.table(name), old.table(name)
+        current, earlier = index.table(name), old.table(name)
         states[name] = replace(
-            then,
-            next_step_id=max(now.next_step_id, then.next_step_id),
-            next_episode_id=max(now.next_episode_id, then.next_episode_id),
-            reservations=now.reservations,
+            earlier,
+            next_step_id=max(current.next_step_id, earlier.next_step_id),
+            next_episode_id=max(current.next_episode_id, earlier.next_episode_id),
+            reservations=current.reservations,
         )
-    others = existing_tables(index).difference(tables)
-    # What belongs to no table, such as the mark of an import, may tell of a table that stays.
-    is_whole = all(index.table(name) == old.table(name) for name in others)
+    other_tables = existing_tables(index).difference(tables)
+    # A key that belongs to no table, such as the record of an import, may describe one of the other
+    # tables. So such keys are restored only if all other tables are as they were in `old`.
+    is_whole_store = all(index.table(name) == old.table(name) for name in other_tables)
 
-    def merged(now: Mapping[str, T], then: Mapping[str, T]) -> dict[str, T]:
-        def goes_back(key: str) -> bool:
+    def restore_keys(current: Mapping[str, T], earlier: Mapping[str, T]) -> dict[str, T]:
+        """Return attributes or counters with each restored key as it is in `earlier`."""
+
+        def is_restored(key: str) -> bool:
             if key.startswith(f"{training_runs.KIND}/"):
                 return False
             table = table_of(key)
-            return table in tables if key.startswith("attrs/") or table in states else is_whole
+            if key.startswith("attrs/") or table in states:
+                return table in tables
+            return is_whole_store
 
-        kept = {key: value for key, value in now.items() if not goes_back(key)}
-        return kept | {key: value for key, value in then.items() if goes_back(key)}
+        kept = {key: value for key, value in current.items() if not is_restored(key)}
+        return kept | {key: value for key, value in earlier.items() if is_restored(key)}
 
-    attributes = merged(index.attributes, old.attributes)
-    marks = {_PREFIX + name: _new_mark(index, name, open_episodes.get(name)) for name in tables}
-    # Readers that know no restore take a table's columns to be there for good.
-    is_reshaped = any(index.table(n).schema not in (None, states[n].schema) for n in tables)
-    # A job that is restarted restores the same tag again, which must not cost it the undo.
+    attributes = restore_keys(index.attributes, old.attributes)
+    marks = {
+        _MARK_PREFIX + name: _new_mark(index, name, open_episodes.get(name)) for name in tables
+    }
+    # Readers that do not know of restores assume that a table never loses a column. If a schema
+    # changes, they must refuse the store.
+    changes_a_schema = any(
+        index.table(name).schema not in (None, states[name].schema) for name in tables
+    )
+    read_features = [features.RESTORE] if changes_a_schema else []
+    # A restarted job restores the same tag again. That repeat must not overwrite the undo tag,
+    # which still names the version before the first restore.
     undo_tag = index.tags.get(undo_tag_of(index, tables))
     is_repeat = (
         undo_tag is not None
         and undo_tag.version >= old.version
         and set(tables) <= set(undo_tag.tables)
         and all(states[name] == index.table(name) for name in tables)
-        and all(attributes.get(f"attrs/{n}") == index.attributes.get(f"attrs/{n}") for n in tables)
+        and all(
+            attributes.get(f"attrs/{name}") == index.attributes.get(f"attrs/{name}")
+            for name in tables
+        )
     )
     return replace(
         index if is_repeat else with_undo_tag(index, tables),
         tables=states,
         attributes=attributes | marks,
-        counters=merged(index.counters, old.counters),
+        counters=restore_keys(index.counters, old.counters),
         batches=index.batches + 1,
-        read_features=features.including(index.read_features, [features.RESTORE] * is_reshaped),
+        read_features=features.including(index.read_features, read_features),
         write_features=features.including(index.write_features, [features.RESTORE]),
     ).with_reload_mark()
 
 
 def _new_mark(index: Index, table: str, open_ids: Array | None) -> dict[str, object]:
-    """Without `open`, a writer of version 1.1 continues no episode at all."""
-    new: dict[str, object] = {"version": index.version + 1}
-    earlier = index.attributes.get(_PREFIX + table, {"open": ()})
+    """Return the table's restore mark for the commit that builds on `index`.
+
+    Its `open` ranges are for writers of release 1.1, which continue no episode at all if the ranges
+    are missing.
+    """
+    new_mark: dict[str, object] = {"version": index.version + 1}
+    last_mark = index.attributes.get(_MARK_PREFIX + table, {"open": ()})
     if open_ids is not None:
         with contextlib.suppress(*fields.MALFORMED):
-            ranges = IdRanges.from_pairs(earlier["open"]).with_ids(open_ids)
-            new["open"] = list(map(list, ranges.widened(_MOST_OPEN_RANGES).pairs()))
-    return new
+            ranges = IdRanges.from_pairs(last_mark["open"]).with_ids(open_ids)
+            new_mark["open"] = list(map(list, ranges.widened(_MOST_OPEN_RANGES).pairs()))
+    return new_mark

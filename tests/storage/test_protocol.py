@@ -274,7 +274,7 @@ def test_a_transaction_lands_although_each_copy_outlasts_the_grace_period(path, 
 
     with ReplayBuffer(path=path) as buffer, ReplayBuffer() as source:
         source.add({"obs": [2]}, None)
-        monkeypatch.setattr(garbage_collection, "_litter", lambda *_: ())
+        monkeypatch.setattr(garbage_collection, "_abandoned_files", lambda *_: ())
         monkeypatch.setattr(PosixBackend, "copy", slowly)
         buffer.set_state(source.get_state())
     assert (numbers(path), len(names)) == ([2], 2)

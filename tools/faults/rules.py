@@ -29,14 +29,14 @@ _NO_PLUGINS = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 # The start of a test's name, a file, the guard in it, and what is left without the guard.
 _GUARDS = [
-    ("the_floor_only_rises", _LOG, "[-1] < floor", "[-1] != floor"),
+    ("the_floor_only_rises", _LOG, "[-1] >= floor", "[-1] == floor"),
     (
         "a_listing_without",
         _LOG,
         "    for _ in range(_LISTING_ATTEMPTS):\n        if markers",
         "    for _ in [0]:\n        if markers",
     ),
-    ("a_reader_trusts", _LOG, "read_floor(backend) >= numbers[-1] or ", ""),
+    ("a_reader_trusts", _LOG, "read_floor(backend) >= listed_versions[-1] or ", ""),
     ("an_old_version", _LOG, "if read_floor(backend) < version:", "if True:"),
     ("a_link_below", _LOG, "if read_floor(self.backend) >= draft.version:", "if False:"),
     ("a_commit_that_landed", _COMMIT, "if self._has_landed(commit, base):", "if False:"),
@@ -48,9 +48,14 @@ _GUARDS = [
         "pruned = max(pruned, writers.pop(oldest).version)",
         "writers.pop(oldest)",
     ),
-    ("a_writer_that_keeps", _COMMIT, " if each[0] > index.version]", "]"),
+    ("a_writer_that_keeps", _COMMIT, " if tried[0] > index.version]", "]"),
     ("the_horizon_never", _COLLECTION, "max(horizon, index.horizon)", "horizon"),
-    ("files_stay", _COLLECTION, "needed = swept.files() | past.files", "needed = swept.files()"),
+    (
+        "files_stay",
+        _COLLECTION,
+        "needed = gc_index.files() | history.files",
+        "needed = gc_index.files()",
+    ),
     (
         "a_segment_below",
         "write/index_change.py",
@@ -79,8 +84,8 @@ _GUARDS = [
         "refuse_below_horizon(index, final_names.values())",
         "pass",
     ),
-    ("a_stalled_collector", _COLLECTION, " and names.version_seen(name) < limit", ""),
-    ("only_the_sweep", _COLLECTION, "if swept.gc_version != swept.version:", "if False:"),
+    ("a_stalled_collector", _COLLECTION, " and names.version_seen(name) < horizon", ""),
+    ("only_the_sweep", _COLLECTION, "if gc_index.gc_version != gc_index.version:", "if False:"),
     ("the_floor_rises_before", _COLLECTION, "log.raise_floor(backend, floor)", "pass"),
     ("a_tag_keeps", _COLLECTION, " | {tag.version for tag in newest.tags.values()}", ""),
     ("a_tag_keeps", _COLLECTION, "needed |= log.load_tagged", "log.load_tagged"),
@@ -98,7 +103,7 @@ _GUARDS = [
         "listed[first : first + len(inputs)] == tuple(inputs)",
         "True",
     ),
-    ("a_lost_newest", _LOG, " or numbers[-1] < head", ""),
+    ("a_lost_newest", _LOG, " or listed_versions[-1] < head", ""),
     (
         "saved_priorities_under",
         "sampling/priorities/saver.py",
