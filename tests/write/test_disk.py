@@ -36,7 +36,7 @@ def clock(monkeypatch, path):
 
 
 def writer(path, episodes=4, **options):
-    """A handle on a table that keeps so many episodes."""
+    """Open a table whose capacity is this many episodes; with None, a table without a capacity."""
     capacity = episodes and episodes * len(NOISE)
     options = {"capacity_check": "off", "flush_every": None} | options
     return dr.open(path, "a", capacity=capacity, **options)
@@ -49,7 +49,7 @@ def episode(number):
 
 
 def add(store, numbers, clock=None):
-    """An episode of 50 kB in each commit, 5 s apart."""
+    """Commit an episode of 50 kB for each number. With a clock, the commits are 5 s apart."""
     for number in numbers:
         if clock:
             clock.sleep(5)
@@ -58,9 +58,11 @@ def add(store, numbers, clock=None):
 
 
 def numbers(path, **options):
+    """Verify the store, and return the numbers of its live episodes."""
     assert dr.verify(path)["ok"]
     with dr.open(path, **options) as store:
-        return [int(store.episode(each)["actions"][0]) for each in store.episodes()["id"]]
+        episode_ids = store.episodes()["id"]
+        return [int(store.episode(episode_id)["actions"][0]) for episode_id in episode_ids]
 
 
 def dropped_files(path):
@@ -76,13 +78,13 @@ def test_a_slow_writer_holds_six_minutes_worth_and_the_estimate_says_so(path, cl
             add(store, [number], clock)
             held.append(len(dropped_files(path)) * 5)
             taken.append(bytes_under(path / "segments"))
-        found = dr.estimate(store, store.capacity)
+        estimate = dr.estimate(store, store.capacity)
     assert 300 <= min(held) <= max(held) <= 360
     size = segment_files(path)[-1].stat().st_size
-    assert found["bytes_per_second"] == pytest.approx(size / 5, rel=0.01)
-    assert max(taken) <= found["disk_bytes"] <= 1.1 * max(taken)
+    assert estimate["bytes_per_second"] == pytest.approx(size / 5, rel=0.01)
+    assert max(taken) <= estimate["disk_bytes"] <= 1.1 * max(taken)
     clock.sleep(86_400)
-    assert cli.facts("estimate", path, "--capacity", 1000)["disk_bytes"] == found["disk_bytes"]
+    assert cli.facts("estimate", path, "--capacity", 1000)["disk_bytes"] == estimate["disk_bytes"]
 
 
 def test_a_table_of_many_commits_is_still_merged_within_the_estimate(path, clock, monkeypatch):
@@ -97,7 +99,7 @@ def test_a_table_of_many_commits_is_still_merged_within_the_estimate(path, clock
         assert max(held) <= dr.estimate(store, store.capacity)["dropped_bytes"]
 
 
-def test_writers_that_each_live_for_a_moment_collect(path, clock):
+def test_writers_that_each_live_for_a_moment_still_collect_garbage(path, clock):
     for number in range(16):
         clock.sleep(200)
         with writer(path, 1) as store:
@@ -107,9 +109,9 @@ def test_writers_that_each_live_for_a_moment_collect(path, clock):
 
 def test_a_given_rate_is_counted_for_the_grace_period():
     step = {"obs": np.zeros(400, np.uint8)}
-    found = dr.estimate(step, 100_000, steps_per_second=50_000)
-    assert found["disk_bytes"] - found["dropped_bytes"] == 40 * 10**6
-    assert found["dropped_bytes"] == pytest.approx(360 * 20e6, rel=0.02)
+    estimate = dr.estimate(step, 100_000, steps_per_second=50_000)
+    assert estimate["disk_bytes"] - estimate["dropped_bytes"] == 40 * 10**6
+    assert estimate["dropped_bytes"] == pytest.approx(360 * 20e6, rel=0.02)
     assert dr.estimate(step, 100_000, steps_per_second=50_000, grace=10)["disk_bytes"] < 400e6
     assert dr.estimate(step, 100_000)["dropped_bytes"] == 0
 
@@ -121,7 +123,7 @@ def test_an_estimate_refuses_a_rate_or_a_grace_that_is_none(name, value):
         dr.estimate({"obs": 0.0}, 10, **{name: value})
 
 
-def test_the_check_counts_dropped_files_at_the_measured_rate(path, clock, monkeypatch, caplog):
+def test_a_writer_warns_ahead_if_dropped_files_will_not_fit(path, clock, monkeypatch, caplog):
     disk = SmallDisk(monkeypatch, path, 10**9)
     with writer(path, capacity_check="raise") as store:
         with caplog.at_level(logging.INFO):
@@ -134,7 +136,7 @@ def test_the_check_counts_dropped_files_at_the_measured_rate(path, clock, monkey
 
 @pytest.mark.parametrize("quota", [False, True])
 @pytest.mark.parametrize("indexes_kept", [100, 3])
-def test_a_writer_collects_sooner_rather_than_fail(
+def test_a_writer_deletes_dropped_files_early_rather_than_fail(
     path, clock, monkeypatch, quota, indexes_kept, recwarn
 ):
     monkeypatch.setattr("diskreplay.storage.garbage_collection.INDEXES_KEPT", indexes_kept)
@@ -238,7 +240,7 @@ def test_what_a_killed_writer_left_makes_way_last(path, monkeypatch):
 
 @contextlib.contextmanager
 def between_segment_and_commit(action):
-    """Yields the names of the segments that are written, of which `action` follows the first."""
+    """Call `action` right after the first segment is written. Yields the names of all segments."""
     real, written = PosixBackend.write, []
 
     def write(backend, name, pieces):
@@ -296,8 +298,8 @@ def test_gc_works_with_no_byte_free(path, monkeypatch, quota):
     disk.fill()
     before, planned = files(path), dr.gc(path, grace=0, dry_run=True)
     assert (dr.gc(path)["files"], files(path)) == ([], before)
-    found = cli.facts("gc", path, "--grace", 0)
-    assert (sorted(found["files"]), found["bytes"]) == (sorted(planned["files"]), planned["bytes"])
+    freed = cli.facts("gc", path, "--grace", 0)
+    assert (sorted(freed["files"]), freed["bytes"]) == (sorted(planned["files"]), planned["bytes"])
     assert (len(segment_files(path)), numbers(path)) == (1, [9])
 
 
@@ -340,20 +342,20 @@ def test_info_shows_what_can_be_freed(path, clock):
         add(store, [4])
         store.resize(len(NOISE) * 3 // 2)
     size = segment_files(path)[0].stat().st_size
-    before, found = files(path), cli.facts("info", path)
-    assert found["freeable"] == pytest.approx(
+    before, info = files(path), cli.facts("info", path)
+    assert info["freeable"] == pytest.approx(
         {"gc_bytes": 0, "grace_bytes": size, "compact_bytes": 25_000, "tag_bytes": size}, rel=0.05
     )
-    assert found["freeable_bytes"] == sum(found["freeable"].values())
+    assert info["freeable_bytes"] == sum(info["freeable"].values())
     assert "gc --grace 0" in cli.run("info", path)
     assert files(path) == before
     clock.sleep(400)
     due = dr.freeable(path)
     assert (due["gc_bytes"], due["grace_bytes"]) == (dr.gc(path)["bytes"], 0)
-    assert due["gc_bytes"] == found["freeable"]["grace_bytes"]
+    assert due["gc_bytes"] == info["freeable"]["grace_bytes"]
 
 
-def test_a_failed_merge_is_logged_by_the_users_thread_and_stops_no_collection(path, clock, caplog):
+def test_a_failed_merge_is_logged_by_the_users_thread_and_does_not_stop_gc(path, clock, caplog):
     with writer(path, 1, grace=0) as store:
         with mock.patch.object(compaction, "next_due_merge", side_effect=OSError("no good")):
             add(store, range(3), clock)

@@ -11,11 +11,12 @@ from diskreplay.errors import SetAsideError
 from tests.helpers import episode, everything, rows, start_python, stored, wait_until
 
 
-def double(own):
-    return 2 * own["obs"]
+def double(columns):
+    return 2 * columns["obs"]
 
 
 def set_aside(store):
+    """Return a handle on each table of set-aside steps."""
     store.refresh()
     return [store.table(name) for name in store.tables if ".set-aside-" in name]
 
@@ -44,13 +45,13 @@ def test_steps_that_continue_what_is_gone_begin_an_episode(store, path, change, 
         sampler = dr.Sampler(collector, dr.Transitions(n_step=9, gamma=1), extras=["timesteps"])
         collector.add(rows([2, 3], [10]))
         collector.add_episode(episode([50, 51]))
-        collector.add_step({name: each[0] for name, each in rows([3, 4], [20]).items()})
+        collector.add_step({name: values[0] for name, values in rows([3, 4], [20]).items()})
         len(sampler)
         store.delete_episodes([0]) if change == "delete" else store.restore(change)
         collector.refresh() if has_noticed else collector.flush()
         collector.add(rows([4, 5], [40], end="terminateds"))
         batch = everything(sampler)
-    before = [[0]] * (change == "restore")
+    before = [[0]] if change == "restore" else []
     assert batch["rewards"].tolist()[len(before) :] == [70, 1, 60, 40]
     assert batch["timesteps"].tolist()[len(before) :] == [0, 0, 1, 2]
     store.refresh()
@@ -92,7 +93,7 @@ def test_an_open_episode_goes_on_after_a_change_of_columns(store, collector, nam
 @pytest.mark.parametrize(("x", "lengths"), [(1, [2]), (9, [1, 1])])
 def test_a_reset_is_still_seen_after_obs_has_got_a_part(store, x, lengths):
     store.add_step({"obs": {"x": 0}, "next_obs": {"x": 1}, "terminateds": False})
-    store.add_column("obs/y", lambda own: [0.5, 1.5])
+    store.add_column("obs/y", lambda _: [0.5, 1.5])
     step = {"obs": {"x": x, "y": 1.5}, "next_obs": {"x": 2, "y": 2.5}, "terminateds": False}
     store.add_step(step)
     assert store.episodes()["length"].tolist() == lengths
@@ -138,7 +139,7 @@ def test_setting_aside_at_exit_says_where(store, path):
             curator.add_episode({"obs": [0]})
             curator.flush()
             dr.open(sys.argv[1], "a").add_episode({"obs": [1, 2]})
-            curator.add_column("x", lambda own: own["obs"])
+            curator.add_column("x", lambda columns: columns["obs"])
     """
     with start_python(code, path, stderr=subprocess.PIPE) as process:
         errors = process.communicate()[1]
@@ -165,7 +166,7 @@ def test_streams_that_never_go_on_keep_no_observation(path, add):
     def step(stream, obs):
         row = {"obs": np.full(50_000, obs, np.uint8), "terminateds": np.False_}
         row["next_obs"] = row["obs"] + 1
-        row = row if add == "add_step" else {name: each[None] for name, each in row.items()}
+        row = row if add == "add_step" else {name: values[None] for name, values in row.items()}
         getattr(store, add)(row, stream)
 
     with dr.open(path, "a", capacity=10, flush_every=None) as store:

@@ -77,7 +77,8 @@ def test_a_gigabyte_passes_through_20_megabytes_on_a_disk_of_400(mount, recwarn)
     assert min(free) > 20 * MB
     assert any("ran short" in str(warning.message) for warning in recwarn)
     with dr.open(folder / "store") as store:
-        numbers = [store.episode(each)["number"][0] for each in store.episodes()["id"]]
+        episode_ids = store.episodes()["id"]
+        numbers = [store.episode(episode_id)["number"][0] for episode_id in episode_ids]
     assert numbers == list(range(980, 1000))
     assert dr.verify(folder / "store")["ok"]
 
@@ -111,7 +112,7 @@ def test_four_writers_share_a_small_disk(mount):
     path = mount(400 * MB) / "store"
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(start_python(code, path)) for _ in range(4)]
-    assert [each.returncode for each in writers] == [0] * 4
+    assert [writer.returncode for writer in writers] == [0] * 4
     assert dr.verify(path)["ok"]
 
 
