@@ -27,7 +27,7 @@ def filled(store, path):
     store.update_meta([3, 4], {"good": True})
     store.update_attrs({"fps": 5})
     store.table("notes", capacity=9).add_episode({"text": ["a"]})
-    with dr.Sampler(store, selector=dr.Prioritized(name="TrainingRun")) as sampler:
+    with dr.Sampler(store, selector=dr.Prioritized(name="Run")) as sampler:
         sampler.update_priorities(sampler.ids(), everything(sampler)["obs"])
     store.flush()
     return path
@@ -61,7 +61,7 @@ def test_some_episodes_and_columns_of_a_version(filled, tmp_path):
         assert (copy.tables, list(copy.schema)) == (["default"], ["terminateds", "x"])
         assert (copy.episodes()["id"].tolist(), stored(copy, "x")[0]) == ([4, 7], [-400, -401])
         assert copy.episodes()["meta"].tolist() == [{"odd": 0, "good": True}, {"odd": 1}]
-        assert dr.saved_priorities(copy)["TrainingRun"]["priorities"].tolist() == [
+        assert dr.saved_priorities(copy)["Run"]["priorities"].tolist() == [
             400,
             401,
             700,

@@ -84,7 +84,7 @@ def test_a_priorities_column_gives_first_priorities_and_saved_ones_win(store, pa
 
 def test_saved_priorities_are_private_to_their_name_and_table(three, path):
     three.table("other").add_episode(episode(range(4)))
-    names = ["run", "TrainingRun", "../run", "a/b", "." * 300]
+    names = ["run", "Run", "../run", "a/b", "." * 300]
     for number, name in enumerate(names, 2):
         with dr.Sampler(three, selector=plain(name=name)) as sampler:
             sampler.update_priorities(sampler.ids()[:1], [number])
