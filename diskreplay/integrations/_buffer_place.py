@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from diskreplay._runtime.temporary_folders import TemporaryFolder
 from diskreplay._util import validation
-from diskreplay._util.validation import listed
-from diskreplay.errors import StoreNotFoundError, WrongTypeError, reading_index
+from diskreplay.errors import StoreNotFoundError, reading_index
 from diskreplay.storage.index import Index
 from diskreplay.storage.locations import Location, backend_for, is_url
 from diskreplay.storage.log import load_newest
 from diskreplay.storage.s3.options import without_keys
+from diskreplay.store import backing_store
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 
@@ -20,7 +21,6 @@ from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 OPEN_OPTIONS = sorted(
     inspect.signature(open_store).parameters.keys() - {"path", "mode", "capacity", "version"}
 )
-_SHARED_FOLLOW_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,7 @@ class Place:
         working_directory: str = "",
     ) -> Self:
         """From a user's arguments. A relative path is resolved now, so `chdir` is harmless."""
-        if unknown := [name for name in open_options if name not in OPEN_OPTIONS]:
-            raise WrongTypeError(
-                f"The buffer has no argument {listed(unknown)}. Of diskreplay.open's, it "
-                f"takes {listed(OPEN_OPTIONS)}."
-            )
+        backing_store.refuse_unknown_options("The buffer", open_options, OPEN_OPTIONS)
         validation.label("table", open_options.get("table", DEFAULT_TABLE))
         flags = validation.flag("resume", resume), validation.flag("shared", shared)
         if path is None:
@@ -73,12 +69,15 @@ class Place:
         return self.open_options.get("storage_options")
 
     def open(self, location: str) -> Store:
-        """The table, for writing. `location` is its own, one within that, or a temporary one."""
-        defaults: dict[str, Any] = {"follow": _SHARED_FOLLOW_SECONDS} if self.shared else {}
-        if self.location is None:
-            defaults = {"flush_on": ()}  # Nobody would read what was saved.
-        store = open_store(location, "a", **{**defaults, **self.open_options})
-        handle_of(store).session.require_writer().serves_replay_buffer = True
+        """Open the table for writing at `location`, which is the buffer's own or one within it."""
+        store = backing_store.open_at(location, self.open_options, is_shared=self.shared)
+        handle_of(store).serve_replay_buffer()
+        return store
+
+    def open_temporary(self, folder: TemporaryFolder, buffer: object) -> Store:
+        """Open the table for writing in `folder`, for a `buffer` that has no path."""
+        store = backing_store.open_temporary(folder, buffer, self.open_options)
+        handle_of(store).serve_replay_buffer()
         return store
 
     def index_at(self, location: str) -> Index | None:

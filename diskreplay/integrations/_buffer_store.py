@@ -5,7 +5,6 @@ That add joins the table's run, or is refused, and takes the table back to loade
 """
 
 import inspect
-import multiprocessing.util
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -41,7 +40,7 @@ class Model:
 
 
 class BufferStore:
-    """A base class."""
+    """The base class of the buffers for SB3 and RLlib: which store they use, and when they add."""
 
     # The cached properties that go with `store`.
     _DERIVED: ClassVar[tuple[str, ...]] = ("store", "_log", "_scale")
@@ -158,7 +157,7 @@ class BufferStore:
 
     @cached_property
     def _log(self) -> Log:
-        return handle_of(self.store).store_reader.log
+        return handle_of(self.store).log
 
     @cached_property
     def _scale(self) -> ActionScale | None:
@@ -204,7 +203,7 @@ class BufferStore:
         self._forget_store()
         self.store, self._is_writing = store, True
         # Otherwise the clock would decide the order of the steps, and so a seed's batches.
-        handle_of(store).session.require_writer().is_repeatable = self._must_repeat()
+        handle_of(store).set_repeatable(self._must_repeat())
         if model is not None and place.location is not None:
             self._note_location(model.note)
 
@@ -226,7 +225,8 @@ class BufferStore:
         run_id, cuts = terms.join(membership, handle, saved, self._run_id, first_attrs)
         membership.leave_when_dropped(self)
         is_superseded = partial(_is_superseded, handle.name, run_id)
-        self._run_id, handle.session.require_writer().fences[handle.name] = run_id, is_superseded
+        handle.fence(is_superseded)
+        self._run_id = run_id
 
         def check(index: Index) -> None:
             if is_superseded(index):
@@ -245,10 +245,7 @@ class BufferStore:
 
     def _open_temporary(self) -> Store:
         self._folder = self._folder or TemporaryFolder()
-        store = self._place.open(self._folder.path)
-        writer = handle_of(store).session.require_writer()
-        multiprocessing.util.Finalize(self, writer.abandon, exitpriority=200)
-        return store
+        return self._place.open_temporary(self._folder, self)
 
     def _may_go_on(self, index: Index) -> bool:
         is_loaded = self._saved is not None

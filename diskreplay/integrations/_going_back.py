@@ -88,7 +88,7 @@ def go_back(handle: Handle, saved: Saved, check: Callable[[Index], None]) -> Non
     The version until then gets the tag "before-restore".
     """
     writer, name, folder = handle.writer().writer, handle.name, uncommitted_files.new_folder()
-    backend, source = writer.log.backend, handle_of(saved.frozen.store).session.backend
+    backend, source = writer.log.backend, handle_of(saved.frozen.store).backend
     then = saved.index.table(name)
     files = {f"{folder}/{file.name}": file for entry in then.segments for file in entry.files}
 

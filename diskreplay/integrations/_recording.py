@@ -62,7 +62,7 @@ class Recording:
             return index
 
         self.first_stream = handle.writer().new_streams()
-        index = handle.session.require_writer().commit(change)
+        index = handle.require_writer().commit(change)
         specs = attrs.of(index, handle.name).get("env_spec"), first_attrs.get("env_spec")
         tables, ours = (_settings(redaction.spec(spec, choices)) for spec in specs)
         is_same = index.attributes[attribute].get("id") == env_id and tables in (None, ours)

@@ -1,4 +1,9 @@
-"""Replay buffers for Stable-Baselines3's DQN, SAC and TD3."""
+"""Replay buffers for Stable-Baselines3's DQN, SAC and TD3.
+
+Checkpoints import both buffer classes from this module, so they must stay here. The pickle of a
+buffer also holds its attributes under their names, but for those that `__getstate__` leaves out.
+So an attribute that is renamed must be translated in `__setstate__`.
+"""
 
 import copy
 import warnings
@@ -448,7 +453,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         if drawable.total <= size:
             batch = batcher.sample(drawable, count, None)
         else:  # A table may keep more steps than `buffer_size`, as a collector's does.
-            generator = batcher.selector_state.randomness.generator
+            generator = batcher.generator
             batch = batcher.at_ranks(drawable, generator.integers(-size, 0, count))
         if "spans" in batch:
             batch["rewards"] = self._normalized_sums(drawable, batch["ids"], batch["spans"], env)
@@ -588,7 +593,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
             slice_rows = steps.locate(slice_rows, timesteps)
         goal = Goals("obs/achieved_goal", final=float(self.goal_selection_strategy.name == "FINAL"))
         plan = GoalPlan({"goal": goal}, steps.schema)
-        chances = plan.chances(batcher_of(sampler).selector_state.randomness.generator, len(ids))
+        chances = plan.chances(batcher_of(sampler).generator, len(ids))
         return plan.read(drawable, slice_rows, timesteps, chances)["goal"]
 
 
@@ -611,7 +616,7 @@ def _refuse_several_steps(n_steps: int) -> None:
 
 
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """The state in a pickle of version 1.0 or 1.1."""
+    """Translate the state in a pickle of version 1.0 or 1.1, whose `_view` is a `Transitions`."""
     view, origin, options = state["_view"], state["saved"][0], {"cache": state["_cache"]}
     left_out = ("_view", "_path", "_cache", "pos", "full")
     return {

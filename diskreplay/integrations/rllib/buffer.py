@@ -1,4 +1,7 @@
-"""The replay buffer for DQN and SAC."""
+"""The replay buffer for DQN and SAC.
+
+An algorithm's checkpoint imports `DiskEpisodeReplayBuffer` from this module, so it must stay here.
+"""
 
 import weakref
 from abc import ABCMeta
@@ -361,14 +364,12 @@ def _with_models_actions(scale: ActionScale | None, batch: dict[str, Any]) -> di
 
 
 def _load_priorities(chooser: Sampler) -> None:
-    batcher = batcher_of(chooser)
-    batcher.read(lambda _: batcher.selector_state.load_saved(_PRIORITIES))
+    batcher_of(chooser).load_saved_priorities(_PRIORITIES)
 
 
 def _save_priorities(chooser: Sampler) -> None:
     """As shared ones, so that the last save of a run that was replaced does not end the saving."""
-    batcher = batcher_of(chooser)
-    batcher.read(lambda _: batcher.selector_state.start_saving(_PRIORITIES, shared=True))
+    batcher_of(chooser).start_saving_priorities(_PRIORITIES, shared=True)
 
 
 def _for_all_owners(**figures: float) -> dict[str, Any]:

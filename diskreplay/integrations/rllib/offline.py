@@ -1,4 +1,7 @@
-"""A store as the input of BC and MARWIL. It needs no Ray Data."""
+"""A store as the input of BC and MARWIL. It needs no Ray Data.
+
+An algorithm's checkpoint imports `DiskOfflineData` from this module, so it must stay here.
+"""
 
 from collections.abc import Iterator
 from functools import partial
