@@ -1,4 +1,16 @@
-"""RLlib's replay classes, on disk. Only `ReplayActor` needs Ray."""
+"""RLlib's replay classes, on disk. Only `ReplayActor` needs Ray.
+
+There are two families of buffers, and each buffer has one store (`rllib_store.py`).
+
+`ReplayBuffer`, `PrioritizedReplayBuffer` and `LocalReplayBuffer` hold *items*: batches that are
+added, drawn and evicted whole. `packing.py` lays an item out in the store's tables, `item_table.py`
+adds and draws one policy's items, and `item_state.py` saves and loads them.
+
+`SegmentationBuffer` and its multi-agent form hold whole episodes, and draw windows of them.
+`episode_table.py` has one policy's finished episodes, and `fragments.py` its unfinished ones.
+
+`SampleBatch`, `MultiAgentBatch` and `Trajectory` are in memory, and know nothing of stores.
+"""
 
 from typing import Any
 

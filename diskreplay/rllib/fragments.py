@@ -1,4 +1,17 @@
-"""Joins the fragments of episodes, which wait in a table of their own until their episode ends."""
+"""Keeps the fragments of a segmentation buffer's unfinished episodes, and joins them at the end.
+
+A *fragment* is a range of consecutive steps of one episode, which came in one `add`. Until the
+episode ends, each of its fragments is stored as an episode of its own in a separate table, with its
+`eps_id` in the meta. So unfinished episodes survive a restart.
+
+But a restarted program often uses the same `eps_id` for a new episode. So new rows continue the
+fragments of another handle, which are called *inherited*, only on evidence:
+
+- If both have the column `t`, then `t` must go on where the fragments stopped.
+- Otherwise, the other handle must have *released* the fragments, which it does when it is closed.
+- In both cases, the fragments' last next observation, if they have one, must equal the first
+  observation of the new rows.
+"""
 
 import itertools
 from collections.abc import Hashable, Iterable, Set
@@ -17,199 +30,261 @@ from diskreplay.storage.index import Index
 from diskreplay.store import edits
 from diskreplay.store.store import Store, handle_of
 
+# Added to the name of a policy's table, it names the table of that policy's fragments.
 UNFINISHED = "/unfinished"
-_COMPUTED = ("t", "attention_masks", "returns_to_go")
+# The buffer computes these columns itself, so the user's are not stored.
+_COMPUTED_COLUMNS = ("t", "attention_masks", "returns_to_go")
 
 
-class Piece(NamedTuple):
-    """Consecutive rows of one episode. `key` is its `eps_id`, and `t` that of its first row."""
+class NewFragment(NamedTuple):
+    """A checked fragment that is about to be added."""
 
-    key: Hashable
-    t: int | None
+    # None if the batch has no such column.
+    eps_id: Hashable
+    # The `t` of the first row, or None if the batch has no such column of integers.
+    first_t: int | None
     rows: dict[str, Any]
     length: int
-    ends: bool
-    # Whether it was given a 'dones' column. One is stored either way.
+    ends_episode: bool
+    # Whether the user gave a `dones` column. `rows` has one either way.
     has_dones: bool
 
 
-class _Fragment(NamedTuple):
+class _StoredFragment(NamedTuple):
+    # Its episode id in the table of fragments.
     id: int
     length: int
+    # The `t` with which the episode's next fragment must begin, if that is known.
     next_t: int | None
 
 
-class Fragments:
-    """The unfinished episodes of one policy.
+class UnfinishedEpisodes:
+    """The unfinished episodes of one policy. Its `len` is their number.
 
-    Ids are often used again after a restart. So what another handle began is continued only if `t`
-    continues it; or, without `t`, if that handle was closed. And it never is if its last next
-    observation is not the first observation of the new rows.
+    Attributes:
+        store: A handle on the table of fragments.
+        in_progress: By `eps_id`, the fragments of each episode that this handle is adding to.
+        ids_to_delete: The fragments that are no longer needed, but are not deleted yet.
     """
 
-    def __init__(self, store: Store, joined: Iterable[int]) -> None:
-        self.store, self._handle = store, handle_of(store)
-        # By `eps_id`: the fragments that this handle has added, and those that others had.
-        self.waiting: dict[Hashable, list[_Fragment]] = {}
-        self._inherited: dict[Hashable, list[_Fragment]] = {}
-        self._attribute = f"released/{self._handle.name}"
-        # The fragments whose handle was closed.
-        self._released = set(self._handle.index.attributes.get(self._attribute, ()))
+    def __init__(self, store: Store, joined_ids: Iterable[int]) -> None:
+        """`joined_ids` are the fragments that finished episodes were made from."""
+        self.store = store
+        self._handle = handle_of(store)
+        self.in_progress: dict[Hashable, list[_StoredFragment]] = {}
+        # By `eps_id`: the fragments that were in the table already, until `attach` sees that id.
+        self._inherited: dict[Hashable, list[_StoredFragment]] = {}
+        # This attribute of the index lists the released fragments.
+        self._released_attribute = f"released/{self._handle.name}"
+        self._released_ids = set(self._handle.index.attributes.get(self._released_attribute, ()))
         stored = store.episodes()
-        # Fragments that are part of a finished episode, and only wait to be deleted.
-        self.spent = set(joined) & set(stored["id"].tolist())
-        for fragment, length, meta in zip(
+        self.ids_to_delete = set(joined_ids) & set(stored["id"].tolist())
+        for fragment_id, length, meta in zip(
             stored["id"].tolist(), stored["length"].tolist(), stored["meta"], strict=True
         ):
-            key = meta.get("eps_id")
-            if fragment not in self.spent and isinstance(key, int | float | str):
-                self._inherited.setdefault(key, []).append(
-                    _Fragment(fragment, length, meta.get("next_t"))
-                )
+            eps_id = meta.get("eps_id")
+            if fragment_id not in self.ids_to_delete and isinstance(eps_id, int | float | str):
+                fragment = _StoredFragment(fragment_id, length, meta.get("next_t"))
+                self._inherited.setdefault(eps_id, []).append(fragment)
 
     def __len__(self) -> int:
-        return len(self.waiting.keys() | self._inherited.keys())
+        return len(self.in_progress.keys() | self._inherited.keys())
 
-    def ids(self) -> list[int]:
-        """The fragments that this handle could continue."""
-        left = [
-            each
-            for key, each in self._inherited.items()
-            if key not in self.waiting and each[-1].id in self._released
+    def ids_for_state(self) -> list[int]:
+        """Return the fragments that a saved state holds: the released ones, and this handle's."""
+        released = [
+            fragments
+            for eps_id, fragments in self._inherited.items()
+            if eps_id not in self.in_progress and fragments[-1].id in self._released_ids
         ]
-        return [fragment.id for each in (*left, *self.waiting.values()) for fragment in each]
+        episodes = (*released, *self.in_progress.values())
+        return [fragment.id for fragments in episodes for fragment in fragments]
 
-    def cut(self, batch: SampleBatch, longest: int, finished: Schema | None) -> list[Piece]:
-        """The pieces of a batch, checked whole against both tables and the longest episode."""
+    def check_and_split(
+        self, batch: SampleBatch, max_ep_len: int, finished_schema: Schema | None
+    ) -> list[NewFragment]:
+        """Split a batch after each end flag, and wherever `eps_id` changes.
+
+        Raises if the batch does not suit the table of fragments or that of finished episodes, or if
+        it would make an episode longer than `max_ep_len`. Such an episode is discarded.
+        """
         batch = wrap_columns(slicing.without_padding(batch))
-        steps = _stored_columns(batch)
+        steps = _columns_to_store(batch)
         (self._handle.writer().schema or Schema.infer(steps)).check_rows(steps)
-        if finished is not None:
-            finished.check_rows(steps | {"returns_to_go": np.zeros((0, 1))})
-        ends, keys, times = steps["dones"], steps.get("eps_id"), batch.get("t")
+        if finished_schema is not None:
+            finished_schema.check_rows(steps | {"returns_to_go": np.zeros((0, 1))})
+        dones, eps_ids, times = steps["dones"], steps.get("eps_id"), batch.get("t")
         has_times = isinstance(times, np.ndarray) and times.ndim == 1 and times.dtype.kind in "iu"
-        cuts = ends if keys is None else ends | columns.id_changes(keys)
-        bounds = [0, *(np.flatnonzero(cuts[:-1]) + 1).tolist(), batch.count]
-        pieces, lengths = [], dict[Hashable, int]()
+        is_last_row = dones if eps_ids is None else dones | columns.id_changes(eps_ids)
+        bounds = [0, *(np.flatnonzero(is_last_row[:-1]) + 1).tolist(), batch.count]
+        fragments = []
+        # By `eps_id`: the episode's length after the fragments of this batch so far.
+        lengths: dict[Hashable, int] = {}
         for start, stop in itertools.pairwise(bounds):
-            key = None if keys is None else keys.item(start)
-            t = batch["t"].item(start) if has_times else None
+            eps_id = None if eps_ids is None else eps_ids.item(start)
+            first_t = batch["t"].item(start) if has_times else None
             rows = nested.rows_of(steps, slice(start, stop))
-            before = lengths.get(key, sum(each.length for each in self._before(key, t, rows)))
-            if before + stop - start > longest:
-                self.release(key)  # It can never be stored, and would hold up the next episode.
+            predecessors = self._predecessors(eps_id, first_t, rows)
+            stored_length = sum(fragment.length for fragment in predecessors)
+            episode_length = lengths.get(eps_id, stored_length) + stop - start
+            if episode_length > max_ep_len:
+                # The episode can never be finished, and would block the next one with its id.
+                self.discard(eps_id)
                 raise SchemaError(
-                    f"The episode at row {start} has {before + stop - start:,} steps, more than "
-                    f"max_ep_len ({longest:,}). It is dropped, and nothing of this call was added."
+                    f"The episode at row {start} has {episode_length:,} steps, more than "
+                    f"max_ep_len ({max_ep_len:,}). It is dropped, and nothing of this call was "
+                    "added."
                 )
-            lengths[key] = 0 if ends[stop - 1] else before + stop - start
-            pieces.append(Piece(key, t, rows, stop - start, bool(ends[stop - 1]), "dones" in batch))
-        return pieces
+            ends_episode = bool(dones[stop - 1])
+            lengths[eps_id] = 0 if ends_episode else episode_length
+            fragments.append(
+                NewFragment(eps_id, first_t, rows, stop - start, ends_episode, "dones" in batch)
+            )
+        return fragments
 
-    def begin(self, piece: Piece) -> None:
-        """Settle which stored fragments come before `piece`."""
-        before = self._before(piece.key, piece.t, piece.rows)
-        inherited = self._inherited.pop(piece.key, [])
-        self.spent.update(
-            each.id for each in inherited if each.id in self._released and each not in before
+    def attach(self, new: NewFragment) -> None:
+        """Decide which stored fragments `new` continues, and put those into `in_progress`.
+
+        Released fragments with the same `eps_id` that it does not continue are discarded.
+        Unreleased ones stay in the store, since their handle may still be adding to them.
+        """
+        predecessors = self._predecessors(new.eps_id, new.first_t, new.rows)
+        inherited = self._inherited.pop(new.eps_id, [])
+        self.ids_to_delete.update(
+            fragment.id
+            for fragment in inherited
+            if fragment.id in self._released_ids and fragment not in predecessors
         )
-        if before and piece.key not in self.waiting and piece.t is None:
-            log.warning("eps_id %r continues an episode of an earlier run.", piece.key)
-        self.waiting[piece.key] = before
+        if predecessors and new.eps_id not in self.in_progress and new.first_t is None:
+            log.warning("eps_id %r continues an episode of an earlier run.", new.eps_id)
+        self.in_progress[new.eps_id] = predecessors
 
-    def hold(self, piece: Piece) -> None:
-        """Keep a piece that does not end its episode."""
-        next_t = None if piece.t is None else piece.t + piece.length
-        fragment = self.store.add_episode(piece.rows, {"eps_id": piece.key, "next_t": next_t})
-        self.waiting[piece.key].append(_Fragment(fragment, piece.length, next_t))
+    def store_fragment(self, new: NewFragment) -> None:
+        """After `attach`: store a fragment that does not end its episode."""
+        next_t = None if new.first_t is None else new.first_t + new.length
+        fragment_id = self.store.add_episode(new.rows, {"eps_id": new.eps_id, "next_t": next_t})
+        self.in_progress[new.eps_id].append(_StoredFragment(fragment_id, new.length, next_t))
 
-    def completed_by(self, piece: Piece) -> tuple[dict[str, Any], list[int]]:
-        """The whole episode that `piece` ends, and the fragments that went into it."""
-        ids = [fragment.id for fragment in self.waiting[piece.key]]
-        parts = [*map(self.store.episode, ids), piece.rows]
-        return nested.joined(parts, "The fragments' columns"), ids
+    def join_episode(self, last: NewFragment) -> tuple[dict[str, Any], list[int]]:
+        """After `attach`: return the whole episode that `last` ends, and its stored fragments."""
+        fragment_ids = [fragment.id for fragment in self.in_progress[last.eps_id]]
+        parts = [*map(self.store.episode, fragment_ids), last.rows]
+        return nested.joined(parts, "The fragments' columns"), fragment_ids
 
-    def release(self, key: Hashable) -> None:
-        """Stop waiting for the end of an episode."""
-        self.spent.update([fragment.id for fragment in self.waiting.get(key, ())])
-        self.waiting.pop(key, None)
+    def discard(self, eps_id: Hashable) -> None:
+        """Stop waiting for the end of an episode, and mark its fragments for deletion."""
+        self.ids_to_delete.update([fragment.id for fragment in self.in_progress.get(eps_id, ())])
+        self.in_progress.pop(eps_id, None)
 
-    def release_joined(self, joined: Set[int]) -> None:
-        """Stop waiting for the episodes that these fragments have already gone into."""
-        for key, fragments in list(self.waiting.items()):
-            if fragments and fragments[0].id in joined:
-                self.release(key)
+    def discard_joined(self, joined_ids: Set[int]) -> None:
+        """After an interrupted add: discard the fragments that a finished episode was made from."""
+        for eps_id, fragments in list(self.in_progress.items()):
+            if fragments and fragments[0].id in joined_ids:
+                self.discard(eps_id)
 
-    def hand_over(self) -> None:
-        """On closing: let a later handle continue the episodes that have an id."""
-        self.release(None)
-        writer = self._handle.session.writer
-        if writer is not None and (
-            own := {each.id for all_of in self.waiting.values() for each in all_of}
-        ):
-            live = set(self.store.episodes()["id"].tolist())
+    def release(self) -> None:
+        """On closing: commit that later handles may continue this handle's episodes.
 
-            def change(index: Index) -> Index:
-                released = own | (live & set(index.attributes.get(self._attribute, ())))
-                return index.with_attribute(self._attribute, sorted(released))
+        An episode without an `eps_id` could not be recognized, so it is discarded.
+        """
+        self.discard(None)
+        own_ids = {fragment.id for fragments in self.in_progress.values() for fragment in fragments}
+        if not own_ids or not self._handle.is_writing:
+            return
+        live_ids = set(self.store.episodes()["id"].tolist())
 
-            writer.commit(change)
+        def with_released(index: Index) -> Index:
+            released_earlier = set(index.attributes.get(self._released_attribute, ()))
+            released = own_ids | (released_earlier & live_ids)
+            return index.with_attribute(self._released_attribute, sorted(released))
 
-    def delete_spent(self) -> None:
-        """Commit the deletion of what no longer waits."""
-        if len(ids := np.array(sorted(self.spent), np.int64)):
+        self._handle.require_writer().commit(with_released)
+
+    def delete_discarded(self) -> None:
+        """Commit the deletion of `ids_to_delete`, but for those that another handle has deleted."""
+        ids = np.array(sorted(self.ids_to_delete), np.int64)
+        if len(ids):
             edits.delete_episodes(self._handle, lambda steps: ids[steps.find_episodes(ids) >= 0])
-            self.spent.clear()
+            self.ids_to_delete.clear()
 
-    def _before(self, key: Hashable, t: int | None, rows: dict[str, Any]) -> list[_Fragment]:
-        """The stored fragments that rows with this `eps_id` and first `t` continue."""
-        is_own = key in self.waiting
-        found = self.waiting[key] if is_own else self._inherited_before(key, t)
-        if not found:
+    def _predecessors(
+        self, eps_id: Hashable, first_t: int | None, rows: dict[str, Any]
+    ) -> list[_StoredFragment]:
+        """Return the stored fragments that these rows continue; none if they begin an episode."""
+        is_in_progress = eps_id in self.in_progress
+        if is_in_progress:
+            fragments = self.in_progress[eps_id]
+        else:
+            fragments = self._inherited_predecessors(eps_id, first_t)
+        if not fragments:
             return []
-        # Another handle may have finished or replaced them.
-        ids = np.array([each.id for each in found])
+        # Another handle may have deleted them, after it finished the episode or began it anew.
+        ids = np.array([fragment.id for fragment in fragments])
         if self._handle.read(lambda steps: steps.find_episodes(ids)).min() < 0:
             return []
-        return found if is_own or _may_lead_to(self.store.episode(found[-1].id), rows) else []
+        if is_in_progress or _observations_connect(self.store.episode(fragments[-1].id), rows):
+            return fragments
+        return []
 
-    def _inherited_before(self, key: Hashable, t: int | None) -> list[_Fragment]:
-        if not (found := self._inherited.get(key)):
+    def _inherited_predecessors(
+        self, eps_id: Hashable, first_t: int | None
+    ) -> list[_StoredFragment]:
+        """Return the inherited fragments that new rows may continue, judging by `t` and release.
+
+        An interrupted add can leave a stored fragment that its handle never counted, and that the
+        user then added again. Both branches leave such a duplicate out.
+        """
+        fragments = self._inherited.get(eps_id)
+        if not fragments:
             return []
-        # An add that was interrupted can leave a fragment that its handle never counted.
-        if t is not None and found[-1].next_t is not None:
-            once = list({each.next_t or each: each for each in found}.values())
-            return once if t == found[-1].next_t else []
-        counted = [each for each in found if each.id in self._released]
-        follows = t in (None, sum(each.length for each in counted))
-        return counted if follows and found[-1].id in self._released else []
+        last = fragments[-1]
+        if first_t is not None and last.next_t is not None:
+            if first_t != last.next_t:
+                return []
+            # Of the fragments that end at the same `t`, the latest one wins.
+            by_end = {fragment.next_t or fragment: fragment for fragment in fragments}
+            return list(by_end.values())
+        released = [fragment for fragment in fragments if fragment.id in self._released_ids]
+        does_t_fit = first_t in (None, sum(fragment.length for fragment in released))
+        return released if does_t_fit and last.id in self._released_ids else []
 
 
-def _may_lead_to(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
-    """False if the earlier rows end in another observation than the later ones begin with."""
-    if (next_obs := earlier.get("new_obs", earlier.get("next_obs"))) is None:
+def _observations_connect(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
+    """Return False if `earlier` ends in another observation than `later` begins with."""
+    next_obs = earlier.get("new_obs", earlier.get("next_obs"))
+    if next_obs is None:
         return True
 
-    def is_same(ends: Array, begins: Array) -> bool:
-        first = begins[:1].astype(ends.dtype)
-        return np.array_equal(ends[-1:], first, equal_nan=ends.dtype.kind == "f")
+    def leaf_connects(earlier_leaf: Array, later_leaf: Array) -> bool:
+        first = later_leaf[:1].astype(earlier_leaf.dtype)
+        return np.array_equal(earlier_leaf[-1:], first, equal_nan=earlier_leaf.dtype.kind == "f")
 
-    return all(nested.leaves(nested.mapped(is_same, next_obs, later["obs"])))
+    return all(nested.leaves(nested.mapped(leaf_connects, next_obs, later["obs"])))
 
 
-def _stored_columns(batch: SampleBatch) -> dict[str, Any]:
-    steps = {name: batch[name] for name in columns.step_names(batch) if name not in _COMPUTED}
+def _columns_to_store(batch: SampleBatch) -> dict[str, Any]:
+    """Return the batch's per-step columns, less the computed ones. Raises if one is missing.
+
+    The result always has `terminateds`, `truncateds` and `dones`, so that batches with RLlib's old
+    and new end flags fit one schema.
+    """
+    steps = {
+        name: batch[name] for name in columns.step_names(batch) if name not in _COMPUTED_COLUMNS
+    }
     if "terminateds" not in steps and "dones" in steps:
         steps["terminateds"] = steps["dones"]
-    if missing := [n for n in ("obs", "actions", "rewards", "terminateds") if n not in steps]:
+    missing = [name for name in ("obs", "actions", "rewards", "terminateds") if name not in steps]
+    if missing:
         raise SchemaError(
             f"Episodes need 'obs', 'actions', 'rewards', and 'terminateds' or 'dones', but this "
             f"batch lacks {validation.listed(missing)}."
         )
     if np.shape(steps["rewards"])[1:] not in ((), (1,)):
         raise SchemaError(f"'rewards' must be one number a step, got {steps['rewards'].shape[1:]}.")
-    # All three flags, so that batches with either form can follow each other.
-    ends: Any = columns.episode_ends(steps)
-    terminal = columns.one_per_step("terminateds", steps["terminateds"]) != 0
-    timed_out = steps["truncateds"].reshape(-1) != 0 if "truncateds" in steps else ends & ~terminal
-    return steps | {"terminateds": terminal, "truncateds": timed_out, "dones": ends}
+    dones: Any = columns.episode_ends(steps)
+    terminateds = columns.one_per_step("terminateds", steps["terminateds"]) != 0
+    if "truncateds" in steps:
+        truncateds = steps["truncateds"].reshape(-1) != 0
+    else:
+        truncateds = dones & ~terminateds
+    return steps | {"terminateds": terminateds, "truncateds": truncateds, "dones": dones}

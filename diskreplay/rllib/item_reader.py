@@ -1,4 +1,9 @@
-"""Reads one buffer's items from all the tables that hold their parts."""
+"""Reads one policy's items, by gathering their parts from all the tables that hold them.
+
+`packing.py` explains items, their parts and the suffixes of their tables. In each table, an item is
+an episode with a single timeslice. So an item is named either by its episode id, which is the same
+in all tables, or by its slice row in the main table.
+"""
 
 from typing import NamedTuple
 
@@ -9,138 +14,162 @@ from diskreplay.errors import CorruptionError, SchemaError
 from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
-from diskreplay.rllib.packing import ITEM_ROWS, OWN, POLICIES, RETURNS, SEQUENCES
+from diskreplay.rllib.packing import ITEM_ROWS, MAIN, POLICIES, RETURNS, SEQUENCES
 from diskreplay.segment.schema import ITEM_PRIORITY, Schema
 from diskreplay.storage.index import Index
 from diskreplay.store.handle import Handle
 from diskreplay.write.items import ItemPart, Items
 
 
-def ids_of(steps: LiveSteps, rows: Array) -> Array:
-    """The episode ids of the items in these slice rows."""
-    return steps.episode_ids(steps.episodes_of(rows))
+def item_ids_at(steps: LiveSteps, slice_rows: Array) -> Array:
+    """Return the episode ids of the items in these slice rows."""
+    return steps.episode_ids(steps.episodes_of(slice_rows))
 
 
-def rows_of(steps: LiveSteps, ids: Array) -> Array:
-    """The slice row of each live item, or -1."""
-    rows = steps.find_episodes(ids)
-    rows[rows >= 0] = steps.last_slices(rows[rows >= 0])
+def find_items(steps: LiveSteps, episode_ids: Array) -> Array:
+    """Return the slice row of each of these items, or -1 for an item that is not live."""
+    rows = steps.find_episodes(episode_ids)
+    is_live = rows >= 0
+    rows[is_live] = steps.last_slices(rows[is_live])
     return rows
 
 
 class _PartTable(NamedTuple):
+    """A table that holds one part of the items. `selection` has the columns that users see."""
+
     reader: TableReader
     schema: Schema
     selection: ColumnSelection
 
 
 class ItemReader:
-    """An item is an episode of one timeslice, and is named by its slice row in the buffer's table.
+    """Reads the items whose main table is that of `handle`. The caller holds the read lock.
 
-    Its other parts are in the tables whose names add a *suffix* to that table's. The caller has the
-    source's gate.
+    It also serves the selector as its `DrawBounds`, by `stride`, `spans_episodes` and `bounds`.
     """
 
-    stride, spans_episodes = 1, False
+    stride = 1
+    spans_episodes = False
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
-        self._index: Index | None = None
-        # By suffix; only the first has `OWN`.
+        # By suffix, the main table included; and the index in which they were last looked for.
         self._tables: dict[str, _PartTable] = {}
-        self._others: dict[str, LiveSteps] = {}
+        self._index: Index | None = None
+        # By suffix: the live steps of all tables but the main one, as of `update_side_tables`.
+        self._side_steps: dict[str, LiveSteps] = {}
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """An item is drawn by its first step."""
+        """Let only each item's first step be drawn, so that an item's length does not matter."""
         return steps.bounds(episode_rows)[0], np.ones(len(episode_rows), np.int64)
 
-    def update_parts(self) -> bool:
-        """After the buffer's own table: bring the others to its version. False if they are past."""
-        tables = self._known_tables()
-        self._others = {suffix: tables[suffix].reader.current() for suffix in tables if suffix}
-        versions = {table.reader.version for table in tables.values()}
-        return not self._others or versions == {self._index and self._index.version}
+    def update_side_tables(self) -> bool:
+        """Bring the other tables up to date, after the caller has done so for the main table.
 
-    def read(self, steps: LiveSteps, rows: Array) -> Items:
-        """The live items in these slice rows of the buffer's own table."""
-        parts = {OWN: self._part(OWN, steps, rows)}
-        if self._others:
-            ids = ids_of(steps, rows)
-            for suffix, other in self._others.items():
-                other_rows = rows_of(other, ids)
-                if (found := other_rows >= 0).any():
-                    columns, lengths = self._part(suffix, other, other_rows[found])
-                    parts[suffix] = ItemPart(columns, np.zeros_like(other_rows))
-                    parts[suffix].lengths[found] = lengths
+        Returns False if a commit came in between, so that the tables are at different versions. The
+        caller must then update the main table and call this again.
+        """
+        tables = self._find_tables()
+        self._side_steps = {
+            suffix: table.reader.current() for suffix, table in tables.items() if suffix != MAIN
+        }
+        versions = {table.reader.version for table in tables.values()}
+        return not self._side_steps or versions == {self._index and self._index.version}
+
+    def read(self, steps: LiveSteps, slice_rows: Array) -> Items:
+        """Read the live items in these slice rows of the main table, whose steps are `steps`."""
+        parts = {MAIN: self._read_part(MAIN, steps, slice_rows)}
+        if self._side_steps:
+            episode_ids = item_ids_at(steps, slice_rows)
+            for suffix, side_steps in self._side_steps.items():
+                side_rows = find_items(side_steps, episode_ids)
+                # A multi-agent item has no part for a policy that did not act in it.
+                has_part = side_rows >= 0
+                if has_part.any():
+                    columns, part_lengths = self._read_part(suffix, side_steps, side_rows[has_part])
+                    lengths = np.zeros_like(side_rows)
+                    lengths[has_part] = part_lengths
+                    parts[suffix] = ItemPart(columns, lengths)
             self._refuse_incomplete(parts)
-        return Items(steps.costs(rows), parts)
+        return Items(steps.costs(slice_rows), parts)
 
     def size_bytes(self, steps: LiveSteps) -> int:
-        """What the live items would take as arrays."""
-        size, ids = 0, steps.episode_ids(steps.live_episodes()) if self._others else NO_INDEXES
+        """Return the memory that all live items would take as arrays."""
+        live_ids = steps.episode_ids(steps.live_episodes()) if self._side_steps else NO_INDEXES
+        size = 0
         for suffix, (_, schema, selection) in self._tables.items():
-            count = steps.count
-            if suffix:
-                rows = self._others[suffix].find_episodes(ids)
-                count = int(self._others[suffix].bounds(rows[rows >= 0])[1].sum())
-            if ITEM_ROWS not in schema.tree:
-                size += count * schema.row_bytes(selection.paths)
+            if suffix == MAIN:
+                row_count = steps.count
+            else:
+                # A side table may still hold parts of items that the main table has evicted.
+                side_steps = self._side_steps[suffix]
+                episode_rows = side_steps.find_episodes(live_ids)
+                row_count = int(side_steps.bounds(episode_rows[episode_rows >= 0])[1].sum())
+            if ITEM_ROWS not in schema.tree:  # That column is ours, and not part of a batch.
+                size += row_count * schema.row_bytes(selection.paths)
         return size
 
-    def mean_size(self, steps: LiveSteps, items: int) -> tuple[float, float]:
-        """Roughly, the rows and the bytes of an item: parts of evicted items may still count."""
-        size = sum(each.count * each.schema.step_bytes for each in (steps, *self._others.values()))
-        return steps.count / items, size / items
+    def mean_size(self, steps: LiveSteps, item_count: int) -> tuple[float, float]:
+        """Estimate an item's rows and bytes. Parts of evicted items may inflate the bytes."""
+        all_steps = (steps, *self._side_steps.values())
+        size = sum(table.count * table.schema.step_bytes for table in all_steps)
+        return steps.count / item_count, size / item_count
 
-    def refuse_other_kinds(self, items: Items) -> None:
-        """Raise if the items lack a part that earlier ones have, or the other way round."""
-        known = self._known_tables()
-        if OWN in known:
-            was_multi_agent = ITEM_ROWS in known[OWN].schema.tree
-            if was_multi_agent != (ITEM_ROWS in items.parts[OWN].columns):
-                kind = "multi-agent" if was_multi_agent else "plain"
+    def refuse_other_layout(self, items: Items) -> None:
+        """Raise unless new items have the same kinds of parts as the items stored before them."""
+        tables = self._find_tables()
+        if MAIN in tables:
+            holds_multi_agent = ITEM_ROWS in tables[MAIN].schema.tree
+            if holds_multi_agent != (ITEM_ROWS in items.parts[MAIN].columns):
+                kind = "multi-agent" if holds_multi_agent else "plain"
                 raise SchemaError(
                     f"This buffer holds {kind} batches, and cannot mix the two kinds."
                 )
-        for name in items.parts.keys() & known.keys():
-            for suffix, column in ((SEQUENCES, "seq_lens"), (RETURNS, "returns_to_go")):
-                if (name + suffix in known) != (name + suffix in items.parts):
-                    has = "has" if name + suffix in known else "lacks"
+        for suffix in items.parts.keys() & tables.keys():
+            for further_suffix, column in ((SEQUENCES, "seq_lens"), (RETURNS, "returns_to_go")):
+                is_stored = suffix + further_suffix in tables
+                if is_stored != (suffix + further_suffix in items.parts):
+                    verb = "has" if is_stored else "lacks"
                     raise SchemaError(
-                        f"The first batch {has} {column!r}, and later ones need the same columns."
+                        f"The first batch {verb} {column!r}, and later ones need the same columns."
                     )
 
-    def _known_tables(self) -> dict[str, _PartTable]:
-        index, own = self.handle.store_reader.log.index, self.handle.name
-        if index is not self._index:
-            for name in index.tables:
-                suffix = name.removeprefix(own)
-                if suffix not in self._tables and (name == own or name.startswith(own + "/")):
-                    reader = self.handle.other(name).reader
-                    if (schema := reader.schema) is not None:
-                        names = [column for column in schema.tree if column != ITEM_PRIORITY]
-                        self._tables[suffix] = _PartTable(
-                            reader, schema, ColumnSelection.named(schema, names)
-                        )
-            self._index = index
+    def _find_tables(self) -> dict[str, _PartTable]:
+        """Return the part tables by suffix, after adding any that are new in the current index."""
+        index, main_name = self.handle.log.index, self.handle.name
+        if index is self._index:
+            return self._tables
+        for name in index.tables:
+            suffix = name.removeprefix(main_name)
+            is_part_table = name == main_name or name.startswith(main_name + "/")
+            if is_part_table and suffix not in self._tables:
+                reader = self.handle.reader_of(name)
+                schema = reader.schema
+                if schema is not None:
+                    column_names = [column for column in schema.tree if column != ITEM_PRIORITY]
+                    selection = ColumnSelection.named(schema, column_names)
+                    self._tables[suffix] = _PartTable(reader, schema, selection)
+        self._index = index
         return self._tables
 
-    def _part(self, suffix: str, steps: LiveSteps, rows: Array) -> ItemPart:
-        addresses, lengths = steps.item_addresses(rows)
+    def _read_part(self, suffix: str, steps: LiveSteps, slice_rows: Array) -> ItemPart:
+        """Read all rows of these timeslices from one table."""
+        addresses, lengths = steps.item_addresses(slice_rows)
         return ItemPart(self._tables[suffix].selection.read(steps, addresses), lengths)
 
     def _refuse_incomplete(self, parts: dict[str, ItemPart]) -> None:
-        own = parts[OWN]
-        if ITEM_ROWS in own.columns:
-            found = sum(
+        """Raise if one of the items that were read lacks a part, as after a lost file."""
+        main_part = parts[MAIN]
+        if ITEM_ROWS in main_part.columns:
+            rows_read = sum(
                 part.lengths for suffix, part in parts.items() if suffix.startswith(POLICIES)
             )
-            is_whole = (own.columns[ITEM_ROWS] == found).all()
-        else:
-            is_whole = all(
-                suffix in parts and parts[suffix].lengths.all() for suffix in self._others
+            is_complete = (main_part.columns[ITEM_ROWS] == rows_read).all()
+        else:  # Every plain item has rows in every table.
+            is_complete = all(
+                suffix in parts and parts[suffix].lengths.all() for suffix in self._side_steps
             )
-        if len(own.lengths) and not is_whole:
+        if len(main_part.lengths) and not is_complete:
             raise CorruptionError(
                 f"An item of table {self.handle.name!r} in {self.handle.location} has lost one "
                 "of its parts. Restore the store from a copy, or load a state with set_state()."

@@ -1,4 +1,9 @@
-"""The items of one buffer, or of one policy: adding, drawing and counting them."""
+"""Adds, draws and counts the items of one policy, and keeps their priorities.
+
+`packing.py` explains items and their costs. Users know an item by its *index*, which they get as
+`batch_indexes`. It is a serial number, so unlike a slot of RLlib's ring it is not used again for a
+later item. An item's priority is that of its first step.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,204 +15,251 @@ from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.rllib import packing
-from diskreplay.rllib.draw_counts import Hits
-from diskreplay.rllib.item_reader import ItemReader, ids_of, rows_of
-from diskreplay.rllib.recent_stats import Summary
+from diskreplay.rllib.draw_counts import DrawCounts
+from diskreplay.rllib.item_reader import ItemReader, find_items, item_ids_at
+from diskreplay.rllib.recent_stats import RecentValues
 from diskreplay.rllib.rllib_store import RllibStore
 from diskreplay.rllib.sample_batch import Batch, SampleBatch
 from diskreplay.sampling.batch_limits import refuse_large_batch
 from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Uniform
-from diskreplay.write import items as writing
+from diskreplay.write import items as item_writing
 from diskreplay.write.items import Items
 
-# The names of a table's counters. WRAPPED and WRAPPED_ITEMS count the steps and the items since the
-# capacity was last passed, as RLlib's write cursor does. An item's index is its episode id less
-# BASE, which only `set_state` moves.
-ADDED, ITEMS, WRAPPED, WRAPPED_ITEMS, SAMPLED, BASE = (
-    "added", "items", "wrapped", "wrapped_items", "sampled", "base",
-)  # fmt: skip
+# A table's counters, which the index holds as "<table>/<counter>".
+ADDED_STEPS = "added"
+ADDED_ITEMS = "items"
+SAMPLED_STEPS = "sampled"
+# RLlib's buffer is a ring, whose write cursor wraps to 0 once `capacity` steps have been added.
+# These two count what came since the last wrap, so that stats and states can show RLlib's values.
+STEPS_SINCE_WRAP = "wrapped"
+ITEMS_SINCE_WRAP = "wrapped_items"
+# An item's episode id minus its index. Only `set_state` changes this offset.
+ID_OFFSET = "base"
 
+# The lowest `priority ** alpha` that is accepted, which is safely above an underflow to 0.
 _LEAST_MASS = 1e-300
 
 
 class ItemTable:
-    """Items under one table's name. The caller is in a read of the source's gate."""
+    """The items whose main table is `name`. The caller of every method holds the read lock.
 
-    def __init__(self, home: RllibStore, name: str, alpha: float | None) -> None:
-        self.home = home
+    Attributes:
+        alpha: The exponent of the priorities, or None if items are drawn uniformly.
+        selector_state: Draws the items, and has their priorities.
+        draw_counts: How often each item was drawn. This and the next two are for debug stats, and
+            cover only this handle.
+        mass_changes: By how much recent updates changed `priority ** alpha`.
+        stale_updates: How many priority updates were skipped because their item was evicted.
+    """
+
+    def __init__(self, rllib_store: RllibStore, name: str, alpha: float | None) -> None:
+        self.rllib_store = rllib_store
         self.name = name
-        self.capacity: int = home.options["capacity"]
+        self.capacity: int = rllib_store.arguments["capacity"]
         self.alpha = alpha
-        self.handle = home.handle.other(name)
-        self.reader = ItemReader(self.handle)
-        self.hits = Hits()
-        self.reprioritized = Summary("reprio")
+        self.handle = rllib_store.handle.other(name)
+        self.item_reader = ItemReader(self.handle)
+        self.draw_counts = DrawCounts()
+        self.mass_changes = RecentValues("reprio")
         self.stale_updates = 0
-        self._base = self.counter(BASE)
-        saved_as = "rllib" if home.folder is None else None
+        self._last_id_offset = self.counter(ID_OFFSET)
+        # Only named priorities are saved, and saving is of no use in a temporary store.
+        saved_as = "rllib" if rllib_store.folder is None else None
         selector = Uniform() if alpha is None else Prioritized(alpha=alpha, eps=0, name=saved_as)
-        self.selector_state = SelectorState(self.handle, selector, home.randomness)
+        self.selector_state = SelectorState(self.handle, selector, rllib_store.randomness)
         self.selector_state.start_saving(shared=True)
-        self.current()
+        self.live_items()
 
     def counter(self, name: str) -> int:
-        """One of this table's counters."""
-        return self.home.counter(f"{self.name}/{name}")
+        """Return one of this table's counters, over all handles and runs."""
+        return self.handle.counter(f"{self.name}/{name}")
 
-    def current(self) -> DrawableSteps:
-        """The live items, with all their parts at one version."""
+    def live_items(self) -> DrawableSteps:
+        """Bring all part tables to one version, and return the live items' first steps."""
         self.handle.require_open()
         while True:
-            drawable = self.home.store_reader.retry_if_collected(
-                self.selector_state.current, lambda _: self.reader
+            drawable = self.handle.retry_if_collected(
+                self.selector_state.current, lambda _: self.item_reader
             )
-            if self.reader.update_parts():
-                self.hits.follow(drawable.steps, self.counter(ITEMS) - drawable.total)
+            if self.item_reader.update_side_tables():
+                total_evicted = self.counter(ADDED_ITEMS) - drawable.total
+                self.draw_counts.update(drawable.steps, total_evicted)
                 return drawable
 
-    def stored_form(self, items: Items, priorities: Array | None) -> Items:
-        """The items under this table's names, with checked priorities or the highest so far."""
-        self.reader.refuse_other_kinds(items)
-        base, writer = self.counter(BASE), self.home.session.require_writer()
-        if base != self._base:
-            # Another handle has loaded a state, and indexes go on from that.
+    def prepare_to_add(self, items: Items, priorities: Array | None) -> Items:
+        """Check new items, and return them with their parts under the full names of the tables.
+
+        In a prioritized table they get `priorities`, or else the highest priority so far.
+        """
+        self.item_reader.refuse_other_layout(items)
+        id_offset = self.counter(ID_OFFSET)
+        writer = self.handle.require_writer()
+        if id_offset != self._last_id_offset:
+            # A state was loaded. Ids reserved before that would give indexes below the state's.
             writer.give_back_episode_ids(self.name)
-        self._base = base
-        if (draws := self.selector_state.priorities) is not None:
+        self._last_id_offset = id_offset
+        picker = self.selector_state.priorities
+        if picker is not None:
             if priorities is None:
-                priorities = np.full(len(items.costs), draws.highest)
+                priorities = np.full(len(items.costs), picker.highest)
             self.check_priorities(priorities)
             items = packing.with_priorities(items, priorities)
-        return Items(items.costs, {self.name + kind: part for kind, part in items.parts.items()})
+        parts = {self.name + suffix: part for suffix, part in items.parts.items()}
+        return Items(items.costs, parts)
 
     def check_priorities(self, priorities: Array) -> None:
-        """Raise unless all are finite and above 0."""
-        if len(priorities) and (draws := self.selector_state.priorities) is not None:
+        """Raise unless all priorities are finite and above 0. A uniform table accepts any."""
+        picker = self.selector_state.priorities
+        if len(priorities) and picker is not None:
             least = _LEAST_MASS ** (1 / max(self.alpha or 0, 1))
-            if not priorities.min() >= least:
+            if not priorities.min() >= least:  # Written so that NaN fails too.
                 bad = priorities[~(priorities >= least)][0]
                 raise UsageError(f"Priorities must be finite and above 0 ({least:.0e}), got {bad}.")
-            draws.checked_highest(priorities, "Priorities")
+            picker.checked_highest(priorities, "Priorities")
 
-    def counts_for(self, costs: Array) -> dict[str, int]:
-        """What adding items of these costs adds to the counters."""
-        steps, items = self.counter(WRAPPED), self.counter(WRAPPED_ITEMS)
-        # With a capacity of 5 and costs of 3, the steps count 3, 0, 3, 0: a wrap drops the rest.
-        totals, wrap, first = steps % self.capacity + costs.cumsum(), 0, -items
-        while totals[-1] - wrap >= self.capacity:
-            first = int(totals.searchsorted(wrap + self.capacity)) + 1
-            wrap = int(totals[first - 1])
-        counts = {
-            ADDED: int(costs.sum()),
-            ITEMS: len(costs),
-            WRAPPED: int(totals[-1]) - wrap - steps,
-            WRAPPED_ITEMS: len(costs) - first - items,
+    def counter_increments(self, costs: Array) -> dict[str, int]:
+        """Return by how much each counter changes when items of these costs are added.
+
+        A wrap resets the steps to 0, and drops the excess. With a capacity of 5, items of cost 3
+        take `STEPS_SINCE_WRAP` through 3, 0, 3, 0.
+        """
+        old_steps, old_items = self.counter(STEPS_SINCE_WRAP), self.counter(ITEMS_SINCE_WRAP)
+        # What the steps would be after each new item, without any further wrap.
+        totals = old_steps % self.capacity + costs.cumsum()
+        # The latest wrap: the total at it, and the place in `costs` of the first item after it.
+        total_at_wrap = 0
+        first_after_wrap = -old_items
+        while totals[-1] - total_at_wrap >= self.capacity:
+            first_after_wrap = int(totals.searchsorted(total_at_wrap + self.capacity)) + 1
+            total_at_wrap = int(totals[first_after_wrap - 1])
+        increments = {
+            ADDED_STEPS: int(costs.sum()),
+            ADDED_ITEMS: len(costs),
+            STEPS_SINCE_WRAP: int(totals[-1]) - total_at_wrap - old_steps,
+            ITEMS_SINCE_WRAP: len(costs) - first_after_wrap - old_items,
         }
-        return {f"{self.name}/{name}": more for name, more in counts.items()}
-
-    def added(self, priorities: Array | None) -> None:
-        """After items were added with these first priorities."""
-        draws, saver = self.selector_state.priorities, self.selector_state.saver
-        if priorities is not None and draws is not None and priorities.max() > draws.highest:
-            draws.highest = float(priorities.max())
-            if saver is not None:
-                saver.changed()
+        return {f"{self.name}/{name}": increment for name, increment in increments.items()}
 
     def sample(self, count: int, beta: float) -> Batch:
-        """Draw items, and join them."""
-        return self.home.store_reader.retry_if_collected(self._sample, count, beta)
+        """Draw `count` items, and join them into one batch."""
+        return self.handle.retry_if_collected(self._sample, count, beta)
 
     def _sample(self, count: int, beta: float) -> Batch:
-        drawable = self.current()
+        """Make one attempt at `sample`. It is repeated if garbage collection removes a file."""
+        drawable = self.live_items()
         if not drawable.total:
             if not count:
                 return SampleBatch()
-            raise EmptyError(f"The buffer at {self.home.store.path} is empty. Add items first.")
+            path = self.rllib_store.store.path
+            raise EmptyError(f"The buffer at {path} is empty. Add items first.")
         steps = drawable.steps
-        refuse_large_batch(count, *self.reader.mean_size(steps, drawable.total))
-        rows, _, positions = self.selector_state.picker.draw(drawable, count, self.home.randomness)
-        items = self.reader.read(steps, rows)
+        refuse_large_batch(count, *self.item_reader.mean_size(steps, drawable.total))
+        slice_rows, _, positions = self.selector_state.picker.draw(
+            drawable, count, self.rllib_store.randomness
+        )
+        items = self.item_reader.read(steps, slice_rows)
         batch = packing.as_one_batch(items)
-        draws = self.selector_state.priorities
-        if draws is not None and positions is not None and isinstance(batch, SampleBatch):
-            lengths = items.parts[packing.OWN].lengths
-            indexes = ids_of(steps, rows) - self.counter(BASE)
-            weights = draws.weights(positions, beta)
+        picker = self.selector_state.priorities
+        if picker is not None and positions is not None and isinstance(batch, SampleBatch):
+            lengths = items.parts[packing.MAIN].lengths
+            indexes = item_ids_at(steps, slice_rows) - self.counter(ID_OFFSET)
+            weights = picker.weights(positions, beta)
             batch.update(weights=weights.repeat(lengths), batch_indexes=indexes.repeat(lengths))
-        self.hits.drawn(steps.episodes_of(rows))
-        self.home.count({f"{self.name}/{SAMPLED}": int(items.costs.sum())})
+        self.draw_counts.count_draws(steps.episodes_of(slice_rows))
+        self.handle.add_to_counters({f"{self.name}/{SAMPLED_STEPS}": int(items.costs.sum())})
         return batch
 
     def check_update(self, indexes: Array, priorities: Array) -> None:
-        """Raise unless `update` can take these."""
+        """Raise unless `update_priorities` can take these. The index of an evicted item is fine."""
         if len(indexes) != len(priorities):
             raise UsageError(f"Got {len(indexes)} indexes, but {len(priorities)} priorities.")
         self.check_priorities(priorities)
         if self.selector_state.saver is not None:
             self.selector_state.saver.check_before_change()
-        ids = indexes + self.counter(BASE)
-        unissued = self.handle.writer().unissued_episode_ids()
-        never = (indexes < 0) | (ids >= self.handle.reader.state.next_episode_id)
-        never |= (ids >= unissued.start) & (ids < unissued.stop)
-        if never.any() and (never := never & (self.current().steps.find_episodes(ids) < 0)).any():
+        episode_ids = indexes + self.counter(ID_OFFSET)
+        # No item has an id that no writer has reserved, or that this writer has yet to use.
+        unused_ids = self.handle.writer().unissued_episode_ids()
+        is_unknown = (indexes < 0) | (episode_ids >= self.handle.next_episode_id)
+        is_unknown |= (episode_ids >= unused_ids.start) & (episode_ids < unused_ids.stop)
+        if not is_unknown.any():
+            return
+        # A live item is valid whatever its index, as one that another handle has just added.
+        is_unknown &= self.live_items().steps.find_episodes(episode_ids) < 0
+        if is_unknown.any():
             raise UnknownError(
-                f"No item has had the index {listed(indexes[never].tolist(), 5)}. Pass a "
+                f"No item has had the index {listed(indexes[is_unknown].tolist(), 5)}. Pass a "
                 "batch's 'batch_indexes'. No priority was changed."
             )
 
-    def update(self, indexes: Array, priorities: Array) -> None:
-        """Set checked priorities, skipping evicted items."""
-        steps, draws = self.current().steps, self.selector_state.priorities
-        rows = rows_of(steps, indexes + self.counter(BASE))
-        if draws is None or not len(rows):
+    def update_priorities(self, indexes: Array, priorities: Array) -> None:
+        """Set priorities that have passed `check_update`. Evicted items are skipped."""
+        steps, picker = self.live_items().steps, self.selector_state.priorities
+        slice_rows = find_items(steps, indexes + self.counter(ID_OFFSET))
+        if picker is None or not len(slice_rows):
             return
-        if rows.min() < 0:
-            self.stale_updates += int((rows < 0).sum())
-            rows, priorities = rows[rows >= 0], priorities[rows >= 0]
-        first_steps = rows, np.zeros(len(rows), np.int64)
-        before, after = draws.masses_at(steps.positions_of(*first_steps)), priorities**self.alpha
-        # An item that comes twice changes the second time from what the first time gave it.
-        order = rows.argsort(kind="stable")
-        (repeats,) = (np.diff(rows.take(order)) == 0).nonzero()
-        before[order[repeats + 1]] = after[order[repeats]]
-        self.reprioritized.push(after - before)
-        draws.update(steps, steps.step_ids(*first_steps), priorities)
+        if slice_rows.min() < 0:
+            is_live = slice_rows >= 0
+            self.stale_updates += int((~is_live).sum())
+            slice_rows, priorities = slice_rows[is_live], priorities[is_live]
+        timesteps = np.zeros(len(slice_rows), np.int64)
+        old_masses = picker.masses_at(steps.positions_of(slice_rows, timesteps))
+        new_masses = priorities**self.alpha
+        # If an item comes twice, its second change starts from the mass that the first one set.
+        order = slice_rows.argsort(kind="stable")
+        (repeats,) = (np.diff(slice_rows.take(order)) == 0).nonzero()
+        old_masses[order[repeats + 1]] = new_masses[order[repeats]]
+        self.mass_changes.push(new_masses - old_masses)
+        picker.update(steps, steps.step_ids(slice_rows, timesteps), priorities)
+        if self.selector_state.saver is not None:
+            self.selector_state.saver.changed()
+
+    def forget_replaced_items(self, highest_priority: float) -> None:
+        """After `set_state` has replaced the items: drop the old priorities and draw counts.
+
+        The new items then get the priorities that were stored with them.
+        """
+        self.selector_state.forget_priorities(highest_priority)
+        self.draw_counts = DrawCounts()
+        self.live_items()
         if self.selector_state.saver is not None:
             self.selector_state.saver.changed()
 
     def stats(self, debug: bool) -> dict[str, Any]:
-        """See `ReplayBuffer.stats`."""
-        drawable = self.current()
-        found = {
-            "added_count": self.counter(ADDED),
-            "added_count_wrapped": self.counter(WRAPPED) % self.capacity,
-            "eviction_started": self.counter(ADDED) >= self.capacity,
-            "sampled_count": self.counter(SAMPLED),
-            "est_size_bytes": self.reader.size_bytes(drawable.steps),
+        """Return the result of `ReplayBuffer.stats`, under RLlib's keys."""
+        drawable = self.live_items()
+        stats = {
+            "added_count": self.counter(ADDED_STEPS),
+            "added_count_wrapped": self.counter(STEPS_SINCE_WRAP) % self.capacity,
+            "eviction_started": self.counter(ADDED_STEPS) >= self.capacity,
+            "sampled_count": self.counter(SAMPLED_STEPS),
+            "est_size_bytes": self.item_reader.size_bytes(drawable.steps),
             "num_entries": drawable.total,
         }
         if debug:
-            found |= self.hits.evicted.stats()
+            stats |= self.draw_counts.of_evicted.stats()
         if debug and self.alpha is not None:
-            found |= self.reprioritized.stats() | {"stale_updates": self.stale_updates}
-        return found
+            stats |= self.mass_changes.stats() | {"stale_updates": self.stale_updates}
+        return stats
 
 
 def add_items(
-    home: RllibStore,
+    rllib_store: RllibStore,
     additions: Sequence[tuple[ItemTable, Items, Array | None]],
-    counts: Mapping[str, int],
+    increments: Mapping[str, int],
 ) -> None:
-    """Add items with their priorities to several tables, and `counts`: all in one commit, or none.
+    """Add items to several tables and `increments` to counters: all for one commit, or nothing.
 
-    The caller is in a read of the source's gate.
+    Each addition is a table, its new items, and their priorities if the user gave any. The caller
+    holds the read lock.
     """
-    stored = [table.stored_form(items, first) for table, items, first in additions]
+    prepared = [table.prepare_to_add(items, priorities) for table, items, priorities in additions]
     for table, items, _ in additions:
-        counts = {**counts, **table.counts_for(items.costs)}
-    home.before_add()
-    writing.add_items(home.handle.writer_of, stored, home.options["capacity"], counts)
+        increments = {**increments, **table.counter_increments(items.costs)}
+    rllib_store.before_add()
+    capacity = rllib_store.arguments["capacity"]
+    item_writing.add_items(rllib_store.handle.writer_of, prepared, capacity, increments)
     for table, _, priorities in additions:
-        table.added(priorities)
-    home.flush_at_exit()
+        if priorities is not None:
+            table.selector_state.raise_highest_priority(float(priorities.max()))
+    rllib_store.flush_at_exit()

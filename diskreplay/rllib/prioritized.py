@@ -1,4 +1,4 @@
-"""`PrioritizedReplayBuffer`."""
+"""`PrioritizedReplayBuffer`: one table of items, drawn by priority."""
 
 from typing import Any, Self
 
@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay._runtime.locks import reading
 from diskreplay._util import validation
 from diskreplay.errors import UsageError
-from diskreplay.rllib.arguments import CAPACITY, default, renamed
+from diskreplay.rllib.arguments import DEFAULT_CAPACITY, capacity_or_deprecated, marked_default
 from diskreplay.rllib.item_table import ItemTable
 from diskreplay.rllib.replay import ReplayBuffer
 from diskreplay.rllib.rllib_store import RllibStore
@@ -15,7 +15,7 @@ from diskreplay.rllib.sample_batch import Batch
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
 
-_ALPHA = default(1.0)
+_DEFAULT_ALPHA = marked_default(1.0)
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -23,21 +23,25 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def __init__(
         self,
-        capacity: int = CAPACITY,
-        alpha: float = _ALPHA,
+        capacity: int = DEFAULT_CAPACITY,
+        alpha: float = _DEFAULT_ALPHA,
         size: int | None = None,
         *,
         path: Location | None = None,
         seed: int | None = None,
         **open_options: Any,
     ) -> None:
-        capacity = renamed("size", size, capacity)
+        capacity = capacity_or_deprecated("size", size, capacity)
         arguments = {
             "capacity": (capacity, validation.whole("capacity", capacity, 1)),
             "alpha": (alpha, validation.real("alpha", alpha)),
         }
-        self._home = RllibStore(path, seed, "PrioritizedReplayBuffer", arguments, open_options)
-        self._table = ItemTable(self._home, DEFAULT_TABLE, self._home.options["alpha"])
+        self._rllib_store = RllibStore(
+            path, seed, "PrioritizedReplayBuffer", arguments, open_options
+        )
+        self._table = ItemTable(
+            self._rllib_store, DEFAULT_TABLE, self._rllib_store.arguments["alpha"]
+        )
 
     def add(self, item: Any, weight: float | None = None) -> None:
         """Add a copy of a batch as one item, with priority `weight`, or else the highest so far."""
@@ -64,15 +68,16 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         `stats(debug=True)["stale_updates"]`.
         """
         validation.instance("idxes", idxes, list | np.ndarray, "a list or an array")
-        update = (
-            validation.id_array("idxes", idxes),
-            validation.real_array("priorities", priorities),
-        )
-        self._table.check_update(*update)
-        self._table.update(*update)
+        indexes = validation.id_array("idxes", idxes)
+        values = validation.real_array("priorities", priorities)
+        self._table.check_update(indexes, values)
+        self._table.update_priorities(indexes, values)
 
     @classmethod
-    def _of_policy(cls, table: ItemTable) -> Self:
+    def _for_policy(cls, table: ItemTable) -> Self:
+        """Return a buffer over one policy's table in the store of a `LocalReplayBuffer`."""
         buffer = cls.__new__(cls)
-        buffer._home, buffer._owns_home, buffer._table = table.home, False, table  # noqa: SLF001
+        buffer._rllib_store = table.rllib_store  # noqa: SLF001
+        buffer._owns_store = False  # noqa: SLF001
+        buffer._table = table  # noqa: SLF001
         return buffer

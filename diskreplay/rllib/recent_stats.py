@@ -1,4 +1,4 @@
-"""Statistics of recent values."""
+"""Statistics over recent values and timings, for the buffers' `stats()`."""
 
 import collections
 import contextlib
@@ -14,8 +14,8 @@ _VALUES_KEPT = 1000
 _TIMES_KEPT = 10
 
 
-class Summary:
-    """A count of all values pushed, and statistics of the last 1,000."""
+class RecentValues:
+    """Counts all values pushed, and keeps the last 1,000 for statistics."""
 
     def __init__(self, name: str) -> None:
         self.count = 0
@@ -28,29 +28,30 @@ class Summary:
         self._values = np.concatenate([self._values, values[-_VALUES_KEPT:]])[-_VALUES_KEPT:]
 
     def stats(self) -> dict[str, Any]:
-        """`<name>_count`, `_mean`, `_std` and `_quantiles`."""
+        """Return `<name>_count`, `<name>_mean`, `<name>_std` and `<name>_quantiles`."""
         values = self._values
-        found = {"count": self.count, "mean": np.nan, "std": np.nan, "quantiles": []}
+        stats = {"count": self.count, "mean": np.nan, "std": np.nan, "quantiles": []}
         if len(values):
-            found["mean"], found["std"] = float(values.mean()), float(values.std())
-            found["quantiles"] = np.percentile(values, [0, 10, 50, 90, 100]).tolist()
-        return {f"{self._name}_{key}": value for key, value in found.items()}
+            stats["mean"] = float(values.mean())
+            stats["std"] = float(values.std())
+            stats["quantiles"] = np.percentile(values, [0, 10, 50, 90, 100]).tolist()
+        return {f"{self._name}_{key}": value for key, value in stats.items()}
 
 
-class Timer:
-    """The mean time of the last ten calls."""
+class CallTimer:
+    """Measures the mean duration of the last ten calls of a method."""
 
     def __init__(self) -> None:
         self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)
 
     @property
     def milliseconds(self) -> float:
-        """The mean, or 0.0 before the first call."""
+        """The mean duration, or 0.0 before the first call."""
         return round(1000 * sum(self._seconds) / max(len(self._seconds), 1), 3)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Time one call."""
+        """Time one call. A call that raises is not counted."""
         started = time.perf_counter()
         yield
         self._seconds.append(time.perf_counter() - started)

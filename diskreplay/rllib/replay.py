@@ -1,4 +1,4 @@
-"""`ReplayBuffer`."""
+"""`ReplayBuffer`: one table of items, drawn uniformly."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,16 +9,16 @@ from diskreplay._runtime.locks import reading
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.rllib import item_state, packing
-from diskreplay.rllib.arguments import CAPACITY, renamed
-from diskreplay.rllib.disk_sequence import Indexed
+from diskreplay.rllib.arguments import DEFAULT_CAPACITY, capacity_or_deprecated
+from diskreplay.rllib.disk_sequence import DiskSequence
 from diskreplay.rllib.item_table import ItemTable, add_items
-from diskreplay.rllib.rllib_store import OnDisk, RllibStore
+from diskreplay.rllib.rllib_store import RllibStore, StoreBackedBuffer
 from diskreplay.rllib.sample_batch import Batch, as_batch
 from diskreplay.storage.locations import Location
 from diskreplay.store.store import DEFAULT_TABLE
 
 
-class ReplayBuffer(OnDisk, Indexed[Batch]):
+class ReplayBuffer(StoreBackedBuffer, DiskSequence[Batch]):
     """Batches, kept and drawn whole as *items*. `buffer[i]` is the i-th oldest.
 
     Args:
@@ -33,17 +33,17 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
 
     def __init__(
         self,
-        capacity: int = CAPACITY,
+        capacity: int = DEFAULT_CAPACITY,
         size: int | None = None,
         *,
         path: Location | None = None,
         seed: int | None = None,
         **open_options: Any,
     ) -> None:
-        capacity = renamed("size", size, capacity)
+        capacity = capacity_or_deprecated("size", size, capacity)
         arguments = {"capacity": (capacity, validation.whole("capacity", capacity, 1))}
-        self._home = RllibStore(path, seed, "ReplayBuffer", arguments, open_options)
-        self._table = ItemTable(self._home, DEFAULT_TABLE, None)
+        self._rllib_store = RllibStore(path, seed, "ReplayBuffer", arguments, open_options)
+        self._table = ItemTable(self._rllib_store, DEFAULT_TABLE, None)
 
     @property
     def capacity(self) -> int:
@@ -66,27 +66,28 @@ class ReplayBuffer(OnDisk, Indexed[Batch]):
 
     def get_state(self) -> dict[str, Any]:
         """Flush, and take an unchanging snapshot, whose items stay on disk."""
-        frozen = self._home.frozen()
+        frozen = self._rllib_store.freeze()
         return self._lock.read(item_state.state_of, self._table, frozen)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a state, in one commit."""
-        item_state.restore(self._home, [(self._table, state)])
+        item_state.load_states(self._rllib_store, [(self._table, state)])
 
     @reading
     def __len__(self) -> int:
-        return self._table.current().total
+        return self._table.live_items().total
 
     @reading
-    def _entry(self, place: int) -> Batch:
+    def _read_entry(self, index: int) -> Batch:
         def read() -> Batch:
-            drawable = self._table.current()
-            # Another thread may have evicted items since the place was checked.
-            rows, _ = drawable.at_ranks(np.array([min(place, drawable.total - 1)]))
-            return packing.as_one_batch(self._table.reader.read(drawable.steps, rows))
+            drawable = self._table.live_items()
+            # Another thread may have evicted items since the index was checked.
+            slice_rows, _ = drawable.at_ranks(np.array([min(index, drawable.total - 1)]))
+            return packing.as_one_batch(self._table.item_reader.read(drawable.steps, slice_rows))
 
-        return self._home.store_reader.retry_if_collected(read)
+        return self._rllib_store.handle.retry_if_collected(read)
 
     def _add(self, item: Any, priorities: Array | None) -> None:
+        """Add a batch as one item. `priorities` has that item's priority, if the user gave one."""
         items = packing.one_item(as_batch(item))
-        self._lock.read(add_items, self._home, [(self._table, items, priorities)], {})
+        self._lock.read(add_items, self._rllib_store, [(self._table, items, priorities)], {})

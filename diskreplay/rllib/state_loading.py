@@ -1,4 +1,4 @@
-"""What loading a state is for all buffers: its checks, and one commit that replaces all."""
+"""What `set_state` shares in all buffers: checks of a state, and the commit that loads it."""
 
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
@@ -16,57 +16,72 @@ from diskreplay.store.transaction import transaction
 from diskreplay.write import writer_names
 
 
-def replacing(
-    home: RllibStore, tables: Collection[str], counters: Mapping[str, int]
+def replacing_tables(
+    rllib_store: RllibStore, tables: Collection[str], counters: Mapping[str, int]
 ) -> AbstractContextManager[Store]:
-    """A transaction that replaces these tables and those under them, and sets `counters`.
+    """Return a transaction whose commit replaces the content of `tables` by what was added to it.
 
-    The version until then gets the tag "before-restore", unless it has only an earlier state.
+    The commit also empties the tables named `<one of tables>/...`, and sets `counters`. It reads
+    `counters` only then, so the caller may still fill them in inside the `with` block.
+
+    The previous version gets the tag "before-restore". But if that version holds only an earlier
+    loaded state, the tag stays where it is, on the last items that the user added.
     """
-    check = home.before_replacing()
-    log = home.store_reader.log
+    refuse_other_adders = rllib_store.before_set_state()
+    log = rllib_store.handle.log
     undo_tag = log.index.tags.get(restoring.UNDO_TAG)
-    undone = None if undo_tag is None else load_version(log.backend, restoring.UNDO_TAG)
+    tagged_index = None if undo_tag is None else load_version(log.backend, restoring.UNDO_TAG)
 
-    def change(index: Index) -> Index:
-        check(index)
-        is_same_tag = index.tags.get(restoring.UNDO_TAG) == undo_tag
-        if undone is None or not is_same_tag or _has_own_items(index, undone):
+    def empty_tables(index: Index) -> Index:
+        refuse_other_adders(index)
+        has_tag_moved = index.tags.get(restoring.UNDO_TAG) != undo_tag
+        if tagged_index is None or has_tag_moved or _was_added_to_or_restored(index, tagged_index):
             index = restoring.with_undo_tag(index, index.tables)
-        old = {n: t.emptied() for n, t in index.tables.items() if n.partition("/")[0] in tables}
+        emptied = {
+            name: state.emptied()
+            for name, state in index.tables.items()
+            if name.partition("/")[0] in tables
+        }
         return replace(
-            index, tables={**index.tables, **old}, counters={**index.counters, **counters}
+            index, tables={**index.tables, **emptied}, counters={**index.counters, **counters}
         )
 
-    return transaction(home.store, change)
+    return transaction(rllib_store.store, empty_tables)
 
 
-def _has_own_items(index: Index, old: Index) -> bool:
-    """Whether an add or a restore has come since `old`. States come in drafts."""
+def _was_added_to_or_restored(index: Index, older: Index) -> bool:
+    """Return whether any table has had an add or a restore since the version `older`.
+
+    `set_state` does not count as an add. It is recognized by its writer's name, a transaction's.
+    """
     return any(
-        restoring.mark(index, table) != restoring.mark(old, table)
-        or not all(map(writer_names.is_draft, ancestry.writers_since(old, index, table)))
+        restoring.mark(index, table) != restoring.mark(older, table)
+        or not all(map(writer_names.is_draft, ancestry.writers_since(older, index, table)))
         for table in index.tables
     )
 
 
-def entry(state: object, name: str) -> Any:
-    """One entry of a state that a user passed."""
+def required_entry(state: object, name: str) -> Any:
+    """Return `state[name]`. Raises if the user passed something that has no such entry."""
     if not isinstance(state, Mapping) or name not in state:
         raise UsageError(f"A state needs {name!r}. Pass what get_state() of this class returned.")
     return state[name]
 
 
-def whole_entry(state: object, name: str) -> int:
-    """One of the counters in a state."""
-    return validation.whole(f"state[{name!r}]", entry(state, name))
+def required_count(state: object, name: str) -> int:
+    """Return `state[name]`, which must be a whole number."""
+    return validation.whole(f"state[{name!r}]", required_entry(state, name))
 
 
-def refuse_other_capacity(state: Mapping[str, Any], capacity: int, needed: int) -> None:
-    """Raise unless a state, whose content needs that much, is for a buffer of this capacity."""
-    saved = max(whole_entry(state, "capacity") if "capacity" in state else capacity, needed)
-    if saved != capacity:
+def refuse_other_capacity(state: Mapping[str, Any], capacity: int, content_size: int) -> None:
+    """Raise unless the state was saved with this capacity, and its content fits into that.
+
+    RLlib's own states do not give their capacity, so only their content is checked.
+    """
+    saved_capacity = required_count(state, "capacity") if "capacity" in state else capacity
+    needed = max(saved_capacity, content_size)
+    if needed != capacity:
         raise UsageError(
-            f"This state needs a buffer of capacity {saved:,}, and this one has {capacity:,}. "
+            f"This state needs a buffer of capacity {needed:,}, and this one has {capacity:,}. "
             "Nothing was changed."
         )

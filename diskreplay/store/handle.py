@@ -170,6 +170,10 @@ class Handle:
         table = self.tables.get(name) or self.other(name).tables[name]
         return table.writer  # type: ignore[return-value]
 
+    def latest_index(self) -> Index:
+        """Return the same as `index`, but raise if the store is closed."""
+        return self.store_reader.latest_point()[0]
+
     def reader_of(self, name: str) -> TableReader:
         """Return the reader of any table of the session."""
         return self.other(name).reader

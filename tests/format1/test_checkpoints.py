@@ -5,12 +5,15 @@ import importlib
 import json
 import pickle
 import pickletools
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
 import pytest
 
 from diskreplay import rllib
+from diskreplay.store import frozen
 from tests.format1 import checkpoints, contents
 from tests.format1.test_format1 import plain
 from tests.helpers import extra
@@ -91,6 +94,33 @@ def test_the_list_has_all_names_that_released_checkpoints_hold():
 def test_the_names_in_released_checkpoints_can_be_imported(module_name):
     module = (extra if ".integrations." in module_name else importlib.import_module)(module_name)
     assert PINNED_NAMES[module_name] <= vars(module).keys()
+
+
+def test_new_states_hold_no_name_but_the_loaders(tmp_path):
+    checkpoints.write_rllib_classes(tmp_path)
+    assert names_imported_by(tmp_path.iterdir()) == {"diskreplay.store.frozen": {"load"}}
+
+
+@pytest.mark.parametrize("name", ["prioritized", "segmentation"])
+def test_a_released_state_is_pickled_again_in_the_new_form(name, tmp_path):
+    state = unpickled(RELEASED, name)
+    (tmp_path / "again.pickle").write_bytes(pickle.dumps(state))
+    assert names_imported_by(tmp_path.iterdir()) == {"diskreplay.store.frozen": {"load"}}
+    entries = unpickled(tmp_path, "again")["_storage"]
+    assert list(map(plain, entries)) == list(map(plain, state["_storage"])) != []
+
+
+def test_a_state_loads_in_a_process_that_has_imported_nothing(tmp_path):
+    checkpoints.write_rllib_classes(tmp_path)
+    script = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))['_storage']))"
+    for name, count in (("replay", 2), ("segmentation", 1)):
+        command = [sys.executable, "-c", script, tmp_path / f"{name}.pickle"]
+        assert int(subprocess.run(command, capture_output=True, check=True).stdout) == count
+
+
+def test_a_checkpoint_with_an_unknown_part_asks_for_an_upgrade():
+    with pytest.raises(ValueError, match="Upgrade diskreplay"):
+        frozen.load("something later")
 
 
 def test_samplers_and_mixtures_go_on_with_the_same_batch(written_by):
@@ -177,6 +207,10 @@ def test_sb3s_buffers_and_models_load(written_by):
         pairs = zip(batch.observations[:, 0].tolist(), batch.rewards[:, 0].tolist(), strict=True)
         assert set(pairs) == {(0, 0.5), (1, 2), (2, 3.5), (3, 5), (4, 6.5), (5, 5)}
 
+    if folder != RELEASED:
+        expected = {"diskreplay.store.frozen": {"load"}}
+        expected["diskreplay.integrations.sb3"] = PINNED_NAMES["diskreplay.integrations.sb3"]
+        assert names_imported_by(folder.iterdir()) == expected
     check_two_step_returns(unpickled(folder, "sb3-buffer"))
     model = sb3.DQN.load(folder / "sb3-model.zip", gymnasium.make("CartPole-v1"))
     assert model.replay_buffer_class is extra("diskreplay.integrations.sb3").DiskReplayBuffer

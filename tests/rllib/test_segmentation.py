@@ -79,7 +79,7 @@ def test_after_a_crash_no_fragment_is_joined_twice_and_the_capacity_holds(path):
         for eps_id, done in [(1, True), (2, True), (3, False), (3, True)]:
             step = {"obs": [1], "actions": [1], "rewards": [1]}
             buffer.add(step | {"terminateds": [done], "eps_id": [eps_id]})
-        buffer._home.store.flush()  # As a background commit would.
+        buffer._rllib_store.store.flush()  # As a background commit would.
         os._exit(0)
     """
     run_python(code, path)
@@ -169,8 +169,8 @@ def test_a_multi_agent_state_loads_though_a_thread_adds_meanwhile(monkeypatch):
     steps = {"obs": [0], "actions": [0], "rewards": [1], "terminateds": [True]}
     flush = RllibStore.flush
 
-    def flush_and_add(home):
-        flush(home)
+    def flush_and_add(rllib_store):
+        flush(rllib_store)
         (thread := threading.Thread(target=buffer.add, args=[steps])).start()
         thread.join()
 
