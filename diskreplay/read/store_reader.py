@@ -12,7 +12,7 @@ from diskreplay.read.cache.chunk_cache import ChunkCache
 from diskreplay.read.edit_detection import hold_the_same_steps
 from diskreplay.storage import names
 from diskreplay.storage.index import Index
-from diskreplay.storage.log import Log, load_newest
+from diskreplay.storage.log import ReadableLog, load_newest
 
 T = TypeVar("T")
 
@@ -64,7 +64,9 @@ class StoreReader:
     `follow` is the seconds between looks for new commits. A handle that `is_pinned` never moves.
     """
 
-    def __init__(self, log: Log, cache_bytes: int, follow: float | None, is_pinned: bool) -> None:
+    def __init__(
+        self, log: ReadableLog, cache_bytes: int, follow: float | None, is_pinned: bool
+    ) -> None:
         self.log = log
         self.follow = follow
         self.lock = SignalSafeLock()

@@ -68,7 +68,7 @@ class RateLimiter:
         self._handle.require_open()
         self._handle.refuse_items()
         polling.refuse_pinned(self._handle)
-        self._lease = SampleLease(self._handle.store_reader.log, self._account)
+        self._lease = SampleLease(self._handle.log, self._account)
         # The index that was last parsed, and its ledger.
         self._cached_ledger: tuple[Index, LimiterLedger] | None = None
         self._flush()
@@ -215,7 +215,7 @@ def unblock_collectors(handle: Handle) -> None:
     """
     if handle.session.settings.pinned:
         return
-    log = handle.store_reader.log
+    log = handle.log
     own_leases = {
         saver.account: saver for saver in handle.session.savers if isinstance(saver, SampleLease)
     }

@@ -57,7 +57,7 @@ class Handle:
         self.store_reader = session.store_reader
         # The parts of the session that code outside this folder may use. They are attributes rather
         # than methods, because replay buffers use them in every add and every sample.
-        self.log = session.store_reader.log
+        self.log = session.log
         self.read_lock = session.store_reader.lock
         self.retry_if_collected = session.store_reader.retry_if_collected
         self.require_writer = session.require_writer

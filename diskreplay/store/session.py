@@ -59,6 +59,7 @@ class Session:
     signal handler gets them when it flushes in the middle of a read.
 
     Attributes:
+        log: The store's versions. The store reader has the same object, but only reads from it.
         store_reader: The index, the cache and the lock that the readers of all tables share.
         writer: Buffers and commits the rows of all tables. None if the session only reads.
         savers: The savers of all the session's handles.
@@ -66,6 +67,7 @@ class Session:
     """
 
     def __init__(self, log: Log, settings: OpenOptions, writer: Writer | None = None) -> None:
+        self.log = log
         self.backend = log.backend
         self.settings = settings
         self.store_reader = StoreReader(log, settings.cache, settings.follow, settings.pinned)

@@ -294,7 +294,7 @@ class Store:
         return f"<diskreplay.Store {self.path!r}, table {handle.name!r}, {mode}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        handle, log = self._handle, self._handle.store_reader.log
+        handle, log = self._handle, self._handle.log
         handle.require_open()
         return reader_at, (log.backend, log.index, handle.session.settings, handle.name)
 

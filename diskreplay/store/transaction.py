@@ -63,7 +63,7 @@ def drafting(store: Store, folder: str) -> Iterator[Store]:
         name: replace(state.emptied(), labels=()) for name, state in base.tables.items()
     }
     log = DraftLog(
-        real.store_reader.log,
+        real.log,
         real.session.backend.under(folder),
         replace(base, tables=empty_tables),
     )
