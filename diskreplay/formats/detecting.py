@@ -32,7 +32,7 @@ def detect(source: Path, encoding: str | None) -> str:
     if any((source / name).is_file() for name in ZARR_ROOTS):
         return "zarr"
     if not (files := data_files(source)):
-        raise FormatError(f"{source} holds no file.")
+        raise FormatError(f"{source} holds no file, but for any that begin with . or _.")
     for pattern, told in _NOT_READ.items():
         if any(file.match(pattern) for file in files) and not any(map(rlds.is_shard, files)):
             raise FormatError(f"{source} is {told}")
@@ -87,4 +87,4 @@ def _text_format(source: Path, encoding: str | None) -> str:
             keys >= _RLLIB_NAMES or "policy_batches" in keys or b'"SampleBatch"' in line[:200]
         )
         return "rllib" if is_rllib else "jsonl"
-    raise FormatError(f"{source} holds no file.")
+    raise FormatError(f"{source} holds no file, but for any that begin with . or _.")

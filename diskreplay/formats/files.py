@@ -43,11 +43,14 @@ def data_files(source: Path) -> list[Path]:
 
 
 def skipped_files(source: Path) -> list[str]:
-    """The names that `data_files` skips for an underscore, though they end as its own do."""
-    suffixes = {file.suffix for file in data_files(source)} - {""}
-    files = source.rglob("*") if source.is_dir() else ()
-    names = (name_in(source, file) for file in files if file.suffix in suffixes)
-    return sorted(name for name in names if re.search(r"(^|/)_(?!_|temporary/)", name))
+    """The names in a folder or a ZIP that are skipped for an underscore, but end as data does."""
+    names = [name_in(source, file) for file in source.rglob("*")] if source.is_dir() else []
+    if source.is_file() and is_zip(source) and source.suffix != ".npz":
+        with open_zip(source) as archive:
+            names = archive.namelist()
+    suffixes = {Path(name).suffix for name in names if not _NO_DATA.search(name)} - {""}
+    skipped = (name for name in names if re.search(r"(^|/)_(?!_|temporary/|index_)", name))
+    return sorted(name for name in skipped if Path(name).suffix in suffixes)
 
 
 def name_in(source: Path, file: Path) -> str:

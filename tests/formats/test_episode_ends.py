@@ -288,11 +288,17 @@ def test_observations_show_a_reset_that_no_flag_marks(tmp_path, path, flag):
         return hdf5(tmp_path / "a.hdf5", arrays)
 
     source = walks(30, 50, 40, 20)
-    assert "`obs` leaps every 50 rows" in refusal(source, path)
+    assert "`obs` leaps as at a reset after row 79" in refusal(source, path)
     import_dataset(source, path, max_episode_steps=50)
     assert list(map(len, column(path, "obs"))) == [30, 50, 40, 20]
     import_dataset(walks(30, 49, 40, 20), tmp_path / "all terminal")
     assert list(map(len, column(tmp_path / "all terminal", "obs"))) == [30, 49, 40, 20]
+
+
+def test_a_log_that_begins_within_an_episode_is_split_at_each_reset(tmp_path, path):
+    rows = [{"obs": t % 20 / 10, "action": 0, "terminated": False} for t in range(13, 85)]
+    import_dataset(written(tmp_path / "log", lines(rows)), path, gaps="split")
+    assert list(map(len, column(path, "obs"))) == [7, 20, 20, 20, 5]
 
 
 @pytest.mark.parametrize("flag", ["terminated", "done"])
@@ -300,7 +306,7 @@ def test_a_logs_observations_show_a_time_limit(tmp_path, path, flag):
     rows = [{"obs": [t % 20 / 10, 1], "action": 0, flag: t == 84} for t in range(85)]
     source = written(tmp_path / "log", lines(rows))
     if flag == "terminated":  # `done` would be set at a time limit too.
-        assert "`obs` leaps every 20 rows" in refusal(source, path)
+        assert "`obs` leaps as at a reset" in refusal(source, path)
     import_dataset(source, path, gaps="split")
     assert list(map(len, column(path, "obs"))) == ([85] if flag == "done" else [20] * 4 + [5])
 
@@ -482,10 +488,10 @@ def test_numbered_agents_are_no_episodes(tmp_path, path, form):
 
 
 def test_an_episodes_name_may_go_on_after_its_number(tmp_path, path):
-    groups = {"ep_0": [1, 2], "ep_1_success": [101, 102], "norm_stats": [0, 1]}
+    groups = {"ep_0": [1, 2], "ep_1_success": [101, 102], "norm_stats": [0, 1], "ep_last": [7]}
     arrays = {f"{g}/{name}": obs for g, obs in groups.items() for name in ("obs", "actions")}
     import_dataset(hdf5(tmp_path / "a.h5", arrays), path)
-    assert column(path, "obs") == [[1, 2], [101, 102]]
+    assert column(path, "obs") == [[1, 2], [101, 102], [7]]
 
 
 def test_early_d3rlpy_has_each_reward_a_row_late(tmp_path, path):

@@ -76,6 +76,7 @@ DOUBTFUL = {
         [[1, 2, 3], [9]],
     ),
     "times fall": ("episode,t,obs,action 0,.1,1,0 0,.5,2,0 0,.2,9,0", "go back", [[1, 2], [9]]),
+    "newest first": ("episode,t,obs,action 0,.5,1,0 0,.2,101,0", "go back", [[1], [101]]),
     "no flag ends a file": ("obs,action,timeout 1,0,0 | 101,0,1", "new file", [[1], [101]]),
     "reused by an environment": (
         f"env,{E} 0,0,1,0 0,0,2,0 0,1,6,0 0,0,9,0",

@@ -112,40 +112,46 @@ def is_step_number(name: str, values: Array) -> bool:
 
 
 def counts_time(name: str, values: Array) -> bool:
-    """Whether a step column counts steps, or is a clock, which is lowest where it begins.
+    """Whether a step column counts steps or is a clock. Otherwise it may be a temperature.
 
-    Otherwise it may as well be a temperature.
+    A clock is lowest where it begins, or mostly moves one way.
     """
     if values.dtype.kind not in "iuf":
         return False
-    return is_step_number(name, values) or values.min() in (0, values[0])
+    if is_step_number(name, values) or values.min() in (0, values[0]):
+        return True
+    directions = np.sign(rises(values)[:-1])
+    return bool(abs(directions.sum()) >= np.count_nonzero(directions) / 2)
 
 
-def hidden_time_limit(obs: Any, is_last: Array) -> int | None:
-    """The number of steps after each of which a smooth `obs` leaps, as at a reset; or None.
+def hidden_resets(obs: Any, is_last: Array) -> Array:
+    """The rows that end no episode, but after which a smooth `obs` leaps as at a reset.
 
     `obs` is a leaf in time order. Only vectors of floats are looked at.
     """
-    goes_on = ~is_last[:-1]
-    if not is_vector(obs) or goes_on.sum() < 2 * _SHORTEST_TIME_LIMIT:
-        return None
-    moves = np.empty(len(goes_on))
-    for rows in blocks.slices(len(moves), sizes.row_bytes(obs)):
+    goes_on = ~is_last
+    if not is_vector(obs) or goes_on[:-1].sum() < 2 * _SHORTEST_TIME_LIMIT:
+        return np.zeros_like(is_last)
+    moves = np.zeros(len(is_last))
+    for rows in blocks.slices(len(moves) - 1, sizes.row_bytes(obs)):
         differences = np.diff(obs[rows.start : rows.stop + 1], axis=0)
-        moves[rows] = np.abs(differences).reshape(len(differences), -1).sum(axis=1)
-    usual_move = np.quantile(moves[goes_on], 0.9)
-    if not goes_on.all() and np.median(moves[~goes_on]) <= usual_move:
-        return None  # The known resets do not show either.
-    moves, steps = moves[goes_on], steps_since_end(is_last)[:-1][goes_on]
-    # The largest leaps may come after several time limits in a row.
-    longest = np.unique(steps[np.argsort(moves)[-5:]])
-    divisors = np.arange(_SHORTEST_TIME_LIMIT, longest.max() + 1)
-    for limit in divisors[(longest[:, None] % divisors == 0).any(axis=0)].tolist():
-        leaps = moves[steps % limit == 0]
-        # A few large moves may be collisions, so they must be much larger.
-        if np.quantile(leaps, 0.25) > (1.5 if len(leaps) > 3 else 4) * usual_move:
-            return int(limit)
-    return None
+        moves[rows] = np.nansum(np.abs(differences).reshape(len(differences), -1), axis=1)
+    usual_move, known_resets = np.quantile(moves[goes_on], 0.9), moves[:-1][is_last[:-1]]
+    reset_move = np.median(known_resets) if len(known_resets) else 8 * usual_move
+    if reset_move <= usual_move:
+        return np.zeros_like(is_last)  # The known resets do not show either.
+    leaps = goes_on & (moves > max(reset_move / 2, 4 * usual_move)) & (reset_move > 4 * usual_move)
+    # Smaller leaps count if they come at every multiple of some time limit. The largest ones may
+    # come after several limits in a row.
+    steps = _steps_since_end(is_last)
+    candidates = steps[np.argsort(moves * goes_on)[-5:]]
+    limits = np.arange(_SHORTEST_TIME_LIMIT, candidates.max() + 1)
+    for limit in limits[(candidates[:, None] % limits == 0).any(axis=0)]:
+        at_limit = goes_on & (steps % limit == 0)
+        at_limit[-1] = False
+        if at_limit.sum() > 2 and np.quantile(moves[at_limit], 0.25) > 1.5 * usual_move:
+            return np.asarray(leaps | at_limit)
+    return np.asarray(leaps)
 
 
 def is_vector(column: Any) -> bool:
@@ -153,7 +159,7 @@ def is_vector(column: Any) -> bool:
     return hasattr(column, "dtype") and column.dtype.kind == "f" and len(column.shape) <= 2
 
 
-def steps_since_end(is_last: Array) -> Array:
+def _steps_since_end(is_last: Array) -> Array:
     """How many steps its episode has had with each row, from 1."""
     counts = np.arange(1, len(is_last) + 1)
     return np.asarray(counts - np.append(0, np.maximum.accumulate(counts * is_last)[:-1]))

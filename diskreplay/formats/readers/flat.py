@@ -223,7 +223,7 @@ class FlatRows:
         if is_settled or is_shown or self._columns.keys() & FLAGS != {"terminateds"}:
             return
         longest = max(stop - start for start, stop in blocks.pieces(self.is_last()))
-        obs, limit = self._columns.get("obs"), None
+        obs, resets = self._columns.get("obs"), np.zeros(0, bool)
         # A flag called `done` marks time limits too. Games that show frames have long episodes.
         may_lack_limits = boundaries.is_vector(obs) and set(DONE_NAMES).isdisjoint(source_names)
         is_d4rl, has_terminal = "terminals" in source_names, self._terminal.any()
@@ -232,11 +232,13 @@ class FlatRows:
         else:
             is_too_long = longest > (1 if is_d4rl else USUAL_TIME_LIMIT)
         if may_lack_limits and not self.is_reordered:
-            limit = boundaries.hidden_time_limit(obs, self.is_last())
-        if is_too_long or limit:
-            reason = f"`obs` leaps every {limit:,}" if limit else f"no terminal in {longest:,}"
+            resets = boundaries.hidden_resets(obs, self.is_last())
+        if is_too_long or resets.any():
+            reason = f"no terminal in {longest:,} rows"
+            if resets.any():
+                reason = f"`obs` leaps as at a reset after row {resets.argmax():,}"
             raise FormatError(
-                f"{self._where} has no timeouts, and {reason} rows. If the environment has a step "
+                f"{self._where} has no timeouts, and {reason}. If the environment has a step "
                 "limit, pass max_episode_steps= or --max-episode-steps. If only terminals reset "
                 "it, pass gaps='join' or --gaps join."
             )

@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -96,5 +97,6 @@ def _numbered_groups(parent: Any) -> dict[str, Any]:
     """Those whose names end in a number, and others like them, such as `ep_2_failed`."""
     groups = _groups(parent)
     members = {frozenset(group) for name, group in groups.items() if name[-1].isdecimal()}
-    numbered = (name for name in groups if any(map(str.isdecimal, name)))
-    return {name: groups[name] for name in numbered if frozenset(groups[name]) in members}
+    stems = tuple(m[1] for name in groups if (m := re.fullmatch(r"(\D.*?)\d+", name)))
+    alike = (name for name in groups if name[0].isdecimal() or name.startswith(stems))
+    return {name: groups[name] for name in alike if frozenset(groups[name]) in members}

@@ -136,9 +136,9 @@ class Timeline:
         doubts = {} if "step" in roles else {"a new file begins": changes(rows.files)}
         if "episode" in roles and "step" not in roles:
             doubts["the episode's id comes back after others"] = self._is_out_of_turn(is_last)
-        if obs and (limit := boundaries.hidden_time_limit(Mapped(rows.numbers, obs), is_last)):
-            at_limit = boundaries.steps_since_end(is_last) % limit == 0
-            doubts[f"`obs` leaps every {limit:,} rows, as at a time limit"] = at_limit
+        if obs:
+            resets = boundaries.hidden_resets(Mapped(rows.numbers, obs), is_last)
+            doubts["`obs` leaps as at a reset, and no flag is set"] = resets
         evidence = boundaries.Evidence(
             is_last,
             rows.precedes_final,
