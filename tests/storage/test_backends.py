@@ -152,7 +152,9 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(path, monkeypatch
 
 
 @pytest.mark.parametrize("is_deleted", [False, True])
-def test_a_draft_that_goes_stale_is_missing_only_if_it_was_deleted(path, monkeypatch, is_deleted):
+def test_a_temporary_file_that_goes_stale_is_missing_only_if_it_was_deleted(
+    path, monkeypatch, is_deleted
+):
     (backend := backend_for(path)).write("a/1", [])
 
     def stale(_):

@@ -74,7 +74,7 @@ def test_a_handle_that_missed_a_deletion_and_its_forgetting_drops_the_right_step
         batch = sampler.get(sampler.ids())
         assert batch["x"].tolist() == list(range(0, 600, 2))
         assert batch["weights"] == pytest.approx(1 / (1 + batch["x"]))
-        sampler.update_priorities(ids[1::2], np.ones(300))  # They are known to be deleted ones.
+        sampler.update_priorities(ids[1::2], np.ones(300))  # These ids are known to be deleted.
 
 
 @pytest.mark.parametrize("has_note", [True, False])
@@ -84,7 +84,7 @@ def test_an_episode_that_another_writer_has_open_stays_deleted(store, path, has_
         sleeper.flush()
         sleeper.add({"x": [-2], "terminateds": [False]})
         store.delete_episodes([0])
-        if not has_note:  # As the first release deletes.
+        if not has_note:  # Release 1.0 wrote no note when it deleted.
             content = newest_index(path) | {"attributes": {}, "id": "older"}
             content["version"] += 1
             (path / f"index/{content['version']:012}.json").write_bytes(index_file.seal(content))

@@ -68,7 +68,7 @@ def test_many_handles_in_many_threads_leave_half_of_the_descriptors(many_segment
 
 
 @pytest.mark.parametrize("left", [0, 1])
-def test_a_program_that_takes_the_rest_gets_ours_too(many_segments, path, left):
+def test_readers_close_their_files_when_the_process_runs_out(many_segments, path, left):
     code = """
         first, second, store = sampler(), sampler(), dr.open(sys.argv[4], "a")
         store.add_episode(episode(0))
@@ -111,7 +111,7 @@ def reader(tmp_path, monkeypatch):
         yield opened
 
 
-def read_rightly(reader, names):
+def check_read(reader, names):
     assert read_pieces(reader, names, [0] * len(names), [1] * len(names)) == [
         n.encode() for n in names
     ]
@@ -141,54 +141,54 @@ def at_each_event(prepare, action, intrusion, events):
         yield
 
 
-def test_files_that_are_taken_at_any_line_of_a_read_are_not_closed_under_it(reader):
-    strangers = []
+def test_files_that_another_reader_closes_at_any_line_of_a_read_are_not_closed_under_it(reader):
+    unrelated_descriptors = []
 
     def take_and_reuse_numbers():
         reader._open_files.close_if_idle(seconds=0)
-        strangers.extend(os.open("/dev/zero", os.O_RDONLY) for _ in range(4))
+        unrelated_descriptors.extend(os.open("/dev/zero", os.O_RDONLY) for _ in range(4))
 
     for _ in at_each_event(
-        lambda: (reader.close(), read_rightly(reader, NAMES[:3])),
-        lambda: read_rightly(reader, NAMES[1:4]),
+        lambda: (reader.close(), check_read(reader, NAMES[:3])),
+        lambda: check_read(reader, NAMES[1:4]),
         take_and_reuse_numbers,
         {"line"},
     ):
-        while strangers:
-            os.close(strangers.pop())
+        while unrelated_descriptors:
+            os.close(unrelated_descriptors.pop())
 
 
-def test_a_read_that_begins_at_any_line_of_the_taking_keeps_its_files(reader, tmp_path):
-    """The read has its descriptors in hand, and uses them only once the taking has ended."""
-    table, held = reader._open_files, {}
+def test_a_read_that_begins_at_any_line_of_closing_idle_files_keeps_its_files(reader, tmp_path):
+    """The read looks up its descriptors during `close_if_idle`, and uses them afterwards."""
+    open_files, held = reader._open_files, {}
 
     def begin_read():
-        table._is_reading = True
-        held.update(table.by_name)
+        open_files._is_reading = True
+        held.update(open_files.by_name)
 
     for _ in at_each_event(
-        lambda: read_rightly(reader, NAMES[:3]),
-        lambda: table.close_if_idle(0),
+        lambda: check_read(reader, NAMES[:3]),
+        lambda: open_files.close_if_idle(0),
         begin_read,
         {"line"},
     ):
         assert all(os.pread(each, 1, 0) == name.encode() for name, each in held.items())
-        table._is_reading = False
+        open_files._is_reading = False
         held.clear()
 
 
 @pytest.mark.parametrize("has_room", [True, False])
-def test_an_interrupt_at_any_call_leaks_one_at_most(reader, monkeypatch, has_room):
+def test_an_interrupt_at_any_call_leaks_at_most_one_descriptor(reader, monkeypatch, has_room):
     def interrupt():
         raise KeyboardInterrupt
 
     def prepare():
         monkeypatch.setattr(descriptors, "_shortage_ends", 0)
-        read_rightly(reader, NAMES[:3])
+        check_read(reader, NAMES[:3])
         monkeypatch.setattr(descriptors, "_shortage_ends", 0 if has_room else float("inf"))
 
     def action():
-        read_rightly(reader, NAMES[1:])
+        check_read(reader, NAMES[1:])
         reader._open_files.close_if_idle(0)
 
     before, rounds = psutil.Process().num_fds(), 0
@@ -196,7 +196,7 @@ def test_an_interrupt_at_any_call_leaks_one_at_most(reader, monkeypatch, has_roo
         assert all(
             os.pread(n, 1, 0) == name.encode() for name, n in reader._open_files.by_name.items()
         )
-        read_rightly(reader, NAMES)
+        check_read(reader, NAMES)
         reader.close()
         now = psutil.Process().num_fds()
         assert now <= before + 1

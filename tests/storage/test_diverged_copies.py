@@ -1,4 +1,4 @@
-"""A copy of a store that has gone its own way is not taken for the store."""
+"""A copy of a store that has diverged is not mistaken for the original."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""A store is untrusted input. These have sound checksums, and lie."""
+"""A store is untrusted input. These files have correct checksums, but false content."""
 
 import os
 import shutil

@@ -50,7 +50,7 @@ def add(path, *numbers):
 
 
 def pass_by(path, *numbers):
-    """Others commit, merge, and collect all that they can."""
+    """Other writers commit, merge, and collect all the garbage that they can."""
     add(path, *numbers)
     dr.compact(path)
     dr.gc(path, grace=0)
@@ -64,7 +64,7 @@ def numbers(path, **options):
 
 
 def reclaim(path):
-    """Delete all that a writer on a full disk can, without a sweep."""
+    """Delete all that a writer on a full disk can delete without garbage collection."""
     backend = backend_for(path)
     reclaimer = Reclaimer(log.Log(backend, log.load_newest(backend)))
     reclaimer.delete(reclaimer.deletable(reclaimer.dropped()).sizes)
@@ -134,7 +134,7 @@ def test_a_commit_that_landed_is_not_repeated_and_is_synced(store, path):
     assert numbers(path) == [1, 2]
 
 
-def test_a_batch_that_landed_unheard_is_seen_once(store, path):
+def test_a_batch_that_landed_with_a_lost_reply_is_seen_once(store, path):
     store.add_episode({"obs": [1]})
     with once("create", "index", after=lose_reply), pytest.raises(OSError, match="reply was lost"):
         store.flush()
@@ -280,7 +280,7 @@ def test_a_transaction_lands_although_each_copy_outlasts_the_grace_period(path, 
     assert (numbers(path), len(names)) == ([2], 2)
 
 
-def test_a_stalled_collector_spares_what_came_after_its_sweep(path):
+def test_a_stalled_collector_spares_what_came_after_its_commit(path):
     add(path, 1)
     with once("list", "segments", before=lambda: add(path, 2)):
         store_log = log.Log(backend_for(path), log.load_newest(backend_for(path)))
@@ -288,7 +288,7 @@ def test_a_stalled_collector_spares_what_came_after_its_sweep(path):
     assert numbers(path) == [1, 2]
 
 
-def test_only_the_sweep_version_itself_is_collected_from(path):
+def test_only_the_version_that_gc_committed_decides_what_is_deleted(path):
     add(path, 1, 2)
     dr.compact(path)
     before, real = segment_files(path), PosixBackend.create
@@ -332,7 +332,7 @@ def test_an_unreadable_tag_stops_the_collection_of_segments(store, path):
     assert numbers(path, version="kept") == [1, 2]
 
 
-def test_a_tag_that_loses_a_race_to_a_sweep_names_a_later_version(store, path):
+def test_a_tag_that_loses_a_race_to_gc_names_a_later_version(store, path):
     add(path, 1)
     with once("create", "index", before=lambda: pass_by(path, 2)):
         store.tag("kept")

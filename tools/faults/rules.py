@@ -85,7 +85,7 @@ _GUARDS = [
         "pass",
     ),
     ("a_stalled_collector", _COLLECTION, " and names.version_seen(name) < horizon", ""),
-    ("only_the_sweep", _COLLECTION, "if gc_index.gc_version != gc_index.version:", "if False:"),
+    ("only_the_version", _COLLECTION, "if gc_index.gc_version != gc_index.version:", "if False:"),
     ("the_floor_rises_before", _COLLECTION, "log.raise_floor(backend, floor)", "pass"),
     ("a_tag_keeps", _COLLECTION, " | {tag.version for tag in newest.tags.values()}", ""),
     ("a_tag_keeps", _COLLECTION, "needed |= log.load_tagged", "log.load_tagged"),

@@ -1,4 +1,4 @@
-"""Stands on loopback between the client and the real server, and spoils requests."""
+"""A proxy on loopback between the client and the real server, which makes requests fail."""
 
 import contextlib
 import http.client

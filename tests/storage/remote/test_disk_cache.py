@@ -1,4 +1,4 @@
-"""What needs no server: URLs, options, and the cache beside plain slices."""
+"""The disk cache, with a local folder standing in for the server."""
 
 import os
 import shutil
@@ -10,11 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import diskreplay as dr
 from diskreplay.storage.posix_reading import PosixRangeReader
 from diskreplay.storage.remote.cached_reading import CachedRangeReader
 from diskreplay.storage.remote.disk_cache import DiskCache
-from tests.helpers import read_pieces, run_python
+from tests.helpers import read_pieces
 
 CONTENTS = {str(n): np.random.default_rng(n).bytes(n * 130_001) for n in range(7)}
 
@@ -50,14 +49,14 @@ def test_readers_that_share_a_cache_read_what_is_there_within_its_size(remote, b
         readers = [reader(remote, folder, budget) for _ in range(3)]
         readers[0]._open_files.limit = 4
         for number, action, wanted in steps:
-            own, (names, offsets, sizes) = readers[number], zip(*wanted, strict=True)
+            cached, (names, offsets, sizes) = readers[number], zip(*wanted, strict=True)
             if action == "read":
                 expected = [CONTENTS[name][start : start + size] for name, start, size in wanted]
-                assert read_pieces(own, names, offsets, sizes) == expected
+                assert read_pieces(cached, names, offsets, sizes) == expected
             elif action == "close":
-                own.close()
+                cached.close()
             else:
-                own.forget(names) if action == "forget" else own.distrust(names[0])
+                cached.forget(names) if action == "forget" else cached.distrust(names[0])
             assert used(folder) <= budget
             assert len(readers[0]._open_files.by_name) <= 4
 
@@ -93,55 +92,15 @@ def test_a_cache_works_on_a_file_system_that_reports_no_size(remote, tmp_path, m
 
 
 def test_a_cache_that_is_deleted_while_in_use_begins_anew_within_its_size(remote, tmp_path, caplog):
-    own = reader(remote, folder := tmp_path / "cache", 900_000)
+    cached = reader(remote, folder := tmp_path / "cache", 900_000)
     names = list(CONTENTS)[1:]
     for start in range(0, 700_000, 30_000):
         expected = [CONTENTS[name][start : start + 30_000] for name in names]
-        assert read_pieces(own, names, [start] * 6, [30_000] * 6) == expected
+        assert read_pieces(cached, names, [start] * 6, [30_000] * 6) == expected
         assert (
-            sum(os.fstat(each).st_blocks * 512 for each in own._open_files.by_name.values())
+            sum(os.fstat(copy).st_blocks * 512 for copy in cached._open_files.by_name.values())
             <= 900_000
         )
         if start == 0:
             shutil.rmtree(folder)
     assert (used(folder) > 0, caplog.text) == (True, "")
-
-
-@pytest.mark.parametrize(
-    ("path", "options", "words"),
-    [
-        ("s3://", None, "s3://bucket/prefix"),
-        ("s3://key:hush/hush@bucket/x", None, "s3://bucket/prefix"),
-        ("s3://bucket/a/../b", None, "s3://bucket/prefix"),
-        ("s3://bucket/a?secret=hush", None, "s3://bucket/prefix"),
-        (Path("s3://bucket/a"), None, "URL as a str"),
-        ("gs://hush@bucket/a", None, "begins 'gs://'"),
-        ("s3://bucket", {"secret": "hush"}, "no 'secret'.*aws_secret_access_key"),
-        ("s3://bucket", {"aws_secret_access_key": "hush"}, "both"),
-        ("s3://bucket", {"aws_session_token": b"hush"}, "must be str"),
-        ("s3://bucket", {"endpoint_url": "http://a:hush@127.0.0.1:1"}, "without a user"),
-        ("s3://bucket", {"cache_size": "much"}, "2GB"),
-        ("s3://bucket", "hush", "must be a dict"),
-    ],
-)
-def test_bad_urls_and_options_are_refused_without_being_repeated(path, options, words):
-    with pytest.raises(ValueError, match=words) as caught:
-        dr.open(path, "a", storage_options=options)
-    assert "hush" not in str(caught.value)
-
-
-def test_missing_extras_are_named():
-    code = """
-        sys.modules.update(botocore=None, ray=None)
-        from diskreplay.rllib import *
-        for line in (
-            "dr.open('s3://bucket')",
-            "from diskreplay.rllib import ReplayActor",
-            "import diskreplay.integrations.ray",
-        ):
-            try:
-                exec(line)
-            except ImportError as error:
-                print(str(error).split()[-1])
-    """
-    assert run_python(code).split() == ['"diskreplay[s3]".', *['"diskreplay[ray]".'] * 2]
