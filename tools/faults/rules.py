@@ -94,7 +94,8 @@ _GUARDS = [
         "a_tag_that_loses",
         "store/edits.py",
         "index.with_tag(name, tables or default_tables)",
-        "replace(index, tags=vars(handle).setdefault('first', index.with_tag(name, own_tables).tags))",
+        "replace(index, tags=vars(handle).setdefault("
+        "'first', index.with_tag(name, own_tables).tags))",
     ),
     ("a_tag_checks", _LOG, "if index.id != tag.index_id:", "if False:"),
     (

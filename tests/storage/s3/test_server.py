@@ -310,7 +310,7 @@ def test_credentials_reach_no_store_state_log_or_error(url, options, proxy, capl
     code = """
         import pickle
         try:
-            pickle.load(open(sys.argv[1], "rb"))._recipe.store.refresh()
+            pickle.load(open(sys.argv[1], "rb"))._arguments.store.refresh()
         except dr.DiskReplayError as error:
             print(error)
     """
