@@ -1,4 +1,4 @@
-"""`ReplayActor`. Importing this module needs Ray."""
+"""`ReplayActor`: a `LocalReplayBuffer` as a Ray actor. Importing this module needs Ray."""
 
 import contextlib
 import shutil
@@ -25,9 +25,10 @@ class ReplayActor(LocalReplayBuffer):
 
     def __init__(self, *arguments: Any, path: Location | None = None, **options: Any) -> None:
         self._temp_folder: Path | None = None
+        # True only while the actor has a temporary folder and has not had a SIGTERM.
         self._close_at_shutdown = False
         if path is None:
-            path = self._temp_folder = _own_folder()
+            path = self._temp_folder = _make_actor_folder()
             self._watch_for_sigterm()
         super().__init__(*arguments, path=path, **options)
 
@@ -38,7 +39,10 @@ class ReplayActor(LocalReplayBuffer):
             shutil.rmtree(self._temp_folder, ignore_errors=True)
 
     def __ray_shutdown__(self) -> None:
-        """Ray calls this when the last handle goes, but also after a SIGTERM, before a restart."""
+        """Remove the temporary folder, unless Ray is going to restart the actor.
+
+        Ray calls this when the actor's last handle is dropped, but also after a SIGTERM.
+        """
         if self._close_at_shutdown:
             self.close()
 
@@ -46,39 +50,45 @@ class ReplayActor(LocalReplayBuffer):
         """Keep the temporary folder after a SIGTERM, since the restarted actor needs it."""
         ray_handler = signal.getsignal(signal.SIGTERM)
 
-        def handle(*arguments: Any) -> None:
+        def on_sigterm(*arguments: Any) -> None:
             self._close_at_shutdown = False
             if callable(ray_handler):
                 ray_handler(*arguments)
 
-        with contextlib.suppress(ValueError):  # In a threaded actor, only `close` removes the data.
-            signal.signal(signal.SIGTERM, handle)
+        # Only the main thread can set a handler. A threaded actor keeps its data at shutdown.
+        with contextlib.suppress(ValueError):
+            signal.signal(signal.SIGTERM, on_sigterm)
             self._close_at_shutdown = True
 
 
-def _own_folder() -> Path:
-    """The actor's temporary folder, which outlives its process, since Ray may restart it.
+def _make_actor_folder() -> Path:
+    """Create the actor's temporary folder, or find it again after a restart.
 
-    An actor cannot clear up after `ray.kill`. So the next one on the node does, and once the node
-    has stopped, whoever next makes a temporary folder.
+    The folder must outlive the actor's process, so it is named for the actor's id and for the
+    node's raylet process. An actor cannot remove its folder after `ray.kill`. So each new actor
+    removes the folders of its node's dead actors. Once the raylet has ended, the next process that
+    makes a temporary folder removes them all.
     """
     parents = psutil.Process().parents()
     raylet = next((process for process in parents if process.name() == "raylet"), parents[0])
-    node = processes.name_of(raylet.pid)
+    raylet_name = processes.name_of(raylet.pid)
     temporary_folders.remove_orphans()
-    pattern = temporary_folders.folder_named("actor-*", node)
+    pattern = temporary_folders.folder_named("actor-*", raylet_name)
     for folder in pattern.parent.glob(pattern.name):
         if _is_dead(folder.stem.rpartition("-")[2]):
             shutil.rmtree(folder, ignore_errors=True)
     folder = temporary_folders.folder_named(
-        f"actor-{ray.get_runtime_context().get_actor_id()}", node
+        f"actor-{ray.get_runtime_context().get_actor_id()}", raylet_name
     )
     folder.mkdir(0o700, exist_ok=True)
     return folder
 
 
 def _is_dead(actor_id: str) -> bool:
-    """Whether Ray will never restart it. Ray's public call for this needs the dashboard."""
+    """Return whether Ray will never restart the actor.
+
+    This uses a private call of Ray's, because the public one needs the dashboard.
+    """
     actor = extras.require("ray._private.state", "ray").actors(actor_id)
     return not actor or actor["State"] == "DEAD"
 

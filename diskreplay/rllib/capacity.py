@@ -1,4 +1,4 @@
-"""`warn_replay_capacity`."""
+"""`warn_replay_capacity`: estimates whether a buffer will fit, before any buffer exists."""
 
 import tempfile
 import warnings
@@ -20,23 +20,28 @@ def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None =
     Above 100% of either it raises `CapacityError`, above 20% it gives a `CapacityWarning`, and
     otherwise it logs a line. Buffers check themselves, so they need no call of this.
     """
-    batch, count = as_batch(item), validation.real("num_items", num_items)
+    batch = as_batch(item)
+    count = validation.real("num_items", num_items)
     costs, parts = packing.one_item(batch)
     schemas = [Schema.infer(part.columns, items=True) for part in parts.values()]
     sizes = [
         items.measure(schema, schema.check_rows(part.columns), costs)
         for schema, part in zip(schemas, parts.values(), strict=True)
     ]
-    disk, raw, slices = (
-        sum(getattr(each, key) for each in sizes) for key in ("disk", "raw", "slices")
+    # An item's size per step is the sum over the tables that hold its parts.
+    step_size = StepSize(
+        sum(size.disk for size in sizes),
+        sum(size.raw for size in sizes),
+        sum(size.slices for size in sizes),
+        rough=False,
     )
     backend = backend_for(tempfile.gettempdir() if path is None else path)
-    name = (
+    description = (
         f"a buffer of {count:,.0f} items of {batch.count:,} steps and {batch.size_bytes():,} bytes"
     )
-    guard = CapacityGuard(backend, name, "raise", memory.default_cache())
-    size, capacity = StepSize(disk, raw, slices, rough=False), round(count * batch.count)
-    guard.check(schemas[0], TableState(), capacity, size, writes=True, prioritized=True)
+    guard = CapacityGuard(backend, description, "raise", memory.default_cache())
+    capacity = round(count * batch.count)
+    guard.check(schemas[0], TableState(), capacity, step_size, writes=True, prioritized=True)
 
 
 def warn_replay_buffer_size(*, item: Any, num_items: float) -> None:

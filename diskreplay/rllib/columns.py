@@ -1,7 +1,8 @@
 """The columns of a batch: their conversion to arrays, their lengths, and their end flags.
 
-A column has a row per step, and `returns_to_go` may have more. With `seq_lens`, `state_in_<i>` has
-a row per sequence, and the sequences may be padded to one length:
+Most columns are *per-step*: they have one row for each step. `returns_to_go` may have further rows
+at its end. In a batch with `seq_lens`, that column and each `state_in_<i>` are *per-sequence*, and
+the per-step columns may be padded so that all sequences have the same number of rows:
 
     seq_lens    2       3
     state_in_0  s       t
@@ -24,44 +25,47 @@ Columns = Mapping[str, Any]
 
 SEQ_LENS = "seq_lens"
 RETURNS_TO_GO = "returns_to_go"
-FLAGS = ("terminateds", "truncateds", "dones")
+END_FLAGS = ("terminateds", "truncateds", "dones")
 
 _STATE_IN = re.compile(r"state_in_[0-9]+")
 
 
 def as_column(name: str, value: Any) -> Any:
-    """An array, or arrays nested in dicts and tuples. May share memory with `value`."""
+    """Convert `value` to an array, or arrays nested in dicts and tuples. They may share memory."""
     if name == SEQ_LENS:
         return validation.id_array(SEQ_LENS, value).astype(np.int32)
     if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biufc":
         return value
     if name == "infos" and isinstance(value, tuple):
-        value = list(value)
+        value = list(value)  # Here a tuple has one entry per step, rather than nested columns.
     return nested.mapped(lambda leaf: _as_array(name, leaf), value)
 
 
 def is_per_sequence(name: str, columns: Columns) -> bool:
-    """Whether the column has a row for each sequence, rather than for each step."""
+    """Return whether the column has a row for each sequence, rather than for each step."""
     return SEQ_LENS in columns and (name == SEQ_LENS or is_state_in(name))
 
 
 def is_state_in(name: str) -> bool:
-    """Whether the column is a recurrent state that enters a sequence."""
+    """Return whether the column is a recurrent state that enters a sequence."""
     return _STATE_IN.fullmatch(name) is not None
 
 
 def step_names(columns: Columns) -> list[str]:
-    """The columns that must have a row for each step."""
-    return [n for n in columns if n != RETURNS_TO_GO and not is_per_sequence(n, columns)]
+    """Return the names of the columns that must have exactly one row for each step."""
+    return [
+        name for name in columns if name != RETURNS_TO_GO and not is_per_sequence(name, columns)
+    ]
 
 
 def length(column: Any) -> int:
-    """The number of rows of a column that may be nested."""
+    """Return the number of rows of a column that may be nested."""
     return len(next(nested.leaves(column), ()))
 
 
 def row_count(columns: Columns) -> int:
-    """The number of rows of the per-step columns, padding included."""
+    """Return the number of rows of the per-step columns, padding included."""
+    # The first array decides. A batch without any has only `seq_lens` to go by.
     for name in (*step_names(columns), RETURNS_TO_GO):
         for leaf in nested.leaves(columns.get(name, ())):
             return len(leaf)
@@ -69,14 +73,14 @@ def row_count(columns: Columns) -> int:
 
 
 def padded_length(columns: Columns) -> int:
-    """The number of rows per sequence if there is padding, else 0."""
-    lengths, rows = columns.get(SEQ_LENS), row_count(columns)
-    return 0 if lengths is None or lengths.sum() == rows else rows // len(lengths)
+    """Return the number of rows per sequence if the batch is padded, and otherwise 0."""
+    seq_lens, rows = columns.get(SEQ_LENS), row_count(columns)
+    return 0 if seq_lens is None or seq_lens.sum() == rows else rows // len(seq_lens)
 
 
 def check_lengths(columns: Columns) -> None:
-    """Raise unless each column has the rows that it should."""
-    rows, lengths = row_count(columns), columns.get(SEQ_LENS)
+    """Raise unless the columns' lengths agree with each other, and with `seq_lens`."""
+    rows, seq_lens = row_count(columns), columns.get(SEQ_LENS)
     for name, column in columns.items():
         per_sequence = is_per_sequence(name, columns)
         expected = len(columns[SEQ_LENS]) if per_sequence else rows
@@ -86,18 +90,22 @@ def check_lengths(columns: Columns) -> None:
                     f"{name!r} has {len(leaf)} rows, but needs one for each of the {expected} "
                     f"{'sequences in seq_lens' if per_sequence else 'steps of the other columns'}."
                 )
-    if lengths is None:
+    if seq_lens is None:
         return
-    is_padded = len(lengths) and rows % len(lengths) == 0 and lengths.max() <= rows // len(lengths)
-    if lengths.min(initial=1) < 1 or not (lengths.sum() == rows or is_padded):
+    count = len(seq_lens)
+    is_padded = count > 0 and rows % count == 0 and seq_lens.max() <= rows // count
+    if seq_lens.min(initial=1) < 1 or not (seq_lens.sum() == rows or is_padded):
         raise SchemaError(
-            f"seq_lens ({listed(lengths.tolist(), 8)}) must be above 0, and either add up "
+            f"seq_lens ({listed(seq_lens.tolist(), 8)}) must be above 0, and either add up "
             f"to the {rows} rows or fit into equal shares of them."
         )
 
 
 def refuse_mixed_padding(rows: Array, sequences: Array, seq_lens: Array) -> None:
-    """Raise unless batches with these row and sequence counts are unpadded, or padded alike."""
+    """Raise unless batches that are being joined are all unpadded, or all padded to one length.
+
+    `rows` and `sequences` have each batch's counts, and `seq_lens` is the joined column.
+    """
     if rows.sum() == seq_lens.sum():
         return
     padded = rows[0] // sequences[0]
@@ -110,7 +118,7 @@ def refuse_mixed_padding(rows: Array, sequences: Array, seq_lens: Array) -> None
 
 
 def one_per_step(name: str, column: Any) -> Array:
-    """The column as a flat array. Raises if it has more than one value per step."""
+    """Return the column as a flat array. Raises if it has more than one value per step."""
     if not isinstance(column, np.ndarray) or column.size != len(column):
         shape = column.shape[1:] if isinstance(column, np.ndarray) else "nested columns"
         raise SchemaError(f"{name!r} must have one value per step, got {shape}.")
@@ -118,13 +126,13 @@ def one_per_step(name: str, column: Any) -> Array:
 
 
 def episode_ends(columns: Columns) -> Array | None:
-    """For each row, whether a flag ends an episode there; None if there are no flags."""
-    flags = [one_per_step(name, columns[name]) != 0 for name in FLAGS if name in columns]
+    """Return, for each row, whether any end flag is set; or None if the batch has no flags."""
+    flags = [one_per_step(name, columns[name]) != 0 for name in END_FLAGS if name in columns]
     return np.logical_or.reduce(flags) if flags else None
 
 
 def id_changes(ids: Array) -> Array:
-    """For each row, whether the next one has another id."""
+    """Return, for each row, whether the next row has another `eps_id`."""
     changes = np.zeros(len(ids), bool)
     ids = one_per_step("eps_id", ids)
     changes[:-1] = ids[1:] != ids[:-1]
@@ -132,12 +140,17 @@ def id_changes(ids: Array) -> Array:
 
 
 def last_rows_of_episodes(columns: Columns, key: str | None = None) -> Array:
-    """A mask of the rows after which another episode begins. `key` is `split_by_episode`'s."""
+    """Return a mask of the rows after which another episode begins.
+
+    It goes by `eps_id` if the batch has that, and otherwise by the end flags. A `key` of "eps_id"
+    or "dones" allows only that way.
+    """
     if key != "dones" and "eps_id" in columns:
         return id_changes(columns["eps_id"])
-    if key != "eps_id" and (ends := episode_ends(columns)) is not None:
+    ends = None if key == "eps_id" else episode_ends(columns)
+    if ends is not None:
         return ends
-    needed = {None: ("eps_id", *FLAGS), "eps_id": ("eps_id",), "dones": FLAGS}[key]
+    needed = {None: ("eps_id", *END_FLAGS), "eps_id": ("eps_id",), "dones": END_FLAGS}[key]
     raise UnknownError(
         f"Telling episodes apart needs one of the columns {listed(needed)}, and this "
         f"batch has {listed(list(columns.keys()))}."
@@ -145,6 +158,7 @@ def last_rows_of_episodes(columns: Columns, key: str | None = None) -> Array:
 
 
 def _as_array(name: str, value: Any) -> Any:
+    """Convert one leaf of a column. A list with dicts, as `infos` is, becomes an object array."""
     if name in ("obs", "new_obs"):
         value = _unpacked(name, value)
         if isinstance(value, Mapping | tuple):
@@ -167,11 +181,8 @@ def _as_array(name: str, value: Any) -> Any:
 def _unpacked(name: str, value: Any) -> Any:
     """Decompress observations that RLlib packed, as a whole column or row by row."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSU" and value.ndim < 2:
-        return (
-            _unpacked(name, value.tolist())
-            if any(map(packed_arrays.is_packed, value.flat))
-            else value
-        )
+        has_packed_entries = any(map(packed_arrays.is_packed, value.flat))
+        return _unpacked(name, value.tolist()) if has_packed_entries else value
     if packed_arrays.is_packed(value):
         return packed_arrays.unpack(repr(name), value)
     if isinstance(value, list) and value and packed_arrays.is_packed(value[0]):

@@ -63,8 +63,8 @@ class SampleBatch(dict[str, Any]):
             self._initial_inputs = kwargs.pop("_initial_inputs")
         for arg in args:
             validation.instance("A batch", arg, Iterable, "a dict of columns")
-        given = dict(*(arg.items() if hasattr(arg, "items") else arg for arg in args), **kwargs)
-        for name, value in given.items():
+        sources = (arg.items() if hasattr(arg, "items") else arg for arg in args)
+        for name, value in dict(*sources, **kwargs).items():
             if not isinstance(name, str):
                 raise SchemaError(f"Column names must be text, got {name!r:.40}. Use str().")
             if name not in _NOT_COLUMNS:
@@ -87,12 +87,18 @@ class SampleBatch(dict[str, Any]):
     def size_bytes(self) -> int:
         """The size of all arrays."""
         leaves = nested.leaves(self)
-        return sum(x.nbytes if hasattr(x, "nbytes") else sys.getsizeof(x) for x in leaves)
+        return sum(
+            leaf.nbytes if hasattr(leaf, "nbytes") else sys.getsizeof(leaf) for leaf in leaves
+        )
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """A dict for each step. Per-sequence columns are left out."""
         steps = slicing.without_padding(self)
-        per_step = {n: c for n, c in steps.items() if not columns.is_per_sequence(n, steps)}
+        per_step = {
+            name: column
+            for name, column in steps.items()
+            if not columns.is_per_sequence(name, steps)
+        }
         return (nested.rows_of(per_step, row) for row in range(self.count))
 
     def copy(self, shallow: bool = False) -> "SampleBatch":
@@ -108,7 +114,8 @@ class SampleBatch(dict[str, Any]):
 
     def timeslices(self, k: int) -> list["SampleBatch"]:
         """Consecutive pieces of `k` steps, which may span episodes. The last may be short."""
-        k, steps = validation.whole("k", k, 1), slicing.without_padding(self)
+        k = validation.whole("k", k, 1)
+        steps = slicing.without_padding(self)
         starts = range(0, self.count, k)
         return [wrap_columns(slicing.take_steps(steps, start, start + k)) for start in starts]
 
@@ -121,7 +128,8 @@ class SampleBatch(dict[str, Any]):
             raise UnknownError(f'key must be None, "eps_id" or "dones", got {key!r}.')
         steps = slicing.without_padding(self)
         cuts = np.flatnonzero(columns.last_rows_of_episodes(steps, key)[:-1]) + 1
-        if not (count := self.count):
+        count = self.count
+        if not count:
             return []
         bounds = itertools.pairwise([0, *cuts.tolist(), count])
         return [wrap_columns(slicing.take_steps(steps, start, stop)) for start, stop in bounds]
@@ -142,7 +150,8 @@ class SampleBatch(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         """What `batch[name]` gives, or `default`."""
         if name == "dones" and name not in self:
-            return default if (ends := columns.episode_ends(self)) is None else ends
+            ends = columns.episode_ends(self)
+            return default if ends is None else ends
         return super().get(name, default)
 
     def __len__(self) -> int:
@@ -157,19 +166,25 @@ class SampleBatch(dict[str, Any]):
             raise UsageError(f"A batch is sliced in steps of 1, got {step}.")
         if "seq_lens" not in self:
             return self.slice(start, stop)
-        starts = np.append(0, self["seq_lens"].cumsum())
-        first, last = starts.searchsorted([start, max(start, stop)], "right") - 1
-        if padded := columns.padded_length(self):
-            starts = np.arange(len(starts)) * padded
-        rows = slice(starts[first], starts[last])
-        return wrap_columns(slicing.select(self, rows, np.arange(first, last)))
+        # The step at which each sequence begins, followed by the number of steps.
+        first_steps = np.append(0, self["seq_lens"].cumsum())
+        first_sequence, stop_sequence = (
+            first_steps.searchsorted([start, max(start, stop)], "right") - 1
+        )
+        padded_length = columns.padded_length(self)
+        first_rows = np.arange(len(first_steps)) * padded_length if padded_length else first_steps
+        rows = slice(first_rows[first_sequence], first_rows[stop_sequence])
+        return wrap_columns(slicing.select(self, rows, np.arange(first_sequence, stop_sequence)))
 
     def __missing__(self, name: str) -> Any:
-        if (derived := self.get(name)) is None:
+        """Derive "dones" from the other end flags. `dict` calls this for a key that it lacks."""
+        derived = self.get(name)
+        if derived is None:
             raise KeyError(name)
         return derived
 
     def __setitem__(self, name: str, value: Any) -> None:
+        """Convert and set a column. As in RLlib, `seq_lens` of None or [] means no sequences."""
         if name == "seq_lens" and (value is None or (isinstance(value, list) and not value)):
             self.pop(name, None)
         else:
@@ -204,19 +219,20 @@ class MultiAgentBatch:
 
     def copy(self) -> "MultiAgentBatch":
         """A batch with copies of the arrays."""
-        return MultiAgentBatch({p: b.copy() for p, b in self.policy_batches.items()}, self.count)
+        copies = {policy: batch.copy() for policy, batch in self.policy_batches.items()}
+        return MultiAgentBatch(copies, self.count)
 
     def timeslices(self, k: int) -> list["MultiAgentBatch"]:
         """Pieces of `k` environment steps, in the order of `eps_id` and `t`.
 
         Each policy needs `eps_id`, `t` and `agent_index`. A piece omits policies without rows.
         """
-        env_steps, cuts = lockstep.cut(self.policy_batches, validation.whole("k", k, 1))
+        env_steps, by_policy = lockstep.cut(self.policy_batches, validation.whole("k", k, 1))
         pieces = [MultiAgentBatch({}, count) for count in env_steps]
-        for policy, (steps, lengths) in cuts.items():
-            for piece, length, stop in zip(pieces, lengths, lengths.cumsum(), strict=True):
-                if length:
-                    rows = slicing.take_steps(steps, stop - length, stop)
+        for policy, (sorted_columns, row_counts) in by_policy.items():
+            for piece, row_count, stop in zip(pieces, row_counts, row_counts.cumsum(), strict=True):
+                if row_count:
+                    rows = slicing.take_steps(sorted_columns, stop - row_count, stop)
                     piece.policy_batches[policy] = wrap_columns(rows)
         return pieces
 
@@ -272,17 +288,19 @@ def concat_samples(samples: Iterable[Any]) -> Batch:
     return MultiAgentBatch.concat_samples(batches)
 
 
-def as_batch(given: Any) -> Batch:
-    """Validate and convert a dict, or a batch of ours or of Ray's, without copying arrays."""
-    if hasattr(given, "policy_batches"):
-        batches = {p: _as_sample_batch(batch) for p, batch in given.policy_batches.items()}
-        return MultiAgentBatch(batches, given.count)
-    return _as_sample_batch(given)
+def as_batch(batch_like: Any) -> Batch:
+    """Check and convert a dict, one of our batches or one of Ray's, without copying arrays."""
+    if hasattr(batch_like, "policy_batches"):
+        batches = {
+            policy: _as_sample_batch(batch) for policy, batch in batch_like.policy_batches.items()
+        }
+        return MultiAgentBatch(batches, batch_like.count)
+    return _as_sample_batch(batch_like)
 
 
-def as_multi_agent(given: Any) -> MultiAgentBatch:
-    """Like `as_batch`, with a plain batch as that of the default policy."""
-    batch = as_batch(given)
+def as_multi_agent(batch_like: Any) -> MultiAgentBatch:
+    """Convert as `as_batch` does, and make a plain batch the default policy's."""
+    batch = as_batch(batch_like)
     if isinstance(batch, MultiAgentBatch):
         return batch
     return MultiAgentBatch({DEFAULT_POLICY_ID: batch}, batch.count)
@@ -295,13 +313,15 @@ def wrap_columns(arrays: Mapping[str, Any]) -> SampleBatch:
     return batch
 
 
-def _as_sample_batch(given: Any) -> SampleBatch:
-    if not hasattr(given, "items"):
-        raise WrongTypeError(f"A batch must be a SampleBatch or a dict, got {given!r:.60}.")
-    return SampleBatch(given)
+def _as_sample_batch(batch_like: Any) -> SampleBatch:
+    """Check and convert one policy's batch."""
+    if not hasattr(batch_like, "items"):
+        raise WrongTypeError(f"A batch must be a SampleBatch or a dict, got {batch_like!r:.60}.")
+    return SampleBatch(batch_like)
 
 
 def _concatenate(batches: Sequence[SampleBatch]) -> SampleBatch:
+    """Join plain batches. Raises if their columns, dtypes or padded lengths differ."""
     batches = [batch for batch in batches if batch.count]
     if not batches:
         return SampleBatch()
@@ -319,8 +339,11 @@ def _concatenate(batches: Sequence[SampleBatch]) -> SampleBatch:
 
 
 def _refuse_mixed_dtypes(name: str, *arrays: Array) -> None:
-    """NumPy would promote them, and so put a uint8 255 beside a float 1.0, or round an id."""
-    dtypes = {"text" if a.dtype.kind == "U" else a.dtype.name for a in arrays}
+    """Raise if arrays that are being joined differ in dtype. Strings may differ in width.
+
+    NumPy would promote them silently, and so put a uint8 255 beside a float 1.0, or round an id.
+    """
+    dtypes = {"text" if array.dtype.kind == "U" else array.dtype.name for array in arrays}
     if len(dtypes) > 1 and any(array.dtype.kind != "S" for array in arrays):
         raise SchemaError(
             f"The column {name!r} must have one dtype in all batches, got "

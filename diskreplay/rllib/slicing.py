@@ -1,4 +1,7 @@
-"""Taking rows out of a dict of columns, while each sequence keeps its length and its state."""
+"""Takes rows out of a dict of columns, and keeps `seq_lens` and the recurrent states in step.
+
+`columns.py` explains per-step and per-sequence columns, and padding.
+"""
 
 from typing import Any
 
@@ -13,7 +16,7 @@ from diskreplay.rllib.columns import Columns
 
 
 def select(batch: Columns, rows: Array | slice, sequences: Array) -> dict[str, Any]:
-    """The per-step columns at `rows`, and the per-sequence columns at `sequences`."""
+    """Return the per-step columns at `rows`, and the per-sequence columns at `sequences`."""
     return {
         name: nested.rows_of(column, sequences if columns.is_per_sequence(name, batch) else rows)
         for name, column in batch.items()
@@ -21,15 +24,16 @@ def select(batch: Columns, rows: Array | slice, sequences: Array) -> dict[str, A
 
 
 def without_padding(batch: Columns) -> Columns:
-    """The columns without their padding rows; `batch` itself if it has none."""
-    if not (padded := columns.padded_length(batch)):
+    """Return the columns without their padding rows, or `batch` itself if it has none."""
+    padded_length = columns.padded_length(batch)
+    if not padded_length:
         return batch
     sequences = np.arange(len(batch["seq_lens"]))
-    return select(batch, spread(sequences * padded, batch["seq_lens"]), sequences)
+    return select(batch, spread(sequences * padded_length, batch["seq_lens"]), sequences)
 
 
 def without_extra_returns(batch: Columns) -> Columns:
-    """The columns without the rows of `returns_to_go` that come after the last step."""
+    """Return the columns without the rows of `returns_to_go` that come after the last step."""
     if columns.RETURNS_TO_GO not in batch:
         return batch
     returns = nested.rows_of(batch[columns.RETURNS_TO_GO], slice(columns.row_count(batch)))
@@ -37,25 +41,29 @@ def without_extra_returns(batch: Columns) -> Columns:
 
 
 def take_steps(batch: Columns, start: int, stop: int) -> Columns:
-    """Steps `start:stop` of an unpadded batch. Steps 1:4 of `seq_lens` [3, 2] have [2, 1]."""
+    """Return the steps `start:stop` of an unpadded batch.
+
+    Sequences are cut to that range: with `seq_lens` [3, 2], the steps 1:4 have [2, 1]. A sequence
+    that loses its first steps gets the state that entered its new first step.
+    """
     start, stop, _ = slice(start, stop).indices(columns.row_count(batch))
     rows = slice(start, max(start, stop))
     if "seq_lens" not in batch:
         return {name: nested.rows_of(column, rows) for name, column in batch.items()}
-    stops = batch["seq_lens"].cumsum()
-    starts = stops - batch["seq_lens"]
-    lengths = np.minimum(stops, stop) - np.maximum(starts, start)
-    (sequences,) = (lengths > 0).nonzero()
-    piece = select(batch, rows, sequences)
-    piece["seq_lens"] = lengths[sequences].astype(np.int32)
-    if len(sequences) and starts[sequences[0]] < start:
-        for name in filter(columns.is_state_in, piece):
-            assign(piece[name], 0, state_before(batch, name, start))
-    return piece
+    sequence_stops = batch["seq_lens"].cumsum()
+    sequence_starts = sequence_stops - batch["seq_lens"]
+    overlaps = np.minimum(sequence_stops, stop) - np.maximum(sequence_starts, start)
+    (sequences,) = (overlaps > 0).nonzero()
+    taken = select(batch, rows, sequences)
+    taken["seq_lens"] = overlaps[sequences].astype(np.int32)
+    if len(sequences) and sequence_starts[sequences[0]] < start:
+        for name in filter(columns.is_state_in, taken):
+            assign(taken[name], 0, state_before(batch, name, start))
+    return taken
 
 
 def state_before(batch: Columns, state_in: str, rows: Array | int) -> Any:
-    """The recurrent state that enters each of `rows`: the `state_out` of the row before."""
+    """Return the recurrent state that enters each of `rows`: the `state_out` of the row before."""
     state_out = state_in.replace("_in_", "_out_")
     if state_out not in batch:
         raise SchemaError(
@@ -66,5 +74,5 @@ def state_before(batch: Columns, state_in: str, rows: Array | int) -> Any:
 
 
 def assign(column: Any, rows: Array | int, values: Any) -> None:
-    """`column[rows] = values`, for a column that may be nested."""
+    """Do `column[rows] = values`, for a column that may be nested."""
     nested.mapped(lambda leaf, new: leaf.__setitem__(rows, new), column, values)

@@ -1,4 +1,4 @@
-"""`Trajectory`."""
+"""`Trajectory`: collects one agent's steps in memory, and turns them into batches."""
 
 import copy
 from collections.abc import Mapping
@@ -15,15 +15,17 @@ from diskreplay.rllib.lockstep import next_unroll_id
 from diskreplay.rllib.sample_batch import SampleBatch
 from diskreplay.segment import precision
 
-_REQUIRED = ("actions", "rewards", "new_obs")
+_REQUIRED_COLUMNS = ("actions", "rewards", "new_obs")
 
 
-class _Row(NamedTuple):
+class _CollectedStep(NamedTuple):
+    """One row, and what came before it, from which a batch gets `obs` and `_initial_inputs`."""
+
     values: dict[str, Any]
     # The previous row's values, or {"new_obs": the initial observation} at an episode's start.
-    before: dict[str, Any]
+    previous: dict[str, Any]
     # False if the episode began without a call of `add_init_obs`.
-    is_before_known: bool
+    is_previous_known: bool
 
 
 class Trajectory:
@@ -40,9 +42,13 @@ class Trajectory:
         self.initial_obs: Any = None
         # Indexes in `_rows`: the current episode's first row, and the first not yet returned.
         self.trajectory_offset = self.sample_batch_offset = 0
-        self._rows: list[_Row] = []
+        self._rows: list[_CollectedStep] = []
+        # By column: the shapes in the first row, which all later rows must have.
         self._shapes: dict[str, Any] | None = None
-        self._has_begun = self._has_fresh_initial_obs = self._has_ended = False
+        # Whether `add_init_obs` was ever called, and whether it was called since the last row.
+        self._has_begun = self._has_fresh_initial_obs = False
+        # Whether the last row ended its episode, but `trajectory_offset` has not moved past it yet.
+        self._has_ended = False
 
     @property
     def cursor(self) -> int:
@@ -66,20 +72,22 @@ class Trajectory:
         """Add a copy of one row: `actions`, `rewards`, `new_obs`, an end flag, and any others."""
         if not self._has_begun:
             raise UsageError("A trajectory needs add_init_obs() before its first row.")
-        own, given = (self.env_id, self.agent_id, self.policy_id), (env_id, agent_id, policy_id)
-        if given != own:
+        expected_ids = self.env_id, self.agent_id, self.policy_id
+        passed_ids = env_id, agent_id, policy_id
+        if passed_ids != expected_ids:
             raise UsageError(
-                f"This trajectory is of the environment, agent and policy {own}, got {given}. "
-                "Use one Trajectory for each agent."
+                f"This trajectory is of the environment, agent and policy {expected_ids}, got "
+                f"{passed_ids}. Use one Trajectory for each agent."
             )
         row = self._checked_copy(values)
         self._close_ended_episode()
         if self.timestep and not self._has_fresh_initial_obs:
-            self._rows.append(_Row(row, self._rows[-1].values, True))
+            self._rows.append(_CollectedStep(row, self._rows[-1].values, True))
         else:
-            self._rows.append(_Row(row, {"new_obs": self.initial_obs}, self._has_fresh_initial_obs))
+            previous = {"new_obs": self.initial_obs}
+            self._rows.append(_CollectedStep(row, previous, self._has_fresh_initial_obs))
             self._has_fresh_initial_obs = False
-        self._has_ended = any(np.any(row[flag]) for flag in columns.FLAGS if flag in row)
+        self._has_ended = any(np.any(row[flag]) for flag in columns.END_FLAGS if flag in row)
         if self.cursor >= self.buffer_size:
             self._drop_old_rows()
 
@@ -92,21 +100,22 @@ class Trajectory:
         rows = self._rows[self.sample_batch_offset :]
         if not rows:
             return SampleBatch()
-        found = {
+        stacked = {
             name: _stacked(name, [row.values[name] for row in rows]) for name in rows[0].values
         }
         if with_obs:
-            if not all(row.is_before_known for row in rows):
+            if not all(row.is_previous_known for row in rows):
                 raise UsageError("An episode began without add_init_obs(), so its obs is unknown.")
-            found["obs"] = _stacked("obs", [row.before["new_obs"] for row in rows])
+            stacked["obs"] = _stacked("obs", [row.previous["new_obs"] for row in rows])
         unroll_id = next_unroll_id()
-        found["unroll_id"] = np.full(len(rows), unroll_id, np.int64)
-        batch = SampleBatch(found, _initial_inputs={unroll_id: copy.deepcopy(rows[0].before)})
+        stacked["unroll_id"] = np.full(len(rows), unroll_id, np.int64)
+        batch = SampleBatch(stacked, _initial_inputs={unroll_id: copy.deepcopy(rows[0].previous)})
         self.sample_batch_offset = self.cursor
         self._close_ended_episode()
         return batch
 
     def _checked_copy(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a copy of a new row. Raises unless it has the first row's columns and shapes."""
         validation.instance("values", values, Mapping, "a dict")
         if "unroll_id" in values:
             raise SchemaError("A trajectory adds 'unroll_id' itself. Rename your column.")
@@ -115,13 +124,17 @@ class Trajectory:
                 f"Every row needs the columns of the first, {listed(list(self._shapes))}; "
                 f"got {listed(list(values))}."
             )
-        if not (values.keys() >= set(_REQUIRED) and values.keys() & set(columns.FLAGS)):
+        has_end_flag = bool(values.keys() & set(columns.END_FLAGS))
+        if not (values.keys() >= set(_REQUIRED_COLUMNS) and has_end_flag):
             raise SchemaError(
-                f"A row needs {listed(_REQUIRED)}, and 'dones' or 'terminateds'; got "
+                f"A row needs {listed(_REQUIRED_COLUMNS)}, and 'dones' or 'terminateds'; got "
                 f"{listed(list(values))}."
             )
         row = {name: _copied(value) for name, value in values.items()}
-        shapes = {n: None if n == "infos" else nested.mapped(np.shape, v) for n, v in row.items()}
+        shapes = {
+            name: None if name == "infos" else nested.mapped(np.shape, value)
+            for name, value in row.items()
+        }
         for name, shape in (self._shapes or {}).items():
             if shapes[name] != shape and name != "infos":
                 raise SchemaError(
@@ -131,10 +144,16 @@ class Trajectory:
         return row
 
     def _close_ended_episode(self) -> None:
+        """If the last row ended its episode, let the next row begin a new one."""
         if self._has_ended:
-            self.trajectory_offset, self._has_ended = self.cursor, False
+            self.trajectory_offset = self.cursor
+            self._has_ended = False
 
     def _drop_old_rows(self) -> None:
+        """Drop the rows of earlier episodes that a batch has already returned.
+
+        If that frees less than half of `buffer_size`, double it, so that this stays rare.
+        """
         dropped = min(self.trajectory_offset, self.sample_batch_offset)
         if dropped < self.buffer_size / 2:
             self.buffer_size *= 2
@@ -144,10 +163,13 @@ class Trajectory:
 
 
 def _copied(value: Any) -> Any:
+    """Return a deep copy in which tensors have become arrays."""
     return nested.mapped(lambda leaf: copy.deepcopy(from_tensor(leaf)), value)
 
 
 def _stacked(name: str, values: list[Any]) -> Any:
+    """Stack the rows' values into a column. Some columns are narrowed from float64 to float32."""
+
     def stack(*leaves: Any) -> Array:
         array = np.array(leaves)
         precision.refuse_rounded_integers(repr(name), leaves, array)
