@@ -19,8 +19,7 @@ from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage.locations import StorageOptions, backend_for
 from diskreplay.store import queries
 from diskreplay.store.opening import open as open_store
-from diskreplay.store.session import OpenOptions
-from diskreplay.store.store import Store, handle_of, reader_at
+from diskreplay.store.store import Store, handle_of, pinned_reader
 
 if TYPE_CHECKING:
     import ray.data as ray_data
@@ -31,7 +30,7 @@ else:
 ABOUT = ("episode_id", "meta", "finished", "has_final_obs")
 
 _BLOCK_BYTES = 32 << 20
-_SETTINGS = OpenOptions(cache=16 << 20, capacity_check="off", follow=None, pinned=True)
+_CACHE_BYTES = 16 << 20
 
 _Listed = dict[str, Array]
 
@@ -56,8 +55,10 @@ class EpisodeSource(ray_data.Datasource):
         fetched = in_object_store(options)
         self._read = partial(
             _blocks,
-            lambda: reader_at(backend_for(path, fetched()), index, _SETTINGS, name),
-            lambda: open_store(path, table=name, cache=_SETTINGS.cache, storage_options=fetched()),
+            lambda: pinned_reader(backend_for(path, fetched()), index, _CACHE_BYTES, name),
+            lambda: open_store(
+                path, table=name, cache=_CACHE_BYTES.cache, storage_options=fetched()
+            ),
             names,
         )
 

@@ -17,10 +17,9 @@ from diskreplay.segment.column import Column, infer_column
 from diskreplay.segment.frames.options import Codecs
 from diskreplay.segment.paths import leaves, pruned
 from diskreplay.segment.schema import TERMINATEDS, Schema, stored_schema
-from diskreplay.storage.backend import Bytes
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.labels import Labels
-from diskreplay.storage.readable_backend import ReadableBackend
+from diskreplay.storage.readable_backend import Bytes, ReadableBackend
 from diskreplay.write import compaction
 
 # Of the frames that are decoded for one segment.

@@ -6,8 +6,8 @@ from diskreplay._util.arrays import objects
 from diskreplay.memtable.buffer import Buffer
 from diskreplay.segment import timeslices
 from diskreplay.segment.encoding import SegmentOrigin, encode, needs_next_obs
-from diskreplay.storage.backend import Bytes
 from diskreplay.storage.index import Segment
+from diskreplay.storage.readable_backend import Bytes
 
 
 def encode_buffer(origin: SegmentOrigin, buffer: Buffer) -> tuple[list[Bytes], Segment]:

@@ -16,8 +16,7 @@ from diskreplay.segment.archive import ShardLocation
 from diskreplay.segment.column import from_json
 from diskreplay.segment.encoding import StoredArray
 from diskreplay.storage import segment_file
-from diskreplay.storage.backend import Bytes
-from diskreplay.storage.readable_backend import RangeReader
+from diskreplay.storage.readable_backend import Bytes, RangeReader
 
 
 class DecodeTask(NamedTuple):

@@ -30,8 +30,7 @@ from diskreplay.segment import shard
 from diskreplay.segment.codecs import Codec, NumberCodec
 from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields
-from diskreplay.storage.backend import Bytes
-from diskreplay.storage.readable_backend import RangeReader
+from diskreplay.storage.readable_backend import Bytes, RangeReader
 from diskreplay.storage.segment_file import SegmentFile, read_ranges
 
 # The size of a ZIP entry's local header, without the entry's name.

@@ -21,7 +21,7 @@ from diskreplay._util.arrays import Array
 from diskreplay.kernels.plain import RAW_FRAME_SIZES
 from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields
-from diskreplay.storage.backend import Bytes
+from diskreplay.storage.readable_backend import Bytes
 
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CRC32C = {"name": "crc32c"}

@@ -27,11 +27,10 @@ from diskreplay.segment.archive import ArrayToWrite, SegmentHeader
 from diskreplay.segment.column import Column
 from diskreplay.segment.schema import META, Schema
 from diskreplay.storage import fields
-from diskreplay.storage.backend import Bytes
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.index_file import FORMAT
-from diskreplay.storage.readable_backend import RangeReader
+from diskreplay.storage.readable_backend import Bytes, RangeReader
 
 # A column is read and encoded in blocks of about this size, which bounds the memory of a merge.
 _BLOCK_BYTES = 8 << 20

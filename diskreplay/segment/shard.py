@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.segment.codecs import CRC32C, LITTLE_ENDIAN, Codec, crc32c
 from diskreplay.segment.layout import raw_size
-from diskreplay.storage.backend import Bytes
+from diskreplay.storage.readable_backend import Bytes
 
 
 def write_shard(codec: Codec, blocks: Iterable[Array], write: Callable[[Bytes], object]) -> int:

@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from diskreplay.storage.readable_backend import ReadableBackend
-
-Bytes = bytes | memoryview
+from diskreplay.storage.readable_backend import Bytes, ReadableBackend
 
 
 class Backend(ReadableBackend, Protocol):

@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from diskreplay.errors import StorageError
 from diskreplay.storage import names, posix_reading
-from diskreplay.storage.backend import Bytes
 from diskreplay.storage.descriptors import retry_on_shortage
 from diskreplay.storage.posix_reading import PosixRangeReader
-from diskreplay.storage.readable_backend import FileInfo
+from diskreplay.storage.readable_backend import Bytes, FileInfo
 
 _SMALL_PIECE_BYTES = 1 << 16
 _NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL

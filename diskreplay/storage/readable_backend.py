@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 from diskreplay._util.arrays import Array
 from diskreplay.storage.file_ranges import FileRanges
 
+Bytes = bytes | memoryview
+
 # A host that lists a folder while a file is being written can cache a partial size. So a file
 # counts as damaged only if it still reads as damaged after each of these pauses and a new listing.
 PAUSES_IF_DAMAGED = (0.0, 0.02)

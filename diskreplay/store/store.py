@@ -341,3 +341,9 @@ def reader_at(backend: Backend, index: Index, settings: OpenOptions, table: str)
     session = Session(Log(backend, index), settings)
     session.become_copy()
     return Store(Handle(session, table))
+
+
+def pinned_reader(backend: Backend, index: Index, cache_bytes: int, table: str) -> Store:
+    """Return a read-only `Store` on `table` that stays at `index`, as for a remote task."""
+    options = OpenOptions(cache_bytes, capacity_check="off", follow=None, pinned=True)
+    return reader_at(backend, index, options, table)

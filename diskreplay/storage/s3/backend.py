@@ -12,8 +12,7 @@ from typing import Any
 
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage import names
-from diskreplay.storage.backend import Bytes
-from diskreplay.storage.readable_backend import FileInfo, RangeReader
+from diskreplay.storage.readable_backend import Bytes, FileInfo, RangeReader
 from diskreplay.storage.remote.cached_reading import with_disk_cache
 from diskreplay.storage.remote.joined_reading import JoiningRangeReader
 from diskreplay.storage.s3.bucket import CONNECTIONS, Bucket
