@@ -1,13 +1,17 @@
-"""`compact` and `gc`; and `freeable`, what they would free."""
+"""`diskreplay.compact` and `diskreplay.gc`; and `diskreplay.freeable`, what they would free.
+
+Compaction rewrites files without their dead data, and commits the new files. Garbage collection
+(GC) then deletes the files that nothing lists. Writers may commit while either runs.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from diskreplay._util import validation
 from diskreplay.errors import CorruptionError, reporting
-from diskreplay.maintenance.dead_data import Inspector, TableWaste, last_outdated_index
+from diskreplay.maintenance.dead_data import TableWaste, WasteInspector, last_outdated_index
 from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.storage import deletions, garbage_collection, names, paging
@@ -22,6 +26,17 @@ from diskreplay.write import compaction, label_pruning
 T = TypeVar("T")
 
 
+class _Inspection(NamedTuple):
+    """What compaction can drop from one table, as of the version `at_index`.
+
+    `pruned_labels` has the new bytes for each label file that holds needless labels.
+    """
+
+    at_index: Index
+    waste: TableWaste
+    pruned_labels: dict[LabelFile, bytes]
+
+
 def compact(
     path: Location, *, dry_run: bool = False, storage_options: StorageOptions = None
 ) -> dict[str, Any]:
@@ -34,26 +49,16 @@ def compact(
     backend = backend_for(path, storage_options)
     remedy = "Nothing is lost. Try again, after `gc` if the disk is full."
     with reporting(f"Compacting {backend.location} failed", remedy):
-        log, inspector = Log(backend, load_newest(backend)), Inspector(backend)
-        committer, before, after = Committer(log), 0, 0
+        log = Log(backend, load_newest(backend))
+        committer, inspector = Committer(log), WasteInspector(backend)
+        segments_before = segments_after = 0
         for table in log.index.tables:
-            index, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
-            while not (dry_run or label_pruning.commit(log, committer, index, table, labels)):
-                index, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
-            for run in compaction.full_size_merges(index.table(table)):
-                is_due = len(run) > 1 or run[0].file.name in waste.by_segment
-                is_merged = is_due and (
-                    dry_run or _merged(log, committer, table, run, index, waste)
-                )
-                before += len(run)
-                after += any(entry.kept for entry in run) if is_merged else len(run)
-            if not dry_run:
-                paging.write_pages(log, committer, table)
-                for chain, in_use, _ in _wasteful_priorities(log, inspector, table):
-                    chain.keep_only(in_use)
+            before, after = _compact_table(log, committer, inspector, table, dry_run=dry_run)
+            segments_before += before
+            segments_after += after
         if not dry_run and any(map(deletions.has_many_deleted_ranges, log.index.tables.values())):
             committer.commit(deletions.without_needless_ids)
-    return {"segments_before": before, "segments_after": after}
+    return {"segments_before": segments_before, "segments_after": segments_after}
 
 
 def gc(
@@ -68,16 +73,17 @@ def gc(
     Files that were needed in the last `grace` seconds stay, for readers that have not refreshed.
     It works on a disk with no byte free. Returns the `files` and their `bytes`.
     """
-    seconds, backend = validation.real("grace", grace), backend_for(path, storage_options)
+    grace_seconds = validation.real("grace", grace)
+    backend = backend_for(path, storage_options)
     with reporting(f"Collecting in {backend.location} failed", "Nothing is lost. Try again."):
         log = Log(backend, load_newest(backend))
-        sizes = _sizes(log)
+        sizes = _file_sizes(log)
         try:
-            files = _collect(log, seconds, dry_run=dry_run)
+            files = _collect_garbage(log, grace_seconds, dry_run=dry_run)
         except OSError as error:
             if not is_disk_full(error):
                 raise
-            files = _collect_on_a_full_disk(log, seconds)
+            files = _collect_garbage_on_a_full_disk(log, grace_seconds)
     files = [name for name in files if not name.startswith(names.HEAD)]
     return {"files": files, "bytes": sum(sizes.get(name, 0) for name in files)}
 
@@ -92,110 +98,163 @@ def freeable(path: Location, *, storage_options: StorageOptions = None) -> dict[
     backend = backend_for(path, storage_options)
     with reporting(f"Measuring {backend.location} failed", "Try again."):
         log = Log(backend, load_newest(backend))
-        sizes = _sizes(log)  # First, or a segment that is written meanwhile would count as tagged.
-        due, dropped = (
-            set(_collect(log, grace, dry_run=True))
-            for grace in (garbage_collection.GRACE_SECONDS, 0)
-        )
-        index, inspector, compactable = log.index, Inspector(backend), 0
-        for table in index.tables:
-            _, waste, labels = _at_newest(log, partial(_inspected, log, inspector, table))
-            compactable += sum(waste.by_segment.values())
-            compactable += sum(max(file.size - len(data), 1) for file, data in labels.items())
-            compactable += sum(size for *_, size in _wasteful_priorities(log, inspector, table))
-    listable = {name for name in sizes if names.is_segment(name) or names.is_labels(name)}
-    tagged = listable - index.files() - dropped if index.tags else set()
+        # List the files first. Otherwise a segment that is written meanwhile would be neither in
+        # the index nor garbage, and so would count as needed by a tag.
+        sizes = _file_sizes(log)
+        due_garbage = set(_collect_garbage(log, garbage_collection.GRACE_SECONDS, dry_run=True))
+        all_garbage = set(_collect_garbage(log, 0, dry_run=True))
+        index, inspector = log.index, WasteInspector(backend)
+        compact_bytes = sum(_compactable_bytes(log, inspector, table) for table in index.tables)
+    data_files = {name for name in sizes if names.is_segment(name) or names.is_labels(name)}
+    only_for_tags = data_files - index.files() - all_garbage if index.tags else set()
     return {
-        "gc_bytes": sum(sizes.get(name, 0) for name in due),
-        "grace_bytes": sum(sizes.get(name, 0) for name in dropped - due),
-        "compact_bytes": compactable,
-        "tag_bytes": sum(sizes[name] for name in tagged),
+        "gc_bytes": sum(sizes.get(name, 0) for name in due_garbage),
+        "grace_bytes": sum(sizes.get(name, 0) for name in all_garbage - due_garbage),
+        "compact_bytes": compact_bytes,
+        "tag_bytes": sum(sizes[name] for name in only_for_tags),
     }
 
 
-def _sizes(log: Log) -> dict[str, int]:
-    return {n: f.size for folder in names.FOLDERS for n, f in log.backend.find(folder).items()}
+def _compact_table(
+    log: Log, committer: Committer, inspector: WasteInspector, table: str, *, dry_run: bool
+) -> tuple[int, int]:
+    """Compact a table's labels, segments and priorities. Returns its segments before and after."""
+    while True:  # If a writer's commit gets in the way of the pruned labels, look again.
+        inspection = _inspect(log, inspector, table)
+        index, waste, pruned_labels = inspection
+        if dry_run or label_pruning.commit(log, committer, index, table, pruned_labels):
+            break
+    before = after = 0
+    for inputs in compaction.full_size_merges(index.table(table)):
+        before += len(inputs)
+        is_due = len(inputs) > 1 or inputs[0].file.name in waste.bytes_by_segment
+        if not (is_due and (dry_run or _try_to_merge(log, committer, table, inputs, inspection))):
+            after += len(inputs)
+        elif any(entry.kept for entry in inputs):  # Merging only deleted steps leaves no segment.
+            after += 1
+    if not dry_run:
+        paging.write_pages(log, committer, table)
+        for folder, ids_in_use, _ in _wasteful_save_folders(log, inspector, table):
+            folder.keep_only(ids_in_use)
+    return before, after
 
 
-def _at_newest(log: Log, look: Callable[[Index], T]) -> T:
-    """Call `look` with the newest version, and again if files were collected under it."""
+def _try_to_merge(
+    log: Log,
+    committer: Committer,
+    table: str,
+    inputs: compaction.AdjacentSegments,
+    inspection: _Inspection,
+) -> bool:
+    """Merge the segments into one. Returns False if another commit has made that impossible."""
+    index = log.refresh()
+    # The merge drops the meta that labels hide. But a restore may have taken those labels back
+    # since the inspection, and then that meta is needed again.
+    was_restored = mark(index, table) != mark(inspection.at_index, table)
+    labels = None if was_restored else inspection.waste.labels
+    if not set(inputs) <= set(index.table(table).segments):
+        return False
+    try:
+        return compaction.merge(log, committer, index, table, inputs, lambda: None, labels)
+    except CorruptionError as error:
+        if error.file in log.refresh().files():
+            raise
+        return False  # The file was dropped meanwhile, and GC has deleted it.
+
+
+def _compactable_bytes(log: Log, inspector: WasteInspector, table: str) -> int:
+    """Estimate the bytes that `_compact_table` would drop."""
+    _, waste, pruned_labels = _inspect(log, inspector, table)
+    in_segments = sum(waste.bytes_by_segment.values())
+    in_labels = sum(max(file.size - len(data), 1) for file, data in pruned_labels.items())
+    in_priorities = sum(size for _, _, size in _wasteful_save_folders(log, inspector, table))
+    return in_segments + in_labels + in_priorities
+
+
+def _inspect(log: Log, inspector: WasteInspector, table: str) -> _Inspection:
+    """Find the table's dead data in the newest version."""
+
+    def inspect_at(index: Index) -> _Inspection:
+        waste = inspector.waste(index, table)
+        pruned = label_pruning.pruned_files(log.backend, index, table, waste.are_episodes_live)
+        return _Inspection(index, waste, pruned)
+
+    return _call_with_newest(log, inspect_at)
+
+
+def _wasteful_save_folders(
+    log: Log, inspector: WasteInspector, table: str
+) -> Iterator[tuple[SaveFolder, RangeMap, int]]:
+    """Yield each folder that holds needless priorities of the table.
+
+    With the folder come the ids whose priorities it must keep, and its number of needless bytes.
+    """
+    backend = log.backend
+    for run in backend.list(names.PRIORITIES):
+        folder = SaveFolder(backend, f"{names.PRIORITIES}/{run}/{names.folder_for(table)}")
+        # Skip the folder if it is damaged; or if a tag is, since that tag may hold any step.
+        # `verify` reports both.
+        with contextlib.suppress(CorruptionError, PermissionError):
+            if folder.spans():
+                ids_in_use = _call_with_newest(log, partial(inspector.steps_in_use, table=table))
+                size = folder.needless_bytes(ids_in_use)
+                if size:
+                    yield folder, ids_in_use, size
+
+
+def _call_with_newest(log: Log, action: Callable[[Index], T]) -> T:
+    """Call `action` with the newest index, and again if GC may have deleted files under it."""
     while True:
         index = log.refresh()
         try:
-            return look(index)
+            return action(index)
         except CorruptionError as error:
             newest = log.refresh()
-            if error.file not in index.files() - newest.files() and newest.tags == index.tags:
+            was_dropped = error.file in index.files() - newest.files()
+            if not was_dropped and newest.tags == index.tags:
                 raise
 
 
-def _inspected(
-    log: Log, inspector: Inspector, table: str, index: Index
-) -> tuple[Index, TableWaste, dict[LabelFile, bytes]]:
-    waste = inspector.waste(index, table)
-    return index, waste, label_pruning.pruned_files(log.backend, index, table, waste.has_episodes)
+def _file_sizes(log: Log) -> dict[str, int]:
+    """Return the size of each file in the store's folders, by name."""
+    return {
+        name: file.size
+        for folder in names.FOLDERS
+        for name, file in log.backend.find(folder).items()
+    }
 
 
-def _wasteful_priorities(
-    log: Log, inspector: Inspector, table: str
-) -> Iterator[tuple[SaveFolder, RangeMap, int]]:
-    """The runs' folders that have needless bytes, the ids that each must keep, and those bytes."""
-    backend = log.backend
-    for run in backend.list(names.PRIORITIES):
-        chain = SaveFolder(backend, f"{names.PRIORITIES}/{run}/{names.folder_for(table)}")
-        # A damaged tag may hold any step. `verify` reports that, and damaged priorities too.
-        with contextlib.suppress(CorruptionError, PermissionError):
-            if chain.spans():
-                in_use = _at_newest(log, partial(inspector.steps_in_use, table=table))
-                if size := chain.needless_bytes(in_use):
-                    yield chain, in_use, size
-
-
-def _collect(log: Log, grace: float, *, dry_run: bool = False) -> list[str]:
+def _collect_garbage(log: Log, grace: float, *, dry_run: bool = False) -> list[str]:
+    """Run GC, also on old indexes that hold replaced attrs. Returns the names of the files."""
     outdated = last_outdated_index(log.backend, log.refresh())
     return garbage_collection.collect_garbage(
         log, Committer(log), grace, dry_run=dry_run, outdated=outdated
     )
 
 
-def _collect_on_a_full_disk(log: Log, grace: float) -> list[str]:
-    """Make room for the sweep by deleting first what needs none."""
+def _collect_garbage_on_a_full_disk(log: Log, grace: float) -> list[str]:
+    """Run GC where there is no room for its commit, by first deleting what needs no commit.
+
+    Dropped segments, uncommitted files and temporary files go first. Old indexes go only if there
+    are none of those. Returns the names of all deleted files.
+    """
     reclaimer = Reclaimer(log)
-    planned = set(_collect(log, grace, dry_run=True))
-    files = [name for name in reclaimer.deletable(reclaimer.dropped()).sizes if name in planned]
-    files += [n for n in planned if n.startswith(names.STAGING) or names.is_temporary(n)]
-    if files:
-        reclaimer.delete(files)
-    elif planned:
-        files = reclaimer.delete_indexes(
-            1, garbage_collection.witness_versions(log.backend, log.index, grace)
-        )
-    else:
+    garbage = set(_collect_garbage(log, grace, dry_run=True))
+    if not garbage:
         return []
+    deleted = [name for name in reclaimer.deletable(reclaimer.dropped()).sizes if name in garbage]
+    deleted += [
+        name for name in garbage if name.startswith(names.STAGING) or names.is_temporary(name)
+    ]
+    if deleted:
+        reclaimer.delete(deleted)
+    else:
+        spared = garbage_collection.witness_versions(log.backend, log.index, grace)
+        deleted = reclaimer.delete_indexes(1, spared)
     try:
-        return files + _collect(log, grace)
+        return deleted + _collect_garbage(log, grace)
     except OSError as error:
-        if not (files and is_disk_full(error)):
+        if not (deleted and is_disk_full(error)):
             raise
-    return files + _collect_on_a_full_disk(log, grace)
-
-
-def _merged(
-    log: Log,
-    committer: Committer,
-    table: str,
-    run: compaction.AdjacentSegments,
-    inspected: Index,
-    waste: TableWaste,
-) -> bool:
-    index = log.refresh()
-    # Only a restore takes labels back, and then the meta that they hid is needed again.
-    labels = waste.labels if mark(index, table) == mark(inspected, table) else None
-    if not set(run) <= set(index.table(table).segments):
-        return False
-    try:
-        return compaction.merge(log, committer, index, table, run, lambda: None, labels)
-    except CorruptionError as error:
-        if error.file in log.refresh().files():
-            raise
-        return False
+    # The disk is still full, but this round has deleted something, so another may delete more.
+    return deleted + _collect_garbage_on_a_full_disk(log, grace)

@@ -1,4 +1,8 @@
-"""`diskreplay.copy`."""
+"""`diskreplay.copy`.
+
+The target first becomes an empty store that is marked as an unfinished copy. Then the files of all
+tables are written, and one commit lists them and removes the mark.
+"""
 
 import contextlib
 import os
@@ -13,7 +17,8 @@ import numpy as np
 from diskreplay._util import validation
 from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageError, reporting
 from diskreplay.maintenance import rewrite_segments
-from diskreplay.maintenance.dead_data import Inspector
+from diskreplay.maintenance.dead_data import WasteInspector
+from diskreplay.maintenance.rewrite_segments import EVERYTHING
 from diskreplay.read.column_selection import column_names
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.priorities import delta
@@ -41,9 +46,11 @@ from diskreplay.storage.log import Log
 from diskreplay.store.opening import open as open_store
 from diskreplay.store.store import DEFAULT_TABLE, ENVIRONMENT, Store, handle_of
 
-# The attributes that tell what happened to the source, and not what it holds.
-_HISTORY = ("deleted/", "imported/", "restored/", REPAIRED, COPYING)
-_SPACES = {"obs": "observation_space", "actions": "action_space"}
+# Prefixes of the attributes that tell what happened to the source, and not what it holds. They are
+# not copied.
+_HISTORY_ATTRIBUTES = ("deleted/", "imported/", "restored/", REPAIRED, COPYING)
+# The key in the recorded environment that describes each column.
+_SPACE_BY_COLUMN = {"obs": "observation_space", "actions": "action_space"}
 
 
 def copy(
@@ -77,63 +84,73 @@ def copy(
         storage_options: As in `open`, for those of the two that are URLs.
     """
     ids = None if episodes is None else np.unique(validation.id_array("episodes", episodes))
-    choice = rewrite_segments.Choice(ids, column_names(columns), checked_codecs(codecs))
-    options = [storage_options if is_url(each) else None for each in (source, target)]
-    backend = backend_for(target, options[1] if any(options) else storage_options)
-    counter = _Progress(progress or (lambda _: None))
+    choice = rewrite_segments.CopyChoice(ids, column_names(columns), checked_codecs(codecs))
+    source_options = storage_options if is_url(source) else None
+    # If neither is a URL, the target gets the options, so that `backend_for` can refuse them.
+    target_options = None if source_options and not is_url(target) else storage_options
+    target_backend = backend_for(target, target_options)
+    counter = _CopyProgress(progress or (lambda _: None))
 
     def attempt(version: int | str | None) -> dict[str, Any]:
-        chosen = DEFAULT_TABLE if table is None else table
+        opened_table = DEFAULT_TABLE if table is None else table
         with open_store(
-            source, table=chosen, version=version, cache=0, storage_options=options[0]
-        ) as root:
+            source, table=opened_table, version=version, cache=0, storage_options=source_options
+        ) as store:
             counter.begin_again()
-            return _copy(root, backend, table, choice, counter.advance)
+            return _copy_opened(store, target_backend, table, choice, counter.advance)
 
     try:
         return attempt(version)
     except GoneError:
         if version is not None:
             raise
-    # Only now, since a tag changes the source, which a copy otherwise only reads.
-    with _newest_held(backend_for(source, options[0])) as tag:
+    # A writer's GC deleted files under us, so hold a version with a tag. We did not begin with
+    # that, because a tag changes the source, which a copy otherwise only reads.
+    with _temporary_tag(backend_for(source, source_options)) as tag:
         return attempt(tag)
 
 
-def _copy(
-    root: Store,
-    backend: Backend,
+def _copy_opened(
+    source: Store,
+    target: Backend,
     table: str | None,
-    choice: rewrite_segments.Choice,
+    choice: rewrite_segments.CopyChoice,
     progress: Callable[[int], object],
 ) -> dict[str, Any]:
-    chosen, index = handle_of(root).name, handle_of(root).index
-    place = Path(backend.location)
-    if place.is_relative_to(root.path) and place.parent != Path(root.path, names.TRIALS):
-        raise UsageError(f"The copy {backend.location} lies within its source. Put it elsewhere.")
-    if chosen not in root.tables and (table is not None or choice.is_made):
+    """Copy `table`, or all tables if it is None. `choice` is for the table that `source` is on."""
+    handle = handle_of(source)
+    index = handle.index
+    target_path = Path(target.location)
+    is_trial = target_path.parent == Path(source.path, names.TRIALS)
+    if target_path.is_relative_to(source.path) and not is_trial:
+        raise UsageError(f"The copy {target.location} lies within its source. Put it elsewhere.")
+    if handle.name not in source.tables and (table is not None or choice.changes_anything):
         raise UnknownError(
-            f"{root.path} has no table {chosen!r}. Name one of {validation.listed(root.tables)}."
+            f"{source.path} has no table {handle.name!r}. Name one of "
+            f"{validation.listed(source.tables)}."
         )
-    parts = [
-        _Table(root.table(name), choice if name == chosen else rewrite_segments.EVERYTHING)
-        for name in (root.tables if table is None else [table])
+    copiers = [
+        _TableCopier(source.table(name), choice if name == handle.name else EVERYTHING)
+        for name in (source.tables if table is None else [table])
     ]
-    if root.version != index.version:  # A handle moves on if files are gone at its first read.
-        raise _collected(root.path)
+    # A handle moves to a newer version if files are gone at its first read.
+    if source.version != index.version:
+        raise _gone_error(source.path)
     with (
-        reporting(f"Copying to {backend.location} failed", "It holds no step. Try again."),
-        _new_store(backend, index.store_id) as new,
+        reporting(f"Copying to {target.location} failed", "It holds no step. Try again."),
+        _new_store(target, index.store_id) as target_log,
     ):
-        _fill(new, index, parts, progress)
-    return {"version": root.version, "tables": {each.name: each.counts for each in parts}}
+        _write_and_commit(target_log, index, copiers, progress)
+    return {"version": source.version, "tables": {copier.name: copier.counts for copier in copiers}}
 
 
-class _Progress:
-    """Reports each step once, even if the copy has to begin again."""
+class _CopyProgress:
+    """Reports each step to the user's callback only once, even if the copy has to begin again."""
 
     def __init__(self, report: Callable[[int], object]) -> None:
-        self._report, self._written, self._reported = report, 0, 0
+        self._report = report
+        self._written = 0
+        self._reported = 0
 
     def begin_again(self) -> None:
         self._written = 0
@@ -146,12 +163,13 @@ class _Progress:
 
 
 @contextlib.contextmanager
-def _newest_held(source: Backend) -> Iterator[str | None]:
-    """A tag that keeps the newest version's files meanwhile; None if the source is read-only."""
-    tag, committer = state_tags.new_name(), Committer(Log(source, log.load_newest(source)))
+def _temporary_tag(source: Backend) -> Iterator[str | None]:
+    """Tag the newest version for the duration. Yields the tag, or None if it cannot be set."""
+    tag = state_tags.new_name()
+    committer = Committer(Log(source, log.load_newest(source)))
     try:
         committer.commit(lambda index: index.with_tag(tag, ()))
-    except OSError:
+    except OSError:  # The source may be read-only.
         is_tagged = False
     else:
         is_tagged = True
@@ -164,164 +182,218 @@ def _newest_held(source: Backend) -> Iterator[str | None]:
             )
 
 
-def _collected(location: str) -> GoneError:
+def _gone_error(location: str) -> GoneError:
     return GoneError(
         f"A writer of {location} collected files of this version before they were copied. Tag "
         "the store, and copy that version."
     )
 
 
-class _Table:
-    """One table of the source. Making it checks the choice."""
+class _TableCopier:
+    """Copies one table. The constructor raises if the choice does not fit the table.
 
-    def __init__(self, store: Store, choice: rewrite_segments.Choice) -> None:
-        self._handle, self._choice = handle_of(store), choice
-        self.name, self._index = self._handle.name, self._handle.index
-        if choice.is_made:
-            self._handle.refuse_items()
-        self._old = self._handle.schema
-        self._new = self._old and rewrite_segments.schema_for(self._old, choice)
-        self.counts, self._labels = self._handle.read(self._survey)
+    Attributes:
+        name: The table's name.
+        counts: The numbers of `steps` and `episodes` that the copy will have.
+    """
 
-    def written(self, draft: Index, backend: Backend, progress: Callable[[int], object]) -> Index:
-        """`draft` with this table, whose files are now in `backend`."""
-        old = self._index.table(self.name)
+    def __init__(self, store: Store, choice: rewrite_segments.CopyChoice) -> None:
+        handle = handle_of(store)
+        self.name = handle.name
+        self._source = handle.backend
+        self._source_index = handle.index
+        self._choice = choice
+        if choice.changes_anything:
+            handle.refuse_items()
+        # Both are None for a table to which nothing was ever added.
+        self._source_schema = handle.schema
+        self._target_schema = self._source_schema and rewrite_segments.schema_for(
+            self._source_schema, choice
+        )
+        self.counts, self._label_layers = handle.read(self._counts_and_labels)
+
+    def write(self, draft: Index, target: Backend, progress: Callable[[int], object]) -> Index:
+        """Write the table's files to `target`, and return `draft` with the table added."""
+        source_state = self._source_index.table(self.name)
         empty = TableState(
-            capacity=old.capacity,
-            next_step_id=old.next_step_id,
-            next_episode_id=old.next_episode_id,
-            # No writer of the source will flush into the copy.
-            reservations=tuple(each._replace(stored=each.stop) for each in old.reservations),
+            capacity=source_state.capacity,
+            next_step_id=source_state.next_step_id,
+            next_episode_id=source_state.next_episode_id,
+            # Mark all reserved ids as stored: no writer of the source will flush into the copy.
+            reservations=tuple(
+                reservation._replace(stored=reservation.stop)
+                for reservation in source_state.reservations
+            ),
         )
         draft = draft.with_table(self.name, empty)
         if step_count.is_counted(draft, self.name):
-            draft = step_count.with_counting(
-                draft, self.name
-            )  # Writers that cannot count must stay out.
-        if self._old is None or self._new is None:
+            # This sets the feature that keeps out writers which would not update the count.
+            draft = step_count.with_counting(draft, self.name)
+        if self._source_schema is None or self._target_schema is None:
             return draft
-        draft = self._without_stale_spaces(with_schema(draft, self.name, self._new), self._new)
-        source, entries = self._handle.session.backend, []
-        try:
-            for data, entry in rewrite_segments.segments(
-                source,
-                self._index,
-                self.name,
-                self._choice,
-                self._new,
-                draft,
-                labels.combined(self._labels),
-            ):
-                entries.append(entry.renamed(names.new_segment(draft.version)))
-                backend.write(entries[-1].file.name, data)
-                progress(entry.steps)
-        except CorruptionError as error:
-            if error.file in log.load_newest(source).files():
-                raise
-            raise _collected(source.location) from error
-        page = Page(tuple(entries))
-        state = draft.table(self.name).with_pages([page], min(page.kept, old.live))
-        for own in filter(None, self._labels):
-            data = [labels.encode(draft, self.name, own)]
-            backend.write(name := names.new_labels(draft.version), data)
-            state = replace(state, labels=(*state.labels, LabelFile(name, len(data[0]))))
-        needed = features.including(draft.read_features, [features.LABELS] * bool(state.labels))
-        draft = replace(draft.with_table(self.name, state), read_features=needed)
-        _copy_priorities(source, backend, draft, self.name)
+        draft = with_schema(draft, self.name, self._target_schema)
+        draft = _without_stale_spaces(draft, self.name, self._source_schema, self._target_schema)
+        page = self._write_segments(draft, target, self._target_schema, progress)
+        state = draft.table(self.name).with_pages([page], min(page.kept, source_state.live))
+        state = replace(state, labels=self._write_labels(draft, target))
+        new_features = [features.LABELS] if state.labels else []
+        read_features = features.including(draft.read_features, new_features)
+        draft = replace(draft.with_table(self.name, state), read_features=read_features)
+        _copy_priorities(self._source, target, draft, self.name)
         return draft
 
-    def _survey(self, steps: LiveSteps) -> tuple[dict[str, int], list[labels.Labels]]:
+    def _write_segments(
+        self, draft: Index, target: Backend, schema: Schema, progress: Callable[[int], object]
+    ) -> Page:
+        """Write the table's segments, and return the list of their entries."""
+        all_labels = labels.combined(self._label_layers)
+        segments = rewrite_segments.encode_segments(
+            self._source, self._source_index, self.name, self._choice, schema, draft, all_labels
+        )
+        entries = []
+        try:
+            for data, unnamed_entry in segments:
+                entry = unnamed_entry.renamed(names.new_segment(draft.version))
+                target.write(entry.file.name, data)
+                entries.append(entry)
+                progress(entry.steps)
+        except CorruptionError as error:
+            if error.file in log.load_newest(self._source).files():
+                raise
+            raise _gone_error(self._source.location) from error
+        return Page(tuple(entries))
+
+    def _write_labels(self, draft: Index, target: Backend) -> tuple[LabelFile, ...]:
+        """Write a label file for each layer that has any labels, and return their entries."""
+        files = []
+        for layer in filter(None, self._label_layers):
+            name, data = names.new_labels(draft.version), labels.encode(draft, self.name, layer)
+            target.write(name, [data])
+            files.append(LabelFile(name, len(data)))
+        return tuple(files)
+
+    def _counts_and_labels(self, steps: LiveSteps) -> tuple[dict[str, int], list[labels.Labels]]:
+        """Count the chosen steps and episodes, and return their labels from each label file.
+
+        Entries that a later file replaces are left out. So no entry is in two files of the copy,
+        and a repair need not know the files' order.
+        """
         ids = self._choice.episodes
         rows = steps.live_episodes() if ids is None else steps.require_episodes(ids)
         first, stop = steps.bounds(rows)
-        kept = set(steps.episode_ids(rows).tolist())
-        # No entry is in two of them, so a repair need not know their order.
-        own: list[labels.Labels] = []
-        for layer in (each.labels for each in reversed(steps.labels.layers())):
-            chosen = {n: layer[n] for n in kept & layer.keys()}
-            shown = labels.without_replaced(chosen, labels.combined(own))
-            own.insert(0, {n: entries for n, entries in shown.items() if entries})
-        return {"steps": int((stop - first).sum()), "episodes": len(rows)}, own
+        copied_ids = set(steps.episode_ids(rows).tolist())
+        layers: list[labels.Labels] = []
+        for file in reversed(steps.labels.layers()):
+            chosen = {episode: file.labels[episode] for episode in copied_ids & file.labels.keys()}
+            visible = labels.without_replaced(chosen, labels.combined(layers))
+            layers.insert(0, {episode: entries for episode, entries in visible.items() if entries})
+        return {"steps": int((stop - first).sum()), "episodes": len(rows)}, layers
 
-    def _without_stale_spaces(self, draft: Index, new: Schema) -> Index:
-        """A space no longer describes a column that has lost parts."""
-        described, old = draft.attributes.get(ENVIRONMENT + self.name), self._old or new
-        if not isinstance(described, dict):
-            return draft
-        stale = {
-            s for n, s in _SPACES.items() if leaves(old.tree.get(n)) != leaves(new.tree.get(n))
-        }
-        kept = {key: value for key, value in described.items() if key not in stale}
-        return draft.with_attribute(ENVIRONMENT + self.name, kept)
+
+def _without_stale_spaces(draft: Index, table: str, old: Schema, new: Schema) -> Index:
+    """Remove the recorded Gymnasium space of `obs` or `actions`, if the copy lacks parts of it."""
+    environment = draft.attributes.get(ENVIRONMENT + table)
+    if not isinstance(environment, dict):
+        return draft
+    stale_spaces = {
+        space
+        for column, space in _SPACE_BY_COLUMN.items()
+        if leaves(old.tree.get(column)) != leaves(new.tree.get(column))
+    }
+    kept = {key: value for key, value in environment.items() if key not in stale_spaces}
+    return draft.with_attribute(ENVIRONMENT + table, kept)
 
 
 @contextlib.contextmanager
 def _new_store(backend: Backend, store_id: str) -> Iterator[Log]:
-    """An empty store, which nobody can open until it is filled. After an error it holds no file."""
-    is_new = not is_url(backend.location) and not os.path.lexists(backend.location)
+    """Yield the log of an empty store that is marked as an unfinished copy, so nobody can open it.
+
+    The target may be absent, an empty store, or what an earlier unfinished copy has left. After an
+    error, the files that were copied are deleted, and so is a folder that this call made.
+    """
+    is_new_folder = not is_url(backend.location) and not os.path.lexists(backend.location)
     log.create_if_absent(backend, store_id)
-    new = Log(backend, log.load_newest(backend))
-    if new.index.tables:
+    target_log = Log(backend, log.load_newest(backend))
+    if target_log.index.tables:
         raise UsageError(
             f"{backend.location} is a store already. Choose a new folder; or, to add to that store "
             "under new ids, use `diskreplay import`."
         )
-    was_empty_store = COPYING not in new.index.attributes
+    was_empty_store = COPYING not in target_log.index.attributes
     try:
         if was_empty_store:
-            Committer(new).commit(lambda index: index.with_attribute(COPYING, True))
-        _delete_files(backend, [names.PRIORITIES])
-        yield new
+            Committer(target_log).commit(lambda index: index.with_attribute(COPYING, True))
+        _delete_files(backend, [names.PRIORITIES])  # An unfinished copy may have left some.
+        yield target_log
     except BaseException:
-        with contextlib.suppress(OSError):  # What stays, a collection removes.
-            if not new.refresh().tables:
+        with contextlib.suppress(OSError):  # GC deletes the segments and labels that stay.
+            if not target_log.refresh().tables:  # The commit may have landed despite the error.
                 _delete_files(backend, [names.SEGMENTS, names.LABELS, names.PRIORITIES])
-                if is_new:
+                if is_new_folder:
                     shutil.rmtree(backend.location)
                 elif was_empty_store:
-                    Committer(new).commit(_unmarked)
+                    Committer(target_log).commit(_without_copying_mark)
         raise
 
 
-def _unmarked(index: Index) -> Index:
+def _without_copying_mark(index: Index) -> Index:
     attributes = {name: value for name, value in index.attributes.items() if name != COPYING}
     return replace(index, attributes=attributes)
 
 
-def _fill(new: Log, old: Index, tables: list[_Table], progress: Callable[[int], object]) -> None:
-    left_out = old.tables.keys() - {each.name for each in tables}
+def _write_and_commit(
+    target_log: Log,
+    source_index: Index,
+    copiers: list[_TableCopier],
+    progress: Callable[[int], object],
+) -> None:
+    """Write all tables, and commit them together with the source's attributes and counters."""
+    skipped_tables = source_index.tables.keys() - {copier.name for copier in copiers}
     attributes = {
         name: value
-        for name, value in old.attributes.items()
-        if table_of(name) not in left_out and not name.startswith(_HISTORY)
+        for name, value in source_index.attributes.items()
+        if table_of(name) not in skipped_tables and not name.startswith(_HISTORY_ATTRIBUTES)
     }
-    counters = {name: n for name, n in old.counters.items() if table_of(name) not in left_out}
-    draft = replace(new.index, attributes=attributes, counters=counters, batches=1)
+    counters = {
+        name: value
+        for name, value in source_index.counters.items()
+        if table_of(name) not in skipped_tables
+    }
+    draft = replace(target_log.index, attributes=attributes, counters=counters, batches=1)
     draft = draft.with_attribute(COPIED, names.unique())
-    for each in tables:
-        draft = each.written(draft, new.backend, progress)
+    for copier in copiers:
+        draft = copier.write(draft, target_log.backend, progress)
 
     def change(index: Index) -> Index:
         if index.id != draft.id:
-            raise UsageError(f"Another process has meanwhile changed {new.backend.location}.")
+            raise UsageError(
+                f"Another process has meanwhile changed {target_log.backend.location}."
+            )
         refuse_below_horizon(index, draft.files())
         return draft
 
-    Committer(new).commit(change)
+    Committer(target_log).commit(change)
 
 
 def _copy_priorities(source: Backend, target: Backend, draft: Index, table: str) -> None:
-    """Only those of the steps that `draft` has."""
-    inspector = Inspector(target)
+    """Copy each run's priorities of the steps that `draft` has, as one complete save."""
+    inspector = WasteInspector(target)
     for run in source.list(names.PRIORITIES):
         folder = f"{names.PRIORITIES}/{run}/{names.folder_for(table)}"
-        if (saved := SaveFolder(source, folder).load()[1]) is not None:
-            whole = delta.from_snapshot(saved)
-            left_out = Delta(dropped=whole.added.without(inspector.live_steps(draft, table)))
-            header = SaveHeader(
-                1, names.unique(), names.unique(), saved.highest, draft.store_id, saved.name
-            )
-            SaveFolder(target, folder).write(1, header, delta.merged([whole, left_out]))
+        _, saved = SaveFolder(source, folder).load()
+        if saved is None:
+            continue
+        complete = delta.from_snapshot(saved)
+        not_copied = Delta(dropped=complete.added.without(inspector.live_steps(draft, table)))
+        header = SaveHeader(
+            number=1,
+            id=names.unique(),
+            series=names.unique(),
+            highest=saved.highest,
+            store_id=draft.store_id,
+            name=saved.name,
+        )
+        SaveFolder(target, folder).write(1, header, delta.merged([complete, not_copied]))
 
 
 def _delete_files(backend: Backend, folders: Iterable[str]) -> None:

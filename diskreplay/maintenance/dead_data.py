@@ -1,4 +1,7 @@
-"""Finds what a version's files hold, but no reader of that version can get at any more."""
+"""Finds dead data: what a version's files hold, but no reader of that version can get at.
+
+That is evicted and deleted steps, and the old values of replaced columns, meta and attrs.
+"""
 
 import contextlib
 import json
@@ -21,53 +24,70 @@ from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT
 from diskreplay.write import compaction
 
-# The attributes that hold what users gave. Segments and old indexes have copies of them.
-_USERS_ATTRIBUTES = (attrs.PREFIX, ENVIRONMENT)
+# Prefixes of the index's attributes that hold what users gave. Segments' headers and old indexes
+# have copies of these, which stay on disk after the user has replaced a value.
+_USER_ATTRIBUTES = (attrs.PREFIX, ENVIRONMENT)
 
 
 class TableWaste(NamedTuple):
-    """About the needless bytes of each segment that has some; the live records; the labels."""
+    """The dead data of one table.
 
-    by_segment: dict[str, int]
-    live: Array
+    Attributes:
+        bytes_by_segment: An estimate of the dead bytes, for each segment that has any.
+        live_records: The records of the table's live steps.
+        labels: The table's labels, from all its label files.
+    """
+
+    bytes_by_segment: dict[str, int]
+    live_records: Array
     labels: labels.Labels
 
-    def has_episodes(self, ids: Array) -> Array:
-        """For each episode id, whether it is live."""
-        return np.isin(ids, self.live["episode_id"])
+    def are_episodes_live(self, ids: Array) -> Array:
+        """Return, for each episode id, whether the episode is live."""
+        return np.isin(ids, self.live_records["episode_id"])
 
 
-class Inspector:
-    """Reads each segment's header only once, for any number of versions of one store."""
+class WasteInspector:
+    """Tells live data from dead in any versions of one store. It reads each header only once."""
 
     def __init__(self, backend: ReadableBackend) -> None:
         self._backend = backend
-        self._headers: dict[object, tuple[list[SegmentHeader], Array]] = {}
+        # By a segment's files, which are its own and its patches.
+        self._headers_and_records: dict[object, tuple[list[SegmentHeader], Array]] = {}
 
     def waste(self, index: Index, table: str) -> TableWaste:
-        """Dropped steps, and the old values of replaced columns, meta and attrs."""
-        state, by_segment, parts = index.table(table), {}, self._live_records(index, table)
-        given = labels.load(self._backend, state.labels)
-        for entry, live in zip(state.segments, parts, strict=True):
-            headers, records = self._headers[entry.files]
-            schema = stored_schema(self._backend.location, index, table) if entry.patches else None
-            size = _replaced_bytes(headers, schema) if schema else 0
-            size += sum(_outdated_bytes(each.attributes.get("seen"), index) for each in headers)
-            if not given.keys().isdisjoint(live["episode_id"].tolist()):
-                size += self._replaced_meta_bytes(index, table, entry, given)
-            if (dropped := entry.steps - int(live["length"].sum())) or len(live) < len(records):
-                size += max(entry.data_bytes * dropped // max(entry.steps, 1), 1)
+        """Estimate the dead bytes in each of the table's segments."""
+        state = index.table(table)
+        live_by_segment = self._live_records(index, table)
+        table_labels = labels.load(self._backend, state.labels)
+        bytes_by_segment = {}
+        for entry, live in zip(state.segments, live_by_segment, strict=True):
+            headers, records = self._headers_and_records[entry.files]
+            size = 0
+            if entry.patches:
+                schema = stored_schema(self._backend.location, index, table)
+                size += _replaced_column_bytes(headers, schema)
+            for header in headers:
+                size += _replaced_attribute_bytes(header.attributes.get("seen"), index)
+            if not table_labels.keys().isdisjoint(live["episode_id"].tolist()):
+                size += self._replaced_meta_bytes(index, table, entry, table_labels)
+            dead_steps = entry.steps - int(live["length"].sum())
+            if dead_steps or len(live) < len(records):
+                size += max(entry.data_bytes * dead_steps // max(entry.steps, 1), 1)
             if size:
-                by_segment[entry.file.name] = size
-        return TableWaste(by_segment, timeslices.joined(parts), given)
+                bytes_by_segment[entry.file.name] = size
+        return TableWaste(bytes_by_segment, timeslices.joined(live_by_segment), table_labels)
 
     def steps_in_use(self, newest: Index, table: str) -> RangeMap:
-        """The ids of the steps that are live, that a tag holds, or that a writer may yet commit."""
+        """Return the ids of the steps that are live, that a tag holds, or that may yet be added."""
         state = newest.table(table)
-        pending = [
-            (each.stored, each.stop) for each in state.reservations if each.stored < each.stop
+        maybe_unflushed = [
+            (reservation.stored, reservation.stop)
+            for reservation in state.reservations
+            if reservation.stored < reservation.stop
         ]
-        starts, stops = np.array([*pending, (state.next_step_id, fields.LARGEST_ID + 1)]).T
+        unreserved = (state.next_step_id, fields.LARGEST_ID + 1)
+        starts, stops = np.array([*maybe_unflushed, unreserved]).T
         in_use = RangeMap.of(starts, stops - starts)
         tagged = (log.load_tagged(self._backend, tag, newest) for tag in newest.tags.values())
         for index in (newest, *tagged):
@@ -75,57 +95,65 @@ class Inspector:
         return in_use
 
     def live_steps(self, index: Index, table: str) -> RangeMap:
-        """The ids of the steps that are live at one version."""
+        """Return the ids of the steps that are live in one version."""
         live = timeslices.joined(self._live_records(index, table))
         live = live[live["length"] > 0]
         return RangeMap.of(live["first_id"], live["length"])
 
     def _replaced_meta_bytes(
-        self, index: Index, table: str, entry: Segment, given: labels.Labels
+        self, index: Index, table: str, entry: Segment, table_labels: labels.Labels
     ) -> int:
+        """Return the size of the values in a segment's meta that labels have replaced."""
         schema = stored_schema(self._backend.location, index, table)
         with uncached_reader(self._backend, schema) as reader:
             (records,) = reader.attach([entry])
-            return compaction.metas_without_replaced(reader, records, given)[1]
+            return compaction.metas_without_replaced(reader, records, table_labels)[1]
 
     def _live_records(self, index: Index, table: str) -> list[Array]:
+        """Return the live records of each of the table's segments, and remember their headers."""
         state = index.table(table)
-        self._read([entry for entry in state.segments if entry.files not in self._headers])
-        budgets = state.budgets()
-        return [
-            timeslices.live_part(
-                self._headers[each.files][1], state.deleted, budgets[each.file.name]
-            )
-            for each in state.segments
-        ]
-
-    def _read(self, entries: Sequence[Segment]) -> None:
+        unread = [entry for entry in state.segments if entry.files not in self._headers_and_records]
         with contextlib.closing(self._backend.range_reader()) as files:
-            found = encoding.read_records(files, self._backend.location, entries)
-        self._headers |= dict(zip((entry.files for entry in entries), found, strict=True))
+            results = encoding.read_records(files, self._backend.location, unread)
+        for entry, headers_and_records in zip(unread, results, strict=True):
+            self._headers_and_records[entry.files] = headers_and_records
+        budgets = state.budgets()
+        live_by_segment = []
+        for entry in state.segments:
+            _, records = self._headers_and_records[entry.files]
+            budget = budgets[entry.file.name]
+            live_by_segment.append(timeslices.live_part(records, state.deleted, budget))
+        return live_by_segment
 
 
 def last_outdated_index(backend: ReadableBackend, newest: Index) -> int:
-    """The highest untagged version whose index has attrs that were replaced since, or 0."""
-    tagged = {tag.version for tag in newest.tags.values()}
+    """Return the highest untagged version whose index has attrs that were replaced since, or 0."""
+    tagged_versions = {tag.version for tag in newest.tags.values()}
     for version in reversed(log.versions(backend)):
-        if version < newest.version and version not in tagged:
-            # One that is collected meanwhile, or damaged, goes with the later ones.
+        if version < newest.version and version not in tagged_versions:
+            # Skip an index that is damaged, or that GC has just deleted. GC deletes indexes up to
+            # a version, so a damaged index goes when a later one does.
             with contextlib.suppress(FileNotFoundError, CorruptionError, *fields.MALFORMED):
                 content = index_file.unseal(index_file.read(backend, names.index_file(version)))
-                if _outdated_bytes(content, newest):
+                if _replaced_attribute_bytes(content, newest):
                     return version
     return 0
 
 
-def _outdated_bytes(seen: Any, newest: Index) -> int:
-    """The size of the users' entries among `seen["attributes"]` that `newest` no longer has."""
-    total, attributes = 0, _as_dict(_as_dict(seen).get("attributes"))
-    for name in filter(lambda name: name.startswith(_USERS_ATTRIBUTES), attributes):
-        now = _as_dict(newest.attributes.get(name))
-        for key, value in _as_dict(attributes[name]).items():
-            # As text, so that NaN equals NaN.
-            if (text := json.dumps(value)) != (key in now and json.dumps(now[key])):
+def _replaced_attribute_bytes(old: Any, newest: Index) -> int:
+    """Return the size of the user's values in `old["attributes"]` that `newest` no longer has.
+
+    `old` is unchecked JSON: an old index, or the `seen` entry of a segment's header.
+    """
+    old_attributes = _as_dict(_as_dict(old).get("attributes"))
+    total = 0
+    for name, old_values in old_attributes.items():
+        if not name.startswith(_USER_ATTRIBUTES):
+            continue
+        new_values = _as_dict(newest.attributes.get(name))
+        for key, value in _as_dict(old_values).items():
+            text = json.dumps(value)  # Values are compared as text, so that NaN equals NaN.
+            if key not in new_values or text != json.dumps(new_values[key]):
                 total += len(text)
     return total
 
@@ -134,8 +162,8 @@ def _as_dict(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _replaced_bytes(headers: Sequence[SegmentHeader], schema: Schema) -> int:
-    """The size of the arrays of steps that the table's columns are no longer read from."""
+def _replaced_column_bytes(headers: Sequence[SegmentHeader], schema: Schema) -> int:
+    """Return the size of the arrays of steps in these files that no column is read from."""
     total = 0
     for header in headers:
         used = {f"steps/{path}" for path in patches.columns_in_file(header, schema)}

@@ -1,4 +1,8 @@
-"""A table's segments written anew: some of its episodes and columns, perhaps with other codecs."""
+"""Encodes the segments of a copy: some of a table's episodes and columns, maybe with other codecs.
+
+A column whose codec changes is *recoded*: its frames are decoded and encoded again. All other
+columns are copied as a merge copies them, so lossy frames keep their bytes.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -22,138 +26,168 @@ from diskreplay.storage.labels import Labels
 from diskreplay.storage.readable_backend import Bytes, ReadableBackend
 from diskreplay.write import compaction
 
-# Of the frames that are decoded for one segment.
+# About the most bytes of frames that are decoded for one segment, when columns are recoded.
 _FRAME_BYTES = 128 << 20
 
 
-class Choice(NamedTuple):
-    """The checked arguments of `copy`. `episodes` rise."""
+class CopyChoice(NamedTuple):
+    """The checked arguments of `copy`. `episodes` has rising ids. None stands for all."""
 
     episodes: Array | None
     columns: list[str] | None
     codecs: Codecs
 
     @property
-    def is_made(self) -> bool:
-        """Whether anything is left out or changed."""
+    def changes_anything(self) -> bool:
+        """Whether the user has chosen episodes, columns or codecs."""
         return self.episodes is not None or self.columns is not None or bool(self.codecs)
 
 
-EVERYTHING = Choice(None, None, {})
+EVERYTHING = CopyChoice(None, None, {})
 
 
-def schema_for(old: Schema, choice: Choice) -> Schema:
-    """That of the copy. It has no patches, and so no revisions."""
-    names = old.tree if choice.columns is None else choice.columns
-    stored = [keys for keys in old.keys_of(names) if keys[0] in old.tree]
-    tree: Any = pruned(old.tree, stored)
-    if not (paths := leaves(tree)):
+def schema_for(old: Schema, choice: CopyChoice) -> Schema:
+    """Return the schema of the copy. Raises if the chosen columns or codecs cannot be stored."""
+    chosen = old.tree if choice.columns is None else choice.columns
+    stored_keys = [keys for keys in old.keys_of(chosen) if keys[0] in old.tree]
+    tree: Any = pruned(old.tree, stored_keys)
+    if not leaves(tree):
         raise SchemaError(f"columns must name at least one stored column, got {choice.columns}.")
-    if None in nested.leaves(tree):
+    if None in nested.leaves(tree):  # `pruned` puts None for a member that a tuple lacks.
         raise SchemaError("A copy cannot leave out some members of a tuple. Name all of it.")
-    if old.terminateds is not None:  # Or exports and learners would bootstrap past terminal states.
-        paths = leaves(tree := pruned(old.tree, [*stored, (TERMINATEDS,)]))
-    columns = [replace(old.columns[path], revision="") for path in paths]
+    # Without `terminateds`, exports and learners would bootstrap past terminal states.
+    if old.terminateds is not None:
+        tree = pruned(old.tree, [*stored_keys, (TERMINATEDS,)])
+    # A column's revision tells which patch holds it, and the copy has no patches.
+    columns = [replace(old.columns[path], revision="") for path in leaves(tree)]
     new = Schema(tree, columns, items=old.holds_items)
-    changed = {}
+    recoded = {}
     for path, options in new.codecs_by_path(choice.codecs).items():
         column = new.columns[path]
-        if options != (column.lossy and column.lossy.options):
-            changed[path] = _lossless(column) if options is None else column.with_codec(options)
-            if (codec := changed[path].frame_codec) is not None:
-                codec.try_encoding()
-    return new.with_columns(changed)
+        if options != _lossy_options(column):
+            recoded[path] = _as_lossless(column) if options is None else column.with_codec(options)
+            codec = recoded[path].frame_codec
+            if codec is not None:
+                codec.try_encoding()  # Fail now, before the target is touched.
+    return new.with_columns(recoded)
 
 
-def segments(
-    backend: ReadableBackend,
-    index: Index,
+def encode_segments(
+    source: ReadableBackend,
+    source_index: Index,
     table: str,
-    choice: Choice,
+    choice: CopyChoice,
     schema: Schema,
     draft: Index,
     labels: Labels,
 ) -> Iterator[tuple[list[Bytes], Segment]]:
-    """The bytes and the entry of each segment of the copy, whose index is `draft`."""
-    state, old = index.table(table), stored_schema(backend.location, index, table)
-    recoded = [p for p, c in schema.columns.items() if not _is_stored_alike(c, old.columns[p])]
-    budgets, numbers = state.budgets(), itertools.count()
-    for run in compaction.full_size_merges(state):
-        with uncached_reader(backend, old) as reader:
-            parts = [
+    """Yield the bytes and the index entry of each segment of the copy of `table`.
+
+    `schema` and `draft` are the copy's schema and index. Meta that `labels` replace is left out.
+    """
+    state = source_index.table(table)
+    old = stored_schema(source.location, source_index, table)
+    recoded = [
+        path
+        for path, column in schema.columns.items()
+        if _lossy_options(column) != _lossy_options(old.columns[path])
+    ]
+    most_steps = _FRAME_BYTES // max(old.row_bytes(recoded), 1) + 1
+    budgets = state.budgets()
+    segment_numbers = itertools.count()
+    for inputs in compaction.full_size_merges(state):
+        with uncached_reader(source, old) as reader:
+            live_by_segment = [
                 timeslices.live_part(records, state.deleted, budgets[entry.file.name])
-                for entry, records in zip(run, reader.attach(run), strict=True)
+                for entry, records in zip(inputs, reader.attach(inputs), strict=True)
             ]
-            records = timeslices.joined(parts)
+            records = timeslices.joined(live_by_segment)
             if choice.episodes is not None:
                 records = records[np.isin(records["episode_id"], choice.episodes)]
+            # Clear what the records say about columns that the copy lacks.
             if not schema.obs:
                 records["has_next_obs"] = records["jumps"] = False
             if schema.rewards is None:
                 records["reward_sum"] = 0
-            for own in _pieces(records, _FRAME_BYTES // max(old.row_bytes(recoded), 1) + 1):
-                about = encoding.SegmentOrigin(draft, table, (0, next(numbers)))
-                yield _encoded(about, schema, reader, own, recoded, labels)
+            for segment_records in _split_records(records, most_steps):
+                origin = encoding.SegmentOrigin(draft, table, (0, next(segment_numbers)))
+                yield _encode_segment(origin, schema, reader, segment_records, recoded, labels)
 
 
-def _encoded(
-    about: encoding.SegmentOrigin,
+def _encode_segment(
+    origin: encoding.SegmentOrigin,
     schema: Schema,
     reader: RowReader,
     records: Array,
     recoded: list[str],
     labels: Labels,
 ) -> tuple[list[Bytes], Segment]:
-    packed, step_rows, slice_rows = compaction.repacked(reader, records, labels)
-    steps, slices = {}, {}
+    """Encode one segment with the steps of `records`, which are at the addresses of `reader`."""
+    packed, copied_step_rows, copied_slice_rows = compaction.repacked(reader, records, labels)
+    # For each recoded column: a row for each step; and for an observation, also a row for each
+    # timeslice, with the observation that its last step led to.
+    recoded_steps, recoded_next_obs = {}, {}
+    has_next_obs = packed["has_next_obs"]
     for path in recoded:
-        column, needed = schema.columns[path], packed["has_next_obs"]
+        column = schema.columns[path]
         (frames,) = reader.gather([path], spread(records["address"], records["length"]))
-        steps[path] = _stored(column, frames, packed["length"])
+        recoded_steps[path] = _encode_frames(column, frames, packed["length"])
         if path in schema.obs:
-            (frames,) = reader.gather([path], packed["slice_address"][needed])
-            layout = column.as_stored().layout
-            slices[path] = (
-                objects([b""] * len(packed), len(packed))
-                if column.lossy
-                else layout.empty(len(packed))
-            )
-            slices[path][needed] = _stored(column, frames, np.ones(len(frames), np.int64))
-    return encoding.encode(
-        about,
-        schema,
-        packed,
-        lambda path, *rows: steps[path][slice(*rows)] if path in steps else step_rows(path, *rows),
-        lambda path, *rows: (
-            slices[path][slice(*rows)] if path in slices else slice_rows(path, *rows)
-        ),
-    )
+            (frames,) = reader.gather([path], packed["slice_address"][has_next_obs])
+            if column.lossy:
+                rows = objects([b""] * len(packed), len(packed))
+            else:
+                rows = column.as_stored().layout.empty(len(packed))
+            rows[has_next_obs] = _encode_frames(column, frames, np.ones(len(frames), np.int64))
+            recoded_next_obs[path] = rows
+
+    def step_rows(path: str, start: int, stop: int) -> Array:
+        if path in recoded_steps:
+            return recoded_steps[path][start:stop]
+        return copied_step_rows(path, start, stop)
+
+    def slice_rows(path: str, start: int, stop: int) -> Array:
+        if path in recoded_next_obs:
+            return recoded_next_obs[path][start:stop]
+        return copied_slice_rows(path, start, stop)
+
+    return encoding.encode(origin, schema, packed, step_rows, slice_rows)
 
 
-def _stored(column: Column, frames: Array, lengths: Array) -> Array:
+def _encode_frames(column: Column, frames: Array, lengths: Array) -> Array:
+    """Return the rows to store: packets for a lossy column, and otherwise the frames themselves.
+
+    `lengths` divides the frames into sequences, each of which is encoded by itself.
+    """
     return (
         frames if column.frame_codec is None else column.frame_codec.encode_ranges(frames, lengths)
     )
 
 
-def _pieces(records: Array, most_steps: int) -> Iterator[Array]:
-    """The records in runs of at most so many steps. A timeslice is cut where it must be."""
-    while (stops := records["length"].cumsum()).size and stops[-1] > most_steps:
-        count = int(stops.searchsorted(most_steps, "right")) + 1
-        head, rest = records[:count].copy(), int(stops[count - 1]) - most_steps
-        taken = np.zeros(len(records) - count + 1, np.int64)
-        taken[0] = head["length"][-1] = head["length"][-1] - rest
-        head["end"][-1], head["has_next_obs"][-1] = timeslices.OPEN, False
-        yield head if taken[0] else head[:-1]
-        records = timeslices.without_first(records[count - 1 :], taken)
+def _split_records(records: Array, most_steps: int) -> Iterator[Array]:
+    """Yield the records in parts of at most `most_steps` steps, cutting timeslices if need be."""
+    while records["length"].sum() > most_steps:
+        stops = records["length"].cumsum()
+        # This is the first record that does not fit whole, and these of its steps do fit.
+        cut = int(stops.searchsorted(most_steps, "right"))
+        fitting_steps = most_steps - int(stops[cut] - records["length"][cut])
+        part = records[: cut + 1].copy()
+        part["length"][-1] = fitting_steps
+        part["end"][-1], part["has_next_obs"][-1] = timeslices.OPEN, False
+        yield part if fitting_steps else part[:-1]
+        done_steps = np.zeros(len(records) - cut, np.int64)
+        done_steps[0] = fitting_steps
+        records = timeslices.without_first(records[cut:], done_steps)
     if len(records):
         yield records
 
 
-def _lossless(column: Column) -> Column:
+def _as_lossless(column: Column) -> Column:
+    """Return the column that a first add of such frames would make, without a lossy codec."""
     frame = np.zeros(column.layout.shape, column.layout.dtype)
     return infer_column(column.keys, frame, one_step=True, is_rewards=False)
 
 
-def _is_stored_alike(new: Column, old: Column) -> bool:
-    return (new.lossy and new.lossy.options) == (old.lossy and old.lossy.options)
+def _lossy_options(column: Column) -> object:
+    """Return the options of the column's lossy codec, or None if it is lossless."""
+    return None if column.lossy is None else column.lossy.options

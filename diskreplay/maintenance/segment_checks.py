@@ -1,4 +1,4 @@
-"""Checks one segment, down to its chunks."""
+"""Checks the files of one segment, down to their chunks."""
 
 import tempfile
 import zlib
@@ -17,120 +17,151 @@ from diskreplay.storage.index import Segment
 from diskreplay.storage.readable_backend import ReadableBackend
 from diskreplay.storage.segment_file import SegmentFile
 
+# A segment's arrays are read in blocks of about this size, to bound memory.
 _BLOCK_BYTES = 8 << 20
-# Enough for several groups, which are decoded side by side.
+# The size for lossy columns. It holds several groups of pictures, which are decoded in parallel.
 _FRAME_BLOCK_BYTES = 32 << 20
-_TEXT_ROW_BYTES = 1 << 13
+# The size that is assumed for a row of text or bytes.
+_VARIABLE_ROW_BYTES = 1 << 13
 
 
-class Checked(NamedTuple):
-    """A segment's records, if its headers can be read, and what is wrong with each of its files."""
+class CheckedSegment(NamedTuple):
+    """The result of checking a segment.
+
+    Attributes:
+        entry: The segment as an index lists it.
+        records: All its records, or None if a header cannot be read.
+        problems: What is wrong with each of its damaged files, by name.
+        bad_addresses: The rising addresses of the steps and of the timeslices' rows that cannot be
+            read.
+    """
 
     entry: Segment
     records: Array | None
     problems: Mapping[str, str] = {}
-    # The addresses of the steps and of the timeslices' rows that cannot be read.
-    bad: Array = NO_INDEXES
+    bad_addresses: Array = NO_INDEXES
 
 
-def check_header(reader: RowReader, entry: Segment) -> Checked:
-    """Read only what opening does."""
+def check_header(reader: RowReader, entry: Segment) -> CheckedSegment:
+    """Check only what opening a store reads: the headers and the records."""
     try:
-        return Checked(entry, reader.attach([entry])[0])
+        return CheckedSegment(entry, reader.attach([entry])[0])
     except CorruptionError as error:
-        return Checked(entry, None, {error.file: error.problem})
+        return CheckedSegment(entry, None, {error.file: error.problem})
 
 
 def check_fully(
     backend: ReadableBackend, reader: RowReader, entry: Segment, *, deep: bool
-) -> Checked:
-    """Decode every chunk, and compare each file with its checksum; with `deep`, with zarr too."""
+) -> CheckedSegment:
+    """Decode every chunk, and compare each file with its checksum.
+
+    With `deep`, also compare our values with those that the zarr library reads.
+    """
     checked = check_header(reader, entry)
     if checked.records is None:
         return checked
-    problems, bad = dict[str, str](), [NO_INDEXES]
-    for array, addresses, chunk_rows in _readable_blocks(reader, entry, checked.records):
-        for error, unreadable in _unreadable(reader, array.path, addresses, chunk_rows):
+    problems: dict[str, str] = {}
+    bad_addresses = [NO_INDEXES]
+    for array, addresses, chunk_rows in _blocks_to_decode(reader, entry, checked.records):
+        for error, unreadable in _unreadable_chunks(reader, array.path, addresses, chunk_rows):
             problems.setdefault(error.file, error.problem)
-            bad.append(unreadable)
-    for file in (file for file in entry.files if file.name not in problems):
+            bad_addresses.append(unreadable)
+    for file in entry.files:
+        if file.name in problems:
+            continue
         try:
-            crc = 0
-            for piece in segment_file.whole_file(backend, file):
-                crc = zlib.crc32(piece, crc)
-            if crc != file.crc:
+            if _checksum(backend, file) != file.crc:
                 problems[file.name] = "it fails its checksum, outside its chunks"
             elif deep and (difference := _zarr_difference(backend, reader, entry, file)):
                 problems[file.name] = difference
         except CorruptionError as error:
             problems[file.name] = error.problem
-    return Checked(entry, checked.records, problems, np.unique(np.concatenate(bad)))
+    return CheckedSegment(
+        entry, checked.records, problems, np.unique(np.concatenate(bad_addresses))
+    )
 
 
-def _blocks(reader: RowReader, entry: Segment) -> Iterator[tuple[StoredArray, int, Array]]:
-    """Each array in blocks of whole chunks: the array, the block's first row, and its addresses."""
+def _checksum(backend: ReadableBackend, file: SegmentFile) -> int:
+    crc = 0
+    for piece in segment_file.whole_file(backend, file):
+        crc = zlib.crc32(piece, crc)
+    return crc
+
+
+def _stored_blocks(reader: RowReader, entry: Segment) -> Iterator[tuple[StoredArray, int, Array]]:
+    """Yield each array in blocks of whole chunks: the array, the first row, and the addresses."""
     placed = reader.segments[entry.file.name]
     for array in stored_arrays(reader.schema):
-        layout, rows, first = array.column.layout, array.rows_in(entry), placed.first_address(array)
-        row_bytes = _TEXT_ROW_BYTES if layout.is_variable else max(layout.row_bytes, 32)
-        size = max(_BLOCK_BYTES // row_bytes // layout.chunk_rows, 1) * layout.chunk_rows
-        for start in range(0, rows, size):
-            yield array, start, first + np.arange(start, min(start + size, rows))
+        layout, row_count = array.column.layout, array.rows_in(entry)
+        first_address = placed.first_address(array)
+        row_bytes = _VARIABLE_ROW_BYTES if layout.is_variable else max(layout.row_bytes, 32)
+        block_rows = max(_BLOCK_BYTES // row_bytes // layout.chunk_rows, 1) * layout.chunk_rows
+        for start in range(0, row_count, block_rows):
+            yield array, start, first_address + np.arange(start, min(start + block_rows, row_count))
 
 
-def _readable_blocks(
+def _blocks_to_decode(
     reader: RowReader, entry: Segment, records: Array
 ) -> Iterator[tuple[StoredArray, Array, int]]:
-    """All that a read may ask for: an array, some addresses, and how many fail together."""
-    for array, _, addresses in _blocks(reader, entry):
+    """Yield, in blocks, all rows that a read may ask for.
+
+    Each block is an array, some addresses in it, and how many rows fail together: those of a chunk,
+    or a single frame of a lossy column.
+    """
+    for array, _, addresses in _stored_blocks(reader, entry):
         if array.column.lossy is None:
             yield array, addresses, array.column.layout.chunk_rows
             continue
-        if not array.is_per_step:  # The other rows are empty, and the file's checksum covers them.
+        if not array.is_per_step:
+            # A timeslice without a next observation has no frame to decode. The file's checksum
+            # covers its empty row.
             addresses = np.intersect1d(addresses, records["slice_address"][records["has_next_obs"]])
-        size = max(_FRAME_BLOCK_BYTES // reader.schema.row_bytes([array.path]), 1)
-        for start in range(0, len(addresses), size):
-            yield array, addresses[start : start + size], 1
+        block_rows = max(_FRAME_BLOCK_BYTES // reader.schema.row_bytes([array.path]), 1)
+        for start in range(0, len(addresses), block_rows):
+            yield array, addresses[start : start + block_rows], 1
 
 
-def _unreadable(
+def _unreadable_chunks(
     reader: RowReader, path: str, addresses: Array, chunk_rows: int
 ) -> Iterator[tuple[CorruptionError, Array]]:
-    """Each chunk that cannot be read, found by halving: its error and its addresses."""
+    """Yield the error and the addresses of each chunk that cannot be read, found by bisection."""
     try:
         reader.gather([path], addresses)
     except CorruptionError as error:
-        half = -(-len(addresses) // chunk_rows) // 2 * chunk_rows
-        if not half:
+        chunk_count = -(-len(addresses) // chunk_rows)
+        if chunk_count <= 1:
             yield error, addresses
             return
-        yield from _unreadable(reader, path, addresses[:half], chunk_rows)
-        yield from _unreadable(reader, path, addresses[half:], chunk_rows)
+        middle = chunk_count // 2 * chunk_rows
+        yield from _unreadable_chunks(reader, path, addresses[:middle], chunk_rows)
+        yield from _unreadable_chunks(reader, path, addresses[middle:], chunk_rows)
 
 
 def _zarr_difference(
     backend: ReadableBackend, reader: RowReader, entry: Segment, file: SegmentFile
 ) -> str:
+    """Read a local copy of the file with the zarr library. Return how that differs, or ""."""
     import zarr
 
     with tempfile.NamedTemporaryFile(prefix="diskreplay-") as copy:
         copy.writelines(segment_file.whole_file(backend, file))
         copy.flush()
-        for (name, path, column, _), start, addresses in _blocks(reader, entry):
+        for (name, path, column, _), start, addresses in _stored_blocks(reader, entry):
             if reader.segments[entry.file.name].file_of(path) != file.name:
-                continue
+                continue  # The column is read from another of the segment's files.
             ours = reader.gather_stored({path: addresses})[path]
             try:
                 with zarr.storage.ZipStore(copy.name, mode="r") as archive:
                     array = zarr.open_array(archive, path=name, mode="r")
-                    expected = (array.shape[1:], array.chunks[0]) == (
-                        ours.shape[1:],
-                        column.layout.chunk_rows,
+                    has_our_layout = (
+                        array.shape[1:] == ours.shape[1:]
+                        and array.chunks[0] == column.layout.chunk_rows
                     )
-                    theirs: Any = array[start : start + len(ours)] if expected else ours[:0]
+                    theirs: Any = array[start : start + len(ours)] if has_our_layout else ours[:0]
             except Exception as error:  # On a malformed file, zarr can raise anything.
                 return f"stock zarr cannot read {name} ({error!r:.200})"
-            each, theirs = np.arange(len(ours)), theirs.astype(ours.dtype)
-            if len(theirs) != len(ours) or rows_differ(theirs, each, ours, each).any():
+            theirs = theirs.astype(ours.dtype)
+            rows = np.arange(len(ours))
+            if len(theirs) != len(ours) or rows_differ(theirs, rows, ours, rows).any():
                 return f"stock zarr reads other values from {name}"
     return ""

@@ -1,20 +1,25 @@
-"""Puts segments that no index lists in order, with each step once.
+"""Puts a table's segments in order without an index, so that each step is in exactly one.
 
-Beside the live segments there may be evicted ones, the inputs and outputs of merges, and those of
-commits that never landed. Step ids tell which are the same steps.
+Beside the live segments there may be evicted ones, both the inputs and the outputs of merges, and
+those of commits that never landed. Step ids tell which steps are the same. Segments *claim* steps
+one after another, and each keeps only the steps that no other has claimed before it.
+
+The *base* is the newest sound index, as in `rebuild_index.py`. A segment's *number* here is its
+place in the list that the caller passes.
 """
 
 import collections
 import heapq
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.kernels import spread
-from diskreplay.maintenance.lost_episodes import Holding
-from diskreplay.maintenance.orphan_files import Described
-from diskreplay.maintenance.segment_checks import Checked
+from diskreplay.maintenance.lost_episodes import SurveyedSegment
+from diskreplay.maintenance.orphan_files import DescribedFile
+from diskreplay.maintenance.segment_checks import CheckedSegment
 from diskreplay.read.id_map import IdMap
 from diskreplay.segment import timeslices
 from diskreplay.storage import fields
@@ -22,116 +27,197 @@ from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import TableState
 
 
-def holdings_from(
-    found: Sequence[Described], checked: Sequence[Checked], base: TableState, deleted: IdRanges
-) -> list[Holding]:
-    """Each step once, with the timeslices of each episode in order and without a hole.
+def ordered_segments(
+    segments: Sequence[DescribedFile],
+    checked: Sequence[CheckedSegment],
+    base: TableState,
+    deleted: IdRanges,
+) -> list[SurveyedSegment]:
+    """Return the segments that the table should list, oldest first, with the steps of each.
 
-    The steps that were dead in the segments of `base` stay dead.
+    Each episode's timeslices come in order and without a hole. Steps that were dead in the base
+    stay dead.
+
+    Args:
+        segments: All segments that may belong to the table.
+        checked: The result of checking each of them.
+        base: The table in the base.
+        deleted: The table's deleted episodes, with those that were deleted after the base.
     """
-    budgets, files = base.budgets(), [each.entry.file.name for each in found]
-    taken, live = IdMap(), {}
-    for place, name in enumerate(files):
-        if (stored := checked[place].records) is not None:
-            # Steps that were dead when a column was added have no value in it.
-            live[place] = timeslices.without_first(stored, found[place].skipped)
-            if name in budgets:
-                live[place] = timeslices.live_part(live[place], base.deleted, budgets[name])
-                own = IdMap()
-                _without_taken(live[place], own)
-                _without_taken(_without_taken(stored, own), taken)  # No merge may revive these.
-    kept = {}
-    # The soundest first, and merges before their inputs, so that few segments are cut in two.
-    for place in sorted(
-        live, key=lambda p: (bool(checked[p].problems), files[p] in budgets, -found[p].entry.steps)
-    ):
-        records = timeslices.live_part(live[place], deleted, fields.LARGEST_ID)
-        if len(records := _without_taken(records, taken)):
-            kept[place] = records
-    places = sorted(kept, key=_ranks(found, base).__getitem__)
-    places, holdings = _in_order(places, kept), []
-    for place, records in zip(places, _after_holes([kept[place] for place in places]), strict=True):
-        entry, steps = found[place].entry, int(records["length"].sum())
-        is_whole = (len(records), steps) == (entry.slices, entry.steps)
-        holdings.append(Holding(checked[place], records, entry.cost, is_whole))
-    return holdings
+    records_by_number = _distinct_live_records(segments, checked, base, deleted)
+    numbers = sorted(records_by_number, key=_sort_keys(segments, base).__getitem__)
+    numbers = _in_episode_order(numbers, records_by_number)
+    without_holes = _drop_before_holes([records_by_number[number] for number in numbers])
+    surveyed = []
+    for number, records in zip(numbers, without_holes, strict=True):
+        entry = segments[number].entry
+        keeps_all = len(records) == entry.slices and int(records["length"].sum()) == entry.steps
+        surveyed.append(SurveyedSegment(checked[number], records, entry.cost, can_stay=keeps_all))
+    return surveyed
 
 
-def _ranks(found: Sequence[Described], base: TableState) -> list[tuple[int, tuple[int, ...]]]:
-    """Sort keys: the order of `base`, in which a merge takes its first input's place; then others.
+def _distinct_live_records(
+    segments: Sequence[DescribedFile],
+    checked: Sequence[CheckedSegment],
+    base: TableState,
+    deleted: IdRanges,
+) -> dict[int, Array]:
+    """Give each live step to one segment. Returns the records of each segment that gets any."""
+    budgets = base.budgets()  # It has the segments that the base lists.
+    claimed = IdMap()
+    candidates = {}
+    for number, segment in enumerate(segments):
+        stored = checked[number].records
+        if stored is None:
+            continue
+        # Steps that were dead when a column was added have no value in that column.
+        live = timeslices.without_first(stored, segment.skipped)
+        if segment.name in budgets:
+            live = timeslices.live_part(live, base.deleted, budgets[segment.name])
+            # Claim this segment's dead steps at once, so that no merged file can revive them.
+            live_ids = IdMap()
+            _claim(live, live_ids)
+            dead = _claim(stored, live_ids)
+            _claim(dead, claimed)
+        candidates[number] = live
 
-    If listed segments are gone, only each one's own account is left.
+    def claiming_order(number: int) -> tuple[bool, bool, int]:
+        # Sound segments come first. Then unlisted and large ones, so that a merge comes before its
+        # inputs, and few segments are left with only some of their steps.
+        segment = segments[number]
+        return bool(checked[number].problems), segment.name in budgets, -segment.entry.steps
+
+    records_by_number = {}
+    for number in sorted(candidates, key=claiming_order):
+        undeleted = timeslices.live_part(candidates[number], deleted, fields.LARGEST_ID)
+        records = _claim(undeleted, claimed)
+        if len(records):
+            records_by_number[number] = records
+    return records_by_number
+
+
+def _claim(records: Array, claimed: IdMap) -> Array:
+    """Add the records' steps to the set `claimed`, and return records for those that were new.
+
+    A timeslice is cut where some of its steps were claimed before. Records without steps are kept,
+    unless the records had steps and none of those was new.
     """
-    by_name = {each.entry.file.name: each for each in found}
-    listed = [entry.file.name for entry in base.segments]
-    ranks = {name: n for n, name in enumerate(listed)} if by_name.keys() >= set(listed) else {}
-    by_order = {by_name[name].order: rank for name, rank in ranks.items()}
-
-    def rank_of(each: Described) -> int:
-        unlisted = len(ranks) if each.flush else by_order.get(each.order, len(ranks))
-        return ranks.get(each.entry.file.name, unlisted)
-
-    return [(rank_of(each), each.order) for each in found]
-
-
-def _without_taken(records: Array, taken: IdMap) -> Array:
-    """The records less the steps that `taken` has, which then has all."""
-    steps = records[records["length"] > 0]
-    if not len(steps) or taken.add(steps["first_id"], steps["length"], 0):
+    with_steps = records[records["length"] > 0]
+    if not len(with_steps) or claimed.add(with_steps["first_id"], with_steps["length"], 0):
         return records
-    ids = spread(steps["first_id"], steps["length"])
-    owner = np.arange(len(steps)).repeat(steps["length"])
-    is_new = taken.find(ids) < 0
-    goes_on = is_new[1:] & is_new[:-1] & (owner[1:] == owner[:-1])
-    firsts = np.flatnonzero(is_new & np.append(True, ~goes_on))
-    lasts = np.flatnonzero(is_new & np.append(~goes_on, True))
-    rest = steps[owner[firsts]]
-    rest = timeslices.without_first(rest, ids[firsts] - rest["first_id"])
-    is_cut = rest["length"] > lasts - firsts + 1
-    rest["length"] = lasts - firsts + 1
-    rest["end"][is_cut], rest["has_next_obs"][is_cut] = timeslices.OPEN, False
-    if not len(rest) or not taken.add(rest["first_id"], rest["length"], 0):
-        return rest[:0]
-    return timeslices.joined([rest, records[records["length"] == 0]])
+    # Some steps are claimed already. Find the ranges of new steps within each record.
+    ids = spread(with_steps["first_id"], with_steps["length"])
+    record_of_step = np.arange(len(with_steps)).repeat(with_steps["length"])
+    is_new = claimed.find(ids) < 0
+    joins_next = is_new[1:] & is_new[:-1] & (record_of_step[1:] == record_of_step[:-1])
+    firsts = np.flatnonzero(is_new & np.append(True, ~joins_next))
+    lasts = np.flatnonzero(is_new & np.append(~joins_next, True))
+    lengths = lasts - firsts + 1
+    # Make a record for each range, by cutting the start and then the end off the original.
+    new = with_steps[record_of_step[firsts]]
+    new = timeslices.without_first(new, ids[firsts] - new["first_id"])
+    loses_end = new["length"] > lengths
+    new["length"] = lengths
+    new["end"][loses_end], new["has_next_obs"][loses_end] = timeslices.OPEN, False
+    # `add` still fails if ids repeat within these records. Then none of them is used.
+    if not len(new) or not claimed.add(new["first_id"], new["length"], 0):
+        return new[:0]
+    return timeslices.joined([new, records[records["length"] == 0]])
 
 
-def _by_episode(parts: Sequence[Array]) -> tuple[Array, Array, Array, Array]:
-    """All records sorted by episode and time; their parts; which follow on; and the sorting."""
-    records = timeslices.joined(parts)
+def _sort_keys(
+    segments: Sequence[DescribedFile], base: TableState
+) -> list[tuple[int, tuple[int, ...]]]:
+    """Return a key for each segment, which sorts the segments from oldest to newest.
+
+    Listed segments keep their order in the base. A merged segment has the `order` of its first
+    input, and takes that input's place. All others come after those, by the `order` in their
+    headers. If a listed segment is gone, all segments go by that `order` alone.
+    """
+    by_name = {segment.name: segment for segment in segments}
+    listed = [entry.file.name for entry in base.segments]
+    place_by_name = {}
+    if by_name.keys() >= set(listed):
+        place_by_name = {name: place for place, name in enumerate(listed)}
+    place_by_order = {by_name[name].order: place for name, place in place_by_name.items()}
+    last_place = len(place_by_name)
+
+    def place_of(segment: DescribedFile) -> int:
+        if segment.name in place_by_name:
+            return place_by_name[segment.name]
+        return last_place if segment.flush else place_by_order.get(segment.order, last_place)
+
+    return [(place_of(segment), segment.order) for segment in segments]
+
+
+class _RecordsByEpisode(NamedTuple):
+    """The records of several segments, sorted by episode and then by timestep.
+
+    Attributes:
+        records: The sorted records.
+        places: For each record, the place of its segment in the list of segments.
+        is_same_episode: For each record but the last, whether the next one has the same episode.
+        unsorted_rows: For each record, its row among the joined records before they were sorted.
+    """
+
+    records: Array
+    places: Array
+    is_same_episode: Array
+    unsorted_rows: Array
+
+
+def _sort_by_episode(records_by_place: Sequence[Array]) -> _RecordsByEpisode:
+    records = timeslices.joined(records_by_place)
+    places = np.arange(len(records_by_place)).repeat(list(map(len, records_by_place)))
     order = np.lexsort((records["first_step"], records["episode_id"]))
-    records, owners = records[order], np.arange(len(parts)).repeat(list(map(len, parts)))[order]
-    return records, owners, records["episode_id"][1:] == records["episode_id"][:-1], order
+    episode_ids = records["episode_id"][order]
+    is_same_episode = episode_ids[1:] == episode_ids[:-1]
+    return _RecordsByEpisode(records[order], places[order], is_same_episode, order)
 
 
-def _in_order(places: list[int], kept: Mapping[int, Array]) -> list[int]:
-    """`places`, changed as little as it takes for each episode's timeslices to follow in time."""
-    _, owners, follows, _ = _by_episode([kept[place] for place in places])
-    later: dict[int, set[int]] = {rank: set() for rank in range(len(places))}
-    crossing = follows & (owners[1:] != owners[:-1])
-    for before, after in zip(
-        owners[:-1][crossing].tolist(), owners[1:][crossing].tolist(), strict=True
-    ):
-        later[before].add(after)
-    waits = collections.Counter(after for each in later.values() for after in each)
-    ready, done = [rank for rank in later if not waits[rank]], []
+def _in_episode_order(numbers: list[int], records_by_number: Mapping[int, Array]) -> list[int]:
+    """Reorder the segments' numbers so that each episode's timeslices come in time order.
+
+    This is a topological sort that always takes the earliest segment that is ready, so the given
+    order stays wherever it can. Segments in a cycle, or that depend on one, come last.
+    """
+    _, places, is_same_episode, _ = _sort_by_episode([records_by_number[n] for n in numbers])
+    successors: dict[int, set[int]] = {place: set() for place in range(len(numbers))}
+    changes_segment = is_same_episode & (places[1:] != places[:-1])
+    earlier, later = places[:-1][changes_segment].tolist(), places[1:][changes_segment].tolist()
+    for place, successor in zip(earlier, later, strict=True):
+        successors[place].add(successor)
+    waiting_for = collections.Counter(
+        successor for following in successors.values() for successor in following
+    )
+    ready = [place for place in successors if not waiting_for[place]]
+    done = []
     while ready:
-        done.append(heapq.heappop(ready))
-        for after in later[done[-1]]:
-            waits[after] -= 1
-            if not waits[after]:
-                heapq.heappush(ready, after)
-    return [places[rank] for rank in (*done, *sorted(later.keys() - set(done)))]
+        place = heapq.heappop(ready)
+        done.append(place)
+        for successor in successors[place]:
+            waiting_for[successor] -= 1
+            if not waiting_for[successor]:
+                heapq.heappush(ready, successor)
+    never_ready = sorted(successors.keys() - set(done))
+    return [numbers[place] for place in (*done, *never_ready)]
 
 
-def _after_holes(parts: Sequence[Array]) -> list[Array]:
-    """Of an episode with a hole, only the end: its start is evicted, and was not yet collected."""
-    records, owners, follows, order = _by_episode(parts)
+def _drop_before_holes(records_by_place: Sequence[Array]) -> list[Array]:
+    """Return each segment's records, without the part of any episode that comes before a hole.
+
+    A hole is where steps are missing, or where the segments are out of order. The part before it
+    was evicted, and its file is only there because GC has not deleted it yet.
+    """
+    if not records_by_place:
+        return []
+    records, places, is_same_episode, unsorted_rows = _sort_by_episode(records_by_place)
     stops = records["first_step"] + records["length"]
-    is_hole = follows & ((stops[:-1] != records["first_step"][1:]) | (owners[:-1] > owners[1:]))
+    lacks_steps = stops[:-1] != records["first_step"][1:]
+    is_before_hole = is_same_episode & (lacks_steps | (places[:-1] > places[1:]))
     is_kept = np.ones(len(records), bool)
-    for hole in np.flatnonzero(is_hole):
-        is_kept[
-            order[records["episode_id"].searchsorted(records["episode_id"][hole]) : hole + 1]
-        ] = False
-    masks = np.split(is_kept, np.cumsum(list(map(len, parts)))[:-1]) if parts else []
-    return [part[mask] for part, mask in zip(parts, masks, strict=True)]
+    for row in np.flatnonzero(is_before_hole):
+        episode_start = records["episode_id"].searchsorted(records["episode_id"][row])
+        is_kept[unsorted_rows[episode_start : row + 1]] = False
+    masks = np.split(is_kept, np.cumsum(list(map(len, records_by_place)))[:-1])
+    return [unsorted[mask] for unsorted, mask in zip(records_by_place, masks, strict=True)]

@@ -1,59 +1,69 @@
-"""Finds the second copies of damaged index files and pages, with which a repair loses nothing."""
+"""Finds the spare copies of damaged index files and pages, with which a repair loses nothing.
+
+A commit leaves a second copy of its index under `head/`, and each page has one there too. A *page*
+is a file that holds part of an index's long list of segments.
+"""
 
 from collections.abc import Mapping
 from typing import Any, cast
 
 from diskreplay.errors import CorruptionError
-from diskreplay.maintenance.survey import Damage
+from diskreplay.maintenance.survey import DamagedFile
 from diskreplay.storage import fields, index_file, log, names
 from diskreplay.storage.backend import Backend
 from diskreplay.storage.readable_backend import ReadableBackend
 
 
-def find(backend: ReadableBackend) -> tuple[dict[str, bytes], list[Damage]]:
-    """The sound bytes of the files that have a copy, by name; and what is wrong with each file.
+def find(backend: ReadableBackend) -> tuple[dict[str, bytes], list[DamagedFile]]:
+    """Look for damage in the newest index, in the tagged indexes, and in the pages of those.
 
-    It looks at the newest index, at the tagged ones, and at the pages of all those.
+    For the damaged files that have a sound spare copy, it returns the copy's bytes by the file's
+    name, and a list of what is wrong with the files.
     """
-    copies, damage = dict[str, bytes](), list[Damage]()
+    copies: dict[str, bytes] = {}
+    damage: list[DamagedFile] = []
 
-    def content_of(name: str) -> Any:
+    def read_or_find_copy(name: str) -> Any:
+        """Return a file's JSON. If that takes its spare copy, note the copy and the damage."""
         try:
             return index_file.unseal(copies.get(name) or index_file.read(backend, name))
         except FileNotFoundError:
             problem = "the file is missing"
         except fields.MALFORMED as error:
             problem = index_file.problem_of(error)
-        content = index_file.unseal(data := index_file.read(backend, names.spare_copy(name)))
+        data = index_file.read(backend, names.spare_copy(name))
+        content = index_file.unseal(data)
         copies[name] = data
-        damage.append(Damage(name, problem))
+        damage.append(DamagedFile(name, problem))
         return content
 
     newest = max([log.read_head(backend), *log.versions(backend)])
     versions = [newest]
-    for version in versions:
+    for version in versions:  # The first round appends the tagged versions.
         try:
-            content = content_of(names.index_file(version))
+            content = read_or_find_copy(names.index_file(version))
             if version == newest:
-                versions += {
-                    fields.count(t["version"], newest - 1) for t in content["tags"].values()
-                }
+                tags = content["tags"].values()
+                versions += {fields.count(tag["version"], newest - 1) for tag in tags}
             entries = (entry for table in content["tables"].values() for entry in table["segments"])
             for page in filter(names.is_page, (entry.get("page", "") for entry in entries)):
-                content_of(page)
+                read_or_find_copy(page)
         except (FileNotFoundError, CorruptionError, *fields.MALFORMED):
-            continue  # The copy is lost too, which the check that follows reports.
+            continue  # The copy is lost too. The repair's next check reports that.
     return copies, damage
 
 
-def previewing(backend: ReadableBackend, copies: Mapping[str, bytes]) -> Backend:
-    """The store as it will read once the copies are put back."""
-    return cast(Backend, _Preview(backend, copies))
+def as_if_put_back(backend: ReadableBackend, copies: Mapping[str, bytes]) -> Backend:
+    """Return a backend that reads the store as it will be once the copies are put back."""
+    return cast(Backend, _BackendWithCopies(backend, copies))
 
 
-class _Preview:
+class _BackendWithCopies:
+    """Overrides `read` and `list`. Every other call, writes included, goes to the real backend."""
+
     def __init__(self, backend: ReadableBackend, copies: Mapping[str, bytes]) -> None:
-        self._backend, self._copies = backend, copies
+        self._backend = backend
+        self._copies = copies
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -63,5 +73,5 @@ class _Preview:
 
     def list(self, folder: str) -> list[str]:
         paths = (name.partition("/") for name in self._copies)
-        restored = (file for parent, _, file in paths if parent == folder)
-        return sorted({*self._backend.list(folder), *restored})
+        put_back = (file for parent, _, file in paths if parent == folder)
+        return sorted({*self._backend.list(folder), *put_back})

@@ -1,13 +1,14 @@
 """`diskreplay.verify`."""
 
+from functools import partial
 from typing import Any
 
 from diskreplay._util import extras
 from diskreplay.errors import CorruptionError, UsageError, reporting
 from diskreplay.maintenance import segment_checks, survey
 from diskreplay.maintenance.lost_episodes import lost_episodes
-from diskreplay.maintenance.segment_checks import Checked
-from diskreplay.maintenance.survey import Check, Damage
+from diskreplay.maintenance.segment_checks import CheckedSegment
+from diskreplay.maintenance.survey import DamagedFile, SegmentCheck
 from diskreplay.read.catalog_updater import CatalogMismatch, count_live
 from diskreplay.read.row_reader import RowReader, uncached_reader
 from diskreplay.segment import timeslices
@@ -41,88 +42,102 @@ def verify(
         extras.require_zarr_3()
     backend = backend_for(path, storage_options)
     with reporting(f"Verifying {backend.location} failed", "Try again."):
-        return _report(*find_damage(backend, quick=quick, deep=deep))
+        index, damage = find_damage(backend, quick=quick, deep=deep)
+    return {
+        "ok": not damage,
+        "version": index.version if index else None,
+        "files": len(index.files()) + 1 if index else 0,  # The index counts as a file too.
+        "damage": [damaged._asdict() for damaged in damage],
+    }
 
 
 def find_damage(
     backend: Backend, *, quick: bool = False, deep: bool = False
-) -> tuple[Index | None, list[Damage]]:
-    """The version that was checked, if its index is sound; and the damaged files."""
+) -> tuple[Index | None, list[DamagedFile]]:
+    """Check the newest version, its tags and, unless `quick`, the saved priorities.
+
+    Returns the index that was checked, or None if it cannot be loaded; and the damaged files.
+    """
     try:
         index = load_newest(backend)
     except CorruptionError as error:
-        return None, [Damage(error.file, error.problem)]
+        return None, [DamagedFile(error.file, error.problem)]
     require_finished(backend.location, index)
-    check = _size_check(backend) if quick else survey.full_check(backend, deep=deep)
-    found = {
-        each.file: each
-        for table, state in index.tables.items()
-        if state.schema is not None
-        for each in _damage_to_table(backend, index, table, check, quick=quick)
-    }
-    found |= {each.file: each for each in survey.damage_to_labels(backend, index)}
-    problems = {file: each.problem for file, each in found.items()}
-    tagged = survey.damage_to_tags(backend, index, problems, check)
-    # What was dropped meanwhile may have been collected, which is no damage.
+    check: SegmentCheck = (
+        _size_check(backend) if quick else partial(segment_checks.check_fully, backend, deep=deep)
+    )
+    damage: dict[str, DamagedFile] = {}
+    for table, state in index.tables.items():
+        if state.schema is not None:
+            for damaged in _damage_to_table(backend, index, table, check, quick=quick):
+                damage[damaged.file] = damaged
+    for damaged in survey.damage_to_labels(backend, index):
+        damage[damaged.file] = damaged
+    problems = {file: damaged.problem for file, damaged in damage.items()}
+    damage_to_tags = survey.damage_to_tags(backend, index, problems, check)
+
+    # During the check, writers may have dropped files and tags, and GC may have deleted their
+    # files. That is no damage, so report only the files that are still needed.
     try:
         newest = load_newest(backend, index)
     except CorruptionError as error:
-        return None, [Damage(error.file, error.problem)]
-    gone = index.files() - newest.files()
-    found = {file: each for file, each in found.items() if file not in gone}
-    for each in tagged:
-        if tags := [tag for tag in each.tags if newest.tags.get(tag) == index.tags[tag]]:
-            found[each.file] = found.get(each.file, each)._replace(tags=tags)
-    return index, [*found.values(), *([] if quick else survey.damage_to_priorities(backend))]
+        return None, [DamagedFile(error.file, error.problem)]
+    dropped = index.files() - newest.files()
+    damage = {file: damaged for file, damaged in damage.items() if file not in dropped}
+    for damaged in damage_to_tags:
+        tags = [tag for tag in damaged.tags if newest.tags.get(tag) == index.tags[tag]]
+        if tags:
+            damage[damaged.file] = damage.get(damaged.file, damaged)._replace(tags=tags)
+    damaged_priorities = [] if quick else list(survey.damage_to_priorities(backend))
+    return index, [*damage.values(), *damaged_priorities]
 
 
-def _report(index: Index | None, damage: list[Damage]) -> dict[str, Any]:
-    return {
-        "ok": not damage,
-        "version": index.version if index else None,
-        "files": len(index.files()) + 1 if index else 0,
-        "damage": [each._asdict() for each in damage],
-    }
+def _size_check(backend: ReadableBackend) -> SegmentCheck:
+    """Return a check that compares a segment's files with one listing, and reads none of them.
 
+    Its result for a sound segment has no records.
+    """
+    listing = backend.find(names.SEGMENTS)
 
-def _size_check(backend: ReadableBackend) -> Check:
-    found = backend.find(names.SEGMENTS)
-
-    def check(reader: RowReader, entry: Segment) -> Checked:
+    def check(reader: RowReader, entry: Segment) -> CheckedSegment:
         problems = {}
         for name, size, *_ in entry.files:
-            if name not in found:
+            if name not in listing:
                 problems[name] = "the file is missing"
-            elif found[name].size != size:
-                problems[name] = f"it has {found[name].size:,} bytes instead of {size:,}"
-        return Checked(entry, None if problems else timeslices.joined([]), problems)
+            elif listing[name].size != size:
+                problems[name] = f"it has {listing[name].size:,} bytes instead of {size:,}"
+        return CheckedSegment(entry, None if problems else timeslices.joined([]), problems)
 
     return check
 
 
 def _damage_to_table(
-    backend: ReadableBackend, index: Index, table: str, check: Check, *, quick: bool
-) -> list[Damage]:
+    backend: ReadableBackend, index: Index, table: str, check: SegmentCheck, *, quick: bool
+) -> list[DamagedFile]:
+    """Return a table's damaged segment files; or else the index, if it disagrees with them."""
     state = index.table(table)
     try:
         schema = stored_schema(backend.location, index, table)
     except CorruptionError as error:
-        return [Damage(error.file, error.problem, table)]
+        return [DamagedFile(error.file, error.problem, table)]
     with uncached_reader(backend, schema) as reader:
-        holdings = survey.holdings_of(reader, state, check)
-        problems = {file: p for each in holdings for file, p in each.checked.problems.items()}
-        if quick and problems:
-            holdings = survey.holdings_of(reader, state, segment_checks.check_header)
+        segments = survey.survey_segments(reader, state, check)
+        problems: dict[str, str] = {}
+        for segment in segments:
+            problems.update(segment.checked.problems)
+        if quick and problems:  # It takes the records to tell which episodes are lost.
+            segments = survey.survey_segments(reader, state, segment_checks.check_header)
     if problems:
-        lost = lost_episodes(holdings, state.deleted)
+        lost = lost_episodes(segments, state.deleted)
         return [
-            Damage(file, problem, table, lost[file].tolist() if file in lost else [])
+            DamagedFile(file, problem, table, lost[file].tolist() if file in lost else [])
             for file, problem in problems.items()
         ]
     try:
-        live = count_live(timeslices.joined([each.records for each in holdings]))
+        live = count_live(timeslices.joined([segment.live_records for segment in segments]))
+        # A quick check has read no records, and a table of items counts costs and not steps.
         if not (quick or state.holds_items or live == state.live):
             raise CatalogMismatch(f"{live} steps are live, not {state.live}")
     except CatalogMismatch as error:
-        return [Damage(names.index_file(index.version), f"in table {table!r}, {error}", table)]
+        return [DamagedFile(names.index_file(index.version), f"in table {table!r}, {error}", table)]
     return []
