@@ -56,9 +56,7 @@ class EpisodeSource(ray_data.Datasource):
         self._read = partial(
             _blocks,
             lambda: pinned_reader(backend_for(path, fetched()), index, _CACHE_BYTES, name),
-            lambda: open_store(
-                path, table=name, cache=_CACHE_BYTES.cache, storage_options=fetched()
-            ),
+            lambda: open_store(path, table=name, cache=_CACHE_BYTES, storage_options=fetched()),
             names,
         )
 
