@@ -278,6 +278,8 @@ def at_call(number, action):
     counter, has_run = itertools.count(), []
 
     def hook(frame, event, argument):
+        if event == "c_call" and argument.__name__ == "__exit__":
+            return  # CPython runs no handler between the body of a `with` and a C `__exit__`.
         if frame.f_globals["__name__"].startswith("diskreplay") and next(counter) == number:
             has_run.append(True)
             action()
