@@ -12,7 +12,8 @@ lanes of length 4, where row 2 terminates its episode:
     terminateds   .  .  x  .  .
 
 The rows are sorted by lane. An index into that order is a *place*, and the first place of each lane
-is the lane's *head*:
+is the lane's *head*. A step's *cell* is its id less the stage's first id, so step k of lane n has
+the cell `n * lane_length + k`:
 
     place            0  1  2  3  4
     row              0  2  4  1  3
@@ -61,7 +62,8 @@ class CutTimeslices(NamedTuple):
         rows: The stage rows of the first record's steps, then the second record's, and so on. In
             the example above they are [0, 2, 1, 3, 4]. None means the new rows in their own order.
         closings: Records without steps. Each finishes an episode whose last row an earlier call has
-            cut, and that an `ExplicitEnding` has ended since.
+            cut, and that an `ExplicitEnding` has ended since. Use only their `episode_id`, `length`
+            and `end`: the other fields are left over from the episode's last record.
     """
 
     records: Array
@@ -116,6 +118,7 @@ class Cutter:
 
         # 2. Find the places that begin an episode: those after an end, and the discontinuities.
         # What comes before a head is not the place before it, but its lane's previous record.
+        # `OPEN` is 0, so any other end becomes True.
         head_rows = rows_at(heads)
         before_heads = self._records_before(stage, head_rows)
         begins_episode = np.empty(len(ends), bool)

@@ -75,7 +75,7 @@ class WeightedPicker(Picker):
         self._allows_empty_groups = False
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
-        """Pick `count` steps with the sampler's own generator."""
+        """Pick `count` steps with the sampler's own generator. Their positions are left as None."""
         return *self.draw_with(drawable, count, randomness.generator), None
 
     def restore(self, state: None, randomness: Randomness) -> None:
@@ -146,7 +146,8 @@ class WeightedPicker(Picker):
         group_sizes = np.bincount(group_of_slice, slice_sizes).astype(np.int64).take(groups_by_age)
         one_episode_per_group = episode_rows.take(oldest_slices.take(groups_by_age))
         shares = self.shares_of(steps, one_episode_per_group)
-        # Scaling first keeps the sum of huge shares from overflowing.
+        # Scaling first keeps the sum of huge shares from overflowing. No share here is 0, because
+        # `SelectorState` leaves the episodes of such groups out of the drawable steps.
         cumulative_shares = (shares / shares.max()).cumsum()
 
         # The sort is stable, so the timeslices of one group stay in the order of their ranks.

@@ -2,7 +2,10 @@
 
 Input of many rows is cut into timeslices at once, and goes straight to the buffer. Single steps go
 to the stage, and are cut when the stage is closed. The buffer's rows come before the stage's, so
-the methods that add many rows close the stage first.
+the methods that add many rows close the stage first. A table of items never has a stage.
+
+A stream's *tail* says where its last add left off: in which episode, after how many steps, and with
+which `next_obs` (see `memtable/tails.py`).
 
 A timeslice stores only the `next_obs` of its last step, since each other step's is the following
 `obs`. Where that does not hold, there is a *discontinuity*, and a new timeslice has to begin:
@@ -127,7 +130,10 @@ class Appender(ActiveMemtable):
         self._buffer_timeslices(columns, records, metas[episode_numbers])
 
     def add_items(self, columns: Columns, lengths: Array, costs: Array, item_ids: Array) -> None:
-        """Add items (see `items.py`), each as one finished timeslice with its id as episode id."""
+        """Add items (see `items.py`), each as one finished timeslice with its id as episode id.
+
+        Item i has the next `lengths[i]` rows, and counts as `costs[i]` against the capacity.
+        """
         self._reserve_ids(row_count(columns), 0)
         records = self._new_records(lengths.cumsum() - 1, columns)
         records["episode_id"] = item_ids
@@ -181,8 +187,12 @@ class Appender(ActiveMemtable):
         self._buffer_timeslices(columns, records, metas)
 
     def add_step(self, step: Columns, stream: int) -> None:
-        """Stage one step of a stream."""
-        lane = self._extend_stage(step, stream, 1, 1, is_vector=False)
+        """Add a row to the stage, and fill it with one step of a stream.
+
+        The step's id is fixed now, but is not stored: it follows from the row's lane and the number
+        of earlier rows in that lane. `Cutter` works it out later, along with the step's episode.
+        """
+        lane = self._extend_stage(step, stream, width=1, count=1, is_vector=False)
         arrays, row = self._staged_rows.arrays, self._staged_rows.count - 1
         for path, value in step.items():
             arrays[path][row] = value

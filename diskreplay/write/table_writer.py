@@ -1,11 +1,13 @@
 """The interface for adding to one table. It checks all of the input before anything changes.
 
-Every add takes the same path, through `Writer.add` and then `TableWriter._check_and_append`:
+Every add of steps goes through `Writer.add` and then `TableWriter._check_and_append`:
 
 1. Follow what other handles have done to the table: deletions, restores and new columns.
 2. If this is the table's first add, infer the schema from the input, and commit it.
 3. Check the input against the schema, and the full table's size against the machine.
 4. Pass the checked columns to a method of the table's `Appender`.
+
+RLlib's items take a path of their own, in `items.py`.
 """
 
 import itertools
@@ -172,7 +174,11 @@ class TableWriter:
         self.writer.add(self._end_episode, _stream_number(stream), json_meta)
 
     def regroup(self) -> None:
-        """Close a stage of interleaved streams, which puts its steps in their stored order."""
+        """Close the stage if it has several streams, which puts its steps in their stored order.
+
+        A sampler that draws by priority calls this before it saves its state. Its draws depend on
+        the order of the steps, and a resumed sampler will see the stored order.
+        """
         writer = self.writer
         appender = writer.pending.appenders.get(self.name)
         stage = None if appender is None else appender.stage
@@ -186,7 +192,10 @@ class TableWriter:
         return validation.LARGEST_COUNT // 2 + (next(self._stream_range_numbers) << 32)
 
     def unissued_episode_ids(self) -> range:
-        """Return the ids that this handle has reserved for items, and not handed out yet."""
+        """Return the episode ids that this handle has reserved, and not handed out yet.
+
+        Use it only for a table of items: the range includes the ids that an open stage is using.
+        """
         appender = self.writer.pending.appenders.get(self.name)
         return range(appender.episode_ids.next, appender.episode_ids.stop) if appender else range(0)
 
@@ -209,10 +218,11 @@ class TableWriter:
         # capacity that this handle was opened with, unless it had been resized since.
         old_state = self._followed_index.table(self.name)
         if not old_state.exists and appender is not None:
+            # The last followed index may be from before the add that created the table.
             old_state = appender.table_state
         old_mark = restoring.mark(self._followed_index, self.name)
-        is_removed = restoring.mark(index, self.name) != old_mark and not state.exists
-        if is_removed and old_state.capacity == self._opened_capacity:
+        was_restored = restoring.mark(index, self.name) != old_mark
+        if was_restored and not state.exists and old_state.capacity == self._opened_capacity:
             self._uncommitted_capacity = self._opened_capacity
         self._followed_index = index
 

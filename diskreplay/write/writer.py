@@ -8,6 +8,9 @@ add or another flush:
    `Writer.change` replaces whole, so the handler never sees half an add.
 2. *Store*: write the segments and commit them. `CommitRunner` does that on another thread, and
    waits for nothing that the main thread may hold.
+
+Rows that their table can no longer take, as after a change of its columns, are *set aside*: they
+are stored in a new table or store, and the user's next add or flush raises `SetAsideError`.
 """
 
 import contextlib
@@ -68,7 +71,8 @@ class Writer:
         upkeep: Background compaction and GC; None for a transaction.
         after_flush: By table, a further commit that each flush has to make.
         before_first_add: Called before the first add after a flush.
-        fences: See `CommitRunner.fences`.
+        fences: By table, a test of whether another training run has taken the table over in an
+            index. Such a table is *fenced*, and this writer's rows for it are set aside.
         is_repeatable: Whether the stored order of steps must not depend on timing. Closing a stage
             regroups the steps of interleaved streams, and so decides their order. If this is set,
             background flushes leave the stages open, and only adds and `flush` close them.
@@ -118,7 +122,10 @@ class Writer:
         return self._is_closed
 
     def new_appender_name(self) -> str:
-        """Return a name for a new appender's reservations of ids. See `writer_names`."""
+        """Return the name that the index will keep with a new appender's reservations of ids.
+
+        The name tells other handles what kind of writer has added to the table. See `writer_names`.
+        """
         if self._real_writer is not None:
             return writer_names.for_draft()
         if self.serves_replay_buffer:
@@ -201,7 +208,8 @@ class Writer:
     def rebase(self) -> None:
         """Make the unflushed rows fit the newest version that the handle has seen.
 
-        Pending commits' rows for fenced tables are set aside. `rebasing` handles other changes.
+        If another training run has taken a table over, the pending commits' rows for that table are
+        set aside. `rebasing` then deals with deleted episodes, restores and changed columns.
         """
         fenced = self._runner.fenced_tables(self.pending.commits, self.log.index)
         if fenced:
@@ -211,10 +219,11 @@ class Writer:
             self.lock.run(self.change, rebasing.rebase, self.log, self._runner.committer)
 
     def forget_stages(self) -> None:
-        """Close all stages, and forget their sizes.
+        """Close all stages, and give the next ones the lane length that a new writer starts with.
 
-        From here on, the steps of interleaved streams are stored in the order that a new writer
-        would give them.
+        The lane length normally adapts to the last stage, and affects the stored order of
+        interleaved streams. Call this after saving a state, so that the same adds are stored in the
+        same order here and in a run that resumes from that state.
         """
         for table in self.pending.appenders:
             self.lock.run(self.change, PendingWrites.update_appender, table, Appender.forget_stages)
@@ -385,7 +394,11 @@ class Writer:
             ids.give_back_episodes(commit, table, unused)
 
     def with_room(self, write: Callable[[], T], size: int = 0) -> T:
-        """Call `write`, and again if deleting dropped files makes room. Not for the main thread."""
+        """Call `write`, which writes `size` bytes (0 if unknown). Not for the main thread.
+
+        If the disk is full, this deletes evicted and merged segments before their grace period
+        ends, and calls `write` again.
+        """
         return self._runner.with_room(write, size)
 
     def write_files(self, write: Callable[[], object], size: int = 0) -> None:
