@@ -48,9 +48,9 @@ def holds(path, text):
 
 def saved_ids(path):
     """All ids that any file of the run has a priority for."""
-    chain, found = SaveFolder(backend_for(path), "priorities/run/default"), set()
-    for span in chain.spans():
-        changes = chain._read(span)[1]
+    folder, found = SaveFolder(backend_for(path), "priorities/run/default"), set()
+    for span in folder.spans():
+        changes = folder._read(span)[1]
         found.update(*map(range, changes.added.starts, changes.added.stops))
         found.update(*(ids.tolist() for ids, _ in changes.updates()))
     return found

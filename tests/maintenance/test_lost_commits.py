@@ -49,7 +49,7 @@ COMMITS = ADDING | {
     "a tag": lambda store: store.tag("late"),
     "a resize": lambda store: store.resize(1),
     "attrs": lambda store: store.update_attrs({"fps": 30}),
-    "a sweep": lambda store: dr.gc(store.path, grace=0),
+    "a GC": lambda store: dr.gc(store.path, grace=0),
 }
 
 

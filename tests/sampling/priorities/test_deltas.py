@@ -50,8 +50,8 @@ def test_any_merge_of_deltas_does_what_they_do_in_turn(history, data):
         start = data.draw(st.integers(0, stop))  # Merges by two processes can overlap.
         parts = [through_a_file(delta.merged(part)) for part in (deltas[:stop], deltas[start:])]
         for form in (deltas, parts, [through_a_file(delta.merged(parts))]):
-            runs, found = delta.priorities_after(form)
-            assert spread(runs.starts, runs.lengths).tolist() == sorted(expected)
+            ranges, found = delta.priorities_after(form)
+            assert spread(ranges.starts, ranges.lengths).tolist() == sorted(expected)
             np.testing.assert_array_equal(found, [expected[step] for step in sorted(expected)])
 
 
