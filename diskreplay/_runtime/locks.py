@@ -135,5 +135,8 @@ def _run_deferred() -> None:
 
 def _is_any_lock_held_here() -> bool:
     # `valuerefs` makes a copy, so other threads may create locks meanwhile.
-    locks = (reference() for reference in _all_locks.valuerefs())
-    return any(lock is not None and lock.is_held_here() for lock in locks)
+    # No generator: Python would swallow a Ctrl-C that came while it closed an unfinished one.
+    for reference in _all_locks.valuerefs():
+        if (lock := reference()) is not None and lock.is_held_here():
+            return True
+    return False

@@ -41,7 +41,7 @@ class StepValues:
         drop_count: How many calls of `keep_only` have dropped a block.
     """
 
-    def __init__(self, dtype: DTypeLike, default: Any, block_size: int = 1024) -> None:
+    def __init__(self, dtype: DTypeLike, default: Any, block_size: int = 128) -> None:
         self._default = default
         self._block_size = block_size
         self.array: Array = np.zeros(1, dtype)

@@ -108,7 +108,7 @@ def test_flushes_with_nothing_to_do_let_an_interrupted_add_end(store):
     flushes = []
 
     def flush_while_storing(frame, *_):
-        if frame.f_code.co_name == "_buffer" and len(flushes) < 50:
+        if frame.f_code.co_name == "_buffer_timeslices" and len(flushes) < 50:
             flushes.append(store.flush())
 
     store.add_episode(episode([0, 1]))
