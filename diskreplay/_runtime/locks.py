@@ -7,16 +7,17 @@ that must wait until the interrupted call has ended goes through `at_safe_point`
 
 Two details protect against Ctrl-C, which can raise between any two calls as well:
 - Callers pass a function instead of using `with`, since a Python `__exit__` might never run.
-- "This thread is inside a call" and "a read is under way" are known only from the state of locks
-  written in C. `with` always releases such a lock, whereas a boolean or a counter could stay set.
+- "This thread holds the lock" and "a read is under way" are known from the state of locks written
+  in C. `with` always releases such a lock, whereas a boolean or a counter could stay set.
 """
 
 import _thread
 import contextlib
 import functools
+import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from diskreplay._runtime import lifecycle
@@ -25,8 +26,6 @@ from diskreplay.errors import ReentryError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Every lock that exists, by its `id`.
-_all_locks: "weakref.WeakValueDictionary[int, SignalSafeLock]" = weakref.WeakValueDictionary()
 # By thread id: the actions that wait until that thread holds no lock.
 _deferred: dict[int, list[Callable[[], object]]] = {}
 
@@ -41,7 +40,6 @@ class SignalSafeLock:
         self._lock = threading.RLock()
         # A flag that is locked during a `read`. Only the holder of `_lock` touches it.
         self._reading = threading.Lock()
-        _all_locks[id(self)] = self
         lifecycle.call_in_child(self, SignalSafeLock._reset_in_child)
 
     def run(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -61,10 +59,14 @@ class SignalSafeLock:
                 _run_deferred()
 
     def is_held_here(self) -> bool:
-        """Whether the calling thread holds the lock. A thread that still waits has done nothing."""
+        """Whether the calling thread holds the lock."""
         # `threading.Condition` asks an `RLock` in the same way. There is no public method.
         is_owned: bool = self._lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
         return is_owned
+
+    def is_entered_here(self) -> bool:
+        """Whether the calling thread holds the lock or waits for it. This is the slower check."""
+        return self in _entered_locks()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SignalSafeLock, ()
@@ -105,7 +107,7 @@ def reading(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[
 
 
 def at_safe_point(action: Callable[[], object]) -> None:
-    """Call `action` on this thread as soon as it holds no `SignalSafeLock`, possibly now."""
+    """Call `action` on this thread once it is in no call of a `SignalSafeLock`, possibly now."""
     _deferred.setdefault(_thread.get_ident(), []).append(action)
     _run_deferred()
 
@@ -127,16 +129,22 @@ def reentry_error() -> ReentryError:
 
 
 def _run_deferred() -> None:
-    """Call this thread's deferred actions, unless the thread still holds a lock."""
+    """Call this thread's deferred actions, unless it still holds a lock or waits for one."""
     thread_id = _thread.get_ident()
-    if thread_id in _deferred and not _is_any_lock_held_here():
+    if thread_id in _deferred and not _entered_locks():
         call_each(_deferred.pop(thread_id, []))
 
 
-def _is_any_lock_held_here() -> bool:
-    # `valuerefs` makes a copy, so other threads may create locks meanwhile.
-    # No generator: Python would swallow a Ctrl-C that came while it closed an unfinished one.
-    for reference in _all_locks.valuerefs():
-        if (lock := reference()) is not None and lock.is_held_here():
-            return True
-    return False
+def _entered_locks() -> list[SignalSafeLock]:
+    """The locks that the calling thread holds or waits for, as its stack shows.
+
+    A flag that also covered the wait would slow every add by 4%. The stack costs nothing until it
+    is looked at, which only a close and a deferred action do.
+    """
+    locks = []
+    frame: FrameType | None = sys._getframe()  # noqa: SLF001
+    while frame is not None:
+        if frame.f_code is SignalSafeLock._hold.__code__:  # noqa: SLF001
+            locks.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return locks

@@ -171,7 +171,7 @@ class RllibStore:
 
     def _is_in_a_call(self) -> bool:
         """Return whether this is a signal handler that interrupted a call of the buffer."""
-        return self.handle.is_in_a_call() or self.episodes_lock.is_held_here()
+        return self.handle.is_in_a_call() or self.episodes_lock.is_entered_here()
 
 
 def _with_shared_run(index: Index) -> tuple[Index, training_runs.TrainingRun]:

@@ -89,7 +89,8 @@ class Session:
     def is_in_a_call(self) -> bool:
         """Whether this thread holds either lock, as in a signal handler that interrupted a call."""
         writer = self.writer
-        return self.store_reader.lock.is_held_here() or bool(writer and writer.lock.is_held_here())
+        is_writing = writer is not None and writer.lock.is_entered_here()
+        return is_writing or self.store_reader.lock.is_entered_here()
 
     def save_all(self) -> None:
         """Flush the steps and the named priorities. This is safe in the middle of any call."""

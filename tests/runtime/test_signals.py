@@ -469,3 +469,30 @@ def test_a_signal_that_was_borrowed_is_handled_again(path, returned):
         hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
     """
     assert ending_of(code, path) == (-signal.SIGTERM, [], [0])
+
+
+def test_a_handler_waits_for_a_call_that_itself_waits_for_another_thread(path):
+    code = """
+        import signal, threading, time
+        signal.signal(signal.SIGUSR1, lambda *_: store.close())
+        store = dr.open(sys.argv[1], "a", flush_on=[signal.SIGUSR1])
+        store.add_step({"obs": 0})
+        has_lock, main = threading.Event(), threading.get_ident()
+
+        class Slow:
+            "A value whose add holds the lock until the main thread has waited, and got a signal."
+            def __array__(self, *_, **__):
+                if not has_lock.is_set():
+                    has_lock.set()
+                    time.sleep(0.2)
+                    signal.pthread_kill(main, signal.SIGUSR1)
+                    time.sleep(0.1)
+                return np.array(1)
+
+        threading.Thread(target=store.add_step, args=({"obs": Slow()},)).start()
+        has_lock.wait()
+        store.add_step({"obs": 2})
+    """
+    run_python(code, path)
+    with dr.open(path) as store:
+        assert stored(store) == [[0, 1, 2]]
