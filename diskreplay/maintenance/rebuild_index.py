@@ -113,6 +113,8 @@ def rebuild(workbench: RepairWorkbench, damaged_files: Collection[str]) -> Rebui
             *_unreadable_segments(base_state, unreadable, history, lost_commits),
         ]
 
+    # Versions leave traces in the names of data files, and in the *floor*: the version up to which
+    # garbage collection may have deleted index files.
     name_versions = map(names.version_seen, data_files)
     floors = names.numbers_in(backend.list(names.FLOOR))
     version = max([last_version, *name_versions, *floors]) + _VERSION_GAP
@@ -120,6 +122,7 @@ def rebuild(workbench: RepairWorkbench, damaged_files: Collection[str]) -> Rebui
     # `pruned` tells open handles that the commit which they saw last may be missing from `writers`.
     index = replace(index, id=names.unique(), version=version, pruned=version, writers=writers)
     # If only lists of segments were lost, and no commit, the base's counts of live steps hold.
+    # `unlisted_tables` has that count for each table whose list is lost.
     most_live = {} if lost_commits else history.unlisted_tables
     salvaged = SalvagedVersion(workbench, index, segments_by_table, most_live)
     return RebuiltIndex(salvaged, damage, unknown)
@@ -177,6 +180,7 @@ def _without_unfinished_flush(
     def is_unfinished(file: DescribedFile) -> bool:
         if file.flush is None or file.name in listed:
             return False
+        # A file's version is the one that its writer knew, so its own commit is at least 1 later.
         is_last = file.version == newest_version and history.last_version <= file.version + 1
         return is_last and files_per_flush[file.flush] < file.flush.segment_count
 
@@ -207,7 +211,8 @@ def _with_facts_from(index: Index, file: DescribedFile, *, is_copied: bool = Fal
     is_newer = is_copied or file.version > index.version
     state = index.table(table)
     state = replace(state, schema=attributes["schema"], holds_items=attributes["items"] is True)
-    # Deletions add up, except across a restore, which brings deleted episodes back.
+    # Deletions add up, except across a restore, which brings deleted episodes back. A table's
+    # mark changes at each restore, so equal marks mean that no restore lies in between.
     deleted = IdRanges.from_pairs(seen["deleted"])
     if file.restore_mark(index) == mark(index, table):
         state = replace(state, deleted=state.deleted.with_ranges(deleted))

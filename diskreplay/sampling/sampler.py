@@ -277,7 +277,7 @@ class Sampler:
         """
         self._batcher.require_open()
         if (saver := self._batcher.selector_state.saver) is not None:
-            saver.keep_loaded()
+            saver.make_loaded_state_due()
             saver.flush()
 
     def close(self) -> None:

@@ -172,6 +172,7 @@ class Committer:
             return commit.is_in(index)
         first_version_tried, _ = commit.attempts[0]
         # `index.writers` has the answer, unless a record of this commit may have been dropped.
+        # `index.pruned` is the highest version among the dropped records.
         if commit.writer in index.writers or index.pruned < first_version_tried:
             if commit.is_in(index):
                 return True
@@ -180,6 +181,7 @@ class Committer:
             commit.attempts[:] = [tried for tried in commit.attempts if tried[0] > index.version]
             return False
         # Look at the index files that were tried. Only if all are other writers' is a retry safe.
+        # An outcome is True for our own file, and None if GC may have deleted the file.
         outcomes = {self._log.version_has_id(*attempt) for attempt in commit.attempts}
         if outcomes != {False}:
             raise StrandedError(

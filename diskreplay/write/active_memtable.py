@@ -6,7 +6,8 @@ into timeslices and moves them to the end of the buffer. A flush takes the buffe
 
 This module keeps those rows, their ids, and each stream's *tail*, which says where the stream
 stands: its current episode, that episode's length and return so far, and its last `next_obs`.
-`appender.py` builds the ways of adding input on top of it.
+The subclass `Appender` (`appender.py`) has the ways of adding input. It is what calls
+`_extend_stage`, and fills the new rows.
 """
 
 from collections.abc import Callable, Mapping
@@ -44,7 +45,7 @@ _NO_ROWS = RowArrays({}, 0, 0)
 
 
 class ActiveMemtable:
-    """One table's unsealed rows. Every row has its permanent step id from the moment it is added.
+    """One table's rows that no pending commit has yet. Each gets its step id when it is added.
 
     An instance that readers can see never changes. Methods that change anything are called on a
     `draft`, which is a shallow copy. They assign new values to its attributes and write only past
@@ -125,7 +126,10 @@ class ActiveMemtable:
         return draft
 
     def unshare(self) -> None:
-        """Copy the arrays and the grid, into which another draft of the same original may write."""
+        """Copy the arrays and the grid, into which another draft of the same original may write.
+
+        Two drafts exist at once when a signal handler makes a change in the middle of another.
+        """
         self.buffer = self.buffer.with_rows(self.buffer.steps.copy(), self.buffer.slices.copy())
         self._staged_rows = self._staged_rows.copy()
         if self._grid is not None:
@@ -167,7 +171,10 @@ class ActiveMemtable:
         return first_id
 
     def give_up_episode_ids(self) -> ids.IdBlock:
-        """Return the episode ids that are reserved and unused, and never hand them out."""
+        """Return the episode ids that are reserved and unused, and never hand them out.
+
+        The caller gives them back to the index, so that the next writer's ids follow without a gap.
+        """
         self.close_stage()
         unused = self.episode_ids
         self.episode_ids = unused._replace(stop=unused.next)
@@ -237,7 +244,11 @@ class ActiveMemtable:
         self._endings = ()
 
     def forget_stages(self) -> None:
-        """Close the stage, and give the next stage the lane length of a writer's first stage."""
+        """Close the stage, and give the next stage the lane length of a writer's first stage.
+
+        The lane length affects the stored order. After this call, the same adds are stored in the
+        same order as by a new writer, such as one that resumes from a checkpoint.
+        """
         self.close_stage()
         self._last_stage = None, 0
 
@@ -248,6 +259,8 @@ class ActiveMemtable:
 
         The rows are one step each of some of the `width` streams from `first_stream` on. This opens
         a stage if there is none, replaces one that cannot take the rows, and reserves their ids.
+        `is_vector` says that the rows come from `add_vector_step`. Otherwise `width` and `count`
+        are 1.
         """
         capacity = self._log.index.table(self._table).capacity
         has_next_obs = self.schema.has_next_obs(columns)
@@ -319,7 +332,9 @@ class ActiveMemtable:
     def take_buffer(self, keeps_stage: bool) -> Buffer | None:
         """Return the buffer for a commit, and begin an empty one. None if it has no timeslices.
 
-        The staged steps are moved into the returned buffer first, unless `keeps_stage` is set.
+        The staged steps are moved into the returned buffer first, unless `keeps_stage` is set. A
+        repeatable writer's background flushes set it, so that timing never decides where a stage
+        ends.
         """
         if not keeps_stage:
             self.close_stage(is_flush=True)
@@ -380,6 +395,7 @@ class ActiveMemtable:
         slices.arrays[META][new_rows] = metas
         slices.arrays[RECORDS][new_rows] = records
 
+        # What the timeslices count against the capacity: items have costs, and a step counts 1.
         cost = int(records["cost"].sum()) if schema.holds_items else stops.item(-1)
         self.buffer = buffer.with_rows(steps, slices, cost)
         meta_bytes = len(records) * len(metas) if isinstance(metas, str) else raw_size(metas)

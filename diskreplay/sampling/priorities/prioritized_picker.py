@@ -65,7 +65,9 @@ class PrioritizedPicker(Picker):
 
     The saver reads this object from another thread, without a lock. So each change of priorities
     and its journal entry are assigned in one atomic statement, with the entry last. No interrupt
-    separates the two, and the saver never sees an entry that has not been applied.
+    separates the two, and the saver never sees an entry that has not been applied. The entry's key
+    comes from `Journal.next_key`, which takes the entry's size and the number of steps so that it
+    can bound the journal's memory.
 
     Attributes:
         highest: The highest priority so far.
@@ -123,7 +125,8 @@ class PrioritizedPicker(Picker):
             is_drawable = ~self._is_drawable.take(positions)
             self._is_drawable[positions] = is_drawable
             newest = self._newest
-            # On booleans, `a <= b` says that a implies b.
+            # Are all steps that became drawable among the newest? On booleans, `least` is a fast
+            # `all`, and `a <= b` says that a implies b.
             if newest is not None and least(is_drawable <= (positions >= newest.first_position)):
                 masses = np.where(is_drawable, newest.mass, 0.0)
             else:
@@ -172,7 +175,8 @@ class PrioritizedPicker(Picker):
         key = journal.next_key(len(ids), self._count)
         entry = UpdatedSteps(ids.copy(), priorities.copy()) if journal.is_recording else _UNRECORDED
         slots = self._priorities.slots(ids)
-        # If an interrupt leaves `drawable` at None, the next read rebuilds the tree.
+        # `Picker.drawable` is None while the tree is out of date. If an interrupt leaves it so, the
+        # next read rebuilds the tree.
         drawable, self.drawable = self.drawable, None
         # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
         self._priorities.array[slots], self.highest, journal.entries[key], journal.due_key = (
@@ -251,6 +255,7 @@ class PrioritizedPicker(Picker):
         for ids, values in _ids_with_values(saved.first_ids, saved.lengths, saved.values):
             priorities.set(ids, values)
         journal, count = self.journal, len(saved.values)
+        # A step that has come back may still be listed as absent, but is replaced as a known step.
         absent = self._as_absent(self._absent.ranges.without(self._known_ids()))
         key, entry = journal.next_key(count, count), absent.complete_delta_with(saved)
         # Atomic (see _runtime/atomic.py): the priorities and the journal change together.
@@ -339,14 +344,18 @@ class PrioritizedPicker(Picker):
         known = self._known_ids()
         present = RangeMap.of(*steps.id_map.ranges[:2])
         self._priorities.reserve(present.starts, present.lengths)
+        # Any loaded priority may be NaN. Otherwise only steps that were not known need a priority.
         first_unset = start if self._is_loaded else _first_position_outside(known, steps)
         self._assign_priorities(steps, start, first_unset, self._id_map)
 
+        # The steps that have departed, and those that were absent and still are, are *missing*.
+        # Each is either dropped for good or kept as absent. Without a saver, all are dropped.
         departed, arrived = known.without(present), present.without(known)
         dropped, absent = departed, self._absent
         # Only a new catalog, or steps that have departed, can change which steps are absent.
         if self.journal.is_recording and (not start or len(departed.starts)):
             missing = departed.union(absent.ranges.without(present))
+            # Loaded steps are known, but need never have been in this sampler's catalog.
             seen = NO_RANGES if self._is_loaded else known
             dropped = self._gone_for_good(missing, seen, present)
             absent = self._as_absent(missing.without(dropped))

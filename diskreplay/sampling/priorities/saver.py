@@ -153,6 +153,8 @@ class PrioritySaver:
 
     def check_before_change(self) -> None:
         """Raise if the saver is closed. Also raise, once, the error of a failed background save."""
+        # A closed sampler refuses updates itself. So the saver can only be closed here if a `close`
+        # was interrupted after it closed the saver, and before it closed the sampler.
         if self._is_closed:
             raise UsageError(
                 f"A close() that was cut short has ended the saving in {self.location}. This call "
@@ -188,8 +190,12 @@ class PrioritySaver:
             # The caller sees the outcome of this save, which supersedes an earlier error.
             self._unreported_error, self._has_reported_takeover = None, self.is_taken_over
 
-    def keep_loaded(self) -> None:
-        """Make a save due if a state was loaded and is not saved, though no update has followed."""
+    def make_loaded_state_due(self) -> None:
+        """Make a save due if `load_state_dict` has loaded priorities that are not saved yet.
+
+        Loading alone leaves the priorities on disk as they are, even at `close`. They are replaced
+        at the next update, or when the user calls `Sampler.flush`, which calls this.
+        """
         picker = self._active_picker()
         if picker is not None and picker.journal.loaded_key > self._saved_key:
             self._needs_save = True
@@ -247,7 +253,8 @@ class PrioritySaver:
         return picker is not None and not self.is_taken_over and self._is_save_due(picker)
 
     def _is_save_due(self, picker: PrioritizedPicker) -> bool:
-        # The journal also tells of an update that was interrupted before it called `changed`.
+        """Return whether anything needs saving. Steps that were only added do not."""
+        # `due_key` is the key of the last update, even one that was interrupted before `changed`.
         has_unsaved_update = picker.journal.due_key > self._saved_key
         return self._needs_save or self._needs_complete_save or has_unsaved_update
 
@@ -292,8 +299,9 @@ class PrioritySaver:
         header = self._next_header(picker, older_files)
         if not self._folder.write(header.number, header, changes):
             return False
-        # The name may have been free only because others had saved under this number, and then
-        # merged and deleted that file. Readers would ignore our file. A later save shows that.
+        # The name may have been free only because another run had saved under this number, and then
+        # merged and deleted that file. Readers would ignore our file. In that case the folder has a
+        # higher number, so any higher number counts as a loss.
         if self._folder.newest_number() > header.number:
             return False
 
@@ -306,7 +314,10 @@ class PrioritySaver:
         return True
 
     def _next_header(self, picker: PrioritizedPicker, older_files: list[SaveFile]) -> SaveHeader:
-        """Return the header for a new attempt to save. A complete save has no `older_files`."""
+        """Return the header for a new attempt to save. A complete save has no `older_files`.
+
+        A complete save begins a new *series*, whose random name the saves on top of it repeat.
+        """
         self._attempt_count += 1
         highest, series = picker.highest, ""
         if older_files:
@@ -339,6 +350,7 @@ class PrioritySaver:
             files = []
         elif files and not self._is_shared:
             header = files[-1].header
+            # A save that `gc` made, to drop the priorities of dead steps, is no takeover.
             if last_number_saved_by_a_run(header) > self._newest_number:
                 # The unknown save may be our own, if its write raised an error but took effect.
                 self.is_taken_over = not header.id.startswith(self._id_prefix)
@@ -363,6 +375,7 @@ class PrioritySaver:
                 self.changed()
 
     def _tidy_under_lock(self) -> None:
+        """Do the work of `_tidy`. A damaged file makes the next save a complete one, and raises."""
         if self._active_picker() is None:  # In a forked child, the lock may be held for ever.
             return
         with self._merge_lock:
