@@ -476,7 +476,7 @@ def test_a_handler_waits_for_a_call_that_itself_waits_for_another_thread(path):
         import signal, threading, time
         signal.signal(signal.SIGUSR1, lambda *_: store.close())
         store = dr.open(sys.argv[1], "a", flush_on=[signal.SIGUSR1])
-        store.add_step({"obs": 0})
+        store.add_step({"obs": 0, "terminateds": False})
         has_lock, main = threading.Event(), threading.get_ident()
 
         class Slow:
@@ -489,9 +489,10 @@ def test_a_handler_waits_for_a_call_that_itself_waits_for_another_thread(path):
                     time.sleep(0.1)
                 return np.array(1)
 
-        threading.Thread(target=store.add_step, args=({"obs": Slow()},)).start()
+        row = {"obs": Slow(), "terminateds": False}
+        threading.Thread(target=store.add_step, args=(row,)).start()
         has_lock.wait()
-        store.add_step({"obs": 2})
+        store.add_step({"obs": 2, "terminateds": False})
     """
     run_python(code, path)
     with dr.open(path) as store:
