@@ -105,7 +105,7 @@ class StoreMachine(RuleBasedStateMachine):
             mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", dead_steps),
             mock.patch("diskreplay.write.compaction._MOST_MERGED", 3),
             mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
-            mock.patch("diskreplay.read.timestep_index._FEW", 1),
+            mock.patch("diskreplay.read.timestep_index._FEW_SLICES", 1),
             # A stage also ends when a lane or a block of ids does, which test_streams.py covers.
             mock.patch("diskreplay.memtable.stage._SHORTEST_LANE", 1024),
             mock.patch("diskreplay.write.ids.FIRST_STEP_IDS", IdBlock(1 << 30)),

@@ -1,18 +1,19 @@
-"""The timeslices and episodes of a table, as arrays with a row for each. Does no I/O.
+"""One handle's in-memory list of a table's timeslices and episodes. It does no I/O.
 
-Timeslices are in the order of their commits, so all handles at one version agree on it. This
-handle's unflushed ones follow, and are dropped and appended again when something comes before them.
-Dead ones stay, until the table replaces its catalog.
+The catalog says which steps are live and at which addresses they are; it holds no column's values.
+`catalog_arrays.py` has its arrays, with an example, and `catalog_updater.py` feeds it records.
 
-An episode with id 7 whose first two steps were evicted, and whose stream took turns with another:
+Timeslices are in the order of their commits, so all handles at one version agree on the order.
+The handle's own unflushed timeslices come last. When a commit has to go before them, they are
+*truncated*, which means dropped, and then appended again.
 
-    slices    row   episode  first  stop  position  previous  next
-               0       0       0     3       0        -1        2
-               1       1       0     2       3        -1       -1
-               2       0       3     5       5         0       -1
-    episodes  row   id  first  stop  last_slice
-               0     7    2     5        2
-               1     8    0     2        1
+Evicted and deleted steps are *dead*. They keep their rows until the whole catalog is rebuilt:
+eviction only raises an episode's first live timestep.
+
+A step's *position* counts all steps of the catalog, dead ones too, from 0 and without gaps. After
+timeslices of 3 and 2 steps, the next timeslice begins at position 5. New steps always get the
+highest positions, so an array by position, such as the priorities, only grows at its end. A step
+keeps its position until it is truncated or the catalog is rebuilt.
 """
 
 import bisect
@@ -32,17 +33,21 @@ from diskreplay.read.lane_positions import LanePositions
 from diskreplay.segment import timeslices
 from diskreplay.storage.id_ranges import IdRanges
 
+# `changed_since` can look back this many revisions.
 _CHANGES_KEPT = 64
-# Python sorts this many before NumPy has begun.
-_FEW_ROWS = 16
+# Up to this many rows, sorting in Python is quicker than calling NumPy.
+_MOST_SORTED_IN_PYTHON = 16
 
 
 class CatalogMismatch(Exception):  # noqa: N818
-    """Records that cannot follow what the catalog holds."""
+    """New records contradict what the catalog holds. The catalog is unusable afterwards."""
 
 
 class CatalogTruncation(NamedTuple):
-    """At `revision`, the timeslices from `slice_row` on were dropped, and their positions."""
+    """At `revision`, the timeslices from `slice_row` on were dropped.
+
+    Their steps had the positions from `position` on.
+    """
 
     revision: int
     slice_row: int
@@ -50,345 +55,435 @@ class CatalogTruncation(NamedTuple):
 
 
 class Catalog:
-    """What is live in one table, and where. After a `CatalogMismatch` it is of no use."""
+    """Which steps of one table are live, and where they are.
+
+    Attributes:
+        step_ids: Maps step ids to positions.
+        episode_ids: Maps episode ids to episode rows.
+        position_count: The number of steps, live or dead.
+        live_count: The number of live steps.
+        live_cost: The total cost of the live items; 0 in a table of ordinary episodes.
+        revision: Counts the changes, so that a sampler can ask what changed since it last looked.
+    """
 
     def __init__(self) -> None:
         self.slices = SliceArrays()
         self.episodes = EpisodeArrays()
-        # From step ids to positions, and from episode ids to rows.
         self.step_ids = IdMap()
         self.episode_ids = IdMap()
-        self.positions = 0
-        self.live = 0
-        # The costs of the live items; 0 in a table of ordinary episodes.
-        self.cost = 0
-        # Counts the changes.
+        self.position_count = 0
+        self.live_count = 0
+        self.live_cost = 0
         self.revision = 0
+        # The slice rows that each of the latest revisions changed, oldest first.
         self._changes: collections.deque[Array | list[int]] = collections.deque(
             maxlen=_CHANGES_KEPT
         )
-        # Revisions and positions rise along the list. Rows can repeat, since a timeslice may grow.
+        # Revisions and positions both rise along this list, because a truncation removes the
+        # earlier ones that cut no deeper. Slice rows can repeat, since a timeslice may grow.
         self._truncations: list[CatalogTruncation] = []
-        # The timeslices before this row are dead.
+        # All timeslices before this slice row are dead. Eviction goes on from here.
         self._front = 0
 
+    # Queries
+
     def changed_since(self, revision: int) -> Array | None:
-        """The timeslices that gained, lost or finished something; None if that is forgotten."""
+        """The sorted slice rows that gained or lost live steps, or ended their episode, since then.
+
+        Returns None if `revision` is too old to tell. Rows that no longer exist are left out.
+        """
         missed = self.revision - revision
         if missed > len(self._changes):
             return None
         changes = list(itertools.islice(reversed(self._changes), missed))
-        if sum(map(len, changes)) <= _FEW_ROWS:
-            few = sorted(set(itertools.chain(*changes)))
-            return np.array(few[: bisect.bisect_left(few, self.slices.count)], np.int64)
+        if sum(map(len, changes)) <= _MOST_SORTED_IN_PYTHON:
+            few_rows = sorted(set(itertools.chain(*changes)))
+            return np.array(few_rows[: bisect.bisect_left(few_rows, self.slices.count)], np.int64)
         rows = distinct(np.concatenate(changes))
         return rows[: rows.searchsorted(self.slices.count)]
 
     def truncation_since(self, revision: int) -> CatalogTruncation | None:
-        """The deepest one since then, if there was any."""
-        later = bisect.bisect_left(self._truncations, (revision,))
-        return self._truncations[later] if later < len(self._truncations) else None
-
-    def append(self, records: Array) -> None:
-        """Add steps that come after all others, and finish the episodes of records without any."""
-        if len(records) == 1 and self._extend_last(records):
-            return
-        has_steps = records["length"] > 0
-        if has_steps.any():
-            new = records if has_steps.all() else records[has_steps]
-            new = new[1:] if self._extend_last(new) else new
-            if len(new):
-                lengths = new["length"]
-                if not self.step_ids.add(new["first_id"], lengths, self.positions):
-                    raise CatalogMismatch("a step id is used twice")
-                self._append_slices(new, self.positions + lengths.cumsum() - lengths)
-        finished = self.episode_ids.find(records["episode_id"][~has_steps])
-        if len(finished := finished[finished >= 0]):
-            self.episodes.end[finished] = timeslices.FINISHED
-            last_slices = self.episodes.last_slice[finished]
-            self._changed(last_slices[last_slices >= 0])
-
-    def grow_last(self, length: int, slice_address: int, reward_sum: float) -> None:
-        """Add steps to the newest timeslice, which is in memory."""
-        slices, episodes, last = self.slices, self.episodes, self.slices.count - 1
-        episode, t = slices.episode.item(last), slices.stop.item(last)
-        if not self.step_ids.add_one(slices.id0.item(last) + t, length, self.positions):
-            raise CatalogMismatch("a step id is used twice")
-        slices.stop[last] = episodes.stop[episode] = t + length
-        slices.slice_address[last], episodes.reward_sum[episode] = slice_address, reward_sum
-        slices.next_obs_address[last] = slice_address if slices.has_next_obs.item(last) else 0
-        self.positions += length
-        self.live += length
-        self._changed([last])
-
-    def append_interleaved(self, records: Array, rows: Array, first_id: int) -> LanePositions:
-        """Add the next `rows` of a stage with several lanes, each episode's to one timeslice."""
-        slices, episodes = self.slices, self.episodes
-        if (staged := self.step_ids.lane_positions) is None:
-            staged = LanePositions(slices.count, self.positions, first_id)
-            self.step_ids.lane_positions = staged
-        cells, lengths = records["address"] - STAGED_STEPS, records["length"]
-        episode_rows = self._episode_rows_for(records)
-        slice_rows = episodes.last_slice.take(episode_rows)
-        is_new = slice_rows < staged.first_slice
-        if not is_new.all():
-            self._extend(slice_rows[~is_new], records.compress(~is_new))
-        if is_new.any():
-            positions = staged.first_position + cells[is_new]
-            slice_rows[is_new] = self._append_slices(records.compress(is_new), positions)
-        timesteps = spread(records["first_step"], lengths)
-        staged.add(rows, spread(cells, lengths), slice_rows.repeat(lengths), timesteps)
-        return staged
-
-    def append_committed(self, records: Array) -> None:
-        """Add the live records of new segments. A merged one holds steps that are known already."""
-        episode_rows = self.episode_ids.find(records["episode_id"])
-        known = np.zeros(len(records), np.int64)
-        if (episode_rows >= 0).any():
-            behind = self.episodes.stop[episode_rows] - records["first_step"]
-            known = np.clip(np.where(episode_rows >= 0, behind, 0), 0, records["length"])
-        if not known.any():
-            self.append(records)
-            return
-        moved = self._repoint(records[known > 0], known[known > 0])
-        self.append(timeslices.without_first(records, known))
-        previous = self.slices.previous[moved]
-        self._link_observations(np.concatenate([moved, previous[previous >= 0]]))
-
-    def truncate(self, first_row: int) -> None:
-        """Forget the timeslices from this row on. All their live steps must be appended again."""
-        slices, episodes = self.slices, self.episodes
-        if first_row == slices.count:
-            return
-        rows = np.arange(first_row, slices.count)
-        live_counts = self.live_ranges(rows)[1]
-        self.live -= int(live_counts.sum())
-        self.cost -= int(slices.cost[rows][live_counts > 0].sum())
-        self.positions -= int((slices.stop[rows] - slices.first[rows]).sum())
-
-        rows = rows[slices.previous[rows] < first_row]  # Each episode's first.
-        episode_rows, previous = slices.episode[rows], slices.previous[rows]
-        stops = np.where(previous >= 0, slices.first[rows], 0)
-        episodes.last_slice[episode_rows], episodes.stop[episode_rows] = previous, stops
-        episodes.first[episode_rows] = np.minimum(episodes.first[episode_rows], stops)
-        previous = previous[previous >= 0]
-        slices.next[previous], slices.count = -1, first_row
-        self._link_observations(previous)
-
-        # Another object, because samplers need the old one to move their priorities.
-        self.step_ids = self.step_ids.below(self.positions)
-        self._front = min(self._front, first_row)
-        while self._truncations and self._truncations[-1].position >= self.positions:
-            self._truncations.pop()
-        self._truncations.append(CatalogTruncation(self.revision, first_row, self.positions))
-        self._changed(previous)
-
-    def delete(self, deleted: IdRanges) -> None:
-        """Let no step of these episodes be live."""
-        episodes = self.episodes
-        first, stop = episodes.first[: episodes.count], episodes.stop[: episodes.count]
-        doomed = deleted.contains(episodes.id[: episodes.count]) & (first < stop)
-        if doomed.any():
-            self.live -= int((stop - first)[doomed].sum())
-            first[doomed] = stop[doomed]
-            self._changed(np.flatnonzero(doomed[self.slices.episode[: self.slices.count]]))
-
-    def evict_to(self, live: int) -> None:
-        """Evict the oldest steps until `live` are left, or whole items until they cost no more."""
-        slices, episodes = self.slices, self.episodes
-        # Items count by their costs, and other steps one each.
-        while (excess := (self.cost or self.live) - live) > 0:
-            if not self.cost and self._evict_within_oldest(excess):
-                return
-            oldest = np.arange(self._front, min(self._front + excess + 16, slices.count))
-            first, counts = self.live_ranges(oldest)
-            costs = slices.cost[oldest] * (counts > 0) if self.cost else counts
-            totals = costs.cumsum()
-            reached = int(totals.searchsorted(excess))
-            if self.cost:
-                lost = counts[: reached + 1]
-                self.cost -= int(totals[len(lost) - 1])
-            else:
-                lost = np.clip(excess - (totals - counts), 0, counts)
-            hit = np.flatnonzero(lost > 0)
-            # Where an episode is hit twice, the later assignment is the higher one, and it wins.
-            episodes.first[slices.episode[oldest[hit]]] = first[hit] + lost[hit]
-            self.live -= int(lost.sum())
-            self._front += reached
-            self._changed(oldest[hit])
+        """The truncation since `revision` that cut furthest back, or None if there was none."""
+        first_later = bisect.bisect_left(self._truncations, (revision,))
+        return self._truncations[first_later] if first_later < len(self._truncations) else None
 
     def live_ranges(self, slice_rows: Array) -> tuple[Array, Array]:
-        """The first live timestep of each of these timeslices, and how many are live."""
+        """The first live timestep of each of these timeslices, and its number of live steps."""
         slices = self.slices
         live_from = self.episodes.first[slices.episode[slice_rows]]
         first = np.maximum(slices.first[slice_rows], live_from)
         return first, np.maximum(slices.stop[slice_rows] - first, 0)
 
     def live_slices(self) -> Array:
-        """The timeslices that have a live step."""
+        """The slice rows of the timeslices that have a live step, oldest first."""
         rows = np.arange(self._front, self.slices.count)
-        live: Array = rows[self.live_ranges(rows)[1] > 0]
-        return live
+        live_rows: Array = rows[self.live_ranges(rows)[1] > 0]
+        return live_rows
 
     def first_live_slices(self) -> Array:
-        """The timeslice with each live episode's oldest step, oldest first."""
+        """For each live episode, the slice row of its oldest live step. The rows are sorted."""
         rows = self.live_slices()
-        firsts: Array = rows[
-            self.slices.first[rows] <= self.episodes.first[self.slices.episode[rows]]
-        ]
-        return firsts
+        live_from = self.episodes.first[self.slices.episode[rows]]
+        first_rows: Array = rows[self.slices.first[rows] <= live_from]
+        return first_rows
 
     def at_positions(self, positions: Array) -> tuple[Array, Array]:
-        """The timeslice and the timestep of each position."""
-        slices, staged = self.slices, self.step_ids.lane_positions
-        count = slices.count if staged is None else max(staged.first_slice, 1)
+        """The slice row and the timestep of the step at each position."""
+        slices, lanes = self.slices, self.step_ids.lane_positions
+        # The timeslices of a stage with several lanes have no consecutive positions. They are left
+        # out of the search, which needs at least one row, and their steps are looked up below.
+        searched = slices.count if lanes is None else max(lanes.first_slice, 1)
         slice_rows, timesteps = kernels.find_ranges(
-            slices.position, slices.first, 0, count, positions
+            slices.position, slices.first, 0, searched, positions
         )
-        if staged is not None:
-            (late,) = (positions >= staged.first_position).nonzero()
-            rows = positions.take(late) - staged.first_position
-            slice_rows[late], timesteps[late] = staged.slice_rows[rows], staged.timesteps[rows]
+        if lanes is not None:
+            (staged,) = (positions >= lanes.first_position).nonzero()
+            stage_rows = positions.take(staged) - lanes.first_position
+            slice_rows[staged] = lanes.slice_rows[stage_rows]
+            timesteps[staged] = lanes.timesteps[stage_rows]
         return slice_rows, timesteps
 
     def positions_of(self, slice_rows: Array, timesteps: Array) -> Array:
-        """The inverse of `at_positions`."""
+        """The position of each step. This is the inverse of `at_positions`."""
         positions: Array = self.slices.position.take(slice_rows) + timesteps
         positions -= self.slices.first.take(slice_rows)
-        if (staged := self.step_ids.lane_positions) is not None:
-            staged.by_row(positions)
+        if (lanes := self.step_ids.lane_positions) is not None:
+            lanes.convert_cell_positions(positions)
         return positions
 
-    def _changed(self, slice_rows: Array | list[int]) -> None:
+    # Adding steps
+
+    def append(self, records: Array) -> None:
+        """Add the steps of `records` after all others.
+
+        A record of length 0 adds no step, and only marks its episode as finished.
+        """
+        if len(records) == 1 and self._try_to_extend_last(records):
+            return
+        has_steps = records["length"] > 0
+        if has_steps.any():
+            new = records if has_steps.all() else records[has_steps]
+            if self._try_to_extend_last(new):
+                new = new[1:]
+            if len(new):
+                lengths = new["length"]
+                if not self.step_ids.add(new["first_id"], lengths, self.position_count):
+                    raise CatalogMismatch("a step id is used twice")
+                self._append_slices(new, self.position_count + lengths.cumsum() - lengths)
+        finished_rows = self.episode_ids.find(records["episode_id"][~has_steps])
+        finished_rows = finished_rows[finished_rows >= 0]
+        if len(finished_rows):
+            self.episodes.end[finished_rows] = timeslices.FINISHED
+            last_slices = self.episodes.last_slice[finished_rows]
+            self._note_change(last_slices[last_slices >= 0])
+
+    def grow_last(self, length: int, slice_address: int, reward_sum: float) -> None:
+        """Add `length` steps to the newest timeslice, which must be unflushed.
+
+        An online loop comes here at every step, so this works on scalars only.
+        """
+        slices, episodes, last = self.slices, self.episodes, self.slices.count - 1
+        episode_row, timestep = slices.episode.item(last), slices.stop.item(last)
+        if not self.step_ids.add_one(slices.id0.item(last) + timestep, length, self.position_count):
+            raise CatalogMismatch("a step id is used twice")
+        slices.stop[last] = episodes.stop[episode_row] = timestep + length
+        slices.slice_address[last] = slice_address
+        episodes.reward_sum[episode_row] = reward_sum
+        slices.next_obs_address[last] = slice_address if slices.has_next_obs.item(last) else 0
+        self.position_count += length
+        self.live_count += length
+        self._note_change([last])
+
+    def append_interleaved(self, records: Array, stage_rows: Array, first_id: int) -> LanePositions:
+        """Add the newest steps of a stage with several lanes, and return the stage's positions.
+
+        Each episode gets a single timeslice for the whole stage, however often this is called. So
+        a record either begins that timeslice or extends it.
+
+        Args:
+            records: The records of the new steps, at most one for each episode.
+            stage_rows: The row in the stage of each of their steps, record after record.
+            first_id: The step id of the stage's cell 0.
+        """
+        lanes = self.step_ids.lane_positions
+        if lanes is None:
+            lanes = LanePositions(self.slices.count, self.position_count, first_id)
+            self.step_ids.lane_positions = lanes
+        first_cells, lengths = records["address"] - STAGED_STEPS, records["length"]
+        episode_rows = self._find_or_add_episodes(records)
+        slice_rows = self.episodes.last_slice.take(episode_rows)
+        is_new = slice_rows < lanes.first_slice
+        if not is_new.all():
+            self._extend_slices(slice_rows[~is_new], records.compress(~is_new))
+        if is_new.any():
+            cell_positions = lanes.first_position + first_cells[is_new]
+            slice_rows[is_new] = self._append_slices(records.compress(is_new), cell_positions)
+        timesteps = spread(records["first_step"], lengths)
+        lanes.add(stage_rows, spread(first_cells, lengths), slice_rows.repeat(lengths), timesteps)
+        return lanes
+
+    def append_committed(self, records: Array) -> None:
+        """Add the live records of new segments.
+
+        A segment that compaction wrote holds steps that the catalog has already. Those steps keep
+        their slice rows and positions, and only get the new segment's addresses.
+        """
+        episode_rows = self.episode_ids.find(records["episode_id"])
+        # For each record, how many of its first steps are in the catalog.
+        old_counts = np.zeros(len(records), np.int64)
+        if (episode_rows >= 0).any():
+            overlaps = self.episodes.stop[episode_rows] - records["first_step"]
+            old_counts = np.clip(np.where(episode_rows >= 0, overlaps, 0), 0, records["length"])
+        if not old_counts.any():
+            self.append(records)
+            return
+        moved_rows = self._readdress(records[old_counts > 0], old_counts[old_counts > 0])
+        self.append(timeslices.without_first(records, old_counts))
+        previous = self.slices.previous[moved_rows]
+        self._set_next_obs_addresses(np.concatenate([moved_rows, previous[previous >= 0]]))
+
+    # Removing steps
+
+    def truncate(self, first_row: int) -> None:
+        """Drop the timeslices from this slice row on. Their episodes keep their episode rows.
+
+        The caller must append all their live steps again.
+        """
+        slices, episodes = self.slices, self.episodes
+        if first_row == slices.count:
+            return
+        dropped = np.arange(first_row, slices.count)
+        live_counts = self.live_ranges(dropped)[1]
+        self.live_count -= int(live_counts.sum())
+        self.live_cost -= int(slices.cost[dropped][live_counts > 0].sum())
+        self.position_count -= int((slices.stop[dropped] - slices.first[dropped]).sum())
+
+        # Each episode now ends where its first dropped timeslice began, or else is empty.
+        first_dropped = dropped[slices.previous[dropped] < first_row]
+        episode_rows, last_kept = slices.episode[first_dropped], slices.previous[first_dropped]
+        stops = np.where(last_kept >= 0, slices.first[first_dropped], 0)
+        episodes.last_slice[episode_rows] = last_kept
+        episodes.stop[episode_rows] = stops
+        episodes.first[episode_rows] = np.minimum(episodes.first[episode_rows], stops)
+        last_kept = last_kept[last_kept >= 0]
+        slices.next[last_kept] = -1
+        slices.count = first_row
+        self._set_next_obs_addresses(last_kept)
+
+        # This makes a new map, because samplers need the old one to move their priorities.
+        self.step_ids = self.step_ids.below(self.position_count)
+        self._front = min(self._front, first_row)
+        while self._truncations and self._truncations[-1].position >= self.position_count:
+            self._truncations.pop()
+        self._truncations.append(CatalogTruncation(self.revision, first_row, self.position_count))
+        self._note_change(last_kept)
+
+    def delete(self, deleted: IdRanges) -> None:
+        """Make all steps dead of the episodes whose ids are in `deleted`."""
+        episodes = self.episodes
+        # These are views, so the assignment below changes the catalog.
+        first, stop = episodes.first[: episodes.count], episodes.stop[: episodes.count]
+        is_deleted = deleted.contains(episodes.id[: episodes.count]) & (first < stop)
+        if is_deleted.any():
+            self.live_count -= int((stop - first)[is_deleted].sum())
+            first[is_deleted] = stop[is_deleted]
+            self._note_change(np.flatnonzero(is_deleted[self.slices.episode[: self.slices.count]]))
+
+    def evict_to(self, limit: int) -> None:
+        """Evict the oldest steps until at most `limit` are live.
+
+        In a table of items, evict the oldest whole items until the rest cost at most `limit`.
+        """
+        slices, episodes = self.slices, self.episodes
+        while (excess := (self.live_cost or self.live_count) - limit) > 0:
+            if not self.live_cost and self._try_to_evict_within_oldest(excess):
+                return
+            # Each live timeslice counts at least 1, so these rows suffice unless many are dead.
+            oldest = np.arange(self._front, min(self._front + excess + 16, slices.count))
+            first, live_counts = self.live_ranges(oldest)
+            costs = slices.cost[oldest] * (live_counts > 0) if self.live_cost else live_counts
+            totals = costs.cumsum()
+            # The timeslices before this index in `oldest` lose all their steps.
+            last_hit = int(totals.searchsorted(excess))
+            if self.live_cost:
+                lost_counts = live_counts[: last_hit + 1]
+                self.live_cost -= int(totals[len(lost_counts) - 1])
+            else:
+                lost_counts = np.clip(excess - (totals - live_counts), 0, live_counts)
+            hit = np.flatnonzero(lost_counts > 0)
+            # Where an episode is hit twice, the later assignment is the higher one, and it wins.
+            episodes.first[slices.episode[oldest[hit]]] = first[hit] + lost_counts[hit]
+            self.live_count -= int(lost_counts.sum())
+            self._front += last_hit
+            self._note_change(oldest[hit])
+
+    def _note_change(self, slice_rows: Array | list[int]) -> None:
+        """Begin a new revision, for which `changed_since` reports these timeslices."""
         self._changes.append(slice_rows)
         self.revision += 1
 
-    def _evict_within_oldest(self, count: int) -> bool:
-        """Evict steps, if the oldest timeslice has more live ones than that."""
-        row, live_from = self._front, self.episodes.first
-        episode = self.slices.episode.item(row)
-        first = max(self.slices.first.item(row), live_from.item(episode)) + count
-        if first >= self.slices.stop.item(row):
+    def _try_to_evict_within_oldest(self, count: int) -> bool:
+        """The fast path of `evict_to`: take `count` steps from the oldest timeslice alone.
+
+        Returns False, and changes nothing, unless that leaves the timeslice a live step.
+        """
+        slice_row, live_from = self._front, self.episodes.first
+        episode_row = self.slices.episode.item(slice_row)
+        new_first = max(self.slices.first.item(slice_row), live_from.item(episode_row)) + count
+        if new_first >= self.slices.stop.item(slice_row):
             return False
-        live_from[episode] = first
-        self.live -= count
-        self._changed([row])
+        live_from[episode_row] = new_first
+        self.live_count -= count
+        self._note_change([slice_row])
         return True
 
-    def _extend_last(self, records: Array) -> bool:
-        """Take the first record as more of the newest timeslice, if that is what it is."""
-        slices, episodes = self.slices, self.episodes
-        first_id, episode_id, t, length, reward_sum, end, has_next_obs, jumps, *addresses = (
-            records.item(0)
-        )
-        last, (address, slice_address) = slices.count - 1, addresses[:2]
-        if last < 0 or jumps or not length or slices.address0.item(last) != address - t:
+    def _try_to_extend_last(self, records: Array) -> bool:
+        """Add the first record to the newest timeslice if it continues it, and say whether it did.
+
+        The record must be unflushed, and go on in episode, timestep, id and address. This keeps a
+        loop that reads after every add from making a timeslice for each add.
+        """
+        slices, episodes, record = self.slices, self.episodes, records.item(0)
+        # One `item` is far quicker than a look-up of each field. The order is `timeslices.RECORD`.
+        first_id, episode_id, timestep, length, reward_sum, end = record[:6]
+        has_next_obs, is_discontinuous, address, slice_address = record[6:10]
+        last = slices.count - 1
+        if last < 0 or is_discontinuous or not length:
             return False
-        episode = slices.episode.item(last)
+        if slices.address0.item(last) != address - timestep:
+            return False
+        episode_row = slices.episode.item(last)
         if (
-            episodes.id.item(episode) != episode_id
-            or slices.stop.item(last) != t
-            or slices.id0.item(last) != first_id - t
+            episodes.id.item(episode_row) != episode_id
+            or slices.stop.item(last) != timestep
+            or slices.id0.item(last) != first_id - timestep
             or address < BUFFERED_STEPS
         ):
             return False
-        slices.has_next_obs[last], episodes.end[episode] = has_next_obs, end
+        slices.has_next_obs[last] = has_next_obs
+        episodes.end[episode_row] = end
         self.grow_last(length, slice_address, reward_sum)
         return True
 
-    def _extend(self, slice_rows: Array, records: Array) -> None:
-        """Take each record as more of the timeslice that is its episode's last."""
-        self.slices.stop[slice_rows] += records["length"]
-        self.slices.slice_address[slice_rows] = records["slice_address"]
-        self.slices.next_obs_address[slice_rows] = (
-            records["slice_address"] * records["has_next_obs"]
-        )
-        self._end_episodes_with(slice_rows, records)
+    def _extend_slices(self, slice_rows: Array, records: Array) -> None:
+        """Add each record's steps to the given timeslice, which is the last of its episode."""
+        slices = self.slices
+        slices.stop[slice_rows] += records["length"]
+        slices.slice_address[slice_rows] = records["slice_address"]
+        slices.next_obs_address[slice_rows] = records["slice_address"] * records["has_next_obs"]
+        self._set_episode_ends(slice_rows, records)
+        # A timeslice that was wholly evicted has live steps again.
         self._front = min(self._front, int(slice_rows.min()))
         self._count_new_steps(slice_rows, records)
 
     def _append_slices(self, records: Array, positions: Array) -> Array:
-        """Returns their rows."""
+        """Make a timeslice of each record, at the given first positions. Returns the slice rows.
+
+        The caller enters the step ids, in `step_ids` or its `lane_positions`.
+        """
         slices, episodes, first = self.slices, self.episodes, records["first_step"]
-        episode_rows = self._episode_rows_for(records)
-        new = slices.extend(len(records))
-        rows = slice(new[0], slices.count)
-        slices.episode[rows], slices.position[rows] = episode_rows, positions
-        slices.first[rows], slices.stop[rows] = first, first + records["length"]
-        slices.address0[rows] = records["address"] - first
-        slices.id0[rows] = records["first_id"] - first
-        slices.slice_address[rows], slices.jumps[rows] = records["slice_address"], records["jumps"]
-        slices.has_next_obs[rows] = records["has_next_obs"]
+        episode_rows = self._find_or_add_episodes(records)
+        new_rows = slices.extend(len(records))
+        new = slice(new_rows[0], slices.count)
+        slices.episode[new] = episode_rows
+        slices.position[new] = positions
+        slices.first[new] = first
+        slices.stop[new] = first + records["length"]
+        slices.address0[new] = records["address"] - first
+        slices.id0[new] = records["first_id"] - first
+        slices.slice_address[new] = records["slice_address"]
+        slices.is_discontinuous[new] = records["jumps"]
+        slices.has_next_obs[new] = records["has_next_obs"]
         if records["cost"][0]:
-            slices.cost[rows] = records["cost"]
-            self.cost += int(records["cost"].sum())
+            slices.cost[new] = records["cost"]
+            self.live_cost += int(records["cost"].sum())
 
-        # Link each episode's timeslices, of which `leads` marks its first new one.
+        # Link each episode's timeslices. Sorted by episode, each new timeslice follows its left
+        # neighbour. Only an episode's first new one follows the episode's last old one, if any.
         order = episode_rows.argsort(kind="stable")
-        grouped, members = episode_rows[order], new[order]
-        leads = np.append(True, grouped[1:] != grouped[:-1])
-        previous = np.where(leads, episodes.last_slice[grouped], np.roll(members, 1))
-        linked = previous >= 0
-        if (slices.stop[previous[linked]] != slices.first[members[linked]]).any():
+        sorted_episodes, sorted_rows = episode_rows[order], new_rows[order]
+        is_first_new = np.append(True, sorted_episodes[1:] != sorted_episodes[:-1])
+        last_old = episodes.last_slice[sorted_episodes]
+        previous = np.where(is_first_new, last_old, np.roll(sorted_rows, 1))
+        has_previous = previous >= 0
+        if (slices.stop[previous[has_previous]] != slices.first[sorted_rows[has_previous]]).any():
             raise CatalogMismatch("a timeslice does not begin where the one before it ends")
-        slices.previous[members], slices.next[rows] = previous, -1
-        slices.next[previous[linked]] = members[linked]
-        episodes.first[grouped[~linked]] = slices.first[members[~linked]]
+        slices.previous[sorted_rows] = previous
+        slices.next[new] = -1
+        slices.next[previous[has_previous]] = sorted_rows[has_previous]
+        episodes.first[sorted_episodes[~has_previous]] = slices.first[sorted_rows[~has_previous]]
 
-        lasts = order[np.append(leads[1:], True)]
-        self._end_episodes_with(new[lasts], records.take(lasts))
-        self._link_observations(np.concatenate([new, previous[leads & linked]]))
-        self._count_new_steps(new, records)
-        return new
+        last_records = order[np.append(is_first_new[1:], True)]  # The last one of each episode.
+        self._set_episode_ends(new_rows[last_records], records.take(last_records))
+        continued_rows = previous[is_first_new & has_previous]
+        self._set_next_obs_addresses(np.concatenate([new_rows, continued_rows]))
+        self._count_new_steps(new_rows, records)
+        return new_rows
 
-    def _end_episodes_with(self, slice_rows: Array, records: Array) -> None:
-        episodes, rows = self.episodes, self.slices.episode.take(slice_rows)
-        episodes.last_slice[rows], episodes.stop[rows] = slice_rows, self.slices.stop[slice_rows]
-        episodes.end[rows], episodes.reward_sum[rows] = records["end"], records["reward_sum"]
-        episodes.previous[rows] = records["previous_episode"]
+    def _set_episode_ends(self, slice_rows: Array, records: Array) -> None:
+        """Make each timeslice the last of its episode, and update the episode from its record."""
+        episodes, episode_rows = self.episodes, self.slices.episode.take(slice_rows)
+        episodes.last_slice[episode_rows] = slice_rows
+        episodes.stop[episode_rows] = self.slices.stop[slice_rows]
+        episodes.end[episode_rows] = records["end"]
+        episodes.reward_sum[episode_rows] = records["reward_sum"]
+        episodes.previous_id[episode_rows] = records["previous_episode"]
 
     def _count_new_steps(self, slice_rows: Array, records: Array) -> None:
-        added = int(records["length"].sum())
-        self.positions += added
-        self.live += added
-        self._changed(slice_rows)
+        """Add the steps of `records`, which went to these timeslices, to the totals."""
+        step_count = int(records["length"].sum())
+        self.position_count += step_count
+        self.live_count += step_count
+        self._note_change(slice_rows)
 
-    def _episode_rows_for(self, records: Array) -> Array:
-        """The episode of each record, made where it is new."""
+    def _find_or_add_episodes(self, records: Array) -> Array:
+        """The episode row of each record. New episodes get rows in the order of their records."""
         episodes, ids = self.episodes, records["episode_id"]
-        rows = self.episode_ids.find(ids)
-        unknown = np.flatnonzero(rows < 0)
+        episode_rows = self.episode_ids.find(ids)
+        unknown = np.flatnonzero(episode_rows < 0)
         if not len(unknown):
-            return rows
-        new_ids = ids[unknown[np.sort(np.unique(ids[unknown], return_index=True)[1])]]
+            return episode_rows
+        first_mentions = np.sort(np.unique(ids[unknown], return_index=True)[1])
+        new_ids = ids[unknown[first_mentions]]
         self.episode_ids.add(new_ids, np.ones(len(new_ids), np.int64), episodes.count)
-        new = episodes.extend(len(new_ids))
-        episodes.id[new], episodes.last_slice[new] = new_ids, -1
+        new_rows = episodes.extend(len(new_ids))
+        episodes.id[new_rows] = new_ids
+        episodes.last_slice[new_rows] = -1
         return self.episode_ids.find(ids)
 
-    def _link_observations(self, slice_rows: Array) -> None:
+    def _set_next_obs_addresses(self, slice_rows: Array) -> None:
+        """Compute where the observation is that the last step of each of these timeslices led to.
+
+        It is the first `obs` of the episode's next timeslice, unless there is none or that one
+        begins with a discontinuity. Then it is in the timeslice's own row, or else unknown.
+        """
         slices = self.slices
-        following = slices.next[slice_rows]
+        next_rows = slices.next[slice_rows]
         slices.next_obs_address[slice_rows] = np.where(
-            (following >= 0) & ~slices.jumps[following],
-            slices.address0[following] + slices.first[following],
+            (next_rows >= 0) & ~slices.is_discontinuous[next_rows],
+            slices.address0[next_rows] + slices.first[next_rows],
             np.where(slices.has_next_obs[slice_rows], slices.slice_address[slice_rows], 0),
         )
 
-    def _repoint(self, records: Array, known: Array) -> Array:
-        """Point the timeslices that hold the first `known` steps of `records` at them."""
+    def _readdress(self, records: Array, old_counts: Array) -> Array:
+        """Point old timeslices at the merged `records` that now hold their steps.
+
+        The first `old_counts` steps of each record are in the catalog already. Returns the slice
+        rows of the timeslices that have moved.
+        """
         slices, first_ids = self.slices, records["first_id"]
-        ends = self.step_ids.find(np.concatenate([first_ids, first_ids + known - 1]))
-        if (ends < 0).any():
+        end_positions = self.step_ids.find(np.concatenate([first_ids, first_ids + old_counts - 1]))
+        if (end_positions < 0).any():
             raise CatalogMismatch("a step has changed its id")
-        low, high = self.at_positions(np.array([ends.min(), ends.max()]))[0]
+        low, high = self.at_positions(np.array([end_positions.min(), end_positions.max()]))[0]
         candidates = np.arange(low, high + 1)
+        # Look for each timeslice's last step, since a merge leaves out first steps that are dead.
         last_ids = slices.id0[candidates] + slices.stop[candidates] - 1
-        homes, steps_left = timeslices.locate_ids(records, last_ids)
-        inside = steps_left > 0
-        moved: Array = candidates[inside]
-        homes = homes[inside]
-        slices.address0[moved] = homes["address"] - homes["first_step"]
-        slices.slice_address[moved] = homes["slice_address"]
-        slices.has_next_obs[moved] = homes["has_next_obs"]
-        return moved
+        new_records, steps_left = timeslices.locate_ids(records, last_ids)
+        has_moved = steps_left > 0
+        moved_rows: Array = candidates[has_moved]
+        new_records = new_records[has_moved]
+        slices.address0[moved_rows] = new_records["address"] - new_records["first_step"]
+        slices.slice_address[moved_rows] = new_records["slice_address"]
+        slices.has_next_obs[moved_rows] = new_records["has_next_obs"]
+        return moved_rows

@@ -1,4 +1,16 @@
-"""Keeps a catalog in step with a table's commits, and with the handle's unflushed rows."""
+"""Keeps a catalog up to date with a table's commits, and with the handle's own unflushed rows.
+
+The catalog has three parts, in the order in which their steps are, or will be, committed:
+
+    | committed timeslices | buffered timeslices | staged timeslices |
+
+A catalog can only grow at its end. So when one part gains timeslices, the parts after it are
+truncated and appended again. After a commit by another writer, for example, the handle's buffered
+and staged steps move behind the new segment's.
+
+An update that cannot be done this way reports failure, and the table reader then builds a new
+catalog from all segments. That is also how dead steps are cleared out.
+"""
 
 import numpy as np
 
@@ -20,211 +32,308 @@ from diskreplay.storage.index import REPAIRED, Index, TableState
 
 __all__ = ["CatalogMismatch", "CatalogUpdater", "count_live"]
 
-# A catalog is made anew when it holds more dead steps than this, and than a quarter of the live
-# ones; while a stage is filling, half.
+# A catalog is rebuilt once it holds more dead steps than this, and also more than a share of its
+# live steps. That share is 1/4 when a rebuild adds little delay to a read, and 1/2 at any time.
 DEAD_STEPS_KEPT = 16_384
+_EARLY_DIVISOR, _LATEST_DIVISOR = 4, 2
 
 
 class CatalogUpdater:
-    """One catalog, which has the committed timeslices, then the buffered, then the staged ones.
+    """Builds one catalog, and applies each later index and each later add to it.
 
-    When one of those parts gains timeslices, the parts after it are dropped and appended again.
+    Attributes:
+        catalog: The catalog.
+        row_reader: Reads the rows at the catalog's addresses. It can outlive this updater, which
+            attaches and detaches its segments and tells it where the unflushed rows are.
+        steps: The interface through which other code reads the catalog and the rows.
+        unflushed: The handle's unflushed rows, as of the last update.
     """
 
     def __init__(
-        self, table: str, rows: RowReader, labels: LabelReader, index: Index, unflushed: Unflushed
+        self,
+        table: str,
+        row_reader: RowReader,
+        labels: LabelReader,
+        index: Index,
+        unflushed: Unflushed,
     ) -> None:
-        self.rows = rows
+        """Read the records of all segments. Raises `CorruptionError` if they do not add up."""
+        self.row_reader = row_reader
         self.catalog = catalog = Catalog()
-        self.steps = LiveSteps(table, catalog, rows, labels)
-        self._table, self._index, self.unflushed = table, index, unflushed
-        # The first buffered timeslice that the catalog lacks.
+        self.steps = LiveSteps(table, catalog, row_reader, labels)
+        self.unflushed = unflushed
+        self._table = table
+        self._index = index
+        # The catalog has the buffered timeslices whose `slice_address` is below this one.
         self._next_slice_address = 0
-        self._staged: _StageFollower | None = None
+        # None while the catalog has no staged part.
+        self._stage_updater: _StageUpdater | None = None
         state = index.table(table)
         try:
-            catalog.append(self._committed_records(state, unflushed, None))
-            self._committed_count = catalog.slices.count
+            catalog.append(self._attach_new_segments(state, unflushed, None))
+            # The slice row at which the committed part ends.
+            self._committed_slices = catalog.slices.count
             if not self._append_unflushed(state, unflushed):
                 raise CatalogMismatch(
-                    f"{catalog.live} steps are live, which is not what the index says"
+                    f"{catalog.live_count} steps are live, which is not what the index says"
                 )
         except CatalogMismatch as error:
             file = names.index_file(index.version)
-            raise corruption(rows.location, file, f"in table {table!r}, {error}") from error
-        rows.detach(rows.segments.keys() - {entry.file.name for entry in state.segments})
+            raise corruption(row_reader.location, file, f"in table {table!r}, {error}") from error
+        listed = {entry.file.name for entry in state.segments}
+        row_reader.detach(row_reader.segments.keys() - listed)
 
     def update(self, index: Index, unflushed: Unflushed) -> bool:
-        """Apply what is new. False means that the catalog has to be made anew."""
+        """Bring the catalog up to this index and these unflushed rows.
+
+        Returns False if the caller must build a new catalog instead. This one may then be half
+        changed, and must not be used again.
+        """
         catalog = self.catalog
-        state, before = index.table(self._table), self._index.table(self._table)
-        has_commits = index is not self._index and self._has_commits(before, state, unflushed)
+        old_state, state = self._index.table(self._table), index.table(self._table)
+        has_commits = index is not self._index and self._has_commits(old_state, state, unflushed)
+        # A repair can change a table in any way.
         if index.attributes.get(REPAIRED) != self._index.attributes.get(REPAIRED):
             return False
-        if has_commits and not self.unflushed.is_empty and _may_revive_steps(before, state):
+        if has_commits and not self.unflushed.is_empty and _may_revive_steps(old_state, state):
             return False
-        # A new catalog cuts the stage anew. So it waits for a new stage, and for a read that has no
-        # new segment to decode.
-        is_new_stage = self._staged is None or not self._staged.can_follow(unflushed.stage)
-        divisor = 4 if unflushed.stage is None or (is_new_stage and not has_commits) else 2
-        if self._has_too_many_dead(divisor):
+        # A rebuild has to cut the whole stage into timeslices again. So an early rebuild waits
+        # until there is no stage, or the stage is new and this read has no new segment to decode.
+        stage, stage_updater = unflushed.stage, self._stage_updater
+        is_new_stage = stage_updater is None or not stage_updater.can_follow(stage)
+        is_good_time = stage is None or (is_new_stage and not has_commits)
+        if self._has_too_many_dead(_EARLY_DIVISOR if is_good_time else _LATEST_DIVISOR):
             return False
         try:
             if has_commits:
-                records = self._committed_records(state, unflushed, before)
-                catalog.truncate(self._committed_count)
+                records = self._attach_new_segments(state, unflushed, old_state)
+                catalog.truncate(self._committed_slices)
                 catalog.append_committed(records)
-                if before.deleted != state.deleted:
+                if old_state.deleted != state.deleted:
                     catalog.delete(state.deleted)
-                self._committed_count, self._next_slice_address = catalog.slices.count, 0
-                self._staged = None
-            is_sound = self._append_unflushed(state, unflushed)
-        except CatalogMismatch:  # As when all that was known is evicted, and more besides.
+                self._committed_slices = catalog.slices.count
+                # The truncation dropped all unflushed timeslices, so append them from the start.
+                self._next_slice_address = 0
+                self._stage_updater = None
+            counts_agree = self._append_unflushed(state, unflushed)
+        except CatalogMismatch:
+            # This need not be damage. If steps were both added and evicted since the last update,
+            # an episode's new timeslice does not continue its old one. A rebuild tells which it is.
             return False
-        if not is_sound or self._has_too_many_dead(2):
+        if not counts_agree or self._has_too_many_dead(_LATEST_DIVISOR):
             return False
         if has_commits:
-            self.rows.detach(_dropped_files(before, state) & self.rows.segments.keys())
+            attached = self.row_reader.segments.keys()
+            self.row_reader.detach(_dropped_files(old_state, state) & attached)
         self._index, self.unflushed = index, unflushed
         return True
 
     def _has_too_many_dead(self, divisor: int) -> bool:
+        """Whether the dead steps exceed both `DEAD_STEPS_KEPT` and the live steps / `divisor`."""
         catalog = self.catalog
-        dead = max(catalog.positions, catalog.episodes.count) - catalog.live
-        return dead > max(catalog.live // divisor, DEAD_STEPS_KEPT)
+        # A truncation gives positions back but leaves the episode rows, so those count too.
+        dead_count = max(catalog.position_count, catalog.episodes.count) - catalog.live_count
+        return dead_count > max(catalog.live_count // divisor, DEAD_STEPS_KEPT)
 
-    def _has_commits(self, before: TableState, state: TableState, unflushed: Unflushed) -> bool:
-        """Whether a new index means anything to the catalog. Most only reserve ids, say."""
-        # A commit of rows that were all evicted or deleted leaves the table's state as it was.
-        old, new = self.unflushed.buffers, unflushed.buffers
-        if old and not (new and new[0].first_address == old[0].first_address):
+    def _has_commits(self, old_state: TableState, state: TableState, unflushed: Unflushed) -> bool:
+        """Whether a new index affects this catalog. Many only reserve ids, for example."""
+        # If the oldest buffer is gone, it was committed. The table's state need not show that: it
+        # stays the same if all of the buffer's rows were evicted or deleted.
+        old_buffers, buffers = self.unflushed.buffers, unflushed.buffers
+        if old_buffers and (
+            not buffers or buffers[0].first_address != old_buffers[0].first_address
+        ):
             return True
         fields = ("live", "capacity", "deleted", "pages")
-        return any(getattr(before, name) != getattr(state, name) for name in fields)
+        return any(getattr(old_state, name) != getattr(state, name) for name in fields)
 
-    def _committed_records(
-        self, state: TableState, unflushed: Unflushed, known: TableState | None
+    def _attach_new_segments(
+        self, state: TableState, unflushed: Unflushed, old_state: TableState | None
     ) -> Array:
-        """The records of the live committed steps; with `known`, only those of new segments."""
-        added = unflushed.kept_buffered(state.deleted) + unflushed.kept_staged(state.deleted)
-        live, entries, budgets = state.live_after(added) - added, [], []
-        known_pages = {page.name for page in known.pages if page.name} if known else set()
+        """Attach the segments that the catalog lacks, and return their live records, oldest first.
+
+        `old_state` is what the catalog has seen. With None, it lacks all segments.
+
+        The index only says how many of the newest steps are live. So this walks from the newest
+        segment back, and counts that number down by each segment's steps that are not deleted.
+        """
+        unflushed_count = unflushed.kept_buffered(state.deleted)
+        unflushed_count += unflushed.kept_staged(state.deleted)
+        # The unflushed steps are the newest of all, and take their part of the capacity first.
+        live_left = state.live_after(unflushed_count) - unflushed_count
+        # A page with a name is a file that lists segments. Files never change, so a page that the
+        # catalog has seen has no new segment.
+        old_pages = {page.name for page in old_state.pages if page.name} if old_state else set()
+        new_entries, live_limits = [], []
         for page in reversed(state.pages):
-            if page.name in known_pages:
-                live -= page.kept
+            if page.name in old_pages:
+                live_left -= page.kept
                 continue
             for entry in reversed(page.segments):
-                if known is None or entry.file.name not in self.rows.segments:
-                    entries.append(entry)
-                    budgets.append(max(live, 0))
-                live -= entry.kept
-        parts = zip(self.rows.attach(entries[::-1]), budgets[::-1], strict=True)
-        return timeslices.joined(
-            [timeslices.live_part(records, state.deleted, budget) for records, budget in parts]
-        )
+                if old_state is None or entry.file.name not in self.row_reader.segments:
+                    new_entries.append(entry)
+                    live_limits.append(max(live_left, 0))
+                live_left -= entry.kept
+        records_by_segment = self.row_reader.attach(new_entries[::-1])
+        live_records = [
+            timeslices.live_part(records, state.deleted, live_limit)
+            for records, live_limit in zip(records_by_segment, live_limits[::-1], strict=True)
+        ]
+        return timeslices.joined(live_records)
 
     def _append_unflushed(self, state: TableState, unflushed: Unflushed) -> bool:
-        """Append what is new of them, and evict. False if the steps do not add up."""
-        catalog, (buffers, stage), deleted = self.catalog, unflushed, state.deleted
+        """Append the buffered and staged steps that the catalog lacks, and evict to the capacity.
+
+        Returns whether the catalog then has as many live steps as the index and `unflushed` imply.
+        For a table of items that is not checked, since its index counts costs.
+        """
+        catalog, deleted = self.catalog, state.deleted
+        buffers, stage = unflushed.buffers, unflushed.stage
         staged_count = unflushed.kept_staged(deleted)
-        live = state.live_after(unflushed.kept_buffered(deleted) + staged_count)
-        if self._staged is not None and not self._staged.can_follow(stage):
-            catalog.truncate(self._staged.first_slice)
-            self._staged = None
+        live_count = state.live_after(unflushed.kept_buffered(deleted) + staged_count)
+        # A buffer only gains steps once the stage has been moved into it. So this also clears the
+        # way for new buffered timeslices.
+        if self._stage_updater is not None and not self._stage_updater.can_follow(stage):
+            catalog.truncate(self._stage_updater.first_slice)
+            self._stage_updater = None
+
         stop = buffers[-1].first_slice_address + buffers[-1].slices.count if buffers else 0
         if self._next_slice_address < stop:
-            start, self._next_slice_address = self._next_slice_address, stop
-            parts = [each.records[max(start - each.first_slice_address, 0) :] for each in buffers]
-            records = timeslices.merged(timeslices.joined(parts))
-            catalog.append(timeslices.live_part(records, deleted, max(live - staged_count, 0)))
+            start = self._next_slice_address
+            self._next_slice_address = stop
+            new_records = [
+                buffer.records[max(start - buffer.first_slice_address, 0) :] for buffer in buffers
+            ]
+            records = timeslices.merged(timeslices.joined(new_records))
+            live_limit = max(live_count - staged_count, 0)
+            catalog.append(timeslices.live_part(records, deleted, live_limit))
         regions = [region for buffer in buffers for region in _regions_of(buffer)]
+
         if stage is not None:
-            self._staged = self._staged or _StageFollower(catalog, stage)
-            regions += self._staged.append(stage)
-            if staged_count < stage.rows.count:
+            if self._stage_updater is None:
+                self._stage_updater = _StageUpdater(catalog, stage)
+            regions += self._stage_updater.append_new_rows(stage)
+            if staged_count < stage.rows.count:  # Some staged steps are in deleted episodes.
                 catalog.delete(deleted)
-        self.rows.regions = regions
-        catalog.evict_to(live)
-        return catalog.live == live or state.holds_items
+        self.row_reader.regions = regions
+        catalog.evict_to(live_count)
+        return catalog.live_count == live_count or state.holds_items
 
 
-class _StageFollower:
-    """Appends the rows of one stage as they arrive."""
+class _StageUpdater:
+    """Keeps the staged part of a catalog up to date, for as long as one stage is being filled.
+
+    A stage has no records, only rows in the order of adding. This cuts the new rows into timeslices
+    with the code that the writer uses later, so the steps get the ids that they will keep.
+
+    Attributes:
+        first_slice: The slice row at which the staged part begins.
+    """
 
     def __init__(self, catalog: Catalog, stage: Stage) -> None:
         self.first_slice = catalog.slices.count
         self._catalog = catalog
         self._cutter = Cutter(stage.grid)
-        # With one lane, a step's cell is its row, and the stage is as good as a buffer.
-        self._is_interleaved = stage.grid.lane_count > 1
+        # With one lane, a step's cell is its stage row, and its records are appended like a
+        # buffer's. With several lanes, `lane_positions.py` has to map between the two.
+        self._has_several_lanes = stage.grid.lane_count > 1
+        # `LanePositions.row_numbers`, by which a read finds a cell's row; None with one lane.
         self._row_numbers: Array | None = None
-        # By row: the meta of the timeslice that has ended there.
+        # By stage row: the episode's meta. It is set only for rows at which a timeslice has ended.
         self._metas: Array = np.zeros(0, object)
 
     def can_follow(self, stage: Stage | None) -> bool:
-        """Whether `stage` is the same one, with rows that fit those so far."""
-        grid = self._cutter.grid
-        return bool(stage and stage.grid is grid and self._is_interleaved == (grid.lane_count > 1))
+        """Whether `stage` is the same stage as before, and has not gone from one lane to several.
 
-    def append(self, stage: Stage) -> list[Region]:
-        """Append its new rows, and return where they are read."""
+        All states of one stage share their `grid`.
+        """
+        grid = self._cutter.grid
+        if stage is None or stage.grid is not grid:
+            return False
+        return self._has_several_lanes == (grid.lane_count > 1)
+
+    def append_new_rows(self, stage: Stage) -> list[Region]:
+        """Append the rows that are new since the last call. Returns the whole stage's regions."""
         catalog, start, stop = self._catalog, self._cutter.row_count, stage.rows.count
-        if (reward_sum := self._cutter.advance_by_one(stage)) is not None:
+        reward_sum = self._cutter.advance_by_one(stage)
+        if reward_sum is not None:  # The fast path: one more step in the only lane's episode.
             self._metas = grown(self._metas, stop)
             self._metas[start] = self._metas[start - 1]
             catalog.grow_last(1, STAGED_SLICES + start, reward_sum)
             return self._regions(stage)
-        records, metas, rows, closings = self._cutter.advance(stage)
-        if len(closings):
-            catalog.append(closings)
+        records, metas, stage_rows, closing_records = self._cutter.advance(stage)
+        if len(closing_records):  # They have no steps, and only finish earlier episodes.
+            catalog.append(closing_records)
         if len(records):
+            # The cutter gives a record's first cell as its `address`, and its last stage row as
+            # its `slice_address`. Adding the stage's offsets makes real addresses of both.
             self._metas = grown(self._metas, stop)
             self._metas[records["slice_address"]] = metas
             records["address"] += STAGED_STEPS
             records["slice_address"] += STAGED_SLICES
-            if self._is_interleaved:
-                rows = np.arange(start, stop) if rows is None else rows
-                staged = catalog.append_interleaved(records, rows, stage.grid.first_step_id)
-                self._row_numbers = staged.row_numbers
+            if self._has_several_lanes:
+                if stage_rows is None:
+                    stage_rows = np.arange(start, stop)
+                lanes = catalog.append_interleaved(records, stage_rows, stage.grid.first_step_id)
+                self._row_numbers = lanes.row_numbers
             else:
                 catalog.append(records)
         return self._regions(stage)
 
     def _regions(self, stage: Stage) -> list[Region]:
-        columns, schema = stage.rows.arrays, stage.grid.schema
-        by_slice = {META: self._metas}
+        """The arrays that hold the staged steps, and those that hold their timeslices' own rows.
+
+        A staged timeslice's own row is the stage row of its last step, and that step's `next_obs`
+        is read there under the path of `obs`.
+        """
+        arrays, schema = stage.rows.arrays, stage.grid.schema
+        slice_arrays = {META: self._metas}
         if stage.grid.has_next_obs:
-            by_slice |= {path: columns[column.path] for path, column in schema.next_obs.items()}
+            slice_arrays |= {path: arrays[column.path] for path, column in schema.next_obs.items()}
         return [
-            (STAGED_STEPS, STAGED_SLICES, columns, self._row_numbers),
-            (STAGED_SLICES, STAGED_SLICES + stage.rows.count, by_slice, None),
+            (STAGED_STEPS, STAGED_SLICES, arrays, self._row_numbers),
+            (STAGED_SLICES, STAGED_SLICES + stage.rows.count, slice_arrays, None),
         ]
 
 
 def count_live(records: Array) -> int:
-    """The steps in a table's live records. Raises `CatalogMismatch` unless those fit together."""
+    """Count the steps in all live records of a table, in order to verify it.
+
+    Raises `CatalogMismatch` if the records contradict each other.
+    """
     catalog = Catalog()
     catalog.append(records)
-    return catalog.live
+    return catalog.live_count
 
 
 def _regions_of(buffer: Buffer) -> list[Region]:
-    """A buffer's steps, and its timeslices' rows."""
-    steps, slices = buffer.first_address, buffer.first_slice_address
+    """The arrays that hold a buffer's steps, and those that hold its timeslices' own rows."""
+    steps_start, slices_start = buffer.first_address, buffer.first_slice_address
     return [
-        (steps, steps + buffer.steps.count, buffer.steps.arrays, None),
-        (slices, slices + buffer.slices.count, buffer.slices.arrays, None),
+        (steps_start, steps_start + buffer.steps.count, buffer.steps.arrays, None),
+        (slices_start, slices_start + buffer.slices.count, buffer.slices.arrays, None),
     ]
 
 
-def _may_revive_steps(before: TableState, state: TableState) -> bool:
-    """Whether steps that had only made way for unflushed ones may be live again."""
-    rules_changed = (before.capacity, before.deleted) != (state.capacity, state.deleted)
-    return rules_changed and before.capacity is not None
+def _may_revive_steps(old_state: TableState, state: TableState) -> bool:
+    """Whether steps that the catalog has evicted may be live at the new state.
+
+    The catalog evicts committed steps to make room for unflushed ones, before any index says so.
+    If the capacity then rises, or episodes are deleted, there may be room for those steps after
+    all. A catalog cannot undo an eviction.
+    """
+    has_changed = (old_state.capacity, old_state.deleted) != (state.capacity, state.deleted)
+    return has_changed and old_state.capacity is not None
 
 
-def _dropped_files(before: TableState, state: TableState) -> set[str]:
-    """The segments that `state` no longer lists. Pages that both have are not looked into."""
-    old, new = ({page.name or id(page): page for page in each.pages} for each in (before, state))
-    dropped = {file for key in old.keys() - new.keys() for file in old[key].files}
-    return dropped.difference(*(new[key].files for key in new.keys() - old.keys()))
+def _dropped_files(old_state: TableState, state: TableState) -> set[str]:
+    """The segment files that `old_state` lists and `state` does not.
+
+    Pages that both states have are skipped, so the cost does not grow with the number of segments.
+    """
+    old_pages = {page.name or id(page): page for page in old_state.pages}
+    new_pages = {page.name or id(page): page for page in state.pages}
+    dropped = {file for key in old_pages.keys() - new_pages.keys() for file in old_pages[key].files}
+    for key in new_pages.keys() - old_pages.keys():
+        dropped -= new_pages[key].files
+    return dropped

@@ -1,4 +1,22 @@
-"""Which steps of a table a sampler can draw: one interval of each timeslice."""
+"""Which steps of a table one sampler can draw.
+
+A view cannot be read around every live step: a window of 8 without padding needs 7 more steps
+after its first, for example. The view's `DrawBounds` give each episode a range of drawable
+timesteps, and `DrawableSteps` cuts that to one *interval* for each timeslice. So a draw never has
+to be rejected and repeated.
+
+A step's *rank* counts the drawable steps from 0, in the order of the timeslices. A uniform draw is
+a random rank below `total`. Ranks belong to one sampler, and are valid for one read only, since
+every eviction shifts them. They have nothing to do with a process's rank in distributed training.
+
+    slice row    interval    ranks
+        0         [2, 5)     0, 1, 2
+        1         [0, 0)
+        2         [5, 7)     3, 4       so rank 3 is timestep 5 in slice row 2
+
+With a `stride`, only every stride-th timestep is drawable, and intervals count in *units*: unit u
+is the timestep `u * stride`.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
@@ -13,30 +31,39 @@ from diskreplay.read.live_steps import LiveSteps
 
 _POSITIONS_AT_ONCE = 1 << 17
 
-# Which of some episode rows may be drawn from.
+# Given episode rows, says for each whether its steps may be drawn at all.
 EpisodeFilter = Callable[[LiveSteps, Array], Array]
 
 
 class DrawBounds(Protocol):
-    """Which steps can be drawn: those within the bounds whose timesteps `stride` divides."""
+    """A view's rule for which timesteps can be drawn.
+
+    Attributes:
+        stride: Only multiples of this are drawable timesteps.
+        spans_episodes: Whether an episode's bounds depend on other episodes, as they do for windows
+            that go on into the next episode.
+    """
 
     stride: int
-    # Whether an episode's bounds depend on other episodes.
     spans_episodes: bool
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """For each episode, the timesteps from and up to which steps can be drawn.
+        """The arrays `low` and `high`: each episode's timesteps in that range can be drawn.
 
-        The lower one is never below the first live step, and never falls. The upper one falls only
-        if they `spans_episodes`.
+        `low` is never below the first live timestep, and never falls from one call to the next.
+        `high` may fall only if `spans_episodes` is set.
         """
 
 
 class IntervalChange(NamedTuple):
-    """Runs of positions that have become drawable, or no longer are: starts, and counts of strides.
+    """What one `DrawableSteps.update` changed. `changed_positions` lists the steps one by one.
 
-    The steps from position `renumbered_from` on have new positions, and count as new. It is 0 in a
-    `DrawableSteps`'s first change, and after a bound fell.
+    Attributes:
+        starts, counts: The steps that became drawable, or ceased to be. Range i has `counts[i]`
+            steps, a stride apart, from the position `starts[i]` on.
+        renumbered_from: The positions from this one on may now belong to other steps, and all of
+            those steps count as new; None if no position has changed. It is 0 in the first update,
+            and after an upper bound has fallen.
     """
 
     starts: Array
@@ -45,142 +72,193 @@ class IntervalChange(NamedTuple):
 
 
 class DrawableSteps:
-    """The drawable steps of `steps`. A step's *rank* counts them in the order of the timeslices.
+    """The steps of a table that one sampler can draw, as an interval for each timeslice.
 
-    Intervals count in strides: unit u is timestep `u * stride`. Both their ends only ever rise.
-    With the intervals [2, 5), [0, 0) and [5, 7), rank 3 is unit 5 of the third timeslice.
+    Both ends of an interval only ever rise: the lower by eviction, and the upper as steps arrive.
+
+    Attributes:
+        steps: The table.
+        stride: Only multiples of this are drawable timesteps.
+        total: The number of drawable steps.
+        revision: `steps.revision` at the last `update`; -1 before the first.
     """
 
     def __init__(
-        self, catalog: Catalog, steps: LiveSteps, rule: DrawBounds, among: EpisodeFilter | None
+        self,
+        catalog: Catalog,
+        steps: LiveSteps,
+        rule: DrawBounds,
+        episode_filter: EpisodeFilter | None,
     ) -> None:
         self.steps = steps
         self.stride = rule.stride
         self.total = 0
-        # That of `steps` at the last update.
         self.revision = -1
         self._catalog = catalog
         self._rule = rule
-        self._among = among
-        # The intervals of the first `_count` timeslices, and each episode's last upper bound.
+        self._episode_filter = episode_filter
+        # By slice row: the interval, in units. The first `_count` rows are in use.
         self._count = 0
-        self._first = self._stop = self._episode_stop = NO_INDEXES
-        # Prefix sums: timeslice i starts at rank `_starts[i] - _starts[_front]`. Those before
-        # `_front` have no drawable step.
-        self._starts: Array = np.zeros(1, np.int64)
+        self._first = self._stop = NO_INDEXES
+        # By episode row: the upper bound that the rule last gave.
+        self._episode_high = NO_INDEXES
+        # The timeslices before this slice row have no drawable step.
         self._front = 0
+        # Prefix sums of the intervals' sizes: slice row i begins at the rank
+        # `_sums[i] - _sums[_front]`. Since only differences count, an eviction changes the first
+        # few sums, an add the last few, and all between stay as they are.
+        self._sums: Array = np.zeros(1, np.int64)
 
     def update(self) -> IntervalChange:
-        """Follow the table. The cost is that of what has changed at its two ends."""
+        """Catch up with the table, and return what has changed.
+
+        The cost depends on how much was evicted and added, and not on the size of the table,
+        unless the rule `spans_episodes`.
+        """
         catalog, slices = self._catalog, self._catalog.slices
-        changed, renumbered_from = None, 0 if self.revision < 0 else None
+        # The slice rows whose intervals must be computed again; None for all.
+        changed_rows: Array | None = None
+        renumbered_from: int | None = 0
         if self.revision >= 0:
-            changed = catalog.changed_since(self.revision)
+            changed_rows = catalog.changed_since(self.revision)
+            renumbered_from = None
             if (truncation := catalog.truncation_since(self.revision)) is not None:
                 _, row, renumbered_from = truncation
                 self._first[row : self._count] = self._stop[row : self._count] = 0
                 self._count, self._front = min(self._count, row), min(self._front, row)
         self._first = grown(self._first, slices.count)
         self._stop = grown(self._stop, slices.count)
-        self._starts = grown(self._starts, slices.count + 1)
-        self._episode_stop = grown(self._episode_stop, catalog.episodes.count)
+        self._sums = grown(self._sums, slices.count + 1)
+        self._episode_high = grown(self._episode_high, catalog.episodes.count)
 
         if self._rule.spans_episodes and self.revision >= 0:
-            if (moved := self._moved_by_others()) is None:
-                self._first[:] = self._stop[:] = self._count = self._front = 0
-                changed, renumbered_from = None, 0
-            elif changed is not None:
-                changed = distinct(np.concatenate([changed, moved]))
-        rows = np.arange(slices.count) if changed is None else changed
+            raised_rows = self._slices_with_raised_bounds()
+            if raised_rows is None:  # An interval cannot shrink at its upper end, so start over.
+                self._first[:] = self._stop[:] = 0
+                self._count = self._front = 0
+                changed_rows, renumbered_from = None, 0
+            elif changed_rows is not None:
+                changed_rows = distinct(np.concatenate([changed_rows, raised_rows]))
+        rows = np.arange(slices.count) if changed_rows is None else changed_rows
         episode_rows = slices.episode.take(rows)
         low, high = self._rule.bounds(self.steps, episode_rows)
-        if changed is not None and (others := self._neighbours(rows, episode_rows, low, high)):
-            rows = distinct(np.concatenate([rows, *others]))
-            episode_rows = slices.episode.take(rows)
-            low, high = self._rule.bounds(self.steps, episode_rows)
-        self._episode_stop[episode_rows] = high
-        if self._among is not None:
-            high = high * self._among(self.steps, episode_rows)
+        if changed_rows is not None:
+            neighbours = self._affected_neighbours(rows, episode_rows, low, high)
+            if neighbours:
+                rows = distinct(np.concatenate([rows, *neighbours]))
+                episode_rows = slices.episode.take(rows)
+                low, high = self._rule.bounds(self.steps, episode_rows)
+        self._episode_high[episode_rows] = high
+        if self._episode_filter is not None:
+            # An upper bound of 0 leaves nothing to draw from an episode that is filtered out.
+            high = high * self._episode_filter(self.steps, episode_rows)
 
         intervals, ranges = (self._first, self._stop), (slices.first, slices.stop, slices.position)
-        toggled = kernels.set_intervals(intervals, ranges, rows, low, high, self.stride)
-        self._count, self.revision, starts = slices.count, catalog.revision, self._starts
-        self._front = kernels.renew_prefix_sums(starts, intervals, self._front, self._count, rows)
-        self.total = starts.item(self._count) - starts.item(self._front)
-        return IntervalChange(*toggled, renumbered_from)
+        starts, counts = kernels.set_intervals(intervals, ranges, rows, low, high, self.stride)
+        self._count, self.revision = slices.count, catalog.revision
+        sums = self._sums
+        self._front = kernels.renew_prefix_sums(sums, intervals, self._front, self._count, rows)
+        self.total = sums.item(self._count) - sums.item(self._front)
+        return IntervalChange(starts, counts, renumbered_from)
 
     def at_ranks(self, ranks: Array) -> tuple[Array, Array]:
-        """The timeslice and the timestep of each rank."""
-        rows, units = kernels.find_ranges(
-            self._starts, self._first, self._front, self._count, ranks
-        )
+        """The slice row and the timestep of the step at each rank."""
+        rows, units = kernels.find_ranges(self._sums, self._first, self._front, self._count, ranks)
         return rows, units if self.stride == 1 else units * self.stride
 
     def ranks_of(self, slice_rows: Array, timesteps: Array) -> Array:
-        """The inverse of `at_ranks`."""
-        within = timesteps // self.stride - self._first.take(slice_rows)
-        ranks: Array = self._starts.take(slice_rows) - self._starts[self._front] + within
+        """The rank of each of these drawable steps. This is the inverse of `at_ranks`."""
+        within_interval = timesteps // self.stride - self._first.take(slice_rows)
+        ranks: Array = self._sums.take(slice_rows) - self._sums[self._front] + within_interval
         return ranks
 
     def find(self, ids: Array) -> tuple[Array, Array, Array]:
-        """The timeslice and the timestep of each id, and whether it is drawable at all."""
+        """The slice row and the timestep of each step id, and whether the step is drawable.
+
+        The first two mean nothing for a step that is not drawable.
+        """
         if not self._count:
             return ids, ids, np.zeros(len(ids), bool)
         positions = self._catalog.step_ids.find(ids)
         rows, timesteps = self._catalog.at_positions(np.maximum(positions, 0))
-        units, rest = np.divmod(timesteps, self.stride)
-        inside = (self._first.take(rows) <= units) & (units < self._stop.take(rows))
-        return rows, timesteps, inside & (positions >= 0) & (rest == 0)
+        units, remainders = np.divmod(timesteps, self.stride)
+        is_inside = (self._first.take(rows) <= units) & (units < self._stop.take(rows))
+        return rows, timesteps, is_inside & (positions >= 0) & (remainders == 0)
 
     def id_ranges(self) -> tuple[Array, Array]:
-        """All drawable ids, in the order of their ranks: first ids, and counts of strides."""
+        """The ids of all drawable steps, in the order of their ranks.
+
+        Returns `first_ids` and `counts`: range i has `counts[i]` ids, which are a stride apart.
+        """
         rows = slice(self._front, self._count)
         counts = self._stop[rows] - self._first[rows]
         first_ids = self._catalog.slices.id0[rows] + self._first[rows] * self.stride
         return first_ids[counts > 0], counts[counts > 0]
 
     def counts_by_slice(self) -> tuple[Array, Array]:
-        """The timeslices that have drawable steps, in the order of their ranks, and how many."""
+        """The sorted slice rows that have drawable steps, and the number of those steps in each."""
         counts = self._stop[self._front : self._count] - self._first[self._front : self._count]
         (rows,) = counts.nonzero()
         return rows + self._front, counts.take(rows)
 
     def changed_positions(self, change: IntervalChange) -> Iterator[Array]:
-        """The positions of the steps that `change` made drawable or no longer so, in blocks."""
-        for positions in spread_in_blocks(*change[:2], self.stride, _POSITIONS_AT_ONCE):
-            if (staged := self._catalog.step_ids.lane_positions) is not None:
-                staged.by_row(positions)
+        """Yield the positions of the steps that became drawable in `change`, or ceased to be.
+
+        They come in blocks, so that a change of the whole table takes little memory.
+        """
+        blocks = spread_in_blocks(change.starts, change.counts, self.stride, _POSITIONS_AT_ONCE)
+        for positions in blocks:
+            if (lanes := self._catalog.step_ids.lane_positions) is not None:
+                lanes.convert_cell_positions(positions)
             yield positions
 
-    def _moved_by_others(self) -> Array | None:
-        """The last timeslice of each episode whose upper bound has risen; None if one fell."""
+    def _slices_with_raised_bounds(self) -> Array | None:
+        """The last slice row of each episode whose upper bound has risen since the last update.
+
+        Returns None if a bound has fallen, so that a live step is no longer drawable. This asks for
+        the bounds of all episodes, because a change in one episode can move those of another.
+        """
         episodes = self._catalog.episodes
         low, high = self._rule.bounds(self.steps, np.arange(episodes.count))
-        before = self._episode_stop[: episodes.count]
-        if ((high < before) & (low < before)).any():
+        old_high = self._episode_high[: episodes.count]
+        if ((high < old_high) & (low < old_high)).any():
             return None
-        moved: Array = episodes.last_slice[: episodes.count][(high > before) & (low < high)]
-        return moved
+        last_slices: Array = episodes.last_slice[: episodes.count][(high > old_high) & (low < high)]
+        return last_slices
 
-    def _neighbours(self, rows: Array, episode_rows: Array, low: Array, high: Array) -> list[Array]:
-        """Other timeslices of these episodes that a moved bound reaches into."""
-        slices, found = self._catalog.slices, []
-        high_before = self._episode_stop.take(episode_rows)
-        current, going = rows, slices.first.take(rows) > high_before
-        if np.count_nonzero(going):
-            going &= high != high_before
-        while np.count_nonzero(going):
-            current, high_before = slices.previous.take(current[going]), high_before[going]
-            # New timeslices are all in `rows` already.
-            going = (current >= 0) & (current < self._count)
-            found.append(current[going])
-            going &= slices.first.take(current) > high_before
-        current, going = rows, (stop := slices.stop.take(rows)) < low
-        if np.count_nonzero(going):
-            going &= stop >= self._catalog.episodes.first.take(episode_rows)
-        while np.count_nonzero(going):
-            current, low = slices.next.take(current[going]), low[going]
-            going = current >= 0
-            found.append(current[going])
-            going &= slices.stop.take(current) < low
-        return found
+    def _affected_neighbours(
+        self, rows: Array, episode_rows: Array, low: Array, high: Array
+    ) -> list[Array]:
+        """Find timeslices that have not changed themselves, but whose intervals have.
+
+        `rows` are the changed timeslices, and `low` and `high` their episodes' new bounds. With
+        windows of 8, for example, a new step makes the step 7 before it drawable, and that step may
+        be in an earlier timeslice. Returns arrays of slice rows, or an empty list.
+        """
+        slices, neighbours = self._catalog.slices, []
+
+        # Where the upper bound has moved, walk back to the timeslice that held the old bound.
+        old_high = self._episode_high.take(episode_rows)
+        current = rows
+        walks_on = slices.first.take(rows) > old_high
+        if np.count_nonzero(walks_on):
+            walks_on &= high != old_high
+        while np.count_nonzero(walks_on):
+            current, old_high = slices.previous.take(current[walks_on]), old_high[walks_on]
+            # The timeslices from `_count` on are new, so they are in `rows` already.
+            walks_on = (current >= 0) & (current < self._count)
+            neighbours.append(current[walks_on])
+            walks_on &= slices.first.take(current) > old_high
+
+        # Where the lower bound lies beyond a timeslice, walk on to the timeslice that holds it.
+        # If the episode's live steps begin later still, a later row in `rows` does that walk.
+        current, stop = rows, slices.stop.take(rows)
+        walks_on = stop < low
+        if np.count_nonzero(walks_on):
+            walks_on &= stop >= self._catalog.episodes.first.take(episode_rows)
+        while np.count_nonzero(walks_on):
+            current, low = slices.next.take(current[walks_on]), low[walks_on]
+            walks_on = current >= 0
+            neighbours.append(current[walks_on])
+            walks_on &= slices.stop.take(current) < low
+        return neighbours

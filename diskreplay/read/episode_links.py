@@ -1,8 +1,8 @@
-"""Which live episode follows which, for windows that go on across episodes.
+"""Which live episode follows which, for windows that go on across the ends of episodes.
 
-A streamed episode follows the one that came before it on its stream, if that is live. The others
-follow one another in the order in which they are stored. Only live episodes count, so all handles
-at one version agree.
+A streamed episode follows the one that came before it on its stream, if that one is live. Episodes
+that were not streamed follow one another in the order in which they are stored. Only live episodes
+count, so all handles at one version agree.
 """
 
 from typing import NamedTuple
@@ -16,9 +16,14 @@ from diskreplay.segment.timeslices import NOT_STREAMED
 
 
 class EpisodeLinks(NamedTuple):
-    """By episode row. Steps are usable up to `stop`, and `ahead` more follow, up to a limit.
+    """Where a window goes on after each episode. All arrays go by episode row.
 
-    The next of those has the timestep `next_first`, in the timeslice `next_slice`.
+    Attributes:
+        catalog: The catalog, whose next change makes the links invalid.
+        stop: Windows use the episode's steps up to this timestep.
+        ahead: The number of usable steps in the episodes that follow, counted up to a limit.
+        next_slice, next_first: The slice row and the timestep of the first of those steps.
+            The slice row is -1 if there is none.
     """
 
     catalog: Catalog
@@ -30,44 +35,66 @@ class EpisodeLinks(NamedTuple):
     def windows(
         self, slice_rows: Array, timesteps: Array, length: int
     ) -> tuple[Array, Array, Array]:
-        """The timeslices and timesteps from each step on, and where another episode begins."""
-        slices, episodes = self.catalog.slices, (self.stop, self.next_slice, self.next_first)
+        """Find the window of `length` steps that begins at each given step.
+
+        Returns three arrays of the shape (steps, length): the slice rows, the timesteps, and
+        whether the window enters another episode at that step.
+        """
+        slices = self.catalog.slices
         ranges = slices.episode, slices.stop, slices.next
+        episodes = self.stop, self.next_slice, self.next_first
         return kernels.chase(ranges, episodes, slice_rows, timesteps, length)
 
 
 def link_episodes(catalog: Catalog, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
-    """Among the `allowed` episodes, whose steps are usable up to `stop`.
+    """Link the live episodes. This takes a pass over all timeslices.
 
-    It takes a pass over the timeslices.
+    Args:
+        catalog: The table's catalog.
+        stop: By episode row: the timestep up to which steps are usable.
+        allowed: By episode row: whether the episode takes part. The others count as not live.
+        most_ahead: The limit up to which `EpisodeLinks.ahead` counts.
     """
     slices, episodes, count = catalog.slices, catalog.episodes, len(stop)
-    first, first_slices = episodes.first[:count], catalog.first_live_slices()
+    first = episodes.first[:count]
+    first_slices = catalog.first_live_slices()
     first_slices = first_slices[allowed.take(slices.episode.take(first_slices))]
-    live = slices.episode.take(first_slices)
-    # Each array has one more entry, at -1, which stands for no episode and follows itself.
-    following, is_live = np.full(count + 1, -1), np.zeros(count + 1, bool)
-    is_live[live], previous = True, episodes.previous.take(live)
-    whole, before = live[previous == NOT_STREAMED], catalog.episode_ids.find(previous)
-    following[whole[:-1]] = whole[1:]
-    following[before[is_live[before]]] = live[is_live[before]]
+    live_rows = slices.episode.take(first_slices)
 
+    # The arrays by episode row have one more entry, at the index -1. It stands for "no episode",
+    # is not live, has no steps and follows itself.
+    is_live = np.zeros(count + 1, bool)
+    is_live[live_rows] = True
+    successors = np.full(count + 1, -1)
+    previous_ids = episodes.previous_id.take(live_rows)
+    unstreamed = live_rows[previous_ids == NOT_STREAMED]
+    successors[unstreamed[:-1]] = unstreamed[1:]
+    predecessors = catalog.episode_ids.find(previous_ids)
+    has_predecessor = is_live[predecessors]
+    successors[predecessors[has_predecessor]] = live_rows[has_predecessor]
+
+    # Link past the episodes that have no usable step. Each round doubles how many are skipped.
     lengths = np.append(np.maximum(stop - first, 0), 0)
     is_empty = is_live & (lengths == 0)
     for _ in range(count.bit_length() + 1):
-        if not len(skipping := is_empty.take(following).nonzero()[0]):
+        (before_empty,) = is_empty.take(successors).nonzero()
+        if not len(before_empty):
             break
-        following[skipping] = following[following[skipping]]
-    following[is_empty[following]] = -1  # Only forged episodes can follow in a circle.
+        successors[before_empty] = successors[successors[before_empty]]
+    # An empty successor is left only where episodes follow in a circle, which takes forged records.
+    successors[is_empty[successors]] = -1
 
-    # Each round doubles the episodes that have been counted.
-    ahead, reached = lengths[following], following.copy()
+    # Add up the steps ahead. `ahead` includes the episode `reached`, and each round adds what that
+    # episode has counted so far, which doubles the number of episodes covered.
+    ahead, reached = lengths[successors], successors.copy()
     for _ in range(most_ahead.bit_length()):
-        if not len(short := ((ahead < most_ahead) & (reached >= 0)).nonzero()[0]):
+        (counting,) = ((ahead < most_ahead) & (reached >= 0)).nonzero()
+        if not len(counting):
             break
-        ahead[short], reached[short] = ahead[short] + ahead[reached[short]], reached[reached[short]]
-    starts = np.full(count + 1, -1)
-    starts[live], following = first_slices, following[:-1]
-    return EpisodeLinks(
-        catalog, stop, np.minimum(ahead[:-1], most_ahead), starts[following], first[following]
-    )
+        ahead[counting] += ahead[reached[counting]]
+        reached[counting] = reached[reached[counting]]
+
+    first_slice_of = np.full(count + 1, -1)
+    first_slice_of[live_rows] = first_slices
+    successors, ahead = successors[:-1], np.minimum(ahead[:-1], most_ahead)
+    return EpisodeLinks(catalog, stop, ahead, first_slice_of[successors], first[successors])

@@ -1,4 +1,4 @@
-"""From permanent ids to a handle's own dense numbers."""
+"""Maps permanent ids, which have gaps, to a handle's own numbers, which count from 0."""
 
 import numpy as np
 
@@ -7,77 +7,99 @@ from diskreplay._util.arrays import Array, grown
 from diskreplay.read.lane_positions import LanePositions
 
 _LOWEST = np.iinfo(np.int64).min
-_NO_RUNS = np.zeros((0, 3), np.int64)
+_NO_RANGES = np.zeros((0, 3), np.int64)
 
 
 class IdMap:
-    """Runs of consecutive ids that map to consecutive numbers. One stream makes one long run.
+    """Maps step ids to positions, or episode ids to episode rows. Both are called *numbers* here.
 
-    The run `(first 70, stop 73, shift -66)` maps the ids 70, 71 and 72 to 4, 5 and 6. The steps of
-    an `lane_positions` form no such runs, and have the highest numbers.
+    It stores ranges of consecutive ids that have consecutive numbers, so the steps of a single
+    stream take one entry. The range `(first 70, stop 73, shift -66)` maps the ids 70, 71 and 72 to
+    the numbers 4, 5 and 6.
+
+    Attributes:
+        lane_positions: Maps the steps of a stage with several lanes, if there is such a stage.
+            They form no long ranges, because the lanes take turns. They have the highest numbers.
     """
 
-    def __init__(self, runs: Array = _NO_RUNS) -> None:
+    def __init__(self, ranges: Array = _NO_RANGES) -> None:
         self.lane_positions: LanePositions | None = None
-        # Rows of first id, stop id and (number - id), sorted. The first row catches lower ids.
-        self._runs: Array = np.concatenate([[[_LOWEST, _LOWEST, 0]], runs])
-        self._count = len(self._runs)
+        # The first `_count` rows are (first id, stop id, number - id), sorted by id. Row 0 is an
+        # empty range below all ids, so that a search always lands on a row.
+        self._ranges: Array = np.concatenate([[[_LOWEST, _LOWEST, 0]], ranges])
+        self._count = len(self._ranges)
 
     @property
     def ranges(self) -> tuple[Array, Array, Array]:
-        """Each run's first id, length and first number."""
-        firsts, stops, shifts = self._runs[1 : self._count].T.copy()
-        runs = firsts, stops - firsts, firsts + shifts
-        if (staged := self.lane_positions) is None:
-            return runs
-        ids = staged.ids_from(0)
-        singles = ids, np.ones_like(ids), staged.first_position + np.arange(len(ids))
-        first_ids, lengths, numbers = map(np.concatenate, zip(runs, singles, strict=True))
-        return first_ids, lengths, numbers
+        """The first id, the length and the first number of each range.
+
+        The steps of `lane_positions` come last, each as a range of length 1.
+        """
+        first_ids, stop_ids, shifts = self._ranges[1 : self._count].T.copy()
+        lengths, first_numbers = stop_ids - first_ids, first_ids + shifts
+        lanes = self.lane_positions
+        if lanes is None:
+            return first_ids, lengths, first_numbers
+        staged_ids = lanes.ids_from(0)
+        return (
+            np.concatenate([first_ids, staged_ids]),
+            np.concatenate([lengths, np.ones_like(staged_ids)]),
+            np.concatenate([first_numbers, lanes.first_position + np.arange(len(staged_ids))]),
+        )
 
     @property
     def id_limit(self) -> int:
-        """One more than the highest id."""
+        """One more than the highest id, or 0 if the map is empty."""
         staged_limit = 0 if self.lane_positions is None else self.lane_positions.id_limit
-        return max(int(self._runs[self._count - 1, 1]), staged_limit)
+        return max(int(self._ranges[self._count - 1, 1]), staged_limit)
 
     def below(self, number: int) -> "IdMap":
-        """A new map of the ids whose numbers are below this one."""
-        runs = self._runs[1 : self._count].copy()
-        runs[:, 1] = np.minimum(runs[:, 1], number - runs[:, 2])
-        return IdMap(runs[runs[:, 0] < runs[:, 1]])
+        """A new map of the ids whose numbers are below `number`, without `lane_positions`."""
+        ranges = self._ranges[1 : self._count].copy()
+        ranges[:, 1] = np.minimum(ranges[:, 1], number - ranges[:, 2])
+        return IdMap(ranges[ranges[:, 0] < ranges[:, 1]])
 
     def add(self, first_ids: Array, lengths: Array, first_number: int) -> bool:
-        """Number these runs from `first_number` on. False, and no change, if an id repeats."""
-        stops = first_ids + lengths
-        shifts = first_number + lengths.cumsum() - stops
-        begins = np.append(True, first_ids[1:] != stops[:-1])
-        new = np.stack([first_ids[begins], stops[np.append(begins[1:], True)], shifts[begins]], 1)
-        keep = int(self._runs[: self._count, 0].searchsorted(new[:, 0].min(), "right")) - 1
-        tail = np.concatenate([self._runs[keep : self._count], new])
+        """Give these ranges of ids the numbers from `first_number` on, in the order given.
+
+        Returns False, and changes nothing, if an id would be in the map twice.
+        """
+        stop_ids = first_ids + lengths
+        shifts = first_number + lengths.cumsum() - stop_ids
+        # Join each given range to the one before it, if its ids continue there.
+        begins = np.append(True, first_ids[1:] != stop_ids[:-1])
+        ends = np.append(begins[1:], True)
+        new = np.stack([first_ids[begins], stop_ids[ends], shifts[begins]], 1)
+
+        # Sort them in. Only the old ranges from the lowest new id on, usually one, take part.
+        untouched = int(self._ranges[: self._count, 0].searchsorted(new[:, 0].min(), "right")) - 1
+        tail = np.concatenate([self._ranges[untouched : self._count], new])
         tail = tail[tail[:, 0].argsort(kind="stable")]
         if (tail[1:, 0] < tail[:-1, 1]).any():
             return False
+
+        # Join neighbours whose ids and numbers both continue.
         begins = np.append(True, (tail[1:, 0] != tail[:-1, 1]) | (tail[1:, 2] != tail[:-1, 2]))
         joined = tail[begins]
         joined[:, 1] = tail[np.append(begins[1:], True), 1]
-        count = keep + len(joined)
-        runs = grown(self._runs, count)
-        # Atomic (see _runtime/atomic.py): after an interrupt, priorities still find their steps.
-        runs[keep:count], self._runs, self._count = joined, runs, count
+        count = untouched + len(joined)
+        ranges = grown(self._ranges, count)
+        # Atomic (see _runtime/atomic.py), so that an interrupt cannot leave the map half changed.
+        # Samplers still use it afterwards, to find the steps that their priorities belong to.
+        ranges[untouched:count], self._ranges, self._count = joined, ranges, count
         return True
 
     def add_one(self, first_id: int, length: int, first_number: int) -> bool:
-        """`add` for one run, which is quick if that continues the highest."""
-        _, stop, shift = self._runs[self._count - 1].tolist()
-        if stop != first_id or shift != first_number - first_id:
+        """Like `add` for a single range. It is quick if the range continues the highest one."""
+        _, stop_id, shift = self._ranges[self._count - 1].tolist()
+        if stop_id != first_id or shift != first_number - first_id:
             return self.add(np.array([first_id]), np.array([length]), first_number)
-        self._runs[self._count - 1, 1] = stop + length
+        self._ranges[self._count - 1, 1] = stop_id + length
         return True
 
     def find(self, ids: Array) -> Array:
-        """The number of each id, or -1."""
-        numbers = kernels.map_runs(self._runs[: self._count], ids)
-        if (staged := self.lane_positions) is not None:
-            numbers = np.maximum(numbers, staged.find(ids))
+        """The number of each id, or -1 for an id that is not in the map."""
+        numbers = kernels.map_runs(self._ranges[: self._count], ids)
+        if (lanes := self.lane_positions) is not None:
+            numbers = np.maximum(numbers, lanes.find(ids))
         return numbers

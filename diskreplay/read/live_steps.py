@@ -1,7 +1,21 @@
-"""The reading interface: which steps a table has, and their values.
+"""The interface for reading a table: which episodes and steps it has, and their values.
 
-A step is named by two arrays: the *slice row* of its timeslice, and its *timestep* in the episode.
-Its *address* is what `gather` takes. Within a timeslice, addresses and ids are consecutive.
+All methods work on int64 arrays, with an entry for each episode or step. A read goes like this:
+
+    episode_rows = steps.require_episodes(ids)           # from permanent ids to episode rows
+    slice_rows, first, counts = steps.step_ranges(episode_rows)
+    addresses = steps.addresses(slice_rows, first)       # of the first step in each range
+    (rewards,) = steps.gather(["rewards"], addresses)
+
+A step is named by a pair: the *slice row* of its timeslice in the catalog, and its *timestep* in
+its episode. Selectors draw such pairs, and views turn them into addresses. Within a timeslice,
+addresses and ids are consecutive. Each coordinate is explained, with an example, where it is made:
+
+    episode row, slice row, timestep    catalog_arrays.py
+    position                            catalog.py
+    rank                                drawable.py
+    address                             row_reader.py
+    cell                                lane_positions.py
 """
 
 from collections.abc import Sequence
@@ -23,15 +37,16 @@ from diskreplay.read.timestep_index import TimestepIndex
 from diskreplay.segment.schema import META
 from diskreplay.segment.timeslices import OPEN, TERMINATED
 
-# Reads as zeros or as empty text: for padding, and for an observation that is not known.
+# The address that reads as zeros or as empty text: for padding, and for an unknown observation.
 BLANK = 0
 
-_HERE = np.zeros(1, np.int64)
-_SEARCHED_PER_LINK = 256
+_ZERO_OFFSET = np.zeros(1, np.int64)
+# One round of following links costs about as much as scanning this many timeslices.
+_SLICES_SCANNED_PER_ROUND = 256
 
 
 class StepRanges(NamedTuple):
-    """Run i is `counts[i]` steps of the timeslice `slice_rows[i]`, from timestep `first[i]` on."""
+    """Range i is `counts[i]` steps of timeslice `slice_rows[i]`, from timestep `first[i]` on."""
 
     slice_rows: Array
     first: Array
@@ -39,65 +54,77 @@ class StepRanges(NamedTuple):
 
 
 class LiveSteps:
-    """One table, as `TableReader.read` passes it to its action. Use it only in there.
+    """One table, as `TableReader.read` passes it to its action. Use it only inside that action.
 
-    A later read passes the same object for as long as episode rows keep their meaning. Slice rows
-    and positions can change between reads; a `DrawableSteps` follows them.
+    Later reads pass the same object, brought up to date, until the catalog is rebuilt. Episode rows
+    keep their meaning for as long as the object is the same. Slice rows, positions and addresses
+    can change from one read to the next; a `DrawableSteps` keeps track of the first two.
+
+    Attributes:
+        table: The table's name.
+        schema: The table's columns.
+        labels: The changes that `update_meta` has made. `metas` applies them.
+        gather, gather_each, gather_to_copy, scan: Read columns at addresses. See `RowReader`.
     """
 
-    def __init__(self, table: str, catalog: Catalog, rows: RowReader, labels: LabelReader) -> None:
+    def __init__(
+        self, table: str, catalog: Catalog, row_reader: RowReader, labels: LabelReader
+    ) -> None:
         self.table = table
-        self.schema = rows.schema
+        self.schema = row_reader.schema
         self.labels = labels
-        self.gather = rows.gather
-        self.gather_each = rows.gather_each
-        self.gather_to_copy = rows.gather_to_copy
-        self.scan = rows.scan
+        self.gather = row_reader.gather
+        self.gather_each = row_reader.gather_each
+        self.gather_to_copy = row_reader.gather_to_copy
+        self.scan = row_reader.scan
         self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
-        self._shortcuts = TimestepIndex(catalog)
+        self._timestep_index = TimestepIndex(catalog)
 
     @property
     def count(self) -> int:
-        """How many steps are live."""
-        return self._catalog.live
+        """The number of live steps."""
+        return self._catalog.live_count
 
     @property
     def revision(self) -> int:
-        """Rises with every change."""
+        """A counter that rises whenever steps come or go, or an episode ends."""
         return self._catalog.revision
 
     # Episodes
 
     @property
     def episode_count(self) -> int:
-        """How many episode rows there are, those of dead episodes included."""
+        """The number of episode rows, those of dead episodes included."""
         return self._episodes.count
 
     @property
     def episode_id_limit(self) -> int:
-        """One more than the highest episode id that has a row."""
+        """One more than the highest episode id that has an episode row."""
         return self._catalog.episode_ids.id_limit
 
     def live_episodes(self) -> Array:
-        """The rows of the episodes with live steps, in the order of their oldest ones."""
+        """The episode rows that have live steps, in the order of their oldest live steps."""
         return self.episodes_of(self._catalog.first_live_slices())
 
     def episodes_changed_since(self, revision: int) -> Array:
-        """The rows of at least those episodes that have gained or lost steps since then."""
-        changed = self._catalog.changed_since(revision)
-        if changed is None or self._catalog.truncation_since(revision):
+        """The episode rows that have gained or lost steps since `revision`.
+
+        The result may repeat a row, and may include episodes that have not changed.
+        """
+        slice_rows = self._catalog.changed_since(revision)
+        if slice_rows is None or self._catalog.truncation_since(revision):
             return np.arange(self._episodes.count)
-        return self.episodes_of(changed)
+        return self.episodes_of(slice_rows)
 
     def find_episodes(self, ids: Array) -> Array:
-        """The row of each live episode id, or -1."""
+        """The episode row of each episode id, or -1 if the episode has no live step."""
         rows = self._catalog.episode_ids.find(ids)
         if not self._episodes.count:
             return rows
         return np.where(self._episodes.first[rows] < self._episodes.stop[rows], rows, -1)
 
     def require_episodes(self, ids: Array) -> Array:
-        """The row of each episode id. Raises unless all are live."""
+        """The episode row of each episode id. Raises `UnknownError` unless all are live."""
         rows = self.find_episodes(ids)
         if (rows < 0).any():
             raise UnknownError(
@@ -112,23 +139,23 @@ class LiveSteps:
         return self._episodes.id.take(episode_rows)
 
     def bounds(self, episode_rows: Array, *, with_next_obs: bool = False) -> tuple[Array, Array]:
-        """Each episode's live timesteps: from the first array up to the second.
+        """The arrays `first` and `stop`: each episode's timesteps in that range are live.
 
-        `with_next_obs` leaves out a last step that led to an unknown observation. A terminal step
-        stays, because nothing is learned from what follows it.
+        `with_next_obs` leaves out an episode's last step if the observation that it led to is
+        unknown. A terminal step stays even then, because nothing is learned from what follows it.
         """
-        first, stop = (
-            self._episodes.first.take(episode_rows),
-            self._episodes.stop.take(episode_rows),
-        )
-        if with_next_obs and np.count_nonzero(ends := self._final_obs(episode_rows)) < len(ends):
-            stop -= (ends == BLANK) & (self._episodes.end.take(episode_rows) != TERMINATED)
+        first = self._episodes.first.take(episode_rows)
+        stop = self._episodes.stop.take(episode_rows)
+        if with_next_obs:
+            final_obs = self._final_obs_address(episode_rows)
+            if np.count_nonzero(final_obs) < len(final_obs):  # Quicker than `==` and `any`.
+                stop -= (final_obs == BLANK) & (self._episodes.end.take(episode_rows) != TERMINATED)
         return first, stop
 
     def has_final_obs(self, episode_rows: Array) -> Array:
         """Whether the observation that each episode's last step led to is known."""
-        known: Array = self._final_obs(episode_rows) != BLANK
-        return known
+        is_known: Array = self._final_obs_address(episode_rows) != BLANK
+        return is_known
 
     def are_terminated(self, episode_rows: Array) -> Array:
         """Whether each episode has ended in a terminal state."""
@@ -136,16 +163,16 @@ class LiveSteps:
         return terminated
 
     def are_finished(self, episode_rows: Array) -> Array:
-        """Whether each episode has ended."""
+        """Whether each episode has ended, in a terminal state or otherwise."""
         finished: Array = self._episodes.end.take(episode_rows) != OPEN
         return finished
 
     def returns(self, episode_rows: Array) -> Array:
-        """The sum of each episode's rewards, evicted ones too."""
+        """The sum of each episode's rewards, those of evicted steps included."""
         return self._episodes.reward_sum.take(episode_rows)
 
     def metas(self, episode_rows: Array) -> Array:
-        """Each episode's meta, as a fresh dict."""
+        """Each episode's meta with its labels applied, as a fresh dict that the caller may keep."""
         if not len(episode_rows):
             return objects([], 0)
         addresses = self._slices.slice_address.take(self.last_slices(episode_rows))
@@ -154,18 +181,18 @@ class LiveSteps:
         return metas
 
     def last_slices(self, episode_rows: Array) -> Array:
-        """Each episode's newest timeslice, from which `locate` finds any of its steps."""
+        """The slice row of each episode's newest timeslice. `locate` finds any step from there."""
         return self._episodes.last_slice.take(episode_rows)
 
     def previous_episodes(self, episode_rows: Array) -> Array:
-        """The row of the live episode that came before each on its stream, or -1."""
-        return self.find_episodes(self._episodes.previous.take(episode_rows))
+        """The episode row of the episode before each one on its stream; -1 if none is live."""
+        return self.find_episodes(self._episodes.previous_id.take(episode_rows))
 
     def episode_links(self, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
-        """Which episode follows which, until the next change. See `link_episodes`."""
+        """Which episode follows which, valid until the next `revision`. See `link_episodes`."""
         return link_episodes(self._catalog, stop, allowed, most_ahead)
 
-    # Steps
+    # Steps, each given by a slice row and a timestep
 
     def episodes_of(self, slice_rows: Array) -> Array:
         """The episode row of each timeslice."""
@@ -175,135 +202,165 @@ class LiveSteps:
         """The permanent ids of these steps."""
         return kernels.add_at(self._slices.id0, slice_rows, timesteps)
 
+    def addresses(self, slice_rows: Array, timesteps: Array) -> Array:
+        """The addresses of these steps, for `gather`."""
+        return kernels.add_at(self._slices.address0, slice_rows, timesteps)
+
     def locate(self, slice_rows: Array, timesteps: Array) -> Array:
-        """The timeslice that holds each live timestep, from any timeslice of its episode."""
-        return self.around(slice_rows, timesteps, _HERE, timesteps, timesteps + 1)[0].reshape(-1)
+        """The slice row that holds each live timestep, given any slice row of the same episode."""
+        rows, _, _ = self.around(slice_rows, timesteps, _ZERO_OFFSET, timesteps, timesteps + 1)
+        return rows.reshape(-1)
 
     def around(
         self, slice_rows: Array, timesteps: Array, offsets: Array, first: Array, stop: Array
     ) -> tuple[Array, Array, Array]:
-        """The steps at `offsets` from each given one, or the nearest from `first` up to `stop`.
+        """Find the steps of the same episode at the given `offsets` from each step.
 
-        Those bounds are live timesteps of each step's episode. The results have a column for each
-        offset: the timeslices, the timesteps, and whether those are the ones that were asked for.
+        Each step has its own `first` and `stop`, within its episode's live timesteps. A timestep
+        outside of them is replaced by the nearest one inside.
+
+        Returns three arrays with a row for each step and a column for each offset: the slice rows,
+        the timesteps, and whether the timestep is the one asked for. From timestep 1, with the
+        offsets [-2, -1, 0] and `first` 0, the last two are [0, 0, 1] and [False, True, True].
         """
         slices = self._slices
         links = slices.first, slices.stop, slices.previous, slices.next
         return kernels.walk(links, slice_rows, timesteps, offsets, first, stop)
 
-    def addresses(self, slice_rows: Array, timesteps: Array) -> Array:
-        """The addresses of these steps."""
-        return kernels.add_at(self._slices.address0, slice_rows, timesteps)
-
     def next_obs_addresses(
         self, slice_rows: Array, timesteps: Array, addresses: Array
     ) -> tuple[Array, Array]:
-        """Where the observation is that each step led to, and the flat indexes of terminal steps.
+        """Find the observation that each step led to. `addresses` are those of the steps.
 
-        The address is `BLANK` if that observation is not known.
+        Returns the addresses at which to read the columns of `obs`, with `BLANK` for an unknown
+        observation; and the flat indexes of those steps that terminated their episodes.
         """
         slices = self._slices
-        following, lasts = kernels.following(
+        next_addresses, slice_ends = kernels.following(
             slices.stop, slices.next_obs_address, slice_rows, timesteps, addresses
         )
-        if not len(lasts):
-            return following, lasts
-        rows = slice_rows.take(lasts)
-        is_terminal = self.are_terminated(slices.episode.take(rows))
-        return following, lasts[is_terminal & (slices.next.take(rows) < 0)]
+        if not len(slice_ends):
+            return next_addresses, slice_ends
+        # A terminal step is the last step in the last timeslice of a terminated episode.
+        rows = slice_rows.take(slice_ends)
+        is_terminated = self.are_terminated(slices.episode.take(rows))
+        return next_addresses, slice_ends[is_terminated & (slices.next.take(rows) < 0)]
 
     def next_step_addresses(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
-        """The address of the step that was taken at each one's next observation, or `BLANK`."""
+        """The address of the step after each one. `addresses` are those of the given steps.
+
+        It is `BLANK` after an episode's last step, and where the next step is a discontinuity.
+        """
         slices = self._slices
-        following, lasts = kernels.following(
+        next_addresses, slice_ends = kernels.following(
             slices.stop, slices.next_obs_address, slice_rows, timesteps, addresses
         )
-        later = slices.next.take(slice_rows.take(lasts))
-        following[lasts[(later < 0) | slices.jumps[later]]] = BLANK
-        return following
+        next_rows = slices.next.take(slice_rows.take(slice_ends))
+        next_addresses[slice_ends[(next_rows < 0) | slices.is_discontinuous[next_rows]]] = BLANK
+        return next_addresses
 
     def draw_goals(
         self, slice_rows: Array, timesteps: Array, rules: Array, chances: Array, total: int
     ) -> tuple[Array, Array, Array, Array]:
-        """For these steps: see `kernels.draw_goals`."""
-        slices, episodes = self._slices, (self._episodes.stop, self._episodes.last_slice)
+        """Choose goals for these steps. `kernels.plain.draw_goals` has arguments and results."""
+        slices = self._slices
         links = slices.first, slices.stop, slices.previous, slices.next
         ranges = *links, slices.episode, slices.address0, slices.next_obs_address
-        order, steps = self._shortcuts.order(), (slice_rows, timesteps)
+        episodes = self._episodes.stop, self._episodes.last_slice
+        order = self._timestep_index.order()
+        steps = slice_rows, timesteps
         return kernels.draw_goals(ranges, episodes, order, steps, rules, chances, total)
 
     def final_obs_addresses(self) -> Array:
-        """Where the known next observations of live steps are that are no step's `obs`."""
+        """The addresses of the observations that live steps led to, but that are no step's `obs`.
+
+        Those come after an episode's last step, and before a discontinuity.
+        """
         slices, rows = self._slices, self._catalog.live_slices()
-        following, addresses = slices.next[rows], slices.next_obs_address[rows]
-        final: Array = addresses[(addresses != BLANK) & ((following < 0) | slices.jumps[following])]
-        return final
+        next_rows, addresses = slices.next[rows], slices.next_obs_address[rows]
+        is_final = (next_rows < 0) | slices.is_discontinuous[next_rows]
+        final_addresses: Array = addresses[(addresses != BLANK) & is_final]
+        return final_addresses
+
+    # Items, each of which is one whole timeslice
 
     def costs(self, slice_rows: Array) -> Array:
         """What each of these items counts against the capacity."""
         return self._slices.cost.take(slice_rows)
 
     def item_addresses(self, slice_rows: Array) -> tuple[Array, Array]:
-        """The addresses of all rows of these items, joined, and how many rows each has."""
-        firsts = self._slices.address0.take(slice_rows)
-        if self._catalog.positions == self._slices.count:  # Every item has one row.
-            return firsts, np.ones(len(slice_rows), np.int64)
+        """The addresses of all rows of these items, concatenated, and each item's row count."""
+        # An item begins at timestep 0, so `address0` is its first address and `stop` its length.
+        first_addresses = self._slices.address0.take(slice_rows)
+        if self._catalog.position_count == self._slices.count:  # Every item has one row.
+            return first_addresses, np.ones(len(slice_rows), np.int64)
         lengths = self._slices.stop.take(slice_rows)
-        return spread(firsts, lengths), lengths
+        return spread(first_addresses, lengths), lengths
 
-    # Runs of steps
+    # Ranges of steps
 
     def step_ranges(self, episode_rows: Array | None = None) -> StepRanges:
-        """All live steps, oldest first; or those of distinct live episodes, by episode and time."""
+        """The live steps, as one range for each timeslice.
+
+        Without `episode_rows`, these are all live steps, oldest first. Otherwise they are the steps
+        of these episodes, which must be live and distinct, episode by episode in the order given.
+        """
         slices = self._slices
         if episode_rows is None:
-            return self._live_runs(self._catalog.live_slices())
-        current, live_from = self.last_slices(episode_rows), self._episodes.first[episode_rows]
-        if not np.count_nonzero(slices.first[current] > live_from):
-            return self._live_runs(current)
-        found, places, place = [], [], np.arange(len(episode_rows))
-        # Follow the episodes' links back, until that has cost as much as a search of all slices.
-        for _ in range(16 + slices.count // _SEARCHED_PER_LINK):
-            found.append(current)
-            places.append(place)
-            more = slices.first[current] > live_from
-            current, place, live_from = slices.previous[current[more]], place[more], live_from[more]
-            if not len(current):
+            return self._live_ranges(self._catalog.live_slices())
+        rows, live_from = self.last_slices(episode_rows), self._episodes.first[episode_rows]
+        if not np.count_nonzero(slices.first[rows] > live_from):  # Each has one live timeslice.
+            return self._live_ranges(rows)
+        # Collect slice rows, each with its *owner*: the index of its episode in `episode_rows`.
+        # Every round follows the links back by one timeslice in all episodes at once.
+        row_parts, owner_parts, owners = [], [], np.arange(len(episode_rows))
+        for _ in range(16 + slices.count // _SLICES_SCANNED_PER_ROUND):
+            row_parts.append(rows)
+            owner_parts.append(owners)
+            has_earlier = slices.first[rows] > live_from
+            rows = slices.previous[rows[has_earlier]]
+            owners, live_from = owners[has_earlier], live_from[has_earlier]
+            if not len(rows):
+                rows, owners = np.concatenate(row_parts), np.concatenate(owner_parts)
                 break
-        else:
-            place_of = np.full(self._episodes.count, -1)
-            place_of[episode_rows] = np.arange(len(episode_rows))
+        else:  # The links have cost as much as a scan of all timeslices by now, so do that scan.
+            owner_of_episode = np.full(self._episodes.count, -1)
+            owner_of_episode[episode_rows] = np.arange(len(episode_rows))
             rows = self._catalog.live_slices()
-            found = [rows[place_of[slices.episode[rows]] >= 0]]
-            places = [place_of[slices.episode[found[0]]]]
-        rows = np.concatenate(found)
-        return self._live_runs(rows[np.lexsort((rows, np.concatenate(places)))])
+            rows = rows[owner_of_episode[slices.episode[rows]] >= 0]
+            owners = owner_of_episode[slices.episode[rows]]
+        return self._live_ranges(rows[np.lexsort((rows, owners))])
 
     def step_ranges_between(self, episode_row: int, timesteps: range) -> StepRanges:
-        """Some live steps of one episode."""
+        """The live steps of one episode from `timesteps.start` up to `timesteps.stop`."""
         rows, first, counts = self.step_ranges(np.array([episode_row]))
-        stop, first = np.minimum(first + counts, timesteps.stop), np.maximum(first, timesteps.start)
+        stop = np.minimum(first + counts, timesteps.stop)
+        first = np.maximum(first, timesteps.start)
         (inside,) = (first < stop).nonzero()
         return StepRanges(rows[inside], first[inside], (stop - first)[inside])
 
-    def range_addresses(self, runs: StepRanges) -> Array:
-        """The addresses of all steps of the runs, joined."""
-        return spread(self.addresses(runs.slice_rows, runs.first), runs.counts)
+    def range_addresses(self, ranges: StepRanges) -> Array:
+        """The addresses of all steps in the ranges, concatenated."""
+        return spread(self.addresses(ranges.slice_rows, ranges.first), ranges.counts)
 
-    # Positions number the steps from 0 without gaps, dead ones too. New steps come last.
+    # Positions, which number all steps from 0 without gaps, dead ones too. New steps come last.
 
     @property
     def position_count(self) -> int:
-        """How many positions there are."""
-        return self._catalog.positions
+        """The number of positions."""
+        return self._catalog.position_count
 
     @property
     def id_map(self) -> IdMap:
-        """From step ids to positions. It only grows: when positions change, this is another one."""
+        """Maps step ids to positions.
+
+        A map only ever grows. When steps change their positions, this becomes a new object, so a
+        caller that has kept the old map can still tell which step had which position.
+        """
         return self._catalog.step_ids
 
     def at_positions(self, positions: Array) -> tuple[Array, Array]:
-        """The timeslice and the timestep of each position."""
+        """The slice row and the timestep of the step at each position."""
         return self._catalog.at_positions(positions)
 
     def positions_of(self, slice_rows: Array, timesteps: Array) -> Array:
@@ -311,31 +368,41 @@ class LiveSteps:
         return self._catalog.positions_of(slice_rows, timesteps)
 
     def are_live(self, positions: Array) -> Array:
-        """For each position, or -1, whether a live step is there."""
-        live: Array = positions >= 0
-        slice_rows, timesteps = self.at_positions(positions[live])
-        live[live.copy()] = timesteps >= self._catalog.live_ranges(slice_rows)[0]
-        return live
+        """Whether the step at each position is live. False for -1, an id that was not found."""
+        exists = positions >= 0
+        slice_rows, timesteps = self.at_positions(positions[exists])
+        is_live: Array = exists.copy()
+        is_live[exists] = timesteps >= self._catalog.live_ranges(slice_rows)[0]
+        return is_live
 
     def id_ranges_from(self, position: int) -> tuple[Sequence[int] | Array, Sequence[int] | Array]:
-        """The ids of the steps from this position on: the first id and the length of each run."""
-        slices, staged = self._slices, self.id_map.lane_positions
-        last = slices.count - 1
-        if staged is None and (offset := position - slices.position.item(last)) >= 0:
-            first_id = slices.id0.item(last) + slices.first.item(last) + offset
-            return [first_id], [self._catalog.positions - position]
-        if staged is not None and position >= staged.first_position:
-            ids = staged.ids_from(position - staged.first_position)
-            return ids, np.ones_like(ids)
-        count = slices.count if staged is None else staged.first_slice
-        rows = slice(int(slices.position[:count].searchsorted(position, "right")) - 1, count)
-        first = slices.first[rows] + np.maximum(position - slices.position[rows], 0)
-        ids = NO_INDEXES if staged is None else staged.ids_from(0)
-        lengths = np.concatenate([slices.stop[rows] - first, np.ones_like(ids)])
-        return np.concatenate([slices.id0[rows] + first, ids]), lengths
+        """The ids of all steps from this position on, in the order of their positions.
 
-    def _final_obs(self, episode_rows: Array) -> Array:
+        Returns the first id and the length of each range of consecutive ids.
+        """
+        slices, lanes = self._slices, self.id_map.lane_positions
+        if lanes is None:
+            last = slices.count - 1
+            offset = position - slices.position.item(last)
+            if offset >= 0:  # The usual case in an online loop: all are in the newest timeslice.
+                first_id = slices.id0.item(last) + slices.first.item(last) + offset
+                return [first_id], [self._catalog.position_count - position]
+        elif position >= lanes.first_position:
+            staged_ids = lanes.ids_from(position - lanes.first_position)
+            return staged_ids, np.ones_like(staged_ids)
+        # A range for each timeslice, and then one for each step of a stage with several lanes.
+        stop_row = slices.count if lanes is None else lanes.first_slice
+        first_row = int(slices.position[:stop_row].searchsorted(position, "right")) - 1
+        rows = slice(first_row, stop_row)
+        first = slices.first[rows] + np.maximum(position - slices.position[rows], 0)
+        staged_ids = NO_INDEXES if lanes is None else lanes.ids_from(0)
+        lengths = np.concatenate([slices.stop[rows] - first, np.ones_like(staged_ids)])
+        return np.concatenate([slices.id0[rows] + first, staged_ids]), lengths
+
+    def _final_obs_address(self, episode_rows: Array) -> Array:
+        """The address of the observation that each episode's last step led to, or `BLANK`."""
         return self._slices.next_obs_address.take(self._episodes.last_slice.take(episode_rows))
 
-    def _live_runs(self, slice_rows: Array) -> StepRanges:
+    def _live_ranges(self, slice_rows: Array) -> StepRanges:
+        """The live steps of each of these timeslices."""
         return StepRanges(slice_rows, *self._catalog.live_ranges(slice_rows))

@@ -1,4 +1,9 @@
-"""Lets a reader that stays at its version follow the rows that compaction has moved since."""
+"""Lets a handle that stays at an old version follow the rows that compaction has moved since.
+
+Garbage collection deletes the segments that a merge has replaced. Their live steps are then in
+newer segments, under the same ids. So the catalog keeps its steps, slice rows and positions, and
+only its addresses change. Steps that were added after its version stay invisible.
+"""
 
 import numpy as np
 
@@ -9,59 +14,74 @@ from diskreplay.segment import timeslices
 from diskreplay.storage.index import TableState
 
 
-def relocate(catalog: Catalog, reader: RowReader, newest: TableState) -> None:
-    """Point timeslices at the newest segments. One that has lost a step stays where it was."""
-    records = timeslices.joined(
-        reader.attach(
-            [entry for entry in newest.segments if entry.file.name not in reader.segments]
-        )
-    )
+def relocate(catalog: Catalog, row_reader: RowReader, newest: TableState) -> None:
+    """Point the live timeslices at the segments of `newest`, and detach the unused segments.
+
+    A timeslice moves only if a new segment has all of its live steps. Any other keeps its
+    addresses, so reading it fails if its old file is gone.
+    """
+    new_entries = [entry for entry in newest.segments if entry.file.name not in row_reader.segments]
+    records = timeslices.joined(row_reader.attach(new_entries))
     records = records[records["length"] > 0]
     slices = catalog.slices
-    first, counts = catalog.live_ranges(np.arange(slices.count))
-    (live,) = counts.nonzero()
+    first, live_counts = catalog.live_ranges(np.arange(slices.count))
+    (live_rows,) = live_counts.nonzero()
     if len(records):
-        homes, steps_left = timeslices.locate_ids(records, slices.id0[live] + first[live])
-        spare = steps_left - counts[live]
-        is_whole = spare >= 0
-        _move(catalog, live[is_whole], homes[is_whole], spare[is_whole] > 0, records)
-    in_use = np.concatenate([slices.slice_address[live], slices.next_obs_address[live]])
-    needed = set(reader.files_at(in_use[in_use > 0]))
-    reader.detach(reader.segments.keys() - needed)
+        first_live_ids = slices.id0[live_rows] + first[live_rows]
+        new_records, steps_left = timeslices.locate_ids(records, first_live_ids)
+        # How many steps each new record has after the timeslice's last; negative if it lacks some.
+        steps_after = steps_left - live_counts[live_rows]
+        moves = steps_after >= 0
+        _move(catalog, live_rows[moves], new_records[moves], steps_after[moves] > 0, records)
+    in_use = np.concatenate([slices.slice_address[live_rows], slices.next_obs_address[live_rows]])
+    needed_files = set(row_reader.files_at(in_use[in_use > 0]))
+    row_reader.detach(row_reader.segments.keys() - needed_files)
 
 
-def _move(catalog: Catalog, rows: Array, homes: Array, is_inside: Array, records: Array) -> None:
-    """Point timeslices at their `homes`: those of the merged `records` that now hold them.
+def _move(
+    catalog: Catalog, rows: Array, new_records: Array, ends_inside: Array, all_records: Array
+) -> None:
+    """Give the timeslices at these slice rows their new addresses.
 
-    `is_inside` marks the timeslices that end before their home does.
+    Args:
+        catalog: The catalog to change.
+        rows: The slice rows.
+        new_records: For each timeslice, the merged record that now holds its steps.
+        ends_inside: For each timeslice, whether that record has further steps after it.
+        all_records: All records of the new segments.
     """
     slices = catalog.slices
-    address0 = homes["address"] - homes["first_step"]
-    # Inside a merged record, the next observation is the following step's `obs`.
-    next_obs = np.where(
-        is_inside, address0 + slices.stop[rows], homes["slice_address"] * homes["has_next_obs"]
-    )
-    if len(open_ends := np.flatnonzero((next_obs == 0) & (slices.next_obs_address[rows] > 0))):
-        next_obs[open_ends] = _addresses_of(
-            records, homes["episode_id"][open_ends], slices.stop[rows[open_ends]]
+    address0 = new_records["address"] - new_records["first_step"]
+    # The observation that a timeslice's last step led to is the `obs` of the record's next step.
+    # At the record's end it is in the record's own row, or else begins another record.
+    in_own_row = new_records["slice_address"] * new_records["has_next_obs"]
+    next_obs = np.where(ends_inside, address0 + slices.stop[rows], in_own_row)
+    old_next_obs = slices.next_obs_address[rows]
+    elsewhere = np.flatnonzero((next_obs == 0) & (old_next_obs > 0))
+    if len(elsewhere):
+        next_obs[elsewhere] = _continuation_addresses(
+            all_records, new_records["episode_id"][elsewhere], slices.stop[rows[elsewhere]]
         )
-    slices.address0[rows], slices.slice_address[rows] = address0, homes["slice_address"]
-    slices.next_obs_address[rows] = np.where(
-        (slices.next_obs_address[rows] > 0) & (next_obs > 0),
-        next_obs,
-        slices.next_obs_address[rows],
-    )
+    slices.address0[rows] = address0
+    slices.slice_address[rows] = new_records["slice_address"]
+    # An observation that was unknown at the catalog's version stays unknown. One that the new
+    # segments lack keeps its old address.
+    is_replaced = (old_next_obs > 0) & (next_obs > 0)
+    slices.next_obs_address[rows] = np.where(is_replaced, next_obs, old_next_obs)
+    # The timeslice before a moved one reads its last next observation from the moved one.
     previous = slices.previous[rows]
-    linked = (previous >= 0) & ~slices.jumps[rows]
-    slices.next_obs_address[previous[linked]] = (address0 + slices.first[rows])[linked]
+    continues = (previous >= 0) & ~slices.is_discontinuous[rows]
+    slices.next_obs_address[previous[continues]] = (address0 + slices.first[rows])[continues]
 
 
-def _addresses_of(records: Array, episode_ids: Array, timesteps: Array) -> Array:
-    """The addresses of the records that begin at these steps; 0 where there is none."""
+def _continuation_addresses(records: Array, episode_ids: Array, timesteps: Array) -> Array:
+    """For each episode id and timestep, the address of the record that begins with that step.
+
+    It is 0 if there is no such record, or if the record begins with a discontinuity.
+    """
     keys = np.rec.fromarrays([records["episode_id"], records["first_step"]])
     wanted = np.rec.fromarrays([episode_ids, timesteps])
     order = keys.argsort()
-    found = order[np.minimum(keys[order].searchsorted(wanted), len(order) - 1)]
-    return np.where(
-        (keys[found] == wanted) & ~records["jumps"][found], records["address"][found], 0
-    )
+    nearest = order[np.minimum(keys[order].searchsorted(wanted), len(order) - 1)]
+    continues = (keys[nearest] == wanted) & ~records["jumps"][nearest]
+    return np.where(continues, records["address"][nearest], 0)

@@ -127,7 +127,7 @@ class TableReader:
 
     def relocate(self, file: str, newest: Index) -> bool:
         """If it reads `file`, follow the rows that have moved. False if it does not."""
-        if self._follower is None or not (rows := self._follower.rows).reads(file):
+        if self._follower is None or not (rows := self._follower.row_reader).reads(file):
             return False
         if newest.table(self.name).schema is None:
             return False
@@ -156,7 +156,7 @@ class TableReader:
         return schema
 
     def _current_rows(self) -> RowReader:
-        return (self._follower or self._catch_up()).rows
+        return (self._follower or self._catch_up()).row_reader
 
     def _row_reader(self, index: Index) -> RowReader:
         schema, store_reader = self._schema_at(index) or _NO_COLUMNS, self.store_reader
@@ -180,7 +180,7 @@ class TableReader:
         is_forked = self._added and not additions
         rewrites = additions.rewrites if additions else 0
         is_stale = is_forked or self._is_relocated or rewrites != self._rewrites
-        if follower and (is_stale or follower.rows is not rows):
+        if follower and (is_stale or follower.row_reader is not rows):
             follower = None
         self._follower = None  # Even a damaged file can leave it half changed.
         self._rewrites = rewrites
