@@ -1,4 +1,4 @@
-"""Long runs of numbers, in bounded memory."""
+"""Produces long ranges of numbers a block at a time, in bounded memory."""
 
 from collections.abc import Iterator
 
@@ -9,15 +9,20 @@ from diskreplay.kernels import spread
 
 
 def spread_in_blocks(starts: Array, counts: Array, step: int, size: int) -> Iterator[Array]:
-    """What `kernels.spread` gives, at most `size` numbers at a time."""
+    """Yield the numbers of `kernels.spread(starts, counts, step)`, at most `size` at a time."""
     if not len(counts) or not (longest := greatest(counts)):
         return
     if longest * len(counts) <= size:
         yield spread(starts, counts, step)
     else:
         ends = counts.cumsum()
-        for done in range(0, ends[-1], size):
-            ranges = slice(ends.searchsorted(done), ends.searchsorted(done + size) + 1)
-            before = done - (ends[ranges] - counts[ranges])
-            first, stop = (np.clip(edge, 0, counts[ranges]) for edge in (before, before + size))
+        for block_start in range(0, ends[-1], size):
+            ranges = slice(
+                ends.searchsorted(block_start), ends.searchsorted(block_start + size) + 1
+            )
+            already_yielded = block_start - (ends[ranges] - counts[ranges])
+            first, stop = (
+                np.clip(edge, 0, counts[ranges])
+                for edge in (already_yielded, already_yielded + size)
+            )
             yield spread(starts[ranges] + first * step, stop - first, step)

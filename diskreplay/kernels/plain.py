@@ -1,6 +1,9 @@
 """Each kernel in NumPy: its specification, its oracle in the tests, and its stand-in.
 
 Indexes are int64. One that lies outside its array raises IndexError, even if it is negative.
+
+Kernels know only arrays. Where they speak of *linked ranges*, the caller passes a catalog's
+timeslices (`read/catalog_arrays.py`): a range is a timeslice, and `rows` are slice rows.
 """
 
 import os
@@ -14,12 +17,13 @@ from diskreplay._util.arrays import Array
 # In a table of chunks: the slot of a chunk that is not cached.
 ABSENT = 2**32 - 1
 FAN_OUT = 8
-# The sizes of content that `raw_frames` takes, which a frame's header says in two bytes.
+# The chunk sizes that `raw_frames` takes: those that a zstd header can state in two bytes.
 RAW_FRAME_SIZES = range(256, 256 + 2**16)
 _COLOURS_AT_ONCE = 1 << 13
 
-# Arrays by path, whose rows have the addresses from a start up to a stop. The last member has the
-# row for each address less the start, plus one; it is None if the rows are in that order.
+# Unflushed rows, as (start, stop, arrays by path, row numbers). They have the addresses from start
+# up to stop. An address is in the arrays' row `row_numbers[address - start] - 1`, or simply in the
+# row `address - start` if the row numbers are None.
 Region = tuple[int, int, Mapping[str, Array], Array | None]
 
 
@@ -27,7 +31,10 @@ Region = tuple[int, int, Mapping[str, Array], Array | None]
 
 
 def spread(starts: Array, counts: Array, step: int = 1) -> Array:
-    """Join the ranges `start, start + step, ...` of `count` numbers each."""
+    """Concatenate the ranges `start, start + step, ...` of `count` numbers each.
+
+    The starts [10, 20] with the counts [2, 3] give [10, 11, 20, 21, 22].
+    """
     if counts.sum(dtype=np.float64) >= 2**63:  # `repeat` would crash.
         raise ValueError("a count is absurd")
     joined: Array = (starts - (counts.cumsum() - counts) * step).repeat(counts)
@@ -44,10 +51,11 @@ def add_at(table: Array, rows: Array, values: Array) -> Array:
 def find_ranges(
     starts: Array, firsts: Array, low: int, high: int, numbers: Array
 ) -> tuple[Array, Array]:
-    """Which of the ranges from `low` up to `high` holds each number, and the number's value there.
+    """Find the range that holds each number, and the number's value in that range.
 
-    Numbers count from `starts[low]`, and range i has the values from `firsts[i]` on. With the
-    starts [10, 13, 13] and the firsts [2, 0, 5], the number 4 is the value 6 of range 2.
+    Only the ranges from `low` up to `high` are searched. Range i begins at the number
+    `starts[i] - starts[low]`, and its values count up from `firsts[i]`. With the starts [10, 13,
+    13] and the firsts [2, 0, 5], the number 4 is in range 2 and has the value 6.
     """
     if not len(numbers):
         return numbers, numbers
@@ -59,7 +67,10 @@ def find_ranges(
 
 
 def map_runs(runs: Array, ids: Array) -> Array:
-    """`id + shift` for each id that is in one of the sorted runs `(first, stop, shift)`, or -1."""
+    """Map each id to `id + shift` of the range that holds it, or to -1 if no range does.
+
+    `runs` has a row `(first id, stop id, shift)` for each range, sorted by id.
+    """
     first, stop, shift = runs.take(runs[1:, 0].searchsorted(ids, "right"), axis=0).T
     return np.where((first <= ids) & (ids < stop), ids + shift, -1)
 
@@ -67,9 +78,10 @@ def map_runs(runs: Array, ids: Array) -> Array:
 def following(
     stops: Array, ends: Array, rows: Array, timesteps: Array, addresses: Array
 ) -> tuple[Array, Array]:
-    """The address after each one, and the flat indexes of the steps that are their ranges' last.
+    """The address that follows each step's, and the flat indexes of the steps that end a range.
 
-    After the last step of range i, whose timestep is `stops[i] - 1`, comes the address `ends[i]`.
+    It is `address + 1` inside a range. The last step of range i has the timestep `stops[i] - 1`,
+    and is followed by the address `ends[i]`.
     """
     is_last = timesteps + 1 == _take(stops, rows)
     return np.where(is_last, ends.take(rows), addresses + 1), np.flatnonzero(is_last)
@@ -78,23 +90,28 @@ def following(
 def walk(
     links: Sequence[Array], rows: Array, timesteps: Array, offsets: Array, low: Array, stop: Array
 ) -> tuple[Array, Array, Array]:
-    """Go `offsets` from each timestep, but not below its `low`, and not up to its `stop`.
+    """Find the steps at `offsets` from each timestep, clipped to its range of `low` and `stop`.
 
-    `links` are the arrays `first`, `stop`, `previous` and `next` of linked ranges of timesteps.
-    The results have a column for each offset: the ranges and the timesteps that were reached, and
-    whether those are the wanted ones.
+    `links` are the arrays `first`, `stop`, `previous` and `next` of linked ranges, and `rows` the
+    ranges to start from. The results have a row for each step and a column for each offset: the
+    ranges, the timesteps, and whether the timestep was reached without clipping.
     """
-    firsts, stops, earlier, later = links
+    firsts, stops, previous_rows, next_rows = links
     wanted = timesteps[:, None] + offsets
     reached = np.minimum(np.maximum(wanted, low[:, None]), stop[:, None] - 1)
-    found = rows[:, None].repeat(len(offsets), axis=1)
-    while (is_before := reached < _take(firsts, found)).any():
-        _refuse_negative(found[is_before] - 1 - (ahead := earlier[found[is_before]]))
-        found[is_before] = ahead
-    while (is_after := reached >= _take(stops, found)).any():
-        _refuse_negative((ahead := later[found[is_after]]) - 1 - found[is_after])
-        found[is_after] = ahead
-    return found, reached, reached == wanted
+    reached_rows = rows[:, None].repeat(len(offsets), axis=1)
+    # Links must lead to lower rows backwards and to higher rows forwards, so both loops end.
+    while (is_before := reached < _take(firsts, reached_rows)).any():
+        _refuse_negative(
+            reached_rows[is_before] - 1 - (neighbours := previous_rows[reached_rows[is_before]])
+        )
+        reached_rows[is_before] = neighbours
+    while (is_after := reached >= _take(stops, reached_rows)).any():
+        _refuse_negative(
+            (neighbours := next_rows[reached_rows[is_after]]) - 1 - reached_rows[is_after]
+        )
+        reached_rows[is_after] = neighbours
+    return reached_rows, reached, reached == wanted
 
 
 def draw_goals(
@@ -106,78 +123,118 @@ def draw_goals(
     chances: Array,
     total: int,
 ) -> tuple[Array, Array, Array, Array]:
-    """The addresses and the distances of goals, in a row for each rule and a column for each step.
+    """Choose a goal for each rule and each step, for goal-conditioned learning.
 
-    Random goals have the distance -1 and no address yet: their flat indexes come too, and for each
-    a rank below `total`.
+    A goal is the observation some distance ahead in the step's episode: a future one, the final
+    one, or the current one at the distance 0. Or else it is a random step of the whole table.
 
     Args:
-        ranges: `walk`'s links; then each one's episode, and `add_at`'s and `following`'s tables.
-            The address 0 stands for an observation that is not known.
-        episodes: Where each stops, and its last range.
-        order: Shortcuts to the earlier ranges. See `read.seeking`.
-        steps: Their ranges and timesteps.
-        rules: The chance from which a goal is final, current and random; and 1 / log(discount),
-            which is NaN for uniform distances.
-        chances: Two layers of numbers from 0 to 1: for the kind, and for the place.
+        ranges: The four `links` of `walk`; then each range's episode, the address of its timestep
+            0, and the address of the observation after its last step, which is 0 if unknown.
+        episodes: Each episode's stop timestep, and its last range.
+        order: The sorted index of ranges. See `read/timestep_index.py`.
+        steps: The steps' ranges and timesteps.
+        rules: A row for each rule. It has the three thresholds from which a goal is final, current
+            and random, and then 1 / log(discount), or NaN if future goals are uniform.
+        chances: Random numbers from 0 to 1, of the shape (2, rules, steps). The first of each pair
+            is compared with the thresholds, and the second chooses the distance or the rank.
         total: The number of steps that a random goal can be.
+
+    Returns:
+        The goals' addresses and distances, both of the shape (rules, steps); then the flat indexes
+        of the random goals, and a rank below `total` for each. A random goal has the distance -1,
+        and the caller must set its address from its rank.
     """
-    (*links, owners, address0, ends), (rows, timesteps), (kinds, places) = ranges, steps, chances
-    (final, current, random, scales), owner = rules.T[:, :, None], _take(owners, rows)
-    most = _take(episodes[0], owner) - timesteps - (_take(ends, _take(episodes[1], owner)) == 0)
-    beyond_next = np.where(np.isnan(scales), places * most, np.log1p(-places) * scales)
-    distances = np.where(kinds >= final, most, np.minimum(beyond_next + 1, most).astype(np.int64))
+    *links, episode_of_range, address0, next_obs_addresses = ranges
+    rows, timesteps = steps
+    kinds, fractions = chances
+    final, current, random, scales = rules.T[:, :, None]
+    episode_rows = _take(episode_of_range, rows)
+    # The distance to the episode's last known observation.
+    max_distances = (
+        _take(episodes[0], episode_rows)
+        - timesteps
+        - (_take(next_obs_addresses, _take(episodes[1], episode_rows)) == 0)
+    )
+    beyond_next = np.where(
+        np.isnan(scales), fractions * max_distances, np.log1p(-fractions) * scales
+    )
+    distances = np.where(
+        kinds >= final, max_distances, np.minimum(beyond_next + 1, max_distances).astype(np.int64)
+    )
     distances *= kinds < current
 
     # A later observation is the one that the step before it led to.
-    before = (timesteps + np.maximum(distances - 1, 0)).ravel()
-    rows, owner, (keys, sorted_rows, bases, last_keys) = *np.tile([rows, owner], len(rules)), order
-    (far,) = ((before >= links[1].take(rows)) & (owner < len(bases))).nonzero()
-    wanted = np.minimum(bases.take(owner[far]) + before[far], last_keys.take(owner[far]))
-    near = sorted_rows.take(keys[1:].searchsorted(wanted, "right"))
-    rows[far] = np.where(_take(owners, near) == owner[far], near, rows[far])
-    rows = walk(links, rows, before, np.zeros(1, np.int64), before, before + 1)[0].ravel()
-    own = add_at(address0, rows, before)
+    goal_steps = (timesteps + np.maximum(distances - 1, 0)).ravel()
+    rows, episode_rows = np.tile([rows, episode_rows], len(rules))
+    # Where that step is beyond the current range, the index gives a range near it to walk from.
+    keys, sorted_rows, bases, last_keys = order
+    (far,) = ((goal_steps >= links[1].take(rows)) & (episode_rows < len(bases))).nonzero()
+    wanted = np.minimum(
+        bases.take(episode_rows[far]) + goal_steps[far], last_keys.take(episode_rows[far])
+    )
+    near_rows = sorted_rows.take(keys[1:].searchsorted(wanted, "right"))
+    rows[far] = np.where(
+        _take(episode_of_range, near_rows) == episode_rows[far], near_rows, rows[far]
+    )
+    rows = walk(links, rows, goal_steps, np.zeros(1, np.int64), goal_steps, goal_steps + 1)[
+        0
+    ].ravel()
+    step_addresses = add_at(address0, rows, goal_steps)
     addresses = np.where(
-        distances.ravel() > 0, following(links[1], ends, rows, before, own)[0], own
+        distances.ravel() > 0,
+        following(links[1], next_obs_addresses, rows, goal_steps, step_addresses)[0],
+        step_addresses,
     )
     distances.flat[(indexes := np.flatnonzero(kinds >= random))] = -1
-    ranks = (places.take(indexes) * total).astype(np.int64)
+    ranks = (fractions.take(indexes) * total).astype(np.int64)
     return addresses.reshape(distances.shape), distances, indexes, ranks
 
 
 def chase(
     ranges: Sequence[Array], chains: Sequence[Array], rows: Array, timesteps: Array, length: int
 ) -> tuple[Array, Array, Array]:
-    """The `length` steps from each timestep on, through linked ranges and then into other chains.
+    """Find the `length` steps from each timestep on, going on into the next episode where one ends.
 
-    `ranges` are the arrays `chain`, `stop` and `next`. `chains` are the timestep at which each
-    stops, and the range and the timestep that come then. The results have a column for each step:
-    the ranges, the timesteps, and whether another chain begins there.
+    A *chain* is an episode: a list of linked ranges. `ranges` are three arrays: each range's chain,
+    its stop timestep and its next range. `chains` are three too: each chain's stop timestep, and
+    the range and the timestep at which to go on after it. The results have the shape (steps,
+    length): the ranges, the timesteps, and whether another chain begins at that step.
     """
-    (owners, stops, later), (ends, next_rows, next_timesteps) = ranges, chains
-    found, reached = np.empty((2, len(rows), length), np.int64)
-    begins = np.zeros(found.shape, bool)
+    chain_of_range, stops, next_range = ranges
+    chain_stops, next_rows, next_timesteps = chains
+    out_rows, out_timesteps = np.empty((2, len(rows), length), np.int64)
+    begins = np.zeros(out_rows.shape, bool)
     places = np.arange(len(rows)) * length
     limits = places + length
+    # Each round fills one range into every window that is not full yet, at its flat `places`.
     while len(rows):
-        owner = _take(owners, rows)
-        stop = np.minimum(stops[rows], _take(ends, owner))
+        chain = _take(chain_of_range, rows)
+        stop = np.minimum(stops[rows], _take(chain_stops, chain))
         if ((timesteps < 0) | (timesteps >= stop)).any():
             raise IndexError("a timestep is outside its range")
         counts = np.minimum(stop - timesteps, limits - places)
-        own = spread(places, counts)
-        found.flat[own], reached.flat[own] = rows.repeat(counts), spread(timesteps, counts)
-        more = places + counts < limits
-        rows, stop, owner, limits = rows[more], stop[more], owner[more], limits[more]
-        places, is_end = (places + counts)[more], stop == ends[owner]
+        filled = spread(places, counts)
+        out_rows.flat[filled], out_timesteps.flat[filled] = (
+            rows.repeat(counts),
+            spread(timesteps, counts),
+        )
+        is_unfilled = places + counts < limits
+        rows, stop, chain, limits = (
+            rows[is_unfilled],
+            stop[is_unfilled],
+            chain[is_unfilled],
+            limits[is_unfilled],
+        )
+        places, is_end = (places + counts)[is_unfilled], stop == chain_stops[chain]
         begins.flat[places[is_end]] = True
-        rows = np.where(is_end, next_rows[owner], later[rows])
-        timesteps = np.where(is_end, next_timesteps[owner], stop)
-    return found, reached, begins
+        rows = np.where(is_end, next_rows[chain], next_range[rows])
+        timesteps = np.where(is_end, next_timesteps[chain], stop)
+    return out_rows, out_timesteps, begins
 
 
-# Intervals, as the arrays `first` and `stop`. They count in strides: u stands for `u * stride`.
+# The intervals of drawable steps (`read/drawable.py`), as the arrays `first` and `stop`. They count
+# in strides: u stands for the timestep `u * stride`.
 
 
 def set_intervals(
@@ -191,8 +248,8 @@ def set_intervals(
     """Set the intervals of distinct `rows` to the part of each range from `low` up to `high`.
 
     `ranges` are the arrays `first`, `stop`, and the `position` of each first. No end of an interval
-    may fall. Returns two runs of positions for each row, as starts and counts of strides: what its
-    interval has lost, and what it has gained.
+    may fall. Returns two ranges of positions for each row, as starts and counts of strides: what
+    its interval has lost, and what it has gained.
     """
     lowest, limit, position = (_take(array, rows) for array in ranges)
     old_first, old_stop = (array.take(rows) for array in intervals)
@@ -207,10 +264,11 @@ def set_intervals(
 def renew_prefix_sums(
     sums: Array, intervals: Sequence[Array], front: int, count: int, changed: Array
 ) -> int:
-    """After the rising rows `changed`, let `sums[i + 1] - sums[i]` be the size of interval i again.
+    """Update `sums` after the intervals at the sorted rows `changed`, and return the new `front`.
 
-    That holds from `front`, before which all are empty, up to `count`. The sums of the longest
-    unchanged stretch stay, and the others count outwards from it. Returns the new front.
+    Afterwards `sums[i + 1] - sums[i]` is the size of interval i, from `front` up to `count`. The
+    intervals before `front` are empty. The sums of the longest stretch without a change stay as
+    they are, and the others are counted outwards from it, so changes at the two ends are cheap.
     """
     (first, stop), edges = intervals, np.concatenate([[front - 1], changed, [count]])
     _take(sums, edges[1:])
@@ -235,17 +293,19 @@ def gather(
     path: str,
     addresses: Array,
 ) -> tuple[Array, Array | None]:
-    """The rows at `addresses`, in their shape; and the flat indexes of any that are left to fill.
+    """Read one column's rows at `addresses` from its slab, `cached`, and from unflushed `regions`.
 
-    A chunk has `1 << shift` rows. `chunks` has a uint32 row for each: its slot in `cached`, and
-    when it was last used, which becomes `now` if it is found. Other rows may be in `regions`.
+    A chunk has `1 << shift` rows. `chunks` has a uint32 row for each chunk: its slot in `cached`,
+    and the time of its last use, which a hit sets to `now`. Returns the rows, in the shape of
+    `addresses`; and the flat indexes of the misses, which the caller must fill, or None if there
+    are none.
     """
     flat = addresses.reshape(-1)
-    numbers = flat >> shift
-    slots = _take(chunks, np.minimum(numbers, len(chunks) - 1))[:, 0].astype(np.int64)
-    is_cached = (slots != ABSENT) & (numbers < len(chunks))
-    chunks[numbers[is_cached], 1] = now
-    out = cached.take(((slots << shift) + flat - (numbers << shift)) * is_cached, axis=0)
+    chunk_numbers = flat >> shift
+    slots = _take(chunks, np.minimum(chunk_numbers, len(chunks) - 1))[:, 0].astype(np.int64)
+    is_cached = (slots != ABSENT) & (chunk_numbers < len(chunks))
+    chunks[chunk_numbers[is_cached], 1] = now
+    out = cached.take(((slots << shift) + flat - (chunk_numbers << shift)) * is_cached, axis=0)
     (missing,) = (~is_cached).nonzero()
     for start, stop, arrays, row_numbers in regions if len(missing) else ():
         if (is_inside := (start <= flat[missing]) & (flat[missing] < stop)).any():
@@ -272,17 +332,19 @@ def rows_differ(left: Array, left_rows: Array, right: Array, right_rows: Array) 
 
 
 def group(keys: Array, places: Array, shift: int) -> tuple[Array, Array, Array, Array]:
-    """Sort `places`, stably, by the number `keys[place] >> shift`.
+    """Group the flat indexes `places` by chunk, where a place's chunk is `keys[place] >> shift`.
 
-    Returns the distinct numbers; where each one's places begin, and the last one's stop; the
-    places; and their keys, with each number replaced by its index among the distinct ones.
+    Returns four arrays: the distinct chunks, sorted; the edges, so that chunk i has the places from
+    `edges[i]` up to `edges[i + 1]`; the places, sorted stably by chunk; and for each of those, its
+    row when only the distinct chunks are laid end to end. The keys [21, 6, 20] with a shift of 2
+    give the chunks [1, 5], the edges [0, 1, 3], the places [1, 0, 2] and the rows [2, 5, 4].
     """
     keys = _take(keys.reshape(-1), places)
     _refuse_negative(keys)
     order = (keys >> shift).argsort(kind="stable")
-    numbers, counts = np.unique(keys >> shift, return_counts=True)
-    packed = keys[order] + ((np.arange(len(numbers)) - numbers) << shift).repeat(counts)
-    return numbers, np.append(0, counts.cumsum()), places[order], packed
+    chunks, counts = np.unique(keys >> shift, return_counts=True)
+    packed_rows = keys[order] + ((np.arange(len(chunks)) - chunks) << shift).repeat(counts)
+    return chunks, np.append(0, counts.cumsum()), places[order], packed_rows
 
 
 # The tree of priorities. A node is the sum of `FAN_OUT` neighbours in the level below, added from
@@ -293,7 +355,7 @@ def group(keys: Array, places: Array, shift: int) -> tuple[Array, Array, Array, 
 def set_leaves(
     sums: Sequence[Array], minima: Sequence[Array], leaves: Array, masses: Array
 ) -> None:
-    """Give leaves their masses, and compute the nodes above them anew."""
+    """Set the masses of these leaves, and recompute the sums and the minima above them."""
     _refuse_negative(leaves)
     sums[0][leaves], nodes = masses, leaves
     for level in range(1, len(sums)):
@@ -310,9 +372,9 @@ def set_leaves(
 
 
 def descend(sums: Sequence[Array], shares: Array) -> Array:
-    """The leaves at which the leaves' prefix sum passes these shares of the total.
+    """For each share from 0 to 1, the leaf at which the prefix sum passes that share of the total.
 
-    However sums were rounded, it finds no leaf without mass.
+    It never returns a leaf without mass, however the sums were rounded.
     """
     nodes, rest = np.zeros(len(shares), np.int64), shares * sums[-1][0]
     for level in sums[-2::-1]:
@@ -330,9 +392,10 @@ def descend(sums: Sequence[Array], shares: Array) -> Array:
 def read_ranges(
     descriptors: Array, offsets: Array, sizes: Array, out: Array, starts: Array
 ) -> Array:
-    """Read each range into the bytes `out`, from its start on. Raises OSError.
+    """Read `sizes[i]` bytes at `offsets[i]` of the file `descriptors[i]` into `out[starts[i]:]`.
 
-    Returns how many bytes each had, which is fewer where its file ends.
+    Returns the number of bytes read for each range, which is lower where its file ends. Raises
+    OSError.
     """
     _refuse_negative(np.concatenate([offsets, sizes, starts, len(out) - starts - sizes]))
     counts, target = [], out.data
@@ -350,7 +413,7 @@ def read_ranges(
 
 
 def raw_frames(chunks: Array) -> Array:
-    """For each row of bytes, a zstd frame with a checksum that holds it as it is (RFC 8878)."""
+    """Encode each row of bytes as an uncompressed zstd frame with a checksum (RFC 8878)."""
     count, size = chunks.shape
     # The magic number; flags for a size of 2 bytes, a single segment and a checksum; the size;
     # and the header of a block that is raw and the last.
@@ -393,6 +456,7 @@ def yuv_to_rgb(luma: Array, blue: Array, red: Array, height: int, width: int) ->
 
 
 def _take(array: Array, rows: Array) -> Array:
+    """`array[rows]`, but a negative index raises IndexError, as it does in the compiled kernels."""
     _refuse_negative(rows)
     return array.take(rows, axis=0)
 
