@@ -20,23 +20,36 @@ from diskreplay.storage.readable_backend import Bytes, RangeReader
 
 
 class DecodeTask(NamedTuple):
-    """Missing chunks that fit the scratch memory, and where their rows go once they are decoded."""
+    """Missing chunks of one column that one thread decodes together, into its scratch memory.
+
+    Attributes:
+        column: The column's reader.
+        chunks: The chunks' numbers, sorted.
+        extents: A row for each chunk: its offset in its file, and its size there.
+        rows, places, out: Of the chunks' decoded rows, laid end to end, `rows[i]` is copied to
+            `out[places[i]]`. `out` is the array that the read returns.
+        kept, slots: The chunk `chunks[kept[i]]` is cached, in the slot `slots[i]`.
+    """
 
     column: "ColumnReader"
     chunks: Array
-    # For each chunk: its offset in its file, and its size there.
     extents: Array
-    # These of the decoded rows go to these places in `out`.
     rows: Array
     places: Array
     out: Array
-    # These of the chunks go to these slots of the cache.
     kept: Array
     slots: Array
 
 
 class ColumnReader:
-    """One column over all segments. `arrays` are those that hold it in each of them."""
+    """Reads the chunks of one column, in all attached segments.
+
+    Attributes:
+        arrays: The arrays that hold the column in a segment. A column of `obs` can have two: one
+            with a row for each step, and one with the last next observation of each timeslice.
+        patch_path: The column's path if patches may hold it, and otherwise None.
+        slab: The column's cached chunks.
+    """
 
     def __init__(
         self,
@@ -49,49 +62,55 @@ class ColumnReader:
         self.arrays = arrays
         self._location = location
         self._column = arrays[0].column
-        # Its path, if patches may hold it.
-        self.patched = arrays[0].path if self._column.revision else None
+        self.patch_path = arrays[0].path if self._column.revision else None
         self._placement = placement
         self._files = files
         self._cache = cache
         self.slab = Slab(self._column)
+        # The size before compression of the column in all attached segments.
         self._raw_size = 0
-        # A row a chunk: its offset in the file and its size, which is 0 until first use.
+        # By chunk: its offset in its file, and its size. The size is 0 until the table of chunks at
+        # the end of its shard has been read.
         self._extents: Array = np.zeros((0, 2), np.int64)
 
     def attach(self, placed: Sequence[PlacedSegment]) -> None:
         """Count these segments towards the column's share of the cache."""
-        self._count(placed, 1)
+        self._update_totals(placed, 1)
 
     def detach(self, placed: Sequence[PlacedSegment]) -> None:
         """Forget all about these segments, whose addresses will be used again."""
-        self._count(placed, -1)
+        self._update_totals(placed, -1)
         shift = self.slab.shift
-        for each in placed:
-            self.slab.forget(each.start, each.stop)
-            self._extents[each.start >> shift : each.stop >> shift] = 0
+        for segment in placed:
+            self.slab.forget(segment.start, segment.stop)
+            self._extents[segment.start >> shift : segment.stop >> shift] = 0
 
     def rows_in(self, placed: PlacedSegment) -> int:
         """How many rows the column has in a segment."""
         return sum(array.rows_in(placed.entry) for array in self.arrays)
 
-    def floors(self, addresses: Array) -> Array:
-        """For each address, the lowest that it may follow on: a timeslice's row follows none."""
+    def lowest_addresses(self, addresses: Array) -> Array:
+        """For each address of a frame, the lowest address that its keyframe can have.
+
+        For a step that is the start of its segment. A frame in a timeslice's own row is a keyframe.
+        """
         placed = self._placement.placed_at(addresses)
-        is_step = addresses < [each.slices_start for each in placed]
-        return np.where(is_step, np.array([each.start for each in placed], np.int64), addresses)
+        is_step = addresses < [segment.slices_start for segment in placed]
+        return np.where(
+            is_step, np.array([segment.start for segment in placed], np.int64), addresses
+        )
 
     def damaged(self, address: int, problem: object) -> CorruptionError:
-        """The error for what is wrong at this address."""
-        name = self._placement.placed_at(np.array([address]))[0].file_of(self.patched)
+        """The error that names the file and the column of a `problem` at this address."""
+        name = self._placement.placed_at(np.array([address]))[0].file_of(self.patch_path)
         return corruption(self._location, name, f"in column {self._column.label}, {problem}")
 
     def parse(self, documents: Array, addresses: Array) -> Array:
-        """The values of the JSON `documents` that were read at these addresses."""
+        """Parse the JSON `documents` that were read at these addresses."""
         try:
             return from_json(documents)
         except ValueError:
-            pass
+            pass  # Parse them one by one below, to name the file that is damaged.
         for document, address in zip(documents.reshape(-1, 1), addresses.flat, strict=True):
             try:
                 from_json(document)
@@ -102,104 +121,129 @@ class ColumnReader:
     def plan(
         self, out: Array, addresses: Array, missing: Array, now: int | None
     ) -> list[DecodeTask]:
-        """How to fill the `missing` places of `out`. With the time `now`, some are to be cached."""
+        """Divide the chunks that a read has missed into tasks, and make room for them in the slab.
+
+        `missing` are the flat indexes of the `addresses` whose rows in `out` are still to be
+        filled. `now` is the time of the read, or None if nothing is to be cached.
+        """
         slab = self.slab
+        # Chunk i is needed for `places[edges[i] : edges[i + 1]]`.
         chunks, edges, places, rows = kernels.group(addresses, missing, slab.shift)
-        extents, out = self._extents_of(chunks), out.reshape(-1, *slab.layout.shape)
+        extents = self._extents_of(chunks)
+        out = out.reshape(-1, *slab.layout.shape)
         kept, slots = (NO_INDEXES, NO_INDEXES) if now is None else slab.make_room(chunks, now)
-        size, pieces = max(SCRATCH_BYTES // slab.chunk_bytes, 1), []
-        for first in range(0, len(chunks), size):
-            part = slice(first, min(first + size, len(chunks)))
-            wanted = slice(edges.item(part.start), edges.item(part.stop))
-            own_rows, admitted = rows[wanted] - (first << slab.shift), (kept, slots)
+        chunks_per_task = max(SCRATCH_BYTES // slab.chunk_bytes, 1)
+        tasks = []
+        for first in range(0, len(chunks), chunks_per_task):
+            stop = min(first + chunks_per_task, len(chunks))
+            wanted = slice(edges.item(first), edges.item(stop))
+            # A task counts its rows and its kept chunks from its own first chunk.
+            task_rows = rows[wanted] - (first << slab.shift)
+            task_kept, task_slots = kept, slots
             if len(kept):
-                own = slice(*kept.searchsorted((part.start, part.stop)))
-                admitted = kept[own] - first, slots[own]
-            pieces.append(
+                in_task = slice(*kept.searchsorted((first, stop)))
+                task_kept, task_slots = kept[in_task] - first, slots[in_task]
+            tasks.append(
                 DecodeTask(
-                    self, chunks[part], extents[part], own_rows, places[wanted], out, *admitted
+                    self,
+                    chunks[first:stop],
+                    extents[first:stop],
+                    task_rows,
+                    places[wanted],
+                    out,
+                    task_kept,
+                    task_slots,
                 )
             )
-        return pieces
+        return tasks
 
-    def decode(self, piece: DecodeTask, frames: Bytes) -> None:
-        """Fill a piece's places and slots. Several threads may do that at once."""
-        layout, sizes = self._column.layout, piece.extents[:, 1]
+    def decode(self, task: DecodeTask, encoded: Bytes) -> None:
+        """Decode a task's `encoded` chunks, and copy their rows to its `out` and its slots.
+
+        Several threads may do this at once. The caller admits the chunks to the slab afterwards.
+        """
+        layout, sizes = self._column.layout, task.extents[:, 1]
         with self._cache.scratch(layout, len(sizes) * layout.chunk_rows) as decoded:
             try:
-                self._column.codec.decode(frames, sizes, decoded)
+                self._column.codec.decode(encoded, sizes, decoded)
             except ValueError as error:
-                raise self._find_damage(piece.chunks, codecs.split(frames, sizes), error) from error
-            kernels.copy_rows(decoded, piece.rows, piece.out, piece.places)
-            if len(piece.slots):
+                raise self._find_damage(task.chunks, codecs.split(encoded, sizes), error) from error
+            kernels.copy_rows(decoded, task.rows, task.out, task.places)
+            if len(task.slots):
                 by_chunk = (-1, layout.chunk_rows, *layout.shape)
                 slab_rows = self.slab.rows.reshape(by_chunk)
-                kernels.copy_rows(decoded.reshape(by_chunk), piece.kept, slab_rows, piece.slots)
+                kernels.copy_rows(decoded.reshape(by_chunk), task.kept, slab_rows, task.slots)
 
     def _extents_of(self, chunks: Array) -> Array:
+        """Each chunk's offset and size in its file. They are read when they are first needed."""
         self._extents = grown(self._extents, (self._placement.end >> self.slab.shift) + 1)
         extents = self._extents.take(chunks, axis=0)
         if np.count_nonzero(extents[:, 1]) < len(chunks):
             unknown = chunks[extents[:, 1] == 0] << self.slab.shift
-            self._load_tables(set(self._placement.names_at(unknown)))
+            self._load_chunk_tables(set(self._placement.names_at(unknown)))
             extents = self._extents.take(chunks, axis=0)
         return extents
 
-    def _load_tables(self, names: Collection[str]) -> None:
+    def _load_chunk_tables(self, segment_names: Collection[str]) -> None:
+        """Fill `_extents` for these segments, from the table at the end of each of their shards."""
         layout = self._column.layout
         shards = [
             (
-                placed.file_of(self.patched),
+                placed.file_of(self.patch_path),
                 address,
-                place,
+                location,
                 shard.table_size(layout.chunks_for(rows)),
             )
-            for placed in map(self._placement.segments.__getitem__, names)
-            for address, rows, place in self._shards(placed)
+            for placed in map(self._placement.segments.__getitem__, segment_names)
+            for address, rows, location in self._shards(placed)
         ]
         tables = segment_file.read_ranges(
             self._files,
             self._location,
             [name for name, *_ in shards],
-            [place.offset + place.size - size for *_, place, size in shards],
-            [size for *_, size in shards],
+            [location.offset + location.size - table_size for *_, location, table_size in shards],
+            [table_size for *_, table_size in shards],
         )
         self._cache.bytes_read += sum(map(len, tables))
-        for (_, address, place, _), table in zip(shards, tables, strict=True):
+        for (_, address, location, _), table in zip(shards, tables, strict=True):
             first = address >> self.slab.shift
             try:
-                offsets, sizes = shard.parse_table(table, place.size)
+                offsets, sizes = shard.parse_table(table, location.size)
             except ValueError as error:
                 raise self.damaged(address, error) from error
-            self._extents[first : first + len(sizes)] = np.stack([offsets + place.offset, sizes], 1)
+            self._extents[first : first + len(sizes)] = np.stack(
+                [offsets + location.offset, sizes], 1
+            )
 
     def _shards(self, placed: PlacedSegment) -> list[tuple[int, int, ShardLocation]]:
-        """The first address, the rows and the place of each shard that holds this column."""
+        """The first address, the row count and the location of the column's shards in a segment."""
         return [
             (placed.first_address(array), rows, placed.header.shards[array.name])
             for array in self.arrays
             if (rows := array.rows_in(placed.entry))
         ]
 
-    def _count(self, placed: Sequence[PlacedSegment], sign: int) -> None:
+    def _update_totals(self, placed: Sequence[PlacedSegment], sign: int) -> None:
+        """Add these segments to the column's size if `sign` is 1, or subtract them if it is -1."""
         slab, layout = self.slab, self._column.layout
-        for each in placed:
-            for _, rows, place in self._shards(each):
+        for segment in placed:
+            for _, rows, location in self._shards(segment):
                 slab.chunks_needed += sign * layout.chunks_for(rows)
-                self._raw_size += sign * place.raw_size
+                self._raw_size += sign * location.raw_size
         if layout.is_variable:
             mean = self._raw_size // max(slab.chunks_needed, 1)
             slab.mean_chunk_bytes = mean + STR_OVERHEAD * layout.chunk_rows
 
     def _find_damage(
-        self, chunks: Array, frames: list[Bytes], error: ValueError
+        self, chunks: Array, encoded_chunks: list[Bytes], error: ValueError
     ) -> CorruptionError:
+        """After chunks failed to decode together, try each alone, to name the damaged file."""
         layout = self._column.layout
-        for chunk, frame in zip(chunks, frames, strict=True):
+        for chunk, encoded in zip(chunks, encoded_chunks, strict=True):
             try:
                 self._column.codec.decode(
-                    frame, np.array([len(frame)]), layout.empty(layout.chunk_rows)
+                    encoded, np.array([len(encoded)]), layout.empty(layout.chunk_rows)
                 )
-            except ValueError as own_error:
-                return self.damaged(chunk << self.slab.shift, own_error)
+            except ValueError as chunk_error:
+                return self.damaged(chunk << self.slab.shift, chunk_error)
         return self.damaged(chunks[0] << self.slab.shift, error)

@@ -15,10 +15,15 @@ Arrays = dict[str, Array]
 
 
 class ColumnSelection:
-    """The `trees` of some top-level names, and the `paths` of their columns.
+    """The columns that a caller wants, and how to nest their arrays in the result.
 
-    The leaves of `next_obs` are paths of `obs`, which are read at other addresses. Those are the
-    `next_paths`.
+    `next_obs` is not a column of its own: its values are those of `obs`, read at other addresses.
+
+    Attributes:
+        trees: By top-level name: a column's path, or nested containers of paths. An example is
+            `{"obs": {"state": "obs/state"}, "rewards": "rewards"}`.
+        paths: The columns to read at the steps' own addresses.
+        next_paths: The columns of `obs` to read at the addresses of the next observations.
     """
 
     def __init__(self, schema: Schema, trees: Mapping[str, Tree]) -> None:
@@ -34,51 +39,55 @@ class ColumnSelection:
     def named(
         cls, schema: Schema, names: Iterable[str], *, next_obs_follows: bool = False
     ) -> "ColumnSelection":
-        """Raises unless each name is a column or a path in one.
+        """Select columns by the names that a user gave. Raises unless each is a column or in one.
 
-        A bare `next_obs` has the parts that are named of `obs`, or else all. If it
-        `next_obs_follows`, it has those parts even where it is not named.
+        The name `next_obs` alone selects the same parts as are named of `obs`, or all parts if none
+        is. With `next_obs_follows`, `next_obs` gets those parts even if it is not named.
         """
+        # By top-level name: the keys of each part that is named below it, or () for the whole.
         parts: dict[Any, list[Keys]] = {}
         for name, *below in schema.keys_of(names):
             parts.setdefault(name, []).append(tuple(below))
         if schema.obs and OBS in parts and (next_obs_follows or () in parts.get(NEXT_OBS, ())):
             parts[NEXT_OBS] = [*parts[OBS], *filter(None, parts.get(NEXT_OBS, ()))]
-        return cls(schema, {n: pruned(schema.readable[n], below) for n, below in parts.items()})
+        return cls(
+            schema, {name: pruned(schema.readable[name], below) for name, below in parts.items()}
+        )
 
     def only(self, names: Collection[str]) -> "ColumnSelection":
-        """What it has of these top-level names."""
+        """A selection of only those top-level names that are in `names`."""
         return ColumnSelection(
-            self._schema, {n: tree for n, tree in self.trees.items() if n in names}
+            self._schema, {name: tree for name, tree in self.trees.items() if name in names}
         )
 
     def without(self, names: Collection[str]) -> "ColumnSelection":
-        """All but these top-level names."""
+        """A selection without these top-level names."""
         return self.only(self.trees.keys() - set(names))
 
     def read(self, steps: LiveSteps, addresses: Array) -> dict[str, Any]:
-        """The rows at `addresses`, for a selection without `next_paths`."""
+        """Read all columns at `addresses`, and nest them. There must be no `next_paths`."""
         return self.nested(steps.gather_each(dict.fromkeys(self.paths, addresses)))
 
     def read_each(self, steps: LiveSteps, wanted: Arrays, next_wanted: Arrays) -> dict[str, Any]:
-        """The rows at the addresses of each of `paths`, and of each of `next_paths`.
+        """Read each column at addresses of its own, and nest the results.
 
-        It is one read, so a chunk or a frame that both need is decoded once.
+        `wanted` has the addresses for each of `paths`, and `next_wanted` for each of `next_paths`.
+        It is a single read, so a chunk or a frame that both need is decoded once.
         """
         if not next_wanted:
             return self.nested(steps.gather_each(wanted))
-        shared = wanted.keys() & next_wanted.keys()
-        joined = {path: np.append(wanted[path], next_wanted[path]) for path in shared}
-        found = steps.gather_each(wanted | next_wanted | joined)
-        next_found = found.copy()
-        for path in shared:
-            own, following = np.split(found[path], [wanted[path].size])
-            found[path] = own.reshape(wanted[path].shape + own.shape[1:])
-            next_found[path] = following.reshape(next_wanted[path].shape + own.shape[1:])
-        return self.nested(found, next_found)
+        shared_paths = wanted.keys() & next_wanted.keys()
+        joined = {path: np.append(wanted[path], next_wanted[path]) for path in shared_paths}
+        arrays = steps.gather_each(wanted | next_wanted | joined)
+        next_arrays = arrays.copy()
+        for path in shared_paths:
+            rows, next_rows = np.split(arrays[path], [wanted[path].size])
+            arrays[path] = rows.reshape(wanted[path].shape + rows.shape[1:])
+            next_arrays[path] = next_rows.reshape(next_wanted[path].shape + rows.shape[1:])
+        return self.nested(arrays, next_arrays)
 
     def nested(self, arrays: Arrays, next_arrays: Arrays | None = None) -> dict[str, Any]:
-        """The array of each of `paths` and of `next_paths`, nested under their names."""
+        """Nest the arrays, given by path, as `trees` says. `next_obs` takes `next_arrays`."""
         if self._is_flat:
             return dict(zip(self.trees, map(arrays.__getitem__, self.paths)))  # noqa: B905
         following = next_arrays or {}
@@ -89,5 +98,5 @@ class ColumnSelection:
 
 
 def column_names(columns: object, argument: str = "columns") -> list[str] | None:
-    """An argument of names as a list, or None for all."""
+    """Check a user's `columns` argument, and return its distinct names. None means all."""
     return None if columns is None else list(dict.fromkeys(validation.name_list(argument, columns)))

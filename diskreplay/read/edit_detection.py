@@ -8,7 +8,11 @@ from diskreplay.storage.index import REPAIRED, Index, LabelFile
 
 
 class EditState(NamedTuple):
-    """Equal for two versions if only adds, their evictions and merges lie between them."""
+    """The parts of an index that change when a table's stored steps are edited.
+
+    It is equal at two versions if only adds, the evictions that they cause, and merges lie between
+    them. `generation` changes with `add_column` and `restore`, and `reload_mark` with a repair.
+    """
 
     generation: Generation
     deleted: IdRanges
@@ -18,7 +22,7 @@ class EditState(NamedTuple):
 
 
 def edit_state_of(index: Index, table: str) -> EditState:
-    """The relabellings, restores, deletions, labels, resizes and repairs up to this version."""
+    """The table's `EditState` at this version. It is only for comparing with another."""
     state, reload_mark = index.table(table), index.attributes.get(REPAIRED)
     return EditState(
         generation_of(index, table), state.deleted, state.labels, state.capacity, reload_mark
@@ -26,7 +30,7 @@ def edit_state_of(index: Index, table: str) -> EditState:
 
 
 def hold_the_same_steps(old: Index, new: Index) -> bool:
-    """Whether all tables read alike at both versions, whatever files their steps are in."""
+    """Whether all tables have the same steps and values at both versions, in whatever files."""
     return (old.store_id, old.batches) == (new.store_id, new.batches) and all(
         old.table(name).live == state.live and edit_state_of(old, name) == edit_state_of(new, name)
         for name, state in new.tables.items()

@@ -1,4 +1,8 @@
-"""Reads the frames of lossy columns. The cache holds both their packets and decoded frames."""
+"""Reads the frames of lossy columns. `packets.py` explains packets and groups of pictures (GOPs).
+
+Such a column has two slabs in the cache: its `ColumnReader`'s holds packets, and its
+`FrameReader`'s holds decoded frames.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +22,13 @@ from diskreplay.segment.frames.codec import FrameCodec
 
 
 class FrameReader:
-    """One column's decoded frames. A chunk of its `slab` is one frame."""
+    """The decoded frames of one lossy column.
+
+    Attributes:
+        codec: Decodes packets to frames.
+        stored: Reads the column's packets.
+        slab: The cached frames. Each chunk is a single frame, so its number is its address.
+    """
 
     def __init__(self, column: Column, codec: FrameCodec, stored: ColumnReader) -> None:
         self.codec = codec
@@ -32,16 +42,20 @@ class FrameReader:
     def detach(self, placed: Sequence[PlacedSegment]) -> None:
         """Forget the frames of these segments."""
         self.slab.chunks_needed -= sum(map(self.stored.rows_in, placed))
-        for each in placed:
-            self.slab.forget(each.start, each.stop)
+        for segment in placed:
+            self.slab.forget(segment.start, segment.stop)
 
     def search_for(self, addresses: Array) -> PacketSearch:
-        """For the packets of frames at rising, committed addresses."""
+        """Begin a search for the packets of the frames at these sorted, committed addresses."""
         return PacketSearch(self.stored, self.codec, addresses)
 
 
-class _Miss(NamedTuple):
-    """The frame at `addresses[i]` goes to `out[places[edges[i] : edges[i + 1]]]`."""
+class _MissingFrames(NamedTuple):
+    """The frames of one column that a read found neither in the cache nor among unflushed rows.
+
+    `addresses` are distinct and sorted. The frame at `addresses[i]` goes to the rows
+    `places[edges[i] : edges[i + 1]]` of `out`, the array that the read returns.
+    """
 
     reader: FrameReader
     addresses: Array
@@ -57,46 +71,51 @@ def gather_frames(
     gather: Gather,
     cache: ChunkCache,
 ) -> dict[str, Array]:
-    """The rows at each path's addresses: frames where it has a reader, or else as `gather` gives.
+    """Read each path at its `wanted` addresses, where some of the paths are lossy columns.
 
-    However often a frame is wanted, it is decoded once, and so is each that leads up to it.
+    The paths in `readers` give decoded frames, and the others what `gather` gives. However often a
+    frame is wanted, it is decoded once, and so is each earlier frame of its GOP.
     """
-    found, misses, now = {}, {}, cache.tick()
+    arrays, misses, now = {}, {}, cache.tick()
     for path in readers.keys() & wanted.keys():
         slab, addresses = readers[path].slab, wanted[path]
-        found[path], missing = kernels.gather(
+        arrays[path], missing = kernels.gather(
             slab.rows, slab.chunks, 0, now, regions, path, addresses
         )
         if missing is not None:
-            out = found[path].reshape(-1, *slab.layout.shape)
-            misses[path] = _Miss(readers[path], *kernels.group(addresses, missing, 0)[:3], out)
+            out = arrays[path].reshape(-1, *slab.layout.shape)
+            misses[path] = _MissingFrames(
+                readers[path], *kernels.group(addresses, missing, 0)[:3], out
+            )
     searches = {path: miss.reader.search_for(miss.addresses) for path, miss in misses.items()}
     others = {path: addresses for path, addresses in wanted.items() if path not in readers}
-    found |= packets.search(searches, gather, others)
-    groups = [(misses[path], group) for path, each in searches.items() for group in each.groups()]
-    parallel.mapped(lambda pair: _decode(*pair), groups, parallel.all_cores())
-    cache.decoded_chunks += sum(len(group.packets) for _, group in groups)
+    arrays |= packets.read_packets(searches, gather, others)
+    gops = [(misses[path], gop) for path, search in searches.items() for gop in search.gops()]
+    parallel.mapped(lambda pair: _decode_gop(*pair), gops, parallel.all_cores())
+    cache.decoded_chunks += sum(len(gop.packets) for _, gop in gops)
     if misses and cache.is_admitting:
         cache.provide_for([miss.reader.slab for miss in misses.values()])
         for miss in misses.values():
-            _admit(miss, now)
-    return found
+            _cache_frames(miss, now)
+    return arrays
 
 
-def _decode(miss: _Miss, group: GopPackets) -> None:
-    wanted, place = miss.addresses[group.wanted] - group.start, group.wanted.start
+def _decode_gop(miss: _MissingFrames, gop: GopPackets) -> None:
+    """Decode one GOP, and copy its wanted frames to their rows of `miss.out`."""
+    offsets, frame_index = miss.addresses[gop.wanted] - gop.start, gop.wanted.start
     try:
-        for frame in miss.reader.codec.decode_gop(group.packets, wanted.tolist()):
-            for row in miss.places[miss.edges[place] : miss.edges[place + 1]].tolist():
+        for frame in miss.reader.codec.decode_gop(gop.packets, offsets.tolist()):
+            for row in miss.places[miss.edges[frame_index] : miss.edges[frame_index + 1]].tolist():
                 miss.out[row] = frame
-            place += 1
+            frame_index += 1
     except ValueError as error:
-        raise miss.reader.stored.damaged(group.start, error) from error
+        raise miss.reader.stored.damaged(gop.start, error) from error
 
 
-def _admit(miss: _Miss, now: int) -> None:
+def _cache_frames(miss: _MissingFrames, now: int) -> None:
+    """Offer the frames that were just decoded to the slab, and copy in those that it takes."""
     slab = miss.reader.slab
     slab.cover(miss.addresses.item(-1))
-    kept, slots = slab.make_room(miss.addresses, now)
-    kernels.copy_rows(miss.out, miss.places.take(miss.edges.take(kept)), slab.rows, slots)
-    slab.admit(miss.addresses.take(kept), slots)
+    chosen, slots = slab.make_room(miss.addresses, now)
+    kernels.copy_rows(miss.out, miss.places.take(miss.edges.take(chosen)), slab.rows, slots)
+    slab.admit(miss.addresses.take(chosen), slots)

@@ -1,4 +1,7 @@
-"""The entries that `update_meta` has put on top of a table's stored meta."""
+"""Applies labels: the entries that `update_meta` has put on top of episodes' stored meta.
+
+A table has a list of label files, and the entries of later files win.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -11,51 +14,75 @@ from diskreplay.storage.readable_backend import ReadableBackend
 
 
 class LabelReader:
-    """Fetches files at once, since they may be collected later, and parses them when needed."""
+    """The label files of one table at one version.
+
+    It fetches files at once, since garbage collection may delete them later, but parses them only
+    when they are needed.
+
+    Attributes:
+        files: The label files, oldest first. It stays the same object until the list changes.
+    """
 
     def __init__(self, backend: ReadableBackend) -> None:
         self.files: Sequence[LabelFile] = ()
-        # Those of a later version whose rows are read: the values that they hide may be null there.
-        self._later = labels.Labels()
+        # After a relocation: the labels of the later version whose segments are now read. In those
+        # segments, a stored value that one of these labels replaces may have been set to null.
+        self._later_labels = labels.Labels()
         self._backend = backend
+        # By file name: the file's bytes, or its content once it has been parsed.
         self._contents: dict[str, bytes | labels.LabelFileContent] = {}
 
-    def follow(self, files: Sequence[LabelFile]) -> None:
-        """Go by these files from now on. If one cannot be read, nothing changes."""
+    def use_files(self, files: Sequence[LabelFile]) -> None:
+        """Switch to these label files. If one cannot be read, nothing changes."""
         if files != self.files:
             with reporting(f"Reading from {self._backend.location} failed", "Try again."):
-                known = self._contents
-                contents = {n: known.get(n) or labels.read(self._backend, n) for n, _ in files}
-            self.files, self._contents, self._later = files, contents, {}
+                fetched = self._contents
+                contents = {
+                    name: fetched.get(name) or labels.read(self._backend, name) for name, _ in files
+                }
+            self.files, self._contents, self._later_labels = files, contents, {}
 
-    def note_later(self, files: Sequence[LabelFile]) -> None:
-        """Before rows are read from a later version, which has these files."""
+    def note_later_version(self, files: Sequence[LabelFile]) -> None:
+        """Load the label files of a later version, before rows are read from its segments."""
         if files != self.files:
             with reporting(f"Reading from {self._backend.location} failed", "Try again."):
-                self._later = labels.combined([self._later, labels.load(self._backend, files)])
+                self._later_labels = labels.combined(
+                    [self._later_labels, labels.load(self._backend, files)]
+                )
 
     def layers(self, start: int = 0) -> list[labels.LabelFileContent]:
-        """What each file holds from this one on, oldest first."""
-        found = []
+        """The content of each file in `files[start:]`, oldest first."""
+        contents = []
         for name, _ in self.files[start:]:
             if isinstance(content := self._contents[name], bytes):
                 content = labels.decode(self._backend.location, name, content)
                 self._contents[name] = content
-            found.append(content)
-        return found
+            contents.append(content)
+        return contents
 
     def apply(self, episode_ids: Array, metas: Array) -> None:
-        """Merge their entries into these episodes' fresh dicts."""
+        """Merge each episode's labels into its dict in `metas`, in place."""
         ids = episode_ids.tolist()
-        for episode_id, meta in zip(ids, metas, strict=True) if self._later else ():
-            erased = {key for key in self._later.get(episode_id, ()) if meta.get(key, 0) is None}
+        if self._later_labels:
+            self._require_no_erased_values(ids, metas)
+        for layer in self.layers():
+            for meta, entries in zip(metas, map(layer.labels.get, ids), strict=True):
+                if not entries:
+                    continue
+                for key, value in entries.items():
+                    meta[key] = copy.deepcopy(value) if isinstance(value, dict | list) else value
+
+    def _require_no_erased_values(self, ids: list[int], metas: Array) -> None:
+        """Raise `GoneError` if a later version may have erased a value that this version shows.
+
+        That is a stored null whose key a later label has, and no label of this version.
+        """
+        for episode_id, meta in zip(ids, metas, strict=True):
+            later_keys = self._later_labels.get(episode_id, ())
+            erased = {key for key in later_keys if key in meta and meta[key] is None}
             if erased.difference(*(layer.labels.get(episode_id, ()) for layer in self.layers())):
                 raise GoneError(
                     f"The meta of episode {episode_id} in {self._backend.location} may have been "
                     "replaced and collected since this version. Call refresh(), or tag the version "
                     "that you need."
                 )
-        for layer in self.layers():
-            for meta, entries in zip(metas, map(layer.labels.get, ids), strict=True):
-                for key, value in entries.items() if entries else ():
-                    meta[key] = copy.deepcopy(value) if isinstance(value, dict | list) else value

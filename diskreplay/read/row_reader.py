@@ -1,4 +1,15 @@
-"""From addresses to rows, wherever those are: in a segment, in the cache or not yet committed."""
+"""Reads the rows at given addresses: from the cache, from a segment, or from unflushed arrays.
+
+An *address* is an int64 that says where a row is, and it is the same in every column of a table.
+If a segment's addresses begin at 1024, its sixth step has the address 1029.
+
+    0                       a blank row of zeros or empty text
+    below BUFFERED_STEPS    the attached segments, where `placement.py` puts them
+    higher                  the handle's buffers and its stage (`memtable/buffer.py` has the ranges)
+
+Besides its steps, each timeslice has a row of its own, with the meta and a last next observation.
+A flush or a merge gives steps new addresses, so an address is valid for one read only.
+"""
 
 import contextlib
 import itertools
@@ -22,89 +33,107 @@ from diskreplay.storage import segment_file
 from diskreplay.storage.index import Segment
 from diskreplay.storage.readable_backend import RangeReader, ReadableBackend
 
-_PIECES_PER_FETCH = 32
+_TASKS_PER_FETCH = 32
 # Less than this is decoded before another thread could begin to help.
-_FEWEST_SHARED_BYTES = 1 << 20
+_LEAST_PARALLEL_BYTES = 1 << 20
 
 
 class RowReader:
-    """Reads the columns of one table by path: from the attached segments, and from `regions`."""
+    """Reads the columns of one table, under one schema.
+
+    A segment must be *attached* first, which gives it addresses.
+
+    Attributes:
+        location: The store's location, for error messages.
+        schema: The table's columns.
+        regions: The unflushed rows, in the writer's own arrays. The `CatalogUpdater` sets them.
+    """
 
     def __init__(
         self, location: str, schema: Schema, files: RangeReader, cache: ChunkCache
     ) -> None:
         self.location = location
         self.schema = schema
-        # The rows that are not committed yet, in the arrays in which the writer has them.
         self.regions: Sequence[Region] = ()
         self._files = files
         self._cache = cache
         arrays: dict[str, list[StoredArray]] = {}
         for array in encoding.stored_arrays(schema):
             arrays.setdefault(array.path, []).append(array)
-        layouts = {path: each[0].column.layout for path, each in arrays.items()}
-        self._text = {
-            p for p, each in arrays.items() if each[0].column.encoding in ("text", "json")
+        layouts = {path: column_arrays[0].column.layout for path, column_arrays in arrays.items()}
+        self._json_paths = {
+            path
+            for path, column_arrays in arrays.items()
+            if column_arrays[0].column.encoding in ("text", "json")
         }
         self._placement = Placement(max(layout.chunk_rows for layout in layouts.values()))
         self._columns = {
-            path: ColumnReader(location, each, self._placement, files, cache)
-            for path, each in arrays.items()
+            path: ColumnReader(location, column_arrays, self._placement, files, cache)
+            for path, column_arrays in arrays.items()
         }
-        self._frames = {
+        self._frame_readers = {
             path: FrameReader(column, codec, self._columns[path])
             for path, column in schema.columns.items()
             if (codec := column.frame_codec) is not None
         }
         self._readers: list[ColumnReader | FrameReader] = [*self._columns.values()]
-        self._readers += self._frames.values()
+        self._readers += self._frame_readers.values()
 
     @property
     def segments(self) -> dict[str, PlacedSegment]:
-        """The segments that can be read, by name."""
+        """The attached segments, by name."""
         return self._placement.segments
 
     def reads(self, file: str) -> bool:
-        """Whether it is a file of one of those."""
-        return any(own.name == file for each in self.segments.values() for own in each.entry.files)
+        """Whether `file` is an attached segment, or a patch of one."""
+        return any(
+            listed.name == file
+            for segment in self.segments.values()
+            for listed in segment.entry.files
+        )
 
     def files_at(self, addresses: Array) -> list[str]:
-        """The segment that holds each of these committed addresses."""
+        """The name of the segment that holds each of these committed addresses."""
         return self._placement.names_at(addresses)
 
     def attach(self, entries: Sequence[Segment]) -> list[Array]:
-        """Make segments readable, and return each one's records with their addresses."""
-        headers = encoding.read_records(self._files, self.location, entries)
-        new = {
+        """Give new segments their addresses. Returns each entry's records, with addresses.
+
+        All files are read and checked first, so a damaged one leaves this reader unchanged.
+        """
+        headers_and_records = encoding.read_records(self._files, self.location, entries)
+        new_segments = {
             entry.file.name: (
                 entry,
-                encoding.checked_patched_segment(self.location, entry, own, self.schema),
+                encoding.checked_patched_segment(self.location, entry, file_headers, self.schema),
             )
-            for entry, (own, _) in zip(entries, headers, strict=True)
+            for entry, (file_headers, _) in zip(entries, headers_and_records, strict=True)
             if entry.file.name not in self.segments
         }
-        if new:
-            placed = self._placement.add(*zip(*new.values(), strict=True))
-            for column in self._readers:
-                column.attach(placed)
-        for entry, (_, records) in zip(entries, headers, strict=True):
+        if new_segments:
+            placed = self._placement.add(*zip(*new_segments.values(), strict=True))
+            for reader in self._readers:
+                reader.attach(placed)
+        for entry, (_, records) in zip(entries, headers_and_records, strict=True):
             records["address"] += self.segments[entry.file.name].start
             records["slice_address"] += self.segments[entry.file.name].slices_start
-        return [records for _, records in headers]
+        return [records for _, records in headers_and_records]
 
     def detach(self, names: Collection[str]) -> None:
-        """Release segments that no live step is in any more."""
+        """Free these segments' addresses, cached chunks and open files."""
         if not names:
             return
         placed = [self.segments[name] for name in names]
-        for column in self._readers:
-            column.detach(placed)
+        for reader in self._readers:
+            reader.detach(placed)
         self._placement.remove(names)
-        self._files.forget([file.name for each in placed for file in each.entry.files])
+        self._files.forget([file.name for segment in placed for file in segment.entry.files])
 
     def close_files(self) -> None:
         """Close the files of all attached segments. Reading opens them again."""
-        self._files.forget([f.name for each in self.segments.values() for f in each.entry.files])
+        self._files.forget(
+            [file.name for segment in self.segments.values() for file in segment.entry.files]
+        )
 
     def stored_sizes(self, path: str) -> tuple[int, int]:
         """The raw bytes of a column's steps, and its bytes on disk, in the attached segments."""
@@ -114,103 +143,116 @@ class RowReader:
             for array in self._columns[path].arrays
         ]
         raw_bytes = sum(shard.raw_size for is_per_step, shard in shards if is_per_step)
-        if path in self._frames:
+        if path in self._frame_readers:
             steps = sum(placed.entry.steps for placed in self.segments.values())
             raw_bytes = steps * self.schema.row_bytes([path])
         return raw_bytes, sum(shard.size for _, shard in shards)
 
     def gather(self, paths: Sequence[str], addresses: Array) -> list[Array]:
-        """A fresh array for each column, with the rows at `addresses`, in their shape."""
-        found = self.gather_each(dict.fromkeys(paths, addresses))
-        return [found[path] for path in paths]
+        """Read these columns at `addresses`. Each result is a new array, shaped like those."""
+        arrays = self.gather_each(dict.fromkeys(paths, addresses))
+        return [arrays[path] for path in paths]
 
     def scan(self, paths: Sequence[str], addresses: Array) -> list[Array]:
-        """`gather` for a pass over the table, which must not fill the cache."""
+        """Like `gather`, but caches nothing new. It is for a pass over the table."""
         with self._cache.not_admitting():
             return self.gather(paths, addresses)
 
     def gather_each(self, wanted: Mapping[str, Array]) -> dict[str, Array]:
-        """`gather`, where each path has addresses of its own."""
-        if self._frames and not self._frames.keys().isdisjoint(wanted):
+        """Like `gather`, but `wanted` gives each path its own addresses. Returns arrays by path."""
+        if self._frame_readers and not self._frame_readers.keys().isdisjoint(wanted):
             arguments = self.regions, self.gather_stored, self._cache
-            found = gather_frames(self._frames, wanted, *arguments)
+            arrays = gather_frames(self._frame_readers, wanted, *arguments)
         else:
-            found = self.gather_stored(wanted)
-        if not self._text.isdisjoint(found):
-            for path in self._text.intersection(found):
-                found[path] = self._columns[path].parse(found[path], wanted[path])
-        return found
+            arrays = self.gather_stored(wanted)
+        if not self._json_paths.isdisjoint(arrays):
+            for path in self._json_paths.intersection(arrays):
+                arrays[path] = self._columns[path].parse(arrays[path], wanted[path])
+        return arrays
 
     def gather_to_copy(self, path: str, addresses: Array) -> Array:
-        """`gather_stored` for rows that another segment is to hold, in this order.
+        """Read a column's stored rows, so that they can be written to a new segment in this order.
 
-        A packet that would lose those before it is joined with them, back to its keyframe.
+        In a lossy column, a packet needs the packets before it. So wherever the addresses skip, the
+        next packet is joined with those before it, back to its keyframe.
         """
         rows = self.gather_stored({path: addresses})[path]
-        if (frames := self._frames.get(path)) is not None:
-            (firsts,) = (np.diff(addresses, prepend=-1) != 1).nonzero()
-            distinct, inverse = np.unique(addresses[firsts], return_inverse=True)
-            search = frames.search_for(distinct)
-            packets.search({path: search}, self.gather_stored, {})
-            rows[firsts] = search.joined_packets()[inverse]
+        if (frame_reader := self._frame_readers.get(path)) is not None:
+            (range_starts,) = (np.diff(addresses, prepend=-1) != 1).nonzero()
+            distinct, inverse = np.unique(addresses[range_starts], return_inverse=True)
+            search = frame_reader.search_for(distinct)
+            packets.read_packets({path: search}, self.gather_stored, {})
+            rows[range_starts] = search.joined_packets()[inverse]
         return rows
 
     def gather_stored(self, wanted: Mapping[str, Array]) -> dict[str, Array]:
-        """Like `gather_each`, but text stays JSON, and committed frames stay packets."""
-        found, misses, regions, now = {}, {}, self.regions, self._cache.tick()
+        """Like `gather_each`, but text is not parsed, and committed frames stay packets."""
+        arrays, misses, regions, now = {}, {}, self.regions, self._cache.tick()
         for path, addresses in wanted.items():
             column = self._columns[path]
             slab = column.slab
-            found[path], missing = kernels.gather(
+            arrays[path], missing = kernels.gather(
                 slab.rows, slab.chunks, slab.shift, now, regions, path, addresses
             )
             if missing is not None:
-                misses[column] = found[path], addresses, missing
+                misses[column] = arrays[path], addresses, missing
         if misses:
-            self._fill(misses, now)
-        return found
+            self._fill_misses(misses, now)
+        return arrays
 
-    def _fill(self, misses: Mapping[ColumnReader, tuple[Array, Array, Array]], now: int) -> None:
-        """Fetch the missing chunks of all columns together, since a disk serves many at once."""
+    def _fill_misses(
+        self, misses: Mapping[ColumnReader, tuple[Array, Array, Array]], now: int
+    ) -> None:
+        """Fill in the rows that were not cached, and offer their chunks to the cache.
+
+        `misses` has, for each column, the arguments of `ColumnReader.plan`. The chunks of all
+        columns are fetched together, since a disk serves many requests at once.
+        """
         cache = self._cache
         if admits := cache.is_admitting:
             cache.provide_for([column.slab for column in misses])
-        pieces: dict[str | None, list[DecodeTask]] = {}  # Those that lie in the same files.
+        # One fetch reads one file of each segment, so each patched column is fetched apart.
+        tasks_by_patch: dict[str | None, list[DecodeTask]] = {}
         for column, miss in misses.items():
             if admits:
                 column.slab.cover(self._placement.end)
-            pieces.setdefault(column.patched, []).extend(
+            tasks_by_patch.setdefault(column.patch_path, []).extend(
                 column.plan(*miss, now if admits else None)
             )
-        for own in pieces.values():
-            for start in range(0, len(own), _PIECES_PER_FETCH):
-                self._decode(own[start : start + _PIECES_PER_FETCH])
-        if admits and (texts := [each.slab for each in misses if each.slab.layout.is_variable]):
-            cache.provide_for(texts)  # Only now are their sizes known.
+        for tasks in tasks_by_patch.values():
+            for start in range(0, len(tasks), _TASKS_PER_FETCH):
+                self._fetch_and_decode(tasks[start : start + _TASKS_PER_FETCH])
+        if admits and (
+            text_slabs := [column.slab for column in misses if column.slab.layout.is_variable]
+        ):
+            cache.provide_for(text_slabs)  # Only now are the cached texts' sizes known.
 
-    def _decode(self, pieces: Sequence[DecodeTask]) -> None:
-        addresses = np.concatenate([each.chunks << each.column.slab.shift for each in pieces])
-        extents = np.concatenate([each.extents for each in pieces])
-        ranges = self._placement.ranges_at(addresses, extents, pieces[0].column.patched)
+    def _fetch_and_decode(self, tasks: Sequence[DecodeTask]) -> None:
+        """Read the tasks' chunks in one fetch, decode them, and admit those that have a slot."""
+        addresses = np.concatenate([task.chunks << task.column.slab.shift for task in tasks])
+        extents = np.concatenate([task.extents for task in tasks])
+        ranges = self._placement.ranges_at(addresses, extents, tasks[0].column.patch_path)
         segment_file.fill(self._files, self.location, ranges)
         self._cache.decoded_chunks += len(addresses)
         self._cache.bytes_read += len(ranges.data)
-        stops = itertools.accumulate(len(each.chunks) for each in pieces[:-1])
+        stops = itertools.accumulate(len(task.chunks) for task in tasks[:-1])
         edges = [0, *map(ranges.starts.item, stops), len(ranges.data)]
-        frames = [ranges.data.data[start:stop] for start, stop in itertools.pairwise(edges)]
-        size = sum(len(each.chunks) * each.column.slab.chunk_bytes for each in pieces)
+        encoded_by_task = [
+            ranges.data.data[start:stop] for start, stop in itertools.pairwise(edges)
+        ]
+        decoded_bytes = sum(len(task.chunks) * task.column.slab.chunk_bytes for task in tasks)
         parallel.mapped(
-            lambda place: pieces[place].column.decode(pieces[place], frames[place]),
-            range(len(pieces)),
-            thread_count=0 if size >= _FEWEST_SHARED_BYTES else 1,
+            lambda number: tasks[number].column.decode(tasks[number], encoded_by_task[number]),
+            range(len(tasks)),
+            thread_count=0 if decoded_bytes >= _LEAST_PARALLEL_BYTES else 1,
         )
-        for each in pieces:
-            if len(each.slots):
-                each.column.slab.admit(each.chunks.take(each.kept), each.slots)
+        for task in tasks:
+            if len(task.slots):
+                task.column.slab.admit(task.chunks.take(task.kept), task.slots)
 
 
 @contextlib.contextmanager
 def uncached_reader(backend: ReadableBackend, schema: Schema) -> Iterator[RowReader]:
-    """For merges and checks: a reader that shares nothing with a handle's."""
+    """Open a row reader that caches nothing and has its own files, for merges and checks."""
     with contextlib.closing(backend.range_reader()) as files:
         yield RowReader(backend.location, schema, files, ChunkCache(0))

@@ -1,4 +1,10 @@
-"""What the readers of all tables of an opened store share: its version, its cache and its lock."""
+"""What the readers of all tables of an opened store share: the version, the cache and the lock.
+
+The store reader decides what a read sees: one version of the store, plus the rows that this handle
+has added and that version lacks. It also handles files that have vanished. Readers hold no lease
+on files, so garbage collection (GC) can delete a segment that an older version still lists. The
+read then fails with a `CorruptionError`, and `recover` finds out whether that is real damage.
+"""
 
 import time
 import weakref
@@ -22,51 +28,65 @@ class VersionChanged(Exception):  # noqa: N818
 
 
 class WriterSnapshot(Protocol):
-    """All that a handle had added at one moment. It never changes."""
+    """All that a handle had added at one moment. It never changes, so reading it needs no lock.
 
-    # Higher at each later moment.
+    Attributes:
+        revision: A counter in memory, which is higher in each later snapshot.
+        rewrites: Counts how often rows that were added earlier were moved to other episodes or
+            tables. A catalog that has those rows must then be rebuilt.
+    """
+
     revision: int
-    # Rises when rows that were added earlier are moved to other episodes or tables.
     rewrites: int
 
     def rows_of(self, table: str) -> object:
-        """An object that stays the same for as long as the table's rows do."""
+        """A token that stays the same object for as long as the table's rows are unchanged."""
 
     def unflushed(self, table: str, index: Index) -> Unflushed:
-        """The table's rows that `index` does not have."""
+        """The table's rows that are not yet committed in `index`."""
 
 
 class WriterAccess(Protocol):
-    """The writing side, of which readers see only this."""
+    """All that the reading side sees of the handle's writer."""
 
     @property
     def pending(self) -> WriterSnapshot:
-        """What it has added so far."""
+        """What the writer has added so far."""
 
 
-# All that a read sees: a version, and what the handle had added then, if it writes.
+# What a read sees: an index, and what the handle had added at that time; None if it has no writer.
 ReadPoint = tuple[Index, WriterSnapshot | None]
 
 
 class Relocatable(Protocol):
-    """A table's reader."""
+    """What a store reader needs of a `TableReader`."""
 
     def relocate(self, file: str, newest: Index) -> bool:
-        """If it reads `file`, follow the rows that have moved. False if it does not."""
+        """If the table reads `file`, look for its rows in `newest`. Returns whether it did."""
 
     def release(self) -> None:
-        """Forget all that it has read."""
+        """Forget all that was read, and close the files."""
 
 
 class StoreReader:
-    """Reads take its `lock`, and adds never do. So an add does not wait while chunks are decoded.
+    """The reading side of one opened store.
 
-    `follow` is the seconds between looks for new commits. A handle that `is_pinned` never moves.
+    Attributes:
+        log: Holds the index of the handle's current version.
+        follow: The seconds between checks for new commits; None if reads never check.
+        lock: Reads hold this lock and adds do not, so an add never waits for chunks to be decoded.
+        cache: The decoded chunks of all tables.
+        files: Reads ranges of bytes from segment files.
+        writer: The handle's writer, if it has one.
+        readers: The table readers, which register themselves.
+        has_settled: False while a newly opened store has not finished a read. The user has seen no
+            steps yet, so `recover` may move to any newer version.
     """
 
     def __init__(
         self, log: ReadableLog, cache_bytes: int, follow: float | None, is_pinned: bool
     ) -> None:
+        """With `is_pinned`, neither `refresh` nor `recover` moves to another version."""
         self.log = log
         self.follow = follow
         self.lock = SignalSafeLock()
@@ -75,24 +95,24 @@ class StoreReader:
         self.writer: WriterAccess | None = None
         self.readers: weakref.WeakSet[Relocatable] = weakref.WeakSet()
         self.is_closed = False
-        # False only while a store is being opened, when any version will do.
         self.has_settled = False
         self._is_pinned = is_pinned
-        self._last_look = time.monotonic()
-        # Collected files whose rows have been looked for in newer ones.
-        self._searched: set[str] = set()
-        # The moment of a `read_at`; and the version and the revision that reads have reached.
-        self._held: ReadPoint | None = None
-        self._version = self._revision = 0
+        self._last_refresh = time.monotonic()
+        # Deleted files whose rows were relocated once already. Trying again would loop for ever.
+        self._relocated_files: set[str] = set()
+        # During a `read_at`: the earlier point that the read is to see.
+        self._requested_point: ReadPoint | None = None
+        # How far reads have come: the index's version, and the writer snapshot's revision.
+        self._read_version = self._read_revision = 0
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Call `action` with the gate, and again whenever files were collected under it."""
+        """Take the lock and call `action`; call it again if GC has deleted a file it needed."""
         result: T = self.lock.read(self.retry_if_collected, action, *arguments)
         self.has_settled = True
         return result
 
     def retry_if_collected(self, action: Callable[..., T], *arguments: Any) -> T:
-        """`read`, for a caller that has the gate."""
+        """Like `read`, for a caller that holds the lock already."""
         while True:
             try:
                 return action(*arguments)
@@ -101,88 +121,92 @@ class StoreReader:
             except VersionChanged:
                 continue
 
-    def read_at(self, moment: ReadPoint, action: Callable[[], T]) -> T:
-        """With the gate: let `action` see an earlier moment, unless other reads are past it."""
-        index, additions = moment
-        if additions and index.version >= self._version and additions.revision >= self._revision:
-            self._held = moment
+    def read_at(self, point: ReadPoint, action: Callable[[], T]) -> T:
+        """Call `action` so that it sees the store as it was at `point`. The caller holds the lock.
+
+        A batch that is drawn ahead thus does not depend on when its thread happens to run. The
+        action sees the present instead if the handle has no writer, or if another read has already
+        seen a later point, since a catalog cannot go back.
+        """
+        index, added = point
+        if added and index.version >= self._read_version and added.revision >= self._read_revision:
+            self._requested_point = point
         try:
             return self.retry_if_collected(action)
         finally:
-            self._held = None
+            self._requested_point = None
 
     def latest_point(self) -> ReadPoint:
-        """The present, after a look for new commits if one is due. It needs no gate."""
+        """The present, after a check for new commits if `follow` says so. It needs no lock."""
         if self.is_closed:
             raise closed_error(self.log.backend.location)
-        if self.follow is not None and time.monotonic() - self._last_look >= self.follow:
+        if self.follow is not None and time.monotonic() - self._last_refresh >= self.follow:
             self.refresh()
         # Atomic (see _runtime/atomic.py), so that no flush comes between the two.
         return self.log.index, None if self.writer is None else self.writer.pending
 
     def point_to_read(self) -> ReadPoint:
-        """With the gate: what this read sees. It is never older than what the last one saw."""
-        index, additions = moment = (
-            self._held if self._held and self.writer else self.latest_point()
-        )
-        if additions:
-            self._version, self._revision = index.version, additions.revision
-        return moment
+        """What the current read sees: never less than the last one. The caller holds the lock."""
+        point = self._requested_point
+        if point is None or self.writer is None:
+            point = self.latest_point()
+        index, added = point
+        if added:
+            self._read_version, self._read_revision = index.version, added.revision
+        return point
 
     def refresh(self) -> None:
-        """Move to the newest version."""
+        """Move to the newest version, unless the handle is pinned."""
         if not self._is_pinned:
             with reading_index(self.log.backend.location):
                 self.log.refresh()
-            self._last_look = time.monotonic()
+            self._last_refresh = time.monotonic()
 
     def advance_to(self, index: Index) -> bool:
-        """Read this version if it is newer, and say so. For a handle that only reads."""
-        if is_newer := index.version > self.log.index.version:
+        """Move a read-only handle to `index` if that is newer, and return whether it was."""
+        is_newer = index.version > self.log.index.version
+        if is_newer:
             self.log.index = index
         return is_newer
 
     def release(self) -> None:
-        """With the gate: close the files, and free the readers' memory."""
+        """Close the files, and free the table readers' memory. The caller holds the lock."""
         self.files.close()
         for reader in list(self.readers):
             reader.release()
 
     def recover(self, error: CorruptionError) -> None:
-        """After a failed read of a file that was only collected or badly cached, allow another.
+        """Handle a file that could not be read. If this returns, the caller should read again.
 
-        A handle that follows or writes moves to the newest version, as does one that is being
-        opened. Any other goes on reading the same steps and values, from the files that merges
-        have moved them to, or raises.
+        It raises `error` if the file is really damaged or lost. Otherwise, either the disk cache's
+        copy was bad and is dropped, or GC has deleted the file. In that case a handle that follows,
+        writes or has not yet settled moves to the newest version. Any other handle goes on reading
+        the same steps and values from the files that merges have moved them to, or else raises
+        `GoneError`.
         """
         if not (names.is_segment(error.file) or names.is_labels(error.file)):
             raise error
         if self.files.distrust(error.file):
             return
-        backend, index, self._held = self.log.backend, self.log.index, None
-        with reading_index(self.log.backend.location):
+        self._requested_point = None
+        backend, index = self.log.backend, self.log.index
+        with reading_index(backend.location):
             newest = load_newest(backend, index)
+        # GC spares the files of the newest version and of tagged ones, so these must be readable.
         is_tagged = index.id in {tag.index_id for tag in newest.tags.values()}
         if error.file in newest.files() or (is_tagged and error.file in index.files()):
             raise error
-        moves = self.follow is not None or self.writer is not None or not self.has_settled
-        if moves and not self._is_pinned:
+
+        may_move = self.follow is not None or self.writer is not None or not self.has_settled
+        if may_move and not self._is_pinned:
             self.refresh()
             if error.file in self.log.index.files():
                 raise error
             return
-        try:
-            if error.file not in self._searched and any(
-                reader.relocate(error.file, newest) for reader in self.readers
-            ):
-                self._searched.add(error.file)
-                return
-        except CorruptionError as again:
-            is_listed = again.file in load_newest(backend, newest).files()
-            if is_listed and not self.files.distrust(again.file):
-                raise
+        if self._try_to_relocate(error.file, newest):
             return
-        # Without a catalog there is nothing to relocate, as in a copy that has not read yet.
+        # A handle that has not read yet, such as a fresh copy, has no catalog to relocate. It can
+        # still move on if the user could not tell the two versions apart.
         if not self._is_pinned and hold_the_same_steps(index, newest) and self.advance_to(newest):
             return
         raise GoneError(
@@ -190,3 +214,22 @@ class StoreReader:
             "or deleted since, or their files were merged or replaced, and collected. Call "
             "refresh(), open the store with follow=, or tag the version that you need."
         ) from error
+
+    def _try_to_relocate(self, file: str, newest: Index) -> bool:
+        """Have the table that reads the deleted `file` look for its rows in `newest`.
+
+        Returns whether reading again may help.
+        """
+        if file in self._relocated_files:
+            return False
+        try:
+            has_relocated = any(reader.relocate(file, newest) for reader in self.readers)
+        except CorruptionError as error:
+            # A file of `newest` was unreadable too. It may just have been deleted in its turn.
+            is_listed = error.file in load_newest(self.log.backend, newest).files()
+            if is_listed and not self.files.distrust(error.file):
+                raise
+            return True
+        if has_relocated:
+            self._relocated_files.add(file)
+        return has_relocated

@@ -1,4 +1,8 @@
-"""The way in to reading a table. Nothing is loaded until a read needs it."""
+"""The entry point for reading one table. Nothing is loaded until a read needs it.
+
+`TableReader.read` takes the store reader's lock, brings the table's catalog up to date, and passes
+a `LiveSteps` to the caller's action.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,61 +24,66 @@ from diskreplay.storage.index import COPIED, Index, TableState
 T = TypeVar("T")
 
 _NO_COLUMNS = Schema({}, [], items=False)
-_NOTHING = Unflushed()
+_NO_UNFLUSHED_ROWS = Unflushed()
 
 
 class TableReader:
-    """One table, as one handle sees it: what is committed, and then what the handle has added."""
+    """One table as one handle sees it: the committed steps, and then those the handle has added."""
 
     def __init__(self, store_reader: StoreReader, name: str) -> None:
         self.store_reader = store_reader
         self.name = name
-        # As an index has it, and parsed.
-        self._schema: tuple[object, Schema | None] = None, None
+        # The schema that was parsed last: its JSON from the index, and the result.
+        self._parsed_schema: tuple[object, Schema | None] = None, None
         self._labels = LabelReader(store_reader.log.backend)
-        self._rows: RowReader | None = None
-        self._follower: CatalogUpdater | None = None
-        # What the follower has seen: an index, and `WriterSnapshot.rows_of` the table.
+        # It lasts as long as the schema does, so cached chunks survive a rebuild of the catalog.
+        self._row_reader: RowReader | None = None
+        self._updater: CatalogUpdater | None = None
+        # What the catalog is up to date with: an index, and the `WriterSnapshot`'s `rows_of` this
+        # table and its `rewrites`.
         self._index: Index | None = None
-        self._added: object = None
+        self._added_rows: object = None
         self._rewrites = 0
-        self._is_relocated = self._is_half_changed = False
+        # A relocated catalog points into segments of a later version, and cannot be updated.
+        self._is_relocated = False
+        # See `_change`.
+        self._is_half_changed = False
         store_reader.readers.add(self)
 
     @property
     def state(self) -> TableState:
-        """What the handle's newest index says of the table."""
+        """What the handle's current index says of the table."""
         return self.store_reader.log.index.table(self.name)
 
     @property
     def schema(self) -> Schema | None:
-        """The columns, once a first add has fixed them."""
+        """The table's columns; None until a first add has fixed them."""
         return self._schema_at(self.store_reader.log.index)
 
-    def unflushed(self, moment: ReadPoint) -> Unflushed:
-        """The handle's own rows that are not committed at that moment."""
-        index, additions = moment
-        return _NOTHING if additions is None else additions.unflushed(self.name, index)
+    def unflushed(self, point: ReadPoint) -> Unflushed:
+        """The handle's own rows of this table that are not committed at `point`."""
+        index, added = point
+        return _NO_UNFLUSHED_ROWS if added is None else added.unflushed(self.name, index)
 
     def live_count(self) -> int:
-        """How many steps are live, or what the items cost. It needs no gate, and no segment."""
-        moment = self.store_reader.latest_point()
-        state, unflushed = moment[0].table(self.name), self.unflushed(moment)
+        """The number of live steps, or the items' cost. It needs no lock, and reads no segment."""
+        point = self.store_reader.latest_point()
+        state, unflushed = point[0].table(self.name), self.unflushed(point)
         kept = unflushed.kept_buffered(state.deleted) + unflushed.kept_staged(state.deleted)
         return state.live_after(kept)
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Call `action(steps, *arguments)` with the gate and the table's current `LiveSteps`.
+        """Take the lock, and call `action(steps, *arguments)` with the table's current `LiveSteps`.
 
-        It is called again if files were collected under it, so it must change nothing until it has
-        read all that it needs.
+        The action is called again if garbage collection has deleted a file that it needed. So it
+        must change nothing until it has read all that it needs.
         """
         return self.store_reader.read(lambda: action(self.current(), *arguments))
 
-    # The rest is for a caller that has the gate.
+    # The remaining methods are for a caller that holds the store reader's lock.
 
     def current(self) -> LiveSteps:
-        """The table, up to date."""
+        """Bring the catalog up to date, and return the table's steps."""
         while True:
             try:
                 return self._catch_up().steps
@@ -82,8 +91,11 @@ class TableReader:
                 self.store_reader.recover(error)
 
     def retry_at_this_version(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Read steps that are already chosen. Raises `VersionChanged` if they must be chosen
-        again."""
+        """Call an `action` that reads steps which were chosen before, and retry if files are gone.
+
+        Raises `VersionChanged` if recovering has moved the handle to another version, because the
+        steps must then be chosen again.
+        """
         while True:
             try:
                 return action(*arguments)
@@ -92,107 +104,135 @@ class TableReader:
                 if self.version != self.store_reader.log.index.version:
                     raise VersionChanged from None
 
-    def drawable(self, bounds: DrawBounds, among: EpisodeFilter | None) -> DrawableSteps:
-        """A new set of the steps that `current` last returned, within these bounds."""
-        follower = self._follower or self._catch_up()
-        return DrawableSteps(follower.catalog, follower.steps, bounds, among)
+    def drawable(self, bounds: DrawBounds, episode_filter: EpisodeFilter | None) -> DrawableSteps:
+        """A new `DrawableSteps` over what `current` last returned. It is empty until `update`."""
+        updater = self._updater or self._catch_up()
+        return DrawableSteps(updater.catalog, updater.steps, bounds, episode_filter)
 
     @property
     def version(self) -> int:
-        """The version that `current` last returned."""
+        """The version of the steps that `current` last returned; 0 before the first read."""
         return 0 if self._index is None else self._index.version
 
     def committed_state(self) -> TableState | None:
-        """The state that `current` last returned; None if that had unflushed rows too."""
-        if self._index is None or self._follower is None or not self._follower.unflushed.is_empty:
+        """The state of the steps that `current` last returned; None if some were unflushed."""
+        if self._index is None or self._updater is None or not self._updater.unflushed.is_empty:
             return None
         return self._index.table(self.name)
 
     def files_at(self, addresses: Array) -> list[str]:
-        """The segment that holds each of these committed addresses."""
-        return self._current_rows().files_at(addresses)
+        """The name of the segment that holds each of these committed addresses."""
+        return self._current_row_reader().files_at(addresses)
 
     def stored_sizes(self, path: str) -> tuple[int, int]:
         """A column's committed bytes before compression, and on disk."""
-        return self._current_rows().stored_sizes(path)
+        return self._current_row_reader().stored_sizes(path)
 
     def never_issued(self, ids: Array, seen_limit: int, reserved_limit: int) -> Array:
-        """Those of `ids` that were never given out, unlike those of evicted or deleted steps."""
+        """Those of the step or episode `ids` that surely never existed, unlike evicted ones.
+
+        `seen_limit` is one more than the catalog's highest id, and `reserved_limit` one more than
+        the highest id that any writer has reserved. The first is the stricter test. It cannot be
+        used if the steps with the highest ids may have been evicted, deleted or left behind.
+        """
         index = self.store_reader.log.index
-        is_cut = COPIED in index.attributes or restoring.mark(index, self.name) is not None
-        may_have_lost_newest = self.state.deleted or self.state.capacity is not None or is_cut
-        limit = reserved_limit if may_have_lost_newest else seen_limit
+        is_copied_or_restored = (
+            COPIED in index.attributes or restoring.mark(index, self.name) is not None
+        )
+        state = self.state
+        may_lack_highest = state.deleted or state.capacity is not None or is_copied_or_restored
+        limit = reserved_limit if may_lack_highest else seen_limit
         unknown: Array = ids[(ids < 0) | (ids >= limit)]
         return unknown
 
     def relocate(self, file: str, newest: Index) -> bool:
-        """If it reads `file`, follow the rows that have moved. False if it does not."""
-        if self._follower is None or not (rows := self._follower.row_reader).reads(file):
+        """If the table reads `file`, point its steps at the segments of `newest` that have them.
+
+        Returns False if it does not read that file, or if `newest` lacks one of its columns.
+        """
+        updater, newest_state = self._updater, newest.table(self.name)
+        if updater is None or not updater.row_reader.reads(file) or newest_state.schema is None:
             return False
-        if newest.table(self.name).schema is None:
-            return False
-        later = stored_schema(rows.location, newest, self.name)
-        if not all(rows.schema.has_same_column(later, path) for path in rows.schema.columns):
+        row_reader, schema = updater.row_reader, updater.row_reader.schema
+        newest_schema = stored_schema(row_reader.location, newest, self.name)
+        if not all(schema.has_same_column(newest_schema, path) for path in schema.columns):
             return False  # The values of a column that was replaced since are gone.
-        self._labels.note_later(newest.table(self.name).labels)
+        self._labels.note_later_version(newest_state.labels)
         self._is_relocated = True
-        self._change(relocation.relocate, self._follower.catalog, rows, newest.table(self.name))
+        self._change(relocation.relocate, updater.catalog, row_reader, newest_state)
         return True
 
     def release(self) -> None:
-        """Free the memory, and close the files."""
-        if self._rows is not None:
-            self._rows.close_files()
-        self._rows = self._follower = self._index = self._added = None
-        self._labels, self._is_half_changed = LabelReader(self.store_reader.log.backend), False
+        """Free the memory, and close the files. The next read loads everything again."""
+        if self._row_reader is not None:
+            self._row_reader.close_files()
+        self._row_reader = self._updater = self._index = self._added_rows = None
+        self._labels = LabelReader(self.store_reader.log.backend)
+        self._is_half_changed = False
 
     def _schema_at(self, index: Index) -> Schema | None:
-        (known, schema), stored = self._schema, index.table(self.name).schema
-        if stored is not known:
-            if stored != known:
+        """The table's schema in `index`. It is parsed again only if its JSON has changed."""
+        parsed_json, schema = self._parsed_schema
+        stored_json = index.table(self.name).schema
+        if stored_json is not parsed_json:
+            if stored_json != parsed_json:
                 location = self.store_reader.log.backend.location
-                schema = None if stored is None else stored_schema(location, index, self.name)
-            self._schema = stored, schema
+                schema = None if stored_json is None else stored_schema(location, index, self.name)
+            self._parsed_schema = stored_json, schema
         return schema
 
-    def _current_rows(self) -> RowReader:
-        return (self._follower or self._catch_up()).row_reader
+    def _current_row_reader(self) -> RowReader:
+        """The row reader of the steps that `current` last returned."""
+        return (self._updater or self._catch_up()).row_reader
 
-    def _row_reader(self, index: Index) -> RowReader:
+    def _row_reader_for(self, index: Index) -> RowReader:
+        """The row reader for the schema in `index`. A new schema gets a new one, with no cache."""
         schema, store_reader = self._schema_at(index) or _NO_COLUMNS, self.store_reader
-        if self._rows is None or self._rows.schema.to_json() != schema.to_json():
-            if self._rows is not None:
-                self._rows.close_files()
-            self._rows = RowReader(
+        if self._row_reader is None or self._row_reader.schema.to_json() != schema.to_json():
+            if self._row_reader is not None:
+                self._row_reader.close_files()
+            self._row_reader = RowReader(
                 store_reader.log.backend.location, schema, store_reader.files, store_reader.cache
             )
-        return self._rows
+        return self._row_reader
 
     def _catch_up(self) -> CatalogUpdater:
+        """Update the catalog to what this read is to see, or else build a new catalog."""
         if self._is_half_changed:
             self.release()
-        index, additions = moment = self.store_reader.point_to_read()
-        follower, added = self._follower, additions and additions.rows_of(self.name)
-        if follower and index is self._index and added is self._added:
-            return follower
-        rows = self._rows if self._rows and index is self._index else self._row_reader(index)
-        # A forked child has to forget what its parent had added.
-        is_forked = self._added and not additions
-        rewrites = additions.rewrites if additions else 0
-        is_stale = is_forked or self._is_relocated or rewrites != self._rewrites
-        if follower and (is_stale or follower.row_reader is not rows):
-            follower = None
-        self._follower = None  # Even a damaged file can leave it half changed.
+        point = self.store_reader.point_to_read()
+        index, added = point
+        added_rows = None if added is None else added.rows_of(self.name)
+        updater, row_reader = self._updater, self._row_reader
+        if updater and index is self._index and added_rows is self._added_rows:
+            return updater
+        if row_reader is None or index is not self._index:
+            row_reader = self._row_reader_for(index)
+        # A forked child has no writer, and must forget the rows that its parent had added.
+        has_lost_writer = self._added_rows and not added
+        rewrites = added.rewrites if added else 0
+        is_stale = has_lost_writer or self._is_relocated or rewrites != self._rewrites
+        if updater and (is_stale or updater.row_reader is not row_reader):
+            updater = None
+        # Any error below, even that of a damaged file, can leave the catalog half changed.
+        self._updater = None
         self._rewrites = rewrites
-        self._labels.follow(index.table(self.name).labels)
-        arguments = index, self.unflushed(moment)
-        if follower is None or not self._change(follower.update, *arguments):
-            follower = self._change(CatalogUpdater, self.name, rows, self._labels, *arguments)
-        self._index, self._added, self._is_relocated, self._follower = index, added, False, follower
-        return follower
+        self._labels.use_files(index.table(self.name).labels)
+        unflushed = self.unflushed(point)
+        if updater is None or not self._change(updater.update, index, unflushed):
+            updater = self._change(
+                CatalogUpdater, self.name, row_reader, self._labels, index, unflushed
+            )
+        self._index, self._added_rows, self._is_relocated = index, added_rows, False
+        self._updater = updater
+        return updater
 
     def _change(self, change: Callable[..., T], *arguments: Any) -> T:
-        """Call `change`. If it is cut short, the next read begins with nothing."""
+        """Call a function that changes the catalog and the row reader.
+
+        If it is cut short, as by Ctrl-C, `_is_half_changed` stays set. The next read then drops
+        both, and loads the table from scratch.
+        """
         self._is_half_changed = True
         try:
             result = change(*arguments)

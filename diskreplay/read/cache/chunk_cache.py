@@ -1,4 +1,16 @@
-"""Decoded chunks, in one slab a column, within one budget."""
+"""Divides one memory budget for decoded chunks among the columns of all tables of a store.
+
+Each column has a *slab*: an array with *slots* for one chunk each. A slab decides by itself which
+chunks it keeps (`slab.py`). This file only decides how many slots each slab has, and does so only
+after a cache miss, so a hit costs nothing here. There are two rules:
+
+1. While the budget lasts, a slab that misses gets slots for its whole column. Narrow columns are
+   served first, because their chunks hold more steps for each byte.
+2. Once the budget is used up, a slab that keeps having to refuse chunks that are read again takes
+   the slots that other slabs have left idle.
+
+Time is counted in reads, by `tick`.
+"""
 
 import contextlib
 import weakref
@@ -12,14 +24,18 @@ from diskreplay.errors import is_alarm
 from diskreplay.read.cache.slab import IDLE_RATIO, Slab
 from diskreplay.segment.layout import Layout
 
-# Chunks decoded this much at a time are still in the processor's cache when rows are picked out.
+# Chunks are decoded this many bytes at a time, so that they are still in the processor's cache
+# when the wanted rows are copied out.
 SCRATCH_BYTES = 1 << 20
-# The addresses that a slab reserves to grow into, as a share of its size: so it is seldom moved.
-_SPARE = 7.0
-_SPARE_UNDER_ULIMIT = 0.25
-# Counting working sets looks at every chunk. It waits until decoding has cost far more.
+# A slab reserves this multiple of its size in virtual memory to grow into, so it is seldom moved.
+_SPARE_FACTOR = 7.0
+_SPARE_FACTOR_UNDER_ULIMIT = 0.25
+# Rule 2 looks at every chunk of every slab. It runs only once a slab has refused this many bytes
+# for each of those chunks, so that it costs far less than the decoding that it may save.
 _REFUSED_BYTES_PER_CHUNK = 256
-_UNKNOWN = -1
+# In place of a column's size: rule 1 must be applied again at the slab's next miss.
+_NOT_SERVED = -1
+# Slabs store times as uint32.
 _LAST_TIME = 2**32 - 1
 
 _caches: weakref.WeakSet["ChunkCache"] = weakref.WeakSet()
@@ -31,11 +47,12 @@ def cached_bytes() -> int:
 
 
 class ChunkCache:
-    """Divides the budget among the slabs that are read.
+    """The budget, the clock and the scratch memory that the slabs of one opened store share.
 
-    A slab gets room for its whole column while there is any. After that, one whose chunks keep
-    coming back takes the room that others leave idle. The budget is lowered where the process
-    cannot have that much.
+    Attributes:
+        budget: The most bytes that all slabs may hold. It is lowered for good if the process
+            cannot have that much.
+        decoded_chunks, bytes_read: Totals for `Store.stats`, which the readers count up.
     """
 
     def __init__(self, budget: int) -> None:
@@ -44,9 +61,10 @@ class ChunkCache:
         self.bytes_read = 0
         self._admits = True
         self._now = 0
-        # With each slab, the bytes of its column when it last got its share, or `_UNKNOWN`.
+        # The slabs that have missed. With each, the size of its whole column when rule 1 was last
+        # applied to it, or `_NOT_SERVED`. A slab's slots are freed when its reader is dropped.
         self._slabs: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
-        self._scratch: list[Array] = []
+        self._idle_scratch: list[Array] = []
         _caches.add(self)
 
     @property
@@ -56,106 +74,141 @@ class ChunkCache:
 
     @property
     def is_admitting(self) -> bool:
-        """Whether a miss should be offered to its slab, or must make that give memory back."""
+        """Whether a miss should call `provide_for` and offer its chunks to the slab.
+
+        With a budget of 0 this stays True until `provide_for` has emptied the slabs.
+        """
         return self._admits and bool(self.budget or self.used_bytes)
 
     def tick(self) -> int:
-        """The time of a new read, from 1 to 2**32 - 1."""
+        """Return the time of a new read. It goes from 1 to 2**32 - 1, and then wraps around."""
         self._now = now = self._now % _LAST_TIME + 1
         return now
 
     @contextlib.contextmanager
     def scratch(self, layout: Layout, rows: int) -> Iterator[Array]:
-        """Memory to decode into. It is used again, because fresh pages cost as much as decoding."""
+        """Lend an array of `rows` rows to decode into. Several threads may call this at once.
+
+        The memory is reused, because touching fresh pages costs as much as decoding does.
+        """
         if layout.is_variable or rows * layout.row_bytes > SCRATCH_BYTES:
             yield layout.empty(rows)
             return
         try:
-            scratch = self._scratch.pop()
+            scratch = self._idle_scratch.pop()
         except IndexError:
             scratch = np.empty(SCRATCH_BYTES, np.uint8)
         yield np.ndarray((rows, *layout.shape), layout.dtype, scratch.data)
-        self._scratch.append(scratch)
+        self._idle_scratch.append(scratch)
 
     @contextlib.contextmanager
     def not_admitting(self) -> Iterator[None]:
-        """For a pass over a table, which would fill the cache with what is not read again."""
-        before = self._admits
+        """Cache no new chunks in this block. A pass over a table will not read them again."""
+        admitted_before = self._admits
         try:
             self._admits = False
             yield
         finally:
-            self._admits = before
+            self._admits = admitted_before
 
     def set_budget(self, budget: int) -> None:
-        """Divide another budget, at the next miss."""
+        """Change the budget. The slabs are resized at the next miss."""
         self.budget = budget
-        self._slabs.update(dict.fromkeys(self._slabs, _UNKNOWN))
+        self._slabs.update(dict.fromkeys(self._slabs, _NOT_SERVED))
 
     def provide_for(self, slabs: Sequence[Slab]) -> None:
-        """Give more slots to those of these slabs, which have missed, that are due them."""
+        """Apply the two rules at the top of this file to `slabs`, which have just missed."""
         for slab in (*self._slabs, *slabs):
-            if slab.is_half_changed:
-                self._slabs[slab] = _UNKNOWN
+            if slab.is_half_changed:  # An interrupt came in the middle of a resize.
+                self._slabs[slab] = _NOT_SERVED
                 slab.clear()
-        # A chunk of a narrow column serves more steps for each byte that it takes.
         for slab in sorted(slabs, key=_row_bytes):
-            if self._slabs.get(slab) != (needed := slab.chunks_needed * slab.chunk_bytes):
-                self._slabs[slab] = _UNKNOWN
-                self._claim(slab, slab.chunks_needed - slab.slots, lambda each: each.chunks_needed)
-                self._slabs[slab] = needed
+            column_bytes = slab.chunks_needed * slab.chunk_bytes
+            if self._slabs.get(slab) != column_bytes:
+                # Enter the slab first, as not served: the claim needs it, and may be interrupted.
+                self._slabs[slab] = _NOT_SERVED
+                self._claim(
+                    slab, slab.chunks_needed - slab.slots, lambda other: other.chunks_needed
+                )
+                self._slabs[slab] = column_bytes
             if slab.refused_bytes:
                 self._claim_idle_slots(slab)
-        while self.used_bytes > self.budget:  # The texts that a slab has kept are its longest.
-            self._claim(slabs[0], 0, lambda each: each.slots)
+        # A slab of text can hold chunks that are longer than its column's mean, and so exceed the
+        # budget. A claim of no slots only shrinks the slabs until they fit.
+        while self.used_bytes > self.budget:
+            self._claim(slabs[0], 0, lambda other: other.slots)
 
     def _claim_idle_slots(self, slab: Slab) -> None:
-        """For the chunks that come back soonest, by the rule by which chunks replace each other."""
-        chunk_count = sum(len(each.chunks) for each in self._slabs)
+        """Rule 2: give `slab` room for those of its refused chunks that are read again soonest.
+
+        Another slab's chunk counts as idle by the test that evicts chunks within a slab: it has
+        been unused for `IDLE_RATIO` times as long as the refused chunks had been.
+        """
+        chunk_count = sum(len(other.chunks) for other in self._slabs)
         if slab.refused_bytes < _REFUSED_BYTES_PER_CHUNK * chunk_count:
             return
-        slab.refused_bytes, away = 0, int(np.median(slab.refused_after))
+        slab.refused_bytes = 0
+        # The typical number of reads between two uses of a refused chunk.
+        reuse_gap = int(np.median(slab.refused_gaps))
 
-        def busy(each: Slab) -> int:
-            # A wider column gives way sooner, since its chunks serve fewer steps.
-            reads = IDLE_RATIO * away * min(_row_bytes(slab) / _row_bytes(each), 1)
-            return each.recently_used(self._now, max(int(reads), away), cached=True)
+        def busy_slots(other: Slab) -> int:
+            # A wider column gives way sooner, since its chunks serve fewer steps for each byte.
+            reads = IDLE_RATIO * reuse_gap * min(_row_bytes(slab) / _row_bytes(other), 1)
+            return other.recently_used(self._now, max(int(reads), reuse_gap), cached=True)
 
-        # About half of those chunks were used within `away`. The rest is a margin.
-        wanted = busy(slab) + 3 * slab.recently_used(self._now, away, cached=False)
-        self._claim(slab, min(wanted, slab.chunks_needed) - slab.slots, busy)
+        # About half of the refused chunks were used within the median gap. So a factor of 2 would
+        # fit them all, and 3 leaves a margin.
+        wanted_slots = busy_slots(slab) + 3 * slab.recently_used(self._now, reuse_gap, cached=False)
+        self._claim(slab, min(wanted_slots, slab.chunks_needed) - slab.slots, busy_slots)
 
-    def _claim(self, claimant: Slab, more: int, keeps: Callable[[Slab], int]) -> None:
-        """Give a slab up to `more` slots: free ones, and those beyond what each other `keeps`."""
-        if (left := memory.address_space_left()) is not None:
-            # Half stays free for batches, buffers and the rest of the program.
-            held = sum(each.slots * each.chunk_bytes for each in self._slabs)
-            self.budget = min(self.budget, (held + left) // 2)
-        while not self._resized(shares := self._shares(claimant, more, keeps), left is not None):
-            self.budget = sum(slots * each.chunk_bytes for each, slots in shares.items()) // 2
+    def _claim(self, claimant: Slab, more_slots: int, protected: Callable[[Slab], int]) -> None:
+        """Give `claimant` up to `more_slots` slots, and make all slabs fit the budget.
 
-    def _shares(self, claimant: Slab, more: int, keeps: Callable[[Slab], int]) -> dict[Slab, int]:
-        """The slots for each slab."""
-        shares = {each: each.slots for each in sorted(self._slabs, key=_row_bytes, reverse=True)}
-        wanted = max(more, 0) * claimant.chunk_bytes
-        left = self.budget - sum(slots * each.chunk_bytes for each, slots in shares.items())
-        for each in shares:
-            if left < wanted and each is not claimant:
-                left += _shrink(shares, each, keeps(each), wanted - left)
-        for each in shares:
-            if left < 0:  # The budget was lowered, or texts have turned out longer.
-                left += _shrink(shares, each, 0, -left)
-        shares[claimant] += min(wanted, left) // claimant.chunk_bytes
-        return shares
+        The room comes from the unused budget first, and then from the other slabs, each of which
+        keeps `protected(slab)` slots. If the system refuses the memory, the budget is lowered.
+        """
+        address_space_left = memory.address_space_left()
+        has_ulimit = address_space_left is not None
+        if address_space_left is not None:
+            # Leave half for batches, buffers and the rest of the program.
+            held_bytes = sum(slab.slots * slab.chunk_bytes for slab in self._slabs)
+            self.budget = min(self.budget, (held_bytes + address_space_left) // 2)
+        while True:
+            slot_counts = self._plan_slots(claimant, more_slots, protected)
+            if self._try_to_resize(slot_counts, has_ulimit):
+                return
+            self.budget = _total_bytes(slot_counts) // 2
 
-    def _resized(self, shares: dict[Slab, int], is_limited: bool) -> bool:
-        """Shrink slabs, then grow others. False if one was refused the memory, and is now empty."""
-        for slab in sorted(shares, key=lambda each: shares[each] > each.slots):
-            if shares[slab] != slab.slots:
-                size = shares[slab] * slab.chunk_bytes
-                spare = int(size * (_SPARE_UNDER_ULIMIT if is_limited else _SPARE))
+    def _plan_slots(
+        self, claimant: Slab, more_slots: int, protected: Callable[[Slab], int]
+    ) -> dict[Slab, int]:
+        """Compute every slab's number of slots for `_claim`. The widest columns give way first."""
+        widest_first = sorted(self._slabs, key=_row_bytes, reverse=True)
+        slot_counts = {slab: slab.slots for slab in widest_first}
+        wanted_bytes = max(more_slots, 0) * claimant.chunk_bytes
+        free_bytes = self.budget - _total_bytes(slot_counts)
+        for slab in widest_first:
+            if free_bytes < wanted_bytes and slab is not claimant:
+                free_bytes += _shrink(slot_counts, slab, protected(slab), wanted_bytes - free_bytes)
+        for slab in widest_first:
+            # The budget was lowered, or texts have turned out longer. Now no slot is protected.
+            if free_bytes < 0:
+                free_bytes += _shrink(slot_counts, slab, 0, -free_bytes)
+        slot_counts[claimant] += min(wanted_bytes, free_bytes) // claimant.chunk_bytes
+        return slot_counts
+
+    def _try_to_resize(self, slot_counts: dict[Slab, int], has_ulimit: bool) -> bool:
+        """Resize the slabs. Those that shrink come first, so that the budget holds throughout.
+
+        Returns False if the system refused a slab its memory. That slab is then empty.
+        """
+        spare_factor = _SPARE_FACTOR_UNDER_ULIMIT if has_ulimit else _SPARE_FACTOR
+        for slab in sorted(slot_counts, key=lambda slab: slot_counts[slab] > slab.slots):
+            if slot_counts[slab] != slab.slots:
+                size = slot_counts[slab] * slab.chunk_bytes
+                spare_bytes = min(int(size * spare_factor), self.budget - size)
                 try:
-                    slab.resize(shares[slab], min(spare, self.budget - size))
+                    slab.resize(slot_counts[slab], spare_bytes)
                 except (OSError, MemoryError) as error:
                     if is_alarm(error):
                         raise
@@ -164,12 +217,22 @@ class ChunkCache:
         return True
 
 
-def _shrink(shares: dict[Slab, int], slab: Slab, least: int, lacking: int) -> int:
-    """Lower a slab's share by the `lacking` bytes, but not below `least`. Returns those freed."""
-    taken = min(max(shares[slab] - least, 0), -(-lacking // slab.chunk_bytes))
-    shares[slab] -= taken
-    return taken * slab.chunk_bytes
+def _shrink(slot_counts: dict[Slab, int], slab: Slab, least_slots: int, wanted_bytes: int) -> int:
+    """Lower a slab's planned slots to free `wanted_bytes`, but not below `least_slots`.
+
+    Returns the bytes that this frees.
+    """
+    wanted_slots = -(-wanted_bytes // slab.chunk_bytes)
+    taken_slots = min(max(slot_counts[slab] - least_slots, 0), wanted_slots)
+    slot_counts[slab] -= taken_slots
+    return taken_slots * slab.chunk_bytes
+
+
+def _total_bytes(slot_counts: dict[Slab, int]) -> int:
+    """The memory that the slabs take with these numbers of slots."""
+    return sum(slots * slab.chunk_bytes for slab, slots in slot_counts.items())
 
 
 def _row_bytes(slab: Slab) -> float:
+    """How wide a slab's column is: the bytes that one row takes in the cache."""
     return slab.chunk_bytes / slab.layout.chunk_rows

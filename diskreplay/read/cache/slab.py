@@ -1,4 +1,10 @@
-"""The cached chunks of one column, and which of them give way to others."""
+"""The cached chunks of one column, and the rule by which they are evicted.
+
+A missing chunk always gets a free slot, if there is one. In a full slab it is compared with the
+chunk in one slot, and a clock hand takes the slots in turn. It replaces that chunk only if it was
+read before, and its *reuse gap*, the number of reads since its last use, is much shorter than the
+time for which the cached chunk has been idle. Otherwise it is *refused*: decoded, but not kept.
+"""
 
 import numpy as np
 
@@ -8,23 +14,36 @@ from diskreplay.read.cache.arena import Arena
 from diskreplay.segment.column import Column
 from diskreplay.segment.layout import raw_size
 
-# A missing chunk replaces one that has been idle this many times as long as it was itself. So a
+# A missing chunk replaces one that has been idle for over this many times its own reuse gap. So a
 # scan replaces nothing, uniform draws replace little, and a new working set soon takes over.
 IDLE_RATIO = 8
 
 # What Python takes for a string, besides its characters.
 STR_OVERHEAD = 60
 
+# The columns of `Slab.chunks`.
 _SLOT, _LAST_USE = 0, 1
+# The age of a chunk that was never used.
 _NEVER = 1 << 40
 
 
 class Slab:
-    """Decoded `rows`, in slots of one chunk. Slot 0 holds blanks, and is chunk 0 for good.
+    """The decoded chunks of one column, each in a slot of one array.
 
-    `chunks` has a row for each chunk of the table: its slot or `ABSENT`, and the time of its last
-    use or 0. With 4 rows a chunk, and chunk 5 in slot 2, address 21 is row 9. Times are those of
-    the cache's clock, which counts reads.
+    The chunk of an address is `address >> shift`. With 4 rows in a chunk, and chunk 5 in slot 2,
+    the address 21 is row 9 of `rows`. Slot 0 always holds chunk 0, whose rows are blank.
+
+    Attributes:
+        rows: The rows of all slots.
+        chunks: A row for each chunk of the table, cached or not: its slot or `ABSENT`, and the time
+            of its last use or 0. Times are those of `ChunkCache.tick`, which counts reads.
+        chunks_needed, mean_chunk_bytes: The number and the mean size of the column's chunks in all
+            attached segments. The column's reader keeps both up to date.
+        refused_bytes: The size of the chunks that were read again but found no slot, since the
+            cache last looked for idle slots for this slab.
+        refused_gaps: The reuse gaps of the missing chunks in the last read that had one refused.
+        is_half_changed: Set while `clear` or `resize` runs. If an interrupt leaves it set, the
+            cache clears the slab at the next miss.
     """
 
     def __init__(self, column: Column) -> None:
@@ -33,88 +52,97 @@ class Slab:
         self._blanks = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
         if self.layout.is_variable:
             self._blanks[:] = column.blank
-        # What the table's segments would take in all; the reader keeps both up to date.
         self.chunks_needed = 0
         self.mean_chunk_bytes = column.layout.row_bytes * column.layout.chunk_rows
-        # The bytes of the chunks that came back and found no slot, and how long the last were away.
-        self.refused_bytes, self.refused_after = 0, NO_INDEXES
+        self.refused_bytes = 0
+        self.refused_gaps = NO_INDEXES
         self.clear()
 
     @property
     def slots(self) -> int:
-        """How many chunks fit."""
+        """The number of chunks that fit, not counting the blank one."""
         return len(self._chunk_in_slot) - 1
 
     @property
     def chunk_bytes(self) -> int:
-        """What a slot counts as. That is more than the mean if the texts in the slab are longer."""
+        """What a slot costs of the budget: the mean chunk, or more if cached texts are longer."""
         return max(self.mean_chunk_bytes, -(-self._text_total // max(self.slots, 1)))
 
     @property
     def used_bytes(self) -> int:
         """The size of the chunks that are cached."""
-        return max((self.slots - len(self._free)) * self.mean_chunk_bytes, self._text_total)
+        return max((self.slots - len(self._free_slots)) * self.mean_chunk_bytes, self._text_total)
 
     def clear(self) -> None:
-        """Hold nothing."""
+        """Drop all chunks and all slots, and forget when chunks were used."""
         self.chunks, self.is_half_changed = np.zeros((1, 2), np.uint32), True
         self.rows: Array = self._blanks
+        # By slot: the chunk that it holds, or 0.
         self._chunk_in_slot: Array = np.zeros(1, np.int64)
-        self._free: Array = NO_INDEXES
+        self._free_slots: Array = NO_INDEXES
         # For text: the size of what each slot holds, or last held, and their sum.
         self._text_sizes, self._text_total = NO_INDEXES, 0
-        self._hand = 0
+        self._clock_hand = 0
         self._arena = Arena(self.layout)
         self.is_half_changed = False
 
     def cover(self, addresses: int) -> None:
-        """Make room to look up every address below `addresses`."""
+        """Grow `chunks`, so that it has a row for every address up to `addresses`."""
         self.chunks = grown(self.chunks, (addresses >> self.shift) + 1, (ABSENT, 0))
 
     def recently_used(self, now: int, reads: int, *, cached: bool) -> int:
-        """How many of the cached chunks, or of the others, were used in the last so many reads."""
+        """Count the cached chunks, or else the uncached ones, used in the last `reads` reads."""
         slots, times = self.chunks[1:].T
         is_recent = (np.uint32(now) - times <= min(reads, ABSENT)) & (times > 0)
         return int(np.count_nonzero(is_recent & ((slots != ABSENT) == cached)))
 
     def make_room(self, chunks: Array, now: int) -> tuple[Array, Array]:
-        """Note a use of missing chunks. Returns the places of those to keep, and their free slots.
+        """Note a use of these missing chunks, and choose those to cache. Evicts if no slot is free.
 
-        If no slot is free, it evicts the chunks that should give way to them.
+        Returns the indexes in `chunks` of the chosen ones, and a free slot for each. The caller
+        copies their rows into those slots, and then calls `admit`.
         """
-        away = _ages(now, self.chunks[chunks, _LAST_USE])
+        reuse_gaps = _ages(now, self.chunks[chunks, _LAST_USE])
         self.chunks[chunks, _LAST_USE] = now
-        places = np.arange(min(len(chunks), len(self._free)))
-        if not len(places):
-            (returned,) = (away < _NEVER).nonzero()
-            places = returned[self._evict_for(away.take(returned), now)]
-        return places, self._free[: len(places)]
+        chosen = np.arange(min(len(chunks), len(self._free_slots)))
+        if not len(chosen):
+            (used_before,) = (reuse_gaps < _NEVER).nonzero()
+            chosen = used_before[self._evict_for(reuse_gaps.take(used_before), now)]
+        return chosen, self._free_slots[: len(chosen)]
 
     def admit(self, chunks: Array, slots: Array) -> None:
-        """Serve chunks whose rows were copied to `slots`, which are the first free ones."""
-        self._free = self._free[len(slots) :]
+        """Mark these chunks as cached, once their rows are in the slots that `make_room` gave."""
+        self._free_slots = self._free_slots[len(slots) :]
         self._chunk_in_slot[slots] = chunks
         self.chunks[chunks, _SLOT] = slots
         if self.layout.is_variable:
             texts = self.rows.reshape(-1, self.layout.chunk_rows)[slots]
-            self._text_sizes[slots] = [raw_size(each) + STR_OVERHEAD * len(each) for each in texts]
-            self._count_text(self._text_sizes)
+            self._text_sizes[slots] = [
+                raw_size(chunk) + STR_OVERHEAD * len(chunk) for chunk in texts
+            ]
+            self._set_text_sizes(self._text_sizes)
 
     def forget(self, start: int, stop: int) -> None:
-        """Free the chunks of the addresses from `start` to `stop`."""
+        """Free the slots of the addresses from `start` up to `stop`, and forget their uses."""
         entries = self.chunks[start >> self.shift : stop >> self.shift]
         slots = entries[entries[:, _SLOT] != ABSENT, _SLOT]
         entries[:] = ABSENT, 0
         self._chunk_in_slot[slots] = 0
-        self._free = np.concatenate([slots, self._free])
+        self._free_slots = np.concatenate([slots, self._free_slots])
 
     def resize(self, slots: int, spare_bytes: int) -> None:
-        """Hold `slots` chunks from now on, never with two copies of the slab in memory."""
-        old = self.slots
-        self._drop(np.arange(slots + 1, old + 1))
-        # Rows that are half moved would read as zeros. So until the end, every chunk is missing.
+        """Change the number of slots, without ever holding two copies of the slab in memory.
+
+        Shrinking evicts the chunks in the highest slots. `Arena.resized` explains `spare_bytes`.
+        """
+        old_slots = self.slots
+        self._drop(np.arange(slots + 1, old_slots + 1))
+        # Rows that are half moved would read as zeros. So the table of chunks is taken away until
+        # the end, and after an interrupt every chunk is a miss.
         chunks, self.chunks, self.is_half_changed = self.chunks, self.chunks[:1], True
-        free = np.concatenate([self._free[self._free <= slots], np.arange(old + 1, slots + 1)])
+        free = np.concatenate(
+            [self._free_slots[self._free_slots <= slots], np.arange(old_slots + 1, slots + 1)]
+        )
         kept = self._chunk_in_slot[: slots + 1]
         chunk_in_slot = np.concatenate([kept, np.zeros(slots + 1 - len(kept), np.int64)])
         rows = (slots + 1) << self.shift
@@ -122,36 +150,44 @@ class Slab:
             self.rows = np.concatenate(
                 [self.rows[:rows], self.layout.empty(max(rows - len(self.rows), 0))]
             )
-            self._count_text(grown(self._text_sizes, slots + 1)[: slots + 1])
+            self._set_text_sizes(grown(self._text_sizes, slots + 1)[: slots + 1])
         else:
             self.rows = self._arena.resized(rows, spare_bytes)
-        self._chunk_in_slot, self._free, self.chunks = chunk_in_slot, free, chunks
+        self._chunk_in_slot, self._free_slots, self.chunks = chunk_in_slot, free, chunks
         self.is_half_changed = False
 
-    def _evict_for(self, away: Array, now: int) -> Array:
-        """Match chunks that were away this long with the next slots in turn. Says which won."""
-        slots = (self._hand + np.arange(min(len(away), self.slots))) % max(self.slots, 1) + 1
-        self._hand += len(slots)
-        held = self._chunk_in_slot.take(slots)
-        # A slot without a chunk was lost to an interrupt.
-        idle = _ages(now, self.chunks[held, _LAST_USE] * (held > 0))
-        (winners,) = (idle > IDLE_RATIO * away[: len(slots)]).nonzero()
-        if len(winners) < len(away):
-            self.refused_bytes += (len(away) - len(winners)) * self.chunk_bytes
-            self.refused_after = away
-        self._drop(slots := slots.take(winners))
-        self._free = slots
+    def _evict_for(self, reuse_gaps: Array, now: int) -> Array:
+        """Compare missing chunks that have these reuse gaps with the next slots, one slot each.
+
+        Frees the slots of the cached chunks that lose, and returns the indexes of the winners.
+        """
+        slots = (self._clock_hand + np.arange(min(len(reuse_gaps), self.slots))) % max(
+            self.slots, 1
+        ) + 1
+        self._clock_hand += len(slots)
+        cached_chunks = self._chunk_in_slot.take(slots)
+        # A slot that is neither free nor holds a chunk was lost to an interrupt. It gets the time
+        # 0, so any chunk wins it.
+        idle_times = _ages(now, self.chunks[cached_chunks, _LAST_USE] * (cached_chunks > 0))
+        (winners,) = (idle_times > IDLE_RATIO * reuse_gaps[: len(slots)]).nonzero()
+        if len(winners) < len(reuse_gaps):
+            self.refused_bytes += (len(reuse_gaps) - len(winners)) * self.chunk_bytes
+            self.refused_gaps = reuse_gaps
+        freed_slots = slots.take(winners)
+        self._drop(freed_slots)
+        self._free_slots = freed_slots
         return winners
 
-    def _count_text(self, sizes: Array) -> None:
+    def _set_text_sizes(self, sizes: Array) -> None:
         self._text_sizes, self._text_total = sizes, int(sizes.sum())
 
     def _drop(self, slots: Array) -> None:
-        held = self._chunk_in_slot.take(slots)
-        self.chunks[held[held > 0], _SLOT] = ABSENT
+        """Evict the chunks in these slots. The caller decides whether the slots become free."""
+        chunks = self._chunk_in_slot.take(slots)
+        self.chunks[chunks[chunks > 0], _SLOT] = ABSENT
         self._chunk_in_slot[slots] = 0
 
 
 def _ages(now: int, times: Array) -> Array:
-    """How many reads ago each time was. The clock wraps around, and skips 0."""
+    """How many reads ago each time was, or `_NEVER` for 0. The clock wraps around, and skips 0."""
     return np.where(times, (np.uint32(now) - times).astype(np.int64), _NEVER)
