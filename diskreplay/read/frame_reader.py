@@ -84,9 +84,8 @@ def gather_frames(
         )
         if missing is not None:
             out = arrays[path].reshape(-1, *slab.layout.shape)
-            misses[path] = _MissingFrames(
-                readers[path], *kernels.group(addresses, missing, 0)[:3], out
-            )
+            missing_addresses, edges, places, _ = kernels.group(addresses, missing, 0)
+            misses[path] = _MissingFrames(readers[path], missing_addresses, edges, places, out)
     searches = {path: miss.reader.search_for(miss.addresses) for path, miss in misses.items()}
     others = {path: addresses for path, addresses in wanted.items() if path not in readers}
     arrays |= packets.read_packets(searches, gather, others)

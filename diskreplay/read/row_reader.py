@@ -149,7 +149,7 @@ class RowReader:
         return raw_bytes, sum(shard.size for _, shard in shards)
 
     def gather(self, paths: Sequence[str], addresses: Array) -> list[Array]:
-        """Read these columns at `addresses`. Each result is a new array, shaped like those."""
+        """Read these columns. Each result is a new array, with a row for each address."""
         arrays = self.gather_each(dict.fromkeys(paths, addresses))
         return [arrays[path] for path in paths]
 
@@ -222,10 +222,10 @@ class RowReader:
         for tasks in tasks_by_patch.values():
             for start in range(0, len(tasks), _TASKS_PER_FETCH):
                 self._fetch_and_decode(tasks[start : start + _TASKS_PER_FETCH])
-        if admits and (
-            text_slabs := [column.slab for column in misses if column.slab.layout.is_variable]
-        ):
-            cache.provide_for(text_slabs)  # Only now are the cached texts' sizes known.
+        if admits:
+            text_slabs = [column.slab for column in misses if column.slab.layout.is_variable]
+            if text_slabs:
+                cache.provide_for(text_slabs)  # Only now are the cached texts' sizes known.
 
     def _fetch_and_decode(self, tasks: Sequence[DecodeTask]) -> None:
         """Read the tasks' chunks in one fetch, decode them, and admit those that have a slot."""
@@ -235,6 +235,7 @@ class RowReader:
         segment_file.fill(self._files, self.location, ranges)
         self._cache.decoded_chunks += len(addresses)
         self._cache.bytes_read += len(ranges.data)
+        # The chunks' bytes lie end to end in `ranges.data`. Cut them apart by task.
         stops = itertools.accumulate(len(task.chunks) for task in tasks[:-1])
         edges = [0, *map(ranges.starts.item, stops), len(ranges.data)]
         encoded_by_task = [

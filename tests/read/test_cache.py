@@ -70,7 +70,7 @@ def test_a_hot_set_stays_beside_uniform_draws(folder):
     with dr.open(folder, cache=BUDGET) as store:
         hot, uniform = dr.Sampler(store, episodes=[50, 51], seed=0), dr.Sampler(store, seed=0)
         rounds = [(decoded_by(store, uniform, 1), decoded_by(store, hot, 3)) for _ in range(80)]
-    first, *later = (own for _, own in rounds)
+    first, *later = (by_hot for _, by_hot in rounds)
     assert sum(later[40:]) < first
 
 

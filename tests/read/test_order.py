@@ -53,8 +53,8 @@ def test_a_writer_and_a_reader_draw_the_same_batches(path, writers, selector):
 def test_priorities_stay_with_buffered_steps_when_another_writer_commits_first(writers):
     first, second = writers
     sampler = dr.Sampler(second, selector=dr.Prioritized(alpha=1, beta=1, eps=0, name="run"))
-    own = sampler.ids()
-    sampler.update_priorities(own, np.arange(1, 51))
+    buffered_ids = sampler.ids()
+    sampler.update_priorities(buffered_ids, np.arange(1, 51))
     commit_in_turn([first])
     second.refresh()
     batch, expected = everything(sampler), [*[50] * 50, *range(1, 51)]
