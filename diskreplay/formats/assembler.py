@@ -1,9 +1,6 @@
 """Makes episodes of whatever a reader finds, a block of rows at a time."""
 
-import contextlib
 import itertools
-import json
-import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,25 +12,14 @@ from diskreplay.errors import CapacityError, FormatError
 from diskreplay.formats import blocks, images
 from diskreplay.formats.choices import FLAGS, Choices, how_to_map
 from diskreplay.formats.columns import HAS_NEXT_OBS, Columns
+from diskreplay.formats.descriptions import Descriptions
 from diskreplay.formats.fingerprints import Fingerprints
 from diskreplay.formats.flattening import flattened, unflattened, with_infos
 from diskreplay.formats.naming import Naming
-from diskreplay.offline import redaction
 from diskreplay.segment.lookalike_names import like_terminateds
 from diskreplay.storage.index import Index
-from diskreplay.store import attrs
-from diskreplay.store.store import ENVIRONMENT, Store, handle_of
+from diskreplay.store.store import Store, handle_of
 from diskreplay.write.table_writer import EpisodePart, TableWriter
-
-# Attrs that tell where a dataset comes from, and nothing of what its values mean.
-_PROVENANCE = re.compile(
-    r"(config)?name|description|citation|licen[cs]e|redistributioninfo|requirements|code_permalink"
-    r"|(.*_)?(version|date|seed|timestamp)|(algorithm|author|created|total|ref)(_.*)?"
-    r"|dataset(_(id|name|size|path))?|(num|n)_(episodes|demos|traj|samples|steps|frames).*",
-    re.IGNORECASE,
-)
-# The arguments of a robomimic or ManiSkill environment that say what an action means.
-_CONTROLS = ("control_freq", "controller_configs", "control_mode")
 
 
 class Assembler:
@@ -57,9 +43,7 @@ class Assembler:
         self.counts: dict[str, dict[str, int]] = {}
         self.choices = choices
         self.naming = Naming(choices, self.note)
-        self._environments: dict[str, Mapping[str, Any]] = {}
-        self._controls: dict[str, Any] = {}
-        self._attrs: list[tuple[str, Mapping[str, Any]]] = []
+        self._descriptions = Descriptions(self.note, ignores_conflicts=choices.ignore_attrs)
         self._draft = draft
         self._progress = progress
         self._streams = itertools.count()
@@ -114,24 +98,14 @@ class Assembler:
         return found | {name: columns[name] for name in needed}
 
     def describe(self, environment: Mapping[str, Any], table: str | None = None) -> None:
-        """Keep what the source says of its environment; of several files, what all agree on."""
-        if not environment:
-            return
-        earlier = self._environments.get(name := self._name(table), environment)
-        stored = handle_of(self._draft).index.attributes.get(ENVIRONMENT + name, {})
-        controls = _controls(environment)
-        for key, kept in (_controls(stored) | self._controls).items():
-            self._refuse_conflict(name, key, controls.get(key, kept), kept)
-        self._controls |= controls
-        shared = {key: value for key, value in earlier.items() if environment.get(key) == value}
-        if self._controls and not _controls(shared):  # Later imports are checked against them.
-            shared["env_args"] = {"env_kwargs": self._controls}
-        self._environments[name] = shared
+        """Keep what the source says of its environment."""
+        if environment:
+            index = handle_of(self._draft).index
+            self._descriptions.add_environment(index, self._name(table), environment)
 
     def keep_attrs(self, entries: Mapping[str, Any], table: str | None = None) -> None:
         """Keep what the source says of itself."""
-        self._attrs.append((self._name(table), entries))
-        self._with_attrs(handle_of(self._draft).index, *self._attrs[-1])  # To refuse early.
+        self._descriptions.add_attrs(handle_of(self._draft).index, self._name(table), entries)
 
     def keep_own(self, own: Mapping[str, Any]) -> None:
         """Keep both, as one of our exports has them. Its episodes' meta stays as it is."""
@@ -153,33 +127,7 @@ class Assembler:
                 )
             if lost:
                 self.note(f"The oldest {lost:,} steps of table {name!r} were evicted.")
-        new = {ENVIRONMENT + table: each for table, each in self._environments.items()}
-        for name in new.keys() - index.attributes.keys():
-            index = index.with_attribute(name, new[name])
-        for name in self._environments:
-            index = redaction.without_screening(index, name)
-        for name, entries in self._attrs:
-            index = self._with_attrs(index, name, entries)
-        return index
-
-    def _with_attrs(self, index: Index, table: str, entries: Mapping[str, Any]) -> Index:
-        for key, value in entries.items():
-            if (kept := attrs.of(index, table)).get(key, value) != value:
-                self._refuse_conflict(table, key, value, kept[key])
-                self.note(f"The table's attrs keep their {key!r}; the source has another.")
-            elif not attrs.fit(kept | {key: value}):
-                self.note(f"The source's {key!r} is too large for attrs, and was left out.")
-            else:
-                index = attrs.updated(index, table, {key: value})
-        return index
-
-    def _refuse_conflict(self, table: str, key: str, value: Any, kept: Any) -> None:
-        if value != kept and not (self.choices.ignore_attrs or _PROVENANCE.fullmatch(key)):
-            raise FormatError(
-                f"The source's {key!r} is {value!r:.300}, but table {table!r} has {kept!r:.300}. "
-                "Import it into another table; or, if its values mean the same, pass "
-                "ignore_attrs=True or --ignore-attrs."
-            )
+        return self._descriptions.applied_to(index)
 
     def episode(
         self, columns: Columns, meta: Mapping[str, Any], where: str, *, finished: bool = True
@@ -357,19 +305,6 @@ class Assembler:
 
     def _name(self, table: str | None) -> str:
         return handle_of(self._draft).name if table is None else table
-
-
-def json_object(value: Any) -> Mapping[str, Any]:
-    """A source's attribute that should be a JSON object, or its text. Any other gives nothing."""
-    with contextlib.suppress(ValueError):
-        value = json.loads(value) if isinstance(value, str) else value
-    return value if isinstance(value, Mapping) else {}
-
-
-def _controls(environment: Mapping[str, Any]) -> dict[str, Any]:
-    about = json_object(environment.get("env_args") or environment.get("env_info"))
-    arguments = json_object(about.get("env_kwargs"))
-    return {key: arguments[key] for key in _CONTROLS if key in arguments}
 
 
 def _marking_last(parts: Iterable[Columns]) -> Iterator[tuple[Columns, bool]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay._util import nested
 from diskreplay.formats import blocks, hdf5, sizes
-from diskreplay.formats.assembler import Assembler, json_object
+from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import (
     MOST_VALUES_IN_META,
@@ -18,6 +18,7 @@ from diskreplay.formats.columns import (
     last_row_flag,
     rows_between,
 )
+from diskreplay.formats.descriptions import json_object
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import flattened, top_of, unflattened
 from diskreplay.formats.readers import flat, roles

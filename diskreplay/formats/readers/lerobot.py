@@ -17,11 +17,11 @@ from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import arrow, blocks, images, sizes
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import FLAGS, NESTED_ROLES, how_to_map
+from diskreplay.formats.choices import how_to_map
 from diskreplay.formats.columns import OWN_META, Columns
 from diskreplay.formats.files import data_files
-from diskreplay.formats.flattening import keys_of, top_of
-from diskreplay.formats.readers import boundaries, records, roles
+from diskreplay.formats.flattening import keys_of
+from diskreplay.formats.readers import boundaries, lerobot_boundaries, records, roles
 from diskreplay.formats.readers.video import VideoFile
 from diskreplay.segment.frames.options import Video
 from diskreplay.segment.paths import shown_path
@@ -137,9 +137,7 @@ class _Dataset:
         """Whether a feature says which episode and task a row is of, or may end an episode."""
         if name not in self._paths:
             return name in (*PLACES, "timestamp")
-        is_hint = roles.is_like(f"(?!({roles.LIKE_ENV})$)({boundaries.HINT_NAMES})", name)
-        is_plain = top_of(self._paths[name]) not in NESTED_ROLES
-        return (is_hint and is_plain) or self._paths[name] in FLAGS or name == _DESCRIPTION
+        return name == _DESCRIPTION or lerobot_boundaries.may_end_episodes(name, self._paths[name])
 
     def _read_episode(self, rows: "_RowStream", places: Columns, file: Path) -> None:
         number, count = int(places["episode_index"].flat[0]), len(places["episode_index"])
@@ -158,50 +156,15 @@ class _Dataset:
                 "missing. LeRobot's tools do that when they renumber tasks. Import the original "
                 "dataset, or pass drop='annotation.*' or --drop 'annotation.*'."
             )
-        ends, splits = self._inner_ends(places, count, where)
+        ends = splits = np.zeros(count, bool)
+        if not self._own:
+            ends, splits = lerobot_boundaries.find(places, self._paths, where, self._assembler)
         steps = _RowStream(self._blocks(rows.take(count), number, about, count, where))
         for start, stop in blocks.pieces(ends | splits):
             meta = self._meta(number, about, nested.rows_of(places, slice(start, stop)))
             length, is_finished = stop - start, not splits[stop - 1]
             parts = (part | self._flags(part, number, length) for part in steps.take(length))
             self._assembler.episode_in_blocks(parts, meta, finished=is_finished)
-
-    def _inner_ends(self, places: Columns, count: int, where: str) -> tuple[Array, Array]:
-        """`boundaries.find` within one of the dataset's episodes."""
-        nowhere = np.zeros(count, bool)
-        if self._own:
-            return nowhere, nowhere
-        hints = {n: c.ravel() for n, c in places.items() if getattr(c, "size", 0) == count}
-        timestamps = hints.pop("timestamp", None)
-        frame_indexes, doubts = hints.pop("frame_index", None), {}
-        for name in [name for name in hints if name not in self._paths]:
-            del hints[name]
-        for name in list(hints):
-            is_flag = self._paths[name] in FLAGS
-            if is_flag or roles.is_like(roles.LIKE_LAST, name):
-                # Recorders go on for some rows after a flag, which then stays set.
-                is_set = hints[name] == (not self._assembler.choices.inverts(self._paths[name]))
-                hints[name] = is_set & ~np.logical_and.accumulate(is_set[::-1])[::-1]
-            if is_flag:
-                doubts[f"{name!r} is set within the episode"] = hints.pop(name)
-        evidence = boundaries.Evidence(
-            is_last=np.arange(count) == count - 1,
-            precedes_final=nowhere,
-            has_ids=True,
-            has_flags=True,
-            steps=timestamps if frame_indexes is None else frame_indexes,
-            are_step_numbers=frame_indexes is not None,
-            hints=hints,
-            jumps=nowhere,
-            matches=nowhere,
-            doubts=doubts,
-        )
-        return boundaries.find(
-            evidence,
-            self._assembler,
-            lambda rows: f"in {where} after row {rows.argmax():,}",
-            has_envs=False,
-        )
 
     def _episode_numbers(self, file: Path, count: int) -> Array:
         """For a file whose rows do not say which episode they are of."""

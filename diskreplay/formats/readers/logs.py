@@ -70,7 +70,7 @@ def _read(
     while True:
         with tempfile.TemporaryDirectory(prefix="diskreplay-") as folder:
             numbers = cells.Cells(assembler.choices.decimal, delimiters)
-            log = _Log(kind, Spill(folder), texts, numbers, assembler)
+            log = _LogReader(kind, Spill(folder), texts, numbers, assembler)
             parsed = records.merged(parse())
             if (block := next(parsed, None)) is None:
                 return
@@ -99,7 +99,7 @@ def _named(table: Any, places: Places) -> dict[str, Any]:
     return columns
 
 
-class _Log:
+class _LogReader:
     def __init__(
         self, kind: str, spill: Spill, texts: set[str], numbers: cells.Cells, assembler: Assembler
     ) -> None:

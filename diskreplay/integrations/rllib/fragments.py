@@ -15,7 +15,7 @@ from diskreplay.integrations.rllib.drawing import OUTPUTS, TIMESTEP
 from diskreplay.store.store import Store
 
 
-class _Tail(NamedTuple):
+class _FragmentEnd(NamedTuple):
     stream: int
     # The episode's next timestep, and how many steps had been added of all episodes.
     timestep: int
@@ -27,7 +27,7 @@ class Joiner:
 
     def __init__(self, store: Store, scale: ActionScale | None) -> None:
         self._store, self._scale, self._added = store, scale, 0
-        self._tails: OrderedDict[str, _Tail] = OrderedDict()
+        self._tails: OrderedDict[str, _FragmentEnd] = OrderedDict()
         self._free: list[int] = []
         self._columns = set(store.schema)
 
@@ -49,7 +49,7 @@ class Joiner:
         if fragment.is_done:
             self._free.append(stream)
         else:
-            self._tails[fragment.id_] = _Tail(stream, fragment.t, self._added)
+            self._tails[fragment.id_] = _FragmentEnd(stream, fragment.t, self._added)
         # An episode whose runner has died never ends. It is forgotten once all of it is evicted.
         horizon = self._added - (self._store.capacity or self._added)
         while self._tails and next(iter(self._tails.values())).added < horizon:
