@@ -6,7 +6,8 @@ The catalog has three parts, in the order in which their steps are, or will be, 
 
 A catalog can only grow at its end. So when one part gains timeslices, the parts after it are
 truncated and appended again. After a commit by another writer, for example, the handle's buffered
-and staged steps move behind the new segment's.
+and staged steps move behind the new segment's. A merge adds no steps: the committed timeslices stay
+where they are, and only get addresses in the merged segment.
 
 An update that cannot be done this way reports failure, and the table reader then builds a new
 catalog from all segments. That is also how dead steps are cleared out.
@@ -92,7 +93,8 @@ class CatalogUpdater:
         catalog = self.catalog
         old_state, state = self._index.table(self._table), index.table(self._table)
         has_commits = index is not self._index and self._has_commits(old_state, state, unflushed)
-        # A repair can change a table in any way.
+        # Not only a repair sets this mark, but every commit that an update cannot follow, such as
+        # a restore.
         if index.attributes.get(REPAIRED) != self._index.attributes.get(REPAIRED):
             return False
         if has_commits and not self.unflushed.is_empty and _may_revive_steps(old_state, state):
@@ -152,7 +154,9 @@ class CatalogUpdater:
     ) -> Array:
         """Attach the segments that the catalog lacks, and return their live records, oldest first.
 
-        `old_state` is what the catalog has seen. With None, it lacks all segments.
+        `old_state` is what the catalog has seen. With None, it lacks all segments. A merged segment
+        is new too, so the records may repeat steps that the catalog has. `Catalog.append_committed`
+        recognizes those steps.
 
         The index only says how many of the newest steps are live. So this walks from the newest
         segment back, and counts that number down by each segment's steps that are not deleted.
@@ -185,7 +189,8 @@ class CatalogUpdater:
         """Append the buffered and staged steps that the catalog lacks, and evict to the capacity.
 
         Returns whether the catalog then has as many live steps as the index and `unflushed` imply.
-        For a table of items that is not checked, since its index counts costs.
+        A table of items is not checked. Its index counts each item's *cost*, the amount of the
+        capacity that the item takes, which need not be its number of steps.
         """
         catalog, deleted = self.catalog, state.deleted
         buffers, stage = unflushed.buffers, unflushed.stage
@@ -204,6 +209,7 @@ class CatalogUpdater:
             new_records = [
                 buffer.records[max(start - buffer.first_slice_address, 0) :] for buffer in buffers
             ]
+            # Records that continue each other are joined, so they take only one slice row.
             records = timeslices.merged(timeslices.joined(new_records))
             live_limit = max(live_count - staged_count, 0)
             catalog.append(timeslices.live_part(records, deleted, live_limit))
@@ -225,6 +231,9 @@ class _StageUpdater:
 
     A stage has no records, only rows in the order of adding. This cuts the new rows into timeslices
     with the code that the writer uses later, so the steps get the ids that they will keep.
+
+    A step's *cell* is its id less the stage's first id. The top of `memtable/stage.py` shows how
+    rows, lanes and cells relate.
 
     Attributes:
         first_slice: The slice row at which the staged part begins.
@@ -272,7 +281,7 @@ class _StageUpdater:
             records["address"] += STAGED_STEPS
             records["slice_address"] += STAGED_SLICES
             if self._has_several_lanes:
-                if stage_rows is None:
+                if stage_rows is None:  # The new rows are in the order of the records already.
                     stage_rows = np.arange(start, stop)
                 lanes = catalog.append_interleaved(records, stage_rows, stage.grid.first_step_id)
                 self._row_numbers = lanes.row_numbers
@@ -283,8 +292,12 @@ class _StageUpdater:
     def _regions(self, stage: Stage) -> list[Region]:
         """The arrays that hold the staged steps, and those that hold their timeslices' own rows.
 
-        A staged timeslice's own row is the stage row of its last step, and that step's `next_obs`
-        is read there under the path of `obs`.
+        A timeslice's *own row* has what is stored once for each timeslice: the episode's meta, and
+        the observation after the last step. For a staged timeslice it is the stage row of its last
+        step, and that step's `next_obs` is read there under the path of `obs`.
+
+        Cells can exceed the number of rows, so the steps' region takes all addresses up to
+        `STAGED_SLICES`. A `Region` is (first address, stop address, arrays, row numbers).
         """
         arrays, schema = stage.rows.arrays, stage.grid.schema
         slice_arrays = {META: self._metas}

@@ -40,7 +40,7 @@ class WriterSnapshot(Protocol):
     rewrites: int
 
     def rows_of(self, table: str) -> object:
-        """A token that stays the same object for as long as the table's rows are unchanged."""
+        """A token that stays the same object while the table's rows are unchanged; may be None."""
 
     def unflushed(self, table: str, index: Index) -> Unflushed:
         """The table's rows that are not yet committed in `index`."""
@@ -76,7 +76,8 @@ class StoreReader:
         follow: The seconds between checks for new commits; None if reads never check.
         lock: Reads hold this lock and adds do not, so an add never waits for chunks to be decoded.
         cache: The decoded chunks of all tables.
-        files: Reads ranges of bytes from segment files.
+        files: Reads ranges of bytes from segment files. For a remote store, it may keep them in a
+            cache on the local disk.
         writer: The handle's writer, if it has one.
         readers: The table readers, which register themselves.
         has_settled: False while a newly opened store has not finished a read. The user has seen no
@@ -178,11 +179,14 @@ class StoreReader:
     def recover(self, error: CorruptionError) -> None:
         """Handle a file that could not be read. If this returns, the caller should read again.
 
-        It raises `error` if the file is really damaged or lost. Otherwise, either the disk cache's
-        copy was bad and is dropped, or GC has deleted the file. In that case a handle that follows,
-        writes or has not yet settled moves to the newest version. Any other handle goes on reading
-        the same steps and values from the files that merges have moved them to, or else raises
-        `GoneError`.
+        What this host has cached of the file may be bad: a remote file's copy on the local disk, or
+        a size that a network file system remembers. So `files.distrust` first drops that, and may
+        allow one more try.
+
+        After that, `error` is raised if the file is really damaged or lost. Otherwise GC has
+        deleted the file. A handle that follows, writes or has not yet settled then moves to the
+        newest version, unless it is pinned. Any other handle goes on reading the same steps and
+        values from the files that merges have moved them to, or else raises `GoneError`.
         """
         if not (names.is_segment(error.file) or names.is_labels(error.file)):
             raise error

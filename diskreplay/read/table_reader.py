@@ -66,7 +66,10 @@ class TableReader:
         return _NO_UNFLUSHED_ROWS if added is None else added.unflushed(self.name, index)
 
     def live_count(self) -> int:
-        """The number of live steps, or the items' cost. It needs no lock, and reads no segment."""
+        """The number of live steps. It needs no lock, and reads no segment.
+
+        For a table of items, it is their total cost: how much of the capacity they take.
+        """
         point = self.store_reader.latest_point()
         state, unflushed = point[0].table(self.name), self.unflushed(point)
         kept = unflushed.kept_buffered(state.deleted) + unflushed.kept_staged(state.deleted)
@@ -133,7 +136,8 @@ class TableReader:
 
         `seen_limit` is one more than the catalog's highest id, and `reserved_limit` one more than
         the highest id that any writer has reserved. The first is the stricter test. It cannot be
-        used if the steps with the highest ids may have been evicted, deleted or left behind.
+        used if the steps with the highest ids may be missing from the catalog: evicted, deleted,
+        left out of a copy, or undone by a restore.
         """
         index = self.store_reader.log.index
         is_copied_or_restored = (
@@ -197,7 +201,11 @@ class TableReader:
         return self._row_reader
 
     def _catch_up(self) -> CatalogUpdater:
-        """Update the catalog to what this read is to see, or else build a new catalog."""
+        """Update the catalog to what this read is to see, or else build a new catalog.
+
+        A new one is built at the first read and after a `release`, for a new schema, when the old
+        one is stale (see below), and when `CatalogUpdater.update` gives up.
+        """
         if self._is_half_changed:
             self.release()
         point = self.store_reader.point_to_read()
@@ -209,7 +217,7 @@ class TableReader:
         if row_reader is None or index is not self._index:
             row_reader = self._row_reader_for(index)
         # A forked child has no writer, and must forget the rows that its parent had added.
-        has_lost_writer = self._added_rows and not added
+        has_lost_writer = self._added_rows is not None and added is None
         rewrites = added.rewrites if added else 0
         is_stale = has_lost_writer or self._is_relocated or rewrites != self._rewrites
         if updater and (is_stale or updater.row_reader is not row_reader):

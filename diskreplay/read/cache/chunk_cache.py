@@ -210,7 +210,7 @@ class ChunkCache:
                 try:
                     slab.resize(slot_counts[slab], spare_bytes)
                 except (OSError, MemoryError) as error:
-                    if is_alarm(error):
+                    if is_alarm(error):  # A signal handler's timeout, not a lack of memory.
                         raise
                     slab.clear()
                     return False

@@ -23,6 +23,8 @@ STR_OVERHEAD = 60
 
 # The columns of `Slab.chunks`.
 _SLOT, _LAST_USE = 0, 1
+# Times are uint32, so no chunk that was used is older than this.
+_MAX_AGE = 2**32 - 1
 # The age of a chunk that was never used.
 _NEVER = 1 << 40
 
@@ -35,8 +37,9 @@ class Slab:
 
     Attributes:
         rows: The rows of all slots.
-        chunks: A row for each chunk of the table, cached or not: its slot or `ABSENT`, and the time
-            of its last use or 0. Times are those of `ChunkCache.tick`, which counts reads.
+        chunks: A row for each chunk, cached or not: its slot or `ABSENT`, and the time of its last
+            use or 0. Times are those of `ChunkCache.tick`, which counts reads. A chunk beyond the
+            last row is a miss, and the reader calls `cover` before it offers such a chunk.
         chunks_needed, mean_chunk_bytes: The number and the mean size of the column's chunks in all
             attached segments. The column's reader keeps both up to date.
         refused_bytes: The size of the chunks that were read again but found no slot, since the
@@ -86,14 +89,14 @@ class Slab:
         self._arena = Arena(self.layout)
         self.is_half_changed = False
 
-    def cover(self, addresses: int) -> None:
-        """Grow `chunks`, so that it has a row for every address up to `addresses`."""
-        self.chunks = grown(self.chunks, (addresses >> self.shift) + 1, (ABSENT, 0))
+    def cover(self, last_address: int) -> None:
+        """Grow `chunks`, so that it has a row for the chunk of each address to `last_address`."""
+        self.chunks = grown(self.chunks, (last_address >> self.shift) + 1, (ABSENT, 0))
 
     def recently_used(self, now: int, reads: int, *, cached: bool) -> int:
         """Count the cached chunks, or else the uncached ones, used in the last `reads` reads."""
         slots, times = self.chunks[1:].T
-        is_recent = (np.uint32(now) - times <= min(reads, ABSENT)) & (times > 0)
+        is_recent = (np.uint32(now) - times <= min(reads, _MAX_AGE)) & (times > 0)
         return int(np.count_nonzero(is_recent & ((slots != ABSENT) == cached)))
 
     def make_room(self, chunks: Array, now: int) -> tuple[Array, Array]:
@@ -161,9 +164,8 @@ class Slab:
 
         Frees the slots of the cached chunks that lose, and returns the indexes of the winners.
         """
-        slots = (self._clock_hand + np.arange(min(len(reuse_gaps), self.slots))) % max(
-            self.slots, 1
-        ) + 1
+        count = min(len(reuse_gaps), self.slots)
+        slots = 1 + (self._clock_hand + np.arange(count)) % max(self.slots, 1)  # Skips slot 0.
         self._clock_hand += len(slots)
         cached_chunks = self._chunk_in_slot.take(slots)
         # A slot that is neither free nor holds a chunk was lost to an interrupt. It gets the time
