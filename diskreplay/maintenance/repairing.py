@@ -76,7 +76,8 @@ def repair(
         mended_by_copies: list[DamagedFile] = []
         if any(damaged.file.startswith(_INDEX_FOLDERS) for damaged in damage):
             copies, mended_by_copies = spare_copies.find(backend)
-        # Plan on the store as it will be once the copies are put back.
+        # Plan on the store as it will be once the copies are put back. Writes to `preview`, as in
+        # `plan.apply`, go to the real store.
         preview = spare_copies.as_if_put_back(backend, copies)
         if copies:
             _, damage = find_damage(preview)
@@ -166,7 +167,8 @@ def _with_reserved_ids(state: TableState, *, of: TableState) -> TableState:
 
 def _sound_newest_index(backend: Backend, damage: list[DamagedFile]) -> Index | None:
     """Return the newest index, or None if it has to be rebuilt."""
-    # A damaged index or page that has `tags` is only a tag's, and not the newest version's.
+    # Tags are checked only if the newest index loads. So a damaged index or page that is reported
+    # with `tags` is needed only by those tags.
     if any(damaged.file.startswith(_INDEX_FOLDERS) and not damaged.tags for damaged in damage):
         return None
     if all(damaged.file != names.FLOOR for damaged in damage):
@@ -203,16 +205,17 @@ class _RepairPlan:
         self._kept_tags: dict[str, Tag] = {}
         index = _sound_newest_index(self._backend, damage)
         self.rebuilds_index = index is None
-        # `_other_damage` is the damage that `_adopt` does not find again by itself.
+        # `_other_damage` is the damage that `_plan_for` does not find again by itself.
         if index is None:
             rebuilt = rebuild_index.rebuild(workbench, [damaged.file for damaged in damage])
             self.unknown = rebuilt.unknown
             self._other_damage = [*damage, *rebuilt.damage]
-            self._adopt(rebuilt.salvaged)
+            self._plan_for(rebuilt.salvaged)
         else:
-            # All other files are checked again, since they may have read wrongly only once.
+            # Take over only the damage to the floor. All other files are checked again, so that a
+            # file is not given up because of one bad read.
             self._other_damage = [damaged for damaged in damage if damaged.file == names.FLOOR]
-            self._adopt(SalvagedVersion(workbench, index, workbench.survey_tables(index)))
+            self._plan_for(SalvagedVersion(workbench, index, workbench.survey_tables(index)))
 
     @property
     def index(self) -> Index:
@@ -238,16 +241,21 @@ class _RepairPlan:
                 raise StorageError(f"Another repair of {backend.location} was quicker.")
         else:
             self._commit_beside_writers(store_log)
+        # A file stays if the newest version or one of its tags still needs it.
         needed = store_log.index.files()
         for tag in store_log.index.tags.values():
             with contextlib.suppress(CorruptionError):  # The tag has been removed meanwhile.
                 needed |= log.load_tagged(backend, tag, store_log.index).files()
                 needed.add(names.index_file(tag.version))
+        # A lost floor is reported under the name of its folder, which must not be moved.
         for file in self.damage.keys() - set(names.FOLDERS) - needed:
             _set_aside(backend, file, self.index)
 
-    def _adopt(self, salvaged: SalvagedVersion) -> None:
-        """Make this the version to repair, and add the damage to its tags and to priorities."""
+    def _plan_for(self, salvaged: SalvagedVersion) -> None:
+        """Make `salvaged` the version to repair, and work out `damage` and the broken tags anew.
+
+        That checks the files of the version's tags and the saved priorities too.
+        """
         self.salvaged = salvaged
         self.damage = {damaged.file: damaged for damaged in self._other_damage} | salvaged.damage
         problems = {file: damaged.problem for file, damaged in salvaged.damage.items()}
@@ -268,7 +276,7 @@ class _RepairPlan:
                 committer.commit(partial(self._repaired_index, tables))
                 return
             newest = store_log.index
-            self._adopt(SalvagedVersion(workbench, newest, workbench.survey_tables(newest)))
+            self._plan_for(SalvagedVersion(workbench, newest, workbench.survey_tables(newest)))
         raise StorageError(
             f"Writers changed the damaged tables of {self._backend.location} at each of "
             f"{_ATTEMPTS} attempts, so the repair was not applied. Pause them, and try again."
@@ -297,7 +305,8 @@ class _RepairPlan:
         """Return `newest` with the repaired tables, and without the broken tags.
 
         Raises CommitConflict if the tags or those tables have changed since the plan was made. A
-        writer's reservation of ids does not count as a change.
+        writer's reservation of ids does not count as a change. Raises BelowHorizon if GC may have
+        deleted the repair's new segments. The result makes every handle read its tables anew.
         """
         planned = self.index
         if newest.tags != planned.tags:

@@ -1,8 +1,12 @@
 """Adds, draws and counts the items of one policy, and keeps their priorities.
 
-`packing.py` explains items and their costs. Users know an item by its *index*, which they get as
-`batch_indexes`. It is a serial number, so unlike a slot of RLlib's ring it is not used again for a
-later item. An item's priority is that of its first step.
+An item is a batch that is added, drawn and evicted whole, and its *cost* is the number of steps
+that it counts against the capacity. It is stored in *parts*, under one episode id: one in the *main
+table*, and any others, such as RNN states, in *side tables*. `packing.py` has the layout.
+
+Users know an item by its *index*, which they get as `batch_indexes`. It is a serial number, so
+unlike a slot of RLlib's ring it is not used again for a later item. An item's priority is that of
+its first step.
 """
 
 from collections.abc import Mapping, Sequence
@@ -65,7 +69,8 @@ class ItemTable:
         self.stale_updates = 0
         self._last_id_offset = self.counter(ID_OFFSET)
         # Only named priorities are saved, and saving is of no use in a temporary store.
-        saved_as = "rllib" if rllib_store.folder is None else None
+        is_temporary = rllib_store.folder is not None
+        saved_as = None if is_temporary else "rllib"
         selector = Uniform() if alpha is None else Prioritized(alpha=alpha, eps=0, name=saved_as)
         self.selector_state = SelectorState(self.handle, selector, rllib_store.randomness)
         self.selector_state.start_saving(shared=True)
@@ -76,9 +81,10 @@ class ItemTable:
         return self.handle.counter(f"{self.name}/{name}")
 
     def live_items(self) -> DrawableSteps:
-        """Bring all part tables to one version, and return the live items' first steps."""
+        """Update the main and side tables to one version; return the live items' first steps."""
         self.handle.require_open()
-        while True:
+        while True:  # Repeats if a commit comes between updating the main table and the others.
+            # `item_reader` takes the place of a view: it lets only an item's first step be drawn.
             drawable = self.handle.retry_if_collected(
                 self.selector_state.current, lambda _: self.item_reader
             )
@@ -88,7 +94,7 @@ class ItemTable:
                 return drawable
 
     def prepare_to_add(self, items: Items, priorities: Array | None) -> Items:
-        """Check new items, and return them with their parts under the full names of the tables.
+        """Check new items, and return them with their parts keyed by table name, not by suffix.
 
         In a prioritized table they get `priorities`, or else the highest priority so far.
         """
@@ -116,7 +122,7 @@ class ItemTable:
             if not priorities.min() >= least:  # Written so that NaN fails too.
                 bad = priorities[~(priorities >= least)][0]
                 raise UsageError(f"Priorities must be finite and above 0 ({least:.0e}), got {bad}.")
-            picker.checked_highest(priorities, "Priorities")
+            picker.checked_highest(priorities, "Priorities")  # Raises if one is too large.
 
     def counter_increments(self, costs: Array) -> dict[str, int]:
         """Return by how much each counter changes when items of these costs are added.
@@ -256,7 +262,7 @@ def add_items(
     prepared = [table.prepare_to_add(items, priorities) for table, items, priorities in additions]
     for table, items, _ in additions:
         increments = {**increments, **table.counter_increments(items.costs)}
-    rllib_store.before_add()
+    rllib_store.before_add()  # The first add records in the index that this buffer is adding.
     capacity = rllib_store.arguments["capacity"]
     item_writing.add_items(rllib_store.handle.writer_of, prepared, capacity, increments)
     for table, _, priorities in additions:

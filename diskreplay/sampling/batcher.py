@@ -5,6 +5,10 @@ parameter is `drawable` need the store reader's lock and the current drawable st
 both, so they are called like this:
 
     batch = batcher.read(batcher.sample, 256, None)
+
+Every batch is made by `_read_batch`, with the lock held, and perhaps on a `ReadAhead`'s thread.
+Not all go straight to the user: mixtures and the adapters in `integrations/` call these methods
+too, and build on the batch's keys.
 """
 
 import functools
@@ -124,13 +128,17 @@ class Batcher:
         self.read(lambda _: self.selector_state.load_saved(name))
 
     def start_saving_priorities(self, name: str, *, shared: bool) -> None:
-        """Load the priorities that are saved under `name`, and save them there from now on."""
+        """Load the priorities that are saved under `name`, and save them there from now on.
+
+        With `shared`, training runs that save under the same name merge their updates.
+        """
         self.read(lambda _: self.selector_state.start_saving(name, shared=shared))
 
     def check_arguments(self) -> None:
         """Raise if the episode ids, the view, the columns or the selector do not suit the table."""
         handle = self.handle
         if self.episode_ids is not None:
+            # Refuse only ids that never existed, and not those of evicted or deleted episodes.
             seen_limit = handle.read(lambda steps: steps.episode_id_limit)
             reserved_limit = handle.reader.state.next_episode_id
             unknown = handle.reader.never_issued(self.episode_ids, seen_limit, reserved_limit)
@@ -160,6 +168,7 @@ class Batcher:
             restriction = "" if self.episode_ids is None else " in the given episodes"
             groups = ""
             if isinstance(picker, WeightedPicker) and self.selector_state.episode_filter:
+                # `Weighted(shares=...)` draws only from the groups of episodes that have a share.
                 restriction += " with a share"
                 groups = f" {picker.describe_groups(drawable.steps)}"
             raise EmptyError(

@@ -43,6 +43,7 @@ class Handle:
 
     The *root* handle is the one that `diskreplay.open` made, and `other` makes the rest.
     Closing the root closes the session. Closing another handle flushes, and closes its own savers.
+    A `Saver` is what must be saved or given back at a close, such as a sampler's named priorities.
 
     Attributes:
         name: The table's name.
@@ -155,7 +156,10 @@ class Handle:
         return self.reader.read(action, *arguments)
 
     def writer(self) -> TableWriter:
-        """Return the table's writer. Raises if the handle is closed, or only reads."""
+        """Return the table's writer. Raises if the handle is closed, or only reads.
+
+        The table then counts as written by this session, so `restore` includes it by default.
+        """
         # Every add comes through here, so the calls that raise are made only when one will.
         if self._is_closed or self.session.writer is None:
             self.require_open()
@@ -164,7 +168,7 @@ class Handle:
         return self._table.writer  # type: ignore[return-value]
 
     def writer_of(self, name: str) -> TableWriter:
-        """Return the writer of any table of the session."""
+        """Like `writer`, but for any table of the session."""
         self.writer()  # Raises unless this handle can write.
         self.session.written_tables.add(name)
         table = self.tables.get(name) or self.other(name).tables[name]
@@ -191,15 +195,25 @@ class Handle:
             writer.count(increments)
 
     def serve_replay_buffer(self) -> None:
-        """Mark the writer as a training run's, whose liveness the table's run then records."""
+        """Mark the writer as that of a training library's replay buffer, not of a data collector.
+
+        This only changes the name under which it reserves ids. See `write/writer_names.py`.
+        """
         self.require_writer().serves_replay_buffer = True
 
     def set_repeatable(self, is_repeatable: bool) -> None:
-        """Choose whether the stored order of interleaved streams is kept independent of timing."""
+        """Choose whether the same adds must always store their steps in the same order.
+
+        Otherwise the order of interleaved streams depends on when background flushes happen.
+        """
         self.require_writer().is_repeatable = is_repeatable
 
     def fence(self, is_taken_over: Callable[[Index], bool]) -> None:
-        """Set this table's rows aside if their commit finds that another run has taken it over."""
+        """Keep this writer's rows out of the table once another training run has taken it over.
+
+        Each commit calls `is_taken_over` with the index that it builds on. If that returns True,
+        the table's unflushed rows go to a new table instead.
+        """
         self.require_writer().fences[self.name] = is_taken_over
 
     def save_all(self) -> None:
@@ -207,7 +221,7 @@ class Handle:
         self.session.save_all()
 
     def is_in_a_call(self) -> bool:
-        """Return whether this thread holds one of the session's locks, as a handler may find."""
+        """Return whether this thread holds either lock, as when a signal has interrupted a call."""
         return self.session.is_in_a_call()
 
     def flush_if_writing(self) -> None:

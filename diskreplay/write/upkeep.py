@@ -2,8 +2,9 @@
 
 No process is in charge of a store, so its writers take turns. A *turn* merges small segments, moves
 old parts of each table's segment list into page files, prunes labels and the list of deleted
-episodes, and then collects garbage if that is due. A writer takes a turn when its flush is a
-multiple of `COMMITS_PER_TURN` among the flushes of all writers, or when GC is overdue.
+episodes, and then collects garbage if that is due. `Index.batches` counts all writers' commits that
+added or changed steps. A writer takes a turn when its flush brings that count to a multiple of
+`COMMITS_PER_TURN`, or when GC is overdue.
 """
 
 import collections
@@ -89,7 +90,7 @@ class Upkeep:
             self._background.schedule(self._do_due_work, 0)
 
     def after_edit(self, index: Index) -> None:
-        """After a commit that may have dropped steps, take a turn if a deleted list is long."""
+        """After an edit that drops steps, request a turn if a table lists many deleted episodes."""
         if any(map(deletions.has_many_deleted_ranges, index.tables.values())):
             self.request_turn(busy=self._is_busy)
 
@@ -166,7 +167,8 @@ class Upkeep:
 
     def _compact(self, table: str) -> None:
         """Do the table's due merges, until none is left or one cannot be done now."""
-        # The rounds are limited, since other writers' commits could keep this one merging forever.
+        # At most one merge for each commit between two turns. Without a limit, other writers'
+        # commits could keep this writer merging forever.
         for _ in range(COMMITS_PER_TURN):
             index = self._log.index
             state = index.table(table)
@@ -179,7 +181,7 @@ class Upkeep:
             check = partial(self._check_merge_cancelled, is_quick=is_quick)
             try:
                 if not compaction.merge(self._log, self._committer, index, table, inputs, check):
-                    return
+                    return  # Another commit has made the merged segment out of date.
             except compaction.MergeCancelled:
                 return
             except CorruptionError as error:
@@ -201,13 +203,14 @@ class Upkeep:
 
         A merge can wait, so it must not take the space that the next commit needs.
         """
+        # `kept / cost` is the share of a segment that was not deleted. Evicted steps count too.
         size = sum(segment.size * segment.kept // max(segment.cost, 1) for segment in inputs)
         self.disk_space.make_room(size)
         free_bytes = self._log.backend.free_bytes()
         return free_bytes is None or free_bytes >= 2 * size
 
     def _prune_labels_if_due(self, table: str) -> None:
-        """Remove the table's needless labels, if enough has changed since the last time.
+        """Remove the labels of deleted and evicted episodes, and those that later ones replace.
 
         Pruning reads all label files. So it waits until episodes were deleted, or, in a table with
         a capacity, until more than half of the segments of last time are gone.
@@ -240,7 +243,8 @@ class Upkeep:
         is_due = versions_since_gc >= garbage_collection.INDEXES_KEPT or self._is_gc_overdue()
         if not is_due and not self._is_gc_time_known:
             # Date the last GC by its index file. If each writer counted from its own start, writers
-            # that each live for a moment would never find GC overdue.
+            # that each live for a moment would never find GC overdue. The versions are in rising
+            # order, so if that file is gone, the next one stands in for it.
             ages = garbage_collection.index_ages(self._log.backend)
             age = next((ages[version] for version in ages if version >= index.gc_version), 0.0)
             self._last_gc_time = time.monotonic() - age
@@ -249,8 +253,8 @@ class Upkeep:
         if is_due:
             self._last_gc_time = time.monotonic()
             self._is_gc_time_known = True
-            # A short grace period is a choice about readers. Uncommitted files keep the default
-            # period, since they may belong to an import that is still running.
+            # A short grace period is a choice about readers. Litter, which is temporary files and
+            # those in `staging/`, gets at least the default: a running import may still need it.
             garbage_collection.collect_garbage(
                 self._log,
                 self._committer,
