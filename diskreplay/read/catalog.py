@@ -279,7 +279,10 @@ class Catalog:
         self._note_change(last_kept)
 
     def delete(self, deleted: IdRanges) -> None:
-        """Make all steps dead of the episodes whose ids are in `deleted`."""
+        """Make all steps dead of the episodes whose ids are in `deleted`.
+
+        Items cannot be deleted, so `live_cost` stays as it is.
+        """
         episodes = self.episodes
         # These are views, so the assignment below changes the catalog.
         first, stop = episodes.first[: episodes.count], episodes.stop[: episodes.count]
@@ -366,7 +369,10 @@ class Catalog:
         return True
 
     def _extend_slices(self, slice_rows: Array, records: Array) -> None:
-        """Add each record's steps to the given timeslice, which is the last of its episode."""
+        """Add each record's steps to the given timeslice, which is the last of its episode.
+
+        The timeslices are staged, and all rows of a stage agree in `has_next_obs`, so that stays.
+        """
         slices = self.slices
         slices.stop[slice_rows] += records["length"]
         slices.slice_address[slice_rows] = records["slice_address"]
@@ -472,6 +478,7 @@ class Catalog:
         rows of the timeslices that have moved.
         """
         slices, first_ids = self.slices, records["first_id"]
+        # The positions of each record's first and last old step enclose the timeslices that move.
         end_positions = self.step_ids.find(np.concatenate([first_ids, first_ids + old_counts - 1]))
         if (end_positions < 0).any():
             raise CatalogMismatch("a step has changed its id")
@@ -480,7 +487,7 @@ class Catalog:
         # Look for each timeslice's last step, since a merge leaves out first steps that are dead.
         last_ids = slices.id0[candidates] + slices.stop[candidates] - 1
         new_records, steps_left = timeslices.locate_ids(records, last_ids)
-        has_moved = steps_left > 0
+        has_moved = steps_left > 0  # Otherwise none of the records has that step.
         moved_rows: Array = candidates[has_moved]
         new_records = new_records[has_moved]
         slices.address0[moved_rows] = new_records["address"] - new_records["first_step"]

@@ -47,7 +47,8 @@ class ColumnReader:
     Attributes:
         arrays: The arrays that hold the column in a segment. A column of `obs` can have two: one
             with a row for each step, and one with the last next observation of each timeslice.
-        patch_path: The column's path if patches may hold it, and otherwise None.
+        patch_path: The column's path if it was added or replaced after the table's first add, so
+            that patches may hold it. Otherwise None.
         slab: The column's cached chunks.
     """
 
@@ -124,7 +125,7 @@ class ColumnReader:
         """Divide the chunks that a read has missed into tasks, and make room for them in the slab.
 
         `missing` are the flat indexes of the `addresses` whose rows in `out` are still to be
-        filled. `now` is the time of the read, or None if nothing is to be cached.
+        filled. `now` is the read's `ChunkCache.tick`, or None if nothing is to be cached.
         """
         slab = self.slab
         # Chunk i is needed for `places[edges[i] : edges[i + 1]]`.

@@ -18,6 +18,7 @@ class ColumnSelection:
     """The columns that a caller wants, and how to nest their arrays in the result.
 
     `next_obs` is not a column of its own: its values are those of `obs`, read at other addresses.
+    Only in a table of items, whose `schema.obs` is empty, is it a column like any other.
 
     Attributes:
         trees: By top-level name: a column's path, or nested containers of paths. An example is

@@ -251,6 +251,7 @@ class DrawableSteps:
             walks_on &= slices.first.take(current) > old_high
 
         # Where the lower bound lies beyond a timeslice, walk on to the timeslice that holds it.
+        # With frame stacks, for example, an eviction also makes the next few live steps undrawable.
         # If the episode's live steps begin later still, a later row in `rows` does that walk.
         current, stop = rows, slices.stop.take(rows)
         walks_on = stop < low

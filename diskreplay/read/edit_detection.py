@@ -31,6 +31,7 @@ def edit_state_of(index: Index, table: str) -> EditState:
 
 def hold_the_same_steps(old: Index, new: Index) -> bool:
     """Whether all tables have the same steps and values at both versions, in whatever files."""
+    # `batches` counts the commits that added or changed steps, which a merge does not.
     return (old.store_id, old.batches) == (new.store_id, new.batches) and all(
         old.table(name).live == state.live and edit_state_of(old, name) == edit_state_of(new, name)
         for name, state in new.tables.items()

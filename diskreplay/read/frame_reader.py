@@ -114,7 +114,7 @@ def _decode_gop(miss: _MissingFrames, gop: GopPackets) -> None:
 def _cache_frames(miss: _MissingFrames, now: int) -> None:
     """Offer the frames that were just decoded to the slab, and copy in those that it takes."""
     slab = miss.reader.slab
-    slab.cover(miss.addresses.item(-1))
+    slab.cover(miss.addresses.item(-1))  # Grow its table of chunks up to the highest address.
     chosen, slots = slab.make_room(miss.addresses, now)
     kernels.copy_rows(miss.out, miss.places.take(miss.edges.take(chosen)), slab.rows, slots)
     slab.admit(miss.addresses.take(chosen), slots)

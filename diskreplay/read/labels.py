@@ -1,6 +1,10 @@
 """Applies labels: the entries that `update_meta` has put on top of episodes' stored meta.
 
 A table has a list of label files, and the entries of later files win.
+
+A merge never copies labels into a segment, but it does set the stored values that they replace to
+null, to save space. That matters only to a handle that stays at an old version and reads the merged
+segments (see `relocation.py`): it may find a null in place of a value that it should still show.
 """
 
 import copy

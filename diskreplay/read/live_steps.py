@@ -262,7 +262,12 @@ class LiveSteps:
     def draw_goals(
         self, slice_rows: Array, timesteps: Array, rules: Array, chances: Array, total: int
     ) -> tuple[Array, Array, Array, Array]:
-        """Choose goals for these steps. `kernels.plain.draw_goals` has arguments and results."""
+        """Choose the goals of these steps for goal-conditioned learning, such as hindsight replay.
+
+        Each of the `rules` gives each step a goal: an observation of the step's own episode, or one
+        of `total` steps at random. `chances` are the random numbers that decide.
+        `kernels.plain.draw_goals` has the shapes and the results.
+        """
         slices = self._slices
         links = slices.first, slices.stop, slices.previous, slices.next
         ranges = *links, slices.episode, slices.address0, slices.next_obs_address

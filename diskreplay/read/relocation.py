@@ -3,6 +3,9 @@
 Garbage collection deletes the segments that a merge has replaced. Their live steps are then in
 newer segments, under the same ids. So the catalog keeps its steps, slice rows and positions, and
 only its addresses change. Steps that were added after its version stay invisible.
+
+A relocated catalog is only read from: the `TableReader` builds a new one in place of updating it.
+So what only updates use, such as `SliceArrays.has_next_obs`, is left as it was.
 """
 
 import numpy as np

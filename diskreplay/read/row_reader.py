@@ -34,7 +34,8 @@ from diskreplay.storage.index import Segment
 from diskreplay.storage.readable_backend import RangeReader, ReadableBackend
 
 _TASKS_PER_FETCH = 32
-# Less than this is decoded before another thread could begin to help.
+# Less than this is decoded before another thread could begin to help. From this size on, decoding
+# takes the default number of threads, which `thread_count=0` asks for.
 _LEAST_PARALLEL_BYTES = 1 << 20
 
 
@@ -61,6 +62,7 @@ class RowReader:
         for array in encoding.stored_arrays(schema):
             arrays.setdefault(array.path, []).append(array)
         layouts = {path: column_arrays[0].column.layout for path, column_arrays in arrays.items()}
+        # Text is stored as JSON strings, so it is parsed too.
         self._json_paths = {
             path
             for path, column_arrays in arrays.items()
@@ -210,7 +212,7 @@ class RowReader:
         """
         cache = self._cache
         if admits := cache.is_admitting:
-            cache.provide_for([column.slab for column in misses])
+            cache.provide_for([column.slab for column in misses])  # This may give them more slots.
         # One fetch reads one file of each segment, so each patched column is fetched apart.
         tasks_by_patch: dict[str | None, list[DecodeTask]] = {}
         for column, miss in misses.items():

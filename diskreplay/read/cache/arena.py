@@ -22,13 +22,14 @@ class Arena:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._pages: mmap.mmap | None = None
-        # The bytes that the last array took.
+        # The bytes that the previous array took.
         self._size = 0
 
     def resized(self, rows: int, spare_bytes: int) -> Array:
-        """Return an array of `rows` rows that begins with the last array's. The first one is zeros.
+        """Return an array of `rows` rows that begins with the rows of the previous array.
 
-        The last array must not be used any more. If the map is too small or far too large, this
+        The first call returns all zeros. Rows that a later call adds may hold anything, and the
+        previous array must not be used any more. If the map is too small or far too large, this
         makes a new one, with `spare_bytes` of virtual memory to grow into. Raises OSError if that
         is refused.
         """
