@@ -25,6 +25,7 @@ class TemporaryFolder:
     def __init__(self) -> None:
         remove_orphans()
         self.path = tempfile.mkdtemp(prefix=_PREFIX, suffix=f".{processes.own_name()}")
+        # `True` is `ignore_errors`. Higher priorities run first, so handles flush (at 100) before.
         multiprocessing.util.Finalize(self, shutil.rmtree, (self.path, True), exitpriority=50)
 
 

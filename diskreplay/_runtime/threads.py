@@ -160,6 +160,8 @@ def _run_elsewhere(action: Callable[[], T], submit: Callable[[Callable[[], None]
 class Worker:
     """Like `uninterrupted`, but consecutive calls share a thread, which ends when it has been idle.
 
+    A call moves to that thread from any caller, not only from the main thread.
+
     glibc keeps freed memory for each thread, so large work on ever new threads uses more memory.
     """
 

@@ -64,7 +64,10 @@ class StepSize:
 
     @classmethod
     def of_rows(cls, schema: Schema, columns: Columns, slices: float) -> "StepSize":
-        """Measure by compressing the first few megabytes of `columns`. `slices` is passed on."""
+        """Measure by compressing the first few megabytes of `columns`.
+
+        The rows do not show how many timeslices there are for each step, so `slices` gives that.
+        """
         wanted_rows = max(_SAMPLE_BYTES // schema.step_bytes, _chunk_rows(schema))
         count = min(row_count(columns), wanted_rows)
         total_disk = total_raw = 0
@@ -81,7 +84,7 @@ class StepSize:
                 packets = codec.encode_ranges(padded, np.array([padded_count]))
                 raw_bytes = rows.nbytes
                 disk_bytes = sum(map(len, packets)) * count // padded_count
-            # On a few rows, the overhead of a chunk would outweigh the data.
+            # On a few rows, the overhead of a chunk would outweigh the data, so allow it only 2%.
             total_disk += min(disk_bytes, int(1.02 * raw_bytes))
             total_raw += raw_bytes
         return cls(total_disk / count, total_raw / count, slices, rough=count < _chunk_rows(schema))
@@ -125,7 +128,8 @@ class StepSize:
 class CapacityGuard:
     """Checks one handle's table against the disk and the RAM, and gives each warning only once.
 
-    `mode` is the user's `capacity_check`, and `cache` is the size of the read cache in bytes.
+    `name` is what messages call the table, such as "table 'a' of /data/store". `mode` is the user's
+    `capacity_check`, and `cache` is the size of the read cache in bytes.
     """
 
     def __init__(self, backend: Backend, name: str, mode: CapacityCheck, cache: int) -> None:

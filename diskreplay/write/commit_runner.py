@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 @dataclass
 class WriterStats:
-    """What a writer has done so far.
+    """What a writer has done so far. Each field is a public key of `Store.stats`.
 
     Attributes:
         commits: How many pending commits it has stored.
@@ -126,6 +126,7 @@ class CommitRunner:
 
     def rescue(self, foreign: PendingCommit) -> str:
         """Store another store's pending commit in this store. Returns a message that says so."""
+        # The tables keep their names. The cause is empty, since the result is the only message.
         targets = {table: target.for_set_aside("") for table, target in foreign.targets.items()}
         self._store_one(
             PendingCommit(
@@ -199,7 +200,8 @@ class CommitRunner:
 
         The file is named for the version `lead` ahead of the newest: see `retry_with_new_names`.
         """
-        # With these, a repair can order the segments and tell whole commits if the index is lost.
+        # If the index is lost, a repair sorts segments by `order`, and tells by `flush` whether all
+        # the segments of a commit are there. `staged` marks a transaction, not a memtable's stage.
         order = index.version, pending.commit.number
         flush = pending.commit.writer, pending.commit.number, len(pending.buffers)
         with_counts = index_change.with_counts(pending, index)

@@ -81,6 +81,7 @@ def next_due_merge(state: TableState, most_raw_bytes: float) -> AdjacentSegments
             return segments[best_start:stop]
     budgets = state.budgets()
     for segment in segments:
+        # `kept` leaves out the deleted steps, which `dead` counts, and the budget the evicted ones.
         live_steps = min(segment.kept, budgets[segment.file.name])
         is_mostly_waste = segment.dead > live_steps or _is_mostly_replaced(segment)
         if is_mostly_waste and segment.raw_bytes <= most_raw_bytes:
@@ -254,7 +255,10 @@ def _is_mostly_replaced(segment: Segment) -> bool:
 
 
 def _full_weight_with_capacity(segment_count: float, table_weight: float) -> int:
-    """Return the weight up to which the segments of a table with a capacity are merged."""
+    """Return the weight up to which the segments of a table with a capacity are merged.
+
+    While the table has few segments, that is `_SMALLEST_FULL_WEIGHT`, so only tiny ones are merged.
+    """
     share = _LARGEST_SHARE if segment_count > _SEGMENTS_LEFT_UNMERGED else 0
     return min(max(int(share * table_weight), _SMALLEST_FULL_WEIGHT), FULL_WEIGHT)
 

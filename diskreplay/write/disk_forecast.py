@@ -90,12 +90,13 @@ def measure(backend: ReadableBackend, newest: Index) -> dict[str, WriteRate]:
     """Return the write rate of each table that the last flushes added to.
 
     It goes by the ages of the index files, so it also works for writers that have ended. The result
-    is empty if the flushes span less than a second.
+    is empty if the store has had only one flush, or the flushes span less than a second.
     """
     all_ages = garbage_collection.index_ages(backend)
     ages = {version: age for version, age in all_ages.items() if version <= newest.version}
     recent_indexes = _load_indexes(backend, list(ages)[-_VERSIONS_SAMPLED:], newest)
-    # The index before and after each flush. `Index.batches` counts the commits of flushes.
+    # The index before and after each flush. `Index.batches` counts the commits that add or change
+    # steps, so the rarer ones, such as an import or an `update_meta`, pass for flushes here.
     flushes = [
         (before, after)
         for before, after in itertools.pairwise(recent_indexes)

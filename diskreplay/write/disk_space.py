@@ -142,7 +142,7 @@ class DiskSpaceKeeper:
         if not dropped.sizes:
             return False
         # A file may be deleted if an old index shows that it was committed, or if its name is below
-        # the horizon. Older indexes than these may be gone, so older files need the horizon.
+        # the horizon. Indexes before the last `INDEXES_KEPT` may be gone, so raise it to there.
         horizon = max(horizon, dropped.newest.version - garbage_collection.INDEXES_KEPT)
         files = []
         for name, size in self._reclaimer.deletable(dropped, horizon).sizes.items():

@@ -37,7 +37,10 @@ class IdBlock(NamedTuple):
 
     @property
     def is_wasteful(self) -> bool:
-        """Whether more ids are left than the normal growth of reservations would explain."""
+        """Whether more ids are left than the normal growth of reservations would explain.
+
+        A writer that closes then gives its episode ids back: see `give_back_episodes`.
+        """
         return self.available > max(self.min_reservation, 3 * self.used)
 
     def reservation_size(self, needed: int) -> int:
@@ -50,7 +53,10 @@ class IdBlock(NamedTuple):
         return max(self.min_reservation, 2 * (self.used + needed))
 
     def adjoins(self, count: int, stop: int) -> bool:
-        """Whether a reservation of `count` ids that ends at `stop` directly follows this block."""
+        """Whether a reservation of `count` ids that ends at `stop` directly follows this block.
+
+        An empty reservation always does, since it leaves the block as it is.
+        """
         return not count or stop - count == self.stop
 
     def with_reserved(self, count: int, stop: int) -> "IdBlock":
@@ -88,9 +94,9 @@ def reserve(
 
     The new ids end at the returned table's `next_step_id` and `next_episode_id`.
 
-    The index also notes who reserved the step ids, and up to which id none of them is waiting for
-    a flush. A transaction's ids are all noted that way at once: its steps are committed without a
-    flush, and no sampler sees them before that.
+    The index also gets a `Reservation` for the step ids. It names the writer, and has a mark,
+    `stored`, below which no step is waiting for a flush. Flushes raise that mark. A transaction's
+    mark begins at the end: its steps are committed without a flush, and no sampler sees them first.
     """
     attempts: list[TableState] = []
 

@@ -51,6 +51,7 @@ def pruned_files(
         needed = {episode: content.labels[episode] for episode in ids[is_needed].tolist()}
         kept = labels.without_replaced(needed, later_labels)
         if kept != content.labels:
+            # An episode whose values are all replaced is still in `kept`, so it stays unfinished.
             kept_unfinished = [episode for episode in content.unfinished if episode in kept]
             kept = {episode: entries for episode, entries in kept.items() if entries}
             if kept or kept_unfinished:

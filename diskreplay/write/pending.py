@@ -94,9 +94,10 @@ class PendingWrites:
         appenders: By table, the rows that are not sealed yet.
         counts: What the next pending commit will add to the index's counters.
         unsealed_bytes: About how many bytes were added since the last sealing.
-        seal_count: How often `seal` has been called.
+        seal_count: How often `seal` has been called. The writer arranges a flush for each value.
         revision: Rises with every change, so that a reader can tell which of two values is newer.
-        rewrites: Rises when unflushed rows are moved to other episodes or tables.
+        rewrites: Rises when unflushed rows are moved to other episodes or tables. A reader then
+            builds its catalog again.
     """
 
     commits: tuple[PendingCommit, ...] = ()
@@ -117,7 +118,7 @@ class PendingWrites:
         return total
 
     def rows_of(self, table: str) -> Appender | None:
-        """Return the table's appender. Readers compare it by identity, to notice new rows."""
+        """Return the table's appender, as a token for readers: new rows make it another object."""
         return self.appenders.get(table)
 
     def unflushed(self, table: str, index: Index) -> Unflushed:
@@ -199,7 +200,8 @@ class PendingWrites:
     def seal(self, committer: Committer, keeps_stages: bool = False) -> None:
         """Move the unsealed rows and counts of all tables, if any, into a new pending commit.
 
-        With `keeps_stages`, the staged steps stay in their appenders.
+        With `keeps_stages`, the staged steps stay in their appenders. Closing a stage decides the
+        order of its steps, and some writers must not leave that to the timing of a flush.
         """
         self.forget_landed()
         buffers, targets = {}, {}

@@ -128,6 +128,7 @@ def _rebase_table(
         new_ids={old_id: first_id + offset for offset, old_id in enumerate(renumbered)},
         lost_steps={old_id: first_timesteps[old_id] for old_id in renumbered},
         returns=stored_returns | dict.fromkeys(renumbered, 0.0),
+        # A restore may have removed any episode that has no unflushed rows.
         linkable=with_rows if is_restored else None,
     )
 
@@ -152,7 +153,7 @@ def _rebase_table(
         for tail in _finished_without_steps(set_aside):
             if not deleted.contains(np.array([tail.episode_id])).any():
                 draft.update_appender(table, Appender.finish_episode, tail)
-        draft.seal(committer)
+        draft.seal(committer)  # A flush that is under way stores only what is sealed.
 
 
 class _EpisodeRewriter:

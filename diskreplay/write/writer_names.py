@@ -4,7 +4,7 @@ A name tells what kind of writer added to a table. That matters when a training 
 saved state, which must not cut off the steps of a data collector that is still running.
 
     3f2a9c1e              the replay buffer of a training library
-    draft-3f2a9c1e        a transaction
+    draft-3f2a9c1e        a transaction, called a *draft* here, as in the stored name
     3f2a9c1e@<process>    any other writer, called a *collector* here
 """
 
