@@ -14,13 +14,12 @@ from diskreplay.errors import CorruptionError, reporting
 from diskreplay.maintenance.dead_data import TableWaste, WasteInspector, last_outdated_index
 from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.sampling.priorities.save_folder import SaveFolder
-from diskreplay.storage import deletions, garbage_collection, names, paging
+from diskreplay.storage import deletions, garbage_collection, names, paging, restoring
 from diskreplay.storage.commit import Committer
 from diskreplay.storage.early_deletion import Reclaimer, is_disk_full
 from diskreplay.storage.index import Index, LabelFile
 from diskreplay.storage.locations import Location, StorageOptions, backend_for
 from diskreplay.storage.log import Log, load_newest
-from diskreplay.storage.restoring import mark
 from diskreplay.write import compaction, label_pruning
 
 T = TypeVar("T")
@@ -84,6 +83,7 @@ def gc(
             if not is_disk_full(error):
                 raise
             files = _collect_garbage_on_a_full_disk(log, grace_seconds)
+    # The report leaves out head markers and spare copies, which only repeat indexes and pages.
     files = [name for name in files if not name.startswith(names.HEAD)]
     return {"files": files, "bytes": sum(sizes.get(name, 0) for name in files)}
 
@@ -150,12 +150,14 @@ def _try_to_merge(
     index = log.refresh()
     # The merge drops the meta that labels hide. But a restore may have taken those labels back
     # since the inspection, and then that meta is needed again.
-    was_restored = mark(index, table) != mark(inspection.at_index, table)
+    was_restored = restoring.mark(index, table) != restoring.mark(inspection.at_index, table)
     labels = None if was_restored else inspection.waste.labels
     if not set(inputs) <= set(index.table(table).segments):
         return False
     try:
-        return compaction.merge(log, committer, index, table, inputs, lambda: None, labels)
+        return compaction.merge(
+            log, committer, index, table, inputs, check_cancelled=lambda: None, labels=labels
+        )
     except CorruptionError as error:
         if error.file in log.refresh().files():
             raise
@@ -249,8 +251,9 @@ def _collect_garbage_on_a_full_disk(log: Log, grace: float) -> list[str]:
     if deleted:
         reclaimer.delete(deleted)
     else:
+        # Keep the few old indexes by whose ages GC tells when the grace period has passed.
         spared = garbage_collection.witness_versions(log.backend, log.index, grace)
-        deleted = reclaimer.delete_indexes(1, spared)
+        deleted = reclaimer.delete_indexes(newest_kept=1, spared=spared)
     try:
         return deleted + _collect_garbage(log, grace)
     except OSError as error:

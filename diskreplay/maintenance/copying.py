@@ -121,6 +121,7 @@ def _copy_opened(
     handle = handle_of(source)
     index = handle.index
     target_path = Path(target.location)
+    # The stores of a Tune sweep's further trials are the only ones that belong inside another.
     is_trial = target_path.parent == Path(source.path, names.TRIALS)
     if target_path.is_relative_to(source.path) and not is_trial:
         raise UsageError(f"The copy {target.location} lies within its source. Put it elsewhere.")

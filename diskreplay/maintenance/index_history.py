@@ -78,7 +78,8 @@ class IndexHistory:
     def predates_first_lost_commit(self, name: str) -> bool:
         """Return whether the file is known to be no younger than the first lost commit.
 
-        A file that is younger than that commit's head marker belongs to an attempt that failed.
+        A file that is younger than that commit's head marker cannot be part of the commit. It
+        belongs to a later commit, or to an attempt that failed.
         """
         first_lost_version = self.base.version + 1 if self.base else 1
         marker = self.files.get(names.numbered(names.HEAD, first_lost_version))

@@ -104,13 +104,15 @@ def encode_segments(
             records = timeslices.joined(live_by_segment)
             if choice.episodes is not None:
                 records = records[np.isin(records["episode_id"], choice.episodes)]
-            # Clear what the records say about columns that the copy lacks.
+            # Clear what the records say about columns that the copy lacks. `jumps` marks a
+            # discontinuity: an obs that is not the previous step's next_obs.
             if not schema.obs:
                 records["has_next_obs"] = records["jumps"] = False
             if schema.rewards is None:
                 records["reward_sum"] = 0
             for segment_records in _split_records(records, most_steps):
-                origin = encoding.SegmentOrigin(draft, table, (0, next(segment_numbers)))
+                # A flush's order starts with a version, so the 0 sorts these before later flushes.
+                origin = encoding.SegmentOrigin(draft, table, order=(0, next(segment_numbers)))
                 yield _encode_segment(origin, schema, reader, segment_records, recoded, labels)
 
 

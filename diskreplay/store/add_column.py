@@ -247,8 +247,9 @@ class _Patcher:
         if schema.rewards in paths:  # New rewards also replace the running sums in the records.
             stops = segment.records["first_step"] + segment.records["length"]
             reward_sums = self._values.reward_sums(segment.episode_indexes, stops)
+        new_index = with_schema(index, self._table, schema)
         data, header = encoding.encode_patch(
-            encoding.SegmentOrigin(with_schema(index, self._table, schema), self._table, ()),
+            encoding.SegmentOrigin(new_index, self._table, order=()),
             schema,
             paths,
             segment.records,

@@ -66,6 +66,7 @@ def _deletion_change(
     if not len(ids):
         return None
     rows = steps.require_episodes(ids)
+    # A writer may still add to these episodes, so the index has to remember their deletion longer.
     unfinished = ids[~steps.are_finished(rows)]
     ranges = steps.step_ranges(rows)
     lost_steps_by_file: collections.Counter[str] = collections.Counter()
@@ -93,7 +94,7 @@ def resize(handle: Handle, capacity: int | None) -> None:
     table_writer.writer.flush()
     handle.check_capacity(capacity)
     index = table_writer.writer.flush_and_commit(change)
-    table_writer.forget_asked_capacity()
+    table_writer.forget_asked_capacity()  # Cancel any waiting commit of the capacity from `open`.
     _after_dropping_steps(table_writer.writer, index)
 
 
@@ -181,7 +182,7 @@ def restore(handle: Handle, name: str, requested: list[str] | None) -> int:
 
     while True:
         writer.refresh()
-        if is_undo:
+        if is_undo:  # There may be several undo tags. Take the newest for these tables.
             name = restoring.undo_tag_of(writer.log.index, requested or own_tables)
         tag = _require_tag(writer.log.index, name)
         try:
@@ -253,6 +254,7 @@ def _require_tag(index: Index, name: str) -> Tag:
 def _open_episodes(backend: Backend, index: Index) -> dict[str, Array]:
     """Return the ids of each table's unfinished episodes at `index`.
 
+    A restore records them for writers of release 1.1, which would otherwise continue no episode.
     Reading them also proves that the files of that version still exist.
     """
 

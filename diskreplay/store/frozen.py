@@ -118,7 +118,7 @@ class FrozenStore:
             if self._only_table in (None, name)
         }
         index = replace(log.index, tables=tables, tags={})
-        yield names.numbered(names.FLOOR, 0)  # An empty file.
+        yield names.numbered(names.FLOOR, 0)  # Every store needs a floor marker, an empty file.
         yield names.index_file(index.version)
         yield _block_as_int(index_file.encode(index))
         for table in index.tables.values():

@@ -9,7 +9,7 @@ buffer has to judge which members are still active:
 |---|---|
 | Is this one | While its buffer is open. But a model that is not busy gives way to another model. |
 | Is on this host | While that process runs, and has not closed the buffer |
-| Cannot be seen | If it commits again within twice the usual time between commits |
+| Cannot be seen | If it commits again within `_SILENT_SECONDS` of its last commit |
 
 The last row can miss a run that pauses. That run is then *fenced off*: its commits go to another
 table, and its buffer refuses to go on. So the safety of steps never depends on a clock.

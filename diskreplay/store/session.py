@@ -108,6 +108,7 @@ class Session:
     def become_copy(self) -> None:
         """Become read-only after a fork or unpickling. Unflushed rows belong to the original."""
         self.drop_writer()
+        # Unlike a newly opened store, a copy may not skip to a newer version if files are gone.
         self.store_reader.has_settled = True
         self._read_only_reason = (
             "is a copy, made by a fork or by pickle, and copies only read. Open the store in this "

@@ -102,9 +102,8 @@ def _default_signals() -> list[int]:
 
 def _has_default_action(number: int) -> bool:
     """Ask the system whether a signal has no handler. Python misses those that C code installs."""
-    action = (
-        ctypes.c_void_p * 64
-    )()  # Room for a `struct sigaction`, which begins with the handler.
+    # Room for a `struct sigaction`, which begins with the handler.
+    action = (ctypes.c_void_p * 64)()
     ctypes.CDLL(None).sigaction(number, None, action)
     return action[0] is None
 

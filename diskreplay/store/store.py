@@ -23,7 +23,15 @@ from diskreplay.store.add_column import add_column
 from diskreplay.store.handle import DEFAULT_TABLE, Handle
 from diskreplay.store.session import OpenOptions, Session
 
-__all__ = ["DEFAULT_TABLE", "ENVIRONMENT", "Store", "handle_of", "open_table", "reader_at"]
+__all__ = [
+    "DEFAULT_TABLE",
+    "ENVIRONMENT",
+    "Store",
+    "handle_of",
+    "open_table",
+    "pinned_reader",
+    "reader_at",
+]
 
 # The index attribute `ENVIRONMENT + table` describes the environment that the table recorded.
 ENVIRONMENT = "environment/"
@@ -82,7 +90,7 @@ class Store:
         if handle.session.writer is not None:
             table_writer = handle.writer()
             table_writer.writer.flush()
-            table_writer.estimate_again()
+            table_writer.estimate_again()  # Repeats the capacity check, with the stored sizes.
 
     def close(self) -> None:
         """Flush, and close this handle's samplers and tables. If that fails, it stays open."""
@@ -273,6 +281,7 @@ class Store:
     def __len__(self) -> int:
         self._handle.require_open()
         if self._handle.index.table(self._handle.name).holds_items:
+            # For items, `live_count` would give their total cost and not their steps.
             return int(self._handle.read(lambda steps: steps.count))
         return self._handle.reader.live_count()
 

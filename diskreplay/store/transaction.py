@@ -114,7 +114,7 @@ def commit(
     ]
     uncommitted_files.commit(writer, files, change)
     if writer.upkeep is not None:
-        writer.upkeep.request_turn(busy=True)
+        writer.upkeep.request_turn(busy=True)  # `busy` lets large merges wait.
 
 
 def _with_appended(

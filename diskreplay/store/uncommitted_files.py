@@ -46,6 +46,7 @@ def commit(
         return change(final_names, index)
 
     def copy_and_commit(seen: Index, lead: int) -> None:
+        # A retry names its files `lead` versions ahead, to outrun the GC horizon.
         writer.write_files(partial(copy_files, seen.version + lead))
         writer.flush_and_commit(checked_change)
 

@@ -71,6 +71,7 @@ def update_meta(handle: Handle, new_labels: Labels) -> None:
                 writer.write_files(partial(writer.log.backend.write, file.name, [data]), len(data))
                 new_files = (*old_files[:kept_count], file)
                 change = partial(_with_label_files, seen, table, old_files, new_files)
+                # `commit` would wrap the `FileNotFoundError` that is caught below.
                 index = writer.commit_unwrapped(change)
             except FileNotFoundError as error:  # GC deleted the file while it was being written.
                 raise BelowHorizon from error
@@ -85,7 +86,8 @@ def _encode_label_file(
 ) -> tuple[Sequence[LabelFile], int, bytes]:
     """Return the table's label files, how many of the first ones stay, and the new file's bytes.
 
-    The new file holds `new_labels`, merged with the files that do not stay.
+    The new file holds `new_labels`, merged with the files that do not stay. `steps` may be newer
+    than `seen`: the commit checks that the label files and the generation still hold.
     """
     ids = np.fromiter(new_labels, np.int64)
     rows = steps.require_episodes(ids)
