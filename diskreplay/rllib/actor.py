@@ -75,7 +75,8 @@ def _make_actor_folder() -> Path:
     temporary_folders.remove_orphans()
     pattern = temporary_folders.folder_named("actor-*", raylet_name)
     for folder in pattern.parent.glob(pattern.name):
-        if _is_dead(folder.stem.rpartition("-")[2]):
+        actor_id = folder.stem.rpartition("-")[2]  # The name ends in "actor-<id>.<raylet>".
+        if _is_dead(actor_id):
             shutil.rmtree(folder, ignore_errors=True)
     folder = temporary_folders.folder_named(
         f"actor-{ray.get_runtime_context().get_actor_id()}", raylet_name

@@ -41,6 +41,7 @@ def warn_replay_capacity(*, item: Any, num_items: float, path: Location | None =
     )
     guard = CapacityGuard(backend, description, "raise", memory.default_cache())
     capacity = round(count * batch.count)
+    # Estimate for a table that is still empty, and for the costlier case that it has priorities.
     guard.check(schemas[0], TableState(), capacity, step_size, writes=True, prioritized=True)
 
 

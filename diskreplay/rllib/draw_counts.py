@@ -39,7 +39,7 @@ class DrawCounts:
         """
         if self._evicted_at_start is None:
             self._evicted_at_start = total_evicted
-        if steps is not self._steps:
+        if steps is not self._steps:  # This is the first call, or the catalog was built again.
             self._renumber(steps)
         elif steps.revision != self._revision:
             self._counts = grown(self._counts, steps.episode_count)

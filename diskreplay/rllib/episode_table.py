@@ -57,19 +57,23 @@ class EpisodeTable:
         # By window length.
         self._batch_readers: dict[int, BatchReader] = {}
         # Stays set if an add is interrupted, whose episode may be stored but not in the arrays.
-        self._is_add_unfinished = False
+        self._is_mid_add = False
         joined_ids = _joined_fragment_ids(self.store.episodes())
         self.unfinished = UnfinishedEpisodes(self.store.table(self.name + UNFINISHED), joined_ids)
 
     def live_episodes(self) -> tuple[Array, Array]:
-        """Catch up with the store, and return the episodes' ids and lengths, oldest first."""
+        """Catch up with the store, and return the episodes' ids and lengths, oldest first.
+
+        Catching up also discards the fragments that an interrupted add had already joined, and
+        hides any episodes over the capacity. Some callers want only these effects.
+        """
         self._handle.read(self._catch_up)
         return self._ids, self._lengths
 
     def check_and_split(self, batch: SampleBatch, max_ep_len: int) -> list[NewFragment]:
         """Check a whole batch, and split it at the ends of episodes into fragments for `add`."""
-        writer = self._handle.writer()
-        self.live_episodes()
+        writer = self._handle.writer()  # Raises if the handle is closed, or only reads.
+        self.live_episodes()  # New rows must not continue fragments that are already joined.
         return self.unfinished.check_and_split(batch, max_ep_len, writer.schema)
 
     def add(self, fragments: Sequence[NewFragment]) -> None:
@@ -87,14 +91,14 @@ class EpisodeTable:
                 meta["joins"] = joined_ids
             if fragment.has_dones:
                 meta["has_dones"] = True
-            self.live_episodes()
-            self._is_add_unfinished = True
+            self.live_episodes()  # The arrays must be current before they are changed below.
+            self._is_mid_add = True
             episode_id = self.store.add_episode(episode, meta)
             self.unfinished.discard(fragment.eps_id)
             self._make_room(1)
             self._ids = np.append(self._ids, episode_id)
             self._lengths = np.append(self._lengths, len(rewards))
-            self._is_add_unfinished = False
+            self._is_mid_add = False
         waiting_deletions = max(len(self._replaced_ids), len(self.unfinished.ids_to_delete))
         if waiting_deletions >= max(self._capacity // 4, _FEWEST_DELETED_AT_ONCE):
             self.delete_replaced()
@@ -113,7 +117,7 @@ class EpisodeTable:
             ids = ids[np.argsort(is_kept, kind="stable")]
             return ids[: max(len(ids) - self._capacity, 0)]
 
-        self.live_episodes()
+        self.live_episodes()  # After an interrupted add, this may discard more fragments.
         self.unfinished.delete_discarded()
         self.live_episodes()  # That commit may have brought other handles' episodes into view.
         if self._replaced_ids:
@@ -151,6 +155,7 @@ class EpisodeTable:
         else:
             drawn = generator.integers(len(ids), size=count)
         timesteps = generator.integers(lengths[drawn])
+        # `locate` finds a timestep's timeslice from any timeslice of the same episode.
         last_slices = steps.last_slices(steps.find_episodes(ids[drawn]))
         slice_rows = steps.locate(last_slices, timesteps)
         windows = batch_reader.read(steps, slice_rows, timesteps)
@@ -162,15 +167,15 @@ class EpisodeTable:
     def _catch_up(self, steps: LiveSteps) -> None:
         """Compute the ids and lengths again after any commit, or after an interrupted add."""
         version = self._handle.catalog_version
-        if self._is_add_unfinished:
+        if self._is_mid_add:
             self.unfinished.discard_joined(_joined_fragment_ids(queries.episodes(steps)))
-        if steps is not self._steps or version != self._version or self._is_add_unfinished:
+        if steps is not self._steps or version != self._version or self._is_mid_add:
             self._version = -1  # If this call is interrupted, the next one starts over.
             rows = steps.live_episodes()
             rows = rows[~np.isin(steps.episode_ids(rows), list(self._replaced_ids))]
             self._ids, self._lengths = steps.episode_ids(rows), steps.bounds(rows)[1]
             self._make_room(0)  # Other handles' episodes may have taken the table over capacity.
-            self._steps, self._version, self._is_add_unfinished = steps, version, False
+            self._steps, self._version, self._is_mid_add = steps, version, False
 
     def _make_room(self, new_count: int) -> None:
         """Hide random episodes, until `new_count` more fit within the capacity."""

@@ -61,6 +61,9 @@ class _StoredFragment(NamedTuple):
 class UnfinishedEpisodes:
     """The unfinished episodes of one policy. Its `len` is their number.
 
+    Other handles' fragments are listed only once, when this object is made. So `len` misses the
+    episodes that those handles begin later, and still counts those that they finish.
+
     Attributes:
         store: A handle on the table of fragments.
         in_progress: By `eps_id`, the fragments of each episode that this handle is adding to.
@@ -155,6 +158,7 @@ class UnfinishedEpisodes:
             for fragment in inherited
             if fragment.id in self._released_ids and fragment not in predecessors
         )
+        # Without `t`, a new episode that reuses the `eps_id` may pass for a continuation.
         if predecessors and new.eps_id not in self.in_progress and new.first_t is None:
             log.warning("eps_id %r continues an episode of an earlier run.", new.eps_id)
         self.in_progress[new.eps_id] = predecessors
@@ -241,7 +245,8 @@ class UnfinishedEpisodes:
         if first_t is not None and last.next_t is not None:
             if first_t != last.next_t:
                 return []
-            # Of the fragments that end at the same `t`, the latest one wins.
+            # Of the fragments that end at the same `t`, the latest one wins. A fragment without
+            # `t` is its own key, so it is always kept.
             by_end = {fragment.next_t or fragment: fragment for fragment in fragments}
             return list(by_end.values())
         released = [fragment for fragment in fragments if fragment.id in self._released_ids]

@@ -60,7 +60,10 @@ class ItemReader:
         self._side_steps: dict[str, LiveSteps] = {}
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        """Let only each item's first step be drawn, so that an item's length does not matter."""
+        """Return the start and stop of each item's drawable timesteps. The stop is always 1.
+
+        Only an item's first step can be drawn, so that long items are no likelier than short ones.
+        """
         return steps.bounds(episode_rows)[0], np.ones(len(episode_rows), np.int64)
 
     def update_side_tables(self) -> bool:
@@ -74,7 +77,8 @@ class ItemReader:
             suffix: table.reader.current() for suffix, table in tables.items() if suffix != MAIN
         }
         versions = {table.reader.version for table in tables.values()}
-        return not self._side_steps or versions == {self._index and self._index.version}
+        index_version = None if self._index is None else self._index.version
+        return not self._side_steps or versions == {index_version}
 
     def read(self, steps: LiveSteps, slice_rows: Array) -> Items:
         """Read the live items in these slice rows of the main table, whose steps are `steps`."""
@@ -110,7 +114,11 @@ class ItemReader:
         return size
 
     def mean_size(self, steps: LiveSteps, item_count: int) -> tuple[float, float]:
-        """Estimate an item's rows and bytes. Parts of evicted items may inflate the bytes."""
+        """Estimate an item's rows and bytes, quickly.
+
+        Unlike `size_bytes`, this also counts the buffer's own columns, and the parts of evicted
+        items that side tables still hold.
+        """
         all_steps = (steps, *self._side_steps.values())
         size = sum(table.count * table.schema.step_bytes for table in all_steps)
         return steps.count / item_count, size / item_count

@@ -121,6 +121,7 @@ def state_of(table: ItemTable, frozen: FrozenStore) -> dict[str, Any]:
         "_storage": items,
         "_next_idx": items.cursor,
         "added_count": counter(ADDED_STEPS),
+        # Adds through several handles at once can take this counter past the capacity.
         "added_count_wrapped": counter(STEPS_SINCE_WRAP) % table.capacity,
         "eviction_started": counter(ADDED_STEPS) >= table.capacity,
         "sampled_count": counter(SAMPLED_STEPS),
@@ -185,7 +186,8 @@ class _CheckedItemState:
         }
         if "added_items" in state:  # RLlib's own states lack it.
             self._counters[ADDED_ITEMS] = max(required_count(state, "added_items"), item_count)
-        refuse_other_capacity(state, table.capacity, 0)
+        # The items' total cost is not known yet. `add_to` checks it as it reads them.
+        refuse_other_capacity(state, table.capacity, content_size=0)
         # Oldest first. None for a uniform table.
         self._priorities: Array | None = None
         self.highest_priority = 1.0
@@ -201,6 +203,7 @@ class _CheckedItemState:
         """Add the items to a transaction, oldest first. Returns the table's new counters."""
         table = self.table
         draft_handle = handle_of(draft).other(table.name)
+        # The episode id of the oldest item. This value stays only if the state has no items.
         first_id = table.handle.next_episode_id
         added_count = total_cost = 0
         for items in self._blocks():
@@ -214,11 +217,11 @@ class _CheckedItemState:
             # That compared the items with the table's old ones. They must also suit each other.
             ItemReader(draft_handle).refuse_other_layout(items)
             add_items(draft_handle.writer_of, [prepared], table.capacity, {})
-            if not added_count:
+            if not added_count:  # The first block has just taken the `count` ids before these.
                 first_id = draft_handle.writer().unissued_episode_ids().start - count
             added_count += count
         draft_handle.require_writer().give_back_episode_ids(table.name)
-        # The items have new episode ids. With this offset, they keep the indexes that they had.
+        # The items have new episode ids. With this offset, they keep their `batch_indexes`.
         id_offset = first_id + added_count - self._counters[ADDED_ITEMS]
         counters = {**self._counters, ID_OFFSET: id_offset}
         return {f"{table.name}/{name}": value for name, value in counters.items()}

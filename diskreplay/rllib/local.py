@@ -273,7 +273,10 @@ class LocalReplayBuffer(StoreBackedBuffer):
     def _add_items(
         self, by_policy: Mapping[str, tuple[Items, Array | None]], env_steps: int
     ) -> None:
-        """Add each policy's items with their priorities, and count the environment steps."""
+        """Add each policy's items with their priorities, and count the environment steps.
+
+        Adds take the read lock too, since they use the tables' readers and priorities.
+        """
         handle = self._rllib_store.handle
         handle.require_writer()
         additions = [(self._table(policy), *by_policy[policy]) for policy in by_policy]

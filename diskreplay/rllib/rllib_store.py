@@ -43,8 +43,9 @@ class RllibStore:
             was created.
         randomness: The one random generator of all the buffer's policies.
         before_flush: By table name, a call that commits the table's postponed deletions.
-        episodes_lock: Held through each call of a segmentation buffer, since such a call makes
-            several calls of the store. Lock order: take it before the store's locks.
+        episodes_lock: Held while a segmentation buffer adds, reads or deletes, since each of those
+            makes several calls of the store. `set_state` loads without it. Lock order: take it
+            before the store's locks.
     """
 
     def __init__(
@@ -78,8 +79,11 @@ class RllibStore:
         self.handle: Handle = handle_of(self.store)
         self._writer = self.handle.require_writer()
         self._membership = Membership(self.handle)
+        # Whether `before_add` has yet to list this buffer in the store's training run. No other
+        # buffer uses a temporary store, so that needs no run.
         self._must_join_run = self.folder is None
         try:
+            # The same commit drops the tags of snapshots whose process was killed.
             index = self._writer.commit(
                 lambda index: state_tags.without_orphans(
                     with_arguments(index, self.store.path, class_name, arguments)
@@ -107,6 +111,7 @@ class RllibStore:
         Returns that check, for the caller to repeat on the index that its commit builds on.
         """
         self.flush()
+        # If a buffer's process cannot be seen, as on another host, wait to see whether it commits.
         self._membership.find_active_members(should_wait=lambda _: True)
 
         def refuse_other_adders(index: Index) -> None:
@@ -177,7 +182,7 @@ class RllibStore:
 def _with_shared_run(index: Index) -> tuple[Index, training_runs.TrainingRun]:
     """Return the index and the run to join: the store's own, or else a new one that is shared."""
     run = training_runs.run_of(index, DEFAULT_TABLE)
-    return index, run or training_runs.TrainingRun(names.unique(), True, {})
+    return index, run or training_runs.TrainingRun(names.unique(), is_shared=True, members={})
 
 
 class StoreBackedBuffer:

@@ -339,12 +339,12 @@ def _concatenate(batches: Sequence[SampleBatch]) -> SampleBatch:
 
 
 def _refuse_mixed_dtypes(name: str, *arrays: Array) -> None:
-    """Raise if arrays that are being joined differ in dtype. Strings may differ in width.
+    """Raise if arrays that are being joined differ in dtype. Text and bytes may differ in width.
 
     NumPy would promote them silently, and so put a uint8 255 beside a float 1.0, or round an id.
     """
     dtypes = {"text" if array.dtype.kind == "U" else array.dtype.name for array in arrays}
-    if len(dtypes) > 1 and any(array.dtype.kind != "S" for array in arrays):
+    if len(dtypes) > 1 and not all(array.dtype.kind == "S" for array in arrays):  # "S" is bytes.
         raise SchemaError(
             f"The column {name!r} must have one dtype in all batches, got "
             f"{validation.listed(sorted(dtypes))}. Convert it with astype() before joining them."

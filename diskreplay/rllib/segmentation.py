@@ -195,9 +195,8 @@ class SegmentationBuffer(_SegmentationBase, DiskSequence[SampleBatch]):
 
     def close(self) -> None:
         """Flush and close. An unfinished episode is kept only if it has an `eps_id`."""
-        if (
-            self._lock.is_entered_here()
-        ):  # The call that a signal handler interrupts must end first.
+        if self._lock.is_entered_here():
+            # The call that a signal handler interrupted must end first.
             self.flush()
             at_safe_point(self.close)
             return

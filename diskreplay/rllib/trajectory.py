@@ -84,6 +84,7 @@ class Trajectory:
         if self.timestep and not self._has_fresh_initial_obs:
             self._rows.append(_CollectedStep(row, self._rows[-1].values, True))
         else:
+            # After an `add_init_obs` in mid-episode, `timestep` goes on: only end flags reset it.
             previous = {"new_obs": self.initial_obs}
             self._rows.append(_CollectedStep(row, previous, self._has_fresh_initial_obs))
             self._has_fresh_initial_obs = False
