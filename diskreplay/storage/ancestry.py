@@ -61,6 +61,7 @@ def with_reservation(
     if reservations:
         last = reservations[-1]
         if last.stop == new.start and last.writer == new.writer:
+            # Only a transaction's reservation begins with `stored` above `start`.
             stored = last.stored if new.stored == new.start else new.stored
             return *reservations[:-1], new._replace(start=last.start, stored=stored)
     return (*reservations, new)[-_RESERVATIONS_KEPT:]
@@ -110,7 +111,10 @@ def reservations_agree(ours: Sequence[Reservation], theirs: Sequence[Reservation
 
 
 def owners_as_json(reservations: Iterable[Reservation]) -> list[list[object]]:
-    """Return the reservations as JSON for `reservations_agree`, without what a flush changes."""
+    """Return who reserved which ids, as JSON. `stored` is reset, so no flush changes the result.
+
+    A sampler's saved state holds this list, to check with `reservations_agree` when it is loaded.
+    """
     return [list(reservation._replace(stored=reservation.start)) for reservation in reservations]
 
 

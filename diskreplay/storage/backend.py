@@ -35,7 +35,10 @@ class Backend(ReadableBackend, Protocol):
         """Create `folder` together with an empty file `marker`, unless it holds files already."""
 
     def touch(self, name: str, data: bytes = b"") -> None:
-        """Write a file without waiting for the disk. A failure may leave the file incomplete."""
+        """Write a file without waiting for the disk. A failure may leave the file incomplete.
+
+        If the name is taken, a backend may keep the old file or replace it.
+        """
 
     def copy(self, old: str, new: str) -> None:
         """Durably copy or link a file to a name that nobody else uses. Raises if it is missing."""

@@ -102,7 +102,7 @@ class Reclaimer:
         return DroppedSegments(index, {name: sizes[name] for name in oldest_first})
 
     def delete(self, files: Collection[str]) -> None:
-        """Delete files that `deletable` has returned."""
+        """Delete files that `deletable` has returned, or abandoned temporary or staging files."""
         # The version that dropped the files must survive a power loss, whoever committed it.
         self._backend.sync(names.INDEX)
         for name in files:

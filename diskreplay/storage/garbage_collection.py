@@ -74,8 +74,9 @@ def collect_garbage(
 
     `grace` is the grace period in seconds. With `dry_run`, nothing is committed or deleted.
     Temporary files, and uncommitted files in `staging/`, go by `litter_grace` if that is longer
-    than `grace`. The index files up to the version `outdated` are deleted after the grace period,
-    even if they are among the newest `INDEXES_KEPT`.
+    than `grace`. `outdated` is the last version whose index holds attrs that the user has replaced
+    since. So that those values leave the disk, the index files up to that version are deleted after
+    the grace period, even if they are among the newest `INDEXES_KEPT`.
     """
     backend = store_log.backend
     history = _read_history(backend, store_log.refresh(), grace)

@@ -28,8 +28,9 @@ COPYING = "copying"
 def table_of(key: str) -> str:
     """Return the table's name in the key of an attribute or a counter.
 
-    A table's keys are `<kind>/<table>` and `limiter/<name>/<table>`. Other keys belong to no table,
-    so the caller must check that a table of the returned name exists.
+    This knows the keys `<kind>/<table>` and `limiter/<escaped name>/<table>`. For any other key,
+    such as RLlib's counters `<table>/<counter>`, the result means nothing. So the caller must check
+    that a table of the returned name exists.
     """
     kind, _, rest = key.partition("/")
     return rest.partition("/")[2] if kind == "limiter" else rest
@@ -210,7 +211,7 @@ class TableState:
         """Return the table after a deletion of episodes.
 
         `deleted` is the new set of all deleted ids. `lost` says, by file name, how many live steps
-        each segment loses.
+        each segment loses. Items cannot be deleted, so a step's cost is always 1 here.
         """
         replacements = {
             segment.file.name: [segment._replace(dead=segment.dead + lost[segment.file.name])]

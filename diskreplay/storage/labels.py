@@ -98,7 +98,10 @@ def combined(layers: Iterable[Labels]) -> Labels:
 
 
 def without_replaced(earlier: Labels, later: Labels) -> Labels:
-    """Return `earlier` without the entries that `later` replaces, which may leave empty dicts."""
+    """Return `earlier` without the entries that `later` replaces, which may leave empty dicts.
+
+    Pruning and copying use this, so that the label files that they write hold no replaced value.
+    """
     return earlier | {
         episode_id: {
             key: value for key, value in earlier[episode_id].items() if key not in later[episode_id]

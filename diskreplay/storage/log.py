@@ -109,7 +109,8 @@ class Log(ReadableLog):
 class DraftLog(Log):
     """A log in memory, for a transaction whose changes will later be committed together.
 
-    Each index that it publishes keeps the current version number of the `real` log.
+    Each index that it publishes keeps the current version number of the `real` log. A segment's
+    header records the version that its writer saw, and a repair compares that with real versions.
     """
 
     def __init__(self, real: Log, backend: Backend, index: Index) -> None:
@@ -140,7 +141,8 @@ def create_if_absent(backend: Backend, copy_of: str = "") -> None:
         return
     present = set(backend.list(""))
     foreign = _foreign_names(backend)
-    # The floor is made first, so without it even folders with our names are someone else's.
+    # The floor is made first, so without it even folders with our names are someone else's. The
+    # floor is looked for after `present` was listed, as another process may be creating the store.
     if not foreign and names.FLOOR not in backend.list(""):
         foreign = sorted(present.intersection(names.FOLDERS))
     if foreign or os.path.isfile(backend.location):
@@ -153,7 +155,7 @@ def create_if_absent(backend: Backend, copy_of: str = "") -> None:
         return  # Another process was quicker, or the index is lost. Loading will tell which.
     backend.check_writable()
     backend.create_folder(names.FLOOR, os.path.basename(names.numbered(names.FLOOR, 0)))
-    if read_floor(backend) == 0:
+    if read_floor(backend) == 0:  # Otherwise the store exists, and GC may have deleted version 1.
         first_index = Index(store_id=copy_of or names.unique(), id=names.unique(), version=1)
         if copy_of:
             first_index = first_index.with_attribute(COPYING, True)
@@ -162,6 +164,8 @@ def create_if_absent(backend: Backend, copy_of: str = "") -> None:
 
 def require_finished(location: str, index: Index) -> None:
     """Raise if the store is an unfinished copy, which would otherwise pass for an empty store."""
+    # A copy's only commit of tables also removes the mark. So a marked store that has tables was
+    # filled by another writer, and the copy will be refused.
     if COPYING in index.attributes and not index.tables:
         raise StoreNotFoundError(
             f"{location} is not a store yet: a copy into it is still running, or was cut short. "

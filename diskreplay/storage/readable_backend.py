@@ -48,7 +48,7 @@ class ReadableBackend(Protocol):
     """A place whose files can be listed and read.
 
     Names are relative to the place and use "/". A file never changes once it is written. Every
-    failure is an `OSError`.
+    failure is an `OSError`. Listings must be fresh: log.py finds the newest version by them.
     """
 
     @property

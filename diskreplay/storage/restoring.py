@@ -99,6 +99,7 @@ def with_restored_tables(
             if key.startswith(f"{training_runs.KIND}/"):
                 return False
             table = table_of(key)
+            # The user can set a table's attrs before the index lists the table.
             if key.startswith("attrs/") or table in states:
                 return table in tables
             return is_whole_store
@@ -117,7 +118,8 @@ def with_restored_tables(
     )
     read_features = [features.RESTORE] if changes_a_schema else []
     # A restarted job restores the same tag again. That repeat must not overwrite the undo tag,
-    # which still names the version before the first restore.
+    # which still names the version before the first restore. An undo tag that is older than `old`
+    # cannot come from a restore of `old`.
     undo_tag = index.tags.get(undo_tag_of(index, tables))
     is_repeat = (
         undo_tag is not None

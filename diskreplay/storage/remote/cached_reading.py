@@ -17,7 +17,13 @@ from diskreplay.storage.file_ranges import FileRanges, read_in_halves
 from diskreplay.storage.pread import pread_all
 from diskreplay.storage.readable_backend import RangeReader
 from diskreplay.storage.remote import disk_cache
-from diskreplay.storage.remote.disk_cache import BLOCK_BYTES, BLOCK_SHIFT, DATA_START, DiskCache
+from diskreplay.storage.remote.disk_cache import (
+    BLOCK_BYTES,
+    BLOCK_SHIFT,
+    DATA_START,
+    MOST_BLOCKS,
+    DiskCache,
+)
 
 # A cache miss is widened to multiples of this many blocks. A file's first miss is not widened,
 # because it asks only for the header.
@@ -147,7 +153,7 @@ class CachedRangeReader:
             else:
                 # A segment ends soon after its header. Caching its short last block records where.
                 stop += 1
-            for number in range(first, min(stop, DATA_START)):
+            for number in range(first, min(stop, MOST_BLOCKS)):
                 if marks[number : number + 1] != b"\1":
                     missing.add((name, number))
         blocks = sorted(missing)

@@ -29,8 +29,10 @@ T = TypeVar("T")
 
 BLOCK_SHIFT = 15
 BLOCK_BYTES = 1 << BLOCK_SHIFT
-# Where the blocks begin in a copy. The marks lie before it, so it is also the most blocks.
+# Where the blocks begin in a copy.
 DATA_START = 1 << 20
+# The most blocks of one file that can be cached: each needs a mark's byte before `DATA_START`.
+MOST_BLOCKS = DATA_START
 
 _DEFAULT_BUDGET = 20 * 10**9
 _COPY_NAME = re.compile(r"[0-9a-f]{32}\.blocks")
@@ -187,7 +189,7 @@ def read_marks(descriptor: int) -> tuple[bytes, bool]:
     # Only the last block of a remote file can be short, so a short block shows where it ends.
     has_last_block = extra_bytes > 0
     block_count = full_blocks + 1 if has_last_block else full_blocks
-    marks = os.pread(descriptor, min(block_count, DATA_START), 0)
+    marks = os.pread(descriptor, min(block_count, MOST_BLOCKS), 0)
     return marks, has_last_block and marks.count(1) == block_count
 
 
