@@ -127,7 +127,9 @@ class GoalPlan:
         addresses, distances, random_indexes, random_ranks = steps.draw_goals(
             slice_rows, timesteps, self._rules, chances, drawable.total
         )
-        if len(random_ranks):  # The kernel leaves it to us to find the goals of the kind "random".
+        if len(random_ranks):
+            # For each "random" goal, the kernel gives only its flat index in `addresses`, and its
+            # rank among the drawable steps.
             addresses.put(random_indexes, steps.addresses(*drawable.at_ranks(random_ranks)))
         # Each column is read once, for just the goals that include it.
         values = steps.gather_each(
@@ -150,8 +152,9 @@ def _kernel_rules(goals: list[Goals]) -> Array:
     """Return the `rules` of `kernels.draw_goals`: a row of four numbers for each goal.
 
     The first three are thresholds for a random number from 0 to 1. Below the first, the goal is
-    "future"; from there on "final", then "current", then "random". The fourth is 1 / log(discount),
-    which is NaN without a discount.
+    "future"; from there on "final", then "current", then "random". The fourth is 1 / log(discount):
+    multiplied by the log of a uniform number, it gives a geometric distance. It is NaN without a
+    discount.
     """
     shares = np.array([[getattr(goal, kind) for kind in _KINDS] for goal in goals])
     cumulative_shares = shares.cumsum(axis=1)

@@ -15,8 +15,8 @@ from diskreplay.storage.log import Log
 class SampleLease:
     """One process's lease from one rate limiter.
 
-    It has the methods of a `Saver`, so the unused samples are given back whenever the handle saves
-    its named priorities: on a signal, and when it closes.
+    It is a `Saver` (store/session.py), so the handle calls `flush` on a signal, and `finish` and
+    `close` when it closes. All three give back the unused samples.
 
     It takes no lock, which a signal handler could find held. Instead, `left` changes atomically.
 

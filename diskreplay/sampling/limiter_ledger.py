@@ -57,7 +57,7 @@ class LimiterLedger(NamedTuple):
 
     @property
     def samples_left(self) -> int:
-        """How many more samples may be leased."""
+        """How many more samples may be leased. It is 0 or less if none may."""
         ratio, min_steps, slack = self.settings
         if self.steps < min_steps or not self.live_steps:
             return 0

@@ -85,7 +85,10 @@ class LoaderRegistry:
         self._loaded = self.last = progress
 
     def loaded_for(self, dataset: EpochCounter) -> LoaderProgress | None:
-        """Return the loaded progress, unless its batch size shows that it is another dataset's."""
+        """Return the loaded progress that this dataset should resume from, if any.
+
+        The progress is left for another dataset if that has the saved batch size, and this has not.
+        """
         loaded = self._loaded
         other_sizes = {other.batch_size for other in self._datasets} - {dataset.batch_size}
         if loaded is None or loaded.batch_size in other_sizes:

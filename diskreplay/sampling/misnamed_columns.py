@@ -24,6 +24,7 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
 
     A second reward is allowed if `rewards` is read too. It comes as that of the first step.
     """
+    # Without `rewards`, more names are suspect: most that merely mention a reward.
     looks_like_reward = is_reward if REWARDS in schema.tree else stands_for_rewards
     remedies = {}  # By misnamed column: how the user should store it instead.
     for name, top_name in _top_level_names(schema, names).items():
@@ -46,7 +47,10 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
 
 
 def refuse_for_zero_rewards(columns: Collection[str]) -> None:
-    """Raise if a table without `rewards` seems to have its rewards under another name."""
+    """Raise if a table without `rewards` seems to have its rewards under another name.
+
+    This is for an adapter that would otherwise fill in zeros for the missing rewards.
+    """
     if REWARDS in columns:
         return
     for name in columns:
@@ -59,6 +63,7 @@ def refuse_for_zero_rewards(columns: Collection[str]) -> None:
 
 def refuse_for_frame_stack(schema: Schema, names: Sequence[str]) -> None:
     """Raise if one of `names` looks like the next observation, which would not be stacked."""
+    # `present_name` gives the column whose next value a name suggests: "obs" for "obs_tp1".
     unstacked = [
         name
         for name, top_name in _top_level_names(schema, names).items()

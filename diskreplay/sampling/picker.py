@@ -40,7 +40,8 @@ class Picker:
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         """Pick `count` steps. The caller has checked that at least one step is drawable."""
-        ranks = randomness.generator.random(count)  # This takes a third of the time of `integers`.
+        # These ranks number the drawable steps. `random` takes a third of the time of `integers`.
+        ranks = randomness.generator.random(count)
         ranks *= drawable.total
         return *drawable.at_ranks(ranks.astype(np.int64)), None
 
@@ -113,7 +114,8 @@ class ShuffledPicker(Picker):
             return None
         # A "cursor" counts in the order of all steps, and a "share_cursor" in the order of this
         # rank's share. The keys differ so that a release without shares cannot misread the latter.
-        is_share = self._selector.world_size > epoch.cursor_step
+        ranks_take_turns = epoch.cursor_step > 1
+        is_share = self._selector.world_size > 1 and not ranks_take_turns
         return {
             "number": self._epoch_number,
             "share_cursor" if is_share else "cursor": epoch.cursor,

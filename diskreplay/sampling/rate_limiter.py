@@ -71,7 +71,7 @@ class RateLimiter:
         self._lease = SampleLease(self._handle.log, self._account)
         # The index that was last parsed, and its ledger.
         self._cached_ledger: tuple[Index, LimiterLedger] | None = None
-        self._flush()
+        self._flush()  # A new entry must count this handle's steps so far among `earlier_steps`.
         self._commit(self._with_entry)
         # Unused samples are given back when the handle closes, this object is freed, or at exit.
         self._handle.keep_saved(self._lease)
@@ -238,7 +238,11 @@ def unblock_collectors(handle: Handle) -> None:
 
 
 def _commit(handle: Handle, lease: SampleLease, change: Change) -> Index:
-    """Commit through the handle's writer if it has one, or else through the lease."""
+    """Commit a change to the index, and report the storage's errors as ours.
+
+    The handle's writer is preferred, because it can make room on a full disk. A handle that has no
+    writer commits through the lease.
+    """
     writer = handle.session.writer
     with reporting(f"A commit to {handle.location} failed", "Try again."):
         return lease.commit(change) if writer is None else writer.commit_unwrapped(change)

@@ -210,7 +210,8 @@ class Sampler:
             randomness.epoch_calls += 1
             share = RankShare.of(shuffled.rank, shuffled.world_size, randomness.seed)
             epoch = Epoch(drawable.id_ranges(), drawable.stride, generator, share)
-            return epoch, np.random.default_rng([int(generator.integers(2**63)), share.rank])
+            goal_generator = np.random.default_rng([int(generator.integers(2**63)), share.rank])
+            return epoch, goal_generator
 
         epoch, goal_generator = batcher.read(start_epoch)
 
@@ -257,6 +258,7 @@ class Sampler:
         def load(drawable: DrawableSteps) -> None:
             batcher.cancel_read_ahead()
             if batcher.selector_state.saver is not None:
+                # This raises if a background save has failed, or the saver is closed.
                 batcher.selector_state.saver.check_before_change()
             sampler_state.restore(batcher.selector_state, batcher.view, state)
 
@@ -277,7 +279,7 @@ class Sampler:
         """
         self._batcher.require_open()
         if (saver := self._batcher.selector_state.saver) is not None:
-            saver.make_loaded_state_due()
+            saver.make_loaded_state_due()  # Priorities from `load_state_dict` are saved too.
             saver.flush()
 
     def close(self) -> None:

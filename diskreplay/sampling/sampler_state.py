@@ -80,7 +80,11 @@ def _options_of(view: View, selector: Selector) -> dict[str, Any]:
 
 
 def _default_options(view: View) -> dict[str, Any]:
-    """Return the view's defaults, which stand in for options that are newer than a saved state."""
+    """Return the view's defaults, which stand in for options that are newer than a saved state.
+
+    Only the view's own fields are covered. Its `Goals` are compared whole, so a new field there
+    needs its default filled in, or older states with goals are refused.
+    """
     defaults = {
         field.name: field.default
         for field in dataclasses.fields(view)

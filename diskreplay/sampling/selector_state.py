@@ -145,7 +145,7 @@ class SelectorState:
                 self.saver.changed()
 
     def forget_priorities(self, highest: float) -> None:
-        """Drop all priorities, so that each step gets its first priority again."""
+        """Treat each step as new: it gets its `priorities` column if any, or else `highest`."""
         if self.priorities is not None:
             self.priorities.load(PrioritySnapshot("", NO_INDEXES, NO_INDEXES, np.zeros(0), highest))
 
@@ -183,7 +183,11 @@ class SelectorState:
                 write()
 
         def reservations() -> tuple[Reservation, ...]:
-            """Priorities outside the store could meet a diverged copy of it. These detect that."""
+            """Return the table's reservations of ids, if the priorities lie outside the store.
+
+            Such priorities could be loaded for a copy of the store that has given the same ids to
+            other steps. Saving the reservations with them lets the saver detect that.
+            """
             return () if selector.path is None else reader.state.reservations
 
         store_id = session.store_reader.log.index.store_id

@@ -158,7 +158,7 @@ class TransitionPlan:
             )
             discounts = gamma_powers.take(spans).astype(np.float32)
         next_obs_addresses, terminal_indexes = steps.next_obs_addresses(*last_steps)
-        if len(terminal_indexes):
+        if len(terminal_indexes):  # These transitions end in a step that terminated its episode.
             discounts[terminal_indexes] = 0
 
         if obs_columns.next_paths:  # These include all of `obs_columns.paths`.

@@ -244,7 +244,8 @@ class AcrossEpisodesPlan(WindowPlan):
         """Return each episode's range of timesteps from which a whole window can be read."""
         links = self._links(steps)
         first, _ = steps.bounds(episode_rows)
-        # Where the episode would stop if the steps that follow it were its own.
+        # Where the episode would stop if the steps of the episodes that follow were its own.
+        # `ahead` counts those steps, though only as far as a window needs.
         stop = links.stop.take(episode_rows) + links.ahead.take(episode_rows)
         return first, np.maximum(stop - (self._view.length - 1), first)
 

@@ -49,6 +49,7 @@ def from_snapshot(snapshot: PrioritySnapshot) -> Delta:
         index_blocks = spread_in_blocks(offsets[order], lengths[order], 1, BLOCK_ROWS)
         return zip(id_blocks, map(values.take, index_blocks), strict=True)
 
+    # `added` only lists the ids, compactly. The updates then replace all of its NaNs.
     return Delta(added=RangeMap.of(first_ids, lengths), updates=updates, is_complete=True)
 
 

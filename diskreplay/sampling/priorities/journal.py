@@ -68,7 +68,7 @@ class Journal:
         If saves have fallen far behind, this first merges the entries, to bound their memory.
         """
         if not self.is_recording:
-            return 0  # Each entry replaces the one before.
+            return 0  # With the same key, each entry replaces the one before.
         if self._newest_key - self._settled_key > steps + _SPARE_ROWS:
             self._merge_entries()
         self._newest_key += rows + _OVERHEAD_ROWS_PER_ENTRY
@@ -110,7 +110,10 @@ def as_delta(entries: Mapping[int, JournalEntry]) -> Delta:
 
 
 def _adds_and_updates_as_delta(entries: Sequence[JournalEntry]) -> Delta:
-    """Join consecutive `UpdatedSteps` and `AddedSteps` entries. They never add a step twice."""
+    """Join consecutive `UpdatedSteps` and `AddedSteps` entries. They never add a step twice.
+
+    The order between adds and updates does not matter, because an add never replaces a priority.
+    """
     updates = [entry for entry in entries if isinstance(entry, UpdatedSteps)]
     adds = [entry for entry in entries if isinstance(entry, AddedSteps)]
     added = NO_RANGES

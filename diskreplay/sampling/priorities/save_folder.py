@@ -33,8 +33,8 @@ from diskreplay.storage.readable_backend import PAUSES_IF_DAMAGED
 
 _FILE_NAME = re.compile(r"([0-9]{12})(?:\.bin|-([0-9]{12})\.merged)")
 _LISTING_ATTEMPTS = 50
-# The latest files are merged once they hold this many times the bytes of the largest of them. So a
-# byte is written again only when its file can grow this much: two or three times in all.
+# The latest files are merged once they hold this many times the bytes of the largest of them. So
+# such a merge moves a byte to a file many times larger, and rewrites it two or three times in all.
 _FAN_IN = 32
 # All files are merged once they take this much for each step plus the spare bytes, and also twice
 # as much as the oldest file.
@@ -185,6 +185,7 @@ class SaveFolder:
                 continue
             oldest = inputs[0].header
             header = inputs[-1].header._replace(store_id=oldest.store_id, name=oldest.name)
+            # A complete file stands for all earlier saves too, so its span begins at 1.
             first = 1 if total.is_complete else inputs[0].span.first
             if not self.write(first, header, total):
                 return
@@ -210,8 +211,8 @@ class SaveFolder:
     def keep_only(self, in_use: RangeMap) -> None:
         """Replace all files by one complete save that has only the priorities of the ids `in_use`.
 
-        A live run goes on saving on top of it. So that the run does not take this save for another
-        run's, its id is the last run's save's id, then "@" and that save's number.
+        A live run goes on saving on top of it, and must not take it for another run's save. So its
+        id is "ID@NUMBER", with the id and the number of the newest save that a run made.
         """
         while files := self.files():
             newest = files[-1].header
@@ -329,7 +330,7 @@ class SaveFolder:
 
 
 def last_number_saved_by_a_run(header: SaveHeader) -> int:
-    """Return the header's number; or, if `keep_only` made the save, that of the last run's save."""
+    """Return the header's number; or, if `keep_only` made the save, the NUMBER in its id."""
     number = header.id.partition("@")[2]
     return int(number) if number.isdecimal() else header.number
 

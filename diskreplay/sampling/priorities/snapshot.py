@@ -56,7 +56,8 @@ def decode(data: bytes) -> PrioritySnapshot:
     if header["format"] != _FORMAT:
         raise ValueError(f"it has format {header['format']!r:.20}, which needs a newer diskreplay")
     body = checked_body(data, header_size)
-    ranges_size = 16 * fields.count(header["runs"], len(body) // 16)
+    # Each range takes 16 bytes: its first id and its length.
+    ranges_size = 16 * fields.count(header["runs"], most=len(body) // 16)
     first_ids, lengths = np.frombuffer(body[:ranges_size], "<i8").reshape(2, -1)
     values = np.frombuffer(body[ranges_size:], "<f8")
     if (

@@ -28,7 +28,7 @@ class StoredIds:
 
         The newest version is left out if it is `own_version`. The result may include steps that
         are dead in those versions. `any_index` is an index of the store that is already loaded;
-        it saves reading its pages again.
+        the lists of segments that it shares with the newest index are not read again.
         """
         newest = load_newest(self._backend, any_index)
         self._segments_by_tag = {

@@ -53,7 +53,8 @@ class SumTree:
             *zip(old_minima, minima, strict=False),
         ):
             new[: len(old)] = old
-        # Any new levels have the old root as their only descendant with mass.
+        # Any new levels have mass only on the path from leaf 0 to the root. Setting that leaf to
+        # the mass that it has already computes that path.
         kernels.set_leaves(sums, minima, np.zeros(1, np.int64), sums[0][:1].copy())
         self._sums, self._minima = sums, minima
 
