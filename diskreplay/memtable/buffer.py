@@ -132,7 +132,10 @@ class Buffer:
         )
 
     def with_records(self, records: Array) -> "Buffer":
-        """Return a buffer of the same steps under other records. Nothing may be added to it."""
+        """Return a buffer of the same steps under the records that a rebase has renumbered.
+
+        Nothing may be added to the result.
+        """
         slices = RowArrays({**self.slices.arrays, RECORDS: records}, len(records), len(records))
         return replace(self, slices=slices, _dead_steps_cache=(IdRanges(), 0, 0))
 

@@ -112,7 +112,7 @@ class LaneGrid:
         return group
 
     def copy(self) -> "LaneGrid":
-        """Return a copy that shares no counters with this grid."""
+        """Return a copy with its own counters, for when a signal handler adds during an add."""
         groups = {first_stream: replace(group) for first_stream, group in self.groups.items()}
         return replace(self, groups=groups)
 

@@ -8,8 +8,9 @@ earlier steps back. For example:
     3 steps of episode 7, rewards of 1   Tail(7, is_open=True, length=3, reward_sum=3.0, ...)
     a fourth step that terminates it     Tail(7), so the next episode will name 7 as its previous
 
-A step continues an open episode unless its `obs` differs from the tail's `next_obs`. At such a
-discontinuity the step begins a new episode.
+A stream's step continues an open episode unless its `obs` differs from the tail's `next_obs`. At
+such a discontinuity the step begins a new episode. An episode that is added in parts has a tail
+too, but goes on across a discontinuity.
 """
 
 import math
@@ -46,7 +47,8 @@ class Tail(NamedTuple):
         episode_id: The stream's latest episode; `FIRST_ON_STREAM` if it has had none.
         meta: The JSON meta of that episode while it is open, and then that of the next episode.
         is_open: Whether the episode can go on. The attributes below matter only if it can.
-        length: The episode's steps so far, which is the timestep of its next step.
+        length: The episode's steps so far, which is the timestep of its next step. It is 0 if the
+            episode is not open, or if a rebase has opened it and no step has come yet.
         reward_sum: The sum of the episode's rewards so far.
         previous_episode: The episode before it on this stream, as a record would give it.
         next_obs: The observation that its last step led to; empty if that is unknown.
@@ -61,7 +63,7 @@ class Tail(NamedTuple):
     next_obs: ExactRow = ()
 
 
-# The tail of a stream that has had no step.
+# The tail of a stream that has had no step. Giving a stream this tail forgets the stream.
 NEW_STREAM = Tail()
 # The dtype of an array of tails. It has the fields of `Tail`.
 TAIL = np.dtype(list(zip(Tail._fields, ["i8", "O", "?", "i8", "f8", "i8", "O"], strict=True)))

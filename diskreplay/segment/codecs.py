@@ -2,6 +2,7 @@
 
 Each codec works on many chunks in one call. Their encoded bytes are joined into one buffer, which
 goes along with the size of each encoded chunk. The formats are standard Zarr v3 codecs.
+A column's `Encoding`, in `column.py`, chooses its codec.
 """
 
 import functools
@@ -227,10 +228,11 @@ def _can_decode_joined_chunks() -> bool:
 
 
 def _decompress(encoded: Bytes, out: Array) -> None:
-    """Decompress into the byte array `out`. Raises ValueError unless the data fills it exactly.
+    """Decompress into the byte array `out`. Raises ValueError on damage.
 
-    zstd itself refuses data that is too long for `out`. To notice data that is too short, a canary
-    is written to the end of `out` first, and the data must overwrite it.
+    zstd itself refuses data that fails its checksum, or is too long for `out`. To notice data that
+    is too short, a canary is written to the end of `out` first, and the data must change it. So a
+    sound chunk that is short by less than the canary's 8 bytes is not noticed.
     """
     end = out[-len(_CANARY) :].data
     end[:] = _CANARY[: len(end)]

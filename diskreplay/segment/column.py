@@ -27,6 +27,8 @@ from diskreplay.storage import fields
 
 # A "raw" column holds numbers, and a "bytes" column one bytes value in each row. "text" and "json"
 # columns both hold a JSON document in each row; in "text" that document is always a string.
+# Code in other folders also tests for "raw" to tell numbers from the rest. A new encoding must be
+# parsed in `column_json.py`, and named in `storage/features.py` so that older versions refuse it.
 Encoding = Literal["raw", "text", "json", "bytes"]
 
 MOST_AXES = 32

@@ -55,7 +55,7 @@ _CLEAR_NEXT_MARKER = re.compile("next|nxt|tp1")
 
 
 def like_terminateds(names: Iterable[str]) -> list[str]:
-    """Return the names that look like `terminateds`. A table has them only beside that column."""
+    """Return the names that look like `terminateds`, which an add refuses if it lacks that flag."""
     return [name for name in names if name.lower() in LIKE_TERMINATEDS]
 
 

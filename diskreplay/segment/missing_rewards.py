@@ -9,8 +9,8 @@ from diskreplay.segment.schema import OBS, Schema
 def misnamed_reward(schema: Schema) -> str | None:
     """Return the path, as users see it, of a column that seems to stand in for `rewards`.
 
-    Returns None if the table has `rewards`, or has no such column. Only then can the returns that
-    the store sums up be trusted.
+    Returns None if the table has `rewards`, or has no such column. A table without `rewards` has
+    returns of 0, which would mislead if its rewards are in another column.
     """
     if schema.rewards is not None:
         return None

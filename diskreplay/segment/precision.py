@@ -48,7 +48,11 @@ _LEAST_RELATIVE_CHANGE = 1e-10
 _MOST_CREDIT = 16
 # Two values are *far* apart if they differ by more than this share.
 _FAR = 0.01
-# An array that has lost no change lately is checked only once in this many steps.
+# A value *settles* if its change is smaller than the one before, but by less than this factor.
+_FASTEST_SETTLING = 16
+# After `_QUIET_STEPS` checked steps without a lost change, an array is checked only once in
+# `_STEPS_UNWATCHED` steps.
+_QUIET_STEPS = 16
 _STEPS_UNWATCHED = 61
 
 
@@ -129,7 +133,7 @@ class RoundingGuard:
 
         Most steps pass a quick test: no large element has a change so small that it might be lost.
         """
-        if size < math.inf:
+        if size < math.inf:  # The quick test needs a finite peak.
             changes = abs(value - self._recent[-1]) if self._recent else 0.0
             are_small = (changes >= _LEAST_CHANGE) & (changes < size * self._epsilon)
             # For a Python float, `are_small` is a bool, and the first test saves NumPy's calls.
@@ -150,6 +154,7 @@ class RoundingGuard:
         ):
             self._check_environments(np.stack([self._last_unix_times, rows]))
         if len(rows) >= _RECENT_STEPS:
+            # So many rows are evidence enough. Only the change that leads to them needs the past.
             self._check(rows[:1], list(self._recent))
             self._check(rows, [])
             self._recent.append(rows[-1].copy())
@@ -236,7 +241,7 @@ class CollapseGuard:
         self._steps_without_loss = (
             0 if self.check_rows(value[None]) else self._steps_without_loss + 1
         )
-        if self._steps_without_loss >= _MOST_CREDIT:
+        if self._steps_without_loss >= _QUIET_STEPS:
             self._steps_to_skip = _STEPS_UNWATCHED - 1
 
     def check_rows(self, rows: Array) -> bool:
@@ -245,6 +250,7 @@ class CollapseGuard:
         history[0], history[1], history[2:] = self._before_last, self._last, rows
         with np.errstate(all="ignore"):
             rounded, changes = history[1:].astype(self._dtype), abs(history[1:] - history[:-1])
+            # Row i of these three, and of the masks below, is about the change to `rows[i]`.
             previous_changes, changes, sizes = changes[:-1], changes[1:], abs(history[2:])
             is_lost = (rounded[1:] == rounded[:-1]) & (changes > sizes * _LEAST_RELATIVE_CHANGE)
             is_kept = changes > sizes * self._epsilon
@@ -252,8 +258,8 @@ class CollapseGuard:
         credit = np.minimum(self._credit + self._kept_changes, _MOST_CREDIT)
         loses_a_change = bool(is_lost.any())
         if loses_a_change:
-            # A value that settles is excused: its change is a little smaller than the one before.
-            is_lost &= ~((changes < previous_changes) & (changes > previous_changes / 16))
+            least_changes = previous_changes / _FASTEST_SETTLING
+            is_lost &= ~((changes < previous_changes) & (changes > least_changes))  # It settles.
             gains = (is_kept.astype(np.int64) - is_lost).cumsum(axis=0)
             # The credit after each row: a running sum that is capped at `_MOST_CREDIT` on the way.
             credits = gains + np.minimum(credit, _MOST_CREDIT - np.maximum.accumulate(gains))

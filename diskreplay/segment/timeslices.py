@@ -7,6 +7,8 @@ dtype `RECORD`, and the functions here work on such arrays.
 
 A *discontinuity* is a step whose `obs` is not the `next_obs` of the step before. Within a timeslice
 a step's `next_obs` is read from the following row, so a discontinuity always begins a timeslice.
+On a stream it also begins a new episode. Within an episode that was added as one, such as by
+`add_episode`, the episode goes on, and the timeslice's record has `jumps` set.
 
 An *item* is a timeslice that is never split, and counts against the capacity by a cost of its own.
 """
@@ -136,8 +138,9 @@ def without_first(records: Array, counts: Array) -> Array:
 def live_part(records: Array, deleted: IdRanges, most_steps: int) -> Array:
     """Return records for the newest `most_steps` steps that are not in deleted episodes.
 
-    Items count by their costs, and are never split. An item that is only partly within the limit is
-    kept, so that evicting it takes all older items along.
+    Items count by their costs, and are never split or deleted. An item that is only partly within
+    the limit is kept. A catalog that gets these records then exceeds the limit, and evicts that
+    item and all older ones. Without that item, a small older item could seem to fit.
     """
     if len(records) and records["cost"][0]:  # Only items have a cost.
         costs: Array = records["cost"]

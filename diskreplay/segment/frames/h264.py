@@ -63,13 +63,17 @@ class H264Codec(FrameCodec):
             picture.pts = number
             (packet,) = encoder.encode(picture)
             packets.append(h264_packets.trimmed(bytes(packet)))
+        # This returns the same packets, after the check that a reader will make.
         return h264_packets.pictures(packets, self._padded_sides, self.gop_size)
 
     def begins_gop(self, packet: bytes) -> bool:
         return h264_packets.is_keyframe(packet)
 
     def pictures_in(self, packet: bytes) -> list[bytes]:
-        """Split a packet into the packets that were joined into it. Most hold just one picture."""
+        """Return a packet for each picture in a stored packet, as a video file needs them.
+
+        There are several only where a merge dropped a GOP's first steps; see `decode_gop`.
+        """
         if not self.begins_gop(packet):
             return [packet]
         return h264_packets.pictures([packet], self._padded_sides, self.gop_size)

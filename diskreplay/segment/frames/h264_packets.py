@@ -11,7 +11,11 @@ _START_CODE = b"\0\0\1"
 # The types of NAL unit that we store.
 _SLICE, _KEY_SLICE, _SEQUENCE_SET, _PICTURE_SET = 1, 5, 7, 8
 _KEYFRAME_UNITS = [_SEQUENCE_SET, _PICTURE_SET, _KEY_SLICE]
+# The profile "High", and "High 4:4:4 Predictive", which x264 uses for a crf of 0.
 _HIGH_PROFILES = (100, 244)
+# The chroma formats, and the picture order type which says that pictures are shown as decoded.
+_GREY, _YUV420 = 0, 1
+_DECODING_ORDER = 2
 _MACROBLOCK_SIDE = 16
 # All the fields that we check lie within this many bytes at the start of a unit.
 _HEADER_BYTES = 24
@@ -89,8 +93,8 @@ def _check_sequence_set(bits: _BitReader, sides: Sequence[int]) -> int:
     _lossless, has_matrices, number_bits = bits.take(1), bits.take(1), 4 + bits.golomb()
     order_type, _references, _gaps = bits.golomb(), bits.golomb(), bits.take(1)
     columns, rows, is_progressive = 1 + bits.golomb(), 1 + bits.golomb(), bits.take(1)
-    is_plain = chroma <= 1 and is_progressive and not (extra_depth or has_matrices)
-    if profile not in _HIGH_PROFILES or order_type != 2 or not is_plain:
+    is_plain = chroma in (_GREY, _YUV420) and is_progressive and not (extra_depth or has_matrices)
+    if profile not in _HIGH_PROFILES or order_type != _DECODING_ORDER or not is_plain:
         raise ValueError("a keyframe has parameters that are never written")
     if [rows, columns] != [-(-side // _MACROBLOCK_SIDE) for side in sides]:
         raise ValueError(

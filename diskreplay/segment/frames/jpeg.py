@@ -55,7 +55,7 @@ class JpegCodec(FrameCodec):
                 raise ValueError(f"a JPEG is {image.mode} of {image.width}x{image.height} pixels")
             pixels = image.tobytes()
         except (OSError, SyntaxError) as error:
-            if is_alarm(error):
+            if is_alarm(error):  # The program's own timeout is an OSError too, but no damage.
                 raise
             raise ValueError(f"a JPEG does not decode ({error})") from error
         yield np.frombuffer(pixels, np.uint8).reshape(self.shape)
