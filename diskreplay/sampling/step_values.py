@@ -2,7 +2,7 @@
 
 A step keeps its id for ever, while its position changes at commits and evictions. So values that
 are kept by id never have to move. Ids come in ranges with gaps between them, so memory is given
-out in *blocks* of consecutive ids, and only for blocks in which some id has been given a value.
+out in *blocks* of consecutive ids, for the ids that have values and those just ahead of them.
 
 All blocks lie in one array, so that a batch is read or written with a single NumPy call. An id's
 *slot* is its index in that array. With blocks of 4 ids, after setting the ids 21 and then 2:
@@ -14,6 +14,7 @@ A block that is dropped leaves its slots to the next new block. The array is cop
 has to grow, and it never shrinks.
 """
 
+import bisect
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from diskreplay._util.arrays import NO_INDEXES, Array, distinct, least
 from diskreplay.kernels.blockwise import spread_in_blocks
 
 _IDS_AT_ONCE = 1 << 17
+_MOST_BLOCKS_AHEAD = 64
 # `kernels.map_runs` needs a first row that starts below every id. This one holds no id.
 _LOWEST = np.iinfo(np.int64).min
 _EMPTY_TABLE = np.array([[_LOWEST, _LOWEST, 0]])
@@ -41,7 +43,7 @@ class StepValues:
         drop_count: How many calls of `keep_only` have dropped a block.
     """
 
-    def __init__(self, dtype: DTypeLike, default: Any, block_size: int = 128) -> None:
+    def __init__(self, dtype: DTypeLike, default: Any, block_size: int = 16) -> None:
         self._default = default
         self._block_size = block_size
         self.array: Array = np.zeros(1, dtype)
@@ -76,7 +78,7 @@ class StepValues:
             return
         slots = kernels.map_runs(self._table, ids)
         if least(slots) < 0:
-            self._add_blocks(distinct(ids[slots < 0] // self._block_size))
+            self._add_blocks(self._with_blocks_ahead(distinct(ids[slots < 0] // self._block_size)))
             slots = kernels.map_runs(self._table, ids)
         self.array[slots] = values
 
@@ -130,6 +132,24 @@ class StepValues:
         last_blocks = (first_ids + lengths - 1) // self._block_size
         return distinct(kernels.spread(first_blocks, last_blocks - first_blocks + 1))
 
+    def _with_blocks_ahead(self, blocks: Array) -> Array:
+        """Return these new blocks, and those that their streams will probably need next.
+
+        Blocks are small, so that short ranges of ids waste little. But adding blocks copies the
+        table. So a range that keeps growing gets twice as many blocks each time, up to a limit.
+        """
+        size = self._block_size
+        firsts, stops, _ = self._table[self._rows_before(blocks * size)].T
+        counts = np.where(stops == blocks * size, 2 * (stops - firsts) // size, 1)
+        wanted = distinct(kernels.spread(blocks, np.minimum(counts, _MOST_BLOCKS_AHEAD)))
+        return np.asarray(wanted[self.slots(wanted * size) < 0])
+
+    def _rows_before(self, ids: Array) -> Array:
+        """Return the last row of the table that starts below each of these rising ids."""
+        # New ids are mostly the highest, and NumPy would copy a whole column to search it.
+        start = bisect.bisect_left(self._table[:, 0], ids[0]) - 1
+        return np.asarray(start + self._table[start:, 0].searchsorted(ids) - 1)
+
     def _add_blocks(self, blocks: Array) -> None:
         """Give slots that hold the default to new blocks, whose numbers rise."""
         size = self._block_size
@@ -142,7 +162,7 @@ class StepValues:
 
         # New ids are mostly the highest, so only the end of the table has to be sorted again.
         new_rows = self._rows_for(blocks * size, block_slots)
-        unchanged = int(self._table[:, 0].searchsorted(new_rows[0, 0])) - 1
+        unchanged = self._rows_before(new_rows[:1, 0]).item()
         end = np.concatenate([self._table[unchanged:], new_rows])
         end = _joined(end[end[:, 0].argsort(kind="stable")])
         table = np.concatenate([self._table[:unchanged], end])

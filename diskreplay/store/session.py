@@ -87,7 +87,7 @@ class Session:
         return writer
 
     def is_in_a_call(self) -> bool:
-        """Whether this thread holds either lock, as in a signal handler that interrupted a call."""
+        """Whether this thread holds or waits for either lock, as a signal handler may find."""
         writer = self.writer
         is_writing = writer is not None and writer.lock.is_entered_here()
         return is_writing or self.store_reader.lock.is_entered_here()
