@@ -132,6 +132,9 @@ class UnfinishedEpisodes:
             episode_length = lengths.get(eps_id, stored_length) + stop - start
             if episode_length > max_ep_len:
                 # The episode can never be finished, and would block the next one with its id.
+                if predecessors:
+                    self._inherited.pop(eps_id, None)
+                    self.in_progress[eps_id] = predecessors
                 self.discard(eps_id)
                 raise SchemaError(
                     f"The episode at row {start} has {episode_length:,} steps, more than "

@@ -221,7 +221,7 @@ class Handle:
         self.session.save_all()
 
     def is_in_a_call(self) -> bool:
-        """Return whether this thread holds either lock, as when a signal has interrupted a call."""
+        """Return whether this thread holds or waits for either lock, as in a signal handler."""
         return self.session.is_in_a_call()
 
     def flush_if_writing(self) -> None:

@@ -199,3 +199,19 @@ def test_a_reused_id_continues_no_episode_that_its_rows_contradict(path, earlier
     with SegmentationBuffer(path=path) as buffer:
         buffer.add(rows([8], eps_id=[0], **later))
         assert stored(buffer) == expected
+
+
+def test_an_overlong_episode_of_an_earlier_run_is_dropped(path):
+    def fragment(first):
+        rows = np.arange(first, first + 2)
+        columns = dict.fromkeys(["obs", "actions", "rewards", "t"], rows)
+        return columns | {"eps_id": [7, 7], "dones": [False, False]}
+
+    with SegmentationBuffer(max_ep_len=3, path=path) as buffer:
+        buffer.add(fragment(0))
+    with SegmentationBuffer(path=path) as buffer:
+        with pytest.raises(dr.DiskReplayError, match="It is dropped"):
+            buffer.add(fragment(2))
+        assert buffer.stats()["num_unfinished"] == 0
+    with SegmentationBuffer(path=path) as buffer:
+        assert buffer.stats()["num_unfinished"] == 0

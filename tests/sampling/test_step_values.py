@@ -52,6 +52,7 @@ def rows_of(numbers, dtype):
 
 def test_a_moving_window_of_ids_reuses_its_blocks_and_moves_no_value():
     values = StepValues(np.int64, 0, BLOCK)
+    values.reserve(np.array([0]), np.array([200]))  # With room for the blocks that are added ahead.
     values.set(np.arange(40), np.arange(40))
     array = values.array
     for first in range(8, 400, 8):

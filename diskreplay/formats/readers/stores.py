@@ -16,7 +16,7 @@ def read(root: Store, assembler: Assembler) -> None:
         handle_of(table).refuse_items()
         assembler.describe(table.environment, own)
         assembler.keep_attrs(table.attrs, own)
-        schema = handle_of(table).reader.schema
+        schema = handle_of(table).schema
         listing = scanning.Listing(table, _as_packets(schema, assembler, own) if schema else [])
         for episode, finished, meta in zip(
             listing, listing.facts["finished"], listing.facts["meta"], strict=True
