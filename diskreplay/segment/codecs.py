@@ -7,7 +7,6 @@ A column's `Encoding`, in `column.py`, chooses its codec.
 
 import functools
 import itertools
-import secrets
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -39,8 +38,8 @@ _LARGE_CHUNK = 16 << 10
 _TASK_BYTES = 1 << 20
 
 _ZSTD = {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": True}}
-# See `_decompress`. It is random, so that no stored data ends with it on purpose.
-_CANARY = secrets.token_bytes(8)
+# See `_decompress`. As the highest byte of a float or an integer, it is rare.
+_CANARY = b"\xa7"
 _UTF8, _BYTES = VLenUTF8(), VLenBytes()
 
 
@@ -231,14 +230,14 @@ def _decompress(encoded: Bytes, out: Array) -> None:
     """Decompress into the byte array `out`. Raises ValueError on damage.
 
     zstd itself refuses data that fails its checksum, or is too long for `out`. To notice data that
-    is too short, a canary is written to the end of `out` first, and the data must change it. So a
-    sound chunk that is short by less than the canary's 8 bytes is not noticed.
+    is too short, a canary is written to the last byte of `out` first. Sound data seldom ends in
+    that byte, and only then is it decoded again to measure it.
     """
-    end = out[-len(_CANARY) :].data
+    end = out[-1:].data
     end[:] = _CANARY[: len(end)]
     try:
         zstd.decompress(encoded, out)
     except RuntimeError as error:
         raise ValueError(f"a chunk does not decode ({error})") from error
-    if end == _CANARY:
+    if end == _CANARY and len(zstd.decompress(encoded)) != len(out):
         raise ValueError("a chunk holds fewer rows than it should")

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import diskreplay as dr
+from diskreplay.segment import codecs
 from tests.helpers import everything, stock_zarr_arrays
 
 dtypes = st.sampled_from(
@@ -186,3 +188,15 @@ def test_a_column_has_at_most_32_axes_a_step(store):
         store.add_episode({"x": np.ones((2, *[1] * 33))})
     store.add_episode({"x": np.ones((2, *[1] * 32))})
     assert dr.Sampler(store).sample(3)["x"].shape == (3, *[1] * 32)
+
+
+@pytest.mark.parametrize("missing", [0, 1, 7, 9])
+def test_a_sound_chunk_that_is_too_short_is_damage(missing):
+    data, out = bytes([0xA7] * 16), np.empty(16, np.uint8)
+    encoded = zstandard.compress(data[missing:])
+    if missing:
+        with pytest.raises(ValueError, match="fewer rows"):
+            codecs._decompress(encoded, out)
+    else:
+        codecs._decompress(encoded, out)
+        assert out.tobytes() == data
