@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util.arrays import Array, grown, least
 from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, ignoring_os_errors
@@ -120,6 +121,8 @@ class PrioritizedPicker(Picker):
         if self._count >= len(self._is_drawable):
             self._is_drawable = grown(self._is_drawable, self._count + 1)
         self._tree.make_room(self._count)
+        # For a whole new tree, a table is quicker than asking the catalog for every step's id.
+        id_table = _ids_by_position(steps.id_map) if change.renumbered_from == 0 else None
         # Each of these steps has either become drawable, or stopped being so.
         for positions in drawable.changed_positions(change):
             is_drawable = ~self._is_drawable.take(positions)
@@ -130,7 +133,10 @@ class PrioritizedPicker(Picker):
             if newest is not None and least(is_drawable <= (positions >= newest.first_position)):
                 masses = np.where(is_drawable, newest.mass, 0.0)
             else:
-                ids = steps.step_ids(*steps.at_positions(positions))
+                if id_table is None:
+                    ids = steps.step_ids(*steps.at_positions(positions))
+                else:
+                    ids = kernels.map_runs(id_table, positions)
                 masses = self._masses(self._priorities.get(ids)) * is_drawable
             self._tree.set(positions, masses)
 
@@ -306,7 +312,7 @@ class PrioritizedPicker(Picker):
         first_ids, lengths = steps.id_ranges_from(start)
         if steps.schema.priorities is not None or self._absent.may_overlap(first_ids):
             self._newest = None
-            self._assign_priorities(steps, start, start, IdMap())
+            self._assign_priorities(steps, start, IdMap())
         else:
             if 1 < len(lengths) == count - start:
                 # Each range is a single id, as after a step of a vector environment.
@@ -346,7 +352,7 @@ class PrioritizedPicker(Picker):
         self._priorities.reserve(present.starts, present.lengths)
         # Any loaded priority may be NaN. Otherwise only steps that were not known need a priority.
         first_unset = start if self._is_loaded else _first_position_outside(known, steps)
-        self._assign_priorities(steps, start, first_unset, self._id_map)
+        self._assign_priorities(steps, max(start, first_unset), self._id_map)
 
         # The steps that have departed, and those that were absent and still are, are *missing*.
         # Each is either dropped for good or kept as absent. Without a saver, all are dropped.
@@ -411,28 +417,25 @@ class PrioritizedPicker(Picker):
         """Return a new step's priority as the journal records it: NaN if a column holds it."""
         return self.highest if steps.schema.priorities is None else np.nan
 
-    def _assign_priorities(
-        self, steps: LiveSteps, start: int, first_unset: int, known: IdMap
-    ) -> None:
-        """Make sure that each step from position `start` on has a priority.
+    def _assign_priorities(self, steps: LiveSteps, first_unset: int, known: IdMap) -> None:
+        """Make sure that each step from position `first_unset` on has a priority.
 
         A step keeps its priority if it is absent, or known by the map `known`. Any other step, and
-        one that was saved as NaN, gets the priority of a new step. The caller promises that the
-        steps before position `first_unset` need nothing, which lets us skip most of them.
+        one that was saved as NaN, gets the priority of a new step.
         """
-        column = steps.schema.priorities
-        for first in range(start, steps.position_count, _STEPS_AT_ONCE):
-            stop = min(first + _STEPS_AT_ONCE, steps.position_count)
-            if stop <= first_unset:
-                continue
-            slice_rows, timesteps = steps.at_positions(np.arange(first, stop))
-            ids = steps.step_ids(slice_rows, timesteps)
+        column, stop = steps.schema.priorities, first_unset
+        if first_unset >= steps.position_count:
+            return
+        first_ids, lengths = map(np.asarray, steps.id_ranges_from(first_unset))
+        for ids in spread_in_blocks(first_ids, lengths, 1, _STEPS_AT_ONCE):
+            first, stop = stop, stop + len(ids)
             values = np.full(len(ids), self.highest)
             has_priority = self._look_up(ids, known, values)
             is_in_column = np.isnan(values)
             values[is_in_column] = self.highest
             if column is not None:
                 # Dead steps are never drawn, so they keep `highest` and are not read.
+                slice_rows, timesteps = steps.at_positions(np.arange(first, stop))
                 first_live, _ = steps.bounds(steps.episodes_of(slice_rows))
                 must_read = (~has_priority | is_in_column) & (timesteps >= first_live)
                 addresses = steps.addresses(slice_rows[must_read], timesteps[must_read])
@@ -460,6 +463,13 @@ def _ranges_below(id_map: IdMap, count: int) -> tuple[Array, Array]:
     order = np.flatnonzero(first_positions < count)
     order = order[first_positions[order].argsort()]
     return first_ids[order], np.minimum(lengths, count - first_positions)[order]
+
+
+def _ids_by_position(id_map: IdMap) -> Array:
+    """Return the inverse of `id_map`, as a table for `kernels.map_runs`."""
+    first_ids, lengths, first_positions = id_map.ranges
+    rows = np.stack([first_positions, first_positions + lengths, first_ids - first_positions], 1)
+    return np.concatenate([[[-1, -1, 0]], rows[first_positions.argsort()]])
 
 
 def _first_position_outside(known: RangeMap, steps: LiveSteps) -> int:
