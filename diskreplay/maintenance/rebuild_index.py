@@ -119,7 +119,8 @@ def rebuild(workbench: RepairWorkbench, damaged_files: Collection[str]) -> Rebui
     floors = names.numbers_in(backend.list(names.FLOOR))
     version = max([last_version, *name_versions, *floors]) + _VERSION_GAP
     writers = {**base.writers, **_last_commits(added, version)}
-    # `pruned` tells open handles that the commit which they saw last may be missing from `writers`.
+    # Commits up to the version `pruned` may be missing from `writers`. So an open handle accepts
+    # this index, even if it does not find the commit there that it saw last.
     index = replace(index, id=names.unique(), version=version, pruned=version, writers=writers)
     # If only lists of segments were lost, and no commit, the base's counts of live steps hold.
     # `unlisted_tables` has that count for each table whose list is lost.
@@ -218,10 +219,11 @@ def _with_facts_from(index: Index, file: DescribedFile, *, is_copied: bool = Fal
         state = replace(state, deleted=state.deleted.with_ranges(deleted))
     elif is_newer:
         state = replace(state, deleted=deleted)
-    if is_newer:
+    if is_newer:  # A capacity of None, for no limit, stays None.
         state = replace(state, capacity=seen["capacity"] and fields.count(seen["capacity"]))
         index = replace(index, attributes={**index.attributes, **seen["attributes"]})
-    # Unlike the rest, a header's counters already include what its own commit adds.
+    # Unlike the rest, a header's counters already include what its own commit adds. So they are
+    # newer than the base's even if the file was written at the base version.
     if file.version >= index.version:
         counters = {name: fields.signed(value) for name, value in seen["counters"].items()}
         index = replace(index, counters=counters)
@@ -264,7 +266,8 @@ def _explain_one_commit(
 ) -> bool:
     """Return whether the added files show that the only lost commit just added them.
 
-    That takes a file that was written at the base version, before the lost commit was made.
+    That takes a file that was written at the base version, before the lost commit was made. A file
+    that was written later belongs to another commit, or to an attempt that failed.
     """
     # The commit of a copy or of a transaction (`staged`) does more than its files tell.
     if any(_is_from_copy(base, file) or file.attributes.get("staged") for file in added):

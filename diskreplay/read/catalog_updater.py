@@ -100,7 +100,8 @@ class CatalogUpdater:
         if has_commits and not self.unflushed.is_empty and _may_revive_steps(old_state, state):
             return False
         # A rebuild has to cut the whole stage into timeslices again. So an early rebuild waits
-        # until there is no stage, or the stage is new and this read has no new segment to decode.
+        # until there is no stage; or until the stage is new, and so has to be cut whole anyway, and
+        # this read has no new segment to decode.
         stage, stage_updater = unflushed.stage, self._stage_updater
         is_new_stage = stage_updater is None or not stage_updater.can_follow(stage)
         is_good_time = stage is None or (is_new_stage and not has_commits)
@@ -196,8 +197,8 @@ class CatalogUpdater:
         buffers, stage = unflushed.buffers, unflushed.stage
         staged_count = unflushed.kept_staged(deleted)
         live_count = state.live_after(unflushed.kept_buffered(deleted) + staged_count)
-        # A buffer only gains steps once the stage has been moved into it. So this also clears the
-        # way for new buffered timeslices.
+        # Drop the staged part if its stage has closed. A buffer gains steps only after that, so new
+        # buffered timeslices never come behind staged ones.
         if self._stage_updater is not None and not self._stage_updater.can_follow(stage):
             catalog.truncate(self._stage_updater.first_slice)
             self._stage_updater = None

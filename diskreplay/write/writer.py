@@ -69,8 +69,10 @@ class Writer:
             takes that one first.
         pending: All that is not committed yet. It may be read without the lock.
         upkeep: Background compaction and GC; None for a transaction.
-        after_flush: By table, a further commit that each flush has to make.
-        before_first_add: Called before the first add after a flush.
+        after_flush: By table, a function that each flush calls last. It creates a table that was
+            opened with a capacity, but has had no add.
+        before_first_add: Called before the first add after a flush. `store/signals.py` uses it to
+            put back signal handlers that a framework has removed.
         fences: By table, a test of whether another training run has taken the table over in an
             index. Such a table is *fenced*, and this writer's rows for it are set aside.
         is_repeatable: Whether the stored order of steps must not depend on timing. Closing a stage
@@ -127,7 +129,7 @@ class Writer:
         The name tells other handles what kind of writer has added to the table. See `writer_names`.
         """
         if self._real_writer is not None:
-            return writer_names.for_draft()
+            return writer_names.for_draft()  # Stored names call a transaction a draft.
         if self.serves_replay_buffer:
             return writer_names.for_buffer()
         return writer_names.for_collector(self)
@@ -278,7 +280,10 @@ class Writer:
         self._raise_if_set_aside()
 
     def _flush(self, least_bytes: int = 0, *, keeps_stages: bool = False) -> None:
-        """Seal the unsealed rows, if they have `least_bytes`, and store all pending commits."""
+        """Seal the unsealed rows, if they have `least_bytes`, and store all pending commits.
+
+        With `keeps_stages`, staged steps are left for a later flush: see `is_repeatable`.
+        """
         if self._runner.is_abandoned:
             return
         # Store the earlier commits before sealing, or every failing flush would add another.
@@ -314,6 +319,8 @@ class Writer:
         pending = self.pending
         # Make no change if there is nothing to seal. Every change makes an interrupted add begin
         # again, so a signal handler that flushes often could keep that add from finishing.
+        # An arranged flush counts, because stages that were kept are not in `unsealed_bytes`, and
+        # because only a sealing ends the arrangement.
         has_work = pending.unsealed_bytes or pending.counts or self._is_flush_arranged()
         if has_work and pending.unsealed_bytes >= least_bytes:
             self.change(PendingWrites.seal, self._runner.committer, keeps_stages)

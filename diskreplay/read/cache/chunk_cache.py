@@ -1,8 +1,9 @@
 """Divides one memory budget for decoded chunks among the columns of all tables of a store.
 
 Each column has a *slab*: an array with *slots* for one chunk each. A slab decides by itself which
-chunks it keeps (`slab.py`). This file only decides how many slots each slab has, and does so only
-after a cache miss, so a hit costs nothing here. There are two rules:
+chunks it keeps (`slab.py`): when full, it either evicts a chunk for a missing one, or *refuses* the
+missing one, which is then decoded but not kept. This file only decides how many slots each slab
+has, and does so only after a cache miss, so a hit costs nothing here. There are two rules:
 
 1. While the budget lasts, a slab that misses gets slots for its whole column. Narrow columns are
    served first, because their chunks hold more steps for each byte.
@@ -123,7 +124,7 @@ class ChunkCache:
                 self._slabs[slab] = _NOT_SERVED
                 slab.clear()
         for slab in sorted(slabs, key=_row_bytes):
-            column_bytes = slab.chunks_needed * slab.chunk_bytes
+            column_bytes = slab.chunks_needed * slab.chunk_bytes  # Of the whole column.
             if self._slabs.get(slab) != column_bytes:
                 # Enter the slab first, as not served: the claim needs it, and may be interrupted.
                 self._slabs[slab] = _NOT_SERVED
@@ -134,7 +135,7 @@ class ChunkCache:
             if slab.refused_bytes:
                 self._claim_idle_slots(slab)
         # A slab of text can hold chunks that are longer than its column's mean, and so exceed the
-        # budget. A claim of no slots only shrinks the slabs until they fit.
+        # budget. Its `chunk_bytes` has then risen, so a claim of no slots shrinks the slabs to fit.
         while self.used_bytes > self.budget:
             self._claim(slabs[0], 0, lambda other: other.slots)
 
@@ -156,8 +157,8 @@ class ChunkCache:
             reads = IDLE_RATIO * reuse_gap * min(_row_bytes(slab) / _row_bytes(other), 1)
             return other.recently_used(self._now, max(int(reads), reuse_gap), cached=True)
 
-        # About half of the refused chunks were used within the median gap. So a factor of 2 would
-        # fit them all, and 3 leaves a margin.
+        # Count the uncached chunks that were used within the median gap: about half of the refused
+        # ones. So twice as many slots would fit them all, and three times leaves a margin.
         wanted_slots = busy_slots(slab) + 3 * slab.recently_used(self._now, reuse_gap, cached=False)
         self._claim(slab, min(wanted_slots, slab.chunks_needed) - slab.slots, busy_slots)
 

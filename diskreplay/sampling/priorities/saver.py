@@ -94,7 +94,7 @@ class PrioritySaver:
         self._attempt_count = 0
         # The number of the newest save that this saver knows of, whoever made it.
         self._newest_number = 0
-        # The journal's entries up to this key are on disk.
+        # The journal's entries have rising numbers as *keys*. Those up to this key are on disk.
         self._saved_key = 0
         # Set by `changed`, and cleared when a save begins.
         self._needs_save = False
@@ -253,7 +253,10 @@ class PrioritySaver:
         return picker is not None and not self.is_taken_over and self._is_save_due(picker)
 
     def _is_save_due(self, picker: PrioritizedPicker) -> bool:
-        """Return whether anything needs saving. Steps that were only added do not."""
+        """Return whether anything needs saving.
+
+        Steps that were only added do not, since a reopened sampler gives them the same priorities.
+        """
         # `due_key` is the key of the last update, even one that was interrupted before `changed`.
         has_unsaved_update = picker.journal.due_key > self._saved_key
         return self._needs_save or self._needs_complete_save or has_unsaved_update
@@ -317,6 +320,7 @@ class PrioritySaver:
         """Return the header for a new attempt to save. A complete save has no `older_files`.
 
         A complete save begins a new *series*, whose random name the saves on top of it repeat.
+        `highest` is the highest priority so far, in this run or in the older files.
         """
         self._attempt_count += 1
         highest, series = picker.highest, ""
@@ -368,7 +372,7 @@ class PrioritySaver:
         """Tidy the folder if it needs that. A failure loses nothing, so it is only logged."""
         try:
             threads.uninterrupted(self._tidy_under_lock)
-        except (OSError, MemoryError) as error:
+        except (OSError, MemoryError) as error:  # A `CorruptionError` is an `OSError`.
             self._no_merge_before = time.monotonic() + _PAUSE_AFTER_FAILED_MERGE
             lifecycle.log.warning("Merging priorities in %s failed: %s", self.location, error)
             if self._needs_complete_save:
