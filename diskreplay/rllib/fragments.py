@@ -123,18 +123,22 @@ class UnfinishedEpisodes:
         fragments = []
         # By `eps_id`: the episode's length after the fragments of this batch so far.
         lengths: dict[Hashable, int] = {}
+        # By `eps_id`: the stored fragments that this batch's open episode continues.
+        continued: dict[Hashable, list[_StoredFragment]] = {}
         for start, stop in itertools.pairwise(bounds):
             eps_id = None if eps_ids is None else eps_ids.item(start)
             first_t = batch["t"].item(start) if has_times else None
             rows = nested.rows_of(steps, slice(start, stop))
             predecessors = self._predecessors(eps_id, first_t, rows)
+            if predecessors:
+                continued[eps_id] = predecessors
             stored_length = sum(fragment.length for fragment in predecessors)
             episode_length = lengths.get(eps_id, stored_length) + stop - start
             if episode_length > max_ep_len:
                 # The episode can never be finished, and would block the next one with its id.
-                if predecessors:
+                if eps_id in continued:
                     self._inherited.pop(eps_id, None)
-                    self.in_progress[eps_id] = predecessors
+                    self.in_progress[eps_id] = continued[eps_id]
                 self.discard(eps_id)
                 raise SchemaError(
                     f"The episode at row {start} has {episode_length:,} steps, more than "
@@ -143,6 +147,8 @@ class UnfinishedEpisodes:
                 )
             ends_episode = bool(dones[stop - 1])
             lengths[eps_id] = 0 if ends_episode else episode_length
+            if ends_episode:
+                continued.pop(eps_id, None)
             fragments.append(
                 NewFragment(eps_id, first_t, rows, stop - start, ends_episode, "dones" in batch)
             )

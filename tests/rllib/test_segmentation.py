@@ -201,17 +201,17 @@ def test_a_reused_id_continues_no_episode_that_its_rows_contradict(path, earlier
         assert stored(buffer) == expected
 
 
-def test_an_overlong_episode_of_an_earlier_run_is_dropped(path):
-    def fragment(first):
-        rows = np.arange(first, first + 2)
-        columns = dict.fromkeys(["obs", "actions", "rewards", "t"], rows)
-        return columns | {"eps_id": [7, 7], "dones": [False, False]}
+@pytest.mark.parametrize("later", [([7, 7], [2, 3]), ([7, 8, 7], [2, 0, 3])])
+def test_an_overlong_episode_of_an_earlier_run_is_dropped(path, later):
+    def fragment(eps_ids, times):
+        columns = dict.fromkeys(["obs", "actions", "rewards", "t"], np.array(times))
+        return columns | {"eps_id": eps_ids, "dones": [False] * len(times)}
 
     with SegmentationBuffer(max_ep_len=3, path=path) as buffer:
-        buffer.add(fragment(0))
+        buffer.add(fragment([7, 7], [0, 1]))
     with SegmentationBuffer(path=path) as buffer:
         with pytest.raises(dr.DiskReplayError, match="It is dropped"):
-            buffer.add(fragment(2))
+            buffer.add(fragment(*later))
         assert buffer.stats()["num_unfinished"] == 0
     with SegmentationBuffer(path=path) as buffer:
         assert buffer.stats()["num_unfinished"] == 0

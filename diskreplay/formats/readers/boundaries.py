@@ -120,7 +120,7 @@ def counts_time(name: str, values: Array) -> bool:
         return False
     if is_step_number(name, values) or values.min() in (0, values[0]):
         return True
-    directions = np.sign(rises(values)[:-1])
+    directions = np.nan_to_num(np.sign(rises(values)))
     return bool(abs(directions.sum()) >= np.count_nonzero(directions) / 2)
 
 

@@ -97,6 +97,6 @@ def _numbered_groups(parent: Any) -> dict[str, Any]:
     """Those whose names end in a number, and others like them, such as `ep_2_failed`."""
     groups = _groups(parent)
     members = {frozenset(group) for name, group in groups.items() if name[-1].isdecimal()}
-    stems = tuple(m[1] for name in groups if (m := re.fullmatch(r"(\D.*?)\d+", name)))
-    alike = (name for name in groups if name[0].isdecimal() or name.startswith(stems))
+    stems = tuple(m[1] for name in groups if (m := re.fullmatch(r"(.*[-_])\d+", name)))
+    alike = (name for name in groups if re.search(r"\d", name) or name.startswith(stems))
     return {name: groups[name] for name in alike if frozenset(groups[name]) in members}
