@@ -177,12 +177,12 @@ def test_the_video_tests_pass_on_the_pyav_that_lerobot_pins(tmp_path):
     if not (LEROBOTS_PYAV / "ready").exists():
         unavailable("LeRobot's PyAV is missing; `make test-all` installs it")
     program = "import av, pytest, sys; assert av.__version__[:3] == '15.'; sys.exit(pytest.main())"
-    tests = ["tests/cameras", *map(str, ROOT.glob("tests/formats/test_*.py"))]
+    tests = ["tests/segment/frames", *map(str, ROOT.glob("tests/formats/test_*.py"))]
     chosen = [
         "-m",
         "not heavy and not soak",
         "-k",
-        "cameras or lerobot",
+        "segment or lerobot",
         "--basetemp",
         tmp_path / "t",
     ]
