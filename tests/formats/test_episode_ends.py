@@ -488,7 +488,8 @@ def test_numbered_agents_are_no_episodes(tmp_path, path, form):
 
 
 def test_an_episodes_name_may_go_on_after_its_number(tmp_path, path):
-    groups = {"ep_0": [1, 2], "ep_1_success": [101, 102], "norm_stats": [0, 1], "ep_last": [7]}
+    groups = {"ep0": [1, 2], "ep1_success": [101, 102], "ep_last": [7]}
+    groups |= {"epoch_stats": [0, 1], "p99_stats": [0, 1]}
     arrays = {f"{g}/{name}": obs for g, obs in groups.items() for name in ("obs", "actions")}
     import_dataset(hdf5(tmp_path / "a.h5", arrays), path)
     assert column(path, "obs") == [[1, 2], [101, 102], [7]]

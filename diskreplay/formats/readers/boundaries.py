@@ -120,8 +120,8 @@ def counts_time(name: str, values: Array) -> bool:
         return False
     if is_step_number(name, values) or values.min() in (0, values[0]):
         return True
-    directions = np.nan_to_num(np.sign(rises(values)))
-    return bool(abs(directions.sum()) >= np.count_nonzero(directions) / 2)
+    directions = np.sign(rises(values[~np.isnan(values)])[:-1])
+    return bool(len(directions) and abs(directions.sum()) >= np.count_nonzero(directions) / 2)
 
 
 def hidden_resets(obs: Any, is_last: Array) -> Array:

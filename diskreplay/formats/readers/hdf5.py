@@ -94,9 +94,12 @@ def _groups(parent: Any) -> dict[str, Any]:
 
 
 def _numbered_groups(parent: Any) -> dict[str, Any]:
-    """Those whose names end in a number, and others like them, such as `ep_2_failed`."""
+    """The groups whose names end in a number, and those like them, such as `ep_2_failed`."""
+
+    def kind(name: str, group: Any) -> tuple[str, frozenset[str]]:
+        first_word = re.split(r"[\W\d_]", name)[0]
+        return first_word, frozenset(group)
+
     groups = _groups(parent)
-    members = {frozenset(group) for name, group in groups.items() if name[-1].isdecimal()}
-    stems = tuple(m[1] for name in groups if (m := re.fullmatch(r"(.*[-_])\d+", name)))
-    alike = (name for name in groups if re.search(r"\d", name) or name.startswith(stems))
-    return {name: groups[name] for name in alike if frozenset(groups[name]) in members}
+    kinds = {kind(name, group) for name, group in groups.items() if name[-1].isdecimal()}
+    return {name: group for name, group in groups.items() if kind(name, group) in kinds}
