@@ -74,7 +74,7 @@ bench:
 	test -e .cache/lerobot/ready || tools/servers/install-lerobot.sh
 	.venv-bench/bin/python -m bench $(BENCH)
 
-$(VENV)/.has-package: pyproject.toml tools/build_kernels.py $(wildcard diskreplay/*/*.pyx)
+$(VENV)/.has-package: pyproject.toml tools/build_kernels.py $(wildcard diskreplay/*/*.pyx diskreplay/*/*.pxi)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "diskreplay needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) "pip>=25.1"

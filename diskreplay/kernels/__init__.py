@@ -1,6 +1,7 @@
 """The loops that a draw or a commit spends its time in. They hold no state, and decide nothing.
 
-`plain.py` says what each one does, in NumPy. `compiled.pyx` gives the same results, bit for bit,
+A file such as `steps.py` says what its kernels do, in NumPy, and `plain.py` gathers those files.
+The `.pxi` file of the same name gives the same results, bit for bit. `compiled.pyx` gathers those,
 and is used if it was built and `DISKREPLAY_KERNELS` is not "numpy".
 """
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array, grown
 from diskreplay.errors import corruption
-from diskreplay.kernels.plain import Region
+from diskreplay.kernels.rows import Region
 from diskreplay.memtable.buffer import STAGED_SLICES, STAGED_STEPS, Buffer
 from diskreplay.memtable.cutting import Cutter
 from diskreplay.memtable.stage import Stage

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from diskreplay import kernels
 from diskreplay._runtime import parallel
 from diskreplay._util.arrays import Array
-from diskreplay.kernels.plain import Region
+from diskreplay.kernels.rows import Region
 from diskreplay.read import packets
 from diskreplay.read.cache.chunk_cache import ChunkCache
 from diskreplay.read.cache.slab import Slab

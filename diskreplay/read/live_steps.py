@@ -266,7 +266,7 @@ class LiveSteps:
 
         Each of the `rules` gives each step a goal: an observation of the step's own episode, or one
         of `total` steps at random. `chances` are the random numbers that decide.
-        `kernels.plain.draw_goals` has the shapes and the results.
+        `kernels.steps.draw_goals` has the shapes and the results.
         """
         slices = self._slices
         links = slices.first, slices.stop, slices.previous, slices.next

@@ -20,7 +20,7 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._runtime import parallel
 from diskreplay._util.arrays import Array
-from diskreplay.kernels.plain import Region
+from diskreplay.kernels.rows import Region
 from diskreplay.read import packets
 from diskreplay.read.cache.chunk_cache import ChunkCache
 from diskreplay.read.column_reader import ColumnReader, DecodeTask

@@ -18,7 +18,7 @@ from zstandard import ZstdCompressor, ZstdError, frame_content_size
 from diskreplay import kernels
 from diskreplay._runtime import parallel
 from diskreplay._util.arrays import Array
-from diskreplay.kernels.plain import RAW_FRAME_SIZES
+from diskreplay.kernels.files import RAW_FRAME_SIZES
 from diskreplay.segment.layout import Layout
 from diskreplay.storage import fields
 from diskreplay.storage.readable_backend import Bytes

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from numcodecs import Zstd
 
 from diskreplay.kernels import plain
+from diskreplay.kernels.files import RAW_FRAME_SIZES
+from diskreplay.kernels.rows import ABSENT
 from tests.helpers import ROOT, run_python, start_python, unavailable
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -242,7 +244,7 @@ def test_renew_prefix_sums(compiled, random, share):
 def test_gather(compiled, random, count, kind, shift):
     cached, held = noise(random, 6 << shift, kind), {"x": noise(random, 9, kind)}
     chunks = np.zeros((12, 2), np.uint32)
-    chunks[:, 0] = random.permutation([*range(6), *[plain.ABSENT] * 6])
+    chunks[:, 0] = random.permutation([*range(6), *[ABSENT] * 6])
     numbers = np.int32(random.permutation(9) + 1)
     regions = [(2**60, 2**60 + 9, held, None), (2**61, 2**61 + 9, held, numbers)]
     known = [*range(13 << shift), *range(2**60, 2**60 + 10), *range(2**61, 2**61 + 10)]
@@ -353,7 +355,7 @@ def test_read_ranges(compiled, tmp_path_factory, random, count, longest):
             module.read_ranges(*np.array([[-1], [0], [1]]), np.zeros(1, np.uint8), np.array([0]))
 
 
-@given(seeds, st.integers(0, 3), st.integers(256, 9000) | st.just(plain.RAW_FRAME_SIZES[-1]))
+@given(seeds, st.integers(0, 3), st.integers(256, 9000) | st.just(RAW_FRAME_SIZES[-1]))
 def test_raw_frames(compiled, random, count, size):
     chunks = random.integers(256, size=(count, size), dtype=np.uint8)
     for chunk, frame in zip(chunks, agreed(compiled, "raw_frames", chunks), strict=True):

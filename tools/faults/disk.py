@@ -48,7 +48,7 @@ class Disk:
                 mock.patch("diskreplay.storage.posix_reading.os", self),
                 mock.patch("diskreplay.storage.descriptors.os", self),
                 mock.patch("diskreplay.storage.pread.os", self),
-                mock.patch("diskreplay.kernels.plain.os", self),
+                mock.patch("diskreplay.kernels.files.os", self),
                 mock.patch("diskreplay.kernels.read_ranges", plain.read_ranges),
             ):
                 yield

@@ -9,7 +9,7 @@ time for which the cached chunk has been idle. Otherwise it is *refused*: decode
 import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array, grown
-from diskreplay.kernels.plain import ABSENT
+from diskreplay.kernels.rows import ABSENT
 from diskreplay.read.cache.arena import Arena
 from diskreplay.segment.column import Column
 from diskreplay.segment.layout import raw_size

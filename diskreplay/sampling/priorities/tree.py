@@ -4,7 +4,7 @@ import numpy as np
 
 from diskreplay import kernels
 from diskreplay._util.arrays import Array
-from diskreplay.kernels.plain import FAN_OUT
+from diskreplay.kernels.tree import FAN_OUT
 
 _CACHE_LINE = 64
 

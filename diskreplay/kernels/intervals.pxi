@@ -1,0 +1,47 @@
+# The compiled kernels of `intervals.py`, which documents them.
+
+def set_intervals(intervals, ranges, rows, low, high, int64_t stride):
+    cdef Ints first = changeable(intervals[0]), stop = changeable(intervals[1])
+    cdef Ints lowest = ints(ranges[0]), limit = ints(ranges[1]), position = ints(ranges[2])
+    cdef Ints given = ints(rows), low_bound = ints(low, given), high_bound = ints(high, given)
+    cdef Ints starts = empty(2 * given.size), counts = empty(2 * given.size)
+    cdef int64_t i, row, new_first, new_stop, gained, origin
+    require_inside(given, min(first.size, stop.size, lowest.size, limit.size, position.size))
+    require(stride > 0)
+    with nogil:
+        for i in range(given.size):
+            row = given.at[i]
+            new_first = min(max(low_bound.at[i], lowest.at[row]), limit.at[row])
+            new_stop = max(min(high_bound.at[i], limit.at[row]), new_first)
+            new_first = new_first // stride + (new_first % stride > 0)
+            new_stop = new_stop // stride + (new_stop % stride > 0)
+            origin, gained = position.at[row] - lowest.at[row], max(stop.at[row], new_first)
+            starts.at[2 * i] = origin + first.at[row] * stride
+            counts.at[2 * i] = min(new_first, stop.at[row]) - first.at[row]
+            starts.at[2 * i + 1], counts.at[2 * i + 1] = origin + gained * stride, new_stop - gained
+            first.at[row], stop.at[row] = new_first, new_stop
+    return starts.array, counts.array
+
+
+def renew_prefix_sums(sums, intervals, int64_t front, int64_t count, changed):
+    cdef Ints total = changeable(sums), first = ints(intervals[0]), stop = ints(intervals[1])
+    cdef Ints row = ints(changed)
+    cdef int64_t i, after, before = front - 1, head = front, tail = front
+    require(0 <= front <= count <= min(first.size, stop.size, total.size - 1))
+    require_inside(row, count)
+    with nogil:
+        if row.size and row.at[0] < front:
+            front = head = tail = row.at[0]
+        else:
+            for i in range(row.size + 1):
+                after = row.at[i] if i < row.size else count
+                if after - before - 1 > tail - head:
+                    head, tail = before + 1, after
+                before = after
+        for i in range(head - 1, front - 1, -1):
+            total.at[i] = total.at[i + 1] - (stop.at[i] - first.at[i])
+        for i in range(tail, count):
+            total.at[i + 1] = total.at[i] + (stop.at[i] - first.at[i])
+        while front + 1 < count and total.at[front + 1] == total.at[front]:
+            front += 1
+    return front

@@ -1,0 +1,79 @@
+"""Kernels that copy and compare rows."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from diskreplay._util.arrays import Array
+from diskreplay.kernels.indexing import checked_take, refuse_negative
+
+# In a table of chunks: the slot of a chunk that is not cached.
+ABSENT = 2**32 - 1
+
+# Unflushed rows, as (start, stop, arrays by path, row numbers). They have the addresses from start
+# up to stop. An address is in the arrays' row `row_numbers[address - start] - 1`, or simply in the
+# row `address - start` if the row numbers are None.
+Region = tuple[int, int, Mapping[str, Array], Array | None]
+
+
+def gather(
+    cached: Array,
+    chunks: Array,
+    shift: int,
+    now: int,
+    regions: Sequence[Region],
+    path: str,
+    addresses: Array,
+) -> tuple[Array, Array | None]:
+    """Read one column's rows at `addresses` from its slab, `cached`, and from unflushed `regions`.
+
+    A chunk has `1 << shift` rows. `chunks` has a uint32 row for each chunk: its slot in `cached`,
+    and the time of its last use, which a hit sets to `now`. Returns the rows, in the shape of
+    `addresses`; and the flat indexes of the misses, which the caller must fill, or None if there
+    are none.
+    """
+    flat = addresses.reshape(-1)
+    chunk_numbers = flat >> shift
+    slots = checked_take(chunks, np.minimum(chunk_numbers, len(chunks) - 1))[:, 0].astype(np.int64)
+    is_cached = (slots != ABSENT) & (chunk_numbers < len(chunks))
+    chunks[chunk_numbers[is_cached], 1] = now
+    out = cached.take(((slots << shift) + flat - (chunk_numbers << shift)) * is_cached, axis=0)
+    (missing,) = (~is_cached).nonzero()
+    for start, stop, arrays, row_numbers in regions if len(missing) else ():
+        if (is_inside := (start <= flat[missing]) & (flat[missing] < stop)).any():
+            places, missing = missing[is_inside], missing[~is_inside]
+            rows = flat[places] - start
+            rows = rows if row_numbers is None else row_numbers.take(rows) - 1
+            out[places] = checked_take(arrays[path], rows)
+    return out.reshape(addresses.shape + out.shape[1:]), missing if len(missing) else None
+
+
+def copy_rows(source: Array, rows: Array, out: Array, places: Array) -> None:
+    """`out[places] = source[rows]`, for arrays with rows of one dtype and shape."""
+    refuse_negative(places)
+    out[places] = checked_take(source, rows)
+
+
+def rows_differ(left: Array, left_rows: Array, right: Array, right_rows: Array) -> Array:
+    """For each pair of rows, whether any bit differs. So NaN equals itself."""
+    one, other = checked_take(left, left_rows), checked_take(right, right_rows)
+    if one.dtype.kind == "O" or not len(one):
+        return np.asarray(one != other, bool).reshape(len(one))
+    row = f"V{one[0].nbytes}"
+    return np.asarray(one.reshape(-1).view(row) != other.reshape(-1).view(row))
+
+
+def group(keys: Array, places: Array, shift: int) -> tuple[Array, Array, Array, Array]:
+    """Group the flat indexes `places` by chunk, where a place's chunk is `keys[place] >> shift`.
+
+    Returns four arrays: the distinct chunks, sorted; the edges, so that chunk i has the places from
+    `edges[i]` up to `edges[i + 1]`; the places, sorted stably by chunk; and for each of those, its
+    row when only the distinct chunks are laid end to end. The keys [21, 6, 20] with a shift of 2
+    give the chunks [1, 5], the edges [0, 1, 3], the places [1, 0, 2] and the rows [2, 5, 4].
+    """
+    keys = checked_take(keys.reshape(-1), places)
+    refuse_negative(keys)
+    order = (keys >> shift).argsort(kind="stable")
+    chunks, counts = np.unique(keys >> shift, return_counts=True)
+    packed_rows = keys[order] + ((np.arange(len(chunks)) - chunks) << shift).repeat(counts)
+    return chunks, np.append(0, counts.cumsum()), places[order], packed_rows

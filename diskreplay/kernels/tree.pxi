@@ -1,0 +1,115 @@
+# The compiled kernels of `tree.py`, which documents them.
+
+cdef struct Levels:
+    double* nodes[MOST_LEVELS]
+    int64_t sizes[MOST_LEVELS]
+    int count
+
+
+cdef int hold_levels(tuple arrays, Levels* levels) except -1:
+    """Each level must be whole groups of children, each with a parent in the next."""
+    cdef np.ndarray array
+    cdef int64_t k
+    if not 0 < len(arrays) <= MOST_LEVELS:
+        raise ValueError("a tree has too many levels, or none")
+    levels.count = len(arrays)
+    for k in range(levels.count):
+        array = exact(arrays[k], np.NPY_FLOAT64)
+        levels.nodes[k], levels.sizes[k] = <double*>np.PyArray_DATA(array), size(array)
+        require(levels.sizes[k] > 0 and levels.sizes[k] % FAN_OUT == 0)
+        require(k == 0 or levels.sizes[k - 1] <= FAN_OUT * levels.sizes[k])
+    return 0
+
+
+cdef inline void renew(Levels* sums, Levels* minima, int level, int64_t node) noexcept nogil:
+    cdef double* child = sums.nodes[level - 1] + node * FAN_OUT
+    cdef double total = child[0], least = INFINITY
+    cdef int k
+    for k in range(1, FAN_OUT):
+        total += child[k]
+    if level == 1:
+        for k in range(FAN_OUT):
+            least = min(least, child[k] if child[k] != 0 else INFINITY)
+    else:
+        child = minima.nodes[level - 2] + node * FAN_OUT
+        for k in range(FAN_OUT):
+            least = min(least, child[k])
+    sums.nodes[level][node], minima.nodes[level - 1][node] = total, least
+
+
+def set_leaves(sums, minima, leaves, masses):
+    cdef tuple sum_arrays = tuple(sums), minimum_arrays = tuple(minima)
+    cdef Levels totals, least
+    hold_levels(sum_arrays, &totals)
+    hold_levels(minimum_arrays, &least)
+    require(least.count == totals.count - 1)
+    cdef int level
+    for level in range(least.count):
+        require(least.sizes[level] == totals.sizes[level + 1])
+    cdef Ints given = ints(leaves)
+    cdef np.ndarray masses_ = converted(masses, np.NPY_FLOAT64)
+    cdef int64_t i, node, last, count = given.size
+    cdef int64_t* leaf = given.at
+    cdef double* mass = <double*>np.PyArray_DATA(masses_)
+    require(size(masses_) == count)
+    require_inside(given, totals.sizes[0])
+    with nogil:
+        for i in range(count):
+            totals.nodes[0][leaf[i]] = mass[i]
+        for level in range(1, totals.count):
+            if totals.sizes[level - 1] <= count * FAN_OUT:  # There are fewer nodes than leaves.
+                for node in range(totals.sizes[level - 1] // FAN_OUT):
+                    renew(&totals, &least, level, node)
+                continue
+            last = -1
+            for i in range(count):
+                node = leaf[i] >> 3 * level
+                if node != last:
+                    renew(&totals, &least, level, node)
+                last = node
+
+
+def descend(sums, shares):
+    cdef tuple arrays = tuple(sums)
+    cdef Levels tree
+    hold_levels(arrays, &tree)
+    cdef np.ndarray shares_ = converted(shares, np.NPY_FLOAT64)
+    cdef Ints result = empty(size(shares_))
+    cdef double* share = <double*>np.PyArray_DATA(shares_)
+    cdef int64_t* node = result.at
+    cdef int64_t i, more, left = size(shares_)
+    cdef double[BLOCK] rest
+    cdef int level
+    cdef bint is_sound = True
+    with nogil:
+        while left and is_sound:
+            more = min(left, BLOCK)
+            for i in range(more):
+                node[i], rest[i] = 0, share[i] * tree.nodes[tree.count - 1][0]
+            for level in range(tree.count - 2, -1, -1):
+                for i in range(more):
+                    if node[i] * FAN_OUT >= tree.sizes[level]:
+                        is_sound = False
+                        node[i] = 0
+                    prefetch(tree.nodes[level] + node[i] * FAN_OUT)
+                for i in range(more):
+                    node[i] = child_at(tree.nodes[level], node[i] * FAN_OUT, &rest[i])
+            node, share, left = node + more, share + more, left - more
+    require(is_sound)
+    return result.array
+
+
+cdef inline int64_t child_at(const double* level, int64_t first, double* rest) noexcept nogil:
+    """The child, from `first` on, that holds `rest`, which then counts from that child's start."""
+    cdef double[FAN_OUT + 1] before
+    cdef double left = rest[0]
+    cdef int k, passed = 0
+    before[0], before[1] = 0, level[first]
+    for k in range(1, FAN_OUT):
+        before[k + 1] = before[k] + level[first + k]
+    if left >= before[FAN_OUT]:
+        left = nextafter(before[FAN_OUT], 0)
+    for k in range(1, FAN_OUT):
+        passed += before[k] <= left
+    rest[0] = left - before[passed]
+    return first + passed

@@ -1,0 +1,49 @@
+"""Kernels for the tree of priorities.
+
+A node is the sum of `FAN_OUT` neighbours in the level below, added from left to right. `sums`
+begins with the leaves. `minima` has no level for them, and holds the least mass above 0 under each
+node, or infinity.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from diskreplay._util.arrays import Array
+from diskreplay.kernels.indexing import refuse_negative
+
+FAN_OUT = 8
+
+
+def set_leaves(
+    sums: Sequence[Array], minima: Sequence[Array], leaves: Array, masses: Array
+) -> None:
+    """Set the masses of these leaves, and recompute the sums and the minima above them."""
+    refuse_negative(leaves)
+    sums[0][leaves], nodes = masses, leaves
+    for level in range(1, len(sums)):
+        nodes = nodes // FAN_OUT
+        if len(nodes) > len(sums[level]):
+            nodes = np.flatnonzero(np.bincount(nodes))
+        children = sums[level - 1].reshape(-1, FAN_OUT).take(nodes, axis=0)
+        sums[level][nodes] = children.cumsum(axis=1)[:, -1]
+        if level == 1:
+            children[children == 0] = np.inf
+        else:
+            children = minima[level - 2].reshape(-1, FAN_OUT).take(nodes, axis=0)
+        minima[level - 1][nodes] = children.min(axis=1)
+
+
+def descend(sums: Sequence[Array], shares: Array) -> Array:
+    """For each share from 0 to 1, the leaf at which the prefix sum passes that share of the total.
+
+    It never returns a leaf without mass, however the sums were rounded.
+    """
+    nodes, rest = np.zeros(len(shares), np.int64), shares * sums[-1][0]
+    for level in sums[-2::-1]:
+        prefix = level.reshape(-1, FAN_OUT).take(nodes, axis=0).cumsum(axis=1)
+        rest = np.minimum(rest, np.nextafter(prefix[:, -1], 0))
+        children = (prefix[:, :-1] <= rest[:, None]).sum(axis=1)
+        rest = rest - prefix[np.arange(len(rest)), children - 1] * (children > 0)
+        nodes = nodes * FAN_OUT + children
+    return nodes
