@@ -77,9 +77,8 @@ def noise(random, count, kind):
 
 def test_both_have_the_same_kernels(compiled):
     def functions(module):
-        own = [
-            n for n, f in vars(module).items() if getattr(f, "__module__", "") == module.__name__
-        ]
+        modules = {name: getattr(value, "__module__", "") for name, value in vars(module).items()}
+        own = [name for name in modules if modules[name].startswith("diskreplay.kernels.")]
         return {name for name in own if name.islower() and name[0] != "_"}
 
     tested = {name.removeprefix("test_") for name in globals()}
@@ -383,7 +382,7 @@ def test_yuv_to_rgb(compiled, random, height, width):
 
 def test_the_environment_chooses_the_kernels(compiled, monkeypatch):
     code = "from diskreplay import kernels; print(kernels.IN_USE, kernels.gather.__module__)"
-    for value, expected in (("", "compiled"), ("compiled", "compiled"), ("numpy", "plain")):
+    for value, expected in (("", "compiled"), ("compiled", "compiled"), ("numpy", "rows")):
         monkeypatch.setenv("DISKREPLAY_KERNELS", value)
         assert run_python(code).split() == [value or "compiled", f"diskreplay.kernels.{expected}"]
     monkeypatch.setenv("DISKREPLAY_KERNELS", "fast")
