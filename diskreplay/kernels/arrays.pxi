@@ -22,6 +22,16 @@ cdef inline int64_t size(np.ndarray array) noexcept:
     return count
 
 
+cdef void* borrowed(object given, int kind, int64_t count) except? NULL:
+    """The `count` entries of an array to read, which the caller keeps alive."""
+    if not (np.PyArray_Check(given) and np.PyArray_ISCARRAY_RO(given)
+            and np.PyArray_TYPE(given) == kind):
+        raise TypeError("expected a contiguous array of another dtype")
+    if size(<np.ndarray>given) != count:
+        raise ValueError("the arrays differ in size")
+    return np.PyArray_DATA(<np.ndarray>given)
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(16)

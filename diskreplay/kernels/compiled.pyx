@@ -44,6 +44,7 @@ cdef uint32_t ABSENT = 0xFFFFFFFF
 
 include "arrays.pxi"
 include "steps.pxi"
+include "views.pxi"
 include "intervals.pxi"
 include "rows.pxi"
 include "tree.pxi"

@@ -28,6 +28,16 @@ def add_at(table, rows, values):
     return out.array
 
 
+def scale_to_ranks(fractions, double total):
+    cdef np.ndarray given = converted(fractions, np.NPY_FLOAT64)
+    cdef Ints ranks = view(np.PyArray_EMPTY(given.ndim, given.shape, np.NPY_INT64, 0))
+    cdef double* fraction = <double*>np.PyArray_DATA(given)
+    cdef int64_t i, count = ranks.size
+    for i in range(count):
+        ranks.at[i] = <int64_t>(fraction[i] * total)
+    return ranks.array
+
+
 cdef inline void search(
     const int64_t* keys, int64_t stride, int64_t length, int64_t base,
     const int64_t* numbers, int64_t* found, int64_t count,
@@ -88,9 +98,39 @@ def following(stops, ends, rows, timesteps, addresses):
     return out.array, lasts.array[:last_count]
 
 
-def walk(links, rows, timesteps, offsets, low, stop):
-    cdef Ints firsts = ints(links[0]), stops = ints(links[1], firsts)
-    cdef Ints earlier = ints(links[2], firsts), later = ints(links[3], firsts)
+cdef struct Links:
+    int64_t count
+    int64_t* first
+    int64_t* stop
+    int64_t* previous
+    int64_t* next
+
+
+cdef Links links_of(tuple arrays) except *:
+    """Pointers into the first four arrays, which the tuple keeps alive."""
+    cdef Links links
+    if arrays is None or len(arrays) < 4:
+        raise TypeError("expected the arrays of linked ranges")
+    links.count = len(arrays[0])
+    links.first = <int64_t*>borrowed(arrays[0], np.NPY_INT64, links.count)
+    links.stop = <int64_t*>borrowed(arrays[1], np.NPY_INT64, links.count)
+    links.previous = <int64_t*>borrowed(arrays[2], np.NPY_INT64, links.count)
+    links.next = <int64_t*>borrowed(arrays[3], np.NPY_INT64, links.count)
+    return links
+
+
+cdef inline bint seek(const Links* links, int64_t* row, int64_t timestep) noexcept nogil:
+    """Move `row` along the links to the range that holds the timestep. False if none does."""
+    # Links that lead away from where they start cannot form a circle.
+    while timestep < links.first[row[0]] and not outside(links.previous[row[0]], row[0]):
+        row[0] = links.previous[row[0]]
+    while timestep >= links.stop[row[0]] and row[0] < links.next[row[0]] < links.count:
+        row[0] = links.next[row[0]]
+    return links.first[row[0]] <= timestep < links.stop[row[0]]
+
+
+def walk(tuple arrays, rows, timesteps, offsets, low, stop):
+    cdef Links links = links_of(arrays)
     cdef Ints start = ints(rows), timestep = ints(timesteps, start), offset = ints(offsets)
     cdef Ints lowest = ints(low, start), limit = ints(stop, start)
     cdef np.npy_intp[2] shape = [start.size, offset.size]
@@ -99,19 +139,14 @@ def walk(links, rows, timesteps, offsets, low, stop):
     cdef char* is_wanted = np.PyArray_BYTES(are_wanted)
     cdef int64_t i, k, row, wanted, nearest, place = 0
     cdef bint is_sound = True
-    require_inside(start, firsts.size)
+    require_inside(start, links.count)
     with nogil:
         for i in range(start.size):
             row = start.at[i]
             for k in range(offset.size):
                 wanted = timestep.at[i] + offset.at[k]
                 nearest = min(max(wanted, lowest.at[i]), limit.at[i] - 1)
-                # Links that lead away from where they start cannot form a circle.
-                while nearest < firsts.at[row] and not outside(earlier.at[row], row):
-                    row = earlier.at[row]
-                while nearest >= stops.at[row] and row < later.at[row] < firsts.size:
-                    row = later.at[row]
-                is_sound &= firsts.at[row] <= nearest < stops.at[row]
+                is_sound &= seek(&links, &row, nearest)
                 found.at[place], reached.at[place], is_wanted[place] = row, nearest, nearest == wanted
                 place += 1
     require(is_sound)

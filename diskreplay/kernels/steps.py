@@ -30,6 +30,11 @@ def add_at(table: Array, rows: Array, values: Array) -> Array:
     return sums
 
 
+def scale_to_ranks(fractions: Array, total: int) -> Array:
+    """Turn numbers from 0 up to 1 into whole numbers from 0 up to `total`."""
+    return (fractions * total).astype(np.int64)
+
+
 def find_ranges(
     starts: Array, firsts: Array, low: int, high: int, numbers: Array
 ) -> tuple[Array, Array]:
@@ -169,7 +174,7 @@ def draw_goals(
         step_addresses,
     )
     distances.flat[(indexes := np.flatnonzero(kinds >= random))] = -1
-    ranks = (fractions.take(indexes) * total).astype(np.int64)
+    ranks = scale_to_ranks(fractions.take(indexes), total)
     return addresses.reshape(distances.shape), distances, indexes, ranks
 
 

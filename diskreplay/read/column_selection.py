@@ -34,7 +34,6 @@ class ColumnSelection:
         stored = {name: tree for name, tree in trees.items() if name != self._next_obs}
         self.paths = leaves(stored)
         self.next_paths = leaves(trees[NEXT_OBS]) if self._next_obs else []
-        self._is_flat = not self._next_obs and all(type(tree) is str for tree in trees.values())
 
     @classmethod
     def named(
@@ -89,13 +88,11 @@ class ColumnSelection:
 
     def nested(self, arrays: Arrays, next_arrays: Arrays | None = None) -> dict[str, Any]:
         """Nest the arrays, given by path, as `trees` says. `next_obs` takes `next_arrays`."""
-        if self._is_flat:
-            return dict(zip(self.trees, map(arrays.__getitem__, self.paths)))  # noqa: B905
-        following = next_arrays or {}
-        return {
-            name: nest(tree, (following if name == self._next_obs else arrays).__getitem__)
-            for name, tree in self.trees.items()
-        }
+        batch = {}
+        for name, tree in self.trees.items():
+            source = (next_arrays or {}) if name == self._next_obs else arrays
+            batch[name] = source[tree] if type(tree) is str else nest(tree, source.__getitem__)
+        return batch
 
 
 def column_names(columns: object, argument: str = "columns") -> list[str] | None:

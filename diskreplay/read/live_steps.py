@@ -19,7 +19,7 @@ addresses and ids are consecutive. Each coordinate is explained, with an example
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -227,24 +227,40 @@ class LiveSteps:
         links = slices.first, slices.stop, slices.previous, slices.next
         return kernels.walk(links, slice_rows, timesteps, offsets, first, stop)
 
+    def windows(
+        self, slice_rows: Array, timesteps: Array, offsets: Array, extent: int, blanks_padding: bool
+    ) -> tuple[Array, Array, Array, Array, bool]:
+        """Find the steps at `offsets` from each step. See `kernels.views.locate_windows`."""
+        return kernels.locate_windows(
+            self._arrays(), slice_rows, timesteps, offsets, extent, blanks_padding
+        )
+
+    def transitions(
+        self,
+        slice_rows: Array,
+        timesteps: Array,
+        gamma_powers: Array,
+        extent: int,
+        frames: int,
+        blanks_padding: bool,
+    ) -> tuple[Array, Array, Array, Array, Array, Array]:
+        """Find the transition from each step. See `kernels.views.locate_transitions`."""
+        return kernels.locate_transitions(
+            self._arrays(), slice_rows, timesteps, gamma_powers, extent, frames, blanks_padding
+        )
+
     def next_obs_addresses(
         self, slice_rows: Array, timesteps: Array, addresses: Array
     ) -> tuple[Array, Array]:
         """Find the observation that each step led to. `addresses` are those of the steps.
 
         Returns the addresses at which to read the columns of `obs`, with `BLANK` for an unknown
-        observation; and the flat indexes of those steps that terminated their episodes.
+        observation; and the flat indexes of the steps that end a timeslice.
         """
         slices = self._slices
-        next_addresses, slice_ends = kernels.following(
+        return kernels.following(
             slices.stop, slices.next_obs_address, slice_rows, timesteps, addresses
         )
-        if not len(slice_ends):
-            return next_addresses, slice_ends
-        # A terminal step is the last step in the last timeslice of a terminated episode.
-        rows = slice_rows.take(slice_ends)
-        is_terminated = self.are_terminated(slices.episode.take(rows))
-        return next_addresses, slice_ends[is_terminated & (slices.next.take(rows) < 0)]
 
     def next_step_addresses(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
         """The address of the step after each one. `addresses` are those of the given steps.
@@ -403,6 +419,24 @@ class LiveSteps:
         staged_ids = NO_INDEXES if lanes is None else lanes.ids_from(0)
         lengths = np.concatenate([slices.stop[rows] - first, np.ones_like(staged_ids)])
         return np.concatenate([slices.id0[rows] + first, staged_ids]), lengths
+
+    def _arrays(self) -> tuple[Any, ...]:
+        """The catalog's arrays as of now, in the order of `kernels.views.CatalogArrays`."""
+        slices, episodes = self._slices, self._episodes
+        return (
+            slices.first,
+            slices.stop,
+            slices.previous,
+            slices.next,
+            slices.episode,
+            slices.address0,
+            slices.next_obs_address,
+            episodes.first,
+            episodes.stop,
+            episodes.last_slice,
+            episodes.end,
+            TERMINATED,
+        )
 
     def _final_obs_address(self, episode_rows: Array) -> Array:
         """The address of the observation that each episode's last step led to, or `BLANK`."""

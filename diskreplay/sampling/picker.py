@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import DrawableSteps, IntervalChange
@@ -41,9 +42,9 @@ class Picker:
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         """Pick `count` steps. The caller has checked that at least one step is drawable."""
         # These ranks number the drawable steps. `random` takes a third of the time of `integers`.
-        ranks = randomness.generator.random(count)
-        ranks *= drawable.total
-        return *drawable.at_ranks(ranks.astype(np.int64)), None
+        ranks = kernels.scale_to_ranks(randomness.generator.random(count), drawable.total)
+        slice_rows, timesteps = drawable.at_ranks(ranks)
+        return slice_rows, timesteps, None
 
     def bookmark(self) -> Any:
         """Return what `rewind` needs to undo later draws. It leaves out the random generator."""

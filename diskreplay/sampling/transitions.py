@@ -6,21 +6,23 @@ from typing import Any, Literal
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
+from diskreplay.kernels.views import TO_LAST_STEP, TO_LAST_TRANSITION
 from diskreplay.read.column_selection import ColumnSelection
-from diskreplay.read.live_steps import BLANK, LiveSteps
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import batch_limits, misnamed_columns
 from diskreplay.sampling.goals import Goals, checked_goals, goal_keys
 from diskreplay.sampling.returns import ReturnsToGo
-from diskreplay.segment.paths import nest
 from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
 
 _ACTIONS = "actions"
 
-# The slice row, the timestep and the address of each transition's last step.
-_LastSteps = tuple[Array, Array, Array]
+# While whole spans would take up to this many bytes of a batch, they are read without a look at
+# how long they really are.
+_MOST_UNMEASURED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +98,8 @@ class TransitionPlan:
         _check_columns(view, schema, names)
         self._view = view
         self._table_has_obs = bool(schema.obs)
+        self._extent = TO_LAST_TRANSITION if schema.obs else TO_LAST_STEP
+        self._gamma_powers = view.gamma ** np.arange(2)
 
         # Split the columns by where they are read. With an `n_step` of 1, the first step is also
         # the last, so the reward and the flags are read like any other column.
@@ -108,11 +112,22 @@ class TransitionPlan:
         self._first_step_columns = other_than_obs.without(
             [*self._last_step_columns.trees, *summed_columns.trees]
         )
+        self._next_obs_only_paths = [
+            path for path in self._obs_columns.next_paths if path not in self._obs_columns.paths
+        ]
+        # The order of a batch's keys.
+        groups = self._first_step_columns, summed_columns, self._last_step_columns
+        names_in_order = [*(name for group in groups for name in group.trees), OBS, NEXT_OBS]
+        self._columns = ColumnSelection(
+            schema, {name: columns.trees[name] for name in names_in_order if name in columns.trees}
+        )
 
         obs_bytes = schema.row_bytes([*self._obs_columns.paths, *self._obs_columns.next_paths])
         self.steps_per_draw = view.frame_stack if obs_bytes else 1
         self.bytes_per_draw = schema.row_bytes(other_than_obs.paths) + view.frame_stack * obs_bytes
+        self._frames = view.frame_stack if self._obs_columns.next_paths else 1
         self._reward_bytes = schema.row_bytes(summed_columns.paths)
+        self._span_bytes = view.n_step * (self._reward_bytes + 8)  # An address takes 8.
 
         # Beside `discounts` of shape (n,), rewards of shape (n, 1) would broadcast to a matrix.
         self._keys_to_flatten: Collection[str] = ()
@@ -144,56 +159,42 @@ class TransitionPlan:
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
         """Return the transitions that start at these drawable steps."""
-        view, obs_columns = self._view, self._obs_columns
-        first_addresses = steps.addresses(slice_rows, timesteps)
-        addresses_by_path = dict.fromkeys(self._first_step_columns.paths, first_addresses)
-        if view.n_step == 1:
-            last_steps = slice_rows, timesteps, first_addresses
-            spans = None
-            discounts = np.empty(len(timesteps), np.float32)
-            discounts.fill(view.gamma)  # This is faster than `np.full`.
-        else:
-            last_steps, spans, gamma_powers = self._locate_spans(
-                steps, slice_rows, timesteps, addresses_by_path
+        view, obs_columns, count = self._view, self._obs_columns, len(timesteps)
+        is_multi_step = view.n_step > 1
+        if is_multi_step:
+            self._prepare_gamma_powers(steps, slice_rows, timesteps)
+        powers = self._gamma_powers
+        first_addresses, last_addresses, span_addresses, obs_addresses, spans, discounts = (
+            steps.transitions(
+                slice_rows, timesteps, powers, self._extent, self._frames, view.fill == "zero"
             )
-            discounts = gamma_powers.take(spans).astype(np.float32)
-        next_obs_addresses, terminal_indexes = steps.next_obs_addresses(*last_steps)
-        if len(terminal_indexes):  # These transitions end in a step that terminated its episode.
-            discounts[terminal_indexes] = 0
+        )
+        wanted = dict.fromkeys(self._first_step_columns.paths, first_addresses)
+        if self._summed_reward_path is not None:  # After a short span, blanks add nothing.
+            wanted[self._summed_reward_path] = span_addresses
+        for path in self._last_step_columns.paths:
+            wanted[path] = last_addresses
+        # `obs` and `next_obs` are one stored column, and mostly lie in the same chunks. So they are
+        # read as one array, whose two halves are separated below.
+        for path in obs_columns.paths:
+            wanted[path] = obs_addresses
+        for path in self._next_obs_only_paths:
+            wanted[path] = obs_addresses[count:]
 
-        if obs_columns.next_paths:  # These include all of `obs_columns.paths`.
-            obs_addresses = first_addresses
-            if view.frame_stack > 1:
-                obs_addresses = last_stack = self._stack_addresses(steps, slice_rows, timesteps)
-                if view.n_step > 1:
-                    last_stack = self._stack_addresses(steps, last_steps[0], last_steps[1])
-                # The next stack is the last step's, moved on by one frame.
-                next_obs_addresses = np.concatenate(
-                    [last_stack[:, 1:], next_obs_addresses[:, None]], axis=1
-                )
-            for path in obs_columns.next_paths:
-                addresses_by_path[path] = next_obs_addresses
-            # `obs` and `next_obs` are one stored column, and mostly lie in the same chunks. So they
-            # are read as one array, whose two halves are separated below.
-            both_addresses = np.concatenate((obs_addresses, next_obs_addresses))
-            for path in obs_columns.paths:
-                addresses_by_path[path] = both_addresses
-
-        values = steps.gather_each(addresses_by_path)
-        batch = self._first_step_columns.nested(values)
-        if view.n_step > 1:
-            if self._summed_reward_path is not None:
-                rewards = values[self._summed_reward_path]
-                batch[REWARDS] = _discounted_sum(rewards, gamma_powers[:-1])
-            batch |= self._last_step_columns.nested(values)
-        count = len(timesteps)
-        if obs_columns.paths:
-            batch[OBS] = nest(obs_columns.trees[OBS], lambda path: values[path][:count])
-        if obs_columns.next_paths:
-            batch[NEXT_OBS] = nest(obs_columns.trees[NEXT_OBS], lambda path: values[path][-count:])
+        values = steps.gather_each(wanted)
+        if self._summed_reward_path is not None:
+            rewards = values[self._summed_reward_path]
+            values[self._summed_reward_path] = kernels.discounted_sums(rewards, powers)
+        next_values = {}
+        for path in obs_columns.paths:
+            both = values[path]
+            values[path], next_values[path] = both[:count], both[count:]
+        for path in self._next_obs_only_paths:
+            next_values[path] = values[path]
+        batch = self._columns.nested(values, next_values)
         batch["discounts"] = discounts
         if self._extras:
-            batch |= self._read_extras(steps, slice_rows, timesteps, last_steps, spans)
+            batch |= self._read_extras(steps, slice_rows, timesteps, last_addresses, spans)
         for key in self._keys_to_flatten:
             batch[key] = batch[key].reshape(count)
         return batch
@@ -203,67 +204,39 @@ class TransitionPlan:
         steps: LiveSteps,
         slice_rows: Array,
         timesteps: Array,
-        last_steps: _LastSteps,
-        spans: Array | None,
+        last_addresses: Array,
+        spans: Array,
     ) -> dict[str, Any]:
-        """Return the wanted extras. `spans` is None if `n_step` is 1."""
+        """Return the wanted extras. `last_addresses` are those of the spans' last steps."""
         extras: dict[str, Any] = {}
         if "timesteps" in self._extras:
             extras["timesteps"] = timesteps.copy()
         if "spans" in self._extras:
-            extras["spans"] = np.ones_like(timesteps) if spans is None else spans
+            extras["spans"] = spans
         if self._returns is not None:
             returns = self._returns.at(steps, steps.episodes_of(slice_rows), timesteps[:, None])
             extras["returns_to_go"] = returns[:, 0]
         if self._next_actions is not None:
-            addresses = steps.next_step_addresses(*last_steps)
+            last_rows, last_timesteps = slice_rows, timesteps
+            if self._view.n_step > 1:
+                last_timesteps = timesteps + (spans - 1)
+                last_rows = steps.locate(slice_rows, last_timesteps)
+            addresses = steps.next_step_addresses(last_rows, last_timesteps, last_addresses)
             extras["next_actions"] = self._next_actions.read(steps, addresses)[_ACTIONS]
         return extras
 
-    def _locate_spans(
-        self,
-        steps: LiveSteps,
-        slice_rows: Array,
-        timesteps: Array,
-        addresses_by_path: dict[str, Array],
-    ) -> tuple[_LastSteps, Array, Array]:
-        """Find the steps of n-step transitions, and add to `addresses_by_path` what they need.
+    def _prepare_gamma_powers(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> None:
+        """Make the powers go up to these transitions' longest span, or at most to `n_step`.
 
-        That is the addresses of all their rewards, and of their last steps' flags.
-
-        Returns:
-            The last step of each transition; how many steps each spans; and the powers of gamma,
-            from 0 up to and including the longest span.
+        Raises if the spans are too many steps for a batch.
         """
-        spans = spans_of(self._view, steps, slice_rows, timesteps)
-        longest = int(spans.max(initial=1))
-        # The size is checked only now, because a huge `n_step` is cut short by the episodes' ends.
-        batch_limits.refuse_large_batch(len(timesteps), longest, longest * self._reward_bytes)
-        # These arrays have a row for each transition. A shorter transition repeats its last step,
-        # as in the timesteps [7, 8, 8], so the last column always has the last step.
-        exponents = np.arange(longest + 1)
-        span_slices, span_timesteps, is_in_span = steps.around(
-            slice_rows, timesteps, exponents[:-1], timesteps, timesteps + spans
-        )
-        addresses = steps.addresses(span_slices, span_timesteps)
-        if self._summed_reward_path is not None:  # `BLANK` reads as 0, which adds nothing.
-            addresses_by_path[self._summed_reward_path] = np.where(is_in_span, addresses, BLANK)
-        last_addresses = addresses[:, -1]
-        addresses_by_path |= dict.fromkeys(self._last_step_columns.paths, last_addresses)
-        last_steps = span_slices[:, -1], span_timesteps[:, -1], last_addresses
-        return last_steps, spans, self._view.gamma**exponents
-
-    def _stack_addresses(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
-        """Return the addresses of each step's stack of frames, oldest first.
-
-        A stack of 3 at timestep 1 has the timesteps 0, 0, 1; or with the fill "zero", blank, 0, 1.
-        """
-        offsets = np.arange(1 - self._view.frame_stack, 1)
-        frame_slices, frame_timesteps, is_in_episode = steps.around(
-            slice_rows, timesteps, offsets, np.zeros_like(timesteps), timesteps + 1
-        )
-        addresses = steps.addresses(frame_slices, frame_timesteps)
-        return addresses if self._view.fill == "edge" else np.where(is_in_episode, addresses, BLANK)
+        longest = self._view.n_step
+        if (len(timesteps) or 1) * self._span_bytes > _MOST_UNMEASURED_BYTES:
+            # The size is checked only now, because the episodes' ends cut a huge `n_step` short.
+            longest = int(spans_of(self._view, steps, slice_rows, timesteps).max(initial=1))
+            batch_limits.refuse_large_batch(len(timesteps), longest, longest * self._reward_bytes)
+        if len(self._gamma_powers) != longest + 1:
+            self._gamma_powers = self._view.gamma ** np.arange(longest + 1)
 
 
 def spans_of(view: Transitions, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> Array:
@@ -283,14 +256,6 @@ def _action_columns(schema: Schema, columns: ColumnSelection) -> ColumnSelection
     if _ACTIONS in columns.trees:
         return columns.only([_ACTIONS])
     return ColumnSelection.named(schema, [_ACTIONS])
-
-
-def _discounted_sum(rewards: Array, gamma_powers: Array) -> Array:
-    """Weight rewards of shape (transitions, steps, ...) by step, and sum over the steps."""
-    discounted = rewards * gamma_powers.reshape(-1, *[1] * (rewards.ndim - 2))
-    dtype = np.promote_types(rewards.dtype, np.float32)  # Sums overflow float16.
-    total: Array = discounted.sum(axis=1).astype(dtype)
-    return total
 
 
 def _check_columns(view: Transitions, schema: Schema, names: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
+from diskreplay.kernels.views import TO_FINAL_OBS, TO_LAST_STEP, TO_LAST_TRANSITION
 from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.drawable import EpisodeFilter
 from diskreplay.read.episode_links import EpisodeLinks
@@ -99,8 +100,8 @@ class WindowPlan:
 
     A window is a list of offsets from the drawn step: [-2, -1, 0] for a length of 3 that is padded
     on the left. A column that is named in the view's `offsets` has a list of its own. An offset
-    that falls outside the episode's live steps is padding. It is first given the address of the
-    nearest live step, which is the fill "edge". For the fill "zero", that is then made `BLANK`.
+    that falls outside the episode's live steps is padding. It is read at the address of the
+    nearest live step for the fill "edge", and at `BLANK` for the fill "zero".
 
     Args:
         view: The options.
@@ -120,16 +121,18 @@ class WindowPlan:
         self.stride = view.stride
         self._view = view
         self._needs_next_obs = bool(self._columns.next_paths)
+        self._extent = TO_LAST_TRANSITION if self._needs_next_obs else TO_LAST_STEP
         self._returns = ReturnsToGo(schema, view.gamma) if view.returns_to_go else None
         self._groups = _offset_groups(view, schema, self._columns)
         self._wants_step_ids = "step_ids" in extras
-        # For the extra "masks", by name in the view's `offsets`: those, and whether it is in `obs`.
-        self._mask_offsets: dict[str, tuple[Array, bool]] = {}
+        # For the extra "masks", by name in the view's `offsets`: those, and how far they reach.
+        self._mask_offsets: dict[str, tuple[Array, int]] = {}
         if "masks" in extras:
             if not view.offsets:
                 raise UsageError("'masks' are for the names in offsets. A window's own is `mask`.")
             for name, keys in zip(view.offsets, schema.keys_of(view.offsets), strict=True):
-                self._mask_offsets[name] = np.array(view.offsets[name], np.int64), keys[0] == OBS
+                extent = TO_FINAL_OBS if keys[0] == OBS else self._extent
+                self._mask_offsets[name] = np.array(view.offsets[name], np.int64), extent
         self.steps_per_draw = sum(len(group.offsets) for group in self._groups)
         self.bytes_per_draw = sum(
             len(group.offsets) * schema.row_bytes([*group.paths, *group.next_paths])
@@ -157,23 +160,18 @@ class WindowPlan:
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
         """Return the windows around these drawable steps."""
-        episode_rows = steps.episodes_of(slice_rows)
-        first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
+        fills_zeros = self._view.fill == "zero"
         addresses_by_path: dict[str, Array] = {}
         next_addresses_by_path: dict[str, Array] = {}
         for group in self._groups:
-            if group.reaches_final_obs:
-                addresses = self._obs_addresses(steps, slice_rows, timesteps, group.offsets)
-                addresses_by_path |= dict.fromkeys(group.paths, addresses)
-                continue
-            # These have a row for each drawn step, and a column for each offset.
-            window_slices, window_timesteps, mask = steps.around(
-                slice_rows, timesteps, group.offsets, first, stop
+            extent = TO_FINAL_OBS if group.reaches_final_obs else self._extent
+            # The arrays have a row for each drawn step, and a column for each offset.
+            addresses, window_slices, window_timesteps, mask, is_padded = steps.windows(
+                slice_rows, timesteps, group.offsets, extent, fills_zeros
             )
-            needs_zeros = self._view.fill == "zero" and np.count_nonzero(mask) < mask.size
-            addresses = steps.addresses(window_slices, window_timesteps)
-            filled = np.where(mask, addresses, BLANK) if needs_zeros else addresses
-            addresses_by_path |= dict.fromkeys(group.paths, filled)
+            needs_zeros = fills_zeros and is_padded
+            for path in group.paths:
+                addresses_by_path[path] = addresses
             if group.next_paths:
                 next_addresses, _ = steps.next_obs_addresses(
                     window_slices, window_timesteps, addresses
@@ -185,6 +183,7 @@ class WindowPlan:
 
         # The last group is always the window itself, so the loop's variables now describe that.
         if self._returns is not None:
+            episode_rows = steps.episodes_of(slice_rows)
             batch["returns_to_go"] = self._returns.at(steps, episode_rows, window_timesteps)
             if needs_zeros:
                 batch["returns_to_go"][~mask] = 0
@@ -193,38 +192,11 @@ class WindowPlan:
         if self._wants_step_ids:
             batch["step_ids"] = np.where(mask, steps.step_ids(window_slices, window_timesteps), -1)
         if self._mask_offsets:
-            # `obs` goes one timestep further than other columns if the final one is stored.
-            obs_stop = steps.bounds(episode_rows)[1] + steps.has_final_obs(episode_rows)
-            batch["masks"] = {}
-            for name, (offsets, is_obs) in self._mask_offsets.items():
-                wanted = timesteps[:, None] + offsets
-                column_stop = obs_stop if is_obs else stop
-                batch["masks"][name] = (first[:, None] <= wanted) & (wanted < column_stop[:, None])
+            batch["masks"] = {
+                name: steps.windows(slice_rows, timesteps, offsets, extent, fills_zeros)[3]
+                for name, (offsets, extent) in self._mask_offsets.items()
+            }
         return batch
-
-    def _obs_addresses(
-        self, steps: LiveSteps, slice_rows: Array, timesteps: Array, offsets: Array
-    ) -> Array:
-        """Return the addresses of the observations at `offsets` from these steps.
-
-        An episode's final observation, if it is stored, counts as one timestep after its last step.
-        """
-        first, stop = steps.bounds(steps.episodes_of(slice_rows))
-        near_slices, near_timesteps, is_live = steps.around(
-            slice_rows, timesteps, offsets, first, stop
-        )
-        addresses = steps.addresses(near_slices, near_timesteps)
-        if np.count_nonzero(is_live) == is_live.size:
-            return addresses
-        # This is 0 exactly at the final observation, and above 0 for the padding after it.
-        past_end = timesteps[:, None] + offsets - stop[:, None]
-        # Past the end, the nearest live step is the last one, which led to the final observation.
-        final_addresses, _ = steps.next_obs_addresses(near_slices, near_timesteps, addresses)
-        uses_final = (past_end >= 0) & (final_addresses != BLANK)
-        addresses = np.where(uses_final, final_addresses, addresses)
-        if self._view.fill == "edge":
-            return addresses
-        return np.where(is_live | (uses_final & (past_end == 0)), addresses, BLANK)
 
 
 class AcrossEpisodesPlan(WindowPlan):

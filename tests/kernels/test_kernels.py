@@ -16,6 +16,7 @@ from numcodecs import Zstd
 from diskreplay.kernels import plain
 from diskreplay.kernels.files import RAW_FRAME_SIZES
 from diskreplay.kernels.rows import ABSENT
+from diskreplay.kernels.views import TO_FINAL_OBS, TO_LAST_STEP, TO_LAST_TRANSITION, CatalogArrays
 from tests.helpers import ROOT, run_python, start_python, unavailable
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -104,6 +105,13 @@ def test_add_at(compiled, random, count):
     refuse_forged(compiled, "add_at", arguments, rows)
 
 
+@given(seeds, counts, st.integers(1, 2**52))
+def test_scale_to_ranks(compiled, random, count, total):
+    fractions = np.append(random.random(count), [0, np.nextafter(1, 0)])
+    ranks = agreed(compiled, "scale_to_ranks", fractions, total)
+    assert (ranks.min(), ranks.max()) == (0, total - 1)
+
+
 @given(seeds, counts, st.integers(1, 200))
 def test_find_ranges(compiled, random, count, ranges):
     sizes = np.append(random.integers(4, size=ranges - 1), 1)
@@ -161,6 +169,69 @@ def test_walk(compiled, random, count, offsets):
         for module in (compiled, plain):
             with pytest.raises(IndexError):
                 module.walk(broken, *map(np.array, ([7], [9], [-5, 5], [0], [20])))
+
+
+def catalog_and_steps(random, count):
+    """Four episodes of 20 steps, whose timeslices of 4 take turns; and steps before their last.
+
+    An address is 100 * (episode + 1) + timestep. The odd episodes are terminated, and only the
+    first two know their final observations.
+    """
+    rows = np.arange(20)
+    first, episodes = rows // 4 * 4, rows % 4
+    links = first, first + 4, np.maximum(rows - 4, -1), np.where(rows < 16, rows + 4, -1)
+    address0 = 100 * (episodes + 1)
+    ends = np.where(rows < 18, address0 + first + 4, 0)
+    live_from, end_codes = random.integers(10, size=4), np.uint8([0, 2, 1, 2])
+    by_episode = live_from, np.full(4, 20), np.arange(16, 20), end_codes
+    drawn = random.integers(4, size=count)
+    timesteps = random.integers(live_from[drawn], np.array([20, 20, 19, 20])[drawn])
+    catalog = CatalogArrays(*links, episodes, address0, ends, *by_episode, 2)
+    return catalog, timesteps // 4 * 4 + drawn, timesteps
+
+
+@given(seeds, counts, st.lists(st.integers(-22, 22), min_size=1, max_size=9), st.booleans())
+def test_locate_windows(compiled, random, count, offsets, blanks):
+    catalog, rows, timesteps = catalog_and_steps(random, count)
+    episodes, wanted = rows[:, None] % 4, timesteps[:, None] + offsets
+    lasts = {TO_LAST_TRANSITION: [19, 19, 18, 19], TO_LAST_STEP: [19] * 4}
+    for extent, last in (lasts | {TO_FINAL_OBS: [20, 20, 19, 19]}).items():
+        arguments = tuple(catalog), rows, timesteps, np.array(offsets), extent, blanks
+        addresses, _, reached, mask, _ = agreed(compiled, "locate_windows", *arguments)
+        bounds = catalog.episode_first[episodes], np.array(last)[episodes]
+        assert np.array_equal(reached, wanted.clip(*bounds))
+        assert np.array_equal(mask, reached == wanted)
+        assert np.array_equal(addresses, (100 * (episodes + 1) + reached) * (mask | (not blanks)))
+    refuse_forged(compiled, "locate_windows", arguments, rows)
+    last_step = tuple(catalog), *np.array([[19], [19]]), *arguments[3:]
+    refuse_forged(compiled, "locate_windows", last_step, catalog.episode, catalog.last_slice)
+
+
+@given(seeds, counts, st.sampled_from([1, 2, 3, 9, 30]), st.integers(1, 6), st.booleans())
+def test_locate_transitions(compiled, random, count, n_step, frames, blanks):
+    catalog, rows, timesteps = catalog_and_steps(random, count)
+    powers, episodes = 0.9 ** np.arange(n_step + 1), rows % 4
+    for extent, stops in ((TO_LAST_TRANSITION, [20, 20, 19, 20]), (TO_LAST_STEP, [20] * 4)):
+        arguments = tuple(catalog), rows, timesteps, powers, extent, frames, blanks
+        first, last, _, _, spans, discounts = agreed(compiled, "locate_transitions", *arguments)
+        assert np.array_equal(spans, np.minimum(np.array(stops)[episodes] - timesteps, n_step))
+        assert np.array_equal([first % 100, last - first], [timesteps, spans - 1])
+        assert np.array_equal(discounts == 0, (timesteps + spans == 20) & (episodes % 2 == 1))
+    refuse_forged(compiled, "locate_transitions", arguments, rows)
+    last_step = tuple(catalog), *np.array([[19], [19]]), *arguments[3:]
+    refuse_forged(compiled, "locate_transitions", last_step, catalog.episode)
+
+
+@given(seeds, counts, st.integers(1, 20) | st.integers(120, 135), st.sampled_from("efdi"))
+def test_discounted_sums(compiled, random, count, length, dtype):
+    powers = 0.97 ** np.arange(length + 1)
+    for shape in ((), (1, 1), (2,)):
+        rewards = random.normal(0, 9, (count, length, *shape)).astype(dtype)
+        rewards[:1] = -0.0
+        agreed(compiled, "discounted_sums", rewards, powers)
+        for module in (compiled, plain):
+            with pytest.raises(IndexError):
+                module.discounted_sums(rewards, powers[:-2])
 
 
 @given(seeds, counts, st.integers(0, 5), st.booleans())

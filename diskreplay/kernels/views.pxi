@@ -1,0 +1,231 @@
+# The compiled kernels of `views.py`, which documents them.
+
+cdef enum:
+    TO_LAST_TRANSITION = 0
+    TO_LAST_STEP = 1
+    TO_FINAL_OBS = 2
+    # NumPy adds up to this many numbers in 8 interleaved sums, and splits any more.
+    LONGEST_UNSPLIT_SUM = 128
+
+cdef struct Catalog:
+    Links links
+    int64_t* episode
+    int64_t* address0
+    int64_t* next_obs_address
+    int64_t episode_count
+    int64_t* episode_first
+    int64_t* episode_stop
+    int64_t* last_slice
+    uint8_t* episode_end
+    uint8_t terminated
+
+
+cdef Catalog catalog_of(tuple arrays) except *:
+    """Pointers into the arrays, which the tuple keeps alive."""
+    cdef Catalog catalog
+    if arrays is None or len(arrays) != 12:
+        raise TypeError("expected the arrays of a catalog")
+    catalog.links = links_of(arrays)
+    cdef int64_t count = catalog.links.count
+    catalog.episode = <int64_t*>borrowed(arrays[4], np.NPY_INT64, count)
+    catalog.address0 = <int64_t*>borrowed(arrays[5], np.NPY_INT64, count)
+    catalog.next_obs_address = <int64_t*>borrowed(arrays[6], np.NPY_INT64, count)
+    catalog.episode_count = count = len(arrays[7])
+    catalog.episode_first = <int64_t*>borrowed(arrays[7], np.NPY_INT64, count)
+    catalog.episode_stop = <int64_t*>borrowed(arrays[8], np.NPY_INT64, count)
+    catalog.last_slice = <int64_t*>borrowed(arrays[9], np.NPY_INT64, count)
+    catalog.episode_end = <uint8_t*>borrowed(arrays[10], np.NPY_UINT8, count)
+    catalog.terminated = arrays[11]
+    return catalog
+
+
+cdef inline int64_t stop_of(const Catalog* catalog, int64_t row, int extent) noexcept nogil:
+    """The timestep after the extent of the timeslice's episode; -1 if an index is outside."""
+    cdef int64_t episode = catalog.episode[row]
+    if outside(episode, catalog.episode_count):
+        return -1
+    cdef int64_t stop = catalog.episode_stop[episode], last = catalog.last_slice[episode]
+    if extent == TO_LAST_STEP:
+        return stop
+    if outside(last, catalog.links.count):
+        return -1
+    cdef bint is_known = catalog.next_obs_address[last] != 0
+    if extent == TO_FINAL_OBS:
+        return stop + is_known
+    return stop - (not is_known and catalog.episode_end[episode] != catalog.terminated)
+
+
+def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blanks_padding):
+    cdef Catalog catalog = catalog_of(arrays)
+    cdef Ints start = ints(rows), timestep = ints(timesteps, start), offset = ints(offsets)
+    cdef np.npy_intp[2] shape = [start.size, offset.size]
+    cdef Ints addresses = view(np.PyArray_EMPTY(2, shape, np.NPY_INT64, 0))
+    cdef Ints slice_rows = empty_like(addresses), reached = empty_like(addresses)
+    cdef np.ndarray masks = np.PyArray_EMPTY(2, shape, np.NPY_BOOL, 0)
+    cdef char* mask = np.PyArray_BYTES(masks)
+    cdef int64_t i, k, row, first, stop, step_stop, wanted, nearest, address, base, place = 0
+    cdef int64_t length = offset.size, inside_first, inside_stop
+    cdef bint is_sound = True, is_padded = False
+    require_inside(start, catalog.links.count)
+    with nogil:
+        for i in range(start.size):
+            row = start.at[i]
+            stop = stop_of(&catalog, row, extent)
+            if stop < 0:
+                is_sound = False
+                break
+            first = catalog.episode_first[catalog.episode[row]]
+            step_stop, k = min(stop, catalog.episode_stop[catalog.episode[row]]), 0
+            while k < length:
+                # The offsets that stay in one timeslice, and are no padding, need no look-up.
+                inside_first = max(first, catalog.links.first[row])
+                inside_stop, base = min(stop, catalog.links.stop[row]), catalog.address0[row]
+                while k < length and inside_first <= timestep.at[i] + offset.at[k] < inside_stop:
+                    wanted = timestep.at[i] + offset.at[k]
+                    addresses.at[place], slice_rows.at[place] = base + wanted, row
+                    reached.at[place], mask[place] = wanted, True
+                    k, place = k + 1, place + 1
+                if k == length:
+                    break
+                wanted = timestep.at[i] + offset.at[k]
+                nearest = min(max(wanted, first), stop - 1)
+                is_sound &= seek(&catalog.links, &row, min(nearest, step_stop - 1))
+                address = catalog.address0[row] + nearest
+                if nearest == step_stop:
+                    address = catalog.next_obs_address[row]
+                is_padded |= nearest != wanted
+                addresses.at[place] = 0 if blanks_padding and nearest != wanted else address
+                slice_rows.at[place], reached.at[place] = row, nearest
+                mask[place] = nearest == wanted
+                k, place = k + 1, place + 1
+    require(is_sound)
+    return addresses.array, slice_rows.array, reached.array, masks, is_padded
+
+
+cdef inline bint stack_frames(
+    const Catalog* catalog, int64_t row, int64_t timestep, bint blanks_padding,
+    int64_t* addresses, int64_t count,
+) noexcept nogil:
+    """Set the addresses of the `count` frames up to a step's. False if an index is outside."""
+    cdef int64_t k, wanted, first
+    cdef bint is_sound = True
+    if outside(catalog.episode[row], catalog.episode_count):
+        return False
+    first = catalog.episode_first[catalog.episode[row]]
+    for k in range(count):
+        wanted = max(timestep - k, first)
+        is_sound &= seek(&catalog.links, &row, wanted)
+        addresses[count - 1 - k] = (
+            0 if blanks_padding and timestep - k < first else catalog.address0[row] + wanted
+        )
+    return is_sound
+
+
+def locate_transitions(
+    tuple arrays, rows, timesteps, gamma_powers, int extent, int64_t frames, bint blanks_padding
+):
+    cdef Catalog catalog = catalog_of(arrays)
+    cdef Ints start = ints(rows), timestep = ints(timesteps, start)
+    cdef np.ndarray powers = converted(gamma_powers, np.NPY_FLOAT64)
+    cdef int64_t most = size(powers) - 1, longest = 1, count = start.size
+    if extent == TO_FINAL_OBS or frames < 1 or most < 1:
+        raise ValueError("there are no such transitions")
+    cdef Ints spans = empty(count), firsts = empty(count), lasts = empty(count)
+    cdef int64_t i, k, row, t, span, address, next_obs
+    cdef bint is_sound = True
+    require_inside(start, catalog.links.count)
+    for i in range(count):
+        row, span = start.at[i], most
+        prefetch(catalog.address0 + row)
+        prefetch(catalog.links.stop + row)
+        if most > 1 and timestep.at[i] + most >= catalog.links.stop[row]:
+            span = min(stop_of(&catalog, row, extent) - timestep.at[i], most)
+            is_sound &= span > 0
+        spans.at[i], longest = span, max(longest, span)
+    require(is_sound)
+
+    cdef np.npy_intp[2] shape = [count, longest]
+    cdef Ints spanned = view(np.PyArray_EMPTY(2, shape, np.NPY_INT64, 0))
+    cdef np.ndarray discounts = np.PyArray_EMPTY(1, shape, np.NPY_FLOAT32, 0)
+    shape[0], shape[1] = 2 * count, frames
+    cdef Ints both = view(np.PyArray_EMPTY(1 + (frames > 1), shape, np.NPY_INT64, 0))
+    cdef float* discount = <float*>np.PyArray_DATA(discounts)
+    cdef double* power = <double*>np.PyArray_DATA(powers)
+    cdef int64_t* step_addresses = spanned.at
+    cdef int64_t* obs = both.at
+    cdef int64_t* next_stack = both.at + count * frames
+    with nogil:
+        for i in range(count):
+            row, t, span = start.at[i], timestep.at[i], spans.at[i]
+            firsts.at[i] = obs[0] = step_addresses[0] = address = catalog.address0[row] + t
+            if frames > 1:
+                is_sound &= stack_frames(&catalog, row, t, blanks_padding, obs, frames)
+            for k in range(1, span):
+                t, address = t + 1, address + 1
+                if t >= catalog.links.stop[row]:
+                    is_sound &= seek(&catalog.links, &row, t)
+                    address = catalog.address0[row] + t
+                step_addresses[k] = address
+            for k in range(span, longest):
+                step_addresses[k] = 0
+            lasts.at[i], next_obs, discount[i] = address, address + 1, <float>power[span]
+            if t + 1 == catalog.links.stop[row]:
+                next_obs = catalog.next_obs_address[row]
+                if catalog.links.next[row] < 0:
+                    if outside(catalog.episode[row], catalog.episode_count):
+                        is_sound = False
+                    elif catalog.episode_end[catalog.episode[row]] == catalog.terminated:
+                        discount[i] = 0
+            if frames > 1:
+                is_sound &= stack_frames(&catalog, row, t, blanks_padding, next_stack, frames - 1)
+            next_stack[frames - 1] = next_obs
+            step_addresses += longest
+            obs, next_stack = obs + frames, next_stack + frames
+    require(is_sound)
+    return firsts.array, lasts.array, spanned.array, both.array, spans.array, discounts
+
+
+cdef inline void sum_rows(
+    const cython.floating* rewards, const double* powers, cython.floating* sums,
+    int64_t count, int64_t length,
+) noexcept nogil:
+    """Adds in the order of NumPy's `sum`."""
+    cdef int64_t i, k, interleaved = length - length % 8
+    cdef double[8] parts
+    cdef double total
+    for i in range(count):
+        total = 0
+        if interleaved:
+            memset(parts, 0, sizeof(parts))
+            for k in range(interleaved):
+                parts[k & 7] += rewards[k] * powers[k]
+            total = (parts[0] + parts[1]) + (parts[2] + parts[3])
+            total += (parts[4] + parts[5]) + (parts[6] + parts[7])
+        for k in range(interleaved, length):
+            total += rewards[k] * powers[k]
+        sums[i] = <cython.floating>total
+        rewards += length
+
+
+def discounted_sums(np.ndarray rewards not None, gamma_powers):
+    cdef int kind = np.PyArray_TYPE(rewards)
+    if not (kind in (np.NPY_FLOAT32, np.NPY_FLOAT64) and np.PyArray_ISCARRAY_RO(rewards)
+            and rewards.ndim >= 2 and rewards.shape[1] <= LONGEST_UNSPLIT_SUM
+            and size(rewards) == rewards.shape[0] * rewards.shape[1] > 0):
+        return plain.discounted_sums(rewards, gamma_powers)
+    cdef np.ndarray powers = converted(gamma_powers, np.NPY_FLOAT64)
+    cdef int64_t count = rewards.shape[0], length = rewards.shape[1]
+    require(length <= size(powers))
+    cdef np.npy_intp[64] shape
+    memcpy(shape, rewards.shape + 1, (rewards.ndim - 1) * sizeof(np.npy_intp))
+    shape[0] = count
+    cdef np.ndarray sums = np.PyArray_EMPTY(rewards.ndim - 1, shape, kind, 0)
+    cdef double* power = <double*>np.PyArray_DATA(powers)
+    cdef void* source = np.PyArray_DATA(rewards)
+    cdef void* target = np.PyArray_DATA(sums)
+    with nogil:
+        if kind == np.NPY_FLOAT32:
+            sum_rows(<float*>source, power, <float*>target, count, length)
+        else:
+            sum_rows(<double*>source, power, <double*>target, count, length)
+    return sums
