@@ -1,0 +1,74 @@
+"""The steps that were drawable at one time, numbered from 0 for as long as the table lives."""
+
+import weakref
+from typing import Any, Self
+
+import numpy as np
+
+from diskreplay import kernels
+from diskreplay._util.arrays import Array
+from diskreplay.read.drawable import DrawableSteps
+
+# The first id of each range of steps, and how many steps it has. Its ids are a stride apart.
+IdRanges = tuple[Array, Array]
+
+
+class StepList:
+    """A fixed list of steps, oldest first, which is held as ranges of ids.
+
+    A step's *index* is its place in the list. Until the table changes, that is also the step's
+    rank, which is much quicker to look up than its id.
+
+    Attributes:
+        id_ranges: The ids of the steps.
+        stride: The view's stride, which is the distance between the ids of one range.
+        starts: The index at which each range begins, and last the size.
+        size: The number of steps.
+    """
+
+    def __init__(self, id_ranges: IdRanges, stride: int) -> None:
+        self.id_ranges = id_ranges
+        self.stride = stride
+        self.starts: Array = np.append(0, id_ranges[1].cumsum())
+        self.size = int(self.starts[-1])
+        # The drawable steps that the list was last compared with, and the revision at which the
+        # two were equal, if they were.
+        self._compared: tuple[weakref.ref[DrawableSteps], int | None] | None = None
+
+    @classmethod
+    def of(cls, drawable: DrawableSteps) -> Self:
+        """Return the list of the steps that are drawable now."""
+        steps = cls(drawable.id_ranges(), drawable.stride)
+        steps._compared = weakref.ref(drawable), drawable.revision
+        return steps
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_compared": None}
+
+    def ids_at(self, indexes: Array) -> Array:
+        """Return the ids of the steps at these indexes."""
+        first_ids, _ = self.id_ranges
+        ranges, found_ids = kernels.find_ranges(self.starts, first_ids, 0, len(first_ids), indexes)
+        if self.stride == 1:
+            return found_ids
+        ids: Array = found_ids + (indexes - self.starts.take(ranges)) * (self.stride - 1)
+        return ids
+
+    def locate(self, drawable: DrawableSteps, indexes: Array) -> tuple[Array, Array]:
+        """Return the slice rows and timesteps of these steps, without those that are gone."""
+        if self._equals(drawable):
+            return drawable.at_ranks(indexes)
+        slice_rows, timesteps, is_drawable = drawable.find(self.ids_at(indexes))
+        return slice_rows[is_drawable], timesteps[is_drawable]
+
+    def _equals(self, drawable: DrawableSteps) -> bool:
+        """Whether the list is known to hold just the drawable steps, so that indexes are ranks.
+
+        A comparison passes over all timeslices, so it is not repeated when the table changes.
+        """
+        if self._compared is None or self._compared[0]() is not drawable:
+            is_equal = drawable.total == self.size and all(
+                map(np.array_equal, drawable.id_ranges(), self.id_ranges)
+            )
+            self._compared = weakref.ref(drawable), drawable.revision if is_equal else None
+        return self._compared[1] == drawable.revision
