@@ -13,24 +13,31 @@ from diskreplay.integrations._torch_delivery import Delivery
 from diskreplay.offline.mixture import Mixture, draw_with, samplers_of
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batcher import Batcher
-from diskreplay.sampling.epoch import Epoch, IdRanges
+from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.loader_progress import LoaderProgress
 from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Shuffled, Weighted
+from diskreplay.sampling.step_list import StepList
 
 # A worker that was ended early never asks for its plan, so only so many are kept waiting.
 _MOST_WAITING_PLANS = 16
 
 
 class EpochPlan(NamedTuple):
-    """One rank's batches of one epoch. `order` has its steps, unless groups or sources decide."""
+    """One rank's batches of one epoch.
+
+    Attributes:
+        steps: The epoch's steps, unless groups or sources decide.
+        order: Their order, if they are shuffled.
+        is_in_lockstep: Whether other ranks wait for each of this one's batches.
+    """
 
     start: LoaderProgress
     seed: int
     rank: int
+    steps: StepList | None
     order: Epoch | None
-    # Whether other ranks wait for each of this one's batches.
     is_in_lockstep: bool
 
     def batch(self, source: Sampler | Mixture, number: int) -> dict[str, Any] | None:
@@ -40,17 +47,18 @@ class EpochPlan(NamedTuple):
         if isinstance(source, Mixture):
             return draw_with(source, size, generator)
         batcher = batcher_of(source)
-        if self.order is None:
+        if self.steps is None:
             return batcher.read(batcher.draw_with, size, generator)
-        if isinstance(batcher.selector, Shuffled):
-            edges = (self._first_place(self.order.size, each) for each in (number, number + 1))
-            places = np.arange(*edges)
+        if self.order is None:
+            indexes = generator.integers(self.steps.size, size=size)
         else:
-            places = generator.integers(self.order.size, size=size)
-        batch = batcher.read(batcher.get_drawable, self.order.ids_at(places), generator)
+            first = self._first_turn(self.order.size, number)
+            stop = self._first_turn(self.order.size, number + 1)
+            indexes = self.order.indexes_from(first, stop - first)
+        batch = batcher.read(batcher.get_listed, self.steps, indexes, generator)
         if batch is not None or not self.is_in_lockstep:
             return batch
-        if not isinstance(batcher.selector, Shuffled):
+        if self.order is None:
             return batcher.read(batcher.draw_with, size, generator)
         raise EmptyError(
             f"All steps of a batch of rank {self.rank} were evicted or deleted from "
@@ -58,7 +66,7 @@ class EpochPlan(NamedTuple):
             "Use Uniform(), or open a tagged `version`."
         )
 
-    def _first_place(self, steps: int, number: int) -> int:
+    def _first_turn(self, steps: int, number: int) -> int:
         """Batches are full but for the last few, which evenly share what the rank is short of."""
         size, count = self.start.batch_size, self.start.batch_count
         missing = max(count * size - steps, 0)
@@ -112,8 +120,7 @@ class Epochs:
         batcher = self.batchers[0]
         if not isinstance(batcher.selector, Shuffled):
             return self._count_with_replacement(len(self.source))
-        runs, stride = batcher.read(lambda drawable: (drawable.id_ranges(), drawable.stride))
-        return self._count_of_shares(runs, stride)
+        return self._count_of_shares(batcher.read(StepList.of))
 
     def go_to(self, epoch: int) -> None:
         """Make this the next epoch. If a loaded state is in the middle of it, go on from there."""
@@ -218,50 +225,46 @@ class Epochs:
         seed, cut = batcher.seed, (self.batch_size, world_size)
         if start.batches_done and not self._is_cut_alike(start):
             start = LoaderProgress(start.epoch + 1)  # Its batches would be others.
-        runs, stride, count = self._steps(start)
+        steps, count = self._steps(start)
         agreed, done = count, start.batches_done
         if world_size > 1:  # A rank with fewer batches would leave the others waiting for it.
             answers = _torch_ranks.all_answers(self.batchers, ("epoch", cut), (count, done))
             agreed, done = map(min, zip(*answers, strict=True))
-        order = None
-        if runs is not None:
-            order = self._order(runs, stride, start.epoch, agreed)
-        is_shuffled = isinstance(batcher.selector, Shuffled)
-        if order is not None and is_shuffled and order.size < agreed:
+        order = id_ranges = None
+        if steps is not None and isinstance(batcher.selector, Shuffled):
+            order, id_ranges = self._order(steps, start.epoch, agreed), steps.id_ranges
+        if order is not None and order.size < agreed:
             raise UsageError(
                 f"Rank {rank} has {order.size:,} steps of {batcher.handle.location}, too few for "
                 f"the {agreed:,} batches of the other ranks. Call refresh() in each rank."
             )
-        start = LoaderProgress(start.epoch, done, agreed, *cut, runs if is_shuffled else None)
+        start = LoaderProgress(start.epoch, done, agreed, *cut, id_ranges)
         self._next, self._current = LoaderProgress(start.epoch + 1), start
         self._batches_per_epoch = agreed
         is_in_lockstep = world_size > 1 and _torch_ranks.group_rank() is not None
-        return EpochPlan(start._replace(id_ranges=None), seed, rank, order, is_in_lockstep)
+        return EpochPlan(start._replace(id_ranges=None), seed, rank, steps, order, is_in_lockstep)
 
-    def _steps(self, start: LoaderProgress) -> tuple[IdRanges | None, int, int]:
-        """The epoch's steps if they are fixed, their stride, and this rank's count of batches."""
+    def _steps(self, start: LoaderProgress) -> tuple[StepList | None, int]:
+        """The epoch's steps if they are fixed, and this rank's count of batches."""
         batcher, resumed_count = self.batchers[0], start.batch_count * bool(start.batches_done)
         if isinstance(self.source, Mixture):
-            return None, 1, resumed_count or max(self.batch_count(), 1)
+            return None, resumed_count or max(self.batch_count(), 1)
 
-        def look(drawable: DrawableSteps) -> tuple[IdRanges, int, int]:
+        def list_steps(drawable: DrawableSteps) -> StepList:
             batcher.require_steps(drawable)
-            return drawable.id_ranges(), drawable.stride, drawable.total
+            return StepList.of(drawable)
 
-        runs, stride, total = batcher.read(look)
+        steps = batcher.read(list_steps)
         if not isinstance(batcher.selector, Shuffled):
-            count = resumed_count or self._count_with_replacement(total)
-            return None if isinstance(batcher.selector, Weighted) else runs, stride, count
-        return start.id_ranges or runs, stride, resumed_count or self._count_of_shares(runs, stride)
+            count = resumed_count or self._count_with_replacement(steps.size)
+            return None if isinstance(batcher.selector, Weighted) else steps, count
+        count = resumed_count or self._count_of_shares(steps)
+        return StepList(start.id_ranges, steps.stride) if start.id_ranges else steps, count
 
-    def _order(self, runs: IdRanges, stride: int, epoch: int, batches: int) -> Epoch:
+    def _order(self, steps: StepList, epoch: int, batches: int) -> Epoch:
         """A rank that has more steps than the others' batches hold leaves out its newest ones."""
-        batcher = self.batchers[0]
-        generator = _generator(batcher.seed, epoch)
-        if not isinstance(batcher.selector, Shuffled):
-            return Epoch(runs, stride, generator)
-        most = batches * self.batch_size if batches < self._count_of_shares(runs, stride) else None
-        return Epoch(runs, stride, generator, self._share(), max_size=most)
+        most = batches * self.batch_size if batches < self._count_of_shares(steps) else None
+        return Epoch(steps, _generator(self.batchers[0].seed, epoch), self._share(), max_size=most)
 
     def _share(self) -> RankShare:
         return RankShare.of(*self.rank(), self.batchers[0].seed)
@@ -269,9 +272,10 @@ class Epochs:
     def _count_with_replacement(self, steps: int) -> int:
         return math.ceil(steps / (self.batch_size * self.rank()[1]))
 
-    def _count_of_shares(self, runs: IdRanges, stride: int) -> int:
+    def _count_of_shares(self, steps: StepList) -> int:
         """Enough batches for the largest share, but none that the smallest cannot fill."""
-        sizes: Array = self._share().sizes_of_all_ranks(runs[0] // stride, runs[1])
+        first_ids, counts = steps.id_ranges
+        sizes: Array = self._share().sizes_of_all_ranks(first_ids // steps.stride, counts)
         if sizes.any() and not sizes.all():
             raise UsageError(
                 f"{sizes.sum():,} steps cannot be shared among {len(sizes):,} ranks: one would get "

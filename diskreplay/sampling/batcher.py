@@ -33,6 +33,7 @@ from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead
 from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Selector
+from diskreplay.sampling.step_list import StepList
 from diskreplay.sampling.weighted_picker import WeightedPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
@@ -192,11 +193,7 @@ class Batcher:
 
         Goals are drawn with `generator`, or else with the sampler's own.
         """
-        reader = self._batch_reader
-        if generator is None and reader is not None and reader.goals is not None:
-            # Reading ahead has moved the sampler's generator on, and the goals must not see that.
-            self.cancel_read_ahead()
-        if reader is None:  # The table has no columns yet, so this raises that it is empty.
+        if self._batch_reader is None:  # The table has no columns, so this raises that it is empty.
             self.require_steps(drawable)
         slice_rows, timesteps, is_drawable = drawable.find(ids)
         if not is_drawable.all():
@@ -205,15 +202,16 @@ class Batcher:
                 "evicted, deleted or never added, or the view or `episodes` leaves it out. ids() "
                 "has the drawable steps."
             )
-        self.refuse_large(len(ids))
-        return self._read_batch(drawable, (slice_rows, timesteps, None), None, generator)
+        return self._read_given(drawable, slice_rows, timesteps, generator)
 
-    def get_drawable(
-        self, drawable: DrawableSteps, ids: Array, generator: Generator
+    def get_listed(
+        self, drawable: DrawableSteps, steps: StepList, indexes: Array, generator: Generator | None
     ) -> Batch | None:
-        """Like `get`, but skip the ids that cannot be drawn. Returns None if that leaves none."""
-        _, _, is_drawable = drawable.find(ids)
-        return self.get(drawable, ids[is_drawable], generator) if is_drawable.any() else None
+        """Like `get`, for those `steps` at `indexes` that are still drawable. None if none is."""
+        slice_rows, timesteps = steps.locate(drawable, indexes)
+        if not len(timesteps):
+            return None
+        return self._read_given(drawable, slice_rows, timesteps, generator)
 
     def empty_batch(self, drawable: DrawableSteps) -> Batch:
         """Return a batch without rows, which shows the keys, shapes and dtypes.
@@ -265,7 +263,7 @@ class Batcher:
             # Each step comes once, so there is no bias to correct: a beta of 0 gives weights of 1.
             return self._read_batch(drawable, (slice_rows, timesteps, None), 0, generator)
         except BaseException:
-            epoch.move_to(cursor)  # The next call then takes the same steps again.
+            epoch.cursor = cursor  # The next call then takes the same steps again.
             raise
 
     def update_priorities(self, drawable: DrawableSteps, ids: Array, priorities: Array) -> None:
@@ -374,6 +372,21 @@ class Batcher:
             # The user never gets these steps, so a shuffled epoch must not count them as taken.
             picker.rewind(bookmark)
             raise
+
+    def _read_given(
+        self,
+        drawable: DrawableSteps,
+        slice_rows: Array,
+        timesteps: Array,
+        generator: Generator | None,
+    ) -> Batch:
+        """Read the batch for drawable steps that the caller has chosen."""
+        reader = self._batch_reader
+        if generator is None and reader is not None and reader.goals is not None:
+            # Reading ahead has moved the sampler's generator on, and the goals must not see that.
+            self.cancel_read_ahead()
+        self.refuse_large(len(timesteps))
+        return self._read_batch(drawable, (slice_rows, timesteps, None), None, generator)
 
     def _read_batch(
         self,

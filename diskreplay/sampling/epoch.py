@@ -1,27 +1,29 @@
 """One pass over a fixed set of steps in random order, without an array as long as the set.
 
-The set is held as ranges of step ids, and the order is computed on demand. A cipher is a one-to-one
-map, so enciphering 0, 1, 2, ... visits each member of the set once, in an order that looks random:
+The order is computed on demand. A cipher is a one-to-one map, so enciphering 0, 1, 2, ... visits
+each member of the set once, in an order that looks random:
 
-    turn (when a step comes)  --cipher-->  member (its index in the set)  --ranges-->  step id
+    turn (when a step comes)  --cipher-->  member (its place in the set)  -->  index in a `StepList`
+
+A member differs from its index only if the set is one data-parallel rank's share of the list.
 """
 
 import base64
+import functools
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.rank_shares import RankShare, keyed_hash
+from diskreplay.sampling.step_list import IdRanges, StepList
 
 # Epochs up to this size keep their order as a plain array.
 _MAX_EXPLICIT_ORDER = 1 << 14
-# Ids are computed this many at a time, which spreads the cost of the cipher over many batches.
-_IDS_AT_ONCE = 1 << 14
+# Turns are computed this many at a time, which spreads the cost of the cipher over many batches.
+_TURNS_AT_ONCE = 1 << 14
 _CIPHER_ROUNDS = 8
-
-# The first id of each range of steps, and how many steps it has. Its ids are a stride apart.
-IdRanges = tuple[Array, Array]
 
 
 def encode_id_ranges(id_ranges: IdRanges) -> str:
@@ -41,8 +43,7 @@ class Epoch:
     """A random order of some steps, and a cursor that moves through it.
 
     Args:
-        id_ranges: The ids of the steps, oldest first.
-        stride: The view's stride, which is the distance between the ids of one range.
+        steps: The steps of all data-parallel ranks.
         generator: Decides the order.
         share: Include only the steps of this data-parallel rank.
         max_size: Include only this many steps, the oldest ones.
@@ -56,38 +57,31 @@ class Epoch:
 
     def __init__(
         self,
-        id_ranges: IdRanges,
-        stride: int,
+        steps: StepList,
         generator: np.random.Generator,
         share: RankShare | None = None,
         *,
         max_size: int | None = None,
         cursor_step: int = 1,
     ) -> None:
-        self.id_ranges = id_ranges
+        self.steps = steps
         self.cursor = 0
         self.cursor_step = cursor_step
-        self._stride = stride
-        self._share = share if share and share.world_size > 1 else None
-        # Divided by the stride, the ids of a range become consecutive numbers, called units.
-        first_ids, counts = id_ranges
-        firsts, self._id_remainders = np.divmod(first_ids, stride)
-        if self._share is not None:
-            # A rank owns one unit in each block of units, so the ranges become ranges of blocks.
-            firsts, counts = self._share.block_ranges(firsts, counts)
+        self._shared: _SharedSteps | None = None
+        self.size = steps.size
+        if share is not None and share.world_size > 1:
+            self._shared = _SharedSteps(steps, share)
+            self.size = self._shared.size
             # If all ranks used one order, their simultaneous batches would hold neighbouring steps.
-            generator = np.random.default_rng([int(generator.integers(2**63)), self._share.rank])
-        self.size = int(counts.sum() if max_size is None else min(counts.sum(), max_size))
-        # For each range: the member at which it stops, and what to add to one of its members to get
-        # that member's unit (or block, with a share).
-        self._range_stops = counts.cumsum()
-        self._range_shifts = firsts - (self._range_stops - counts)
+            generator = np.random.default_rng([int(generator.integers(2**63)), share.rank])
+        if max_size is not None:
+            self.size = min(self.size, max_size)
         # A cipher over few bits is far from uniform, and a small array costs nothing.
         is_small = self.size <= _MAX_EXPLICIT_ORDER
         self._explicit_order = generator.permutation(self.size) if is_small else None
         self._cipher_keys = generator.integers(2**64, size=_CIPHER_ROUNDS, dtype=np.uint64)
-        # The ids from the cursor on that have been computed already.
-        self._upcoming_ids = NO_INDEXES
+        # The turns that were last computed, and the indexes of their steps.
+        self._computed = range(0), NO_INDEXES
 
     @property
     def remaining(self) -> int:
@@ -99,43 +93,26 @@ class Epoch:
 
         Steps that can no longer be drawn are skipped. Fewer come only at the end of the epoch.
         """
-        parts = [(NO_INDEXES, NO_INDEXES)]
-        while count and self.remaining:
-            slice_rows, timesteps, is_drawable = drawable.find(self._take_ids(count))
-            slice_rows, timesteps = slice_rows[is_drawable], timesteps[is_drawable]
-            parts.append((slice_rows, timesteps))
-            count -= len(timesteps)
-        slice_rows, timesteps = map(np.concatenate, zip(*parts, strict=True))
-        return slice_rows, timesteps
+        parts = []
+        while count and self.cursor < self.size:
+            indexes = self.indexes_from(self.cursor, count)
+            self.cursor += len(indexes) * self.cursor_step
+            parts.append(self.steps.locate(drawable, indexes))
+            count -= len(parts[-1][0])
+        return joined_steps(parts)
 
-    def ids_at(self, turns: Array) -> Array:
-        """Return the ids of the steps that come at these turns. The cursor does not move."""
-        if self._explicit_order is None:
-            members = self._members_at(turns)
-        else:
-            members = self._explicit_order[turns]
-        ranges = self._range_stops.searchsorted(members, "right")
-        units = self._range_shifts[ranges] + members
-        if self._share is not None:
-            units = self._share.unit_in_each(blocks=units)
-        ids: Array = units * self._stride + self._id_remainders[ranges]
-        return ids
-
-    def move_to(self, cursor: int) -> None:
-        """Make `cursor` the turn that is taken next."""
-        # One statement, so that Ctrl-C cannot leave the ids of one cursor with another cursor.
-        self.cursor, self._upcoming_ids = cursor, NO_INDEXES
-
-    def _take_ids(self, max_count: int) -> Array:
-        """Return the ids of up to `max_count` next turns, and move the cursor past them."""
-        count = min(max_count, self.remaining)
-        if len(self._upcoming_ids) < count:
-            turn_count = min(max(count, _IDS_AT_ONCE), self.remaining)
-            self._upcoming_ids = self.ids_at(self.cursor + self.cursor_step * np.arange(turn_count))
-        ids = self._upcoming_ids[:count]
-        self._upcoming_ids = self._upcoming_ids[count:]
-        self.cursor += count * self.cursor_step
-        return ids
+    def indexes_from(self, turn: int, count: int) -> Array:
+        """Return the indexes in `steps` for up to `count` turns. The cursor does not move."""
+        wanted = range(turn, self.size, self.cursor_step)[:count]
+        turns, indexes = self._computed
+        if turn not in turns or wanted[-1] not in turns:
+            turns = range(turn, self.size, self.cursor_step)[: max(count, _TURNS_AT_ONCE)]
+            indexes = self._members_at(np.arange(turns.start, turns.stop, turns.step))
+            if self._shared is not None:
+                indexes = self._shared.indexes_of(indexes)
+            self._computed = turns, indexes
+        offset = (turn - turns.start) // turns.step
+        return indexes[offset : offset + count]
 
     def _members_at(self, turns: Array) -> Array:
         """Map turns to members, one to one.
@@ -143,23 +120,69 @@ class Epoch:
         The cipher permutes a range whose length is a power of two, so a result may be too large.
         Such a result is enciphered again until it fits ("cycle walking").
         """
-        members = self._encipher(turns.astype(np.uint64))
-        too_large = np.flatnonzero(members >= self.size)
+        if self._explicit_order is not None:
+            return self._explicit_order.take(turns)
+        members = self._encipher(turns)
+        (too_large,) = (members >= self.size).nonzero()
         while len(too_large):
-            retried = self._encipher(members[too_large])
+            retried = self._encipher(members.take(too_large))
             members[too_large] = retried
             too_large = too_large[retried >= self.size]
-        return members.astype(np.int64)
+        return members
 
     def _encipher(self, numbers: Array) -> Array:
         """Apply a Feistel network over the fewest bits that hold every turn.
 
         Each round XORs a hash of the low bits into the high bits, and swaps the two halves.
         """
-        bits = (self.size - 1).bit_length()
-        low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
-        for key in self._cipher_keys:
-            low = numbers & np.uint64((1 << bits // 2) - 1)
-            high = (numbers >> low_bits) ^ (keyed_hash(low, key) >> (np.uint64(64) - high_bits))
-            numbers = (low << high_bits) | high
+        low_bits = (self.size - 1).bit_length() // 2
+        low_mask = (1 << low_bits) - 1
+        for table in self._round_tables:
+            high = numbers >> low_bits
+            numbers = table.take(numbers & low_mask)
+            numbers ^= high
         return numbers
+
+    @functools.cached_property
+    def _round_tables(self) -> Array:
+        """For each round and each value of the low bits: those bits moved up, above their hash.
+
+        A table has at most the square root of twice the epoch's size in entries.
+        """
+        bits = (self.size - 1).bit_length()
+        lows, high_bits = np.arange(1 << bits // 2, dtype=np.uint64), np.uint64(bits - bits // 2)
+        hashes = keyed_hash(lows, self._cipher_keys[:, None]) >> (np.uint64(64) - high_bits)
+        tables: Array = ((lows << high_bits) | hashes).astype(np.int64)
+        return tables
+
+
+class _SharedSteps:
+    """The steps of a list that one data-parallel rank owns, numbered from 0 as *members*."""
+
+    def __init__(self, steps: StepList, share: RankShare) -> None:
+        self._share = share
+        # Divided by the stride, the ids of a range become consecutive numbers, called units.
+        first_ids, counts = steps.id_ranges
+        first_units = first_ids // steps.stride
+        # A rank owns one unit in each block of units, so the ranges become ranges of blocks.
+        self._first_blocks, block_counts = share.block_ranges(first_units, counts)
+        self._starts = np.append(0, block_counts.cumsum())
+        # For each range: what to add to one of its units to get that step's index.
+        self._index_shifts = steps.starts[:-1] - first_units
+        self.size = int(self._starts[-1])
+
+    def indexes_of(self, members: Array) -> Array:
+        """Return the index of each member in the list."""
+        ranges, blocks = kernels.find_ranges(
+            self._starts, self._first_blocks, 0, len(self._first_blocks), members
+        )
+        indexes: Array = self._share.unit_in_each(blocks) + self._index_shifts.take(ranges)
+        return indexes
+
+
+def joined_steps(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Concatenate pairs of slice rows and timesteps."""
+    if len(parts) == 1:
+        return parts[0]
+    slice_rows, timesteps = map(np.concatenate, zip((NO_INDEXES, NO_INDEXES), *parts, strict=True))
+    return slice_rows, timesteps

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
 from diskreplay.errors import UsageError
-from diskreplay.sampling.epoch import IdRanges, decode_id_ranges, encode_id_ranges
+from diskreplay.sampling.epoch import decode_id_ranges, encode_id_ranges
+from diskreplay.sampling.step_list import IdRanges
 from diskreplay.storage import fields
 
 

@@ -14,10 +14,11 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError
 from diskreplay.read.drawable import DrawableSteps, IntervalChange
 from diskreplay.sampling.batch_limits import refuse_many_epochs
-from diskreplay.sampling.epoch import Epoch, IdRanges, decode_id_ranges, encode_id_ranges
+from diskreplay.sampling.epoch import Epoch, decode_id_ranges, encode_id_ranges, joined_steps
 from diskreplay.sampling.randomness import SHUFFLED, Randomness
 from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.selectors import Shuffled
+from diskreplay.sampling.step_list import StepList
 from diskreplay.storage import fields
 
 # The slice rows, timesteps and catalog positions of the picked steps. The positions are None
@@ -85,20 +86,18 @@ class ShuffledPicker(Picker):
         epoch = self._current_epoch(randomness)
         parts = []
         while count:
-            if epoch is None or not epoch.remaining:
+            if epoch is None or epoch.cursor >= epoch.size:
                 number = 0 if epoch is None else self._epoch_number + 1
-                epoch = self._start_epoch(drawable.id_ranges(), number, randomness)
+                epoch = self._start_epoch(StepList.of(drawable), number, randomness)
                 if not epoch.size:
                     raise EmptyError(
                         f"None of the {drawable.total:,} drawable steps belongs to "
                         f"{self._selector}. Add steps, or use Uniform()."
                     )
                 refuse_many_epochs(count, epoch.size)
-            slice_rows, timesteps = epoch.take_drawable(drawable, count)
-            parts.append((slice_rows, timesteps))
-            count -= len(timesteps)
-        slice_rows, timesteps = map(np.concatenate, zip(*parts, strict=True))
-        return slice_rows, timesteps, None
+            parts.append(epoch.take_drawable(drawable, count))
+            count -= len(parts[-1][0])
+        return *joined_steps(parts), None
 
     def bookmark(self) -> Any:
         cursor = None if self._epoch is None else self._epoch.cursor
@@ -107,7 +106,7 @@ class ShuffledPicker(Picker):
     def rewind(self, bookmark: Any) -> None:
         self._epoch, self._epoch_number, self._epoch_lineage, cursor = bookmark
         if self._epoch is not None:
-            self._epoch.move_to(cursor)
+            self._epoch.cursor = cursor
 
     def state(self, randomness: Randomness) -> Any:
         epoch = self._current_epoch(randomness)
@@ -120,19 +119,19 @@ class ShuffledPicker(Picker):
         return {
             "number": self._epoch_number,
             "share_cursor" if is_share else "cursor": epoch.cursor,
-            "runs": encode_id_ranges(epoch.id_ranges),
+            "runs": encode_id_ranges(epoch.steps.id_ranges),
         }
 
     def restore(self, state: Mapping[str, Any] | None, randomness: Randomness) -> None:
         if state is None:
             self._epoch = None
             return
-        id_ranges = decode_id_ranges(state["runs"])
+        steps = StepList(decode_id_ranges(state["runs"]), self._stride)
         number = fields.count(state["number"])
         is_share = "share_cursor" in state
         cursor = fields.count(state["share_cursor" if is_share else "cursor"])
-        epoch = self._start_epoch(id_ranges, number, randomness, ranks_take_turns=not is_share)
-        epoch.move_to(cursor)
+        epoch = self._start_epoch(steps, number, randomness, ranks_take_turns=not is_share)
+        epoch.cursor = cursor
 
     def _current_epoch(self, randomness: Randomness) -> Epoch | None:
         """Return the epoch in progress, if any. A forked child does not continue its parent's."""
@@ -140,13 +139,13 @@ class ShuffledPicker(Picker):
 
     def _start_epoch(
         self,
-        id_ranges: IdRanges,
+        steps: StepList,
         number: int,
         randomness: Randomness,
         *,
         ranks_take_turns: bool = False,
     ) -> Epoch:
-        """Make a new epoch over `id_ranges` the current one. The seed and `number` fix its order.
+        """Make a new epoch over `steps` the current one. The seed and `number` fix its order.
 
         `ranks_take_turns` finishes an epoch from the saved state of an earlier release. There all
         ranks shuffled all steps alike, and each took every `world_size`-th step.
@@ -154,9 +153,9 @@ class ShuffledPicker(Picker):
         rank, world_size = self._selector.rank, self._selector.world_size
         generator = randomness.generator_for(SHUFFLED, number)
         if ranks_take_turns or world_size == 1:
-            epoch = Epoch(id_ranges, self._stride, generator, cursor_step=world_size)
+            epoch = Epoch(steps, generator, cursor_step=world_size)
         else:
             share = RankShare.of(rank, world_size, randomness.seed)
-            epoch = Epoch(id_ranges, self._stride, generator, share)
+            epoch = Epoch(steps, generator, share)
         self._epoch, self._epoch_number, self._epoch_lineage = epoch, number, randomness.lineage
         return epoch

@@ -83,7 +83,7 @@ class RankShare(NamedTuple):
         return noise.astype(np.int64) % self.world_size
 
 
-def keyed_hash(numbers: Array, key: np.uint64) -> Array:
+def keyed_hash(numbers: Array, key: np.uint64 | Array) -> Array:
     """Hash uint64 numbers. The high bits of the result are the most random."""
     noise = (numbers + key) * _HASH_MULTIPLIERS[0]
     hashed: Array = (noise ^ (noise >> np.uint64(32))) * _HASH_MULTIPLIERS[1]

@@ -19,6 +19,7 @@ from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
 from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform, Weighted
+from diskreplay.sampling.step_list import StepList
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
 from diskreplay.store.store import Store, handle_of
@@ -209,7 +210,7 @@ class Sampler:
             generator = randomness.generator_for(EPOCH_CALLS, randomness.epoch_calls)
             randomness.epoch_calls += 1
             share = RankShare.of(shuffled.rank, shuffled.world_size, randomness.seed)
-            epoch = Epoch(drawable.id_ranges(), drawable.stride, generator, share)
+            epoch = Epoch(StepList.of(drawable), generator, share)
             goal_generator = np.random.default_rng([int(generator.integers(2**63)), share.rank])
             return epoch, goal_generator
 

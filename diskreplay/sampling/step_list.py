@@ -1,4 +1,4 @@
-"""The steps that were drawable at one time, numbered from 0 for as long as the table lives."""
+"""The steps that were drawable at one time, numbered from 0 whatever changes later."""
 
 import weakref
 from typing import Any, Self
@@ -48,10 +48,9 @@ class StepList:
     def ids_at(self, indexes: Array) -> Array:
         """Return the ids of the steps at these indexes."""
         first_ids, _ = self.id_ranges
-        ranges, found_ids = kernels.find_ranges(self.starts, first_ids, 0, len(first_ids), indexes)
-        if self.stride == 1:
-            return found_ids
-        ids: Array = found_ids + (indexes - self.starts.take(ranges)) * (self.stride - 1)
+        ranges, ids = kernels.find_ranges(self.starts, first_ids, 0, len(first_ids), indexes)
+        if self.stride > 1:
+            ids += (indexes - self.starts.take(ranges)) * (self.stride - 1)
         return ids
 
     def locate(self, drawable: DrawableSteps, indexes: Array) -> tuple[Array, Array]:
