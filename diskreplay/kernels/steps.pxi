@@ -1,5 +1,11 @@
 # The compiled kernels of `steps.py`, which documents them.
 
+cdef enum:
+    # How many bisections fit in the registers, and for how many steps their keys stay cached.
+    IN_REGISTERS = 8
+    CACHED_STEPS = 13
+
+
 def spread(starts, counts, int64_t step=1):
     cdef Ints start = ints(starts), count = ints(counts, start)
     cdef int64_t i, k, total = 0
@@ -38,15 +44,45 @@ def scale_to_ranks(fractions, double total):
     return ranks.array
 
 
+cdef inline int64_t bisect_in_registers(
+    const int64_t* keys, int64_t stride, int64_t length, int64_t base,
+    const int64_t* numbers, int64_t* found,
+) noexcept nogil:
+    """Take the first steps of `search` for a few numbers. Returns how many keys are left to each."""
+    cdef int64_t[IN_REGISTERS] rows
+    cdef int64_t i, half, further, enough = (length >> CACHED_STEPS) + 1
+    for i in range(IN_REGISTERS):
+        rows[i] = 0
+    while length > enough:
+        half = length >> 1
+        for i in range(IN_REGISTERS):
+            further = rows[i] + half
+            rows[i] = further if keys[further * stride] <= numbers[i] + base else rows[i]
+        length -= half
+    for i in range(IN_REGISTERS):
+        found[i] = rows[i]
+    return length
+
+
 cdef inline void search(
     const int64_t* keys, int64_t stride, int64_t length, int64_t base,
     const int64_t* numbers, int64_t* found, int64_t count,
 ) noexcept nogil:
-    """For each number plus `base`, the last of `length` keys that is not above it, or else 0."""
-    cdef int64_t i, half, left, more
+    """For each number plus `base`, the last of `length` keys that is not above it, or else 0.
+
+    The first steps of all bisections look at the same few keys, which stay in the processor's
+    cache. Later steps wait for memory, so each is taken for a whole block at once.
+    """
+    cdef int64_t i, half, left, more, done
     while count:
         more, left = min(count, BLOCK), length
-        memset(found, 0, more * sizeof(int64_t))
+        if more < IN_REGISTERS:
+            memset(found, 0, more * sizeof(int64_t))
+        else:
+            more -= more % IN_REGISTERS
+            for i in range(more // IN_REGISTERS):
+                done = i * IN_REGISTERS
+                left = bisect_in_registers(keys, stride, length, base, numbers + done, found + done)
         while left > 1:
             half = left >> 1
             for i in range(more):

@@ -128,6 +128,13 @@ def test_find_ranges(compiled, random, count, ranges):
                 module.find_ranges(starts, firsts, *bounds, np.zeros(1, int))
 
 
+@given(seeds, counts, st.integers(8000, 70_000))
+def test_a_search_among_more_ranges_than_stay_cached(compiled, random, count, ranges):
+    starts = random.integers(3, size=ranges).cumsum()
+    numbers = random.integers(starts[-1] + 2, size=count)
+    agreed(compiled, "find_ranges", starts, starts, 5, ranges, numbers)
+
+
 @given(seeds, counts, st.integers(1, 100))
 def test_map_runs(compiled, random, count, run_count):
     edges = np.sort(random.choice(400, 2 * run_count, replace=False)).reshape(-1, 2)
