@@ -39,6 +39,7 @@ else:
 add_at = _module.add_at
 chase = _module.chase
 copy_rows = _module.copy_rows
+cut_lanes = _module.cut_lanes
 descend = _module.descend
 discounted_sums = _module.discounted_sums
 draw_goals = _module.draw_goals
@@ -49,6 +50,7 @@ group = _module.group
 locate_transitions = _module.locate_transitions
 locate_windows = _module.locate_windows
 map_runs = _module.map_runs
+previous_rows = _module.previous_rows
 raw_frames = _module.raw_frames
 read_ranges = _module.read_ranges
 renew_prefix_sums = _module.renew_prefix_sums

@@ -8,6 +8,8 @@ Text is Python objects, which are left to the twins.
 
 import os
 
+import numpy
+
 cimport cython
 cimport numpy as np
 from libc.errno cimport EINTR, errno
@@ -47,6 +49,7 @@ include "steps.pxi"
 include "views.pxi"
 include "intervals.pxi"
 include "rows.pxi"
+include "lanes.pxi"
 include "tree.pxi"
 include "files.pxi"
 include "video.pxi"

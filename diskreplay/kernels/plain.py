@@ -7,6 +7,8 @@ from diskreplay.kernels.files import raw_frames as raw_frames
 from diskreplay.kernels.files import read_ranges as read_ranges
 from diskreplay.kernels.intervals import renew_prefix_sums as renew_prefix_sums
 from diskreplay.kernels.intervals import set_intervals as set_intervals
+from diskreplay.kernels.lanes import cut_lanes as cut_lanes
+from diskreplay.kernels.lanes import previous_rows as previous_rows
 from diskreplay.kernels.rows import copy_rows as copy_rows
 from diskreplay.kernels.rows import gather as gather
 from diskreplay.kernels.rows import group as group

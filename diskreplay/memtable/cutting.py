@@ -11,18 +11,13 @@ lanes of length 4, where row 2 terminates its episode:
     lane          0  1  0  1  0
     terminateds   .  .  x  .  .
 
-The rows are sorted by lane. An index into that order is a *place*, and the first place of each lane
-is the lane's *head*. A step's *cell* is its id less the stage's first id, so step k of lane n has
-the cell `n * lane_length + k`:
+A step's *cell* is its id less the stage's first id, so step k of lane n has the cell
+`n * lane_length + k`:
 
-    place            0  1  2  3  4
-    row              0  2  4  1  3
-    cell             0  1  2  4  5
-    is a head        x  .  .  x  .
-    begins episode   x  .  x  x  .
+    cell          0  4  1  5  2
 
-A timeslice begins at each head and at each new episode. That gives three records, which are
-returned in the order of their first rows:
+A timeslice begins at each lane's first new row, and at each new episode. That gives three records,
+which are returned in the order of their first rows:
 
     rows   episode   previous_episode   address   length   slice_address   end
     0, 2   0         FIRST_ON_STREAM    0         2        2               TERMINATED
@@ -40,16 +35,13 @@ import numpy as np
 
 from diskreplay import kernels
 from diskreplay._util.arrays import Array, grown, objects
-from diskreplay.kernels import spread
 from diskreplay.memtable.stage import LANE, STREAM, LaneGrid, Stage
 from diskreplay.memtable.tails import NEW_STREAM, NO_META, TAIL, Tail, exact_rows
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import Columns, Schema
-from diskreplay.segment.timeslices import FINISHED, OPEN, TERMINATED, as_bytes
+from diskreplay.segment.timeslices import FINISHED, OPEN, TERMINATED
 
 _NO_RECORDS = timeslices.blank(0)
-# The heads of a stage with one lane.
-_FIRST_PLACE = np.zeros(1, np.int64)
 
 
 class CutTimeslices(NamedTuple):
@@ -89,6 +81,7 @@ class Cutter:
         self._endings_applied = 0
         # The last record that was cut from each lane. Its length is 0 until the lane has had a row.
         self._latest_by_lane = _NO_RECORDS
+        self._started_lane_count = 0
         # The metas of the episodes that have one. Most episodes have no entry.
         self._meta_by_episode: dict[int, str] = {}
         # The metas of episodes that have not begun yet, by the row after which they will begin in
@@ -97,76 +90,42 @@ class Cutter:
 
     def advance(self, stage: Stage) -> CutTimeslices:
         """Cut the rows, and apply the endings, that are new since the last call."""
-        start, columns = self.row_count, stage.rows.arrays
-        new_rows = slice(start, stage.rows.count)
-        ends = end_flags(self.grid.schema, columns, new_rows)
-        closings = self._apply_endings(stage, ends)
-        self.row_count = stage.rows.count
-        if not len(ends):
+        grid, columns = self.grid, stage.rows.arrays
+        start, stop = self.row_count, stage.rows.count
+        new_rows = slice(start, stop)
+        ends = end_flags(grid.schema, columns, new_rows)
+        closings = _NO_RECORDS
+        if len(stage.endings) > self._endings_applied:
+            closings = self._apply_endings(stage, ends)
+        self.row_count = stop
+        if start == stop:
             return CutTimeslices(_NO_RECORDS, NO_META, None, closings)
 
-        # 1. Sort the new rows by lane. Place p holds the row `start + order[p]`, and `order` is
-        # None if the rows are sorted already. From here on, `ends` is indexed by place.
-        order: Array | None = None
-        heads = _FIRST_PLACE
-        if self.grid.lane_count > 1:
-            order, heads = _sort_by_lane(columns[LANE][new_rows])
-            ends = ends if order is None else ends.take(order)
-
-        def rows_at(places: Array) -> Array:
-            return start + (places if order is None else order.take(places))
-
-        # 2. Find the places that begin an episode: those after an end, and the discontinuities.
-        # What comes before a head is not the place before it, but its lane's previous record.
-        # `OPEN` is 0, so any other end becomes True.
-        head_rows = rows_at(heads)
-        before_heads = self._records_before(stage, head_rows)
-        begins_episode = np.empty(len(ends), bool)
-        begins_episode[1:] = ends[:-1]
-        begins_episode[heads] = before_heads["end"]
-        if self.grid.has_next_obs:
-            # These arrays go by row and not by place, so that observations are read in the order
-            # in which they lie in memory. A lane's very first row has a negative previous row;
-            # `_records_before` has compared it with its stream's tail.
-            rows = np.arange(new_rows.start, new_rows.stop)
-            previous_rows = rows - 1
-            if order is not None:
-                previous_rows[order[1:]] = start + order[:-1]
-            previous_rows[head_rows - start] = before_heads["slice_address"]
+        lanes = columns[LANE][new_rows]
+        if self._started_lane_count < grid.lane_count:
+            self._start_lanes(stage, start, lanes)
+        latest = self._latest_by_lane
+        if grid.has_next_obs:
+            previous_rows = kernels.previous_rows(latest, lanes, start)
             is_discontinuity = obs_discontinuities(
-                self.grid.schema, columns, np.maximum(previous_rows, 0), rows
-            ) & (previous_rows >= 0)
-            begins_episode |= is_discontinuity if order is None else is_discontinuity.take(order)
-
-        # 3. Make a record for each timeslice, at first as if it continued its lane's episode.
-        records, first_places, last_places = _split_lanes(before_heads, heads, begins_episode)
-        first_rows = head_rows if first_places is heads else rows_at(first_places)
-        records["first_id"] = records["address"] + self.grid.first_step_id
-        records["end"] = ends.take(last_places)
-        records["slice_address"] = rows_at(last_places)
-
-        # 4. Correct the records that begin an episode. Episode ids go in the order of adding, so
-        # they do not depend on how the rows are divided among calls.
-        (beginning,) = begins_episode.take(first_places).nonzero()
-        if len(beginning):
-            beginning = beginning[first_rows[beginning].argsort()]
-            head_indexes = heads.searchsorted(first_places[beginning])
-            is_head = heads.take(head_indexes, mode="clip") == first_places[beginning]
-            self._assign_new_episodes(
-                records, beginning, is_head, before_heads.take(head_indexes[is_head])
+                grid.schema, columns, previous_rows, np.arange(start, stop)
             )
-        add_rewards(
-            self.grid.schema, columns, new_rows if order is None else start + order, records
+        else:
+            is_discontinuity = np.zeros(stop - start, bool)
+        # Episode ids go in the order of adding, so they do not depend on how the rows are divided
+        # among calls.
+        first_episode_id = grid.first_episode_id + self.episode_count
+        records, record_lanes, step_rows, rows_before_episodes = kernels.cut_lanes(
+            latest, lanes, start, ends, is_discontinuity, first_episode_id
         )
-        # Where a lane has several records, NumPy keeps the last one that is assigned.
-        as_bytes(self._latest_by_lane)[columns[LANE].take(first_rows)] = as_bytes(records)
-
-        # 5. Put the records into the order of their first rows.
-        step_rows = None
-        if order is not None:
-            oldest_first = first_rows.argsort()
-            records = records.take(oldest_first)
-            step_rows = rows_at(spread(first_places.take(oldest_first), records["length"]))
+        self.episode_count += len(rows_before_episodes)
+        if self._next_meta_by_row:
+            for episode_id, row in enumerate(rows_before_episodes.tolist(), first_episode_id):
+                if row in self._next_meta_by_row:
+                    self._meta_by_episode[episode_id] = self._next_meta_by_row.pop(row)
+        add_rewards(grid.schema, columns, new_rows if step_rows is None else step_rows, records)
+        # Where a lane has several records, the last one stays.
+        latest.put(record_lanes, records)
         return CutTimeslices(records, self._metas_of(records), step_rows, closings)
 
     def advance_by_one(self, stage: Stage) -> float | None:
@@ -249,23 +208,24 @@ class Cutter:
         self._endings_applied = len(stage.endings)
         return timeslices.joined(closings)
 
-    def _records_before(self, stage: Stage, head_rows: Array) -> Array:
-        """Return, for each of these rows, the latest record of its lane.
+    def _start_lanes(self, stage: Stage, start: int, lanes: Array) -> None:
+        """Give a latest record to the lanes whose first rows are among those from `start` on.
 
-        A lane that has had no row gets a stand-in of length 0, which is made from its stream's
-        tail. The stand-in lies at the lane's first cell, has `-1 - lane` as its last row, and is
-        `OPEN` only if the lane's first row continues the tail's episode. The tail's meta is noted
-        too.
+        That record is a stand-in of length 0, which is made from the stream's tail. It lies at the
+        lane's first cell, has `-1 - lane` as its last row, and is `OPEN` only if the lane's first
+        row continues the tail's episode. The tail's meta is noted too.
         """
         grid, columns = self.grid, stage.rows.arrays
         self._latest_by_lane = grown(self._latest_by_lane, grid.lane_count)
-        lanes = columns[LANE].take(head_rows)
-        records = self._latest_by_lane.take(lanes)
-        (unused,) = (records["length"] == 0).nonzero()
-        if not len(unused):
-            return records
+        (unstarted,) = (self._latest_by_lane["length"][lanes] == 0).nonzero()
+        if not len(unstarted):
+            return
+        # Where a lane has several rows, the one that is assigned last stays.
+        first_by_lane = np.full(grid.lane_count, -1)
+        first_by_lane[lanes[unstarted[::-1]]] = unstarted[::-1]
+        (new_lanes,) = (first_by_lane >= 0).nonzero()
+        first_rows = start + first_by_lane[new_lanes]
 
-        new_lanes, first_rows = lanes[unused], head_rows[unused]
         tails = stage.tails.take(columns[STREAM].take(first_rows))
         first_obs = exact_rows([columns[path] for path in grid.schema.obs], first_rows)
         # An unknown `next_obs` is empty, and any observation may follow it.
@@ -276,7 +236,7 @@ class Cutter:
                 self._meta_by_episode[tail.episode_id] = tail.meta
             else:
                 self._next_meta_by_row[-1 - new_lanes.item(index)] = tail.meta
-        stand_ins = timeslices.blank(len(unused))
+        stand_ins = timeslices.blank(len(new_lanes))
         for name in ("episode_id", "reward_sum", "previous_episode"):
             stand_ins[name] = tails[name]
         stand_ins["first_step"] = tails["length"]
@@ -284,35 +244,9 @@ class Cutter:
         stand_ins["address"] = new_lanes * grid.lane_length
         stand_ins["slice_address"] = -1 - new_lanes
         stand_ins["has_next_obs"] = grid.has_next_obs
-        as_bytes(records)[unused] = as_bytes(stand_ins)
-        return records
-
-    def _assign_new_episodes(
-        self, records: Array, beginning: Array, is_head: Array, before_heads: Array
-    ) -> None:
-        """Give each record that begins an episode its id, its previous episode and its meta.
-
-        Args:
-            records: All new records, sorted by lane and then by time. They are changed in place.
-            beginning: The indexes of the records that begin an episode, in the order of adding.
-            is_head: For each of `beginning`, whether it is the first new record of its lane. Any
-                other record's predecessor in its lane is the one before it in `records`.
-            before_heads: The predecessors of the records that `is_head` marks, in their order.
-        """
-        ids = self.grid.first_episode_id + self.episode_count + np.arange(len(beginning))
-        self.episode_count += len(beginning)
-        records["episode_id"][beginning] = ids
-        records["first_step"][beginning] = 0
-        records["reward_sum"][beginning] = 0
-        previous_ids = records["episode_id"].take(beginning - 1)
-        previous_ids[is_head] = before_heads["episode_id"]
-        records["previous_episode"][beginning] = previous_ids
-        if self._next_meta_by_row:
-            previous_rows = records["slice_address"].take(beginning - 1)
-            previous_rows[is_head] = before_heads["slice_address"]
-            for episode_id, row in zip(ids.tolist(), previous_rows.tolist(), strict=True):
-                if row in self._next_meta_by_row:
-                    self._meta_by_episode[episode_id] = self._next_meta_by_row.pop(row)
+        stand_ins["first_id"] = stand_ins["address"] + grid.first_step_id
+        self._latest_by_lane.put(new_lanes, stand_ins)
+        self._started_lane_count += len(new_lanes)
 
     def _metas_of(self, records: Array) -> Array | str:
         """Return the meta of each record's episode, or just `NO_META` if no episode has a meta."""
@@ -331,8 +265,8 @@ def end_flags(schema: Schema, columns: Columns, rows: slice) -> Array:
     """
     ends = np.zeros(rows.stop - rows.start, np.uint8)
     for path, end in ((schema.truncateds, FINISHED), (schema.terminateds, TERMINATED)):
-        if path is not None:
-            ends[columns[path][rows].reshape(-1).nonzero()] = end
+        if path is not None and len(flagged := columns[path][rows].nonzero()[0]):
+            ends[flagged] = end
     return ends
 
 
@@ -356,46 +290,13 @@ def add_rewards(schema: Schema, columns: Columns, rows: slice | Array, records: 
     `rows` selects the first record's steps from `columns`, then the second record's, and so on. A
     reward that is a vector counts with the sum of its elements.
     """
-    if schema.rewards is not None:
-        rewards, lengths = columns[schema.rewards][rows], records["length"]
-        with np.errstate(all="ignore"):
-            sums = np.add.reduceat(rewards, lengths.cumsum() - lengths, dtype=np.float64)
-            records["reward_sum"] += sums.reshape(len(sums), -1).sum(axis=1)
-
-
-def _split_lanes(
-    before_heads: Array, heads: Array, begins_episode: Array
-) -> tuple[Array, Array, Array]:
-    """Split the places into timeslices: one begins at each head, and one at each new episode.
-
-    Returns their records, their first places and their last places. Each record is a copy of its
-    lane's record in `before_heads`, moved on past that record's steps, with its own `address` and
-    `length`. The caller sets the other fields where they differ.
-    """
-    # Usually each lane has one new row, as after one add. Then each head is a timeslice.
-    records = as_bytes(before_heads).copy().view(before_heads.dtype)
-    first_places = last_places = heads
-    if len(heads) < len(begins_episode):
-        begins_timeslice = begins_episode.copy()
-        begins_timeslice[heads] = True
-        (first_places,) = begins_timeslice.nonzero()
-        last_places = np.append(first_places[1:], len(begins_episode)) - 1
-        head_indexes = heads.searchsorted(first_places, "right") - 1
-        records = before_heads.take(head_indexes)
-        records["address"] += first_places - heads.take(head_indexes)
-    records["address"] += records["length"]
-    records["first_step"] += records["length"]
-    records["length"] = 1 if last_places is first_places else last_places - first_places + 1
-    return records, first_places, last_places
-
-
-def _sort_by_lane(lanes: Array) -> tuple[Array | None, Array]:
-    """Return the order that sorts rows stably by their `lanes`, and each lane's head.
-
-    The order is None if the lanes rise strictly, as after one vector step. Then every row is a
-    head.
-    """
-    if not np.count_nonzero(lanes[1:] <= lanes[:-1]):
-        return None, np.arange(len(lanes))
-    _, edges, order, _ = kernels.group(lanes, np.arange(len(lanes)), 0)
-    return order, edges[:-1]
+    if schema.rewards is None:
+        return
+    sums, reward_sums = columns[schema.rewards][rows], records["reward_sum"]
+    with np.errstate(all="ignore"):
+        if len(sums) > len(records):
+            lengths = records["length"]
+            sums = np.add.reduceat(sums, lengths.cumsum() - lengths, dtype=np.float64)
+        if sums.ndim > 1:
+            sums = sums.astype(np.float64).reshape(len(sums), -1).sum(axis=1)
+        reward_sums += sums

@@ -17,6 +17,7 @@ from diskreplay.kernels import plain
 from diskreplay.kernels.files import RAW_FRAME_SIZES
 from diskreplay.kernels.rows import ABSENT
 from diskreplay.kernels.views import TO_FINAL_OBS, TO_LAST_STEP, TO_LAST_TRANSITION, CatalogArrays
+from diskreplay.segment import timeslices
 from tests.helpers import ROOT, run_python, start_python, unavailable
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -39,6 +40,8 @@ def compiled():
 
 
 def comparable(value):
+    if isinstance(value, np.ndarray) and value.dtype.names:  # The padding may hold anything.
+        return [comparable(value[name]) for name in value.dtype.names]
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
     return list(map(comparable, value)) if isinstance(value, tuple | list) else value
@@ -110,6 +113,42 @@ def test_scale_to_ranks(compiled, random, count, total):
     fractions = np.append(random.random(count), [0, np.nextafter(1, 0)])
     ranks = agreed(compiled, "scale_to_ranks", fractions, total)
     assert (ranks.min(), ranks.max()) == (0, total - 1)
+
+
+def latest_records(random, lane_count):
+    """The last record of each lane. Some lanes have had no row yet."""
+    latest = timeslices.blank(lane_count)
+    for name in ("first_id", "episode_id", "first_step", "address", "reward_sum"):
+        latest[name] = random.integers(999, size=lane_count)
+    latest["length"], latest["end"] = random.integers(3, size=(2, lane_count))
+    latest["slice_address"] = np.where(latest["length"], random.integers(50, size=lane_count), -1)
+    return latest
+
+
+@given(seeds, counts, st.integers(1, 9))
+def test_previous_rows(compiled, random, count, lane_count):
+    latest, lanes = latest_records(random, lane_count), random.integers(lane_count, size=count)
+    last_rows, expected = np.maximum(latest["slice_address"], 0), []
+    for row, lane in enumerate(lanes, 50):
+        expected.append(last_rows[lane])
+        last_rows[lane] = row
+    assert agreed(compiled, "previous_rows", latest, lanes, 50).tolist() == expected
+    refuse_forged(compiled, "previous_rows", (latest, lanes, 50), lanes)
+
+
+@given(seeds, counts, st.integers(1, 9))
+def test_cut_lanes(compiled, random, count, lane_count):
+    latest, lanes = latest_records(random, lane_count), random.integers(lane_count, size=count)
+    ends = random.choice(np.array([0, 0, 0, 0, 1, 2], np.uint8), count)
+    arguments = latest, lanes, 50, ends, random.random(count) < 0.2, 1000
+    records, record_lanes, rows, _ = agreed(compiled, "cut_lanes", *arguments)
+    rows = np.arange(count) if rows is None else rows - 50
+    assert sorted(rows) == list(range(count))
+    assert lanes[rows].tolist() == record_lanes.repeat(records["length"]).tolist()
+    refuse_forged(compiled, "cut_lanes", arguments, lanes)
+    for module in (compiled, plain):
+        with pytest.raises(ValueError, match="differ in size"):
+            module.cut_lanes(latest, np.append(lanes, 0), *arguments[2:])
 
 
 @given(seeds, counts, st.integers(1, 200))

@@ -1,0 +1,109 @@
+# The twins of lanes.py. They keep the GIL: most calls are for a few rows, and take a microsecond.
+
+# The layout of `timeslices.RECORD`.
+cdef struct Record:
+    int64_t first_id
+    int64_t episode_id
+    int64_t first_step
+    int64_t length
+    double reward_sum
+    uint8_t end
+    uint8_t has_next_obs
+    uint8_t jumps
+    int64_t address
+    int64_t slice_address
+    int64_t cost
+    int64_t previous_episode
+
+
+cdef Record* records_of(np.ndarray array) except? NULL:
+    if not (array.ndim == 1 and np.PyArray_ISCARRAY_RO(array) and not array.dtype.hasobject
+            and np.PyArray_ITEMSIZE(array) == sizeof(Record)):
+        raise TypeError("expected a contiguous array of records")
+    return <Record*>np.PyArray_DATA(array)
+
+
+def previous_rows(np.ndarray latest not None, lanes, int64_t first_row):
+    cdef Record* before = records_of(latest)
+    cdef Ints lane = ints(lanes), previous = empty(lane.size), last_row = empty(latest.shape[0])
+    cdef int64_t i
+    require_inside(lane, last_row.size)
+    for i in range(lane.size):
+        last_row.at[lane.at[i]] = max(before[lane.at[i]].slice_address, 0)
+    for i in range(lane.size):
+        previous.at[i] = last_row.at[lane.at[i]]
+        last_row.at[lane.at[i]] = first_row + i
+    return previous.array
+
+
+def cut_lanes(np.ndarray latest not None, lanes, int64_t first_row, ends, is_discontinuity,
+              int64_t first_episode_id):
+    cdef Record* before = records_of(latest)
+    cdef np.ndarray end_array = converted(ends, np.NPY_UINT8)
+    cdef np.ndarray jump_array = converted(is_discontinuity, np.NPY_BOOL)
+    cdef uint8_t* end = <uint8_t*>np.PyArray_DATA(end_array)
+    cdef uint8_t* jumps = <uint8_t*>np.PyArray_DATA(jump_array)
+    cdef Ints lane = ints(lanes), record_of_row = empty(lane.size)
+    # By lane: its last new row so far, or -1.
+    cdef Ints last_row = empty(latest.shape[0])
+    cdef int64_t i, last, number, count = 0, episode_count = 0, place = 0
+    cdef bint is_in_order = True
+    if not lane.size == size(end_array) == size(jump_array):
+        raise ValueError("the arrays differ in size")
+    require_inside(lane, last_row.size)
+
+    # Number the timeslices.
+    for i in range(lane.size):
+        last_row.at[lane.at[i]] = -1
+    for i in range(lane.size):
+        last = last_row.at[lane.at[i]]
+        if last < 0 or end[last] or jumps[i]:
+            record_of_row.at[i] = count
+            count += 1
+        else:
+            record_of_row.at[i] = record_of_row.at[last]
+            is_in_order &= last == i - 1
+        last_row.at[lane.at[i]] = i
+
+    # Fill in their records.
+    cdef np.ndarray record_array = numpy.empty(count, latest.dtype)
+    cdef Record* records = <Record*>np.PyArray_DATA(record_array)
+    cdef Record* record
+    cdef Record* predecessor
+    cdef Ints record_lanes = empty(count), rows_before = empty(count)
+    for i in range(lane.size):
+        last_row.at[lane.at[i]] = -1
+    number = 0
+    for i in range(lane.size):
+        record = &records[record_of_row.at[i]]
+        if record_of_row.at[i] == number:
+            last = last_row.at[lane.at[i]]
+            predecessor = &before[lane.at[i]] if last < 0 else &records[record_of_row.at[last]]
+            record[0] = predecessor[0]
+            record.first_id += predecessor.length
+            record.first_step += predecessor.length
+            record.address += predecessor.length
+            record.length = 0
+            if predecessor.end or (jumps[i] and predecessor.length):
+                record.episode_id = first_episode_id + episode_count
+                record.previous_episode = predecessor.episode_id
+                record.first_step, record.reward_sum = 0, 0
+                rows_before.at[episode_count] = predecessor.slice_address
+                episode_count += 1
+            record_lanes.at[number] = lane.at[i]
+            number += 1
+        record.length += 1
+        record.end, record.slice_address = end[i], first_row + i
+        last_row.at[lane.at[i]] = i
+    if is_in_order:
+        return record_array, record_lanes.array, None, rows_before.array[:episode_count]
+
+    # Sort the rows by record.
+    cdef Ints next_place = empty(count), rows = empty(lane.size)
+    for number in range(count):
+        next_place.at[number] = place
+        place += records[number].length
+    for i in range(lane.size):
+        rows.at[next_place.at[record_of_row.at[i]]] = first_row + i
+        next_place.at[record_of_row.at[i]] += 1
+    return record_array, record_lanes.array, rows.array, rows_before.array[:episode_count]

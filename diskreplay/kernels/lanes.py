@@ -1,0 +1,92 @@
+"""Kernels that cut a stage's rows into timeslices. `memtable/cutting.py` explains the terms.
+
+Both take `latest`, the last record that was cut from each lane, of the dtype `timeslices.RECORD`;
+`lanes`, the lane of each new row; and `first_row`, the number of the first new row in the stage.
+"""
+
+import numpy as np
+
+from diskreplay._util.arrays import Array
+from diskreplay.kernels.indexing import checked_take
+from diskreplay.kernels.steps import spread
+
+
+def previous_rows(latest: Array, lanes: Array, first_row: int) -> Array:
+    """For each new row, the row before it in its lane; 0 for a lane's very first row."""
+    previous: Array = np.maximum(checked_take(latest, lanes)["slice_address"], 0)
+    order, is_head = _sorted_by_lane(lanes)
+    (places,) = (~is_head).nonzero()
+    previous[order[places]] = first_row + order[places - 1]
+    return previous
+
+
+def cut_lanes(
+    latest: Array,
+    lanes: Array,
+    first_row: int,
+    ends: Array,
+    is_discontinuity: Array,
+    first_episode_id: int,
+) -> tuple[Array, Array, Array | None, Array]:
+    """Cut the new rows, of which `ends` has each one's `end` as uint8.
+
+    A timeslice begins at each lane's first new row, and at each row that begins an episode: after
+    an end, or at a discontinuity that is not its lane's very first row. Returns:
+
+    - The records, in the order of their first rows. Their `reward_sum` lacks the new rows.
+    - The lane of each record.
+    - The rows of the first record, then of the second, and so on; None if that is their own order.
+    - For each episode that begins, the `slice_address` of the record before it in its lane. These
+      episodes have the ids from `first_episode_id` on.
+    """
+    if not len(lanes) == len(ends) == len(is_discontinuity):
+        raise ValueError("the arrays differ in size")
+    # A *place* is an index into `order`.
+    order, is_head = _sorted_by_lane(lanes)
+    (heads,) = is_head.nonzero()
+    before_heads = checked_take(latest, lanes[order[heads]])
+    begins_episode = is_discontinuity[order]
+    begins_episode[1:] |= ends[order[:-1]] != 0
+    begins_episode[heads] = (before_heads["end"] != 0) | (
+        is_discontinuity[order[heads]] & (before_heads["length"] != 0)
+    )
+
+    # Make each record as if it continued its lane's episode. They are sorted by lane for now.
+    (first_places,) = (begins_episode | is_head).nonzero()
+    lengths = np.diff(first_places, append=len(lanes))
+    first_rows, last_rows = order[first_places], order[first_places + lengths - 1]
+    head_numbers = heads.searchsorted(first_places, "right") - 1
+    records = before_heads.take(head_numbers)
+    for name in ("first_id", "first_step", "address"):
+        records[name] += records["length"] + first_places - heads[head_numbers]
+    records["length"] = lengths
+    records["end"] = ends[last_rows]
+    records["slice_address"] = first_row + last_rows
+
+    # Correct the records that begin an episode.
+    oldest_first = first_rows.argsort()
+    beginning = oldest_first[begins_episode[first_places[oldest_first]]]
+    records["episode_id"][beginning] = first_episode_id + np.arange(len(beginning))
+    records["first_step"][beginning] = records["reward_sum"][beginning] = 0
+    predecessors = np.where(
+        is_head[first_places[beginning]],
+        before_heads.take(head_numbers[beginning]),
+        records.take(beginning - 1),
+    )
+    records["previous_episode"][beginning] = predecessors["episode_id"]
+
+    rows = order[spread(first_places[oldest_first], lengths[oldest_first])]
+    return (
+        records.take(oldest_first),
+        lanes[first_rows[oldest_first]],
+        None if np.array_equal(rows, np.arange(len(rows))) else first_row + rows,
+        predecessors["slice_address"],
+    )
+
+
+def _sorted_by_lane(lanes: Array) -> tuple[Array, Array]:
+    """The order that sorts rows stably by lane, and whether each row there is its lane's first."""
+    order = lanes.argsort(kind="stable")
+    is_head = np.ones(len(lanes), bool)
+    is_head[1:] = lanes[order[1:]] != lanes[order[:-1]]
+    return order, is_head
