@@ -17,6 +17,10 @@ from diskreplay.storage.index import Index
 from diskreplay.store import attrs
 from diskreplay.store.store import ENVIRONMENT, Store, handle_of
 
+_PYTHON_NUMBERS = (float, int)
+# Float32 holds every integer below this, and no float below this overflows it.
+_EXACT_IN_FLOAT32 = 2**24
+
 
 class Recording:
     """Streams of one table that only one recorder adds to."""
@@ -33,8 +37,8 @@ class Recording:
         self.handle = handle = handle_of(store)
         self.store, self._choices = store, choices
         # Copies, which stay as they are described even if the program changes a space's dtype.
-        self.stored_obs = _spaces.Converter("obs", copy.deepcopy(observation_space))
-        self.stored_actions = _spaces.Converter("actions", copy.deepcopy(action_space))
+        self.stored_obs = _spaces.converter(("obs",), copy.deepcopy(observation_space))
+        self.stored_actions = _spaces.converter(("actions",), copy.deepcopy(action_space))
         spaces = {"observation_space": observation_space, "action_space": action_space}
         described = {name: _spaces.to_json(space) for name, space in spaces.items()}
         attribute = ENVIRONMENT + handle.name
@@ -72,21 +76,30 @@ class Recording:
     def begin(self, stream: int, users: Mapping[str, Any], **more: object) -> None:
         """Finish the stream's episode, if it is open. The next has this meta, less what is None."""
         given = {name: value for name, value in more.items() if value is not None}
-        meta = as_json({**given, **self.own_meta, **users}, "meta")
-        self.handle.writer().end_episode(self.first_stream + stream, meta)
+        meta = {**given, **self.own_meta, **users}
+        self.handle.writer().end_episode(self.first_stream + stream, meta and as_json(meta, "meta"))
 
     def add(
         self, stream: int, obs: Any, action: Any, result: tuple[Any, ...], more: Mapping[str, Any]
     ) -> None:
         """Add a step. Its `result` is the next observation, if any, the reward and both flags."""
         next_obs, reward, terminated, truncated = result
-        row = {"obs": obs, "actions": action, "rewards": stored_rewards(reward)}
-        row |= {"terminateds": bool(terminated), "truncateds": bool(truncated), **more}
-        row |= {} if next_obs is None else {"next_obs": next_obs}
+        row = {
+            "obs": obs,
+            "actions": action,
+            "rewards": stored_rewards(reward),
+            "terminateds": bool(terminated),
+            "truncateds": bool(truncated),
+            **more,
+        }
+        if next_obs is not None:
+            row["next_obs"] = next_obs
         self.store.add_step(row, self.first_stream + stream)
 
     def redacted(self, options: Mapping[str, Any] | None) -> Any:
         """The options of a reset, as an episode's meta may hold them."""
+        if options is None:
+            return None
         return redaction.options(as_json(options, "options"), self._choices)
 
     def flush(self) -> None:
@@ -108,6 +121,8 @@ def as_json(value: Any, label: str = "'infos'") -> Any:
 
 def stored_rewards(rewards: Any) -> Any:
     """One reward or several, as float32."""
+    if isinstance(rewards, _PYTHON_NUMBERS) and abs(rewards) < _EXACT_IN_FLOAT32:
+        return np.float32(rewards)
     return _spaces.converted(np.asarray(from_tensor(rewards)), np.dtype(np.float32))
 
 

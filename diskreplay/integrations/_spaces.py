@@ -1,7 +1,7 @@
 """Gymnasium spaces as JSON, and their values in the stored form."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -63,51 +63,70 @@ def from_json(content: dict[str, Any]) -> Any:
     return getattr(spaces, kind)(**options)
 
 
-class Converter:
+class Converter(Protocol):
     """Gives one environment's successive values of a column their stored form."""
-
-    def __init__(self, name: str, space: Any) -> None:
-        self._name, self._space = name, space
-        self._guards: dict[tuple[Keys, tuple[int, ...]], precision.RoundingGuard] = {}
 
     def __call__(self, value: Any, count: int | None = None) -> Any:
         """A copy of a value, or of a batch of `count`, as the space nests, shapes and types it."""
-        return self._part((self._name,), self._space, value, count)
 
-    def _part(self, keys: Keys, space: Any, value: Any, count: int | None) -> Any:
-        if isinstance(space, spaces.Dict):
-            return {k: self._part((*keys, k), each, value[k], count) for k, each in space.items()}
-        if isinstance(space, spaces.Tuple):
-            parts = enumerate(zip(space, value, strict=True))
-            return tuple(self._part((*keys, n), each, part, count) for n, (each, part) in parts)
-        if isinstance(space, spaces.Text):
-            return value if count is None else np.array(value, object)
-        array = np.array(from_tensor(value))
-        shape = space.shape if count is None else (count, *space.shape)
-        cast = converted(array, _dtype_of(space))
+
+def converter(keys: Keys, space: Any) -> Converter:
+    """The converter for the part of a step at `keys`, whose values are of this space."""
+    if isinstance(space, spaces.Dict):
+        by_name = {name: converter((*keys, name), part) for name, part in space.items()}
+        return lambda value, count=None: {
+            name: convert(value[name], count) for name, convert in by_name.items()
+        }
+    if isinstance(space, spaces.Tuple):
+        in_order = [converter((*keys, index), part) for index, part in enumerate(space)]
+        return lambda value, count=None: tuple(
+            convert(part, count) for convert, part in zip(in_order, value, strict=True)
+        )
+    if isinstance(space, spaces.Text):
+        return lambda value, count=None: value if count is None else np.array(value, object)
+    return _ArrayConverter(keys, space).convert
+
+
+class _ArrayConverter:
+    """For a space whose values are single arrays or numbers."""
+
+    def __init__(self, keys: Keys, space: Any) -> None:
+        self._keys, self._space = keys, space
+        self._dtype, self._shape = _dtype_of(space), tuple(space.shape)
+        self._guards: dict[tuple[int, ...], precision.RoundingGuard] = {}
+
+    def convert(self, value: Any, count: int | None = None) -> Any:
+        """See `Converter`."""
+        shape = self._shape if count is None else (count, *self._shape)
+        if type(value) is np.ndarray and value.dtype == self._dtype and value.shape == shape:
+            return value.copy()
+        if type(value) is self._dtype.type and not shape:  # A scalar cannot change.
+            return value
+        space, array = self._space, np.array(from_tensor(value))
+        cast = converted(array, self._dtype)
         if array.size != math.prod(shape) or not (
-            cast.dtype.kind == "f" or np.array_equal(cast, array)
+            cast is array or cast.dtype.kind == "f" or np.array_equal(cast, array)
         ):
             raise SchemaError(f"{array!r:.80} is not a value of the space {space}.")
-        if not has_axes_of(array, shape):
+        if array.shape != shape and not has_axes_of(array, shape):
             raise SchemaError(
                 f"The space {space} needs the shape {shape}, got {array.shape}. Make the "
                 "environment declare the shape that it gives."
             )
         if array.itemsize > cast.itemsize and cast.dtype in precision.COARSE_FROM and array.size:
-            self._refuse_clock(keys, array, cast.dtype)
+            self._refuse_clock(array, cast.dtype)
         return cast.reshape(shape)
 
-    def _refuse_clock(self, keys: Keys, array: Any, dtype: np.dtype[Any]) -> None:
+    def _refuse_clock(self, array: Any, dtype: np.dtype[Any]) -> None:
         if (size := precision.peak(array)) < precision.COARSE_FROM[dtype]:
             return
-        if (key := (keys, array.shape)) not in self._guards:
+        if array.shape not in self._guards:
             remedy = (
                 "Declare the space with dtype=np.float64 and record into another table, or "
                 f"subtract an offset. If the rounding does no harm, make the values {dtype}"
             )
-            self._guards[key] = precision.RoundingGuard(label_of(keys), dtype, remedy)
-        self._guards[key].check_step(array.astype(np.float64), size)
+            self._guards[array.shape] = precision.RoundingGuard(label_of(self._keys), dtype, remedy)
+        self._guards[array.shape].check_step(array.astype(np.float64), size)
 
 
 def converted(array: Any, dtype: np.dtype[Any]) -> Any:

@@ -11,9 +11,9 @@ from diskreplay._util import extras, nested
 from diskreplay.errors import UnknownError, UsageError
 from diskreplay.integrations import _choices, _spaces
 from diskreplay.integrations._final_obs import FinalObsGuard
+from diskreplay.integrations._infos import encoded_info, encoded_vector_infos
 from diskreplay.integrations._recording import (
     Recording,
-    as_json,
     checked_meta,
     stored_rewards,
 )
@@ -82,14 +82,14 @@ class Recorder(gymnasium.Wrapper):
             raise UsageError(_NOT_RESET)
         recording = self._recording
         stored_action = recording.stored_actions(action)
-        is_reset = any(wrapper.autoreset for wrapper in self._autoresets)
+        is_reset = self._autoresets and any(wrapper.autoreset for wrapper in self._autoresets)
         obs, self._obs = self._obs, _UNKNOWN
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         next_obs = recording.stored_obs(next_obs)
         if is_reset or obs is _UNKNOWN:
             recording.begin(0, self.meta)
         else:
-            infos = {"infos": as_json(info)} if self._has_infos else {}
+            infos = {"infos": encoded_info(info)} if self._has_infos else {}
             recording.add(0, obs, stored_action, (next_obs, reward, terminated, truncated), infos)
         self._obs = next_obs
         return result
@@ -161,7 +161,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         else:
             self._add(obs, stored_actions, (new_obs, *result[1:]), ended)
             beginning = ended & bool(recording.own_meta or self.meta)
-        for place in np.flatnonzero(beginning).tolist():
+        for place in beginning.nonzero()[0].tolist():
             recording.begin(place, self.meta)
         self._obs, self._is_resetting = new_obs, ended & (self._mode == "NEXT_STEP")
         return result
@@ -174,7 +174,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
     def _add(self, obs: Any, actions: Any, result: tuple[Any, ...], ended: Any) -> None:
         recording, count = self._recording, self.num_envs
         next_obs, rewards, terminateds, truncateds, infos = result
-        reset = np.flatnonzero(ended & (self._mode == "SAME_STEP"))
+        was_reset = ended & (self._mode == "SAME_STEP")
+        (reset,) = was_reset.nonzero()
         next_obs = nested.mapped(np.copy, next_obs) if len(reset) else next_obs
         lacks_final_obs = np.zeros(count, bool)
         for place in reset.tolist():
@@ -191,10 +192,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             "truncateds": np.bool_(truncateds),
         }
         if self._has_infos:
-            own = (
-                infos.get("final_info", {}) if place in reset else infos for place in range(count)
-            )
-            columns["infos"] = [as_json(_info_of(each, place)) for place, each in enumerate(own)]
+            columns["infos"] = encoded_vector_infos(infos, was_reset)
         writer = recording.handle.writer()
         writer.add_vector_step(
             columns, self._is_resetting | lacks_final_obs, recording.first_stream
@@ -236,21 +234,6 @@ def _changed_rows(old: Any, new: Any, count: int) -> list[int]:
 def _wrappers_in(env: Any, kind: type) -> list[Any]:
     is_wrapper = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
     return [env] * isinstance(env, kind) + _wrappers_in(env.env, kind) if is_wrapper else []
-
-
-def _info_of(infos: Mapping[Any, Any], place: int) -> dict[Any, Any]:
-    """One environment's part of a vector info, in which `_key` says who has `key`."""
-    masks = {f"_{key}" for key in infos} & infos.keys()
-    return {
-        key: _info_of(value, place)
-        if isinstance(value, Mapping)
-        else value[place]
-        if np.ndim(value)
-        else value
-        for key, value in infos.items()
-        if key not in masks and key not in ("final_obs", "final_info")
-        if f"_{key}" not in infos or infos[f"_{key}"][place]
-    }
 
 
 def _shared_spec(envs: Any, choices: Collection[str]) -> dict[str, Any]:

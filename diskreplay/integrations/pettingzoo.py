@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from diskreplay._util import extras, validation
 from diskreplay.errors import UsageError
-from diskreplay.integrations._recording import Recording, as_json, checked_meta
+from diskreplay.integrations._infos import encoded_info
+from diskreplay.integrations._recording import Recording, checked_meta
 from diskreplay.storage import names
 from diskreplay.store.store import Store, handle_of
 
@@ -77,7 +78,8 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             if next_obs is not None:
                 next_obs = recording.stored_obs(next_obs)
             more: dict[str, Any] = {"env_step": self._env_step}
-            more |= {"infos": as_json(infos.get(agent, {}))} if self._has_infos else {}
+            if self._has_infos:
+                more["infos"] = encoded_info(infos.get(agent, {}))
             flags = terminations.get(agent, False), truncations.get(agent, False)
             recording.add(
                 0, self._obs[agent], action, (next_obs, rewards.get(agent, 0), *flags), more

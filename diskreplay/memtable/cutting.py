@@ -3,7 +3,7 @@
 The writer cuts a whole stage at once when it closes the stage. A reader of the same handle cuts the
 rows for itself, a few at a time as they arrive. Both use `Cutter`, so they agree on every id.
 
-Within a lane, a new episode begins after a row with an end flag, after an `ExplicitEnding`, and at
+Within a lane, a new episode begins after a row with an end flag, after an explicit ending, and at
 a discontinuity: a row whose `obs` is not the `next_obs` of the row before. Take two new streams, in
 lanes of length 4, where row 2 terminates its episode:
 
@@ -35,7 +35,7 @@ import numpy as np
 
 from diskreplay import kernels
 from diskreplay._util.arrays import Array, grown, objects
-from diskreplay.memtable.stage import LANE, STREAM, LaneGrid, Stage
+from diskreplay.memtable.stage import ENDED_ROW, LANE, NEXT_META, STREAM, LaneGrid, Stage
 from diskreplay.memtable.tails import NEW_STREAM, NO_META, TAIL, Tail, exact_rows
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import Columns, Schema
@@ -54,7 +54,7 @@ class CutTimeslices(NamedTuple):
         rows: The stage rows of the first record's steps, then the second record's, and so on. In
             the example above they are [0, 2, 1, 3, 4]. None means the new rows in their own order.
         closings: Records without steps. Each finishes an episode whose last row an earlier call has
-            cut, and that an `ExplicitEnding` has ended since. Use only their `episode_id`, `length`
+            cut, and that an explicit ending has ended since. Use only their `episode_id`, `length`
             and `end`: the other fields are left over from the episode's last record.
     """
 
@@ -95,7 +95,7 @@ class Cutter:
         new_rows = slice(start, stop)
         ends = end_flags(grid.schema, columns, new_rows)
         closings = _NO_RECORDS
-        if len(stage.endings) > self._endings_applied:
+        if stage.endings.count > self._endings_applied:
             closings = self._apply_endings(stage, ends)
         self.row_count = stop
         if start == stop:
@@ -137,7 +137,9 @@ class Cutter:
         the caller must call `advance`.
         """
         row, grid, columns = self.row_count, self.grid, stage.rows.arrays
-        is_only_change = stage.rows.count == row + 1 and len(stage.endings) == self._endings_applied
+        is_only_change = (
+            stage.rows.count == row + 1 and stage.endings.count == self._endings_applied
+        )
         if not (row and is_only_change and grid.lane_count == 1):
             return None
         if self._latest_by_lane["end"].item(0) != OPEN:
@@ -195,17 +197,21 @@ class Cutter:
         at a row that was cut before needs a record without steps, and those records are returned.
         """
         closings = [_NO_RECORDS]
-        for row, next_meta in stage.endings[self._endings_applied :]:
+        endings, new = stage.endings.arrays, slice(self._endings_applied, stage.endings.count)
+        for row, next_meta in zip(
+            endings[ENDED_ROW][new].tolist(), endings[NEXT_META][new].tolist(), strict=True
+        ):
             if next_meta is not None:
                 self._next_meta_by_row[row] = next_meta
-            lane = stage.rows.arrays[LANE].item(row)
             if row >= self.row_count:
-                ends[row - self.row_count] = max(ends[row - self.row_count], FINISHED)
-            elif self._latest_by_lane["end"][lane] == OPEN:  # An earlier call has cut the row.
+                ends[row - self.row_count] = ends.item(row - self.row_count) or FINISHED
+                continue
+            lane = stage.rows.arrays[LANE].item(row)  # An earlier call has cut the row.
+            if self._latest_by_lane["end"][lane] == OPEN:
                 self._latest_by_lane["end"][lane] = FINISHED
                 closings.append(self._latest_by_lane[lane : lane + 1].copy())
                 closings[-1]["length"] = 0
-        self._endings_applied = len(stage.endings)
+        self._endings_applied = stage.endings.count
         return timeslices.joined(closings)
 
     def _start_lanes(self, stage: Stage, start: int, lanes: Array) -> None:

@@ -21,6 +21,8 @@ When a step does not fit, the writer *closes* the stage: it cuts the rows into t
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from diskreplay.memtable.buffer import RowArrays
 from diskreplay.memtable.tails import Tails
 from diskreplay.segment.schema import Schema
@@ -28,6 +30,9 @@ from diskreplay.storage.id_ranges import IdRanges
 
 # The keys of two more arrays in `Stage.rows`, which hold each row's lane and stream.
 LANE, STREAM = "/lane", "/stream"
+# The keys of the arrays in `Stage.endings`.
+ENDED_ROW, NEXT_META = "/row", "/next_meta"
+NO_ENDINGS = RowArrays({ENDED_ROW: np.empty(0, np.int64), NEXT_META: np.empty(0, object)}, 0, 0)
 
 # The lane length of a table's first stage, and the least that later stages shrink it to.
 _FIRST_LANE_LENGTH = 1024
@@ -127,18 +132,6 @@ class LaneGrid:
         return not has_outgrown and (self.lane_count + more_lanes) * self.lane_length <= MOST_CELLS
 
 
-class ExplicitEnding(NamedTuple):
-    """The end of an episode that a call such as `end_episode` gave, rather than a row's flag.
-
-    Attributes:
-        row: The stream's last row in the stage at the time of the call.
-        next_meta: The JSON meta of the stream's next episode; None if the call gave none.
-    """
-
-    row: int
-    next_meta: str | None
-
-
 class Stage(NamedTuple):
     """A snapshot of the steps that are not yet in a buffer.
 
@@ -146,13 +139,16 @@ class Stage(NamedTuple):
         grid: The ids and lanes. All snapshots of one stage have the same grid object.
         rows: The steps in the order of adding. There is an array for each column, for each leaf of
             `next_obs` if the rows have it, and for `LANE` and `STREAM`.
-        endings: The episodes that calls have ended, in the order of the calls.
+        endings: The *explicit endings*: the ends of episodes that a call such as `end_episode`
+            gave, rather than a row's flag, in the order of the calls. Under `ENDED_ROW` is the
+            stream's last row at the time of the call. Under `NEXT_META` is the JSON meta of the
+            stream's next episode, or None if the call gave none.
         tails: Where each stream stood before its first row in this stage.
     """
 
     grid: LaneGrid
     rows: RowArrays
-    endings: tuple[ExplicitEnding, ...]
+    endings: RowArrays
     tails: Tails
 
 

@@ -50,6 +50,13 @@ _CODECS: Mapping[Encoding, Callable[[Layout], Codec]] = {
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+@dataclass(slots=True)
+class EncodedJson:
+    """Input for a JSON column that `to_json` has encoded: one step's, or an array of several."""
+
+    documents: Any
+
+
 @dataclass
 class Column:
     """One leaf of a schema.
@@ -143,9 +150,14 @@ class Column:
 
     def _convert_rows(self, value: object) -> Array:
         if self.encoding != "raw":
+            if type(value) is EncodedJson and self.encoding == "json":
+                documents: Array = value.documents
+                return documents
             items = _as_list(self.label, value)
             return objects(map(self.row, items), len(items))
-        array = numeric(self.label, value)
+        untyped: Any = value
+        has_right_dtype = type(value) is np.ndarray and untyped.dtype is self.layout.dtype
+        array: Array = untyped if has_right_dtype else numeric(self.label, value)
         if array.ndim == 0:
             raise SchemaError(_no_time_axis_message(self.label))
         if array.shape[1:] != self.layout.shape and len(array):
@@ -156,7 +168,7 @@ class Column:
                 f"{fields.MOST_STEPS:,}. Pass them to add() in parts."
             )
         require_memory(len(array) * self.layout.row_bytes)
-        return self._cast(array, one_step=False)
+        return array if has_right_dtype else self._cast(array, one_step=False)
 
     def row(self, value: object) -> object:
         """Check one step's `value`, and return what to assign to a row of the column's array.
@@ -187,7 +199,7 @@ class Column:
                 self._collapse_guard.check_number(float(value))
             return value
         if self.encoding == "json":
-            return to_json(self.label, value)
+            return untyped.documents if type(value) is EncodedJson else to_json(self.label, value)
         if self.encoding == "bytes":
             return _as_bytes(self.label, value)
         if self.encoding == "text":
@@ -332,11 +344,14 @@ def numeric(label: str, value: object) -> Array:
     return array
 
 
-def to_json(label: str, value: object) -> str:
-    """Return the JSON for a value made of dicts, lists, text and numbers. Arrays become lists."""
+def to_json(label: str, value: object, *, lenient: bool = False) -> str:
+    """Return the JSON for a value made of dicts, lists, text and numbers. Arrays become lists.
+
+    See `json_values.in_json_types` for `lenient`.
+    """
     if type(value) is dict and not value:
         return "{}"
-    plain = json_values.in_json_types(label, value)
+    plain = json_values.in_json_types(label, value, lenient=lenient)
     try:
         document = _dumps(plain)
     except ValueError as error:

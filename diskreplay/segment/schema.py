@@ -274,16 +274,15 @@ class Schema:
         """Check the names and the nesting of `values`, and `convert` each column's value."""
         values = _as_mapping(values)
         has_next_obs = NEXT_OBS in values and not self.holds_items
-        if values.keys() != (self.readable if has_next_obs else self.tree).keys():
+        trees = self.readable if has_next_obs else self.tree
+        if values.keys() != trees.keys():
             raise self._wrong_names_error(values)
         leaf_values: list[object] = []
-        for name, node in self.tree.items():
+        for name, node in trees.items():
             if type(node) is str:  # This saves a call for each column that is not nested.
                 leaf_values.append(values[name])
             else:
                 _flatten((name,), node, values[name], leaf_values)
-        if has_next_obs:
-            _flatten((NEXT_OBS,), self.tree[OBS], values[NEXT_OBS], leaf_values)
         # Without `next_obs`, `leaf_values` is shorter than the columns, and `zip` stops early.
         columns = dict(zip(self._input_paths, map(convert, self._input_columns, leaf_values)))  # noqa: B905
         if self.priorities is not None:

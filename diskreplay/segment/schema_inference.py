@@ -11,7 +11,7 @@ import numpy as np
 
 from diskreplay._util.validation import stored_name
 from diskreplay.errors import SchemaError
-from diskreplay.segment.column import TEXT_LAYOUT, Column, infer_column, label_of
+from diskreplay.segment.column import TEXT_LAYOUT, Column, EncodedJson, infer_column, label_of
 from diskreplay.segment.paths import Keys, Tree
 
 DEEPEST_NESTING = 32
@@ -49,7 +49,8 @@ class SchemaInference:
                 "Join some of them into arrays."
             )
         is_infos = keys == ("infos",) and (
-            isinstance(value, Mapping) if self._one_step else _holds_dicts(value)
+            isinstance(value, EncodedJson)
+            or (isinstance(value, Mapping) if self._one_step else _holds_dicts(value))
         )
         if is_infos or (self._items and isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
             column = Column(keys, TEXT_LAYOUT, "json")

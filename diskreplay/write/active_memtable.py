@@ -21,8 +21,8 @@ from diskreplay.memtable.buffer import LARGEST_RESERVE, RECORDS, Buffer, RowArra
 from diskreplay.memtable.cutting import Cutter
 from diskreplay.memtable.stage import (
     LANE,
+    NO_ENDINGS,
     STREAM,
-    ExplicitEnding,
     LaneGrid,
     Stage,
     next_lane_length,
@@ -42,6 +42,7 @@ _INT64_LAYOUT = Layout(np.dtype(np.int64), (), 1)
 _REPEATABLE_LANE_LENGTH = 64
 _REPEATABLE_STAGE_BYTES = 32 << 20
 _NO_ROWS = RowArrays({}, 0, 0)
+_FIRST_SEARCH_BLOCK = 1024
 
 
 class ActiveMemtable:
@@ -99,7 +100,7 @@ class ActiveMemtable:
         # among those rows, and what one of its rows counts towards a full commit.
         self._grid: LaneGrid | None = None
         self._staged_rows = _NO_ROWS
-        self._endings: tuple[ExplicitEnding, ...] = ()
+        self._endings = NO_ENDINGS
         self._staged_row_bytes = 0
         # The deleted episodes as of the last rebase. No tail or unflushed row is in one of them.
         self._deleted = self.table_state.deleted
@@ -132,6 +133,7 @@ class ActiveMemtable:
         """
         self.buffer = self.buffer.with_rows(self.buffer.steps.copy(), self.buffer.slices.copy())
         self._staged_rows = self._staged_rows.copy()
+        self._endings = self._endings.copy()
         if self._grid is not None:
             self._grid = self._grid.copy()
 
@@ -241,7 +243,7 @@ class ActiveMemtable:
             self._last_stage = stage.grid, stage.rows.count
         self._grid = None
         self._staged_rows = _NO_ROWS
-        self._endings = ()
+        self._endings = NO_ENDINGS
 
     def forget_stages(self) -> None:
         """Close the stage, and give the next stage the lane length of a writer's first stage.
@@ -251,6 +253,22 @@ class ActiveMemtable:
         """
         self.close_stage()
         self._last_stage = None, 0
+
+    def _last_staged_row(self, stream: int) -> int | None:
+        """Return the stream's last row in the stage; None if it has none.
+
+        The search goes backwards in growing blocks, so its cost is that of the rows since then.
+        """
+        stop, block_size = self._staged_rows.count, _FIRST_SEARCH_BLOCK
+        while stop:
+            streams, start = self._staged_rows.arrays[STREAM], max(stop - block_size, 0)
+            if streams.item(stop - 1) == stream:
+                return stop - 1
+            (matches,) = (streams[start:stop] == stream).nonzero()
+            if len(matches):
+                return start + int(matches[-1])
+            stop, block_size = start, 4 * block_size
+        return None
 
     def _extend_stage(
         self, columns: Columns, first_stream: int, width: int, count: int, *, is_vector: bool

@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._util.arrays import NO_INDEXES, Array, objects
+from diskreplay._util.arrays import Array, objects
 from diskreplay.memtable import cutting
-from diskreplay.memtable.stage import LANE, STREAM, ExplicitEnding
+from diskreplay.memtable.stage import ENDED_ROW, LANE, NEXT_META, STREAM
 from diskreplay.memtable.tails import NEW_STREAM, NO_META, Tail, exact_rows
 from diskreplay.segment import timeslices
 from diskreplay.segment.layout import raw_size
@@ -199,23 +199,26 @@ class Appender(ActiveMemtable):
         arrays[LANE][row] = lane
         arrays[STREAM][row] = stream
         self.added_bytes += self._staged_row_bytes
-        if self._variable_paths:
-            self.added_bytes += sum(len(step[path]) for path in self._variable_paths)
+        for path in self._variable_paths:
+            self.added_bytes += len(step[path])
 
-    def add_vector_step(self, columns: Columns, first_stream: int, width: int, envs: Array) -> None:
-        """Stage one step for each of the environments `envs`, out of `width` environments.
+    def add_vector_step(self, columns: Columns, first_stream: int, skip: Array | None) -> None:
+        """Stage one step for each environment, but for those that the mask `skip` marks.
 
-        Row i of `columns` belongs to environment `envs[i]`, whose stream is `first_stream` plus
-        that number.
+        Row i of `columns` belongs to environment i, whose stream is `first_stream + i`.
         """
+        width = row_count(columns)
+        envs = np.arange(width) if skip is None else (~skip).nonzero()[0]
         count = len(envs)
+        if count < width:
+            columns = {path: values.take(envs, axis=0) for path, values in columns.items()}
         first_lane = self._extend_stage(columns, first_stream, width, count, is_vector=True)
         arrays, stop = self._staged_rows.arrays, self._staged_rows.count
         rows = slice(stop - count, stop)
         for path, values in columns.items():
             arrays[path][rows] = values
-        np.add(envs, first_lane, out=arrays[LANE][rows])
-        np.add(envs, first_stream, out=arrays[STREAM][rows])
+        arrays[LANE][rows] = envs + first_lane if first_lane else envs
+        arrays[STREAM][rows] = envs + first_stream if first_stream else envs
         self.added_bytes += count * self._staged_row_bytes + self._variable_bytes(columns)
 
     def end_episode(self, stream: int, next_meta: str | None) -> None:
@@ -223,12 +226,11 @@ class Appender(ActiveMemtable):
 
         With None, a meta that is already waiting for the next episode stays.
         """
-        staged = self._staged_rows
-        staged_streams = staged.arrays[STREAM][: staged.count] if staged.count else NO_INDEXES
-        stream_rows = np.flatnonzero(staged_streams == stream)
-        if len(stream_rows):
+        if (row := self._last_staged_row(stream)) is not None:
             # The ending takes effect when the stage is cut into timeslices.
-            self._endings += (ExplicitEnding(stream_rows.item(-1), next_meta),)
+            self._endings = endings = self._endings.extended(1)
+            endings.arrays[ENDED_ROW][endings.count - 1] = row
+            endings.arrays[NEXT_META][endings.count - 1] = next_meta
             return
         tail = self._tails.get(stream)
         if tail.is_open and not tail.length:
@@ -300,4 +302,5 @@ class Appender(ActiveMemtable):
 
     def _variable_bytes(self, columns: Columns) -> int:
         """Return the size of the values in the columns whose rows vary in size."""
-        return sum(raw_size(columns[path]) for path in self._variable_paths)
+        paths = self._variable_paths
+        return sum([raw_size(columns[path]) for path in paths]) if paths else 0

@@ -76,9 +76,10 @@ def has_no_rows(user_input: Any) -> bool:
     """Whether the input has columns and all are empty. No schema can be inferred from those."""
     if type(user_input) is np.ndarray:
         return bool(user_input.shape[:1] == (0,))
-    if isinstance(user_input, Mapping | tuple):
-        children = list(user_input.values() if isinstance(user_input, Mapping) else user_input)
-        return bool(children) and all(map(has_no_rows, children))
+    if isinstance(user_input, tuple):
+        return bool(user_input) and all(map(has_no_rows, user_input))
+    if type(user_input) is dict or isinstance(user_input, Mapping):
+        return bool(len(user_input)) and all(map(has_no_rows, user_input.values()))
     if hasattr(user_input, "shape"):
         return tuple(user_input.shape[:1]) == (0,)
     is_sequence = isinstance(user_input, Sized) and not isinstance(user_input, str | bytes)

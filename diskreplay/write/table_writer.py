@@ -157,16 +157,11 @@ class TableWriter:
                 )
             return checked
 
-        def append(appender: Appender, checked: Columns) -> None:
-            width = row_count(checked)
-            envs = np.arange(width)
-            if is_skipped is not None and is_skipped.any():
-                envs = envs[~is_skipped]
-                checked = {path: values[envs] for path, values in checked.items()}
-            appender.add_vector_step(checked, first_stream, width, envs)
-
         if not has_no_rows(columns):
-            self.writer.add(self._check_and_append, columns, check, append)
+            append = Appender.add_vector_step
+            self.writer.add(
+                self._check_and_append, columns, check, append, first_stream, is_skipped
+            )
 
     def end_episode(self, stream: object, next_meta: Mapping[str, object] | None = None) -> None:
         """Finish the stream's open episode, if it has one, and give its next episode this meta."""
@@ -296,7 +291,8 @@ class TableWriter:
         return columns
 
     def _end_episode(self, stream: int, next_meta: str | None) -> None:
-        self.follow_changes()
+        if self.writer.log.index is not self._followed_index:
+            self.follow_changes()
         if self.name in self.writer.pending.appenders:
             self.writer.change(
                 PendingWrites.update_appender, self.name, Appender.end_episode, stream, next_meta
