@@ -7,6 +7,7 @@ A column's `Encoding`, in `column.py`, chooses its codec.
 
 import functools
 import itertools
+import operator
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -111,8 +112,15 @@ class TextCodec(Codec):
     padding, data_type = "", "string"
 
     def encode(self, rows: Array) -> tuple[Bytes, list[int]]:
-        chunks = list(map(_UTF8.encode, rows.reshape(-1, self.layout.chunk_rows)))
-        return _compress(chunks, _choose_level(chunks))
+        # Empty infos and metas make long runs of equal chunks, and each run is encoded once.
+        texts = rows.reshape(-1, self.layout.chunk_rows)
+        begins_run = [True, *itertools.starmap(operator.ne, itertools.pairwise(texts.tolist()))]
+        run_numbers = (np.cumsum(begins_run) - 1).tolist()
+        chunks = list(map(_UTF8.encode, itertools.compress(texts, begins_run)))
+        encoded, sizes = _compress(chunks, _choose_level([chunks[run] for run in run_numbers]))
+        encoded_by_run = split(encoded, np.array(sizes))
+        encoded_chunks = [encoded_by_run[run] for run in run_numbers]
+        return b"".join(encoded_chunks), list(map(len, encoded_chunks))
 
     def decode(self, encoded: Bytes, sizes: Array, out: Array) -> None:
         count = self.layout.chunk_rows

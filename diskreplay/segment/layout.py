@@ -45,4 +45,4 @@ class Layout:
 
 def raw_size(rows: Array) -> int:
     """Return the size of `rows` before compression. Strings and bytes count by their lengths."""
-    return sum(map(len, rows)) if rows.dtype.kind == "O" else rows.nbytes
+    return sum(map(len, rows.tolist())) if rows.dtype.kind == "O" else rows.nbytes
