@@ -13,7 +13,6 @@ from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
 from diskreplay._runtime.temporary_folders import TemporaryFolder
-from diskreplay._util import validation
 from diskreplay.errors import OtherRunError, SetAsideError, StoreNotFoundError
 from diskreplay.integrations import _action_scale, _notes
 from diskreplay.integrations._action_scale import NORMALIZED, ActionScale
@@ -25,7 +24,7 @@ from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.store.frozen import FrozenStore
 from diskreplay.store.live_buffers import Membership, flush_members_at
-from diskreplay.store.store import Store, handle_of
+from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 
 
 @dataclass
@@ -87,6 +86,10 @@ class BufferStore:
 
     def _must_repeat(self) -> bool:
         """Whether it may have a seed, and has several environments that take turns."""
+        raise NotImplementedError
+
+    def _step_capacity(self) -> int:
+        """How many steps it is to keep."""
         raise NotImplementedError
 
     def _joining(self, store: Store) -> Joining:
@@ -273,20 +276,28 @@ class BufferStore:
         index = place.index_at(location)
         if index and (training_runs.run_of(index, place.table) or index.table(place.table).schema):
             return
+        if is_noted:
+            start_empty = "To start empty, give the buffer a new path."
+        elif index is not None and index.table(place.table).exists:
+            return
+        else:
+            # Its checkpoint does not tell which path it had, so a new one shows no intent.
+            table = "" if place.table == DEFAULT_TABLE else f", table={place.table!r}"
+            start_empty = (
+                f"To start empty, first make the table: diskreplay.open({location!r}, 'a'{table}, "
+                f"capacity={self._step_capacity()}).close()"
+            )
         if place.is_relative:
             raise StoreNotFoundError(
                 f"This run has taken steps before, but its relative path {place.path!r} leads to "
                 f"{location}, which has none. Run it from its first working directory, or give "
-                "the buffer an absolute path. With a new one, it starts empty."
+                f"the buffer an absolute path. {start_empty}"
             )
-        if is_noted:
-            raise StoreNotFoundError(
-                f"This run has taken steps before, but {location} has none. Nothing was changed. "
-                "Put its store back there, or give the buffer the path that the store has now, or "
-                "load a saved buffer. To start empty, give the buffer a new path."
-            )
-        # Such a checkpoint does not tell whether its path is the same, so this may be a branch.
-        validation.warn(f"This run has taken steps before, but {location} is empty.")
+        raise StoreNotFoundError(
+            f"This run has taken steps before, but {location} has none. Nothing was changed. "
+            "Put its store back there, or give the buffer the path that the store has now, or "
+            f"load a saved buffer. {start_empty}"
+        )
 
 
 def calling(kind: type) -> Any:

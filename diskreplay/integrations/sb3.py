@@ -356,8 +356,11 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             return model.n_steps if model.n_steps > 1 else self._n_steps, model.gamma
         return self._n_steps, 1.0 if self._gamma is None else self._gamma
 
+    def _step_capacity(self) -> int:
+        return int(self.buffer_size * self.n_envs)
+
     def _joining(self, store: Store) -> Joining:
-        capacity = self.buffer_size * self.n_envs
+        capacity = self._step_capacity()
         slack = max(_ROUNDING * capacity, self.n_envs)
         rights = self._place.shared, self._place.resume, self._lineages()
         return Joining(*rights, capacity, slack, draws_newest=True)

@@ -390,6 +390,38 @@ def test_a_callback_may_look_and_a_checkpoint_resumes_only_its_own_steps(path, t
     assert (len(resumed.local_replay_buffer), len(second.local_replay_buffer)) == (80, 40)
 
 
+def test_a_checkpoint_without_a_note_needs_its_store_or_a_table_made_for_it(path, tmp_path):
+    first = dqn(tmp_path / "unused").build_algo()
+    first.train()
+    state = first.get_state()
+    del state["diskreplay"]  # As versions 1.0 and 1.1 wrote it.
+    first.stop()
+
+    def restored(path):
+        (algorithm := dqn(path).build_algo()).set_state(copy.deepcopy(state))
+        return algorithm
+
+    algorithm = restored(path)
+    with pytest.raises(dr.StoreNotFoundError, match="has taken steps before") as raised:
+        algorithm.train()
+    assert not path.exists()
+    assert f"diskreplay.open({str(path)!r}, 'a', capacity=100).close()" in str(raised.value)
+    dr.open(path, "a", capacity=100).close()
+    algorithm.train()
+    assert 0 < len(algorithm.local_replay_buffer) <= 80
+    algorithm.stop()
+    with dr.open(tmp_path / "earlier", "a", capacity=100) as store:  # It has no run either.
+        store.update_attrs({"actions_normalized": True})
+        for episode in map(dr.open(path).episode, dr.open(path).episodes()["id"]):
+            store.add_episode(episode)
+        count = len(store)
+    algorithm = restored(tmp_path / "earlier")
+    assert len(algorithm.local_replay_buffer) == count
+    algorithm.train()
+    assert len(algorithm.local_replay_buffer) > count
+    algorithm.stop()
+
+
 def test_a_config_that_went_through_a_dict_as_in_tune_works(path):
     config = dqn(path)
     algorithm = config.algo_class(config.to_dict())

@@ -325,6 +325,9 @@ class DiskEpisodeReplayBuffer(
             return super()._locate()
         return trial.locate(self._place, self._lineages(), is_loaded=self._saved is not None)
 
+    def _step_capacity(self) -> int:
+        return int(self.capacity)
+
     def _joining(self, store: Store) -> Joining:
         terms = Joining(self._place.shared, self._place.resume, self._lineages(), self.capacity, 0)
         if (trial := self._own_trial()) is None:
