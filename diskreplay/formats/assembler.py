@@ -16,6 +16,7 @@ from diskreplay.formats.descriptions import Descriptions
 from diskreplay.formats.fingerprints import Fingerprints
 from diskreplay.formats.flattening import flattened, unflattened, with_infos
 from diskreplay.formats.naming import Naming
+from diskreplay.formats.time_limits import DoneFlags
 from diskreplay.segment.lookalike_names import like_terminateds
 from diskreplay.storage.index import Index
 from diskreplay.store.store import Store, handle_of
@@ -43,6 +44,7 @@ class Assembler:
         self.counts: dict[str, dict[str, int]] = {}
         self.choices = choices
         self.naming = Naming(choices, self.note)
+        self.done_flags = DoneFlags(choices)
         self._descriptions = Descriptions(self.note, ignores_conflicts=choices.ignore_attrs)
         self._draft = draft
         self._progress = progress
@@ -75,6 +77,21 @@ class Assembler:
                 "Final observations are not in the source, so an episode's last step is a "
                 "transition only if it is terminal."
             )
+
+    def watch_done_flag(
+        self, layout: str, name: str | None, *heeded: str, timestep_column: str | None = None
+    ) -> None:
+        """`DoneFlags.watch` and `Choices.refuse_cuts`, for a layout that has its own episodes.
+
+        There `max_episode_steps` has an effect only on a done flag.
+        """
+        self.done_flags.watch(name, timestep_column)
+        limit = ["max_episode_steps"] if self.done_flags.is_watching else []
+        self.choices.refuse_cuts(layout, *heeded, *limit)
+
+    def trust_done_flag(self, table: str | None) -> None:
+        """The source marks this table's time limits in another way."""
+        self.done_flags.settle(self._name(table))
 
     def note_no_rows(self, name: str) -> None:
         """Say that an array was left out for its length."""
@@ -246,6 +263,7 @@ class Assembler:
 
     def _add_many(self, block: Columns, stops: Array, metas: Sequence[Mapping[str, Any]]) -> None:
         """Finished episodes in one add, which is far quicker where they are short."""
+        block = self.done_flags.applied(self._name(None), None, block, stops)
         self.writer().add_episodes(block, stops, [{"source": self._source, **m} for m in metas])
         self._fingerprints.add_many(self._name(None), block, stops)
         counts = self.counts[self._name(None)]
@@ -294,11 +312,13 @@ class Assembler:
             counts["episodes"] += 1
             counts["unfinished"] += 1
         part = EpisodePart(self._open[name, key], bool(is_last))
+        steps = blocks.row_count(block, "the source", obs_may_be_longer=True)
+        stops = np.array([steps]) if is_last else NO_INDEXES
+        block = self.done_flags.applied(name, part.stream, block, stops)
         self.writer(name).add_episode(block, meta, part)
         if is_last:
             del self._open[name, key]
             counts["unfinished"] -= 1
-        steps = blocks.row_count(block, "the source", obs_may_be_longer=True)
         counts["steps"] += steps
         self._fingerprints.add(name, part.stream, block, steps, is_last=is_last)
         self._progress(steps)

@@ -79,7 +79,9 @@ def import_dataset(
         gaps: Where a row may not follow the one before, as when step numbers skip: "split" ends the
             episode there, and "join" goes on. It is needed only where the source leaves a doubt.
         max_episode_steps: For arrays and Dopamine: end an episode, as truncated, after so many.
-            For LeRobot: `next.done` is a time limit in an episode of so many steps.
+            Where one flag marks every end, it is a time limit in an episode of so many steps:
+            LeRobot's `next.done`, imitation's `terminal`, and the `dones` or `done` of RLlib,
+            robomimic, arrays and logs.
         ignore_terminals: For flat arrays whose terminals follow one another, as in D4RL's AntMaze:
             leave out the rows that repeat a terminal. If False, each is an episode of one step.
         keep_last_row: For RLDS: whether the row with `is_last` is a step, or only the final
@@ -223,6 +225,7 @@ def _add(
         source.read(assembler)
         if not assembler.counts:
             raise EmptyError(f"{source.location} holds no step.")
+        assembler.done_flags.refuse_doubts(source.location)
         refuse_repeat("A part", fingerprints.repeated_source())
         if assembler.writer().codecs and (table := handle_of(target).name) not in assembler.counts:
             raise UsageError(

@@ -455,6 +455,84 @@ def test_imitations_time_limits(tmp_path, path):
     assert column(path, "terminateds") == [[0, 0], [1]]
 
 
+def with_one_flag(kind, folder, lengths):
+    """A source whose episodes all end in its one flag, and that flag's name."""
+    stops, count = np.cumsum(lengths), sum(lengths)
+    steps = {"obs": np.arange(count), "actions": np.ones(count, int)}
+    steps["dones"] = np.isin(steps["obs"] + 1, stops).astype(int)
+    episodes = [
+        {name: values[stop - length : stop].tolist() for name, values in steps.items()}
+        for stop, length in zip(stops, lengths, strict=True)
+    ]
+    if kind == "imitation":
+        arrays = {"obs": np.arange(count + len(stops)), "acts": steps["actions"]}
+        arrays |= {"indices": stops[:-1], "terminal": np.ones(len(stops), bool)}
+        return npz(folder / "a", arrays), "terminal"
+    if kind == "rllib":  # A line has one step of each episode, so only their ids tell lengths.
+        batches = [
+            {name: [e[name][t] for e in episodes if t < len(e[name])] for name in steps}
+            | {"type": "SampleBatch", "eps_id": np.flatnonzero(np.array(lengths) > t).tolist()}
+            for t in range(max(lengths))
+        ]
+        return written(folder / "out.json", lines(batches)), "dones"
+    if kind == "log":
+        rows = ["obs,actions,dones", *(f"{o},{a},{d}" for o, a, d in np.c_[*steps.values()])]
+        return written(folder / "log.csv", "\n".join(rows)), "dones"
+    if kind == "flat":
+        return npz(folder / "a", steps), "dones"
+    group = {"robomimic": "data/demo", "groups": "episode"}[kind]
+    arrays = {f"{group}_{n}/{k}": v for n, e in enumerate(episodes) for k, v in e.items()}
+    return hdf5(folder / "a.h5", arrays), "dones"
+
+
+@pytest.mark.parametrize("kind", ["imitation", "rllib", "log", "flat", "robomimic", "groups"])
+def test_one_flag_that_ends_five_of_the_longest_episodes_may_be_a_time_limit(tmp_path, path, kind):
+    def ends(path, flag):
+        return sorted((len(values), values[-1]) for values in column(path, flag))
+
+    source, name = with_one_flag(kind, tmp_path, [3, 3, 2, 3, 3, 3])
+    message = refusal(source, path)
+    assert "5 episodes" in message
+    assert "max_episode_steps=3 " in message
+    assert f"--map terminateds={name}." in message
+    import_dataset(source, path, max_episode_steps=3)
+    assert ends(path, "terminateds") == [(2, True)] + 5 * [(3, False)]
+    assert ends(path, "truncateds") == [(2, False)] + 5 * [(3, True)]
+    import_dataset(source, tmp_path / "mapped", mapping={"terminateds": name})
+    assert ends(tmp_path / "mapped", "terminateds") == [(2, True)] + 5 * [(3, True)]
+    for number, lengths in enumerate([[3, 3, 2, 3, 3], [3, 3, 3, 3, 3, 4]]):
+        (folder := tmp_path / str(number)).mkdir()
+        import_dataset(with_one_flag(kind, folder, lengths)[0], folder / "store")
+        assert ends(folder / "store", "terminateds") == [(n, True) for n in sorted(lengths)]
+
+
+def rllib_episodes(count, **more):
+    steps = {"type": "SampleBatch", "obs": [1, 2], "actions": [0, 0], "dones": [False, True]}
+    return [steps | {"eps_id": [number] * 2} | more for number in range(count)]
+
+
+def test_rllibs_ties_count_for_each_policy_unless_infos_show_the_limit(tmp_path, path):
+    def source(name, **by_policy):
+        pairs = [(policy, batch) for policy, batches in by_policy.items() for batch in batches]
+        return written(tmp_path / name, lines([{"policy_batches": {p: b}} for p, b in pairs]))
+
+    longer = rllib_episodes(1, obs=[1, 2, 3], actions=[0] * 3, dones=[0, 0, 1], eps_id=[0] * 3)
+    assert "table 'p'" in refusal(source("a.json", p=rllib_episodes(5), q=longer), path)
+    import_dataset(source("b.json", p=rllib_episodes(4), q=rllib_episodes(4)), path)
+    shown = rllib_episodes(5, infos=[{}, {"TimeLimit.truncated": False}])
+    import_dataset(source("c.json", r=shown), path)
+    assert column(path, "terminateds", "r") == 5 * [[0, 1]]
+
+
+def test_rllibs_limit_goes_by_t_and_is_only_for_dones(tmp_path, path):
+    source = written(tmp_path / "a.json", lines(rllib_episodes(1, t=[7, 8])))
+    assert "Leave out" in refusal(
+        source, path, max_episode_steps=9, mapping={"terminateds": "dones"}
+    )
+    import_dataset(source, path, max_episode_steps=9)
+    assert (column(path, "terminateds"), column(path, "truncateds")) == ([[0, 0]], [[0, 1]])
+
+
 @pytest.mark.parametrize(
     "more",
     [

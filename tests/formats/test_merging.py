@@ -59,7 +59,7 @@ def random_log(target, seed, kinds, length, part=slice(None)):
     obs[140:] = 0
     obs = obs[part].ravel()
     done = np.arange(len(obs)) % length == length - 1
-    return npz(target, {"obs": obs, "action": obs % 2, "done": done})
+    return npz(target, {"obs": obs, "action": obs % 2, "timeout": done})
 
 
 @pytest.mark.parametrize(("kinds", "length"), [(8, 1), (3, 2), (1000, 20)])

@@ -16,7 +16,10 @@ DATASETS = json.loads(MANIFEST.read_bytes())["datasets"] if MANIFEST.exists() el
 WITH_PYARROW_BYTES = "rllib_json/cartpole_2019_pyarrow_packed.json"
 # By policy, and by ids as numbers.
 IN_ANOTHER_ORDER = ["rllib_json/multi_agent_cartpole.json", "table_logs/reagent_dqn_workflow"]
+WITH_TIME_LIMIT = {"npz_flat/imitation_cartpole.npz": 500}
 KEPT_OTHERWISE = {
+    # The manifest counts its time limits as terminal, as its one flag does.
+    "npz_flat/imitation_cartpole.npz": {"terminated": 42, "truncated": 15},
     # d3rlpy gives discrete actions an axis that the environment's do not have.
     "d3rlpy/cartpole_v2.h5": {"action": {"shape": [], "dtype": "int64"}},
     # It has next states. Those after a terminal are zeros, which the manifest does not count.
@@ -50,7 +53,10 @@ def test_a_sample_is_as_its_manifest_says(path, dataset):
         with pytest.raises(dr.DiskReplayError, match=r"pyarrow\.serialize"):
             import_dataset(source, path)
         return
-    import_dataset(source, path)
+    if limit := WITH_TIME_LIMIT.get(dataset["path"]):
+        with pytest.raises(dr.DiskReplayError, match=f"max_episode_steps={limit} "):
+            import_dataset(source, path)
+    import_dataset(source, path, max_episode_steps=limit)
     with dr.open(path) as store:
         tables = [store.table(name) for name in store.tables]
         listings = [table.episodes() for table in tables]

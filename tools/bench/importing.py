@@ -83,7 +83,7 @@ def _write(
             for name, values in (("obs", obs), ("action", random.normal(size=5).tolist())):
                 parts = {f"{name}_{place}": value for place, value in enumerate(values)}
                 row |= {name: values} if has_lists else parts
-            row |= {"reward": reward, "done": int(turn % length == length - 1)}
+            row |= {"reward": reward, "truncated": int(turn % length == length - 1)}
             row |= {"task": f"pick up block {number % 977}, then wait"} if has_text else {}
             if file.suffix == ".jsonl":
                 opened.write(json.dumps(row) + "\n")

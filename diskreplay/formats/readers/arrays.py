@@ -53,7 +53,9 @@ def read(
     rows = flat.FlatRows(columns, count, where, assembler, is_group=is_one_of_many)
     if blocks.length(obs) == count + 1:
         has_cuts = rows.is_last(at_flags=not is_one_of_many)[:-1].any()
-        if not (has_cuts or assembler.choices.max_episode_steps):
+        if limit := assembler.choices.max_episode_steps:
+            has_cuts |= count > limit or not assembler.done_flags.is_watching
+        if not has_cuts:
             assembler.episode(assembler.rows_only(columns, count) | {"obs": obs}, meta, where)
             return
         # What follows an episode's last row is the next one's first.
@@ -61,16 +63,26 @@ def read(
     rows.read(meta, leaves.keys())
 
 
-def named(leaves: Mapping[str, Any], where: str, assembler: Assembler, *needs: str) -> Columns:
-    """By any of the names that people give these arrays."""
-    usual = USUAL_NAMES if "obs" in our_names(leaves) else USUAL_NAMES | STATE_NAMES
+def named(
+    leaves: Mapping[str, Any],
+    where: str,
+    assembler: Assembler,
+    *needs: str,
+    usual: Mapping[str, str] | None = None,
+) -> Columns:
+    """By `usual`, or else by any of the names that people give these arrays."""
+    if usual is None:
+        usual = USUAL_NAMES if "obs" in our_names(leaves) else USUAL_NAMES | STATE_NAMES
     columns = assembler.naming.columns(leaves, usual, where, *needs)
     sources = {path: name for name, path in assembler.naming.paths(leaves, usual, where).items()}
     for path, leaf in flattened(columns).items():
         if "truncateds" not in columns and roles.is_like(roles.USUAL["truncateds"], path):
             columns["truncateds"], sources["truncateds"] = leaf, path
     # `done` marks any end. With one of the two flags, it tells the other.
-    if sources.get("terminateds", "").endswith(DONE_NAMES) and "truncateds" in sources:
+    has_done_flag = sources.get("terminateds", "").endswith(DONE_NAMES)
+    is_only_flag = has_done_flag and "truncateds" not in sources
+    assembler.done_flags.watch(sources["terminateds"] if is_only_flag else None)
+    if has_done_flag and not is_only_flag:
         done, known, other = "terminateds", "truncateds", "terminateds"
     else:
         done, known, other = next(filter(sources.get, DONE_NAMES), ""), "terminateds", "truncateds"

@@ -59,7 +59,8 @@ def read(
 ) -> None:
     """The actions' shape says how many steps there are."""
     if axes == EPISODE_TIME:
-        assembler.choices.refuse_cuts(f'axes="{axes}"', "axes", "gaps")
+        limit = ["max_episode_steps"] if assembler.done_flags.is_watching else []
+        assembler.choices.refuse_cuts(f'axes="{axes}"', "axes", "gaps", *limit)
     lead = next(nested.leaves(columns.get("actions", columns))).shape[:2]
     longer = (lead[0], lead[-1] + 1) if axes == EPISODE_TIME else (lead[0] + 1, lead[-1])
     steps, per_episode = {}, {}

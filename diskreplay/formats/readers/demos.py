@@ -41,7 +41,10 @@ def read_robomimic(source: Path, assembler: Assembler) -> None:
         of_file = {"task": "".join(task).strip('"'), "file": source.name} if task else {}
         for name, columns, meta in _demos(root["data"], {}, assembler):
             count = blocks.length(columns["actions"])
-            if "dones" in columns and "terminateds" not in columns:
+            has_done_flag = "dones" in columns and "terminateds" not in columns
+            is_only_flag = has_done_flag and "truncateds" not in columns
+            assembler.watch_done_flag("robomimic", "dones" if is_only_flag else None, "gaps")
+            if has_done_flag:
                 assembler.note(
                     "Each demo is one episode. Its last `dones` is `terminateds`; all are kept too."
                 )

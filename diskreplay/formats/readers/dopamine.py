@@ -137,13 +137,13 @@ def _read_run(run: _Run, where: str, assembler: Assembler) -> None:
         rows = slice(start, start := start + blocks.length(block))
         for name, leaf in block.items():
             is_set[name][rows] = leaf.reshape(len(leaf), -1).any(axis=1)
-    del leaves["terminal"]
+    if "terminateds" not in assembler.choices.mapping:
+        del leaves["terminal"]
     columns = assembler.naming.columns(leaves, USUAL_NAMES, where, "obs", "actions")
-    limit = assembler.choices.max_episode_steps
+    # Before 2021, Dopamine marked a time limit as terminal.
+    assembler.done_flags.watch("terminal" if run.ends is None else None)
     for start, stop, is_over in _episodes(run, is_set, assembler, where):
-        # Before 2021, Dopamine marked a time limit as terminal.
-        terminal = is_set["terminal"][stop - 1] and (run.ends is not None or stop - start != limit)
-        flags = end_flags(stop - start, is_terminal=terminal, is_over=is_over)
+        flags = end_flags(stop - start, is_terminal=is_set["terminal"][stop - 1], is_over=is_over)
         steps = rows_between(columns, start, stop) | flags
         assembler.episode(steps, run.meta, where, finished=False)
 

@@ -26,9 +26,10 @@ from diskreplay.formats.readers import (
 _Reader = Callable[[Path, Assembler], None]
 
 _NAMED = ("mapping", "drop")
-_LOG = (*_NAMED, *KEY_ROLES, "gaps")
+_LIMITED = (*_NAMED, "max_episode_steps")
+_LOG = (*_LIMITED, *KEY_ROLES, "gaps")
 _TEXT_LOG = (*_LOG, "encoding", "decimal")
-_FLAT = (*_LOG, "axes", "max_episode_steps", "ignore_terminals")
+_FLAT = (*_LOG, "axes", "ignore_terminals")
 
 
 class Format(NamedTuple):
@@ -53,15 +54,15 @@ def _each_file(read: _Reader) -> _Reader:
 
 
 FORMATS = {
-    "lerobot": Format(lerobot.read, (*_NAMED, "max_episode_steps", "gaps")),
+    "lerobot": Format(lerobot.read, (*_LIMITED, "gaps")),
     "rlds": Format(rlds.read, (*_NAMED, "keep_last_row")),
     "minari": Format(minari.read),
-    "rllib": Format(rllib.read_json),
-    "rllib-parquet": Format(rllib.read_parquet),
-    "dopamine": Format(dopamine.read, (*_NAMED, "max_episode_steps")),
+    "rllib": Format(rllib.read_json, _LIMITED),
+    "rllib-parquet": Format(rllib.read_parquet, _LIMITED),
+    "dopamine": Format(dopamine.read, _LIMITED),
     "d4rl": Format(_each_file(hdf5.read_d4rl), _FLAT),
     "d3rlpy": Format(_each_file(d3rlpy.read)),
-    "robomimic": Format(_each_file(demos.read_robomimic), (*_NAMED, "gaps")),
+    "robomimic": Format(_each_file(demos.read_robomimic), (*_LIMITED, "gaps")),
     "maniskill": Format(_each_file(demos.read_maniskill), (*_NAMED, "gaps")),
     "hdf5": Format(_each_file(hdf5.read), _FLAT),
     "zarr": Format(zarr.read, _FLAT),

@@ -15,9 +15,8 @@ import numpy as np
 from diskreplay._util import extras, nested, validation
 from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
-from diskreplay.formats import arrow, blocks, images, sizes
+from diskreplay.formats import arrow, blocks, images, sizes, time_limits
 from diskreplay.formats.assembler import Assembler
-from diskreplay.formats.choices import how_to_map
 from diskreplay.formats.columns import OWN_META, Columns
 from diskreplay.formats.files import data_files
 from diskreplay.formats.flattening import keys_of
@@ -39,8 +38,6 @@ NAMES = {
 }
 # These say where a row belongs, as episodes and their meta do in a store.
 PLACES = ("frame_index", "episode_index", "index", "task_index")
-# So many episodes seldom share the greatest length by chance.
-_TIES_OF_A_TIME_LIMIT = 5
 _TERMINALS = ("next.terminated", "terminated", "is_terminal", "terminal", "terminals")
 _DESCRIPTION = "annotation.human.action.task_description"
 _NO_NAME = "__index_level_0__"
@@ -255,14 +252,8 @@ class _Dataset:
         if limit := self._assembler.choices.max_episode_steps:
             cut = unsuccessful & (count >= limit)
             return {"terminateds": done & ~cut, "truncateds": cut}
-        is_tied = self._lengths[count] >= _TIES_OF_A_TIME_LIMIT and count == max(self._lengths)
-        if is_tied and unsuccessful.any() and "rewards" in columns:
-            raise FormatError(
-                f"{self._lengths[count]:,} episodes of {self._root} stop at {count:,} steps and "
-                f"none is longer, so its last rows may be time limits. If they are, pass "
-                f"max_episode_steps={count} or --max-episode-steps {count}; if they are "
-                f"terminal, {how_to_map('terminateds', self._done_name)}."
-            )
+        if unsuccessful.any() and "rewards" in columns:
+            time_limits.refuse_ties(self._lengths, count, self._root, self._done_name)
         self._assembler.note(f"{self._done_name!r} is taken to mark only terminal states.")
         return {}
 

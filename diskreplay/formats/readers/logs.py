@@ -15,7 +15,7 @@ from diskreplay._runtime import parallel
 from diskreplay._util import nested
 from diskreplay._util.arrays import Array
 from diskreplay._util.extras import compute, pyarrow
-from diskreplay.errors import FormatError
+from diskreplay.errors import FormatError, UsageError
 from diskreplay.formats import arrow, blocks
 from diskreplay.formats.assembler import Assembler
 from diskreplay.formats.choices import FLAGS, KEY_ROLES, NESTED_ROLES
@@ -213,10 +213,18 @@ class _LogReader:
         steps = self._steps()
         if not steps.has_next_obs.any():
             self._assembler.note_if_no_final_obs({})
-        if "done" in by_role.get("terminateds", [""])[0]:  # It is set at time limits too.
+        if "done" in (flag := by_role.get("terminateds", [""])[0]):  # It is set at time limits too.
             steps.flags[:, 0] &= ~steps.flags[:, 1]
+            if "truncateds" not in by_role:
+                sign = "!" if self._roles.is_inverted("terminateds", flag) else ""
+                self._assembler.done_flags.watch(sign + flag)
         elif "done" in by_role.get("truncateds", [""])[0]:
             steps.flags[:, 1] &= ~steps.flags[:, 0]
+        if self._assembler.choices.max_episode_steps and not self._assembler.done_flags.is_watching:
+            raise UsageError(
+                "In a log, max_episode_steps is for an unmapped `done` that is the only flag. "
+                "Leave it out."
+            )
         # An add has next observations throughout or not at all, and can leave only its last open.
         breaks = steps.is_cut | np.append(np.diff(steps.has_next_obs), True)
         streams = np.cumsum(steps.is_cut) - steps.is_cut

@@ -44,6 +44,7 @@ def read(source: Path, assembler: Assembler) -> None:
 
 def _read_file(leaves: dict[str, Any], file: Path, assembler: Assembler) -> None:
     where, meta = str(file), {"file": file.name}
+    assembler.done_flags.watch(None)  # An earlier file may have had another layout.
     if "episode_ends" in leaves and "episode_metas" in leaves:
         _read_own(leaves, where, assembler)
     elif "indices" in leaves and "acts" in leaves and not assembler.choices.axes:
@@ -66,22 +67,22 @@ def _read_own(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
 
 
 def _read_imitation(leaves: dict[str, Any], where: str, assembler: Assembler) -> None:
-    assembler.choices.refuse_cuts("imitation", "max_episode_steps")
+    assembler.watch_done_flag("imitation", "terminal")
     bounds = [0, *sizes.pop_whole(leaves, "indices").tolist(), len(leaves["acts"])]
-    terminal = sizes.pop_whole(leaves, "terminal")
-    columns = assembler.naming.columns(leaves, USUAL_NAMES, where, "obs", "actions")
-    obs = columns.pop("obs")
+    columns = assembler.naming.columns(leaves, USUAL_NAMES, where, "obs", "actions", "terminateds")
+    obs, terminal = columns.pop("obs"), sizes.pop_whole(columns, "terminateds")
     if blocks.length(obs) != bounds[-1] + len(terminal) or len(terminal) != len(bounds) - 1:
         raise FormatError(f"In {where}, obs must have one row more for each episode than acts.")
-    if not (limit := assembler.choices.max_episode_steps):
-        assembler.note("`terminal` became `terminateds`. max_episode_steps tells time limits.")
+    limit = assembler.choices.max_episode_steps
+    if assembler.done_flags.is_watching and not limit:
+        assembler.note("'terminal' is taken to mark only terminal states.")
     columns = assembler.rows_only(columns, bounds[-1])
     for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
         steps = rows_between(columns, start, stop)
         steps["obs"] = rows_between(obs, start + number, stop + number + 1)
         steps["terminateds"] = last_row_flag(stop - start, bool(terminal[number]))
         if limit:
-            steps |= end_flags(stop - start, is_terminal=terminal[number] and stop - start < limit)
+            steps |= end_flags(stop - start, is_terminal=bool(terminal[number]))
         assembler.episode(steps, {}, f"episode {number} of {where}")
 
 

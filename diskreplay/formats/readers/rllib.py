@@ -22,6 +22,7 @@ from diskreplay.rllib import columns as batch_columns
 _NAMES = {"new_obs": "next_obs", "dones": "terminateds"}
 # Today's recorder leaves these empty for a single agent.
 _AGENT_NAMES = ("agent_id", "module_id")
+_AT_LIMIT = "TimeLimit.truncated"
 _MARK_OF_TODAY = "module_id"
 _REPEATS = "The recorder wrote some steps again in later files. Each was imported once."
 _ROWS_AT_ONCE = 2000
@@ -91,6 +92,7 @@ def _without_repeats(source: Path, names: Collection[str], assembler: Assembler)
 
 
 def _read_items(source: Path, assembler: Assembler) -> None:
+    assembler.choices.refuse_cuts("RLlib")
     pieces = rllib_recordings.Pieces()
     for where, block in arrow.parquet_blocks(source):
         for item in block[rllib_recordings.ITEM]:
@@ -154,11 +156,17 @@ def _add(
     if "t" in columns or "next_obs" in columns:
         ids.append(gaps.runs_of([(policy, *key) for key in zip(*ids, strict=True)], columns))
     at_limit = np.zeros(count, bool)
-    if has_only_dones and "terminateds" in columns:
+    has_done_flag = has_only_dones and "terminateds" in columns
+    assembler.watch_done_flag("RLlib", "dones" if has_done_flag else None, timestep_column="t")
+    if has_done_flag:
         assembler.note("`dones` became `terminateds`, except where `infos` show a time limit.")
         for row, info in enumerate(columns.get("infos", ())):
-            at_limit[row] = isinstance(info, dict) and info.get("TimeLimit.truncated", False)
+            if isinstance(info, dict) and _AT_LIMIT in info:
+                at_limit[row] = info[_AT_LIMIT]
+                assembler.trust_done_flag(policy)
         columns["terminateds"] = blocks.flags("terminateds", columns["terminateds"]) & ~at_limit
+        if assembler.choices.max_episode_steps:
+            columns["truncateds"] = at_limit
     keys = list(zip(*ids, strict=True))
     for rows in itertools.starmap(slice, blocks.pieces(at_limit) if count else ()):
         assembler.keyed(nested.rows_of(columns, rows), keys[rows], _meta, table=policy)

@@ -38,11 +38,11 @@ def read(source: Path, assembler: Assembler) -> None:
         own: Any = files.root.attrs.get(OWN_ATTRIBUTE, {})
         if own:
             assembler.keep_own(own)
-        usual = own.get("paths", {"action": "actions"}) if own else _usual_names(leaves, assembler)
-        columns = assembler.naming.columns(leaves, usual, where)
-        if own:
+            usual = own.get("paths", {"action": "actions"})
+            columns = assembler.naming.columns(leaves, usual, where)
             assembler.flat(columns, where, stops, own["metas"])
         else:
+            columns = arrays.named(leaves, where, assembler, usual=_usual_names(leaves, assembler))
             count = blocks.row_count(columns, where)
             flat.FlatRows(columns | {"episode_ends": stops}, count, where, assembler).read({})
 

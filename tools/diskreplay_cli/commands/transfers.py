@@ -55,7 +55,9 @@ codec_option = click.option(
 @click.option("--axes", help='What the first axes count: "time", "episode,time" or "time,env".')
 @click.option("--gaps", help='Where rows may not follow each other: "split" or "join".')
 @click.option(
-    "--max-episode-steps", type=int, help="For arrays, Dopamine and LeRobot: the time limit."
+    "--max-episode-steps",
+    type=int,
+    help="The time limit: for arrays, and where one flag such as `done` marks every end.",
 )
 @click.option(
     "--ignore-terminals/--no-ignore-terminals",
