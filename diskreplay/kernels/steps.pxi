@@ -24,13 +24,22 @@ def spread(starts, counts, int64_t step=1):
 
 
 def add_at(table, rows, values):
-    cdef Ints entry = ints(table), row = ints(rows), value = ints(values, row)
-    cdef Ints out = empty_like(value)
-    cdef int64_t i
+    cdef Ints entry = ints(table), row = ints(rows), value = ints(values), out = empty_like(value)
+    cdef int64_t i, k, base, width = 1
+    if row.array.ndim == 1 and value.array.ndim == 2:
+        width = value.array.shape[1]
+    if value.size != row.size * width:
+        raise ValueError("the arrays differ in size")
     require_inside(row, entry.size)
     with nogil:
-        for i in range(row.size):
-            out.at[i] = entry.at[row.at[i]] + value.at[i]
+        if width == 1:
+            for i in range(row.size):
+                out.at[i] = entry.at[row.at[i]] + value.at[i]
+        else:
+            for i in range(row.size):
+                base = entry.at[row.at[i]]
+                for k in range(i * width, (i + 1) * width):
+                    out.at[k] = base + value.at[k]
     return out.array
 
 

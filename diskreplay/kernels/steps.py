@@ -25,8 +25,9 @@ def spread(starts: Array, counts: Array, step: int = 1) -> Array:
 
 
 def add_at(table: Array, rows: Array, values: Array) -> Array:
-    """`table[rows] + values`, for `rows` and `values` of one shape."""
-    sums: Array = checked_take(table, rows) + values
+    """`table[rows] + values`, for arrays of one shape, or with a row of `values` for each row."""
+    entries = checked_take(table, rows)
+    sums: Array = (entries[:, None] if entries.ndim < values.ndim else entries) + values
     return sums
 
 

@@ -55,51 +55,72 @@ cdef inline int64_t stop_of(const Catalog* catalog, int64_t row, int extent) noe
     return stop - (not is_known and catalog.episode_end[episode] != catalog.terminated)
 
 
+cdef struct Window:
+    # One row of each result of `locate_windows`.
+    int64_t* addresses
+    int64_t* slice_rows
+    int64_t* timesteps
+    char* mask
+
+
+cdef inline int64_t fill_from_timeslice(
+    Window window, const Catalog* catalog, int64_t row, int64_t first, int64_t stop,
+    int64_t timestep, const int64_t* offsets, int64_t start, int64_t length,
+) noexcept nogil:
+    """Fill a window from the column `start` on, while its steps are in this timeslice and in bounds.
+
+    Returns the first column that is not filled.
+    """
+    cdef int64_t k, end = start, address0 = catalog.address0[row]
+    first, stop = max(first, catalog.links.first[row]), min(stop, catalog.links.stop[row])
+    while end < length and first <= timestep + offsets[end] < stop:
+        end += 1
+    for k in range(start, end):
+        window.timesteps[k] = timestep + offsets[k]
+        window.addresses[k], window.slice_rows[k] = address0 + window.timesteps[k], row
+    return end
+
+
 def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blanks_padding):
     cdef Catalog catalog = catalog_of(arrays)
     cdef Ints start = ints(rows), timestep = ints(timesteps, start), offset = ints(offsets)
     cdef np.npy_intp[2] shape = [start.size, offset.size]
     cdef Ints addresses = view(np.PyArray_EMPTY(2, shape, np.NPY_INT64, 0))
     cdef Ints slice_rows = empty_like(addresses), reached = empty_like(addresses)
-    cdef np.ndarray masks = np.PyArray_EMPTY(2, shape, np.NPY_BOOL, 0)
-    cdef char* mask = np.PyArray_BYTES(masks)
-    cdef int64_t i, k, row, first, stop, step_stop, wanted, nearest, address, base, place = 0
-    cdef int64_t length = offset.size, inside_first, inside_stop
+    cdef np.ndarray mask = np.PyArray_EMPTY(2, shape, np.NPY_BOOL, 0)
+    cdef Window window = Window(addresses.at, slice_rows.at, reached.at, np.PyArray_BYTES(mask))
+    cdef int64_t i, k, row, t, first, stop, step_stop, nearest, length = offset.size
     cdef bint is_sound = True, is_padded = False
     require_inside(start, catalog.links.count)
     with nogil:
+        memset(window.mask, True, addresses.size)
         for i in range(start.size):
-            row = start.at[i]
+            row, t = start.at[i], timestep.at[i]
             stop = stop_of(&catalog, row, extent)
             if stop < 0:
                 is_sound = False
                 break
             first = catalog.episode_first[catalog.episode[row]]
-            step_stop, k = min(stop, catalog.episode_stop[catalog.episode[row]]), 0
+            step_stop = min(stop, catalog.episode_stop[catalog.episode[row]])
+            k = fill_from_timeslice(window, &catalog, row, first, stop, t, offset.at, 0, length)
             while k < length:
-                # The offsets that stay in one timeslice, and are no padding, need no look-up.
-                inside_first = max(first, catalog.links.first[row])
-                inside_stop, base = min(stop, catalog.links.stop[row]), catalog.address0[row]
-                while k < length and inside_first <= timestep.at[i] + offset.at[k] < inside_stop:
-                    wanted = timestep.at[i] + offset.at[k]
-                    addresses.at[place], slice_rows.at[place] = base + wanted, row
-                    reached.at[place], mask[place] = wanted, True
-                    k, place = k + 1, place + 1
-                if k == length:
-                    break
-                wanted = timestep.at[i] + offset.at[k]
-                nearest = min(max(wanted, first), stop - 1)
+                window.timesteps[k] = nearest = min(max(t + offset.at[k], first), stop - 1)
                 is_sound &= seek(&catalog.links, &row, min(nearest, step_stop - 1))
-                address = catalog.address0[row] + nearest
+                window.addresses[k], window.slice_rows[k] = catalog.address0[row] + nearest, row
                 if nearest == step_stop:
-                    address = catalog.next_obs_address[row]
-                is_padded |= nearest != wanted
-                addresses.at[place] = 0 if blanks_padding and nearest != wanted else address
-                slice_rows.at[place], reached.at[place] = row, nearest
-                mask[place] = nearest == wanted
-                k, place = k + 1, place + 1
+                    window.addresses[k] = catalog.next_obs_address[row]
+                if nearest != t + offset.at[k]:
+                    window.mask[k], is_padded = False, True
+                    window.addresses[k] *= not blanks_padding
+                k = fill_from_timeslice(
+                    window, &catalog, row, first, stop, t, offset.at, k + 1, length
+                )
+            window.addresses += length
+            window.slice_rows += length
+            window.timesteps += length
+            window.mask += length
     require(is_sound)
-    return addresses.array, slice_rows.array, reached.array, masks, is_padded
+    return addresses.array, slice_rows.array, reached.array, mask, is_padded
 
 
 cdef inline bint stack_frames(

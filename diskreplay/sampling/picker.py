@@ -7,8 +7,6 @@ changes from draw to draw. See also `weighted_picker.py` and the folder `priorit
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from diskreplay import kernels
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError

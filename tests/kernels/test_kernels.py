@@ -105,6 +105,7 @@ def test_add_at(compiled, random, count):
     rows = random.integers(9, size=(count, 6))[:, ::2]
     arguments = random.integers(2**62, size=9), rows, random.integers(99, size=rows.shape)
     agreed(compiled, "add_at", *arguments)
+    agreed(compiled, "add_at", arguments[0], rows[:, 0], arguments[2])
     refuse_forged(compiled, "add_at", arguments, rows)
 
 
