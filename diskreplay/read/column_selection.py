@@ -77,13 +77,16 @@ class ColumnSelection:
         if not next_wanted:
             return self.nested(steps.gather_each(wanted))
         shared_paths = wanted.keys() & next_wanted.keys()
-        joined = {path: np.append(wanted[path], next_wanted[path]) for path in shared_paths}
+        joined = {
+            path: np.concatenate((wanted[path], next_wanted[path]), axis=None)
+            for path in shared_paths
+        }
         arrays = steps.gather_each(wanted | next_wanted | joined)
         next_arrays = arrays.copy()
         for path in shared_paths:
-            rows, next_rows = np.split(arrays[path], [wanted[path].size])
-            arrays[path] = rows.reshape(wanted[path].shape + rows.shape[1:])
-            next_arrays[path] = next_rows.reshape(next_wanted[path].shape + rows.shape[1:])
+            rows, count = arrays[path], wanted[path].size
+            arrays[path] = rows[:count].reshape(wanted[path].shape + rows.shape[1:])
+            next_arrays[path] = rows[count:].reshape(next_wanted[path].shape + rows.shape[1:])
         return self.nested(arrays, next_arrays)
 
     def nested(self, arrays: Arrays, next_arrays: Arrays | None = None) -> dict[str, Any]:

@@ -17,12 +17,14 @@ from bench import (
     scale,
     sharing,
     training,
+    views,
     workloads,
 )
 from bench.timing import Result
 
 _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(cheetah.transitions, cheetah.windows, cheetah.adding, cheetah.simulator),
+    *(views.views, views.batch_sizes, views.schemas),
     drawing.goals_and_groups,
     *(atari.sampling, atari.writing, training.sac),
     *(

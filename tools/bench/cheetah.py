@@ -178,27 +178,32 @@ def adding(folder: Path) -> Iterator[Result]:
 
 
 def simulator(folder: Path) -> Iterator[Result | str]:
-    """4,096 environments on a full table, with a draw of 32,768 after each step."""
+    """Many environments on a full table, with a large draw after each step."""
+    yield from _simulate(folder, 1000, 8192)
+    yield from _simulate(folder, 4096, 32_768)
+
+
+def _simulate(folder: Path, environments: int, batch_size: int) -> Iterator[Result | str]:
     _, columns = _loaded(folder)
-    steps, cpprb = workloads.vector_steps(columns, 4096), peers.cpprb_buffer(columns)
+    steps, cpprb = workloads.vector_steps(columns, environments), peers.cpprb_buffer(columns)
     own_steps, their_steps, calls = itertools.cycle(steps), itertools.cycle(steps), []
-    with dr.open(folder / "simulator", "a", capacity=len(columns["obs"])) as store:
+    with dr.open(folder / f"simulator {environments}", "a", capacity=len(columns["obs"])) as store:
         sampler = dr.Sampler(store)
 
         def ours() -> None:
             calls.append(seconds(lambda: store.add_vector_step(next(own_steps))))
-            calls.append(seconds(lambda: sampler.sample(32_768)))
+            calls.append(seconds(lambda: sampler.sample(batch_size)))
 
         def theirs() -> None:
             cpprb.add(**next(their_steps))
-            cpprb.sample(32_768)
+            cpprb.sample(batch_size)
 
         def mean(work: Work) -> float:
             """Over a turn of the whole table, so that every commit and eviction counts."""
             return seconds(lambda: [work() for _ in steps]) / len(steps)
 
         times = medians({"ours": lambda: mean(ours), "cpprb": lambda: mean(theirs)}, 6, skipped=1)
-    yield from against("4,096 environments, a draw of 32,768 each step", times)
+    yield from against(f"{environments:,} environments, a draw of {batch_size:,} each step", times)
     slow, slowest = np.percentile(calls, [99, 100])
     yield f"Of those {len(calls):,} calls: 99th percentile {told(slow)}, slowest {told(slowest)}"
 
