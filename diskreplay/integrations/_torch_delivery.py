@@ -55,7 +55,7 @@ class Delivery:
         self._is_countable = is_direct and is_plain
 
     def note_read(self, number: int, is_empty: bool) -> None:
-        """A worker has read this batch. An empty one is not handed on."""
+        """A worker has read its first batch, or an empty one, which is not handed on."""
         self._epoch_mark = self._epoch_mark or self._fields.get("_sampler_iter")
         if is_empty:
             self._empty.add(number)

@@ -19,6 +19,7 @@ from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Shuffled, Weighted
 from diskreplay.sampling.step_list import StepList
+from diskreplay.sampling.transitions import Transitions
 
 # A worker that was ended early never asks for its plan, so only so many are kept waiting.
 _MOST_WAITING_PLANS = 16
@@ -42,29 +43,37 @@ class EpochPlan(NamedTuple):
 
     def batch(self, source: Sampler | Mixture, number: int) -> dict[str, Any] | None:
         """The rank's batch of this number. None if all its steps are gone."""
-        start, size = self.start, self.start.batch_size
-        generator = _generator(self.seed, start.epoch, number * start.world_size + self.rank)
+        size = self.start.batch_size
         if isinstance(source, Mixture):
-            return draw_with(source, size, generator)
+            return draw_with(source, size, self._generator_for(number))
         batcher = batcher_of(source)
-        if self.steps is None:
-            return batcher.read(batcher.draw_with, size, generator)
-        if self.order is None:
+        if self.order is not None:
+            return self._shuffled_batch(batcher, self.order, number)
+        generator = self._generator_for(number)
+        if self.steps is not None:
             indexes = generator.integers(self.steps.size, size=size)
-        else:
-            first = self._first_turn(self.order.size, number)
-            stop = self._first_turn(self.order.size, number + 1)
-            indexes = self.order.indexes_from(first, stop - first)
-        batch = batcher.read(batcher.get_listed, self.steps, indexes, generator)
+            batch = batcher.read(batcher.get_listed, self.steps, indexes, generator)
+            if batch is not None or not self.is_in_lockstep:
+                return batch
+        return batcher.read(batcher.draw_with, size, generator)
+
+    def _shuffled_batch(self, batcher: Batcher, order: Epoch, number: int) -> dict[str, Any] | None:
+        first_turn = self._first_turn(order.size, number)
+        count = self._first_turn(order.size, number + 1) - first_turn
+        has_goals = isinstance(batcher.view, Transitions) and batcher.view.goals
+        generator = self._generator_for(number) if has_goals else None
+        indexes = order.indexes_from(first_turn, count)
+        batch = batcher.read(batcher.get_listed, order.steps, indexes, generator)
         if batch is not None or not self.is_in_lockstep:
             return batch
-        if self.order is None:
-            return batcher.read(batcher.draw_with, size, generator)
         raise EmptyError(
             f"All steps of a batch of rank {self.rank} were evicted or deleted from "
             f"{batcher.handle.location} during the epoch, and the other ranks would wait for it. "
             "Use Uniform(), or open a tagged `version`."
         )
+
+    def _generator_for(self, number: int) -> np.random.Generator:
+        return _generator(self.seed, self.start.epoch, number * self.start.world_size + self.rank)
 
     def _first_turn(self, steps: int, number: int) -> int:
         """Batches are full but for the last few, which evenly share what the rank is short of."""

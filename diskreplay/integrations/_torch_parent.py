@@ -2,6 +2,7 @@
 
 A loader tells its dataset nothing when an epoch begins, and persistent workers keep their copies
 for good. So workers ask, through a Unix socket in a private folder, and a thread answers.
+Workers ask before each batch, so each keeps its connection, and has such a thread of its own.
 """
 
 import contextlib
@@ -10,11 +11,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from multiprocessing.connection import Client, Listener
+from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from diskreplay._runtime import lifecycle
+from diskreplay._runtime import lifecycle, threads
 from diskreplay._util import extras
 from diskreplay.errors import UsageError
 from diskreplay.integrations._torch_delivery import note_starting_loader
@@ -51,11 +52,9 @@ class InParent(Generic[T]):
         """Return or raise what `method(original, *arguments)` does."""
         if not self.is_remote:
             return method(self.local, *arguments)
+        result: R
         try:
-            with Client(self._address, "AF_UNIX", _authkey()) as connection:
-                connection.send((self._name, method, arguments))
-                result: R
-                result, error = connection.recv()
+            result, error = _client.ask(self._address, (self._name, method, arguments))
         except _CONNECTION_ERRORS as failure:
             raise UsageError(
                 f"A worker cannot reach the process that made its dataset, at {self._address!r}. "
@@ -82,14 +81,37 @@ class InParent(Generic[T]):
             note_starting_loader()
 
 
+class _Client:
+    """A worker's connections, which stay open between its calls."""
+
+    def __init__(self) -> None:
+        self._idle: dict[str, Connection] = {}
+        lifecycle.call_in_child(self, _Client._forget)
+
+    def ask(self, address: str, request: object) -> Any:
+        """Send a request, and return the answer."""
+        # A connection is put back only after its answer, so no call can get that of another.
+        connection = self._idle.pop(address, None) or Client(address, "AF_UNIX", _authkey())
+        connection.send(request)
+        answer = connection.recv()
+        self._idle[address] = connection
+        return answer
+
+    def _forget(self) -> None:
+        self._idle = {}
+
+
 class _Server:
-    """One for the process, like that by which torch passes tensors. Its thread mostly sleeps."""
+    """One for the process, like that by which torch passes tensors. Its threads mostly sleep."""
 
     def __init__(self) -> None:
         self._originals: weakref.WeakValueDictionary[str, InParent[Any]]
         self._originals = weakref.WeakValueDictionary()
         self._listener: Listener | None = None
+        self._connections: set[Connection] = set()
         self._lock = threading.RLock()
+        # Calls are answered one at a time, so only one of a loader's workers begins an epoch.
+        self._answering = threading.Lock()
         lifecycle.call_in_child(self, _Server._forget)
 
     def offer(self, name: str, original: InParent[Any]) -> str:
@@ -98,15 +120,37 @@ class _Server:
             self._originals[name] = original
             if self._listener is None:
                 listener = Listener(family="AF_UNIX", backlog=_BACKLOG, authkey=_authkey())
-                threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
+                threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
                 self._listener = listener
             return str(self._listener.address)
 
-    def _serve(self, listener: Listener) -> None:
+    def _accept(self, listener: Listener) -> None:
         while True:
             # A loader may end a worker in the middle of its call.
-            with contextlib.suppress(*_CONNECTION_ERRORS), listener.accept() as connection:
-                connection.send_bytes(self._answer(connection.recv_bytes()))
+            with contextlib.suppress(*_CONNECTION_ERRORS):
+                self._start_serving(listener.accept())
+
+    def _start_serving(self, connection: Connection) -> None:
+        self._connections.add(connection)
+        if not threads.start(lambda: self._serve(connection)):
+            self._drop(connection)  # The worker then raises.
+
+    def _serve(self, connection: Connection) -> None:
+        """Answer one worker until it ends."""
+        try:
+            with contextlib.suppress(*_CONNECTION_ERRORS):
+                while True:
+                    request = connection.recv_bytes()
+                    with self._answering:
+                        answer = self._answer(request)
+                    connection.send_bytes(answer)
+        finally:
+            self._drop(connection)
+
+    def _drop(self, connection: Connection) -> None:
+        # In this order, or a fork in between would close a descriptor that has another use by now.
+        self._connections.discard(connection)
+        connection.close()
 
     def _answer(self, request: bytes) -> bytes:
         """A pickled result and error. Whatever fails, the worker raises it, and this goes on."""
@@ -121,14 +165,16 @@ class _Server:
                 return bytes(ForkingPickler.dumps((None, RuntimeError(repr(error)))))
 
     def _forget(self) -> None:
-        """A child that kept the socket open would wait on it for ever once its parent has died."""
+        """A child that kept a socket open would wait on it for ever once its parent has died."""
         if self._listener is not None:
             self._listener.close()
-        self._listener, self._lock = None, threading.RLock()
+        for connection in list(self._connections):
+            self._drop(connection)
+        self._listener, self._lock, self._answering = None, threading.RLock(), threading.Lock()
 
 
 def _authkey() -> bytes:
     return multiprocessing.current_process().authkey
 
 
-_server = _Server()
+_client, _server = _Client(), _Server()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from diskreplay.errors import GoneError
 from diskreplay.integrations._torch_parent import InParent
@@ -73,15 +73,15 @@ class WorkerVersions:
         self._parent.call(ParentVersions.flush)
         self._move_to(self._parent.call(ParentVersions.current))
 
-    def read(self, action: Callable[[], T]) -> T:
+    def read(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` once this process has seen every edit that the parent has."""
         if not self._parent.is_remote:
-            return action()
+            return action(*arguments)
         own = [handle.index.version for handle in self._parent.local.handles]
         self._move_to(self._parent.call(ParentVersions.edited_since, own))
         while True:
             try:
-                return action()
+                return action(*arguments)
             except GoneError:
                 parents = self._parent.call(ParentVersions.current)
                 if not (self._move_to(parents) or self._move_to(self._newest_if_unedited())):

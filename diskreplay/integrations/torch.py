@@ -1,23 +1,24 @@
 """Datasets for PyTorch's `DataLoader`."""
 
 import hashlib
-import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay._util import extras, nested, validation
-from diskreplay._util.arrays import Array, objects
+from diskreplay._util import extras, validation
+from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.integrations import _torch_ranks
+from diskreplay.integrations._torch_batches import from_worker, items_for_loader, items_of
 from diskreplay.integrations._torch_epochs import EpochPlan, Epochs
 from diskreplay.integrations._torch_parent import InParent
 from diskreplay.integrations._torch_versions import WorkerVersions
 from diskreplay.offline.mixture import Mixture
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
+from diskreplay.sampling.step_list import StepList
 
 if TYPE_CHECKING:
     import torch
@@ -50,8 +51,7 @@ class StepDataset(torch.utils.data.Dataset):
                 "effect. Use a BatchDataset for Weighted, and sampler.batches() for Prioritized."
             )
         self._sampler, self._transform = sampler, _checked(transform)
-        self._first_ids, counts, self._stride = batcher.read(lambda d: (*d.id_ranges(), d.stride))
-        self._starts = np.append(0, counts.cumsum())
+        self._steps = batcher.read(StepList.of)
         self._versions = WorkerVersions([sampler])
         # The count and the hash of each rank's steps, once they were compared.
         self._steps_in_ranks: list[Any] = []
@@ -62,7 +62,7 @@ class StepDataset(torch.utils.data.Dataset):
         is_worker = torch.utils.data.get_worker_info() is not None
         if not self._fits_other_ranks and not is_worker and _torch_ranks.group_rank():
             self._require_same_steps_in_ranks()
-        return int(self._starts[-1])
+        return self._steps.size
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
@@ -70,23 +70,26 @@ class StepDataset(torch.utils.data.Dataset):
     def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
         if (info := torch.utils.data.get_worker_info()) and not self._versions.has_begun:
             self._versions.begin(info.num_workers)
-        places = validation.id_array("The indexes", indexes)
-        if len(outside := places[(places < -len(self)) | (places >= len(self))]):
-            raise IndexError(f"This dataset has {len(self):,} steps, got the index {outside[0]}.")
-        runs = self._starts.searchsorted(places := places % len(self), "right") - 1
-        ids = self._first_ids[runs] + (places - self._starts[runs]) * self._stride
-        batch = self._versions.read(partial(self._sampler.get, ids))
-        batch = nested.mapped(lambda each: _collatable(each, len(ids)), batch)
-        items = [nested.rows_of(batch, row) for row in range(len(ids))]
-        return items if self._transform is None else list(map(self._transform, items))
+        ids = self._ids_at(validation.id_array("The indexes", indexes))
+        batch = self._versions.read(self._sampler.get, ids)
+        if self._transform is None:
+            return items_for_loader(batch, len(ids), sys._getframe().f_back)  # noqa: SLF001
+        return list(map(self._transform, items_of(batch, len(ids))))
+
+    def _ids_at(self, indexes: Array) -> Array:
+        size = len(self)
+        if len(outside := indexes[(indexes < -size) | (indexes >= size)]):
+            raise IndexError(f"This dataset has {size:,} steps, got the index {outside[0]}.")
+        return self._steps.ids_at(indexes % size)
 
     def _require_same_steps_in_ranks(self) -> None:
         """Otherwise one index means other steps in other ranks, and their shares overlap."""
-        batcher, count = batcher_of(self._sampler), int(self._starts[-1])
+        batcher, count = batcher_of(self._sampler), self._steps.size
+        (first_ids, _), starts = self._steps.id_ranges, self._steps.starts
         # Merges join runs, so only those that do not continue the one before tell steps apart.
-        shifts = self._first_ids - self._starts[:-1] * self._stride
+        shifts = first_ids - starts[:-1] * self._steps.stride
         (breaks,) = np.diff(shifts, prepend=shifts[:1] - 1).nonzero()
-        runs = np.array([self._first_ids[breaks], self._starts[breaks]])
+        runs = np.array([first_ids[breaks], starts[breaks]])
         own = [count, hashlib.sha256(runs.tobytes()).hexdigest()]
         self._steps_in_ranks = self._steps_in_ranks or _torch_ranks.all_answers(
             [batcher], "steps", own
@@ -145,17 +148,20 @@ class BatchDataset(torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         if (info := torch.utils.data.get_worker_info()) is None:
-            return self._batches(self._epochs.local.plan_here(), 0, 1)
+            return self._batches(self._epochs.local.plan_here())
         loader = info.seed - info.id, info.num_workers
         plan = self._epochs.call(Epochs.plan_for, loader, info.id, info.dataset is self)
         self._versions.begin(info.num_workers)
-        return self._batches(plan, info.id, info.num_workers)
+        return map(from_worker, self._batches(plan, info.id, info.num_workers))
 
-    def _batches(self, plan: EpochPlan, worker: int, workers: int) -> Iterator[Any]:
-        start, source = plan.start, self._epochs.local.source
-        for number in range(start.batches_done + worker, start.batch_count, workers):
-            batch = self._versions.read(partial(plan.batch, source, number))
-            self._epochs.call(Epochs.note_read, start.epoch, number, batch is None)
+    def _batches(self, plan: EpochPlan, worker: int = 0, workers: int = 1) -> Iterator[Any]:
+        start, source, is_remote = plan.start, self._epochs.local.source, self._epochs.is_remote
+        numbers = range(start.batches_done + worker, start.batch_count, workers)
+        for number in numbers:
+            batch = self._versions.read(plan.batch, source, number)
+            # The parent counts what workers deliver, and needs only their start and their gaps.
+            if not is_remote or batch is None or number == numbers.start:
+                self._epochs.call(Epochs.note_read, start.epoch, number, batch is None)
             if batch is not None:
                 yield batch if self._transform is None else self._transform(batch)
 
@@ -164,12 +170,3 @@ def _checked(transform: Transform | None) -> Transform | None:
     if transform is not None and not callable(transform):
         raise WrongTypeError(f"transform must be a function, got {transform!r:.80}.")
     return transform
-
-
-def _collatable(column: Array | None, count: int) -> Any:
-    if column is None:  # A tuple's member that was left out.
-        return [{}] * count
-    if column.dtype.kind != "O":
-        return column
-    texts = [each if isinstance(each, str | bytes) else json.dumps(each) for each in column.flat]
-    return objects(texts, len(texts)).reshape(column.shape).tolist()

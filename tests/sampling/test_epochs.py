@@ -76,17 +76,19 @@ SELECTORS = [
 )
 @mock.patch("diskreplay.sampling.epoch._TURNS_AT_ONCE", 10)
 def test_an_epoch_skips_only_the_steps_that_are_gone(changes, view, selector, size):
-    with tempfile.TemporaryDirectory() as folder:
-        with dr.open(Path(folder, "store"), "a", capacity=60) as store:
-            for _ in range(8):
-                add(store)
-            store.update_meta([0], {"group": "left out"})
-            store.tag("start")
-            sampler, twin = (dr.Sampler(store, view, selector, seed=0) for _ in range(2))
-            order, batches = next(twin.epoch(100))["ids"].tolist(), sampler.epoch(size)
-            for change in changes:
-                CHANGES[change](store)
-                drawable, expected = set(twin.ids().tolist()), []
-                while order and len(expected) < size:
-                    expected += drawable & {order.pop(0)}
-                assert next(batches, {"ids": np.zeros(0)})["ids"].tolist() == expected
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        dr.open(Path(folder, "store"), "a", capacity=60) as store,
+    ):
+        for _ in range(8):
+            add(store)
+        store.update_meta([0], {"group": "left out"})
+        store.tag("start")
+        sampler, twin = (dr.Sampler(store, view, selector, seed=0) for _ in range(2))
+        order, batches = next(twin.epoch(100))["ids"].tolist(), sampler.epoch(size)
+        for change in changes:
+            CHANGES[change](store)
+            drawable, expected = set(twin.ids().tolist()), []
+            while order and len(expected) < size:
+                expected += drawable & {order.pop(0)}
+            assert next(batches, {"ids": np.zeros(0)})["ids"].tolist() == expected
