@@ -2,15 +2,19 @@
 
 import collections
 import math
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from diskreplay._util.arrays import Array
-from diskreplay.errors import EmptyError, UsageError
+from diskreplay.errors import UsageError
 from diskreplay.integrations import _torch_ranks
 from diskreplay.integrations._torch_delivery import Delivery
-from diskreplay.offline.mixture import Mixture, draw_with, samplers_of
+from diskreplay.integrations._torch_plan import (
+    EpochPlan,
+    RandomBatches,
+    ShuffledBatches,
+    generator_for,
+)
+from diskreplay.offline.mixture import Mixture, samplers_of
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.epoch import Epoch
@@ -19,69 +23,9 @@ from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Shuffled, Weighted
 from diskreplay.sampling.step_list import StepList
-from diskreplay.sampling.transitions import Transitions
 
 # A worker that was ended early never asks for its plan, so only so many are kept waiting.
 _MOST_WAITING_PLANS = 16
-
-
-class EpochPlan(NamedTuple):
-    """One rank's batches of one epoch.
-
-    Attributes:
-        steps: The epoch's steps, unless groups or sources decide.
-        order: Their order, if they are shuffled.
-        is_in_lockstep: Whether other ranks wait for each of this one's batches.
-    """
-
-    start: LoaderProgress
-    seed: int
-    rank: int
-    steps: StepList | None
-    order: Epoch | None
-    is_in_lockstep: bool
-
-    def batch(self, source: Sampler | Mixture, number: int) -> dict[str, Any] | None:
-        """The rank's batch of this number. None if all its steps are gone."""
-        size = self.start.batch_size
-        if isinstance(source, Mixture):
-            return draw_with(source, size, self._generator_for(number))
-        batcher = batcher_of(source)
-        if self.order is not None:
-            return self._shuffled_batch(batcher, self.order, number)
-        generator = self._generator_for(number)
-        if self.steps is not None:
-            indexes = generator.integers(self.steps.size, size=size)
-            batch = batcher.read(batcher.get_listed, self.steps, indexes, generator)
-            if batch is not None or not self.is_in_lockstep:
-                return batch
-        return batcher.read(batcher.draw_with, size, generator)
-
-    def _shuffled_batch(self, batcher: Batcher, order: Epoch, number: int) -> dict[str, Any] | None:
-        first_turn = self._first_turn(order.size, number)
-        count = self._first_turn(order.size, number + 1) - first_turn
-        has_goals = isinstance(batcher.view, Transitions) and batcher.view.goals
-        generator = self._generator_for(number) if has_goals else None
-        indexes = order.indexes_from(first_turn, count)
-        batch = batcher.read(batcher.get_listed, order.steps, indexes, generator)
-        if batch is not None or not self.is_in_lockstep:
-            return batch
-        raise EmptyError(
-            f"All steps of a batch of rank {self.rank} were evicted or deleted from "
-            f"{batcher.handle.location} during the epoch, and the other ranks would wait for it. "
-            "Use Uniform(), or open a tagged `version`."
-        )
-
-    def _generator_for(self, number: int) -> np.random.Generator:
-        return _generator(self.seed, self.start.epoch, number * self.start.world_size + self.rank)
-
-    def _first_turn(self, steps: int, number: int) -> int:
-        """Batches are full but for the last few, which evenly share what the rank is short of."""
-        size, count = self.start.batch_size, self.start.batch_count
-        missing = max(count * size - steps, 0)
-        short = 1 if missing < size else min(math.ceil(2 * missing / size), count)
-        short_before = max(number - (count - short), 0)
-        return number * size - short_before * missing // short
 
 
 class Epochs:
@@ -170,7 +114,7 @@ class Epochs:
         if self._delivery is not None:
             self._delivery.note_read(number, is_empty)
         elif number >= current.batches_done:
-            self._current = current._replace(batches_done=number + 1)
+            self._current = current.after(number + 1)
             self._record()
 
     def progress(self) -> LoaderProgress | None:
@@ -196,7 +140,7 @@ class Epochs:
         if done is None:
             return None
         if 0 < done < current.batch_count:
-            return current._replace(batches_done=done)
+            return current if done == current.batches_done else current.after(done)
         return LoaderProgress(current.epoch + bool(done), batch_size=self.batch_size)
 
     def _follow(self, delivery: Delivery | None) -> None:
@@ -223,8 +167,8 @@ class Epochs:
     def _record(self) -> None:
         """Leave the progress with the samplers, which may outlive the dataset."""
         if (known := self._known_progress()) is not None:
-            for batcher in self.batchers:
-                batcher.loaders.record(known)
+            for sampler in self.samplers:
+                batcher_of(sampler).loaders.record(known)
 
     def _is_cut_alike(self, start: LoaderProgress) -> bool:
         return (start.batch_size, start.world_size) == (self.batch_size, self.rank()[1])
@@ -239,19 +183,17 @@ class Epochs:
         if world_size > 1:  # A rank with fewer batches would leave the others waiting for it.
             answers = _torch_ranks.all_answers(self.batchers, ("epoch", cut), (count, done))
             agreed, done = map(min, zip(*answers, strict=True))
-        order = id_ranges = None
+        batches: ShuffledBatches | RandomBatches | None = None
+        id_ranges = None
         if steps is not None and isinstance(batcher.selector, Shuffled):
-            order, id_ranges = self._order(steps, start.epoch, agreed), steps.id_ranges
-        if order is not None and order.size < agreed:
-            raise UsageError(
-                f"Rank {rank} has {order.size:,} steps of {batcher.handle.location}, too few for "
-                f"the {agreed:,} batches of the other ranks. Call refresh() in each rank."
-            )
+            batches, id_ranges = self._shuffled(steps, start.epoch, agreed), steps.id_ranges
+        elif steps is not None:
+            batches = RandomBatches(steps, self.batch_size, seed, start.epoch, rank)
         start = LoaderProgress(start.epoch, done, agreed, *cut, id_ranges)
         self._next, self._current = LoaderProgress(start.epoch + 1), start
         self._batches_per_epoch = agreed
         is_in_lockstep = world_size > 1 and _torch_ranks.group_rank() is not None
-        return EpochPlan(start._replace(id_ranges=None), seed, rank, steps, order, is_in_lockstep)
+        return EpochPlan(start._replace(id_ranges=None), seed, rank, batches, is_in_lockstep)
 
     def _steps(self, start: LoaderProgress) -> tuple[StepList | None, int]:
         """The epoch's steps if they are fixed, and this rank's count of batches."""
@@ -270,10 +212,18 @@ class Epochs:
         count = resumed_count or self._count_of_shares(steps)
         return StepList(start.id_ranges, steps.stride) if start.id_ranges else steps, count
 
-    def _order(self, steps: StepList, epoch: int, batches: int) -> Epoch:
+    def _shuffled(self, steps: StepList, epoch: int, batch_count: int) -> ShuffledBatches:
         """A rank that has more steps than the others' batches hold leaves out its newest ones."""
-        most = batches * self.batch_size if batches < self._count_of_shares(steps) else None
-        return Epoch(steps, _generator(self.batchers[0].seed, epoch), self._share(), max_size=most)
+        batcher, share = self.batchers[0], self._share()
+        has_too_many = batch_count < self._count_of_shares(steps)
+        max_size = batch_count * self.batch_size if has_too_many else None
+        order = Epoch(steps, generator_for(batcher.seed, epoch), share, max_size=max_size)
+        if order.size < batch_count:
+            raise UsageError(
+                f"Rank {share.rank} has {order.size:,} steps of {batcher.handle.location}, too few "
+                f"for the {batch_count:,} batches of the other ranks. Call refresh() in each rank."
+            )
+        return ShuffledBatches(order, self.batch_size, batch_count)
 
     def _share(self) -> RankShare:
         return RankShare.of(*self.rank(), self.batchers[0].seed)
@@ -291,7 +241,3 @@ class Epochs:
                 "none. Add steps, or use Uniform()."
             )
         return min(math.ceil(sizes.max() / self.batch_size), int(sizes.min()))
-
-
-def _generator(seed: int, *key: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))

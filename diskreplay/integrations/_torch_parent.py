@@ -46,7 +46,7 @@ class InParent(Generic[T]):
     @property
     def is_remote(self) -> bool:
         """Whether this is a worker's copy."""
-        return self._process != os.getpid() and torch.utils.data.get_worker_info() is not None
+        return torch.utils.data.get_worker_info() is not None and self._process != os.getpid()
 
     def call(self, method: Callable[..., R], *arguments: Any) -> R:
         """Return or raise what `method(original, *arguments)` does."""

@@ -12,8 +12,9 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.integrations import _torch_ranks
 from diskreplay.integrations._torch_batches import from_worker, items_for_loader, items_of
-from diskreplay.integrations._torch_epochs import EpochPlan, Epochs
+from diskreplay.integrations._torch_epochs import Epochs
 from diskreplay.integrations._torch_parent import InParent
+from diskreplay.integrations._torch_plan import EpochPlan
 from diskreplay.integrations._torch_versions import WorkerVersions
 from diskreplay.offline.mixture import Mixture
 from diskreplay.sampling.sampler import Sampler, batcher_of
