@@ -11,8 +11,10 @@ from bench import (
     cameras,
     chart,
     cheetah,
+    collecting,
     drawing,
     importing,
+    online,
     remote,
     scale,
     sharing,
@@ -25,6 +27,7 @@ from bench.timing import Result
 _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(cheetah.transitions, cheetah.windows, cheetah.adding, cheetah.simulator),
     *(views.views, views.batch_sizes, views.schemas),
+    *(collecting.recorders, collecting.shapes, online.sb3, online.rllib_online),
     drawing.goals_and_groups,
     *(atari.sampling, atari.writing, training.sac),
     *(
