@@ -37,12 +37,15 @@ else:
     _module = importlib.import_module(_COMPILED) if IN_USE == "compiled" else plain
 
 add_at = _module.add_at
+add_counts = _module.add_counts
 chase = _module.chase
 copy_rows = _module.copy_rows
 cut_lanes = _module.cut_lanes
+count_ahead = _module.count_ahead
 descend = _module.descend
 discounted_sums = _module.discounted_sums
 draw_goals = _module.draw_goals
+find_counts = _module.find_counts
 find_ranges = _module.find_ranges
 following = _module.following
 gather = _module.gather

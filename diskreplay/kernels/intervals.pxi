@@ -5,7 +5,7 @@ def set_intervals(intervals, ranges, rows, low, high, int64_t stride):
     cdef Ints lowest = ints(ranges[0]), limit = ints(ranges[1]), position = ints(ranges[2])
     cdef Ints given = ints(rows), low_bound = ints(low, given), high_bound = ints(high, given)
     cdef Ints starts = empty(2 * given.size), counts = empty(2 * given.size)
-    cdef int64_t i, row, new_first, new_stop, gained, origin
+    cdef int64_t i, row, new_first, new_stop, origin, later_first, earlier_stop, lower, upper
     require_inside(given, min(first.size, stop.size, lowest.size, limit.size, position.size))
     require(stride > 0)
     with nogil:
@@ -15,10 +15,13 @@ def set_intervals(intervals, ranges, rows, low, high, int64_t stride):
             new_stop = max(min(high_bound.at[i], limit.at[row]), new_first)
             new_first = new_first // stride + (new_first % stride > 0)
             new_stop = new_stop // stride + (new_stop % stride > 0)
-            origin, gained = position.at[row] - lowest.at[row], max(stop.at[row], new_first)
-            starts.at[2 * i] = origin + first.at[row] * stride
-            counts.at[2 * i] = min(new_first, stop.at[row]) - first.at[row]
-            starts.at[2 * i + 1], counts.at[2 * i + 1] = origin + gained * stride, new_stop - gained
+            later_first, earlier_stop = max(first.at[row], new_first), min(stop.at[row], new_stop)
+            lower, upper = min(first.at[row], new_first), max(later_first, earlier_stop)
+            origin = position.at[row] - lowest.at[row]
+            starts.at[2 * i] = origin + lower * stride
+            counts.at[2 * i] = min(later_first, earlier_stop) - lower
+            starts.at[2 * i + 1] = origin + upper * stride
+            counts.at[2 * i + 1] = max(stop.at[row], new_stop) - upper
             first.at[row], stop.at[row] = new_first, new_stop
     return starts.array, counts.array
 

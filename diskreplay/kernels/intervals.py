@@ -22,17 +22,19 @@ def set_intervals(
 ) -> tuple[Array, Array]:
     """Set the intervals of distinct `rows` to the part of each range from `low` up to `high`.
 
-    `ranges` are the arrays `first`, `stop`, and the `position` of each first. No end of an interval
-    may fall. Returns two ranges of positions for each row, as starts and counts of strides: what
-    its interval has lost, and what it has gained.
+    `ranges` are the arrays `first`, `stop`, and the `position` of each first. Returns two ranges of
+    positions for each row, as starts and counts of strides: all that its interval has lost or
+    gained.
     """
     lowest, limit, position = (checked_take(array, rows) for array in ranges)
     old_first, old_stop = (array.take(rows) for array in intervals)
     first = np.minimum(np.maximum(low, lowest), limit)
     stop = np.maximum(np.minimum(high, limit), first)
     intervals[0][rows], intervals[1][rows] = first, stop = -(-first // stride), -(-stop // stride)
-    starts = np.array([old_first, np.maximum(old_stop, first)])
-    counts = np.array([np.minimum(first, old_stop), stop]) - starts
+    # Of the four ends in rising order, the first two enclose one range, and the last two the other.
+    later_first, earlier_stop = np.maximum(old_first, first), np.minimum(old_stop, stop)
+    starts = np.array([np.minimum(old_first, first), np.maximum(later_first, earlier_stop)])
+    counts = np.array([np.minimum(later_first, earlier_stop), np.maximum(old_stop, stop)]) - starts
     return (starts * stride + position - lowest).T.ravel(), counts.T.ravel()
 
 

@@ -3,6 +3,9 @@
 Indexes are int64. One that lies outside its array raises IndexError, even if it is negative.
 """
 
+from diskreplay.kernels.episodes import add_counts as add_counts
+from diskreplay.kernels.episodes import count_ahead as count_ahead
+from diskreplay.kernels.episodes import find_counts as find_counts
 from diskreplay.kernels.files import raw_frames as raw_frames
 from diskreplay.kernels.files import read_ranges as read_ranges
 from diskreplay.kernels.intervals import renew_prefix_sums as renew_prefix_sums

@@ -82,6 +82,10 @@ class Catalog:
         # Revisions and positions both rise along this list, because a truncation removes the
         # earlier ones that cut no deeper. Slice rows can repeat, since a timeslice may grow.
         self._truncations: list[CatalogTruncation] = []
+        # For the latest truncations: the revision, and the episode rows that lost timeslices.
+        self._truncated_episodes: collections.deque[tuple[int, Array]] = collections.deque(
+            maxlen=_CHANGES_KEPT
+        )
         # All timeslices before this slice row are dead. Eviction goes on from here.
         self._front = 0
 
@@ -101,6 +105,17 @@ class Catalog:
             return np.array(few_rows[: bisect.bisect_left(few_rows, self.slices.count)], np.int64)
         rows = distinct(np.concatenate(changes))
         return rows[: rows.searchsorted(self.slices.count)]
+
+    def episodes_changed_since(self, revision: int) -> Array | None:
+        """Like `changed_since`, but episode rows, truncated ones too. Rows may repeat."""
+        slice_rows = self.changed_since(revision)
+        if slice_rows is None:
+            return None
+        rows = self.slices.episode.take(slice_rows)
+        if not self._truncated_episodes or self._truncated_episodes[-1][0] < revision:
+            return rows
+        truncated = [part for when, part in self._truncated_episodes if when >= revision]
+        return distinct(np.concatenate([rows, *truncated]))
 
     def truncation_since(self, revision: int) -> CatalogTruncation | None:
         """The truncation since `revision` that cut furthest back, or None if there was none."""
@@ -276,6 +291,7 @@ class Catalog:
         while self._truncations and self._truncations[-1].position >= self.position_count:
             self._truncations.pop()
         self._truncations.append(CatalogTruncation(self.revision, first_row, self.position_count))
+        self._truncated_episodes.append((self.revision, episode_rows))
         self._note_change(last_kept)
 
     def delete(self, deleted: IdRanges) -> None:

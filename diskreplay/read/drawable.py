@@ -19,7 +19,7 @@ is the timestep `u * stride`.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -40,18 +40,26 @@ class DrawBounds(Protocol):
 
     Attributes:
         stride: Only multiples of this are drawable timesteps.
-        spans_episodes: Whether an episode's bounds depend on other episodes, as they do for windows
-            that go on into the next episode.
     """
 
     stride: int
-    spans_episodes: bool
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         """The arrays `low` and `high`: each episode's timesteps in that range can be drawn.
 
         `low` is never below the first live timestep, and never falls from one call to the next.
-        `high` may fall only if `spans_episodes` is set.
+        """
+
+
+@runtime_checkable
+class SpanningBounds(Protocol):
+    """`DrawBounds` that depend on other episodes, as for windows that go on into the next one."""
+
+    def follow(self, steps: LiveSteps, slice_rows: Array, kept_rows: int) -> Array:
+        """Catch up with the table, and return the episode rows whose upper bounds have moved.
+
+        The arguments are as in `IntervalChange`. The result may repeat a row, and may leave out the
+        episodes of `slice_rows`.
         """
 
 
@@ -62,19 +70,22 @@ class IntervalChange(NamedTuple):
         starts, counts: The steps that became drawable, or ceased to be. Range i has `counts[i]`
             steps, a stride apart, from the position `starts[i]` on.
         renumbered_from: The positions from this one on may now belong to other steps, and all of
-            those steps count as new; None if no position has changed. It is 0 in the first update,
-            and after an upper bound has fallen.
+            those steps count as new; None if no position has changed. It is 0 in the first update.
+        slice_rows: The sorted rows of the timeslices that may have changed, in their intervals or
+            their episodes' labels.
+        kept_rows: The slice rows below this mean the same timeslices as before. All later ones are
+            new, and so are in `slice_rows`.
     """
 
     starts: Array
     counts: Array
     renumbered_from: int | None
+    slice_rows: Array
+    kept_rows: int
 
 
 class DrawableSteps:
     """The steps of a table that one sampler can draw, as an interval for each timeslice.
-
-    Both ends of an interval only ever rise: the lower by eviction, and the upper as steps arrive.
 
     Attributes:
         steps: The table.
@@ -96,6 +107,7 @@ class DrawableSteps:
         self.revision = -1
         self._catalog = catalog
         self._rule = rule
+        self._spanning_rule = rule if isinstance(rule, SpanningBounds) else None
         self._episode_filter = episode_filter
         # By slice row: the interval, in units. The first `_count` rows are in use.
         self._count = 0
@@ -109,11 +121,13 @@ class DrawableSteps:
         # few sums, an add the last few, and all between stay as they are.
         self._sums: Array = np.zeros(1, np.int64)
 
-    def update(self) -> IntervalChange:
+    def update(self, relabelled: Array = NO_INDEXES) -> IntervalChange:
         """Catch up with the table, and return what has changed.
 
-        The cost depends on how much was evicted and added, and not on the size of the table,
-        unless the rule `spans_episodes`.
+        The cost depends on how much was evicted and added, and not on the size of the table.
+
+        Args:
+            relabelled: The rows of live episodes that the episode filter may now judge otherwise.
         """
         catalog, slices = self._catalog, self._catalog.slices
         # The slice rows whose intervals must be computed again; None for all.
@@ -131,15 +145,14 @@ class DrawableSteps:
         self._sums = grown(self._sums, slices.count + 1)
         self._episode_high = grown(self._episode_high, catalog.episodes.count)
 
-        if self._rule.spans_episodes and self.revision >= 0:
-            raised_rows = self._slices_with_raised_bounds()
-            if raised_rows is None:  # An interval cannot shrink at its upper end, so start over.
-                self._first[:] = self._stop[:] = 0
-                self._count = self._front = 0
-                changed_rows, renumbered_from = None, 0
-            elif changed_rows is not None:
-                changed_rows = distinct(np.concatenate([changed_rows, raised_rows]))
+        kept_rows = self._count
         rows = np.arange(slices.count) if changed_rows is None else changed_rows
+        if len(relabelled):
+            rows = distinct(np.concatenate([rows, self.steps.step_ranges(relabelled).slice_rows]))
+        if self._spanning_rule is not None:
+            moved = self._spanning_rule.follow(self.steps, rows, kept_rows)
+            if len(moved) and changed_rows is not None:
+                rows = distinct(np.concatenate([rows, self.steps.last_slices(moved)]))
         episode_rows = slices.episode.take(rows)
         low, high = self._rule.bounds(self.steps, episode_rows)
         if changed_rows is not None:
@@ -159,7 +172,7 @@ class DrawableSteps:
         sums = self._sums
         self._front = kernels.renew_prefix_sums(sums, intervals, self._front, self._count, rows)
         self.total = sums.item(self._count) - sums.item(self._front)
-        return IntervalChange(starts, counts, renumbered_from)
+        return IntervalChange(starts, counts, renumbered_from, rows, kept_rows)
 
     def at_ranks(self, ranks: Array) -> tuple[Array, Array]:
         """The slice row and the timestep of the step at each rank."""
@@ -195,11 +208,20 @@ class DrawableSteps:
         first_ids = self._catalog.slices.id0[rows] + self._first[rows] * self.stride
         return first_ids[counts > 0], counts[counts > 0]
 
-    def counts_by_slice(self) -> tuple[Array, Array]:
-        """The sorted slice rows that have drawable steps, and the number of those steps in each."""
-        counts = self._stop[self._front : self._count] - self._first[self._front : self._count]
-        (rows,) = counts.nonzero()
-        return rows + self._front, counts.take(rows)
+    @property
+    def slice_count(self) -> int:
+        """The number of slice rows."""
+        return self._count
+
+    def counts_in(self, slice_rows: Array) -> Array:
+        """The number of drawable steps in each of these timeslices."""
+        counts: Array = self._stop.take(slice_rows) - self._first.take(slice_rows)
+        return counts
+
+    def timesteps_at(self, slice_rows: Array, offsets: Array) -> Array:
+        """The timestep of the step in each timeslice that has `offsets` drawable ones before it."""
+        units = kernels.add_at(self._first, slice_rows, offsets)
+        return units if self.stride == 1 else units * self.stride
 
     def changed_positions(self, change: IntervalChange) -> Iterator[Array]:
         """Yield the positions of the steps that became drawable in `change`, or ceased to be.
@@ -212,20 +234,6 @@ class DrawableSteps:
                 lanes.convert_cell_positions(positions)
             yield positions
 
-    def _slices_with_raised_bounds(self) -> Array | None:
-        """The last slice row of each episode whose upper bound has risen since the last update.
-
-        Returns None if a bound has fallen, so that a live step is no longer drawable. This asks for
-        the bounds of all episodes, because a change in one episode can move those of another.
-        """
-        episodes = self._catalog.episodes
-        low, high = self._rule.bounds(self.steps, np.arange(episodes.count))
-        old_high = self._episode_high[: episodes.count]
-        if ((high < old_high) & (low < old_high)).any():
-            return None
-        last_slices: Array = episodes.last_slice[: episodes.count][(high > old_high) & (low < high)]
-        return last_slices
-
     def _affected_neighbours(
         self, rows: Array, episode_rows: Array, low: Array, high: Array
     ) -> list[Array]:
@@ -237,18 +245,18 @@ class DrawableSteps:
         """
         slices, neighbours = self._catalog.slices, []
 
-        # Where the upper bound has moved, walk back to the timeslice that held the old bound.
+        # Where the upper bound has moved, walk back to the timeslice with the lesser of the two.
         old_high = self._episode_high.take(episode_rows)
-        current = rows
-        walks_on = slices.first.take(rows) > old_high
+        current, lesser = rows, np.minimum(old_high, high)
+        walks_on = slices.first.take(rows) > lesser
         if np.count_nonzero(walks_on):
             walks_on &= high != old_high
         while np.count_nonzero(walks_on):
-            current, old_high = slices.previous.take(current[walks_on]), old_high[walks_on]
+            current, lesser = slices.previous.take(current[walks_on]), lesser[walks_on]
             # The timeslices from `_count` on are new, so they are in `rows` already.
             walks_on = (current >= 0) & (current < self._count)
             neighbours.append(current[walks_on])
-            walks_on &= slices.first.take(current) > old_high
+            walks_on &= slices.first.take(current) > lesser
 
         # Where the lower bound lies beyond a timeslice, walk on to the timeslice that holds it.
         # With frame stacks, for example, an eviction also makes the next few live steps undrawable.

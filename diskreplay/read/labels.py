@@ -35,6 +35,8 @@ class LabelReader:
         self._backend = backend
         # By file name: the file's bytes, or its content once it has been parsed.
         self._contents: dict[str, bytes | labels.LabelFileContent] = {}
+        # The contents of `files`, once all have been parsed.
+        self._layers: labels.Layers | None = None
 
     def use_files(self, files: Sequence[LabelFile]) -> None:
         """Switch to these label files. If one cannot be read, nothing changes."""
@@ -44,7 +46,7 @@ class LabelReader:
                 contents = {
                     name: fetched.get(name) or labels.read(self._backend, name) for name, _ in files
                 }
-            self.files, self._contents, self._later_labels = files, contents, {}
+            self.files, self._contents, self._layers, self._later_labels = files, contents, None, {}
 
     def note_later_version(self, files: Sequence[LabelFile]) -> None:
         """Load the label files of a later version, before rows are read from its segments."""
@@ -54,8 +56,14 @@ class LabelReader:
                     [self._later_labels, labels.load(self._backend, files)]
                 )
 
-    def layers(self, start: int = 0) -> list[labels.LabelFileContent]:
-        """The content of each file in `files[start:]`, oldest first."""
+    def layers(self) -> labels.Layers:
+        """The content of each file, oldest first. It stays the same object until `files` change."""
+        if self._layers is None:
+            self._layers = self.layers_from(0)
+        return self._layers
+
+    def layers_from(self, start: int) -> labels.Layers:
+        """The content of each file in `files[start:]`. The earlier files are not parsed."""
         contents = []
         for name, _ in self.files[start:]:
             if isinstance(content := self._contents[name], bytes):

@@ -29,13 +29,14 @@ from diskreplay._util.validation import listed
 from diskreplay.errors import UnknownError
 from diskreplay.kernels import spread
 from diskreplay.read.catalog import Catalog
-from diskreplay.read.episode_links import EpisodeLinks, link_episodes
+from diskreplay.read.episode_links import EpisodeLinks
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.row_reader import RowReader
 from diskreplay.read.timestep_index import TimestepIndex
 from diskreplay.segment.schema import META
 from diskreplay.segment.timeslices import OPEN, TERMINATED
+from diskreplay.storage.labels import Layers, changed_episodes
 
 # The address that reads as zeros or as empty text: for padding, and for an unknown observation.
 BLANK = 0
@@ -111,10 +112,14 @@ class LiveSteps:
 
         The result may repeat a row, and may include episodes that have not changed.
         """
-        slice_rows = self._catalog.changed_since(revision)
-        if slice_rows is None or self._catalog.truncation_since(revision):
-            return np.arange(self._episodes.count)
-        return self.episodes_of(slice_rows)
+        rows = self._catalog.episodes_changed_since(revision)
+        return np.arange(self._episodes.count) if rows is None else rows
+
+    def episodes_relabelled_since(self, layers: Layers) -> Array:
+        """The live episode rows whose labels have changed since `labels.layers()` gave these."""
+        rows = self.find_episodes(changed_episodes(layers, self.labels.layers()))
+        live_rows: Array = rows[rows >= 0]
+        return live_rows
 
     def find_episodes(self, ids: Array) -> Array:
         """The episode row of each episode id, or -1 if the episode has no live step."""
@@ -188,9 +193,9 @@ class LiveSteps:
         """The episode row of the episode before each one on its stream; -1 if none is live."""
         return self.find_episodes(self._episodes.previous_id.take(episode_rows))
 
-    def episode_links(self, stop: Array, allowed: Array, most_ahead: int) -> EpisodeLinks:
-        """Which episode follows which, valid until the next `revision`. See `link_episodes`."""
-        return link_episodes(self._catalog, stop, allowed, most_ahead)
+    def episode_links(self, most_ahead: int) -> EpisodeLinks:
+        """A new `EpisodeLinks` over this table. It is empty until its `update`."""
+        return EpisodeLinks(self._catalog, most_ahead)
 
     # Steps, each given by a slice row and a timestep
 

@@ -45,11 +45,10 @@ class _PartTable(NamedTuple):
 class ItemReader:
     """Reads the items whose main table is that of `handle`. The caller holds the read lock.
 
-    It also serves the selector as its `DrawBounds`, by `stride`, `spans_episodes` and `bounds`.
+    It also serves the selector as its `DrawBounds`, by `stride` and `bounds`.
     """
 
     stride = 1
-    spans_episodes = False
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle

@@ -103,7 +103,7 @@ class BatchReader:
         meta_keys = [
             name.removeprefix(meta_values.PREFIX) for name in extras if name not in view_extras
         ]
-        self._meta_keys = {key: meta_values.MetaKey(key) for key in meta_keys}
+        self._meta_keys = {key: meta_values.MetaColumn(key) for key in meta_keys}
 
         # Wrongly cut episodes matter only to a view that reads more than a single step.
         reach = max(self.steps_per_draw, view.n_step if isinstance(view, Transitions) else 1)

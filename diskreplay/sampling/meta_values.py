@@ -2,27 +2,40 @@
 
 An episode's meta is stored as JSON, which is too slow to parse at every draw. The extras
 "meta/KEY" and the selector `Weighted("meta/KEY")` look values up here instead.
+
+A value's *kind* is all that decides the dtype and the shape of an array that holds it. All floats
+are of one kind, for example, and so are all lists of three floats.
 """
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from diskreplay._util.arrays import NO_INDEXES, Array, grown, objects
+from diskreplay._util.arrays import NO_INDEXES, Array, distinct, grown, objects
 from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.storage.index import LabelFile
+from diskreplay.storage.labels import Layers
 
 PREFIX = "meta/"
+NO_VALUE = -1
 
-_UNREAD = -1
+# Labels can bring new values without end. Beyond this many, and twice the episodes, all are
+# forgotten and read again.
+_FEWEST_FORGOTTEN = 4096
+# Metas are parsed this many at a time, which bounds the memory that they take.
+_METAS_AT_ONCE = 4096
+# A float64 holds every integer up to this one exactly.
+_EXACT_AS_FLOAT = 2**53
 
 
 def canonical_json(value: Any) -> str:
     """Return JSON text that is the same for equal values, such as 1 and 1.0."""
+    if type(value) in (int, str):
+        return json.dumps(value)
     return json.dumps(json.loads(json.dumps(value), parse_float=_int_if_whole), sort_keys=True)
 
 
@@ -30,12 +43,12 @@ class MetaKey:
     """One meta key: its distinct values, and which of them each episode has.
 
     Values are numbered in the order in which they are first seen. An episode that lacks the key has
-    the value None. Each episode's meta is read once. All is read again when the caller passes
-    another `LiveSteps`, or when the table's label files (the results of `update_meta`) change.
+    the value None. An episode's meta is read once, and again when its labels change. All are read
+    again when the caller passes another `LiveSteps`.
 
     Attributes:
-        values: The distinct values, by number. It keeps those of episodes that have since died.
-        canonical_texts: The `canonical_json` of each value.
+        values: The distinct values, by number. It keeps those that no live episode has any more.
+            It only grows, or else is replaced by a new list, with other numbers.
     """
 
     def __init__(self, key: str) -> None:
@@ -44,30 +57,38 @@ class MetaKey:
 
     def _clear(self) -> None:
         self.values: list[Any] = []
-        self.canonical_texts: list[str] = []
         self._number_by_text: dict[str, int] = {}
-        # The distinct dtypes and shapes that the values have as arrays.
-        self._layouts: set[tuple[np.dtype[Any], tuple[int, ...]]] = set()
-        # A cache key, and `values` as one array.
-        self._cached_array: tuple[object, Array] = None, NO_INDEXES
-        # For each episode row, the number of its value, or `_UNREAD`.
+        # For each episode row, the number of its value, or `NO_VALUE` if it is dead.
         self._number_by_episode = NO_INDEXES
-        # The steps, label files and catalog revision that `_number_by_episode` is up to date with.
-        self._read_from: tuple[LiveSteps | None, Sequence[LabelFile], int] = None, (), 0
+        # The steps, labels and catalog revision that `_number_by_episode` is up to date with.
+        self._read_from: tuple[LiveSteps | None, Layers, int] = None, (), 0
 
     def value_numbers(self, steps: LiveSteps) -> Array:
-        """Return the number of each episode's value, by episode row. Dead episodes may have -1."""
-        last_steps, last_label_files, last_revision = self._read_from
-        is_cache_valid = last_steps is steps and last_label_files is steps.labels.files
-        if not is_cache_valid or last_revision != steps.revision:
-            # If an exception ends this update halfway, the next call starts from scratch.
-            self._read_from = None, (), 0
-            if is_cache_valid:
-                self._read_metas(steps, steps.episodes_changed_since(last_revision))
-            else:
-                self._clear()
-                self._read_metas(steps, None)
-            self._read_from = steps, steps.labels.files, steps.revision
+        """Return the number of each episode's value by episode row; `NO_VALUE` for a dead one."""
+        last_steps, last_labels, last_revision = self._read_from
+        labels, revision = steps.labels.layers(), steps.revision
+        if last_steps is steps and last_labels is labels and last_revision == revision:
+            return self._number_by_episode
+        # If an exception ends this update halfway, the next call starts from scratch.
+        self._read_from = None, (), 0
+        episode_count = steps.episode_count
+        most_values = max(2 * episode_count, _FEWEST_FORGOTTEN)
+        is_new = last_steps is not steps or len(self.values) > most_values
+        if is_new:
+            self._clear()
+        self._number_by_episode = grown(self._number_by_episode, episode_count, NO_VALUE)
+        rows = np.arange(episode_count) if is_new else steps.episodes_changed_since(last_revision)
+        first, stop = steps.bounds(rows)
+        is_live = first < stop
+        is_outdated = is_live == (self._number_by_episode.take(rows) == NO_VALUE)
+        if np.count_nonzero(is_outdated):
+            self._read(steps, distinct(rows[is_outdated & is_live]))
+            if len(dead_rows := rows[is_outdated & ~is_live]):
+                dead_rows = distinct(dead_rows)
+                self._assign(dead_rows, [NO_VALUE] * len(dead_rows))
+        if last_labels is not labels and not is_new:
+            self._read(steps, steps.episodes_relabelled_since(last_labels))
+        self._read_from = steps, labels, revision
         return self._number_by_episode
 
     def require(self, steps: LiveSteps) -> None:
@@ -81,57 +102,107 @@ class MetaKey:
                     f"are: {listed(list(keys))}."
                 )
 
+    def _read(self, steps: LiveSteps, episode_rows: Array) -> None:
+        """Read the values of these distinct, live episodes."""
+        number_by_text, values = self._number_by_text, self.values
+        for start in range(0, len(episode_rows), _METAS_AT_ONCE):
+            rows, numbers = episode_rows[start : start + _METAS_AT_ONCE], []
+            for meta in steps.metas(rows):
+                value = meta.get(self._key)
+                numbers.append(number_by_text.setdefault(repr(value), len(values)))
+                if numbers[-1] == len(values):
+                    values.append(value)
+            self._assign(rows, numbers)
+
+    def _assign(self, episode_rows: Array, numbers: list[int]) -> None:
+        """Give these distinct episodes these values."""
+        self._number_by_episode[episode_rows] = numbers
+
+
+class MetaColumn(MetaKey):
+    """A meta key whose values go into batches."""
+
+    def _clear(self) -> None:
+        super()._clear()
+        # By value number: the number of its kind.
+        self._kinds: list[int] = []
+        self._number_by_kind: dict[Hashable, int] = {}
+        # By kind: one value, and the number of live episodes.
+        self._examples: list[Any] = []
+        self._episode_counts: list[int] = []
+        # Whether a kind has gained its first live episode, or lost its last, since the last batch.
+        self._have_kinds_changed = False
+        self._has_containers = False
+        # By value number: the value as a batch holds it, and whether that has been filled in. Only
+        # drawn values are, since those of dead episodes may not fit.
+        self._array: Array = np.zeros(0, object)
+        self._is_filled: Array = np.zeros(0, bool)
+
     def values_of(self, steps: LiveSteps, episode_rows: Array) -> Array:
-        """Return these episodes' values, as an array for a batch.
+        """Return these live episodes' values, as an array for a batch.
 
         The array is numeric if the values of all live episodes are numbers of one shape. Otherwise
         it holds objects.
         """
         self.require(steps)
-        # With several layouts, the dtype depends on which episodes are live, so on the revision.
-        has_mixed_layouts = len(self._layouts) > 1
-        cache_key = len(self.values), steps.revision if has_mixed_layouts else 0
-        if self._cached_array[0] != cache_key:
-            values = self._values_without_dead(steps) if has_mixed_layouts else self.values
-            self._cached_array = cache_key, _as_array(values)
+        if self._have_kinds_changed:
+            self._choose_dtype()
+        if len(self.values) > min(len(self._array), len(self._is_filled)):
+            self._array = grown(self._array, len(self.values))
+            self._is_filled = grown(self._is_filled, len(self.values))
         numbers = self._number_by_episode.take(episode_rows)
-        result: Array = self._cached_array[1].take(numbers, axis=0)
-        if result.dtype.kind == "O" and any(isinstance(value, dict | list) for value in result):
+        is_filled = self._is_filled.take(numbers)
+        if np.count_nonzero(is_filled) < len(numbers):
+            missing = numbers[~is_filled]
+            values = list(map(self.values.__getitem__, missing.tolist()))
+            is_numeric = self._array.dtype.kind != "O"
+            self._array[missing] = values if is_numeric else objects(values, len(values))
+            self._is_filled[missing] = True
+        result: Array = self._array.take(numbers, axis=0)
+        if self._has_containers:
             # Return deep copies, so that a user who changes a batch does not change the cache.
             return objects(json.loads(json.dumps(result.tolist())), len(result))
         return result
 
-    def _values_without_dead(self, steps: LiveSteps) -> list[Any]:
-        """Return `values`, with a live value in place of each that only dead episodes have.
+    def _choose_dtype(self) -> None:
+        """Give `_array` the dtype and the shape that hold the values of all live episodes."""
+        live_examples = list(itertools.compress(self._examples, self._episode_counts))
+        examples = live_examples or self._examples[:1]
+        array = _as_array(examples)
+        self._has_containers = array.dtype.kind == "O" and any(
+            isinstance(value, dict | list) for value in examples
+        )
+        if (array.dtype, array.shape[1:]) != (self._array.dtype, self._array.shape[1:]):
+            self._array, self._is_filled = array[:0], self._is_filled[:0]
+        self._have_kinds_changed = False
 
-        The numbering stays the same, and dead values no longer affect the dtype or the shape.
-        """
-        live_numbers = set(self._number_by_episode.take(steps.live_episodes()).tolist())
-        stand_in = self.values[min(live_numbers, default=0)]
-        return [
-            value if number in live_numbers else stand_in
-            for number, value in enumerate(self.values)
-        ]
+    def _assign(self, episode_rows: Array, numbers: list[int]) -> None:
+        kinds, counts = self._kinds, self._episode_counts
+        for value in self.values[len(kinds) :]:
+            kinds.append(self._number_by_kind.setdefault(_kind_of(value), len(counts)))
+            if kinds[-1] == len(counts):
+                self._examples.append(value)
+                counts.append(0)
+        old_numbers = self._number_by_episode.take(episode_rows).tolist()
+        super()._assign(episode_rows, numbers)
+        for number in numbers:
+            if number != NO_VALUE:
+                self._have_kinds_changed |= not counts[kinds[number]]
+                counts[kinds[number]] += 1
+        for number in old_numbers:
+            if number != NO_VALUE:
+                counts[kinds[number]] -= 1
+                self._have_kinds_changed |= not counts[kinds[number]]
 
-    def _read_metas(self, steps: LiveSteps, changed_rows: Array | None) -> None:
-        """Read the values of the live, unread episodes among `changed_rows`; with None, of all."""
-        self._number_by_episode = grown(self._number_by_episode, steps.episode_count, _UNREAD)
-        if changed_rows is None:
-            rows = steps.live_episodes()
-        else:
-            rows = changed_rows[self._number_by_episode[changed_rows] == _UNREAD]
-        first, stop = steps.bounds(rows)
-        rows = rows[first < stop]
-        for row, meta in zip(rows.tolist(), steps.metas(rows), strict=True):
-            value = meta.get(self._key)
-            text = canonical_json(value)
-            if text not in self._number_by_text:
-                self._number_by_text[text] = len(self.values)
-                self.values.append(value)
-                self.canonical_texts.append(text)
-                array = _as_array([value])
-                self._layouts.add((array.dtype, array.shape))
-            self._number_by_episode[row] = self._number_by_text[text]
+
+def _kind_of(value: Any) -> Hashable:
+    """Return a key that is equal for values of one kind."""
+    if type(value) is list:
+        return len(value), frozenset(map(_kind_of, value))
+    if type(value) is int and not -_EXACT_AS_FLOAT <= value <= _EXACT_AS_FLOAT:
+        dtype = np.array(value).dtype
+        return dtype, dtype.kind != "O" and float(value) == value
+    return type(value).__name__
 
 
 def _int_if_whole(text: str) -> float:

@@ -23,6 +23,7 @@ from diskreplay.sampling.weighted_picker import WeightedPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
 from diskreplay.storage.index import Reservation
+from diskreplay.storage.labels import Layers
 from diskreplay.storage.locations import backend_for
 from diskreplay.store.handle import Handle
 
@@ -31,7 +32,6 @@ class _WholeEpisodes:
     """The `DrawBounds` that stand in for a view's while the table has no columns, so no steps."""
 
     stride = 1
-    spans_episodes = False
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         return steps.bounds(episode_rows)
@@ -82,9 +82,10 @@ class SelectorState:
         self.episode_filter: EpisodeFilter | None = None
         if has_shares or episode_ids is not None:
             self.episode_filter = self._are_allowed
-        # The label files that `picker.drawable` was built from; None if labels do not affect it.
-        # They hold the results of `update_meta`, which can move an episode to another group.
-        self._label_files: object = () if has_shares else None
+        # The labels that `picker.drawable` is up to date with; None if they do not affect it.
+        # They are the results of `update_meta`, which can move an episode to another group.
+        is_by_meta = isinstance(selector, Weighted) and selector.by != "episode"
+        self._labels: Layers | None = () if is_by_meta else None
 
     def current(self, make_bounds: Callable[[Schema], DrawBounds | None]) -> DrawableSteps:
         """Bring the drawable steps and the picker up to date with the table, and return the steps.
@@ -99,17 +100,19 @@ class SelectorState:
             )
         reader, drawable = self.handle.reader, self.picker.drawable
         steps = reader.current()
-        if self._label_files is not None and self._label_files is not steps.labels.files:
-            self.picker.drawable = drawable = None
-            self._label_files = steps.labels.files
+        labels = None if self._labels is None else steps.labels.layers()
+        relabelled = NO_INDEXES
         if drawable is None or drawable.steps is not steps:
             bounds = make_bounds(steps.schema) or _WholeEpisodes()
             drawable = reader.drawable(bounds, self.episode_filter)
-        if drawable.revision != steps.revision and steps.schema.columns:
+        elif self._labels is not None and self._labels is not labels:
+            relabelled = steps.episodes_relabelled_since(self._labels)
+        if (drawable.revision != steps.revision or len(relabelled)) and steps.schema.columns:
             # If an exception interrupts the update, the None stays, and the next call rebuilds.
             self.picker.drawable = None
-            self.picker.follow(drawable, drawable.update())
+            self.picker.follow(drawable, drawable.update(relabelled))
             self.picker.drawable = drawable
+        self._labels = labels
         return drawable
 
     def _are_allowed(self, steps: LiveSteps, episode_rows: Array) -> Array:

@@ -88,7 +88,6 @@ class TransitionPlan:
     """
 
     stride = 1
-    spans_episodes = False
     extras = ("timesteps", "returns_to_go", "spans", "next_actions")
 
     def __init__(

@@ -110,7 +110,6 @@ class WindowPlan:
         extras: The wanted keys among this class's `extras`.
     """
 
-    spans_episodes = False
     extras = ("step_ids", "masks")
 
     def __init__(
@@ -207,26 +206,26 @@ class AcrossEpisodesPlan(WindowPlan):
             `BatchReader` sets it.
     """
 
-    spans_episodes = True
     episode_filter: EpisodeFilter | None = None
-    # What the links between episodes were last built from, and those links.
-    _cached_links: tuple[object, EpisodeLinks] | None = None
+    _links: EpisodeLinks
+
+    def follow(self, steps: LiveSteps, slice_rows: Array, kept_rows: int) -> Array:
+        """Update which episode follows which, as `SpanningBounds` says."""
+        if not kept_rows:
+            self._links = steps.episode_links(self._view.length - 1)
+        episode_rows = steps.episodes_of(slice_rows)
+        _, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
+        allowed = self.episode_filter and self.episode_filter(steps, episode_rows)
+        return self._links.update(slice_rows, kept_rows, stop, allowed)
 
     def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
         """Return each episode's range of timesteps from which a whole window can be read."""
-        links = self._links(steps)
-        first, _ = steps.bounds(episode_rows)
-        # Where the episode would stop if the steps of the episodes that follow were its own.
-        # `ahead` counts those steps, though only as far as a window needs.
-        stop = links.stop.take(episode_rows) + links.ahead.take(episode_rows)
-        return first, np.maximum(stop - (self._view.length - 1), first)
+        return self._links.window_starts(episode_rows)
 
     def read(self, steps: LiveSteps, slice_rows: Array, timesteps: Array) -> dict[str, Any]:
         """Return the windows that start at these drawable steps."""
         columns = self._columns
-        window_slices, window_timesteps, is_first = self._links(steps).windows(
-            slice_rows, timesteps, self._view.length
-        )
+        window_slices, window_timesteps, is_first = self._links.windows(slice_rows, timesteps)
         # The links mark only where a window enters another episode, not where it starts in one.
         is_first[:, 0] = timesteps == 0
         addresses = next_addresses = steps.addresses(window_slices, window_timesteps)
@@ -243,21 +242,6 @@ class AcrossEpisodesPlan(WindowPlan):
         if self._wants_step_ids:
             batch["step_ids"] = steps.step_ids(window_slices, window_timesteps)
         return batch
-
-    def _links(self, steps: LiveSteps) -> EpisodeLinks:
-        """Return which episode follows which. That is rebuilt after each change of the table."""
-        # Label files hold the results of `update_meta`, on which the episode filter may depend.
-        inputs = steps, steps.revision, steps.labels.files
-        if self._cached_links is None or self._cached_links[0] != inputs:
-            episode_rows = np.arange(steps.episode_count)
-            _, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
-            if self.episode_filter is None:
-                are_allowed = np.ones(len(episode_rows), bool)
-            else:
-                are_allowed = self.episode_filter(steps, episode_rows)
-            links = steps.episode_links(stop, are_allowed, self._view.length - 1)
-            self._cached_links = inputs, links
-        return self._cached_links[1]
 
 
 def _check_columns(view: Windows, schema: Schema, columns: ColumnSelection) -> None:

@@ -9,6 +9,9 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, corruption
 from diskreplay.storage import fields, index_file
 from diskreplay.storage.index import Index, LabelFile
@@ -40,6 +43,10 @@ class LabelFileContent(NamedTuple):
     version: int
     labels: Labels
     unfinished: Sequence[int]
+
+
+# The contents of a table's label files, oldest first.
+Layers = Sequence[LabelFileContent]
 
 
 def encode(index: Index, table: str, labels: Labels, unfinished: Sequence[int] = ()) -> bytes:
@@ -90,11 +97,32 @@ def combined(layers: Iterable[Labels]) -> Labels:
     """Return the result of applying each set of labels on top of the ones before it."""
     merged = Labels()
     for layer in layers:
-        for episode_id, entries in layer.items():
-            if episode_id in merged:
-                entries = {**merged[episode_id], **entries}
-            merged[episode_id] = entries
+        in_both = merged.keys() & layer.keys()
+        joined = {episode_id: {**merged[episode_id], **layer[episode_id]} for episode_id in in_both}
+        merged |= layer
+        merged |= joined
     return merged
+
+
+def changed_episodes(old: Layers, new: Layers) -> Array:
+    """Return the distinct ids of the episodes whose labels may differ between two versions.
+
+    It looks only at the files from the first one on that the versions do not share.
+    """
+    shared = 0
+    while shared < min(len(old), len(new)) and old[shared] is new[shared]:
+        shared += 1
+    before, after = (combined(layer.labels for layer in layers[shared:]) for layers in (old, new))
+    # Texts are compared, since 1, 1.0 and True are equal to Python. Episodes often share a dict.
+    distinct_dicts = {id(entries): entries for entries in (*before.values(), *after.values())}
+    texts = {dict_id: repr(entries) for dict_id, entries in distinct_dicts.items()}
+    changed = before.keys() ^ after.keys()
+    changed.update(
+        episode_id
+        for episode_id, entries in before.items()
+        if episode_id in after and texts[id(entries)] != texts[id(after[episode_id])]
+    )
+    return np.fromiter(changed, np.int64, len(changed))
 
 
 def without_replaced(earlier: Labels, later: Labels) -> Labels:

@@ -111,7 +111,7 @@ def _merge_labels(
 
     Also returns the ids of the unfinished episodes in the result, which may still get more steps.
     """
-    layers = steps.labels.layers(first_file)
+    layers = steps.labels.layers_from(first_file)
     merged = labels.combined([*(layer.labels for layer in layers), new_labels])
     ids = np.fromiter(merged, np.int64)
     rows = steps.find_episodes(ids)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 import os
 import subprocess
 import sys
@@ -332,7 +333,7 @@ def test_set_intervals(compiled, random, count, stride):
     intervals, bounds, inside = np.zeros((2, count), int), np.zeros((2, count), int), set()
     for _ in range(4):
         (rows,) = random.integers(2, size=count).nonzero()
-        bounds[:, rows] += random.integers([[4], [8]], size=(2, len(rows)))
+        bounds[:, rows] += random.integers(-3, [[5], [9]], size=(2, len(rows)))
         arguments = tuple(intervals), ranges, rows, *bounds[:, rows], stride
         inside ^= set(plain.spread(*agreed(compiled, "set_intervals", *arguments), stride))
         assert inside == {
@@ -355,6 +356,63 @@ def test_renew_prefix_sums(compiled, random, share):
         assert np.diff(sums[front : count + 1]).tolist() == sizes[front:count].tolist()
         assert not sizes[:front].any()
     refuse_forged(compiled, "renew_prefix_sums", arguments, changed)
+
+
+def planted(compiled, random):
+    """A forest of count trees, and the counts at its places."""
+    sizes = 1 << random.integers(7, size=5)
+    forest = np.zeros(sizes.sum(), int), sizes.cumsum() - sizes, sizes
+    trees = np.append(np.arange(5), random.integers(5, size=99))
+    indexes, amounts = random.integers(sizes[trees]), random.integers(1, 4, len(trees))
+    agreed(compiled, "add_counts", forest, trees, indexes, amounts)
+    return forest, np.bincount(forest[1][trees] + indexes, amounts, sizes.sum()).astype(int)
+
+
+@given(seeds)
+def test_add_counts(compiled, random):
+    forest, amounts = planted(compiled, random)
+    nodes, starts, sizes = forest
+    assert nodes[starts + sizes - 1].tolist() == np.add.reduceat(amounts, starts).tolist()
+    trees, indexes = np.array([4]), np.array([0])
+    arguments = forest, trees, indexes, np.array([1])
+    refuse_forged(compiled, "add_counts", arguments, trees, indexes, starts, sizes)
+
+
+@given(seeds, counts)
+def test_find_counts(compiled, random, count):
+    forest, amounts = planted(compiled, random)
+    _, starts, sizes = forest
+    trees, fractions = np.append(random.integers(5, size=count), 4), random.random(count + 1)
+    places, offsets = agreed(compiled, "find_counts", forest, trees, fractions)
+    for tree, fraction, *step in zip(trees, fractions, places, offsets, strict=True):
+        tree_places = range(starts[tree], starts[tree] + sizes[tree])
+        items = [[place, offset] for place in tree_places for offset in range(amounts[place])]
+        assert step == items[int(fraction * len(items))]
+    refuse_forged(compiled, "find_counts", (forest, trees, fractions), trees, starts, sizes)
+
+
+@given(seeds, st.integers(0, 12))
+def test_count_ahead(compiled, random, limit):
+    chain, links = random.permutation(20), np.full((2, 20), -1)
+    links[0, chain[1:]], links[1, chain[:-1]] = chain[:-1], chain[1:]
+    own, ahead, rows = np.zeros((3, 20), int), np.zeros((3, 20), int), np.arange(20)
+    own[0] = np.arange(20)
+    for _ in range(4):
+        own[1:, rows] = random.integers(4, size=(2, len(rows)))
+        old_counts, arguments = ahead[2].copy(), (tuple(links), tuple(own), tuple(ahead), rows)
+        recounted = agreed(compiled, "count_ahead", *arguments, limit)
+        assert {*np.flatnonzero(ahead[2] != old_counts)} <= {*recounted}
+        for place, row in enumerate(chain):
+            steps = [(later, t) for later in chain[place + 1 :] for t in range(*own[1:, later])]
+            assert tuple(ahead[:, row]) == (*[*steps, (-1, 0)][0], min(len(steps), limit))
+        rows = random.integers(20, size=3)
+    rows = np.array([19])
+    refuse_forged(compiled, "count_ahead", (*arguments[:3], rows, limit), rows)
+    for link, forged, module in itertools.product(links, FORGED[1:], (compiled, plain)):
+        sound, link[-1] = link[-1], forged
+        with pytest.raises(IndexError):
+            module.count_ahead(*arguments[:3], rows, limit)
+        link[-1] = sound
 
 
 @given(seeds, counts, rows_kinds, st.integers(0, 4))

@@ -9,6 +9,7 @@ import click
 from bench import (
     atari,
     cameras,
+    changing,
     chart,
     cheetah,
     collecting,
@@ -29,6 +30,7 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(views.views, views.batch_sizes, views.schemas),
     *(collecting.recorders, collecting.shapes, online.sb3, online.rllib_online),
     drawing.goals_and_groups,
+    *(changing.many_episodes, changing.edits),
     *(atari.sampling, atari.writing, training.sac),
     *(
         cheetah.rllib,
