@@ -26,6 +26,7 @@ from diskreplay.integrations._going_back import Saved
 from diskreplay.integrations._joining import Joining
 from diskreplay.integrations._notes import note_for
 from diskreplay.integrations._spaces import has_axes_of
+from diskreplay.kernels.views import TO_LAST_TRANSITION
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling.batch_limits import MOST_FRAMES
 from diskreplay.sampling.batch_limits import batch_size as checked_batch_size
@@ -468,8 +469,10 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         """The discounted sums of these transitions' rewards, each of which is normalised first."""
         steps, (slice_rows, first, _) = drawable.steps, drawable.find(ids)
         ahead, gamma = np.arange(spans.max()), self._n_steps_and_gamma()[1]
-        rows, timesteps, is_own = steps.around(slice_rows, first, ahead, first, first + spans)
-        (rewards,) = steps.gather([steps.schema.rewards or ""], steps.addresses(rows, timesteps))
+        addresses, _, _, is_own, _ = steps.windows(
+            slice_rows, first, ahead, TO_LAST_TRANSITION, False
+        )
+        (rewards,) = steps.gather([steps.schema.rewards or ""], addresses)
         terms = self._normalize_reward(rewards.reshape(is_own.shape), env) * gamma**ahead
         sums: Array = np.where(is_own, terms, 0).sum(axis=1).astype(np.float32)
         return sums

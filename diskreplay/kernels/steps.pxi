@@ -143,61 +143,6 @@ def following(stops, ends, rows, timesteps, addresses):
     return out.array, lasts.array[:last_count]
 
 
-cdef struct Links:
-    int64_t count
-    int64_t* first
-    int64_t* stop
-    int64_t* previous
-    int64_t* next
-
-
-cdef Links links_of(tuple arrays) except *:
-    """Pointers into the first four arrays, which the tuple keeps alive."""
-    cdef Links links
-    if arrays is None or len(arrays) < 4:
-        raise TypeError("expected the arrays of linked ranges")
-    links.count = len(arrays[0])
-    links.first = <int64_t*>borrowed(arrays[0], np.NPY_INT64, links.count)
-    links.stop = <int64_t*>borrowed(arrays[1], np.NPY_INT64, links.count)
-    links.previous = <int64_t*>borrowed(arrays[2], np.NPY_INT64, links.count)
-    links.next = <int64_t*>borrowed(arrays[3], np.NPY_INT64, links.count)
-    return links
-
-
-cdef inline bint seek(const Links* links, int64_t* row, int64_t timestep) noexcept nogil:
-    """Move `row` along the links to the range that holds the timestep. False if none does."""
-    # Links that lead away from where they start cannot form a circle.
-    while timestep < links.first[row[0]] and not outside(links.previous[row[0]], row[0]):
-        row[0] = links.previous[row[0]]
-    while timestep >= links.stop[row[0]] and row[0] < links.next[row[0]] < links.count:
-        row[0] = links.next[row[0]]
-    return links.first[row[0]] <= timestep < links.stop[row[0]]
-
-
-def walk(tuple arrays, rows, timesteps, offsets, low, stop):
-    cdef Links links = links_of(arrays)
-    cdef Ints start = ints(rows), timestep = ints(timesteps, start), offset = ints(offsets)
-    cdef Ints lowest = ints(low, start), limit = ints(stop, start)
-    cdef np.npy_intp[2] shape = [start.size, offset.size]
-    cdef Ints found = view(np.PyArray_EMPTY(2, shape, np.NPY_INT64, 0)), reached = empty_like(found)
-    cdef np.ndarray are_wanted = np.PyArray_EMPTY(2, shape, np.NPY_BOOL, 0)
-    cdef char* is_wanted = np.PyArray_BYTES(are_wanted)
-    cdef int64_t i, k, row, wanted, nearest, place = 0
-    cdef bint is_sound = True
-    require_inside(start, links.count)
-    with nogil:
-        for i in range(start.size):
-            row = start.at[i]
-            for k in range(offset.size):
-                wanted = timestep.at[i] + offset.at[k]
-                nearest = min(max(wanted, lowest.at[i]), limit.at[i] - 1)
-                is_sound &= seek(&links, &row, nearest)
-                found.at[place], reached.at[place], is_wanted[place] = row, nearest, nearest == wanted
-                place += 1
-    require(is_sound)
-    return found.array, reached.array, are_wanted
-
-
 def draw_goals(ranges, episodes, order, steps, rules, chances, int64_t total):
     cdef Ints firsts = ints(ranges[0]), stops = ints(ranges[1], firsts)
     cdef Ints later = ints(ranges[3], firsts), owners = ints(ranges[4], firsts)

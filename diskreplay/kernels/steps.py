@@ -83,6 +83,8 @@ def walk(
     `links` are the arrays `first`, `stop`, `previous` and `next` of linked ranges, and `rows` the
     ranges to start from. The results have a row for each step and a column for each offset: the
     ranges, the timesteps, and whether the timestep was reached without clipping.
+
+    It is a part of several kernels, and has no compiled twin of its own.
     """
     firsts, stops, previous_rows, next_rows = links
     wanted = timesteps[:, None] + offsets

@@ -8,7 +8,11 @@ cdef enum:
     LONGEST_UNSPLIT_SUM = 128
 
 cdef struct Catalog:
-    Links links
+    int64_t slice_count
+    int64_t* first
+    int64_t* stop
+    int64_t* previous
+    int64_t* next
     int64_t* episode
     int64_t* address0
     int64_t* next_obs_address
@@ -25,8 +29,12 @@ cdef Catalog catalog_of(tuple arrays) except *:
     cdef Catalog catalog
     if arrays is None or len(arrays) != 12:
         raise TypeError("expected the arrays of a catalog")
-    catalog.links = links_of(arrays)
-    cdef int64_t count = catalog.links.count
+    cdef int64_t count = len(arrays[0])
+    catalog.slice_count = count
+    catalog.first = <int64_t*>borrowed(arrays[0], np.NPY_INT64, count)
+    catalog.stop = <int64_t*>borrowed(arrays[1], np.NPY_INT64, count)
+    catalog.previous = <int64_t*>borrowed(arrays[2], np.NPY_INT64, count)
+    catalog.next = <int64_t*>borrowed(arrays[3], np.NPY_INT64, count)
     catalog.episode = <int64_t*>borrowed(arrays[4], np.NPY_INT64, count)
     catalog.address0 = <int64_t*>borrowed(arrays[5], np.NPY_INT64, count)
     catalog.next_obs_address = <int64_t*>borrowed(arrays[6], np.NPY_INT64, count)
@@ -39,20 +47,41 @@ cdef Catalog catalog_of(tuple arrays) except *:
     return catalog
 
 
-cdef inline int64_t stop_of(const Catalog* catalog, int64_t row, int extent) noexcept nogil:
-    """The timestep after the extent of the timeslice's episode; -1 if an index is outside."""
-    cdef int64_t episode = catalog.episode[row]
+cdef inline bint seek(const Catalog* catalog, int64_t* row, int64_t timestep) noexcept nogil:
+    """Move `row` along the links to the timeslice that holds the timestep. False if none does."""
+    # Links that lead away from where they start cannot form a circle.
+    while timestep < catalog.first[row[0]] and not outside(catalog.previous[row[0]], row[0]):
+        row[0] = catalog.previous[row[0]]
+    while timestep >= catalog.stop[row[0]] and row[0] < catalog.next[row[0]] < catalog.slice_count:
+        row[0] = catalog.next[row[0]]
+    return catalog.first[row[0]] <= timestep < catalog.stop[row[0]]
+
+
+cdef inline int64_t stop_of(const Catalog* catalog, int64_t episode, int extent) noexcept nogil:
+    """The timestep after the extent of an episode; -1 if an index is outside."""
     if outside(episode, catalog.episode_count):
         return -1
     cdef int64_t stop = catalog.episode_stop[episode], last = catalog.last_slice[episode]
-    if extent == TO_LAST_STEP:
+    if extent == TO_LAST_STEP or last < 0:
         return stop
-    if outside(last, catalog.links.count):
+    if outside(last, catalog.slice_count):
         return -1
     cdef bint is_known = catalog.next_obs_address[last] != 0
     if extent == TO_FINAL_OBS:
         return stop + is_known
     return stop - (not is_known and catalog.episode_end[episode] != catalog.terminated)
+
+
+def episode_stops(tuple arrays, episode_rows, int extent):
+    cdef Catalog catalog = catalog_of(arrays)
+    cdef Ints episode = ints(episode_rows), stops = empty_like(episode)
+    cdef int64_t i
+    cdef bint is_sound = True
+    for i in range(episode.size):
+        stops.at[i] = stop_of(&catalog, episode.at[i], extent)
+        is_sound &= stops.at[i] >= 0
+    require(is_sound)
+    return stops.array
 
 
 cdef struct Window:
@@ -72,7 +101,7 @@ cdef inline int64_t fill_from_timeslice(
     Returns the first column that is not filled.
     """
     cdef int64_t k, end = start, address0 = catalog.address0[row]
-    first, stop = max(first, catalog.links.first[row]), min(stop, catalog.links.stop[row])
+    first, stop = max(first, catalog.first[row]), min(stop, catalog.stop[row])
     while end < length and first <= timestep + offsets[end] < stop:
         end += 1
     for k in range(start, end):
@@ -91,12 +120,12 @@ def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blan
     cdef Window window = Window(addresses.at, slice_rows.at, reached.at, np.PyArray_BYTES(mask))
     cdef int64_t i, k, row, t, first, stop, step_stop, nearest, length = offset.size
     cdef bint is_sound = True, is_padded = False
-    require_inside(start, catalog.links.count)
+    require_inside(start, catalog.slice_count)
     with nogil:
         memset(window.mask, True, addresses.size)
         for i in range(start.size):
             row, t = start.at[i], timestep.at[i]
-            stop = stop_of(&catalog, row, extent)
+            stop = stop_of(&catalog, catalog.episode[row], extent)
             if stop < 0:
                 is_sound = False
                 break
@@ -105,7 +134,7 @@ def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blan
             k = fill_from_timeslice(window, &catalog, row, first, stop, t, offset.at, 0, length)
             while k < length:
                 window.timesteps[k] = nearest = min(max(t + offset.at[k], first), stop - 1)
-                is_sound &= seek(&catalog.links, &row, min(nearest, step_stop - 1))
+                is_sound &= seek(&catalog, &row, min(nearest, step_stop - 1))
                 window.addresses[k], window.slice_rows[k] = catalog.address0[row] + nearest, row
                 if nearest == step_stop:
                     window.addresses[k] = catalog.next_obs_address[row]
@@ -135,7 +164,7 @@ cdef inline bint stack_frames(
     first = catalog.episode_first[catalog.episode[row]]
     for k in range(count):
         wanted = max(timestep - k, first)
-        is_sound &= seek(&catalog.links, &row, wanted)
+        is_sound &= seek(catalog, &row, wanted)
         addresses[count - 1 - k] = (
             0 if blanks_padding and timestep - k < first else catalog.address0[row] + wanted
         )
@@ -154,13 +183,14 @@ def locate_transitions(
     cdef Ints spans = empty(count), firsts = empty(count), lasts = empty(count)
     cdef int64_t i, k, row, t, span, address, next_obs
     cdef bint is_sound = True
-    require_inside(start, catalog.links.count)
+    require_inside(start, catalog.slice_count)
     for i in range(count):
         row, span = start.at[i], most
         prefetch(catalog.address0 + row)
-        prefetch(catalog.links.stop + row)
-        if most > 1 and timestep.at[i] + most >= catalog.links.stop[row]:
-            span = min(stop_of(&catalog, row, extent) - timestep.at[i], most)
+        prefetch(catalog.stop + row)
+        if most > 1 and timestep.at[i] + most >= catalog.stop[row]:
+            span = stop_of(&catalog, catalog.episode[row], extent) - timestep.at[i]
+            span = min(span, most)
             is_sound &= span > 0
         spans.at[i], longest = span, max(longest, span)
     require(is_sound)
@@ -183,16 +213,16 @@ def locate_transitions(
                 is_sound &= stack_frames(&catalog, row, t, blanks_padding, obs, frames)
             for k in range(1, span):
                 t, address = t + 1, address + 1
-                if t >= catalog.links.stop[row]:
-                    is_sound &= seek(&catalog.links, &row, t)
+                if t >= catalog.stop[row]:
+                    is_sound &= seek(&catalog, &row, t)
                     address = catalog.address0[row] + t
                 step_addresses[k] = address
             for k in range(span, longest):
                 step_addresses[k] = 0
             lasts.at[i], next_obs, discount[i] = address, address + 1, <float>power[span]
-            if t + 1 == catalog.links.stop[row]:
+            if t + 1 == catalog.stop[row]:
                 next_obs = catalog.next_obs_address[row]
-                if catalog.links.next[row] < 0:
+                if catalog.next[row] < 0:
                     if outside(catalog.episode[row], catalog.episode_count):
                         is_sound = False
                     elif catalog.episode_end[catalog.episode[row]] == catalog.terminated:

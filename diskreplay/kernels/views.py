@@ -11,8 +11,8 @@ from diskreplay._util.arrays import Array
 from diskreplay.kernels.indexing import checked_take
 from diskreplay.kernels.steps import add_at, following, walk
 
-# How far a window goes in its episode: to the last step that a transition can have, since its next
-# observation is known or it is terminal; to the last step; or to the final observation, which
+# An *extent* says how far an episode goes: to the last step that a transition can have, since its
+# next observation is known or it is terminal; to the last step; or to the final observation, which
 # counts as one more timestep if it is known.
 TO_LAST_TRANSITION, TO_LAST_STEP, TO_FINAL_OBS = range(3)
 
@@ -37,6 +37,23 @@ class CatalogArrays(NamedTuple):
     terminated: int
 
 
+def episode_stops(catalog: tuple[Any, ...], episode_rows: Array, extent: int) -> Array:
+    """The timestep after the `extent` of each episode. One without timeslices keeps its stop."""
+    arrays = CatalogArrays(*catalog)
+    stops = checked_take(arrays.episode_stop, episode_rows)
+    if extent == TO_LAST_STEP:
+        return stops
+    last_slices = arrays.last_slice.take(episode_rows)
+    has_steps = last_slices >= 0
+    is_known = arrays.next_obs_address.take(last_slices * has_steps) != 0
+    if extent == TO_FINAL_OBS:
+        stops += has_steps & is_known
+    elif np.count_nonzero(is_known) < is_known.size:
+        is_terminated = arrays.episode_end.take(episode_rows) == arrays.terminated
+        stops -= has_steps & ~is_known & ~is_terminated
+    return stops
+
+
 def locate_windows(
     catalog: tuple[Any, ...],
     rows: Array,
@@ -56,7 +73,8 @@ def locate_windows(
     """
     arrays = CatalogArrays(*catalog)
     episode_rows = checked_take(arrays.episode, rows)
-    first, stop = checked_take(arrays.episode_first, episode_rows), _stops(arrays, rows, extent)
+    first = checked_take(arrays.episode_first, episode_rows)
+    stop = episode_stops(catalog, episode_rows, extent)
     last_step_stop = np.minimum(stop, arrays.episode_stop.take(episode_rows))
     window_rows, reached, mask = walk(arrays[:4], rows, timesteps, offsets, first, last_step_stop)
     addresses = add_at(arrays.address0, window_rows, reached)
@@ -98,7 +116,8 @@ def locate_transitions(
     span_addresses, spans = first_addresses[:, None], np.ones(len(rows), np.int64)
     last_rows, last_timesteps = rows, timesteps
     if len(gamma_powers) > 2:
-        spans = np.minimum(_stops(arrays, rows, extent) - timesteps, len(gamma_powers) - 1)
+        stops = episode_stops(catalog, arrays.episode.take(rows), extent)
+        spans = np.minimum(stops - timesteps, len(gamma_powers) - 1)
         offsets = np.arange(spans.max(initial=1))
         span_rows, span_timesteps, is_in_span = walk(
             arrays[:4], rows, timesteps, offsets, timesteps, timesteps + spans
@@ -137,17 +156,3 @@ def discounted_sums(rewards: Array, gamma_powers: Array) -> Array:
     dtype = np.promote_types(rewards.dtype, np.float32)  # Sums overflow float16.
     sums: Array = (rewards * weights).sum(axis=1).astype(dtype)
     return sums
-
-
-def _stops(arrays: CatalogArrays, rows: Array, extent: int) -> Array:
-    """The timestep after the `extent` of each timeslice's episode."""
-    episode_rows = checked_take(arrays.episode, rows)
-    stops = checked_take(arrays.episode_stop, episode_rows)
-    if extent == TO_LAST_STEP:
-        return stops
-    is_known = checked_take(arrays.next_obs_address, arrays.last_slice.take(episode_rows)) != 0
-    if extent == TO_FINAL_OBS:
-        stops += is_known
-    else:
-        stops -= ~is_known & (arrays.episode_end.take(episode_rows) != arrays.terminated)
-    return stops

@@ -194,9 +194,12 @@ class DrawableSteps:
             return ids, ids, np.zeros(len(ids), bool)
         positions = self._catalog.step_ids.find(ids)
         rows, timesteps = self._catalog.at_positions(np.maximum(positions, 0))
-        units, remainders = np.divmod(timesteps, self.stride)
-        is_inside = (self._first.take(rows) <= units) & (units < self._stop.take(rows))
-        return rows, timesteps, is_inside & (positions >= 0) & (remainders == 0)
+        units, is_drawable = timesteps, positions >= 0
+        if self.stride > 1:
+            units = timesteps // self.stride
+            is_drawable &= units * self.stride == timesteps
+        is_drawable &= (self._first.take(rows) <= units) & (units < self._stop.take(rows))
+        return rows, timesteps, is_drawable
 
     def id_ranges(self) -> tuple[Array, Array]:
         """The ids of all drawable steps, in the order of their ranks.

@@ -28,6 +28,7 @@ from diskreplay._util.arrays import NO_INDEXES, Array, objects
 from diskreplay._util.validation import listed
 from diskreplay.errors import UnknownError
 from diskreplay.kernels import spread
+from diskreplay.kernels.views import TO_LAST_STEP, TO_LAST_TRANSITION
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.episode_links import EpisodeLinks
 from diskreplay.read.id_map import IdMap
@@ -150,16 +151,15 @@ class LiveSteps:
         unknown. A terminal step stays even then, because nothing is learned from what follows it.
         """
         first = self._episodes.first.take(episode_rows)
-        stop = self._episodes.stop.take(episode_rows)
         if with_next_obs:
-            final_obs = self._final_obs_address(episode_rows)
-            if np.count_nonzero(final_obs) < len(final_obs):  # Quicker than `==` and `any`.
-                stop -= (final_obs == BLANK) & (self._episodes.end.take(episode_rows) != TERMINATED)
-        return first, stop
+            return first, kernels.episode_stops(self._arrays(), episode_rows, TO_LAST_TRANSITION)
+        return first, self._episodes.stop.take(episode_rows)
 
     def has_final_obs(self, episode_rows: Array) -> Array:
         """Whether the observation that each episode's last step led to is known."""
-        is_known: Array = self._final_obs_address(episode_rows) != BLANK
+        is_known: Array = (
+            self._slices.next_obs_address.take(self.last_slices(episode_rows)) != BLANK
+        )
         return is_known
 
     def are_terminated(self, episode_rows: Array) -> Array:
@@ -213,24 +213,7 @@ class LiveSteps:
 
     def locate(self, slice_rows: Array, timesteps: Array) -> Array:
         """The slice row that holds each live timestep, given any slice row of the same episode."""
-        rows, _, _ = self.around(slice_rows, timesteps, _ZERO_OFFSET, timesteps, timesteps + 1)
-        return rows.reshape(-1)
-
-    def around(
-        self, slice_rows: Array, timesteps: Array, offsets: Array, first: Array, stop: Array
-    ) -> tuple[Array, Array, Array]:
-        """Find the steps of the same episode at the given `offsets` from each step.
-
-        Each step has its own `first` and `stop`, within its episode's live timesteps. A timestep
-        outside of them is replaced by the nearest one inside.
-
-        Returns three arrays with a row for each step and a column for each offset: the slice rows,
-        the timesteps, and whether the timestep is the one asked for. From timestep 1, with the
-        offsets [-2, -1, 0] and `first` 0, the last two are [0, 0, 1] and [False, True, True].
-        """
-        slices = self._slices
-        links = slices.first, slices.stop, slices.previous, slices.next
-        return kernels.walk(links, slice_rows, timesteps, offsets, first, stop)
+        return self.windows(slice_rows, timesteps, _ZERO_OFFSET, TO_LAST_STEP, False)[1].reshape(-1)
 
     def windows(
         self, slice_rows: Array, timesteps: Array, offsets: Array, extent: int, blanks_padding: bool
@@ -254,18 +237,16 @@ class LiveSteps:
             self._arrays(), slice_rows, timesteps, gamma_powers, extent, frames, blanks_padding
         )
 
-    def next_obs_addresses(
-        self, slice_rows: Array, timesteps: Array, addresses: Array
-    ) -> tuple[Array, Array]:
+    def next_obs_addresses(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
         """Find the observation that each step led to. `addresses` are those of the steps.
 
         Returns the addresses at which to read the columns of `obs`, with `BLANK` for an unknown
-        observation; and the flat indexes of the steps that end a timeslice.
+        observation.
         """
         slices = self._slices
         return kernels.following(
             slices.stop, slices.next_obs_address, slice_rows, timesteps, addresses
-        )
+        )[0]
 
     def next_step_addresses(self, slice_rows: Array, timesteps: Array, addresses: Array) -> Array:
         """The address of the step after each one. `addresses` are those of the given steps.
@@ -442,10 +423,6 @@ class LiveSteps:
             episodes.end,
             TERMINATED,
         )
-
-    def _final_obs_address(self, episode_rows: Array) -> Array:
-        """The address of the observation that each episode's last step led to, or `BLANK`."""
-        return self._slices.next_obs_address.take(self._episodes.last_slice.take(episode_rows))
 
     def _live_ranges(self, slice_rows: Array) -> StepRanges:
         """The live steps of each of these timeslices."""

@@ -196,7 +196,7 @@ class Batcher:
         if self._batch_reader is None:  # The table has no columns, so this raises that it is empty.
             self.require_steps(drawable)
         slice_rows, timesteps, is_drawable = drawable.find(ids)
-        if not is_drawable.all():
+        if np.count_nonzero(is_drawable) < len(ids):  # Quicker than `all`.
             raise UnknownError(
                 f"This sampler cannot draw step {listed(ids[~is_drawable].tolist(), 5)}: it was "
                 "evicted, deleted or never added, or the view or `episodes` leaves it out. ids() "

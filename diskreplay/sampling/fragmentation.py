@@ -113,7 +113,7 @@ def _are_gaps_slight(steps: LiveSteps, before: Array, after: Array) -> Array:
     """
     last_slices, last_timesteps = steps.last_slices(before), steps.bounds(before)[1] - 1
     last_addresses = steps.addresses(last_slices, last_timesteps)
-    final_addresses, _ = steps.next_obs_addresses(last_slices, last_timesteps, last_addresses)
+    final_addresses = steps.next_obs_addresses(last_slices, last_timesteps, last_addresses)
     first_timesteps = steps.bounds(after)[0]
     first_slices = steps.locate(steps.last_slices(after), first_timesteps)
     first_addresses = steps.addresses(first_slices, first_timesteps)

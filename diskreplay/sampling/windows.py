@@ -172,7 +172,7 @@ class WindowPlan:
             for path in group.paths:
                 addresses_by_path[path] = addresses
             if group.next_paths:
-                next_addresses, _ = steps.next_obs_addresses(
+                next_addresses = steps.next_obs_addresses(
                     window_slices, window_timesteps, addresses
                 )
                 if needs_zeros:
@@ -230,7 +230,7 @@ class AcrossEpisodesPlan(WindowPlan):
         is_first[:, 0] = timesteps == 0
         addresses = next_addresses = steps.addresses(window_slices, window_timesteps)
         if columns.next_paths:
-            next_addresses, _ = steps.next_obs_addresses(window_slices, window_timesteps, addresses)
+            next_addresses = steps.next_obs_addresses(window_slices, window_timesteps, addresses)
         batch = columns.read_each(
             steps,
             dict.fromkeys(columns.paths, addresses),

@@ -94,7 +94,7 @@ def step_addresses(
     lasts = ranges.counts.cumsum() - 1
     next_obs_addresses[lasts] = steps.next_obs_addresses(
         ranges.slice_rows, ranges.first + ranges.counts - 1, addresses[lasts]
-    )[0]
+    )
     return addresses, next_obs_addresses
 
 

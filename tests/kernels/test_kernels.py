@@ -193,32 +193,6 @@ def test_following(compiled, random, count):
     refuse_forged(compiled, "following", arguments, rows)
 
 
-@given(seeds, counts, st.lists(st.integers(-30, 30), min_size=1, max_size=9))
-def test_walk(compiled, random, count, offsets):
-    # Three episodes of 20 steps, whose ranges of 4 take turns.
-    first, previous, later = np.arange(15) // 3 * 4, np.arange(15) - 3, np.arange(15) + 3
-    links = first, first + 4, np.maximum(previous, -1), np.where(later < 15, later, -1)
-    rows = random.integers(15, size=count)
-    timesteps = first[rows] + random.integers(4, size=count)
-    bounds = random.integers(timesteps + 1), random.integers(timesteps + 1, 21)
-    arguments = links, rows, timesteps, np.array(offsets), *bounds
-    found, reached, _ = agreed(compiled, "walk", *arguments)
-    assert np.array_equal(found, reached // 4 * 3 + rows[:, None] % 3)
-    refuse_forged(compiled, "walk", arguments, rows)
-    for link, forged in [
-        (2, 7),
-        (2, 14),
-        (3, 7),
-        (3, 0),
-        *((k, n) for k in (2, 3) for n in FORGED),
-    ]:
-        broken = copy.deepcopy(links)
-        broken[link][7] = forged
-        for module in (compiled, plain):
-            with pytest.raises(IndexError):
-                module.walk(broken, *map(np.array, ([7], [9], [-5, 5], [0], [20])))
-
-
 def catalog_and_steps(random, count):
     """Four episodes of 20 steps, whose timeslices of 4 take turns; and steps before their last.
 
@@ -238,6 +212,19 @@ def catalog_and_steps(random, count):
     return catalog, timesteps // 4 * 4 + drawn, timesteps
 
 
+@given(seeds, counts)
+def test_episode_stops(compiled, random, count):
+    catalog, episodes = catalog_and_steps(random, 0)[0], random.integers(4, size=count)
+    catalog.episode_stop[0], catalog.last_slice[0] = 0, -1
+    stops = {TO_LAST_TRANSITION: [0, 20, 19, 20], TO_LAST_STEP: [0, 20, 20, 20]}
+    for extent, expected in (stops | {TO_FINAL_OBS: [0, 21, 20, 20]}).items():
+        arguments = tuple(catalog), episodes, extent
+        assert agreed(compiled, "episode_stops", *arguments).tolist() == [
+            expected[n] for n in episodes
+        ]
+    refuse_forged(compiled, "episode_stops", arguments, episodes)
+
+
 @given(seeds, counts, st.lists(st.integers(-22, 22), min_size=1, max_size=9), st.booleans())
 def test_locate_windows(compiled, random, count, offsets, blanks):
     catalog, rows, timesteps = catalog_and_steps(random, count)
@@ -252,7 +239,27 @@ def test_locate_windows(compiled, random, count, offsets, blanks):
         assert np.array_equal(addresses, (100 * (episodes + 1) + reached) * (mask | (not blanks)))
     refuse_forged(compiled, "locate_windows", arguments, rows)
     last_step = tuple(catalog), *np.array([[19], [19]]), *arguments[3:]
-    refuse_forged(compiled, "locate_windows", last_step, catalog.episode, catalog.last_slice)
+    refuse_forged(compiled, "locate_windows", last_step, catalog.episode)
+
+
+@pytest.mark.parametrize(
+    ("array", "row", "forgeries"),
+    [
+        ("previous", 9, [9, 19, *FORGED]),
+        ("next", 9, [9, 0, *FORGED]),
+        ("last_slice", 1, [20, 2**62]),
+    ],
+)
+def test_forged_links_are_refused(compiled, array, row, forgeries):
+    catalog = catalog_and_steps(np.random.default_rng(0), 0)[0]
+    catalog.episode_first[:] = 0
+    step = tuple(catalog), np.array([9]), np.array([9])
+    for getattr(catalog, array)[row] in forgeries:
+        for module in (compiled, plain):
+            with pytest.raises(IndexError):
+                module.locate_windows(*step, np.array([-5, 5]), TO_FINAL_OBS, False)
+            with pytest.raises(IndexError):
+                module.locate_transitions(*step, np.ones(6), TO_LAST_TRANSITION, 6, False)
 
 
 @given(seeds, counts, st.sampled_from([1, 2, 3, 9, 30]), st.integers(1, 6), st.booleans())
