@@ -10,7 +10,7 @@ import numpy as np
 
 import diskreplay as dr
 from bench import peers, workloads
-from bench.timing import Result, against, race
+from bench.timing import Result, Work, against, race
 from bench.workloads import Columns
 
 _RANDOM = np.random.default_rng(0)
@@ -24,7 +24,7 @@ def views(folder: Path) -> Iterator[Result]:
     with dr.open(folder / "cheetah") as store:
         plain = workloads.warmed(dr.Sampler(store))
         ids = itertools.cycle(_RANDOM.choice(plain.ids(), (4000, 256)))
-        draws = {
+        draws: dict[str, Work] = {
             "with `n_step=3`": partial(dr.Sampler(store, dr.Transitions(n_step=3)).sample, 256),
             "of 4 frames": partial(dr.Sampler(store, dr.Transitions(frame_stack=4)).sample, 256),
             "with 2 observations and 16 actions": partial(dr.Sampler(store, chunking).sample, 256),
