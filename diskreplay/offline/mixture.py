@@ -1,26 +1,29 @@
 """`Mixture`."""
 
+import collections
 import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from diskreplay._runtime.locks import SignalSafeLock, reading
-from diskreplay._util import nested, validation
+from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
+from diskreplay.offline.mixture_joining import joined
 from diskreplay.sampling.batch_limits import MOST_PREFETCHED, batch_size
-from diskreplay.sampling.batch_reader import META
+from diskreplay.sampling.batch_reader import IDS, WEIGHTS
+from diskreplay.sampling.batcher import Batcher
+from diskreplay.sampling.read_ahead import Batch
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
-from diskreplay.segment.schema import REWARDS, check_priorities
+from diskreplay.segment.schema import check_priorities
 from diskreplay.segment.schema_changes import Generation, generation_of
+from diskreplay.store.handle import Handle
 
-# By source: the call that draws its rows.
-_Draws = Mapping[int, Callable[[], dict[str, Any]]]
-# Integers here are plain numbers, never pixels or the indexes of actions.
-_UNSCALED = (REWARDS, "returns_to_go", META)
+_SOURCES = "sources"
+# Given a source and its count of rows, draws those rows.
+_Draw = Callable[[int, int], Batch]
 
 
 class Mixture:
@@ -51,26 +54,34 @@ class Mixture:
             raise UsageError(
                 f"Each of the {len(self._samplers)} samplers needs a share, got {shares}."
             )
-        self._shares = sizes / sizes.sum()
-        self._owed = np.zeros(len(sizes))
+        self._set_up(self._samplers, sizes / sizes.sum(), np.zeros(len(sizes)))
+
+    def __getstate__(self) -> tuple[list[Sampler], Array, Array]:
+        return self._samplers, self._shares, self._owed
+
+    def __setstate__(self, state: tuple[list[Sampler], Array, Array]) -> None:
+        self._set_up(*state)
+
+    def _set_up(self, samplers: list[Sampler], shares: Array, owed: Array) -> None:
+        self._samplers, self._shares, self._owed = samplers, shares, owed
+        self._batchers = list(map(batcher_of, samplers))
+        self._has_weights = any(batcher.is_prioritized for batcher in self._batchers)
+        # A source without a share has no say in a batch. These lists have only the others.
+        self._sources: Array = shares.nonzero()[0]
+        self._source_names = [self._name_of(source) for source in self._sources]
+        self._shared_tables = _handles_of_shared_tables(self._batchers)
+        self._split = _Split(shares, 1)
         # Keeps other threads and `flush_on`'s handlers from between the samplers' calls.
         self._lock = SignalSafeLock()
 
-    @reading
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""
-        counts, owed = self._counts(batch_size("n", n))
-        while True:
-            checkpoints = [each.read(each.prepare_undo) for each in map(batcher_of, self._samplers)]
-            is_kept = False
-            try:
-                bases, batch = self._bases(), self._drawn(counts, beta)
-                if is_kept := self._bases() == bases:
-                    self._owed = owed
-                    return batch
-            finally:  # Or a shuffled sampler's epoch would skip those rows.
-                for put_back in () if is_kept else checkpoints:
-                    put_back()
+        n = batch_size("n", n)
+        if beta is not None:
+            if not self._has_weights:
+                self._batchers[0].require_priorities("beta")
+            beta = validation.real("beta", beta)
+        return self._lock.read(self._sample, n, beta)
 
     def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
         """Endless batches, as `Sampler.batches` gives them.
@@ -82,14 +93,21 @@ class Mixture:
         if not np.allclose(sizes, counts, rtol=0, atol=1e-9):
             validation.whole("prefetch", prefetch, 0, MOST_PREFETCHED)
             return (self.sample(n) for _ in itertools.count())
-        draws = {
-            source: self._samplers[source].batches(count, prefetch=prefetch).__next__
+        iterators = {
+            source: self._samplers[source].batches(count, prefetch=prefetch)
             for source, count in enumerate(counts.tolist())
             if count
         }
+
+        def take() -> Batch:
+            while True:
+                generations = self._generations()
+                batch = self._joined(counts, lambda source, _: next(iterators[source]))
+                if self._generations() == generations:
+                    return batch
+
         # The first is drawn as by `sample`, which puts all rows back if a source cannot draw.
-        take = partial(self._lock.read, self._joined_consistently, draws)
-        return (take() if k else self.sample(n) for k in itertools.count())
+        return (self._lock.read(take) if k else self.sample(n) for k in itertools.count())
 
     def __len__(self) -> int:
         """The steps that the samplers with a share can draw."""
@@ -99,93 +117,65 @@ class Mixture:
         """True even when it is empty."""
         return True
 
-    def _counts(self, n: int) -> tuple[Array, Array]:
-        """Each sampler's rows in the next batch, and what each is owed after that."""
-        counts = np.floor(n * self._shares + 1e-9).astype(np.int64)
-        owed = self._owed + n * self._shares - counts
-        turns = np.argsort(-np.where(n * self._shares > counts + 1e-9, owed, -np.inf))
-        odd_rows = turns[: n - counts.sum()]
-        counts[odd_rows] += 1
-        owed[odd_rows] -= 1
-        return counts, owed
+    def _sample(self, n: int, beta: float | None) -> Batch:
+        def draw(source: int, count: int) -> Batch:
+            batcher = self._batchers[source]
+            return batcher.read(batcher.sample_undoably, count, beta, undos)
 
-    def _drawn(self, counts: Array, beta: float | None) -> dict[str, Any]:
-        weighted = any(map(_is_prioritized, self._samplers))
-        return self._joined(
-            {
-                source: partial(
-                    each.sample,
-                    int(count),
-                    beta=beta if _is_prioritized(each) or not weighted else None,
-                )
-                for source, (each, count) in enumerate(zip(self._samplers, counts, strict=True))
-                if count
-            }
-        )
-
-    def _bases(self) -> list[Generation]:
-        """After a relabelling or a restore amid a draw, sources may disagree on a step's values."""
-        handles = [batcher_of(sampler).handle for sampler in self._samplers]
-        if len({(handle.location, handle.name) for handle in handles}) == len(handles):
-            return []
-        return [generation_of(handle.index, handle.name) for handle in handles]
-
-    def _joined_consistently(self, draws: _Draws) -> dict[str, Any]:
+        if self._split.size != n:
+            self._split = _Split(self._shares, n)
+        counts, owed = self._split.next_counts(self._owed)
         while True:
-            bases, batch = self._bases(), self._joined(draws)
-            if self._bases() == bases:
-                return batch
-
-    def _joined(self, draws: _Draws) -> dict[str, Any]:
-        weighted = any(map(_is_prioritized, self._samplers))
-        batches = {}
-        # A source that has no row this time still has its say in the keys and the dtypes.
-        for source in self._shares.nonzero()[0].tolist():
-            batcher = batcher_of(self._samplers[source])
+            undos: list[Callable[[], None]] = []
             try:
-                batch = draws[source]() if source in draws else batcher.read(batcher.empty_batch)
-            except (EmptyError, SchemaError) as error:
-                raise type(error)(f"In {self._called(source)}: {error}") from error
-            added = [
-                "sources",
-                *["weights"] * (weighted and not _is_prioritized(self._samplers[source])),
-            ]
-            if taken := [name for name in added if name in batch]:
-                raise SchemaError(
-                    f"A mixture adds {taken[0]!r} itself, but {self._called(source)} has it. Leave "
-                    "that column out."
-                )
-            batch["ids"], count = batch["ids"] * len(self._samplers) + source, len(batch["ids"])
-            if "step_ids" in batcher_of(self._samplers[source]).extras:
-                own = batch["step_ids"]
-                batch["step_ids"] = np.where(own < 0, own, own * len(self._samplers) + source)
-            ones = {"weights": np.ones(count, np.float32)} if weighted else {}
-            batches[source] = ones | batch | {"sources": np.full(count, source)}
-        self._refuse_differences(batches)
-        joined: dict[str, Any] = nested.joined(list(batches.values()), "The samplers' keys")
-        return joined
+                generations, batch = self._generations(), self._joined(counts, draw)
+                if self._generations() == generations:
+                    self._owed, undos = owed, []
+                    return batch
+            finally:  # Or a shuffled sampler's epoch would skip those rows.
+                for undo in reversed(undos):
+                    undo()
 
-    def _refuse_differences(self, batches: Mapping[int, dict[str, Any]]) -> None:
-        arrays = {source: _by_path(batch) for source, batch in batches.items()}
-        forms = {source: _forms(own) for source, own in arrays.items()}
-        # Sources whose arrays are alike need only one comparison.
-        distinct: list[int] = []
-        for source, own in forms.items():
-            if all(own != forms[other] for other in distinct):
-                distinct.append(source)
-        for first, second in itertools.combinations(distinct, 2):
-            for path in {**arrays[first], **arrays[second]}:
-                if difference := _difference(
-                    path, arrays[first].get(path), arrays[second].get(path)
-                ):
-                    in_first, in_second, remedy = difference
-                    raise SchemaError(
-                        f"The column {path!r} {in_first} in {self._called(first)}, but {in_second} "
-                        f"in {self._called(second)}. {remedy}"
-                    )
+    def _generations(self) -> list[Generation]:
+        """After a relabelling or a restore amid a draw, sources may disagree on a step's values."""
+        return [generation_of(handle.index, handle.name) for handle in self._shared_tables]
 
-    def _called(self, source: int) -> str:
-        handle = batcher_of(self._samplers[source]).handle
+    def _joined(self, counts: Array, draw: _Draw) -> Batch:
+        """Draw the rows that `counts` gives each source, and join them."""
+        batches = []
+        for source, count in enumerate(counts.tolist()):
+            if count or self._shares[source]:
+                batches.append(self._rows_of(source, count, draw))
+            else:
+                self._batchers[source].require_open()
+        batch: Batch = joined(batches, self._source_names)
+        batch[_SOURCES] = sources = self._sources.repeat(counts.take(self._sources))
+        batch[IDS] *= len(self._samplers)
+        batch[IDS] += sources
+        return batch
+
+    def _rows_of(self, source: int, count: int, draw: _Draw) -> Batch:
+        batcher = self._batchers[source]
+        try:
+            # A source that has no row this time still has its say in the keys and the dtypes.
+            batch = draw(source, count) if count else batcher.read(batcher.empty_batch)
+        except (EmptyError, SchemaError) as error:
+            raise type(error)(f"In {self._name_of(source)}: {error}") from error
+        lacks_weights = self._has_weights and not batcher.is_prioritized
+        if _SOURCES in batch or (lacks_weights and WEIGHTS in batch):
+            raise SchemaError(
+                f"A mixture adds {_SOURCES if _SOURCES in batch else WEIGHTS!r} itself, but "
+                f"{self._name_of(source)} has it. Leave that column out."
+            )
+        if lacks_weights:
+            batch[WEIGHTS] = np.ones(count, np.float32)
+        if "step_ids" in batcher.extras:
+            ids = batch["step_ids"]
+            batch["step_ids"] = np.where(ids < 0, ids, ids * len(self._samplers) + source)
+        return batch
+
+    def _name_of(self, source: int) -> str:
+        handle = self._batchers[source].handle
         return f"source {source} (table {handle.name!r} of {handle.location})"
 
     @reading
@@ -197,7 +187,7 @@ class Mixture:
         updates = [
             (sampler, steps[sources == source], values[sources == source])
             for source, sampler in enumerate(self._samplers)
-            if _is_prioritized(sampler)
+            if self._batchers[source].is_prioritized
         ]
         for sampler, *update in updates:
             batcher = batcher_of(sampler)
@@ -231,63 +221,50 @@ class Mixture:
         self._owed = owed
 
 
+class _Split:
+    """Divides batches of one `size` among the sources."""
+
+    def __init__(self, shares: Array, size: int) -> None:
+        self.size = size
+        self._exact = size * shares
+        self._whole = np.floor(self._exact + 1e-9).astype(np.int64)
+        self._odd_count = size - int(self._whole.sum())
+        # A source whose share is a whole number of rows comes last for an odd row.
+        self._handicaps = np.where(self._exact > self._whole + 1e-9, 0, np.inf)
+
+    def next_counts(self, owed: Array) -> tuple[Array, Array]:
+        """Given the rows that each source is owed, return its count, and what it is owed then."""
+        counts, owed = self._whole, owed + self._exact - self._whole
+        if self._odd_count:
+            turns = (self._handicaps - owed).argsort()[: self._odd_count]
+            odd_rows = np.bincount(turns, minlength=len(counts))
+            counts, owed = counts + odd_rows, owed - odd_rows
+        return counts, owed
+
+
 def samplers_of(mixture: Mixture) -> list[Sampler]:
     """The library's way in to a mixture."""
     return mixture._samplers  # noqa: SLF001
 
 
-def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> dict[str, Any]:
+def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> Batch:
     """A batch that depends only on `generator`, which also gives out the odd rows."""
+
+    def draw(source: int, count: int) -> Batch:
+        batcher = batcher_of(samplers_of(mixture)[source])
+        return batcher.read(batcher.draw_with, count, generator)
+
     ends = mixture._shares.cumsum()  # noqa: SLF001
-    counts = np.diff((n * (ends / ends[-1]) + generator.random()).astype(np.int64), prepend=0)
-    batchers = map(batcher_of, samplers_of(mixture))
-    draws = {
-        source: partial(each.read, each.draw_with, count, generator)
-        for source, (each, count) in enumerate(zip(batchers, counts.tolist(), strict=True))
-        if count
-    }
-    return mixture._joined(draws)  # noqa: SLF001
+    stops = (n * (ends / ends[-1]) + generator.random()).astype(np.int64)
+    counts = stops.copy()
+    counts[1:] -= stops[:-1]
+    return mixture._joined(counts, draw)  # noqa: SLF001
 
 
-def _by_path(node: Any, prefix: str = "") -> dict[str, Array]:
-    """Return a batch's arrays by path. It runs for every batch, so it does without `nested`."""
-    arrays = {}
-    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-        if isinstance(child, np.ndarray):
-            arrays[f"{prefix}{key}"] = child
-        elif child is not None:
-            arrays |= _by_path(child, f"{prefix}{key}/")
-    return arrays
-
-
-def _forms(arrays: Mapping[str, Array]) -> dict[str, object]:
-    return {path: (array.shape[1:], array.dtype) for path, array in arrays.items()}
-
-
-def _difference(path: str, first: Array | None, second: Array | None) -> tuple[str, ...]:
-    """Why two sources' arrays cannot be joined: words for each, and a remedy. Empty if they can."""
-    if first is None or second is None or first.shape[1:] != second.shape[1:]:
-        shapes = (
-            "is missing" if array is None else f"has the shape {array.shape[1:]}"
-            for array in (first, second)
-        )
-        return *shapes, "The samplers' keys must match: choose with `columns`."
-    if path.partition("/")[0] in _UNSCALED or _have_one_scale(first.dtype, second.dtype):
-        return ()
-    remedy = (
-        "Their scales may differ, as 255 and 1.0 do. Convert one with add_column(..., "
-        "replace=True), or leave it out with `columns`."
-    )
-    return f"is {first.dtype}", f"is {second.dtype}", remedy
-
-
-def _have_one_scale(first: np.dtype[Any], second: np.dtype[Any]) -> bool:
-    """Images of uint8 and of uint16 have not, and nor have integers and floats."""
-    kinds = {first.kind, second.kind}
-    if kinds == {"i", "u"}:
-        return np.promote_types(first, second).kind == "i"
-    return first == second or (len(kinds) == 1 and kinds != {"u"})
-
-
-def _is_prioritized(sampler: Sampler) -> bool:
-    return batcher_of(sampler).is_prioritized
+def _handles_of_shared_tables(batchers: Sequence[Batcher]) -> list[Handle]:
+    """Return the distinct handles of the tables that several sources draw from."""
+    by_table = collections.defaultdict(list)
+    for batcher in batchers:
+        by_table[batcher.handle.location, batcher.handle.name].append(batcher.handle)
+    shared = [handle for handles in by_table.values() if len(handles) > 1 for handle in handles]
+    return list(dict.fromkeys(shared))

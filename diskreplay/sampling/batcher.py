@@ -30,7 +30,7 @@ from diskreplay.sampling.loader_progress import LoaderRegistry
 from diskreplay.sampling.picker import PickedSteps
 from diskreplay.sampling.priorities.prioritized_picker import PrioritizedPicker
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.sampling.read_ahead import Batch, ReadAhead
+from diskreplay.sampling.read_ahead import Batch, ReadAhead, Undo
 from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Selector
 from diskreplay.sampling.step_list import StepList
@@ -282,11 +282,15 @@ class Batcher:
         """Raise if `update_priorities` would refuse these arguments. It changes nothing."""
         self.require_priorities("update_priorities").check(drawable.steps, ids, priorities)
 
-    def prepare_undo(self, drawable: DrawableSteps) -> Callable[[], None]:
-        """Return a function that undoes all draws from now on. It takes the lock itself."""
-        self.cancel_read_ahead()
+    def sample_undoably(
+        self, drawable: DrawableSteps, count: int, beta: float | None, undos: list[Undo]
+    ) -> Batch:
+        """Like `sample`, but first append to `undos` a function that puts the steps back."""
+        if self._read_ahead is not None:
+            self.cancel_read_ahead()
         undo = self.selector_state.prepare_undo()
-        return functools.partial(self.handle.store_reader.lock.run, undo)
+        undos.append(functools.partial(self.handle.store_reader.lock.run, undo))
+        return self._draw(drawable, count, beta)
 
     def read_ahead(self, previous: ReadAhead | None, count: int) -> ReadAhead:
         """Return the `ReadAhead` from which an iterator takes its next batch of `count` steps.

@@ -5,19 +5,27 @@ Two promises shape it:
 - Timing changes no batch. Each is drawn from the table as it was when `take` requested it.
 - No batch is skipped. If the user turns to another call, `cancel` undoes the draws of the batches
   that were not taken, so the sampler goes on as if they had never been read.
+
+Handing a batch over from a thread takes longer than a quick draw. So while draws are quick, `take`
+makes them itself, just as far ahead, which by the first promise changes no batch.
 """
 
 import collections
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from diskreplay._runtime import threads
 from diskreplay._runtime.locks import reentry_error
+from diskreplay.errors import DiskReplayError
 from diskreplay.read.store_reader import ReadPoint, StoreReader
 
 Batch = dict[str, Any]
 Undo = Callable[[], None]
+
+# About what a thread costs the caller for each batch, in starting it and in waiting for the GIL.
+_QUICK_SECONDS = 150e-6
 
 
 class ReadAhead:
@@ -25,8 +33,8 @@ class ReadAhead:
 
     The thread has the store reader's lock before `take` returns, and keeps it until it has drawn
     all requested batches. So the caller's next read or priority update comes after those draws.
-    Adds need not wait, because the thread does not see them. `take` itself holds no lock, so a
-    signal handler or a fork cannot find one held.
+    Adds need not wait, because the thread does not see them. `take` holds no lock while it
+    waits, so a signal handler or a fork cannot find one held.
 
     Args:
         store_reader: Supplies the lock, and the table as it was at each request.
@@ -51,6 +59,8 @@ class ReadAhead:
         # Whether a thread has the lock, and will check for further requests before it stops.
         self._is_working = False
         self._is_cancelled = False
+        # Whether the last draw was quick, and needed no chunk that the cache lacked.
+        self._was_quick = False
         self._waiter = threads.Waiter()
 
     @property
@@ -66,19 +76,14 @@ class ReadAhead:
         if self._lock.is_held_here():  # The thread could never get the lock.
             raise reentry_error()
         requested = self._taken + depth + 1
-        new_numbers = range(self._requested, requested)
-        self._read_points.update(dict.fromkeys(new_numbers, self._store_reader.latest_point()))
+        read_point = self._store_reader.latest_point()
+        for number in range(self._requested, requested):
+            self._read_points[number] = read_point
         self._requested = requested
-        if not self._is_working and not threads.start(lambda: self._lock.read(self._work)):
+        if self._was_quick and not self._is_working:
+            self._lock.read(self._work_here)
+        elif not self._wait_for_thread():
             return None
-        # A ready batch is not enough. The thread must also have the lock or have finished, or the
-        # caller's next update could overtake the draws that were just requested.
-        self._waiter.wait_until(
-            lambda: (
-                self._is_cancelled
-                or (self._ready and (self._is_working or self._drawn >= self._requested))
-            )
-        )
         try:
             _, batch = self._ready.popleft()
         except IndexError:  # Another thread or a signal handler has called `cancel`.
@@ -104,17 +109,46 @@ class ReadAhead:
             if undos:
                 undos[-1]()  # Undoing the oldest draw undoes the later ones too.
 
+    def _wait_for_thread(self) -> bool:
+        """Have a thread draw what is requested, and wait for a batch. False if none can start."""
+        if not self._is_working and not threads.start(lambda: self._lock.read(self._work)):
+            return False
+        # A ready batch is not enough. The thread must also have the lock or have finished, or the
+        # caller's next update could overtake the draws that were just requested.
+        self._waiter.wait_until(
+            lambda: (
+                self._is_cancelled
+                or (self._ready and (self._is_working or self._drawn >= self._requested))
+            )
+        )
+        return True
+
     def _work(self) -> None:
         """Draw the requested batches. This runs in the thread, with the lock."""
         while self._keep_working():
-            undo = self._prepare_undo()
-            read_point = self._read_points.pop(self._drawn)
-            try:
-                batch: Batch | BaseException = self._store_reader.read_at(read_point, self._draw)
-            except BaseException as error:  # `take` raises it when this batch's turn comes.
-                batch = error
-            self._ready.append((undo, batch))
-            self._drawn += 1
+            self._draw_next(BaseException)
+
+    def _work_here(self) -> None:
+        """Draw the requested batches in the caller's thread, with the lock.
+
+        What a signal handler raises belongs to no batch, and must not wait for one's turn.
+        """
+        while self._drawn < self._requested and not self._is_cancelled:
+            self._draw_next(DiskReplayError)
+
+    def _draw_next(self, queued_errors: type[BaseException]) -> None:
+        """Queue the next batch, or its error if that is one of `queued_errors`."""
+        cache, undo = self._store_reader.cache, self._prepare_undo()
+        read_point = self._read_points.pop(self._drawn)
+        decoded_chunks, started = cache.decoded_chunks, time.perf_counter()
+        try:
+            batch: Batch | BaseException = self._store_reader.read_at(read_point, self._draw)
+        except queued_errors as error:  # `take` raises it when this batch's turn comes.
+            batch = error
+        self._ready.append((undo, batch))
+        self._drawn += 1
+        is_in_time = time.perf_counter() - started < _QUICK_SECONDS
+        self._was_quick = is_in_time and cache.decoded_chunks == decoded_chunks
 
     def _keep_working(self) -> bool:
         """Decide whether the thread draws another batch, and wake a `take` that is waiting."""

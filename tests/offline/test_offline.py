@@ -174,6 +174,30 @@ def test_an_infinity_in_an_early_block_is_the_mean(store):
         assert column_stats(store)["x"].mean == np.inf
 
 
+def test_a_mixture_joins_nested_columns_by_name(store):
+    def sampler(name, obs, **options):
+        store.table(name).add_episode({"obs": obs})
+        return dr.Sampler(store.table(name), dr.Windows(1), **options)
+
+    first = sampler("first", {"a": ([1], [2]), "b": [3]})
+    batch = Mixture([first, sampler("second", {"b": [6], "a": ([4], [5])})]).sample(2)
+    columns = *batch["obs"]["a"], batch["obs"]["b"]
+    assert np.hstack(columns).tolist() == [[1, 2, 3], [4, 5, 6]]
+    parts = [sampler(name, ([1], [2]), columns=["obs/1"]) for name in ("third", "fourth")]
+    assert Mixture(parts).sample(2)["obs"][0] is None
+    for number, obs in enumerate([{"a": [4], "b": [6]}, {"a": ([4],), "b": [6]}, [7]]):
+        with pytest.raises(dr.SchemaError, match=r"'obs/a/\d' has the shape.*is missing in"):
+            Mixture([first, sampler(f"other {number}", obs)]).sample(2)
+
+
+def test_a_failed_mixture_puts_back_the_rows_of_a_sampler_that_it_has_twice(store):
+    store.add_episode(episode(range(9)))
+    twice, fresh = (dr.Sampler(store, selector=dr.Shuffled(), seed=0) for _ in range(2))
+    with pytest.raises(dr.EmptyError, match="In source 2"):
+        Mixture([twice, twice, dr.Sampler(store.table("online"))]).sample(6)
+    assert twice.sample(8)["ids"].tolist() == fresh.sample(8)["ids"].tolist()
+
+
 def two_sources(store, name, first, second):
     tables = store.table("first"), store.table("second")
     for table, value in zip(tables, (first, second), strict=True):

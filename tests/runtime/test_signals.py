@@ -316,9 +316,11 @@ def test_a_checkpoint_sees_only_flushed_steps_and_whole_calls(path):
             store.add_episode(episode(range(99)))
             drawing = mixture()
             whole = [drawing.state_dict(), drawing.sample(8) and drawing.state_dict()]
-            for point in range(0, 300, 20):
-                drawing = mixture()
-                signalling(point).run(lambda: drawing.sample(8))  # noqa: B023
+            for point in itertools.count(0, 15):
+                drawing, sweep = mixture(), signalling(point)
+                sweep.run(lambda: drawing.sample(8))  # noqa: B023
+                if point and not sweep.has_fired:  # The call has fewer points.
+                    break
                 assert states.pop() in whole
             for point in range(0, 100, 20):
                 signalling(point).run(lambda: store.add_episode(episode([0, 1])))

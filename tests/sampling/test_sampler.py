@@ -309,8 +309,9 @@ def _threads_in(file):
     return [stack for stack in stacks if any(frame.filename.endswith(file) for frame in stack)]
 
 
-def test_timing_changes_no_batch_that_is_read_ahead(tmp_path):
-    def run(name, pause):
+def test_timing_changes_no_batch_that_is_read_ahead(tmp_path, monkeypatch):
+    def run(name, pause, quick_seconds):
+        monkeypatch.setattr("diskreplay.sampling.read_ahead._QUICK_SECONDS", quick_seconds)
         with dr.open(tmp_path / name, "a", capacity=40, flush_every=None) as store:
             store.add(rows(range(30)))
             sampler, taken = dr.Sampler(store, selector=dr.Prioritized(), seed=0), []
@@ -321,7 +322,27 @@ def test_timing_changes_no_batch_that_is_read_ahead(tmp_path):
                 taken.append(batch)
             return ids_of(taken)
 
-    assert run("quick", 0) == run("slow", 0.002)
+    assert run("quick", 0, 0) == run("slow", 0.002, 0) == run("without threads", 0, 60)
+
+
+def test_quick_draws_need_no_thread_and_let_ctrl_c_through(filled, monkeypatch):
+    monkeypatch.setattr("diskreplay.sampling.read_ahead._QUICK_SECONDS", 60)
+    plain, ahead = (dr.Sampler(filled, selector=dr.Shuffled(), seed=2) for _ in range(2))
+    everything(plain)  # This fills the cache.
+    batches = ahead.batches(16)
+    taken = [next(batches)]
+    len(ahead)  # This waits for the thread.
+    with monkeypatch.context() as patch:
+        patch.setattr("diskreplay._runtime.threads.start", None)
+        taken += itertools.islice(batches, 5)
+        patch.setattr("diskreplay.sampling.batch_reader.BatchReader.read", _press_ctrl_c)
+        with pytest.raises(KeyboardInterrupt):
+            next(batches)
+    assert ids_of([*taken, ahead.sample(16)]) == ids_of(plain.sample(16) for _ in range(7))
+
+
+def _press_ctrl_c(*_):
+    raise KeyboardInterrupt
 
 
 def test_an_error_while_reading_ahead_reaches_the_caller(store):

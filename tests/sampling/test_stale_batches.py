@@ -8,6 +8,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.offline import Mixture
+from diskreplay.sampling.batcher import Batcher
 from tests.helpers import episode, everything
 
 
@@ -56,14 +57,14 @@ def test_the_next_batch_shows_an_edit(filled, edit, route):
 
 @pytest.mark.parametrize("call", ["sample", "batches"])
 def test_a_relabelling_between_two_sources_does_not_split_a_mixtures_batch(filled, path, call):
-    def sample(sampler, count, **options):
-        batch = real_sample(sampler, count, **options)
+    def read(*arguments):
+        batch = real_read(*arguments)
         while edits:
             edits.pop()(filled)
         return batch
 
-    real_sample, edits = dr.Sampler.sample, []
-    with dr.open(path, follow=0) as reader, mock.patch.object(dr.Sampler, "sample", sample):
+    real_read, edits = Batcher.read, []
+    with dr.open(path, follow=0) as reader, mock.patch.object(Batcher, "read", read):
         mixture = Mixture([dr.Sampler(reader), dr.Sampler(reader)])
         batches = mixture.batches(4, prefetch=0)
         next(batches)

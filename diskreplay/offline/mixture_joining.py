@@ -1,0 +1,92 @@
+"""Joins the batches of a `Mixture`'s sources, and refuses those that do not fit together."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diskreplay._util import nested
+from diskreplay._util.arrays import Array
+from diskreplay.errors import SchemaError
+from diskreplay.sampling.batch_reader import META
+from diskreplay.segment.schema import REWARDS
+
+# Integers here are plain numbers, never pixels or the indexes of actions.
+_UNSCALED = (REWARDS, "returns_to_go", META)
+
+
+def joined(parts: Sequence[Any], source_names: Sequence[str], keys: tuple[Any, ...] = ()) -> Any:
+    """Concatenate the sources' batches, or the parts of them to which `keys` lead.
+
+    Only parts that differ are compared in full. `source_names` are for the errors.
+    """
+    first = parts[0]
+    kind = type(first) if len(set(map(type, parts))) == 1 else None
+    if kind is np.ndarray:
+        try:
+            return np.concatenate(parts, casting="no")
+        except (TypeError, ValueError):  # Their dtypes or their shapes differ.
+            pass
+    elif kind is dict and len(set(map(tuple, parts))) == 1:  # The same keys, in the same order.
+        return {
+            key: joined(children, source_names, (*keys, key))
+            for key, children in zip(first, zip(*map(dict.values, parts), strict=True), strict=True)
+        }
+    elif kind is dict and all(part.keys() == first.keys() for part in parts):
+        return joined([{key: part[key] for key in first} for part in parts], source_names, keys)
+    elif kind is tuple and len(set(map(len, parts))) == 1:
+        members = enumerate(zip(*parts, strict=True))
+        return tuple(joined(children, source_names, (*keys, key)) for key, children in members)
+    elif kind is type(None):  # A tuple's member that was left out.
+        return None
+    _refuse_differences(parts, source_names, keys)
+    return nested.joined(parts, "The samplers' keys")
+
+
+def _refuse_differences(
+    parts: Sequence[Any], source_names: Sequence[str], keys: tuple[Any, ...]
+) -> None:
+    # Sources whose arrays are alike need only one comparison.
+    distinct: dict[object, tuple[str, dict[str, Array]]] = {}
+    for name, part in zip(source_names, parts, strict=True):
+        arrays = {
+            "/".join(map(str, (*keys, *leaf_keys))): leaf
+            for leaf_keys, leaf in nested.keyed_leaves(part)
+            if leaf is not None
+        }
+        forms = frozenset((path, array.shape[1:], array.dtype) for path, array in arrays.items())
+        distinct.setdefault(forms, (name, arrays))
+    for (first_name, first), (second_name, second) in itertools.combinations(distinct.values(), 2):
+        for path in first | second:
+            if difference := _difference(path, first.get(path), second.get(path)):
+                in_first, in_second, remedy = difference
+                raise SchemaError(
+                    f"The column {path!r} {in_first} in {first_name}, but {in_second} in "
+                    f"{second_name}. {remedy}"
+                )
+
+
+def _difference(path: str, first: Array | None, second: Array | None) -> tuple[str, ...]:
+    """Why two sources' arrays cannot be joined: words for each, and a remedy. Empty if they can."""
+    if first is None or second is None or first.shape[1:] != second.shape[1:]:
+        shapes = (
+            "is missing" if array is None else f"has the shape {array.shape[1:]}"
+            for array in (first, second)
+        )
+        return *shapes, "The samplers' keys must match: choose with `columns`."
+    if path.partition("/")[0] in _UNSCALED or _have_one_scale(first.dtype, second.dtype):
+        return ()
+    remedy = (
+        "Their scales may differ, as 255 and 1.0 do. Convert one with add_column(..., "
+        "replace=True), or leave it out with `columns`."
+    )
+    return f"is {first.dtype}", f"is {second.dtype}", remedy
+
+
+def _have_one_scale(first: np.dtype[Any], second: np.dtype[Any]) -> bool:
+    """Images of uint8 and of uint16 have not, and nor have integers and floats."""
+    kinds = {first.kind, second.kind}
+    if kinds == {"i", "u"}:
+        return np.promote_types(first, second).kind == "i"
+    return first == second or (len(kinds) == 1 and kinds != {"u"})
