@@ -1,7 +1,11 @@
 """Shuffled epochs, mixtures, and the datasets and adapters that training libraries draw through."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +14,7 @@ import numpy as np
 
 import diskreplay as dr
 from bench import peers, workloads
-from bench.timing import Result, Work, against, race
+from bench.timing import Result, Work, against, medians, race, seconds
 from bench.workloads import Columns
 from diskreplay.offline import Mixture
 
@@ -38,24 +42,27 @@ def epochs(folder: Path) -> Iterator[Result]:
 
 
 def mixtures(folder: Path) -> Iterator[Result]:
-    """Each source has episodes of its own."""
-    workloads.stored("cheetah", folder)
+    """Each source is a table of its own, with a part of the episodes."""
+    episodes = list(workloads.episodes(workloads.stored("cheetah", folder)))
     views: dict[str, tuple[int, Any]] = {
         "256 transitions": (_BATCH_SIZE, dr.Transitions()),
         "64 windows of 20": (64, dr.Windows(20)),
     }
-    with dr.open(folder / "cheetah") as store:
-        episode_ids = store.episodes()["id"]
-        for (work, (count, view)), sources in itertools.product(views.items(), (2, 20)):
-            plain = workloads.warmed(dr.Sampler(store, view))
-            parts = np.array_split(episode_ids, sources)
-            mixture = Mixture([dr.Sampler(store, view, episodes=part) for part in parts])
-            batch = mixture.sample(count)
-            peers.assert_equal(plain.get(batch["ids"] // sources), batch)
-            times = race(
-                {"ours": partial(mixture.sample, count), "plain": partial(plain.sample, count)}
-            )
-            yield from against(f"a `Mixture` of {sources}, {work}", times)
+    for sources in (2, 20):
+        path = folder / f"{sources} tables"
+        if not path.exists():
+            with dr.open(path, "a") as parts:
+                for number, episode in enumerate(episodes):
+                    parts.table(f"part{number % sources}").add_episode(episode)
+        with dr.open(folder / "cheetah") as whole, dr.open(path) as parts:
+            tables = [parts.table(f"part{source}") for source in range(sources)]
+            for work, (count, view) in views.items():
+                plain = workloads.warmed(dr.Sampler(whole, view))
+                mixture = Mixture([workloads.warmed(dr.Sampler(table, view)) for table in tables])
+                times = race(
+                    {"ours": partial(mixture.sample, count), "plain": partial(plain.sample, count)}
+                )
+                yield from against(f"a `Mixture` of {sources}, {work}", times)
 
 
 def loaders(folder: Path) -> Iterator[Result]:
@@ -138,6 +145,48 @@ def torchrl(folder: Path) -> Iterator[Result]:
             {"ours": partial(draw_and_update, ours), "TorchRL": partial(draw_and_update, theirs)}
         )
         yield from against("`SamplerStorage`, 256 prioritized, with update", times)
+
+
+def epoch_starts(folder: Path) -> Iterator[Result]:
+    """The first batch of a shuffled epoch, beside drawing a permutation of as many steps."""
+    from diskreplay.integrations.torch import BatchDataset
+
+    count, generator = 10_000_000, np.random.default_rng(0)
+    for length in (10, 1000):
+        path = folder / f"10M steps in episodes of {length}"
+        if not path.exists():
+            with dr.open(path, "a") as store:
+                rows = np.arange(count // 10)
+                for _ in range(10):
+                    store.add({"obs": rows, "terminateds": rows % length == length - 1})
+        with dr.open(path) as store:
+            sampler = dr.Sampler(store, selector=dr.Shuffled())
+            starts: dict[str, Callable[[], Any]] = {
+                "`epoch`": partial(sampler.epoch, _BATCH_SIZE),
+                "`BatchDataset`": BatchDataset(sampler, _BATCH_SIZE).__iter__,
+            }
+            timers = {name: partial(_time_of_first_batch, start) for name, start in starts.items()}
+            times = medians(
+                timers | {"peer": partial(seconds, partial(generator.permutation, count))}, 3
+            )
+        for name in starts:
+            work = f"the first batch of {name}, 10M steps in episodes of {length:,}"
+            yield Result(work, "`permutation`", times[name], times["peer"])
+
+
+def d3rlpy(folder: Path) -> Iterator[Result]:
+    """`DiskReplayBuffer` beside d3rlpy's own buffer, in a process with d3rlpy's old Gymnasium."""
+    workloads.stored("cheetah", folder)
+    command = [sys.executable, "-m", "bench.d3rlpy_peer", folder / "cheetah"]
+    paths = [str(workloads.CACHE / "d3rlpy"), *sys.path]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    for work, times in json.loads(output.splitlines()[-1]).items():
+        yield from against(f"`DiskReplayBuffer`, {work}", times)
+
+
+def _time_of_first_batch(start_epoch: Callable[[], Any]) -> float:
+    return seconds(lambda: next(start_epoch()))
 
 
 def _columns(folder: Path) -> Columns:
