@@ -3,7 +3,7 @@
 Each stack is checked against the one that a sampler will put together again.
 """
 
-from collections.abc import Callable
+import itertools
 from typing import Any
 
 import numpy as np
@@ -18,32 +18,32 @@ class FrameStacks:
 
     def __init__(self, size: int, axes: Any) -> None:
         self._size, self._axes = size, axes
-        # By environment: the stack that its open episode has led to.
-        self._awaited: dict[int, list[Array]] = {}
+        # The leaves of the last add's next stacks, and which environments' episodes ended there.
+        self._awaited: list[Array] = []
+        self._has_ended: Array | None = None
 
     def fill_of(self, obs: Any) -> str:
         """What these first stacks of episodes are padded with."""
         frames = list(nested.leaves(self._apart(obs)))
         return "edge" if any(each[:, :-1].any() for each in frames) else "zero"
 
-    def add(
-        self, obs: Any, next_obs: Any, ended: Array, fill: str, begin: Callable[[int], None]
-    ) -> tuple[Any, Any]:
-        """The newest frames of both. It calls `begin` for each environment that was reset."""
+    def add(self, obs: Any, next_obs: Any, ended: Array, fill: str) -> tuple[Any, Any, list[int]]:
+        """The newest frames of both, and the environments that were reset."""
         stacks = self._apart(obs), self._apart(next_obs)
-        before, after = (list(nested.leaves(each)) for each in stacks)
-        if not all(_same(a[:, 1:], b[:, :-1]) for a, b in zip(before, after, strict=True)):
+        before, after = (list(nested.leaves(tree)) for tree in stacks)
+        shifted = [leaf[:, 1:] for leaf in before], [leaf[:, :-1] for leaf in after]
+        if _differing_envs(*shifted).any():
             raise self._refusal("a next observation is not the observation with one more frame")
-        for env in range(len(ended)):
-            own, awaited = [each[env] for each in before], self._awaited.pop(env, None)
-            if awaited is None or not all(map(_same, own, awaited)):
-                if not all((e[:-1] == (e[-1] if fill == "edge" else 0)).all() for e in own):
-                    raise self._refusal(f"an episode's first stack does not have {fill} padding")
-                begin(env)
-            if not ended[env]:
-                self._awaited[env] = [each[env].copy() for each in after]
-        newest, next_newest = (nested.rows_of(each, np.s_[:, -1]) for each in stacks)
-        return newest, next_newest
+        was_reset = np.ones(len(ended), bool)
+        if self._has_ended is not None:
+            was_reset = self._has_ended | _differing_envs(before, self._awaited)
+        reset_envs = was_reset.nonzero()[0].tolist()
+        for env, leaf in itertools.product(reset_envs, before):
+            if not (leaf[env, :-1] == (leaf[env, -1] if fill == "edge" else 0)).all():
+                raise self._refusal(f"an episode's first stack does not have {fill} padding")
+        self._awaited, self._has_ended = [leaf.copy("K") for leaf in after], ended.copy()
+        newest, next_newest = (nested.rows_of(tree, np.s_[:, -1]) for tree in stacks)
+        return newest, next_newest, reset_envs
 
     def joined(self, stacks: Any) -> Any:
         """A sampler's stacks, as the environment gave them."""
@@ -76,5 +76,13 @@ class FrameStacks:
         )
 
 
-def _same(one: Array, other: Array) -> bool:
-    return np.array_equal(one, other, equal_nan=one.dtype.kind == "f")
+def _differing_envs(leaves: list[Array], other_leaves: list[Array]) -> Array:
+    """For each environment, whether any of its values differs. NaN equals NaN."""
+    differs = np.zeros(len(leaves[0]), bool)
+    for one, other in zip(leaves, other_leaves, strict=True):
+        unequal = one != other
+        if np.count_nonzero(unequal):
+            if one.dtype.kind == "f":
+                unequal &= ~(np.isnan(one) & np.isnan(other))
+            differs |= unequal.any(axis=tuple(range(1, unequal.ndim)))
+    return differs

@@ -37,6 +37,7 @@ from diskreplay.storage.locations import Location
 from diskreplay.store.store import Store
 
 if TYPE_CHECKING:
+    import torch
     from stable_baselines3 import her
     from stable_baselines3.common import buffers, preprocessing
     from stable_baselines3.common import off_policy_algorithm as off_policy
@@ -50,6 +51,7 @@ else:
             "common.preprocessing",
         )
     )
+    torch = extras.require("torch", "sb3")
 
 __all__ = ["DiskHerReplayBuffer", "DiskReplayBuffer"]
 
@@ -59,11 +61,12 @@ _STACKS = "frame_stack"
 _ROUNDING = 0.01
 # The attributes that a pickle leaves out, besides those that go with the store.
 _OF_THIS_PROCESS = (
-    "env", "_stacks", "_place", "_saved", "_folder", "_owner",
+    "env", "_stacks", "_action_spec", "_place", "_saved", "_folder", "_owner",
     "_run_id", "_checked_index", "_is_writing",
 )  # fmt: skip
 # The model's attribute for `Model.note`. SB3 saves and loads all of a model's attributes.
 _NOTE = "_diskreplay"
+_CPU = torch.device("cpu")
 
 # SB3 says so of any custom buffer, just before it makes one. These take n_steps from the model.
 warnings.filterwarnings(
@@ -165,18 +168,17 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         ended = np.asarray(done, bool)
         timed_out = np.zeros(self.n_envs, bool)
         if self.handle_timeout_termination:
-            for env in ended.nonzero()[0]:
+            for env in ended.nonzero()[0].tolist():
                 timed_out[env] = infos[env].get("TimeLimit.truncated", False)
         obs, next_obs = self._shaped(obs, self.n_envs), self._shaped(next_obs, self.n_envs)
-        restarted: list[int] = []
         if self._frame_stack > 1:
             fill = self._fill or self._stacks.fill_of(obs)
-            obs, next_obs = self._stacks.add(obs, next_obs, ended, fill, restarted.append)
-        actions = np.asarray(action, self._maybe_cast_dtype(self.action_space.dtype))
+            obs, next_obs, restarted = self._stacks.add(obs, next_obs, ended, fill)
+        action_dtype, action_shape = self._action_spec
         columns = {
             "obs": obs,
             "next_obs": next_obs,
-            "actions": actions.reshape(self.n_envs, self.action_dim),
+            "actions": np.asarray(action, action_dtype).reshape(self.n_envs, *action_shape),
             "rewards": np.asarray(reward, np.float32),
             "terminateds": ended ^ timed_out,
             "truncateds": timed_out,
@@ -191,7 +193,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             columns = _sb3_layout.as_recorded(columns, infos, self._layout)
         pos, full = (self.pos + 1) % self.buffer_size, self.full
         if self.n_envs == 1:
-            self.store.add_step({name: _first_row(each) for name, each in columns.items()})
+            self.store.add_step(_first_rows(columns))
         else:
             self.store.add_vector_step(columns)
         self.pos, self.full = pos, full or pos == 0
@@ -220,6 +222,12 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         is_dict = isinstance(self.obs_shape, dict)
         kind = buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples
         return kind(**self._tensors(arrays))
+
+    def to_torch(self, array: Array, copy: bool = True) -> Any:
+        """As SB3's, which takes three times as long to share an array's memory."""
+        if not copy and type(array) is np.ndarray and self.device == _CPU:
+            return torch.from_numpy(array)
+        return super().to_torch(array, copy)
 
     def close(self) -> None:
         """Flush, close the store, and let other runs have it. The next add begins new episodes."""
@@ -408,7 +416,7 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         is_ours = _sb3_layout.is_sb3s(schema, shape, self._action_spec, has_infos=has_infos)
         return None if is_ours else schema
 
-    @property
+    @cached_property
     def _action_spec(self) -> tuple[Any, tuple[int]]:
         return self._maybe_cast_dtype(self.action_space.dtype), (self.action_dim,)
 
@@ -480,26 +488,30 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
     def _tensors(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """`nested.mapped` without its checks, since this runs in every training step."""
         return {
-            name: self._tensors(each) if isinstance(each, dict) else self.to_torch(each, copy=False)
-            for name, each in arrays.items()
+            name: self._tensors(part) if isinstance(part, dict) else self.to_torch(part, copy=False)
+            for name, part in arrays.items()
         }
 
     def _shaped(self, obs: Any, count: int) -> Any:
-        def leaf(value: Any, space: Any, shape: tuple[int, ...]) -> Any:
-            array, shape = np.asarray(value, space.dtype), (count, *shape)
-            if array.shape != shape and not has_axes_of(array, shape):
-                raise SchemaError(
-                    f"Observations of the space {space} need the shape {shape}, got {array.shape}. "
-                    f"This buffer is for n_envs={self.n_envs}. "
-                    "For images, put VecTransposeImage inside VecNormalize."
-                )
-            return array.reshape(shape)
-
-        if isinstance(self.obs_shape, dict):
+        spaces, shapes = self.observation_space, self.obs_shape
+        if isinstance(shapes, dict):
             return {
-                k: leaf(obs[k], self.observation_space[k], s) for k, s in self.obs_shape.items()
+                name: self._shaped_leaf(obs[name], spaces[name], (count, *shape))
+                for name, shape in shapes.items()
             }
-        return leaf(obs, self.observation_space, self.obs_shape)
+        return self._shaped_leaf(obs, spaces, (count, *shapes))
+
+    def _shaped_leaf(self, value: Any, space: Any, shape: tuple[int, ...]) -> Array:
+        array = np.asarray(value, space.dtype)
+        if array.shape == shape:
+            return array
+        if not has_axes_of(array, shape):
+            raise SchemaError(
+                f"Observations of the space {space} need the shape {shape}, got {array.shape}. "
+                f"This buffer is for n_envs={self.n_envs}. "
+                "For images, put VecTransposeImage inside VecNormalize."
+            )
+        return array.reshape(shape)
 
 
 class DiskHerReplayBuffer(DiskReplayBuffer, her.HerReplayBuffer):
@@ -634,5 +646,8 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _first_row(column: Any) -> Any:
-    return {k: v[0] for k, v in column.items()} if isinstance(column, dict) else column[0]
+def _first_rows(columns: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _first_rows(part) if isinstance(part, dict) else part[0]
+        for name, part in columns.items()
+    }

@@ -29,6 +29,8 @@ which has the `next_obs` that ends the timeslice. If row 5 then arrives in lane 
 returns one more record of episode 1, with `first_step` 2 and `address` 6.
 """
 
+import functools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -283,11 +285,12 @@ def obs_discontinuities(
 
     A difference in any bit of any leaf counts. `columns` must have `next_obs`.
     """
-    differs = np.zeros(len(rows_after), bool)
+    by_leaf: list[Array] = []
     for path, next_column in schema.next_obs.items():
-        next_obs, obs = map(np.ascontiguousarray, (columns[next_column.path], columns[path]))
-        differs |= kernels.rows_differ(next_obs, rows_before, obs, rows_after)
-    return differs
+        next_obs = np.ascontiguousarray(columns[next_column.path])
+        obs = np.ascontiguousarray(columns[path])
+        by_leaf.append(kernels.rows_differ(next_obs, rows_before, obs, rows_after))
+    return functools.reduce(operator.or_, by_leaf)
 
 
 def add_rewards(schema: Schema, columns: Columns, rows: slice | Array, records: Array) -> None:
@@ -302,7 +305,7 @@ def add_rewards(schema: Schema, columns: Columns, rows: slice | Array, records: 
     with np.errstate(all="ignore"):
         if len(sums) > len(records):
             lengths = records["length"]
-            sums = np.add.reduceat(sums, lengths.cumsum() - lengths, dtype=np.float64)
+            sums = np.add.reduceat(sums, np.add.accumulate(lengths) - lengths, dtype=np.float64)
         if sums.ndim > 1:
             sums = sums.astype(np.float64).reshape(len(sums), -1).sum(axis=1)
         reward_sums += sums

@@ -143,32 +143,35 @@ class Column:
 
         The result may share memory with `value`. Raises SchemaError if the value does not fit.
         """
+        untyped: Any = value
+        layout = self.layout
         try:
-            return self._convert_rows(value)
+            if self.encoding != "raw":
+                return self._variable_rows(value)
+            has_right_dtype = type(value) is np.ndarray and untyped.dtype is layout.dtype
+            array: Array = untyped if has_right_dtype else numeric(self.label, value)
+            if not (shape := array.shape):
+                raise SchemaError(_no_time_axis_message(self.label))
+            count = shape[0]
+            if shape[1:] != layout.shape and count:
+                raise self._wrong_shape_error(shape[1:])
+            if count > fields.MOST_STEPS:
+                raise SchemaError(
+                    f"{self.label} has {count:,} rows, and one call takes at most "
+                    f"{fields.MOST_STEPS:,}. Pass them to add() in parts."
+                )
+            require_memory(count * layout.row_bytes)
+            return array if has_right_dtype else self._cast(array, one_step=False)
         except MemoryError as error:
             raise _out_of_memory_error(self.label, error) from error
 
-    def _convert_rows(self, value: object) -> Array:
-        if self.encoding != "raw":
-            if type(value) is EncodedJson and self.encoding == "json":
-                documents: Array = value.documents
-                return documents
-            items = _as_list(self.label, value)
-            return objects(map(self.row, items), len(items))
-        untyped: Any = value
-        has_right_dtype = type(value) is np.ndarray and untyped.dtype is self.layout.dtype
-        array: Array = untyped if has_right_dtype else numeric(self.label, value)
-        if array.ndim == 0:
-            raise SchemaError(_no_time_axis_message(self.label))
-        if array.shape[1:] != self.layout.shape and len(array):
-            raise self._wrong_shape_error(array.shape[1:])
-        if len(array) > fields.MOST_STEPS:
-            raise SchemaError(
-                f"{self.label} has {len(array):,} rows, and one call takes at most "
-                f"{fields.MOST_STEPS:,}. Pass them to add() in parts."
-            )
-        require_memory(len(array) * self.layout.row_bytes)
-        return array if has_right_dtype else self._cast(array, one_step=False)
+    def _variable_rows(self, value: object) -> Array:
+        """Like `rows`, for a column of text, JSON or bytes."""
+        if type(value) is EncodedJson and self.encoding == "json":
+            documents: Array = value.documents
+            return documents
+        items = _as_list(self.label, value)
+        return objects(map(self.row, items), len(items))
 
     def row(self, value: object) -> object:
         """Check one step's `value`, and return what to assign to a row of the column's array.

@@ -59,6 +59,7 @@ RECORD = np.dtype(
     ],
     align=True,
 )
+_OPAQUE_RECORD = np.dtype((np.void, RECORD.itemsize))
 
 
 def blank(count: int) -> Array:
@@ -70,7 +71,7 @@ def blank(count: int) -> Array:
 
 def as_bytes(records: Array) -> Array:
     """View each record as one opaque value, which NumPy copies far faster than field by field."""
-    return records.view(f"V{RECORD.itemsize}")
+    return records.view(_OPAQUE_RECORD)
 
 
 def joined(record_arrays: Sequence[Array]) -> Array:

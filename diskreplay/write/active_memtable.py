@@ -32,6 +32,7 @@ from diskreplay.segment import timeslices
 from diskreplay.segment.layout import Layout, raw_size
 from diskreplay.segment.schema import META, Columns, Schema
 from diskreplay.segment.schema_changes import Generation, generation_of
+from diskreplay.segment.timeslices import as_bytes
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import DraftLog, Log
 from diskreplay.write import ids
@@ -373,7 +374,7 @@ class ActiveMemtable:
         The steps, one timeslice after another, are the rows `row_order` of `columns`, or by default
         the first rows of `columns`.
         """
-        count = int(records["length"].sum())
+        count = np.add.reduce(records["length"]).item()
         steps = self.buffer.steps.extended(count)
         start, stop = steps.count - count, steps.count
         if row_order is None:
@@ -403,18 +404,20 @@ class ActiveMemtable:
             if column.path in columns:
                 slices.arrays[path][new_rows] = columns[column.path][records["slice_address"]]
 
-        stops = records["length"].cumsum()
+        lengths = records["length"]
         first_address = buffer.first_address + buffer.steps.count
-        records["address"] = stops - records["length"] + first_address
+        records["address"] = np.add.accumulate(lengths) - lengths + first_address
         first_slice_address = buffer.first_slice_address + buffer.slices.count
         records["slice_address"] = np.arange(
             first_slice_address, first_slice_address + len(records)
         )
         slices.arrays[META][new_rows] = metas
-        slices.arrays[RECORDS][new_rows] = records
+        as_bytes(slices.arrays[RECORDS])[new_rows] = as_bytes(records)
 
         # What the timeslices count against the capacity: items have costs, and a step counts 1.
-        cost = int(records["cost"].sum()) if schema.holds_items else stops.item(-1)
+        cost = steps.count - buffer.steps.count
+        if schema.holds_items:
+            cost = int(records["cost"].sum())
         self.buffer = buffer.with_rows(steps, slices, cost)
         meta_bytes = len(records) * len(metas) if isinstance(metas, str) else raw_size(metas)
         self.added_bytes += len(records) * self._slice_bytes + meta_bytes

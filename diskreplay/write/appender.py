@@ -81,16 +81,20 @@ class Appender(ActiveMemtable):
 
         records = self._new_records(last_rows, columns)
         records["episode_id"] = tail.episode_id
-        records["first_step"] = records["address"] + tail.length
-        records["reward_sum"] = records["reward_sum"].cumsum() + tail.reward_sum
-        records["jumps"][1:] = True
-        records["jumps"][0] = not self._follows_tail(tail, columns)
+        records["first_step"] = records["address"]
+        if len(records) > 1:
+            records["reward_sum"] = records["reward_sum"].cumsum()
+            records["jumps"][1:] = True
+        if continues_episode:
+            records["first_step"] += tail.length
+            records["reward_sum"] += tail.reward_sum
+            records["jumps"][0] = not self._follows_tail(tail, columns)
         flagged_end = cutting.end_flags(schema, columns, slice(count - 1, count)).item()
         default_end = timeslices.FINISHED if part.is_last else timeslices.OPEN
-        records["end"][-1] = flagged_end or default_end
+        records["end"][-1] = end = flagged_end or default_end
         self._buffer_timeslices(columns, records, tail.meta)
 
-        if records["end"][-1] == timeslices.OPEN:
+        if end == timeslices.OPEN:
             new_tail = self._tail_after(records, columns, tail.meta)
             self._tails = self._tails.with_changes({part.stream: new_tail})
         elif continues_episode:
@@ -264,10 +268,11 @@ class Appender(ActiveMemtable):
         """
         count = last_rows.item(-1) + 1
         records = timeslices.blank(len(last_rows))
-        records["address"][1:] = last_rows[:-1] + 1
+        first_rows, stops = records["address"], last_rows + 1
+        first_rows[1:] = stops[:-1]
         records["slice_address"] = last_rows
-        records["length"] = last_rows + 1 - records["address"]
-        records["first_id"] = records["address"] + self.step_ids.next
+        records["length"] = stops - first_rows
+        records["first_id"] = first_rows + self.step_ids.next
         records["has_next_obs"] = self.schema.has_next_obs(columns)
         cutting.add_rewards(self.schema, columns, slice(count), records)
         self.step_ids = self.step_ids.after(count)

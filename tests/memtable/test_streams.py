@@ -330,3 +330,15 @@ def test_a_rebuilt_index_gives_out_no_id_of_a_running_writers_lanes(store, path)
     store.close()
     with dr.open(path) as reader:
         assert len(set(dr.Sampler(reader, dr.Windows(1)).ids())) == 2018
+
+
+@pytest.mark.parametrize("later_steps", [0, 1, 2, 3, 4, 5])
+def test_an_episode_is_ended_however_long_ago_its_last_step_was_staged(store, later_steps):
+    store.add_vector_step(vector_step(0, 1024))
+    for t in range(1, 1 + later_steps):
+        store.add_vector_step(vector_step(t, 1024), skip=np.arange(1024) == 0)
+    store.begin_episode({"is_second": True}, stream=0)
+    store.add_vector_step(vector_step(1, 1024), skip=np.arange(1024) != 0)
+    episodes = store.episodes()
+    assert len(episodes["id"]) == 1025
+    assert episodes["meta"][episodes["id"].argmax()] == {"is_second": True}

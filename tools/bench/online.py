@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from bench.timing import Result, Work, against, medians, race, seconds
+from bench.timing import Result, Work, against, medians, seconds
 
 _RANDOM = np.random.default_rng(0)
 _EPISODE_STEPS = 1000
 _STACK = 4
 _RLLIB_CAPACITY = 20_000
+_RLLIB_TURNS = 100
 _ERRORS = _RANDOM.random(256) + 0.01
 
 
@@ -79,7 +80,7 @@ def _episode_loops(path: Path, steps: int) -> dict[str, float]:
 
     ours = DiskEpisodeReplayBuffer(_RLLIB_CAPACITY, path=path, alpha=0.6)
     theirs = PrioritizedEpisodeReplayBuffer(_RLLIB_CAPACITY, alpha=0.6)
-    times = race({"ours": turn(ours), "RLlib": turn(theirs)})
+    times = _long_race({"ours": turn(ours), "RLlib": turn(theirs)})
     ours.close()
     return times
 
@@ -109,12 +110,21 @@ def _batch_loops(path: Path, steps: int) -> dict[str, float]:
 
     theirs = MultiAgentPrioritizedReplayBuffer(_RLLIB_CAPACITY)
     with LocalReplayBuffer(1, 0, _RLLIB_CAPACITY, 256, path=path) as ours:
-        return race(
+        return _long_race(
             {
                 "ours": turn(ours.add_batch, ours.replay, ours),
                 "RLlib": turn(theirs.add, lambda: theirs.sample(256), theirs),
             }
         )
+
+
+def _long_race(contenders: dict[str, Work]) -> dict[str, float]:
+    """Rounds so long that each has its share of Python's garbage collections, which are slow."""
+
+    def timer(work: Work) -> Callable[[], float]:
+        return lambda: seconds(lambda: [work() for _ in range(_RLLIB_TURNS)]) / _RLLIB_TURNS
+
+    return medians({name: timer(work) for name, work in contenders.items()}, 4, skipped=1)
 
 
 def _sb3_loops(path: Path, space: Any, envs: int, capacity: int, count: int) -> dict[str, float]:
