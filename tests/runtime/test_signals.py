@@ -1,5 +1,6 @@
 """Real signals: `flush_on`, handlers that flush, forks beside threads, and the end of a program."""
 
+import itertools
 import signal
 import textwrap
 import threading
