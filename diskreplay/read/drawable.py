@@ -92,6 +92,7 @@ class DrawableSteps:
         stride: Only multiples of this are drawable timesteps.
         total: The number of drawable steps.
         revision: `steps.revision` at the last `update`; -1 before the first.
+        updates: How often `update` has run. A label can change the steps, but not the revision.
     """
 
     def __init__(
@@ -105,6 +106,7 @@ class DrawableSteps:
         self.stride = rule.stride
         self.total = 0
         self.revision = -1
+        self.updates = 0
         self._catalog = catalog
         self._rule = rule
         self._spanning_rule = rule if isinstance(rule, SpanningBounds) else None
@@ -129,6 +131,7 @@ class DrawableSteps:
         Args:
             relabelled: The rows of live episodes that the episode filter may now judge otherwise.
         """
+        self.updates += 1
         catalog, slices = self._catalog, self._catalog.slices
         # The slice rows whose intervals must be computed again; None for all.
         changed_rows: Array | None = None

@@ -31,15 +31,15 @@ class StepList:
         self.stride = stride
         self.starts: Array = np.append(0, id_ranges[1].cumsum())
         self.size = int(self.starts[-1])
-        # The drawable steps that the list was last compared with, and the revision at which the
-        # two were equal, if they were.
+        # The drawable steps that the list was last compared with, and their count of updates at
+        # that time if the two were equal.
         self._compared: tuple[weakref.ref[DrawableSteps], int | None] | None = None
 
     @classmethod
     def of(cls, drawable: DrawableSteps) -> Self:
         """Return the list of the steps that are drawable now."""
         steps = cls(drawable.id_ranges(), drawable.stride)
-        steps._compared = weakref.ref(drawable), drawable.revision
+        steps._compared = weakref.ref(drawable), drawable.updates
         return steps
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,5 +69,5 @@ class StepList:
             is_equal = drawable.total == self.size and all(
                 map(np.array_equal, drawable.id_ranges(), self.id_ranges)
             )
-            self._compared = weakref.ref(drawable), drawable.revision if is_equal else None
-        return self._compared[1] == drawable.revision
+            self._compared = weakref.ref(drawable), drawable.updates if is_equal else None
+        return self._compared[1] == drawable.updates

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import diskreplay as dr
@@ -47,8 +47,8 @@ def merge(store):
 def swap_groups(store):
     """As many steps as before have a share, but not the same ones."""
     ids = store.episodes()["id"]
-    store.update_meta(ids, {"group": "kept"})
-    store.update_meta(ids[len(ids) // 2 :][:1], {"group": "left out"})
+    groups = ["left out" if row == len(ids) // 2 else "kept" for row in range(len(ids))]
+    store.update_meta(ids, [{"group": group} for group in groups])
 
 
 CHANGES = {
@@ -74,6 +74,7 @@ SELECTORS = [
     selector=st.sampled_from(SELECTORS),
     size=st.integers(1, 7),
 )
+@example(changes=["nothing", "swap groups"], view=dr.Transitions(), selector=SELECTORS[2], size=7)
 @mock.patch("diskreplay.sampling.epoch._TURNS_AT_ONCE", 10)
 def test_an_epoch_skips_only_the_steps_that_are_gone(changes, view, selector, size):
     with (
