@@ -1,7 +1,7 @@
 """Statistics of whole columns, in bounded memory."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from diskreplay._util.arrays import Array, as_array
 from diskreplay.errors import EmptyError, SchemaError
 from diskreplay.kernels.blockwise import spread_in_blocks
 from diskreplay.offline.images import pixel_axes
-from diskreplay.offline.quantiles import exact_quantiles
+from diskreplay.offline.quantiles import Blocks, exact_quantiles
 from diskreplay.read.column_selection import ColumnSelection, column_names
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.paths import leaves, nest, part_at, shown_path
@@ -21,6 +21,8 @@ _VALUES_AT_ONCE = 1 << 20
 # More of lossy frames is read at once, so that groups are decoded side by side.
 _FRAME_BYTES_AT_ONCE = 32 << 20
 _SAMPLED_VALUES, _FEWEST_SAMPLED_ROWS, _MOST_SAMPLED_ROWS = 1 << 22, 64, 1 << 18
+# The elements of a step from which on its own axis is long enough.
+_NARROW_STEP = 256
 _NO_QUANTILES = np.zeros(0)
 
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
@@ -112,7 +114,7 @@ class RunningStats:
         if not self._seen:
             self._moments = _no_moments(rows.shape[1])
         with np.errstate(all="ignore"):
-            _accumulate(self._moments, rows)
+            _accumulate(self._moments, _by_element(rows))
         self._keep(rows, self._share)
         fitting = max(_SAMPLED_VALUES // rows.shape[1], _FEWEST_SAMPLED_ROWS)
         while self._sampled > min(fitting, _MOST_SAMPLED_ROWS):
@@ -261,34 +263,51 @@ def _of_runs(
         for addresses in spread_in_blocks(*runs, 1, size):
             (values,) = steps.scan([path], addresses)
             for block in np.split(values, range(rows, len(values), rows)):
-                yield block.reshape(len(block), -1) if pooled is None else _by_pixel(block, pooled)
+                yield _by_element(block) if pooled is None else _by_channel(block, pooled)
 
     kept = tuple(1 if axis in (pooled or ()) else size for axis, size in enumerate(shape))
-    return _of_blocks(blocks, kept, shares)
+    return _of_blocks(blocks, kept, dtype, shares)
 
 
-def _by_pixel(images: Array, axes: tuple[int, int]) -> Array:
-    """A row for each pixel. Each channel is contiguous, which makes its sums far quicker."""
+def _by_element(steps: Array) -> Array:
+    """A row for each element of a step. NumPy is quick only along a long, contiguous axis."""
+    rows = steps.reshape(len(steps), -1).T
+    return np.ascontiguousarray(rows) if len(rows) < _NARROW_STEP else rows
+
+
+def _by_channel(images: Array, axes: tuple[int, int]) -> Array:
+    """A contiguous row for each channel, with all pixels."""
     channels_first = np.moveaxis(images, (0, axes[0] + 1, axes[1] + 1), (-3, -2, -1))
-    return np.ascontiguousarray(channels_first).reshape(-1, math.prod(channels_first.shape[-3:])).T
+    return np.ascontiguousarray(channels_first).reshape(-1, math.prod(channels_first.shape[-3:]))
 
 
 def _of_blocks(
-    blocks: Callable[[], Iterator[Array]], shape: tuple[int, ...], shares: Array
+    blocks: Blocks, shape: tuple[int, ...], dtype: np.dtype[Any], shares: Array
 ) -> ColumnStats:
-    moments = _no_moments(math.prod(shape))
+    moments, length = _no_moments(math.prod(shape)), 0
     steps = moments[0]
     # A step of many values is taken in parts, which bounds the temporary arrays.
     parts = [slice(at, at + _VALUES_AT_ONCE) for at in range(0, len(steps), _VALUES_AT_ONCE)]
     with np.errstate(all="ignore"):
         for block in blocks():
+            length += block.shape[1]
             for part in parts:
-                _accumulate(moments[:, part], block[:, part])
+                _accumulate(moments[:, part], block[part])
         for part in parts:
             _finish(moments[:, part])
-        quantiles = exact_quantiles(blocks, steps, shares).reshape(len(shares), *shape)
+        narrowest = _narrowest(dtype, moments[3].min(), moments[4].max())
+        quantiles = exact_quantiles(blocks, narrowest, length, steps, shares)
     steps, mean, std, least, most = (each.reshape(shape) for each in moments)
-    return ColumnStats(steps, mean, std, least, most, quantiles)
+    return ColumnStats(steps, mean, std, least, most, quantiles.reshape(len(shares), *shape))
+
+
+def _narrowest(dtype: np.dtype[Any], least: float, most: float) -> np.dtype[Any]:
+    """A dtype that holds all values of this one from `least` to `most`."""
+    if dtype.kind in "iu":
+        for narrow in map(np.iinfo, ("u1", "i1", "u2", "i2", "u4", "i4")):
+            if narrow.min <= least and most <= narrow.max:
+                return narrow.dtype
+    return dtype
 
 
 def _no_moments(width: int) -> Array:
@@ -301,16 +320,22 @@ def _no_moments(width: int) -> Array:
 def _accumulate(moments: Array, block: Array) -> None:
     """Squares are summed around each block's own mean, so a large mean cancels nothing."""
     steps, mean, squares, least, most = moments
-    values, is_number = block.astype(np.float64), block == block
-    more = is_number.sum(axis=0)
-    own_mean = values.sum(axis=0, where=is_number) / np.maximum(more, 1)
-    own_squares = np.square(values - own_mean).sum(axis=0, where=is_number)
+    np.fmin(least, np.fmin.reduce(block, axis=1), out=least)
+    np.fmax(most, np.fmax.reduce(block, axis=1), out=most)
+    values, is_nan = block.astype(np.float64), block != block
+    has_nan = is_nan.any()
+    more = block.shape[1] - (is_nan.sum(axis=1) if has_nan else 0)
+    if has_nan:
+        values[is_nan] = 0
+    own_mean = values.sum(axis=1) / np.maximum(more, 1)
+    values -= own_mean[:, None]
+    if has_nan:
+        values[is_nan] = 0
+    own_squares = np.einsum("ij,ij->i", values, values)
     distance, share = own_mean - mean, more / np.maximum(steps + more, 1)
     squares += own_squares + distance**2 * steps * share
     mean += distance * share
     steps += more
-    np.fmin(least, np.fmin.reduce(values), out=least)
-    np.fmax(most, np.fmax.reduce(values), out=most)
 
 
 def _finish(moments: Array) -> None:

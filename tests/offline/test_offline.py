@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import diskreplay as dr
-from diskreplay.offline import Mixture, column_stats, select_episodes, split_episodes
+from diskreplay.offline import (
+    Mixture,
+    column_stats,
+    quantiles,
+    select_episodes,
+    split_episodes,
+    statistics,
+)
 from tests.helpers import episode, everything
 
 
@@ -51,6 +58,33 @@ def test_statistics_agree_with_numpy(case):
     assert found["text"] is None
     for ours, theirs in zip(found["a"], expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-9 * np.abs(np.nan_to_num(exact)).max())
+
+
+@given(
+    values=st.sampled_from(["?", "u1", "i1", "u2", "i4", "i8", "u8", "f2", "f4", "f8"]).flatmap(
+        lambda dtype: arrays(dtype, st.tuples(st.integers(1, 40), st.integers(1, 5)))
+    ),
+    most_sorted=st.sampled_from([0, 8, 30, 1000]),
+    counters=st.sampled_from([1, 1 << 14]),
+    narrow_step=st.sampled_from([0, 9]),
+)
+def test_quantiles_are_exact_after_any_passes(values, most_sorted, counters, narrow_step):
+    """Values have NaN, infinities and ties. With 41 rows, each share is one of them."""
+    values = np.resize(values, (41, values.shape[1]))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        dr.open(folder, "a") as store,
+        mock.patch.multiple(statistics, _VALUES_AT_ONCE=50, _NARROW_STEP=narrow_step),
+        mock.patch.multiple(quantiles, _MOST_SORTED=most_sorted, _MOST_CACHED_COUNTERS=counters),
+    ):
+        store.add_episode({"x": values})
+        got = column_stats(store, quantiles=[0.75, 0, 0.5, 1])["x"].quantiles
+    for element, column in zip(got.T, values.T, strict=True):
+        numbers = np.sort(column[column == column]).astype(np.float64)
+        if len(numbers) == len(column):
+            assert element.tolist() == numbers[[30, 0, 20, 40]].tolist()
+        elif len(numbers):
+            assert element[[1, 3]].tolist() == numbers[[0, -1]].tolist()
 
 
 def test_statistics_cover_only_live_steps_of_the_given_episodes(path):
