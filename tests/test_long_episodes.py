@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,6 +54,44 @@ def test_blocks_join_to_the_whole_episode(tmp_path_factory, lengths, capacity, n
             expected = steps(episode.timesteps.start, episode.timesteps.stop, next_obs=next_obs)
             assert plain(joined) == plain(store.episode(episode.id))
             assert plain(joined | {"truncateds": 0}) == plain(expected | {"truncateds": 0})
+
+
+@settings(max_examples=12)
+@given(
+    adds=st.lists(st.tuples(st.integers(0, 2), st.integers(1, 4), st.booleans()), min_size=1),
+    capacity=st.none() | st.integers(10, 60),
+    size=st.integers(1, 9),
+)
+def test_an_export_has_each_episode_whatever_its_blocks(tmp_path_factory, adds, capacity, size):
+    """Streams take turns, and an episode may lack its final observation."""
+    folder, row = tmp_path_factory.mktemp("export"), 0
+    with dr.open(folder / "store", "a", capacity=capacity) as store:
+        for stream, length, ends in adds:
+            flags = (np.arange(length) == length - 1) & ends
+            store.add(
+                steps(row, row := row + length, next_obs=stream > 0, truncateds=flags), stream
+            )
+    with blocks_of(size):
+        export_dataset(folder / "store", folder / "out.parquet")
+    table, start = pyarrow.parquet.read_table(folder / "out.parquet"), 0
+    for episode in held(folder / "store"):
+        rows = table[start : (start := start + len(episode["obs"]))].to_pydict()
+        assert rows["timestep"] == list(range(len(episode["obs"])))
+        assert json.loads(rows["episode_meta"][0])["finished"] == episode["finished"]
+        for name in episode.keys() - {"meta", "finished"}:
+            assert rows[name] == episode[name].tolist()
+        if "next_obs" not in episode:
+            np.testing.assert_equal(rows["next_obs"], [*rows["obs"][1:], np.nan])
+    assert start == len(table)
+
+
+def test_a_jump_is_exported_also_from_an_episode_without_its_final_obs(store, path, tmp_path):
+    store.add(steps(0, 2) | {"next_obs": np.array([1.0, 77])})
+    store.add(steps(2, 4, next_obs=False))
+    store.flush()
+    export_dataset(path, tmp_path / "out.parquet")
+    next_obs = pyarrow.parquet.read_table(tmp_path / "out.parquet")["next_obs"].to_pylist()
+    np.testing.assert_equal(next_obs, [1, 77, 3, np.nan])
 
 
 @pytest.fixture(scope="module", params=["final obs", "no final obs"])

@@ -6,14 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from diskreplay._util import nested
 from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.segment.column import to_json
 from diskreplay.segment.paths import Keys
-from diskreplay.segment.schema import INFOS, NEXT_OBS, OBS, Schema
+from diskreplay.segment.schema import INFOS, Schema
 
 # Formats that cannot hold dicts have the `infos` column as text under this name.
 INFOS_AS_TEXT = "infos_json"
@@ -25,19 +23,12 @@ _TUPLE_PART = re.compile(r"_index_(\d+)")
 
 
 def flat_episode(columns: Mapping[str, Any], schema: Schema) -> dict[str, Array]:
-    """What `Store.episode` gave, with the same paths for every episode of the table.
-
-    Where the final observation is unknown, the one before it is repeated.
-    """
+    """What `scanning.read_spans` gave, with the same paths for every episode of the table."""
     columns = dict(columns)
     if INFOS_AS_TEXT in columns:
         raise FormatError(f"The column name {INFOS_AS_TEXT!r} is needed for 'infos' as text.")
     if INFOS in columns and any(column.encoding == "json" for column in schema.columns.values()):
         columns = _converted(columns, INFOS, INFOS_AS_TEXT, partial(to_json, INFOS))
-    if OBS in columns and NEXT_OBS not in columns:
-        columns[NEXT_OBS] = nested.mapped(
-            lambda obs: None if obs is None else np.concatenate([obs[1:], obs[-1:]]), columns[OBS]
-        )
     leaves = flattened(columns)
     for name in filter(_UNSAFE_NAME.search, (key for path in leaves for key in path.split("/"))):
         raise FormatError(f"The column name {name!r} cannot be part of a path in another format.")

@@ -125,15 +125,12 @@ def _episodes(
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(pinned())
         version, origin = store.version, _origin(store)
-        for number, first, length, has_final_obs in zip(
-            *(listed[key].tolist() for key in ("id", "evicted", "length", "has_final_obs")),
-            strict=True,
-        ):
-            own = names if has_final_obs else [name for name in names if name != NEXT_OBS]
-            steps = range(first, first + length)
+        spans = np.stack([listed["id"], listed["evicted"], listed["evicted"] + listed["length"]])
+        for place, number in enumerate(listed["id"].tolist()):
+            span = spans[:, [place]]
             while True:
                 try:
-                    columns = handle_of(store).read(queries.episode, number, own, steps)
+                    columns, _ = handle_of(store).read(scanning.read_spans, *span, names)
                     break
                 except GoneError:
                     stack.close()

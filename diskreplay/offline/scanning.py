@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
+from diskreplay.kernels import spread
 from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import BLANK, LiveSteps
 from diskreplay.segment.paths import Keys, part_at, shown_path
@@ -61,8 +61,10 @@ class StoredEpisode:
     def read(self, start: int, stop: int, names: list[str] | None = None) -> dict[str, Any]:
         """These rows of `Store.episode`. Raises if they were evicted and are gone."""
         wanted = self.timesteps[start:stop]
-        read = partial(_with_packets, self.as_packets) if self.as_packets else queries.episode
-        return handle_of(self.store).read(read, self.id, names or self.names, wanted)
+        span = np.array([[self.id], [wanted.start], [wanted.stop]])
+        return handle_of(self.store).read(read_spans, *span, names or self.names, self.as_packets)[
+            0
+        ]
 
     def parts(self) -> list[Part]:
         """Its arrays, in the order in which `read` gives them."""
@@ -87,6 +89,14 @@ class StoredEpisode:
             yield start, min(start + self.rows_per_block, count)
 
 
+class Spans(NamedTuple):
+    """Span i is the rows from `starts[i]` up to `stops[i]` of a listing's episode `numbers[i]`."""
+
+    numbers: Array
+    starts: Array
+    stops: Array
+
+
 class Listing:
     """A table's live episodes, or some. `facts` is as `queries.episodes_with_extents` gives."""
 
@@ -99,6 +109,50 @@ class Listing:
     def __iter__(self) -> Iterator[StoredEpisode]:
         if len(self.facts["id"]):
             yield from _episodes(self._store, self.facts, self._as_packets)
+
+    def blocks(
+        self, names: list[str], as_packets: Sequence[str]
+    ) -> Iterator[tuple[Spans, dict[str, Any], Array]]:
+        """All steps, as `read_spans` gives them. A block takes in as many episodes as fit.
+
+        An episode is cut only at its `StoredEpisode.block_bounds`.
+        """
+        handle, facts = handle_of(self._store), self.facts
+        size = _rows_per_block(schema_of(self._store), handle.segments, as_packets)
+        for spans in _in_blocks(facts["length"], size):
+            ids, evicted = facts["id"][spans.numbers], facts["evicted"][spans.numbers]
+            bounds = evicted + spans.starts, evicted + spans.stops
+            yield spans, *handle.read(read_spans, ids, *bounds, names, as_packets)
+
+
+def read_spans(
+    steps: LiveSteps,
+    ids: Array,
+    first: Array,
+    stop: Array,
+    names: list[str],
+    as_packets: Sequence[str] = (),
+) -> tuple[dict[str, Any], Array]:
+    """The timesteps from `first` up to `stop` of distinct episodes, one episode after another.
+
+    Also returns whether each step's `next_obs` is known. If it is not, the step's `obs` stands in.
+    """
+    addresses, following = queries.span_addresses(steps, ids, first, stop)
+    has_next_obs = following != BLANK
+    following = np.where(has_next_obs, following, addresses)
+    return _columns(steps, names, addresses, following, as_packets), has_next_obs
+
+
+def _in_blocks(lengths: Array, size: int) -> Iterator[Spans]:
+    span_counts = -(-lengths // size)
+    numbers = np.repeat(np.arange(len(lengths)), span_counts)
+    starts = spread(np.zeros_like(lengths), span_counts, size)
+    stops = np.minimum(starts + size, lengths[numbers])
+    rows_before, first = np.append(0, (stops - starts).cumsum()), 0
+    while first < len(numbers):
+        last = int(rows_before.searchsorted(rows_before[first] + size, "right")) - 1
+        yield Spans(numbers[first:last], starts[first:last], stops[first:last])
+        first = last
 
 
 def find_episode(store: Store, episode_id: int) -> StoredEpisode:
@@ -130,23 +184,27 @@ def _episodes(
         )
 
 
-def _with_packets(
-    paths: Sequence[str], steps: LiveSteps, episode_id: int, names: list[str], timesteps: range
+def _columns(
+    steps: LiveSteps, names: list[str], addresses: Array, following: Array, packets: Sequence[str]
 ) -> dict[str, Any]:
-    addresses, following = queries.step_addresses(steps, episode_id, timesteps)
     selection = ColumnSelection.named(steps.schema, names)
-    found, next_found = (
-        steps.gather_each({path: where for path in own if path not in paths})
-        for own, where in ((selection.paths, addresses), (selection.next_paths, following))
+    wanted, next_wanted = (
+        {path: where for path in paths if path not in packets}
+        for paths, where in ((selection.paths, addresses), (selection.next_paths, following))
     )
+    if not packets:
+        return selection.read_each(steps, wanted, next_wanted)
+    arrays, next_arrays = steps.gather_each(wanted), steps.gather_each(next_wanted)
     # Where it is not the next row, a next observation is read alone, so that it needs no other.
     apart = np.flatnonzero(following != np.append(addresses[1:], BLANK))
-    for path in paths:
-        found[path] = steps.gather_to_copy(path, addresses)
+    for path in packets:
+        arrays[path] = steps.gather_to_copy(path, addresses)
         if path in selection.next_paths:
-            next_found[path] = np.roll(found[path], -1)
-            next_found[path][apart] = [steps.gather_to_copy(path, following[[n]])[0] for n in apart]
-    return selection.nested(found, next_found)
+            next_arrays[path] = np.roll(arrays[path], -1)
+            next_arrays[path][apart] = [
+                steps.gather_to_copy(path, following[[n]])[0] for n in apart
+            ]
+    return selection.nested(arrays, next_arrays)
 
 
 def _rows_per_block(schema: Schema, segments: Sequence[Segment], as_packets: Sequence[str]) -> int:

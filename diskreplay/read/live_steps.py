@@ -338,13 +338,15 @@ class LiveSteps:
             owners = owner_of_episode[slices.episode[rows]]
         return self._live_ranges(rows[np.lexsort((rows, owners))])
 
-    def step_ranges_between(self, episode_row: int, timesteps: range) -> StepRanges:
-        """The live steps of one episode from `timesteps.start` up to `timesteps.stop`."""
-        rows, first, counts = self.step_ranges(np.array([episode_row]))
-        stop = np.minimum(first + counts, timesteps.stop)
-        first = np.maximum(first, timesteps.start)
-        (inside,) = (first < stop).nonzero()
-        return StepRanges(rows[inside], first[inside], (stop - first)[inside])
+    def step_ranges_between(self, episode_rows: Array, first: Array, stop: Array) -> StepRanges:
+        """Like `step_ranges`, but only each episode's timesteps from `first` up to `stop`."""
+        rows, starts, counts = self.step_ranges(episode_rows)
+        episodes = self.episodes_of(rows)
+        owners = (np.diff(episodes, prepend=episodes[:1]) != 0).cumsum()
+        stops = np.minimum(starts + counts, stop.take(owners))
+        starts = np.maximum(starts, first.take(owners))
+        (inside,) = (starts < stops).nonzero()
+        return StepRanges(rows[inside], starts[inside], (stops - starts)[inside])
 
     def range_addresses(self, ranges: StepRanges) -> Array:
         """The addresses of all steps in the ranges, concatenated."""

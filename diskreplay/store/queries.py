@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay._util.arrays import Array
 from diskreplay.errors import UnknownError
 from diskreplay.read.column_selection import ColumnSelection
-from diskreplay.read.live_steps import BLANK, LiveSteps
+from diskreplay.read.live_steps import BLANK, LiveSteps, StepRanges
 from diskreplay.segment.missing_rewards import misnamed_reward
 from diskreplay.segment.paths import nest, shown_path
 from diskreplay.segment.schema import NEXT_OBS, Schema
@@ -81,13 +81,22 @@ def step_addresses(
 
     `timesteps` narrows that to some steps. A `next_obs` that is not known has the address `BLANK`.
     """
-    rows = steps.require_episodes(np.array([episode_id]))
-    first, stop = steps.bounds(rows)
-    live = range(first.item(), stop.item())
-    timesteps = live if timesteps is None else timesteps
-    if not live.start <= timesteps.start < timesteps.stop <= live.stop:
-        raise UnknownError(f"Episode {episode_id} has lost steps.")
-    ranges = steps.step_ranges_between(rows.item(), timesteps)
+    ids = np.array([episode_id])
+    if timesteps is None:
+        return _with_next_obs(steps, steps.step_ranges(steps.require_episodes(ids)))
+    return span_addresses(steps, ids, np.array([timesteps.start]), np.array([timesteps.stop]))
+
+
+def span_addresses(steps: LiveSteps, ids: Array, first: Array, stop: Array) -> tuple[Array, Array]:
+    """Like `step_addresses`, for the timesteps from `first` up to `stop` of distinct episodes."""
+    rows = steps.require_episodes(ids)
+    live_first, live_stop = steps.bounds(rows)
+    if len(lost := ids[(first < live_first) | (first >= stop) | (stop > live_stop)]):
+        raise UnknownError(f"Episode {lost[0]} has lost steps.")
+    return _with_next_obs(steps, steps.step_ranges_between(rows, first, stop))
+
+
+def _with_next_obs(steps: LiveSteps, ranges: StepRanges) -> tuple[Array, Array]:
     addresses = steps.range_addresses(ranges)
     # Within a timeslice, a step's `next_obs` is the next row. Only the last steps need a look-up.
     next_obs_addresses = addresses + 1

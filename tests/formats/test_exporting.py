@@ -219,3 +219,20 @@ def test_an_export_has_only_the_live_episodes_of_its_table(tmp_path, path, forma
     assert report["notes"] == ["Only table 'demos' was exported."]
     import_dataset(tmp_path / "out", path, table="copy")
     assert plain(held(path, "copy")) == plain(held(source, "demos"))
+
+
+def test_only_what_shrinks_is_compressed(store, path, tmp_path):
+    noise = np.random.default_rng(0).normal(size=(3001, 9)).astype(np.float32)
+    store.add_episode({"obs": np.zeros((3001, 8, 8), np.uint8), "actions": noise[1:]})
+    store.flush()
+    for suffix in ("npz", "h5", "zarr"):
+        export_dataset(path, tmp_path / f"a.{suffix}")
+    with np.load(tmp_path / "a.npz") as arrays:
+        assert [arrays.zip.getinfo(f"{n}.npy").compress_type for n in ("obs", "actions")] == [8, 0]
+        assert np.array_equal(arrays["actions"], noise[1:])
+    with h5py.File(tmp_path / "a.h5") as root:
+        assert [root[name].compression for name in ("observations", "actions")] == ["gzip", None]
+        assert np.array_equal(root["actions"], noise[1:])
+    group = zarr.open_group(tmp_path / "a.zarr/data", mode="r")
+    assert [len(group[name].compressors) for name in ("obs", "action")] == [1, 0]
+    assert np.array_equal(group["action"], noise[1:])

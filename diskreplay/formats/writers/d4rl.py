@@ -9,7 +9,7 @@ from diskreplay._util import extras
 from diskreplay.formats import hdf5
 from diskreplay.formats.columns import FLAT_NAMES, OWN_ATTRIBUTE, require
 from diskreplay.formats.flattening import unflattened
-from diskreplay.formats.writers.pieces import Export, chunk_shape, refuse_names, renamed
+from diskreplay.formats.writers.pieces import Export, chunk_shape, refuse_names, renamed, shrinks
 
 
 def write(export: Export, target: Path) -> None:
@@ -30,9 +30,12 @@ def write(export: Export, target: Path) -> None:
                 export.note("A step that is terminal and truncated was given no timeout.")
             leaves["truncateds"] = is_last & ~leaves["terminateds"]
             for path, leaf in renamed(leaves, FLAT_NAMES).items():
-                chunks = chunk_shape(leaf, stops[-1])
-                hdf5.write_rows(
-                    root, path, leaf, start, stops[-1], chunks=chunks, compression="gzip"
+                is_deflated = not start and shrinks(leaf)
+                layout = (
+                    {"chunks": chunk_shape(leaf, stops[-1]), "compression": "gzip"}
+                    if is_deflated
+                    else {}
                 )
+                hdf5.write_rows(root, path, leaf, start, stops[-1], **layout)
         root["episode_metas"] = json.dumps(export.listed["meta"].tolist())
         root.attrs[OWN_ATTRIBUTE] = json.dumps(export.own)

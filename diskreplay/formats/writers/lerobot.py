@@ -47,7 +47,8 @@ def write(export: Export, target: Path) -> None:
         export.note("This format does not mark unfinished episodes.")
     features = lerobot_features.of(export, fps)
     with contextlib.closing(_Files(target, features, fps, export)) as files:
-        pieces = export.pieces([each.column.path for each in features if each.takes_packets])
+        packets = [each.column.path for each in features if each.takes_packets]
+        pieces = export.pieces(packets, with_next_obs=False)
         episodes = itertools.groupby(pieces, lambda piece: piece.episode_id)
         files.write(own for _, own in episodes)
     info = {

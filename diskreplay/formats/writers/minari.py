@@ -37,7 +37,7 @@ def write(export: Export, target: Path) -> None:
     """The spaces are those that were recorded, or else the widest for the values."""
     dataset_id = _dataset_id(export.target)
     (file := target / "data/main_data.hdf5").parent.mkdir(parents=True)
-    pieces = export.pieces()
+    pieces = export.pieces(with_next_obs=True)
     first = next(pieces)
     require(columns := unflattened(first.leaves), "The table", "obs", "actions")
     with extras.require("h5py", "hdf5").File(file, "w", track_order=True) as root:

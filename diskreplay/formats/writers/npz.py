@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import tempfile
 import zipfile
@@ -15,6 +16,8 @@ from diskreplay.errors import FormatError
 from diskreplay.formats.columns import OWN_ATTRIBUTE
 from diskreplay.formats.writers import pieces
 from diskreplay.formats.writers.pieces import Export, Leaves, refuse_names
+
+_COPIED_BYTES = 1 << 18
 
 
 def write(export: Export, target: Path) -> None:
@@ -36,8 +39,11 @@ def write(export: Export, target: Path) -> None:
         add({"episode_ends": export.listed["length"].cumsum(), "episode_metas": metas})
         if export.own:
             add({OWN_ATTRIBUTE: np.array([json.dumps(export.own)], object)})
-        with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        with zipfile.ZipFile(target, "w", compresslevel=1) as archive:
             for path, spool in sorted(spools.items(), key=lambda each: each[1].is_text):
+                archive.compression = (
+                    zipfile.ZIP_DEFLATED if spool.shrinks() else zipfile.ZIP_STORED
+                )
                 with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
                     spool.write_npy(member)
 
@@ -54,12 +60,19 @@ class _Spool:
     def add(self, rows: Array) -> None:
         self._rows += len(rows)
         if not self.is_text:
-            self._file.write(rows.tobytes())
+            self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
             return
         if any(text.endswith("\0") for text in rows):
             raise FormatError("NumPy would drop the NUL at the end of a text. Export to Parquet.")
         self._width = max(self._width, max(map(len, rows)))
         self._file.write(json.dumps(rows.tolist()).encode() + b"\n")
+
+    def shrinks(self) -> bool:
+        def read(start: int, size: int) -> bytes:
+            self._file.seek(start)
+            return self._file.read(size)
+
+        return self.is_text or pieces.shrinks_at(self._file.seek(0, os.SEEK_END), read)
 
     def write_npy(self, member: IO[bytes]) -> None:
         dtype = np.dtype(f"<U{self._width}") if self.is_text else self._dtype
@@ -67,7 +80,7 @@ class _Spool:
         np.lib.format.write_array_header_1_0(member, header)
         self._file.seek(0)
         if not self.is_text:
-            shutil.copyfileobj(self._file, member)
+            shutil.copyfileobj(self._file, member, _COPIED_BYTES)
             return
         size = max(pieces.BLOCK_BYTES // dtype.itemsize, 1)
         for texts in map(json.loads, self._file):

@@ -8,7 +8,9 @@ import numpy as np
 
 from diskreplay._util import extras
 from diskreplay.formats.columns import OWN_ATTRIBUTE, OWN_META
-from diskreplay.formats.writers.pieces import EpisodePiece, Export, Leaves, joined, refuse_names
+from diskreplay.formats.writers.pieces import Export, Leaves, refuse_names, shrinks
+from diskreplay.kernels import spread
+from diskreplay.offline.scanning import Spans
 
 # Encoding takes some 16 bytes for each value that a column has in a row group.
 _VALUES_PER_GROUP = 1 << 22
@@ -19,7 +21,8 @@ def write(export: Export, target: Path) -> None:
     pyarrow, parquet = (extras.require(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
     with contextlib.ExitStack() as stack:
         writer = None
-        for _, leaves in joined(_with_places(piece, export) for piece in export.pieces()):
+        for spans, block in export.marked_blocks(with_next_obs=True):
+            leaves = _with_places(spans, block, export)
             arrays, fields = [], []
             for path, leaf in leaves.items():
                 flat = pyarrow.array(leaf.reshape(-1))
@@ -32,7 +35,9 @@ def write(export: Export, target: Path) -> None:
                 fields.append(pyarrow.field(path, arrays[-1].type, metadata=shape))
             schema = pyarrow.schema(fields, {OWN_ATTRIBUTE: json.dumps(export.own)})
             writer = writer or stack.enter_context(
-                parquet.ParquetWriter(target, schema, compression="zstd")
+                parquet.ParquetWriter(
+                    target, schema, compression="zstd", use_dictionary=_repetitive(leaves)
+                )
             )
             widest = max(leaf[:1].size for leaf in leaves.values())
             writer.write_table(
@@ -41,14 +46,25 @@ def write(export: Export, target: Path) -> None:
             )
 
 
-def _with_places(piece: EpisodePiece, export: Export) -> Leaves:
-    timesteps = np.arange(piece.rows.start, piece.rows.stop)
-    own = np.full(len(timesteps), "", object)
-    own[0] = "" if piece.rows.start else json.dumps(piece.own)
+def _repetitive(leaves: Leaves) -> list[str]:
+    """Parquet's paths of the columns that a dictionary makes smaller. It enlarges the others."""
+    return [
+        path if leaf.ndim == 1 else f"{path}.list.element"
+        for path, leaf in leaves.items()
+        if leaf.dtype.kind != "f" or shrinks(leaf)
+    ]
+
+
+def _with_places(spans: Spans, leaves: Leaves, export: Export) -> Leaves:
+    counts = spans.stops - spans.starts
+    timesteps = spread(spans.starts, counts)
+    about = np.full(len(timesteps), "", object)
+    beginning = spans.numbers[spans.starts == 0].tolist()
+    about[timesteps == 0] = [json.dumps(export.about(number)) for number in beginning]
     added = {
-        "episode_id": np.full(len(timesteps), piece.episode_id),
+        "episode_id": np.repeat(export.listed["id"][spans.numbers], counts),
         "timestep": timesteps,
-        OWN_META: own,
+        OWN_META: about,
     }
-    refuse_names(piece.leaves, *added)
-    return added | export.with_known_next_obs(piece)
+    refuse_names(leaves, *added)
+    return added | leaves

@@ -1,6 +1,7 @@
 """A table as the writers get it: in pieces of episodes, or in blocks of a bounded size."""
 
 import base64
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +15,15 @@ from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import HAS_NEXT_OBS
 from diskreplay.formats.flattening import flat_episode, flat_path, top_of
 from diskreplay.offline import redaction, scanning
+from diskreplay.offline.scanning import Spans
 from diskreplay.segment.paths import shown_path
 from diskreplay.store.store import Store
 
 BLOCK_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20
+# Each sample fills the window of deflate once.
+_SAMPLES, _SAMPLE_BYTES = 4, 1 << 15
+_MOST_DEFLATED_SHARE = 0.8
 _BLANKS = {"f": np.nan, "O": ""}
 # What Python takes for an array or a text, besides its values.
 _OBJECT_BYTES = 200
@@ -58,7 +63,8 @@ class Export:
         self.repeat_final_obs = repeat_final_obs
         # Where it will be. A writer is given another path, which then takes this one's place.
         self.target = target
-        self.listed = redaction.episodes(store, scanning.Listing(store, ids=ids).facts)
+        self._listing = scanning.Listing(store, ids=ids)
+        self.listed = redaction.episodes(store, self._listing.facts)
         self.attrs = redaction.table_attrs(store)
         self.schema = scanning.schema_of(store)
         self.all_have_final_obs = bool(self.listed["has_final_obs"].all())
@@ -72,8 +78,70 @@ class Export:
         """Tell the user, once, of something that the format cannot keep."""
         self.notes[text] = None
 
-    def pieces(self, as_packets: Sequence[str] = ()) -> Iterator[EpisodePiece]:
+    def pieces(
+        self, as_packets: Sequence[str] = (), *, with_next_obs: bool
+    ) -> Iterator[EpisodePiece]:
         """All steps. The lossy columns in `as_packets` are not decoded."""
+        for spans, leaves, _ in self._read(as_packets, with_next_obs=with_next_obs):
+            row = 0
+            for number, start, stop in zip(*(column.tolist() for column in spans), strict=True):
+                rows = slice(row, row := row + stop - start)
+                episode_id, length = (self.listed[key].item(number) for key in ("id", "length"))
+                own_leaves = {path: leaf[rows] for path, leaf in leaves.items()}
+                yield EpisodePiece(
+                    episode_id, length, slice(start, stop), own_leaves, self.about(number)
+                )
+
+    def about(self, number: int) -> dict[str, Any]:
+        """What formats have no place for, of the episode with this place in `listed`."""
+        return {
+            "meta": self.listed["meta"][number],
+            "finished": self.listed["finished"].item(number),
+            "has_final_obs": bool(self.schema.obs) and self.listed["has_final_obs"].item(number),
+        }
+
+    def blocks(self) -> Iterator[tuple[int, Leaves]]:
+        """For a flat format: blocks, each with the number of its first row.
+
+        They have next observations unless no episode has a final one.
+        """
+        if not self.listed["finished"].all():
+            self.note("This format does not mark unfinished episodes.")
+        start = 0
+        for spans, leaves in self.marked_blocks(with_next_obs=self.listed["has_final_obs"].any()):
+            yield start, leaves
+            start += int((spans.stops - spans.starts).sum())
+
+    def marked_blocks(self, *, with_next_obs: bool) -> Iterator[tuple[Spans, Leaves]]:
+        """If the table lacks a final observation, one more leaf marks the real next observations.
+
+        An unknown one is blank, so that no reader takes it for real. After a terminal step the one
+        before it stays, since learners multiply its value by 0, which would not cancel a NaN.
+        """
+        for spans, leaves, is_known in self._read((), with_next_obs=with_next_obs):
+            next_leaves = [leaf for path, leaf in leaves.items() if top_of(path) == "next_obs"]
+            if with_next_obs:
+                refuse_names(leaves, HAS_NEXT_OBS)
+            if next_leaves and not self.all_have_final_obs:
+                self.note(f"Where a final observation is unknown, {HAS_NEXT_OBS!r} is false.")
+                is_blank = ~is_known & (np.ravel(leaves.get("terminateds", False)) == 0)
+                for leaf in next_leaves:
+                    leaf[is_blank] = _BLANKS.get(leaf.dtype.kind, 0)
+                leaves[HAS_NEXT_OBS] = is_known
+            yield spans, leaves
+
+    def with_rewards_and_flags(self, leaves: Leaves) -> Leaves:
+        """For a format that needs them."""
+        length = len(next(iter(leaves.values())))
+        if "rewards" not in leaves:
+            self.note("The table has no rewards, so they were written as zeros.")
+        flags = {name: leaves.get(name, np.zeros(length)).reshape(-1) != 0 for name in FLAGS}
+        return {"rewards": np.zeros(length, np.float32)} | leaves | flags
+
+    def _read(
+        self, as_packets: Sequence[str], *, with_next_obs: bool
+    ) -> Iterator[tuple[Spans, Leaves, Array]]:
+        """The blocks of `Listing.blocks`, flat."""
         columns = [c for path, c in self.schema.columns.items() if path not in as_packets]
         binary = [c for c in columns if c.encoding == "bytes"]
         for note, own in {
@@ -84,57 +152,14 @@ class Export:
         }.items():
             if own:
                 self.note(note.format(validation.listed([shown_path(c.keys) for c in own])))
-        paths = {flat_path(c.keys) for c in binary}
-        paths |= {f"next_{path}" for path in paths if top_of(path) == "obs"}
-        listing = scanning.Listing(self.store, as_packets, self.listed["id"])
-        facts = redaction.episodes(self.store, listing.facts)
-        for episode, finished, meta in zip(listing, facts["finished"], facts["meta"], strict=True):
-            about = {
-                "meta": meta,
-                "finished": bool(finished),
-                "has_final_obs": episode.has_final_obs,
-            }
-            for start, stop in episode.block_bounds():
-                # Without stored next observations, the last row's is the `obs` of one more row.
-                read = episode.read(start, stop + (not episode.has_final_obs))
-                leaves = nested.rows_of(flat_episode(read, self.schema), slice(stop - start))
-                leaves |= {path: _in_base64(leaves[path]) for path in paths}
-                yield EpisodePiece(episode.id, len(episode), slice(start, stop), leaves, about)
-                self._progress(stop - start)
-
-    def blocks(self) -> Iterator[tuple[int, Leaves]]:
-        """For a flat format. It has next observations unless no episode has a final one."""
-        if not self.listed["finished"].all():
-            self.note("This format does not mark unfinished episodes.")
-        if self.listed["has_final_obs"].any():
-            return joined(map(self.with_known_next_obs, self.pieces()))
-        return joined(without(piece.leaves, ["next_obs"]) for piece in self.pieces())
-
-    def with_known_next_obs(self, piece: EpisodePiece) -> Leaves:
-        """Its leaves. If the table lacks a final observation, one more leaf marks the real ones.
-
-        An unknown one is blank, so that no reader takes it for real. After a terminal step the one
-        before it stays, since learners multiply its value by 0, which would not cancel a NaN.
-        """
-        refuse_names(piece.leaves, HAS_NEXT_OBS)
-        if self.all_have_final_obs or "next_obs" not in map(top_of, piece.leaves):
-            return piece.leaves
-        self.note(f"Where a final observation is unknown, {HAS_NEXT_OBS!r} is false.")
-        is_last = np.arange(piece.rows.start, piece.rows.stop) == piece.length - 1
-        leaves = piece.leaves | {HAS_NEXT_OBS: (is_known := ~is_last | piece.own["has_final_obs"])}
-        if not (is_known[-1] or leaves.get("terminateds", [False])[-1]):
-            for path in [path for path in leaves if top_of(path) == "next_obs"]:
-                leaves[path] = leaves[path].copy()
-                leaves[path][-1] = _BLANKS.get(leaves[path].dtype.kind, 0)
-        return leaves
-
-    def with_rewards_and_flags(self, leaves: Leaves) -> Leaves:
-        """For a format that needs them."""
-        length = len(next(iter(leaves.values())))
-        if "rewards" not in leaves:
-            self.note("The table has no rewards, so they were written as zeros.")
-        flags = {name: leaves.get(name, np.zeros(length)).reshape(-1) != 0 for name in FLAGS}
-        return {"rewards": np.zeros(length, np.float32)} | leaves | flags
+        paths, names = {flat_path(c.keys) for c in binary}, list(self.schema.tree)
+        if with_next_obs and self.schema.obs:
+            paths |= {f"next_{path}" for path in paths if top_of(path) == "obs"}
+            names.append("next_obs")
+        for spans, block, has_next_obs in self._listing.blocks(names, as_packets):
+            leaves = flat_episode(block, self.schema)
+            yield spans, leaves | {path: _in_base64(leaves[path]) for path in paths}, has_next_obs
+            self._progress(len(has_next_obs))
 
 
 def joined(pieces: Iterator[Leaves]) -> Iterator[tuple[int, Leaves]]:
@@ -151,14 +176,25 @@ def joined(pieces: Iterator[Leaves]) -> Iterator[tuple[int, Leaves]]:
         start += len(next(iter(block.values())))
 
 
+def shrinks(leaf: Array) -> bool:
+    """Whether deflating such rows saves enough to be worth its time. Measured floats seldom do."""
+    if leaf.dtype.kind == "O":
+        return True
+    data = np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
+    return shrinks_at(len(data), lambda start, size: data[start : start + size].tobytes())
+
+
+def shrinks_at(total: int, read: Callable[[int, int], bytes]) -> bool:
+    """Like `shrinks`, for `total` bytes, of which `read(start, size)` gives some."""
+    stride = max(-(-total // _SAMPLES), _SAMPLE_BYTES)
+    samples = [read(start, _SAMPLE_BYTES) for start in range(0, total, stride)]
+    deflated = sum(len(zlib.compress(sample, 1)) for sample in samples)
+    return deflated < _MOST_DEFLATED_SHARE * sum(map(len, samples))
+
+
 def chunk_shape(leaf: Array, total_rows: int) -> tuple[int, ...]:
     """Whole rows, so that a block of steps touches few chunks."""
     return int(np.clip(_CHUNK_BYTES * len(leaf) // _size(leaf), 1, total_rows)), *leaf.shape[1:]
-
-
-def without(leaves: Leaves, names: Collection[str]) -> Leaves:
-    """All but those under these top-level names."""
-    return {path: leaf for path, leaf in leaves.items() if top_of(path) not in names}
 
 
 def refuse_names(leaves: Collection[str], *names: str) -> None:

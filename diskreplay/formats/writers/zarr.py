@@ -14,7 +14,7 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import FormatError
 from diskreplay.formats.columns import OWN_ATTRIBUTE
 from diskreplay.formats.flattening import top_of
-from diskreplay.formats.writers.pieces import Export, chunk_shape, refuse_names
+from diskreplay.formats.writers.pieces import Export, chunk_shape, refuse_names, shrinks
 
 _LONGEST_ZARR_WAIT = 30.0
 _OBSERVED = {"obs": "", "next_obs": "next_"}
@@ -47,7 +47,7 @@ def write(export: Export, target: Path) -> None:
                 shape=(int(stops[-1]), *leaf.shape[1:]),
                 dtype=dtype,
                 chunks=chunk_shape(leaf, stops[-1]),
-                compressors=compressor,
+                compressors=compressor if shrinks(leaf) else None,
             )
         arrays[name][start : start + len(leaf)] = leaf
 
