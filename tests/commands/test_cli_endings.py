@@ -60,7 +60,8 @@ def signalled(where, number, *arguments, how="twice", **options):
 
 
 @pytest.fixture
-def filled(path):
+def filled(path, monkeypatch):
+    monkeypatch.setattr("diskreplay.offline.scanning._rows_per_block", lambda *_: 4)  # Two blocks.
     return fill(path, [episode(3), episode(4)])
 
 

@@ -32,6 +32,8 @@ def transitions(folder: Path) -> Iterator[Result]:
             rows = _RANDOM.integers(count, size=256)
             return {name: column.take(rows, axis=0) for name, column in columns.items()}
 
+        lance_take = peers.lance_take(columns, folder / "lance")
+        peers.assert_equal(ours.get(ids[::999]), lance_take(np.arange(count)[::999]))
         peers.assert_equal(ours.get(ids), columns)
         peers.assert_equal(ours.get(ids), cpprb.get_all_transitions())
         peers.assert_equal(ours.get(ids[(batch := torchrl.sample())["index"]]), batch.to_dict())
@@ -40,6 +42,7 @@ def transitions(folder: Path) -> Iterator[Result]:
                 "ours": lambda: ours.sample(256),
                 "cpprb": lambda: cpprb.sample(256),
                 "TorchRL": torchrl.sample,
+                "Lance": lambda: lance_take(np.sort(_RANDOM.integers(count, size=256))),
                 "take": take,
             }
         )

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,37 @@ def zarr_group(columns: Columns, folder: Path) -> Any:
         chunks, shards = (rows, *column.shape[1:]), (1 << 17, *column.shape[1:])
         group.create_array(name, data=column, chunks=chunks, shards=shards)
     return {name: group[name] for name in columns}
+
+
+def lance_take(columns: Columns, folder: Path) -> Callable[[Any], Columns]:
+    """Reads rows by Lance's `take`. A row is one packed struct, its form for random access.
+
+    That is four times as quick as plain columns. It holds no bits, so flags are bytes.
+    """
+    import lance
+    import pyarrow
+
+    fields = [
+        pyarrow.FixedSizeListArray.from_arrays(column.ravel(), column.shape[1])
+        if column.ndim > 1
+        else pyarrow.array(column.view(np.uint8) if column.dtype == bool else column)
+        for column in columns.values()
+    ]
+    steps = pyarrow.StructArray.from_arrays(fields, list(columns))
+    encoding = {"lance-encoding:packed": "true", "lance-encoding:structural-encoding": "fullzip"}
+    schema = pyarrow.schema([pyarrow.field("step", steps.type, metadata=encoding)])
+    dataset = lance.write_dataset(pyarrow.table([steps], schema=schema), folder)
+
+    def take(rows: Any) -> Columns:
+        taken = dataset.take(rows)["step"].combine_chunks().flatten()
+        return {
+            name: np.asarray(values.flatten() if column.ndim > 1 else values)
+            .view(column.dtype)
+            .reshape(-1, *column.shape[1:])
+            for (name, column), values in zip(columns.items(), taken, strict=True)
+        }
+
+    return take
 
 
 def minari_dataset(data: Columns, folder: Path) -> Any:
