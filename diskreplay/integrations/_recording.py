@@ -1,7 +1,7 @@
 """What the recorders of environments share."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,11 +73,12 @@ class Recording:
         # Where a table mixes environments, the episodes of the later ones say so themselves.
         self.own_meta = {} if is_same else {"env_id": env_id}
 
-    def begin(self, stream: int, users: Mapping[str, Any], **more: object) -> None:
-        """Finish the stream's episode, if it is open. The next has this meta, less what is None."""
+    def begin(self, streams: Iterable[int], users: Mapping[str, Any], **more: object) -> None:
+        """Finish the streams' open episodes. The next ones have this meta, less what is None."""
         given = {name: value for name, value in more.items() if value is not None}
         meta = {**given, **self.own_meta, **users}
-        self.handle.writer().end_episode(self.first_stream + stream, meta and as_json(meta, "meta"))
+        numbers = [self.first_stream + stream for stream in streams]
+        self.handle.writer().end_episodes(numbers, meta and as_json(meta, "meta"))
 
     def add(
         self, stream: int, obs: Any, action: Any, result: tuple[Any, ...], more: Mapping[str, Any]

@@ -72,7 +72,7 @@ class Recorder(gymnasium.Wrapper):
         """Reset the environment."""
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
-        self._recording.begin(0, self.meta, seed=seed, options=self._recording.redacted(options))
+        self._recording.begin([0], self.meta, seed=seed, options=self._recording.redacted(options))
         self._obs = self._recording.stored_obs(obs)
         return obs, info
 
@@ -87,7 +87,7 @@ class Recorder(gymnasium.Wrapper):
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         next_obs = recording.stored_obs(next_obs)
         if is_reset or obs is _UNKNOWN:
-            recording.begin(0, self.meta)
+            recording.begin([0], self.meta)
         else:
             infos = {"infos": encoded_info(info)} if self._has_infos else {}
             recording.add(0, obs, stored_action, (next_obs, reward, terminated, truncated), infos)
@@ -139,7 +139,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             places = sorted({*places, *_changed_rows(earlier, stored_obs, count)})
         own_options = self._recording.redacted(given or None)
         for place, seeds in zip(places, _seeds_of(base, seed, places), strict=True):
-            self._recording.begin(place, self.meta, **seeds, options=own_options)
+            self._recording.begin([place], self.meta, **seeds, options=own_options)
             self._is_resetting[place] = False
         if earlier is not _UNKNOWN or np.all(mask):
             self._obs = stored_obs
@@ -161,8 +161,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         else:
             self._add(obs, stored_actions, (new_obs, *result[1:]), ended)
             beginning = ended & bool(recording.own_meta or self.meta)
-        for place in beginning.nonzero()[0].tolist():
-            recording.begin(place, self.meta)
+        if places := beginning.nonzero()[0].tolist():
+            recording.begin(places, self.meta)
         self._obs, self._is_resetting = new_obs, ended & (self._mode == "NEXT_STEP")
         return result
 

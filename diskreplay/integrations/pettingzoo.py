@@ -109,7 +109,7 @@ class ParallelRecorder(utils.BaseParallelWrapper):
                 self._recordings[agent] = Recording(table, env_id, *spaces)
             recording = self._recordings[agent]
             if agent not in self._obs:
-                recording.begin(0, self.meta, agent=agent, **self._game)
+                recording.begin([0], self.meta, agent=agent, **self._game)
             self._obs[agent] = recording.stored_obs(observations[agent])
 
     def _table(self, name: str) -> Store:
@@ -128,5 +128,5 @@ class ParallelRecorder(utils.BaseParallelWrapper):
             self._leave(agent)
 
     def _leave(self, agent: Any) -> None:
-        self._recordings[agent].begin(0, {})
+        self._recordings[agent].begin([0], {})
         del self._obs[agent]

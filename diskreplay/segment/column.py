@@ -52,7 +52,7 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 @dataclass(slots=True)
 class EncodedJson:
-    """Input for a JSON column that `to_json` has encoded: one step's, or an array of several."""
+    """Input for a JSON column, encoded and within limits: one document, or an array of them."""
 
     documents: Any
 
@@ -347,14 +347,14 @@ def numeric(label: str, value: object) -> Array:
     return array
 
 
-def to_json(label: str, value: object, *, lenient: bool = False) -> str:
+def to_json(label: str, value: object, *, lenient: bool = False, depth: int = 0) -> str:
     """Return the JSON for a value made of dicts, lists, text and numbers. Arrays become lists.
 
-    See `json_values.in_json_types` for `lenient`.
+    See `json_values.in_json_types` for the options.
     """
     if type(value) is dict and not value:
         return "{}"
-    plain = json_values.in_json_types(label, value, lenient=lenient)
+    plain = json_values.in_json_types(label, value, lenient=lenient, depth=depth)
     try:
         document = _dumps(plain)
     except ValueError as error:

@@ -11,21 +11,29 @@ from diskreplay.errors import SchemaError
 from diskreplay.storage import fields
 
 # Readers parse and copy a value by recursion, and may already be deep in their own call stack.
-_DEEPEST = 100
+DEEPEST = 100
 # Values of these types are kept as they are, without a call of `convert`.
 _SCALAR_TYPES = frozenset({type(None), bool, int, float})
 # The fewest characters that an entry of a list or a dict takes: one digit and a comma.
 _ENTRY_CHARACTERS = 2
 
 
-def in_json_types(label: str, value: object, *, lenient: bool = False) -> Any:
+def in_json_types(label: str, value: object, *, lenient: bool = False, depth: int = 0) -> Any:
     """Return a copy of `value` that has only dicts, lists, text, numbers and None.
 
     Tuples, arrays and tensors become lists. If `lenient`, keys that are not text become text, and a
     value that JSON cannot hold becomes its repr. Otherwise both raise SchemaError. `label` names
-    the value in error messages.
+    the value in error messages. `depth` counts the lists and dicts that will be put around it.
     """
-    return _JsonConverter(label, lenient).convert(value, 0)
+    return _JsonConverter(label, lenient).convert(value, depth)
+
+
+def too_deep(label: str) -> SchemaError:
+    """Return the error for a value that lies within more than `DEEPEST` lists and dicts."""
+    return SchemaError(
+        f"{label} contains itself, or is nested too deeply: the most is {DEEPEST} levels. "
+        "Flatten it."
+    )
 
 
 def too_large(label: str) -> SchemaError:
@@ -51,11 +59,8 @@ class _JsonConverter:
 
     def convert(self, value: Any, depth: int) -> Any:
         """Return `value` in JSON's types. It lies within `depth` lists and dicts."""
-        if depth > _DEEPEST:
-            raise SchemaError(
-                f"{self._label} contains itself, or is nested too deeply: the most is {_DEEPEST} "
-                "levels. Flatten it."
-            )
+        if depth > DEEPEST:
+            raise too_deep(self._label)
         depth += 1
         if type(value) is dict:
             return self._convert_dict(value, depth)

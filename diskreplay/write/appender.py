@@ -17,6 +17,7 @@ In `add_episode` and `add_episodes` the episode goes on, and the later record ha
 stream, a discontinuity means that the environment was reset, and begins a new episode.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -225,11 +226,15 @@ class Appender(ActiveMemtable):
         arrays[STREAM][rows] = envs + first_stream if first_stream else envs
         self.added_bytes += count * self._staged_row_bytes + self._variable_bytes(columns)
 
-    def end_episode(self, stream: int, next_meta: str | None) -> None:
-        """Finish the stream's open episode, if it has one, and give its next episode `next_meta`.
+    def end_episodes(self, streams: Sequence[int], next_meta: str | None) -> None:
+        """Finish each stream's open episode, if it has one, and give its next episode `next_meta`.
 
         With None, a meta that is already waiting for the next episode stays.
         """
+        for stream in streams:
+            self._end_episode(stream, next_meta)
+
+    def _end_episode(self, stream: int, next_meta: str | None) -> None:
         if (row := self._last_staged_row(stream)) is not None:
             # The ending takes effect when the stage is cut into timeslices.
             self._endings = endings = self._endings.extended(1)

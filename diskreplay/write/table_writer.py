@@ -165,8 +165,12 @@ class TableWriter:
 
     def end_episode(self, stream: object, next_meta: Mapping[str, object] | None = None) -> None:
         """Finish the stream's open episode, if it has one, and give its next episode this meta."""
+        self.end_episodes([_stream_number(stream)], next_meta)
+
+    def end_episodes(self, streams: Sequence[int], next_meta: Mapping[str, object] | None) -> None:
+        """Like `end_episode` for each of these streams, which are given by their numbers."""
         json_meta = None if next_meta is None else to_json("meta", next_meta)
-        self.writer.add(self._end_episode, _stream_number(stream), json_meta)
+        self.writer.add(self._end_episodes, streams, json_meta)
 
     def regroup(self) -> None:
         """Close the stage if it has several streams, which puts its steps in their stored order.
@@ -290,15 +294,15 @@ class TableWriter:
                 )
         return columns
 
-    def _end_episode(self, stream: int, next_meta: str | None) -> None:
+    def _end_episodes(self, streams: Sequence[int], next_meta: str | None) -> None:
         if self.writer.log.index is not self._followed_index:
             self.follow_changes()
         if self.name in self.writer.pending.appenders:
             self.writer.change(
-                PendingWrites.update_appender, self.name, Appender.end_episode, stream, next_meta
+                PendingWrites.update_appender, self.name, Appender.end_episodes, streams, next_meta
             )
         elif next_meta is not None:
-            self._first_metas[stream] = next_meta
+            self._first_metas |= dict.fromkeys(streams, next_meta)
 
     # Creating the table
 

@@ -82,7 +82,13 @@ def test_entries_without_a_mask_belong_to_all_environments(store):
     ]
 
 
-def test_an_info_that_is_too_large_is_refused(store):
-    envs = Scripted([[({}, False)] * ENVS], {"frame": np.zeros((ENVS, 3 << 20), np.uint8)})
-    with pytest.raises(dr.SchemaError, match="infos=False"):
-        recorded_infos(store, envs, 1)
+def test_an_info_that_is_too_large_or_too_deep_is_refused(store):
+    text, endless = "x" * (3 << 20), {}
+    endless["again"] = endless
+    for shared, problem in (
+        ({"frame": np.zeros((ENVS, 3 << 20), np.uint8)}, "too long"),
+        ({"one": text, "other": text}, "too long"),
+        (endless, "too deeply"),
+    ):
+        with pytest.raises(dr.SchemaError, match=problem):
+            recorded_infos(store, Scripted([[({}, False)] * ENVS], shared), 1)
