@@ -1,7 +1,7 @@
 """A dataset for d3rlpy's `fit`, which stays on disk."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import lru_cache, reduce
 from operator import getitem
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -25,6 +25,9 @@ else:
     d3rlpy = extras.require("d3rlpy", "d3rlpy")
 
 __all__ = ["DiskReplayBuffer"]
+
+# The rewards to go of several transitions are read together, up to about this many.
+_REWARDS_AT_ONCE = 1 << 20
 
 
 class _Lazy(Sequence[Any]):
@@ -67,6 +70,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
             self._counts.cumsum(),
             (self._counts * is_finished).cumsum(),
         )
+        self._rows_at_once = max(_REWARDS_AT_ONCE // int(lengths.max()), 1)
         obs = column_names(obs, "obs") or []
         self._columns = [*obs, "actions", *{"rewards"} & store.schema.keys()]
         self._sampler = Sampler(
@@ -125,12 +129,12 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
             "rewards": _floats(batch.get("rewards", np.zeros(batch_size)), 1),
             "next_observations": self._observations(batch["next_obs"], 1, np.float32),
             "next_actions": _floats(batch["next_actions"], 1),
+            "terminals": _floats(is_terminal, 1),
         }
         return d3rlpy.dataset.TransitionMiniBatch(
             **found,
-            terminals=_floats(is_terminal, 1),
             intervals=np.ones((batch_size, 1), np.float32),
-            transitions=_Lazy(partial(self._transition, found, places, indexes), range(batch_size)),
+            transitions=self._transitions(found, places, indexes),
         )
 
     def sample_trajectory_batch(self, batch_size: int, length: int) -> Any:
@@ -200,18 +204,37 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
             bool(self._is_terminal[place]),
         )
 
-    def _transition(self, batch: dict[str, Any], places: Array, indexes: Array, row: int) -> Any:
+    def _transitions(self, batch: dict[str, Any], places: Array, indexes: Array) -> _Lazy:
         """Cal-QL asks for these, for the rest of each episode's rewards."""
-        own = {name[:-1]: _row(column, row) for name, column in batch.items()}
-        rewards = np.zeros(self._counts[places[row]] + 1)
-        if "rewards" in self._columns:
-            rewards = self._store.episode(self._ids[places[row]], ["rewards"])["rewards"]
-        return d3rlpy.dataset.Transition(
-            **own,
-            terminal=float(self._are_terminal(places[row], indexes[row])),
-            interval=1,
-            rewards_to_go=_floats(rewards[indexes[row] :], 1),
-        )
+
+        @lru_cache(1)
+        def rewards_from(first_row: int) -> list[Array]:
+            rows = slice(first_row, first_row + self._rows_at_once)
+            return self._rewards_to_go(places[rows], indexes[rows])
+
+        def transition(row: int) -> Any:
+            offset = row % self._rows_at_once
+            return d3rlpy.dataset.Transition(
+                observation=_row(batch["observations"], row),
+                action=batch["actions"][row],
+                reward=batch["rewards"][row],
+                next_observation=_row(batch["next_observations"], row),
+                next_action=batch["next_actions"][row],
+                terminal=batch["terminals"].item(row),
+                interval=1,
+                rewards_to_go=rewards_from(row - offset)[offset],
+            )
+
+        return _Lazy(transition, range(len(places)))
+
+    def _rewards_to_go(self, places: Array, indexes: Array) -> list[Array]:
+        """For each transition, its reward and those that follow in its episode."""
+        if "rewards" not in self._columns:
+            return [np.zeros((n, 1), np.float32) for n in self._counts[places] + 1 - indexes]
+        timesteps = self._first[places] + indexes
+        rewards, starts, stops = self._handle.read(_rewards_from, self._ids[places], timesteps)
+        rewards = _floats(rewards, 1)
+        return [rewards[start:stop] for start, stop in zip(starts, stops, strict=True)]
 
     def _action_space(self, first_actions: Array) -> tuple[Any, int]:
         """By the recorded space, or else as d3rlpy guesses: whole numbers are discrete."""
@@ -235,11 +258,28 @@ def _extents(steps: LiveSteps, ids: Array | None) -> tuple[Array, ...]:
     return steps.episode_ids(rows), first, stop - first, *ends
 
 
-def _step_ids(steps: LiveSteps, episode_ids: Array, timesteps: Array) -> Array:
+def _live_rows(steps: LiveSteps, episode_ids: Array, timesteps: Array) -> Array:
+    """The episode rows of these steps. Raises unless all of the steps are live."""
     rows = steps.require_episodes(episode_ids)
     first, stop = steps.bounds(rows)
     if ((timesteps < first) | (timesteps >= stop)).any():
         raise GoneError("Some of this dataset's steps have been evicted. Make a new one.")
+    return rows
+
+
+def _rewards_from(
+    steps: LiveSteps, episode_ids: Array, timesteps: Array
+) -> tuple[Array, list[int], list[int]]:
+    """The rewards of these steps' episodes, and each step's range in them, to its episode's end."""
+    rows, owners = np.unique(_live_rows(steps, episode_ids, timesteps), return_inverse=True)
+    (rewards,) = steps.gather(["rewards"], steps.range_addresses(steps.step_ranges(rows)))
+    first, stop = steps.bounds(rows)
+    stops = (stop - first).cumsum()[owners]
+    return rewards, (stops - stop[owners] + timesteps).tolist(), stops.tolist()
+
+
+def _step_ids(steps: LiveSteps, episode_ids: Array, timesteps: Array) -> Array:
+    rows = _live_rows(steps, episode_ids, timesteps)
     return steps.step_ids(steps.locate(steps.last_slices(rows), timesteps), timesteps)
 
 

@@ -48,6 +48,11 @@ class _Draw:
     ids: Array
     is_updated: bool = False
 
+    def has_all(self, indexes: Array) -> bool:
+        """Whether it drew each of these. One look rules most draws out."""
+        has_first = not len(indexes) or indexes[0] in self.indexes
+        return has_first and bool(np.isin(indexes, self.indexes).all())
+
     def ids_of(self, indexes: Array) -> Array:
         """-1 for an index that it lacks."""
         order = self.indexes.argsort()
@@ -199,11 +204,13 @@ class SamplerStorage(data.Storage):
     def _ids_meant_by(self, indexes: Array) -> Array:
         """Indexes from recent draws mean the steps that were drawn, wherever those are now."""
         recent, batcher = list(self._recent), batcher_of(self._sampler)
-        draws = [draw for draw in recent if np.array_equal(draw.indexes, indexes)][:1]
-        if not draws:
-            whole = [draw for draw in recent if np.isin(indexes, draw.indexes).all()]
-            draws = [draw for draw in whole if not draw.is_updated] or whole[:1]
-            draws = draws or [draw for draw in recent if not draw.is_updated]
+        for draw in recent:
+            if np.array_equal(draw.indexes, indexes):
+                draw.is_updated = True
+                return draw.ids
+        whole = [draw for draw in recent if draw.has_all(indexes)]
+        draws = [draw for draw in whole if not draw.is_updated] or whole[:1]
+        draws = draws or [draw for draw in recent if not draw.is_updated]
         ids = np.full(len(indexes), -1)
         for draw in draws:
             found = draw.ids_of(indexes)

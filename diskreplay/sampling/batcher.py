@@ -238,17 +238,14 @@ class Batcher:
 
     def at_ranks(self, drawable: DrawableSteps, ranks: Array) -> Batch:
         """Return the batch for the drawable steps of these ranks. See `ids_at`."""
-        return self.get(drawable, self.ids_at(drawable, ranks))
+        slice_rows, timesteps = _steps_at(drawable, ranks)
+        if self._batch_reader is None:  # The table has no columns, so this raises that it is empty.
+            self.require_steps(drawable)
+        return self._read_given(drawable, slice_rows, timesteps, None)
 
     def ids_at(self, drawable: DrawableSteps, ranks: Array) -> Array:
         """Return the ids of the drawable steps of these ranks: 0 is the oldest, -1 the newest."""
-        out_of_range = ranks[(ranks < -drawable.total) | (ranks >= drawable.total)]
-        if len(out_of_range):
-            raise IndexError(
-                f"{drawable.total:,} steps can be drawn, got the index {out_of_range[0]}."
-            )
-        slice_rows, timesteps = drawable.at_ranks(ranks % max(drawable.total, 1))
-        return drawable.steps.step_ids(slice_rows, timesteps)
+        return drawable.steps.step_ids(*_steps_at(drawable, ranks))
 
     def next_epoch_batch(
         self, drawable: DrawableSteps, epoch: Epoch, count: int, generator: Generator
@@ -420,3 +417,11 @@ class Batcher:
             batch[WEIGHTS] = priorities.weights(positions, beta).astype(np.float32)
         self.counts["batches"] += 1
         return batch
+
+
+def _steps_at(drawable: DrawableSteps, ranks: Array) -> tuple[Array, Array]:
+    """Return the slice rows and timesteps at a user's ranks, which may count from the end."""
+    out_of_range = ranks[(ranks < -drawable.total) | (ranks >= drawable.total)]
+    if len(out_of_range):
+        raise IndexError(f"{drawable.total:,} steps can be drawn, got the index {out_of_range[0]}.")
+    return drawable.at_ranks(ranks % max(drawable.total, 1))

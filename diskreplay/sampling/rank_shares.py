@@ -50,6 +50,8 @@ class RankShare(NamedTuple):
 
     def sizes_of_all_ranks(self, first_units: Array, counts: Array) -> Array:
         """Return, by rank, how many units of these ranges each rank owns."""
+        if self.world_size == 1:
+            return np.array([counts.sum()])
         sizes: Array = self._owned_below(first_units + counts) - self._owned_below(first_units)
         return sizes
 

@@ -75,6 +75,24 @@ def test_batches_are_those_of_its_own_dataset(store, path):
     assert run(code, path) == [50, 50]
 
 
+def test_rewards_to_go_are_right_in_blocks_and_after_an_eviction(store, path):
+    store.add_episode({"obs": np.arange(41.0), "actions": np.ones(40) / 2, "rewards": range(40)})
+    store.flush()
+    code = """
+        d3rlpy_adapter = sys.modules[DiskReplayBuffer.__module__]
+        d3rlpy_adapter._REWARDS_AT_ONCE = 120
+        writer = dr.open(sys.argv[1], "a")
+        np.random.seed(1)
+        batch = DiskReplayBuffer(writer).sample_transition_batch(7)
+        firsts = batch.rewards.ravel().astype(int).tolist()
+        writer.resize(40 - min(firsts))
+        rewards = [step.rewards_to_go.ravel().tolist() for step in batch.transitions]
+        print(json.dumps([firsts, rewards, len(writer)]))
+    """
+    firsts, rewards, live = run(code, path, prelude=PRELUDE)
+    assert (rewards, live < 40) == ([list(range(first, 40)) for first in firsts], True)
+
+
 def test_parts_come_in_the_given_order_and_rewards_of_another_name_are_refused(store, path):
     fill(store, is_nested=True)
     store.table("other").add_episode({"obs": [0, 1], "actions": [0, 0], "reward": [1, 1]})
