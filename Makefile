@@ -72,6 +72,7 @@ bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
 	test -x .cache/minio/bin/minio || tools/servers/install-minio.sh
 	test -e .cache/lerobot/ready || tools/servers/install-lerobot.sh
+	test -e .cache/d3rlpy/ready || tools/servers/install-d3rlpy.sh .venv-bench/bin/python
 	.venv-bench/bin/python -m bench $(BENCH)
 
 $(VENV)/.has-package: pyproject.toml tools/build_kernels.py $(wildcard diskreplay/*/*.pyx diskreplay/*/*.pxi)

@@ -131,7 +131,9 @@ class Sampler:
         return self._batcher.read(self._batcher.sample, n, beta)
 
     def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
-        """Endless batches of `n` steps, of which a thread reads `prefetch` ahead.
+        """Endless batches of `n` steps, of which `prefetch` are read ahead.
+
+        A thread reads them, unless draws take less time than a thread would.
 
         A batch is drawn from the steps and priorities of `prefetch` rounds before, and timing never
         changes it. Batches that were read and not taken are put back before `sample`, `state_dict`

@@ -15,6 +15,7 @@ from bench import (
     collecting,
     drawing,
     importing,
+    loading,
     online,
     reading_through,
     remote,
@@ -31,6 +32,8 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(views.views, views.batch_sizes, views.schemas),
     *(collecting.recorders, collecting.shapes, online.sb3, online.rllib_online),
     drawing.goals_and_groups,
+    *(loading.epochs, loading.epoch_starts, loading.mixtures),
+    *(loading.loaders, loading.torchrl, loading.d3rlpy),
     *(changing.many_episodes, changing.edits),
     *(atari.sampling, atari.writing, training.sac),
     *(
