@@ -72,6 +72,29 @@ cdef inline int64_t stop_of(const Catalog* catalog, int64_t episode, int extent)
     return stop - (not is_known and catalog.episode_end[episode] != catalog.terminated)
 
 
+# In a large catalog each entry misses the processor's cache. The kernels branch on the entries, so
+# they would wait for one after another, unless these two functions ask for all of them first.
+
+cdef void prefetch_starts(const Catalog* catalog, const int64_t* rows, int64_t count) noexcept nogil:
+    cdef int64_t i
+    for i in range(count):
+        prefetch(catalog.first + rows[i])
+        prefetch(catalog.address0 + rows[i])
+        prefetch(catalog.episode_first + catalog.episode[rows[i]])
+
+
+cdef void prefetch_ends(const Catalog* catalog, const int64_t* rows, int64_t count) noexcept nogil:
+    cdef int64_t i, episode
+    for i in range(count):
+        episode = catalog.episode[rows[i]]
+        prefetch(catalog.stop + rows[i])
+        prefetch(catalog.next + rows[i])
+        prefetch(catalog.next_obs_address + rows[i])
+        prefetch(catalog.episode_stop + episode)
+        prefetch(catalog.last_slice + episode)
+        prefetch(catalog.episode_end + episode)
+
+
 def episode_stops(tuple arrays, episode_rows, int extent):
     cdef Catalog catalog = catalog_of(arrays)
     cdef Ints episode = ints(episode_rows), stops = empty_like(episode)
@@ -122,6 +145,8 @@ def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blan
     cdef bint is_sound = True, is_padded = False
     require_inside(start, catalog.slice_count)
     with nogil:
+        prefetch_starts(&catalog, start.at, start.size)
+        prefetch_ends(&catalog, start.at, start.size)
         memset(window.mask, True, addresses.size)
         for i in range(start.size):
             row, t = start.at[i], timestep.at[i]
@@ -171,29 +196,50 @@ cdef inline bint stack_frames(
     return is_sound
 
 
+cdef inline int64_t measure_spans(
+    const Catalog* catalog, const int64_t* rows, const int64_t* timesteps, int64_t count,
+    int64_t most, int extent, int64_t* spans, int64_t* end_indexes, int64_t* end_rows,
+) noexcept nogil:
+    """Set the spans, and return the longest, or 0 if one is unsound.
+
+    The last two arrays are room to work in, for the spans that reach their timeslices' ends.
+    """
+    cdef int64_t i, k, end_count = 0
+    for i in range(count):
+        prefetch(catalog.address0 + rows[i])
+        prefetch(catalog.stop + rows[i])
+    for i in range(count):
+        spans[i], end_indexes[end_count], end_rows[end_count] = most, i, rows[i]
+        end_count += timesteps[i] + most >= catalog.stop[rows[i]]
+    prefetch_ends(catalog, end_rows, end_count)
+    cdef int64_t longest = most if end_count < count else 1
+    for k in range(end_count if most > 1 else 0):
+        i = end_indexes[k]
+        spans[i] = min(stop_of(catalog, catalog.episode[rows[i]], extent) - timesteps[i], most)
+        if spans[i] < 1:
+            return 0
+        longest = max(longest, spans[i])
+    return longest
+
+
 def locate_transitions(
     tuple arrays, rows, timesteps, gamma_powers, int extent, int64_t frames, bint blanks_padding
 ):
     cdef Catalog catalog = catalog_of(arrays)
     cdef Ints start = ints(rows), timestep = ints(timesteps, start)
     cdef np.ndarray powers = converted(gamma_powers, np.NPY_FLOAT64)
-    cdef int64_t most = size(powers) - 1, longest = 1, count = start.size
+    cdef int64_t most = size(powers) - 1, longest, count = start.size
     if extent == TO_FINAL_OBS or frames < 1 or most < 1:
         raise ValueError("there are no such transitions")
     cdef Ints spans = empty(count), firsts = empty(count), lasts = empty(count)
     cdef int64_t i, k, row, t, span, address, next_obs
     cdef bint is_sound = True
     require_inside(start, catalog.slice_count)
-    for i in range(count):
-        row, span = start.at[i], most
-        prefetch(catalog.address0 + row)
-        prefetch(catalog.stop + row)
-        if most > 1 and timestep.at[i] + most >= catalog.stop[row]:
-            span = stop_of(&catalog, catalog.episode[row], extent) - timestep.at[i]
-            span = min(span, most)
-            is_sound &= span > 0
-        spans.at[i], longest = span, max(longest, span)
-    require(is_sound)
+    with nogil:
+        longest = measure_spans(
+            &catalog, start.at, timestep.at, count, most, extent, spans.at, firsts.at, lasts.at
+        )
+    require(longest > 0)
 
     cdef np.npy_intp[2] shape = [count, longest]
     cdef Ints spanned = view(np.PyArray_EMPTY(2, shape, np.NPY_INT64, 0))
@@ -206,6 +252,7 @@ def locate_transitions(
     cdef int64_t* obs = both.at
     cdef int64_t* next_stack = both.at + count * frames
     with nogil:
+        prefetch_starts(&catalog, start.at, count if frames > 1 else 0)
         for i in range(count):
             row, t, span = start.at[i], timestep.at[i], spans.at[i]
             firsts.at[i] = obs[0] = step_addresses[0] = address = catalog.address0[row] + t
