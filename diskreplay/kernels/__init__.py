@@ -63,4 +63,5 @@ scale_to_ranks = _module.scale_to_ranks
 set_intervals = _module.set_intervals
 set_leaves = _module.set_leaves
 spread = _module.spread
+sum_to_episode_ends = _module.sum_to_episode_ends
 yuv_to_rgb = _module.yuv_to_rgb

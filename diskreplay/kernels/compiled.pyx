@@ -47,6 +47,7 @@ cdef uint32_t ABSENT = 0xFFFFFFFF
 include "arrays.pxi"
 include "steps.pxi"
 include "views.pxi"
+include "rewards.pxi"
 include "intervals.pxi"
 include "episodes.pxi"
 include "rows.pxi"

@@ -12,6 +12,8 @@ from diskreplay.kernels.intervals import renew_prefix_sums as renew_prefix_sums
 from diskreplay.kernels.intervals import set_intervals as set_intervals
 from diskreplay.kernels.lanes import cut_lanes as cut_lanes
 from diskreplay.kernels.lanes import previous_rows as previous_rows
+from diskreplay.kernels.rewards import discounted_sums as discounted_sums
+from diskreplay.kernels.rewards import sum_to_episode_ends as sum_to_episode_ends
 from diskreplay.kernels.rows import copy_rows as copy_rows
 from diskreplay.kernels.rows import gather as gather
 from diskreplay.kernels.rows import group as group
@@ -27,7 +29,6 @@ from diskreplay.kernels.steps import spread as spread
 from diskreplay.kernels.tree import descend as descend
 from diskreplay.kernels.tree import set_leaves as set_leaves
 from diskreplay.kernels.video import yuv_to_rgb as yuv_to_rgb
-from diskreplay.kernels.views import discounted_sums as discounted_sums
 from diskreplay.kernels.views import episode_stops as episode_stops
 from diskreplay.kernels.views import locate_transitions as locate_transitions
 from diskreplay.kernels.views import locate_windows as locate_windows

@@ -4,8 +4,6 @@ cdef enum:
     TO_LAST_TRANSITION = 0
     TO_LAST_STEP = 1
     TO_FINAL_OBS = 2
-    # NumPy adds up to this many numbers in 8 interleaved sums, and splits any more.
-    LONGEST_UNSPLIT_SUM = 128
 
 cdef struct Catalog:
     int64_t slice_count
@@ -281,49 +279,3 @@ def locate_transitions(
             obs, next_stack = obs + frames, next_stack + frames
     require(is_sound)
     return firsts.array, lasts.array, spanned.array, both.array, spans.array, discounts
-
-
-cdef inline void sum_rows(
-    const cython.floating* rewards, const double* powers, cython.floating* sums,
-    int64_t count, int64_t length,
-) noexcept nogil:
-    """Adds in the order of NumPy's `sum`."""
-    cdef int64_t i, k, interleaved = length - length % 8
-    cdef double[8] parts
-    cdef double total
-    for i in range(count):
-        total = 0
-        if interleaved:
-            memset(parts, 0, sizeof(parts))
-            for k in range(interleaved):
-                parts[k & 7] += rewards[k] * powers[k]
-            total = (parts[0] + parts[1]) + (parts[2] + parts[3])
-            total += (parts[4] + parts[5]) + (parts[6] + parts[7])
-        for k in range(interleaved, length):
-            total += rewards[k] * powers[k]
-        sums[i] = <cython.floating>total
-        rewards += length
-
-
-def discounted_sums(np.ndarray rewards not None, gamma_powers):
-    cdef int kind = np.PyArray_TYPE(rewards)
-    if not (kind in (np.NPY_FLOAT32, np.NPY_FLOAT64) and np.PyArray_ISCARRAY_RO(rewards)
-            and rewards.ndim >= 2 and rewards.shape[1] <= LONGEST_UNSPLIT_SUM
-            and size(rewards) == rewards.shape[0] * rewards.shape[1] > 0):
-        return plain.discounted_sums(rewards, gamma_powers)
-    cdef np.ndarray powers = converted(gamma_powers, np.NPY_FLOAT64)
-    cdef int64_t count = rewards.shape[0], length = rewards.shape[1]
-    require(length <= size(powers))
-    cdef np.npy_intp[64] shape
-    memcpy(shape, rewards.shape + 1, (rewards.ndim - 1) * sizeof(np.npy_intp))
-    shape[0] = count
-    cdef np.ndarray sums = np.PyArray_EMPTY(rewards.ndim - 1, shape, kind, 0)
-    cdef double* power = <double*>np.PyArray_DATA(powers)
-    cdef void* source = np.PyArray_DATA(rewards)
-    cdef void* target = np.PyArray_DATA(sums)
-    with nogil:
-        if kind == np.NPY_FLOAT32:
-            sum_rows(<float*>source, power, <float*>target, count, length)
-        else:
-            sum_rows(<double*>source, power, <double*>target, count, length)
-    return sums

@@ -146,13 +146,3 @@ def locate_transitions(
         next_obs_addresses = np.column_stack([last_stacks[:, 1:], next_obs_addresses])
     both_addresses = np.concatenate([obs_addresses, next_obs_addresses])
     return first_addresses, last_addresses, span_addresses, both_addresses, spans, discounts
-
-
-def discounted_sums(rewards: Array, gamma_powers: Array) -> Array:
-    """Weight rewards of the shape (transitions, steps, ...) by step, and sum over the steps."""
-    if len(gamma_powers) < rewards.shape[1]:
-        raise IndexError("there are too few powers")
-    weights = gamma_powers[: rewards.shape[1]].reshape(-1, *[1] * (rewards.ndim - 2))
-    dtype = np.promote_types(rewards.dtype, np.float32)  # Sums overflow float16.
-    sums: Array = (rewards * weights).sum(axis=1).astype(dtype)
-    return sums

@@ -1,11 +1,13 @@
 """Returns-to-go, computed once for each finished episode, when it is first drawn."""
 
+import itertools
+
 import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array, distinct, greatest, grown
 from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError
-from diskreplay.kernels import add_at, spread
+from diskreplay.kernels import add_at, sum_to_episode_ends
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.paths import leaves
 from diskreplay.segment.schema import REWARDS, Schema
@@ -57,8 +59,9 @@ class ReturnsToGo:
             new_rows = distinct(episode_rows[offsets == _NOT_COMPUTED])
             first, stop = steps.bounds(new_rows)
             group_numbers = (stop - first).cumsum() // _STEPS_AT_ONCE
-            for group in np.split(new_rows, np.flatnonzero(np.diff(group_numbers)) + 1):
-                self._compute(steps, group)
+            edges = (group_numbers[1:] != group_numbers[:-1]).nonzero()[0] + 1
+            for start, end in itertools.pairwise([0, *edges.tolist(), len(new_rows)]):
+                self._compute(steps, new_rows[start:end])
         return self._returns.take(add_at(self._offsets, episode_rows, timesteps), axis=0)
 
     def _move_to(self, steps: LiveSteps) -> None:
@@ -110,18 +113,8 @@ def _lengths(episodes: Array) -> Array:
 
 
 def _discounted_sums(rewards: Array, lengths: Array, gamma: float) -> Array:
-    """Return each step's return, given the joined rewards of episodes that have these lengths.
-
-    Before each pass, a step's sum covers `reach` rewards. Adding the discounted sum of the step
-    `reach` further on doubles that, so there are about log2(length) passes. Unlike differences of
-    one running sum, this lets no episode's large rewards or NaNs spoil another's returns.
-    """
+    """Return each step's return, given the joined rewards of episodes that have these lengths."""
     sums = rewards.astype(np.float64)
-    # For each step, how many steps its episode has from there on: 3, 2, 1 for a length of 3.
-    steps_left = spread(lengths, lengths, -1).reshape(-1, *[1] * (rewards.ndim - 1))
-    reach = 1
-    with np.errstate(all="ignore"):
-        while reach < lengths.max() and gamma > 0:
-            sums[:-reach] += np.where(steps_left[:-reach] > reach, gamma**reach * sums[reach:], 0)
-            reach *= 2
+    pass_count = (greatest(lengths) - 1).bit_length() if gamma > 0 else 0
+    sum_to_episode_ends(sums, lengths, np.array([gamma**2**k for k in range(pass_count)]))
     return sums

@@ -289,6 +289,15 @@ def test_discounted_sums(compiled, random, count, length, dtype):
                 module.discounted_sums(rewards, powers[:-2])
 
 
+@given(seeds, counts, st.sampled_from([(), (1,), (2, 3)]), st.integers(0, 7))
+def test_sum_to_episode_ends(compiled, random, count, shape, pass_count):
+    lengths = random.integers(20, size=count)
+    rewards = random.choice([-0.0, 1, 0.3, -7e9, np.inf], (lengths.sum(), *shape))
+    arguments = rewards, lengths, 0.9**2 ** np.arange(pass_count)
+    agreed(compiled, "sum_to_episode_ends", *arguments)
+    refuse_forged(compiled, "sum_to_episode_ends", arguments, lengths)
+
+
 @given(seeds, counts, st.integers(0, 5), st.booleans())
 def test_draw_goals(compiled, random, count, sorted_rounds, knows_the_end):
     # Three episodes of 20 steps, whose ranges of 4 take turns. An address is 100 * episode + t.
