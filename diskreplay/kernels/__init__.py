@@ -45,6 +45,7 @@ count_ahead = _module.count_ahead
 descend = _module.descend
 discounted_sums = _module.discounted_sums
 draw_goals = _module.draw_goals
+encipher = _module.encipher
 episode_stops = _module.episode_stops
 find_counts = _module.find_counts
 find_ranges = _module.find_ranges

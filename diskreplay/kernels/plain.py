@@ -3,6 +3,7 @@
 Indexes are int64. One that lies outside its array raises IndexError, even if it is negative.
 """
 
+from diskreplay.kernels.cipher import encipher as encipher
 from diskreplay.kernels.episodes import add_counts as add_counts
 from diskreplay.kernels.episodes import count_ahead as count_ahead
 from diskreplay.kernels.episodes import find_counts as find_counts

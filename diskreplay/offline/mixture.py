@@ -66,9 +66,9 @@ class Mixture:
         self._samplers, self._shares, self._owed = samplers, shares, owed
         self._batchers = list(map(batcher_of, samplers))
         self._has_weights = any(batcher.is_prioritized for batcher in self._batchers)
-        # A source without a share has no say in a batch. These lists have only the others.
-        self._sources: Array = shares.nonzero()[0]
-        self._source_names = [self._name_of(source) for source in self._sources]
+        self._sources = np.arange(len(samplers))
+        # Only the sources that have a share have a say in a batch.
+        self._sharing_names = list(map(self._name_of, shares.nonzero()[0].tolist()))
         self._shared_tables = _handles_of_shared_tables(self._batchers)
         self._split = _Split(shares, 1)
         # Keeps other threads and `flush_on`'s handlers from between the samplers' calls.
@@ -148,10 +148,9 @@ class Mixture:
                 batches.append(self._rows_of(source, count, draw))
             else:
                 self._batchers[source].require_open()
-        batch: Batch = joined(batches, self._source_names)
-        batch[_SOURCES] = sources = self._sources.repeat(counts.take(self._sources))
-        batch[IDS] *= len(self._samplers)
-        batch[IDS] += sources
+        batch: Batch = joined(batches, self._sharing_names)
+        batch[_SOURCES] = sources = self._sources.repeat(counts)
+        batch[IDS] = batch[IDS] * len(self._samplers) + sources
         return batch
 
     def _rows_of(self, source: int, count: int, draw: _Draw) -> Batch:

@@ -103,9 +103,9 @@ class Epoch:
 
     def indexes_from(self, turn: int, count: int) -> Array:
         """Return the indexes in `steps` for up to `count` turns. The cursor does not move."""
-        wanted = range(turn, self.size, self.cursor_step)[:count]
         turns, indexes = self._computed
-        if turn not in turns or wanted[-1] not in turns:
+        last_turn = turn + (count - 1) * self.cursor_step
+        if turn not in turns or (last_turn >= turns.stop and turns.stop < self.size):
             turns = range(turn, self.size, self.cursor_step)[: max(count, _TURNS_AT_ONCE)]
             indexes = self._members_at(np.arange(turns.start, turns.stop, turns.step))
             if self._shared is not None:
@@ -135,13 +135,7 @@ class Epoch:
 
         Each round XORs a hash of the low bits into the high bits, and swaps the two halves.
         """
-        low_bits = (self.size - 1).bit_length() // 2
-        low_mask = (1 << low_bits) - 1
-        for table in self._round_tables:
-            high = numbers >> low_bits
-            numbers = table.take(numbers & low_mask)
-            numbers ^= high
-        return numbers
+        return kernels.encipher(numbers, self._round_tables, (self.size - 1).bit_length() // 2)
 
     @functools.cached_property
     def _round_tables(self) -> Array:

@@ -33,9 +33,9 @@ class LoaderProgress(NamedTuple):
     world_size: int = 0
     id_ranges: IdRanges | None = None
 
-    def after(self, batches_done: int) -> Self:
+    def after(self, batches_done: int) -> "LoaderProgress":
         """Return the progress after so many batches of the same epoch."""
-        return self._make((self.epoch, batches_done, *self[2:]))  # Quicker than `_replace`.
+        return LoaderProgress(self.epoch, batches_done, *self[2:])  # Quicker than `_replace`.
 
     def to_json(self) -> dict[str, Any]:
         """Return the progress as JSON. The key of `id_ranges` there is "runs"."""

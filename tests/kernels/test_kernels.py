@@ -117,6 +117,16 @@ def test_scale_to_ranks(compiled, random, count, total):
     assert (ranks.min(), ranks.max()) == (0, total - 1)
 
 
+@given(seeds, counts, st.integers(0, 5))
+def test_encipher(compiled, random, count, low_bits):
+    tables = random.integers(-(2**63), 2**63, size=(3, 1 << low_bits))
+    numbers = random.integers(-(2**63), 2**63, size=count)
+    agreed(compiled, "encipher", numbers, tables, low_bits)
+    for module, forged in itertools.product((compiled, plain), [low_bits + 1, 64, *FORGED]):
+        with pytest.raises(IndexError):
+            module.encipher(numbers, tables, forged)
+
+
 def latest_records(random, lane_count):
     """The last record of each lane. Some lanes have had no row yet."""
     latest = timeslices.blank(lane_count)

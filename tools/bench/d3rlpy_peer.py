@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -14,7 +15,7 @@ from bench import peers
 from bench.timing import race
 from diskreplay.integrations.d3rlpy import DiskReplayBuffer
 
-_DRAWS = {
+_DRAWS: dict[str, Callable[[Any], Any]] = {
     "256 transitions": methodcaller("sample_transition_batch", 256),
     "64 trajectories of 20": methodcaller("sample_trajectory_batch", 64, 20),
     "256 transitions with their rewards to go": lambda buffer: [

@@ -75,7 +75,7 @@ def loaders(folder: Path) -> Iterator[Result]:
     columns = _columns(folder)
     count = len(columns["obs"])
 
-    class TakingDataset(IterableDataset[Columns]):
+    class TakingDataset(IterableDataset):  # type: ignore[misc]
         def __iter__(self) -> Iterator[Columns]:
             generator = np.random.default_rng()
             while True:
@@ -177,7 +177,7 @@ def epoch_starts(folder: Path) -> Iterator[Result]:
 def d3rlpy(folder: Path) -> Iterator[Result]:
     """`DiskReplayBuffer` beside d3rlpy's own buffer, in a process with d3rlpy's old Gymnasium."""
     workloads.stored("cheetah", folder)
-    command = [sys.executable, "-m", "bench.d3rlpy_peer", folder / "cheetah"]
+    command = [sys.executable, "-m", "bench.d3rlpy_peer", str(folder / "cheetah")]
     paths = [str(workloads.CACHE / "d3rlpy"), *sys.path]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
