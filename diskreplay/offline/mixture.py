@@ -18,7 +18,7 @@ from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.read_ahead import Batch
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
 from diskreplay.segment.schema import check_priorities
-from diskreplay.segment.schema_changes import Generation, generation_of
+from diskreplay.segment.schema_changes import generation_of
 from diskreplay.store.handle import Handle
 
 _SOURCES = "sources"
@@ -99,11 +99,12 @@ class Mixture:
             if count
         }
 
+        def draw(source: int, _: int) -> Batch:
+            return next(iterators[source])
+
         def take() -> Batch:
             while True:
-                generations = self._generations()
-                batch = self._joined(counts, lambda source, _: next(iterators[source]))
-                if self._generations() == generations:
+                if (batch := self._joined_unless_edited(counts, draw)) is not None:
                     return batch
 
         # The first is drawn as by `sample`, which puts all rows back if a source cannot draw.
@@ -128,17 +129,25 @@ class Mixture:
         while True:
             undos: list[Callable[[], None]] = []
             try:
-                generations, batch = self._generations(), self._joined(counts, draw)
-                if self._generations() == generations:
+                if (batch := self._joined_unless_edited(counts, draw)) is not None:
                     self._owed, undos = owed, []
                     return batch
             finally:  # Or a shuffled sampler's epoch would skip those rows.
                 for undo in reversed(undos):
                     undo()
 
-    def _generations(self) -> list[Generation]:
-        """After a relabelling or a restore amid a draw, sources may disagree on a step's values."""
-        return [generation_of(handle.index, handle.name) for handle in self._shared_tables]
+    def _joined_unless_edited(self, counts: Array, draw: _Draw) -> Batch | None:
+        """Like `_joined`, but return None if a table was relabelled or restored amid the draws.
+
+        Sources that share the table may then disagree on a step's values.
+        """
+        indexes = [(handle, handle.index) for handle in self._shared_tables]
+        batch = self._joined(counts, draw)
+        for handle, before in indexes:
+            after, table = handle.index, handle.name
+            if after is not before and generation_of(after, table) != generation_of(before, table):
+                return None
+        return batch
 
     def _joined(self, counts: Array, draw: _Draw) -> Batch:
         """Draw the rows that `counts` gives each source, and join them."""
