@@ -62,9 +62,10 @@ def episode(
     only if it is known for the last step that is read.
     """
     addresses, next_obs_addresses = step_addresses(steps, episode_id, timesteps)
-    selection = ColumnSelection.named(
-        steps.schema, steps.schema.readable if names is None else names
-    )
+    if names is None:
+        selection = ColumnSelection(steps.schema, steps.schema.readable)
+    else:
+        selection = ColumnSelection.named(steps.schema, names)
     if next_obs_addresses[-1] == BLANK and selection.next_paths:
         selection = selection.without([NEXT_OBS])
     return selection.read_each(

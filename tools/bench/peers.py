@@ -10,6 +10,7 @@ import numpy as np
 
 from bench import workloads
 from bench.workloads import Columns
+from diskreplay._util import extras
 
 
 def assert_equal(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
@@ -88,7 +89,8 @@ def lance_take(columns: Columns, folder: Path) -> Callable[[Any], Columns]:
     That is four times as quick as plain columns. It holds no bits, so flags are bytes.
     """
     import lance
-    import pyarrow
+
+    pyarrow = extras.require("pyarrow", "parquet")
 
     fields = [
         pyarrow.FixedSizeListArray.from_arrays(column.ravel(), column.shape[1])

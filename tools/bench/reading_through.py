@@ -10,7 +10,7 @@ import numpy as np
 
 import diskreplay as dr
 from bench import peers, workloads
-from bench.timing import Result, against, medians, seconds
+from bench.timing import Result, Work, against, medians, seconds
 from bench.workloads import Columns
 from diskreplay.formats import export_dataset
 from diskreplay.offline import column_stats
@@ -22,13 +22,13 @@ _SHORT_STEPS, _SHORT_LENGTH = 200_000, 10
 def exports(folder: Path) -> Iterator[Result]:
     """Both sides write next observations, and are synced."""
     data = workloads.stored("cheetah", folder)
-    short = _in_short_episodes(data)
+    short, out = _in_short_episodes(data), folder / "exported"
     workloads.write(short, folder / "short")
     for label, source, steps in (
         ("1M steps", folder / "cheetah", data),
         ("20,000 episodes of 10", folder / "short", short),
     ):
-        columns, out = _flat(steps), folder / "exported"
+        columns: Any = _flat(steps)
         export_dataset(source, out / "a.npz")
         with np.load(out / "a.npz") as exported:
             peers.assert_equal(exported, columns)
@@ -95,8 +95,8 @@ def _in_short_episodes(data: Columns) -> Columns:
     return columns | {"truncateds": is_last, "final_obs": columns["next_obs"][is_last]}
 
 
-def _synced(write: Any, out: Path) -> float:
+def _synced(write: Work, out: Path) -> float:
     out.mkdir()
-    taken = seconds(lambda: (write(), peers.sync(out)))
+    taken = seconds(write) + seconds(partial(peers.sync, out))
     shutil.rmtree(out)
     return taken

@@ -107,8 +107,8 @@ class Export:
         """
         if not self.listed["finished"].all():
             self.note("This format does not mark unfinished episodes.")
-        start = 0
-        for spans, leaves in self.marked_blocks(with_next_obs=self.listed["has_final_obs"].any()):
+        start, has_next_obs = 0, bool(self.listed["has_final_obs"].any())
+        for spans, leaves in self.marked_blocks(with_next_obs=has_next_obs):
             yield start, leaves
             start += int((spans.stops - spans.starts).sum())
 
