@@ -304,9 +304,9 @@ def _of_blocks(
 def _narrowest(dtype: np.dtype[Any], least: float, most: float) -> np.dtype[Any]:
     """A dtype that holds all values of this one from `least` to `most`."""
     if dtype.kind in "iu":
-        for narrow in map(np.iinfo, ("u1", "i1", "u2", "i2", "u4", "i4")):
-            if narrow.min <= least and most <= narrow.max:
-                return narrow.dtype
+        for name in ("u1", "i1", "u2", "i2", "u4", "i4"):
+            if np.iinfo(name).min <= least and most <= np.iinfo(name).max:
+                return np.dtype(name)
     return dtype
 
 

@@ -34,7 +34,7 @@ def exports(folder: Path) -> Iterator[Result]:
             peers.assert_equal(exported, columns)
         shutil.rmtree(out)
         for kind in ("npz", "d4rl", "zarr", "parquet"):
-            writers = {
+            writers: dict[str, Work] = {
                 "ours": partial(export_dataset, source, out / "a", format=kind),
                 "`np.savez`": partial(np.savez, out / "a.npz", **columns),
             }
