@@ -74,7 +74,7 @@ def test_an_export_has_each_episode_whatever_its_blocks(tmp_path_factory, adds, 
     with blocks_of(size):
         export_dataset(folder / "store", folder / "out.parquet")
     table, start = pyarrow.parquet.read_table(folder / "out.parquet"), 0
-    for episode in held(folder / "store"):
+    for episode in (episodes := held(folder / "store")):
         rows = table[start : (start := start + len(episode["obs"]))].to_pydict()
         assert rows["timestep"] == list(range(len(episode["obs"])))
         assert json.loads(rows["episode_meta"][0])["finished"] == episode["finished"]
@@ -83,6 +83,11 @@ def test_an_export_has_each_episode_whatever_its_blocks(tmp_path_factory, adds, 
         if "next_obs" not in episode:
             np.testing.assert_equal(rows["next_obs"], [*rows["obs"][1:], np.nan])
     assert start == len(table)
+    with blocks_of(size), mock.patch("diskreplay.formats.arrow._BLOCK_BYTES", 300 * size):
+        for source in ("store", "out.parquet"):
+            counts = import_dataset(folder / source, folder / f"from {source}")["tables"]["default"]
+            assert plain(held(folder / f"from {source}")) == plain(episodes)
+            assert (counts["steps"], counts["episodes"]) == (start, len(episodes))
 
 
 def test_a_jump_is_exported_also_from_an_episode_without_its_final_obs(store, path, tmp_path):

@@ -159,31 +159,53 @@ class Assembler:
         """Like `episode`, for a source that can only be read from its start to its end."""
         stream, is_empty = object(), True
         for part, is_last in _marking_last(parts):
-            block, is_empty = blocks.with_flags(part), False
-            for flag in (flag for flag in FLAGS if flag in block):
-                if (inside := block[flag][: -1 if is_last else None]).any():
-                    self.note(
-                        f"{flag} inside an episode were cleared; only its last step can end it."
-                    )
-                    inside[:] = False
+            block, is_empty = self._with_end_flags(part, [-1] if is_last else []), False
             is_last = is_last and (finished or blocks.ends(block)[-1])
             self._add(None, stream, block, meta, is_last=is_last)
         if is_empty:
             self.note("Episodes without a step were left out.")
         self._open.pop((self._name(None), stream), None)
 
+    def whole_episodes(
+        self, columns: Columns, ends: Array, metas: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Like `episode` for each of several, whose last rows `ends` marks."""
+        self.in_a_row(object(), self._with_end_flags(columns, ends), ends, metas)
+
     def copy(
         self,
-        parts: Iterable[Columns],
+        table: str | None,
+        key: Hashable,
+        block: Columns,
         meta: Mapping[str, Any],
         *,
-        table: str | None,
-        finished: bool,
+        is_last: bool,
     ) -> None:
-        """An episode of another store, exactly as it is."""
-        stream = object()
-        for block, is_last in _marking_last(parts):
-            self._store(self._name(table), stream, block, meta, is_last=finished and is_last)
+        """The next rows of an episode of another store, exactly as they are."""
+        self._store(self._name(table), key, block, meta, is_last=is_last)
+
+    def copy_many(
+        self,
+        table: str | None,
+        block: Columns,
+        stops: Array,
+        metas: Sequence[Mapping[str, Any]],
+        has_final_obs: Array,
+    ) -> None:
+        """Whole, finished episodes as they are, in few adds. That is far quicker for short ones."""
+        name, edges = self._name(table), np.append(0, stops)
+        counts = self._counts_of(name)
+        for first, last in blocks.pieces(np.append(np.diff(has_final_obs), True)):
+            run = nested.rows_of(block, slice(edges[first], edges[last]))
+            if not has_final_obs[first]:
+                run.pop("next_obs", None)
+            run_stops = stops[first:last] - edges[first]
+            run = self.done_flags.applied(name, None, run, run_stops)
+            self.writer(name).add_episodes(run, run_stops, metas[first:last])
+            self._fingerprints.add_many(name, run, run_stops)
+        counts["episodes"] += len(stops)
+        counts["steps"] += stops.item(-1)
+        self._progress(stops.item(-1))
 
     def flat(
         self, columns: Columns, where: str, stops: Array = NO_INDEXES, metas: Iterable[Any] = ()
@@ -209,14 +231,15 @@ class Assembler:
         pieces = blocks.pieces(ends)
         for number, (start, stop) in enumerate(pieces):
             # The first has shown whether there are images, which take decoding.
-            is_plain = self._found_images is not None and not self._found_images.kinds
+            files = self._found_images
+            is_plain = self._is_export or (files is not None and not files.kinds)
             if not (is_plain and 0 < number < len(pieces) - 1):
                 piece = nested.rows_of(block, slice(start, stop))
                 self._add(None, key, piece, metas[number], is_last=ends[stop - 1])
             elif number == 1:
                 inner = nested.rows_of(block, slice(start, pieces[-1][0]))
                 stops = np.flatnonzero(ends[start:-1]) + 1
-                self._add_many(self._prepared(inner), stops, metas[1 : len(pieces) - 1])
+                self._add_many(inner, stops, metas[1 : len(pieces) - 1])
 
     def keyed(
         self,
@@ -262,14 +285,30 @@ class Assembler:
             self._store(self._name(table), key, part, meta, is_last=is_last and is_last_part)
 
     def _add_many(self, block: Columns, stops: Array, metas: Sequence[Mapping[str, Any]]) -> None:
-        """Finished episodes in one add, which is far quicker where they are short."""
-        block = self.done_flags.applied(self._name(None), None, block, stops)
-        self.writer().add_episodes(block, stops, [{"source": self._source, **m} for m in metas])
-        self._fingerprints.add_many(self._name(None), block, stops)
-        counts = self.counts[self._name(None)]
-        counts["episodes"] += len(stops)
-        counts["steps"] += stops.item(-1)
-        self._progress(stops.item(-1))
+        """Like `_add` for each of these finished episodes, which hold no image files."""
+        block, has_final_obs = self._prepared(block), np.ones(len(stops), bool)
+        if not self._is_export:
+            # Episodes that share a meta go on sharing it, so that it is encoded once.
+            distinct = {id(meta): meta for meta in metas}
+            with_source = {key: {"source": self._source, **meta} for key, meta in distinct.items()}
+            metas = [with_source[id(meta)] for meta in metas]
+        elif HAS_NEXT_OBS in block:
+            has_final_obs = block.pop(HAS_NEXT_OBS)[stops - 1] != 0
+        self.copy_many(None, block, stops, metas, has_final_obs)
+
+    def _with_end_flags(self, columns: Columns, last_rows: Any) -> Columns:
+        """`blocks.with_flags`, with the flags cleared in all other rows."""
+        block = blocks.with_flags(columns)
+        for flag in (flag for flag in FLAGS if flag in block):
+            kept = np.zeros_like(block[flag])
+            kept[last_rows] = block[flag][last_rows]
+            if (kept != block[flag]).any():
+                self.note(f"{flag} inside an episode were cleared; only its last step can end it.")
+            block[flag] = kept
+        return block
+
+    def _counts_of(self, name: str) -> dict[str, int]:
+        return self.counts.setdefault(name, {"steps": 0, "episodes": 0, "unfinished": 0})
 
     def _prepared(self, block: Columns) -> Columns:
         block = with_infos(block)
@@ -306,7 +345,7 @@ class Assembler:
     def _store(
         self, name: str, key: Hashable, block: Columns, meta: Mapping[str, Any], *, is_last: bool
     ) -> None:
-        counts = self.counts.setdefault(name, {"steps": 0, "episodes": 0, "unfinished": 0})
+        counts = self._counts_of(name)
         if (name, key) not in self._open:
             self._open[name, key] = next(self._streams)
             counts["episodes"] += 1

@@ -52,8 +52,6 @@ class StoredEpisode:
     # The top-level columns that `Store.episode` gives for it.
     names: list[str]
     rows_per_block: int
-    # The lossy columns that it reads as `TableWriter.take_packets` wants them.
-    as_packets: Sequence[str]
 
     def __len__(self) -> int:
         return len(self.timesteps)
@@ -62,9 +60,7 @@ class StoredEpisode:
         """These rows of `Store.episode`. Raises if they were evicted and are gone."""
         wanted = self.timesteps[start:stop]
         span = np.array([[self.id], [wanted.start], [wanted.stop]])
-        return handle_of(self.store).read(read_spans, *span, names or self.names, self.as_packets)[
-            0
-        ]
+        return handle_of(self.store).read(read_spans, *span, names or self.names)[0]
 
     def parts(self) -> list[Part]:
         """Its arrays, in the order in which `read` gives them."""
@@ -100,22 +96,21 @@ class Spans(NamedTuple):
 class Listing:
     """A table's live episodes, or some. `facts` is as `queries.episodes_with_extents` gives."""
 
-    def __init__(
-        self, store: Store, as_packets: Sequence[str] = (), ids: Array | None = None
-    ) -> None:
+    def __init__(self, store: Store, ids: Array | None = None) -> None:
         self.facts = handle_of(store).read(queries.episodes_with_extents, ids)
-        self._store, self._as_packets = store, as_packets
+        self._store = store
 
     def __iter__(self) -> Iterator[StoredEpisode]:
         if len(self.facts["id"]):
-            yield from _episodes(self._store, self.facts, self._as_packets)
+            yield from _episodes(self._store, self.facts)
 
     def blocks(
         self, names: list[str], as_packets: Sequence[str]
     ) -> Iterator[tuple[Spans, dict[str, Any], Array]]:
         """All steps, as `read_spans` gives them. A block takes in as many episodes as fit.
 
-        An episode is cut only at its `StoredEpisode.block_bounds`.
+        Only an episode that is longer than a block is cut. The lossy columns in `as_packets` come
+        as `TableWriter.take_packets` wants them.
         """
         handle, facts = handle_of(self._store), self.facts
         size = _rows_per_block(schema_of(self._store), handle.segments, as_packets)
@@ -155,6 +150,11 @@ def _in_blocks(lengths: Array, size: int) -> Iterator[Spans]:
         first = last
 
 
+def episodes_without_meta(store: Store) -> dict[str, Array]:
+    """`Store.episodes` without the key that is slow to read."""
+    return handle_of(store).read(lambda steps: queries.episodes(steps, with_meta=False))
+
+
 def find_episode(store: Store, episode_id: int) -> StoredEpisode:
     """Raises unless it is live."""
     ids = np.array([validation.whole("id", episode_id, -(2**60))])
@@ -164,24 +164,20 @@ def find_episode(store: Store, episode_id: int) -> StoredEpisode:
         (first, stop), has_final_obs = steps.bounds(rows), steps.has_final_obs(rows)
         return {"id": ids, "evicted": first, "length": stop - first, "has_final_obs": has_final_obs}
 
-    return next(_episodes(store, handle_of(store).read(facts), ()))
+    return next(_episodes(store, handle_of(store).read(facts)))
 
 
-def _episodes(
-    store: Store, facts: dict[str, Array], as_packets: Sequence[str]
-) -> Iterator[StoredEpisode]:
+def _episodes(store: Store, facts: dict[str, Array]) -> Iterator[StoredEpisode]:
     schema = schema_of(store)
     stored, has_obs = list(schema.tree), bool(schema.obs)
-    rows_per_block = _rows_per_block(schema, handle_of(store).segments, as_packets)
+    rows_per_block = _rows_per_block(schema, handle_of(store).segments, ())
     for number, first, length, has_final_obs in zip(
         facts["id"], facts["evicted"], facts["length"], facts["has_final_obs"], strict=True
     ):
         has_next_obs = has_obs and bool(has_final_obs)
         names = [*stored, NEXT_OBS] if has_next_obs else stored
         timesteps = range(first, first + length)
-        yield StoredEpisode(
-            store, int(number), timesteps, has_next_obs, names, rows_per_block, as_packets
-        )
+        yield StoredEpisode(store, int(number), timesteps, has_next_obs, names, rows_per_block)
 
 
 def _columns(

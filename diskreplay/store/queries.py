@@ -30,8 +30,13 @@ def column_specs(schema: Schema) -> dict[str, Any]:
     return {name: nest(node, specs.__getitem__) for name, node in schema.tree.items()}
 
 
-def episodes(steps: LiveSteps, rows: Array | None = None) -> dict[str, Array]:
-    """Return `Store.episodes`, for all live episodes or only for the given episode `rows`."""
+def episodes(
+    steps: LiveSteps, rows: Array | None = None, *, with_meta: bool = True
+) -> dict[str, Array]:
+    """Return `Store.episodes`, for all live episodes or only for the given episode `rows`.
+
+    Only `meta` has to be read from the files, and takes nearly all of the time.
+    """
     rows = steps.live_episodes() if rows is None else rows
     first, stop = steps.bounds(rows)
     are_returns_unknown = len(rows) and misnamed_reward(steps.schema)
@@ -40,7 +45,7 @@ def episodes(steps: LiveSteps, rows: Array | None = None) -> dict[str, Array]:
         "length": stop - first,
         "return": np.full(len(rows), np.nan) if are_returns_unknown else steps.returns(rows),
         "finished": steps.are_finished(rows),
-        "meta": steps.metas(rows),
+        **({"meta": steps.metas(rows)} if with_meta else {}),
         "evicted": first,
     }
 

@@ -124,7 +124,9 @@ class TableWriter:
 
         The caller makes sure that only an episode's last row has an end flag.
         """
-        json_metas = objects((to_json("meta", meta) for meta in metas), len(metas))
+        distinct = {id(meta): meta for meta in metas}
+        encoded = {key: to_json("meta", meta) for key, meta in distinct.items()}
+        json_metas = objects(map(encoded.__getitem__, map(id, metas)), len(metas))
         append = Appender.add_episodes
         self.writer.add(self._check_and_append, columns, check_episodes, append, stops, json_metas)
 

@@ -1,5 +1,7 @@
 """Exports are read by the formats' own libraries, and come back equal."""
 
+from unittest import mock
+
 import h5py
 import minari
 import numpy as np
@@ -9,6 +11,7 @@ import zarr
 
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
+from diskreplay.write.writer import Writer
 from tests.formats.common import episode, fill, held, plain
 
 FORMATS = ["minari", "d4rl", "zarr", "npz", "parquet"]
@@ -236,3 +239,19 @@ def test_only_what_shrinks_is_compressed(store, path, tmp_path):
     group = zarr.open_group(tmp_path / "a.zarr/data", mode="r")
     assert [len(group[name].compressors) for name in ("obs", "action")] == [1, 0]
     assert np.array_equal(group["action"], noise[1:])
+
+
+@pytest.mark.parametrize("format", ["d4rl", "zarr", "npz", "parquet", "store"])
+def test_short_episodes_come_back_equal_in_few_adds(path, tmp_path, format):
+    """Some lack their final observation, and one has a jump."""
+    episodes = [episode(3, seed, terminal=seed % 3 == 0) for seed in range(30)]
+    for lacking in episodes[10:20]:
+        lacking["obs"] = lacking["obs"][:-1]
+    episodes[5] |= {"obs": episodes[5]["obs"][:-1], "next_obs": episodes[6]["obs"][:-1]}
+    source = fill(path, episodes)
+    if format != "store":
+        export_dataset(path, source := tmp_path / "exported", format=format)
+    with mock.patch.object(Writer, "add", autospec=True, side_effect=Writer.add) as add:
+        import_dataset(source, tmp_path / "back")
+    assert add.call_count < 10
+    assert plain(held(tmp_path / "back")) == plain(held(path))

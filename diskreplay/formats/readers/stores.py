@@ -1,11 +1,13 @@
 """Another store as the source of an import. Lossy frames come as they are, not encoded again."""
 
-import itertools
+import numpy as np
 
+from diskreplay._util import nested
+from diskreplay.formats import blocks
 from diskreplay.formats.assembler import Assembler
 from diskreplay.offline import scanning
 from diskreplay.segment.paths import shown_path
-from diskreplay.segment.schema import Schema
+from diskreplay.segment.schema import NEXT_OBS, Schema
 from diskreplay.store.store import DEFAULT_TABLE, Store, handle_of
 
 
@@ -16,14 +18,32 @@ def read(root: Store, assembler: Assembler) -> None:
         handle_of(table).refuse_items()
         assembler.describe(table.environment, own)
         assembler.keep_attrs(table.attrs, own)
-        schema = handle_of(table).schema
-        listing = scanning.Listing(table, _as_packets(schema, assembler, own) if schema else [])
-        for episode, finished, meta in zip(
-            listing, listing.facts["finished"], listing.facts["meta"], strict=True
-        ):
-            blocks = itertools.starmap(episode.read, episode.block_bounds())
-            assembler.copy(blocks, meta, table=own, finished=finished)
+        if (schema := handle_of(table).schema) is not None:
+            _copy(table, schema, own, assembler)
     assembler.note("Episodes and steps have new ids. Tags and saved priorities were not copied.")
+
+
+def _copy(source: Store, schema: Schema, table: str | None, assembler: Assembler) -> None:
+    listing, packets = scanning.Listing(source), _as_packets(schema, assembler, table)
+    has_next_obs = schema.obs and listing.facts["has_final_obs"].any()
+    names = [*schema.tree, NEXT_OBS] if has_next_obs else list(schema.tree)
+    for spans, block, _ in listing.blocks(names, packets):
+        facts = {key: column[spans.numbers] for key, column in listing.facts.items()}
+        is_last = facts["finished"] & (spans.stops == facts["length"])
+        # Packets are taken an episode at a time.
+        is_alone = ~is_last | (spans.starts > 0) | bool(packets)
+        edges = np.append(0, (spans.stops - spans.starts).cumsum())
+        for first, last in blocks.pieces(is_alone | np.roll(is_alone, -1)):
+            rows, run = nested.rows_of(block, slice(edges[first], edges[last])), slice(first, last)
+            if not is_alone[first]:
+                stops = edges[1:][run] - edges[first]
+                metas = facts["meta"][run].tolist()
+                assembler.copy_many(table, rows, stops, metas, facts["has_final_obs"][run])
+                continue
+            if not facts["has_final_obs"][first]:
+                rows.pop(NEXT_OBS, None)
+            key, meta = facts["id"].item(first), facts["meta"][first]
+            assembler.copy(table, key, rows, meta, is_last=is_last.item(first))
 
 
 def _as_packets(schema: Schema, assembler: Assembler, table: str | None) -> list[str]:
