@@ -15,9 +15,11 @@ _BYTES_PER_VALUE = 32 << 10
 
 def repeated_episodes(store: Store, episodes: dict[str, Array]) -> list[int]:
     """The ids of episodes whose values hash as those of an earlier one. Infos are not compared."""
-    keys = np.stack([episodes["length"], np.nan_to_num(episodes["return"])], axis=1)
-    _, group, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-    ids = np.sort(episodes["id"][counts[group.reshape(-1)] > 1])
+    if not len(episodes["id"]):
+        return []
+    keys = _row_hashes([episodes["length"], np.nan_to_num(episodes["return"]) + 0.0])
+    _, group, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    ids = np.sort(episodes["id"][counts[group] > 1])
     return handle_of(store).read(_repeats, ids)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from diskreplay._util import validation as validate
 from diskreplay._util.arrays import Array
 from diskreplay.errors import WrongTypeError
+from diskreplay.offline.scanning import episodes_without_meta
 from diskreplay.segment.missing_rewards import require_returns
 from diskreplay.store.store import Store, handle_of
 
@@ -34,7 +35,7 @@ def select_episodes(
     """
     schema = handle_of(store).schema
     bounds = {"return": (min_return, max_return), "length": (min_length, max_length)}
-    episodes = store.episodes()
+    episodes = episodes_without_meta(store) if meta is None else store.episodes()
     chosen = np.ones(len(episodes["id"]), bool)
     for name, (low, high) in bounds.items():
         if not all(isinstance(bound, numbers.Real) and bound == bound for bound in (low, high)):
@@ -67,7 +68,7 @@ def split_episodes(store: Store, validation: float = 0.1, *, seed: int = 0) -> t
     for validation with the chance `validation`, so a small store may have none.
     """
     handle_of(store)
-    share, ids = validate.real("validation", validation, 1), store.episodes()["id"]
+    share, ids = validate.real("validation", validation, 1), episodes_without_meta(store)["id"]
     key = _mixed(np.array([validate.seed(seed) % 2**64], np.uint64))
     is_held_out = (_mixed(ids.astype(np.uint64) + key) >> 11) < share * 2**53
     return ids[~is_held_out], ids[is_held_out]

@@ -7,7 +7,7 @@ import click
 import numpy as np
 
 import diskreplay as dr
-from diskreplay.offline import redaction, select_episodes
+from diskreplay.offline import redaction, scanning, select_episodes
 from diskreplay_cli.output import Facts, as_text, counted, say, table
 from diskreplay_cli.typed_values import NumberLikeText
 
@@ -30,7 +30,7 @@ def opened(path: str, name: str, version: str | None) -> dr.Store:
 def chosen(store: dr.Store, ids: Sequence[int], conditions: Facts) -> Any:
     """The ids that meet the conditions of `select_episodes`, among `ids` if there are any."""
     found = _selected(store, conditions)
-    for episode_id in np.setdiff1d(ids, store.episodes()["id"]).tolist():
+    for episode_id in np.setdiff1d(ids, scanning.episodes_without_meta(store)["id"]).tolist():
         store.episode(episode_id, [])  # Raises.
     return found[np.isin(found, ids)] if ids else found
 
@@ -39,14 +39,17 @@ def episodes(
     store: dr.Store, conditions: Facts, *, sort: str, descending: bool, limit: int
 ) -> Facts:
     """The first `limit` episodes that meet the conditions of `select_episodes`; 0 is all."""
-    listed = redaction.episodes(store, store.episodes())
+    listed = scanning.episodes_without_meta(store)
     chosen = _selected(store, conditions) if conditions else listed["id"]
     if sort == "return":
         select_episodes(store, min_return=0)  # Raises for a table without rewards.
     rows = np.flatnonzero(np.isin(listed["id"], chosen))
     keys = listed[sort][rows]
     shown = rows[np.argsort(-keys if descending else keys, kind="stable")][: limit or None]
-    columns = (listed[name][shown].tolist() for name in _LISTED)
+    # A listing has its episodes in the table's order.
+    facts = redaction.episodes(store, scanning.Listing(store, listed["id"][shown]).facts)
+    places = np.sort(shown).searchsorted(shown)
+    columns = (facts[name][places].tolist() for name in _LISTED)
     found = [dict(zip(_LISTED, row, strict=True)) for row in zip(*columns, strict=True)]
     return {"matching": len(rows), "episodes": found}
 

@@ -6,6 +6,7 @@ import click
 import numpy as np
 
 import diskreplay as dr
+from diskreplay.offline.scanning import episodes_without_meta
 from diskreplay_cli import browsing
 from diskreplay_cli.output import Facts, counted, say, table
 
@@ -44,7 +45,7 @@ def delete(path: str, table_name: str, ids: Sequence[int], *, dry_run: bool) -> 
     with dr.open(path, table=table_name) as store:
         for episode_id in set(ids):
             store.episode(episode_id, [])  # Raises for one that is not live.
-        episodes = store.episodes()
+        episodes = episodes_without_meta(store)
     steps = int(episodes["length"][np.isin(episodes["id"], ids)].sum())
     if not dry_run:
         with dr.open(path, "a", table=table_name) as store:

@@ -17,6 +17,7 @@ Facts = dict[str, Any]
 
 # Rich holds a whole table, and takes long over each cell.
 _MOST_ROWS_LAID_OUT = 1000
+_ONE_LINE = json.JSONEncoder(ensure_ascii=False)
 
 
 class _Console(Console):
@@ -40,7 +41,7 @@ def json_text(value: object) -> str:
 
 def as_text(value: object) -> str:
     """A JSON value on one line, for people."""
-    return json.dumps(value, ensure_ascii=False)
+    return _ONE_LINE.encode(value)
 
 
 def printable(value: object) -> str:

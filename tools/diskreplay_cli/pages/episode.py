@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.offline import redaction
-from diskreplay.offline.scanning import StoredEpisode
+from diskreplay.offline.scanning import Listing, StoredEpisode
 from diskreplay_cli import frames
 from diskreplay_cli.leaves import Leaf, cell, leaves_of, number
 from diskreplay_cli.output import as_text, counted, say
@@ -67,14 +67,13 @@ def write(episode: StoredEpisode, file: str) -> None:
 
 
 def _about(episode: StoredEpisode, stride: int) -> Iterator[str]:
-    listed = redaction.episodes(episode.store, episode.store.episodes())
-    (row,) = np.flatnonzero(listed["id"] == episode.id)
+    listed = redaction.episodes(episode.store, Listing(episode.store, np.array([episode.id])).facts)
     facts = [counted(len(episode), "step")]
-    facts += [f"return {listed['return'][row]:.6g}"] * ("rewards" in episode.names)
-    facts += ["unfinished"] * (not listed["finished"][row])
+    facts += [f"return {listed['return'][0]:.6g}"] * ("rewards" in episode.names)
+    facts += ["unfinished"] * (not listed["finished"][0])
     facts += [f"one step in {stride:,} is shown"] * (stride > 1)
     yield tag("p", ", ".join(facts) + ".")
-    meta = dict(listed["meta"][row])
+    meta = dict(listed["meta"][0])
     if "task" in meta:
         yield tag("h2", as_text(task) if not isinstance(task := meta.pop("task"), str) else task)
     if meta:
