@@ -103,6 +103,7 @@ class StoreMachine(RuleBasedStateMachine):
     def begin(self, capacity, cache, dead_steps, chosen):
         self.patches = [
             mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", dead_steps),
+            mock.patch("diskreplay.sampling.priorities.ring.FEWEST_FREED", dead_steps + 1),
             mock.patch("diskreplay.write.compaction._MOST_MERGED", 3),
             mock.patch("diskreplay.storage.paging.PAGE_SEGMENTS", 1),
             mock.patch("diskreplay.read.timestep_index._FEW_SLICES", 1),

@@ -23,18 +23,19 @@ cdef int hold_levels(tuple arrays, Levels* levels) except -1:
 
 cdef inline void renew(Levels* sums, Levels* minima, int level, int64_t node) noexcept nogil:
     cdef double* child = sums.nodes[level - 1] + node * FAN_OUT
-    cdef double total = child[0], least = INFINITY
+    cdef double total = child[0]
+    cdef uint64_t bits, least = <uint64_t>-1
     cdef int k
     for k in range(1, FAN_OUT):
         total += child[k]
-    if level == 1:
-        for k in range(FAN_OUT):
-            least = min(least, child[k] if child[k] != 0 else INFINITY)
-    else:
+    if level > 1:
         child = minima.nodes[level - 2] + node * FAN_OUT
-        for k in range(FAN_OUT):
-            least = min(least, child[k])
-    sums.nodes[level][node], minima.nodes[level - 1][node] = total, least
+    for k in range(FAN_OUT):
+        memcpy(&bits, child + k, sizeof(double))
+        least = min(least, bits - 1)
+    least += 1
+    sums.nodes[level][node] = total
+    memcpy(minima.nodes[level - 1] + node, &least, sizeof(double))
 
 
 def set_leaves(sums, minima, leaves, masses):
@@ -69,7 +70,7 @@ def set_leaves(sums, minima, leaves, masses):
                 last = node
 
 
-def descend(sums, shares):
+def descend(sums, shares, int64_t first_leaf):
     cdef tuple arrays = tuple(sums)
     cdef Levels tree
     hold_levels(arrays, &tree)
@@ -81,11 +82,20 @@ def descend(sums, shares):
     cdef double[BLOCK] rest
     cdef int level
     cdef bint is_sound = True
+    cdef double total = tree.nodes[tree.count - 1][0], skipped = 0, until_end
+    require(not outside(first_leaf, tree.sizes[0]))
+    for level in range(tree.count - 1):
+        for i in range(first_leaf - first_leaf % FAN_OUT, first_leaf):
+            skipped += tree.nodes[level][i]
+        first_leaf //= FAN_OUT
+    until_end = max(total - skipped, 0)
     with nogil:
         while left and is_sound:
             more = min(left, BLOCK)
             for i in range(more):
-                node[i], rest[i] = 0, share[i] * tree.nodes[tree.count - 1][0]
+                node[i], rest[i] = 0, share[i] * total
+                if skipped:
+                    rest[i] += skipped if rest[i] < until_end else -until_end
             for level in range(tree.count - 2, -1, -1):
                 for i in range(more):
                     if node[i] * FAN_OUT >= tree.sizes[level]:

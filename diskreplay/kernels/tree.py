@@ -2,7 +2,7 @@
 
 A node is the sum of `FAN_OUT` neighbours in the level below, added from left to right. `sums`
 begins with the leaves. `minima` has no level for them, and holds the least mass above 0 under each
-node, or infinity.
+node, or 0 if there is none.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from diskreplay._util.arrays import Array
 from diskreplay.kernels.indexing import refuse_negative
 
 FAN_OUT = 8
+_ONE = np.uint64(1)
 
 
 def set_leaves(
@@ -27,19 +28,28 @@ def set_leaves(
             nodes = np.flatnonzero(np.bincount(nodes))
         children = sums[level - 1].reshape(-1, FAN_OUT).take(nodes, axis=0)
         sums[level][nodes] = children.cumsum(axis=1)[:, -1]
-        if level == 1:
-            children[children == 0] = np.inf
-        else:
+        if level > 1:
             children = minima[level - 2].reshape(-1, FAN_OUT).take(nodes, axis=0)
-        minima[level - 1][nodes] = children.min(axis=1)
+        # Masses are ordered like their bits. Less one, the bits of 0 wrap around to the highest.
+        minima[level - 1].view(np.uint64)[nodes] = (children.view(np.uint64) - _ONE).min(1) + _ONE
 
 
-def descend(sums: Sequence[Array], shares: Array) -> Array:
+def descend(sums: Sequence[Array], shares: Array, first_leaf: int) -> Array:
     """For each share from 0 to 1, the leaf at which the prefix sum passes that share of the total.
 
-    It never returns a leaf without mass, however the sums were rounded.
+    The prefix sums begin at `first_leaf`, and go on at leaf 0 after the last leaf. It never returns
+    a leaf without mass, however the sums were rounded.
     """
-    nodes, rest = np.zeros(len(shares), np.int64), shares * sums[-1][0]
+    if not 0 <= first_leaf < len(sums[0]):
+        raise IndexError("an index is outside its array")
+    total, skipped, node = sums[-1][0], 0.0, first_leaf
+    for level in sums[:-1]:
+        for sibling in level[node - node % FAN_OUT : node].tolist():
+            skipped += sibling
+        node //= FAN_OUT
+    nodes, rest = np.zeros(len(shares), np.int64), shares * total
+    if skipped:
+        rest = np.where(rest < total - skipped, rest + skipped, rest - max(total - skipped, 0))
     for level in sums[-2::-1]:
         prefix = level.reshape(-1, FAN_OUT).take(nodes, axis=0).cumsum(axis=1)
         rest = np.minimum(rest, np.nextafter(prefix[:, -1], 0))

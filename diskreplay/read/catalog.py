@@ -7,13 +7,14 @@ Timeslices are in the order of their commits, so all handles at one version agre
 The handle's own unflushed timeslices come last. When a commit has to go before them, they are
 *truncated*, which means dropped, and then appended again.
 
-Evicted and deleted steps are *dead*. They keep their rows until the whole catalog is rebuilt:
-eviction only raises an episode's first live timestep.
+Evicted and deleted steps are *dead*. They keep their rows: eviction only raises an episode's first
+live timestep. From time to time, a *trim* makes a new catalog of what follows the evicted steps.
+That reads no file, and takes no pass over the steps.
 
 A step's *position* counts all steps of the catalog, dead ones too, from 0 and without gaps. After
 timeslices of 3 and 2 steps, the next timeslice begins at position 5. New steps always get the
 highest positions, so an array by position, such as the priorities, only grows at its end. A step
-keeps its position until it is truncated or the catalog is rebuilt.
+keeps its position until it is truncated, or the catalog is trimmed or rebuilt.
 """
 
 import bisect
@@ -54,6 +55,17 @@ class CatalogTruncation(NamedTuple):
     position: int
 
 
+class CatalogOrigin(NamedTuple):
+    """How many timeslices and positions all trims have taken off, since a catalog was built.
+
+    `build` is the same object for all catalogs that trims have made of one another.
+    """
+
+    build: object
+    slice_row: int
+    position: int
+
+
 class Catalog:
     """Which steps of one table are live, and where they are.
 
@@ -64,6 +76,7 @@ class Catalog:
         live_count: The number of live steps.
         live_cost: The total cost of the live items; 0 in a table of ordinary episodes.
         revision: Counts the changes, so that a sampler can ask what changed since it last looked.
+        origin: Relates the slice rows and positions to those before a trim.
     """
 
     def __init__(self) -> None:
@@ -75,6 +88,7 @@ class Catalog:
         self.live_count = 0
         self.live_cost = 0
         self.revision = 0
+        self.origin = CatalogOrigin(object(), 0, 0)
         # The slice rows that each of the latest revisions changed, oldest first.
         self._changes: collections.deque[Array | list[int]] = collections.deque(
             maxlen=_CHANGES_KEPT
@@ -90,6 +104,11 @@ class Catalog:
         self._front = 0
 
     # Queries
+
+    @property
+    def dead_count(self) -> int:
+        """The number of dead steps, or of the surplus episode rows that truncations leave."""
+        return max(self.position_count, self.episodes.count) - self.live_count
 
     def changed_since(self, revision: int) -> Array | None:
         """The sorted slice rows that gained or lost live steps, or ended their episode, since then.
@@ -141,6 +160,16 @@ class Catalog:
         live_from = self.episodes.first[self.slices.episode[rows]]
         first_rows: Array = rows[self.slices.first[rows] <= live_from]
         return first_rows
+
+    def evicted_count(self) -> int:
+        """How many of the first positions eviction has passed. Their steps are all dead."""
+        slices, lanes, row = self.slices, self.step_ids.lane_positions, self._front
+        if lanes is not None and row >= lanes.first_slice:
+            return lanes.first_position
+        if row == slices.count:
+            return self.position_count
+        first, live_from = slices.first.item(row), self.episodes.first[slices.episode[row]]
+        return int(slices.position[row] + min(max(live_from, first), slices.stop[row]) - first)
 
     def at_positions(self, positions: Array) -> tuple[Array, Array]:
         """The slice row and the timestep of the step at each position."""
@@ -293,6 +322,31 @@ class Catalog:
         self._truncations.append(CatalogTruncation(self.revision, first_row, self.position_count))
         self._truncated_episodes.append((self.revision, episode_rows))
         self._note_change(last_kept)
+
+    def trimmed(self, slice_row: int, timestep: int) -> "Catalog":
+        """Return a catalog that begins at this step. This catalog must not be used any more.
+
+        All steps before must be dead, and the step must not be staged.
+        """
+        slices, trimmed = self.slices, Catalog()
+        count = int(slices.position[slice_row] + timestep - slices.first[slice_row])
+        trimmed.episodes, new_episode_rows = self.episodes.from_slice(slice_row)
+        trimmed.slices = slices.from_step(slice_row, timestep, new_episode_rows)
+        trimmed.step_ids = self.step_ids.without_first(count, slice_row)
+        trimmed.episode_ids.add(trimmed.episodes.id, np.ones_like(trimmed.episodes.id), 0)
+        trimmed.position_count = self.position_count - count
+        trimmed.live_count, trimmed.live_cost = self.live_count, self.live_cost
+        trimmed.revision = self.revision + 1
+        build, earlier_rows, earlier_count = self.origin
+        trimmed.origin = CatalogOrigin(build, earlier_rows + slice_row, earlier_count + count)
+        for revision, row, position in self._truncations:
+            if position <= count:
+                trimmed._truncations = [CatalogTruncation(revision, 0, 0)]
+            else:
+                trimmed._truncations.append(
+                    CatalogTruncation(revision, row - slice_row, position - count)
+                )
+        return trimmed
 
     def delete(self, deleted: IdRanges) -> None:
         """Make all steps dead of the episodes whose ids are in `deleted`.

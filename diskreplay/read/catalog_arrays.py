@@ -22,6 +22,8 @@ The fourth step of episode 7 has the timestep 3, the episode row 0 and the slice
 `catalog.py` explains positions, and `row_reader.py` addresses.
 """
 
+from typing import Self
+
 import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array, grown
@@ -44,6 +46,13 @@ class _GrowingArrays:
                 setattr(self, name, grown(array, self.count + more))
         self.count += more
         return np.arange(self.count - more, self.count)
+
+    def _selected(self, rows: Array | slice, count: int) -> Self:
+        """Return these rows of all arrays, of which the first `count` are in use."""
+        selected = type(self)()
+        for name, array in vars(self).items():
+            setattr(selected, name, count if name == "count" else array[rows])
+        return selected
 
 
 class SliceArrays(_GrowingArrays):
@@ -74,9 +83,23 @@ class SliceArrays(_GrowingArrays):
         self.cost = self.previous = self.next = NO_INDEXES
         self.has_next_obs = self.is_discontinuous = np.zeros(0, bool)
 
+    def from_step(self, row: int, timestep: int, new_episode_rows: Array) -> "SliceArrays":
+        """The timeslices from this step on, whose rows and positions count from 0 again.
+
+        `new_episode_rows` goes by old episode row. The result takes over the memory of this object.
+        """
+        kept = self._selected(slice(row, None), self.count - row)
+        kept.position[0] += timestep - kept.first[0]
+        kept.first[0] = timestep
+        kept.position -= kept.position.item(0)
+        kept.episode[: kept.count] = new_episode_rows.take(kept.episode[: kept.count])
+        for links in (kept.previous, kept.next):
+            np.maximum(links - row, -1, out=links)
+        return kept
+
 
 class EpisodeArrays(_GrowingArrays):
-    """A row for each episode. Rows are never removed, even when all of an episode's steps are dead.
+    """A row for each episode. It stays until a trim, even if all of its steps are dead.
 
     Attributes:
         id: The episode's permanent id.
@@ -93,3 +116,11 @@ class EpisodeArrays(_GrowingArrays):
         self.id = self.first = self.stop = self.last_slice = self.previous_id = NO_INDEXES
         self.end: Array = np.zeros(0, np.uint8)
         self.reward_sum: Array = np.zeros(0)
+
+    def from_slice(self, slice_row: int) -> tuple["EpisodeArrays", Array]:
+        """A copy of the episodes with a timeslice from this row on; and each old row's new one."""
+        is_kept = self.last_slice[: self.count] >= slice_row
+        (rows,) = is_kept.nonzero()
+        kept = self._selected(rows, len(rows))
+        kept.last_slice -= slice_row
+        return kept, is_kept.cumsum() - 1

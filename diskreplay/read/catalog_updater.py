@@ -10,7 +10,8 @@ and staged steps move behind the new segment's. A merge adds no steps: the commi
 where they are, and only get addresses in the merged segment.
 
 An update that cannot be done this way reports failure, and the table reader then builds a new
-catalog from all segments. That is also how dead steps are cleared out.
+catalog from all segments. That is also how deleted steps are cleared out. Evicted steps only take a
+trim.
 """
 
 import numpy as np
@@ -33,8 +34,8 @@ from diskreplay.storage.index import REPAIRED, Index, TableState
 
 __all__ = ["CatalogMismatch", "CatalogUpdater", "count_live"]
 
-# A catalog is rebuilt once it holds more dead steps than this, and also more than a share of its
-# live steps. That share is 1/4 when a rebuild adds little delay to a read, and 1/2 at any time.
+# A catalog is trimmed or rebuilt once it holds more dead steps than this, and also more than 1/4 of
+# its live steps. A rebuild waits for a read to which it adds little delay, but only up to 1/2.
 DEAD_STEPS_KEPT = 16_384
 _EARLY_DIVISOR, _LATEST_DIVISOR = 4, 2
 
@@ -99,14 +100,7 @@ class CatalogUpdater:
             return False
         if has_commits and not self.unflushed.is_empty and _may_revive_steps(old_state, state):
             return False
-        # A rebuild has to cut the whole stage into timeslices again. So an early rebuild waits
-        # until there is no stage; or until the stage is new, and so has to be cut whole anyway, and
-        # this read has no new segment to decode.
-        stage, stage_updater = unflushed.stage, self._stage_updater
-        is_new_stage = stage_updater is None or not stage_updater.can_follow(stage)
-        is_good_time = stage is None or (is_new_stage and not has_commits)
-        if self._has_too_many_dead(_EARLY_DIVISOR if is_good_time else _LATEST_DIVISOR):
-            return False
+        old_stage_updater = self._stage_updater
         try:
             if has_commits:
                 records = self._attach_new_segments(state, unflushed, old_state)
@@ -123,8 +117,16 @@ class CatalogUpdater:
             # This need not be damage. If steps were both added and evicted since the last update,
             # an episode's new timeslice does not continue its old one. A rebuild tells which it is.
             return False
-        if not counts_agree or self._has_too_many_dead(_LATEST_DIVISOR):
+        if not counts_agree:
             return False
+        if self._has_too_many_dead(_EARLY_DIVISOR) and not self._try_to_trim():
+            # A rebuild has to cut the whole stage into timeslices again. So an early rebuild waits
+            # until there is no stage; or until the stage is new, and so still short, and this read
+            # has no new segment to decode.
+            is_new_stage = self._stage_updater is not old_stage_updater
+            is_good_time = unflushed.stage is None or (is_new_stage and not has_commits)
+            if is_good_time or self._has_too_many_dead(_LATEST_DIVISOR):
+                return False
         if has_commits:
             attached = self.row_reader.segments.keys()
             self.row_reader.detach(_dropped_files(old_state, state) & attached)
@@ -133,10 +135,26 @@ class CatalogUpdater:
 
     def _has_too_many_dead(self, divisor: int) -> bool:
         """Whether the dead steps exceed both `DEAD_STEPS_KEPT` and the live steps / `divisor`."""
+        return self.catalog.dead_count > max(self.catalog.live_count // divisor, DEAD_STEPS_KEPT)
+
+    def _try_to_trim(self) -> bool:
+        """Trim the catalog if most of its dead steps are evicted, and say whether it did.
+
+        A committed step must stay, since the unflushed ones may have to be appended again.
+        """
         catalog = self.catalog
-        # A truncation gives positions back but leaves the episode rows, so those count too.
-        dead_count = max(catalog.position_count, catalog.episodes.count) - catalog.live_count
-        return dead_count > max(catalog.live_count // divisor, DEAD_STEPS_KEPT)
+        count = catalog.evicted_count()
+        if 2 * count <= catalog.dead_count or count == catalog.position_count:
+            return False
+        slice_row, timestep = map(np.ndarray.item, catalog.at_positions(np.array([count])))
+        if slice_row >= self._committed_slices:
+            return False
+        self.catalog = catalog.trimmed(slice_row, timestep)
+        self.steps = LiveSteps(self._table, self.catalog, self.row_reader, self.steps.labels)
+        self._committed_slices -= slice_row
+        if self._stage_updater is not None:
+            self._stage_updater.first_slice -= slice_row
+        return True
 
     def _has_commits(self, old_state: TableState, state: TableState, unflushed: Unflushed) -> bool:
         """Whether a new index affects this catalog. Many only reserve ids, for example."""
@@ -218,8 +236,8 @@ class CatalogUpdater:
 
         if stage is not None:
             if self._stage_updater is None:
-                self._stage_updater = _StageUpdater(catalog, stage)
-            regions += self._stage_updater.append_new_rows(stage)
+                self._stage_updater = _StageUpdater(catalog.slices.count, stage)
+            regions += self._stage_updater.append_new_rows(catalog, stage)
             if staged_count < stage.rows.count:  # Some staged steps are in deleted episodes.
                 catalog.delete(deleted)
         self.row_reader.regions = regions
@@ -240,9 +258,8 @@ class _StageUpdater:
         first_slice: The slice row at which the staged part begins.
     """
 
-    def __init__(self, catalog: Catalog, stage: Stage) -> None:
-        self.first_slice = catalog.slices.count
-        self._catalog = catalog
+    def __init__(self, first_slice: int, stage: Stage) -> None:
+        self.first_slice = first_slice
         self._cutter = Cutter(stage.grid)
         # With one lane, a step's cell is its stage row, and its records are appended like a
         # buffer's. With several lanes, `lane_positions.py` has to map between the two.
@@ -262,9 +279,9 @@ class _StageUpdater:
             return False
         return self._has_several_lanes == (grid.lane_count > 1)
 
-    def append_new_rows(self, stage: Stage) -> list[Region]:
+    def append_new_rows(self, catalog: Catalog, stage: Stage) -> list[Region]:
         """Append the rows that are new since the last call. Returns the whole stage's regions."""
-        catalog, start, stop = self._catalog, self._cutter.row_count, stage.rows.count
+        start, stop = self._cutter.row_count, stage.rows.count
         reward_sum = self._cutter.advance_by_one(stage)
         if reward_sum is not None:  # The fast path: one more step in the only lane's episode.
             self._metas = grown(self._metas, stop)

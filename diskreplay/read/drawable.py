@@ -26,7 +26,7 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._util.arrays import NO_INDEXES, Array, distinct, grown
 from diskreplay.kernels.blockwise import spread_in_blocks
-from diskreplay.read.catalog import Catalog
+from diskreplay.read.catalog import Catalog, CatalogOrigin
 from diskreplay.read.live_steps import LiveSteps
 
 _POSITIONS_AT_ONCE = 1 << 17
@@ -92,7 +92,7 @@ class DrawableSteps:
         stride: Only multiples of this are drawable timesteps.
         total: The number of drawable steps.
         revision: `steps.revision` at the last `update`; -1 before the first.
-        updates: How often `update` has run. A label can change the steps, but not the revision.
+        updates: How often `update` has begun. A label can change the steps, but not the revision.
     """
 
     def __init__(
@@ -176,6 +176,50 @@ class DrawableSteps:
         self._front = kernels.renew_prefix_sums(sums, intervals, self._front, self._count, rows)
         self.total = sums.item(self._count) - sums.item(self._front)
         return IntervalChange(starts, counts, renumbered_from, rows, kept_rows)
+
+    def intervals(self) -> tuple[CatalogOrigin, Array, Array]:
+        """The origin of the slice rows, and by slice row each interval's first and stop."""
+        return self._catalog.origin, self._first[: self._count], self._stop[: self._count]
+
+    def whole_change(self) -> IntervalChange:
+        """The change from no drawable step to the present ones."""
+        slices, count = self._catalog.slices, self._count
+        starts = self._first[:count] * self.stride + slices.position[:count] - slices.first[:count]
+        return IntervalChange(
+            starts, self._stop[:count] - self._first[:count], 0, np.arange(count), 0
+        )
+
+    def change_since(self, older: "DrawableSteps") -> tuple[int, IntervalChange] | None:
+        """What differs from the same sampler's earlier drawable steps, as after a trim.
+
+        Returns by how much the positions have fallen, and the change in the new positions. The
+        change leaves out the steps that were trimmed off. Returns None if no position is related.
+        """
+        catalog, slices, stride = self._catalog, self._catalog.slices, self.stride
+        origin, (old_origin, old_first, old_stop) = catalog.origin, older.intervals()
+        trimmed_rows = origin.slice_row - old_origin.slice_row
+        kept, renumbered_from = len(old_first) - trimmed_rows, None
+        if origin.build is not old_origin.build or stride != older.stride:
+            return None
+        if (truncation := catalog.truncation_since(older.revision)) is not None:
+            kept, renumbered_from = min(kept, truncation.slice_row), truncation.position
+        if kept <= 0:
+            return None
+        old_first = old_first[trimmed_rows : trimmed_rows + kept]
+        old_stop = old_stop[trimmed_rows : trimmed_rows + kept]
+        (rows,) = ((old_first != self._first[:kept]) | (old_stop != self._stop[:kept])).nonzero()
+        edges = np.zeros((4, len(rows) + self._count - kept), np.int64)
+        edges[:2, : len(rows)] = old_first[rows], old_stop[rows]
+        rows = np.append(rows, np.arange(kept, self._count))
+        edges[2:] = self._first[rows], self._stop[rows]
+        # A trim can cut the first timeslice short.
+        edges = np.maximum(edges, -(-slices.first[rows] // stride))
+        # A step is in just one of two intervals if an odd number of their edges come before it.
+        edges.sort(axis=0)
+        starts = edges[::2] * stride + slices.position[rows] - slices.first[rows]
+        counts = edges[1::2] - edges[::2]
+        change = IntervalChange(starts.ravel(), counts.ravel(), renumbered_from, rows, kept)
+        return origin.position - old_origin.position, change
 
     def at_ranks(self, ranks: Array) -> tuple[Array, Array]:
         """The slice row and the timestep of the step at each rank."""

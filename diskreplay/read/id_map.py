@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._util.arrays import Array, grown
+from diskreplay._util.arrays import NO_INDEXES, Array, grown
 from diskreplay.read.lane_positions import LanePositions
 
 _LOWEST = np.iinfo(np.int64).min
@@ -22,30 +22,46 @@ class IdMap:
             They form no long ranges, because the lanes take turns. They have the highest numbers.
     """
 
-    def __init__(self, ranges: Array = _NO_RANGES) -> None:
+    def __init__(self, ranges: Array = _NO_RANGES, is_kept: Array = NO_INDEXES) -> None:
+        """A map of those rows of another map's `ranges` that `is_kept` marks."""
         self.lane_positions: LanePositions | None = None
         # The first `_count` rows are (first id, stop id, number - id), sorted by id. Row 0 is an
         # empty range below all ids, so that a search always lands on a row.
-        self._ranges: Array = np.concatenate([[[_LOWEST, _LOWEST, 0]], ranges])
-        self._count = len(self._ranges)
+        (rows,) = is_kept.nonzero()
+        self._count = len(rows) + 1
+        # The spare rows save a copy of all when the next few ranges are added.
+        self._ranges: Array = np.empty((self._count + len(rows) // 8, 3), np.int64)
+        self._ranges[0] = _LOWEST, _LOWEST, 0
+        ranges.take(rows, axis=0, out=self._ranges[1 : self._count], mode="clip")
 
-    @property
-    def ranges(self) -> tuple[Array, Array, Array]:
-        """The first id, the length and the first number of each range.
+    def ranges_between(self, start: int, stop: int) -> tuple[Array, Array]:
+        """The ids with the numbers from `start` up to `stop`, in that order: first ids and lengths.
 
         The steps of `lane_positions` come last, each as a range of length 1.
         """
-        first_ids, stop_ids, shifts = self._ranges[1 : self._count].T.copy()
-        lengths, first_numbers = stop_ids - first_ids, first_ids + shifts
-        lanes = self.lane_positions
-        if lanes is None:
-            return first_ids, lengths, first_numbers
-        staged_ids = lanes.ids_from(0)
-        return (
-            np.concatenate([first_ids, staged_ids]),
-            np.concatenate([lengths, np.ones_like(staged_ids)]),
-            np.concatenate([first_numbers, lanes.first_position + np.arange(len(staged_ids))]),
+        ranges = self._ranges[1 : self._count]
+        is_inside = (ranges[:, 1] + ranges[:, 2] > start) & (ranges[:, 0] + ranges[:, 2] < stop)
+        first_ids, stop_ids, shifts = ranges.compress(is_inside & (start < stop), axis=0).T
+        first_ids = np.maximum(first_ids, start - shifts)
+        order = (first_ids + shifts).argsort(kind="stable")
+        first_ids, lengths = (
+            first_ids[order],
+            (np.minimum(stop_ids, stop - shifts) - first_ids)[order],
         )
+        lanes = self.lane_positions
+        if lanes is None or stop <= lanes.first_position:
+            return first_ids, lengths
+        start = max(start, lanes.first_position)
+        staged_ids = lanes.ids_from(start - lanes.first_position)[: stop - start]
+        return np.append(first_ids, staged_ids), np.append(lengths, np.ones_like(staged_ids))
+
+    @property
+    def lowest_id(self) -> int:
+        """The lowest id, or 0 if the map is empty."""
+        lowest: list[int] = self._ranges[1 : self._count][:1, 0].tolist()
+        if self.lane_positions is not None:
+            lowest.append(self.lane_positions.first_id)
+        return min(lowest, default=0)
 
     @property
     def id_limit(self) -> int:
@@ -55,9 +71,24 @@ class IdMap:
 
     def below(self, number: int) -> "IdMap":
         """A new map of the ids whose numbers are below `number`, without `lane_positions`."""
-        ranges = self._ranges[1 : self._count].copy()
-        ranges[:, 1] = np.minimum(ranges[:, 1], number - ranges[:, 2])
-        return IdMap(ranges[ranges[:, 0] < ranges[:, 1]])
+        ranges = self._ranges[: self._count]
+        stop_ids = np.minimum(ranges[:, 1], number - ranges[:, 2])
+        is_kept = ranges[:, 0] < stop_ids
+        kept = IdMap(ranges, is_kept)
+        kept._ranges[1 : kept._count, 1] = stop_ids[is_kept]
+        return kept
+
+    def without_first(self, count: int, slice_count: int = 0) -> "IdMap":
+        """A new map without the numbers below `count`, in which all others are that much lower.
+
+        `lane_positions` must begin at `count` or later. Its slice rows fall by `slice_count`.
+        """
+        ranges, lanes = self._ranges[: self._count].copy(), self.lane_positions
+        ranges[1:, 2] -= count
+        np.maximum(ranges[1:, 0], -ranges[1:, 2], out=ranges[1:, 0])
+        kept = IdMap(ranges, ranges[:, 0] < ranges[:, 1])
+        kept.lane_positions = lanes and lanes.moved_down(count, slice_count)
+        return kept
 
     def add(self, first_ids: Array, lengths: Array, first_number: int) -> bool:
         """Give these ranges of ids the numbers from `first_number` on, in the order given.

@@ -15,6 +15,8 @@ therefore not consecutive, and need the tables here. Cells mean nothing once the
 moved to a buffer.
 """
 
+import copy
+
 import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array, grown
@@ -57,6 +59,14 @@ class LanePositions:
         self.row_numbers[cells] = stage_rows + 1
         # Last, and together: another thread or an interrupt must see only rows that are filled in.
         self.count, self.id_limit = count, max(self.id_limit, self.first_id + cell_count)
+
+    def moved_down(self, positions: int, slice_rows: int) -> "LanePositions":
+        """A copy whose positions and slice rows are lower by these numbers. It shares arrays."""
+        moved = copy.copy(self)
+        moved.first_position -= positions
+        moved.first_slice -= slice_rows
+        moved.slice_rows = self.slice_rows - slice_rows
+        return moved
 
     def find(self, ids: Array) -> Array:
         """The position of each id, or -1 for an id that is not in the stage."""

@@ -58,9 +58,9 @@ class StepRanges(NamedTuple):
 class LiveSteps:
     """One table, as `TableReader.read` passes it to its action. Use it only inside that action.
 
-    Later reads pass the same object, brought up to date, until the catalog is rebuilt. Episode rows
-    keep their meaning for as long as the object is the same. Slice rows, positions and addresses
-    can change from one read to the next; a `DrawableSteps` keeps track of the first two.
+    Later reads pass the same object, brought up to date, until the catalog is trimmed or rebuilt.
+    Episode rows keep their meaning for as long as the object is the same. Slice rows, positions and
+    addresses can change from one read to the next; a `DrawableSteps` keeps track of the first two.
 
     Attributes:
         table: The table's name.
@@ -358,6 +358,10 @@ class LiveSteps:
     def position_count(self) -> int:
         """The number of positions."""
         return self._catalog.position_count
+
+    def evicted_count(self) -> int:
+        """How many of the first positions eviction has passed. Their steps are all dead."""
+        return self._catalog.evicted_count()
 
     @property
     def id_map(self) -> IdMap:

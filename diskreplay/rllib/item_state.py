@@ -133,11 +133,9 @@ def state_of(table: ItemTable, frozen: FrozenStore) -> dict[str, Any]:
     picker = table.selector_state.priorities
     if picker is None:
         return state
-    step_ids = items.first_step_ids()
-    is_present = table.live_items().steps.id_map.find(step_ids) >= 0
+    table.live_items()  # This brings the picker up to date.
     # An item that has left the table since the snapshot gets the highest priority.
-    priorities = np.full(len(step_ids), picker.highest)
-    priorities[is_present] = picker.priorities_of(step_ids[is_present])
+    priorities = picker.priorities_of(items.first_step_ids())
     masses = priorities**table.alpha
     return state | {
         "priorities": priorities,

@@ -36,8 +36,6 @@ _MOST_PADDED_FRAMES = 8
 _BYTES_PER_SLICE = 200
 _BYTES_PER_CHUNK = 24
 _BYTES_PER_PRIORITY = 24
-# Priorities lie in blocks of ids, of which each timeslice can leave about one unused.
-_PRIORITY_BYTES_PER_SLICE = 128
 # A writer holds this many full commits at most: the stage, the buffer that is filling, the pending
 # commit, and the pending commit's encoded form.
 _COMMITS_IN_MEMORY = 4
@@ -299,7 +297,7 @@ def ram_needed(
     chunks_per_step = sum(1 / column.layout.chunk_rows for column in schema.columns.values())
     bytes_per_step = size.slices * _BYTES_PER_SLICE + chunks_per_step * _BYTES_PER_CHUNK
     if prioritized:
-        bytes_per_step += _BYTES_PER_PRIORITY + size.slices * _PRIORITY_BYTES_PER_SLICE
+        bytes_per_step += _BYTES_PER_PRIORITY
     return steps * bytes_per_step + min(buffer_bytes, 2 * steps * size.raw)
 
 

@@ -505,7 +505,7 @@ def test_group(compiled, random, count, shift, bits, are_sorted):
 
 def tree_with(levels):
     sums = tuple(np.zeros(max(8**level, 8)) for level in range(levels, -1, -1))
-    return sums, tuple(np.full_like(level, np.inf) for level in sums[1:])
+    return sums, tuple(map(np.zeros_like, sums[1:]))
 
 
 def masses(random, count):
@@ -519,7 +519,7 @@ def test_set_leaves(compiled, random, rounds, levels):
         leaves = random.integers(8**levels, size=count)
         arguments = sums, minima, leaves, masses(random, count)
         agreed(compiled, "set_leaves", *arguments)
-        assert minima[-1][0] == sums[0][sums[0] > 0].min(initial=np.inf)
+        assert minima[-1][0] == min(sums[0][sums[0] > 0], default=0)
         assert sums[-1][0] == pytest.approx(sums[0].sum())
         refuse_forged(compiled, "set_leaves", arguments, leaves)
     with pytest.raises(IndexError):
@@ -531,10 +531,14 @@ def test_descend(compiled, random, count, levels):
     (sums, minima), leaves = tree_with(levels), random.integers(8**levels, size=count + 1)
     plain.set_leaves(sums, minima, leaves, np.append(masses(random, count), 1e-3))
     shares = np.append(random.random(count), [0, np.nextafter(1, 0), 1])
-    assert sums[0][agreed(compiled, "descend", sums, shares)].all()
+    for first_leaf in (0, random.integers(8**levels), 8**levels - 1):
+        assert sums[0][agreed(compiled, "descend", sums, shares, first_leaf)].all()
     for module in (compiled, plain):
         with pytest.raises(IndexError):
-            module.descend((np.ones(8), np.ones(8), np.full(8, 8.0)), np.array([0.9]))
+            module.descend((np.ones(8), np.ones(8), np.full(8, 8.0)), np.array([0.9]), 0)
+        for first_leaf in (-1, 8**levels):
+            with pytest.raises(IndexError):
+                module.descend(sums, shares, first_leaf)
 
 
 @given(seeds, counts, st.sampled_from([3, 3000, 70_000]))

@@ -22,6 +22,7 @@ from bench import (
     scale,
     sharing,
     training,
+    turnover,
     views,
     workloads,
 )
@@ -42,6 +43,7 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
         scale.large_cheetah,
         scale.large_atari,
         scale.slowest_batches,
+        turnover.slowest_prioritized,
         importing.logs,
         reading_through.exports,
         reading_through.episodes,

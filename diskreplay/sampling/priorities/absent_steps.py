@@ -4,56 +4,88 @@ A step is absent if the sampler's handle is at an older version than the one tha
 or if the step is gone but a tag still holds it, so that a restore can bring it back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay._util.arrays import Array
+from diskreplay._util.arrays import Array, distinct
 from diskreplay.sampling.priorities import delta
 from diskreplay.sampling.priorities.delta import Delta
 from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 
 
+class _Part(NamedTuple):
+    """Steps that became absent together: their ids, and a priority for each, in rising order."""
+
+    ranges: RangeMap
+    values: Array
+
+    def priorities_of(self, ids: Array) -> Array:
+        # An id plus the shift of its range is its index in `values`.
+        shifts = self.ranges.lengths.cumsum() - self.ranges.stops
+        priorities: Array = self.values.take(ids + shifts[self.ranges.find(ids)])
+        return priorities
+
+
 class AbsentPriorities(NamedTuple):
     """An immutable map from the ids of absent steps to their priorities.
 
+    A tag can hold a whole table, whose steps then become absent a few at a time. So a change copies
+    no priorities: it only adds a part, or lets go of the parts that no range needs any more.
+
     Attributes:
-        ranges: The ids of the steps. The ranges' own values are not used.
-        values: One priority for each of those ids, in rising order of the ids.
+        ranges: The ids of the steps. A range's value is the number of the part that has them.
+        parts: The parts, by number.
     """
 
     ranges: RangeMap = NO_RANGES
-    values: Array = np.zeros(0)
+    parts: Mapping[float, _Part] = {}
 
     def may_overlap(self, first_ids: Array | Sequence[int]) -> bool:
         """Return False if ranges that start at `first_ids` lie above all absent steps.
 
         This is a quick test for newly added steps. True does not mean that they do overlap.
         """
-        return bool(len(self.values) and np.min(first_ids) < self.ranges.stops[-1])
+        return bool(self.parts and np.min(first_ids) < self.ranges.stops[-1])
 
-    def look_up(self, ids: Array, out: Array) -> Array:
-        """Write the priority of each absent step among `ids` to `out`, and return their mask."""
-        if not len(self.values):
-            return np.zeros(len(ids), bool)
+    def look_up(self, ids: Array, out: Array) -> None:
+        """Write the priority of each absent step among `ids` to `out`."""
+        if not self.parts:
+            return
         rows = self.ranges.find(ids)
-        is_absent: Array = rows >= 0
-        # An id plus the shift of its range is its index in `values`.
-        shifts = self.ranges.lengths.cumsum() - self.ranges.stops
-        out[is_absent] = self.values[ids[is_absent] + shifts[rows[is_absent]]]
-        return is_absent
+        (indexes,) = (rows >= 0).nonzero()
+        numbers = self.ranges.values[rows[indexes]]
+        for number in distinct(numbers).tolist():
+            in_part = indexes[numbers == number]
+            out[in_part] = self.parts[number].priorities_of(ids[in_part])
+
+    def without(self, ids: RangeMap) -> "AbsentPriorities":
+        """Return this map without these steps."""
+        ranges = self.ranges.without(ids)
+        numbers = distinct(ranges.values).tolist()
+        return AbsentPriorities(ranges, {number: self.parts[number] for number in numbers})
+
+    def with_steps(self, ids: RangeMap, values: Array) -> "AbsentPriorities":
+        """Return this map with more steps, which it lacks. `values` go by rising id."""
+        if not len(values):
+            return self
+        number = max(self.parts, default=0.0) + 1
+        ranges = self.ranges.union(RangeMap.of(ids.starts, ids.lengths, number))
+        return AbsentPriorities(ranges, {**self.parts, number: _Part(ids, values)})
 
     def complete_delta_with(self, present: PrioritySnapshot) -> Delta:
         """Return a complete delta with the priorities of `present` and of the absent steps.
 
         If both have a step, `present` wins.
         """
-        if not len(self.values):
+        if not self.parts:
             return delta.from_snapshot(present)
-        absent = present._replace(
-            first_ids=self.ranges.starts, lengths=self.ranges.lengths, values=self.values
-        )
+        first_ids, lengths = self.ranges.starts, self.ranges.lengths
+        values = np.empty(lengths.sum())
+        for ids, out in delta.ids_with_values(first_ids, lengths, values):
+            self.look_up(ids, out)
+        absent = present._replace(first_ids=first_ids, lengths=lengths, values=values)
         on_top = delta.from_snapshot(present)._replace(is_complete=False)
         return delta.merged([delta.from_snapshot(absent), on_top])

@@ -53,6 +53,16 @@ def from_snapshot(snapshot: PrioritySnapshot) -> Delta:
     return Delta(added=RangeMap.of(first_ids, lengths), updates=updates, is_complete=True)
 
 
+def ids_with_values(
+    first_ids: Array, lengths: Array, values: Array
+) -> Iterator[tuple[Array, Array]]:
+    """Yield the ids of these ranges, some at a time, each time with a view of their `values`."""
+    done = 0
+    for ids in spread_in_blocks(first_ids, lengths, 1, BLOCK_ROWS):
+        yield ids, values[done : done + len(ids)]
+        done += len(ids)
+
+
 def in_blocks(parts: Sequence[UpdateBlock]) -> Iterator[UpdateBlock]:
     """Sort updates by id, and yield them in blocks. The last update of a repeated id wins."""
     if not parts:

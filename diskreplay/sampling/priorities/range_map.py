@@ -55,6 +55,12 @@ class RangeMap(NamedTuple):
         is_kept = (lengths > 0) & (rows >= 0) & (other.find(starts) < 0)
         return RangeMap.of(starts[is_kept], lengths[is_kept], self.values[rows[is_kept]])
 
+    def below(self, limit: int) -> "RangeMap":
+        """Return this map with only the ids below `limit`."""
+        count = self.starts.searchsorted(limit)
+        stops = np.minimum(self.stops[:count], limit)
+        return RangeMap(self.starts[:count], stops, self.values[:count])
+
     def intersection(self, other: "RangeMap") -> "RangeMap":
         """Return this map with only the ids that `other` has too."""
         return self.without(self.without(other))

@@ -189,6 +189,7 @@ def test_what_is_loaded_is_what_was_in_memory(path, has_column):
 
     with (
         mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", 20),
+        mock.patch("diskreplay.sampling.priorities.ring.FEWEST_FREED", 2),
         mock.patch("diskreplay.sampling.priorities.journal._SPARE_ROWS", 200),
         dr.open(path, "a", capacity=60, flush_every=None) as store,
         dr.open(path, "a", flush_every=None) as other,

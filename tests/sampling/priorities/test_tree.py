@@ -15,26 +15,17 @@ masses = st.sampled_from([0.0, 1.0, 2.0**-20, 3.0, 2.0**20])
 changes = st.lists(st.dictionaries(st.integers(0, 5000), masses, max_size=20), max_size=12)
 
 
-class Shares:
-    """Stands in for a generator, with evenly spaced numbers."""
-
-    def random(self, count):
-        return np.arange(count) / count
-
-
-@given(changes)
-def test_the_tree_agrees_with_a_plain_array(changes):
-    tree, plain = SumTree(), np.zeros(5001)
+@given(changes, st.integers(0, 5000))
+def test_the_tree_agrees_with_a_plain_array(changes, first):
+    tree, plain, shares = SumTree(5001), np.zeros(5001), np.arange(64) / 64
     for change in changes:
         leaves, values = np.array(list(change), int), np.array(list(change.values()))
-        tree.make_room(leaves.max(initial=0) + 1)
         tree.set(leaves, values)
         plain[leaves] = values
-        assert tree.total == plain.sum()
-        assert tree.least == plain[plain > 0].min(initial=np.inf)
-        if tree.total:
-            expected = plain.cumsum().searchsorted(Shares().random(64) * plain.sum(), "right")
-            assert tree.draw(64, Shares()).tolist() == expected.tolist()
+        assert tree.least == min(plain[plain > 0], default=0)
+        if tree.least:
+            passed = np.roll(plain, -first).cumsum().searchsorted(shares * plain.sum(), "right")
+            assert tree.draw(shares, first).tolist() == ((passed + first) % 5001).tolist()
 
 
 @given(

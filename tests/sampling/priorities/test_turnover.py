@@ -1,0 +1,175 @@
+"""Samplers that live through many turnovers of a table, against a dict and against new samplers."""
+
+import contextlib
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.catalog_updater import CatalogUpdater
+from diskreplay.sampling.priorities.step_priorities import StepPriorities
+from diskreplay.sampling.priorities.tree import SumTree
+
+EXACT = {"alpha": 1, "beta": 1, "eps": 0}
+VIEWS = [
+    dr.Transitions(),
+    dr.Transitions(n_step=2, frame_stack=3),
+    dr.Windows(4, pad=None, stride=2),
+    dr.Windows(5, across_episodes=True),
+]
+
+
+@contextlib.contextmanager
+def frequent_upkeep(dead_steps=0, freed=1):
+    with (
+        mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", dead_steps),
+        mock.patch("diskreplay.sampling.priorities.ring.FEWEST_FREED", freed),
+        mock.patch("diskreplay.sampling.priorities.ring._MOST_FREED", 2 * freed),
+        mock.patch("diskreplay.sampling.priorities.ring._LARGEST_COPIED", 20),
+    ):
+        yield
+
+
+def rows(chance, count, has_column=False):
+    columns = {
+        "obs": np.float32([chance.random() for _ in range(count)]),
+        "rewards": np.zeros(count),
+        "terminateds": np.array([chance.random() < 0.1 for _ in range(count)]),
+    }
+    return columns | ({"priorities": np.ceil(columns["obs"] * 5)} if has_column else {})
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+class Run:
+    """A prioritized sampler, and what its priorities should be."""
+
+    def __init__(self, store, view, name):
+        self.store, self.view, self.name = store, view, name
+        self.sampler = dr.Sampler(store, view, dr.Prioritized(**EXACT, name=name), seed=0)
+        self.uniform = dr.Sampler(store, view, seed=0)
+        self.priorities, self.highest = {}, 1
+
+    def check(self, chance, is_flushed=False):
+        every_step = dr.Sampler(self.store, dr.Windows(1))
+        live = every_step.get(every_step.ids())
+        firsts = live["priorities"][:, 0] if "priorities" in live else [0] * len(live["ids"])
+        for step, first in zip(live["ids"].tolist(), firsts, strict=True):
+            self.priorities.setdefault(step, first or self.highest)
+        new = dr.Sampler(self.store, self.view)
+        ids = new.ids()
+        assert self.sampler.ids().tolist() == self.uniform.ids().tolist() == ids.tolist()
+        if len(ids):
+            masses = np.array([self.priorities[step] for step in ids.tolist()], float)
+            batch = self.sampler.get(ids)
+            np.testing.assert_allclose(batch.pop("weights"), masses.min() / masses, rtol=1e-6)
+            np.testing.assert_equal([batch, self.uniform.get(ids)], [new.get(ids)] * 2)
+            twin = np.random.default_rng()
+            twin.bit_generator.state = self.sampler._batcher.generator.bit_generator.state
+            ranks = masses.cumsum().searchsorted(twin.random(16) * masses.sum(), "right")
+            drawn = self.sampler.sample(16)["ids"].tolist()
+            assert set(drawn) <= set(ids.tolist())
+            # The tree has staged steps in the order of adding, unlike `ids`.
+            assert drawn == ids[ranks].tolist() or not is_flushed
+        changes = {
+            step: chance.randint(1, 30) for step in chance.choices(live["ids"].tolist(), k=9)
+        }
+        self.sampler.update_priorities(list(changes), list(changes.values()))
+        self.priorities |= changes
+        self.highest = max(self.highest, *changes.values())
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.heavy] * (seed > 4)) for seed in range(80)]
+)
+def test_samplers_stay_right_through_turnovers(path, seed):
+    chance = random.Random(seed)
+    has_column, capacity = chance.random() < 0.3, chance.choice([30, 90, 90, None])
+    with (
+        frequent_upkeep(chance.choice([0, 0, 60]), chance.choice([1, 4])),
+        dr.open(path, "a", capacity=capacity, flush_every=None) as store,
+        dr.open(path, "a", flush_every=None) as rival,
+    ):
+        store.add(rows(chance, 9, has_column))
+        store.flush()
+        runs = [Run(store, chance.choice(VIEWS), name) for name in (None, "run")]
+        for turn in range(40):
+            for _ in range(chance.randint(0, 2)):
+                store.add_vector_step(rows(chance, 3, has_column))
+            action = chance.random()
+            if action < 0.25:
+                store.add(rows(chance, chance.randint(1, 20), has_column), chance.randint(4, 6))
+            elif action < 0.5:
+                store.flush()
+            elif action < 0.6:
+                rival.add(rows(chance, chance.randint(1, 20), has_column))
+                rival.flush()
+                store.refresh()
+            elif action < 0.65:
+                dr.compact(path)
+                store.refresh()
+            elif action < 0.68 and len(episodes := store.episodes()["id"]) > 1:
+                store.delete_episodes([chance.choice(episodes)])
+            elif action < 0.7:
+                store.flush()
+                store.resize(chance.choice([10, 200]))
+            elif action < 0.73:
+                store.tag("held", replace=True)
+            len(dr.Sampler(store))
+            for run in runs:
+                if chance.random() < 0.3 or turn == 39:
+                    run.check(chance, is_flushed=0.25 <= action < 0.5)
+                elif chance.random() < 0.6:
+                    len(run.sampler), len(run.uniform)
+        runs[1].sampler.close()
+        reopened = Run(store, runs[1].view, "run")
+        reopened.priorities = runs[1].priorities
+        store.flush()
+        reopened.check(chance, is_flushed=True)
+
+
+@pytest.mark.parametrize("name", [None, "run"])
+def test_a_read_of_a_full_table_costs_what_has_changed(path, name):
+    chance = random.Random(0)
+    with frequent_upkeep(freed=8), dr.open(path, "a", capacity=2000, flush_every=None) as store:
+        store.add(rows(chance, 2000), 9)
+        store.flush()
+        sampler = dr.Sampler(store, selector=dr.Prioritized(name=name))
+        sampler.sample(1)
+        with (
+            spy(CatalogUpdater, "__init__") as built,
+            spy(Catalog, "trimmed") as trimmed,
+            spy(StepPriorities, "_look_up") as looked_up,
+            spy(SumTree, "set") as set_leaves,
+        ):
+            for turn in range(110):
+                store.add_vector_step(rows(chance, 20))
+                if turn % 5 == 4:
+                    store.flush()
+                sampler.sample(1)
+        assert not built.called
+        assert trimmed.call_count == 4
+        for call in looked_up.call_args_list + set_leaves.call_args_list:
+            assert len(call.args[1]) <= 150
+
+
+def test_a_tag_keeps_the_priorities_that_are_forgotten_a_few_at_a_time(path):
+    chance = random.Random(0)
+    with frequent_upkeep(freed=2), dr.open(path, "a", capacity=60, flush_every=None) as store:
+        store.add(rows(chance, 60), 9)
+        run = Run(store, dr.Windows(1), "run")
+        for _ in range(6):
+            run.check(chance)
+        store.tag("old")
+        for turn in range(30):
+            store.add_vector_step(rows(chance, 3))
+            if turn % 7 == 6:
+                store.flush()
+            len(run.sampler)
+        store.restore("old")
+        run.check(chance)
