@@ -47,6 +47,7 @@ def _descends_from(index: Index, previous: Index) -> bool:
         and all(
             reservations_agree(state.reservations, index.table(name).reservations)
             for name, state in previous.tables.items()
+            if state is not index.tables.get(name)
         )
     )
 

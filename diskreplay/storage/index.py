@@ -177,6 +177,11 @@ class TableState:
         """The total size of the files of the table's segments."""
         return sum(page.disk_bytes for page in self.pages)
 
+    @cached_property
+    def cached_forms(self) -> dict[str, str]:
+        """Where `index_file.py` keeps this state's JSON. A changed copy begins with none."""
+        return {}
+
     def budgets(self) -> dict[str, int]:
         """Return, by file name, how much of `live` is left for each segment and the older ones.
 

@@ -2,6 +2,9 @@
 
 They are *sealed JSON*, as label files are: the one line `{"crc32":"<checksum>","content":<JSON>}`.
 A file is not trusted, so decoding checks each value, and raises `CorruptionError` for a bad one.
+
+An index lists all tables, and a commit changes few. So each table's state keeps its JSON, and only
+the changed tables are encoded or decoded again.
 """
 
 import json
@@ -9,58 +12,81 @@ import re
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from diskreplay.errors import NewerFormatError, StorageError, corruption
 from diskreplay.storage import ancestry, features, fields, names
 from diskreplay.storage.fields import MALFORMED, count, signed, text
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index, LabelFile, LastCommit, Page, Segment, TableState, Tag
+from diskreplay.storage.json_objects import compact_json, object_json, parse_object, parse_value
 from diskreplay.storage.readable_backend import PAUSES_IF_DAMAGED, ReadableBackend
 from diskreplay.storage.segment_file import SegmentFile
 
 FORMAT = 1
 
 _SEALED_JSON = re.compile(rb'\{"crc32":"([0-9a-f]{8})","content":(.*)\}\n', re.DOTALL)
+# The key in `TableState.cached_forms`.
+_JSON = "json"
+
+
+class _NewTable(NamedTuple):
+    """A table's entry in an index file, parsed but not checked, and as it was written."""
+
+    content: Any
+    document: str
 
 
 def seal(content: object) -> bytes:
     """Return `content` as sealed JSON."""
-    body = json.dumps(content, separators=(",", ":")).encode()
+    return seal_json(compact_json(content))
+
+
+def seal_json(document: str) -> bytes:
+    """Like `seal`, for content that is JSON already."""
+    body = document.encode()
     return b'{"crc32":"%08x","content":%s}\n' % (zlib.crc32(body), body)
 
 
 def unseal(data: bytes) -> Any:
     """Return the content of sealed JSON. Raises ValueError if it is damaged or too large."""
+    return json.loads(_sealed_body(data))
+
+
+def _sealed_body(data: bytes) -> bytes:
+    """Return the JSON within the seal, after checking it."""
     if len(data) > fields.LARGEST_JSON:
         raise ValueError(f"it is larger than {fields.LARGEST_JSON:,} bytes")
     match = _SEALED_JSON.fullmatch(data)
     if match is None or zlib.crc32(match[2]) != int(match[1], 16):
         raise ValueError("it fails its checksum")
-    return json.loads(match[2])
+    return match[2]
 
 
 def encode(index: Index) -> bytes:
     """Return the bytes of the file for `index`. The files of its pages are written separately."""
-    data = seal(
-        {
-            "format": FORMAT,
-            "read_features": index.read_features,
-            "write_features": index.write_features,
-            "store_id": index.store_id,
-            "id": index.id,
-            "version": index.version,
-            "tables": {name: _table_json(table) for name, table in index.tables.items()},
-            "tags": {name: tag._asdict() for name, tag in index.tags.items()},
-            "writers": index.writers,
-            "pruned": index.pruned,
-            "sweep": index.gc_version,
-            "horizon": index.horizon,
-            "batches": index.batches,
-            "attributes": index.attributes,
-            "counters": index.counters,
-        }
+    tables = object_json((name, _encoded_table(table)) for name, table in index.tables.items())
+    content = {
+        "format": FORMAT,
+        "read_features": index.read_features,
+        "write_features": index.write_features,
+        "store_id": index.store_id,
+        "id": index.id,
+        "version": index.version,
+        "tables": tables,
+        "tags": {name: tag._asdict() for name, tag in index.tags.items()},
+        "writers": index.writers,
+        "pruned": index.pruned,
+        "sweep": index.gc_version,
+        "horizon": index.horizon,
+        "batches": index.batches,
+        "attributes": index.attributes,
+        "counters": index.counters,
+    }
+    members = (
+        (key, tables if key == "tables" else compact_json(value)) for key, value in content.items()
     )
+    data = seal_json(object_json(members))
     if len(data) > fields.LARGEST_JSON or index.version > names.LARGEST_NUMBER:
         raise StorageError(
             f"Version {index.version:,} of the index would have {len(data):,} bytes, which is past "
@@ -97,7 +123,8 @@ def decode(
 
     This reads the files of the index's pages, except for the pages that `previous` has too.
     """
-    loaded_pages = {page.name: page for page in previous.pages()} if previous else {}
+    known_tables = previous.tables if previous else {}
+    loaded_pages = {page.name: page for page in previous.pages() if page.name} if previous else {}
     page_names_seen: set[str] = set()
 
     def load_page(name: object) -> Page:
@@ -106,8 +133,18 @@ def decode(
         page_names_seen.add(name)
         return loaded_pages.get(name) or _read_page(backend, name)
 
+    def checked_table(table: TableState | _NewTable) -> TableState:
+        if isinstance(table, TableState):
+            for page in table.pages:
+                if page.name:
+                    load_page(page.name)
+            return table
+        state = _parse_table(table.content, load_page)
+        state.cached_forms[_JSON] = table.document
+        return state
+
     try:
-        content = unseal(data)
+        content = _parse_content(_sealed_body(data).decode(), known_tables)
         _refuse_unknown_format(backend.location, content)
         if content["version"] != version:
             raise ValueError(f"it says that it is version {content['version']!r:.40}")
@@ -115,9 +152,7 @@ def decode(
             store_id=text(content["store_id"]),
             id=text(content["id"]),
             version=version,
-            tables={
-                name: _parse_table(table, load_page) for name, table in content["tables"].items()
-            },
+            tables={name: checked_table(table) for name, table in content["tables"].items()},
             tags={
                 name: Tag(
                     count(tag["version"], version),
@@ -173,6 +208,38 @@ def _refuse_unknown_format(location: str, content: Mapping[str, Any]) -> None:
             f"{FORMAT}. Upgrade diskreplay."
         )
     features.require_for_reading(location, map(text, content["read_features"]))
+
+
+def _parse_content(body: str, known_tables: Mapping[str, TableState]) -> dict[str, Any]:
+    """Parse an index's JSON. A table is the known state with the same JSON, or a `_NewTable`."""
+
+    def parse_table(name: str, start: int) -> tuple[TableState | _NewTable, int]:
+        known = known_tables.get(name)
+        if (
+            known
+            and (document := known.cached_forms.get(_JSON))
+            and body.startswith(document, start)
+        ):
+            return known, start + len(document)
+        table, stop = parse_value(body, start)
+        return _NewTable(table, body[start:stop]), stop
+
+    def parse_member(key: str, start: int) -> tuple[Any, int]:
+        # Another format may have anything under this key, and is refused later.
+        if key == "tables" and body.startswith("{", start):
+            return parse_object(body, start, parse_table)
+        return parse_value(body, start)
+
+    content, stop = parse_object(body, 0, parse_member)
+    if stop < len(body):
+        raise ValueError("it goes on after its JSON")
+    return content
+
+
+def _encoded_table(table: TableState) -> str:
+    if _JSON not in table.cached_forms:
+        table.cached_forms[_JSON] = compact_json(_table_json(table))
+    return table.cached_forms[_JSON]
 
 
 def _table_json(table: TableState) -> dict[str, object]:

@@ -1,0 +1,34 @@
+"""Reads and writes a JSON object member by member, so that known members need no work."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+# Takes a member's key and the position of its value. Returns the value, and the position after it.
+ValueParser = Callable[[str, int], tuple[Any, int]]
+
+parse_value: Callable[[str, int], tuple[Any, int]] = json.JSONDecoder().raw_decode
+compact_json: Callable[[object], str] = json.JSONEncoder(separators=(",", ":")).encode
+
+# A member's key with all that surrounds it, or else the object's end.
+_KEY = r'\s*("(?:[^"\\]|\\.)*+")\s*:\s*'
+_FIRST_KEY = re.compile(rf"\s*\{{(?:{_KEY}|\s*\}}\s*)", re.ASCII)
+_NEXT_KEY = re.compile(rf"\s*(?:,{_KEY}|\}}\s*)", re.ASCII)
+
+
+def object_json(members: Iterable[tuple[str, str]]) -> str:
+    """Return the JSON of an object, given each key and the JSON of its value."""
+    return "{" + ",".join([f"{compact_json(key)}:{value}" for key, value in members]) + "}"
+
+
+def parse_object(text: str, position: int, parse_member: ValueParser) -> tuple[dict[str, Any], int]:
+    """Return the object at `position`, and the position after it. Raises ValueError."""
+    members, match = {}, _FIRST_KEY.match(text, position)
+    while match is not None and match[1] is not None:
+        key, _ = parse_value(match[1], 0)
+        members[key], position = parse_member(key, match.end())
+        match = _NEXT_KEY.match(text, position)
+    if match is None:
+        raise ValueError(f"it is no JSON object, from character {position} on")
+    return members, match.end()
