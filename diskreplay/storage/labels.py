@@ -5,8 +5,8 @@ The index lists a table's label files, oldest first, and later files override ea
 is much larger. So the list stays short, and an entry is written again only a few times.
 """
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, corruption
 from diskreplay.storage import fields, index_file
 from diskreplay.storage.index import Index, LabelFile
+from diskreplay.storage.json_objects import compact_json, object_json
 from diskreplay.storage.readable_backend import ReadableBackend
 
 # For each episode id, the entries to add to or replace in its meta. Episodes may share one dict.
@@ -22,7 +23,7 @@ Labels = dict[int, Mapping[str, Any]]
 
 # An update merges the last file into its own if that file is at most this large, or at most
 # `_SIZE_RATIO` times as large as the update.
-_ALWAYS_MERGED_BYTES = 16 << 10
+_ALWAYS_MERGED_BYTES = 4 << 10
 _SIZE_RATIO = 2
 
 
@@ -51,15 +52,14 @@ Layers = Sequence[LabelFileContent]
 
 def encode(index: Index, table: str, labels: Labels, unfinished: Sequence[int] = ()) -> bytes:
     """Return the label file for a commit that builds on `index`. Equal entries are written once."""
-    # Many episodes often share one dict, which is then converted to JSON only once.
-    distinct_dicts = {id(entries): entries for entries in labels.values()}
-    json_by_dict_id = {dict_id: json.dumps(entries) for dict_id, entries in distinct_dicts.items()}
-    ids_and_entries: dict[str, tuple[list[int], Mapping[str, Any]]] = {}
-    for episode_id, entries in labels.items():
-        episode_ids, _ = ids_and_entries.setdefault(json_by_dict_id[id(entries)], ([], entries))
-        episode_ids.append(episode_id)
+    ids_by_json = collections.defaultdict(list)
+    for episode_id, document in zip(labels, _texts(labels, compact_json), strict=True):
+        ids_by_json[document].append(str(episode_id))
+    groups = ",".join([f"[[{','.join(ids)}],{document}]" for document, ids in ids_by_json.items()])
     header = {"store_id": index.store_id, "table": table, "version": index.version}
-    data = index_file.seal(header | {"labels": list(ids_and_entries.values()), "open": unfinished})
+    members = {key: compact_json(value) for key, value in header.items()}
+    members |= {"labels": f"[{groups}]", "open": compact_json(unfinished)}
+    data = index_file.seal_json(object_json(members.items()))
     if len(data) > fields.LARGEST_JSON:
         raise UsageError(
             f"These entries take {len(data):,} bytes as JSON, and one call takes at most "
@@ -113,15 +113,13 @@ def changed_episodes(old: Layers, new: Layers) -> Array:
     while shared < min(len(old), len(new)) and old[shared] is new[shared]:
         shared += 1
     before, after = (combined(layer.labels for layer in layers[shared:]) for layers in (old, new))
-    # Texts are compared, since 1, 1.0 and True are equal to Python. Episodes often share a dict.
-    distinct_dicts = {id(entries): entries for entries in (*before.values(), *after.values())}
-    texts = {dict_id: repr(entries) for dict_id, entries in distinct_dicts.items()}
-    changed = before.keys() ^ after.keys()
-    changed.update(
-        episode_id
-        for episode_id, entries in before.items()
-        if episode_id in after and texts[id(entries)] != texts[id(after[episode_id])]
+    if not before:
+        return np.fromiter(after, np.int64, len(after))
+    # Texts are compared, since 1, 1.0 and True are equal to Python.
+    old_texts, new_texts = (
+        dict(zip(labels, _texts(labels, repr), strict=True)) for labels in (before, after)
     )
+    changed = {episode_id for episode_id, _ in old_texts.items() ^ new_texts.items()}
     return np.fromiter(changed, np.int64, len(changed))
 
 
@@ -157,3 +155,11 @@ def count_files_left_unmerged(files: Sequence[LabelFile], size: int) -> int:
             break
         count -= 1
     return count
+
+
+def _texts(labels: Labels, as_text: Callable[[object], str]) -> Iterator[str]:
+    """Return the text of each episode's entries. A dict that episodes share is converted once."""
+    dict_ids = list(map(id, labels.values()))
+    distinct_dicts = dict(zip(dict_ids, labels.values(), strict=True))
+    texts = dict(zip(distinct_dicts, map(as_text, distinct_dicts.values()), strict=True))
+    return map(texts.__getitem__, dict_ids)

@@ -12,10 +12,10 @@ from functools import partial
 import numpy as np
 
 from diskreplay._util import validation
-from diskreplay._util.arrays import Array
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.read.live_steps import LiveSteps
-from diskreplay.segment.column import to_json
+from diskreplay.segment.column import from_json, to_json
 from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage import features, labels, names
 from diskreplay.storage.commit import (
@@ -44,11 +44,17 @@ def checked_labels(ids: Array, entries: object) -> Labels:
         )
     if len(entries) != len(ids):
         raise UsageError(f"Got {len(ids)} ids, but {len(entries)} dicts. Pass one for each id.")
+    documents = []
+    for episode_entries in entries:
+        if type(episode_entries) is not dict:
+            validation.instance("Each of the entries", episode_entries, Mapping, "a dict")
+        documents.append(to_json("entries", episode_entries))
     by_id = Labels()
-    for episode_id, episode_entries in zip(ids.tolist(), entries, strict=True):
-        validation.instance("Each of the entries", episode_entries, Mapping, "a dict")
-        earlier_entries = by_id.get(episode_id, {})  # An id may be given more than once.
-        by_id[episode_id] = {**earlier_entries, **json.loads(to_json("entries", episode_entries))}
+    for episode_id, parsed in zip(
+        ids.tolist(), from_json(objects(documents, len(ids))), strict=True
+    ):
+        # An id may be given more than once.
+        by_id[episode_id] = {**by_id[episode_id], **parsed} if episode_id in by_id else parsed
     return by_id
 
 

@@ -17,7 +17,6 @@ from diskreplay._runtime import lifecycle, threads
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import deletions, garbage_collection, paging
 from diskreplay.storage.commit import Committer
-from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.write import compaction, disk_forecast, label_pruning
@@ -32,6 +31,8 @@ _QUICK_MERGE_RAW_BYTES = 64 << 20
 _MANY_SEGMENTS = 256
 _SECONDS_BEFORE_FIRST_FORECAST = 2.0
 _FAILURES_KEPT = 16
+# Pruning this many bytes of label files takes about as long as the commit of a deletion.
+_LABEL_BYTES_PRUNED_PER_DELETION = 16 << 10
 
 
 class Upkeep:
@@ -68,8 +69,8 @@ class Upkeep:
         self._last_gc_version = log.index.gc_version
         self._last_gc_time = self._start_time
         self._is_gc_time_known = False
-        # By table: its deleted episodes and its segments' names when its labels were last pruned.
-        self._state_at_last_pruning: dict[str, tuple[IdRanges, set[str]]] = {}
+        # By table: its count of deleted ids and its segments' names when its labels were pruned.
+        self._state_at_last_pruning: dict[str, tuple[int, set[str]]] = {}
 
     def after_commit(self, index: Index, *, busy: bool) -> None:
         """Schedule the work that is due now that this writer has committed `index`.
@@ -212,18 +213,24 @@ class Upkeep:
     def _prune_labels_if_due(self, table: str) -> None:
         """Remove the labels of deleted and evicted episodes, and those that later ones replace.
 
-        Pruning reads all label files. So it waits until episodes were deleted, or, in a table with
-        a capacity, until more than half of the segments of last time are gone.
+        Pruning reads all label files. So it waits until episodes were deleted, the more of them the
+        larger the files are; or, in a table with a capacity, until more than half of the segments
+        of last time are gone.
         """
         index = self._log.index
         state = index.table(table)
         if not state.labels:
             return
         segment_names = {segment.file.name for segment in state.segments}
-        old_deleted, old_names = self._state_at_last_pruning.get(table, (None, set()))
-        if old_deleted == state.deleted and (
-            state.capacity is None or 2 * len(old_names & segment_names) >= len(old_names)
-        ):
+        old_count, old_names = self._state_at_last_pruning.get(table, (None, set()))
+        deleted_count = state.deleted.id_count
+        # A writer's first turn counts as one deletion. The count falls when ids are forgotten.
+        deletions_since = deleted_count + 1 if old_count is None else abs(deleted_count - old_count)
+        label_bytes = sum(file.size for file in state.labels)
+        has_turned_over = state.capacity is not None and (
+            old_count is None or 2 * len(old_names & segment_names) < len(old_names)
+        )
+        if deletions_since * _LABEL_BYTES_PRUNED_PER_DELETION < label_bytes and not has_turned_over:
             return
         may_be_live = label_pruning.in_listed_segments(state)
         try:
@@ -233,7 +240,7 @@ class Upkeep:
                 self._queue_warning("Pruning labels is held up: %s", error)
             return
         if label_pruning.commit(self._log, self._committer, index, table, pruned):
-            self._state_at_last_pruning[table] = state.deleted, segment_names
+            self._state_at_last_pruning[table] = deleted_count, segment_names
 
     def _collect_garbage_if_due(self) -> None:
         """Run GC if many versions, or much time, have passed since any writer last ran it."""
