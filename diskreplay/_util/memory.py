@@ -28,6 +28,11 @@ def default_cache() -> int:
     return min(memory_limit() // 10, 4 << 30)
 
 
+def default_shared_cache() -> int:
+    """Return the default bound on the decoded chunks that processes share: a fifth of the limit."""
+    return memory_limit() // 5
+
+
 def address_space_left() -> int | None:
     """Return the bytes that `ulimit -v` and `ulimit -d` still let this process map, or None.
 

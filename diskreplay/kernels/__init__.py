@@ -11,7 +11,7 @@ import os
 from typing import TYPE_CHECKING
 
 from diskreplay.errors import UsageError
-from diskreplay.kernels import plain
+from diskreplay.kernels import maps, plain
 
 _COMPILED = f"{__name__}.compiled"
 
@@ -35,6 +35,11 @@ if TYPE_CHECKING:
     _module = plain
 else:
     _module = importlib.import_module(_COMPILED) if IN_USE == "compiled" else plain
+
+# Only the compiled kernels have these classes.
+CAN_MAP = IN_USE == "compiled"
+Mapping: type[maps.Mapping] = getattr(_module, "Mapping", maps.Mapping)
+MappedChunks: type[maps.MappedChunks] = getattr(_module, "MappedChunks", maps.MappedChunks)
 
 add_at = _module.add_at
 add_counts = _module.add_counts

@@ -12,11 +12,15 @@ import numpy
 
 cimport cython
 cimport numpy as np
+from cpython.pystate cimport PyThreadState
 from libc.errno cimport EINTR, errno
 from libc.math cimport INFINITY, isnan, log1p, nextafter
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy, memset
-from posix.unistd cimport pread
+from posix.mman cimport (
+    MAP_ANON, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+)
+from posix.unistd cimport _SC_PAGESIZE, pread, sysconf
 
 from diskreplay.kernels import plain
 
@@ -50,9 +54,10 @@ include "views.pxi"
 include "rewards.pxi"
 include "intervals.pxi"
 include "episodes.pxi"
+include "files.pxi"
+include "maps.pxi"
 include "rows.pxi"
 include "lanes.pxi"
 include "tree.pxi"
 include "cipher.pxi"
-include "files.pxi"
 include "video.pxi"

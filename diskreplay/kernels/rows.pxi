@@ -1,85 +1,244 @@
 # The compiled kernels of `rows.py`, which documents them.
 
+cdef extern from "Python.h":
+    PyThreadState* PyEval_SaveThread()
+    void PyEval_RestoreThread(PyThreadState* state) noexcept nogil
+
+cdef enum:
+    # A smaller copy keeps the GIL, since getting it back from a busy thread can take 5 ms.
+    LEAST_BYTES_WITHOUT_GIL = 1 << 18
+    # How many addresses ahead a chunk's entry is asked for from memory.
+    ENTRIES_AHEAD = 24
+
+cdef np.ndarray NO_FLAGS = np.PyArray_FROM_OTF([], np.NPY_BOOL, 0)
+
+
+cdef inline PyThreadState* release_gil_for(int64_t copied_bytes) noexcept:
+    return PyEval_SaveThread() if copied_bytes >= LEAST_BYTES_WITHOUT_GIL else NULL
+
+
+cdef inline void take_gil_back(PyThreadState* thread) noexcept nogil:
+    if thread:
+        PyEval_RestoreThread(thread)
+
+
 cdef struct Copies:
     # Rows that have been asked for from memory, and wait to be copied.
     char* sources[BLOCK]
     char* targets[BLOCK]
+    int64_t sizes[BLOCK]
     int64_t count
-    int64_t width
 
 
 cdef void finish(Copies* copies) noexcept nogil:
-    cdef int64_t i, count = copies.count, width = copies.width
-    # With a constant size, a copy is one instruction in place of a call.
-    if width == 1:
-        for i in range(count):
-            memcpy(copies.targets[i], copies.sources[i], 1)
-    elif width == 4:
-        for i in range(count):
+    cdef int64_t i, size
+    for i in range(copies.count):
+        size = copies.sizes[i]
+        # With a constant size, a copy is one instruction in place of a call.
+        if size == 4:
             memcpy(copies.targets[i], copies.sources[i], 4)
-    elif width == 8:
-        for i in range(count):
+        elif size == 1:
+            memcpy(copies.targets[i], copies.sources[i], 1)
+        elif size == 8:
             memcpy(copies.targets[i], copies.sources[i], 8)
-    else:
-        for i in range(count):
-            memcpy(copies.targets[i], copies.sources[i], width)
+        else:
+            memcpy(copies.targets[i], copies.sources[i], size)
     copies.count = 0
 
 
-cdef inline void copy_soon(Copies* copies, char* target, char* source) noexcept nogil:
+cdef inline void copy_soon(Copies* copies, char* target, char* source, int64_t size) noexcept nogil:
+    cdef int64_t offset = CACHE_LINE, count = copies.count
     prefetch(source)
-    if copies.width > 8:
-        prefetch(source + min(copies.width - 1, CACHE_LINE))
-    copies.sources[copies.count], copies.targets[copies.count] = source, target
-    copies.count += 1
+    # The processor goes on by itself after the first few lines.
+    while offset < min(size, 4 * CACHE_LINE):
+        prefetch(source + offset)
+        offset += CACHE_LINE
+    if size > 8:
+        prefetch(source + min(size - 1, offset))
+    copies.sources[count], copies.targets[count], copies.sizes[count] = source, target, size
+    copies.count = count + 1
     if copies.count == BLOCK:
         finish(copies)
 
 
-def gather(
-    np.ndarray cached not None, chunks, unsigned int shift, uint32_t now, regions, path, addresses
+cdef struct Gathering:
+    # The arguments and the results of reading one column from its slab and its mapped chunks.
+    Rows slab
+    uint32_t* chunks
+    int64_t chunk_count
+    uint64_t* entries
+    int64_t entry_count
+    unsigned int shift
+    uint32_t now
+    int64_t* addresses
+    int64_t count
+    char* out
+    int64_t* missing
+    int64_t miss_count
+    bint is_sound
+
+
+cdef inline char* mapped_chunk(uint64_t* entry, int64_t chunk_bytes) noexcept nogil:
+    """The rows of a chunk that has an entry, or NULL if they fail their checksum."""
+    if entry[0] & (IS_CHECKED | WAS_USED) != IS_CHECKED | WAS_USED:
+        if not (entry[0] & IS_CHECKED or has_its_checksum(rows_at(entry[0]), chunk_bytes)):
+            return NULL
+        entry[0] |= IS_CHECKED | WAS_USED
+    return rows_at(entry[0])
+
+
+cdef void copy_cached(void* argument) noexcept nogil:
+    cdef Gathering job = (<Gathering*>argument)[0]
+    cdef int64_t* address = job.addresses
+    cdef int64_t i = 0, k, chunk, row, length, width = job.slab.width, mask = (1 << job.shift) - 1
+    cdef char* source
+    cdef Copies copies
+    copies.count = 0
+    for k in range(min(ENTRIES_AHEAD, job.count)):
+        prefetch_entry(&job, address[k] >> job.shift)
+    while i < job.count:
+        if i + ENTRIES_AHEAD < job.count:
+            prefetch_entry(&job, address[i + ENTRIES_AHEAD] >> job.shift)
+        chunk, row, length, source = address[i] >> job.shift, address[i] & mask, 1, NULL
+        # Consecutive rows of one chunk are copied as one.
+        while i + length < job.count and address[i + length] == address[i] + length and row + length <= mask:
+            length += 1
+        if not outside(chunk, job.entry_count) and job.entries[chunk]:
+            source = mapped_chunk(job.entries + chunk, width << job.shift)
+        if not source and not outside(chunk, job.chunk_count) and job.chunks[2 * chunk] != ABSENT:
+            if (<int64_t>job.chunks[2 * chunk] << job.shift) + row + length > job.slab.count:
+                job.is_sound = False
+                break
+            job.chunks[2 * chunk + 1] = job.now
+            source = job.slab.start + (<int64_t>job.chunks[2 * chunk] << job.shift) * width
+        if source:
+            copy_soon(&copies, job.out + i * width, source + row * width, length * width)
+        else:
+            job.is_sound &= chunk >= 0
+            for k in range(i, i + length):
+                job.missing[job.miss_count] = k
+                job.miss_count += 1
+        i += length
+    finish(&copies)
+    (<Gathering*>argument)[0] = job
+
+
+cdef void unpack_cached(Gathering* job) noexcept nogil:
+    cdef int64_t i, chunk, bit, mask = (1 << job.shift) - 1
+    cdef uint8_t* bits = <uint8_t*>job.slab.start
+    for i in range(job.count):
+        chunk = job.addresses[i] >> job.shift
+        if outside(chunk, job.chunk_count) or job.chunks[2 * chunk] == ABSENT:
+            job.is_sound &= chunk >= 0
+            job.missing[job.miss_count] = i
+            job.miss_count += 1
+            continue
+        bit = (<int64_t>job.chunks[2 * chunk] << job.shift) + (job.addresses[i] & mask)
+        if bit >> 3 >= job.slab.count:
+            job.is_sound = False
+            break
+        job.chunks[2 * chunk + 1] = job.now
+        job.out[i] = bits[bit >> 3] >> (bit & 7) & 1
+
+
+cdef inline void prefetch_entry(Gathering* job, int64_t chunk) noexcept nogil:
+    if not outside(chunk, job.entry_count):
+        prefetch(job.entries + chunk)
+    elif not outside(chunk, job.chunk_count):
+        prefetch(job.chunks + 2 * chunk)
+
+
+cdef void copy_from_files(void* argument) noexcept nogil:
+    """Like `copy_cached`, but it gives up wherever a file was truncated.
+
+    The system raises SIGBUS only for whole pages, and fills the rest of the last page with zeros.
+    """
+    cdef Gathering* job = <Gathering*>argument
+    cdef int64_t i, chunk, end, width = job.slab.width
+    cdef uint64_t entry
+    copy_cached(job)
+    for i in range(job.count if job.is_sound else 0):
+        if job.out[(i + 1) * width - 1]:
+            continue
+        chunk = job.addresses[i] >> job.shift
+        entry = 0 if outside(chunk, job.entry_count) else job.entries[chunk]
+        end = (job.addresses[i] - (chunk << job.shift) + 1) * width
+        if (
+            entry & IS_IN_FILE and entry & IS_CHECKED
+            and may_be_cut_off(rows_at(entry) + end - 1)
+            and not has_its_checksum(rows_at(entry), width << job.shift)
+        ):
+            give_up()
+
+
+def gather(dict slabs not None, wanted, uint32_t now, regions):
+    cdef dict arrays = {}, misses = {}
+    cdef MappedChunks mapped
+    cdef np.ndarray cached
+    cdef int was_blocked = -1
+    try:
+        for path, addresses in wanted.items():
+            slab = slabs[path]
+            cached, mapped = slab.rows, slab.mapped
+            if np.PyArray_ISOBJECT(<np.ndarray?>cached):
+                texts, missing_texts = plain.gather(slabs, {path: addresses}, now, regions)
+                arrays.update(texts)
+                misses.update(missing_texts)
+                continue
+            if mapped is not None and mapped.file_bytes and was_blocked < 0:
+                was_blocked = begin_guard()
+            arrays[path], missing = gather_column(slab, cached, mapped, now, regions, path, addresses)
+            if missing is not None:
+                misses[path] = missing
+    finally:
+        if was_blocked >= 0:
+            end_guard(was_blocked)
+    return arrays, misses
+
+
+cdef tuple gather_column(
+    slab, np.ndarray cached, MappedChunks mapped, uint32_t now, regions, path, addresses
 ):
-    if np.PyArray_ISOBJECT(cached):
-        return plain.gather(cached, chunks, shift, now, regions, path, addresses)
-    cdef np.ndarray entries = exact(chunks, np.NPY_UINT32)
+    cdef np.ndarray chunks = exact(slab.chunks, np.NPY_UINT32)
     cdef Ints given = ints(addresses), missing = empty(given.size)
-    cdef Rows slab = rows_of(cached, cached)
     cdef np.npy_intp[64] shape
     cdef int outer = given.array.ndim, inner = cached.ndim - 1
-    if outer + inner > 64 or shift > 30:
+    cdef Gathering job
+    job.slab, job.shift, job.now = rows_of(cached, cached), slab.shift, now
+    if outer + inner > 64 or job.shift > 30:
         raise ValueError("too many axes, or rows in a chunk")
     memcpy(shape, given.array.shape, outer * sizeof(np.npy_intp))
     memcpy(shape + outer, cached.shape + 1, inner * sizeof(np.npy_intp))
-    cdef np.ndarray result = np.PyArray_EMPTY(outer + inner, shape, np.PyArray_TYPE(cached), 0)
-    cdef uint32_t* table = <uint32_t*>np.PyArray_DATA(entries)
-    cdef int64_t* address = given.at
-    cdef char* out = np.PyArray_BYTES(result)
-    cdef int64_t i, chunk, row, count = given.size, chunk_count = size(entries) // 2, miss_count = 0
-    cdef bint is_sound = True
-    cdef Copies copies
-    copies.count, copies.width = 0, slab.width
-    with nogil:
-        for i in range(count):
-            if i + 16 < count and not outside(address[i + 16] >> shift, chunk_count):
-                prefetch(table + 2 * (address[i + 16] >> shift))
-            chunk = address[i] >> shift
-            if outside(chunk, chunk_count) or table[2 * chunk] == ABSENT:
-                is_sound &= chunk >= 0
-                missing.at[miss_count] = i
-                miss_count += 1
-                continue
-            row = address[i] + ((table[2 * chunk] - chunk) << shift)
-            if row >= slab.count:
-                is_sound = False
-                break
-            table[2 * chunk + 1] = now
-            copy_soon(&copies, out + i * slab.width, slab.start + row * slab.width)
-        finish(&copies)
-    require(is_sound)
+    cdef bint is_packed = slab.is_packed
+    cdef np.ndarray like = NO_FLAGS if is_packed else cached
+    if is_packed and (inner or job.slab.width != 1):
+        raise TypeError("expected bits in an array of bytes")
+    cdef np.ndarray result = np.PyArray_EMPTY(outer + inner, shape, np.PyArray_TYPE(like), 0)
+    job.chunks, job.chunk_count = <uint32_t*>np.PyArray_DATA(chunks), size(chunks) // 2
+    job.addresses, job.count, job.out = given.at, given.size, np.PyArray_BYTES(result)
+    job.missing, job.miss_count, job.is_sound, job.entry_count = missing.at, 0, True, 0
+    if mapped is not None and mapped.chunk_count:
+        require(mapped.chunk_bytes == job.slab.width << job.shift)
+        job.entries, job.entry_count = <uint64_t*>mapped.entries.at, mapped.entries.size
+    cdef bint reads_files = job.entry_count and mapped.file_bytes, has_survived = True
+    cdef PyThreadState* thread = release_gil_for(job.count * job.slab.width)
+    if is_packed:
+        unpack_cached(&job)
+    elif reads_files:
+        has_survived = survives(copy_from_files, &job)
+    else:
+        copy_cached(&job)
+    take_gil_back(thread)
+    if not has_survived:
+        mapped.remove_files()
+        return gather_column(slab, cached, mapped, now, regions, path, addresses)
+    require(job.is_sound)
     for region in regions:
-        if miss_count:
-            miss_count = gather_region(region, path, cached, out, address, missing.at, miss_count)
-    return result, missing.array[:miss_count] if miss_count else None
+        if job.miss_count:
+            job.miss_count = gather_region(
+                region, path, like, job.out, given.at, missing.at, job.miss_count
+            )
+    return result, missing.array[: job.miss_count] if job.miss_count else None
 
 
 cdef int64_t gather_region(
@@ -100,21 +259,22 @@ cdef int64_t gather_region(
         row_number, number_count = <int32_t*>np.PyArray_DATA(row_numbers), size(row_numbers)
     cdef bint is_sound = True
     cdef Copies copies
-    copies.count, copies.width = 0, rows.width
-    with nogil:
-        for i in range(left, miss_count):
-            if not start <= address[miss[i]] < stop:
-                miss[left] = miss[i]
-                left += 1
-                continue
-            row = address[miss[i]] - start
-            if number_count >= 0:
-                row = -1 if outside(row, number_count) else row_number[row] - 1
-            if outside(row, rows.count):
-                is_sound = False
-                break
-            copy_soon(&copies, out + miss[i] * rows.width, rows.start + row * rows.width)
-        finish(&copies)
+    copies.count = 0
+    cdef PyThreadState* thread = release_gil_for(miss_count * rows.width)
+    for i in range(left, miss_count):
+        if not start <= address[miss[i]] < stop:
+            miss[left] = miss[i]
+            left += 1
+            continue
+        row = address[miss[i]] - start
+        if number_count >= 0:
+            row = -1 if outside(row, number_count) else row_number[row] - 1
+        if outside(row, rows.count):
+            is_sound = False
+            break
+        copy_soon(&copies, out + miss[i] * rows.width, rows.start + row * rows.width, rows.width)
+    finish(&copies)
+    take_gil_back(thread)
     require(is_sound)
     return left
 
@@ -126,12 +286,14 @@ def copy_rows(np.ndarray source not None, rows, np.ndarray out not None, places)
     cdef Ints row = ints(rows), place = ints(places, row)
     cdef int64_t i, width = read.width
     cdef Copies copies
-    copies.count, copies.width = 0, width
+    copies.count = 0
     require_inside(row, read.count)
     require_inside(place, written.count)
     with nogil:
         for i in range(row.size):
-            copy_soon(&copies, written.start + place.at[i] * width, read.start + row.at[i] * width)
+            copy_soon(
+                &copies, written.start + place.at[i] * width, read.start + row.at[i] * width, width
+            )
         finish(&copies)
 
 

@@ -1,11 +1,13 @@
 """Kernels that copy and compare rows."""
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.kernels.indexing import checked_take, refuse_negative
+from diskreplay.kernels.maps import MappedChunks
 
 # In a table of chunks: the slot of a chunk that is not cached.
 ABSENT = 2**32 - 1
@@ -16,28 +18,59 @@ ABSENT = 2**32 - 1
 Region = tuple[int, int, Mapping[str, Array], Array | None]
 
 
+class CachedColumn(Protocol):
+    """What `gather` reads of a column's slab.
+
+    Attributes:
+        rows: The cached rows.
+        shift: A chunk has `1 << shift` rows.
+        chunks: A uint32 row for each chunk: its slot in `rows` or `ABSENT`, and the time of its
+            last use.
+        is_packed: Whether the rows are booleans, which `rows` holds as bits, the lowest first.
+        mapped: The chunks in mapped memory. It is None unless the compiled kernels are in use.
+    """
+
+    rows: Array
+    shift: int
+    chunks: Array
+    is_packed: bool
+    mapped: MappedChunks | None
+
+
 def gather(
-    cached: Array,
-    chunks: Array,
-    shift: int,
+    slabs: Mapping[str, CachedColumn],
+    wanted: Mapping[str, Array],
     now: int,
     regions: Sequence[Region],
-    path: str,
-    addresses: Array,
-) -> tuple[Array, Array | None]:
-    """Read one column's rows at `addresses` from its slab, `cached`, and from unflushed `regions`.
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Read each path's rows at its `wanted` addresses, from its slab and from unflushed `regions`.
 
-    A chunk has `1 << shift` rows. `chunks` has a uint32 row for each chunk: its slot in `cached`,
-    and the time of its last use, which a hit sets to `now`. Returns the rows, in the shape of
-    `addresses`; and the flat indexes of the misses, which the caller must fill, or None if there
-    are none.
+    A hit sets the chunk's time of last use to `now`. Returns two dicts by path: the rows, in the
+    shape of the addresses; and for the paths that have misses, the flat indexes of those misses,
+    which the caller must fill.
     """
+    arrays, misses = {}, {}
+    for path, addresses in wanted.items():
+        arrays[path], missing = _gather_column(slabs[path], now, regions, path, addresses)
+        if len(missing):
+            misses[path] = missing
+    return arrays, misses
+
+
+def _gather_column(
+    slab: CachedColumn, now: int, regions: Sequence[Region], path: str, addresses: Array
+) -> tuple[Array, Array]:
+    cached, chunks, shift = slab.rows, slab.chunks, slab.shift
     flat = addresses.reshape(-1)
     chunk_numbers = flat >> shift
     slots = checked_take(chunks, np.minimum(chunk_numbers, len(chunks) - 1))[:, 0].astype(np.int64)
     is_cached = (slots != ABSENT) & (chunk_numbers < len(chunks))
     chunks[chunk_numbers[is_cached], 1] = now
-    out = cached.take(((slots << shift) + flat - (chunk_numbers << shift)) * is_cached, axis=0)
+    rows = ((slots << shift) + flat - (chunk_numbers << shift)) * is_cached
+    if slab.is_packed:
+        out = (cached.take(rows >> 3) >> (rows & 7) & 1).astype(bool)
+    else:
+        out = cached.take(rows, axis=0)
     (missing,) = (~is_cached).nonzero()
     for start, stop, arrays, row_numbers in regions if len(missing) else ():
         if (is_inside := (start <= flat[missing]) & (flat[missing] < stop)).any():
@@ -45,7 +78,7 @@ def gather(
             rows = flat[places] - start
             rows = rows if row_numbers is None else row_numbers.take(rows) - 1
             out[places] = checked_take(arrays[path], rows)
-    return out.reshape(addresses.shape + out.shape[1:]), missing if len(missing) else None
+    return out.reshape(addresses.shape + out.shape[1:]), missing
 
 
 def copy_rows(source: Array, rows: Array, out: Array, places: Array) -> None:

@@ -8,7 +8,9 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._util.arrays import NO_INDEXES, Array, grown
 from diskreplay.errors import CorruptionError, corruption
+from diskreplay.kernels.maps import CHECKSUM_BYTES, Mapping
 from diskreplay.read.cache.chunk_cache import SCRATCH_BYTES, ChunkCache
+from diskreplay.read.cache.flag_slab import FlagSlab, holds_flags
 from diskreplay.read.cache.slab import STR_OVERHEAD, Slab
 from diskreplay.read.placement import PlacedSegment, Placement
 from diskreplay.segment import codecs, shard
@@ -67,7 +69,7 @@ class ColumnReader:
         self._placement = placement
         self._files = files
         self._cache = cache
-        self.slab = Slab(self._column)
+        self.slab = (FlagSlab if holds_flags(self._column.layout) else Slab)(self._column)
         # The size before compression of the column in all attached segments.
         self._raw_size = 0
         # By chunk: its offset in its file, and its size. The size is 0 until the table of chunks at
@@ -77,6 +79,12 @@ class ColumnReader:
     def attach(self, placed: Sequence[PlacedSegment]) -> None:
         """Count these segments towards the column's share of the cache."""
         self._update_totals(placed, 1)
+        shift = self.slab.shift
+        self.slab.attach(
+            range(rows.start >> shift, (rows.stop - 1 >> shift) + 1)
+            for segment in placed
+            for rows in self.row_ranges(segment)
+        )
 
     def detach(self, placed: Sequence[PlacedSegment]) -> None:
         """Forget all about these segments, whose addresses will be used again."""
@@ -86,9 +94,35 @@ class ColumnReader:
             self.slab.forget(segment.start, segment.stop)
             self._extents[segment.start >> shift : segment.stop >> shift] = 0
 
-    def rows_in(self, placed: PlacedSegment) -> int:
-        """How many rows the column has in a segment."""
-        return sum(array.rows_in(placed.entry) for array in self.arrays)
+    def row_ranges(self, placed: PlacedSegment) -> list[range]:
+        """The addresses of each of the column's shards in a segment."""
+        return [range(address, address + rows) for address, rows, _ in self._shards(placed)]
+
+    def map_file(self, shard: range) -> tuple[Mapping, Array] | None:
+        """See `MappableColumn`."""
+        offsets, sizes = self._extents_of(np.arange(shard.start, shard.stop)).T
+        content_starts = offsets + sizes - CHECKSUM_BYTES - self.slab.chunk_bytes
+        is_raw = codecs.are_raw_headers(content_starts - offsets)
+        if 2 * np.count_nonzero(is_raw) < len(shard):
+            return None
+        (placed,) = self._placement.placed_at(np.array([shard.start << self.slab.shift]))
+        start, stop = int(offsets.min()), int((offsets + sizes).max())
+        mapping = self._files.map(placed.file_of(self.patch_path), start, stop - start)
+        if mapping is None:
+            return None
+        return mapping, np.where(is_raw, content_starts - start, -1)
+
+    def identity(self, shard: range) -> str:
+        """See `MappableColumn`."""
+        return self.identity_at(shard.start << self.slab.shift)
+
+    def identity_at(self, address: int) -> str:
+        """A text that names the stored shard at this address, and the rows that it holds."""
+        (placed,) = self._placement.placed_at(np.array([address]))
+        name = placed.file_of(self.patch_path)
+        file = next(file for file in placed.entry.files if file.name == name)
+        location = next(where for start, _, where in self._shards(placed) if start == address)
+        return repr((self._location, file, location, self._column.layout))
 
     def lowest_addresses(self, addresses: Array) -> Array:
         """For each address of a frame, the lowest address that its keyframe can have.
@@ -159,7 +193,7 @@ class ColumnReader:
         return tasks
 
     def decode(self, task: DecodeTask, encoded: Bytes) -> None:
-        """Decode a task's `encoded` chunks, and copy their rows to its `out` and its slots.
+        """Decode a task's `encoded` chunks, and copy their rows to its `out` and the cache.
 
         Several threads may do this at once. The caller admits the chunks to the slab afterwards.
         """
@@ -170,10 +204,11 @@ class ColumnReader:
             except ValueError as error:
                 raise self._find_damage(task.chunks, codecs.split(encoded, sizes), error) from error
             kernels.copy_rows(decoded, task.rows, task.out, task.places)
+            by_chunk = decoded.reshape(-1, layout.chunk_rows, *layout.shape)
+            if self.slab.mapped:
+                self.slab.mapped.put(task.chunks, by_chunk, np.arange(len(sizes)))
             if len(task.slots):
-                by_chunk = (-1, layout.chunk_rows, *layout.shape)
-                slab_rows = self.slab.rows.reshape(by_chunk)
-                kernels.copy_rows(decoded.reshape(by_chunk), task.kept, slab_rows, task.slots)
+                self.slab.fill(task.slots, by_chunk, task.kept)
 
     def _extents_of(self, chunks: Array) -> Array:
         """Each chunk's offset and size in its file. They are read when they are first needed."""
@@ -229,10 +264,11 @@ class ColumnReader:
         slab, layout = self.slab, self._column.layout
         for segment in placed:
             for _, rows, location in self._shards(segment):
-                slab.chunks_needed += sign * layout.chunks_for(rows)
+                slab.chunk_count += sign * layout.chunks_for(rows)
+                slab.stored_bytes += sign * location.size
                 self._raw_size += sign * location.raw_size
         if layout.is_variable:
-            mean = self._raw_size // max(slab.chunks_needed, 1)
+            mean = self._raw_size // max(slab.chunk_count, 1)
             slab.mean_chunk_bytes = mean + STR_OVERHEAD * layout.chunk_rows
 
     def _find_damage(

@@ -4,6 +4,7 @@ Such a column has two slabs in the cache: its `ColumnReader`'s holds packets, an
 `FrameReader`'s holds decoded frames.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -37,13 +38,22 @@ class FrameReader:
 
     def attach(self, placed: Sequence[PlacedSegment]) -> None:
         """Count these segments towards the column's share of the cache."""
-        self.slab.chunks_needed += sum(map(self.stored.rows_in, placed))
+        shards = [rows for segment in placed for rows in self.stored.row_ranges(segment)]
+        self.slab.chunk_count += sum(map(len, shards))
+        self.slab.attach(shards)
 
     def detach(self, placed: Sequence[PlacedSegment]) -> None:
         """Forget the frames of these segments."""
-        self.slab.chunks_needed -= sum(map(self.stored.rows_in, placed))
         for segment in placed:
+            self.slab.chunk_count -= sum(map(len, self.stored.row_ranges(segment)))
             self.slab.forget(segment.start, segment.stop)
+
+    def map_file(self, shard: range) -> None:
+        """See `MappableColumn`. No file holds decoded frames."""
+
+    def identity(self, shard: range) -> str:
+        """See `MappableColumn`. Another environment's decoder may round differently."""
+        return repr((self.stored.identity_at(shard.start), self.slab.layout, sys.prefix))
 
     def search_for(self, addresses: Array) -> PacketSearch:
         """Begin a search for the packets of the frames at these sorted, committed addresses."""
@@ -76,16 +86,13 @@ def gather_frames(
     The paths in `readers` give decoded frames, and the others what `gather` gives. However often a
     frame is wanted, it is decoded once, and so is each earlier frame of its GOP.
     """
-    arrays, misses, now = {}, {}, cache.tick()
-    for path in readers.keys() & wanted.keys():
-        slab, addresses = readers[path].slab, wanted[path]
-        arrays[path], missing = kernels.gather(
-            slab.rows, slab.chunks, 0, now, regions, path, addresses
-        )
-        if missing is not None:
-            out = arrays[path].reshape(-1, *slab.layout.shape)
-            missing_addresses, edges, places, _ = kernels.group(addresses, missing, 0)
-            misses[path] = _MissingFrames(readers[path], missing_addresses, edges, places, out)
+    slabs = {path: readers[path].slab for path in wanted if path in readers}
+    misses, now = {}, cache.tick()
+    arrays, missing = kernels.gather(slabs, {path: wanted[path] for path in slabs}, now, regions)
+    for path, indexes in missing.items():
+        out = arrays[path].reshape(-1, *slabs[path].layout.shape)
+        missing_addresses, edges, places, _ = kernels.group(wanted[path], indexes, 0)
+        misses[path] = _MissingFrames(readers[path], missing_addresses, edges, places, out)
     searches = {path: miss.reader.search_for(miss.addresses) for path, miss in misses.items()}
     others = {path: addresses for path, addresses in wanted.items() if path not in readers}
     arrays |= packets.read_packets(searches, gather, others)
@@ -96,6 +103,7 @@ def gather_frames(
         cache.provide_for([miss.reader.slab for miss in misses.values()])
         for miss in misses.values():
             _cache_frames(miss, now)
+        cache.count_misses((miss.reader, miss.addresses) for miss in misses.values())
     return arrays
 
 
@@ -115,6 +123,9 @@ def _cache_frames(miss: _MissingFrames, now: int) -> None:
     """Offer the frames that were just decoded to the slab, and copy in those that it takes."""
     slab = miss.reader.slab
     slab.cover(miss.addresses.item(-1))  # Grow its table of chunks up to the highest address.
+    rows = miss.places.take(miss.edges[:-1])
+    if slab.mapped:
+        slab.mapped.put(miss.addresses, miss.out, rows)
     chosen, slots = slab.make_room(miss.addresses, now)
-    kernels.copy_rows(miss.out, miss.places.take(miss.edges.take(chosen)), slab.rows, slots)
+    slab.fill(slots, miss.out, rows.take(chosen))
     slab.admit(miss.addresses.take(chosen), slots)

@@ -12,6 +12,7 @@ A flush or a merge gives steps new addresses, so an address is valid for one rea
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -34,6 +35,8 @@ from diskreplay.storage.index import Segment
 from diskreplay.storage.readable_backend import RangeReader, ReadableBackend
 
 _TASKS_PER_FETCH = 32
+# One in this many reads is watched for pages of mapped files that have left the memory.
+_READS_PER_WATCH = 8
 # Less than this is decoded before another thread could begin to help. From this size on, decoding
 # takes the default number of threads, which `thread_count=0` asks for.
 _LEAST_PARALLEL_BYTES = 1 << 20
@@ -73,6 +76,7 @@ class RowReader:
             path: ColumnReader(location, column_arrays, self._placement, files, cache)
             for path, column_arrays in arrays.items()
         }
+        self._slabs = {path: column.slab for path, column in self._columns.items()}
         self._frame_readers = {
             path: FrameReader(column, codec, self._columns[path])
             for path, column in schema.columns.items()
@@ -133,6 +137,9 @@ class RowReader:
 
     def close_files(self) -> None:
         """Close the files of all attached segments. Reading opens them again."""
+        for reader in self._readers:
+            if reader.slab.mapped:
+                reader.slab.mapped.remove(0, self._placement.end)
         self._files.forget(
             [file.name for segment in self.segments.values() for file in segment.entry.files]
         )
@@ -189,16 +196,19 @@ class RowReader:
 
     def gather_stored(self, wanted: Mapping[str, Array]) -> dict[str, Array]:
         """Like `gather_each`, but text is not parsed, and committed frames stay packets."""
-        arrays, misses, regions, now = {}, {}, self.regions, self._cache.tick()
-        for path, addresses in wanted.items():
-            column = self._columns[path]
-            slab = column.slab
-            arrays[path], missing = kernels.gather(
-                slab.rows, slab.chunks, slab.shift, now, regions, path, addresses
+        cache = self._cache
+        now = cache.tick()
+        if now % _READS_PER_WATCH or cache.mapper is None:
+            arrays, missing = kernels.gather(self._slabs, wanted, now, self.regions)
+        else:
+            arrays, missing = cache.mapper.watch(
+                functools.partial(kernels.gather, self._slabs, wanted, now, self.regions)
             )
-            if missing is not None:
-                misses[column] = arrays[path], addresses, missing
-        if misses:
+        if missing:
+            columns = self._columns
+            misses = {
+                columns[path]: (arrays[path], wanted[path], missing[path]) for path in missing
+            }
             self._fill_misses(misses, now)
         return arrays
 
@@ -216,10 +226,11 @@ class RowReader:
         # One fetch reads one file of each segment, so each patched column is fetched apart.
         tasks_by_patch: dict[str | None, list[DecodeTask]] = {}
         for column, miss in misses.items():
-            if admits:
+            keeps_chunks = admits or column.slab.is_packed
+            if keeps_chunks:
                 column.slab.cover(self._placement.end)
             tasks_by_patch.setdefault(column.patch_path, []).extend(
-                column.plan(*miss, now if admits else None)
+                column.plan(*miss, now if keeps_chunks else None)
             )
         for tasks in tasks_by_patch.values():
             for start in range(0, len(tasks), _TASKS_PER_FETCH):
@@ -228,6 +239,9 @@ class RowReader:
             text_slabs = [column.slab for column in misses if column.slab.layout.is_variable]
             if text_slabs:
                 cache.provide_for(text_slabs)  # Only now are the cached texts' sizes known.
+        cache.count_misses(
+            (task.column, task.chunks) for tasks in tasks_by_patch.values() for task in tasks
+        )
 
     def _fetch_and_decode(self, tasks: Sequence[DecodeTask]) -> None:
         """Read the tasks' chunks in one fetch, decode them, and admit those that have a slot."""

@@ -15,6 +15,7 @@ from diskreplay._runtime.locks import SignalSafeLock
 from diskreplay.errors import CorruptionError, GoneError, closed_error, reading_index
 from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.read.cache.chunk_cache import ChunkCache
+from diskreplay.read.cache.mapper import Mapper
 from diskreplay.read.edit_detection import hold_the_same_steps
 from diskreplay.storage import names
 from diskreplay.storage.index import Index
@@ -85,13 +86,18 @@ class StoreReader:
     """
 
     def __init__(
-        self, log: ReadableLog, cache_bytes: int, follow: float | None, is_pinned: bool
+        self,
+        log: ReadableLog,
+        cache_bytes: int,
+        follow: float | None,
+        is_pinned: bool,
+        mapper: Mapper | None = None,
     ) -> None:
         """With `is_pinned`, neither `refresh` nor `recover` moves to another version."""
         self.log = log
         self.follow = follow
         self.lock = SignalSafeLock()
-        self.cache = ChunkCache(cache_bytes)
+        self.cache = ChunkCache(cache_bytes, mapper)
         self.files = log.backend.range_reader(repeated=True)
         self.writer: WriterAccess | None = None
         self.readers: weakref.WeakSet[Relocatable] = weakref.WeakSet()

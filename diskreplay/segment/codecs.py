@@ -38,6 +38,9 @@ _TRIAL_CHUNKS = 4
 _LARGE_CHUNK = 16 << 10
 _TASK_BYTES = 1 << 20
 
+# The magic number, a frame header of 2 to 6 bytes, and the header of one block (RFC 8878).
+_RAW_HEADER_SIZES = range(9, 14)
+
 _ZSTD = {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": True}}
 # See `_decompress`. As the highest byte of a float or an integer, it is rare.
 _CANARY = b"\xa7"
@@ -179,6 +182,15 @@ def split(encoded: Bytes, sizes: Array) -> list[Bytes]:
     return [
         encoded[start:stop] for start, stop in itertools.pairwise([0, *sizes.cumsum().tolist()])
     ]
+
+
+def are_raw_headers(sizes: Array) -> Array:
+    """For each size, whether the headers of a zstd frame with one uncompressed block can have it.
+
+    A chunk of numbers that is longer than its rows and their checksum by such a size holds those
+    rows as they are, unless it is damaged or an odd case. Only its checksum can tell that.
+    """
+    return np.asarray((sizes >= _RAW_HEADER_SIZES.start) & (sizes < _RAW_HEADER_SIZES.stop))
 
 
 def content_size(encoded: Bytes) -> int:

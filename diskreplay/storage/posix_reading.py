@@ -17,8 +17,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util.arrays import Array
 from diskreplay.errors import corruption, ignoring_os_errors, is_alarm
+from diskreplay.kernels.maps import Mapping
 from diskreplay.storage.descriptors import OpenFiles, close_quietly, is_shortage, retry_on_shortage
 from diskreplay.storage.file_ranges import FileRanges, read_in_halves
 from diskreplay.storage.flock import lock_exclusively
@@ -47,6 +49,14 @@ class PosixRangeReader:
 
     def read(self, ranges: FileRanges) -> Array:
         return self._open_files.run_read(self._read, ranges)
+
+    def map(self, name: str, offset: int, size: int) -> Mapping | None:
+        def map_range(descriptor: int) -> Mapping:
+            return kernels.Mapping.of_file(descriptor, offset, size)
+
+        with ignoring_os_errors():  # Some file systems cannot. `read` reports any real fault.
+            return _with_file(self._root, name, map_range)
+        return None
 
     def distrust(self, name: str) -> bool:
         if name in self._distrusted:

@@ -21,8 +21,7 @@ _RANGES_PER_TASK = 128
 def pread_all(file_descriptors: Sequence[int], ranges: FileRanges) -> Array:
     """Fill `ranges.data`, and return how many bytes were read for each range.
 
-    `file_descriptors` has an open descriptor for each of `ranges.names`. The files are not mapped
-    with `mmap`, because a mapped file that another host deletes kills the process with SIGBUS.
+    `file_descriptors` has an open descriptor for each of `ranges.names`.
     """
     descriptors = np.array(file_descriptors, np.int64).take(ranges.files)
     _, _, offsets, sizes, starts, data = ranges

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from diskreplay._util.arrays import Array
+from diskreplay.kernels.maps import Mapping
 from diskreplay.storage.file_ranges import FileRanges
 
 Bytes = bytes | memoryview
@@ -32,6 +33,12 @@ class RangeReader(Protocol):
 
         A count is smaller than the range's size if the file ends early. A missing file raises
         FileNotFoundError, whose `filename` is the file's name in the store.
+        """
+
+    def map(self, name: str, offset: int, size: int) -> Mapping | None:
+        """Map a range of a file into memory, or return None if that cannot be done.
+
+        Call it only if `kernels.CAN_MAP`.
         """
 
     def distrust(self, name: str) -> bool:

@@ -85,7 +85,9 @@ class FrozenStore:
         # A buffer that loads this snapshot starts with a new writer. Start afresh here too, so that
         # the same adds give the same batches in both buffers.
         writer.forget_stages()
-        settings = replace(handle.session.settings, cache=_CACHE_BYTES, follow=None, pinned=True)
+        settings = replace(
+            handle.session.settings, cache=_CACHE_BYTES, shared_cache=0, follow=None, pinned=True
+        )
         self.store = reader_at(backend, load_version(backend, tag), settings, DEFAULT_TABLE)
 
     def counter(self, name: str) -> int:

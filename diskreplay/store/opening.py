@@ -83,6 +83,7 @@ def open(
         ),
         follow=None if follow is None else validation.real("follow", follow),
         pinned=version is not None,
+        shared_cache=memory.default_shared_cache() if cache is None and mode == "r" else 0,
     )
     backend = backend_for(path, storage_options)
     with reporting(f"Opening {backend.location} failed", "Check the path, and your access to it."):

@@ -131,7 +131,7 @@ def stats(steps: LiveSteps, handle: Handle) -> dict[str, Any]:
         "disk_bytes": state.disk_bytes,
         "columns": _column_stats(steps, handle),
         "cache_bytes": cache.used_bytes,
-        "cache_budget": cache.budget,
+        "cache_budget": cache.total_budget,
         "chunks_decoded": cache.decoded_chunks,
         "bytes_read": cache.bytes_read,
         **asdict(writer.stats if writer else WriterStats()),

@@ -8,6 +8,7 @@ from typing import Protocol
 from diskreplay._runtime import lifecycle
 from diskreplay._runtime.locks import call_each
 from diskreplay.errors import ReadOnlyError, closed_error
+from diskreplay.read.cache.mapper import Mapper
 from diskreplay.read.store_reader import StoreReader
 from diskreplay.storage.log import Log
 from diskreplay.write.capacity import CapacityCheck
@@ -18,13 +19,15 @@ from diskreplay.write.writer import Writer
 class OpenOptions:
     """The checked options of `open` that a pickled copy of the handle keeps.
 
-    `cache` is in bytes, and `pinned` says that the store was opened at a `version`.
+    `cache` is in bytes. `shared_cache` is the budget if it is higher for decoded chunks that other
+    processes can use too. `pinned` says that the store was opened at a `version`.
     """
 
     cache: int
     capacity_check: CapacityCheck
     follow: float | None
     pinned: bool
+    shared_cache: int = 0
 
 
 class Saver(Protocol):
@@ -70,7 +73,10 @@ class Session:
         self.log = log
         self.backend = log.backend
         self.settings = settings
-        self.store_reader = StoreReader(log, settings.cache, settings.follow, settings.pinned)
+        mapper = Mapper(max(settings.cache, settings.shared_cache))
+        self.store_reader = StoreReader(
+            log, settings.cache, settings.follow, settings.pinned, mapper
+        )
         self.store_reader.writer = self.writer = writer
         self.savers: weakref.WeakSet[Saver] = weakref.WeakSet()
         self.written_tables: set[str] = set()

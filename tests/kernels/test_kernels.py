@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -441,28 +442,32 @@ def test_count_ahead(compiled, random, limit):
         link[-1] = sound
 
 
-@given(seeds, counts, rows_kinds, st.integers(0, 4))
-def test_gather(compiled, random, count, kind, shift):
+@given(seeds, counts, rows_kinds | st.just("bits"), st.integers(0, 4), st.integers(1, 5))
+def test_gather(compiled, random, count, kind, shift, length):
+    if is_packed := kind == "bits":
+        kind, shift = ("?", ()), shift + 3
     cached, held = noise(random, 6 << shift, kind), {"x": noise(random, 9, kind)}
     chunks = np.zeros((12, 2), np.uint32)
     chunks[:, 0] = random.permutation([*range(6), *[ABSENT] * 6])
+    rows = np.packbits(cached, bitorder="little") if is_packed else cached
+    slab = SimpleNamespace(rows=rows, chunks=chunks, shift=shift, is_packed=is_packed, mapped=None)
+    twin = copy.deepcopy(slab)
     numbers = np.int32(random.permutation(9) + 1)
     regions = [(2**60, 2**60 + 9, held, None), (2**61, 2**61 + 9, held, numbers)]
     known = [*range(13 << shift), *range(2**60, 2**60 + 10), *range(2**61, 2**61 + 10)]
-    addresses = random.choice(known, (count, 2))
-    arguments = cached, chunks, shift, 77, regions, "x", addresses
-    twin_chunks = chunks.copy()
-    ours, missing = compiled.gather(*arguments)
-    theirs, twin_missing = plain.gather(cached, twin_chunks, *arguments[2:])
-    for rows in (ours, theirs) if missing is not None else ():
-        rows.reshape(-1, *kind[1])[missing] = 0
-    assert comparable([ours, missing, chunks]) == comparable([theirs, twin_missing, twin_chunks])
+    wanted = {"x": random.choice(known, (count, 1)) + np.arange(length)}
+    outcomes = []
+    for module, own in ((compiled, slab), (plain, twin)):
+        arrays, misses = module.gather({"x": own, "unread": None}, wanted, 77, regions)
+        arrays["x"].reshape(-1, *kind[1])[misses.get("x", [])] = 0
+        outcomes.append(comparable([*arrays.items(), *misses.items(), own.chunks]))
+    assert outcomes[0] == outcomes[1]
 
     slots, forgeries = chunks[:, 0], [([-1], 0, 1), ([0], 6, 1), ([2**61], 0, 0), ([2**61], 0, 10)]
     for address, slots[0], numbers[0] in forgeries:
         for module in (compiled, plain):
             with pytest.raises(IndexError):
-                module.gather(*arguments[:-1], np.array(address))
+                module.gather({"x": slab}, {"x": np.array(address)}, 77, regions)
 
 
 @given(seeds, counts, rows_kinds)

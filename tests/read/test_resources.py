@@ -16,11 +16,13 @@ CHUNK_BYTES = 16 * FRAME_BYTES
 
 
 @pytest.fixture
-def noise(path):
+def noise(path, request):
+    """Frames that do not compress, unless the test gives a number of levels below 256."""
+    levels = getattr(request, "param", 256)
     random = np.random.default_rng(0)
     with dr.open(path, "a") as store:
         for _ in range(4):
-            obs = random.integers(256, size=(1000, 64, 64), dtype=np.uint8)
+            obs = random.integers(levels, size=(1000, 64, 64), dtype=np.uint8)
             store.add_episode({"obs": obs, "actions": np.arange(1000)})
             store.flush()
     return path
@@ -54,6 +56,7 @@ def test_windows_read_only_their_own_chunks_and_only_once(noise):
         assert bytes_read(lambda: actions.sample(64)) < CHUNK_BYTES / 4
 
 
+@pytest.mark.parametrize("noise", [16], indirect=True)
 def test_the_cache_keeps_to_its_budget_and_prefers_narrow_columns(noise):
     with dr.open(noise, cache="1MB") as store:
         for _ in dr.Sampler(store).epoch(256):

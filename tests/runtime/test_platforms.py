@@ -16,7 +16,7 @@ ALWAYS_THERE = {
         cpu_count devnull dup dup2 environ fsdecode fsencode fspath fstat fsync getcwd getenv getpid
         getuid kill link listdir lstat makedirs mkdir open path pread pwrite register_at_fork rename
         replace rmdir scandir sep stat stat_result statvfs strerror unlink utime walk write
-        O_NOFOLLOW SEEK_CUR major minor pipe set_blocking""",
+        O_NOFOLLOW SEEK_CUR geteuid major minor pipe set_blocking""",
     "mmap": "MAP_ANONYMOUS MAP_PRIVATE PAGESIZE mmap",
     "fcntl": "LOCK_EX LOCK_NB LOCK_SH LOCK_UN fcntl flock",
     "resource": "RLIMIT_AS RLIMIT_DATA RLIMIT_NOFILE RLIM_INFINITY RUSAGE_SELF getrlimit getrusage",

@@ -10,18 +10,22 @@ has, and does so only after a cache miss, so a hit costs nothing here. There are
 2. Once the budget is used up, a slab that keeps having to refuse chunks that are read again takes
    the slots that other slabs have left idle.
 
+Much-read parts of a column move from its slab to mapped memory (`mapper.py`). The slabs' budget
+shrinks by the share that such memory takes of the mapper's.
+
 Time is counted in reads, by `tick`.
 """
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from diskreplay._util import memory
 from diskreplay._util.arrays import Array
 from diskreplay.errors import is_alarm
+from diskreplay.read.cache.mapper import MappableColumn, Mapper
 from diskreplay.read.cache.slab import IDLE_RATIO, Slab
 from diskreplay.segment.layout import Layout
 
@@ -43,21 +47,23 @@ _caches: weakref.WeakSet["ChunkCache"] = weakref.WeakSet()
 
 
 def cached_bytes() -> int:
-    """The size of the decoded chunks in all caches of this process."""
-    return sum(cache.used_bytes for cache in list(_caches))
+    """The size of the decoded chunks in all slabs of this process."""
+    return sum(cache.slab_bytes for cache in list(_caches))
 
 
 class ChunkCache:
     """The budget, the clock and the scratch memory that the slabs of one opened store share.
 
     Attributes:
-        budget: The most bytes that all slabs may hold. It is lowered for good if the process
-            cannot have that much.
+        budget: The most bytes that all slabs may hold, while nothing is shared. It is lowered for
+            good if the process cannot have that much.
+        mapper: None if nothing is to be mapped, so that every read checks the files anew.
         decoded_chunks, bytes_read: Totals for `Store.stats`, which the readers count up.
     """
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, mapper: Mapper | None = None) -> None:
         self.budget = budget
+        self.mapper = mapper
         self.decoded_chunks = 0
         self.bytes_read = 0
         self._admits = True
@@ -69,9 +75,26 @@ class ChunkCache:
         _caches.add(self)
 
     @property
-    def used_bytes(self) -> int:
-        """The size of all cached chunks."""
+    def slab_bytes(self) -> int:
+        """The size of the chunks in the slabs."""
         return sum(slab.used_bytes for slab in self._slabs)
+
+    @property
+    def used_bytes(self) -> int:
+        """The size of all decoded chunks, with the shared memory that is set aside for more."""
+        return self.slab_bytes + (self.mapper.shared_bytes if self.mapper else 0)
+
+    @property
+    def total_budget(self) -> int:
+        """The most that `used_bytes` can be."""
+        return max(self.budget, self.mapper.budget if self.mapper else 0)
+
+    @property
+    def _slab_budget(self) -> int:
+        if self.mapper is None or not self.mapper.budget:
+            return self.budget
+        unshared_bytes = max(self.mapper.budget - self.mapper.shared_bytes, 0)
+        return self.budget * unshared_bytes // self.mapper.budget
 
     @property
     def is_admitting(self) -> bool:
@@ -79,7 +102,7 @@ class ChunkCache:
 
         With a budget of 0 this stays True until `provide_for` has emptied the slabs.
         """
-        return self._admits and bool(self.budget or self.used_bytes)
+        return self._admits and bool(self.budget or self.slab_bytes)
 
     def tick(self) -> int:
         """Return the time of a new read. It goes from 1 to 2**32 - 1, and then wraps around."""
@@ -136,8 +159,16 @@ class ChunkCache:
                 self._claim_idle_slots(slab)
         # A slab of text can hold chunks that are longer than its column's mean, and so exceed the
         # budget. Its `chunk_bytes` has then risen, so a claim of no slots shrinks the slabs to fit.
-        while self.used_bytes > self.budget:
+        while self.slab_bytes > self._slab_budget:
             self._claim(slabs[0], 0, lambda other: other.slots)
+
+    def count_misses(self, misses: Iterable[tuple[MappableColumn, Array]]) -> None:
+        """Let the mapper count the chunks that a read has missed in each column, after the read."""
+        if self.mapper is None or not self._admits:
+            return
+        for slab in self.mapper.count_misses(misses):
+            if slab in self._slabs:
+                self._claim(slab, 0, lambda other: other.slots)
 
     def _claim_idle_slots(self, slab: Slab) -> None:
         """Rule 2: give `slab` room for those of its refused chunks that are read again soonest.
@@ -179,15 +210,23 @@ class ChunkCache:
             if self._try_to_resize(slot_counts, has_ulimit):
                 return
             self.budget = _total_bytes(slot_counts) // 2
+            if self.mapper:
+                self.mapper.budget = min(self.mapper.budget, self.budget + self.mapper.shared_bytes)
 
     def _plan_slots(
         self, claimant: Slab, more_slots: int, protected: Callable[[Slab], int]
     ) -> dict[Slab, int]:
         """Compute every slab's number of slots for `_claim`. The widest columns give way first."""
         widest_first = sorted(self._slabs, key=_row_bytes, reverse=True)
-        slot_counts = {slab: slab.slots for slab in widest_first}
+        # A slab gives its memory back once most of its column is mapped.
+        slot_counts = {
+            slab: slab.chunks_needed
+            if slab.mapped and slab.slots > 2 * slab.chunks_needed
+            else slab.slots
+            for slab in widest_first
+        }
         wanted_bytes = max(more_slots, 0) * claimant.chunk_bytes
-        free_bytes = self.budget - _total_bytes(slot_counts)
+        free_bytes = self._slab_budget - _total_bytes(slot_counts)
         for slab in widest_first:
             if free_bytes < wanted_bytes and slab is not claimant:
                 free_bytes += _shrink(slot_counts, slab, protected(slab), wanted_bytes - free_bytes)
@@ -208,6 +247,8 @@ class ChunkCache:
             if slot_counts[slab] != slab.slots:
                 size = slot_counts[slab] * slab.chunk_bytes
                 spare_bytes = min(int(size * spare_factor), self.budget - size)
+                if slot_counts[slab] < slab.slots and not has_ulimit:
+                    spare_bytes = self.budget - size  # So that the slab shrinks where it is.
                 try:
                     slab.resize(slot_counts[slab], spare_bytes)
                 except (OSError, MemoryError) as error:

@@ -6,11 +6,16 @@ read before, and its *reuse gap*, the number of reads since its last use, is muc
 time for which the cached chunk has been idle. Otherwise it is *refused*: decoded, but not kept.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util.arrays import NO_INDEXES, Array, grown
+from diskreplay.kernels.maps import SMALLEST_CHUNK, MappedChunks
 from diskreplay.kernels.rows import ABSENT
 from diskreplay.read.cache.arena import Arena
+from diskreplay.read.cache.countdowns import Countdowns
 from diskreplay.segment.column import Column
 from diskreplay.segment.layout import raw_size
 
@@ -20,6 +25,9 @@ IDLE_RATIO = 8
 
 # What Python takes for a string, besides its characters.
 STR_OVERHEAD = 60
+
+# A smaller shard is not worth a mapping, of which a process and a host can have only so many.
+_LEAST_MAPPED_BYTES = 256 << 10
 
 # The columns of `Slab.chunks`.
 _SLOT, _LAST_USE = 0, 1
@@ -40,8 +48,12 @@ class Slab:
         chunks: A row for each chunk, cached or not: its slot or `ABSENT`, and the time of its last
             use or 0. Times are those of `ChunkCache.tick`, which counts reads. A chunk beyond the
             last row is a miss, and the reader calls `cover` before it offers such a chunk.
-        chunks_needed, mean_chunk_bytes: The number and the mean size of the column's chunks in all
-            attached segments. The column's reader keeps both up to date.
+        chunk_count, mean_chunk_bytes, stored_bytes: The number and the mean size of the column's
+            chunks in all attached segments, and their size in the files. The column's reader keeps
+            these up to date.
+        mapped: The chunks that lie in mapped memory, and so need no slot. See `mapper.py`. It is
+            None for text, and without the compiled kernels.
+        countdowns: Tells when a shard has missed often enough to be mapped.
         refused_bytes: The size of the chunks that were read again but found no slot, since the
             cache last looked for idle slots for this slab.
         refused_gaps: The reuse gaps of the missing chunks in the last read that had one refused.
@@ -49,17 +61,30 @@ class Slab:
             cache clears the slab at the next miss.
     """
 
+    # See `FlagSlab`.
+    is_packed = False
+
     def __init__(self, column: Column) -> None:
         self.layout = column.layout
         self.shift = column.layout.chunk_rows.bit_length() - 1
         self._blanks = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
         if self.layout.is_variable:
             self._blanks[:] = column.blank
-        self.chunks_needed = 0
+        self.chunk_count = self.stored_bytes = 0
         self.mean_chunk_bytes = column.layout.row_bytes * column.layout.chunk_rows
+        is_mappable = not self.layout.is_variable and self.mean_chunk_bytes >= SMALLEST_CHUNK
+        self.mapped = (
+            kernels.MappedChunks(self.mean_chunk_bytes) if kernels.CAN_MAP and is_mappable else None
+        )
+        self.countdowns = Countdowns()
         self.refused_bytes = 0
         self.refused_gaps = NO_INDEXES
         self.clear()
+
+    @property
+    def chunks_needed(self) -> int:
+        """The number of slots that would hold the whole column."""
+        return self.chunk_count - (0 if self.mapped is None else self.mapped.chunk_count)
 
     @property
     def slots(self) -> int:
@@ -89,6 +114,12 @@ class Slab:
         self._arena = Arena(self.layout)
         self.is_half_changed = False
 
+    def attach(self, shards: Iterable[range]) -> None:
+        """Take note of new shards, each given as its chunks' numbers."""
+        if self.mapped is not None:
+            least_chunks = _LEAST_MAPPED_BYTES / self.mean_chunk_bytes
+            self.countdowns.add(shard for shard in shards if len(shard) >= least_chunks)
+
     def cover(self, last_address: int) -> None:
         """Grow `chunks`, so that it has a row for the chunk of each address to `last_address`."""
         self.chunks = grown(self.chunks, (last_address >> self.shift) + 1, (ABSENT, 0))
@@ -103,8 +134,12 @@ class Slab:
         """Note a use of these missing chunks, and choose those to cache. Evicts if no slot is free.
 
         Returns the indexes in `chunks` of the chosen ones, and a free slot for each. The caller
-        copies their rows into those slots, and then calls `admit`.
+        calls `fill` for those slots, and then `admit`. A chunk that has a place in
+        mapped memory is never chosen.
         """
+        if self.mapped and len(unplaced := self.mapped.without_place(chunks)) < len(chunks):
+            chosen, slots = self.make_room(chunks.take(unplaced), now)
+            return unplaced.take(chosen), slots
         reuse_gaps = _ages(now, self.chunks[chunks, _LAST_USE])
         self.chunks[chunks, _LAST_USE] = now
         chosen = np.arange(min(len(chunks), len(self._free_slots)))
@@ -112,6 +147,11 @@ class Slab:
             (used_before,) = (reuse_gaps < _NEVER).nonzero()
             chosen = used_before[self._evict_for(reuse_gaps.take(used_before), now)]
         return chosen, self._free_slots[: len(chosen)]
+
+    def fill(self, slots: Array, decoded_chunks: Array, indexes: Array) -> None:
+        """Copy `decoded_chunks[indexes[i]]` to `slots[i]`. Several threads may do so at once."""
+        by_chunk = self.rows.reshape(-1, *decoded_chunks.shape[1:])
+        kernels.copy_rows(decoded_chunks, indexes, by_chunk, slots)
 
     def admit(self, chunks: Array, slots: Array) -> None:
         """Mark these chunks as cached, once their rows are in the slots that `make_room` gave."""
@@ -126,8 +166,25 @@ class Slab:
             self._set_text_sizes(self._text_sizes)
 
     def forget(self, start: int, stop: int) -> None:
-        """Free the slots of the addresses from `start` up to `stop`, and forget their uses."""
-        entries = self.chunks[start >> self.shift : stop >> self.shift]
+        """Forget all about the addresses from `start` up to `stop`, which will be used again."""
+        chunks = start >> self.shift, stop >> self.shift
+        if self.mapped is not None:
+            self.mapped.remove(*chunks)
+            self.countdowns.remove(*chunks)
+        self._forget_cached(*chunks)
+
+    def hand_over(self, mapped: MappedChunks, shard: range) -> None:
+        """Move the cached chunks of a shard that was just added to `mapped` out of their slots."""
+        slots = self.chunks[shard.start : shard.stop, _SLOT]
+        (cached,) = (slots != ABSENT).nonzero()
+        if len(cached):
+            by_chunk = self.rows.reshape(-1, self.layout.chunk_rows, *self.layout.shape)
+            mapped.put(shard.start + cached, by_chunk, slots.take(cached).astype(np.int64))
+        self._forget_cached(shard.start, shard.stop)
+
+    def _forget_cached(self, first_chunk: int, stop_chunk: int) -> None:
+        """Free the slots of these chunks, and forget their uses."""
+        entries = self.chunks[first_chunk:stop_chunk]
         slots = entries[entries[:, _SLOT] != ABSENT, _SLOT]
         entries[:] = ABSENT, 0
         self._chunk_in_slot[slots] = 0

@@ -94,6 +94,9 @@ class CachedRangeReader:
         counts[~is_cached] = self._remote.read(ranges.where(~is_cached))
         return counts
 
+    def map(self, name: str, offset: int, size: int) -> None:
+        """A copy may have holes, so it is not mapped."""
+
     def distrust(self, name: str) -> bool:
         if name in self._distrusted or self._is_disabled:
             return False

@@ -65,6 +65,9 @@ class JoiningRangeReader:
             is_caller_waiting = False
         return counts
 
+    def map(self, name: str, offset: int, size: int) -> None:
+        """A remote file cannot be mapped."""
+
     def distrust(self, name: str) -> bool:
         """Nothing is cached, so reading again would not help."""
         return False

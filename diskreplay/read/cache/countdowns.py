@@ -1,0 +1,70 @@
+"""Counts the cache misses in each shard of one column, to tell when it is worth mapping."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from diskreplay._util.arrays import Array
+
+# A shard is first due once its misses come to this share of its chunks. Until then, reading the
+# chunks one by one has cost less than reading the whole shard in order would.
+_FIRST_SHARE = 1 / 16
+_FEWEST_MISSES = 16
+# After an attempt, it is due again once each of its chunks was missed this often on average.
+_MISSES_PER_CHUNK_TO_RETRY = 4
+# The countdown of the chunks between two shards.
+_NEVER = 1 << 62
+
+
+class Countdowns:
+    """The misses that each shard still needs to be *due*. A shard is a `range` of chunk numbers."""
+
+    def __init__(self) -> None:
+        # The sorted first and stop chunks of all shards, and a countdown for each stretch that they
+        # delimit. The stretches with odd indexes are the shards. It is one value, so that an
+        # interrupt cannot come between the two.
+        self._state: tuple[Array, Array] = np.zeros(0, np.int64), np.full(1, _NEVER)
+
+    def add(self, shards: Iterable[range]) -> None:
+        """Begin to count the misses of these shards, which overlap no others."""
+        if new := {shard: max(int(len(shard) * _FIRST_SHARE), _FEWEST_MISSES) for shard in shards}:
+            bounds = np.array([(shard.start, shard.stop) for shard in new])
+            old_bounds, countdowns = self._state
+            self._set(
+                np.concatenate([old_bounds.reshape(-1, 2), bounds]),
+                np.append(countdowns[1::2], list(new.values())),
+            )
+
+    def remove(self, first: int, stop: int) -> None:
+        """Forget the shards that begin with a chunk from `first` up to `stop`."""
+        bounds, countdowns = self._state
+        if len(bounds):
+            is_kept = (bounds[::2] < first) | (bounds[::2] >= stop)
+            self._set(bounds.reshape(-1, 2)[is_kept], countdowns[1::2][is_kept])
+
+    def count(self, missed_chunks: Array) -> list[range]:
+        """Count these misses. Returns those of their shards that are due, until `restart`."""
+        bounds, countdowns = self._state
+        if not len(bounds):
+            return []
+        stretches = bounds.searchsorted(missed_chunks, "right")
+        np.subtract.at(countdowns, stretches, 1)
+        due = dict.fromkeys(stretches[countdowns.take(stretches) <= 0].tolist())
+        return [range(bounds.item(stretch - 1), bounds.item(stretch)) for stretch in due]
+
+    def restart(self, shard: range) -> None:
+        """Note an attempt to map a shard, so that the next attempt is not soon."""
+        bounds, countdowns = self._state
+        stretch = bounds.searchsorted(shard.start, "right")
+        countdowns[stretch] = len(shard) * _MISSES_PER_CHUNK_TO_RETRY
+
+    def restart_all(self) -> None:
+        """Like `restart`, for every shard."""
+        bounds, countdowns = self._state
+        countdowns[1::2] = (bounds[1::2] - bounds[::2]) * _MISSES_PER_CHUNK_TO_RETRY
+
+    def _set(self, bounds: Array, shard_countdowns: Array) -> None:
+        order = bounds[:, 0].argsort()
+        countdowns = np.full(2 * len(order) + 1, _NEVER)
+        countdowns[1::2] = shard_countdowns[order]
+        self._state = bounds[order].ravel(), countdowns

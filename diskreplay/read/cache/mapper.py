@@ -1,0 +1,196 @@
+"""Moves much-read shards out of a process's own slabs, into memory that a host holds only once.
+
+A *shard* is one column's chunks in one segment. Its chunks begin in the column's slab, like any
+other. Once it has missed often enough (`countdowns.py`), it is mapped in one of two ways:
+
+- If it is a local file whose chunks are not compressed, the file itself is mapped. That takes no
+  room in the cache's budget, since the system may take those pages back.
+- Otherwise it gets a segment of shared memory (`shared_memory.py`), into which whichever process
+  first misses a chunk decodes it.
+
+A shard that cannot be mapped simply stays with the slab.
+"""
+
+import resource
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from diskreplay import kernels
+from diskreplay._util import memory
+from diskreplay._util.arrays import Array
+from diskreplay.errors import ignoring_os_errors
+from diskreplay.kernels.maps import CHECKSUM_BYTES, MappedChunks, Mapping
+from diskreplay.read.cache import shared_memory
+from diskreplay.read.cache.slab import IDLE_RATIO, Slab
+
+T = TypeVar("T")
+
+# One read maps no further shard after this many bytes, so that no draw waits long.
+_BYTES_PER_READ = 16 << 20
+# Files are mapped only if they fit this share of the memory. A page that is not in memory stalls a
+# mapped read, while the ordinary way asks the disk for all chunks of a batch at once.
+_FILE_SHARE_OF_MEMORY = 0.75
+# A read that waits for the disk this often shows that the mapped files do not stay in memory.
+_MOST_MAJOR_FAULTS = 16
+# A quarter of the mappings that Linux allows a process by default.
+_MOST_MAPPINGS = 16_384
+# Shared memory may take this much of the budget. The rest is left for the slabs.
+_SHARED_SHARE_OF_BUDGET = 7 / 8
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+# The slabs of all mappers of this process, by their ids. Unlike a `WeakSet`, this can be copied
+# while another thread adds to it.
+_all_slabs: weakref.WeakValueDictionary[int, Slab] = weakref.WeakValueDictionary()
+
+
+class MappableColumn(Protocol):
+    """What the mapper needs of a column's reader. A shard is a `range` of chunk numbers."""
+
+    slab: Slab
+
+    def map_file(self, shard: range) -> tuple[Mapping, Array] | None:
+        """Map a shard's file, and return each chunk's offset in the mapping: -1 if compressed.
+
+        Returns None unless the file is local and most of the chunks are not compressed.
+        """
+
+    def identity(self, shard: range) -> str:
+        """A text that is the same in all processes for which the shard decodes to the same rows."""
+
+
+class Mapper:
+    """Maps the shards of all tables of one opened store.
+
+    Attributes:
+        budget: The most bytes of decoded chunks that the store's handles may use, if all that can
+            be shared is shared. 0 where no memory can be shared.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self.budget = (
+            budget if shared_memory.is_available() and not _is_address_space_limited() else 0
+        )
+        # The slabs that have missed.
+        self._slabs: weakref.WeakSet[Slab] = weakref.WeakSet()
+
+    @property
+    def shared_bytes(self) -> int:
+        """The size of the shared memory that the store's handles have attached."""
+        return sum(mapped.shared_bytes for mapped in self._all_mapped())
+
+    def count_misses(self, misses: Iterable[tuple[MappableColumn, Array]]) -> list[Slab]:
+        """Count the chunks that one read has missed in each column, and map the shards now due.
+
+        Returns the slabs that have a newly mapped shard.
+        """
+        changed, bytes_left = [], _BYTES_PER_READ
+        for column, chunks in misses:
+            slab, mapped = column.slab, column.slab.mapped
+            if mapped is None:
+                continue
+            if slab not in self._slabs:
+                _all_slabs[id(slab)] = slab
+                self._slabs.add(slab)
+            for shard in slab.countdowns.count(chunks):
+                if bytes_left <= 0:
+                    break
+                slab.countdowns.restart(shard)
+                if shard.start not in mapped and self._map(column, mapped, shard):
+                    slab.hand_over(mapped, shard)
+                    bytes_left -= len(shard) * slab.chunk_bytes
+                    changed.append(slab)
+        return changed
+
+    def watch(self, read: Callable[[], T]) -> T:
+        """Return `read()`, and let go of all files if it had to wait for many of their pages."""
+        faults_before = resource.getrusage(_THIS_THREAD).ru_majflt
+        result = read()
+        if resource.getrusage(_THIS_THREAD).ru_majflt - faults_before > _MOST_MAJOR_FAULTS:
+            for mapped in self._all_mapped():
+                mapped.remove_files()
+        return result
+
+    def _map(self, column: MappableColumn, mapped: MappedChunks, shard: range) -> bool:
+        """Try to map a shard, and return whether that worked."""
+        if _is_address_space_limited():
+            return False
+        slabs = [slab for reference in _all_slabs.valuerefs() if (slab := reference())]
+        if sum(len(slab.mapped or ()) for slab in slabs) >= _MOST_MAPPINGS:
+            return False
+        file = column.map_file(shard) if _fits_in_memory(column.slab, slabs) else None
+        if file is None:
+            return self._share(column, mapped, shard)
+        mapping, offsets = file
+        if not mapping.load():  # The ordinary way of reading will tell what is wrong with the file.
+            return False
+        mapped.add(shard.start, mapping, offsets)
+        if offsets[-1] < 0 and shard[-1] not in mapped:
+            # A writer compresses the padding of the last chunk. Without a place, that one chunk
+            # would slow many batches of a handle that has no cache.
+            with ignoring_os_errors():
+                last_chunk = kernels.Mapping.private(column.slab.chunk_bytes + CHECKSUM_BYTES)
+                mapped.add(shard[-1], last_chunk, np.zeros(1, np.int64))
+        return True
+
+    def _share(self, column: MappableColumn, mapped: MappedChunks, shard: range) -> bool:
+        """Try to give a shard a place in shared memory, and return whether that worked."""
+        stride = column.slab.chunk_bytes + CHECKSUM_BYTES
+        size = len(shard) * stride
+        if not self._make_room(size):
+            return False
+        host_limit = max(self.budget, memory.default_shared_cache())
+        mapping = shared_memory.find_or_create(column.identity(shard), size, host_limit)
+        if mapping is None:
+            return False
+        mapped.add(shard.start, mapping, shared_memory.CONTENT_START + np.arange(0, size, stride))
+        return True
+
+    def _make_room(self, size: int) -> bool:
+        """Whether `size` more shared bytes fit the budget, after letting go of idle shards.
+
+        If they do not, all shards are watched afresh. A shard that is then hardly read, while
+        another misses so often that it is due again, counts as idle.
+        """
+        limit = self.budget * _SHARED_SHARE_OF_BUDGET
+        excess = self.shared_bytes + size - limit
+        if excess <= 0 or size > limit:
+            return excess <= 0
+        idle = [
+            (used_share, first, shard_bytes, mapped)
+            for mapped in self._all_mapped()
+            for used_share, first, shard_bytes in mapped.shared_uses()
+            if used_share < 1 / IDLE_RATIO
+        ]
+        if sum(shard_bytes for _, _, shard_bytes, _ in idle) < excess:
+            for slab in self._slabs:
+                slab.countdowns.restart_all()
+            for mapped in self._all_mapped():
+                mapped.forget_uses()
+            return False
+        for _, first, shard_bytes, mapped in sorted(idle, key=lambda entry: entry[0]):
+            if excess > 0:
+                mapped.remove(first, first + 1)
+                excess -= shard_bytes
+        return True
+
+    def _all_mapped(self) -> list[MappedChunks]:
+        return [slab.mapped for slab in self._slabs if slab.mapped is not None]
+
+
+def _is_address_space_limited() -> bool:
+    """Whether `ulimit -v` or `-d` is set. Then nothing is mapped: the slabs need the room."""
+    return memory.address_space_left() is not None
+
+
+def _fits_in_memory(slab: Slab, all_slabs: Iterable[Slab]) -> bool:
+    """Whether a column's files fit in memory, beside those of all narrower columns that are read.
+
+    The narrower columns' pages serve more steps each, so the system keeps those first.
+    """
+    stored_bytes = sum(
+        other.stored_bytes for other in all_slabs if other.layout.row_bytes <= slab.layout.row_bytes
+    )
+    return stored_bytes <= _FILE_SHARE_OF_MEMORY * memory.memory_limit()
