@@ -17,6 +17,7 @@ from bench import (
     drawing,
     importing,
     loading,
+    mapping,
     online,
     reading_through,
     remote,
@@ -31,6 +32,7 @@ from bench.timing import Result
 
 _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(cheetah.transitions, cheetah.windows, cheetah.adding, cheetah.simulator),
+    *(mapping.forty_million, mapping.four_runs),
     *(views.views, views.batch_sizes, views.schemas),
     *(collecting.recorders, collecting.shapes, online.sb3, online.rllib_online),
     drawing.goals_and_groups,

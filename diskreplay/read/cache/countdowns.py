@@ -1,6 +1,6 @@
 """Counts the cache misses in each shard of one column, to tell when it is worth mapping."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -42,15 +42,16 @@ class Countdowns:
             is_kept = (bounds[::2] < first) | (bounds[::2] >= stop)
             self._set(bounds.reshape(-1, 2)[is_kept], countdowns[1::2][is_kept])
 
-    def count(self, missed_chunks: Array) -> list[range]:
-        """Count these misses. Returns those of their shards that are due, until `restart`."""
+    def count(self, missed_chunks: Array) -> Iterator[range]:
+        """Count these misses, and yield each of their shards that is due when its turn comes."""
         bounds, countdowns = self._state
         if not len(bounds):
-            return []
+            return
         stretches = bounds.searchsorted(missed_chunks, "right")
         np.subtract.at(countdowns, stretches, 1)
-        due = dict.fromkeys(stretches[countdowns.take(stretches) <= 0].tolist())
-        return [range(bounds.item(stretch - 1), bounds.item(stretch)) for stretch in due]
+        for stretch in dict.fromkeys(stretches[countdowns.take(stretches) <= 0].tolist()):
+            if countdowns.item(stretch) <= 0:
+                yield range(bounds.item(stretch - 1), bounds.item(stretch))
 
     def restart(self, shard: range) -> None:
         """Note an attempt to map a shard, so that the next attempt is not soon."""
