@@ -29,6 +29,7 @@ from diskreplay._util.arrays import Array, distinct
 from diskreplay.kernels import spread
 from diskreplay.memtable.buffer import BUFFERED_STEPS, STAGED_STEPS
 from diskreplay.read.catalog_arrays import EpisodeArrays, SliceArrays
+from diskreplay.read.episode_slices import live_slices_of
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.lane_positions import LanePositions
 from diskreplay.segment import timeslices
@@ -354,13 +355,17 @@ class Catalog:
         Items cannot be deleted, so `live_cost` stays as it is.
         """
         episodes = self.episodes
-        # These are views, so the assignment below changes the catalog.
-        first, stop = episodes.first[: episodes.count], episodes.stop[: episodes.count]
-        is_deleted = deleted.contains(episodes.id[: episodes.count]) & (first < stop)
-        if is_deleted.any():
-            self.live_count -= int((stop - first)[is_deleted].sum())
-            first[is_deleted] = stop[is_deleted]
-            self._note_change(np.flatnonzero(is_deleted[self.slices.episode[: self.slices.count]]))
+        if deleted.id_count < episodes.count:  # Look the fewer up among the more.
+            rows = self.episode_ids.find(deleted.ids())
+            rows = rows[rows >= 0]
+        else:
+            (rows,) = deleted.contains(episodes.id[: episodes.count]).nonzero()
+        rows = rows[episodes.first[rows] < episodes.stop[rows]]
+        if len(rows):
+            slice_rows = live_slices_of(self.slices, episodes, rows)
+            self.live_count -= int((episodes.stop[rows] - episodes.first[rows]).sum())
+            episodes.first[rows] = episodes.stop[rows]
+            self._note_change(slice_rows)
 
     def evict_to(self, limit: int) -> None:
         """Evict the oldest steps until at most `limit` are live.

@@ -31,6 +31,7 @@ from diskreplay.kernels import spread
 from diskreplay.kernels.views import TO_LAST_STEP, TO_LAST_TRANSITION
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.episode_links import EpisodeLinks
+from diskreplay.read.episode_slices import live_slices_of
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.row_reader import RowReader
@@ -43,8 +44,6 @@ from diskreplay.storage.labels import Layers, changed_episodes
 BLANK = 0
 
 _ZERO_OFFSET = np.zeros(1, np.int64)
-# One round of following links costs about as much as scanning this many timeslices.
-_SLICES_SCANNED_PER_ROUND = 256
 
 
 class StepRanges(NamedTuple):
@@ -91,6 +90,14 @@ class LiveSteps:
     def revision(self) -> int:
         """A counter that rises whenever steps come or go, or an episode ends."""
         return self._catalog.revision
+
+    @property
+    def build(self) -> object:
+        """An object that a trim keeps, and a rebuild replaces.
+
+        While it stays, an episode id means the same episode, with the same stored meta.
+        """
+        return self._catalog.origin.build
 
     # Episodes
 
@@ -312,31 +319,9 @@ class LiveSteps:
         Without `episode_rows`, these are all live steps, oldest first. Otherwise they are the steps
         of these episodes, which must be live and distinct, episode by episode in the order given.
         """
-        slices = self._slices
         if episode_rows is None:
             return self._live_ranges(self._catalog.live_slices())
-        rows, live_from = self.last_slices(episode_rows), self._episodes.first[episode_rows]
-        if not np.count_nonzero(slices.first[rows] > live_from):  # Each has one live timeslice.
-            return self._live_ranges(rows)
-        # Collect slice rows, each with its *owner*: the index of its episode in `episode_rows`.
-        # Every round follows the links back by one timeslice in all episodes at once.
-        row_parts, owner_parts, owners = [], [], np.arange(len(episode_rows))
-        for _ in range(16 + slices.count // _SLICES_SCANNED_PER_ROUND):
-            row_parts.append(rows)
-            owner_parts.append(owners)
-            has_earlier = slices.first[rows] > live_from
-            rows = slices.previous[rows[has_earlier]]
-            owners, live_from = owners[has_earlier], live_from[has_earlier]
-            if not len(rows):
-                rows, owners = np.concatenate(row_parts), np.concatenate(owner_parts)
-                break
-        else:  # The links have cost as much as a scan of all timeslices by now, so do that scan.
-            owner_of_episode = np.full(self._episodes.count, -1)
-            owner_of_episode[episode_rows] = np.arange(len(episode_rows))
-            rows = self._catalog.live_slices()
-            rows = rows[owner_of_episode[slices.episode[rows]] >= 0]
-            owners = owner_of_episode[slices.episode[rows]]
-        return self._live_ranges(rows[np.lexsort((rows, owners))])
+        return self._live_ranges(live_slices_of(self._slices, self._episodes, episode_rows))
 
     def step_ranges_between(self, episode_rows: Array, first: Array, stop: Array) -> StepRanges:
         """Like `step_ranges`, but only each episode's timesteps from `first` up to `stop`."""

@@ -44,7 +44,7 @@ class MetaKey:
 
     Values are numbered in the order in which they are first seen. An episode that lacks the key has
     the value None. An episode's meta is read once, and again when its labels change. All are read
-    again when the caller passes another `LiveSteps`.
+    again when the catalog is rebuilt, but not when it is trimmed.
 
     Attributes:
         values: The distinct values, by number. It keeps those that no live episode has any more.
@@ -72,21 +72,25 @@ class MetaKey:
         # If an exception ends this update halfway, the next call starts from scratch.
         self._read_from = None, (), 0
         episode_count = steps.episode_count
-        most_values = max(2 * episode_count, _FEWEST_FORGOTTEN)
-        is_new = last_steps is not steps or len(self.values) > most_values
-        if is_new:
+        has_too_many = len(self.values) > max(2 * episode_count, _FEWEST_FORGOTTEN)
+        if last_steps is None or last_steps.build is not steps.build or has_too_many:
             self._clear()
+            last_steps, last_labels = None, labels
+        elif last_steps is not steps:
+            self._move_to(steps, last_steps)
         self._number_by_episode = grown(self._number_by_episode, episode_count, NO_VALUE)
-        rows = np.arange(episode_count) if is_new else steps.episodes_changed_since(last_revision)
+        if last_steps is steps:
+            rows = steps.episodes_changed_since(last_revision)
+        else:
+            rows = np.arange(episode_count)
         first, stop = steps.bounds(rows)
         is_live = first < stop
         is_outdated = is_live == (self._number_by_episode.take(rows) == NO_VALUE)
         if np.count_nonzero(is_outdated):
             self._read(steps, distinct(rows[is_outdated & is_live]))
             if len(dead_rows := rows[is_outdated & ~is_live]):
-                dead_rows = distinct(dead_rows)
-                self._assign(dead_rows, [NO_VALUE] * len(dead_rows))
-        if last_labels is not labels and not is_new:
+                self._forget(distinct(dead_rows))
+        if last_labels is not labels:
             self._read(steps, steps.episodes_relabelled_since(last_labels))
         self._read_from = steps, labels, revision
         return self._number_by_episode
@@ -101,6 +105,20 @@ class MetaKey:
                     f"No episode of table {steps.table!r} has {self._key!r} in its meta. The keys "
                     f"are: {listed(list(keys))}."
                 )
+
+    def _move_to(self, steps: LiveSteps, untrimmed: LiveSteps) -> None:
+        """Carry the values over, by episode id, to the episode rows of a trimmed catalog."""
+        (old_rows,) = (self._number_by_episode != NO_VALUE).nonzero()
+        rows = steps.find_episodes(untrimmed.episode_ids(old_rows))
+        is_live = rows >= 0
+        self._forget(old_rows[~is_live])
+        numbers = np.full(steps.episode_count, NO_VALUE)
+        numbers[rows[is_live]] = self._number_by_episode.take(old_rows[is_live])
+        self._number_by_episode = numbers
+
+    def _forget(self, episode_rows: Array) -> None:
+        """Take the values from these distinct episodes, which have died."""
+        self._assign(episode_rows, [NO_VALUE] * len(episode_rows))
 
     def _read(self, steps: LiveSteps, episode_rows: Array) -> None:
         """Read the values of these distinct, live episodes."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay._util.cached_property import cached_property
+from diskreplay.kernels import spread
 from diskreplay.storage import fields
 
 
@@ -59,6 +60,11 @@ class IdRanges:
     @cached_property
     def _array(self) -> Array:
         return np.array(self.bounds, np.int64)
+
+    def ids(self) -> Array:
+        """Return all ids, in rising order."""
+        starts, stops = self._array[::2], self._array[1::2]
+        return spread(starts, stops - starts)
 
     def contains(self, ids: Array) -> Array:
         """Return for each id whether it is in the set."""

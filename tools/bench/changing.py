@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import diskreplay as dr
+from bench import workloads
 from bench.timing import Result, Work, medians, race, seconds
 
 _LENGTH = 10
@@ -40,7 +41,9 @@ def many_episodes(folder: Path) -> Iterator[Result]:
                 path = shutil.copytree(source, folder / f"{work}, {name}")
                 store = stack.enter_context(dr.open(path, "a"))
                 store.resize(len(store))
-                loops[name] = _online_loop(store, dr.Sampler(store, **sampler_options), count)
+                sampler = dr.Sampler(store, **sampler_options)
+                workloads.warmed(dr.Sampler(store))
+                loops[name] = _online_loop(store, sampler, count)
             times = race(loops)
         yield Result(f"100,000 episodes, add and draw, {work}", "plain", *times.values())
 
