@@ -1,9 +1,9 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
 """The compiled kernels. Each included file has the twins of the Python file of the same name.
 
-Each takes hold of its arrays, releases the GIL, and checks every index before it uses it. Random
-reads go a block at a time, first their addresses and then their values, so that they overlap.
-Text is Python objects, which are left to the twins.
+Each takes hold of its arrays, releases the GIL for long work, and checks every index before it uses
+it. Random reads go a block at a time, first their addresses and then their values, so that they
+overlap. Text is Python objects, which are left to the twins.
 """
 
 import os
@@ -49,6 +49,7 @@ cdef enum:
 cdef uint32_t ABSENT = 0xFFFFFFFF
 
 include "arrays.pxi"
+include "gil.pxi"
 include "steps.pxi"
 include "views.pxi"
 include "rewards.pxi"

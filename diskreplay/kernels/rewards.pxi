@@ -43,11 +43,12 @@ def discounted_sums(np.ndarray rewards not None, gamma_powers):
     cdef double* power = <double*>np.PyArray_DATA(powers)
     cdef void* source = np.PyArray_DATA(rewards)
     cdef void* target = np.PyArray_DATA(sums)
-    with nogil:
-        if kind == np.NPY_FLOAT32:
-            sum_rows(<float*>source, power, <float*>target, count, length)
-        else:
-            sum_rows(<double*>source, power, <double*>target, count, length)
+    cdef PyThreadState* thread = release_gil_for(count * length * sizeof(double))
+    if kind == np.NPY_FLOAT32:
+        sum_rows(<float*>source, power, <float*>target, count, length)
+    else:
+        sum_rows(<double*>source, power, <double*>target, count, length)
+    take_gil_back(thread)
     return sums
 
 

@@ -1,25 +1,10 @@
 # The compiled kernels of `rows.py`, which documents them.
 
-cdef extern from "Python.h":
-    PyThreadState* PyEval_SaveThread()
-    void PyEval_RestoreThread(PyThreadState* state) noexcept nogil
-
 cdef enum:
-    # A smaller copy keeps the GIL, since getting it back from a busy thread can take 5 ms.
-    LEAST_BYTES_WITHOUT_GIL = 1 << 18
     # How many addresses ahead a chunk's entry is asked for from memory.
     ENTRIES_AHEAD = 24
 
 cdef np.ndarray NO_FLAGS = np.PyArray_FROM_OTF([], np.NPY_BOOL, 0)
-
-
-cdef inline PyThreadState* release_gil_for(int64_t copied_bytes) noexcept:
-    return PyEval_SaveThread() if copied_bytes >= LEAST_BYTES_WITHOUT_GIL else NULL
-
-
-cdef inline void take_gil_back(PyThreadState* thread) noexcept nogil:
-    if thread:
-        PyEval_RestoreThread(thread)
 
 
 cdef struct Copies:

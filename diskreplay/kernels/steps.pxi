@@ -15,11 +15,12 @@ def spread(starts, counts, int64_t step=1):
             raise ValueError("a count is negative, or absurd")
     cdef Ints joined = empty(total)
     cdef int64_t* out = joined.at
-    with nogil:
-        for i in range(start.size):
-            for k in range(count.at[i]):
-                out[k] = start.at[i] + k * step
-            out += count.at[i]
+    cdef PyThreadState* thread = release_gil_for(total * sizeof(int64_t))
+    for i in range(start.size):
+        for k in range(count.at[i]):
+            out[k] = start.at[i] + k * step
+        out += count.at[i]
+    take_gil_back(thread)
     return joined.array
 
 
@@ -31,15 +32,16 @@ def add_at(table, rows, values):
     if value.size != row.size * width:
         raise ValueError("the arrays differ in size")
     require_inside(row, entry.size)
-    with nogil:
-        if width == 1:
-            for i in range(row.size):
-                out.at[i] = entry.at[row.at[i]] + value.at[i]
-        else:
-            for i in range(row.size):
-                base = entry.at[row.at[i]]
-                for k in range(i * width, (i + 1) * width):
-                    out.at[k] = base + value.at[k]
+    cdef PyThreadState* thread = release_gil_for(value.size * sizeof(int64_t))
+    if width == 1:
+        for i in range(row.size):
+            out.at[i] = entry.at[row.at[i]] + value.at[i]
+    else:
+        for i in range(row.size):
+            base = entry.at[row.at[i]]
+            for k in range(i * width, (i + 1) * width):
+                out.at[k] = base + value.at[k]
+    take_gil_back(thread)
     return out.array
 
 
@@ -107,11 +109,12 @@ def find_ranges(starts, firsts, int64_t low, int64_t high, numbers):
     if not number.size:
         return rows.array, values.array
     require(0 <= low < high <= min(start.size, first.size))
-    with nogil:
-        search(start.at + low, 1, high - low, start.at[low], number.at, rows.at, number.size)
-        for i in range(number.size):
-            row = rows.at[i] = rows.at[i] + low
-            values.at[i] = number.at[i] + start.at[low] - start.at[row] + first.at[row]
+    cdef PyThreadState* thread = release_gil_for(number.size * CACHE_LINE)
+    search(start.at + low, 1, high - low, start.at[low], number.at, rows.at, number.size)
+    for i in range(number.size):
+        row = rows.at[i] = rows.at[i] + low
+        values.at[i] = number.at[i] + start.at[low] - start.at[row] + first.at[row]
+    take_gil_back(thread)
     return rows.array, values.array
 
 
@@ -120,11 +123,12 @@ def map_runs(runs, ids):
     cdef int64_t* run
     cdef int64_t i
     require(table.size >= 3 or not given.size)
-    with nogil:
-        search(table.at, 3, table.size // 3, 0, given.at, out.at, given.size)
-        for i in range(given.size):
-            run = table.at + 3 * out.at[i]
-            out.at[i] = given.at[i] + run[2] if run[0] <= given.at[i] < run[1] else -1
+    cdef PyThreadState* thread = release_gil_for(given.size * CACHE_LINE)
+    search(table.at, 3, table.size // 3, 0, given.at, out.at, given.size)
+    for i in range(given.size):
+        run = table.at + 3 * out.at[i]
+        out.at[i] = given.at[i] + run[2] if run[0] <= given.at[i] < run[1] else -1
+    take_gil_back(thread)
     return out.array
 
 
@@ -134,12 +138,13 @@ def following(stops, ends, rows, timesteps, addresses):
     cdef Ints out = empty_like(address), lasts = empty(row.size)
     cdef int64_t i, last_count = 0
     require_inside(row, min(stop.size, end.size))
-    with nogil:
-        for i in range(row.size):
-            out.at[i] = address.at[i] + 1
-            if timestep.at[i] + 1 == stop.at[row.at[i]]:
-                out.at[i], lasts.at[last_count] = end.at[row.at[i]], i
-                last_count += 1
+    cdef PyThreadState* thread = release_gil_for(row.size * sizeof(int64_t))
+    for i in range(row.size):
+        out.at[i] = address.at[i] + 1
+        if timestep.at[i] + 1 == stop.at[row.at[i]]:
+            out.at[i], lasts.at[last_count] = end.at[row.at[i]], i
+            last_count += 1
+    take_gil_back(thread)
     return out.array, lasts.array[:last_count]
 
 
@@ -165,41 +170,42 @@ def draw_goals(ranges, episodes, order, steps, rules, chances, int64_t total):
     if size(drawn) != 2 * addresses.size or (bases.size and not keys.size):
         raise ValueError("the arrays differ in size")
     require_inside(start, firsts.size)
-    with nogil:
+    cdef PyThreadState* thread = release_gil_for(addresses.size * CACHE_LINE)
+    for i in range(start.size):
+        owner = owners.at[start.at[i]]
+        if outside(owner, lengths.size) or outside(last_rows.at[owner], ends.size):
+            is_sound = False
+            break
+        most.at[i] = lengths.at[owner] - timestep.at[i] - (ends.at[last_rows.at[owner]] == 0)
+    while is_sound and place < addresses.size:
         for i in range(start.size):
-            owner = owners.at[start.at[i]]
-            if outside(owner, lengths.size) or outside(last_rows.at[owner], ends.size):
-                is_sound = False
-                break
-            most.at[i] = lengths.at[owner] - timestep.at[i] - (ends.at[last_rows.at[owner]] == 0)
-        while is_sound and place < addresses.size:
-            for i in range(start.size):
-                row, distance, chance = start.at[i], most.at[i], kinds[addresses.size + place]
-                if kinds[place] >= rule[1]:
-                    distance = 0
-                elif kinds[place] < rule[0]:
-                    ahead = 1 + (chance * distance if isnan(rule[3]) else log1p(-chance) * rule[3])
-                    distance = <int64_t>ahead if 0 <= ahead < distance else distance
-                before, owner = timestep.at[i] + max(distance - 1, 0), owners.at[row]
-                if before >= stops.at[row] and owner < bases.size:
-                    wanted = min(bases.at[owner] + before, last_keys.at[owner])
-                    search(keys.at, 1, keys.size, 0, &wanted, &near, 1)
-                    if outside(sorted_rows.at[near], owners.size):
-                        is_sound = False
-                    elif owners.at[sorted_rows.at[near]] == owner:
-                        row = sorted_rows.at[near]
-                while before >= stops.at[row] and row < later.at[row] < firsts.size:
-                    row = later.at[row]
-                is_sound &= firsts.at[row] <= before < stops.at[row]
-                addresses.at[place] = address0.at[row] + before + (distance > 0)
-                if distance > 0 and before + 1 == stops.at[row]:
-                    addresses.at[place] = ends.at[row]
-                if kinds[place] >= rule[2]:
-                    indexes.at[random_count], ranks.at[random_count] = place, <int64_t>(chance * total)
-                    distance, random_count = -1, random_count + 1
-                distances.at[place] = distance
-                place += 1
-            rule += 4
+            row, distance, chance = start.at[i], most.at[i], kinds[addresses.size + place]
+            if kinds[place] >= rule[1]:
+                distance = 0
+            elif kinds[place] < rule[0]:
+                ahead = 1 + (chance * distance if isnan(rule[3]) else log1p(-chance) * rule[3])
+                distance = <int64_t>ahead if 0 <= ahead < distance else distance
+            before, owner = timestep.at[i] + max(distance - 1, 0), owners.at[row]
+            if before >= stops.at[row] and owner < bases.size:
+                wanted = min(bases.at[owner] + before, last_keys.at[owner])
+                search(keys.at, 1, keys.size, 0, &wanted, &near, 1)
+                if outside(sorted_rows.at[near], owners.size):
+                    is_sound = False
+                elif owners.at[sorted_rows.at[near]] == owner:
+                    row = sorted_rows.at[near]
+            while before >= stops.at[row] and row < later.at[row] < firsts.size:
+                row = later.at[row]
+            is_sound &= firsts.at[row] <= before < stops.at[row]
+            addresses.at[place] = address0.at[row] + before + (distance > 0)
+            if distance > 0 and before + 1 == stops.at[row]:
+                addresses.at[place] = ends.at[row]
+            if kinds[place] >= rule[2]:
+                indexes.at[random_count], ranks.at[random_count] = place, <int64_t>(chance * total)
+                distance, random_count = -1, random_count + 1
+            distances.at[place] = distance
+            place += 1
+        rule += 4
+    take_gil_back(thread)
     require(is_sound)
     return addresses.array, distances.array, indexes.array[:random_count], ranks.array[:random_count]
 

@@ -142,35 +142,36 @@ def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blan
     cdef int64_t i, k, row, t, first, stop, step_stop, nearest, length = offset.size
     cdef bint is_sound = True, is_padded = False
     require_inside(start, catalog.slice_count)
-    with nogil:
-        prefetch_starts(&catalog, start.at, start.size)
-        prefetch_ends(&catalog, start.at, start.size)
-        memset(window.mask, True, addresses.size)
-        for i in range(start.size):
-            row, t = start.at[i], timestep.at[i]
-            stop = stop_of(&catalog, catalog.episode[row], extent)
-            if stop < 0:
-                is_sound = False
-                break
-            first = catalog.episode_first[catalog.episode[row]]
-            step_stop = min(stop, catalog.episode_stop[catalog.episode[row]])
-            k = fill_from_timeslice(window, &catalog, row, first, stop, t, offset.at, 0, length)
-            while k < length:
-                window.timesteps[k] = nearest = min(max(t + offset.at[k], first), stop - 1)
-                is_sound &= seek(&catalog, &row, min(nearest, step_stop - 1))
-                window.addresses[k], window.slice_rows[k] = catalog.address0[row] + nearest, row
-                if nearest == step_stop:
-                    window.addresses[k] = catalog.next_obs_address[row]
-                if nearest != t + offset.at[k]:
-                    window.mask[k], is_padded = False, True
-                    window.addresses[k] *= not blanks_padding
-                k = fill_from_timeslice(
-                    window, &catalog, row, first, stop, t, offset.at, k + 1, length
-                )
-            window.addresses += length
-            window.slice_rows += length
-            window.timesteps += length
-            window.mask += length
+    cdef PyThreadState* thread = release_gil_for(addresses.size * 3 * sizeof(int64_t))
+    prefetch_starts(&catalog, start.at, start.size)
+    prefetch_ends(&catalog, start.at, start.size)
+    memset(window.mask, True, addresses.size)
+    for i in range(start.size):
+        row, t = start.at[i], timestep.at[i]
+        stop = stop_of(&catalog, catalog.episode[row], extent)
+        if stop < 0:
+            is_sound = False
+            break
+        first = catalog.episode_first[catalog.episode[row]]
+        step_stop = min(stop, catalog.episode_stop[catalog.episode[row]])
+        k = fill_from_timeslice(window, &catalog, row, first, stop, t, offset.at, 0, length)
+        while k < length:
+            window.timesteps[k] = nearest = min(max(t + offset.at[k], first), stop - 1)
+            is_sound &= seek(&catalog, &row, min(nearest, step_stop - 1))
+            window.addresses[k], window.slice_rows[k] = catalog.address0[row] + nearest, row
+            if nearest == step_stop:
+                window.addresses[k] = catalog.next_obs_address[row]
+            if nearest != t + offset.at[k]:
+                window.mask[k], is_padded = False, True
+                window.addresses[k] *= not blanks_padding
+            k = fill_from_timeslice(
+                window, &catalog, row, first, stop, t, offset.at, k + 1, length
+            )
+        window.addresses += length
+        window.slice_rows += length
+        window.timesteps += length
+        window.mask += length
+    take_gil_back(thread)
     require(is_sound)
     return addresses.array, slice_rows.array, reached.array, mask, is_padded
 
@@ -233,10 +234,9 @@ def locate_transitions(
     cdef int64_t i, k, row, t, span, address, next_obs
     cdef bint is_sound = True
     require_inside(start, catalog.slice_count)
-    with nogil:
-        longest = measure_spans(
-            &catalog, start.at, timestep.at, count, most, extent, spans.at, firsts.at, lasts.at
-        )
+    longest = measure_spans(
+        &catalog, start.at, timestep.at, count, most, extent, spans.at, firsts.at, lasts.at
+    )
     require(longest > 0)
 
     cdef np.npy_intp[2] shape = [count, longest]
@@ -249,33 +249,34 @@ def locate_transitions(
     cdef int64_t* step_addresses = spanned.at
     cdef int64_t* obs = both.at
     cdef int64_t* next_stack = both.at + count * frames
-    with nogil:
-        prefetch_starts(&catalog, start.at, count if frames > 1 else 0)
-        for i in range(count):
-            row, t, span = start.at[i], timestep.at[i], spans.at[i]
-            firsts.at[i] = obs[0] = step_addresses[0] = address = catalog.address0[row] + t
-            if frames > 1:
-                is_sound &= stack_frames(&catalog, row, t, blanks_padding, obs, frames)
-            for k in range(1, span):
-                t, address = t + 1, address + 1
-                if t >= catalog.stop[row]:
-                    is_sound &= seek(&catalog, &row, t)
-                    address = catalog.address0[row] + t
-                step_addresses[k] = address
-            for k in range(span, longest):
-                step_addresses[k] = 0
-            lasts.at[i], next_obs, discount[i] = address, address + 1, <float>power[span]
-            if t + 1 == catalog.stop[row]:
-                next_obs = catalog.next_obs_address[row]
-                if catalog.next[row] < 0:
-                    if outside(catalog.episode[row], catalog.episode_count):
-                        is_sound = False
-                    elif catalog.episode_end[catalog.episode[row]] == catalog.terminated:
-                        discount[i] = 0
-            if frames > 1:
-                is_sound &= stack_frames(&catalog, row, t, blanks_padding, next_stack, frames - 1)
-            next_stack[frames - 1] = next_obs
-            step_addresses += longest
-            obs, next_stack = obs + frames, next_stack + frames
+    cdef PyThreadState* thread = release_gil_for((spanned.size + both.size) * sizeof(int64_t))
+    prefetch_starts(&catalog, start.at, count if frames > 1 else 0)
+    for i in range(count):
+        row, t, span = start.at[i], timestep.at[i], spans.at[i]
+        firsts.at[i] = obs[0] = step_addresses[0] = address = catalog.address0[row] + t
+        if frames > 1:
+            is_sound &= stack_frames(&catalog, row, t, blanks_padding, obs, frames)
+        for k in range(1, span):
+            t, address = t + 1, address + 1
+            if t >= catalog.stop[row]:
+                is_sound &= seek(&catalog, &row, t)
+                address = catalog.address0[row] + t
+            step_addresses[k] = address
+        for k in range(span, longest):
+            step_addresses[k] = 0
+        lasts.at[i], next_obs, discount[i] = address, address + 1, <float>power[span]
+        if t + 1 == catalog.stop[row]:
+            next_obs = catalog.next_obs_address[row]
+            if catalog.next[row] < 0:
+                if outside(catalog.episode[row], catalog.episode_count):
+                    is_sound = False
+                elif catalog.episode_end[catalog.episode[row]] == catalog.terminated:
+                    discount[i] = 0
+        if frames > 1:
+            is_sound &= stack_frames(&catalog, row, t, blanks_padding, next_stack, frames - 1)
+        next_stack[frames - 1] = next_obs
+        step_addresses += longest
+        obs, next_stack = obs + frames, next_stack + frames
+    take_gil_back(thread)
     require(is_sound)
     return firsts.array, lasts.array, spanned.array, both.array, spans.array, discounts
