@@ -29,18 +29,19 @@ def set_intervals(intervals, ranges, rows, low, high, int64_t stride):
 def renew_prefix_sums(sums, intervals, int64_t front, int64_t count, changed):
     cdef Ints total = changeable(sums), first = ints(intervals[0]), stop = ints(intervals[1])
     cdef Ints row = ints(changed)
-    cdef int64_t i, after, before = front - 1, head = front, tail = front
+    cdef int64_t i, after, before = front - 1, head = front, tail = front, old_front = front
     require(0 <= front <= count <= min(first.size, stop.size, total.size - 1))
     require_inside(row, count)
     with nogil:
-        if row.size and row.at[0] < front:
-            front = head = tail = row.at[0]
-        else:
-            for i in range(row.size + 1):
-                after = row.at[i] if i < row.size else count
-                if after - before - 1 > tail - head:
-                    head, tail = before + 1, after
-                before = after
+        for i in range(row.size + 1):
+            after = row.at[i] if i < row.size else count
+            if after < old_front:
+                if stop.at[after] > first.at[after]:
+                    front = min(front, after)
+                continue
+            if after - before - 1 > tail - head:
+                head, tail = before + 1, after
+            before = after
         for i in range(head - 1, front - 1, -1):
             total.at[i] = total.at[i + 1] - (stop.at[i] - first.at[i])
         for i in range(tail, count):

@@ -47,12 +47,17 @@ def renew_prefix_sums(
     intervals before `front` are empty. The sums of the longest stretch without a change stay as
     they are, and the others are counted outwards from it, so changes at the two ends are cheap.
     """
-    (first, stop), edges = intervals, np.concatenate([[front - 1], changed, [count]])
-    checked_take(sums, edges[1:])
+    first, stop = intervals
+    checked_take(sums, np.append(changed, count))
+    early_count = changed.searchsorted(front)
+    early, edges = (
+        changed[:early_count],
+        np.concatenate([[front - 1], changed[early_count:], [count]]),
+    )
     gap = (edges[1:] - edges[:-1]).argmax()
     head, tail = int(edges[gap]) + 1, int(edges[gap + 1])
-    if edges[1] < front:
-        front = head = tail = int(edges[1])
+    # A change before the front matters only if its interval is no longer empty.
+    front = int(early[stop.take(early) > first.take(early)].min(initial=front))
     sums[front:head] = sums[head] - (stop[front:head] - first[front:head])[::-1].cumsum()[::-1]
     sums[tail + 1 : count + 1] = sums[tail] + (stop[tail:count] - first[tail:count]).cumsum()
     return front + int(sums[front + 1 : count].searchsorted(sums[front], "right"))
