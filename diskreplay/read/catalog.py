@@ -77,6 +77,7 @@ class Catalog:
         live_count: The number of live steps.
         live_cost: The total cost of the live items; 0 in a table of ordinary episodes.
         revision: Counts the changes, so that a sampler can ask what changed since it last looked.
+        episodes_revision: No episode has become live or dead since this revision.
         origin: Relates the slice rows and positions to those before a trim.
     """
 
@@ -88,7 +89,7 @@ class Catalog:
         self.position_count = 0
         self.live_count = 0
         self.live_cost = 0
-        self.revision = 0
+        self.revision = self.episodes_revision = 0
         self.origin = CatalogOrigin(object(), 0, 0)
         # The slice rows that each of the latest revisions changed, oldest first.
         self._changes: collections.deque[Array | list[int]] = collections.deque(
@@ -237,7 +238,7 @@ class Catalog:
         slices.next_obs_address[last] = slice_address if slices.has_next_obs.item(last) else 0
         self.position_count += length
         self.live_count += length
-        self._note_change([last])
+        self._note_change([last], stays_live=episodes.first.item(episode_row) < timestep)
 
     def append_interleaved(self, records: Array, stage_rows: Array, first_id: int) -> LanePositions:
         """Add the newest steps of a stage with several lanes, and return the stage's positions.
@@ -337,7 +338,7 @@ class Catalog:
         trimmed.episode_ids.add(trimmed.episodes.id, np.ones_like(trimmed.episodes.id), 0)
         trimmed.position_count = self.position_count - count
         trimmed.live_count, trimmed.live_cost = self.live_count, self.live_cost
-        trimmed.revision = self.revision + 1
+        trimmed.revision = trimmed.episodes_revision = self.revision + 1
         build, earlier_rows, earlier_count = self.origin
         trimmed.origin = CatalogOrigin(build, earlier_rows + slice_row, earlier_count + count)
         for revision, row, position in self._truncations:
@@ -395,10 +396,15 @@ class Catalog:
             self._front += last_hit
             self._note_change(oldest[hit])
 
-    def _note_change(self, slice_rows: Array | list[int]) -> None:
-        """Begin a new revision, for which `changed_since` reports these timeslices."""
+    def _note_change(self, slice_rows: Array | list[int], *, stays_live: bool = False) -> None:
+        """Begin a new revision, for which `changed_since` reports these timeslices.
+
+        `stays_live` promises that their episode was live before, and still is.
+        """
         self._changes.append(slice_rows)
         self.revision += 1
+        if not stays_live:
+            self.episodes_revision = self.revision
 
     def _try_to_evict_within_oldest(self, count: int) -> bool:
         """The fast path of `evict_to`: take `count` steps from the oldest timeslice alone.
@@ -412,7 +418,7 @@ class Catalog:
             return False
         live_from[episode_row] = new_first
         self.live_count -= count
-        self._note_change([slice_row])
+        self._note_change([slice_row], stays_live=True)
         return True
 
     def _try_to_extend_last(self, records: Array) -> bool:

@@ -92,6 +92,11 @@ class LiveSteps:
         return self._catalog.revision
 
     @property
+    def episodes_revision(self) -> int:
+        """No episode has become live or dead since this `revision`."""
+        return self._catalog.episodes_revision
+
+    @property
     def build(self) -> object:
         """An object that a trim keeps, and a rebuild replaces.
 

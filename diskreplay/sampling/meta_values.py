@@ -67,7 +67,13 @@ class MetaKey:
         """Return the number of each episode's value by episode row; `NO_VALUE` for a dead one."""
         last_steps, last_labels, last_revision = self._read_from
         labels, revision = steps.labels.layers(), steps.revision
-        if last_steps is steps and last_labels is labels and last_revision == revision:
+        if (
+            last_steps is steps
+            and last_labels is labels
+            and last_revision >= steps.episodes_revision
+        ):
+            # This keeps the revision so recent that the catalog can tell what has changed since.
+            self._read_from = steps, labels, revision
             return self._number_by_episode
         # If an exception ends this update halfway, the next call starts from scratch.
         self._read_from = None, (), 0

@@ -117,11 +117,12 @@ class SelectorState:
 
     def _are_allowed(self, steps: LiveSteps, episode_rows: Array) -> Array:
         """Return whether each episode is among `episode_ids`, and in a group that has a share."""
-        are_allowed = np.ones(len(episode_rows), bool)
+        if isinstance(self.picker, WeightedPicker):
+            are_allowed = self.picker.have_shares(steps, episode_rows)
+        else:
+            are_allowed = np.ones(len(episode_rows), bool)
         if self._episode_ids is not None:
             are_allowed &= are_in(steps.episode_ids(episode_rows), self._episode_ids)
-        if isinstance(self.picker, WeightedPicker):
-            are_allowed &= self.picker.shares_of(steps, episode_rows) > 0
         return are_allowed
 
     def prepare_undo(self) -> Callable[[], None]:

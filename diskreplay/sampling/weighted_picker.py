@@ -167,11 +167,12 @@ class WeightedPicker(Picker):
         slice_rows, offsets = self._groups.steps_at(self._groups.by_age(ages), fractions[1])
         return slice_rows, drawable.timesteps_at(slice_rows, offsets)
 
-    def shares_of(self, steps: LiveSteps, episode_rows: Array) -> Array:
-        """Return the share of each episode's group: 0 if `shares` omits it, 1 without `shares`."""
+    def have_shares(self, steps: LiveSteps, episode_rows: Array) -> Array:
+        """Return whether each episode's group has a share above 0. Without `shares`, all do."""
         if self._selector.shares is None:
-            return np.ones(len(episode_rows))
-        return self._grouping.shares_of(steps, self._grouping.groups_of(steps, episode_rows))
+            return np.ones(len(episode_rows), bool)
+        groups = self._grouping.groups_of(steps, episode_rows)
+        return self._grouping.shares_of(steps, groups).astype(bool)
 
     def describe_groups(self, steps: LiveSteps) -> str:
         """Return a sentence for an error message that lists the groups of the live episodes.
