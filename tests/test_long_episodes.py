@@ -90,6 +90,18 @@ def test_an_export_has_each_episode_whatever_its_blocks(tmp_path_factory, adds, 
             assert (counts["steps"], counts["episodes"]) == (start, len(episodes))
 
 
+def test_episodes_in_order_share_the_misses_of_their_flags(store, path):
+    for _ in range(32):
+        store.add_episode(steps(0, 1024, terminateds=np.arange(1024) == 1023))
+    store.flush()
+    with dr.open(path) as reader:
+        reader.episode(0, ["terminateds"])
+        decoded = reader.stats()["chunks_decoded"]
+        flags = [reader.episode(number, ["terminateds"])["terminateds"] for number in range(32)]
+        assert reader.stats()["chunks_decoded"] == decoded
+    assert np.flatnonzero(flags).tolist() == list(range(1023, 32 * 1024, 1024))
+
+
 def test_a_jump_is_exported_also_from_an_episode_without_its_final_obs(store, path, tmp_path):
     store.add(steps(0, 2) | {"next_obs": np.array([1.0, 77])})
     store.add(steps(2, 4, next_obs=False))

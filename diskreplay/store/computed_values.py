@@ -118,7 +118,7 @@ class ComputedValues:
         Also returns whether the episode's values need a row for the final observation.
         """
         episode_id = self._ids.item(len(self._row_offsets) - 1)
-        addresses, next_obs_addresses = queries.step_addresses(steps, episode_id, None)
+        addresses, next_obs_addresses = queries.step_addresses(steps, episode_id)
         is_obs = self._keys[0] == OBS
         if is_obs and (next_obs_addresses[:-1] != addresses[1:]).any():
             raise SchemaError(

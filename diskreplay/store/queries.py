@@ -1,12 +1,15 @@
 """What users read from a table without a sampler: its columns, episodes and statistics."""
 
+import contextlib
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay._util.arrays import Array
-from diskreplay.errors import UnknownError
+from diskreplay.errors import CorruptionError, UnknownError
+from diskreplay.kernels.blockwise import spread_in_blocks
+from diskreplay.read.cache.flag_slab import holds_flags
 from diskreplay.read.column_selection import ColumnSelection
 from diskreplay.read.live_steps import BLANK, LiveSteps, StepRanges
 from diskreplay.segment.missing_rewards import misnamed_reward
@@ -14,6 +17,9 @@ from diskreplay.segment.paths import nest, shown_path
 from diskreplay.segment.schema import NEXT_OBS, Schema
 from diskreplay.store.handle import Handle
 from diskreplay.write.writer import WriterStats
+
+_EPISODES_AHEAD = 32
+_MOST_CHUNKS_AHEAD = 256
 
 
 class ColumnSpec(NamedTuple):
@@ -58,21 +64,20 @@ def episodes_with_extents(steps: LiveSteps, ids: Array | None = None) -> dict[st
     return episodes(steps, rows) | {"has_final_obs": steps.has_final_obs(rows)}
 
 
-def episode(
-    steps: LiveSteps, episode_id: int, names: list[str] | None, timesteps: range | None = None
-) -> dict[str, Any]:
+def episode(steps: LiveSteps, episode_id: int, names: list[str] | None) -> dict[str, Any]:
     """Return `Store.episode`: the columns `names`, or all, of an episode's live steps.
 
-    `timesteps` narrows that to some steps, which must all be live. The result includes `next_obs`
-    only if it is known for the last step that is read.
+    The result includes `next_obs` only if it is known for the last step.
     """
-    addresses, next_obs_addresses = step_addresses(steps, episode_id, timesteps)
+    addresses, next_obs_addresses = step_addresses(steps, episode_id)
     if names is None:
         selection = ColumnSelection(steps.schema, steps.schema.readable)
     else:
         selection = ColumnSelection.named(steps.schema, names)
     if next_obs_addresses[-1] == BLANK and selection.next_paths:
         selection = selection.without([NEXT_OBS])
+    if episode_id % _EPISODES_AHEAD == 0:
+        _cache_flags_ahead(steps, episode_id, selection.paths)
     return selection.read_each(
         steps,
         dict.fromkeys(selection.paths, addresses),
@@ -80,17 +85,28 @@ def episode(
     )
 
 
-def step_addresses(
-    steps: LiveSteps, episode_id: int, timesteps: range | None
-) -> tuple[Array, Array]:
+def _cache_flags_ahead(steps: LiveSteps, episode_id: int, paths: list[str]) -> None:
+    """Episodes are mostly read in order. Each would miss a chunk of flags, which are never mapped.
+
+    A miss costs far more than its chunk, so those of the next episodes are fetched in one.
+    """
+    layouts = {path: steps.schema.columns[path].layout for path in paths}
+    if flags := [path for path, layout in layouts.items() if holds_flags(layout)]:
+        rows = steps.find_episodes(episode_id + np.arange(_EPISODES_AHEAD))
+        slice_rows, first, counts = steps.step_ranges(rows[rows >= 0])
+        stride = layouts[flags[0]].chunk_rows
+        runs = steps.addresses(slice_rows, first), -(-counts // stride)
+        # Damage is for the read of the damaged episode to report.
+        with contextlib.suppress(CorruptionError):
+            steps.gather(flags, next(spread_in_blocks(*runs, stride, _MOST_CHUNKS_AHEAD)))
+
+
+def step_addresses(steps: LiveSteps, episode_id: int) -> tuple[Array, Array]:
     """Return the addresses of an episode's live steps, and the addresses of their `next_obs`.
 
-    `timesteps` narrows that to some steps. A `next_obs` that is not known has the address `BLANK`.
+    A `next_obs` that is not known has the address `BLANK`.
     """
-    ids = np.array([episode_id])
-    if timesteps is None:
-        return _with_next_obs(steps, steps.step_ranges(steps.require_episodes(ids)))
-    return span_addresses(steps, ids, np.array([timesteps.start]), np.array([timesteps.stop]))
+    return _with_next_obs(steps, steps.step_ranges(steps.require_episodes(np.array([episode_id]))))
 
 
 def span_addresses(steps: LiveSteps, ids: Array, first: Array, stop: Array) -> tuple[Array, Array]:
