@@ -171,7 +171,7 @@ def column_stats(
     """A `ColumnStats` over all live steps for each column, nested as the columns are.
 
     By default it covers each column of real numbers; nested text gets None. `episodes` limits it
-    to some ids. Quantiles are exact, and cost a pass over the column for each byte of its dtype.
+    to some ids. Quantiles are exact, and mostly cost two more passes over the column.
 
     With `per_channel`, an image's pixels are pooled: its height and width become axes of length 1.
     An image is a lossy frame, or has sides of 8 or more, with up to 4 channels first or last;

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +24,7 @@ _COMMANDS = (
 def commands(folder: Path) -> Iterator[Result]:
     """On a tiny store, on 10M steps, and on a million short episodes."""
     episodes = list(workloads.episodes(workloads.load("cheetah", workloads.FULL_SIZE["cheetah"])))
-    makers = {
+    makers: dict[str, Callable[[Path], None]] = {
         "3 episodes": partial(_write, episodes[:3]),
         "10M steps": partial(_write, episodes * 10),
         "1M episodes of 5": _write_short,

@@ -11,6 +11,9 @@ from diskreplay.formats.columns import FLAT_NAMES, OWN_ATTRIBUTE, require
 from diskreplay.formats.flattening import unflattened
 from diskreplay.formats.writers.pieces import Export, chunk_shape, refuse_names, renamed, shrinks
 
+# Each block that adds to a chunk deflates all of it again.
+_MOST_CHUNK_ROWS = 1 << 14
+
 
 def write(export: Export, target: Path) -> None:
     """An episode that no flag ends gets a timeout, by which D4RL's readers cut."""
@@ -30,12 +33,10 @@ def write(export: Export, target: Path) -> None:
                 export.note("A step that is terminal and truncated was given no timeout.")
             leaves["truncateds"] = is_last & ~leaves["terminateds"]
             for path, leaf in renamed(leaves, FLAT_NAMES).items():
-                is_deflated = not start and shrinks(leaf)
-                layout = (
-                    {"chunks": chunk_shape(leaf, stops[-1]), "compression": "gzip"}
-                    if is_deflated
-                    else {}
-                )
+                layout = {}
+                if not start and shrinks(leaf):
+                    chunks = chunk_shape(leaf, min(stops[-1], _MOST_CHUNK_ROWS))
+                    layout = {"chunks": chunks, "compression": "gzip"}
                 hdf5.write_rows(root, path, leaf, start, stops[-1], **layout)
         root["episode_metas"] = json.dumps(export.listed["meta"].tolist())
         root.attrs[OWN_ATTRIBUTE] = json.dumps(export.own)
