@@ -42,10 +42,10 @@ def forty_million(folder: Path) -> Iterator[Result]:
 
 
 def four_runs(folder: Path) -> Iterator[Result | str]:
-    """Cheetah 10 times over, rounded so that it compresses by half."""
+    """Cheetah 10 times over, cut to the precision of bfloat16, so that it compresses by half."""
     data = workloads.load("cheetah", workloads.FULL_SIZE["cheetah"])
     for name in ("obs", "final_obs", "actions", "rewards"):
-        data[name] = (data[name].view(np.uint32) & 0xFFF00000).view(np.float32)
+        data[name] = (data[name].view(np.uint32) & 0xFFFF0000).view(np.float32)
     folder /= "rounded"
     yield from _beside_memmap("10M steps that compress, 256 transitions", data, 10, folder)
     with dr.open(folder / "store") as store:
