@@ -31,8 +31,14 @@ cdef extern from *:
     #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
     #error "The kernels are for little-endian processors."
     #endif
+
+    /* Without the empty `asm`, GCC drops the calls of a function that does nothing but prefetch. */
+    static inline void prefetch(const void *place) {
+        __builtin_prefetch(place);
+        __asm__ volatile("");
+    }
     """
-    void prefetch "__builtin_prefetch"(const void*) noexcept nogil
+    void prefetch(const void* place) noexcept nogil
 
 cdef enum:
     BLOCK = 64

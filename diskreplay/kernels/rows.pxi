@@ -1,23 +1,37 @@
 # The compiled kernels of `rows.py`, which documents them.
 
 cdef enum:
-    # How many addresses ahead a chunk's entry is asked for from memory.
-    ENTRIES_AHEAD = 24
+    COPIES_AT_ONCE = 512
+    # How far ahead of its use a chunk's entry, and a row, is asked for from memory.
+    ENTRIES_AHEAD = 64
+    ROWS_AHEAD = 32
 
 cdef np.ndarray NO_FLAGS = np.PyArray_FROM_OTF([], np.NPY_BOOL, 0)
 
 
 cdef struct Copies:
-    # Rows that have been asked for from memory, and wait to be copied.
-    char* sources[BLOCK]
-    char* targets[BLOCK]
-    int64_t sizes[BLOCK]
+    # Rows whose places are known, and which wait to be copied.
+    char* sources[COPIES_AT_ONCE]
+    char* targets[COPIES_AT_ONCE]
+    int64_t sizes[COPIES_AT_ONCE]
     int64_t count
 
 
+cdef inline void prefetch_row(const char* source, int64_t size) noexcept nogil:
+    prefetch(source)
+    if size > 8:  # The processor goes on by itself after the first lines.
+        prefetch(source + min(size - 1, CACHE_LINE))
+    if size > CACHE_LINE + 1:
+        prefetch(source + min(size - 1, 2 * CACHE_LINE))
+
+
 cdef void finish(Copies* copies) noexcept nogil:
-    cdef int64_t i, size
-    for i in range(copies.count):
+    cdef int64_t i, size, count = copies.count
+    for i in range(min(ROWS_AHEAD, count)):
+        prefetch_row(copies.sources[i], copies.sizes[i])
+    for i in range(count):
+        if i + ROWS_AHEAD < count:
+            prefetch_row(copies.sources[i + ROWS_AHEAD], copies.sizes[i + ROWS_AHEAD])
         size = copies.sizes[i]
         # With a constant size, a copy is one instruction in place of a call.
         if size == 4:
@@ -32,17 +46,10 @@ cdef void finish(Copies* copies) noexcept nogil:
 
 
 cdef inline void copy_soon(Copies* copies, char* target, char* source, int64_t size) noexcept nogil:
-    cdef int64_t offset = CACHE_LINE, count = copies.count
-    prefetch(source)
-    # The processor goes on by itself after the first few lines.
-    while offset < min(size, 4 * CACHE_LINE):
-        prefetch(source + offset)
-        offset += CACHE_LINE
-    if size > 8:
-        prefetch(source + min(size - 1, offset))
+    cdef int64_t count = copies.count
     copies.sources[count], copies.targets[count], copies.sizes[count] = source, target, size
     copies.count = count + 1
-    if copies.count == BLOCK:
+    if copies.count == COPIES_AT_ONCE:
         finish(copies)
 
 
@@ -108,22 +115,26 @@ cdef void copy_cached(void* argument) noexcept nogil:
     (<Gathering*>argument)[0] = job
 
 
-cdef void unpack_cached(Gathering* job) noexcept nogil:
-    cdef int64_t i, chunk, bit, mask = (1 << job.shift) - 1
+cdef void unpack_cached(Gathering* given) noexcept nogil:
+    cdef Gathering job = given[0]
+    cdef int64_t i, address, chunk
     cdef uint8_t* bits = <uint8_t*>job.slab.start
     for i in range(job.count):
-        chunk = job.addresses[i] >> job.shift
+        if not outside(job.addresses[i] >> 3, job.slab.count):
+            prefetch(bits + (job.addresses[i] >> 3))
+            prefetch_entry(&job, job.addresses[i] >> job.shift)
+    for i in range(job.count):
+        address = job.addresses[i]
+        chunk = address >> job.shift
         if outside(chunk, job.chunk_count) or job.chunks[2 * chunk] == ABSENT:
             job.is_sound &= chunk >= 0
             job.missing[job.miss_count] = i
             job.miss_count += 1
-            continue
-        bit = (<int64_t>job.chunks[2 * chunk] << job.shift) + (job.addresses[i] & mask)
-        if bit >> 3 >= job.slab.count:
+        elif address >> 3 < job.slab.count:
+            job.out[i] = bits[address >> 3] >> (address & 7) & 1
+        else:
             job.is_sound = False
-            break
-        job.chunks[2 * chunk + 1] = job.now
-        job.out[i] = bits[bit >> 3] >> (bit & 7) & 1
+    given[0] = job
 
 
 cdef inline void prefetch_entry(Gathering* job, int64_t chunk) noexcept nogil:

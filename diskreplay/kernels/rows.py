@@ -26,7 +26,8 @@ class CachedColumn(Protocol):
         shift: A chunk has `1 << shift` rows.
         chunks: A uint32 row for each chunk: its slot in `rows` or `ABSENT`, and the time of its
             last use.
-        is_packed: Whether the rows are booleans, which `rows` holds as bits, the lowest first.
+        is_packed: Whether the rows are booleans, which `rows` holds as bits by their addresses.
+            `chunks` then only tells which chunks are there.
         mapped: The chunks in mapped memory. It is None unless the compiled kernels are in use.
     """
 
@@ -65,12 +66,11 @@ def _gather_column(
     chunk_numbers = flat >> shift
     slots = checked_take(chunks, np.minimum(chunk_numbers, len(chunks) - 1))[:, 0].astype(np.int64)
     is_cached = (slots != ABSENT) & (chunk_numbers < len(chunks))
-    chunks[chunk_numbers[is_cached], 1] = now
-    rows = ((slots << shift) + flat - (chunk_numbers << shift)) * is_cached
     if slab.is_packed:
-        out = (cached.take(rows >> 3) >> (rows & 7) & 1).astype(bool)
+        out = (cached.take((flat >> 3) * is_cached) >> (flat & 7) & 1).astype(bool)
     else:
-        out = cached.take(rows, axis=0)
+        chunks[chunk_numbers[is_cached], 1] = now
+        out = cached.take(((slots << shift) + flat - (chunk_numbers << shift)) * is_cached, axis=0)
     (missing,) = (~is_cached).nonzero()
     for start, stop, arrays, row_numbers in regions if len(missing) else ():
         if (is_inside := (start <= flat[missing]) & (flat[missing] < stop)).any():

@@ -233,7 +233,7 @@ class Handle:
         """Prepare this copy of a handle for use in one of a data loader's worker processes.
 
         The handle stops following new commits, so that only `advance_to` changes its version, and
-        keeps an equal share of the cache budget.
+        keeps an equal share of the budget for chunks that processes do not share.
         """
         self.session.settings = replace(self.session.settings, follow=None)
         self.store_reader.follow = None
@@ -327,6 +327,8 @@ class Handle:
 def _new_shared_table(session: Session, name: str) -> _SharedTable:
     settings = session.settings
     label = f"table {name!r} of {session.backend.location}"
-    guard = CapacityGuard(session.backend, label, settings.capacity_check, settings.cache)
+    guard = CapacityGuard(
+        session.backend, label, settings.capacity_check, settings.cache, settings.shared_cache
+    )
     writer = None if session.writer is None else TableWriter(session.writer, name, guard)
     return _SharedTable(TableReader(session.store_reader, name), writer, guard)

@@ -46,7 +46,8 @@ def open(
         follow: Seconds between looks for other writers' commits. Without it, a reader sees one
             version until `Store.refresh`.
         cache: Bytes, or "2GB", for decoded chunks; 0 is none. The default is a tenth of the
-            memory that this process may use, at most 4 GiB.
+            memory that this process may use, at most 4 GiB. In mode "r" it grows to a fifth for
+            chunks that the host's processes share.
         flush_every: Seconds between background commits. With None, they come only when the
             buffer is full.
         storage_options: For S3, in place of the usual AWS settings: `endpoint_url`, `region_name`,

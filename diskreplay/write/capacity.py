@@ -29,12 +29,14 @@ CapacityCheck = Literal["raise", "warn", "off"]
 _WARNING_SHARE = 0.2
 # A rough estimate raises an error only if it exceeds the disk or the RAM this many times over.
 _ROUGH_ESTIMATE_MARGIN = 10
+# A table whose files take this share of its raw size has few compressed chunks.
+_UNCOMPRESSED_SHARE = 0.9
 _SAMPLE_BYTES = 4 << 20
 # A short sample of video is padded to at most this many frames.
 _MOST_PADDED_FRAMES = 8
 # RAM, as measured on the arrays of the catalog, a sampler's intervals and the tree of priorities.
 _BYTES_PER_SLICE = 200
-_BYTES_PER_CHUNK = 24
+_BYTES_PER_CHUNK = 32
 _BYTES_PER_PRIORITY = 24
 # A writer holds this many full commits at most: the stage, the buffer that is filling, the pending
 # commit, and the pending commit's encoded form.
@@ -129,14 +131,18 @@ class CapacityGuard:
     """Checks one handle's table against the disk and the RAM, and gives each warning only once.
 
     `name` is what messages call the table, such as "table 'a' of /data/store". `mode` is the user's
-    `capacity_check`, and `cache` is the size of the read cache in bytes.
+    `capacity_check`, and `cache` is the size of the read cache in bytes. `shared_cache` is its size
+    for rows that must be decoded, if that is larger.
     """
 
-    def __init__(self, backend: Backend, name: str, mode: CapacityCheck, cache: int) -> None:
+    def __init__(
+        self, backend: Backend, name: str, mode: CapacityCheck, cache: int, shared_cache: int = 0
+    ) -> None:
         self.mode = mode
         self._backend = backend
         self._name = name
         self._cache_bytes = cache
+        self._shared_cache_bytes = max(cache, shared_cache)
         self._given_warnings: set[object] = set()
         self._reported_forecast: DiskForecast | None = None
 
@@ -157,12 +163,15 @@ class CapacityGuard:
         """
         if self.mode == "off":
             return
-        buffer_bytes = self._cache_bytes + (most_buffered_bytes(schema) if writes else 0)
+        free, ram_limit = self._backend.free_bytes(), memory.memory_limit()
+        # Local files that are not compressed are mapped, and need no shared memory.
+        is_decoded = free is None or size.disk < _UNCOMPRESSED_SHARE * size.raw
+        cache_bytes = self._shared_cache_bytes if is_decoded else self._cache_bytes
+        buffer_bytes = cache_bytes + (most_buffered_bytes(schema) if writes else 0)
 
         def ram_for(steps: int) -> float:
             return ram_needed(schema, size, steps, buffer_bytes, prioritized=prioritized)
 
-        free, ram_limit = self._backend.free_bytes(), memory.memory_limit()
         disk, ram = capacity * size.disk, ram_for(capacity)
         disk_to_write = max(disk - state.disk_bytes, 0) if writes and free is not None else 0
         free_text = "no limit" if free is None else f"{size_text(free)} free"

@@ -449,7 +449,7 @@ def test_gather(compiled, random, count, kind, shift, length):
     cached, held = noise(random, 6 << shift, kind), {"x": noise(random, 9, kind)}
     chunks = np.zeros((12, 2), np.uint32)
     chunks[:, 0] = random.permutation([*range(6), *[ABSENT] * 6])
-    rows = np.packbits(cached, bitorder="little") if is_packed else cached
+    rows = noise(random, 12 << shift >> 3, ("u1", ())) if is_packed else cached
     slab = SimpleNamespace(rows=rows, chunks=chunks, shift=shift, is_packed=is_packed, mapped=None)
     twin = copy.deepcopy(slab)
     numbers = np.int32(random.permutation(9) + 1)
@@ -464,6 +464,7 @@ def test_gather(compiled, random, count, kind, shift, length):
     assert outcomes[0] == outcomes[1]
 
     slots, forgeries = chunks[:, 0], [([-1], 0, 1), ([0], 6, 1), ([2**61], 0, 0), ([2**61], 0, 10)]
+    slab.rows = rows[:0] if is_packed else rows  # Bits have no slots to forge.
     for address, slots[0], numbers[0] in forgeries:
         for module in (compiled, plain):
             with pytest.raises(IndexError):

@@ -86,8 +86,8 @@ class ChunkCache:
 
     @property
     def total_budget(self) -> int:
-        """The most that `used_bytes` can be."""
-        return max(self.budget, self.mapper.budget if self.mapper else 0)
+        """The most that `used_bytes` can be, until more is shared."""
+        return self._slab_budget + (self.mapper.shared_bytes if self.mapper else 0)
 
     @property
     def _slab_budget(self) -> int:
