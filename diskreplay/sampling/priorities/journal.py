@@ -2,38 +2,42 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.sampling.priorities import delta
 from diskreplay.sampling.priorities.delta import Delta
-from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
+from diskreplay.sampling.priorities.range_map import RangeMap
 
 # The journal's size is counted in rows. A row is an id and a priority, 16 bytes. An entry's Python
 # objects take about as much memory as this many rows.
 _OVERHEAD_ROWS_PER_ENTRY = 32
 # Entries are merged once they have this many more rows than the table has steps.
 _SPARE_ROWS = 1 << 20
+_NUMBER_BYTES = 8
 
-
-class UpdatedSteps(NamedTuple):
-    """The priorities that one update has set."""
-
-    ids: Array
-    values: Array
-
-
-class AddedSteps(NamedTuple):
-    """Ranges of new steps, which all got the priority `value`."""
-
-    first_ids: Array | Sequence[int]
-    lengths: Array | Sequence[int]
-    value: float
-
-
+# An online loop makes thousands of entries a second. As plain tuples of bytes they are not tracked
+# by Python's garbage collector, whose full passes they would otherwise keep setting off.
+# The int64 ids of the steps that one update has set, and their float64 priorities.
+UpdatedSteps = tuple[bytes, bytes]
+# Ranges of new steps, as int64 first ids and lengths, and the priority that all of them got.
+AddedSteps = tuple[bytes, bytes, float]
 JournalEntry = UpdatedSteps | AddedSteps | Delta
+
+
+def updated_steps(ids: Array, priorities: Array) -> UpdatedSteps:
+    """Return the entry for an update."""
+    return np.asarray(ids, np.int64).tobytes(), np.asarray(priorities, np.float64).tobytes()
+
+
+def added_steps(
+    first_ids: Array | Sequence[int], lengths: Array | Sequence[int], priority: float
+) -> AddedSteps:
+    """Return the entry for ranges of new steps."""
+    first_ids, lengths = np.asarray(first_ids, np.int64), np.asarray(lengths, np.int64)
+    return first_ids.tobytes(), lengths.tobytes(), priority
 
 
 class Journal:
@@ -114,11 +118,20 @@ def _adds_and_updates_as_delta(entries: Sequence[JournalEntry]) -> Delta:
 
     The order between adds and updates does not matter, because an add never replaces a priority.
     """
-    updates = [entry for entry in entries if isinstance(entry, UpdatedSteps)]
-    adds = [entry for entry in entries if isinstance(entry, AddedSteps)]
-    added = NO_RANGES
-    if adds:
-        first_ids, lengths, values = zip(*adds, strict=True)
-        range_values = np.repeat(values, list(map(len, lengths)))
-        added = RangeMap.of(np.concatenate(first_ids), np.concatenate(lengths), range_values)
-    return Delta(added=added, updates=lambda: delta.in_blocks(updates))
+    updates = [entry for entry in entries if len(entry) == 2]
+    adds = [entry for entry in entries if len(entry) == 3]
+    range_counts = [len(lengths) // _NUMBER_BYTES for _, lengths, _ in adds]
+    values = np.repeat([priority for _, _, priority in adds], np.array(range_counts, np.int64))
+    added = RangeMap.of(_joined(adds, 0, np.int64), _joined(adds, 1, np.int64), values)
+    return Delta(
+        added=added,
+        updates=lambda: delta.in_blocks(
+            [(_joined(updates, 0, np.int64), _joined(updates, 1, np.float64))] if updates else []
+        ),
+    )
+
+
+def _joined(entries: Sequence[Any], field: int, dtype: type) -> Array:
+    """Return the numbers in one field of all entries."""
+    # Unlike `np.concatenate` of many small arrays, this lets the sampler's thread run meanwhile.
+    return np.frombuffer(b"".join([entry[field] for entry in entries]), dtype)

@@ -22,7 +22,7 @@ from diskreplay.read.table_reader import TableReader
 from diskreplay.sampling.picker import PickedSteps, Picker
 from diskreplay.sampling.priorities import snapshot
 from diskreplay.sampling.priorities.delta import BLOCK_ROWS
-from diskreplay.sampling.priorities.journal import JournalEntry, UpdatedSteps
+from diskreplay.sampling.priorities.journal import JournalEntry, updated_steps
 from diskreplay.sampling.priorities.ring import Ring, free_slots_for, ring_size_for
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.sampling.priorities.step_priorities import UNCHANGED, UNRECORDED, StepPriorities
@@ -110,7 +110,7 @@ class PrioritizedPicker(StepPriorities, Picker):
         entry: JournalEntry = UNRECORDED
         if journal.is_recording:
             key = journal.next_key(len(ids), self.count)
-            entry = UpdatedSteps(ids.copy(), priorities.copy())
+            entry = updated_steps(ids, priorities)
         # Both are None while the tree is out of date. If an interrupt leaves them so, the next read
         # builds a new tree.
         drawable, followed, self.drawable, self._followed = (

@@ -19,7 +19,7 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
 from diskreplay.sampling.priorities.absent_steps import AbsentPriorities
 from diskreplay.sampling.priorities.delta import Delta, ids_with_values
-from diskreplay.sampling.priorities.journal import AddedSteps, Journal, JournalEntry
+from diskreplay.sampling.priorities.journal import Journal, JournalEntry, added_steps
 from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
 from diskreplay.sampling.priorities.ring import Ring
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
@@ -170,7 +170,7 @@ class StepPriorities:
         else:
             self._priorities[before_wrap] = self._priorities[after_wrap] = self.highest
         if journal.is_recording:
-            entry = AddedSteps(first_ids, lengths, self._first_priority(steps))
+            entry = added_steps(first_ids, lengths, self._first_priority(steps))
         key = journal.next_key(len(lengths), stop - self._ring.first)
         # Atomic (see _runtime/atomic.py): the known steps and the journal change together.
         self._stop, journal.entries[key] = stop, entry
