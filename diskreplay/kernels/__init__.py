@@ -43,6 +43,7 @@ MappedChunks: type[maps.MappedChunks] = getattr(_module, "MappedChunks", maps.Ma
 
 add_at = _module.add_at
 add_counts = _module.add_counts
+affected_ranges = _module.affected_ranges
 chase = _module.chase
 copy_rows = _module.copy_rows
 cut_lanes = _module.cut_lanes
@@ -70,4 +71,5 @@ set_intervals = _module.set_intervals
 set_leaves = _module.set_leaves
 spread = _module.spread
 sum_to_episode_ends = _module.sum_to_episode_ends
+united = _module.united
 yuv_to_rgb = _module.yuv_to_rgb

@@ -1,5 +1,65 @@
 # The compiled kernels of `intervals.py`, which documents them.
 
+def united(parts, int64_t limit):
+    cdef list held = [part if type(part) is int else ints(part) for part in parts]
+    cdef int64_t i, count = 0
+    for part in held:
+        count += 1 if type(part) is int else (<Ints>part).size
+    cdef Ints numbers = empty(count), given
+    count = 0
+    for part in held:
+        if type(part) is int:
+            numbers.at[count] = part
+            count += 1
+        else:
+            given = part
+            memcpy(numbers.at + count, given.at, given.size * sizeof(int64_t))
+            count += given.size
+    numbers.array.sort()
+    count = 0
+    for i in range(numbers.size):
+        if numbers.at[i] < limit and (not count or numbers.at[i] != numbers.at[count - 1]):
+            numbers.at[count] = numbers.at[i]
+            count += 1
+    return numbers.array if count == numbers.size else numbers.array[:count]
+
+
+def affected_ranges(links, episodes, rows, bounds, int64_t old_count):
+    cdef Ints first = ints(links[0]), stop = ints(links[1], first)
+    cdef Ints previous = ints(links[2], first), following = ints(links[3], first)
+    cdef Ints old_high = ints(episodes[0]), live_from = ints(episodes[1]), given = ints(rows)
+    cdef Ints owner = ints(bounds[0], given), low = ints(bounds[1], given)
+    cdef Ints high = ints(bounds[2], given), affected = empty(0)
+    cdef int64_t i, row, old, count
+    require_inside(given, first.size)
+    require_inside(owner, min(old_high.size, live_from.size))
+    while True:  # The first pass only counts.
+        count = 0
+        for i in range(given.size):
+            row, old = given.at[i], old_high.at[owner.at[i]]
+            while old != high.at[i] and first.at[row] > min(old, high.at[i]):
+                if not 0 <= previous.at[row] < min(row, old_count):
+                    break
+                row = previous.at[row]
+                if count < affected.size:
+                    affected.at[count] = row
+                count += 1
+            row = given.at[i]
+            if stop.at[row] < live_from.at[owner.at[i]]:
+                continue
+            while stop.at[row] < low.at[i] and row < following.at[row] < first.size:
+                row = following.at[row]
+                if count < affected.size:
+                    affected.at[count] = row
+                count += 1
+        if count == affected.size:
+            break
+        affected = empty(count)
+    if count:
+        affected.array.sort()
+    return affected.array
+
+
 def set_intervals(intervals, ranges, rows, low, high, int64_t stride):
     cdef Ints first = changeable(intervals[0]), stop = changeable(intervals[1])
     cdef Ints lowest = ints(ranges[0]), limit = ints(ranges[1]), position = ints(ranges[2])

@@ -8,8 +8,61 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diskreplay._util.arrays import Array
+from diskreplay._util.arrays import NO_INDEXES, Array, distinct
 from diskreplay.kernels.indexing import checked_take
+
+
+def united(parts: Sequence[Array | int], limit: int) -> Array:
+    """The sorted, distinct numbers below `limit` that are in any of these arrays, or are given."""
+    numbers = distinct(np.concatenate([NO_INDEXES, *map(np.ravel, parts)]))
+    return numbers[: numbers.searchsorted(limit)]
+
+
+def affected_ranges(
+    links: Sequence[Array],
+    episodes: Sequence[Array],
+    rows: Array,
+    bounds: Sequence[Array],
+    old_count: int,
+) -> Array:
+    """Find the ranges that have not changed themselves, but whose intervals may have.
+
+    With windows of 8, for example, a new step makes the step 7 before it drawable, and that step
+    may be in an earlier range. Returns sorted rows, which may repeat, and may be among `rows`.
+
+    Args:
+        links: The ranges' arrays `first`, `stop`, `previous` and `next`.
+        episodes: By episode row: the old upper bound, and the first live timestep.
+        rows: The ranges that have changed.
+        bounds: For each of `rows`: its episode's row, new lower bound and new upper bound.
+        old_count: The ranges from this row on are new, so they are in `rows` already.
+    """
+    (first, stop, previous, following), (episode_rows, low, high) = links, bounds
+    old_high, live_from = (checked_take(array, episode_rows) for array in episodes)
+    affected = [NO_INDEXES]
+
+    # Where the upper bound has moved, walk back to the range with the lesser of the two.
+    current, lesser = rows, np.minimum(old_high, high)
+    walks_on = (checked_take(first, rows) > lesser) & (high != old_high)
+    while np.count_nonzero(walks_on):
+        origin, lesser = current[walks_on], lesser[walks_on]
+        current = previous.take(origin)
+        walks_on = (current >= 0) & (current < np.minimum(origin, old_count))
+        affected.append(current[walks_on])
+        walks_on &= first.take(current, mode="clip") > lesser
+
+    # Where the lower bound lies beyond a range, walk on to the range that holds it. With frame
+    # stacks, for example, an eviction also makes the next few live steps undrawable. If the
+    # episode's live steps begin later still, a later row in `rows` does that walk.
+    current, stops = rows, stop.take(rows)
+    walks_on = (live_from <= stops) & (stops < low)
+    while np.count_nonzero(walks_on):
+        origin, low = current[walks_on], low[walks_on]
+        current = following.take(origin)
+        walks_on = (origin < current) & (current < len(stop))
+        affected.append(current[walks_on])
+        walks_on &= stop.take(current, mode="clip") < low
+    return np.sort(np.concatenate(affected))
 
 
 def set_intervals(

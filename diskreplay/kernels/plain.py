@@ -9,8 +9,10 @@ from diskreplay.kernels.episodes import count_ahead as count_ahead
 from diskreplay.kernels.episodes import find_counts as find_counts
 from diskreplay.kernels.files import raw_frames as raw_frames
 from diskreplay.kernels.files import read_ranges as read_ranges
+from diskreplay.kernels.intervals import affected_ranges as affected_ranges
 from diskreplay.kernels.intervals import renew_prefix_sums as renew_prefix_sums
 from diskreplay.kernels.intervals import set_intervals as set_intervals
+from diskreplay.kernels.intervals import united as united
 from diskreplay.kernels.lanes import cut_lanes as cut_lanes
 from diskreplay.kernels.lanes import previous_rows as previous_rows
 from diskreplay.kernels.rewards import discounted_sums as discounted_sums

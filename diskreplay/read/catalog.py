@@ -19,7 +19,6 @@ keeps its position until it is truncated, or the catalog is trimmed or rebuilt.
 
 import bisect
 import collections
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +36,6 @@ from diskreplay.storage.id_ranges import IdRanges
 
 # `changed_since` can look back this many revisions.
 _CHANGES_KEPT = 64
-# Up to this many rows, sorting in Python is quicker than calling NumPy.
-_MOST_SORTED_IN_PYTHON = 16
 
 
 class CatalogMismatch(Exception):  # noqa: N818
@@ -92,9 +89,7 @@ class Catalog:
         self.revision = self.episodes_revision = 0
         self.origin = CatalogOrigin(object(), 0, 0)
         # The slice rows that each of the latest revisions changed, oldest first.
-        self._changes: collections.deque[Array | list[int]] = collections.deque(
-            maxlen=_CHANGES_KEPT
-        )
+        self._changes: list[Array | int] = []
         # Revisions and positions both rise along this list, because a truncation removes the
         # earlier ones that cut no deeper. Slice rows can repeat, since a timeslice may grow.
         self._truncations: list[CatalogTruncation] = []
@@ -120,12 +115,7 @@ class Catalog:
         missed = self.revision - revision
         if missed > len(self._changes):
             return None
-        changes = list(itertools.islice(reversed(self._changes), missed))
-        if sum(map(len, changes)) <= _MOST_SORTED_IN_PYTHON:
-            few_rows = sorted(set(itertools.chain(*changes)))
-            return np.array(few_rows[: bisect.bisect_left(few_rows, self.slices.count)], np.int64)
-        rows = distinct(np.concatenate(changes))
-        return rows[: rows.searchsorted(self.slices.count)]
+        return kernels.united(self._changes[len(self._changes) - missed :], self.slices.count)
 
     def episodes_changed_since(self, revision: int) -> Array | None:
         """Like `changed_since`, but episode rows, truncated ones too. Rows may repeat."""
@@ -238,7 +228,7 @@ class Catalog:
         slices.next_obs_address[last] = slice_address if slices.has_next_obs.item(last) else 0
         self.position_count += length
         self.live_count += length
-        self._note_change([last], stays_live=episodes.first.item(episode_row) < timestep)
+        self._note_change(last, stays_live=episodes.first.item(episode_row) < timestep)
 
     def append_interleaved(self, records: Array, stage_rows: Array, first_id: int) -> LanePositions:
         """Add the newest steps of a stage with several lanes, and return the stage's positions.
@@ -396,12 +386,13 @@ class Catalog:
             self._front += last_hit
             self._note_change(oldest[hit])
 
-    def _note_change(self, slice_rows: Array | list[int], *, stays_live: bool = False) -> None:
+    def _note_change(self, slice_rows: Array | int, *, stays_live: bool = False) -> None:
         """Begin a new revision, for which `changed_since` reports these timeslices.
 
         `stays_live` promises that their episode was live before, and still is.
         """
         self._changes.append(slice_rows)
+        del self._changes[:-_CHANGES_KEPT]
         self.revision += 1
         if not stays_live:
             self.episodes_revision = self.revision
@@ -418,7 +409,7 @@ class Catalog:
             return False
         live_from[episode_row] = new_first
         self.live_count -= count
-        self._note_change([slice_row], stays_live=True)
+        self._note_change(slice_row, stays_live=True)
         return True
 
     def _try_to_extend_last(self, records: Array) -> bool:

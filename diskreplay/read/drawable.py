@@ -143,9 +143,10 @@ class DrawableSteps:
                 _, row, renumbered_from = truncation
                 self._first[row : self._count] = self._stop[row : self._count] = 0
                 self._count, self._front = min(self._count, row), min(self._front, row)
-        self._first = grown(self._first, slices.count)
-        self._stop = grown(self._stop, slices.count)
-        self._sums = grown(self._sums, slices.count + 1)
+        if slices.count > self._count:
+            self._first = grown(self._first, slices.count)
+            self._stop = grown(self._stop, slices.count)
+            self._sums = grown(self._sums, slices.count + 1)
         self._episode_high = grown(self._episode_high, catalog.episodes.count)
 
         kept_rows = self._count
@@ -159,9 +160,12 @@ class DrawableSteps:
         episode_rows = slices.episode.take(rows)
         low, high = self._rule.bounds(self.steps, episode_rows)
         if changed_rows is not None:
-            neighbours = self._affected_neighbours(rows, episode_rows, low, high)
-            if neighbours:
-                rows = distinct(np.concatenate([rows, *neighbours]))
+            links = slices.first, slices.stop, slices.previous, slices.next
+            episodes = self._episode_high, catalog.episodes.first
+            bounds = episode_rows, low, high
+            neighbours = kernels.affected_ranges(links, episodes, rows, bounds, kept_rows)
+            if len(neighbours):
+                rows = distinct(np.concatenate([rows, neighbours]))
                 episode_rows = slices.episode.take(rows)
                 low, high = self._rule.bounds(self.steps, episode_rows)
         self._episode_high[episode_rows] = high
@@ -283,41 +287,3 @@ class DrawableSteps:
             if (lanes := self._catalog.step_ids.lane_positions) is not None:
                 lanes.convert_cell_positions(positions)
             yield positions
-
-    def _affected_neighbours(
-        self, rows: Array, episode_rows: Array, low: Array, high: Array
-    ) -> list[Array]:
-        """Find timeslices that have not changed themselves, but whose intervals have.
-
-        `rows` are the changed timeslices, and `low` and `high` their episodes' new bounds. With
-        windows of 8, for example, a new step makes the step 7 before it drawable, and that step may
-        be in an earlier timeslice. Returns arrays of slice rows, or an empty list.
-        """
-        slices, neighbours = self._catalog.slices, []
-
-        # Where the upper bound has moved, walk back to the timeslice with the lesser of the two.
-        old_high = self._episode_high.take(episode_rows)
-        current, lesser = rows, np.minimum(old_high, high)
-        walks_on = slices.first.take(rows) > lesser
-        if np.count_nonzero(walks_on):
-            walks_on &= high != old_high
-        while np.count_nonzero(walks_on):
-            current, lesser = slices.previous.take(current[walks_on]), lesser[walks_on]
-            # The timeslices from `_count` on are new, so they are in `rows` already.
-            walks_on = (current >= 0) & (current < self._count)
-            neighbours.append(current[walks_on])
-            walks_on &= slices.first.take(current) > lesser
-
-        # Where the lower bound lies beyond a timeslice, walk on to the timeslice that holds it.
-        # With frame stacks, for example, an eviction also makes the next few live steps undrawable.
-        # If the episode's live steps begin later still, a later row in `rows` does that walk.
-        current, stop = rows, slices.stop.take(rows)
-        walks_on = stop < low
-        if np.count_nonzero(walks_on):
-            walks_on &= stop >= self._catalog.episodes.first.take(episode_rows)
-        while np.count_nonzero(walks_on):
-            current, low = slices.next.take(current[walks_on]), low[walks_on]
-            walks_on = current >= 0
-            neighbours.append(current[walks_on])
-            walks_on &= slices.stop.take(current) < low
-        return neighbours

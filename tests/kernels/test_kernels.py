@@ -353,6 +353,34 @@ def test_chase(compiled, random, count, length):
     )
 
 
+@given(st.lists(st.integers(0, 20) | st.lists(st.integers(0, 20))), st.integers(0, 25))
+def test_united(compiled, parts, limit):
+    expected = sorted({number for part in parts for number in np.ravel(part) if number < limit})
+    parts = [part if isinstance(part, int) else np.array(part, int) for part in parts]
+    assert agreed(compiled, "united", parts, limit).tolist() == expected
+
+
+@given(seeds, st.integers(0, 6))
+def test_affected_ranges(compiled, random, count):
+    every_row = np.arange(30)  # Three episodes take turns, in ranges of 4 steps.
+    first = every_row // 3 * 4
+    links = first, first + 4, np.maximum(every_row - 3, -1), np.where(first < 36, every_row + 3, -1)
+    (old_high, live_from), rows = random.integers(40, size=(2, 3)), random.integers(30, size=count)
+    owners, (low, high) = rows % 3, random.integers(40, size=(2, count))
+    arguments = links, (old_high, live_from), rows, (owners, low, high), 30
+    expected = []
+    for row, owner, row_low, row_high in zip(rows, owners, low, high, strict=True):
+        if row_high != old_high[owner]:
+            lesser = min(row_high, old_high[owner])
+            expected += [other for other in range(owner, row, 3) if first[other] + 4 > lesser]
+        if first[row] + 4 >= live_from[owner]:
+            expected += [other for other in range(row + 3, 30, 3) if first[other] < row_low]
+    assert agreed(compiled, "affected_ranges", *arguments).tolist() == sorted(expected)
+    refuse_forged(compiled, "affected_ranges", arguments, rows, owners)
+    links[2][:], links[3][:] = random.integers(-40, 40, size=(2, 30))
+    agreed(compiled, "affected_ranges", *arguments[:-1], random.integers(30))
+
+
 @given(seeds, st.integers(1, 40), st.integers(1, 3))
 def test_set_intervals(compiled, random, count, stride):
     first = random.integers(9, size=count)

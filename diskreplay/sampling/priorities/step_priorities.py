@@ -160,9 +160,12 @@ class StepPriorities:
         """Make the steps after the known ones known. The ring must have room for them."""
         start, stop, journal = self._stop, steps.position_count, self.journal
         before_wrap, after_wrap = self._ring.slices(start, stop)
+        key, may_be_absent = 0, False
         entry: JournalEntry = UNRECORDED
-        first_ids, lengths = steps.id_ranges_from(start)
-        if steps.schema.priorities is not None or self._absent.may_overlap(first_ids):
+        if journal.is_recording or self._absent.parts:
+            first_ids, lengths = steps.id_ranges_from(start)
+            may_be_absent = self._absent.may_overlap(first_ids)
+        if steps.schema.priorities is not None or may_be_absent:
             priorities = np.empty(stop - start)
             self._find_priorities(steps, start, priorities)
             split = np.split(priorities, [before_wrap.stop - before_wrap.start])
@@ -171,7 +174,7 @@ class StepPriorities:
             self._priorities[before_wrap] = self._priorities[after_wrap] = self.highest
         if journal.is_recording:
             entry = added_steps(first_ids, lengths, self._first_priority(steps))
-        key = journal.next_key(len(lengths), stop - self._ring.first)
+            key = journal.next_key(len(lengths), stop - self._ring.first)
         # Atomic (see _runtime/atomic.py): the known steps and the journal change together.
         self._stop, journal.entries[key] = stop, entry
 
