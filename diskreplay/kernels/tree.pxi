@@ -101,9 +101,9 @@ def descend(sums, shares, int64_t first_leaf):
                     if node[i] * FAN_OUT >= tree.sizes[level]:
                         is_sound = False
                         node[i] = 0
-                    prefetch(tree.nodes[level] + node[i] * FAN_OUT)
-                for i in range(more):
                     node[i] = child_at(tree.nodes[level], node[i] * FAN_OUT, &rest[i])
+                    if level:  # A prefetch cannot fault, so the index needs no check yet.
+                        prefetch(tree.nodes[level - 1] + node[i] * FAN_OUT)
             node, share, left = node + more, share + more, left - more
     require(is_sound)
     return result.array

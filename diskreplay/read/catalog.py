@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._util.arrays import Array, distinct
+from diskreplay._util.arrays import Array, distinct, least
 from diskreplay.kernels import spread
 from diskreplay.memtable.buffer import BUFFERED_STEPS, STAGED_STEPS
 from diskreplay.read.catalog_arrays import EpisodeArrays, SliceArrays
@@ -249,9 +249,11 @@ class Catalog:
         episode_rows = self._find_or_add_episodes(records)
         slice_rows = self.episodes.last_slice.take(episode_rows)
         is_new = slice_rows < lanes.first_slice
-        if not is_new.all():
+        if not (new_count := np.count_nonzero(is_new)):
+            self._extend_slices(slice_rows, records)
+        elif new_count < len(records):
             self._extend_slices(slice_rows[~is_new], records.compress(~is_new))
-        if is_new.any():
+        if new_count:
             cell_positions = lanes.first_position + first_cells[is_new]
             slice_rows[is_new] = self._append_slices(records.compress(is_new), cell_positions)
         timesteps = spread(records["first_step"], lengths)
@@ -363,12 +365,14 @@ class Catalog:
 
         In a table of items, evict the oldest whole items until the rest cost at most `limit`.
         """
-        slices, episodes = self.slices, self.episodes
+        slices, episodes, margin = self.slices, self.episodes, 2
         while (excess := (self.live_cost or self.live_count) - limit) > 0:
             if not self.live_cost and self._try_to_evict_within_oldest(excess):
                 return
-            # Each live timeslice counts at least 1, so these rows suffice unless many are dead.
-            oldest = np.arange(self._front, min(self._front + excess + 16, slices.count))
+            # These rows suffice, unless the oldest timeslices are unusually short, or dead.
+            usual_rows = excess * (slices.count - self._front) // (excess + limit)
+            row_count, margin = margin * (usual_rows + 8), margin * 4
+            oldest = np.arange(self._front, min(self._front + row_count, slices.count))
             first, live_counts = self.live_ranges(oldest)
             costs = slices.cost[oldest] * (live_counts > 0) if self.live_cost else live_counts
             totals = costs.cumsum()
@@ -378,8 +382,10 @@ class Catalog:
                 lost_counts = live_counts[: last_hit + 1]
                 self.live_cost -= int(totals[len(lost_counts) - 1])
             else:
-                lost_counts = np.clip(excess - (totals - live_counts), 0, live_counts)
-            hit = np.flatnonzero(lost_counts > 0)
+                lost_counts = np.minimum(excess - (totals - live_counts), live_counts)[
+                    : last_hit + 1
+                ]
+            (hit,) = lost_counts.nonzero()
             # Where an episode is hit twice, the later assignment is the higher one, and it wins.
             episodes.first[slices.episode[oldest[hit]]] = first[hit] + lost_counts[hit]
             self.live_count -= int(lost_counts.sum())
@@ -451,7 +457,7 @@ class Catalog:
         slices.next_obs_address[slice_rows] = records["slice_address"] * records["has_next_obs"]
         self._set_episode_ends(slice_rows, records)
         # A timeslice that was wholly evicted has live steps again.
-        self._front = min(self._front, int(slice_rows.min()))
+        self._front = min(self._front, least(slice_rows))
         self._count_new_steps(slice_rows, records)
 
     def _append_slices(self, records: Array, positions: Array) -> Array:
@@ -518,7 +524,7 @@ class Catalog:
         """The episode row of each record. New episodes get rows in the order of their records."""
         episodes, ids = self.episodes, records["episode_id"]
         episode_rows = self.episode_ids.find(ids)
-        unknown = np.flatnonzero(episode_rows < 0)
+        (unknown,) = (episode_rows < 0).nonzero()
         if not len(unknown):
             return episode_rows
         first_mentions = np.sort(np.unique(ids[unknown], return_index=True)[1])

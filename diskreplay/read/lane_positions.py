@@ -19,7 +19,7 @@ import copy
 
 import numpy as np
 
-from diskreplay._util.arrays import NO_INDEXES, Array, grown
+from diskreplay._util.arrays import NO_INDEXES, Array, greatest, grown
 
 
 class LanePositions:
@@ -48,7 +48,7 @@ class LanePositions:
 
     def add(self, stage_rows: Array, cells: Array, slice_rows: Array, timesteps: Array) -> None:
         """Enter the next stage rows, in any order, with each one's cell, slice row and timestep."""
-        count, cell_count = self.count + len(stage_rows), int(cells.max()) + 1
+        count, cell_count = self.count + len(stage_rows), greatest(cells) + 1
         self.row_numbers = grown(self.row_numbers, cell_count + 1)
         self.cells = grown(self.cells, count)
         self.slice_rows = grown(self.slice_rows, count)

@@ -21,7 +21,6 @@ from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.table_reader import TableReader
 from diskreplay.sampling.picker import PickedSteps, Picker
 from diskreplay.sampling.priorities import snapshot
-from diskreplay.sampling.priorities.delta import BLOCK_ROWS
 from diskreplay.sampling.priorities.journal import JournalEntry, updated_steps
 from diskreplay.sampling.priorities.ring import Ring, free_slots_for, ring_size_for
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
@@ -37,6 +36,8 @@ class PrioritizedPicker(StepPriorities, Picker):
     def __init__(self, selector: Prioritized, table: TableReader) -> None:
         super().__init__(selector, table)
         self._selector = selector
+        # NumPy takes longer to convert a Python float than to add it to a batch.
+        self._eps = np.asarray(selector.eps, np.float64)
         # The drawable steps that the tree describes, and their `updates` at that time. It is
         # None while the tree changes. If an interrupt leaves it so, a new tree is built.
         self._followed: tuple[DrawableSteps, int] | None = None
@@ -44,22 +45,23 @@ class PrioritizedPicker(StepPriorities, Picker):
 
     def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
         """Give new steps their first priorities, and update the tree to the drawable steps."""
-        steps, followed, self._followed = drawable.steps, self._followed, None
+        steps, old_ring = drawable.steps, self._ring
+        followed, self._followed = self._followed, None
         if followed is not None and followed[0] is not drawable:
             older, updates = followed
             if older.updates == updates and (trim := drawable.change_since(older)):
                 change = self._follow_trim(steps, *trim) or change
-        old_ring, renumbered_from = self._ring, change.renumbered_from
-        needs_rearranging = renumbered_from is not None or steps.position_count > old_ring.stop
+        renumbered_from, stop = change.renumbered_from, steps.position_count
+        needs_rearranging = renumbered_from is not None or stop > self._ring.stop
         if needs_rearranging and not self._try_to_rearrange(steps, renumbered_from):
             self._build_again(steps)
             change = drawable.whole_change()
-        if steps.position_count > self._stop:
+        if stop > self._stop:
             self._add_new_steps(steps)
         # Each of these steps has either become drawable, or stopped being so.
         for positions in drawable.changed_positions(change):
             slots = self._ring.slots(positions)
-            if least(slots) < 0:  # These were just forgotten, and have left the tree already.
+            if self._ring is not old_ring:  # Steps that were just forgotten have left the tree.
                 slots = slots[slots >= 0]
             is_drawable = ~self._is_drawable.take(slots)
             self._is_drawable[slots] = is_drawable
@@ -84,7 +86,7 @@ class PrioritizedPicker(StepPriorities, Picker):
 
         A step without mass gets the weight 1. If `beta` is None, the selector's is used.
         """
-        least_mass = self._tree.least or 1.0
+        least_mass = np.asarray(self._tree.least or 1.0)
         weights: Array = least_mass / np.maximum(self.masses_at(positions), least_mass)
         weights **= self._selector.beta if beta is None else beta
         return weights
@@ -138,7 +140,7 @@ class PrioritizedPicker(StepPriorities, Picker):
 
     def masses_at(self, positions: Array) -> Array:
         """Return the masses at these live positions, with 0 for a step that is not drawable."""
-        return self._tree.masses(self._ring.slots(positions))
+        return self._tree.leaves.take(self._ring.slots(positions))
 
     def load(self, saved: PrioritySnapshot) -> None:
         """Replace the priorities by those of a snapshot. The next read builds a new tree."""
@@ -154,7 +156,7 @@ class PrioritizedPicker(StepPriorities, Picker):
         self.load(snapshot.decode(base64.b64decode(state)))
 
     def _masses(self, priorities: Array) -> Array:
-        masses: Array = priorities + self._selector.eps
+        masses: Array = priorities + self._eps
         masses **= self._selector.alpha
         return masses
 
@@ -240,10 +242,10 @@ class PrioritizedPicker(StepPriorities, Picker):
 
     def _resize_with_tree(self, size: int) -> None:
         """Move the priorities and the tree to a ring of this size."""
-        old_ring, old_tree, was_drawable = self._ring, self._tree, self._is_drawable
+        old_tree, was_drawable = self._tree, self._is_drawable
+        self._clear_tree(size)
+        self._ring.unroll(was_drawable, self._stop, self._is_drawable)
+        self._ring.unroll(old_tree.leaves, self._stop, self._tree.leaves)
+        del old_tree  # Its memory is needed for the priorities' copy.
+        self._tree.sum_up(self.count)
         self._resize(size)
-        self._tree = SumTree(size)
-        self._is_drawable = old_ring.unrolled(was_drawable, self._stop, size + 1)
-        for start in range(0, self.count, BLOCK_ROWS):
-            slots = np.arange(start, min(start + BLOCK_ROWS, self.count))
-            self._tree.set(slots, old_tree.masses(old_ring.slots(slots + old_ring.first)))

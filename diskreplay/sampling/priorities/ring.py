@@ -57,12 +57,10 @@ class Ring:
             return slice(start - wrap + size, stop - wrap + size), slice(0, 0)
         return slice(min(start - wrap, 0) + size, size), slice(max(start - wrap, 0), stop - wrap)
 
-    def unrolled(self, by_slot: Array, stop: int, size: int) -> Array:
-        """Return `size` entries: those of the positions up to `stop`, in order, and then zeros."""
-        unrolled = np.zeros(size, by_slot.dtype)
+    def unroll(self, by_slot: Array, stop: int, out: Array) -> None:
+        """Copy the entries of the positions up to `stop`, in order, to the start of `out`."""
         parts = [by_slot[part] for part in self.slices(self.first, stop)]
-        np.concatenate(parts, out=unrolled[: stop - self.first])
-        return unrolled
+        np.concatenate(parts, out=out[: stop - self.first])
 
 
 def free_slots_for(span: int) -> int:

@@ -196,8 +196,8 @@ class StepPriorities:
 
     def _resize(self, size: int) -> None:
         """Move the priorities to a ring of this size."""
-        ring = Ring(size, self._ring.first)
-        priorities = self._ring.unrolled(self._priorities, self._stop, size)
+        ring, priorities = Ring(size, self._ring.first), np.zeros(size)
+        self._ring.unroll(self._priorities, self._stop, priorities)
         # Atomic (see _runtime/atomic.py), so that the ring always describes the array.
         self._ring, self._priorities = ring, priorities
 

@@ -7,6 +7,7 @@ from diskreplay._util.arrays import Array
 from diskreplay.kernels.tree import FAN_OUT
 
 _CACHE_LINE = 64
+_LEAVES_AT_ONCE = 1 << 17
 
 
 class SumTree:
@@ -28,6 +29,7 @@ class SumTree:
         # The levels, from the leaves up to the root. The minima start one level above the leaves.
         self._sums = tuple(map(_zeroed_level, level_sizes))
         self._minima = tuple(map(_zeroed_level, level_sizes[1:]))
+        self.leaves = self._sums[0]
 
     @property
     def least(self) -> float:
@@ -35,9 +37,11 @@ class SumTree:
         least: float = self._minima[-1].item(0)
         return least
 
-    def masses(self, leaves: Array) -> Array:
-        """Return the mass of each of `leaves`."""
-        return self._sums[0].take(leaves)
+    def sum_up(self, count: int) -> None:
+        """Compute the nodes above the first `count` leaves, after writing to `leaves` directly."""
+        for start in range(0, count, _LEAVES_AT_ONCE):
+            first_siblings = np.arange(start, min(start + _LEAVES_AT_ONCE, count), FAN_OUT)
+            self.set(first_siblings, self.leaves.take(first_siblings))
 
     def set(self, leaves: Array, masses: Array) -> None:
         """Give leaves finite masses of 0 or more. A repeated leaf gets its last mass."""
