@@ -14,6 +14,7 @@ A flush or a merge gives steps new addresses, so an address is valid for one rea
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -35,8 +36,8 @@ from diskreplay.storage.index import Segment
 from diskreplay.storage.readable_backend import RangeReader, ReadableBackend
 
 _TASKS_PER_FETCH = 32
-# One in this many reads is watched for pages of mapped files that have left the memory.
-_READS_PER_WATCH = 8
+# After a read that took this long, the next one is watched for pages that have left the memory.
+_SLOW_SECONDS = 0.001
 # Less than this is decoded before another thread could begin to help. From this size on, decoding
 # takes the default number of threads, which `thread_count=0` asks for.
 _LEAST_PARALLEL_BYTES = 1 << 20
@@ -61,6 +62,7 @@ class RowReader:
         self.regions: Sequence[Region] = ()
         self._files = files
         self._cache = cache
+        self._was_slow = False
         arrays: dict[str, list[StoredArray]] = {}
         for array in encoding.stored_arrays(schema):
             arrays.setdefault(array.path, []).append(array)
@@ -197,13 +199,14 @@ class RowReader:
     def gather_stored(self, wanted: Mapping[str, Array]) -> dict[str, Array]:
         """Like `gather_each`, but text is not parsed, and committed frames stay packets."""
         cache = self._cache
-        now = cache.tick()
-        if now % _READS_PER_WATCH or cache.mapper is None:
-            arrays, missing = kernels.gather(self._slabs, wanted, now, self.regions)
+        now, started = cache.tick(), time.perf_counter()
+        if self._was_slow and cache.mapper:
+            read = functools.partial(kernels.gather, self._slabs, wanted, now, self.regions)
+            row_count = sum(addresses.size for addresses in wanted.values())
+            arrays, missing = cache.mapper.watch(read, row_count)
         else:
-            arrays, missing = cache.mapper.watch(
-                functools.partial(kernels.gather, self._slabs, wanted, now, self.regions)
-            )
+            arrays, missing = kernels.gather(self._slabs, wanted, now, self.regions)
+        self._was_slow = time.perf_counter() - started > _SLOW_SECONDS
         if missing:
             columns = self._columns
             misses = {

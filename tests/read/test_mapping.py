@@ -277,11 +277,17 @@ def test_files_whose_pages_keep_leaving_the_memory_are_let_go(written):
         read_all(store, "raw")
         assert mapped_files(written)
         sampler = dr.Sampler(store, columns=["raw"])
-        with mock.patch.object(resource, "getrusage", side_effect=usages):
-            for _ in range(8):
+        for is_first_time in (True, False):
+            with (
+                mock.patch.object(resource, "getrusage", side_effect=usages),
+                mock.patch("diskreplay.read.row_reader._SLOW_SECONDS", 0),
+            ):
                 sampler.sample(8)
-        assert not mapped_files(written)
-        read_all(store, "raw", times=6)
+                sampler.sample(8)
+            assert not mapped_files(written)
+            read_all(store, "raw", times=1)
+            assert bool(mapped_files(written)) == is_first_time
+        read_all(store, "raw", times=4)
         assert mapped_files(written)
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from diskreplay._util.arrays import Array
 
-# A shard is first due once its misses come to this share of its chunks. Until then, reading the
-# chunks one by one has cost less than reading the whole shard in order would.
-_FIRST_SHARE = 1 / 16
+# A shard is first due once it has had a miss for every so many of its chunks. Until then, reading
+# the chunks one by one has cost less than reading the whole shard in order would.
+_CHUNKS_PER_FIRST_MISS = 16
 _FEWEST_MISSES = 16
 # After an attempt, it is due again once each of its chunks was missed this often on average.
 _MISSES_PER_CHUNK_TO_RETRY = 4
@@ -27,12 +27,11 @@ class Countdowns:
 
     def add(self, shards: Iterable[range]) -> None:
         """Begin to count the misses of these shards, which overlap no others."""
-        if new := {shard: max(int(len(shard) * _FIRST_SHARE), _FEWEST_MISSES) for shard in shards}:
-            bounds = np.array([(shard.start, shard.stop) for shard in new])
+        if len(bounds := np.array([(shard.start, shard.stop) for shard in shards])):
             old_bounds, countdowns = self._state
             self._set(
                 np.concatenate([old_bounds.reshape(-1, 2), bounds]),
-                np.append(countdowns[1::2], list(new.values())),
+                np.append(countdowns[1::2], _first_countdowns(bounds[:, 1] - bounds[:, 0])),
             )
 
     def remove(self, first: int, stop: int) -> None:
@@ -59,13 +58,18 @@ class Countdowns:
         stretch = bounds.searchsorted(shard.start, "right")
         countdowns[stretch] = len(shard) * _MISSES_PER_CHUNK_TO_RETRY
 
-    def restart_all(self) -> None:
-        """Like `restart`, for every shard."""
+    def restart_all(self, *, soon: bool) -> None:
+        """Like `restart`, for every shard. With `soon`, they count as if they were new."""
         bounds, countdowns = self._state
-        countdowns[1::2] = (bounds[1::2] - bounds[::2]) * _MISSES_PER_CHUNK_TO_RETRY
+        sizes = bounds[1::2] - bounds[::2]
+        countdowns[1::2] = _first_countdowns(sizes) if soon else sizes * _MISSES_PER_CHUNK_TO_RETRY
 
     def _set(self, bounds: Array, shard_countdowns: Array) -> None:
         order = bounds[:, 0].argsort()
         countdowns = np.full(2 * len(order) + 1, _NEVER)
         countdowns[1::2] = shard_countdowns[order]
         self._state = bounds[order].ravel(), countdowns
+
+
+def _first_countdowns(chunk_counts: Array) -> Array:
+    return np.asarray(np.maximum(chunk_counts // _CHUNKS_PER_FIRST_MISS, _FEWEST_MISSES))

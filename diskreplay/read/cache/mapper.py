@@ -11,7 +11,9 @@ other. Once it has missed often enough (`countdowns.py`), it is mapped in one of
 A shard that cannot be mapped simply stays with the slab.
 """
 
+import math
 import resource
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
@@ -33,8 +35,10 @@ _BYTES_PER_READ = 16 << 20
 # Files are mapped only if they fit this share of the memory. A page that is not in memory stalls a
 # mapped read, while the ordinary way asks the disk for all chunks of a batch at once.
 _FILE_SHARE_OF_MEMORY = 0.75
-# A read that waits for the disk this often shows that the mapped files do not stay in memory.
+# A read that waits for the disk more often than both of these say is slower than the ordinary way.
 _MOST_MAJOR_FAULTS = 16
+_ROWS_PER_MAJOR_FAULT = 64
+_RECENT_SECONDS = 300.0
 # A quarter of the mappings that Linux allows a process by default.
 _MOST_MAPPINGS = 16_384
 # Shared memory may take this much of the budget. The rest is left for the slabs.
@@ -75,6 +79,7 @@ class Mapper:
         )
         # The slabs that have missed.
         self._slabs: weakref.WeakSet[Slab] = weakref.WeakSet()
+        self._let_go_at = -math.inf
 
     @property
     def shared_bytes(self) -> int:
@@ -104,13 +109,22 @@ class Mapper:
                     changed.append(slab)
         return changed
 
-    def watch(self, read: Callable[[], T]) -> T:
-        """Return `read()`, and let go of all files if it had to wait for many of their pages."""
+    def watch(self, read: Callable[[], T], row_count: int) -> T:
+        """Return `read()`, and let go of all files if many of its rows had to wait for the disk.
+
+        The pages may have gone during a pause, so the files are soon mapped again. But if that
+        was tried only recently, the memory is short, and the next attempt waits longer.
+        """
         faults_before = resource.getrusage(_THIS_THREAD).ru_majflt
         result = read()
-        if resource.getrusage(_THIS_THREAD).ru_majflt - faults_before > _MOST_MAJOR_FAULTS:
-            for mapped in self._all_mapped():
-                mapped.remove_files()
+        faults = resource.getrusage(_THIS_THREAD).ru_majflt - faults_before
+        if faults > max(_MOST_MAJOR_FAULTS, row_count / _ROWS_PER_MAJOR_FAULT):
+            is_short_of_memory = time.monotonic() < self._let_go_at + _RECENT_SECONDS
+            self._let_go_at = time.monotonic()
+            for slab in self._slabs:
+                if slab.mapped and slab.mapped.file_bytes:
+                    slab.mapped.remove_files()
+                    slab.countdowns.restart_all(soon=not is_short_of_memory)
         return result
 
     def _map(self, column: MappableColumn, mapped: MappedChunks, shard: range) -> bool:
@@ -166,7 +180,7 @@ class Mapper:
         ]
         if sum(shard_bytes for _, _, shard_bytes, _ in idle) < excess:
             for slab in self._slabs:
-                slab.countdowns.restart_all()
+                slab.countdowns.restart_all(soon=False)
             for mapped in self._all_mapped():
                 mapped.forget_uses()
             return False
