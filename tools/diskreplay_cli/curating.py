@@ -42,14 +42,13 @@ def show_tags(found: Facts) -> None:
 
 def delete(path: str, table_name: str, ids: Sequence[int], *, dry_run: bool) -> Facts:
     """Delete episodes, and return how many steps they had."""
-    with dr.open(path, table=table_name) as store:
+    with _opened_to_edit(path, table_name, dry_run=dry_run) as store:
         for episode_id in set(ids):
             store.episode(episode_id, [])  # Raises for one that is not live.
         episodes = episodes_without_meta(store)
-    steps = int(episodes["length"][np.isin(episodes["id"], ids)].sum())
-    if not dry_run:
-        with dr.open(path, "a", table=table_name) as store:
+        if not dry_run:
             store.delete_episodes(ids)
+    steps = int(episodes["length"][np.isin(episodes["id"], ids)].sum())
     return {"episodes": sorted(set(ids)), "steps": steps, "dry_run": dry_run}
 
 
@@ -64,10 +63,9 @@ def label(
     path: str, name: str, ids: Sequence[int], conditions: Facts, entries: Facts, *, dry_run: bool
 ) -> Facts:
     """Merge entries into the meta of the episodes that have these ids and meet the conditions."""
-    with dr.open(path, table=name, cache=0) as store:  # Mode "a" would make a mistyped store.
+    with _opened_to_edit(path, name, dry_run=dry_run) as store:
         chosen = browsing.chosen(store, ids, conditions)
-    if not dry_run:
-        with dr.open(path, "a", table=name) as store:
+        if not dry_run:
             store.update_meta(chosen, entries)
     return {"episodes": chosen.tolist(), "dry_run": dry_run}
 
@@ -119,6 +117,12 @@ def show_restored(found: Facts) -> None:
     else:
         say(f"Restored {found['tag']!r}, as version {found['version']}.")
         say("To undo this, restore the tag 'before-restore'.")
+
+
+def _opened_to_edit(path: str, name: str, *, dry_run: bool) -> dr.Store:
+    """One handle to choose episodes and to change them, so that the table is loaded only once."""
+    dr.open(path, table=name).close()  # Mode "a" would make a store of a mistyped path.
+    return dr.open(path, "r" if dry_run else "a", table=name, cache=0)
 
 
 def _size(store: dr.Store, name: str) -> Facts:
