@@ -38,7 +38,7 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     drawing.goals_and_groups,
     *(loading.epochs, loading.epoch_starts, loading.mixtures),
     *(loading.loaders, loading.torchrl, loading.d3rlpy),
-    *(changing.many_episodes, changing.edits),
+    *(changing.many_episodes, changing.edits, changing.labels, changing.many_tables),
     *(atari.sampling, atari.writing, training.sac),
     *(
         cheetah.rllib,

@@ -1,6 +1,7 @@
-"""Draws and edits in tables of very many episodes, which should cost only what has changed."""
+"""Draws and edits among very many episodes or tables, which should cost only what has changed."""
 
 import itertools
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ import numpy as np
 
 import diskreplay as dr
 from bench import workloads
-from bench.timing import Result, Work, medians, race, seconds
+from bench.timing import Result, Work, against, medians, race, seconds
 
 _LENGTH = 10
 _TASKS = 50
@@ -21,6 +22,8 @@ _STEP: dict[str, Any] = {
     "actions": np.zeros(2, np.float32),
     "rewards": 0.0,
 }
+_EPISODE = {name: np.stack([value] * _LENGTH) for name, value in _STEP.items()}
+_EPISODE["terminateds"] = np.arange(_LENGTH) == _LENGTH - 1
 _WINDOWS = {"view": dr.Windows(64, pad="right")}
 # By name: the size of a batch, the sampler's options, and those of the plain sampler.
 _DRAWS: dict[str, tuple[int, dict[str, Any], dict[str, Any]]] = {
@@ -71,14 +74,65 @@ def edits(folder: Path) -> Iterator[Result]:
                 yield Result(row, "`update_attrs`", times[name], times["attrs"])
 
 
+def labels(folder: Path) -> Iterator[Result]:
+    """Reading all metas, and labelling episodes one after another."""
+    path = shutil.copytree(_filled(folder / "many episodes", 100_000), folder / "labels")
+    with dr.open(path, "a") as store:
+        episodes = store.episodes()
+        document = json.dumps(episodes["meta"].tolist())
+        times = race({"ours": store.episodes, "`json.loads`": partial(json.loads, document)})
+        yield from against("`episodes()` of 100,000 with meta", times)
+
+        def label_each() -> None:
+            for episode_id in itertools.islice(ids, 1000):
+                store.update_meta(episode_id, {"score": episode_id / 7})
+
+        def commit_each() -> None:
+            for number in range(1000):
+                store.update_attrs({"score": number / 7})
+
+        ids = iter(episodes["id"].tolist())
+        timers = {
+            "ours": partial(seconds, label_each),
+            "`update_attrs`": partial(seconds, commit_each),
+        }
+        yield from against("1,000 labels, one after another", medians(timers, 3))
+
+
+def many_tables(folder: Path) -> Iterator[Result]:
+    """A writer that has added to all tables goes on with one, and another handle follows it."""
+    with ExitStack() as stack:
+        loops = {}
+        for count in (1, 100, 1000):
+            path = folder / f"{count} tables"
+            store = stack.enter_context(dr.open(path, "a", table="0"))
+            for number in range(count):
+                store.table(str(number)).add_episode(_EPISODE)
+            store.flush()
+            other = stack.enter_context(dr.open(path, table="0"))
+            samplers = [dr.Sampler(store), dr.Sampler(other)]
+            loops[f"{count:,}"] = partial(
+                _change_and_draw, partial(_add_and_flush, store), other, samplers
+            )
+        times = race(loops)
+    one_table = times.pop("1")
+    for name, taken in times.items():
+        yield Result(
+            f"add, flush and draw in two handles, {name} tables", "1 table", taken, one_table
+        )
+
+
+def _add_and_flush(store: dr.Store) -> None:
+    store.add_episode(_EPISODE)
+    store.flush()
+
+
 def _filled(path: Path, episode_count: int) -> Path:
     """Makes a store of short episodes at `path`, unless it is there."""
     if not path.exists():
-        columns = {name: np.stack([value] * _LENGTH) for name, value in _STEP.items()}
-        columns |= {"terminateds": np.arange(_LENGTH) == _LENGTH - 1}
         with dr.open(path, "a") as store:
             for number in range(episode_count):
-                store.add_episode(columns, _meta(number))
+                store.add_episode(_EPISODE, _meta(number))
     return path
 
 
