@@ -8,6 +8,7 @@ segments (see `relocation.py`): it may find a null in place of a value that it s
 """
 
 import copy
+import itertools
 from collections.abc import Sequence
 
 from diskreplay._util.arrays import Array
@@ -74,13 +75,15 @@ class LabelReader:
 
     def apply(self, episode_ids: Array, metas: Array) -> None:
         """Merge each episode's labels into its dict in `metas`, in place."""
-        ids = episode_ids.tolist()
+        if not self.files and not self._later_labels:
+            return
+        ids, meta_list = episode_ids.tolist(), metas.tolist()
         if self._later_labels:
             self._require_no_erased_values(ids, metas)
         for layer in self.layers():
-            for meta, entries in zip(metas, map(layer.labels.get, ids), strict=True):
-                if not entries:
-                    continue
+            entries_by_row = list(map(layer.labels.get, ids))
+            labelled_metas = itertools.compress(meta_list, entries_by_row)
+            for meta, entries in zip(labelled_metas, filter(None, entries_by_row), strict=True):
                 for key, value in entries.items():
                     meta[key] = copy.deepcopy(value) if isinstance(value, dict | list) else value
 

@@ -107,7 +107,8 @@ class SelectorState:
             drawable = reader.drawable(bounds, self.episode_filter)
         elif self._labels is not None and self._labels is not labels:
             relabelled = steps.episodes_relabelled_since(self._labels)
-        if (drawable.revision != steps.revision or len(relabelled)) and steps.schema.columns:
+        is_outdated = drawable.revision != steps.revision or labels is not self._labels
+        if is_outdated and steps.schema.columns:
             # If an exception interrupts the update, the None stays, and the next call rebuilds.
             self.picker.drawable = None
             self.picker.follow(drawable, drawable.update(relabelled))

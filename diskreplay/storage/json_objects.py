@@ -19,7 +19,11 @@ _NEXT_KEY = re.compile(rf"\s*(?:,{_KEY}|\}}\s*)", re.ASCII)
 
 def object_json(members: Iterable[tuple[str, str]]) -> str:
     """Return the JSON of an object, given each key and the JSON of its value."""
-    return "{" + ",".join([f"{compact_json(key)}:{value}" for key, value in members]) + "}"
+    # The values can be long, so they are copied only once.
+    parts: list[str] = []
+    for key, value in members:
+        parts += ",", compact_json(key), ":", value
+    return "".join(["{", *parts[1:], "}"])
 
 
 def parse_object(text: str, position: int, parse_member: ValueParser) -> tuple[dict[str, Any], int]:

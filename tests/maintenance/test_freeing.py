@@ -12,7 +12,8 @@ import diskreplay as dr
 from diskreplay.formats import import_dataset
 from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.storage.locations import backend_for
-from tests.helpers import episode, everything, files, rows, segment_files, wait_until
+from diskreplay.store.store import handle_of
+from tests.helpers import episode, everything, files, newest_index, rows, segment_files, wait_until
 
 RUN = dr.Prioritized(name="run", alpha=1, beta=1, eps=0)
 
@@ -264,3 +265,17 @@ def test_a_reader_that_stays_never_sees_meta_without_a_replaced_value(store, pat
         early.episodes()
     early.refresh()
     assert early.episodes()["meta"][0] == {"who": "bob", "take": 1}
+
+
+def test_upkeep_prunes_large_label_files_only_after_many_deletions(path):
+    def label_bytes_after_a_turn(deleted):
+        with dr.open(path, "a") as store:
+            store.delete_episodes(deleted)
+            handle_of(store).session.writer.upkeep.request_turn(busy=False)
+        return sum(size for _, size in newest_index(path)["tables"]["default"]["labels"])
+
+    with dr.open(path, "a") as store:
+        ids = [store.add_episode({"obs": [0, 1], "actions": [0]}) for _ in range(20)]
+        store.update_meta(ids, [{"note": f"{number:5000}"} for number in ids])
+    assert label_bytes_after_a_turn(ids[:1]) > 20 * 5000
+    assert label_bytes_after_a_turn(ids[1:10]) < 11 * 5000

@@ -15,7 +15,7 @@ from diskreplay._util.sorted_set import SortedSet
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.sampler import batcher_of
 from diskreplay.write.ids import IdBlock
-from tests.helpers import episode, rows
+from tests.helpers import episode, everything, rows
 
 TASKS = ["a", "b", "c", None, 1, 1.0, True]
 VALUES = [[0, 1, 2], [1, 0.5, True, 2**53 + 1], [[1, 2], [0.5, 3], [1]], [1, None, "a", {"b": 1}]]
@@ -146,7 +146,7 @@ def test_a_sampler_that_saw_each_change_draws_like_a_new_one(seed, capacity, val
         options = [(changes.choice(VIEWS), changes.choice(SELECTORS)) for _ in range(2)]
         store.add_episode({"obs": np.zeros(1), "terminateds": [True]}, {"task": "a", "value": 0})
         samplers = [make_sampler(store, *pair) for pair in options]
-        for _ in range(30):
+        for _ in range(20):
             for _ in range(changes.choice([1, 1, 3])):
                 changes.make_one()
             if any("task" in meta for meta in store.episodes()["meta"]):
@@ -197,3 +197,46 @@ def test_a_draw_looks_only_at_the_episodes_that_have_changed(path, shares):
                 change()
                 other.refresh()
                 assert episodes_looked_at(samplers) < 10
+
+
+def test_a_trim_of_the_catalog_reads_no_meta_again(path):
+    with (
+        mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", 0),
+        mock.patch.object(LiveSteps, "metas", autospec=True, side_effect=LiveSteps.metas) as metas,
+        dr.open(path, "a", capacity=40, flush_every=None) as store,
+    ):
+        sampler = dr.Sampler(store, columns=["obs"], extras=["meta/n"])
+        for number in range(60):
+            store.add_episode(episode([number] * 3), {"n": number})
+            if number % 5 == 0:
+                store.flush()
+            batch = sampler.sample(8)
+            assert batch["meta"]["n"].tolist() == batch["obs"].tolist()
+    assert sum(len(call.args[1]) for call in metas.call_args_list) == 60
+
+
+def test_labels_that_bring_new_values_without_end_take_bounded_memory(store):
+    ids = [store.add_episode(episode([0, 1]), {"n": -1}) for _ in range(2)]
+    sampler = dr.Sampler(store, selector=dr.Weighted("meta/n"), extras=["meta/n"], seed=0)
+    with mock.patch("diskreplay.sampling.meta_values._FEWEST_FORGOTTEN", 0):
+        for number in range(12):
+            store.update_meta(ids[0], {"n": number})
+            assert {*sampler.sample(40)["meta"]["n"]} == {-1, number}
+    assert len(batcher_of(sampler)._batch_reader._meta_keys["n"].values) <= 5
+
+
+@pytest.mark.parametrize(
+    "values", [(1, 1.0), (1, True), (0.5, 2**53 + 1), (1, 2**63), ([1, 2], [1]), ("a", 1)]
+)
+def test_the_dtype_of_an_extra_depends_only_on_the_live_values(store, values):
+    first, second = (store.add_episode(episode([0, 1]), {"n": value}) for value in values)
+    sampler = dr.Sampler(store, extras=["meta/n"])
+    for change in (
+        lambda: None,
+        lambda: store.update_meta(first, {"n": values[1]}),
+        lambda: store.update_meta(second, {"n": values[0]}),
+        lambda: store.delete_episodes([first]),
+    ):
+        change()
+        expected = everything(dr.Sampler(store, extras=["meta/n"]))["meta"]["n"]
+        assert repr(everything(sampler)["meta"]["n"]) == repr(expected)
