@@ -59,7 +59,7 @@ cdef inline int64_t bisect_in_registers(
     const int64_t* keys, int64_t stride, int64_t length, int64_t base,
     const int64_t* numbers, int64_t* found,
 ) noexcept nogil:
-    """Take the first steps of `search` for a few numbers. Returns how many keys are left to each."""
+    """Take the first steps of `search` for a few numbers. Returns how many keys each has left."""
     cdef int64_t[IN_REGISTERS] rows
     cdef int64_t i, half, further, enough = (length >> CACHED_STEPS) + 1
     for i in range(IN_REGISTERS):

@@ -73,7 +73,9 @@ cdef inline int64_t stop_of(const Catalog* catalog, int64_t episode, int extent)
 # In a large catalog each entry misses the processor's cache. The kernels branch on the entries, so
 # they would wait for one after another, unless these two functions ask for all of them first.
 
-cdef void prefetch_starts(const Catalog* catalog, const int64_t* rows, int64_t count) noexcept nogil:
+cdef void prefetch_starts(
+    const Catalog* catalog, const int64_t* rows, int64_t count
+) noexcept nogil:
     cdef int64_t i
     for i in range(count):
         prefetch(catalog.first + rows[i])
@@ -117,7 +119,7 @@ cdef inline int64_t fill_from_timeslice(
     Window window, const Catalog* catalog, int64_t row, int64_t first, int64_t stop,
     int64_t timestep, const int64_t* offsets, int64_t start, int64_t length,
 ) noexcept nogil:
-    """Fill a window from the column `start` on, while its steps are in this timeslice and in bounds.
+    """Fill a window from the column `start` on, while its steps are in bounds and in this row.
 
     Returns the first column that is not filled.
     """
