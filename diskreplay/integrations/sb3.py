@@ -404,9 +404,19 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
             )
             self._samplers.clear()
             extra_keys = ["spans"] * sums_itself
-            self._samplers[key] = Sampler(self.store, view, extras=extra_keys, seed=self._seed)
+            self._samplers[key] = Sampler(
+                self.store, view, columns=self._drawn_columns(), extras=extra_keys, seed=self._seed
+            )
             self._seed += 1
         return self._samplers[key]
+
+    def _drawn_columns(self) -> list[str] | None:
+        """Only what SB3 uses, since a recorder's table has more. None is all, of a new table."""
+        stored = self.store.schema.keys()
+        if "obs" not in stored:
+            return None
+        used = "obs", "actions", "rewards", "terminateds", *self._kept_of([])
+        return ["next_obs", *(name for name in used if name in stored)]
 
     @cached_property
     def _layout(self) -> dict[str, Any] | None:

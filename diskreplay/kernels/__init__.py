@@ -42,6 +42,7 @@ Mapping: type[maps.Mapping] = getattr(_module, "Mapping", maps.Mapping)
 MappedChunks: type[maps.MappedChunks] = getattr(_module, "MappedChunks", maps.MappedChunks)
 
 add_at = _module.add_at
+add_reward_sums = _module.add_reward_sums
 add_counts = _module.add_counts
 affected_ranges = _module.affected_ranges
 chase = _module.chase
@@ -60,8 +61,8 @@ gather = _module.gather
 group = _module.group
 locate_transitions = _module.locate_transitions
 locate_windows = _module.locate_windows
+lane_discontinuities = _module.lane_discontinuities
 map_runs = _module.map_runs
-previous_rows = _module.previous_rows
 raw_frames = _module.raw_frames
 read_ranges = _module.read_ranges
 renew_prefix_sums = _module.renew_prefix_sums

@@ -23,17 +23,34 @@ cdef Record* records_of(np.ndarray array) except? NULL:
     return <Record*>np.PyArray_DATA(array)
 
 
-def previous_rows(np.ndarray latest not None, lanes, int64_t first_row):
+def lane_discontinuities(np.ndarray latest not None, lanes, int64_t first_row,
+                         list leaves not None):
     cdef Record* before = records_of(latest)
     cdef Ints lane = ints(lanes), previous = empty(lane.size), last_row = empty(latest.shape[0])
+    cdef np.npy_intp count = lane.size
+    cdef np.ndarray result = np.PyArray_ZEROS(1, &count, np.NPY_BOOL, 0), next_obs, obs
+    cdef char* differs = np.PyArray_BYTES(result)
+    cdef Rows earlier, later
     cdef int64_t i
     require_inside(lane, last_row.size)
-    for i in range(lane.size):
-        last_row.at[lane.at[i]] = max(before[lane.at[i]].slice_address, 0)
-    for i in range(lane.size):
+    for i in range(count):
+        last_row.at[lane.at[i]] = before[lane.at[i]].slice_address
+    for i in range(count):
         previous.at[i] = last_row.at[lane.at[i]]
         last_row.at[lane.at[i]] = first_row + i
-    return previous.array
+    for next_obs, obs in leaves:
+        if next_obs is None or obs is None or np.PyArray_ISOBJECT(obs):
+            return plain.lane_discontinuities(latest, lanes, first_row, leaves)
+        earlier, later = rows_of(next_obs, obs), rows_of(obs, next_obs)
+        for i in range(count):
+            if previous.at[i] >= 0:
+                require(previous.at[i] < earlier.count and not outside(first_row + i, later.count))
+                differs[i] |= 0 != memcmp(
+                    earlier.start + previous.at[i] * later.width,
+                    later.start + (first_row + i) * later.width,
+                    later.width,
+                )
+    return result
 
 
 def cut_lanes(np.ndarray latest not None, lanes, int64_t first_row, ends, is_discontinuity,
@@ -84,7 +101,7 @@ def cut_lanes(np.ndarray latest not None, lanes, int64_t first_row, ends, is_dis
             record.first_step += predecessor.length
             record.address += predecessor.length
             record.length = 0
-            if predecessor.end or (jumps[i] and predecessor.length):
+            if predecessor.end or jumps[i]:
                 record.episode_id = first_episode_id + episode_count
                 record.previous_episode = predecessor.episode_id
                 record.first_step, record.reward_sum = 0, 0
@@ -107,3 +124,15 @@ def cut_lanes(np.ndarray latest not None, lanes, int64_t first_row, ends, is_dis
         rows.at[next_place.at[record_of_row.at[i]]] = first_row + i
         next_place.at[record_of_row.at[i]] += 1
     return record_array, record_lanes.array, rows.array, rows_before.array[:episode_count]
+
+
+def add_reward_sums(np.ndarray records not None, np.ndarray sums not None):
+    cdef Record* record = records_of(exact(records, np.NPY_VOID))
+    cdef bint is_narrow = np.PyArray_TYPE(sums) == np.NPY_FLOAT32
+    cdef np.ndarray floats = converted(sums, np.NPY_FLOAT32 if is_narrow else np.NPY_FLOAT64)
+    cdef void* values = np.PyArray_DATA(floats)
+    cdef int64_t i
+    if floats.ndim != 1 or floats.shape[0] != records.shape[0]:
+        raise ValueError("the arrays differ in size")
+    for i in range(records.shape[0]):
+        record[i].reward_sum += (<float*>values)[i] if is_narrow else (<double*>values)[i]

@@ -1,23 +1,37 @@
 """Kernels that cut a stage's rows into timeslices. `memtable/cutting.py` explains the terms.
 
-Both take `latest`, the last record that was cut from each lane, of the dtype `timeslices.RECORD`;
-`lanes`, the lane of each new row; and `first_row`, the number of the first new row in the stage.
+Records have the dtype `timeslices.RECORD`. `latest` has the last record that was cut from each
+lane, `lanes` has the lane of each new row, and `first_row` is the first new row's number in the
+stage.
 """
 
 import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.kernels.indexing import checked_take
+from diskreplay.kernels.rows import rows_differ
 from diskreplay.kernels.steps import spread
 
 
-def previous_rows(latest: Array, lanes: Array, first_row: int) -> Array:
-    """For each new row, the row before it in its lane; 0 for a lane's very first row."""
-    previous: Array = np.maximum(checked_take(latest, lanes)["slice_address"], 0)
+def lane_discontinuities(
+    latest: Array, lanes: Array, first_row: int, leaves: list[tuple[Array, Array]]
+) -> Array:
+    """For each new row, whether its `obs` is not the `next_obs` of the row before it in its lane.
+
+    `leaves` has the stage's arrays of `next_obs` and of `obs`, for each leaf of the observation. A
+    difference in any bit counts. A lane's very first row is no discontinuity.
+    """
+    previous_rows = checked_take(latest, lanes)["slice_address"]
     order, is_head = _sorted_by_lane(lanes)
     (places,) = (~is_head).nonzero()
-    previous[order[places]] = first_row + order[places - 1]
-    return previous
+    previous_rows[order[places]] = first_row + order[places - 1]
+    (compared,) = (previous_rows >= 0).nonzero()
+    differs = np.zeros(len(lanes), bool)
+    for next_obs, obs in leaves:
+        differs[compared] |= rows_differ(
+            next_obs, previous_rows[compared], obs, first_row + compared
+        )
+    return differs
 
 
 def cut_lanes(
@@ -31,7 +45,7 @@ def cut_lanes(
     """Cut the new rows, of which `ends` has each one's `end` as uint8.
 
     A timeslice begins at each lane's first new row, and at each row that begins an episode: after
-    an end, or at a discontinuity that is not its lane's very first row. Returns:
+    an end, or at a discontinuity. Returns:
 
     - The records, in the order of their first rows. Their `reward_sum` lacks the new rows.
     - The lane of each record.
@@ -47,9 +61,7 @@ def cut_lanes(
     before_heads = checked_take(latest, lanes[order[heads]])
     begins_episode = is_discontinuity[order]
     begins_episode[1:] |= ends[order[:-1]] != 0
-    begins_episode[heads] = (before_heads["end"] != 0) | (
-        is_discontinuity[order[heads]] & (before_heads["length"] != 0)
-    )
+    begins_episode[heads] = (before_heads["end"] != 0) | is_discontinuity[order[heads]]
 
     # Make each record as if it continued its lane's episode. They are sorted by lane for now.
     (first_places,) = (begins_episode | is_head).nonzero()
@@ -82,6 +94,14 @@ def cut_lanes(
         None if np.array_equal(rows, np.arange(len(rows))) else first_row + rows,
         predecessors["slice_address"],
     )
+
+
+def add_reward_sums(records: Array, sums: Array) -> None:
+    """Add one real number to each record's `reward_sum`. Infinities and NaN give no warning."""
+    if records.shape != sums.shape:
+        raise ValueError("the arrays differ in size")
+    with np.errstate(all="ignore"):
+        records["reward_sum"] += sums
 
 
 def _sorted_by_lane(lanes: Array) -> tuple[Array, Array]:

@@ -29,8 +29,6 @@ which has the `next_obs` that ends the timeslice. If row 5 then arrives in lane 
 returns one more record of episode 1, with `first_step` 2 and `address` 6.
 """
 
-import functools
-import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +38,7 @@ from diskreplay._util.arrays import Array, grown, objects
 from diskreplay.memtable.stage import ENDED_ROW, LANE, NEXT_META, STREAM, LaneGrid, Stage
 from diskreplay.memtable.tails import NEW_STREAM, NO_META, TAIL, Tail, exact_rows
 from diskreplay.segment import timeslices
-from diskreplay.segment.schema import Columns, Schema
+from diskreplay.segment.schema import Columns, Schema, row_count
 from diskreplay.segment.timeslices import FINISHED, OPEN, TERMINATED
 
 _NO_RECORDS = timeslices.blank(0)
@@ -81,6 +79,9 @@ class Cutter:
         self.grid = grid
         self.row_count = self.episode_count = 0
         self._endings_applied = 0
+        # For each leaf, its keys in `Stage.rows` as `next_obs` and as `obs`, if the stage has both.
+        next_obs = grid.schema.next_obs if grid.has_next_obs else {}
+        self._obs_paths = [(next_column.path, path) for path, next_column in next_obs.items()]
         # The last record that was cut from each lane. Its length is 0 until the lane has had a row.
         self._latest_by_lane = _NO_RECORDS
         self._started_lane_count = 0
@@ -107,13 +108,8 @@ class Cutter:
         if self._started_lane_count < grid.lane_count:
             self._start_lanes(stage, start, lanes)
         latest = self._latest_by_lane
-        if grid.has_next_obs:
-            previous_rows = kernels.previous_rows(latest, lanes, start)
-            is_discontinuity = obs_discontinuities(
-                grid.schema, columns, previous_rows, np.arange(start, stop)
-            )
-        else:
-            is_discontinuity = np.zeros(stop - start, bool)
+        leaves = [(columns[next_path], columns[path]) for next_path, path in self._obs_paths]
+        is_discontinuity = kernels.lane_discontinuities(latest, lanes, start, leaves)
         # Episode ids go in the order of adding, so they do not depend on how the rows are divided
         # among calls.
         first_episode_id = grid.first_episode_id + self.episode_count
@@ -151,12 +147,13 @@ class Cutter:
         for path in (schema.terminateds, schema.truncateds):
             if path is not None and columns[path].item(row):
                 return None
-        if grid.has_next_obs:
-            for path, next_column in schema.next_obs.items():
-                expected_obs = columns[next_column.path][row - 1 : row]
-                # For text this compares pointers. If they differ, `advance` compares the values.
-                if expected_obs.tobytes() != columns[path][row : row + 1].tobytes():
-                    return None
+        for next_path, path in self._obs_paths:
+            # For text this compares pointers. If they differ, `advance` compares the values.
+            if (
+                columns[next_path][row - 1 : row].tobytes()
+                != columns[path][row : row + 1].tobytes()
+            ):
+                return None
         reward_sum = float(record["reward_sum"])
         if schema.rewards is not None:
             reward_sum += sum(columns[schema.rewards][row : row + 1].ravel().tolist())
@@ -174,7 +171,7 @@ class Cutter:
         tails = np.array([NEW_STREAM], TAIL).repeat(len(records))
         tails["episode_id"], tails["is_open"] = records["episode_id"], is_open
         open_records = records.compress(is_open)
-        next_obs = [columns[path] for path in self._next_obs_paths()]
+        next_obs = [columns[next_path] for next_path, _ in self._obs_paths]
         tails["next_obs"][is_open] = exact_rows(next_obs, open_records["slice_address"])
         tails["length"][is_open] = open_records["first_step"] + open_records["length"]
         for name in ("reward_sum", "previous_episode"):
@@ -186,11 +183,6 @@ class Cutter:
                 self._next_meta_by_row.get(row, NO_META) for row in ended_rows
             ]
         return columns[STREAM].take(last_rows), tails
-
-    def _next_obs_paths(self) -> list[str]:
-        """Return the keys in `Stage.rows` of the leaves of `next_obs`, if the stage has them."""
-        next_obs = self.grid.schema.next_obs if self.grid.has_next_obs else {}
-        return [column.path for column in next_obs.values()]
 
     def _apply_endings(self, stage: Stage, ends: Array) -> Array:
         """Apply the stage's new explicit endings, and note the metas that they give.
@@ -278,19 +270,17 @@ def end_flags(schema: Schema, columns: Columns, rows: slice) -> Array:
     return ends
 
 
-def obs_discontinuities(
-    schema: Schema, columns: Columns, rows_before: Array, rows_after: Array
-) -> Array:
-    """For each pair of rows, whether the later row's `obs` is not the earlier row's `next_obs`.
+def obs_discontinuities(schema: Schema, columns: Columns) -> Array:
+    """For each row but the last, whether its `next_obs` is not the following row's `obs`.
 
     A difference in any bit of any leaf counts. `columns` must have `next_obs`.
     """
-    by_leaf: list[Array] = []
+    rows = np.arange(row_count(columns))
+    differs = np.zeros(len(rows) - 1, bool)
     for path, next_column in schema.next_obs.items():
-        next_obs = np.ascontiguousarray(columns[next_column.path])
-        obs = np.ascontiguousarray(columns[path])
-        by_leaf.append(kernels.rows_differ(next_obs, rows_before, obs, rows_after))
-    return functools.reduce(operator.or_, by_leaf)
+        next_obs, obs = map(np.ascontiguousarray, (columns[next_column.path], columns[path]))
+        differs |= kernels.rows_differ(next_obs, rows[:-1], obs, rows[1:])
+    return differs
 
 
 def add_rewards(schema: Schema, columns: Columns, rows: slice | Array, records: Array) -> None:
@@ -301,11 +291,11 @@ def add_rewards(schema: Schema, columns: Columns, rows: slice | Array, records: 
     """
     if schema.rewards is None:
         return
-    sums, reward_sums = columns[schema.rewards][rows], records["reward_sum"]
-    with np.errstate(all="ignore"):
-        if len(sums) > len(records):
-            lengths = records["length"]
+    sums = columns[schema.rewards][rows]
+    if len(sums) > len(records) or sums.ndim > 1:
+        lengths = records["length"]
+        with np.errstate(all="ignore"):
             sums = np.add.reduceat(sums, np.add.accumulate(lengths) - lengths, dtype=np.float64)
-        if sums.ndim > 1:
-            sums = sums.astype(np.float64).reshape(len(sums), -1).sum(axis=1)
-        reward_sums += sums
+            if sums.ndim > 1:
+                sums = sums.reshape(len(sums), -1).sum(axis=1)
+    kernels.add_reward_sums(records, sums)

@@ -111,6 +111,8 @@ class ActiveMemtable:
         """Set the schema, the generation, and all that is derived from them."""
         self.schema = schema
         self.generation = generation
+        # The last index that was seen to have this generation. All drafts share the list.
+        self._index_of_generation: list[Index | None] = [None]
         # The last stage's lanes and number of rows, from which the next stage's size is guessed.
         self._last_stage: tuple[LaneGrid | None, int] = None, 0
         # The columns whose rows vary in size, such as text. Their bytes are counted at each add.
@@ -144,10 +146,21 @@ class ActiveMemtable:
         """Return where each stream stands, not counting the staged steps."""
         return self._tails.all()
 
+    def is_of_generation_in(self, index: Index) -> bool:
+        """Whether the table has the rows' generation in `index`. Any thread may call this.
+
+        Each read after an add asks, and comparing two schemas takes a pass over the columns.
+        """
+        if index is not self._index_of_generation[0]:
+            if self.generation != generation_of(index, self._table):
+                return False
+            self._index_of_generation[0] = index
+        return True
+
     def needs_rebase(self, index: Index) -> bool:
         """Whether the table has another generation, or other deleted episodes, in `index`."""
         deleted = index.table(self._table).deleted
-        return self.generation != generation_of(index, self._table) or deleted != self._deleted
+        return not self.is_of_generation_in(index) or deleted != self._deleted
 
     def rebase(self, schema: Schema, index: Index, tails: Mapping[int, Tail]) -> None:
         """Take on the table as it is in `index`, and these tails. This ends a rebase.

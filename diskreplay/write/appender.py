@@ -69,9 +69,7 @@ class Appender(ActiveMemtable):
         schema, count = self.schema, row_count(columns)
         last_rows = np.array([count - 1])
         if may_be_discontinuous:
-            breaks_after = cutting.obs_discontinuities(
-                schema, columns, np.arange(count - 1), np.arange(1, count)
-            )
+            breaks_after = cutting.obs_discontinuities(schema, columns)
             last_rows = np.append(breaks_after.nonzero(), last_rows)
         self._reserve_ids(count, 1)
         tail = self._tails.get(part.stream)
@@ -111,9 +109,7 @@ class Appender(ActiveMemtable):
         schema, count = self.schema, row_count(columns)
         last_rows = stops - 1
         if schema.has_next_obs(columns):
-            breaks_after = cutting.obs_discontinuities(
-                schema, columns, np.arange(count - 1), np.arange(1, count)
-            )
+            breaks_after = cutting.obs_discontinuities(schema, columns)
             last_rows = np.union1d(breaks_after.nonzero()[0], last_rows)
         self._reserve_ids(count, len(stops))
         first_id = self.take_episode_ids(len(stops))
@@ -157,9 +153,7 @@ class Appender(ActiveMemtable):
         flagged_ends = cutting.end_flags(schema, columns, slice(0, count))
         ends_timeslice = flagged_ends > 0
         if schema.has_next_obs(columns):
-            ends_timeslice[:-1] |= cutting.obs_discontinuities(
-                schema, columns, np.arange(count - 1), np.arange(1, count)
-            )
+            ends_timeslice[:-1] |= cutting.obs_discontinuities(schema, columns)
         ends_timeslice[-1] = True
         (last_rows,) = ends_timeslice.nonzero()
         record_count = len(last_rows)

@@ -127,7 +127,7 @@ class PendingWrites:
         Returns no rows if the table has another generation in `index`, until they are rebased.
         """
         appender = self.appenders.get(table)
-        if appender is None or appender.generation != generation_of(index, table):
+        if appender is None or not appender.is_of_generation_in(index):
             return Unflushed()
         buffers = self.pending_buffers(table, index)
         if appender.buffer.slices.count:

@@ -138,15 +138,38 @@ def latest_records(random, lane_count):
     return latest
 
 
-@given(seeds, counts, st.integers(1, 9))
-def test_previous_rows(compiled, random, count, lane_count):
+@given(seeds, counts, st.integers(1, 9), st.lists(rows_kinds | st.just(("O", ())), max_size=2))
+def test_lane_discontinuities(compiled, random, count, lane_count, kinds):
     latest, lanes = latest_records(random, lane_count), random.integers(lane_count, size=count)
-    last_rows, expected = np.maximum(latest["slice_address"], 0), []
+    leaves = []
+    for kind in kinds:
+        values = np.array(["a", "b"], object) if kind[0] == "O" else noise(random, 2, kind)
+        leaves.append(tuple(values[random.integers(2, size=(2, 50 + count))]))
+    last_rows, expected = latest["slice_address"].copy(), []
     for row, lane in enumerate(lanes, 50):
-        expected.append(last_rows[lane])
-        last_rows[lane] = row
-    assert agreed(compiled, "previous_rows", latest, lanes, 50).tolist() == expected
-    refuse_forged(compiled, "previous_rows", (latest, lanes, 50), lanes)
+        last, last_rows[lane] = last_rows[lane], row
+        same = (old[[last]].tobytes() == new[[row]].tobytes() for old, new in leaves)
+        expected.append(bool(last >= 0 and not all(same)))
+    for module in (compiled, plain):
+        assert module.lane_discontinuities(latest, lanes, 50, leaves).tolist() == expected
+    refuse_forged(compiled, "lane_discontinuities", (latest, lanes, 50, leaves), lanes)
+    for last_row, first_row in ((50 + count, 50), (0, 51), (0, -1)) if leaves and count else ():
+        latest["slice_address"] = last_row
+        for module in (compiled, plain):
+            with pytest.raises(IndexError):
+                module.lane_discontinuities(latest, lanes, first_row, leaves)
+
+
+@given(seeds, counts, st.sampled_from(["?", "u8", "i2", "f2", "f4", "f8"]))
+def test_add_reward_sums(compiled, random, count, dtype):
+    records, sums = latest_records(random, count), noise(random, count, (dtype, ()))
+    if sums.dtype.kind == "f":
+        sums[np.isnan(sums)] = -np.inf
+        records["reward_sum"][::3] = np.inf
+    agreed(compiled, "add_reward_sums", records, sums)
+    for module in (compiled, plain):
+        with pytest.raises(ValueError, match="differ in size"):
+            module.add_reward_sums(records, np.zeros(count + 1))
 
 
 @given(seeds, counts, st.integers(1, 9))
