@@ -98,4 +98,4 @@ class TestOnANetworkFileSystem:
         assert damage.run(mounts[0], 50).keys() == {"errors", "right data"}
 
     def test_no_view_is_stale(self, mounts):
-        assert hosts.run(*(mount / "hosts" for mount in mounts))["checks"] == 8
+        assert hosts.run(*(mount / "hosts" for mount in mounts))["checks"] == 9

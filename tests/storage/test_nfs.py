@@ -38,7 +38,7 @@ def in_guest(version, seconds, *runs):
 def test_no_view_is_stale_and_killed_writers_lose_nothing(version):
     control = ["listings_without_the_remedy"] if version == "3" else []
     listings, kills, *failed = in_guest(version, 1000, "listings", "few_kills", *control)
-    assert listings["checks"] == 8
+    assert listings["checks"] == 9
     assert kills["stored episodes"] >= kills["flushed episodes"] >= kills["kills"]
     assert all(failed), "The guest does not show the fault that these checks are for."
 

@@ -1,6 +1,8 @@
 """What one host does, another must see at once. `here` and `there` are two mounts of one folder."""
 
 import contextlib
+import ctypes
+import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,7 +11,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
+import psutil
+
 import diskreplay as dr
+from diskreplay import kernels
 from diskreplay.storage import log, names
 from diskreplay.storage.locations import backend_for
 from faults.episodes import WrongDataError, check_batch, check_store, episode
@@ -20,7 +26,7 @@ _ROUNDS = 4
 def run(here: Path, there: Path) -> dict[str, int]:
     """Raises if the second host's view is ever stale."""
     listings = (flushes, deletions, floors, crowded_listings, priorities)
-    checks = (*listings, missed_names, deleted_files, deleted_drafts)
+    checks = (*listings, missed_names, deleted_files, deleted_mapped_files, deleted_drafts)
     for check in checks:
         check(here / check.__name__, there / check.__name__)
     return {"checks": len(checks)}
@@ -118,13 +124,28 @@ def deleted_files(here: Path, there: Path) -> None:
     with dr.open(there, cache=0) as reader:
         sampler = dr.Sampler(reader)
         check_batch(sampler.sample(99))
-        # Or the reads might never reach the server.
-        for file in (there / "segments").iterdir():
-            with file.open("rb") as opened:
-                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        _drop_pages(there)
         dr.compact(here)
         dr.gc(here, grace=0)
         check_batch(sampler.sample(99))
+
+
+def deleted_mapped_files(here: Path, there: Path) -> None:
+    """The same holds for files that the reader has mapped, whose pages then raise SIGBUS."""
+    noise = np.random.default_rng(0).integers(256, size=(2, 5000, 64), dtype=np.uint8)
+    with dr.open(here, "a") as store:
+        for rows in noise:
+            store.add_episode({"noise": rows})
+            store.flush()
+    with dr.open(there, cache=0) as reader:
+        sampler = dr.Sampler(reader)
+        sampler.sample(999)
+        _expect("the number of mapped files", _drop_pages(there), 2 * kernels.CAN_MAP)
+        dr.compact(here)
+        dr.gc(here, grace=0)
+        _expect("the number of segments", len(os.listdir(here / "segments")), 1)
+        is_right = sampler.get(sampler.ids())["noise"].tobytes() == noise.tobytes()
+        _expect("the rightness of the rows", is_right, True)
 
 
 def deleted_drafts(here: Path, there: Path) -> None:
@@ -186,6 +207,22 @@ def _watched(here: Path, there: Path) -> Iterator[None]:
         os, link=watching(os.link), rename=watching(os.rename), mkdir=watching(os.mkdir)
     ):
         yield
+
+
+def _drop_pages(store: Path) -> int:
+    """Make the next reads of the segments reach the server. Returns how many mappings they have."""
+    folder = (store / "segments").resolve()
+    areas = psutil.Process().memory_maps(grouped=False)
+    areas = [area for area in areas if Path(area.path).parent == folder]
+    for area in areas:
+        start, stop = (int(address, 16) for address in area.addr.split("-"))
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED
+        )
+    for file in folder.iterdir():
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return len(areas)
 
 
 def _expect(what: str, found: Any, expected: Any) -> None:
