@@ -76,11 +76,13 @@ cdef inline int64_t stop_of(const Catalog* catalog, int64_t episode, int extent)
 cdef void prefetch_starts(
     const Catalog* catalog, const int64_t* rows, int64_t count
 ) noexcept nogil:
-    cdef int64_t i
+    cdef int64_t i, episode
     for i in range(count):
+        episode = catalog.episode[rows[i]]
         prefetch(catalog.first + rows[i])
         prefetch(catalog.address0 + rows[i])
-        prefetch(catalog.episode_first + catalog.episode[rows[i]])
+        if not outside(episode, catalog.episode_count):
+            prefetch(catalog.episode_first + episode)
 
 
 cdef void prefetch_ends(const Catalog* catalog, const int64_t* rows, int64_t count) noexcept nogil:
@@ -90,9 +92,10 @@ cdef void prefetch_ends(const Catalog* catalog, const int64_t* rows, int64_t cou
         prefetch(catalog.stop + rows[i])
         prefetch(catalog.next + rows[i])
         prefetch(catalog.next_obs_address + rows[i])
-        prefetch(catalog.episode_stop + episode)
-        prefetch(catalog.last_slice + episode)
-        prefetch(catalog.episode_end + episode)
+        if not outside(episode, catalog.episode_count):
+            prefetch(catalog.episode_stop + episode)
+            prefetch(catalog.last_slice + episode)
+            prefetch(catalog.episode_end + episode)
 
 
 def episode_stops(tuple arrays, episode_rows, int extent):
