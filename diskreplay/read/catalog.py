@@ -17,54 +17,25 @@ highest positions, so an array by position, such as the priorities, only grows a
 keeps its position until it is truncated, or the catalog is trimmed or rebuilt.
 """
 
-import bisect
-import collections
-from typing import NamedTuple
-
 import numpy as np
 
 from diskreplay import kernels
-from diskreplay._util.arrays import Array, distinct, least
+from diskreplay._util.arrays import Array, least
 from diskreplay.kernels import spread
 from diskreplay.memtable.buffer import BUFFERED_STEPS, STAGED_STEPS
-from diskreplay.read.catalog_arrays import EpisodeArrays, SliceArrays
+from diskreplay.read.catalog_history import CatalogHistory
 from diskreplay.read.episode_slices import live_slices_of
 from diskreplay.read.id_map import IdMap
 from diskreplay.read.lane_positions import LanePositions
 from diskreplay.segment import timeslices
 from diskreplay.storage.id_ranges import IdRanges
 
-# `changed_since` can look back this many revisions.
-_CHANGES_KEPT = 64
-
 
 class CatalogMismatch(Exception):  # noqa: N818
     """New records contradict what the catalog holds. The catalog is unusable afterwards."""
 
 
-class CatalogTruncation(NamedTuple):
-    """At `revision`, the timeslices from `slice_row` on were dropped.
-
-    Their steps had the positions from `position` on.
-    """
-
-    revision: int
-    slice_row: int
-    position: int
-
-
-class CatalogOrigin(NamedTuple):
-    """How many timeslices and positions all trims have taken off, since a catalog was built.
-
-    `build` is the same object for all catalogs that trims have made of one another.
-    """
-
-    build: object
-    slice_row: int
-    position: int
-
-
-class Catalog:
+class Catalog(CatalogHistory):
     """Which steps of one table are live, and where they are.
 
     Attributes:
@@ -73,30 +44,15 @@ class Catalog:
         position_count: The number of steps, live or dead.
         live_count: The number of live steps.
         live_cost: The total cost of the live items; 0 in a table of ordinary episodes.
-        revision: Counts the changes, so that a sampler can ask what changed since it last looked.
-        episodes_revision: No episode has become live or dead since this revision.
-        origin: Relates the slice rows and positions to those before a trim.
     """
 
     def __init__(self) -> None:
-        self.slices = SliceArrays()
-        self.episodes = EpisodeArrays()
+        super().__init__()
         self.step_ids = IdMap()
         self.episode_ids = IdMap()
         self.position_count = 0
         self.live_count = 0
         self.live_cost = 0
-        self.revision = self.episodes_revision = 0
-        self.origin = CatalogOrigin(object(), 0, 0)
-        # The slice rows that each of the latest revisions changed, oldest first.
-        self._changes: list[Array | int] = []
-        # Revisions and positions both rise along this list, because a truncation removes the
-        # earlier ones that cut no deeper. Slice rows can repeat, since a timeslice may grow.
-        self._truncations: list[CatalogTruncation] = []
-        # For the latest truncations: the revision, and the episode rows that lost timeslices.
-        self._truncated_episodes: collections.deque[tuple[int, Array]] = collections.deque(
-            maxlen=_CHANGES_KEPT
-        )
         # All timeslices before this slice row are dead. Eviction goes on from here.
         self._front = 0
 
@@ -106,32 +62,6 @@ class Catalog:
     def dead_count(self) -> int:
         """The number of dead steps, or of the surplus episode rows that truncations leave."""
         return max(self.position_count, self.episodes.count) - self.live_count
-
-    def changed_since(self, revision: int) -> Array | None:
-        """The sorted slice rows that gained or lost live steps, or ended their episode, since then.
-
-        Returns None if `revision` is too old to tell. Rows that no longer exist are left out.
-        """
-        missed = self.revision - revision
-        if missed > len(self._changes):
-            return None
-        return kernels.united(self._changes[len(self._changes) - missed :], self.slices.count)
-
-    def episodes_changed_since(self, revision: int) -> Array | None:
-        """Like `changed_since`, but episode rows, truncated ones too. Rows may repeat."""
-        slice_rows = self.changed_since(revision)
-        if slice_rows is None:
-            return None
-        rows = self.slices.episode.take(slice_rows)
-        if not self._truncated_episodes or self._truncated_episodes[-1][0] < revision:
-            return rows
-        truncated = [part for when, part in self._truncated_episodes if when >= revision]
-        return distinct(np.concatenate([rows, *truncated]))
-
-    def truncation_since(self, revision: int) -> CatalogTruncation | None:
-        """The truncation since `revision` that cut furthest back, or None if there was none."""
-        first_later = bisect.bisect_left(self._truncations, (revision,))
-        return self._truncations[first_later] if first_later < len(self._truncations) else None
 
     def live_ranges(self, slice_rows: Array) -> tuple[Array, Array]:
         """The first live timestep of each of these timeslices, and its number of live steps."""
@@ -311,10 +241,7 @@ class Catalog:
         # This makes a new map, because samplers need the old one to move their priorities.
         self.step_ids = self.step_ids.below(self.position_count)
         self._front = min(self._front, first_row)
-        while self._truncations and self._truncations[-1].position >= self.position_count:
-            self._truncations.pop()
-        self._truncations.append(CatalogTruncation(self.revision, first_row, self.position_count))
-        self._truncated_episodes.append((self.revision, episode_rows))
+        self._note_truncation(first_row, self.position_count, episode_rows)
         self._note_change(last_kept)
 
     def trimmed(self, slice_row: int, timestep: int) -> "Catalog":
@@ -330,16 +257,8 @@ class Catalog:
         trimmed.episode_ids.add(trimmed.episodes.id, np.ones_like(trimmed.episodes.id), 0)
         trimmed.position_count = self.position_count - count
         trimmed.live_count, trimmed.live_cost = self.live_count, self.live_cost
-        trimmed.revision = trimmed.episodes_revision = self.revision + 1
-        build, earlier_rows, earlier_count = self.origin
-        trimmed.origin = CatalogOrigin(build, earlier_rows + slice_row, earlier_count + count)
-        for revision, row, position in self._truncations:
-            if position <= count:
-                trimmed._truncations = [CatalogTruncation(revision, 0, 0)]
-            else:
-                trimmed._truncations.append(
-                    CatalogTruncation(revision, row - slice_row, position - count)
-                )
+        trimmed._front = max(self._front - slice_row, 0)
+        trimmed._continue_history(self, slice_row, count)
         return trimmed
 
     def delete(self, deleted: IdRanges) -> None:
@@ -391,17 +310,6 @@ class Catalog:
             self.live_count -= int(lost_counts.sum())
             self._front += last_hit
             self._note_change(oldest[hit])
-
-    def _note_change(self, slice_rows: Array | int, *, stays_live: bool = False) -> None:
-        """Begin a new revision, for which `changed_since` reports these timeslices.
-
-        `stays_live` promises that their episode was live before, and still is.
-        """
-        self._changes.append(slice_rows)
-        del self._changes[:-_CHANGES_KEPT]
-        self.revision += 1
-        if not stays_live:
-            self.episodes_revision = self.revision
 
     def _try_to_evict_within_oldest(self, count: int) -> bool:
         """The fast path of `evict_to`: take `count` steps from the oldest timeslice alone.

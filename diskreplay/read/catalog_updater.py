@@ -32,12 +32,15 @@ from diskreplay.segment.schema import META
 from diskreplay.storage import names
 from diskreplay.storage.index import REPAIRED, Index, TableState
 
-__all__ = ["CatalogMismatch", "CatalogUpdater", "count_live"]
+__all__ = ["EVICTED_KEPT_DIVISOR", "CatalogMismatch", "CatalogUpdater", "count_live"]
 
 # A catalog is trimmed or rebuilt once it holds more dead steps than this, and also more than 1/4 of
 # its live steps. A rebuild waits for a read to which it adds little delay, but only up to 1/2.
 DEAD_STEPS_KEPT = 16_384
 _EARLY_DIVISOR, _LATEST_DIVISOR = 4, 2
+# A trim keeps the steps that were evicted last, as many as 1/8 of the live ones, and so do
+# priorities. Steps that only made way for unflushed ones are live again after a crash.
+EVICTED_KEPT_DIVISOR = 8
 
 
 class CatalogUpdater:
@@ -138,13 +141,13 @@ class CatalogUpdater:
         return self.catalog.dead_count > max(self.catalog.live_count // divisor, DEAD_STEPS_KEPT)
 
     def _try_to_trim(self) -> bool:
-        """Trim the catalog if most of its dead steps are evicted, and say whether it did.
+        """Trim the catalog if that clears out enough of its dead steps, and say whether it did.
 
         A committed step must stay, since the unflushed ones may have to be appended again.
         """
         catalog = self.catalog
-        count = catalog.evicted_count()
-        if 2 * count <= catalog.dead_count or count == catalog.position_count:
+        count = catalog.evicted_count() - catalog.live_count // EVICTED_KEPT_DIVISOR
+        if count <= catalog.dead_count // 4 or count == catalog.position_count:
             return False
         slice_row, timestep = map(np.ndarray.item, catalog.at_positions(np.array([count])))
         if slice_row >= self._committed_slices:

@@ -26,7 +26,8 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._util.arrays import NO_INDEXES, Array, distinct, grown
 from diskreplay.kernels.blockwise import spread_in_blocks
-from diskreplay.read.catalog import Catalog, CatalogOrigin
+from diskreplay.read.catalog import Catalog
+from diskreplay.read.catalog_history import CatalogOrigin
 from diskreplay.read.live_steps import LiveSteps
 
 _POSITIONS_AT_ONCE = 1 << 17

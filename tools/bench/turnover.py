@@ -1,4 +1,4 @@
-"""The slowest draw of an online learner, while a large table is replaced step by step."""
+"""The slowest draw of an online learner, on a large table that is full."""
 
 import time
 from collections.abc import Iterator
@@ -20,10 +20,10 @@ _TIMED_STEPS = 400_000
 
 
 def slowest_prioritized(folder: Path, capacity: int = 100_000_000) -> Iterator[Result | str]:
-    """Eight environments step before each draw, with named priorities, for a whole turnover.
+    """Eight environments step before each draw, and the priorities are named.
 
-    A handle clears out its evicted steps whenever they are a quarter of the table. Large adds,
-    whose draws are not timed, skip ahead to shortly before each of those moments.
+    A handle clears out evicted steps once a quarter of the table was replaced, and then after each
+    eighth. Large adds, whose draws are not timed, skip ahead to shortly before those moments.
     """
     times: list[float] = []
     with dr.open(folder / "turnover", "a", capacity=capacity) as store:
@@ -31,9 +31,8 @@ def slowest_prioritized(folder: Path, capacity: int = 100_000_000) -> Iterator[R
         sampler = dr.Sampler(store, selector=dr.Prioritized(name="run"))
         for _ in range(20):
             sampler.sample(100_000)
-        for quarter in range(4):
-            # The second half of the last timed stretch belongs to this quarter.
-            _skip_ahead(store, capacity // 4 - (_TIMED_STEPS if quarter else _TIMED_STEPS // 2))
+        for skipped in (capacity // 4 - _TIMED_STEPS // 2, *[capacity // 8 - _TIMED_STEPS] * 3):
+            _skip_ahead(store, skipped)
             sampler.sample(100_000)
             times += _timed_draws(store, sampler)
         sampler.close()

@@ -22,7 +22,12 @@ from diskreplay.read.table_reader import TableReader
 from diskreplay.sampling.picker import PickedSteps, Picker
 from diskreplay.sampling.priorities import snapshot
 from diskreplay.sampling.priorities.journal import JournalEntry, updated_steps
-from diskreplay.sampling.priorities.ring import Ring, free_slots_for, ring_size_for
+from diskreplay.sampling.priorities.ring import (
+    Ring,
+    evicted_kept_for,
+    free_slots_for,
+    ring_size_for,
+)
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.sampling.priorities.step_priorities import UNCHANGED, UNRECORDED, StepPriorities
 from diskreplay.sampling.priorities.tree import SumTree
@@ -177,7 +182,7 @@ class PrioritizedPicker(StepPriorities, Picker):
         evicted_count = steps.evicted_count()
         span = steps.position_count - evicted_count
         self._clear_tree(0)  # First, so that two large trees are never in memory together.
-        first = max(evicted_count - free_slots_for(span), 0)
+        first = max(evicted_count - evicted_kept_for(span), 0)
         self._start_over(steps, Ring(ring_size_for(span, self._table.state), first))
         self._clear_tree(self._ring.size)
 
@@ -207,11 +212,9 @@ class PrioritizedPicker(StepPriorities, Picker):
         first, size = ring.first, ring.size
         if stop > ring.stop:
             evicted_count = steps.evicted_count()
-            # Evicted steps are forgotten as late as may be. Those that made way for unflushed steps
-            # are live again after a crash.
             first = stop + free_slots_for(stop - evicted_count) - size
-            if first > evicted_count:
-                first = max(evicted_count - free_slots_for(stop - evicted_count), ring.first)
+            if first > evicted_count:  # Forgetting cannot make enough room.
+                first = max(evicted_count - evicted_kept_for(stop - evicted_count), ring.first)
                 size = ring_size_for(stop - evicted_count, self._table.state, outgrown=size)
         if first >= kept_stop:
             return False

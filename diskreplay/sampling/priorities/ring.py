@@ -14,14 +14,15 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._util import memory
 from diskreplay._util.arrays import Array
+from diskreplay.read.catalog_updater import EVICTED_KEPT_DIVISOR
 from diskreplay.storage.index import TableState
 
 # Freeing slots has a fixed cost, and one for each slot, which the read that does it has to bear.
 FEWEST_FREED, _MOST_FREED = 1 << 13, 1 << 16
 # A ring for up to this many steps is copied too quickly to delay a read much.
 _LARGEST_COPIED = 1 << 17
-# A priority, a leaf, its share of the tree's nodes, and a flag.
-_BYTES_PER_SLOT = 20
+# A priority, a leaf, its share of the tree's nodes and a flag; and the same for the spare slots.
+_BYTES_PER_STEP = 22
 # `kernels.map_runs` needs a first row that starts below every number. This one holds no number.
 _NO_RUN = [np.iinfo(np.int64).min] * 2 + [0]
 
@@ -68,17 +69,21 @@ def free_slots_for(span: int) -> int:
     return min(max(span // 8, FEWEST_FREED), _MOST_FREED)
 
 
+def evicted_kept_for(span: int) -> int:
+    """Return how many evicted steps a ring should keep. See `EVICTED_KEPT_DIVISOR`."""
+    return max(span // EVICTED_KEPT_DIVISOR, FEWEST_FREED)
+
+
 def ring_size_for(span: int, state: TableState, outgrown: int = 0) -> int:
     """Choose the size of a ring for `span` positions, in place of one of the size `outgrown`.
 
-    It has twice `free_slots_for` to spare, so that the steps that were evicted last keep their
-    slots. Growing copies a ring, and a slot takes no memory until it is used. So a large table gets
-    room for its whole capacity at once, and one without a capacity doubles its ring.
+    Growing copies a ring, and a slot takes no memory until it is used. So a large table gets room
+    for its whole capacity at once, and one without a capacity doubles its ring.
     """
     capacity = None if state.holds_items else state.capacity
     if capacity is not None and _LARGEST_COPIED < span <= capacity:
         room = min(memory.memory_limit(), memory.address_space_left() or math.inf)
-        if capacity * _BYTES_PER_SLOT < room:
-            return capacity + 2 * free_slots_for(capacity)
-    size = span + max(span // 4, 2 * FEWEST_FREED)
+        if capacity * _BYTES_PER_STEP < room:
+            return capacity + evicted_kept_for(capacity) + free_slots_for(capacity)
+    size = span + 2 * evicted_kept_for(span)
     return max(size, 2 * outgrown if state.capacity is None else outgrown)

@@ -1,6 +1,7 @@
 """Samplers that live through many turnovers of a table, against a dict and against new samplers."""
 
 import contextlib
+import itertools
 import random
 from unittest import mock
 
@@ -12,6 +13,8 @@ from diskreplay.read.catalog import Catalog
 from diskreplay.read.catalog_updater import CatalogUpdater
 from diskreplay.sampling.priorities.step_priorities import StepPriorities
 from diskreplay.sampling.priorities.tree import SumTree
+from tests.format1 import stock_reader
+from tests.sweeping import Sweep, interrupt
 
 EXACT = {"alpha": 1, "beta": 1, "eps": 0}
 VIEWS = [
@@ -85,7 +88,7 @@ class Run:
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.heavy] * (seed > 4)) for seed in range(80)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.heavy] * (seed > 2)) for seed in range(80)]
 )
 def test_samplers_stay_right_through_turnovers(path, seed):
     chance = random.Random(seed)
@@ -153,7 +156,7 @@ def test_a_read_of_a_full_table_costs_what_has_changed(path, name):
                     store.flush()
                 sampler.sample(1)
         assert not built.called
-        assert trimmed.call_count == 4
+        assert trimmed.call_count == 7
         for call in looked_up.call_args_list + set_leaves.call_args_list:
             assert len(call.args[1]) <= 150
 
@@ -173,3 +176,47 @@ def test_a_tag_keeps_the_priorities_that_are_forgotten_a_few_at_a_time(path):
             len(run.sampler)
         store.restore("old")
         run.check(chance)
+
+
+def test_steps_that_only_made_way_for_unflushed_ones_keep_their_saved_priorities(path):
+    chance = random.Random(0)
+    with frequent_upkeep(freed=2), dr.open(path, "a", capacity=160, flush_every=None) as store:
+        store.add(rows(chance, 160), 9)
+        sampler = dr.Sampler(store, dr.Windows(1), dr.Prioritized(name="run"))
+        for _ in range(8):
+            store.flush()
+            committed = sampler.ids()
+            sampler.update_priorities(committed, committed + 1)
+            for _ in range(5):
+                store.add_vector_step(rows(chance, 3))
+                sampler.update_priorities([], [])
+            sampler.flush()
+            saved = stock_reader.priorities_of(path, "run", "default")
+            assert [saved[step] - 1 for step in committed.tolist()] == committed.tolist()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("capacity", [60, None])
+def test_an_interrupt_anywhere_in_a_read_loses_no_priority(path, capacity):
+    chance = random.Random(0)
+    with frequent_upkeep(), dr.open(path, "a", capacity=capacity, flush_every=None) as store:
+        store.add(rows(chance, 60), 9)
+        for point, turn in itertools.product(range(0, 700, 3), range(2)):
+            if not turn:
+                if capacity is None:  # Only a new sampler's ring has to grow.
+                    store.delete_episodes(store.episodes()["id"][:-3])
+                run = Run(store, dr.Windows(1), f"run{point}")
+                run.check(chance)
+            for _ in range(3):
+                store.add_vector_step(rows(chance, 3))
+            if chance.random() < 0.5:
+                store.flush()
+            with contextlib.suppress(KeyboardInterrupt):
+                Sweep(point + turn, interrupt, lines=True).run(run.sampler.__len__)
+            run.check(chance)
+            run.sampler.flush()
+            saved = stock_reader.priorities_of(path, f"run{point}", "default")
+            for step in saved.keys() & run.sampler.ids().tolist():
+                assert saved[step] == run.priorities[step]
+            if turn:
+                run.sampler.close()
