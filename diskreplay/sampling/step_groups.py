@@ -83,7 +83,7 @@ class StepGroups:
             self._slice_count = slice_count
 
         listed_groups = self._group.take(slice_rows)
-        if np.count_nonzero(groups != listed_groups):
+        if np.count_nonzero((groups != listed_groups) | (groups == NO_GROUP)):
             # A dead timeslice stays in its list, so that a deletion moves no other timeslice.
             is_moving = (groups != listed_groups) & (groups != NO_GROUP)
             if np.count_nonzero(is_moving):

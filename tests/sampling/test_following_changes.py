@@ -240,3 +240,11 @@ def test_the_dtype_of_an_extra_depends_only_on_the_live_values(store, values):
         change()
         expected = everything(dr.Sampler(store, extras=["meta/n"]))["meta"]["n"]
         assert repr(everything(sampler)["meta"]["n"]) == repr(expected)
+
+
+def test_an_episode_that_came_and_went_between_two_draws(store):
+    store.add_episode(episode([0, 1]), {"task": "a"})
+    sampler = dr.Sampler(store, selector=dr.Weighted("meta/task"))
+    sampler.sample(1)
+    store.delete_episodes([store.add_episode(episode([2, 3]), {"task": "b"})])
+    assert not sampler.sample(20)["obs"].any()
