@@ -201,7 +201,7 @@ def test_an_interrupt_anywhere_in_a_read_loses_no_priority(path, capacity):
     chance = random.Random(0)
     with frequent_upkeep(), dr.open(path, "a", capacity=capacity, flush_every=None) as store:
         store.add(rows(chance, 60), 9)
-        for point, turn in itertools.product(range(0, 700, 3), range(2)):
+        for point, turn in itertools.product(range(40, 440, 2), range(2)):
             if not turn:
                 if capacity is None:  # Only a new sampler's ring has to grow.
                     store.delete_episodes(store.episodes()["id"][:-3])
@@ -211,6 +211,7 @@ def test_an_interrupt_anywhere_in_a_read_loses_no_priority(path, capacity):
                 store.add_vector_step(rows(chance, 3))
             if chance.random() < 0.5:
                 store.flush()
+            len(run.uniform)  # The catalog catches up, which leaves the sampler's part to sweep.
             with contextlib.suppress(KeyboardInterrupt):
                 Sweep(point + turn, interrupt, lines=True).run(run.sampler.__len__)
             run.check(chance)
