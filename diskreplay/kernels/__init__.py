@@ -55,6 +55,7 @@ draw_goals = _module.draw_goals
 encipher = _module.encipher
 episode_stops = _module.episode_stops
 find_counts = _module.find_counts
+extend_slices = _module.extend_slices
 find_ranges = _module.find_ranges
 following = _module.following
 gather = _module.gather

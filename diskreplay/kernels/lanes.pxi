@@ -136,3 +136,31 @@ def add_reward_sums(np.ndarray records not None, np.ndarray sums not None):
         raise ValueError("the arrays differ in size")
     for i in range(records.shape[0]):
         record[i].reward_sum += (<float*>values)[i] if is_narrow else (<double*>values)[i]
+
+
+def extend_slices(np.ndarray records not None, rows, slices, episodes):
+    cdef Record* record = records_of(records)
+    cdef Ints row = ints(rows), episode = ints(slices[0]), stop = changeable(slices[1])
+    cdef Ints own_address = changeable(slices[2]), next_obs_address = changeable(slices[3])
+    cdef Ints episode_stop = changeable(episodes[0])
+    cdef np.ndarray ends = exact(episodes[1], np.NPY_UINT8)
+    cdef np.ndarray reward_sums = exact(episodes[2], np.NPY_FLOAT64)
+    cdef int64_t episode_count = min(episode_stop.size, size(ends), size(reward_sums))
+    cdef int64_t i, slice_row, episode_row, step_count = 0
+    if row.size != records.shape[0]:
+        raise ValueError("the arrays differ in size")
+    for i in range(row.size):
+        slice_row = row.at[i]
+        require(not outside(
+            slice_row, min(episode.size, stop.size, own_address.size, next_obs_address.size)
+        ))
+        episode_row = episode.at[slice_row]
+        require(not outside(episode_row, episode_count))
+        stop.at[slice_row] += record[i].length
+        own_address.at[slice_row] = record[i].slice_address
+        next_obs_address.at[slice_row] = record[i].slice_address if record[i].has_next_obs else 0
+        episode_stop.at[episode_row] = stop.at[slice_row]
+        (<uint8_t*>np.PyArray_DATA(ends))[episode_row] = record[i].end
+        (<double*>np.PyArray_DATA(reward_sums))[episode_row] = record[i].reward_sum
+        step_count += record[i].length
+    return step_count

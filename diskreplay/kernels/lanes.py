@@ -1,4 +1,4 @@
-"""Kernels that cut a stage's rows into timeslices. `memtable/cutting.py` explains the terms.
+"""Kernels that make timeslices of a stage's rows. `memtable/cutting.py` explains the terms.
 
 Records have the dtype `timeslices.RECORD`. `latest` has the last record that was cut from each
 lane, `lanes` has the lane of each new row, and `first_row` is the first new row's number in the
@@ -8,7 +8,7 @@ stage.
 import numpy as np
 
 from diskreplay._util.arrays import Array
-from diskreplay.kernels.indexing import checked_take
+from diskreplay.kernels.indexing import checked_take, refuse_negative
 from diskreplay.kernels.rows import rows_differ
 from diskreplay.kernels.steps import spread
 
@@ -102,6 +102,28 @@ def add_reward_sums(records: Array, sums: Array) -> None:
         raise ValueError("the arrays differ in size")
     with np.errstate(all="ignore"):
         records["reward_sum"] += sums
+
+
+def extend_slices(
+    records: Array, rows: Array, slices: tuple[Array, ...], episodes: tuple[Array, ...]
+) -> int:
+    """Add each record's steps to the catalog's timeslice at its row, and return their number.
+
+    Each of those timeslices is the last of another episode. Of `read/catalog_arrays.py`, `slices`
+    has `episode`, `stop`, `slice_address` and `next_obs_address`, and `episodes` has `stop`, `end`
+    and `reward_sum`.
+    """
+    if records.shape != rows.shape:
+        raise ValueError("the arrays differ in size")
+    slice_episodes, slice_stops, slice_addresses, next_obs_addresses = slices
+    episode_stops, ends, reward_sums = episodes
+    episode_rows = checked_take(slice_episodes, rows)
+    refuse_negative(episode_rows)
+    episode_stops[episode_rows] = slice_stops[rows] = slice_stops[rows] + records["length"]
+    slice_addresses[rows] = records["slice_address"]
+    next_obs_addresses[rows] = records["slice_address"] * records["has_next_obs"]
+    ends[episode_rows], reward_sums[episode_rows] = records["end"], records["reward_sum"]
+    return int(records["length"].sum())
 
 
 def _sorted_by_lane(lanes: Array) -> tuple[Array, Array]:

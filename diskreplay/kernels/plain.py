@@ -15,6 +15,7 @@ from diskreplay.kernels.intervals import set_intervals as set_intervals
 from diskreplay.kernels.intervals import united as united
 from diskreplay.kernels.lanes import add_reward_sums as add_reward_sums
 from diskreplay.kernels.lanes import cut_lanes as cut_lanes
+from diskreplay.kernels.lanes import extend_slices as extend_slices
 from diskreplay.kernels.lanes import lane_discontinuities as lane_discontinuities
 from diskreplay.kernels.rewards import discounted_sums as discounted_sums
 from diskreplay.kernels.rewards import sum_to_episode_ends as sum_to_episode_ends

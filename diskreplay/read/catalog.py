@@ -359,14 +359,16 @@ class Catalog(CatalogHistory):
 
         The timeslices are staged, and all rows of a stage agree in `has_next_obs`, so that stays.
         """
-        slices = self.slices
-        slices.stop[slice_rows] += records["length"]
-        slices.slice_address[slice_rows] = records["slice_address"]
-        slices.next_obs_address[slice_rows] = records["slice_address"] * records["has_next_obs"]
-        self._set_episode_ends(slice_rows, records)
+        slices, episodes = self.slices, self.episodes
+        step_count = kernels.extend_slices(
+            records,
+            slice_rows,
+            (slices.episode, slices.stop, slices.slice_address, slices.next_obs_address),
+            (episodes.stop, episodes.end, episodes.reward_sum),
+        )
         # A timeslice that was wholly evicted has live steps again.
         self._front = min(self._front, least(slice_rows))
-        self._count_new_steps(slice_rows, records)
+        self._count_new_steps(slice_rows, step_count)
 
     def _append_slices(self, records: Array, positions: Array) -> Array:
         """Make a timeslice of each record, at the given first positions. Returns the slice rows.
@@ -409,7 +411,7 @@ class Catalog(CatalogHistory):
         self._set_episode_ends(new_rows[last_records], records.take(last_records))
         continued_rows = previous[is_first_new & has_previous]
         self._set_next_obs_addresses(np.concatenate([new_rows, continued_rows]))
-        self._count_new_steps(new_rows, records)
+        self._count_new_steps(new_rows, int(records["length"].sum()))
         return new_rows
 
     def _set_episode_ends(self, slice_rows: Array, records: Array) -> None:
@@ -421,9 +423,8 @@ class Catalog(CatalogHistory):
         episodes.reward_sum[episode_rows] = records["reward_sum"]
         episodes.previous_id[episode_rows] = records["previous_episode"]
 
-    def _count_new_steps(self, slice_rows: Array, records: Array) -> None:
-        """Add the steps of `records`, which went to these timeslices, to the totals."""
-        step_count = int(records["length"].sum())
+    def _count_new_steps(self, slice_rows: Array, step_count: int) -> None:
+        """Add the steps that went to these timeslices to the totals."""
         self.position_count += step_count
         self.live_count += step_count
         self._note_change(slice_rows)

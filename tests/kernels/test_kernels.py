@@ -172,6 +172,23 @@ def test_add_reward_sums(compiled, random, count, dtype):
             module.add_reward_sums(records, np.zeros(count + 1))
 
 
+@given(seeds, counts)
+def test_extend_slices(compiled, random, count):
+    records, rows = latest_records(random, count), random.permutation(count + 3)[:count]
+    records["has_next_obs"] = random.random(count) < 0.5
+    slices = random.permutation(count + 3), *random.integers(99, size=(3, count + 3))
+    episodes = np.zeros(count + 3, np.int64), np.zeros(count + 3, np.uint8), np.zeros(count + 3)
+    arguments = records, rows, slices, episodes
+    compiled_arguments = copy.deepcopy(arguments)
+    step_count = compiled.extend_slices(*compiled_arguments)
+    assert step_count == plain.extend_slices(*arguments) == records["length"].sum()
+    assert comparable(compiled_arguments) == comparable(arguments)
+    refuse_forged(compiled, "extend_slices", arguments, rows)
+    if count:
+        rows[-1] = count + 2
+        refuse_forged(compiled, "extend_slices", arguments, slices[0])
+
+
 @given(seeds, counts, st.integers(1, 9))
 def test_cut_lanes(compiled, random, count, lane_count):
     latest, lanes = latest_records(random, lane_count), random.integers(lane_count, size=count)
