@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,17 +108,18 @@ class Listing:
     def blocks(
         self, names: list[str], as_packets: Sequence[str]
     ) -> Iterator[tuple[Spans, dict[str, Any], Array]]:
-        """All steps, as `read_spans` gives them. A block takes in as many episodes as fit.
+        """All steps, as `read_spans` gives them, for a handle that was opened to be read through.
 
-        Only an episode that is longer than a block is cut. The lossy columns in `as_packets` come
-        as `TableWriter.take_packets` wants them.
+        A block takes in as many episodes as fit, and only a longer episode is cut. The lossy
+        columns in `as_packets` come as `TableWriter.take_packets` wants them.
         """
         handle, facts = handle_of(self._store), self.facts
         size = _rows_per_block(schema_of(self._store), handle.segments, as_packets)
+        read = partial(read_spans, as_packets=as_packets, is_pass=True)
         for spans in _in_blocks(facts["length"], size):
             ids, evicted = facts["id"][spans.numbers], facts["evicted"][spans.numbers]
             bounds = evicted + spans.starts, evicted + spans.stops
-            yield spans, *handle.read(read_spans, ids, *bounds, names, as_packets)
+            yield spans, *handle.read(read, ids, *bounds, names)
 
 
 def read_spans(
@@ -126,13 +128,18 @@ def read_spans(
     first: Array,
     stop: Array,
     names: list[str],
+    *,
     as_packets: Sequence[str] = (),
+    is_pass: bool = False,
 ) -> tuple[dict[str, Any], Array]:
     """The timesteps from `first` up to `stop` of distinct episodes, one episode after another.
 
     Also returns whether each step's `next_obs` is known. If it is not, the step's `obs` stands in.
+    `is_pass` lets go of the segments that earlier reads have mapped. It needs committed steps.
     """
     addresses, following = queries.span_addresses(steps, ids, first, stop)
+    if is_pass:
+        steps.unmap_apart_from(addresses)
     has_next_obs = following != BLANK
     following = np.where(has_next_obs, following, addresses)
     return _columns(steps, names, addresses, following, as_packets), has_next_obs

@@ -66,6 +66,7 @@ class LiveSteps:
         schema: The table's columns.
         labels: The changes that `update_meta` has made. `metas` applies them.
         gather, gather_each, gather_to_copy, scan: Read columns at addresses. See `RowReader`.
+        unmap_apart_from: For a pass over the table. See `RowReader`.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class LiveSteps:
         self.gather_each = row_reader.gather_each
         self.gather_to_copy = row_reader.gather_to_copy
         self.scan = row_reader.scan
+        self.unmap_apart_from = row_reader.unmap_apart_from
         self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
         self._timestep_index = TimestepIndex(catalog)
 

@@ -146,6 +146,19 @@ class RowReader:
             [file.name for segment in self.segments.values() for file in segment.entry.files]
         )
 
+    def unmap_apart_from(self, addresses: Array) -> None:
+        """Let go of the mapped segments below and above these committed addresses.
+
+        A pass over the table then keeps no more resident than the segments that it is in.
+        """
+        lowest, highest = self._placement.placed_at(np.array([addresses.min(), addresses.max()]))
+        for slab in (column.slab for column in self._columns.values()):
+            if slab.mapped:
+                slab.mapped.remove(0, lowest.start >> slab.shift)
+                slab.mapped.remove(
+                    highest.stop >> slab.shift, (self._placement.end >> slab.shift) + 1
+                )
+
     def stored_sizes(self, path: str) -> tuple[int, int]:
         """The raw bytes of a column's steps, and its bytes on disk, in the attached segments."""
         shards = [

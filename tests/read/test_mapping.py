@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import diskreplay as dr
 from diskreplay import kernels
 from diskreplay._util import memory
+from diskreplay.formats import export_dataset
 from diskreplay.read.cache import shared_memory
 from tests.helpers import extra, run_python, segment_files, start_python
 
@@ -99,6 +100,16 @@ def test_a_few_draws_and_a_check_map_nothing(written):
         check(dr.Sampler(store, seed=0).sample(8))
         assert dr.verify(written, deep=True)["ok"]
         assert not mapped_files(written)
+
+
+def test_an_export_maps_only_the_segment_that_it_is_in(path, tmp_path):
+    write(path, segments=3)
+    counts, target = [], tmp_path / "out.npz"
+    with mock.patch("diskreplay.offline.scanning._rows_per_block", return_value=STEPS // 4):
+        export_dataset(path, target, progress=lambda _: counts.append(len(mapped_files(path))))
+    assert (len(segment_files(path)), max(counts)) == (3, 1)
+    with np.load(target) as arrays:
+        check(dict(arrays))
 
 
 def test_a_damaged_chunk_is_noticed_at_its_first_use_after_mapping(written):
