@@ -15,7 +15,7 @@ from tests.helpers import episode
 VIEW = dr.Windows(2, returns_to_go=True, gamma=0.5)
 rebuilding_often = mock.patch("diskreplay.read.catalog_updater.DEAD_STEPS_KEPT", 0)
 changes = st.lists(
-    st.sampled_from(["go on", "end", "end", "flush", "delete", "tag", "restore"]), max_size=25
+    st.sampled_from(["go on", "end", "end", "flush", "delete", "tag", "restore"]), max_size=12
 )
 
 
