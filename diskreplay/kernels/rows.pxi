@@ -1,10 +1,10 @@
 # The compiled kernels of `rows.py`, which documents them.
 
 cdef enum:
-    COPIES_AT_ONCE = 512
+    COPIES_AT_ONCE = 1024
     # How far ahead of its use a chunk's entry, and a row, is asked for from memory.
     ENTRIES_AHEAD = 64
-    ROWS_AHEAD = 32
+    ROWS_AHEAD = 96
 
 cdef np.ndarray NO_FLAGS = np.PyArray_FROM_OTF([], np.NPY_BOOL, 0)
 
