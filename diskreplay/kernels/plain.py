@@ -32,7 +32,9 @@ from diskreplay.kernels.steps import map_runs as map_runs
 from diskreplay.kernels.steps import scale_to_ranks as scale_to_ranks
 from diskreplay.kernels.steps import spread as spread
 from diskreplay.kernels.tree import descend as descend
+from diskreplay.kernels.tree import mass_ratios as mass_ratios
 from diskreplay.kernels.tree import set_leaves as set_leaves
+from diskreplay.kernels.tree import toggle_leaves as toggle_leaves
 from diskreplay.kernels.video import yuv_to_rgb as yuv_to_rgb
 from diskreplay.kernels.views import episode_stops as episode_stops
 from diskreplay.kernels.views import locate_transitions as locate_transitions

@@ -70,6 +70,39 @@ def set_leaves(sums, minima, leaves, masses):
                 last = node
 
 
+def toggle_leaves(sums, minima, is_on, leaves, masses):
+    cdef np.ndarray flags = exact(is_on, np.NPY_BOOL), given = converted(masses, np.NPY_FLOAT64)
+    cdef Ints leaf = ints(leaves)
+    cdef np.npy_intp count = leaf.size
+    cdef np.ndarray new_masses = np.PyArray_EMPTY(1, &count, np.NPY_FLOAT64, 0)
+    cdef char* flag = np.PyArray_BYTES(flags)
+    cdef double* mass = <double*>np.PyArray_DATA(given)
+    cdef double* new_mass = <double*>np.PyArray_DATA(new_masses)
+    cdef int64_t i
+    require(size(given) == count)
+    require_inside(leaf, size(flags))
+    for i in range(count):
+        new_mass[i] = 0 if flag[leaf.at[i]] else mass[i]
+    set_leaves(sums, minima, leaf.array, new_masses)
+    for i in range(count):
+        flag[leaf.at[i]] = not flag[leaf.at[i]]
+
+
+def mass_ratios(masses, leaves, double least):
+    cdef np.ndarray given = converted(masses, np.NPY_FLOAT64)
+    cdef Ints leaf = ints(leaves)
+    cdef np.npy_intp count = leaf.size
+    cdef np.ndarray ratios = np.PyArray_EMPTY(1, &count, np.NPY_FLOAT64, 0)
+    cdef double* mass = <double*>np.PyArray_DATA(given)
+    cdef double* ratio = <double*>np.PyArray_DATA(ratios)
+    cdef int64_t i
+    require_inside(leaf, size(given))
+    with nogil:
+        for i in range(count):
+            ratio[i] = least / mass[leaf.at[i]] if mass[leaf.at[i]] > least else 1
+    return ratios
+
+
 def descend(sums, shares, int64_t first_leaf):
     cdef tuple arrays = tuple(sums)
     cdef Levels tree

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from diskreplay._util.arrays import Array
-from diskreplay.kernels.indexing import refuse_negative
+from diskreplay.kernels.indexing import checked_take, refuse_negative
 
 FAN_OUT = 8
 _ONE = np.uint64(1)
@@ -32,6 +32,21 @@ def set_leaves(
             children = minima[level - 2].reshape(-1, FAN_OUT).take(nodes, axis=0)
         # Masses are ordered like their bits. Less one, the bits of 0 wrap around to the highest.
         minima[level - 1].view(np.uint64)[nodes] = (children.view(np.uint64) - _ONE).min(1) + _ONE
+
+
+def toggle_leaves(
+    sums: Sequence[Array], minima: Sequence[Array], is_on: Array, leaves: Array, masses: Array
+) -> None:
+    """Invert `is_on` at distinct leaves. Those that are on then get `masses`, and the others 0."""
+    are_on = ~checked_take(is_on, leaves)
+    set_leaves(sums, minima, leaves, np.where(are_on, masses, 0.0))
+    is_on[leaves] = are_on
+
+
+def mass_ratios(masses: Array, leaves: Array, least: float) -> Array:
+    """For each leaf, `least` divided by its mass, or 1 if its mass is not above `least`."""
+    chosen = checked_take(masses, leaves)
+    return np.divide(least, chosen, out=np.ones(len(chosen)), where=chosen > least)
 
 
 def descend(sums: Sequence[Array], shares: Array, first_leaf: int) -> Array:

@@ -25,22 +25,19 @@ from diskreplay.memtable.stage import Stage
 from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.read.catalog import Catalog, CatalogMismatch
 from diskreplay.read.labels import LabelReader
-from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.live_steps import EVICTED_KEPT_DIVISOR, LiveSteps
 from diskreplay.read.row_reader import RowReader
 from diskreplay.segment import timeslices
 from diskreplay.segment.schema import META
 from diskreplay.storage import names
 from diskreplay.storage.index import REPAIRED, Index, TableState
 
-__all__ = ["EVICTED_KEPT_DIVISOR", "CatalogMismatch", "CatalogUpdater", "count_live"]
+__all__ = ["CatalogMismatch", "CatalogUpdater", "count_live"]
 
 # A catalog is trimmed or rebuilt once it holds more dead steps than this, and also more than 1/4 of
 # its live steps. A rebuild waits for a read to which it adds little delay, but only up to 1/2.
 DEAD_STEPS_KEPT = 16_384
 _EARLY_DIVISOR, _LATEST_DIVISOR = 4, 2
-# A trim keeps the steps that were evicted last, as many as 1/8 of the live ones, and so do
-# priorities. Steps that only made way for unflushed ones are live again after a crash.
-EVICTED_KEPT_DIVISOR = 8
 
 
 class CatalogUpdater:

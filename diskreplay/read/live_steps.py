@@ -42,6 +42,9 @@ from diskreplay.storage.labels import Layers, changed_episodes
 
 # The address that reads as zeros or as empty text: for padding, and for an unknown observation.
 BLANK = 0
+# A trim keeps the steps that were evicted last, as many as 1/8 of the live ones, and so do
+# priorities. Steps that only made way for unflushed ones are live again after a crash.
+EVICTED_KEPT_DIVISOR = 8
 
 _ZERO_OFFSET = np.zeros(1, np.int64)
 

@@ -600,6 +600,28 @@ def test_set_leaves(compiled, random, rounds, levels):
         compiled.set_leaves((np.zeros(128), *sums[-1:]), minima[-1:], np.array([127]), np.ones(1))
 
 
+@given(seeds, st.integers(0, 64))
+def test_toggle_leaves(compiled, random, count):
+    (sums, minima), is_on, by_leaf = tree_with(2), np.zeros(64, bool), masses(random, 64)
+    for _ in range(3):
+        leaves, expected = random.permutation(64)[:count], is_on.copy()
+        expected[leaves] ^= True
+        arguments = sums, minima, is_on, leaves, by_leaf[leaves]
+        agreed(compiled, "toggle_leaves", *arguments)
+        assert np.array_equal(is_on, expected)
+        assert np.array_equal(sums[0], by_leaf * expected)
+    refuse_forged(compiled, "toggle_leaves", arguments, leaves)
+
+
+@given(seeds, counts)
+def test_mass_ratios(compiled, random, count):
+    by_leaf, leaves = np.append(masses(random, 40), 1e-3), random.integers(41, size=count)
+    least = by_leaf[by_leaf > 0].min()
+    ratios = agreed(compiled, "mass_ratios", by_leaf, leaves, least)
+    assert np.array_equal(ratios, least / np.maximum(by_leaf[leaves], least))
+    refuse_forged(compiled, "mass_ratios", (by_leaf, leaves, least), leaves)
+
+
 @given(seeds, counts, st.integers(1, 4))
 def test_descend(compiled, random, count, levels):
     (sums, minima), leaves = tree_with(levels), random.integers(8**levels, size=count + 1)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util.arrays import Array, least
 from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError
@@ -68,9 +69,7 @@ class PrioritizedPicker(StepPriorities, Picker):
             slots = self._ring.slots(positions)
             if self._ring is not old_ring:  # Steps that were just forgotten have left the tree.
                 slots = slots[slots >= 0]
-            is_drawable = ~self._is_drawable.take(slots)
-            self._is_drawable[slots] = is_drawable
-            self._tree.set(slots, self._masses(self._priorities.take(slots)) * is_drawable)
+            self._tree.toggle(self._is_drawable, slots, self._masses(self._priorities.take(slots)))
         self._followed = drawable, drawable.updates
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
@@ -91,8 +90,8 @@ class PrioritizedPicker(StepPriorities, Picker):
 
         A step without mass gets the weight 1. If `beta` is None, the selector's is used.
         """
-        least_mass = np.asarray(self._tree.least or 1.0)
-        weights: Array = least_mass / np.maximum(self.masses_at(positions), least_mass)
+        tree = self._tree
+        weights = kernels.mass_ratios(tree.leaves, self._ring.slots(positions), tree.least)
         weights **= self._selector.beta if beta is None else beta
         return weights
 
@@ -236,8 +235,7 @@ class PrioritizedPicker(StepPriorities, Picker):
         """Make the steps at these positions undrawable."""
         for part in self._ring.slices(start, stop):
             slots = part.start + np.flatnonzero(self._is_drawable[part])
-            self._is_drawable[slots] = False
-            self._tree.set(slots, np.zeros(len(slots)))
+            self._tree.toggle(self._is_drawable, slots, np.zeros(len(slots)))
 
     def _clear_tree(self, size: int) -> None:
         # The spare last entry stays False, so that the slot -1 of an unknown id is not drawable.

@@ -14,7 +14,7 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._util import memory
 from diskreplay._util.arrays import Array
-from diskreplay.read.catalog_updater import EVICTED_KEPT_DIVISOR
+from diskreplay.read.live_steps import EVICTED_KEPT_DIVISOR
 from diskreplay.storage.index import TableState
 
 # Freeing slots has a fixed cost, and one for each slot, which the read that does it has to bear.

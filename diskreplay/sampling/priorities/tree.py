@@ -47,6 +47,10 @@ class SumTree:
         """Give leaves finite masses of 0 or more. A repeated leaf gets its last mass."""
         kernels.set_leaves(self._sums, self._minima, leaves, masses)
 
+    def toggle(self, is_on: Array, leaves: Array, masses: Array) -> None:
+        """Invert `is_on` at distinct leaves. Those that are on then get `masses`, the others 0."""
+        kernels.toggle_leaves(self._sums, self._minima, is_on, leaves, masses)
+
     def draw(self, shares: Array, first_leaf: int) -> Array:
         """Return the leaf at each share of the total mass, which must be above 0.
 
