@@ -17,6 +17,7 @@ from bench.timing import Result, Work, against, medians, race, seconds
 
 _LENGTH = 10
 _TASKS = 50
+_LABELS = 300
 _STEP: dict[str, Any] = {
     "obs": np.zeros(8, np.float32),
     "actions": np.zeros(2, np.float32),
@@ -48,7 +49,9 @@ def many_episodes(folder: Path) -> Iterator[Result]:
                 workloads.warmed(dr.Sampler(store))
                 loops[name] = _online_loop(store, sampler, count)
             times = race(loops)
-        yield Result(f"100,000 episodes, add and draw, {work}", "plain", *times.values())
+        yield Result(
+            f"100,000 episodes, {_LENGTH} adds and draws, {work}", "plain", *times.values()
+        )
 
 
 def edits(folder: Path) -> Iterator[Result]:
@@ -84,11 +87,11 @@ def labels(folder: Path) -> Iterator[Result]:
         yield from against("`episodes()` of 100,000 with meta", times)
 
         def label_each() -> None:
-            for episode_id in itertools.islice(ids, 1000):
+            for episode_id in itertools.islice(ids, _LABELS):
                 store.update_meta(episode_id, {"score": episode_id / 7})
 
         def commit_each() -> None:
-            for number in range(1000):
+            for number in range(_LABELS):
                 store.update_attrs({"score": number / 7})
 
         ids = iter(episodes["id"].tolist())
@@ -96,7 +99,7 @@ def labels(folder: Path) -> Iterator[Result]:
             "ours": partial(seconds, label_each),
             "`update_attrs`": partial(seconds, commit_each),
         }
-        yield from against("1,000 labels, one after another", medians(timers, 3))
+        yield from against(f"{_LABELS} labels, one after another", medians(timers, 7))
 
 
 def many_tables(folder: Path) -> Iterator[Result]:
