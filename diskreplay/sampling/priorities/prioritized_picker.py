@@ -106,8 +106,9 @@ class PrioritizedPicker(StepPriorities, Picker):
         highest = self.checked_highest(priorities, "priorities")
         positions = steps.id_map.find(ids)
         slots = self._ring.slots(positions)
-        are_all_drawable = least(self._is_drawable.take(slots))
-        if not are_all_drawable:
+        # A step with mass is drawable. Unlike `_is_drawable`, its leaf is still cached from a draw.
+        all_have_mass = least(self._tree.leaves.take(slots)) > 0
+        if not all_have_mass:
             is_live = self._are_live(steps, ids, positions)
             ids, slots, priorities = ids[is_live], slots[is_live], priorities[is_live]
             highest = float(priorities.max(initial=0))
@@ -129,7 +130,7 @@ class PrioritizedPicker(StepPriorities, Picker):
         self._priorities[slots], self.highest, journal.entries[key], journal.due_key = (
             priorities, highest, entry, key,
         )  # fmt: skip
-        if not are_all_drawable:
+        if not all_have_mass:
             is_drawable = self._is_drawable[slots]
             slots, priorities = slots[is_drawable], priorities[is_drawable]
         self._tree.set(slots, self._masses(priorities))
@@ -238,8 +239,8 @@ class PrioritizedPicker(StepPriorities, Picker):
             self._tree.toggle(self._is_drawable, slots, np.zeros(len(slots)))
 
     def _clear_tree(self, size: int) -> None:
-        # The spare last entry stays False, so that the slot -1 of an unknown id is not drawable.
-        self._tree, self._is_drawable = SumTree(size), np.zeros(size + 1, bool)
+        # The spare last leaf stays 0, so that the slot -1 of an unknown id has no mass.
+        self._tree, self._is_drawable = SumTree(size + 1), np.zeros(size, bool)
 
     def _resize_with_tree(self, size: int) -> None:
         """Move the priorities and the tree to a ring of this size."""
