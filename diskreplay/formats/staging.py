@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from diskreplay.errors import StorageError, UsageError
+from diskreplay.storage import posix
 
 _LOCK, _PARTIAL = "lock", "partial"
 
@@ -27,7 +28,10 @@ def refuse_existing(target: Path) -> None:
 
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A new path with the target's name, which becomes the target if the block succeeds."""
+    """A new path with the target's name, which becomes the target if the block succeeds.
+
+    It is on the disk before it takes that name, so a power loss leaves all of it or nothing.
+    """
     prefix = f".diskreplay-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-"
     target.parent.mkdir(parents=True, exist_ok=True)
     for folder in target.parent.glob(f"{prefix}*"):
@@ -40,10 +44,19 @@ def staged(target: Path) -> Iterator[Path]:
             fcntl.flock(lock, fcntl.LOCK_EX)
         (partial := Path(name, _PARTIAL)).mkdir()
         yield partial / target.name
+        posix.sync_tree(str(partial))
         if not _is_in_place(lock):  # Some file systems do not show a lock to other machines.
             raise StorageError(f"Another export to {target} removed this one's files. Run one.")
         refuse_existing(target)
         os.rename(partial / target.name, target)
+        try:
+            if os.access(
+                target.parent, os.R_OK
+            ):  # A folder that is only writable cannot be synced.
+                posix.sync_folder(str(target.parent))
+        except OSError:
+            os.rename(target, partial / target.name)
+            raise
 
 
 def _remove_if_abandoned(folder: Path) -> None:

@@ -90,7 +90,7 @@ class PosixBackend:
         # cache a partial size under the final name.
         _write_synced(path + names.PARTIAL, pieces)
         _rename(path + names.PARTIAL, path)
-        _sync_folder(os.path.dirname(path))
+        sync_folder(os.path.dirname(path))
 
     def create(self, name: str, pieces: Iterable[Bytes]) -> bool:
         path = self._path(name)
@@ -104,20 +104,20 @@ class PosixBackend:
             return False
         finally:
             _unlink(temporary)
-        _sync_folder(folder)
+        sync_folder(folder)
         return True
 
     def create_folder(self, folder: str, marker: str) -> None:
         temporary = _temporary_path_in(self.location)
         _write_synced(os.path.join(temporary, marker), [])
-        _sync_folder(temporary)
+        sync_folder(temporary)
         try:
             _rename(temporary, self._path(folder))
         except OSError as error:
             shutil.rmtree(temporary, ignore_errors=True)
             if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
                 raise
-        _sync_folder(self.location)
+        sync_folder(self.location)
 
     def touch(self, name: str, data: bytes = b"") -> None:
         with contextlib.suppress(FileExistsError):
@@ -140,7 +140,7 @@ class PosixBackend:
         self._link_or_rename(_rename, old, new)
 
     def sync(self, folder: str) -> None:
-        _sync_folder(self._path(folder))
+        sync_folder(self._path(folder))
 
     def delete(self, name: str) -> None:
         _unlink(self._path(name))
@@ -165,7 +165,7 @@ class PosixBackend:
         if not os.path.isdir(folder):
             _make_folder(folder)
         call(self._path(old), self._path(new))
-        _sync_folder(folder)
+        sync_folder(folder)
 
     def _storage_time(self) -> float:
         """Return the time by the clock that stamps the files, which may be a server's clock."""
@@ -273,7 +273,7 @@ def _make_folder(path: str) -> None:
     except FileExistsError:
         # Another host made the folder. A listing makes this host forget that it was missing.
         posix_reading.listing(parent)
-    _sync_folder(parent)
+    sync_folder(parent)
 
 
 def _sync(descriptor: int) -> None:
@@ -286,7 +286,20 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def _sync_folder(path: str) -> None:
+def sync_tree(path: str) -> None:
+    """Wait until a folder and everything under it are on the disk."""
+    for folder, _, file_names in os.walk(path):
+        for name in file_names:
+            descriptor = retry_on_shortage(os.open, os.path.join(folder, name), os.O_RDONLY)
+            try:
+                _sync(descriptor)
+            finally:
+                os.close(descriptor)
+        sync_folder(folder)
+
+
+def sync_folder(path: str) -> None:
+    """Wait until a folder's list of names is on the disk."""
     descriptor = retry_on_shortage(os.open, path, os.O_RDONLY)
     try:
         _sync(descriptor)
