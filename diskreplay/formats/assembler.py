@@ -180,9 +180,12 @@ class Assembler:
         meta: Mapping[str, Any],
         *,
         is_last: bool,
+        is_last_next_obs_known: bool,
     ) -> None:
         """The next rows of an episode of another store, exactly as they are."""
-        self._store(self._name(table), key, block, meta, is_last=is_last)
+        parts = [block] if is_last_next_obs_known else blocks.without_last_next_obs(block)
+        for part, is_last_part in _marking_last(parts):
+            self._store(self._name(table), key, part, meta, is_last=is_last and is_last_part)
 
     def copy_many(
         self,
@@ -194,18 +197,27 @@ class Assembler:
     ) -> None:
         """Whole, finished episodes as they are, in few adds. That is far quicker for short ones."""
         name, edges = self._name(table), np.append(0, stops)
-        counts = self._counts_of(name)
-        for first, last in blocks.pieces(np.append(np.diff(has_final_obs), True)):
+        counts, is_alone = self._counts_of(name), np.zeros(len(stops), bool)
+        if not has_final_obs.all():  # Such an episode takes two adds if it has a discontinuity.
+            differs = blocks.discontinuities(block)
+            differs[stops - 1] = False
+            is_alone = ~has_final_obs & np.logical_or.reduceat(differs, edges[:-1])
+        ends_run = np.append(np.diff(has_final_obs), True) | is_alone | np.roll(is_alone, -1)
+        for first, last in blocks.pieces(ends_run):
             run = nested.rows_of(block, slice(edges[first], edges[last]))
+            if is_alone[first]:
+                key, meta = object(), metas[first]
+                self.copy(table, key, run, meta, is_last=True, is_last_next_obs_known=False)
+                continue
             if not has_final_obs[first]:
                 run.pop("next_obs", None)
             run_stops = stops[first:last] - edges[first]
             run = self.done_flags.applied(name, None, run, run_stops)
             self.writer(name).add_episodes(run, run_stops, metas[first:last])
             self._fingerprints.add_many(name, run, run_stops)
-        counts["episodes"] += len(stops)
-        counts["steps"] += stops.item(-1)
-        self._progress(stops.item(-1))
+            counts["episodes"] += len(run_stops)
+            counts["steps"] += run_stops.item(-1)
+            self._progress(run_stops.item(-1))
 
     def flat(
         self, columns: Columns, where: str, stops: Array = NO_INDEXES, metas: Iterable[Any] = ()
@@ -277,10 +289,11 @@ class Assembler:
         is_last: bool,
     ) -> None:
         block = self._prepared(block)
-        if not self._is_export:
-            meta = {"source": self._source, **meta}
-        elif HAS_NEXT_OBS in block and not block.pop(HAS_NEXT_OBS)[-1]:
-            block.pop("next_obs", None)
+        if self._is_export:
+            is_known = HAS_NEXT_OBS not in block or bool(block.pop(HAS_NEXT_OBS)[-1])
+            self.copy(table, key, block, meta, is_last=is_last, is_last_next_obs_known=is_known)
+            return
+        meta = {"source": self._source, **meta}
         for part, is_last_part in _marking_last(self._with_frames(block) if not table else [block]):
             self._store(self._name(table), key, part, meta, is_last=is_last and is_last_part)
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util import nested
 from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import FormatError
 from diskreplay.formats import images, sizes
 from diskreplay.formats.choices import FLAGS
 from diskreplay.formats.columns import Columns
+from diskreplay.formats.flattening import flattened
 
 _BLOCK_BYTES = 16 << 20
 # What Python's objects take for a text, which may be parsed as JSON.
@@ -96,6 +98,31 @@ def pieces(is_last: Array) -> list[tuple[int, int]]:
     """The start and the stop of each run of rows. The last may go on."""
     stops = np.flatnonzero(is_last[:-1]) + 1
     return list(itertools.pairwise([0, *stops.tolist(), len(is_last)]))
+
+
+def discontinuities(block: Columns) -> Array:
+    """For each row, whether its `next_obs` differs in any bit from the `obs` of a following row."""
+    obs, next_obs = (flattened(block.get(name)) for name in ("obs", "next_obs"))
+    differs = np.zeros(length(block), bool)
+    rows = np.arange(len(differs))
+    for path in obs.keys() & next_obs.keys():
+        if obs[path].shape == next_obs[path].shape:
+            dtype = np.result_type(obs[path], next_obs[path])
+            led_to, seen = (np.ascontiguousarray(leaves[path], dtype) for leaves in (next_obs, obs))
+            differs[:-1] |= kernels.rows_differ(led_to, rows[:-1], seen, rows[1:])
+    return differs
+
+
+def without_last_next_obs(block: Columns) -> list[Columns]:
+    """Rows of one episode whose last `next_obs` is unknown, in parts that can be added.
+
+    An add has `next_obs` throughout or not at all. It is needed up to the last discontinuity.
+    """
+    rest = {name: column for name, column in block.items() if name != "next_obs"}
+    if not len(rows := np.flatnonzero(discontinuities(block))):
+        return [rest]
+    stop = rows[-1] + 1
+    return [nested.rows_of(block, slice(stop)), nested.rows_of(rest, slice(stop, None))]
 
 
 def texts(name: str, cells: Any) -> Array:

@@ -105,6 +105,14 @@ class Listing:
         if len(self.facts["id"]):
             yield from _episodes(self._store, self.facts)
 
+    def has_discontinuity(self) -> Array:
+        """For each episode, whether some `next_obs` differs from the next step's `obs`."""
+        ids = self.facts["id"]
+        differs: Array = handle_of(self._store).read(
+            lambda steps: steps.has_discontinuity(steps.require_episodes(ids))
+        )
+        return differs
+
     def blocks(
         self, names: list[str], as_packets: Sequence[str]
     ) -> Iterator[tuple[Spans, dict[str, Any], Array]]:

@@ -179,6 +179,15 @@ class LiveSteps:
         )
         return is_known
 
+    def has_discontinuity(self, episode_rows: Array) -> Array:
+        """Whether a live step of each episode led to another observation than the next step has."""
+        slices = self._slices
+        next_rows = slices.next.take(self.step_ranges(episode_rows).slice_rows)
+        next_rows = next_rows[next_rows >= 0]
+        return np.isin(
+            episode_rows, self.episodes_of(next_rows[slices.is_discontinuous[next_rows]])
+        )
+
     def are_terminated(self, episode_rows: Array) -> Array:
         """Whether each episode has ended in a terminal state."""
         terminated: Array = self._episodes.end.take(episode_rows) == TERMINATED

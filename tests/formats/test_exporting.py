@@ -1,5 +1,7 @@
 """Exports are read by the formats' own libraries, and come back equal."""
 
+import errno
+import os
 from unittest import mock
 
 import h5py
@@ -8,9 +10,15 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import zarr
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import diskreplay as dr
-from diskreplay.formats import export_dataset, import_dataset
+from diskreplay.errors import StorageError
+from diskreplay.formats import blocks, export_dataset, import_dataset
+from diskreplay.offline import scanning
+from diskreplay.store.store import handle_of
+from diskreplay.write.table_writer import EpisodePart
 from diskreplay.write.writer import Writer
 from tests.formats.common import episode, fill, held, plain
 
@@ -255,3 +263,90 @@ def test_short_episodes_come_back_equal_in_few_adds(path, tmp_path, format):
         import_dataset(source, tmp_path / "back")
     assert add.call_count < 10
     assert plain(held(tmp_path / "back")) == plain(held(path))
+
+
+def transitions(path):
+    """Of each step whose next observation is known, with its episode's meta."""
+    with dr.open(path) as store:
+        sampler = dr.Sampler(store, selector=dr.Shuffled(), extras=["meta/seed"])
+        batch = sampler.sample(2 * len(store))
+    seeds = batch["meta"]["seed"].tolist()
+    return set(zip(seeds, batch["obs"]["x"].tolist(), batch["next_obs"]["x"].tolist(), strict=True))
+
+
+@settings(max_examples=settings.default.max_examples // 4)
+@given(
+    format=st.sampled_from(["d4rl", "zarr", "npz", "parquet", "store"]),
+    # For each episode: whether each step but the last leads elsewhere, and if the last is known.
+    episodes=st.lists(
+        st.tuples(st.lists(st.booleans(), min_size=1, max_size=4), st.booleans()),
+        min_size=1,
+        max_size=6,
+    ),
+    block_rows=st.sampled_from([1, 3, 100]),
+)
+@example(format="npz", episodes=[([True, False], False)] * 4, block_rows=100)
+@example(format="parquet", episodes=[([False, True], False)] * 4, block_rows=100)
+@example(format="store", episodes=[([True, False], False)] * 2, block_rows=100)
+@example(format="store", episodes=[([True, False, True], False)], block_rows=3)
+def test_a_differing_next_obs_comes_back_without_a_final_one(
+    tmp_path_factory, format, episodes, block_rows
+):
+    folder = tmp_path_factory.mktemp("jumps")
+    with dr.open(source := folder / "store", "a") as store:
+        writer = handle_of(store).writer()
+        for seed, (jumps, has_final_obs) in enumerate(episodes):
+            for t, jump in enumerate([*jumps, False]):  # As an import of a log adds them.
+                is_last = t == len(jumps)
+                step = {"obs": {"x": [t], "name": ["a"]}, "actions": [0], "truncateds": [is_last]}
+                if has_final_obs or not is_last:
+                    step["next_obs"] = {"x": [t + 1 + 50 * jump], "name": ["a"]}
+                writer.add_episode(step, {"seed": seed}, EpisodePart(0, is_last))
+    with (
+        mock.patch.object(scanning, "_rows_per_block", return_value=block_rows),
+        mock.patch.object(blocks, "_rows_at_once", return_value=block_rows),
+    ):
+        if format != "store":
+            export_dataset(source, source := folder / "exported", format=format)
+        report = import_dataset(source, folder / "back")
+    steps = sum(len(jumps) + 1 for jumps, _ in episodes)
+    assert report["tables"]["default"] == {
+        "steps": steps,
+        "episodes": len(episodes),
+        "unfinished": 0,
+    }
+    assert transitions(folder / "back") == transitions(folder / "store")
+
+
+def test_a_format_without_next_obs_tells_of_one_that_differs(path, tmp_path):
+    fill(path, [episode(3) | {"obs": np.zeros((3, 2)), "next_obs": np.ones((3, 2))}])
+    notes = export_dataset(path, tmp_path / "out", format="lerobot")["notes"]
+    assert any("not the next `obs`" in note for note in notes)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "lerobot"])
+def test_an_export_is_synced_before_it_takes_its_name(path, tmp_path, format):
+    fill(path, [episode(3)])
+    target, synced = tmp_path / "out", set()
+
+    def sync(descriptor):
+        status = os.fstat(descriptor)
+        synced.add((status.st_ino, status.st_size, target.exists()))
+
+    with mock.patch("diskreplay.storage.posix._sync", sync):
+        export_dataset(path, target, format=format)
+    for status in map(os.stat, [target, *target.rglob("*")]):
+        assert (status.st_ino, status.st_size, False) in synced
+    assert (tmp_path.stat().st_ino, True) in {(inode, exists) for inode, _, exists in synced}
+
+
+@pytest.mark.parametrize("earlier_syncs", range(3))
+def test_an_export_that_cannot_be_synced_leaves_nothing(path, tmp_path, earlier_syncs):
+    fill(path, [episode(3)])
+    results = [*[None] * earlier_syncs, OSError(errno.EIO, "Input/output error")]
+    with (
+        mock.patch("diskreplay.storage.posix._sync", side_effect=results),
+        pytest.raises(StorageError, match="Nothing was left"),
+    ):
+        export_dataset(path, tmp_path / "new/out.npz")
+    assert not list((tmp_path / "new").iterdir())

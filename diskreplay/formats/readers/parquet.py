@@ -31,8 +31,10 @@ def read(source: Path, assembler: Assembler) -> None:
             _add_finished(first, assembler)
             continue
         (about,) = first.abouts
+        # Exports of 1.0 and 1.1 do not mark the row whose next observation is unknown.
+        has_next_obs = about["has_final_obs"] or HAS_NEXT_OBS in first.rows
         steps = (
-            _own_steps(piece.rows, assembler, has_next_obs=about["has_final_obs"])
+            _own_steps(piece.rows, assembler, has_next_obs=has_next_obs)
             for piece in itertools.chain([first], group)
         )
         assembler.episode_in_blocks(steps, about["meta"], finished=about["finished"])

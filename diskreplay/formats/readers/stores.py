@@ -25,9 +25,9 @@ def read(root: Store, assembler: Assembler) -> None:
 
 def _copy(source: Store, schema: Schema, table: str | None, assembler: Assembler) -> None:
     listing, packets = scanning.Listing(source), _as_packets(schema, assembler, table)
-    has_next_obs = schema.obs and listing.facts["has_final_obs"].any()
-    names = [*schema.tree, NEXT_OBS] if has_next_obs else list(schema.tree)
-    for spans, block, _ in listing.blocks(names, packets):
+    needs_next_obs = listing.facts["has_final_obs"] | listing.has_discontinuity()
+    names = [*schema.tree, NEXT_OBS] if schema.obs and needs_next_obs.any() else list(schema.tree)
+    for spans, block, is_next_obs_known in listing.blocks(names, packets):
         facts = {key: column[spans.numbers] for key, column in listing.facts.items()}
         is_last = facts["finished"] & (spans.stops == facts["length"])
         # Packets are taken an episode at a time.
@@ -40,10 +40,13 @@ def _copy(source: Store, schema: Schema, table: str | None, assembler: Assembler
                 metas = facts["meta"][run].tolist()
                 assembler.copy_many(table, rows, stops, metas, facts["has_final_obs"][run])
                 continue
-            if not facts["has_final_obs"][first]:
+            if not needs_next_obs[spans.numbers[first]]:
                 rows.pop(NEXT_OBS, None)
             key, meta = facts["id"].item(first), facts["meta"][first]
-            assembler.copy(table, key, rows, meta, is_last=is_last.item(first))
+            is_known = is_next_obs_known.item(edges[last] - 1)
+            assembler.copy(
+                table, key, rows, meta, is_last=is_last.item(first), is_last_next_obs_known=is_known
+            )
 
 
 def _as_packets(schema: Schema, assembler: Assembler, table: str | None) -> list[str]:

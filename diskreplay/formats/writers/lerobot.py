@@ -43,6 +43,10 @@ def write(export: Export, target: Path) -> None:
         )
     if export.listed["has_final_obs"].any() and export.schema.obs:
         export.note("This format has no final observations, so they were left out.")
+    if export.has_discontinuity():
+        export.note(
+            "This format has no `next_obs`, so any that is not the next `obs` was left out."
+        )
     if not export.listed["finished"].all():
         export.note("This format does not mark unfinished episodes.")
     features = lerobot_features.of(export, fps)

@@ -100,14 +100,18 @@ class Export:
             "has_final_obs": bool(self.schema.obs) and self.listed["has_final_obs"].item(number),
         }
 
+    def has_discontinuity(self) -> bool:
+        """Whether some `next_obs` within an episode is not the next step's `obs`."""
+        return bool(self._listing.has_discontinuity().any())
+
     def blocks(self) -> Iterator[tuple[int, Leaves]]:
         """For a flat format: blocks, each with the number of its first row.
 
-        They have next observations unless no episode has a final one.
+        They have next observations, unless those only repeat the observations.
         """
         if not self.listed["finished"].all():
             self.note("This format does not mark unfinished episodes.")
-        start, has_next_obs = 0, bool(self.listed["has_final_obs"].any())
+        start, has_next_obs = 0, self.listed["has_final_obs"].any() or self.has_discontinuity()
         for spans, leaves in self.marked_blocks(with_next_obs=has_next_obs):
             yield start, leaves
             start += int((spans.stops - spans.starts).sum())
