@@ -9,7 +9,7 @@ import copy
 import warnings
 import weakref
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -222,12 +222,6 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
         is_dict = isinstance(self.obs_shape, dict)
         kind = buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples
         return kind(**self._tensors(arrays))
-
-    def to_torch(self, array: Array, copy: bool = True) -> Any:
-        """As SB3's, which takes three times as long to share an array's memory."""
-        if not copy and type(array) is np.ndarray and self.device == _CPU:
-            return torch.from_numpy(array)
-        return super().to_torch(array, copy)
 
     def close(self) -> None:
         """Flush, close the store, and let other runs have it. The next add begins new episodes."""
@@ -497,8 +491,11 @@ class DiskReplayBuffer(BufferStore, buffers.ReplayBuffer):
 
     def _tensors(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """`nested.mapped` without its checks, since this runs in every training step."""
+        # SB3's `to_torch` takes three times as long as `from_numpy` to share an array's memory.
+        is_plain = self.device == _CPU and type(self).to_torch is buffers.BaseBuffer.to_torch
+        convert = torch.from_numpy if is_plain else partial(self.to_torch, copy=False)
         return {
-            name: self._tensors(part) if isinstance(part, dict) else self.to_torch(part, copy=False)
+            name: self._tensors(part) if isinstance(part, dict) else convert(part)
             for name, part in arrays.items()
         }
 
