@@ -299,17 +299,17 @@ cdef class MappedChunks:
                     memcpy(place + decoded.width, &checksum, CHECKSUM_BYTES)
                     entries[chunk.at[i]] |= IS_CHECKED
 
-    def shared_uses(self):
+    def used_shares(self):
         cdef int64_t first, stop, chunk, used
         cdef Mapping mapping
-        uses = []
+        shares = {}
         for first, (stop, mapping) in self.ranges.items():
-            used = 0
-            for chunk in range(first, stop if mapping.is_shared else first):
-                used += (self.entries.at[chunk] & WAS_USED) != 0
             if mapping.is_shared:
-                uses.append((<double>used / (stop - first), first, mapping.size))
-        return uses
+                used = 0
+                for chunk in range(first, stop):
+                    used += (self.entries.at[chunk] & WAS_USED) != 0
+                shares[first] = <double>used / (stop - first)
+        return shares
 
     def forget_uses(self):
         cdef int64_t chunk

@@ -85,8 +85,8 @@ class MappedChunks(Protocol):
         Threads and processes may do so at once, since all write the same bytes.
         """
 
-    def shared_uses(self) -> list[tuple[float, int, int]]:
-        """For each shared range: the share of its chunks that are in use, its first, and its size.
+    def used_shares(self) -> dict[int, float]:
+        """By the first chunk of each shared range: the share of its chunks that are in use.
 
         A chunk is in use if it was added or read since the last `forget_uses`.
         """

@@ -247,17 +247,25 @@ def test_decoded_frames_are_shared(path):
         assert np.array_equal(shared, uncached.episode(0)["camera"])
 
 
-def test_the_budget_counts_shared_memory_which_follows_the_hot_set(path):
-    """The budget has room for two shards, and for a third of one in the slab."""
+def test_shared_memory_is_within_the_budget_and_yields_to_a_scattered_hot_set(path):
+    """The budget has room for two of four shards, and for a third of one in the slab."""
     with dr.open(write(path, segments=4), cache=3_000_000) as store:
-        for episodes in ([0, 1], [2, 3], [0, 1]):
-            sampler = dr.Sampler(store, columns=["compressed"], episodes=episodes, seed=0)
-            for _ in range(40):
-                before = store.stats()["chunks_decoded"]
-                batch = sampler.sample(2000)
+        sampler, random = dr.Sampler(store, columns=["compressed"]), np.random.default_rng(0)
+        everything = np.arange(4 * STEPS)
+        ids, hot_set = sampler.ids(), everything[everything % 5120 < 1280]
+
+        def decoded_in_the_end(steps):
+            for _ in range(100):
+                before, drawn = store.stats()["chunks_decoded"], random.choice(steps, 500)
+                assert np.array_equal(sampler.get(ids[drawn])["compressed"][:, 0], drawn)
                 assert store.stats()["cache_bytes"] <= 3_000_000
-            assert set(batch["compressed"][:, 0] // STEPS) == {*episodes}
-            assert store.stats()["chunks_decoded"] == before
+            return store.stats()["chunks_decoded"] - before
+
+        before = len(segments_made_by(os.getpid()))
+        assert decoded_in_the_end(hot_set) == 0
+        assert decoded_in_the_end(everything) > 0
+        assert len(segments_made_by(os.getpid())) == before + 2
+        assert decoded_in_the_end(hot_set) == 0
 
 
 @pytest.mark.parametrize("obstacle", ["the bound", "too many segments", "refused"])

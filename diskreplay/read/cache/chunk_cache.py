@@ -166,7 +166,7 @@ class ChunkCache:
         """Let the mapper count the chunks that a read has missed in each column, after the read."""
         if self.mapper is None or not self._admits:
             return
-        for slab in self.mapper.count_misses(misses):
+        for slab in self.mapper.count_misses(misses, self._now):
             if slab in self._slabs:
                 self._claim(slab, 0, lambda other: other.slots)
 
@@ -180,8 +180,7 @@ class ChunkCache:
         if slab.refused_bytes < _REFUSED_BYTES_PER_CHUNK * chunk_count:
             return
         slab.refused_bytes = 0
-        # The typical number of reads between two uses of a refused chunk.
-        reuse_gap = int(np.median(slab.refused_gaps))
+        reuse_gap = slab.reuse_gap
 
         def busy_slots(other: Slab) -> int:
             # A wider column gives way sooner, since its chunks serve fewer steps for each byte.

@@ -10,8 +10,10 @@ from diskreplay._util.arrays import Array
 # the chunks one by one has cost less than reading the whole shard in order would.
 _CHUNKS_PER_FIRST_MISS = 16
 _FEWEST_MISSES = 16
-# After an attempt, it is due again once each of its chunks was missed this often on average.
-_MISSES_PER_CHUNK_TO_RETRY = 4
+# After an attempt, it is due again once it has had a miss for each chunk, and at least this many.
+_FEWEST_MISSES_TO_RETRY = 256
+# While memory is short, a shard that was let go needs this many misses for each chunk.
+_MISSES_PER_CHUNK_IN_SHORTAGE = 4
 # The countdown of the chunks between two shards.
 _NEVER = 1 << 62
 
@@ -56,13 +58,15 @@ class Countdowns:
         """Note an attempt to map a shard, so that the next attempt is not soon."""
         bounds, countdowns = self._state
         stretch = bounds.searchsorted(shard.start, "right")
-        countdowns[stretch] = len(shard) * _MISSES_PER_CHUNK_TO_RETRY
+        countdowns[stretch] = max(len(shard), _FEWEST_MISSES_TO_RETRY)
 
     def restart_all(self, *, soon: bool) -> None:
-        """Like `restart`, for every shard. With `soon`, they count as if they were new."""
+        """Begin every countdown again: as for new shards if `soon`, and else as in a shortage."""
         bounds, countdowns = self._state
         sizes = bounds[1::2] - bounds[::2]
-        countdowns[1::2] = _first_countdowns(sizes) if soon else sizes * _MISSES_PER_CHUNK_TO_RETRY
+        countdowns[1::2] = (
+            _first_countdowns(sizes) if soon else sizes * _MISSES_PER_CHUNK_IN_SHORTAGE
+        )
 
     def _set(self, bounds: Array, shard_countdowns: Array) -> None:
         order = bounds[:, 0].argsort()

@@ -8,6 +8,9 @@ other. Once it has missed often enough (`countdowns.py`), it is mapped in one of
 - Otherwise it gets a segment of shared memory (`shared_memory.py`), into which whichever process
   first misses a chunk decodes it.
 
+Shared memory is set aside for a whole shard, while a slab holds only the chunks that are read. So a
+*sparse* shard, most of whose chunks are idle, is shared only while room is not short.
+
 A shard that cannot be mapped simply stays with the slab.
 """
 
@@ -43,6 +46,8 @@ _RECENT_SECONDS = 300.0
 _MOST_MAPPINGS = 16_384
 # Shared memory may take this much of the budget. The rest is left for the slabs.
 _SHARED_SHARE_OF_BUDGET = 7 / 8
+# A shard is sparse if less than this share of its chunks is in use.
+_LEAST_USED_SHARE = 1 / 2
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 # The slabs of all mappers of this process, by their ids. Unlike a `WeakSet`, this can be copied
@@ -79,14 +84,17 @@ class Mapper:
         )
         # The slabs that have missed.
         self._slabs: weakref.WeakSet[Slab] = weakref.WeakSet()
+        # When files were last let go, in seconds.
         self._let_go_at = -math.inf
+        # The read since which the uses of shared chunks are known. See `ChunkCache.tick`.
+        self._watched_since = 0
 
     @property
     def shared_bytes(self) -> int:
         """The size of the shared memory that the store's handles have attached."""
         return sum(mapped.shared_bytes for mapped in self._all_mapped())
 
-    def count_misses(self, misses: Iterable[tuple[MappableColumn, Array]]) -> list[Slab]:
+    def count_misses(self, misses: Iterable[tuple[MappableColumn, Array]], now: int) -> list[Slab]:
         """Count the chunks that one read has missed in each column, and map the shards now due.
 
         Returns the slabs that have a newly mapped shard.
@@ -103,7 +111,7 @@ class Mapper:
                 if bytes_left <= 0:
                     break
                 slab.countdowns.restart(shard)
-                if shard.start not in mapped and self._map(column, mapped, shard):
+                if shard.start not in mapped and self._map(column, mapped, shard, now):
                     slab.hand_over(mapped, shard)
                     bytes_left -= len(shard) * slab.chunk_bytes
                     changed.append(slab)
@@ -127,7 +135,7 @@ class Mapper:
                     slab.countdowns.restart_all(soon=not is_short_of_memory)
         return result
 
-    def _map(self, column: MappableColumn, mapped: MappedChunks, shard: range) -> bool:
+    def _map(self, column: MappableColumn, mapped: MappedChunks, shard: range, now: int) -> bool:
         """Try to map a shard, and return whether that worked."""
         if _is_address_space_limited():
             return False
@@ -136,7 +144,7 @@ class Mapper:
             return False
         file = column.map_file(shard) if _fits_in_memory(column.slab, slabs) else None
         if file is None:
-            return self._share(column, mapped, shard)
+            return self._share(column, mapped, shard, now)
         mapping, offsets = file
         if not mapping.load():  # The ordinary way of reading will tell what is wrong with the file.
             return False
@@ -149,12 +157,15 @@ class Mapper:
                 mapped.add(shard[-1], last_chunk, np.zeros(1, np.int64))
         return True
 
-    def _share(self, column: MappableColumn, mapped: MappedChunks, shard: range) -> bool:
+    def _share(self, column: MappableColumn, mapped: MappedChunks, shard: range, now: int) -> bool:
         """Try to give a shard a place in shared memory, and return whether that worked."""
-        stride = column.slab.chunk_bytes + CHECKSUM_BYTES
+        slab = column.slab
+        stride = slab.chunk_bytes + CHECKSUM_BYTES
         size = len(shard) * stride
-        if not self._make_room(size):
-            return False
+        if not self._deserves_room(slab, shard, size, now):
+            self._let_go_of_sparse_shards(now, IDLE_RATIO * slab.reuse_gap)
+            if not self._deserves_room(slab, shard, size, now):
+                return False
         host_limit = max(self.budget, memory.default_shared_cache())
         mapping = shared_memory.find_or_create(column.identity(shard), size, host_limit)
         if mapping is None:
@@ -162,33 +173,27 @@ class Mapper:
         mapped.add(shard.start, mapping, shared_memory.CONTENT_START + np.arange(0, size, stride))
         return True
 
-    def _make_room(self, size: int) -> bool:
-        """Whether `size` more shared bytes fit the budget, after letting go of idle shards.
-
-        If they do not, all shards are watched afresh. A shard that is then hardly read, while
-        another misses so often that it is due again, counts as idle.
-        """
-        limit = self.budget * _SHARED_SHARE_OF_BUDGET
-        excess = self.shared_bytes + size - limit
-        if excess <= 0 or size > limit:
-            return excess <= 0
-        idle = [
-            (used_share, first, shard_bytes, mapped)
-            for mapped in self._all_mapped()
-            for used_share, first, shard_bytes in mapped.shared_uses()
-            if used_share < 1 / IDLE_RATIO
-        ]
-        if sum(shard_bytes for _, _, shard_bytes, _ in idle) < excess:
-            for slab in self._slabs:
-                slab.countdowns.restart_all(soon=False)
-            for mapped in self._all_mapped():
-                mapped.forget_uses()
+    def _deserves_room(self, slab: Slab, shard: range, size: int, now: int) -> bool:
+        """Whether a shard's `size` fits the budget, and the slabs have no better use for it."""
+        shared_bytes = self.shared_bytes
+        if shared_bytes + size > self.budget * _SHARED_SHARE_OF_BUDGET:
             return False
-        for _, first, shard_bytes, mapped in sorted(idle, key=lambda entry: entry[0]):
-            if excess > 0:
-                mapped.remove(first, first + 1)
-                excess -= shard_bytes
-        return True
+        column_fits = shared_bytes + slab.chunks_needed * slab.chunk_bytes <= self.budget
+        return column_fits or slab.used_share(shard, now) >= _LEAST_USED_SHARE
+
+    def _let_go_of_sparse_shards(self, now: int, reads_until_idle: int) -> None:
+        """Free the room of the sparse shared shards, for a slab that has had to refuse chunks.
+
+        Their uses must have been watched for long enough to tell. They are then watched afresh.
+        """
+        if not 0 < reads_until_idle <= (now - self._watched_since) % 2**32:
+            return
+        self._watched_since = now
+        for mapped in self._all_mapped():
+            for first, used_share in mapped.used_shares().items():
+                if used_share < _LEAST_USED_SHARE:
+                    mapped.remove(first, first + 1)
+            mapped.forget_uses()
 
     def _all_mapped(self) -> list[MappedChunks]:
         return [slab.mapped for slab in self._slabs if slab.mapped is not None]

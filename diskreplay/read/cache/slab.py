@@ -101,6 +101,11 @@ class Slab:
         """The size of the chunks that are cached."""
         return max((self.slots - len(self._free_slots)) * self.mean_chunk_bytes, self._text_total)
 
+    @property
+    def reuse_gap(self) -> int:
+        """The typical number of reads between two uses of a refused chunk; 0 before any refusal."""
+        return int(np.median(self.refused_gaps)) if len(self.refused_gaps) else 0
+
     def clear(self) -> None:
         """Drop all chunks and all slots, and forget when chunks were used."""
         self.chunks, self.is_half_changed = np.zeros((1, 2), np.uint32), True
@@ -130,12 +135,17 @@ class Slab:
         is_recent = (np.uint32(now) - times <= min(reads, _MAX_AGE)) & (times > 0)
         return int(np.count_nonzero(is_recent & ((slots != ABSENT) == cached)))
 
+    def used_share(self, shard: range, now: int) -> float:
+        """The share of a shard's chunks that are not idle, as measured by the refused chunks."""
+        ages = _ages(now, self.chunks[shard.start : shard.stop, _LAST_USE])
+        return int(np.count_nonzero(ages < IDLE_RATIO * self.reuse_gap)) / len(shard)
+
     def make_room(self, chunks: Array, now: int) -> tuple[Array, Array]:
         """Note a use of these missing chunks, and choose those to cache. Evicts if no slot is free.
 
         Returns the indexes in `chunks` of the chosen ones, and a free slot for each. The caller
-        calls `fill` for those slots, and then `admit`. A chunk that has a place in
-        mapped memory is never chosen.
+        calls `fill` for those slots, and then `admit`. A chunk that has a place in mapped memory
+        is never chosen.
         """
         if self.mapped and len(unplaced := self.mapped.without_place(chunks)) < len(chunks):
             chosen, slots = self.make_room(chunks.take(unplaced), now)
