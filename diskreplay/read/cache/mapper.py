@@ -142,6 +142,8 @@ class Mapper:
         slabs = [slab for reference in _all_slabs.valuerefs() if (slab := reference())]
         if sum(len(slab.mapped or ()) for slab in slabs) >= _MOST_MAPPINGS:
             return False
+        # The place of the last chunk stays when a file is let go.
+        mapped.remove(shard.start, shard.stop)
         file = column.map_file(shard) if _fits_in_memory(column.slab, slabs) else None
         if file is None:
             return self._share(column, mapped, shard, now)
@@ -149,7 +151,7 @@ class Mapper:
         if not mapping.load():  # The ordinary way of reading will tell what is wrong with the file.
             return False
         mapped.add(shard.start, mapping, offsets)
-        if offsets[-1] < 0 and shard[-1] not in mapped:
+        if offsets[-1] < 0:
             # A writer compresses the padding of the last chunk. Without a place, that one chunk
             # would slow many batches of a handle that has no cache.
             with ignoring_os_errors():
