@@ -43,7 +43,9 @@ def find_or_create(identity: str, content_bytes: int, host_limit: int) -> Mappin
     size = CONTENT_START + content_bytes + int.from_bytes(label[:4]) % _SIZE_VARIANTS
     with ignoring_os_errors(), open(_LISTING, "rb") as listing:
         # Runs that start together would otherwise each make the segment, or all fill the last room.
-        lock_exclusively(listing.fileno(), _LOCK_SECONDS)
+        # If the holder is slow or stopped, that risk is better than keeping a copy for certain.
+        with ignoring_os_errors():
+            lock_exclusively(listing.fileno(), _LOCK_SECONDS)
         try:
             sizes_by_id = _segments_of_this_user(listing)
             for segment_id, listed_size in sizes_by_id.items():
