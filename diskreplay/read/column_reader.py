@@ -266,6 +266,8 @@ class ColumnReader:
             for _, rows, location in self._shards(segment):
                 slab.chunk_count += sign * layout.chunks_for(rows)
                 slab.stored_bytes += sign * location.size
+                file = segment.file_of(self.patch_path)
+                slab.shards_hash += sign * hash((self._location, file, location))
                 self._raw_size += sign * location.raw_size
         if layout.is_variable:
             mean = self._raw_size // max(slab.chunk_count, 1)

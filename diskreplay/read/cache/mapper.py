@@ -209,9 +209,12 @@ def _is_address_space_limited() -> bool:
 def _fits_in_memory(slab: Slab, all_slabs: Iterable[Slab]) -> bool:
     """Whether a column's files fit in memory, beside those of all narrower columns that are read.
 
-    The narrower columns' pages serve more steps each, so the system keeps those first.
+    The narrower columns' pages serve more steps each, so the system keeps those first. Handles that
+    read the same shards share their pages, so those count once.
     """
-    stored_bytes = sum(
-        other.stored_bytes for other in all_slabs if other.layout.row_bytes <= slab.layout.row_bytes
-    )
-    return stored_bytes <= _FILE_SHARE_OF_MEMORY * memory.memory_limit()
+    stored_bytes = {
+        other.shards_hash: other.stored_bytes
+        for other in all_slabs
+        if other.layout.row_bytes <= slab.layout.row_bytes
+    }
+    return sum(stored_bytes.values()) <= _FILE_SHARE_OF_MEMORY * memory.memory_limit()

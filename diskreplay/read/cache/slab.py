@@ -51,6 +51,8 @@ class Slab:
         chunk_count, mean_chunk_bytes, stored_bytes: The number and the mean size of the column's
             chunks in all attached segments, and their size in the files. The column's reader keeps
             these up to date.
+        shards_hash: Equal for slabs that read the same shards of the same files. The column's
+            reader keeps this up to date too.
         mapped: The chunks that lie in mapped memory, and so need no slot. See `mapper.py`. It is
             None for text, and without the compiled kernels.
         countdowns: Tells when a shard has missed often enough to be mapped.
@@ -70,7 +72,7 @@ class Slab:
         self._blanks = np.zeros((self.layout.chunk_rows, *self.layout.shape), self.layout.dtype)
         if self.layout.is_variable:
             self._blanks[:] = column.blank
-        self.chunk_count = self.stored_bytes = 0
+        self.chunk_count = self.stored_bytes = self.shards_hash = 0
         self.mean_chunk_bytes = column.layout.row_bytes * column.layout.chunk_rows
         is_mappable = not self.layout.is_variable and self.mean_chunk_bytes >= SMALLEST_CHUNK
         self.mapped = (
