@@ -18,7 +18,7 @@ import math
 import resource
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -33,8 +33,9 @@ from diskreplay.read.cache.slab import IDLE_RATIO, Slab
 
 T = TypeVar("T")
 
-# One read maps no further shard after this many bytes, so that no draw waits long.
+# One read maps no further shard after the greater of these sizes, so that no draw waits long.
 _BYTES_PER_READ = 16 << 20
+_BYTES_PER_MISSED_BYTE = 2
 # Files are mapped only if they fit this share of the memory. A page that is not in memory stalls a
 # mapped read, while the ordinary way asks the disk for all chunks of a batch at once.
 _FILE_SHARE_OF_MEMORY = 0.75
@@ -94,12 +95,17 @@ class Mapper:
         """The size of the shared memory that the store's handles have attached."""
         return sum(mapped.shared_bytes for mapped in self._all_mapped())
 
-    def count_misses(self, misses: Iterable[tuple[MappableColumn, Array]], now: int) -> list[Slab]:
+    def count_misses(
+        self, misses: Iterable[tuple[MappableColumn, Array]], now: int
+    ) -> Iterator[Slab]:
         """Count the chunks that one read has missed in each column, and map the shards now due.
 
-        Returns the slabs that have a newly mapped shard.
+        Yields a shard's slab as soon as the shard is mapped. A shard that has to wait is mapped
+        only if it misses again. Narrow columns are the first to stop missing, so they come first.
         """
-        changed, bytes_left = [], _BYTES_PER_READ
+        misses = sorted(misses, key=lambda miss: miss[0].slab.layout.row_bytes)
+        missed_bytes = sum(len(chunks) * column.slab.chunk_bytes for column, chunks in misses)
+        bytes_left = max(_BYTES_PER_READ, _BYTES_PER_MISSED_BYTE * missed_bytes)
         for column, chunks in misses:
             slab, mapped = column.slab, column.slab.mapped
             if mapped is None:
@@ -114,8 +120,7 @@ class Mapper:
                 if shard.start not in mapped and self._map(column, mapped, shard, now):
                     slab.hand_over(mapped, shard)
                     bytes_left -= len(shard) * slab.chunk_bytes
-                    changed.append(slab)
-        return changed
+                    yield slab
 
     def watch(self, read: Callable[[], T], row_count: int) -> T:
         """Return `read()`, and let go of all files if many of its rows had to wait for the disk.
