@@ -1,12 +1,16 @@
 """Much-read shards are mapped, or decoded once for all processes, and give the same rows."""
 
+import contextlib
 import errno
+import functools
+import itertools
 import json
 import os
 import resource
 import signal
 import subprocess
 import tempfile
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -21,8 +25,9 @@ import diskreplay as dr
 from diskreplay import kernels
 from diskreplay._util import memory
 from diskreplay.formats import export_dataset
-from diskreplay.read.cache import shared_memory
+from diskreplay.read.cache import mapper, shared_memory
 from tests.helpers import extra, run_python, segment_files, start_python
+from tests.sweeping import Sweep, interrupt
 
 pytestmark = pytest.mark.skipif(
     not shared_memory.is_available(), reason="This needs Linux and the compiled kernels."
@@ -290,17 +295,23 @@ def test_files_beyond_the_memory_are_not_mapped(written):
         assert not mapped_files(written)
 
 
-def test_files_whose_pages_keep_leaving_the_memory_are_let_go(written):
+@contextlib.contextmanager
+def waiting_for_the_disk():
     usages = (SimpleNamespace(ru_majflt=faults, ru_inblock=0) for faults in range(0, 10**6, 100))
+    with (
+        mock.patch.object(resource, "getrusage", side_effect=usages),
+        mock.patch("diskreplay.read.row_reader._SLOW_SECONDS", 0),
+    ):
+        yield
+
+
+def test_files_whose_pages_keep_leaving_the_memory_are_let_go(written):
     with dr.open(written, cache=0) as store:
         read_all(store, "raw")
         assert mapped_files(written)
         sampler = dr.Sampler(store, columns=["raw"])
         for is_first_time in (True, False):
-            with (
-                mock.patch.object(resource, "getrusage", side_effect=usages),
-                mock.patch("diskreplay.read.row_reader._SLOW_SECONDS", 0),
-            ):
+            with waiting_for_the_disk():
                 sampler.sample(8)
                 sampler.sample(8)
             assert not mapped_files(written)
@@ -359,3 +370,82 @@ def test_rows_are_right_while_segments_come_and_go(cache, changes):
         writer.close()
         reader.close()
         assert not mapped_files(folder)
+
+
+def test_a_shard_whose_file_no_longer_fits_is_shared_instead(path):
+    """The last chunk is nearly all padding, so it is compressed, and has a place of its own."""
+    with dr.open(path, "a") as store:
+        store.add_episode(values(np.arange(STEPS // 64 * 64 + 1)))
+    with dr.open(path) as store:
+        read_all(store, "raw")
+        sampler = dr.Sampler(store, columns=["raw"])
+        with waiting_for_the_disk():
+            sampler.sample(8)
+            sampler.sample(8)
+        with mock.patch("diskreplay.read.cache.mapper._FILE_SHARE_OF_MEMORY", 0):
+            assert read_all(store, "raw", times=3) == 0
+        assert not mapped_files(path)
+
+
+def test_handles_of_one_store_count_its_files_once(written):
+    with (
+        dr.open(written, cache=0) as first,
+        dr.open(written, cache=0) as second,
+        mock.patch.object(memory, "memory_limit", return_value=2 * SHARD_BYTES),
+        mock.patch.object(mapper, "_all_slabs", weakref.WeakValueDictionary()),
+    ):
+        for store in (first, second):
+            sampler = dr.Sampler(store, columns=["raw"])
+            for _ in range(3):
+                before = store.stats()["chunks_decoded"]
+                sampler.get(sampler.ids())
+            assert store.stats()["chunks_decoded"] == before
+
+
+def test_a_process_that_is_stopped_with_the_lock_prevents_no_sharing(written):
+    before = len(segments_made_by(os.getpid()))
+    refuse = mock.patch.object(shared_memory, "lock_exclusively", side_effect=BlockingIOError)
+    with dr.open(written) as store, refuse:
+        read_all(store, "compressed")
+        assert len(segments_made_by(os.getpid())) == before + 1
+
+
+@mock.patch.object(mapper, "_BYTES_PER_READ", 1)
+def test_a_read_that_fills_the_cache_leaves_no_shard_unshared(path):
+    before = len(segments_made_by(os.getpid()))
+    with dr.open(write(path, segments=3)) as store:
+        assert read_all(store, "compressed", times=3) == 0
+        assert len(segments_made_by(os.getpid())) == before + 3
+
+
+@pytest.mark.heavy
+def test_the_chunks_of_a_bucket_are_shared(url):
+    with dr.open(write(url)) as first, dr.open(url) as second:
+        read_all(first, "raw", "compressed")
+        sampler = dr.Sampler(second, columns=["raw", "compressed"])
+        ids = sampler.ids()
+        sampler.get(ids[: STEPS // 10])
+        before = second.stats()["bytes_read"]
+        batch = sampler.get(ids)
+        assert second.stats()["bytes_read"] == before
+        check(batch | {"tag": np.arange(STEPS)})
+
+
+@pytest.mark.heavy
+# Unlike a signal, a trace function can keep a `with` from closing its file.
+@pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")
+def test_rows_are_right_after_an_interrupt_at_any_line_of_mapping(written):
+    before = segments_made_by(os.getpid())
+    for point in itertools.count():
+        with dr.open(written, cache=2_000_000) as store:
+            sampler = dr.Sampler(store, seed=0)
+            sampler.sample(8)
+            sweep = Sweep(point, interrupt, lines=True)
+            with contextlib.suppress(KeyboardInterrupt):
+                sweep.run(functools.partial(sampler.sample, 200))
+            read_all(store)
+        if not sweep.has_fired:
+            break
+    assert point > 300
+    assert not mapped_files(written)
+    assert segments_made_by(os.getpid()) == before
