@@ -85,6 +85,7 @@ class _OffsetGroup(NamedTuple):
         offsets: The timesteps to read, relative to the drawn step.
         paths: The columns that are read at those steps.
         next_paths: The parts of `obs` that are read as `next_obs` of those steps.
+        mask_names: The names in the view's `offsets` whose entry in the extra "masks" is wanted.
         reaches_final_obs: True for parts of `obs` that have a positive offset in the view's
             `offsets`. They can reach the observation after an episode's last step.
     """
@@ -92,6 +93,7 @@ class _OffsetGroup(NamedTuple):
     offsets: Array
     paths: list[str]
     next_paths: list[str]
+    mask_names: list[str]
     reaches_final_obs: bool
 
 
@@ -122,16 +124,10 @@ class WindowPlan:
         self._needs_next_obs = bool(self._columns.next_paths)
         self._extent = TO_LAST_TRANSITION if self._needs_next_obs else TO_LAST_STEP
         self._returns = ReturnsToGo(schema, view.gamma) if view.returns_to_go else None
-        self._groups = _offset_groups(view, schema, self._columns)
+        self._groups = _offset_groups(view, schema, self._columns, wants_masks="masks" in extras)
         self._wants_step_ids = "step_ids" in extras
-        # For the extra "masks", by name in the view's `offsets`: those, and how far they reach.
-        self._mask_offsets: dict[str, tuple[Array, int]] = {}
-        if "masks" in extras:
-            if not view.offsets:
-                raise UsageError("'masks' are for the names in offsets. A window's own is `mask`.")
-            for name, keys in zip(view.offsets, schema.keys_of(view.offsets), strict=True):
-                extent = TO_FINAL_OBS if keys[0] == OBS else self._extent
-                self._mask_offsets[name] = np.array(view.offsets[name], np.int64), extent
+        if "masks" in extras and not view.offsets:
+            raise UsageError("'masks' are for the names in offsets. A window's own is `mask`.")
         self.steps_per_draw = sum(len(group.offsets) for group in self._groups)
         self.bytes_per_draw = sum(
             len(group.offsets) * schema.row_bytes([*group.paths, *group.next_paths])
@@ -162,6 +158,7 @@ class WindowPlan:
         fills_zeros = self._view.fill == "zero"
         addresses_by_path: dict[str, Array] = {}
         next_addresses_by_path: dict[str, Array] = {}
+        masks: dict[str, Array] = {}
         for group in self._groups:
             extent = TO_FINAL_OBS if group.reaches_final_obs else self._extent
             # The arrays have a row for each drawn step, and a column for each offset.
@@ -171,6 +168,8 @@ class WindowPlan:
             needs_zeros = fills_zeros and is_padded
             for path in group.paths:
                 addresses_by_path[path] = addresses
+            for name in group.mask_names:
+                masks[name] = mask.copy()
             if group.next_paths:
                 next_addresses = steps.next_obs_addresses(
                     window_slices, window_timesteps, addresses
@@ -190,11 +189,8 @@ class WindowPlan:
         batch["timesteps"] = window_timesteps * mask if needs_zeros else window_timesteps
         if self._wants_step_ids:
             batch["step_ids"] = np.where(mask, steps.step_ids(window_slices, window_timesteps), -1)
-        if self._mask_offsets:
-            batch["masks"] = {
-                name: steps.windows(slice_rows, timesteps, offsets, extent, fills_zeros)[3]
-                for name, (offsets, extent) in self._mask_offsets.items()
-            }
+        if masks:
+            batch["masks"] = {name: masks[name] for name in sorted(masks)}
         return batch
 
 
@@ -251,7 +247,9 @@ def _check_columns(view: Windows, schema: Schema, columns: ColumnSelection) -> N
         raise UsageError("offsets names 'next_obs', which comes only if columns names it too.")
 
 
-def _offset_groups(view: Windows, schema: Schema, columns: ColumnSelection) -> list[_OffsetGroup]:
+def _offset_groups(
+    view: Windows, schema: Schema, columns: ColumnSelection, *, wants_masks: bool
+) -> list[_OffsetGroup]:
     """Group the columns by the offsets at which they are read.
 
     The group with the window's own offsets comes last. It is there even if it has no columns,
@@ -261,7 +259,7 @@ def _offset_groups(view: Windows, schema: Schema, columns: ColumnSelection) -> l
 
     def group_for(offsets: Array, reaches_final_obs: bool) -> _OffsetGroup:
         key = offsets.tobytes(), reaches_final_obs
-        return groups.setdefault(key, _OffsetGroup(offsets, [], [], reaches_final_obs))
+        return groups.setdefault(key, _OffsetGroup(offsets, [], [], [], reaches_final_obs))
 
     start = (1 - view.length if view.pad == "left" else 0) - view.burn_in
     window = group_for(np.arange(start, start + view.burn_in + view.length, dtype=np.int64), False)
@@ -269,10 +267,12 @@ def _offset_groups(view: Windows, schema: Schema, columns: ColumnSelection) -> l
     # By whether it is read as `next_obs`, and its path: the group of a column that has `offsets`.
     named_groups: dict[tuple[bool, str], _OffsetGroup] = {}
     view_offsets = view.offsets or {}
-    entries = zip(schema.keys_of(view_offsets), view_offsets.values(), strict=True)
+    entries = zip(schema.keys_of(view_offsets), view_offsets.items(), strict=True)
     # Shorter names come first, so that the offsets of "obs/wrist" override those of "obs".
-    for keys, offsets in sorted(entries, key=lambda entry: len(entry[0])):
+    for keys, (name, offsets) in sorted(entries, key=lambda entry: len(entry[0])):
         group = group_for(np.array(offsets, np.int64), keys[0] == OBS and max(offsets) > 0)
+        if wants_masks:
+            group.mask_names.append(name)
         for path in leaves(part_at(schema.readable, keys)):
             named_groups[keys[0] == NEXT_OBS, path] = group
 
@@ -280,7 +280,9 @@ def _offset_groups(view: Windows, schema: Schema, columns: ColumnSelection) -> l
         named_groups.get((False, path), window).paths.append(path)
     for path in columns.next_paths:
         named_groups.get((True, path), window).next_paths.append(path)
-    used = [group for group in groups.values() if group.paths or group.next_paths]
+    used = [
+        group for group in groups.values() if group.paths or group.next_paths or group.mask_names
+    ]
     return [*(group for group in used if group is not window), window]
 
 

@@ -3,11 +3,13 @@
 import itertools
 import json
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay import kernels
 from diskreplay.offline import Mixture
 from tests.helpers import assert_frequencies, episode, everything, rows
 
@@ -216,6 +218,21 @@ def test_offsets_of_obs_reach_the_final_observation(
     assert batch["obs"]["arm"].tolist() == [expected]
     assert batch["masks"]["obs/arm"].tolist() == [[0 <= t < obs_count for t in range(-1, 5)]]
     assert batch["masks"]["actions"].tolist() == batch["mask"].tolist()
+
+
+def test_masks_come_from_the_walks_that_find_the_columns(store):
+    store.add_episode({"obs": [10, 11, 12], "actions": [1, 2], "rewards": [3, 4]})
+    view = dr.Windows(2, offsets={"obs": [2, 3], "actions": [-1, 0], "rewards": [1, 2]})
+    sampler = dr.Sampler(store, view, columns=["obs", "actions"], extras=["masks"])
+    with mock.patch.object(kernels, "locate_windows", wraps=kernels.locate_windows) as walks:
+        batch = sampler.get([0])
+    assert walks.call_count == 3
+    assert [(name, mask.tolist()) for name, mask in batch["masks"].items()] == [
+        ("actions", [[False, True]]),
+        ("obs", [[True, False]]),
+        ("rewards", [[True, False]]),
+    ]
+    assert not np.shares_memory(batch["masks"]["actions"], batch["mask"])
 
 
 def test_a_group_that_loses_its_steps_stops_neither_a_run_nor_its_restart(tasks):
