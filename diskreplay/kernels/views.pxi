@@ -136,6 +136,23 @@ cdef inline int64_t fill_from_timeslice(
     return end
 
 
+cdef inline int64_t fill_padding(
+    Window window, int64_t row, int64_t nearest, int64_t address,
+    const int64_t* offsets, int64_t nearest_offset, int64_t start, int64_t length,
+) noexcept nogil:
+    """Pad a window from the column `start` on, while its steps lie on one side of the `nearest`.
+
+    Returns the first column that is not filled.
+    """
+    cdef int64_t k, end = start + 1, side = 1 if offsets[start] > nearest_offset else -1
+    while end < length and side * (offsets[end] - nearest_offset) > 0:
+        end += 1
+    for k in range(start, end):
+        window.timesteps[k], window.addresses[k], window.slice_rows[k] = nearest, address, row
+    memset(window.mask + start, False, end - start)
+    return end
+
+
 def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blanks_padding):
     cdef Catalog catalog = catalog_of(arrays)
     cdef Ints start = ints(rows), timestep = ints(timesteps, start), offset = ints(offsets)
@@ -144,7 +161,7 @@ def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blan
     cdef Ints slice_rows = empty_like(addresses), reached = empty_like(addresses)
     cdef np.ndarray mask = np.PyArray_EMPTY(2, shape, np.NPY_BOOL, 0)
     cdef Window window = Window(addresses.at, slice_rows.at, reached.at, np.PyArray_BYTES(mask))
-    cdef int64_t i, k, row, t, first, stop, step_stop, nearest, length = offset.size
+    cdef int64_t i, k, row, t, first, stop, step_stop, nearest, address, length = offset.size
     cdef bint is_sound = True, is_padded = False
     require_inside(start, catalog.slice_count)
     cdef PyThreadState* thread = release_gil_for(addresses.size * 3 * sizeof(int64_t))
@@ -161,17 +178,19 @@ def locate_windows(tuple arrays, rows, timesteps, offsets, int extent, bint blan
         step_stop = min(stop, catalog.episode_stop[catalog.episode[row]])
         k = fill_from_timeslice(window, &catalog, row, first, stop, t, offset.at, 0, length)
         while k < length:
-            window.timesteps[k] = nearest = min(max(t + offset.at[k], first), stop - 1)
+            nearest = min(max(t + offset.at[k], first), stop - 1)
             is_sound &= seek(&catalog, &row, min(nearest, step_stop - 1))
-            window.addresses[k], window.slice_rows[k] = catalog.address0[row] + nearest, row
+            address = catalog.address0[row] + nearest
             if nearest == step_stop:
-                window.addresses[k] = catalog.next_obs_address[row]
-            if nearest != t + offset.at[k]:
-                window.mask[k], is_padded = False, True
-                window.addresses[k] *= not blanks_padding
-            k = fill_from_timeslice(
-                window, &catalog, row, first, stop, t, offset.at, k + 1, length
-            )
+                address = catalog.next_obs_address[row]
+            if nearest == t + offset.at[k]:
+                window.timesteps[k], window.addresses[k] = nearest, address
+                window.slice_rows[k] = row
+                k += 1
+            else:
+                is_padded, address = True, 0 if blanks_padding else address
+                k = fill_padding(window, row, nearest, address, offset.at, nearest - t, k, length)
+            k = fill_from_timeslice(window, &catalog, row, first, stop, t, offset.at, k, length)
         window.addresses += length
         window.slice_rows += length
         window.timesteps += length
