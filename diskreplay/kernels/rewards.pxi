@@ -66,13 +66,14 @@ def sum_to_episode_ends(values, lengths, factors):
     for i in range(length.size):
         total += length.at[i]
     require(total == rows.count and pass_count < 63)
-    with nogil:
-        for number in range(pass_count):
-            factor, stop = factor_of[number], 0
-            shift = min(<int64_t>1 << number, total) * width
-            for i in range(length.size):
-                start, stop = stop, stop + length.at[i] * width
-                for k in range(start, stop - shift):
-                    sums[k] += factor * sums[k + shift]
-                for k in range(max(start, stop - shift), min(stop, total * width - shift)):
-                    sums[k] += 0.0  # As in the twin, this turns -0 into 0.
+    cdef PyThreadState* thread = release_gil_for(pass_count * total * rows.width)
+    for number in range(pass_count):
+        factor, stop = factor_of[number], 0
+        shift = min(<int64_t>1 << number, total) * width
+        for i in range(length.size):
+            start, stop = stop, stop + length.at[i] * width
+            for k in range(start, stop - shift):
+                sums[k] += factor * sums[k + shift]
+            for k in range(max(start, stop - shift), min(stop, total * width - shift)):
+                sums[k] += 0.0  # As in the twin, this turns -0 into 0.
+    take_gil_back(thread)

@@ -221,22 +221,23 @@ def chase(ranges, chains, rows, timesteps, np.npy_intp length):
     cdef char* begins = np.PyArray_BYTES(beginnings)
     cdef int64_t i, k, row, t, owner, stop, limit, place = 0
     cdef bint is_sound = True
-    with nogil:
-        for i in range(start.size):
-            row, t, limit = start.at[i], timestep.at[i], place + length
-            while is_sound and place < limit:
-                if outside(row, owners.size) or outside(owners.at[row], ends.size):
-                    is_sound = False
-                    break
-                owner = owners.at[row]
-                stop = min(stops.at[row], ends.at[owner])
-                is_sound = 0 <= t < stop
-                for k in range(min(stop - t, limit - place) if is_sound else 0):
-                    found.at[place], reached.at[place] = row, t + k
-                    place += 1
-                if stop != ends.at[owner]:
-                    row, t = later.at[row], stop
-                elif place < limit:
-                    row, t, begins[place] = next_rows.at[owner], next_timesteps.at[owner], True
+    cdef PyThreadState* thread = release_gil_for(found.size * 2 * sizeof(int64_t))
+    for i in range(start.size):
+        row, t, limit = start.at[i], timestep.at[i], place + length
+        while is_sound and place < limit:
+            if outside(row, owners.size) or outside(owners.at[row], ends.size):
+                is_sound = False
+                break
+            owner = owners.at[row]
+            stop = min(stops.at[row], ends.at[owner])
+            is_sound = 0 <= t < stop
+            for k in range(min(stop - t, limit - place) if is_sound else 0):
+                found.at[place], reached.at[place] = row, t + k
+                place += 1
+            if stop != ends.at[owner]:
+                row, t = later.at[row], stop
+            elif place < limit:
+                row, t, begins[place] = next_rows.at[owner], next_timesteps.at[owner], True
+    take_gil_back(thread)
     require(is_sound)
     return found.array, reached.array, beginnings
