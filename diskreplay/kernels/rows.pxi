@@ -105,6 +105,10 @@ cdef void copy_cached(void* argument) noexcept nogil:
             source = job.slab.start + (<int64_t>job.chunks[2 * chunk] << job.shift) * width
         if source:
             copy_soon(&copies, job.out + i * width, source + row * width, length * width)
+            # Padding repeats a row, which need not be looked up again.
+            while i + length < job.count and address[i + length] == address[i]:
+                copy_soon(&copies, job.out + (i + length) * width, source + row * width, width)
+                length += 1
         else:
             job.is_sound &= chunk >= 0
             for k in range(i, i + length):

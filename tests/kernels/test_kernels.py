@@ -523,7 +523,8 @@ def test_gather(compiled, random, count, kind, shift, length):
     numbers = np.int32(random.permutation(9) + 1)
     regions = [(2**60, 2**60 + 9, held, None), (2**61, 2**61 + 9, held, numbers)]
     known = [*range(13 << shift), *range(2**60, 2**60 + 10), *range(2**61, 2**61 + 10)]
-    wanted = {"x": random.choice(known, (count, 1)) + np.arange(length)}
+    offsets = np.arange(length).repeat(random.integers(1, 3, length))  # Padding repeats a row.
+    wanted = {"x": random.choice(known, (count, 1)) + offsets}
     outcomes = []
     for module, own in ((compiled, slab), (plain, twin)):
         arrays, misses = module.gather({"x": own, "unread": None}, wanted, 77, regions)
