@@ -1,5 +1,6 @@
 """What the user tells an import about its source."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -90,7 +91,8 @@ class Choices:
 
 def how_to_map(role: str, name: str = "NAME") -> str:
     """For a message: the argument and the flag that map a role."""
-    return f"mapping={{{role!r}: {name if name == 'NAME' else repr(name)}}} or --map {role}={name}"
+    value = name if name == "NAME" else repr(name)
+    return f"mapping={{{role!r}: {value}}} or --map {shlex.quote(f'{role}={name}')}"
 
 
 def _encoding(name: str) -> str:

@@ -506,6 +506,20 @@ def test_one_flag_that_ends_five_of_the_longest_episodes_may_be_a_time_limit(tmp
         assert ends(folder / "store", "terminateds") == [(n, True) for n in sorted(lengths)]
 
 
+@pytest.mark.parametrize("write", [npz, hdf5])
+def test_not_done_in_arrays_is_an_inverted_done_flag(tmp_path, path, write):
+    def source(name, not_done):
+        steps = {"state": np.arange(len(not_done)), "action": np.ones(len(not_done))}
+        return write(tmp_path / name, steps | {"not_done": np.array(not_done, float)[:, None]})
+
+    import_dataset(source("a", [1, 1, 0, 1, 0]), path)
+    assert column(path, "terminateds") == [[0, 0, 1], [0, 1]]
+    tied = source("b", 5 * [1, 0])
+    assert "--map 'terminateds=!not_done'" in refusal(tied, tmp_path / "tied")
+    import_dataset(tied, tmp_path / "tied", max_episode_steps=2)
+    assert column(tmp_path / "tied", "truncateds") == 5 * [[0, 1]]
+
+
 def rllib_episodes(count, **more):
     steps = {"type": "SampleBatch", "obs": [1, 2], "actions": [0, 0], "dones": [False, True]}
     return [steps | {"eps_id": [number] * 2} | more for number in range(count)]

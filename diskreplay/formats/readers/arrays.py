@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from diskreplay._util import nested
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
@@ -14,12 +16,15 @@ from diskreplay.formats.columns import (
     STATE_NAMES,
     USUAL_NAMES,
     Columns,
+    Mapped,
     our_names,
     rows_between,
 )
 from diskreplay.formats.flattening import flattened
 from diskreplay.formats.readers import batched, dreamer, flat, roles
 
+# As in TD3's replay buffer.
+_INVERTED_FLAG = r"not_(dones?|terminals?)"
 # Such as `states_0` and `episode_0/states`.
 _NUMBERED = (r"(?P<name>.+?)[_/]?(?P<number>\d+)", r"[a-z_]*(?P<number>\d+)[_/](?P<name>.+)")
 
@@ -78,6 +83,9 @@ def named(
     for path, leaf in flattened(columns).items():
         if "truncateds" not in columns and roles.is_like(roles.USUAL["truncateds"], path):
             columns["truncateds"], sources["truncateds"] = leaf, path
+        if "terminateds" not in columns and leaf.shape and re.fullmatch(_INVERTED_FLAG, path):
+            columns["terminateds"] = Mapped(leaf, np.logical_not)
+            sources["terminateds"] = f"!{path}"
     # `done` marks any end. With one of the two flags, it tells the other.
     has_done_flag = sources.get("terminateds", "").endswith(DONE_NAMES)
     is_only_flag = has_done_flag and "truncateds" not in sources
