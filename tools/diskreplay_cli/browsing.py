@@ -30,7 +30,7 @@ def opened(path: str, name: str, version: str | None) -> dr.Store:
 def chosen(store: dr.Store, ids: Sequence[int], conditions: Facts) -> Any:
     """The ids that meet the conditions of `select_episodes`, among `ids` if there are any."""
     found = _selected(store, conditions)
-    for episode_id in np.setdiff1d(ids, found[np.isin(found, ids)]).tolist():
+    for episode_id in np.setdiff1d(ids, found).tolist():
         store.episode(episode_id, [])  # Raises for one that is not live.
     return found[np.isin(found, ids)] if ids else found
 

@@ -111,7 +111,8 @@ class Export:
         """
         if not self.listed["finished"].all():
             self.note("This format does not mark unfinished episodes.")
-        start, has_next_obs = 0, self.listed["has_final_obs"].any() or self.has_discontinuity()
+        has_next_obs = bool(self.listed["has_final_obs"].any()) or self.has_discontinuity()
+        start = 0
         for spans, leaves in self.marked_blocks(with_next_obs=has_next_obs):
             yield start, leaves
             start += int((spans.stops - spans.starts).sum())
