@@ -126,29 +126,45 @@ class ReadAhead:
     def _work(self) -> None:
         """Draw the requested batches. This runs in the thread, with the lock."""
         while self._keep_working():
-            self._draw_next(BaseException)
+            self._draw_next()
 
     def _work_here(self) -> None:
-        """Draw the requested batches in the caller's thread, with the lock.
-
-        What a signal handler raises belongs to no batch, and must not wait for one's turn.
-        """
+        """Draw the requested batches in the caller's thread, with the lock."""
         while self._drawn < self._requested and not self._is_cancelled:
-            self._draw_next(DiskReplayError)
+            self._draw_next()
 
-    def _draw_next(self, queued_errors: type[BaseException]) -> None:
-        """Queue the next batch, or its error if that is one of `queued_errors`."""
+    def _draw_next(self) -> None:
+        """Queue the next batch, or its error.
+
+        What a signal handler raises belongs to no batch, and must not wait for one's turn. A
+        handler's calls can raise the same errors as a draw, but only the draw's come again.
+        """
         cache, undo = self._store_reader.cache, self._prepare_undo()
         read_point = self._read_points.pop(self._drawn)
         decoded_chunks, started = cache.decoded_chunks, time.perf_counter()
         try:
             batch: Batch | BaseException = self._store_reader.read_at(read_point, self._draw)
-        except queued_errors as error:  # `take` raises it when this batch's turn comes.
-            batch = error
+        except BaseException as error:
+            is_in_caller = not self._is_working
+            if is_in_caller and not self._is_repeated(error, read_point, undo):
+                raise
+            batch = error  # `take` raises it when this batch's turn comes.
         self._ready.append((undo, batch))
         self._drawn += 1
         is_in_time = time.perf_counter() - started < _QUICK_SECONDS
         self._was_quick = is_in_time and cache.decoded_chunks == decoded_chunks
+
+    def _is_repeated(self, error: BaseException, read_point: ReadPoint, undo: Undo) -> bool:
+        """Whether the draw that `undo` undoes fails with that kind of `error` when made again."""
+        if not isinstance(error, DiskReplayError):
+            return False
+        undo()
+        try:
+            self._store_reader.read_at(read_point, self._draw)
+        except type(error):
+            return True
+        undo()
+        return False
 
     def _keep_working(self) -> bool:
         """Decide whether the thread draws another batch, and wake a `take` that is waiting."""

@@ -1,5 +1,6 @@
 """`Sampler`: its batches, epochs, ranks, saved states, copies, threads and prefetching."""
 
+import contextlib
 import itertools
 import json
 import pickle
@@ -7,12 +8,15 @@ import sys
 import threading
 import time
 import traceback
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.errors import ReentryError, StorageError
 from tests.helpers import episode, everything, rows, wait_until
+from tests.sweeping import Sweep
 
 SELECTORS = [dr.Uniform(), dr.Prioritized(), dr.Shuffled()]
 
@@ -325,24 +329,42 @@ def test_timing_changes_no_batch_that_is_read_ahead(tmp_path, monkeypatch):
     assert run("quick", 0, 0) == run("slow", 0.002, 0) == run("without threads", 0, 60)
 
 
-def test_quick_draws_need_no_thread_and_let_ctrl_c_through(filled, monkeypatch):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ReentryError, StorageError])
+def test_quick_draws_need_no_thread_and_let_a_handlers_error_through(filled, monkeypatch, error):
+    def handler():
+        raise error
+
     monkeypatch.setattr("diskreplay.sampling.read_ahead._QUICK_SECONDS", 60)
     plain, ahead = (dr.Sampler(filled, selector=dr.Shuffled(), seed=2) for _ in range(2))
     everything(plain)  # This fills the cache.
-    batches = ahead.batches(16)
-    taken = [next(batches)]
-    len(ahead)  # This waits for the thread.
-    with monkeypatch.context() as patch:
-        patch.setattr("diskreplay._runtime.threads.start", None)
-        taken += itertools.islice(batches, 5)
-        patch.setattr("diskreplay.sampling.batch_reader.BatchReader.read", _press_ctrl_c)
-        with pytest.raises(KeyboardInterrupt):
+    for point in itertools.count(1, 3):
+        batches, sweep = ahead.batches(16), Sweep(point, handler)
+        taken = [next(batches)]
+        len(ahead)  # This waits for the thread.
+        with mock.patch("diskreplay._runtime.threads.start", None):
+            taken += itertools.islice(batches, 3)
+            with contextlib.suppress(error):
+                taken.append(sweep.run(batches.__next__))
+        assert len(taken) == (4 if sweep.has_fired else 5)
+        taken.append(ahead.sample(16))
+        assert ids_of(taken) == ids_of(plain.sample(16) for _ in taken)
+        if not sweep.has_fired:
+            break
+
+
+@pytest.mark.parametrize("quick_seconds", [0, 60])
+def test_a_draws_error_waits_for_the_turn_of_its_batch(path, monkeypatch, quick_seconds):
+    monkeypatch.setattr("diskreplay.sampling.read_ahead._QUICK_SECONDS", quick_seconds)
+    with dr.open(path, "a", capacity=10, flush_every=None) as store:
+        store.add_episode(episode(range(9)))
+        sampler = dr.Sampler(store, episodes=[0])
+        batches = sampler.batches(4)
+        next(batches)
+        len(sampler)  # This waits for the thread.
+        store.add_episode(episode(range(11)))
+        assert np.shape(ids_of([next(batches), next(batches)])) == (2, 4)
+        with pytest.raises(dr.EmptyError):
             next(batches)
-    assert ids_of([*taken, ahead.sample(16)]) == ids_of(plain.sample(16) for _ in range(7))
-
-
-def _press_ctrl_c(*_):
-    raise KeyboardInterrupt
 
 
 def test_an_error_while_reading_ahead_reaches_the_caller(store):
