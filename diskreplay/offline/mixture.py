@@ -54,25 +54,29 @@ class Mixture:
             raise UsageError(
                 f"Each of the {len(self._samplers)} samplers needs a share, got {shares}."
             )
-        self._set_up(self._samplers, sizes / sizes.sum(), np.zeros(len(sizes)))
-
-    def __getstate__(self) -> tuple[list[Sampler], Array, Array]:
-        return self._samplers, self._shares, self._owed
-
-    def __setstate__(self, state: tuple[list[Sampler], Array, Array]) -> None:
-        self._set_up(*state)
-
-    def _set_up(self, samplers: list[Sampler], shares: Array, owed: Array) -> None:
-        self._samplers, self._shares, self._owed = samplers, shares, owed
-        self._batchers = list(map(batcher_of, samplers))
-        self._has_weights = any(batcher.is_prioritized for batcher in self._batchers)
-        self._sources = np.arange(len(samplers))
-        # Only the sources that have a share have a say in a batch.
-        self._sharing_names = list(map(self._name_of, shares.nonzero()[0].tolist()))
-        self._shared_tables = _handles_of_shared_tables(self._batchers)
-        self._split = _Split(shares, 1)
+        self._shares = sizes / sizes.sum()
+        self._owed = np.zeros(len(sizes))
+        self._split = _Split(self._shares, 1)
         # Keeps other threads and `flush_on`'s handlers from between the samplers' calls.
         self._lock = SignalSafeLock()
+        self._inspect_samplers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The copies of the samplers have batchers and handles of their own.
+        return vars(self) | {"_batchers": None, "_shared_tables": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._inspect_samplers()
+
+    def _inspect_samplers(self) -> None:
+        """Look up once what each draw needs to know of the samplers."""
+        self._batchers = list(map(batcher_of, self._samplers))
+        self._has_weights = any(batcher.is_prioritized for batcher in self._batchers)
+        self._sources = np.arange(len(self._samplers))
+        # Only the sources that have a share have a say in a batch.
+        self._sharing_names = list(map(self._name_of, self._shares.nonzero()[0].tolist()))
+        self._shared_tables = _handles_of_shared_tables(self._batchers)
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
         """Draw `n` steps. `beta` overrides that of the prioritized samplers."""

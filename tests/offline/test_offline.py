@@ -1,4 +1,5 @@
 import json
+import pickle
 import tempfile
 import warnings
 from unittest import mock
@@ -230,6 +231,20 @@ def test_a_failed_mixture_puts_back_the_rows_of_a_sampler_that_it_has_twice(stor
     with pytest.raises(dr.EmptyError, match="In source 2"):
         Mixture([twice, twice, dr.Sampler(store.table("online"))]).sample(6)
     assert twice.sample(8)["ids"].tolist() == fresh.sample(8)["ids"].tolist()
+
+
+class NamedMixture(Mixture):
+    name = None
+
+
+def test_a_copy_of_a_mixture_keeps_the_attributes_of_a_subclass(store):
+    store.add_episode(episode(range(9)))
+    store.flush()
+    mixture = NamedMixture([dr.Sampler(store), dr.Sampler(store)], [1, 2])
+    mixture.name = "demonstrations"
+    mixture.sample(1)
+    copy = pickle.loads(pickle.dumps(mixture))
+    assert (copy.name, copy.sample(1)["sources"].tolist()) == ("demonstrations", [0])
 
 
 def two_sources(store, name, first, second):
