@@ -3,11 +3,16 @@
 | The loader would | Instead |
 |---|---|
 | Join the items into which a batch was just split | `items_for_loader` keeps the batch whole |
-| Make a file of shared memory for each of a worker's tensors | `from_worker` pickles small ones |
+| Test each array of a batch for many types | `batches_for_loader` makes the tensors |
+| Make a file of shared memory for each of a worker's tensors | Small ones are pickled |
+
+A loader does not tell its dataset how it collates, so the dataset's caller is looked at. Only
+torch's default functions get anything unusual. Any other code gets plain dicts of arrays, also
+where torch's internals are not as expected.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -26,6 +31,7 @@ else:
 
 # Passing a file of shared memory takes about as long as sending this many bytes through a pipe.
 _MOST_PICKLED_BYTES = 128 << 10
+_NUMBER_KINDS = "biufc"
 
 
 def items_of(node: Any, count: int) -> list[Any]:
@@ -44,21 +50,41 @@ def items_of(node: Any, count: int) -> list[Any]:
 
 
 def items_for_loader(batch: dict[str, Any], count: int, caller: FrameType | None) -> list[Any]:
-    """Return `items_of` the batch, or a stand-in if only `default_collate` will see the result.
-
-    A loader does not tell its dataset how it collates, so the `caller` of `__getitems__` is looked
-    at. Any other code gets real items, also where torch's internals are not as expected.
-    """
+    """Return `items_of` the batch, or a stand-in if only `default_collate` will see the result."""
     while caller is not None and caller.f_code is torch.utils.data.Subset.__getitems__.__code__:
         caller = caller.f_back  # A subset only passes the result on.
-    if caller is not None and caller.f_code.co_qualname == "_MapDatasetFetcher.fetch":
-        fetcher = caller.f_locals.get("self")
-        if getattr(fetcher, "collate_fn", None) is torch.utils.data.default_collate:
-            return [_WholeBatch(batch, count)]
+    if _collate_fn_of(caller, "_MapDatasetFetcher.fetch") is torch.utils.data.default_collate:
+        return [_WholeBatch(batch, count)]
     return items_of(batch, count)
 
 
-def from_worker(batch: Any) -> Any:
+def batches_for_loader(batches: Iterator[Any], caller: FrameType | None) -> Iterator[Any]:
+    """Return the batches, with tensors for arrays if only `default_convert` will see them."""
+    collate_fn = _collate_fn_of(caller, "_IterableDatasetFetcher.__init__")
+    if collate_fn is not torch.utils.data.default_convert:
+        return batches
+    batches = map(_with_tensors, batches)
+    return batches if torch.utils.data.get_worker_info() is None else map(_from_worker, batches)
+
+
+def _collate_fn_of(caller: FrameType | None, method: str) -> object:
+    """Return a loader's `collate_fn` if `caller` runs that method of its fetcher, else None."""
+    if caller is None or caller.f_code.co_qualname != method:
+        return None
+    return getattr(caller.f_locals.get("self"), "collate_fn", None)
+
+
+def _with_tensors(node: Any) -> Any:
+    """Convert the arrays of numbers in nested dicts, and leave the rest to `default_convert`."""
+    if type(node) is np.ndarray and node.dtype.kind in _NUMBER_KINDS:
+        # `from_numpy` is quicker than `as_tensor`, but ignores modes, such as a default device.
+        return node if torch.overrides.has_torch_function_unary(node) else torch.from_numpy(node)
+    if type(node) is dict:
+        return {key: _with_tensors(child) for key, child in node.items()}
+    return node
+
+
+def _from_worker(batch: Any) -> Any:
     """Mark a batch that a worker will send to its parent, where it arrives as a plain dict."""
     return _WorkerBatch(batch) if type(batch) is dict else batch
 
@@ -94,7 +120,7 @@ def _texts(column: Array) -> list[Any]:
 def _collate_whole(stand_ins: Sequence[_WholeBatch], **_: Any) -> Any:
     (whole,) = stand_ins
     batch = _collated(whole.batch, whole.count, list)
-    return batch if torch.utils.data.get_worker_info() is None else from_worker(batch)
+    return batch if torch.utils.data.get_worker_info() is None else _from_worker(batch)
 
 
 def _collated(node: Any, count: int, sequence: type) -> Any:
@@ -107,8 +133,8 @@ def _collated(node: Any, count: int, sequence: type) -> Any:
         return {key: _collated(child, count, list) for key, child in node.items()}
     if isinstance(node, tuple):
         return [_collated(child, count, tuple) for child in node]
-    if node is not None and node.dtype.kind in "biufc":
-        return torch.from_numpy(np.ascontiguousarray(node))
+    if node is not None and node.dtype.kind in _NUMBER_KINDS:
+        return torch.as_tensor(np.ascontiguousarray(node))
     return torch.utils.data.default_collate(sequence(items_of(node, count)))
 
 

@@ -11,7 +11,7 @@ from diskreplay._util import extras, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.integrations import _torch_ranks
-from diskreplay.integrations._torch_batches import from_worker, items_for_loader, items_of
+from diskreplay.integrations._torch_batches import batches_for_loader, items_for_loader, items_of
 from diskreplay.integrations._torch_epochs import Epochs
 from diskreplay.integrations._torch_parent import InParent
 from diskreplay.integrations._torch_plan import EpochPlan
@@ -149,11 +149,13 @@ class BatchDataset(torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         if (info := torch.utils.data.get_worker_info()) is None:
-            return self._batches(self._epochs.local.plan_here())
-        loader = info.seed - info.id, info.num_workers
-        plan = self._epochs.call(Epochs.plan_for, loader, info.id, info.dataset is self)
-        self._versions.begin(info.num_workers)
-        return map(from_worker, self._batches(plan, info.id, info.num_workers))
+            batches = self._batches(self._epochs.local.plan_here())
+        else:
+            loader = info.seed - info.id, info.num_workers
+            plan = self._epochs.call(Epochs.plan_for, loader, info.id, info.dataset is self)
+            self._versions.begin(info.num_workers)
+            batches = self._batches(plan, info.id, info.num_workers)
+        return batches_for_loader(batches, sys._getframe().f_back)  # noqa: SLF001
 
     def _batches(self, plan: EpochPlan, worker: int = 0, workers: int = 1) -> Iterator[Any]:
         start, source, is_remote = plan.start, self._epochs.local.source, self._epochs.is_remote

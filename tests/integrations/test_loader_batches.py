@@ -130,6 +130,45 @@ def test_a_workers_batch_arrives_as_it_was_made(filled):
     assert not from_workers[0]["rewards"].add_(1).is_shared()
 
 
+@pytest.mark.parametrize("options", [{}, FORKED], ids=str)
+@pytest.mark.parametrize("columns", [None, ["obs/pair/1", "rewards"]], ids=str)
+def test_a_loaders_batch_is_what_torch_makes_of_the_datasets(filled, columns, options):
+    data, ours = extra("torch").utils.data, extra("diskreplay.integrations.torch")
+    loaded, direct = (
+        ours.BatchDataset(dr.Sampler(filled, columns=columns, extras=["meta/task"], seed=0), 8)
+        for _ in range(2)
+    )
+    expected = list(map(data.default_convert, direct))
+    assert described(list(data.DataLoader(loaded, None, **options))) == described(expected)
+
+
+@pytest.mark.parametrize("options", [{}, FORKED], ids=str)
+def test_a_users_own_code_gets_a_plain_dict_of_arrays(filled, options):
+    """To the `tree_map` of torch or of JAX, a subclass of dict is a leaf."""
+    data, ours = extra("torch").utils.data, extra("diskreplay.integrations.torch")
+
+    def type_names(batch):
+        return f"{type(batch).__name__} of {type(batch['rewards']).__name__}"
+
+    class Naming(ours.BatchDataset):
+        def __iter__(self):
+            return map(type_names, super().__iter__())
+
+    sampler = dr.Sampler(filled)
+    for kind, collate_fn in ((Naming, None), (ours.BatchDataset, type_names)):
+        loader = data.DataLoader(kind(sampler, 8), None, collate_fn=collate_fn, **options)
+        assert set(loader) == {"dict of ndarray"}
+
+
+def test_tensors_are_made_on_torchs_default_device(filled):
+    torch, ours = extra("torch"), extra("diskreplay.integrations.torch")
+    sampler = dr.Sampler(filled, columns=["rewards"])
+    for dataset, size in ((ours.StepDataset(sampler), 4), (ours.BatchDataset(sampler, 4), None)):
+        batches = iter(torch.utils.data.DataLoader(dataset, size))
+        with torch.device("meta"):
+            assert next(batches)["ids"].is_meta
+
+
 def test_ended_workers_leave_no_connection_open(filled):
     loader = extra("torch").utils.data.DataLoader(step_dataset(filled), 30, **FORKED)
     list(loader)
