@@ -295,6 +295,15 @@ def test_files_beyond_the_memory_are_not_mapped(written):
         assert not mapped_files(written)
 
 
+def test_a_shard_that_can_never_be_mapped_costs_no_look_at_the_limits(written):
+    with dr.open(written, cache=0) as store:
+        sampler = dr.Sampler(store, columns=["compressed"])
+        sampler.sample(1)
+        with mock.patch.object(memory, "memory_limit") as memory_limit:
+            sampler.sample(2000)
+        memory_limit.assert_not_called()
+
+
 @contextlib.contextmanager
 def waiting_for_the_disk():
     usages = (SimpleNamespace(ru_majflt=faults, ru_inblock=0) for faults in range(0, 10**6, 100))

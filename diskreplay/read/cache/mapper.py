@@ -149,8 +149,9 @@ class Mapper:
             return False
         # The place of the last chunk stays when a file is let go.
         mapped.remove(shard.start, shard.stop)
-        file = column.map_file(shard) if _fits_in_memory(column.slab, slabs) else None
-        if file is None:
+        # Reading the limits of memory takes longer than a look at the shard, so it comes second.
+        file = column.map_file(shard)
+        if file is None or not _fits_in_memory(column.slab, slabs):
             return self._share(column, mapped, shard, now)
         mapping, offsets = file
         if not mapping.load():  # The ordinary way of reading will tell what is wrong with the file.
