@@ -56,6 +56,11 @@ class EncodedJson:
 
     documents: Any
 
+    def decoded(self) -> Any:
+        """Return the document's value, or a list with that of each document."""
+        documents = self.documents
+        return json.loads(documents) if type(documents) is str else list(map(json.loads, documents))
+
 
 @dataclass
 class Column:
@@ -167,7 +172,7 @@ class Column:
 
     def _variable_rows(self, value: object) -> Array:
         """Like `rows`, for a column of text, JSON or bytes."""
-        if type(value) is EncodedJson and self.encoding == "json":
+        if type(value) is EncodedJson:
             documents: Array = value.documents
             return documents
         items = _as_list(self.label, value)

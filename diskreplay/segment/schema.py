@@ -23,6 +23,7 @@ from diskreplay.segment import column_json
 from diskreplay.segment.column import (
     TEXT_LAYOUT,
     Column,
+    EncodedJson,
     cast_keeping_meaning,
     infer_column,
     label_of,
@@ -109,6 +110,8 @@ class Schema:
         if self.step_bytes > fields.LARGEST_STEP:
             raise SchemaError(f"A step can have at most 256 MiB, got {self.step_bytes:,} bytes.")
         lookalikes = LIKE_TRUNCATEDS.intersection(map(str.lower, tree))
+        infos = self.columns.get("infos")
+        self._has_json_infos = infos is not None and infos.encoding == "json"
         self._has_truncation_lookalike = self.truncateds is None and bool(lookalikes)
         # The columns of an input in the order of `_flatten`. Those of `next_obs` come last.
         self._input_columns = [*columns, *self.next_obs.values()]
@@ -277,6 +280,8 @@ class Schema:
         trees = self.readable if has_next_obs else self.tree
         if values.keys() != trees.keys():
             raise self._wrong_names_error(values)
+        if not self._has_json_infos and type(infos := values.get("infos")) is EncodedJson:
+            values = {**values, "infos": infos.decoded()}
         leaf_values: list[object] = []
         for name, node in trees.items():
             if type(node) is str:  # This saves a call for each column that is not nested.

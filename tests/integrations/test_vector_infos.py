@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diskreplay as dr
-from diskreplay.integrations.gymnasium import VectorRecorder
+from diskreplay.integrations.gymnasium import Recorder, VectorRecorder
 from tests.helpers import everything
 
 ENVS = 3
@@ -92,3 +92,32 @@ def test_an_info_that_is_too_large_or_too_deep_is_refused(store):
     ):
         with pytest.raises(dr.SchemaError, match=problem):
             recorded_infos(store, Scripted([[({}, False)] * ENVS], shared), 1)
+
+
+class Counting(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(99)
+
+    def reset(self, **_):
+        return 0, {}
+
+    def step(self, _):
+        return 1, 0.0, True, False, {"lives": 3}
+
+
+def add_one_step(store, infos):
+    numbers = {"obs": [7], "next_obs": [8], "actions": [0], "rewards": np.float32([0])}
+    store.add_episode({**numbers, "terminateds": [True], "truncateds": [False], "infos": infos})
+
+
+def test_a_recorder_goes_on_with_a_table_whose_infos_are_columns(store):
+    add_one_step(store, {"lives": [5]})
+    recorder = Recorder(Counting(), store)
+    recorder.reset()
+    recorder.step(0)
+    assert everything(dr.Sampler(store))["infos"]["lives"].tolist() == [5, 3]
+
+
+def test_the_refusal_of_infos_shows_what_the_environment_gave(store):
+    add_one_step(store, np.array(["text"], object))
+    with pytest.raises(dr.SchemaError, match="holds text, got {'level': 2}"):
+        recorded_infos(store, Scripted([[({}, False)] * ENVS], {"level": 2}), 1)
