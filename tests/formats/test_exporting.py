@@ -318,6 +318,18 @@ def test_a_differing_next_obs_comes_back_without_a_final_one(
     assert transitions(folder / "back") == transitions(folder / "store")
 
 
+def test_obs_may_be_edited_in_parquet_whose_next_obs_only_repeats_it(path, tmp_path):
+    fill(path, 5 * [{"obs": [1.0, 2.0], "actions": [0, 0]}])
+    export_dataset(path, file := tmp_path / "a.parquet")
+    table = pyarrow.parquet.read_table(file)
+    pyarrow.parquet.write_table(
+        table.drop_columns("obs").append_column("obs", [5 * [7.0, 8.0]]), file
+    )
+    import_dataset(file, tmp_path / "back")
+    with dr.open(tmp_path / "back") as store:
+        assert set(dr.Sampler(store).sample(100)["next_obs"]) == {8}
+
+
 def test_a_format_without_next_obs_tells_of_one_that_differs(path, tmp_path):
     fill(path, [episode(3) | {"obs": np.zeros((3, 2)), "next_obs": np.ones((3, 2))}])
     notes = export_dataset(path, tmp_path / "out", format="lerobot")["notes"]

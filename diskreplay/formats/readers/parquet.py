@@ -31,10 +31,8 @@ def read(source: Path, assembler: Assembler) -> None:
             _add_finished(first, assembler)
             continue
         (about,) = first.abouts
-        # Exports of 1.0 and 1.1 do not mark the row whose next observation is unknown.
-        has_next_obs = about["has_final_obs"] or HAS_NEXT_OBS in first.rows
         steps = (
-            _own_steps(piece.rows, assembler, has_next_obs=has_next_obs)
+            _own_steps(piece.rows, assembler, has_next_obs=_needs_next_obs(about))
             for piece in itertools.chain([first], group)
         )
         assembler.episode_in_blocks(steps, about["meta"], finished=about["finished"])
@@ -75,11 +73,16 @@ def _own_pieces(source: Path) -> Iterator[_Piece]:
 
 def _add_finished(piece: _Piece, assembler: Assembler) -> None:
     is_first = piece.rows["timestep"] == 0
-    steps = _own_steps(piece.rows, assembler, has_next_obs=True)
+    steps = _own_steps(piece.rows, assembler, has_next_obs=any(map(_needs_next_obs, piece.abouts)))
     has_final_obs = np.array([about["has_final_obs"] for about in piece.abouts], bool)
     steps[HAS_NEXT_OBS] = has_final_obs[is_first.cumsum() - 1]
     metas = [about["meta"] for about in piece.abouts]
     assembler.whole_episodes(steps, np.roll(is_first, -1), metas)
+
+
+def _needs_next_obs(about: dict[str, Any]) -> bool:
+    """Otherwise it only repeats `obs`, which a user may have edited since."""
+    return bool(about["has_final_obs"] or about.get("has_discontinuity"))
 
 
 def _own_steps(rows: Columns, assembler: Assembler, *, has_next_obs: bool) -> Columns:

@@ -43,7 +43,7 @@ def write(export: Export, target: Path) -> None:
         )
     if export.listed["has_final_obs"].any() and export.schema.obs:
         export.note("This format has no final observations, so they were left out.")
-    if export.has_discontinuity():
+    if export.has_discontinuity.any():
         export.note(
             "This format has no `next_obs`, so any that is not the next `obs` was left out."
         )

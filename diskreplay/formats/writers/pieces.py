@@ -65,6 +65,8 @@ class Export:
         self.target = target
         self._listing = scanning.Listing(store, ids=ids)
         self.listed = redaction.episodes(store, self._listing.facts)
+        # For each episode, whether some `next_obs` is not the next step's `obs`.
+        self.has_discontinuity = self._listing.has_discontinuity()
         self.attrs = redaction.table_attrs(store)
         self.schema = scanning.schema_of(store)
         self.all_have_final_obs = bool(self.listed["has_final_obs"].all())
@@ -98,11 +100,8 @@ class Export:
             "meta": self.listed["meta"][number],
             "finished": self.listed["finished"].item(number),
             "has_final_obs": bool(self.schema.obs) and self.listed["has_final_obs"].item(number),
+            **({"has_discontinuity": True} if self.has_discontinuity[number] else {}),
         }
-
-    def has_discontinuity(self) -> bool:
-        """Whether some `next_obs` within an episode is not the next step's `obs`."""
-        return bool(self._listing.has_discontinuity().any())
 
     def blocks(self) -> Iterator[tuple[int, Leaves]]:
         """For a flat format: blocks, each with the number of its first row.
@@ -111,7 +110,7 @@ class Export:
         """
         if not self.listed["finished"].all():
             self.note("This format does not mark unfinished episodes.")
-        has_next_obs = bool(self.listed["has_final_obs"].any()) or self.has_discontinuity()
+        has_next_obs = bool((self.listed["has_final_obs"] | self.has_discontinuity).any())
         start = 0
         for spans, leaves in self.marked_blocks(with_next_obs=has_next_obs):
             yield start, leaves
