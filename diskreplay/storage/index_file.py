@@ -26,8 +26,9 @@ from diskreplay.storage.segment_file import SegmentFile
 FORMAT = 1
 
 _SEALED_JSON = re.compile(rb'\{"crc32":"([0-9a-f]{8})","content":(.*)\}\n', re.DOTALL)
-# The key in `TableState.cached_forms`.
-_JSON = "json"
+# The keys in `TableState.cached_forms`. The text that a state was read from is never written again,
+# since a file may hold more than was made of it, such as the name of an empty page.
+_AS_READ, _AS_WRITTEN = "as read", "as written"
 
 
 class _NewTable(NamedTuple):
@@ -140,7 +141,7 @@ def decode(
                     load_page(page.name)
             return table
         state = _parse_table(table.content, load_page)
-        state.cached_forms[_JSON] = table.document
+        state.cached_forms[_AS_READ] = table.document
         return state
 
     try:
@@ -214,13 +215,11 @@ def _parse_content(body: str, known_tables: Mapping[str, TableState]) -> dict[st
     """Parse an index's JSON. A table is the known state with the same JSON, or a `_NewTable`."""
 
     def parse_table(name: str, start: int) -> tuple[TableState | _NewTable, int]:
-        known = known_tables.get(name)
-        if (
-            known
-            and (document := known.cached_forms.get(_JSON))
-            and body.startswith(document, start)
-        ):
-            return known, start + len(document)
+        if known := known_tables.get(name):
+            for document in map(known.cached_forms.get, (_AS_WRITTEN, _AS_READ)):
+                # A document is a whole JSON object, so no longer value begins with it.
+                if document and body.startswith(document, start):
+                    return known, start + len(document)
         table, stop = parse_value(body, start)
         return _NewTable(table, body[start:stop]), stop
 
@@ -237,9 +236,9 @@ def _parse_content(body: str, known_tables: Mapping[str, TableState]) -> dict[st
 
 
 def _encoded_table(table: TableState) -> str:
-    if _JSON not in table.cached_forms:
-        table.cached_forms[_JSON] = compact_json(_table_json(table))
-    return table.cached_forms[_JSON]
+    if _AS_WRITTEN not in table.cached_forms:
+        table.cached_forms[_AS_WRITTEN] = compact_json(_table_json(table))
+    return table.cached_forms[_AS_WRITTEN]
 
 
 def _table_json(table: TableState) -> dict[str, object]:

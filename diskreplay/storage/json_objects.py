@@ -11,10 +11,11 @@ ValueParser = Callable[[str, int], tuple[Any, int]]
 parse_value: Callable[[str, int], tuple[Any, int]] = json.JSONDecoder().raw_decode
 compact_json: Callable[[object], str] = json.JSONEncoder(separators=(",", ":")).encode
 
+_SPACE = r"[ \t\n\r]*+"
+_KEY = rf'{_SPACE}("(?:[^"\\]|\\.)*+"){_SPACE}:{_SPACE}'
 # A member's key with all that surrounds it, or else the object's end.
-_KEY = r'\s*("(?:[^"\\]|\\.)*+")\s*:\s*'
-_FIRST_KEY = re.compile(rf"\s*\{{(?:{_KEY}|\s*\}}\s*)", re.ASCII)
-_NEXT_KEY = re.compile(rf"\s*(?:,{_KEY}|\}}\s*)", re.ASCII)
+_FIRST_KEY = re.compile(rf"{_SPACE}\{{(?:{_KEY}|{_SPACE}\}}{_SPACE})")
+_NEXT_KEY = re.compile(rf"{_SPACE}(?:,{_KEY}|\}}{_SPACE})")
 
 
 def object_json(members: Iterable[tuple[str, str]]) -> str:
