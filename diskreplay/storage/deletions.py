@@ -47,22 +47,28 @@ def has_many_deleted_ranges(state: TableState) -> bool:
 def without_needless_ids(index: Index) -> Index:
     """Return `index` without the deleted ids that no longer matter, if half a long list can go."""
     for table, state in index.tables.items():
-        if not has_many_deleted_ranges(state):
-            continue
-        may_grow = _may_grow(index, table)
-        # If a segment has no `dead` steps, any steps of deleted episodes in it are evicted anyway.
-        in_segments_with_dead = (
-            IdRanges(segment.episodes) for segment in state.segments if segment.dead
-        )
-        # The last range always stays, so that an empty list means that nothing was ever deleted.
-        may_matter = may_grow.with_ranges(state.deleted.last(1), *in_segments_with_dead)
-        still_needed = state.deleted.overlapping(may_matter)
-        needless_count = state.deleted.range_count - still_needed.range_count
-        if needless_count >= max(still_needed.range_count, FEWEST_FORGOTTEN):
-            index = _with_note(index, table, replace(state, deleted=still_needed), may_grow)
+        if (kept := ids_to_keep(index, table)) != state.deleted:
+            index = _with_note(index, table, replace(state, deleted=kept), _may_grow(index, table))
             # A handle that has not seen a deletion yet can no longer find it in the list.
             index = index.with_reload_mark()
     return index
+
+
+def ids_to_keep(index: Index, table: str) -> IdRanges:
+    """Return the table's deleted ids that `without_needless_ids` would leave."""
+    state = index.table(table)
+    if not has_many_deleted_ranges(state):
+        return state.deleted
+    # If a segment has no `dead` steps, any steps of deleted episodes in it are evicted anyway.
+    in_segments_with_dead = (
+        IdRanges(segment.episodes) for segment in state.segments if segment.dead
+    )
+    # The last range always stays, so that an empty list means that nothing was ever deleted.
+    may_matter = _may_grow(index, table).with_ranges(state.deleted.last(1), *in_segments_with_dead)
+    still_needed = state.deleted.overlapping(may_matter)
+    needless_count = state.deleted.range_count - still_needed.range_count
+    is_worthwhile = needless_count >= max(still_needed.range_count, FEWEST_FORGOTTEN)
+    return still_needed if is_worthwhile else state.deleted
 
 
 def _may_grow(index: Index, table: str) -> IdRanges:

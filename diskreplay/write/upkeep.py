@@ -215,7 +215,8 @@ class Upkeep:
 
         Pruning reads all label files. So it waits until episodes were deleted, the more of them the
         larger the files are; or, in a table with a capacity, until more than half of the segments
-        of last time are gone.
+        of last time are gone. It never waits beyond the forgetting of deleted ids, after which an
+        episode that was labelled while unfinished would pass for evicted, and keep its labels.
         """
         index = self._log.index
         state = index.table(table)
@@ -230,7 +231,11 @@ class Upkeep:
         has_turned_over = state.capacity is not None and (
             old_count is None or 2 * len(old_names & segment_names) < len(old_names)
         )
-        if deletions_since * _LABEL_BYTES_PRUNED_PER_DELETION < label_bytes and not has_turned_over:
+        if not (
+            deletions_since * _LABEL_BYTES_PRUNED_PER_DELETION >= label_bytes
+            or has_turned_over
+            or deletions.ids_to_keep(index, table) != state.deleted
+        ):
             return
         may_be_live = label_pruning.in_listed_segments(state)
         try:

@@ -171,3 +171,22 @@ def test_a_store_that_forgets_reads_like_one_that_does_not(steps):
             return [twin.do(number, *step) for number, step in enumerate([*steps, *ending])]
 
     assert run(1) == run(10**9)
+
+
+def test_a_deleted_episode_loses_its_labels_before_its_id_is_forgotten(path):
+    """Afterwards it would pass for an episode that was evicted while unfinished."""
+    with (
+        mock.patch("diskreplay.write.upkeep._LABEL_BYTES_PRUNED_PER_DELETION", 0),
+        dr.open(path, "a") as store,
+    ):
+        store.add({"x": [0], "terminateds": [False]})
+        (labelled,) = store.episodes()["id"]
+        store.update_meta(labelled, {"who": "a secret"})
+        store.add({"x": [1], "terminateds": [True]})
+        one_step_episodes(store, 900)
+        ids = store.episodes()["id"]
+        store.delete_episodes(ids[np.arange(len(ids)) % 3 != 1])
+    assert deleted_ranges(path)[0][0] > labelled
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    assert not any(b"a secret" in file.read_bytes() for file in path.rglob("*.json"))
