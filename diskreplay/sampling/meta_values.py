@@ -53,6 +53,8 @@ class MetaKey:
 
     def __init__(self, key: str) -> None:
         self._key = key
+        # A key that no episode has may be a typo. One that was seen may leave with its episodes.
+        self._has_seen_key = False
         self._clear()
 
     def _clear(self) -> None:
@@ -104,13 +106,12 @@ class MetaKey:
     def require(self, steps: LiveSteps) -> None:
         """Update the cache, and raise if no episode that it has seen has the key."""
         self.value_numbers(steps)
-        if self.values == [None]:  # The key may be there all the same, with the value None.
+        if self.values and not self._has_seen_key:
             keys = {key: None for meta in steps.metas(steps.live_episodes()) for key in meta}
-            if self._key not in keys:
-                raise SchemaError(
-                    f"No episode of table {steps.table!r} has {self._key!r} in its meta. The keys "
-                    f"are: {listed(list(keys))}."
-                )
+            raise SchemaError(
+                f"No episode of table {steps.table!r} has {self._key!r} in its meta. The keys "
+                f"are: {listed(list(keys))}."
+            )
 
     def _move_to(self, steps: LiveSteps, untrimmed: LiveSteps) -> None:
         """Carry the values over, by episode id, to the episode rows of a trimmed catalog."""
@@ -131,7 +132,9 @@ class MetaKey:
         number_by_text, values = self._number_by_text, self.values
         for start in range(0, len(episode_rows), _METAS_AT_ONCE):
             rows, numbers = episode_rows[start : start + _METAS_AT_ONCE], []
-            for meta in steps.metas(rows):
+            metas = steps.metas(rows)
+            self._has_seen_key = self._has_seen_key or any(self._key in meta for meta in metas)
+            for meta in metas:
                 value = meta.get(self._key)
                 numbers.append(number_by_text.setdefault(repr(value), len(values)))
                 if numbers[-1] == len(values):

@@ -22,6 +22,8 @@ from diskreplay._util.arrays import NO_INDEXES, Array, distinct, grown
 from diskreplay._util.sorted_set import SortedSet
 
 NO_GROUP = -1
+# Lists that only grow take under 4 places for each timeslice, their former places included.
+_MOST_PLACES_PER_SLICE = 8
 
 
 class StepGroups:
@@ -47,6 +49,11 @@ class StepGroups:
     def count(self) -> int:
         """The number of groups that have drawable steps."""
         return len(self._heads.numbers)
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether timeslices that have moved on have left so many places that new lists pay off."""
+        return self._places_used > _MOST_PLACES_PER_SLICE * self._slice_count
 
     def by_age(self, order: Array | None = None) -> Array:
         """The groups that have drawable steps, oldest first; or those at these indexes in that."""

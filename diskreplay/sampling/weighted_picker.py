@@ -135,7 +135,8 @@ class WeightedPicker(Picker):
         """Put the changed timeslices into their groups."""
         steps, slice_rows, kept_rows = drawable.steps, change.slice_rows, change.kept_rows
         groups = self._grouping.groups_of(steps, steps.episodes_of(slice_rows))
-        if kept_rows and self._numbering is not self._grouping.numbering:
+        is_renumbered = self._numbering is not self._grouping.numbering
+        if kept_rows and (is_renumbered or self._groups.is_wasteful):
             slice_rows, kept_rows = np.arange(drawable.slice_count), 0
             groups = self._grouping.groups_of(steps, steps.episodes_of(slice_rows))
         if not kept_rows:

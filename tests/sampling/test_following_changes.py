@@ -248,3 +248,26 @@ def test_an_episode_that_came_and_went_between_two_draws(store):
     sampler.sample(1)
     store.delete_episodes([store.add_episode(episode([2, 3]), {"task": "b"})])
     assert not sampler.sample(20)["obs"].any()
+
+
+def test_labels_that_move_all_episodes_to_ever_new_groups_take_bounded_memory(store):
+    ids = [store.add_episode(episode([0, 1]), {"round": -1}) for _ in range(16)]
+    sampler = dr.Sampler(store, selector=dr.Weighted("meta/round"), seed=0)
+    for number in range(30):
+        store.update_meta(ids, {"round": number})
+        assert len(set(sampler.sample(400)["ids"])) == 16
+    assert len(batcher_of(sampler).selector_state.picker._groups._nodes) <= 16 * 16
+
+
+@pytest.mark.parametrize("options", [{"extras": ["meta/n"]}, {"selector": dr.Weighted("meta/n")}])
+def test_a_sampler_that_has_seen_a_key_goes_on_without_it(store, options):
+    """Whether it does must not depend on when the catalog happens to be rebuilt."""
+    store.add_episode(episode([0, 1]))
+    store.tag("without")
+    store.add_episode(episode([2, 3]), {"n": 1})
+    sampler = dr.Sampler(store, **options)
+    sampler.sample(1)
+    store.restore("without")
+    assert not sampler.sample(9)["obs"].any()
+    with pytest.raises(dr.SchemaError, match="has 'n' in its meta"):
+        dr.Sampler(store, **options).sample(1)
