@@ -168,8 +168,8 @@ class MetaColumn(MetaKey):
     def values_of(self, steps: LiveSteps, episode_rows: Array) -> Array:
         """Return these live episodes' values, as an array for a batch.
 
-        The array is numeric if the values of all live episodes are numbers of one shape. Otherwise
-        it holds objects.
+        The array is numeric if the values of all live episodes are numbers of one shape, or all
+        bools of one shape. Otherwise it holds objects.
         """
         self.require(steps)
         if self._have_kinds_changed:
@@ -242,7 +242,9 @@ def _as_array(values: list[Any]) -> Array:
     """Return a numeric array if one holds all `values` exactly, or else a 1-D array of objects."""
     if len({np.array(value, object).shape for value in values}) == 1:
         elements = np.array(values, object)
-        if all(isinstance(element, int | float) for element in elements.flat):
+        types = set(map(type, elements.flat))
+        # Among numbers, True would become 1.
+        if types <= {int, float} or types == {bool}:
             numbers = np.array(elements.tolist())
             is_nan = elements != elements
             is_exact = (numbers.astype(object) == elements) | is_nan

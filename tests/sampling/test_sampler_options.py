@@ -74,11 +74,25 @@ def test_no_window_or_goal_comes_from_an_episode_that_is_left_out(store, by_shar
     assert (len(goals), set(goals.sample(999)["goal"] // 10)) == (6, {0, 2, 3})
 
 
-@pytest.mark.parametrize("values", [[2**64 - 1, 1], [2**53 + 1, 0.5], [10**30, 1]], ids=str)
+@pytest.mark.parametrize(
+    "values",
+    [
+        [2**64 - 1, 1],
+        [2**53 + 1, 0.5],
+        [2**53 + 1, 1, 1.0],
+        [10**30, 1],
+        [True, 1],
+        [False, 0.5],
+        [[True, 2]],
+        [True, False],
+    ],
+    ids=str,
+)
 def test_meta_is_never_rounded(store, values):
     for value in values:
         store.add_episode(episode([0, 1]), {"n": value})
-    assert everything(dr.Sampler(store, extras=["meta/n"]))["meta"]["n"].tolist() == values
+    drawn = everything(dr.Sampler(store, extras=["meta/n"]))["meta"]["n"]
+    assert repr(drawn.tolist()) == repr(values)
 
 
 def test_the_dtype_of_meta_goes_by_the_live_episodes(tasks):
