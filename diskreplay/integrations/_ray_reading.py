@@ -14,6 +14,7 @@ from diskreplay.errors import GoneError, SchemaError, UnknownError
 from diskreplay.formats.flattening import flat_episode
 from diskreplay.offline import scanning
 from diskreplay.read.column_selection import ColumnSelection
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
 from diskreplay.segment.schema_changes import generation_of
 from diskreplay.storage.locations import StorageOptions, backend_for
@@ -28,6 +29,8 @@ else:
 
 # What a row says of its episode as a whole.
 ABOUT = ("episode_id", "meta", "finished", "has_final_obs")
+# Rows have this key only if an episode without a final observation still needs its `next_obs`.
+HAS_DISCONTINUITY = "has_discontinuity"
 
 _BLOCK_BYTES = 32 << 20
 _CACHE_BYTES = 16 << 20
@@ -46,12 +49,12 @@ class EpisodeSource(ray_data.Datasource):
         if (schema := handle.schema) is not None:
             names = _with_both_observations(schema, schema.tree if columns is None else columns)
             chosen = ColumnSelection.named(schema, names)
-            if taken := [each for each in chosen.trees if each in ABOUT]:
+            if taken := [name for name in chosen.trees if name in (*ABOUT, HAS_DISCONTINUITY)]:
                 raise SchemaError(
                     f"Rows have their own {validation.listed(taken)}. Leave that out of `columns`."
                 )
             self._step_bytes = schema.row_bytes([*chosen.paths, *chosen.next_paths])
-        self._listed = handle.read(queries.episodes_with_extents)
+        self._listed = handle.read(_episodes_to_read)
         fetched = in_object_store(options)
         self._read = partial(
             _blocks,
@@ -85,6 +88,14 @@ class EpisodeSource(ray_data.Datasource):
                 read = update_wrapper(partial(self._read, listed), _blocks)  # Ray needs a name.
                 tasks.append(ray_data.ReadTask(read, about))
         return tasks
+
+
+def _episodes_to_read(steps: LiveSteps) -> _Listed:
+    listed = queries.episodes_with_extents(steps)
+    has_discontinuity = steps.has_discontinuity(steps.live_episodes())
+    if (has_discontinuity & ~listed["has_final_obs"]).any():
+        listed[HAS_DISCONTINUITY] = has_discontinuity
+    return listed
 
 
 def in_object_store(options: StorageOptions) -> Callable[[], StorageOptions]:
@@ -159,6 +170,8 @@ def _block(listed: _Listed, episodes: list[dict[str, Array]]) -> Any:
     tensors = extras.require("ray.data.extensions", "ray").ArrowVariableShapedTensorArray
     about = listed["id"], list(map(json.dumps, listed["meta"])), *map(listed.get, ABOUT[2:])
     columns = dict(zip(ABOUT, about, strict=True))
+    if HAS_DISCONTINUITY in listed:
+        columns[HAS_DISCONTINUITY] = listed[HAS_DISCONTINUITY]
     for path, leaf in episodes[0].items():
         arrays = [leaves[path] for leaves in episodes]
         # Arrow's own lists would reach a user's function as Python's, without their dtype.

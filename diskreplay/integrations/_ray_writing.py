@@ -9,8 +9,9 @@ import numpy as np
 from diskreplay._util import extras, nested
 from diskreplay.errors import SchemaError
 from diskreplay.formats import arrow
+from diskreplay.formats.blocks import without_last_next_obs
 from diskreplay.formats.flattening import unflattened, with_infos
-from diskreplay.integrations._ray_reading import ABOUT, in_object_store
+from diskreplay.integrations._ray_reading import ABOUT, HAS_DISCONTINUITY, in_object_store
 from diskreplay.segment.schema import NEXT_OBS
 from diskreplay.storage import names
 from diskreplay.storage.locations import StorageOptions
@@ -90,16 +91,28 @@ def _rows(block: Any) -> Iterator[dict[str, Any]]:
 def _add(draft: Store, row: dict[str, Any], stream: int) -> int:
     """Returns the number of steps."""
     # Arrow fills in None where only other rows of the block have a value.
-    about = {name: value for name in ABOUT if (value := row.pop(name, None)) is not None}
+    about = {
+        name: value
+        for name in (*ABOUT, HAS_DISCONTINUITY)
+        if (value := row.pop(name, None)) is not None
+    }
     for name, value in about.items():
         if np.ndim(value):
             raise SchemaError(f"{name!r} must be one value an episode. Rename this column.")
     columns = with_infos(unflattened(row))
-    if not about.get("has_final_obs", True):
+    if about.get("has_final_obs", True):
+        parts = [columns]
+    elif about.get(HAS_DISCONTINUITY):
+        parts = without_last_next_obs(columns)
+    else:  # It only repeats `obs`, which the user may have mapped since.
         columns.pop(NEXT_OBS, None)
-    part = WHOLE if about.get("finished", True) else EpisodePart(stream, is_last=False)
+        parts = [columns]
+    writer, meta = handle_of(draft).writer(), _meta(about.get("meta"))
     try:
-        handle_of(draft).writer().add_episode(columns, _meta(about.get("meta")), part)
+        for number, rows in enumerate(parts, 1):
+            is_last = number == len(parts) and bool(about.get("finished", True))
+            is_whole = is_last and number == 1
+            writer.add_episode(rows, meta, WHOLE if is_whole else EpisodePart(stream, is_last))
     except SchemaError as error:
         raise SchemaError(f"Each row must be one whole episode, and one is not: {error}") from error
     return min(map(len, nested.leaves(columns)))

@@ -17,6 +17,8 @@ import pytest
 
 import diskreplay as dr
 from diskreplay._util import nested
+from diskreplay.store.store import handle_of
+from diskreplay.write.appender import EpisodePart
 from faults.episodes import check_store, episode
 from servers import local
 from tests.helpers import ROOT, files, rows, run_python, unavailable, wait_until
@@ -138,6 +140,19 @@ def test_a_copy_through_ray_data_is_exact(data, store, path, tmp_path):
     with dr.open(tmp_path / "copy") as copy:
         assert whole(copy) == whole(store)
     assert list((tmp_path / "copy/staging").iterdir()) == []
+
+
+def test_a_differing_next_obs_is_copied_without_a_final_one(data, store, path, tmp_path):
+    writer = handle_of(store).writer()  # As an import of a log adds them.
+    writer.add_episode({"obs": [0, 1], "next_obs": [50, 2]}, None, EpisodePart(0, is_last=False))
+    writer.add_episode({"obs": [2]}, None, EpisodePart(0, is_last=True))
+    store.flush()
+    written = data.write_episodes(data.read_episodes(path), tmp_path / "copy")
+    assert written == {"episodes": 1, "steps": 3}
+    with dr.open(tmp_path / "copy") as copy:
+        sampler = dr.Sampler(copy)
+        assert sampler.get(sampler.ids())["next_obs"].tolist() == [50, 2]
+        assert copy.episodes()["finished"].tolist() == [True]
 
 
 def test_a_dataset_does_not_move_on_to_replaced_values(data, store, path):
