@@ -119,5 +119,5 @@ def test_a_recorder_goes_on_with_a_table_whose_infos_are_columns(store):
 
 def test_the_refusal_of_infos_shows_what_the_environment_gave(store):
     add_one_step(store, np.array(["text"], object))
-    with pytest.raises(dr.SchemaError, match="holds text, got {'level': 2}"):
+    with pytest.raises(dr.SchemaError, match=r"holds text, got \{'level': 2\}"):
         recorded_infos(store, Scripted([[({}, False)] * ENVS], {"level": 2}), 1)
