@@ -164,3 +164,30 @@ def extend_slices(np.ndarray records not None, rows, slices, episodes):
         (<double*>np.PyArray_DATA(reward_sums))[episode_row] = record[i].reward_sum
         step_count += record[i].length
     return step_count
+
+
+def enter_steps(np.ndarray records not None, slice_rows, stage_rows, int64_t first_id, tables):
+    cdef Record* record = records_of(records)
+    cdef Ints slice_row = ints(slice_rows), stage_row = ints(stage_rows)
+    cdef np.ndarray row_numbers = exact(tables[0], np.NPY_INT32)
+    cdef Ints cells = changeable(tables[1]), slice_row_table = changeable(tables[2])
+    cdef Ints timesteps = changeable(tables[3])
+    cdef int64_t cell_count = size(row_numbers)
+    cdef int64_t row_count = min(cells.size, slice_row_table.size, timesteps.size)
+    cdef int64_t i, step, row, cell, place = 0, id_limit = 0
+    if slice_row.size != records.shape[0]:
+        raise ValueError("the arrays differ in size")
+    for i in range(slice_row.size):
+        if record[i].length > stage_row.size - place:
+            raise ValueError("the arrays differ in size")
+        for step in range(record[i].length):
+            row, cell = stage_row.at[place], record[i].first_id - first_id + step
+            require(not outside(row, row_count) and not outside(cell, cell_count))
+            cells.at[row], slice_row_table.at[row] = cell, slice_row.at[i]
+            timesteps.at[row] = record[i].first_step + step
+            (<int32_t*>np.PyArray_DATA(row_numbers))[cell] = row + 1
+            id_limit = max(id_limit, first_id + cell + 1)
+            place += 1
+    if place != stage_row.size:
+        raise ValueError("the arrays differ in size")
+    return id_limit

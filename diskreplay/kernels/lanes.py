@@ -126,6 +126,28 @@ def extend_slices(
     return int(records["length"].sum())
 
 
+def enter_steps(
+    records: Array, slice_rows: Array, stage_rows: Array, first_id: int, tables: tuple[Array, ...]
+) -> int:
+    """Enter the records' steps in the tables, and return one more than their highest id, or 0.
+
+    Of `read/lane_positions.py`, `tables` has `row_numbers`, `cells`, `slice_rows` and `timesteps`.
+    `stage_rows` has the rows of the first record's steps, then of the second's, and so on.
+    """
+    row_numbers, cell_table, slice_row_table, timestep_table = tables
+    lengths = records["length"]
+    if len(records) != len(slice_rows) or lengths.sum() != len(stage_rows):
+        raise ValueError("the arrays differ in size")
+    cells = spread(records["first_id"] - first_id, lengths)
+    refuse_negative(cells)
+    refuse_negative(stage_rows)
+    cell_table[stage_rows] = cells
+    slice_row_table[stage_rows] = slice_rows.repeat(lengths)
+    timestep_table[stage_rows] = spread(records["first_step"], lengths)
+    row_numbers[cells] = stage_rows + 1
+    return int((cells + first_id + 1).max(initial=0))
+
+
 def _sorted_by_lane(lanes: Array) -> tuple[Array, Array]:
     """The order that sorts rows stably by lane, and whether each row there is its lane's first."""
     order = lanes.argsort(kind="stable")

@@ -7,6 +7,7 @@ from diskreplay.kernels.cipher import encipher as encipher
 from diskreplay.kernels.episodes import add_counts as add_counts
 from diskreplay.kernels.episodes import count_ahead as count_ahead
 from diskreplay.kernels.episodes import find_counts as find_counts
+from diskreplay.kernels.eviction import evict as evict
 from diskreplay.kernels.files import raw_frames as raw_frames
 from diskreplay.kernels.files import read_ranges as read_ranges
 from diskreplay.kernels.intervals import affected_ranges as affected_ranges
@@ -15,6 +16,7 @@ from diskreplay.kernels.intervals import set_intervals as set_intervals
 from diskreplay.kernels.intervals import united as united
 from diskreplay.kernels.lanes import add_reward_sums as add_reward_sums
 from diskreplay.kernels.lanes import cut_lanes as cut_lanes
+from diskreplay.kernels.lanes import enter_steps as enter_steps
 from diskreplay.kernels.lanes import extend_slices as extend_slices
 from diskreplay.kernels.lanes import lane_discontinuities as lane_discontinuities
 from diskreplay.kernels.rewards import discounted_sums as discounted_sums

@@ -21,8 +21,8 @@ import numpy as np
 
 from diskreplay import kernels
 from diskreplay._util.arrays import Array, least
-from diskreplay.kernels import spread
-from diskreplay.memtable.buffer import BUFFERED_STEPS, STAGED_STEPS
+from diskreplay.memtable.buffer import BUFFERED_STEPS
+from diskreplay.memtable.stage import LaneGrid
 from diskreplay.read.catalog_history import CatalogHistory
 from diskreplay.read.episode_slices import live_slices_of
 from diskreplay.read.id_map import IdMap
@@ -160,7 +160,9 @@ class Catalog(CatalogHistory):
         self.live_count += length
         self._note_change(last, stays_live=episodes.first.item(episode_row) < timestep)
 
-    def append_interleaved(self, records: Array, stage_rows: Array, first_id: int) -> LanePositions:
+    def append_interleaved(
+        self, records: Array, stage_rows: Array, grid: LaneGrid
+    ) -> LanePositions:
         """Add the newest steps of a stage with several lanes, and return the stage's positions.
 
         Each episode gets a single timeslice for the whole stage, however often this is called. So
@@ -169,13 +171,12 @@ class Catalog(CatalogHistory):
         Args:
             records: The records of the new steps, at most one for each episode.
             stage_rows: The row in the stage of each of their steps, record after record.
-            first_id: The step id of the stage's cell 0.
+            grid: The stage's lanes.
         """
         lanes = self.step_ids.lane_positions
         if lanes is None:
-            lanes = LanePositions(self.slices.count, self.position_count, first_id)
+            lanes = LanePositions(self.slices.count, self.position_count, grid.first_step_id)
             self.step_ids.lane_positions = lanes
-        first_cells, lengths = records["address"] - STAGED_STEPS, records["length"]
         episode_rows = self._find_or_add_episodes(records)
         slice_rows = self.episodes.last_slice.take(episode_rows)
         is_new = slice_rows < lanes.first_slice
@@ -184,10 +185,10 @@ class Catalog(CatalogHistory):
         elif new_count < len(records):
             self._extend_slices(slice_rows[~is_new], records.compress(~is_new))
         if new_count:
-            cell_positions = lanes.first_position + first_cells[is_new]
-            slice_rows[is_new] = self._append_slices(records.compress(is_new), cell_positions)
-        timesteps = spread(records["first_step"], lengths)
-        lanes.add(stage_rows, spread(first_cells, lengths), slice_rows.repeat(lengths), timesteps)
+            new_records = records.compress(is_new)
+            cell_positions = new_records["first_id"] + (lanes.first_position - lanes.first_id)
+            slice_rows[is_new] = self._append_slices(new_records, cell_positions)
+        lanes.add(records, slice_rows, stage_rows, grid.lane_count * grid.lane_length)
         return lanes
 
     def append_committed(self, records: Array) -> None:
@@ -284,47 +285,24 @@ class Catalog(CatalogHistory):
 
         In a table of items, evict the oldest whole items until the rest cost at most `limit`.
         """
-        slices, episodes, margin = self.slices, self.episodes, 2
-        while (excess := (self.live_cost or self.live_count) - limit) > 0:
-            if not self.live_cost and self._try_to_evict_within_oldest(excess):
-                return
-            # These rows suffice, unless the oldest timeslices are unusually short, or dead.
-            usual_rows = excess * (slices.count - self._front) // (excess + limit)
-            row_count, margin = margin * (usual_rows + 8), margin * 4
-            oldest = np.arange(self._front, min(self._front + row_count, slices.count))
-            first, live_counts = self.live_ranges(oldest)
-            costs = slices.cost[oldest] * (live_counts > 0) if self.live_cost else live_counts
-            totals = costs.cumsum()
-            # The timeslices before this index in `oldest` lose all their steps.
-            last_hit = int(totals.searchsorted(excess))
-            if self.live_cost:
-                lost_counts = live_counts[: last_hit + 1]
-                self.live_cost -= int(totals[len(lost_counts) - 1])
-            else:
-                lost_counts = np.minimum(excess - (totals - live_counts), live_counts)[
-                    : last_hit + 1
-                ]
-            (hit,) = lost_counts.nonzero()
-            # Where an episode is hit twice, the later assignment is the higher one, and it wins.
-            episodes.first[slices.episode[oldest[hit]]] = first[hit] + lost_counts[hit]
-            self.live_count -= int(lost_counts.sum())
-            self._front += last_hit
-            self._note_change(oldest[hit])
-
-    def _try_to_evict_within_oldest(self, count: int) -> bool:
-        """The fast path of `evict_to`: take `count` steps from the oldest timeslice alone.
-
-        Returns False, and changes nothing, unless that leaves the timeslice a live step.
-        """
-        slice_row, live_from = self._front, self.episodes.first
-        episode_row = self.slices.episode.item(slice_row)
-        new_first = max(self.slices.first.item(slice_row), live_from.item(episode_row)) + count
-        if new_first >= self.slices.stop.item(slice_row):
-            return False
-        live_from[episode_row] = new_first
-        self.live_count -= count
-        self._note_change(slice_row, stays_live=True)
-        return True
+        excess = (self.live_cost or self.live_count) - limit
+        if excess <= 0:
+            return
+        slices, live_from = self.slices, self.episodes.first
+        hit_rows, step_count, cost = kernels.evict(
+            (slices.episode, slices.first, slices.stop),
+            slices.cost if self.live_cost else None,
+            live_from,
+            (self._front, slices.count),
+            excess,
+        )
+        self.live_count -= step_count
+        self.live_cost -= cost
+        self._front = hit_rows.item(-1)
+        # Unless the first of them has a step left, eviction has passed a timeslice's end.
+        row = hit_rows.item(0)
+        stays_live = live_from.item(slices.episode.item(row)) < slices.stop.item(row)
+        self._note_change(hit_rows, stays_live=stays_live)
 
     def _try_to_extend_last(self, records: Array) -> bool:
         """Add the first record to the newest timeslice if it continues it, and say whether it did.
@@ -398,7 +376,7 @@ class Catalog(CatalogHistory):
         sorted_episodes, sorted_rows = episode_rows[order], new_rows[order]
         is_first_new = np.append(True, sorted_episodes[1:] != sorted_episodes[:-1])
         last_old = episodes.last_slice[sorted_episodes]
-        previous = np.where(is_first_new, last_old, np.roll(sorted_rows, 1))
+        previous = np.where(is_first_new, last_old, sorted_rows.take(np.arange(-1, len(order) - 1)))
         has_previous = previous >= 0
         if (slices.stop[previous[has_previous]] != slices.first[sorted_rows[has_previous]]).any():
             raise CatalogMismatch("a timeslice does not begin where the one before it ends")

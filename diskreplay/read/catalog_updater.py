@@ -301,7 +301,7 @@ class _StageUpdater:
             if self._has_several_lanes:
                 if stage_rows is None:  # The new rows are in the order of the records already.
                     stage_rows = np.arange(start, stop)
-                lanes = catalog.append_interleaved(records, stage_rows, stage.grid.first_step_id)
+                lanes = catalog.append_interleaved(records, stage_rows, stage.grid)
                 self._row_numbers = lanes.row_numbers
             else:
                 catalog.append(records)

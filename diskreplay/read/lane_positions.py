@@ -19,7 +19,8 @@ import copy
 
 import numpy as np
 
-from diskreplay._util.arrays import NO_INDEXES, Array, greatest, grown
+from diskreplay import kernels
+from diskreplay._util.arrays import NO_INDEXES, Array, grown
 
 
 class LanePositions:
@@ -32,8 +33,8 @@ class LanePositions:
         count: The number of stage rows so far.
         id_limit: One more than the highest id so far.
         row_numbers: By cell: the stage row plus one, or 0 for an empty cell. In the example above
-            it is [1, 3, 5, 0, 2, 4, 0]. The last entry is always 0, so that a clipped look-up of a
-            higher cell finds nothing.
+            it is [1, 3, 5, 0, 2, 4, 0, 0, 0]. The last entry is always 0, so that a clipped look-up
+            of a higher cell finds nothing.
         cells, slice_rows, timesteps: By stage row: the step's cell, slice row and timestep.
     """
 
@@ -46,19 +47,20 @@ class LanePositions:
         self.row_numbers: Array = np.zeros(1, np.int32)
         self.cells = self.slice_rows = self.timesteps = NO_INDEXES
 
-    def add(self, stage_rows: Array, cells: Array, slice_rows: Array, timesteps: Array) -> None:
-        """Enter the next stage rows, in any order, with each one's cell, slice row and timestep."""
-        count, cell_count = self.count + len(stage_rows), greatest(cells) + 1
+    def add(self, records: Array, slice_rows: Array, stage_rows: Array, cell_count: int) -> None:
+        """Enter the next stage rows, which hold the steps of these records, one after another.
+
+        `slice_rows` has each record's timeslice, and the stage has `cell_count` cells.
+        """
+        count = self.count + len(stage_rows)
         self.row_numbers = grown(self.row_numbers, cell_count + 1)
         self.cells = grown(self.cells, count)
         self.slice_rows = grown(self.slice_rows, count)
         self.timesteps = grown(self.timesteps, count)
-        self.cells[stage_rows] = cells
-        self.slice_rows[stage_rows] = slice_rows
-        self.timesteps[stage_rows] = timesteps
-        self.row_numbers[cells] = stage_rows + 1
+        tables = self.row_numbers, self.cells, self.slice_rows, self.timesteps
+        id_limit = kernels.enter_steps(records, slice_rows, stage_rows, self.first_id, tables)
         # Last, and together: another thread or an interrupt must see only rows that are filled in.
-        self.count, self.id_limit = count, max(self.id_limit, self.first_id + cell_count)
+        self.count, self.id_limit = count, max(self.id_limit, id_limit)
 
     def moved_down(self, positions: int, slice_rows: int) -> "LanePositions":
         """A copy whose positions and slice rows are lower by these numbers. It shares arrays."""

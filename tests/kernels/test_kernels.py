@@ -189,6 +189,50 @@ def test_extend_slices(compiled, random, count):
         refuse_forged(compiled, "extend_slices", arguments, slices[0])
 
 
+@given(seeds, counts)
+def test_enter_steps(compiled, random, count):
+    records = timeslices.blank(count)
+    records["first_id"] = 100 + 4 * random.permutation(count)
+    records["length"], records["first_step"] = random.integers(1, 5, (2, count))
+    stage_rows, slice_rows = random.permutation(records["length"].sum()), np.arange(count) + 9
+    tables = np.zeros(4 * count + 1, np.int32), *np.zeros((3, len(stage_rows)), np.int64)
+    arguments = records, slice_rows, stage_rows, 100, tables
+    id_limit = agreed(compiled, "enter_steps", *arguments)
+    assert id_limit == (records["first_id"] + records["length"]).max(initial=0)
+    assert tables[0][tables[1]].tolist() == list(range(1, len(stage_rows) + 1))
+    refuse_forged(compiled, "enter_steps", arguments, stage_rows, records["first_id"])
+    for module in (compiled, plain):
+        with pytest.raises(ValueError, match="differ in size"):
+            module.enter_steps(records, slice_rows, np.append(stage_rows, 0), 100, tables)
+
+
+@given(seeds, counts, st.booleans(), st.integers(1, 400))
+def test_evict(compiled, random, count, has_costs, excess):
+    episode_rows, lengths = random.integers(5, size=count), random.integers(1, 5, count)
+    firsts = np.array(
+        [lengths[:row][episode_rows[:row] == episode_rows[row]].sum() for row in range(count)], int
+    )
+    costs = random.integers(1, 9, count) if has_costs else None
+    live_from, front = random.integers(9, size=5), int(random.integers(count // 4 + 1))
+    slices, expected_live_from = (episode_rows, firsts, firsts + lengths), live_from.copy()
+    expected_rows, step_count, cost = [], 0, 0
+    for row in range(front, count):
+        live_steps = range(max(firsts[row], live_from[episode_rows[row]]), slices[2][row])
+        lost_steps = live_steps if has_costs else live_steps[: excess - step_count]
+        if lost_steps and cost < excess:
+            expected_live_from[episode_rows[row]] = lost_steps.stop
+            expected_rows.append(row)
+            step_count += len(lost_steps)
+            cost += costs[row] if has_costs else 0
+    rows, *totals = agreed(compiled, "evict", slices, costs, live_from, (front, count), excess)
+    assert [rows.tolist(), *totals] == [expected_rows, step_count, cost]
+    assert live_from.tolist() == expected_live_from.tolist()
+    refuse_forged(compiled, "evict", (slices, costs, live_from, (0, count), 2**40), episode_rows)
+    for module, rows in itertools.product((compiled, plain), ((-1, 0), (0, count + 1))):
+        with pytest.raises(IndexError):
+            module.evict(slices, costs, live_from, rows, 1)
+
+
 @given(seeds, counts, st.integers(1, 9))
 def test_cut_lanes(compiled, random, count, lane_count):
     latest, lanes = latest_records(random, lane_count), random.integers(lane_count, size=count)
