@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import diskreplay as dr
 from diskreplay.storage import deletions, index_file
 from diskreplay.storage.id_ranges import IdRanges
+from diskreplay.write import label_pruning
 from tests.helpers import newest_index
 
 ID_SETS = st.sets(st.integers(0, 24))
@@ -173,10 +174,13 @@ def test_a_store_that_forgets_reads_like_one_that_does_not(steps):
     assert run(1) == run(10**9)
 
 
-def test_a_deleted_episode_loses_its_labels_before_its_id_is_forgotten(path):
+@pytest.mark.parametrize("loses_the_race", [False, True])
+def test_a_deleted_episode_loses_its_labels_before_its_id_is_forgotten(path, loses_the_race):
     """Afterwards it would pass for an episode that was evicted while unfinished."""
+    commit = mock.Mock(return_value=False) if loses_the_race else label_pruning.commit
     with (
         mock.patch("diskreplay.write.upkeep._LABEL_BYTES_PRUNED_PER_DELETION", 0),
+        mock.patch.object(label_pruning, "commit", commit),
         dr.open(path, "a") as store,
     ):
         store.add({"x": [0], "terminateds": [False]})
@@ -186,7 +190,7 @@ def test_a_deleted_episode_loses_its_labels_before_its_id_is_forgotten(path):
         one_step_episodes(store, 900)
         ids = store.episodes()["id"]
         store.delete_episodes(ids[np.arange(len(ids)) % 3 != 1])
-    assert deleted_ranges(path)[0][0] > labelled
+    assert (deleted_ranges(path)[0][0] > labelled) != loses_the_race
     dr.compact(path)
     dr.gc(path, grace=0)
     assert not any(b"a secret" in file.read_bytes() for file in path.rglob("*.json"))
