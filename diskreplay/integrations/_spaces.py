@@ -134,7 +134,7 @@ def converted(array: Any, dtype: np.dtype[Any]) -> Any:
     if array.dtype == dtype:
         return array
     try:
-        with np.errstate(over="raise"):
+        with np.errstate(over="raise", under="ignore"):
             return array.astype(dtype)
     except FloatingPointError as error:
         raise SchemaError(

@@ -353,6 +353,15 @@ def test_a_reward_that_float32_cannot_hold_is_refused(store):
         env.step(0)
 
 
+def test_a_tiny_reward_is_not_too_large_where_numpy_raises_on_underflow(store):
+    reward = np.array(1e-60)
+    env = Recorder(gymnasium.wrappers.TransformReward(Overwriting(), lambda _: reward), store)
+    env.reset()
+    with np.errstate(all="raise"):
+        env.step(0)
+    assert everything(dr.Sampler(store))["rewards"].tolist() == [0]
+
+
 def test_the_tables_of_policies_get_the_handles_capacity_and_codecs(path):
     class Seeing(Comings):
         def observation_space(self, agent):
