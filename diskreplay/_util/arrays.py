@@ -25,7 +25,7 @@ _USER_DEFINED = 2
 _WIDER_DTYPES = (np.int8, np.float32, np.complex64)
 
 
-def grown(array: Array, size: int, fill: int | tuple[int, ...] = 0) -> Array:
+def grown(array: Array, size: int, fill: int | str | tuple[int, ...] = 0) -> Array:
     """Return `array` if it has at least `size` rows, and otherwise a larger copy.
 
     The copy grows by at least half, so that repeated growth is cheap. Its new rows hold `fill`.

@@ -138,32 +138,40 @@ def add_reward_sums(np.ndarray records not None, np.ndarray sums not None):
         record[i].reward_sum += (<float*>values)[i] if is_narrow else (<double*>values)[i]
 
 
-def extend_slices(np.ndarray records not None, rows, slices, episodes):
+def extend_slices(np.ndarray records not None, episode_rows, int64_t first_slice, slices, episodes):
     cdef Record* record = records_of(records)
-    cdef Ints row = ints(rows), episode = ints(slices[0]), stop = changeable(slices[1])
-    cdef Ints own_address = changeable(slices[2]), next_obs_address = changeable(slices[3])
-    cdef Ints episode_stop = changeable(episodes[0])
-    cdef np.ndarray ends = exact(episodes[1], np.NPY_UINT8)
-    cdef np.ndarray reward_sums = exact(episodes[2], np.NPY_FLOAT64)
-    cdef int64_t episode_count = min(episode_stop.size, size(ends), size(reward_sums))
-    cdef int64_t i, slice_row, episode_row, step_count = 0
-    if row.size != records.shape[0]:
+    cdef Ints episode = ints(episode_rows), stop = changeable(slices[0])
+    cdef Ints own_address = changeable(slices[1]), next_obs_address = changeable(slices[2])
+    cdef Ints last_slice = ints(episodes[0]), episode_stop = changeable(episodes[1])
+    cdef np.ndarray ends = exact(episodes[2], np.NPY_UINT8)
+    cdef np.ndarray reward_sums = exact(episodes[3], np.NPY_FLOAT64)
+    cdef int64_t slice_count = min(stop.size, own_address.size, next_obs_address.size)
+    cdef int64_t episode_count = min(
+        last_slice.size, episode_stop.size, size(ends), size(reward_sums)
+    )
+    cdef Ints slice_rows = empty(episode.size), extended_rows = empty(episode.size)
+    cdef int64_t i, slice_row, episode_row, extended_count = 0, step_count = 0
+    if episode.size != records.shape[0]:
         raise ValueError("the arrays differ in size")
-    for i in range(row.size):
-        slice_row = row.at[i]
-        require(not outside(
-            slice_row, min(episode.size, stop.size, own_address.size, next_obs_address.size)
-        ))
-        episode_row = episode.at[slice_row]
-        require(not outside(episode_row, episode_count))
+    for i in range(episode.size):
+        episode_row, slice_rows.at[i] = episode.at[i], -1
+        if episode_row < 0:
+            continue
+        require(episode_row < episode_count)
+        slice_row = last_slice.at[episode_row]
+        if slice_row < max(first_slice, 0):
+            continue
+        require(slice_row < slice_count)
         stop.at[slice_row] += record[i].length
         own_address.at[slice_row] = record[i].slice_address
         next_obs_address.at[slice_row] = record[i].slice_address if record[i].has_next_obs else 0
         episode_stop.at[episode_row] = stop.at[slice_row]
         (<uint8_t*>np.PyArray_DATA(ends))[episode_row] = record[i].end
         (<double*>np.PyArray_DATA(reward_sums))[episode_row] = record[i].reward_sum
+        slice_rows.at[i] = extended_rows.at[extended_count] = slice_row
+        extended_count += 1
         step_count += record[i].length
-    return step_count
+    return slice_rows.array, extended_rows.array[:extended_count], step_count
 
 
 def enter_steps(np.ndarray records not None, slice_rows, stage_rows, int64_t first_id, tables):

@@ -105,25 +105,34 @@ def add_reward_sums(records: Array, sums: Array) -> None:
 
 
 def extend_slices(
-    records: Array, rows: Array, slices: tuple[Array, ...], episodes: tuple[Array, ...]
-) -> int:
-    """Add each record's steps to the catalog's timeslice at its row, and return their number.
+    records: Array,
+    episode_rows: Array,
+    first_slice: int,
+    slices: tuple[Array, ...],
+    episodes: tuple[Array, ...],
+) -> tuple[Array, Array, int]:
+    """Add each record's steps to its episode's last timeslice, unless that is before `first_slice`.
 
-    Each of those timeslices is the last of another episode. Of `read/catalog_arrays.py`, `slices`
-    has `episode`, `stop`, `slice_address` and `next_obs_address`, and `episodes` has `stop`, `end`
-    and `reward_sum`.
+    The `episode_rows` are distinct, or negative for an episode that the catalog lacks. Of
+    `read/catalog_arrays.py`, `slices` has `stop`, `slice_address` and `next_obs_address`, and
+    `episodes` has `last_slice`, `stop`, `end` and `reward_sum`.
+
+    Returns each record's slice row or else -1; those rows without the -1; and the steps added.
     """
-    if records.shape != rows.shape:
+    if records.shape != episode_rows.shape:
         raise ValueError("the arrays differ in size")
-    slice_episodes, slice_stops, slice_addresses, next_obs_addresses = slices
-    episode_stops, ends, reward_sums = episodes
-    episode_rows = checked_take(slice_episodes, rows)
-    refuse_negative(episode_rows)
+    slice_stops, slice_addresses, next_obs_addresses = slices
+    last_slices, episode_stops, ends, reward_sums = episodes
+    slice_rows = np.full(len(records), -1)
+    slice_rows[episode_rows >= 0] = last_slices[episode_rows[episode_rows >= 0]]
+    slice_rows[slice_rows < first_slice] = -1
+    (extending,) = (slice_rows >= 0).nonzero()
+    records, rows, episode_rows = records[extending], slice_rows[extending], episode_rows[extending]
     episode_stops[episode_rows] = slice_stops[rows] = slice_stops[rows] + records["length"]
     slice_addresses[rows] = records["slice_address"]
     next_obs_addresses[rows] = records["slice_address"] * records["has_next_obs"]
     ends[episode_rows], reward_sums[episode_rows] = records["end"], records["reward_sum"]
-    return int(records["length"].sum())
+    return slice_rows, rows, int(records["length"].sum())
 
 
 def enter_steps(

@@ -19,14 +19,14 @@ A step's *cell* is its id less the stage's first id, so step k of lane n has the
 A timeslice begins at each lane's first new row, and at each new episode. That gives three records,
 which are returned in the order of their first rows:
 
-    rows   episode   previous_episode   address   length   slice_address   end
+    rows   episode   previous_episode   cell      length   slice_address   end
     0, 2   0         FIRST_ON_STREAM    0         2        2               TERMINATED
     1, 3   1         FIRST_ON_STREAM    4         2        3               OPEN
     4      2         0                  2         1        4               OPEN
 
-In these records, `address` is the first step's cell, and `slice_address` is the last step's row,
-which has the `next_obs` that ends the timeslice. If row 5 then arrives in lane 1, the next call
-returns one more record of episode 1, with `first_step` 2 and `address` 6.
+A record's `address` is `STAGED_STEPS` plus its first step's cell. Its `slice_address` is the last
+step's row, which has the `next_obs` that ends the timeslice. If row 5 then arrives in lane 1, the
+next call returns one more record of episode 1, with `first_step` 2, at the cell 6.
 """
 
 from typing import NamedTuple
@@ -35,6 +35,7 @@ import numpy as np
 
 from diskreplay import kernels
 from diskreplay._util.arrays import Array, grown, objects
+from diskreplay.memtable.buffer import STAGED_STEPS
 from diskreplay.memtable.stage import ENDED_ROW, LANE, NEXT_META, STREAM, LaneGrid, Stage
 from diskreplay.memtable.tails import NEW_STREAM, NO_META, TAIL, Tail, exact_rows
 from diskreplay.segment import timeslices
@@ -48,9 +49,9 @@ class CutTimeslices(NamedTuple):
     """The timeslices that one call of `Cutter.advance` has cut.
 
     Attributes:
-        records: Their records, in the order of their first rows. A record's `address` is its first
-            cell, and its `slice_address` is its last row in the stage.
-        metas: The JSON meta of each record's episode, or a single string that holds for all.
+        records: Their records, in the order of their first rows. A record's `slice_address` is its
+            last row in the stage.
+        metas: The JSON meta of each record's episode, or just `NO_META` if none has one.
         rows: The stage rows of the first record's steps, then the second record's, and so on. In
             the example above they are [0, 2, 1, 3, 4]. None means the new rows in their own order.
         closings: Records without steps. Each finishes an episode whose last row an earlier call has
@@ -241,10 +242,11 @@ class Cutter:
             stand_ins[name] = tails[name]
         stand_ins["first_step"] = tails["length"]
         stand_ins["end"] = np.where(tails["is_open"] & obs_follows, OPEN, FINISHED)
-        stand_ins["address"] = new_lanes * grid.lane_length
+        first_cells = new_lanes * grid.lane_length
+        stand_ins["address"] = first_cells + STAGED_STEPS
         stand_ins["slice_address"] = -1 - new_lanes
         stand_ins["has_next_obs"] = grid.has_next_obs
-        stand_ins["first_id"] = stand_ins["address"] + grid.first_step_id
+        stand_ins["first_id"] = first_cells + grid.first_step_id
         self._latest_by_lane.put(new_lanes, stand_ins)
         self._started_lane_count += len(new_lanes)
 

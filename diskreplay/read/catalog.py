@@ -177,14 +177,9 @@ class Catalog(CatalogHistory):
         if lanes is None:
             lanes = LanePositions(self.slices.count, self.position_count, grid.first_step_id)
             self.step_ids.lane_positions = lanes
-        episode_rows = self._find_or_add_episodes(records)
-        slice_rows = self.episodes.last_slice.take(episode_rows)
-        is_new = slice_rows < lanes.first_slice
-        if not (new_count := np.count_nonzero(is_new)):
-            self._extend_slices(slice_rows, records)
-        elif new_count < len(records):
-            self._extend_slices(slice_rows[~is_new], records.compress(~is_new))
-        if new_count:
+        slice_rows, extended_count = self._extend_slices(records, lanes.first_slice)
+        if extended_count < len(records):
+            is_new = slice_rows < 0
             new_records = records.compress(is_new)
             cell_positions = new_records["first_id"] + (lanes.first_position - lanes.first_id)
             slice_rows[is_new] = self._append_slices(new_records, cell_positions)
@@ -332,21 +327,25 @@ class Catalog(CatalogHistory):
         self.grow_last(length, slice_address, reward_sum)
         return True
 
-    def _extend_slices(self, slice_rows: Array, records: Array) -> None:
-        """Add each record's steps to the given timeslice, which is the last of its episode.
+    def _extend_slices(self, records: Array, first_slice: int) -> tuple[Array, int]:
+        """Add each record's steps to its episode's last timeslice, if that is a staged one.
 
-        The timeslices are staged, and all rows of a stage agree in `has_next_obs`, so that stays.
+        Those begin at the slice row `first_slice`. All rows of a stage agree in `has_next_obs`, so
+        that stays. Returns each record's slice row or else -1, and how many have one.
         """
         slices, episodes = self.slices, self.episodes
-        step_count = kernels.extend_slices(
+        slice_rows, extended_rows, step_count = kernels.extend_slices(
             records,
-            slice_rows,
-            (slices.episode, slices.stop, slices.slice_address, slices.next_obs_address),
-            (episodes.stop, episodes.end, episodes.reward_sum),
+            self.episode_ids.find(records["episode_id"]),
+            first_slice,
+            (slices.stop, slices.slice_address, slices.next_obs_address),
+            (episodes.last_slice, episodes.stop, episodes.end, episodes.reward_sum),
         )
-        # A timeslice that was wholly evicted has live steps again.
-        self._front = min(self._front, least(slice_rows))
-        self._count_new_steps(slice_rows, step_count)
+        if step_count:
+            if self._front > first_slice:  # A wholly evicted timeslice may have live steps again.
+                self._front = min(self._front, least(extended_rows))
+            self._count_new_steps(extended_rows, step_count)
+        return slice_rows, len(extended_rows)
 
     def _append_slices(self, records: Array, positions: Array) -> Array:
         """Make a timeslice of each record, at the given first positions. Returns the slice rows.

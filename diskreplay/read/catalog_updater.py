@@ -22,6 +22,7 @@ from diskreplay.kernels.rows import Region
 from diskreplay.memtable.buffer import STAGED_SLICES, STAGED_STEPS, Buffer
 from diskreplay.memtable.cutting import Cutter
 from diskreplay.memtable.stage import Stage
+from diskreplay.memtable.tails import NO_META
 from diskreplay.memtable.unflushed import Unflushed
 from diskreplay.read.catalog import Catalog, CatalogMismatch
 from diskreplay.read.labels import LabelReader
@@ -266,7 +267,7 @@ class _StageUpdater:
         self._has_several_lanes = stage.grid.lane_count > 1
         # `LanePositions.row_numbers`, by which a read finds a cell's row; None with one lane.
         self._row_numbers: Array | None = None
-        # By stage row: the episode's meta. It is set only for rows at which a timeslice has ended.
+        # By stage row: the episode's meta. It holds only for rows at which a timeslice has ended.
         self._metas: Array = np.zeros(0, object)
 
     def can_follow(self, stage: Stage | None) -> bool:
@@ -282,9 +283,9 @@ class _StageUpdater:
     def append_new_rows(self, catalog: Catalog, stage: Stage) -> list[Region]:
         """Append the rows that are new since the last call. Returns the whole stage's regions."""
         start, stop = self._cutter.row_count, stage.rows.count
+        self._metas = grown(self._metas, stop, NO_META)
         reward_sum = self._cutter.advance_by_one(stage)
         if reward_sum is not None:  # The fast path: one more step in the only lane's episode.
-            self._metas = grown(self._metas, stop)
             self._metas[start] = self._metas[start - 1]
             catalog.grow_last(1, STAGED_SLICES + start, reward_sum)
             return self._regions(stage)
@@ -292,12 +293,10 @@ class _StageUpdater:
         if len(closing_records):  # They have no steps, and only finish earlier episodes.
             catalog.append(closing_records)
         if len(records):
-            # The cutter gives a record's first cell as its `address`, and its last stage row as
-            # its `slice_address`. Adding the stage's offsets makes real addresses of both.
-            self._metas = grown(self._metas, stop)
-            self._metas[records["slice_address"]] = metas
-            records["address"] += STAGED_STEPS
-            records["slice_address"] += STAGED_SLICES
+            last_rows = records["slice_address"]  # The cutter gives a stage row, and no address.
+            if metas is not NO_META:
+                self._metas[last_rows] = metas
+            last_rows += STAGED_SLICES
             if self._has_several_lanes:
                 if stage_rows is None:  # The new rows are in the order of the records already.
                     stage_rows = np.arange(start, stop)

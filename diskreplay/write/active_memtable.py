@@ -240,10 +240,9 @@ class ActiveMemtable:
         if stage is not None:
             cutter = Cutter(stage.grid)
             records, metas, row_order, _ = cutter.advance(stage)
-            # A record's `address` is its first step's id, counted from the stage's first id. The
-            # ids of lanes that are only partly filled are skipped for good.
-            used_step_ids = int((records["address"] + records["length"]).max())
-            self.step_ids = self.step_ids.after(used_step_ids)
+            # The ids of lanes that are only partly filled are skipped for good.
+            id_limit = int((records["first_id"] + records["length"]).max())
+            self.step_ids = self.step_ids.after(id_limit - stage.grid.first_step_id)
             self.episode_ids = self.episode_ids.after(cutter.episode_count)
             self._tails = self._tails.with_staged(*cutter.tails(stage))
             if is_flush and row_order is None and not self.buffer.steps.count:

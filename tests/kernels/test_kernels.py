@@ -174,19 +174,21 @@ def test_add_reward_sums(compiled, random, count, dtype):
 
 @given(seeds, counts)
 def test_extend_slices(compiled, random, count):
-    records, rows = latest_records(random, count), random.permutation(count + 3)[:count]
+    records, episode_rows = latest_records(random, count), random.permutation(count + 3)[:count] - 1
     records["has_next_obs"] = random.random(count) < 0.5
-    slices = random.permutation(count + 3), *random.integers(99, size=(3, count + 3))
-    episodes = np.zeros(count + 3, np.int64), np.zeros(count + 3, np.uint8), np.zeros(count + 3)
-    arguments = records, rows, slices, episodes
-    compiled_arguments = copy.deepcopy(arguments)
-    step_count = compiled.extend_slices(*compiled_arguments)
-    assert step_count == plain.extend_slices(*arguments) == records["length"].sum()
-    assert comparable(compiled_arguments) == comparable(arguments)
-    refuse_forged(compiled, "extend_slices", arguments, rows)
-    if count:
-        rows[-1] = count + 2
-        refuse_forged(compiled, "extend_slices", arguments, slices[0])
+    slices = tuple(random.integers(99, size=(3, count + 3)))
+    last_slices, first_slice = random.permutation(count + 3) - 1, count // 4
+    episodes = last_slices, *(np.zeros(count + 3, dtype) for dtype in ("i8", "u1", "f8"))
+    arguments = records, episode_rows, first_slice, slices, episodes
+    rows, extended_rows, step_count = agreed(compiled, "extend_slices", *arguments)
+    is_extended = (episode_rows >= 0) & (last_slices[episode_rows] >= first_slice)
+    assert rows.tolist() == np.where(is_extended, last_slices[episode_rows], -1).tolist()
+    assert extended_rows.tolist() == rows[is_extended].tolist()
+    assert step_count == records["length"][is_extended].sum()
+    last_slices[0] = count + 3
+    for module, episode_row in itertools.product((compiled, plain), (0, count + 3, 2**63 - 1)):
+        with pytest.raises(IndexError):
+            module.extend_slices(timeslices.blank(1), np.array([episode_row]), 0, slices, episodes)
 
 
 @given(seeds, counts)
