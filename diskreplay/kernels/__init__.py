@@ -77,5 +77,6 @@ set_leaves = _module.set_leaves
 spread = _module.spread
 sum_to_episode_ends = _module.sum_to_episode_ends
 toggle_leaves = _module.toggle_leaves
+total_length = _module.total_length
 united = _module.united
 yuv_to_rgb = _module.yuv_to_rgb

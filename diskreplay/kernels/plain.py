@@ -25,6 +25,7 @@ from diskreplay.kernels.rows import copy_rows as copy_rows
 from diskreplay.kernels.rows import gather as gather
 from diskreplay.kernels.rows import group as group
 from diskreplay.kernels.rows import rows_differ as rows_differ
+from diskreplay.kernels.rows import total_length as total_length
 from diskreplay.kernels.steps import add_at as add_at
 from diskreplay.kernels.steps import chase as chase
 from diskreplay.kernels.steps import draw_goals as draw_goals

@@ -354,3 +354,10 @@ def group(keys, places, unsigned int shift):
             packed.at[i] = key.at[source[i]] + ((count - 1 - number) << shift)
         edges.at[count] = given.size
     return numbers.array[:count], edges.array[: count + 1], order.array, packed.array
+
+
+def total_length(np.ndarray values not None):
+    cdef int64_t total = 0
+    for value in <list?>values.tolist():
+        total += len(value)
+    return total

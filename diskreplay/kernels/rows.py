@@ -110,3 +110,8 @@ def group(keys: Array, places: Array, shift: int) -> tuple[Array, Array, Array, 
     chunks, counts = np.unique(keys >> shift, return_counts=True)
     packed_rows = keys[order] + ((np.arange(len(chunks)) - chunks) << shift).repeat(counts)
     return chunks, np.append(0, counts.cumsum()), places[order], packed_rows
+
+
+def total_length(values: Array) -> int:
+    """The sum of the lengths of the texts or bytes in an array of objects."""
+    return sum(map(len, values.tolist()))

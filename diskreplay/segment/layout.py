@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util.arrays import Array
 from diskreplay._util.cached_property import cached_property
 
@@ -45,4 +46,4 @@ class Layout:
 
 def raw_size(rows: Array) -> int:
     """Return the size of `rows` before compression. Strings and bytes count by their lengths."""
-    return sum(map(len, rows.tolist())) if rows.dtype.kind == "O" else rows.nbytes
+    return kernels.total_length(rows) if rows.dtype.kind == "O" else rows.nbytes

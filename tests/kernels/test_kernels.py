@@ -191,6 +191,13 @@ def test_extend_slices(compiled, random, count):
             module.extend_slices(timeslices.blank(1), np.array([episode_row]), 0, slices, episodes)
 
 
+@given(st.lists(st.text() | st.binary()))
+def test_total_length(compiled, values):
+    every_other = np.array(values, object)[::2]
+    for module in (compiled, plain):
+        assert module.total_length(every_other) == sum(map(len, values[::2]))
+
+
 @given(seeds, counts)
 def test_enter_steps(compiled, random, count):
     records = timeslices.blank(count)
