@@ -117,6 +117,14 @@ class TableReader:
         """The version of the steps that `current` last returned; 0 before the first read."""
         return 0 if self._index is None else self._index.version
 
+    @property
+    def displaced_count(self) -> int:
+        """At most how many steps are live at `version`, but were evicted for unflushed ones."""
+        if self._index is None or self._updater is None:
+            return 0
+        has_capacity = self._index.table(self.name).capacity is not None
+        return self._updater.unflushed.step_count if has_capacity else 0
+
     def committed_state(self) -> TableState | None:
         """The state of the steps that `current` last returned; None if some were unflushed."""
         if self._index is None or self._updater is None or not self._updater.unflushed.is_empty:

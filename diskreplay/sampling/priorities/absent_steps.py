@@ -1,7 +1,8 @@
 """The priorities of *absent* steps: those that a sampler does not see now, but may see later.
 
 A step is absent if the sampler's handle is at an older version than the one that added the step,
-or if the step is gone but a tag still holds it, so that a restore can bring it back.
+or if the step is gone but a tag still holds it, so that a restore can bring it back. So is a step
+that only made way for unflushed ones, which a crash would bring back.
 """
 
 from collections.abc import Mapping, Sequence

@@ -23,11 +23,11 @@ class StoredIds:
         self._segments_by_tag: dict[Tag, tuple[Segment, ...]] = {}
         self._ids_by_segment: dict[str, RangeMap] = {}
 
-    def in_other_versions(self, any_index: Index, own_version: int) -> RangeMap:
+    def in_versions(self, any_index: Index, skipped_version: int | None) -> RangeMap:
         """Return the ids in the segments of every tag, and of the newest version.
 
-        The newest version is left out if it is `own_version`. The result may include steps that
-        are dead in those versions. `any_index` is an index of the store that is already loaded;
+        The newest version is left out if it is `skipped_version`. The result may include steps
+        that are dead in those versions. `any_index` is an index of the store that is loaded;
         the lists of segments that it shares with the newest index are not read again.
         """
         newest = load_newest(self._backend, any_index)
@@ -35,7 +35,7 @@ class StoredIds:
             tag: self._segments_of(tag, newest) for tag in newest.tags.values()
         }
         segment_lists = list(self._segments_by_tag.values())
-        if newest.version != own_version:
+        if newest.version != skipped_version:
             segment_lists.append(newest.table(self._table).segments)
         segments = {segment.file.name: segment for listed in segment_lists for segment in listed}
         self._read_ids([segments[name] for name in segments.keys() - self._ids_by_segment.keys()])

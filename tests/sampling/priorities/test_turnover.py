@@ -13,6 +13,7 @@ from diskreplay.read.catalog import Catalog
 from diskreplay.read.catalog_updater import CatalogUpdater
 from diskreplay.sampling.priorities.step_priorities import StepPriorities
 from diskreplay.sampling.priorities.tree import SumTree
+from diskreplay.store.store import handle_of
 from tests.format1 import stock_reader
 from tests.sweeping import Sweep, interrupt
 
@@ -178,7 +179,10 @@ def test_a_tag_keeps_the_priorities_that_are_forgotten_a_few_at_a_time(path):
         run.check(chance)
 
 
-def test_steps_that_only_made_way_for_unflushed_ones_keep_their_saved_priorities(path):
+@pytest.mark.parametrize(("lane_count", "rebuilds"), [(3, False), (25, False), (3, True)])
+def test_steps_that_only_made_way_for_unflushed_ones_keep_their_saved_priorities(
+    path, lane_count, rebuilds
+):
     chance = random.Random(0)
     with frequent_upkeep(freed=2), dr.open(path, "a", capacity=160, flush_every=None) as store:
         store.add(rows(chance, 160), 9)
@@ -188,7 +192,9 @@ def test_steps_that_only_made_way_for_unflushed_ones_keep_their_saved_priorities
             committed = sampler.ids()
             sampler.update_priorities(committed, committed + 1)
             for _ in range(5):
-                store.add_vector_step(rows(chance, 3))
+                store.add_vector_step(rows(chance, lane_count))
+                if rebuilds:
+                    handle_of(store).reader.release()
                 sampler.update_priorities([], [])
             sampler.flush()
             saved = stock_reader.priorities_of(path, "run", "default")
