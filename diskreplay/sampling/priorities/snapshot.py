@@ -34,6 +34,20 @@ class PrioritySnapshot(NamedTuple):
     highest: float
     name: str = ""
 
+    def without_nans(self) -> "PrioritySnapshot":
+        """Return this snapshot without the steps whose priority is NaN, which `decode` refuses."""
+        is_kept = ~np.isnan(self.values)
+        if is_kept.all():
+            return self
+        # Cut the ranges wherever NaNs begin or end.
+        offsets = self.lengths.cumsum() - self.lengths
+        cuts = np.union1d(offsets, np.flatnonzero(np.diff(is_kept)) + 1)
+        first_ids = cuts + (self.first_ids - offsets)[offsets.searchsorted(cuts, "right") - 1]
+        lengths, stays = np.diff(cuts, append=len(is_kept)), is_kept[cuts]
+        return self._replace(
+            first_ids=first_ids[stays], lengths=lengths[stays], values=self.values[is_kept]
+        )
+
 
 def encode(snapshot: PrioritySnapshot) -> Iterator[bytes]:
     """Yield the bytes of the snapshot in format 1."""

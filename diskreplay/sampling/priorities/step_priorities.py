@@ -52,13 +52,14 @@ class StepPriorities:
         self.highest = 1.0
         self.journal = Journal()
         # The known steps have the positions from `_ring.first` up to `_stop` in `_id_map`. That map
-        # is the catalog's own, which keeps growing. `_priorities` goes by the ring's slots.
+        # is the catalog's own, which keeps growing. `_priorities` goes by the ring's slots. A dead
+        # step's priority may be NaN, which stands for its value in the `priorities` column.
         self._id_map = IdMap()
         self._ring = Ring(0, 0)
         self._stop = 0
         self._priorities: Array = np.zeros(0)
         # True from `load` until the next `_start_over`: `_id_map` then describes the loaded
-        # snapshot, and a priority may be NaN, which stands for the `priorities` column.
+        # snapshot, and any priority may be NaN.
         self._is_loaded = False
         self._absent = AbsentPriorities()
         self._stored_ids = StoredIds(table.store_reader.log.backend, table.name)
@@ -94,13 +95,14 @@ class StepPriorities:
 
     def priorities_of(self, ids: Array) -> Array:
         """Return the priorities of these steps, with the highest for a step that has none."""
-        priorities = np.full(len(ids), self.highest)
+        priorities = np.full(len(ids), np.nan)
         self._look_up(ids, priorities)
+        priorities[np.isnan(priorities)] = self.highest
         return priorities
 
     def snapshot(self) -> PrioritySnapshot:
         """Return a copy of the priorities of the known steps, in the order of their positions."""
-        return self._copy()[0]
+        return self._copy()[0].without_nans()
 
     def complete_delta(self) -> Delta:
         """Return a copy of all priorities, with those of absent steps."""
@@ -281,15 +283,17 @@ class StepPriorities:
             values[:] = np.nan
             self._look_up(ids, values)
             is_new = np.isnan(values)
-            values[is_new] = self.highest
-            if column is not None and is_new.any():
-                # Dead steps are never drawn, so they keep `highest` and are not read.
+            if column is None:
+                values[is_new] = self.highest
+            elif is_new.any():
+                # Dead steps cannot be read. They stay NaN, in case a restore brings them back.
                 slice_rows, timesteps = steps.at_positions(np.arange(first, stop))
                 first_live, _ = steps.bounds(steps.episodes_of(slice_rows))
                 must_read = is_new & (timesteps >= first_live)
                 addresses = steps.addresses(slice_rows[must_read], timesteps[must_read])
                 values[must_read] = steps.gather([column], addresses)[0].reshape(-1)
-                highest = self.checked_highest(values, "The 'priorities' column")
+                of_live = np.where(is_new & ~must_read, 0, values)
+                highest = self.checked_highest(of_live, "The 'priorities' column")
                 self.highest = max(self.highest, highest)
 
     def _look_up(self, ids: Array, out: Array) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import random
 from unittest import mock
 
@@ -199,6 +200,22 @@ def test_steps_that_only_made_way_for_unflushed_ones_keep_their_saved_priorities
             sampler.flush()
             saved = stock_reader.priorities_of(path, "run", "default")
             assert [saved[step] - 1 for step in committed.tolist()] == committed.tolist()
+
+
+@pytest.mark.parametrize("name", [None, "run"])
+def test_a_step_that_was_first_seen_evicted_comes_back_with_its_column_s_priority(path, name):
+    chance = random.Random(0)
+    with dr.open(path, "a", capacity=40, flush_every=None) as store:
+        store.add(rows(chance, 40, has_column=True), 9)
+        store.tag("old")
+        len(dr.Sampler(store))
+        store.add(rows(chance, 20, has_column=True), 9)
+        run = Run(store, dr.Windows(1), name)
+        run.check(chance)
+        run.sampler.load_state_dict(json.loads(json.dumps(run.sampler.state_dict())))
+        run.sampler.flush()
+        store.restore("old")
+        run.check(chance)
 
 
 @pytest.mark.heavy
