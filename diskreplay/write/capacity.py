@@ -35,7 +35,8 @@ _SAMPLE_BYTES = 4 << 20
 # A short sample of video is padded to at most this many frames.
 _MOST_PADDED_FRAMES = 8
 # RAM, as measured on the arrays of the catalog, a sampler's intervals and the tree of priorities.
-_BYTES_PER_SLICE = 200
+# A table that evicts also holds dead timeslices, and room to grow.
+_BYTES_PER_SLICE = 360
 _BYTES_PER_CHUNK = 32
 _BYTES_PER_PRIORITY = 24
 # A writer holds this many full commits at most: the stage, the buffer that is filling, the pending
