@@ -6,7 +6,7 @@ so the index keeps a *note* of those episodes for each table.
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from diskreplay._util.arrays import Array
@@ -44,10 +44,15 @@ def has_many_deleted_ranges(state: TableState) -> bool:
     return state.deleted.range_count > FEWEST_FORGOTTEN
 
 
-def without_needless_ids(index: Index, tables: Iterable[str]) -> Index:
-    """Return `index` without these tables' needless deleted ids, if half a long list can go."""
-    for table in tables:
-        state = index.table(table)
+def without_needless_ids(index: Index, pruned_counts: Mapping[str, int]) -> Index:
+    """Return `index` without the deleted ids that no longer matter, if half a long list can go.
+
+    `pruned_counts` has, by table, how many ids were deleted when its labels were last pruned. A
+    table keeps all ids while it may have labels of a deleted episode, which only the id can tell.
+    """
+    for table, state in index.tables.items():
+        if state.labels and pruned_counts.get(table) != state.deleted.id_count:
+            continue
         if (kept := ids_to_keep(index, table)) != state.deleted:
             index = _with_note(index, table, replace(state, deleted=kept), _may_grow(index, table))
             # A handle that has not seen a deletion yet can no longer find it in the list.

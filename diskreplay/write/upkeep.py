@@ -164,17 +164,8 @@ class Upkeep:
             paging.write_pages(self._log, self._committer, table)
             self._prune_labels_if_due(table)
         if any(map(deletions.has_many_deleted_ranges, self._log.index.tables.values())):
-            self._committer.commit(self._without_needless_ids)
-
-    def _without_needless_ids(self, index: Index) -> Index:
-        """Forget deleted ids, but only in the tables whose labels were pruned of all of them."""
-        pruned_at = {table: count for table, (count, _) in self._state_at_last_pruning.items()}
-        tables = [
-            table
-            for table, state in index.tables.items()
-            if not state.labels or pruned_at.get(table) == state.deleted.id_count
-        ]
-        return deletions.without_needless_ids(index, tables)
+            counts = {table: count for table, (count, _) in self._state_at_last_pruning.items()}
+            self._committer.commit(partial(deletions.without_needless_ids, pruned_counts=counts))
 
     def _compact(self, table: str) -> None:
         """Do the table's due merges, until none is left or one cannot be done now."""

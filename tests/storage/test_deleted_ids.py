@@ -135,7 +135,9 @@ class _Twin:
         elif action == "compact":
             dr.compact(self.path)
         elif action == "forget":
-            store._handle.session.writer.commit(deletions.without_needless_ids)
+            store._handle.session.writer.commit(
+                lambda index: deletions.without_needless_ids(index, {})
+            )
         elif action == "flush":
             store.flush()
         else:
