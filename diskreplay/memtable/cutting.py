@@ -141,10 +141,9 @@ class Cutter:
         )
         if not (row and is_only_change and grid.lane_count == 1):
             return None
-        if self._latest_by_lane["end"].item(0) != OPEN:
+        schema, latest = grid.schema, self._latest_by_lane
+        if latest["end"].item(0) != OPEN:
             return None
-        schema = grid.schema
-        record = self._latest_by_lane[0]  # A view, so assigning to its fields changes the array.
         for path in (schema.terminateds, schema.truncateds):
             if path is not None and columns[path].item(row):
                 return None
@@ -155,12 +154,13 @@ class Cutter:
                 != columns[path][row : row + 1].tobytes()
             ):
                 return None
-        reward_sum = float(record["reward_sum"])
+        # A field of the array is quicker to change than a field of its record.
+        lengths, reward_sums = latest["length"], latest["reward_sum"]
+        reward_sum: float = reward_sums.item(0)
         if schema.rewards is not None:
             reward_sum += sum(columns[schema.rewards][row : row + 1].ravel().tolist())
-        record["length"] += 1
-        record["slice_address"] = row
-        record["reward_sum"] = reward_sum
+        lengths[0] = lengths.item(0) + 1
+        latest["slice_address"][0], reward_sums[0] = row, reward_sum
         self.row_count = row + 1
         return reward_sum
 
