@@ -17,6 +17,7 @@ from scipy.stats import linregress
 from diskreplay._util import validation
 from diskreplay.errors import WrongTypeError
 from diskreplay.read.cache.chunk_cache import cached_bytes
+from diskreplay.read.cache.mapper import resident_bytes
 
 _FRAMES = 20
 # Each frame that is traced adds about as much time as the code itself takes. Three are enough to
@@ -177,9 +178,7 @@ def _record(
     process = psutil.Process()
     traced = tracemalloc.get_traced_memory()[0] + tracemalloc.get_tracemalloc_memory()
     # A diskreplay cache is allocated at once, and becomes resident as it fills.
-    # Mapped files and shared memory, which only Linux reports, become resident as they are read.
-    used = process.memory_info()
-    sizes = {_NATIVE: used.rss - getattr(used, "shared", 0) - traced - cached_bytes()}
+    sizes = {_NATIVE: process.memory_info().rss - traced - cached_bytes() - resident_bytes()}
     sizes[_DESCRIPTORS] = process.num_fds()
     if watched is None or watched - sizes.keys():
         for frames, blocks in _blocks_by_traceback(tracemalloc.take_snapshot()).items():

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import gc
 import itertools
 import json
 import os
@@ -458,3 +459,11 @@ def test_rows_are_right_after_an_interrupt_at_any_line_of_mapping(written):
     assert point > 300
     assert not mapped_files(written)
     assert segments_made_by(os.getpid()) == before
+
+
+def test_the_leak_finder_can_tell_what_mapping_makes_resident(written):
+    gc.collect()  # Other tests' handles.
+    before = mapper.resident_bytes()
+    with dr.open(written) as store:
+        read_all(store)
+        assert mapper.resident_bytes() - before == pytest.approx(2 * SHARD_BYTES, rel=0.05)

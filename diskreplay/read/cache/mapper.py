@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 import numpy as np
+import psutil
 
 from diskreplay import kernels
 from diskreplay._util import memory
@@ -144,7 +145,7 @@ class Mapper:
         """Try to map a shard, and return whether that worked."""
         if _is_address_space_limited():
             return False
-        slabs = [slab for reference in _all_slabs.valuerefs() if (slab := reference())]
+        slabs = _slabs_of_this_process()
         if sum(len(slab.mapped or ()) for slab in slabs) >= _MOST_MAPPINGS:
             return False
         # The place of the last chunk stays when a file is let go.
@@ -205,6 +206,22 @@ class Mapper:
 
     def _all_mapped(self) -> list[MappedChunks]:
         return [slab.mapped for slab in self._slabs if slab.mapped is not None]
+
+
+def resident_bytes() -> int:
+    """How much of this process's resident memory is mapped segment files and shared memory.
+
+    It is 0 where the system does not tell, as on macOS.
+    """
+    process = psutil.Process()
+    if not (hasattr(process, "memory_maps") and any(s.mapped for s in _slabs_of_this_process())):
+        return 0
+    areas = process.memory_maps(grouped=False)
+    return sum(area.rss for area in areas if ".zarr.zip" in area.path or "/SYSV" in area.path)
+
+
+def _slabs_of_this_process() -> list[Slab]:
+    return [slab for reference in _all_slabs.valuerefs() if (slab := reference())]
 
 
 def _is_address_space_limited() -> bool:
