@@ -38,6 +38,8 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def whole(name: str, value: object, least: int = 0, most: int = LARGEST_COUNT) -> int:
     """Return `value` as an int from `least` to `most`. A whole float such as 1e6 is accepted."""
+    if type(value) is int and least <= value <= most:  # Every draw comes through here.
+        return value
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer):

@@ -111,7 +111,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
     once with `Shuffled`, or with replacement with the others. Workers see each edit that the
     sampler's handle has seen, and skip the steps that are gone. The ranks of `torch.distributed`
     share the epoch, and get equally many batches. The batches depend on the sampler's seed and on
-    the epoch, but not on the number of workers, which divide the store's cache budget.
+    the epoch, but not on the number of workers.
 
     After the sampler's `load_state_dict`, it goes on with the first batch that the loader had not
     handed out. Its length is always that of a whole epoch.

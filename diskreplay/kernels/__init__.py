@@ -62,6 +62,7 @@ find_ranges = _module.find_ranges
 following = _module.following
 gather = _module.gather
 group = _module.group
+join_alike = _module.join_alike
 locate_transitions = _module.locate_transitions
 locate_windows = _module.locate_windows
 lane_discontinuities = _module.lane_discontinuities

@@ -24,6 +24,7 @@ from diskreplay.kernels.rewards import sum_to_episode_ends as sum_to_episode_end
 from diskreplay.kernels.rows import copy_rows as copy_rows
 from diskreplay.kernels.rows import gather as gather
 from diskreplay.kernels.rows import group as group
+from diskreplay.kernels.rows import join_alike as join_alike
 from diskreplay.kernels.rows import rows_differ as rows_differ
 from diskreplay.kernels.rows import total_length as total_length
 from diskreplay.kernels.steps import add_at as add_at

@@ -361,3 +361,58 @@ def total_length(np.ndarray values not None):
     for value in <list?>values.tolist():
         total += len(value)
     return total
+
+
+def join_alike(list parts not None):
+    require(len(parts) > 0)
+    first = parts[0]
+    for part in parts:
+        if type(part) is not type(first):
+            return None
+    if np.PyArray_CheckExact(first):
+        return joined_arrays(parts)
+    return joined_dicts(parts) if type(first) is dict else None
+
+
+cdef joined_dicts(list parts):
+    cdef dict first = parts[0], part, joined = {}
+    cdef list values
+    for key in first:
+        values = []
+        for part in parts:
+            if len(part) != len(first) or (value := part.get(key)) is None:
+                return None
+            values.append(value)
+        joined[key] = value = join_alike(values)
+        if value is None:
+            return None
+    return joined if first or not any(parts) else None
+
+
+cdef joined_arrays(list parts):
+    cdef np.ndarray first = parts[0], part
+    cdef np.npy_intp[64] shape
+    cdef int64_t row_count = 0, later_axes_bytes = (first.ndim - 1) * sizeof(np.npy_intp)
+    for part in parts:
+        if not (
+            part.ndim and part.ndim == first.ndim and np.PyArray_TYPE(part) == np.PyArray_TYPE(first)
+            and np.PyArray_ISNUMBER(part) and np.PyArray_ISCARRAY_RO(part)
+        ):
+            return plain.join_alike(parts)
+        if memcmp(part.shape + 1, first.shape + 1, later_axes_bytes):
+            return None
+        row_count += part.shape[0]
+    shape[0] = row_count
+    memcpy(shape + 1, first.shape + 1, later_axes_bytes)
+    cdef np.ndarray joined = np.PyArray_EMPTY(first.ndim, shape, np.PyArray_TYPE(first), 0)
+    cdef char* target = np.PyArray_BYTES(joined)
+    cdef char* source
+    cdef int64_t part_bytes
+    cdef PyThreadState* thread
+    for part in parts:
+        source, part_bytes = np.PyArray_BYTES(part), size(part) * np.PyArray_ITEMSIZE(part)
+        thread = release_gil_for(part_bytes)
+        memcpy(target, source, part_bytes)
+        take_gil_back(thread)
+        target += part_bytes
+    return joined

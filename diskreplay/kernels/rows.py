@@ -1,7 +1,7 @@
 """Kernels that copy and compare rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -115,3 +115,20 @@ def group(keys: Array, places: Array, shift: int) -> tuple[Array, Array, Array, 
 def total_length(values: Array) -> int:
     """The sum of the lengths of the texts or bytes in an array of objects."""
     return sum(map(len, values.tolist()))
+
+
+def join_alike(parts: list[Any]) -> Any:
+    """Concatenate arrays of one dtype and one shape of rows, or dicts of such, key by key.
+
+    Returns None if the parts differ anywhere, or hold anything else.
+    """
+    first = parts[0]
+    if any(type(part) is not type(first) for part in parts):
+        return None
+    if type(first) is np.ndarray:
+        forms = {(part.dtype, part.shape[1:]) for part in parts}
+        return np.concatenate(parts) if len(forms) == 1 else None
+    if type(first) is not dict or any(part.keys() != first.keys() for part in parts):
+        return None
+    joined = {key: join_alike([part[key] for part in parts]) for key in first}
+    return None if any(value is None for value in joined.values()) else joined

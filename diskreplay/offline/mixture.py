@@ -145,6 +145,8 @@ class Mixture:
 
         Sources that share the table may then disagree on a step's values.
         """
+        if not self._shared_tables:
+            return self._joined(counts, draw)
         indexes = [(handle, handle.index) for handle in self._shared_tables]
         batch = self._joined(counts, draw)
         for handle, before in indexes:
@@ -163,7 +165,8 @@ class Mixture:
                 self._batchers[source].require_open()
         batch: Batch = joined(batches, self._sharing_names)
         batch[_SOURCES] = sources = self._sources.repeat(counts)
-        batch[IDS] = batch[IDS] * len(self._samplers) + sources
+        batch[IDS] *= len(self._samplers)
+        batch[IDS] += sources
         return batch
 
     def _rows_of(self, source: int, count: int, draw: _Draw) -> Batch:
@@ -246,12 +249,12 @@ class _Split:
 
     def next_counts(self, owed: Array) -> tuple[Array, Array]:
         """Given the rows that each source is owed, return its count, and what it is owed then."""
-        counts, owed = self._whole, owed + self._exact - self._whole
-        if self._odd_count:
-            turns = (self._handicaps - owed).argsort()[: self._odd_count]
-            odd_rows = np.bincount(turns, minlength=len(counts))
-            counts, owed = counts + odd_rows, owed - odd_rows
-        return counts, owed
+        if not self._odd_count:
+            return self._whole, owed
+        owed = owed + self._exact - self._whole
+        turns = (self._handicaps - owed).argsort()[: self._odd_count]
+        odd_rows = np.bincount(turns, minlength=len(owed))
+        return self._whole + odd_rows, owed - odd_rows
 
 
 def samplers_of(mixture: Mixture) -> list[Sampler]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import kernels
 from diskreplay._util import nested
 from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
@@ -16,29 +17,24 @@ from diskreplay.segment.schema import REWARDS
 _UNSCALED = (REWARDS, "returns_to_go", META)
 
 
-def joined(parts: Sequence[Any], source_names: Sequence[str], keys: tuple[Any, ...] = ()) -> Any:
+def joined(parts: list[Any], source_names: Sequence[str], keys: tuple[Any, ...] = ()) -> Any:
     """Concatenate the sources' batches, or the parts of them to which `keys` lead.
 
     Only parts that differ are compared in full. `source_names` are for the errors.
     """
+    if (alike := kernels.join_alike(parts)) is not None:
+        return alike
+
+    def joined_at(key: Any) -> Any:
+        return joined([part[key] for part in parts], source_names, (*keys, key))
+
     first = parts[0]
     kind = type(first) if len(set(map(type, parts))) == 1 else None
-    if kind is np.ndarray:
-        try:
-            return np.concatenate(parts, casting="no")
-        except (TypeError, ValueError):  # Their dtypes or their shapes differ.
-            pass
-    elif kind is dict and len(set(map(tuple, parts))) == 1:  # The same keys, in the same order.
-        return {
-            key: joined(children, source_names, (*keys, key))
-            for key, children in zip(first, zip(*map(dict.values, parts), strict=True), strict=True)
-        }
-    elif kind is dict and all(part.keys() == first.keys() for part in parts):
-        return joined([{key: part[key] for key in first} for part in parts], source_names, keys)
-    elif kind is tuple and len(set(map(len, parts))) == 1:
-        members = enumerate(zip(*parts, strict=True))
-        return tuple(joined(children, source_names, (*keys, key)) for key, children in members)
-    elif kind is type(None):  # A tuple's member that was left out.
+    if kind is dict and all(part.keys() == first.keys() for part in parts):
+        return {key: joined_at(key) for key in first}
+    if kind is tuple and len(set(map(len, parts))) == 1:
+        return tuple(map(joined_at, range(len(first))))
+    if kind is type(None):  # A tuple's member that was left out.
         return None
     _refuse_differences(parts, source_names, keys)
     return nested.joined(parts, "The samplers' keys")

@@ -198,6 +198,31 @@ def test_total_length(compiled, values):
         assert module.total_length(every_other) == sum(map(len, values[::2]))
 
 
+@given(seeds, st.lists(counts, min_size=1, max_size=4), rows_kinds, rows_kinds)
+def test_join_alike(compiled, random, lengths, kind, other_kind):
+    def batch(count, kind):
+        rows, texts = noise(random, count, kind), np.full(count, "text", object)
+        return {"rows": rows, "inner": {"reversed": rows[::-1], "texts": texts}, "empty": {}}
+
+    parts = [batch(count, kind) for count in lengths]
+    rows = np.concatenate([part["rows"] for part in parts])
+    reversed_rows = np.concatenate([part["rows"][::-1] for part in parts])
+    last, swapped = batch(2, kind), rows.astype(rows.dtype.newbyteorder())
+    unlike = [last | {"more": rows}, last | {"empty": last}, last | {"rows": rows[:, None]}, rows]
+    unlike += [{"other": rows, "inner": last["inner"], "empty": {}}, last | {"rows": None}]
+    unlike += [batch(2, other_kind)] * (other_kind != kind)
+    unlike += [last | {"rows": swapped}] * (rows.itemsize > 1)
+    for module in (compiled, plain):
+        joined = module.join_alike([*parts, dict(reversed(batch(0, kind).items()))])
+        assert list(joined) == list(last)
+        assert comparable(joined["rows"]) == comparable(rows)
+        assert comparable(joined["inner"]["reversed"]) == comparable(reversed_rows)
+        assert joined["inner"]["texts"].tolist() == ["text"] * len(rows)
+        for part in unlike:
+            assert module.join_alike([*parts, part]) is None
+            assert module.join_alike([part, *parts]) is None
+
+
 @given(seeds, counts)
 def test_enter_steps(compiled, random, count):
     records = timeslices.blank(count)
