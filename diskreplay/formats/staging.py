@@ -50,9 +50,8 @@ def staged(target: Path) -> Iterator[Path]:
         refuse_existing(target)
         os.rename(partial / target.name, target)
         try:
-            if os.access(
-                target.parent, os.R_OK
-            ):  # A folder that is only writable cannot be synced.
+            # A folder that is only writable cannot be synced.
+            if os.access(target.parent, os.R_OK):
                 posix.sync_folder(str(target.parent))
         except OSError:
             os.rename(target, partial / target.name)
