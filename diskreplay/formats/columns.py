@@ -1,5 +1,6 @@
 """A source's columns before they are read: their names, and leaves that are sliced lazily."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -61,6 +62,20 @@ class Mapped:
     def __getitem__(self, rows: slice) -> Array:
         own = self._rows[rows]
         return self._function(self._leaf[own.start : max(own.stop, own.start)])
+
+
+def inverted(flag: str, leaf: Any) -> Mapped:
+    """A flag that is set where the leaf is 0. Reading it raises for NaN, and for words."""
+
+    def is_zero(rows: Array) -> Array:
+        with contextlib.suppress(TypeError, ValueError):
+            if not np.isnan(numbers := np.asarray(rows, np.float64)).any():
+                return np.logical_not(numbers)
+        raise FormatError(
+            f"The source of {flag!r} must be one number a step, got {rows[:5]!r:.80}."
+        )
+
+    return Mapped(leaf, is_zero)
 
 
 class Joined:

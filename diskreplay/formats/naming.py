@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay._util.validation import listed
 from diskreplay.errors import DiskReplayError, FormatError
 from diskreplay.formats.choices import FLAGS, KEY_ROLES, NESTED_ROLES, Choices, how_to_map
-from diskreplay.formats.columns import Columns, Mapped, renamed
+from diskreplay.formats.columns import Columns, inverted, renamed
 from diskreplay.formats.files import in_natural_order
 from diskreplay.formats.flattening import top_of, unflattened
 
@@ -57,7 +57,7 @@ class Naming:
         paths = self.paths(leaves.keys(), usual, where, *needs)
         columns = unflattened({path: leaves[name] for name, path in paths.items()})
         for flag in filter(self._choices.inverts, FLAGS):
-            inverse = Mapped(leaf := columns[flag], np.logical_not)
+            inverse = inverted(flag, leaf := columns[flag])
             columns[flag] = inverse[:] if isinstance(leaf, np.ndarray) else inverse
         return columns
 

@@ -520,6 +520,14 @@ def test_not_done_in_arrays_is_an_inverted_done_flag(tmp_path, path, write):
     assert column(tmp_path / "tied", "truncateds") == 5 * [[0, 1]]
 
 
+@pytest.mark.parametrize("mapping", [None, {"terminateds": "!not_done"}])
+@pytest.mark.parametrize("values", [[1, np.nan, 0], ["True", "True", "False"]])
+def test_an_inverted_flag_must_hold_numbers(tmp_path, path, mapping, values):
+    steps = {"state": np.arange(3), "action": np.ones(3), "not_done": np.array(values)}
+    message = refusal(npz(tmp_path / "a", steps), path, mapping=mapping)
+    assert "The source of 'terminateds' must be one number a step" in message
+
+
 def rllib_episodes(count, **more):
     steps = {"type": "SampleBatch", "obs": [1, 2], "actions": [0, 0], "dones": [False, True]}
     return [steps | {"eps_id": [number] * 2} | more for number in range(count)]

@@ -4,8 +4,6 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from diskreplay._util import nested
 from diskreplay.errors import FormatError
 from diskreplay.formats import blocks, sizes
@@ -16,7 +14,7 @@ from diskreplay.formats.columns import (
     STATE_NAMES,
     USUAL_NAMES,
     Columns,
-    Mapped,
+    inverted,
     our_names,
     rows_between,
 )
@@ -84,7 +82,7 @@ def named(
         if "truncateds" not in columns and roles.is_like(roles.USUAL["truncateds"], path):
             columns["truncateds"], sources["truncateds"] = leaf, path
         if "terminateds" not in columns and leaf.shape and re.fullmatch(_INVERTED_FLAG, path):
-            columns["terminateds"] = Mapped(leaf, np.logical_not)
+            columns["terminateds"] = inverted("terminateds", leaf)
             sources["terminateds"] = f"!{path}"
     # `done` marks any end. With one of the two flags, it tells the other.
     has_done_flag = sources.get("terminateds", "").endswith(DONE_NAMES)
