@@ -51,13 +51,13 @@ def compact(
         log = Log(backend, load_newest(backend))
         committer, inspector = Committer(log), WasteInspector(backend)
         segments_before = segments_after = 0
-        counts = {table: state.deleted.id_count for table, state in log.index.tables.items()}
-        for table in counts:
+        deleted = {table: state.deleted for table, state in log.index.tables.items()}
+        for table in deleted:
             before, after = _compact_table(log, committer, inspector, table, dry_run=dry_run)
             segments_before += before
             segments_after += after
         if not dry_run and any(map(deletions.has_many_deleted_ranges, log.index.tables.values())):
-            committer.commit(lambda index: deletions.without_needless_ids(index, counts))
+            committer.commit(lambda index: deletions.without_needless_ids(index, deleted))
     return {"segments_before": segments_before, "segments_after": segments_after}
 
 

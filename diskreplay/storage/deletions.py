@@ -44,16 +44,17 @@ def has_many_deleted_ranges(state: TableState) -> bool:
     return state.deleted.range_count > FEWEST_FORGOTTEN
 
 
-def without_needless_ids(index: Index, pruned_counts: Mapping[str, int]) -> Index:
+def without_needless_ids(index: Index, pruned: Mapping[str, IdRanges]) -> Index:
     """Return `index` without the deleted ids that no longer matter, if half a long list can go.
 
-    `pruned_counts` has, by table, how many ids were deleted when its labels were last pruned. A
-    table keeps all ids while it may have labels of a deleted episode, which only the id can tell.
+    `pruned` has, by table, the deleted ids whose labels were just removed. A table with labels
+    forgets no other id, since only the id tells that such labels must go.
     """
     for table, state in index.tables.items():
-        if state.labels and pruned_counts.get(table) != state.deleted.id_count:
+        if (kept := ids_to_keep(index, table)) == state.deleted:
             continue
-        if (kept := ids_to_keep(index, table)) != state.deleted:
+        kept_or_pruned = kept.with_ranges(pruned.get(table, IdRanges()))
+        if not state.labels or kept_or_pruned.covers(state.deleted):
             index = _with_note(index, table, replace(state, deleted=kept), _may_grow(index, table))
             # A handle that has not seen a deletion yet can no longer find it in the list.
             index = index.with_reload_mark()

@@ -71,6 +71,10 @@ class IdRanges:
         inside: Array = self._array.searchsorted(ids, "right") % 2 == 1
         return inside
 
+    def covers(self, other: "IdRanges") -> bool:
+        """Return whether every id of `other` is in the set."""
+        return self.with_ranges(other) == self
+
     def widened(self, most_ranges: int) -> "IdRanges":
         """Return a superset in which the smallest gaps are filled to stay within `most_ranges`."""
         gaps = self._array[1:-1].reshape(-1, 2)

@@ -17,6 +17,7 @@ from diskreplay._runtime import lifecycle, threads
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import deletions, garbage_collection, paging
 from diskreplay.storage.commit import Committer
+from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.storage.index import Index
 from diskreplay.storage.log import Log
 from diskreplay.write import compaction, disk_forecast, label_pruning
@@ -159,13 +160,13 @@ class Upkeep:
 
     def _tidy_tables(self) -> None:
         """Do all of a turn except GC."""
+        pruned = {}
         for table in self._log.index.tables:
             self._compact(table)
             paging.write_pages(self._log, self._committer, table)
-            self._prune_labels_if_due(table)
+            pruned[table] = self._prune_labels_if_due(table)
         if any(map(deletions.has_many_deleted_ranges, self._log.index.tables.values())):
-            counts = {table: count for table, (count, _) in self._state_at_last_pruning.items()}
-            self._committer.commit(partial(deletions.without_needless_ids, pruned_counts=counts))
+            self._committer.commit(partial(deletions.without_needless_ids, pruned=pruned))
 
     def _compact(self, table: str) -> None:
         """Do the table's due merges, until none is left or one cannot be done now."""
@@ -211,18 +212,20 @@ class Upkeep:
         free_bytes = self._log.backend.free_bytes()
         return free_bytes is None or free_bytes >= 2 * size
 
-    def _prune_labels_if_due(self, table: str) -> None:
+    def _prune_labels_if_due(self, table: str) -> IdRanges:
         """Remove the labels of deleted and evicted episodes, and those that later ones replace.
 
         Pruning reads all label files. So it waits until episodes were deleted, the more of them the
         larger the files are; or, in a table with a capacity, until more than half of the segments
         of last time are gone. It never waits beyond the forgetting of deleted ids, after which an
         episode that was labelled while unfinished would pass for evicted, and keep its labels.
+
+        Returns the deleted ids that it has left without labels.
         """
         index = self._log.index
         state = index.table(table)
         if not state.labels:
-            return
+            return state.deleted
         segment_names = {segment.file.name for segment in state.segments}
         old_count, old_names = self._state_at_last_pruning.get(table, (None, set()))
         deleted_count = state.deleted.id_count
@@ -237,16 +240,18 @@ class Upkeep:
             or has_turned_over
             or deletions.ids_to_keep(index, table) != state.deleted
         ):
-            return
+            return IdRanges()
         may_be_live = label_pruning.in_listed_segments(state)
         try:
             pruned = label_pruning.pruned_files(self._log.backend, index, table, may_be_live)
         except CorruptionError as error:
             if self._is_still_listed(error):
                 self._queue_warning("Pruning labels is held up: %s", error)
-            return
-        if label_pruning.commit(self._log, self._committer, index, table, pruned):
-            self._state_at_last_pruning[table] = deleted_count, segment_names
+            return IdRanges()
+        if not label_pruning.commit(self._log, self._committer, index, table, pruned):
+            return IdRanges()
+        self._state_at_last_pruning[table] = deleted_count, segment_names
+        return state.deleted
 
     def _collect_garbage_if_due(self) -> None:
         """Run GC if many versions, or much time, have passed since any writer last ran it."""

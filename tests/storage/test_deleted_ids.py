@@ -15,6 +15,8 @@ import diskreplay as dr
 from diskreplay.storage import deletions, index_file
 from diskreplay.storage.id_ranges import IdRanges
 from diskreplay.write import label_pruning
+from diskreplay.write.upkeep import Upkeep
+from tests.disks import Clock
 from tests.helpers import newest_index
 
 ID_SETS = st.sets(st.integers(0, 24))
@@ -41,6 +43,7 @@ def test_overlapping_ranges_against_sets(ours, theirs):
     expected = [pair for pair in first.pairs() if theirs.intersection(range(*pair))]
     assert first.overlapping(second).pairs() == expected
     assert first.id_count == len(ours)
+    assert first.covers(second) == (ours >= theirs)
 
 
 def test_the_index_of_ten_live_steps_is_small(path):
@@ -196,3 +199,46 @@ def test_a_deleted_episode_loses_its_labels_before_its_id_is_forgotten(path, los
     dr.compact(path)
     dr.gc(path, grace=0)
     assert not any(b"a secret" in file.read_bytes() for file in path.rglob("*.json"))
+
+
+def test_an_earlier_pruning_does_not_count_for_as_many_later_deletions(path, monkeypatch):
+    def add_labelled(store, text):
+        """Add 900 episodes, and return two thirds of them. The first is labelled unfinished."""
+        store.add({"x": [0], "terminateds": [False]})
+        store.update_meta(store.episodes()["id"][-1], {"who": text})
+        store.add({"x": [1], "terminateds": [True]})
+        one_step_episodes(store, 899)
+        return store.episodes()["id"][-900:][np.arange(900) % 3 != 1]
+
+    Clock(monkeypatch, path)  # With it, an edit returns only when its upkeep is done.
+    with (
+        mock.patch("diskreplay.write.upkeep._LABEL_BYTES_PRUNED_PER_DELETION", 0),
+        dr.open(path, "a") as store,
+    ):
+        store.delete_episodes(add_labelled(store, "the first"))
+        assert len(deleted_ranges(path)) == 1
+        with mock.patch.object(label_pruning, "commit", return_value=False):  # It loses a race.
+            # One id is still listed, so this makes the list as long as it was.
+            store.delete_episodes(add_labelled(store, "a secret")[:-1])
+    dr.compact(path)
+    dr.gc(path, grace=0)
+    assert not any(b"a secret" in file.read_bytes() for file in path.rglob("*.json"))
+
+
+def test_a_deletion_during_a_compaction_keeps_no_earlier_id_listed(store, path):
+    def commit_after_a_deletion(*args):
+        store.delete_episodes(store.episodes()["id"][-1:])
+        return commit(*args)
+
+    commit = label_pruning.commit
+    with mock.patch.object(Upkeep, "request_turn"):
+        one_step_episodes(store, 600)
+        ids = store.episodes()["id"]
+        store.update_meta(ids[1], {"stays": True})
+        store.delete_episodes(ids[::2])
+        with mock.patch.object(deletions, "FEWEST_FORGOTTEN", 10**9):
+            dr.compact(path)
+        one_step_episodes(store, 1)
+        with mock.patch.object(label_pruning, "commit", commit_after_a_deletion):
+            dr.compact(path)
+    assert len(deleted_ranges(path)) == 1
