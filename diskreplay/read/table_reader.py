@@ -119,11 +119,15 @@ class TableReader:
 
     @property
     def displaced_count(self) -> int:
-        """At most how many steps are live at `version`, but were evicted for unflushed ones."""
+        """How many of the steps that are live at `version` were evicted for unflushed ones.
+
+        For a table of items, it counts their cost.
+        """
         if self._index is None or self._updater is None:
             return 0
-        has_capacity = self._index.table(self.name).capacity is not None
-        return self._updater.unflushed.step_count if has_capacity else 0
+        state, unflushed = self._index.table(self.name), self._updater.unflushed
+        kept = unflushed.kept_buffered(state.deleted) + unflushed.kept_staged(state.deleted)
+        return min(state.live + kept - state.live_after(kept), state.live)
 
     def committed_state(self) -> TableState | None:
         """The state of the steps that `current` last returned; None if some were unflushed."""

@@ -184,8 +184,7 @@ class StepPriorities:
         """Forget the known steps below this position, which are dead, to free their slots."""
         absent, entry, row_count = self._absent, UNRECORDED, 0
         if self.journal.is_recording:
-            departed = self._known_ids(self._ring.first, first)
-            absent, dropped = self._set_aside(steps, departed, first)
+            absent, dropped = self._set_aside(steps, self._known_ids(self._ring.first, first))
             entry, row_count = Delta(dropped), len(dropped.starts)
         ring, key = self._ring.advanced(first), self.journal.next_key(row_count, self.count)
         # Atomic (see _runtime/atomic.py): the known steps and the journal change together.
@@ -224,28 +223,22 @@ class StepPriorities:
         absent, dropped = self._absent, NO_RANGES
         # Only a new catalog, or steps that have departed, can change which steps are absent.
         if len(departed.starts) or old_start == self._ring.first:
-            absent, dropped = self._set_aside(steps, departed, start)
+            absent, dropped = self._set_aside(steps, departed)
         added = RangeMap.of(arrived.starts, arrived.lengths, self._first_priority(steps))
         key = self.journal.next_key(len(dropped.starts) + len(added.starts), steps.position_count)
         return absent.without(arrived), key, Delta(dropped, added)
 
-    def _set_aside(
-        self, steps: LiveSteps, departed: RangeMap, first: int
-    ) -> tuple[AbsentPriorities, RangeMap]:
+    def _set_aside(self, steps: LiveSteps, departed: RangeMap) -> tuple[AbsentPriorities, RangeMap]:
         """Decide on known steps that depart, and on those that are absent already.
 
-        The catalog's steps from position `first` on stay known. Returns the steps that a refresh, a
-        restore or a crash may bring back, and those to drop for good.
+        Returns the steps that a refresh, a restore or a crash may bring back, and those to drop for
+        good.
         """
         # A step that this sampler has never seen may still be in some writer's memtable, unless it
         # is older than all steps in the catalog. Loaded steps need never have been seen.
         absent, lowest_id = self._absent.without(departed), steps.id_map.lowest_id
         gone = departed.below(lowest_id) if self._is_loaded else departed
-        # Steps that only made way for unflushed ones are still live in the handle's own version.
-        # They were evicted last, so usually they all stay known, and that version need not be read.
-        keeps_displaced = self._table.displaced_count <= max(steps.evicted_count() - first, 0)
-        skipped_version = self._table.version if keeps_displaced else None
-        dropped = self._in_no_version(absent.ranges.below(lowest_id).union(gone), skipped_version)
+        dropped = self._in_no_version(absent.ranges.below(lowest_id).union(gone))
         kept = departed.without(dropped)
         priorities = np.empty(kept.lengths.sum())
         for ids, out in ids_with_values(kept.starts, kept.lengths, priorities):
@@ -253,13 +246,14 @@ class StepPriorities:
         dropped = RangeMap.of(dropped.starts, dropped.lengths)
         return absent.without(dropped).with_steps(kept, priorities), dropped
 
-    def _in_no_version(self, ids: RangeMap, skipped_version: int | None) -> RangeMap:
+    def _in_no_version(self, ids: RangeMap) -> RangeMap:
         """Return those of the steps that neither a tag nor the newest version has."""
         if len(ids.starts):
             # A tag can be removed or be damaged while it is read. Then we drop no step this time.
             with ignoring_os_errors():
-                index = self._table.store_reader.log.index
-                return ids.without(self._stored_ids.in_versions(index, skipped_version))
+                table, index = self._table, self._table.store_reader.log.index
+                stored = self._stored_ids.in_versions(index, table.version, table.displaced_count)
+                return ids.without(stored)
         return NO_RANGES
 
     # Reading priorities

@@ -4,12 +4,13 @@ The saved priorities of those steps have to be kept, even while the sampler does
 """
 
 import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 
 from diskreplay.sampling.priorities.range_map import NO_RANGES, RangeMap
 from diskreplay.segment import encoding
-from diskreplay.storage.index import Index, Segment, Tag
+from diskreplay.storage.index import Index, Segment, TableState, Tag
 from diskreplay.storage.log import load_newest, load_tagged
 from diskreplay.storage.readable_backend import ReadableBackend
 
@@ -23,25 +24,31 @@ class StoredIds:
         self._segments_by_tag: dict[Tag, tuple[Segment, ...]] = {}
         self._ids_by_segment: dict[str, RangeMap] = {}
 
-    def in_versions(self, any_index: Index, skipped_version: int | None) -> RangeMap:
+    def in_versions(self, any_index: Index, own_version: int, displaced_count: int) -> RangeMap:
         """Return the ids in the segments of every tag, and of the newest version.
 
-        The newest version is left out if it is `skipped_version`. The result may include steps
-        that are dead in those versions. `any_index` is an index of the store that is loaded;
-        the lists of segments that it shares with the newest index are not read again.
+        If the newest is `own_version`, only its `displaced_count` oldest live steps count, since
+        the handle sees the others. The result may include steps that are dead in those versions.
+        `any_index` is an index of the store that is loaded; the lists of segments that it shares
+        with the newest index are not read again.
         """
         newest = load_newest(self._backend, any_index)
         self._segments_by_tag = {
             tag: self._segments_of(tag, newest) for tag in newest.tags.values()
         }
         segment_lists = list(self._segments_by_tag.values())
-        if newest.version != skipped_version:
-            segment_lists.append(newest.table(self._table).segments)
+        state = newest.table(self._table)
+        if newest.version != own_version:
+            segment_lists.append(state.segments)
+        elif displaced_count:
+            segment_lists.append(tuple(_oldest_segments(state, displaced_count)))
         segments = {segment.file.name: segment for listed in segment_lists for segment in listed}
         self._read_ids([segments[name] for name in segments.keys() - self._ids_by_segment.keys()])
         # Forget the segments that none of these versions lists any more.
-        self._ids_by_segment = {name: self._ids_by_segment[name] for name in segments}
-        return _union_of_all(list(self._ids_by_segment.values()))
+        unlisted = self._ids_by_segment.keys() - segments.keys()
+        for name in unlisted.difference(*(page.files for page in state.pages)):
+            del self._ids_by_segment[name]
+        return _union_of_all([self._ids_by_segment[name] for name in segments])
 
     def _segments_of(self, tag: Tag, newest: Index) -> tuple[Segment, ...]:
         if tag in self._segments_by_tag:
@@ -58,6 +65,18 @@ class StoredIds:
             with_steps = records[records["length"] > 0]
             ids = RangeMap.of(with_steps["first_id"], with_steps["length"])
             self._ids_by_segment[segment.file.name] = ids
+
+
+def _oldest_segments(state: TableState, live_count: int) -> Iterator[Segment]:
+    """Yield the segments that hold the table's oldest `live_count` live steps."""
+    evicted_count = sum(page.kept for page in state.pages) - state.live
+    left = evicted_count + live_count
+    for page in state.pages:
+        for segment in page.segments:
+            if left <= 0:
+                return
+            yield segment
+            left -= segment.kept
 
 
 def _union_of_all(sets: list[RangeMap]) -> RangeMap:

@@ -13,6 +13,7 @@ import diskreplay as dr
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.catalog_updater import CatalogUpdater
 from diskreplay.sampling.priorities.step_priorities import StepPriorities
+from diskreplay.sampling.priorities.stored_ids import StoredIds
 from diskreplay.sampling.priorities.tree import SumTree
 from diskreplay.store.store import handle_of
 from tests.format1 import stock_reader
@@ -151,6 +152,7 @@ def test_a_read_of_a_full_table_costs_what_has_changed(path, name):
             spy(Catalog, "trimmed") as trimmed,
             spy(StepPriorities, "_look_up") as looked_up,
             spy(SumTree, "set") as set_leaves,
+            spy(StoredIds, "_read_ids") as read_ids,
         ):
             for turn in range(110):
                 store.add_vector_step(rows(chance, 20))
@@ -161,6 +163,8 @@ def test_a_read_of_a_full_table_costs_what_has_changed(path, name):
         assert trimmed.call_count == 7
         for call in looked_up.call_args_list + set_leaves.call_args_list:
             assert len(call.args[1]) <= 150
+        files = [segment.file.name for call in read_ids.call_args_list for segment in call.args[1]]
+        assert len(files) == len(set(files))
 
 
 def test_a_tag_keeps_the_priorities_that_are_forgotten_a_few_at_a_time(path):
@@ -200,6 +204,26 @@ def test_steps_that_only_made_way_for_unflushed_ones_keep_their_saved_priorities
             sampler.flush()
             saved = stock_reader.priorities_of(path, "run", "default")
             assert [saved[step] - 1 for step in committed.tolist()] == committed.tolist()
+
+
+def test_a_step_that_made_way_keeps_its_saved_priority_behind_deleted_ones(path):
+    with (
+        frequent_upkeep(dead_steps=1000, freed=2),
+        dr.open(path, "a", capacity=160, flush_every=None) as store,
+    ):
+        episodes = [store.add_episode({"obs": np.zeros(length)}) for length in (2, 30, 128)]
+        store.flush()
+        sampler = dr.Sampler(store, dr.Windows(1), dr.Prioritized(name="run"))
+        oldest = sampler.ids()[:2].tolist()
+        sampler.update_priorities(oldest, [7, 8])
+        store.delete_episodes([episodes[1]])
+        store.add_episode({"obs": np.zeros(30)})
+        store.flush()
+        store.add_episode({"obs": np.zeros(3)})
+        sampler.update_priorities([], [])
+        sampler.flush()
+        saved = stock_reader.priorities_of(path, "run", "default")
+        assert [saved.get(step) for step in oldest] == [7, 8]
 
 
 @pytest.mark.parametrize("name", [None, "run"])
