@@ -81,9 +81,8 @@ class ColumnReader:
         self._update_totals(placed, 1)
         shift = self.slab.shift
         self.slab.attach(
-            range(rows.start >> shift, (rows.stop - 1 >> shift) + 1)
-            for segment in placed
-            for rows in self.row_ranges(segment)
+            [range(rows.start >> shift, (rows.stop - 1 >> shift) + 1) for rows in ranges]
+            for ranges in map(self.row_ranges, placed)
         )
 
     def detach(self, placed: Sequence[PlacedSegment]) -> None:

@@ -38,9 +38,9 @@ class FrameReader:
 
     def attach(self, placed: Sequence[PlacedSegment]) -> None:
         """Count these segments towards the column's share of the cache."""
-        shards = [rows for segment in placed for rows in self.stored.row_ranges(segment)]
-        self.slab.chunk_count += sum(map(len, shards))
-        self.slab.attach(shards)
+        shards_by_segment = [self.stored.row_ranges(segment) for segment in placed]
+        self.slab.chunk_count += sum(len(rows) for shards in shards_by_segment for rows in shards)
+        self.slab.attach(shards_by_segment)
 
     def detach(self, placed: Sequence[PlacedSegment]) -> None:
         """Forget the frames of these segments."""

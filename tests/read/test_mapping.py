@@ -101,6 +101,20 @@ def test_floats_and_flags_need_no_cache(written):
     assert not mapped_files(written)
 
 
+def test_final_observations_need_no_cache(path):
+    observations = NOISE[: STEPS + 200].reshape(200, -1, 16)
+    with dr.open(path, "a") as store:
+        for obs in observations:
+            store.add_episode({"obs": obs, "rewards": obs[1:, 0]})
+    with dr.open(path, cache=0) as store:
+        sampler = dr.Sampler(store, columns=["obs", "next_obs"])
+        for _ in range(20):
+            before = store.stats()
+            batch = sampler.get(sampler.ids())
+            assert np.array_equal(batch["next_obs"], observations[:, 1:].reshape(-1, 16))
+        assert store.stats() == before
+
+
 def test_a_few_draws_and_a_check_map_nothing(written):
     with dr.open(written) as store:
         check(dr.Sampler(store, seed=0).sample(8))

@@ -6,7 +6,7 @@ read before, and its *reuse gap*, the number of reads since its last use, is muc
 time for which the cached chunk has been idle. Otherwise it is *refused*: decoded, but not kept.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -26,7 +26,8 @@ IDLE_RATIO = 8
 # What Python takes for a string, besides its characters.
 STR_OVERHEAD = 60
 
-# A smaller shard is not worth a mapping, of which a process and a host can have only so many.
+# Less of a column in a segment is not worth mapping: a process and a host can have only so many
+# mappings.
 _LEAST_MAPPED_BYTES = 256 << 10
 
 # The columns of `Slab.chunks`.
@@ -121,11 +122,20 @@ class Slab:
         self._arena = Arena(self.layout)
         self.is_half_changed = False
 
-    def attach(self, shards: Iterable[range]) -> None:
-        """Take note of new shards, each given as its chunks' numbers."""
+    def attach(self, shards_by_segment: Iterable[Sequence[range]]) -> None:
+        """Take note of the column's shards in new segments, each given as its chunks' numbers.
+
+        A small shard of final observations is mapped like the large one beside it. Otherwise it
+        would slow many batches of a handle that has no cache.
+        """
         if self.mapped is not None:
             least_chunks = _LEAST_MAPPED_BYTES / self.mean_chunk_bytes
-            self.countdowns.add(shard for shard in shards if len(shard) >= least_chunks)
+            self.countdowns.add(
+                shard
+                for shards in shards_by_segment
+                if sum(map(len, shards)) >= least_chunks
+                for shard in shards
+            )
 
     def cover(self, last_address: int) -> None:
         """Grow `chunks`, so that it has a row for the chunk of each address to `last_address`."""
