@@ -162,7 +162,7 @@ class Membership:
 
     def leave(self) -> None:
         """Flush, and leave the run so that others can have the table. Stay if the flush fails."""
-        if self.flush_steps():
+        if self._writer.id in _members_here and self.flush_steps():
             self.close()
 
     def flush_steps(self) -> bool:

@@ -205,6 +205,16 @@ def test_a_loaded_buffer_is_refused_at_a_path_that_holds_another_store(path, tmp
     assert files(path) == before
 
 
+def test_a_closed_buffer_says_nothing_of_a_later_store_at_its_path(path, caplog):
+    model = dqn(path).learn(8)
+    model.replay_buffer.close()
+    shutil.rmtree(path)
+    dr.open(path, "a").close()
+    del model
+    gc.collect()
+    assert not caplog.records
+
+
 def test_a_branch_whose_path_was_looked_at_first_can_go_back_again(path, tmp_path):
     saved(dqn(tmp_path / "first").learn(20), tmp_path)
     for steps in (8, 4):
