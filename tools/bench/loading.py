@@ -86,8 +86,10 @@ def loaders(folder: Path) -> Iterator[Result]:
         uniform = workloads.warmed(dr.Sampler(store))
         samplers = {"uniform": uniform, "shuffled": dr.Sampler(store, selector=dr.Shuffled())}
         for workers, (order, sampler) in itertools.product((0, 2), samplers.items()):
+            # Importing TorchRL, as other benchmarks do, makes "spawn" the default.
+            forking = {"persistent_workers": True, "multiprocessing_context": "fork"}
             loader = partial(
-                DataLoader, batch_size=None, num_workers=workers, persistent_workers=workers > 0
+                DataLoader, batch_size=None, num_workers=workers, **(forking if workers else {})
             )
             ours = _next_batch(loader(BatchDataset(sampler, _BATCH_SIZE)))
             times = race({"ours": ours, "take": _next_batch(loader(TakingDataset()))})
