@@ -115,6 +115,16 @@ def test_final_observations_need_no_cache(path):
         assert store.stats() == before
 
 
+def test_one_pass_in_order_leaves_nothing_to_decode(path):
+    with dr.open(write(path, segments=3)) as store:
+        sampler = dr.Sampler(store, columns=["compressed", "tag"])
+        for _ in range(2):
+            before = store.stats()["chunks_decoded"]
+            for ids in np.split(sampler.ids(), 12):
+                check(sampler.get(ids))
+        assert store.stats()["chunks_decoded"] == before
+
+
 def test_a_few_draws_and_a_check_map_nothing(written):
     with dr.open(written) as store:
         check(dr.Sampler(store, seed=0).sample(8))

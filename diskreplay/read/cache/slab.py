@@ -165,7 +165,7 @@ class Slab:
         reuse_gaps = _ages(now, self.chunks[chunks, _LAST_USE])
         self.chunks[chunks, _LAST_USE] = now
         chosen = np.arange(min(len(chunks), len(self._free_slots)))
-        if not len(chosen):
+        if not len(self._free_slots):
             (used_before,) = (reuse_gaps < _NEVER).nonzero()
             chosen = used_before[self._evict_for(reuse_gaps.take(used_before), now)]
         return chosen, self._free_slots[: len(chosen)]
