@@ -68,11 +68,22 @@ cdef extern from *:
         return 1;
     }
 
+    #define HUGE_PAGE (2 << 20)
+
+    /* Huge pages need an address that is a multiple of their size. Any other address works too. */
+    static void *attach_aligned(int id, size_t size) {
+        char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
+        if (room == MAP_FAILED) return room;
+        munmap(room, size + HUGE_PAGE);
+        void *start = shmat(id, room + -(uintptr_t)room % HUGE_PAGE, 0);
+        return start == MAP_FAILED ? shmat(id, NULL, 0) : start;
+    }
+
     /* A segment of shared memory that goes with the last process that has it, however that ends. */
     static void *create_segment(size_t size) {
         int id = shmget(IPC_PRIVATE, size, 0600), error;
         if (id < 0) return MAP_FAILED;
-        void *start = shmat(id, NULL, 0);
+        void *start = attach_aligned(id, size);
         error = errno;
         shmctl(id, IPC_RMID, NULL);
         errno = error;
@@ -82,7 +93,7 @@ cdef extern from *:
     /* The owner is checked after attaching, when the id can no longer pass to another segment. */
     static void *attach_segment(int id, size_t size) {
         struct shmid_ds status;
-        void *start = shmat(id, NULL, 0);
+        void *start = attach_aligned(id, size);
         if (start == MAP_FAILED) return start;
         if (!shmctl(id, IPC_STAT, &status) && status.shm_segsz == size
             && status.shm_perm.cuid == geteuid() && status.shm_perm.uid == geteuid()
@@ -93,6 +104,16 @@ cdef extern from *:
     }
 
     static void touch(const char *byte) { (void)*(const volatile char *)byte; }
+
+    /* Linux's MADV_COLLAPSE, which older headers lack. It skips memory that has no page at all. */
+    static void collapse(char *start, size_t size) {
+    #ifdef __linux__
+        for (; size >= HUGE_PAGE; start += HUGE_PAGE, size -= HUGE_PAGE) {
+            touch(start);
+            if (madvise(start, HUGE_PAGE, 25)) return;
+        }
+    #endif
+    }
     """
     void give_up() noexcept nogil
     int begin_guard()
@@ -102,6 +123,7 @@ cdef extern from *:
     void* attach_segment(int id, size_t size)
     int shmdt(const void* start)
     void touch(const char* byte) noexcept nogil
+    void collapse(char* start, size_t size) noexcept nogil
 
 cdef enum:
     # The smallest page that any system has.
@@ -161,6 +183,11 @@ cdef class Mapping:
         end_guard(was_blocked)
         return is_whole
 
+    def use_huge_pages(self):
+        require(self.is_shared)
+        with nogil:
+            collapse(self.start, self.size)
+
     cdef Mapping at(self, void* page):
         if page == MAP_FAILED:
             raise OSError(errno, os.strerror(errno))
@@ -195,6 +222,13 @@ cdef inline char* rows_at(uint64_t entry) noexcept nogil:
 cdef bint has_its_checksum(const char* rows, int64_t size) noexcept nogil:
     cdef uint32_t checksum = <uint32_t>xxh64(<const unsigned char*>rows, size)
     return not memcmp(&checksum, rows + size, CHECKSUM_BYTES)
+
+
+cdef inline bint seems_written(const char* rows, int64_t size) noexcept nogil:
+    """False for new shared memory, whose chunks would otherwise be hashed for each missing row."""
+    cdef uint32_t checksum
+    memcpy(&checksum, rows + size, CHECKSUM_BYTES)
+    return checksum != 0
 
 
 cdef bint may_be_cut_off(const char* byte) noexcept nogil:

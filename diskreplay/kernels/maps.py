@@ -44,6 +44,9 @@ class Mapping(Protocol):
     def load(self) -> bool:
         """Read all pages in order, and return whether all are there."""
 
+    def use_huge_pages(self) -> None:
+        """Back a shared segment with huge pages, as far as the system can. Its content stays."""
+
 
 class MappedChunks(Protocol):
     """Where the mapped chunks of one column lie. It keeps their mappings alive.

@@ -73,7 +73,10 @@ cdef struct Gathering:
 cdef inline char* mapped_chunk(uint64_t* entry, int64_t chunk_bytes) noexcept nogil:
     """The rows of a chunk that has an entry, or NULL if they fail their checksum."""
     if entry[0] & (IS_CHECKED | WAS_USED) != IS_CHECKED | WAS_USED:
-        if not (entry[0] & IS_CHECKED or has_its_checksum(rows_at(entry[0]), chunk_bytes)):
+        if not entry[0] & IS_CHECKED and not (
+            seems_written(rows_at(entry[0]), chunk_bytes)
+            and has_its_checksum(rows_at(entry[0]), chunk_bytes)
+        ):
             return NULL
         entry[0] |= IS_CHECKED | WAS_USED
     return rows_at(entry[0])

@@ -179,6 +179,8 @@ class Mapper:
         mapping = shared_memory.find_or_create(column.identity(shard), size, host_limit)
         if mapping is None:
             return False
+        # Faults on small pages would take as long as decoding the chunks does.
+        mapping.use_huge_pages()
         mapped.add(shard.start, mapping, shared_memory.CONTENT_START + np.arange(0, size, stride))
         return True
 
