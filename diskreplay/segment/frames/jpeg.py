@@ -48,12 +48,17 @@ class JpegCodec(FrameCodec):
         # fill in what a file lacks.
         if not packet.endswith(_END_OF_IMAGE):
             raise ValueError("a JPEG is cut short")
+        pillow = extras.require("PIL.Image", "video")
         open_jpeg = extras.require("PIL.JpegImagePlugin", "video").JpegImageFile
         try:
             image = open_jpeg(io.BytesIO(packet))  # Reads only the header.
             if (image.size, image.mode) != expected:
                 raise ValueError(f"a JPEG is {image.mode} of {image.width}x{image.height} pixels")
             pixels = image.tobytes()
+        except pillow.DecompressionBombError as error:
+            if width * height > pillow.MAX_IMAGE_PIXELS:  # The program's limit is to blame.
+                raise
+            raise ValueError("a JPEG has far too many pixels") from error
         except (OSError, SyntaxError) as error:
             if is_alarm(error):  # The program's own timeout is an OSError too, but no damage.
                 raise

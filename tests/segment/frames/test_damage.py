@@ -1,5 +1,6 @@
 """A damaged or forged packet is a CorruptionError, and loses only its own episode."""
 
+import contextlib
 import errno
 import io
 from unittest import mock
@@ -116,6 +117,17 @@ def test_a_forged_jpeg(path, kind):
     write_forged(path, dr.Jpeg(), (FOR_BOTH | FOR_JPEG)[kind])
     with mock.patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", True):  # As many libraries set it.
         assert_costs_the_first_episode(path)
+
+
+def test_a_low_limit_of_pillow_is_no_damage(path):
+    recorded(path, dr.Jpeg(), 3)
+    before = cameras(path)
+    with (
+        mock.patch.object(Image, "MAX_IMAGE_PIXELS", 10),
+        contextlib.suppress(Image.DecompressionBombError),  # Older versions do not check.
+    ):
+        assert dr.verify(path, deep=True)["ok"]
+    assert cameras(path) == before
 
 
 def test_a_vast_picture_is_refused_before_the_decoder_sees_it(path):
