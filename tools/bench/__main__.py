@@ -58,6 +58,10 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
         remote.shards,
     ),
 ]
+_CHARTED = (
+    *(cheetah.transitions, cheetah.windows, cheetah.adding, cheetah.simulator),
+    *(mapping.forty_million, online.sb3, atari.sampling, atari.writing),
+)
 _BY_NAME = {each.__name__: each for each in (*_USUAL, sharing.crowd, sharing.tiny_flushes)}
 
 
@@ -67,15 +71,16 @@ _BY_NAME = {each.__name__: each for each in (*_USUAL, sharing.crowd, sharing.tin
 def main(names: tuple[str, ...], chart_file: Path | None) -> None:
     """Run these benchmarks; by default all but the last two, which take long."""
     workloads.CACHE.mkdir(exist_ok=True)
-    results = []
+    charted = []
     click.echo("| Work | Ours | Beside | Theirs | Ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=workloads.CACHE) as folder:
         for benchmark in map(_BY_NAME.__getitem__, names) if names else _USUAL:
             for result in benchmark(Path(folder)):
                 click.echo(str(result))
-                results.append(result)
+                if benchmark in _CHARTED and isinstance(result, Result):
+                    charted.append(result)
     if chart_file is not None:
-        chart.draw([each for each in results if isinstance(each, Result)], chart_file)
+        chart.draw(charted, chart_file)
 
 
 main()

@@ -5,14 +5,12 @@ from pathlib import Path
 
 from bench.timing import Result
 
-_PEERS = ("cpprb", "TorchRL", "take", "zarr", "Minari", "memmap", "zstd", "SB3")
-
 
 def draw(results: Sequence[Result], file: Path) -> None:
-    """A bar for each ratio to a peer."""
+    """A bar for each ratio."""
     from matplotlib.figure import Figure
 
-    shown = [each for each in reversed(results) if each.peer in _PEERS]
+    shown = results[::-1]
     ratios = [each.ours / each.theirs for each in shown]
     axes = Figure((9, 0.3 * len(shown) + 1), layout="constrained").subplots()
     labels = [f"{each.work.replace('`', '')}: {each.peer}" for each in shown]

@@ -1,5 +1,6 @@
 """The other buffers and stores, each set up as its own documentation advises."""
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -40,6 +41,7 @@ def torchrl_storage(columns: Columns, folder: Path) -> Any:
     from tensordict import TensorDict
     from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
+    logging.getLogger("torchrl").setLevel(logging.WARNING)  # It would print amid our table.
     count = len(columns["obs"])
     storage = LazyMemmapStorage(count, scratch_dir=folder)
     buffer = TensorDictReplayBuffer(storage=storage)
