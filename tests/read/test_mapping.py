@@ -101,8 +101,9 @@ def test_floats_and_flags_need_no_cache(written):
     assert not mapped_files(written)
 
 
-def test_final_observations_need_no_cache(path):
-    observations = NOISE[: STEPS + 200].reshape(200, -1, 16)
+@pytest.mark.parametrize("episodes", [200, 5])  # Five final observations do not fill one chunk.
+def test_final_observations_need_no_cache(path, episodes):
+    observations = NOISE[: STEPS + episodes].reshape(episodes, -1, 16)
     with dr.open(path, "a") as store:
         for obs in observations:
             store.add_episode({"obs": obs, "rewards": obs[1:, 0]})

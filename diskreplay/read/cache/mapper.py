@@ -152,6 +152,8 @@ class Mapper:
         mapped.remove(shard.start, shard.stop)
         # Reading the limits of memory takes longer than a look at the shard, so it comes second.
         file = column.map_file(shard)
+        if file is None and len(shard) == 1 and mapped.file_bytes:  # A few final observations.
+            return _place_last_chunk(column.slab, mapped, shard)
         if file is None or not _fits_in_memory(column.slab, slabs):
             return self._share(column, mapped, shard, now)
         mapping, offsets = file
@@ -159,11 +161,7 @@ class Mapper:
             return False
         mapped.add(shard.start, mapping, offsets)
         if offsets[-1] < 0:
-            # A writer compresses the padding of the last chunk. Without a place, that one chunk
-            # would slow many batches of a handle that has no cache.
-            with ignoring_os_errors():
-                last_chunk = kernels.Mapping.private(column.slab.chunk_bytes + CHECKSUM_BYTES)
-                mapped.add(shard[-1], last_chunk, np.zeros(1, np.int64))
+            _place_last_chunk(column.slab, mapped, shard)
         return True
 
     def _share(self, column: MappableColumn, mapped: MappedChunks, shard: range, now: int) -> bool:
@@ -220,6 +218,18 @@ def resident_bytes() -> int:
         return 0
     areas = process.memory_maps(grouped=False)
     return sum(area.rss for area in areas if ".zarr.zip" in area.path or "/SYSV" in area.path)
+
+
+def _place_last_chunk(slab: Slab, mapped: MappedChunks, shard: range) -> bool:
+    """Try to give a shard's last chunk private memory, and return whether that worked.
+
+    A writer compresses that chunk's padding, even in a column that does not compress. Without a
+    place, that one chunk would slow many batches of a handle that has no cache.
+    """
+    with ignoring_os_errors():
+        mapping = kernels.Mapping.private(slab.chunk_bytes + CHECKSUM_BYTES)
+        mapped.add(shard[-1], mapping, np.zeros(1, np.int64))
+    return shard[-1] in mapped
 
 
 def _slabs_of_this_process() -> list[Slab]:
