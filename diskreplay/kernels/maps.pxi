@@ -69,13 +69,17 @@ cdef extern from *:
     }
 
     #define HUGE_PAGE (2 << 20)
+    #if defined(__linux__) && !defined(MADV_COLLAPSE)
+    #define MADV_COLLAPSE 25 /* Older headers lack it, and older kernels refuse it. */
+    #endif
 
     /* Huge pages need an address that is a multiple of their size. Any other address works too. */
     static void *attach_aligned(int id, size_t size) {
         char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
         if (room == MAP_FAILED) return room;
         munmap(room, size + HUGE_PAGE);
-        void *start = shmat(id, room + -(uintptr_t)room % HUGE_PAGE, 0);
+        uintptr_t rounded_up = ((uintptr_t)room + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+        void *start = shmat(id, (void *)rounded_up, 0);
         return start == MAP_FAILED ? shmat(id, NULL, 0) : start;
     }
 
@@ -105,12 +109,11 @@ cdef extern from *:
 
     static void touch(const char *byte) { (void)*(const volatile char *)byte; }
 
-    /* Linux's MADV_COLLAPSE, which older headers lack. It skips memory that has no page at all. */
     static void collapse(char *start, size_t size) {
-    #ifdef __linux__
+    #ifdef MADV_COLLAPSE
         for (; size >= HUGE_PAGE; start += HUGE_PAGE, size -= HUGE_PAGE) {
-            touch(start);
-            if (madvise(start, HUGE_PAGE, 25)) return;
+            touch(start); /* Linux refuses a range that has no page at all. */
+            if (madvise(start, HUGE_PAGE, MADV_COLLAPSE)) return;
         }
     #endif
     }
@@ -225,7 +228,10 @@ cdef bint has_its_checksum(const char* rows, int64_t size) noexcept nogil:
 
 
 cdef inline bint seems_written(const char* rows, int64_t size) noexcept nogil:
-    """False for new shared memory, whose chunks would otherwise be hashed for each missing row."""
+    """False for new shared memory, whose chunks would otherwise be hashed for each missing row.
+
+    A chunk whose checksum really is 0 is only a miss.
+    """
     cdef uint32_t checksum
     memcpy(&checksum, rows + size, CHECKSUM_BYTES)
     return checksum != 0

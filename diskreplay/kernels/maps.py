@@ -45,7 +45,7 @@ class Mapping(Protocol):
         """Read all pages in order, and return whether all are there."""
 
     def use_huge_pages(self) -> None:
-        """Back a shared segment with huge pages, as far as the system can. Its content stays."""
+        """Move a shared segment to huge pages if the system can. That commits all its memory."""
 
 
 class MappedChunks(Protocol):

@@ -37,6 +37,9 @@ T = TypeVar("T")
 # One read maps no further shard after the greater of these sizes, so that no draw waits long.
 _BYTES_PER_READ = 16 << 20
 _BYTES_PER_MISSED_BYTE = 2
+# Faults on small pages take as long as decoding the chunks does. But huge pages are cleared all at
+# once, which would stall a draw if the shard were larger than this.
+_MOST_BYTES_IN_HUGE_PAGES = 64 << 20
 # Files are mapped only if they fit this share of the memory. A page that is not in memory stalls a
 # mapped read, while the ordinary way asks the disk for all chunks of a batch at once.
 _FILE_SHARE_OF_MEMORY = 0.75
@@ -177,8 +180,8 @@ class Mapper:
         mapping = shared_memory.find_or_create(column.identity(shard), size, host_limit)
         if mapping is None:
             return False
-        # Faults on small pages would take as long as decoding the chunks does.
-        mapping.use_huge_pages()
+        if size <= _MOST_BYTES_IN_HUGE_PAGES:
+            mapping.use_huge_pages()
         mapped.add(shard.start, mapping, shared_memory.CONTENT_START + np.arange(0, size, stride))
         return True
 
