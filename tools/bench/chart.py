@@ -17,7 +17,7 @@ def draw(results: Sequence[Result], file: Path) -> None:
     colours = ["#2a7ab0" if ratio < 1 else "#d1752b" for ratio in ratios]
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2g}" for ratio in ratios], padding=3)
-    axes.set(xscale="log", xlim=(min(ratios) / 3, max(ratios) * 3))
+    axes.set(xscale="log", xlim=(min(ratios) / 15, max(ratios) * 3))
     axes.set_xlabel("diskreplay's time over the peer's (left of 1 is faster)")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
