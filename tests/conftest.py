@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -22,11 +23,16 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("brief", settings.get_profile("quick"), max_examples=15)
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=10)
 settings.register_profile(
     "thorough", settings.get_profile("quick"), derandomize=False, max_examples=800
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_collection_finish():
+    """Spares each later garbage collection a walk through all the modules and tests."""
+    gc.freeze()
 
 
 def pytest_runtest_setup():

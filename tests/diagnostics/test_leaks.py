@@ -20,6 +20,14 @@ from tests import cli
 from tests.helpers import ROOT
 
 
+@pytest.fixture(autouse=True, scope="module")
+def nothing_frozen():
+    """As in most programs. The finder freezes objects itself only if its caller has not."""
+    gc.unfreeze()
+    yield
+    gc.freeze()
+
+
 def test_a_python_leak_is_found_where_it_is_made():
     kept = []
     worst, *_ = find_leaks(lambda: kept.append(bytes(500)), 20)
@@ -42,12 +50,14 @@ def nested(depth, action):
     return nested(depth - 1, action) if depth else action()
 
 
+@pytest.mark.heavy
 def test_a_leak_that_the_screening_finds_is_reported_in_full():
     kept = []
     (suspect,) = find_leaks(lambda: nested(30, lambda: kept.append(bytes(500))), 100, 2)
     assert (len(suspect.traceback), len(suspect.hist)) == (20, 200)
 
 
+@pytest.mark.heavy
 def test_the_screening_tells_a_leak_from_noise_that_the_same_helper_allocates():
     kept, noise, random = [], {}, np.random.default_rng(0)
 
@@ -59,6 +69,7 @@ def test_the_screening_tells_a_leak_from_noise_that_the_same_helper_allocates():
     assert worst.traceback[-2].lineno == code.__code__.co_firstlineno + 2
 
 
+@pytest.mark.heavy
 def test_the_screening_sees_a_leak_whose_innermost_frames_make_noise_too():
     kept, noise, random = [], {}, np.random.default_rng(0)
 
@@ -117,6 +128,7 @@ def test_a_descriptor_leak_is_found():
     assert suspect.slope == pytest.approx(1)
 
 
+@pytest.mark.heavy
 def test_a_small_leak_among_many_large_allocations_is_found():
     kept, large = [], {}
     source = "\n".join(f"large[{line}] = bytes(50_000)" for line in range(150))
@@ -141,17 +153,20 @@ def test_garbage_cycles_are_no_leak():
         gc.enable()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("size", "options"), [(20, {}), (90, {}), (500, {"warmup": 500})])
 def test_a_cache_that_is_still_filling_is_no_leak(size, options):
     cache = collections.deque(maxlen=size)
     assert find_leaks(lambda: cache.append(bytes(1000)), 30, **options) == []
 
 
+@pytest.mark.heavy
 def test_a_cache_that_each_trial_empties_is_no_leak():
     cache = collections.deque(maxlen=55)
     assert find_leaks(lambda: cache.append(bytes(1000)), 30, 3, cache.clear) == []
 
 
+@pytest.mark.heavy
 def test_a_filling_store_cache_is_no_leak(store):
     store.add_episode({"obs": np.ones((20_000, 1000), np.float32)})
     store.flush()
@@ -196,6 +211,7 @@ class Policy:
         self.kept.append(bytes(100 * batch.count))
 
 
+@pytest.mark.heavy
 def test_the_categories_of_an_rllib_algorithm():
     env, policy = OldGymEnv(), Policy()
     worker = SimpleNamespace(
