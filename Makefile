@@ -46,7 +46,7 @@ test-conda:
 
 test-all: test test-heavy
 
-# The quick tests that Hypothesis generates run again here, with four times the examples.
+# The quick tests that Hypothesis generates run again here, with six times the examples.
 test-heavy: $(VENV)/.has-test-all servers
 	$(BIN)/pytest -q -n 3 --dist loadgroup -m "(heavy or hypothesis) and not soak"
 
