@@ -164,8 +164,13 @@ class ImageFiles:
 
 def _opened(label: str, file: bytes) -> Any:
     pillow = extras.require("PIL.Image", "images")
-    with _refusing_damage(label):
-        return pillow.open(io.BytesIO(file), formats=["JPEG", "PNG", "WEBP"])
+    try:
+        with _refusing_damage(label):
+            return pillow.open(io.BytesIO(file), formats=["JPEG", "PNG", "WEBP"])
+    except pillow.DecompressionBombError as error:
+        raise FormatError(
+            f"An image of {label} claims far too many pixels. Leave it out with drop= or --drop."
+        ) from error
 
 
 @contextlib.contextmanager

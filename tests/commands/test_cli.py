@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import diskreplay as dr
 from tests import cli
 from tests.helpers import episode, segment_files
@@ -39,6 +41,7 @@ def test_exit_statuses(store, path, tmp_path):
     assert "is missing" in cli.run("info", path, status=1)
 
 
+@pytest.mark.heavy
 def test_the_demo_runs_and_keeps_its_store(path):
     command = [sys.executable, "-m", "diskreplay_cli", "demo", path]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout

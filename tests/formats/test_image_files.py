@@ -14,6 +14,7 @@ from tests.formats.common import column, fill, held, plain
 from tests.formats.test_importing import hdf5
 from tests.formats.test_merging import STEPS, rlds
 from tests.formats.test_own_arrays import npz
+from tests.segment.frames.test_damage import claiming_65000_pixels
 
 
 def files_of(kind, count=4, shape=(16, 24, 3)):
@@ -100,6 +101,15 @@ def test_frames_are_decoded_a_few_at_a_time(tmp_path, path):
     import_dataset(source, path, progress=counts.append)
     assert counts == [2, 1]
     assert [(each["next_obs"] == 7).sum() for each in held(path)] == [3 * 2500**2]
+
+
+@pytest.mark.parametrize("row", [0, 2])
+def test_an_image_that_claims_a_vast_size_is_refused(tmp_path, path, row):
+    files = files_of("JPEG")
+    files[row] = claiming_65000_pixels(files[row])
+    with pytest.raises(dr.DiskReplayError, match=r"image of 'obs'.* claims.*--drop"):
+        import_dataset(npz(tmp_path / "a", {"obs": padded(files), "actions": [1, 2, 3]}), path)
+    assert not path.exists()
 
 
 @pytest.mark.parametrize("row", [0, 2])

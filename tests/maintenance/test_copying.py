@@ -74,6 +74,7 @@ def test_some_episodes_and_columns_of_a_version(filled, tmp_path):
         import_dataset(tmp_path / name, tmp_path / "all", table=name)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("frame_bytes", [1 << 30, 4000], ids=["whole", "in pieces"])
 @pytest.mark.parametrize("new", [None, *cameras.CODECS], ids=str)
 @pytest.mark.parametrize("old", [None, *cameras.CODECS], ids=str)

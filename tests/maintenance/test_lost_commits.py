@@ -77,6 +77,7 @@ def lose_with_its_copy(path, count=1):
         os.utime(file, ns=(written, written))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("commit", COMMITS)
 def test_a_lost_index_is_put_back_as_it_was(curated, path, commit):
     COMMITS[commit](curated)

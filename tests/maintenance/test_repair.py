@@ -140,7 +140,8 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("collected", [pytest.param(False, marks=pytest.mark.heavy), True])
+@pytest.mark.heavy
+@pytest.mark.parametrize("collected", [False, True])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_lost_index_is_rebuilt_from_the_segments(path, monkeypatch, loss, collected):
     monkeypatch.setattr("diskreplay.storage.paging.PAGE_SEGMENTS", 1)

@@ -376,7 +376,6 @@ def test_sigterm_is_handled_by_default_only_for_writers_that_leave_it_alone(path
     assert ending_of(code, path) == (-signal.SIGTERM, output, [7])
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_pool_of_collectors_keeps_every_step(path, tmp_path, method):
     (script := tmp_path / "collect.py").write_text(

@@ -38,7 +38,6 @@ def test_killed_writers(location):
     assert counts["batches read"] > 0
 
 
-@pytest.mark.heavy
 def test_random_damage(tmp_path):
     assert damage.run(tmp_path, 100).keys() == {"errors", "right data"}
 

@@ -55,7 +55,7 @@ class JpegCodec(FrameCodec):
             if (image.size, image.mode) != expected:
                 raise ValueError(f"a JPEG is {image.mode} of {image.width}x{image.height} pixels")
             pixels = image.tobytes()
-        except pillow.DecompressionBombError as error:
+        except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
             if width * height > pillow.MAX_IMAGE_PIXELS:  # The program's limit is to blame.
                 raise
             raise ValueError("a JPEG has far too many pixels") from error
