@@ -1,4 +1,3 @@
-import gc
 import itertools
 import os
 import signal
@@ -28,11 +27,6 @@ settings.register_profile(
     "thorough", settings.get_profile("quick"), derandomize=False, max_examples=800
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
-
-
-def pytest_collection_finish():
-    """Spares each later garbage collection a walk through all the modules and tests."""
-    gc.freeze()
 
 
 def pytest_runtest_setup():

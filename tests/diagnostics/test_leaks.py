@@ -20,14 +20,6 @@ from tests import cli
 from tests.helpers import ROOT
 
 
-@pytest.fixture(autouse=True, scope="module")
-def nothing_frozen():
-    """As in most programs. The finder freezes objects itself only if its caller has not."""
-    gc.unfreeze()
-    yield
-    gc.freeze()
-
-
 def test_a_python_leak_is_found_where_it_is_made():
     kept = []
     worst, *_ = find_leaks(lambda: kept.append(bytes(500)), 20)
