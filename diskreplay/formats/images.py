@@ -164,19 +164,18 @@ class ImageFiles:
 
 def _opened(label: str, file: bytes) -> Any:
     pillow = extras.require("PIL.Image", "images")
-    try:
-        with _refusing_damage(label):
-            return pillow.open(io.BytesIO(file), formats=["JPEG", "PNG", "WEBP"])
-    except pillow.DecompressionBombError as error:
-        raise FormatError(
-            f"An image of {label} claims far too many pixels. Leave it out with drop= or --drop."
-        ) from error
+    with _refusing_damage(label):
+        return pillow.open(io.BytesIO(file), formats=["JPEG", "PNG", "WEBP"])
 
 
 @contextlib.contextmanager
 def _refusing_damage(label: str) -> Iterator[None]:
     try:
         yield
+    except extras.require("PIL.Image", "images").DecompressionBombError as error:
+        raise FormatError(
+            f"An image of {label} claims far too many pixels. Leave it out with drop= or --drop."
+        ) from error
     except OSError as error:
         if is_alarm(error):
             raise
