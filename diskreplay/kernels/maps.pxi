@@ -73,7 +73,8 @@ cdef extern from *:
     #define MADV_COLLAPSE 25 /* Older headers lack it, and older kernels refuse it. */
     #endif
 
-    /* Huge pages need an address that is a multiple of their size. Any other address works too. */
+    /* Huge pages need an address that is a multiple of their size. If another thread takes that
+       address first, the segment is attached anywhere, and is read through small pages. */
     static void *attach_aligned(int id, size_t size) {
         char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
         if (room == MAP_FAILED) return room;
@@ -109,7 +110,7 @@ cdef extern from *:
 
     static void touch(const char *byte) { (void)*(const volatile char *)byte; }
 
-    static void collapse(char *start, size_t size) {
+    static void move_to_huge_pages(char *start, size_t size) {
     #ifdef MADV_COLLAPSE
         for (; size >= HUGE_PAGE; start += HUGE_PAGE, size -= HUGE_PAGE) {
             touch(start); /* Linux refuses a range that has no page at all. */
@@ -126,7 +127,7 @@ cdef extern from *:
     void* attach_segment(int id, size_t size)
     int shmdt(const void* start)
     void touch(const char* byte) noexcept nogil
-    void collapse(char* start, size_t size) noexcept nogil
+    void move_to_huge_pages(char* start, size_t size) noexcept nogil
 
 cdef enum:
     # The smallest page that any system has.
@@ -189,7 +190,7 @@ cdef class Mapping:
     def use_huge_pages(self):
         require(self.is_shared)
         with nogil:
-            collapse(self.start, self.size)
+            move_to_huge_pages(self.start, self.size)
 
     cdef Mapping at(self, void* page):
         if page == MAP_FAILED:

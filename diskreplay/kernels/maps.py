@@ -45,7 +45,7 @@ class Mapping(Protocol):
         """Read all pages in order, and return whether all are there."""
 
     def use_huge_pages(self) -> None:
-        """Move a shared segment to huge pages if the system can. That commits all its memory."""
+        """Move a shared segment to huge pages if the system can, which allocates all its pages."""
 
 
 class MappedChunks(Protocol):

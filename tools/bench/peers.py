@@ -41,7 +41,8 @@ def torchrl_storage(columns: Columns, folder: Path) -> Any:
     from tensordict import TensorDict
     from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
-    logging.getLogger("torchrl").setLevel(logging.WARNING)  # It would print amid our table.
+    # TorchRL logs to the standard output, where the table of results goes.
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     count = len(columns["obs"])
     storage = LazyMemmapStorage(count, scratch_dir=folder)
     buffer = TensorDictReplayBuffer(storage=storage)

@@ -155,7 +155,8 @@ class Mapper:
         mapped.remove(shard.start, shard.stop)
         # Reading the limits of memory takes longer than a look at the shard, so it comes second.
         file = column.map_file(shard)
-        if file is None and len(shard) == 1 and mapped.file_bytes:  # A few final observations.
+        if file is None and len(shard) == 1 and mapped.file_bytes:
+            # The final observations of a mapped column, which are too few to fill one chunk.
             return _place_last_chunk(column.slab, mapped, shard)
         if file is None or not _fits_in_memory(column.slab, slabs):
             return self._share(column, mapped, shard, now)

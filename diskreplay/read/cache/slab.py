@@ -26,8 +26,8 @@ IDLE_RATIO = 8
 # What Python takes for a string, besides its characters.
 STR_OVERHEAD = 60
 
-# Less of a column in a segment is not worth mapping: a process and a host can have only so many
-# mappings.
+# A column's shards in one segment are mapped only if they come to this size together, since a
+# process and a host can have only so many mappings.
 _LEAST_MAPPED_BYTES = 256 << 10
 
 # The columns of `Slab.chunks`.

@@ -56,7 +56,8 @@ class JpegCodec(FrameCodec):
                 raise ValueError(f"a JPEG is {image.mode} of {image.width}x{image.height} pixels")
             pixels = image.tobytes()
         except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
-            if width * height > pillow.MAX_IMAGE_PIXELS:  # The program's limit is to blame.
+            # If Pillow's limit is below the column's own size, even an undamaged frame is refused.
+            if width * height > pillow.MAX_IMAGE_PIXELS:
                 raise
             raise ValueError("a JPEG has far too many pixels") from error
         except (OSError, SyntaxError) as error:
