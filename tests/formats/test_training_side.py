@@ -29,7 +29,9 @@ def run_peer(code, *arguments):
     if not (PEERS / "ready").exists():
         unavailable("LeRobot is missing; `make test-all` installs it")
     folder = arguments[0].parent
-    program = f"import sys, numpy as np\nfound = {{}}\n{code}\nnp.savez('found.npz', **found)"
+    program = f"import os, sys, numpy as np\nfound = {{}}\n{code}\nnp.savez('found.npz', **found)"
+    # A native thread of LeRobot's libraries sometimes aborts the interpreter's shutdown.
+    program += "\nos._exit(0)"
     settings = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(folder)}
     command = [PEERS / "bin/python", "-c", program, *arguments]
     subprocess.run(command, check=True, cwd=folder, env=os.environ | settings)
