@@ -81,4 +81,5 @@ def _description(batcher: Batcher) -> tuple[object, ...]:
         selector = dataclasses.replace(selector, rank=0)
     table = batcher.handle.index.store_id, batcher.handle.name
     episodes = None if episode_ids is None else episode_ids.tobytes()
-    return table, batcher.view, selector, batcher.columns, batcher.extras, episodes
+    options = batcher.view, selector, batcher.columns, batcher.extras, batcher.step_filter
+    return table, *options, episodes

@@ -8,7 +8,7 @@ both, so they are called like this:
 
 Every batch is made by `_read_batch`, with the lock held, and perhaps on a `ReadAhead`'s thread.
 Not all go straight to the user: mixtures and the adapters in `integrations/` call these methods
-too, and build on the batch's keys.
+too, and build on the batch's keys. Whoever hands a batch out passes it through `transformed` first.
 """
 
 import functools
@@ -33,7 +33,9 @@ from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead, Undo
 from diskreplay.sampling.selector_state import SelectorState
 from diskreplay.sampling.selectors import Prioritized, Selector
+from diskreplay.sampling.step_filter import StepFilter
 from diskreplay.sampling.step_list import StepList
+from diskreplay.sampling.transform import Transform, transformed
 from diskreplay.sampling.weighted_picker import WeightedPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
@@ -64,7 +66,9 @@ class Batcher:
         episode_ids: Array | None,
         randomness: Randomness,
         has_seed: bool,
-        extras: Sequence[str] = (),
+        extras: Sequence[str],
+        step_filter: StepFilter,
+        transform: Transform | None,
     ) -> None:
         self.handle = handle
         self.view = view
@@ -72,6 +76,8 @@ class Batcher:
         self.columns = columns
         self.extras = extras
         self.episode_ids = episode_ids
+        self.step_filter = step_filter
+        self.transform = transform
         self.has_seed = has_seed
         self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self.is_closed = False
@@ -123,6 +129,14 @@ class Batcher:
         """
         result: T = self.handle.store_reader.read(self._with_drawable, action, arguments)
         return result
+
+    def transformed(self, batch: Batch) -> Batch:
+        """Apply the user's `transform`, if any.
+
+        Call it outside `read`, on the thread that takes the batch. The user's function may then
+        read the store, and sees each delivered batch once, in order.
+        """
+        return batch if self.transform is None else transformed(self.transform, batch)
 
     def load_saved_priorities(self, name: str) -> None:
         """Take over the priorities that are saved in the store under `name`, and write nothing."""
@@ -332,7 +346,7 @@ class Batcher:
         # None until the table has columns.
         self._batch_reader: BatchReader | None = None
         self.selector_state = SelectorState(
-            self.handle, self.selector, randomness, self.episode_ids
+            self.handle, self.selector, randomness, self.episode_ids, self.step_filter
         )
 
     def _reader_for(self, schema: Schema | None) -> BatchReader | None:

@@ -1,6 +1,6 @@
 """The public `Sampler`. It checks the user's arguments, and leaves the work to its `Batcher`."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,7 +19,9 @@ from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
 from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform, Weighted
+from diskreplay.sampling.step_filter import StepFilter
 from diskreplay.sampling.step_list import StepList
+from diskreplay.sampling.transform import checked_transform
 from diskreplay.sampling.transitions import Transitions
 from diskreplay.sampling.windows import Windows
 from diskreplay.store.store import Store, handle_of
@@ -36,6 +38,8 @@ class _SamplerArguments(NamedTuple):
     randomness: Randomness
     has_seed: bool
     extras: tuple[str, ...]
+    step_filter: StepFilter
+    transform: Callable[[dict[str, Any]], Any] | None
 
 
 class Sampler:
@@ -55,6 +59,8 @@ class Sampler:
             Transitions have "timesteps", "returns_to_go", "spans" and "next_actions", and windows
             "step_ids" and "masks".
         seed: At one version of the store, the same arguments and seed give the same batches.
+        transform: Each batch becomes `transform(batch)`, in the thread that takes it. It must
+            return a dict with the same number of rows and the same `ids`.
     """
 
     def __init__(
@@ -67,6 +73,9 @@ class Sampler:
         episodes: Any = None,
         extras: Iterable[str] = (),
         seed: int | None = None,
+        where: str | Mapping[str, Any] | None = None,
+        newest: int | None = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         handle_of(store)  # This raises unless `store` is a `Store`.
         validation.instance("view", view, View, "Transitions(...) or Windows(...)")
@@ -88,6 +97,8 @@ class Sampler:
             randomness=randomness,
             has_seed=seed is not None,
             extras=tuple(column_names(extras, "extras") or ()),
+            step_filter=StepFilter(where, newest),
+            transform=checked_transform(transform),
         )
         # This raises for unknown extras, even while the table has no columns to bind the view to.
         added_keys(view, arguments.extras, has_weights=isinstance(selector, Prioritized))
@@ -115,6 +126,8 @@ class Sampler:
             arguments.randomness,
             arguments.has_seed,
             arguments.extras,
+            arguments.step_filter,
+            arguments.transform,
         )
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
@@ -128,7 +141,7 @@ class Sampler:
         if beta is not None:
             self._batcher.require_priorities("beta")
             beta = validation.real("beta", beta)
-        return self._batcher.read(self._batcher.sample, n, beta)
+        return self._batcher.transformed(self._batcher.read(self._batcher.sample, n, beta))
 
     def batches(self, n: int, *, prefetch: int = 2) -> Generator[dict[str, Any], None, None]:
         """Endless batches of `n` steps, of which `prefetch` are read ahead.
@@ -150,7 +163,8 @@ class Sampler:
 
     def get(self, ids: Any) -> dict[str, Any]:
         """The batch for the given drawable steps. Goals are drawn anew."""
-        return self._batcher.read(self._batcher.get, validation.id_array("ids", ids))
+        batcher = self._batcher
+        return batcher.transformed(batcher.read(batcher.get, validation.id_array("ids", ids)))
 
     def wait(self, steps: int, timeout: float | None = None) -> None:
         """Return once that many steps can be drawn, or raise `TimeoutError` after some seconds.
@@ -219,7 +233,8 @@ class Sampler:
         epoch, goal_generator = batcher.read(start_epoch)
 
         def next_batch() -> dict[str, Any] | None:
-            return batcher.read(batcher.next_epoch_batch, epoch, batch_size, goal_generator)
+            batch = batcher.read(batcher.next_epoch_batch, epoch, batch_size, goal_generator)
+            return batch and batcher.transformed(batch)
 
         # Unlike a generator, this iterator can go on after one of its batches has raised.
         return iter(next_batch, None)
@@ -315,14 +330,17 @@ class Sampler:
     def _endless_batches(self, n: int, prefetch: int) -> Generator[dict[str, Any], None, None]:
         # An abandoned iterator does not cancel its read-ahead: that needs the lock, and a finalizer
         # that waits for a lock can hang. The sampler's next draw cancels it instead.
-        read_ahead = None
+        batcher, read_ahead = self._batcher, None
         while True:
-            self._batcher.require_open()
+            batcher.require_open()
             if prefetch:
-                read_ahead = self._batcher.read_ahead(read_ahead, n)
+                read_ahead = batcher.read_ahead(read_ahead, n)
             # `take` gives None if it was cancelled or got no thread; then the batch is drawn here.
             # No variable holds the batch, so its memory is freed as soon as the user drops it.
-            yield (read_ahead.take(prefetch) if read_ahead else None) or self.sample(n)
+            yield batcher.transformed(
+                (read_ahead.take(prefetch) if read_ahead else None)
+                or batcher.read(batcher.sample, n, None)
+            )
 
 
 def checked_update(ids: Any, priorities: Any) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ from diskreplay.sampling.priorities.saver import PrioritySaver
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted
+from diskreplay.sampling.step_filter import StepFilter
 from diskreplay.sampling.weighted_picker import WeightedPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
@@ -63,7 +64,9 @@ class SelectorState:
         selector: Selector,
         randomness: Randomness,
         episode_ids: Array | None = None,
+        step_filter: StepFilter = StepFilter(),
     ) -> None:
+        self.step_filter = step_filter
         self.handle = handle
         self.selector = selector
         self.randomness = randomness

@@ -1,0 +1,44 @@
+"""A sampler's `transform`, and the check that its result is still the batch that was drawn."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay._util import nested
+from diskreplay.errors import UsageError, WrongTypeError
+from diskreplay.sampling.batch_reader import IDS
+from diskreplay.sampling.read_ahead import Batch
+
+Transform = Callable[[dict[str, Any]], Any]
+
+
+def checked_transform(transform: Transform | None) -> Transform | None:
+    """Return a user's `transform` argument, or raise if it is not a function."""
+    if transform is not None and not callable(transform):
+        raise WrongTypeError(f"transform must be a function, got {transform!r:.80}.")
+    return transform
+
+
+def transformed(transform: Transform, batch: Batch) -> Batch:
+    """Return `transform(batch)`. Raises unless that has the batch's length and `ids`.
+
+    Priorities, mixtures and loaders all take row i of each key for the step `ids[i]`.
+    """
+    ids = batch[IDS].copy()  # The function may change the batch in place.
+    result = transform(batch)
+    if not isinstance(result, Mapping):
+        raise WrongTypeError(f"transform must return the batch as a dict, got {result!r:.80}.")
+    if not np.array_equal(result.get(IDS, ()), ids) or IDS not in result:
+        raise UsageError(
+            f"transform has {'changed' if IDS in result else 'dropped'} the batch's 'ids'. It must "
+            "keep them and their order, as `batch | {...}` does. To leave steps out, use `where`."
+        )
+    for keys, leaf in nested.keyed_leaves(result):
+        shape = (len(leaf),) if isinstance(leaf, list) else tuple(getattr(leaf, "shape", ()))
+        if leaf is not None and shape[:1] != ids.shape:
+            raise UsageError(
+                f"transform must keep the batch's {len(ids):,} rows, but gave "
+                f"{'/'.join(map(str, keys))!r} the shape {shape}."
+            )
+    return dict(result)
