@@ -19,10 +19,11 @@ When a step does not fit, the writer *closes* the stage: it cuts the rows into t
 """
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.memtable.buffer import RowArrays
 from diskreplay.memtable.tails import Tails
 from diskreplay.segment.schema import Schema
@@ -71,7 +72,7 @@ class LaneGrid:
     The counters here are the only part of a stage that changes in place. An add works on a draft of
     the writer's state, which shares this object, so an add that is interrupted may leave a step
     counted that has no row. That is harmless: the counters are only upper bounds, and a step's cell
-    follows from the rows before it.
+    follows from the rows before it. `take_ids` notices such an add, and counts the rows again.
 
     Attributes:
         schema: The table's columns.
@@ -85,6 +86,7 @@ class LaneGrid:
         lane_length: The number of cells in a lane. A stage's only lane may outgrow it.
         lane_count: The number of lanes that were given out so far.
         groups: The lane groups, by the number of their first stream.
+        next_ids: By lane, the id of its next step, as of the stage's first `rows_with_ids` rows.
     """
 
     schema: Schema
@@ -96,6 +98,8 @@ class LaneGrid:
     lane_length: int
     lane_count: int = 0
     groups: dict[int, LaneGroup] = field(default_factory=dict)
+    next_ids: Array = field(default_factory=NO_INDEXES.copy)
+    rows_with_ids: int = 0
 
     def count_step(self, first_stream: int, width: int) -> LaneGroup | None:
         """Count one step for each of the `width` streams from `first_stream` on.
@@ -116,10 +120,24 @@ class LaneGrid:
         group.step_count += 1
         return group
 
+    def take_ids(self, rows: RowArrays, count: int, lanes: int | Array) -> Any:
+        """Return the ids of the stage's last `count` rows, which lie in these distinct lanes."""
+        start = rows.count - count
+        is_current = self.rows_with_ids == start and len(self.next_ids) >= self.lane_count
+        self.rows_with_ids = -1  # This stays if the call is interrupted.
+        if not is_current:
+            # Spare lanes keep a stage of many streams from counting again for each new one.
+            sizes = np.bincount(rows.arrays[LANE][:start], minlength=2 * self.lane_count)
+            self.next_ids = self.first_step_id + self.lane_length * np.arange(len(sizes)) + sizes
+        ids = self.next_ids[lanes]
+        self.next_ids[lanes] = ids + 1
+        self.rows_with_ids = rows.count
+        return ids
+
     def copy(self) -> "LaneGrid":
         """Return a copy with its own counters, for when a signal handler adds during an add."""
         groups = {first_stream: replace(group) for first_stream, group in self.groups.items()}
-        return replace(self, groups=groups)
+        return replace(self, groups=groups, next_ids=self.next_ids.copy())
 
     def most_steps(self) -> int:
         """Return an upper bound on the number of steps in any one lane."""

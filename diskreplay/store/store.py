@@ -55,21 +55,24 @@ class Store:
         """
         return self._handle.writer().add_episode(columns, meta)
 
-    def add(self, columns: Mapping[str, Any], stream: int | str = 0) -> None:
-        """Add rows in time order, with `terminateds` or `truncateds`.
+    def add(self, columns: Mapping[str, Any], stream: int | str = 0) -> Array:
+        """Add rows in time order, with `terminateds` or `truncateds`, and return their step ids.
 
         A flag finishes an episode. A `next_obs` that is not the next row's `obs` leaves it
         unfinished and starts another. This handle's next rows on `stream` continue an open tail.
         """
-        self._handle.writer().add(columns, stream)
+        return self._handle.writer().add(columns, stream)
 
-    def add_step(self, row: Mapping[str, Any], stream: int | str = 0) -> None:
-        """Like `add` for one step, without the leading axis."""
-        self._handle.writer().add_step(row, stream)
+    def add_step(self, row: Mapping[str, Any], stream: int | str = 0) -> int:
+        """Like `add` for one step, without the leading axis. Returns the step's id."""
+        return self._handle.writer().add_step(row, stream)
 
-    def add_vector_step(self, columns: Mapping[str, Any], skip: Any = None) -> None:
-        """Add one step of N environments: row i continues stream i, unless `skip[i]`."""
-        self._handle.writer().add_vector_step(columns, skip)
+    def add_vector_step(self, columns: Mapping[str, Any], skip: Any = None) -> Array:
+        """Add one step of N environments: row i continues stream i, unless `skip[i]`.
+
+        Returns each row's step id, with -1 for a skipped row.
+        """
+        return self._handle.writer().add_vector_step(columns, skip)
 
     def end_episode(self, stream: int | str = 0) -> None:
         """Finish the stream's open episode, as after a manual reset. Its flags stay as given."""

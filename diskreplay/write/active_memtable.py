@@ -285,8 +285,10 @@ class ActiveMemtable:
 
     def _extend_stage(
         self, columns: Columns, first_stream: int, width: int, count: int, *, is_vector: bool
-    ) -> int:
-        """Add `count` rows to the stage for the caller to fill. Returns the lane of `first_stream`.
+    ) -> tuple[LaneGrid, int]:
+        """Add `count` rows to the stage for the caller to fill.
+
+        Returns the stage's grid, and the lane of `first_stream`.
 
         The rows are one step each of some of the `width` streams from `first_stream` on. This opens
         a stage if there is none, replaces one that cannot take the rows, and reserves their ids.
@@ -325,7 +327,7 @@ class ActiveMemtable:
                 if self._grid is None:  # The reservation has closed the stage.
                     continue
             self._staged_rows = self._staged_rows.extended(count)
-            return lanes.first_lane
+            return grid, lanes.first_lane
 
     def _open_stage(self, has_next_obs: bool, is_vector: bool, width: int) -> LaneGrid:
         """Begin an empty stage for `width` streams, sized by the last stage, and return its grid.

@@ -142,8 +142,8 @@ class Appender(ActiveMemtable):
         records["end"] = timeslices.FINISHED
         self._buffer_timeslices(columns, records, NO_META)
 
-    def add_rows(self, columns: Columns, stream: int) -> None:
-        """Add consecutive rows of one stream, which may span several episodes.
+    def add_rows(self, columns: Columns, stream: int) -> Array:
+        """Add consecutive rows of one stream, which may span several episodes. Returns their ids.
 
         An end flag or a discontinuity ends an episode, as it does for staged steps. So each new
         timeslice has an episode of its own, and only the first can continue the stream's open one.
@@ -184,14 +184,15 @@ class Appender(ActiveMemtable):
         new_tail = self._tail_after(records, columns, metas[-1])
         self._tails = self._tails.with_changes({stream: new_tail})
         self._buffer_timeslices(columns, records, metas)
+        return np.arange(self.step_ids.next - count, self.step_ids.next)
 
-    def add_step(self, step: Columns, stream: int) -> None:
-        """Add a row to the stage, and fill it with one step of a stream.
+    def add_step(self, step: Columns, stream: int) -> int:
+        """Add a row to the stage, fill it with one step of a stream, and return the step's id.
 
         The step's id is fixed now, but is not stored: it follows from the row's lane and the number
         of earlier rows in that lane. `Cutter` works it out later, along with the step's episode.
         """
-        lane = self._extend_stage(step, stream, width=1, count=1, is_vector=False)
+        grid, lane = self._extend_stage(step, stream, width=1, count=1, is_vector=False)
         arrays, row = self._staged_rows.arrays, self._staged_rows.count - 1
         for path, value in step.items():
             arrays[path][row] = value
@@ -200,25 +201,33 @@ class Appender(ActiveMemtable):
         self.added_bytes += self._staged_row_bytes
         for path in self._variable_paths:
             self.added_bytes += len(step[path])
+        return int(grid.take_ids(self._staged_rows, 1, lane))
 
-    def add_vector_step(self, columns: Columns, first_stream: int, skip: Array | None) -> None:
+    def add_vector_step(self, columns: Columns, first_stream: int, skip: Array | None) -> Array:
         """Stage one step for each environment, but for those that the mask `skip` marks.
 
-        Row i of `columns` belongs to environment i, whose stream is `first_stream + i`.
+        Row i of `columns` belongs to environment i, whose stream is `first_stream + i`. Returns
+        each row's step id, or -1 if the row was skipped.
         """
         width = row_count(columns)
         envs = np.arange(width) if skip is None else (~skip).nonzero()[0]
         count = len(envs)
         if count < width:
             columns = {path: values.take(envs, axis=0) for path, values in columns.items()}
-        first_lane = self._extend_stage(columns, first_stream, width, count, is_vector=True)
+        grid, first_lane = self._extend_stage(columns, first_stream, width, count, is_vector=True)
         arrays, stop = self._staged_rows.arrays, self._staged_rows.count
         rows = slice(stop - count, stop)
         for path, values in columns.items():
             arrays[path][rows] = values
-        arrays[LANE][rows] = envs + first_lane if first_lane else envs
+        arrays[LANE][rows] = lanes = envs + first_lane if first_lane else envs
         arrays[STREAM][rows] = envs + first_stream if first_stream else envs
         self.added_bytes += count * self._staged_row_bytes + self._variable_bytes(columns)
+        ids: Array = grid.take_ids(self._staged_rows, count, lanes)
+        if count == width:
+            return ids
+        ids_by_env = np.full(width, -1)
+        ids_by_env[envs] = ids
+        return ids_by_env
 
     def end_episodes(self, streams: Sequence[int], next_meta: str | None) -> None:
         """Finish each stream's open episode, if it has one, and give its next episode `next_meta`.

@@ -19,7 +19,7 @@ import numpy as np
 
 from diskreplay._runtime.lifecycle import log
 from diskreplay._util import validation
-from diskreplay._util.arrays import Array, objects
+from diskreplay._util.arrays import NO_INDEXES, Array, objects
 from diskreplay.errors import CapacityError, SchemaError, UsageError, WrongTypeError
 from diskreplay.segment.column import lossy_column, to_json
 from diskreplay.segment.frames.codec import FrameCodec
@@ -130,20 +130,25 @@ class TableWriter:
         append = Appender.add_episodes
         self.writer.add(self._check_and_append, columns, check_episodes, append, stops, json_metas)
 
-    def add(self, columns: object, stream: object) -> None:
+    def add(self, columns: object, stream: object) -> Array:
         """Add consecutive rows of one stream. See `Store.add`."""
         number = _stream_number(stream)
-        if not has_no_rows(columns):
-            self.writer.add(
-                self._check_and_append, columns, check_stream_rows, Appender.add_rows, number
-            )
+        if has_no_rows(columns):
+            return NO_INDEXES.copy()
+        ids: Array = self.writer.add(
+            self._check_and_append, columns, check_stream_rows, Appender.add_rows, number
+        )
+        return ids
 
-    def add_step(self, row: object, stream: object) -> None:
+    def add_step(self, row: object, stream: object) -> int:
         """Add one step of a stream. See `Store.add_step`."""
         number = _stream_number(stream)
-        self.writer.add(self._check_and_append, row, check_step, Appender.add_step, number)
+        step_id: int = self.writer.add(
+            self._check_and_append, row, check_step, Appender.add_step, number
+        )
+        return step_id
 
-    def add_vector_step(self, columns: object, skip: object, first_stream: int = 0) -> None:
+    def add_vector_step(self, columns: object, skip: object, first_stream: int = 0) -> Array:
         """Add one step of each environment. See `Store.add_vector_step`.
 
         Row i goes to the stream `first_stream + i`.
@@ -159,11 +164,13 @@ class TableWriter:
                 )
             return checked
 
-        if not has_no_rows(columns):
-            append = Appender.add_vector_step
-            self.writer.add(
-                self._check_and_append, columns, check, append, first_stream, is_skipped
-            )
+        if has_no_rows(columns):
+            return NO_INDEXES.copy()
+        append = Appender.add_vector_step
+        ids: Array = self.writer.add(
+            self._check_and_append, columns, check, append, first_stream, is_skipped
+        )
+        return ids
 
     def end_episode(self, stream: object, next_meta: Mapping[str, object] | None = None) -> None:
         """Finish the stream's open episode, if it has one, and give its next episode this meta."""

@@ -33,6 +33,7 @@ class Loop:
     def __init__(self, path):
         self.path, self.added, self.adding = path, [], []
         self.priorities, self.updating = {}, {}
+        self.ids_by_number = {}
         self._numbers = itertools.count(1)
         self.store = dr.open(path, "a", capacity=CAPACITY, flush_every=None, cache=9000)
         self.rival = dr.open(path, "a", flush_every=None)
@@ -51,25 +52,24 @@ class Loop:
         flags = np.zeros(count, bool)
         return {"obs": frames(numbers), "next_obs": frames(numbers + 2), "terminateds": flags}
 
-    def returned(self):
+    def returned(self, ids=None):
+        if ids is not None:
+            self.ids_by_number |= zip(self.adding.tolist(), np.ravel(ids).tolist(), strict=True)
         self.added, self.adding = [*self.added, *self.adding], []
 
     def add_step(self):
         row = {name: rows[0] for name, rows in self.columns(1).items()}
-        self.store.add_step(row, f"stream {self.adding[0] % 2}")
-        self.returned()
+        self.returned(self.store.add_step(row, f"stream {self.adding[0] % 2}"))
 
     def add_steps(self):
         for _ in range(6):
             self.add_step()
 
     def add_vector_step(self):
-        self.store.add_vector_step(self.columns(2))
-        self.returned()
+        self.returned(self.store.add_vector_step(self.columns(2)))
 
     def add_rows(self):
-        self.store.add(self.columns(3), 7)
-        self.returned()
+        self.returned(self.store.add(self.columns(3), 7))
 
     def add_episode(self, count=3, handle=None):
         (handle or self.store).add_episode(self.columns(count))
@@ -102,6 +102,8 @@ class Loop:
         options = [self.added[-CAPACITY:], [*self.added, *self.adding][-CAPACITY:]]
         assert sorted(found) in map(sorted, options)
         assert len(store) == len(found)
+        ids = sampler.ids().tolist()
+        assert list(map(self.ids_by_number.get, found, ids)) == ids
         return found
 
     def check_priorities(self, found):
