@@ -6,13 +6,26 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import episode, files, rows, run_python, stored
+from tests.helpers import ROOT, episode, files, rows, run_python, stored
 
 GOOD = {"obs": np.zeros((2, 3), np.float32), "actions": [1, 2], "terminateds": [False, True]}
 
 
 def without(name):
     return {other: column for other, column in GOOD.items() if other != name}
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [[[1, 2], [3]], [[1, 2, 3]], [[]], np.array([np.ones(2), np.ones(3)], object)],
+    ids=["within an add", "from add to add", "empty", "objects"],
+)
+def test_lengths_that_change_lead_to_the_recipe(store, tokens):
+    store.add_episode({"tokens": [[1, 2]]})
+    with pytest.raises(dr.SchemaError, match=r"pad it .* count .* docs/storing\.md") as refusal:
+        store.add_episode({"tokens": tokens})
+    heading = re.search('see "(.*?)"', str(refusal.value))[1]
+    assert f"## {heading}\n" in (ROOT / "docs/storing.md").read_text()
 
 
 @pytest.mark.parametrize("method", ["add", "add_episode", "add_vector_step"])

@@ -19,6 +19,7 @@ from diskreplay._util import nested, packed_arrays, validation
 from diskreplay._util.arrays import Array, as_array, objects
 from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError, UnknownError
+from diskreplay.segment.column import PADDING_ADVICE
 from diskreplay.segment.precision import refuse_rounded_integers
 
 Columns = Mapping[str, Any]
@@ -170,7 +171,9 @@ def _as_array(name: str, value: Any) -> Any:
     except MemoryError as error:
         raise SchemaError(f"{name!r} does not fit in memory ({error}). Pass fewer rows.") from error
     except ValueError as error:
-        raise SchemaError(f"{name!r} is ragged ({error}). Every step needs one shape.") from error
+        raise SchemaError(
+            f"{name!r} is ragged ({error}). Every step needs one shape. {PADDING_ADVICE}"
+        ) from error
     if isinstance(value, list):
         refuse_rounded_integers(repr(name), value, array)
     if not array.ndim:

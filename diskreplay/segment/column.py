@@ -31,6 +31,11 @@ from diskreplay.storage import fields
 # parsed in `column_json.py`, and named in `storage/features.py` so that older versions refuse it.
 Encoding = Literal["raw", "text", "json", "bytes"]
 
+PADDING_ADVICE = (
+    "If its length changes from step to step, pad it to one length and store the count beside it: "
+    'see "Lengths that change" in docs/storing.md.'
+)
+
 MOST_AXES = 32
 MOST_CHUNK_ROWS = 1024
 # The most bytes in a chunk of several rows, and the row size from which a row may be an image.
@@ -224,9 +229,12 @@ class Column:
         return self._cast(numeric(self.label, array) if array is value else array, one_step=True)
 
     def _wrong_shape_error(self, shape: tuple[int, ...]) -> SchemaError:
+        remedy = "Reshape it, or use another table."
+        if len(shape) == len(self.layout.shape):
+            remedy += f" {PADDING_ADVICE}"
         return SchemaError(
             f"{self.label} has shape {self.layout.shape} a step in this table, got {shape}. "
-            "Reshape it, or use another table."
+            + remedy
         )
 
     def _cast(self, array: Array, *, one_step: bool) -> Array:
@@ -313,9 +321,10 @@ def number_column(keys: Keys, dtype: np.dtype[Any], shape: tuple[int, ...]) -> C
         raise SchemaError(f"{label} has {len(shape)} axes a step, and the most is 32. Reshape it.")
     row_bytes = Layout(dtype, shape, 1).row_bytes
     if not 0 < row_bytes <= fields.LARGEST_STEP:
+        remedy = "Leave it out, or split it." if row_bytes else f"Leave it out. {PADDING_ADVICE}"
         raise SchemaError(
             f"{label} has shape {shape} a step, which is {row_bytes:,} bytes; a column takes 1 "
-            "byte to 256 MiB a step. Leave it out, or split it."
+            f"byte to 256 MiB a step. {remedy}"
         )
     # Neighbouring images are alike, so they compress better in large chunks. For vectors, large
     # chunks would only make reads slower. The rows of a chunk are rounded down to a power of two.
@@ -335,7 +344,8 @@ def numeric(label: str, value: object) -> Array:
         raise _out_of_memory_error(label, error) from error
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(
-            f"{label} is ragged, or not an array ({error}). Every step needs the same shape."
+            f"{label} is ragged, or not an array ({error}). Every step needs the same shape. "
+            + PADDING_ADVICE
         ) from error
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # "gG" are long doubles.
         first = array.flat[0] if array.size else None
@@ -344,6 +354,8 @@ def numeric(label: str, value: object) -> Array:
             if isinstance(first, Mapping)
             else "A column holds numbers of up to 64 bits, booleans, or one str or bytes a step."
         )
+        if isinstance(first, np.ndarray | list):
+            remedy = f"Stack the steps into one array. {PADDING_ADVICE}"
         raise SchemaError(
             f"{label} should hold numbers, got {brief(first)} ({array.dtype}). {remedy}"
         )
