@@ -40,6 +40,8 @@ def items_of(node: Any, count: int) -> list[Any]:
         return [{} for _ in range(count)]
     if isinstance(node, np.ndarray):
         return _texts(node) if node.dtype.kind == "O" else list(node)
+    if not isinstance(node, dict | tuple):  # A tensor or a list, from the sampler's transform.
+        return list(node)
     children = node.values() if isinstance(node, dict) else node
     rows = zip(*(items_of(child, count) for child in children), strict=True)
     if not node:
@@ -133,7 +135,7 @@ def _collated(node: Any, count: int, sequence: type) -> Any:
         return {key: _collated(child, count, list) for key, child in node.items()}
     if isinstance(node, tuple):
         return [_collated(child, count, tuple) for child in node]
-    if node is not None and node.dtype.kind in _NUMBER_KINDS:
+    if isinstance(node, np.ndarray) and node.dtype.kind in _NUMBER_KINDS:
         return torch.as_tensor(np.ascontiguousarray(node))
     return torch.utils.data.default_collate(sequence(items_of(node, count)))
 

@@ -91,14 +91,15 @@ class EpochPlan(NamedTuple):
             indexes = batches.indexes(number)
             batch = batcher.read(batcher.get_listed, batches.steps, indexes, generator)
             if batch is not None or not self.is_in_lockstep:
-                return batch
+                return batch and batcher.transformed(batch)
         if isinstance(batches, ShuffledBatches):
             raise EmptyError(
                 f"All steps of a batch of rank {self.rank} were evicted or deleted from "
                 f"{batcher.handle.location} during the epoch, and the other ranks would wait for "
                 "it. Use Uniform(), or open a tagged `version`."
             )
-        return batcher.read(batcher.draw_with, self.start.batch_size, self._generator(number))
+        count, generator = self.start.batch_size, self._generator(number)
+        return batcher.transformed(batcher.read(batcher.draw_with, count, generator))
 
     def _generator(self, number: int) -> np.random.Generator:
         start = self.start

@@ -2,14 +2,14 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from diskreplay._util import extras, validation
 from diskreplay._util.arrays import Array
-from diskreplay.errors import UsageError, WrongTypeError
+from diskreplay.errors import UsageError
 from diskreplay.integrations import _torch_ranks
 from diskreplay.integrations._torch_batches import batches_for_loader, items_for_loader, items_of
 from diskreplay.integrations._torch_epochs import Epochs
@@ -20,6 +20,7 @@ from diskreplay.offline.mixture import Mixture
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Weighted
 from diskreplay.sampling.step_list import StepList
+from diskreplay.sampling.transform import Transform, checked_transform
 
 if TYPE_CHECKING:
     import torch
@@ -27,8 +28,6 @@ else:
     torch = extras.require("torch", "torch")
 
 __all__ = ["BatchDataset", "StepDataset"]
-
-Transform = Callable[[dict[str, Any]], Any]
 
 
 class StepDataset(torch.utils.data.Dataset):
@@ -51,7 +50,7 @@ class StepDataset(torch.utils.data.Dataset):
                 f"The DataLoader chooses this dataset's steps, so {batcher.selector} would have no "
                 "effect. Use a BatchDataset for Weighted, and sampler.batches() for Prioritized."
             )
-        self._sampler, self._transform = sampler, _checked(transform)
+        self._sampler, self._transform = sampler, checked_transform(transform)
         self._steps = batcher.read(StepList.of)
         self._versions = WorkerVersions([sampler])
         # The count and the hash of each rank's steps, once they were compared.
@@ -125,7 +124,7 @@ class BatchDataset(torch.utils.data.IterableDataset):
     def __init__(
         self, sampler: Sampler | Mixture, batch_size: int, transform: Transform | None = None
     ) -> None:
-        self._transform = _checked(transform)
+        self._transform = checked_transform(transform)
         batch_size = validation.whole("batch_size", batch_size, 1)
         epochs = Epochs(sampler, batch_size)
         for batcher in epochs.batchers:
@@ -167,9 +166,3 @@ class BatchDataset(torch.utils.data.IterableDataset):
                 self._epochs.call(Epochs.note_read, start.epoch, number, batch is None)
             if batch is not None:
                 yield batch if self._transform is None else self._transform(batch)
-
-
-def _checked(transform: Transform | None) -> Transform | None:
-    if transform is not None and not callable(transform):
-        raise WrongTypeError(f"transform must be a function, got {transform!r:.80}.")
-    return transform

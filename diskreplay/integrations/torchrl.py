@@ -13,8 +13,10 @@ from diskreplay._util import extras, nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import ReadOnlyError, UsageError
 from diskreplay.read.drawable import DrawableSteps
+from diskreplay.sampling.read_ahead import Batch
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
+from diskreplay.sampling.transform import with_arrays
 from diskreplay.sampling.transitions import Transitions, spans_of
 from diskreplay.sampling.windows import Windows
 from diskreplay.segment.schema import TERMINATEDS
@@ -101,9 +103,15 @@ class SamplerStorage(data.Storage):
         ranks = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
         ranks = np.flatnonzero(ranks) if ranks.dtype == bool else ranks.astype(np.int64)
         batcher = batcher_of(self._sampler)
-        batch = batcher.read(lambda d: self._with_spans(d, batcher.at_ranks(d, ranks.ravel())))
+
+        def read(drawable: DrawableSteps) -> tuple[Batch, Batch]:
+            batch = batcher.at_ranks(drawable, ranks.ravel())
+            return batch, self._spans(drawable, batch["ids"])
+
+        batch, spans = batcher.read(read)
+        batch = self._transformed(batch) | spans
         if batcher.is_prioritized:
-            del batch["weights"]  # These steps were not drawn by priority.
+            batch.pop("weights", None)  # These steps were not drawn by priority.
         found = self._entries(batch)
         return (
             found
@@ -152,7 +160,7 @@ class SamplerStorage(data.Storage):
         """What TorchRL's default sampler calls for its indexes."""
         batcher = batcher_of(self._sampler)
 
-        def draw(drawable: DrawableSteps) -> tuple[Any, dict[str, Any]]:
+        def draw(drawable: DrawableSteps) -> tuple[Any, Batch, Batch]:
             batcher.require_steps(drawable)
             if isinstance(batcher.selector, Uniform):  # So that TorchRL's generator decides.
                 index = torch.randint(drawable.total, (batch_size,), generator=self._rng)
@@ -161,12 +169,15 @@ class SamplerStorage(data.Storage):
                 batch = batcher.sample(drawable, batch_size, None)
                 index = torch.from_numpy(drawable.ranks_of(*drawable.find(batch["ids"])[:2]))
             if batcher.is_prioritized:
-                batch["priority_weight"] = batch["weights"]
                 self._recent.appendleft(_Draw(index.numpy().copy(), batch["ids"].copy()))
-            return index, self._with_spans(drawable, batch)
+            return index, batch, self._spans(drawable, batch["ids"])
 
-        self._drawn = drawn = batcher.read(draw)
-        return drawn[0]
+        index, batch, spans = batcher.read(draw)
+        batch = self._transformed(batch) | spans
+        if batcher.is_prioritized and "weights" in batch:
+            batch["priority_weight"] = batch["weights"]
+        self._drawn = index, batch
+        return index
 
     def _refuse_other_samplers(self) -> None:
         selector = batcher_of(self._sampler).selector
@@ -227,12 +238,17 @@ class SamplerStorage(data.Storage):
             draw.is_updated = True
         return ids
 
-    def _with_spans(self, drawable: DrawableSteps, batch: dict[str, Any]) -> dict[str, Any]:
+    def _spans(self, drawable: DrawableSteps, ids: Array) -> Batch:
+        """Return the key that tells TorchRL's losses how many steps each transition spans."""
         view = batcher_of(self._sampler).view
-        if isinstance(view, Transitions) and view.n_step > 1:
-            spans = spans_of(view, drawable.steps, *drawable.find(batch["ids"])[:2])
-            batch["steps_to_next_obs"] = spans[:, None]
-        return batch
+        if not isinstance(view, Transitions) or view.n_step == 1:
+            return {}
+        spans = spans_of(view, drawable.steps, *drawable.find(ids)[:2])
+        return {"steps_to_next_obs": spans[:, None]}
+
+    def _transformed(self, batch: Batch) -> Batch:
+        batcher = batcher_of(self._sampler)
+        return batch if batcher.transform is None else with_arrays(batcher.transformed(batch))
 
     def _entries(self, batch: dict[str, Any]) -> Any:
         batcher, shape = batcher_of(self._sampler), batch["ids"].shape

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay._runtime.locks import SignalSafeLock, reading
-from diskreplay._util import validation
+from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
 from diskreplay.offline.mixture_joining import joined
@@ -17,6 +17,7 @@ from diskreplay.sampling.batch_reader import IDS, WEIGHTS
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.read_ahead import Batch
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
+from diskreplay.sampling.transform import with_arrays
 from diskreplay.segment.schema import check_priorities
 from diskreplay.segment.schema_changes import generation_of
 from diskreplay.store.handle import Handle
@@ -34,9 +35,10 @@ class Mixture:
     If any sampler is prioritized, the rows of the others get `weights` of 1.
 
     Args:
-        samplers: Their batches need the same keys and shapes; `columns` can see to that. Dtypes
-            that may mean other scales, such as uint8 and float32, are refused, except in rewards
-            and meta. Others, such as float32 and float64, give the wider one in every batch.
+        samplers: Their batches need the same keys and shapes, after each one's `columns` and
+            `transform`. Dtypes that may mean other scales, such as uint8 and float32, are refused,
+            except in rewards and meta. Others, such as float32 and float64, give the wider one in
+            every batch.
         shares: Relative sizes, by default equal. Where they do not divide a batch, the odd rows
             take turns.
     """
@@ -125,7 +127,7 @@ class Mixture:
     def _sample(self, n: int, beta: float | None) -> Batch:
         def draw(source: int, count: int) -> Batch:
             batcher = self._batchers[source]
-            return batcher.read(batcher.sample_undoably, count, beta, undos)
+            return batcher.transformed(batcher.read(batcher.sample_undoably, count, beta, undos))
 
         if self._split.size != n:
             self._split = _Split(self._shares, n)
@@ -173,9 +175,11 @@ class Mixture:
         batcher = self._batchers[source]
         try:
             # A source that has no row this time still has its say in the keys and the dtypes.
-            batch = draw(source, count) if count else batcher.read(batcher.empty_batch)
+            batch = draw(source, count) if count else _without_rows(batcher)
         except (EmptyError, SchemaError) as error:
             raise type(error)(f"In {self._name_of(source)}: {error}") from error
+        if batcher.transform is not None:
+            batch = with_arrays(batch)
         lacks_weights = self._has_weights and not batcher.is_prioritized
         if _SOURCES in batch or (lacks_weights and WEIGHTS in batch):
             raise SchemaError(
@@ -184,7 +188,7 @@ class Mixture:
             )
         if lacks_weights:
             batch[WEIGHTS] = np.ones(count, np.float32)
-        if "step_ids" in batcher.extras:
+        if "step_ids" in batcher.extras and "step_ids" in batch:
             ids = batch["step_ids"]
             batch["step_ids"] = np.where(ids < 0, ids, ids * len(self._samplers) + source)
         return batch
@@ -267,13 +271,23 @@ def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> Batch
 
     def draw(source: int, count: int) -> Batch:
         batcher = batcher_of(samplers_of(mixture)[source])
-        return batcher.read(batcher.draw_with, count, generator)
+        return batcher.transformed(batcher.read(batcher.draw_with, count, generator))
 
     ends = mixture._shares.cumsum()  # noqa: SLF001
     stops = (n * (ends / ends[-1]) + generator.random()).astype(np.int64)
     counts = stops.copy()
     counts[1:] -= stops[:-1]
     return mixture._joined(counts, draw)  # noqa: SLF001
+
+
+def _without_rows(batcher: Batcher) -> Batch:
+    """Return a batch that shows only a source's keys, shapes and dtypes."""
+    if batcher.transform is None:
+        return batcher.read(batcher.empty_batch)
+    # A user's function may fail on no rows, as `np.stack` does.
+    batch = batcher.transformed(batcher.read(batcher.draw_with, 1, np.random.default_rng(0)))
+    no_rows: Batch = nested.mapped(lambda leaf: None if leaf is None else leaf[:0], batch)
+    return no_rows
 
 
 def _handles_of_shared_tables(batchers: Sequence[Batcher]) -> list[Handle]:

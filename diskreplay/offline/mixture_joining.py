@@ -70,12 +70,13 @@ def _difference(path: str, first: Array | None, second: Array | None) -> tuple[s
             "is missing" if array is None else f"has the shape {array.shape[1:]}"
             for array in (first, second)
         )
-        return *shapes, "The samplers' keys must match: choose with `columns`."
+        remedy = "The samplers' keys must match: choose with `columns`, or adapt with `transform`."
+        return *shapes, remedy
     if path.partition("/")[0] in _UNSCALED or _have_one_scale(first.dtype, second.dtype):
         return ()
     remedy = (
-        "Their scales may differ, as 255 and 1.0 do. Convert one with add_column(..., "
-        "replace=True), or leave it out with `columns`."
+        "Their scales may differ, as 255 and 1.0 do. Convert one with its sampler's `transform`, "
+        "or leave it out with `columns`."
     )
     return f"is {first.dtype}", f"is {second.dtype}", remedy
 

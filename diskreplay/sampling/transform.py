@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay._util import nested
+from diskreplay._util.arrays import Array, as_array, from_tensor
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.sampling.batch_reader import IDS
 from diskreplay.sampling.read_ahead import Batch
@@ -29,7 +30,7 @@ def transformed(transform: Transform, batch: Batch) -> Batch:
     result = transform(batch)
     if not isinstance(result, Mapping):
         raise WrongTypeError(f"transform must return the batch as a dict, got {result!r:.80}.")
-    if not np.array_equal(result.get(IDS, ()), ids) or IDS not in result:
+    if IDS not in result or not np.array_equal(from_tensor(result[IDS]), ids):
         raise UsageError(
             f"transform has {'changed' if IDS in result else 'dropped'} the batch's 'ids'. It must "
             "keep them and their order, as `batch | {...}` does. To leave steps out, use `where`."
@@ -42,3 +43,16 @@ def transformed(transform: Transform, batch: Batch) -> Batch:
                 f"{'/'.join(map(str, keys))!r} the shape {shape}."
             )
     return dict(result)
+
+
+def with_arrays(batch: Batch) -> Batch:
+    """Return a transformed batch with its lists, tensors and texts as a sampler would give them."""
+
+    def converted(leaf: Any) -> Array | None:
+        if leaf is None:  # A tuple's member that was left out.
+            return None
+        array = as_array(leaf)
+        return array.astype(object) if array.dtype.kind in "SUT" else array
+
+    converted_batch: Batch = nested.mapped(converted, batch)
+    return converted_batch
