@@ -12,11 +12,12 @@ import numpy
 
 cimport cython
 cimport numpy as np
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
 from cpython.pystate cimport PyThreadState
 from libc.errno cimport EINTR, errno
 from libc.math cimport INFINITY, isnan, log1p, nextafter
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memcpy, memmove, memset
 from posix.mman cimport (
     MAP_ANON, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 )
@@ -61,6 +62,7 @@ include "views.pxi"
 include "rewards.pxi"
 include "intervals.pxi"
 include "episodes.pxi"
+include "members.pxi"
 include "files.pxi"
 include "maps.pxi"
 include "rows.pxi"

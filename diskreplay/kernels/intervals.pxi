@@ -109,3 +109,15 @@ def renew_prefix_sums(sums, intervals, int64_t front, int64_t count, changed):
         while front + 1 < count and total.at[front + 1] == total.at[front]:
             front += 1
     return front
+
+
+def locate_staged(stage, positions, out):
+    cdef Ints slice_rows = ints(stage[1]), timesteps = ints(stage[2]), position = ints(positions)
+    cdef Ints found_rows = changeable(out[0]), found_timesteps = changeable(out[1])
+    cdef int64_t i, row, first_position = stage[0]
+    require(position.size <= min(found_rows.size, found_timesteps.size))
+    for i in range(position.size):
+        if position.at[i] >= first_position:
+            row = position.at[i] - first_position
+            require(not outside(row, min(slice_rows.size, timesteps.size)))
+            found_rows.at[i], found_timesteps.at[i] = slice_rows.at[row], timesteps.at[row]

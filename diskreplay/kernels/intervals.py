@@ -114,3 +114,14 @@ def renew_prefix_sums(
     sums[front:head] = sums[head] - (stop[front:head] - first[front:head])[::-1].cumsum()[::-1]
     sums[tail + 1 : count + 1] = sums[tail] + (stop[tail:count] - first[tail:count]).cumsum()
     return front + int(sums[front + 1 : count].searchsorted(sums[front], "right"))
+
+
+def locate_staged(stage: tuple[int, Array, Array], positions: Array, out: Sequence[Array]) -> None:
+    """For those of the positions that lie in a stage, write the slice row and timestep to `out`.
+
+    `stage` is the stage's first position, and by stage row the slice rows and the timesteps.
+    """
+    first_position, *tables = stage
+    (staged,) = (positions >= first_position).nonzero()
+    for found, table in zip(out, tables, strict=True):
+        found[staged] = table.take(positions.take(staged) - first_position)

@@ -11,6 +11,7 @@ from diskreplay.kernels.eviction import evict as evict
 from diskreplay.kernels.files import raw_frames as raw_frames
 from diskreplay.kernels.files import read_ranges as read_ranges
 from diskreplay.kernels.intervals import affected_ranges as affected_ranges
+from diskreplay.kernels.intervals import locate_staged as locate_staged
 from diskreplay.kernels.intervals import renew_prefix_sums as renew_prefix_sums
 from diskreplay.kernels.intervals import set_intervals as set_intervals
 from diskreplay.kernels.intervals import united as united
@@ -19,6 +20,9 @@ from diskreplay.kernels.lanes import cut_lanes as cut_lanes
 from diskreplay.kernels.lanes import enter_steps as enter_steps
 from diskreplay.kernels.lanes import extend_slices as extend_slices
 from diskreplay.kernels.lanes import lane_discontinuities as lane_discontinuities
+from diskreplay.kernels.members import find_members as find_members
+from diskreplay.kernels.members import members_at as members_at
+from diskreplay.kernels.members import toggle_members as toggle_members
 from diskreplay.kernels.rewards import discounted_sums as discounted_sums
 from diskreplay.kernels.rewards import sum_to_episode_ends as sum_to_episode_ends
 from diskreplay.kernels.rows import copy_rows as copy_rows

@@ -103,10 +103,8 @@ class Catalog(CatalogHistory):
             slices.position, slices.first, 0, searched, positions
         )
         if lanes is not None:
-            (staged,) = (positions >= lanes.first_position).nonzero()
-            stage_rows = positions.take(staged) - lanes.first_position
-            slice_rows[staged] = lanes.slice_rows[stage_rows]
-            timesteps[staged] = lanes.timesteps[stage_rows]
+            stage = lanes.first_position, lanes.slice_rows, lanes.timesteps
+            kernels.locate_staged(stage, positions, (slice_rows, timesteps))
         return slice_rows, timesteps
 
     def positions_of(self, slice_rows: Array, timesteps: Array) -> Array:

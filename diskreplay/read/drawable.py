@@ -16,6 +16,8 @@ every eviction shifts them. They have nothing to do with a process's rank in dis
 
 With a `stride`, only every stride-th timestep is drawable, and intervals count in *units*: unit u
 is the timestep `u * stride`.
+
+A sampler's `newest` also only narrows the intervals. Its `where` is in `matching_steps.py`.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,6 +33,7 @@ from diskreplay.read.catalog_history import CatalogOrigin
 from diskreplay.read.live_steps import LiveSteps
 
 _POSITIONS_AT_ONCE = 1 << 17
+_ABOVE_ALL_TIMESTEPS = np.iinfo(np.int64).max
 
 # Given episode rows, says for each whether its steps may be drawn at all.
 EpisodeFilter = Callable[[LiveSteps, Array], Array]
@@ -64,12 +67,23 @@ class SpanningBounds(Protocol):
         """
 
 
+class WholeEpisodes:
+    """The `DrawBounds` with which every live step can be drawn."""
+
+    stride = 1
+
+    def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
+        """Each episode's live timesteps."""
+        return steps.bounds(episode_rows)
+
+
 class IntervalChange(NamedTuple):
     """What one `DrawableSteps.update` changed. `changed_positions` lists the steps one by one.
 
     Attributes:
         starts, counts: The steps that became drawable, or ceased to be. Range i has `counts[i]`
-            steps, a stride apart, from the position `starts[i]` on.
+            steps, a stride apart, from the position `starts[i]` on. The ranges are in the order of
+            their slice rows and timesteps.
         renumbered_from: The positions from this one on may now belong to other steps, and all of
             those steps count as new; None if no position has changed. It is 0 in the first update.
         slice_rows: The sorted rows of the timeslices that may have changed, in their intervals or
@@ -102,7 +116,9 @@ class DrawableSteps:
         steps: LiveSteps,
         rule: DrawBounds,
         episode_filter: EpisodeFilter | None,
+        newest: int | None = None,
     ) -> None:
+        """With `newest`, only that many live steps can be drawn: those that are evicted last."""
         self.steps = steps
         self.stride = rule.stride
         self.total = 0
@@ -123,6 +139,7 @@ class DrawableSteps:
         # `_sums[i] - _sums[_front]`. Since only differences count, an eviction changes the first
         # few sums, an add the last few, and all between stay as they are.
         self._sums: Array = np.zeros(1, np.int64)
+        self._newest = None if newest is None else _NewestSteps(catalog, steps, newest)
 
     def update(self, relabelled: Array = NO_INDEXES) -> IntervalChange:
         """Catch up with the table, and return what has changed.
@@ -158,6 +175,8 @@ class DrawableSteps:
             moved = self._spanning_rule.follow(self.steps, rows, kept_rows)
             if len(moved) and changed_rows is not None:
                 rows = distinct(np.concatenate([rows, self.steps.last_slices(moved)]))
+        if self._newest is not None:
+            rows = kernels.united([rows, *self._newest.update()], slices.count)
         episode_rows = slices.episode.take(rows)
         low, high = self._rule.bounds(self.steps, episode_rows)
         if changed_rows is not None:
@@ -173,6 +192,8 @@ class DrawableSteps:
         if self._episode_filter is not None:
             # An upper bound of 0 leaves nothing to draw from an episode that is filtered out.
             high = high * self._episode_filter(self.steps, episode_rows)
+        if self._newest is not None:
+            low = self._newest.raised(rows, low)
 
         intervals, ranges = (self._first, self._stop), (slices.first, slices.stop, slices.position)
         starts, counts = kernels.set_intervals(intervals, ranges, rows, low, high, self.stride)
@@ -221,8 +242,8 @@ class DrawableSteps:
         edges = np.maximum(edges, -(-slices.first[rows] // stride))
         # A step is in just one of two intervals if an odd number of their edges come before it.
         edges.sort(axis=0)
-        starts = edges[::2] * stride + slices.position[rows] - slices.first[rows]
-        counts = edges[1::2] - edges[::2]
+        starts = (edges[::2] * stride + slices.position[rows] - slices.first[rows]).T
+        counts = (edges[1::2] - edges[::2]).T
         change = IntervalChange(starts.ravel(), counts.ravel(), renumbered_from, rows, kept)
         return origin.position - old_origin.position, change
 
@@ -288,3 +309,33 @@ class DrawableSteps:
             if (lanes := self._catalog.step_ids.lane_positions) is not None:
                 lanes.convert_cell_positions(positions)
             yield positions
+
+
+class _NewestSteps:
+    """Tracks the *border*: the oldest of a table's `count` newest live steps."""
+
+    def __init__(self, catalog: Catalog, steps: LiveSteps, count: int) -> None:
+        self._count = count
+        # Ranks are in the order of eviction, so the border is the live step of a known rank.
+        self._live = DrawableSteps(catalog, steps, WholeEpisodes(), None)
+        self._border_row = self._border_timestep = 0
+
+    def update(self) -> list[Array | int]:
+        """Move the border, and return the slice rows from its old place to its new one."""
+        self._live.update()
+        old_row, older_count = self._border_row, self._live.total - self._count
+        self._border_row = self._border_timestep = 0
+        if older_count > 0:
+            rows, timesteps = self._live.at_ranks(np.array([older_count]))
+            self._border_row, self._border_timestep = rows.item(), timesteps.item()
+        if old_row == self._border_row:
+            return [old_row]
+        return [np.arange(min(old_row, self._border_row), max(old_row, self._border_row) + 1)]
+
+    def raised(self, rows: Array, low: Array) -> Array:
+        """Raise the lower bounds of these sorted slice rows, which include the border's, to it."""
+        low, place = low.copy(), rows.searchsorted(self._border_row)
+        low[:place] = _ABOVE_ALL_TIMESTEPS
+        if place < len(rows):  # There may be no timeslice at all.
+            low[place] = max(low.item(place), self._border_timestep)
+        return low

@@ -15,7 +15,9 @@ from diskreplay.read.catalog_updater import CatalogUpdater
 from diskreplay.read.drawable import DrawableSteps, DrawBounds, EpisodeFilter
 from diskreplay.read.labels import LabelReader
 from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.matching_steps import MatchingSteps
 from diskreplay.read.row_reader import RowReader
+from diskreplay.read.step_codes import StepCodes
 from diskreplay.read.store_reader import ReadPoint, StoreReader, VersionChanged
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import restoring
@@ -107,10 +109,22 @@ class TableReader:
                 if self.version != self.store_reader.log.index.version:
                     raise VersionChanged from None
 
-    def drawable(self, bounds: DrawBounds, episode_filter: EpisodeFilter | None) -> DrawableSteps:
-        """A new `DrawableSteps` over what `current` last returned. It is empty until `update`."""
+    def drawable(
+        self,
+        bounds: DrawBounds,
+        episode_filter: EpisodeFilter | None,
+        newest: int | None,
+        codes: StepCodes | None,
+        older: MatchingSteps | None,
+    ) -> DrawableSteps:
+        """A new `DrawableSteps` over what `current` last returned. It is empty until `update`.
+
+        With `codes`, it is a `MatchingSteps`, which explains those and `older`.
+        """
         updater = self._updater or self._catch_up()
-        return DrawableSteps(updater.catalog, updater.steps, bounds, episode_filter)
+        if codes is None:
+            return DrawableSteps(updater.catalog, updater.steps, bounds, episode_filter, newest)
+        return MatchingSteps(updater, bounds, episode_filter, newest, codes, older)
 
     @property
     def version(self) -> int:

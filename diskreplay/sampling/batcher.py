@@ -182,10 +182,16 @@ class Batcher:
         if live_count := drawable.steps.count:
             restriction = "" if self.episode_ids is None else " in the given episodes"
             groups = ""
-            if isinstance(picker, WeightedPicker) and self.selector_state.episode_filter:
-                # `Weighted(shares=...)` draws only from the groups of episodes that have a share.
+            if isinstance(picker, WeightedPicker) and picker.has_shares:
+                # `Weighted(shares=...)` draws only from the groups that have a share.
                 restriction += " with a share"
                 groups = f" {picker.describe_groups(drawable.steps)}"
+            if step_filter := self.step_filter.describe():
+                raise EmptyError(
+                    f"{table} has {live_count:,} steps, but with {step_filter} there is none"
+                    f"{restriction} that {self.view} can draw. Add such steps, or loosen the "
+                    f"filter.{groups}"
+                )
             raise EmptyError(
                 f"{table} has {live_count:,} steps, but none{restriction} that {self.view} can "
                 "draw. A transition needs its next observation, an unpadded window its full "
@@ -213,8 +219,8 @@ class Batcher:
         if np.count_nonzero(is_drawable) < len(ids):  # Quicker than `all`.
             raise UnknownError(
                 f"This sampler cannot draw step {listed(ids[~is_drawable].tolist(), 5)}: it was "
-                "evicted, deleted or never added, or the view or `episodes` leaves it out. ids() "
-                "has the drawable steps."
+                "evicted, deleted or never added, or the view, `episodes`, `where`, `newest` or a "
+                "share leaves it out. ids() has the drawable steps."
             )
         return self._read_given(drawable, slice_rows, timesteps, generator)
 

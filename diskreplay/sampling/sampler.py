@@ -59,6 +59,11 @@ class Sampler:
             Transitions have "timesteps", "returns_to_go", "spans" and "next_actions", and windows
             "step_ids" and "masks".
         seed: At one version of the store, the same arguments and seed give the same batches.
+        where: Draw only the steps at which this boolean column is true. Or a dict such as
+            `{"source": [1, 2]}`, which gives columns of integers, booleans or text a value or a
+            list; all entries must hold. The view still reads all steps around a drawn one.
+        newest: Draw only among this many of the table's live steps: those that eviction would take
+            last. They are counted before the view, `episodes` and `where` leave any out.
         transform: Each batch becomes `transform(batch)`, in the thread that takes it. It must
             return a dict with the same number of rows and the same `ids`.
     """
@@ -97,13 +102,15 @@ class Sampler:
             randomness=randomness,
             has_seed=seed is not None,
             extras=tuple(column_names(extras, "extras") or ()),
-            step_filter=StepFilter(where, newest),
+            step_filter=StepFilter.checked(where, newest),
             transform=checked_transform(transform),
         )
         # This raises for unknown extras, even while the table has no columns to bind the view to.
         added_keys(view, arguments.extras, has_weights=isinstance(selector, Prioritized))
         self._set_up(arguments)
         self._batcher.check_arguments()
+        # This raises for an unfit column in `where` or `Weighted`, before any file is made.
+        self._batcher.selector_state.new_codes(self._batcher.handle.reader.schema)
         self._batcher.selector_state.start_saving()
         len(self)  # This loads the table's catalog and the priorities now, not at the first draw.
 
@@ -174,7 +181,12 @@ class Sampler:
         """
         steps = validation.whole("steps", steps)
         seconds = polling.checked_timeout(timeout)
-        handle = self._batcher.handle
+        handle, newest = self._batcher.handle, self._arguments.step_filter.newest
+        if newest is not None and steps > newest:
+            raise UsageError(
+                f"A sampler with newest={newest} never has {steps:,} steps. Wait for fewer, or "
+                "raise newest."
+            )
         turnover = polling.TurnoverWatch()
 
         def has_enough() -> bool:
@@ -184,13 +196,14 @@ class Sampler:
             drawable_count = len(self)
             if drawable_count >= steps:
                 return True
-            # A sampler that draws from only some episodes may still be waiting for those.
-            draws_from_all = self._batcher.selector_state.episode_filter is None
+            # A sampler that draws from only some steps may still be waiting for those.
+            draws_from_all = not self._batcher.selector_state.leaves_steps_out
             if capacity and draws_from_all and turnover.is_complete(handle):
+                limit = "the capacity" if newest is None or newest >= capacity else "newest"
                 raise UsageError(
                     f"All steps of the full table {handle.name!r} have been replaced, and still "
                     f"{self._batcher.view} can draw only {drawable_count:,} of its {capacity:,}. "
-                    f"Wait for fewer than {steps:,}, or raise the capacity."
+                    f"Wait for fewer than {steps:,}, or raise {limit}."
                 )
             rate_limiter.unblock_collectors(handle)
             return False
@@ -325,7 +338,8 @@ class Sampler:
 
     def __repr__(self) -> str:
         store, view, selector, *_ = self._arguments
-        return f"<diskreplay.Sampler of {store.path!r}, {view}, {selector}>"
+        parts = repr(store.path), str(view), str(selector), self._arguments.step_filter.describe()
+        return f"<diskreplay.Sampler of {', '.join(filter(None, parts))}>"
 
     def _endless_batches(self, n: int, prefetch: int) -> Generator[dict[str, Any], None, None]:
         # An abandoned iterator does not cancel its read-ahead: that needs the lock, and a finalizer

@@ -3,7 +3,7 @@
 | Key | Holds |
 |---|---|
 | format | The version of this layout |
-| options | The view's and the selector's options, which the loading sampler must match |
+| options | The view's, the selector's and the filter's, which the loading sampler must match |
 | table | The store's id and the table's name |
 | reservations | Which writer reserved which step ids. It tells diverged copies of a store apart. |
 | random | The `Randomness` |
@@ -24,18 +24,20 @@ from diskreplay.sampling.batch_reader import View
 from diskreplay.sampling.loader_progress import LoaderProgress
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selector_state import SelectorState
-from diskreplay.sampling.selectors import Selector, Shuffled, Weighted, named_shares
+from diskreplay.sampling.selectors import Shuffled, Weighted, named_shares
 from diskreplay.storage import ancestry, fields
 from diskreplay.store.handle import Handle
 
 _FORMAT = 1
+# A state has these options only if they are set.
+_UNSET_OPTIONS: dict[str, Any] = {"where": None, "newest": None}
 
 
 def state_of(selector_state: SelectorState, view: View) -> dict[str, Any]:
     """Return the state dict. The caller holds the store reader's lock."""
     return {
         "format": _FORMAT,
-        "options": _options_of(view, selector_state.selector),
+        "options": _options_of(view, selector_state),
         "table": _table_identity(selector_state.handle),
         "reservations": ancestry.owners_as_json(selector_state.handle.reader.state.reservations),
         "random": selector_state.randomness.state(),
@@ -49,7 +51,7 @@ def restore(selector_state: SelectorState, view: View, state: Mapping[str, Any])
     try:
         if state["format"] != _FORMAT:
             raise UsageError(f"This state has format {state['format']!r}. Upgrade diskreplay.")
-        _refuse_other_options(view, selector_state.selector, state)
+        _refuse_other_options(view, selector_state, state)
         _refuse_other_table(selector_state.handle, state)
         randomness = Randomness.from_state(state["random"])
         progress = LoaderProgress.from_json(state["loader"]) if "loader" in state else None
@@ -68,15 +70,16 @@ def restore(selector_state: SelectorState, view: View, state: Mapping[str, Any])
         selector_state.loaders.load(progress)
 
 
-def _options_of(view: View, selector: Selector) -> dict[str, Any]:
+def _options_of(view: View, selector_state: SelectorState) -> dict[str, Any]:
     """Return the options that must match on loading. Those of `Prioritized` may differ."""
+    selector = selector_state.selector
     options = {"view": type(view).__name__, **dataclasses.asdict(view)}
     options["selector"] = type(selector).__name__
     if isinstance(selector, Shuffled):
         options |= dataclasses.asdict(selector)
     elif isinstance(selector, Weighted):
         options |= {"by": selector.by, "shares": named_shares(selector)}
-    return _as_json(options)
+    return _as_json(options | selector_state.step_filter.options())
 
 
 def _default_options(view: View) -> dict[str, Any]:
@@ -102,10 +105,12 @@ def _table_identity(handle: Handle) -> list[str]:
     return [handle.store_reader.log.index.store_id, handle.name]
 
 
-def _refuse_other_options(view: View, selector: Selector, state: Mapping[str, Any]) -> None:
+def _refuse_other_options(
+    view: View, selector_state: SelectorState, state: Mapping[str, Any]
+) -> None:
     """Raise unless the state was saved by a sampler with these options."""
-    options = _options_of(view, selector)
-    saved_options = _default_options(view) | state["options"]
+    options = _UNSET_OPTIONS | _options_of(view, selector_state)
+    saved_options = _UNSET_OPTIONS | _default_options(view) | state["options"]
     for name, value in options.items():
         saved_value = saved_options[name]
         if saved_value != value:

@@ -9,8 +9,12 @@ import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array, are_in
 from diskreplay.errors import UsageError, reporting
-from diskreplay.read.drawable import DrawableSteps, DrawBounds, EpisodeFilter
+from diskreplay.read.drawable import DrawableSteps, DrawBounds, EpisodeFilter, WholeEpisodes
 from diskreplay.read.live_steps import LiveSteps
+from diskreplay.read.matching_steps import MatchingSteps
+from diskreplay.read.step_codes import StepCodes
+from diskreplay.sampling import meta_values
+from diskreplay.sampling.column_picker import ColumnGroupPicker
 from diskreplay.sampling.loader_progress import LoaderRegistry
 from diskreplay.sampling.picker import Picker, ShuffledPicker
 from diskreplay.sampling.priorities.prioritized_picker import PrioritizedPicker
@@ -18,9 +22,9 @@ from diskreplay.sampling.priorities.save_folder import SaveFolder
 from diskreplay.sampling.priorities.saver import PrioritySaver
 from diskreplay.sampling.priorities.snapshot import PrioritySnapshot
 from diskreplay.sampling.randomness import Randomness
-from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted
-from diskreplay.sampling.step_filter import StepFilter
-from diskreplay.sampling.weighted_picker import WeightedPicker
+from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Weighted, grouping_column
+from diskreplay.sampling.step_filter import NO_FILTER, StepFilter, new_step_codes
+from diskreplay.sampling.weighted_picker import EpisodeGroupPicker
 from diskreplay.segment.schema import Schema
 from diskreplay.storage import names
 from diskreplay.storage.index import Reservation
@@ -28,14 +32,8 @@ from diskreplay.storage.labels import Layers
 from diskreplay.storage.locations import backend_for
 from diskreplay.store.handle import Handle
 
-
-class _WholeEpisodes:
-    """The `DrawBounds` that stand in for a view's while the table has no columns, so no steps."""
-
-    stride = 1
-
-    def bounds(self, steps: LiveSteps, episode_rows: Array) -> tuple[Array, Array]:
-        return steps.bounds(episode_rows)
+# Codes are read anew at a trim if there are this many more empty groups than filled ones.
+_EMPTY_GROUPS_KEPT = 4096
 
 
 class SelectorState:
@@ -48,6 +46,7 @@ class SelectorState:
         selector: Decides the kind of picker.
         randomness: The sampler's random streams.
         episode_ids: The sorted ids of the episodes to draw from, or None for all.
+        step_filter: The sampler's `where` and `newest`.
 
     Attributes:
         picker: Picks the steps, and holds the drawable steps that it is up to date with.
@@ -56,6 +55,7 @@ class SelectorState:
         loaders: The progress of data loaders, which is saved with the sampler's state.
         episode_filter: Says which episodes may be drawn from, given `episode_ids` and the shares of
             a `Weighted` selector. None if all may.
+        leaves_steps_out: Whether `episode_ids`, `where` or shares may leave out any new step.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class SelectorState:
         selector: Selector,
         randomness: Randomness,
         episode_ids: Array | None = None,
-        step_filter: StepFilter = StepFilter(),
+        step_filter: StepFilter = NO_FILTER,
     ) -> None:
         self.step_filter = step_filter
         self.handle = handle
@@ -77,17 +77,21 @@ class SelectorState:
         elif isinstance(selector, Shuffled):
             self.picker = ShuffledPicker(selector)
         elif isinstance(selector, Weighted):
-            self.picker = WeightedPicker(selector)
+            is_by_column = grouping_column(selector) is not None
+            self.picker = (ColumnGroupPicker if is_by_column else EpisodeGroupPicker)(selector)
         self.saver: PrioritySaver | None = None
         self.loaders = LoaderRegistry()
         self._episode_ids = episode_ids
         has_shares = isinstance(selector, Weighted) and selector.shares is not None
+        self.leaves_steps_out = has_shares or episode_ids is not None or bool(step_filter.where)
         self.episode_filter: EpisodeFilter | None = None
-        if has_shares or episode_ids is not None:
+        if episode_ids is not None or (has_shares and isinstance(self.picker, EpisodeGroupPicker)):
             self.episode_filter = self._are_allowed
+        # A `LiveSteps.build`, and its steps' codes. Those are None unless a column chooses steps.
+        self._codes: tuple[object, StepCodes | None] = None, None
         # The labels that `picker.drawable` is up to date with; None if they do not affect it.
         # They are the results of `update_meta`, which can move an episode to another group.
-        is_by_meta = isinstance(selector, Weighted) and selector.by != "episode"
+        is_by_meta = isinstance(selector, Weighted) and selector.by.startswith(meta_values.PREFIX)
         self._labels: Layers | None = () if is_by_meta else None
 
     def current(self, make_bounds: Callable[[Schema], DrawBounds | None]) -> DrawableSteps:
@@ -101,13 +105,12 @@ class SelectorState:
                 "This prioritized sampler is a copy, made by a fork or by pickle, so it would miss "
                 "updates. Sample in the process that updates priorities (num_workers=0)."
             )
-        reader, drawable = self.handle.reader, self.picker.drawable
-        steps = reader.current()
+        steps, drawable = self.handle.reader.current(), self.picker.drawable
         labels = None if self._labels is None else steps.labels.layers()
         relabelled = NO_INDEXES
         if drawable is None or drawable.steps is not steps:
-            bounds = make_bounds(steps.schema) or _WholeEpisodes()
-            drawable = reader.drawable(bounds, self.episode_filter)
+            # A table without columns has no steps, so any bounds do.
+            drawable = self._new_drawable(steps, make_bounds(steps.schema) or WholeEpisodes())
         elif self._labels is not None and self._labels is not labels:
             relabelled = steps.episodes_relabelled_since(self._labels)
         is_outdated = drawable.revision != steps.revision or labels is not self._labels
@@ -119,9 +122,26 @@ class SelectorState:
         self._labels = labels
         return drawable
 
+    def _new_drawable(self, steps: LiveSteps, bounds: DrawBounds) -> DrawableSteps:
+        """Return new drawable steps. After a trim, they take over the earlier codes."""
+        older, (build, codes) = self.picker.drawable, self._codes
+        if not isinstance(older, MatchingSteps) or older.codes is not codes:
+            older = None
+        if build is not steps.build or (older is not None and _has_many_empty_groups(older)):
+            older, codes = None, self.new_codes(steps.schema)
+            self._codes = steps.build, codes
+        newest = self.step_filter.newest
+        return self.handle.reader.drawable(bounds, self.episode_filter, newest, codes, older)
+
+    def new_codes(self, schema: Schema | None) -> StepCodes | None:
+        """Return empty codes, if the sampler goes by columns. Raises unless those suit it."""
+        if schema is None or not schema.columns:
+            return None
+        return new_step_codes(schema, self.step_filter, self.selector)
+
     def _are_allowed(self, steps: LiveSteps, episode_rows: Array) -> Array:
         """Return whether each episode is among `episode_ids`, and in a group that has a share."""
-        if isinstance(self.picker, WeightedPicker):
+        if isinstance(self.picker, EpisodeGroupPicker):
             are_allowed = self.picker.have_shares(steps, episode_rows)
         else:
             are_allowed = np.ones(len(episode_rows), bool)
@@ -207,3 +227,10 @@ class SelectorState:
     def _subfolder(self, name: str) -> str:
         """Return the relative path for this table's priorities under that name."""
         return f"{names.folder_for(name)}/{names.folder_for(self.handle.name)}"
+
+
+def _has_many_empty_groups(matching: MatchingSteps) -> bool:
+    """Whether most groups have come and gone, as in a full table with a new value each episode."""
+    members = matching.groups.members
+    most = 2 * sum(map(bool, members)) + _EMPTY_GROUPS_KEPT
+    return matching.codes.is_grouped and len(members) > most

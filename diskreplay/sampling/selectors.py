@@ -92,17 +92,16 @@ class Weighted:
     no longer counts. It has no state, so workers can use it.
 
     Args:
-        by: "episode"; or "meta/KEY", where the episodes without that key are the group None.
-        shares: Relative sizes, by an episode's id or the key's value. No other step can be drawn.
+        by: "episode"; "meta/KEY", where the episodes without that key are the group None; or else
+            a column with one integer, boolean or text per step.
+        shares: Relative sizes, by an episode's id or by the value. No other step can be drawn.
     """
 
     by: str
     shares: Mapping[Any, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        by = validation.label("by", self.by)
-        if by != "episode" and not by.startswith(meta_values.PREFIX):
-            raise UsageError(f'by must be "episode" or such as "meta/task", got {self.by!r}.')
+        vars(self).update(by=validation.label("by", self.by))
         if self.shares is None:
             return
         validation.instance("shares", self.shares, Mapping, 'a dict such as {"push": 2, "lift": 1}')
@@ -126,3 +125,10 @@ def named_shares(selector: Weighted) -> list[tuple[Any, float]]:
 
 
 Selector = Uniform | Prioritized | Shuffled | Weighted
+
+
+def grouping_column(selector: Selector) -> str | None:
+    """Return the name of the column whose values are the selector's groups, if there is one."""
+    if not isinstance(selector, Weighted) or selector.by == "episode":
+        return None
+    return None if selector.by.startswith(meta_values.PREFIX) else selector.by

@@ -5,9 +5,11 @@ A *group* is one episode, or all episodes that have equal values for one key of 
 group's *name* is the canonical JSON text of the episode's id or of the value. The user's `shares`
 are looked up by name.
 
-The groups are derived from the table, so this picker has no state to save.
+The groups are derived from the table, so this picker has no state to save. Groups by the values of
+a column are in `column_picker.py`.
 """
 
+import abc
 from collections.abc import Mapping
 from typing import Any
 
@@ -106,42 +108,19 @@ class _ByMeta:
         self._value_count = len(values)
 
 
-class WeightedPicker(Picker):
+class WeightedPicker(Picker, abc.ABC):
     """Picks a group in proportion to its share, and then one of its steps uniformly."""
 
     def __init__(self, selector: Weighted) -> None:
         self._selector = selector
+        self.has_shares = selector.shares is not None
         # Empty if the user gave no shares, so that all groups are equally likely.
         self._share_by_name = {
             meta_values.canonical_json(group): share for group, share in named_shares(selector)
         }
-        self._grouping: _ByEpisode | _ByMeta
-        if selector.by.startswith(meta_values.PREFIX):
-            key = selector.by.removeprefix(meta_values.PREFIX)
-            self._grouping = _ByMeta(key, self._share_by_name)
-        else:
-            self._grouping = _ByEpisode(self._share_by_name)
-        self._groups = StepGroups()
-        # The grouping's `numbering` that `_groups` goes by.
-        self._numbering: object = None
-        # What the shares were last added up for; and for each group, by age, the chance of drawing
-        # it or an earlier one.
-        self._cumulative_shares: tuple[object, Array] = None, NO_INDEXES
         # At the first draw, a group with a share but no steps is an error, since its name may be a
         # typo. Later, a group may lose its steps to eviction or deletion, and is just left out.
         self._allows_empty_groups = False
-
-    def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
-        """Put the changed timeslices into their groups."""
-        steps, slice_rows, kept_rows = drawable.steps, change.slice_rows, change.kept_rows
-        groups = self._grouping.groups_of(steps, steps.episodes_of(slice_rows))
-        is_renumbered = self._numbering is not self._grouping.numbering
-        if kept_rows and (is_renumbered or self._groups.is_wasteful):
-            slice_rows, kept_rows = np.arange(drawable.slice_count), 0
-            groups = self._grouping.groups_of(steps, steps.episodes_of(slice_rows))
-        if not kept_rows:
-            self._groups, self._numbering = StepGroups(), self._grouping.numbering
-        self._groups.update(slice_rows, kept_rows, groups, drawable.counts_in(slice_rows))
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         """Pick `count` steps with the sampler's own generator. Their positions are left as None."""
@@ -155,18 +134,69 @@ class WeightedPicker(Picker):
         self, drawable: DrawableSteps, count: int, generator: np.random.Generator
     ) -> tuple[Array, Array]:
         """Pick `count` steps with `generator`, and return their slice rows and timesteps."""
-        steps = drawable.steps
-        self._grouping.require(steps)
         if not self._allows_empty_groups:
-            self._refuse_empty_groups(steps)
+            self._refuse_empty_groups(drawable)
             self._allows_empty_groups = True
-        fractions = generator.random((2, count))
-        if self._selector.shares is None:
-            ages = (fractions[0] * self._groups.count).astype(np.int64)
+        return self._steps_at(drawable, generator.random((2, count)))
+
+    @abc.abstractmethod
+    def describe_groups(self, steps: LiveSteps) -> str:
+        """Return a sentence for an error message that says which groups there are."""
+
+    @abc.abstractmethod
+    def _drawable_values(self, drawable: DrawableSteps) -> list[Any]:
+        """Return the groups that have drawable steps, as the user would name them."""
+
+    @abc.abstractmethod
+    def _steps_at(self, drawable: DrawableSteps, fractions: Array) -> tuple[Array, Array]:
+        """Pick groups by the first row of `fractions`, and a step of each by the second."""
+
+    def _refuse_empty_groups(self, drawable: DrawableSteps) -> None:
+        """Raise if a group that has a share above 0 is not among the drawable groups."""
+        wanted = {name for name, share in self._share_by_name.items() if share}
+        if not wanted:
+            return
+        steps, names = (
+            drawable.steps,
+            map(meta_values.canonical_json, self._drawable_values(drawable)),
+        )
+        if empty_groups := ", ".join(sorted(wanted.difference(names))):
+            raise EmptyError(
+                f"shares has {empty_groups:.200}, of which no step of table {steps.table!r} can be "
+                f"drawn. {self.describe_groups(steps)} Add such steps first, or leave that share "
+                "out."
+            )
+
+
+class EpisodeGroupPicker(WeightedPicker):
+    """The `WeightedPicker` for groups of whole episodes."""
+
+    def __init__(self, selector: Weighted) -> None:
+        super().__init__(selector)
+        self._grouping: _ByEpisode | _ByMeta
+        if selector.by.startswith(meta_values.PREFIX):
+            key = selector.by.removeprefix(meta_values.PREFIX)
+            self._grouping = _ByMeta(key, self._share_by_name)
         else:
-            ages = self._added_up_shares(steps).searchsorted(fractions[0], "right")
-        slice_rows, offsets = self._groups.steps_at(self._groups.by_age(ages), fractions[1])
-        return slice_rows, drawable.timesteps_at(slice_rows, offsets)
+            self._grouping = _ByEpisode(self._share_by_name)
+        self._groups = StepGroups()
+        # The grouping's `numbering` that `_groups` goes by.
+        self._numbering: object = None
+        # What the shares were last added up for; and for each group, by age, the chance of drawing
+        # it or an earlier one.
+        self._cumulative_shares: tuple[object, Array] = None, NO_INDEXES
+
+    def follow(self, drawable: DrawableSteps, change: IntervalChange) -> None:
+        """Put the changed timeslices into their groups."""
+        steps, slice_rows, kept_rows = drawable.steps, change.slice_rows, change.kept_rows
+        groups = self._grouping.groups_of(steps, steps.episodes_of(slice_rows))
+        is_renumbered = self._numbering is not self._grouping.numbering
+        if kept_rows and (is_renumbered or self._groups.is_wasteful):
+            slice_rows, kept_rows = np.arange(drawable.slice_count), 0
+            groups = self._grouping.groups_of(steps, steps.episodes_of(slice_rows))
+        if not kept_rows:
+            self._groups, self._numbering = StepGroups(), self._grouping.numbering
+        self._groups.update(slice_rows, kept_rows, groups, drawable.counts_in(slice_rows))
 
     def have_shares(self, steps: LiveSteps, episode_rows: Array) -> Array:
         """Return whether each episode's group has a share above 0. Without `shares`, all do."""
@@ -185,29 +215,32 @@ class WeightedPicker(Picker):
         values = self._grouping.values_of(steps, np.fromiter(groups, np.int64))
         return f"By {self._selector.by!r}, the groups are {validation.listed(values)}."
 
+    def _drawable_values(self, drawable: DrawableSteps) -> list[Any]:
+        return self._grouping.values_of(drawable.steps, self._groups.by_age())
+
+    def _steps_at(self, drawable: DrawableSteps, fractions: Array) -> tuple[Array, Array]:
+        self._grouping.require(drawable.steps)
+        if self._selector.shares is None:
+            ages = (fractions[0] * self._groups.count).astype(np.int64)
+        else:
+            ages = self._added_up_shares(drawable.steps).searchsorted(fractions[0], "right")
+        slice_rows, offsets = self._groups.steps_at(self._groups.by_age(ages), fractions[1])
+        return slice_rows, drawable.timesteps_at(slice_rows, offsets)
+
     def _added_up_shares(self, steps: LiveSteps) -> Array:
         """Return, for each group by age, the chance of drawing it or an earlier one."""
         inputs = self._groups, self._groups.revision
         if self._cumulative_shares[0] != inputs:
             shares = self._grouping.shares_of(steps, self._groups.by_age())
-            # Scaling first keeps the sum of huge shares from overflowing. No share here is 0, since
-            # `SelectorState` leaves the episodes of such groups out of the drawable steps.
-            sums = (shares / shares.max()).cumsum()
-            self._cumulative_shares = inputs, sums / sums[-1]
+            self._cumulative_shares = inputs, added_up(shares)
         return self._cumulative_shares[1]
 
-    def _refuse_empty_groups(self, steps: LiveSteps) -> None:
-        """Raise if a group that has a share above 0 is not among the drawable groups."""
-        wanted = {name for name, share in self._share_by_name.items() if share}
-        if not wanted:
-            return
-        drawable_values = self._grouping.values_of(steps, self._groups.by_age())
-        empty_groups = ", ".join(
-            sorted(wanted - set(map(meta_values.canonical_json, drawable_values)))
-        )
-        if empty_groups:
-            raise EmptyError(
-                f"shares has {empty_groups:.200}, of which no step of table {steps.table!r} can be "
-                f"drawn. {self.describe_groups(steps)} Add such steps first, or leave that share "
-                "out."
-            )
+
+def added_up(shares: Array) -> Array:
+    """Return the chance of drawing each group or an earlier one.
+
+    No share here is 0, since the steps of such a group are not drawable.
+    """
+    sums = (shares / shares.max()).cumsum()  # Scaling first keeps huge shares from overflowing.
+    chances: Array = sums / sums[-1]
+    return chances

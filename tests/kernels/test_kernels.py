@@ -564,6 +564,75 @@ def test_find_counts(compiled, random, count):
     refuse_forged(compiled, "find_counts", (forest, trees, fractions), trees, starts, sizes)
 
 
+@given(seeds, counts)
+def test_locate_staged(compiled, random, count):
+    tables, positions = random.integers(99, size=(2, 20)), random.integers(30, size=count)
+    out = np.full((2, count), -1)
+    agreed(compiled, "locate_staged", (10, *tables), positions, tuple(out))
+    assert out.tolist() == np.hstack([np.full((2, 10), -1), tables])[:, positions].tolist()
+    for module, forged in itertools.product((compiled, plain), [30, 2**31, 2**63 - 1]):
+        with pytest.raises(IndexError):
+            module.locate_staged((10, *tables), np.array([forged]), tuple(np.zeros((2, 1), int)))
+
+
+def ranked_positions(random):
+    """A stage, and 400 positions in the order of their ranks."""
+    staged_from = random.choice([0, 300, 400])
+    slice_rows = random.integers(5, size=400 - staged_from)
+    staged = staged_from + slice_rows.argsort(kind="stable")
+    return (int(staged_from), slice_rows), np.append(np.arange(staged_from), staged)
+
+
+def member_list(positions):
+    return bytearray(positions.astype(np.uint32))
+
+
+@given(seeds, counts, st.sampled_from([0, 0.01, 0.5, 1]))
+def test_find_members(compiled, random, count, share):
+    (stage, ranked), is_member = ranked_positions(random), random.random(400) < share
+    ranks = random.integers(400, size=count)
+    arguments = member_list(ranked[is_member]), ranked[ranks], stage
+    expected = (is_member.cumsum() - is_member)[ranks]
+    assert agreed(compiled, "find_members", *arguments).tolist() == expected.tolist()
+    refuse_forged(compiled, "find_members", arguments, arguments[1])
+
+
+@given(seeds)
+def test_toggle_members(compiled, random):
+    (stage, ranked), numbers = ranked_positions(random), random.integers(4, size=400)
+    lists, is_member = [None, bytearray(), bytearray(), bytearray()], np.zeros(400, bool)
+    for _ in range(8):
+        is_toggled = random.random(400) < random.choice([0, 0.01, 0.3, 1])
+        is_toggled = is_member.copy() if random.random() < 0.2 else is_toggled
+        arguments, old = (lists, numbers[is_toggled], ranked[is_toggled], stage), lists[1:]
+        old_lengths = np.array([len(members) // 4 for members in old])
+        gained, has_emptiness_changed = agreed(compiled, "toggle_members", *arguments)
+        is_member ^= is_toggled
+        assert lists[1:] == [member_list(ranked[is_member & (numbers == n)]) for n in (1, 2, 3)]
+        lengths = np.bincount(numbers[is_member], minlength=4)[1:]
+        assert gained == (lengths - old_lengths).sum()
+        assert has_emptiness_changed == ((lengths == 0) != (old_lengths == 0)).any()
+    refuse_forged(compiled, "toggle_members", (lists, numbers, ranked, stage), numbers, ranked)
+    for module in (compiled, plain):
+        with pytest.raises(ValueError, match="out of order"):
+            module.toggle_members(lists, numbers, ranked[::-1], stage)
+
+
+@given(seeds, counts)
+def test_members_at(compiled, random, count):
+    members = [random.integers(2**32, size=size) for size in (1, 2, 99)]
+    lists = [*map(member_list, members), bytearray(), None]
+    numbers, fractions = random.integers(3, size=count), random.random(count)
+    pairs = zip(numbers, fractions, strict=True)
+    expected = [members[number][int(u * len(members[number]))] for number, u in pairs]
+    assert agreed(compiled, "members_at", lists, numbers, fractions).tolist() == expected
+    refuse_forged(compiled, "members_at", (lists, numbers, fractions), numbers)
+    absurd = [(3, 0.5), (4, 0.5), (2, 1.0), (2, -0.5)]
+    for module, (number, fraction) in itertools.product((compiled, plain), absurd):
+        with pytest.raises(IndexError):
+            module.members_at(lists, np.array([number]), np.array([fraction]))
+
+
 @given(seeds, st.integers(0, 12))
 def test_count_ahead(compiled, random, limit):
     chain, links = random.permutation(20), np.full((2, 20), -1)
