@@ -15,6 +15,7 @@ from diskreplay.maintenance.estimating import estimate
 from diskreplay.maintenance.repairing import repair
 from diskreplay.maintenance.verification import verify
 from diskreplay.offline.priorities import saved_priorities
+from diskreplay.sampling.episodes import Episodes
 from diskreplay.sampling.goals import Goals
 from diskreplay.sampling.rate_limiter import RateLimiter
 from diskreplay.sampling.sampler import Sampler
@@ -33,6 +34,7 @@ __all__ = [
     "CorruptionError",
     "DiskReplayError",
     "EmptyError",
+    "Episodes",
     "Goals",
     "Jpeg",
     "Prioritized",

@@ -158,10 +158,12 @@ def across(view, step, live, with_next_obs):
 def window(view, step, live, with_next_obs):
     steps = step.episode.steps
     usable = [each.t for each in steps if each in live and (is_known(each) or not with_next_obs)]
+    last_offset = max([view.length - 1, *map(max, (view.offsets or {}).values())])
     if (
         step.t not in usable
         or step.t % view.stride
         or (view.pad is None and step.t + view.length - 1 not in usable)
+        or (view.complete and not step.episode.finished and step.t + last_offset not in usable)
         or (view.returns_to_go and not step.episode.finished)
     ):
         return None

@@ -29,6 +29,7 @@ GOALS = {
     "any": dr.Goals("obs", future=0.4, current=0.2, random=0.2, final=0.2, discount=0.7),
     "later": dr.Goals("obs"),
     "last": dr.Goals("obs", final=1),
+    "waypoint": dr.Goals("obs", steps=2),
 }
 views = st.one_of(
     st.builds(
@@ -49,6 +50,15 @@ views = st.one_of(
         offsets=offsets,
         returns_to_go=st.booleans(),
         gamma=gammas,
+    ),
+    st.builds(
+        dr.Windows,
+        small,
+        pad=st.just("right"),
+        burn_in=st.integers(0, 2),
+        stride=st.integers(1, 3),
+        offsets=offsets,
+        complete=st.just(True),
     ),
     st.builds(
         dr.Windows, st.integers(1, 9), stride=st.integers(1, 2), across_episodes=st.just(True)
@@ -512,8 +522,10 @@ class StoreMachine(RuleBasedStateMachine):
         goals, distances = batch.pop(name), batch.pop(f"{name}_distance")
         for step_id, goal, distance in zip(batch["ids"], goals, distances, strict=True):
             ahead = model.goals_ahead(self.id_owners[step_id])
-            least = {"any": -1, "later": min(1, len(ahead) - 1), "last": len(ahead) - 1}[name]
-            assert least <= distance < len(ahead)
+            least = min(
+                {"any": -1, "later": 1, "waypoint": 2, "last": np.inf}[name], len(ahead) - 1
+            )
+            assert least <= distance < (least + 1 if name == "waypoint" else len(ahead))
             assert np.array_equal(goal, model.frame(goal[0] if distance < 0 else ahead[distance]))
             assert distance >= 0 or goal[0] in [self.id_owners[each].obs for each in drawable_ids]
 

@@ -27,6 +27,7 @@ from diskreplay.kernels.rewards import discounted_sums as discounted_sums
 from diskreplay.kernels.rewards import sum_to_episode_ends as sum_to_episode_ends
 from diskreplay.kernels.rows import copy_rows as copy_rows
 from diskreplay.kernels.rows import gather as gather
+from diskreplay.kernels.rows import gather_ranges as gather_ranges
 from diskreplay.kernels.rows import group as group
 from diskreplay.kernels.rows import join_alike as join_alike
 from diskreplay.kernels.rows import rows_differ as rows_differ
@@ -45,5 +46,6 @@ from diskreplay.kernels.tree import set_leaves as set_leaves
 from diskreplay.kernels.tree import toggle_leaves as toggle_leaves
 from diskreplay.kernels.video import yuv_to_rgb as yuv_to_rgb
 from diskreplay.kernels.views import episode_stops as episode_stops
+from diskreplay.kernels.views import locate_episodes as locate_episodes
 from diskreplay.kernels.views import locate_transitions as locate_transitions
 from diskreplay.kernels.views import locate_windows as locate_windows

@@ -199,30 +199,41 @@ def gather(dict slabs not None, wanted, uint32_t now, regions):
     return arrays, misses
 
 
-cdef tuple gather_column(
-    slab, np.ndarray cached, MappedChunks mapped, uint32_t now, regions, path, addresses
+cdef inline np.ndarray prepare_gathering(
+    Gathering* job, np.ndarray cached, np.ndarray chunks, MappedChunks mapped, unsigned int shift,
+    bint is_packed, uint32_t now, np.npy_intp* outer_shape, int outer,
 ):
-    cdef np.ndarray chunks = exact(slab.chunks, np.NPY_UINT32)
-    cdef Ints given = ints(addresses), missing = empty(given.size)
+    """Fill in all of `job` but its addresses and `missing`, and return the array for its rows."""
     cdef np.npy_intp[64] shape
-    cdef int outer = given.array.ndim, inner = cached.ndim - 1
-    cdef Gathering job
-    job.slab, job.shift, job.now = rows_of(cached, cached), slab.shift, now
+    cdef int inner = cached.ndim - 1
+    job.slab, job.shift, job.now = rows_of(cached, cached), shift, now
     if outer + inner > 64 or job.shift > 30:
         raise ValueError("too many axes, or rows in a chunk")
-    memcpy(shape, given.array.shape, outer * sizeof(np.npy_intp))
+    memcpy(shape, outer_shape, outer * sizeof(np.npy_intp))
     memcpy(shape + outer, cached.shape + 1, inner * sizeof(np.npy_intp))
-    cdef bint is_packed = slab.is_packed
     cdef np.ndarray like = NO_FLAGS if is_packed else cached
     if is_packed and (inner or job.slab.width != 1):
         raise TypeError("expected bits in an array of bytes")
     cdef np.ndarray result = np.PyArray_EMPTY(outer + inner, shape, np.PyArray_TYPE(like), 0)
     job.chunks, job.chunk_count = <uint32_t*>np.PyArray_DATA(chunks), size(chunks) // 2
-    job.addresses, job.count, job.out = given.at, given.size, np.PyArray_BYTES(result)
-    job.missing, job.miss_count, job.is_sound, job.entry_count = missing.at, 0, True, 0
+    job.out, job.miss_count, job.is_sound, job.entry_count = np.PyArray_BYTES(result), 0, True, 0
     if mapped is not None and mapped.chunk_count:
         require(mapped.chunk_bytes == job.slab.width << job.shift)
         job.entries, job.entry_count = <uint64_t*>mapped.entries.at, mapped.entries.size
+    return result
+
+
+cdef tuple gather_column(
+    slab, np.ndarray cached, MappedChunks mapped, uint32_t now, regions, path, addresses
+):
+    cdef np.ndarray chunks = exact(slab.chunks, np.NPY_UINT32)
+    cdef Ints given = ints(addresses), missing = empty(given.size)
+    cdef bint is_packed = slab.is_packed
+    cdef Gathering job
+    cdef np.ndarray like = NO_FLAGS if is_packed else cached, result = prepare_gathering(
+        &job, cached, chunks, mapped, slab.shift, is_packed, now, given.array.shape, given.array.ndim
+    )
+    job.addresses, job.count, job.missing = given.at, given.size, missing.at
     cdef bint reads_files = job.entry_count and mapped.file_bytes, has_survived = True
     cdef PyThreadState* thread = release_gil_for(job.count * job.slab.width)
     if is_packed:
@@ -280,6 +291,147 @@ cdef int64_t gather_region(
     take_gil_back(thread)
     require(is_sound)
     return left
+
+
+cdef struct RangeGathering:
+    # Here `addresses` are the ranges' first addresses, and `missing` are indexes of ranges.
+    Gathering column
+    int64_t* counts
+    int64_t* places
+    int64_t row_count
+    bint is_packed
+
+
+cdef inline void unpack_bits(char* out, uint8_t* bits, int64_t first, int64_t stop) noexcept nogil:
+    cdef uint64_t flags
+    while first < stop:
+        if first & 7 or stop - first < 8:
+            out[0] = bits[first >> 3] >> (first & 7) & 1
+            out, first = out + 1, first + 1
+            continue
+        # Byte k keeps only bit k of a copy of the bits. Adding 0x7F carries that to its top bit.
+        flags = (bits[first >> 3] * 0x0101010101010101ULL) & 0x8040201008040201ULL
+        flags = (flags + 0x7F7F7F7F7F7F7F7FULL) >> 7 & 0x0101010101010101ULL
+        memcpy(out, &flags, 8)
+        out, first = out + 8, first + 8
+
+
+cdef inline bint copy_from_chunk(
+    Gathering* job, bint is_packed, char* out, int64_t address, int64_t length
+) noexcept nogil:
+    """Copy consecutive rows of one chunk, and say whether that chunk is cached."""
+    cdef int64_t chunk = address >> job.shift, width = job.slab.width, first_row
+    cdef int64_t row = address - (chunk << job.shift)
+    cdef char* source
+    if not outside(chunk, job.entry_count) and job.entries[chunk]:
+        source = mapped_chunk(job.entries + chunk, width << job.shift)
+        if source:
+            memcpy(out, source + row * width, length * width)
+            # The file may have been truncated, as in `copy_from_files`.
+            if (
+                job.entries[chunk] & IS_IN_FILE and may_be_cut_off(source + (row + length) * width - 1)
+                and not has_its_checksum(source, width << job.shift)
+            ):
+                give_up()
+            return True
+    if outside(chunk, job.chunk_count) or job.chunks[2 * chunk] == ABSENT:
+        return False
+    if is_packed:
+        job.is_sound &= (address + length - 1) >> 3 < job.slab.count
+        if job.is_sound:
+            unpack_bits(out, <uint8_t*>job.slab.start, address, address + length)
+        return True
+    first_row = (<int64_t>job.chunks[2 * chunk] << job.shift) + row
+    job.is_sound &= first_row + length <= job.slab.count
+    if job.is_sound:
+        job.chunks[2 * chunk + 1] = job.now
+        memcpy(out, job.slab.start + first_row * width, length * width)
+    return True
+
+
+cdef void copy_ranges(void* argument) noexcept nogil:
+    cdef RangeGathering* ranges = <RangeGathering*>argument
+    cdef Gathering* job = &ranges.column
+    cdef int64_t i, address, stop, length, filled = 0, width = job.slab.width
+    cdef int64_t chunk_rows = 1 << job.shift
+    cdef bint is_cached
+    for i in range(job.count):
+        prefetch_entry(job, job.addresses[i] >> job.shift)
+    for i in range(job.count):
+        address, stop = job.addresses[i], job.addresses[i] + ranges.counts[i]
+        if not (
+            0 <= address <= stop and filled <= ranges.places[i]
+            and 0 <= ranges.counts[i] <= ranges.row_count - ranges.places[i]
+        ):
+            job.is_sound = False
+            return
+        memset(job.out + filled * width, 0, (ranges.places[i] - filled) * width)
+        filled, is_cached = ranges.places[i], True
+        while address < stop:
+            length = min(stop - address, chunk_rows - (address & (chunk_rows - 1)))
+            is_cached &= copy_from_chunk(job, ranges.is_packed, job.out + filled * width, address, length)
+            address, filled = address + length, filled + length
+        if not is_cached:
+            job.missing[job.miss_count] = i
+            job.miss_count += 1
+    memset(job.out + filled * width, 0, (ranges.row_count - filled) * width)
+
+
+cdef int copy_region_ranges(RangeGathering* ranges, region, path, np.ndarray like) except -1:
+    """Copy the missing ranges that the region has, and leave the others in `missing`."""
+    cdef Gathering* job = &ranges.column
+    cdef int64_t start, stop, i, index, row, count, left = 0
+    cdef Rows rows
+    cdef PyThreadState* thread
+    start, stop, arrays, numbers = region
+    for i in range(job.miss_count):
+        index = job.missing[i]
+        row, count = job.addresses[index] - start, ranges.counts[index]
+        if numbers is not None or not start <= job.addresses[index] <= stop - count:
+            job.missing[left] = index
+            left += 1
+            continue
+        array = arrays[path]
+        rows = rows_of(<np.ndarray?>array, like)
+        require(0 <= row <= rows.count - count)
+        thread = release_gil_for(count * rows.width)
+        memcpy(job.out + ranges.places[index] * rows.width, rows.start + row * rows.width, count * rows.width)
+        take_gil_back(thread)
+    job.miss_count = left
+    return 0
+
+
+def gather_ranges(slab, ranges, uint32_t now, regions, path):
+    cdef Ints starts = ints(ranges[0]), counts = ints(ranges[1], starts)
+    cdef Ints places = ints(ranges[2], starts), missing = empty(starts.size)
+    cdef np.ndarray cached = slab.rows, chunks = exact(slab.chunks, np.NPY_UINT32)
+    cdef MappedChunks mapped = slab.mapped
+    cdef np.npy_intp[2] shape
+    shape[0], shape[1] = ranges[3]
+    cdef RangeGathering job
+    job.is_packed = slab.is_packed
+    cdef np.ndarray result = prepare_gathering(
+        &job.column, cached, chunks, mapped, slab.shift, job.is_packed, now, shape, 2
+    )
+    job.column.addresses, job.column.count, job.column.missing = starts.at, starts.size, missing.at
+    job.counts, job.places, job.row_count = counts.at, places.at, shape[0] * shape[1]
+    cdef bint reads_files = job.column.entry_count and mapped.file_bytes, has_survived = True
+    cdef int was_blocked = begin_guard() if reads_files else -1
+    cdef PyThreadState* thread = release_gil_for(job.row_count * job.column.slab.width)
+    if reads_files:
+        has_survived = survives(copy_ranges, &job)
+    else:
+        copy_ranges(&job)
+    take_gil_back(thread)
+    if reads_files:
+        end_guard(was_blocked)
+    if not has_survived:
+        mapped.remove_files()
+        return gather_ranges(slab, ranges, now, regions, path)
+    require(job.column.is_sound)
+    for region in regions if job.column.miss_count else ():
+        copy_region_ranges(&job, region, path, NO_FLAGS if job.is_packed else cached)
+    return result, missing.array[: job.column.miss_count]
 
 
 def copy_rows(np.ndarray source not None, rows, np.ndarray out not None, places):

@@ -1,13 +1,15 @@
 """Kernels that copy and compare rows."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from diskreplay._util.arrays import Array
 from diskreplay.kernels.indexing import checked_take, refuse_negative
 from diskreplay.kernels.maps import MappedChunks
+from diskreplay.kernels.steps import spread
 
 # In a table of chunks: the slot of a chunk that is not cached.
 ABSENT = 2**32 - 1
@@ -16,6 +18,25 @@ ABSENT = 2**32 - 1
 # up to stop. An address is in the arrays' row `row_numbers[address - start] - 1`, or simply in the
 # row `address - start` if the row numbers are None.
 Region = tuple[int, int, Mapping[str, Array], Array | None]
+
+
+class AddressRanges(NamedTuple):
+    """An array of addresses, given by its ranges of consecutive ones. All others are 0, or blank.
+
+    Range i has `counts[i]` addresses from `starts[i]` on, and begins at the flat index `places[i]`
+    of an array of this `shape`. The ranges are in the order of their places, and do not overlap.
+    """
+
+    starts: Array
+    counts: Array
+    places: Array
+    shape: tuple[int, int]
+
+    def to_array(self, blank: int = 0) -> Array:
+        """Return the array, with `blank` outside the ranges."""
+        array = np.full(self.shape, blank, np.int64)
+        array.reshape(-1)[spread(self.places, self.counts)] = spread(self.starts, self.counts)
+        return array
 
 
 class CachedColumn(Protocol):
@@ -79,6 +100,25 @@ def _gather_column(
             rows = rows if row_numbers is None else row_numbers.take(rows) - 1
             out[places] = checked_take(arrays[path], rows)
     return out.reshape(addresses.shape + out.shape[1:]), missing
+
+
+def gather_ranges(
+    slab: CachedColumn, ranges: AddressRanges, now: int, regions: Sequence[Region], path: str
+) -> tuple[Array, Array]:
+    """Like `gather`, for one column of numbers, with a cost for each chunk and not for each row.
+
+    Returns the rows, with zeros outside the ranges; and the indexes of the ranges that have a miss,
+    which the caller must fill. The rows of a region with row numbers do not lie together, and are
+    misses. No range may go on from one region into another.
+    """
+    starts, counts, places, shape = ranges
+    room = np.append(places[1:], math.prod(shape)) - places
+    refuse_negative(np.concatenate([counts, places, room - counts]))
+    regions = [region for region in regions if region[3] is None]
+    rows, missing = _gather_column(slab, now, regions, path, spread(starts, counts))
+    out = np.zeros(shape + rows.shape[1:], rows.dtype)
+    out.reshape(-1, *rows.shape[1:])[spread(places, counts)] = rows
+    return out, np.unique(counts.cumsum().searchsorted(missing, "right"))
 
 
 def copy_rows(source: Array, rows: Array, out: Array, places: Array) -> None:

@@ -158,7 +158,7 @@ def draw_goals(ranges, episodes, order, steps, rules, chances, int64_t total):
     cdef Ints start = ints(steps[0]), timestep = ints(steps[1], start), most = empty_like(start)
     cdef np.ndarray table = converted(rules, np.NPY_FLOAT64)
     cdef np.ndarray drawn = converted(chances, np.NPY_FLOAT64)
-    cdef np.npy_intp[2] shape = [size(table) // 4, start.size]
+    cdef np.npy_intp[2] shape = [size(table) // 5, start.size]
     cdef Ints addresses = view(np.PyArray_EMPTY(2, shape, np.NPY_INT64, 0))
     cdef Ints distances = empty_like(addresses)
     cdef Ints indexes = empty(addresses.size), ranks = empty(addresses.size)
@@ -180,6 +180,8 @@ def draw_goals(ranges, episodes, order, steps, rules, chances, int64_t total):
     while is_sound and place < addresses.size:
         for i in range(start.size):
             row, distance, chance = start.at[i], most.at[i], kinds[addresses.size + place]
+            if 0 <= rule[4] < distance:
+                distance = <int64_t>rule[4]
             if kinds[place] >= rule[1]:
                 distance = 0
             elif kinds[place] < rule[0]:
@@ -204,7 +206,7 @@ def draw_goals(ranges, episodes, order, steps, rules, chances, int64_t total):
                 distance, random_count = -1, random_count + 1
             distances.at[place] = distance
             place += 1
-        rule += 4
+        rule += 5
     take_gil_back(thread)
     require(is_sound)
     return addresses.array, distances.array, indexes.array[:random_count], ranks.array[:random_count]

@@ -125,7 +125,8 @@ def draw_goals(
         order: The sorted index of ranges. See `read/timestep_index.py`.
         steps: The steps' ranges and timesteps.
         rules: A row for each rule. It has the three thresholds from which a goal is final, current
-            and random, and then 1 / log(discount), or NaN if future goals are uniform.
+            and random; then 1 / log(discount), or NaN if future goals are uniform; and then the
+            greatest distance, which may be infinite.
         chances: Random numbers from 0 to 1, of the shape (2, rules, steps). The first of each pair
             is compared with the thresholds, and the second chooses the distance or the rank.
         total: The number of steps that a random goal can be.
@@ -138,7 +139,7 @@ def draw_goals(
     *links, episode_of_range, address0, next_obs_addresses = ranges
     rows, timesteps = steps
     kinds, fractions = chances
-    final, current, random, scales = rules.T[:, :, None]
+    final, current, random, scales, limits = rules.T[:, :, None]
     episode_rows = checked_take(episode_of_range, rows)
     # The distance to the episode's last known observation.
     max_distances = (
@@ -146,6 +147,7 @@ def draw_goals(
         - timesteps
         - (checked_take(next_obs_addresses, checked_take(episodes[1], episode_rows)) == 0)
     )
+    max_distances = np.minimum(max_distances, limits).astype(np.int64)
     beyond_next = np.where(
         np.isnan(scales), fractions * max_distances, np.log1p(-fractions) * scales
     )

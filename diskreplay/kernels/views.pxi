@@ -110,6 +110,35 @@ def episode_stops(tuple arrays, episode_rows, int extent):
     return stops.array
 
 
+def locate_episodes(tuple arrays, rows, lengths, np.npy_intp width):
+    cdef Catalog catalog = catalog_of(arrays)
+    cdef Ints start = ints(rows), length = ints(lengths, start)
+    cdef int64_t i, row, timestep, count = 0
+    # The first pass checks the links, and counts the ranges.
+    for i in range(start.size):
+        require(0 < length.at[i] <= width)
+        row, timestep = start.at[i], 0
+        while timestep < length.at[i]:
+            require(not outside(row, catalog.slice_count) and catalog.stop[row] > timestep)
+            row, timestep, count = catalog.next[row], catalog.stop[row], count + 1
+    cdef Ints slice_rows = empty(count), first = empty(count)
+    cdef Ints counts = empty(count), places = empty(count)
+    cdef np.npy_intp[2] shape = [start.size, width]
+    cdef np.ndarray mask = np.PyArray_EMPTY(2, shape, np.NPY_BOOL, 0)
+    cdef char* flags = np.PyArray_BYTES(mask)
+    count = 0
+    for i in range(start.size):
+        memset(flags + i * width, 1, length.at[i])
+        memset(flags + i * width + length.at[i], 0, width - length.at[i])
+        row, timestep = start.at[i], 0
+        while timestep < length.at[i]:
+            slice_rows.at[count], first.at[count] = row, timestep
+            counts.at[count] = min(catalog.stop[row], length.at[i]) - timestep
+            places.at[count] = i * width + timestep
+            row, timestep, count = catalog.next[row], catalog.stop[row], count + 1
+    return slice_rows.array, first.array, counts.array, places.array, mask
+
+
 cdef struct Window:
     # One row of each result of `locate_windows`.
     int64_t* addresses

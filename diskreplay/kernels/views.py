@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay._util.arrays import Array
-from diskreplay.kernels.indexing import checked_take
+from diskreplay.kernels.indexing import checked_take, refuse_negative
 from diskreplay.kernels.steps import add_at, following, walk
 
 # An *extent* says how far an episode goes: to the last step that a transition can have, since its
@@ -52,6 +52,34 @@ def episode_stops(catalog: tuple[Any, ...], episode_rows: Array, extent: int) ->
         is_terminated = arrays.episode_end.take(episode_rows) == arrays.terminated
         stops -= has_steps & ~is_known & ~is_terminated
     return stops
+
+
+def locate_episodes(
+    catalog: tuple[Any, ...], rows: Array, lengths: Array, width: int
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Find the first `lengths` steps, 1 to `width`, of the episodes that begin in these timeslices.
+
+    The steps are laid out with a row of `width` places for each episode, and come as a range for
+    each timeslice. Returns the ranges' slice rows, first timesteps, counts and first flat places,
+    in the order of those places; and a mask that is true on the places that have a step.
+    """
+    arrays = CatalogArrays(*catalog)
+    if np.count_nonzero((lengths < 1) | (lengths > width)):
+        raise IndexError("a length is outside its row")
+    mask = np.arange(width) < lengths[:, None]
+    row_starts, first = np.arange(len(rows)) * width, np.zeros_like(rows)
+    parts = [np.zeros((4, 0), np.int64)]
+    # Each round takes one timeslice of every episode that has steps left.
+    while len(rows):
+        stop = np.minimum(checked_take(arrays.stop, rows), lengths)
+        refuse_negative(stop - first - 1)
+        parts.append(np.array([rows, first, stop - first, row_starts + first]))
+        goes_on = stop < lengths
+        rows, first = arrays.next.take(rows[goes_on]), stop[goes_on]
+        row_starts, lengths = row_starts[goes_on], lengths[goes_on]
+    ranges = np.concatenate(parts, axis=1)
+    slice_rows, first, counts, places = ranges.take(ranges[3].argsort(), axis=1)
+    return slice_rows, first, counts, places, mask
 
 
 def locate_windows(

@@ -17,6 +17,8 @@ highest positions, so an array by position, such as the priorities, only grows a
 keeps its position until it is truncated, or the catalog is trimmed or rebuilt.
 """
 
+from typing import Any
+
 import numpy as np
 
 from diskreplay import kernels
@@ -29,6 +31,9 @@ from diskreplay.read.id_map import IdMap
 from diskreplay.read.lane_positions import LanePositions
 from diskreplay.segment import timeslices
 from diskreplay.storage.id_ranges import IdRanges
+
+# Up to this many records, a loop over scalars is quicker than the many calls to NumPy.
+_FEW_RECORDS = 32
 
 
 class CatalogMismatch(Exception):  # noqa: N818
@@ -123,6 +128,8 @@ class Catalog(CatalogHistory):
         A record of length 0 adds no step, and only marks its episode as finished.
         """
         if len(records) == 1 and self._try_to_extend_last(records):
+            return
+        if 0 < len(records) <= _FEW_RECORDS and self._try_to_begin_episodes(records.tolist()):
             return
         has_steps = records["length"] > 0
         if has_steps.any():
@@ -323,6 +330,40 @@ class Catalog(CatalogHistory):
         slices.has_next_obs[last] = has_next_obs
         episodes.end[episode_row] = end
         self.grow_last(length, slice_address, reward_sum)
+        return True
+
+    def _try_to_begin_episodes(self, records: list[tuple[Any, ...]]) -> bool:
+        """Do as `_append_slices` if each record begins a new episode, and say whether it did.
+
+        A loop that draws after every `add_episode` comes here, so this works on scalars only.
+        """
+        slices, episodes, id_limit = self.slices, self.episodes, self.episode_ids.id_limit
+        for _, episode_id, _, length, *_, cost, _ in records:  # The order is `timeslices.RECORD`.
+            if episode_id < id_limit or cost or not length:
+                return False
+            id_limit = episode_id + 1
+        slice_rows, episode_rows = slices.extend(len(records)), episodes.extend(len(records))
+        new_rows = zip(records, slice_rows.tolist(), episode_rows.tolist(), strict=True)
+        for record, row, episode_row in new_rows:
+            first_id, episode_id, first, length, reward_sum, end, has_next_obs = record[:7]
+            is_discontinuous, address, slice_address, _, previous_id = record[7:]
+            if not self.step_ids.add_one(first_id, length, self.position_count):
+                raise CatalogMismatch("a step id is used twice")
+            self.episode_ids.add_one(episode_id, 1, episode_row)
+            slices.episode[row], slices.position[row] = episode_row, self.position_count
+            slices.first[row] = episodes.first[episode_row] = first
+            slices.stop[row] = episodes.stop[episode_row] = first + length
+            slices.address0[row], slices.id0[row] = address - first, first_id - first
+            slices.slice_address[row], slices.has_next_obs[row] = slice_address, has_next_obs
+            slices.next_obs_address[row] = slice_address if has_next_obs else 0
+            slices.is_discontinuous[row] = is_discontinuous
+            slices.previous[row] = slices.next[row] = -1
+            episodes.id[episode_row], episodes.last_slice[episode_row] = episode_id, row
+            episodes.end[episode_row], episodes.reward_sum[episode_row] = end, reward_sum
+            episodes.previous_id[episode_row] = previous_id
+            self.position_count += length
+            self.live_count += length
+        self._note_change(slice_rows)
         return True
 
     def _extend_slices(self, records: Array, first_slice: int) -> tuple[Array, int]:

@@ -42,7 +42,7 @@ class _GrowingArrays:
     def extend(self, more: int) -> Array:
         """Add `more` rows for the caller to fill, and return their indexes."""
         for name, array in vars(self).items():
-            if name != "count":
+            if name != "count" and len(array) < self.count + more:
                 setattr(self, name, grown(array, self.count + more))
         self.count += more
         return np.arange(self.count - more, self.count)

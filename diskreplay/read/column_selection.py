@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay._util import validation
 from diskreplay._util.arrays import Array
+from diskreplay.kernels.rows import AddressRanges
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.segment.paths import Keys, Tree, leaves, nest, pruned
 from diskreplay.segment.schema import NEXT_OBS, OBS, Schema
@@ -87,6 +88,27 @@ class ColumnSelection:
             rows, count = arrays[path], wanted[path].size
             arrays[path] = rows[:count].reshape(wanted[path].shape + rows.shape[1:])
             next_arrays[path] = rows[count:].reshape(next_wanted[path].shape + rows.shape[1:])
+        return self.nested(arrays, next_arrays)
+
+    def read_ranges(
+        self, steps: LiveSteps, ranges: AddressRanges, next_ranges: AddressRanges | None
+    ) -> dict[str, Any]:
+        """Like `read_each`, with all `paths` at `ranges`, and all `next_paths` at `next_ranges`."""
+        wanted = dict.fromkeys(self.paths, ranges)
+        if next_ranges is None:
+            return self.nested(steps.gather_ranges(wanted))
+        row_count, width = ranges.shape
+        joined = AddressRanges(
+            np.concatenate([ranges.starts, next_ranges.starts]),
+            np.concatenate([ranges.counts, next_ranges.counts]),
+            np.concatenate([ranges.places, next_ranges.places + row_count * width]),
+            (2 * row_count, width),
+        )
+        next_wanted = {path: joined if path in wanted else next_ranges for path in self.next_paths}
+        arrays = steps.gather_ranges(wanted | next_wanted)
+        next_arrays = arrays.copy()
+        for path in wanted.keys() & next_wanted.keys():
+            arrays[path], next_arrays[path] = arrays[path][:row_count], arrays[path][row_count:]
         return self.nested(arrays, next_arrays)
 
     def nested(self, arrays: Arrays, next_arrays: Arrays | None = None) -> dict[str, Any]:

@@ -68,7 +68,8 @@ class LiveSteps:
         table: The table's name.
         schema: The table's columns.
         labels: The changes that `update_meta` has made. `metas` applies them.
-        gather, gather_each, gather_to_copy, scan: Read columns at addresses. See `RowReader`.
+        gather, gather_each, gather_ranges, gather_to_copy, scan: Read columns at addresses. See
+            `RowReader`.
         unmap_apart_from: For a pass over the table. See `RowReader`.
     """
 
@@ -80,6 +81,7 @@ class LiveSteps:
         self.labels = labels
         self.gather = row_reader.gather
         self.gather_each = row_reader.gather_each
+        self.gather_ranges = row_reader.gather_ranges
         self.gather_to_copy = row_reader.gather_to_copy
         self.scan = row_reader.scan
         self.unmap_apart_from = row_reader.unmap_apart_from
@@ -248,6 +250,12 @@ class LiveSteps:
         return kernels.locate_windows(
             self._arrays(), slice_rows, timesteps, offsets, extent, blanks_padding
         )
+
+    def whole_episodes(
+        self, first_slices: Array, lengths: Array, width: int
+    ) -> tuple[Array, Array, Array, Array, Array]:
+        """Find the steps of episodes, from timestep 0 on. See `kernels.views.locate_episodes`."""
+        return kernels.locate_episodes(self._arrays(), first_slices, lengths, width)
 
     def transitions(
         self,

@@ -22,7 +22,7 @@ import numpy as np
 from diskreplay import kernels
 from diskreplay._runtime import parallel
 from diskreplay._util.arrays import Array
-from diskreplay.kernels.rows import Region
+from diskreplay.kernels.rows import AddressRanges, Region
 from diskreplay.read import packets
 from diskreplay.read.cache.chunk_cache import ChunkCache
 from diskreplay.read.column_reader import ColumnReader, DecodeTask
@@ -84,6 +84,9 @@ class RowReader:
             for path, column in schema.columns.items()
             if (codec := column.frame_codec) is not None
         }
+        self._number_paths = {
+            path for path, layout in layouts.items() if not layout.is_variable
+        } - self._frame_readers.keys()
         self._readers: list[ColumnReader | FrameReader] = [*self._columns.values()]
         self._readers += self._frame_readers.values()
 
@@ -192,6 +195,31 @@ class RowReader:
         if not self._json_paths.isdisjoint(arrays):
             for path in self._json_paths.intersection(arrays):
                 arrays[path] = self._columns[path].parse(arrays[path], wanted[path])
+        return arrays
+
+    def gather_ranges(self, wanted: Mapping[str, AddressRanges]) -> dict[str, Array]:
+        """Like `gather_each` with each `to_array()`, but cached numbers are copied in blocks."""
+        now, arrays = self._cache.tick(), {}
+        # By path: the addresses that are left for `gather_each`, and their flat places.
+        addresses: dict[str, Array] = {}
+        places: dict[str, Array] = {}
+        for path, ranges in wanted.items():
+            if path not in self._number_paths:
+                addresses[path] = ranges.to_array()
+                continue
+            arrays[path], missed = kernels.gather_ranges(
+                self._slabs[path], ranges, now, self.regions, path
+            )
+            if len(missed):
+                counts = ranges.counts.take(missed)
+                addresses[path] = kernels.spread(ranges.starts.take(missed), counts)
+                places[path] = kernels.spread(ranges.places.take(missed), counts)
+        for path, rows in self.gather_each(addresses).items() if addresses else ():
+            if path in places:
+                out = arrays[path].reshape(-1, *rows.shape[1:])
+                kernels.copy_rows(rows, np.arange(len(rows)), out, places[path])
+            else:
+                arrays[path] = rows
         return arrays
 
     def gather_to_copy(self, path: str, addresses: Array) -> Array:

@@ -13,6 +13,7 @@ from diskreplay.errors import SchemaError, UsageError
 from diskreplay.read.drawable import DrawBounds, EpisodeFilter
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling import meta_values
+from diskreplay.sampling.episodes import EpisodePlan, Episodes, GroupPlan
 from diskreplay.sampling.fragmentation import FragmentationCheck
 from diskreplay.sampling.goals import GoalPlan
 from diskreplay.sampling.transitions import TransitionPlan, Transitions
@@ -24,7 +25,7 @@ EPISODE_IDS = "episode_ids"
 WEIGHTS = "weights"
 META = "meta"
 
-View = Transitions | Windows
+View = Transitions | Windows | Episodes
 
 
 class ViewPlan(DrawBounds, Protocol):
@@ -63,6 +64,7 @@ class BatchReader:
 
     Attributes:
         plan: The view, bound to the schema.
+        groups: The groups of episodes, if the view has `group_by`.
         goals: The plan for the view's goals, if it has any. The caller reads those, since they
             need random numbers.
         steps_per_draw: As in `ViewPlan`, but including the goals.
@@ -89,8 +91,9 @@ class BatchReader:
         plan_class = _plan_class(view)
         view_extras = [name for name in extras if name in plan_class.extras]
         self.plan: ViewPlan = plan_class(view, schema, stored_names, view_extras)
-        if isinstance(self.plan, AcrossEpisodesPlan):
+        if isinstance(self.plan, AcrossEpisodesPlan | GroupPlan):
             self.plan.episode_filter = episode_filter
+        self.groups = self.plan.groups if isinstance(self.plan, GroupPlan) else None
         self.steps_per_draw = self.plan.steps_per_draw
         self.bytes_per_draw = self.plan.bytes_per_draw
 
@@ -108,7 +111,8 @@ class BatchReader:
         # Wrongly cut episodes matter only to a view that reads more than a single step.
         reach = max(self.steps_per_draw, view.n_step if isinstance(view, Transitions) else 1)
         reads_later_steps = (
-            (isinstance(view, Windows) and view.returns_to_go)
+            isinstance(view, Episodes)
+            or (isinstance(view, Windows) and view.returns_to_go)
             or "returns_to_go" in extras
             or "next_actions" in extras
         )
@@ -173,4 +177,6 @@ def _stored_names(schema: Schema, names: Sequence[str], added: Sequence[str]) ->
 def _plan_class(view: View) -> Any:
     if isinstance(view, Transitions):
         return TransitionPlan
+    if isinstance(view, Episodes):
+        return EpisodePlan if view.group_by is None else GroupPlan
     return AcrossEpisodesPlan if view.across_episodes else WindowPlan

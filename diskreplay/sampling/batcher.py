@@ -25,6 +25,8 @@ from diskreplay.read.drawable import DrawableSteps
 from diskreplay.read.edit_detection import EditState, edit_state_of
 from diskreplay.sampling.batch_limits import refuse_large_batch
 from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, View, ViewPlan
+from diskreplay.sampling.episode_groups import EpisodeGroups
+from diskreplay.sampling.episodes import GROUPS, Episodes
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.loader_progress import LoaderRegistry
 from diskreplay.sampling.picker import PickedSteps
@@ -192,10 +194,18 @@ class Batcher:
                     f"{restriction} that {self.view} can draw. Add such steps, or loosen the "
                     f"filter.{groups}"
                 )
+            needs = (
+                "A transition needs its next observation, an unpadded or complete window its full "
+                "length, and returns-to-go a finished episode."
+            )
+            if isinstance(self.view, Episodes):
+                needs = "An episode must be finished, and have lost no step to eviction."
+            if (episode_groups := self._groups) is not None:
+                episode_groups.require_key(drawable.steps)
+                needs += " So must all members of its group, and none may be left out."
             raise EmptyError(
                 f"{table} has {live_count:,} steps, but none{restriction} that {self.view} can "
-                "draw. A transition needs its next observation, an unpadded window its full "
-                f"length, and returns-to-go a finished episode.{groups}"
+                f"draw. {needs}{groups}"
             )
         tables = handle.store_reader.log.index.tables
         filled_tables = [name for name, state in tables.items() if state.live]
@@ -215,6 +225,8 @@ class Batcher:
         """
         if self._batch_reader is None:  # The table has no columns, so this raises that it is empty.
             self.require_steps(drawable)
+        if (groups := self._groups) is not None:
+            ids = groups.leader_ids(drawable.steps, ids)
         slice_rows, timesteps, is_drawable = drawable.find(ids)
         if np.count_nonzero(is_drawable) < len(ids):  # Quicker than `all`.
             raise UnknownError(
@@ -289,8 +301,12 @@ class Batcher:
         saver = self.selector_state.saver
         if saver is not None:
             saver.check_before_change()
+        given_count = len(ids)
+        if (groups := self._groups) is not None:
+            picker.check(drawable.steps, ids, priorities)
+            ids, priorities = groups.shared_priorities(drawable.steps, ids, priorities)
         skipped = picker.update(drawable.steps, ids, priorities)
-        self.counts["updated_priorities"] += len(ids) - skipped
+        self.counts["updated_priorities"] += given_count - skipped
         self.counts["skipped_updates"] += skipped
         if saver is not None:
             saver.changed()
@@ -351,9 +367,20 @@ class Batcher:
         """Give all that grows with the table a new, empty state."""
         # None until the table has columns.
         self._batch_reader: BatchReader | None = None
+        has_groups = isinstance(self.view, Episodes) and self.view.group_by is not None
         self.selector_state = SelectorState(
-            self.handle, self.selector, randomness, self.episode_ids, self.step_filter
+            self.handle,
+            self.selector,
+            randomness,
+            self.episode_ids,
+            self.step_filter,
+            bounds_depend_on_meta=has_groups,
         )
+
+    @property
+    def _groups(self) -> EpisodeGroups | None:
+        """The groups of a view with `group_by`, once the table has columns."""
+        return None if self._batch_reader is None else self._batch_reader.groups
 
     def _reader_for(self, schema: Schema | None) -> BatchReader | None:
         """Return the batch reader, made anew if the schema has changed. None without columns."""
@@ -426,7 +453,13 @@ class Batcher:
             raise LookupError("a table without a schema has nothing to read")
         # If a file has been deleted, retry only the read, so that the same steps are returned.
         retrying = self.handle.reader.retry_at_this_version
-        batch = retrying(reader.read, steps, slice_rows, timesteps)
+        groups = reader.groups
+        if groups is None:
+            batch = retrying(reader.read, steps, slice_rows, timesteps)
+        else:
+            member_slices, group_numbers = groups.members_of(steps, slice_rows)
+            batch = retrying(reader.read, steps, member_slices, np.zeros_like(member_slices))
+            batch[GROUPS] = group_numbers
         if (goals := reader.goals) is not None:
             generator = generator or self.selector_state.randomness.generator
             chances = goals.chances(generator, len(timesteps))
@@ -434,7 +467,8 @@ class Batcher:
         if (priorities := self.selector_state.priorities) is not None:
             if positions is None:
                 positions = steps.positions_of(slice_rows, timesteps)
-            batch[WEIGHTS] = priorities.weights(positions, beta).astype(np.float32)
+            weights = priorities.weights(positions, beta).astype(np.float32)
+            batch[WEIGHTS] = weights if groups is None else weights.take(batch[GROUPS])
         self.counts["batches"] += 1
         return batch
 

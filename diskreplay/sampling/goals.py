@@ -23,7 +23,7 @@ _KINDS = ("future", "final", "current", "random")
 class Goals:
     """How a goal is drawn for the step t: as the observation t + d of its episode, or as any.
 
-    The four shares add up to 1. With none given, all goals are from the future.
+    The four shares add up to 1. With none given, all goals are from the future, or `steps` ahead.
 
     Args:
         column: "obs", or a part of it such as "obs/achieved_goal".
@@ -34,6 +34,8 @@ class Goals:
         final: The last known observation, which is the one after the last step if that is stored.
         discount: Makes d of future goals geometric, with the mean 1 / (1 - discount) before it is
             cut off at the last observation. Without it, d is uniform.
+        steps: d is this number, or less if the last known observation comes sooner, as for HIQL's
+            waypoint. It takes no shares and no discount.
     """
 
     column: str
@@ -43,18 +45,27 @@ class Goals:
     random: float = 0.0
     final: float = 0.0
     discount: float | None = None
+    steps: int | None = None
 
     def __post_init__(self) -> None:
+        steps = None if self.steps is None else validation.whole("steps", self.steps, 1)
         shares = {kind: getattr(self, kind) for kind in _KINDS}
         if self.future is None:
-            shares["future"] = float(not (self.current or self.random or self.final))
+            shares["future"] = float(not (self.current or self.random or self.final or steps))
         shares = {kind: validation.real(kind, share, 1) for kind, share in shares.items()}
-        if not math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
+        if steps is not None:
+            if any(shares.values()) or self.discount is not None:
+                raise UsageError(
+                    f"steps={steps} fixes the goal's distance, so Goals takes no shares and no "
+                    "discount with it. For both kinds of goal, give the view two Goals."
+                )
+        elif not math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
             raise UsageError(f"The shares of Goals must add up to 1, got {shares}.")
         discount = None if self.discount is None else validation.real("discount", self.discount, 1)
         if discount == 1:
             raise UsageError("discount must be below 1. For the last observation, use final=.")
-        vars(self).update(shares, column=validation.label("column", self.column), discount=discount)
+        column = validation.label("column", self.column)
+        vars(self).update(shares, column=column, discount=discount, steps=steps)
 
 
 def checked_goals(goals: object) -> dict[str, Goals] | None:
@@ -149,16 +160,19 @@ class GoalPlan:
 
 
 def _kernel_rules(goals: list[Goals]) -> Array:
-    """Return the `rules` of `kernels.draw_goals`: a row of four numbers for each goal.
+    """Return the `rules` of `kernels.draw_goals`: a row of five numbers for each goal.
 
     The first three are thresholds for a random number from 0 to 1. Below the first, the goal is
     "future"; from there on "final", then "current", then "random". The fourth is 1 / log(discount):
     multiplied by the log of a uniform number, it gives a geometric distance. It is NaN without a
-    discount.
+    discount. The fifth is the greatest distance: a goal with `steps` is a final goal that is cut
+    off there.
     """
     shares = np.array([[getattr(goal, kind) for kind in _KINDS] for goal in goals])
+    shares[[goal.steps is not None for goal in goals], _KINDS.index("final")] = 1
+    greatest_distances = [[goal.steps or math.inf] for goal in goals]
     cumulative_shares = shares.cumsum(axis=1)
     thresholds = cumulative_shares[:, :3] / cumulative_shares[:, 3:]
     discounts = np.array([[goal.discount] for goal in goals], np.float64)  # None becomes NaN.
     with np.errstate(divide="ignore"):
-        return np.hstack([thresholds, 1 / np.log(discounts)])
+        return np.hstack([thresholds, 1 / np.log(discounts), greatest_distances])

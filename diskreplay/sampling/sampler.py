@@ -15,6 +15,7 @@ from diskreplay.read.drawable import DrawableSteps
 from diskreplay.sampling import batch_limits, polling, rate_limiter, sampler_state
 from diskreplay.sampling.batch_reader import View, added_keys
 from diskreplay.sampling.batcher import Batcher
+from diskreplay.sampling.episodes import Episodes
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
 from diskreplay.sampling.rank_shares import RankShare
@@ -50,14 +51,14 @@ class Sampler:
 
     Args:
         store: The table to draw from.
-        view: What is read around a drawn step: `Transitions` or `Windows`.
+        view: What is read around a drawn step: `Transitions`, `Windows` or `Episodes`.
         selector: Which steps are drawn: `Uniform`, `Prioritized`, `Shuffled` or `Weighted`.
         columns: Read only these, or parts of them such as "obs/state". `next_obs` goes with `obs`
             in transitions, and `episode_ids` comes when it is named.
         episodes: Draw only from the episodes with these ids.
         extras: More keys. "meta/task" gives `batch["meta"]["task"]` for each step's episode.
-            Transitions have "timesteps", "returns_to_go", "spans" and "next_actions", and windows
-            "step_ids" and "masks".
+            Transitions have "timesteps", "returns_to_go", "spans" and "next_actions", windows
+            "step_ids" and "masks", and episodes "step_ids".
         seed: At one version of the store, the same arguments and seed give the same batches.
         where: Draw only the steps at which this boolean column is true. Or a dict such as
             `{"source": [1, 2]}`, which gives columns of integers, booleans or text a value or a
@@ -71,7 +72,7 @@ class Sampler:
     def __init__(
         self,
         store: Store,
-        view: Transitions | Windows = Transitions(),
+        view: Transitions | Windows | Episodes = Transitions(),
         selector: Uniform | Prioritized | Shuffled | Weighted = Uniform(),
         *,
         columns: Iterable[str] | None = None,
@@ -83,7 +84,7 @@ class Sampler:
         transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         handle_of(store)  # This raises unless `store` is a `Store`.
-        validation.instance("view", view, View, "Transitions(...) or Windows(...)")
+        validation.instance("view", view, View, "Transitions(...), Windows(...) or Episodes(...)")
         validation.instance(
             "selector", selector, Selector, "Uniform(), Prioritized(), Shuffled() or Weighted(...)"
         )

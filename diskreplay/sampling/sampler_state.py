@@ -21,6 +21,7 @@ from typing import Any
 from diskreplay._util.validation import listed
 from diskreplay.errors import UsageError
 from diskreplay.sampling.batch_reader import View
+from diskreplay.sampling.goals import Goals
 from diskreplay.sampling.loader_progress import LoaderProgress
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.selector_state import SelectorState
@@ -82,15 +83,11 @@ def _options_of(view: View, selector_state: SelectorState) -> dict[str, Any]:
     return _as_json(options | selector_state.step_filter.options())
 
 
-def _default_options(view: View) -> dict[str, Any]:
-    """Return the view's defaults, which stand in for options that are newer than a saved state.
-
-    Only the view's own fields are covered. Its `Goals` are compared whole, so a new field there
-    needs its default filled in, or older states with goals are refused.
-    """
+def _default_options(options_class: Any) -> dict[str, Any]:
+    """Return a dataclass's defaults, which stand in for options that are newer than a state."""
     defaults = {
         field.name: field.default
-        for field in dataclasses.fields(view)
+        for field in dataclasses.fields(options_class)
         if field.default is not dataclasses.MISSING
     }
     return _as_json(defaults)
@@ -110,7 +107,11 @@ def _refuse_other_options(
 ) -> None:
     """Raise unless the state was saved by a sampler with these options."""
     options = _UNSET_OPTIONS | _options_of(view, selector_state)
-    saved_options = _UNSET_OPTIONS | _default_options(view) | state["options"]
+    saved_options = _UNSET_OPTIONS | _default_options(type(view)) | state["options"]
+    if saved_goals := saved_options.get("goals"):
+        saved_options["goals"] = {
+            name: _default_options(Goals) | goal for name, goal in dict(saved_goals).items()
+        }
     for name, value in options.items():
         saved_value = saved_options[name]
         if saved_value != value:

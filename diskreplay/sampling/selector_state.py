@@ -47,6 +47,7 @@ class SelectorState:
         randomness: The sampler's random streams.
         episode_ids: The sorted ids of the episodes to draw from, or None for all.
         step_filter: The sampler's `where` and `newest`.
+        bounds_depend_on_meta: Whether a label can change which steps the view can draw.
 
     Attributes:
         picker: Picks the steps, and holds the drawable steps that it is up to date with.
@@ -65,6 +66,8 @@ class SelectorState:
         randomness: Randomness,
         episode_ids: Array | None = None,
         step_filter: StepFilter = NO_FILTER,
+        *,
+        bounds_depend_on_meta: bool = False,
     ) -> None:
         self.step_filter = step_filter
         self.handle = handle
@@ -92,7 +95,7 @@ class SelectorState:
         # The labels that `picker.drawable` is up to date with; None if they do not affect it.
         # They are the results of `update_meta`, which can move an episode to another group.
         is_by_meta = isinstance(selector, Weighted) and selector.by.startswith(meta_values.PREFIX)
-        self._labels: Layers | None = () if is_by_meta else None
+        self._labels: Layers | None = () if is_by_meta or bounds_depend_on_meta else None
 
     def current(self, make_bounds: Callable[[Schema], DrawBounds | None]) -> DrawableSteps:
         """Bring the drawable steps and the picker up to date with the table, and return the steps.

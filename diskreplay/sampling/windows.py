@@ -43,6 +43,8 @@ class Windows:
         across_episodes: Only whole windows, whatever `pad` is. They start at the drawn step, and go
             on into the episode that followed on the same stream; `is_first` marks each episode's
             first step. Episodes that were added whole follow one another as they are stored.
+        complete: With `pad="right"`, draw a window only once all of its steps have been added,
+            those at `offsets` too, or its episode has finished. So no padding is filled in later.
     """
 
     length: int
@@ -55,6 +57,7 @@ class Windows:
     returns_to_go: bool = False
     gamma: float = 1.0
     across_episodes: bool = False
+    complete: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -67,6 +70,7 @@ class Windows:
             returns_to_go=validation.flag("returns_to_go", self.returns_to_go),
             gamma=validation.real("gamma", self.gamma, 1),
             across_episodes=validation.flag("across_episodes", self.across_episodes),
+            complete=validation.flag("complete", self.complete),
         )
         if self.across_episodes:
             vars(self).update(pad=None)
@@ -76,6 +80,12 @@ class Windows:
                         f"{option} goes by one episode, so it cannot be used with across_episodes. "
                         "For more context, use a greater length."
                     )
+        if self.complete and self.pad != "right":
+            other = "across_episodes" if self.across_episodes else f"pad={self.pad!r}"
+            raise UsageError(
+                f"complete waits for the steps that padding on the right stands for, and a window "
+                f'with {other} has no such padding. Use pad="right", or leave complete out.'
+            )
 
 
 class _OffsetGroup(NamedTuple):
@@ -125,6 +135,7 @@ class WindowPlan:
         self._extent = TO_LAST_TRANSITION if self._needs_next_obs else TO_LAST_STEP
         self._returns = ReturnsToGo(schema, view.gamma) if view.returns_to_go else None
         self._groups = _offset_groups(view, schema, self._columns, wants_masks="masks" in extras)
+        self._last_offset = max(int(group.offsets.max()) for group in self._groups)
         self._wants_step_ids = "step_ids" in extras
         if "masks" in extras and not view.offsets:
             raise UsageError("'masks' are for the names in offsets. A window's own is `mask`.")
@@ -149,6 +160,8 @@ class WindowPlan:
         first, stop = steps.bounds(episode_rows, with_next_obs=self._needs_next_obs)
         if self._view.pad is None:  # The whole window must fit in before the episode's end.
             stop -= self._view.length - 1
+        elif self._view.complete:
+            stop -= self._last_offset * ~steps.are_finished(episode_rows)
         if self._returns is not None:
             stop *= steps.are_finished(episode_rows)  # A stop of 0 leaves the whole episode out.
         return first, stop

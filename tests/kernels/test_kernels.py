@@ -17,7 +17,7 @@ from numcodecs import Zstd
 
 from diskreplay.kernels import plain
 from diskreplay.kernels.files import RAW_FRAME_SIZES
-from diskreplay.kernels.rows import ABSENT
+from diskreplay.kernels.rows import ABSENT, AddressRanges
 from diskreplay.kernels.views import TO_FINAL_OBS, TO_LAST_STEP, TO_LAST_TRANSITION, CatalogArrays
 from diskreplay.segment import timeslices
 from tests.helpers import ROOT, run_python, start_python, unavailable
@@ -354,6 +354,21 @@ def test_episode_stops(compiled, random, count):
     refuse_forged(compiled, "episode_stops", arguments, episodes)
 
 
+@given(seeds, counts)
+def test_locate_episodes(compiled, random, count):
+    catalog, rows = catalog_and_steps(random, 0)[0], random.integers(4, size=count)
+    lengths = random.integers(1, 21, size=count)
+    arguments = tuple(catalog), rows, lengths, 20
+    slice_rows, first, sizes, places, mask = agreed(compiled, "locate_episodes", *arguments)
+    assert np.array_equal(mask, np.arange(20) < lengths[:, None])
+    assert np.array_equal(plain.spread(places, sizes), np.flatnonzero(mask))
+    addresses = plain.spread(catalog.address0[slice_rows] + first, sizes)
+    assert np.array_equal(addresses, (100 * (rows[:, None] + 1) + np.arange(20))[mask])
+    refuse_forged(compiled, "locate_episodes", arguments, rows, lengths)
+    one_episode = tuple(catalog), np.array([0]), np.array([20]), 20
+    refuse_forged(compiled, "locate_episodes", one_episode, catalog.next[:1])
+
+
 @given(seeds, counts, st.lists(st.integers(-22, 22), min_size=1, max_size=9), st.booleans())
 def test_locate_windows(compiled, random, count, offsets, blanks):
     catalog, rows, timesteps = catalog_and_steps(random, count)
@@ -440,12 +455,14 @@ def test_draw_goals(compiled, random, count, sorted_rounds, knows_the_end):
     rows = random.integers(15, size=count)
     steps = rows, first[rows] + random.integers(4, size=count)
     rules = np.array([[0.4, 0.6, 0.8, np.nan], [1, 1, 1, 1 / np.log(0.9)], [1, 1, 1, -0.0]])
+    rules = np.column_stack([rules, [np.inf, random.integers(1, 30), np.inf]])
     arguments = ranges, episodes, order, steps, rules, random.random((2, 3, count)), 7
     addresses, distances, indexes, ranks = agreed(compiled, "draw_goals", *arguments)
     assert np.array_equal(addresses, 100 * owners[rows] + steps[1] + np.maximum(distances, 0))
     assert (addresses % 100 < 20 + knows_the_end).all()
     assert np.array_equal(indexes, np.flatnonzero(distances < 0))
     assert set(ranks) <= set(range(7))
+    assert (distances <= rules[:, 4:]).all()
     refuse_forged(compiled, "draw_goals", arguments, rows)
     far = (*arguments[:3], np.array([[2, 14], [0, 16]]), rules[:1], np.full((2, 1, 2), 0.5), 7)
     refuse_forged(compiled, "draw_goals", far, owners, episodes[1], known[: 15 * (len(known) > 14)])
@@ -685,6 +702,49 @@ def test_gather(compiled, random, count, kind, shift, length):
         for module in (compiled, plain):
             with pytest.raises(IndexError):
                 module.gather({"x": slab}, {"x": np.array(address)}, 77, regions)
+
+
+@given(seeds, counts, rows_kinds | st.just("bits"), st.integers(0, 3))
+def test_gather_ranges(compiled, random, count, kind, shift):
+    if is_packed := kind == "bits":
+        kind, shift = ("?", ()), shift + 3
+    chunks = np.zeros((12, 2), np.uint32)
+    chunks[:, 0] = random.permutation([*range(10), *[ABSENT] * 2])
+    rows = noise(random, *((12 << shift >> 3, ("u1", ())) if is_packed else (10 << shift, kind)))
+    slab = SimpleNamespace(rows=rows, chunks=chunks, shift=shift, is_packed=is_packed, mapped=None)
+    starts = random.choice([*range(13 << shift), *range(2**60, 2**60 + 9), 2**61], count)
+    held = {"x": noise(random, 9, kind)}
+    regions = [(2**60, 2**60 + 9, held, None), (2**61, 2**61 + 9, held, np.ones(9, np.int32))]
+    lengths = random.integers(3 << shift, size=count)
+    stops = (lengths + random.integers(3, size=count)).cumsum()
+    ranges = AddressRanges(
+        starts, lengths, stops - lengths, (2, int(stops.max(initial=0)) // 2 + 1)
+    )
+    outcomes = []
+    for module, own in ((compiled, copy.deepcopy(slab)), (plain, slab)):
+        out, missed = module.gather_ranges(own, ranges, 77, regions, "x")
+        missed_places = plain.spread(ranges.places[missed], lengths[missed])
+        out.reshape(-1, *kind[1])[missed_places] = 0
+        outcomes.append(comparable([out, missed, own.chunks]))
+    assert outcomes[0] == outcomes[1]
+
+    slab.rows, chunks[0, 0], chunks[1, 0] = rows[: 1 << shift >> 3] if is_packed else rows, 0, 10
+    sound = np.array([[0, 0], [1, 1], [0, 1]])
+    regions = [(2**60, 2**60 + 10, held, None)]
+    for entry, forged in (
+        (0, -1),
+        (0, 2**60 + 9),
+        (0, 1 << shift),
+        (1, -1),
+        (1, 2**63 - 1),
+        (2, 0),
+        (2, 2),
+    ):
+        arrays = sound.copy()
+        arrays[entry, 1] = forged
+        for module in (compiled, plain):
+            with pytest.raises(IndexError):
+                module.gather_ranges(slab, AddressRanges(*arrays, (1, 2)), 77, regions, "x")
 
 
 @given(seeds, counts, rows_kinds)

@@ -52,6 +52,38 @@ def test_without_a_final_observation_the_last_step_has_the_last_goal(store):
     assert (batch["goal"].tolist(), batch["goal_distance"].tolist()) == ([3, 3, 3], [2, 1, 0])
 
 
+@pytest.mark.parametrize("steps", [1, 3, 2**60])
+def test_a_goal_some_steps_ahead_stops_at_the_last_known_observation(store, steps):
+    for t in range(5):
+        store.add(rows([t, t + 1]))
+        store.flush()
+    store.add_episode({"obs": np.float32([10, 11, 12])} | ends_in_a_terminal_state(3))
+    goals = {"waypoint": dr.Goals("obs", steps=steps), "goal": dr.Goals("obs", final=1)}
+    batch = everything(dr.Sampler(store, dr.Transitions(goals=goals)))
+    assert batch["goal"].tolist() == [5] * 5 + [12] * 3
+    assert np.array_equal(batch["waypoint"], np.minimum(batch["obs"] + steps, batch["goal"]))
+    assert np.array_equal(batch["waypoint_distance"], batch["waypoint"] - batch["obs"])
+
+
+def ends_in_a_terminal_state(length):
+    episode_columns = episode(range(length + 1))
+    return {name: episode_columns[name] for name in ("rewards", "terminateds", "truncateds")}
+
+
+def test_a_state_from_before_goals_had_steps_loads(store):
+    store.add_episode(episode(range(9)))
+    saving, loading = (with_goal(store, dr.Goals("obs", discount=0.5)) for _ in range(2))
+    saving.sample(3)
+    state = saving.state_dict()
+    del state["options"]["goals"]["goal"]["steps"]
+    loading.load_state_dict(state)
+    np.testing.assert_equal(loading.sample(9), saving.sample(9))
+    with pytest.raises(dr.DiskReplayError, match="same options"):
+        with_goal(store, dr.Goals("obs", steps=2)).load_state_dict(
+            with_goal(store, dr.Goals("obs", steps=3)).state_dict()
+        )
+
+
 def test_a_random_goal_is_any_step_that_the_sampler_can_draw(store):
     ids = [store.add_episode(episode(obs)) for obs in ([0, 1], [10, 11, 12, 13], [20, 21, 22])]
     batch = with_goal(store, dr.Goals("obs", random=1), episodes=ids[:2]).sample(DRAWS)
@@ -89,6 +121,9 @@ def test_goals_are_right_in_episodes_of_many_timeslices(store):
     [
         (lambda: dr.Goals("obs", future=0.5), "must add up to 1"),
         (lambda: dr.Goals("obs", random=0.3), "must add up to 1"),
+        (lambda: dr.Goals("obs", steps=0), "steps must be at least 1"),
+        (lambda: dr.Goals("obs", steps=2, future=1), "takes no shares"),
+        (lambda: dr.Goals("obs", steps=2, discount=0.9), "no discount"),
         (lambda: dr.Goals("obs", discount=1), "use final="),
         (lambda: dr.Transitions(goals=dr.Goals("obs")), "must be a dict"),
         (lambda: dr.Transitions(goals={"obs": dr.Goals("obs")}), "'obs'"),
