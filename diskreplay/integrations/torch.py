@@ -50,6 +50,11 @@ class StepDataset(torch.utils.data.Dataset):
                 f"The DataLoader chooses this dataset's steps, so {batcher.selector} would have no "
                 "effect. Use a BatchDataset for Weighted, and sampler.batches() for Prioritized."
             )
+        if batcher.has_groups:
+            raise UsageError(
+                "An item is one row of a batch, so it cannot hold a group of episodes. With "
+                "group_by, use a BatchDataset."
+            )
         self._sampler, self._transform = sampler, checked_transform(transform)
         self._steps = batcher.read(StepList.of)
         self._versions = WorkerVersions([sampler])

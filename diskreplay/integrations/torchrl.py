@@ -13,6 +13,7 @@ from diskreplay._util import extras, nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import ReadOnlyError, UsageError
 from diskreplay.read.drawable import DrawableSteps
+from diskreplay.sampling.episodes import Episodes
 from diskreplay.sampling.read_ahead import Batch
 from diskreplay.sampling.sampler import Sampler, batcher_of
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform
@@ -67,13 +68,19 @@ class SamplerStorage(data.Storage):
 
     Entries are TensorDicts in TorchRL's layout: `observation` and `action`, and under `next` the
     `observation`, `reward`, `terminated`, `truncated` and `done`. Other keys keep their names.
-    Windows have the dimension "time". TorchRL's default sampler draws by this one's selector, and
-    its other samplers need `Uniform`. With `Prioritized`, the buffer's `update_tensordict_priority`
-    and `update_priority` reach the sampler. Give the `ReplayBuffer` `collate_fn=storage.collate`.
+    Windows and episodes have the dimension "time". TorchRL's default sampler draws by this one's
+    selector, and its other samplers need `Uniform`. With `Prioritized`, the buffer's
+    `update_tensordict_priority` and `update_priority` reach the sampler. Give the `ReplayBuffer`
+    `collate_fn=storage.collate`.
     """
 
     def __init__(self, sampler: Sampler) -> None:
         validation.instance("sampler", sampler, Sampler, "a Sampler")
+        if batcher_of(sampler).has_groups:
+            raise UsageError(
+                "TorchRL takes one entry for each index, which cannot hold a group of episodes. "
+                "Leave group_by out, or call the sampler itself."
+            )
         self._sampler = sampler
         # The indexes of the last draw, and its batch, which was read before they could shift.
         self._drawn: tuple[Any, dict[str, Any]] | None = None
@@ -253,14 +260,18 @@ class SamplerStorage(data.Storage):
     def _entries(self, batch: dict[str, Any]) -> Any:
         batcher, shape = batcher_of(self._sampler), batch["ids"].shape
         view, schema = batcher.view, batcher.handle.schema
-        is_sequence = isinstance(view, Windows) and not view.offsets
-        axes = batch["mask"].shape if isinstance(view, Windows) else shape
+        is_sequence = isinstance(view, Episodes) or (isinstance(view, Windows) and not view.offsets)
+        axes = shape if isinstance(view, Transitions) else batch["mask"].shape
         following = {own: batch.pop(name) for name, own in _IN_NEXT.items() if name in batch}
         if schema is not None and TERMINATEDS not in schema.tree:
             following["terminated"] = np.zeros(axes, bool)
         if is_sequence:
             shape = axes
-            _mark_sequences(batch, following, batcher.is_prioritized)
+            keys_without_time = {"ids", "episode_ids", "meta", *_WEIGHTS * batcher.is_prioritized}
+            if isinstance(view, Episodes):
+                keys_without_time.add("lengths")
+            timesteps = np.arange(axes[1]) if isinstance(view, Episodes) else batch["timesteps"]
+            _mark_sequences(batch, following, timesteps, keys_without_time)
         if flags := [following[name] for name in ("terminated", "truncated") if name in following]:
             following["done"] = np.logical_or.reduce(flags)
         following = {k: v[..., None] if v.ndim == len(axes) else v for k, v in following.items()}
@@ -274,10 +285,12 @@ class SamplerStorage(data.Storage):
         self.set(0, None)
 
 
-def _mark_sequences(batch: dict[str, Any], following: dict[str, Any], has_weights: bool) -> None:
+def _mark_sequences(
+    batch: dict[str, Any], following: dict[str, Any], timesteps: Array, keys_without_time: set[str]
+) -> None:
     """Tell TorchRL where the steps of an episode begin and stop, and give each key a time axis."""
     mask = batch["mask"]
-    is_first = mask & (batch["timesteps"] == 0)
+    is_first = mask & (timesteps == 0)
     if "terminated" in following:
         is_cut = np.zeros_like(mask)
         is_cut[:, :-1] = (
@@ -285,7 +298,7 @@ def _mark_sequences(batch: dict[str, Any], following: dict[str, Any], has_weight
         )
         following["truncated"] = following.get("truncated", False) | is_cut
     is_first[:, 1:] |= mask[:, 1:] & ~mask[:, :-1]
-    for name in batch.keys() & {"ids", "episode_ids", "meta", *_WEIGHTS * has_weights}:
+    for name in batch.keys() & keys_without_time:
         batch[name] = nested.mapped(lambda v: v[:, None].repeat(mask.shape[1], 1), batch[name])
     batch |= {"is_init": is_first[..., None], "collector": {"mask": mask}}
 

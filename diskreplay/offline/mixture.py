@@ -11,10 +11,11 @@ from diskreplay._runtime.locks import SignalSafeLock, reading
 from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
-from diskreplay.offline.mixture_joining import joined
+from diskreplay.offline.mixture_joining import joined, with_length
 from diskreplay.sampling.batch_limits import MOST_PREFETCHED, batch_size
-from diskreplay.sampling.batch_reader import IDS, WEIGHTS
+from diskreplay.sampling.batch_reader import IDS, WEIGHTS, added_keys
 from diskreplay.sampling.batcher import Batcher
+from diskreplay.sampling.episodes import GROUPS, KEYS_BY_STEP, Episodes
 from diskreplay.sampling.read_ahead import Batch
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
 from diskreplay.sampling.transform import with_arrays
@@ -23,7 +24,7 @@ from diskreplay.segment.schema_changes import generation_of
 from diskreplay.store.handle import Handle
 
 _SOURCES = "sources"
-# Given a source and its count of rows, draws those rows.
+# Given a source and a count, draws that many steps, without the sampler's `transform`.
 _Draw = Callable[[int, int], Batch]
 
 
@@ -33,6 +34,8 @@ class Mixture:
     Rows come in the order of the samplers, and `sources` says whose each is. `ids`, and the extra
     `step_ids`, are the mixture's own: a step's id times the number of samplers, plus its source.
     If any sampler is prioritized, the rows of the others get `weights` of 1.
+    Whole episodes are padded to the longest of all sources, and no two share a number in `groups`
+    unless they were drawn as one group.
 
     Args:
         samplers: Their batches need the same keys and shapes, after each one's `columns` and
@@ -77,7 +80,14 @@ class Mixture:
         self._has_weights = any(batcher.is_prioritized for batcher in self._batchers)
         self._sources = np.arange(len(self._samplers))
         # Only the sources that have a share have a say in a batch.
-        self._sharing_names = list(map(self._name_of, self._shares.nonzero()[0].tolist()))
+        sharing = self._shares.nonzero()[0].tolist()
+        self._sharing_names = list(map(self._name_of, sharing))
+        # For those that draw whole episodes: their `_keys_without_steps`.
+        self._of_episodes = {
+            source: _keys_without_steps(self._batchers[source])
+            for source in sharing
+            if isinstance(self._batchers[source].view, Episodes)
+        }
         self._shared_tables = _handles_of_shared_tables(self._batchers)
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
@@ -100,7 +110,7 @@ class Mixture:
             validation.whole("prefetch", prefetch, 0, MOST_PREFETCHED)
             return (self.sample(n) for _ in itertools.count())
         iterators = {
-            source: self._samplers[source].batches(count, prefetch=prefetch)
+            source: self._batchers[source].batches(count, prefetch)
             for source, count in enumerate(counts.tolist())
             if count
         }
@@ -127,7 +137,7 @@ class Mixture:
     def _sample(self, n: int, beta: float | None) -> Batch:
         def draw(source: int, count: int) -> Batch:
             batcher = self._batchers[source]
-            return batcher.transformed(batcher.read(batcher.sample_undoably, count, beta, undos))
+            return batcher.read(batcher.sample_undoably, count, beta, undos)
 
         if self._split.size != n:
             self._split = _Split(self._shares, n)
@@ -158,28 +168,56 @@ class Mixture:
         return batch
 
     def _joined(self, counts: Array, draw: _Draw) -> Batch:
-        """Draw the rows that `counts` gives each source, and join them."""
-        batches = []
-        for source, count in enumerate(counts.tolist()):
+        """Draw as many steps from each source as `counts` says, and join their batches."""
+        sizes, batches = counts.tolist(), {}
+        for source, count in enumerate(sizes):
             if count or self._shares[source]:
-                batches.append(self._rows_of(source, count, draw))
+                batches[source] = self._drawn(source, count, draw)
             else:
                 self._batchers[source].require_open()
-        batch: Batch = joined(batches, self._sharing_names)
+        if self._of_episodes:
+            self._align_episodes(batches, sizes)
+        parts = [self._part_of(source, batch, sizes[source]) for source, batch in batches.items()]
+        batch: Batch = joined(parts, self._sharing_names)
+        if self._of_episodes:  # A drawn group has several rows.
+            counts = np.zeros_like(counts)
+            counts[list(batches)] = [len(part[IDS]) for part in parts]
         batch[_SOURCES] = sources = self._sources.repeat(counts)
         batch[IDS] *= len(self._samplers)
         batch[IDS] += sources
         return batch
 
-    def _rows_of(self, source: int, count: int, draw: _Draw) -> Batch:
+    def _drawn(self, source: int, count: int, draw: _Draw) -> Batch:
+        """Draw from one source. With a `count` of 0, it still has its say in keys and dtypes."""
         batcher = self._batchers[source]
         try:
-            # A source that has no row this time still has its say in the keys and the dtypes.
-            batch = draw(source, count) if count else _without_rows(batcher)
+            if count:
+                return draw(source, count)
+            if batcher.transform is None:
+                return batcher.read(batcher.empty_batch)
+            # A user's function may fail on no rows, as `np.stack` does. `_part_of` drops this one.
+            return batcher.read(batcher.draw_with, 1, np.random.default_rng(0))
         except (EmptyError, SchemaError) as error:
             raise type(error)(f"In {self._name_of(source)}: {error}") from error
+
+    def _align_episodes(self, batches: dict[int, Batch], counts: list[int]) -> None:
+        """Give the batches of whole episodes one length, and their groups distinct numbers."""
+        lengths = (
+            batches[source]["mask"].shape[1] for source in self._of_episodes if counts[source]
+        )
+        longest = max(lengths, default=0)
+        for source, keys_without_steps in self._of_episodes.items():
+            batches[source] = with_length(batches[source], longest, keys_without_steps)
+            if self._batchers[source].has_groups:
+                batches[source][GROUPS] += sum(counts[:source])
+
+    def _part_of(self, source: int, batch: Batch, count: int) -> Batch:
+        """Return what a source's batch adds to the mixture's."""
+        batcher = self._batchers[source]
         if batcher.transform is not None:
-            batch = with_arrays(batch)
+            batch = with_arrays(batcher.transformed(batch))
+            if not count:
+                batch = nested.mapped(lambda leaf: None if leaf is None else leaf[:0], batch)
         lacks_weights = self._has_weights and not batcher.is_prioritized
         if _SOURCES in batch or (lacks_weights and WEIGHTS in batch):
             raise SchemaError(
@@ -187,7 +225,7 @@ class Mixture:
                 f"{self._name_of(source)} has it. Leave that column out."
             )
         if lacks_weights:
-            batch[WEIGHTS] = np.ones(count, np.float32)
+            batch[WEIGHTS] = np.ones(len(batch[IDS]), np.float32)
         if "step_ids" in batcher.extras and "step_ids" in batch:
             ids = batch["step_ids"]
             batch["step_ids"] = np.where(ids < 0, ids, ids * len(self._samplers) + source)
@@ -271,7 +309,7 @@ def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> Batch
 
     def draw(source: int, count: int) -> Batch:
         batcher = batcher_of(samplers_of(mixture)[source])
-        return batcher.transformed(batcher.read(batcher.draw_with, count, generator))
+        return batcher.read(batcher.draw_with, count, generator)
 
     ends = mixture._shares.cumsum()  # noqa: SLF001
     stops = (n * (ends / ends[-1]) + generator.random()).astype(np.int64)
@@ -280,14 +318,10 @@ def draw_with(mixture: Mixture, n: int, generator: np.random.Generator) -> Batch
     return mixture._joined(counts, draw)  # noqa: SLF001
 
 
-def _without_rows(batcher: Batcher) -> Batch:
-    """Return a batch that shows only a source's keys, shapes and dtypes."""
-    if batcher.transform is None:
-        return batcher.read(batcher.empty_batch)
-    # A user's function may fail on no rows, as `np.stack` does.
-    batch = batcher.transformed(batcher.read(batcher.draw_with, 1, np.random.default_rng(0)))
-    no_rows: Batch = nested.mapped(lambda leaf: None if leaf is None else leaf[:0], batch)
-    return no_rows
+def _keys_without_steps(batcher: Batcher) -> set[str]:
+    """Return the keys that have one value for each episode, in a batch of whole episodes."""
+    keys = added_keys(batcher.view, batcher.extras, has_weights=batcher.is_prioritized)
+    return set(keys) - KEYS_BY_STEP
 
 
 def _handles_of_shared_tables(batchers: Sequence[Batcher]) -> list[Handle]:

@@ -1,7 +1,8 @@
 """Joins the batches of a `Mixture`'s sources, and refuses those that do not fit together."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from diskreplay._util import nested
 from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError
 from diskreplay.sampling.batch_reader import META
+from diskreplay.sampling.read_ahead import Batch
 from diskreplay.segment.schema import REWARDS
 
 # Integers here are plain numbers, never pixels or the indexes of actions.
@@ -38,6 +40,25 @@ def joined(parts: list[Any], source_names: Sequence[str], keys: tuple[Any, ...] 
         return None
     _refuse_differences(parts, source_names, keys)
     return nested.joined(parts, "The samplers' keys")
+
+
+def with_length(batch: Batch, length: int, keys_without_steps: Collection[str]) -> Batch:
+    """Return a batch of whole episodes, padded or cut on the right to this many steps."""
+
+    def resized(key: str, rows: Array | None) -> Array | None:
+        if rows is None or rows.shape[1] == length:
+            return rows
+        blank = -1 if key == "step_ids" else 0
+        if rows.dtype.kind == "O" and rows.size:  # As in any padding: empty text, bytes or dict.
+            blank = type(rows.flat[0])()
+        result = np.full((len(rows), length, *rows.shape[2:]), blank, rows.dtype)
+        result[:, : rows.shape[1]] = rows[:, :length]
+        return result
+
+    return {
+        key: part if key in keys_without_steps else nested.mapped(partial(resized, key), part)
+        for key, part in batch.items()
+    }
 
 
 def _refuse_differences(

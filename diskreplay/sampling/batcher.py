@@ -11,6 +11,7 @@ Not all go straight to the user: mixtures and the adapters in `integrations/` ca
 too, and build on the batch's keys. Whoever hands a batch out passes it through `transformed` first.
 """
 
+import collections.abc
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,12 +19,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.random import Generator
 
+from diskreplay._util import validation
 from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay._util.validation import listed
 from diskreplay.errors import EmptyError, UnknownError, UsageError, WrongTypeError
 from diskreplay.read.drawable import DrawableSteps
 from diskreplay.read.edit_detection import EditState, edit_state_of
-from diskreplay.sampling.batch_limits import refuse_large_batch
+from diskreplay.sampling.batch_limits import MOST_PREFETCHED, refuse_large_batch
 from diskreplay.sampling.batch_reader import WEIGHTS, BatchReader, View, ViewPlan
 from diskreplay.sampling.episode_groups import EpisodeGroups
 from diskreplay.sampling.episodes import GROUPS, Episodes
@@ -34,7 +36,7 @@ from diskreplay.sampling.priorities.prioritized_picker import PrioritizedPicker
 from diskreplay.sampling.randomness import Randomness
 from diskreplay.sampling.read_ahead import Batch, ReadAhead, Undo
 from diskreplay.sampling.selector_state import SelectorState
-from diskreplay.sampling.selectors import Prioritized, Selector
+from diskreplay.sampling.selectors import Prioritized, Selector, grouping_column
 from diskreplay.sampling.step_filter import StepFilter
 from diskreplay.sampling.step_list import StepList
 from diskreplay.sampling.transform import Transform, transformed
@@ -43,6 +45,7 @@ from diskreplay.segment.schema import Schema
 from diskreplay.store.handle import Handle
 
 T = TypeVar("T")
+Endless = collections.abc.Generator[Batch, None, None]
 
 
 class Batcher:
@@ -56,6 +59,7 @@ class Batcher:
         extras: The further keys that the user asked for.
         episode_ids: The sorted ids of the episodes to draw from, or None for all.
         has_seed: Whether the user gave a seed.
+        has_groups: Whether each draw is a group of episodes, and so may be several rows.
         counts: The counters of `Sampler.stats`.
     """
 
@@ -81,6 +85,7 @@ class Batcher:
         self.step_filter = step_filter
         self.transform = transform
         self.has_seed = has_seed
+        self.has_groups = isinstance(view, Episodes) and view.group_by is not None
         self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self.is_closed = False
         # What reads ahead for an iterator from `Sampler.batches`. At most one is active.
@@ -166,6 +171,12 @@ class Batcher:
                 )
         handle.require_open()
         self._reader_for(handle.reader.schema)  # Making the reader checks the view and the columns.
+        self.selector_state.new_codes(handle.reader.schema)  # Likewise for `where` and `Weighted`.
+        if self.has_groups and (self.step_filter.where or grouping_column(self.selector)):
+            raise UsageError(
+                "`where`, and Weighted by a column, go by one step, which cannot speak for a group "
+                'of episodes. Choose episodes with episodes=, or weigh them by "meta/KEY".'
+            )
         if isinstance(self.selector, Prioritized):
             handle.check_capacity(handle.capacity, prioritized=True)
 
@@ -325,7 +336,29 @@ class Batcher:
         undos.append(functools.partial(self.handle.store_reader.lock.run, undo))
         return self._draw(drawable, count, beta)
 
-    def read_ahead(self, previous: ReadAhead | None, count: int) -> ReadAhead:
+    def batches(self, count: int, prefetch: int) -> Endless:
+        """Return the batches of `Sampler.batches`, before the user's `transform`."""
+        self.require_open()
+        prefetch = validation.whole("prefetch", prefetch, 0, MOST_PREFETCHED)
+        self.refuse_large(count * (prefetch + 1))
+        # The generator is a method of its own, so that the checks above raise at once.
+        return self._endless_batches(count, prefetch)
+
+    def _endless_batches(self, count: int, prefetch: int) -> Endless:
+        # An abandoned iterator does not cancel its read-ahead: that needs the lock, and a finalizer
+        # that waits for a lock can hang. The sampler's next draw cancels it instead.
+        read_ahead = None
+        while True:
+            self.require_open()
+            if prefetch:
+                read_ahead = self._current_read_ahead(read_ahead, count)
+            # `take` gives None if it was cancelled or got no thread; then the batch is drawn here.
+            # No variable holds the batch, so its memory is freed as soon as the user drops it.
+            yield (read_ahead.take(prefetch) if read_ahead else None) or self.read(
+                self.sample, count, None
+            )
+
+    def _current_read_ahead(self, previous: ReadAhead | None, count: int) -> ReadAhead:
         """Return the `ReadAhead` from which an iterator takes its next batch of `count` steps.
 
         That is the iterator's `previous` one, unless it was cancelled, the table has been edited,
@@ -367,14 +400,13 @@ class Batcher:
         """Give all that grows with the table a new, empty state."""
         # None until the table has columns.
         self._batch_reader: BatchReader | None = None
-        has_groups = isinstance(self.view, Episodes) and self.view.group_by is not None
         self.selector_state = SelectorState(
             self.handle,
             self.selector,
             randomness,
             self.episode_ids,
             self.step_filter,
-            bounds_depend_on_meta=has_groups,
+            bounds_depend_on_meta=self.has_groups,
         )
 
     @property

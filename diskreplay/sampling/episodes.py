@@ -20,6 +20,8 @@ from diskreplay.sampling.returns import ReturnsToGo
 from diskreplay.segment.schema import Schema
 
 GROUPS = "groups"
+# Those of the added keys that have an axis of steps, as the stored columns do.
+KEYS_BY_STEP = frozenset({"mask", "returns_to_go", "step_ids"})
 
 
 @dataclass(frozen=True, kw_only=True)

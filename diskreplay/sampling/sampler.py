@@ -1,5 +1,6 @@
 """The public `Sampler`. It checks the user's arguments, and leaves the work to its `Batcher`."""
 
+import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -110,8 +111,6 @@ class Sampler:
         added_keys(view, arguments.extras, has_weights=isinstance(selector, Prioritized))
         self._set_up(arguments)
         self._batcher.check_arguments()
-        # This raises for an unfit column in `where` or `Weighted`, before any file is made.
-        self._batcher.selector_state.new_codes(self._batcher.handle.reader.schema)
         self._batcher.selector_state.start_saving()
         len(self)  # This loads the table's catalog and the priorities now, not at the first draw.
 
@@ -162,12 +161,12 @@ class Sampler:
         seen a deletion, a relabelling, new meta, a resize or a restore. Adds put none back, so a
         batch may hold steps that have been evicted since it was drawn.
         """
-        self._batcher.require_open()
-        n = batch_limits.batch_size("n", n)
-        prefetch = validation.whole("prefetch", prefetch, 0, batch_limits.MOST_PREFETCHED)
-        self._batcher.refuse_large(n * (prefetch + 1))
-        # The generator is a method of its own, so that the checks above raise at once.
-        return self._endless_batches(n, prefetch)
+        batcher = self._batcher
+        batches = batcher.batches(batch_limits.batch_size("n", n), prefetch)
+        if batcher.transform is None:
+            return batches
+        # No variable holds a batch, so its memory is freed as soon as the user drops it.
+        return (batcher.transformed(next(batches)) for _ in itertools.count())
 
     def get(self, ids: Any) -> dict[str, Any]:
         """The batch for the given drawable steps. Goals are drawn anew."""
@@ -341,21 +340,6 @@ class Sampler:
         store, view, selector, *_ = self._arguments
         parts = repr(store.path), str(view), str(selector), self._arguments.step_filter.describe()
         return f"<diskreplay.Sampler of {', '.join(filter(None, parts))}>"
-
-    def _endless_batches(self, n: int, prefetch: int) -> Generator[dict[str, Any], None, None]:
-        # An abandoned iterator does not cancel its read-ahead: that needs the lock, and a finalizer
-        # that waits for a lock can hang. The sampler's next draw cancels it instead.
-        batcher, read_ahead = self._batcher, None
-        while True:
-            batcher.require_open()
-            if prefetch:
-                read_ahead = batcher.read_ahead(read_ahead, n)
-            # `take` gives None if it was cancelled or got no thread; then the batch is drawn here.
-            # No variable holds the batch, so its memory is freed as soon as the user drops it.
-            yield batcher.transformed(
-                (read_ahead.take(prefetch) if read_ahead else None)
-                or batcher.read(batcher.sample, n, None)
-            )
 
 
 def checked_update(ids: Any, priorities: Any) -> tuple[Array, Array]:
