@@ -17,6 +17,7 @@ from diskreplay.maintenance.verification import verify
 from diskreplay.offline.priorities import saved_priorities
 from diskreplay.sampling.episodes import Episodes
 from diskreplay.sampling.goals import Goals
+from diskreplay.sampling.overlay.overlay import Overlay
 from diskreplay.sampling.rate_limiter import RateLimiter
 from diskreplay.sampling.sampler import Sampler
 from diskreplay.sampling.selectors import Prioritized, Shuffled, Uniform, Weighted
@@ -37,6 +38,7 @@ __all__ = [
     "Episodes",
     "Goals",
     "Jpeg",
+    "Overlay",
     "Prioritized",
     "RateLimiter",
     "Sampler",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from diskreplay._util import validation
 from diskreplay.errors import CorruptionError, reporting
+from diskreplay.maintenance import overlays
 from diskreplay.maintenance.dead_data import TableWaste, WasteInspector, last_outdated_index
 from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.sampling.priorities.save_folder import SaveFolder
@@ -71,7 +72,8 @@ def gc(
     """Delete the files that neither the newest version nor a tag needs. Safe while writers run.
 
     Files that were needed in the last `grace` seconds stay, for readers that have not refreshed.
-    It works on a disk with no byte free. Returns the `files` and their `bytes`.
+    It works on a disk with no byte free. Overlays that no run has open lose the rows of dead steps.
+    Returns the `files`, and the `bytes` of those files and rows.
     """
     grace_seconds = validation.real("grace", grace)
     backend = backend_for(path, storage_options)
@@ -83,10 +85,13 @@ def gc(
         except OSError as error:
             if not is_disk_full(error):
                 raise
+            files = None
+        in_overlays = overlays.free_dead_rows(backend, log.index, dry_run=dry_run)
+        if files is None:  # The overlays may just have made room.
             files = _collect_garbage_on_a_full_disk(log, grace_seconds)
     # The report leaves out head markers and spare copies, which only repeat indexes and pages.
     files = [name for name in files if not name.startswith(names.HEAD)]
-    return {"files": files, "bytes": sum(sizes.get(name, 0) for name in files)}
+    return {"files": files, "bytes": sum(sizes.get(name, 0) for name in files) + in_overlays}
 
 
 def freeable(path: Location, *, storage_options: StorageOptions = None) -> dict[str, int]:
@@ -106,10 +111,11 @@ def freeable(path: Location, *, storage_options: StorageOptions = None) -> dict[
         all_garbage = set(_collect_garbage(log, 0, dry_run=True))
         index, inspector = log.index, WasteInspector(backend)
         compact_bytes = sum(_compactable_bytes(log, inspector, table) for table in index.tables)
+        in_overlays = overlays.free_dead_rows(backend, index, dry_run=True)
     data_files = {name for name in sizes if names.is_segment(name) or names.is_labels(name)}
     only_for_tags = data_files - index.files() - all_garbage if index.tags else set()
     return {
-        "gc_bytes": sum(sizes.get(name, 0) for name in due_garbage),
+        "gc_bytes": sum(sizes.get(name, 0) for name in due_garbage) + in_overlays,
         "grace_bytes": sum(sizes.get(name, 0) for name in all_garbage - due_garbage),
         "compact_bytes": compact_bytes,
         "tag_bytes": sum(sizes[name] for name in only_for_tags),

@@ -16,7 +16,7 @@ import numpy as np
 
 from diskreplay._util import validation
 from diskreplay.errors import CorruptionError, GoneError, UnknownError, UsageError, reporting
-from diskreplay.maintenance import rewrite_segments
+from diskreplay.maintenance import overlays, rewrite_segments
 from diskreplay.maintenance.dead_data import WasteInspector
 from diskreplay.maintenance.rewrite_segments import EVERYTHING
 from diskreplay.read.column_selection import column_names
@@ -67,8 +67,8 @@ def copy(
 ) -> dict[str, Any]:
     """Write a new store with the live steps of another, in one commit and with the same ids.
 
-    Meta, attrs, the environment and saved priorities come along, and tags do not. Returns the
-    `version` that was copied, and the `steps` and `episodes` of each of the `tables`.
+    Meta, attrs, the environment, saved priorities and named overlays come along, and tags do not.
+    Returns the `version` that was copied, and the `steps` and `episodes` of each of the `tables`.
 
     Args:
         source: A store. Its writers may go on.
@@ -241,6 +241,8 @@ class _TableCopier:
         read_features = features.including(draft.read_features, new_features)
         draft = replace(draft.with_table(self.name, state), read_features=read_features)
         _copy_priorities(self._source, target, draft, self.name)
+        dropped_paths = self._source_schema.columns.keys() - self._target_schema.columns.keys()
+        overlays.copy_overlays(self._source, target, draft, self.name, dropped_paths)
         return draft
 
     def _write_segments(
@@ -324,12 +326,15 @@ def _new_store(backend: Backend, store_id: str) -> Iterator[Log]:
     try:
         if was_empty_store:
             Committer(target_log).commit(lambda index: index.with_attribute(COPYING, True))
-        _delete_files(backend, [names.PRIORITIES])  # An unfinished copy may have left some.
+        # An unfinished copy may have left some.
+        _delete_files(backend, [names.PRIORITIES, names.OVERLAYS])
         yield target_log
     except BaseException:
         with contextlib.suppress(OSError):  # GC deletes the segments and labels that stay.
             if not target_log.refresh().tables:  # The commit may have landed despite the error.
-                _delete_files(backend, [names.SEGMENTS, names.LABELS, names.PRIORITIES])
+                _delete_files(
+                    backend, [names.SEGMENTS, names.LABELS, names.PRIORITIES, names.OVERLAYS]
+                )
                 if is_new_folder:
                     shutil.rmtree(backend.location)
                 elif was_empty_store:

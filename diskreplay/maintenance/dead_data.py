@@ -14,7 +14,8 @@ from diskreplay._util.arrays import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.read.row_reader import uncached_reader
 from diskreplay.sampling.priorities.range_map import RangeMap
-from diskreplay.segment import encoding, patches, timeslices
+from diskreplay.sampling.stored_steps import StoredSteps
+from diskreplay.segment import patches, timeslices
 from diskreplay.segment.archive import SegmentHeader
 from diskreplay.segment.schema import Schema, stored_schema
 from diskreplay.storage import fields, index_file, labels, log, names
@@ -47,13 +48,8 @@ class TableWaste(NamedTuple):
         return np.isin(ids, self.live_records["episode_id"])
 
 
-class WasteInspector:
+class WasteInspector(StoredSteps):
     """Tells live data from dead in any versions of one store. It reads each header only once."""
-
-    def __init__(self, backend: ReadableBackend) -> None:
-        self._backend = backend
-        # By a segment's files, which are its own and its patches.
-        self._headers_and_records: dict[object, tuple[list[SegmentHeader], Array]] = {}
 
     def waste(self, index: Index, table: str) -> TableWaste:
         """Estimate the dead bytes in each of the table's segments."""
@@ -88,17 +84,7 @@ class WasteInspector:
         ]
         unreserved = (state.next_step_id, fields.LARGEST_ID + 1)
         starts, stops = np.array([*maybe_unflushed, unreserved]).T
-        in_use = RangeMap.of(starts, stops - starts)
-        tagged = (log.load_tagged(self._backend, tag, newest) for tag in newest.tags.values())
-        for index in (newest, *tagged):
-            in_use = in_use.union(self.live_steps(index, table))
-        return in_use
-
-    def live_steps(self, index: Index, table: str) -> RangeMap:
-        """Return the ids of the steps that are live in one version."""
-        live = timeslices.joined(self._live_records(index, table))
-        live = live[live["length"] > 0]
-        return RangeMap.of(live["first_id"], live["length"])
+        return RangeMap.of(starts, stops - starts).union(self.in_any_version(newest, table))
 
     def _replaced_meta_bytes(
         self, index: Index, table: str, entry: Segment, table_labels: labels.Labels
@@ -108,22 +94,6 @@ class WasteInspector:
         with uncached_reader(self._backend, schema) as reader:
             (records,) = reader.attach([entry])
             return compaction.metas_without_replaced(reader, records, table_labels)[1]
-
-    def _live_records(self, index: Index, table: str) -> list[Array]:
-        """Return the live records of each of the table's segments, and remember their headers."""
-        state = index.table(table)
-        unread = [entry for entry in state.segments if entry.files not in self._headers_and_records]
-        with contextlib.closing(self._backend.range_reader()) as files:
-            results = encoding.read_records(files, self._backend.location, unread)
-        for entry, headers_and_records in zip(unread, results, strict=True):
-            self._headers_and_records[entry.files] = headers_and_records
-        budgets = state.budgets()
-        live_by_segment = []
-        for entry in state.segments:
-            _, records = self._headers_and_records[entry.files]
-            budget = budgets[entry.file.name]
-            live_by_segment.append(timeslices.live_part(records, state.deleted, budget))
-        return live_by_segment
 
 
 def last_outdated_index(backend: ReadableBackend, newest: Index) -> int:

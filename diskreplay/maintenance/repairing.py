@@ -254,7 +254,7 @@ class _RepairPlan:
     def _plan_for(self, salvaged: SalvagedVersion) -> None:
         """Make `salvaged` the version to repair, and work out `damage` and the broken tags anew.
 
-        That checks the files of the version's tags and the saved priorities too.
+        That checks the files of the version's tags, the saved priorities and the overlays too.
         """
         self.salvaged = salvaged
         self.damage = {damaged.file: damaged for damaged in self._other_damage} | salvaged.damage
@@ -263,7 +263,7 @@ class _RepairPlan:
         for damaged in survey.damage_to_tags(self._backend, self.index, problems, check):
             earlier = self.damage.get(damaged.file, damaged)
             self.damage[damaged.file] = earlier._replace(tags=damaged.tags)
-        for damaged in survey.damage_to_priorities(self._backend):
+        for damaged in survey.damage_to_runs(self._backend):
             self.damage[damaged.file] = damaged
         self._broken_tags = {tag for damaged in self.damage.values() for tag in damaged.tags}
 

@@ -1,4 +1,4 @@
-"""Checks a version's segments, labels and tags, and the saved priorities.
+"""Checks a version's segments, labels and tags, the saved priorities and the overlays.
 
 `verify` and `repair` share these functions. Each passes its own way of checking a segment.
 """
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from diskreplay.errors import CorruptionError
+from diskreplay.maintenance import overlays
 from diskreplay.maintenance.lost_episodes import SurveyedSegment
 from diskreplay.maintenance.segment_checks import CheckedSegment
 from diskreplay.read.row_reader import RowReader, uncached_reader
@@ -126,6 +127,7 @@ def _label_file_problem(backend: ReadableBackend, name: str) -> str:
     return ""
 
 
-def damage_to_priorities(backend: Backend) -> Iterator[DamagedFile]:
-    """Yield the files of saved priorities that cannot be loaded."""
-    return (DamagedFile(file, problem) for file, problem in save_folder.damaged_files(backend))
+def damage_to_runs(backend: Backend) -> Iterator[DamagedFile]:
+    """Yield the files of saved priorities and of overlays that cannot be loaded."""
+    for file, problem in (*save_folder.damaged_files(backend), *overlays.damaged_overlays(backend)):
+        yield DamagedFile(file, problem)

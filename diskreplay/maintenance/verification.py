@@ -54,7 +54,7 @@ def verify(
 def find_damage(
     backend: Backend, *, quick: bool = False, deep: bool = False
 ) -> tuple[Index | None, list[DamagedFile]]:
-    """Check the newest version, its tags and, unless `quick`, the saved priorities.
+    """Check the newest version, its tags and, unless `quick`, saved priorities and overlays.
 
     Returns the index that was checked, or None if it cannot be loaded; and the damaged files.
     """
@@ -88,8 +88,8 @@ def find_damage(
         tags = [tag for tag in damaged.tags if newest.tags.get(tag) == index.tags[tag]]
         if tags:
             damage[damaged.file] = damage.get(damaged.file, damaged)._replace(tags=tags)
-    damaged_priorities = [] if quick else list(survey.damage_to_priorities(backend))
-    return index, [*damage.values(), *damaged_priorities]
+    damage_to_runs = [] if quick else list(survey.damage_to_runs(backend))
+    return index, [*damage.values(), *damage_to_runs]
 
 
 def _size_check(backend: ReadableBackend) -> SegmentCheck:

@@ -16,6 +16,7 @@ from diskreplay.sampling.batch_limits import MOST_PREFETCHED, batch_size
 from diskreplay.sampling.batch_reader import IDS, WEIGHTS, added_keys
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.episodes import GROUPS, KEYS_BY_STEP, Episodes
+from diskreplay.sampling.overlay.values import id_array_of_any_shape
 from diskreplay.sampling.read_ahead import Batch
 from diskreplay.sampling.sampler import Sampler, batcher_of, checked_update
 from diskreplay.sampling.transform import with_arrays
@@ -251,6 +252,27 @@ class Mixture:
             batcher.read(batcher.check_update, *update)
         for sampler, *update in updates:
             sampler.update_priorities(*update)
+
+    @reading
+    def update_overlays(self, ids: Any, values: Mapping[str, Any]) -> None:
+        """Like `Overlay.update` for the mixture's ids: each row goes to its sampler's overlay.
+
+        The rows of a sampler that has no overlay are skipped.
+        """
+        overlays = [batcher.overlay for batcher in self._batchers]
+        if not any(overlays):
+            raise UsageError("None of the samplers has an overlay. Make one with overlay=.")
+        id_array = id_array_of_any_shape(ids)
+        steps, sources = np.divmod(id_array, len(overlays))
+        # One update for each overlay, so that the last id wins also if several samplers share it.
+        updates = {}
+        for overlay in dict.fromkeys(filter(None, overlays)):
+            is_served = np.array([other is overlay for other in overlays])
+            updates[overlay] = np.where(is_served[sources] & (id_array != -1), steps, -1)
+        for overlay, own_ids in updates.items():
+            overlay.check_update(own_ids, values)
+        for overlay, own_ids in updates.items():
+            overlay.update(own_ids, values)
 
     @reading
     def state_dict(self) -> dict[str, Any]:

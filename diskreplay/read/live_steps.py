@@ -29,6 +29,7 @@ from diskreplay._util.validation import listed
 from diskreplay.errors import UnknownError
 from diskreplay.kernels import spread
 from diskreplay.kernels.views import TO_LAST_STEP, TO_LAST_TRANSITION
+from diskreplay.read.address_ids import AddressIds
 from diskreplay.read.catalog import Catalog
 from diskreplay.read.episode_links import EpisodeLinks
 from diskreplay.read.episode_slices import live_slices_of
@@ -71,6 +72,7 @@ class LiveSteps:
         gather, gather_each, gather_ranges, gather_to_copy, scan: Read columns at addresses. See
             `RowReader`.
         unmap_apart_from: For a pass over the table. See `RowReader`.
+        ids_at: Finds the ids of the steps at addresses. See `AddressIds`.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class LiveSteps:
         self.gather_to_copy = row_reader.gather_to_copy
         self.scan = row_reader.scan
         self.unmap_apart_from = row_reader.unmap_apart_from
+        self.ids_at = AddressIds(catalog, row_reader).ids_at
         self._catalog, self._slices, self._episodes = catalog, catalog.slices, catalog.episodes
         self._timestep_index = TimestepIndex(catalog)
 

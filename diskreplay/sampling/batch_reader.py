@@ -4,7 +4,7 @@ A batch holds stored columns and *added keys*. Some keys are added to every batc
 some by the view, such as `discounts` or `mask`, and the *extras* only on request.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from diskreplay._util.arrays import Array
@@ -59,6 +59,7 @@ class BatchReader:
         view: What is read around each step.
         columns: The names of columns, of parts of them, or of added keys. None means all columns.
         extras: The further keys that the user asked for.
+        with_overlay: Gives the steps through which columns are read, if there is an overlay.
         has_weights: Whether the caller adds `weights`, so that no column may have that name.
         episode_filter: Says which episodes the sampler draws from; None for all.
 
@@ -78,10 +79,12 @@ class BatchReader:
         columns: Sequence[str] | None,
         extras: Sequence[str] = (),
         *,
+        with_overlay: Callable[[LiveSteps], LiveSteps] | None = None,
         has_weights: bool = False,
         episode_filter: EpisodeFilter | None = None,
     ) -> None:
         self.schema = schema
+        self._with_overlay = with_overlay
         names = list(schema.tree) if columns is None else columns
         stored_names = _stored_names(
             schema, names, added_keys(view, extras, has_weights=has_weights)
@@ -99,7 +102,7 @@ class BatchReader:
 
         self.goals: GoalPlan | None = None
         if isinstance(view, Transitions) and view.goals:
-            self.goals = GoalPlan(view.goals, schema)
+            self.goals = GoalPlan(view.goals, schema, with_overlay)
             self.steps_per_draw += len(view.goals)
             self.bytes_per_draw += self.goals.bytes_per_draw
 
@@ -124,7 +127,8 @@ class BatchReader:
         """Return the batch for these drawable steps, without goals and weights."""
         if self._fragmentation is not None:
             self._fragmentation.check(steps)
-        batch = self.plan.read(steps, slice_rows, timesteps)
+        overlaid = steps if self._with_overlay is None else self._with_overlay(steps)
+        batch = self.plan.read(overlaid, slice_rows, timesteps)
         batch[IDS] = steps.step_ids(slice_rows, timesteps)
         if self._wants_episode_ids:
             batch[EPISODE_IDS] = steps.episode_ids(steps.episodes_of(slice_rows))

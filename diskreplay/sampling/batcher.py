@@ -31,6 +31,8 @@ from diskreplay.sampling.episode_groups import EpisodeGroups
 from diskreplay.sampling.episodes import GROUPS, Episodes
 from diskreplay.sampling.epoch import Epoch
 from diskreplay.sampling.loader_progress import LoaderRegistry
+from diskreplay.sampling.overlay.values import OverlayValues
+from diskreplay.sampling.overlay_binding import OverlayBinding
 from diskreplay.sampling.picker import PickedSteps
 from diskreplay.sampling.priorities.prioritized_picker import PrioritizedPicker
 from diskreplay.sampling.randomness import Randomness
@@ -60,6 +62,7 @@ class Batcher:
         episode_ids: The sorted ids of the episodes to draw from, or None for all.
         has_seed: Whether the user gave a seed.
         has_groups: Whether each draw is a group of episodes, and so may be several rows.
+        overlay: What is behind the user's `Overlay`, or None.
         counts: The counters of `Sampler.stats`.
     """
 
@@ -75,6 +78,7 @@ class Batcher:
         extras: Sequence[str],
         step_filter: StepFilter,
         transform: Transform | None,
+        overlay: OverlayValues | None,
     ) -> None:
         self.handle = handle
         self.view = view
@@ -84,14 +88,16 @@ class Batcher:
         self.episode_ids = episode_ids
         self.step_filter = step_filter
         self.transform = transform
+        self.overlay = overlay
         self.has_seed = has_seed
         self.has_groups = isinstance(view, Episodes) and view.group_by is not None
         self.counts = dict.fromkeys(["batches", "updated_priorities", "skipped_updates"], 0)
         self.is_closed = False
         # What reads ahead for an iterator from `Sampler.batches`. At most one is active.
         self._read_ahead: ReadAhead | None = None
-        # The table's edit state when that began. After another edit, its batches are stale.
-        self._edits_at_read_ahead: EditState | None = None
+        # The table's edit state and the overlay's number of columns when that began. After a change
+        # in either, its batches are stale.
+        self._edits_at_read_ahead: tuple[EditState, int] | None = None
         self._reset(randomness)
 
     @property
@@ -365,7 +371,8 @@ class Batcher:
         or the process has forked. Then a new one takes the place of whichever is active.
         """
         store_reader = self.handle.store_reader
-        edits = edit_state_of(store_reader.latest_point()[0], self.handle.name)
+        overlay_columns = 0 if self.overlay is None else len(self.overlay.columns)
+        edits = edit_state_of(store_reader.latest_point()[0], self.handle.name), overlay_columns
         is_current = previous is self._read_ahead and edits == self._edits_at_read_ahead
         if previous is not None and is_current and not previous.is_inherited:
             return previous
@@ -400,6 +407,11 @@ class Batcher:
         """Give all that grows with the table a new, empty state."""
         # None until the table has columns.
         self._batch_reader: BatchReader | None = None
+        self._binding: OverlayBinding | None = None
+        if self.overlay is not None:
+            self._binding = OverlayBinding(
+                self.overlay, self.handle, self.view, self.selector, self.extras, self.step_filter
+            )
         self.selector_state = SelectorState(
             self.handle,
             self.selector,
@@ -418,13 +430,20 @@ class Batcher:
         """Return the batch reader, made anew if the schema has changed. None without columns."""
         if schema is None or not schema.columns:
             return None
+        if self._binding is not None:
+            schema = self._binding.schema_for(schema)
         if self._batch_reader is None or self._batch_reader.schema is not schema:
             self.handle.refuse_items()
+            view, columns, with_overlay = self.view, self.columns, None
+            if self._binding is not None:
+                view, columns = self._binding.options_for(schema, columns)
+                with_overlay = functools.partial(self._binding.steps_for, schema)
             self._batch_reader = BatchReader(
                 schema,
-                self.view,
-                self.columns,
+                view,
+                columns,
                 self.extras,
+                with_overlay=with_overlay,
                 has_weights=isinstance(self.selector, Prioritized),
                 episode_filter=self.selector_state.episode_filter,
             )
@@ -437,6 +456,8 @@ class Batcher:
     def _with_drawable(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         """Bring the drawable steps up to date, and call `action` with them. It needs the lock."""
         self.require_open()
+        if self._binding is not None and self._binding.is_outdated():
+            self.selector_state.picker.drawable = None  # So the view is bound again.
         return action(self.selector_state.current(self._plan_for), *arguments)
 
     def _draw(self, drawable: DrawableSteps, count: int, beta: float | None) -> Batch:

@@ -1,7 +1,7 @@
 """Goals for goal-conditioned learning: observations from later in the episode, or from anywhere."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from diskreplay._util import validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
 from diskreplay.read.drawable import DrawableSteps
+from diskreplay.read.live_steps import LiveSteps
 from diskreplay.sampling.batch_limits import MOST_GOALS
 from diskreplay.segment.paths import leaves, nest, part_at
 from diskreplay.segment.schema import OBS, Schema
@@ -103,7 +104,13 @@ class GoalPlan:
         bytes_per_draw: How many bytes of the batch the goals of one step take.
     """
 
-    def __init__(self, goals: Mapping[str, Goals], schema: Schema) -> None:
+    def __init__(
+        self,
+        goals: Mapping[str, Goals],
+        schema: Schema,
+        with_overlay: Callable[[LiveSteps], LiveSteps] | None = None,
+    ) -> None:
+        self._with_overlay = with_overlay
         key_paths = schema.keys_of([goal.column for goal in goals.values()])
         # By the goal's name: the part of `obs` that it consists of, as a tree of column paths.
         self._trees = {}
@@ -134,7 +141,7 @@ class GoalPlan:
         self, drawable: DrawableSteps, slice_rows: Array, timesteps: Array, chances: Array
     ) -> dict[str, Any]:
         """Return each goal's observations and distances for these drawable steps."""
-        steps = drawable.steps
+        steps = drawable.steps if self._with_overlay is None else self._with_overlay(drawable.steps)
         addresses, distances, random_indexes, random_ranks = steps.draw_goals(
             slice_rows, timesteps, self._rules, chances, drawable.total
         )

@@ -18,6 +18,7 @@ from diskreplay.sampling.batch_reader import View, added_keys
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.episodes import Episodes
 from diskreplay.sampling.epoch import Epoch
+from diskreplay.sampling.overlay.overlay import Overlay, checked_overlay, values_of
 from diskreplay.sampling.randomness import EPOCH_CALLS, Randomness
 from diskreplay.sampling.rank_shares import RankShare
 from diskreplay.sampling.selectors import Prioritized, Selector, Shuffled, Uniform, Weighted
@@ -42,6 +43,7 @@ class _SamplerArguments(NamedTuple):
     extras: tuple[str, ...]
     step_filter: StepFilter
     transform: Callable[[dict[str, Any]], Any] | None
+    overlay: Overlay | None
 
 
 class Sampler:
@@ -68,6 +70,8 @@ class Sampler:
             last. They are counted before the view, `episodes` and `where` leave any out.
         transform: Each batch becomes `transform(batch)`, in the thread that takes it. It must
             return a dict with the same number of rows and the same `ids`.
+        overlay: Its names are read like columns, from the first update of each on. `where`,
+            `Weighted` and returns-to-go cannot go by them.
     """
 
     def __init__(
@@ -83,6 +87,7 @@ class Sampler:
         where: str | Mapping[str, Any] | None = None,
         newest: int | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
+        overlay: Overlay | None = None,
     ) -> None:
         handle_of(store)  # This raises unless `store` is a `Store`.
         validation.instance("view", view, View, "Transitions(...), Windows(...) or Episodes(...)")
@@ -106,6 +111,7 @@ class Sampler:
             extras=tuple(column_names(extras, "extras") or ()),
             step_filter=StepFilter.checked(where, newest),
             transform=checked_transform(transform),
+            overlay=checked_overlay(overlay, store),
         )
         # This raises for unknown extras, even while the table has no columns to bind the view to.
         added_keys(view, arguments.extras, has_weights=isinstance(selector, Prioritized))
@@ -135,6 +141,7 @@ class Sampler:
             arguments.extras,
             arguments.step_filter,
             arguments.transform,
+            None if arguments.overlay is None else values_of(arguments.overlay),
         )
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:

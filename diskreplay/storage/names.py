@@ -7,6 +7,7 @@
     pages/<version>-<random>.json             a part of an index's list of segments
     labels/<version>-<random>.json            changes to episodes' meta
     priorities/                               saved priorities
+    overlays/                                 values that learners write back
     staging/                                  uncommitted files of long-running changes
     damaged/                                  what a repair or a stranded writer has set aside
 
@@ -23,6 +24,7 @@ INDEX = "index"
 FLOOR = "floor"
 SEGMENTS = "segments"
 PRIORITIES = "priorities"
+OVERLAYS = "overlays"
 PAGES = "pages"
 LABELS = "labels"
 HEAD = "head"
@@ -30,7 +32,7 @@ STAGING = "staging"
 DAMAGED = "damaged"
 # This folder is not part of the store. It holds the stores of a Tune sweep's further trials.
 TRIALS = "trials"
-FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES, PAGES, LABELS, HEAD, STAGING, DAMAGED)
+FOLDERS = (INDEX, FLOOR, SEGMENTS, PRIORITIES, OVERLAYS, PAGES, LABELS, HEAD, STAGING, DAMAGED)
 
 # The prefix of a temporary file's random name.
 TEMPORARY = ".tmp-"

@@ -286,6 +286,11 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def sync_file(descriptor: int) -> None:
+    """Wait until a file that is changed in place, and not through a backend, is on the disk."""
+    _sync(descriptor)
+
+
 def sync_tree(path: str) -> None:
     """Wait until a folder and everything under it are on the disk."""
     for folder, _, file_names in os.walk(path):

@@ -21,8 +21,10 @@ from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.log import load_newest
 from diskreplay.store import signals
 from diskreplay.store.session import Saver, Session
-from diskreplay.write.capacity import CapacityGuard, StepSize
+from diskreplay.write.capacity import CapacityGuard, OverlaySize, StepSize
 from diskreplay.write.table_writer import TableWriter, with_capacity
+
+__all__ = ["DEFAULT_TABLE", "Handle", "OverlaySize"]
 
 T = TypeVar("T")
 
@@ -49,6 +51,7 @@ class Handle:
         name: The table's name.
         location: The store's path or URL.
         reader: The table's reader.
+        overlays: The table's open overlays, which count in the capacity check.
         root: The session's root handle, or None if this handle is the root.
         tables: The reader and writer of each table used so far. All handles share this dict.
     """
@@ -70,6 +73,7 @@ class Handle:
             self.tables.setdefault(name, _new_shared_table(session, name))
         self._table = self.tables[name]
         self.reader = self._table.reader
+        self.overlays = self._table.guard.overlays
         # The savers that close with this handle. For the root, those are all of the session's.
         self._savers: weakref.WeakSet[Saver] = weakref.WeakSet() if root else session.savers
         self._is_closed = False
@@ -266,10 +270,17 @@ class Handle:
         if self.session.writer is not None:
             self.writer().codecs = codecs
 
-    def check_capacity(self, capacity: int | None, *, prioritized: bool = False) -> None:
+    def check_capacity(
+        self,
+        capacity: int | None,
+        *,
+        prioritized: bool = False,
+        new_overlay: OverlaySize | None = None,
+    ) -> None:
         """Warn or raise, as `capacity_check` says, if a full table would not fit disk or memory.
 
         The size of a step is estimated from the stored steps, or else from the unflushed ones.
+        `new_overlay` is what is about to join the table's `overlays`.
         """
         schema = self.reader.schema
         point = self.store_reader.latest_point()
@@ -282,7 +293,13 @@ class Handle:
         if size is not None:
             writes = self.session.writer is not None
             self._table.guard.check(
-                schema, state, capacity, size, writes=writes, prioritized=prioritized
+                schema,
+                state,
+                capacity,
+                size,
+                writes=writes,
+                prioritized=prioritized,
+                new_overlay=new_overlay,
             )
 
     def keep_saved(self, saver: Saver) -> None:

@@ -33,8 +33,8 @@ class OpenOptions:
 class Saver(Protocol):
     """State besides the steps that is saved and closed together with a handle.
 
-    This is mainly a sampler's named priorities. A rate limiter's lease and a replay buffer's
-    membership in a run use it too, to give back what they hold.
+    This is mainly a sampler's named priorities, and overlays. A rate limiter's lease and a replay
+    buffer's membership in a run use it too, to give back what they hold.
     """
 
     def flush(self) -> None:
@@ -99,7 +99,7 @@ class Session:
         return is_writing or self.store_reader.lock.is_entered_here()
 
     def save_all(self) -> None:
-        """Flush the steps and the named priorities. This is safe in the middle of any call."""
+        """Flush the steps and all savers. This is safe in the middle of any call."""
         flush_all(self.writer, self.savers)
 
     def close(self) -> None:

@@ -1,7 +1,10 @@
 """Estimates the disk and RAM that a table will take at its capacity, and warns if it won't fit."""
 
+import os
+import shutil
+import weakref
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -128,18 +131,37 @@ class StepSize:
         return StepSize(self.disk * factor, self.raw * factor, self.slices * factor, self.rough)
 
 
+class OverlaySize(NamedTuple):
+    """The folder of an overlay's file, the bytes that it needs a step, and those it has already."""
+
+    folder: str
+    step_bytes: int
+    disk_bytes: int
+
+
+class SizedOverlay(Protocol):
+    """An open overlay of a table."""
+
+    def size(self) -> OverlaySize:
+        """Return its size as of now."""
+
+
 class CapacityGuard:
     """Checks one handle's table against the disk and the RAM, and gives each warning only once.
 
     `name` is what messages call the table, such as "table 'a' of /data/store". `mode` is the user's
     `capacity_check`, and `cache` is the size of the read cache in bytes. `shared_cache` is its size
     for rows that must be decoded, if that is larger.
+
+    Attributes:
+        overlays: The handle's open overlays of the table, which count in every check.
     """
 
     def __init__(
         self, backend: Backend, name: str, mode: CapacityCheck, cache: int, shared_cache: int = 0
     ) -> None:
         self.mode = mode
+        self.overlays: weakref.WeakSet[SizedOverlay] = weakref.WeakSet()
         self._backend = backend
         self._name = name
         self._cache_bytes = cache
@@ -156,11 +178,12 @@ class CapacityGuard:
         *,
         writes: bool,
         prioritized: bool = False,
+        new_overlay: OverlaySize | None = None,
     ) -> None:
         """Raise, warn or only log, by the share of the disk or RAM that the full table will take.
 
         The disk and the write buffers count only for a handle that `writes`. With `prioritized`,
-        the RAM includes a priority for each step.
+        the RAM includes a priority for each step. `new_overlay` counts besides `overlays`.
         """
         if self.mode == "off":
             return
@@ -175,6 +198,8 @@ class CapacityGuard:
 
         disk, ram = capacity * size.disk, ram_for(capacity)
         disk_to_write = max(disk - state.disk_bytes, 0) if writes and free is not None else 0
+        overlays = [overlay.size() for overlay in self.overlays]
+        self._check_overlays([*overlays, *filter(None, [new_overlay])], capacity, disk_to_write)
         free_text = "no limit" if free is None else f"{size_text(free)} free"
         # Dropped files make way for new ones. Counting them is slow, so do it only if it matters.
         if free is not None and disk_to_write > _WARNING_SHARE * free:
@@ -228,6 +253,36 @@ class CapacityGuard:
                 f"Only {size_text(free)} of disk is free, and {self._name} has no capacity "
                 f"(it takes {size_text(state.disk_bytes)}). Free some space, or call resize().",
             )
+
+    def _check_overlays(
+        self, overlays: list[OverlaySize], capacity: int, table_bytes_to_write: float
+    ) -> None:
+        """Raise or warn, by the share of each disk that the overlays of a full table will take."""
+        by_device: dict[int, list[OverlaySize]] = {}
+        for overlay in overlays:
+            if overlay.step_bytes:
+                by_device.setdefault(os.stat(overlay.folder).st_dev, []).append(overlay)
+        for device, sizes in by_device.items():
+            folder, step_bytes = sizes[0].folder, sum(size.step_bytes for size in sizes)
+            written = sum(size.disk_bytes for size in sizes)
+            free = shutil.disk_usage(folder).free
+            room, table_text = float(free), ""
+            if table_bytes_to_write and device == os.stat(self._backend.location).st_dev:
+                room -= table_bytes_to_write
+                table_text = f", of which the table will take {size_text(table_bytes_to_write)}"
+            to_write = capacity * step_bytes - written
+            message = (
+                f"At its capacity of {capacity:,} steps, the overlays of {self._name} will take "
+                f"about {size_text(capacity * step_bytes)} of disk in {folder} "
+                f"({size_text(free)} free{table_text})."
+            )
+            if self.mode == "raise" and to_write > max(room, 0):
+                raise CapacityError(
+                    f"{message} Lower the capacity, give the overlay a path= on another disk, or "
+                    'open the store with capacity_check="warn".'
+                )
+            if to_write > _WARNING_SHARE * max(room, 0):
+                self._warn_once((capacity, device, step_bytes), message)
 
     def _dropped_bytes(self) -> int:
         """Return the size of the dropped files, which a writer deletes when it needs the space."""

@@ -5,6 +5,7 @@ import textwrap
 import diskreplay as dr
 from diskreplay import kernels
 from diskreplay.offline import redaction
+from diskreplay.offline.overlays import saved_overlays
 from diskreplay.offline.priorities import live_priorities
 from diskreplay_cli.output import Facts, as_text, say, size, table
 
@@ -43,6 +44,7 @@ def facts(store: dr.Store) -> Facts:
             for name in stats
             for run, priorities in live_priorities(store.table(name))
         ],
+        "overlays": [overlay for name in stats for overlay in saved_overlays(store.table(name))],
     }
 
 
@@ -70,6 +72,13 @@ def show(store: Facts) -> None:
     if runs := store["priority_runs"]:
         say()
         table(["priority run", "table", "steps"], (run.values() for run in runs), left=2)
+    if overlays := store["overlays"]:
+        say()
+        overlay_rows = [
+            (each["name"], each["table"], ", ".join(each["columns"]), size(each["disk_bytes"]))
+            for each in overlays
+        ]
+        table(["overlay", "table", "columns", "on disk"], overlay_rows, left=3)
     if parts := {key: count for key, count in store["freeable"].items() if count}:
         say()
         say(f"{size(store['freeable_bytes'])} can be freed", "bold")
