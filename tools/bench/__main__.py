@@ -12,6 +12,7 @@ from bench import (
     changing,
     chart,
     cheetah,
+    choosing,
     collecting,
     commands,
     drawing,
@@ -19,6 +20,7 @@ from bench import (
     loading,
     mapping,
     online,
+    overlays,
     reading_through,
     remote,
     scale,
@@ -26,6 +28,7 @@ from bench import (
     training,
     turnover,
     views,
+    whole_episodes,
     workloads,
 )
 from bench.timing import Result
@@ -36,6 +39,8 @@ _USUAL: list[Callable[[Path], Iterable[Result | str]]] = [
     *(views.views, views.batch_sizes, views.schemas),
     *(collecting.recorders, collecting.shapes, online.sb3, online.rllib_online),
     drawing.goals_and_groups,
+    *(choosing.chosen_steps, whole_episodes.whole_episodes),
+    *(overlays.write_back, overlays.overlay_memory),
     *(loading.epochs, loading.epoch_starts, loading.mixtures),
     *(loading.loaders, loading.torchrl, loading.d3rlpy),
     *(changing.many_episodes, changing.edits, changing.labels, changing.many_tables),
