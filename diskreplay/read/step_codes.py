@@ -130,5 +130,7 @@ def _coded(values: Array, coder: Callable[[Any], int]) -> Array:
     """Give each value its code."""
     if len(values) <= _MOST_LOOKED_UP or values.dtype.kind == "O":
         return np.fromiter(map(coder, values.tolist()), np.int64, len(values))
+    if values.dtype.kind == "b":  # Any byte but 0 is true, which a search would get wrong.
+        return np.where(values, coder(True), coder(False))
     present = distinct(values)
     return np.fromiter(map(coder, present.tolist()), np.int64).take(present.searchsorted(values))

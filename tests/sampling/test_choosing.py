@@ -85,6 +85,16 @@ def test_the_drawable_steps(stored, options, expected):
     assert drawable(pickle.loads(pickle.dumps(sampler))) == expected
 
 
+def test_any_byte_but_0_is_true_in_a_boolean_column(store):
+    """A mask of 0 and 255 keeps those bytes when it is viewed as booleans."""
+    store.add(steps(0, 300) | {"keep": np.uint8([0, 1, 255] * 100).view(bool)})
+    for _ in ("unflushed", "flushed"):
+        assert drawable(dr.Sampler(store, STEP, where="keep")) == [n for n in range(300) if n % 3]
+        by_keep = dr.Sampler(store, STEP, dr.Weighted("keep"), seed=0)
+        assert_frequencies([n % 3 for n in drawn(by_keep)], {0: 0.5, 1: 0.25, 2: 0.25})
+        store.flush()
+
+
 def test_frequencies(stored):
     kept = range(12, 40, 3)
     options = {"where": "keep", "newest": 30, "seed": 0}
