@@ -10,7 +10,6 @@ from diskreplay._util import validation
 from diskreplay._util.arrays import from_tensor
 from diskreplay.errors import SchemaError, UsageError, WrongTypeError
 from diskreplay.read.step_codes import StepCodes
-from diskreplay.sampling import meta_values
 from diskreplay.sampling.selectors import Selector, Weighted, grouping_column, named_shares
 from diskreplay.segment.paths import part_at
 from diskreplay.segment.schema import Schema
@@ -19,6 +18,11 @@ Value = bool | int | str
 
 _TYPE_BY_DTYPE_KIND = {"b": bool, "i": int, "u": int}
 _EXAMPLES = 'a boolean column\'s name, or a dict such as {"source": [1, 2]}'
+# By option, for a name that is no column: the user may have meant the episodes' meta or ids.
+_FOR_WHOLE_EPISODES = {
+    "where": "To choose episodes, as by their meta, pass their ids as episodes=.",
+    "Weighted": 'To weigh whole episodes, pass "episode" or "meta/KEY".',
+}
 
 
 class StepFilter(NamedTuple):
@@ -115,9 +119,9 @@ def _checked_path(schema: Schema, option: str, name: str, values: Iterable[Any])
     try:
         (keys,) = schema.keys_of([name], stored_only=True)
     except SchemaError as error:
-        is_meta = name.startswith(meta_values.PREFIX)
-        hint = " To choose episodes by their meta, pass their ids as episodes=." if is_meta else ""
-        raise SchemaError(f"{option} needs a stored column. {error}{hint}") from error
+        raise SchemaError(
+            f"{option} needs a stored column. {error} {_FOR_WHOLE_EPISODES[option]}"
+        ) from error
     needs = f"{option} needs a column with one integer, boolean or text per step, but {name!r}"
     if not isinstance(path := part_at(schema.tree, keys), str):
         raise SchemaError(f"{needs} consists of several columns. Name one of them.")

@@ -173,6 +173,7 @@ def test_a_state_needs_the_same_filter(stored):
         ({"where": "kept"}, "where needs a stored column. There is no column 'kept'"),
         ({"where": "next_obs"}, "no column 'next_obs'"),
         ({"where": {"meta/task": "a"}}, "pass their ids as episodes="),
+        ({"where": {"episode_ids": 0}}, "pass their ids as episodes="),
         ({"where": "obs"}, "'obs' holds float32"),
         ({"where": {"pair": 0}}, r"'pair' holds int64 of shape \(2,\)"),
         ({"where": "info"}, "'info' consists of several"),
@@ -190,6 +191,7 @@ def test_a_state_needs_the_same_filter(stored):
         ({"newest": 0}, "newest must be at least 1"),
         ({"newest": True}, "newest must be a whole number"),
         ({"selector": dr.Weighted("task")}, "Weighted needs a stored column.*'task'"),
+        ({"selector": dr.Weighted("episodes")}, 'pass "episode" or "meta/KEY"'),
         ({"selector": dr.Weighted("obs")}, "Weighted needs .* 'obs' holds float32"),
         ({"selector": dr.Weighted("source", {"0": 1})}, "'0' in column 'source'"),
         (
