@@ -328,7 +328,7 @@ class _NewestSteps:
         if older_count > 0:
             rows, timesteps = self._live.at_ranks(np.array([older_count]))
             self._border_row, self._border_timestep = rows.item(), timesteps.item()
-        if old_row == self._border_row:
+        if old_row == self._border_row:  # The usual case, for which a number is quicker.
             return [old_row]
         return [np.arange(min(old_row, self._border_row), max(old_row, self._border_row) + 1)]
 

@@ -141,6 +141,7 @@ class MatchingSteps(DrawableSteps):
                 codes = np.full(len(positions), FIRST_GROUP)
                 joined.toggle(FIRST_GROUP + 1, codes, positions, self._stage())
             self.joined = joined
+        # Either of these has only one group, whose list is missing until a step has been listed.
         return (self.joined or self.groups).members[-1] or bytearray()
 
     def _stage(self) -> tuple[int, Array]:

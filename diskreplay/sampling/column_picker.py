@@ -15,7 +15,6 @@ from diskreplay._util.arrays import NO_INDEXES, Array
 from diskreplay.read.drawable import DrawableSteps, IntervalChange
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.matching_steps import MatchingSteps
-from diskreplay.sampling import meta_values
 from diskreplay.sampling.selectors import Weighted
 from diskreplay.sampling.weighted_picker import WeightedPicker, added_up
 
@@ -52,8 +51,8 @@ class ColumnGroupPicker(WeightedPicker):
                 elif was_filled and not members[code]:
                     del self._codes[place]
         if self.has_shares and self._codes:
-            names = map(meta_values.canonical_json, self._drawable_values(drawable))
-            self._cumulative_shares = added_up(np.array([self._share_by_name[n] for n in names]))
+            shares = [self._share_by_name[name] for name in self._drawable_names(drawable)]
+            self._cumulative_shares = added_up(np.array(shares))
 
     def describe_groups(self, steps: LiveSteps) -> str:
         """Return a sentence for an error message. Values without a share are not known."""
@@ -64,10 +63,10 @@ class ColumnGroupPicker(WeightedPicker):
         return [values[code] for code in self._codes]
 
     def _steps_at(self, drawable: DrawableSteps, fractions: Array) -> tuple[Array, Array]:
-        if self._selector.shares is None:
-            places = kernels.scale_to_ranks(fractions[0], len(self._codes))
-        else:
+        if self.has_shares:
             places = self._cumulative_shares.searchsorted(fractions[0], "right")
+        else:
+            places = kernels.scale_to_ranks(fractions[0], len(self._codes))
         codes = np.frombuffer(self._codes, np.int64).take(places)
         members = cast(MatchingSteps, drawable).groups.members
         return drawable.steps.at_positions(kernels.members_at(members, codes, fractions[1]))

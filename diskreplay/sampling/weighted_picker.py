@@ -151,16 +151,17 @@ class WeightedPicker(Picker, abc.ABC):
     def _steps_at(self, drawable: DrawableSteps, fractions: Array) -> tuple[Array, Array]:
         """Pick groups by the first row of `fractions`, and a step of each by the second."""
 
+    def _drawable_names(self, drawable: DrawableSteps) -> list[str]:
+        """Return the names of the groups that have drawable steps."""
+        return list(map(meta_values.canonical_json, self._drawable_values(drawable)))
+
     def _refuse_empty_groups(self, drawable: DrawableSteps) -> None:
         """Raise if a group that has a share above 0 is not among the drawable groups."""
         wanted = {name for name, share in self._share_by_name.items() if share}
         if not wanted:
             return
-        steps, names = (
-            drawable.steps,
-            map(meta_values.canonical_json, self._drawable_values(drawable)),
-        )
-        if empty_groups := ", ".join(sorted(wanted.difference(names))):
+        steps = drawable.steps
+        if empty_groups := ", ".join(sorted(wanted.difference(self._drawable_names(drawable)))):
             raise EmptyError(
                 f"shares has {empty_groups:.200}, of which no step of table {steps.table!r} can be "
                 f"drawn. {self.describe_groups(steps)} Add such steps first, or leave that share "
@@ -200,7 +201,7 @@ class EpisodeGroupPicker(WeightedPicker):
 
     def have_shares(self, steps: LiveSteps, episode_rows: Array) -> Array:
         """Return whether each episode's group has a share above 0. Without `shares`, all do."""
-        if self._selector.shares is None:
+        if not self.has_shares:
             return np.ones(len(episode_rows), bool)
         groups = self._grouping.groups_of(steps, episode_rows)
         return self._grouping.shares_of(steps, groups).astype(bool)
@@ -220,10 +221,10 @@ class EpisodeGroupPicker(WeightedPicker):
 
     def _steps_at(self, drawable: DrawableSteps, fractions: Array) -> tuple[Array, Array]:
         self._grouping.require(drawable.steps)
-        if self._selector.shares is None:
-            ages = (fractions[0] * self._groups.count).astype(np.int64)
-        else:
+        if self.has_shares:
             ages = self._added_up_shares(drawable.steps).searchsorted(fractions[0], "right")
+        else:
+            ages = (fractions[0] * self._groups.count).astype(np.int64)
         slice_rows, offsets = self._groups.steps_at(self._groups.by_age(ages), fractions[1])
         return slice_rows, drawable.timesteps_at(slice_rows, offsets)
 
