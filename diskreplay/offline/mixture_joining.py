@@ -58,7 +58,7 @@ def with_length(batch: Batch, length: int, keys_without_steps: Collection[str]) 
     return {
         key: part if key in keys_without_steps else nested.mapped(partial(resized, key), part)
         for key, part in batch.items()
-    }
+    } | {"lengths": np.minimum(batch["lengths"], length)}
 
 
 def _refuse_differences(

@@ -70,6 +70,15 @@ def test_groups_of_all_sources_have_numbers_of_their_own(tables):
     mixture.update_priorities(batch["ids"], batch["weights"])
 
 
+def test_the_transform_of_a_source_without_rows_gets_lengths_that_fit_its_columns(tables):
+    def with_last_obs(batch):
+        return batch | {"last": batch["obs"][np.arange(len(batch["ids"])), batch["lengths"] - 1]}
+
+    mixture = Mixture([dr.Sampler(each, dr.Episodes(), transform=with_last_obs) for each in tables])
+    for batch in mixture.sample(1), mixture.sample(1):
+        assert batch["last"].tolist() == assert_padded(batch)
+
+
 def test_a_step_filter_goes_by_an_episodes_first_step(store):
     for keep in ([True, False], [False, True], [True, True, True]):
         store.add_episode({"keep": keep}, {"prompt": len(keep)})
