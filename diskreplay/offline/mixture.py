@@ -89,6 +89,7 @@ class Mixture:
             for source in sharing
             if isinstance(self._batchers[source].view, Episodes)
         }
+        self._has_groups = any(self._batchers[source].has_groups for source in sharing)
         self._shared_tables = _handles_of_shared_tables(self._batchers)
 
     def sample(self, n: int, *, beta: float | None = None) -> dict[str, Any]:
@@ -177,8 +178,12 @@ class Mixture:
             else:
                 self._batchers[source].require_open()
         if self._of_episodes:
-            self._align_episodes(batches, sizes)
+            self._pad_episodes(batches, sizes)
         parts = [self._part_of(source, batch, sizes[source]) for source, batch in batches.items()]
+        if self._has_groups:
+            for source, part in zip(batches, parts, strict=True):
+                if GROUPS in part:  # A transform may have dropped it, or given it to any source.
+                    part[GROUPS] = part[GROUPS].astype(np.int64) + sum(sizes[:source])
         batch: Batch = joined(parts, self._sharing_names)
         if self._of_episodes:  # A drawn group has several rows.
             counts = np.zeros_like(counts)
@@ -201,16 +206,17 @@ class Mixture:
         except (EmptyError, SchemaError) as error:
             raise type(error)(f"In {self._name_of(source)}: {error}") from error
 
-    def _align_episodes(self, batches: dict[int, Batch], counts: list[int]) -> None:
-        """Give the batches of whole episodes one length, and their groups distinct numbers."""
+    def _pad_episodes(self, batches: dict[int, Batch], counts: list[int]) -> None:
+        """Give the batches of whole episodes one length.
+
+        It comes before the transforms, after which nothing tells which keys have an axis of steps.
+        """
         lengths = (
             batches[source]["mask"].shape[1] for source in self._of_episodes if counts[source]
         )
         longest = max(lengths, default=0)
         for source, keys_without_steps in self._of_episodes.items():
             batches[source] = with_length(batches[source], longest, keys_without_steps)
-            if self._batchers[source].has_groups:
-                batches[source][GROUPS] += sum(counts[:source])
 
     def _part_of(self, source: int, batch: Batch, count: int) -> Batch:
         """Return what a source's batch adds to the mixture's."""

@@ -79,6 +79,20 @@ def test_the_transform_of_a_source_without_rows_gets_lengths_that_fit_its_column
         assert batch["last"].tolist() == assert_padded(batch)
 
 
+def test_a_transform_sees_groups_from_0_and_may_make_each_row_a_group(tables):
+    def with_own_numbers(batch):
+        return batch | {"own": batch["groups"]}
+
+    def singly(batch):
+        return with_own_numbers(batch | {"groups": np.arange(len(batch["ids"]))})
+
+    triples = dr.Sampler(tables[1], BY_PROMPT, transform=with_own_numbers)
+    singles = dr.Sampler(tables[0], dr.Episodes(), transform=singly)
+    batch = Mixture([triples, singles, triples]).sample(6)
+    assert batch["own"].tolist() == [0, 0, 0, 1, 1, 1, 0, 1, 0, 0, 0, 1, 1, 1]
+    assert batch["groups"].tolist() == [0, 0, 0, 1, 1, 1, 2, 3, 4, 4, 4, 5, 5, 5]
+
+
 def test_a_step_filter_goes_by_an_episodes_first_step(store):
     for keep in ([True, False], [False, True], [True, True, True]):
         store.add_episode({"keep": keep}, {"prompt": len(keep)})
