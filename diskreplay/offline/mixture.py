@@ -216,7 +216,8 @@ class Mixture:
         )
         longest = max(lengths, default=0)
         for source, keys_without_steps in self._of_episodes.items():
-            batches[source] = with_length(batches[source], longest, keys_without_steps)
+            schema = self._batchers[source].handle.reader.schema
+            batches[source] = with_length(batches[source], longest, keys_without_steps, schema)
 
     def _part_of(self, source: int, batch: Batch, count: int) -> Batch:
         """Return what a source's batch adds to the mixture's."""

@@ -9,11 +9,11 @@ import numpy as np
 
 from diskreplay import kernels
 from diskreplay._util import nested
-from diskreplay._util.arrays import Array
+from diskreplay._util.arrays import Array, objects
 from diskreplay.errors import SchemaError
 from diskreplay.sampling.batch_reader import META
 from diskreplay.sampling.read_ahead import Batch
-from diskreplay.segment.schema import REWARDS
+from diskreplay.segment.schema import REWARDS, Schema
 
 # Integers here are plain numbers, never pixels or the indexes of actions.
 _UNSCALED = (REWARDS, "returns_to_go", META)
@@ -42,17 +42,24 @@ def joined(parts: list[Any], source_names: Sequence[str], keys: tuple[Any, ...] 
     return nested.joined(parts, "The samplers' keys")
 
 
-def with_length(batch: Batch, length: int, keys_without_steps: Collection[str]) -> Batch:
-    """Return a batch of whole episodes, padded or cut on the right to this many steps."""
+def with_length(
+    batch: Batch, length: int, keys_without_steps: Collection[str], schema: Schema
+) -> Batch:
+    """Return a batch of whole episodes, cut to this many steps, or padded as a sampler pads."""
+    json_keys = {path for path, column in schema.columns.items() if column.encoding == "json"}
 
     def resized(key: str, rows: Array | None) -> Array | None:
         if rows is None or rows.shape[1] == length:
             return rows
-        blank = -1 if key == "step_ids" else 0
-        if rows.dtype.kind == "O" and rows.size:  # As in any padding: empty text, bytes or dict.
-            blank = type(rows.flat[0])()
-        result = np.full((len(rows), length, *rows.shape[2:]), blank, rows.dtype)
+        result = np.zeros((len(rows), length, *rows.shape[2:]), rows.dtype)
         result[:, : rows.shape[1]] = rows[:, :length]
+        padding = result[:, rows.shape[1] :]
+        if key == "step_ids":
+            padding.fill(-1)
+        elif key in json_keys:  # The user may change one of these dicts, and not the others.
+            padding.flat[:] = objects(({} for _ in range(padding.size)), padding.size)
+        elif rows.dtype.kind == "O" and rows.size:  # Empty text, or empty bytes.
+            padding.fill(rows.flat[0][:0])
         return result
 
     return {

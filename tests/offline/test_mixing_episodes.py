@@ -93,6 +93,15 @@ def test_a_transform_sees_groups_from_0_and_may_make_each_row_a_group(tables):
     assert batch["groups"].tolist() == [0, 0, 0, 1, 1, 1, 2, 3, 4, 4, 4, 5, 5, 5]
 
 
+def test_a_mixture_pads_infos_with_separate_dicts_whatever_the_first_one_is(store):
+    store.add_episode({"infos": [None, {"a": 1}], "raw": [b"x"] * 2})
+    store.add_episode({"infos": [{}] * 4, "raw": [b"y"] * 4})
+    batch = Mixture([dr.Sampler(store, dr.Episodes(), episodes=[n]) for n in (0, 1)]).sample(2)
+    batch["infos"][0, 2]["b"] = 2
+    assert batch["infos"][0].tolist() == [None, {"a": 1}, {"b": 2}, {}]
+    assert batch["raw"][0].tolist() == [b"x", b"x", b"", b""]
+
+
 def test_a_step_filter_goes_by_an_episodes_first_step(store):
     for keep in ([True, False], [False, True], [True, True, True]):
         store.add_episode({"keep": keep}, {"prompt": len(keep)})
