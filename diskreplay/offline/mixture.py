@@ -11,8 +11,8 @@ from diskreplay._runtime.locks import SignalSafeLock, reading
 from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
 from diskreplay.errors import EmptyError, SchemaError, UsageError
-from diskreplay.offline.mixture_joining import joined, with_length
-from diskreplay.sampling.batch_limits import MOST_PREFETCHED, batch_size
+from diskreplay.offline.mixture_joining import bytes_per_step, joined, with_length
+from diskreplay.sampling.batch_limits import MOST_PREFETCHED, batch_size, refuse_large_batch
 from diskreplay.sampling.batch_reader import IDS, WEIGHTS, added_keys
 from diskreplay.sampling.batcher import Batcher
 from diskreplay.sampling.episodes import GROUPS, KEYS_BY_STEP, Episodes
@@ -215,7 +215,10 @@ class Mixture:
             batches[source]["mask"].shape[1] for source in self._of_episodes if counts[source]
         )
         longest = max(lengths, default=0)
+        row_count = sum(len(batches[source][IDS]) for source in self._of_episodes)
         for source, keys_without_steps in self._of_episodes.items():
+            step_bytes = bytes_per_step(batches[source], keys_without_steps)
+            refuse_large_batch(row_count, longest, longest * step_bytes)
             schema = self._batchers[source].handle.reader.schema
             batches[source] = with_length(batches[source], longest, keys_without_steps, schema)
 

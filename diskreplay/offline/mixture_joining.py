@@ -1,6 +1,7 @@
 """Joins the batches of a `Mixture`'s sources, and refuses those that do not fit together."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
@@ -40,6 +41,13 @@ def joined(parts: list[Any], source_names: Sequence[str], keys: tuple[Any, ...] 
         return None
     _refuse_differences(parts, source_names, keys)
     return nested.joined(parts, "The samplers' keys")
+
+
+def bytes_per_step(batch: Batch, keys_without_steps: Collection[str]) -> int:
+    """Return what one step takes in a batch of whole episodes."""
+    parts = tuple(part for key, part in batch.items() if key not in keys_without_steps)
+    arrays = (leaf for leaf in nested.leaves(parts) if leaf is not None)
+    return sum(array.itemsize * math.prod(array.shape[2:]) for array in arrays)
 
 
 def with_length(

@@ -102,6 +102,14 @@ def test_a_mixture_pads_infos_with_separate_dicts_whatever_the_first_one_is(stor
     assert batch["raw"][0].tolist() == [b"x", b"x", b"", b""]
 
 
+def test_a_batch_that_another_sources_padding_makes_too_large_is_refused(store):
+    for length in (1, 200_000):
+        store.add_episode({"tokens": np.zeros(length, np.uint8)})
+    mixture = Mixture([dr.Sampler(store, dr.Episodes(), episodes=[n]) for n in (0, 1)], [999, 1])
+    with pytest.raises(dr.DiskReplayError, match=r"1,000 with 200,000 step\(s\) each would take"):
+        mixture.sample(1000)
+
+
 def test_a_step_filter_goes_by_an_episodes_first_step(store):
     for keep in ([True, False], [False, True], [True, True, True]):
         store.add_episode({"keep": keep}, {"prompt": len(keep)})
