@@ -238,7 +238,7 @@ class Mixture:
         if lacks_weights:
             batch[WEIGHTS] = np.ones(len(batch[IDS]), np.float32)
         if "step_ids" in batcher.extras and "step_ids" in batch:
-            ids = batch["step_ids"]
+            ids = batch["step_ids"].astype(np.int64, copy=False)
             batch["step_ids"] = np.where(ids < 0, ids, ids * len(self._samplers) + source)
         return batch
 

@@ -30,10 +30,15 @@ def transformed(transform: Transform, batch: Batch) -> Batch:
     result = transform(batch)
     if not isinstance(result, Mapping):
         raise WrongTypeError(f"transform must return the batch as a dict, got {result!r:.80}.")
-    if IDS not in result or not np.array_equal(from_tensor(result[IDS]), ids):
+    if IDS not in result or not np.array_equal(result_ids := from_tensor(result[IDS]), ids):
         raise UsageError(
             f"transform has {'changed' if IDS in result else 'dropped'} the batch's 'ids'. It must "
             "keep them and their order, as `batch | {...}` does. To leave steps out, use `where`."
+        )
+    if len(ids) and (dtype := np.asarray(result_ids).dtype).kind not in "iu":
+        raise UsageError(
+            f"transform has converted the batch's 'ids' to {dtype}, which cannot hold every id. "
+            "Leave them as integers."
         )
     for keys, leaf in nested.keyed_leaves(result):
         shape = (len(leaf),) if isinstance(leaf, list) else tuple(getattr(leaf, "shape", ()))
@@ -55,4 +60,5 @@ def with_arrays(batch: Batch) -> Batch:
         return array.astype(object) if array.dtype.kind in "SUT" else array
 
     converted_batch: Batch = nested.mapped(converted, batch)
-    return converted_batch
+    # A mixture multiplies the ids, and JAX has made them int32.
+    return converted_batch | {IDS: converted_batch[IDS].astype(np.int64)}

@@ -79,6 +79,7 @@ def sorted_in_place(batch):
         (lambda batch: {"obs": batch["obs"]}, "dropped the batch's 'ids'"),
         (lambda batch: {key: rows[:1] for key, rows in batch.items()}, "changed the batch's 'ids'"),
         (sorted_in_place, "changed the batch's 'ids'"),
+        (lambda batch: batch | {"ids": np.float32(batch["ids"])}, "'ids' to float32"),
         (lambda batch: batch | {"obs": {"x": batch["obs"][1:]}}, r"3 rows.*'obs/x'.*\(2,\)"),
         (lambda batch: batch | {"robot": "arm"}, r"3 rows.*'robot'.*\(\)"),
     ],
@@ -111,6 +112,17 @@ def test_a_mixture_joins_sources_that_were_renamed_and_padded(filled, size):
         assert batch["job"].tolist() == ["b" if row else "a" for row in is_other]
         sources += batch["sources"].tolist()
     assert sorted(sources) == [0] * size + [1] * size
+
+
+def test_a_mixtures_ids_do_not_overflow_the_dtype_that_a_transform_gave_them(store):
+    def narrowed(batch):
+        return batch | {key: batch[key].astype(np.int8) for key in ("ids", "step_ids")}
+
+    store.add_episode({"t": np.arange(120)})
+    sampler = dr.Sampler(store, dr.Windows(1), extras=["step_ids"], newest=9, transform=narrowed)
+    batch = Mixture([sampler, sampler]).sample(4)
+    expected = (2 * batch["t"][:, 0] + batch["sources"]).tolist()
+    assert batch["ids"].tolist() == batch["step_ids"][:, 0].tolist() == expected
 
 
 @pytest.mark.heavy
