@@ -1,12 +1,13 @@
 """A sampler's `transform`, and the check that its result is still the batch that was drawn."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from diskreplay._util import nested
-from diskreplay._util.arrays import Array, as_array, from_tensor
+from diskreplay._util.arrays import Array, as_array, from_tensor, innermost
 from diskreplay.errors import UsageError, WrongTypeError
 from diskreplay.sampling.batch_reader import IDS
 from diskreplay.sampling.read_ahead import Batch
@@ -52,13 +53,21 @@ def transformed(transform: Transform, batch: Batch) -> Batch:
 
 def with_arrays(batch: Batch) -> Batch:
     """Return a transformed batch with its lists, tensors and texts as a sampler would give them."""
-
-    def converted(leaf: Any) -> Array | None:
-        if leaf is None:  # A tuple's member that was left out.
-            return None
-        array = as_array(leaf)
-        return array.astype(object) if array.dtype.kind in "SUT" else array
-
-    converted_batch: Batch = nested.mapped(converted, batch)
+    arrays = {key: nested.mapped(partial(_as_column, key), part) for key, part in batch.items()}
     # A mixture multiplies the ids, and JAX has made them int32.
-    return converted_batch | {IDS: converted_batch[IDS].astype(np.int64)}
+    return arrays | {IDS: arrays[IDS].astype(np.int64)}
+
+
+def _as_column(key: str, leaf: Any) -> Array | None:
+    if leaf is None:  # A tuple's member that was left out.
+        return None
+    if isinstance(innermost(leaf)[0], str | bytes):  # NumPy's own texts lose zeros at their ends.
+        return np.array(leaf, object)
+    try:
+        array = as_array(leaf)
+    except ValueError as error:
+        raise UsageError(
+            f"transform must give all rows of {key!r} one shape ({error}). Pad them."
+        ) from error
+    # Torch refuses an array that runs backwards, as a flipped image does.
+    return array.astype(object) if array.dtype.kind in "SUT" else np.ascontiguousarray(array)

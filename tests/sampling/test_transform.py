@@ -125,6 +125,17 @@ def test_a_mixtures_ids_do_not_overflow_the_dtype_that_a_transform_gave_them(sto
     assert batch["ids"].tolist() == batch["step_ids"][:, 0].tolist() == expected
 
 
+def test_a_mixture_takes_a_transforms_lists_unchanged_or_refuses_them(filled):
+    def mixed(rows):
+        sampler = dr.Sampler(filled, transform=lambda batch: batch | {"more": rows})
+        return Mixture([sampler]).sample(2)["more"].tolist()
+
+    for rows in [b"a\0", b"\0"], [["a\0"], ["b"]], [[1, 2], [3, 4]]:
+        assert mixed(rows) == rows
+    with pytest.raises(dr.DiskReplayError, match="all rows of 'more' one shape"):
+        mixed([[1], [2, 3]])
+
+
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize("workers", [0, 2])
@@ -156,3 +167,15 @@ def test_torchrl_transforms_once(filled, selector):
     for batch in extra("torchrl.data").TensorDictReplayBuffer(**options).sample(), storage[2:5]:
         assert batch["observation"].tolist() == (2 * batch["ids"]).tolist()
         assert batch["steps_to_next_obs"][:, 0].tolist() == (2 - (batch["ids"] == 11) * 1).tolist()
+
+
+def torchrl_entries(store, view, transform):
+    sampler = dr.Sampler(store, view, transform=transform)
+    return extra("diskreplay.integrations.torchrl").SamplerStorage(sampler)[:2]
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("default")
+def test_torchrl_takes_a_flipped_array(filled):
+    entries = torchrl_entries(filled, dr.Transitions(), lambda b: b | {"back": b["obs"][::-1]})
+    assert entries["back"].tolist() == [1, 0]
