@@ -12,7 +12,7 @@ where torch's internals are not as expected.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -40,13 +40,13 @@ def items_of(node: Any, count: int) -> list[Any]:
         return [{} for _ in range(count)]
     if isinstance(node, np.ndarray):
         return _texts(node) if node.dtype.kind == "O" else list(node)
-    if not isinstance(node, dict | tuple):  # A tensor or a list, from the sampler's transform.
+    if not isinstance(node, Mapping | tuple):  # A tensor or a list, from the sampler's transform.
         return list(node)
-    children = node.values() if isinstance(node, dict) else node
+    children = node.values() if isinstance(node, Mapping) else node
     rows = zip(*(items_of(child, count) for child in children), strict=True)
     if not node:
-        return [type(node)() for _ in range(count)]
-    if isinstance(node, dict):
+        return [{} if isinstance(node, Mapping) else () for _ in range(count)]
+    if isinstance(node, Mapping):
         return [dict(zip(node, row, strict=True)) for row in rows]
     return list(rows)
 
@@ -131,7 +131,7 @@ def _collated(node: Any, count: int, sequence: type) -> Any:
     Torch leaves texts in the `sequence` that it has gathered them in, which is a list for the
     values of a dict, and a tuple for the members of a tuple.
     """
-    if isinstance(node, dict):
+    if isinstance(node, Mapping):
         return {key: _collated(child, count, list) for key, child in node.items()}
     if isinstance(node, tuple):
         return [_collated(child, count, tuple) for child in node]

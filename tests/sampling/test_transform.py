@@ -1,5 +1,6 @@
 """A sampler's `transform`: each delivered batch passes through it once, on every route."""
 
+import collections
 import itertools
 import pickle
 import threading
@@ -179,3 +180,16 @@ def torchrl_entries(store, view, transform):
 def test_torchrl_takes_a_flipped_array(filled):
     entries = torchrl_entries(filled, dr.Transitions(), lambda b: b | {"back": b["obs"][::-1]})
     assert entries["back"].tolist() == [1, 0]
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("of_items", [None, dict])
+def test_a_dataset_splits_any_mapping_such_as_a_tokenizers_result(filled, of_items):
+    def tokenized(batch):
+        return batch | {"text": collections.UserDict(tokens=batch["ids"] + 7)}
+
+    sampler = dr.Sampler(filled, transform=tokenized)
+    dataset = extra("diskreplay.integrations.torch").StepDataset(sampler, of_items)
+    batch = next(iter(extra("torch.utils.data").DataLoader(dataset, 2)))
+    assert batch["text"]["tokens"].tolist() == [7, 8]
