@@ -264,7 +264,9 @@ class SamplerStorage(data.Storage):
         axes = shape if isinstance(view, Transitions) else batch["mask"].shape
         following = {own: batch.pop(name) for name, own in _IN_NEXT.items() if name in batch}
         if schema is not None and TERMINATEDS not in schema.tree:
-            following["terminated"] = np.zeros(axes, bool)
+            following.setdefault("terminated", np.zeros(axes, bool))
+        for flag in following.keys() & {"terminated", "truncated"}:  # A transform may give floats.
+            following[flag] = following[flag].astype(bool, copy=False)
         if is_sequence:
             shape = axes
             keys_without_time = {"ids", "episode_ids", "meta", *_WEIGHTS * batcher.is_prioritized}

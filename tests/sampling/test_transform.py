@@ -193,3 +193,17 @@ def test_a_dataset_splits_any_mapping_such_as_a_tokenizers_result(filled, of_ite
     dataset = extra("diskreplay.integrations.torch").StepDataset(sampler, of_items)
     batch = next(iter(extra("torch.utils.data").DataLoader(dataset, 2)))
     assert batch["text"]["tokens"].tolist() == [7, 8]
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("view", [dr.Transitions(), dr.Windows(1)], ids=["transitions", "windows"])
+def test_torchrl_keeps_the_flags_that_a_transform_makes(store, view):
+    def with_flags(batch):
+        flags = batch["success"].astype(np.float32)
+        return batch | {"terminateds": flags, "truncateds": 0 * flags}
+
+    store.add_episode({"obs": [0, 1, 2], "success": [False, True]})
+    following = torchrl_entries(store, view, with_flags)["next"]
+    for flag in "terminated", "done":
+        assert following[flag].flatten().tolist() == [False, True]
