@@ -35,7 +35,6 @@ __all__ = ["SamplerStorage"]
 
 _AT_ROOT = {"obs": "observation", "actions": "action"}
 _IN_NEXT = {"rewards": "reward", "terminateds": "terminated", "truncateds": "truncated"}
-_WEIGHTS = ("weights", "priority_weight")
 # TorchRL needs a limit, and only writing would use it.
 _ANY_SIZE = 2**62
 # Priorities may come back by index after so many more draws, while evictions shift the indexes.
@@ -261,7 +260,7 @@ class SamplerStorage(data.Storage):
         batcher, shape = batcher_of(self._sampler), batch["ids"].shape
         view, schema = batcher.view, batcher.handle.schema
         is_sequence = isinstance(view, Episodes) or (isinstance(view, Windows) and not view.offsets)
-        axes = shape if isinstance(view, Transitions) else batch["mask"].shape
+        axes = shape if isinstance(view, Transitions) else _required(batch, "mask").shape
         following = {own: batch.pop(name) for name, own in _IN_NEXT.items() if name in batch}
         if schema is not None and TERMINATEDS not in schema.tree:
             following.setdefault("terminated", np.zeros(axes, bool))
@@ -269,11 +268,7 @@ class SamplerStorage(data.Storage):
             following[flag] = following[flag].astype(bool, copy=False)
         if is_sequence:
             shape = axes
-            keys_without_time = {"ids", "episode_ids", "meta", *_WEIGHTS * batcher.is_prioritized}
-            if isinstance(view, Episodes):
-                keys_without_time.add("lengths")
-            timesteps = np.arange(axes[1]) if isinstance(view, Episodes) else batch["timesteps"]
-            _mark_sequences(batch, following, timesteps, keys_without_time)
+            _mark_sequences(batch, following, are_episodes=isinstance(view, Episodes))
         if flags := [following[name] for name in ("terminated", "truncated") if name in following]:
             following["done"] = np.logical_or.reduce(flags)
         following = {k: v[..., None] if v.ndim == len(axes) else v for k, v in following.items()}
@@ -287,11 +282,18 @@ class SamplerStorage(data.Storage):
         self.set(0, None)
 
 
-def _mark_sequences(
-    batch: dict[str, Any], following: dict[str, Any], timesteps: Array, keys_without_time: set[str]
-) -> None:
+def _required(batch: Batch, key: str) -> Array:
+    """Return one of the view's own keys, or raise if the sampler's transform has dropped it."""
+    if key not in batch:
+        raise UsageError(f"transform has dropped {key!r}, which TorchRL's layout needs. Keep it.")
+    values: Array = batch[key]
+    return values
+
+
+def _mark_sequences(batch: Batch, following: Batch, *, are_episodes: bool) -> None:
     """Tell TorchRL where the steps of an episode begin and stop, and give each key a time axis."""
-    mask = batch["mask"]
+    mask = batch["mask"].astype(bool, copy=False)
+    timesteps = np.arange(mask.shape[1]) if are_episodes else _required(batch, "timesteps")
     is_first = mask & (timesteps == 0)
     if "terminated" in following:
         is_cut = np.zeros_like(mask)
@@ -300,8 +302,13 @@ def _mark_sequences(
         )
         following["truncated"] = following.get("truncated", False) | is_cut
     is_first[:, 1:] |= mask[:, 1:] & ~mask[:, :-1]
-    for name in batch.keys() & keys_without_time:
-        batch[name] = nested.mapped(lambda v: v[:, None].repeat(mask.shape[1], 1), batch[name])
+
+    def with_time(name: str, values: Array | None) -> Array | None:
+        if values is None or (values.ndim > 1 and name != "meta"):
+            return values
+        return values[:, None].repeat(mask.shape[1], 1)
+
+    batch |= {name: nested.mapped(partial(with_time, name), part) for name, part in batch.items()}
     batch |= {"is_init": is_first[..., None], "collector": {"mask": mask}}
 
 

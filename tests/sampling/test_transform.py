@@ -207,3 +207,19 @@ def test_torchrl_keeps_the_flags_that_a_transform_makes(store, view):
     following = torchrl_entries(store, view, with_flags)["next"]
     for flag in "terminated", "done":
         assert following[flag].flatten().tolist() == [False, True]
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("view", [dr.Episodes(), dr.Windows(2, pad="right")], ids=repr)
+def test_torchrl_gives_a_time_axis_to_a_transforms_value_for_each_sequence(store, view):
+    def with_total(batch):
+        return batch | {"total": batch["rewards"].sum(axis=1), "mask": batch["mask"] * 1.0}
+
+    for obs in [0, 1], [2, 3, 4]:
+        store.add_episode(episode(obs))
+    entries = torchrl_entries(store, view, with_total)
+    assert entries["total"].tolist() == [[1, 1], [2, 2]]
+    assert entries["collector", "mask"].tolist() == [[True, False], [True, True]]
+    with pytest.raises(dr.DiskReplayError, match="has dropped 'mask'"):
+        torchrl_entries(store, view, lambda batch: {"ids": batch["ids"]})
