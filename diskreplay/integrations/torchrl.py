@@ -296,10 +296,10 @@ def _mark_sequences(batch: Batch, following: Batch, *, are_episodes: bool) -> No
     timesteps = np.arange(mask.shape[1]) if are_episodes else _required(batch, "timesteps")
     is_first = mask & (timesteps == 0)
     if "terminated" in following:
-        is_cut = np.zeros_like(mask)
-        is_cut[:, :-1] = (
-            mask[:, :-1] & (is_first[:, 1:] | ~mask[:, 1:]) & ~following["terminated"][:, :-1]
-        )
+        # What follows a window may be more of its episode, but nothing follows a whole episode.
+        is_last = np.full_like(mask, are_episodes)
+        is_last[:, :-1] = is_first[:, 1:] | ~mask[:, 1:]
+        is_cut = mask & is_last & ~following["terminated"]
         following["truncated"] = following.get("truncated", False) | is_cut
     is_first[:, 1:] |= mask[:, 1:] & ~mask[:, :-1]
 

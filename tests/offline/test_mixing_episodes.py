@@ -173,3 +173,14 @@ def test_torchrl_gets_episodes_along_time(tables):
     assert (sampler.sample(100)["lengths"] == 2).mean() > 0.9
     with pytest.raises(dr.DiskReplayError, match="cannot hold a group"):
         adapter.SamplerStorage(dr.Sampler(tables[0], BY_PROMPT))
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("default")
+def test_in_torchrl_the_longest_episode_is_done_at_its_end_too(store):
+    for length in (1, 2):
+        store.add_episode({"obs": np.arange(length + 1), "rewards": np.ones(length)})
+    sampler = dr.Sampler(store, dr.Episodes())
+    following = extra("diskreplay.integrations.torchrl").SamplerStorage(sampler)[:]["next"]
+    for flag in "truncated", "done":
+        assert following[flag][..., 0].tolist() == [[True, False], [False, True]]
