@@ -11,8 +11,9 @@ from the table alone, and all samplers at one version agree on them.
 """
 
 import collections
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -24,13 +25,16 @@ from diskreplay.sampling.batch_limits import refuse_large_batch
 from diskreplay.storage.labels import Layers
 
 
-class _Episode(NamedTuple):
-    """A live episode. Its `group` is a name, or None if it has no value for the key."""
+@dataclasses.dataclass(eq=False, slots=True)
+class _Group:
+    """The episode rows of a group's `members`.
 
-    row: int
-    group: str | None
-    has_first_step: bool
-    is_ready: bool
+    `drawn_rows` has them in the order of their ids if the group can be drawn, and is else empty.
+    """
+
+    name: str
+    members: set[int] = dataclasses.field(default_factory=set)
+    drawn_rows: list[int] = dataclasses.field(default_factory=list)
 
 
 class EpisodeGroups:
@@ -38,14 +42,18 @@ class EpisodeGroups:
 
     def __init__(self, group_by: str) -> None:
         self._key = meta_values.MetaKey(group_by.removeprefix(meta_values.PREFIX))
-        # By episode id; and by name, the ids of a group's members.
-        self._episodes: dict[int, _Episode] = {}
-        self._members: dict[str, set[int]] = {}
-        # For the groups that can be drawn: by name, the members' rows, with the leader's first.
-        self._drawable_rows: dict[str | None, list[int]] = {}
-        # By episode row: whether the episode leads such a group.
+        self._clear()
+
+    def _clear(self) -> None:
+        self._group_by_name: dict[str, _Group] = {}
+        self._group_by_row: dict[int, _Group] = {}
+        # By episode row: the index of its value in `_values`, whether it is ready, and whether it
+        # leads a group that can be drawn.
+        self._value_numbers: Array = np.zeros(0, np.int64)
+        self._is_ready: Array = np.zeros(0, bool)
         self._is_leader: Array = np.zeros(0, bool)
-        # The catalog's revision and the labels at the last update.
+        # The key's values, the catalog's revision and the labels at the last update.
+        self._values: list[Any] | None = None
         self._followed: tuple[int, Layers] = 0, ()
 
     def follow(self, steps: LiveSteps, are_ready: EpisodeFilter, *, starts_over: bool) -> Array:
@@ -54,20 +62,10 @@ class EpisodeGroups:
         The caller passes `starts_over` for new `steps`, and after an exception has ended an update
         halfway.
         """
-        revision, labels = self._followed
         if starts_over:
-            self._episodes, self._members, self._drawable_rows = {}, {}, {}
-            self._is_leader = np.zeros(0, bool)
-            rows = steps.live_episodes()
-        else:
-            rows = steps.episodes_changed_since(revision)
-            if labels is not steps.labels.layers():
-                rows = np.concatenate([rows, steps.episodes_relabelled_since(labels)])
-        self._is_leader = grown(self._is_leader, steps.episode_count)
-        changed_groups = self._apply(self._describe(steps, rows, are_ready(steps, rows)))
-        moved_rows = self._choose_leaders(steps, changed_groups)
-        self._followed = steps.revision, steps.labels.layers()
-        return moved_rows
+            self._clear()
+        changed_groups = self._regroup(self._changed_rows(steps, are_ready))
+        return self._choose_leaders(steps, changed_groups)
 
     def are_leaders(self, episode_rows: Array) -> Array:
         """Return whether each episode is the leader of a group that can be drawn."""
@@ -75,8 +73,8 @@ class EpisodeGroups:
 
     def members_of(self, steps: LiveSteps, leader_slices: Array) -> tuple[Array, Array]:
         """Return the first slice row of each member of the drawn groups, and its group's index."""
-        leader_ids = steps.episode_ids(steps.episodes_of(leader_slices)).tolist()
-        groups = [self._drawable_rows[self._episodes[leader].group] for leader in leader_ids]
+        leader_rows = steps.episodes_of(leader_slices).tolist()
+        groups = [self._group_by_row[leader].drawn_rows for leader in leader_rows]
         sizes = list(map(len, groups))
         refuse_large_batch(sum(sizes), 1, 0)
         member_rows = np.array([row for group in groups for row in group], np.int64)
@@ -89,9 +87,9 @@ class EpisodeGroups:
         Any other id stays as it is.
         """
         leader_ids = ids.copy()
-        indexes, episodes = self._find_members(steps, ids)
-        groups = [self._drawable_rows.get(episode.group, [episode.row]) for episode in episodes]
-        leader_ids[indexes] = _first_ids(steps, np.array([rows[0] for rows in groups], np.int64))
+        indexes, rows = self._find_members(steps, ids)
+        leader_rows = [(self._group_by_row[row].drawn_rows or [row])[0] for row in rows]
+        leader_ids[indexes] = _first_ids(steps, np.array(leader_rows, np.int64))
         repeats: collections.Counter[int] = collections.Counter()
         copies = {}
         for step_id, leader_id in zip(ids.tolist(), leader_ids.tolist(), strict=True):
@@ -106,74 +104,76 @@ class EpisodeGroups:
 
         So the group keeps its priority if it loses its leader. The last of a repeated id wins.
         """
-        indexes, episodes = self._find_members(steps, ids)
-        latest = dict(zip(episodes, priorities.take(indexes).tolist(), strict=True))
-        greatest: dict[str, float] = {}
-        for episode, priority in latest.items():
-            if episode.group is not None:
-                greatest[episode.group] = max(priority, greatest.get(episode.group, 0))
-        by_row = {
-            member.row: priority
-            for name, priority in greatest.items()
-            for member in self._sorted_members(name)
-            if member.has_first_step
-        }
-        member_ids = _first_ids(steps, np.array(list(by_row), np.int64))
-        return np.append(ids, member_ids), np.append(priorities, list(by_row.values()))
+        indexes, rows = self._find_members(steps, ids)
+        latest = dict(zip(rows, priorities.take(indexes).tolist(), strict=True))
+        greatest: dict[_Group, float] = {}
+        for row, priority in latest.items():
+            group = self._group_by_row[row]
+            greatest[group] = max(priority, greatest.get(group, 0))
+        member_rows = np.array([row for group in greatest for row in group.members], np.int64)
+        shared = np.repeat(list(greatest.values()), [len(group.members) for group in greatest])
+        has_first_step = steps.bounds(member_rows)[0] == 0
+        member_ids = _first_ids(steps, member_rows[has_first_step])
+        return np.append(ids, member_ids), np.append(priorities, shared[has_first_step])
 
     def require_key(self, steps: LiveSteps) -> None:
         """Raise if no live episode has the key in its meta."""
         self._key.require(steps)
 
-    def _describe(
-        self, steps: LiveSteps, rows: Array, are_ready: Array
-    ) -> dict[int, _Episode | None]:
-        """Return these episodes by id, with None for a dead one."""
-        numbers = self._key.value_numbers(steps).take(rows).tolist()
-        names: dict[int, str | None] = {}
-        for number in set(numbers) - {meta_values.NO_VALUE}:
-            value = self._key.values[number]
-            names[number] = None if value is None else meta_values.canonical_json(value)
-        ids, first_timesteps = steps.episode_ids(rows).tolist(), steps.bounds(rows)[0].tolist()
-        columns = ids, rows.tolist(), numbers, first_timesteps, are_ready.tolist()
-        return {
-            episode_id: _Episode(row, names[number], not first, is_ready)
-            if number in names
-            else None
-            for episode_id, row, number, first, is_ready in zip(*columns, strict=True)
-        }
+    def _changed_rows(self, steps: LiveSteps, are_ready: EpisodeFilter) -> Array:
+        """Update the episodes' values and readiness, and return the rows where either is new.
 
-    def _apply(self, episodes: Mapping[int, _Episode | None]) -> set[str]:
-        """Take over what `_describe` gave, and return the names of the groups that have changed."""
-        changed_groups = set()
-        for episode_id, new in episodes.items():
-            old = self._episodes.get(episode_id)
-            if new == old:
-                continue
-            if old is not None and old.group is not None:
-                self._members[old.group].remove(episode_id)
-                changed_groups.add(old.group)
-            if new is None:
-                del self._episodes[episode_id]
-                continue
-            self._episodes[episode_id] = new
-            if new.group is not None:
-                self._members.setdefault(new.group, set()).add(episode_id)
-                changed_groups.add(new.group)
+        The catalog names all episodes if the last update is long ago. So they are compared as
+        arrays here, and only those that differ go through Python's loops.
+        """
+        numbers, count = self._key.value_numbers(steps), steps.episode_count
+        has_new_numbers = self._key.values is not self._values
+        revision, labels = self._followed
+        rows = np.arange(count) if has_new_numbers else steps.episodes_changed_since(revision)
+        if not has_new_numbers and labels is not steps.labels.layers():
+            rows = np.concatenate([rows, steps.episodes_relabelled_since(labels)])
+        self._values, self._followed = self._key.values, (steps.revision, steps.labels.layers())
+        if count > len(self._is_leader):
+            self._value_numbers = grown(self._value_numbers, count, meta_values.NO_VALUE)
+            self._is_ready = grown(self._is_ready, count)
+            self._is_leader = grown(self._is_leader, count)
+
+        numbers, is_ready = numbers.take(rows), are_ready(steps, rows)
+        differs = numbers != self._value_numbers.take(rows)
+        differs |= is_ready != self._is_ready.take(rows)
+        self._value_numbers[rows], self._is_ready[rows] = numbers, is_ready
+        return rows if has_new_numbers else rows[differs]
+
+    def _regroup(self, rows: Array) -> set[_Group]:
+        """Put these episodes into the groups of their values. Returns the groups they touch."""
+        numbers = self._value_numbers.take(rows).tolist()
+        group_by_number = {}
+        for number in set(numbers) - {meta_values.NO_VALUE}:
+            if (value := self._key.values[number]) is not None:
+                name = meta_values.canonical_json(value)
+                group_by_number[number] = self._group_by_name.setdefault(name, _Group(name))
+        changed_groups = set(group_by_number.values())
+        for row, number in zip(rows.tolist(), numbers, strict=True):
+            if (old := self._group_by_row.pop(row, None)) is not None:
+                old.members.remove(row)
+                changed_groups.add(old)
+            if (new := group_by_number.get(number)) is not None:
+                new.members.add(row)
+                self._group_by_row[row] = new
         return changed_groups
 
-    def _choose_leaders(self, steps: LiveSteps, names: Iterable[str]) -> Array:
+    def _choose_leaders(self, steps: LiveSteps, groups: Iterable[_Group]) -> Array:
         """Decide anew whether these groups can be drawn. Returns the live rows that changed."""
         old_leaders, new_leaders = set(), set()
-        for name in names:
-            if old_rows := self._drawable_rows.pop(name, None):
-                old_leaders.add(old_rows[0])
-            members = self._sorted_members(name)
-            if not members:
-                del self._members[name]
-            elif all(member.is_ready for member in members):
-                self._drawable_rows[name] = [member.row for member in members]
-                new_leaders.add(members[0].row)
+        for group in groups:
+            old_leaders.update(group.drawn_rows[:1])
+            group.drawn_rows = []
+            if not group.members:
+                del self._group_by_name[group.name]
+            elif all(map(self._is_ready.item, group.members)):
+                rows = np.fromiter(group.members, np.int64)
+                group.drawn_rows = rows.take(steps.episode_ids(rows).argsort()).tolist()
+                new_leaders.add(group.drawn_rows[0])
         if old_leaders == new_leaders:
             return NO_INDEXES
         rows = np.array(list(old_leaders ^ new_leaders), np.int64)
@@ -182,17 +182,15 @@ class EpisodeGroups:
         live_rows: Array = rows[first < stop]
         return live_rows
 
-    def _sorted_members(self, name: str) -> list[_Episode]:
-        """Return a group's members in the order of their ids."""
-        return [self._episodes[member] for member in sorted(self._members.get(name, ()))]
-
-    def _find_members(self, steps: LiveSteps, ids: Array) -> tuple[Array, list[_Episode]]:
-        """Return the indexes of those `ids` that are live first steps, and their episodes."""
+    def _find_members(self, steps: LiveSteps, ids: Array) -> tuple[Array, list[int]]:
+        """Return the indexes of those `ids` that are members' first steps, and their episodes."""
         positions = steps.id_map.find(ids)
         (indexes,) = steps.are_live(positions).nonzero()
         slice_rows, timesteps = steps.at_positions(positions.take(indexes))
-        episode_ids = steps.episode_ids(steps.episodes_of(slice_rows[timesteps == 0]))
-        return indexes[timesteps == 0], [self._episodes[key] for key in episode_ids.tolist()]
+        rows = steps.episodes_of(slice_rows)
+        has_group = np.array([row in self._group_by_row for row in rows.tolist()], bool)
+        is_found = has_group & (timesteps == 0)
+        return indexes[is_found], rows[is_found].tolist()
 
 
 def _first_slices(steps: LiveSteps, episode_rows: Array) -> Array:

@@ -245,6 +245,26 @@ def test_an_epoch_gives_each_group_once_with_the_members_that_it_has_by_then(sto
     assert [len(batch["ids"]) for batch in sampler.epoch(2)] == [4, 2]
 
 
+def test_a_sampler_that_seldom_draws_regroups_only_the_episodes_that_have_changed(store):
+    add_rollouts(store, range(50))
+    sampler, busy = grouped(store), dr.Sampler(store)
+    for _ in range(70):  # More changes than the catalog remembers.
+        add_rollouts(store, "a")
+        len(busy)
+    with mock.patch("diskreplay.sampling.meta_values.canonical_json", wraps=repr) as naming:
+        assert len(sampler) == 51
+    assert naming.call_args_list == [mock.call("a")]
+
+
+def test_groups_stay_right_when_old_values_are_forgotten_and_the_rest_renumbered(store):
+    ids = add_rollouts(store, "abbc")
+    sampler = grouped(store)
+    with mock.patch("diskreplay.sampling.meta_values._FEWEST_FORGOTTEN", 0):
+        for prompt in "defghijklc":
+            store.update_meta(ids[0], {"prompt": prompt})
+            assert drawable_prompts(sampler) == ("ccbb" if prompt == "c" else f"{prompt}bbc")
+
+
 def test_an_interrupt_while_groups_change_does_no_harm(store):
     store.resize(8)
     sampler = grouped(store)
