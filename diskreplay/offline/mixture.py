@@ -182,7 +182,7 @@ class Mixture:
         parts = [self._part_of(source, batch, sizes[source]) for source, batch in batches.items()]
         if self._has_groups:
             for source, part in zip(batches, parts, strict=True):
-                if GROUPS in part:  # A transform may have dropped it, or given it to any source.
+                if GROUPS in part:  # A transform may have given it to any source.
                     part[GROUPS] = part[GROUPS].astype(np.int64) + sum(sizes[:source])
         batch: Batch = joined(parts, self._sharing_names)
         if self._of_episodes:  # A drawn group has several rows.
@@ -227,6 +227,12 @@ class Mixture:
         batcher = self._batchers[source]
         if batcher.transform is not None:
             batch = with_arrays(batcher.transformed(batch))
+            renumbered = {"step_ids": "step_ids" in batcher.extras, GROUPS: batcher.has_groups}
+            if lost := [key for key, is_due in renumbered.items() if is_due and key not in batch]:
+                raise UsageError(
+                    f"The transform of {self._name_of(source)} has dropped or renamed {lost[0]!r}, "
+                    "which the mixture must renumber. Keep it, and rename it in the joined batch."
+                )
             if not count:
                 batch = nested.mapped(lambda leaf: None if leaf is None else leaf[:0], batch)
         lacks_weights = self._has_weights and not batcher.is_prioritized
@@ -237,7 +243,7 @@ class Mixture:
             )
         if lacks_weights:
             batch[WEIGHTS] = np.ones(len(batch[IDS]), np.float32)
-        if "step_ids" in batcher.extras and "step_ids" in batch:
+        if "step_ids" in batcher.extras:
             ids = batch["step_ids"].astype(np.int64, copy=False)
             batch["step_ids"] = np.where(ids < 0, ids, ids * len(self._samplers) + source)
         return batch

@@ -253,8 +253,13 @@ class Sampler:
         epoch, goal_generator = batcher.read(start_epoch)
 
         def next_batch() -> dict[str, Any] | None:
+            cursor = epoch.cursor
             batch = batcher.read(batcher.next_epoch_batch, epoch, batch_size, goal_generator)
-            return batch and batcher.transformed(batch)
+            try:
+                return batch and batcher.transformed(batch)
+            except BaseException:
+                epoch.cursor = cursor  # The next call then takes the same steps again.
+                raise
 
         # Unlike a generator, this iterator can go on after one of its batches has raised.
         return iter(next_batch, None)

@@ -28,7 +28,10 @@ def transformed(transform: Transform, batch: Batch) -> Batch:
     Priorities, mixtures and loaders all take row i of each key for the step `ids[i]`.
     """
     ids = batch[IDS].copy()  # The function may change the batch in place.
-    result = transform(batch)
+    try:
+        result = transform(batch)
+    except StopIteration as error:  # It would end an epoch as if all batches had come.
+        raise RuntimeError("transform raised StopIteration") from error
     if not isinstance(result, Mapping):
         raise WrongTypeError(f"transform must return the batch as a dict, got {result!r:.80}.")
     if IDS not in result or not np.array_equal(result_ids := from_tensor(result[IDS]), ids):

@@ -67,6 +67,33 @@ def test_it_sees_only_delivered_batches_in_the_callers_thread_and_may_read_the_s
     assert {row[:2] for row in seen} == {(threading.current_thread(), 1)}
 
 
+def test_an_epoch_loses_no_step_to_a_transform_that_raises(filled):
+    failures = [StopIteration, KeyboardInterrupt]
+
+    def failing_at_first(batch):
+        if failures:
+            raise failures.pop()
+        return batch
+
+    epoch = dr.Sampler(filled, transform=failing_at_first).epoch(5)
+    for error in KeyboardInterrupt, RuntimeError:
+        with pytest.raises(error):
+            next(epoch)
+    assert sorted(step for batch in epoch for step in batch["ids"]) == list(range(12))
+
+
+@pytest.mark.parametrize("key", ["step_ids", "groups"])
+def test_a_mixture_refuses_to_lose_a_key_that_it_renumbers(filled, key):
+    def renamed(batch):
+        return {"other" if name == key else name: rows for name, rows in batch.items()}
+
+    filled.update_meta(0, {"prompt": 1})
+    view = dr.Episodes(group_by="meta/prompt")
+    mixture = Mixture([dr.Sampler(filled, view, extras=["step_ids"], transform=renamed)])
+    with pytest.raises(dr.DiskReplayError, match=f"dropped or renamed '{key}'"):
+        mixture.sample(1)
+
+
 def sorted_in_place(batch):
     batch["ids"].sort()
     return batch
