@@ -242,7 +242,9 @@ class _TableCopier:
         draft = replace(draft.with_table(self.name, state), read_features=read_features)
         _copy_priorities(self._source, target, draft, self.name)
         dropped_paths = self._source_schema.columns.keys() - self._target_schema.columns.keys()
-        overlays.copy_overlays(self._source, target, draft, self.name, dropped_paths)
+        overlays.copy_overlays(
+            self._source, self._source_index, target, draft, self.name, dropped_paths
+        )
         return draft
 
     def _write_segments(

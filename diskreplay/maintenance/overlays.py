@@ -35,6 +35,8 @@ def free_dead_rows(backend: ReadableBackend, index: Index, *, dry_run: bool) -> 
             return 0
         # The last run flushed its steps before it closed the overlay, so this version has them.
         newest = load_newest(backend, index)
+        if file.refresh().other_owner(newest, table):
+            return 0
         kept = stored_steps.in_any_version(newest, table)
         return file.freeable_bytes(kept) if dry_run else file.keep_only(kept, newest.version)
 
@@ -58,6 +60,7 @@ def free_dead_rows(backend: ReadableBackend, index: Index, *, dry_run: bool) -> 
 
 def copy_overlays(
     source: ReadableBackend,
+    source_index: Index,
     target: ReadableBackend,
     draft: Index,
     table: str,
@@ -71,6 +74,9 @@ def copy_overlays(
             continue
         copied_ids = StoredSteps(target).live_steps(draft, table)
         with contextlib.closing(places.open_to_read(path)) as old:
+            if owner := old.header.other_owner(load_newest(source, source_index), table):
+                warn(f"{path} was not copied: it holds values for {owner}.")
+                continue
             columns = {
                 column_path: placed
                 for column_path, placed in old.header.columns.items()

@@ -17,7 +17,7 @@ from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.segment import column_json
 from diskreplay.segment.column import Column
 from diskreplay.storage import ancestry, fields, index_file
-from diskreplay.storage.index import Reservation
+from diskreplay.storage.index import Index, Reservation
 
 # Extents and headers begin at multiples of this.
 ALIGNMENT = 4096
@@ -124,6 +124,20 @@ class Header:
             for placed in self.columns.values()
             for offset in placed.extents.values()
         ]
+
+    def other_owner(self, newest: Index, table: str) -> str | None:
+        """Describe the store that the rows are for, unless it is the one with this index.
+
+        `newest` must have been loaded after this header.
+        """
+        state = newest.table(table)
+        if self.store_id != newest.store_id:
+            return "another store"
+        if self.next_step_id > state.next_step_id or not ancestry.reservations_agree(
+            self.reservations, state.reservations
+        ):
+            return "a copy of this store that has given its step ids to other steps"
+        return None
 
     def encode(self) -> bytes:
         """Return the header as sealed JSON."""

@@ -31,7 +31,7 @@ from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.sampling.stored_steps import StoredSteps
 from diskreplay.segment.column import Column
 from diskreplay.segment.paths import Keys
-from diskreplay.storage import ancestry, names
+from diskreplay.storage import names
 from diskreplay.storage.early_deletion import is_disk_full
 from diskreplay.storage.locations import is_url
 from diskreplay.storage.posix import sync_file
@@ -156,28 +156,16 @@ class OverlayValues:
             self._run_lock = file.locked(places.claim, self.path)
             # This also keeps the name taken until `close`, even if the user drops the overlay.
             lifecycle.call_at_exit(self.flush)
-            self._require_own_store(file.refresh())
+            if owner := file.refresh().other_owner(handle.load_newest_index(), handle.name):
+                raise UsageError(
+                    f"{file.label} holds values for {owner}, and not for {handle.location}. "
+                    "Choose another name or path, or delete that file."
+                )
             file.locked(file.set_freed_at_version, 0)
         if file.header.columns:
             handle.check_capacity(handle.capacity, new_overlay=self.size())
         handle.overlays.add(self)
         handle.keep_saved(self)
-
-    def _require_own_store(self, header: Header) -> None:
-        newest = self.handle.load_newest_index()
-        state = newest.table(self.handle.name)
-        if header.store_id != newest.store_id:
-            owner = "another store"
-        elif header.next_step_id > state.next_step_id or not ancestry.reservations_agree(
-            header.reservations, state.reservations
-        ):
-            owner = "a copy of this store that has given its step ids to other steps"
-        else:
-            return
-        raise UsageError(
-            f"{self.file.label} holds values for {owner}, and not for {self.handle.location}. "
-            "Choose another name or path, or delete that file."
-        )
 
     def _become_copy(self) -> None:
         """Only read from now on. A forked child must not keep the name of a run that is killed."""

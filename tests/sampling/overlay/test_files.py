@@ -140,6 +140,24 @@ def test_a_path_is_refused_for_another_store_and_a_diverged_copy(tmp_path, path,
         dr.Overlay(dr.open(path), path="s3://bucket/overlays")
 
 
+def test_gc_and_copy_leave_the_overlay_of_a_diverged_store_alone(tmp_path, path, store):
+    add_steps(store, 10)
+    store.close()
+    shutil.copytree(path, backup := tmp_path / "backup")
+    for folder in (path, backup):
+        with dr.open(folder, "a") as each:
+            add_steps(each, 20 if folder == path else 10)
+    with dr.open(path) as original:
+        fill(original)
+    shutil.move(path / "overlays", backup / "overlays")
+    with pytest.warns(UserWarning, match="was not copied.*a copy of this store"):
+        dr.copy(backup, tmp_path / "copy")
+    assert not list((tmp_path / "copy").rglob("values.bin"))
+    dr.gc(backup)
+    with dr.open(path) as original:
+        assert_filled(original, path=backup / "overlays")
+
+
 def test_copy_takes_the_rows_of_the_copied_steps_and_columns(tmp_path, path, store):
     add_steps(store, 50)
     fill(store)
