@@ -11,7 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from diskreplay._runtime.locks import at_safe_point
+from diskreplay._util.arrays import Array
 from diskreplay.errors import UsageError, reading_index
 from diskreplay.read.table_reader import TableReader
 from diskreplay.segment.frames.options import Codecs
@@ -21,6 +24,7 @@ from diskreplay.storage.index import Index, Segment
 from diskreplay.storage.log import load_newest
 from diskreplay.store import signals
 from diskreplay.store.session import Saver, Session
+from diskreplay.write import writer_names
 from diskreplay.write.capacity import CapacityGuard, OverlaySize, StepSize
 from diskreplay.write.table_writer import TableWriter, with_capacity
 
@@ -247,6 +251,25 @@ class Handle:
         """Return the store's newest index, without moving the handle to it."""
         with reading_index(self.location):
             return load_newest(self.backend, self.index)
+
+    def steps_to_come(self, ids: Array) -> Array:
+        """Return those of the step `ids` that another writer may have added, unseen by this one.
+
+        Such a writer is a collector that still runs, or has committed since this handle's version.
+        """
+        writer = self.session.writer
+        appender = writer and writer.pending.appenders.get(self.name)
+        is_to_come = np.zeros(len(ids), bool)
+        for reservation in self.reader.state.reservations:
+            is_waiting = (reservation.stored <= ids) & (ids < reservation.stop)
+            if not is_waiting.any() or (appender and appender.name == reservation.writer):
+                continue
+            if (
+                writer_names.live_collector(reservation.writer)
+                or reservation not in self.load_newest_index().table(self.name).reservations
+            ):
+                is_to_come |= is_waiting
+        return ids.compress(is_to_come)
 
     def advance_to(self, index: Index) -> bool:
         """Move a handle that only reads to `index` if that is newer. Returns whether it moved."""

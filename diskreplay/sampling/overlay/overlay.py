@@ -61,7 +61,8 @@ class Overlay:
 
         `ids` has any shape, and each array, list or tensor in `values` begins with that shape.
         Dicts may be nested. An id of -1, or of a step that is gone, is skipped, and the last of a
-        repeated id wins. A call that is refused changes nothing.
+        repeated id wins. A step that another handle has added is refused until this one sees it. A
+        call that is refused changes nothing.
 
         The first update of a name fixes its dtype and shape, unless the table has that column.
         Later values are cast as in `add`. Batches have a name from its first update on, which may

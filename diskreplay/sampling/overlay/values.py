@@ -183,16 +183,9 @@ class OverlayValues:
                 "it in the process that made it."
             )
         handle, header = self.handle, self.file.refresh()
-        state = handle.reader.state
-        unknown = handle.reader.never_issued(
-            ids[ids != -1], steps.id_map.id_limit, state.next_step_id
-        )
-        if len(unknown):
-            raise UnknownError(
-                f"Table {handle.name!r} has no step with id "
-                f"{validation.listed(unknown.tolist(), 5)}. Pass a batch's `ids` or `step_ids`. A "
-                "Mixture's ids are its own, and go to mixture.update_overlays(ids, values)."
-            )
+        state, positions = handle.reader.state, steps.id_map.find(ids)
+        if len(absent := ids[(positions < 0) & (ids != -1)]):
+            self._require_gone(steps, absent)
         rows, new_columns = columns.checked_rows(steps.schema, self.columns, arrays)
         if new_columns:
             step_count = handle.capacity or max(steps.count, _LEAST_EXPECTED_STEPS)
@@ -211,8 +204,19 @@ class OverlayValues:
                 next_step_id=state.next_step_id,
                 reservations=state.reservations,
             )
-        is_live = steps.are_live(steps.id_map.find(ids))
-        return _CheckedUpdate(np.where(is_live, ids, -1), rows, header)
+        return _CheckedUpdate(np.where(steps.are_live(positions), ids, -1), rows, header)
+
+    def _require_gone(self, steps: LiveSteps, ids: Array) -> None:
+        """Raise unless these steps, which the handle lacks, are gone. Only those may be skipped."""
+        handle, seen_limit = self.handle, steps.id_map.id_limit
+        unknown = handle.reader.never_issued(ids, seen_limit, handle.reader.state.next_step_id)
+        if len(unknown) or len(unknown := handle.steps_to_come(ids)):
+            raise UnknownError(
+                f"Table {handle.name!r} has no step with id "
+                f"{validation.listed(unknown.tolist(), 5)}. Pass a batch's `ids` or `step_ids`. "
+                "If another handle has added the step, flush() that one and refresh() this one. A "
+                "Mixture's ids are its own, and go to mixture.update_overlays(ids, values)."
+            )
 
     def _update(self, steps: LiveSteps, ids: Array, arrays: Mapping[Keys, Array]) -> None:
         remedy = (

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.helpers import episode, everything, extra, files
+from tests.helpers import episode, everything, extra, files, run_python
 from tests.sampling.overlay.common import WIDTH, add_steps, latents, seen
 from tests.sweeping import Sweep, interrupt
 
@@ -23,6 +23,47 @@ def test_ids_of_any_shape_with_padding_and_repeats(store, overlay):
     overlay.update(4, {"z": 7})
     assert seen(store, overlay).tolist() == [4, 0, 0, 2, 7]
     assert "z" not in dr.Sampler(store).sample(1)
+
+
+@pytest.mark.parametrize("mode", ["r", "a"])
+@pytest.mark.parametrize("capacity", [None, 100])
+def test_another_writers_step_is_refused_until_the_handle_sees_it(path, mode, capacity):
+    with dr.open(path, "a", capacity=capacity, flush_every=None) as actor:
+        step_id = actor.add_step({"obs": 0, "terminateds": True})
+        with dr.open(path, "a") as other:  # So the step's id is not the highest.
+            other.add_step({"obs": 1, "terminateds": True})
+        learner = dr.open(path, mode, follow=None)
+        overlay = dr.Overlay(learner)
+        with pytest.raises(LookupError, match=r"flush.*refresh"):
+            overlay.update(step_id, {"z": 7})
+    with pytest.raises(LookupError, match=r"flush.*refresh"):
+        overlay.update(step_id, {"z": 7})
+    learner.refresh()
+    overlay.update(step_id, {"z": 7})
+    assert seen(learner, overlay).tolist() == [0, 7]
+    learner.close()
+
+
+def test_a_step_that_was_evicted_before_its_flush_is_skipped(path):
+    with dr.open(path, "a", capacity=10, flush_every=None) as store:
+        for _ in range(3):
+            store.add_episode(episode(range(11)))
+        overlay = dr.Overlay(store)
+        overlay.update(range(30), {"z": np.arange(30)})
+        assert seen(store, overlay).tolist() == list(range(20, 30))
+
+
+@pytest.mark.heavy
+def test_a_step_that_a_crash_has_lost_is_skipped(path):
+    code = """
+        store = dr.open(sys.argv[1], "a", flush_every=None)
+        print(store.add_step({"obs": 0, "terminateds": True}), flush=True)
+        os._exit(0)
+    """
+    lost_id = int(run_python(code, path))
+    with dr.open(path, "a") as store, dr.Overlay(store) as overlay:
+        overlay.update([store.add_step({"obs": 1, "terminateds": True}), lost_id], {"z": [7, 8]})
+        assert seen(store, overlay).tolist() == [7]
 
 
 def test_nested_values_and_parts(store, overlay):
