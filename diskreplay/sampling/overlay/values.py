@@ -257,7 +257,9 @@ class OverlayValues:
             try:
                 newest = handle.load_newest_index()
                 stored = StoredSteps(handle.backend).in_any_version(newest, handle.name)
-                file.locked(file.keep_only, stored.union(seen), handle.catalog_version)
+                # Unflushed steps hide steps from a writer that a copy at its version still has.
+                version = newest.version if handle.is_writing else handle.catalog_version
+                file.locked(file.keep_only, stored.union(seen), version)
             except OSError as error:
                 if is_alarm(error):
                     raise

@@ -205,6 +205,20 @@ def test_a_copy_sees_updates_and_makes_none(store, name):
         copy.update(ids, {"z": latents(ids)})
 
 
+def test_a_copy_notices_rows_that_were_freed_after_another_writers_commit(path):
+    with dr.open(path, "a", capacity=20, flush_every=None, follow=None) as store:
+        ids, overlay = add_steps(store, 20), dr.Overlay(store)
+        store.flush()
+        sampler = pickle.loads(pickle.dumps(dr.Sampler(store, overlay=overlay)))
+        overlay.update(ids, {"z": latents(ids)})
+        new_ids = add_steps(store, 10)  # Only this handle knows that they evict any.
+        with dr.open(path, "a") as other:
+            add_steps(other, 10)
+        overlay.update(new_ids, {"y": latents(new_ids)})  # The file grows, so it frees rows.
+        with pytest.raises(OSError, match="has freed the values"):
+            everything(sampler)
+
+
 def test_a_copy_that_lags_never_takes_a_freed_row_for_the_default(store):
     ids, overlay = add_steps(store, 20), dr.Overlay(store)
     overlay.update(ids, {"z": latents(ids)})
