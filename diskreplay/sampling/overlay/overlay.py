@@ -80,7 +80,7 @@ class Overlay:
         values.handle.flush_if_writing()
         values.flush()
         if not values.handle.is_in_a_call():
-            values.free_dead_rows()
+            values.free_if_due()
 
     def close(self) -> None:
         """Flush a named overlay, and end this one. The store stays open; closing it closes this."""
@@ -88,10 +88,12 @@ class Overlay:
         if values.file.is_closed:
             return
         if values.path is not None:
-            self.flush()
+            values.handle.flush_if_writing()
         if values.handle.is_in_a_call():  # A signal handler has interrupted another call.
+            values.flush()
             at_safe_point(self.close)
         else:
+            values.finish()
             values.handle.read_lock.run(values.close)
 
     def __enter__(self) -> Self:

@@ -133,14 +133,14 @@ class OverlayValues:
 
     def finish(self) -> None:
         """Free a named overlay's dead rows, and flush."""
-        if self._run_lock is not None:
-            self.free_dead_rows()
-            self.flush()
-
-    def free_dead_rows(self) -> None:
-        """Give back the room of the steps that are gone. Updates do so too, from time to time."""
-        if self.file.is_writing and self.file.header.columns:
+        if self._run_lock is not None and self.file.header.columns:
             self.handle.read(self._free_dead_rows)
+        self.flush()
+
+    def free_if_due(self) -> None:
+        """Give back the room of the steps that are gone, if they are many. Updates do so too."""
+        if self.file.is_writing and self.file.header.columns:
+            self.handle.read(self._free_if_due)
 
     def close(self) -> None:
         """Close the file, and free the name. The caller holds the store reader's lock."""
@@ -231,6 +231,10 @@ class OverlayValues:
                     raise
                 self._free_dead_rows(steps)
                 self._write(self._checked(steps, ids, arrays))
+        self._free_if_due(steps)
+
+    def _free_if_due(self, steps: LiveSteps) -> None:
+        """Freeing takes a pass over the table's records, so it waits until it is worth that."""
         self._most_live = max(self._most_live, steps.count)
         has_grown = self._extent_count() > self._kept_extents * (1 + 1 / _FREEING_DIVISOR)
         if has_grown or steps.count < self._most_live * (1 - 1 / _FREEING_DIVISOR):

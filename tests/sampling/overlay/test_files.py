@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import diskreplay as dr
+from diskreplay.sampling.stored_steps import StoredSteps
 from diskreplay_cli.main import main
 from tests.helpers import episode, everything, files, run_python, start_python
 from tests.sampling.overlay.common import (
@@ -71,6 +72,15 @@ def test_the_size_follows_the_live_steps(path, flushes):
             assert rows_on_disk(path) < 2 * 60
         assert values_file(path).stat().st_size < latents(range(6 * 60)).nbytes
         assert np.array_equal(seen(store, overlay), latents(ids))
+
+
+def test_a_flush_makes_no_pass_over_the_table(store, monkeypatch):
+    ids, overlay = add_steps(store, 100), dr.Overlay(store, "run")
+    overlay.update(ids, {"z": latents(ids)})
+    add_steps(store, 10)
+    with monkeypatch.context() as patch:
+        patch.delattr(StoredSteps, "live_steps")
+        overlay.flush()
 
 
 def test_gc_frees_deleted_steps_unless_a_tag_or_a_live_run_may_need_them(path, store):
