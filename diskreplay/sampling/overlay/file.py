@@ -23,8 +23,8 @@ import numpy as np
 from diskreplay._runtime.locks import SignalSafeLock
 from diskreplay._util.arrays import Array
 from diskreplay.errors import CorruptionError, NewerFormatError
+from diskreplay.sampling.overlay import records
 from diskreplay.sampling.overlay.header import ALIGNMENT, Header, aligned
-from diskreplay.sampling.overlay.records import Records, write_at
 from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.storage import fields, holes
 
@@ -140,17 +140,18 @@ class OverlayFile:
 
     def read(self, path: str, ids: Array) -> tuple[Array, Array]:
         """Return a column's row for each id, and whether it has one. The other rows are zeros."""
-        layout = self.refresh().columns[path].column.layout
+        placed = self.refresh().columns[path]
+        layout = placed.column.layout
         rows = np.empty((len(ids), layout.row_bytes), np.uint8)
-        is_found = self._records(path).read(ids, rows)
+        is_found = records.read(self.descriptor, placed, ids, rows)
         (missing,) = (~is_found & (ids >= 0)).nonzero()
 
         def read_again() -> None:
-            self.refresh()
+            placed = self.refresh().columns[path]
             if not self.is_writing:  # The writer may have been in the middle of these records.
                 again = np.empty((len(missing), layout.row_bytes), np.uint8)
-                is_found[missing] = is_there = self._records(path).read(ids[missing], again)
-                rows[missing[is_there]] = again[is_there]
+                is_found[missing] = records.read(self.descriptor, placed, ids[missing], again)
+                rows[missing] = again
 
         if len(missing):
             self.locked(read_again)
@@ -173,9 +174,9 @@ class OverlayFile:
         if header is not self.header:
             self._save(header, free_space or self._free_space())
         for path, array in arrays.items():
-            row_bytes = header.columns[path].column.layout.row_bytes
-            rows = np.ascontiguousarray(array).reshape(-1).view(np.uint8).reshape(-1, row_bytes)
-            self._records(path).write(ids, rows)
+            placed, data = header.columns[path], np.ascontiguousarray(array).reshape(-1)
+            rows = data.view(np.uint8).reshape(-1, placed.column.layout.row_bytes)
+            records.write(self.descriptor, placed, ids, rows)
 
     def freeable_bytes(self, kept: RangeMap) -> int:
         """Return the disk that `keep_only` would free."""
@@ -197,10 +198,6 @@ class OverlayFile:
         if version != self.freed_at_version:
             self._write_root(self._root._replace(freed_at_version=version))
 
-    def _records(self, path: str) -> Records:
-        placed = self.header.columns[path]
-        return Records(self.descriptor, path, placed.block_length, placed.offset_of)
-
     def _without(self, kept: RangeMap) -> list[tuple[int, int]]:
         """Return the ranges of the extents that hold no `kept` id."""
         columns = self.refresh().columns.values()
@@ -219,13 +216,13 @@ class OverlayFile:
         root = _Root(offset, len(data), old_root.header_number + 1, old_root.freed_at_version)
         end = _end_of(root, header)
         os.ftruncate(self.descriptor, max(end, self._end))
-        write_at(self._header_descriptor, data, offset)
+        records.write_at(self._header_descriptor, data, offset)
         self._write_root(root)
         holes.punch(self.descriptor, *old_root.header_range)
         os.ftruncate(self.descriptor, end)
 
     def _write_root(self, root: _Root) -> None:
-        write_at(self._header_descriptor, root.encode(), 0)
+        records.write_at(self._header_descriptor, root.encode(), 0)
         self._load()
 
     def _load(self) -> None:

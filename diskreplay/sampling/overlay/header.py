@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from diskreplay._util.arrays import Array
-from diskreplay.sampling.overlay.records import TRAILER
 from diskreplay.sampling.priorities.range_map import RangeMap
 from diskreplay.segment import column_json
 from diskreplay.segment.column import Column
@@ -21,6 +20,8 @@ from diskreplay.storage.index import Index, Reservation
 
 # Extents and headers begin at multiples of this.
 ALIGNMENT = 4096
+# What follows each row. `stamp` is the step's id plus 1, so that a hole has no step's stamp.
+TRAILER = np.dtype([("stamp", "<i8"), ("checksum", "<u4")])
 
 # The live steps take about this many extents. More extents would make the header longer, and fewer
 # would make the file's length follow the live steps less closely.
@@ -68,11 +69,6 @@ class PlacedColumn:
     def missing_blocks(self, ids: Array) -> set[int]:
         """Return the blocks of these ids that have no extent."""
         return set((ids // self.block_length).tolist()).difference(self.extents)
-
-    def offset_of(self, step_id: int) -> int | None:
-        """Return the offset of a step's record, or None if its block has no extent."""
-        block, index = divmod(step_id, self.block_length)
-        return self.extents[block] + index * self.record_bytes if block in self.extents else None
 
     def ids(self) -> RangeMap:
         """Return the ids of each block that has an extent, with the block as their value."""
