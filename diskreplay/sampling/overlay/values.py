@@ -5,8 +5,9 @@ reads or changes the file holds the store reader's lock. So an update comes eith
 after it, and after the batches that are being read ahead.
 """
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -134,13 +135,15 @@ class OverlayValues:
     def finish(self) -> None:
         """Free a named overlay's dead rows, and flush."""
         if self._run_lock is not None and self.file.header.columns:
-            self.handle.read(self._free_dead_rows)
+            with self._logging_failure():
+                self.handle.read(self._free_dead_rows)
         self.flush()
 
     def free_if_due(self) -> None:
         """Give back the room of the steps that are gone, if they are many. Updates do so too."""
         if self.file.is_writing and self.file.header.columns:
-            self.handle.read(self._free_if_due)
+            with self._logging_failure():
+                self.handle.read(self._free_if_due)
 
     def close(self) -> None:
         """Close the file, and free the name. The caller holds the store reader's lock."""
@@ -247,10 +250,7 @@ class OverlayValues:
         return sum(len(placed.extents) for placed in self.file.header.columns.values())
 
     def _free_dead_rows(self, steps: LiveSteps) -> None:
-        """Keep only the steps that the handle sees, or that a refresh or a restore can bring.
-
-        A failure is only logged. It loses nothing, and must not keep the store from closing.
-        """
+        """Keep only the steps that the handle sees, or that a refresh or a restore can bring."""
         handle, file = self.handle, self.file
         # Until a copy of the store has given out ids of its own, its source can use a file that
         # lies outside both, and the source may have more steps.
@@ -258,17 +258,23 @@ class OverlayValues:
         if is_inside or file.header.location == handle.location:
             slice_rows, first, counts = steps.step_ranges()
             seen = RangeMap.of(steps.step_ids(slice_rows, first), counts)
-            try:
+            with self._logging_failure():
                 newest = handle.load_newest_index()
                 stored = StoredSteps(handle.backend).in_any_version(newest, handle.name)
                 # Unflushed steps hide steps from a writer that a copy at its version still has.
                 version = newest.version if handle.is_writing else handle.catalog_version
                 file.locked(file.keep_only, stored.union(seen), version)
-            except OSError as error:
-                if is_alarm(error):
-                    raise
-                lifecycle.log.warning("%s keeps its dead rows for now: %s", file.label, error)
         self._kept_extents, self._most_live = self._extent_count(), steps.count
+
+    @contextlib.contextmanager
+    def _logging_failure(self) -> Iterator[None]:
+        """A failure to free rows loses nothing, and must not keep anything from closing."""
+        try:
+            yield
+        except OSError as error:
+            if is_alarm(error):
+                raise
+            lifecycle.log.warning("%s keeps its dead rows for now: %s", self.file.label, error)
 
 
 def id_array_of_any_shape(ids: object) -> Array:

@@ -241,6 +241,20 @@ def test_damage_to_the_header_is_an_error_that_repair_clears(path, store):
     fill(store)
 
 
+@pytest.mark.parametrize("closes_store", [False, True])
+def test_an_overlay_closes_although_its_store_cannot_be_read(tmp_path, path, store, closes_store):
+    ids = add_steps(store, 10)
+    store.close()
+    reader = dr.open(path, follow=1e-9)
+    overlay = dr.Overlay(reader, "run", tmp_path / "outside")
+    overlay.update(ids, {"z": latents(ids)})
+    path.rename(moved := tmp_path / "moved")
+    overlay.flush()
+    (reader if closes_store else overlay).close()
+    with dr.open(moved) as again:
+        assert_filled(again, path=tmp_path / "outside")
+
+
 def test_a_file_that_is_cut_short_in_use_is_an_error(path):
     store = dr.open(path, "a")
     ids, overlay = add_steps(store, 10), dr.Overlay(store, "run")
