@@ -31,7 +31,7 @@ def read(descriptor: int, placed: PlacedColumn, ids: Array, rows: Array) -> Arra
     if rows.shape[1] <= _WIDEST_PACKED_ROW:
         records, packed_rows, trailers = _packed(rows)
         for start, stop, offset in _calls(placed, ids):
-            os.preadv(descriptor, [records[start:stop]], offset)
+            os.preadv(descriptor, [records[start:stop].data], offset)
         rows[:] = packed_rows
         checksums = _checksums(_as_bytes(rows))
     else:
@@ -52,7 +52,7 @@ def write(descriptor: int, placed: PlacedColumn, ids: Array, rows: Array) -> Non
         records, packed_rows, trailers = _packed(rows)
         packed_rows[:], trailers["stamp"] = rows, ids + 1
         trailers["checksum"] = _checksums(_as_bytes(rows)) ^ salts
-        data = memoryview(records.reshape(-1))
+        data = records.reshape(-1).data
         for start, stop, offset in _calls(placed, ids):
             write_at(descriptor, data[start * record_bytes : stop * record_bytes], offset)
         return
