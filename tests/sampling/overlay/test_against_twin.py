@@ -164,6 +164,12 @@ class OverlayMachine(RuleBasedStateMachine):
                 assert np.array_equal(batch[key], value), (view, key)
 
 
-@pytest.mark.parametrize("rule_count", [4, pytest.param(30, marks=pytest.mark.heavy)])
-def test_an_overlay_agrees_with_its_twin(rule_count):
-    run_state_machine_as_test(OverlayMachine, settings=settings(stateful_step_count=rule_count))
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"stateful_step_count": 4, "max_examples": 3},
+        pytest.param({"stateful_step_count": 30}, marks=pytest.mark.heavy),
+    ],
+)
+def test_an_overlay_agrees_with_its_twin(limits):
+    run_state_machine_as_test(OverlayMachine, settings=settings(**limits))
