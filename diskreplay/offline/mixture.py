@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay._runtime.locks import SignalSafeLock, reading
 from diskreplay._util import nested, validation
 from diskreplay._util.arrays import Array
-from diskreplay.errors import EmptyError, SchemaError, UsageError
+from diskreplay.errors import EmptyError, SchemaError, UnknownError, UsageError
 from diskreplay.offline.mixture_joining import bytes_per_step, joined, with_length
 from diskreplay.sampling.batch_limits import MOST_PREFETCHED, batch_size, refuse_large_batch
 from diskreplay.sampling.batch_reader import IDS, WEIGHTS, added_keys
@@ -279,6 +279,8 @@ class Mixture:
         if not any(overlays):
             raise UsageError("None of the samplers has an overlay. Make one with overlay=.")
         id_array = id_array_of_any_shape(ids)
+        if len(negative := id_array[id_array < -1]):
+            raise UnknownError(f"No step has the id {negative[0]}. Pass a batch's ids.")
         steps, sources = np.divmod(id_array, len(overlays))
         # One update for each overlay, so that the last id wins also if several samplers share it.
         updates = {}

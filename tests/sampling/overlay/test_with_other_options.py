@@ -63,6 +63,8 @@ def test_a_mixture_passes_each_row_to_its_samplers_overlay(store):
     assert values == [[[3, 7]], [[1, 5]], [[0, 0]], [[3, 7]]]
     with pytest.raises(dr.DiskReplayError, match="'second' has no step with id"):
         mixture.update_overlays([4, 4 * 10**9 + 1], {"value": [9, 9]})
+    with pytest.raises(dr.DiskReplayError, match="No step has the id -2"):
+        mixture.update_overlays([4, -2], {"value": [9, 9]})
     with pytest.raises(dr.DiskReplayError, match="update_overlays"):
         shared.update(batch["step_ids"], {"value": batch["value"]})
     assert samplers[0].get([1])["value"].tolist() == [[3, 7]]
