@@ -178,6 +178,8 @@ class Epochs:
         seed, cut = batcher.seed, (self.batch_size, world_size)
         if start.batches_done and not self._is_cut_alike(start):
             start = LoaderProgress(start.epoch + 1)  # Its batches would be others.
+        for each in self.batchers:  # Workers cannot check this: each epoch's draws are their first.
+            each.check_shares()
         steps, count = self._steps(start)
         agreed, done = count, start.batches_done
         if world_size > 1:  # A rank with fewer batches would leave the others waiting for it.

@@ -13,6 +13,7 @@ too, and build on the batch's keys. Whoever hands a batch out passes it through 
 
 import collections.abc
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -99,6 +100,11 @@ class Batcher:
         # in either, its batches are stale.
         self._edits_at_read_ahead: tuple[EditState, int] | None = None
         self._reset(randomness)
+        # Calling it ends the writer's care for `newest`, and so does dropping the sampler.
+        self._stop_ordering: Callable[[], object] = bool
+        if step_filter.newest is not None and (table_writer := handle.idle_writer) is not None:
+            stop_ordering = table_writer.keep_order_of_newest(step_filter.newest)
+            self._stop_ordering = weakref.finalize(self, stop_ordering)
 
     @property
     def is_prioritized(self) -> bool:
@@ -185,6 +191,11 @@ class Batcher:
             )
         if isinstance(self.selector, Prioritized):
             handle.check_capacity(handle.capacity, prioritized=True)
+
+    def check_shares(self) -> None:
+        """Make the check of a `Weighted` sampler's first draw now, in place of that draw."""
+        if isinstance(picker := self.selector_state.picker, WeightedPicker):
+            self.read(picker.check_first_draw)
 
     def refuse_large(self, count: int) -> None:
         """Raise if a batch of `count` drawn steps would read too many steps or bytes."""
@@ -400,6 +411,7 @@ class Batcher:
         if self.selector_state.saver is not None:
             self.selector_state.saver.close()
         self.is_closed = True
+        self._stop_ordering()
         self.cancel_read_ahead()
         self._reset(self.selector_state.randomness)
 

@@ -124,6 +124,7 @@ class WeightedPicker(Picker, abc.ABC):
 
     def draw(self, drawable: DrawableSteps, count: int, randomness: Randomness) -> PickedSteps:
         """Pick `count` steps with the sampler's own generator. Their positions are left as None."""
+        self.check_first_draw(drawable)
         return *self.draw_with(drawable, count, randomness.generator), None
 
     def restore(self, state: None, randomness: Randomness) -> None:
@@ -134,10 +135,13 @@ class WeightedPicker(Picker, abc.ABC):
         self, drawable: DrawableSteps, count: int, generator: np.random.Generator
     ) -> tuple[Array, Array]:
         """Pick `count` steps with `generator`, and return their slice rows and timesteps."""
-        if not self._allows_empty_groups:
+        return self._steps_at(drawable, generator.random((2, count)))
+
+    def check_first_draw(self, drawable: DrawableSteps) -> None:
+        """Raise if a group with a share has no step while others do, until this has once passed."""
+        if drawable.total and not self._allows_empty_groups:
             self._refuse_empty_groups(drawable)
             self._allows_empty_groups = True
-        return self._steps_at(drawable, generator.random((2, count)))
 
     @abc.abstractmethod
     def describe_groups(self, steps: LiveSteps) -> str:

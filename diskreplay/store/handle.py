@@ -102,7 +102,7 @@ class Handle:
     @property
     def capacity(self) -> int | None:
         """The most steps that may be live, or None. It may be requested but not committed yet."""
-        writer = self._table.writer if self.session.writer else None
+        writer = self.idle_writer
         return self.reader.state.capacity if writer is None else writer.capacity
 
     @property
@@ -174,6 +174,11 @@ class Handle:
             self.session.require_writer()
         self.session.written_tables.add(self.name)
         return self._table.writer  # type: ignore[return-value]
+
+    @property
+    def idle_writer(self) -> TableWriter | None:
+        """The table's writer, for calls that add nothing. None if the handle only reads."""
+        return self._table.writer if self.session.writer else None
 
     def writer_of(self, name: str) -> TableWriter:
         """Like `writer`, but for any table of the session."""

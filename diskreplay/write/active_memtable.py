@@ -10,7 +10,7 @@ The subclass `Appender` (`appender.py`) has the ways of adding input. It is what
 `_extend_stage`, and fills the new rows.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -61,6 +61,7 @@ class ActiveMemtable:
         log: Gives the table's current capacity.
         commit: Commits a reservation of ids.
         first_metas: By stream, the meta of its first episode, as JSON.
+        newest_counts: The `newest` of the table's samplers. The caller keeps it up to date.
         is_repeatable: Returns `Writer.is_repeatable`.
         name: The writer's name in its reservations of ids. See `writer_names`.
 
@@ -82,6 +83,7 @@ class ActiveMemtable:
         log: Log,
         commit: ids.CommitFunction,
         first_metas: Mapping[int, str],
+        newest_counts: Sequence[int],
         is_repeatable: Callable[[], bool],
         name: str,
     ) -> None:
@@ -95,6 +97,9 @@ class ActiveMemtable:
         self._log = log
         self._commit = commit
         self._is_repeatable = is_repeatable
+        self._newest_counts = newest_counts
+        # How many rows all earlier stages had.
+        self._rows_before_stage = 0
         # Where each stream stands after the buffered rows, and so before the staged ones.
         self._tails = Tails({stream: Tail(meta=meta) for stream, meta in first_metas.items()})
         # The open stage: its lanes (None if no stage is open), its rows, the `end_episode` calls
@@ -254,6 +259,7 @@ class ActiveMemtable:
             else:
                 self._buffer_timeslices(stage.rows.arrays, records, metas, row_order)
             self._last_stage = stage.grid, stage.rows.count
+            self._rows_before_stage += stage.rows.count
         self._grid = None
         self._staged_rows = _NO_ROWS
         self._endings = NO_ENDINGS
@@ -307,6 +313,7 @@ class ActiveMemtable:
                 # Closing a stage reorders its steps, and eviction goes by the stored order. To keep
                 # that close to the order of adding, a stage holds at most a tenth of the capacity.
                 or (capacity is not None and 10 * self._staged_rows.count >= capacity)
+                or (self._newest_counts and self._has_passed_tenth_of_newest(grid, first_stream))
             ):
                 self.close_stage()
                 continue
@@ -328,6 +335,18 @@ class ActiveMemtable:
                     continue
             self._staged_rows = self._staged_rows.extended(count)
             return grid, lanes.first_lane
+
+    def _has_passed_tenth_of_newest(self, grid: LaneGrid, first_stream: int) -> bool:
+        """Whether a stage that has or gets several streams must end, for a sampler with `newest`.
+
+        Like eviction, `newest` goes by the stored order. The tenths count from the writer's first
+        step, so that after each rollout of `newest` steps, exactly that rollout is the newest.
+        """
+        if grid.lane_count == 1 and first_stream in grid.groups:
+            return False
+        start = self._rows_before_stage
+        stop = start + self._staged_rows.count
+        return any(10 * start // count != 10 * stop // count for count in self._newest_counts)
 
     def _open_stage(self, has_next_obs: bool, is_vector: bool, width: int) -> LaneGrid:
         """Begin an empty stage for `width` streams, sized by the last stage, and return its grid.

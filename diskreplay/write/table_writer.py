@@ -92,6 +92,8 @@ class TableWriter:
         self._stream_range_numbers = itertools.count()
         # By stream: the meta of its first episode, kept here until the table has an appender.
         self._first_metas: dict[int, str] = {}
+        # The `newest` of each of the table's samplers that has one. The appender shares the list.
+        self._newest_counts: list[int] = []
 
     @property
     def state(self) -> TableState:
@@ -195,6 +197,14 @@ class TableWriter:
                 writer.change, PendingWrites.update_appender, self.name, Appender.close_stage
             )
 
+    def keep_order_of_newest(self, count: int) -> Callable[[], None]:
+        """Store interleaved streams so that the `count` newest steps are about those added last.
+
+        A sampler with `newest` calls this. Returns the function that takes the request back.
+        """
+        self._newest_counts.append(count)
+        return partial(self._newest_counts.remove, count)
+
     def new_streams(self) -> int:
         """Set aside 2**32 consecutive stream numbers for one recorder, and return the first."""
         return validation.LARGEST_COUNT // 2 + (next(self._stream_range_numbers) << 32)
@@ -246,6 +256,7 @@ class TableWriter:
                 writer.log,
                 writer.commit_ids,
                 self._first_metas,
+                self._newest_counts,
                 lambda: writer.is_repeatable,
                 writer.new_appender_name(),
             )

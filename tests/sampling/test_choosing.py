@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import gc
 import itertools
 import json
 import pickle
@@ -329,3 +330,72 @@ def test_datasets(stored, workers):
     assert set(loaded(datasets.BatchDataset(sampler(dr.Uniform()), 400))) == set(kept)
     by_source = sampler(dr.Weighted("source", {2: 1}))
     assert set(loaded(datasets.BatchDataset(by_source, 400))) == {15, 39}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_go_on_without_a_group_that_has_lost_its_steps(filled, context):
+    def loader(shares):
+        sampler = dr.Sampler(filled, STEP, dr.Weighted("source", shares), newest=4, seed=0)
+        dataset = extra("diskreplay.integrations.torch").BatchDataset(sampler, 99)
+        options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": context}
+        return extra("torch").utils.data.DataLoader(dataset, **options)
+
+    def sources(batches):
+        filled.flush()
+        return {source for batch in batches for source in batch["source"].ravel().tolist()}
+
+    batches = loader({0: 1, 2: 1})
+    assert sources(batches) == {0, 2}
+    filled.add(steps(40, 44))
+    assert sources(batches) == {0}
+    with pytest.raises(dr.EmptyError, match="shares has 2, of which no step"):
+        sources(loader({0: 1, 2: 1}))
+
+
+def add_rollout(store, first_time, length, envs, as_vector=True):
+    for time in range(first_time, first_time + length):
+        columns = {"time": np.full(envs, time), "terminateds": (np.arange(envs) + time) % 23 == 0}
+        if as_vector:
+            store.add_vector_step(columns)
+        else:
+            for env in range(envs):
+                store.add_step({name: rows[env] for name, rows in columns.items()}, env)
+
+
+@pytest.mark.parametrize(("envs", "length", "as_vector"), [(8, 33, True), (3, 7, False)])
+def test_the_newest_steps_of_several_environments_are_the_last_rollout(
+    store, envs, length, as_vector
+):
+    sampler = dr.Sampler(store, newest=envs * length)
+    for first_time in range(0, 4 * length, length):
+        add_rollout(store, first_time, 2, envs, as_vector)
+        if first_time == length:
+            store.flush()
+        add_rollout(store, first_time + 2, length - 2, envs, as_vector)
+        times = sampler.get(sampler.ids())["time"]
+        assert sorted(times) == np.arange(first_time, first_time + length).repeat(envs).tolist()
+
+
+def test_between_rollouts_the_newest_steps_are_off_by_at_most_a_tenth(store):
+    sampler = dr.Sampler(store, newest=400)
+    for time in range(0, 500, 7):
+        add_rollout(store, time, 7, envs=4)
+        assert sampler.get(sampler.ids())["time"].min() >= time + 7 - 110
+
+
+def test_newest_shortens_no_timeslice_once_its_sampler_is_gone(store):
+    closed = dr.Sampler(store, newest=1)
+    closed.close()
+    dr.Sampler(store, newest=1)
+    gc.collect()
+    add_rollout(store, 1, 15, envs=4)
+    store.flush()
+    assert store.stats()["timeslices"] == 4
+
+
+def test_waiting_for_more_than_the_newest_steps_ever_give_raises(store):
+    sampler = dr.Sampler(store, dr.Windows(3, pad=None), newest=10)
+    adding = mock.patch("time.sleep", side_effect=lambda _: store.add_episode({"obs": np.zeros(5)}))
+    with adding, pytest.raises(dr.DiskReplayError, match=r"only 6 of its 10.* raise newest"):
+        sampler.wait(7, timeout=20)
