@@ -1,7 +1,8 @@
 """Dreamer's draw and write-back through an overlay, beside the same on `np.memmap`.
 
 Dreamer's latents for all 10M steps would take 410 GB. So its full rows are timed on the newest
-50,000 steps of that table, and rows of 128 bytes on all steps. Both fit the page cache.
+steps of that table, and rows of 128 bytes on all steps. All fit the page cache. With 50,000 full
+rows the system keeps writing changed pages to the disk, and with 5,000 it seldom does.
 """
 
 import itertools
@@ -17,7 +18,6 @@ import diskreplay as dr
 from bench.timing import Result, Work, against, race
 
 _STEPS = 10_000_000
-_STEPS_WITH_FULL_ROWS = 50_000
 _EPISODE_LENGTH = 1000
 _WINDOWS, _LENGTH = 16, 64
 _DREAMER_SHAPES = {"deter": (8192,), "stoch": (32, 64)}
@@ -36,7 +36,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 def write_back(folder: Path) -> Iterator[Result]:
     """An online loop over a full table: add a step, draw 16 windows of 64, and rewrite them."""
     for rows, shapes, step_count in (
-        ("41 kB on 50,000 of 10M steps", _DREAMER_SHAPES, _STEPS_WITH_FULL_ROWS),
+        ("41 kB on 50,000 of 10M steps", _DREAMER_SHAPES, 50_000),
+        ("41 kB on 5,000 of 10M steps", _DREAMER_SHAPES, 5_000),
         ("128 B on all 10M steps", _SMALL_SHAPES, _STEPS),
     ):
         with _full_table(folder / "table", _STEPS) as store:
