@@ -46,26 +46,28 @@ def wait_until(
 
 
 class TurnoverWatch:
-    """Detects that all of a table's `span` newest steps have been replaced by newer ones.
+    """Detects that all steps of a full table have been replaced by newer ones.
 
     If a sampler still has too few drawable steps by then, `Sampler.wait` gives up.
     """
 
     def __init__(self) -> None:
-        # The id of the newest step when the table first had that many, in an array of length 1.
+        # The id of the newest step when the table was first seen full, in an array of length 1.
         self._newest_id: Array | None = None
 
-    def is_complete(self, steps: LiveSteps, span: int) -> bool:
-        """Whether there are `span` steps after the one that was newest when there first were."""
-        if steps.count < span:
+    def is_complete(self, handle: Handle) -> bool:
+        """Whether the table is full, and the step that was newest when it filled up has gone."""
+        return handle.read(self._is_complete, handle.capacity)
+
+    def _is_complete(self, steps: LiveSteps, capacity: int | None) -> bool:
+        if steps.count != capacity:
             self._newest_id = None
             return False
         if self._newest_id is None:
             slice_rows, first_timesteps, counts = steps.step_ranges()
             last_timesteps = first_timesteps + counts - 1
             self._newest_id = steps.step_ids(slice_rows[-1:], last_timesteps[-1:])
-        position = steps.id_map.find(self._newest_id)
-        return not steps.are_live(position).item() or position.item() + span < steps.position_count
+        return not steps.are_live(steps.id_map.find(self._newest_id)).item()
 
 
 def refuse_pinned(handle: Handle) -> None:

@@ -205,14 +205,11 @@ class Sampler:
                 return True
             # A sampler that draws from only some steps may still be waiting for those.
             draws_from_all = not self._batcher.selector_state.leaves_steps_out
-            span = min(filter(None, (capacity, newest)), default=0)
-            if span and draws_from_all and handle.read(turnover.is_complete, span):
-                kept, limit = "steps of the full table", "the capacity"
-                if span != capacity:
-                    kept, limit = "newest steps of table", "newest"
+            if capacity and draws_from_all and turnover.is_complete(handle):
+                limit = "the capacity" if newest is None or newest >= capacity else "newest"
                 raise UsageError(
-                    f"All {kept} {handle.name!r} have been replaced, and still "
-                    f"{self._batcher.view} can draw only {drawable_count:,} of its {span:,}. "
+                    f"All steps of the full table {handle.name!r} have been replaced, and still "
+                    f"{self._batcher.view} can draw only {drawable_count:,} of its {capacity:,}. "
                     f"Wait for fewer than {steps:,}, or raise {limit}."
                 )
             rate_limiter.unblock_collectors(handle)

@@ -42,6 +42,8 @@ _INT64_LAYOUT = Layout(np.dtype(np.int64), (), 1)
 # its lanes bound the steps that a killed process loses, and the stage's memory.
 _REPEATABLE_LANE_LENGTH = 64
 _REPEATABLE_STAGE_BYTES = 32 << 20
+# Shorter timeslices take much more memory and disk, so `newest` makes them only where it must.
+_FEWEST_STEPS_IN_A_LANE = 16
 _NO_ROWS = RowArrays({}, 0, 0)
 _FIRST_SEARCH_BLOCK = 1024
 
@@ -98,7 +100,7 @@ class ActiveMemtable:
         self._commit = commit
         self._is_repeatable = is_repeatable
         self._newest_counts = newest_counts
-        # How many rows all earlier stages had.
+        # How many rows the earlier stages had, since `forget_stages`.
         self._rows_before_stage = 0
         # Where each stream stands after the buffered rows, and so before the staged ones.
         self._tails = Tails({stream: Tail(meta=meta) for stream, meta in first_metas.items()})
@@ -272,6 +274,7 @@ class ActiveMemtable:
         """
         self.close_stage()
         self._last_stage = None, 0
+        self._rows_before_stage = 0
 
     def _last_staged_row(self, stream: int) -> int | None:
         """Return the stream's last row in the stage; None if it has none.
@@ -313,7 +316,7 @@ class ActiveMemtable:
                 # Closing a stage reorders its steps, and eviction goes by the stored order. To keep
                 # that close to the order of adding, a stage holds at most a tenth of the capacity.
                 or (capacity is not None and 10 * self._staged_rows.count >= capacity)
-                or (self._newest_counts and self._has_passed_tenth_of_newest(grid, first_stream))
+                or (self._newest_counts and self._has_passed_part_of_newest(grid, first_stream))
             ):
                 self.close_stage()
                 continue
@@ -336,17 +339,23 @@ class ActiveMemtable:
             self._staged_rows = self._staged_rows.extended(count)
             return grid, lanes.first_lane
 
-    def _has_passed_tenth_of_newest(self, grid: LaneGrid, first_stream: int) -> bool:
+    def _has_passed_part_of_newest(self, grid: LaneGrid, first_stream: int) -> bool:
         """Whether a stage that has or gets several streams must end, for a sampler with `newest`.
 
-        Like eviction, `newest` goes by the stored order. The tenths count from the writer's first
-        step, so that after each rollout of `newest` steps, exactly that rollout is the newest.
+        Like eviction, `newest` goes by the stored order. So each `newest` steps are divided into
+        up to ten stages. They count from the last `forget_stages`, so that a stage ends with each
+        rollout of that many steps.
         """
         if grid.lane_count == 1 and first_stream in grid.groups:
             return False
         start = self._rows_before_stage
         stop = start + self._staged_rows.count
-        return any(10 * start // count != 10 * stop // count for count in self._newest_counts)
+        fewest_rows = _FEWEST_STEPS_IN_A_LANE * max(grid.lane_count, 1)
+        for count in self._newest_counts:
+            parts = min(max(count // fewest_rows, 1), 10)
+            if parts * start // count != parts * stop // count:
+                return True
+        return False
 
     def _open_stage(self, has_next_obs: bool, is_vector: bool, width: int) -> LaneGrid:
         """Begin an empty stage for `width` streams, sized by the last stage, and return its grid.

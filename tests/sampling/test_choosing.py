@@ -378,10 +378,10 @@ def test_the_newest_steps_of_several_environments_are_the_last_rollout(
 
 
 def test_between_rollouts_the_newest_steps_are_off_by_at_most_a_tenth(store):
-    sampler = dr.Sampler(store, newest=400)
+    sampler = dr.Sampler(store, newest=640)
     for time in range(0, 500, 7):
         add_rollout(store, time, 7, envs=4)
-        assert sampler.get(sampler.ids())["time"].min() >= time + 7 - 110
+        assert sampler.get(sampler.ids())["time"].min() >= time + 7 - 176
 
 
 def test_newest_shortens_no_timeslice_once_its_sampler_is_gone(store):
@@ -394,8 +394,32 @@ def test_newest_shortens_no_timeslice_once_its_sampler_is_gone(store):
     assert store.stats()["timeslices"] == 4
 
 
-def test_waiting_for_more_than_the_newest_steps_ever_give_raises(store):
-    sampler = dr.Sampler(store, dr.Windows(3, pad=None), newest=10)
-    adding = mock.patch("time.sleep", side_effect=lambda _: store.add_episode({"obs": np.zeros(5)}))
-    with adding, pytest.raises(dr.DiskReplayError, match=r"only 6 of its 10.* raise newest"):
-        sampler.wait(7, timeout=20)
+def test_a_small_newest_makes_timeslices_no_shorter_than_a_rollout(store):
+    sampler = dr.Sampler(store, newest=10)
+    add_rollout(store, 1, 15, envs=2)
+    store.flush()
+    assert sorted(sampler.get(sampler.ids())["time"]) == np.arange(11, 16).repeat(2).tolist()
+    assert store.stats()["timeslices"] == 6
+
+
+def test_a_run_with_newest_resumes_from_a_tag_with_the_same_batches(path):
+    def later_batches(store, sampler):
+        batches = []
+        for time in range(23, 70):
+            add_rollout(store, time, 1, envs=4)
+            batches.append(sampler.sample(8)["time"].tolist())
+        return batches
+
+    with dr.open(path, "a", flush_every=None) as store:
+        sampler = dr.Sampler(store, newest=60, seed=0)
+        add_rollout(store, 0, 23, envs=4)
+        for env in range(4):
+            store.end_episode(env)
+        store.tag("checkpoint")
+        state = sampler.state_dict()
+        uninterrupted = later_batches(store, sampler)
+    with dr.open(path, "a", flush_every=None) as store:
+        store.restore("checkpoint")
+        sampler = dr.Sampler(store, newest=60)
+        sampler.load_state_dict(state)
+        assert later_batches(store, sampler) == uninterrupted
