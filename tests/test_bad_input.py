@@ -233,6 +233,7 @@ def test_a_bad_argument(store, make, message):
     assert stored(store, "x") == [[1, 2]]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("module", "needs"),
     [

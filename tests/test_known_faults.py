@@ -181,6 +181,7 @@ def test_an_exactly_full_store_is_saved(path, capacity, count):
         assert stored(store) == [obs.tolist()]
 
 
+@pytest.mark.heavy
 def test_four_processes_append_while_one_reads(path):
     code = """
         with dr.open(sys.argv[1], "a") as store:

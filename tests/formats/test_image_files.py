@@ -51,6 +51,7 @@ FORMS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_for_each_episode_as_aloha_has_them(tmp_path, path, kind, form):

@@ -513,6 +513,7 @@ def test_a_secret_is_no_choice_even_in_code_or_a_registration(store, path, confi
     assert {*kept["others"], *store.episodes()["meta"][0]["options"]["a"]} == {"<not recorded>"}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("then", ["nothing", "recorded into", "imported"])
 def test_secrets_that_a_store_already_holds_are_not_passed_on(store, path, tmp_path, then):
     with mock.patch("diskreplay.offline.redaction.with_screening", lambda index, *_: index):

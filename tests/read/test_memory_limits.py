@@ -40,6 +40,7 @@ SAMPLE_ALL = """
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="Others do not enforce these limits.")
 @pytest.mark.parametrize(("kind", "cache"), [("AS", ""), ("AS", "4GB"), ("DATA", "4GB")])
 def test_the_cache_leaves_room_under_ulimit(frames, kind, cache):

@@ -152,6 +152,7 @@ def test_lockstep_replays_the_policies_together_after_reopening(path):
         assert buffer.stats()["policy___all__"]["num_entries"] == 3
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "options", [{}, {"replay_sequence_length": 4}, {"replay_mode": "lockstep"}], ids=str
 )

@@ -145,6 +145,7 @@ def test_no_decoding_thread_outlives_an_interrupt_of_the_wait_for_it(store, path
     assert len(ended) == len(begun) > 0
 
 
+@pytest.mark.heavy
 def test_an_alarms_timeout_is_not_taken_for_a_failure_of_the_storage(store, path):
     def time_out():
         raise TimeoutError

@@ -32,6 +32,7 @@ def optional_names():
     return sorted(f"{each}.{name}" for each, name in used if name not in ALWAYS_THERE[each].split())
 
 
+@pytest.mark.heavy
 def test_a_store_works_without_each_name_that_a_build_of_python_may_lack(path):
     code = """
         import errno, fcntl, mmap, resource

@@ -308,6 +308,7 @@ def pair(number):
     return MultiAgentBatch({"a": rows, "b": rows}, 1)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("every", "lines"), DEPTHS)
 @pytest.mark.parametrize("event", ["interrupt", "flush"])
 def test_an_rllib_buffer_keeps_its_policies_and_counts_together(tmp_path, event, every, lines):

@@ -54,6 +54,7 @@ def many_segments(tmp_path_factory):
     return path
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("limit", [64, pytest.param(1024, marks=pytest.mark.heavy)])
 def test_many_handles_in_many_threads_leave_half_of_the_descriptors(many_segments, limit):
     code = """

@@ -165,6 +165,7 @@ def test_a_failed_save_can_be_tried_again(three, path, tmp_path):
     assert reopened(path, **options) == [3, 1, 1]
 
 
+@pytest.mark.heavy
 def test_any_damage_to_saved_priorities_is_noticed(three, path, monkeypatch):
     monkeypatch.setattr("diskreplay.sampling.priorities.save_folder.PAUSES_IF_DAMAGED", [0])
     with dr.Sampler(three, selector=plain(name="run")) as sampler:
