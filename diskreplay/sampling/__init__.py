@@ -9,6 +9,7 @@ each drawn step). Both are only immutable options. The work is done by these obj
           Picker            picks the steps; each kind of selector has its own
         BatchReader         reads the batch for the picked steps
           ViewPlan          the view, bound to the table's schema
+        OverlayBinding      adds the columns of an `Overlay` (see `overlay/`) to that schema
 
 The two halves name steps by two arrays of equal length: `slice_rows`, the catalog row of each
 step's timeslice, and `timesteps`, each step's number within its episode.

@@ -100,8 +100,8 @@ class Batcher:
         # in either, its batches are stale.
         self._edits_at_read_ahead: tuple[EditState, int] | None = None
         self._reset(randomness)
-        # Calling it ends the writer's care for `newest`, and so does dropping the sampler.
-        self._stop_ordering: Callable[[], object] = bool
+        # Takes back the request to the writer below. It also runs when the sampler is dropped.
+        self._stop_ordering: Callable[[], object] | None = None
         if step_filter.newest is not None and (table_writer := handle.idle_writer) is not None:
             stop_ordering = table_writer.keep_order_of_newest(step_filter.newest)
             self._stop_ordering = weakref.finalize(self, stop_ordering)
@@ -411,7 +411,8 @@ class Batcher:
         if self.selector_state.saver is not None:
             self.selector_state.saver.close()
         self.is_closed = True
-        self._stop_ordering()
+        if self._stop_ordering is not None:
+            self._stop_ordering()
         self.cancel_read_ahead()
         self._reset(self.selector_state.randomness)
 
