@@ -206,10 +206,12 @@ class Sampler:
             # A sampler that draws from only some steps may still be waiting for those.
             draws_from_all = not self._batcher.selector_state.leaves_steps_out
             if capacity and draws_from_all and turnover.is_complete(handle):
-                limit = "the capacity" if newest is None or newest >= capacity else "newest"
+                limit, span = "the capacity", f"{capacity:,}"
+                if newest is not None and newest < capacity:
+                    limit, span = "newest", f"{newest:,} newest"
                 raise UsageError(
                     f"All steps of the full table {handle.name!r} have been replaced, and still "
-                    f"{self._batcher.view} can draw only {drawable_count:,} of its {capacity:,}. "
+                    f"{self._batcher.view} can draw only {drawable_count:,} of its {span}. "
                     f"Wait for fewer than {steps:,}, or raise {limit}."
                 )
             rate_limiter.unblock_collectors(handle)

@@ -189,12 +189,15 @@ def restore(handle: Handle, name: str, requested: list[str] | None) -> int:
             with reading_index(backend.location):
                 old = load_tagged(backend, tag, writer.log.index)
             open_episodes = _open_episodes(backend, old)
-            return writer.flush_and_commit(partial(change, tag, old, open_episodes)).version
+            version = writer.flush_and_commit(partial(change, tag, old, open_episodes)).version
         except (CommitConflict, CorruptionError, GoneError):
             writer.refresh()
             # Try again only if the tag was moved or removed meanwhile, which explains the error.
             if writer.log.index.tags.get(name) == tag:
                 raise
+        else:
+            writer.forget_stages()  # As `tag` did, so that the same adds give the same batches.
+            return version
 
 
 def _tables_to_restore(

@@ -224,8 +224,8 @@ class Writer:
         """Close all stages, and give the next ones the lane length that a new writer starts with.
 
         The lane length normally adapts to the last stage, and affects the stored order of
-        interleaved streams. Call this after saving a state, so that the same adds are stored in the
-        same order here and in a run that resumes from that state.
+        interleaved streams. Call this after saving or restoring a state, so that the same adds are
+        stored in the same order in each run that goes on from that state.
         """
         for table in self.pending.appenders:
             self.lock.run(self.change, PendingWrites.update_appender, table, Appender.forget_stages)

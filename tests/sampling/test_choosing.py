@@ -418,6 +418,9 @@ def test_a_run_with_newest_resumes_from_a_tag_with_the_same_batches(path):
         store.tag("checkpoint")
         state = sampler.state_dict()
         uninterrupted = later_batches(store, sampler)
+        store.restore("checkpoint")
+        sampler.load_state_dict(state)
+        assert later_batches(store, sampler) == uninterrupted
     with dr.open(path, "a", flush_every=None) as store:
         store.restore("checkpoint")
         sampler = dr.Sampler(store, newest=60)

@@ -25,8 +25,8 @@ _CHOICES: dict[str, dict[str, Any]] = {
     "`where`, 1 step in 100,000": {"where": "rare"},
     "`where`, by a text": {"where": {"who": "human"}},
     "`newest`, 1M": {"newest": 1_000_000},
-    "shares of 3 sources": {"selector": dr.Weighted("source", {0: 8, 1: 1, 2: 1})},
-    "1,000 equal groups": {"selector": dr.Weighted("task")},
+    "`Weighted` with shares of 3 sources": {"selector": dr.Weighted("source", {0: 8, 1: 1, 2: 1})},
+    "`Weighted` over 1,000 equal groups": {"selector": dr.Weighted("task")},
 }
 
 
