@@ -144,6 +144,18 @@ class OverlayMachine(RuleBasedStateMachine):
 
             return np.vectorize(value_of, otypes=[np.int64])(serials)
 
+        steps = everything(dr.Sampler(self.store, dr.Windows(1), columns=["serial", "episode_ids"]))
+        episode_by_id = dict(zip(steps["ids"], steps["episode_ids"], strict=True))
+        episode_by_serial = dict(zip(steps["serial"][:, 0], steps["episode_ids"], strict=True))
+
+        def updated_obs(batch, key):
+            """A final observation stays as stored, even if another episode goes on from it."""
+            episodes = np.vectorize(episode_by_serial.get, otypes=[object])(batch[key])
+            is_step = (episodes.T == [episode_by_id[step_id] for step_id in batch["ids"]]).T
+            if key == "goal":
+                is_step |= batch["goal_distance"] == -1  # A random goal is any episode's step.
+            return np.where(is_step | ("is_first" in batch), updated("obs", batch[key]), batch[key])
+
         for sampler, (view, extras) in zip(self.samplers, VIEWS, strict=True):
             if offsets := getattr(view, "offsets", None):
                 view = dr.Windows(2, offsets={k: v for k, v in offsets.items() if k != "wide"})
@@ -153,11 +165,10 @@ class OverlayMachine(RuleBasedStateMachine):
             if not len(plain):
                 continue
             batch, expected = everything(sampler), everything(plain)
-            for key, name in [("obs",) * 2, ("next_obs", "obs"), ("goal", "obs"), ("actions",) * 2]:
-                if key in expected:
-                    expected[key] = updated(name, expected[key])
-            if "next_actions" in expected:
-                expected["next_actions"] = updated("actions", expected["next_actions"])
+            for key in expected.keys() & {"obs", "next_obs", "goal"}:
+                expected[key] = updated_obs(expected, key)
+            for key in expected.keys() & {"actions", "next_actions"}:
+                expected[key] = updated("actions", expected[key])
             expected["wide"] = updated("wide", expected["serial"], 0)[..., None].repeat(WIDE, -1)
             assert batch.keys() == expected.keys()
             for key, value in expected.items():
