@@ -151,7 +151,8 @@ class OverlayMachine(RuleBasedStateMachine):
         def updated_obs(batch, key):
             """A final observation stays as stored, even if another episode goes on from it."""
             episodes = np.vectorize(episode_by_serial.get, otypes=[object])(batch[key])
-            is_step = (episodes.T == [episode_by_id[step_id] for step_id in batch["ids"]]).T
+            drawn_episodes = [episode_by_id[step_id] for step_id in batch["ids"]]
+            is_step = np.equal(episodes.T, drawn_episodes).T
             if key == "goal":
                 is_step |= batch["goal_distance"] == -1  # A random goal is any episode's step.
             return np.where(is_step | ("is_first" in batch), updated("obs", batch[key]), batch[key])
