@@ -131,7 +131,7 @@ def _copy_opened(
             f"{validation.listed(source.tables)}."
         )
     copiers = [
-        _TableCopier(source.table(name), choice if name == handle.name else EVERYTHING)
+        _TableCopier(source.table(name), choice if name == handle.name else EVERYTHING, target)
         for name in (source.tables if table is None else [table])
     ]
     # A handle moves to a newer version if files are gone at its first read.
@@ -191,18 +191,21 @@ def _gone_error(location: str) -> GoneError:
 
 
 class _TableCopier:
-    """Copies one table. The constructor raises if the choice does not fit the table.
+    """Copies one table. The constructor raises if the choice or the target does not fit it.
 
     Attributes:
         name: The table's name.
         counts: The numbers of `steps` and `episodes` that the copy will have.
     """
 
-    def __init__(self, store: Store, choice: rewrite_segments.CopyChoice) -> None:
+    def __init__(self, store: Store, choice: rewrite_segments.CopyChoice, target: Backend) -> None:
         handle = handle_of(store)
         self.name = handle.name
         self._source = handle.backend
         self._source_index = handle.index
+        self._overlay_paths = overlays.paths_to_copy(
+            self._source, self._source_index, self.name, target
+        )
         self._choice = choice
         if choice.changes_anything:
             handle.refuse_items()
@@ -242,9 +245,7 @@ class _TableCopier:
         draft = replace(draft.with_table(self.name, state), read_features=read_features)
         _copy_priorities(self._source, target, draft, self.name)
         dropped_paths = self._source_schema.columns.keys() - self._target_schema.columns.keys()
-        overlays.copy_overlays(
-            self._source, self._source_index, target, draft, self.name, dropped_paths
-        )
+        overlays.copy_overlays(self._overlay_paths, target, draft, self.name, dropped_paths)
         return draft
 
     def _write_segments(

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
-from diskreplay._util.validation import warn
-from diskreplay.errors import CorruptionError
+from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.kernels.blockwise import spread_in_blocks
 from diskreplay.sampling.overlay import places
 from diskreplay.sampling.overlay.file import OverlayFile
@@ -58,9 +57,29 @@ def free_dead_rows(backend: ReadableBackend, index: Index, *, dry_run: bool) -> 
     return total
 
 
+def paths_to_copy(
+    source: ReadableBackend, source_index: Index, table: str, target: ReadableBackend
+) -> list[str]:
+    """Return the paths of a table's overlays. Raises unless a copy can take all of them along."""
+    paths = list(places.paths_in_store(source, table))
+    if paths and is_url(target.location):
+        raise UsageError(
+            f"The overlay {paths[0]} is changed in place, so {target.location} cannot hold it. "
+            f"Copy to a folder. Or move the folder {names.OVERLAYS!r} out of the store first, and "
+            "pass its new place to Overlay as path=. Nothing was copied."
+        )
+    for path in paths:
+        with contextlib.closing(places.open_to_read(path)) as file:
+            if owner := file.header.other_owner(load_newest(source, source_index), table):
+                raise UsageError(
+                    f"The overlay {path} holds values for {owner}, so it cannot be copied with "
+                    f"{source.location}. Move it out of the store. Nothing was copied."
+                )
+    return paths
+
+
 def copy_overlays(
-    source: ReadableBackend,
-    source_index: Index,
+    paths: Iterable[str],
     target: ReadableBackend,
     draft: Index,
     table: str,
@@ -68,15 +87,9 @@ def copy_overlays(
 ) -> None:
     """Copy each overlay's rows of the steps that `draft` has, but for the dropped columns."""
     state, folder = draft.table(table), os.path.join(target.location, names.OVERLAYS)
-    for path in places.paths_in_store(source, table):
-        if is_url(target.location):
-            warn(f"{path} was not copied: an overlay changes in place, so it needs a folder.")
-            continue
+    for path in paths:
         copied_ids = StoredSteps(target).live_steps(draft, table)
         with contextlib.closing(places.open_to_read(path)) as old:
-            if owner := old.header.other_owner(load_newest(source, source_index), table):
-                warn(f"{path} was not copied: it holds values for {owner}.")
-                continue
             columns = {
                 column_path: placed
                 for column_path, placed in old.header.columns.items()

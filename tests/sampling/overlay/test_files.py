@@ -160,8 +160,9 @@ def test_gc_and_copy_leave_the_overlay_of_a_diverged_store_alone(tmp_path, path,
     with dr.open(path) as original:
         fill(original)
     shutil.move(path / "overlays", backup / "overlays")
-    with pytest.warns(UserWarning, match="was not copied.*a copy of this store"):
+    with pytest.raises(ValueError, match=r"a copy of this store.*Nothing was copied"):
         dr.copy(backup, tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()
     assert not list((tmp_path / "copy").rglob("values.bin"))
     dr.gc(backup)
     with dr.open(path) as original:
@@ -279,8 +280,15 @@ def test_a_store_on_s3_needs_a_path(tmp_path, path, store, url):
         assert_filled(remote, path=tmp_path / "local")
     add_steps(store, 10)
     fill(store)
-    with pytest.warns(UserWarning, match="was not copied"):
+    with pytest.raises(ValueError, match=r"cannot hold it.*Nothing was copied"):
         dr.copy(path, url + "-copy")
+    with pytest.raises(dr.StoreNotFoundError):
+        dr.open(url + "-copy")
+    store.close()
+    shutil.move(path / "overlays", tmp_path / "moved")
+    dr.copy(path, url + "-copy")
+    with dr.open(url + "-copy") as remote:
+        assert_filled(remote, path=tmp_path / "moved")
 
 
 @pytest.mark.heavy
