@@ -67,7 +67,7 @@ class SpanningBounds(Protocol):
         """
 
 
-class WholeEpisodes:
+class AllLiveSteps:
     """The `DrawBounds` with which every live step can be drawn."""
 
     stride = 1
@@ -317,7 +317,7 @@ class _NewestSteps:
     def __init__(self, catalog: Catalog, steps: LiveSteps, count: int) -> None:
         self._count = count
         # Ranks are in the order of eviction, so the border is the live step of a known rank.
-        self._live = DrawableSteps(catalog, steps, WholeEpisodes(), None)
+        self._live = DrawableSteps(catalog, steps, AllLiveSteps(), None)
         self._border_row = self._border_timestep = 0
 
     def update(self) -> list[Array | int]:

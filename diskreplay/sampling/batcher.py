@@ -100,9 +100,9 @@ class Batcher:
         # in either, its batches are stale.
         self._edits_at_read_ahead: tuple[EditState, int] | None = None
         self._reset(randomness)
-        # Takes back the request to the writer below. It also runs when the sampler is dropped.
+        # Ends the writer's `keep_order_of_newest`, when the sampler is closed or dropped.
         self._stop_ordering: Callable[[], object] | None = None
-        if step_filter.newest is not None and (table_writer := handle.idle_writer) is not None:
+        if step_filter.newest is not None and (table_writer := handle.writer_if_any) is not None:
             stop_ordering = table_writer.keep_order_of_newest(step_filter.newest)
             self._stop_ordering = weakref.finalize(self, stop_ordering)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from diskreplay._util.validation import listed
 from diskreplay.errors import SchemaError, UsageError
@@ -16,6 +17,14 @@ from diskreplay.sampling.windows import Windows
 from diskreplay.segment.paths import keys_by_name, leaves, part_at
 from diskreplay.segment.schema import PRIORITIES, REWARDS, Schema
 from diskreplay.store.handle import Handle
+
+
+class _Schemas(NamedTuple):
+    """The table's schema, and that schema as extended by this many columns of the overlay."""
+
+    stored: Schema
+    overlay_column_count: int
+    extended: Schema
 
 
 class OverlayBinding:
@@ -39,8 +48,7 @@ class OverlayBinding:
         self._view = view
         self._added_keys = added_keys(view, extras, has_weights=isinstance(selector, Prioritized))
         self._cached_columns = _cached_columns(selector, step_filter, self._added_keys)
-        # The table's schema, how many columns the overlay had, and the schema of both.
-        self._bound: tuple[Schema, int, Schema] | None = None
+        self._schemas: _Schemas | None = None
         # A table's steps, the schema of both, and the steps with the overlay's columns.
         self._overlaid: tuple[LiveSteps, Schema, LiveSteps] | None = None
 
@@ -48,23 +56,23 @@ class OverlayBinding:
         """Whether the overlay has gained columns since `schema_for`. Raises if it is closed."""
         self._overlay.require_open()
         column_count = len(self._overlay.file.refresh().columns)
-        return self._bound is None or self._bound[1] != column_count
+        return self._schemas is None or self._schemas.overlay_column_count != column_count
 
     def schema_for(self, stored: Schema) -> Schema:
         """Return the table's schema with the overlay's columns. Raises if they do not suit."""
-        columns = self._overlay.columns
-        if self._bound is None or self._bound[0] is not stored or self._bound[1] != len(columns):
+        columns, last = self._overlay.columns, self._schemas
+        if last is None or last.stored is not stored or last.overlay_column_count != len(columns):
             schema = extended(stored, columns.values())
             known_keys = keys_by_name(schema.tree)
-            for name, user in self._cached_columns.items():
+            for name, option in self._cached_columns.items():
                 paths = leaves(part_at(schema.tree, known_keys[name])) if name in known_keys else []
                 if not columns.keys().isdisjoint(paths):
                     raise UsageError(
-                        f"{user} goes by the table's own {name!r}, and would miss the overlay's "
+                        f"{option} goes by the table's own {name!r}, and would miss the overlay's "
                         "updates of it. Update another name, or change the table with add_column."
                     )
-            self._bound = stored, len(columns), schema
-        return self._bound[2]
+            self._schemas = last = _Schemas(stored, len(columns), schema)
+        return last.extended
 
     def options_for(self, schema: Schema, names: list[str] | None) -> tuple[View, list[str] | None]:
         """Return the view and the `columns` to bind to the result of `schema_for`.
@@ -98,11 +106,11 @@ def _cached_columns(
     selector: Selector, step_filter: StepFilter, added: Sequence[str]
 ) -> dict[str, str]:
     """Return the columns that a sampler reads once and remembers, with the option for each."""
-    users = dict.fromkeys(dict(step_filter.where or ()), "where")
+    options = dict.fromkeys(dict(step_filter.where or ()), "where")
     if isinstance(selector, Weighted) and selector.by != "episode":
-        users[selector.by] = "Weighted"
+        options[selector.by] = "Weighted"
     if isinstance(selector, Prioritized):
-        users[PRIORITIES] = "Prioritized"
+        options[PRIORITIES] = "Prioritized"
     if "returns_to_go" in added:
-        users[REWARDS] = "returns_to_go"
-    return users
+        options[REWARDS] = "returns_to_go"
+    return options

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay._util.arrays import NO_INDEXES, Array, are_in
 from diskreplay.errors import UsageError, reporting
-from diskreplay.read.drawable import DrawableSteps, DrawBounds, EpisodeFilter, WholeEpisodes
+from diskreplay.read.drawable import AllLiveSteps, DrawableSteps, DrawBounds, EpisodeFilter
 from diskreplay.read.live_steps import LiveSteps
 from diskreplay.read.matching_steps import MatchingSteps
 from diskreplay.read.step_codes import StepCodes
@@ -55,7 +55,7 @@ class SelectorState:
         saver: Saves named priorities in the background. None until `start_saving`.
         loaders: The progress of data loaders, which is saved with the sampler's state.
         episode_filter: Says which episodes may be drawn from, given `episode_ids` and the shares of
-            a `Weighted` selector. None if all may.
+            a `Weighted` selector that groups episodes. None if all may.
         leaves_steps_out: Whether `episode_ids`, `where` or shares may leave out any new step.
     """
 
@@ -113,7 +113,7 @@ class SelectorState:
         relabelled = NO_INDEXES
         if drawable is None or drawable.steps is not steps:
             # A table without columns has no steps, so any bounds do.
-            drawable = self._new_drawable(steps, make_bounds(steps.schema) or WholeEpisodes())
+            drawable = self._new_drawable(steps, make_bounds(steps.schema) or AllLiveSteps())
         elif self._labels is not None and self._labels is not labels:
             relabelled = steps.episodes_relabelled_since(self._labels)
         is_outdated = drawable.revision != steps.revision or labels is not self._labels

@@ -102,7 +102,7 @@ class Handle:
     @property
     def capacity(self) -> int | None:
         """The most steps that may be live, or None. It may be requested but not committed yet."""
-        writer = self.idle_writer
+        writer = self.writer_if_any
         return self.reader.state.capacity if writer is None else writer.capacity
 
     @property
@@ -176,7 +176,7 @@ class Handle:
         return self._table.writer  # type: ignore[return-value]
 
     @property
-    def idle_writer(self) -> TableWriter | None:
+    def writer_if_any(self) -> TableWriter | None:
         """The table's writer, for calls that add nothing. None if the handle only reads."""
         return self._table.writer if self.session.writer else None
 
