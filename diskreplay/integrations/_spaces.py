@@ -63,6 +63,15 @@ def from_json(content: dict[str, Any]) -> Any:
     return getattr(spaces, kind)(**options)
 
 
+def zeros(space: Any) -> Any:
+    """A value in the stored form that is all zeros and empty texts, even if the space lacks it."""
+    if isinstance(space, spaces.Dict):
+        return {name: zeros(part) for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(zeros, space))
+    return "" if isinstance(space, spaces.Text) else np.zeros(space.shape, _dtype_of(space))
+
+
 class Converter(Protocol):
     """Gives one environment's successive values of a column their stored form."""
 

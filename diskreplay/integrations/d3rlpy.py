@@ -8,8 +8,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from diskreplay._util import extras, nested, validation
-from diskreplay._util.arrays import Array
-from diskreplay.errors import EmptyError, GoneError, ReadOnlyError, SchemaError
+from diskreplay._util.arrays import Array, from_tensor
+from diskreplay.errors import (
+    EmptyError,
+    GoneError,
+    ReadOnlyError,
+    SchemaError,
+    UsageError,
+    WrongTypeError,
+)
 from diskreplay.offline.statistics import column_stats
 from diskreplay.read.column_selection import column_names
 from diskreplay.read.live_steps import LiveSteps
@@ -28,6 +35,10 @@ __all__ = ["DiskReplayBuffer"]
 
 # The rewards to go of several transitions are read together, up to about this many.
 _REWARDS_AT_ONCE = 1 << 20
+# d3rlpy's encoder of pixels takes no shorter side. A smaller array, such as a grid world's, goes to
+# an encoder of the user's, which may rely on the stored order of the axes.
+_SHORTEST_SIDE = 36
+_MOST_CHANNELS = 4
 
 
 class _Lazy(Sequence[Any]):
@@ -52,11 +63,21 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         episodes: Use only the episodes with these ids.
         obs: The observation, or parts of it such as "obs/state". Several arrays make a tuple,
             in the order of these names, and within one name in that of `store.schema`.
+        obs_transform: Gets each array of the observation, with a leading axis of steps, and returns
+            what d3rlpy is to see. By default, frames of at least 36x36 get their channels first.
     """
 
     def __init__(
-        self, store: Store, *, episodes: Any = None, obs: Sequence[str] = ("obs",)
+        self,
+        store: Store,
+        *,
+        episodes: Any = None,
+        obs: Sequence[str] = ("obs",),
+        obs_transform: Callable[[Array], Any] | None = None,
     ) -> None:
+        if obs_transform is not None and not callable(obs_transform):
+            raise WrongTypeError(f"obs_transform must be a function, got {obs_transform!r:.80}.")
+        self._obs_transform = obs_transform or _with_channels_first
         self._store, self._handle = store, handle_of(store)
         chosen = None if episodes is None else validation.id_array("episodes", episodes)
         self._ids, self._first, lengths, self._is_terminal, is_finished = self._handle.read(
@@ -79,9 +100,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         self._obs_keys = self._handle.read(lambda steps: steps.schema.keys_of(obs))
         misnamed_columns.refuse_for_zero_rewards(store.schema)
         self._windows: dict[int, Sampler] = {}
-        first = self._episode(0)
-        signatures = first.observation_signature, first.action_signature, first.reward_signature
-        self._info = d3rlpy.dataset.DatasetInfo(*signatures, *self._action_space(first.actions))
+        self._info = self._described()
 
     @property
     def episodes(self) -> Sequence[Any]:
@@ -121,13 +140,11 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         """Transitions, drawn with NumPy's global generator, which `d3rlpy.seed` sets."""
         places, indexes, ids = self._draw(batch_size, self._stops)
         batch, is_terminal = self._sampler.get(ids), self._are_terminal(places, indexes)
-        for leaf in filter(_is_array, nested.leaves(batch["next_obs"])):
-            leaf[is_terminal] = 0
         found = {
-            "observations": self._observations(batch["obs"], 1, np.float32),
+            "observations": self._observations(batch["obs"], np.float32),
             "actions": _floats(batch["actions"], 1),
             "rewards": _floats(batch.get("rewards", np.zeros(batch_size)), 1),
-            "next_observations": self._observations(batch["next_obs"], 1, np.float32),
+            "next_observations": self._observations(batch["next_obs"], np.float32, is_terminal),
             "next_actions": _floats(batch["next_actions"], 1),
             "terminals": _floats(is_terminal, 1),
         }
@@ -147,7 +164,7 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         terminals = zeros.copy()
         terminals[:, -1] = self._are_terminal(places, indexes)
         return d3rlpy.dataset.TrajectoryMiniBatch(
-            observations=self._observations(batch["obs"], 2, np.float32),
+            observations=self._observations(batch["obs"], np.float32, ~batch["mask"]),
             actions=_floats(batch["actions"], 2),
             rewards=_floats(batch.get("rewards", zeros), 2),
             returns_to_go=_floats(batch.get("returns_to_go", zeros), 2),
@@ -184,25 +201,51 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
         ids = self._handle.read(_step_ids, self._ids[places], self._first[places] + indexes)
         return places, indexes, ids
 
-    def _observations(self, tree: Any, axes: int, dtype: Any) -> Any:
-        """In the order in which they were named."""
+    def _observations(self, tree: Any, dtype: Any, is_blank: Array | None = None) -> Any:
+        """In the order in which they were named. `is_blank` has the axes that count steps."""
         leaves = nested.leaves(tuple(reduce(getitem, keys[1:], tree) for keys in self._obs_keys))
-        arrays = [np.asarray(_with_axis(each, axes), dtype) for each in filter(_is_array, leaves)]
+        arrays = [self._converted(leaf, dtype, is_blank) for leaf in leaves if leaf is not None]
         return arrays if len(arrays) > 1 else arrays[0]
+
+    def _converted(self, column: Array, dtype: Any, is_blank: Array | None) -> Array:
+        """One array of the observation. As in d3rlpy, blanks are zeros of the transformed array."""
+        axes = 1 if is_blank is None else is_blank.ndim
+        column = _with_axis(column, axes)
+        rows = column.reshape(-1, *column.shape[axes:])
+        values = np.asarray(from_tensor(self._obs_transform(rows)))
+        if values.shape[:1] != rows.shape[:1]:
+            raise UsageError(
+                f"obs_transform must keep the {len(rows):,} rows of an array of shape "
+                f"{rows.shape}, but gave the shape {values.shape}."
+            )
+        values = _with_axis(values, 1)
+        values = np.require(values, dtype, "CW").reshape(*column.shape[:axes], *values.shape[1:])
+        if is_blank is not None:
+            values[is_blank] = 0
+        return values
+
+    def _described(self) -> Any:
+        """d3rlpy's `DatasetInfo`. It reads one observation, as an episode of frames is large."""
+        (places,) = self._counts.nonzero()
+        ids = self._handle.read(_step_ids, self._ids[places[:1]], self._first[places[:1]])
+        first = self._as_episode(self._sampler.get(ids), is_terminal=False)
+        signatures = first.observation_signature, first.action_signature, first.reward_signature
+        actions = _with_axis(self._store.episode(self._ids[0], ["actions"])["actions"], 1)
+        return d3rlpy.dataset.DatasetInfo(*signatures, *self._action_space(actions))
 
     def _are_terminal(self, places: Array, indexes: Array) -> Array:
         found: Array = self._is_terminal[places] & (indexes == self._counts[places] - 1)
         return found
 
     def _episode(self, place: int) -> Any:
-        own = self._store.episode(self._ids[place], self._columns)
-        rewards = own.get("rewards", np.zeros(len(own["actions"])))
-        return d3rlpy.dataset.Episode(
-            self._observations(own["obs"], 1, None),
-            _with_axis(own["actions"], 1),
-            _floats(rewards, 1),
-            bool(self._is_terminal[place]),
-        )
+        steps = self._store.episode(self._ids[place], self._columns)
+        return self._as_episode(steps, is_terminal=bool(self._is_terminal[place]))
+
+    def _as_episode(self, steps: dict[str, Any], *, is_terminal: bool) -> Any:
+        actions = _with_axis(steps["actions"], 1)
+        rewards = _floats(steps.get("rewards", np.zeros(len(actions))), 1)
+        obs = self._observations(steps["obs"], None)
+        return d3rlpy.dataset.Episode(obs, actions, rewards, is_terminal)
 
     def _transitions(self, batch: dict[str, Any], places: Array, indexes: Array) -> _Lazy:
         """Cal-QL asks for these, for the rest of each episode's rewards."""
@@ -283,8 +326,13 @@ def _step_ids(steps: LiveSteps, episode_ids: Array, timesteps: Array) -> Array:
     return steps.step_ids(steps.locate(steps.last_slices(rows), timesteps), timesteps)
 
 
-def _is_array(leaf: Any) -> bool:
-    return leaf is not None
+def _with_channels_first(rows: Array) -> Array:
+    """Turn camera frames `(n, height, width, channels)`, or grey ones without the last axis."""
+    if rows.ndim not in (3, 4) or min(rows.shape[1:3]) < _SHORTEST_SIDE:
+        return rows
+    if rows.ndim == 3:
+        return rows[:, None] if rows.dtype == np.uint8 else rows
+    return np.moveaxis(rows, 3, 1) if rows.shape[3] <= _MOST_CHANNELS else rows
 
 
 def _with_axis(column: Array, axes: int) -> Array:

@@ -1,7 +1,7 @@
 """Refuses to sample where a column's unusual name would silently give wrong data.
 
 The store knows the meaning of `rewards`, `next_obs`, `terminateds` and `truncateds`. A column such
-as `reward`, `next_state` or `dones` is plain data to it. `Transitions` would read that column at
+as `reward`, `new_obs` or `dones` is plain data to it. `Transitions` would read that column at
 the first step only, and would neither sum it, nor take it from the last step, nor stack it.
 """
 
@@ -19,6 +19,18 @@ from diskreplay.segment.lookalike_names import (
 from diskreplay.segment.schema import NEXT_OBS, OBS, REWARDS, TERMINATEDS, TRUNCATEDS, Schema
 
 
+def next_columns(schema: Schema) -> list[str]:
+    """Return the columns named `next_X` beside a column `X`, which go with `next_obs`.
+
+    A table without `obs` has none, because nothing checks there that one row led to the next.
+    """
+    return [
+        name
+        for name in (f"next_{present}" for present in schema.tree if schema.obs)
+        if name in schema.tree and not (is_reward(name) or is_end_flag(name, has_terminateds=True))
+    ]
+
+
 def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None:
     """Raise if one of the columns `names` looks like a reward, a next observation or an end flag.
 
@@ -27,8 +39,9 @@ def refuse_for_n_step(schema: Schema, names: Sequence[str], n_step: int) -> None
     # Without `rewards`, more names are suspect: most that merely mention a reward.
     looks_like_reward = is_reward if REWARDS in schema.tree else stands_for_rewards
     remedies = {}  # By misnamed column: how the user should store it instead.
+    understood = OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS, *next_columns(schema)
     for name, top_name in _top_level_names(schema, names).items():
-        if top_name in (OBS, NEXT_OBS, REWARDS, TERMINATEDS, TRUNCATEDS):
+        if top_name in understood:
             continue
         if is_end_flag(top_name, has_terminateds=schema.terminateds is not None):
             remedies[name] = "flags as 'terminateds' and 'truncateds'"

@@ -35,8 +35,9 @@ class Transitions:
     unless it is terminal: then that observation is zeros. One reward a step gives `rewards` of
     shape `(n,)`, like `discounts`, even if it was stored with an axis.
 
+    In a table with `obs`, a column `next_X` beside a column `X` is that of the last step too.
     Other columns are those of the first step. So `n_step` refuses one that looks like a reward, a
-    next observation or a flag under another name, such as `reward`, `next_state` or `dones`.
+    next observation or a flag under another name, such as `reward`, `new_obs` or `dones`.
 
     Args:
         n_step: The most steps that a transition spans.
@@ -75,6 +76,7 @@ class TransitionPlan:
         obs                        of the first step (with the frames before it, if stacked)
         rewards                    summed over all steps of the span
         terminateds, truncateds    of the last step
+        next_X beside X            of the last step
         next_obs                   the observation that the last step led to
         all other columns          of the first step
 
@@ -104,7 +106,8 @@ class TransitionPlan:
         # the last, so the reward and the flags are read like any other column.
         is_multi_step = view.n_step > 1
         self._obs_columns = columns.only([OBS, NEXT_OBS] if self._table_has_obs else [])
-        self._last_step_columns = columns.only([TERMINATEDS, TRUNCATEDS] if is_multi_step else [])
+        last_step_names = [TERMINATEDS, TRUNCATEDS, *misnamed_columns.next_columns(schema)]
+        self._last_step_columns = columns.only(last_step_names if is_multi_step else [])
         summed_columns = columns.only([REWARDS] if is_multi_step else [])
         self._summed_reward_path = next(iter(summed_columns.paths), None)
         other_than_obs = columns.without(self._obs_columns.trees)

@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 
+import diskreplay as dr
 from diskreplay.formats import import_dataset
 from tests.formats.test_real_datasets import FOLDER
 from tests.helpers import ROOT, run_python, unavailable
@@ -136,6 +137,61 @@ def test_fitting_with_scalers_and_evaluators_gives_what_its_own_dataset_gives(st
     ours, theirs = run(code, path)
     assert len(ours) == 8
     assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.mark.parametrize("channels", [(3,), ()], ids=["colour", "grey"])
+def test_cameras_train_as_channels_first_frames_do_in_its_own_dataset(path, channels):
+    random = np.random.default_rng(0)
+    with dr.open(path, "a", codecs={"obs": dr.Video()}) as store:
+        for length in (2, 9, 4):
+            frames = random.integers(256, size=(length + 1, 40, 48, *channels), dtype=np.uint8)
+            steps = {"actions": random.integers(3, size=length), "rewards": np.ones(length)}
+            store.add_episode(steps | {"obs": frames, "terminateds": np.arange(length) == 8})
+    code = """
+        def turned(frames):
+            return frames.reshape(*frames.shape[:3], -1).transpose(0, 3, 1, 2)
+
+        def cropped(frames):
+            return torch.from_numpy(turned(frames))[:, :, :36, :36] / 255 - 0.5
+
+        def results(dataset, scaler):
+            np.random.seed(0)
+            batches = dataset.sample_transition_batch(50), dataset.sample_trajectory_batch(20, 3)
+            config = algos.DiscreteCQLConfig(batch_size=4, observation_scaler=scaler)
+            judges = {"td": d3rlpy.metrics.TDErrorEvaluator()}
+            error = fit(config, dataset, 2, evaluators=judges)[1][0][1]["td"]
+            arrays = [vars(batch) | {"transitions": None} for batch in batches]
+            return arrays, vars(dataset.dataset_info), error
+
+        shapes = []
+        for convert, scaler in ((turned, scalers.PixelObservationScaler()), (cropped, None)):
+            ours = DiskReplayBuffer(store, obs_transform=None if convert is turned else convert)
+            arrays = [np.ascontiguousarray(convert(each.observations)) for each in episodes]
+            theirs = d3rlpy.dataset.create_infinite_replay_buffer(
+                [dataclasses.replace(e, observations=a) for e, a in zip(episodes, arrays)]
+            )
+            np.testing.assert_equal(results(ours, scaler), results(theirs, scaler))
+            shapes += ours.dataset_info.observation_signature.shape
+        print(json.dumps(shapes))
+    """
+    count = channels[0] if channels else 1
+    assert run(code, path) == [[count, 40, 48], [count, 36, 36]]
+
+
+def test_only_frames_are_turned_and_a_wrong_transform_is_refused_at_once(store, path):
+    shapes = {"depth": (40, 40, 1), "first": (3, 40, 40), "grid": (7, 7, 3), "matrix": (40, 40)}
+    obs = {name: np.zeros((3, *shape), np.float32) for name, shape in shapes.items()}
+    store.add_episode({"obs": obs, "actions": [0, 1]})
+    store.flush()
+    code = """
+        try:
+            DiskReplayBuffer(store, obs_transform=lambda rows: rows[0])
+        except dr.errors.UsageError as error:
+            print(json.dumps([ours.dataset_info.observation_signature.shape, str(error)]))
+    """
+    found, error = run(code, path, prelude=PRELUDE)
+    assert found == [[1, 40, 40], [3, 40, 40], [7, 7, 3], [40, 40]]
+    assert "must keep the 1 rows" in error
 
 
 def test_memory_does_not_grow_with_the_data(store, path):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import json
+import re
 from unittest import mock
 
 import gymnasium
@@ -19,7 +20,7 @@ from diskreplay.formats import export_dataset, import_dataset
 from diskreplay.integrations.gymnasium import Recorder, VectorRecorder, spaces_of
 from diskreplay.integrations.pettingzoo import ParallelRecorder
 from tests import cli
-from tests.helpers import everything, extra, files
+from tests.helpers import ROOT, everything, extra, files
 from tests.sweeping import Sweep, interrupt
 
 
@@ -554,3 +555,20 @@ def test_a_clock_in_a_float32_space_is_refused(store, is_vector):
     with pytest.raises(dr.SchemaError, match=r"would both become.*dtype=np\.float64"):
         env.step(action)
     assert not len(store)
+
+
+def test_the_manuals_own_loops_store_only_true_transitions(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/training.md").read_text().partition("## Gymnasium and")[0]
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})  # noqa: S102
+    cartpole = gymnasium.make("CartPole-v1").unwrapped
+    for name in ("replay", "same-step"):
+        with dr.open(name) as store:
+            batch = everything(dr.Sampler(store))
+        assert len(batch["obs"]) > 700
+        for obs, action, next_obs, is_terminal in zip(
+            *map(batch.get, ("obs", "actions", "next_obs", "terminateds")), strict=True
+        ):
+            cartpole.state, cartpole.steps_beyond_terminated = obs, None
+            expected, _, terminated, *_ = cartpole.step(action)
+            assert (abs(next_obs - expected).max() < 1e-5, is_terminal) == (True, terminated)

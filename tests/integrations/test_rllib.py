@@ -435,6 +435,28 @@ def test_priorities_with_several_learners_are_refused(path):
         dqn(path).learners(num_learners=2).build_algo()
 
 
+def multi_agent(config):
+    examples = extra("ray.rllib.examples.envs.classes.multi_agent")
+    config.environment(examples.MultiAgentCartPole, env_config={"num_agents": 2})
+    return config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p")
+
+
+def recurrent(config):
+    return config.rl_module(model_config=SMALL | {"use_lstm": True}).training(n_step=3)
+
+
+@pytest.mark.parametrize("is_swapped_in", [False, True])
+@pytest.mark.parametrize(("change", "cause"), [(multi_agent, "one agent"), (recurrent, "n_step=1")])
+def test_an_unsupported_set_up_is_refused_when_it_is_built(path, change, cause, is_swapped_in):
+    def on_disk(algorithm, **_):
+        algorithm.local_replay_buffer = ours().DiskEpisodeReplayBuffer(path=path)
+
+    config = config_of("DQN").callbacks(on_algorithm_init=on_disk) if is_swapped_in else dqn(path)
+    with pytest.raises(dr.errors.UsageError, match=cause):
+        change(config).build_algo()
+    assert not path.exists()
+
+
 def test_states_are_not_dropped_by_a_table_that_was_recorded_without(store, path):
     store.add_episode({"obs": [0, 1], "actions": [0]})
     store.resize(99)

@@ -33,7 +33,8 @@ def add_all(store, method, values, name="x"):
         (["obs"], "new_obs obs2 obs_next nextObs NEXT_OBS obs_tp1 next_observations next_state"),
         (["observation", "s"], "next_observation observation_next s2 sp s_ s' next_obs_rgb"),
         (["terminateds", "truncateds"], "dones done Terminated terminals truncated dones_float"),
-        (["obs", "rewards", "actions", "state"], "next_actions next_state"),
+        (["obs", "rewards", "actions", "state"], "actions_next new_state"),
+        (["rewards", "actions", "state"], "next_actions next_state"),
     ],
 )
 def test_n_step_refuses_a_lookalike_that_other_views_read_rightly(store, beside, names):
@@ -49,6 +50,14 @@ def test_n_step_refuses_a_lookalike_that_other_views_read_rightly(store, beside,
         assert {name: batch[name].ravel()[:3].tolist() for name in names} == {
             name: [0, 0, 0] for name in names
         }
+
+
+def test_the_next_value_of_a_column_is_that_of_the_last_step(store):
+    state = np.arange(5)
+    store.add_episode(USUAL | {"state": {"x": state[:-1]}, "next_state": {"x": state[1:]}})
+    batch = everything(dr.Sampler(store, THREE_STEPS, columns=["obs", "state", "next_state/x"]))
+    assert batch["state"]["x"].tolist() == [0, 1, 2, 3]
+    assert batch["next_state"]["x"].tolist() == [3, 4, 4, 4]
 
 
 def test_other_columns_ride_along_with_the_first_step(store):

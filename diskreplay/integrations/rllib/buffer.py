@@ -103,8 +103,8 @@ class DiskEpisodeReplayBuffer(
         self._owner: Model | None = None
         if algorithm is not None:
             hooks.install(algorithm)  # Now, since a restore may come before the buffer's first use.
-            if algorithm.local_replay_buffer is None:
-                self._refuse_several_learners(algorithm)
+            if hooks.is_being_built(algorithm):
+                self._refuse_unsupported(algorithm)
 
     def add(self, episodes: Any) -> None:
         """Add fragments of episodes. Each continues the one with its `id_`, if its `t` goes on."""
@@ -162,7 +162,7 @@ class DiskEpisodeReplayBuffer(
             draws.set_burn_in(validation.whole("min_batch_length_T", min_batch_length_T))
             drawn = draws.sequences(count, length, lookback, beta, with_outputs=True)
         else:
-            raise UsageError(f"Sequences for a recurrent module need n_step=1, got {n_step}.")
+            raise _several_steps_in_sequence(n_step)
         self._require_run()
         # Lengths, since a learner's connectors change the episodes.
         self._last = drawn._replace(episodes=list(map(len, drawn.episodes)))
@@ -276,18 +276,29 @@ class DiskEpisodeReplayBuffer(
             return
         if algorithm.local_replay_buffer is not self:
             return
-        self._refuse_several_learners(algorithm)
+        self._refuse_unsupported(algorithm)
         hooks.install(algorithm)
         self._trial = trials.trial_of(algorithm)
         note = note_for(self._place, None, has_taken_steps=algorithm.iteration > 0)
         self._owner = Model(weakref.ref(algorithm), note)
 
-    def _refuse_several_learners(self, algorithm: Any) -> None:
-        if self._selector.alpha and algorithm.config.num_learners > 1:
+    def _refuse_unsupported(self, algorithm: Any) -> None:
+        config = algorithm.config
+        if config.is_multi_agent:
+            raise UsageError(
+                "DiskEpisodeReplayBuffer stores the episodes of one agent, and this algorithm is "
+                "multi-agent. Use RLlib's MultiAgentPrioritizedEpisodeReplayBuffer, or record the "
+                "environment with diskreplay's ParallelRecorder."
+            )
+        if self._selector.alpha and config.num_learners > 1:
             raise UsageError(
                 "With several learners, RLlib returns errors in another order than the sample's, "
                 "so priorities would go to the wrong steps. Set alpha to 0."
             )
+        # RLlib makes its buffer before its modules. The hooks ask again once those exist.
+        has_modules = algorithm.env_runner_group is not None
+        if config.get("n_step", 1) != 1 and has_modules and hooks.is_recurrent(algorithm):
+            raise _several_steps_in_sequence(config.n_step)
 
     def _note_to_save(self, algorithm: Any) -> Note:
         self._serve(algorithm)
@@ -360,6 +371,10 @@ class DiskEpisodeReplayBuffer(
             if self._saved is None:
                 super().close()
             super()._begin_writing()
+
+
+def _several_steps_in_sequence(n_step: object) -> UsageError:
+    return UsageError(f"Sequences for a recurrent module need n_step=1, got {n_step}.")
 
 
 def _with_models_actions(scale: ActionScale | None, batch: dict[str, Any]) -> dict[str, Any]:
