@@ -14,6 +14,7 @@ from diskreplay.integrations._infos import encoded_info
 from diskreplay.integrations._recording import Recording, stored_rewards
 from diskreplay.store.store import Store, handle_of
 
+pettingzoo = extras.require("pettingzoo", "pettingzoo")
 vector_utils = extras.require("gymnasium.vector.utils", "pettingzoo")
 
 # In the table's attrs: the agents' names, in the order of the agent axis.
@@ -141,12 +142,17 @@ class JointTable:
         return _Moment(self._obs.stored(observations), self._state())
 
     def _state(self) -> Any:
-        # Environments that follow PettingZoo's tutorial replace the method by an attribute.
-        if not self._has_state or not callable(self._env.unwrapped.state):
+        if not self._has_state:
             return None
         try:
             state = self._env.state()
-        except NotImplementedError:  # The only way in which an environment says that it has none.
+        except (NotImplementedError, AttributeError, TypeError) as error:
+            # PettingZoo's default method raises AttributeError where there is no `metadata`, and
+            # environments that follow its tutorial replace the method by a dict.
+            if not isinstance(error, NotImplementedError) and _has_state_method(
+                self._env.unwrapped
+            ):
+                raise
             self._has_state = False
             return None
         return nested.mapped(lambda leaf: np.array(from_tensor(leaf)), state)
@@ -156,7 +162,8 @@ class JointTable:
 
     def _rewards(self, rewards: Mapping[Any, Any]) -> Any:
         stored = {agent: stored_rewards(reward) for agent, reward in rewards.items()}
-        zero = np.zeros_like(next(iter(stored.values()), 0), np.float32)
+        # A multi-objective environment gives each agent an array.
+        zero = np.zeros(next(iter(stored.values())).shape if stored else (), np.float32)
         return np.array([stored.get(agent, zero) for agent in self._possible_agents])
 
 
@@ -185,9 +192,18 @@ class _JointColumn:
             convert(values[agent]) if agent in values else self._zeros[agent]
             for agent, convert in self._converters.items()
         ]
-        if self._has_axis:
+        if not self._has_axis:
+            return dict(zip(map(str, self.agents), parts, strict=True))
+        if isinstance(parts[0], dict | tuple):
             return nested.mapped(lambda *leaves: np.array(leaves), *parts)
-        return dict(zip(map(str, self.agents), parts, strict=True))
+        return np.array(parts)  # The usual case, without the checks of `mapped`.
+
+
+def _has_state_method(env: Any) -> bool:
+    """Whether the environment has a `state()` other than PettingZoo's default."""
+    defaults = pettingzoo.ParallelEnv.state, pettingzoo.AECEnv.state
+    method = getattr(env, "state", None)
+    return callable(method) and getattr(method, "__func__", None) not in defaults
 
 
 def _can_stack(spaces: Mapping[Any, Any]) -> bool:

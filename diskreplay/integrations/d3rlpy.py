@@ -219,7 +219,9 @@ class DiskReplayBuffer(d3rlpy.dataset.ReplayBufferBase):
                 f"{rows.shape}, but gave the shape {values.shape}."
             )
         values = _with_axis(values, 1)
-        values = np.require(values, dtype, "CW").reshape(*column.shape[:axes], *values.shape[1:])
+        values = np.require(values, dtype, ["C", "W"]).reshape(
+            *column.shape[:axes], *values.shape[1:]
+        )
         if is_blank is not None:
             values[is_blank] = 0
         return values

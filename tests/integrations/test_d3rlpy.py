@@ -139,17 +139,16 @@ def test_fitting_with_scalers_and_evaluators_gives_what_its_own_dataset_gives(st
     assert ours == pytest.approx(theirs, rel=1e-5)
 
 
-@pytest.mark.parametrize("channels", [(3,), ()], ids=["colour", "grey"])
-def test_cameras_train_as_channels_first_frames_do_in_its_own_dataset(path, channels):
+def test_cameras_train_as_channels_first_frames_do_in_its_own_dataset(path):
     random = np.random.default_rng(0)
     with dr.open(path, "a", codecs={"obs": dr.Video()}) as store:
         for length in (2, 9, 4):
-            frames = random.integers(256, size=(length + 1, 40, 48, *channels), dtype=np.uint8)
-            steps = {"actions": random.integers(3, size=length), "rewards": np.ones(length)}
+            frames = random.integers(256, size=(length + 1, 40, 48, 3), dtype=np.uint8)
+            steps = {"actions": random.integers(3, size=length), "rewards": [1.0] * length}
             store.add_episode(steps | {"obs": frames, "terminateds": np.arange(length) == 8})
     code = """
         def turned(frames):
-            return frames.reshape(*frames.shape[:3], -1).transpose(0, 3, 1, 2)
+            return frames.transpose(0, 3, 1, 2)
 
         def cropped(frames):
             return torch.from_numpy(turned(frames))[:, :, :36, :36] / 255 - 0.5
@@ -174,14 +173,13 @@ def test_cameras_train_as_channels_first_frames_do_in_its_own_dataset(path, chan
             shapes += ours.dataset_info.observation_signature.shape
         print(json.dumps(shapes))
     """
-    count = channels[0] if channels else 1
-    assert run(code, path) == [[count, 40, 48], [count, 36, 36]]
+    assert run(code, path) == [[3, 40, 48], [3, 36, 36]]
 
 
 def test_only_frames_are_turned_and_a_wrong_transform_is_refused_at_once(store, path):
     shapes = {"depth": (40, 40, 1), "first": (3, 40, 40), "grid": (7, 7, 3), "matrix": (40, 40)}
     obs = {name: np.zeros((3, *shape), np.float32) for name, shape in shapes.items()}
-    store.add_episode({"obs": obs, "actions": [0, 1]})
+    store.add_episode({"obs": obs | {"grey": np.zeros((3, 40, 40), np.uint8)}, "actions": [0, 1]})
     store.flush()
     code = """
         try:
@@ -190,7 +188,7 @@ def test_only_frames_are_turned_and_a_wrong_transform_is_refused_at_once(store, 
             print(json.dumps([ours.dataset_info.observation_signature.shape, str(error)]))
     """
     found, error = run(code, path, prelude=PRELUDE)
-    assert found == [[1, 40, 40], [3, 40, 40], [7, 7, 3], [40, 40]]
+    assert found == [[1, 40, 40], [3, 40, 40], [7, 7, 3], [40, 40], [1, 40, 40]]
     assert "must keep the 1 rows" in error
 
 

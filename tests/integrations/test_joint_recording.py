@@ -9,6 +9,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper
 
 import diskreplay as dr
 from diskreplay.errors import UsageError
@@ -22,8 +23,6 @@ LIVES = st.tuples(st.integers(0, 1), st.integers(1, 5), st.booleans())
 
 class Scripted(ParallelEnv):
     """Agent i observes 100 * i + t + 1 at time t, in an array that it reuses."""
-
-    metadata = {"name": "scripted"}  # noqa: RUF012
 
     def __init__(self, lives=((0, 3, False), (0, 1, False)), widths=None):
         self.lives = dict(enumerate(lives))
@@ -136,9 +135,17 @@ def test_a_truncated_game_without_its_final_observation_is_not_bootstrapped_from
 
 
 @pytest.mark.parametrize("state", [ParallelEnv.state, {"as": "in the tutorial"}])
-def test_an_environment_may_have_no_state(store, state):
-    play(ParallelRecorder(type("Stateless", (Scripted,), {"state": state})(), store, joint=True))
+@pytest.mark.parametrize("more", [{}, {"metadata": {}}])
+def test_an_environment_may_have_no_state(store, state, more):
+    env = type("Stateless", (Scripted,), {"state": state, **more})()
+    play(ParallelRecorder(BaseParallelWrapper(env), store, joint=True))
     assert (len(store), {"state", "next_state"} & store.schema.keys()) == (3, set())
+
+
+def test_an_error_in_an_environments_own_state_is_raised(store):
+    env = type("Broken", (Scripted,), {"state": lambda self: self.missing})()
+    with pytest.raises(AttributeError, match="missing"):
+        ParallelRecorder(env, store, joint=True).reset()
 
 
 def test_cameras_with_a_codec_get_a_part_for_each_agent(path):

@@ -22,6 +22,7 @@ def recorders(folder: Path) -> Iterator[Result]:
     yield from against("`Recorder`, a step of CartPole", _single(folder / "recorder"))
     yield from against("`VectorRecorder`, 1,024 CartPoles, synced", _vector(folder / "recorders"))
     yield from against(f"`ParallelRecorder`, {_AGENTS} CartPoles", _parallel(folder / "agents"))
+    yield from against("`ParallelRecorder`, the same jointly", _joint(folder / "joint"))
 
 
 def shapes(folder: Path) -> Iterator[Result]:
@@ -131,6 +132,56 @@ def _parallel(path: Path) -> dict[str, float]:
         recorder = ParallelRecorder(_cartpole_game(), store, policy_of=lambda _: "shared")
         bare = stepping(_cartpole_game(), _cartpole_cpprb())
         return race({"ours": stepping(recorder, None), "cpprb": bare})
+
+
+def _joint(path: Path) -> dict[str, float]:
+    """Both play on until all agents are gone. cpprb gets rows that are put together by hand."""
+    from diskreplay.integrations.pettingzoo import ParallelRecorder
+
+    recorder_env, bare = _cartpole_game(), _cartpole_game()
+
+    def play(env: Any) -> tuple[Any, Any]:
+        actions = dict(zip(env.agents, _RANDOM.integers(2, size=_AGENTS), strict=False))
+        return actions, env.step(actions)
+
+    def stacked(values: Mapping[str, Any], zero: Any) -> Any:
+        return np.array([values.get(agent, zero) for agent in bare.possible_agents])
+
+    no_obs = np.zeros(4, np.float32)
+    obs = stacked(bare.reset()[0], no_obs)
+    flags = np.zeros((1, _AGENTS), bool)
+    numbers = {
+        "obs": obs[None],
+        "next_obs": obs[None],
+        "actions": flags * 1,
+        "rewards": flags * 1.0,
+    }
+    cpprb = _cpprb_for(numbers | {"alive": flags, "next_alive": flags})
+
+    def theirs() -> None:
+        nonlocal obs
+        actions, (observations, rewards, *_) = play(bare)
+        next_obs = stacked(observations, no_obs)
+        cpprb.add(
+            obs=obs,
+            next_obs=next_obs,
+            actions=stacked(actions, 0),
+            rewards=stacked(rewards, 0),
+            alive=[agent in actions for agent in bare.possible_agents],
+            next_alive=[agent in bare.agents for agent in bare.possible_agents],
+        )
+        obs = next_obs if bare.agents else stacked(bare.reset()[0], no_obs)
+
+    with dr.open(path, "a", capacity=_CAPACITY) as store:
+        recorder = ParallelRecorder(recorder_env, store, joint=True, infos=False)
+        recorder.reset()
+
+        def ours() -> None:
+            play(recorder)
+            if not recorder.agents:
+                recorder.reset()
+
+        return race({"ours": ours, "cpprb": theirs})
 
 
 def _cartpole_game() -> Any:

@@ -11,7 +11,7 @@ import d3rlpy
 import numpy as np
 
 import diskreplay as dr
-from bench import peers
+from bench import footage, peers
 from bench.timing import race
 from diskreplay.integrations.d3rlpy import DiskReplayBuffer
 
@@ -34,7 +34,22 @@ def main(path: str) -> None:
             work: race({"ours": partial(draw, ours), "d3rlpy": partial(draw, theirs)})
             for work, draw in _DRAWS.items()
         }
+    times["32 transitions of 128x128 video, cached"] = _camera_times(f"{path}-camera")
     print(json.dumps(times))
+
+
+def _camera_times(path: str) -> dict[str, float]:
+    """d3rlpy has the decoded frames in RAM, with their channels first."""
+    with dr.open(path, "a", codecs={"obs": dr.Video()}) as store:
+        for seed in range(5):
+            frames = footage.generated(201, 128, 128, seed)
+            store.add_episode({"obs": frames, "actions": np.full((200, 7), 0.5, np.float32)})
+    with dr.open(path) as store:
+        ours = DiskReplayBuffer(store)
+        theirs = d3rlpy.dataset.create_infinite_replay_buffer(list(ours.episodes))
+        peers.assert_equal(_seeded_batch(ours), _seeded_batch(theirs))
+        buffers = {"ours": ours, "d3rlpy": theirs}
+        return race({name: partial(b.sample_transition_batch, 32) for name, b in buffers.items()})
 
 
 def _seeded_batch(buffer: Any) -> dict[str, Any]:
